@@ -1,0 +1,1 @@
+"""Builder files, builder types and the functions that they call."""

@@ -1,0 +1,1 @@
+"""The vault's Python modules: loading and fingerprints."""

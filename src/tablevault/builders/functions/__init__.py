@@ -1,0 +1,1 @@
+"""Built-in functions, by the module names that builders use."""

@@ -1,0 +1,1 @@
+"""Planning and running the builders of one instance."""

@@ -1,0 +1,67 @@
+"""The errors that TableVault raises. A message names the thing, the cause and the way out."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TableVaultError(Exception):
+    """Base of every error that TableVault raises."""
+
+
+class ArgumentError(TableVaultError):
+    """An argument, or a file that it names, cannot be used."""
+
+
+class NotFoundError(TableVaultError):
+    """No such vault, table, instance, draft, builder, module, row, column or operation."""
+
+
+class BuilderError(TableVaultError):
+    """A builder file, or the code that it names, is wrong."""
+
+
+class TableReferenceError(TableVaultError):
+    """A `<<...>>` reference cannot be parsed or resolved."""
+
+
+class ExecutionError(TableVaultError):
+    """A call failed, or its result does not fit. The function's own exception is the cause."""
+
+
+class ArtifactError(TableVaultError):
+    """An artifact is missing, damaged, or outside its folder."""
+
+
+class LockError(TableVaultError):
+    """Another unfinished operation holds what this one needs."""
+
+
+class ProcessError(TableVaultError):
+    """An operation is not in a state that allows the request."""
+
+
+class BudgetError(TableVaultError):
+    """`max_cost` was reached, or cannot be enforced."""
+
+
+class FormatError(TableVaultError):
+    """The folder is not a vault that this release can open, or a stored file is damaged."""
+
+
+class StorageError(TableVaultError):
+    """The file system refused a write: it is full or read-only, for example."""
+
+
+class TableVaultWarning(UserWarning):
+    """Something that did not stop the work, but that its author should know."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence to append to a message: the nearest known name, else a few of them."""
+    names = list(known)
+    folded = {candidate.casefold(): candidate for candidate in names}
+    if near := get_close_matches(str(name).casefold(), folded, n=1):
+        return f' Did you mean "{folded[near[0]]}"?'
+    if not names:
+        return ""
+    return f" Known: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}."

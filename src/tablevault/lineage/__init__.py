@@ -1,0 +1,1 @@
+"""Reading the vault: data, explanations, metadata tables, SQL and exports."""

@@ -1,0 +1,1 @@
+"""The operation protocol, and each write."""

@@ -1,0 +1,1 @@
+"""The reference language: grammar and resolution. Nothing here does I/O."""

@@ -1,0 +1,1 @@
+"""The vault on disk: layout, catalog, locks, objects and call records."""

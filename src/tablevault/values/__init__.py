@@ -1,0 +1,1 @@
+"""Value types, their stored forms, and hashing."""

@@ -1,0 +1,1 @@
+"""The short way: ingest, build, refresh and run."""
