@@ -86,8 +86,8 @@ CASES = {
     "def f(x): return a(x), b(x), b.__name__",
     "nonlocal": "def m(n):\n def f(x):\n  nonlocal n\n  n += x\n  return n\n return f\nf = m(5)",
     "global": "def s():\n global N\n N = 4\ndef f(x):\n s()\n return N",
-    "indented text": 'def make():\n def f(x):\n  return f"""a\n  {x}\nb""" + """\n c"""\n return f\n"
-    "f = make()',
+    "indented text": 'def make():\n def f(x):\n  return f"""a\n  {x}\nb""" + """\n c"""\n return f\n'
+    "f = make()",
     "changed default": "N = 1\ndef f(x, n=N, *, m=N + 1): return n, m, N\nN = 7",
     "sentinel": "NONE = object()\ndef f(x, y=NONE): return y is NONE",
     "shared list": "A = B = []\ndef f(x):\n A.append(x)\n return len(B)",
