@@ -1,0 +1,213 @@
+"""Columns and frames: cells in Arrow form, with what it takes to give back the exact values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tablevault.values import hashing, tagged
+from tablevault.values.infer import faithful_array
+from tablevault.values.plain import Artifact, plain
+
+Encoding = Literal["plain", "json", "vector", "artifact"]
+Rows = NDArray[np.int64]
+
+CHUNK = 16_384
+"""How many rows become Python objects at a time."""
+
+
+def chunks(rows: Rows) -> Iterator[Rows]:
+    return (rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK))
+
+
+def positions(count: int) -> Rows:
+    return np.arange(count, dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    """The cells of one column. Columns never change; methods return new ones."""
+
+    array: pa.ChunkedArray
+    encoding: Encoding = "plain"
+    pandas: str = ""
+    """The dtype that the column had in pandas, where the Arrow type does not imply it."""
+    artifacts: Mapping[str, str] = field(default_factory=dict)
+    """The checksum of each artifact, by name."""
+    folder: str = ""
+    """Where the artifacts lie now."""
+    failed: Mapping[int, str] = field(default_factory=dict)
+    """Why each failed cell failed, by position. A failed cell holds null."""
+
+    @staticmethod
+    def of(values: Sequence[Any]) -> "Column":
+        """A column that gives these plain values back exactly."""
+        array = faithful_array(values)
+        if array is not None:
+            return Column(pa.chunked_array([array]))
+        present = [value for value in values if value is not None]
+        if all(type(value) is Artifact for value in present):
+            return Column.of_artifacts(values)
+        first = present[0]
+        if type(first) is np.ndarray and first.ndim == 1 and first.size:
+            shape = (first.shape, first.dtype)
+            if all(type(value) is np.ndarray and (value.shape, value.dtype) == shape for value in present):
+                return _vectors(values, first)
+        return Column.of_json(values)
+
+    @staticmethod
+    def of_json(values: Sequence[Any]) -> "Column":
+        """The values as tagged JSON. An artifact among other values is kept as its name."""
+        named = (value.name if type(value) is Artifact else value for value in values)
+        texts = [None if value is None else tagged.encode(value) for value in named]
+        return Column(pa.chunked_array([pa.array(texts, pa.large_string())]), "json")
+
+    @staticmethod
+    def of_artifacts(values: Sequence[Artifact | None]) -> "Column":
+        """A column of artifacts. Of two files with one name, the later moves to a sub-folder."""
+        files: dict[str, str] = {}
+        names: list[str | None] = []
+        nested = (value.name for value in values if value and "/" in value.name)
+        folders = {str(parent) for name in nested for parent in PurePosixPath(name).parents}
+        for value in values:
+            if value is None:
+                names.append(None)
+                continue
+            clashes = value.name in folders or files.get(value.name, value.checksum) != value.checksum
+            name = f"{value.checksum[:12]}/{value.name}" if clashes else value.name
+            files[name] = value.checksum
+            names.append(name)
+        return Column(pa.chunked_array([pa.array(names, pa.large_string())]), "artifact", artifacts=files)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    @cached_property
+    def flat(self) -> pa.Array:
+        """The cells as one Arrow array, for taking rows at random."""
+        return self.array.chunk(0) if self.array.num_chunks == 1 else self.array.combine_chunks()
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of the type, the cells and which of them failed. Artifacts count by name and content."""
+        label = [self.encoding, self.pandas, sorted(self.artifacts.items()), sorted(self.failed)]
+        return hashing.array_digest(self.array, hashing.digest(label))
+
+    @property
+    def type_name(self) -> str:
+        if self.encoding == "vector":
+            return f"vector<{self.array.type.value_type.to_pandas_dtype().__name__}>[{self.array.type.list_size}]"
+        if self.encoding != "plain":
+            return "json" if self.encoding == "json" else "artifact_string"
+        return str(self.array.type).replace("large_", "").replace("element: ", "").replace("item: ", "")
+
+    @property
+    def is_atomic(self) -> bool:
+        """Whether Arrow's own Python values are plain, immutable, and their own hash tokens."""
+        kind = self.array.type
+        return self.encoding == "plain" and (
+            kind in (pa.large_string(), pa.large_binary(), pa.bool_(), pa.null())
+            or (pa.types.is_integer(kind) and kind != pa.uint64())
+        )
+
+    def values(self, rows: Rows | None = None) -> list[Any]:
+        """Fresh plain values of all cells, or of those at `rows`; a negative position gives None."""
+        array = self.flat if rows is None else self._take(rows)
+        if self.encoding == "json":
+            return tagged.decode_all(array.cast(pa.large_binary()).to_pylist())
+        if self.encoding == "vector":
+            matrix = array.drop_null().flatten().to_numpy(zero_copy_only=False)
+            vectors = iter(matrix.reshape(-1, array.type.list_size).copy())
+            return [next(vectors) if valid else None for valid in array.is_valid().to_pylist()]
+        if pa.types.is_integer(array.type) and not array.null_count:
+            return array.to_numpy().tolist()  # type: ignore[no-any-return]
+        values: list[Any] = array.to_pylist()
+        if self.encoding == "artifact":
+            return [name and Artifact(name, self.artifacts[name], self.folder) for name in values]
+        if self.is_atomic or not any(word in str(array.type) for word in ("time", "duration", "half")):
+            return values
+        return [plain(value) for value in values]
+
+    def value(self, row: int) -> Any:
+        return self.values(np.array([row]))[0]
+
+    def tokens(self, rows: Rows) -> list[Any]:
+        """The hash token of each cell at `rows`."""
+        values = self.values(rows)
+        return values if self.is_atomic else [hashing.token(value) for value in values]
+
+    def take(self, rows: Rows) -> "Column":
+        """The cells at `rows`; a negative position gives null."""
+        array = self._take(rows)
+        files = (
+            {name: self.artifacts[name] for name in array.drop_null().to_pylist()} if self.artifacts else {}
+        )
+        failed = {}
+        if self.failed:
+            hits = np.flatnonzero(np.isin(rows, list(self.failed)))
+            failed = {int(hit): self.failed[int(rows[hit])] for hit in hits}
+        return replace(self, array=pa.chunked_array([array]), artifacts=files, failed=failed)
+
+    def _take(self, rows: Rows) -> pa.Array:
+        if not len(rows):
+            return self.flat.slice(0, 0)
+        first = int(rows[0])
+        if first >= 0 and rows[-1] - first == len(rows) - 1 and (len(rows) < 3 or (np.diff(rows) == 1).all()):
+            return self.flat.slice(first, len(rows))
+        return self.flat.take(pa.array(rows, mask=rows < 0))
+
+    def with_cells(self, cells: Mapping[int, Any]) -> "Column":
+        """This column with some cells set, which are then no longer failed."""
+        failed = {row: why for row, why in self.failed.items() if row not in cells}
+        rows = sorted(cells)
+        patch = Column.of([cells[row] for row in rows])
+        if self.encoding == patch.encoding == "plain" and patch.array.type in (self.array.type, pa.null()):
+            order = positions(len(self))
+            order[rows] = len(self) + positions(len(rows))
+            both = pa.concat_arrays([self.flat, patch.flat.cast(self.array.type)])
+            hint = "" if self.pandas.startswith("category") else self.pandas
+            return Column(pa.chunked_array([both.take(order)]), pandas=hint, failed=failed)
+        values = self.values()
+        for row, value in cells.items():
+            values[row] = value
+        result = Column.of(values)
+        if self.encoding == result.encoding == "plain":
+            result = _narrowed(result, self.array.type)
+        return replace(result, folder=self.folder, failed=failed)
+
+
+def _narrowed(column: Column, kind: pa.DataType) -> Column:
+    """The column in the type `kind`, if that gives the same values back."""
+    try:
+        cast = Column(pc.cast(column.array, kind))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError):
+        return column
+    everything = positions(len(column))
+    return (
+        cast if hashing.pack(cast.tokens(everything)) == hashing.pack(column.tokens(everything)) else column
+    )
+
+
+def _vectors(values: Sequence[Any], like: Any) -> Column:
+    blank = np.zeros_like(like)
+    numbers = pa.array(np.concatenate([blank if value is None else value for value in values]))
+    nulls = pa.array([value is None for value in values])
+    array = pa.FixedSizeListArray.from_arrays(numbers, like.size, mask=nulls if nulls.true_count else None)
+    return Column(pa.chunked_array([array]), "vector")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Named columns of one length."""
+
+    columns: dict[str, Column]
+    length: int
+
+    def take(self, rows: Rows) -> "Frame":
+        return Frame({name: column.take(rows) for name, column in self.columns.items()}, len(rows))

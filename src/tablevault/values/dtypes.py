@@ -1,0 +1,160 @@
+"""Declared dtypes: their names, and fitting values to them without changing their meaning."""
+
+import datetime as dt
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+
+from tablevault.errors import suggest
+from tablevault.values.column import Column
+from tablevault.values.hashing import is_list
+from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.tagged import is_utf8
+from tablevault.values.text import shorten
+
+_TEXT = pa.large_string()
+_ALIASES = {
+    **dict.fromkeys(("str", "string", "text", "utf8", "large_string", "category", "string[python]"), _TEXT),
+    **dict.fromkeys(("bytes", "binary", "large_binary"), pa.large_binary()),
+    **dict.fromkeys(("bool", "boolean"), pa.bool_()),
+    **dict.fromkeys(("int", "integer"), pa.int64()),
+    **dict.fromkeys(("float", "double"), pa.float64()),
+    **dict.fromkeys(("datetime", "timestamp", "datetime64"), pa.timestamp("us")),
+    **dict.fromkeys(("timedelta", "duration", "timedelta64"), pa.duration("us")),
+    "date": pa.date32(),
+    "time": pa.time64("us"),
+}
+_ARTIFACT = ("artifact_string", "artifact")
+_TRUTH = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class Dtype:
+    """A declared type. With no Arrow type, values are stored as they are."""
+
+    name: str
+    arrow: pa.DataType | None = None
+
+    @property
+    def is_artifact(self) -> bool:
+        return self.name.lower() in _ARTIFACT
+
+    def fit(self, value: Any) -> Any:
+        """`value` in this type. Raises `UnstorableError` where that would change its meaning."""
+        if value is None or self.arrow is None:
+            return value
+        try:
+            return convert(value, self.arrow)
+        except (ValueError, TypeError, ArithmeticError):
+            raise UnstorableError(f"{shorten(value)} does not fit the dtype {self.name}") from None
+
+    def column(self, values: Sequence[Any]) -> Column:
+        """A column of values that `fit` returned."""
+        if self.is_artifact:
+            return Column.of_artifacts(values)
+        if self.name.lower() == "json":
+            return Column.of_json(values)
+        if self.arrow is None:
+            return Column.of(values)
+        column = Column(pa.chunked_array([pa.array(values, self.arrow)]))
+        keeps_name = self.name in ("category", "string", "boolean") or re.fullmatch(
+            r"(U?Int|Float)\d+", self.name
+        )
+        return replace(column, pandas=self.name) if keeps_name else column
+
+
+def parse_dtype(name: str) -> Dtype:
+    """The dtype of a pandas or Arrow name. Raises `ValueError` for an unknown one."""
+    if name.lower() in (*_ARTIFACT, "object", "json"):
+        return Dtype(name)
+    try:
+        return Dtype(name, _arrow_type(name.removesuffix("[pyarrow]").strip()))
+    except (ValueError, KeyError):
+        known = [*_ALIASES, *_ARTIFACT, "int64", "int32", "float64", "float32", "object", "json"]
+        raise ValueError(f'"{name}" is not a dtype.{suggest(name, known)}') from None
+
+
+def _arrow_type(name: str) -> pa.DataType:
+    if name.lower() in _ALIASES:
+        return _ALIASES[name.lower()]
+    if found := re.fullmatch(r"(?:large_)?list[<\[](?:item: *)?(.+)[>\]]", name):
+        return pa.list_(_arrow_type(found[1]))
+    if found := re.fullmatch(r"(?:datetime64|timestamp)\[(s|ms|us|ns)(?:, *(?:tz=)?(.+))?\]", name):
+        if found[2]:
+            ZoneInfo(found[2])
+        return pa.timestamp("ms" if found[1] == "s" else found[1], found[2])  # Parquet has no seconds
+    if found := re.fullmatch(r"timedelta64\[(s|ms|us|ns)\]", name):
+        return pa.duration(found[1])
+    if found := re.fullmatch(r"decimal(?:128)?\((\d+), *(\d+)\)", name):
+        return pa.decimal128(int(found[1]), int(found[2]))
+    return pa.type_for_alias(name.lower())
+
+
+def convert(value: Any, kind: pa.DataType) -> Any:
+    """A non-null plain value as the Python value of an Arrow type.
+
+    Text is parsed, and numbers change type where they stay equal. Anything else raises `ValueError`,
+    `TypeError` or `ArithmeticError`.
+    """
+    if type(value) is Artifact:
+        value = value.name
+    if pa.types.is_large_string(kind) or pa.types.is_string(kind):
+        if isinstance(value, list | dict | bytes | np.ndarray) or not is_utf8(text := str(value)):
+            raise TypeError
+        return text
+    if pa.types.is_boolean(kind):
+        value = _TRUTH.get(value.strip().lower()) if isinstance(value, str) else value
+        if not isinstance(value, int | float) or value not in (0, 1):
+            raise ValueError
+        return bool(value)
+    if is_list(kind):
+        if not isinstance(value, list | np.ndarray):
+            raise TypeError
+        items = value if isinstance(value, list) else value.tolist()
+        return [None if item is None else convert(item, kind.value_type) for item in items]
+    if pa.types.is_integer(kind):
+        number = Decimal(value) if isinstance(value, str) else value
+        if number != number:
+            return None
+        if not -(2**64) < number < 2**64 or int(number) != number:
+            raise ValueError
+        value = int(number)
+    elif pa.types.is_floating(kind):
+        return float(value)
+    elif pa.types.is_decimal(kind):
+        value = Decimal(str(value))
+    elif pa.types.is_temporal(kind):
+        value = _convert_temporal(value, kind)
+    elif type(value) is str and not pa.types.is_struct(kind) and not pa.types.is_null(kind):
+        value = value.encode()
+    pa.scalar(value, kind)  # refuses what is out of range
+    return value
+
+
+def _convert_temporal(value: Any, kind: pa.DataType) -> Any:
+    if pa.types.is_duration(kind) or pa.types.is_time(kind):
+        value = dt.time.fromisoformat(value) if isinstance(value, str) else value
+        if not isinstance(value, dt.timedelta if pa.types.is_duration(kind) else dt.time):
+            raise TypeError
+        return value
+    if isinstance(value, str):
+        value = dt.datetime.fromisoformat(value)
+    elif type(value) is dt.date:
+        value = dt.datetime.combine(value, dt.time())
+    if not isinstance(value, dt.datetime):
+        raise TypeError
+    if pa.types.is_date(kind):
+        if value.time() != dt.time():
+            raise ValueError
+        return value.date()
+    if kind.tz is None and value.tzinfo is not None:
+        raise ValueError
+    if kind.tz is not None and value.tzinfo is None:
+        return value.replace(tzinfo=pa.scalar(0, kind).as_py().tzinfo)
+    return value

@@ -1,0 +1,141 @@
+"""Primary keys: check them, and find rows by them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tablevault.values import tagged
+from tablevault.values.column import Column, Rows, positions
+from tablevault.values.dtypes import convert
+from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.text import shorten
+
+_FEW = 32
+
+
+def comparable(column: Column) -> pa.Array:
+    """The cells in a form that Arrow can hash, with equal values equal."""
+    kind = column.array.type
+    if pa.types.is_null(kind):
+        return column.flat.cast(pa.large_string())
+    if pa.types.is_nested(kind):
+        return Column.of_json(column.values()).flat
+    return pc.add(column.flat.cast(pa.float64()), 0.0) if pa.types.is_floating(kind) else column.flat
+
+
+def in_type_of(target: Column, given: Column) -> pa.Array:
+    """`given` as it compares with `comparable(target)`. A value that the type cannot hold is null."""
+    kind = target.array.type
+    if target.encoding == "json" or pa.types.is_nested(kind):
+        return given.flat if given.encoding == "json" else Column.of_json(given.values()).flat
+    if kind == given.array.type and given.encoding != "json":
+        return comparable(given)
+    if pa.types.is_null(kind):
+        return pa.nulls(len(given), pa.large_string())
+    return comparable(Column(pa.chunked_array([pa.array([_or_null(v, kind) for v in given.values()], kind)])))
+
+
+def _or_null(value: Any, kind: pa.DataType) -> Any:
+    try:
+        return None if value is None else convert(value, kind)
+    except (ValueError, TypeError, ArithmeticError):
+        return None
+
+
+class Groups:
+    """The rows of a table, grouped by their values in some columns. Null equals nothing."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self._distinct: list[pa.Array] = []
+        self._pairs: list[Rows] = []
+        self._small: dict[int, dict[Any, int]] = {}
+        self._probes = 0
+        self.codes: Rows = positions(0)
+        """Each row's group, or -1."""
+        for number, column in enumerate(columns):
+            encoded = comparable(column).dictionary_encode()
+            self._distinct.append(encoded.dictionary)
+            codes = _as_rows(encoded.indices)
+            if number:
+                paired = self._pair(self.codes, codes, number)
+                self._pairs.append(np.unique(paired[paired >= 0]))
+                codes = _find(self._pairs[-1], paired)
+            self.codes = codes
+        self.count = len(self._pairs[-1]) if self._pairs else len(self._distinct[0])
+
+    def find(self, values: Sequence[Column]) -> Rows:
+        """The group of each row of `values`, compared in the grouped columns' types; -1 if none."""
+        found = positions(0)
+        self._probes += 1
+        for number, (column, given) in enumerate(zip(self._columns, values, strict=True)):
+            codes = self._look_up(number, in_type_of(column, given))
+            found = _find(self._pairs[number - 1], self._pair(found, codes, number)) if number else codes
+        return found
+
+    def _pair(self, left: Rows, right: Rows, number: int) -> Rows:
+        return np.where((left < 0) | (right < 0), -1, left * len(self._distinct[number]) + right)
+
+    def _look_up(self, number: int, given: pa.Array) -> Rows:
+        distinct = self._distinct[number]
+        if len(given) > _FEW or self._probes <= _FEW:
+            return _as_rows(pc.index_in(given, value_set=distinct, skip_nulls=True))
+        if number not in self._small:  # asked row by row: Arrow would rebuild its hash table each time
+            self._small[number] = {value: code for code, value in enumerate(distinct.to_pylist())}
+        return np.array([self._small[number].get(value, -1) for value in given.to_pylist()], np.int64)
+
+
+def _as_rows(indices: pa.Array) -> Rows:
+    return np.asarray(indices.fill_null(-1).to_numpy(), np.int64)
+
+
+def _find(ordered: Rows, wanted: Rows) -> Rows:
+    if not len(ordered):
+        return np.full(len(wanted), -1, np.int64)
+    places = np.minimum(np.searchsorted(ordered, wanted), len(ordered) - 1)
+    return np.where(ordered[places] == wanted, places, -1)
+
+
+def find_rows(key: Sequence[Column], wanted: Sequence[Column]) -> Rows:
+    """The position of each wanted key among the unique keys `key`, or -1."""
+    if len(key) == 1 and len(wanted[0]) == 1:  # one scan costs far less than a hash table
+        value = in_type_of(key[0], wanted[0])[0]
+        return np.array([pc.index(comparable(key[0]), value).as_py() if value.is_valid else -1], np.int64)
+    groups = Groups(key)
+    row_of = np.full(groups.count + 1, -1, np.int64)
+    row_of[groups.codes] = positions(len(groups.codes))
+    row_of[-1] = -1
+    return row_of[groups.find(wanted)]
+
+
+def key_at(key: Sequence[Column], row: int) -> Any:
+    """A row's key as users write it: one value, a tuple, or the position if there is no key."""
+    parts = [column.value(row) for column in key]
+    parts = [part.name if type(part) is Artifact else part for part in parts]
+    return row if not parts else parts[0] if len(parts) == 1 else tuple(parts)
+
+
+def key_text(key: Any) -> str:
+    """A key as tagged JSON, the form in which records name a row."""
+    return tagged.encode(key).decode()
+
+
+def check_key(names: Sequence[str], key: Sequence[Column]) -> None:
+    """Raise `UnstorableError` unless every row has a key of its own with no null in it."""
+    for name, column in zip(names, key, strict=True):
+        blank = column.array.is_null(nan_is_null=True)
+        if pc.any(blank).as_py():
+            row = pc.index(blank, True).as_py()
+            raise UnstorableError(
+                f'the primary key column "{name}" is null in row {row}; every row needs a key'
+            )
+    if key and (groups := Groups(key)).count < len(groups.codes):
+        repeated = np.flatnonzero(np.bincount(groups.codes)[groups.codes] > 1)
+        first, second = np.flatnonzero(groups.codes == groups.codes[repeated[0]])[:2]
+        raise UnstorableError(
+            f"duplicate primary key {shorten(key_at(key, int(first)))} in rows {first} and {second}; "
+            f"the key ({', '.join(names)}) must be unique"
+        )
