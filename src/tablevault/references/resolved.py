@@ -1,0 +1,425 @@
+"""Resolved values: what a builder value is for each row, made into Python objects only on demand."""
+
+import copy
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tablevault.references.matching import Matches
+from tablevault.references.source import Source
+from tablevault.values import hashing
+from tablevault.values.column import Column, Rows, positions
+from tablevault.values.convert import argument_frame, argument_series
+from tablevault.values.plain import IMMUTABLE, Artifact
+from tablevault.values.text import as_csv, as_lines, as_text
+
+_FIRST = positions(1)
+_DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a row has no value."""
+
+    message: str
+    inherited: bool = False
+    """It would read a failed cell, so the fault lies elsewhere."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What differs from one call to the next without counting in its key."""
+
+    locate: Callable[[Artifact], str] = lambda artifact: artifact.path
+    artifact_folder: str = "~artifact_folder~"
+    operation: str = "~id~"
+
+
+# Stands in for paths while text is hashed. The NUL keeps it apart from ordinary text.
+_FOR_HASH = Delivery(lambda artifact: f"\0{artifact.checksum}/{artifact.name}", "\0folder", "\0id")
+
+
+@dataclass(frozen=True)
+class Read:
+    """Source cells that one row's value was made from."""
+
+    source: Source
+    rows: Rows
+    columns: Sequence[str]
+    varies: bool
+
+
+class Resolved(ABC):
+    """A value for each of `count` rows. `at` always counts among those rows."""
+
+    def __init__(self, count: int, inner: Sequence["Resolved"] = ()) -> None:
+        self.count = count
+        self.inner = inner
+        self.problems: dict[int, Problem] = {}
+        for part in reversed(inner):
+            self.problems.update(part.problems)
+
+    @property
+    def has_paths(self) -> bool:
+        """Whether a value holds a path, or anything else that a `Delivery` gives."""
+        return any(part.has_paths for part in self.inner)
+
+    @abstractmethod
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        """The values as a function receives them. No two rows share anything mutable."""
+
+    @abstractmethod
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        """What stands for each value in a call key."""
+
+    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+        return [as_text(value) for value in self.values(at, delivery)]
+
+    def column(self, delivery: Delivery) -> Column:
+        """One value for each row (or one for all), as a nested part needs it. May add problems."""
+        return Column.of(list(self.values(positions(self.count), delivery)))
+
+    def reads(self, at: int) -> Iterator[Read]:
+        for part in self.inner:
+            yield from part.reads(at)
+
+    def nulls(self) -> NDArray[np.bool_]:
+        """The rows whose value is null, or has a null cell in it."""
+        return np.zeros(self.count, bool)
+
+
+class Fixed(Resolved):
+    """A value written in the builder."""
+
+    def __init__(self, count: int, value: Any) -> None:
+        super().__init__(count)
+        self.value = value
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        copies = repeat(self.value, len(at))
+        return copies if type(self.value) in IMMUTABLE else map(copy.deepcopy, copies)
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return repeat(hashing.token(self.value), len(at))
+
+    def column(self, delivery: Delivery) -> Column:
+        return Column.of([self.value])
+
+
+class Delivered(Resolved):
+    """`~artifact_folder~` or `~id~`."""
+
+    has_paths = True
+
+    def __init__(self, count: int, name: str) -> None:
+        super().__init__(count)
+        self.name = name
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return repeat(delivery.operation if self.name == "id" else delivery.artifact_folder, len(at))
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return repeat(hashing.opaque_token(self.name), len(at))
+
+    def column(self, delivery: Delivery) -> Column:
+        return Column.of(list(self.values(_FIRST, delivery)))
+
+
+class Numbers(Resolved):
+    """`self.index`."""
+
+    def __init__(self, numbers: Rows) -> None:
+        super().__init__(len(numbers))
+        self.numbers = numbers
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return self.tokens(at)
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return self.numbers[at].tolist()  # type: ignore[no-any-return]
+
+    def column(self, delivery: Delivery) -> Column:
+        return Column(pa.chunked_array([pa.array(self.numbers)]))
+
+
+class _Lookup(Resolved):
+    def __init__(self, count: int, source: Source, names: Sequence[str], inner: Sequence[Resolved]) -> None:
+        super().__init__(count, inner)
+        self.source = source
+        self.names = names
+
+    @property
+    def has_paths(self) -> bool:
+        return not self.source.artifact_columns.isdisjoint(self.names)
+
+
+class Cells(_Lookup):
+    """One cell for each row. `rows` holds its position in the source, or -1."""
+
+    def __init__(self, source: Source, name: str, rows: Rows, inner: Sequence[Resolved] = ()) -> None:
+        super().__init__(len(rows), source, [name], inner)
+        self.rows = rows
+        self._cells = source.cells(name)
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        values = self._cells.values(self.rows[at])
+        return [value and delivery.locate(value) for value in values] if self.has_paths else values
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return self._cells.tokens(self.rows[at])
+
+    def column(self, delivery: Delivery) -> Column:
+        return self._cells.take(self.rows)
+
+    def reads(self, at: int) -> Iterator[Read]:
+        yield from super().reads(at)
+        if self.rows[at] >= 0:
+            yield Read(self.source, self.rows[at : at + 1], self.names, True)
+
+    def nulls(self) -> NDArray[np.bool_]:
+        if self.names[0] in self.source.growing:
+            return np.array([value is None for value in self._cells.values(self.rows)], bool)
+        return np.append(_null_mask(self.source, self.names), False)[self.rows]
+
+
+class Selection(_Lookup):
+    """Any number of source rows for each row: a Series, or with `as_frame` a dataframe."""
+
+    def __init__(
+        self,
+        source: Source,
+        names: Sequence[str],
+        matches: Matches,
+        as_frame: bool,
+        inner: Sequence[Resolved],
+    ) -> None:
+        super().__init__(len(matches.starts), source, names, inner)
+        self.matches = matches
+        self.as_frame = as_frame
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return (self.value_of(self.matches.rows(row), delivery) for row in at.tolist())
+
+    def value_of(self, rows: Rows, delivery: Delivery) -> Any:
+        columns = {name: self._series(name, rows, delivery) for name in self.names}
+        return argument_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
+
+    def _series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
+        cells = self.source.cells(name)
+        if len(rows) > 64 and isinstance(cells, Column) and cells.encoding == "plain":
+            array = cells.take(rows).array
+            if array.type in _DIRECT and not array.null_count:
+                return array.to_pandas().rename(name).copy()
+        return argument_series(cells.values(rows), delivery.locate, name)
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        matches, names = self.matches, self.names if self.as_frame else None
+        found: dict[tuple[int, int], Any] = {}
+        state, done = hashlib.sha256(), (-1, -1)
+        for row, span in zip(
+            at.tolist(),
+            zip(matches.starts[at].tolist(), matches.stops[at].tolist(), strict=True),
+            strict=True,
+        ):
+            if matches.others or not matches.in_table_order:
+                whole = hashlib.sha256(self.source.row_digests(self.names, matches.rows(row)))
+                yield hashing.rows_token(names, whole.digest())
+                continue
+            if span not in found:
+                start, stop = span
+                if start == done[0] and stop >= done[1]:  # a cumulation: hash only what it adds
+                    start = done[1]
+                else:
+                    state = hashlib.sha256()
+                rows = slice(start, stop) if matches.order is None else matches.order[start:stop]
+                state.update(self.source.row_digests(self.names, rows))
+                found[span], done = hashing.rows_token(names, state.digest()), span
+            yield found[span]
+
+    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+        for row in at.tolist():
+            rows = self.matches.rows(row)
+            cells = {name: self.source.cells(name).values(rows) for name in self.names}
+            yield (
+                as_csv(cells, delivery.locate)
+                if self.as_frame
+                else as_lines(cells[self.names[0]], delivery.locate)
+            )
+
+    def column(self, delivery: Delivery) -> Column:
+        rows = np.full(self.count, -1, np.int64)
+        for at in range(self.count):
+            found = self.matches.rows(at)
+            if (cells := len(found) * len(self.names)) == 1:
+                rows[at] = found[0]
+            else:
+                message = f'one value is needed from table "{self.source.name}", but {cells} cells match'
+                self.problems.setdefault(at, Problem(message))
+        return self.source.cells(self.names[0]).take(rows)
+
+    def reads(self, at: int) -> Iterator[Read]:
+        yield from super().reads(at)
+        yield Read(self.source, self.matches.rows(at), self.names, True)
+
+    def nulls(self) -> NDArray[np.bool_]:
+        names = [name for name in self.names if name not in self.source.growing]
+        return self.matches.first_among(_null_mask(self.source, names)) >= 0
+
+
+def _null_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
+    def make() -> NDArray[np.bool_]:
+        mask = np.zeros(source.length, bool)
+        for name in names:
+            mask |= source.column(name).flat.is_null().to_numpy(zero_copy_only=False)
+        return mask
+
+    return source.kept(("nulls", *names), make)
+
+
+class Same(Resolved):
+    """A reference that does not depend on the row: resolved once, and the same for all."""
+
+    def __init__(self, count: int, one: Resolved) -> None:
+        super().__init__(count)
+        self.one = one
+        self._spread_problem()
+
+    def _spread_problem(self) -> None:
+        if self.one.problems:
+            self.problems = dict.fromkeys(range(self.count), self.one.problems[0])
+
+    @property
+    def has_paths(self) -> bool:
+        return self.one.has_paths
+
+    @cached_property
+    def _token(self) -> Any:
+        return next(iter(self.one.tokens(_FIRST)))
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        if not len(at):
+            return
+        (first,) = self.one.values(_FIRST, delivery)
+        yield first
+        for _ in range(len(at) - 1):
+            yield first if type(first) in IMMUTABLE else next(iter(self.one.values(_FIRST, delivery)))
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return repeat(self._token, len(at))
+
+    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+        return repeat(next(iter(self.one.texts(_FIRST, delivery))), len(at))
+
+    def column(self, delivery: Delivery) -> Column:
+        column = self.one.column(delivery)
+        self._spread_problem()
+        return column
+
+    def reads(self, at: int) -> Iterator[Read]:
+        return (Read(read.source, read.rows, read.columns, False) for read in self.one.reads(0))
+
+    def nulls(self) -> NDArray[np.bool_]:
+        return np.full(self.count, self.one.nulls()[0])
+
+
+class _Compound(Resolved):
+    def nulls(self) -> NDArray[np.bool_]:
+        mask = np.zeros(self.count, bool)
+        for part in self.inner:
+            mask |= part.nulls()
+        return mask
+
+
+class Joined(_Compound):
+    """Text with values written into it."""
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        if not self.inner:
+            return repeat("", len(at))
+        return map("".join, zip(*(part.texts(at, delivery) for part in self.inner), strict=True))
+
+    texts = values
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        tokens = map(hashing.token, self.values(at, _FOR_HASH))
+        return map(hashing.opaque_token, tokens) if self.has_paths else tokens
+
+    def column(self, delivery: Delivery) -> Column:
+        return super().column(Delivery(lambda artifact: artifact.name, operation=delivery.operation))
+
+
+class Collection(_Compound):
+    """A list, or with `keys` a dict."""
+
+    def __init__(self, count: int, inner: Sequence[Resolved], keys: Sequence[Any] | None = None) -> None:
+        super().__init__(count, inner)
+        self._keys = keys
+
+    def _gather(self, parts: Iterable[Iterable[Any]]) -> Iterator[Any]:
+        for row in zip(*parts, strict=True):
+            yield list(row) if self._keys is None else dict(zip(self._keys, row, strict=True))
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return self._gather(part.values(at, delivery) for part in self.inner)
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return self._gather(part.tokens(at) for part in self.inner)
+
+
+class Switch(Resolved):
+    """A reference whose table, instance or column is named by each row's data."""
+
+    def __init__(self, count: int, names: Sequence[Resolved], cases: Sequence[tuple[Rows, Resolved]]) -> None:
+        super().__init__(count, names)
+        self._cases = [case for _, case in cases]
+        self._where: list[tuple[Resolved, Rows] | None] = [None] * count
+        for members, case in cases:
+            for place, member in enumerate(members.tolist()):
+                self._where[member] = case, np.array([place])
+                if place in case.problems:
+                    self.problems.setdefault(member, case.problems[place])
+
+    @property
+    def has_paths(self) -> bool:
+        return any(case.has_paths for case in self._cases)
+
+    def _each(
+        self, at: Rows, get: Callable[[Resolved, Rows], Iterable[Any]], blank: Any = None
+    ) -> Iterator[Any]:
+        for row in at.tolist():
+            where = self._where[row]
+            yield blank if where is None else next(iter(get(*where)))
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return self._each(at, lambda case, place: case.values(place, delivery))
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return self._each(at, lambda case, place: case.tokens(place))
+
+    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+        return self._each(at, lambda case, place: case.texts(place, delivery), "")
+
+    def column(self, delivery: Delivery) -> Column:
+        cells = {case: case.column(delivery).values() for case in self._cases}
+        for row, where in enumerate(self._where):
+            if where and (problem := where[0].problems.get(int(where[1][0]))):
+                self.problems.setdefault(row, problem)
+        everyone = positions(self.count)
+        return Column.of(list(self._each(everyone, lambda case, at: [cells[case][at[0] % len(cells[case])]])))
+
+    def reads(self, at: int) -> Iterator[Read]:
+        yield from super().reads(at)
+        if where := self._where[at]:
+            yield from where[0].reads(int(where[1][0]))
+
+    def nulls(self) -> NDArray[np.bool_]:
+        masks = {case: case.nulls() for case in self._cases}
+        return np.fromiter(self._each(positions(self.count), lambda case, at: masks[case][at], False), bool)
