@@ -1,0 +1,290 @@
+"""The SQLite catalog: the one place where a write becomes true."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from tablevault.errors import FormatError, LockError, StorageError, TableVaultError
+from tablevault.store.names import normal
+from tablevault.store.records import UNFINISHED, InstanceInfo, Lock, OperationInfo, SegmentInfo, TableInfo
+
+T = TypeVar("T")
+
+EVERYTHING = "*"
+_LAST = 2**62
+
+_SCHEMA = """
+BEGIN;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value NOT NULL);
+CREATE TABLE tables (id TEXT PRIMARY KEY, deleted INTEGER NOT NULL, record BLOB NOT NULL);
+CREATE TABLE names (name TEXT PRIMARY KEY, table_id TEXT NOT NULL);
+CREATE TABLE instances (
+    sequence INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, table_id TEXT NOT NULL,
+    version TEXT NOT NULL, archived INTEGER NOT NULL, record BLOB NOT NULL);
+CREATE INDEX instances_by_table ON instances (table_id, archived, sequence);
+CREATE INDEX instances_by_version ON instances (table_id, archived, version, sequence);
+CREATE TABLE operations (id TEXT NOT NULL UNIQUE, unfinished INTEGER NOT NULL, parent TEXT, record BLOB NOT NULL);
+CREATE INDEX operations_unfinished ON operations (unfinished);
+CREATE INDEX operations_by_parent ON operations (parent);
+CREATE TABLE locks (
+    operation TEXT NOT NULL, scope TEXT NOT NULL, resource TEXT NOT NULL, exclusive INTEGER NOT NULL,
+    PRIMARY KEY (scope, resource, operation, exclusive));
+CREATE TABLE segments (
+    sequence INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, pool TEXT NOT NULL, table_id TEXT NOT NULL,
+    operation TEXT NOT NULL, record BLOB NOT NULL);
+CREATE INDEX segments_by_pool ON segments (pool);
+CREATE INDEX segments_by_table ON segments (table_id);
+CREATE INDEX segments_by_operation ON segments (operation);
+CREATE TABLE erasures (table_id TEXT NOT NULL, instance_id TEXT NOT NULL, PRIMARY KEY (table_id, instance_id));
+COMMIT;
+"""
+
+
+class DamagedCatalogError(FormatError):
+    """SQLite cannot read the catalog."""
+
+
+class Catalog:
+    """Queries and updates. Updates belong inside `Store.transaction`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._local = threading.local()
+
+    @staticmethod
+    def create(path: Path) -> "Catalog":
+        with _translated(), closing(sqlite3.connect(path)) as connection:
+            connection.executescript(_SCHEMA)
+        return Catalog(path)
+
+    def _connection(self) -> sqlite3.Connection:
+        held: _Held | None = getattr(self._local, "held", None)
+        try:  # a forked process needs its own connection, and a rebuilt catalog is a new file
+            identity = (os.getpid(), os.stat(self._path).st_ino)
+        except FileNotFoundError:
+            raise DamagedCatalogError(
+                f"{self._path} is missing; open the vault again to rebuild it"
+            ) from None
+        if held is None or held.identity != identity:
+            uri = f"{self._path.as_uri()}?mode=rw"
+            connection = sqlite3.connect(
+                uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False
+            )
+            held = _Held(identity, connection)
+            connection.execute("PRAGMA synchronous=FULL")
+            connection.execute("PRAGMA secure_delete=ON")
+            self._local.held = held
+        return held.connection
+
+    def close(self) -> None:
+        self._local.held = None
+
+    def _run(self, sql: str, *parameters: Any) -> list[Any]:
+        with _translated():
+            return self._connection().execute(sql, parameters).fetchall()
+
+    def _records(self, kind: type[T], sql: str, *parameters: Any) -> list[T]:
+        try:
+            return [msgspec.json.decode(row[0], type=kind) for row in self._run(sql, *parameters)]
+        except (msgspec.DecodeError, UnicodeError, TypeError) as error:
+            raise _damaged(error) from None
+
+    def _record(self, kind: type[T], sql: str, *parameters: Any) -> T | None:
+        return next(iter(self._records(kind, sql, *parameters)), None)
+
+    @contextmanager
+    def atomic(self, *, write: bool) -> Iterator[None]:
+        """One transaction: all of its reads see one moment, and its writes happen together."""
+        try:
+            self._run("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield
+            self._run("COMMIT")
+        finally:
+            if (held := getattr(self._local, "held", None)) and held.connection.in_transaction:
+                self._run("ROLLBACK")
+
+    def damage(self) -> list[str]:
+        return [row[0] for row in self._run("PRAGMA integrity_check") if row[0] != "ok"]
+
+    def fact(self, name: str, default: T) -> T:
+        rows = self._run("SELECT value FROM facts WHERE name = ?", name)
+        return rows[0][0] if rows else default
+
+    def set_fact(self, name: str, value: int | str | bytes) -> None:
+        self._run("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, value)
+
+    def table_named(self, name: str) -> TableInfo | None:
+        sql = "SELECT record FROM names JOIN tables ON table_id = id WHERE name = ?"
+        return self._record(TableInfo, sql, normal(name))
+
+    def table(self, table_id: str) -> TableInfo | None:
+        return self._record(TableInfo, "SELECT record FROM tables WHERE id = ?", table_id)
+
+    def tables(self, *, deleted_too: bool = False) -> list[TableInfo]:
+        tables = self._records(TableInfo, "SELECT record FROM tables WHERE deleted <= ?", deleted_too)
+        return sorted(tables, key=lambda table: normal(table.name))
+
+    def put_table(self, table: TableInfo) -> None:
+        self.forget_table(table.id)
+        self._run("INSERT INTO tables VALUES (?, ?, ?)", table.id, table.deleted, msgspec.json.encode(table))
+        for name in () if table.deleted else (table.name, *table.aliases):
+            self._run("INSERT OR REPLACE INTO names VALUES (?, ?)", normal(name), table.id)
+
+    def forget_table(self, table_id: str) -> None:
+        self._run("DELETE FROM names WHERE table_id = ?", table_id)
+        self._run("DELETE FROM tables WHERE id = ?", table_id)
+
+    def instance(self, instance_id: str, *, archived: bool = False) -> InstanceInfo | None:
+        sql = "SELECT record FROM instances WHERE id = ? AND archived = ?"
+        return self._record(InstanceInfo, sql, instance_id, archived)
+
+    def latest(
+        self, table_id: str, version: str | None = None, *, after: int = 0, until: int = _LAST
+    ) -> InstanceInfo | None:
+        """The last instance whose sequence is over `after` and at most `until`."""
+        sql = "SELECT record FROM instances WHERE table_id = ? AND archived = 0 AND sequence > ? AND sequence <= ?"
+        order = " ORDER BY sequence DESC LIMIT 1"
+        if version is None:
+            return self._record(InstanceInfo, sql + order, table_id, after, until)
+        return self._record(InstanceInfo, f"{sql} AND version = ?{order}", table_id, after, until, version)
+
+    def instance_ids(self, table_id: str, version: str | None = None, *, archived: bool = False) -> list[str]:
+        sql = "SELECT id, version FROM instances WHERE table_id = ? AND archived = ? ORDER BY sequence"
+        return [row[0] for row in self._run(sql, table_id, archived) if version in (None, row[1])]
+
+    def instances(self, table_id: str | None = None, *, archived: bool = False) -> list[InstanceInfo]:
+        sql = (
+            "SELECT record FROM instances WHERE archived = ? AND coalesce(table_id = ?, 1) ORDER BY sequence"
+        )
+        return self._records(InstanceInfo, sql, archived, table_id)
+
+    def last_sequence(self) -> int:
+        return int(self._run("SELECT coalesce(max(sequence), 0) FROM instances")[0][0])
+
+    def add_instance(self, info: InstanceInfo, *, archived: bool = False) -> None:
+        row = (info.sequence, info.id, info.table_id, info.version, archived, msgspec.json.encode(info))
+        self._run("INSERT INTO instances VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+    def archive_instance(self, instance_id: str) -> None:
+        self._run("UPDATE instances SET archived = 1 WHERE id = ?", instance_id)
+
+    def operation(self, operation_id: str) -> OperationInfo | None:
+        return self._record(OperationInfo, "SELECT record FROM operations WHERE id = ?", operation_id)
+
+    def operations(self) -> list[OperationInfo]:
+        return self._records(OperationInfo, "SELECT record FROM operations ORDER BY rowid")
+
+    def unfinished(self) -> list[OperationInfo]:
+        return self._records(
+            OperationInfo, "SELECT record FROM operations WHERE unfinished = 1 ORDER BY rowid"
+        )
+
+    def descendants(self, operation_id: str) -> list[OperationInfo]:
+        """Children and theirs, each before its own children."""
+        children = self._records(
+            OperationInfo, "SELECT record FROM operations WHERE parent = ?", operation_id
+        )
+        return [each for child in children for each in (child, *self.descendants(child.id))]
+
+    def put_operation(self, operation: OperationInfo) -> None:
+        unfinished = operation.status in UNFINISHED
+        self._run(
+            "INSERT INTO operations VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE "
+            "SET unfinished = excluded.unfinished, parent = excluded.parent, record = excluded.record",
+            *(operation.id, unfinished, operation.parent, msgspec.json.encode(operation)),
+        )
+        if not unfinished:
+            self._run("DELETE FROM locks WHERE operation = ?", operation.id)
+
+    def holders(self, lock: Lock) -> list[str]:
+        """The operations that hold a lock which `lock` conflicts with."""
+        rows = self._run(
+            "SELECT DISTINCT operation FROM locks WHERE scope = ? AND (exclusive OR ?) "
+            "AND (resource IN (?, ?) OR ?)",
+            *(lock.scope, lock.exclusive, lock.resource, EVERYTHING, lock.resource == EVERYTHING),
+        )
+        return [row[0] for row in rows]
+
+    def locks(self, operation_id: str) -> list[Lock]:
+        rows = self._run("SELECT scope, resource, exclusive FROM locks WHERE operation = ?", operation_id)
+        return [Lock(scope, resource, bool(exclusive)) for scope, resource, exclusive in rows]
+
+    def add_locks(self, operation_id: str, locks: Iterable[Lock]) -> None:
+        for lock in locks:
+            row = (operation_id, lock.scope, lock.resource, lock.exclusive)
+            self._run("INSERT OR IGNORE INTO locks VALUES (?, ?, ?, ?)", *row)
+
+    def segment(self, segment_id: str) -> SegmentInfo | None:
+        return self._record(SegmentInfo, "SELECT record FROM segments WHERE id = ?", segment_id)
+
+    def segments(
+        self, *, pool: str | None = None, table_id: str | None = None, operation: str | None = None
+    ) -> list[SegmentInfo]:
+        """Sealed call records, oldest first."""
+        given = {"pool": pool, "table_id": table_id, "operation": operation}
+        tests = {column: value for column, value in given.items() if value is not None}
+        where = " AND ".join(f"{column} = ?" for column in tests) or "1"
+        sql = f"SELECT record FROM segments WHERE {where} ORDER BY sequence"
+        return self._records(SegmentInfo, sql, *tests.values())
+
+    def pool_size(self, pool: str) -> int:
+        return int(self._run("SELECT count(*) FROM segments WHERE pool = ?", pool)[0][0])
+
+    def put_segment(self, info: SegmentInfo) -> None:
+        if not info.sequence:
+            info = info.but(sequence=self._run("SELECT coalesce(max(sequence), 0) + 1 FROM segments")[0][0])
+        row = (info.sequence, info.id, info.pool, info.table_id, info.operation, msgspec.json.encode(info))
+        self._run("INSERT OR REPLACE INTO segments VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+    def erasures(self) -> list[tuple[str, str]]:
+        """What was deleted and may still have data on disk: an instance, or `EVERYTHING` of a table."""
+        return self._run("SELECT table_id, instance_id FROM erasures")
+
+    def add_erasure(self, table_id: str, instance_id: str) -> None:
+        self._run("INSERT OR IGNORE INTO erasures VALUES (?, ?)", table_id, instance_id)
+
+    def drop_erasure(self, table_id: str, instance_id: str) -> None:
+        self._run("DELETE FROM erasures WHERE table_id = ? AND instance_id = ?", table_id, instance_id)
+
+
+class _Held:
+    """A thread's connection, closed when the thread or the catalog goes away."""
+
+    def __init__(self, identity: tuple[int, int], connection: sqlite3.Connection) -> None:
+        self.identity = identity
+        self.connection = connection
+
+    def __del__(self) -> None:
+        self.connection.close()
+
+
+def _damaged(error: Exception) -> TableVaultError:
+    return DamagedCatalogError(
+        f"the vault's catalog is damaged ({error}). Rebuild it from the readable files with "
+        "rebuild_catalog(), or `tablevault rebuild-catalog`."
+    )
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.DatabaseError as error:
+        name = getattr(error, "sqlite_errorname", "")
+        if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+            raise LockError(
+                "another program has kept the vault's catalog busy for a minute; close it"
+            ) from None
+        if name.startswith(
+            ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM")
+        ):
+            raise StorageError(
+                f"cannot write the vault's catalog: {error}. Is the disk full or read-only?"
+            ) from None
+        raise _damaged(error) from None

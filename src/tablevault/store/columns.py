@@ -1,0 +1,141 @@
+"""Columns as files: the cells in plain Parquet, and beside them the artifacts' list and the marks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tablevault.errors import FormatError
+from tablevault.store.objects import Objects
+from tablevault.store.records import ColumnInfo
+from tablevault.values.column import Column
+from tablevault.values.text import printable
+
+State = Literal["failed", "corrected", "lapsed", "written"]
+_ROW_GROUP = 131_072
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Something to know about one cell. The note is a failure's cause, or a correction's or operation's id."""
+
+    state: State
+    note: str
+
+
+@dataclass(frozen=True)
+class Marked:
+    """A column with its marks. Failed cells are in the column itself."""
+
+    column: Column
+    marks: Mapping[int, Mark] = field(default_factory=dict)
+
+
+def put_column(objects: Objects, name: str, marked: Marked, like: ColumnInfo | None = None) -> ColumnInfo:
+    """Store a column. If it has the cells of `like`, that file is taken and nothing is written."""
+    column = marked.column
+    if like and like.digest == column.digest and objects.adopt(like.checksum):
+        checksum = like.checksum
+    else:
+        checksum = objects.put_written(lambda path: _write_cells(path, name, column))
+    manifest = None
+    if column.encoding == "artifact":
+        manifest = objects.put_bytes(
+            msgspec.json.format(msgspec.json.encode(column.artifacts, order="sorted"))
+        )
+    notes = [(row, mark.state, mark.note) for row, mark in marked.marks.items()]
+    notes += [(row, "failed", printable(why)) for row, why in column.failed.items()]
+    marks = None
+    if notes:
+        table = pa.table(
+            dict(zip(("row", "state", "note"), map(list, zip(*sorted(notes), strict=True)), strict=True))
+        )
+        marks = put_table(objects, table)
+    return ColumnInfo(
+        name=name,
+        type=column.type_name,
+        encoding=column.encoding,
+        digest=column.digest,
+        checksum=checksum,
+        manifest=manifest,
+        marks=marks,
+        failed=len(column.failed),
+        corrected=sum(mark.state == "corrected" for mark in marked.marks.values()),
+    )
+
+
+def put_table(objects: Objects, table: pa.Table, **options: Any) -> str:
+    return objects.put_written(lambda path: pq.write_table(table, path, compression="zstd", **options))
+
+
+def _write_cells(path: str, name: str, column: Column) -> None:
+    array, facts = column.array, {"tablevault.encoding": column.encoding}
+    if column.pandas:
+        facts["tablevault.pandas"] = column.pandas
+    if (
+        column.encoding == "vector" and array.null_count
+    ):  # not every Parquet reader takes a null fixed-size list
+        facts["tablevault.size"] = str(array.type.list_size)
+        array = pa.array(column.values(), pa.list_(array.type.value_type))
+    if array.type == pa.large_string() and array.get_total_buffer_size() < 2**31:
+        array = array.cast(pa.string())
+    table = pa.Table.from_arrays([array], schema=pa.schema([pa.field(name, array.type, metadata=facts)]))
+    # Statistics would cost time, and the file is always read whole.
+    pq.write_table(table, path, compression="zstd", row_group_size=_ROW_GROUP, write_statistics=False)
+
+
+@contextmanager
+def readable(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (pa.ArrowException, OSError, msgspec.DecodeError) as error:
+        raise FormatError(f"{path} is damaged ({error}); verify() lists all the damage") from None
+
+
+def read_table(path: str | Path, columns: list[str] | None = None) -> pa.Table:
+    with readable(path), pq.ParquetFile(path) as file:
+        return file.read(columns)
+
+
+def read_column(info: ColumnInfo, path_of: Callable[[str], str | Path], folder: str) -> Marked:
+    """Load a column. `path_of` gives the file with a checksum, and `folder` holds the artifacts."""
+    table = read_table(path_of(info.checksum))
+    facts = table.schema.field(0).metadata or {}
+    array = table.column(0)
+    if array.type == pa.string():
+        array = array.cast(pa.large_string())
+    if size := facts.get(b"tablevault.size"):
+        array = pa.chunked_array([pa.array(array.to_pylist(), pa.list_(array.type.value_type, int(size)))])
+    marks = read_marks(info, path_of)
+    failed = {row: mark.note for row, mark in marks if mark.state == "failed"}
+    pandas = facts.get(b"tablevault.pandas", b"").decode()
+    column = Column(array, info.encoding, pandas, read_manifest(info, path_of), folder, failed)
+    return Marked(column, {row: mark for row, mark in marks if mark.state != "failed"})
+
+
+def read_marks(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> list[tuple[int, Mark]]:
+    if not info.marks:
+        return []
+    rows = zip(*read_table(path_of(info.marks)).to_pydict().values(), strict=True)
+    return [(row, Mark(state, note)) for row, state, note in rows]
+
+
+def read_manifest(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> dict[str, str]:
+    """The checksum of each of a column's artifacts, by name."""
+    if not info.manifest:
+        return {}
+    with readable(path := path_of(info.manifest)):
+        return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, str])
+
+
+def column_objects(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> Iterator[str]:
+    """Every object that a column is made of. Its own files come first."""
+    yield from filter(None, (info.checksum, info.manifest, info.marks))
+    yield from read_manifest(info, path_of).values()

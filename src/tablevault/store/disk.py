@@ -1,0 +1,90 @@
+"""File operations that the rest of the store is built from."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from tablevault.store import system
+
+# Stored files get this time. A write through any link changes it, which tells cheaply that a file
+# can no longer be trusted without hashing it.
+_SEALED_TIME = 946_684_800
+
+
+def checksum(path: str | Path) -> str:
+    with open(path, "rb", buffering=0) as file:
+        state = hashlib.sha256()
+        while block := file.read(1 << 20):
+            state.update(block)
+    return state.hexdigest()
+
+
+def seal(path: str | Path) -> None:
+    os.utime(path, (_SEALED_TIME, _SEALED_TIME))
+    os.chmod(path, 0o444)
+
+
+def is_intact(path: str | Path, expected: str) -> bool:
+    """Whether a stored file is there with its content. It is hashed only if it was touched."""
+    try:
+        return os.stat(path).st_mtime == _SEALED_TIME or checksum(path) == expected
+    except FileNotFoundError:
+        return False
+
+
+def link(source: str | Path, target: str | Path) -> None:
+    """Give a stored file a second name, or copy it where the file system has no hard links."""
+    try:
+        os.link(source, target)
+    except (FileNotFoundError, FileExistsError):
+        raise
+    except OSError:
+        partial = Path(target).with_name(f".{secrets.token_hex(8)}")
+        try:
+            shutil.copy2(source, partial)
+            system.sync([partial])
+            os.replace(partial, target)
+        finally:
+            system.unlink(partial)
+
+
+def write(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Replace a file's content in one step."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(8)}")
+    try:
+        partial.write_bytes(data)
+        if durable:
+            system.sync([partial])
+        os.replace(partial, path)
+    finally:
+        system.unlink(partial)
+    if durable:
+        system.sync([path.parent])
+
+
+def folders_of(root: Path) -> list[str]:
+    """`root` and every folder below it."""
+    return [folder for folder, _, _ in os.walk(root)]
+
+
+def remove(path: str | Path) -> None:
+    """Remove a file or a folder, if it is there."""
+    if not os.path.isdir(path) or os.path.islink(path):
+        system.unlink(path)
+        return
+    with suppress(FileNotFoundError):
+        for name in os.listdir(path):
+            remove(os.path.join(path, name))
+        os.rmdir(path)
+
+
+def read_texts(folder: Path, *suffixes: str) -> dict[str, bytes]:
+    """The content of each file in `folder` with one of the suffixes, by file name."""
+    if not folder.is_dir():
+        return {}
+    paths = (path for path in sorted(folder.iterdir()) if path.suffix in suffixes and path.is_file())
+    return {path.name: path.read_bytes() for path in paths if not path.name.startswith(".")}

@@ -1,0 +1,166 @@
+"""Remove from disk what was deleted, and what nothing uses."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tablevault.store import calls, disk, tables
+from tablevault.store.catalog import EVERYTHING
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.records import Lock, SegmentInfo
+from tablevault.store.store import Store
+from tablevault.store.workspace import Workspace, segment_objects
+from tablevault.values import tagged
+from tablevault.values.plain import Artifact
+
+POOLS = "pools"
+"""The lock scope in which an operation names the call records that it may reuse."""
+
+Chosen = dict[str, NDArray[np.bool_]]
+"""Some calls: a mask for each segment."""
+
+
+@dataclass(frozen=True)
+class Freed:
+    """What `gc` freed, or would free."""
+
+    files: int = 0
+    bytes: int = 0
+    calls: int = 0
+    """Recorded calls whose prompts and results were erased. Their spend stays in the ledger."""
+
+
+def erase_deleted(store: Store, workspace: Workspace) -> None:
+    """Erase the calls and files of deleted instances. What an unfinished operation may use waits for it."""
+    with store.exclusive():
+        catalog = store.catalog
+        if not (erasures := catalog.erasures()):
+            return
+        chosen: Chosen = {}
+        finished = []
+        for table_id, instance_id in erasures:
+            ids = (
+                catalog.instance_ids(table_id, archived=True) if instance_id == EVERYTHING else [instance_id]
+            )
+            mine = calls_used(store, filter(None, (instance_by_id(store, each) for each in ids)))
+            if instance_id == EVERYTHING:
+                mine |= {info.id: np.ones(info.calls, bool) for info in catalog.segments(table_id=table_id)}
+            free = {
+                name: mask for name, mask in mine.items() if not _is_claimed(store, catalog.segment(name))
+            }
+            chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
+            if len(free) == len(mine):
+                finished.append((table_id, instance_id))
+        erase_calls(store, workspace, chosen)
+        sweep(store)
+        if finished:
+            with store.transaction():
+                for erasure in finished:
+                    catalog.drop_erasure(*erasure)
+
+
+def idle_calls(store: Store) -> Chosen:
+    """All calls that no unfinished operation may reuse."""
+    return {
+        info.id: np.ones(info.calls, bool)
+        for info in store.catalog.segments()
+        if not _is_claimed(store, info)
+    }
+
+
+def _is_claimed(store: Store, info: SegmentInfo | None) -> bool:
+    return bool(info and store.catalog.holders(Lock(POOLS, info.pool)))
+
+
+def live_instances(store: Store) -> list[Instance]:
+    known = {table.id: table for table in store.catalog.tables()}
+    return [Instance(store.layout, known[info.table_id], info) for info in store.catalog.instances()]
+
+
+def calls_used(
+    store: Store, instances: Iterable[Instance], among: Mapping[str, object] | None = None
+) -> Chosen:
+    used: Chosen = {}
+    seen = set()
+    for instance in instances:
+        for builder in instance.info.builders:
+            if builder.calls in seen or (among is not None and among.keys().isdisjoint(builder.segments)):
+                continue
+            seen.add(builder.calls)
+            origins = instance.origins(builder)
+            for name, rows in origins.rows_by_segment().items():
+                if info := store.catalog.segment(name):
+                    used.setdefault(name, np.zeros(info.calls, bool))[origins.number[rows]] = True
+    return used
+
+
+def erase_calls(
+    store: Store, workspace: Workspace, chosen: Chosen, *, dry_run: bool = False
+) -> tuple[int, Chosen]:
+    """Erase the chosen calls that no instance uses. Gives how many had content, and which they are."""
+    kept = calls_used(store, live_instances(store), chosen)
+    count, erased = 0, {}
+    for name, mask in chosen.items():
+        info, path = store.catalog.segment(name), store.layout.segment(name)
+        mask = mask & ~kept[name] if name in kept else mask
+        if info is None or not mask.any():
+            continue
+        table = calls.read_segment(path)
+        # The failed tries at the same calls hold the same prompts.
+        tries = pc.and_(
+            pc.is_in(table["key"], table["key"].filter(mask).combine_chunks()), table["error"].is_valid()
+        )
+        mask = mask | (tries.to_numpy() & ~kept.get(name, np.False_))
+        mask &= pc.or_(table["value"].is_valid(), table["error"].is_valid()).to_numpy()
+        count += int(mask.sum())
+        erased[name] = mask
+        if mask.any() and not dry_run:
+            keep = pa.array(np.arange(len(mask)), mask=mask)
+            blanked = pa.table(
+                {n: table[n].take(keep) if n in calls.CONTENT else table[n] for n in table.column_names}
+            )
+            info = calls.write_segment(staged := workspace.scratch(), info, blanked)
+            with store.transaction() as transaction:
+                store.catalog.put_segment(info)
+                transaction.move(staged, path)
+    return count, erased
+
+
+def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) -> Freed:
+    """Remove the objects that nothing uses. A dry run takes the calls in `erased` as gone."""
+    layout = store.layout
+    used: set[str] = set()
+    for instance in live_instances(store):
+        manifests = {column.manifest for column in instance.info.schema} - {None}
+        if not manifests <= used:
+            used.update(checksum for _, checksum in instance.artifacts())
+        used.update(instance.info.checksums.values())
+    for info in store.catalog.segments():
+        if info.has_objects and erased and info.id in erased:
+            objects = calls.read_segment(layout.segment(info.id), ["objects"])["objects"]
+            used.update(pc.list_flatten(objects.filter(~erased[info.id])).to_pylist())
+        elif info.has_objects:
+            used.update(segment_objects(layout.segment(info.id)))
+    for table in store.catalog.tables():
+        values = (tagged.decode(each.value.encode()) for each in tables.corrections(layout, table))
+        used.update(value.checksum for value in values if type(value) is Artifact)
+    for info in store.catalog.instances(archived=True):
+        used.update(
+            sum_ for name, sum_ in info.checksums.items() if name.startswith(("builders/", "code/", "calls/"))
+        )
+
+    unused = (
+        [entry for entry in os.scandir(layout.objects) if entry.name not in used]
+        if layout.objects.is_dir()
+        else []
+    )
+    freed = Freed(files=len(unused), bytes=sum(entry.stat().st_size for entry in unused))
+    for entry in () if dry_run else unused:
+        disk.remove(entry.path)
+    return freed

@@ -1,0 +1,187 @@
+"""Read a finished instance, and stage and commit a new one."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from tablevault.errors import FormatError, NotFoundError, suggest
+from tablevault.store import calls, columns, descriptions, disk, names, system, tables
+from tablevault.store.calls import Origins
+from tablevault.store.columns import Mark, Marked
+from tablevault.store.layout import DESCRIPTION, Layout
+from tablevault.store.objects import Objects
+from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, OperationInfo, TableInfo
+from tablevault.store.store import Transaction
+from tablevault.store.workspace import Workspace
+from tablevault.values.column import Column, Frame
+
+DATA_FOLDERS = ("data", "artifacts", "manifests", "marks")
+"""What deleting an instance removes. The rest moves to the archive."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A finished instance, read on demand."""
+
+    layout: Layout
+    table: TableInfo
+    info: InstanceInfo
+    archived: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return self.layout.instance(self.table, self.info.id, archived=self.archived)
+
+    @property
+    def artifact_folder(self) -> Path:
+        return self.folder / "artifacts"
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {checksum: name for name, checksum in self.info.checksums.items()}
+
+    def path_of(self, checksum: str) -> Path:
+        return self.folder / self._names[checksum]
+
+    def column_info(self, name: str) -> ColumnInfo:
+        if (info := self.info.columns.get(name)) is None:
+            raise NotFoundError(
+                f'table "{self.table.name}" has no column "{name}".{suggest(name, self.info.columns)}'
+            )
+        return info
+
+    def marked(self, name: str) -> Marked:
+        info = self.column_info(name)
+        return columns.read_column(info, self.path_of, str(self.artifact_folder / info.folder))
+
+    def column(self, name: str) -> Column:
+        return self.marked(name).column
+
+    def marks(self, name: str) -> list[tuple[int, Mark]]:
+        """A column's marks, failures included, without reading its cells."""
+        return columns.read_marks(self.column_info(name), self.path_of)
+
+    def key(self) -> list[Column]:
+        return [self.column(name) for name in self.info.primary_key]
+
+    def frame(self, wanted: Sequence[str] | None = None) -> Frame:
+        wanted = list(self.info.columns) if wanted is None else wanted
+        if self.info.rows < 50_000:
+            return Frame({name: self.column(name) for name in wanted}, self.info.rows)
+        with ThreadPoolExecutor() as pool:
+            return Frame(dict(zip(wanted, pool.map(self.column, wanted), strict=True)), self.info.rows)
+
+    def origins(self, builder: BuilderInfo) -> Origins:
+        return (
+            calls.read_origins(self.path_of(builder.calls)) if builder.calls else Origins.none(self.info.rows)
+        )
+
+    def _texts(self, folder: str) -> dict[str, str]:
+        paths = [PurePosixPath(name) for name in self.info.checksums if name.startswith(f"{folder}/")]
+        return {path.stem: (self.folder / path).read_bytes().decode() for path in paths}
+
+    def builder_texts(self) -> dict[str, str]:
+        return self._texts("builders")
+
+    def module_texts(self) -> dict[str, str]:
+        return self._texts("code")
+
+    def artifacts(self) -> Iterator[tuple[Path, str]]:
+        """The path and checksum of each artifact."""
+        for info in self.info.schema:
+            for name, checksum in columns.read_manifest(info, self.path_of).items():
+                yield self.artifact_folder / info.folder / name, checksum
+
+    def lend(
+        self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
+    ) -> bool:
+        """Let an operation hold the files of some columns and builders. False if one is gone or damaged."""
+        own = [checksum for info in wanted for checksum in (info.checksum, info.manifest, info.marks)]
+        own += [builder.calls for builder in builders]
+        if not all(objects.adopt(checksum, self.path_of(checksum)) for checksum in own if checksum):
+            return False
+        return all(
+            objects.adopt(checksum, f"{self.artifact_folder / info.folder}/{name}")
+            for info in wanted
+            for name, checksum in columns.read_manifest(info, objects.path).items()
+        )
+
+    def require_lent(
+        self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
+    ) -> None:
+        if not self.lend(objects, wanted, builders):
+            raise FormatError(
+                f'instance {self.info.id} of "{self.table.name}" is damaged; verify() names the files'
+            )
+
+
+@dataclass(frozen=True)
+class StagedInstance:
+    """An instance whose files are all on disk, in a work folder."""
+
+    workspace: Workspace
+    folder: Path
+    info: InstanceInfo
+    objects: set[str]
+
+    def commit(self, transaction: Transaction, operation: OperationInfo) -> InstanceInfo:
+        catalog = transaction.catalog
+        table = catalog.table(self.info.table_id)
+        assert table is not None  # the operation's lock keeps it
+        info = self.info.but(
+            id=names.new_id(self.info.version),
+            table=table.name,
+            sequence=catalog.last_sequence() + 1,
+            author=operation.author,
+            operation=operation.id,
+            created=names.now(),
+        )
+        disk.write(self.folder / DESCRIPTION, descriptions.dump(info))
+        disk.seal(self.folder / DESCRIPTION)
+        self.workspace.objects.publish(self.objects)
+        catalog.add_instance(info)
+        transaction.move(self.folder, transaction.layout.instance(table, info.id))
+        if table.single_active or table.has_side_effects:
+            tables.save(transaction, self.workspace, table.but(retired=info.sequence - 1))
+        return info
+
+
+def stage(
+    workspace: Workspace, info: InstanceInfo, builders: Mapping[str, str], modules: Mapping[str, str]
+) -> StagedInstance:
+    """Lay out an instance whose columns are among the workspace's objects."""
+    objects = workspace.objects
+    files = {f"builders/{name}.yaml": objects.put_bytes(text.encode()) for name, text in builders.items()}
+    files |= {f"code/{name}.py": objects.put_bytes(text.encode()) for name, text in modules.items()}
+    files |= {f"calls/{builder.name}.parquet": builder.calls for builder in info.builders if builder.calls}
+    artifacts: dict[str, str] = {}
+    schema = []
+    for number, column in enumerate(info.schema):
+        stem = f"{number:04}-{names.slug(column.name)}"
+        parts = {f"data/{stem}.parquet": column.checksum, f"manifests/{stem}.json": column.manifest}
+        files |= {
+            name: sum_ for name, sum_ in {**parts, f"marks/{stem}.parquet": column.marks}.items() if sum_
+        }
+        manifest = columns.read_manifest(column, objects.path)
+        subfolder = f".{stem}" if _clashes(artifacts, manifest) else ""
+        artifacts |= {f"{subfolder}/{name}".lstrip("/"): checksum for name, checksum in manifest.items()}
+        schema.append(column.but(folder=subfolder))
+    folder = workspace.scratch()
+    (folder / "artifacts").mkdir(parents=True)
+    workspace.place(files, folder)
+    workspace.place(artifacts, folder / "artifacts")
+    objects.sync()
+    system.sync([folder.parent, *disk.folders_of(folder)])
+    info = info.but(schema=tuple(schema), checksums=dict(sorted(files.items())))
+    return StagedInstance(workspace, folder, info, {*files.values(), *artifacts.values()})
+
+
+def _clashes(placed: Mapping[str, str], more: Mapping[str, str]) -> bool:
+    """Whether two columns' artifacts cannot share a folder."""
+    if not placed or not more:
+        return False
+    both = {**placed, **more}
+    folders = {str(parent) for name in both if "/" in name for parent in PurePosixPath(name).parents}
+    return any(both[name] != checksum for name, checksum in placed.items()) or not folders.isdisjoint(both)

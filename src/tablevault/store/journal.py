@@ -1,0 +1,197 @@
+"""The journal: each finished call, written before it counts as done.
+
+A line is a CRC-32 in hex, a space, and JSON. The first line describes the segment that the journal
+is sealed into; each other is one call. Reading stops at the first torn line.
+"""
+
+import base64
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import msgspec
+import pyarrow as pa
+
+from tablevault.store import system
+from tablevault.store.records import SegmentInfo
+from tablevault.values.hashing import KEY_BYTES
+
+_BATCH = 32_768
+_encode = msgspec.json.Encoder().encode
+
+
+class Extra(msgspec.Struct, omit_defaults=True):
+    """What only some calls have."""
+
+    error: str | None = None
+    row: str | None = None
+    """The row's key as tagged JSON."""
+    model: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    unpriced: bool | None = None
+    detail: str | None = None
+    """JSON: the request, the raw reply, a traceback."""
+    reads: str | None = None
+    """JSON: what it read through `current_vault()`."""
+    wrote: bool | None = None
+    objects: list[str] | None = None
+
+
+EXTRA_TYPES = {
+    "error": pa.large_string(),
+    "row": pa.large_string(),
+    "model": pa.large_string(),
+    "input_tokens": pa.int64(),
+    "output_tokens": pa.int64(),
+    "cost": pa.float64(),
+    "unpriced": pa.bool_(),
+    "detail": pa.large_string(),
+    "reads": pa.large_string(),
+    "wrote": pa.bool_(),
+    "objects": pa.list_(pa.string()),
+}
+SCHEMA = pa.schema(
+    {
+        "key": pa.binary(KEY_BYTES),
+        "time": pa.timestamp("us", "UTC"),
+        "duration": pa.int64(),
+        "value": pa.large_string(),
+        **EXTRA_TYPES,
+    }
+)
+
+Call = tuple[bytes, int, int, bytes | None, Extra | None]
+"""The key, the start and the duration in microseconds, the result as tagged JSON, and the rest."""
+
+_decode_call = msgspec.json.Decoder(tuple[bytes, int, int, Extra | None, list[msgspec.Raw]]).decode
+
+
+def _line(body: bytes) -> bytes:
+    return b"%08x %b\n" % (crc32(body), body)
+
+
+class Journal:
+    """An open journal. Threads may share it."""
+
+    def __init__(self, path: Path, info: SegmentInfo) -> None:
+        self.info = info
+        self._path = path
+        self._file: int | None = None
+        self._lock = threading.Lock()
+        self._closed = False
+        self._recent: list[Call] = []
+        self._batches: list[pa.Table] = []
+        self.count = 0
+        self._synced = 0
+
+    def append(self, key: bytes, time: int, duration: int, value: bytes | None, extra: Extra | None) -> int:
+        """Record one call, and give its number."""
+        if extra is None and value is not None:
+            body = b'["%b",%d,%d,null,[%b]]' % (base64.b64encode(key), time, duration, value)
+        else:
+            body = _encode((key, time, duration, extra, [] if value is None else [msgspec.Raw(value)]))
+        line = b"%08x %b\n" % (crc32(body), body)
+        with self._lock:
+            self._write(line)
+            self._recent.append((key, time, duration, value, extra))
+            number = self.count
+            self.count = number + 1
+            if len(self._recent) >= _BATCH:
+                self._batch()
+        return number
+
+    def extend(self, calls: Sequence[Call]) -> int:
+        """Record calls that finished together, in one write, and give the first one's number."""
+        rows = ((*call[:3], call[4], [] if call[3] is None else [msgspec.Raw(call[3])]) for call in calls)
+        lines = b"".join([_line(_encode(row)) for row in rows])
+        with self._lock:
+            self._write(lines)
+            self._recent.extend(calls)
+            self.count += len(calls)
+            if len(self._recent) >= _BATCH:
+                self._batch()
+            return self.count - len(calls)
+
+    def _write(self, data: bytes) -> None:
+        if self._file is None:
+            if self._closed:
+                raise OSError("the journal is closed")
+            self._file = system.open_for_append(self._path)
+            data = _line(_encode(self.info)) + data
+        try:
+            written = os.write(self._file, data)
+            while written < len(data):
+                written += os.write(self._file, data[written:])
+        except OSError:  # a line after a torn one could never be read
+            self._close()
+            raise
+
+    def _batch(self) -> None:
+        self._batches.append(to_table(self._recent))
+        self._recent = []
+
+    def sync(self) -> None:
+        count = self.count
+        if count > self._synced:
+            system.sync([self._path] if self._synced else [self._path, self._path.parent])
+            self._synced = count
+
+    def _close(self) -> None:
+        self._closed = True
+        if self._file is not None:
+            file, self._file = self._file, None
+            os.close(file)
+
+    def close(self) -> pa.Table:
+        """Take no more calls, and give all that were recorded."""
+        with self._lock:
+            self._close()
+            self._batch()
+            return pa.concat_tables(self._batches)
+
+
+def to_table(calls: Sequence[Call]) -> pa.Table:
+    keys, times, durations, values, extras = zip(*calls, strict=True) if calls else ((),) * 5
+    columns: list[Any] = [
+        pa.FixedSizeBinaryArray.from_buffers(
+            pa.binary(KEY_BYTES), len(keys), [None, pa.py_buffer(b"".join(keys))]
+        ),
+        pa.array(times, pa.int64()).cast(SCHEMA.field("time").type),
+        pa.array(durations, pa.int64()),
+        pa.array(values, pa.large_binary()).cast(pa.large_string()),
+    ]
+    has_extras = any(extras)
+    for name, kind in EXTRA_TYPES.items():
+        cells = [extra and getattr(extra, name) for extra in extras] if has_extras else None
+        columns.append(pa.nulls(len(calls), kind) if cells is None else pa.array(cells, kind))
+    return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
+def read_journal(path: Path) -> tuple[SegmentInfo, pa.Table] | None:
+    """A journal's whole lines, or None if it has no call."""
+    lines = _bodies(path)
+    if (header := next(lines, None)) is None:
+        return None
+    batches, calls = [], list[Call]()
+    for body in lines:
+        key, time, duration, extra, value = _decode_call(body)
+        calls.append((key, time, duration, bytes(value[0]) if value else None, extra))
+        if len(calls) >= _BATCH:
+            batches.append(to_table(calls))
+            calls = []
+    table = pa.concat_tables([*batches, to_table(calls)])
+    return (msgspec.json.decode(header, type=SegmentInfo), table) if len(table) else None
+
+
+def _bodies(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        for line in file:
+            body = line[9:-1]
+            if line != _line(body) or not body:
+                return
+            yield body

@@ -1,0 +1,113 @@
+"""Find tables and instances by the names that users give, now or as of a past moment."""
+
+from tablevault.errors import ArgumentError, NotFoundError, suggest
+from tablevault.store import names, tables
+from tablevault.store.instances import Instance
+from tablevault.store.records import Record, TableInfo
+from tablevault.store.store import Store
+
+
+class Snapshot(Record, frozen=True):
+    """The catalog at one moment. Instances never change, so the last sequence is enough to fix them."""
+
+    sequence: int
+    tables: tuple[TableInfo, ...]
+
+
+def take_snapshot(store: Store) -> Snapshot:
+    with store.catalog.atomic(write=False):
+        return Snapshot(store.catalog.last_sequence(), tuple(store.catalog.tables()))
+
+
+def find_table(store: Store, name: object, snapshot: Snapshot | None = None) -> TableInfo:
+    """The table with this name or alias. With a snapshot, which of its instances are active is as it was then."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"a table's name is text, not {name!r}")
+    if snapshot is None:
+        table = store.catalog.table_named(name) if name.isascii() else None
+    else:
+        wanted = names.normal(name)
+        then = next((t for t in snapshot.tables if wanted in map(names.normal, (t.name, *t.aliases))), None)
+        now = then and store.catalog.table(then.id)
+        table = now.but(retired=then.retired) if then and now and not now.deleted else None
+    if table is None:
+        known = [each.name for each in (snapshot.tables if snapshot else store.catalog.tables())]
+        raise NotFoundError(f'there is no table "{name}".{suggest(name, known)}')
+    return table
+
+
+def find_instance(
+    store: Store,
+    table: TableInfo,
+    instance_id: str | None = None,
+    version: str | None = None,
+    *,
+    archived_too: bool = False,
+    snapshot: Snapshot | None = None,
+) -> Instance:
+    """The instance with that id, else the latest (of that version)."""
+    catalog = store.catalog
+    if instance_id is None:
+        until = {"until": snapshot.sequence} if snapshot else {}
+        if info := catalog.latest(
+            table.id, version and names.check_version(version), after=table.retired, **until
+        ):
+            return Instance(store.layout, table, info)
+        raise NotFoundError(_why_none(store, table, version))
+    instance_id = str(instance_id).encode(errors="replace").decode()
+    for archived in (False, True):
+        info = catalog.instance(instance_id, archived=archived)
+        if info and info.table_id == table.id and not (snapshot and info.sequence > snapshot.sequence):
+            if archived and not archived_too:
+                raise NotFoundError(
+                    f'instance {instance_id} of "{table.name}" was deleted. To build it again, '
+                    f'use create_instance("{table.name}", origin_id="{instance_id}").'
+                )
+            if version is not None and info.version != version:
+                raise NotFoundError(
+                    f'instance {instance_id} has the version "{info.version}", not "{version}"'
+                )
+            return Instance(store.layout, table, info, archived)
+    known = catalog.instance_ids(table.id)[::-1]
+    raise NotFoundError(f'table "{table.name}" has no instance "{instance_id}".{suggest(instance_id, known)}')
+
+
+def find_selected(
+    store: Store, table: TableInfo, selector: str | None, snapshot: Snapshot | None = None
+) -> Instance:
+    """The instance that a reference's `(id)` or `(version)` means."""
+    if selector is not None and not names.is_id(selector):
+        try:
+            return find_instance(store, table, version=selector, snapshot=snapshot)
+        except ArgumentError:
+            raise NotFoundError(f'table "{table.name}" has no instance or version "{selector}"') from None
+    instance = find_instance(store, table, selector, snapshot=snapshot)
+    if instance.info.sequence <= table.retired:
+        raise NotFoundError(f'instance {selector} of "{table.name}" is no longer active: only its newest is')
+    return instance
+
+
+def last_instance(store: Store, table: TableInfo, version: str | None = None) -> Instance | None:
+    """The instance committed last, active or not."""
+    info = store.catalog.latest(table.id, version)
+    return info and Instance(store.layout, table, info)
+
+
+def instance_by_id(store: Store, instance_id: str) -> Instance | None:
+    """An instance of any table, even a deleted one."""
+    for archived in (False, True):
+        if (info := store.catalog.instance(instance_id, archived=archived)) and (
+            table := store.catalog.table(info.table_id)
+        ):
+            return Instance(store.layout, table, info, archived)
+    return None
+
+
+def _why_none(store: Store, table: TableInfo, version: str | None) -> str:
+    which = f' of version "{version}"' if version else ""
+    if store.catalog.latest(table.id, version, until=table.retired):
+        return f'table "{table.name}" has no active instance{which}; read an earlier one by its id, or execute it again'
+    if version and (versions := {info.version for info in store.catalog.instances(table.id)} - {version}):
+        return f'table "{table.name}" has no instance{which}.{suggest(version, sorted(versions))}'
+    way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
+    return f'table "{table.name}" has no instance{which} yet; {way_out} first'

@@ -1,0 +1,74 @@
+"""Which names are legal, and how new ids are made."""
+
+import datetime as dt
+import keyword
+import re
+import secrets
+
+from tablevault.errors import ArgumentError
+from tablevault.values.text import shorten
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
+_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.I)
+
+
+def normal(table_name: str) -> str:
+    """The form in which table names are compared."""
+    return table_name.lower().replace("_", "-")
+
+
+def check_name(kind: str, name: object) -> str:
+    """A name that is to become part of a path."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ArgumentError(f"{shorten(name)} is not a legal {kind}: use 1 to 100 letters, digits, - and _")
+    if _WINDOWS_DEVICE.fullmatch(name):
+        raise ArgumentError(
+            f'"{name}" is not a legal {kind}: Windows reserves it, and a vault must be movable'
+        )
+    return name
+
+
+def check_table_name(name: object) -> str:
+    name = check_name("table name", name)
+    if name.startswith("_"):
+        raise ArgumentError(f'"{name}" is not a legal table name: a leading _ marks the metadata tables')
+    if name.lower() == "self":
+        raise ArgumentError(
+            f'"{name}" is not a legal table name: references use it for the instance being built'
+        )
+    return name
+
+
+def check_module_name(name: object) -> str:
+    name = check_name("module name", name)
+    if not name.isidentifier() or keyword.iskeyword(name):
+        raise ArgumentError(f'"{name}" is not a legal module name: it must be one that Python can import')
+    return name
+
+
+def slug(text: str) -> str:
+    """Any text as a part of a file name."""
+    return re.sub(r"[^A-Za-z0-9_]+", "_", text)[:40]
+
+
+def now() -> str:
+    return dt.datetime.now(dt.UTC).isoformat(timespec="microseconds")
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}_{dt.datetime.now(dt.UTC):%Y%m%dT%H%M%SZ}_{secrets.token_hex(4)}"
+
+
+def is_id(name: str) -> bool:
+    return bool(re.search(r"_\d{8}T\d{6}Z_[0-9a-f]{8}$", name))
+
+
+def check_version(name: object) -> str:
+    name = check_name("version", name)
+    if is_id(name):
+        raise ArgumentError(f'"{name}" is an instance id, not a version such as "base"')
+    return name
+
+
+def new_table_id() -> str:
+    return f"t{secrets.token_hex(8)}"

@@ -1,0 +1,108 @@
+"""Files named by their content.
+
+An operation holds its own link to every object that it uses, in its work folder, and publishes
+them when it commits. So no deletion can take a file from under it, and a rollback leaves nothing.
+"""
+
+import hashlib
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tablevault.store import disk, system
+
+
+class Objects:
+    """One operation's objects."""
+
+    def __init__(self, own: Path, shared: Path) -> None:
+        self._own = str(own)
+        self._shared = str(shared)
+        self._temporary = (f"{self._own}{os.sep}.{secrets.token_hex(4)}-{{}}").format
+        self._count = itertools.count()
+        self._unsynced: list[str] = []
+
+    def path(self, checksum: str) -> str:
+        return f"{self._own}{os.sep}{checksum}"
+
+    def put_bytes(self, data: bytes | memoryview) -> str:
+        checksum = hashlib.sha256(data).hexdigest()
+        if not self.adopt(checksum):
+            self._keep(checksum, lambda path: Path(path).write_bytes(data))
+        return checksum
+
+    def put_written(self, write: Callable[[str], object]) -> str:
+        """Store what `write` puts at the path that it is given."""
+        path = self._temporary(next(self._count))
+        write(path)
+        checksum = disk.checksum(path)
+        if self.adopt(checksum):
+            os.unlink(path)
+        else:
+            self._settle(path, checksum)
+        return checksum
+
+    def put_file(self, source: str) -> str:
+        """Store a copy of a file, so that nothing its owner does later can reach the vault."""
+        if os.path.getsize(source) > 1 << 24:
+            return self.put_written(lambda path: shutil.copyfile(source, path))
+        with open(source, "rb", buffering=0) as file:
+            return self.put_bytes(file.read())
+
+    def adopt(self, checksum: str, also: str | Path | None = None) -> bool:
+        """Take hold of a stored object, from the vault or from the path `also`. False if it is gone."""
+        own = self.path(checksum)
+        if disk.is_intact(own, checksum):
+            return True
+        for source in (f"{self._shared}{os.sep}{checksum}", also):
+            if source and disk.is_intact(source, checksum):
+                system.unlink(own)
+                with suppress(FileNotFoundError):  # it was deleted just now
+                    with suppress(FileExistsError):
+                        disk.link(source, own)
+                    return True
+        return False
+
+    def _keep(self, checksum: str, write: Callable[[str], object]) -> None:
+        path = self._temporary(next(self._count))
+        write(path)
+        self._settle(path, checksum)
+
+    def _settle(self, path: str, checksum: str) -> None:
+        disk.seal(path)
+        os.replace(path, self.path(checksum))
+        self._unsynced.append(self.path(checksum))
+
+    def sync(self) -> None:
+        paths = self._unsynced[:]
+        if paths:
+            system.sync([self._own, *paths])
+            del self._unsynced[: len(paths)]
+
+    def drop_torn(self) -> None:
+        """Remove what a power cut may have left half written."""
+        for name in os.listdir(self._own) if os.path.isdir(self._own) else ():
+            path = self.path(name)
+            if os.stat(path).st_nlink > 1 and os.path.exists(f"{self._shared}{os.sep}{name}"):
+                continue
+            if disk.checksum(path) == name:
+                self._unsynced.append(path)
+            else:
+                system.unlink(path)
+
+    def publish(self, checksums: Iterable[str]) -> None:
+        """Put objects where others find them. Call it after `sync`, in the transaction that uses them."""
+        changed = False
+        for checksum in checksums:
+            shared = f"{self._shared}{os.sep}{checksum}"
+            if not disk.is_intact(shared, checksum) and os.path.exists(self.path(checksum)):
+                system.unlink(shared)
+                os.makedirs(self._shared, exist_ok=True)
+                disk.link(self.path(checksum), shared)
+                changed = True
+        if changed:
+            system.sync([self._shared])

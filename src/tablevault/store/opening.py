@@ -1,0 +1,78 @@
+"""Open a vault, or create one."""
+
+import os
+from pathlib import Path
+
+from tablevault.errors import ArgumentError, FormatError, NotFoundError
+from tablevault.store import descriptions, disk, names, system
+from tablevault.store.catalog import Catalog, DamagedCatalogError
+from tablevault.store.layout import Layout
+from tablevault.store.rebuild import rebuild_catalog
+from tablevault.store.records import FORMAT, VaultInfo
+from tablevault.store.store import Store, writing
+
+_SYSTEM_FILES = (".DS_Store", "Thumbs.db", "lost+found")
+
+
+def open_store(path: str | os.PathLike[str], author: str, description: str, create: bool | None) -> Store:
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise ArgumentError(f"the vault's path must be text or a Path, not {path!r}")
+    store = Store(Path(path).expanduser().resolve())
+    layout = store.layout
+    if not layout.description.is_file():
+        if not _is_blank(layout) and not layout.description.is_file():
+            raise FormatError(f"{layout.root} is not a vault, and is not empty; choose a new or empty folder")
+        if create is False and not layout.description.is_file():
+            raise NotFoundError(f"there is no vault at {layout.root}; `tablevault init` creates one")
+        _create(store, VaultInfo(format=FORMAT, author=author, description=description, created=names.now()))
+    _check_format(layout)
+    try:
+        store.settle()
+    except DamagedCatalogError:
+        rebuild_catalog(store, author, only_if_damaged=True)
+    return store
+
+
+def _is_blank(layout: Layout) -> bool:
+    """Whether the folder is missing or empty, or holds only a creation that was cut short."""
+    if not layout.root.exists():
+        return True
+    if not layout.root.is_dir():
+        return False
+    ours = {layout.metadata, layout.catalog, layout.locks / "commit", *layout.folders}
+    ours.add(layout.catalog.with_name(f"{layout.catalog.name}-journal"))
+    for folder, subfolders, files in os.walk(layout.root):
+        for name in [*subfolders, *files]:
+            is_partial = name.startswith(".") and Path(folder) == layout.metadata
+            if Path(folder, name) not in ours and name not in _SYSTEM_FILES and not is_partial:
+                return False
+    return True
+
+
+def _create(store: Store, info: VaultInfo) -> None:
+    layout = store.layout
+    with writing():
+        for folder in layout.folders:
+            folder.mkdir(parents=True, exist_ok=True)
+        with store.exclusive():
+            if layout.description.exists():
+                return
+            for leftover in layout.metadata.iterdir():
+                if leftover.is_file():
+                    leftover.unlink()
+            Catalog.create(layout.catalog)
+            staged = layout.metadata / ".description"
+            disk.write(staged, descriptions.dump(info))
+            os.replace(staged, layout.description)  # from here on, it is a vault
+            system.sync([layout.root])
+
+
+def _check_format(layout: Layout) -> None:
+    found = descriptions.load_raw(layout.description)
+    version = found.get("format") if isinstance(found, dict) else None
+    if type(version) is not int or version < 1:
+        raise FormatError(f"{layout.root} is not a vault: its description.yaml names no format")
+    if version > FORMAT:
+        raise FormatError(
+            f"{layout.root} is in format {version}, but this release reads up to format {FORMAT}; upgrade TableVault"
+        )

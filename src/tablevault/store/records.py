@@ -1,0 +1,268 @@
+"""The records that a vault stores. Their fields are its format: add some, but change none."""
+
+from typing import Any, Literal, Self
+
+import msgspec
+
+from tablevault.values.column import Encoding
+
+FORMAT = 1
+
+Status = Literal["running", "paused", "interrupted", "succeeded", "failed", "stopped"]
+UNFINISHED = ("running", "paused", "interrupted")
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    def but(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.json.decode(msgspec.json.encode(self))  # type: ignore[no-any-return]
+
+
+class VaultInfo(Record, frozen=True, kw_only=True):
+    format: int
+    author: str
+    description: str
+    created: str
+
+
+class TableInfo(Record, frozen=True, kw_only=True):
+    id: str
+    name: str
+    description: str = ""
+    author: str
+    operation: str
+    created: str
+    single_active: bool = False
+    has_side_effects: bool = False
+    aliases: tuple[str, ...] = ()
+    retired: int = 0
+    """Instances with a sequence up to this one cannot be referenced."""
+    corrections: int = 0
+    """How many times the table's corrections have changed."""
+    deleted: bool = False
+
+
+class DraftInfo(Record, frozen=True, kw_only=True):
+    version: str
+    description: str = ""
+    author: str
+    operation: str
+    created: str
+    external: bool = False
+    origin: str | None = None
+
+
+class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    type: str
+    encoding: Encoding = "plain"
+    builder: str | None = None
+    digest: str
+    """A hash of the cells, whatever file they are in."""
+    checksum: str
+    manifest: str | None = None
+    """The checksum of the list of its artifacts."""
+    folder: str = ""
+    """The sub-folder of its artifacts, where another column uses the same names."""
+    marks: str | None = None
+    """The checksum of the list of its failed, corrected, lapsed and written cells."""
+    failed: int = 0
+    corrected: int = 0
+
+
+class CodeInfo(Record, frozen=True, kw_only=True):
+    module: str
+    function: str
+    built_in: bool
+    is_custom: bool | None = None
+    fingerprint: str
+
+
+class Edge(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What one reference read."""
+
+    builder: str | None = None
+    field: str
+    reference: str
+    table: str
+    """The name as it was written, or `self`."""
+    table_id: str | None = None
+    selector: str | None = None
+    """The instance id or version that was written, if any."""
+    instance_id: str | None = None
+    columns: dict[str, str]
+    """The digest of each column read."""
+    primary_key: tuple[str, ...] = ()
+    whole: bool = False
+
+
+class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """A file or folder outside the vault that an instance was read from."""
+
+    builder: str
+    path: str
+    folder: bool = False
+    patterns: tuple[str, ...] = ()
+    recursive: bool = False
+    checksum: str
+    stamp: str
+    """A hash of names, sizes and times. While it holds, no file need be read."""
+
+
+class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    type: str
+    columns: tuple[str, ...]
+    index: bool = False
+    return_type: str
+    cache: str
+    code: CodeInfo | None = None
+    settings: dict[str, Any] = {}
+    """The resolved fields that say how it ran, such as `nthreads`."""
+    pool: str
+    pool_size: int = 0
+    """How many segments the pool had. A later one may hold newer answers to the same calls."""
+    signature: str | None = None
+    """A hash of all that its cells depend on, where that is known without a call."""
+    calls: str | None = None
+    """The checksum of the file that names each row's call."""
+    segments: tuple[str, ...] = ()
+
+
+class InstanceInfo(Record, frozen=True, kw_only=True):
+    id: str = ""
+    table: str
+    table_id: str
+    version: str
+    sequence: int = 0
+    """Its place among all the vault's instances, in the order of their commits."""
+    description: str = ""
+    author: str = ""
+    operation: str = ""
+    created: str = ""
+    status: Literal["complete", "partial"] = "complete"
+    external: bool = False
+    origin: str | None = None
+    rows: int = 0
+    primary_key: tuple[str, ...] = ()
+    schema: tuple[ColumnInfo, ...] = ()
+    builders: tuple[BuilderInfo, ...] = ()
+    lineage: tuple[Edge, ...] = ()
+    sources: tuple[Watched, ...] = ()
+    corrections: int = 0
+    by_hand: tuple[str, ...] = ()
+    """Rows and columns that an author added or dropped, which the next execution undoes."""
+    notes: tuple[str, ...] = ()
+    working_directory: str | None = None
+    packages: dict[str, str] = {}
+    checksums: dict[str, str] = {}
+    """Of each file but the artifacts, by its path in the instance."""
+
+    @property
+    def columns(self) -> dict[str, ColumnInfo]:
+        return {column.name: column for column in self.schema}
+
+    @property
+    def failed(self) -> int:
+        return sum(column.failed for column in self.schema)
+
+    def builder(self, name: str | None) -> BuilderInfo | None:
+        return next((builder for builder in self.builders if builder.name == name), None)
+
+
+class Lock(Record, frozen=True):
+    scope: str
+    """A table's id, or a word for what belongs to no table."""
+    resource: str
+    """`*` covers the whole scope."""
+    exclusive: bool = True
+
+
+class Tally(Record, frozen=True, kw_only=True):
+    """Counts of column calls, and their spend."""
+
+    computed: int = 0
+    reused: int = 0
+    failed: int = 0
+    total: int = 0
+    cost: float = 0.0
+    unpriced: int = 0
+    """Calls that used tokens at an unknown price."""
+    builder: str | None = None
+
+
+class OperationInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
+    id: str
+    kind: str
+    status: Status
+    author: str
+    root_author: str
+    parent: str | None = None
+    depth: int = 0
+    table: str | None = None
+    table_id: str | None = None
+    version: str | None = None
+    arguments: dict[str, Any] = {}
+    started: str
+    ended: str | None = None
+    instance_id: str | None = None
+    tally: Tally = Tally()
+    error: str | None = None
+    notes: tuple[str, ...] = ()
+    request: Literal["pause", "stop", "materialize"] | None = None
+    decided_by: str | None = None
+    """Who last paused, resumed or stopped it."""
+    replaces: tuple[str, ...] = ()
+    made_table: bool = False
+    abandoned: bool = False
+    """Its process died before it did anything, so its id may be used again."""
+
+
+class SegmentInfo(Record, frozen=True, kw_only=True):
+    """One builder's calls in one run of one operation."""
+
+    id: str
+    pool: str
+    """Calls can stand in for one another only within a pool."""
+    table_id: str
+    builder: str
+    columns: tuple[str, ...]
+    operation: str
+    author: str
+    created: str
+    reusable: bool
+    forced: bool = False
+    sequence: int = 0
+    calls: int = 0
+    cost: float = 0.0
+    unpriced: int = 0
+    has_objects: bool = False
+    checksum: str = ""
+
+
+class Judged(Record, frozen=True):
+    """A source cell as it was when a correction was made."""
+
+    table_id: str
+    key: str
+    column: str
+    digest: str
+
+
+class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """Keys and values are tagged JSON. With `withdrawn`, it ends the cell's correction."""
+
+    id: str
+    key: str
+    column: str
+    value: str = "null"
+    replaced: str = "null"
+    author: str
+    reason: str = ""
+    created: str
+    operation: str
+    instance_id: str
+    judged: tuple[Judged, ...] = ()
+    withdrawn: bool = False

@@ -1,0 +1,179 @@
+"""A vault's catalog and files, changed together.
+
+A write stages its files, and commits the catalog along with the list of file moves that remain.
+Those are then carried out and the list is cleared. If the process dies first, whoever comes next
+carries them out. Both happen under one OS lock, so there is never more than one list.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+from filelock import BaseFileLock, FileLock, Timeout
+
+from tablevault.errors import FormatError, LockError, StorageError
+from tablevault.store import log, names, system
+from tablevault.store.catalog import Catalog
+from tablevault.store.layout import Layout
+from tablevault.store.records import OperationInfo
+
+T = TypeVar("T")
+
+_COMMIT_WAIT = 600
+_READ_TRIES = 5
+
+
+class _Finish(msgspec.Struct):
+    moves: list[tuple[str, str]] = []
+    log_offset: int = 0
+    log_lines: str = ""
+
+
+class Transaction:
+    """What a catalog transaction does besides its own updates."""
+
+    def __init__(self, store: "Store") -> None:
+        self.layout = store.layout
+        self.catalog = store.catalog
+        self.finish = _Finish(log_offset=log.size(store.layout.log))
+
+    def move(self, source: Path, target: Path) -> None:
+        """Move a file or folder once this commits. A file replaces its target; a folder never does.
+
+        A move may be tried again after later ones were made, so each target must stay in place.
+        """
+        self.finish.moves.append((self.layout.relative(source), self.layout.relative(target)))
+
+    def record(self, operation: OperationInfo, event: str, author: str) -> None:
+        """Store an operation's new state, and log it."""
+        self.catalog.put_operation(operation)
+        entry = log.Entry(
+            time=names.now(),
+            event=event,
+            author=author,
+            operation=operation,
+            locks=tuple(self.catalog.locks(operation.id)),
+            previous=self.catalog.fact("log_head", ""),
+        )
+        line, digest = log.line_of(entry)
+        self.finish.log_lines += line
+        self.catalog.set_fact("log_head", digest)
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.layout = Layout(root)
+        self.catalog = Catalog(self.layout.catalog)
+        self._local = threading.local()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep every other thread and process from committing. Hold it briefly."""
+        if getattr(self._local, "held", False):
+            yield
+            return
+        lock = FileLock(self.layout.locks / "commit", thread_local=False)
+        with writing():
+            try:
+                lock.acquire(timeout=_COMMIT_WAIT, poll_interval=0.003)
+            except Timeout:
+                raise LockError("another process has been committing to this vault for ten minutes") from None
+        try:
+            self._local.held = True
+            yield
+        finally:
+            self._local.held = False
+            lock.release()
+
+    @contextmanager
+    def transaction(self) -> Iterator[Transaction]:
+        """Commit the catalog updates and the moves in the block, all or none."""
+        with self.exclusive(), writing():
+            self._finish()
+            with self.catalog.atomic(write=True):
+                transaction = Transaction(self)
+                yield transaction
+                if transaction.finish.moves or transaction.finish.log_lines:
+                    self.catalog.set_fact("finish", msgspec.json.encode(transaction.finish))
+            with suppress(OSError, StorageError):  # it has happened; the next to come finishes it
+                self._finish()
+
+    @contextmanager
+    def still(self) -> Iterator[None]:
+        """Look at folders while no commit is half done. In a read-only vault, none is under way."""
+        with ExitStack() as stack:
+            with suppress(OSError, StorageError):
+                stack.enter_context(self.exclusive())
+                self._finish()
+            yield
+
+    @property
+    def is_settled(self) -> bool:
+        return not self.catalog.fact("finish", b"")
+
+    def settle(self) -> None:
+        """Make the folders agree with the catalog, if a commit is half done."""
+        if not self.is_settled:
+            with self.still():
+                pass
+
+    def reading(self, read: Callable[[], T]) -> T:
+        """Run a read, and again if a commit moved its files meanwhile. Readers need no lock."""
+        for _ in range(_READ_TRIES):
+            self.settle()
+            with suppress(FileNotFoundError):
+                return read()
+        with self.still():
+            try:
+                return read()
+            except FileNotFoundError as error:
+                raise FormatError(
+                    f"a file of the vault is missing ({error}); verify() lists the damage"
+                ) from None
+
+    def _finish(self) -> None:
+        if not (pending := self.catalog.fact("finish", b"")):
+            return
+        finish = msgspec.json.decode(pending, type=_Finish)
+        touched = set()
+        for source, target in ((self.layout.root / a, self.layout.root / b) for a, b in finish.moves):
+            if os.path.lexists(source) and not target.is_dir():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(source, target)
+            touched |= {source.parent, target.parent, target.parent.parent}
+        system.sync(
+            [folder for folder in touched if folder.is_dir() and folder.is_relative_to(self.layout.root)]
+        )
+        if finish.log_lines:
+            log.append(self.layout.log, finish.log_offset, finish.log_lines)
+        with self.catalog.atomic(write=True):
+            self.catalog.set_fact("finish", b"")
+
+    def claim(self, operation_id: str, wait: float = 0) -> BaseFileLock | None:
+        """Take the OS lock that shows an operation is being run. None if a live process has it."""
+        lock = FileLock(self.layout.locks / f"{operation_id}.lock", thread_local=False)
+        with writing():
+            try:
+                lock.acquire(timeout=wait, poll_interval=0.01)
+            except Timeout:
+                return None
+        return lock
+
+
+@contextmanager
+def writing() -> Iterator[None]:
+    """Report the file system's refusals as `StorageError`."""
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(error) from error
+
+
+def storage_error(error: OSError) -> StorageError:
+    return StorageError(
+        f"cannot write to the vault: {error}. Check its free space and permissions, then try again."
+    )

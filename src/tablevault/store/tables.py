@@ -1,0 +1,110 @@
+"""Tables, their drafts and their corrections, as they are stored."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from tablevault.errors import ArgumentError
+from tablevault.store import descriptions, disk, names, system
+from tablevault.store.columns import readable
+from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX, Layout
+from tablevault.store.records import Correction, DraftInfo, TableInfo
+from tablevault.store.store import Transaction
+from tablevault.store.workspace import Workspace
+
+BUILDER_SUFFIXES = (".yaml", ".yml")
+
+
+def save(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
+    transaction.catalog.put_table(table)
+    transaction.move(workspace.stage(descriptions.dump(table)), transaction.layout.table(table) / DESCRIPTION)
+
+
+def take_name(transaction: Transaction, workspace: Workspace, name: str, table_id: str) -> None:
+    """Make `name` free for a table, by ending another table's alias."""
+    other = transaction.catalog.table_named(name)
+    if other is None or other.id == table_id:
+        if other is None and (transaction.layout.tables / name).exists():
+            raise ArgumentError(
+                f'the folder tables/{name} is in the way of a table "{name}"; move it out of the vault'
+            )
+        return
+    if names.normal(other.name) == names.normal(name):
+        raise ArgumentError(f'table "{other.name}" exists already; choose another name')
+    aliases = tuple(alias for alias in other.aliases if names.normal(alias) != names.normal(name))
+    save(transaction, workspace, other.but(aliases=aliases))
+
+
+def read_draft(layout: Layout, table: TableInfo, version: str) -> DraftInfo | None:
+    path = layout.draft(table, version) / DESCRIPTION
+    return descriptions.load(path, DraftInfo) if path.is_file() else None
+
+
+def draft_versions(layout: Layout, table: TableInfo) -> list[str]:
+    return sorted(
+        path.name.removeprefix(DRAFT_PREFIX)
+        for path in layout.table(table).glob(f"{DRAFT_PREFIX}*/")
+        if is_draft(path)
+    )
+
+
+def is_draft(folder: Path) -> bool:
+    """An instance's folder may start with the same word, if its version does."""
+    return folder.name.startswith(DRAFT_PREFIX) and not names.is_id(folder.name)
+
+
+def draft_builders(layout: Layout, table: TableInfo, version: str) -> Path:
+    return layout.draft(table, version) / "builders"
+
+
+def save_draft(
+    transaction: Transaction,
+    workspace: Workspace,
+    table: TableInfo,
+    draft: DraftInfo,
+    builders: Mapping[str, str],
+) -> None:
+    """Open a draft. One that it replaces goes to the archive."""
+    folder = workspace.scratch()
+    (folder / "builders").mkdir(parents=True)
+    for name, text in builders.items():
+        disk.write(folder / "builders" / f"{name}.yaml", text.encode())
+    disk.write(folder / DESCRIPTION, descriptions.dump(draft))
+    system.sync([folder.parent])
+    archive_draft(transaction, table, draft.version)
+    transaction.move(folder, transaction.layout.draft(table, draft.version))
+
+
+def archive_draft(transaction: Transaction, table: TableInfo, version: str) -> None:
+    layout = transaction.layout
+    if layout.draft(table, version).exists():
+        transaction.move(
+            layout.draft(table, version), layout.archive / table.id / "drafts" / names.new_id(version)
+        )
+
+
+def correction_history(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
+    """Every correction and withdrawal up to a revision, oldest first."""
+    history = []
+    for number in range(1, (table.corrections if revision is None else revision) + 1):
+        with readable(path := layout.corrections(table) / f"{number:06}.jsonl"):
+            history += msgspec.json.Decoder(Correction).decode_lines(path.read_bytes())
+    return history
+
+
+def corrections(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
+    """The corrections that stand: the last for each cell, unless it was withdrawn."""
+    last = {(each.key, each.column): each for each in correction_history(layout, table, revision)}
+    return [each for each in last.values() if not each.withdrawn]
+
+
+def add_corrections(
+    transaction: Transaction, workspace: Workspace, table_id: str, more: Sequence[Correction]
+) -> None:
+    table = transaction.catalog.table(table_id)
+    assert table is not None  # the operation's lock keeps it
+    table = table.but(corrections=table.corrections + 1)
+    staged = workspace.stage(msgspec.json.Encoder().encode_lines(more))
+    transaction.move(staged, transaction.layout.corrections(table) / f"{table.corrections:06}.jsonl")
+    save(transaction, workspace, table)

@@ -1,0 +1,128 @@
+"""Check a vault's files against their checksums, the catalog and the log."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from tablevault.errors import FormatError
+from tablevault.store import descriptions, disk, log, tables
+from tablevault.store.instances import DATA_FOLDERS, Instance
+from tablevault.store.layout import DESCRIPTION
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.records import Record
+from tablevault.store.store import Store
+
+
+def verify(store: Store) -> list[str]:
+    """Each problem, as a path in the vault and what is wrong with it."""
+    if not _Check(store).problems():
+        return []
+    with store.still():  # a commit under way can look like damage, so look again with commits held off
+        return _Check(store).problems()
+
+
+class _Check:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.layout = store.layout
+        self._hashed: dict[tuple[int, int], str] = {}
+
+    def problems(self) -> list[str]:
+        found = []
+        try:
+            for path, problem in self._all():
+                found.append(f"{self.layout.relative(path)}: {problem}")
+        except FormatError as error:
+            found.append(self.layout.scrub(str(error)))
+        except FileNotFoundError as error:
+            found.append(f"a file is missing: {self.layout.scrub(str(error))}")
+        return found
+
+    def _all(self) -> Iterator[tuple[Path, str]]:
+        layout, catalog = self.layout, self.store.catalog
+        self.store.settle()
+        yield from ((layout.catalog, f"is damaged: {problem}") for problem in catalog.damage())
+        yield from (
+            (layout.log, problem) for problem in log.chain_problems(layout.log, catalog.fact("log_head", ""))
+        )
+        for table in catalog.tables(deleted_too=True):
+            yield from self._description(layout.table(table) / DESCRIPTION, table)
+            ids = catalog.instance_ids(table.id)
+            for instance_id in [*ids, *catalog.instance_ids(table.id, archived=True)]:
+                if instance := instance_by_id(self.store, instance_id):
+                    yield from self._instance(instance)
+            if not table.deleted:
+                known = {*ids, DESCRIPTION, layout.corrections(table).name}
+                yield from (
+                    each for each in self._strays(layout.table(table), known) if not tables.is_draft(each[0])
+                )
+                try:
+                    tables.correction_history(layout, table)
+                except (FormatError, FileNotFoundError):
+                    yield layout.corrections(table), "a file of corrections is missing or damaged"
+        yield from self._strays(layout.tables, {table.name for table in catalog.tables()})
+        segments = catalog.segments()
+        for info in segments:
+            yield from self._file(layout.segment(info.id), info.checksum)
+        strays = self._strays(layout.calls, {layout.segment(info.id).name for info in segments})
+        yield from (each for each in strays if each[0].suffix == ".parquet")
+        for path in self._entries(layout.objects):
+            yield from self._file(path, path.name)
+
+    def _instance(self, instance: Instance) -> Iterator[tuple[Path, str]]:
+        if not instance.folder.is_dir():
+            yield instance.folder, "is in the catalog, but its folder is missing"
+            return
+        yield from self._description(instance.folder / DESCRIPTION, instance.info)
+        kept = {
+            instance.folder / name: checksum
+            for name, checksum in instance.info.checksums.items()
+            if not (instance.archived and name.partition("/")[0] in DATA_FOLDERS)
+        }
+        if not instance.archived:
+            with suppress(FormatError, FileNotFoundError):  # the damaged list is named with the other files
+                kept.update(instance.artifacts())
+        for path, checksum in kept.items():
+            yield from self._file(path, checksum)
+        for folder, _, files in os.walk(instance.folder):
+            for path in (Path(folder, name) for name in files if not name.startswith(".")):
+                if path not in kept and path != instance.folder / DESCRIPTION:
+                    yield path, "is not a file of this instance"
+        for name in {name for builder in instance.info.builders for name in builder.segments}:
+            if not instance.archived and not self.store.catalog.segment(name):
+                yield instance.folder, f"its call records {name} are missing"
+
+    def _file(self, path: Path, expected: str) -> Iterator[tuple[Path, str]]:
+        try:
+            status = path.stat()
+            identity = (status.st_dev, status.st_ino)
+            if identity not in self._hashed or not status.st_ino:
+                self._hashed[identity] = disk.checksum(path)
+        except FileNotFoundError:
+            yield path, "is missing"
+        except OSError as error:
+            yield path, f"cannot be read: {error.strerror}"
+        else:
+            if self._hashed[identity] != expected:
+                yield path, "is damaged: its content does not match its checksum"
+
+    def _description(self, path: Path, expected: Record) -> Iterator[tuple[Path, str]]:
+        try:
+            if descriptions.load(path, type(expected)).to_dict() != expected.to_dict():
+                yield path, "differs from the catalog"
+        except FileNotFoundError:
+            yield path, "is missing"
+        except FormatError:
+            yield path, "is damaged: it is not a description"
+
+    def _strays(self, folder: Path, known: set[str]) -> Iterator[tuple[Path, str]]:
+        return ((path, "is not in the catalog") for path in self._entries(folder) if path.name not in known)
+
+    @staticmethod
+    def _entries(folder: Path) -> list[Path]:
+        return (
+            sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+            if folder.is_dir()
+            else []
+        )

@@ -1,0 +1,155 @@
+"""An operation's work folder: everything that it has made and not yet committed."""
+
+import itertools
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tablevault.store import calls, columns, disk
+from tablevault.store.catalog import Catalog
+from tablevault.store.columns import Marked
+from tablevault.store.journal import Journal, read_journal
+from tablevault.store.layout import Layout
+from tablevault.store.objects import Objects
+from tablevault.store.records import ColumnInfo, SegmentInfo
+from tablevault.store.store import Transaction
+
+T = TypeVar("T")
+
+
+class Workspace:
+    def __init__(self, layout: Layout, folder: Path) -> None:
+        self.layout = layout
+        self.folder = folder
+        self.objects = Objects(folder / "objects", layout.objects)
+        self.sealed: dict[str, SegmentInfo] = {}
+        """Segments that are written and not yet in the catalog."""
+        self._journals: list[Journal] = []
+        self._names = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
+
+    @staticmethod
+    def of(layout: Layout, operation_id: str) -> "Workspace":
+        return Workspace(layout, layout.work / operation_id)
+
+    def create(self) -> None:
+        for name in ("objects", "journals", "scratch"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+
+    def remove(self) -> None:
+        disk.remove(self.folder)
+
+    def scratch(self) -> Path:
+        """A path that nothing has, for a staged file or folder, or for one that is thrown away."""
+        return self.folder / "scratch" / next(self._names)
+
+    def stage(self, data: bytes) -> Path:
+        disk.write(path := self.scratch(), data)
+        return path
+
+    def save(self, name: str, record: object, *, durable: bool = True) -> None:
+        self.save_bytes(name, msgspec.json.encode(record), durable=durable)
+
+    def save_bytes(self, name: str, data: bytes, *, durable: bool = False) -> None:
+        disk.write(self.folder / name, data, durable=durable)
+
+    def append_bytes(self, name: str, data: bytes) -> None:
+        with open(self.folder / name, "ab") as file:
+            file.write(data)
+
+    def load_bytes(self, name: str) -> bytes:
+        try:
+            return (self.folder / name).read_bytes()
+        except FileNotFoundError:
+            return b""
+
+    def load(self, name: str, kind: type[T]) -> T | None:
+        """What `save` wrote, or None if it is missing or a power cut tore it."""
+        try:
+            return msgspec.json.decode(self.load_bytes(name), type=kind)
+        except msgspec.DecodeError:
+            return None
+
+    def read_column(self, info: ColumnInfo, *, placed: bool = True) -> Marked:
+        """A column from this operation's objects. With `placed`, its artifacts have paths."""
+        folder = self.folder / "view" / (info.manifest or "none")
+        marked = columns.read_column(info, self.objects.path, str(folder))
+        if placed:
+            self.place(marked.column.artifacts, folder)
+        return marked
+
+    def place(self, artifacts: Mapping[str, str], folder: Path) -> None:
+        """Give objects their names in a folder."""
+        made = set()
+        for name, checksum in artifacts.items():
+            target = os.path.join(folder, name)
+            if (parent := os.path.dirname(target)) not in made:
+                os.makedirs(parent, exist_ok=True)
+                made.add(parent)
+            with suppress(FileExistsError):
+                disk.link(self.objects.path(checksum), target)
+
+    def open_journal(self, info: SegmentInfo) -> Journal:
+        self._journals.append(Journal(self.folder / "journals" / f"{info.id}.log", info))
+        return self._journals[-1]
+
+    def sync(self) -> None:
+        """Make the calls so far survive a power cut; first the files that they name."""
+        self.objects.sync()
+        for journal in self._journals[:]:
+            journal.sync()
+
+    def seal(self, journal: Journal) -> pa.Table:
+        """Close a journal and write its segment. Gives its calls."""
+        table = journal.close()
+        self._write_segment(journal.info, table)
+        self._journals.remove(journal)
+        return table
+
+    def seal_all(self, catalog: Catalog) -> None:
+        """Seal every journal here, also those that a dead process left."""
+        for journal in self._journals:
+            journal.close()
+        self._journals = []
+        for info, table in self.unsealed(catalog):
+            self._write_segment(info, table)
+
+    def unsealed(self, catalog: Catalog) -> Iterator[tuple[SegmentInfo, pa.Table]]:
+        """The calls in journals that have no segment yet."""
+        for path in sorted(
+            (self.folder / "journals").glob("*.log"), key=lambda path: path.stat().st_mtime_ns
+        ):
+            if (
+                path.stem not in self.sealed
+                and not catalog.segment(path.stem)
+                and (found := read_journal(path))
+            ):
+                yield found
+
+    def _write_segment(self, info: SegmentInfo, table: pa.Table) -> None:
+        if len(table):
+            self.sealed[info.id] = calls.write_segment(self.segment_path(info.id, staged=True), info, table)
+
+    def segment_path(self, segment_id: str, *, staged: bool = False) -> Path:
+        if staged or segment_id in self.sealed:
+            return self.folder / "journals" / f"{segment_id}.parquet"
+        return self.layout.segment(segment_id)
+
+    def commit_segments(self, transaction: Transaction) -> None:
+        """Add the sealed segments to the vault. Call `objects.sync` first."""
+        for info in self.sealed.values():
+            path = self.segment_path(info.id)
+            if info.has_objects:
+                self.objects.publish(segment_objects(path))
+            transaction.catalog.put_segment(info)
+            transaction.move(path, self.layout.segment(info.id))
+
+
+def segment_objects(path: Path) -> Iterable[str]:
+    return pc.unique(pc.list_flatten(calls.read_segment(path, ["objects"])["objects"])).to_pylist()  # type: ignore[no-any-return]
