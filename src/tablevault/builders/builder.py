@@ -1,0 +1,301 @@
+"""A builder file made ready to run: its fields resolved and checked, and its inputs parsed."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from tablevault.builders.function_types import IndexBuilder
+from tablevault.builders.registry import builder_type
+from tablevault.builders.spec import BuilderSpec, Cache, Code, FieldError, ReturnType
+from tablevault.builders.yaml_file import BuilderFile, Place
+from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, suggest
+from tablevault.references import syntax
+from tablevault.references.parse import escape, parse_text, parse_value
+from tablevault.references.resolve import NoMatchError, Resolver, Use
+from tablevault.values import hashing
+from tablevault.values.convert import check_column_names
+from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.text import as_json, shorten
+
+ALL_COLUMNS = "*"
+INDEX_PREFIX = "gen_"
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    place: tuple[str, ...]
+    part: syntax.Part
+
+    @property
+    def field(self) -> str:
+        return ".".join(self.place)
+
+
+@dataclass(frozen=True)
+class Builder:
+    file: BuilderFile
+    spec: BuilderSpec
+    is_index: bool
+    inputs: list[Input]
+    code: Code | None
+    return_type: ReturnType
+    cache: Cache
+    field_uses: list[tuple[str, Use]]
+    """The sources of the fields that are not inputs."""
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    @property
+    def columns(self) -> list[str]:
+        return self.spec.changed_columns
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether one call makes every row."""
+        return self.return_type in ("dataframe", "generator")
+
+    @property
+    def is_free(self) -> bool:
+        return self.spec.is_free() or bool(self.code and self.code.info.built_in)
+
+    @property
+    def artifact_columns(self) -> list[str]:
+        return [name for name, dtype in self.spec.dtypes.items() if dtype.lower().startswith("artifact")]
+
+    @property
+    def keywords(self) -> set[str]:
+        parts = (part for each in self.inputs for part in syntax.walk(each.part))
+        return {part.name for part in parts if isinstance(part, syntax.Keyword)}
+
+    def pool(self, table_id: str) -> str:
+        """The hash of its fingerprint and scope. Only calls in one pool can stand in for each other."""
+        kind = "function" if self.code else self.spec.builder_type
+        code = self.code and self.code.info.fingerprint
+        artifacts = [self.columns.index(name) for name in self.artifact_columns]
+        # A whole column, and a result with files in it, are recorded under their columns' names.
+        named = self.cache != "shared" or self.is_whole or artifacts
+        return hashing.digest(
+            [
+                [
+                    kind,
+                    self.spec.revision,
+                    code,
+                    plain(self.spec.fingerprint()),
+                    self.return_type,
+                    sorted(artifacts),
+                ],
+                None if self.cache == "shared" else table_id,
+                self.columns if named else None,
+            ]
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The fields as they were resolved, apart from the inputs."""
+        skipped = {"builder_type", "changed_columns", *self.spec.input_fields}
+        return as_json(plain(self.spec.model_dump(exclude=skipped, exclude_unset=True, by_alias=True)))  # type: ignore[no-any-return]
+
+
+@contextmanager
+def located(file: BuilderFile, *place: str | int) -> Iterator[None]:
+    """Give errors the file and line that they come from."""
+    try:
+        yield
+    except FieldError as error:
+        raise file.error(str(error), *(error.place or place)) from error.__cause__
+    except TableReferenceError as error:
+        raise file.error(str(error), *place, kind=TableReferenceError) from None
+
+
+def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, str]) -> Builder:
+    """Raises `BuilderError` or `TableReferenceError`, with the file and line."""
+    if "builder_type" not in file.fields:
+        typo = next((key for key in file.fields if suggest(key, ["builder_type"]).startswith(" Did")), None)
+        raise file.error(
+            'the field "builder_type" is missing' + (f' (is "{typo}" meant?)' if typo else ""), typo or ""
+        )
+    with located(file):
+        kind = builder_type(file.fields["builder_type"])
+    fields, uses = _resolve_fields(file, kind, resolver)
+    try:
+        spec = kind.model_validate(fields)
+    except ValidationError as error:
+        raise _field_error(file, error) from None
+    except TypeError as error:  # a plug-in that leaves out make_call
+        raise file.error(str(error), "builder_type") from None
+    inputs = []
+    for place, value in spec.inputs().items():
+        with located(file, *place):
+            is_text = place[0] in kind.text_fields and isinstance(value, str)
+            inputs.append(Input(place[-1], place, parse_text(value) if is_text else parse_value(value)))
+    for name in spec.dependencies:
+        with located(file, "dependencies"):
+            resolver.uses.clear()
+            resolver.check(parse_value(f"<<{name}>>"))
+            uses += [("dependencies", use) for use in resolver.uses]
+
+    is_index = isinstance(spec, IndexBuilder) or file.name.startswith(INDEX_PREFIX)
+    with located(file):
+        code = spec.code(modules)
+        return_type = _return_type(spec, inputs, is_index)
+        _check_columns(spec, is_index)
+    cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
+    return Builder(file, spec, is_index, inputs, code, return_type, cache, uses)
+
+
+def _resolve_fields(
+    file: BuilderFile, kind: type[BuilderSpec], resolver: Resolver
+) -> tuple[dict[str, Any], list[tuple[str, Use]]]:
+    known = {info.alias or name: info for name, info in kind.model_fields.items()}
+    fields, uses = {}, []
+    for written, value in file.fields.items():
+        name = "nthreads" if written == "n_threads" else written
+        if name not in known:
+            raise file.error(f'{kind.__name__} has no field "{written}".{suggest(written, known)}', written)
+        if name in fields:
+            raise file.error("nthreads and n_threads are one field; give it once", written)
+        is_mapping = name == "arguments" and isinstance(value, str)
+        if name in kind.input_fields and not is_mapping:
+            fields[name] = value
+            continue
+        with located(file, written):
+            resolver.uses.clear()
+            try:
+                if name == "dependencies":
+                    value = _without_brackets(value)
+                part = parse_value(value)
+                if syntax.reads_self(part):
+                    allowed = " and ".join(kind.input_fields) or "inputs"
+                    raise TableReferenceError(
+                        f"{written} is the same for all rows, so it cannot use self; only {allowed} can"
+                    )
+                value = resolver.constant(part, unwrap=True)
+                fields[name] = _escaped(value) if is_mapping else value
+            except NoMatchError as error:
+                if name != "nthreads":
+                    raise
+                message = f"{file.where(written)}: {error}, so nthreads has its default"
+                warnings.warn(message, TableVaultWarning, stacklevel=2)
+            uses += [(name, use) for use in resolver.uses]
+    return {name: value for name, value in fields.items() if value is not None}, uses
+
+
+def _without_brackets(names: Any) -> Any:
+    """`<<docs>>` in `dependencies` names the table, as `docs` does."""
+    if isinstance(names, list):
+        return [_without_brackets(name) for name in names]
+    if (
+        isinstance(names, str)
+        and isinstance(part := parse_value(names), syntax.Reference)
+        and not part.columns
+    ):
+        return part.text[2:-2] if "<<" not in part.text[2:] else names
+    return names
+
+
+def _escaped(value: Any) -> Any:
+    """Data that is about to be parsed as builder text, made to stand for itself."""
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return escape(value) if isinstance(value, str) else value
+
+
+def _field_error(file: BuilderFile, error: ValidationError) -> Exception:
+    problem = error.errors()[0]
+    place: Place = problem["loc"]
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, FieldError):
+        return file.error(str(cause), *(cause.place or place))
+    if problem["type"] == "missing":
+        return file.error(f'the field "{".".join(map(str, place))}" is missing', *place)
+    if cause is not None:
+        return file.error(f"{place[0]}: {cause}" if place else str(cause), *place)
+    if place[:1] == ("nthreads",) and "n_threads" in file.fields:
+        place = ("n_threads",)
+    wanted = problem["msg"].replace("Input should", "it must").replace("List should", "it must")
+    hint = "; put it in quotes" if problem["type"] == "string_type" and problem["input"] is not None else ""
+    return file.error(
+        f"{place[0] if place else 'a field'} has the value {shorten(problem['input'])}, but {wanted}{hint}",
+        *place,
+    )
+
+
+def _return_type(spec: BuilderSpec, inputs: list[Input], is_index: bool) -> ReturnType:
+    varying = [each for each in inputs if syntax.varies(each.part)]
+    if is_index:
+        for each in inputs:
+            if syntax.reads_self(each.part):
+                raise FieldError("an index builder makes the rows, so it cannot read self", *each.place)
+        if getattr(spec, "return_type", None) in ("row-wise", "batch"):
+            raise FieldError("an index builder's return_type is dataframe or generator", "return_type")
+        return "generator" if spec.call_type(False) == "generator" else "dataframe"
+    return_type = spec.call_type(bool(varying))
+    if varying and return_type in ("dataframe", "generator"):
+        message = f"it depends on the current row, but return_type {return_type} is one call for all rows"
+        raise FieldError(f"{varying[0].name}: {message}; use row-wise or batch", *varying[0].place)
+    if return_type == "batch" and not varying:
+        raise FieldError(
+            "a batch needs an input that depends on the current row, such as <<docs.text[self.key]>>",
+            "return_type",
+        )
+    return return_type
+
+
+def _check_columns(spec: BuilderSpec, is_index: bool) -> None:
+    columns = spec.changed_columns
+    try:
+        check_column_names(columns)
+    except UnstorableError as error:
+        raise FieldError(str(error), "changed_columns") from None
+    for name in ("primary_key", "keep_old"):
+        if getattr(spec, name) and not is_index:
+            raise FieldError(f"only the index builder can have {name}", name)
+    if spec.keep_old and not spec.primary_key:
+        raise FieldError("keep_old needs a primary_key, to tell which rows are old", "keep_old")
+    if len(set(spec.primary_key)) < len(spec.primary_key):
+        raise FieldError("primary_key names a column twice", "primary_key")
+    if is_index and columns == [ALL_COLUMNS]:
+        if any(dtype.lower().startswith("artifact") for dtype in spec.dtypes.values()):
+            raise FieldError("a builder with artifacts must list its columns", "changed_columns")
+        return
+    for field in ("primary_key", "dtypes"):
+        for name in getattr(spec, field):
+            if name not in columns:
+                raise FieldError(
+                    f'{field} names "{name}", which is not in changed_columns.{suggest(name, columns)}',
+                    field,
+                    name,
+                )
+
+
+def only_index(builders: list[Builder], label: str) -> Builder:
+    """The one index builder, after checking that each column has one builder."""
+    indexes = [builder for builder in builders if builder.is_index]
+    if not indexes:
+        raise BuilderError(f"{label} has no index builder; add a file with builder_type: IndexBuilder")
+    if len(indexes) > 1:
+        raise indexes[1].file.error(
+            f"{indexes[0].name}.yaml is the index builder already; keep one", "builder_type"
+        )
+    if indexes[0].columns == [ALL_COLUMNS] and len(builders) > 1:
+        raise indexes[0].file.error(
+            f'list the columns in place of "{ALL_COLUMNS}", so that other builders can use them',
+            "changed_columns",
+        )
+    makers: dict[str, str] = {}
+    for builder in builders:
+        for name in builder.columns:
+            if makers.setdefault(name, builder.name) != builder.name:
+                raise builder.file.error(
+                    f'column "{name}" is made by {makers[name]}.yaml too; each column has one builder',
+                    "changed_columns",
+                )
+    return indexes[0]

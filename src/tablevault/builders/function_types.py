@@ -1,0 +1,123 @@
+"""The builder types that call a Python function."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field, field_validator
+
+from tablevault.builders.code.fingerprint import fingerprint
+from tablevault.builders.functions.registry import BUILT_INS
+from tablevault.builders.spec import BuilderSpec, Code, Count, FieldError, ReturnType, Setup
+from tablevault.errors import BuilderError, suggest
+from tablevault.store.records import CodeInfo
+
+
+def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> Code:
+    """Locate and fingerprint a function, without running anything."""
+    built_in = BUILT_INS.get(module, {})
+    if function in built_in and (is_custom is False or module not in modules):
+        found = built_in[function]
+        digest = f"{module}.{function}@{found.revision}"
+        info = CodeInfo(
+            module=module, function=function, built_in=True, is_custom=is_custom, fingerprint=digest
+        )
+        return Code(info, pure=found.watch is None, reads_files=found.watch is not None)
+    if module not in modules:
+        if built_in:
+            message = (
+                f'the built-in module "{module}" has no function "{function}".{suggest(function, built_in)}'
+            )
+            raise FieldError(message, "python_function")
+        raise FieldError(
+            f'there is no module "{module}".{suggest(module, [*modules, *BUILT_INS])}', "code_module"
+        )
+    try:
+        printed = fingerprint(modules, module, function)
+    except BuilderError as error:
+        raise FieldError(str(error), "python_function") from None
+    info = CodeInfo(
+        module=module, function=function, built_in=False, is_custom=is_custom, fingerprint=printed.digest
+    )
+    return Code(info, printed.modules, printed.imports, printed.takes_any_keyword)
+
+
+class ColumnBuilder(BuilderSpec):
+    """Makes columns with a Python function."""
+
+    input_fields: ClassVar[tuple[str, ...]] = ("arguments",)
+    neutral_fields: ClassVar[tuple[str, ...]] = (
+        "python_function",  # the code counts, and not its name
+        "code_module",
+        "is_custom",
+        "return_type",  # counted as the engine settles it
+        "batch_size",
+    )
+
+    python_function: str
+    """The function's name."""
+    code_module: str
+    """The vault module, or built-in module, that defines it."""
+    is_custom: bool | None = None
+    """With false, a built-in function is preferred to a vault module's of the same name."""
+    arguments: dict[str, Any] = {}
+    """The function's keyword arguments."""
+    return_type: ReturnType | None = None
+    """What one call makes. Default: row-wise if an argument depends on the row, else dataframe."""
+    batch_size: Count = Field(32, ge=1)
+    """Rows in one call, with return_type: batch."""
+
+    @field_validator("code_module")
+    @classmethod
+    def _without_suffix(cls, name: str) -> str:
+        return name.removesuffix(".py")
+
+    def inputs(self) -> dict[tuple[str, ...], Any]:
+        return {("arguments", name): value for name, value in self.arguments.items()}
+
+    def code(self, modules: Mapping[str, str]) -> Code:
+        return find_code(modules, self.code_module, self.python_function, self.is_custom)
+
+    def call_type(self, inputs_vary: bool) -> ReturnType:
+        return self.return_type or ("row-wise" if inputs_vary else "dataframe")
+
+    def rows_per_call(self) -> int:
+        return self.batch_size
+
+    def make_call(self, setup: Setup) -> Callable[..., Any]:
+        if self.code(setup.modules).info.built_in:
+            function = BUILT_INS[self.code_module][self.python_function].load(setup.working_directory)
+        else:
+            function = setup.loader.function(self.code_module, self.python_function)
+        return self._fitted(function)
+
+    def _fitted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Check the arguments against the signature. Give a function that takes them all by name."""
+        try:
+            signature = inspect.signature(function, follow_wrapped=False)
+            passes_on = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+            inner = inspect.signature(function) if passes_on else signature
+        except (TypeError, ValueError):  # some functions written in C have none
+            return function
+        parameters = inner.parameters.values()
+        named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        shown = f"{self.python_function}({', '.join(named)})"
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters):
+            for name in self.arguments:
+                if name not in named:
+                    raise FieldError(
+                        f'{shown} takes no argument "{name}".{suggest(name, named)}', "arguments", name
+                    )
+        for each in parameters if inner is signature else ():  # a decorator may supply arguments
+            if each.name in named and each.default is each.empty and each.name not in self.arguments:
+                raise FieldError(
+                    f'{shown} needs the argument "{each.name}"; add it to arguments', "arguments"
+                )
+        leading = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_ONLY]
+        if not leading:
+            return function
+        return lambda **given: function(*[given.pop(name, default) for name, default in leading], **given)
+
+
+class IndexBuilder(ColumnBuilder):
+    """Makes the rows, and their first columns, with a Python function."""

@@ -1,0 +1,69 @@
+"""The built-in functions, by the module and function names that builders give."""
+
+import functools
+import importlib
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tablevault.builders.context import record_detail
+from tablevault.builders.functions.watching import Watch, folder_patterns, observe
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    module: str
+    name: str
+    revision: int = 1
+    """Stands for its code in call keys. Raise it only when the function's results change."""
+    path_argument: str | None = None
+    watch: Callable[[str, Mapping[str, Any]], Watch] | None = None
+    """What it reads outside the vault, given that path and all of its arguments."""
+
+    def load(self, working_directory: str) -> Callable[..., Any]:
+        function: Callable[..., Any] = getattr(
+            importlib.import_module(f"{__package__}.{self.module}"), self.name
+        )
+        if self.watch is None or self.path_argument is None:
+            return function
+        watch, argument = self.watch, self.path_argument
+
+        @functools.wraps(function)
+        def watched(**arguments: Any) -> Any:
+            path = os.path.normpath(
+                os.path.join(working_directory, os.path.expanduser(str(arguments[argument])))
+            )
+            # Looked at first, so that an edit during the reading leaves the table stale.
+            record_detail(watched=observe(watch(path, arguments)).to_dict())
+            return function(**{**arguments, argument: path})
+
+        watched.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        return watched
+
+
+def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
+    patterns = folder_patterns(arguments.get("extension"), arguments.get("glob"))
+    return Watch(path, folder=True, patterns=patterns, recursive=bool(arguments.get("recursive")))
+
+
+def _file(path: str, arguments: Mapping[str, Any]) -> Watch:
+    return Watch(path)
+
+
+_ALL = [
+    BuiltIn("table_generation", "create_paper_table_from_folder", path_argument="folder_dir", watch=_folder),
+    BuiltIn("table_generation", "create_data_table_from_csv", path_argument="csv_file_path", watch=_file),
+    BuiltIn("table_generation", "create_data_table_from_file", path_argument="path", watch=_file),
+    BuiltIn("table_generation", "create_data_table_from_table"),
+    BuiltIn("table_generation", "create_data_table_from_list"),
+    BuiltIn("table_generation", "explode"),
+    BuiltIn("documents", "extract_text"),
+    BuiltIn("documents", "split_text"),
+    BuiltIn("vectors", "nearest"),
+]
+BUILT_INS = {
+    module: {each.name: each for each in _ALL if each.module == module}
+    for module in dict.fromkeys(each.module for each in _ALL)
+}

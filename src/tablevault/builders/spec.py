@@ -1,0 +1,223 @@
+"""The interface of a builder type. The built-in types use it as a plug-in would."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal, Protocol
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from tablevault.builders.code.modules import ModuleLoader
+from tablevault.store.records import CodeInfo
+from tablevault.values.dtypes import parse_dtype
+
+MAX_THREADS = 2048
+
+ReturnType = Literal["dataframe", "row-wise", "generator", "batch"]
+Cache = Literal["row", "shared", "never"]
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it must be a number")
+    return value
+
+
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+Count = Annotated[int, BeforeValidator(_no_bool)]
+
+
+class FieldError(ValueError):
+    """Raise this from a spec's methods to have the message point at a field's line."""
+
+    def __init__(self, message: str, *place: str) -> None:
+        super().__init__(message)
+        self.place = place
+
+
+@dataclass
+class Setup:
+    """What a spec may use to make its calls."""
+
+    modules: Mapping[str, str]
+    """The source of each of the vault's modules."""
+    working_directory: str
+    """Where the operation began. Relative paths start here, also after a resume."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Closed when the calls are over."""
+
+    @cached_property
+    def loader(self) -> ModuleLoader:
+        loader = ModuleLoader(self.modules)
+        self.cleanup.callback(loader.close)
+        return loader
+
+
+@dataclass(frozen=True)
+class Code:
+    """The Python function that a builder calls."""
+
+    info: CodeInfo
+    modules: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    sees_order: bool = False
+    """It takes `**kwargs`, so the order of its arguments may change its result."""
+    pure: bool = False
+    """Its result follows from its arguments alone."""
+    reads_files: bool = False
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What one call is expected to use. `ceiling` is the most that it can cost, if that is known."""
+
+    input_tokens: int
+    output_tokens: int
+    cost: float | None
+    ceiling: float | None = None
+
+
+class RemoteWork(Protocol):
+    """Calls that are handed over together and answered later, as by a provider's batch API."""
+
+    @property
+    def pending(self) -> list[str]:
+        """The ids of calls that still need an answer: 32 hex digits, the same in every run."""
+
+    @property
+    def halting(self) -> Literal["stop", "pause"] | None:
+        """On `stop`, cancel what is out, settle what finished, and return. On `pause`, just return."""
+
+    @property
+    def budget(self) -> float | None:
+        """USD left under `max_cost`, or None with no cap."""
+
+    def arguments(self, call_id: str) -> dict[str, Any]:
+        """The inputs of a pending call."""
+
+    def settle(self, call_id: str, finish: Callable[[], Any]) -> None:
+        """Record one attempt: `finish` runs as a call does. The id stays pending if it is to be retried.
+
+        An id that is not pending is recorded too, since it was paid for.
+        """
+
+    def is_recorded(self, receipt: str) -> bool:
+        """Whether an attempt with `record_detail(receipt=...)` is on record, from this run or an earlier one."""
+
+    def load_notes(self) -> Any:
+        """What `save_notes` last kept for this builder, in this operation or an earlier one; else None."""
+
+    def save_notes(self, notes: Any) -> None:
+        """Durably keep JSON data, such as the ids of what is out. None removes it."""
+
+    def sleep(self, seconds: float) -> None:
+        """Wait, but return early when `halting` changes."""
+
+
+class BuilderSpec(BaseModel):
+    """The fields that every builder has. Subclass it to add a builder type.
+
+    References in a field are resolved before the spec is made, except in `input_fields`: those hold
+    their text as written, are resolved for each row, and reach the call as keyword arguments.
+    Every field that a subclass adds counts in the call key, unless it is in `neutral_fields`.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    input_fields: ClassVar[tuple[str, ...]] = ()
+    text_fields: ClassVar[tuple[str, ...]] = ()
+    """The input fields that are always text, even when they are one reference."""
+    neutral_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that cannot change a result, such as a time-out."""
+    revision: ClassVar[int] = 1
+    """Raise it when a new release of the type gives different results, so that none is reused."""
+
+    builder_type: str
+    """IndexBuilder, ColumnBuilder, LLMBuilder, EmbeddingBuilder, or a plug-in's name."""
+    changed_columns: Names = Field(min_length=1)
+    """The columns that this builder makes."""
+    description: str = ""
+    """A note for readers."""
+    primary_key: Names = []
+    """Index builder only: the columns that identify a row."""
+    keep_old: bool = False
+    """Index builder only: keep earlier rows that it no longer gives."""
+    dtypes: dict[str, str] = {}
+    """A pandas or Arrow type, or artifact_string, for some columns."""
+    nthreads: Count | None = Field(None, ge=1, le=MAX_THREADS)
+    """Calls in flight."""
+    cache: Cache | None = None
+    """Which equal calls are reused: this row's, any table's, or none."""
+    retries: Count = Field(0, ge=0, le=100)
+    """More tries after an exception."""
+    row_save: bool = True
+    """Accepted; every row is saved anyway."""
+    dependencies: Names = []
+    """More tables to record as lineage."""
+    cpus: float = Field(1, ge=0)
+    """CPUs for each Ray worker."""
+    gpus: float = Field(0, ge=0)
+    """GPUs for each Ray worker."""
+
+    @field_validator("dtypes")
+    @classmethod
+    def _known_dtypes(cls, dtypes: dict[str, str]) -> dict[str, str]:
+        for name in dtypes.values():
+            parse_dtype(name)
+        return dtypes
+
+    @abstractmethod
+    def make_call(self, setup: Setup) -> Callable[..., Any]:
+        """The function, plain or `async`, that makes one call. Threads may share it.
+
+        This runs before the first call of an execution, even if none turns out to be needed, so
+        leave slow set-up and missing credentials to the function's first use.
+        """
+
+    def inputs(self) -> dict[tuple[str, ...], Any]:
+        """Each input as written, by its place in the file. The last part names the argument."""
+        return {(name,): value for name in self.input_fields if (value := getattr(self, name)) is not None}
+
+    def fingerprint(self) -> Any:
+        """Plain data for all that decides a result, apart from the inputs and `code`."""
+        skipped = {*BuilderSpec.model_fields, *self.input_fields, *self.neutral_fields}
+        # Leaving defaults out lets a later release add a field without changing any key.
+        fields = self.model_dump(exclude=skipped, exclude_defaults=True, by_alias=True)
+        return sorted(fields.items(), key=lambda item: item[0])
+
+    def code(self, modules: Mapping[str, str]) -> Code | None:
+        """The vault's or built-in function that the calls run, if any."""
+        return None
+
+    def call_type(self, inputs_vary: bool) -> ReturnType:
+        """What one call makes."""
+        return "row-wise"
+
+    def rows_per_call(self) -> int:
+        """The size of a batch, where `call_type` is `batch`."""
+        return 1
+
+    def default_threads(self) -> int:
+        return 1
+
+    def is_free(self) -> bool:
+        """Whether calls are known to cost nothing, so that `max_cost` does not hold them back."""
+        return False
+
+    def unpriced(self) -> str | None:
+        """Why the cost of a call cannot be known. Such a builder is refused under `max_cost`."""
+        return None
+
+    def estimate(self, arguments: Mapping[str, Any]) -> Estimate | None:
+        """What one call would use, found without making it."""
+        return None
+
+    def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
+        """A function that makes all the missing calls together, in place of `make_call`'s."""
+        return None
