@@ -1,0 +1,1 @@
+"""The builder types that call models, and the providers behind them."""

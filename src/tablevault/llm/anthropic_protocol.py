@@ -1,0 +1,157 @@
+"""Anthropic's messages and message batches."""
+
+import json
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Any
+
+from tablevault.builders.context import CallError
+from tablevault.llm import schemas
+from tablevault.llm.attachments import PDF, TEXT, Attachment
+from tablevault.llm.endpoint import Endpoint
+from tablevault.llm.prices import Usage, token_count
+from tablevault.llm.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, listed, text_of
+from tablevault.llm.refusals import Refusal
+from tablevault.values.text import shorten
+
+_DEFAULT_MAX_TOKENS = 4096
+_STREAM_ABOVE = 8192
+"""A longer answer may take so long that an idle connection would be dropped."""
+_BATCHES = "/v1/messages/batches"
+# An error in a batch has a type and no status.
+_STATUSES = {
+    "invalid_request_error": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "overloaded_error": 529,
+}
+
+
+class AnthropicProtocol:
+    request_bytes = 32_000_000
+    batch_requests = 100_000
+    batch_bytes = 256_000_000
+
+    def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
+        settings = {"model": model, "max_tokens": _DEFAULT_MAX_TOKENS, **parameters}
+        if schema is None:
+            return settings
+        if (sent := _structured(schema)) is None:
+            settings["system"] = f"Answer with only a JSON object that fits this schema: {json.dumps(schema)}"
+        else:
+            form = {"type": "json_schema", "schema": sent}
+            settings["output_config"] = {**parameters.get("output_config", {}), "format": form}
+        return settings
+
+    def output_limit(self, parameters: Mapping[str, Any]) -> int:
+        return token_count(parameters, "max_tokens") or _DEFAULT_MAX_TOKENS
+
+    def part(self, file: Attachment) -> Json:
+        if file.media_type == TEXT:
+            return {"type": "text", "text": file.as_text()}
+        source = {"type": "base64", "media_type": file.media_type, "data": file.base64()}
+        return {"type": "document" if file.media_type == PDF else "image", "source": source}
+
+    def request(self, settings: Json, system: str, content: str | list[Json]) -> Json:
+        system = "\n\n".join(filter(None, (system, settings.get("system"))))
+        lead = {"system": system} if system else {}
+        return {**settings, **lead, "messages": [{"role": "user", "content": content}]}
+
+    def send(self, endpoint: Endpoint, request: Json) -> Json:
+        if self.output_limit(request) <= _STREAM_ABOVE:
+            return endpoint.post("/v1/messages", request)
+        named = {name: request[name] for name in ("model", "max_tokens", "messages")}
+        others = {name: value for name, value in request.items() if name not in named}
+
+        def stream(client: Any) -> bytes:
+            with client.messages.stream(**named, extra_body=others) as events:
+                return str(events.get_final_message().to_json(warnings=False)).encode()
+
+        return endpoint.parse(endpoint.send(stream))
+
+    def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
+        counts, usage = reply.get("usage"), None
+        given, made = token_count(counts, "input_tokens"), token_count(counts, "output_tokens")
+        if counts and given is not None and made is not None:
+            read = token_count(counts, "cache_read_input_tokens") or 0
+            written = token_count(counts, "cache_creation_input_tokens") or 0
+            for_an_hour = token_count(counts.get("cache_creation"), "ephemeral_1h_input_tokens") or 0
+            usage = Usage(given + read + written, made, read, written, for_an_hour)
+        return Answer(text_of(reply.get("model")), usage, self._text(reply, parameters))
+
+    def _text(self, reply: Json, parameters: Mapping[str, Any]) -> str | CallError:
+        reason = reply.get("stop_reason")
+        if reason == "max_tokens":
+            return cut_off("max_tokens", self.output_limit(parameters))
+        if reason == "model_context_window_exceeded":
+            return CallError("the answer was cut off by the context window; shorten the prompt", "fail_row")
+        if reason == "refusal":
+            return CallError("the model refused", "fail_row")
+        if reason in ("tool_use", "pause_turn"):
+            return CallError("the model called a tool, and a builder runs none", "fail_row")
+        if reason not in ("end_turn", "stop_sequence"):
+            return CallError(f"the answer is not complete: its stop_reason is {shorten(reason)}")
+        try:
+            texts = [block["text"] for block in reply["content"] if block["type"] == "text"]
+            return "".join(texts) if texts else CallError("the answer holds no text")
+        except (KeyError, TypeError):
+            return CallError(f"the reply holds no answer: {shorten(reply, 300)}")
+
+    def batch_line(self, custom_id: str, request: Json) -> Json:
+        return {"custom_id": custom_id, "params": request}
+
+    def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
+        return None
+
+    def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
+        body = b'{"requests":[' + b",".join(lines) + b"]}"
+        reply = endpoint.send(lambda client: client.post(_BATCHES, cast_to=bytes, content=body))
+        return str(endpoint.parse(reply)["id"])
+
+    def find_batch(
+        self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]
+    ) -> str | None:
+        """A batch here has no label, so take the one of the right size that is nearest in time."""
+        gaps: dict[str, float] = {}
+        for batch in listed(endpoint, _BATCHES, "after_id"):
+            gap = datetime.fromisoformat(batch["created_at"]).timestamp() - time
+            if gap < -CLOCK_SKEW:
+                break
+            fits = gap < 2 * CLOCK_SKEW and sum(batch["request_counts"].values()) == count
+            if fits and batch["id"] not in others:
+                gaps[batch["id"]] = abs(gap)
+        return min(gaps, key=gaps.__getitem__, default=None)
+
+    def batch_state(self, endpoint: Endpoint, batch: str) -> BatchState:
+        found = endpoint.get(f"{_BATCHES}/{batch}")
+        # Not its results_url: the key goes to this endpoint and to no address that a reply names.
+        results = (f"{_BATCHES}/{batch}/results",)
+        return BatchState(
+            found["processing_status"] == "ended", bool(found.get("cancel_initiated_at")), results
+        )
+
+    def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
+        result = line["result"]
+        if result["type"] == "errored":
+            error = result["error"]
+            return endpoint.refusal(_STATUSES.get(error.get("error", error).get("type"), 500), error)
+        return dict(result["message"]) if result["type"] == "succeeded" else None
+
+    def cancel_batch(self, endpoint: Endpoint, batch: str) -> None:
+        endpoint.post(f"{_BATCHES}/{batch}/cancel")
+
+
+def _structured(schema: schemas.Schema) -> schemas.Schema | None:
+    """The schema as structured output takes it, with its limits moved into descriptions; else None."""
+    from anthropic import transform_schema
+
+    if not schemas.can_be_strict(schema) or schemas.is_recursive(schema):
+        return None
+    try:
+        return transform_schema(schema)
+    except ValueError:
+        return None

@@ -1,0 +1,121 @@
+"""Read the artifacts that go with a prompt."""
+
+import base64
+import hashlib
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tablevault.builders.context import CURRENT, CallError
+from tablevault.builders.readers.decoding import decode
+from tablevault.builders.readers.documents import read_text
+from tablevault.errors import ArgumentError
+from tablevault.llm.spec import likely_tokens, sendable
+from tablevault.values.text import shorten
+
+PDF = "application/pdf"
+TEXT = "text/plain"
+
+_SIGNATURES = {
+    PDF: re.compile(rb"\s*%PDF-"),
+    "image/png": re.compile(rb"\x89PNG"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+}
+_PAGE = re.compile(rb"/Type\s*/Page\b")
+_TOKENS_PER_IMAGE = 1500
+_TOKENS_PER_PAGE = 2000
+_BYTES_PER_PAGE = 30_000
+
+
+@dataclass(frozen=True)
+class Attachment:
+    name: str
+    media_type: str
+    data: bytes = field(repr=False)
+    text: str = field(default="", repr=False)
+
+    def base64(self) -> str:
+        return base64.b64encode(self.data).decode()
+
+    def as_text(self) -> str:
+        return f'<file name="{self.name}">\n{self.text}\n</file>'
+
+    def summary(self) -> dict[str, Any]:
+        """What stands for it in a call's record."""
+        return {
+            "type": "file",
+            "name": self.name,
+            "media_type": self.media_type,
+            "size": len(self.data),
+            "sha256": hashlib.sha256(self.data).hexdigest(),
+        }
+
+    def likely_tokens(self) -> int:
+        if self.media_type == PDF:  # a compressed PDF hides its pages
+            pages = len(_PAGE.findall(self.data)) or len(self.data) // _BYTES_PER_PAGE + 1
+            return pages * _TOKENS_PER_PAGE
+        return likely_tokens(self.as_text()) if self.media_type == TEXT else _TOKENS_PER_IMAGE
+
+
+def read_attachments(files: Any, most_bytes: int) -> list[Attachment]:
+    """`files` is a path, or any nesting of lists and Series of paths. Nulls are left out."""
+    attachments = [_read(path, most_bytes) for path in _paths(files)]
+    size = sum(len(each.text) or len(each.data) * 4 // 3 for each in attachments)
+    if size > most_bytes:
+        raise _too_large(", ".join(each.name for each in attachments), most_bytes)
+    return attachments
+
+
+def _paths(files: Any) -> list[Path]:
+    if files is None:
+        return []
+    if isinstance(files, Iterable) and not isinstance(files, str | bytes | dict):
+        cells = files.to_numpy().ravel() if hasattr(files, "to_numpy") else files
+        return [path for each in cells for path in _paths(each)]
+    if not (isinstance(files, str) and os.path.isabs(files) and _is_in_vault(files)):
+        raise CallError(
+            f"files: {shorten(files)} is not an artifact; refer to an artifact column, such as "
+            "<<docs.artifact_name[self.key]>>",
+            "fail_row",
+        )
+    return [Path(files)]
+
+
+def _is_in_vault(path: str) -> bool:
+    """Any other file could change unseen, and a cell of text must not get a file uploaded by naming it."""
+    context = CURRENT.get()
+    if context is None or context.vault is None:
+        return True
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(context.vault))
+
+
+def _read(path: Path, most_bytes: int) -> Attachment:
+    name = sendable(path.name)
+    try:
+        if path.stat().st_size > most_bytes:
+            raise _too_large(name, most_bytes)
+        data = path.read_bytes()
+        for media_type, signature in _SIGNATURES.items():
+            if signature.match(data):
+                return Attachment(name, media_type, data)
+        text = read_text(path)
+        if text is None:
+            text = decode(data, name, remedy="Only PDF, PNG, JPEG, GIF, WebP and text can be sent.")
+    except OSError as error:
+        raise CallError(f"files: {name} cannot be read: {error.strerror}", "fail_row") from None
+    except ArgumentError as error:
+        raise CallError(f"files: {error}", "fail_row") from None
+    return Attachment(name, TEXT, data, sendable(text))
+
+
+def _too_large(names: str, most_bytes: int) -> CallError:
+    return CallError(
+        f"files: {names} would exceed the {most_bytes // 10**6} MB that one request may hold; "
+        "send the extracted text, or split the file",
+        "fail_row",
+    )

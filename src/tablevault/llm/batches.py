@@ -1,0 +1,297 @@
+"""Make a builder's calls through the provider's batch API, so that none is paid for twice.
+
+A batch is noted before it is created, and its note is dropped only after its results are on record.
+So whenever the process dies, the next one finds the batch and collects it.
+"""
+
+import json
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import msgspec
+
+from tablevault.builders.context import CallError, Halted, record_detail
+from tablevault.builders.spec import RemoteWork
+from tablevault.errors import ArtifactError
+from tablevault.llm.endpoint import Endpoint
+from tablevault.llm.limits import backoff
+from tablevault.llm.provider import BatchState, Json
+from tablevault.llm.question import Asker
+from tablevault.llm.refusals import Refusal
+from tablevault.llm.sender import record_refusal
+
+T = TypeVar("T")
+
+_FIRST_POLL, _LONGEST_POLL = 0.1, 60.0
+_CANCEL_SECONDS = 900.0
+"""How long a stop waits for the provider to finish cancelling. After that a later run collects."""
+_MOST_TRIES = 8
+_MOST_FRUITLESS = 3
+_ENVELOPE_BYTES = 16
+_MARGIN = 4.0
+"""A call with no known ceiling is taken to cost at most this many times its estimate."""
+
+
+class Note(msgspec.Struct):
+    """A batch that may be out."""
+
+    tag: str
+    """Starts each request's id, and tells this batch's results from any other's."""
+    calls: list[str]
+    time: float
+    file: str | None
+    id: str | None = None
+    is_guess: bool = False
+    """The id was found after a crash, and only the results can confirm it."""
+    wrong_guesses: list[str] = []
+    is_cancelled: bool = False
+
+
+class Batches:
+    def __init__(
+        self, work: RemoteWork, asker: Asker, endpoint: Endpoint, most_requests: int, most_bytes: int
+    ) -> None:
+        self._work, self._asker, self._provider, self._endpoint = work, asker, asker.provider, endpoint
+        self._most_requests, self._most_bytes = most_requests, most_bytes
+        self._notes = msgspec.convert(work.load_notes() or [], list[Note])
+        self._one_at_a_time = False
+        self._fruitless = self._failed_creations = 0
+        self._dearest = 0.0
+
+    @property
+    def _budget(self) -> float | None:
+        return None if self._asker.spec.is_free() else self._work.budget
+
+    def run(self) -> None:
+        work = self._work
+        if not work.pending:
+            self._tidy()
+            return
+        delay = _FIRST_POLL
+        try:
+            while not work.halting:
+                if self._collect():
+                    delay = _FIRST_POLL
+                self._submit()
+                if not self._awaited():
+                    if self._budget == 0 or not work.pending:
+                        break
+                    continue
+                work.sleep(delay)
+                delay = min(delay * 1.5, _LONGEST_POLL)
+        except Halted:
+            pass
+        if work.halting == "stop":
+            self._cancel()
+
+    def _tidy(self) -> None:
+        """Enter in the ledger what an earlier run left out. This run needs no answer, so it needs no key."""
+        try:
+            if self._work.halting == "stop":
+                self._cancel()
+            else:
+                self._collect()
+        except CallError:
+            return
+
+    def _awaited(self) -> bool:
+        pending = set(self._work.pending)
+        return any(not pending.isdisjoint(note.calls) for note in self._notes)
+
+    def _save(self) -> None:
+        self._work.save_notes(msgspec.to_builtins(self._notes) or None)
+
+    def _drop(self, note: Note) -> None:
+        self._notes.remove(note)
+        self._save()
+
+    def _patiently(self, request: Callable[[], T]) -> T:
+        """For requests that are safe to repeat."""
+        tries = 0
+        while True:
+            try:
+                return request()
+            except Refusal as refusal:
+                tries += 1
+                self._back_off(refusal, tries)
+
+    def _back_off(self, refusal: Refusal, tries: int) -> None:
+        if not refusal.is_transient or tries >= _MOST_TRIES or not self._work.pending:
+            raise refusal
+        self._work.sleep(backoff(tries - 1) if refusal.retry_after is None else refusal.retry_after)
+        if self._work.halting == "pause" or (self._work.halting and tries > 2):
+            raise Halted
+
+    def _submit(self) -> None:
+        work = self._work
+        # What is out has an unknown cost, so under a cap the next round waits for it.
+        if self._awaited() and (self._budget is not None or self._one_at_a_time):
+            return
+        out = {call for note in self._notes for call in note.calls}
+        for tag, lines in self._groups([call for call in work.pending if call not in out]):
+            if work.halting or not self._create(tag, lines) or self._one_at_a_time:
+                return
+
+    def _groups(self, calls: list[str]) -> Iterator[tuple[str, dict[str, bytes]]]:
+        """Batches within the limits on count and bytes, and together within the budget but for one call."""
+        left = self._budget
+        tag, size = secrets.token_hex(6), _ENVELOPE_BYTES
+        lines: dict[str, bytes] = {}
+        for call in calls:
+            if self._work.halting or (left is not None and left <= 0):
+                break
+            try:
+                question = self._asker.question(self._work.arguments(call))
+            except (CallError, ArtifactError) as error:
+                self._work.settle(call, partial(_fail, str(error)))
+                continue
+            request = self._asker.request(question)
+            line = self._line(tag, call, request)
+            if _ENVELOPE_BYTES + len(line) + 1 > self._most_bytes:
+                why = f"its request has {len(line):,} bytes, and a batch holds {self._most_bytes:,}"
+                self._work.settle(call, partial(_fail, why))
+                continue
+            if len(lines) == self._most_requests or size + len(line) + 1 > self._most_bytes:
+                yield tag, lines
+                tag, size, lines = secrets.token_hex(6), _ENVELOPE_BYTES, {}
+                line = self._line(tag, call, request)
+            lines[call] = line
+            size += len(line) + 1
+            if left is not None:
+                estimate = self._asker.estimate(question)
+                left -= max(estimate.ceiling or _MARGIN * (estimate.cost or 0.0), self._dearest)
+        if lines:
+            yield tag, lines
+
+    def _line(self, tag: str, call: str, request: Json) -> bytes:
+        return json.dumps(self._provider.batch_line(f"{tag}-{call}", request), separators=(",", ":")).encode()
+
+    def _create(self, tag: str, calls: dict[str, bytes]) -> bool:
+        lines = list(calls.values())
+        self._endpoint.connect()
+        file = self._patiently(lambda: self._provider.upload(self._endpoint, lines))
+        note = Note(tag, list(calls), time.time(), file)
+        self._notes.append(note)
+        self._save()
+        try:
+            note.id = self._provider.create_batch(self._endpoint, lines, file)
+        except Refusal as refusal:
+            # After a server error or silence the batch may exist, so its note stays, to be looked up.
+            if refusal.status is not None and refusal.status < 500:
+                self._drop(note)
+            self._failed_creations += 1
+            self._back_off(refusal, self._failed_creations)
+            return False
+        self._failed_creations = 0
+        self._save()
+        return True
+
+    def _identify(self, note: Note) -> str | None:
+        """The batch's id. If it was never created, its note is dropped."""
+        if note.id is None:
+            others = [*note.wrong_guesses, *(each.id for each in self._notes if each.id)]
+            find = partial(self._provider.find_batch, self._endpoint, note.file, len(note.calls), note.time)
+            note.id, note.is_guess = self._patiently(lambda: find(others)), note.file is None
+            if note.id is None:
+                self._notes.remove(note)
+            self._save()
+        return note.id
+
+    def _collect(self) -> bool:
+        """Settle the batches that are over. Says whether there was one."""
+        count = len(self._notes)
+        for note in list(self._notes):
+            if (batch := self._identify(note)) is None:
+                continue
+            try:
+                state = self._patiently(partial(self._provider.batch_state, self._endpoint, batch))
+                if state.is_over:
+                    self._finish(note, batch, state)
+            except Refusal as refusal:
+                if refusal.status != 404:
+                    raise
+                self._drop(note)
+                raise CallError(
+                    f"the provider no longer has batch {batch}, or it belongs to another key. "
+                    "Resuming sends its requests again.",
+                    "pause",
+                ) from None
+        return len(self._notes) < count
+
+    def _finish(self, note: Note, batch: str, state: BatchState) -> None:
+        work, pending = self._work, set(self._work.pending)
+        seen = ran = 0
+        for call, result in self._results(note, state):
+            seen += 1
+            ran += result is not None
+            receipt = f"{batch}/{call}"
+            if result is not None and not work.is_recorded(receipt):
+                work.settle(call, partial(self._answer, call in pending, call, batch, receipt, result))
+        if note.is_guess and not seen:
+            note.id, note.is_cancelled = None, False
+            note.wrong_guesses.append(batch)
+            self._save()
+            return
+        self._drop(note)
+        if work.halting or set(work.pending).isdisjoint(note.calls):
+            return
+        self._fruitless = 0 if ran else self._fruitless + 1
+        if state.was_too_large and len(note.calls) > 1:  # for the tokens that the account may have queued
+            self._most_requests = min(self._most_requests, len(note.calls) // 2)
+            self._one_at_a_time, self._fruitless = True, 0
+        elif state.failure:
+            pauses = state.failure.then == "pause" or state.was_too_large
+            raise CallError(f"batch {batch} failed: {state.failure}", "pause" if pauses else "fail_run")
+        elif state.was_cancelled and not note.is_cancelled:
+            raise CallError(f"batch {batch} was cancelled at the provider. Resuming sends the rest.", "pause")
+        elif self._fruitless >= _MOST_FRUITLESS and not self._awaited():
+            raise CallError(f"{self._fruitless} batches in a row ended with nothing done.", "pause")
+
+    def _results(self, note: Note, state: BatchState) -> Iterator[tuple[str, Json | Refusal | None]]:
+        calls = {f"{note.tag}-{call}": call for call in note.calls}
+        for path in state.results:
+            for text in self._patiently(partial(self._endpoint.download, path)).splitlines():
+                line = self._endpoint.parse(text) if text.strip() else {}
+                if call := calls.get(line.get("custom_id", "")):
+                    yield call, self._provider.batch_result(self._endpoint, line)
+
+    def _answer(self, is_pending: bool, call: str, batch: str, receipt: str, result: Json | Refusal) -> Any:
+        record_detail(batch=batch, receipt=receipt)
+        try:
+            question = self._asker.question(self._work.arguments(call)) if is_pending else None
+        except (CallError, ArtifactError):  # its file has been damaged since, but the answer is paid for
+            question = None
+        self._asker.record_question(question)
+        if isinstance(result, Refusal):
+            record_refusal(result)
+            raise CallError(str(result), "retry" if result.is_transient else result.then)
+        answer = self._asker.record_reply(result)
+        if answer.usage and self._budget is not None:
+            self._dearest = max(self._dearest, self._asker.tariff.cost(answer.usage, answer.model) or 0.0)
+        return self._asker.value(answer)
+
+    def _cancel(self) -> None:
+        for note in list(self._notes):
+            batch = self._identify(note)
+            if batch is None or note.is_guess:  # a guess may be somebody else's batch
+                continue
+            note.is_cancelled = True
+            self._save()
+            try:
+                self._patiently(partial(self._provider.cancel_batch, self._endpoint, batch))
+            except Refusal as refusal:
+                if refusal.status not in (400, 404, 409):  # it is over already
+                    raise
+        delay, deadline = _FIRST_POLL, time.monotonic() + _CANCEL_SECONDS
+        self._collect()
+        while any(note.is_cancelled for note in self._notes) and time.monotonic() < deadline:
+            self._work.sleep(delay)
+            delay = min(delay * 1.5, 10.0)
+            self._collect()
+
+
+def _fail(message: str) -> NoReturn:
+    raise CallError(message, "fail_row")

@@ -1,0 +1,172 @@
+"""`EmbeddingBuilder`: a float32 vector for each row's text."""
+
+import base64
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, PrivateAttr, model_validator
+
+from tablevault.builders.context import CallError, record_detail, report_usage
+from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
+from tablevault.llm.local import Encoder, Pooling, Source
+from tablevault.llm.prices import Usage, token_count
+from tablevault.llm.refusals import Refusal
+from tablevault.llm.sender import Sender
+from tablevault.llm.spec import ModelSpec, likely_tokens, most_tokens, sendable
+
+Vector = NDArray[np.float32]
+Results = list[Vector | CallError]
+
+_LOCAL_FIELDS = ("weights", "pooling", "max_tokens")
+_SERVER_FIELDS = (
+    "base_url",
+    "api_key_env",
+    "parameters",
+    "requests_per_minute",
+    "tokens_per_minute",
+    "price",
+)
+
+
+class EmbeddingBuilder(ModelSpec):
+    """Makes a column of vectors with an embedding model."""
+
+    providers: ClassVar[tuple[str, ...]] = ("openai", "local")
+    reserved_parameters: ClassVar[tuple[str, ...]] = ("input",)
+    input_fields: ClassVar[tuple[str, ...]] = ("text",)
+    text_fields: ClassVar[tuple[str, ...]] = ("text",)
+    neutral_fields: ClassVar[tuple[str, ...]] = (*ModelSpec.neutral_fields, "batch_size")
+
+    text: str
+    """What to embed. Null or blank text gives a null vector."""
+    batch_size: Count = Field(32, ge=1, le=2048)
+    """Texts in one call."""
+    weights: str | None = None
+    """Local only: the ONNX file within the model's folder. Default: onnx/model.onnx."""
+    pooling: Pooling | None = None
+    """Local only: how tokens become one vector. Default: as the model's files say, else mean."""
+    max_tokens: Count | None = Field(None, ge=3, lt=2**20)
+    """Local only: the tokens read of each text. Default: the model's limit."""
+
+    _start: str = PrivateAttr(default_factory=os.getcwd)
+    _checksums: dict[Source, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _fits_its_model(self) -> Self:
+        if len(self.changed_columns) != 1:
+            raise FieldError("an embedding makes one column", "changed_columns")
+        for name in _SERVER_FIELDS if self.is_local else _LOCAL_FIELDS:
+            if getattr(self, name):
+                raise FieldError(f"{name} does not apply to a {self.provider}/ model", name)
+        return self
+
+    @property
+    def is_local(self) -> bool:
+        return self.provider == "local"
+
+    @property
+    def _source(self) -> Source:
+        return Source(self.model_name, self.weights, self._start)
+
+    def fingerprint(self) -> Any:
+        if not self.is_local:
+            return super().fingerprint()
+        source = self._source
+        if source not in self._checksums:
+            self._checksums[source] = source.checksums()
+        model = self._checksums[source] or [self.model, self.weights]
+        return [("model", model), ("pooling", self.pooling), ("max_tokens", self.max_tokens)]
+
+    def call_type(self, inputs_vary: bool) -> ReturnType:
+        return "batch" if inputs_vary else "row-wise"
+
+    def rows_per_call(self) -> int:
+        return self.batch_size
+
+    def default_threads(self) -> int:
+        return 1 if self.is_local else 4
+
+    def is_free(self) -> bool:
+        return self.is_local or super().is_free()
+
+    def unpriced(self) -> str | None:
+        return None if self.is_local else super().unpriced()
+
+    def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
+        text = arguments["text"]
+        texts = [text] if isinstance(text, str) else text
+        tokens = sum(map(likely_tokens, texts))
+        if self.is_local:
+            return Estimate(tokens, 0, 0.0, 0.0)
+        most = sum(map(most_tokens, texts))
+        return Estimate(tokens, 0, self.tariff.cost(Usage(tokens)), self.tariff.cost(Usage(most)))
+
+    def make_call(self, setup: Setup) -> Callable[..., Any]:
+        self._start = setup.working_directory
+        if self.is_local:
+            embed = partial(self._embed_here, Encoder(self._source, self.pooling, self.max_tokens))
+        else:
+            embed = partial(self._embed_there, Sender(self, setup))
+
+        def call(text: str | list[str]) -> Any:
+            texts = [sendable(each) for each in ([text] if isinstance(text, str) else text)]
+            wanted = [each for each in texts if each.strip()]
+            # The texts stay out: a row's record must not keep the texts of the rows beside it.
+            request = {"model": self.model_name, "texts": len(wanted), **self.parameters}
+            record_detail(requested_model=self.model, request=request)
+            vectors = iter(embed(wanted) if wanted else ())
+            results = [next(vectors) if each.strip() else None for each in texts]
+            if isinstance(text, str) and isinstance(results[0], CallError):
+                raise results[0]
+            return results[0] if isinstance(text, str) else results
+
+        return call
+
+    def _embed_here(self, encoder: Encoder, texts: list[str]) -> Results:
+        encoder.load()
+        encoded = [encoder.encode(text) for text in texts]
+        record_detail(model=self.model_name)
+        report_usage(0.0, sum(tokens for _, tokens in encoded), 0)
+        return [vector for vector, _ in encoded]
+
+    def _embed_there(self, sender: Sender, texts: list[str]) -> Results:
+        body = {"model": self.model_name, "input": texts, **self.parameters}
+        expected = sum(map(likely_tokens, texts))
+        record_detail(endpoint=self.address.shown)
+        try:
+            reply = sender.send(lambda endpoint: endpoint.post("/embeddings", body), expected)
+        except Refusal as refusal:
+            if refusal.then != "fail_row":
+                raise
+            if len(texts) == 1:
+                return [refusal]
+            # One text that is too long gets the whole request refused; find it, and keep the others.
+            middle = len(texts) // 2
+            return self._embed_there(sender, texts[:middle]) + self._embed_there(sender, texts[middle:])
+        answered = reply["model"] if isinstance(reply.get("model"), str) else None
+        tokens = token_count(reply.get("usage"), "prompt_tokens")
+        usage = None if tokens is None else Usage(tokens)
+        kept = {name: value for name, value in reply.items() if name != "data"}
+        record_detail(model=answered, status=200, reply=kept)
+        self.tariff.report(usage, answered)
+        sender.used(usage, expected)
+        return _read_vectors(reply, len(texts))
+
+
+def _read_vectors(reply: dict[str, Any], count: int) -> Results:
+    try:
+        found = {item.get("index", at): item["embedding"] for at, item in enumerate(reply["data"])}
+        ordered = [found[at] for at in range(count)]
+        rows = [
+            np.frombuffer(base64.b64decode(row), "<f4") if isinstance(row, str) else row for row in ordered
+        ]
+        matrix = np.array(rows, np.float32)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        matrix = np.zeros(0, np.float32)
+    if matrix.ndim != 2 or not matrix.size or not np.isfinite(matrix).all():
+        raise CallError(f"the reply does not hold {count} vectors of numbers, all of one length")
+    return list(matrix)

@@ -1,0 +1,195 @@
+"""Embed text on this machine, with ONNX weights from a folder or from Hugging Face."""
+
+import hashlib
+import importlib
+import json
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tablevault.builders.context import CallError
+
+Pooling = Literal["mean", "cls", "last"]
+
+_WEIGHTS = ("onnx/model.onnx", "model.onnx", "onnx/model_quantized.onnx", "model_quantized.onnx")
+_TOKENIZER = "tokenizer.json"
+_SETTINGS = ("1_Pooling/config.json", "sentence_bert_config.json", "tokenizer_config.json")
+_DEFAULT_MAX_TOKENS = 512
+_FOLDER_HINT = (
+    f"To use a model that is on disk, set model to local/ and the path of a folder with {_TOKENIZER} "
+    f"and {_WEIGHTS[0]}, such as local/./models/minilm."
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files are."""
+
+    name: str
+    weights: str | None
+    start: str
+    """The folder that a relative path starts from."""
+
+    @property
+    def folder(self) -> Path | None:
+        """None for a name on Hugging Face."""
+        path = Path(self.start, os.path.expanduser(self.name))
+        is_path = self.name.startswith((".", "~")) or os.path.isabs(self.name)
+        return path if is_path or path.is_dir() else None
+
+    def checksums(self) -> list[str | None] | None:
+        """Those of all that decides a folder's vectors, or None if there is no such folder of weights."""
+        folder = self.folder
+        if folder is None or (weights := self._weights_in(folder)) is None:
+            return None
+        # Large models keep their tensors in files beside the graph.
+        tensors = sorted(each for each in weights.parent.iterdir() if each.name.startswith(weights.name))
+        return [_checksum(path) for path in (folder / _TOKENIZER, *map(folder.joinpath, _SETTINGS), *tensors)]
+
+    def fetch(self) -> tuple[Path, Path]:
+        """The model's folder and its weights, downloaded if need be."""
+        folder = self.folder
+        if folder is None:
+            return self._download()
+        weights = self._weights_in(folder)
+        if weights is None or not (folder / _TOKENIZER).is_file():
+            lack = f"has no {_TOKENIZER if weights else self.weights or 'ONNX weights'}"
+            problem = lack if folder.is_dir() else "does not exist"
+            raise CallError(f'the model folder "{self.name}" {problem}. {_FOLDER_HINT}', "fail_run")
+        return folder, weights
+
+    def _weights_in(self, folder: Path) -> Path | None:
+        paths = map(folder.joinpath, [self.weights] if self.weights else _WEIGHTS)
+        return next((path for path in paths if path.is_file()), None)
+
+    def _download(self) -> tuple[Path, Path]:
+        hub = _require("huggingface_hub")
+        repository, _, revision = self.name.partition("@")
+        weights = self.weights or _WEIGHTS[0]
+        options = {"repo_id": repository, "revision": revision or None}
+        needed = file = _TOKENIZER
+        try:
+            paths = [hub.try_to_load_from_cache(filename=name, **options) for name in (needed, weights)]
+            if not all(isinstance(path, str) for path in paths):
+                # The weights come last, so that having them means having the rest.
+                for file in (needed, *_SETTINGS, f"{weights}_data", weights):
+                    try:
+                        paths.append(hub.hf_hub_download(filename=file, **options))
+                    except Exception as error:
+                        if file in (needed, weights) or not _is_absent(error):
+                            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise CallError(
+                f'the download of {file} of "{self.name}" from Hugging Face failed: {cause} {_FOLDER_HINT}',
+                "fail_run",
+            ) from None
+        path = Path(paths[-1])
+        return path.parents[weights.count("/")], path
+
+
+def _is_absent(error: BaseException | None) -> bool:
+    """Whether the hub said that there is no such file. Mirrors say so with 403."""
+    while error is not None:
+        if getattr(getattr(error, "response", None), "status_code", None) in (403, 404):
+            return True
+        error = error.__cause__
+    return False
+
+
+def _checksum(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _require(package: str) -> Any:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        return importlib.import_module(package)
+    except ImportError:
+        raise CallError(
+            f'local models need the "local" extra, and {package} is not installed. In a clone of '
+            f'TableVault, run: pip install ".[local]". {_FOLDER_HINT}',
+            "fail_run",
+        ) from None
+
+
+class Encoder:
+    """Threads may share it. The model is loaded for the first text."""
+
+    def __init__(self, source: Source, pooling: Pooling | None, max_tokens: int | None) -> None:
+        self._source, self._pooling, self._max_tokens = source, pooling, max_tokens
+        self._lock = threading.Lock()
+        self._session: Any = None
+        self._failure: str | None = None
+
+    def load(self) -> None:
+        with self._lock:
+            if self._session is None and self._failure is None:
+                try:
+                    self._load()
+                except CallError as error:
+                    self._failure = str(error)
+                except Exception as error:
+                    self._failure = f'the model "{self._source.name}" cannot be loaded: {error}'
+        if self._failure is not None:
+            raise CallError(self._failure, "fail_run")
+
+    def _load(self) -> None:
+        runtime, tokenizers = _require("onnxruntime"), _require("tokenizers")
+        runtime.disable_telemetry_events()
+        folder, weights = self._source.fetch()
+        pooling, sentence, words = (_read_json(folder / name) for name in _SETTINGS)
+        if self._pooling is None:
+            is_last = pooling.get("pooling_mode_lasttoken")
+            self._pooling = "cls" if pooling.get("pooling_mode_cls_token") else "last" if is_last else "mean"
+        limits = (self._max_tokens, sentence.get("max_seq_length"), words.get("model_max_length"))
+        # A tokenizer with no limit of its own gives a huge number.
+        limit = next((each for each in limits if each and each < 2**20), _DEFAULT_MAX_TOKENS)
+        truncation = {"direction": "Right", "max_length": limit, "strategy": "LongestFirst", "stride": 0}
+        definition = {**_read_json(folder / _TOKENIZER), "padding": None, "truncation": truncation}
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        options = runtime.SessionOptions()
+        options.log_severity_level = 3
+        # Spinning threads starve each other on a machine that is shared.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        session = runtime.InferenceSession(str(weights), options, providers=["CPUExecutionProvider"])
+        outputs = [each.name for each in session.get_outputs()]
+        self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
+        self._inputs = [each.name for each in session.get_inputs()]
+        self._session = session
+
+    def encode(self, text: str) -> tuple[NDArray[np.float32], int]:
+        """A unit vector, and the tokens read.
+
+        Each text runs alone: padding, and the scales of quantized weights, would make a vector depend
+        on the other texts of its batch.
+        """
+        ids = np.array([self._tokenizer.encode(text).ids], np.int64)
+        known = {
+            "input_ids": ids,
+            "attention_mask": np.ones_like(ids),
+            "token_type_ids": np.zeros_like(ids),
+            "position_ids": np.arange(ids.size, dtype=np.int64)[None],
+        }
+        try:
+            output = self._session.run([self._output], {name: known[name] for name in self._inputs})[0][0]
+        except Exception as error:
+            raise CallError(f'the model "{self._source.name}" failed: {error!r}', "fail_run") from None
+        states = np.asarray(output, np.float32)
+        if states.ndim == 2:
+            states = states.mean(axis=0) if self._pooling == "mean" else states[-(self._pooling == "last")]
+        return (states / (np.linalg.norm(states) or 1)).astype(np.float32), ids.size
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

@@ -1,0 +1,151 @@
+"""Check a JSON Schema, and reshape it into what structured output accepts."""
+
+import copy
+import json
+from collections.abc import Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+ANSWER = "answer"
+"""The property that holds an answer which is not an object: providers want an object at the root."""
+
+_NAMED = ("properties", "$defs", "definitions", "patternProperties", "dependentSchemas")
+_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SINGLE = ("items", "additionalProperties", "not", "if", "then", "else", "contains", "propertyNames")
+_BEYOND_STRICT = frozenset(
+    {"allOf", "not", "if", "patternProperties", "dependentSchemas", "dependentRequired", "prefixItems"}
+)
+_LOCAL_ONLY = ("default", "discriminator", "uniqueItems", "minProperties", "maxProperties", "contains")
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_DEFINED = "#/$defs/"
+
+
+def parts(schema: Any) -> Iterator[Schema]:
+    """The schema and every schema within it."""
+    if not isinstance(schema, dict):
+        return
+    inner = [
+        *(each for name in _NAMED for each in schema.get(name, {}).values()),
+        *(each for name in _LISTED for each in schema.get(name, ())),
+        *(schema.get(name) for name in _SINGLE),
+    ]
+    yield schema
+    for each in inner:
+        yield from parts(each)
+
+
+def validator_of(schema: Schema) -> Any:
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    kind = validators.validator_for(schema, Draft202012Validator)
+    return kind(schema, format_checker=kind.FORMAT_CHECKER, registry=Registry())  # it fetches nothing
+
+
+def check(schema: Schema) -> None:
+    """Raises `ValueError` unless answers can be validated against `schema`."""
+    from jsonschema import SchemaError
+
+    try:
+        json.dumps(schema, allow_nan=False)
+        validator_of(schema).check_schema(schema)
+    except SchemaError as error:
+        raise ValueError(f"it is not a JSON Schema: at {error.json_path}, {error.message}") from None
+    except TypeError as error:
+        raise ValueError(f"it is not a JSON Schema: {error}") from None
+    if not schema.keys() & {"type", "properties", "enum", "const", "$ref", *_LISTED}:
+        raise ValueError("it allows any answer; write {type: object, properties: {NAME: {type: string}}}")
+    for part in parts(schema):
+        if "$ref" in part and target(schema, part["$ref"]) is None:
+            raise ValueError(f'$ref "{part["$ref"]}" must point to a part of this schema')
+
+
+def target(schema: Schema, reference: str) -> Schema | None:
+    start, *steps = reference.split("/")
+    found: Any = schema if start == "#" else None
+    for step in steps:
+        if isinstance(found, list):
+            found = {str(at): each for at, each in enumerate(found)}
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    return found if isinstance(found, dict) else None
+
+
+def unfolded(schema: Schema) -> Schema:
+    """With a `$ref` at the root written out, as Pydantic leaves one for a recursive model."""
+    if "$ref" not in schema:
+        return schema
+    rest = {name: value for name, value in schema.items() if name != "$ref"}
+    return {**copy.deepcopy(target(schema, schema["$ref"]) or {}), **rest}
+
+
+def is_object(schema: Schema) -> bool:
+    return bool(schema.get("type", "object" if "properties" in schema else None) == "object")
+
+
+def as_object(schema: Schema) -> Schema:
+    """A copy with an object at its root, and no part shared between two places."""
+    result: Schema = json.loads(json.dumps(unfolded(schema)))
+    result.pop("$schema", None)
+    if is_object(result):
+        return {"type": "object", **result}
+    for part in parts(result):
+        if not part.get("$ref", _DEFINED).startswith(_DEFINED):
+            part["$ref"] = f"#/properties/{ANSWER}{part['$ref'][1:]}"
+    defined = {"$defs": result.pop("$defs")} if "$defs" in result else {}
+    return {"type": "object", "properties": {ANSWER: result}, "required": [ANSWER], **defined}
+
+
+def can_be_strict(schema: Schema) -> bool:
+    """Whether closing its objects keeps its meaning. A free-form dict would come back empty."""
+    for part in parts(schema):
+        kinds = part.get("type", ())
+        is_typed = bool(part.keys() & {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf"})
+        is_open = "object" in kinds and not part.get("properties")
+        is_loose = "array" in kinds and not isinstance(part.get("items"), dict)
+        if not is_typed or is_open or is_loose or part.get("additionalProperties") not in (None, False):
+            return False
+        if part.keys() & _BEYOND_STRICT or not part.get("$ref", _DEFINED).startswith(_DEFINED):
+            return False
+        if not all(isinstance(each, dict) for each in part.get("properties", {}).values()):
+            return False
+        if not set(part.get("required", ())) <= set(part.get("properties", ())):
+            return False
+    return True
+
+
+def is_recursive(schema: Schema) -> bool:
+    def loops(part: Schema, path: frozenset[str]) -> bool:
+        references = {each["$ref"] for each in parts(part) if "$ref" in each}
+        return any(each in path or loops(target(schema, each) or {}, path | {each}) for each in references)
+
+    return loops(schema, frozenset())
+
+
+def strict(schema: Schema) -> Schema:
+    """For OpenAI: closed objects with every property required, in order. An optional one may be null."""
+    result = copy.deepcopy(schema)
+    for part in list(parts(result)):
+        for name in _LOCAL_ONLY:
+            part.pop(name, None)
+        if part.get("format") not in _FORMATS:
+            part.pop("format", None)
+        if "oneOf" in part:
+            part["anyOf"] = part.pop("oneOf")
+        if "$ref" in part and len(part) > 1:  # strict mode allows nothing beside a $ref
+            part["anyOf"] = [{"$ref": part.pop("$ref")}]
+        if properties := part.get("properties"):
+            for name, each in properties.items():
+                if name not in part.get("required", ()) and "null" not in types_of(each):
+                    properties[name] = {"anyOf": [each, {"type": "null"}]}
+            part.setdefault("type", "object")
+            part.update(required=list(properties), additionalProperties=False)
+    return result
+
+
+def types_of(schema: Any) -> set[str]:
+    """The types that a schema names, itself or in its alternatives."""
+    if not isinstance(schema, dict):
+        return set()
+    kinds = schema.get("type", ())
+    return {*([kinds] if isinstance(kinds, str) else kinds)}.union(*map(types_of, schema.get("anyOf", ())))

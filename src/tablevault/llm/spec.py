@@ -1,0 +1,145 @@
+"""The fields that the model builders share."""
+
+import json
+import re
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_validator
+
+from tablevault.builders.spec import BuilderSpec, Count
+from tablevault.llm.endpoint import Address
+from tablevault.llm.prices import Price, Tariff, Usage
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BYTES_PER_TOKEN = 4
+
+
+def sendable(text: str) -> str:
+    """Text that can be encoded. Text from PDFs often holds lone surrogates."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def most_tokens(text: str) -> int:
+    """No tokenizer makes more than one token of a byte."""
+    return len(text.encode(errors="replace"))
+
+
+def likely_tokens(text: str) -> int:
+    return -(-most_tokens(text) // _BYTES_PER_TOKEN)
+
+
+def check_key_variable(name: str) -> None:
+    """Raises `ValueError`, without repeating what may be a key."""
+    if not re.fullmatch(r"[A-Za-z_]\w*", name) or re.search(r"(?=\w*[a-z])(?=\w*\d)[A-Za-z\d]{24}", name):
+        raise ValueError("it is the name of an environment variable, such as MY_API_KEY, and never the key")
+
+
+def check_base_url(url: str) -> None:
+    """Raises `ValueError`, without repeating what may hold a password."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("it must be an address such as http://localhost:8000/v1")
+    if "@" in parts.netloc or parts.query:
+        raise ValueError("it is stored in the vault, so it can hold no password or query; use api_key_env")
+
+
+class ModelSpec(BuilderSpec):
+    providers: ClassVar[tuple[str, ...]] = ()
+    reserved_parameters: ClassVar[tuple[str, ...]] = ()
+    neutral_fields: ClassVar[tuple[str, ...]] = (
+        "api_key_env",
+        "requests_per_minute",
+        "tokens_per_minute",
+        "price",
+        "timeout",
+    )
+
+    model: str
+    """The provider, a slash, and the model's name."""
+    base_url: str | None = None
+    """A compatible server. No key is sent to it unless api_key_env names one."""
+    api_key_env: str | None = None
+    """The name of the environment variable that holds the key."""
+    parameters: dict[str, Any] = Field(default_factory=dict)
+    """Added to each request as given."""
+    retries: Count = Field(3, ge=0, le=100)
+    """More tries after an invalid answer, a server error or a time-out."""
+    requests_per_minute: Positive | None = None
+    """A limit on the requests to this endpoint."""
+    tokens_per_minute: Positive | None = None
+    """A limit on the input and output tokens at this endpoint."""
+    price: Price | None = None
+    """USD per million input and output tokens, in place of the list price."""
+    timeout: Positive = 600
+    """Seconds to wait for an answer."""
+
+    @field_validator("model")
+    @classmethod
+    def _has_provider(cls, model: str) -> str:
+        provider, _, name = model.partition("/")
+        if provider not in cls.providers or not name.strip():
+            forms = " or ".join(f"{each}/NAME" for each in cls.providers)
+            raise ValueError(f'"{model}" must be {forms}; a compatible server is openai/NAME with base_url')
+        return model
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_address(cls, url: str | None) -> str | None:
+        if url is not None:
+            check_base_url(url)
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_variable(cls, name: str | None) -> str | None:
+        if name is not None:
+            check_key_variable(name)
+        return name
+
+    @field_validator("parameters")
+    @classmethod
+    def _can_be_sent(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        for name in (*cls.reserved_parameters, "model", "api_key"):
+            if name in parameters:
+                raise ValueError(f'"{name}" is set by the builder, and cannot be a parameter')
+        try:
+            json.dumps(parameters, allow_nan=False)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"they must be JSON data: {error}") from None
+        return dict(sorted(parameters.items()))  # their order must not count in the call key
+
+    @property
+    def provider(self) -> str:
+        return self.model.partition("/")[0]
+
+    @property
+    def model_name(self) -> str:
+        return self.model.partition("/")[2]
+
+    @cached_property
+    def address(self) -> Address:
+        return Address.of(self.provider, self.base_url, self.api_key_env)
+
+    @cached_property
+    def tariff(self) -> Tariff:
+        return Tariff(self.provider, self.model_name, self.address.url, self.price)
+
+    def fingerprint(self) -> Any:
+        # The address counts even when the environment sets it: another server may hold another model.
+        fields = [item for item in super().fingerprint() if item[0] != "base_url"]
+        return fields if self.address.is_home else [*fields, ("base_url", self.address.shown)]
+
+    def is_free(self) -> bool:
+        return self.price is not None and self.price.is_zero
+
+    def unpriced(self) -> str | None:
+        if self.tariff.cost(Usage(1)) is not None:
+            return None
+        return (
+            f'the price of "{self.model}" is not known; add price: {{input: ..., output: ...}} '
+            "in USD per million tokens, with 0 for a server of your own"
+        )
