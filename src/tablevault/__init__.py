@@ -1,1 +1,85 @@
-"""TableVault."""
+"""TableVault: versioned, auditable tables for datasets made with language models."""
+
+import sys
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from tablevault.errors import (
+    ArgumentError,
+    ArtifactError,
+    BudgetError,
+    BuilderError,
+    ExecutionError,
+    FormatError,
+    LockError,
+    NotFoundError,
+    ProcessError,
+    StorageError,
+    TableReferenceError,
+    TableVaultError,
+    TableVaultWarning,
+)
+
+if TYPE_CHECKING:
+    from tablevault.builders.context import report_usage
+    from tablevault.engine.plan import Plan
+    from tablevault.operations.process import Process
+    from tablevault.vault import TableVault, current_vault
+    from tablevault.workflow.models import embed, llm
+    from tablevault.workflow.recipes import call
+
+__all__ = [
+    "ArgumentError",
+    "ArtifactError",
+    "BudgetError",
+    "BuilderError",
+    "ExecutionError",
+    "FormatError",
+    "LockError",
+    "NotFoundError",
+    "Plan",
+    "Process",
+    "ProcessError",
+    "StorageError",
+    "TableReferenceError",
+    "TableVault",
+    "TableVaultError",
+    "TableVaultWarning",
+    "call",
+    "current_vault",
+    "embed",
+    "llm",
+    "report_usage",
+]
+
+# Loaded on first use, so that importing the package does not load pandas.
+_HOMES = {
+    "Plan": "engine.plan",
+    "Process": "operations.process",
+    "TableVault": "vault",
+    "call": "workflow.recipes",
+    "current_vault": "vault",
+    "embed": "workflow.models",
+    "llm": "workflow.models",
+    "report_usage": "builders.context",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "llm":
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

@@ -55,6 +55,8 @@ class CallContext:
     start_child: Callable[[], Any] = lambda: None
     """Gives what an execution inside this call needs of its parent."""
     folder: str = ""
+    opened: Any = None
+    """What `current_vault()` gives, once it has been asked."""
     pending: Report | None = None
 
     @property

@@ -22,7 +22,12 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
         info = CodeInfo(
             module=module, function=function, built_in=True, is_custom=is_custom, fingerprint=digest
         )
-        return Code(info, pure=found.watch is None, reads_files=found.watch is not None)
+        return Code(
+            info,
+            pure=found.watch is None,
+            reads_files=found.watch is not None,
+            ignores_names=found.ignores_names,
+        )
     if module not in modules:
         if built_in:
             message = (

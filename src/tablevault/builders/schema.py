@@ -10,7 +10,7 @@ _REFERENCE = {"type": "string", "pattern": "<<|~\\w+~"}
 def builder_schema() -> dict[str, Any]:
     """The schema of every installed builder type."""
     names = type_names()
-    cases, definitions = [], {}
+    cases, definitions = [], dict[str, Any]()
     for name in names:
         schema = builder_type(name).model_json_schema()
         definitions |= schema.pop("$defs", {})

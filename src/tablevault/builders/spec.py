@@ -71,6 +71,8 @@ class Code:
     pure: bool = False
     """Its result follows from its arguments alone."""
     reads_files: bool = False
+    ignores_names: bool = False
+    """It sees only the content and suffix of an artifact, so a renamed file needs no new call."""
 
 
 @dataclass(frozen=True)

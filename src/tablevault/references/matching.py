@@ -169,7 +169,7 @@ def range_bound(like: Column, bound: Column) -> Column:
 
     def rounded(value: Any) -> Any:
         try:
-            return math.ceil(min(max(Decimal(value), -(2**63)), 2**63 - 1))
+            return math.ceil(min(max(Decimal(value), Decimal(-(2**63))), Decimal(2**63 - 1)))
         except (InvalidOperation, TypeError, ValueError):
             return value
 

@@ -69,6 +69,8 @@ class Resolver:
     keywords: Mapping[str, str] = field(default_factory=dict)
     own: Source | None = None
     uses: dict[Use, None] = field(default_factory=dict)
+    left_out: dict[str, int] | None = None
+    """If set, selections leave out rows with failed cells, and this counts them by table."""
     _constants: dict[str, Resolved] = field(default_factory=dict)
 
     def check(self, part: Part) -> bool:
@@ -83,6 +85,20 @@ class Resolver:
                 else:
                     self._target(inner, [self._name(name) for name in inner.names])
         return known
+
+    def check_values(self, part: Part) -> None:
+        """Check that written values can be compared with their columns, and that fixed lookups match."""
+        for inner in syntax.walk(part):
+            if not isinstance(inner, Reference) or inner.table is None or not inner.conditions:
+                continue
+            if not reads_self(inner):
+                self.resolve(inner, _NO_ROW)
+            elif not any(reads_self(name) for name in inner.names):
+                target = self._target(inner, [self._name(name) for name in inner.names])
+                for condition, head in zip(inner.conditions, target.heads, strict=True):
+                    for operand in Reference("", None, conditions=(condition,)).operands:
+                        if isinstance(operand, Literal):
+                            _literal(inner, operand, head, target.source, not isinstance(condition, Equal))
 
     def constant(self, part: Part, *, unwrap: bool = False) -> Any:
         """The value of a part that does not depend on a row.
@@ -241,6 +257,14 @@ class Resolver:
                 source, target.columns, matches, not reference.columns or reference.braces, inner
             )
 
+        if self.left_out is not None and isinstance(result, Selection):
+            selected = matches.rows(0)
+            failed = [row for name in (*target.columns, *tested) for row in source.column(name).failed]
+            if failed:
+                kept = selected[~np.isin(selected, failed)]
+                self.left_out[source.name] = len(set(failed)) if tested else len(selected) - len(kept)
+                result.matches = Matches(kept, np.array([0]), np.array([len(kept)]))
+            return result
         for name in target.columns:
             if name in source.growing:
                 _check_earlier(reference, name, result, matches, rows, source)

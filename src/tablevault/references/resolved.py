@@ -230,7 +230,7 @@ class Selection(_Lookup):
             strict=True,
         ):
             if matches.others or not matches.in_table_order:
-                whole = hashlib.sha256(self.source.row_digests(self.names, matches.rows(row)))
+                whole = hashlib.sha256(self.source.row_digests(self.names, matches.rows(row)).tobytes())
                 yield hashing.rows_token(names, whole.digest())
                 continue
             if span not in found:
@@ -240,7 +240,7 @@ class Selection(_Lookup):
                 else:
                     state = hashlib.sha256()
                 rows = slice(start, stop) if matches.order is None else matches.order[start:stop]
-                state.update(self.source.row_digests(self.names, rows))
+                state.update(self.source.row_digests(self.names, rows).tobytes())
                 found[span], done = hashing.rows_token(names, state.digest()), span
             yield found[span]
 

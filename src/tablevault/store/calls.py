@@ -32,6 +32,7 @@ def write_segment(path: Path, info: SegmentInfo, calls: pa.Table) -> SegmentInfo
     """Write calls durably, and give their description with its totals."""
     info = info.but(
         calls=len(calls),
+        errors=max(info.errors, len(calls) - calls["error"].null_count),
         cost=pc.sum(calls["cost"]).as_py() or 0.0,
         unpriced=pc.sum(calls["unpriced"]).as_py() or 0,
         has_objects=info.reusable and calls["objects"].null_count < len(calls),

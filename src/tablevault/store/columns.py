@@ -74,7 +74,8 @@ def put_table(objects: Objects, table: pa.Table, **options: Any) -> str:
 
 
 def _write_cells(path: str, name: str, column: Column) -> None:
-    array, facts = column.array, {"tablevault.encoding": column.encoding}
+    array = column.array
+    facts: dict[str, str] = {"tablevault.encoding": column.encoding}
     if column.pandas:
         facts["tablevault.pandas"] = column.pandas
     if (

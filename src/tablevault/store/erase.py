@@ -57,6 +57,8 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
             chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
             if len(free) == len(mine):
                 finished.append((table_id, instance_id))
+            for notes in store.layout.calls.glob(f"{table_id}-*.json") if instance_id == EVERYTHING else ():
+                disk.remove(notes)
         erase_calls(store, workspace, chosen)
         sweep(store)
         if finished:
@@ -150,9 +152,11 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
     for table in store.catalog.tables():
         values = (tagged.decode(each.value.encode()) for each in tables.corrections(layout, table))
         used.update(value.checksum for value in values if type(value) is Artifact)
-    for info in store.catalog.instances(archived=True):
+    for archived in store.catalog.instances(archived=True):
         used.update(
-            sum_ for name, sum_ in info.checksums.items() if name.startswith(("builders/", "code/", "calls/"))
+            sum_
+            for name, sum_ in archived.checksums.items()
+            if name.startswith(("builders/", "code/", "calls/"))
         )
 
     unused = (

@@ -72,6 +72,20 @@ def find_instance(
     raise NotFoundError(f'table "{table.name}" has no instance "{instance_id}".{suggest(instance_id, known)}')
 
 
+def find_kept(store: Store, table_name: str, instance_id: str) -> Instance:
+    """An instance by its id, even if it, or the table of that name, was deleted."""
+    found = (
+        instance_by_id(store, instance_id) if isinstance(instance_id, str) and instance_id.isascii() else None
+    )
+    if (
+        found
+        and found.table.deleted
+        and names.normal(str(table_name)) in map(names.normal, (found.table.name, *found.table.aliases))
+    ):
+        return found
+    return find_instance(store, find_table(store, table_name), instance_id, archived_too=True)
+
+
 def find_selected(
     store: Store, table: TableInfo, selector: str | None, snapshot: Snapshot | None = None
 ) -> Instance:
@@ -90,7 +104,7 @@ def find_selected(
 def last_instance(store: Store, table: TableInfo, version: str | None = None) -> Instance | None:
     """The instance committed last, active or not."""
     info = store.catalog.latest(table.id, version)
-    return info and Instance(store.layout, table, info)
+    return Instance(store.layout, table, info) if info else None
 
 
 def instance_by_id(store: Store, instance_id: str) -> Instance | None:

@@ -121,6 +121,9 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     code: CodeInfo | None = None
     settings: dict[str, Any] = {}
     """The resolved fields that say how it ran, such as `nthreads`."""
+    inputs: dict[str, bool] = {}
+    """The fields that are resolved for each row, and whether each is always text."""
+    keywords: dict[str, str] = {}
     pool: str
     pool_size: int = 0
     """How many segments the pool had. A later one may hold newer answers to the same calls."""
@@ -145,6 +148,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     status: Literal["complete", "partial"] = "complete"
     external: bool = False
     origin: str | None = None
+    edited: bool = False
+    """It is its origin with some cells set by an author, and no builder ran."""
     rows: int = 0
     primary_key: tuple[str, ...] = ()
     schema: tuple[ColumnInfo, ...] = ()
@@ -233,9 +238,10 @@ class SegmentInfo(Record, frozen=True, kw_only=True):
     author: str
     created: str
     reusable: bool
-    forced: bool = False
     sequence: int = 0
+    index: bool = False
     calls: int = 0
+    errors: int = 0
     cost: float = 0.0
     unpriced: int = 0
     has_objects: bool = False

@@ -7,6 +7,7 @@ import msgspec
 
 from tablevault.errors import ArgumentError
 from tablevault.store import descriptions, disk, names, system
+from tablevault.store.catalog import EVERYTHING
 from tablevault.store.columns import readable
 from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX, Layout
 from tablevault.store.records import Correction, DraftInfo, TableInfo
@@ -19,6 +20,18 @@ BUILDER_SUFFIXES = (".yaml", ".yml")
 def save(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
     transaction.catalog.put_table(table)
     transaction.move(workspace.stage(descriptions.dump(table)), transaction.layout.table(table) / DESCRIPTION)
+
+
+def create(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
+    take_name(transaction, workspace, table.name, table.id)
+    save(transaction, workspace, table)
+
+
+def archive(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
+    """Delete a table whose instances and drafts are being archived. Its description stays there too."""
+    save(transaction, workspace, table.but(deleted=True))
+    transaction.move(transaction.layout.table(table), workspace.scratch())
+    transaction.catalog.add_erasure(table.id, EVERYTHING)
 
 
 def take_name(transaction: Transaction, workspace: Workspace, name: str, table_id: str) -> None:

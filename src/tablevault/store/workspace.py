@@ -108,7 +108,7 @@ class Workspace:
     def seal(self, journal: Journal) -> pa.Table:
         """Close a journal and write its segment. Gives its calls."""
         table = journal.close()
-        self._write_segment(journal.info, table)
+        self.write_segment(journal.info, table)
         self._journals.remove(journal)
         return table
 
@@ -118,7 +118,7 @@ class Workspace:
             journal.close()
         self._journals = []
         for info, table in self.unsealed(catalog):
-            self._write_segment(info, table)
+            self.write_segment(info, table)
 
     def unsealed(self, catalog: Catalog) -> Iterator[tuple[SegmentInfo, pa.Table]]:
         """The calls in journals that have no segment yet."""
@@ -132,7 +132,7 @@ class Workspace:
             ):
                 yield found
 
-    def _write_segment(self, info: SegmentInfo, table: pa.Table) -> None:
+    def write_segment(self, info: SegmentInfo, table: pa.Table) -> None:
         if len(table):
             self.sealed[info.id] = calls.write_segment(self.segment_path(info.id, staged=True), info, table)
 

@@ -63,3 +63,8 @@ def shorten(value: Any, width: int = 80) -> str:
     """A value as it is quoted in a message."""
     text = repr(value.name if type(value) is Artifact else value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def money(cost: float) -> str:
+    """USD, with enough digits to show what a few calls cost."""
+    return f"${cost:,.2f}" if cost >= 1 or not cost else f"${cost:.4f}" if cost >= 0.001 else f"${cost:.6f}"

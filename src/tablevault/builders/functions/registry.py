@@ -18,6 +18,7 @@ class BuiltIn:
     name: str
     revision: int = 1
     """Stands for its code in call keys. Raise it only when the function's results change."""
+    ignores_names: bool = False
     path_argument: str | None = None
     watch: Callable[[str, Mapping[str, Any]], Watch] | None = None
     """What it reads outside the vault, given that path and all of its arguments."""
@@ -59,7 +60,7 @@ _ALL = [
     BuiltIn("table_generation", "create_data_table_from_table"),
     BuiltIn("table_generation", "create_data_table_from_list"),
     BuiltIn("table_generation", "explode"),
-    BuiltIn("documents", "extract_text"),
+    BuiltIn("documents", "extract_text", ignores_names=True),
     BuiltIn("documents", "split_text"),
     BuiltIn("vectors", "nearest"),
 ]

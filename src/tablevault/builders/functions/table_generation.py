@@ -116,7 +116,7 @@ def explode(df: Any, column: str | None = None, position: str = "position") -> A
         raise ArgumentError(f'there is no column "{column}" to explode.{suggest(column, frame.columns)}')
     if position in frame.columns:
         raise ArgumentError(f'there is a column "{position}" already; pass another name as position')
-    lists = [[] if cell is None else cell for cell in frame[column]]
+    lists: list[Any] = [[] if cell is None else cell for cell in frame[column]]
     for row, cell in enumerate(lists):
         if not isinstance(cell, list | np.ndarray):
             raise ArgumentError(

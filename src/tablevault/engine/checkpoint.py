@@ -1,0 +1,209 @@
+"""Let another process see how far a run has come, without running any of its code.
+
+A run saves the instance so far after each builder. For the builder that is running it saves either
+the rows' keys, to be matched with the journal, or each row as it is made.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tablevault.builders.builder import Builder
+from tablevault.engine.corrections import Verdict
+from tablevault.engine.prepare import Step
+from tablevault.engine.reuse import Keys, index_in, key_array
+from tablevault.engine.shape import Shape
+from tablevault.engine.state import NOT_MADE, Made, Run
+from tablevault.store import calls
+from tablevault.store.calls import Origins
+from tablevault.store.columns import Mark
+from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Record
+from tablevault.store.store import Store
+from tablevault.store.workspace import Workspace
+from tablevault.values import tagged
+from tablevault.values.hashing import KEY_BYTES
+from tablevault.values.plain import UnstorableError
+
+_FILE = "checkpoint.json"
+
+
+class Running(Record, frozen=True, kw_only=True):
+    """The builder that is running."""
+
+    name: str
+    dtypes: dict[str, str]
+    primary_key: tuple[str, ...] = ()
+    file: str
+    """Its keys, or its stream of rows."""
+    origins: str | None = None
+    """With keys: the calls that it reuses."""
+    failed: dict[int, str] = {}
+    corrected: list[tuple[str, int, str, str]] = []
+    """A column, a row, the correction's id, and its value."""
+
+
+class Checkpoint(Record, frozen=True, kw_only=True):
+    info: InstanceInfo
+    waiting: tuple[BuilderInfo, ...]
+    """The builders that have not finished, in order."""
+    edges: tuple[Edge, ...]
+    """What those are known to read."""
+    modules: tuple[str, ...]
+    running: Running | None = None
+
+
+def builder_info(run: Run, step: Step) -> BuilderInfo:
+    builder = step.builder
+    return BuilderInfo(
+        name=builder.name,
+        type=builder.spec.builder_type,
+        columns=tuple(builder.columns),
+        index=builder.is_index,
+        return_type=builder.return_type,
+        cache=builder.cache,
+        code=builder.code.info if builder.code else None,
+        settings=builder.settings(),
+        inputs={each.field: each.place[0] in builder.spec.text_fields for each in builder.inputs},
+        keywords={word: step.keywords[word] for word in sorted(builder.keywords) if word in step.keywords},
+        pool=builder.pool(run.table.id),
+    )
+
+
+def modules_used(run: Run) -> tuple[str, ...]:
+    return tuple(
+        sorted({name for step in run.steps if step.builder.code for name in step.builder.code.modules})
+    )
+
+
+def save(run: Run, running: Running | None = None) -> None:
+    if run.dry:
+        return
+    waiting = [step for step in run.steps if not run.info.builder(step.builder.name)]
+    uses = [(step.builder, use) for step in waiting for use in (*step.builder.field_uses, *step.uses)]
+    point = Checkpoint(
+        info=run.info,
+        waiting=tuple(builder_info(run, step) for step in waiting),
+        edges=tuple(run.edge(builder, *use) for builder, use in uses),
+        modules=modules_used(run),
+        running=running,
+    )
+    run.workspace.save(_FILE, point, durable=False)
+
+
+def load(workspace: Workspace) -> Checkpoint | None:
+    return workspace.load(_FILE, Checkpoint)
+
+
+def save_rows(
+    run: Run, builder: Builder, origins: Origins, keys: Keys, failed: Mapping[int, str], verdict: Verdict
+) -> None:
+    run.workspace.save_bytes(file := f"keys-{builder.name}", keys.tobytes())
+    corrected = [
+        (name, row, verdict.marks[name][row].note, tagged.encode(value).decode())
+        for name, cells in verdict.cells.items()
+        for row, value in cells.items()
+    ]
+    reused = calls.put_origins(run.workspace.objects, origins)
+    running = Running(
+        name=builder.name,
+        dtypes=builder.spec.dtypes,
+        file=file,
+        origins=reused,
+        failed=dict(failed),
+        corrected=corrected,
+    )
+    save(run, running)
+
+
+def start_stream(run: Run, builder: Builder) -> None:
+    run.workspace.save_bytes("stream", b"")
+    key = tuple(builder.spec.primary_key)
+    save(run, Running(name=builder.name, dtypes=builder.spec.dtypes, primary_key=key, file="stream"))
+
+
+def stream_row(run: Run, row: int, values: Sequence[Any], origin: tuple[str, int] | None) -> None:
+    run.workspace.append_bytes("stream", tagged.encode([row, values, origin]) + b"\n")
+
+
+def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: BuilderInfo) -> Made:
+    """A waiting builder's columns. The cells that it has not made are failed."""
+    running = point.running if point.running and point.running.name == builder.name else None
+    shape = Shape(builder.columns, running.dtypes if running else {})
+    rows: dict[int, list[Any]] = {}
+    origins, failed = Origins.none(point.info.rows), dict(running.failed) if running else {}
+    if running and running.origins:
+        origins = calls.read_origins(workspace.objects.path(running.origins))
+        rows = _recorded(store, workspace, running, builder, origins, shape, failed)
+    elif running:
+        lines = workspace.load_bytes(running.file).split(b"\n")[:-1]
+        streamed = [each for each in tagged.decode_all(lines) if builder.index or each[0] < point.info.rows]
+        origins = Origins.none(len(streamed)) if builder.index else origins
+        for place, (row, values, origin) in enumerate(streamed):
+            rows[place if builder.index else row] = values
+            if origin:
+                origins.segment[row], origins.number[row] = origins.index_of(origin[0]), origin[1]
+    count = len(origins.segment)
+    failed = {row: failed.get(row, NOT_MADE) for row in range(count) if row not in rows}
+    made = Made({}, origins, [edge for edge in point.edges if edge.builder == builder.name], repeatable=False)
+    for at, (name, dtype) in enumerate(zip(shape.columns, shape.dtypes, strict=True)):
+        column = replace(
+            dtype.column([rows[row][at] if row in rows else None for row in range(count)]), failed=failed
+        )
+        mine = [each for each in running.corrected if each[0] == name] if running else []
+        made.columns[name] = (
+            column.with_cells({r: tagged.decode(v.encode()) for _, r, _, v in mine}) if mine else column
+        )
+        made.marks[name] = {row: Mark("corrected", note) for _, row, note, _ in mine}
+    return made
+
+
+def _recorded(
+    store: Store,
+    workspace: Workspace,
+    running: Running,
+    builder: BuilderInfo,
+    origins: Origins,
+    shape: Shape,
+    failed: dict[int, str],
+) -> dict[int, list[Any]]:
+    keys = np.frombuffer(workspace.load_bytes(running.file), np.uint8).reshape(-1, KEY_BYTES)
+    texts: dict[int, bytes] = {}
+    for name, members in origins.rows_by_segment().items():
+        path = workspace.segment_path(name, staged=not store.catalog.segment(name))
+        values = calls.read_calls(path, origins.number[members], ["value"])["value"].cast(pa.large_binary())
+        texts |= {
+            row: value for row, value in zip(members.tolist(), values.to_pylist(), strict=True) if value
+        }
+    sealed = [*store.catalog.segments(operation=workspace.folder.name), *workspace.sealed.values()]
+    own = [
+        (info, calls.read_segment(workspace.segment_path(info.id)))
+        for info in sealed
+        if info.pool == builder.pool
+    ]
+    for info, table in [*own, *workspace.unsealed(store.catalog)]:
+        if info.pool != builder.pool or len(keys) != len(origins.segment):
+            continue
+        from_end = index_in(key_array(keys), table["key"].combine_chunks()[::-1])
+        members = np.flatnonzero(from_end >= 0)
+        numbers = len(table) - 1 - from_end[members]
+        found = table.select(["value", "error"]).take(numbers).to_pydict()
+        for row, number, value, error in zip(
+            members.tolist(), numbers.tolist(), *found.values(), strict=True
+        ):
+            if row not in running.failed and (error is None or row not in texts):
+                origins.segment[row], origins.number[row] = origins.index_of(info.id), number
+                if error is None and value is not None:
+                    texts[row] = value.encode()
+                elif error is not None:
+                    failed[row] = error
+    rows = {}
+    for row, result in zip(texts, tagged.decode_all(texts.values()), strict=True):
+        try:
+            rows[row] = shape.split(result)
+        except (UnstorableError, msgspec.DecodeError) as error:
+            failed[row] = str(error)
+    return rows

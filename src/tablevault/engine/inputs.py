@@ -1,0 +1,102 @@
+"""The tables that an execution reads, all as of one moment, and the lineage of what it read."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from tablevault.references.resolve import Use
+from tablevault.references.source import Source
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import Snapshot, find_selected, find_table
+from tablevault.store.records import Edge
+from tablevault.store.store import Store
+from tablevault.values.column import Column, Frame
+
+SELF = "self"
+
+
+def compact(column: Column) -> Column:
+    """The column in one piece, so that taking rows does not keep it in memory twice."""
+    return replace(column, array=pa.chunked_array([column.flat]))
+
+
+def source_of(instance: Instance, name: str | None = None) -> Source:
+    info = instance.info
+    artifacts = [column.name for column in info.schema if column.encoding == "artifact"]
+    return Source(
+        name or instance.table.name,
+        info.rows,
+        list(info.columns),
+        info.primary_key,
+        lambda column: compact(instance.column(column)),
+        artifacts,
+    )
+
+
+@dataclass(frozen=True)
+class _Found:
+    name: str
+    selector: str | None
+    instance: Instance | None
+    """None for a metadata table."""
+
+
+class Inputs:
+    def __init__(
+        self,
+        store: Store,
+        metadata: Callable[[str], Frame],
+        snapshot: Snapshot | None = None,
+        hold: Callable[[Instance], bool] = lambda instance: True,
+    ) -> None:
+        """`hold` locks an instance against deletion, and says whether it was still there."""
+        self._store = store
+        self._metadata = metadata
+        self._snapshot = snapshot
+        self._hold = hold
+        self._sources: dict[tuple[str, str | None], Source] = {}
+        self._found: dict[Source, _Found] = {}
+
+    def find(self, name: str, selector: str | None) -> Source:
+        if (name, selector) not in self._sources:
+            instance = None
+            if name.startswith("_"):
+                frame = self._metadata(name)
+                source = Source(name, frame.length, list(frame.columns), (), frame.columns.__getitem__)
+            else:
+                while instance is None or not self._hold(instance):
+                    table = find_table(self._store, name, self._snapshot)
+                    instance = find_selected(self._store, table, selector, self._snapshot)
+                self._store.settle()
+                source = source_of(instance)
+            self._sources[name, selector] = source
+            self._found[source] = _Found(name, selector, instance)
+        return self._sources[name, selector]
+
+    def instance(self, source: Source) -> Instance | None:
+        return self._found[source].instance if source in self._found else None
+
+    def edge(self, builder: str | None, field: str, use: Use, own: Callable[[str], str | None]) -> Edge:
+        """`own` gives the digest of a column of the instance being built, or None if it is not made yet."""
+        found = self._found.get(use.source, _Found(SELF, None, None))
+        instance = found.instance
+        if instance:
+            known = instance.info.columns
+            digests = {name: known[name].digest for name in use.columns}
+        elif found.name == SELF:
+            digests = {name: digest for name in use.columns if (digest := own(name))}
+        else:
+            digests = {name: use.source.column(name).digest for name in use.columns}
+        return Edge(
+            builder=builder,
+            field=field,
+            reference=use.reference,
+            table=found.name,
+            table_id=instance.table.id if instance else None,
+            selector=found.selector,
+            instance_id=instance.info.id if instance else None,
+            columns=digests,
+            primary_key=tuple(use.source.primary_key),
+            whole=use.whole,
+        )

@@ -1,0 +1,126 @@
+"""What an execution would do: the same run, with no column call made."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tablevault.engine.prepare import Step
+from tablevault.engine.state import Demand, Run
+from tablevault.values.text import money
+
+
+@dataclass(frozen=True)
+class BuilderPlan:
+    """The calls of one builder. Tokens and cost are estimates, and None where they are unknown."""
+
+    builder: str
+    columns: tuple[str, ...]
+    calls: int
+    """Calls to make. Where inputs are not made yet, the most that it can be."""
+    reused: int
+    reason: str
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The column calls that executing a table's version would make and reuse."""
+
+    table: str
+    version: str
+    rows: int
+    builders: tuple[BuilderPlan, ...]
+
+    @property
+    def calls(self) -> int:
+        return sum(each.calls for each in self.builders)
+
+    @property
+    def reused(self) -> int:
+        return sum(each.reused for each in self.builders)
+
+    @property
+    def cost(self) -> float | None:
+        costs = [each.cost for each in self.builders if each.cost is not None]
+        return sum(costs, 0.0) if len(costs) == len(self.builders) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        builders = [{**asdict(each), "columns": list(each.columns)} for each in self.builders]
+        return {
+            **asdict(self),
+            "builders": builders,
+            "calls": self.calls,
+            "reused": self.reused,
+            "cost": self.cost,
+        }
+
+    def __repr__(self) -> str:
+        lines = [f"Plan for {self.table} ({self.version}): {self.rows:,} rows, {_counts(self)}"]
+        for each in self.builders:
+            tokens = (
+                f", about {each.input_tokens:,} tokens in and {each.output_tokens:,} out"
+                if each.input_tokens
+                else ""
+            )
+            lines.append(f"  {each.builder}: {_counts(each)}{tokens} ({each.reason})")
+        return "\n".join(lines)
+
+
+def _counts(plan: Plan | BuilderPlan) -> str:
+    cost = (
+        "cost unknown"
+        if plan.cost is None
+        else f"about {money(plan.cost)}"
+        if plan.cost
+        else "no cost expected"
+    )
+    return f"{plan.calls:,} call{'s' * (plan.calls != 1)} to make, {plan.reused:,} reused, {cost}"
+
+
+def plan_of(run: Run) -> Plan:
+    """The plan that a dry run found."""
+    plans = []
+    for step in run.steps[1:]:
+        demand, builder = run.demands[step.builder.name], step.builder
+        estimates = (demand.input_tokens, demand.output_tokens, demand.cost)
+        plans.append(
+            BuilderPlan(
+                builder.name,
+                tuple(builder.columns),
+                demand.make,
+                demand.reuse,
+                _why(run, step, demand),
+                *estimates,
+            )
+        )
+    return Plan(run.job.table, run.job.version, run.info.rows, tuple(plans))
+
+
+def _why(run: Run, step: Step, demand: Demand) -> str:
+    builder, previous = step.builder, run.previous
+    maker = previous and previous.info.columns.get(builder.columns[0])
+    before = previous.info.builder(maker.builder) if previous and maker else None
+    ready = demand.make - demand.waiting
+    if not demand.make:
+        reasons = ["every call is on record"]
+    elif not ready:
+        reasons = []
+    elif builder.cache == "never":
+        reasons = ["cache: never"]
+    elif before is None:
+        reasons = ["not run before"]
+    elif before.code and builder.code and before.code.fingerprint != builder.code.info.fingerprint:
+        reasons = ["its code changed"]
+    elif before.pool != builder.pool(run.table.id):
+        now = builder.settings()
+        fields = [name for name in {**before.settings, **now} if before.settings.get(name) != now.get(name)]
+        reasons = [f"{', '.join(fields) or 'its columns or type'} changed"]
+    else:
+        again = "changed inputs or failed before" if maker and maker.failed else "changed inputs"
+        reasons = [f"{demand.new_rows:,} new rows"] * bool(demand.new_rows)
+        reasons += [f"{ready - demand.new_rows:,} with {again}"] * (ready > demand.new_rows)
+    reasons += [f"up to {demand.waiting:,} that read cells not made yet"] * bool(demand.waiting)
+    reasons += [f"{demand.corrected:,} corrected"] * bool(demand.corrected)
+    reasons += [f"{demand.skipped:,} will fail, as an input is failed or missing"] * bool(demand.skipped)
+    return "; ".join(reasons)

@@ -1,0 +1,143 @@
+"""Load a job's builders, check all that can be checked without a call, and put them in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from tablevault.builders import yaml_file
+from tablevault.builders.builder import Builder, load_builder, located, only_index
+from tablevault.builders.spec import Setup
+from tablevault.engine.inputs import Inputs
+from tablevault.errors import BudgetError, BuilderError
+from tablevault.references import syntax
+from tablevault.references.resolve import Resolver, Use
+from tablevault.references.source import Source
+from tablevault.store.records import Correction
+from tablevault.values.column import Column
+
+
+@dataclass
+class Step:
+    """One builder, checked."""
+
+    builder: Builder
+    keywords: dict[str, str]
+    uses: list[tuple[str, Use]]
+    """What its inputs read, as far as that is known before the rows are."""
+    uses_are_all: bool
+    needs: set[str]
+    """The columns of this table that it reads."""
+    function: Callable[..., Any] | None = None
+    setup: Setup | None = None
+
+    @property
+    def reads_own_rows(self) -> bool:
+        return not self.needs.isdisjoint(self.builder.columns)
+
+
+def builder_label(table: str, name: str) -> str:
+    return f"{table}/builders/{name}.yaml"
+
+
+def load_steps(
+    table: str,
+    texts: Mapping[str, str],
+    modules: Mapping[str, str],
+    inputs: Inputs,
+    keywords: Mapping[str, str],
+    corrections: Sequence[Correction] = (),
+    table_id: str = "",
+) -> list[Step]:
+    """The builders in the order that they run. No code is imported."""
+    if not texts:
+        raise BuilderError(f'the draft of "{table}" has no builders; add them with create_builder_file')
+    words = {name: {**keywords, "table": table, "builder": name} for name in texts}
+    builders = [
+        load_builder(
+            yaml_file.parse(name, builder_label(table, name), text),
+            Resolver(inputs.find, words[name]),
+            modules,
+        )
+        for name, text in sorted(texts.items())
+    ]
+    index = only_index(builders, f"{table}/builders")
+    names = [name for builder in builders for name in builder.columns]
+    own = Source(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
+    steps = {builder.name: _check(builder, inputs, words[builder.name], own) for builder in builders}
+    judged = [
+        (each.column, cell.column)
+        for each in corrections
+        for cell in each.judged
+        if cell.table_id == table_id
+    ]
+    return [steps[index.name], *_in_order({n: s for n, s in steps.items() if n != index.name}, set(judged))]
+
+
+def _check(builder: Builder, inputs: Inputs, keywords: dict[str, str], own: Source) -> Step:
+    step = Step(builder, keywords, [], True, set())
+    for each in builder.inputs:
+        with located(builder.file, *each.place):
+            resolver = Resolver(inputs.find, keywords, None if builder.is_index else own)
+            step.uses_are_all &= resolver.check(each.part)
+            resolver.check_values(each.part)
+        for use in resolver.uses:
+            step.uses.append((each.field, use))
+            if use.source is own:
+                mine = [name for name in use.columns if name in builder.columns]
+                if mine and (not use.by_position or builder.return_type != "row-wise"):
+                    raise builder.file.error(
+                        f'{use.reference} makes a cycle: column "{mine[0]}" would need itself. A row-wise '
+                        "builder can read its own columns only at earlier positions, as in [index::0:self.index].",
+                        *each.place,
+                    )
+                step.needs.update(use.columns)
+    return step
+
+
+def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step]:
+    maker = {column: name for name, step in steps.items() for column in step.builder.columns}
+    after = {name: {maker[c] for c in step.needs if c in maker} - {name} for name, step in steps.items()}
+    try:
+        TopologicalSorter(after).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        path = " -> ".join(f"{name}.yaml" for name in cycle)
+        file = steps[cycle[0]].builder.file
+        raise file.error(f"the builders' self references make a cycle: {path}", "changed_columns") from None
+    # Where it makes no cycle, a builder also waits for the columns that its corrections judged, and
+    # one that names its own table's columns by data waits for all.
+    wishes = [(maker[a], maker[b]) for a, b in sorted(judged) if a in maker and b in maker]
+    wishes += [(name, other) for name, step in steps.items() if _names_own_columns(step) for other in steps]
+    for name, other in wishes:
+        if name not in _reached(after, other):
+            after[name].add(other)
+    return [
+        steps[name] for name in TopologicalSorter({n: sorted(a) for n, a in after.items()}).static_order()
+    ]
+
+
+def _names_own_columns(step: Step) -> bool:
+    parts = (part for each in step.builder.inputs for part in syntax.walk(each.part))
+    own = (part for part in parts if isinstance(part, syntax.Reference) and part.table is None)
+    return any(syntax.reads_self(name) for reference in own for name in reference.names)
+
+
+def _reached(after: Mapping[str, set[str]], start: str) -> set[str]:
+    seen, waiting = set(), [start]
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            waiting += after[name]
+    return seen
+
+
+def load_functions(steps: Sequence[Step], new_setup: Callable[[], Setup], *, capped: bool) -> None:
+    """Import each builder's code and check its arguments."""
+    for step in steps:
+        builder = step.builder
+        if capped and (why := builder.spec.unpriced()):
+            raise BudgetError(f"{builder.file.where('model')}: max_cost cannot be enforced: {why}")
+        with located(builder.file, "python_function"):
+            step.setup = new_setup()  # one each, so that no builder sees state that another's calls left
+            step.function = builder.spec.make_call(step.setup)

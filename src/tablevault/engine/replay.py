@@ -1,0 +1,59 @@
+"""Resolve a finished instance's inputs again, against the very instances that it read. No code runs."""
+
+from collections.abc import Iterator
+
+from tablevault.builders import yaml_file
+from tablevault.engine.inputs import source_of
+from tablevault.errors import NotFoundError, TableReferenceError
+from tablevault.references.parse import parse_text, parse_value
+from tablevault.references.resolve import Resolver
+from tablevault.references.resolved import Resolved
+from tablevault.references.source import Source
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.records import BuilderInfo
+from tablevault.store.store import Store
+from tablevault.values.column import Rows
+
+
+class Replay:
+    def __init__(self, store: Store, instance: Instance, *, latest_if_deleted: bool = False) -> None:
+        self._store = store
+        self._instance = instance
+        self._latest_if_deleted = latest_if_deleted
+        self._sources: dict[tuple[str, str | None], Source] = {}
+        self.own = source_of(instance)
+        self.instances = {self.own: instance}
+        """The instance behind each source."""
+
+    def inputs(
+        self, builder: BuilderInfo, rows: Rows
+    ) -> Iterator[tuple[str, Resolved | TableReferenceError]]:
+        """Each input field's values for `rows`, or why they can no longer be had."""
+        text = self._instance.builder_texts()[builder.name]
+        fields = yaml_file.parse(builder.name, builder.name, text).fields
+        resolver = Resolver(self._find, builder.keywords, None if builder.index else self.own)
+        for field, is_text in builder.inputs.items():
+            name, _, argument = field.partition(".")
+            value = fields.get(name)
+            if argument and isinstance(value, dict):
+                value = value[argument]
+            try:
+                part = parse_text(value) if is_text and isinstance(value, str) else parse_value(value)
+                yield field, resolver.resolve(part, rows)
+            except TableReferenceError as error:
+                yield field, error
+
+    def _find(self, name: str, selector: str | None) -> Source:
+        if (name, selector) not in self._sources:
+            edges = (e for e in self._instance.info.lineage if (e.table, e.selector) == (name, selector))
+            if (edge := next(edges, None)) is None or edge.instance_id is None:
+                raise NotFoundError(f'what "{name}" held at the time is not kept')
+            found = instance_by_id(self._store, edge.instance_id)
+            if found and found.archived:
+                found = last_instance(self._store, found.table) if self._latest_if_deleted else None
+            if found is None:
+                raise NotFoundError(f'instance {edge.instance_id} of "{name}" was deleted')
+            self.instances[source := source_of(found)] = found
+            self._sources[name, selector] = source
+        return self._sources[name, selector]

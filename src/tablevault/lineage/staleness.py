@@ -1,0 +1,159 @@
+"""Tell whether an instance is stale, and why. No user code runs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from tablevault.builders.function_types import find_code
+from tablevault.builders.functions.watching import has_changed
+from tablevault.builders.spec import FieldError
+from tablevault.engine.inputs import SELF
+from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.operations.drafts import read_modules
+from tablevault.store import tables
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import find_selected, find_table, last_instance
+from tablevault.store.records import Edge
+from tablevault.store.store import Store
+
+
+@dataclass
+class Finding:
+    reasons: list[str] = field(default_factory=list)
+    """Why it is stale."""
+    doubts: list[str] = field(default_factory=list)
+    """What could not be checked, because it is gone."""
+
+
+class Inspector:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @cached_property
+    def modules(self) -> dict[str, str]:
+        with self._store.still():
+            return read_modules(self._store.layout.code)
+
+    def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
+        """What each reference to another table would read now."""
+        for edge in instance.info.lineage:
+            if edge.table_id and edge.table_id != instance.table.id:
+                try:
+                    yield edge, find_selected(self._store, find_table(self._store, edge.table), edge.selector)
+                except NotFoundError as error:
+                    yield edge, error
+
+    def inspect(self, instance: Instance) -> Finding:
+        info, finding = instance.info, Finding()
+        for edge, now in self.upstream(instance):
+            if isinstance(now, NotFoundError):
+                finding.doubts.append(f'its source "{edge.table}" is gone')
+            elif changed := _changed_columns(edge, now):
+                finding.reasons.append(f'"{now.table.name}" has changed ({", ".join(changed)})')
+        for edge in info.lineage:
+            if edge.table == SELF and (
+                changed := [
+                    name
+                    for name in _changed_columns(edge, instance)
+                    if name in edge.columns and name in info.columns
+                ]
+            ):
+                finding.reasons.append(f"{edge.builder} read {', '.join(changed)} before it was corrected")
+        for builder in info.builders:
+            if code := builder.code:
+                try:
+                    is_same = (
+                        find_code(self.modules, code.module, code.function, code.is_custom).info.fingerprint
+                        == code.fingerprint
+                    )
+                except FieldError:
+                    is_same = False
+                if not is_same:
+                    finding.reasons.append(f"the code of {code.module}.{code.function} has changed")
+        for source in info.sources:
+            try:
+                if has_changed(source, str(self._store.layout.root / source.path)):
+                    finding.reasons.append(
+                        f"{'files in' if source.folder else 'the file'} {source.path} changed"
+                    )
+            except ArgumentError:
+                finding.doubts.append(f"its source {source.path} is gone")
+        if info.builders and info.corrections != instance.table.corrections:
+            finding.reasons.append("its corrections have changed")
+        if info.failed or info.status == "partial":
+            finding.reasons.append(
+                f"it is partial, with {info.failed:,} cells failed or not made"
+                if info.status == "partial"
+                else f"it has {info.failed:,} failed cell{'s' * (info.failed > 1)}"
+            )
+        return Finding(list(dict.fromkeys(finding.reasons)), list(dict.fromkeys(finding.doubts)))
+
+
+def _changed_columns(edge: Edge, now: Instance) -> list[str]:
+    digests = {name: column.digest for name, column in now.info.columns.items()}
+    changed = [name for name, digest in edge.columns.items() if digests.get(name) != digest]
+    if edge.whole and list(digests) != list(edge.columns):
+        changed += [name for name in digests if name not in edge.columns] or ["the order of its columns"] * (
+            not changed
+        )
+    return changed or ["its primary key"] * (edge.primary_key != now.info.primary_key)
+
+
+def status(store: Store) -> pd.DataFrame:
+    """One row for each table, about the instance that was committed last."""
+    inspector = Inspector(store)
+    findings: dict[str, Finding] = {}
+
+    def finding(instance: Instance) -> Finding:
+        if instance.info.id not in findings:
+            findings[instance.info.id] = inspector.inspect(instance)
+        return findings[instance.info.id]
+
+    def stale_above(instance: Instance) -> list[str]:
+        seen, waiting = {instance.info.id: instance}, [instance]
+        while waiting:
+            for edge, now in inspector.upstream(waiting.pop()):
+                if isinstance(now, Instance) and now.info.id not in seen and edge.selector != now.info.id:
+                    waiting.append(seen.setdefault(now.info.id, now))
+        return sorted(
+            {each.table.name for each in seen.values() if each is not instance and finding(each).reasons}
+        )
+
+    store.settle()
+    rows: list[dict[str, Any]] = []
+    running = {operation.table_id: operation for operation in store.catalog.unfinished()}
+    for table in store.catalog.tables():
+        instance, operation = last_instance(store, table), running.get(table.id)
+        found = finding(instance) if instance else Finding(doubts=["it has no instance yet"])
+        rows.append(
+            {
+                "table": table.name,
+                "stale": bool(found.reasons),
+                "reason": "; ".join([*found.reasons, *found.doubts]),
+                "stale_upstream": stale_above(instance) if instance else [],
+                "version": instance and instance.info.version,
+                "instance_id": instance and instance.info.id,
+                "rows": instance and instance.info.rows,
+                "failed": instance.info.failed if instance else 0,
+                "corrected": sum(column.corrected for column in instance.info.schema) if instance else 0,
+                "drafts": tables.draft_versions(store.layout, table),
+                "operation": operation and f"{operation.id} ({operation.status})",
+            }
+        )
+    columns = [
+        "table",
+        "stale",
+        "reason",
+        "stale_upstream",
+        "version",
+        "instance_id",
+        "rows",
+        "failed",
+        "corrected",
+        "drafts",
+        "operation",
+    ]
+    return pd.DataFrame(rows, columns=columns).astype({"stale": bool, "rows": "Int64"})

@@ -1,0 +1,47 @@
+"""Who is acting on a vault, and on behalf of which operation."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+from tablevault.builders.context import CURRENT, CallContext
+from tablevault.store.records import UNFINISHED, OperationInfo, Tally
+from tablevault.store.store import Store
+
+Progress = Callable[[str], AbstractContextManager[Callable[[Tally], None]]]
+"""Given a title, shows a run's counts for as long as the block lasts."""
+
+
+def no_progress(title: str) -> AbstractContextManager[Callable[[Tally], None]]:
+    return nullcontext(lambda tally: None)
+
+
+@dataclass(frozen=True)
+class Actor:
+    store: Store
+    author: str
+    progress: Progress = no_progress
+    announce: Callable[[OperationInfo], None] = lambda operation: None
+    """Told of each execution that ends."""
+
+    @property
+    def parent(self) -> OperationInfo | None:
+        """The unfinished operation whose id is the author's name."""
+        found = self.store.catalog.operation(self.author)
+        return found if found and found.status in UNFINISHED else None
+
+    @property
+    def root_author(self) -> str:
+        found = self.store.catalog.operation(self.author)
+        return found.root_author if found else self.author
+
+    @property
+    def call(self) -> CallContext | None:
+        """The running call that this acts for."""
+        context = CURRENT.get()
+        is_ours = context and context.vault == str(self.store.layout.root)
+        return context if context and is_ours and (context.operation or PLANNING) == self.author else None
+
+
+PLANNING = "plan"
+"""What `~id~` is while a plan runs the index builder. It names no operation, and cannot write."""

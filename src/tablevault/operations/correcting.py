@@ -1,0 +1,161 @@
+"""Correct one cell, and withdraw a correction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tablevault.engine.shape import Shape
+from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.operations.actor import Actor
+from tablevault.operations.cells import find_row, fit_cell, take_file
+from tablevault.operations.editing import Edit
+from tablevault.operations.protocol import Operation, operate
+from tablevault.operations.tables import check_text
+from tablevault.store import calls, names, tables
+from tablevault.store.columns import Mark
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import find_instance, find_table
+from tablevault.store.records import Lock, TableInfo
+from tablevault.values import tagged
+from tablevault.values.keys import key_at, key_text
+from tablevault.values.plain import Artifact, UnstorableError, plain
+from tablevault.values.text import shorten
+
+
+class Overtaken(Exception):
+    """An execution committed while the edit was being staged."""
+
+
+def corrections_lock(table: TableInfo) -> Lock:
+    return Lock(table.id, "corrections")
+
+
+def correct(
+    actor: Actor,
+    name: str,
+    key: Any,
+    column: str,
+    value: Any,
+    reason: str,
+    version: str | None,
+    process_id: str | None,
+) -> str:
+    with operate(actor, "correct", process_id, table=name, column=column, reason=reason) as operation:
+        check_text("reason", reason)
+
+        def change(edit: Edit) -> None:
+            base = edit.base
+            row = _correctable(base, key, column)
+            try:
+                if base.column_info(column).encoding == "artifact":
+                    fitted = take_file(actor.store.layout, operation.workspace.objects, plain(value))
+                else:
+                    fitted = fit_cell(base.column(column), plain(value))
+            except UnstorableError as error:
+                raise ArgumentError(
+                    f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
+                ) from None
+            edit.correct(column, {row: fitted}, reason, tables.corrections(actor.store.layout, base.table))
+
+        _edit_latest(operation, name, version, reason, change)
+    return operation.id
+
+
+def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_id: str | None) -> str:
+    with operate(actor, "withdraw_correction", process_id, table=name, column=column) as operation:
+
+        def change(edit: Edit) -> None:
+            base = edit.base
+            standing = [
+                each for each in tables.corrections(actor.store.layout, base.table) if each.column == column
+            ]
+            try:
+                row: int | None = _correctable(base, key, column)
+            except NotFoundError:  # a correction outlives its row and its column
+                if not any(each.key == key_text(key) for each in standing):
+                    raise
+                row = None
+            text = key_text(key if row is None else key_at(base.key(), row))
+            if (found := next((each for each in standing if each.key == text), None)) is None:
+                raise NotFoundError(
+                    f'"{base.table.name}", row {shorten(key)}, column "{column}" has no correction'
+                )
+            by = {"author": operation.info.author, "operation": operation.id, "created": names.now()}
+            edit.corrections.append(
+                found.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
+            )
+            if (
+                row is not None
+                and (mark := dict(base.marks(column)).get(row))
+                and mark.state in ("corrected", "lapsed")
+            ):
+                edit.marks[column][row] = None
+                if mark.state == "corrected":
+                    _restore(edit, column, row, found.replaced)
+
+        _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
+    return operation.id
+
+
+def _correctable(base: Instance, key: Any, column: str) -> int:
+    base.column_info(check_text("column", column))
+    if not base.info.primary_key:
+        raise ArgumentError(
+            f'table "{base.table.name}" has no primary key, which a correction needs to find its row again'
+        )
+    if column in base.info.primary_key:
+        raise ArgumentError(
+            f'column "{column}" is part of the primary key, so it cannot be corrected; fix its source'
+        )
+    return find_row(base, key)
+
+
+def _restore(edit: Edit, column: str, row: int, replaced: str) -> None:
+    """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
+    base = edit.base
+    builder = base.info.builder(base.column_info(column).builder)
+    try:
+        if builder is None or builder.index:
+            value = tagged.decode(replaced.encode())
+        elif builder.return_type in ("row-wise", "batch") and (origin := base.origins(builder).at(row)):
+            record = calls.read_calls(
+                base.layout.segment(origin[0]), np.array([origin[1]]), ["value", "error"]
+            ).to_pylist()[0]
+            if record["value"] is None:
+                raise UnstorableError
+            shape = Shape(builder.columns, builder.settings.get("dtypes", {}))
+            value = shape.split(tagged.decode(record["value"].encode()))[builder.columns.index(column)]
+        else:
+            raise UnstorableError
+        if type(value) is Artifact and not edit.operation.workspace.objects.adopt(value.checksum):
+            raise UnstorableError
+    except UnstorableError:
+        value = None
+        edit.marks[column][row] = Mark(
+            "failed", "its correction was withdrawn; refresh the table to compute it"
+        )
+    edit.cells[column][row] = value
+
+
+def _edit_latest(
+    operation: Operation, name: str, version: str | None, description: str, change: Callable[[Edit], None]
+) -> None:
+    store = operation.store
+    table = operation.lock_table(name, lambda table: [corrections_lock(table)])
+    while True:
+        base = find_instance(store, find_table(store, table.name), version=version)
+        if not operation.hold(base):
+            continue
+        store.settle()
+        change(edit := Edit(operation, base))
+        staged = edit.stage(description=description)
+        try:
+            with operation.commit(version=base.info.version) as transaction:
+                if (latest := store.catalog.latest(table.id, version)) and latest.id != base.info.id:
+                    raise Overtaken
+                tables.add_corrections(transaction, operation.workspace, table.id, edit.corrections)
+                operation.update(instance_id=staged.commit(transaction, operation.info).id)
+            return
+        except Overtaken:
+            continue

@@ -1,0 +1,238 @@
+"""Runs that commit no instance: plans, previews and scores."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tablevault.engine.control import HaltedRun
+from tablevault.engine.corrections import Verdict, judge, placed, rows_with_keys
+from tablevault.engine.execute import execute
+from tablevault.engine.job import Host, Options
+from tablevault.engine.plan import Plan, plan_of
+from tablevault.engine.state import Run
+from tablevault.errors import ArgumentError, ProcessError
+from tablevault.operations.actor import Actor
+from tablevault.operations.execution import supervised
+from tablevault.operations.jobs import Request, make_job, open_run
+from tablevault.operations.protocol import operate
+from tablevault.store import calls, disk, tables
+from tablevault.store.lookup import find_table
+from tablevault.store.records import Correction, Lock
+from tablevault.store.workspace import Workspace
+from tablevault.values import hashing, tagged
+from tablevault.values.column import Column, Frame, Rows, positions
+from tablevault.values.text import money
+
+
+def plan(actor: Actor, host: Host, name: str, version: str) -> Plan:
+    """Takes no lock and writes nothing, unless the index builder turns out to cost money."""
+    store = actor.store
+    job = make_job(actor, Request(name, version), table := find_table(store, name))
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+        workspace = Workspace(store.layout, Path(folder).resolve())
+        workspace.create()
+        run = open_run(actor, host, job, workspace, None, cleanup)
+        index = run.steps[0].builder
+        if table.has_side_effects and not index.is_free:
+            raise ArgumentError(
+                f'"{table.name}" has side effects, and a plan would run its index builder {index.name}'
+            )
+        run.dry = True
+        try:
+            execute(run)
+        except HaltedRun:
+            raise run.control.error or ProcessError("the plan was halted") from None
+        finally:
+            _keep_spend(actor, run)
+        return plan_of(run)
+
+
+def _keep_spend(actor: Actor, run: Run) -> None:
+    """The ledger misses no call that cost money, and a cached index builder is not paid for twice."""
+    run.workspace.seal_all(actor.store.catalog)
+    worth = [each for each in run.workspace.sealed.values() if each.cost or each.unpriced or each.reusable]
+    if not worth:
+        return
+    with operate(actor, "plan", None, table=run.job.table) as operation:
+        for info in worth:
+            table = calls.read_segment(run.workspace.segment_path(info.id))
+            for checksum in {each for listed in table["objects"].drop_null().to_pylist() for each in listed}:
+                operation.workspace.objects.put_file(run.workspace.objects.path(checksum))
+            operation.workspace.write_segment(info.but(operation=operation.id), table)
+        with operation.commit(table_id=run.table.id, version=run.job.version):
+            pass
+
+
+@contextmanager
+def _trial(
+    actor: Actor, host: Host, kind: str, request: Request, prepare: Callable[[Run], None]
+) -> Iterator[Run]:
+    """Run some rows. Their calls are recorded and billed like any others."""
+    with (
+        operate(actor, kind, None, table=request.table, **request.options.to_dict()) as operation,
+        ExitStack() as cleanup,
+    ):
+        operation.update(version=request.version)
+        table = operation.lock_table(request.table, lambda table: [Lock(table.id, kind, exclusive=False)])
+        if table.has_side_effects:
+            raise ArgumentError(
+                f'"{table.name}" has side effects, so a {kind} would change the world outside; execute it'
+            )
+        run = open_run(actor, host, make_job(actor, request, table), operation.workspace, operation, cleanup)
+        prepare(run)
+        try:
+            with supervised(actor, operation, run):
+                execute(run)
+        except HaltedRun:
+            error = run.control.error or ProcessError(f"the {kind} was halted; its finished calls are kept")
+            message = str(error).partition(" The operation is paused")[0]
+            raise (type(error)(message) if message != str(error) else error) from error.__cause__
+        yield run
+        with operation.commit():
+            pass
+        actor.announce(operation.info)
+
+
+def preview(actor: Actor, host: Host, name: str, version: str, rows: int, options: Options) -> Frame:
+    if type(rows) is not int or rows < 1:
+        raise ArgumentError(f"rows must be a whole number from 1 up, not {rows!r}")
+
+    def first(run: Run) -> Rows:
+        return positions(min(rows, run.info.rows))
+
+    with _trial(
+        actor,
+        host,
+        "preview",
+        Request(name, version, options),
+        lambda run: setattr(run, "choose_rows", first),
+    ) as run:
+        columns = {
+            info.name: run.workspace.read_column(info, placed=False).column.take(first(run))
+            for info in run.info.schema
+        }
+        return Frame({name: _copied_out(run, column) for name, column in columns.items()}, len(first(run)))
+
+
+def _copied_out(run: Run, column: Column) -> Column:
+    """A preview's artifacts belong to no instance, so they go to the system's temporary folder."""
+    if not column.artifacts:
+        return column
+    folder = Path(tempfile.mkdtemp(prefix="tablevault-preview-"))
+    for name, checksum in column.artifacts.items():
+        disk.write(folder / name, Path(run.workspace.objects.path(checksum)).read_bytes(), durable=False)
+    return replace(column, folder=str(folder))
+
+
+@dataclass(frozen=True)
+class Score:
+    """How far a draft or version agrees with a table's corrections."""
+
+    table: str
+    version: str
+    cells: tuple[dict[str, Any], ...]
+    """For each corrected cell: `key`, `column`, `expected`, `got`, `agrees` and `error`."""
+    cost: float | None
+    """USD of the calls behind these cells, new or reused. None if one has no known price."""
+    computed: int
+    """Calls made just now."""
+
+    @property
+    def total(self) -> int:
+        return len(self.cells)
+
+    @property
+    def agreed(self) -> int:
+        return sum(cell["agrees"] for cell in self.cells)
+
+    @property
+    def agreement(self) -> float:
+        return self.agreed / self.total
+
+    def to_dict(self) -> dict[str, Any]:
+        names = ("table", "version", "agreed", "total", "agreement", "cost", "computed")
+        return {**{name: getattr(self, name) for name in names}, "cells": list(self.cells)}
+
+    def __repr__(self) -> str:
+        cost = "an unknown cost" if self.cost is None else f"a cost of {money(self.cost)}"
+        return f"{self.table} ({self.version}) agrees with {self.agreed} of {self.total} corrections ({self.agreement:.0%}), at {cost}"
+
+
+def score(actor: Actor, host: Host, name: str, version: str, options: Options) -> Score:
+    """Run the corrected rows as if there were no corrections. Lapsed ones are no ground truth, and are left out."""
+    truth: list[Correction] = []
+
+    def corrected_rows(run: Run) -> Rows:
+        rows = rows_with_keys(run.own_source(), [each.key for each in truth])
+        return np.unique(rows[rows >= 0])
+
+    def prepare(run: Run) -> None:
+        computed = {name for step in run.steps[1:] for name in step.builder.columns}
+        truth.extend(
+            each
+            for each in tables.corrections(run.store.layout, run.table, run.job.corrections)
+            if each.column in computed
+        )
+        if not truth:
+            raise ArgumentError(
+                f'table "{run.table.name}" has no corrections of computed cells to score against; add some with correct'
+            )
+        run.corrections = [each for each in run.corrections if each.column not in computed]
+        run.choose_rows = corrected_rows
+
+    with _trial(
+        actor, host, "score", Request(name, version, options.but(on_error="continue")), prepare
+    ) as run:
+        own, cells, spend = run.own_source(), [], set()
+        run.corrections = truth
+        for step in run.steps[1:]:
+            verdict, cases = Verdict(), placed(run, step.builder.columns, own)
+            # Judged against other tables only: this table's own cells are uncorrected here.
+            outside = [
+                (each.but(judged=tuple(c for c in each.judged if c.table_id != run.table.id)), row)
+                for each, row in cases
+            ]
+            judge(run, step.builder, [use for _, use in step.uses], own, outside, verdict)
+            builder = run.info.builder(step.builder.name)
+            assert builder is not None and builder.calls is not None
+            origins = calls.read_origins(run.workspace.objects.path(builder.calls))
+            for correction, row in cases:
+                if row in verdict.cells[correction.column]:
+                    column, expected = own.column(correction.column), tagged.decode(correction.value.encode())
+                    got, error = column.value(row), column.failed.get(row)
+                    agrees = error is None and hashing.digest(got) == hashing.digest(
+                        verdict.cells[correction.column][row]
+                    )
+                    cells.append(
+                        {
+                            "key": own.key(row),
+                            "column": correction.column,
+                            "expected": expected,
+                            "got": got,
+                            "agrees": agrees,
+                            "error": error,
+                        }
+                    )
+                    spend.add(origins.at(row))
+        if not cells:
+            raise ArgumentError(
+                f'every correction of "{run.table.name}" has lapsed or lost its row, so there is nothing to score against'
+            )
+        records = [
+            calls.read_calls(
+                run.workspace.segment_path(each[0]), np.array([each[1]]), ["cost", "unpriced"]
+            ).to_pylist()[0]
+            for each in spend
+            if each
+        ]
+        cost = (
+            None
+            if any(each["unpriced"] for each in records)
+            else sum((each["cost"] or 0.0 for each in records), 0.0)
+        )
+        return Score(run.table.name, version, tuple(cells), cost, run.tally().computed)

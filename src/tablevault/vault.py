@@ -1,0 +1,649 @@
+"""The public facade."""
+
+from __future__ import annotations
+
+import functools
+import getpass
+import inspect
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+
+from tablevault import progress as display
+from tablevault.builders.context import current_call
+from tablevault.engine.job import Host, RecordedRead
+from tablevault.errors import ArgumentError, ProcessError
+from tablevault.lineage import reads, recorded, staleness
+from tablevault.operations import (
+    correcting,
+    drafts,
+    execution,
+    external,
+    process,
+    steering,
+    tables,
+    trials,
+    upkeep,
+)
+from tablevault.operations.actor import PLANNING, Actor, no_progress
+from tablevault.operations.held import clear_leftovers, recover
+from tablevault.operations.jobs import Request, check_cap, make_options
+from tablevault.store import names
+from tablevault.store.opening import open_store
+from tablevault.store.rebuild import rebuild_catalog
+from tablevault.store.verify import verify
+from tablevault.values import convert
+from tablevault.workflow import build, ingest, refresh
+
+if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
+
+    from tablevault.engine.plan import Plan
+    from tablevault.operations.process import Process
+    from tablevault.operations.trials import Score
+    from tablevault.store.erase import Freed
+    from tablevault.store.records import OperationInfo
+    from tablevault.values.column import Frame
+
+P = ParamSpec("P")
+T = TypeVar("T")
+AnyPath = str | os.PathLike[str]
+
+
+def _read(method: Callable[Concatenate[TableVault, P], T]) -> Callable[Concatenate[TableVault, P], T]:
+    """A read that is recorded with the call, when a running function makes it."""
+
+    @functools.wraps(method)
+    def read(self: TableVault, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if (call := self._actor.call) is None:
+            return method(self, *args, **kwargs)
+        _, *given = inspect.signature(method).bind(self, *args, **kwargs).arguments.items()
+        result, record = recorded.observed(
+            method.__name__, dict(given), lambda: method(self, *args, **kwargs)
+        )
+        call.report.reads.append(record)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    return read
+
+
+class TableVault:
+    """A vault, opened as one author. Threads may share the object.
+
+    Each write is all or nothing, is logged under the author, and returns its `process_id`. Giving a
+    write the id of an unfinished execution resumes that; a finished one raises `ProcessError`. A
+    write that needs what another operation holds raises `LockError`. Reads take no lock, and never
+    run the vault's code.
+    """
+
+    def __init__(
+        self,
+        path: AnyPath,
+        author: str | None = None,
+        *,
+        description: str = "",
+        create: bool | None = None,
+        restart: bool = False,
+        progress: bool | None = None,
+    ) -> None:
+        """Open the vault at `path`, creating it if the folder is missing or empty (never, with `create=False`).
+
+        `author` defaults to `TABLEVAULT_AUTHOR`, then the login name. `restart` resumes every
+        interrupted operation and waits for it. `progress` is shown by default in a terminal or notebook.
+        """
+        author = tables.check_text("author", _default_author() if author is None else author)
+        if not author.strip():
+            raise ArgumentError("author must not be empty")
+        store = self._store = open_store(path, author, tables.check_text("description", description), create)
+        is_shown = (
+            display.is_watched() and not store.catalog.operation(author) if progress is None else progress
+        )
+        self._actor = Actor(
+            store,
+            author,
+            display.showing if is_shown else no_progress,
+            self._announce if is_shown else lambda info: None,
+        )
+        self._host = Host(self._metadata, self._reread)
+        recover(store)
+        clear_leftovers(store)
+        if restart:
+            execution.resume_interrupted(self._actor, self._host)
+
+    @property
+    def path(self) -> Path:
+        """The vault's folder."""
+        return self._store.layout.root
+
+    @property
+    def author(self) -> str:
+        """Who this object's writes are logged under."""
+        return self._actor.author
+
+    def __repr__(self) -> str:
+        known = reads.table_names(self._store)
+        listed = ", ".join([*known[:10], *["..."] * (len(known) > 10)])
+        return f"<TableVault {str(self.path)!r} as {self.author}: {len(known)} table{'s' * (len(known) != 1)}{f' ({listed})' * bool(known)}>"
+
+    def _announce(self, info: OperationInfo) -> None:
+        display.say(process.process_of(self._store, info).summary())
+
+    def _metadata(self, name: str) -> Frame:
+        from tablevault.lineage.metadata import metadata_frame
+
+        return metadata_frame(self._store, name)
+
+    def _reread(self, read: RecordedRead) -> RecordedRead:
+        method, arguments = getattr(TableVault, read.method).__wrapped__, recorded.arguments_of(read)
+        return recorded.observed(read.method, arguments, lambda: method(self, **arguments))[1]
+
+    # The short way
+
+    def ingest(
+        self,
+        table_name: str,
+        source: Any,
+        *,
+        primary_key: str | Sequence[str] | None = None,
+        version: str = "base",
+        description: str = "",
+        glob: str | Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        process_id: str | None = None,
+        **options: Any,
+    ) -> str:
+        """Bring a folder, a table file, or a pandas, Polars or Arrow table into a table, made if need be.
+
+        A folder gives `file_name`, `artifact_name` and `text`, for the files that match `glob`; a
+        document that cannot be read fails its own row, with a warning. `options` say how to read a
+        table file: `format`, `encoding`, `delimiter`, `decimal`, `date_order`, `ragged`, `header_row`,
+        `text_columns`, `null_values`, `sheet` and `records_key`. Adds no instance if nothing changed.
+        """
+        write = external.Write(source, table_name, version, description, primary_key, dtypes)
+        return ingest.ingest(self._actor, self._host, write, glob, options, process_id)
+
+    def build(
+        self,
+        table_name: str,
+        *,
+        rows: str,
+        columns: build.Columns,
+        version: str = "base",
+        explode: str | None = None,
+        description: str = "",
+        execute: bool = True,
+        force_execute: bool = False,
+        background: bool = False,
+        on_error: str = "fail",
+        max_cost: float | None = None,
+        executor: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Make a table with the keys of the table `rows`, and columns from `call`, `llm` and `embed`.
+
+        A key of `columns` is a name, or a tuple of names for a builder that makes several. `explode`
+        names a column of lists in `rows`, and gives a row for each item. With `execute=False` the
+        builders become the version's draft, to plan or preview. The other options are those of
+        `execute_instance`. Adds no instance if nothing changed.
+        """
+        options = make_options(force_execute, on_error, max_cost, executor)
+        request = Request(
+            table_name, version, options, description=tables.check_text("description", description)
+        )
+        return build.build(
+            self._actor,
+            self._host,
+            request,
+            rows,
+            columns,
+            explode,
+            execute=execute,
+            background=background,
+            process_id=process_id,
+        )
+
+    def refresh(
+        self,
+        table_name: str | None = None,
+        version: str | None = None,
+        *,
+        force_execute: bool = False,
+        background: bool = False,
+        on_error: str | None = None,
+        max_cost: float | None = None,
+        executor: str | None = None,
+    ) -> list[str]:
+        """Execute what is stale, upstream first: all tables, or one and its sources.
+
+        It uses each table's committed builders with today's modules, and touches no draft. Each table
+        commits by itself, and `max_cost` covers them all. `on_error` defaults to what each table last
+        ran with. Returns the ids of the operations that added an instance; in the background, one id
+        whose children they are.
+        """
+        options = make_options(force_execute, on_error or "fail", max_cost, executor)
+        sweep = refresh.Sweep(self._actor, self._host, options, on_error is None)
+        return refresh.refresh(sweep, table_name, version, background=background)
+
+    def run(
+        self,
+        folder: AnyPath,
+        version: str = "base",
+        *,
+        force_execute: bool = False,
+        background: bool = False,
+        on_error: str | None = None,
+        max_cost: float | None = None,
+        executor: str | None = None,
+    ) -> list[str]:
+        """Like `refresh`, for a workflow folder: `*.py` modules, and a sub-folder of builders for each table.
+
+        Tables that are new, or whose builders changed, are executed too. Relative paths given to
+        built-in functions start at the folder.
+        """
+        options = make_options(force_execute, on_error or "fail", max_cost, executor)
+        sweep = refresh.Sweep(self._actor, self._host, options, on_error is None)
+        return refresh.run(sweep, folder, version, background=background)
+
+    # Tables, drafts and instances
+
+    def create_table(
+        self,
+        table_name: str,
+        *,
+        description: str = "",
+        single_active: bool = False,
+        has_side_effects: bool = False,
+        exist_ok: bool = False,
+        process_id: str | None = None,
+    ) -> str:
+        """Create an empty table.
+
+        With `single_active`, only its newest instance can be referenced. `has_side_effects` is for
+        builders that change the world outside: an execution retires the earlier instances as it begins.
+        """
+        return tables.create_table(
+            self._actor, table_name, description, single_active, has_side_effects, exist_ok, process_id
+        )
+
+    def create_instance(
+        self,
+        table_name: str,
+        version: str = "base",
+        *,
+        external: bool = False,
+        copy: bool = False,
+        origin_id: str | None = None,
+        origin_table: str | None = None,
+        description: str = "",
+        process_id: str | None = None,
+    ) -> str:
+        """Open a draft: for builders, or with `external` for `write_instance`. One that it replaces is archived.
+
+        `copy` starts from the latest instance's builders, and `origin_id` from that instance's, even a
+        deleted one; `origin_table` names the table that they come from.
+        """
+        return drafts.create_instance(
+            self._actor,
+            table_name,
+            version,
+            external=external,
+            copy=copy,
+            origin_id=origin_id,
+            origin_table=origin_table,
+            description=description,
+            process_id=process_id,
+        )
+
+    def create_builder_file(
+        self,
+        table_name: str,
+        builder_name: str | None = None,
+        version: str = "base",
+        *,
+        text: str | None = None,
+        source: AnyPath | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Create or replace builders of a draft: from `text`, from a file or folder, or as a template.
+
+        Broken YAML raises `BuilderError` now; the fields are checked when the draft is planned or executed.
+        """
+        return drafts.create_builder_file(
+            self._actor, table_name, builder_name, version, text, source, process_id
+        )
+
+    def create_code_module(
+        self,
+        module_name: str | None = None,
+        *,
+        text: str | None = None,
+        source: AnyPath | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Create or replace modules: from `text`, from a file or folder, or as a template."""
+        return drafts.create_code_module(self._actor, module_name, text, source, process_id)
+
+    def execute_instance(
+        self,
+        table_name: str,
+        version: str = "base",
+        *,
+        force_execute: bool = False,
+        background: bool = False,
+        on_error: str = "fail",
+        max_cost: float | None = None,
+        executor: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Run the version's draft, or with none its latest builders, and commit an instance.
+
+        Only calls that are not on record are made, unless `force_execute`. Each finished call is kept
+        whatever happens next; only those in flight at a crash may repeat. When a row fails, `on_error`
+        `fail` rolls back and `pause` keeps the operation, both raising `ExecutionError`; `continue`
+        commits with the cell failed. At `max_cost` (USD) it pauses and raises `BudgetError`. If someone
+        pauses or stops it, it raises `ProcessError`. `executor` is `"processes"` or `"ray"`.
+        """
+        request = Request(table_name, version, make_options(force_execute, on_error, max_cost, executor))
+        return execution.start(self._actor, self._host, request, process_id, background=background)
+
+    def write_instance(
+        self,
+        df: Any,
+        table_name: str,
+        version: str = "base",
+        *,
+        description: str = "",
+        primary_key: str | Sequence[str] | None = None,
+        dtypes: Mapping[str, Any] | None = None,
+        dependencies: str | Sequence[str] | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Commit a pandas, Polars or Arrow table, consuming an `external=True` draft.
+
+        The key defaults to the latest instance's. Over a computed instance, changed cells become
+        corrections and the rest keep their provenance. A dataframe that was read from an instance
+        which has since been superseded raises `ArgumentError`.
+        """
+        write = external.Write(df, table_name, version, description, primary_key, dtypes, dependencies)
+        return external.write_instance(self._actor, self._host, write, process_id)
+
+    def rename_table(self, table_name: str, new_table_name: str, *, process_id: str | None = None) -> str:
+        """Rename a table. The old name stays an alias until a new table takes it."""
+        return tables.rename_table(self._actor, table_name, new_table_name, process_id)
+
+    def delete_table(self, table_name: str, *, process_id: str | None = None) -> str:
+        """Delete a table's data, artifacts, corrections and recorded results. The rest moves to the archive."""
+        return tables.delete_table(self._actor, table_name, process_id)
+
+    def delete_instance(self, table_name: str, instance_id: str, *, process_id: str | None = None) -> str:
+        """Delete an instance's data and artifacts, and the recorded results that only it used."""
+        return tables.delete_instance(self._actor, table_name, instance_id, process_id)
+
+    def delete_builder_file(
+        self, table_name: str, builder_name: str, version: str = "base", *, process_id: str | None = None
+    ) -> str:
+        """Move one of a draft's builders to the archive."""
+        return drafts.delete_builder_file(self._actor, table_name, builder_name, version, process_id)
+
+    def delete_code_module(self, module_name: str, *, process_id: str | None = None) -> str:
+        """Move a module to the archive. Instances keep their own copies."""
+        return drafts.delete_code_module(self._actor, module_name, process_id)
+
+    # Corrections
+
+    def correct(
+        self,
+        table_name: str,
+        key: Any,
+        column: str,
+        value: Any,
+        *,
+        reason: str = "",
+        version: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Commit a new instance with one cell set. It makes no call, and leaves what read that cell stale.
+
+        The correction survives new prompts, models and code, and lapses when a source cell that it
+        judged changes. `key` is the primary key's value, or a tuple.
+        """
+        return correcting.correct(self._actor, table_name, key, column, value, reason, version, process_id)
+
+    def withdraw_correction(
+        self, table_name: str, key: Any, column: str, *, process_id: str | None = None
+    ) -> str:
+        """End a correction, and commit an instance with the computed value back.
+
+        If today's builder was never asked for that cell, the cell is failed until a `refresh`.
+        """
+        return correcting.withdraw_correction(self._actor, table_name, key, column, process_id)
+
+    def score(self, table_name: str, version: str = "base", *, max_cost: float | None = None) -> Score:
+        """Run a draft or version on the corrected rows, and compare it with the corrections.
+
+        It commits no instance, and its calls are recorded and reused like any others.
+        """
+        return trials.score(self._actor, self._host, table_name, version, make_options(max_cost=max_cost))
+
+    # Operations
+
+    def generate_process_id(self) -> str:
+        """A new id to give a write, so that it can be watched or resumed."""
+        return names.new_id("op")
+
+    def get_process(self, process_id: str) -> Process:
+        """An operation's state, counts and cost, as they are now."""
+        return process.process_of(self._store, process.find_operation(self._store, process_id))
+
+    def get_active_processes(self) -> dict[str, Process]:
+        """The running, paused and interrupted operations, by id."""
+        return process.active_processes(self._store)
+
+    def wait_process(self, process_id: str, timeout: float | None = None) -> Process:
+        """Wait until an operation is no longer running. Raises `ProcessError` after `timeout` seconds."""
+        return process.wait_process(self._store, process_id, timeout)
+
+    def pause_process(self, process_id: str) -> str:
+        """Pause an execution and its children. It keeps its locks, inputs, builders and code.
+
+        No new call starts. This waits up to 30 seconds for those in flight; `wait_process` waits longer.
+        """
+        return steering.pause(self._actor, process_id)
+
+    def resume_process(
+        self, process_id: str, *, max_cost: float | None = None, background: bool = False
+    ) -> str:
+        """Go on with a paused or interrupted execution. `max_cost` replaces its cap, and counts all its calls."""
+        process.find_operation(self._store, process_id)
+        return execution.resume(
+            self._actor, self._host, process_id, check_cap(max_cost), background=background
+        )
+
+    def stop_process(self, process_id: str, *, materialize: bool = False) -> str:
+        """End an unfinished operation and its children, waiting as `pause_process` does. Its calls are kept.
+
+        `materialize` commits what is done as a partial instance, whose other cells count as failed.
+        """
+        return steering.stop(self._actor, self._host, process_id, keep=materialize)
+
+    # Before running
+
+    def plan(self, table_name: str, version: str = "base") -> Plan:
+        """The calls that `execute_instance` would make and reuse, why, and their estimated cost.
+
+        It runs the index builder, and makes no column call.
+        """
+        return trials.plan(self._actor, self._host, table_name, version)
+
+    def preview(
+        self,
+        table_name: str,
+        version: str = "base",
+        *,
+        rows: int = 5,
+        on_error: str = "fail",
+        max_cost: float | None = None,
+    ) -> pd.DataFrame:
+        """Compute the first rows. It commits no instance, and an execution reuses its calls."""
+        options = make_options(on_error=on_error, max_cost=max_cost)
+        return convert.to_pandas(trials.preview(self._actor, self._host, table_name, version, rows, options))
+
+    @_read
+    def status(self) -> pd.DataFrame:
+        """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
+        return self._store.reading(lambda: staleness.status(self._store))
+
+    # Reading
+
+    @_read
+    def get_dataframe(
+        self,
+        table_name: str,
+        instance_id: str | None = None,
+        *,
+        version: str | None = None,
+        columns: str | Sequence[str] | None = None,
+        rows: reads.RowChoice = None,
+        process_id: str | None = None,
+    ) -> pd.DataFrame:
+        """An instance (by default the latest), with artifacts as paths and `attrs["instance_id"]` set.
+
+        `rows` is a count, a slice or a list of positions. `process_id` gives an unfinished execution's
+        author what it has made so far.
+        """
+        frame, facts = reads.read_frame(
+            self._actor, self._metadata, table_name, instance_id, version, columns, rows, process_id
+        )
+        result = convert.to_pandas(frame)
+        result.attrs.update(facts)
+        return result
+
+    @_read
+    def get_arrow(
+        self,
+        table_name: str,
+        instance_id: str | None = None,
+        *,
+        version: str | None = None,
+        columns: str | Sequence[str] | None = None,
+        rows: reads.RowChoice = None,
+        process_id: str | None = None,
+    ) -> pa.Table:
+        """As `get_dataframe`, in Arrow. A column of mixed values is tagged JSON text."""
+        frame, _ = reads.read_frame(
+            self._actor, self._metadata, table_name, instance_id, version, columns, rows, process_id
+        )
+        return convert.to_arrow(frame)
+
+    @_read
+    def get_tables(self) -> list[str]:
+        """The names of the tables."""
+        return reads.table_names(self._store)
+
+    @_read
+    def get_table_instances(self, table_name: str, version: str | None = None) -> list[str]:
+        """The ids of a table's instances, oldest first."""
+        return reads.instance_ids(self._store, table_name, version)
+
+    @_read
+    def get_descriptions(
+        self, table_name: str | None = None, instance_id: str | None = None
+    ) -> dict[str, Any]:
+        """The `description.yaml` of the vault, a table, or an instance (even a deleted one)."""
+        return reads.description(self._store, table_name, instance_id)
+
+    @_read
+    def get_builders(
+        self, table_name: str, instance_id: str | None = None, *, version: str | None = None
+    ) -> dict[str, str]:
+        """Each builder's text, by name: of that instance, else of the draft, else of the latest instance."""
+        return reads.builder_texts(self._store, table_name, instance_id, version)
+
+    @_read
+    def get_code_modules(
+        self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
+    ) -> dict[str, str]:
+        """Each module's text, by name: the vault's editable ones, or those that an instance ran."""
+        return reads.module_texts(self._store, table_name, instance_id, version)
+
+    @_read
+    def get_artifact_folder(
+        self, table_name: str, instance_id: str | None = None, *, version: str | None = None
+    ) -> Path:
+        """The folder of an instance's artifacts, which must not be changed."""
+        return reads.artifact_folder(self._store, table_name, instance_id, version)
+
+    @_read
+    def get_file_tree(
+        self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
+    ) -> str:
+        """The files of the vault, a table, a draft or an instance, as a printable tree."""
+        return reads.file_tree(self._store, table_name, instance_id, version)
+
+    @_read
+    def resolve(self, reference: str) -> Any:
+        """The value of a reference, as a function would receive it."""
+        return reads.resolve(self._actor, self._metadata, reference)
+
+    def export(
+        self,
+        table_name: str,
+        path: AnyPath,
+        *,
+        instance_id: str | None = None,
+        version: str | None = None,
+        format: str | None = None,
+        raw: bool = False,
+    ) -> list[Path]:
+        """Write an instance with a provenance file beside it, or its lineage alone. Returns the paths.
+
+        `format` defaults to the path's suffix: `parquet`, `csv`, `jsonl` or `excel`; or for lineage,
+        `prov` or `openlineage`. CSV is made safe for spreadsheets unless `raw`.
+        """
+        from tablevault.lineage.export.export import export
+
+        return export(self._store, table_name, path, instance_id, version, format, raw)
+
+    # Upkeep
+
+    def verify(self) -> list[str]:
+        """Rehash every stored file, and check the log and the catalog. Each problem is named; none means sound."""
+        return verify(self._store)
+
+    def gc(self, dry_run: bool = False, *, unused_calls: bool = False) -> Freed:
+        """Free the files that nothing uses.
+
+        Recorded results that no instance uses could still be reused, so they go only with `unused_calls`.
+        """
+        return upkeep.gc(self._actor, dry_run=dry_run, unused_calls=unused_calls)
+
+    def rebuild_catalog(self) -> str:
+        """Make the catalog anew from the readable files. Opening a vault does so if it is lost or unreadable."""
+        return rebuild_catalog(self._store, self.author) or ""
+
+
+def current_vault() -> TableVault:
+    """Inside a builder's function: the live vault, with the running operation as its author.
+
+    Operations that it starts are that one's children. What it reads becomes lineage, and must still
+    be the same for the call to be reused. Raises `ProcessError` anywhere else.
+    """
+    call = current_call("current_vault")
+    if call.vault is None:
+        raise ProcessError(
+            "current_vault() cannot be used on a Ray worker, which has no access to the vault's disk"
+        )
+    if call.opened is None:
+        call.opened = TableVault(call.vault, call.operation or PLANNING, create=False, progress=False)
+    return call.opened  # type: ignore[no-any-return]
+
+
+def _default_author() -> str:
+    try:
+        return os.environ.get("TABLEVAULT_AUTHOR") or getpass.getuser()
+    except (KeyError, OSError):
+        raise ArgumentError("there is no login name; pass author, or set TABLEVAULT_AUTHOR") from None

@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Calls
+
+from tablevault import TableVault
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", RAY_USAGE_STATS_ENABLED="0", DO_NOT_TRACK="1")
+for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"):
+    os.environ.pop(name, None)
+for name in ("TABLEVAULT_AUTHOR", "TABLEVAULT_PATH"):
+    os.environ.pop(name, None)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def tv(tmp_path):
+    return TableVault(tmp_path / "vault", author="alice")
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """What vault code has passed to `support.note`, in any thread or child process."""
+    monkeypatch.setenv("TABLEVAULT_TEST_CALLS", str(tmp_path / "calls.jsonl"))
+    monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
+    return Calls(tmp_path / "calls.jsonl")
