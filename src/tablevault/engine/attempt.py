@@ -88,7 +88,7 @@ def _encode_batch(result: Any, count: int) -> list[bytes | Fault]:
     results = list(result)
     if len(results) != count:
         raise CallError(f"it gave {len(results)} results for a batch of {count} rows", "fail_row")
-    return [encode_result(each) for each in results]
+    return [fault_of(each) if isinstance(each, CallError) else encode_result(each) for each in results]
 
 
 def fault_of(error: BaseException) -> Fault:
