@@ -7,7 +7,9 @@ So whenever the process dies, the next one finds the batch and collects it.
 import json
 import secrets
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -15,7 +17,7 @@ import msgspec
 
 from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
-from tablevault.errors import ArtifactError
+from tablevault.errors import ArtifactError, TableVaultWarning
 from tablevault.llm.endpoint import Endpoint
 from tablevault.llm.limits import backoff
 from tablevault.llm.provider import BatchState, Json
@@ -68,7 +70,12 @@ class Batches:
     def run(self) -> None:
         work = self._work
         if not work.pending:
-            self._tidy()
+            if work.halting == "stop":
+                self._stop()
+            else:
+                # Only the ledger needs what an earlier run left out, so this run does without a key.
+                with suppress(CallError):
+                    self._collect()
             return
         delay = _FIRST_POLL
         try:
@@ -85,17 +92,18 @@ class Batches:
         except Halted:
             pass
         if work.halting == "stop":
-            self._cancel()
+            self._stop()
 
-    def _tidy(self) -> None:
-        """Enter in the ledger what an earlier run left out. This run needs no answer, so it needs no key."""
+    def _stop(self) -> None:
         try:
-            if self._work.halting == "stop":
-                self._cancel()
-            else:
-                self._collect()
-        except CallError:
-            return
+            self._cancel()
+        except (CallError, Halted) as error:
+            batches = ", ".join(note.id or "one with no id yet" for note in self._notes)
+            why = str(error) or "the provider does not answer."
+            message = (
+                f"these batches may still run, and the next execution collects them: {batches}. Cause: {why}"
+            )
+            warnings.warn(message, TableVaultWarning, stacklevel=2)
 
     def _awaited(self) -> bool:
         pending = set(self._work.pending)
@@ -119,7 +127,8 @@ class Batches:
                 self._back_off(refusal, tries)
 
     def _back_off(self, refusal: Refusal, tries: int) -> None:
-        if not refusal.is_transient or tries >= _MOST_TRIES or not self._work.pending:
+        is_needed = self._work.halting == "stop" or self._work.pending
+        if not refusal.is_transient or tries >= _MOST_TRIES or not is_needed:
             raise refusal
         self._work.sleep(backoff(tries - 1) if refusal.retry_after is None else refusal.retry_after)
         if self._work.halting == "pause" or (self._work.halting and tries > 2):

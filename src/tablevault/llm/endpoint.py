@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from tablevault.builders.context import CallError
-from tablevault.llm.refusals import Refusal, refusal, retry_after
+from tablevault.llm.refusals import Refusal, Unreachable, refusal, retry_after
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ class Endpoint:
             failure = Refusal(message, "retry")
         except Exception as error:  # a stream that breaks raises the HTTP library's own errors
             cause = self._hidden(str(error.__cause__ or error), _SHORTEST_SECRET)
-            failure = Refusal(f"the connection to {self.address.shown} failed: {cause}", "retry")
+            failure = Unreachable(f"the connection to {self.address.shown} failed: {cause}", "retry")
         raise failure  # out here, so that the SDK's error and its request headers are not its context
 
     def get(self, path: str) -> dict[str, Any]:

@@ -40,6 +40,10 @@ class Refusal(CallError):
         return self.then in ("retry", "wait")
 
 
+class Unreachable(Refusal):
+    """The connection failed."""
+
+
 def refusal(status: int, body: Any, *, who: str, key_hint: str, retry_after: float | None = None) -> Refusal:
     """Read an error reply in either provider's format."""
     error = body.get("error", body) if isinstance(body, dict) else body

@@ -10,7 +10,7 @@ from tablevault.builders.spec import Setup
 from tablevault.llm.endpoint import Endpoint
 from tablevault.llm.limits import Gate, backoff, gate_of
 from tablevault.llm.prices import Usage
-from tablevault.llm.refusals import Refusal
+from tablevault.llm.refusals import Refusal, Unreachable
 from tablevault.llm.spec import ModelSpec
 
 _MOST_STRIKES = 10
@@ -30,6 +30,7 @@ class Sender:
         self.endpoint = Endpoint(spec.address, spec.timeout)
         self._gate = gate_of(spec.address.url)
         self._streak = _Streak()
+        self._has_answered = False
         setup.cleanup.callback(self._close)
 
     def _close(self) -> None:
@@ -54,6 +55,7 @@ class Sender:
         finally:
             record_detail(latency=round(time.monotonic() - start, 4))
         self._gate.strikes = streak.failures = 0
+        self._has_answered = True
         return reply
 
     def used(self, usage: Usage | None, expected: int) -> None:
@@ -69,6 +71,8 @@ class Sender:
         elif refusal.then == "retry" and streak.failures < self._spec.retries:
             streak.delay = backoff(streak.failures)
             streak.failures += 1
+        elif isinstance(refusal, Unreachable) and not self._has_answered:  # so it is not this row's fault
+            return CallError(f"{refusal}. Check base_url, and that the server is running.", "fail_run")
         else:
             streak.failures = 0
         return refusal
