@@ -1,0 +1,250 @@
+"""The short way: from a new vault to tables that are kept current."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from tablevault.cli.failures import FAILED
+from tablevault.cli.grid import say_frame
+from tablevault.cli.options import (
+    AnyTable,
+    AnyVersion,
+    Description,
+    Dtypes,
+    Execution,
+    Full,
+    Json,
+    MaxCost,
+    PrimaryKey,
+    ProcessId,
+    Reading,
+    Session,
+    Table,
+    Version,
+    parse_dtypes,
+    read_input,
+)
+from tablevault.cli.output import say, say_done, say_executed, say_json, say_result
+from tablevault.cli.wiring import Command
+from tablevault.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from tablevault.vault import TableVault
+
+
+def init(
+    session: Session,
+    folder: Annotated[
+        str | None, Argument(metavar="[DIR]", help="Where; by default as for --vault.", show_default=False)
+    ] = None,
+    description: Description = "",
+) -> None:
+    """Create a vault in a new or empty folder."""
+    from tablevault.vault import TableVault
+
+    chosen = session if folder is None else replace(session, vault=folder)
+    try:
+        say(f"{chosen.open().path} is a vault already")
+    except NotFoundError:
+        say(f"Created a vault in {TableVault(chosen.path, chosen.author, description=description).path}")
+    if chosen.path != Session().path:
+        say("Name it to other commands with --vault or TABLEVAULT_PATH.")
+
+
+def ingest(
+    session: Session,
+    reading: Reading,
+    table: Table,
+    source: Annotated[str, Argument(metavar="SOURCE", help="A folder or a table file.", show_default=False)],
+    primary_key: PrimaryKey = None,
+    glob: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Take only a folder's files that match. Repeatable.")
+    ] = None,
+    dtypes: Dtypes = None,
+    version: Version = "base",
+    description: Description = "",
+    process_id: ProcessId = None,
+    as_json: Json = False,
+) -> None:
+    """Bring in a folder of documents, or a table file.
+
+    A folder gives file_name, artifact_name and text. A file is CSV, TSV, Excel, JSON, JSONL or Parquet.
+    """
+    tv = session.open()
+    done = tv.ingest(
+        table,
+        source,
+        primary_key=primary_key or None,
+        glob=glob or None,
+        dtypes=parse_dtypes(dtypes),
+        version=version,
+        description=description,
+        process_id=process_id,
+        **reading.given(),
+    )
+    say_executed(tv, done, as_json)
+
+
+def build(
+    session: Session,
+    execution: Execution,
+    table: Table,
+    columns: Annotated[
+        str,
+        Argument(metavar="FILE", help="YAML that describes the columns; - for stdin.", show_default=False),
+    ],
+    rows: Annotated[str, Option(metavar="TABLE", help="The table whose keys it takes.", show_default=False)],
+    explode: Annotated[
+        str | None, Option(metavar="COLUMN", help="Give a row for each item of this column of lists.")
+    ] = None,
+    draft: Annotated[bool, Option("--draft", help="Only write the draft, to plan or preview.")] = False,
+    version: Version = "base",
+    description: Description = "",
+    process_id: ProcessId = None,
+    as_json: Json = False,
+) -> None:
+    """Make a table with another's keys and some new columns.
+
+    FILE maps each column's name to the fields of its builder, for example:
+
+    \b
+      genre:
+        builder_type: LLMBuilder
+        model: openai/gpt-4o-mini
+        prompt: "Fiction or non-fiction? <<docs.text[self.key]>>"
+    """
+    tv = session.open()
+    done = tv.build(
+        table,
+        rows=rows,
+        columns=_read_columns(columns),
+        explode=explode,
+        execute=not draft,
+        version=version,
+        description=description,
+        process_id=process_id,
+        **execution.given(),
+    )
+    if draft:
+        say_done(tv, done, f"Wrote the draft of {table} ({version})", as_json)
+    else:
+        say_executed(tv, done, as_json)
+
+
+def _read_columns(source: str) -> dict[str | tuple[str, ...], Any]:
+    from tablevault.builders import yaml_file
+
+    file = yaml_file.parse("columns", "the input" if source == "-" else source, read_input(source))
+    columns: dict[str | tuple[str, ...], Any] = {}
+    for name, fields in file.fields.items():
+        if not isinstance(fields, dict):
+            raise file.error(f'"{name}" must be a column, with the fields of its builder below it', name)
+        made = fields.get("changed_columns", name)
+        columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = fields
+    return columns
+
+
+def run(
+    session: Session,
+    execution: Execution,
+    folder: Annotated[str, Argument(metavar="FOLDER", help="The workflow folder.", show_default=False)],
+    version: Version = "base",
+    as_json: Json = False,
+) -> None:
+    """Execute what is new or stale in a workflow folder.
+
+    The folder holds *.py modules, and one sub-folder of builder files for each table.
+    """
+    tv = session.open()
+    _say_all(tv, tv.run(folder, version, **execution.given()), as_json)
+
+
+def refresh(
+    session: Session,
+    execution: Execution,
+    table: AnyTable = None,
+    version: AnyVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Execute what is stale, upstream first.
+
+    With TABLE, only that table and its sources.
+    """
+    tv = session.open()
+    _say_all(tv, tv.refresh(table, version, **execution.given()), as_json)
+
+
+def _say_all(tv: "TableVault", process_ids: list[str], as_json: bool) -> None:
+    if as_json:
+        say_json([tv.get_process(each).to_dict() for each in process_ids])
+        return
+    for each in process_ids:
+        say_executed(tv, each, as_json)
+    if not process_ids:
+        say("Nothing changed, so no instance was added.")
+
+
+def status(
+    session: Session,
+    check: Annotated[bool, Option("--check", help="Exit with 1 if any table is stale.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the tables, and say which are stale and why."""
+    frame = session.open().status()
+    if as_json:
+        say_json(frame)
+    elif frame.empty:
+        say("The vault has no tables. `tablevault ingest` adds one.")
+    else:
+        rows = frame.to_dict("records")
+        shown = frame[["table", "version", "rows"]].assign(
+            state=[_state(row) for row in rows], details=[_details(row) for row in rows]
+        )
+        say_frame(shown, whole=["table"], wrapped=["details"])
+    if check and frame["stale"].any():
+        raise typer.Exit(FAILED)
+
+
+def _state(row: dict[str, Any]) -> str:
+    if not isinstance(row["instance_id"], str):
+        return "empty"
+    return "stale" if row["stale"] else "waiting" if row["stale_upstream"] else "current"
+
+
+def _details(row: dict[str, Any]) -> str:
+    parts = [
+        row["reason"],
+        row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
+        row["corrected"] and f"{row['corrected']:,} corrected",
+        row["drafts"] and f"draft: {', '.join(row['drafts'])}",
+        isinstance(row["operation"], str) and row["operation"],
+    ]
+    return "; ".join(filter(None, parts))
+
+
+def plan(session: Session, table: Table, version: Version = "base", as_json: Json = False) -> None:
+    """Count the calls that an execution would make, and say why."""
+    say_result(session.open().plan(table, version), as_json)
+
+
+def preview(
+    session: Session,
+    table: Table,
+    version: Version = "base",
+    rows: Annotated[int, Option("--rows", "-n", metavar="N", help="How many rows.")] = 5,
+    on_error: Annotated[str, Option(metavar="MODE", help="When a row fails: fail or continue.")] = "fail",
+    max_cost: MaxCost = None,
+    full: Full = False,
+    as_json: Json = False,
+) -> None:
+    """Compute the first rows, and commit nothing.
+
+    An execution reuses these calls.
+    """
+    frame = session.open().preview(table, version, rows=rows, on_error=on_error, max_cost=max_cost)
+    say_frame(frame, as_json=as_json, full=full)
+
+
+COMMANDS = [Command(each) for each in (init, ingest, build, run, status, plan, preview, refresh)]

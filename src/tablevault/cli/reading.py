@@ -1,0 +1,240 @@
+"""Commands that read tables and their files."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from tablevault.cli.grid import say_frame
+from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json, Session, Table, read_input
+from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
+from tablevault.cli.wiring import Command
+from tablevault.errors import NotFoundError, suggest
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from tablevault.vault import TableVault
+
+SCREENFUL = 20
+
+Name = Annotated[str | None, Option(metavar="NAME", help="Print only this one.")]
+
+
+def show(
+    session: Session,
+    table: Table,
+    columns: Annotated[
+        list[str] | None, Option("--column", "-c", metavar="COLUMN", help="Only this column. Repeatable.")
+    ] = None,
+    rows: Annotated[
+        int | None,
+        Option(
+            "--rows", "-n", min=0, metavar="N", help="How many rows. Default: 20 in a terminal, else all."
+        ),
+    ] = None,
+    offset: Annotated[int, Option(min=0, metavar="N", help="Skip this many rows.")] = 0,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+    process_id: Annotated[
+        str | None, Option(metavar="ID", help="Show what your unfinished execution has made so far.")
+    ] = None,
+    full: Full = False,
+    as_json: Json = False,
+) -> None:
+    """Print a table's rows."""
+    tv, is_screen = session.open(), sys.stdout.isatty() and not as_json
+    limit = SCREENFUL if rows is None and is_screen else rows
+    frame = tv.get_dataframe(
+        table,
+        instance_id,
+        version=version,
+        columns=columns or None,
+        rows=slice(offset, None if limit is None else offset + limit),
+        process_id=process_id,
+    )
+    if not is_screen:
+        say_frame(frame, as_json=as_json, full=full)
+        return
+    footer = f"The first {limit:,} rows; --rows and --offset give others." if len(frame) == limit else ""
+    if shown := frame.attrs.get("instance_id"):
+        footer = _footer(tv, table, shown, len(frame))
+        frame = frame if full else _with_artifact_names(frame, f"{tv.get_artifact_folder(table, shown)}")
+    say_frame(frame, full=full)
+    if footer:
+        say(footer)
+
+
+def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
+    facts = tv.get_descriptions(table, instance_id)
+    parts = [f"{shown:,} of {facts['rows']:,} rows"]
+    for state in ("failed", "corrected"):
+        if cells := sum(column.get(state, 0) for column in facts["schema"]):
+            parts.append(f"{cells:,} {state}")
+    return f"{', '.join(parts)}, in {instance_id}"
+
+
+def _with_artifact_names(frame: "pd.DataFrame", folder: str) -> "pd.DataFrame":
+    """Cut to a column's width, every artifact's path would look the same."""
+    return frame.apply(
+        lambda cells: cells.str.removeprefix(folder + os.sep) if cells.dtype == "str" else cells
+    )
+
+
+def tables(session: Session, as_json: Json = False) -> None:
+    """List the names of the tables."""
+    say_names(session.open().get_tables(), as_json)
+
+
+def instances(
+    session: Session,
+    table: Table,
+    version: Annotated[str | None, Option(metavar="NAME", help="Only those of this version.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the ids of a table's instances, oldest first."""
+    say_names(session.open().get_table_instances(table, version), as_json)
+
+
+def describe(
+    session: Session,
+    table: AnyTable = None,
+    instance_id: Annotated[
+        str | None, Option("--instance", metavar="ID", help="An instance of TABLE.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print the description of the vault, a table or an instance."""
+    (say_json if as_json else say_yaml)(session.open().get_descriptions(table, instance_id))
+
+
+def builders(
+    session: Session,
+    table: Table,
+    name: Name = None,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Print the builders of a draft, or else of an instance."""
+    _say_files(session.open().get_builders(table, instance_id, version=version), name, ".yaml", as_json)
+
+
+def code(
+    session: Session,
+    table: AnyTable = None,
+    name: Name = None,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Print the vault's modules, or those that a table ran."""
+    _say_files(session.open().get_code_modules(table, instance_id, version=version), name, ".py", as_json)
+
+
+def _say_files(texts: dict[str, str], name: str | None, suffix: str, as_json: bool) -> None:
+    if name is not None:
+        name = name.removesuffix(suffix)
+        if name not in texts:
+            raise NotFoundError(f'there is no "{name}{suffix}".{suggest(name, texts)}')
+        texts = {name: texts[name]}
+    if as_json:
+        say_json(texts)
+    elif name is not None:
+        say(texts[name].removesuffix("\n"))
+    elif texts:
+        say("\n\n".join(f"# {each}{suffix}\n{text.rstrip()}" for each, text in texts.items()))
+
+
+def artifacts(
+    session: Session,
+    table: Table,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Print the path of an instance's artifact folder."""
+    (say_json if as_json else say)(
+        str(session.open().get_artifact_folder(table, instance_id, version=version))
+    )
+
+
+def tree(
+    session: Session,
+    table: AnyTable = None,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Draw the files of the vault, a table, a draft or an instance."""
+    (say_json if as_json else say)(str(session.open().get_file_tree(table, instance_id, version=version)))
+
+
+def resolve(
+    session: Session,
+    reference: Annotated[
+        str, Argument(metavar="REFERENCE", help="Such as '<<docs.text[index::0]>>'.", show_default=False)
+    ],
+    full: Full = False,
+    as_json: Json = False,
+) -> None:
+    """Print the value of a reference."""
+    import pandas as pd
+
+    from tablevault.values.text import as_text
+
+    value = session.open().resolve(reference)
+    if as_json:
+        say_json(value)
+    elif isinstance(value, pd.DataFrame | pd.Series):
+        say_frame(pd.DataFrame(value), full=full)
+    else:
+        say(as_text(plain_data(value)))
+
+
+def sql(
+    session: Session,
+    query: Annotated[str, Argument(metavar="QUERY", help="A SELECT; - for stdin.", show_default=False)],
+    full: Full = False,
+    as_json: Json = False,
+) -> None:
+    """Query the tables and their metadata."""
+    say_frame(session.open().sql(read_input(query) if query == "-" else query), as_json=as_json, full=full)
+
+
+def export(
+    session: Session,
+    table: Table,
+    path: Annotated[str, Argument(metavar="FILE", help="Where to write.", show_default=False)],
+    format: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="parquet, csv, jsonl, excel, prov or openlineage. Default: by FILE's suffix."
+        ),
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Do not make CSV safe for spreadsheets.")] = False,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+    as_json: Json = False,
+) -> None:
+    """Write a table to a file, with its provenance beside it."""
+    paths = session.open().export(
+        table, path, instance_id=instance_id, version=version, format=format, raw=raw
+    )
+    say_names([str(each) for each in paths], as_json)
+
+
+COMMANDS = [
+    Command(show, ("get-dataframe",)),
+    Command(tables, ("get-tables",)),
+    Command(instances, ("get-table-instances",)),
+    Command(describe, ("get-descriptions",)),
+    Command(builders, ("get-builders",)),
+    Command(code, ("get-code-modules",)),
+    Command(artifacts, ("get-artifact-folder",)),
+    Command(tree, ("get-file-tree",)),
+    Command(resolve),
+    Command(sql),
+    Command(export),
+]

@@ -1,0 +1,65 @@
+"""Commands that check and tidy a vault."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from tablevault.cli.failures import FAILED
+from tablevault.cli.options import Json, Session, Yes, confirm
+from tablevault.cli.output import count, say, say_json
+from tablevault.cli.wiring import Command
+
+
+def verify(session: Session, as_json: Json = False) -> None:
+    """Rehash every stored file, and check the log and the catalog.
+
+    Exits with 1 if there is a problem.
+    """
+    problems = session.open().verify()
+    if as_json:
+        say_json(problems)
+    else:
+        say("\n".join(problems) or "The vault is sound.")
+    if problems:
+        raise typer.Exit(FAILED)
+
+
+def gc(
+    session: Session,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be freed.")] = False,
+    unused_calls: Annotated[
+        bool, Option("--unused-calls", help="Also erase the recorded results that no instance uses.")
+    ] = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Free the files that nothing uses."""
+    tv = session.open()
+    if unused_calls and not dry_run and not yes and (calls := tv.gc(True, unused_calls=True).calls):
+        confirm(f"Erase the results of {count(calls, 'call')}, which a later execution could have reused?")
+    freed = tv.gc(dry_run, unused_calls=unused_calls)
+    if as_json:
+        say_json(asdict(freed))
+    else:
+        amount = (
+            f"{count(freed.files, 'file')} ({count(freed.bytes, 'byte')}) and {count(freed.calls, 'call')}"
+        )
+        say(f"{'Would free' if dry_run else 'Freed'} {amount}")
+
+
+def rebuild_catalog(session: Session) -> None:
+    """Make the catalog anew from the readable files."""
+    session.open().rebuild_catalog()
+    say("Rebuilt the catalog")
+
+
+def schema() -> None:
+    """Print the JSON Schema of builder files, for editors."""
+    from tablevault.builders.schema import builder_schema
+
+    say_json(builder_schema())
+
+
+COMMANDS = [Command(verify), Command(gc), Command(rebuild_catalog), Command(schema)]
