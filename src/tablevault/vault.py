@@ -90,7 +90,7 @@ class TableVault:
         restart: bool = False,
         progress: bool | None = None,
     ) -> None:
-        """Open the vault at `path`, creating it if the folder is missing or empty (never, with `create=False`).
+        """Open the vault at `path`, creating it if the folder is missing or empty, unless `create=False`.
 
         `author` defaults to `TABLEVAULT_AUTHOR`, then the login name. `restart` resumes every
         interrupted operation and waits for it. `progress` is shown by default in a terminal or notebook.
@@ -127,7 +127,8 @@ class TableVault:
     def __repr__(self) -> str:
         known = reads.table_names(self._store)
         listed = ", ".join([*known[:10], *["..."] * (len(known) > 10)])
-        return f"<TableVault {str(self.path)!r} as {self.author}: {len(known)} table{'s' * (len(known) != 1)}{f' ({listed})' * bool(known)}>"
+        count = f"{len(known)} table{'s' * (len(known) != 1)}"
+        return f"<TableVault {str(self.path)!r} as {self.author}: {count}{f' ({listed})' * bool(known)}>"
 
     def _announce(self, info: OperationInfo) -> None:
         display.say(process.process_of(self._store, info).summary())
@@ -281,7 +282,7 @@ class TableVault:
         description: str = "",
         process_id: str | None = None,
     ) -> str:
-        """Open a draft: for builders, or with `external` for `write_instance`. One that it replaces is archived.
+        """Open a draft: for builders, or with `external` for `write_instance`. A replaced one is archived.
 
         `copy` starts from the latest instance's builders, and `origin_id` from that instance's, even a
         deleted one; `origin_table` names the table that they come from.
@@ -376,7 +377,7 @@ class TableVault:
         return tables.rename_table(self._actor, table_name, new_table_name, process_id)
 
     def delete_table(self, table_name: str, *, process_id: str | None = None) -> str:
-        """Delete a table's data, artifacts, corrections and recorded results. The rest moves to the archive."""
+        """Delete a table's data, artifacts, corrections and recorded results. The rest is archived."""
         return tables.delete_table(self._actor, table_name, process_id)
 
     def delete_instance(self, table_name: str, instance_id: str, *, process_id: str | None = None) -> str:
@@ -457,7 +458,7 @@ class TableVault:
     def resume_process(
         self, process_id: str, *, max_cost: float | None = None, background: bool = False
     ) -> str:
-        """Go on with a paused or interrupted execution. `max_cost` replaces its cap, and counts all its calls."""
+        """Go on with a paused or interrupted execution. `max_cost` is a new cap on all its calls."""
         process.find_operation(self._store, process_id)
         return execution.resume(
             self._actor, self._host, process_id, check_cap(max_cost), background=background
@@ -589,6 +590,45 @@ class TableVault:
         """The value of a reference, as a function would receive it."""
         return reads.resolve(self._actor, self._metadata, reference)
 
+    @_read
+    def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        """An instance's failed, corrected, lapsed and written cells: `row`, `column`, `state` and `note`.
+
+        `row` is a position. The note is a failure's cause, a correction's id, or a write's `process_id`.
+        """
+        from tablevault.lineage.history import marks
+
+        return self._store.reading(lambda: marks(self._store, table_name, instance_id))
+
+    @_read
+    def get_log(self) -> pd.DataFrame:
+        """Every line of the operation log, oldest first. A changed one has the event `altered`."""
+        from tablevault.lineage.history import log_lines
+
+        return log_lines(self._store)
+
+    # Provenance
+
+    @_read
+    def sql(
+        self,
+        query: str,
+        *,
+        parameters: Sequence[Any] | Mapping[str, Any] | None = None,
+        timeout: float | None = 30,
+        memory_limit: str = "2GB",
+    ) -> pd.DataFrame:
+        """Run one SELECT, in DuckDB's dialect, over the tables and the metadata tables.
+
+        A table's name means its latest instance; `"labels(ID)"` and `"labels(version)"` name others.
+        `_row` is a row's position. `parameters` fill `?` or `$name`. A query reaches no other file and
+        no network. Raises `NotFoundError` for an unknown table or column, and `ArgumentError` for bad
+        SQL or past `timeout` seconds or `memory_limit`.
+        """
+        from tablevault.lineage.sql import run_sql
+
+        return run_sql(self._store, query, parameters, timeout, memory_limit)
+
     def export(
         self,
         table_name: str,
@@ -611,7 +651,7 @@ class TableVault:
     # Upkeep
 
     def verify(self) -> list[str]:
-        """Rehash every stored file, and check the log and the catalog. Each problem is named; none means sound."""
+        """Rehash every stored file, and check the log and the catalog. Gives the problems, if any."""
         return verify(self._store)
 
     def gc(self, dry_run: bool = False, *, unused_calls: bool = False) -> Freed:
@@ -622,7 +662,7 @@ class TableVault:
         return upkeep.gc(self._actor, dry_run=dry_run, unused_calls=unused_calls)
 
     def rebuild_catalog(self) -> str:
-        """Make the catalog anew from the readable files. Opening a vault does so if it is lost or unreadable."""
+        """Make the catalog anew from the readable files. Opening a vault does so if it is unreadable."""
         return rebuild_catalog(self._store, self.author) or ""
 
 

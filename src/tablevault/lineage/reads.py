@@ -10,7 +10,7 @@ import numpy as np
 
 from tablevault.engine.inputs import Inputs
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
-from tablevault.lineage.recorded import edge_to, frame_content, saw
+from tablevault.lineage.recorded import edge_to, edge_to_metadata, frame_content, saw
 from tablevault.operations.actor import Actor
 from tablevault.operations.drafts import read_builders, read_modules
 from tablevault.operations.external import as_names
@@ -48,7 +48,11 @@ def read_frame(
     def read() -> tuple[Frame, dict[str, Any]]:
         chosen = instance_id
         if isinstance(name, str) and name.startswith("_"):
-            return _cut(_columns_of(metadata(name), name, wanted), rows), {}
+            frame = _columns_of(metadata(name), name, wanted)
+            if instance_id or version or process_id:
+                raise ArgumentError(f'the metadata table "{name}" has no instances or versions')
+            saw([edge_to_metadata(name, frame)])
+            return _cut(frame, rows), {}
         table = find_table(store, name)
         if process_id is not None:
             operation = find_operation(store, process_id)
@@ -57,7 +61,8 @@ def read_frame(
             if operation.status in UNFINISHED:
                 if actor.root_author != operation.root_author:
                     raise ProcessError(
-                        f"only {operation.root_author}, the author of {process_id}, can see its unfinished data"
+                        f"only {operation.root_author}, the author of {process_id}, "
+                        "can see its unfinished data"
                     )
                 frame = _columns_of(partial_frame(store, process_id), name, wanted)
                 return _cut(frame, rows), {"instance_id": None, "process_id": process_id}

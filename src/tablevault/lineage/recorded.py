@@ -49,6 +49,11 @@ def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: 
     )
 
 
+def edge_to_metadata(name: str, frame: Frame) -> Edge:
+    digests = {column: cells.digest for column, cells in frame.columns.items()} if _SEEN.get() else {}
+    return Edge(field=FIELD, reference=f"<<{name}>>", table=name, columns=digests)
+
+
 def frame_content(frame: Frame) -> Any:
     return [[name, column.digest] for name, column in frame.columns.items()]
 

@@ -1,0 +1,44 @@
+"""An instance's lineage, column by column."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tablevault.engine import corrections
+from tablevault.engine.inputs import SELF
+from tablevault.store.records import BuilderInfo, Edge, InstanceInfo
+
+COPY, EXPLODE = "create_data_table_from_table", "explode"
+
+
+@dataclass(frozen=True)
+class Flow:
+    """One source column that one column was made from."""
+
+    column: str
+    edge: Edge
+    source_column: str
+    table_id: str | None
+    """The source's, like `instance_id`. A metadata table has neither."""
+    instance_id: str | None
+
+
+def passes_rows_on(builder: BuilderInfo | None) -> bool:
+    """Whether it is a built-in function that makes each row from one source row."""
+    code = builder.code if builder else None
+    return bool(code and code.built_in and code.function in (COPY, EXPLODE))
+
+
+def flows(info: InstanceInfo) -> Iterator[Flow]:
+    for edge in info.lineage:
+        if edge.field == corrections.FIELD:
+            continue
+        builder = info.builder(edge.builder)
+        source = (info.table_id, info.id) if edge.table == SELF else (edge.table_id, edge.instance_id)
+        made = [column.name for column in info.schema if edge.builder in (None, column.builder)]
+        is_copy = passes_rows_on(builder) and edge.field == "arguments.df"
+        # A column that is copied under its own name owes nothing to the ones copied beside it.
+        copied = set(made) & set(edge.columns) if is_copy else set()
+        for column in made:
+            for name in edge.columns:
+                if column not in copied or name == column or name not in copied:
+                    yield Flow(column, edge, name, *source)

@@ -1,0 +1,53 @@
+"""Turn records into frames whose columns keep their types, also when there are no rows."""
+
+import datetime as dt
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tablevault.values.column import Column, Frame
+from tablevault.values.text import printable
+
+TEXT = pa.large_string()
+NAMES = pa.list_(TEXT)
+COUNT = pa.int64()
+NUMBER = pa.float64()
+FLAG = pa.bool_()
+TIME = pa.timestamp("us", "UTC")
+
+Types = Mapping[str, pa.DataType]
+Row = Mapping[str, Any]
+
+
+def frame_of(types: Types, rows: Iterable[Row], wanted: Collection[str] | None = None) -> Frame:
+    """A field that a row lacks is null. Times are given as ISO text."""
+    listed = list(rows)
+    columns = {
+        name: Column(pa.chunked_array([_array([row.get(name) for row in listed], kind)]))
+        for name, kind in types.items()
+        if wanted is None or name in wanted
+    }
+    return Frame(columns, len(listed))
+
+
+def _array(cells: list[Any], kind: pa.DataType) -> pa.Array:
+    if kind == TIME:
+        return pa.array([dt.datetime.fromisoformat(cell) if cell else None for cell in cells], kind)
+    return pa.array([cell and printable(cell) for cell in cells] if kind == TEXT else cells, kind)
+
+
+def json_text(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def unquoted(texts: pa.Array) -> pa.Array:
+    """Tagged JSON as a query wants it: text as it is, null as null, and anything else still JSON."""
+    is_text = pc.starts_with(texts, '"').fill_null(False)
+    if is_text.true_count:
+        quoted = texts.filter(is_text).cast(pa.large_binary()).to_pylist()
+        bare = pa.array(msgspec.json.decode(b"[%b]" % b",".join(quoted)), TEXT)
+        return pc.if_else(pc.equal(texts, "null"), None, pc.replace_with_mask(texts, is_text, bare))
+    return pc.if_else(pc.equal(texts, "null"), None, texts)

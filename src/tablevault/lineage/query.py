@@ -1,0 +1,112 @@
+"""Find out what an SQL query reads, from DuckDB's own parse of it, and refuse all but one SELECT."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import duckdb
+
+from tablevault.errors import ArgumentError
+
+_QUERY_NODES = ("SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE")
+_TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
+_ONE_SELECT = "sql takes one SELECT statement, and cannot change anything"
+
+
+@dataclass
+class _Scope:
+    """One SELECT."""
+
+    takes_all: bool = False
+    """It uses columns without naming them, as `*` and a natural join do."""
+
+
+@dataclass
+class Query:
+    """Names of columns are in lower case, since SQL ignores case."""
+
+    _uses: dict[str, list[tuple[_Scope, str]]] = field(default_factory=dict)
+    _words: set[str] = field(default_factory=set)
+    _whole: set[str] = field(default_factory=set)
+    """Names that may stand for a table's whole row."""
+
+    @property
+    def tables(self) -> list[str]:
+        return list(self._uses)
+
+    def names(self, column: str) -> bool:
+        return column.lower() in self._words
+
+    def takes_all(self, table: str) -> bool:
+        return any(scope.takes_all or alias in self._whole for scope, alias in self._uses[table])
+
+    def _visit(self, node: Any, scope: _Scope, defined: frozenset[str]) -> None:
+        if isinstance(node, list):
+            for each in node:
+                self._visit(each, scope, defined)
+        if not isinstance(node, dict):
+            return
+        kind = node.get("type") if isinstance(node.get("type"), str) else ""
+        if kind and kind.endswith("_NODE"):
+            if kind not in _QUERY_NODES:
+                raise ArgumentError(_ONE_SELECT)
+            scope = _Scope()
+            for entry in node["cte_map"]["map"]:
+                self._visit(entry["value"], scope, defined)
+                defined |= {entry["key"].lower()}
+            defined |= {node.get("cte_name", "").lower()}
+        elif kind:
+            self._note(kind, node, scope, defined)
+        for name, inner in node.items():
+            if name != "cte_map":
+                self._visit(inner, scope, defined)
+
+    def _note(self, kind: str, node: dict[str, Any], scope: _Scope, defined: frozenset[str]) -> None:
+        match kind:
+            case "BASE_TABLE":
+                name = ".".join(filter(None, (node["catalog_name"], node["schema_name"], node["table_name"])))
+                if name.lower() not in defined:
+                    self._uses.setdefault(name, []).append((scope, (node["alias"] or name).lower()))
+                    scope.takes_all |= bool(node["column_name_alias"])
+            case "COLUMN_REF":
+                self._words.update(name.lower() for name in node["column_names"])
+                self._whole.add(node["column_names"][-1].lower())
+            case "STAR" if node["relation_name"]:
+                self._whole.add(node["relation_name"].lower())
+                self._words.update(_excluded(node))
+            case "STAR":
+                scope.takes_all = True
+                self._words.update(_excluded(node))
+            case "POSITIONAL_REFERENCE" | "PIVOT":
+                scope.takes_all = True
+            case "JOIN":
+                self._words.update(name.lower() for name in node["using_columns"])
+                scope.takes_all |= node["ref_type"] == "NATURAL" or bool(node["alias"])
+            case "SHOW_REF" if node["query"] is None:
+                raise ArgumentError("to list the tables, use SELECT * FROM _tables")
+            case "TABLE_FUNCTION":
+                if (name := node["function"].get("function_name", "")).lower() not in _TABLE_FUNCTIONS:
+                    raise ArgumentError(
+                        f"sql reads only the vault's tables, so {name}(...) is not allowed. To name an "
+                        'instance or a version, use double quotes, as in "labels(base)".'
+                    )
+
+
+def _excluded(star: dict[str, Any]) -> list[str]:
+    return [name.lower() for name in star["exclude_list"] if isinstance(name, str)]
+
+
+def parse_query(connection: duckdb.DuckDBPyConnection, text: str) -> Query:
+    """Raises DuckDB's own error for bad syntax."""
+    if [each.type for each in connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
+        hint = "; a PIVOT must list its values with IN" if "pivot" in text.lower() else ""
+        raise ArgumentError(_ONE_SELECT + hint)
+    ((serialized,),) = connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [text]).fetchall()
+    query = Query()
+    try:
+        if (parsed := json.loads(serialized))["error"]:
+            raise ArgumentError(f"{_ONE_SELECT} ({parsed['error_message']})")
+        query._visit(parsed["statements"], _Scope(), frozenset())
+    except RecursionError:
+        raise ArgumentError("the query is nested too deeply; use IN in place of a long chain of OR") from None
+    return query
