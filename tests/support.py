@@ -90,7 +90,7 @@ def column(name, function, arguments=None, **fields):
 
 
 def draft(tv, table, version="base", **builders):
-    """Open a draft with these builders, each a dict of fields or YAML. The index defaults to the docs' keys."""
+    """Open a draft with these builders, each a dict or YAML. The index defaults to the docs' keys."""
     tv.create_table(table, exist_ok=True)
     tv.create_instance(table, version)
     for name, fields in {"index": index_of(), **builders}.items():

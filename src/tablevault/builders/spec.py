@@ -110,7 +110,7 @@ class RemoteWork(Protocol):
         """
 
     def is_recorded(self, receipt: str) -> bool:
-        """Whether an attempt with `record_detail(receipt=...)` is on record, from this run or an earlier one."""
+        """Whether an attempt with `record_detail(receipt=...)` is on record, from any run."""
 
     def load_notes(self) -> Any:
         """What `save_notes` last kept for this builder, in this operation or an earlier one; else None."""

@@ -272,8 +272,9 @@ class Dispatcher:
             key=lambda p: (p.cap or 0) - p.spent,
         )
         error = BudgetError(
-            f"max_cost of ${purse.cap:g} is reached, with ${purse.spent:.6g} spent. The operation is paused and its "
-            f'calls are kept: resume_process("{self.run.operation}", max_cost=...) goes on under a higher cap.'
+            f"max_cost of ${purse.cap:g} is reached, with ${purse.spent:.6g} spent. The operation is "
+            f'paused and its calls are kept: resume_process("{self.run.operation}", max_cost=...) goes '
+            "on under a higher cap."
         )
         for each in (self.control, *_ancestors(self.control))[: self.run.purse.chain.index(purse) + 1]:
             each.halt("pause", error)
@@ -288,7 +289,7 @@ class Dispatcher:
         *,
         paid: bool | None = None,
     ) -> str | None:
-        """Record an attempt. Gives `retry` or `wait` if it is to be tried again; `failures` None allows neither."""
+        """Record an attempt. Gives `retry` or `wait` to try it again, unless `failures` is None."""
         report, share = outcome.report, len(rows)
         if report:
             self._note(report, paid=self._meter is not None if paid is None else paid)

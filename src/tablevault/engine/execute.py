@@ -71,7 +71,7 @@ def run_step(run: Run, step: Step) -> None:
         verdict.marks = made.marks
     if lapsed := sum(mark.state == "lapsed" for marks in verdict.marks.values() for mark in marks.values()):
         run.note(
-            f"{builder.name}: {lapsed:,} correction{'s' * (lapsed > 1)} lapsed, as what was judged has changed"
+            f"{builder.name}: {lapsed:,} correction{'s' * (lapsed > 1)} lapsed, as a judged cell changed"
         )
 
 

@@ -87,8 +87,9 @@ def _check(builder: Builder, inputs: Inputs, keywords: dict[str, str], own: Sour
                 mine = [name for name in use.columns if name in builder.columns]
                 if mine and (not use.by_position or builder.return_type != "row-wise"):
                     raise builder.file.error(
-                        f'{use.reference} makes a cycle: column "{mine[0]}" would need itself. A row-wise '
-                        "builder can read its own columns only at earlier positions, as in [index::0:self.index].",
+                        f'{use.reference} makes a cycle: column "{mine[0]}" would need itself. A '
+                        "row-wise builder can read its own columns only at earlier positions, as in "
+                        "[index::0:self.index].",
                         *each.place,
                     )
                 step.needs.update(use.columns)

@@ -113,7 +113,8 @@ def _parse_reference(text: str) -> Part:
         rest = text[error.pos_in_stream or 0 :]
         raise TableReferenceError(
             f"cannot read the reference {shorten(text, 200)} from {shorten(rest, 24)} on. The form is "
-            f"<<table(instance).column[column::value]>>, with quotes round unusual names and values. {_ESCAPE_HINT}"
+            "<<table(instance).column[column::value]>>, with quotes round unusual names and values. "
+            + _ESCAPE_HINT
         ) from None
 
 

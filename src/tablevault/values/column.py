@@ -102,7 +102,8 @@ class Column:
     @property
     def type_name(self) -> str:
         if self.encoding == "vector":
-            return f"vector<{self.array.type.value_type.to_pandas_dtype().__name__}>[{self.array.type.list_size}]"
+            kind = self.array.type
+            return f"vector<{kind.value_type.to_pandas_dtype().__name__}>[{kind.list_size}]"
         if self.encoding != "plain":
             return "json" if self.encoding == "json" else "artifact_string"
         return str(self.array.type).replace("large_", "").replace("element: ", "").replace("item: ", "")
