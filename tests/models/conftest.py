@@ -98,7 +98,7 @@ class Lab:
 
     def ledger(self):
         """The model's calls, oldest first, with `detail` as a dict."""
-        calls = self.tv.sql("select * from _calls where detail like '%requested_model%' order by started")
+        calls = self.tv.sql("select * from _calls where requested_model is not null order by time")
         return calls.assign(detail=calls["detail"].map(json.loads))
 
 
