@@ -1,7 +1,7 @@
 """A builder's inputs, resolved for some rows: the arguments and the key of each call."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -107,6 +107,5 @@ def numbered(keys: Keys) -> Keys:
     return keys
 
 
-def key_bytes(keys: Keys) -> Iterator[bytes]:
-    data = keys.tobytes()
-    return (data[start : start + hashing.KEY_BYTES] for start in range(0, len(data), hashing.KEY_BYTES))
+def key_bytes(keys: Keys) -> list[bytes]:
+    return np.ascontiguousarray(keys).view(f"V{hashing.KEY_BYTES}").ravel().tolist()  # type: ignore[no-any-return]

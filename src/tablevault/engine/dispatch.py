@@ -30,6 +30,7 @@ from tablevault.values.keys import key_text
 from tablevault.values.plain import Artifact, UnstorableError, plain
 from tablevault.values.text import as_json, printable, shorten
 
+_SMALL = 2**30 - 1
 MAX_WAITS = 100
 """How often one call may be told to wait before it fails."""
 
@@ -175,7 +176,7 @@ class Dispatcher:
 
     def _serve_simply(self, tasks: Iterator[Task], context: CallContext) -> None:
         """The common case in few instructions. Whatever else happens goes on in `perform`."""
-        control, numbers, clock, append = self.control, self.numbers, time.time_ns, self.journal.append
+        control, numbers, clock, append = self.control, self.numbers.data, time.time_ns, self.journal.append
         function, settled = self._step.function, self.loop.settled
         assert function is not None
         for rows, keys, arguments in tasks:
@@ -187,13 +188,16 @@ class Dispatcher:
             start = clock() // 1000
             try:
                 result = function(**arguments)
-                encoded = encode_result(result if type(result) is int else settled(result))
+                if type(result) is int and -_SMALL < result < _SMALL:
+                    encoded: bytes | Fault = b"%d" % result
+                else:
+                    encoded = encode_result(settled(result))
             except BaseException as error:
                 self.perform((rows, keys, None), context, _Replay(start, error))
                 continue
             duration = clock() // 1000 - start
             if context.pending is None and type(encoded) is bytes:
-                numbers[rows[0]] = append(keys[0], start, duration, encoded, None)
+                numbers[rows[0]] = append(keys[0], start, duration, encoded)
                 self.last_result = encoded
             else:
                 report, context.pending = context.pending, None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -157,18 +158,20 @@ def _call(
         size = builder.spec.rows_per_call()
         batches = (calls[start : start + size] for start in range(0, len(calls), size))
         dispatcher.work(
-            ((rows.tolist(), list(key_bytes(keys[rows])), None) for rows in batches), -(-len(calls) // size)
+            ((rows.tolist(), key_bytes(keys[rows]), None) for rows in batches), -(-len(calls) // size)
         )
     elif len(calls):
         dispatcher.work(_row_tasks(dispatcher, arguments, keys, calls), len(calls))
 
 
 def _row_tasks(dispatcher: Dispatcher, arguments: Arguments, keys: Keys, calls: Rows) -> Iterator[Task]:
-    for start in range(0, len(calls), _TASKS_AT_ONCE):
+    def block(start: int) -> Iterator[Task]:
         rows = calls[start : start + _TASKS_AT_ONCE]
         # Arguments with paths in them are made when the call has its folder.
         ready = [None] * len(rows) if arguments.has_paths else arguments.each(rows, dispatcher.delivery())
-        yield from zip(zip(rows.tolist()), zip(key_bytes(keys[rows])), ready, strict=True)
+        return zip(zip(rows.tolist()), zip(key_bytes(keys[rows])), ready, strict=True)
+
+    return chain.from_iterable(map(block, range(0, len(calls), _TASKS_AT_ONCE)))
 
 
 def _misfits(shape: Shape, values: pa.Array, places: Rows) -> list[int]:

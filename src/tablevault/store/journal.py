@@ -4,10 +4,10 @@ A line is a CRC-32 in hex, a space, and JSON. The first line describes the segme
 is sealed into; each other is one call. Reading stops at the first torn line.
 """
 
-import base64
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -19,7 +19,9 @@ from tablevault.store import system
 from tablevault.store.records import SegmentInfo
 from tablevault.values.hashing import KEY_BYTES
 
-_BATCH = 32_768
+_BATCH = 8_192
+_FIELDS = 5
+_Raw = msgspec.Raw
 _encode = msgspec.json.Encoder().encode
 
 
@@ -84,36 +86,33 @@ class Journal:
         self._file: int | None = None
         self._lock = threading.Lock()
         self._closed = False
-        self._recent: list[Call] = []
+        self._recent: list[Any] = []
         self._batches: list[pa.Table] = []
         self.count = 0
         self._synced = 0
 
-    def append(self, key: bytes, time: int, duration: int, value: bytes | None, extra: Extra | None) -> int:
-        """Record one call, and give its number."""
-        if extra is None and value is not None:
-            body = b'["%b",%d,%d,null,[%b]]' % (base64.b64encode(key), time, duration, value)
-        else:
-            body = _encode((key, time, duration, extra, [] if value is None else [msgspec.Raw(value)]))
+    def append(self, key: bytes, time: int, duration: int, value: bytes) -> int:
+        """Record one plain success, and give its number. Every row comes this way, so it is kept short."""
+        body = _encode((key, time, duration, None, (_Raw(value),)))
         line = b"%08x %b\n" % (crc32(body), body)
         with self._lock:
             self._write(line)
-            self._recent.append((key, time, duration, value, extra))
+            self._recent += (key, time, duration, value, None)
             number = self.count
             self.count = number + 1
-            if len(self._recent) >= _BATCH:
+            if not self.count % _BATCH:
                 self._batch()
         return number
 
     def extend(self, calls: Sequence[Call]) -> int:
         """Record calls that finished together, in one write, and give the first one's number."""
-        rows = ((*call[:3], call[4], [] if call[3] is None else [msgspec.Raw(call[3])]) for call in calls)
+        rows = ((*call[:3], call[4], [] if call[3] is None else [_Raw(call[3])]) for call in calls)
         lines = b"".join([_line(_encode(row)) for row in rows])
         with self._lock:
             self._write(lines)
-            self._recent.extend(calls)
+            self._recent += chain.from_iterable(calls)
             self.count += len(calls)
-            if len(self._recent) >= _BATCH:
+            if len(self._recent) >= _BATCH * _FIELDS:
                 self._batch()
             return self.count - len(calls)
 
@@ -132,7 +131,7 @@ class Journal:
             raise
 
     def _batch(self) -> None:
-        self._batches.append(to_table(self._recent))
+        self._batches.append(_to_table(self._recent))
         self._recent = []
 
     def sync(self) -> None:
@@ -156,7 +155,12 @@ class Journal:
 
 
 def to_table(calls: Sequence[Call]) -> pa.Table:
-    keys, times, durations, values, extras = zip(*calls, strict=True) if calls else ((),) * 5
+    return _to_table(list(chain.from_iterable(calls)))
+
+
+def _to_table(fields: list[Any]) -> pa.Table:
+    """From the fields of calls laid end to end, which spares the garbage collector a tuple for each."""
+    keys, times, durations, values, extras = (fields[at::_FIELDS] for at in range(_FIELDS))
     columns: list[Any] = [
         pa.FixedSizeBinaryArray.from_buffers(
             pa.binary(KEY_BYTES), len(keys), [None, pa.py_buffer(b"".join(keys))]
@@ -168,7 +172,7 @@ def to_table(calls: Sequence[Call]) -> pa.Table:
     has_extras = any(extras)
     for name, kind in EXTRA_TYPES.items():
         cells = [extra and getattr(extra, name) for extra in extras] if has_extras else None
-        columns.append(pa.nulls(len(calls), kind) if cells is None else pa.array(cells, kind))
+        columns.append(pa.nulls(len(keys), kind) if cells is None else pa.array(cells, kind))
     return pa.Table.from_arrays(columns, schema=SCHEMA)
 
 
@@ -177,14 +181,14 @@ def read_journal(path: Path) -> tuple[SegmentInfo, pa.Table] | None:
     lines = _bodies(path)
     if (header := next(lines, None)) is None:
         return None
-    batches, calls = [], list[Call]()
+    batches, fields = [], list[Any]()
     for body in lines:
         key, time, duration, extra, value = _decode_call(body)
-        calls.append((key, time, duration, bytes(value[0]) if value else None, extra))
-        if len(calls) >= _BATCH:
-            batches.append(to_table(calls))
-            calls = []
-    table = pa.concat_tables([*batches, to_table(calls)])
+        fields += (key, time, duration, bytes(value[0]) if value else None, extra)
+        if len(fields) >= _BATCH * _FIELDS:
+            batches.append(_to_table(fields))
+            fields = []
+    table = pa.concat_tables([*batches, _to_table(fields)])
     return (msgspec.json.decode(header, type=SegmentInfo), table) if len(table) else None
 
 
