@@ -11,8 +11,9 @@ from tablevault import TableVault, llm
 MODELS = {"openai": "openai/gpt-4o-mini", "anthropic": "anthropic/claude-haiku-4-5"}
 
 _CHILD = """
-import json, sys
+import json, signal, sys
 from tablevault import TableVault, llm
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell job ignores it
 folder, process_id, fields = sys.argv[1:]
 columns = {"answer": llm(**json.loads(fields))}
 TableVault(folder, author="alice").build("out", rows="docs", columns=columns, process_id=process_id)

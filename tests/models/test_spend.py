@@ -94,12 +94,12 @@ def test_plan_estimates_before_anything_is_spent(lab):
 
 
 def test_max_cost_is_overshot_by_one_call_at_most_with_16_in_flight(both):
-    count, together = itertools.count(), threading.Barrier(16)
+    count, together, first_peak = itertools.count(), threading.Barrier(16), []
 
     def answer(request):
         turn = next(count)
         if turn == 0:
-            assert both.server.in_flight == 1
+            first_peak.append(both.server.peak)
         elif turn <= 16:
             together.wait(60)
         # The early calls are cheap, so going by them would let far too many dear ones start.
@@ -110,7 +110,7 @@ def test_max_cost_is_overshot_by_one_call_at_most_with_16_in_flight(both):
     price = {"input": 0, "output": 1e6}
     with pytest.raises(BudgetError, match="max_cost"):
         both.build(nthreads=16, price=price, parameters={"max_tokens": 100}, max_cost=2000)
-    assert (both.process.status, both.server.peak) == ("paused", 16)
+    assert (both.process.status, first_peak, both.server.peak) == ("paused", [1], 16)
     assert 2000 <= both.process.cost == sum(made for _, made in both.server.billed) <= 2100
     both.tv.resume_process(both.id, max_cost=10_000)
     assert (both.process.status, len(both.server.requests)) == ("succeeded", 80)
