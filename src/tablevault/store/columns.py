@@ -1,6 +1,7 @@
 """Columns as files: the cells in plain Parquet, and beside them the artifacts' list and the marks."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from tablevault.values.text import printable
 
 State = Literal["failed", "corrected", "lapsed", "written"]
 _ROW_GROUP = 131_072
+_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,10 @@ def put_column(objects: Objects, name: str, marked: Marked, like: ColumnInfo | N
     if like and like.digest == column.digest and objects.adopt(like.checksum):
         checksum = like.checksum
     else:
-        checksum = objects.put_written(lambda path: _write_cells(path, name, column))
+        with ThreadPoolExecutor(1) as beside:
+            if len(column) > _ROW_GROUP:
+                beside.submit(lambda: column.digest)
+            checksum = objects.put_written(lambda path: _write_cells(path, name, column))
     manifest = None
     if column.encoding == "artifact":
         manifest = objects.put_bytes(
@@ -78,16 +83,28 @@ def _write_cells(path: str, name: str, column: Column) -> None:
     facts: dict[str, str] = {"tablevault.encoding": column.encoding}
     if column.pandas:
         facts["tablevault.pandas"] = column.pandas
-    if (
-        column.encoding == "vector" and array.null_count
-    ):  # not every Parquet reader takes a null fixed-size list
+    # Not every Parquet reader takes a null in a column of fixed-size lists.
+    if column.encoding == "vector" and array.null_count:
         facts["tablevault.size"] = str(array.type.list_size)
         array = pa.array(column.values(), pa.list_(array.type.value_type))
     if array.type == pa.large_string() and array.get_total_buffer_size() < 2**31:
         array = array.cast(pa.string())
     table = pa.Table.from_arrays([array], schema=pa.schema([pa.field(name, array.type, metadata=facts)]))
-    # Statistics would cost time, and the file is always read whole.
-    pq.write_table(table, path, compression="zstd", row_group_size=_ROW_GROUP, write_statistics=False)
+    pq.write_table(
+        table,
+        path,
+        compression="snappy" if len(array) > _ROW_GROUP else "zstd",  # for long columns, time counts more
+        use_dictionary=len(array) <= _ROW_GROUP or _repeats(array),
+        row_group_size=_ROW_GROUP,
+        write_statistics=False,  # the file is always read whole
+    )
+
+
+def _repeats(array: pa.ChunkedArray) -> bool:
+    """Whether a dictionary is worth trying. Giving one up costs time in every row group."""
+    if pa.types.is_nested(array.type) or pa.types.is_null(array.type) or array.type == pa.float16():
+        return False
+    return len(array[:_SAMPLE].unique()) < _SAMPLE // 2
 
 
 @contextmanager

@@ -10,10 +10,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from tablevault.store import disk, system
+
+_LARGE = 1 << 24
 
 
 class Objects:
@@ -39,7 +42,13 @@ class Objects:
         """Store what `write` puts at the path that it is given."""
         path = self._temporary(next(self._count))
         write(path)
-        checksum = disk.checksum(path)
+        if os.path.getsize(path) <= _LARGE:
+            checksum = disk.checksum(path)
+        else:
+            with ThreadPoolExecutor(1) as beside:  # the disk can work while the hash is made
+                hashed = beside.submit(disk.checksum, path)
+                system.sync([path])
+            checksum = hashed.result()
         if self.adopt(checksum):
             os.unlink(path)
         else:
@@ -48,7 +57,7 @@ class Objects:
 
     def put_file(self, source: str) -> str:
         """Store a copy of a file, so that nothing its owner does later can reach the vault."""
-        if os.path.getsize(source) > 1 << 24:
+        if os.path.getsize(source) > _LARGE:
             return self.put_written(lambda path: shutil.copyfile(source, path))
         with open(source, "rb", buffering=0) as file:
             return self.put_bytes(file.read())

@@ -93,11 +93,14 @@ class Column:
         """The cells as one Arrow array, for taking rows at random."""
         return self.array.chunk(0) if self.array.num_chunks == 1 else self.array.combine_chunks()
 
-    @cached_property
+    @property
     def digest(self) -> str:
         """A hash of the type, the cells and which of them failed. Artifacts count by name and content."""
-        label = [self.encoding, self.pandas, sorted(self.artifacts.items()), sorted(self.failed)]
-        return hashing.array_digest(self.array, hashing.digest(label))
+        # Not a cached_property: on Python 3.11 that takes one lock for all columns.
+        if "_digest" not in self.__dict__:
+            label = [self.encoding, self.pandas, sorted(self.artifacts.items()), sorted(self.failed)]
+            self.__dict__["_digest"] = hashing.array_digest(self.array, hashing.digest(label))
+        return str(self.__dict__["_digest"])
 
     @property
     def type_name(self) -> str:

@@ -132,6 +132,9 @@ def check_key(names: Sequence[str], key: Sequence[Column]) -> None:
             raise UnstorableError(
                 f'the primary key column "{name}" is null in row {row}; every row needs a key'
             )
+    cells = comparable(key[0]) if len(key) == 1 else pa.array([])
+    if len(cells) > 1 and pc.all(pc.less(cells[:-1], cells[1:])).as_py():
+        return  # keys in order need no hash table
     if key and (groups := Groups(key)).count < len(groups.codes):
         repeated = np.flatnonzero(np.bincount(groups.codes)[groups.codes] > 1)
         first, second = np.flatnonzero(groups.codes == groups.codes[repeated[0]])[:2]
