@@ -24,6 +24,7 @@ from tablevault.errors import (
 if TYPE_CHECKING:
     from tablevault.builders.context import report_usage
     from tablevault.engine.plan import Plan
+    from tablevault.lineage.explanation import Explanation
     from tablevault.operations.process import Process
     from tablevault.vault import TableVault, current_vault
     from tablevault.workflow.models import embed, llm
@@ -35,6 +36,7 @@ __all__ = [
     "BudgetError",
     "BuilderError",
     "ExecutionError",
+    "Explanation",
     "FormatError",
     "LockError",
     "NotFoundError",
@@ -55,6 +57,7 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not load pandas.
 _HOMES = {
+    "Explanation": "lineage.explanation",
     "Plan": "engine.plan",
     "Process": "operations.process",
     "TableVault": "vault",

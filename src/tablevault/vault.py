@@ -41,6 +41,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from tablevault.engine.plan import Plan
+    from tablevault.lineage.audit import Audit
+    from tablevault.lineage.explanation import Explanation
+    from tablevault.lineage.graph import Lineage
     from tablevault.operations.process import Process
     from tablevault.operations.trials import Score
     from tablevault.store.erase import Freed
@@ -608,6 +611,62 @@ class TableVault:
         return log_lines(self._store)
 
     # Provenance
+
+    @_read
+    def explain(
+        self,
+        table_name: str,
+        key: Any,
+        column: str,
+        instance_id: str | None = None,
+        *,
+        depth: int = 12,
+        width: int = 20,
+    ) -> Explanation:
+        """Who or what made one cell, with which code, prompt and source cells, when, and at what cost.
+
+        `key` is the primary key's value, a tuple, or with no key a position. Sources are followed
+        `depth` steps upstream, `width` cells of each reference; `omitted` counts the rest.
+        """
+        from tablevault.lineage.explain import explain
+
+        store = self._store
+        return store.reading(lambda: explain(store, table_name, key, column, instance_id, depth, width))
+
+    @_read
+    def diff(self, table_name: str, old: str | None = None, new: str | None = None) -> pd.DataFrame:
+        """What changed between two instances, each named by id or version; by default the last two.
+
+        Gives the key columns, `column`, `old`, `new` and `change`. `attrs` has the ids as `old` and
+        `new`, and in `builders` and `code` a unified diff of each file that changed.
+        """
+        from tablevault.lineage.diff import diff
+
+        return self._store.reading(lambda: diff(self._store, table_name, old, new))
+
+    @_read
+    def lineage(
+        self,
+        table_name: str | None = None,
+        column: str | None = None,
+        *,
+        direction: str = "both",
+        instance_id: str | None = None,
+    ) -> Lineage:
+        """What a table or column was made from (`upstream`), and what is made from it (`downstream`).
+
+        With no table, the whole vault. The graph prints as a tree, and has `to_dict` and `to_mermaid`.
+        """
+        from tablevault.lineage.trace import lineage
+
+        return lineage(self._store, table_name, column, direction, instance_id)
+
+    @_read
+    def audit(self) -> Audit:
+        """Spend and writes by author, and the entries that are worth a look, each with its reason."""
+        from tablevault.lineage.audit import audit
+
+        return self._store.reading(lambda: audit(self._store))
 
     @_read
     def sql(

@@ -1,0 +1,368 @@
+"""Explain one cell, and follow its sources upstream."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tablevault.errors import ArgumentError
+from tablevault.lineage.attempts import Attempts, Origin, read_attempts
+from tablevault.lineage.explanation import CellCorrection, Code, Explanation, Setting
+from tablevault.lineage.flows import passes_rows_on
+from tablevault.lineage.index_rows import source_cell, source_file
+from tablevault.lineage.listing import json_text
+from tablevault.lineage.recorded import edge_to, saw
+from tablevault.lineage.sources import Cells, Reading, Shelf
+from tablevault.operations.cells import find_row
+from tablevault.references import syntax
+from tablevault.references.parse import parse_value
+from tablevault.store import tables
+from tablevault.store.columns import Mark
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import find_instance, find_table
+from tablevault.store.records import BuilderInfo
+from tablevault.store.store import Store
+from tablevault.values import tagged
+from tablevault.values.column import Rows
+from tablevault.values.keys import find_rows
+from tablevault.values.plain import Artifact
+from tablevault.values.text import shorten
+
+MOST_CELLS = 200
+"""In one explanation, besides the direct sources of the cell that was asked about."""
+MAX_DEPTH = 100
+
+_OPTIONS = {"on_error": "fail", "force_execute": False, "max_cost": None, "executor": None}
+
+
+@dataclass
+class _Node:
+    """A cell on its way to being explained."""
+
+    instance: Instance
+    row: int
+    column: str
+    read: Cells | None = None
+    own: Explanation | None = None
+    inputs: list["_Node | Explanation"] = field(default_factory=list)
+    settings: dict[str, list["_Node | Explanation"]] = field(default_factory=dict)
+    omitted: int = 0
+
+
+@dataclass(frozen=True)
+class _Making:
+    """Where a cell was executed or written."""
+
+    instance: Instance
+    row: int
+    builder: BuilderInfo | None = None
+    origin: Origin | None = None
+
+
+def explain(
+    store: Store, name: str, key: Any, column: str, instance_id: str | None, depth: int, width: int
+) -> Explanation:
+    if type(depth) is not int or not 0 <= depth <= MAX_DEPTH:
+        raise ArgumentError(f"depth is a whole number from 0 to {MAX_DEPTH}, not {shorten(depth)}")
+    if type(width) is not int or width < 1:
+        raise ArgumentError(f"width is a whole number from 1 up, not {shorten(width)}")
+    if not isinstance(column, str):
+        raise ArgumentError(f"a column's name is text, not {shorten(column)}")
+    instance = find_instance(store, find_table(store, name), instance_id)
+    instance.column_info(column)
+    result = _Explainer(store, width).explain(_Node(instance, find_row(instance, key), column), depth)
+    saw([edge_to(instance, [column], instance_id)], lambda: store.layout.scrub(json_text(result.to_dict())))
+    return result
+
+
+class _Explainer:
+    def __init__(self, store: Store, width: int) -> None:
+        self._store, self._shelf, self._width = store, Shelf(store), width
+        self._left = MOST_CELLS
+
+    def explain(self, root: _Node, depth: int) -> Explanation:
+        """Level by level, so that near sources are never crowded out by far ones."""
+        level = [root]
+        for distance in range(depth + 1):
+            makings = [self._making(node) for node in level]
+            attempts = read_attempts(self._store, filter(None, (each.origin for each in makings)))
+            for node, making in zip(level, makings, strict=True):
+                node.own, reads, settings = self._describe(
+                    node, making, attempts.get(making.origin or ("", 0))
+                )
+                if distance < depth:
+                    node.inputs, node.omitted = self._follow(node, reads, is_bounded=node is not root)
+                    for name, cells in settings.items():
+                        node.settings[name], _ = self._follow(node, cells, is_bounded=node is not root)
+                else:
+                    node.omitted = sum(each.count for each in _distinct(reads))
+            below = (
+                each for node in level for part in (node.inputs, *node.settings.values()) for each in part
+            )
+            level = [each for each in below if isinstance(each, _Node)]
+        return _finished(root)
+
+    def _follow(
+        self, node: _Node, reads: Sequence[Cells], *, is_bounded: bool
+    ) -> tuple[list[_Node | Explanation], int]:
+        found: list[_Node | Explanation] = []
+        omitted = 0
+        for read in _distinct(reads):
+            room = min(self._width, self._left) if is_bounded else self._width
+            shown = list(islice(self._cells(node, read), room))
+            self._left -= len(shown) * is_bounded
+            omitted += read.count - len(shown)
+            found += shown
+        return found, omitted
+
+    def _cells(self, node: _Node, read: Cells) -> Iterator[_Node | Explanation]:
+        if read.instance and read.rows is not None:
+            for row in self._own_row_first(node, read.instance, read.rows, len(read.columns)):
+                yield from (_Node(read.instance, row, name, read) for name in read.columns)
+            return
+        for name in read.columns:
+            yield Explanation(
+                table=read.table,
+                instance_id=read.instance.info.id if read.instance else None,
+                column=name,
+                state="metadata" if not read.instance else "deleted" if read.instance.archived else "unknown",
+                field=read.field,
+                reference=read.reference,
+            )
+
+    def _own_row_first(self, node: _Node, source: Instance, rows: Rows, columns: int) -> list[int]:
+        """Of a selection that is cut short, the row with the cell's own key is the one to show."""
+        shown: list[int] = rows[: self._width].tolist()
+        key = source.info.primary_key
+        if len(rows) < 2 or not key or not set(key) <= set(node.instance.info.primary_key):
+            return shown
+        own = self._same_row(node.instance, node.row, source)
+        is_cut_off = own in rows[self._width // columns :]
+        return [own, *(row for row in shown if row != own)] if is_cut_off else shown
+
+    def _same_row(self, instance: Instance, row: int, other: Instance) -> int:
+        own, source = self._shelf.source(instance), self._shelf.source(other)
+        wanted = [own.column(name).take(np.array([row])) for name in source.primary_key]
+        return int(find_rows([source.column(name) for name in source.primary_key], wanted)[0])
+
+    def _mark(self, node: _Node) -> Mark | None:
+        source = self._shelf.source(node.instance)
+        return source.kept(("marks", node.column), lambda: dict(node.instance.marks(node.column))).get(
+            node.row
+        )
+
+    def _making(self, node: _Node) -> _Making:
+        instance, row, mark = node.instance, node.row, self._mark(node)
+        if mark and mark.state == "written":
+            return _Making(instance, row)
+        if (name := instance.column_info(node.column).builder) is None:
+            return _Making(self._writer(instance, node.column), row)
+        if (executed := self._unedited(instance)) is not instance and not executed.archived:
+            if (then := self._same_row(instance, row, executed)) < 0:  # added by hand, and corrected since
+                return _Making(instance, row)
+            instance, row = executed, then
+        builder = instance.info.builder(name)
+        assert builder is not None
+        origins = self._shelf.source(instance).kept(("origins", name), lambda: instance.origins(builder))
+        return _Making(instance, row, builder, origins.at(row))
+
+    def _unedited(self, instance: Instance) -> Instance:
+        while instance.info.edited and (
+            origin := self._shelf.instance(instance.info.unedited or instance.info.origin)
+        ):
+            instance = origin
+        return instance
+
+    def _writer(self, instance: Instance, column: str) -> Instance:
+        """The instance whose write brought in a column that no builder made."""
+        if not instance.info.builders:
+            return self._unedited(instance)
+        while instance.info.edited and (origin := self._shelf.instance(instance.info.origin)):
+            before, operation = (
+                origin.info.columns.get(column),
+                self._store.catalog.operation(instance.info.operation),
+            )
+            is_write = operation is not None and operation.kind == "write_instance"
+            if before is None or (is_write and before.digest != instance.column_info(column).digest):
+                break
+            instance = origin
+        return instance
+
+    def _reading(self, making: _Making) -> Reading:
+        name = making.builder.name if making.builder else None
+        return self._shelf.source(making.instance).kept(
+            ("reading", name), lambda: Reading(self._shelf, making.instance, making.builder)
+        )
+
+    def _describe(
+        self, node: _Node, making: _Making, attempts: Attempts | None
+    ) -> tuple[Explanation, list[Cells], dict[str, list[Cells]]]:
+        """A cell's own facts, the cells that it was made from, and those that each setting was."""
+        source, mark, made = self._shelf.source(node.instance), self._mark(node), making.instance.info
+        cell = Explanation(
+            table=node.instance.table.name,
+            instance_id=node.instance.info.id,
+            key=source.key(node.row),
+            row=node.row,
+            column=node.column,
+            value=_openable(source.column(node.column).value(node.row)),
+            state="written",
+            author=made.author,
+            process_id=made.operation,
+            time=made.created,
+            made_in=made.id,
+            description=made.description,
+            field=node.read.field if node.read else None,
+            reference=node.read.reference if node.read else None,
+        )
+        settings: dict[str, list[Cells]] = {}
+        if making.builder:
+            cell, reads = self._computed(cell, making, making.builder, attempts)
+            settings = dict(self._setting_cells(making, cell))
+        else:
+            reads = self._reading(making).dependencies()
+        return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
+
+    def _computed(
+        self, cell: Explanation, making: _Making, builder: BuilderInfo, attempts: Attempts | None
+    ) -> tuple[Explanation, list[Cells]]:
+        instance, reading, executed = making.instance, self._reading(making), self._unedited(making.instance)
+        arguments, reads = reading.inputs(making.row)
+        if builder.index and passes_rows_on(builder):
+            place = next((at for at, read in enumerate(reads) if read.field == "arguments.df"), None)
+            if place is not None:
+                at = (making.row, cell.column)
+                reads[place] = source_cell(self._shelf, instance, builder, at, arguments, reads[place])
+        file = source_file(self._shelf, instance, builder, making.row)
+        cell = replace(
+            cell,
+            state="ingested" if file else "computed",
+            author=executed.info.author,
+            process_id=executed.info.operation,
+            time=executed.info.created,
+            made_in=executed.info.id,
+            description=executed.info.description,
+            builder=builder.name,
+            builder_type=builder.type,
+            builder_text=reading.text,
+            code=self._code(instance, builder),
+            settings=self._settings(executed, builder, reading),
+            file=file,
+        )
+        if attempts:
+            call = attempts.call(arguments, executed.info.operation)
+            cell = replace(cell, call=call, author=call.author, process_id=call.process_id, time=call.time)
+            reads += [self._shelf.whole_columns(edge) for read in attempts.reads for edge in read.edges]
+        return cell, reads
+
+    def _code(self, instance: Instance, builder: BuilderInfo) -> Code | None:
+        if (code := builder.code) is None:
+            return None
+        modules = self._shelf.source(instance).kept("modules", instance.module_texts)
+        return Code(
+            module=code.module,
+            function=code.function,
+            built_in=code.built_in,
+            fingerprint=code.fingerprint,
+            text=None if code.built_in else modules.get(code.module),
+        )
+
+    def _settings(self, executed: Instance, builder: BuilderInfo, reading: Reading) -> dict[str, Setting]:
+        settings = {
+            "cache": Setting(value=builder.cache, source="default"),
+            "return_type": Setting(value=builder.return_type, source="default"),
+        }
+        for written, given in reading.file.fields.items():
+            name = "nthreads" if written == "n_threads" else written
+            has_reference = any(
+                isinstance(each, syntax.Reference) for each in syntax.walk(parse_value(given))
+            )
+            is_input = any(place.partition(".")[0] == name for place in builder.inputs)
+            if not is_input and (name in builder.settings or has_reference):
+                settings[name] = Setting(
+                    value=builder.settings.get(name, builder.columns if name == "changed_columns" else None),
+                    source=reading.file.where(written),
+                    reference=(given if isinstance(given, str) else json_text(given))
+                    if has_reference
+                    else None,
+                )
+        if operation := self._store.catalog.operation(executed.info.operation):
+            for name, default in _OPTIONS.items():
+                value = operation.arguments.get(name, default)
+                settings[name] = Setting(
+                    value=value, source="default" if value == default else operation.kind
+                )
+        return settings
+
+    def _setting_cells(self, making: _Making, cell: Explanation) -> Iterator[tuple[str, list[Cells]]]:
+        reading = self._reading(making)
+        for name, setting in cell.settings.items():
+            if setting.reference and name != "dependencies":
+                given = reading.file.fields.get(name, reading.file.fields.get("n_threads"))
+                yield name, reading.cells(name, parse_value(given), 0)
+
+    def _marked(self, cell: Explanation, instance: Instance, mark: Mark) -> Explanation:
+        if mark.state == "failed":
+            return replace(cell, state="failed", error=mark.note)
+        if mark.state == "written":
+            if (write := self._store.catalog.operation(mark.note)) is None:
+                return cell
+            return replace(
+                cell,
+                author=write.author,
+                process_id=write.id,
+                time=write.ended,
+                made_in=write.instance_id,
+                description=write.arguments.get("description", ""),
+            )
+        history = self._shelf.source(instance).kept(
+            "corrections",
+            lambda: {each.id: each for each in tables.correction_history(instance.layout, instance.table)},
+        )
+        found = history[mark.note]
+        correction = CellCorrection(
+            id=found.id,
+            value=_named(tagged.decode(found.value.encode())),
+            replaced=_named(tagged.decode(found.replaced.encode())),
+            reason=found.reason,
+            author=found.author,
+            process_id=found.operation,
+            time=found.created,
+            lapsed=mark.state == "lapsed",
+        )
+        if correction.lapsed:
+            return replace(cell, correction=correction)
+        by: dict[str, Any] = {"author": found.author, "process_id": found.operation, "time": found.created}
+        return replace(cell, state="corrected", correction=correction, **by)
+
+
+def _openable(value: Any) -> Any:
+    return value.path if type(value) is Artifact else value
+
+
+def _named(value: Any) -> Any:
+    return value.name if type(value) is Artifact else value
+
+
+def _distinct(reads: Sequence[Cells]) -> list[Cells]:
+    """Without the repeats, as when a prompt quotes one cell twice."""
+    first: dict[Any, Cells] = {}
+    for read in reads:
+        rows = None if read.rows is None else read.rows.tobytes()
+        first.setdefault((read.instance.info.id if read.instance else read.table, *read.columns, rows), read)
+    return list(first.values())
+
+
+def _finished(node: _Node | Explanation) -> Explanation:
+    if isinstance(node, Explanation):
+        return node
+    assert node.own is not None
+    settings = {
+        name: replace(each, inputs=tuple(map(_finished, node.settings.get(name, ()))))
+        for name, each in node.own.settings.items()
+    }
+    return replace(
+        node.own, inputs=tuple(map(_finished, node.inputs)), omitted=node.omitted, settings=settings
+    )

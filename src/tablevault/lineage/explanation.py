@@ -1,0 +1,239 @@
+"""What `explain` gives: one cell's provenance, as records, as JSON and as a tree."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tablevault.lineage.tree import Branch, counted, draw
+from tablevault.values.text import as_json, money, printable, shorten
+
+State = Literal["computed", "ingested", "written", "corrected", "failed", "deleted", "metadata", "unknown"]
+
+_WIDTH = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    """The call that made a cell, also when a later operation reused it."""
+
+    author: str
+    process_id: str
+    time: str
+    latency: float
+    reused: bool
+    arguments: Mapping[str, Any]
+    """One whose source is gone is left out, and a very large one is described in words."""
+    prompt: str | None
+    request: Any
+    reply: Any
+    requested_model: str | None
+    model: str | None
+    input_tokens: int | None
+    output_tokens: int | None
+    cost: float | None
+    """USD, with the tries before it, like the tokens. None if unknown."""
+    attempts: int
+    errors: tuple[str, ...]
+    """Of each try that failed."""
+    traceback: str | None
+    reads: tuple[Mapping[str, Any], ...]
+    """The `method` and `arguments` of each read through `current_vault()`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Code:
+    module: str
+    function: str
+    built_in: bool
+    fingerprint: str
+    text: str | None
+    """The whole module as it ran. None for a built-in function."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setting:
+    """A field that says how a builder ran."""
+
+    value: Any
+    source: str
+    """The file and line, `default`, or the kind of operation that was given it."""
+    reference: str | None = None
+    inputs: tuple["Explanation", ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CellCorrection:
+    id: str
+    value: Any
+    replaced: Any
+    reason: str
+    author: str
+    process_id: str
+    time: str
+    lapsed: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    """A file outside the vault, with its SHA-256 when it was read."""
+
+    path: str
+    checksum: str | None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class Explanation:
+    """Who or what made one cell, from what, when, and at what cost. It prints as a tree."""
+
+    table: str
+    instance_id: str | None
+    key: Any = None
+    row: int | None = None
+    column: str
+    value: Any = None
+    state: State
+    author: str | None = None
+    """Of the correction that holds, else of the call or the write."""
+    process_id: str | None = None
+    time: str | None = None
+    made_in: str | None = None
+    """The instance that was executed or written, where this one is an edit of it."""
+    description: str = ""
+    error: str | None = None
+    builder: str | None = None
+    builder_type: str | None = None
+    builder_text: str | None = None
+    code: Code | None = None
+    settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
+    call: Call | None = None
+    correction: CellCorrection | None = None
+    file: File | None = None
+    field: str | None = None
+    """For an input: the builder's field that read it, with this `reference`."""
+    reference: str | None = None
+    inputs: tuple["Explanation", ...] = ()
+    omitted: int = 0
+    """How many source cells are left out of `inputs`."""
+
+    @property
+    def deleted(self) -> bool:
+        return self.state == "deleted"
+
+    def to_dict(self) -> dict[str, Any]:
+        """In JSON's own types."""
+        return {**_fields(self), "deleted": self.deleted}
+
+    def __repr__(self) -> str:
+        return draw(_branch(self, is_root=True))
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {each.name: _jsonable(getattr(record, each.name)) for each in dataclasses.fields(record)}
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, Explanation):
+        return value.to_dict()
+    if isinstance(value, Call | Code | Setting | CellCorrection | File):
+        return _fields(value)
+    if isinstance(value, Mapping):
+        return {printable(str(as_json(key))): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    value = as_json(value)
+    return printable(value) if isinstance(value, str) else value
+
+
+def _shown(value: Any) -> str:
+    return shorten(value[:_WIDTH] if isinstance(value, str) else as_json(value), _WIDTH)
+
+
+def _when(time: str | None) -> str:
+    return f"{(time or '')[:19].replace('T', ' ')} UTC"
+
+
+def _branch(cell: Explanation, *, is_root: bool = False) -> Branch:
+    """The cell that was asked about is shown in full, and its sources more briefly."""
+    name = f"{cell.field}: " * bool(cell.field) + f"{cell.table}.{cell.column}"
+    if cell.state == "deleted":
+        return Branch(f"{name}: deleted (instance {cell.instance_id})")
+    if cell.state == "metadata":
+        return Branch(f"{name}: metadata, as it was then")
+    if cell.state == "unknown":
+        return Branch(f"{name}: which cell was read cannot be told, as an instance on the way was deleted")
+    head = f"{name}[{shorten(cell.key)}] " + ("failed" if cell.error else f"= {_shown(cell.value)}")
+    children = [Branch(text) for text in _facts(cell)]
+    if is_root:
+        children += _details(cell)
+    children += map(_branch, cell.inputs)
+    if cell.omitted:
+        more = "more " * bool(cell.inputs)
+        children.append(Branch(f"... and {counted(cell.omitted, f'{more}source cell')} not shown"))
+    return Branch(f"{head}  (instance {cell.instance_id})" if is_root else head, children)
+
+
+def _facts(cell: Explanation) -> Iterator[str]:
+    if cell.error:
+        yield f"error: {cell.error[: 3 * _WIDTH]}"
+    if fix := cell.correction:
+        by = f"by {fix.author}, {_when(fix.time)}" + f": {fix.reason[: 3 * _WIDTH]}" * bool(fix.reason)
+        if fix.lapsed:
+            yield f"lapsed correction to {_shown(fix.value)} {by}"
+        else:
+            yield f"corrected from {_shown(fix.replaced)} {by}"
+    if cell.builder:
+        call, how = cell.call, cell.builder_type
+        how = f"{cell.code.module}.{cell.code.function}" if cell.code else (call and call.model) or how
+        made = f", called by {call.author}, {_when(call.time)}{', reused' * call.reused}" if call else ""
+        yield f"builder {cell.builder} ({how}){made}"
+        if call and (spend := _spend(call)):
+            yield spend
+    elif cell.state == "written":
+        said = f": {cell.description[: 3 * _WIDTH]}" * bool(cell.description)
+        yield f"written by {cell.author}, {_when(cell.time)}{said}"
+    if cell.file:
+        yield f"file {cell.file.path}" + f" (sha256 {cell.file.checksum})" * bool(cell.file.checksum)
+
+
+def _spend(call: Call) -> str:
+    parts = []
+    if call.input_tokens is not None or call.output_tokens is not None:
+        parts.append(f"{call.input_tokens or 0:,} tokens in, {call.output_tokens or 0:,} out")
+    if call.cost is not None or parts:
+        parts.append("cost unknown" if call.cost is None else money(call.cost))
+    return ", ".join(parts + [f"{call.attempts} attempts"] * (call.attempts > 1))
+
+
+def _details(cell: Explanation) -> Iterator[Branch]:
+    if cell.process_id:
+        yield Branch(f"operation {cell.process_id}")
+    if call := cell.call:
+        if call.prompt is not None:
+            yield Branch(f"prompt: {_shown(call.prompt)}")
+        if call.reply is not None:
+            yield Branch(f"reply: {_shown(_said(call.reply))}")
+        arguments = {n: v for n, v in call.arguments.items() if n != "prompt" or call.prompt is None}
+        if arguments:
+            yield Branch("arguments", [Branch(f"{name} = {_shown(v)}") for name, v in arguments.items()])
+        for read in call.reads[:5]:
+            yield Branch(f"read {read['method']}: {_shown(read['arguments'])}")
+    hidden = ("python_function", "code_module", "is_custom")  # the builder's line has these
+    settings = [
+        Branch(
+            f"{name} = {_shown(each.value)}  ({each.source}{f': {each.reference}' * bool(each.reference)})",
+            [_branch(inner) for inner in each.inputs],
+        )
+        for name, each in cell.settings.items()
+        if name not in hidden and each.source != "default"
+    ]
+    if settings:
+        yield Branch("settings", settings)
+
+
+def _said(reply: Any) -> Any:
+    """The part of a provider's raw reply that is worth one line."""
+    match reply:
+        case {"choices": [{"message": {"content": str(text)}}, *_]} | {"content": [*_, {"text": str(text)}]}:
+            return text
+    return reply

@@ -1,0 +1,81 @@
+"""Follow a cell that a built-in index function made to the one source cell, or file, behind it."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+
+from tablevault.builders.builder import ALL_COLUMNS
+from tablevault.builders.functions.table_generation import create_data_table_from_table
+from tablevault.engine.shape import match_names
+from tablevault.lineage.explanation import File
+from tablevault.lineage.flows import EXPLODE
+from tablevault.lineage.sources import Cells, Shelf
+from tablevault.store.instances import Instance
+from tablevault.store.records import BuilderInfo
+from tablevault.values.column import Column, Rows
+from tablevault.values.hashing import is_list
+from tablevault.values.keys import comparable, in_type_of
+
+
+def source_cell(
+    shelf: Shelf,
+    instance: Instance,
+    builder: BuilderInfo,
+    cell: tuple[int, str],
+    arguments: Mapping[str, Any],
+    read: Cells,
+) -> Cells:
+    """Of all the cells in `read`, the one that was copied or exploded. None, for a row that is only kept."""
+    if read.instance is None or read.rows is None or builder.code is None:
+        return read
+    (row, column), rows = cell, read.rows
+    own, source = shelf.source(instance), shelf.source(read.instance)
+    gave = {name: name for name in read.columns}
+    exploded = None
+    if builder.code.function == EXPLODE:
+        exploded = arguments.get("column") or read.columns[-1]
+        del gave[exploded]
+        gave |= {arguments.get("position", "position"): exploded, exploded: exploded}
+    made = list(gave) if builder.columns == (ALL_COLUMNS,) else builder.columns
+    came_from = {name: gave[given] for name, given in zip(made, match_names(made, list(gave)), strict=True)}
+    if builder.settings.get("keep_old") or instance.info.by_hand:  # its rows are in an order of their own
+        for name in own.primary_key:
+            if came_from[name] != exploded:
+                cells = source.column(came_from[name])
+                wanted = in_type_of(cells, own.column(name).take(np.array([row])))[0]
+                is_same = pc.equal(comparable(cells).take(rows), wanted).fill_null(False)
+                rows = rows[is_same.to_numpy(zero_copy_only=False)]
+    elif exploded:
+        ends = source.kept(("ends", exploded, read.reference), lambda: _ends(source.column(exploded), rows))
+        rows = rows[np.searchsorted(ends, [row], side="right")]
+    else:
+        options = {name: value for name, value in arguments.items() if name != "df"}
+        kept = source.kept(
+            ("kept", read.reference, repr(options)),
+            lambda: create_data_table_from_table(pd.Series(rows), **options).iloc[:, 0].to_numpy(),
+        )
+        rows = kept[row : row + 1]
+    return replace(read, columns=[came_from[column]], rows=rows)
+
+
+def _ends(lists: Column, rows: Rows) -> Rows:
+    if is_list(lists.array.type):
+        return np.cumsum(pc.list_value_length(lists.take(rows).array).fill_null(0).to_numpy(), dtype=np.int64)
+    return np.cumsum([0 if each is None else len(each) for each in lists.values(rows)], dtype=np.int64)
+
+
+def source_file(shelf: Shelf, instance: Instance, builder: BuilderInfo, row: int) -> File | None:
+    """The file that a row was read from. Where a folder's file was not kept, the folder."""
+    watched = next((each for each in instance.info.sources if each.builder == builder.name), None)
+    if watched is None:
+        return None
+    path, own = os.path.join(instance.layout.root, watched.path), shelf.source(instance)
+    for name in builder.columns if watched.folder else ():
+        if name in own.artifact_columns and (artifact := own.column(name).value(row)):
+            return File(path=os.path.join(path, *artifact.name.split("/")), checksum=artifact.checksum)
+    return File(path=path, checksum=watched.checksum)
