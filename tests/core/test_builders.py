@@ -68,7 +68,8 @@ def test_a_batch_gets_lists_and_is_cached_by_row(tv, calls):
     "code",
     [
         "import threading\nmeet = threading.Barrier(3)\ndef f(text):\n    meet.wait(30)\n    return text",
-        "import asyncio\nmeet = asyncio.Barrier(3)\nasync def f(text):\n    await asyncio.wait_for(meet.wait(), 30)\n    return text",
+        "import asyncio\nmeet = asyncio.Barrier(3)\n"
+        "async def f(text):\n    await asyncio.wait_for(meet.wait(), 30)\n    return text",
     ],
     ids=["threads", "async"],
 )

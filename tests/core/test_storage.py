@@ -185,7 +185,7 @@ def test_a_replaced_draft_and_deleted_files_go_to_the_archive(tv):
     assert list(tv.get_builders("t")) == ["index"] and tv.get_code_modules() == {}
     archived = "".join(path.read_text() for path in (tv.path / "metadata/archive").rglob("*.*"))
     assert all(text in archived for text in ("a: replaced", "a: deleted", "gone = True"))
-    with pytest.raises(NotFoundError, match='no builder "indx". Did you mean "index"'):
+    with pytest.raises(NotFoundError, match=r'no builder "indx"\. Did you mean "index"'):
         tv.delete_builder_file("t", "indx")
 
 

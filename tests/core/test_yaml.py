@@ -47,6 +47,8 @@ DEEP_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in r
         ("a: 1\nb: ’IndexBuilder’", "line 2: .*typographic quotes"),
         ("a: [“x”, “y”]", "line 1: .*typographic quotes"),
         ("a:\n\u00a0\u00a0b: 1", "line 2: .*no-break space"),
+        ("a:\u00a01\nb: 2", "line 2: .*no-break space"),
+        ("```yaml\na: 1\n```", "line 1: .*code fence"),
         ("a: 'open\nb: 2", "line 2: .*starts on line 1"),
         ("a: Question: why", "line 1: .*in quotes"),
         ("a: {b: <<t.c[index]>>}", "line 1: .*reference in quotes"),

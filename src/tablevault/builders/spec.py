@@ -208,6 +208,10 @@ class BuilderSpec(BaseModel):
     def default_threads(self) -> int:
         return 1
 
+    def uses_executor(self) -> bool:
+        """Whether calls go to worker processes or Ray. Calls to a service gain nothing there."""
+        return True
+
     def is_free(self) -> bool:
         """Whether calls are known to cost nothing, so that `max_cost` does not hold them back."""
         return False

@@ -92,6 +92,10 @@ def _explain(label: str, text: str, error: YAMLError) -> str:
     hint = ""
     if "\\t" in problem or (lines and "\t" in lines[-1]):
         hint = " The line has a tab; YAML needs spaces."
+    elif any("\u00a0" in line for line in text.splitlines()[max(number - 1, 0) : number + 1]):
+        hint = " This line or the one before has a no-break space; use ordinary spaces."
+    elif lines and lines[-1].startswith("```"):
+        hint = " Remove the Markdown code fence."
     elif lines and any(quote in lines[-1] for quote in _CURLY):
         hint = " The line has typographic quotes; use straight ones (' or \")."
     elif lines and "<<" in lines[-1]:

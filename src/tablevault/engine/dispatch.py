@@ -92,7 +92,7 @@ class Dispatcher:
     def executor(self) -> Executor:
         if self._executor is None:
             spec, run = self.builder.spec, self.run
-            if (name := run.job.options.executor) and self._row_key:
+            if (name := run.job.options.executor) and self._row_key and spec.uses_executor():
                 fields = spec.model_dump(exclude_unset=True, by_alias=True)
                 place = (run.working_directory, str(run.store.layout.root), run.operation)
                 assignment = Assignment(fields, run.job.modules, *place, spec.nthreads, spec.cpus, spec.gpus)

@@ -133,6 +133,9 @@ class ModelSpec(BuilderSpec):
         fields = [item for item in super().fingerprint() if item[0] != "base_url"]
         return fields if self.address.is_home else [*fields, ("base_url", self.address.shown)]
 
+    def uses_executor(self) -> bool:
+        return self.provider == "local"  # rate limits and keys belong to one process
+
     def is_free(self) -> bool:
         return self.price is not None and self.price.is_zero
 
