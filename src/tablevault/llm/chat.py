@@ -125,8 +125,8 @@ class LLMBuilder(ModelSpec):
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         try:
             return self._asker.estimate(self._asker.question(arguments))
-        except CallError:  # the row will fail before anything is sent
-            return Estimate(0, 0, 0.0, 0.0)
+        except CallError:  # the row will fail unsent, or its files are on a worker's machine
+            return Estimate(0, 0, 0.0)
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         asker, sender = replace(self._asker, tariff=self.tariff), Sender(self, setup)
