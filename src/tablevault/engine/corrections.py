@@ -17,7 +17,7 @@ from tablevault.store.columns import Mark
 from tablevault.store.records import Correction, Edge
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows
-from tablevault.values.keys import find_rows
+from tablevault.values.keys import find_rows, key_text
 from tablevault.values.plain import Artifact, UnstorableError
 
 FIELD = "corrections"
@@ -37,6 +37,16 @@ def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
     return find_rows([source.column(name) for name in source.primary_key], wanted)
 
 
+def key_texts(source: Source, rows: Rows) -> list[str]:
+    """The key of each row as tagged JSON: the reverse of `rows_with_keys`."""
+    parts = [
+        [value.name if type(value) is Artifact else value for value in source.column(name).values(rows)]
+        for name in source.primary_key
+    ]
+    keys = zip(*parts, strict=True) if len(parts) > 1 else parts[0] if parts else rows.tolist()
+    return [key_text(key) for key in keys]
+
+
 def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
     """What a correction keeps of each cell. None for a row that is not there."""
     cells = source.cells(column)
@@ -44,6 +54,10 @@ def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
         None if row < 0 else "failed" if row in cells.failed else hashing.digest(value)
         for row, value in zip(rows.tolist(), cells.values(rows), strict=True)
     ]
+
+
+def lapse_note(name: str, count: int) -> str:
+    return f"{name}: {count:,} correction{'s' * (count > 1)} lapsed, as what was judged has changed"
 
 
 @dataclass

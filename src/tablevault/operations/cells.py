@@ -29,13 +29,15 @@ def find_row(instance: Instance, key: Any) -> int:
         place = int(value) if type(value) is str and value.isdecimal() and len(value) < 19 else value
         if type(place) is not int or not 0 <= place < instance.info.rows:
             raise NotFoundError(
-                f'table "{table}" has no primary key, so give a position from 0 to {instance.info.rows - 1}, not {shorten(key)}'
+                f'table "{table}" has no primary key, so give a position '
+                f"from 0 to {instance.info.rows - 1}, not {shorten(key)}"
             )
         return place
     parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
     if len(parts) != len(names):
         raise ArgumentError(
-            f'the key of "{table}" is ({", ".join(names)}), so it takes {len(names)} value(s), not {shorten(key)}'
+            f'the key of "{table}" is ({", ".join(names)}), '
+            f"so it takes {len(names)} value(s), not {shorten(key)}"
         )
     columns = instance.key()
     if (row := int(find_rows(columns, [Column.of([part]) for part in parts])[0])) < 0:

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 import numpy as np
 
+from tablevault.engine.replay import as_executed
 from tablevault.engine.shape import Shape
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.operations.actor import Actor
@@ -16,7 +18,7 @@ from tablevault.store import calls, names, tables
 from tablevault.store.columns import Mark
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
-from tablevault.store.records import Lock, TableInfo
+from tablevault.store.records import BuilderInfo, ColumnInfo, Lock, TableInfo
 from tablevault.values import tagged
 from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import Artifact, UnstorableError, plain
@@ -25,6 +27,10 @@ from tablevault.values.text import shorten
 
 class Overtaken(Exception):
     """An execution committed while the edit was being staged."""
+
+
+class _NotOnRecord(Exception):
+    """No recorded call holds the cell's computed value."""
 
 
 def corrections_lock(table: TableInfo) -> Lock:
@@ -56,7 +62,7 @@ def correct(
                 raise ArgumentError(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
                 ) from None
-            edit.correct(column, {row: fitted}, reason, tables.corrections(actor.store.layout, base.table))
+            edit.correct({column: {row: fitted}}, reason)
 
         _edit_latest(operation, name, version, reason, change)
     return operation.id
@@ -92,7 +98,7 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
             ):
                 edit.marks[column][row] = None
                 if mark.state == "corrected":
-                    _restore(edit, column, row, found.replaced)
+                    _restore(edit, column, row, mark)
 
         _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
     return operation.id
@@ -111,31 +117,48 @@ def _correctable(base: Instance, key: Any, column: str) -> int:
     return find_row(base, key)
 
 
-def _restore(edit: Edit, column: str, row: int, replaced: str) -> None:
+def _restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
     """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
     base = edit.base
     builder = base.info.builder(base.column_info(column).builder)
     try:
         if builder is None or builder.index:
-            value = tagged.decode(replaced.encode())
-        elif builder.return_type in ("row-wise", "batch") and (origin := base.origins(builder).at(row)):
-            record = calls.read_calls(
-                base.layout.segment(origin[0]), np.array([origin[1]]), ["value", "error"]
-            ).to_pylist()[0]
-            if record["value"] is None:
-                raise UnstorableError
-            shape = Shape(builder.columns, builder.settings.get("dtypes", {}))
-            value = shape.split(tagged.decode(record["value"].encode()))[builder.columns.index(column)]
+            history = tables.correction_history(base.layout, base.table)
+            value = tagged.decode(next(each.replaced for each in history if each.id == mark.note).encode())
         else:
-            raise UnstorableError
+            value = _computed(edit, builder, column, row)
         if type(value) is Artifact and not edit.operation.workspace.objects.adopt(value.checksum):
-            raise UnstorableError
-    except UnstorableError:
+            raise _NotOnRecord
+    except (_NotOnRecord, UnstorableError):
         value = None
         edit.marks[column][row] = Mark(
             "failed", "its correction was withdrawn; refresh the table to compute it"
         )
     edit.cells[column][row] = value
+
+
+def _computed(edit: Edit, builder: BuilderInfo, column: str, row: int) -> Any:
+    """The cell as the row's recorded call gave it."""
+    base, workspace = edit.base, edit.operation.workspace
+    if (origin := base.origins(builder).at(row)) is None:
+        raise _NotOnRecord
+    (record,) = calls.read_calls(base.layout.segment(origin[0]), np.array([origin[1]]), ["value"]).to_pylist()
+    if record["value"] is None:
+        raise _NotOnRecord
+    result = tagged.decode(record["value"].encode())
+    shape, place = Shape(builder.columns, builder.settings.get("dtypes", {})), builder.columns.index(column)
+    if builder.return_type in ("row-wise", "batch"):
+        return shape.split(result)[place]
+    executed, rows = as_executed(edit.operation.store, base, np.array([row], np.int64))
+    if executed.info.by_hand or not all(map(workspace.objects.adopt, result["objects"])):
+        raise _NotOnRecord
+    stored = next(
+        each for each in msgspec.convert(result["columns"], list[ColumnInfo]) if each.name == column
+    )
+    cells = workspace.read_column(stored, placed=False).column.take(rows)
+    if cells.failed:
+        raise _NotOnRecord
+    return shape.dtypes[place].fit(cells.value(0))
 
 
 def _edit_latest(

@@ -7,18 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.engine.corrections import cell_digests
+from tablevault.engine.corrections import key_texts
+from tablevault.engine.inputs import SELF
 from tablevault.engine.replay import Replay
+from tablevault.operations.judging import judged_cells
 from tablevault.operations.protocol import Operation
-from tablevault.references.resolved import Resolved
-from tablevault.store import instances, names
+from tablevault.references.source import Source
+from tablevault.store import instances, names, tables
 from tablevault.store.calls import put_origins
 from tablevault.store.columns import Mark, Marked, put_column
 from tablevault.store.instances import Instance, StagedInstance
-from tablevault.store.records import Correction, InstanceInfo, Judged
+from tablevault.store.records import Correction, Edge, InstanceInfo
 from tablevault.values import tagged
 from tablevault.values.column import Column, Rows
-from tablevault.values.keys import key_text
 
 
 @dataclass
@@ -36,35 +37,51 @@ class Edit:
     added: dict[str, Column] = field(default_factory=dict)
     corrections: list[Correction] = field(default_factory=list)
 
-    def correct(
-        self, column: str, values: Mapping[int, Any], reason: str, standing: Sequence[Correction]
-    ) -> None:
-        """Set cells that the base has, as corrections."""
+    def correct(self, values: Mapping[str, Mapping[int, Any]], reason: str) -> None:
+        """Set cells that the base has, by column and row, as corrections."""
         base, operation = self.base, self.operation
-        then = np.array([row if self.rows is None else self.rows[row] for row in values], np.int64)
-        replay = Replay(operation.store, base, latest_if_deleted=True)
-        marks, earlier = dict(base.marks(column)), {each.id: each for each in standing}
-        stamp = names.new_id("fix")
-        olds, judged = replay.own.column(column).values(then), _judged(replay, base, column, then)
-        for (row, value), before, old, cells in zip(values.items(), then.tolist(), olds, judged, strict=True):
-            mark = marks.get(before)
-            again = earlier.get(mark.note) if mark and mark.state == "corrected" else None
-            correction = Correction(
-                id=f"{stamp}-{len(self.corrections)}",
-                key=key_text(replay.own.key(before)),
-                column=column,
-                value=tagged.encode(value).decode(),
-                replaced=again.replaced if again else tagged.encode(old).decode(),
-                author=operation.info.author,
-                reason=reason,
-                created=names.now(),
-                operation=operation.id,
-                instance_id=base.info.id,
-                judged=cells,
-            )
-            self.corrections.append(correction)
-            self.cells[column][row] = value
-            self.marks[column][row] = Mark("corrected", correction.id)
+        for column, cells in values.items():
+            self.cells[column].update(cells)
+        known = list(self.order or base.info.columns)
+        edited = Source(base.table.name, self.length, known, base.info.primary_key, self._column)
+        history = {each.id: each for each in tables.correction_history(base.layout, base.table)}
+        stamp, created = names.new_id("fix"), names.now()
+        for column, cells in values.items():
+            rows = np.array(list(cells), np.int64)
+            then = rows if self.rows is None else self.rows[rows]
+            marks = dict(base.marks(column))
+            for row, before, key, old, judged in zip(
+                cells,
+                then.tolist(),
+                key_texts(edited, rows),
+                base.column(column).values(then),
+                judged_cells(operation.store, base, column, then, edited),
+                strict=True,
+            ):
+                mark = marks.get(before)
+                again = history.get(mark.note) if mark and mark.state == "corrected" else None
+                correction = Correction(
+                    id=f"{stamp}-{len(self.corrections)}",
+                    key=key,
+                    column=column,
+                    value=tagged.encode(cells[row]).decode(),
+                    replaced=again.replaced if again else tagged.encode(old).decode(),
+                    author=operation.info.author,
+                    reason=reason,
+                    created=created,
+                    operation=operation.id,
+                    instance_id=base.info.id,
+                    judged=judged,
+                )
+                self.corrections.append(correction)
+                self.marks[column][row] = Mark("corrected", correction.id)
+
+    @property
+    def length(self) -> int:
+        return self.base.info.rows if self.rows is None else len(self.rows)
+
+    def _column(self, name: str) -> Column:
+        return self.added[name] if name in self.added else self._edited(name).column
 
     def stage(self, **changes: Any) -> StagedInstance:
         base, objects = self.base, self.operation.workspace.objects
@@ -88,29 +105,40 @@ class Edit:
             builders.append(
                 builder if is_same and set(builder.columns) <= set(kept) else builder.but(signature=None)
             )
-        # Only a corrected cell makes what read it stale. Rows that were added or dropped do not.
-        corrected = {each.column for each in self.corrections}
-        moved = {base.column_info(name).digest: schema[name].digest for name in kept if name not in corrected}
-        lineage = [
-            edge.but(columns={name: moved.get(digest, digest) for name, digest in edge.columns.items()})
-            if edge.table == "self"
-            else edge
-            for edge in base.info.lineage
-        ]
         is_current = base.info.corrections == base.table.corrections
         info: InstanceInfo = base.info.but(
             origin=base.info.id,
             edited=True,
-            rows=base.info.rows if self.rows is None else len(self.rows),
+            unedited=base.info.unedited or (None if base.info.edited else base.info.id),
+            rows=self.length,
             schema=tuple(schema[name] for name in self.order or base.info.columns),
             builders=tuple(builders),
-            lineage=tuple(lineage),
+            lineage=self._lineage({name: schema[name].digest for name in kept}),
             corrections=base.info.corrections + (is_current and bool(self.corrections)),
             notes=(),
         )
         return instances.stage(
             self.operation.workspace, info.but(**changes), base.builder_texts(), base.module_texts()
         )
+
+    def _lineage(self, digests: Mapping[str, str]) -> tuple[Edge, ...]:
+        """Only a corrected cell makes what read it stale. Rows that were added or dropped do not."""
+        base, corrected = self.base, {each.column for each in self.corrections}
+        moved = {base.column_info(name).digest: now for name, now in digests.items() if name not in corrected}
+        # A builder that reads its own earlier rows could record no digest of a column that it was making.
+        own_reads: dict[tuple[str | None, str], dict[str, str]] = defaultdict(dict)
+        replay = Replay(self.operation.store, base, latest_if_deleted=True)
+        for builder in base.info.builders:
+            mine = corrected.intersection(builder.columns, base.info.columns)
+            for use in replay.uses(builder) if mine and not builder.index else ():
+                for name in mine.intersection(use.columns) if use.source is replay.own else ():
+                    own_reads[builder.name, use.reference][name] = base.column_info(name).digest
+
+        def carried(edge: Edge) -> Edge:
+            columns = {name: moved.get(digest, digest) for name, digest in edge.columns.items()}
+            return edge.but(columns=own_reads[edge.builder, edge.reference] | columns)
+
+        return tuple(carried(edge) if edge.table == SELF else edge for edge in base.info.lineage)
 
     def _edited(self, name: str) -> Marked:
         marked = self.base.marked(name)
@@ -124,27 +152,3 @@ class Edit:
         failed = {row: mark.note for row, mark in changed.items() if mark and mark.state == "failed"}
         column = replace(column, failed={**column.failed, **failed})
         return Marked(column, {row: mark for row, mark in changed.items() if mark and row not in failed})
-
-
-def _judged(replay: Replay, base: Instance, column: str, rows: Rows) -> list[tuple[Judged, ...]]:
-    """For each row, the source cells that the column's row-dependent arguments read."""
-    builder = base.info.builder(base.column_info(column).builder)
-    if builder is None or builder.index:
-        return [()] * len(rows)
-    inputs = [each for _, each in replay.inputs(builder, rows) if isinstance(each, Resolved)]
-    found = []
-    for at in range(len(rows)):
-        cells = []
-        for read in (read for each in inputs for read in each.reads(at) if read.varies):
-            table_id, keys = (
-                replay.instances[read.source].table.id,
-                [key_text(read.source.key(row)) for row in read.rows.tolist()],
-            )
-            for name in read.columns:
-                digests = cell_digests(read.source, name, read.rows)
-                cells += [
-                    Judged(table_id, key, name, digest or "")
-                    for key, digest in zip(keys, digests, strict=True)
-                ]
-        found.append(tuple(dict.fromkeys(cells)))
-    return found

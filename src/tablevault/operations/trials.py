@@ -3,14 +3,13 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tablevault.engine.control import HaltedRun
-from tablevault.engine.corrections import Verdict, judge, placed, rows_with_keys
+from tablevault.engine.corrections import rows_with_keys
 from tablevault.engine.execute import execute
 from tablevault.engine.job import Host, Options
 from tablevault.engine.plan import Plan, plan_of
@@ -20,13 +19,13 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.execution import supervised
 from tablevault.operations.jobs import Request, make_job, open_run
 from tablevault.operations.protocol import operate
+from tablevault.operations.scoring import Score as Score
+from tablevault.operations.scoring import score_of
 from tablevault.store import calls, disk, tables
 from tablevault.store.lookup import find_table
 from tablevault.store.records import Correction, Lock
 from tablevault.store.workspace import Workspace
-from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Frame, Rows, positions
-from tablevault.values.text import money
 
 
 def plan(actor: Actor, host: Host, name: str, version: str) -> Plan:
@@ -129,42 +128,8 @@ def _copied_out(run: Run, column: Column) -> Column:
     return replace(column, folder=str(folder))
 
 
-@dataclass(frozen=True)
-class Score:
-    """How far a draft or version agrees with a table's corrections."""
-
-    table: str
-    version: str
-    cells: tuple[dict[str, Any], ...]
-    """For each corrected cell: `key`, `column`, `expected`, `got`, `agrees` and `error`."""
-    cost: float | None
-    """USD of the calls behind these cells, new or reused. None if one has no known price."""
-    computed: int
-    """Calls made just now."""
-
-    @property
-    def total(self) -> int:
-        return len(self.cells)
-
-    @property
-    def agreed(self) -> int:
-        return sum(cell["agrees"] for cell in self.cells)
-
-    @property
-    def agreement(self) -> float:
-        return self.agreed / self.total
-
-    def to_dict(self) -> dict[str, Any]:
-        names = ("table", "version", "agreed", "total", "agreement", "cost", "computed")
-        return {**{name: getattr(self, name) for name in names}, "cells": list(self.cells)}
-
-    def __repr__(self) -> str:
-        cost = "an unknown cost" if self.cost is None else f"a cost of {money(self.cost)}"
-        return f"{self.table} ({self.version}) agrees with {self.agreed} of {self.total} corrections ({self.agreement:.0%}), at {cost}"
-
-
 def score(actor: Actor, host: Host, name: str, version: str, options: Options) -> Score:
-    """Run the corrected rows as if there were no corrections. Lapsed ones are no ground truth, and are left out."""
+    """Run the corrected rows as if there were no corrections."""
     truth: list[Correction] = []
 
     def corrected_rows(run: Run) -> Rows:
@@ -180,7 +145,8 @@ def score(actor: Actor, host: Host, name: str, version: str, options: Options) -
         )
         if not truth:
             raise ArgumentError(
-                f'table "{run.table.name}" has no corrections of computed cells to score against; add some with correct'
+                f'table "{run.table.name}" has no corrections of computed cells to score against; '
+                "add some with correct"
             )
         run.corrections = [each for each in run.corrections if each.column not in computed]
         run.choose_rows = corrected_rows
@@ -188,51 +154,5 @@ def score(actor: Actor, host: Host, name: str, version: str, options: Options) -
     with _trial(
         actor, host, "score", Request(name, version, options.but(on_error="continue")), prepare
     ) as run:
-        own, cells, spend = run.own_source(), [], set()
-        run.corrections = truth
-        for step in run.steps[1:]:
-            verdict, cases = Verdict(), placed(run, step.builder.columns, own)
-            # Judged against other tables only: this table's own cells are uncorrected here.
-            outside = [
-                (each.but(judged=tuple(c for c in each.judged if c.table_id != run.table.id)), row)
-                for each, row in cases
-            ]
-            judge(run, step.builder, [use for _, use in step.uses], own, outside, verdict)
-            builder = run.info.builder(step.builder.name)
-            assert builder is not None and builder.calls is not None
-            origins = calls.read_origins(run.workspace.objects.path(builder.calls))
-            for correction, row in cases:
-                if row in verdict.cells[correction.column]:
-                    column, expected = own.column(correction.column), tagged.decode(correction.value.encode())
-                    got, error = column.value(row), column.failed.get(row)
-                    agrees = error is None and hashing.digest(got) == hashing.digest(
-                        verdict.cells[correction.column][row]
-                    )
-                    cells.append(
-                        {
-                            "key": own.key(row),
-                            "column": correction.column,
-                            "expected": expected,
-                            "got": got,
-                            "agrees": agrees,
-                            "error": error,
-                        }
-                    )
-                    spend.add(origins.at(row))
-        if not cells:
-            raise ArgumentError(
-                f'every correction of "{run.table.name}" has lapsed or lost its row, so there is nothing to score against'
-            )
-        records = [
-            calls.read_calls(
-                run.workspace.segment_path(each[0]), np.array([each[1]]), ["cost", "unpriced"]
-            ).to_pylist()[0]
-            for each in spend
-            if each
-        ]
-        cost = (
-            None
-            if any(each["unpriced"] for each in records)
-            else sum((each["cost"] or 0.0 for each in records), 0.0)
-        )
-        return Score(run.table.name, version, tuple(cells), cost, run.tally().computed)
+        result = score_of(run, truth)
+    return result

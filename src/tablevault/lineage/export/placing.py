@@ -1,0 +1,94 @@
+"""Put an export's files in place, all or none, and never in the vault or over what no export made."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tablevault.errors import ArgumentError, StorageError
+from tablevault.store import disk, system
+
+
+def checked_target(path: object, vault: Path) -> Path:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ArgumentError(f"export takes the path of a file to write, not {path!r}")
+    given = os.path.expanduser(text)
+    # Links are followed, so that the file checked is the file written.
+    target = Path(os.path.realpath(given))
+    if any(os.path.exists(each) and each.samefile(vault) for each in (target, *target.parents)):
+        raise ArgumentError(f"{text} is inside the vault, which only operations change; export elsewhere")
+    if given.endswith(("/", os.sep)) or (os.path.exists(target) and not os.path.isfile(target)):
+        raise ArgumentError(f"{text} is not a file; name the file to write, such as table.csv")
+    return target
+
+
+def check_replaceable(sidecar: Path, artifacts: Path) -> None:
+    """A folder is replaced only if an earlier export's provenance file lists all that it holds."""
+    if sidecar.is_dir():
+        raise ArgumentError(f"the folder {sidecar} is in the way of the provenance file; move it")
+    if not os.path.lexists(artifacts):
+        return
+    try:
+        listed = set(json.loads(sidecar.read_bytes())["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        listed = set()
+    held = [each for each in (artifacts, *artifacts.rglob("*")) if each.is_symlink() or not each.is_dir()]
+    for each in held:
+        if each.relative_to(artifacts.parent).as_posix() not in listed:
+            raise ArgumentError(f"{each} is in the way, and no export wrote it; move it, or use another name")
+
+
+@dataclass(frozen=True)
+class Staging:
+    """A hidden folder on the target's file system, so that a rename is enough to publish."""
+
+    folder: Path
+
+    def emptied(self) -> Path:
+        """The folder to write the new files in."""
+        disk.remove(new := self.folder / "new")
+        new.mkdir()
+        return new
+
+    def publish(self, paths: Sequence[Path]) -> list[Path]:
+        """Replace `paths` with the files of those names. One that was not written is removed.
+
+        The first is the data. It leaves first and arrives last, so that even a kill never leaves it
+        beside another export's provenance or artifacts.
+        """
+        new, old = self.folder / "new", self.folder / "old"
+        old.mkdir()
+        system.sync([each for each in new.rglob("*") if each.is_file()])
+        paths[0].parent.mkdir(parents=True, exist_ok=True)
+        written = [path for path in paths if (new / path.name).exists()]
+        moves = [(path, old / path.name) for path in paths if len(paths) > 1 and os.path.lexists(path)]
+        moves += [(new / path.name, path) for path in reversed(written)]
+        done = []
+        try:
+            for source, target in moves:
+                done.append((source, target))
+                os.replace(source, target)
+        except BaseException:
+            for source, target in reversed(done):
+                if not os.path.lexists(source):
+                    os.replace(target, source)
+            raise
+        system.sync([paths[0].parent])
+        return written
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Staging]:
+    try:
+        nearest = next(each for each in target.parents if os.path.exists(each))
+        with tempfile.TemporaryDirectory(prefix=".tablevault-export-", dir=nearest) as folder:
+            yield Staging(Path(folder))
+    except OSError as error:
+        raise StorageError(
+            f"cannot export to {target}: {error.strerror or error}. "
+            "Check the path, its free space and its permissions, then try again."
+        ) from error

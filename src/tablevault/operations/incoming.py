@@ -1,0 +1,83 @@
+"""Check a table that an author hands in, and copy in the files that it points to."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tablevault.engine.tabulate import with_dtypes
+from tablevault.errors import ArgumentError, ArtifactError, suggest
+from tablevault.operations.cells import stored_name, take_file
+from tablevault.operations.protocol import Operation
+from tablevault.store.instances import Instance
+from tablevault.values.column import Column, Frame
+from tablevault.values.convert import is_table, to_frame
+from tablevault.values.dtypes import parse_dtype
+from tablevault.values.keys import check_key
+from tablevault.values.plain import UnstorableError
+
+
+def frame_of(data: Any, table: str) -> Frame:
+    if not is_table(data):
+        raise ArgumentError(f"the data must be a pandas, Polars or Arrow table, not {type(data).__name__}")
+    try:
+        frame = to_frame(data)
+    except UnstorableError as error:
+        raise ArgumentError(f'cannot write "{table}": {error}') from None
+    if not frame.columns:
+        raise ArgumentError(f'cannot write "{table}": the table has no columns')
+    return frame
+
+
+def checked(
+    operation: Operation,
+    table: str,
+    frame: Frame,
+    primary_key: list[str] | None,
+    dtypes: Mapping[str, Any] | None,
+    base: Instance | None,
+) -> tuple[Frame, list[str]]:
+    """The frame with its artifacts copied in and its dtypes applied, and its key: by default, the base's."""
+    try:
+        kinds = {name: getattr(kind, "__name__", str(kind)) for name, kind in dict(dtypes or {}).items()}
+        with_files = {name for name, kind in kinds.items() if parse_dtype(kind).is_artifact}
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"dtypes: {error}") from None
+    before = base.info.schema if base else ()
+    with_files |= {info.name for info in before if info.encoding == "artifact" and info.name not in kinds}
+    key = list(base.info.primary_key if base else ()) if primary_key is None else primary_key
+    try:
+        columns = {
+            name: _artifacts(operation, name, column)
+            if name in with_files or _has_stored_paths(operation, column)
+            else column
+            for name, column in frame.columns.items()
+        }
+        columns = with_dtypes(columns, kinds)
+        for name, column in columns.items():
+            for row, why in column.failed.items():
+                raise UnstorableError(f'column "{name}", row {row}: {why}')
+        for name in key:
+            if name not in columns:
+                way_out = " Pass primary_key=[] for none." if primary_key is None else suggest(name, columns)
+                raise UnstorableError(f'the primary key column "{name}" is missing.{way_out}')
+        check_key(key, [columns[name] for name in key])
+    except UnstorableError as error:
+        raise ArgumentError(f'cannot write "{table}": {error}') from None
+    except ArtifactError as error:
+        raise ArtifactError(f'cannot write "{table}": {error}') from None
+    return Frame(columns, frame.length), key
+
+
+def _has_stored_paths(operation: Operation, column: Column) -> bool:
+    """A path that a read of this vault gave is an artifact, whatever column it has been put in."""
+    first = column.array.drop_null()[:1].to_pylist() if column.type_name == "string" else []
+    return bool(first and stored_name(operation.store.layout, first[0]))
+
+
+def _artifacts(operation: Operation, name: str, column: Column) -> Column:
+    files = []
+    for row, value in enumerate(column.values()):
+        try:
+            files.append(take_file(operation.store.layout, operation.workspace.objects, value))
+        except ArtifactError as error:
+            raise ArtifactError(f'column "{name}", row {row}: {error}') from None
+    return Column.of_artifacts(files)
