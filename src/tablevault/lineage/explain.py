@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from tablevault.errors import ArgumentError
-from tablevault.lineage.attempts import Attempts, Origin, read_attempts
+from tablevault.lineage.attempts import Attempts, read_attempts
 from tablevault.lineage.explanation import CellCorrection, Code, Explanation, Setting
 from tablevault.lineage.flows import passes_rows_on
 from tablevault.lineage.index_rows import source_cell, source_file
 from tablevault.lineage.listing import json_text
+from tablevault.lineage.making import Making, find_making, same_row, unedited
 from tablevault.lineage.recorded import edge_to, saw
 from tablevault.lineage.sources import Cells, Reading, Shelf
 from tablevault.operations.cells import find_row
@@ -26,7 +25,6 @@ from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Rows
-from tablevault.values.keys import find_rows
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
 
@@ -49,16 +47,6 @@ class _Node:
     inputs: list["_Node | Explanation"] = field(default_factory=list)
     settings: dict[str, list["_Node | Explanation"]] = field(default_factory=dict)
     omitted: int = 0
-
-
-@dataclass(frozen=True)
-class _Making:
-    """Where a cell was executed or written."""
-
-    instance: Instance
-    row: int
-    builder: BuilderInfo | None = None
-    origin: Origin | None = None
 
 
 def explain(
@@ -86,7 +74,10 @@ class _Explainer:
         """Level by level, so that near sources are never crowded out by far ones."""
         level = [root]
         for distance in range(depth + 1):
-            makings = [self._making(node) for node in level]
+            makings = [
+                find_making(self._shelf, node.instance, node.row, node.column, self._mark(node))
+                for node in level
+            ]
             attempts = read_attempts(self._store, filter(None, (each.origin for each in makings)))
             for node, making in zip(level, makings, strict=True):
                 node.own, reads, settings = self._describe(
@@ -138,14 +129,9 @@ class _Explainer:
         key = source.info.primary_key
         if len(rows) < 2 or not key or not set(key) <= set(node.instance.info.primary_key):
             return shown
-        own = self._same_row(node.instance, node.row, source)
+        own = same_row(self._shelf, node.instance, node.row, source)
         is_cut_off = own in rows[self._width // columns :]
         return [own, *(row for row in shown if row != own)] if is_cut_off else shown
-
-    def _same_row(self, instance: Instance, row: int, other: Instance) -> int:
-        own, source = self._shelf.source(instance), self._shelf.source(other)
-        wanted = [own.column(name).take(np.array([row])) for name in source.primary_key]
-        return int(find_rows([source.column(name) for name in source.primary_key], wanted)[0])
 
     def _mark(self, node: _Node) -> Mark | None:
         source = self._shelf.source(node.instance)
@@ -153,51 +139,14 @@ class _Explainer:
             node.row
         )
 
-    def _making(self, node: _Node) -> _Making:
-        instance, row, mark = node.instance, node.row, self._mark(node)
-        if mark and mark.state == "written":
-            return _Making(instance, row)
-        if (name := instance.column_info(node.column).builder) is None:
-            return _Making(self._writer(instance, node.column), row)
-        if (executed := self._unedited(instance)) is not instance and not executed.archived:
-            if (then := self._same_row(instance, row, executed)) < 0:  # added by hand, and corrected since
-                return _Making(instance, row)
-            instance, row = executed, then
-        builder = instance.info.builder(name)
-        assert builder is not None
-        origins = self._shelf.source(instance).kept(("origins", name), lambda: instance.origins(builder))
-        return _Making(instance, row, builder, origins.at(row))
-
-    def _unedited(self, instance: Instance) -> Instance:
-        while instance.info.edited and (
-            origin := self._shelf.instance(instance.info.unedited or instance.info.origin)
-        ):
-            instance = origin
-        return instance
-
-    def _writer(self, instance: Instance, column: str) -> Instance:
-        """The instance whose write brought in a column that no builder made."""
-        if not instance.info.builders:
-            return self._unedited(instance)
-        while instance.info.edited and (origin := self._shelf.instance(instance.info.origin)):
-            before, operation = (
-                origin.info.columns.get(column),
-                self._store.catalog.operation(instance.info.operation),
-            )
-            is_write = operation is not None and operation.kind == "write_instance"
-            if before is None or (is_write and before.digest != instance.column_info(column).digest):
-                break
-            instance = origin
-        return instance
-
-    def _reading(self, making: _Making) -> Reading:
+    def _reading(self, making: Making) -> Reading:
         name = making.builder.name if making.builder else None
         return self._shelf.source(making.instance).kept(
             ("reading", name), lambda: Reading(self._shelf, making.instance, making.builder)
         )
 
     def _describe(
-        self, node: _Node, making: _Making, attempts: Attempts | None
+        self, node: _Node, making: Making, attempts: Attempts | None
     ) -> tuple[Explanation, list[Cells], dict[str, list[Cells]]]:
         """A cell's own facts, the cells that it was made from, and those that each setting was."""
         source, mark, made = self._shelf.source(node.instance), self._mark(node), making.instance.info
@@ -226,9 +175,13 @@ class _Explainer:
         return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
 
     def _computed(
-        self, cell: Explanation, making: _Making, builder: BuilderInfo, attempts: Attempts | None
+        self, cell: Explanation, making: Making, builder: BuilderInfo, attempts: Attempts | None
     ) -> tuple[Explanation, list[Cells]]:
-        instance, reading, executed = making.instance, self._reading(making), self._unedited(making.instance)
+        instance, reading, executed = (
+            making.instance,
+            self._reading(making),
+            unedited(self._shelf, making.instance),
+        )
         arguments, reads = reading.inputs(making.row)
         if builder.index and passes_rows_on(builder):
             place = next((at for at, read in enumerate(reads) if read.field == "arguments.df"), None)
@@ -296,7 +249,7 @@ class _Explainer:
                 )
         return settings
 
-    def _setting_cells(self, making: _Making, cell: Explanation) -> Iterator[tuple[str, list[Cells]]]:
+    def _setting_cells(self, making: Making, cell: Explanation) -> Iterator[tuple[str, list[Cells]]]:
         reading = self._reading(making)
         for name, setting in cell.settings.items():
             if setting.reference and name != "dependencies":
