@@ -53,7 +53,8 @@ def require_draft(store: Store, table: TableInfo, version: str, *, external: boo
         others = tables.draft_versions(store.layout, table)
         also = f" It has drafts of: {', '.join(others)}." if others else ""
         raise NotFoundError(
-            f'table "{table.name}" has no draft of version "{version}"; open one with create_instance({arguments}).{also}'
+            f'table "{table.name}" has no draft of version "{version}"; '
+            f"open one with create_instance({arguments}).{also}"
         )
     if draft.external != external:
         takes = (

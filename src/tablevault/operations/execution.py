@@ -21,7 +21,7 @@ from tablevault.operations.tables import new_table
 from tablevault.store import instances, names, tables
 from tablevault.store.lookup import last_instance
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
-from tablevault.store.store import Transaction, storage_error
+from tablevault.store.store import Transaction, storage_error, writing
 
 
 def start(
@@ -107,7 +107,7 @@ def resume(
         state = "is running" if found is None or found.status == "running" else f"has {found.status}"
         raise ProcessError(f"operation {process_id} {state}; only a paused or interrupted one can be resumed")
     operation = Operation(store, found, liveness)
-    with ExitStack() as cleanup:
+    with writing(), ExitStack() as cleanup:
         cleanup.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
         job = load_job(operation)
         if max_cost is not None:

@@ -113,7 +113,6 @@ class Held:
         """Let go of the operation, and clear up after it if it is over."""
         if not self.liveness.is_locked:
             return
-        is_over = False
         try:
             with suppress(OSError, TableVaultError):  # whoever opens the vault next does it
                 stored = self.store.catalog.operation(self.id)
@@ -123,12 +122,10 @@ class Held:
                         erase_deleted(self.store, self.workspace)
                     if self.store.is_settled:
                         self.workspace.remove()
-                        is_over = True
+                        # Before letting go, so that it is never taken from under a new holder.
+                        system.unlink(self.liveness.lock_file)
         finally:
             self.liveness.release()
-        if is_over:
-            with suppress(OSError):
-                system.unlink(self.liveness.lock_file)
 
 
 @contextmanager
@@ -164,14 +161,16 @@ def _end_dead(held: Held) -> None:
         held.store.catalog.add_erasure("", EVERYTHING)  # for any object that it had published
 
 
-def recover(store: Store) -> None:
-    """Deal with operations whose process died. In a read-only vault they are left as they are."""
+def recover(store: Store) -> bool:
+    """Deal with operations whose process died. False if a full or read-only disk leaves them as they are."""
     with suppress(StorageError, OSError):
         store.settle()
         for operation in store.catalog.unfinished():
             if operation.status == "running":
                 with take_hold(store, operation.id):
                     pass
+        return True
+    return False
 
 
 def clear_leftovers(store: Store) -> None:
@@ -181,7 +180,7 @@ def clear_leftovers(store: Store) -> None:
         left = {*os.listdir(layout.work)} if layout.work.is_dir() else set()
         left |= {path.stem for path in layout.locks.glob("*.lock")}
         for name in sorted(left - {operation.id for operation in store.catalog.unfinished()}):
-            if name.startswith("."):
+            if name.startswith(".") or (layout.work / name).is_file():  # left by a file browser, say
                 disk.remove(layout.work / name)
             elif liveness := store.claim(name):
                 blank = OperationInfo(

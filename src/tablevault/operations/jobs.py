@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import cast
@@ -17,7 +17,7 @@ from tablevault.engine.inputs import Inputs
 from tablevault.engine.job import Host, Job, OnError, Options
 from tablevault.engine.prepare import load_functions, load_steps
 from tablevault.engine.state import Run, stored_path, working_directory
-from tablevault.errors import ArgumentError, BudgetError, NotFoundError, suggest
+from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.operations.drafts import read_builders, read_modules, require_draft
 from tablevault.operations.protocol import Operation
@@ -26,6 +26,7 @@ from tablevault.store.columns import Marked, put_column
 from tablevault.store.erase import POOLS
 from tablevault.store.lookup import instance_by_id, last_instance, take_snapshot
 from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
+from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
 
@@ -124,10 +125,19 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             options=request.options,
             description=description,
             origin=origin,
-            from_draft=draft is not None,
+            from_draft=draft is not None
+            or (request.kind == "build" and _is_drafted(store, table, version, builders)),
             only_if_changed=request.only_if_changed,
             new_modules=tuple(request.modules),
         )
+
+
+def _is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[str, str]) -> bool:
+    """Whether the draft holds just these builders, as after `build(execute=False)`, so that it is used up."""
+    with suppress(TableVaultError):
+        folder = tables.draft_builders(store.layout, table, version)
+        return read_builders(folder, table.name) == builders
+    return False
 
 
 def open_run(
@@ -139,7 +149,7 @@ def open_run(
     cleanup: ExitStack,
     table: TableInfo | None = None,
 ) -> Run:
-    """Load and check the job's builders, and lock what they read. A plan has no operation, and locks nothing."""
+    """Load and check the job's builders, and lock what they read. A plan has no operation, so no locks."""
     store = actor.store
     table = table or store.catalog.table(job.table_id)
     assert table is not None
@@ -200,7 +210,8 @@ def _parent(actor: Actor, operation: Operation | None) -> Parent | None:
     while above:
         if above.arguments.get("max_cost") is not None:
             raise BudgetError(
-                f"{above.id} has a max_cost, which cannot reach an execution started outside its own calls' threads"
+                f"{above.id} has a max_cost, which cannot reach an execution "
+                "started outside its own calls' threads"
             )
         above = actor.store.catalog.operation(above.parent) if above.parent else None
     return None

@@ -35,7 +35,7 @@ def _waiting(
 
 
 def partial_frame(store: Store, operation_id: str) -> Frame:
-    """Cells that are not made yet are null. Raises `FileNotFoundError` if the operation moved on meanwhile."""
+    """Cells that are not made yet are null. Raises `FileNotFoundError` if the operation has moved on."""
     workspace = Workspace.of(store.layout, operation_id)
     if (point := checkpoint.load(workspace)) is None:
         if not workspace.folder.exists():

@@ -1,10 +1,11 @@
 """An operation as users see it."""
 
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.errors import ArgumentError, NotFoundError, ProcessError, StorageError, suggest
 from tablevault.operations.held import PROGRESS_FILE, recover
 from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store
@@ -35,6 +36,8 @@ class Process:
     notes: tuple[str, ...]
     started: str
     ended: str | None
+    rows: int | None = None
+    """Of its instance."""
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "notes": list(self.notes)}
@@ -44,6 +47,8 @@ class Process:
         parts = [f"{self.table or self.kind}: {self.status}"]
         if self.computed or self.reused or self.failed:
             parts.append(f"{self.computed:,} computed, {self.reused:,} reused, {self.failed:,} failed")
+        elif self.rows is not None:
+            parts.append(f"{self.rows:,} row{'s' * (self.rows != 1)}")
         if self.cost != 0:
             parts.append("cost unknown" if self.cost is None else money(self.cost))
         return "; ".join([", ".join(parts), *self.notes])
@@ -56,6 +61,7 @@ class Process:
 def process_of(store: Store, info: OperationInfo) -> Process:
     family = [_tally(store, each) for each in (info, *store.catalog.descendants(info.id))]
     tally = family[0]
+    instance = store.catalog.instance(info.instance_id) if info.instance_id else None
     return Process(
         id=info.id,
         kind=info.kind,
@@ -74,6 +80,7 @@ def process_of(store: Store, info: OperationInfo) -> Process:
         notes=info.notes,
         started=info.started,
         ended=info.ended,
+        rows=instance.rows if instance else None,
     )
 
 
@@ -88,12 +95,24 @@ def find_operation(store: Store, process_id: object) -> OperationInfo:
     if not isinstance(process_id, str) or not process_id.isascii():
         raise ArgumentError(f"a process_id is text, not {process_id!r}")
     if (found := store.catalog.operation(process_id)) and found.status == "running":
-        recover(store)
-        found = store.catalog.operation(process_id)
+        found = store.catalog.operation(process_id) if recover(store) else _unrecovered(store, found)
     if found is None:
         known = [each.id for each in store.catalog.unfinished()]
         raise NotFoundError(f'there is no operation "{process_id}".{suggest(process_id, known)}')
     return found
+
+
+def _unrecovered(store: Store, info: OperationInfo) -> OperationInfo:
+    """On a full disk a dead operation cannot be recorded as such, but nobody should wait for it."""
+    with suppress(StorageError):
+        if liveness := store.claim(info.id):
+            try:
+                info = store.catalog.operation(info.id) or info
+            finally:
+                liveness.release()
+            if info.status == "running":
+                return info.but(status="interrupted", error="it ended, and the disk has no room to say how")
+    return store.catalog.operation(info.id) or info
 
 
 def active_processes(store: Store) -> dict[str, Process]:

@@ -106,7 +106,10 @@ class Operation(Held):
         way_out = (
             f'wait_process("{holder.id}")' if holder.status == "running" else f'resume_process("{holder.id}")'
         )
-        return f'{thing} is held by {who}. Let it finish with {way_out}, or end it with stop_process("{holder.id}").'
+        return (
+            f"{thing} is held by {who}. "
+            f'Let it finish with {way_out}, or end it with stop_process("{holder.id}").'
+        )
 
     def lock_table(
         self, name: str, locks: Callable[[TableInfo], Iterable[Lock]], **options: Any
@@ -170,7 +173,8 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
     if process_id is not None:
         recover(store)
         _check_unused(actor, operation_id)
-    if (liveness := store.claim(operation_id, wait=1)) is None:
+    # Only a process that is clearing leftovers can hold a new id, and it will let go.
+    if (liveness := store.claim(operation_id, wait=-1 if process_id is None else LOCK_WAIT)) is None:
         raise ProcessError(f"operation {operation_id} is running; wait for it with wait_process")
     table = arguments.pop("table", None)
     info = OperationInfo(

@@ -7,7 +7,7 @@ from tablevault.builders.context import CURRENT
 from tablevault.engine.dispatch import Dispatcher
 from tablevault.engine.job import JOB_FILE, Host, Job
 from tablevault.engine.remote import run_remotely
-from tablevault.errors import TableVaultError
+from tablevault.errors import LockError, TableVaultError
 from tablevault.operations.actor import Actor
 from tablevault.operations.execution import load_job
 from tablevault.operations.held import Held, take_hold
@@ -15,7 +15,8 @@ from tablevault.operations.jobs import open_run
 from tablevault.operations.partial import materialize
 from tablevault.operations.process import find_operation, require_unfinished, wait_for
 from tablevault.operations.protocol import Operation, begin, rolled_back_on_error
-from tablevault.store.records import OperationInfo
+from tablevault.store.records import UNFINISHED, OperationInfo
+from tablevault.store.store import writing
 
 HALT_WAIT = 30.0
 """How long a pause or stop waits for the calls in flight. The request stands after that."""
@@ -35,7 +36,7 @@ def stop(actor: Actor, host: Host, process_id: str, *, keep: bool) -> str:
         and _request(actor, info, "materialize" if keep else "stop").status == "running"
     ):
         return process_id
-    with take_hold(actor.store, process_id, wait=5) as held:
+    with writing(), take_hold(actor.store, process_id, wait=5) as held:
         if held:
             held.info = held.info.but(decided_by=actor.author)
             _call_off_remote_work(actor, host, held)
@@ -45,6 +46,8 @@ def stop(actor: Actor, host: Host, process_id: str, *, keep: bool) -> str:
                 held.end("stopped", actor.author, error=None)
     if (info := find_operation(actor.store, process_id)).status == "running":  # resumed meanwhile
         return stop(actor, host, process_id, keep=keep)
+    if info.status in UNFINISHED:
+        raise LockError(f"another process is resuming or stopping {process_id}; try again in a moment")
     return process_id
 
 

@@ -4,6 +4,7 @@ A segment is one Parquet file. A call is named by its segment and its row number
 changes: erasing a call blanks its content and keeps its spend.
 """
 
+import datetime as dt
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +17,11 @@ import pyarrow.parquet as pq
 
 from tablevault.store import disk, system
 from tablevault.store.columns import put_table, read_table, readable
-from tablevault.store.journal import SCHEMA
+from tablevault.store.journal import SCHEMA, Extra, to_table
 from tablevault.store.objects import Objects
 from tablevault.store.records import SegmentInfo
 from tablevault.values.column import Rows
+from tablevault.values.hashing import KEY_BYTES
 
 CONTENT = ("value", "error", "row", "detail", "reads", "objects")
 """The columns that may hold users' data."""
@@ -52,9 +54,16 @@ def write_segment(path: Path, info: SegmentInfo, calls: pa.Table) -> SegmentInfo
     return info.but(checksum=disk.checksum(path))
 
 
+def blank_calls(info: SegmentInfo) -> pa.Table:
+    """What stands for calls whose file is beyond reading: their number, and their spend on the first."""
+    time = int(dt.datetime.fromisoformat(info.created).timestamp() * 1e6)
+    spend = Extra(cost=info.cost or None, unpriced=bool(info.unpriced) or None)
+    return to_table([(bytes(KEY_BYTES), time, 0, None, None if at else spend) for at in range(info.calls)])
+
+
 def segment_info(path: Path) -> SegmentInfo:
     with readable(path):
-        info = msgspec.json.decode(pq.read_schema(path).metadata[_INFO], type=SegmentInfo)
+        info = msgspec.json.decode((pq.read_schema(path).metadata or {}).get(_INFO, b""), type=SegmentInfo)
     return info.but(checksum=disk.checksum(path))
 
 

@@ -29,7 +29,8 @@ CREATE TABLE instances (
     version TEXT NOT NULL, archived INTEGER NOT NULL, record BLOB NOT NULL);
 CREATE INDEX instances_by_table ON instances (table_id, archived, sequence);
 CREATE INDEX instances_by_version ON instances (table_id, archived, version, sequence);
-CREATE TABLE operations (id TEXT NOT NULL UNIQUE, unfinished INTEGER NOT NULL, parent TEXT, record BLOB NOT NULL);
+CREATE TABLE operations (
+    id TEXT NOT NULL UNIQUE, unfinished INTEGER NOT NULL, parent TEXT, record BLOB NOT NULL);
 CREATE INDEX operations_unfinished ON operations (unfinished);
 CREATE INDEX operations_by_parent ON operations (parent);
 CREATE TABLE locks (
@@ -41,7 +42,8 @@ CREATE TABLE segments (
 CREATE INDEX segments_by_pool ON segments (pool);
 CREATE INDEX segments_by_table ON segments (table_id);
 CREATE INDEX segments_by_operation ON segments (operation);
-CREATE TABLE erasures (table_id TEXT NOT NULL, instance_id TEXT NOT NULL, PRIMARY KEY (table_id, instance_id));
+CREATE TABLE erasures (
+    table_id TEXT NOT NULL, instance_id TEXT NOT NULL, PRIMARY KEY (table_id, instance_id));
 COMMIT;
 """
 
@@ -109,6 +111,13 @@ class Catalog:
             if (held := getattr(self._local, "held", None)) and held.connection.in_transaction:
                 self._run("ROLLBACK")
 
+    def probe(self) -> None:
+        """Raise `DamagedCatalogError` if what opening a vault reads, or a table's start, is unreadable."""
+        for table in ("facts", "tables", "names", "instances", "operations", "locks", "segments", "erasures"):
+            self._run(f"SELECT * FROM {table} LIMIT 1")
+        self.operation("")
+        self.unfinished()
+
     def damage(self) -> list[str]:
         return [row[0] for row in self._run("PRAGMA integrity_check") if row[0] != "ok"]
 
@@ -148,7 +157,10 @@ class Catalog:
         self, table_id: str, version: str | None = None, *, after: int = 0, until: int = _LAST
     ) -> InstanceInfo | None:
         """The last instance whose sequence is over `after` and at most `until`."""
-        sql = "SELECT record FROM instances WHERE table_id = ? AND archived = 0 AND sequence > ? AND sequence <= ?"
+        sql = (
+            "SELECT record FROM instances WHERE table_id = ? AND archived = 0 "
+            "AND sequence > ? AND sequence <= ?"
+        )
         order = " ORDER BY sequence DESC LIMIT 1"
         if version is None:
             return self._record(InstanceInfo, sql + order, table_id, after, until)
@@ -166,6 +178,9 @@ class Catalog:
 
     def last_sequence(self) -> int:
         return int(self._run("SELECT coalesce(max(sequence), 0) FROM instances")[0][0])
+
+    def has_sequence(self, sequence: int) -> bool:
+        return bool(self._run("SELECT 1 FROM instances WHERE sequence = ?", sequence))
 
     def add_instance(self, info: InstanceInfo, *, archived: bool = False) -> None:
         row = (info.sequence, info.id, info.table_id, info.version, archived, msgspec.json.encode(info))

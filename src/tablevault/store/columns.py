@@ -24,7 +24,7 @@ _SAMPLE = 4096
 
 @dataclass(frozen=True)
 class Mark:
-    """Something to know about one cell. The note is a failure's cause, or a correction's or operation's id."""
+    """A fact about one cell. The note is a failure's cause, or a correction's or operation's id."""
 
     state: State
     note: str

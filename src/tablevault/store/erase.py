@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tablevault.errors import FormatError
 from tablevault.store import calls, disk, tables
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.instances import Instance
@@ -17,10 +19,14 @@ from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace, segment_objects
 from tablevault.values import tagged
+from tablevault.values.column import Rows
 from tablevault.values.plain import Artifact
 
 POOLS = "pools"
 """The lock scope in which an operation names the call records that it may reuse."""
+
+_DAMAGE = (FormatError, FileNotFoundError)
+"""One damaged file must not keep every deletion from reaching the disk."""
 
 Chosen = dict[str, NDArray[np.bool_]]
 """Some calls: a mask for each segment."""
@@ -95,10 +101,15 @@ def calls_used(
             if builder.calls in seen or (among is not None and among.keys().isdisjoint(builder.segments)):
                 continue
             seen.add(builder.calls)
-            origins = instance.origins(builder)
-            for name, rows in origins.rows_by_segment().items():
+            numbers: Mapping[str, Rows | slice]
+            try:
+                origins = instance.origins(builder)
+                numbers = {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
+            except _DAMAGE:
+                numbers = dict.fromkeys(builder.segments, slice(None))
+            for name, which in numbers.items():
                 if info := store.catalog.segment(name):
-                    used.setdefault(name, np.zeros(info.calls, bool))[origins.number[rows]] = True
+                    used.setdefault(name, np.zeros(info.calls, bool))[which] = True
     return used
 
 
@@ -113,7 +124,14 @@ def erase_calls(
         mask = mask & ~kept[name] if name in kept else mask
         if info is None or not mask.any():
             continue
-        table = calls.read_segment(path)
+        try:
+            table = calls.read_segment(path)
+        except _DAMAGE:
+            if mask.all():
+                count, erased[name] = count + info.calls, mask
+                if not dry_run:
+                    _replace(store, workspace, info, calls.blank_calls(info))
+            continue
         # The failed tries at the same calls hold the same prompts.
         tries = pc.and_(
             pc.is_in(table["key"], table["key"].filter(mask).combine_chunks()), table["error"].is_valid()
@@ -127,11 +145,15 @@ def erase_calls(
             blanked = pa.table(
                 {n: table[n].take(keep) if n in calls.CONTENT else table[n] for n in table.column_names}
             )
-            info = calls.write_segment(staged := workspace.scratch(), info, blanked)
-            with store.transaction() as transaction:
-                store.catalog.put_segment(info)
-                transaction.move(staged, path)
+            _replace(store, workspace, info, blanked)
     return count, erased
+
+
+def _replace(store: Store, workspace: Workspace, info: SegmentInfo, table: pa.Table) -> None:
+    info = calls.write_segment(staged := workspace.scratch(), info, table)
+    with store.transaction() as transaction:
+        store.catalog.put_segment(info)
+        transaction.move(staged, store.layout.segment(info.id))
 
 
 def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) -> Freed:
@@ -141,17 +163,20 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
     for instance in live_instances(store):
         manifests = {column.manifest for column in instance.info.schema} - {None}
         if not manifests <= used:
-            used.update(checksum for _, checksum in instance.artifacts())
+            with suppress(*_DAMAGE):  # it has its own copy of each
+                used.update(checksum for _, checksum in instance.artifacts())
         used.update(instance.info.checksums.values())
     for info in store.catalog.segments():
-        if info.has_objects and erased and info.id in erased:
-            objects = calls.read_segment(layout.segment(info.id), ["objects"])["objects"]
-            used.update(pc.list_flatten(objects.filter(~erased[info.id])).to_pylist())
-        elif info.has_objects:
-            used.update(segment_objects(layout.segment(info.id)))
+        with suppress(*_DAMAGE):
+            if info.has_objects and erased and info.id in erased:
+                objects = calls.read_segment(layout.segment(info.id), ["objects"])["objects"]
+                used.update(pc.list_flatten(objects.filter(~erased[info.id])).to_pylist())
+            elif info.has_objects:
+                used.update(segment_objects(layout.segment(info.id)))
     for table in store.catalog.tables():
-        values = (tagged.decode(each.value.encode()) for each in tables.corrections(layout, table))
-        used.update(value.checksum for value in values if type(value) is Artifact)
+        with suppress(*_DAMAGE):
+            values = (tagged.decode(each.value.encode()) for each in tables.corrections(layout, table))
+            used.update(value.checksum for value in values if type(value) is Artifact)
     for archived in store.catalog.instances(archived=True):
         used.update(
             sum_

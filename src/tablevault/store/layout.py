@@ -73,6 +73,9 @@ class Layout:
     def corrections(self, table: TableInfo) -> Path:
         return self.table(table) / "corrections"
 
+    def correction_file(self, table: TableInfo, revision: int) -> Path:
+        return self.corrections(table) / f"{revision:06}.jsonl"
+
     def segment(self, segment_id: str) -> Path:
         return self.calls / f"{segment_id}.parquet"
 

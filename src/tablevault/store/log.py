@@ -41,6 +41,14 @@ def append(path: Path, offset: int, text: str) -> None:
     system.sync([path])
 
 
+def end_line(path: Path) -> None:
+    """End a torn last line whose rest is lost, so that it does not spoil the next one."""
+    with open(path, "ab+") as file:
+        file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+        if file.read() not in (b"", b"\n"):
+            file.write(b"\n")
+
+
 def size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 

@@ -20,7 +20,7 @@ def take_snapshot(store: Store) -> Snapshot:
 
 
 def find_table(store: Store, name: object, snapshot: Snapshot | None = None) -> TableInfo:
-    """The table with this name or alias. With a snapshot, which of its instances are active is as it was then."""
+    """The table with this name or alias. With a snapshot, its active instances are those of then."""
     if not isinstance(name, str):
         raise ArgumentError(f"a table's name is text, not {name!r}")
     if snapshot is None:
@@ -120,7 +120,10 @@ def instance_by_id(store: Store, instance_id: str) -> Instance | None:
 def _why_none(store: Store, table: TableInfo, version: str | None) -> str:
     which = f' of version "{version}"' if version else ""
     if store.catalog.latest(table.id, version, until=table.retired):
-        return f'table "{table.name}" has no active instance{which}; read an earlier one by its id, or execute it again'
+        return (
+            f'table "{table.name}" has no active instance{which}; '
+            "read an earlier one by its id, or execute it again"
+        )
     if version and (versions := {info.version for info in store.catalog.instances(table.id)} - {version}):
         return f'table "{table.name}" has no instance{which}.{suggest(version, sorted(versions))}'
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"

@@ -27,6 +27,7 @@ def open_store(path: str | os.PathLike[str], author: str, description: str, crea
         _create(store, VaultInfo(format=FORMAT, author=author, description=description, created=names.now()))
     _check_format(layout)
     try:
+        store.catalog.probe()
         store.settle()
     except DamagedCatalogError:
         rebuild_catalog(store, author, only_if_damaged=True)
@@ -74,5 +75,6 @@ def _check_format(layout: Layout) -> None:
         raise FormatError(f"{layout.root} is not a vault: its description.yaml names no format")
     if version > FORMAT:
         raise FormatError(
-            f"{layout.root} is in format {version}, but this release reads up to format {FORMAT}; upgrade TableVault"
+            f"{layout.root} is in format {version}, but this release reads up to format {FORMAT}; "
+            "upgrade TableVault"
         )

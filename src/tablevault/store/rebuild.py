@@ -1,13 +1,19 @@
 """Rebuild a lost or damaged catalog from the vault's readable files."""
 
 import os
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
 
-from tablevault.store import calls, descriptions, log, names, system, tables
+from tablevault.errors import FormatError
+from tablevault.store import calls, descriptions, disk, log, names, system, tables
 from tablevault.store.catalog import EVERYTHING, Catalog, DamagedCatalogError
 from tablevault.store.layout import DESCRIPTION, Layout
 from tablevault.store.records import UNFINISHED, InstanceInfo, OperationInfo, TableInfo
 from tablevault.store.store import Store, writing
+
+T = TypeVar("T")
 
 
 def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False) -> str | None:
@@ -16,23 +22,26 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
     with writing(), store.exclusive():
         with suppress(DamagedCatalogError):
             store.settle()
+            store.catalog.probe()
             if only_if_damaged:  # another process was quicker
                 return None
         fresh = layout.metadata / ".catalog"
         journals = [path.with_name(f"{path.name}-journal") for path in (fresh, layout.catalog)]
         system.unlink(fresh)
         system.unlink(journals[0])
+        log.end_line(layout.log)
         catalog = Catalog.create(fresh)
         with catalog.atomic(write=True):
             _add_tables(layout, catalog)
             _add_operations(layout, catalog)
-            segments = [calls.segment_info(path) for path in layout.calls.glob("*.parquet")]
-            for info in sorted(segments, key=lambda info: info.created):
+            segments = _readable(layout.calls.glob("*.parquet"), calls.segment_info)
+            for _, info in sorted(segments, key=lambda each: each[1].created):
                 catalog.put_segment(info.but(sequence=0))
         catalog.close()
         store.catalog.close()
         if layout.catalog.exists():
-            os.replace(layout.catalog, layout.catalog.with_suffix(".damaged"))
+            system.unlink(kept := layout.catalog.with_suffix(".damaged"))
+            disk.link(layout.catalog, kept)  # not moved: readers must never find the catalog missing
         system.unlink(journals[1])  # it would be played into the new file
         os.replace(fresh, layout.catalog)
         system.sync([layout.metadata])
@@ -50,17 +59,31 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
         return operation.id
 
 
+def _readable(paths: Iterable[Path], read: Callable[[Path], T]) -> Iterator[tuple[Path, T]]:
+    """One damaged file must not keep the rest shut away. It stays on disk, where `verify` names it."""
+    for path in sorted(paths):
+        with suppress(FormatError):
+            yield path, read(path)
+
+
 def _add_tables(layout: Layout, catalog: Catalog) -> None:
-    for path in [*layout.tables.glob(f"*/{DESCRIPTION}"), *layout.archive.glob(f"*/{DESCRIPTION}")]:
-        table = descriptions.load(path, TableInfo)
-        catalog.put_table(table)
-        if table.deleted:
-            catalog.add_erasure(table.id, EVERYTHING)
-    for root in (layout.tables, layout.archive):
-        for path in root.glob(f"*/*/{DESCRIPTION}"):
-            if not tables.is_draft(path.parent):
-                info = descriptions.load(path, InstanceInfo)
-                catalog.add_instance(info, archived=root == layout.archive)
+    """A folder that someone copied has another's description, so each must lie where that says."""
+    paths = [*layout.tables.glob(f"*/{DESCRIPTION}"), *layout.archive.glob(f"*/{DESCRIPTION}")]
+    for path, table in _readable(paths, lambda path: descriptions.load(path, TableInfo)):
+        if path.parent == layout.table(table):
+            catalog.put_table(table)
+            if table.deleted:
+                catalog.add_erasure(table.id, EVERYTHING)
+    for archived, root in ((False, layout.tables), (True, layout.archive)):
+        paths = [path for path in root.glob(f"*/*/{DESCRIPTION}") if not tables.is_draft(path.parent)]
+        for path, info in _readable(paths, lambda path: descriptions.load(path, InstanceInfo)):
+            owner = catalog.table(info.table_id)
+            if owner and path.parent == layout.instance(owner, info.id, archived=archived):
+                # An instance that was left out of an earlier rebuild may have lost its place to a newer one.
+                if not catalog.has_sequence(info.sequence):
+                    catalog.add_instance(info, archived=archived)
+                if archived and not owner.deleted:
+                    catalog.add_erasure(owner.id, info.id)
 
 
 def _add_operations(layout: Layout, catalog: Catalog) -> None:

@@ -150,6 +150,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     origin: str | None = None
     edited: bool = False
     """It is its origin with some cells set by an author, and no builder ran."""
+    unedited: str | None = None
+    """Of an edited instance: the nearest origin whose builders ran."""
     rows: int = 0
     primary_key: tuple[str, ...] = ()
     schema: tuple[ColumnInfo, ...] = ()

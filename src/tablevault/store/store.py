@@ -77,12 +77,14 @@ class Store:
             yield
             return
         lock = FileLock(self.layout.locks / "commit", thread_local=False)
-        with writing():
-            try:
-                lock.acquire(timeout=_COMMIT_WAIT, poll_interval=0.003)
-            except Timeout:
-                raise LockError("another process has been committing to this vault for ten minutes") from None
         try:
+            with writing():
+                try:
+                    lock.acquire(timeout=_COMMIT_WAIT, poll_interval=0.003)
+                except Timeout:
+                    raise LockError(
+                        "another process has been committing to this vault for ten minutes"
+                    ) from None
             self._local.held = True
             yield
         finally:
@@ -157,11 +159,14 @@ class Store:
         """Take the OS lock that shows an operation is being run. None if a live process has it."""
         lock = FileLock(self.layout.locks / f"{operation_id}.lock", thread_local=False)
         with writing():
-            try:
-                lock.acquire(timeout=wait, poll_interval=0.01)
-            except Timeout:
-                return None
-        return lock
+            while True:
+                try:
+                    lock.acquire(timeout=wait, poll_interval=0.01)
+                except Timeout:
+                    return None
+                if os.path.exists(lock.lock_file):
+                    return lock
+                lock.release()  # its last holder removed the file, so nobody could see this lock
 
 
 @contextmanager

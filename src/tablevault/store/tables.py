@@ -99,11 +99,13 @@ def archive_draft(transaction: Transaction, table: TableInfo, version: str) -> N
 
 def correction_history(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
     """Every correction and withdrawal up to a revision, oldest first."""
-    history = []
-    for number in range(1, (table.corrections if revision is None else revision) + 1):
-        with readable(path := layout.corrections(table) / f"{number:06}.jsonl"):
-            history += msgspec.json.Decoder(Correction).decode_lines(path.read_bytes())
-    return history
+    numbers = range(1, (table.corrections if revision is None else revision) + 1)
+    return [each for number in numbers for each in read_corrections(layout.correction_file(table, number))]
+
+
+def read_corrections(path: Path) -> list[Correction]:
+    with readable(path):
+        return msgspec.json.Decoder(Correction).decode_lines(path.read_bytes())
 
 
 def corrections(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
@@ -119,5 +121,5 @@ def add_corrections(
     assert table is not None  # the operation's lock keeps it
     table = table.but(corrections=table.corrections + 1)
     staged = workspace.stage(msgspec.json.Encoder().encode_lines(more))
-    transaction.move(staged, transaction.layout.corrections(table) / f"{table.corrections:06}.jsonl")
+    transaction.move(staged, transaction.layout.correction_file(table, table.corrections))
     save(transaction, workspace, table)

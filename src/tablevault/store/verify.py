@@ -7,19 +7,22 @@ from pathlib import Path
 
 from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
+from tablevault.store.catalog import DamagedCatalogError
 from tablevault.store.instances import DATA_FOLDERS, Instance
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
-from tablevault.store.records import Record
+from tablevault.store.records import Record, TableInfo
 from tablevault.store.store import Store
 
 
 def verify(store: Store) -> list[str]:
     """Each problem, as a path in the vault and what is wrong with it."""
-    if not _Check(store).problems():
+    if not (problems := _Check(store).problems()):
         return []
-    with store.still():  # a commit under way can look like damage, so look again with commits held off
+    # A commit under way can look like damage, so look again with commits held off.
+    with suppress(DamagedCatalogError), store.still():
         return _Check(store).problems()
+    return problems
 
 
 class _Check:
@@ -57,10 +60,7 @@ class _Check:
                 yield from (
                     each for each in self._strays(layout.table(table), known) if not tables.is_draft(each[0])
                 )
-                try:
-                    tables.correction_history(layout, table)
-                except (FormatError, FileNotFoundError):
-                    yield layout.corrections(table), "a file of corrections is missing or damaged"
+                yield from self._corrections(table)
         yield from self._strays(layout.tables, {table.name for table in catalog.tables()})
         segments = catalog.segments()
         for info in segments:
@@ -69,6 +69,15 @@ class _Check:
         yield from (each for each in strays if each[0].suffix == ".parquet")
         for path in self._entries(layout.objects):
             yield from self._file(path, path.name)
+
+    def _corrections(self, table: TableInfo) -> Iterator[tuple[Path, str]]:
+        for number in range(1, table.corrections + 1):
+            try:
+                tables.read_corrections(path := self.layout.correction_file(table, number))
+            except FileNotFoundError:
+                yield path, "is missing"
+            except FormatError:
+                yield path, "is damaged: it is not a list of corrections"
 
     def _instance(self, instance: Instance) -> Iterator[tuple[Path, str]]:
         if not instance.folder.is_dir():
@@ -109,6 +118,8 @@ class _Check:
 
     def _description(self, path: Path, expected: Record) -> Iterator[tuple[Path, str]]:
         try:
+            if path.read_bytes() == descriptions.dump(expected):
+                return
             if descriptions.load(path, type(expected)).to_dict() != expected.to_dict():
                 yield path, "differs from the catalog"
         except FileNotFoundError:

@@ -1,0 +1,42 @@
+import threading
+
+import pytest
+from guarantees import running
+from guarantees.faults import skip_flushes
+
+from tablevault import TableVault
+
+
+@pytest.fixture
+def bob(tv):
+    return TableVault(tv.path, "bob")
+
+
+@pytest.fixture(autouse=True)
+def _no_run_outlives_its_test(calls):
+    gate = running.flag("gate")
+    yield
+    gate.touch()
+    for thread in threading.enumerate():
+        if thread.name.startswith("tablevault-op"):
+            thread.join()
+
+
+@pytest.fixture
+def unflushed(monkeypatch):
+    skip_flushes(monkeypatch.setattr)
+
+
+@pytest.fixture
+def python(tv):
+    """Start another process on the vault. It does not outlive the test."""
+    started = []
+
+    def start(code, author="alice"):
+        started.append(running.python(tv, code, author))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()

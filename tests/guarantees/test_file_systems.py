@@ -1,0 +1,71 @@
+"""A read-only folder, and a file system with no hard links. A full disk is among the crashes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from guarantees.disks import holding
+from guarantees.faults import refuse_links
+from guarantees.writes import CODE, PAGE
+from support import cells, column, execute, module, write_docs
+
+READER = """
+import os, sys
+from tablevault import StorageError, TableVault
+
+def read(path):
+    tv = TableVault(path, "reader")
+    page = tv.get_dataframe("out")["page"][0]
+    return tv, [
+        open(page).read(), tv.get_tables(), tv.resolve("<<docs.text[id::1]>>"), tv.get_builders("out"),
+        tv.status().to_dict(), tv.get_code_modules(), tv.verify(), tv.gc(dry_run=True),
+        tv.get_active_processes(), tv.get_descriptions("out"),
+    ]
+
+expected = read(sys.argv[1])[1]  # which also imports all that is needed while that is still allowed
+if os.geteuid() == 0:  # root may write anywhere
+    os.setuid(65534)
+tv, found = read(sys.argv[2])
+assert found == expected, found
+for write in (lambda: tv.create_table("new"), lambda: tv.execute_instance("out"), tv.gc, tv.rebuild_catalog):
+    try:
+        write()
+    except StorageError:
+        print("refused")
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions")
+def test_a_read_only_vault_reads_and_refuses_writes(tv):
+    write_docs(tv, {1: "one"})
+    module(tv, CODE)
+    execute(tv, "out", page=PAGE)
+    with tempfile.TemporaryDirectory() as folder:  # other users cannot enter pytest's own
+        copy = shutil.copytree(tv.path, Path(folder, "vault"))
+        for path in [Path(folder), copy, *copy.rglob("*")]:
+            path.chmod(0o555 if path.is_dir() else 0o444)
+        done = subprocess.run([sys.executable, "-c", READER, tv.path, copy], capture_output=True, text=True)
+    assert done.stdout.split() == ["refused"] * 4, done.stderr
+
+
+@pytest.mark.parametrize("links", [True, False])
+def test_equal_files_are_linked_where_they_can_be_and_copied_elsewhere(tv, calls, monkeypatch, links):
+    if not links:
+        refuse_links(monkeypatch.setattr)
+    write_docs(tv, {1: "swordfish"})
+    module(tv, CODE)
+    pages = [Path(execute(tv, "out", page=PAGE, loud=column("loud", "shout"))["page"][0]) for _ in range(2)]
+    assert pages[0].samefile(pages[1]) == links
+    assert [page.stat().st_mode & 0o222 for page in pages] == [0, 0]
+    tv.delete_instance("out", tv.get_table_instances("out")[0])
+    tv.correct("out", 1, "loud", "fixed")
+    tv.gc()
+    tv.rebuild_catalog()
+    assert Path(cells(tv, "out")["page"][0]).read_text() == "SWORDFISH"
+    assert (len(calls.all()), tv.verify()) == (2, [])
+    tv.delete_table("out")
+    assert holding(tv.path, "SWORDFISH") == []

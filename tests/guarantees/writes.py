@@ -1,0 +1,180 @@
+"""Every kind of write, each with the vault that it starts from."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from support import cells, column, draft, execute, module, write_docs
+
+from tablevault import ExecutionError, TableVault, call
+
+CODE = """
+import os
+
+def shout(text):
+    return note(text).upper()
+
+def save(text, folder):
+    with open(os.path.join(folder, "page.txt"), "w") as file:
+        file.write(note(text).upper())
+    return "page.txt"
+
+def flaky(text):
+    if text == "two" and not os.path.exists(os.environ["TABLEVAULT_TEST_CALLS"] + ".mended"):
+        raise ValueError("not yet")
+    return note(text).upper()
+"""
+PAGE = column(
+    "page",
+    "save",
+    {"text": "<<docs.text[self.key]>>", "folder": "~artifact_folder~"},
+    dtypes={"page": "artifact_string"},
+)
+
+
+@dataclass(frozen=True)
+class Write:
+    do: Callable[[TableVault], object]
+    prepare: Callable[[TableVault], object] = lambda tv: None
+    erases: str | None = None
+    """Text that is nowhere on disk afterwards."""
+
+
+def docs(tv):
+    write_docs(tv, {1: "one", 2: "two"})
+    module(tv, CODE)
+
+
+def drafted(tv):
+    docs(tv)
+    draft(tv, "out", loud=column("loud", "shout"))
+
+
+def executed(tv):
+    drafted(tv)
+    tv.execute_instance("out")
+
+
+def paused(tv):
+    docs(tv)
+    draft(tv, "out", loud=column("loud", "flaky"))
+    with suppress(ExecutionError):
+        tv.execute_instance("out", on_error="pause", process_id="held")
+    (tv.path.parent / "calls.mended").touch()
+
+
+def with_secret(tv):
+    write_docs(tv, {1: "swordfish"})
+    module(tv, CODE)
+    execute(tv, "out", page=PAGE)
+
+
+def with_unused_calls(tv):
+    write_docs(tv, {1: "swordfish", 2: "two"})
+    module(tv, CODE)
+    draft(tv, "out", loud=column("loud", "flaky"))
+    with suppress(ExecutionError):
+        tv.execute_instance("out")
+
+
+def with_side_effects(tv):
+    tv.create_table("out", has_side_effects=True)
+    executed(tv)
+    write_docs(tv, {1: "one", 2: "three"})
+
+
+def with_sources(tv):
+    (folder := tv.path.parent / "stories").mkdir()
+    (folder / "a.txt").write_text("a story")
+    (tv.path.parent / "people.csv").write_text("id,name\n1,Ada\n")
+
+
+def with_correction(tv):
+    executed(tv)
+    tv.correct("out", 1, "loud", "fixed")
+
+
+def over_computed(tv):
+    executed(tv)
+    tv.create_instance("out", external=True)
+
+
+def stale(tv):
+    executed(tv)
+    write_docs(tv, {1: "one", 2: "three"})
+
+
+def _frame():
+    return pd.DataFrame({"id": [1, 2], "loud": ["ONE", "by hand"]})
+
+
+WRITES = {
+    "create_table": Write(lambda tv: tv.create_table("new")),
+    "create_instance": Write(lambda tv: tv.create_instance("out"), drafted),
+    "create_builder_file": Write(
+        lambda tv: tv.create_builder_file("out", "loud", text="builder_type: ColumnBuilder"), drafted
+    ),
+    "delete_builder_file": Write(lambda tv: tv.delete_builder_file("out", "loud"), drafted),
+    "create_code_module": Write(lambda tv: module(tv, "X = 2"), lambda tv: module(tv, "X = 1")),
+    "delete_code_module": Write(lambda tv: tv.delete_code_module("work"), lambda tv: module(tv, "X = 1")),
+    "write_instance": Write(
+        lambda tv: tv.write_instance(_frame(), "new", primary_key="id"),
+        lambda tv: (tv.create_table("new", single_active=True), tv.create_instance("new", external=True)),
+    ),
+    "write_over_computed": Write(lambda tv: tv.write_instance(_frame(), "out"), over_computed),
+    "execute_instance": Write(lambda tv: tv.execute_instance("out"), drafted),
+    "execute_with_artifacts": Write(
+        lambda tv: tv.execute_instance("out"), lambda tv: (docs(tv), draft(tv, "out", page=PAGE))
+    ),
+    "execute_with_side_effects": Write(lambda tv: tv.execute_instance("out"), with_side_effects),
+    "resume_process": Write(lambda tv: tv.resume_process("held"), paused),
+    "stop_process": Write(lambda tv: tv.stop_process("held"), paused),
+    "materialize": Write(lambda tv: tv.stop_process("held", materialize=True), paused),
+    "rename_table": Write(lambda tv: tv.rename_table("docs", "papers"), docs),
+    "delete_instance": Write(
+        lambda tv: tv.delete_instance("out", tv.get_table_instances("out")[0]), with_secret, "SWORDFISH"
+    ),
+    "delete_table": Write(lambda tv: tv.delete_table("out"), with_secret, "SWORDFISH"),
+    "ingest_folder": Write(lambda tv: tv.ingest("new", tv.path.parent / "stories"), with_sources),
+    "ingest_file": Write(lambda tv: tv.ingest("new", tv.path.parent / "people.csv"), with_sources),
+    "ingest_dataframe": Write(lambda tv: tv.ingest("new", _frame(), primary_key="id")),
+    "build": Write(
+        lambda tv: tv.build(
+            "new", rows="docs", columns={"loud": call("work.shout", text="<<docs.text[self.key]>>")}
+        ),
+        docs,
+    ),
+    "refresh": Write(lambda tv: tv.refresh(), stale),
+    "correct": Write(lambda tv: tv.correct("out", 1, "loud", "fixed"), executed),
+    "withdraw_correction": Write(lambda tv: tv.withdraw_correction("out", 1, "loud"), with_correction),
+    "gc": Write(lambda tv: tv.gc(unused_calls=True), with_unused_calls, "SWORDFISH"),
+    "rebuild_catalog": Write(lambda tv: tv.rebuild_catalog(), docs),
+    "create_vault": Write(lambda tv: None, None),
+}
+
+
+def state(tv):
+    """All that a user can see of a vault, without what differs from run to run."""
+    seen = {"code": tv.get_code_modules(), "active": sorted(tv.get_active_processes())}
+    for table in tv.get_tables():
+        folder = tv.path / "tables" / table
+        files = [path for path in folder.glob("draft-*/**/*") if path.is_file()]
+        seen[f"table {table}"] = {
+            "instances": [_contents(tv, table, each) for each in tv.get_table_instances(table)],
+            "drafts": {
+                str(path.relative_to(folder)): path.parent.name != "builders" or path.read_text()
+                for path in files
+            },
+            "corrections": len(list(folder.glob("corrections/*"))),
+        }
+    return seen
+
+
+def _contents(tv, table, instance_id):
+    def opened(value):
+        return Path(value).read_text() if str(value).startswith(str(tv.path)) else value
+
+    found = cells(tv, table, instance_id=instance_id)
+    return {name: [opened(value) for value in values] for name, values in found.items()}
