@@ -59,6 +59,7 @@ def main() -> int:
     if options.scale <= 0:
         parser.error("--scale must be above 0")
 
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # a worker's start would include compiling its imports
     packages = ", ".join(
         f"{name} {version(name)}" for name in ("tablevault-engine", "pyarrow", "pandas", "openai")
     )
