@@ -1,0 +1,1 @@
+"""The review page: it parses requests, calls the public API and presents what comes back."""

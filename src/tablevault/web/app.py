@@ -1,0 +1,66 @@
+"""The routes, and the readable form of each error."""
+
+from collections.abc import Callable
+
+from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Mount, Route
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from tablevault.errors import LockError, NotFoundError, ProcessError, TableVaultError
+from tablevault.values.text import printable
+from tablevault.vault import TableVault
+from tablevault.web import artifacts, cell, compare, correcting, history, overview, table
+from tablevault.web.guard import Guard
+from tablevault.web.pages import Visit
+
+
+def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool) -> ASGIApp:
+    """`resumed` collects the ids of the operations that the page goes on with in this process."""
+    app = Starlette(
+        routes=[
+            _route("GET", "/", overview.show),
+            _route("GET", "/operations", overview.show_operations),
+            _route("POST", "/operations/{process_id}/{action}", overview.steer),
+            _route("GET", "/history", history.show),
+            _route("GET", "/tables/{table}", table.show),
+            _route("GET", "/tables/{table}/cell", cell.show),
+            _route("GET", "/tables/{table}/artifact", artifacts.send),
+            _route("GET", "/tables/{table}/compare", compare.show),
+            _route("POST", "/tables/{table}/correct", correcting.correct),
+            _route("POST", "/tables/{table}/withdraw", correcting.withdraw),
+            Mount("/static", StaticFiles(packages=[("tablevault.web", "static")])),
+        ],
+        exception_handlers={TableVaultError: _explain, HTTPException: _explain, Exception: _explain},
+    )
+    app.state.tv, app.state.resumed, app.state.read_only = tv, resumed, read_only
+    return Guard(app, token, read_only=read_only)
+
+
+def _route(method: str, path: str, handle: Callable[[Visit], Response]) -> Route:
+    async def endpoint(request: Request) -> Response:
+        return await run_in_threadpool(handle, await Visit.of(request))
+
+    return Route(path, endpoint, methods=[method])
+
+
+def _explain(request: Request, error: Exception) -> Response:
+    message = str(error)
+    if isinstance(error, HTTPException):
+        status, title, message = error.status_code, error.detail, "This address leads to no page."
+    elif isinstance(error, NotFoundError):
+        status, title = 404, "Not found"
+    elif isinstance(error, LockError | ProcessError | correcting.Superseded):
+        status, title = 409, "Conflict"
+    elif isinstance(error, TableVaultError):
+        status, title = 400, "That cannot be done"
+    else:
+        status, title = 500, "Something went wrong"
+        message = f"{type(error).__name__}: {error}. The terminal that serves this page has the details."
+    if "text/html" in request.headers.get("accept", ""):
+        return Visit(request, {}).render("error.html", status, title=title, message=message)
+    return PlainTextResponse(printable(message), status)

@@ -1,0 +1,102 @@
+"""Two instances side by side: what changed in their builders, code and cells, and what each cost."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import pandas as pd
+from starlette.responses import RedirectResponse, Response
+
+from tablevault.errors import NotFoundError
+from tablevault.operations.process import Process
+from tablevault.vault import TableVault
+from tablevault.web.instances import Shown, latest_id, picker_choices
+from tablevault.web.pages import Paging, Visit, records
+
+
+@dataclass(frozen=True)
+class Side:
+    shown: Shown
+    run: Process
+    """The execution or write that made its cells. A correction makes no call, so it is passed over."""
+
+
+@dataclass(frozen=True)
+class Change:
+    number: int
+    column: str | None
+    change: str
+    key: list[Any]
+    old: Any
+    new: Any
+
+
+def show(visit: Visit) -> Response:
+    tv, table = visit.tv, visit.text("table")
+    new = Shown.load(tv, table, visit.given.get("new") or latest_id(tv, table))
+    old = Shown.load(tv, table, visit.given.get("old") or _before(tv, new))
+    changes = found = _diff(tv, old, new)
+    if "change" in visit.given:
+        return _open_cell(visit, found, old, new)
+    counts = changes["column"].value_counts(sort=False).to_dict()
+    if "only" in visit.given:
+        changes = changes[changes["column"] == visit.given["only"]]
+    paging = Paging.nearest(visit.number("page", 1), len(changes))
+    return visit.render(
+        "compare.html",
+        table=new.table,
+        instances=picker_choices(tv, table, old.id, new.id),
+        sides={
+            name: Side(each, tv.get_process(_unedited(tv, each).operation))
+            for name, each in (("old", old), ("new", new))
+        },
+        patches={
+            f"{name}{suffix}": patch
+            for kind, suffix in (("builders", ".yaml"), ("code", ".py"))
+            for name, patch in found.attrs[kind].items()
+        },
+        counts=counts,
+        paging=paging,
+        changes=_changes(changes.iloc[paging.start : paging.stop]),
+    )
+
+
+def _changes(lines: pd.DataFrame) -> list[Change]:
+    # The values are taken as they are, since NaN is a value there and not a null.
+    rest = records(lines.drop(columns=["old", "new"]))
+    return [
+        Change(number, each.pop("column"), each.pop("change"), list(each.values()), old, new)
+        for number, each, old, new in zip(lines.index, rest, lines["old"], lines["new"], strict=True)
+    ]
+
+
+def _open_cell(visit: Visit, lines: pd.DataFrame, old: Shown, new: Shown) -> Response:
+    """Go to a changed cell in the grid. Its position is found only now, since that takes a scan."""
+    number, shown = visit.number("change"), old if visit.given.get("side") == "old" else new
+    found = _changes(lines.iloc[number : number + 1])
+    if not found or found[0].change not in ("changed", "failed") or (column := found[0].column) is None:
+        raise NotFoundError(f"change {number} of this comparison is not a cell")
+    row = found[0].key[0]
+    if new.key and set(old.key) == set(new.key):
+        key = new.key_of(visit.tv, dict(zip(new.key, found[0].key, strict=True)), shown.key)
+        row = visit.tv.explain(shown.table, key, column, shown.id, depth=0).row
+    return RedirectResponse(visit.link("tables", shown.table, instance=shown.id, row=row, column=column), 303)
+
+
+@lru_cache(maxsize=2)
+def _diff(tv: TableVault, old: Shown, new: Shown) -> pd.DataFrame:
+    return tv.diff(new.table, old.id, new.id)
+
+
+def _unedited(tv: TableVault, shown: Shown) -> Shown:
+    while shown.edited and shown.origin:
+        shown = Shown.load(tv, shown.table, shown.unedited or shown.origin)
+    return shown
+
+
+def _before(tv: TableVault, new: Shown) -> str:
+    """The instance before the run that made `new`, else the oldest. Each correction is an instance too."""
+    ids, run = tv.get_table_instances(new.table), _unedited(tv, new).id
+    if len(ids) < 2:
+        raise NotFoundError(f'table "{new.table}" has just one instance, so there is nothing to compare yet.')
+    return ids[max(0, ids.index(run) - 1)] if run in ids else ids[0]

@@ -1,0 +1,93 @@
+"""Lay out the lineage graph: sources on the left, and what is made from them to the right."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import fmean
+
+NODE_WIDTH, NODE_HEIGHT = 196, 58
+_GAP_X, _GAP_Y, _MARGIN = 64, 18, 4
+
+_Slot = tuple[str, ...]
+"""A table, as `(name,)`, or the lane that a source's edges take through a layer, as `(name, "")`."""
+
+
+@dataclass(frozen=True)
+class Drawing:
+    width: int
+    height: int
+    corners: dict[str, tuple[int, int]]
+    """The top left corner of each table's box."""
+    paths: dict[tuple[str, str], str]
+    """The SVG path of each edge, by source and target."""
+
+
+def draw(tables: Sequence[str], edges: Iterable[tuple[str, str]]) -> Drawing:
+    sources: dict[str, list[str]] = {name: [] for name in tables}
+    for source, target in dict.fromkeys(edges):
+        if source != target and source in sources and target in sources:
+            sources[target].append(source)
+    depths = _depths(sources)
+    layers: list[dict[_Slot, list[_Slot]]] = [{} for _ in range(max(depths.values(), default=0) + 1)]
+    for name in tables:
+        layers[depths[name]][name,] = []
+    routes: dict[tuple[str, str], list[_Slot]] = {}
+    for target in tables:
+        for source in sources[target]:
+            lanes: list[_Slot] = [(source, "")] * (depths[target] - depths[source] - 1)
+            route = routes[source, target] = [(source,), *lanes, (target,)]
+            if depths[source] < depths[target]:
+                for depth, (before, slot) in enumerate(pairwise(route), depths[source] + 1):
+                    layers[depth].setdefault(slot, []).append(before)
+    middles, height = _stack(layers)
+    paths = {}
+    for (source, target), route in routes.items():
+        places = [*range(depths[source], depths[source] + len(route) - 1), depths[target]]
+        paths[source, target] = _path(
+            [(_left(depth), middles[depth][slot]) for depth, slot in zip(places, route, strict=True)]
+        )
+    corners = {name: (_left(at), middles[at][name,] - NODE_HEIGHT // 2) for name, at in depths.items()}
+    return Drawing(_left(len(layers)) - _GAP_X + _MARGIN, height, corners, paths)
+
+
+def _depths(sources: dict[str, list[str]]) -> dict[str, int]:
+    """The longest way to each table. Tables may read each other's earlier instances, so there are cycles."""
+    depths: dict[str, int] = {}
+    while waiting := [name for name in sources if name not in depths]:
+        ready = [name for name in waiting if all(source in depths for source in sources[name])]
+        for name in ready or waiting[:1]:
+            depths[name] = 1 + max((depths.get(source, -1) for source in sources[name]), default=-1)
+    return depths
+
+
+def _stack(layers: list[dict[_Slot, list[_Slot]]]) -> tuple[list[dict[_Slot, int]], int]:
+    """The height of each slot's middle, with slots ordered by their sources so that few edges cross."""
+    read = {before for layer in layers[1:2] for befores in layer.values() for before in befores}
+    middles: list[dict[_Slot, int]] = []
+    height = 0
+    for layer in layers:
+        wishes = {
+            slot: fmean(middles[-1][each] for each in befores) if befores else float(slot not in read)
+            for slot, befores in layer.items()
+        }
+        placed, top = {}, _MARGIN
+        for slot in sorted(layer, key=wishes.__getitem__):
+            size = NODE_HEIGHT if len(slot) == 1 else 0
+            placed[slot] = top + size // 2
+            top += size + _GAP_Y
+        middles.append(placed)
+        height = max(height, top - _GAP_Y + _MARGIN)
+    return middles, height
+
+
+def _left(depth: int) -> int:
+    return _MARGIN + depth * (NODE_WIDTH + _GAP_X)
+
+
+def _path(stops: list[tuple[int, int]]) -> str:
+    parts = [f"M{stops[0][0]},{stops[0][1]}"]
+    for (left, y), (next_left, next_y) in pairwise(stops):
+        right = left + NODE_WIDTH
+        parts.append(f"{'M' if len(parts) == 1 else 'L'}{right},{y}")
+        parts.append(f"C{right + _GAP_X // 2},{y} {next_left - _GAP_X // 2},{next_y} {next_left},{next_y}")
+    return " ".join(parts[1:])

@@ -1,0 +1,132 @@
+import datetime as dt
+import html
+import re
+from decimal import Decimal
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import cells, write, write_docs
+
+from tablevault import TableVault
+from tablevault.web import graph
+
+
+def rows(site, table="t", **query):
+    answer = site.get(f"tables/{table}", **query)
+    assert answer.status == 200, answer.text
+    return [int(each) for each in re.findall(r'data-row="(\d+)"', answer.text)]
+
+
+def test_rows_are_paged_searched_filtered_and_sorted(tv, site):
+    numbers = range(120)
+    data = {"id": numbers, "kind": ["odd" if n % 2 else "even" for n in numbers]}
+    write(tv, "t", data | {"note": [None if n == 3 else f"Note {n}%'" for n in numbers]}, "id")
+    assert rows(site) == list(range(50))
+    assert rows(site, page=3) == rows(site, page=99) == rows(site, row=101) == list(range(100, 120))
+    assert rows(site, q="note 7%'") == [7]
+    assert rows(site, q="_") == []
+    assert rows(site, sort="id", order="desc", **{"is.kind": "odd", "min.id": 9, "max.id": 13.5}) == [
+        13,
+        11,
+        9,
+    ]
+    assert rows(site, sort="kind", page=2)[9:12] == [118, 1, 3]
+    assert rows(site, sort="note", order="desc", page=3)[-1] == 3
+    assert rows(site, **{"empty.note": 1}) == [3]
+    assert rows(site, **{"not.note": "Note 0%'", "max.id": 3}) == [1, 2, 3]
+
+
+def test_numbers_are_filtered_exactly(tv, site):
+    write(tv, "t", {"big": [2**53, 2**53 + 1], "small": np.array([0.1, 0.2], np.float32)})
+    assert rows(site, **{"is.big": 2**53 + 1}) == [1]
+    assert rows(site, **{"is.small": 0.1}) == [0]
+
+
+def test_each_bar_of_a_distribution_leads_to_the_rows_that_it_counts(tv, site):
+    write(tv, "t", {"score": [0.1, 0.1, 0.35, 7.0, float("inf"), None], "kind": [*"aaabb", None]})
+    text = html.unescape(site.get("tables/t").text)
+    bars = re.findall(r'href="[^"?]*\?(min[^"]*)">\s*<title>(\d+) row', text)
+    labels = re.findall(r'href="[^"?]*\?(is\.[^"]*)".*?class="push">(\d+)<', text, re.S)
+    assert [int(count) for _, count in bars + labels] == [3, 1, 3, 2]
+    for query, count in bars + labels:
+        assert len(rows(site, **dict(pair.split("=") for pair in query.split("&")))) == int(count)
+
+
+@pytest.mark.parametrize(
+    "names", [("Name", "name"), ("_row", "b"), ('a "b"; --', "self.c?&d"), ("table", "bin")]
+)
+def test_any_column_name_works(tv, site, names):
+    write(tv, "t", {"id": [1, 2], names[0]: [20, 10], names[1]: ["x", "y"]}, "id")
+    assert rows(site, sort=names[0]) == [1, 0]
+    assert rows(site, **{f"is.{names[1]}": "y"}) == [1]
+    assert site.post("tables/t/correct", row=1, column=names[1], value="z").status == 200
+    assert cells(tv, "t")[names[1]] == ["x", "z"]
+
+
+def test_every_type_is_shown_explained_and_corrected_in_its_own_type(tv, site):
+    typed = {
+        "flag": (True, "false", False),
+        "count": (1, str(2**53 + 1), 2**53 + 1),
+        "price": (Decimal("1.50"), "2.25", Decimal("2.25")),
+        "day": (dt.date(2020, 1, 2), "2021-03-04", dt.date(2021, 3, 4)),
+        "code": ("x", "007", "007"),
+        "tags": (["a"], '["b", "c"]', ["b", "c"]),
+        "facts": ({"a": 1}, '{"a": 2}', {"a": 2}),
+    }
+    data = {name: pd.Series([old, None], dtype=object) for name, (old, _, _) in typed.items()}
+    data |= {
+        "mixed": [1, "a"],
+        "bytes": [b"\xff", b""],
+        "vector": [np.ones(2), np.zeros(2)],
+        "void": [None] * 2,
+    }
+    key = {"when": [dt.datetime(2020, 1, 1, tzinfo=dt.UTC)] * 2, "part": [1, 2]}
+    write(tv, "t", key | data, list(key))
+    for name in key | data:
+        assert sorted(rows(site, sort=name)) == [0, 1]
+        assert site.get("tables/t/cell", row=0, column=name).status == 200
+    assert rows(site, q="1.50") == [0]
+    for name, (_, text, _) in typed.items():
+        assert site.post("tables/t/correct", row=0, column=name, value=text).status == 200
+    assert site.post("tables/t/correct", row=0, column="mixed", null="on").status == 200
+    stored = cells(tv, "t")
+    assert [stored[name][0] for name in [*typed, "mixed"]] == [*(new for _, _, new in typed.values()), None]
+    refused = site.post("tables/t/correct", row=0, column="count", value="many")
+    assert (refused.status, "int64" in refused.text) == (400, True)
+    assert site.get("tables/t/compare").status == 200
+
+
+def test_a_table_with_no_rows_or_no_key_is_shown(tv, site):
+    write(tv, "t", {"a": pd.Series([], dtype="int64")})
+    assert "This instance has no rows" in site.get("tables/t").text
+    write(tv, "t", {"a": [5]})
+    assert "no primary key" in site.get("tables/t/cell", row=0, column="a").text
+    assert site.get("tables/t/compare").status == 200
+
+
+def test_a_correction_is_refused_when_its_cell_was_changed_meanwhile(tv, site):
+    write_docs(tv, 3)
+    seen = {"instance": tv.get_table_instances("docs")[0], "column": "text", "value": "mine"}
+    TableVault(tv.path, "bob").correct("docs", 0, "text", "his")
+    refused = site.post("tables/docs/correct", row=0, **seen)
+    assert (refused.status, "newer instance" in refused.text) == (409, True)
+    assert site.post("tables/docs/correct", row=1, **seen).status == 200
+    assert cells(tv, "docs")["text"] == ["his", "mine", "text 2"]
+    write_docs(tv, 3)
+    assert site.post("tables/docs/correct", row=2, **seen).status == 409
+
+
+def test_the_graph_keeps_boxes_apart_and_sources_to_the_left_and_survives_a_cycle():
+    forward = [("a", "b"), ("a", "c"), ("b", "d"), ("a", "d"), ("x", "y")]
+    drawing = graph.draw([*"dcbaxy"], [*forward, ("y", "x"), ("a", "a"), ("gone", "a")])
+    assert set(drawing.paths) == {*forward, ("y", "x")}
+    assert all(drawing.corners[source][0] < drawing.corners[target][0] for source, target in forward)
+    for (x, y), (other_x, other_y) in combinations(drawing.corners.values(), 2):
+        assert abs(x - other_x) > graph.NODE_WIDTH or abs(y - other_y) > graph.NODE_HEIGHT
+
+
+def test_an_empty_vault_says_what_to_do(site):
+    assert "This vault has no tables yet" in site.get().text
+    assert site.get("history").status == 200
