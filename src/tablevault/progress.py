@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tablevault.escaping import one_line
 from tablevault.store.records import Tally
 from tablevault.values.text import money
 
@@ -22,18 +23,31 @@ def is_watched() -> bool:
 
 
 def say(line: str) -> None:
-    print(line, file=sys.stdout if _in_notebook() else sys.stderr, flush=True)
+    print(one_line(line), file=sys.stdout if _in_notebook() else sys.stderr, flush=True)
 
 
 def describe(title: str, tally: Tally, rate: float) -> str:
+    """The line for a run that makes `rate` calls a second."""
+    name = f"{title}.{tally.builder}" if tally.builder else title
+    if not tally.total:
+        return f"{name}: working"
     done = tally.computed + tally.reused + tally.failed
     parts = [f"{done:,}/{tally.total:,} done", f"{tally.reused:,} reused", f"{tally.failed:,} failed"]
     if rate > 0:
-        minutes, seconds = divmod(round(max(tally.total - done, 0) / rate), 60)
-        parts += [f"{rate:,.{1 if rate < 100 else 0}f}/s", f"{minutes}:{seconds:02} left"]
+        parts += [_speed(rate), f"{_clock(max(tally.total - done, 0) / rate)} left"]
     if tally.cost or tally.unpriced:
         parts.append("cost unknown" if tally.unpriced else money(tally.cost))
-    return f"{title}{f'.{tally.builder}' if tally.builder else ''}: {', '.join(parts) if tally.total else 'working'}"
+    return f"{name}: {', '.join(parts)}"
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:,.0f}/s" if rate >= 100 else f"{rate:.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min"
+
+
+def _clock(duration: float) -> str:
+    minutes, seconds = divmod(round(duration), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
 @contextmanager
@@ -43,8 +57,9 @@ def showing(title: str) -> Iterator[Callable[[Tally], None]]:
     since: dict[str | None, tuple[float, int]] = {}
 
     def show(tally: Tally) -> None:
-        start, first = since.setdefault(tally.builder, (time.monotonic(), tally.computed))
-        line.write(describe(title, tally, (tally.computed - first) / max(time.monotonic() - start, 1e-3)))
+        made = tally.computed + tally.failed  # reused calls take no time, so they would inflate the rate
+        start, first = since.setdefault(tally.builder, (time.monotonic(), made))
+        line.write(describe(title, tally, (made - first) / max(time.monotonic() - start, 1e-3)))
 
     try:
         yield show

@@ -219,9 +219,9 @@ def _details(row: dict[str, Any]) -> str:
         row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
         row["corrected"] and f"{row['corrected']:,} corrected",
         row["drafts"] and f"draft: {', '.join(row['drafts'])}",
-        isinstance(row["operation"], str) and row["operation"],
+        row["operation"],
     ]
-    return "; ".join(filter(None, parts))
+    return "; ".join(part for part in parts if isinstance(part, str) and part)
 
 
 def plan(session: Session, table: Table, version: Version = "base", as_json: Json = False) -> None:

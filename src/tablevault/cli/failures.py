@@ -27,6 +27,8 @@ _METHODS = {
     "create_code_module": "create-code-module",
     "write_instance": "write-instance",
 }
+_FLAGS = {"instance_id": "--instance", "dtypes": "--dtype", "columns": "--column"}
+_POSITIONAL = ("table", "key", "column", "value", "source", "name", "path", "file", "folder", "query")
 
 
 def tell(text: str) -> None:
@@ -39,11 +41,11 @@ def _hint(message: str, options: Sequence[str]) -> str:
         f"tablevault {_METHODS[method]} {argument}".strip()
         for method, argument in re.findall(rf'\b({"|".join(_METHODS)})\b(?:\("([\w-]+)")?', message)
     ]
-    forms += [
-        f"--{name.replace('_', '-')}"
-        for name in options
-        if re.search(rf"\b{name}\b" if "_" in name else rf"[Pp]ass\b[^.]*\b{name}=", message)
-    ]
+    for word, equals in re.findall(r"\b(\w+)(=?)", message):
+        if word in options and ("_" in word or equals) and word not in _POSITIONAL:
+            forms.append(_FLAGS.get(word, f"--{word.replace('_', '-')}"))
+    if "json_key" in options and re.search(r"the key of .* takes \d+ value", message):
+        forms.append("--json-key, with KEY as a JSON list")
     return f"On the command line: {', '.join(dict.fromkeys(forms))}" if forms else ""
 
 

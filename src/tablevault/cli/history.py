@@ -1,7 +1,7 @@
 """Commands that say where data came from, and who did what."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -21,7 +21,10 @@ from tablevault.cli.options import (
 from tablevault.cli.output import plain_data, say, say_json, say_result
 from tablevault.cli.reading import SCREENFUL
 from tablevault.cli.wiring import Command
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, NotFoundError
+
+if TYPE_CHECKING:
+    from tablevault.vault import TableVault
 
 
 def explain(
@@ -31,10 +34,29 @@ def explain(
     column: ColumnName,
     instance_id: InstanceId = None,
     json_key: JsonKey = False,
+    depth: Annotated[int, Option(metavar="N", help="Follow sources this many steps upstream.")] = 12,
+    width: Annotated[int, Option(metavar="N", help="Follow this many cells of each reference.")] = 20,
     as_json: Json = False,
 ) -> None:
     """Say who or what made a cell, from which sources, at what cost."""
-    say_result(session.open().explain(table, parse_key(key, json_key), column, instance_id), as_json)
+    row = parse_key(key, json_key)
+    say_result(session.open().explain(table, row, column, instance_id, depth=depth, width=width), as_json)
+
+
+def marks(
+    session: Session, table: Table, instance_id: InstanceId = None, full: Full = False, as_json: Json = False
+) -> None:
+    """List the failed cells with their causes, and the corrected ones."""
+    tv = session.open()
+    cells = tv.get_marks(table, instance_id)
+    instance_id = cells.attrs["instance_id"]
+    if cells.empty and not as_json:
+        say("No cell is failed, corrected or written by hand.")
+        return
+    if names := tv.get_descriptions(table, instance_id)["primary_key"]:
+        rows = plain_data(tv.get_dataframe(table, instance_id, columns=names, rows=cells["row"].tolist()))
+        cells.insert(1, "key", [row[names[0]] if len(names) == 1 else list(row.values()) for row in rows])
+    say_frame(cells, as_json=as_json, full=full, wrapped=["key", "note"])
 
 
 def diff(
@@ -67,13 +89,14 @@ def lineage(
         str | None, Argument(metavar="[COLUMN]", help="One column.", show_default=False)
     ] = None,
     direction: Annotated[str, Option(metavar="WAY", help="upstream, downstream or both.")] = "both",
+    instance_id: InstanceId = None,
     mermaid: Annotated[bool, Option("--mermaid", help="Print a Mermaid diagram.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show what a table or column reads, and what reads it."""
     if mermaid and as_json:
         raise ArgumentError("give either --mermaid or --json")
-    graph = session.open().lineage(table, column, direction=direction)
+    graph = session.open().lineage(table, column, direction=direction, instance_id=instance_id)
     say_result(graph.to_mermaid() if mermaid else graph, as_json)
 
 
@@ -89,9 +112,10 @@ def log(
     as_json: Json = False,
 ) -> None:
     """Print the log of operations, oldest first."""
-    entries = session.open().get_log()
+    tv = session.open()
+    entries = tv.get_log()
     if table is not None:
-        entries = entries[entries["table"] == table]
+        entries = entries[entries["table"].isin(_names_of(tv, table, set(entries["table"])))]
     if by is not None:
         entries = entries[entries["author"] == by]
     if rows is None and sys.stdout.isatty() and not as_json:
@@ -103,9 +127,27 @@ def log(
     say_frame(entries, as_json=as_json, full=full, whole=["time", "process_id"])
 
 
+def _names_of(tv: "TableVault", table: str, logged: set[str]) -> list[str]:
+    """The log has a table under the name that it had at the time, and outlives it."""
+    try:
+        facts = tv.get_descriptions(table)
+    except NotFoundError:
+        if table not in logged:
+            raise
+        return [table]
+    return [table, facts["name"], *facts["aliases"]]
+
+
 def audit(session: Session, as_json: Json = False) -> None:
     """Sum up spend and writes by author, and list what is worth a look."""
     say_result(session.open().audit(), as_json)
 
 
-COMMANDS = [Command(explain), Command(diff), Command(lineage), Command(log, ("get-log",)), Command(audit)]
+COMMANDS = [
+    Command(explain),
+    Command(marks, ("get-marks",)),
+    Command(diff),
+    Command(lineage),
+    Command(log, ("get-log",)),
+    Command(audit),
+]

@@ -3,6 +3,7 @@
 No module of this package imports the vault until a command needs it, so that `--help` is quick.
 """
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -63,8 +64,7 @@ class _Commands(TyperGroup):
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if (command := _NAMES.get(cmd_name.replace("_", "-"))) is None:
-            ctx.fail(f'there is no command "{cmd_name}".{suggest(cmd_name, _NAMES)}')
-        assert command is not None
+            return ctx.fail(f'there is no command "{cmd_name}".{suggest(cmd_name, _NAMES)}')
         return parser_of(command)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
@@ -103,5 +103,10 @@ def root_parser() -> Any:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit with its code."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     with reporting():
-        root_parser().main(args=arguments, prog_name="tablevault", windows_expand_args=False)
+        if words[1:] in (["-h"], ["--help"]) and words[0] in COMMANDS:
+            # Typer would first parse the program's own options, which takes longer than all the rest.
+            parser_of(COMMANDS[words[0]]).main(args=words[1:], prog_name=f"tablevault {words[0]}")
+        else:
+            root_parser().main(args=words, prog_name="tablevault", windows_expand_args=False)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tablevault.cli.grid import say_frame
 from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json, Session, Table, read_input
-from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
+from tablevault.cli.output import count, plain_data, say, say_json, say_names, say_yaml
 from tablevault.cli.wiring import Command
 from tablevault.errors import NotFoundError, suggest
 
@@ -68,18 +68,22 @@ def show(
 
 def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
     facts = tv.get_descriptions(table, instance_id)
-    parts = [f"{shown:,} of {facts['rows']:,} rows"]
-    for state in ("failed", "corrected"):
-        if cells := sum(column.get(state, 0) for column in facts["schema"]):
-            parts.append(f"{cells:,} {state}")
-    return f"{', '.join(parts)}, in {instance_id}"
+    footer = f"{shown:,} of {count(facts['rows'], 'row')} in {instance_id}"
+    marked = [
+        count(cells, f"{state} cell")
+        for state in ("failed", "corrected")
+        if (cells := sum(column.get(state, 0) for column in facts["schema"]))
+    ]
+    return f"{footer}\n{' and '.join(marked)}: see `tablevault marks {table}`" if marked else footer
 
 
 def _with_artifact_names(frame: "pd.DataFrame", folder: str) -> "pd.DataFrame":
     """Cut to a column's width, every artifact's path would look the same."""
-    return frame.apply(
-        lambda cells: cells.str.removeprefix(folder + os.sep) if cells.dtype == "str" else cells
-    )
+    shown = frame.copy()
+    for name, cells in frame.items():
+        if any(isinstance(cell, str) and cell.startswith(folder) for cell in cells):
+            shown[name] = cells.str.removeprefix(folder + os.sep)
+    return shown
 
 
 def tables(session: Session, as_json: Json = False) -> None:
@@ -196,11 +200,22 @@ def resolve(
 def sql(
     session: Session,
     query: Annotated[str, Argument(metavar="QUERY", help="A SELECT; - for stdin.", show_default=False)],
+    parameters: Annotated[
+        list[str] | None, Option("--parameter", metavar="TEXT", help="The value of the next ?. Repeatable.")
+    ] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="Give up after this long.")] = 30,
+    memory_limit: Annotated[str, Option(metavar="SIZE", help="The most memory to use.")] = "2GB",
     full: Full = False,
     as_json: Json = False,
 ) -> None:
     """Query the tables and their metadata."""
-    say_frame(session.open().sql(read_input(query) if query == "-" else query), as_json=as_json, full=full)
+    frame = session.open().sql(
+        read_input(query) if query == "-" else query,
+        parameters=parameters or None,
+        timeout=timeout,
+        memory_limit=memory_limit,
+    )
+    say_frame(frame, as_json=as_json, full=full)
 
 
 def export(

@@ -1,5 +1,6 @@
 """Tell whether an instance is stale, and why. No user code runs."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,8 +17,22 @@ from tablevault.operations.drafts import read_modules
 from tablevault.store import tables
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, last_instance
-from tablevault.store.records import Edge
+from tablevault.store.records import CodeInfo, Edge
 from tablevault.store.store import Store
+
+_STATUS_COLUMNS = [
+    "table",
+    "stale",
+    "reason",
+    "stale_upstream",
+    "version",
+    "instance_id",
+    "rows",
+    "failed",
+    "corrected",
+    "drafts",
+    "operation",
+]
 
 
 @dataclass
@@ -48,58 +63,68 @@ class Inspector:
 
     def inspect(self, instance: Instance) -> Finding:
         info, finding = instance.info, Finding()
+        self._check_tables(instance, finding)
+        finding.reasons += _own_corrected_inputs(instance)
+        finding.reasons += [
+            f"the code of {code.module}.{code.function} has changed"
+            for builder in info.builders
+            if (code := builder.code) and not self._is_same(code)
+        ]
+        self._check_files(instance, finding)
+        if info.builders and info.corrections != instance.table.corrections:
+            finding.reasons.append("its corrections have changed")
+        if info.status == "partial":
+            finding.reasons.append(f"it is partial, with {info.failed:,} cells failed or not made")
+        elif info.failed:
+            finding.reasons.append(f"it has {info.failed:,} failed cell{'s' * (info.failed > 1)}")
+        return Finding(list(dict.fromkeys(finding.reasons)), list(dict.fromkeys(finding.doubts)))
+
+    def _check_tables(self, instance: Instance, finding: Finding) -> None:
+        changed: dict[str, list[str]] = {}
         for edge, now in self.upstream(instance):
             if isinstance(now, NotFoundError):
                 finding.doubts.append(f'its source "{edge.table}" is gone')
-            elif changed := _changed_columns(edge, now):
-                finding.reasons.append(f'"{now.table.name}" has changed ({", ".join(changed)})')
-        for edge in info.lineage:
-            if edge.table == SELF and (
-                changed := [
-                    name
-                    for name in _changed_columns(edge, instance)
-                    if name in edge.columns and name in info.columns
-                ]
-            ):
-                finding.reasons.append(f"{edge.builder} read {', '.join(changed)} before it was corrected")
-        for builder in info.builders:
-            if code := builder.code:
-                try:
-                    is_same = (
-                        find_code(self.modules, code.module, code.function, code.is_custom).info.fingerprint
-                        == code.fingerprint
-                    )
-                except FieldError:
-                    is_same = False
-                if not is_same:
-                    finding.reasons.append(f"the code of {code.module}.{code.function} has changed")
-        for source in info.sources:
+            elif columns := _changed_columns(edge, now):
+                changed.setdefault(now.table.name, []).extend(columns)
+        for name, columns in changed.items():
+            finding.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
+
+    def _is_same(self, code: CodeInfo) -> bool:
+        try:
+            now = find_code(self.modules, code.module, code.function, code.is_custom)
+        except FieldError:
+            return False
+        return now.info.fingerprint == code.fingerprint
+
+    def _check_files(self, instance: Instance, finding: Finding) -> None:
+        for source in instance.info.sources:
+            path = os.path.normpath(self._store.layout.root / source.path)
             try:
-                if has_changed(source, str(self._store.layout.root / source.path)):
-                    finding.reasons.append(
-                        f"{'files in' if source.folder else 'the file'} {source.path} changed"
-                    )
+                if has_changed(source, path):
+                    finding.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
             except ArgumentError:
-                finding.doubts.append(f"its source {source.path} is gone")
-        if info.builders and info.corrections != instance.table.corrections:
-            finding.reasons.append("its corrections have changed")
-        if info.failed or info.status == "partial":
-            finding.reasons.append(
-                f"it is partial, with {info.failed:,} cells failed or not made"
-                if info.status == "partial"
-                else f"it has {info.failed:,} failed cell{'s' * (info.failed > 1)}"
-            )
-        return Finding(list(dict.fromkeys(finding.reasons)), list(dict.fromkeys(finding.doubts)))
+                finding.doubts.append(f"its source {path} is gone")
+
+
+def _own_corrected_inputs(instance: Instance) -> Iterator[str]:
+    """A correction sets one cell, and leaves the same instance's columns that read it as they were."""
+    for edge in instance.info.lineage:
+        if edge.table == SELF:
+            read = edge.columns.keys() & instance.info.columns.keys()
+            if changed := [name for name in _changed_columns(edge, instance) if name in read]:
+                yield f"{edge.builder} read {', '.join(changed)} before it was corrected"
 
 
 def _changed_columns(edge: Edge, now: Instance) -> list[str]:
     digests = {name: column.digest for name, column in now.info.columns.items()}
     changed = [name for name, digest in edge.columns.items() if digests.get(name) != digest]
-    if edge.whole and list(digests) != list(edge.columns):
-        changed += [name for name in digests if name not in edge.columns] or ["the order of its columns"] * (
-            not changed
-        )
-    return changed or ["its primary key"] * (edge.primary_key != now.info.primary_key)
+    if edge.whole:
+        changed += [name for name in digests if name not in edge.columns]
+        if not changed and list(digests) != list(edge.columns):
+            return ["the order of its columns"]
+    if not changed and edge.primary_key != now.info.primary_key:
+        return ["its primary key"]
+    return changed
 
 
 def status(store: Store) -> pd.DataFrame:
@@ -143,17 +168,4 @@ def status(store: Store) -> pd.DataFrame:
                 "operation": operation and f"{operation.id} ({operation.status})",
             }
         )
-    columns = [
-        "table",
-        "stale",
-        "reason",
-        "stale_upstream",
-        "version",
-        "instance_id",
-        "rows",
-        "failed",
-        "corrected",
-        "drafts",
-        "operation",
-    ]
-    return pd.DataFrame(rows, columns=columns).astype({"stale": bool, "rows": "Int64"})
+    return pd.DataFrame(rows, columns=_STATUS_COLUMNS).astype({"stale": bool, "rows": "Int64"})

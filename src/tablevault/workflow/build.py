@@ -1,6 +1,6 @@
 """`build`: write the builders and modules for some columns, and execute them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from tablevault.values import hashing
 from tablevault.workflow.recipes import Recipe, builder_text
 
 INDEX_BUILDER = "rows"
+_DEVICES = ("con", "prn", "aux", "nul")  # not file names on Windows
 Columns = Mapping[str | tuple[str, ...], Recipe | Mapping[str, Any]] | Mapping[str, Recipe]
 
 
@@ -39,24 +40,11 @@ def build(
         raise ArgumentError(
             "columns takes a dict from each column's name to call(...), llm(...) or embed(...)"
         )
-    builders = {INDEX_BUILDER: builder_text(_index(actor, rows, explode))}
+    builders = {INDEX_BUILDER: builder_text(_index(actor, table_id, rows, explode))}
     modules = {}
-    for key, recipe in columns.items():
-        made = list(key) if isinstance(key, tuple) else [key]
-        recipe = Recipe(recipe) if isinstance(recipe, Mapping) else recipe
-        if not made or not all(isinstance(name, str) for name in made):
-            raise ArgumentError(f"a key of columns is a name or a tuple of names, not {key!r}")
-        if not isinstance(recipe, Recipe):
-            raise ArgumentError(
-                f'column "{made[0]}" needs call(function, ...), llm(...) or embed(...), not {type(recipe).__name__}'
-            )
-        name = names.slug("_".join(made))
-        if (
-            name.lower() in map(str.lower, builders)
-            or name.startswith("gen_")
-            or (len(name) < 4 and name.lower() in ("con", "prn", "aux", "nul"))
-        ):
-            name = f"column{len(builders)}_{name}"
+    for key, given in columns.items():
+        made, recipe = _checked(key, given)
+        name = _builder_name(made, builders)
         fields = {**recipe.fields, "changed_columns": [escape(each) for each in made]}
         if recipe.function:
             # Named for the table's id, so that no other table or version can ever overwrite it.
@@ -72,33 +60,57 @@ def build(
     return _write_draft(actor, request, builders, process_id)
 
 
-def _index(actor: Actor, rows: str, explode: str | None) -> dict[str, Any]:
+def _checked(key: object, recipe: object) -> tuple[list[str], Recipe]:
+    made = list(key) if isinstance(key, tuple) else [key]
+    if not made or not all(isinstance(name, str) for name in made):
+        raise ArgumentError(f"a key of columns is a name or a tuple of names, not {key!r}")
+    if isinstance(recipe, Mapping):
+        return made, Recipe(recipe)
+    if not isinstance(recipe, Recipe):
+        raise ArgumentError(
+            f'column "{made[0]}" needs call(function, ...), llm(...) or embed(...), '
+            f"not {type(recipe).__name__}"
+        )
+    return made, recipe
+
+
+def _builder_name(columns: list[str], taken: Collection[str]) -> str:
+    """The columns' own names, unless that file name is taken or means something else."""
+    name = names.slug("_".join(columns))
+    is_free = name.lower() not in (*map(str.lower, taken), *_DEVICES) and not name.startswith("gen_")
+    return name if is_free else f"column{len(taken)}_{name}"
+
+
+def _index(actor: Actor, table_id: str, rows: str, explode: str | None) -> dict[str, Any]:
     if not isinstance(rows, str):
         raise ArgumentError("rows takes the name of a table; ingest a dataframe first")
     name, _, selector = rows.removesuffix(")").partition("(")
-    source = find_selected(actor.store, find_table(actor.store, name), selector or None).info
+    table = find_table(actor.store, name)
+    if table.id == table_id and not selector:
+        raise ArgumentError(
+            f'"{table.name}" cannot take its rows from itself, as the new columns would replace its own; '
+            "build a table with another name"
+        )
+    source = find_selected(actor.store, table, selector or None).info
     key = list(source.primary_key)
-    read, fields = (
-        key or [source.schema[0].name],
-        {"python_function": "create_data_table_from_table", "arguments": {}},
-    )
-    made = read
-    if explode is not None:
-        if explode not in source.columns or explode in key:
-            raise ArgumentError(
-                f'table "{name}" has no column of lists "{explode}".{suggest(explode, source.columns)}'
-            )
+    if explode is None:
+        function, arguments = "create_data_table_from_table", {}
+        read = made = key or [source.schema[0].name]
+    elif explode in source.columns and explode not in key:
         position = "position" if "position" not in (*key, explode) else f"{explode}_position"
+        function, arguments = "explode", {"position": position}
         read, made, key = [*key, explode], [*key, position, explode], [*key, position] if key else []
-        fields = {"python_function": "explode", "arguments": {"position": position}}
+    else:
+        others = [each for each in source.columns if each not in key]
+        raise ArgumentError(f'table "{name}" has no column of lists "{explode}".{suggest(explode, others)}')
     return {
         "builder_type": "IndexBuilder",
         "changed_columns": [escape(each) for each in made],
         **({"primary_key": [escape(each) for each in key]} if key else {}),
         "code_module": "table_generation",
-        "python_function": fields["python_function"],
+        "python_function": function,
         "is_custom": False,
-        "arguments": {"df": f"<<{rows}.{{{', '.join(map(quote, read))}}}>>", **dict(fields["arguments"])},  # type: ignore[arg-type]
+        "arguments": {"df": f"<<{rows}.{{{', '.join(map(quote, read))}}}>>", **arguments},
     }
 
 

@@ -1,9 +1,9 @@
 """`ingest`: bring in a folder of documents, a table file, or a dataframe."""
 
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.functions.watching import Watch, folder_patterns, list_files
 from tablevault.engine.job import Host, Options
-from tablevault.errors import ArgumentError, TableVaultWarning
+from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
 from tablevault.lineage.staleness import Inspector
 from tablevault.operations import execution
 from tablevault.operations.actor import Actor
@@ -27,6 +27,8 @@ from tablevault.values.keys import key_at
 from tablevault.workflow.recipes import builder_text
 
 _SHOWN = 5
+# The user wrote none of these builders, so a place in one would only mislead.
+_OWN_BUILDER = re.compile(r"\A[\w-]+/builders/\w+\.yaml(?:, line \d+)?[:,] ")
 
 
 def ingest(
@@ -42,17 +44,7 @@ def ingest(
     if is_table(source):
         _refuse("a dataframe", glob=glob, **reading)
         return ingest_table(actor, write, process_id)
-    if not isinstance(source, str | os.PathLike) or "\0" in str(source) or not str(source):
-        raise ArgumentError(
-            f"source is a folder, a file, or a pandas, Polars or Arrow table, not {type(source).__name__}"
-        )
-    path = Path(os.path.abspath(Path(source).expanduser()))
-    if not os.path.exists(path):
-        raise ArgumentError(f"there is no file or folder {path}")
-    if path.resolve().is_relative_to(store.layout.root):
-        raise ArgumentError(
-            f"{path} lies inside the vault; ingest from outside it, or use build with a reference"
-        )
+    path = _existing_path(actor, source)
     table = store.catalog.table_named(names.check_table_name(write.table))
     before = table and last_instance(store, table, names.check_version(write.version))
     if path.is_dir():
@@ -67,33 +59,56 @@ def ingest(
         key = before.info.primary_key if before and write.primary_key is None else write.primary_key
         builders = _file_builders(path, as_names("primary_key", key), write.dtypes, reading)
     if before and _is_current(actor, before, builders, write.description):
-        with operate(actor, "ingest", process_id, table=before.table.name) as operation:
-            notes = ("nothing changed, so no instance was added",)
-            with operation.commit(
-                table_id=before.table.id, version=write.version, instance_id=before.info.id, notes=notes
-            ):
-                pass
-        actor.announce(operation.info)
-        return operation.id
+        return _log_unchanged(actor, before, process_id)
     request = Request(
         write.table,
         write.version,
         Options(on_error="continue" if path.is_dir() else "fail"),
         "ingest",
         builders,
+        only_if_changed=True,
+        description=write.description,
+        new_table_id=names.new_table_id(),
     )
-    request = replace(
-        request, only_if_changed=True, description=write.description, new_table_id=names.new_table_id()
-    )
-    done = store.catalog.operation(operation_id := execution.start(actor, host, request, process_id))
-    if (
-        done
-        and done.instance_id
-        and (instance := instance_by_id(store, done.instance_id))
-        and instance.info.failed
-    ):
+    try:
+        done = store.catalog.operation(operation_id := execution.start(actor, host, request, process_id))
+    except TableVaultError as error:
+        error.args = (_OWN_BUILDER.sub(f'cannot ingest "{write.table}": ', str(error), count=1),)
+        raise
+    instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
+    if instance and instance.info.failed:
         _report_failures(instance)
     return operation_id
+
+
+def _existing_path(actor: Actor, source: object) -> Path:
+    if not isinstance(source, str | os.PathLike) or "\0" in str(source) or not str(source):
+        given = repr(source) if isinstance(source, str) else type(source).__name__
+        raise ArgumentError(f"source is a folder, a file, or a pandas, Polars or Arrow table, not {given}")
+    path = Path(os.path.abspath(os.path.expanduser(source)))
+    if not os.path.exists(path):
+        hint = " For a pattern, give the folder and pass glob=." if "*" in str(source) else ""
+        raise ArgumentError(f"there is no file or folder {path}.{hint}")
+    if path.resolve().is_relative_to(actor.store.layout.root):
+        raise ArgumentError(
+            f"{path} lies inside the vault; ingest from outside it, or use build with a reference"
+        )
+    return path
+
+
+def _log_unchanged(actor: Actor, current: Instance, process_id: str | None) -> str:
+    with (
+        operate(actor, "ingest", process_id, table=current.table.name) as operation,
+        operation.commit(
+            table_id=current.table.id,
+            version=current.info.version,
+            instance_id=current.info.id,
+            notes=("nothing changed, so no instance was added",),
+        ),
+    ):
+        pass
+    actor.announce(operation.info)
+    return operation.id
 
 
 def _refuse(kind: str, **options: Any) -> None:
@@ -145,13 +160,24 @@ def _file_builders(
         "code_module": "table_generation",
         "python_function": "create_data_table_from_file",
         "is_custom": False,
-        "arguments": {"path": escape(str(path)), **({"options": dict(reading)} if reading else {})},
+        "arguments": {"path": escape(str(path)), **({"options": _literal(reading)} if reading else {})},
     }
     if key:
         fields["primary_key"] = [escape(name) for name in key]
+    if not isinstance(dtypes, Mapping | None):
+        raise ArgumentError(f"dtypes takes a dict from column names to types, not {dtypes!r}")
     if dtypes:
         fields["dtypes"] = {name: getattr(kind, "__name__", str(kind)) for name, kind in dtypes.items()}
     return {"file": builder_text(fields)}
+
+
+def _literal(value: Any) -> Any:
+    """An option's text is data, so nothing in it is a reference or a keyword."""
+    if isinstance(value, Mapping):
+        return {name: _literal(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return escape(value) if isinstance(value, str) else value
 
 
 def _report_failures(instance: Instance) -> None:
@@ -159,10 +185,14 @@ def _report_failures(instance: Instance) -> None:
     for name in instance.info.columns:
         failed = {row: mark.note for row, mark in instance.marks(name) if mark.state == "failed"} | failed
     key = instance.key()
-    lines = [
-        f"  {key_at(key, row)}: {why.removeprefix('ArgumentError: ')}"
-        for row, why in sorted(failed.items())[:_SHOWN]
-    ]
-    more = [f"  and {len(failed) - _SHOWN:,} more"] * (len(failed) > _SHOWN)
-    head = f'{len(failed):,} of {instance.info.rows:,} files in "{instance.table.name}" could not be read, so their text is failed:'
-    warnings.warn("\n".join([head, *lines, *more]), TableVaultWarning, stacklevel=4)
+    causes = [_cause(str(key_at(key, row)), failed[row]) for row in sorted(failed)[:_SHOWN]]
+    if len(failed) > _SHOWN:
+        causes.append(f"and {len(failed) - _SHOWN:,} more")
+    head = f'{len(failed):,} of {instance.info.rows:,} files in "{instance.table.name}" could not be read'
+    message = "\n  ".join([f"{head}, so their text is failed:", *causes])
+    warnings.warn(message, TableVaultWarning, stacklevel=4)
+
+
+def _cause(file_name: str, error: str) -> str:
+    error, name = error.removeprefix("ArgumentError: "), file_name.rpartition("/")[2]
+    return file_name + error.removeprefix(name) if error.startswith(name) else f"{file_name}: {error}"

@@ -156,26 +156,10 @@ def refresh(sweep: Sweep, name: str | None, version: str | None, *, background: 
 
 
 def run(sweep: Sweep, folder: str | os.PathLike[str], version: str, *, background: bool) -> list[str]:
-    store, root = sweep.actor.store, Path(os.path.abspath(Path(folder).expanduser()))
-    if not root.is_dir():
-        raise ArgumentError(f"there is no workflow folder {root}")
-    candidates = (
-        path for path in sorted(root.iterdir()) if path.is_dir() and not path.name.startswith((".", "_"))
-    )
-    found = {
-        path.name: drafts.read_builders(path, path.name)
-        for path in candidates
-        if path.resolve() != store.layout.root and not (path / "metadata").is_dir()
-    }
-    workflow = {
-        name: texts
-        for name, texts in found.items()
-        if any("builder_type" in text or "changed_columns" in text for text in texts.values())
-    }
-    if not workflow:
-        raise ArgumentError(
-            f"{root} is not a workflow folder: it needs one sub-folder of builder files for each table"
-        )
+    if not isinstance(folder, str | os.PathLike):
+        raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
+    store, root = sweep.actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
+    workflow = _read_workflow(root)
     modules = {name: text for name, text in drafts.read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
     order = _upstream_first(workflow)
@@ -201,8 +185,28 @@ def run(sweep: Sweep, folder: str | os.PathLike[str], version: str, *, backgroun
     return sweep.carry_out("run", requests, background=background)
 
 
+def _read_workflow(root: Path) -> dict[str, dict[str, str]]:
+    """Each table's builders. Sub-folders that are vaults, or that hold no builder, are not tables."""
+    if not os.path.isdir(root):
+        raise ArgumentError(f"there is no workflow folder {root}")
+    workflow = {}
+    for path in sorted(root.iterdir()):
+        if path.is_dir() and not path.name.startswith((".", "_")) and not (path / "metadata").is_dir():
+            texts = drafts.read_builders(path, path.name)
+            if any("builder_type" in text or "changed_columns" in text for text in texts.values()):
+                workflow[path.name] = texts
+    if not workflow:
+        raise ArgumentError(
+            f"{root} is not a workflow folder: it needs one sub-folder of builder files for each table"
+        )
+    return workflow
+
+
 def _upstream_first(workflow: Mapping[str, Mapping[str, str]]) -> list[str]:
-    known = {names.normal(names.check_table_name(name)): name for name in workflow}
+    known: dict[str, str] = {}
+    for name in workflow:
+        if (other := known.setdefault(names.normal(names.check_table_name(name)), name)) != name:
+            raise ArgumentError(f'the folders "{other}" and "{name}" name one table; rename or merge them')
     after: dict[str, list[str]] = {}
     for table, texts in workflow.items():
         drafts.check_builders(table, texts)
