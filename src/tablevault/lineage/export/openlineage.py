@@ -66,7 +66,7 @@ def _column_lineage(namespace: str, info: InstanceInfo, known: Mapping[str, Inst
     """A field's inputs must be input datasets, so a read of the instance's own column is followed on."""
     direct: dict[str, list[tuple[str, str]]] = defaultdict(list)
     for flow in flows(info):
-        if flow.instance_id in known:
+        if flow.instance_id and flow.instance_id in known:
             direct[flow.column].append((flow.instance_id, flow.source_column))
     fields = {}
     for name in info.columns:

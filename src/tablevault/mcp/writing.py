@@ -1,0 +1,103 @@
+"""The tools that need `allow_write`. Their docstrings are what the agent reads."""
+
+from typing import Annotated, Any, Literal
+
+import pandas as pd
+from pydantic import Field
+
+from tablevault.mcp import pages
+from tablevault.mcp.agent import Agent
+from tablevault.mcp.pages import Limit, Offset
+from tablevault.mcp.reading import Key, Wait
+
+
+class Writing:
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    def _done(self, process_id: str) -> str:
+        return pages.document(self._agent.vault.get_process(process_id).to_dict())
+
+    def create_table(self, table: str, description: str) -> str:
+        """Create an empty table."""
+        return self._done(self._agent.vault.create_table(table, description=description))
+
+    def ingest_rows(
+        self,
+        table: str,
+        rows: Annotated[list[dict[str, Any]], Field(min_length=1)],
+        description: Annotated[str, Field(min_length=1, description="Where the rows come from.")],
+        primary_key: list[str] | None = None,
+    ) -> str:
+        """Commit these rows, and no others, as the next instance of a table, which is made if need be."""
+        frame = pd.DataFrame(rows, dtype=object)
+        return self._done(
+            self._agent.vault.ingest(table, frame, primary_key=primary_key, description=description)
+        )
+
+    def create_draft(
+        self, table: str, version: str = "base", copy: bool = False, description: str = ""
+    ) -> str:
+        """Open a draft for builders, replacing an open one. `copy` starts from the latest instance's."""
+        return self._done(
+            self._agent.vault.create_instance(table, version, copy=copy, description=description)
+        )
+
+    def write_builder(self, table: str, name: str, text: str, version: str = "base") -> str:
+        """Create or replace one of a draft's builders, as YAML. describe_table shows examples."""
+        return self._done(self._agent.vault.create_builder_file(table, name, version, text=text))
+
+    def write_module(self, name: str, text: str) -> str:
+        """Create or replace a Python module that builders can name as their code_module."""
+        return self._done(self._agent.vault.create_code_module(name, text=text))
+
+    def preview(self, table: str, version: str = "base", rows: Limit = 5) -> str:
+        """Compute a draft's first rows. It commits nothing, and an execution reuses its calls."""
+        with self._agent.spending() as cap:
+            return pages.rows(self._agent.vault.preview(table, version, rows=rows, max_cost=cap), 0, rows)
+
+    def score(self, table: str, version: str = "base", offset: Offset = 0) -> str:
+        """Run a draft or version on the corrected rows, and give its agreement with them and its cost."""
+        with self._agent.spending() as cap:
+            return pages.document(self._agent.vault.score(table, version, max_cost=cap).to_dict(), offset)
+
+    def execute(
+        self,
+        table: str,
+        version: str = "base",
+        on_error: Literal["fail", "continue"] = "fail",
+        wait: Wait = 30,
+    ) -> str:
+        """Run a draft, or else the version's latest builders, and commit an instance.
+
+        If the answer says running, follow it with get_process. To go on after a failure or a pause,
+        execute again: finished calls are never paid for twice.
+        """
+
+        def run(cap: float | None) -> str:
+            tv = self._agent.vault
+            return tv.execute_instance(table, version, background=True, on_error=on_error, max_cost=cap)
+
+        return pages.document(self._agent.start(run, wait))
+
+    def refresh(self, table: str | None = None, wait: Wait = 30) -> str:
+        """Execute what is stale, upstream first: all tables, or one and its sources."""
+
+        def run(cap: float | None) -> str:
+            return self._agent.vault.refresh(table, background=True, max_cost=cap)[0]
+
+        return pages.document(self._agent.start(run, wait))
+
+    def stop_process(self, process_id: str) -> str:
+        """End an unfinished operation and its children. Its finished calls are kept."""
+        return self._done(self._agent.vault.stop_process(process_id))
+
+    def correct(
+        self, table: str, key: Key, column: str, value: Any, reason: Annotated[str, Field(min_length=1)]
+    ) -> str:
+        """Set one cell. It survives new prompts and code, and lapses if its source cells change."""
+        return self._done(self._agent.vault.correct(table, key, column, value, reason=reason))
+
+    def withdraw_correction(self, table: str, key: Key, column: str) -> str:
+        """End a correction, and put the computed value back."""
+        return self._done(self._agent.vault.withdraw_correction(table, key, column))
