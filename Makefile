@@ -1,14 +1,21 @@
 PYTHON ?= python3
 VENV ?= .venv
+RESOLUTION ?= highest
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+# Many tests start a process, which would compile pandas anew each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-lowest lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
 
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+
+test-lowest:
+	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -28,5 +35,5 @@ $(VENV)/installed-demo: pyproject.toml | $(BIN)/uv
 	touch $@
 
 $(VENV)/installed-dev: pyproject.toml | $(BIN)/uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python -e ".[all]" --group dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --resolution $(RESOLUTION) -e ".[all]" --group dev
 	touch $@

@@ -1,8 +1,6 @@
 """TableVault: versioned, auditable tables for datasets made with language models."""
 
-import sys
 from importlib import import_module
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from tablevault.errors import (
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
     from tablevault.lineage.explanation import Explanation
     from tablevault.operations.process import Process
     from tablevault.vault import TableVault, current_vault
-    from tablevault.workflow.models import embed, llm
+    from tablevault.workflow.model_recipes import embed, llm
     from tablevault.workflow.recipes import call
 
 __all__ = [
@@ -63,8 +61,8 @@ _HOMES = {
     "TableVault": "vault",
     "call": "workflow.recipes",
     "current_vault": "vault",
-    "embed": "workflow.models",
-    "llm": "workflow.models",
+    "embed": "workflow.model_recipes",
+    "llm": "workflow.model_recipes",
     "report_usage": "builders.context",
 }
 
@@ -77,12 +75,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-class _Package(ModuleType):
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "llm":
-            super().__setattr__(name, value)
-
-
-sys.modules[__name__].__class__ = _Package

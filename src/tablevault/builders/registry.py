@@ -11,8 +11,8 @@ GROUP = "tablevault.builders"
 _BUILT_IN = {
     "IndexBuilder": "tablevault.builders.function_types:IndexBuilder",
     "ColumnBuilder": "tablevault.builders.function_types:ColumnBuilder",
-    "LLMBuilder": "tablevault.llm.chat:LLMBuilder",
-    "EmbeddingBuilder": "tablevault.llm.embedding:EmbeddingBuilder",
+    "LLMBuilder": "tablevault.models.chat:LLMBuilder",
+    "EmbeddingBuilder": "tablevault.models.embedding:EmbeddingBuilder",
 }
 
 

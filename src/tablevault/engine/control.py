@@ -16,6 +16,7 @@ class Control:
     """Whether new calls may start. It uses no lock, so a signal handler may set it."""
 
     def __init__(self, parent: "Control | None" = None) -> None:
+        self.operation: str | None = None
         self.reason: Reason | None = None
         self.error: BaseException | None = None
         self.parent = parent

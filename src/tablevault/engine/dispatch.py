@@ -275,12 +275,13 @@ class Dispatcher:
             (each for each in self.run.purse.chain if each.cap is not None),
             key=lambda p: (p.cap or 0) - p.spent,
         )
+        controls = (self.control, *_ancestors(self.control))[: self.run.purse.chain.index(purse) + 1]
         error = BudgetError(
             f"max_cost of ${purse.cap:g} is reached, with ${purse.spent:.6g} spent. The operation is "
-            f'paused and its calls are kept: resume_process("{self.run.operation}", max_cost=...) goes '
-            "on under a higher cap."
+            f'paused and its calls are kept: resume_process("{controls[-1].operation}", max_cost=...) '
+            "goes on under a higher cap."
         )
-        for each in (self.control, *_ancestors(self.control))[: self.run.purse.chain.index(purse) + 1]:
+        for each in controls:
             each.halt("pause", error)
 
     def settle(

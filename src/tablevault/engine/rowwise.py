@@ -150,7 +150,8 @@ def _call(
     builder = step.builder
     dispatcher.has_paths = arguments.has_paths
     assert step.setup is not None
-    if remote := builder.spec.remote(step.setup):
+    # A preview or a score is for someone who is waiting, so its few calls are made directly.
+    if not run.choose_rows and (remote := builder.spec.remote(step.setup)):
         run_remotely(
             run, remote, dispatcher, arguments, dict(zip(key_bytes(keys[calls]), calls.tolist(), strict=True))
         )

@@ -97,6 +97,9 @@ class Run:
     current: Callable[[], Tally] = Tally
     _columns: dict[str, Column] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.control.operation = self.operation
+
     def tally(self) -> Tally:
         before, now = self.finished, self.current()
         names = ("computed", "reused", "failed", "total", "cost", "unpriced")

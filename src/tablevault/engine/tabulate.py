@@ -95,6 +95,6 @@ def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dic
             try:
                 values[row] = dtype.fit(value)
             except UnstorableError as error:
-                values[row], failed[row] = None, str(error)
+                values[row], failed[row] = None, f'{error}, declared for "{name}"'
         typed[name] = replace(dtype.column(values), failed=failed)
     return typed

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tablevault.builders.context import CallError
-from tablevault.llm.attachments import Attachment
-from tablevault.llm.endpoint import Endpoint
-from tablevault.llm.prices import Usage
-from tablevault.llm.refusals import Refusal
-from tablevault.llm.schemas import Schema
+from tablevault.models.attachments import Attachment
+from tablevault.models.endpoint import Endpoint
+from tablevault.models.prices import Usage
+from tablevault.models.refusals import Refusal
+from tablevault.models.schemas import Schema
 
 Json = dict[str, Any]
 

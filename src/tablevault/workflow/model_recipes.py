@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from tablevault.errors import ArgumentError, suggest
-from tablevault.llm.chat import LLMBuilder
-from tablevault.llm.embedding import EmbeddingBuilder
-from tablevault.llm.spec import ModelSpec, check_base_url, check_key_variable
+from tablevault.models.chat import LLMBuilder
+from tablevault.models.embedding import EmbeddingBuilder
+from tablevault.models.spec import ModelSpec, check_base_url, check_key_variable
 from tablevault.references.parse import escape
 from tablevault.workflow.recipes import Recipe
 

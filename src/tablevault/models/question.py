@@ -8,11 +8,11 @@ from typing import Any
 
 from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import Estimate
-from tablevault.llm.answers import Choice, Form
-from tablevault.llm.attachments import TEXT, Attachment, read_attachments
-from tablevault.llm.prices import Tariff, Usage
-from tablevault.llm.provider import Answer, Json, Provider
-from tablevault.llm.spec import ModelSpec, likely_tokens, most_tokens, sendable
+from tablevault.models.answers import Choice, Form
+from tablevault.models.attachments import TEXT, Attachment, read_attachments
+from tablevault.models.prices import Tariff, Usage
+from tablevault.models.provider import Answer, Json, Provider
+from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
 _FRAMING_TOKENS = 8
 _MOST_FRAMING_TOKENS = 500

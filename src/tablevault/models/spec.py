@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator
 
 from tablevault.builders.spec import BuilderSpec, Count
-from tablevault.llm.endpoint import Address
-from tablevault.llm.prices import Price, Tariff, Usage
+from tablevault.models.endpoint import Address
+from tablevault.models.prices import Price, Tariff, Usage
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 

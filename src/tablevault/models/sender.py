@@ -7,11 +7,11 @@ from typing import Any
 
 from tablevault.builders.context import CallError, record_detail, report_usage, wait
 from tablevault.builders.spec import Setup
-from tablevault.llm.endpoint import Endpoint
-from tablevault.llm.limits import Gate, backoff, gate_of
-from tablevault.llm.prices import Usage
-from tablevault.llm.refusals import Refusal, Unreachable
-from tablevault.llm.spec import ModelSpec
+from tablevault.models.endpoint import Endpoint
+from tablevault.models.limits import Gate, backoff, gate_of
+from tablevault.models.prices import Usage
+from tablevault.models.refusals import Refusal, Unreachable
+from tablevault.models.spec import ModelSpec
 
 _MOST_STRIKES = 10
 """Backoffs in a row, about four minutes of them, after which the run pauses."""

@@ -12,11 +12,11 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from tablevault.builders.context import CallError, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
-from tablevault.llm.local import Encoder, Pooling, Source
-from tablevault.llm.prices import Usage, token_count
-from tablevault.llm.refusals import Refusal
-from tablevault.llm.sender import Sender
-from tablevault.llm.spec import ModelSpec, likely_tokens, most_tokens, sendable
+from tablevault.models.local import Encoder, Pooling, Source
+from tablevault.models.prices import Usage, token_count
+from tablevault.models.refusals import Refusal
+from tablevault.models.sender import Sender
+from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
 Vector = NDArray[np.float32]
 Results = list[Vector | CallError]

@@ -6,12 +6,12 @@ from datetime import datetime
 from typing import Any
 
 from tablevault.builders.context import CallError
-from tablevault.llm import schemas
-from tablevault.llm.attachments import PDF, TEXT, Attachment
-from tablevault.llm.endpoint import Endpoint
-from tablevault.llm.prices import Usage, token_count
-from tablevault.llm.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, listed, text_of
-from tablevault.llm.refusals import Refusal
+from tablevault.models import schemas
+from tablevault.models.attachments import PDF, TEXT, Attachment
+from tablevault.models.endpoint import Endpoint
+from tablevault.models.prices import Usage, token_count
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, listed, text_of
+from tablevault.models.refusals import Refusal
 from tablevault.values.text import shorten
 
 _DEFAULT_MAX_TOKENS = 4096

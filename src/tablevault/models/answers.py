@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from tablevault.builders.context import CallError
-from tablevault.llm import schemas
-from tablevault.llm.schemas import ANSWER, Schema
+from tablevault.models import schemas
+from tablevault.models.schemas import ANSWER, Schema
 from tablevault.values.text import shorten
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)

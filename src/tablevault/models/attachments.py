@@ -13,7 +13,7 @@ from tablevault.builders.context import CURRENT, CallError
 from tablevault.builders.readers.decoding import decode
 from tablevault.builders.readers.documents import read_text
 from tablevault.errors import ArgumentError
-from tablevault.llm.spec import likely_tokens, sendable
+from tablevault.models.spec import likely_tokens, sendable
 from tablevault.values.text import shorten
 
 PDF = "application/pdf"

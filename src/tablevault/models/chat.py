@@ -12,16 +12,16 @@ from pydantic import Field, field_validator, model_validator
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
 from tablevault.errors import suggest
-from tablevault.llm import schemas
-from tablevault.llm.answers import Choice, Form
-from tablevault.llm.anthropic_protocol import AnthropicProtocol
-from tablevault.llm.batches import Batches
-from tablevault.llm.endpoint import Endpoint
-from tablevault.llm.openai_protocol import OpenAIProtocol
-from tablevault.llm.provider import Provider
-from tablevault.llm.question import Asker
-from tablevault.llm.sender import Sender
-from tablevault.llm.spec import ModelSpec
+from tablevault.models import schemas
+from tablevault.models.answers import Choice, Form
+from tablevault.models.anthropic_protocol import AnthropicProtocol
+from tablevault.models.batches import Batches
+from tablevault.models.endpoint import Endpoint
+from tablevault.models.openai_protocol import OpenAIProtocol
+from tablevault.models.provider import Provider
+from tablevault.models.question import Asker
+from tablevault.models.sender import Sender
+from tablevault.models.spec import ModelSpec
 
 
 class LLMBuilder(ModelSpec):

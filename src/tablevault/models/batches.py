@@ -18,12 +18,12 @@ import msgspec
 from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
 from tablevault.errors import ArtifactError, TableVaultWarning
-from tablevault.llm.endpoint import Endpoint
-from tablevault.llm.limits import backoff
-from tablevault.llm.provider import BatchState, Json
-from tablevault.llm.question import Asker
-from tablevault.llm.refusals import Refusal
-from tablevault.llm.sender import record_refusal
+from tablevault.models.endpoint import Endpoint
+from tablevault.models.limits import backoff
+from tablevault.models.provider import BatchState, Json
+from tablevault.models.question import Asker
+from tablevault.models.refusals import Refusal
+from tablevault.models.sender import record_refusal
 
 T = TypeVar("T")
 

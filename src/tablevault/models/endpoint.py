@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from tablevault.builders.context import CallError
-from tablevault.llm.refusals import Refusal, Unreachable, refusal, retry_after
+from tablevault.models.refusals import Refusal, Unreachable, refusal, retry_after
 
 T = TypeVar("T")
 

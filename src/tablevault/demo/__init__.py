@@ -1,0 +1,1 @@
+"""The demo: the papers' case study, with no API key. The texts in `samples/` are model-written."""

@@ -1,0 +1,170 @@
+"""Sort documents into fiction and non-fiction, and show what the vault does on the way."""
+
+import itertools
+import os
+import shlex
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from tablevault.errors import ArgumentError, ExecutionError
+from tablevault.vault import TableVault
+from tablevault.workflow.model_recipes import embed, llm
+from tablevault.workflow.recipes import call
+
+SAMPLES = Path(__file__).parent / "samples"
+EMBEDDING_MODEL = "Xenova/all-MiniLM-L6-v2"
+GENRES = {
+    "fiction": "A made-up story or fairy tale, with characters such as kings, witches and talking animals.",
+    "nonfiction": "A factual report or speech about real events, government, the nation and public affairs.",
+}
+
+_SMALL_WEIGHTS = "onnx/model_quantized.onnx"
+_OPENING_LENGTH = 600
+_ROWS_SHOWN = 12
+_LINES_SHOWN = 17
+_TRICKY_SAMPLE = "the-mayors-address.txt"
+
+
+def run_demo(
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    vault: str | os.PathLike[str] | None = None,
+    model: str | None = None,
+    base_url: str | None = None,
+    embedding_model: str | None = None,
+    say: Callable[[str], None] = print,
+) -> Path:
+    """Run the demo in a new vault, and give its folder. With `model`, a chat model does the sorting."""
+    if folder is not None and not Path(folder).is_dir():
+        raise ArgumentError(f"there is no folder {folder}; leave it out to use the sample texts")
+    if base_url and not model:
+        raise ArgumentError("--base-url needs --model, such as openai/NAME for a compatible server")
+    if vault is not None and Path(vault).exists() and any(Path(vault).iterdir()):
+        raise ArgumentError(f"the demo makes a new vault, but {vault} is not empty")
+    tv = TableVault(vault or _free_name(), description="Fiction or non-fiction?", progress=False)
+    started = time.monotonic()
+
+    say(f"1. Importing {folder or 'twelve model-written sample texts'} into {tv.path.name}/")
+    tv.ingest("documents", folder or SAMPLES)
+    say(f"   {len(tv.get_dataframe('documents', columns=['file_name']))} documents")
+
+    say(f"2. Sorting them with {model or embedding_model or f'{EMBEDDING_MODEL}, on this machine'}")
+    builds = _with_chat_model(model, base_url) if model else _with_embeddings(tv, embedding_model)
+    say(f"   {_build(tv, builds, is_local=not model)}")
+
+    say("3. Doing it all again")
+    tv.ingest("documents", folder or SAMPLES)
+    say(f"   {_build(tv, builds, is_local=not model)}")
+
+    key = _override(tv, say, _TRICKY_SAMPLE if folder is None else None)
+    labels = tv.get_dataframe("labels", columns=["file_name", "genre"])
+    counts = ", ".join(f"{count} {genre}" for genre, count in labels["genre"].value_counts().items())
+    say(f"\nThe result, after {time.monotonic() - started:.1f} s: {counts}\n")
+    for name, genre in labels.head(_ROWS_SHOWN).itertuples(index=False):
+        say(f"  {genre if isinstance(genre, str) else 'failed':<11} {name}")
+    if len(labels) > _ROWS_SHOWN:
+        say(f"  ... and {len(labels) - _ROWS_SHOWN} more")
+
+    say("\nEvery cell explains itself:\n")
+    lines = str(tv.explain("labels", key, "genre")).splitlines()
+    for line in lines[:_LINES_SHOWN]:
+        say(line if len(line) <= 100 else f"{line[:97]}...")
+    if len(lines) > _LINES_SHOWN:
+        say(f"... and {len(lines) - _LINES_SHOWN} more lines")
+    command = f"tablevault --vault {shlex.quote(os.path.relpath(tv.path))}"
+    say("\nWhere to look:")
+    say(
+        f"  {os.path.relpath(tv.path / 'tables' / 'labels')}/   each instance: its data, builders and lineage"
+    )
+    say(f"  {command} show labels")
+    say(f"  {command} explain labels {shlex.quote(key)} genre")
+    say(f"  {command} log")
+    return tv.path
+
+
+def _free_name() -> str:
+    names = itertools.chain(
+        ["tablevault-demo"], (f"tablevault-demo-{number}" for number in itertools.count(2))
+    )
+    return next(name for name in names if not os.path.lexists(name))
+
+
+Builds = list[tuple[str, str, dict[str, Any]]]
+"""For each table: its name, the table whose rows it takes, and its columns."""
+
+
+def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
+    """A document gets the genre whose description lies nearer to it."""
+    fields = {"model": f"local/{(name or EMBEDDING_MODEL).removeprefix('local/')}"}
+    if name is None or (Path(name) / _SMALL_WEIGHTS).is_file():
+        fields["weights"] = _SMALL_WEIGHTS
+    tv.ingest(
+        "genres", pd.DataFrame({"genre": list(GENRES), "text": list(GENRES.values())}), primary_key="genre"
+    )
+    nearest = {
+        "query": "<<self.vector[index]>>",
+        "vectors": "<<anchors.vector>>",
+        "values": "<<anchors.genre>>",
+    }
+    labels = {
+        "vector": embed("<<documents.text[self.key]>>", **fields),
+        "genre": call("vectors.nearest", **nearest),
+    }
+    return [
+        ("anchors", "genres", {"vector": embed("<<genres.text[self.key]>>", **fields)}),
+        ("labels", "documents", labels),
+    ]
+
+
+def _with_chat_model(model: str, base_url: str | None) -> Builds:
+    def opening(text: str | None, length: int) -> str:
+        return (text or "")[:length]
+
+    prompt = "Is this text fiction or nonfiction?\n\n<<self.opening[index]>>"
+    server = {"base_url": base_url} if base_url else {}
+    columns = {
+        "opening": call(opening, text="<<documents.text[self.key]>>", length=_OPENING_LENGTH),
+        "genre": llm(prompt, model=model, choices=list(GENRES), **server),
+    }
+    return [("labels", "documents", columns)]
+
+
+def _build(tv: TableVault, builds: Builds, *, is_local: bool) -> str:
+    try:
+        ids = [
+            tv.build(name, rows=rows, columns=columns, on_error="continue") for name, rows, columns in builds
+        ]
+    except ExecutionError as error:
+        if not is_local:
+            raise
+        raise ExecutionError(
+            f"{error}\nTo use a model that is on disk: tablevault demo --embedding-model FOLDER, where "
+            "FOLDER holds tokenizer.json and onnx/model.onnx."
+        ) from error
+    return tv.get_process(ids[-1]).summary()
+
+
+def _override(tv: TableVault, say: Callable[[str], None], wanted: str | None) -> str:
+    """Change one label in pandas, write it back, and execute again. Gives that row's key."""
+    labels = tv.get_dataframe("labels")
+    made = labels.dropna(subset=["genre"])
+    if made.empty:
+        raise ExecutionError(f"no document could be sorted; `tablevault --vault {tv.path} status` says more")
+    row = next(iter(made.index[made["file_name"] == wanted]), made.index[0])
+    key, old = labels.loc[row, "file_name"], labels.loc[row, "genre"]
+    new = next(genre for genre in GENRES if genre != old)
+    is_right = key == _TRICKY_SAMPLE and new == "fiction"
+    reason = "badgers hold no office" if is_right else "changed only to show how a correction works"
+    say(f"4. Overriding {key} in pandas, from {old} to {new} ({reason})")
+    labels.loc[row, "genre"] = new
+    tv.create_instance("labels", external=True)
+    tv.write_instance(labels, "labels", description=reason)
+
+    say("5. Executing the table once more")
+    say(f"   {tv.get_process(tv.execute_instance('labels', on_error='continue')).summary()}")
+    say(f"   {key} is still {tv.get_dataframe('labels').loc[row, 'genre']}")
+    return str(key)

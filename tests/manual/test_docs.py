@@ -1,0 +1,72 @@
+import inspect
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+import tablevault
+from tablevault.builders import yaml_file
+from tablevault.builders.schema import builder_schema
+from tablevault.demo.story import SAMPLES
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/README.md"]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def having(language):
+    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+
+
+@pytest.mark.parametrize("page", having("python"))
+def test_the_code_on_each_page_runs(page, run, tmp_path):
+    (tmp_path / "page.py").write_text(code := "\n".join(blocks(page, "python")))
+    if '"stories/"' in code and "mkdir" not in code:
+        shutil.copytree(SAMPLES, tmp_path / "stories")
+    run("page.py")
+    commands = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    for line in (line for line in commands if line.startswith("tablevault --vault vault ")):
+        run("-m", *shlex.split(line, comments=True))
+    vaults = [path.parent for path in tmp_path.glob("*/metadata")]
+    assert vaults and all(tablevault.TableVault(path, "bob").verify() == [] for path in vaults)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in having("yaml") if "builder_type:" in page.values[0].read_text()]
+)
+def test_the_builders_on_each_page_are_valid(page):
+    for text in blocks(page, "yaml"):
+        if "builder_type:" in text:
+            jsonschema.validate(yaml_file.parse("example", page.name, text).fields, builder_schema())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_api_page_names_every_public_name_and_argument():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in tablevault.__all__ if f"`{name}" not in page] == []
+    for name, method in inspect.getmembers(tablevault.TableVault, inspect.isfunction):
+        if not name.startswith("_"):
+            shown = re.search(rf"`{name}\((.*?)\)`", page)
+            assert shown, name
+            named = set(inspect.signature(method).parameters) - {"self", "process_id"}
+            assert named <= set(re.findall(r"\w+", shown[1])), name
