@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 from guarantees import running
 from guarantees.faults import skip_flushes
@@ -17,9 +15,7 @@ def _no_run_outlives_its_test(calls):
     gate = running.flag("gate")
     yield
     gate.touch()
-    for thread in threading.enumerate():
-        if thread.name.startswith("tablevault-op"):
-            thread.join()
+    running.join_runs()
 
 
 @pytest.fixture

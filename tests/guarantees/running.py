@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
 from support import column, draft, module, wait_until, write_docs
@@ -59,6 +60,13 @@ def start(tv, calls, **options):
     process_id = tv.execute_instance("out", background=True, **options)
     wait_until(lambda: "text 3" in calls.all())
     return process_id
+
+
+def join_runs():
+    """Wait until no background run has anything left to do."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("tablevault-op"):
+            thread.join()
 
 
 def python(tv, code, author="alice"):

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from guarantees.disks import events
-from guarantees.running import CODE, LOUD, TEXTS, flag, prepare, start
+from guarantees.running import CODE, LOUD, TEXTS, flag, join_runs, prepare, start
 from support import cells, column, draft, module, wait_until, write, write_docs
 
 from tablevault import BuilderError, ExecutionError, NotFoundError, ProcessError, TableVault
@@ -206,12 +206,12 @@ def test_ctrl_c_records_the_call_in_flight_and_the_same_command_goes_on(tv, call
     assert (cells(tv, "out")["loud"], calls.all()) == (LOUD, TEXTS)
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_a_second_ctrl_c_leaves_without_waiting(tv, calls, python, threads):
+@pytest.mark.parametrize(("threads", "done"), [(1, 3), (3, 5)])
+def test_a_second_ctrl_c_leaves_without_waiting(tv, calls, python, threads, done):
     prepare(tv, nthreads=threads)
     flag("stuck").touch()
     child = in_flight(python, calls)
-    wait_until(lambda: "text 3" in calls.all())
+    wait_until(lambda: "text 3" in calls.all() and tv.get_process("run").computed == done)
     child.send_signal(signal.SIGINT)
     wait_until(flag("halting").exists)
     assert tv.get_process("run").status == "running"
@@ -263,6 +263,27 @@ def test_a_torn_record_is_dropped_and_the_rest_reused(tv, calls, python, tear, k
     flag("gate").touch()
     tv.execute_instance("out")
     assert (cells(tv, "out")["loud"], calls.take(), tv.verify()) == (LOUD, TEXTS[kept:], [])
+
+
+def test_a_run_that_dies_after_being_asked_to_halt_is_not_restarted(tv, calls, python, monkeypatch):
+    monkeypatch.setattr("tablevault.operations.steering.HALT_WAIT", 0)
+    prepare(tv)
+    flag("stuck").touch()
+    child = in_flight(python, calls)
+    assert tv.get_process(tv.stop_process("run")).status == "running"
+    killed(child)
+    flag("gate").touch()
+    assert TableVault(tv.path, "alice", restart=True).get_process("run").status == "paused"
+    assert calls.all() == TEXTS[:4]
+
+
+def test_a_paused_run_resumes_after_the_vault_has_moved(tv, calls, tmp_path):
+    prepare(tv)
+    process_id = paused(tv, calls)
+    join_runs()
+    moved = TableVault(tv.path.rename(tmp_path / "moved"), "alice")
+    moved.resume_process(process_id)
+    assert (cells(moved, "out")["loud"], calls.all(), moved.verify()) == (LOUD, TEXTS, [])
 
 
 def test_restart_leaves_a_paused_run_paused(tv, calls):

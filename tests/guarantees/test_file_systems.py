@@ -1,5 +1,6 @@
-"""A read-only folder, and a file system with no hard links. A full disk is among the crashes."""
+"""A read-only folder, a full disk (more of that is among the crashes), and no hard links."""
 
+import errno
 import os
 import shutil
 import subprocess
@@ -10,8 +11,11 @@ from pathlib import Path
 import pytest
 from guarantees.disks import holding
 from guarantees.faults import refuse_links
+from guarantees.running import LOUD, TEXTS, flag, prepare, start
 from guarantees.writes import CODE, PAGE
 from support import cells, column, execute, module, write_docs
+
+from tablevault import StorageError
 
 READER = """
 import os, sys
@@ -50,6 +54,23 @@ def test_a_read_only_vault_reads_and_refuses_writes(tv):
             path.chmod(0o555 if path.is_dir() else 0o444)
         done = subprocess.run([sys.executable, "-c", READER, tv.path, copy], capture_output=True, text=True)
     assert done.stdout.split() == ["refused"] * 4, done.stderr
+
+
+def test_nobody_waits_on_a_run_that_a_full_disk_ended(tv, calls, monkeypatch):
+    prepare(tv)
+    process_id = start(tv, calls)
+
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as full:
+        full.setattr(os, "fsync", refuse)
+        flag("gate").touch()
+        assert tv.wait_process(process_id, timeout=60).status == "interrupted"
+        with pytest.raises(StorageError, match="No space"):
+            tv.stop_process(process_id)
+    tv.resume_process(process_id)
+    assert (cells(tv, "out")["loud"], calls.all(), tv.verify()) == (LOUD, TEXTS, [])
 
 
 @pytest.mark.parametrize("links", [True, False])

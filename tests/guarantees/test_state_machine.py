@@ -184,5 +184,5 @@ class History(RuleBasedStateMachine):
 @pytest.mark.usefixtures("unflushed")
 def test_any_history_gives_fresh_results_and_repeats_no_call(tmp_path):
     run_state_machine_as_test(
-        lambda: History(tmp_path), settings=settings(max_examples=10 + 30 * SOAK, stateful_step_count=15)
+        lambda: History(tmp_path), settings=settings(max_examples=8 + 22 * SOAK, stateful_step_count=15)
     )

@@ -151,7 +151,8 @@ def _end_dead(held: Held) -> None:
     workspace.objects.drop_torn()
     held.info = held.info.but(tally=workspace.load(PROGRESS_FILE, Tally) or held.info.tally)
     if (workspace.folder / JOB_FILE).exists():
-        held.end("interrupted", author, error="its process died")
+        # One that was asked to halt must not be restarted as if nobody had asked.
+        held.end("paused" if held.info.request else "interrupted", author, error="its process died")
         return
     with held.ending(
         "failed", author, error="its process died, so it was rolled back", abandoned=True
