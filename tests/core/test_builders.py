@@ -84,6 +84,18 @@ def test_builders_run_in_the_order_of_their_references(tv):
     assert made["a"] == ["a..", "bb..", "ccc.."]
 
 
+def test_self_with_no_column_has_the_columns_that_can_come_first(tv):
+    module(tv, "def f(text):\n    return text\ndef row(row):\n    return row.iloc[0].to_dict()")
+    later = column("later", "f", {"text": "<<self.a[index]>>"})
+    made = execute(
+        tv, "out", a=column("a", "row", {"row": "<<self[index]>>"}), later=later, z=column("z", "f")
+    )
+    assert made["later"][0] == {"id": 1, "z": "a"}
+    tv.correct("out", 1, "a", {"id": 1, "z": "fixed"})
+    tv.execute_instance("out")
+    assert cells(tv, "out")["later"][0] == {"id": 1, "z": "fixed"}
+
+
 def test_a_builder_reads_its_own_earlier_rows(tv, calls):
     module(tv, "def f(text, before):\n    return ''.join(before) + note(text)")
     builder = column(

@@ -53,7 +53,7 @@ def run_demo(
     say(f"   {len(tv.get_dataframe('documents', columns=['file_name']))} documents")
 
     say(f"2. Sorting them with {model or embedding_model or f'{EMBEDDING_MODEL}, on this machine'}")
-    builds = _with_chat_model(model, base_url) if model else _with_embeddings(tv, embedding_model)
+    builds = _with_chat_model(tv, model, base_url) if model else _with_embeddings(tv, embedding_model)
     say(f"   {_build(tv, builds, is_local=not model)}")
 
     say("3. Doing it all again")
@@ -120,14 +120,13 @@ def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
     ]
 
 
-def _with_chat_model(model: str, base_url: str | None) -> Builds:
-    def opening(text: str | None, length: int) -> str:
-        return (text or "")[:length]
-
+def _with_chat_model(tv: TableVault, model: str, base_url: str | None) -> Builds:
+    """The model sees only the start of each document, which fits the context of a small one."""
+    tv.create_code_module("excerpts", text='def opening(text, length):\n    return (text or "")[:length]\n')
     prompt = "Is this text fiction or nonfiction?\n\n<<self.opening[index]>>"
     server = {"base_url": base_url} if base_url else {}
     columns = {
-        "opening": call(opening, text="<<documents.text[self.key]>>", length=_OPENING_LENGTH),
+        "opening": call("excerpts.opening", text="<<documents.text[self.key]>>", length=_OPENING_LENGTH),
         "genre": llm(prompt, model=model, choices=list(GENRES), **server),
     }
     return [("labels", "documents", columns)]

@@ -64,6 +64,7 @@ def load_steps(
     index = only_index(builders, f"{table}/builders")
     names = [name for builder in builders for name in builder.columns]
     own = Source(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
+    own.whole = list(index.columns)
     steps = {builder.name: _check(builder, inputs, words[builder.name], own) for builder in builders}
     judged = [
         (each.column, cell.column)
@@ -93,6 +94,7 @@ def _check(builder: Builder, inputs: Inputs, keywords: dict[str, str], own: Sour
                         *each.place,
                     )
                 step.needs.update(use.columns)
+                step.uses_are_all &= not use.whole
     return step
 
 
@@ -107,9 +109,9 @@ def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step
         file = steps[cycle[0]].builder.file
         raise file.error(f"the builders' self references make a cycle: {path}", "changed_columns") from None
     # Where it makes no cycle, a builder also waits for the columns that its corrections judged, and
-    # one that names its own table's columns by data waits for all.
+    # one that reads all of its own table's columns, or names them by data, waits for all.
     wishes = [(maker[a], maker[b]) for a, b in sorted(judged) if a in maker and b in maker]
-    wishes += [(name, other) for name, step in steps.items() if _names_own_columns(step) for other in steps]
+    wishes += [(name, other) for name, step in steps.items() if _reads_any_column(step) for other in steps]
     for name, other in wishes:
         if name not in _reached(after, other):
             after[name].add(other)
@@ -118,10 +120,10 @@ def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step
     ]
 
 
-def _names_own_columns(step: Step) -> bool:
+def _reads_any_column(step: Step) -> bool:
     parts = (part for each in step.builder.inputs for part in syntax.walk(each.part))
     own = (part for part in parts if isinstance(part, syntax.Reference) and part.table is None)
-    return any(syntax.reads_self(name) for reference in own for name in reference.names)
+    return any(each.columns is None or any(map(syntax.reads_self, each.names)) for each in own)
 
 
 def _reached(after: Mapping[str, set[str]], start: str) -> set[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import takewhile
 
 from tablevault.builders import yaml_file
 from tablevault.engine.inputs import source_of
@@ -76,6 +77,8 @@ class Replay:
         return list(resolver.uses)
 
     def _resolver(self, builder: BuilderInfo) -> Resolver:
+        earlier = takewhile(lambda each: each.name != builder.name, self._instance.info.builders)
+        self.own.whole = [name for each in earlier for name in each.columns if name in self.own.names]
         return Resolver(self._find, builder.keywords, None if builder.index else self.own)
 
     def _parts(self, builder: BuilderInfo) -> Iterator[tuple[str, syntax.Part]]:

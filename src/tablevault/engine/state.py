@@ -122,9 +122,10 @@ class Run:
     def own_source(self, more: Collection[str] = (), artifacts: Collection[str] = ()) -> Source:
         made = self.info.columns
         with_files = [*(name for name, info in made.items() if info.encoding == "artifact"), *artifacts]
-        return Source(
-            self.job.table, self.info.rows, [*made, *more], self.info.primary_key, self.own_column, with_files
-        )
+        info = self.info
+        own = Source(self.job.table, info.rows, [*made, *more], info.primary_key, self.own_column, with_files)
+        own.whole = list(made)
+        return own
 
     def resolver(self, step: Step, own: Source | None) -> Resolver:
         return Resolver(self.inputs.find, step.keywords, own)

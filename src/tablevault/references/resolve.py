@@ -198,7 +198,7 @@ class Resolver:
                 source = self.find(table, next(names) if reference.instance else None)
             except NotFoundError as error:
                 raise TableReferenceError(str(error)) from None
-        columns = [next(names) for _ in reference.columns] if reference.columns else list(source.names)
+        columns = [next(names) for _ in reference.columns] if reference.columns else list(source.whole)
         heads = [
             None if isinstance(c, OwnKey) or c.column is None else next(names) for c in reference.conditions
         ]

@@ -49,6 +49,8 @@ class Source:
         self.name = name
         self.length = length
         self.names = list(names)
+        self.whole = list(names)
+        """The columns of a reference that names none. For `self`, those made before the builder's own."""
         self.primary_key = list(primary_key)
         self.artifact_columns = set(artifact_columns)
         self.growing: dict[str, GrowingColumn] = {}
