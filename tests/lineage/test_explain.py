@@ -9,7 +9,15 @@ import pytest
 from model_server import Error, ModelServer
 from support import column, execute, index_of, module, write, write_docs
 
-from tablevault import ArgumentError, Explanation, NotFoundError, TableVault, llm
+from tablevault import (
+    ArgumentError,
+    ExecutionError,
+    Explanation,
+    NotFoundError,
+    TableVault,
+    TableVaultWarning,
+    llm,
+)
 
 CODE = """
 def upper(text):
@@ -281,3 +289,40 @@ def test_what_does_not_exist_gets_a_clear_error(tv):
     for options in ({"column": 1}, {"depth": -1}, {"width": 0}, {"key": (1, 2)}):
         with pytest.raises(ArgumentError):
             tv.explain("docs", **{"key": 0, "column": "text"} | options)
+
+
+def test_references_that_are_named_by_data_are_followed(tv):
+    write(tv, "plans", {"id": [0, 1, 2], "table": ["docs"] * 3, "given": [{"a": 1}] * 3}, "id")
+    chosen = column("chosen", "upper", {"text": "<<<<plans.table[self.key]>>.text[self.key]>>"})
+    given = column("given", "join", "<<plans.given[id::0]>>", return_type="row-wise")
+    execute(tv, "out", chosen=chosen, given=given)
+    assert sources(tv.explain("out", 1, "chosen")) == [
+        ("docs", 1, "text", "text 1"),
+        ("plans", 1, "table", "docs"),
+    ]
+    cell = tv.explain("out", 1, "given")
+    assert (cell.call.arguments, sources(cell)) == ({"a": 1}, [("plans", 0, "given", {"a": 1})])
+
+
+def test_a_cell_of_a_batch_has_its_own_arguments(tv):
+    execute(tv, "out", n=column("n", "sizes", {"texts": "<<docs.text[self.key]>>"}, return_type="batch"))
+    assert tv.explain("out", 2, "n").call.arguments == {"texts": "text 2"}
+
+
+def test_every_cell_of_a_partial_instance_is_explained(tv):
+    loud = column("loud", "upper", {"text": "<<self.kept[index]>>"})
+    with pytest.raises(ExecutionError):
+        execute(tv, "out", {"on_error": "pause"}, kept=column("kept", "picky"), loud=loud)
+    tv.stop_process(*tv.get_active_processes(), materialize=True)
+    states = {name: [tv.explain("out", key, name).state for key in range(3)] for name in ("kept", "loud")}
+    assert states == {"kept": ["computed", "failed", "failed"], "loud": ["failed"] * 3}
+    assert sources(tv.explain("out", 0, "kept")) == [("docs", 0, "text", "text 0")]
+    assert tv.explain("out", 0, "kept").call.arguments == {"text": "text 0"}
+
+
+def test_rows_left_out_for_failed_cells_do_not_shift_the_sources(tv):
+    execute(tv, "some", {"on_error": "continue"}, kept=column("kept", "picky"))
+    index = index_of(changed_columns=["id", "kept"], arguments={"df": "<<some>>"})
+    with pytest.warns(TableVaultWarning, match="left out 1 row"):
+        execute(tv, "out", index=index)
+    assert sources(tv.explain("out", 2, "kept")) == [("some", 2, "kept", "text 2")]

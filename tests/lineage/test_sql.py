@@ -61,6 +61,11 @@ def test_repeated_names_are_numbered(shared):
     assert list(shared.sql("select a.id, b.id from docs a, docs b")) == ["id", "id_1"]
 
 
+def test_columns_that_differ_only_in_case_can_each_be_named(tv):
+    write(tv, "t", {"a": [1], "A": [2], "a_1": [3]})
+    assert rows(tv.sql("select A_2, a_1 from t")) == [[2, 3]]
+
+
 def test_parameters_are_values_and_never_sql(shared):
     assert rows(shared.sql("select id from docs where text = ?", parameters=["b"])) == [[20]]
     assert rows(shared.sql("select id from docs where text = $t", parameters={"t": "' or 1=1 --"})) == []

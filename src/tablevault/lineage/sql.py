@@ -73,6 +73,10 @@ def run_sql(
                 table, kinds = _fetch(connection, text, parameters, limit)
         except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
             raise _translated(error, loaded, memory_limit) from None
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
     result = _as_frame(table, kinds)
     saw([each.edge for each in loaded.values()], lambda: frame_content(result))
     return convert.to_pandas(result)
@@ -129,9 +133,24 @@ def _load_table(store: Store, snapshot: Snapshot, query: Query, name: str) -> _L
         instance = find_instance(store, table, selector)
     else:
         instance = find_selected(store, table, selector, snapshot)
-    known = list(instance.info.columns)
-    edge = edge_to(instance, None if query.takes_all(name) else used(known), selector)
-    return _Loaded(instance.frame(used(known)), known, edge)
+    stored = _sql_names(list(instance.info.columns))
+    wanted = {each: stored[each] for each in used(list(stored))}
+    frame = instance.frame(list(wanted.values()))
+    edge = edge_to(instance, None if query.takes_all(name) else wanted.values(), selector)
+    columns = {each: frame.columns[column] for each, column in wanted.items()}
+    return _Loaded(Frame(columns, frame.length), list(stored), edge)
+
+
+def _sql_names(stored: list[str]) -> dict[str, str]:
+    """Each column by its name in SQL, where names that differ only in ASCII case need a number."""
+    taken, seen, found = {name.encode().lower() for name in stored}, set[bytes](), {}
+    for name in stored:
+        unique, number = name, 0
+        while unique.encode().lower() in (taken | seen if number else seen):
+            unique = f"{name}_{(number := number + 1)}"
+        seen.add(unique.encode().lower())
+        found[unique] = name
+    return found
 
 
 def _as_arrow(loaded: _Loaded, query: Query) -> pa.Table:
