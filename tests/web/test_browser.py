@@ -52,13 +52,12 @@ def test_labels_are_corrected_by_keyboard_alone(tv, label, site, page):
     page.goto(f"{site.url}tables/labels?is.genre=fiction")
     press(page, "j", "l", "j", "Enter", "e")
     expect(page.locator("#panel [name=value]")).to_be_focused()
+    expect(page.locator("[data-choice]")).to_have_text(["1 fiction", "2 nonfiction"])
     page.keyboard.type("nonfiction")
     page.locator("#panel [name=reason]").fill("a report")
     press(page, "Enter")
     expect(page.locator("#panel header")).to_contain_text("name: c")
-    press(page, "2")
-    expect(page.locator("#panel [name=reason]")).to_be_focused()
-    press(page, "Enter")
+    press(page, "Escape", "2", "Enter")
     expect(page.locator("#count")).to_contain_text("of 1 row")
     assert cells(tv, "labels")["genre"] == ["fiction", "nonfiction", "nonfiction", None]
     assert tv.sql("SELECT author, reason FROM _corrections").values.tolist() == [["alice", "a report"]] * 2
@@ -159,6 +158,22 @@ def test_an_operation_is_watched_paused_resumed_and_stopped(tv, site, page, gate
     expect(page.locator("#operations")).to_contain_text("Nothing is running")
     assert tv.get_process(process_id).status == "stopped"
     assert site.post(f"operations/{process_id}/resume").status == 409
+
+
+def test_closing_the_page_pauses_what_it_resumed(tv, site, gate):
+    def after_a_call_in_flight(action):
+        waiting = threading.Thread(target=action)
+        waiting.start()
+        wait_until(lambda: tv.get_log()["event"].iloc[-1] in ("pause requested", "paused"))
+        gate.release()
+        waiting.join()
+
+    process_id = tv.execute_instance("slow", background=True)
+    after_a_call_in_flight(lambda: tv.pause_process(process_id))
+    assert site.post(f"operations/{process_id}/resume", max_cost="lots").status == 400
+    assert site.post(f"operations/{process_id}/resume", max_cost="$2").status == 200
+    after_a_call_in_flight(site.close)
+    assert tv.get_process(process_id).status == "paused"
 
 
 def test_artifacts_are_previewed_and_no_data_runs_as_script(tv, site, page, tmp_path):

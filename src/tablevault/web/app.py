@@ -1,5 +1,6 @@
 """The routes, and the readable form of each error."""
 
+import mimetypes
 from collections.abc import Callable
 
 from starlette.applications import Starlette
@@ -21,6 +22,7 @@ from tablevault.web.pages import Visit
 
 def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool) -> ASGIApp:
     """`resumed` collects the ids of the operations that the page goes on with in this process."""
+    mimetypes.add_type("text/javascript", ".js")  # the Windows registry may call it plain text
     app = Starlette(
         routes=[
             _route("GET", "/", overview.show),

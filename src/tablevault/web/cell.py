@@ -44,7 +44,7 @@ def show(visit: Visit) -> Response:
 
 
 def _labels(visit: Visit, shown: Shown, column: Column, choices: Any) -> list[Any]:
-    """The builder's choices, else the values in use. Their order is fixed, since each has a key."""
+    """The builder's choices, else the values in use. Not by count, or their keys would keep moving."""
     if column.type == "bool":
         return ["true", "false"]
     if isinstance(choices, list) and not column.is_nested:

@@ -159,7 +159,8 @@ const KEYS = {
   l: () => move(0, 1),
   "]": () => turn("next"),
   "[": () => turn("prev"),
-  Enter: open,
+  // An earlier key that was still waiting may have moved the focus into the form.
+  Enter: () => (document.activeElement.matches("#panel input, #panel textarea") ? $("form", panel).requestSubmit() : open()),
   Escape: close,
   e: edit,
   "/": () => $("[name=q]").select(),
