@@ -123,8 +123,8 @@ def processes(folder: Path, scale: float) -> list[Result]:
         workload.draft(tv, "counts", answer=workload.column("count_hard", nthreads=workers, rounds=5_000))
         with timed() as span:
             operation = tv.execute_instance("counts", executor=executor)
-        # The counter does not see into other processes. The index builder's call is the one more.
-        expect("calls on record", tv.get_process(operation).computed, len(docs) + 1)
+        # The counter does not see into other processes.
+        expect("calls on record", tv.get_process(operation).computed, len(docs))
         workload.check(tv, "counts", workload.answers(docs))
         seconds.append(span.seconds)
     work = f"{len(docs):,} CPU-bound calls, speed-up of two processes"

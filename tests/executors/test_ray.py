@@ -13,6 +13,7 @@ import pytest
 # With its own process ids too, nothing that Ray starts can outlive the run.
 NAMESPACE = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 LOOPBACK = [*NAMESPACE, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+ORPHANS = "test_signals.py::test_no_worker_outlives_a_killed_driver"
 
 
 def has_namespaces():
@@ -25,8 +26,8 @@ def has_namespaces():
 @pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="the extra is not installed")
 @pytest.mark.parametrize(
     "files",
-    [("test_every_executor.py", "test_ray_local.py"), ("test_ray_nodes.py",)],
-    ids=["local", "two-nodes"],
+    [("test_every_executor.py", "test_ray_local.py"), ("test_ray_nodes.py",), (ORPHANS,)],
+    ids=["local", "two-nodes", "orphans"],
 )
 def test_on_ray(files, tmp_path):
     is_confined = has_namespaces()

@@ -5,6 +5,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 from tablevault.engine.executors import Assignment
@@ -19,6 +20,14 @@ class RayWorker:
         self._root = root
         self._halting = threading.Event()
         self._worker = Worker(assignment, None, self._halting.is_set)
+        threading.Thread(target=self._end_with_node, args=(os.getppid(),), daemon=True).start()
+
+    def _end_with_node(self, parent: int) -> None:
+        """A local cluster dies with its driver, but Ray would let the call in flight run on."""
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        shutil.rmtree(self._root, ignore_errors=True)
+        os._exit(1)
 
     def load(self) -> tuple[str, str | None]:
         """This node's id, and the reason if the function cannot be loaded here."""

@@ -68,10 +68,10 @@ def pack(value: Any) -> bytes:
 
 
 def unpack_outcome(data: bytes) -> Outcome | None:
-    outcome: Outcome | None
-    outcome, causes = pickle.loads(data)
+    sent: tuple[Outcome | None, list[_Cause | None]] = pickle.loads(data)
+    outcome, causes = sent
     for fault, cause in zip(_faults(outcome), causes, strict=True):
-        fault.cause = cause and cause.rebuilt()
+        fault.cause = cause.rebuilt() if cause else None
     return outcome
 
 
