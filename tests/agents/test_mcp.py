@@ -189,14 +189,22 @@ def test_one_cap_covers_all_that_the_server_spends(tv, calls):
         assert agent("execute", table="first")["budget_left"] == 1
         halted = agent("execute", table="second")
         assert (halted["status"], halted["computed"], halted["budget_left"]) == ("paused", 1, 0)
-        assert agent("execute", table="second")["computed"] == 0
-        assert "BudgetError" in agent.error("preview", table="second")
-        assert "used up" in agent.error("plan", table="listed")
-        tv.correct("first", 1, "out", "x")
-        write_docs(tv, {1: "a", 2: "b", 3: "new"})
-        assert "max_cost" in agent("refresh", table="first")["error"]
-        assert agent("score", table="first")["agreed"] == 0
+        for tool in ("execute", "preview", "score", "refresh", "plan"):
+            assert "max_cost of $5 is used up" in agent.error(tool, table="listed")
     assert len(calls.take()) == 5
+
+
+@pytest.mark.parametrize("tool", ["preview", "score", "refresh"])
+def test_each_kind_of_run_halts_at_the_cap(tv, calls, tool):
+    execute(tv, "labels", out=column("out", "paid"))
+    write(tv, "labels", tv.get_dataframe("labels").assign(out=["x", "y", "c"]))
+    write_docs(tv, {1: "a", 2: "b", 3: "new", 4: "newer"})
+    module(tv, CODE.replace("cost=1", "cost=2"))
+    calls.take()
+    with in_process(tv, allow_write=True, max_cost=2) as agent:
+        error = agent(tool)["error"] if tool == "refresh" else agent.error(tool, table="labels")
+    assert "max_cost of $2 is reached" in error
+    assert len(calls.take()) == 1
 
 
 def test_under_a_cap_runs_take_turns(tv, calls):

@@ -105,6 +105,22 @@ def test_it_lapses_visibly_when_a_judged_cell_changes_and_revives(tv, labels, ca
     assert calls.take() == []
 
 
+def test_where_the_source_instance_was_deleted_it_judges_the_latest(tv, labels):
+    write_docs(tv, {2: "two", 1: "one"})
+    tv.delete_instance("docs", tv.get_table_instances("docs")[0])
+    tv.correct("labels", 2, "label", "fixed")
+    tv.refresh()
+    assert cells(tv, "labels")["label"] == ["fixed", "a:one"]
+    write_docs(tv, {2: "dos"})
+    tv.refresh()
+    assert cells(tv, "labels")["label"] == ["a:dos"]
+
+
+def test_it_lapses_when_it_no_longer_fits_the_declared_dtype(tv, labels):
+    tv.correct("labels", 2, "size", 1000)
+    assert execute(tv, "labels", size=column("size", "size", dtypes={"size": "int8"}))["size"] == [3, 3, 5]
+
+
 def test_it_waits_for_its_row_to_return(tv, labels):
     tv.correct("labels", 2, "label", "fixed")
     write_docs(tv, {1: "one"})

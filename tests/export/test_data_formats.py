@@ -16,6 +16,8 @@ from python_calamine import CalamineWorkbook
 from support import write
 
 from tablevault import ArgumentError
+from tablevault.lineage.export.excel import write_workbook
+from tablevault.values.column import Column, Frame
 
 PARIS = dt.datetime(2026, 3, 1, 12, 0, 0, 5, ZoneInfo("Europe/Paris"))
 VALUES = {
@@ -129,3 +131,9 @@ def test_excels_limits_are_errors_and_leave_no_file(tv, tmp_path, cells, message
     with pytest.raises(ArgumentError, match=message):
         tv.export("large", tmp_path / "new" / "out.xlsx")
     assert [path.name for path in tmp_path.iterdir()] == ["vault"]
+
+
+def test_too_many_columns_for_excel(tmp_path):
+    frame = Frame(dict.fromkeys(map(str, range(16_385)), Column.of([1])), 1)
+    with pytest.raises(ArgumentError, match="16,385 columns, and Excel holds 16,384"):
+        write_workbook(frame, tmp_path / "out.xlsx", "wide")

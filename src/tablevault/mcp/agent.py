@@ -52,15 +52,10 @@ class Agent:
                     f"{running} is still running, and under a cost cap runs take turns; "
                     "wait for it with get_process, or end it with stop_process"
                 )
-            yield self.left()
-
-    def require_funds(self, left: float | None) -> None:
-        """For a run that takes no cap of its own."""
-        if left == 0:
-            raise BudgetError(
-                f"this server's max_cost of ${self.max_cost:g} is used up, and a plan runs the index "
-                "builder, which may cost money; ask for the server to be started with a higher one"
-            )
+            # A cap of nothing would still let an index builder run, and that may cost money.
+            if (left := self.left()) == 0:
+                raise BudgetError(f"this server's max_cost of ${self.max_cost:g} is used up.")
+            yield left
 
     def start(self, run: Callable[[float | None], str], wait: float) -> dict[str, Any]:
         """Start an operation in the background, so that a long one outlasts the client's time limit."""

@@ -119,6 +119,5 @@ class Reading:
 
     def plan(self, table: str, version: str = "base", offset: Offset = 0) -> str:
         """The calls that executing would make and reuse, and their likely cost. Runs the index builder."""
-        with self._agent.spending() as left:
-            self._agent.require_funds(left)
+        with self._agent.spending():
             return pages.document(self._agent.vault.plan(table, version).to_dict(), offset)
