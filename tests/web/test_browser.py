@@ -127,52 +127,51 @@ def test_two_prompts_are_compared_and_found_in_the_history(tv, label, site, page
 
 @pytest.fixture
 def gate(tv, monkeypatch):
-    """A draft of `slow`, each of whose three calls waits for one release."""
+    """A draft of `slow`, each of whose calls waits for one release."""
     gate = threading.Semaphore(0)
     monkeypatch.setattr(support, "gate", gate, raising=False)
-    write_docs(tv, 3)
+    write_docs(tv, 5000)
     module(tv, "import support\ndef wait(text):\n    return support.gate.acquire(timeout=60)")
     draft(tv, "slow", waited=column("waited", "wait", nthreads=1))
     yield gate
-    gate.release(3)
+    gate.release(5000)
 
 
-def pause(tv, page, gate):
-    page.get_by_role("button", name="Pause").click()
-    wait_until(lambda: tv.get_log()["event"].iloc[-1] in ("pause requested", "paused"))
-    gate.release()
+def let_halt(tv, process_id, gate):
+    """An execution notices a request after a moment, so it may have begun another call by then."""
+    wait_until(lambda: gate.release() or tv.get_process(process_id).status != "running")
 
 
 def test_an_operation_is_watched_paused_resumed_and_stopped(tv, site, page, gate):
     page.goto(site.url)
     process_id = tv.execute_instance("slow", background=True)
+    expect(page.locator("#operations")).to_contain_text("0 of 5,000 calls")
     gate.release()
-    expect(page.locator("#operations")).to_contain_text("1 of 3 calls")
-    pause(tv, page, gate)
+    expect(page.locator("#operations")).to_contain_text("1 of 5,000 calls")
+    page.get_by_role("button", name="Pause").click()
+    let_halt(tv, process_id, gate)
     page.get_by_role("button", name="Resume").click()
     expect(page.locator("#operations .badge")).to_have_text("running")
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Stop").click()
-    wait_until(lambda: tv.get_log()["event"].iloc[-1] in ("stop requested", "stopped"))
-    gate.release(2)
+    let_halt(tv, process_id, gate)
     expect(page.locator("#operations")).to_contain_text("Nothing is running")
     assert tv.get_process(process_id).status == "stopped"
     assert site.post(f"operations/{process_id}/resume").status == 409
 
 
 def test_closing_the_page_pauses_what_it_resumed(tv, site, gate):
-    def after_a_call_in_flight(action):
+    def halt_by(action):
         waiting = threading.Thread(target=action)
         waiting.start()
-        wait_until(lambda: tv.get_log()["event"].iloc[-1] in ("pause requested", "paused"))
-        gate.release()
+        let_halt(tv, process_id, gate)
         waiting.join()
 
     process_id = tv.execute_instance("slow", background=True)
-    after_a_call_in_flight(lambda: tv.pause_process(process_id))
+    halt_by(lambda: tv.pause_process(process_id))
     assert site.post(f"operations/{process_id}/resume", max_cost="lots").status == 400
     assert site.post(f"operations/{process_id}/resume", max_cost="$2").status == 200
-    after_a_call_in_flight(site.close)
+    halt_by(site.close)
     assert tv.get_process(process_id).status == "paused"
 
 
