@@ -141,7 +141,7 @@ def during_recovery(trials, kind, stride):
     steps = list(enumerate(trials.steps(), 1))
     firsts = [at for at, step in steps if step.startswith(("commit", "write ("))]
     moved = [at for at, step in steps if step.startswith("replace tables") or "replace metadata/arch" in step]
-    decisive = max(at for at in firsts if at < moved[0])
+    decisive = max(at for at in firsts if at < moved[-1])
     for first in firsts if SOAK > 1 else sorted({decisive, max(at for at in firsts if at < decisive)}):
         trials.reset(trials.start)
         trials.victim(trials.do, "kill", first)

@@ -23,7 +23,8 @@ TYPICAL = ["write_instance", "execute_with_artifacts", "delete_table"]
 
 @pytest.fixture(scope="module")
 def driver():
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    folders = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-m", "guarantees.driver"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
