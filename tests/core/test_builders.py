@@ -2,11 +2,12 @@ import os
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
-from tablevault import ArtifactError, BuilderError, ExecutionError, TableReferenceError
+from tablevault import ArtifactError, BudgetError, BuilderError, ExecutionError, TableReferenceError
 
 
 @pytest.fixture
@@ -383,3 +384,89 @@ def test_a_package_adds_a_builder_type_through_its_entry_point(tv, tmp_path, mon
     finally:
         del sys.modules["repeat_type"]
     assert cells(tv, "out")["id"] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "d.sort_values('id', ascending=False).assign(v=lambda d: d.id * 2).reset_index(drop=True)",
+        "d.sort_values('id', ascending=False).id * 2",
+        "d.assign(v=d.id * 2).groupby('id').v.sum().iloc[::-1]",
+    ],
+)
+def test_a_whole_result_in_another_order_lands_on_its_own_rows(tv, result):
+    module(tv, f"def f(d):\n    return {result}")
+    assert execute(tv, "out", v=column("v", "f", {"d": "<<docs>>"}))["v"] == [2, 4, 6]
+
+
+def test_a_result_matched_by_key_is_not_reused_for_rows_in_another_order(tv):
+    module(tv, "def f(d):\n    return d.assign(v=d.id * 2)")
+    for ids in ([1, 2, 3], [3, 1, 2]):
+        made = execute(tv, "out", index=listed(ids), v=column("v", "f", {"d": "<<docs>>"}))
+        assert made["v"] == [each * 2 for each in ids]
+
+
+def test_the_name_of_a_series_counts_in_its_call(tv):
+    write(tv, "docs", {"id": [1], "a": [5], "b": [5]}, "id")
+    module(tv, "def f(s):\n    return [s.name]")
+    assert [execute(tv, "out", v=column("v", "f", {"s": f"<<docs.{name}>>"}))["v"] for name in "ab"] == [
+        ["a"],
+        ["b"],
+    ]
+
+
+def test_keep_old_keeps_categories_that_are_gone(tv):
+    module(tv, "def f(d):\n    return d.astype({'text': 'category'})")
+    index = column(
+        ["id", "text"], "f", {"d": "<<docs>>"}, builder_type="IndexBuilder", primary_key="id", keep_old=True
+    )
+    execute(tv, "out", index=index)
+    write_docs(tv, {4: "d"})
+    assert execute(tv, "out", index=index)["text"] == ["a", "bb", "ccc", "d"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result"),
+    [("float32", "1e300"), ("float64", "2**53 + 1"), ("timedelta64[s]", "datetime.timedelta(seconds=1.5)")],
+)
+def test_a_dtype_never_changes_a_value_silently(tv, dtype, result):
+    module(tv, f"import datetime\ndef f(text):\n    return {result}")
+    with pytest.raises(ExecutionError, match="does not fit"):
+        execute(tv, "out", v=column("v", "f", dtypes={"v": dtype}))
+
+
+@pytest.mark.parametrize("dtype", ["Float16", "datetime64[ns, America]", "month_day_nano_interval"])
+def test_a_dtype_that_cannot_be_stored_is_refused_first(tv, dtype):
+    with pytest.raises(BuilderError, match="is not a dtype"):
+        execute(tv, "out", v=column("v", "f", dtypes={"v": dtype}))
+
+
+def test_a_first_call_that_reports_no_cost_does_not_open_the_budget(tv):
+    write_docs(tv, 40)
+    module(
+        tv,
+        """
+        import time
+        from tablevault import report_usage
+        def f(text):
+            if text != "text 0":
+                time.sleep(0.05)
+                report_usage(cost=1.0)
+        """,
+    )
+    with pytest.raises(BudgetError):
+        execute(tv, "out", {"max_cost": 2}, v=column("v", "f", nthreads=16))
+    assert [process.cost for process in tv.get_active_processes().values()] == [2]
+
+
+@pytest.mark.parametrize("cell", ["str(n)", "n", "n / 2", "None if n % 7 == 0 else n"])
+def test_windows_are_the_same_for_many_rows_as_for_few(tv, cell):
+    values = [eval(cell, {"n": n}) for n in range(300)]
+    write(tv, "docs", {"id": range(300), "x": pd.Series(values, dtype=object)}, "id")
+    module(
+        tv,
+        "def f(s):\n    seen = [s.tolist(), list(s.index), s.name]\n"
+        "    s.iloc[:] = s.iloc[::-1].array\n    return seen",
+    )
+    made = execute(tv, "out", v=column("v", "f", {"s": "<<docs.x[index::self.index-3:self.index]>>"}))
+    assert made["v"] == [[values[max(n - 3, 0) : n], list(range(min(n, 3))), "x"] for n in range(300)]

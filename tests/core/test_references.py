@@ -1,3 +1,6 @@
+import datetime as dt
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -215,3 +218,21 @@ def test_a_lookup_with_no_match_fails_its_row_before_any_call(tv, calls):
     with pytest.raises(ExecutionError, match=r"v\.yaml, row 'eve': .*no row with name = 'eve'"):
         tv.execute_instance("out")
     assert calls.take() == []
+
+
+def test_bounds_and_values_compare_by_meaning(tv):
+    days = [dt.date(2026, 1, day) for day in (1, 2, 3)]
+    prices = [Decimal("1.00"), Decimal("2.50"), Decimal("9.99")]
+    mixed, small = pd.Series([1, 2.0, 2.5], dtype=object), np.array([1, 2, 3], "int8")
+    write(tv, "p", {"id": [1, 2, 3], "day": days, "price": prices, "mixed": mixed, "small": small}, "id")
+    write(tv, "q", {"noon": [dt.datetime(2026, 1, 2, 12)], "third": [10 / 3], "word": ["x"]})
+    for condition in ("day:::<<q.noon>>", "price::0:<<q.third>>", "price::0:3.333", "mixed::1:2.5"):
+        assert tv.resolve(f"<<p.id[{condition}]>>").tolist() == [1, 2]
+    assert [tv.resolve(f"<<p.id[mixed::{text}]>>").tolist() for text in ("1.0", "2", "2.50")] == [
+        [1],
+        [2],
+        [3],
+    ]
+    assert tv.resolve("<<p.id[small::2:1000]>>").tolist() == [2, 3]
+    with pytest.raises(TableReferenceError, match="the bound 'x' cannot be compared"):
+        tv.resolve("<<p.id[id::0:<<q.word>>]>>")

@@ -233,6 +233,8 @@ def test_a_written_dataframe_keeps_its_values_and_dtypes(tv):
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), '"a" is used 2 times'),
         (pd.DataFrame([[1, 2]]), "column names must be non-empty text"),
         (pd.DataFrame({"a": [1, object()]}), 'column "a", row 1'),
+        (pd.DataFrame({"a": pd.period_range("2024-01", periods=2, freq="M")}), 'column "a", row 0: .*Period'),
+        (pd.DataFrame({"a": pd.cut([1, 2], 2)}), 'column "a", row 0: .*Interval'),
         ([1, 2], "must be a pandas, Polars or Arrow table"),
     ],
 )

@@ -75,6 +75,9 @@ class Dispatcher:
         self._makes_files = "artifact_folder" in builder.keywords
         is_capped = run.purse.left is not None and not builder.is_free
         self._meter = Meter(run.purse) if is_capped and not (builder.is_index and builder.code) else None
+        # A call that reports nothing says nothing of the next one's cost, where the code can report any.
+        texts = [run.job.modules[name] for name in builder.code.modules] if builder.code else ["report_usage"]
+        self._may_cost = any("report_usage" in text for text in texts)
         self._executor: Executor | None = None
         self._lock = threading.Lock()
         self._errors = self._unpriced = 0
@@ -254,11 +257,12 @@ class Dispatcher:
             cost = report.cost if report else None
             if cost:
                 self.run.purse.pay(cost)
-            if outcome and (cost or not outcome.fault):
+            if outcome and (cost or (not outcome.fault and (cost is not None or not self._may_cost))):
                 self._meter.learn(cost or 0.0, estimate)
             if report and report.unpriced:
                 why = (
-                    "a call reported tokens with no cost, so max_cost cannot be enforced; report the cost too"
+                    "a call's cost is unknown, so max_cost cannot be enforced, and the operation is paused. "
+                    "Have the function report a cost or the server its usage, or execute with no cap."
                 )
                 self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why}"))
             return outcome

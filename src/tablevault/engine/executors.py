@@ -1,6 +1,5 @@
 """Where calls run. The engine keeps keys, records, retries and the budget, so all executors behave alike."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -75,7 +74,3 @@ def executor_class(name: str) -> Callable[[Assignment], Executor]:
     """Raises `ArgumentError` if the executor's packages are not installed."""
     module, _, kind = EXECUTORS[name].partition(":")
     return getattr(import_module(f"{__package__}.{module}"), kind)  # type: ignore[no-any-return]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -83,7 +83,7 @@ def _keep_old(run: Run, made: Made, key: list[str]) -> None:
             kept.encoding == column.encoding == old.encoding == "plain"
             and column.array.type == old.array.type
         ):
-            kept = replace(column, array=kept.array.cast(column.array.type))
+            kept = Column(kept.array.cast(column.array.type), pandas=column.pandas.partition(":")[0])
         hits = np.flatnonzero(np.isin(order, list(failed))).tolist()
         made.columns[name] = replace(kept, failed={row: failed[int(order[row])] for row in hits})
     maker = next((each for each in previous.info.builders if each.index), None)

@@ -6,27 +6,18 @@ told to leave. Its standard input is a lifeline, which closes when the driver di
 
 import os
 import queue
-import signal
-import socket
-import sys
 import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
-from tablevault.store.system import ignore_interrupts
+from tablevault.store import system
 
 HALT = "halt"
 LEAVE = "leave"
 
 
 def main(descriptor: int) -> None:
-    ignore_interrupts()
-    if sys.platform == "win32":
-        descriptor = socket.fromshare(sys.stdin.buffer.read()).detach()
-    else:
-        os.set_inheritable(descriptor, False)
-    _hold_lifeline()
-    channel = Connection(descriptor)
+    channel = Connection(system.join_driver(descriptor))
 
     # Loading this takes a while, so it waits until the driver's death would be noticed.
     from tablevault.engine.worker import Worker
@@ -42,19 +33,6 @@ def main(descriptor: int) -> None:
     worker.close()
 
 
-def _hold_lifeline() -> None:
-    """On Linux the kernel ends this process and those it started, even while C code holds the GIL."""
-    if sys.platform == "linux":
-        import fcntl
-
-        lifeline = os.dup(0)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-
-
 def _listen(channel: Connection, inbox: "queue.SimpleQueue[Any]", halting: threading.Event) -> None:
     try:
         while True:
@@ -64,12 +42,4 @@ def _listen(channel: Connection, inbox: "queue.SimpleQueue[Any]", halting: threa
             else:
                 inbox.put(message)
     finally:
-        kill_group(os.getpid())
-
-
-def kill_group(leader: int) -> None:
-    """End a worker, with the processes that its function started."""
-    if sys.platform == "win32":
-        os.kill(leader, signal.SIGTERM)
-    else:
-        os.killpg(leader, signal.SIGKILL)
+        system.kill_group(os.getpid())

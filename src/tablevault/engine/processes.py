@@ -14,9 +14,10 @@ from typing import Any
 
 from tablevault.builders.context import CallContext
 from tablevault.engine.attempt import Outcome
-from tablevault.engine.executors import Assignment, Executor, usable_cores
-from tablevault.engine.process_worker import HALT, LEAVE, kill_group
+from tablevault.engine.executors import Assignment, Executor
+from tablevault.engine.process_worker import HALT, LEAVE
 from tablevault.engine.worker import POLL, failure, now, pack, unpack_outcome
+from tablevault.store import system
 
 _GRACE = 5.0
 """Seconds that idle workers get to run their exit handlers."""
@@ -42,15 +43,7 @@ class _Process:
             near.setblocking(True)
             far.setblocking(True)
             path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(far.fileno()), *path],
-                stdin=subprocess.PIPE,
-                pass_fds=() if sys.platform == "win32" else (far.fileno(),),
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C, from its first instruction
-            )
-            if sys.platform == "win32":
-                with self._child.stdin as pipe:
-                    pipe.write(far.share(self._child.pid))
+            self._child = system.start_worker([sys.executable, "-c", _PROGRAM, str(far.fileno()), *path], far)
             self._channel = Connection(near.detach())
         self.is_loaded = False
 
@@ -62,9 +55,8 @@ class _Process:
         try:
             self._channel.send(request)
             while not self._channel.poll(POLL):
-                if (
-                    not self.is_alive() and not self._channel.poll()
-                ):  # its own child may hold the channel open
+                # Its own child may hold the channel open.
+                if not self.is_alive() and not self._channel.poll():
                     raise EOFError
                 if not is_told and is_halting():
                     self._channel.send(HALT)
@@ -86,7 +78,7 @@ class _Process:
             self._child.wait(grace)
         except subprocess.TimeoutExpired:
             with suppress(OSError):
-                kill_group(self._child.pid)
+                system.kill_group(self._child.pid)
             self._child.wait()
 
     def release(self) -> None:
@@ -101,7 +93,7 @@ class ProcessExecutor(Executor):
     """Workers start as they are needed, and each loads the builder's modules once."""
 
     def __init__(self, assignment: Assignment) -> None:
-        self.workers = assignment.workers or usable_cores()
+        self.workers = assignment.workers or system.usable_cores()
         self._assignment = assignment
         self._lock = threading.Lock()
         self._idle: list[_Process] = []

@@ -11,9 +11,10 @@ import pyarrow as pa
 from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.engine.shape import Shape, match_names
 from tablevault.errors import suggest
-from tablevault.values.column import Column
+from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import check_column_names, is_table, table_columns, to_column
 from tablevault.values.dtypes import parse_dtype
+from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 
@@ -51,6 +52,32 @@ def tabulate(result: Any, columns: Sequence[str]) -> dict[str, Column]:
         lengths = ", ".join(f"{name}: {len(column)}" for name, column in made.items())
         raise UnstorableError(f"its columns differ in length ({lengths})")
     return made
+
+
+def row_order(result: Any, key: Mapping[str, Column], count: int) -> tuple[Rows | None, bool]:
+    """Where in `result` each of the table's rows is, if it says so; and whether it says so by key.
+
+    Sorting, merging and grouping move rows, so a result is matched by the primary key where it has
+    it, and else by a pandas index that is the positions in another order.
+    """
+    table = result.to_frame(name=0) if isinstance(result, pd.Series) else result
+    given = dict(table_columns(table)) if is_table(table) else table if isinstance(table, Mapping) else {}
+    if key and all(name in given for name in key):
+        order = find_rows([to_column(given[name]) for name in key], list(key.values()))
+        if len(lost := np.flatnonzero(order < 0)):
+            raise UnstorableError(
+                f"its result has no row with the key {shorten(key_at(list(key.values()), int(lost[0])))}"
+            )
+        return order, True
+    if (
+        isinstance(table, pd.DataFrame)
+        and table.index.dtype.kind in "iu"
+        and not table.index.is_monotonic_increasing
+    ):
+        order = np.argsort(table.index.to_numpy()).astype(np.int64)
+        if np.array_equal(table.index.to_numpy()[order], positions(count)):
+            return order, False
+    return None, False
 
 
 def _from_rows(rows: Any, columns: Sequence[str]) -> dict[str, Column]:

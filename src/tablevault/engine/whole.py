@@ -17,7 +17,7 @@ from tablevault.engine.dispatch import Dispatcher
 from tablevault.engine.estimate import estimate_calls
 from tablevault.engine.prepare import Step
 from tablevault.engine.state import NOT_MADE, Demand, Made, Run, stored_path
-from tablevault.engine.tabulate import tabulate, with_dtypes
+from tablevault.engine.tabulate import row_order, tabulate, with_dtypes
 from tablevault.errors import ArtifactError
 from tablevault.references.resolve import Resolver
 from tablevault.store.calls import Origins, read_calls
@@ -49,7 +49,10 @@ def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
             failure, records = NOT_MADE, run.records(builder)
             if (place := records.find_one(key)) >= 0:
                 found = tagged.decode(records.table["value"][place].as_py().encode())
-                if builder.is_index or found["rows"] == run.info.rows:
+                if builder.is_index or (found["rows"], found.get("keys", _keys(run))) == (
+                    run.info.rows,
+                    _keys(run),
+                ):
                     result, origin, repeatable = found, records.origins.at(place), not records.used_the_vault
                     edges += [edge.but(builder=builder.name) for edge in records.edges.values()]
                     counts = counts.but(computed=1) if records.own[place] else counts.but(reused=1)
@@ -124,6 +127,11 @@ def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) 
         raise HaltedRun
 
 
+def _keys(run: Run) -> list[str]:
+    """A result that was matched by key fits only these keys, in this order."""
+    return [run.info.columns[name].digest for name in run.info.primary_key]
+
+
 def _watched(run: Run, origin: tuple[str, int]) -> Watched:
     detail = read_calls(run.workspace.segment_path(origin[0]), np.array([origin[1]]), ["detail"])["detail"][0]
     watched = msgspec.convert(tagged.decode(detail.as_py().encode())["watched"], Watched)
@@ -151,6 +159,10 @@ def _storing(
             rows = len(next(iter(columns.values()))) if columns else 0
             if not builder.is_index and rows != run.info.rows:
                 raise UnstorableError(f"it gave {rows:,} results for the table's {run.info.rows:,} rows")
+            key = {} if builder.is_index else {name: run.own_column(name) for name in run.info.primary_key}
+            order, by_key = (None, False) if builder.is_index else row_order(result, key, rows)
+            if order is not None:
+                columns = {name: column.take(order) for name, column in columns.items()}
             for name, column in columns.items():
                 if name in builder.artifact_columns or dispatcher.has_paths:
                     columns[name] = _with_artifacts(
@@ -167,7 +179,8 @@ def _storing(
             run.control.halt("interrupt", error)
             raise Halted from None
         kept = [checksum for info in infos for checksum in column_objects(info, objects.path)]
-        return {"rows": rows, "columns": [info.to_dict() for info in infos], "objects": kept}
+        described = {"rows": rows, "columns": [info.to_dict() for info in infos], "objects": kept}
+        return {**described, "keys": _keys(run)} if by_key else described
 
     return call
 

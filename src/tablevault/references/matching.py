@@ -4,10 +4,12 @@ The source is sorted once, by the equality columns and one range column. What ea
 then one slice of that order, found by binary search.
 """
 
+import datetime as dt
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from decimal import Decimal, InvalidOperation
+from decimal import ROUND_CEILING, Decimal
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from tablevault.errors import TableReferenceError
 from tablevault.references.source import Source
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import comparable, in_type_of
+from tablevault.values.text import shorten
 
 POSITIONS = Column.of([0])
 """Stands for the column of row positions, where a value must be put into its type."""
@@ -146,7 +149,9 @@ def _interval(source: Source, test: Test, count: int) -> _Interval:
     def place(bound: Column | None, default: int, step: int = 0) -> tuple[Any, Any]:
         if bound is None:
             return default, True
-        cells = in_type_of(like, bound if test.equal is not None else range_bound(like, bound))
+        cells = (
+            in_type_of(like, bound) if test.equal is not None else _checked_bound(like, test.column, bound)
+        )
         known = cells.is_valid().to_numpy(zero_copy_only=False)
         values = cells.drop_null().to_numpy(zero_copy_only=False)
         places = np.zeros(len(cells), np.int64)
@@ -163,17 +168,38 @@ def _interval(source: Source, test: Test, count: int) -> _Interval:
 
 
 def range_bound(like: Column, bound: Column) -> Column:
-    """A fractional bound on whole numbers, rounded up: both ends then select the same rows."""
-    if not pa.types.is_integer(like.array.type) or pa.types.is_integer(bound.array.type):
+    """Bounds that are finer than the column's type, rounded up: both ends then select the same rows."""
+    kind = like.array.type
+    if kind == bound.array.type or (pa.types.is_integer(kind) and pa.types.is_integer(bound.array.type)):
         return bound
 
     def rounded(value: Any) -> Any:
-        try:
+        if pa.types.is_date(kind):
+            moment = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
+            if isinstance(moment, dt.datetime):
+                return moment.date() + dt.timedelta(days=moment.time() != dt.time())
+        if pa.types.is_decimal(kind):
+            return Decimal(str(value)).quantize(Decimal(1).scaleb(-kind.scale), ROUND_CEILING)
+        if pa.types.is_integer(kind):
             return math.ceil(min(max(Decimal(value), Decimal(-(2**63))), Decimal(2**63 - 1)))
-        except (InvalidOperation, TypeError, ValueError):
-            return value
+        return value
 
-    return Column.of([rounded(value) for value in bound.values()])
+    values = bound.values()
+    for row, value in enumerate(values):
+        with suppress(ArithmeticError, TypeError, ValueError):
+            values[row] = rounded(value)
+    return Column.of(values)
+
+
+def _checked_bound(like: Column, name: str | None, bound: Column) -> pa.Array:
+    """Selecting nothing for a bound that cannot be compared would pass for an answer."""
+    cells = in_type_of(like, range_bound(like, bound))
+    if cells.null_count > bound.array.null_count and not pa.types.is_null(like.array.type):
+        for value, cell in zip(bound.values(), cells.to_pylist(), strict=True):
+            if cell is None and value is not None and value == value:
+                what = "a position" if name is None else f'column "{name}", which holds {like.type_name}'
+                raise TableReferenceError(f"the bound {shorten(value)} cannot be compared with {what}")
+    return cells
 
 
 def _rank(source: Source, name: str) -> tuple[Column, Rows, Any]:
@@ -183,6 +209,8 @@ def _rank(source: Source, name: str) -> tuple[Column, Rows, Any]:
         if not all(value is None or type(value) in (int, float) for value in values):
             raise TableReferenceError(f'column "{name}" holds {column.type_name} values, which have no order')
         column = Column.of([None if value is None else float(value) for value in values])
+    elif pa.types.is_integer(column.array.type) and column.array.type != pa.uint64():
+        column = Column(column.array.cast(pa.int64()))  # a bound may lie outside a narrower type
     cells = comparable(column)
     distinct = pc.unique(cells.filter(pc.invert(cells.is_null(nan_is_null=True)))).sort()
     ranks = pc.index_in(cells, value_set=distinct).fill_null(-1).to_numpy().astype(np.int64)

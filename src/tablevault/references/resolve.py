@@ -1,5 +1,6 @@
 """Resolve parsed builder values against tables."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -322,13 +323,9 @@ def _literal(
 
 
 def _number_or_text(text: str) -> Any:
-    for number in (int, float):
-        try:
-            if str(number(text)) == text:
-                return number(text)
-        except ValueError:
-            pass
-    return text
+    if not re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?", text):
+        return text
+    return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
 def _describe(test: Test, at: int) -> str:

@@ -10,6 +10,7 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -22,6 +23,7 @@ from tablevault.values.plain import IMMUTABLE, Artifact
 from tablevault.values.text import as_csv, as_lines, as_text
 
 _FIRST = positions(1)
+_MANY = 128
 _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
 
 
@@ -206,22 +208,51 @@ class Selection(_Lookup):
         self.as_frame = as_frame
 
     def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
-        return (self.value_of(self.matches.rows(row), delivery) for row in at.tolist())
+        matches, name = self.matches, self.names[0]
+        if self.as_frame or name in self.source.growing or len(at) < _MANY:
+            return (self.value_of(matches.rows(row), delivery) for row in at.tolist())
+        return self._each_series(at, name, delivery)
+
+    def _each_series(self, at: Rows, name: str, delivery: Delivery) -> Iterator[Any]:
+        """Slicing one Series costs a fraction of making one for each row."""
+        for start in range(0, len(at), _MANY):
+            block = at[start : start + _MANY]
+            is_small = (self.matches.stops[block] - self.matches.starts[block]).max() <= _MANY
+            groups = [self.matches.rows(row) for row in block.tolist()] if is_small else []
+            whole = self._direct(name, np.concatenate(groups)) if groups else None
+            if whole is None:
+                yield from (self._series(name, self.matches.rows(row), delivery) for row in block.tolist())
+                continue
+            cells, stop = whole.array, 0
+            for rows in groups:
+                stop += len(rows)
+                part = cells[stop - len(rows) : stop]  # no two rows share a cell of it
+                yield (
+                    pd.Series(part, name=name, copy=False)
+                    if len(rows)
+                    else self._series(name, rows, delivery)
+                )
 
     def value_of(self, rows: Rows, delivery: Delivery) -> Any:
         columns = {name: self._series(name, rows, delivery) for name in self.names}
         return argument_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
 
     def _series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
+        direct = self._direct(name, rows) if len(rows) > _MANY else None
+        if direct is not None:
+            return direct
+        return argument_series(self.source.cells(name).values(rows), delivery.locate, name)
+
+    def _direct(self, name: str, rows: Rows) -> Any:
+        """What `argument_series` would give, made by Arrow; None where that might differ."""
         cells = self.source.cells(name)
-        if len(rows) > 64 and isinstance(cells, Column) and cells.encoding == "plain":
-            array = cells.take(rows).array
-            if array.type in _DIRECT and not array.null_count:
-                return array.to_pandas().rename(name).copy()
-        return argument_series(cells.values(rows), delivery.locate, name)
+        if not isinstance(cells, Column) or cells.encoding != "plain" or cells.array.type not in _DIRECT:
+            return None
+        array = cells.take(rows).array
+        return None if array.null_count or not len(array) else array.to_pandas().rename(name).copy()
 
     def tokens(self, at: Rows) -> Iterable[Any]:
-        matches, names = self.matches, self.names if self.as_frame else None
+        matches, names = self.matches, self.names
         found: dict[tuple[int, int], Any] = {}
         state, done = hashlib.sha256(), (-1, -1)
         for row, span in zip(
@@ -231,7 +262,7 @@ class Selection(_Lookup):
         ):
             if matches.others or not matches.in_table_order:
                 whole = hashlib.sha256(self.source.row_digests(self.names, matches.rows(row)).tobytes())
-                yield hashing.rows_token(names, whole.digest())
+                yield hashing.rows_token(names, whole.digest(), self.as_frame)
                 continue
             if span not in found:
                 start, stop = span
@@ -241,7 +272,7 @@ class Selection(_Lookup):
                     state = hashlib.sha256()
                 rows = slice(start, stop) if matches.order is None else matches.order[start:stop]
                 state.update(self.source.row_digests(self.names, rows).tobytes())
-                found[span], done = hashing.rows_token(names, state.digest()), span
+                found[span], done = hashing.rows_token(names, state.digest(), self.as_frame), span
             yield found[span]
 
     def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:

@@ -3,6 +3,7 @@
 import datetime as dt
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -64,9 +65,13 @@ def to_column(cells: Any) -> Column:
         return _from_objects(cells)
     dtype = cells.dtype
     if isinstance(dtype, pd.CategoricalDtype):
-        hint = tagged.encode([dtype.categories.tolist(), bool(dtype.ordered)]).decode()
-        return replace(to_column(cells.astype(object)), pandas=f"category:{hint}")
-    if dtype != np.dtype(object):
+        column = to_column(cells.astype(object))
+        with suppress(UnstorableError):  # then the cells say why
+            hint = tagged.encode([dtype.categories.tolist(), bool(dtype.ordered)]).decode()
+            return replace(column, pandas=f"category:{hint}")
+        return column
+    # Arrow would turn periods into numbers, and intervals into dicts.
+    if dtype != np.dtype(object) and not isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype):
         try:
             column = _from_arrow(pa.array(cells))
         except (pa.ArrowException, UnicodeError, TypeError):
@@ -108,6 +113,8 @@ def _from_arrow(cells: Any) -> Column:
 
 def _stored_type(kind: pa.DataType) -> pa.DataType | None:
     """The type that Parquet gives back unchanged for the same values, if there is one."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return None
     if pa.types.is_dictionary(kind):
         return _stored_type(kind.value_type)
     if kind in (pa.string(), pa.large_string(), pa.string_view()):

@@ -1,6 +1,7 @@
 """Declared dtypes: their names, and fitting values to them without changing their meaning."""
 
 import datetime as dt
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +21,10 @@ from tablevault.values.text import shorten
 
 _TEXT = pa.large_string()
 _ALIASES = {
-    **dict.fromkeys(("str", "string", "text", "utf8", "large_string", "category", "string[python]"), _TEXT),
-    **dict.fromkeys(("bytes", "binary", "large_binary"), pa.large_binary()),
+    **dict.fromkeys(
+        ("str", "string", "text", "utf8", "large_string", "string_view", "string[python]"), _TEXT
+    ),
+    **dict.fromkeys(("bytes", "binary", "large_binary", "binary_view"), pa.large_binary()),
     **dict.fromkeys(("bool", "boolean"), pa.bool_()),
     **dict.fromkeys(("int", "integer"), pa.int64()),
     **dict.fromkeys(("float", "double"), pa.float64()),
@@ -47,10 +50,12 @@ class Dtype:
 
     def fit(self, value: Any) -> Any:
         """`value` in this type. Raises `UnstorableError` where that would change its meaning."""
-        if value is None or self.arrow is None:
+        if self.arrow is None or value is None:
             return value
+        if type(value) is float and value != value and not pa.types.is_floating(self.arrow):
+            return None
         try:
-            return convert(value, self.arrow)
+            return _unchanged(value, convert(value, self.arrow), self.arrow)
         except (ValueError, TypeError, ArithmeticError):
             raise UnstorableError(f"{shorten(value)} does not fit the dtype {self.name}") from None
 
@@ -61,21 +66,36 @@ class Dtype:
         if self.name.lower() == "json":
             return Column.of_json(values)
         if self.arrow is None:
-            return Column.of(values)
+            return _categorical(Column.of(values)) if self.name.lower() == "category" else Column.of(values)
         column = Column(pa.chunked_array([pa.array(values, self.arrow)]))
-        keeps_name = self.name in ("category", "string", "boolean") or re.fullmatch(
-            r"(U?Int|Float)\d+", self.name
-        )
+        keeps_name = re.fullmatch(r"string|boolean|U?Int\d+|Float(32|64)", self.name)
         return replace(column, pandas=self.name) if keeps_name else column
+
+
+def _categorical(column: Column) -> Column:
+    can_be = column.encoding == "plain" and not pa.types.is_nested(column.array.type)
+    return replace(column, pandas="category") if can_be else column
+
+
+def _unchanged(value: Any, fitted: Any, kind: pa.DataType) -> Any:
+    """Arrow overflows floats and cuts times silently. Rounding a float is what a narrower type is for."""
+    if pa.types.is_floating(kind):
+        with np.errstate(over="ignore"):
+            stored = float(kind.to_pandas_dtype()(fitted))
+        if (type(value) is int and stored != value) or (math.isinf(stored) and not math.isinf(fitted)):
+            raise ValueError
+    elif pa.types.is_temporal(kind) and pa.scalar(fitted, kind).as_py() != fitted:
+        raise ValueError
+    return fitted
 
 
 def parse_dtype(name: str) -> Dtype:
     """The dtype of a pandas or Arrow name. Raises `ValueError` for an unknown one."""
-    if name.lower() in (*_ARTIFACT, "object", "json"):
+    if name.lower() in (*_ARTIFACT, "object", "json", "category"):
         return Dtype(name)
     try:
         return Dtype(name, _arrow_type(name.removesuffix("[pyarrow]").strip()))
-    except (ValueError, KeyError):
+    except (ValueError, KeyError, OSError):
         known = [*_ALIASES, *_ARTIFACT, "int64", "int32", "float64", "float32", "object", "json"]
         raise ValueError(f'"{name}" is not a dtype.{suggest(name, known)}') from None
 
@@ -93,7 +113,10 @@ def _arrow_type(name: str) -> pa.DataType:
         return pa.duration(found[1])
     if found := re.fullmatch(r"decimal(?:128)?\((\d+), *(\d+)\)", name):
         return pa.decimal128(int(found[1]), int(found[2]))
-    return pa.type_for_alias(name.lower())
+    kind = pa.type_for_alias(name.lower())
+    if pa.types.is_interval(kind) or pa.types.is_null(kind) or kind == pa.float16():
+        raise ValueError
+    return pa.date32() if pa.types.is_date64(kind) else pa.time64("us") if pa.types.is_time32(kind) else kind
 
 
 def convert(value: Any, kind: pa.DataType) -> Any:

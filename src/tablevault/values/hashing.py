@@ -38,11 +38,9 @@ def token(value: Any) -> Any:
     return msgspec.msgpack.Ext(_TAGGED, tagged.encode(value))
 
 
-def rows_token(columns: Iterable[str] | None, rows_digest: bytes) -> Any:
-    """The token of a Series (no column names) or a dataframe, from the digest of its rows."""
-    if columns is None:
-        return msgspec.msgpack.Ext(_SERIES, rows_digest)
-    return msgspec.msgpack.Ext(_DATAFRAME, pack([rows_digest, *columns]))
+def rows_token(columns: Iterable[str], rows_digest: bytes, as_frame: bool) -> Any:
+    """The token of a Series or a dataframe. A function can see the columns' names, so they count."""
+    return msgspec.msgpack.Ext(_DATAFRAME if as_frame else _SERIES, pack([rows_digest, *columns]))
 
 
 def opaque_token(parts: Any) -> Any:

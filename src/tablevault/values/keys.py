@@ -21,8 +21,8 @@ def comparable(column: Column) -> pa.Array:
     kind = column.array.type
     if pa.types.is_null(kind):
         return column.flat.cast(pa.large_string())
-    if pa.types.is_nested(kind):
-        return Column.of_json(column.values()).flat
+    if pa.types.is_nested(kind) or column.encoding == "json":
+        return _as_json(column)
     return pc.add(column.flat.cast(pa.float64()), 0.0) if pa.types.is_floating(kind) else column.flat
 
 
@@ -30,12 +30,19 @@ def in_type_of(target: Column, given: Column) -> pa.Array:
     """`given` as it compares with `comparable(target)`. A value that the type cannot hold is null."""
     kind = target.array.type
     if target.encoding == "json" or pa.types.is_nested(kind):
-        return given.flat if given.encoding == "json" else Column.of_json(given.values()).flat
+        return _as_json(given)
     if kind == given.array.type and given.encoding != "json":
         return comparable(given)
     if pa.types.is_null(kind):
         return pa.nulls(len(given), pa.large_string())
     return comparable(Column(pa.chunked_array([pa.array([_or_null(v, kind) for v in given.values()], kind)])))
+
+
+def _as_json(column: Column) -> pa.Array:
+    """Among mixed values, 2.0 equals 2."""
+    return Column.of_json(
+        [int(v) if type(v) is float and v.is_integer() else v for v in column.values()]
+    ).flat
 
 
 def _or_null(value: Any, kind: pa.DataType) -> Any:

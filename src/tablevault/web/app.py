@@ -19,22 +19,26 @@ from tablevault.web import artifacts, cell, compare, correcting, history, overvi
 from tablevault.web.guard import Guard
 from tablevault.web.pages import Visit
 
+ROUTES: list[tuple[str, str, Callable[[Visit], Response]]] = [
+    ("GET", "/", overview.show),
+    ("GET", "/operations", overview.show_operations),
+    ("POST", "/operations/{process_id}/{action}", overview.steer),
+    ("GET", "/history", history.show),
+    ("GET", "/tables/{table}", table.show),
+    ("GET", "/tables/{table}/cell", cell.show),
+    ("GET", "/tables/{table}/artifact", artifacts.send),
+    ("GET", "/tables/{table}/compare", compare.show),
+    ("POST", "/tables/{table}/correct", correcting.correct),
+    ("POST", "/tables/{table}/withdraw", correcting.withdraw),
+]
+
 
 def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool) -> ASGIApp:
     """`resumed` collects the ids of the operations that the page goes on with in this process."""
     mimetypes.add_type("text/javascript", ".js")  # the Windows registry may call it plain text
     app = Starlette(
         routes=[
-            _route("GET", "/", overview.show),
-            _route("GET", "/operations", overview.show_operations),
-            _route("POST", "/operations/{process_id}/{action}", overview.steer),
-            _route("GET", "/history", history.show),
-            _route("GET", "/tables/{table}", table.show),
-            _route("GET", "/tables/{table}/cell", cell.show),
-            _route("GET", "/tables/{table}/artifact", artifacts.send),
-            _route("GET", "/tables/{table}/compare", compare.show),
-            _route("POST", "/tables/{table}/correct", correcting.correct),
-            _route("POST", "/tables/{table}/withdraw", correcting.withdraw),
+            *(_route(*each) for each in ROUTES),
             Mount("/static", StaticFiles(packages=[("tablevault.web", "static")])),
         ],
         exception_handlers={TableVaultError: _explain, HTTPException: _explain, Exception: _explain},
