@@ -301,7 +301,7 @@ def test_a_cap_pauses_with_code_3_and_says_how_to_go_on(cli, tv, docs, calls):
     draft(tv, "out", copy=column("copy", "paid"))
     message = cli.error("execute", "out", "--max-cost", 2, code=3)
     [paused] = cli.json("ps")
-    assert f"tablevault resume {paused['id']}" in message
+    assert f"tablevault resume {paused['id']} --max-cost" in message
     assert f"{paused['id']}\tout\tpaused\t2/3\t$2.00" in cli("ps")
     assert cli.attempt("wait", paused["id"]).code == 3
     assert paused["id"] in cli.error("execute", "out", "--author", "bob", code=3)

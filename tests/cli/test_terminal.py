@@ -83,7 +83,7 @@ def test_progress_then_ctrl_c_then_the_same_command_goes_on(cli, gated, terminal
     screen.process.send_signal(signal.SIGINT)
     (tmp_path / "go").touch()
     assert screen.finish() == 130
-    assert "Traceback" not in screen.text and "Finished calls are kept" in screen.text
+    assert "Traceback" not in screen.text and "finished calls are kept" in screen.text
     assert [each["status"] for each in cli.json("ps")] == ["interrupted"]
 
     again = terminal("execute", "out")

@@ -46,7 +46,8 @@ def _hint(message: str, options: Sequence[str]) -> str:
             forms.append(_FLAGS.get(word, f"--{word.replace('_', '-')}"))
     if "json_key" in options and re.search(r"the key of .* takes \d+ value", message):
         forms.append("--json-key, with KEY as a JSON list")
-    return f"On the command line: {', '.join(dict.fromkeys(forms))}" if forms else ""
+    listed = re.sub(r"(tablevault resume \S+), --", r"\1 --", ", ".join(dict.fromkeys(forms)))
+    return f"On the command line: {listed}" if forms else ""
 
 
 @contextmanager
@@ -69,7 +70,7 @@ def explaining(options: Sequence[str]) -> Iterator[None]:
         tell(f"error: {error}\n{_hint(str(error), options)}".strip())
         raise typer.Exit(HELD_UP if isinstance(error, BudgetError | LockError) else FAILED) from None
     except KeyboardInterrupt:
-        tell("Interrupted. Finished calls are kept, and the same command goes on from them.")
+        tell("Interrupted. Any finished calls are kept, and the same command goes on from them.")
         raise typer.Exit(INTERRUPTED) from None
 
 

@@ -60,7 +60,7 @@ def build(
     return _write_draft(actor, request, builders, process_id)
 
 
-def _checked(key: object, recipe: object) -> tuple[list[str], Recipe]:
+def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
     made = list(key) if isinstance(key, tuple) else [key]
     if not made or not all(isinstance(name, str) for name in made):
         raise ArgumentError(f"a key of columns is a name or a tuple of names, not {key!r}")
