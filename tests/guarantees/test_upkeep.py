@@ -275,3 +275,16 @@ def test_a_newer_format_is_refused_by_name(tv):
     description.write_text(description.read_text().replace("format: 1", "format: 2"))
     with pytest.raises(FormatError, match="is in format 2"):
         TableVault(tv.path, "alice")
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_verify_sees_an_edited_correction(tv, number):
+    write_docs(tv, 2)
+    module(tv, "def shout(text): return text.upper()")
+    execute(tv, "loud", loud=column("loud", "shout"))
+    for key in (0, 1):
+        tv.correct("loud", key, "loud", "right")
+    assert tv.verify() == []
+    path = tv.path / "tables" / "loud" / "corrections" / f"{number:06}.jsonl"
+    path.write_text(path.read_text().replace("right", "wrong"))
+    assert tv.verify() == ["tables/loud/corrections: is damaged: its files do not match their checksum"]

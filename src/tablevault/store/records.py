@@ -41,6 +41,8 @@ class TableInfo(Record, frozen=True, kw_only=True):
     """Instances with a sequence up to this one cannot be referenced."""
     corrections: int = 0
     """How many times the table's corrections have changed."""
+    corrections_checksum: str = ""
+    """Of all its correction files, each chained to those before it."""
     deleted: bool = False
 
 

@@ -1,5 +1,6 @@
 """Tables, their drafts and their corrections, as they are stored."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -114,12 +115,19 @@ def corrections(layout: Layout, table: TableInfo, revision: int | None = None) -
     return [each for each in last.values() if not each.withdrawn]
 
 
+def chained(checksum: str, data: bytes) -> str:
+    """The checksum of a table's corrections after one more file."""
+    return hashlib.sha256(checksum.encode() + data).hexdigest()
+
+
 def add_corrections(
     transaction: Transaction, workspace: Workspace, table_id: str, more: Sequence[Correction]
 ) -> None:
     table = transaction.catalog.table(table_id)
     assert table is not None  # the operation's lock keeps it
-    table = table.but(corrections=table.corrections + 1)
-    staged = workspace.stage(msgspec.json.Encoder().encode_lines(more))
-    transaction.move(staged, transaction.layout.correction_file(table, table.corrections))
+    data = msgspec.json.Encoder().encode_lines(more)
+    table = table.but(
+        corrections=table.corrections + 1, corrections_checksum=chained(table.corrections_checksum, data)
+    )
+    transaction.move(workspace.stage(data), transaction.layout.correction_file(table, table.corrections))
     save(transaction, workspace, table)

@@ -71,6 +71,7 @@ class _Check:
             yield from self._file(path, path.name)
 
     def _corrections(self, table: TableInfo) -> Iterator[tuple[Path, str]]:
+        checksum, read = "", 0
         for number in range(1, table.corrections + 1):
             try:
                 tables.read_corrections(path := self.layout.correction_file(table, number))
@@ -78,6 +79,10 @@ class _Check:
                 yield path, "is missing"
             except FormatError:
                 yield path, "is damaged: it is not a list of corrections"
+            else:
+                checksum, read = tables.chained(checksum, path.read_bytes()), read + 1
+        if read == table.corrections and checksum != table.corrections_checksum:
+            yield self.layout.corrections(table), "is damaged: its files do not match their checksum"
 
     def _instance(self, instance: Instance) -> Iterator[tuple[Path, str]]:
         if not instance.folder.is_dir():
