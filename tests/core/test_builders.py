@@ -7,7 +7,14 @@ import pyarrow as pa
 import pytest
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
-from tablevault import ArtifactError, BudgetError, BuilderError, ExecutionError, TableReferenceError
+from tablevault import (
+    ArtifactError,
+    BudgetError,
+    BuilderError,
+    ExecutionError,
+    TableReferenceError,
+    TableVaultWarning,
+)
 
 
 @pytest.fixture
@@ -470,3 +477,79 @@ def test_windows_are_the_same_for_many_rows_as_for_few(tv, cell):
     )
     made = execute(tv, "out", v=column("v", "f", {"s": "<<docs.x[index::self.index-3:self.index]>>"}))
     assert made["v"] == [[values[max(n - 3, 0) : n], list(range(min(n, 3))), "x"] for n in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [('folder + "/out.txt"', "artifact_string"), ('[{"page": folder + "/out.txt"}]', "inside a list")],
+)
+def test_a_path_that_would_lead_nowhere_fails_its_row(tv, result, message):
+    module(tv, WRITER.format(f"return {result}"))
+    with pytest.raises(ArtifactError, match=message):
+        execute(tv, "out", file={**FILES, "dtypes": {}})
+
+
+def test_keep_old_refuses_a_key_of_another_type(tv):
+    execute(tv, "out", index=listed(["7", "007"], keep_old=True))
+    with pytest.raises(ExecutionError, match='"id" was string, and is now int64'):
+        execute(tv, "out", index=listed([7], keep_old=True))
+
+
+def test_keep_old_keeps_the_cells_of_a_running_summary(tv):
+    module(tv, "def f(text, before):\n    return ''.join(before) + text")
+    summary = column("sum", "f", {**EACH, "before": "<<self.sum[index::self.index-1:self.index]>>"})
+    execute(tv, "out", index=index_of(keep_old=True), v=summary)
+    write_docs(tv, {4: "d"})
+    assert execute(tv, "out", index=index_of(keep_old=True), v=summary)["sum"] == [
+        "a",
+        "abb",
+        "abbccc",
+        "abbcccd",
+    ]
+
+
+def test_a_reference_that_is_used_twice_is_lineage_for_both_fields(tv):
+    module(tv, "def f(a, b):\n    return a")
+    one = "<<docs.id[id::1]>>"
+    execute(
+        tv, "out", v=column("v", "f", {"a": one, "b": one}, return_type="row-wise", nthreads=one, retries=one)
+    )
+    lineage = tv.get_descriptions("out", tv.get_table_instances("out")[0])["lineage"]
+    assert {edge["field"] for edge in lineage if edge["builder"] == "v"} == {
+        "arguments.a",
+        "arguments.b",
+        "nthreads",
+        "retries",
+    }
+
+
+def test_reordering_a_builders_columns_makes_no_call(tv, calls):
+    module(tv, "def f(text):\n    return {'a': note(text), 'b': 0}")
+    for columns in (["a", "b"], ["b", "a"]):
+        assert execute(tv, "out", v=column(columns, "f"))["a"] == ["a", "bb", "ccc"]
+    assert len(calls.take()) == 3
+
+
+def test_an_index_function_is_not_given_rows_with_failed_cells(tv):
+    module(tv, "def f(text):\n    return 1 // (len(text) - 2)\ndef rows(df):\n    return df")
+    execute(tv, "some", {"on_error": "continue"}, v=column("v", "f"))
+    index = column(["id", "v"], "rows", {"df": "<<some>>"}, builder_type="IndexBuilder")
+    with pytest.warns(TableVaultWarning, match='left out 1 rows of "some"'):
+        assert execute(tv, "out", index=index) == {"id": [1, 3], "v": [-1, 1]}
+    copied = execute(tv, "out", index=index_of(changed_columns=["id", "v"], arguments={"df": "<<some>>"}))
+    assert copied["v"] == [-1, None, 1] and tv.get_marks("out")["state"].tolist() == ["failed"]
+
+
+def test_a_failed_document_fails_its_chunk_and_its_aggregate(tv):
+    module(
+        tv,
+        "def f(text):\n    return list(text) * (2 // abs(len(text) - 2))\ndef count(s):\n    return len(s)",
+    )
+    execute(tv, "pieces", {"on_error": "continue"}, v=column("chunk", "f"))
+    tv.build("chunks", rows="pieces", explode="chunk", columns={})
+    assert execute(tv, "out", v=column("n", "count", {"s": "<<chunks.chunk[self.key]>>"}))["n"] == [
+        2,
+        None,
+        6,
+    ]
+    assert "ZeroDivisionError" in tv.get_marks("out")["note"][0]

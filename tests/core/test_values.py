@@ -135,6 +135,7 @@ RESULTS = {
     "whole numbers and floats": "[1, 0.5]",
     "NaN beside null": '[float("nan"), None]',
     "dates and decimals": '[dt.date(2026, 1, 2), Decimal("1.10"), b"\\xff"]',
+    "the end of time": '[dt.datetime.max.replace(tzinfo=ZoneInfo("America/New_York"))]',
     "zones": '[dt.datetime(2026, 1, 2, tzinfo=ZoneInfo("Asia/Tokyo"))]',
 }
 

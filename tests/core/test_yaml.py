@@ -56,6 +56,8 @@ DEEP_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in r
         ("a: 1\n---\nb: 2", "line 3: a second YAML document"),
         ("a: &a [*a]", "line 1: the alias"),
         ("a: 1\nb: \0", "line 2"),
+        ('a: "\\UFFFFFFFF"', "line 1: this is not valid YAML"),
+        ("%YAML 1.3\n---\na: 1", "not valid YAML"),
         ("", "it has no fields"),
         ("- a", "not a set of"),
         (BOMB, "over the limit of 100,000 values"),

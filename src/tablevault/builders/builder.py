@@ -79,8 +79,9 @@ class Builder:
         kind = "function" if self.code else self.spec.builder_type
         code = self.code and self.code.info.fingerprint
         artifacts = [self.columns.index(name) for name in self.artifact_columns]
-        # A whole column, and a result with files in it, are recorded under their columns' names.
-        named = self.cache != "shared" or self.is_whole or artifacts
+        # A whole result, and one with files in it, are recorded already matched to the columns.
+        is_placed = self.is_whole or artifacts
+        columns = self.columns if is_placed else None if self.cache == "shared" else sorted(self.columns)
         return hashing.digest(
             [
                 [
@@ -92,7 +93,7 @@ class Builder:
                     sorted(artifacts),
                 ],
                 None if self.cache == "shared" else table_id,
-                self.columns if named else None,
+                columns,
             ]
         )
 
@@ -171,7 +172,7 @@ def _resolve_fields(
                     value = _without_brackets(value)
                 part = parse_value(value)
                 if syntax.reads_self(part):
-                    allowed = " and ".join(kind.input_fields) or "inputs"
+                    allowed = ", ".join(kind.input_fields) or "inputs"
                     raise TableReferenceError(
                         f"{written} is the same for all rows, so it cannot use self; only {allowed} can"
                     )

@@ -69,6 +69,9 @@ def parse(name: str, label: str, text: str) -> BuilderFile:
         fields = reader.document()
     except YAMLError as error:
         raise BuilderError(_explain(label, text, error)) from None
+    except (AssertionError, OverflowError, ValueError) as error:  # the parser's own slips
+        line = max(reader.lines.values(), default=1)
+        raise BuilderError(f"{label}, line {line}: this is not valid YAML: {error}") from None
     if not isinstance(fields, dict):
         found = "it has no fields" if fields is None else "it is not a set of `name: value` fields"
         raise BuilderError(
@@ -186,7 +189,7 @@ class _Reader:
             return _WORDS[text]
         if re.fullmatch(r"[-+]?[0-9]{1,4000}", text):
             return int(text)
-        if re.fullmatch(r"0o[0-7]+|0x[0-9a-fA-F]+", text):
+        if re.fullmatch(r"0o[0-7]{1,3000}|0x[0-9a-fA-F]{1,3000}", text):
             return int(text, 0)
         return float(text) if _FLOAT.fullmatch(text) else text
 

@@ -15,7 +15,10 @@ SAMPLE = 500
 
 
 def estimate_calls(run: Run, step: Step, arguments: Arguments | None, rows: Rows, demand: Demand) -> Demand:
-    """From the builder type's own estimate, or else from what this builder's calls cost before."""
+    """From the builder type's own estimate, or else from what this builder's calls cost before.
+
+    Cells that are not made yet count as empty.
+    """
     builder = step.builder
     if not demand.make or builder.is_free:
         return replace(demand, cost=0.0)

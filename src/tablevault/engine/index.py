@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from tablevault.builders.builder import Builder
 from tablevault.engine.corrections import judge_index
 from tablevault.engine.prepare import Step
 from tablevault.engine.state import Made, Run
@@ -19,8 +20,11 @@ from tablevault.values.plain import UnstorableError
 
 def run_index(run: Run, step: Step) -> Made:
     builder, resolver = step.builder, run.resolver(step, None)
-    # A row that is never made cannot be marked as failed, so it is left out and reported.
+    # The built-in row makers pass a failed cell on. Any other function could not, and a row that is
+    # never made cannot be marked as failed, so its source is left out and reported.
     resolver.left_out = {}
+    if builder.code and builder.code.pure and builder.cache == "never":
+        resolver.keeps_failed = lambda name: name not in builder.spec.primary_key
     made = run_whole(run, step, resolver)
     for table, count in resolver.left_out.items():
         if count:
@@ -29,7 +33,7 @@ def run_index(run: Run, step: Step) -> Made:
     key = builder.spec.primary_key
     _check(run, step, made)
     if builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key:
-        _keep_old(run, made, key)
+        _keep_old(run, step, made, key)
     rows = len(made.origins.segment)
     run.info = run.info.but(rows=rows, primary_key=tuple(key))
     own = Source(run.job.table, rows, list(made.columns), key, made.columns.__getitem__)
@@ -55,11 +59,16 @@ def _check(run: Run, step: Step, made: Made) -> None:
         raise file.error(str(error), "primary_key", kind=ExecutionError) from None
 
 
-def _keep_old(run: Run, made: Made, key: list[str]) -> None:
+def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> None:
     """Earlier rows keep their places, with today's cells where there are any. New rows follow."""
     previous = run.previous
     assert previous is not None
     count = len(made.origins.segment)
+    for name in key if count and previous.info.rows else ():
+        before, after = previous.column_info(name).type, made.columns[name].type_name
+        if before != after and not ("int" in before and "int" in after):
+            message = f'keep_old cannot match the old rows: the key "{name}" was {before}, and is now {after}'
+            raise step.builder.file.error(message, "keep_old", kind=ExecutionError)
     now = (
         find_rows([made.columns[name] for name in key], previous.key())
         if count
@@ -90,3 +99,15 @@ def _keep_old(run: Run, made: Made, key: list[str]) -> None:
     earlier = previous.origins(maker) if maker else Origins.none(previous.info.rows)
     made.origins = made.origins.followed_by(earlier).take(order)
     run.carried = {row: row for row in gone.tolist()}
+
+
+def earlier_cells(run: Run, builder: Builder) -> tuple[list[Column], Origins] | None:
+    """A builder's columns in the previous instance, for the kept rows whose sources are gone."""
+    previous = run.previous
+    if previous is None or not set(builder.columns) <= set(previous.info.columns):
+        return None
+    infos = [previous.column_info(name) for name in builder.columns]
+    previous.require_lent(run.workspace.objects, infos)
+    maker = previous.info.builder(infos[0].builder)
+    origins = previous.origins(maker) if maker else Origins.none(previous.info.rows)
+    return [previous.column(name) for name in builder.columns], origins

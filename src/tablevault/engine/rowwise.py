@@ -16,6 +16,7 @@ from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import Verdict
 from tablevault.engine.dispatch import Dispatcher, Task
 from tablevault.engine.estimate import estimate_calls
+from tablevault.engine.index import earlier_cells
 from tablevault.engine.prepare import Step
 from tablevault.engine.remote import run_remotely
 from tablevault.engine.reuse import Keys, index_in, key_array
@@ -24,7 +25,7 @@ from tablevault.engine.state import NOT_MADE, Demand, Made, Run
 from tablevault.store.calls import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
-from tablevault.values.column import CHUNK, Rows, chunks, positions
+from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import UnstorableError
 
@@ -49,7 +50,7 @@ def run_rowwise(run: Run, step: Step, verdict: Verdict) -> Made:
     carried = {
         row: run.carried[row] for row, why in problems.items() if row in run.carried and not why.inherited
     }
-    if not (run.previous and set(builder.columns) <= set(run.previous.info.columns)):
+    if (earlier := earlier_cells(run, builder) if carried else None) is None:
         carried = {}
     failed = {row: problem.message for row, problem in problems.items() if row not in carried}
 
@@ -84,11 +85,12 @@ def run_rowwise(run: Run, step: Step, verdict: Verdict) -> Made:
     skipped = [row for row in problems if row not in carried and chosen[row]]
 
     if run.dry:
-        waiting = sum(problems[row].message.endswith(NOT_MADE) for row in skipped)
+        later = np.array([row for row in skipped if problems[row].message.endswith(NOT_MADE)], np.int64)
+        waiting = len(later)
         demand = Demand(
             len(calls) + waiting, reused, waiting, _new_rows(run, calls), len(settled), len(skipped) - waiting
         )
-        run.demands[builder.name] = estimate_calls(run, step, arguments, calls, demand)
+        run.demands[builder.name] = estimate_calls(run, step, arguments, np.union1d(calls, later), demand)
         failed |= dict.fromkeys(missing.tolist(), NOT_MADE)
     else:
         with closing(Dispatcher(run, step, count, arguments.of, own.key)) as dispatcher:
@@ -139,8 +141,8 @@ def run_rowwise(run: Run, step: Step, verdict: Verdict) -> Made:
     for row in absent:
         results[row] = None
     made.columns = shape.columns_of(results, failed, absent)
-    if carried:
-        _carry(run, step, made, carried)
+    if earlier:
+        _carry(made, carried, *earlier)
     return made
 
 
@@ -197,23 +199,15 @@ def _new_rows(run: Run, rows: Rows) -> int:
     return int((find_rows(previous.key(), [run.own_column(name).take(rows) for name in key]) < 0).sum())
 
 
-def _carry(run: Run, step: Step, made: Made, carried: dict[int, int]) -> None:
+def _carry(made: Made, carried: dict[int, int], columns: list[Column], origins: Origins) -> None:
     """Rows that `keep_old` keeps, and whose sources are gone, keep their cells too."""
-    previous = run.previous
-    assert previous is not None
     then = np.array(list(carried.values()), np.int64)
-    previous.require_lent(run.workspace.objects, [previous.column_info(name) for name in made.columns])
-    for name, column in made.columns.items():
-        old = previous.column(name).take(then)
+    for (name, column), earlier in zip(made.columns.items(), columns, strict=True):
+        old = earlier.take(then)
         kept = column.with_cells(dict(zip(carried, old.values(), strict=True)))
-        failed = {
-            **kept.failed,
-            **{row: old.failed[at] for at, row in enumerate(carried) if at in old.failed},
-        }
-        made.columns[name] = replace(kept, failed=failed)
-    maker = previous.info.builder(previous.column_info(step.builder.columns[0]).builder)
-    order = positions(run.info.rows)
-    order[list(carried)] = run.info.rows + then
-    earlier = previous.origins(maker) if maker else Origins.none(previous.info.rows)
-    made.origins = made.origins.followed_by(earlier).take(order)
+        failed = {row: old.failed[at] for at, row in enumerate(carried) if at in old.failed}
+        made.columns[name] = replace(kept, failed={**kept.failed, **failed})
+    order = positions(count := len(made.origins.segment))
+    order[list(carried)] = count + then
+    made.origins = made.origins.followed_by(origins).take(order)
     made.repeatable = False

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import Verdict, judge, placed
 from tablevault.engine.dispatch import Dispatcher
 from tablevault.engine.estimate import estimate_calls
+from tablevault.engine.index import earlier_cells
 from tablevault.engine.prepare import Step
 from tablevault.engine.state import NOT_MADE, Demand, Made, Run
 from tablevault.references.resolved import Delivery
@@ -22,11 +24,15 @@ from tablevault.references.source import GrowingColumn
 from tablevault.store.calls import Origins
 from tablevault.store.records import Tally
 from tablevault.values import hashing, tagged
-from tablevault.values.column import positions
+from tablevault.values.column import Column, positions
 from tablevault.values.plain import Artifact, UnstorableError
 
 
 def run_sequential(run: Run, step: Step, verdict: Verdict) -> Made:
+    if step.setup and step.builder.spec.remote(step.setup):
+        raise step.builder.file.error(
+            "a builder that reads its own earlier rows cannot send them off together", "provider_batch"
+        )
     sequence = _Sequence(run, step, verdict)
     with closing(sequence.dispatcher):
         if not run.dry:
@@ -103,6 +109,8 @@ class _Sequence:
         """A row's values, or why it has none."""
         dispatcher, blank = self.dispatcher, [None] * len(self._builder.columns)
         if problem := arguments.problems.get(0):
+            if not problem.inherited and row in self._run.carried and self._earlier:
+                return self._carried(row)
             if not problem.inherited and not is_settled and not self._run.dry:
                 dispatcher.fail([row], Fault(problem.message))
             self._counts["waiting"] += problem.message.endswith(NOT_MADE) and not is_settled
@@ -132,6 +140,17 @@ class _Sequence:
         if self._builder.cache == "shared":
             self._shared[key] = dispatcher.last_result, origin
         return dispatcher.shape.split(tagged.decode(dispatcher.last_result)), None
+
+    @cached_property
+    def _earlier(self) -> tuple[list[Column], Origins] | None:
+        return earlier_cells(self._run, self._builder)
+
+    def _carried(self, row: int) -> tuple[list[Any], str | None]:
+        assert self._earlier is not None
+        (columns, origins), then = self._earlier, self._run.carried[row]
+        if origin := origins.at(then):
+            self._point(row, *origin)
+        return [column.value(then) for column in columns], columns[0].failed.get(then)
 
     def _key(self, arguments: Arguments) -> bytes:
         is_shared = self._builder.cache == "shared"

@@ -96,14 +96,19 @@ class Files:
     def take(self, value: Any, folder: str, *, declared: bool) -> Any:
         """`value`, or the artifact that it points to.
 
-        A path into the vault is an artifact even where no dtype says so: as text, it would break when
-        the vault moves.
+        The path of an artifact that the call was given stays one even where no dtype says so: as text,
+        it would break when the vault moves.
         """
         if value is None or type(value) is Artifact:
             return value
         if type(value) is not str:
             if declared:
                 raise ArtifactError(f"an artifact cell holds a file's name, not {shorten(value)}")
+            if self._holds_path(value, folder):
+                raise ArtifactError(
+                    "it gave a file's path inside a list or dict, where it would soon lead nowhere. Give "
+                    "each file a cell of its own, as a generator can, or give only the file's name."
+                )
             return value
         if artifact := self.given.get(value):
             if not self._objects.adopt(artifact.checksum, artifact.path):
@@ -111,9 +116,19 @@ class Files:
                     f"the artifact {artifact.name} was changed; write to ~artifact_folder~ instead"
                 )
             return Artifact(artifact.name, artifact.checksum)
-        if declared or (folder and value.startswith(folder + os.sep) and os.path.isfile(value)):
+        if declared:
             return self._copy_in(value, folder)
+        if self._holds_path(value, folder):
+            raise ArtifactError(
+                "it gave a path in ~artifact_folder~; give its column the dtype artifact_string"
+            )
         return value
+
+    def _holds_path(self, value: Any, folder: str) -> bool:
+        if type(value) is str:
+            return value in self.given or bool(folder and value.startswith(folder + os.sep))
+        items = value.values() if type(value) is dict else value if type(value) is list else ()
+        return any(self._holds_path(item, folder) for item in items)
 
     def _copy_in(self, value: str, folder: str) -> Artifact:
         if not folder:

@@ -19,7 +19,7 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.state import NOT_MADE, Demand, Made, Run, stored_path
 from tablevault.engine.tabulate import row_order, tabulate, with_dtypes
 from tablevault.errors import ArtifactError
-from tablevault.references.resolve import Resolver
+from tablevault.references.resolve import INHERITED, Resolver
 from tablevault.store.calls import Origins, read_calls
 from tablevault.store.columns import Marked, column_objects, put_column
 from tablevault.store.records import ColumnInfo, Tally, Watched
@@ -121,8 +121,9 @@ def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) 
     if not failed or not made.stored or run.dry:
         return
     run.finished = run.finished.but(failed=run.finished.failed + len(failed))
-    with closing(Dispatcher(run, step, 0, lambda rows, delivery: {}, row_key)) as dispatcher:
-        dispatcher.fail([min(failed)], Fault(failed[min(failed)]))
+    if own := [row for row, why in failed.items() if not why.startswith(INHERITED)]:
+        with closing(Dispatcher(run, step, 0, lambda rows, delivery: {}, row_key)) as dispatcher:
+            dispatcher.fail([min(own)], Fault(failed[min(own)]))
     if run.control.reason:
         raise HaltedRun
 
@@ -186,7 +187,7 @@ def _storing(
 
 
 def _with_artifacts(dispatcher: Dispatcher, name: str, column: Column, folder: str, declared: bool) -> Column:
-    if not declared and column.type_name != "string":
+    if not declared and "string" not in column.type_name and column.encoding != "json":
         return column
     values = column.values()
     for row, value in enumerate(values):

@@ -29,8 +29,10 @@ from tablevault.references.source import Source
 from tablevault.references.syntax import Equal, Keyword, Literal, OwnKey, Part, Reference, reads_self, varies
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import in_type_of
+from tablevault.values.plain import Failure
 from tablevault.values.text import as_text, shorten
 
+INHERITED = "it reads the failed cell"
 _NO_ROW = positions(1)
 
 
@@ -72,7 +74,9 @@ class Resolver:
     uses: dict[Use, None] = field(default_factory=dict)
     left_out: dict[str, int] | None = None
     """If set, selections leave out rows with failed cells, and this counts them by table."""
-    _constants: dict[str, Resolved] = field(default_factory=dict)
+    keeps_failed: Callable[[str], bool] = lambda column: False
+    """With `left_out`: whether a column's failed cells are handed over as `Failure` instead."""
+    _constants: dict[str, tuple[Resolved, dict[Use, None]]] = field(default_factory=dict)
 
     def check(self, part: Part) -> bool:
         """Check the names in `part` without reading its rows. False if data gives some of them."""
@@ -160,11 +164,16 @@ class Resolver:
         if varies(part):
             return self._reference(part, rows)
         if part.text not in self._constants:
-            one = self._reference(part, _NO_ROW)
-            if (problem := one.problems.get(0)) and not problem.inherited:
-                raise NoMatchError(problem.message)
-            self._constants[part.text] = one
-        return Same(count, self._constants[part.text])
+            outer, self.uses = self.uses, {}
+            try:
+                self._constants[part.text] = self._reference(part, _NO_ROW), self.uses
+            finally:
+                self.uses = outer | self.uses
+        one, uses = self._constants[part.text]
+        self.uses |= uses
+        if (problem := one.problems.get(0)) and not problem.inherited:
+            raise NoMatchError(problem.message)
+        return Same(count, one)
 
     @property
     def _delivery(self) -> Delivery:
@@ -260,7 +269,16 @@ class Resolver:
 
         if self.left_out is not None and isinstance(result, Selection):
             selected = matches.rows(0)
-            failed = [row for name in (*target.columns, *tested) for row in source.column(name).failed]
+            shown = [name for name in target.columns if result.as_frame and self.keeps_failed(name)]
+            hidden = [*(name for name in target.columns if name not in shown), *tested]
+            failed = [row for name in hidden for row in source.column(name).failed]
+            result.failures = {
+                name: {
+                    row: Failure(_failed_cell(source, name, row).message)
+                    for row in source.column(name).failed
+                }
+                for name in shown
+            }
             if failed:
                 kept = selected[~np.isin(selected, failed)]
                 self.left_out[source.name] = len(set(failed)) if tested else len(selected) - len(kept)
@@ -335,9 +353,7 @@ def _describe(test: Test, at: int) -> str:
 
 def _failed_cell(source: Source, name: str, row: int) -> Problem:
     cause = source.cells(name).failed[row]
-    return Problem(
-        f'it reads the failed cell "{name}" of "{source.name}", row {shorten(source.key(row))}: {cause}', True
-    )
+    return Problem(f'{INHERITED} "{name}" of "{source.name}", row {shorten(source.key(row))}: {cause}', True)
 
 
 def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> None:
@@ -367,5 +383,5 @@ def _check_earlier(
         if bad := [earlier for earlier in selected if earlier in failed]:
             # Quote the first cause, or each row's message would hold all those before it.
             problem = _failed_cell(source, name, bad[0])
-            chained = failed[bad[0]].startswith("it reads the failed cell")
+            chained = failed[bad[0]].startswith(INHERITED)
             result.problems.setdefault(at, replace(problem, message=failed[bad[0]]) if chained else problem)

@@ -19,7 +19,7 @@ from tablevault.references.source import Source
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import argument_frame, argument_series
-from tablevault.values.plain import IMMUTABLE, Artifact
+from tablevault.values.plain import IMMUTABLE, Artifact, Failure
 from tablevault.values.text import as_csv, as_lines, as_text
 
 _FIRST = positions(1)
@@ -206,6 +206,7 @@ class Selection(_Lookup):
         super().__init__(len(matches.starts), source, names, inner)
         self.matches = matches
         self.as_frame = as_frame
+        self.failures: dict[str, dict[int, Failure]] = {}
 
     def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
         matches, name = self.matches, self.names[0]
@@ -238,6 +239,12 @@ class Selection(_Lookup):
         return argument_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
 
     def _series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
+        if failures := self.failures.get(name):
+            values = [
+                delivery.locate(v) if type(v) is Artifact else v for v in self.source.cells(name).values(rows)
+            ]
+            cells = [failures.get(row, value) for row, value in zip(rows.tolist(), values, strict=True)]
+            return argument_series(cells, delivery.locate, name)
         direct = self._direct(name, rows) if len(rows) > _MANY else None
         if direct is not None:
             return direct

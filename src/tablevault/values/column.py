@@ -175,7 +175,7 @@ class Column:
             order = positions(len(self))
             order[rows] = len(self) + positions(len(rows))
             both = pa.concat_arrays([self.flat, patch.flat.cast(self.array.type)])
-            hint = "" if self.pandas.startswith("category") else self.pandas
+            hint = self.pandas.partition(":")[0]  # a new value need not be among the old categories
             return Column(pa.chunked_array([both.take(order)]), pandas=hint, failed=failed)
         values = self.values()
         for row, value in cells.items():

@@ -56,6 +56,8 @@ def plain(value: Any, depth: int = 0) -> Any:
         return None
     if isinstance(value, dt.datetime):
         return _plain_datetime(value)
+    if isinstance(value, dt.time) and value.tzinfo and value.utcoffset() is None:
+        raise UnstorableError("a time in a named zone has no offset without its date; use a datetime")
     if kind in IMMUTABLE or kind is Artifact:
         return value
     if isinstance(value, np.ndarray | np.generic):
@@ -120,6 +122,8 @@ def _simpler(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, dt.timedelta):
+        if getattr(value, "nanoseconds", 0):
+            raise UnstorableError("a duration can be stored to the microsecond; round it")
         return dt.timedelta(value.days, value.seconds, value.microseconds)
     for number in (int, float):
         if isinstance(value, number):

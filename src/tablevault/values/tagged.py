@@ -98,7 +98,10 @@ def _tag_timestamp(value: Any) -> Any:
 def _untag_datetime(text: str) -> dt.datetime:
     moment, _, zone = text.rstrip("]").partition("[")
     value = dt.datetime.fromisoformat(moment)
-    return value.astimezone(ZoneInfo(zone)) if zone else value
+    if not zone:
+        return value
+    local = value.replace(tzinfo=ZoneInfo(zone))  # astimezone would overflow near the year 9999
+    return local if local.utcoffset() == value.utcoffset() else local.replace(fold=1)
 
 
 def _untag_timestamp(text: str) -> Any:

@@ -5,6 +5,7 @@ import datetime as dt
 import io
 import json
 from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ def as_text(value: Any, locate: Locate = lambda artifact: artifact.name) -> str:
         return json.dumps(as_json(value), ensure_ascii=False)
     if isinstance(value, bytes):
         return value.decode("utf-8", "backslashreplace")
+    if type(value) is int:
+        return str(Decimal(value))  # str() refuses more than 4,300 digits
     return value.isoformat() if isinstance(value, dt.date | dt.time) else str(value)
 
 
@@ -61,7 +64,7 @@ def printable(text: str) -> str:
 
 def shorten(value: Any, width: int = 80) -> str:
     """A value as it is quoted in a message."""
-    text = repr(value.name if type(value) is Artifact else value)
+    text = as_text(value) if type(value) is int else repr(value.name if type(value) is Artifact else value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 

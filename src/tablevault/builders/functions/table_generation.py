@@ -109,6 +109,7 @@ def explode(df: Any, column: str | None = None, position: str = "position") -> A
     """One row for each item of a column of lists (by default the last); null and empty lists give none.
 
     Gives the other columns, then `position` (the item's place in its list, from 0), then the item.
+    A failed list gives one failed item, so that what is made from the items is failed too.
     """
     frame = _as_frame(df)
     column = frame.columns[-1] if column is None else column
@@ -116,7 +117,9 @@ def explode(df: Any, column: str | None = None, position: str = "position") -> A
         raise ArgumentError(f'there is no column "{column}" to explode.{suggest(column, frame.columns)}')
     if position in frame.columns:
         raise ArgumentError(f'there is a column "{position}" already; pass another name as position')
-    lists: list[Any] = [[] if cell is None else cell for cell in frame[column]]
+    lists: list[Any] = [
+        [] if cell is None else [cell] if isinstance(cell, Failure) else cell for cell in frame[column]
+    ]
     for row, cell in enumerate(lists):
         if not isinstance(cell, list | np.ndarray):
             raise ArgumentError(
