@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from support import cells, write, write_docs
 
-from tablevault import TableVault
+from tablevault import TableVault, call
 from tablevault.web import graph
 
 
@@ -96,6 +96,34 @@ def test_every_type_is_shown_explained_and_corrected_in_its_own_type(tv, site):
     refused = site.post("tables/t/correct", row=0, column="count", value="many")
     assert (refused.status, "int64" in refused.text) == (400, True)
     assert site.get("tables/t/compare").status == 200
+
+
+def test_a_comparison_counts_what_was_spent_on_each_version_before_its_run(tv, site):
+    write_docs(tv, 4)
+    tv.create_code_module(
+        "paid", text="import tablevault\n\ndef ask(text, price):\n    tablevault.report_usage(cost=price)\n"
+    )
+
+    def build(version, price, **options):
+        columns = {"answer": call("paid.ask", text="<<docs.text[self.key]>>", price=price)}
+        return tv.build("t", rows="docs", columns=columns, version=version, **options)
+
+    build("base", 1)
+    build("dear", 2, execute=False)
+    tv.preview("t", "dear", rows=3)
+    build("dear", 2)
+    old, new = tv.get_table_instances("t")
+    build("base", 5)
+    page = site.get("tables/t/compare", old=old, new=new).text
+    assert re.findall(r"data-cost>([^<]*)", page) == ["$4.00", "$2.00"]
+    assert re.findall(r"data-spent>([^<]*)", page) == ["$4.00", "$8.00"]
+
+
+def test_the_history_gives_the_reason_of_a_correction(tv, site):
+    write_docs(tv, 1)
+    tv.correct("docs", 0, "text", "mine", reason="a <typo>")
+    assert "a &lt;typo&gt;" in site.get("history").text
+    assert "No operation matches" in site.get("history", author="nobody").text
 
 
 def test_a_table_with_no_rows_or_no_key_is_shown(tv, site):

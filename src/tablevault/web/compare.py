@@ -19,6 +19,19 @@ class Side:
     shown: Shown
     run: Process
     """The execution or write that made its cells. A correction makes no call, so it is passed over."""
+    spent: float | None
+    """USD spent on its version up to that run, which includes the calls of previews and stopped runs."""
+
+    @classmethod
+    def of(cls, tv: TableVault, shown: Shown) -> "Side":
+        run = tv.get_process(_unedited(tv, shown).operation)
+        spend = tv.sql(
+            "SELECT CASE WHEN count(earlier.cost) = count(*) THEN sum(earlier.cost) END AS spent "
+            "FROM _operations AS run JOIN _operations AS earlier USING (table_id, version) "
+            "WHERE run.process_id = ? AND earlier.started <= run.ended",
+            parameters=[run.id],
+        )
+        return cls(shown, run, records(spend)[0]["spent"])
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,7 @@ def show(visit: Visit) -> Response:
         "compare.html",
         table=new.table,
         instances=picker_choices(tv, table, old.id, new.id),
-        sides={
-            name: Side(each, tv.get_process(_unedited(tv, each).operation))
-            for name, each in (("old", old), ("new", new))
-        },
+        sides={"old": Side.of(tv, old), "new": Side.of(tv, new)},
         patches={
             f"{name}{suffix}": patch
             for kind, suffix in (("builders", ".yaml"), ("code", ".py"))

@@ -14,6 +14,12 @@ def show(visit: Visit) -> Response:
         if name in visit.given:
             log = log[log[name] == visit.given[name]]
     paging = Paging.nearest(visit.number("page", 1), len(log))
+    lines = records(log.iloc[paging.start : paging.stop])
+    described = visit.tv.sql(
+        "SELECT process_id, description FROM _operations WHERE list_contains(?, process_id)",
+        parameters=[[each["process_id"] or "" for each in lines] or [""]],
+    )
+    descriptions = {each["process_id"]: each["description"] for each in records(described)}
     return visit.render(
-        "history.html", options=options, paging=paging, lines=records(log.iloc[paging.start : paging.stop])
+        "history.html", options=options, paging=paging, lines=lines, descriptions=descriptions
     )
