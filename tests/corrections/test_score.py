@@ -79,3 +79,8 @@ def test_a_failed_call_disagrees(tv, labels):
     (cell,) = tv.score("labels").cells
     assert not cell["agrees"]
     assert "ZeroDivisionError" in cell["error"]
+
+
+def test_a_version_that_is_no_name_is_refused(tv, labels):
+    with pytest.raises(ArgumentError, match="version"):
+        tv.score("labels", "\ud800")

@@ -148,3 +148,44 @@ def test_many_cells_at_once(tv):
     write_docs(tv, {number: f"text {number}" + "!" * (number == 7) for number in range(5000)})
     tv.refresh()
     assert cells(tv, "sizes")["n"] == [0] * 7 + [7] + [0] * 4992
+
+
+def test_a_write_over_a_written_table_keeps_the_corrections_that_it_leaves_alone(tv):
+    tv.ingest("plain", pd.DataFrame({"id": [1, 2, 3, 4], "v": list("abcd")}), primary_key="id")
+    for key in (1, 2, 4):
+        tv.correct("plain", key, "v", "fixed", reason="why")
+    df = tv.get_dataframe("plain")
+    df.loc[1, "v"] = "other"
+    write(tv, "plain", df.iloc[2::-1])
+    assert [tv.explain("plain", key, "v").state for key in (1, 2, 3)] == ["corrected", "written", "written"]
+    tv.withdraw_correction("plain", 1, "v")
+    assert cells(tv, "plain")["v"] == ["c", "other", "a"]
+
+
+def test_a_write_keeps_a_correction_in_a_column_added_by_hand(tv, labels):
+    write(tv, "labels", tv.get_dataframe("labels").assign(checked="no"))
+    tv.correct("labels", 1, "checked", "yes")
+    write(tv, "labels", tv.get_dataframe("labels"))
+    assert tv.explain("labels", 1, "checked").correction.replaced == "no"
+
+
+def test_a_correction_of_a_row_added_by_hand_does_not_pass_to_a_computed_row(tv, labels):
+    df = tv.get_dataframe("labels")
+    df.loc[3] = {"id": 9, "label": "mine", "loud": "MINE", "size": 4}
+    write(tv, "labels", df)
+    tv.correct("labels", 9, "size", 5)
+    tv.withdraw_correction("labels", 9, "size")
+    assert cells(tv, "labels")["size"][3] == 4
+    tv.correct("labels", 9, "label", "fixed")
+    write_docs(tv, {9: "nine"})
+    assert "1 correction lapsed" in tv.get_process(tv.execute_instance("labels")).summary()
+    assert cells(tv, "labels")["label"] == ["a:nine"]
+
+
+def test_explain_finds_each_correction_without_the_whole_history(tv, labels, monkeypatch):
+    write(tv, "labels", tv.get_dataframe("labels").assign(size=[7, 8, 9]))
+    tv.withdraw_correction("labels", 1, "size")
+    tv.correct("labels", 1, "label", "fixed")
+    monkeypatch.delattr("tablevault.store.tables.read_corrections")
+    assert [tv.explain("labels", key, "size").correction.value for key in (2, 3)] == [8, 9]
+    assert tv.explain("labels", 1, "label").correction.value == "fixed"

@@ -113,3 +113,9 @@ def test_mistakes_get_a_clear_error_and_write_nothing(tv, out, tmp_path):
         with pytest.raises(error, match=message):
             tv.export(table, path, **options)
     assert sorted(os.listdir(tmp_path)) == ["stories", "vault"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows a lone surrogate in a name")
+def test_a_path_that_cannot_be_encoded_is_refused(tv, tmp_path):
+    with pytest.raises(ArgumentError, match="cannot spell"):
+        tv.export("docs", tmp_path / "\ud800.csv")

@@ -130,6 +130,7 @@ def test_columns_that_a_query_does_not_use_are_not_read(tv):
         ("select id, count(*) from docs", ArgumentError, "GROUP BY"),
         ("select ?", ArgumentError, "cannot be run"),
         ("select 'infinity'::date", ArgumentError, "cast it to text"),
+        ("select '24:00:00'::time", ArgumentError, "cast it to text"),
         ("", ArgumentError, "one SELECT"),
         (None, ArgumentError, "a query is text"),
         ("select 1; select 2", ArgumentError, "one SELECT"),

@@ -17,8 +17,8 @@ from tablevault.lineage.sources import Cells, Reading, Shelf
 from tablevault.operations.cells import find_row
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
-from tablevault.store import tables
 from tablevault.store.columns import Mark
+from tablevault.store.correction_lookup import find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import BuilderInfo
@@ -270,11 +270,7 @@ class _Explainer:
                 made_in=write.instance_id,
                 description=write.arguments.get("description", ""),
             )
-        history = self._shelf.source(instance).kept(
-            "corrections",
-            lambda: {each.id: each for each in tables.correction_history(instance.layout, instance.table)},
-        )
-        found = history[mark.note]
+        found = find_correction(instance.layout, instance.table, mark.note)
         correction = CellCorrection(
             id=found.id,
             value=_named(tagged.decode(found.value.encode())),

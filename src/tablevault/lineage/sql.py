@@ -272,7 +272,7 @@ def _exact(array: pa.ChunkedArray, kind: str) -> Column:
     if "MAP(" in kind:
         return convert.to_column(array.to_pylist(maps_as_pydicts="lossy"))
     column = convert.to_column(array)
-    if "DATE" in kind or "TIMESTAMP" in kind:
+    if "DATE" in kind or "TIME" in kind:
         _check_range(column)
     return column
 
@@ -282,8 +282,10 @@ def _duration(months: int, days: int, nanoseconds: int) -> dt.timedelta:
 
 
 def _check_range(column: Column) -> None:
-    """SQL has dates that Python lacks, such as infinity. This raises for those."""
+    """SQL has dates that Python lacks, such as infinity, and the time 24:00. This raises for those."""
     if pa.types.is_temporal(column.array.type):
         numbers = column.array.drop_null().cast(f"int{column.array.type.bit_width}").to_numpy()
         if len(numbers):
             column.array.drop_null().take(np.array([numbers.argmin(), numbers.argmax()])).to_pylist()
+        if pa.types.is_time(column.array.type):
+            column.array.to_pandas()  # to_pylist would wrap 24:00 round to 00:00

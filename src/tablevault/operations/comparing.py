@@ -1,5 +1,6 @@
 """Compare a written table with the computed instance that it goes over. Changed cells become corrections."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from tablevault.errors import ArgumentError
 from tablevault.operations.cells import fit_cell
 from tablevault.operations.editing import Edit
 from tablevault.operations.protocol import Operation
-from tablevault.store.columns import Mark
+from tablevault.store import tables
+from tablevault.store.columns import Mark, Marked
 from tablevault.store.instances import Instance
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows, positions
@@ -27,7 +29,7 @@ def compare(operation: Operation, base: Instance, frame: Frame, reason: str) -> 
     changed: dict[str, dict[int, Any]] = {}
     for name, column in frame.columns.items():
         if name not in known or known[name].builder is None:
-            edit.added[name] = column
+            edit.added[name] = with_kept_marks(base, name, column, key)
         elif not has_same_rows or column.digest != known[name].digest:
             old = base.column(name)
             for row, (before, given) in enumerate(zip(old.values(rows), column.values(), strict=True)):
@@ -47,6 +49,20 @@ def compare(operation: Operation, base: Instance, frame: Frame, reason: str) -> 
     if changed:
         edit.correct(changed, reason)
     return edit, _by_hand(base, frame, rows)
+
+
+def with_kept_marks(base: Instance, name: str, column: Column, key: Sequence[Column]) -> Marked:
+    """A written column, in which a cell that is as it was in `base` keeps its correction."""
+    marks = dict(base.marks(name)) if name in base.info.columns else {}
+    if marks:
+        standing = {each.id for each in tables.corrections(base.layout, base.table)}
+        marks = {row: mark for row, mark in marks.items() if mark.note in standing}
+    if not marks:
+        return Marked(column)
+    then = np.array(list(marks), np.int64)
+    now = find_rows(key, [each.take(then) for each in base.key()])
+    cells = zip(now.tolist(), marks.values(), base.column(name).values(then), column.values(now), strict=True)
+    return Marked(column, {row: mark for row, mark, old, new in cells if row >= 0 and _is_same(old, new)})
 
 
 def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:

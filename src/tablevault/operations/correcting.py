@@ -12,10 +12,12 @@ from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.operations.actor import Actor
 from tablevault.operations.cells import find_row, fit_cell, take_file
 from tablevault.operations.editing import Edit
+from tablevault.operations.judging import BY_HAND
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.store import calls, names, tables
 from tablevault.store.columns import Mark
+from tablevault.store.correction_lookup import find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import BuilderInfo, ColumnInfo, Lock, TableInfo
@@ -121,10 +123,12 @@ def _restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
     """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
     base = edit.base
     builder = base.info.builder(base.column_info(column).builder)
+    correction = find_correction(base.layout, base.table, mark.note)
+    if is_by_hand := any(cell.digest == BY_HAND for cell in correction.judged):
+        edit.marks[column][row] = Mark("written", edit.operation.id)
     try:
-        if builder is None or builder.index:
-            history = tables.correction_history(base.layout, base.table)
-            value = tagged.decode(next(each.replaced for each in history if each.id == mark.note).encode())
+        if builder is None or builder.index or is_by_hand:
+            value = tagged.decode(correction.replaced.encode())
         else:
             value = _computed(edit, builder, column, row)
         if type(value) is Artifact and not edit.operation.workspace.objects.adopt(value.checksum):

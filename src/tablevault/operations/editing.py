@@ -34,7 +34,7 @@ class Edit:
     """The columns, if they differ."""
     cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     marks: dict[str, dict[int, Mark | None]] = field(default_factory=lambda: defaultdict(dict))
-    added: dict[str, Column] = field(default_factory=dict)
+    added: dict[str, Marked] = field(default_factory=dict)
     corrections: list[Correction] = field(default_factory=list)
 
     def correct(self, values: Mapping[str, Mapping[int, Any]], reason: str) -> None:
@@ -44,7 +44,7 @@ class Edit:
             self.cells[column].update(cells)
         known = list(self.order or base.info.columns)
         edited = Source(base.table.name, self.length, known, base.info.primary_key, self._column)
-        history = {each.id: each for each in tables.correction_history(base.layout, base.table)}
+        history: dict[str, Correction] = {}
         stamp, created = names.new_id("fix"), names.now()
         for column, cells in values.items():
             rows = np.array(list(cells), np.int64)
@@ -59,7 +59,12 @@ class Edit:
                 strict=True,
             ):
                 mark = marks.get(before)
-                again = history.get(mark.note) if mark and mark.state == "corrected" else None
+                again = None
+                if mark and mark.state == "corrected":
+                    history = history or {
+                        each.id: each for each in tables.correction_history(base.layout, base.table)
+                    }
+                    again = history.get(mark.note)
                 correction = Correction(
                     id=f"{stamp}-{len(self.corrections)}",
                     key=key,
@@ -81,13 +86,13 @@ class Edit:
         return self.base.info.rows if self.rows is None else len(self.rows)
 
     def _column(self, name: str) -> Column:
-        return self.added[name] if name in self.added else self._edited(name).column
+        return (self.added[name] if name in self.added else self._edited(name)).column
 
     def stage(self, **changes: Any) -> StagedInstance:
         base, objects = self.base, self.operation.workspace.objects
         kept = [name for name in self.order or base.info.columns if name not in self.added]
         base.require_lent(objects, [base.column_info(name) for name in kept], base.info.builders)
-        schema = {name: put_column(objects, name, Marked(column)) for name, column in self.added.items()}
+        schema = {name: put_column(objects, name, marked) for name, marked in self.added.items()}
         for name in kept:
             schema[name] = before = base.column_info(name)
             if self.rows is not None or self.cells.get(name) or self.marks.get(name):

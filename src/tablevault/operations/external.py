@@ -10,7 +10,7 @@ from tablevault.engine.inputs import Inputs
 from tablevault.engine.job import Host
 from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
-from tablevault.operations.comparing import compare
+from tablevault.operations.comparing import compare, with_kept_marks
 from tablevault.operations.correcting import corrections_lock
 from tablevault.operations.drafts import require_draft
 from tablevault.operations.execution import lock_version
@@ -67,12 +67,17 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
         }
         edges = _dependencies(operation, host, write)
         edit = None
-        if base and base.info.builders and key and tuple(key) == base.info.primary_key:
+        has_same_key = bool(base and key and tuple(key) == base.info.primary_key)
+        if base and base.info.builders and has_same_key:
             edit, by_hand = compare(operation, base, frame, facts["description"])
             staged = edit.stage(external=True, by_hand=(*base.info.by_hand, *by_hand), **facts)
             staged = replace(staged, info=staged.info.but(lineage=(*staged.info.lineage, *edges)))
         else:
-            marked = {name: Marked(column) for name, column in frame.columns.items()}
+            keys = [frame.columns[name] for name in key]
+            marked = {
+                name: with_kept_marks(base, name, column, keys) if base and has_same_key else Marked(column)
+                for name, column in frame.columns.items()
+            }
             staged = _stage(
                 operation,
                 table,
@@ -143,7 +148,8 @@ def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | No
         _refuse_if_superseded(operation, base, write.version)
     if base is None or base.table.id != table.id or base.archived:
         base = last_instance(store, table, write.version) or last_instance(store, table)
-    return base if base and (not base.info.builders or operation.hold(base)) else None
+    is_read = base and (base.info.builders or any(info.marks for info in base.info.schema))
+    return base if base and (not is_read or operation.hold(base)) else None
 
 
 def _refuse_if_superseded(operation: Operation, base: Instance, version: str) -> None:

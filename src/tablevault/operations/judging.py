@@ -6,12 +6,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from tablevault.engine.corrections import cell_digests, key_texts, rows_with_keys
+from tablevault.engine.inputs import source_of
 from tablevault.engine.replay import Replay, as_executed
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.records import Judged
 from tablevault.store.store import Store
 from tablevault.values.column import Rows
+
+BY_HAND = "by hand"
+"""No cell has this digest, so the correction of a row added by hand lapses once a builder yields that row."""
 
 _Cell = tuple[Source, str, int]
 
@@ -27,7 +31,7 @@ def judged_cells(
     builder = base.info.builder(base.column_info(column).builder)
     if builder is None or builder.index:
         return [()] * len(rows)
-    executed, rows = as_executed(store, base, rows)
+    given, (executed, rows) = rows, as_executed(store, base, rows)
     replay = Replay(store, executed, latest_if_deleted=True)
     computed = np.flatnonzero(rows >= 0)
     cells: list[list[_Cell]] = [[] for _ in rows]
@@ -44,7 +48,11 @@ def judged_cells(
     for source, name, row in (cell for listed in cells for cell in listed):
         wanted[source, name].add(row)
     records = _records(replay, wanted, edited)
-    return [tuple(dict.fromkeys(records[cell] for cell in listed)) for listed in cells]
+    judged = [tuple(dict.fromkeys(records[cell] for cell in listed)) for listed in cells]
+    if len(added := np.flatnonzero(rows < 0)):
+        for place, key in zip(added.tolist(), key_texts(source_of(base), given[added]), strict=True):
+            judged[place] = (Judged(base.table.id, key, base.info.primary_key[0], BY_HAND),)
+    return judged
 
 
 def _records(

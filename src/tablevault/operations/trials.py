@@ -21,7 +21,7 @@ from tablevault.operations.jobs import Request, make_job, open_run
 from tablevault.operations.protocol import operate
 from tablevault.operations.scoring import Score as Score
 from tablevault.operations.scoring import score_of
-from tablevault.store import calls, disk, tables
+from tablevault.store import calls, disk, names, tables
 from tablevault.store.lookup import find_table
 from tablevault.store.records import Correction, Lock
 from tablevault.store.workspace import Workspace
@@ -76,7 +76,7 @@ def _trial(
         operate(actor, kind, None, table=request.table, **request.options.to_dict()) as operation,
         ExitStack() as cleanup,
     ):
-        operation.update(version=request.version)
+        operation.update(version=names.check_version(request.version))
         table = operation.lock_table(request.table, lambda table: [Lock(table.id, kind, exclusive=False)])
         if table.has_side_effects:
             raise ArgumentError(

@@ -17,8 +17,11 @@ def checked_target(path: object, vault: Path) -> Path:
     if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentError(f"export takes the path of a file to write, not {path!r}")
     given = os.path.expanduser(text)
-    # Links are followed, so that the file checked is the file written.
-    target = Path(os.path.realpath(given))
+    try:
+        # Links are followed, so that the file checked is the file written.
+        target = Path(os.path.realpath(given))
+    except UnicodeEncodeError:
+        raise ArgumentError(f"the file system cannot spell the path {text!r}") from None
     if any(os.path.exists(each) and each.samefile(vault) for each in (target, *target.parents)):
         raise ArgumentError(f"{text} is inside the vault, which only operations change; export elsewhere")
     if given.endswith(("/", os.sep)) or (os.path.exists(target) and not os.path.isfile(target)):
