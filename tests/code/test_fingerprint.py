@@ -72,6 +72,9 @@ COUNTED = {
     "method skips its class": "x = §\nclass K:\n x = 0\n def m(self): return x\ndef f(): return K",
     "forward reference": "class I: x = §\nclass K: i: 'list[I]'\ndef f(): return K",
     "forward reference in an alias": "class I: x = §\nA = list['I']\ndef f(): return A",
+    "pandas eval": "import pandas as pd\nLIMIT = §\ndef f(): return pd.eval('LIMIT + 1')",
+    "table in SQL": "import duckdb\nrates = make(§)\ndef f(): return duckdb.sql('from rates')",
+    "table in given SQL": "import duckdb\nc = duckdb.connect()\nrates = make(§)\ndef f(q): return c.sql(q)",
     "pandas query": "LIMIT = §\ndef f(df): return df.query('a > @LIMIT')",
     "format": "W = §\ndef f(x): return f'{x:{W}}'",
     "globals": "N = §\ndef f(): return globals()['N']",
@@ -335,3 +338,14 @@ async def f(a, /, b=1e3, *c, d, e=..., **g) -> "K":
 @pytest.mark.parametrize(("source", "expected"), PINNED.items(), ids=range(len(PINNED)))
 def test_digests_are_the_same_on_every_python(source, expected):
     assert digest(source, a="N = 1") == expected
+
+
+@pytest.mark.parametrize("imported", ["rates", "*"])
+def test_sql_sees_a_table_from_another_module(imported):
+    source = f"import duckdb\nfrom data import {imported}\ndef f(): return duckdb.sql('from rates')"
+    assert len(set(digests(source, {"data": "rates = make(§)"}, "1", "2"))) == 2
+
+
+def test_sql_leaves_unrelated_functions_out():
+    source = "import duckdb\ndef g(): return §\ndef f(): return duckdb.sql('select 1')"
+    assert len(set(digests(source, {}, "1", "2"))) == 1

@@ -8,7 +8,7 @@ from guarantees.disks import events
 from guarantees.running import CODE, LOUD, TEXTS, flag, join_runs, prepare, start
 from support import cells, column, draft, module, wait_until, write, write_docs
 
-from tablevault import BuilderError, ExecutionError, NotFoundError, ProcessError, TableVault
+from tablevault import ArgumentError, BuilderError, ExecutionError, NotFoundError, ProcessError, TableVault
 
 EXECUTE = "tv.execute_instance('out', process_id='run')"
 
@@ -365,3 +365,19 @@ def test_a_failed_cell_is_skipped_downstream_and_a_null_is_not(tv, calls):
     assert (process.status, process.failed, calls.all()) == ("succeeded", 1, ["x", None])
     assert cells(tv, "down")["shown"] == ["'x'", "None", None]
     assert tv.status().set_index("table")["stale"].to_dict() == {"docs": False, "down": True, "up": True}
+
+
+@pytest.mark.parametrize("timeout", ["3", -1, float("nan")])
+def test_a_timeout_must_be_seconds(tv, timeout):
+    with pytest.raises(ArgumentError, match="timeout is seconds"):
+        tv.wait_process(tv.create_table("docs"), timeout)
+
+
+def test_a_vault_that_was_open_before_a_kill_reuses_the_calls_in_another_version(tv, calls, python):
+    prepare(tv)
+    draft(tv, "out", "other", loud=column("loud", "gated"))
+    killed(in_flight(python, calls))
+    calls.take()
+    flag("gate").touch()
+    tv.execute_instance("out", "other")
+    assert (cells(tv, "out")["loud"], calls.take()) == (LOUD, TEXTS[3:])

@@ -10,7 +10,7 @@ from guarantees.running import LOUD, TEXTS, flag, prepare, start
 from guarantees.writes import CODE, PAGE, state
 from support import cells, column, draft, execute, module, write_docs
 
-from tablevault import ExecutionError, FormatError, LockError, TableVault
+from tablevault import ExecutionError, FormatError, LockError, StorageError, TableVault
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 LOG, CATALOG = "metadata/operations.jsonl", "metadata/catalog.sqlite"
@@ -288,3 +288,15 @@ def test_verify_sees_an_edited_correction(tv, number):
     path = tv.path / "tables" / "loud" / "corrections" / f"{number:06}.jsonl"
     path.write_text(path.read_text().replace("right", "wrong"))
     assert tv.verify() == ["tables/loud/corrections: is damaged: its files do not match their checksum"]
+
+
+def test_lost_call_records_are_named_and_can_be_made_again(tv):
+    filled(tv)
+    for path in (tv.path / "metadata" / "calls").iterdir():
+        path.unlink()
+    write_docs(tv, {1: "swordfish", 2: "cod"})
+    with pytest.raises(StorageError, match=r"a file is missing .* verify\(\)"):
+        tv.execute_instance("out")
+    tv.rebuild_catalog()
+    tv.execute_instance("out")
+    assert cells(tv, "out")["loud"] == ["SWORDFISH", "COD"]

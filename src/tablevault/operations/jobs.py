@@ -20,6 +20,7 @@ from tablevault.engine.state import Run, stored_path, working_directory
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.operations.drafts import read_builders, read_modules, require_draft
+from tablevault.operations.held import recover
 from tablevault.operations.protocol import Operation
 from tablevault.store import names, tables
 from tablevault.store.columns import Marked, put_column
@@ -82,6 +83,7 @@ def check_cap(max_cost: object) -> float | None:
 
 def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
     store, version = actor.store, names.check_version(request.version)
+    recover(store)  # a dead operation's calls can be reused only once its journals are sealed
     with store.still():
         snapshot = take_snapshot(store)
         same = last_instance(store, table, version)

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from numbers import Real
 from typing import Any
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, StorageError, suggest
@@ -132,6 +133,8 @@ def wait_for(store: Store, process_id: str, timeout: float | None) -> OperationI
 
 
 def wait_process(store: Store, process_id: str, timeout: float | None) -> Process:
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) >= 0):
+        raise ArgumentError(f"timeout is seconds, from 0 up, not {timeout!r}")
     if (found := wait_for(store, process_id, timeout)).status == "running":
         raise ProcessError(f"operation {process_id} is still running after {timeout:g} s")
     return process_of(store, found)

@@ -179,6 +179,8 @@ def writing() -> Iterator[None]:
 
 
 def storage_error(error: OSError) -> StorageError:
+    if isinstance(error, FileNotFoundError):
+        return StorageError(f"a file is missing ({error}); verify() lists any damage to the vault")
     return StorageError(
         f"cannot write to the vault: {error}. Check its free space and permissions, then try again."
     )

@@ -1,8 +1,10 @@
 """Follows names across a set of vault modules, without running them."""
 
+import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from tablevault.builders.code.scopes import Function
 from tablevault.builders.code.statements import Module, Path, Statement, Use, read_module
 
 Symbol = tuple[str, str]
@@ -173,6 +175,28 @@ class Tracer:
                 pass
             case ("sys", "modules" | "_getframe", *_) | ("sys",) | ("inspect", *_):
                 self._everything_loaded(module)
+            case (
+                ("duckdb" | "numexpr" | "pandasql", *_)
+                | ("pandas", "eval")
+                | ("polars", "sql" | "SQLContext")
+            ):
+                self._variables(module)
+                self._variables(self._program.entry)
+
+    def _variables(self, module: str) -> None:
+        """For a package that finds its caller's variables by the names in a query."""
+        for statement in self._program.load(module).statements:
+            if isinstance(statement.node, Function | ast.ClassDef):
+                stored = (use.path[0] for use in statement.uses if use.how == "store" and not use.imported)
+                self._follow(module, [Use((name,)) for name in stored])
+            elif not statement.is_import:
+                self._follow(module, [Use((name,)) for name in statement.binds if name != "*"])
+            elif (imported := statement.imports[0]).path[0] in self._program.sources and imported.path[1:]:
+                if imported.name == "*":
+                    self._include(statement)
+                    self._whole(imported.path[0])
+                else:
+                    self._follow(module, [Use((name,)) for name in statement.binds])
 
     def _everything_loaded(self, module: str) -> None:
         self._whole(module)
