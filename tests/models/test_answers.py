@@ -9,6 +9,8 @@ from model_server import Reply
 from pydantic import BaseModel, Field
 
 from tablevault import ArgumentError, BuilderError, ExecutionError
+from tablevault.builders.context import CallError
+from tablevault.models.answers import Form
 
 SCHEMA = {
     "type": "object",
@@ -74,7 +76,43 @@ def test_a_bare_label_is_read_as_its_choice(lab):
     assert lab.tv.get_dataframe("out")["answer"].tolist() == ["fiction", "fact", 1, None, None, None]
 
 
+def test_a_label_that_looks_like_a_number_is_read_as_written(lab):
+    lab.docs(["1.10", '{"answer": 1.10}', "1.1", "2.20", "1.100"])
+    lab.server.answer = lambda request: request.prompt
+    lab.build(choices=["1.1", "1.10", "2.20"], retries=0, on_error="continue")
+    assert lab.answers() == ["1.10", "1.10", "1.1", "2.20", None]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date-time", "2024-02-29T10:00:00Z", "2023-02-29T10:00:00Z"),
+        ("time", "10:00:00", "25:00:00"),
+        ("duration", "P1DT1.5S", "P1DT"),
+        ("uri", "https://example.org/a%20b?c=1", "example.org"),
+        ("hostname", "example.org", "-example.org"),
+    ],
+)
+def test_formats_are_validated(name, good, bad):
+    form = Form({"type": "string", "format": name})
+    assert form.read(json.dumps(good)) == good
+    for text in (bad, "a banana"):
+        with pytest.raises(CallError, match="does not fit"):
+            form.read(json.dumps(text))
+
+
+def test_a_lone_property_fills_a_column_of_any_name(lab):
+    lab.docs(['{"genre": "x"}', '{"genre": {"answer": 1, "b": 2}}'])
+    lab.server.answer = lambda request: request.prompt
+    lab.build(schema={"properties": {"genre": {}}})
+    assert lab.tv.get_dataframe("out")["answer"].tolist() == ["x", {"answer": 1, "b": 2}]
+
+
 def test_choices_may_come_from_a_table(lab):
+    lab.docs(["red"])
+    lab.build(choices="<<docs.text>>")
+    assert lab.answers() == ["red"]
+    lab.server.requests.clear()
     lab.docs(["red", "green", "red"])
     lab.build(choices="<<docs.text>>")
     assert lab.server.requests[0].schema["properties"]["answer"]["enum"] == ["red", "green"]
@@ -179,6 +217,11 @@ WRONG_FIELDS = [
     ({"columns": ("why", "star"), "schema": SCHEMA}, 'no property "star". Did you mean "stars"'),
     ({"columns": ("a", "b")}, "several columns need a schema"),
     ({"parameters": {"stream": True}}, '"stream" is set by the builder'),
+    ({"schema": {"$ref": "#"}}, "leads back to itself"),
+    ({"schema": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}}, "leads back to itself"),
+    ({"schema": {"$schema": "http://json-schema.org/draft-04/schema#", "$defs": [1]}}, "not a JSON Schema"),
+    ({"choices": "yes, no"}, "list"),
+    ({"price": {"input": 1}}, "needs output too"),
     ({"files": "paper.pdf"}, "is not a reference"),
     ({"requests_per_minute": 0}, "greater than 0"),
 ]

@@ -52,6 +52,25 @@ def test_a_text_that_is_refused_fails_only_its_row(lab):
         build(lab)
 
 
+@pytest.mark.parametrize("is_paused", [False, True])
+def test_the_paid_half_of_a_split_request_is_kept(lab, is_paused):
+    slow_down = Error(429, headers={"retry-after": "0"})
+    errors = [Error(429, code="insufficient_quota")] if is_paused else [slow_down, slow_down]
+
+    def answer(request):
+        if len(request.texts) > 2:
+            return Error(400, "Too many tokens.")
+        return errors.pop() if errors and "doc 2" in request.texts else None
+
+    lab.docs(4)
+    lab.server.answer = answer
+    if is_paused:
+        with pytest.raises(ExecutionError, match="out of credit"):
+            build(lab)
+    build(lab)
+    assert (lab.answers("v"), len(lab.server.billed)) == ([vector_of(f"doc {n}") for n in range(4)], 2)
+
+
 def test_a_reply_with_too_few_vectors_is_retried(lab):
     replies = [Reply(raw=b'{"data": [{"index": 0, "embedding": [1.0]}]}'), None]
     lab.docs(2)

@@ -43,7 +43,9 @@ def test_limits_prices_and_keys_do_not_count(lab):
     lab.docs(2)
     lab.build(parameters={"seed": 1, "top_p": 1})
     neutral = {"nthreads": 3, "retries": 0, "timeout": 5, "requests_per_minute": 9, "provider_batch": True}
-    lab.build(parameters={"top_p": 1, "seed": 1}, price={"input": 1}, api_key_env="NOT_SET", **neutral)
+    lab.build(
+        parameters={"top_p": 1, "seed": 1}, price={"input": 1, "output": 1}, api_key_env="NOT_SET", **neutral
+    )
     assert len(lab.server.requests) == 2
 
 

@@ -182,3 +182,29 @@ def test_max_cost_bounds_what_is_submitted(lab):
     assert (lab.process.cost, sizes(lab)) == (104, [10, 2, 1])
     lab.tv.resume_process(lab.id, max_cost=1000)
     assert len(lab.answers()) == len(lab.server.billed) == 30
+
+
+def test_turning_batches_off_cancels_and_collects_the_one_that_is_out(both):
+    both.docs(5)
+    thread = start_and_wait(both)
+    both.tv.pause_process(both.id)
+    thread.join(60)
+    both.server.batches[0].done_when_cancelled = 3
+    both.server.key = "another"
+    with pytest.warns(TableVaultWarning, match="batch_0"), pytest.raises(ExecutionError, match="twice"):
+        both.build()
+    both.server.key = None
+    both.tv.resume_process(both.id)
+    assert (both.answers(), both.server.batches[0].status) == (echoes(5), "cancelled")
+    costs = both.ledger()["cost"].tolist()
+    assert (len(both.server.billed), both.process.cost) == (5, pytest.approx(sum(costs)))
+    assert costs == pytest.approx([costs[-1] / 2] * 3 + [costs[-1]] * 2)
+
+
+def test_a_server_with_no_batch_api_is_named_as_such(both, monkeypatch):
+    both.docs(1)
+    for reply in ({"error": "Unexpected endpoint"}, b"<html>", Error(404)):
+        monkeypatch.setattr(both.server, "_manage", lambda *request, reply=reply: reply)
+        with pytest.raises(ExecutionError, match="no batch API"):
+            both.build(provider_batch=True)
+    assert both.build().status == "succeeded"

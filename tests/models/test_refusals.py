@@ -11,7 +11,9 @@ from email.utils import formatdate
 import pytest
 from model_server import Error
 
-from tablevault import ArgumentError, ExecutionError, llm
+from tablevault import ArgumentError, ExecutionError, TableVaultWarning, llm
+from tablevault.models.limits import heed
+from tablevault.models.refusals import Refusal
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
 
@@ -198,3 +200,13 @@ def test_a_key_in_a_field_is_refused_before_it_is_stored(fields):
     with pytest.raises(ArgumentError, match="api_key_env") as caught:
         llm("Hello", model="openai/gpt-4o-mini", **fields)
     assert KEY not in str(caught.value)
+
+
+def test_a_long_wait_is_announced_and_a_very_long_one_pauses(lab):
+    lab.docs(1)
+    lab.server.answer = lambda request: Error(429, headers={"Retry-After": "86400"})
+    with pytest.raises(ExecutionError, match=r"24\.0 hours"):
+        lab.build()
+    assert lab.process.status == "paused"
+    with pytest.warns(TableVaultWarning, match="Waiting 90 s"):
+        assert heed(Refusal("Slow down.", "wait", 429, retry_after=90)) is None

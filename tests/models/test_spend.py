@@ -123,3 +123,12 @@ def test_max_cost_holds_with_no_output_limit(lab, fields):
     with pytest.raises(BudgetError):
         lab.build(nthreads=16, price=PER_TOKEN, max_cost=255, **fields)
     assert lab.process.cost == billed(lab) == 260
+
+
+def test_a_cheap_first_label_does_not_let_dear_ones_start_together(lab):
+    lab.docs(20)
+    lab.server.delay = 0.02
+    lab.server.answer = lambda request: Reply("yes", output_tokens=20 if request.prompt == "doc 0" else 1000)
+    with pytest.raises(BudgetError):
+        lab.build(nthreads=16, choices=["yes"], price={"input": 0, "output": 1000}, max_cost=2)
+    assert lab.process.cost <= 3

@@ -2,21 +2,58 @@
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import closing
 from functools import cached_property
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import msgspec
 
 from tablevault.builders.context import CURRENT, CallError, Halted
-from tablevault.builders.spec import RemoteWork
+from tablevault.builders.spec import RemoteWork, Setup
 from tablevault.engine.arguments import Arguments
 from tablevault.engine.attempt import attempt, fault_of
+from tablevault.engine.control import HaltedRun
 from tablevault.engine.dispatch import Dispatcher
+from tablevault.engine.prepare import Step
 from tablevault.engine.state import Run
 from tablevault.errors import ExecutionError
 from tablevault.store import disk, system
 from tablevault.store.calls import read_segment
 from tablevault.values import tagged
+
+
+@runtime_checkable
+class _Collects(Protocol):
+    def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
+        """What `remote` would give if it were turned on."""
+
+
+def call_off(run: Run, step: Step, pool: str) -> None:
+    """Cancel what an earlier run left out, and record what had finished, so that it is not paid for twice.
+
+    For a builder that now makes its calls directly. The run pauses if something is still out.
+    """
+    notes, spec = _notes_path(run, pool), step.builder.spec
+    if not notes.exists() or step.setup is None or not isinstance(spec, _Collects):
+        return
+    with closing(Dispatcher(run, step, 0, lambda rows, delivery: {}, lambda row: row)) as dispatcher:
+        try:
+            _hand_over(run, spec.collector(step.setup), dispatcher, _CalledOff(run, dispatcher, None, {}))
+        finally:
+            spent, before = dispatcher.tally(), run.finished
+            run.finished = before.but(
+                cost=before.cost + spent.cost, unpriced=before.unpriced + spent.unpriced
+            )
+        run.workspace.seal(dispatcher.journal)
+    if notes.exists():
+        message = (
+            f"{step.builder.file.label}: an earlier batch may still run, so its calls could be paid for "
+            f'twice. The operation is paused: resume_process("{run.operation}") tries again to cancel it.'
+        )
+        run.control.halt("pause", ExecutionError(message))
+    if run.control.reason:
+        raise HaltedRun
 
 
 def run_remotely(
@@ -30,6 +67,14 @@ def run_remotely(
     work = _Work(run, dispatcher, arguments, {key.hex(): row for key, row in rows.items()})
     if not rows and work.load_notes() is None:
         return
+    _hand_over(run, remote, dispatcher, work)
+
+
+def _notes_path(run: Run, pool: str) -> Path:
+    return run.store.layout.pool_notes(f"{run.table.id}-{pool}")
+
+
+def _hand_over(run: Run, remote: Callable[[RemoteWork], None], dispatcher: Dispatcher, work: "_Work") -> None:
     token = CURRENT.set(work.context)
     try:
         remote(work)
@@ -56,7 +101,7 @@ class _Work:
         self._run, self._dispatcher, self._arguments, self._rows = run, dispatcher, arguments, rows
         self._failures: Counter[str] = Counter()
         self._pool = dispatcher.journal.info.pool
-        self._notes = run.store.layout.pool_notes(f"{run.table.id}-{self._pool}")
+        self._notes = _notes_path(run, self._pool)
         self.context = dispatcher.new_context()
 
     @property
@@ -111,3 +156,11 @@ class _Work:
 
     def sleep(self, seconds: float) -> None:
         self._run.control.sleep(seconds)
+
+
+class _CalledOff(_Work):
+    """Work that is stopping, within a run that goes on."""
+
+    @property
+    def halting(self) -> Literal["stop", "pause"]:
+        return super().halting or "stop"

@@ -18,7 +18,7 @@ from tablevault.engine.dispatch import Dispatcher, Task
 from tablevault.engine.estimate import estimate_calls
 from tablevault.engine.index import earlier_cells
 from tablevault.engine.prepare import Step
-from tablevault.engine.remote import run_remotely
+from tablevault.engine.remote import call_off, run_remotely
 from tablevault.engine.reuse import Keys, index_in, key_array
 from tablevault.engine.shape import Shape
 from tablevault.engine.state import NOT_MADE, Demand, Made, Run
@@ -42,6 +42,8 @@ def decode_results(values: pa.Array) -> list[Any]:
 
 def run_rowwise(run: Run, step: Step, verdict: Verdict) -> Made:
     builder, count = step.builder, run.info.rows
+    if not (run.dry or run.choose_rows) and step.setup and not builder.spec.remote(step.setup):
+        call_off(run, step, builder.pool(run.table.id))
     own = run.own_source()
     arguments = Arguments(step, run.resolver(step, own), positions(count))
     shape = Shape(builder.columns, builder.spec.dtypes)

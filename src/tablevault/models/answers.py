@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -69,17 +69,20 @@ class Choice(Form):
 
     def read(self, text: str) -> Any:
         """A bare label counts too, in any letter case, as long as only one choice can be meant."""
+        if (bare := text.strip()) in self._choices:
+            return bare
         try:
-            value = _unwrapped(_parsed(text))
+            # A number meets a text label as it was written: 1.10 is not "1.1".
+            value, written = _unwrapped(_parsed(text)), _unwrapped(_parsed(text, str))
         except (ValueError, RecursionError):
-            value = text.strip()
+            value = written = bare
         for each in self._choices:
             if each == value and isinstance(each, bool) == isinstance(value, bool):
                 return each
-        near = [each for each in self._choices if _folded(each) == _folded(value)]
+        near = [each for each in self._choices if _folded(each) == _folded(written)]
         if len(near) != 1 or value is None:
             raise CallError(
-                f"the answer {shorten(value, 200)} is not in choices {shorten(self._choices, 200)}"
+                f"the answer {shorten(written, 200)} is not in choices {shorten(self._choices, 200)}"
             )
         return near[0]
 
@@ -90,9 +93,9 @@ def _folded(label: Any) -> str:
     return text.rstrip(_AROUND_A_LABEL).lstrip(_AROUND_A_LABEL.replace(".", "")).casefold()
 
 
-def _parsed(text: str) -> Any:
+def _parsed(text: str, fraction: Callable[[str], Any] | None = None) -> Any:
     fenced = _FENCED.fullmatch(text.strip())
-    return json.loads(fenced[1] if fenced else text, parse_constant=_finite, parse_float=_finite)
+    return json.loads(fenced[1] if fenced else text, parse_constant=_finite, parse_float=fraction or _finite)
 
 
 def _finite(text: str) -> float:

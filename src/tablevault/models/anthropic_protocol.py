@@ -10,7 +10,7 @@ from tablevault.models import schemas
 from tablevault.models.attachments import PDF, TEXT, Attachment
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, token_count
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, listed, text_of
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, id_of, listed, text_of
 from tablevault.models.refusals import Refusal
 from tablevault.values.text import shorten
 
@@ -110,7 +110,7 @@ class AnthropicProtocol:
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
         body = b'{"requests":[' + b",".join(lines) + b"]}"
         reply = endpoint.send(lambda client: client.post(_BATCHES, cast_to=bytes, content=body))
-        return str(endpoint.parse(reply)["id"])
+        return id_of(endpoint.parse(reply)["id"])
 
     def find_batch(
         self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]

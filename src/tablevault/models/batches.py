@@ -19,7 +19,7 @@ from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
 from tablevault.errors import ArtifactError, TableVaultWarning
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.limits import backoff
+from tablevault.models.limits import backoff, heed
 from tablevault.models.provider import BatchState, Json
 from tablevault.models.question import Asker
 from tablevault.models.refusals import Refusal
@@ -35,6 +35,10 @@ _MOST_FRUITLESS = 3
 _ENVELOPE_BYTES = 16
 _MARGIN = 4.0
 """A call with no known ceiling is taken to cost at most this many times its estimate."""
+_MISREAD = (AttributeError, LookupError, TypeError, ValueError)
+"""What a protocol raises on a reply of another shape."""
+_NO_SUCH_ROUTE = (404, 405, 501)
+_NO_BATCH_API = "This server may have no batch API; check base_url, or turn provider_batch off."
 
 
 class Note(msgspec.Struct):
@@ -116,12 +120,31 @@ class Batches:
         self._notes.remove(note)
         self._save()
 
+    def _ask(self, request: Callable[[], T]) -> T:
+        try:
+            return request()
+        except _MISREAD:
+            message = f"{self._endpoint.address.shown} gave a reply that cannot be read. {_NO_BATCH_API}"
+            raise Refusal(message, "fail_run", 200) from None
+
+    def _start(self, request: Callable[[], T]) -> T:
+        """For the requests that begin a batch, which show whether the server has the API at all."""
+        try:
+            return self._ask(request)
+        except Refusal as refusal:
+            is_not_json = refusal.status is None and refusal.body is not None
+            if refusal.status not in _NO_SUCH_ROUTE and not is_not_json:
+                raise
+            said = f"answered {refusal.status}" if refusal.status else "did not answer with JSON"
+            message = f"{self._endpoint.address.shown} {said}. {_NO_BATCH_API}"
+            raise Refusal(message, "fail_run", 404) from None
+
     def _patiently(self, request: Callable[[], T]) -> T:
         """For requests that are safe to repeat."""
         tries = 0
         while True:
             try:
-                return request()
+                return self._ask(request)
             except Refusal as refusal:
                 tries += 1
                 self._back_off(refusal, tries)
@@ -130,6 +153,8 @@ class Batches:
         is_needed = self._work.halting == "stop" or self._work.pending
         if not refusal.is_transient or tries >= _MOST_TRIES or not is_needed:
             raise refusal
+        if pause := heed(refusal):
+            raise pause
         self._work.sleep(backoff(tries - 1) if refusal.retry_after is None else refusal.retry_after)
         if self._work.halting == "pause" or (self._work.halting and tries > 2):
             raise Halted
@@ -181,12 +206,12 @@ class Batches:
     def _create(self, tag: str, calls: dict[str, bytes]) -> bool:
         lines = list(calls.values())
         self._endpoint.connect()
-        file = self._patiently(lambda: self._provider.upload(self._endpoint, lines))
+        file = self._patiently(lambda: self._start(partial(self._provider.upload, self._endpoint, lines)))
         note = Note(tag, list(calls), time.time(), file)
         self._notes.append(note)
         self._save()
         try:
-            note.id = self._provider.create_batch(self._endpoint, lines, file)
+            note.id = self._start(partial(self._provider.create_batch, self._endpoint, lines, file))
         except Refusal as refusal:
             # After a server error or silence the batch may exist, so its note stays, to be looked up.
             if refusal.status is not None and refusal.status < 500:
@@ -264,8 +289,14 @@ class Batches:
         for path in state.results:
             for text in self._patiently(partial(self._endpoint.download, path)).splitlines():
                 line = self._endpoint.parse(text) if text.strip() else {}
-                if call := calls.get(line.get("custom_id", "")):
-                    yield call, self._provider.batch_result(self._endpoint, line)
+                if call := calls.get(str(line.get("custom_id"))):
+                    yield call, self._result(line)
+
+    def _result(self, line: Json) -> Json | Refusal | None:
+        try:
+            return self._provider.batch_result(self._endpoint, line)
+        except _MISREAD:
+            return Refusal("its result in the batch cannot be read", "retry", body=line)
 
     def _answer(self, is_pending: bool, call: str, batch: str, receipt: str, result: Json | Refusal) -> Any:
         record_detail(batch=batch, receipt=receipt)
@@ -298,6 +329,8 @@ class Batches:
         self._collect()
         while any(note.is_cancelled for note in self._notes) and time.monotonic() < deadline:
             self._work.sleep(delay)
+            if self._work.halting != "stop":
+                raise Halted
             delay = min(delay * 1.5, 10.0)
             self._collect()
 

@@ -18,6 +18,7 @@ from tablevault.models.anthropic_protocol import AnthropicProtocol
 from tablevault.models.batches import Batches
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.openai_protocol import OpenAIProtocol
+from tablevault.models.prices import Price
 from tablevault.models.provider import Provider
 from tablevault.models.question import Asker
 from tablevault.models.sender import Sender
@@ -70,6 +71,9 @@ class LLMBuilder(ModelSpec):
     @classmethod
     def _are_labels(cls, choices: Any) -> Any:
         choices = choices.tolist() if hasattr(choices, "tolist") else choices  # a column of another table
+        # A column of one row arrives as its cell. Text with a comma is more likely a list with no brackets.
+        if isinstance(choices, str | int | float) and "," not in str(choices):
+            choices = [choices]
         if not isinstance(choices, list):
             return choices
         for each in choices:
@@ -83,6 +87,13 @@ class LLMBuilder(ModelSpec):
         if schema is not None:
             schemas.check(schema)
         return schema
+
+    @field_validator("price")
+    @classmethod
+    def _prices_output(cls, price: Price | None) -> Price | None:
+        if price is not None and "output" not in price.model_fields_set:
+            raise ValueError("a chat model needs output too: {input: ..., output: ...}")
+        return price
 
     @model_validator(mode="after")
     def _fills_its_columns(self) -> Self:
@@ -143,10 +154,12 @@ class LLMBuilder(ModelSpec):
         return call
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
-        if not self.provider_batch:
-            return None
-        provider, endpoint = self._asker.provider, Endpoint(self.address, self.timeout)
+        return self.collector(setup) if self.provider_batch else None
+
+    def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
+        asker = replace(self._asker, tariff=replace(self.tariff, is_batch=True))
+        provider, endpoint = asker.provider, Endpoint(self.address, self.timeout)
         setup.cleanup.callback(endpoint.close)
         requests = min(self.max_batch_requests or provider.batch_requests, provider.batch_requests)
         size = min(self.max_batch_bytes or provider.batch_bytes, provider.batch_bytes)
-        return lambda work: Batches(work, self._asker, endpoint, requests, size).run()
+        return lambda work: Batches(work, asker, endpoint, requests, size).run()

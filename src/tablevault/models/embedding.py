@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, model_validator
 
-from tablevault.builders.context import CallError, record_detail, report_usage
+from tablevault.builders.context import CallError, Halted, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
 from tablevault.models.local import Encoder, Pooling, Source
 from tablevault.models.prices import Usage, token_count
@@ -21,6 +21,7 @@ from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendab
 Vector = NDArray[np.float32]
 Results = list[Vector | CallError]
 
+_MOST_WAITS = 100
 _LOCAL_FIELDS = ("weights", "pooling", "max_tokens")
 _SERVER_FIELDS = (
     "base_url",
@@ -146,7 +147,7 @@ class EmbeddingBuilder(ModelSpec):
                 return [refusal]
             # One text that is too long gets the whole request refused; find it, and keep the others.
             middle = len(texts) // 2
-            return self._embed_there(sender, texts[:middle]) + self._embed_there(sender, texts[middle:])
+            return self._embed_part(sender, texts[:middle]) + self._embed_part(sender, texts[middle:])
         answered = reply["model"] if isinstance(reply.get("model"), str) else None
         tokens = token_count(reply.get("usage"), "prompt_tokens")
         usage = None if tokens is None else Usage(tokens)
@@ -155,6 +156,19 @@ class EmbeddingBuilder(ModelSpec):
         self.tariff.report(usage, answered)
         sender.used(usage, expected)
         return _read_vectors(reply, len(texts))
+
+    def _embed_part(self, sender: Sender, texts: list[str]) -> Results:
+        """Retries by itself and never raises, as that would throw away the parts that are paid for."""
+        left = {"retry": self.retries, "wait": _MOST_WAITS}
+        while True:
+            try:
+                return self._embed_there(sender, texts)
+            except Halted:
+                return [CallError("it was given up as the operation halted", "pause")] * len(texts)
+            except CallError as error:
+                if not left.get(error.then):
+                    return [error] * len(texts)
+                left[error.then] -= 1
 
 
 def _read_vectors(reply: dict[str, Any], count: int) -> Results:

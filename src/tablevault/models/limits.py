@@ -3,13 +3,18 @@
 import random
 import threading
 import time
+import warnings
 from weakref import WeakValueDictionary
 
-from tablevault.builders.context import wait
+from tablevault.builders.context import CallError, wait
+from tablevault.errors import TableVaultWarning
+from tablevault.models.refusals import Refusal
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 60.0
 _RECHECK = 0.25
+_LONGEST_SILENT_WAIT = 30.0
+_LONGEST_WAIT = 3600.0
 
 
 class Gate:
@@ -44,6 +49,10 @@ class Gate:
         with self._lock:
             self._next_tokens += 60 * tokens / tokens_per_minute
 
+    @property
+    def seconds_closed(self) -> float:
+        return max(self._closed_until - time.monotonic(), 0.0)
+
     def close_for(self, seconds: float | None) -> None:
         """Let nothing through for as long as the server asked, or with None for a growing time."""
         with self._lock:
@@ -54,6 +63,16 @@ class Gate:
                 seconds = backoff(self.strikes)
                 self.strikes += 1
             self._closed_until = max(self._closed_until, now + seconds)
+
+
+def heed(refusal: Refusal, already: float = 0.0) -> CallError | None:
+    """Warn of a long `Retry-After`, beyond what is `already` being waited. A very long one gives a pause."""
+    seconds = refusal.retry_after or 0.0
+    if seconds > _LONGEST_WAIT:
+        return CallError(f"{refusal} It asks for a wait of {seconds / 3600:,.1f} hours.", "pause")
+    if seconds - already > _LONGEST_SILENT_WAIT:
+        warnings.warn(f"{refusal} Waiting {seconds:,.0f} s, as it asks.", TableVaultWarning, stacklevel=2)
+    return None
 
 
 def backoff(strikes: int) -> float:

@@ -8,7 +8,7 @@ from tablevault.models import schemas
 from tablevault.models.attachments import PDF, TEXT, Attachment
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, token_count
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, listed, text_of
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, id_of, listed, text_of
 from tablevault.models.refusals import Refusal
 from tablevault.values.text import shorten
 
@@ -80,18 +80,21 @@ class OpenAIProtocol:
 
     def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
         file = ("batch.jsonl", b"\n".join([*lines, b""]))
-        return str(endpoint.send(lambda client: client.files.create(file=file, purpose="batch").id))
+        reply = endpoint.send(
+            lambda client: client.files.with_raw_response.create(file=file, purpose="batch").http_response
+        )
+        return id_of(endpoint.parse(reply.content)["id"])
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
         body = {"input_file_id": file, "endpoint": _BATCH_URL, "completion_window": "24h"}
-        return str(endpoint.post("/batches", body)["id"])
+        return id_of(endpoint.post("/batches", body)["id"])
 
     def find_batch(
         self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]
     ) -> str | None:
         for batch in listed(endpoint, "/batches", "after"):
             if batch["input_file_id"] == file:
-                return str(batch["id"])
+                return id_of(batch["id"])
             if batch["created_at"] < time - CLOCK_SKEW:
                 break
         return None
@@ -112,7 +115,7 @@ class OpenAIProtocol:
     def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
         if response := line.get("response"):
             status, body = response["status_code"], response.get("body") or {}
-            return body if status == 200 else endpoint.refusal(status, body)
+            return dict(body) if status == 200 else endpoint.refusal(status, body)
         error = line.get("error") or {}
         never_ran = error.get("code") in ("batch_expired", "batch_cancelled")
         return None if never_ran else endpoint.refusal(500, error)

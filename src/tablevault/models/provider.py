@@ -85,6 +85,12 @@ def listed(endpoint: Endpoint, path: str, after: str) -> Iterator[Json]:
         page = endpoint.get(f"{path}?limit=100&{after}={items[-1]['id']}")
 
 
+def id_of(value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("the reply holds no id")
+    return value
+
+
 def text_of(value: Any) -> str | None:
     return value if isinstance(value, str) else None
 

@@ -10,7 +10,7 @@ from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import Estimate
 from tablevault.models.answers import Choice, Form
 from tablevault.models.attachments import TEXT, Attachment, read_attachments
-from tablevault.models.prices import Tariff, Usage
+from tablevault.models.prices import Tariff, Usage, token_count
 from tablevault.models.provider import Answer, Json, Provider
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
@@ -19,6 +19,8 @@ _MOST_FRAMING_TOKENS = 500
 """Room for the text that a provider adds, such as its instructions for structured output."""
 _LIKELY_LABEL, _LIKELY_PROPERTY, _LIKELY_TEXT = 10, 30, 250
 _ASSUMED_OUTPUT_LIMIT = 16_384
+_MEDIA_MARGIN = 5
+"""A PDF or image is taken to use at most this many times its likely tokens."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,12 @@ class Asker:
             likely = (_LIKELY_PROPERTY * len(self.form.properties) if self.form else 0) or _LIKELY_TEXT
         made = min(likely, limit or likely)
         cost = self.tariff.cost(Usage(given, made))
-        # With no bound to give, the engine goes by what earlier calls cost.
-        has_media = any(file.media_type != TEXT for file in question.files)
-        if cost is None or has_media or (limit is None and isinstance(self.form, Choice)):
+        if cost is None:
             return Estimate(given, made, cost)
-        most = _MOST_FRAMING_TOKENS + most_tokens(text + "".join(file.as_text() for file in question.files))
-        return Estimate(given, made, cost, self.tariff.cost(Usage(most, limit or _ASSUMED_OUTPUT_LIMIT)))
+        most_given = _MOST_FRAMING_TOKENS + most_tokens(text) + sum(map(_most_file_tokens, question.files))
+        # Even a label may follow any amount of reasoning.
+        most_made = (limit or _ASSUMED_OUTPUT_LIMIT) * (token_count(self.spec.parameters, "n") or 1)
+        return Estimate(given, made, cost, self.tariff.cost(Usage(most_given, most_made)))
 
     def expected_tokens(self, question: Question) -> int:
         if not self.spec.tokens_per_minute:
@@ -103,4 +105,16 @@ class Asker:
         """Raises `CallError` for an answer that must not be served."""
         if isinstance(answer.text, CallError):
             raise answer.text
-        return self.form.read(answer.text) if self.form else answer.text
+        if self.form is None:
+            return answer.text
+        value = self.form.read(answer.text)
+        if len(self.form.properties) != 1:
+            return value
+        # A lone property fills the column whatever its name. The engine would look inside a dict for it.
+        (name,), column = self.form.properties, self.spec.changed_columns[0]
+        cell = value[name]
+        return {column: cell} if isinstance(cell, dict) and column in cell else cell
+
+
+def _most_file_tokens(file: Attachment) -> int:
+    return most_tokens(file.as_text()) if file.media_type == TEXT else _MEDIA_MARGIN * file.likely_tokens()

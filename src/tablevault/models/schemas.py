@@ -5,6 +5,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from tablevault.models.formats import format_checker
+
 Schema = dict[str, Any]
 
 ANSWER = "answer"
@@ -40,7 +42,7 @@ def validator_of(schema: Schema) -> Any:
     from referencing import Registry
 
     kind = validators.validator_for(schema, Draft202012Validator)
-    return kind(schema, format_checker=kind.FORMAT_CHECKER, registry=Registry())  # it fetches nothing
+    return kind(schema, format_checker=format_checker(), registry=Registry())  # it fetches nothing
 
 
 def check(schema: Schema) -> None:
@@ -50,15 +52,41 @@ def check(schema: Schema) -> None:
     try:
         json.dumps(schema, allow_nan=False)
         validator_of(schema).check_schema(schema)
+        _check_references(schema)
     except SchemaError as error:
         raise ValueError(f"it is not a JSON Schema: at {error.json_path}, {error.message}") from None
-    except TypeError as error:
+    except (AttributeError, TypeError) as error:  # an older draft leaves newer keywords unchecked
         raise ValueError(f"it is not a JSON Schema: {error}") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     if not schema.keys() & {"type", "properties", "enum", "const", "$ref", *_LISTED}:
         raise ValueError("it allows any answer; write {type: object, properties: {NAME: {type: string}}}")
+
+
+def _check_references(schema: Schema) -> None:
+    """Each must lead somewhere, and may come back to itself only by way of a property or an item."""
+    sound: set[int] = set()
+
+    def follow(part: Any, path: frozenset[str]) -> None:
+        if not isinstance(part, dict) or id(part) in sound:
+            return
+        if "$ref" in part:
+            reference = part["$ref"]
+            if (found := target(schema, reference)) is None:
+                raise ValueError(f'$ref "{reference}" must point to a part of this schema')
+            if reference in path:
+                raise ValueError(f'$ref "{reference}" leads back to itself, so no answer can be checked')
+            follow(found, path | {reference})
+        for each in (
+            *(each for name in ("anyOf", "oneOf", "allOf") for each in part.get(name, ())),
+            *(part.get(name) for name in ("not", "if", "then", "else")),
+            *part.get("dependentSchemas", {}).values(),
+        ):
+            follow(each, path)
+        sound.add(id(part))
+
     for part in parts(schema):
-        if "$ref" in part and target(schema, part["$ref"]) is None:
-            raise ValueError(f'$ref "{part["$ref"]}" must point to a part of this schema')
+        follow(part, frozenset())
 
 
 def target(schema: Schema, reference: str) -> Schema | None:
