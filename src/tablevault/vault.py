@@ -481,7 +481,9 @@ class TableVault:
 
         It runs the index builder, and makes no column call.
         """
-        return trials.plan(self._actor, self._host, table_name, version)
+        return trials.plan(
+            self._actor, self._host, table_name, version, staleness.Inspector(self._store).stale_above
+        )
 
     def preview(
         self,
@@ -705,6 +707,8 @@ class TableVault:
         """
         from tablevault.lineage.export.export import export
 
+        if self._actor.call:  # a function that exports has read the table
+            self.get_arrow(table_name, instance_id, version=version)
         return export(self._store, table_name, path, instance_id, version, format, raw)
 
     # Upkeep

@@ -59,7 +59,13 @@ def test_artifacts_go_in_and_come_out(tv, work, executor, tmp_path):
     """)
     own = "<<files.artifact_name[self.key]>>"
     arguments = {"path": own, "prompt": f"Read {own}", "everything": "<<files.artifact_name>>"}
-    builder = column(["made", "same"], "copy", {**arguments, "folder": "~artifact_folder~"}, nthreads=1)
+    builder = column(
+        ["made", "same"],
+        "copy",
+        {**arguments, "folder": "~artifact_folder~"},
+        nthreads=1,
+        dtypes={"made": "artifact"},
+    )
     made = execute(tv, "out", {"executor": executor}, index=index_of("files", "file_name"), copy=builder)
     assert [Path(path).read_text("utf-8") for path in made["made"]] == [
         f"{name}|{name}|a.txt|é b.txt" for name in ("a.txt", "é b.txt")

@@ -15,7 +15,6 @@ from tablevault import (
     Explanation,
     NotFoundError,
     TableVault,
-    TableVaultWarning,
     llm,
 )
 
@@ -320,9 +319,12 @@ def test_every_cell_of_a_partial_instance_is_explained(tv):
     assert tv.explain("out", 0, "kept").call.arguments == {"text": "text 0"}
 
 
-def test_rows_left_out_for_failed_cells_do_not_shift_the_sources(tv):
+def test_rows_with_failed_cells_do_not_shift_the_sources(tv):
     execute(tv, "some", {"on_error": "continue"}, kept=column("kept", "picky"))
     index = index_of(changed_columns=["id", "kept"], arguments={"df": "<<some>>"})
-    with pytest.warns(TableVaultWarning, match="left out 1 row"):
-        execute(tv, "out", index=index)
+    execute(tv, "out", index=index)
     assert sources(tv.explain("out", 2, "kept")) == [("some", 2, "kept", "text 2")]
+    tv.create_code_module("lists", text="def of(text):\n    return [text, text]")
+    execute(tv, "pairs", v=column("item", "of", {"text": "<<some.kept[self.key]>>"}, code_module="lists"))
+    tv.build("items", rows="pairs", explode="item", columns={})
+    assert sources(tv.explain("items", (2, 1), "item")) == [("pairs", 2, "item", ["text 2", "text 2"])]

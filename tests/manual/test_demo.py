@@ -23,6 +23,7 @@ def test_the_demo_with_a_chat_model(run, server, tmp_path):
 def test_the_demo_says_how_to_go_on_without_a_download(run, tmp_path):
     message = run("-m", "tablevault", "demo", code=1, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path / "empty"))
     assert "--embedding-model FOLDER" in message and "Traceback" not in message
+    assert not (tmp_path / "tablevault-demo").exists()
 
 
 def test_the_demo_refuses_a_missing_folder_before_it_makes_a_vault(run, tmp_path):

@@ -38,11 +38,11 @@ def test_the_code_on_each_page_runs(page, run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in having("yaml") if "builder_type:" in page.values[0].read_text()]
+    "page", [page for page in having("yaml") if "\nbuilder_type:" in page.values[0].read_text()]
 )
 def test_the_builders_on_each_page_are_valid(page):
     for text in blocks(page, "yaml"):
-        if "builder_type:" in text:
+        if re.search("^builder_type:", text, re.M):
             jsonschema.validate(yaml_file.parse("example", page.name, text).fields, builder_schema())
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from tablevault.errors import ArgumentError, ExecutionError
+from tablevault.errors import ArgumentError, ExecutionError, TableVaultError
+from tablevault.store import disk
 from tablevault.vault import TableVault
 from tablevault.workflow.model_recipes import embed, llm
 from tablevault.workflow.recipes import call
@@ -45,7 +46,26 @@ def run_demo(
         raise ArgumentError("--base-url needs --model, such as openai/NAME for a compatible server")
     if vault is not None and Path(vault).exists() and any(Path(vault).iterdir()):
         raise ArgumentError(f"the demo makes a new vault, but {vault} is not empty")
-    tv = TableVault(vault or _free_name(), description="Fiction or non-fiction?", progress=False)
+    path = Path(vault or _free_name())
+    is_new = not path.exists()
+    tv = TableVault(path, description="Fiction or non-fiction?", progress=False)
+    try:
+        _tell(tv, folder, model, base_url, embedding_model, say)
+    except TableVaultError:
+        if is_new and not model:  # with a chat model, it may hold answers that were paid for
+            disk.remove(tv.path)
+        raise
+    return tv.path
+
+
+def _tell(
+    tv: TableVault,
+    folder: str | os.PathLike[str] | None,
+    model: str | None,
+    base_url: str | None,
+    embedding_model: str | None,
+    say: Callable[[str], None],
+) -> None:
     started = time.monotonic()
 
     say(f"1. Importing {folder or 'twelve model-written sample texts'} into {tv.path.name}/")
@@ -83,7 +103,6 @@ def run_demo(
     say(f"  {command} show labels")
     say(f"  {command} explain labels {shlex.quote(key)} genre")
     say(f"  {command} log")
-    return tv.path
 
 
 def _free_name() -> str:

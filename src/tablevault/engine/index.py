@@ -1,6 +1,7 @@
 """Run the index builder: the rows of an instance, and their keys."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,10 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.state import Made, Run
 from tablevault.engine.whole import fail_cells, run_whole
 from tablevault.errors import ExecutionError, TableVaultWarning, suggest
+from tablevault.references.resolve import Resolver
 from tablevault.references.source import Source
 from tablevault.store.calls import Origins
+from tablevault.store.records import CodeInfo
 from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
@@ -20,13 +23,11 @@ from tablevault.values.plain import UnstorableError
 
 def run_index(run: Run, step: Step) -> Made:
     builder, resolver = step.builder, run.resolver(step, None)
-    # The built-in row makers pass a failed cell on. Any other function could not, and a row that is
-    # never made cannot be marked as failed, so its source is left out and reported.
-    resolver.left_out = {}
-    if builder.code and builder.code.pure and builder.cache == "never":
-        resolver.keeps_failed = lambda name: name not in builder.spec.primary_key
+    avoid_failed_cells(
+        resolver, builder.code.info if builder.code else None, builder.cache, builder.spec.primary_key
+    )
     made = run_whole(run, step, resolver)
-    for table, count in resolver.left_out.items():
+    for table, count in (resolver.left_out or {}).items():
         if count:
             run.note(note := f'{builder.name}: left out {count:,} rows of "{table}" that have failed cells')
             warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
@@ -40,6 +41,17 @@ def run_index(run: Run, step: Step) -> Made:
     judge_index(run, builder, made, own).apply(made)
     fail_cells(run, step, made, own.key)
     return made
+
+
+def avoid_failed_cells(resolver: Resolver, code: CodeInfo | None, cache: str, key: Sequence[str]) -> None:
+    """Set how an index builder's references treat failed cells.
+
+    The built-in row makers pass one on. Any other function could not, and a row that is never made
+    cannot be marked as failed, so its source is left out and reported.
+    """
+    resolver.left_out = {}
+    if code and code.built_in and cache == "never":
+        resolver.keeps_failed = lambda name: name not in key
 
 
 def _check(run: Run, step: Step, made: Made) -> None:

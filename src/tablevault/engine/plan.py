@@ -31,6 +31,8 @@ class Plan:
     version: str
     rows: int
     builders: tuple[BuilderPlan, ...]
+    stale_sources: tuple[str, ...] = ()
+    """Stale tables upstream. A refresh would execute them first, and may then make more calls."""
 
     @property
     def calls(self) -> int:
@@ -50,6 +52,7 @@ class Plan:
         return {
             **asdict(self),
             "builders": builders,
+            "stale_sources": list(self.stale_sources),
             "calls": self.calls,
             "reused": self.reused,
             "cost": self.cost,
@@ -64,6 +67,8 @@ class Plan:
                 else ""
             )
             lines.append(f"  {each.builder}: {_counts(each)}{tokens} ({each.reason})")
+        if self.stale_sources:
+            lines.append(f"Stale upstream: {', '.join(self.stale_sources)}. A refresh may make more calls.")
         return "\n".join(lines)
 
 
@@ -75,6 +80,8 @@ def _counts(plan: Plan | BuilderPlan) -> str:
         if plan.cost
         else "no cost expected"
     )
+    if plan.cost is None and (known := sum(each.cost or 0 for each in getattr(plan, "builders", ()))):
+        cost = f"about {money(known)} and an unknown cost"
     return f"{plan.calls:,} call{'s' * (plan.calls != 1)} to make, {plan.reused:,} reused, {cost}"
 
 

@@ -153,10 +153,13 @@ def unsuperseded(
             continue
         if None in later:
             continue
-        rows = read_segment(path, ["row"])["row"].to_pylist()
-        for number in reversed(range(len(rows))):
+        calls, used = read_segment(path, ["row", "value", "error"]), in_force(info)
+        rows = calls["row"].to_pylist()
+        is_kept = pc.or_(calls["value"].is_valid(), calls["error"].is_valid()).to_numpy()
+        # An erased call no longer names its row. The last instance's run has weighed those before it.
+        for number in np.flatnonzero(is_kept | (used is None))[::-1].tolist():
             mask[number] = rows[number] not in later and (rows[number] is not None or not later)
             later.add(rows[number])
-        if (used := in_force(info)) is not None:
+        if used is not None:
             mask &= np.isin(positions(info.calls), used)
     return lambda info: masks.get(info.id, np.zeros(info.calls, bool))

@@ -143,10 +143,9 @@ class Run:
     def _segments(self, **which: str) -> list[tuple[SegmentInfo, Path]]:
         ((name, value),) = which.items()
         fresh = [info for info in self.workspace.sealed.values() if getattr(info, name) == value]
-        return [
-            (info, self.workspace.segment_path(info.id))
-            for info in [*self.store.catalog.segments(**which), *fresh]
-        ]
+        sealed = self.store.catalog.segments(**which)
+        self.store.settle()  # another operation may have committed one, and not yet moved its file
+        return [(info, self.workspace.segment_path(info.id)) for info in [*sealed, *fresh]]
 
     def pool_size(self, pool: str) -> int:
         return self.store.catalog.pool_size(pool) + sum(

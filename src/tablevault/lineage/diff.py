@@ -1,6 +1,7 @@
 """Compare two instances of a table: their rows, their cells, their builders and their code."""
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,14 +49,29 @@ def diff(store: Store, name: str, old: str | None, new: str | None) -> pd.DataFr
     before, after = _pair(store, find_table(store, name), old, new)
     key = after.info.primary_key if set(after.info.primary_key) == set(before.info.primary_key) else ()
     result = _table(before, after, key, list(_changes(before, after, key)))
+    builders, modules = _with_modules_named_as(before, after)
     result.attrs.update(
         old=before.info.id,
         new=after.info.id,
-        builders=_text_diffs(before.builder_texts(), after.builder_texts(), ".yaml"),
-        code=_text_diffs(before.module_texts(), after.module_texts(), ".py"),
+        builders=_text_diffs(builders, after.builder_texts(), ".yaml"),
+        code=_text_diffs(modules, after.module_texts(), ".py"),
     )
     saw([edge_to(before, None, before.info.id), edge_to(after, None, new)], lambda: result.attrs)
     return result
+
+
+def _with_modules_named_as(before: Instance, after: Instance) -> tuple[dict[str, str], dict[str, str]]:
+    """The older builders and modules. Each version has its own module for a `call`, so those are paired."""
+    builders, modules, newer = before.builder_texts(), before.module_texts(), after.module_texts()
+    for one in before.info.builders:
+        other = after.info.builder(one.name)
+        if one.code and other and other.code:
+            old, new = one.code.module, other.code.module
+            is_captured = all(re.search(r"_[0-9a-f]{8}$", name) for name in (old, new))
+            if is_captured and old in modules.keys() - newer and new not in modules:
+                modules[new] = modules.pop(old)
+                builders[one.name] = builders[one.name].replace(old, new)
+    return builders, modules
 
 
 def _pair(store: Store, table: TableInfo, old: str | None, new: str | None) -> tuple[Instance, Instance]:

@@ -65,8 +65,10 @@ def source_cell(
 
 def _ends(lists: Column, rows: Rows) -> Rows:
     if is_list(lists.array.type):
-        return np.cumsum(pc.list_value_length(lists.take(rows).array).fill_null(0).to_numpy(), dtype=np.int64)
-    return np.cumsum([0 if each is None else len(each) for each in lists.values(rows)], dtype=np.int64)
+        lengths = pc.list_value_length(lists.take(rows).array).fill_null(0).to_numpy()
+    else:
+        lengths = [0 if each is None else len(each) for each in lists.values(rows)]
+    return np.cumsum(lengths + np.isin(rows, list(lists.failed)), dtype=np.int64)  # a failed list gives a row
 
 
 def source_file(shelf: Shelf, instance: Instance, builder: BuilderInfo, row: int) -> File | None:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from tablevault.builders import yaml_file
 from tablevault.builders.yaml_file import BuilderFile
+from tablevault.engine.index import avoid_failed_cells
 from tablevault.engine.inputs import SELF, source_of
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.lineage import recorded
@@ -90,7 +91,7 @@ class Reading:
         own = shelf.source(instance) if builder and not builder.index else None
         self._resolver = Resolver(self._find, builder.keywords if builder else {}, own)
         if builder and builder.index:
-            self._resolver.left_out = {}
+            avoid_failed_cells(self._resolver, builder.code, builder.cache, instance.info.primary_key)
 
     def _find(self, name: str, selector: str | None) -> Source:
         edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)

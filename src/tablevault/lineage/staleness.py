@@ -46,6 +46,7 @@ class Finding:
 class Inspector:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self._findings: dict[str, Finding] = {}
 
     @cached_property
     def modules(self) -> dict[str, str]:
@@ -60,6 +61,22 @@ class Inspector:
                     yield edge, find_selected(self._store, find_table(self._store, edge.table), edge.selector)
                 except NotFoundError as error:
                     yield edge, error
+
+    def finding(self, instance: Instance) -> Finding:
+        """As `inspect`, but once for each instance."""
+        if instance.info.id not in self._findings:
+            self._findings[instance.info.id] = self.inspect(instance)
+        return self._findings[instance.info.id]
+
+    def stale_above(self, instance: Instance) -> list[str]:
+        """The stale tables that an instance is made from, however far up."""
+        seen, waiting = {instance.info.id: instance}, [instance]
+        while waiting:
+            for edge, now in self.upstream(waiting.pop()):
+                if isinstance(now, Instance) and now.info.id not in seen and edge.selector != now.info.id:
+                    waiting.append(seen.setdefault(now.info.id, now))
+        above = (each for each in seen.values() if each is not instance)
+        return sorted({each.table.name for each in above if self.finding(each).reasons})
 
     def inspect(self, instance: Instance) -> Finding:
         info, finding = instance.info, Finding()
@@ -130,35 +147,19 @@ def _changed_columns(edge: Edge, now: Instance) -> list[str]:
 def status(store: Store) -> pd.DataFrame:
     """One row for each table, about the instance that was committed last."""
     inspector = Inspector(store)
-    findings: dict[str, Finding] = {}
-
-    def finding(instance: Instance) -> Finding:
-        if instance.info.id not in findings:
-            findings[instance.info.id] = inspector.inspect(instance)
-        return findings[instance.info.id]
-
-    def stale_above(instance: Instance) -> list[str]:
-        seen, waiting = {instance.info.id: instance}, [instance]
-        while waiting:
-            for edge, now in inspector.upstream(waiting.pop()):
-                if isinstance(now, Instance) and now.info.id not in seen and edge.selector != now.info.id:
-                    waiting.append(seen.setdefault(now.info.id, now))
-        return sorted(
-            {each.table.name for each in seen.values() if each is not instance and finding(each).reasons}
-        )
-
     store.settle()
     rows: list[dict[str, Any]] = []
     running = {operation.table_id: operation for operation in store.catalog.unfinished()}
     for table in store.catalog.tables():
         instance, operation = last_instance(store, table), running.get(table.id)
-        found = finding(instance) if instance else Finding(doubts=["it has no instance yet"])
+        found = inspector.finding(instance) if instance else Finding(doubts=["it has no instance yet"])
+        lapses = [note for note in instance.info.notes if " lapsed" in note] if instance else []
         rows.append(
             {
                 "table": table.name,
                 "stale": bool(found.reasons),
-                "reason": "; ".join([*found.reasons, *found.doubts]),
-                "stale_upstream": stale_above(instance) if instance else [],
+                "reason": "; ".join([*found.reasons, *found.doubts, *lapses]),
+                "stale_upstream": inspector.stale_above(instance) if instance else [],
                 "version": instance and instance.info.version,
                 "instance_id": instance and instance.info.id,
                 "rows": instance and instance.info.rows,

@@ -1,5 +1,6 @@
 """Correct one cell, and withdraw a correction."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tablevault.engine.replay import as_executed
 from tablevault.engine.shape import Shape
-from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.errors import ArgumentError, NotFoundError, TableVaultWarning, suggest
 from tablevault.operations.actor import Actor
 from tablevault.operations.cells import find_row, fit_cell, take_file
 from tablevault.operations.editing import Edit
@@ -64,6 +65,14 @@ def correct(
                 raise ArgumentError(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
                 ) from None
+            maker = base.info.builder(base.column_info(column).builder)
+            if (choices := maker.settings.get("choices") if maker else None) and fitted not in [
+                None,
+                *choices,
+            ]:
+                hint = suggest(fitted, map(str, choices))
+                message = f'{shorten(fitted)} is not among the choices of "{column}", but is set.{hint}'
+                warnings.warn(message, TableVaultWarning, stacklevel=5)
             edit.correct({column: {row: fitted}}, reason)
 
         _edit_latest(operation, name, version, reason, change)

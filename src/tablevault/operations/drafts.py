@@ -243,6 +243,8 @@ def _given(
         if (name := default if name is None else name) is None:
             raise ArgumentError(f"{argument} is needed, unless source names a file or folder")
         return {name: template(name) if text is None else check_text("text", text).removeprefix("\ufeff")}
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"source is the path of a file or folder, not {source!r}")
     path = Path(source).expanduser()
     try:
         files = disk.read_texts(path, *suffixes) if path.is_dir() else {path.name: path.read_bytes()}

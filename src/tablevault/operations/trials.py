@@ -22,17 +22,21 @@ from tablevault.operations.protocol import operate
 from tablevault.operations.scoring import Score as Score
 from tablevault.operations.scoring import score_of
 from tablevault.store import calls, disk, names, tables
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table
 from tablevault.store.records import Correction, Lock
+from tablevault.store.store import writing
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame, Rows, positions
 
 
-def plan(actor: Actor, host: Host, name: str, version: str) -> Plan:
+def plan(
+    actor: Actor, host: Host, name: str, version: str, stale_above: Callable[[Instance], list[str]]
+) -> Plan:
     """Takes no lock and writes nothing, unless the index builder turns out to cost money."""
     store = actor.store
     job = make_job(actor, Request(name, version), table := find_table(store, name))
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
+    with writing(), tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         workspace = Workspace(store.layout, Path(folder).resolve())
         workspace.create()
         run = open_run(actor, host, job, workspace, None, cleanup)
@@ -48,7 +52,9 @@ def plan(actor: Actor, host: Host, name: str, version: str) -> Plan:
             raise run.control.error or ProcessError("the plan was halted") from None
         finally:
             _keep_spend(actor, run)
-        return plan_of(run)
+        return replace(
+            plan_of(run), stale_sources=tuple(stale_above(Instance(store.layout, table, run.info)))
+        )
 
 
 def _keep_spend(actor: Actor, run: Run) -> None:

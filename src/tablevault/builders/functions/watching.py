@@ -38,7 +38,8 @@ def folder_patterns(
 def list_files(watch: Watch) -> dict[str, str]:
     """The path of each file, by its name relative to the folder, in order of those names."""
     if not os.path.exists(watch.path):
-        raise ArgumentError(f"there is no {'folder' if watch.folder else 'file'} {watch.path}")
+        kind = "folder" if watch.folder else "file"
+        raise ArgumentError(f"there is no {kind} {watch.path}; if it has moved, give its new place")
     if os.path.isdir(watch.path) != watch.folder:
         raise ArgumentError(f"{watch.path} is not a {'folder' if watch.folder else 'file'}")
     if not watch.folder:
