@@ -96,13 +96,20 @@ class Journal:
         body = _encode((key, time, duration, None, (_Raw(value),)))
         line = b"%08x %b\n" % (crc32(body), body)
         with self._lock:
-            self._write(line)
+            if self._file is None:
+                self._write(line)
+            else:
+                try:
+                    written = os.write(self._file, line)
+                except OSError:  # `_write` tries again, and deals with it
+                    written = 0
+                if written < len(line):
+                    self._write(line[written:])
             self._recent += (key, time, duration, value, None)
-            number = self.count
-            self.count = number + 1
-            if not self.count % _BATCH:
+            self.count = count = self.count + 1
+            if not count % _BATCH:
                 self._batch()
-        return number
+        return count - 1
 
     def extend(self, calls: Sequence[Call]) -> int:
         """Record calls that finished together, in one write, and give the first one's number."""
