@@ -273,3 +273,9 @@ def test_a_finished_process_id_cannot_be_used_again(tv):
     with pytest.raises(ProcessError, match="succeeded already"):
         tv.create_table("b", process_id=process_id)
     assert tv.get_tables() == ["a"]
+
+
+def test_a_long_column_has_the_checksum_of_its_whole_file(tv):
+    write(tv, "t", {"text": [f"{number:x}" * 9 for number in range(300_000)]})
+    assert tv.verify() == []
+    assert cells(tv, "t", rows=[299_999]) == {"text": ["493df" * 9]}

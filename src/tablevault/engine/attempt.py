@@ -126,13 +126,22 @@ class Loop:
         return self._await(result) if hasattr(result, "__await__") else result
 
     def _await(self, awaitable: Awaitable[Any]) -> Any:
-        async def guarded() -> tuple[Any, BaseException | None]:
-            try:
-                return await awaitable, None
-            except BaseException as error:  # SystemExit and its like would end the loop
-                return None, error
+        # A bare lock wakes the caller sooner than a future, whose result takes another turn of the loop.
+        done, ending = threading.Lock(), list[Any]()
 
-        result, error = asyncio.run_coroutine_threadsafe(guarded(), self._started()).result()
+        async def guarded() -> None:
+            try:
+                ending.extend((await awaitable, None))
+            except BaseException as error:  # SystemExit and its like would end the loop
+                ending.extend((None, error))
+            done.release()
+
+        done.acquire()
+        loop = self._loop or self._started()
+        tasks = list[Any]()  # the loop keeps only a weak reference to a task
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(guarded())))
+        done.acquire()
+        result, error = ending
         if error is not None:
             raise error
         return result

@@ -72,7 +72,7 @@ def watching(control: Control, *duties: tuple[float, Callable[[], None]]) -> Ite
 
     def watch() -> None:
         due = [time.monotonic() + interval for interval, _ in duties]
-        while not done.wait(_POLL):
+        while not done.wait(2 * _POLL):
             control.follow_parent()
             for number, (interval, duty) in enumerate(duties):
                 if time.monotonic() >= due[number]:

@@ -125,7 +125,7 @@ class _Work:
         if (outcome := attempt(finish, {}, None, self.context)) is None:
             return
         row, key = self._rows.get(call_id, -1), bytes.fromhex(call_id)
-        then = self._dispatcher.settle([row], [key], outcome, "", self._failures[call_id], paid=False)
+        then = self._dispatcher.settle([row], [key], outcome, "", self._failures[call_id])
         self._failures[call_id] += then == "retry"
         if then is None:
             self._rows.pop(call_id, None)

@@ -41,111 +41,136 @@ def decode_results(values: pa.Array) -> list[Any]:
 
 
 def run_rowwise(run: Run, step: Step, verdict: Verdict) -> Made:
-    builder, count = step.builder, run.info.rows
+    builder = step.builder
     if not (run.dry or run.choose_rows) and step.setup and not builder.spec.remote(step.setup):
         call_off(run, step, builder.pool(run.table.id))
-    own = run.own_source()
-    arguments = Arguments(step, run.resolver(step, own), positions(count))
-    shape = Shape(builder.columns, builder.spec.dtypes)
-    settled = verdict.settled_rows(builder.columns)
-    problems = {row: problem for row, problem in arguments.problems.items() if row not in settled}
-    carried = {
-        row: run.carried[row] for row, why in problems.items() if row in run.carried and not why.inherited
-    }
-    if (earlier := earlier_cells(run, builder) if carried else None) is None:
-        carried = {}
-    failed = {row: problem.message for row, problem in problems.items() if row not in carried}
-
-    keys = arguments.keys(builder.pool(run.table.id), None if builder.cache == "shared" else own)
-    if builder.cache != "shared" and not own.primary_key:
-        keys = numbered(keys)
-    records = run.records(builder)
-    places = records.find(keys)
-    places[list(arguments.problems)] = -1
-    values = records.values(places)
-    if shape.can_misfit:
-        places[_misfits(shape, values, places)] = -1
-    origins = records.origins.take(places)
-    made_before = int(records.own[places[places >= 0]].sum())
-    made = Made({}, origins, [run.edge(builder, *use) for use in arguments.uses])
-    made.repeatable = not records.used_the_vault
-    made.edges += [edge.but(builder=builder.name) for edge in records.edges.values()]
-    del records
-
-    needed = places < 0
-    needed[[*problems, *settled]] = False
-    if run.choose_rows:
-        chosen = np.isin(positions(count), run.choose_rows(run))
-        failed |= dict.fromkeys(np.flatnonzero(needed & ~chosen).tolist(), NOT_MADE)
-        needed &= chosen
-    else:
-        chosen = np.ones(count, bool)
-    missing = np.flatnonzero(needed)
-    leaders = missing[index_in(*[key_array(keys[missing])] * 2)] if builder.cache == "shared" else missing
-    calls = missing[leaders == missing]
-    reused = int(((places >= 0) & chosen).sum()) - made_before + len(missing) - len(calls)
-    skipped = [row for row in problems if row not in carried and chosen[row]]
-
+    rows = _Rows(run, step, verdict)
     if run.dry:
-        later = np.array([row for row in skipped if problems[row].message.endswith(NOT_MADE)], np.int64)
-        waiting = len(later)
-        demand = Demand(
-            len(calls) + waiting, reused, waiting, _new_rows(run, calls), len(settled), len(skipped) - waiting
-        )
-        run.demands[builder.name] = estimate_calls(run, step, arguments, np.union1d(calls, later), demand)
-        failed |= dict.fromkeys(missing.tolist(), NOT_MADE)
+        rows.estimate()
     else:
-        with closing(Dispatcher(run, step, count, arguments.of, own.key)) as dispatcher:
-            total = made_before + reused + len(calls) + len(skipped)
+        rows.make_calls()
+    return rows.finish()
 
-            def tally() -> Tally:
-                now, faults = dispatcher.tally(), len(dispatcher.faults.keys() | skipped)
-                return now.but(
-                    computed=now.computed + made_before,
-                    reused=reused,
-                    failed=faults,
-                    total=total,
-                    builder=builder.name,
+
+class _Rows:
+    """Sorts the rows into corrected, kept, failed, reused and missing, and then fills in the missing."""
+
+    def __init__(self, run: Run, step: Step, verdict: Verdict) -> None:
+        builder, count = step.builder, run.info.rows
+        self._run, self._step, self._verdict = run, step, verdict
+        self._own = run.own_source()
+        self._arguments = Arguments(step, run.resolver(step, self._own), positions(count))
+        self._shape = Shape(builder.columns, builder.spec.dtypes)
+        self._settled = verdict.settled_rows(builder.columns)
+        problems = {row: why for row, why in self._arguments.problems.items() if row not in self._settled}
+        kept = [row for row, why in problems.items() if row in run.carried and not why.inherited]
+        self._earlier = earlier_cells(run, builder) if kept else None
+        self._carried = {row: run.carried[row] for row in kept} if self._earlier else {}
+        self._failed = {row: why.message for row, why in problems.items() if row not in self._carried}
+
+        is_shared = builder.cache == "shared"
+        keys = self._arguments.keys(builder.pool(run.table.id), None if is_shared else self._own)
+        self._keys = keys if is_shared or self._own.primary_key else numbered(keys)
+        self._look_up()
+
+        needed = ~self._found
+        needed[[*problems, *self._settled]] = False
+        chosen = np.isin(positions(count), run.choose_rows(run)) if run.choose_rows else np.ones(count, bool)
+        self._skipped = {row: problems[row] for row in self._failed if chosen[row]}
+        self._failed |= dict.fromkeys(np.flatnonzero(needed & ~chosen).tolist(), NOT_MADE)
+        missing = self._missing = np.flatnonzero(needed & chosen)
+        self._leaders = missing[index_in(*[key_array(keys[missing])] * 2)] if is_shared else missing
+        """For each missing row, the row whose call answers it."""
+        self._calls = missing[self._leaders == missing]
+        found = int((self._found & chosen).sum())
+        self._reused = found - self._made_before + len(missing) - len(self._calls)
+
+    def _look_up(self) -> None:
+        run, builder = self._run, self._step.builder
+        records = run.records(builder)
+        places = records.find(self._keys)
+        places[list(self._arguments.problems)] = -1
+        self._values = records.values(places)
+        if self._shape.can_misfit:
+            places[_misfits(self._shape, self._values, places)] = -1
+        self._found = places >= 0
+        self._made_before = int(records.own[places[self._found]].sum())
+        """Calls that this operation made before it was resumed."""
+        edges = [run.edge(builder, *use) for use in self._arguments.uses]
+        edges += [edge.but(builder=builder.name) for edge in records.edges.values()]
+        self._made = Made({}, records.origins.take(places), edges, repeatable=not records.used_the_vault)
+
+    def estimate(self) -> None:
+        run, calls = self._run, self._calls
+        later = [row for row, why in self._skipped.items() if why.message.endswith(NOT_MADE)]
+        demand = Demand(
+            make=len(calls) + len(later),
+            reuse=self._reused,
+            waiting=len(later),
+            new_rows=_new_rows(run, calls),
+            corrected=len(self._settled),
+            skipped=len(self._skipped) - len(later),
+        )
+        rows = np.union1d(calls, np.array(later, np.int64))
+        run.demands[self._step.builder.name] = estimate_calls(run, self._step, self._arguments, rows, demand)
+        self._failed |= dict.fromkeys(self._missing.tolist(), NOT_MADE)
+
+    def make_calls(self) -> None:
+        run, step, builder = self._run, self._step, self._step.builder
+        with closing(Dispatcher(run, step, run.info.rows, self._arguments.of, self._own.key)) as dispatcher:
+            run.current = lambda: self._tally(dispatcher)
+            for row, problem in self._skipped.items():
+                if not problem.inherited:
+                    dispatcher.fail([row], Fault(problem.message))
+            if len(self._calls):
+                checkpoint.save_rows(
+                    run, builder, self._made.origins, self._keys, self._failed, self._verdict
                 )
-
-            run.current = tally
-            for row in skipped:
-                if not problems[row].inherited:
-                    dispatcher.fail([row], Fault(problems[row].message))
-            if len(calls):
-                checkpoint.save_rows(run, builder, origins, keys, failed, verdict)
-            _call(run, step, dispatcher, arguments, keys, calls)
+            _call(run, step, dispatcher, self._arguments, self._keys, self._calls)
             answers = run.workspace.seal(dispatcher.journal)["value"]
-        numbers = dispatcher.numbers[leaders]
         if run.control.reason:
             raise HaltedRun
+        self._take_in(dispatcher, answers)
+        if nulls := self._arguments.null_prompts():
+            share = f"{nulls:,} of {run.info.rows:,} rows"
+            run.note(f"{builder.name}: {share} had a null in their prompt, written as nothing")
+
+    def _tally(self, dispatcher: Dispatcher) -> Tally:
+        now = dispatcher.tally()
+        return now.but(
+            computed=now.computed + self._made_before,
+            reused=self._reused,
+            failed=len(dispatcher.faults.keys() | self._skipped),
+            total=self._made_before + self._reused + len(self._calls) + len(self._skipped),
+            builder=self._step.builder.name,
+        )
+
+    def _take_in(self, dispatcher: Dispatcher, answers: pa.ChunkedArray) -> None:
+        made, missing, leaders, count = self._made, self._missing, self._leaders, self._run.info.rows
         if dispatcher.faults:
             lost = np.isin(leaders, list(dispatcher.faults))
-            failed |= {
-                row: dispatcher.faults[leader]
-                for row, leader in zip(missing[lost].tolist(), leaders[lost].tolist(), strict=True)
-            }
-        recorded = missing[numbers >= 0]
-        origins.segment[recorded] = origins.index_of(dispatcher.journal.info.id)
-        origins.number[recorded] = numbers[numbers >= 0]
+            causes = (dispatcher.faults[leader] for leader in leaders[lost].tolist())
+            self._failed.update(zip(missing[lost].tolist(), causes, strict=True))
+        numbers = dispatcher.numbers[leaders]
+        recorded, numbers = missing[numbers >= 0], numbers[numbers >= 0]
+        made.origins.segment[recorded] = made.origins.index_of(dispatcher.journal.info.id)
+        made.origins.number[recorded] = numbers
         order = positions(count)
-        order[recorded] = count + numbers[numbers >= 0]
-        values = pa.chunked_array([values, *answers.chunks], pa.large_string()).take(order).combine_chunks()
+        order[recorded] = count + numbers
+        both = pa.chunked_array([self._values, *answers.chunks], pa.large_string())
+        self._values = both.take(order).combine_chunks()
         made.repeatable &= dispatcher.repeatable
-        made.edges += [edge.but(builder=builder.name) for edge in dispatcher.edges.values()]
-        if nulls := arguments.null_prompts():
-            run.note(
-                f"{builder.name}: {nulls:,} of {count:,} rows had a null in their prompt, written as nothing"
-            )
+        made.edges += [edge.but(builder=self._step.builder.name) for edge in dispatcher.edges.values()]
 
-    absent = {*failed, *carried, *(row for row in settled if places[row] < 0)}
-    results = decode_results(values)
-    for row in absent:
-        results[row] = None
-    made.columns = shape.columns_of(results, failed, absent)
-    if earlier:
-        _carry(made, carried, *earlier)
-    return made
+    def finish(self) -> Made:
+        absent = {*self._failed, *self._carried, *(row for row in self._settled if not self._found[row])}
+        results = decode_results(self._values)
+        for row in absent:
+            results[row] = None
+        self._made.columns = self._shape.columns_of(results, self._failed, absent)
+        if self._earlier:
+            _carry(self._made, self._carried, *self._earlier)
+        return self._made
 
 
 def _call(

@@ -16,6 +16,7 @@ from tablevault.engine.control import HaltedRun
 from tablevault.engine.dispatch import Dispatcher
 from tablevault.engine.estimate import estimate_calls
 from tablevault.engine.prepare import Step
+from tablevault.engine.recorder import Recorder
 from tablevault.engine.state import NOT_MADE, Demand, Made, Run, stored_path
 from tablevault.engine.tabulate import row_order, tabulate, with_dtypes
 from tablevault.errors import ArtifactError
@@ -122,8 +123,7 @@ def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) 
         return
     run.finished = run.finished.but(failed=run.finished.failed + len(failed))
     if own := [row for row, why in failed.items() if not why.startswith(INHERITED)]:
-        with closing(Dispatcher(run, step, 0, lambda rows, delivery: {}, row_key)) as dispatcher:
-            dispatcher.fail([min(own)], Fault(failed[min(own)]))
+        Recorder(run, step.builder, 0, row_key).fail([min(own)], Fault(failed[min(own)]))
     if run.control.reason:
         raise HaltedRun
 

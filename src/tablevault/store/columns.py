@@ -47,7 +47,9 @@ def put_column(objects: Objects, name: str, marked: Marked, like: ColumnInfo | N
         with ThreadPoolExecutor(1) as beside:
             if len(column) > _ROW_GROUP:
                 beside.submit(lambda: column.digest)
-            checksum = objects.put_written(lambda path: _write_cells(path, name, column))
+            checksum = objects.put_written(
+                lambda path: _write_cells(path, name, column), is_long=len(column) > _ROW_GROUP
+            )
     manifest = None
     if column.encoding == "artifact":
         manifest = objects.put_bytes(

@@ -4,8 +4,12 @@ import hashlib
 import os
 import secrets
 import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from tablevault.store import system
 
@@ -19,6 +23,34 @@ def checksum(path: str | Path) -> str:
         state = hashlib.sha256()
         while block := file.read(1 << 20):
             state.update(block)
+    return state.hexdigest()
+
+
+def write_long(path: str, write: Callable[[str], object]) -> str:
+    """Let `write` append to a new file, hashing and flushing it as it grows. Gives its checksum."""
+    is_whole, state = threading.Event(), hashlib.sha256()
+
+    def follow(file: BinaryIO) -> None:
+        while True:
+            was_whole = is_whole.wait(0.005)
+            while block := file.read(1 << 20):
+                state.update(block)
+            if was_whole:
+                return
+
+    def flush() -> None:
+        while not is_whole.wait(0.02):
+            system.sync([path])
+
+    with open(path, "xb+", buffering=0) as file, ThreadPoolExecutor(2) as beside:
+        duties = [beside.submit(follow, file), beside.submit(flush)]
+        try:
+            write(path)
+        finally:
+            is_whole.set()
+        system.sync([path])
+    for duty in duties:
+        duty.result()
     return state.hexdigest()
 
 

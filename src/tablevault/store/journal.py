@@ -91,9 +91,12 @@ class Journal:
         self.count = 0
         self._synced = 0
 
-    def append(self, key: bytes, time: int, duration: int, value: bytes) -> int:
-        """Record one plain success, and give its number. Every row comes this way, so it is kept short."""
-        body = _encode((key, time, duration, None, (_Raw(value),)))
+    def append(self, key: bytes, time: int, duration: int, value: bytes | int) -> int:
+        """Record one plain success, and give its number. Every row comes this way, so it is kept short.
+
+        The value is tagged JSON, or a small integer, which is turned into that later and in bulk.
+        """
+        body = _encode((key, time, duration, None, (value if type(value) is int else _Raw(value),)))
         line = b"%08x %b\n" % (crc32(body), body)
         with self._lock:
             if self._file is None:
@@ -174,13 +177,22 @@ def _to_table(fields: list[Any]) -> pa.Table:
         ),
         pa.array(times, pa.int64()).cast(SCHEMA.field("time").type),
         pa.array(durations, pa.int64()),
-        pa.array(values, pa.large_binary()).cast(pa.large_string()),
+        _texts(values),
     ]
     has_extras = any(extras)
     for name, kind in EXTRA_TYPES.items():
         cells = [extra and getattr(extra, name) for extra in extras] if has_extras else None
         columns.append(pa.nulls(len(keys), kind) if cells is None else pa.array(cells, kind))
     return pa.Table.from_arrays(columns, schema=SCHEMA)
+
+
+def _texts(values: list[Any]) -> pa.Array:
+    kinds = set(map(type, values))
+    if kinds == {int}:
+        return pa.array(values, pa.int64()).cast(pa.large_string())
+    if int in kinds:
+        values = [b"%d" % value if type(value) is int else value for value in values]
+    return pa.array(values, pa.large_binary()).cast(pa.large_string())
 
 
 def read_journal(path: Path) -> tuple[SegmentInfo, pa.Table] | None:

@@ -10,7 +10,6 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,17 +37,14 @@ class Objects:
             self._keep(checksum, lambda path: Path(path).write_bytes(data))
         return checksum
 
-    def put_written(self, write: Callable[[str], object]) -> str:
-        """Store what `write` puts at the path that it is given."""
+    def put_written(self, write: Callable[[str], object], *, is_long: bool = False) -> str:
+        """Store what `write` puts at the path that it is given. If `is_long`, it must only append."""
         path = self._temporary(next(self._count))
-        write(path)
-        if os.path.getsize(path) <= _LARGE:
-            checksum = disk.checksum(path)
+        if is_long:
+            checksum = disk.write_long(path, write)
         else:
-            with ThreadPoolExecutor(1) as beside:  # the disk can work while the hash is made
-                hashed = beside.submit(disk.checksum, path)
-                system.sync([path])
-            checksum = hashed.result()
+            write(path)
+            checksum = disk.checksum(path)
         if self.adopt(checksum):
             os.unlink(path)
         else:

@@ -19,6 +19,7 @@ from tablevault.values import tagged
 KEY_BYTES = 16
 
 pack = msgspec.msgpack.Encoder().encode
+_DIGEST = type(hashlib.sha256()).digest
 _TAGGED, _SERIES, _DATAFRAME, _OPAQUE = 1, 2, 3, 4
 
 
@@ -55,8 +56,7 @@ def digest(value: Any) -> str:
 
 def digest_each(tokens: Iterable[Any]) -> NDArray[np.uint8]:
     """The 128-bit hash of each token, one per row of the result."""
-    sha256 = hashlib.sha256
-    whole = b"".join([sha256(packed).digest() for packed in map(pack, tokens)])
+    whole = b"".join(map(_DIGEST, map(hashlib.sha256, map(pack, tokens))))
     return np.frombuffer(whole, np.uint8).reshape(-1, 32)[:, :KEY_BYTES]
 
 
