@@ -167,7 +167,7 @@ class Dispatcher(Recorder):
             try:
                 result = function(**arguments)
                 is_small = type(result) is int and -_SMALL < result < _SMALL
-                encoded = result if is_small else encode_result(settled(result))
+                encoded: Any = result if is_small else encode_result(settled(result))
             except BaseException as error:
                 self.perform((rows, keys, None), context, _Replay(start, error))
                 continue

@@ -96,7 +96,7 @@ class Journal:
 
         The value is tagged JSON, or a small integer, which is turned into that later and in bulk.
         """
-        body = _encode((key, time, duration, None, (value if type(value) is int else _Raw(value),)))
+        body = _encode((key, time, duration, None, (value if isinstance(value, int) else _Raw(value),)))
         line = b"%08x %b\n" % (crc32(body), body)
         with self._lock:
             if self._file is None:
