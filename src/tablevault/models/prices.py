@@ -1,7 +1,9 @@
 """What tokens cost: from the builder's own `price`, or else from genai-prices, which works offline."""
 
+import time
 from dataclasses import dataclass
-from functools import cached_property
+from decimal import Decimal
+from functools import cached_property, lru_cache
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -78,6 +80,14 @@ class Tariff:
             return self.provider
 
     def _listed(self, usage: Usage, model: str) -> float | None:
+        # Looking a price up takes a fifth as long as the request does, so flat rates are kept for a minute.
+        is_plain = not (usage.cache_read or usage.cache_write)
+        if is_plain and (rates := _flat_rates(self, model, usage.tier, int(time.time() // 60))):
+            return float(usage.input * rates[0] + usage.output * rates[1])
+        cost = self.looked_up(usage, model)
+        return None if cost is None else float(cost)
+
+    def looked_up(self, usage: Usage, model: str) -> Decimal | None:
         import genai_prices
 
         # Cache counters that exceed the input cannot be right, and the price list would refuse them.
@@ -97,4 +107,15 @@ class Tariff:
             found = genai_prices.calc_price(counts, model, provider_id=self._seller, price_context=context)
         except (LookupError, ValueError):
             return None
-        return float(found.total_price)
+        return found.total_price
+
+
+@lru_cache(maxsize=64)
+def _flat_rates(tariff: Tariff, model: str, tier: str | None, minute: int) -> tuple[Decimal, Decimal] | None:
+    """USD for one input and one output token, unless there is a fee or long prompts cost more."""
+    many = 10**8
+    probes = (Usage(1, 0, tier=tier), Usage(0, 1, tier=tier), Usage(many, many, tier=tier))
+    one_in, one_out, both = (tariff.looked_up(usage, model) for usage in probes)
+    if one_in is None or one_out is None or both != many * (one_in + one_out):
+        return None
+    return one_in, one_out
