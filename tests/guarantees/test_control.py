@@ -179,6 +179,22 @@ def test_children_pause_and_stop_with_their_parent_and_keep_their_commits(tv, ca
     assert "made" in tv.get_tables()
 
 
+@pytest.mark.parametrize(("ask", "status"), [("pause_process", "paused"), ("stop_process", "stopped")])
+def test_a_call_that_raises_just_after_a_request_does_not_turn_it_into_a_failure(tv, ask, status):
+    prepare(tv)
+    text = f"""
+        from tablevault import current_vault
+        def give_up(text):
+            current_vault().{ask}("run")
+            raise RuntimeError("its child was halted")
+        """
+    module(tv, text, "parent")
+    draft(tv, "top", child=column("child", "give_up", {"text": "<<self.index>>"}, code_module="parent"))
+    with pytest.raises(ProcessError, match=f"was {status} by"):
+        tv.execute_instance("top", process_id="run")
+    assert tv.get_process("run").status == status
+
+
 def test_a_run_in_another_process_is_watched_paused_resumed_and_stopped(tv, bob, calls, python):
     prepare(tv)
     child = in_flight(python, calls)

@@ -81,6 +81,8 @@ class Recorder:
             if row >= 0:
                 self.numbers[row] = number
 
+        if any(faults):  # a child that was paused or stopped with this run raises into its call
+            self.control.heed()
         if whole := outcome.fault:
             if failures is not None and whole.then == "wait":
                 return "wait"

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from tablevault.engine import checkpoint
-from tablevault.engine.control import HaltedRun, catching_interrupts, watching
+from tablevault.engine.control import Control, HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.job import JOB_FILE, Host, Job
 from tablevault.engine.state import Run
@@ -180,8 +181,9 @@ def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = Fa
         show = (lambda tally: None) if quiet else stack.enter_context(actor.progress(run.job.table))
         stack.callback(lambda: operation.update(tally=run.tally(), notes=run.info.notes))
         stack.enter_context(catching_interrupts(run.control))
-        duties = [
-            (0.0, lambda: _heed(operation, run)),
+        run.control.heed = partial(_heed, operation, run.control)
+        duties: list[tuple[float, Callable[[], None]]] = [
+            (0.0, run.control.heed),
             (0.2, lambda: report(show)),
             (0.9, operation.workspace.sync),
         ]
@@ -189,9 +191,9 @@ def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = Fa
         yield
 
 
-def _heed(operation: Operation, run: Run) -> None:
+def _heed(operation: Operation, control: Control) -> None:
     if request := operation.current().request:
-        run.control.halt(request)
+        control.halt(request)
 
 
 def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> None:
@@ -215,7 +217,7 @@ def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> 
 def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
     """Give the operation the state that its early end calls for. Gives what its caller is to see."""
     control = run.control
-    _heed(operation, run)
+    _heed(operation, control)
     reason = control.reason if isinstance(error, HaltedRun) else None
     error = (control.error or error) if reason else error
     if isinstance(error, OSError):
@@ -255,7 +257,7 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     same = _unchanged(run, info, modules) if job.only_if_changed else None
     staged = None if same else instances.stage(operation.workspace, info, job.builders, modules)
     with operation.commit() as transaction:
-        _heed(operation, run)
+        _heed(operation, run.control)
         if run.control.reason:
             raise HaltedRun
         operation.update(instance_id=staged.commit(transaction, operation.info).id if staged else same)
