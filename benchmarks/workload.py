@@ -70,7 +70,7 @@ def save(text, name, folder):
 
 
 def documents(rows: int, seed: int = 0) -> pd.DataFrame:
-    """The columns `id`, `group` and `text`. Ids are shuffled, so that a lookup by key is a real one."""
+    """The columns `id`, `group` and `text`. Ids are shuffled, so that none is its position."""
     random = np.random.default_rng(seed)
     letters = np.frombuffer(b"abcdefghijklmnopqrstuvwxyz     ", np.uint8)
     data = letters[random.integers(len(letters), size=rows * LENGTH, dtype=np.uint8)]
