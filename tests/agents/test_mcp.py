@@ -111,6 +111,7 @@ def test_an_agent_lists_describes_queries_explains_diffs_and_plans(tv):
         assert described["columns"] == {"id": "int64", "loud": "string"}
         assert described["builders"] == tv.get_builders("labels")
         assert agent("query", sql="select loud from labels where id = 2;")["rows"] == [["fixed"]]
+        assert agent("query", sql="select 'éé;' ; ; -- done;")["rows"] == [["éé;"]]
         assert agent("explain", table="labels", key=1, column="loud")["inputs"][0]["value"] == "a"
         assert agent("diff", table="labels")["rows"] == [[2, "loud", "B", "fixed", "changed"]]
         assert set(agent("lineage", table="labels")["tables"]) == {"docs", "labels"}

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import duckdb
 from pydantic import Field, WithJsonSchema
 
 from tablevault.mcp import pages
@@ -14,6 +15,16 @@ Key = Annotated[
     Field(description="The row's primary key: one value, or a list for a key of several columns."),
 ]
 Wait = Annotated[float, Field(ge=0, le=50, description="Seconds to wait for the operation to end.")]
+
+
+def _without_end(sql: str) -> str:
+    """A statement without its closing semicolons, which a comment may follow."""
+    data = sql.encode(errors="replace")  # tokens are placed by byte
+    for start, kind in reversed(duckdb.tokenize(data.decode())):
+        if data[start : start + 1] != b";" and kind != duckdb.token_type.comment:
+            break
+        data = data[:start]
+    return data.decode()
 
 
 class Reading:
@@ -69,7 +80,7 @@ class Reading:
         It sees each table's latest instance, and the metadata tables _tables, _instances, _operations,
         _lineage, _builders, _code, _calls and _corrections. Read a long cell in parts, with substr.
         """
-        paged = f"SELECT * FROM (\n{sql.strip().rstrip(';')}\n) LIMIT {limit + 1} OFFSET {offset}"
+        paged = f"SELECT * FROM (\n{_without_end(sql)}\n) LIMIT {limit + 1} OFFSET {offset}"
         return pages.rows(self._agent.vault.sql(paged), offset, limit)
 
     def explain(
