@@ -227,3 +227,7 @@ class BuilderSpec(BaseModel):
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         """A function that makes all the missing calls together, in place of `make_call`'s."""
         return None
+
+    def collector(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
+        """What `remote` would give if it were turned on, to call off what an earlier run left out."""
+        return None

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal
 
 import msgspec
 
 from tablevault.builders.context import CURRENT, CallError, Halted
-from tablevault.builders.spec import RemoteWork, Setup
+from tablevault.builders.spec import RemoteWork
 from tablevault.engine.arguments import Arguments
 from tablevault.engine.attempt import attempt, fault_of
 from tablevault.engine.control import HaltedRun
@@ -23,23 +23,17 @@ from tablevault.store.calls import read_segment
 from tablevault.values import tagged
 
 
-@runtime_checkable
-class _Collects(Protocol):
-    def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
-        """What `remote` would give if it were turned on."""
-
-
 def call_off(run: Run, step: Step, pool: str) -> None:
     """Cancel what an earlier run left out, and record what had finished, so that it is not paid for twice.
 
     For a builder that now makes its calls directly. The run pauses if something is still out.
     """
-    notes, spec = _notes_path(run, pool), step.builder.spec
-    if not notes.exists() or step.setup is None or not isinstance(spec, _Collects):
+    notes = _notes_path(run, pool)
+    if not notes.exists() or step.setup is None or not (collect := step.builder.spec.collector(step.setup)):
         return
     with closing(Dispatcher(run, step, 0, lambda rows, delivery: {}, lambda row: row)) as dispatcher:
         try:
-            _hand_over(run, spec.collector(step.setup), dispatcher, _CalledOff(run, dispatcher, None, {}))
+            _hand_over(run, collect, dispatcher, _CalledOff(run, dispatcher, None, {}))
         finally:
             spent, before = dispatcher.tally(), run.finished
             run.finished = before.but(
