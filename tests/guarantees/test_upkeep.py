@@ -96,6 +96,17 @@ def test_a_table_with_damaged_files_can_be_deleted(tv):
     assert os.listdir(tv.path / "metadata/work") == []
 
 
+@pytest.mark.parametrize("whole_table", [False, True])
+def test_deleting_an_instance_whose_folder_is_lost_leaves_a_sound_vault(tv, whole_table):
+    filled(tv)
+    (folder,) = (tv.path / "tables/out").glob("base_*")
+    shutil.rmtree(folder)
+    assert named(tv, folder)
+    tv.delete_table("out") if whole_table else tv.delete_instance("out", folder.name)
+    assert (tv.verify(), holding(tv.path, "SWORDFISH")) == ([], [])
+    assert len(list(tv.path.rglob(f"{folder.name}/builders/loud.yaml"))) == 1
+
+
 def failed_after_one_call(tv):
     write_docs(tv, {1: "swordfish", 2: "two"})
     module(tv, CODE)

@@ -4,7 +4,7 @@ from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import Operation, operate, table_lock
 from tablevault.store import names, tables
-from tablevault.store.instances import DATA_FOLDERS, Instance
+from tablevault.store.instances import DATA_FOLDERS, Instance, stage_remains
 from tablevault.store.lookup import find_instance
 from tablevault.store.records import Lock, TableInfo
 from tablevault.store.store import Transaction
@@ -107,6 +107,8 @@ def delete_instance(actor: Actor, name: str, instance_id: str, process_id: str |
 def _archive(operation: Operation, transaction: Transaction, instance: Instance) -> None:
     transaction.catalog.archive_instance(instance.info.id)
     archived = transaction.layout.instance(instance.table, instance.info.id, archived=True)
-    transaction.move(instance.folder, archived)
+    is_lost = not instance.folder.exists()
+    folder = stage_remains(operation.workspace, instance.info) if is_lost else instance.folder
+    transaction.move(folder, archived)
     for name in DATA_FOLDERS:
         transaction.move(archived / name, operation.workspace.scratch())

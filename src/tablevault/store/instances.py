@@ -178,6 +178,21 @@ def stage(
     return StagedInstance(workspace, folder, info, {*files.values(), *artifacts.values()})
 
 
+def stage_remains(workspace: Workspace, info: InstanceInfo) -> Path:
+    """What the archive keeps of an instance whose folder is lost, from the catalog and the objects."""
+    kept = {
+        name: checksum
+        for name, checksum in info.checksums.items()
+        if name.partition("/")[0] not in DATA_FOLDERS and workspace.objects.adopt(checksum)
+    }
+    (folder := workspace.scratch()).mkdir()
+    workspace.place(kept, folder)
+    disk.write(folder / DESCRIPTION, descriptions.dump(info))
+    disk.seal(folder / DESCRIPTION)
+    system.sync([folder.parent, *disk.folders_of(folder)])
+    return folder
+
+
 def _clashes(placed: Mapping[str, str], more: Mapping[str, str]) -> bool:
     """Whether two columns' artifacts cannot share a folder."""
     if not placed or not more:
