@@ -35,6 +35,7 @@ from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.values import convert
 from tablevault.workflow import build, ingest, refresh
+from tablevault.workflow.folder import run as run_folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -250,7 +251,7 @@ class TableVault:
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
         sweep = refresh.Sweep(self._actor, self._host, options, on_error is None)
-        return refresh.run(sweep, folder, version, background=background)
+        return run_folder(sweep, folder, version, background=background)
 
     # Tables, drafts and instances
 

@@ -93,6 +93,13 @@ def test_run_makes_the_version_that_it_is_given(tv, flow):
         ({"work.py": "def shout(:\n"}, r"work\.py, line 1"),
         ({"docs/back.yaml": column("back", "shout", {"text": "<<answers.loud[index]>>"})}, "cycle"),
         ({"answers/loud.yml": column("loud", "shout", {"text": "<<docs.text[>>"})}, r"loud\.ya?ml, line"),
+        ({"answers/loud.yml": column("loud", "shuot")}, 'Did you mean "shout"'),
+        (
+            {"answers/loud.yml": column("loud", "shout", {"text": "<<docs.txt[self.key]>>"})},
+            'no column "txt"',
+        ),
+        ({"answers/loud.yml": column("loud", "shout", {"text": "<<dosc.text[self.key]>>"})}, '"dosc"'),
+        ({"answers/loud.yml": column("loud", "shout", retrys=2)}, 'no field "retrys"'),
         ({"bad name/index.yaml": index_of()}, "bad name"),
         ({"Answers/index.yaml": index_of()}, "one table"),
     ],
@@ -104,11 +111,39 @@ def test_a_broken_workflow_is_refused_before_anything_is_written(tv, flow, files
     assert (tv.get_tables(), tv.get_code_modules()) == ([], {})
 
 
-def test_tables_before_a_wrong_builder_stay_committed(tv, flow):
-    put(flow, {"answers/loud.yml": column("loud", "shuot")})
-    with pytest.raises(BuilderError, match='Did you mean "shout"'):
+def test_tables_before_a_call_that_does_not_fit_stay_committed(tv, flow):
+    put(flow, {"answers/loud.yml": column("loud", "shout", {"txt": "<<docs.text[self.key]>>"})})
+    with pytest.raises(BuilderError, match="txt"):
         tv.run(flow)
     assert tv.get_tables() == ["docs"]
+
+
+def test_removing_a_column_that_a_later_table_reads_changes_nothing(tv, flow):
+    run(tv, flow)
+    put(flow, {"docs/index.yaml": {**FROM_CSV, "changed_columns": ["id"]}})
+    with pytest.raises(TableVaultError, match='no column "text"'):
+        tv.run(flow)
+    assert list(cells(tv, "docs")) == ["id", "text"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"docs/index.yaml": {**FROM_CSV, "changed_columns": "*"}},
+        {"answers/loud.yml": column("loud", "shout", nthreads="<<docs.id[text::two]>>")},
+        {"answers/loud.yml": column("loud", "shout", nthreads="<<docs.id[index::1]>>")},
+        {"answers/loud.yml": column("loud", "shout", dependencies=["_tables"])},
+        {
+            "answers/more.yaml": column(
+                "more", "shout", {"text": "<<docs.text[id::1]>> ~author~ <<self.id[index]>>"}
+            )
+        },
+    ],
+)
+def test_what_only_an_earlier_tables_rows_can_tell_is_not_refused(tv, flow, files):
+    put(flow, files)
+    assert run(tv, flow) == ["docs", "answers"]
+    assert cells(tv, "answers")["loud"] == ["ONE", "TWO"]
 
 
 def test_a_folder_that_is_no_workflow_is_refused(tv, flow):

@@ -1,6 +1,7 @@
 """Load a job's builders, check all that can be checked without a call, and put them in order."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
@@ -8,13 +9,18 @@ from typing import Any
 from tablevault.builders import yaml_file
 from tablevault.builders.builder import Builder, load_builder, located, only_index
 from tablevault.builders.spec import Setup
-from tablevault.engine.inputs import Inputs
 from tablevault.errors import BudgetError, BuilderError
 from tablevault.references import syntax
 from tablevault.references.resolve import Resolver, Use
 from tablevault.references.source import Source
 from tablevault.store.records import Correction
 from tablevault.values.column import Column
+
+Find = Callable[[str, str | None], Source]
+
+
+class NotKnownYet(Exception):
+    """From a `Find` or its sources, when builders are checked ahead of the tables that they read."""
 
 
 @dataclass
@@ -44,7 +50,7 @@ def load_steps(
     table: str,
     texts: Mapping[str, str],
     modules: Mapping[str, str],
-    inputs: Inputs,
+    find: Find,
     keywords: Mapping[str, str],
     corrections: Sequence[Correction] = (),
     table_id: str = "",
@@ -56,7 +62,7 @@ def load_steps(
     builders = [
         load_builder(
             yaml_file.parse(name, builder_label(table, name), text),
-            Resolver(inputs.find, words[name]),
+            Resolver(find, words[name]),
             modules,
         )
         for name, text in sorted(texts.items())
@@ -65,7 +71,7 @@ def load_steps(
     names = [name for builder in builders for name in builder.columns]
     own = Source(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
     own.whole = list(index.columns)
-    steps = {builder.name: _check(builder, inputs, words[builder.name], own) for builder in builders}
+    steps = {builder.name: _check(builder, find, words[builder.name], own) for builder in builders}
     judged = [
         (each.column, cell.column)
         for each in corrections
@@ -75,11 +81,11 @@ def load_steps(
     return [steps[index.name], *_in_order({n: s for n, s in steps.items() if n != index.name}, set(judged))]
 
 
-def _check(builder: Builder, inputs: Inputs, keywords: dict[str, str], own: Source) -> Step:
+def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source) -> Step:
     step = Step(builder, keywords, [], True, set())
     for each in builder.inputs:
-        with located(builder.file, *each.place):
-            resolver = Resolver(inputs.find, keywords, None if builder.is_index else own)
+        with located(builder.file, *each.place), suppress(NotKnownYet):
+            resolver = Resolver(find, keywords, None if builder.is_index else own)
             step.uses_are_all &= resolver.check(each.part)
             resolver.check_values(each.part)
         for use in resolver.uses:

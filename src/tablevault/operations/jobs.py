@@ -161,7 +161,7 @@ def open_run(
     )
     corrections = tables.corrections(store.layout, table, job.corrections)
     keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
-    steps = load_steps(job.table, job.builders, job.modules, inputs, keywords, corrections, table.id)
+    steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords, corrections, table.id)
 
     parent = _parent(actor, operation)
     purse = Purse(
