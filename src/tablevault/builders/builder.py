@@ -14,7 +14,7 @@ from tablevault.builders.spec import BuilderSpec, Cache, Code, FieldError, Retur
 from tablevault.builders.yaml_file import BuilderFile, Place
 from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, suggest
 from tablevault.references import syntax
-from tablevault.references.parse import escape, parse_text, parse_value
+from tablevault.references.parse import escape_all, parse_text, parse_value
 from tablevault.references.resolve import NoMatchError, Resolver, Use
 from tablevault.values import hashing
 from tablevault.values.convert import check_column_names
@@ -177,7 +177,7 @@ def _resolve_fields(
                         f"{written} is the same for all rows, so it cannot use self; only {allowed} can"
                     )
                 value = resolver.constant(part, unwrap=True)
-                fields[name] = _escaped(value) if is_mapping else value
+                fields[name] = escape_all(value) if is_mapping else value
             except NoMatchError as error:
                 if name != "nthreads":
                     raise
@@ -198,15 +198,6 @@ def _without_brackets(names: Any) -> Any:
     ):
         return part.text[2:-2] if "<<" not in part.text[2:] else names
     return names
-
-
-def _escaped(value: Any) -> Any:
-    """Data that is about to be parsed as builder text, made to stand for itself."""
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    return escape(value) if isinstance(value, str) else value
 
 
 def _field_error(file: BuilderFile, error: ValidationError) -> Exception:

@@ -7,17 +7,21 @@ from typing import Any, ClassVar
 from pydantic import Field, field_validator
 
 from tablevault.builders.code.fingerprint import fingerprint
-from tablevault.builders.functions.registry import BUILT_INS
+from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
 from tablevault.builders.spec import BuilderSpec, Code, Count, FieldError, ReturnType, Setup
 from tablevault.errors import BuilderError, suggest
 from tablevault.store.records import CodeInfo
 
 
+def _built_in(
+    modules: Mapping[str, str], module: str, function: str, is_custom: bool | None
+) -> BuiltIn | None:
+    return BUILT_INS.get(module, {}).get(function) if is_custom is False or module not in modules else None
+
+
 def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> Code:
     """Locate and fingerprint a function, without running anything."""
-    built_in = BUILT_INS.get(module, {})
-    if function in built_in and (is_custom is False or module not in modules):
-        found = built_in[function]
+    if found := _built_in(modules, module, function, is_custom):
         digest = f"{module}.{function}@{found.revision}"
         info = CodeInfo(
             module=module, function=function, built_in=True, is_custom=is_custom, fingerprint=digest
@@ -29,7 +33,7 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
             ignores_names=found.ignores_names,
         )
     if module not in modules:
-        if built_in:
+        if built_in := BUILT_INS.get(module):
             message = (
                 f'the built-in module "{module}" has no function "{function}".{suggest(function, built_in)}'
             )
@@ -90,8 +94,8 @@ class ColumnBuilder(BuilderSpec):
         return self.batch_size
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        if self.code(setup.modules).info.built_in:
-            function = BUILT_INS[self.code_module][self.python_function].load(setup.working_directory)
+        if found := _built_in(setup.modules, self.code_module, self.python_function, self.is_custom):
+            function = found.load(setup.working_directory)
         else:
             function = setup.loader.function(self.code_module, self.python_function)
         return self._fitted(function)

@@ -21,8 +21,9 @@ from tablevault.cli.options import (
     parse_dtypes,
     read_input,
 )
-from tablevault.cli.output import count, say_done, say_executed
+from tablevault.cli.output import say_done, say_executed
 from tablevault.cli.wiring import Command
+from tablevault.wording import counted
 
 Name = Annotated[str, Argument(metavar="NAME", help="The name, without a suffix.", show_default=False)]
 AnyName = Annotated[
@@ -194,7 +195,8 @@ def delete_table(
     """Delete a table's data, artifacts and recorded results."""
     tv = session.open()
     if not yes:
-        name, held = tv.get_descriptions(table)["name"], count(len(tv.get_table_instances(table)), "instance")
+        name = tv.get_descriptions(table)["name"]
+        held = counted(len(tv.get_table_instances(table)), "instance")
         confirm(f'Delete the table "{name}", with {held} and its recorded results, for good?')
     say_done(tv, tv.delete_table(table, process_id=process_id), f"Deleted the table {table}", as_json)
 
@@ -210,7 +212,7 @@ def delete_instance(
     """Delete an instance's data and artifacts."""
     tv = session.open()
     if not yes:
-        rows = count(tv.get_descriptions(table, instance_id)["rows"], "row")
+        rows = counted(tv.get_descriptions(table, instance_id)["rows"], "row")
         confirm(f'Delete the instance {instance_id} of "{table}", with {rows}, for good?')
     done = tv.delete_instance(table, instance_id, process_id=process_id)
     say_done(tv, done, f"Deleted the instance {instance_id} of {table}", as_json)

@@ -16,10 +16,6 @@ def say(text: object) -> None:
     print(visible(str(text)), flush=True)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def plain_data(value: Any) -> Any:
     """A value in JSON's own types. A dataframe is a list of rows, and a Series a list."""
     import pandas as pd

@@ -8,9 +8,10 @@ from typer import Argument, Option
 
 from tablevault.cli.grid import say_frame
 from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json, Session, Table, read_input
-from tablevault.cli.output import count, plain_data, say, say_json, say_names, say_yaml
+from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
 from tablevault.cli.wiring import Command
 from tablevault.errors import NotFoundError, suggest
+from tablevault.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -68,9 +69,9 @@ def show(
 
 def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
     facts = tv.get_descriptions(table, instance_id)
-    footer = f"{shown:,} of {count(facts['rows'], 'row')} in {instance_id}"
+    footer = f"{shown:,} of {counted(facts['rows'], 'row')} in {instance_id}"
     marked = [
-        count(cells, f"{state} cell")
+        counted(cells, f"{state} cell")
         for state in ("failed", "corrected")
         if (cells := sum(column.get(state, 0) for column in facts["schema"]))
     ]

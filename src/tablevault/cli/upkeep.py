@@ -8,8 +8,9 @@ from typer import Option
 
 from tablevault.cli.failures import FAILED
 from tablevault.cli.options import Json, Session, Yes, confirm
-from tablevault.cli.output import count, say, say_json
+from tablevault.cli.output import say, say_json
 from tablevault.cli.wiring import Command
+from tablevault.wording import counted
 
 
 def verify(session: Session, as_json: Json = False) -> None:
@@ -38,15 +39,13 @@ def gc(
     """Free the files that nothing uses."""
     tv = session.open()
     if unused_calls and not dry_run and not yes and (calls := tv.gc(True, unused_calls=True).calls):
-        confirm(f"Erase the results of {count(calls, 'call')}, which a later execution could have reused?")
+        confirm(f"Erase the results of {counted(calls, 'call')}, which a later execution could have reused?")
     freed = tv.gc(dry_run, unused_calls=unused_calls)
     if as_json:
         say_json(asdict(freed))
     else:
-        amount = (
-            f"{count(freed.files, 'file')} ({count(freed.bytes, 'byte')}) and {count(freed.calls, 'call')}"
-        )
-        say(f"{'Would free' if dry_run else 'Freed'} {amount}")
+        files = f"{counted(freed.files, 'file')} ({counted(freed.bytes, 'byte')})"
+        say(f"{'Would free' if dry_run else 'Freed'} {files} and {counted(freed.calls, 'call')}")
 
 
 def rebuild_catalog(session: Session) -> None:

@@ -18,7 +18,8 @@ from tablevault.store.records import Correction, Edge
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows
 from tablevault.values.keys import find_rows, key_text
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import Artifact, UnstorableError, named
+from tablevault.wording import counted
 
 FIELD = "corrections"
 """The field that lineage names for cells that only a correction looks at."""
@@ -39,10 +40,7 @@ def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
 
 def key_texts(source: Source, rows: Rows) -> list[str]:
     """The key of each row as tagged JSON: the reverse of `rows_with_keys`."""
-    parts = [
-        [value.name if type(value) is Artifact else value for value in source.column(name).values(rows)]
-        for name in source.primary_key
-    ]
+    parts = [[named(value) for value in source.column(name).values(rows)] for name in source.primary_key]
     keys = zip(*parts, strict=True) if len(parts) > 1 else parts[0] if parts else rows.tolist()
     return [key_text(key) for key in keys]
 
@@ -57,7 +55,7 @@ def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
 
 
 def lapse_note(name: str, count: int) -> str:
-    return f"{name}: {count:,} correction{'s' * (count > 1)} lapsed, as what was judged has changed"
+    return f"{name}: {counted(count, 'correction')} lapsed, as what was judged has changed"
 
 
 @dataclass

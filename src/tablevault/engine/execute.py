@@ -21,6 +21,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, InstanceInfo, Tally
 from tablevault.values import hashing
 from tablevault.values.plain import plain
+from tablevault.wording import counted
 
 DISTRIBUTION = "tablevault-engine"
 
@@ -70,9 +71,7 @@ def run_step(run: Run, step: Step) -> None:
             run.remember(name, column)
         verdict.marks = made.marks
     if lapsed := sum(mark.state == "lapsed" for marks in verdict.marks.values() for mark in marks.values()):
-        run.note(
-            f"{builder.name}: {lapsed:,} correction{'s' * (lapsed > 1)} lapsed, as a judged cell changed"
-        )
+        run.note(f"{builder.name}: {counted(lapsed, 'correction')} lapsed, as a judged cell changed")
 
 
 def add_made(

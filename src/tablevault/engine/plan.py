@@ -6,6 +6,7 @@ from typing import Any
 from tablevault.engine.prepare import Step
 from tablevault.engine.state import Demand, Run
 from tablevault.values.text import money
+from tablevault.wording import counted
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _counts(plan: Plan | BuilderPlan) -> str:
     )
     if plan.cost is None and (known := sum(each.cost or 0 for each in getattr(plan, "builders", ()))):
         cost = f"about {money(known)} and an unknown cost"
-    return f"{plan.calls:,} call{'s' * (plan.calls != 1)} to make, {plan.reused:,} reused, {cost}"
+    return f"{counted(plan.calls, 'call')} to make, {plan.reused:,} reused, {cost}"
 
 
 def plan_of(run: Run) -> Plan:

@@ -19,6 +19,7 @@ from tablevault.engine.estimate import estimate_calls
 from tablevault.engine.index import earlier_cells
 from tablevault.engine.prepare import Step
 from tablevault.engine.state import NOT_MADE, Demand, Made, Run
+from tablevault.references.resolve import Use
 from tablevault.references.resolved import Delivery
 from tablevault.references.source import GrowingColumn
 from tablevault.store.calls import Origins
@@ -60,7 +61,7 @@ class _Sequence:
         for correction, row in placed(run, builder.columns, self._own):
             self._cases[row].append((correction, row))
         self._origins = Origins.none(run.info.rows)
-        self._uses = dict.fromkeys(step.uses[:0])
+        self._uses: dict[tuple[str, Use], None] = {}
         self._seen: Counter[bytes] = Counter()
         self._shared: dict[bytes, tuple[bytes, tuple[str, int]]] = {}
         self._counts: Counter[str] = Counter()

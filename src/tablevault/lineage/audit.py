@@ -8,12 +8,13 @@ from itertools import pairwise
 from typing import Any, Literal
 
 from tablevault.lineage import ledger
-from tablevault.lineage.tree import Branch, counted, draw
+from tablevault.lineage.tree import Branch, draw
 from tablevault.operations.held import recover
 from tablevault.store import log
 from tablevault.store.records import OperationInfo, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.values.text import money
+from tablevault.wording import counted
 
 MASS_INSTANCES, MASS_TABLES, MASS_WINDOW = 5, 3, dt.timedelta(hours=1)
 FEWEST_CALLS = 10

@@ -25,7 +25,7 @@ from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Rows
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, named
 from tablevault.values.text import shorten
 
 MOST_CELLS = 200
@@ -273,8 +273,8 @@ class _Explainer:
         found = find_correction(instance.layout, instance.table, mark.note)
         correction = CellCorrection(
             id=found.id,
-            value=_named(tagged.decode(found.value.encode())),
-            replaced=_named(tagged.decode(found.replaced.encode())),
+            value=named(tagged.decode(found.value.encode())),
+            replaced=named(tagged.decode(found.replaced.encode())),
             reason=found.reason,
             author=found.author,
             process_id=found.operation,
@@ -289,10 +289,6 @@ class _Explainer:
 
 def _openable(value: Any) -> Any:
     return value.path if type(value) is Artifact else value
-
-
-def _named(value: Any) -> Any:
-    return value.name if type(value) is Artifact else value
 
 
 def _distinct(reads: Sequence[Cells]) -> list[Cells]:

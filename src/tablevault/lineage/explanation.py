@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tablevault.lineage.tree import Branch, counted, draw
+from tablevault.lineage.tree import Branch, draw
 from tablevault.values.text import as_json, money, printable, shorten
+from tablevault.wording import counted
 
 State = Literal["computed", "ingested", "written", "corrected", "failed", "deleted", "metadata", "unknown"]
 

@@ -62,21 +62,12 @@ def segments(store: Store) -> list[tuple[SegmentInfo, pa.Table | None]]:
     """Every segment with its totals, oldest first. One that is still a journal comes with its calls."""
     # The journals come first: one that is sealed meanwhile is then seen twice, and never missed.
     open_ones = {
-        info.id: (_totalled(info, table), table)
+        info.id: (calls.with_totals(info, table), table)
         for operation in store.catalog.unfinished()
         for info, table in Workspace.of(store.layout, operation.id).unsealed(store.catalog)
     }
     sealed = {info.id: (info, None) for info in store.catalog.segments()}
     return sorted((open_ones | sealed).values(), key=lambda each: each[0].created)
-
-
-def _totalled(info: SegmentInfo, table: pa.Table) -> SegmentInfo:
-    return info.but(
-        calls=len(table),
-        errors=len(table) - table["error"].null_count,
-        cost=pc.sum(table["cost"]).as_py() or 0.0,
-        unpriced=pc.sum(table["unpriced"]).as_py() or 0,
-    )
 
 
 def ledger_frame(store: Store, wanted: Collection[str] | None) -> Frame:

@@ -24,13 +24,13 @@ from tablevault.lineage.listing import (
     unquoted,
 )
 from tablevault.operations.drafts import read_modules
-from tablevault.operations.held import PROGRESS_FILE, recover
+from tablevault.operations.held import recover
+from tablevault.operations.process import live_tally
 from tablevault.store import names, tables
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import last_instance
-from tablevault.store.records import Correction, TableInfo, Tally
+from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
-from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
 
 _TABLE = {"table": TEXT, "table_id": TEXT}
@@ -230,9 +230,7 @@ def _operations(store: Store) -> Iterator[Row]:
     recover(store)
     known = _table_names(store)
     for info in store.catalog.operations():
-        tally = info.tally
-        if info.status == "running":
-            tally = Workspace.of(store.layout, info.id).load(PROGRESS_FILE, Tally) or tally
+        tally = live_tally(store, info)
         said = info.arguments.get("description") or info.arguments.get("reason")
         yield {
             **_fields(info, "kind", "status", "author", "root_author", "parent", "table_id", "version"),

@@ -13,7 +13,6 @@ from tablevault.engine.index import avoid_failed_cells
 from tablevault.engine.inputs import SELF, source_of
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.lineage import recorded
-from tablevault.lineage.tree import counted
 from tablevault.references import syntax
 from tablevault.references.parse import parse_text, parse_value
 from tablevault.references.resolve import Resolver
@@ -24,6 +23,7 @@ from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import BuilderInfo, Edge
 from tablevault.store.store import Store
 from tablevault.values.column import Rows, positions
+from tablevault.wording import counted
 
 _ONE = positions(1)
 _MOST_CELLS = 1000

@@ -19,6 +19,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, last_instance
 from tablevault.store.records import CodeInfo, Edge
 from tablevault.store.store import Store
+from tablevault.wording import counted
 
 _STATUS_COLUMNS = [
     "table",
@@ -93,7 +94,7 @@ class Inspector:
         if info.status == "partial":
             finding.reasons.append(f"it is partial, with {info.failed:,} cells failed or not made")
         elif info.failed:
-            finding.reasons.append(f"it has {info.failed:,} failed cell{'s' * (info.failed > 1)}")
+            finding.reasons.append(f"it has {counted(info.failed, 'failed cell')}")
         return Finding(list(dict.fromkeys(finding.reasons)), list(dict.fromkeys(finding.doubts)))
 
     def _check_tables(self, instance: Instance, finding: Finding) -> None:

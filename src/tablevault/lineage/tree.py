@@ -17,10 +17,6 @@ def visible(text: str) -> str:
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def draw(root: Branch) -> str:
     return "\n".join([visible(root.text), *_lines(root.children, "")])
 

@@ -17,6 +17,7 @@ from tablevault.values.column import Column, Frame, Rows, positions
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.text import shorten
+from tablevault.wording import counted
 
 
 def compare(operation: Operation, base: Instance, frame: Frame, reason: str) -> tuple[Edit, list[str]]:
@@ -68,7 +69,7 @@ def with_kept_marks(base: Instance, name: str, column: Column, key: Sequence[Col
 def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:
     kept = rows[rows >= 0]
     counts = {"added": len(rows) - len(kept), "dropped": base.info.rows - len(kept)}
-    changes = [f"{count:,} row{'s' * (count > 1)} {verb}" for verb, count in counts.items() if count]
+    changes = [f"{counted(count, 'row')} {verb}" for verb, count in counts.items() if count]
     changes += ["rows reordered"] * bool((np.diff(kept) < 0).any())
     changes += [f'column "{name}" added' for name in frame.columns if name not in base.info.columns]
     return changes + [f'column "{name}" dropped' for name in base.info.columns if name not in frame.columns]

@@ -13,9 +13,9 @@ from tablevault.engine.job import JOB_FILE, Host, Job
 from tablevault.engine.state import Run
 from tablevault.errors import ProcessError, StorageError, TableVaultError
 from tablevault.operations.actor import Actor
-from tablevault.operations.drafts import read_builders, save_modules
+from tablevault.operations.drafts import save_modules
 from tablevault.operations.held import PROGRESS_FILE, Held, recover
-from tablevault.operations.jobs import Request, make_job, open_run
+from tablevault.operations.jobs import Request, is_drafted, make_job, open_run
 from tablevault.operations.partial import materialize
 from tablevault.operations.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
 from tablevault.operations.tables import new_table
@@ -270,13 +270,8 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
 
 def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> None:
     """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
-    layout, version = transaction.layout, run.job.version
-    with suppress(TableVaultError):
-        if (
-            read_builders(tables.draft_builders(layout, run.table, version), run.table.name)
-            == run.job.builders
-        ):
-            transaction.move(layout.draft(run.table, version), operation.workspace.scratch())
+    if is_drafted(run.store, run.table, run.job.version, run.job.builders):
+        transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())
 
 
 def _unchanged(run: Run, info: InstanceInfo, modules: dict[str, str]) -> str | None:

@@ -29,6 +29,7 @@ from tablevault.store.records import ColumnInfo, Edge, InstanceInfo, TableInfo
 from tablevault.values import tagged
 from tablevault.values.column import Frame
 from tablevault.values.plain import Artifact
+from tablevault.wording import counted
 
 Names = str | Sequence[str] | None
 
@@ -94,7 +95,7 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
             if edit and edit.corrections:
                 tables.add_corrections(transaction, operation.workspace, table.id, edit.corrections)
                 count = len(edit.corrections)
-                operation.update(notes=(f"{count:,} changed cell{'s' * (count > 1)} kept as corrections",))
+                operation.update(notes=(f"{counted(count, 'changed cell')} kept as corrections",))
             operation.update(instance_id=staged.commit(transaction, operation.info).id)
             operation.update(arguments={**operation.info.arguments, "description": facts["description"]})
             transaction.move(store.layout.draft(table, write.version), operation.workspace.scratch())

@@ -128,14 +128,14 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             description=description,
             origin=origin,
             from_draft=draft is not None
-            or (request.kind == "build" and _is_drafted(store, table, version, builders)),
+            or (request.kind == "build" and is_drafted(store, table, version, builders)),
             only_if_changed=request.only_if_changed,
             new_modules=tuple(request.modules),
         )
 
 
-def _is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[str, str]) -> bool:
-    """Whether the draft holds just these builders, as after `build(execute=False)`, so that it is used up."""
+def is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[str, str]) -> bool:
+    """Whether the draft holds just these builders, so that executing them uses it up."""
     with suppress(TableVaultError):
         folder = tables.draft_builders(store.layout, table, version)
         return read_builders(folder, table.name) == builders

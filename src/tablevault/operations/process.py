@@ -12,6 +12,7 @@ from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
 from tablevault.values.text import money
+from tablevault.wording import counted
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Process:
         if self.computed or self.reused or self.failed:
             parts.append(f"{self.computed:,} computed, {self.reused:,} reused, {self.failed:,} failed")
         elif self.rows is not None:
-            parts.append(f"{self.rows:,} row{'s' * (self.rows != 1)}")
+            parts.append(counted(self.rows, "row"))
         if self.cost != 0:
             parts.append("cost unknown" if self.cost is None else money(self.cost))
         return "; ".join([", ".join(parts), *self.notes])
@@ -60,7 +61,7 @@ class Process:
 
 
 def process_of(store: Store, info: OperationInfo) -> Process:
-    family = [_tally(store, each) for each in (info, *store.catalog.descendants(info.id))]
+    family = [live_tally(store, each) for each in (info, *store.catalog.descendants(info.id))]
     tally = family[0]
     instance = store.catalog.instance(info.instance_id) if info.instance_id else None
     return Process(
@@ -85,7 +86,7 @@ def process_of(store: Store, info: OperationInfo) -> Process:
     )
 
 
-def _tally(store: Store, info: OperationInfo) -> Tally:
+def live_tally(store: Store, info: OperationInfo) -> Tally:
     live = (
         Workspace.of(store.layout, info.id).load(PROGRESS_FILE, Tally) if info.status == "running" else None
     )

@@ -15,7 +15,7 @@ from tablevault.references.source import Source
 from tablevault.store import calls
 from tablevault.store.records import Correction
 from tablevault.values import hashing
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, named
 from tablevault.values.text import as_json, money
 
 
@@ -69,8 +69,8 @@ def score_of(run: Run, truth: Sequence[Correction]) -> Score:
                 {
                     "key": own.key(row),
                     "column": name,
-                    "expected": expected.name if type(expected) is Artifact else expected,
-                    "got": got.name if type(got) is Artifact else got,
+                    "expected": named(expected),
+                    "got": named(got),
                     "agrees": error is None and _agree(got, expected),
                     "error": error,
                 }

@@ -1,6 +1,7 @@
 """Parse the text of a builder field. Only builder text comes here; data is never parsed."""
 
 import re
+from collections.abc import Mapping
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
@@ -77,6 +78,15 @@ def parse_text(text: str) -> Text:
 def escape(text: str) -> str:
     """Builder text that stands for exactly `text`."""
     return re.sub(rf"<<|{_KEYWORD}", lambda found: f"\\{found[0]}", text, flags=re.I)
+
+
+def escape_all(value: Any) -> Any:
+    """Data that is about to be parsed as a builder's value, made to stand for itself."""
+    if isinstance(value, list):
+        return [escape_all(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: escape_all(item) for key, item in value.items()}
+    return escape(value) if isinstance(value, str) else value
 
 
 def quote(name: str) -> str:

@@ -30,15 +30,19 @@ _INFO = b"tablevault.segment"
 _ROW_GROUP = 65_536
 
 
-def write_segment(path: Path, info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
-    """Write calls durably, and give their description with its totals."""
-    info = info.but(
+def with_totals(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
+    return info.but(
         calls=len(calls),
         errors=max(info.errors, len(calls) - calls["error"].null_count),
         cost=pc.sum(calls["cost"]).as_py() or 0.0,
         unpriced=pc.sum(calls["unpriced"]).as_py() or 0,
         has_objects=info.reusable and calls["objects"].null_count < len(calls),
     )
+
+
+def write_segment(path: Path, info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
+    """Write calls durably, and give their description with its totals."""
+    info = with_totals(info, calls)
     used = [name for name in calls.column_names if calls[name].null_count < len(calls)]
     table = calls.select(used).replace_schema_metadata({_INFO: msgspec.json.encode(info.but(checksum=""))})
     pq.write_table(

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tablevault.errors import FormatError
 from tablevault.store import calls, disk, tables
 from tablevault.store.catalog import EVERYTHING
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
@@ -178,12 +178,7 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
             values = (tagged.decode(each.value.encode()) for each in tables.corrections(layout, table))
             used.update(value.checksum for value in values if type(value) is Artifact)
     for archived in store.catalog.instances(archived=True):
-        used.update(
-            sum_
-            for name, sum_ in archived.checksums.items()
-            if name.startswith(("builders/", "code/", "calls/"))
-        )
-
+        used.update(archived_files(archived).values())
     unused = (
         [entry for entry in os.scandir(layout.objects) if entry.name not in used]
         if layout.objects.is_dir()

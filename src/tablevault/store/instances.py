@@ -21,6 +21,11 @@ DATA_FOLDERS = ("data", "artifacts", "manifests", "marks")
 """What deleting an instance removes. The rest moves to the archive."""
 
 
+def archived_files(info: InstanceInfo) -> dict[str, str]:
+    """The checksum of each file that outlasts an instance's deletion, by its path."""
+    return {name: sum_ for name, sum_ in info.checksums.items() if name.partition("/")[0] not in DATA_FOLDERS}
+
+
 @dataclass(frozen=True)
 class Instance:
     """A finished instance, read on demand."""
@@ -180,11 +185,7 @@ def stage(
 
 def stage_remains(workspace: Workspace, info: InstanceInfo) -> Path:
     """What the archive keeps of an instance whose folder is lost, from the catalog and the objects."""
-    kept = {
-        name: checksum
-        for name, checksum in info.checksums.items()
-        if name.partition("/")[0] not in DATA_FOLDERS and workspace.objects.adopt(checksum)
-    }
+    kept = {name: sum_ for name, sum_ in archived_files(info).items() if workspace.objects.adopt(sum_)}
     (folder := workspace.scratch()).mkdir()
     workspace.place(kept, folder)
     disk.write(folder / DESCRIPTION, descriptions.dump(info))

@@ -8,7 +8,7 @@ from pathlib import Path
 from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
 from tablevault.store.catalog import DamagedCatalogError
-from tablevault.store.instances import DATA_FOLDERS, Instance
+from tablevault.store.instances import Instance, archived_files
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import Record, TableInfo
@@ -89,18 +89,15 @@ class _Check:
             yield instance.folder, "is in the catalog, but its folder is missing"
             return
         yield from self._description(instance.folder / DESCRIPTION, instance.info)
-        kept = {
-            instance.folder / name: checksum
-            for name, checksum in instance.info.checksums.items()
-            if not (instance.archived and name.partition("/")[0] in DATA_FOLDERS)
-        }
+        files = archived_files(instance.info) if instance.archived else instance.info.checksums
+        kept = {instance.folder / name: checksum for name, checksum in files.items()}
         if not instance.archived:
             with suppress(FormatError, FileNotFoundError):  # the damaged list is named with the other files
                 kept.update(instance.artifacts())
         for path, checksum in kept.items():
             yield from self._file(path, checksum)
-        for folder, _, files in os.walk(instance.folder):
-            for path in (Path(folder, name) for name in files if not name.startswith(".")):
+        for folder, _, found in os.walk(instance.folder):
+            for path in (Path(folder, name) for name in found if not name.startswith(".")):
                 if path not in kept and path != instance.folder / DESCRIPTION:
                     yield path, "is not a file of this instance"
         for name in {name for builder in instance.info.builders for name in builder.segments}:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tablevault.values import hashing, tagged
 from tablevault.values.infer import faithful_array
-from tablevault.values.plain import Artifact, plain
+from tablevault.values.plain import Artifact, named, plain
 
 Encoding = Literal["plain", "json", "vector", "artifact"]
 Rows = NDArray[np.int64]
@@ -64,8 +64,7 @@ class Column:
     @staticmethod
     def of_json(values: Sequence[Any]) -> "Column":
         """The values as tagged JSON. An artifact among other values is kept as its name."""
-        named = (value.name if type(value) is Artifact else value for value in values)
-        texts = [None if value is None else tagged.encode(value) for value in named]
+        texts = [None if value is None else tagged.encode(value) for value in map(named, values)]
         return Column(pa.chunked_array([pa.array(texts, pa.large_string())]), "json")
 
     @staticmethod

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from tablevault.values import tagged
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.dtypes import convert
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import UnstorableError, named
 from tablevault.values.text import shorten
 
 _FEW = 32
@@ -120,8 +120,7 @@ def find_rows(key: Sequence[Column], wanted: Sequence[Column]) -> Rows:
 
 def key_at(key: Sequence[Column], row: int) -> Any:
     """A row's key as users write it: one value, a tuple, or the position if there is no key."""
-    parts = [column.value(row) for column in key]
-    parts = [part.name if type(part) is Artifact else part for part in parts]
+    parts = [named(column.value(row)) for column in key]
     return row if not parts else parts[0] if len(parts) == 1 else tuple(parts)
 
 

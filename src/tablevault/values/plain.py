@@ -41,6 +41,11 @@ class Failure:
     cause: str
 
 
+def named(value: Any) -> Any:
+    """An artifact's name, and any other value as it is."""
+    return value.name if type(value) is Artifact else value
+
+
 def plain(value: Any, depth: int = 0) -> Any:
     """`value` as it will come back from the vault. Raises `UnstorableError` if it cannot."""
     kind = type(value)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, named
 
 Locate = Callable[[Artifact], str]
 
@@ -64,7 +64,7 @@ def printable(text: str) -> str:
 
 def shorten(value: Any, width: int = 80) -> str:
     """A value as it is quoted in a message."""
-    text = as_text(value) if type(value) is int else repr(value.name if type(value) is Artifact else value)
+    text = as_text(value) if type(value) is int else repr(named(value))
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 

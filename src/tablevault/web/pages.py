@@ -17,6 +17,7 @@ from starlette.responses import HTMLResponse
 from tablevault.errors import ArgumentError
 from tablevault.values.text import as_json, as_text, money, printable, shorten
 from tablevault.vault import TableVault
+from tablevault.wording import counted
 
 PAGE_SIZE = 50
 _ARTIFACTS = re.compile(r"^.*?[/\\]tables[/\\][\w-]+[/\\][\w-]+[/\\]artifacts[/\\]")
@@ -101,10 +102,6 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """A dataframe's rows, with None for each kind of null."""
     rows: list[dict[str, Any]] = frame.astype(object).where(frame.notna(), None).to_dict("records")
     return rows
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _cost(cost: float | None) -> str:

@@ -18,7 +18,7 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingest_table
 from tablevault.operations.jobs import Request
 from tablevault.operations.protocol import operate
-from tablevault.references.parse import escape
+from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
@@ -160,7 +160,7 @@ def _file_builders(
         "code_module": "table_generation",
         "python_function": "create_data_table_from_file",
         "is_custom": False,
-        "arguments": {"path": escape(str(path)), **({"options": _literal(reading)} if reading else {})},
+        "arguments": {"path": escape(str(path)), **({"options": escape_all(reading)} if reading else {})},
     }
     if key:
         fields["primary_key"] = [escape(name) for name in key]
@@ -169,15 +169,6 @@ def _file_builders(
     if dtypes:
         fields["dtypes"] = {name: getattr(kind, "__name__", str(kind)) for name, kind in dtypes.items()}
     return {"file": builder_text(fields)}
-
-
-def _literal(value: Any) -> Any:
-    """An option's text is data, so nothing in it is a reference or a keyword."""
-    if isinstance(value, Mapping):
-        return {name: _literal(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return escape(value) if isinstance(value, str) else value
 
 
 def _report_failures(instance: Instance) -> None:

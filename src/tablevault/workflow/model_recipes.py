@@ -8,7 +8,7 @@ from tablevault.errors import ArgumentError, suggest
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.embedding import EmbeddingBuilder
 from tablevault.models.spec import ModelSpec, check_base_url, check_key_variable
-from tablevault.references.parse import escape
+from tablevault.references.parse import escape_all
 from tablevault.workflow.recipes import Recipe
 
 
@@ -20,7 +20,7 @@ def llm(prompt: str, **fields: Any) -> Recipe:
     """
     schema = fields.get("schema")
     if isinstance(schema, type) and issubclass(schema, BaseModel):
-        fields["schema"] = _literal(schema.model_json_schema())
+        fields["schema"] = escape_all(schema.model_json_schema())
     return _recipe("llm", LLMBuilder, {"prompt": prompt, **fields})
 
 
@@ -59,12 +59,3 @@ def _recipe(function: str, kind: type[ModelSpec], fields: dict[str, Any]) -> Rec
                 raise ArgumentError(f"{function}(): {name}: {error}.") from None
     given = {name: value for name, value in fields.items() if value is not None}
     return Recipe({"builder_type": kind.__name__, "model": given.pop("model"), **given})
-
-
-def _literal(value: Any) -> Any:
-    """A class's docstrings are not builder text, so nothing in them is a reference."""
-    if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    return escape(value) if isinstance(value, str) else value

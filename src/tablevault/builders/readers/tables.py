@@ -19,7 +19,6 @@ _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
 }
-TABLE_SUFFIXES = frozenset(_FORMAT_OF_SUFFIX)
 
 
 def read_table(path: Path, options: ReadOptions) -> "dict[str, Column]":
