@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tablevault.builders.context import report_usage
     from tablevault.engine.plan import Plan
     from tablevault.lineage.explanation import Explanation
-    from tablevault.operations.process import Process
+    from tablevault.operations.running.process import Process
     from tablevault.vault import TableVault, current_vault
     from tablevault.workflow.model_recipes import embed, llm
     from tablevault.workflow.recipes import call
@@ -57,7 +57,7 @@ __all__ = [
 _HOMES = {
     "Explanation": "lineage.explanation",
     "Plan": "engine.plan",
-    "Process": "operations.process",
+    "Process": "operations.running.process",
     "TableVault": "vault",
     "call": "workflow.recipes",
     "current_vault": "vault",

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tablevault.escaping import one_line
 from tablevault.store.records import Tally
+from tablevault.text.escaping import one_line
 from tablevault.values.text import money
 
 

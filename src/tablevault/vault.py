@@ -12,26 +12,19 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from tablevault import progress as display
 from tablevault.builders.context import current_call
-from tablevault.engine.job import Host, RecordedRead
 from tablevault.errors import ArgumentError, ProcessError
-from tablevault.lineage import reads, recorded, staleness
-from tablevault.operations import (
-    correcting,
-    drafts,
-    execution,
-    external,
-    process,
-    steering,
-    tables,
-    trials,
-    upkeep,
-)
+from tablevault.lineage import staleness
+from tablevault.operations import drafts, external, tables, upkeep
 from tablevault.operations.actor import PLANNING, Actor, no_progress
-from tablevault.operations.held import clear_leftovers, recover
-from tablevault.operations.jobs import Request, check_cap, make_options
+from tablevault.operations.corrections import correcting
+from tablevault.operations.ending import clear_leftovers, recover
+from tablevault.operations.running import execution, process, steering, trials
+from tablevault.operations.running.jobs import Request, check_cap, make_options
+from tablevault.reading import reads, recorded
 from tablevault.store import names
 from tablevault.store.opening import open_store
 from tablevault.store.rebuild import rebuild_catalog
+from tablevault.store.unfinished import Host, RecordedRead
 from tablevault.store.verify import verify
 from tablevault.values import convert
 from tablevault.workflow import build, ingest, refresh
@@ -42,11 +35,11 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from tablevault.engine.plan import Plan
-    from tablevault.lineage.audit import Audit
     from tablevault.lineage.explanation import Explanation
     from tablevault.lineage.graph import Lineage
-    from tablevault.operations.process import Process
-    from tablevault.operations.trials import Score
+    from tablevault.operations.running.process import Process
+    from tablevault.operations.running.trials import Score
+    from tablevault.reading.audit import Audit
     from tablevault.store.erase import Freed
     from tablevault.store.records import OperationInfo
     from tablevault.values.column import Frame
@@ -138,7 +131,7 @@ class TableVault:
         display.say(process.process_of(self._store, info).summary())
 
     def _metadata(self, name: str) -> Frame:
-        from tablevault.lineage.metadata import metadata_frame
+        from tablevault.reading.metadata import metadata_frame
 
         return metadata_frame(self._store, name)
 
@@ -230,8 +223,8 @@ class TableVault:
         whose children they are.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
-        sweep = refresh.Sweep(self._actor, self._host, options, on_error is None)
-        return refresh.refresh(sweep, table_name, version, background=background)
+        series = refresh.ExecutionSeries(self._actor, self._host, options, on_error is None)
+        return refresh.refresh(series, table_name, version, background=background)
 
     def run(
         self,
@@ -250,8 +243,8 @@ class TableVault:
         built-in functions start at the folder.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
-        sweep = refresh.Sweep(self._actor, self._host, options, on_error is None)
-        return run_folder(sweep, folder, version, background=background)
+        series = refresh.ExecutionSeries(self._actor, self._host, options, on_error is None)
+        return run_folder(series, folder, version, background=background)
 
     # Tables, drafts and instances
 
@@ -602,14 +595,14 @@ class TableVault:
 
         `row` is a position. The note is a failure's cause, a correction's id, or a write's `process_id`.
         """
-        from tablevault.lineage.history import marks
+        from tablevault.reading.history import marks
 
         return self._store.reading(lambda: marks(self._store, table_name, instance_id))
 
     @_read
     def get_log(self) -> pd.DataFrame:
         """Every line of the operation log, oldest first. A changed one has the event `altered`."""
-        from tablevault.lineage.history import log_lines
+        from tablevault.reading.history import log_lines
 
         return log_lines(self._store)
 
@@ -643,7 +636,7 @@ class TableVault:
         Gives the key columns, `column`, `old`, `new` and `change`. `attrs` has the ids as `old` and
         `new`, and in `builders` and `code` a unified diff of each file that changed.
         """
-        from tablevault.lineage.diff import diff
+        from tablevault.reading.diff import diff
 
         return self._store.reading(lambda: diff(self._store, table_name, old, new))
 
@@ -667,7 +660,7 @@ class TableVault:
     @_read
     def audit(self) -> Audit:
         """Spend and writes by author, and the entries that are worth a look, each with its reason."""
-        from tablevault.lineage.audit import audit
+        from tablevault.reading.audit import audit
 
         return self._store.reading(lambda: audit(self._store))
 
@@ -687,7 +680,7 @@ class TableVault:
         no network. Raises `NotFoundError` for an unknown table or column, and `ArgumentError` for bad
         SQL or past `timeout` seconds or `memory_limit`.
         """
-        from tablevault.lineage.sql import run_sql
+        from tablevault.reading.sql import run_sql
 
         return run_sql(self._store, query, parameters, timeout, memory_limit)
 
@@ -706,7 +699,7 @@ class TableVault:
         `format` defaults to the path's suffix: `parquet`, `csv`, `jsonl` or `excel`; or for lineage,
         `prov` or `openlineage`. CSV is made safe for spreadsheets unless `raw`.
         """
-        from tablevault.lineage.export.export import export
+        from tablevault.export.export import export
 
         if self._actor.call:  # a function that exports has read the table
             self.get_arrow(table_name, instance_id, version=version)

@@ -6,10 +6,10 @@ import textwrap
 
 import pytest
 
-from tablevault.builders.code.fingerprint import fingerprint
-from tablevault.builders.code.modules import ModuleLoader
+from tablevault.code.analysis.fingerprint import fingerprint
+from tablevault.code.capture import capture
+from tablevault.code.loader import ModuleLoader
 from tablevault.errors import BuilderError
-from tablevault.workflow.capture import capture
 
 OWN_MODULES = ("mine", "lib", "kit", "kit.part", "kit.other")
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tablevault.builders.code.modules import ModuleLoader
+from tablevault.code.loader import ModuleLoader
 
 DEFINITIONS = """\
 import re, dataclasses, functools
@@ -26,7 +26,7 @@ def f(text):
 
 """
 SAVE = """\
-from tablevault.workflow.capture import capture
+from tablevault.code.capture import capture
 _ = open("captured.py", "w").write(capture(f).source)
 """
 NOTEBOOK = """\

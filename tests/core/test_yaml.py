@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tablevault import BuilderError
-from tablevault.builders import yaml_file
+from tablevault.files import yaml_file
 from tablevault.workflow.recipes import builder_text
 
 

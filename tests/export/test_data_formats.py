@@ -16,7 +16,7 @@ from python_calamine import CalamineWorkbook
 from support import write
 
 from tablevault import ArgumentError
-from tablevault.lineage.export.excel import write_workbook
+from tablevault.export.excel import write_workbook
 from tablevault.values.column import Column, Frame
 
 PARIS = dt.datetime(2026, 3, 1, 12, 0, 0, 5, ZoneInfo("Europe/Paris"))

@@ -1,7 +1,7 @@
 import genai_prices
 import pytest
 
-from tablevault.models.prices import Tariff, Usage
+from tablevault.models.prices import Pricing, Usage
 
 MODELS = [
     "openai/gpt-4o-mini",
@@ -17,4 +17,4 @@ def test_costs_equal_the_price_lists_also_where_long_prompts_cost_more(name, cou
     provider, model = name.split("/")
     usage = genai_prices.Usage(input_tokens=counts[0], output_tokens=counts[1])
     listed = genai_prices.calc_price(usage, model, provider_id=provider).total_price
-    assert Tariff(provider, model, "http://127.0.0.1", None).cost(Usage(*counts)) == float(listed)
+    assert Pricing(provider, model, "http://127.0.0.1", None).cost(Usage(*counts)) == float(listed)

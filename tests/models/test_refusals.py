@@ -12,7 +12,7 @@ import pytest
 from model_server import Error
 
 from tablevault import ArgumentError, ExecutionError, TableVaultWarning, llm
-from tablevault.models.limits import heed
+from tablevault.models.limits import handle_refusal
 from tablevault.models.refusals import Refusal
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
@@ -209,4 +209,4 @@ def test_a_long_wait_is_announced_and_a_very_long_one_pauses(lab):
         lab.build()
     assert lab.process.status == "paused"
     with pytest.warns(TableVaultWarning, match="Waiting 90 s"):
-        assert heed(Refusal("Slow down.", "wait", 429, retry_after=90)) is None
+        assert handle_refusal(Refusal("Slow down.", "wait", 429, retry_after=90)) is None

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tablevault.builders.readers import limits
-from tablevault.builders.readers.options import ReadOptions
-from tablevault.builders.readers.tables import read_table
 from tablevault.errors import ArgumentError, TableVaultWarning
+from tablevault.files.readers import limits
+from tablevault.files.readers.options import ReadOptions
+from tablevault.files.readers.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import tablevault
 from tablevault import plugins
 from tablevault.builders.functions.registry import BUILT_INS
-from tablevault.builders.readers.options import ReadOptions
 from tablevault.builders.registry import builder_type
 from tablevault.cli.main import COMMANDS, parser_of, root_parser
-from tablevault.lineage.metadata import TYPES
+from tablevault.files.readers.options import ReadOptions
 from tablevault.mcp.reading import Reading
 from tablevault.mcp.writing import Writing
+from tablevault.reading.metadata import TYPES
 from tablevault.web.app import ROUTES
 from tablevault.workflow.recipes import Recipe
 

@@ -10,9 +10,9 @@ from pydantic import ValidationError
 
 from tablevault.builders.function_types import IndexBuilder
 from tablevault.builders.registry import builder_type
-from tablevault.builders.spec import BuilderSpec, Cache, Code, FieldError, ReturnType
-from tablevault.builders.yaml_file import BuilderFile, Place
+from tablevault.builders.spec import BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
 from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, suggest
+from tablevault.files.yaml_file import BuilderFile, Place
 from tablevault.references import syntax
 from tablevault.references.parse import escape_all, parse_text, parse_value
 from tablevault.references.resolve import NoMatchError, Resolver, Use
@@ -42,7 +42,7 @@ class Builder:
     spec: BuilderSpec
     is_index: bool
     inputs: list[Input]
-    code: Code | None
+    code: BuilderCode | None
     return_type: ReturnType
     cache: Cache
     field_uses: list[tuple[str, Use]]

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from tablevault.builders.code.fingerprint import fingerprint
 from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
-from tablevault.builders.spec import BuilderSpec, Code, Count, FieldError, ReturnType, Setup
+from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
+from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.errors import BuilderError, suggest
 from tablevault.store.records import CodeInfo
 
@@ -19,14 +19,14 @@ def _built_in(
     return BUILT_INS.get(module, {}).get(function) if is_custom is False or module not in modules else None
 
 
-def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> Code:
+def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> BuilderCode:
     """Locate and fingerprint a function, without running anything."""
     if found := _built_in(modules, module, function, is_custom):
         digest = f"{module}.{function}@{found.revision}"
         info = CodeInfo(
             module=module, function=function, built_in=True, is_custom=is_custom, fingerprint=digest
         )
-        return Code(
+        return BuilderCode(
             info,
             pure=found.watch is None,
             reads_files=found.watch is not None,
@@ -48,7 +48,7 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
     info = CodeInfo(
         module=module, function=function, built_in=False, is_custom=is_custom, fingerprint=printed.digest
     )
-    return Code(info, printed.modules, printed.imports, printed.takes_any_keyword)
+    return BuilderCode(info, printed.modules, printed.imports, printed.takes_any_keyword)
 
 
 class ColumnBuilder(BuilderSpec):
@@ -84,7 +84,7 @@ class ColumnBuilder(BuilderSpec):
     def inputs(self) -> dict[tuple[str, ...], Any]:
         return {("arguments", name): value for name, value in self.arguments.items()}
 
-    def code(self, modules: Mapping[str, str]) -> Code:
+    def code(self, modules: Mapping[str, str]) -> BuilderCode:
         return find_code(modules, self.code_module, self.python_function, self.is_custom)
 
     def call_type(self, inputs_vary: bool) -> ReturnType:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
-from tablevault.builders.code.modules import ModuleLoader
+from tablevault.code.loader import ModuleLoader
 from tablevault.store.records import CodeInfo
 from tablevault.values.dtypes import parse_dtype
 
@@ -60,7 +60,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Code:
+class BuilderCode:
     """The Python function that a builder calls."""
 
     info: CodeInfo
@@ -193,7 +193,7 @@ class BuilderSpec(BaseModel):
         fields = self.model_dump(exclude=skipped, exclude_defaults=True, by_alias=True)
         return sorted(fields.items(), key=lambda item: item[0])
 
-    def code(self, modules: Mapping[str, str]) -> Code | None:
+    def code(self, modules: Mapping[str, str]) -> BuilderCode | None:
         """The vault's or built-in function that the calls run, if any."""
         return None
 

@@ -12,7 +12,7 @@ from tablevault.cli.options import (
     Json,
     PrimaryKey,
     ProcessId,
-    Reading,
+    ReadFlags,
     Session,
     Table,
     Version,
@@ -23,13 +23,13 @@ from tablevault.cli.options import (
 )
 from tablevault.cli.output import say_done, say_executed
 from tablevault.cli.wiring import Command
-from tablevault.wording import counted
+from tablevault.text.wording import counted
 
 Name = Annotated[str, Argument(metavar="NAME", help="The name, without a suffix.", show_default=False)]
 AnyName = Annotated[
     str | None, Argument(metavar="[NAME]", help="By default that of the source.", show_default=False)
 ]
-Source = Annotated[
+SourceOption = Annotated[
     str | None, Option(metavar="PATH", help="A file, a folder of them, or - for stdin. Default: a template.")
 ]
 
@@ -98,7 +98,7 @@ def create_builder_file(
     session: Session,
     table: Table,
     name: AnyName = None,
-    source: Source = None,
+    source: SourceOption = None,
     version: Version = "base",
     process_id: ProcessId = None,
     as_json: Json = False,
@@ -113,7 +113,7 @@ def create_builder_file(
 def create_code_module(
     session: Session,
     name: AnyName = None,
-    source: Source = None,
+    source: SourceOption = None,
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
@@ -138,7 +138,7 @@ def execute_instance(
 
 def write_instance(
     session: Session,
-    reading: Reading,
+    reading: ReadFlags,
     table: Table,
     file: Annotated[str, Argument(metavar="FILE", help="A table file.", show_default=False)],
     primary_key: PrimaryKey = None,

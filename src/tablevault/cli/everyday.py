@@ -19,7 +19,7 @@ from tablevault.cli.options import (
     MaxCost,
     PrimaryKey,
     ProcessId,
-    Reading,
+    ReadFlags,
     Session,
     Table,
     Version,
@@ -55,7 +55,7 @@ def init(
 
 def ingest(
     session: Session,
-    reading: Reading,
+    reading: ReadFlags,
     table: Table,
     source: Annotated[str, Argument(metavar="SOURCE", help="A folder or a table file.", show_default=False)],
     primary_key: PrimaryKey = None,
@@ -134,7 +134,7 @@ def build(
 
 
 def _read_columns(source: str) -> dict[str | tuple[str, ...], Any]:
-    from tablevault.builders import yaml_file
+    from tablevault.files import yaml_file
 
     file = yaml_file.parse("columns", "the input" if source == "-" else source, read_input(source))
     columns: dict[str | tuple[str, ...], Any] = {}

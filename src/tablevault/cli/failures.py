@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from tablevault.errors import BudgetError, LockError, TableVaultError, TableVaultWarning
-from tablevault.escaping import one_line, visible
+from tablevault.text.escaping import one_line, visible
 
 FAILED, HELD_UP, INTERRUPTED = 1, 3, 130
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from tablevault.cli.output import plain_data, say, say_json
-from tablevault.escaping import one_line, visible
+from tablevault.text.escaping import one_line, visible
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.escaping import visible
+from tablevault.text.escaping import visible
 
 if TYPE_CHECKING:
     from tablevault.vault import TableVault
@@ -104,7 +104,7 @@ class Execution:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadFlags:
     """How to read a table file."""
 
     format: Annotated[str | None, Option(metavar="NAME", help="csv, tsv, excel, json, jsonl or parquet.")] = (

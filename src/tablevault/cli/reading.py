@@ -11,7 +11,7 @@ from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json,
 from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
 from tablevault.cli.wiring import Command
 from tablevault.errors import NotFoundError, suggest
-from tablevault.wording import counted
+from tablevault.text.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd

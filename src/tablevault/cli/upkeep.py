@@ -10,7 +10,7 @@ from tablevault.cli.failures import FAILED
 from tablevault.cli.options import Json, Session, Yes, confirm
 from tablevault.cli.output import say, say_json
 from tablevault.cli.wiring import Command
-from tablevault.wording import counted
+from tablevault.text.wording import counted
 
 
 def verify(session: Session, as_json: Json = False) -> None:

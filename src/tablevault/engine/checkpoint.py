@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.builder import Builder
-from tablevault.engine.corrections import Verdict
+from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.prepare import Step
-from tablevault.engine.reuse import Keys, index_in, key_array
-from tablevault.engine.shape import Shape
-from tablevault.engine.state import NOT_MADE, Made, Run
+from tablevault.engine.run import NOT_MADE, Made, Run
+from tablevault.engine.steps.reuse import Keys, index_in, key_array
+from tablevault.engine.steps.shape import Shape
 from tablevault.store import calls
 from tablevault.store.calls import Origins
 from tablevault.store.columns import Mark
@@ -99,12 +99,17 @@ def load(workspace: Workspace) -> Checkpoint | None:
 
 
 def save_rows(
-    run: Run, builder: Builder, origins: Origins, keys: Keys, failed: Mapping[int, str], verdict: Verdict
+    run: Run,
+    builder: Builder,
+    origins: Origins,
+    keys: Keys,
+    failed: Mapping[int, str],
+    applied: AppliedCorrections,
 ) -> None:
     run.workspace.save_bytes(file := f"keys-{builder.name}", keys.tobytes())
     corrected = [
-        (name, row, verdict.marks[name][row].note, tagged.encode(value).decode())
-        for name, cells in verdict.cells.items()
+        (name, row, applied.marks[name][row].note, tagged.encode(value).decode())
+        for name, cells in applied.cells.items()
         for row, value in cells.items()
     ]
     reused = calls.put_origins(run.workspace.objects, origins)

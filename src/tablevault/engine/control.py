@@ -20,7 +20,7 @@ class Control:
         self.reason: Reason | None = None
         self.error: BaseException | None = None
         self.parent = parent
-        self.heed: Callable[[], None] = lambda: None
+        self.check_requests: Callable[[], None] = lambda: None
         """Looks for a request to pause or stop now, and halts if there is one."""
 
     def halt(self, reason: Reason, error: BaseException | None = None) -> None:

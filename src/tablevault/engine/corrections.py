@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.builder import Builder
-from tablevault.engine.shape import Shape
-from tablevault.engine.state import Made, Run
+from tablevault.engine.run import Made, Run
+from tablevault.engine.steps.shape import Shape
 from tablevault.errors import NotFoundError
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
 from tablevault.store.columns import Mark
 from tablevault.store.records import Correction, Edge
+from tablevault.text.wording import counted
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows
 from tablevault.values.keys import find_rows, key_text
 from tablevault.values.plain import Artifact, UnstorableError, named
-from tablevault.wording import counted
 
 FIELD = "corrections"
 """The field that lineage names for cells that only a correction looks at."""
@@ -59,7 +59,7 @@ def lapse_note(name: str, count: int) -> str:
 
 
 @dataclass
-class Verdict:
+class AppliedCorrections:
     """For one builder's columns: the values that corrections set, and the marks that they leave."""
 
     cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
@@ -71,7 +71,7 @@ class Verdict:
         if holds:
             self.cells[correction.column][row] = value
 
-    def settled_rows(self, columns: Sequence[str]) -> set[int]:
+    def fully_corrected_rows(self, columns: Sequence[str]) -> set[int]:
         """The rows that need no call, since all their cells are corrected."""
         return set.intersection(*(set(self.cells[name]) for name in columns))
 
@@ -105,7 +105,7 @@ def judge(
     uses: Sequence[Use],
     own: Source,
     cases: Sequence[tuple[Correction, int]],
-    verdict: Verdict,
+    applied: AppliedCorrections,
 ) -> None:
     """A correction of a computed cell holds while every cell that it judged is as it was."""
     asked: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -122,22 +122,22 @@ def judge(
                 for key, digest in zip(ordered, cell_digests(source, column, rows), strict=True):
                     now[table_id, column, key].add(digest)
                 use = Use(f"<<{'self' if source is own else source.name}>>", source, (column,), False)
-                verdict.edges.append(run.edge(builder, FIELD, use))
+                applied.edges.append(run.edge(builder, FIELD, use))
     for correction, row in cases:
         fits, value = _value(run, builder, correction)
         holds = all(cell.digest in now[cell.table_id, cell.column, cell.key] for cell in correction.judged)
-        verdict.add(correction, row, value, holds=fits and holds)
+        applied.add(correction, row, value, holds=fits and holds)
 
 
-def judge_index(run: Run, builder: Builder, made: Made, own: Source) -> Verdict:
+def judge_index(run: Run, builder: Builder, made: Made, own: Source) -> AppliedCorrections:
     """A correction of an index column holds while the value that it replaced is the same."""
-    verdict = Verdict()
+    applied = AppliedCorrections()
     for correction, row in placed(run, list(made.columns), own):
         fits, value = _value(run, builder, correction)
         now = tagged.encode(made.columns[correction.column].value(row)).decode()
         is_carried = row in run.carried and now == correction.value
-        verdict.add(correction, row, value, holds=fits and (now == correction.replaced or is_carried))
-    return verdict
+        applied.add(correction, row, value, holds=fits and (now == correction.replaced or is_carried))
+    return applied
 
 
 def _sources(run: Run, table_id: str, uses: Sequence[Use], own: Source) -> list[Source]:

@@ -7,21 +7,21 @@ from importlib import metadata
 
 from tablevault.engine import checkpoint
 from tablevault.engine.control import HaltedRun
-from tablevault.engine.corrections import Verdict, judge, placed
-from tablevault.engine.index import run_index
+from tablevault.engine.corrections import AppliedCorrections, judge, placed
 from tablevault.engine.prepare import Step
-from tablevault.engine.rowwise import run_rowwise
-from tablevault.engine.sequential import run_sequential
-from tablevault.engine.state import Demand, Made, Run
-from tablevault.engine.whole import fail_cells, run_whole
+from tablevault.engine.run import Demand, Made, Run
+from tablevault.engine.steps.index import run_index
+from tablevault.engine.steps.rowwise import run_rowwise
+from tablevault.engine.steps.sequential import run_sequential
+from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.references import syntax
 from tablevault.store.calls import put_origins
 from tablevault.store.columns import Marked, put_column
 from tablevault.store.objects import Objects
 from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, InstanceInfo, Tally
+from tablevault.text.wording import counted
 from tablevault.values import hashing
 from tablevault.values.plain import plain
-from tablevault.wording import counted
 
 DISTRIBUTION = "tablevault-engine"
 
@@ -44,21 +44,21 @@ def execute(run: Run) -> InstanceInfo:
 
 
 def run_step(run: Run, step: Step) -> None:
-    builder, verdict = step.builder, Verdict()
+    builder, applied = step.builder, AppliedCorrections()
     if not builder.is_index and not step.reads_own_rows:
         own = run.own_source()
-        judge(run, builder, [use for _, use in step.uses], own, placed(run, builder.columns, own), verdict)
+        judge(run, builder, [use for _, use in step.uses], own, placed(run, builder.columns, own), applied)
     fixed = [run.edge(builder, *use) for use in builder.field_uses]
-    signature = _signature(run, step, verdict)
-    if not _link(run, step, signature, [*fixed, *verdict.edges]):
+    signature = _signature(run, step, applied)
+    if not _link(run, step, signature, [*fixed, *applied.edges]):
         if builder.is_index:
             made = run_index(run, step)
         else:
             if builder.is_whole:
                 made = run_whole(run, step, run.resolver(step, run.own_source()))
             else:
-                made = (run_sequential if step.reads_own_rows else run_rowwise)(run, step, verdict)
-            verdict.apply(made)
+                made = (run_sequential if step.reads_own_rows else run_rowwise)(run, step, applied)
+            applied.apply(made)
             fail_cells(run, step, made, run.own_source().key)
         made.edges += fixed
         info = checkpoint.builder_info(run, step)
@@ -69,8 +69,8 @@ def run_step(run: Run, step: Step) -> None:
         )
         for name, column in made.columns.items():
             run.remember(name, column)
-        verdict.marks = made.marks
-    if lapsed := sum(mark.state == "lapsed" for marks in verdict.marks.values() for mark in marks.values()):
+        applied.marks = made.marks
+    if lapsed := sum(mark.state == "lapsed" for marks in applied.marks.values() for mark in marks.values()):
         run.note(f"{builder.name}: {counted(lapsed, 'correction')} lapsed, as a judged cell changed")
 
 
@@ -100,7 +100,7 @@ def _with_builder(
     )
 
 
-def _signature(run: Run, step: Step, verdict: Verdict) -> str | None:
+def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
     """A hash of all that a builder's cells follow from, or None if that is not known before it runs."""
     builder = step.builder
     is_pure = builder.code and builder.code.pure
@@ -129,7 +129,7 @@ def _signature(run: Run, step: Step, verdict: Verdict) -> str | None:
             [[edge.reference, list(edge.columns.items()), edge.primary_key] for edge in edges],
             [builder.columns, sorted(builder.spec.dtypes.items()), builder.spec.primary_key],
             [run.info.rows, [[name, made[name].digest] for name in run.info.primary_key]],
-            verdict.summary(),
+            applied.summary(),
         ]
     )
 
@@ -143,7 +143,7 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
     if before is None or (builder.cache != "never" and before.pool_size != run.pool_size(before.pool)):
         return False
     columns = [previous.column_info(name) for name in before.columns]
-    if not previous.lend(run.workspace.objects, columns, [before]):
+    if not previous.link_into(run.workspace.objects, columns, [before]):
         return False
     if builder.is_index:
         run.info = run.info.but(rows=previous.info.rows, primary_key=previous.info.primary_key)

@@ -68,7 +68,7 @@ class Inputs:
                 while instance is None or not self._hold(instance):
                     table = find_table(self._store, name, self._snapshot)
                     instance = find_selected(self._store, table, selector, self._snapshot)
-                self._store.settle()
+                self._store.finish_commit()
                 source = source_of(instance)
             self._sources[name, selector] = source
             self._found[source] = _Found(name, selector, instance)

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tablevault.engine.prepare import Step
-from tablevault.engine.state import Demand, Run
+from tablevault.engine.run import Demand, Run
+from tablevault.text.wording import counted
 from tablevault.values.text import money
-from tablevault.wording import counted
 
 
 @dataclass(frozen=True)

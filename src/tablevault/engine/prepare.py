@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
-from tablevault.builders import yaml_file
 from tablevault.builders.builder import Builder, load_builder, located, only_index
 from tablevault.builders.spec import Setup
 from tablevault.errors import BudgetError, BuilderError
+from tablevault.files import yaml_file
 from tablevault.references import syntax
 from tablevault.references.resolve import Resolver, Use
 from tablevault.references.source import Source

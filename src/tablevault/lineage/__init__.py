@@ -1,1 +1,1 @@
-"""Reading the vault: data, explanations, metadata tables, SQL and exports."""
+"""Why a cell is what it is: explanations, the lineage graph and staleness."""

@@ -10,13 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.engine.job import RecordedRead
 from tablevault.lineage.explanation import Call
-from tablevault.lineage.recorded import arguments_of
+from tablevault.reading.recorded import arguments_of
 from tablevault.store import calls
 from tablevault.store.journal import SCHEMA
 from tablevault.store.records import SegmentInfo
 from tablevault.store.store import Store
+from tablevault.store.unfinished import RecordedRead
 from tablevault.values import tagged
 
 Origin = tuple[str, int]

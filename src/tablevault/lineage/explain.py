@@ -5,20 +5,20 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+from tablevault.cells.flows import passes_rows_on
+from tablevault.cells.inputs import BuilderInputs, InstanceCache, SourceCells
 from tablevault.errors import ArgumentError
 from tablevault.lineage.attempts import Attempts, read_attempts
 from tablevault.lineage.explanation import CellCorrection, Code, Explanation, Setting
-from tablevault.lineage.flows import passes_rows_on
 from tablevault.lineage.index_rows import source_cell, source_file
-from tablevault.lineage.listing import json_text
-from tablevault.lineage.making import Making, find_making, same_row, unedited
-from tablevault.lineage.recorded import edge_to, saw
-from tablevault.lineage.sources import Cells, Reading, Shelf
-from tablevault.operations.cells import find_row
+from tablevault.lineage.made_by import MadeBy, find_made_by, same_row, unedited
+from tablevault.operations.cell_values import find_row
+from tablevault.reading.listing import json_text
+from tablevault.reading.recorded import edge_to, saw
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.store.columns import Mark
-from tablevault.store.correction_lookup import find_correction
+from tablevault.store.corrections import find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import BuilderInfo
@@ -42,7 +42,7 @@ class _Node:
     instance: Instance
     row: int
     column: str
-    read: Cells | None = None
+    read: SourceCells | None = None
     own: Explanation | None = None
     inputs: list["_Node | Explanation"] = field(default_factory=list)
     settings: dict[str, list["_Node | Explanation"]] = field(default_factory=dict)
@@ -67,21 +67,21 @@ def explain(
 
 class _Explainer:
     def __init__(self, store: Store, width: int) -> None:
-        self._store, self._shelf, self._width = store, Shelf(store), width
+        self._store, self._cache, self._width = store, InstanceCache(store), width
         self._left = MOST_CELLS
 
     def explain(self, root: _Node, depth: int) -> Explanation:
         """Level by level, so that near sources are never crowded out by far ones."""
         level = [root]
         for distance in range(depth + 1):
-            makings = [
-                find_making(self._shelf, node.instance, node.row, node.column, self._mark(node))
+            makers = [
+                find_made_by(self._cache, node.instance, node.row, node.column, self._mark(node))
                 for node in level
             ]
-            attempts = read_attempts(self._store, filter(None, (each.origin for each in makings)))
-            for node, making in zip(level, makings, strict=True):
+            attempts = read_attempts(self._store, filter(None, (each.origin for each in makers)))
+            for node, made_by in zip(level, makers, strict=True):
                 node.own, reads, settings = self._describe(
-                    node, making, attempts.get(making.origin or ("", 0))
+                    node, made_by, attempts.get(made_by.origin or ("", 0))
                 )
                 if distance < depth:
                     node.inputs, node.omitted = self._follow(node, reads, is_bounded=node is not root)
@@ -96,7 +96,7 @@ class _Explainer:
         return _finished(root)
 
     def _follow(
-        self, node: _Node, reads: Sequence[Cells], *, is_bounded: bool
+        self, node: _Node, reads: Sequence[SourceCells], *, is_bounded: bool
     ) -> tuple[list[_Node | Explanation], int]:
         found: list[_Node | Explanation] = []
         omitted = 0
@@ -108,7 +108,7 @@ class _Explainer:
             found += shown
         return found, omitted
 
-    def _cells(self, node: _Node, read: Cells) -> Iterator[_Node | Explanation]:
+    def _cells(self, node: _Node, read: SourceCells) -> Iterator[_Node | Explanation]:
         if read.instance and read.rows is not None:
             for row in self._own_row_first(node, read.instance, read.rows, len(read.columns)):
                 yield from (_Node(read.instance, row, name, read) for name in read.columns)
@@ -129,27 +129,27 @@ class _Explainer:
         key = source.info.primary_key
         if len(rows) < 2 or not key or not set(key) <= set(node.instance.info.primary_key):
             return shown
-        own = same_row(self._shelf, node.instance, node.row, source)
+        own = same_row(self._cache, node.instance, node.row, source)
         is_cut_off = own in rows[self._width // columns :]
         return [own, *(row for row in shown if row != own)] if is_cut_off else shown
 
     def _mark(self, node: _Node) -> Mark | None:
-        source = self._shelf.source(node.instance)
+        source = self._cache.source(node.instance)
         return source.kept(("marks", node.column), lambda: dict(node.instance.marks(node.column))).get(
             node.row
         )
 
-    def _reading(self, making: Making) -> Reading:
-        name = making.builder.name if making.builder else None
-        return self._shelf.source(making.instance).kept(
-            ("reading", name), lambda: Reading(self._shelf, making.instance, making.builder)
+    def _reading(self, made_by: MadeBy) -> BuilderInputs:
+        name = made_by.builder.name if made_by.builder else None
+        return self._cache.source(made_by.instance).kept(
+            ("reading", name), lambda: BuilderInputs(self._cache, made_by.instance, made_by.builder)
         )
 
     def _describe(
-        self, node: _Node, making: Making, attempts: Attempts | None
-    ) -> tuple[Explanation, list[Cells], dict[str, list[Cells]]]:
+        self, node: _Node, made_by: MadeBy, attempts: Attempts | None
+    ) -> tuple[Explanation, list[SourceCells], dict[str, list[SourceCells]]]:
         """A cell's own facts, the cells that it was made from, and those that each setting was."""
-        source, mark, made = self._shelf.source(node.instance), self._mark(node), making.instance.info
+        source, mark, made = self._cache.source(node.instance), self._mark(node), made_by.instance.info
         cell = Explanation(
             table=node.instance.table.name,
             instance_id=node.instance.info.id,
@@ -166,29 +166,29 @@ class _Explainer:
             field=node.read.field if node.read else None,
             reference=node.read.reference if node.read else None,
         )
-        settings: dict[str, list[Cells]] = {}
-        if making.builder:
-            cell, reads = self._computed(cell, making, making.builder, attempts)
-            settings = dict(self._setting_cells(making, cell))
+        settings: dict[str, list[SourceCells]] = {}
+        if made_by.builder:
+            cell, reads = self._computed(cell, made_by, made_by.builder, attempts)
+            settings = dict(self._setting_cells(made_by, cell))
         else:
-            reads = self._reading(making).dependencies()
+            reads = self._reading(made_by).dependencies()
         return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
 
     def _computed(
-        self, cell: Explanation, making: Making, builder: BuilderInfo, attempts: Attempts | None
-    ) -> tuple[Explanation, list[Cells]]:
+        self, cell: Explanation, made_by: MadeBy, builder: BuilderInfo, attempts: Attempts | None
+    ) -> tuple[Explanation, list[SourceCells]]:
         instance, reading, executed = (
-            making.instance,
-            self._reading(making),
-            unedited(self._shelf, making.instance),
+            made_by.instance,
+            self._reading(made_by),
+            unedited(self._cache, made_by.instance),
         )
-        arguments, reads = reading.inputs(making.row)
+        arguments, reads = reading.inputs(made_by.row)
         if builder.index and passes_rows_on(builder):
             place = next((at for at, read in enumerate(reads) if read.field == "arguments.df"), None)
             if place is not None:
-                at = (making.row, cell.column)
-                reads[place] = source_cell(self._shelf, instance, builder, at, arguments, reads[place])
-        file = source_file(self._shelf, instance, builder, making.row)
+                at = (made_by.row, cell.column)
+                reads[place] = source_cell(self._cache, instance, builder, at, arguments, reads[place])
+        file = source_file(self._cache, instance, builder, made_by.row)
         cell = replace(
             cell,
             state="ingested" if file else "computed",
@@ -207,13 +207,13 @@ class _Explainer:
         if attempts:
             call = attempts.call(arguments, executed.info.operation)
             cell = replace(cell, call=call, author=call.author, process_id=call.process_id, time=call.time)
-            reads += [self._shelf.whole_columns(edge) for read in attempts.reads for edge in read.edges]
+            reads += [self._cache.whole_columns(edge) for read in attempts.reads for edge in read.edges]
         return cell, reads
 
     def _code(self, instance: Instance, builder: BuilderInfo) -> Code | None:
         if (code := builder.code) is None:
             return None
-        modules = self._shelf.source(instance).kept("modules", instance.module_texts)
+        modules = self._cache.source(instance).kept("modules", instance.module_texts)
         return Code(
             module=code.module,
             function=code.function,
@@ -222,7 +222,9 @@ class _Explainer:
             text=None if code.built_in else modules.get(code.module),
         )
 
-    def _settings(self, executed: Instance, builder: BuilderInfo, reading: Reading) -> dict[str, Setting]:
+    def _settings(
+        self, executed: Instance, builder: BuilderInfo, reading: BuilderInputs
+    ) -> dict[str, Setting]:
         settings = {
             "cache": Setting(value=builder.cache, source="default"),
             "return_type": Setting(value=builder.return_type, source="default"),
@@ -249,8 +251,8 @@ class _Explainer:
                 )
         return settings
 
-    def _setting_cells(self, making: Making, cell: Explanation) -> Iterator[tuple[str, list[Cells]]]:
-        reading = self._reading(making)
+    def _setting_cells(self, made_by: MadeBy, cell: Explanation) -> Iterator[tuple[str, list[SourceCells]]]:
+        reading = self._reading(made_by)
         for name, setting in cell.settings.items():
             if setting.reference and name != "dependencies":
                 given = reading.file.fields.get(name, reading.file.fields.get("n_threads"))
@@ -291,9 +293,9 @@ def _openable(value: Any) -> Any:
     return value.path if type(value) is Artifact else value
 
 
-def _distinct(reads: Sequence[Cells]) -> list[Cells]:
+def _distinct(reads: Sequence[SourceCells]) -> list[SourceCells]:
     """Without the repeats, as when a prompt quotes one cell twice."""
-    first: dict[Any, Cells] = {}
+    first: dict[Any, SourceCells] = {}
     for read in reads:
         rows = None if read.rows is None else read.rows.tobytes()
         first.setdefault((read.instance.info.id if read.instance else read.table, *read.columns, rows), read)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tablevault.lineage.tree import Branch, draw
+from tablevault.text.tree import Branch, draw
+from tablevault.text.wording import counted
 from tablevault.values.text import as_json, money, printable, shorten
-from tablevault.wording import counted
 
 State = Literal["computed", "ingested", "written", "corrected", "failed", "deleted", "metadata", "unknown"]
 

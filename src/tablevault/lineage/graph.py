@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tablevault.lineage.tree import Branch, draw, visible
+from tablevault.text.tree import Branch, draw, visible
 
 
 @dataclass(frozen=True)

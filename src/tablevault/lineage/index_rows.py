@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import create_data_table_from_table
-from tablevault.engine.shape import match_names
+from tablevault.cells.flows import EXPLODE
+from tablevault.cells.inputs import InstanceCache, SourceCells
+from tablevault.engine.steps.shape import match_names
 from tablevault.lineage.explanation import File
-from tablevault.lineage.flows import EXPLODE
-from tablevault.lineage.sources import Cells, Shelf
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo
 from tablevault.values.column import Column, Rows
@@ -23,18 +23,18 @@ from tablevault.values.keys import comparable, in_type_of
 
 
 def source_cell(
-    shelf: Shelf,
+    cache: InstanceCache,
     instance: Instance,
     builder: BuilderInfo,
     cell: tuple[int, str],
     arguments: Mapping[str, Any],
-    read: Cells,
-) -> Cells:
+    read: SourceCells,
+) -> SourceCells:
     """Of all the cells in `read`, the one that was copied or exploded. None, for a row that is only kept."""
     if read.instance is None or read.rows is None or builder.code is None:
         return read
     (row, column), rows = cell, read.rows
-    own, source = shelf.source(instance), shelf.source(read.instance)
+    own, source = cache.source(instance), cache.source(read.instance)
     gave = {name: name for name in read.columns}
     exploded = None
     if builder.code.function == EXPLODE:
@@ -71,12 +71,12 @@ def _ends(lists: Column, rows: Rows) -> Rows:
     return np.cumsum(lengths + np.isin(rows, list(lists.failed)), dtype=np.int64)  # a failed list gives a row
 
 
-def source_file(shelf: Shelf, instance: Instance, builder: BuilderInfo, row: int) -> File | None:
+def source_file(cache: InstanceCache, instance: Instance, builder: BuilderInfo, row: int) -> File | None:
     """The file that a row was read from. Where a folder's file was not kept, the folder."""
     watched = next((each for each in instance.info.sources if each.builder == builder.name), None)
     if watched is None:
         return None
-    path, own = os.path.join(instance.layout.root, watched.path), shelf.source(instance)
+    path, own = os.path.join(instance.layout.root, watched.path), cache.source(instance)
     for name in builder.columns if watched.folder else ():
         if name in own.artifact_columns and (artifact := own.column(name).value(row)):
             return File(path=os.path.join(path, *artifact.name.split("/")), checksum=artifact.checksum)

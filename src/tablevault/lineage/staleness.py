@@ -9,17 +9,17 @@ from typing import Any
 import pandas as pd
 
 from tablevault.builders.function_types import find_code
-from tablevault.builders.functions.watching import has_changed
 from tablevault.builders.spec import FieldError
 from tablevault.engine.inputs import SELF
 from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.files.watching import has_changed
 from tablevault.operations.drafts import read_modules
 from tablevault.store import tables
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, last_instance
 from tablevault.store.records import CodeInfo, Edge
 from tablevault.store.store import Store
-from tablevault.wording import counted
+from tablevault.text.wording import counted
 
 _STATUS_COLUMNS = [
     "table",
@@ -37,7 +37,7 @@ _STATUS_COLUMNS = [
 
 
 @dataclass
-class Finding:
+class Staleness:
     reasons: list[str] = field(default_factory=list)
     """Why it is stale."""
     doubts: list[str] = field(default_factory=list)
@@ -47,11 +47,11 @@ class Finding:
 class Inspector:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._findings: dict[str, Finding] = {}
+        self._findings: dict[str, Staleness] = {}
 
     @cached_property
     def modules(self) -> dict[str, str]:
-        with self._store.still():
+        with self._store.commit_lock():
             return read_modules(self._store.layout.code)
 
     def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
@@ -63,7 +63,7 @@ class Inspector:
                 except NotFoundError as error:
                     yield edge, error
 
-    def finding(self, instance: Instance) -> Finding:
+    def staleness(self, instance: Instance) -> Staleness:
         """As `inspect`, but once for each instance."""
         if instance.info.id not in self._findings:
             self._findings[instance.info.id] = self.inspect(instance)
@@ -77,35 +77,35 @@ class Inspector:
                 if isinstance(now, Instance) and now.info.id not in seen and edge.selector != now.info.id:
                     waiting.append(seen.setdefault(now.info.id, now))
         above = (each for each in seen.values() if each is not instance)
-        return sorted({each.table.name for each in above if self.finding(each).reasons})
+        return sorted({each.table.name for each in above if self.staleness(each).reasons})
 
-    def inspect(self, instance: Instance) -> Finding:
-        info, finding = instance.info, Finding()
-        self._check_tables(instance, finding)
-        finding.reasons += _own_corrected_inputs(instance)
-        finding.reasons += [
+    def inspect(self, instance: Instance) -> Staleness:
+        info, staleness = instance.info, Staleness()
+        self._check_tables(instance, staleness)
+        staleness.reasons += _own_corrected_inputs(instance)
+        staleness.reasons += [
             f"the code of {code.module}.{code.function} has changed"
             for builder in info.builders
             if (code := builder.code) and not self._is_same(code)
         ]
-        self._check_files(instance, finding)
+        self._check_files(instance, staleness)
         if info.builders and info.corrections != instance.table.corrections:
-            finding.reasons.append("its corrections have changed")
+            staleness.reasons.append("its corrections have changed")
         if info.status == "partial":
-            finding.reasons.append(f"it is partial, with {info.failed:,} cells failed or not made")
+            staleness.reasons.append(f"it is partial, with {info.failed:,} cells failed or not made")
         elif info.failed:
-            finding.reasons.append(f"it has {counted(info.failed, 'failed cell')}")
-        return Finding(list(dict.fromkeys(finding.reasons)), list(dict.fromkeys(finding.doubts)))
+            staleness.reasons.append(f"it has {counted(info.failed, 'failed cell')}")
+        return Staleness(list(dict.fromkeys(staleness.reasons)), list(dict.fromkeys(staleness.doubts)))
 
-    def _check_tables(self, instance: Instance, finding: Finding) -> None:
+    def _check_tables(self, instance: Instance, staleness: Staleness) -> None:
         changed: dict[str, list[str]] = {}
         for edge, now in self.upstream(instance):
             if isinstance(now, NotFoundError):
-                finding.doubts.append(f'its source "{edge.table}" is gone')
+                staleness.doubts.append(f'its source "{edge.table}" is gone')
             elif columns := _changed_columns(edge, now):
                 changed.setdefault(now.table.name, []).extend(columns)
         for name, columns in changed.items():
-            finding.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
+            staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
 
     def _is_same(self, code: CodeInfo) -> bool:
         try:
@@ -114,14 +114,14 @@ class Inspector:
             return False
         return now.info.fingerprint == code.fingerprint
 
-    def _check_files(self, instance: Instance, finding: Finding) -> None:
+    def _check_files(self, instance: Instance, staleness: Staleness) -> None:
         for source in instance.info.sources:
             path = os.path.normpath(self._store.layout.root / source.path)
             try:
                 if has_changed(source, path):
-                    finding.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
+                    staleness.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
             except ArgumentError:
-                finding.doubts.append(f"its source {path} is gone")
+                staleness.doubts.append(f"its source {path} is gone")
 
 
 def _own_corrected_inputs(instance: Instance) -> Iterator[str]:
@@ -148,12 +148,12 @@ def _changed_columns(edge: Edge, now: Instance) -> list[str]:
 def status(store: Store) -> pd.DataFrame:
     """One row for each table, about the instance that was committed last."""
     inspector = Inspector(store)
-    store.settle()
+    store.finish_commit()
     rows: list[dict[str, Any]] = []
     running = {operation.table_id: operation for operation in store.catalog.unfinished()}
     for table in store.catalog.tables():
         instance, operation = last_instance(store, table), running.get(table.id)
-        found = inspector.finding(instance) if instance else Finding(doubts=["it has no instance yet"])
+        found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
         lapses = [note for note in instance.info.notes if " lapsed" in note] if instance else []
         rows.append(
             {

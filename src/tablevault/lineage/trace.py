@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from tablevault.cells.flows import Flow, flows
+from tablevault.cells.inputs import InstanceCache
 from tablevault.errors import ArgumentError
-from tablevault.lineage.flows import Flow, flows
 from tablevault.lineage.graph import Ingested, Lineage, Link, Node
-from tablevault.lineage.sources import Shelf
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_kept, find_table
 from tablevault.store.store import Store
@@ -60,7 +60,7 @@ def _current(store: Store) -> Iterator[Instance]:
 
 class _Tracer:
     def __init__(self, store: Store) -> None:
-        self._store, self._shelf = store, Shelf(store)
+        self._store, self._cache = store, InstanceCache(store)
         self._nodes: dict[Node, None] = {}
         self._links: dict[Link, None] = {}
         self._files: dict[Ingested, None] = {}
@@ -79,7 +79,7 @@ class _Tracer:
             for flow in self._into(instance)[column]:
                 found.append(self._link(instance, flow).source)
                 source, place = (
-                    self._shelf.instance(flow.instance_id),
+                    self._cache.instance(flow.instance_id),
                     (flow.instance_id or "", flow.source_column),
                 )
                 if source is None or place in seen or flow.source_column not in source.info.columns:
@@ -133,7 +133,7 @@ class _Tracer:
 
     def _link(self, instance: Instance, flow: Flow, source: Node | None = None) -> Link:
         if source is None:
-            read = self._shelf.instance(flow.instance_id)
+            read = self._cache.instance(flow.instance_id)
             source = (
                 self._node(read, flow.source_column) if read else Node(flow.edge.table, flow.source_column)
             )

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from tablevault.builders.context import CURRENT, CallError
-from tablevault.builders.readers.decoding import decode
-from tablevault.builders.readers.documents import read_text
 from tablevault.errors import ArgumentError
+from tablevault.files.readers.decoding import decode
+from tablevault.files.readers.documents import read_text
 from tablevault.models.spec import likely_tokens, sendable
 from tablevault.values.text import shorten
 

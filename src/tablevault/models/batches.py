@@ -19,9 +19,9 @@ from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
 from tablevault.errors import ArtifactError, TableVaultWarning
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.limits import backoff, heed
+from tablevault.models.limits import backoff, handle_refusal
 from tablevault.models.provider import BatchState, Json
-from tablevault.models.question import Asker
+from tablevault.models.question import ChatCodec
 from tablevault.models.refusals import Refusal
 from tablevault.models.sender import record_refusal
 
@@ -58,9 +58,9 @@ class Note(msgspec.Struct):
 
 class Batches:
     def __init__(
-        self, work: RemoteWork, asker: Asker, endpoint: Endpoint, most_requests: int, most_bytes: int
+        self, work: RemoteWork, codec: ChatCodec, endpoint: Endpoint, most_requests: int, most_bytes: int
     ) -> None:
-        self._work, self._asker, self._provider, self._endpoint = work, asker, asker.provider, endpoint
+        self._work, self._codec, self._provider, self._endpoint = work, codec, codec.provider, endpoint
         self._most_requests, self._most_bytes = most_requests, most_bytes
         self._notes = msgspec.convert(work.load_notes() or [], list[Note])
         self._one_at_a_time = False
@@ -69,7 +69,7 @@ class Batches:
 
     @property
     def _budget(self) -> float | None:
-        return None if self._asker.spec.is_free() else self._work.budget
+        return None if self._codec.spec.is_free() else self._work.budget
 
     def run(self) -> None:
         work = self._work
@@ -153,7 +153,7 @@ class Batches:
         is_needed = self._work.halting == "stop" or self._work.pending
         if not refusal.is_transient or tries >= _MOST_TRIES or not is_needed:
             raise refusal
-        if pause := heed(refusal):
+        if pause := handle_refusal(refusal):
             raise pause
         self._work.sleep(backoff(tries - 1) if refusal.retry_after is None else refusal.retry_after)
         if self._work.halting == "pause" or (self._work.halting and tries > 2):
@@ -178,11 +178,11 @@ class Batches:
             if self._work.halting or (left is not None and left <= 0):
                 break
             try:
-                question = self._asker.question(self._work.arguments(call))
+                question = self._codec.question(self._work.arguments(call))
             except (CallError, ArtifactError) as error:
                 self._work.settle(call, partial(_fail, str(error)))
                 continue
-            request = self._asker.request(question)
+            request = self._codec.request(question)
             line = self._line(tag, call, request)
             if _ENVELOPE_BYTES + len(line) + 1 > self._most_bytes:
                 why = f"its request has {len(line):,} bytes, and a batch holds {self._most_bytes:,}"
@@ -195,7 +195,7 @@ class Batches:
             lines[call] = line
             size += len(line) + 1
             if left is not None:
-                estimate = self._asker.estimate(question)
+                estimate = self._codec.estimate(question)
                 left -= max(estimate.ceiling or _MARGIN * (estimate.cost or 0.0), self._dearest)
         if lines:
             yield tag, lines
@@ -301,17 +301,17 @@ class Batches:
     def _answer(self, is_pending: bool, call: str, batch: str, receipt: str, result: Json | Refusal) -> Any:
         record_detail(batch=batch, receipt=receipt)
         try:
-            question = self._asker.question(self._work.arguments(call)) if is_pending else None
+            question = self._codec.question(self._work.arguments(call)) if is_pending else None
         except (CallError, ArtifactError):  # its file has been damaged since, but the answer is paid for
             question = None
-        self._asker.record_question(question)
+        self._codec.record_question(question)
         if isinstance(result, Refusal):
             record_refusal(result)
             raise CallError(str(result), "retry" if result.is_transient else result.then)
-        answer = self._asker.record_reply(result)
+        answer = self._codec.record_reply(result)
         if answer.usage and self._budget is not None:
-            self._dearest = max(self._dearest, self._asker.tariff.cost(answer.usage, answer.model) or 0.0)
-        return self._asker.value(answer)
+            self._dearest = max(self._dearest, self._codec.pricing.cost(answer.usage, answer.model) or 0.0)
+        return self._codec.value(answer)
 
     def _cancel(self) -> None:
         for note in list(self._notes):

@@ -20,7 +20,7 @@ from tablevault.models.endpoint import Endpoint
 from tablevault.models.openai_protocol import OpenAIProtocol
 from tablevault.models.prices import Price
 from tablevault.models.provider import Provider
-from tablevault.models.question import Asker
+from tablevault.models.question import ChatCodec
 from tablevault.models.sender import Sender
 from tablevault.models.spec import ModelSpec
 
@@ -121,9 +121,9 @@ class LLMBuilder(ModelSpec):
         return None if self.answer_schema is None else Form(self.answer_schema)
 
     @cached_property
-    def _asker(self) -> Asker:
+    def _codec(self) -> ChatCodec:
         provider: Provider = OpenAIProtocol() if self.provider == "openai" else AnthropicProtocol()
-        return Asker(self, provider, self._form, replace(self.tariff, is_batch=self.provider_batch))
+        return ChatCodec(self, provider, self._form, replace(self.pricing, is_batch=self.provider_batch))
 
     def fingerprint(self) -> Any:
         # As text, so that the order of properties counts: a model writes them in that order.
@@ -135,21 +135,21 @@ class LLMBuilder(ModelSpec):
 
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         try:
-            return self._asker.estimate(self._asker.question(arguments))
+            return self._codec.estimate(self._codec.question(arguments))
         except CallError:  # the row will fail unsent, or its files are on a worker's machine
             return Estimate(0, 0, 0.0)
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        asker, sender = replace(self._asker, tariff=self.tariff), Sender(self, setup)
+        codec, sender = replace(self._codec, pricing=self.pricing), Sender(self, setup)
 
         def call(**arguments: Any) -> Any:
-            question = asker.question(arguments)
-            request, expected = asker.request(question), asker.expected_tokens(question)
-            asker.record_question(question)
-            reply = sender.send(lambda endpoint: asker.provider.send(endpoint, request), expected)
-            answer = asker.record_reply(reply)
+            question = codec.question(arguments)
+            request, expected = codec.request(question), codec.expected_tokens(question)
+            codec.record_question(question)
+            reply = sender.send(lambda endpoint: codec.provider.send(endpoint, request), expected)
+            answer = codec.record_reply(reply)
             sender.used(answer.usage, expected)
-            return asker.value(answer)
+            return codec.value(answer)
 
         return call
 
@@ -157,9 +157,9 @@ class LLMBuilder(ModelSpec):
         return self.collector(setup) if self.provider_batch else None
 
     def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
-        asker = replace(self._asker, tariff=replace(self.tariff, is_batch=True))
-        provider, endpoint = asker.provider, Endpoint(self.address, self.timeout)
+        codec = replace(self._codec, pricing=replace(self.pricing, is_batch=True))
+        provider, endpoint = codec.provider, Endpoint(self.address, self.timeout)
         setup.cleanup.callback(endpoint.close)
         requests = min(self.max_batch_requests or provider.batch_requests, provider.batch_requests)
         size = min(self.max_batch_bytes or provider.batch_bytes, provider.batch_bytes)
-        return lambda work: Batches(work, asker, endpoint, requests, size).run()
+        return lambda work: Batches(work, codec, endpoint, requests, size).run()

@@ -12,7 +12,7 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from tablevault.builders.context import CallError, Halted, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
-from tablevault.models.local import Encoder, Pooling, Source
+from tablevault.models.local import Encoder, ModelLocation, Pooling
 from tablevault.models.prices import Usage, token_count
 from tablevault.models.refusals import Refusal
 from tablevault.models.sender import Sender
@@ -54,7 +54,7 @@ class EmbeddingBuilder(ModelSpec):
     """Local only: the tokens read of each text. Default: the model's limit."""
 
     _start: str = PrivateAttr(default_factory=os.getcwd)
-    _checksums: dict[Source, Any] = PrivateAttr(default_factory=dict)
+    _checksums: dict[ModelLocation, Any] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _fits_its_model(self) -> Self:
@@ -70,8 +70,8 @@ class EmbeddingBuilder(ModelSpec):
         return self.provider == "local"
 
     @property
-    def _source(self) -> Source:
-        return Source(self.model_name, self.weights, self._start)
+    def _source(self) -> ModelLocation:
+        return ModelLocation(self.model_name, self.weights, self._start)
 
     def fingerprint(self) -> Any:
         if not self.is_local:
@@ -104,7 +104,7 @@ class EmbeddingBuilder(ModelSpec):
         if self.is_local:
             return Estimate(tokens, 0, 0.0, 0.0)
         most = sum(map(most_tokens, texts))
-        return Estimate(tokens, 0, self.tariff.cost(Usage(tokens)), self.tariff.cost(Usage(most)))
+        return Estimate(tokens, 0, self.pricing.cost(Usage(tokens)), self.pricing.cost(Usage(most)))
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         self._start = setup.working_directory
@@ -153,7 +153,7 @@ class EmbeddingBuilder(ModelSpec):
         usage = None if tokens is None else Usage(tokens)
         kept = {name: value for name, value in reply.items() if name != "data"}
         record_detail(model=answered, status=200, reply=kept)
-        self.tariff.report(usage, answered)
+        self.pricing.report(usage, answered)
         sender.used(usage, expected)
         return _read_vectors(reply, len(texts))
 

@@ -65,7 +65,7 @@ class Gate:
             self._closed_until = max(self._closed_until, now + seconds)
 
 
-def heed(refusal: Refusal, already: float = 0.0) -> CallError | None:
+def handle_refusal(refusal: Refusal, already: float = 0.0) -> CallError | None:
     """Warn of a long `Retry-After`, beyond what is `already` being waited. A very long one gives a pause."""
     seconds = refusal.retry_after or 0.0
     if seconds > _LONGEST_WAIT:

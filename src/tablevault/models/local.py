@@ -27,7 +27,7 @@ _FOLDER_HINT = (
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelLocation:
     """Where a model's files are."""
 
     name: str
@@ -125,7 +125,7 @@ def _require(package: str) -> Any:
 class Encoder:
     """Threads may share it. The model is loaded for the first text."""
 
-    def __init__(self, source: Source, pooling: Pooling | None, max_tokens: int | None) -> None:
+    def __init__(self, source: ModelLocation, pooling: Pooling | None, max_tokens: int | None) -> None:
         self._source, self._pooling, self._max_tokens = source, pooling, max_tokens
         self._lock = threading.Lock()
         self._session: Any = None

@@ -46,7 +46,7 @@ def token_count(counts: Any, name: str) -> int | None:
 
 
 @dataclass(frozen=True)
-class Tariff:
+class Pricing:
     provider: str
     model: str
     url: str
@@ -111,11 +111,13 @@ class Tariff:
 
 
 @lru_cache(maxsize=64)
-def _flat_rates(tariff: Tariff, model: str, tier: str | None, minute: int) -> tuple[Decimal, Decimal] | None:
+def _flat_rates(
+    pricing: Pricing, model: str, tier: str | None, minute: int
+) -> tuple[Decimal, Decimal] | None:
     """USD for one input and one output token, unless there is a fee or long prompts cost more."""
     many = 10**8
     probes = (Usage(1, 0, tier=tier), Usage(0, 1, tier=tier), Usage(many, many, tier=tier))
-    one_in, one_out, both = (tariff.looked_up(usage, model) for usage in probes)
+    one_in, one_out, both = (pricing.looked_up(usage, model) for usage in probes)
     if one_in is None or one_out is None or both != many * (one_in + one_out):
         return None
     return one_in, one_out

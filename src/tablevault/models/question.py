@@ -10,7 +10,7 @@ from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import Estimate
 from tablevault.models.answers import Choice, Form
 from tablevault.models.attachments import TEXT, Attachment, read_attachments
-from tablevault.models.prices import Tariff, Usage, token_count
+from tablevault.models.prices import Pricing, Usage, token_count
 from tablevault.models.provider import Answer, Json, Provider
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
@@ -31,13 +31,13 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Asker:
+class ChatCodec:
     """What all of a builder's questions have in common."""
 
     spec: ModelSpec
     provider: Provider
     form: Form | None
-    tariff: Tariff
+    pricing: Pricing
 
     @cached_property
     def _settings(self) -> Json:
@@ -74,13 +74,13 @@ class Asker:
         else:
             likely = (_LIKELY_PROPERTY * len(self.form.properties) if self.form else 0) or _LIKELY_TEXT
         made = min(likely, limit or likely)
-        cost = self.tariff.cost(Usage(given, made))
+        cost = self.pricing.cost(Usage(given, made))
         if cost is None:
             return Estimate(given, made, cost)
         most_given = _MOST_FRAMING_TOKENS + most_tokens(text) + sum(map(_most_file_tokens, question.files))
         # Even a label may follow any amount of reasoning.
         most_made = (limit or _ASSUMED_OUTPUT_LIMIT) * (token_count(self.spec.parameters, "n") or 1)
-        return Estimate(given, made, cost, self.tariff.cost(Usage(most_given, most_made)))
+        return Estimate(given, made, cost, self.pricing.cost(Usage(most_given, most_made)))
 
     def expected_tokens(self, question: Question) -> int:
         if not self.spec.tokens_per_minute:
@@ -98,7 +98,7 @@ class Asker:
         """Enter the reply in the ledger. It was paid for, whether or not it is valid."""
         answer = self.provider.read(reply, self.spec.parameters)
         record_detail(model=answer.model, reply=reply)
-        self.tariff.report(answer.usage, answer.model)
+        self.pricing.report(answer.usage, answer.model)
         return answer
 
     def value(self, answer: Answer) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from tablevault.builders.context import CallError, record_detail, report_usage, wait
 from tablevault.builders.spec import Setup
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.limits import Gate, backoff, gate_of, heed
+from tablevault.models.limits import Gate, backoff, gate_of, handle_refusal
 from tablevault.models.prices import Usage
 from tablevault.models.refusals import Refusal, Unreachable
 from tablevault.models.spec import ModelSpec
@@ -65,7 +65,7 @@ class Sender:
     def _after(self, refusal: Refusal) -> CallError:
         streak = self._streak
         if refusal.then == "wait" or (refusal.then == "retry" and refusal.retry_after is not None):
-            if pause := heed(refusal, self._gate.seconds_closed):
+            if pause := handle_refusal(refusal, self._gate.seconds_closed):
                 return pause
             self._gate.close_for(refusal.retry_after)
             if self._gate.strikes > _MOST_STRIKES:

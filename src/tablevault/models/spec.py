@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 
 from tablevault.builders.spec import BuilderSpec, Count
 from tablevault.models.endpoint import Address
-from tablevault.models.prices import Price, Tariff, Usage
+from tablevault.models.prices import Price, Pricing, Usage
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -125,8 +125,8 @@ class ModelSpec(BuilderSpec):
         return Address.of(self.provider, self.base_url, self.api_key_env)
 
     @cached_property
-    def tariff(self) -> Tariff:
-        return Tariff(self.provider, self.model_name, self.address.url, self.price)
+    def pricing(self) -> Pricing:
+        return Pricing(self.provider, self.model_name, self.address.url, self.price)
 
     def fingerprint(self) -> Any:
         # The address counts even when the environment sets it: another server may hold another model.
@@ -140,7 +140,7 @@ class ModelSpec(BuilderSpec):
         return self.price is not None and self.price.is_zero
 
     def unpriced(self) -> str | None:
-        if self.tariff.cost(Usage(1)) is not None:
+        if self.pricing.cost(Usage(1)) is not None:
             return None
         return (
             f'the price of "{self.model}" is not known; add price: {{input: ..., output: ...}} '

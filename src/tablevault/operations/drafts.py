@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tablevault.builders import templates, yaml_file
+from tablevault.builders import templates
 from tablevault.builders.builder import INDEX_PREFIX
 from tablevault.engine.prepare import builder_label
 from tablevault.errors import ArgumentError, BuilderError, NotFoundError, suggest
+from tablevault.files import yaml_file
 from tablevault.operations.actor import Actor
-from tablevault.operations.held import Held
+from tablevault.operations.ending import ClaimedOperation
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.store import disk, names, tables
@@ -17,7 +18,7 @@ from tablevault.store.lookup import find_kept, find_table, last_instance
 from tablevault.store.records import DraftInfo, Lock, TableInfo
 from tablevault.store.store import Store, Transaction
 
-Source = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 
 
 def read_builders(folder: Path, table: str) -> dict[str, str]:
@@ -120,7 +121,7 @@ def create_builder_file(
     builder: str | None,
     version: str,
     text: str | None,
-    source: Source | None,
+    source: AnyPath | None,
     process_id: str | None,
 ) -> str:
     with operate(actor, "create_builder_file", process_id, table=name, builder_name=builder) as operation:
@@ -168,7 +169,7 @@ def delete_builder_file(actor: Actor, name: str, builder: str, version: str, pro
 
 
 def create_code_module(
-    actor: Actor, name: str | None, text: str | None, source: Source | None, process_id: str | None
+    actor: Actor, name: str | None, text: str | None, source: AnyPath | None, process_id: str | None
 ) -> str:
     with operate(actor, "create_code_module", process_id, module_name=name) as operation:
         _commit_modules(
@@ -200,7 +201,7 @@ def check_modules(texts: Mapping[str, str]) -> None:
             ) from None
 
 
-def save_modules(operation: Held, transaction: Transaction, texts: Mapping[str, str]) -> None:
+def save_modules(operation: ClaimedOperation, transaction: Transaction, texts: Mapping[str, str]) -> None:
     for name, text in texts.items():
         path = transaction.layout.code / f"{name}.py"
         if not path.is_file() or path.read_bytes() != text.encode():
@@ -229,7 +230,7 @@ def _given(
     name: str | None,
     default: str | None,
     text: str | None,
-    source: Source | None,
+    source: AnyPath | None,
     suffixes: Sequence[str],
     template: Callable[[str], str],
 ) -> dict[str, str]:

@@ -5,18 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tablevault.engine.corrections import Verdict, lapse_note, rows_with_keys
+from tablevault.engine.corrections import AppliedCorrections, lapse_note, rows_with_keys
 from tablevault.engine.inputs import Inputs
-from tablevault.engine.job import Host
 from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
-from tablevault.operations.comparing import compare, with_kept_marks
-from tablevault.operations.correcting import corrections_lock
+from tablevault.operations.corrections.comparing import compare, with_kept_marks
+from tablevault.operations.corrections.correcting import corrections_lock
 from tablevault.operations.drafts import require_draft
-from tablevault.operations.execution import lock_version
 from tablevault.operations.incoming import checked, frame_of
-from tablevault.operations.jobs import Request
 from tablevault.operations.protocol import Operation, operate
+from tablevault.operations.running.execution import lock_version
+from tablevault.operations.running.jobs import Request
 from tablevault.operations.tables import check_text
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
@@ -26,10 +25,11 @@ from tablevault.store.columns import Marked, put_column
 from tablevault.store.instances import Instance, StagedInstance
 from tablevault.store.lookup import find_table, instance_by_id, last_instance
 from tablevault.store.records import ColumnInfo, Edge, InstanceInfo, TableInfo
+from tablevault.store.unfinished import Host
+from tablevault.text.wording import counted
 from tablevault.values import tagged
 from tablevault.values.column import Frame
 from tablevault.values.plain import Artifact
-from tablevault.wording import counted
 
 Names = str | Sequence[str] | None
 
@@ -215,7 +215,7 @@ def _with_corrections(
         for each in tables.corrections(operation.store.layout, table)
         if key and each.column in frame.columns and each.column not in key
     ]
-    verdict, columns = Verdict(), dict(frame.columns)
+    applied, columns = AppliedCorrections(), dict(frame.columns)
     own = Source(table.name, frame.length, list(columns), key, frame.columns.__getitem__)
     rows = rows_with_keys(own, [each.key for each in standing]).tolist() if standing else []
     for each, row in zip(standing, rows, strict=True):
@@ -223,6 +223,6 @@ def _with_corrections(
             value = tagged.decode(each.value.encode())
             holds = tagged.encode(columns[each.column].value(row)).decode() == each.replaced
             holds &= type(value) is not Artifact or operation.workspace.objects.adopt(value.checksum)
-            verdict.add(each, row, value, holds=holds)
-    columns |= {name: columns[name].with_cells(cells) for name, cells in verdict.cells.items()}
-    return {name: Marked(column, verdict.marks[name]) for name, column in columns.items()}
+            applied.add(each, row, value, holds=holds)
+    columns |= {name: columns[name].with_cells(cells) for name, cells in applied.cells.items()}
+    return {name: Marked(column, applied.marks[name]) for name, column in columns.items()}

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tablevault.engine.tabulate import with_dtypes
+from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ArgumentError, ArtifactError, suggest
-from tablevault.operations.cells import stored_name, take_file
+from tablevault.operations.cell_values import stored_name, take_file
 from tablevault.operations.protocol import Operation
 from tablevault.store.instances import Instance
 from tablevault.values.column import Column, Frame

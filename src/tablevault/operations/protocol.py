@@ -7,7 +7,7 @@ from typing import Any
 
 from tablevault.errors import LockError, NotFoundError, ProcessError, TableVaultError
 from tablevault.operations.actor import PLANNING, Actor
-from tablevault.operations.held import Held, recover, take_hold
+from tablevault.operations.ending import ClaimedOperation, claim_if_idle, recover
 from tablevault.store import names
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.instances import Instance
@@ -30,13 +30,13 @@ def table_lock(table: TableInfo) -> Lock:
     return Lock(table.id, EVERYTHING)
 
 
-class Operation(Held):
+class Operation(ClaimedOperation):
     """An operation that this process is running for an actor."""
 
     @staticmethod
-    def over(held: Held) -> "Operation":
-        """The same operation, able to take locks. `held` still ends and releases it."""
-        return Operation(held.store, held.info, held.liveness)
+    def over(claimed: ClaimedOperation) -> "Operation":
+        """The same operation, able to take locks. `claimed` still ends and releases it."""
+        return Operation(claimed.store, claimed.info, claimed.liveness)
 
     def lock(
         self,
@@ -82,10 +82,10 @@ class Operation(Held):
             time.sleep(0.02)
 
     def _replace(self, holder: OperationInfo) -> bool:
-        with take_hold(self.store, holder.id) as held:
-            if held is None:
+        with claim_if_idle(self.store, holder.id) as claimed:
+            if claimed is None:
                 return False
-            held.end("stopped", self.info.author, error=f"replaced by {self.id}", keep_table=True)
+            claimed.end("stopped", self.info.author, error=f"replaced by {self.id}", keep_table=True)
         self.update(replaces=(*self.info.replaces, *holder.replaces, holder.id))
         return True
 
@@ -119,7 +119,7 @@ class Operation(Held):
             table = find_table(self.store, name)
             self.update(table=table.name, table_id=table.id)
             self.lock(locks(table), **options)
-            self.store.settle()
+            self.store.finish_commit()
             if (locked := find_table(self.store, name)).id == table.id:
                 return locked
 

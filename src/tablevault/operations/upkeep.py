@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from tablevault.operations.actor import Actor
-from tablevault.operations.held import clear_leftovers, recover
+from tablevault.operations.ending import clear_leftovers, recover
 from tablevault.operations.protocol import operate
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.store import Store
@@ -13,7 +13,7 @@ from tablevault.store.workspace import Workspace
 def gc(actor: Actor, *, dry_run: bool, unused_calls: bool) -> Freed:
     store = actor.store
     if dry_run:
-        with store.still():
+        with store.commit_lock():
             return _collect(
                 store, Workspace.of(store.layout, "unused"), dry_run=True, unused_calls=unused_calls
             )
@@ -22,7 +22,7 @@ def gc(actor: Actor, *, dry_run: bool, unused_calls: bool) -> Freed:
     with operate(actor, "gc", None, unused_calls=unused_calls) as operation:
         operation.lock([])
         with store.exclusive():
-            store.settle()
+            store.finish_commit()
             freed = _collect(store, operation.workspace, dry_run=False, unused_calls=unused_calls)
             erase_deleted(store, operation.workspace)
         with operation.commit(

@@ -53,8 +53,8 @@ def parse_value(value: object) -> Part:
         return Value(fixed) if len(fixed) == len(items) else Items(items)
     if isinstance(value, dict):
         entries = tuple((key, parse_value(item)) for key, item in value.items())
-        settled = {key: item.value for key, item in entries if isinstance(item, Value)}
-        return Value(settled) if len(settled) == len(entries) else Entries(entries)
+        constants = {key: item.value for key, item in entries if isinstance(item, Value)}
+        return Value(constants) if len(constants) == len(entries) else Entries(entries)
     return Value(value)
 
 

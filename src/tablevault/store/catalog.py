@@ -66,26 +66,26 @@ class Catalog:
         return Catalog(path)
 
     def _connection(self) -> sqlite3.Connection:
-        held: _Held | None = getattr(self._local, "held", None)
+        opened: _Connection | None = getattr(self._local, "opened", None)
         try:  # a forked process needs its own connection, and a rebuilt catalog is a new file
             identity = (os.getpid(), os.stat(self._path).st_ino)
         except FileNotFoundError:
             raise DamagedCatalogError(
                 f"{self._path} is missing; open the vault again to rebuild it"
             ) from None
-        if held is None or held.identity != identity:
+        if opened is None or opened.identity != identity:
             uri = f"{self._path.as_uri()}?mode=rw"
             connection = sqlite3.connect(
                 uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False
             )
-            held = _Held(identity, connection)
+            opened = _Connection(identity, connection)
             connection.execute("PRAGMA synchronous=FULL")
             connection.execute("PRAGMA secure_delete=ON")
-            self._local.held = held
-        return held.connection
+            self._local.opened = opened
+        return opened.connection
 
     def close(self) -> None:
-        self._local.held = None
+        self._local.opened = None
 
     def _run(self, sql: str, *parameters: Any) -> list[Any]:
         with _translated():
@@ -108,7 +108,7 @@ class Catalog:
             yield
             self._run("COMMIT")
         finally:
-            if (held := getattr(self._local, "held", None)) and held.connection.in_transaction:
+            if (opened := getattr(self._local, "opened", None)) and opened.connection.in_transaction:
                 self._run("ROLLBACK")
 
     def probe(self) -> None:
@@ -268,7 +268,7 @@ class Catalog:
         self._run("DELETE FROM erasures WHERE table_id = ? AND instance_id = ?", table_id, instance_id)
 
 
-class _Held:
+class _Connection:
     """A thread's connection, closed when the thread or the catalog goes away."""
 
     def __init__(self, identity: tuple[int, int], connection: sqlite3.Connection) -> None:

@@ -99,7 +99,7 @@ class Instance:
             for name, checksum in columns.read_manifest(info, self.path_of).items():
                 yield self.artifact_folder / info.folder / name, checksum
 
-    def lend(
+    def link_into(
         self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
     ) -> bool:
         """Let an operation hold the files of some columns and builders. False if one is gone or damaged."""
@@ -113,10 +113,10 @@ class Instance:
             for name, checksum in columns.read_manifest(info, objects.path).items()
         )
 
-    def require_lent(
+    def require_linked(
         self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
     ) -> None:
-        if not self.lend(objects, wanted, builders):
+        if not self.link_into(objects, wanted, builders):
             raise FormatError(
                 f'instance {self.info.id} of "{self.table.name}" is damaged; verify() names the files'
             )

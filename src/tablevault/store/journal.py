@@ -67,7 +67,7 @@ SCHEMA = pa.schema(
     }
 )
 
-Call = tuple[bytes, int, int, bytes | None, Extra | None]
+JournalEntry = tuple[bytes, int, int, bytes | None, Extra | None]
 """The key, the start and the duration in microseconds, the result as tagged JSON, and the rest."""
 
 _decode_call = msgspec.json.Decoder(tuple[bytes, int, int, Extra | None, list[msgspec.Raw]]).decode
@@ -114,7 +114,7 @@ class Journal:
                 self._batch()
         return count - 1
 
-    def extend(self, calls: Sequence[Call]) -> int:
+    def extend(self, calls: Sequence[JournalEntry]) -> int:
         """Record calls that finished together, in one write, and give the first one's number."""
         rows = ((*call[:3], call[4], [] if call[3] is None else [_Raw(call[3])]) for call in calls)
         lines = b"".join([_line(_encode(row)) for row in rows])
@@ -164,7 +164,7 @@ class Journal:
             return pa.concat_tables(self._batches)
 
 
-def to_table(calls: Sequence[Call]) -> pa.Table:
+def to_table(calls: Sequence[JournalEntry]) -> pa.Table:
     return _to_table(list(chain.from_iterable(calls)))
 
 

@@ -48,7 +48,7 @@ class Objects:
         if self.adopt(checksum):
             os.unlink(path)
         else:
-            self._settle(path, checksum)
+            self._move_in(path, checksum)
         return checksum
 
     def put_file(self, source: str) -> str:
@@ -75,9 +75,9 @@ class Objects:
     def _keep(self, checksum: str, write: Callable[[str], object]) -> None:
         path = self._temporary(next(self._count))
         write(path)
-        self._settle(path, checksum)
+        self._move_in(path, checksum)
 
-    def _settle(self, path: str, checksum: str) -> None:
+    def _move_in(self, path: str, checksum: str) -> None:
         disk.seal(path)
         os.replace(path, self.path(checksum))
         self._unsynced.append(self.path(checksum))

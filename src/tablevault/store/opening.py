@@ -28,7 +28,7 @@ def open_store(path: str | os.PathLike[str], author: str, description: str, crea
     _check_format(layout)
     try:
         store.catalog.probe()
-        store.settle()
+        store.finish_commit()
     except DamagedCatalogError:
         rebuild_catalog(store, author, only_if_damaged=True)
     return store

@@ -21,7 +21,7 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
     layout = store.layout
     with writing(), store.exclusive():
         with suppress(DamagedCatalogError):
-            store.settle()
+            store.finish_commit()
             store.catalog.probe()
             if only_if_damaged:  # another process was quicker
                 return None

@@ -105,7 +105,7 @@ class Store:
                 self._finish()
 
     @contextmanager
-    def still(self) -> Iterator[None]:
+    def commit_lock(self) -> Iterator[None]:
         """Look at folders while no commit is half done. In a read-only vault, none is under way."""
         with ExitStack() as stack:
             with suppress(OSError, StorageError):
@@ -114,22 +114,22 @@ class Store:
             yield
 
     @property
-    def is_settled(self) -> bool:
+    def is_commit_finished(self) -> bool:
         return not self.catalog.fact("finish", b"")
 
-    def settle(self) -> None:
+    def finish_commit(self) -> None:
         """Make the folders agree with the catalog, if a commit is half done."""
-        if not self.is_settled:
-            with self.still():
+        if not self.is_commit_finished:
+            with self.commit_lock():
                 pass
 
     def reading(self, read: Callable[[], T]) -> T:
         """Run a read, and again if a commit moved its files meanwhile. Readers need no lock."""
         for _ in range(_READ_TRIES):
-            self.settle()
+            self.finish_commit()
             with suppress(FileNotFoundError):
                 return read()
-        with self.still():
+        with self.commit_lock():
             try:
                 return read()
             except FileNotFoundError as error:

@@ -20,7 +20,7 @@ def verify(store: Store) -> list[str]:
     if not (problems := _Check(store).problems()):
         return []
     # A commit under way can look like damage, so look again with commits held off.
-    with suppress(DamagedCatalogError), store.still():
+    with suppress(DamagedCatalogError), store.commit_lock():
         return _Check(store).problems()
     return problems
 
@@ -44,7 +44,7 @@ class _Check:
 
     def _all(self) -> Iterator[tuple[Path, str]]:
         layout, catalog = self.layout, self.store.catalog
-        self.store.settle()
+        self.store.finish_commit()
         yield from ((layout.catalog, f"is damaged: {problem}") for problem in catalog.damage())
         yield from (
             (layout.log, problem) for problem in log.chain_problems(layout.log, catalog.fact("log_head", ""))

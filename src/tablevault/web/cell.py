@@ -7,7 +7,7 @@ from starlette.responses import Response
 from tablevault.errors import ArtifactError
 from tablevault.web import artifacts
 from tablevault.web.correcting import is_current, obstacle
-from tablevault.web.instances import Column, Shown
+from tablevault.web.instances import GridColumn, Shown
 from tablevault.web.pages import Visit
 from tablevault.web.spread import spread_of
 
@@ -43,7 +43,7 @@ def show(visit: Visit) -> Response:
     )
 
 
-def _labels(visit: Visit, shown: Shown, column: Column, choices: Any) -> list[Any]:
+def _labels(visit: Visit, shown: Shown, column: GridColumn, choices: Any) -> list[Any]:
     """The builder's choices, else the values in use. Not by count, or their keys would keep moving."""
     if column.type == "bool":
         return ["true", "false"]

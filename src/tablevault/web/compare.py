@@ -8,7 +8,7 @@ import pandas as pd
 from starlette.responses import RedirectResponse, Response
 
 from tablevault.errors import NotFoundError
-from tablevault.operations.process import Process
+from tablevault.operations.running.process import Process
 from tablevault.vault import TableVault
 from tablevault.web.instances import Shown, latest_id, picker_choices
 from tablevault.web.pages import Paging, Visit, records

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, Response
 
 from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.values.text import as_text
-from tablevault.web.instances import Column, Shown, latest_id
+from tablevault.web.instances import GridColumn, Shown, latest_id
 from tablevault.web.pages import Visit, records
 
 
@@ -15,7 +15,7 @@ class Superseded(TableVaultError):
     """What the reviewer judged is no longer what the table holds."""
 
 
-def obstacle(shown: Shown, column: Column) -> str | None:
+def obstacle(shown: Shown, column: GridColumn) -> str | None:
     """Why the page offers no correction for this column."""
     if not shown.key:
         return "This table has no primary key, which a correction needs."
@@ -44,7 +44,7 @@ def _outcome(visit: Visit, process_id: str) -> Response:
     return JSONResponse({"process_id": process_id, "instance": visit.tv.get_process(process_id).instance_id})
 
 
-def _target(visit: Visit) -> tuple[Shown, Any, Column]:
+def _target(visit: Visit) -> tuple[Shown, Any, GridColumn]:
     shown, row = Shown.asked_for(visit), visit.number("row")
     column = shown.column(visit.text("column"))
     if reason := obstacle(shown, column):
@@ -58,7 +58,7 @@ def _target(visit: Visit) -> tuple[Shown, Any, Column]:
     return shown, key, column
 
 
-def is_current(visit: Visit, shown: Shown, row: int, column: Column) -> bool:
+def is_current(visit: Visit, shown: Shown, row: int, column: GridColumn) -> bool:
     """Whether only corrections of other cells came since, so that people can review side by side."""
     latest = step = Shown.load(visit.tv, shown.table, latest_id(visit.tv, shown.table))
     if latest.id == shown.id:
@@ -77,7 +77,7 @@ def is_current(visit: Visit, shown: Shown, row: int, column: Column) -> bool:
     return as_text(then) == as_text(now) and shown.key_at(visit.tv, row) == latest.key_at(visit.tv, row)
 
 
-def _parse(column: Column, text: str) -> Any:
+def _parse(column: GridColumn, text: str) -> Any:
     """The vault itself reads numbers, dates and booleans from text."""
     if not column.is_nested:
         return text.replace("\r\n", "\n")

@@ -14,7 +14,7 @@ _PICKER_SIZE = 500
 
 
 @dataclass(frozen=True)
-class Column:
+class GridColumn:
     name: str
     type: str
     digest: str = field(compare=False)
@@ -47,7 +47,7 @@ class Shown:
     id: str
     version: str
     rows: int
-    columns: tuple[Column, ...]
+    columns: tuple[GridColumn, ...]
     key: tuple[str, ...]
     operation: str
     origin: str | None
@@ -66,7 +66,7 @@ class Shown:
             version=facts["version"],
             rows=facts["rows"],
             columns=tuple(
-                Column(each["name"], each["type"], each["digest"], f"c{number}" if has_clash else None)
+                GridColumn(each["name"], each["type"], each["digest"], f"c{number}" if has_clash else None)
                 for number, each in enumerate(schema)
             ),
             key=tuple(facts["primary_key"]),
@@ -82,7 +82,7 @@ class Shown:
         table = visit.text("table")
         return cls.load(visit.tv, table, visit.given.get("instance") or latest_id(visit.tv, table))
 
-    def column(self, name: str) -> Column:
+    def column(self, name: str) -> GridColumn:
         for column in self.columns:
             if column.name == name:
                 return column

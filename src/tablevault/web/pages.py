@@ -15,9 +15,9 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from tablevault.errors import ArgumentError
+from tablevault.text.wording import counted
 from tablevault.values.text import as_json, as_text, money, printable, shorten
 from tablevault.vault import TableVault
-from tablevault.wording import counted
 
 PAGE_SIZE = 50
 _ARTIFACTS = re.compile(r"^.*?[/\\]tables[/\\][\w-]+[/\\][\w-]+[/\\]artifacts[/\\]")

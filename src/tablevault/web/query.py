@@ -12,7 +12,7 @@ import pandas as pd
 from tablevault.errors import ArgumentError, suggest
 from tablevault.values.text import shorten
 from tablevault.vault import TableVault
-from tablevault.web.instances import Column, Shown
+from tablevault.web.instances import GridColumn, Shown
 from tablevault.web.pages import PAGE_SIZE, Paging, Visit, records
 
 TESTS = {
@@ -36,11 +36,11 @@ def _source(shown: Shown) -> str:
     return table
 
 
-def _cell(column: Column) -> str:
+def _cell(column: GridColumn) -> str:
     return column.alias or _quoted(column.name)
 
 
-def _cell_text(column: Column) -> str:
+def _cell_text(column: GridColumn) -> str:
     return f"CAST({_cell(column)} AS VARCHAR)"
 
 
@@ -50,7 +50,7 @@ def _quoted(name: str) -> str:
 
 @dataclass(frozen=True)
 class Filter:
-    column: Column
+    column: GridColumn
     test: str
     value: str
 
@@ -84,16 +84,16 @@ class Filter:
 
 
 @dataclass(frozen=True)
-class Query:
+class GridQuery:
     shown: Shown
     search: str
     filters: tuple[Filter, ...]
     state: str | None
-    sort: Column | None
+    sort: GridColumn | None
     order: str
 
     @classmethod
-    def asked_for(cls, visit: Visit, shown: Shown) -> "Query":
+    def asked_for(cls, visit: Visit, shown: Shown) -> "GridQuery":
         given, filters = visit.given, []
         for parameter, value in given.items():
             test, is_filter, name = parameter.partition(".")
@@ -118,7 +118,7 @@ class Query:
 
 
 @lru_cache(maxsize=8)
-def _positions(tv: TableVault, query: Query) -> npt.NDArray[np.int64]:
+def _positions(tv: TableVault, query: GridQuery) -> npt.NDArray[np.int64]:
     """Every row that matches, in order. It is kept, so turning a page neither searches nor sorts again."""
     shown, conditions = query.shown, [each.condition() for each in query.filters]
     if query.search:

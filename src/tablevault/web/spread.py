@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.vault import TableVault
-from tablevault.web.instances import Column, Shown
+from tablevault.web.instances import GridColumn, Shown
 
 _BINS = 14
 _MOST_LABELS = 30
@@ -36,11 +36,11 @@ class _Cells:
     """Equal for equal cells, so a correction leaves the other columns' distributions in the cache."""
 
     digest: str
-    column: Column
+    column: GridColumn
     shown: Shown = field(compare=False)
 
 
-def spread_of(tv: TableVault, shown: Shown, column: Column) -> Spread | None:
+def spread_of(tv: TableVault, shown: Shown, column: GridColumn) -> Spread | None:
     if shown.key == (column.name,) or not (column.is_number or column.type in ("string", "bool")):
         return None
     return _spread(tv, _Cells(column.digest, column, shown))

@@ -4,7 +4,7 @@ from starlette.responses import RedirectResponse, Response
 
 from tablevault.web.instances import Shown, picker_choices
 from tablevault.web.pages import Visit, records
-from tablevault.web.query import STATES, TESTS, Filter, Query, marks, texts
+from tablevault.web.query import STATES, TESTS, Filter, GridQuery, marks, texts
 from tablevault.web.spread import spread_of
 
 
@@ -16,7 +16,7 @@ def show(visit: Visit) -> Response:
             {new.parameter: new.value if new.takes_value else "1"} if new.value or not new.takes_value else {}
         )
         return RedirectResponse(visit.again(by=None, test=None, value=None, **added), 303)
-    query = Query.asked_for(visit, shown)
+    query = GridQuery.asked_for(visit, shown)
     row = visit.number("row") if "row" in given else None
     paging, rows = query.page(tv, visit.number("page", 1), row)
     marked = marks(tv, shown)

@@ -4,16 +4,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tablevault.engine.job import Host
 from tablevault.errors import ArgumentError, suggest
-from tablevault.operations import execution
 from tablevault.operations.actor import Actor
 from tablevault.operations.drafts import check_builders, new_draft, save_modules
-from tablevault.operations.jobs import Request
 from tablevault.operations.protocol import operate
+from tablevault.operations.running import execution
+from tablevault.operations.running.jobs import Request
 from tablevault.references.parse import escape, quote
 from tablevault.store import names, tables
 from tablevault.store.lookup import find_selected, find_table
+from tablevault.store.unfinished import Host
 from tablevault.values import hashing
 from tablevault.workflow.recipes import Recipe, builder_text
 

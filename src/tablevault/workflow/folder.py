@@ -6,37 +6,39 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-from tablevault.builders import yaml_file
 from tablevault.engine.prepare import builder_label
-from tablevault.engine.state import stored_path
+from tablevault.engine.run import stored_path
 from tablevault.errors import ArgumentError, BuilderError, TableReferenceError
+from tablevault.files import yaml_file
 from tablevault.lineage.staleness import Inspector
 from tablevault.operations import drafts
-from tablevault.operations.jobs import Request
+from tablevault.operations.running.jobs import Request
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.store import names
 from tablevault.store.lookup import last_instance
 from tablevault.workflow import outline
-from tablevault.workflow.refresh import Sweep
+from tablevault.workflow.refresh import ExecutionSeries
 
 
-def run(sweep: Sweep, folder: str | os.PathLike[str], version: str, *, background: bool) -> list[str]:
+def run(
+    series: ExecutionSeries, folder: str | os.PathLike[str], version: str, *, background: bool
+) -> list[str]:
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
-    store, root = sweep.actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
+    store, root = series.actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
     workflow = _read_workflow(root)
     modules = {name: text for name, text in drafts.read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
     order = _upstream_first(workflow)
     names.check_version(version)
     outline.check(
-        sweep.actor, {name: workflow[name] for name in order}, Inspector(store).modules | modules, version
+        series.actor, {name: workflow[name] for name in order}, Inspector(store).modules | modules, version
     )
 
-    def requests(sweep: Sweep) -> Iterator[Request]:
+    def requests(series: ExecutionSeries) -> Iterator[Request]:
         if not modules.items() <= Inspector(store).modules.items():
-            drafts.write_modules(sweep.actor, modules)
+            drafts.write_modules(series.actor, modules)
         for name in order:
             table = store.catalog.table_named(name)
             instance = last_instance(store, table, version) if table else None
@@ -45,13 +47,13 @@ def run(sweep: Sweep, folder: str | os.PathLike[str], version: str, *, backgroun
                 and instance.info.working_directory == stored_path(store, str(root))
                 and store.reading(instance.builder_texts) == workflow[name]
             )
-            if not instance or not is_same or sweep.is_due(instance):
+            if not instance or not is_same or series.is_due(instance):
                 request = Request(
-                    name, version, sweep.options_for(instance), "run", workflow[name], only_if_changed=True
+                    name, version, series.options_for(instance), "run", workflow[name], only_if_changed=True
                 )
                 yield replace(request, working_directory=str(root), new_table_id=names.new_table_id())
 
-    return sweep.carry_out("run", requests, background=background)
+    return series.carry_out("run", requests, background=background)
 
 
 def _read_workflow(root: Path) -> dict[str, dict[str, str]]:

@@ -9,19 +9,19 @@ from typing import Any
 
 from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import read_options
-from tablevault.builders.functions.watching import Watch, folder_patterns, list_files
-from tablevault.engine.job import Host, Options
 from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
+from tablevault.files.watching import Watch, folder_patterns, list_files
 from tablevault.lineage.staleness import Inspector
-from tablevault.operations import execution
 from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingest_table
-from tablevault.operations.jobs import Request
 from tablevault.operations.protocol import operate
+from tablevault.operations.running import execution
+from tablevault.operations.running.jobs import Request
 from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.unfinished import Host, Options
 from tablevault.values.convert import is_table
 from tablevault.values.keys import key_at
 from tablevault.workflow.recipes import builder_text

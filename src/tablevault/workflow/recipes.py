@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tablevault.errors import BuilderError
 
 if TYPE_CHECKING:
-    from tablevault.workflow.capture import CapturedFunction
+    from tablevault.code.capture import CapturedFunction
 
 _BUILT_IN_PACKAGE = "tablevault.builders.functions."
 
@@ -35,7 +35,7 @@ def call(function: Callable[..., Any] | str, /, **arguments: Any) -> Recipe:
     `"module.function"` names one that is in the vault or built in. Arguments are plain values, and
     their text may hold references. Raises `BuilderError` for what cannot be copied.
     """
-    from tablevault.workflow.capture import capture
+    from tablevault.code.capture import capture
 
     fields = {"builder_type": "ColumnBuilder", "arguments": arguments}
     if str(getattr(function, "__module__", "")).startswith(_BUILT_IN_PACKAGE):
@@ -56,7 +56,7 @@ def builder_text(fields: Mapping[str, Any]) -> str:
     from ruamel.yaml import YAML
     from ruamel.yaml.scalarstring import LiteralScalarString
 
-    from tablevault.builders import yaml_file
+    from tablevault.files import yaml_file
 
     first = ("builder_type", "changed_columns", "primary_key", "code_module", "python_function", "model")
     data = {

@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from tablevault.engine.job import Host, Options
 from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.lineage.staleness import Inspector
-from tablevault.operations import execution
 from tablevault.operations.actor import Actor
-from tablevault.operations.jobs import Request, spent_by
 from tablevault.operations.protocol import begin, rolled_back_on_error
+from tablevault.operations.running import execution
+from tablevault.operations.running.jobs import Request, spent_by
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.records import TableInfo
+from tablevault.store.unfinished import Host, Options
 
 
 @dataclass(frozen=True)
-class Sweep:
+class ExecutionSeries:
     """Executions one after another, under one `max_cost`."""
 
     actor: Actor
@@ -28,7 +28,7 @@ class Sweep:
     """No `on_error` was given, so each table has the one that it was last executed with."""
 
     def carry_out(
-        self, kind: str, requests: Callable[["Sweep"], Iterator[Request]], *, background: bool
+        self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]], *, background: bool
     ) -> list[str]:
         if background:
             return [self._in_background(kind, requests)]
@@ -46,14 +46,14 @@ class Sweep:
                 options = options.but(max_cost=max(0.0, options.max_cost - spent_by(self.actor, done.id)))
         return ids
 
-    def _in_background(self, kind: str, requests: Callable[["Sweep"], Iterator[Request]]) -> str:
+    def _in_background(self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]]) -> str:
         """One operation, whose children are the executions."""
         operation = begin(self.actor, kind, None)
         with rolled_back_on_error(operation):
             operation.lock([])
 
-        def heeding(sweep: Sweep) -> Iterator[Request]:
-            for request in requests(sweep):
+        def until_halted(series: ExecutionSeries) -> Iterator[Request]:
+            for request in requests(series):
                 if operation.current().request:
                     return
                 yield request
@@ -62,7 +62,7 @@ class Sweep:
             with suppress(TableVaultError), rolled_back_on_error(operation):  # get_process has the outcome
                 try:
                     replace(self, actor=Actor(self.actor.store, operation.id)).carry_out(
-                        kind, heeding, background=False
+                        kind, until_halted, background=False
                     )
                 except TableVaultError:
                     if not operation.current().request:
@@ -92,8 +92,8 @@ class Sweep:
         return self.options.force_execute or bool(Inspector(self.actor.store).inspect(instance).reasons)
 
 
-def refresh(sweep: Sweep, name: str | None, version: str | None, *, background: bool) -> list[str]:
-    store = sweep.actor.store
+def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, background: bool) -> list[str]:
+    store = series.actor.store
     if name is None and version is not None:
         raise ArgumentError("a version needs its table_name")
     targets = [
@@ -118,14 +118,24 @@ def refresh(sweep: Sweep, name: str | None, version: str | None, *, background: 
     for target in filter(None, targets):
         visit(target)
 
-    def requests(sweep: Sweep) -> Iterator[Request]:
+    def requests(series: ExecutionSeries) -> Iterator[Request]:
         for (table_id, due), table in order.items():
             table = store.catalog.table(table_id) or table
             instance, latest = last_instance(store, table, due), last_instance(store, table)
-            if instance is None or latest is None or not instance.info.builders or not sweep.is_due(instance):
+            if (
+                instance is None
+                or latest is None
+                or not instance.info.builders
+                or not series.is_due(instance)
+            ):
                 continue
             request = Request(
-                table.name, due, sweep.options_for(instance), "refresh", use_draft=False, only_if_changed=True
+                table.name,
+                due,
+                series.options_for(instance),
+                "refresh",
+                use_draft=False,
+                only_if_changed=True,
             )
             yield request
             # A version that was refreshed only because another table reads it must not become the latest.
@@ -139,8 +149,8 @@ def refresh(sweep: Sweep, name: str | None, version: str | None, *, background: 
                 yield replace(
                     request,
                     version=latest.info.version,
-                    options=sweep.options_for(latest),
+                    options=series.options_for(latest),
                     only_if_changed=False,
                 )
 
-    return sweep.carry_out("refresh", requests, background=background)
+    return series.carry_out("refresh", requests, background=background)

@@ -4,8 +4,8 @@ import re
 import zlib
 from pathlib import Path
 
-from tablevault.builders.readers.documents import read_text
 from tablevault.errors import ArgumentError
+from tablevault.files.readers.documents import read_text
 
 _Span = tuple[int, int]
 

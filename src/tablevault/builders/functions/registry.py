@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tablevault.builders.context import record_detail
-from tablevault.builders.functions.watching import Watch, folder_patterns, observe
+from tablevault.files.watching import Watch, folder_patterns, observe
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tablevault.builders.functions.watching import Watch, folder_patterns, list_files
-from tablevault.builders.readers.options import ReadOptions
 from tablevault.errors import ArgumentError, suggest
+from tablevault.files.readers.options import ReadOptions
+from tablevault.files.watching import Watch, folder_patterns, list_files
 from tablevault.values.plain import Failure
 from tablevault.values.text import printable, shorten
 
@@ -86,7 +86,7 @@ def create_data_table_from_list(vals: Any) -> list[Any]:
 
 def create_data_table_from_file(path: str, options: dict[str, Any] | None = None) -> dict[str, Any]:
     """The table in a CSV, TSV, Excel, JSON, JSONL or Parquet file. `options` are those of `ingest`."""
-    from tablevault.builders.readers.tables import read_table
+    from tablevault.files.readers.tables import read_table
 
     return read_table(Path(path), read_options(options or {}))
 

@@ -1,1 +1,0 @@
-"""The vault's Python modules: loading and fingerprints."""

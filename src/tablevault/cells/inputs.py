@@ -1,0 +1,187 @@
+"""Find the source cells of one cell, by resolving its builder's references again. No vault code runs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from tablevault.engine.inputs import SELF, source_of
+from tablevault.engine.steps.index import avoid_failed_cells
+from tablevault.errors import NotFoundError, TableReferenceError
+from tablevault.files import yaml_file
+from tablevault.files.yaml_file import BuilderFile
+from tablevault.reading import recorded
+from tablevault.references import syntax
+from tablevault.references.parse import parse_text, parse_value
+from tablevault.references.resolve import Resolver
+from tablevault.references.resolved import Delivery, Resolved
+from tablevault.references.source import Source
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.records import BuilderInfo, Edge
+from tablevault.store.store import Store
+from tablevault.text.wording import counted
+from tablevault.values.column import Rows, positions
+
+_ONE = positions(1)
+_MOST_CELLS = 1000
+"""An argument made of more cells is described, and not made again."""
+
+
+@dataclass(frozen=True)
+class SourceCells:
+    """Some cells that one reference read."""
+
+    field: str
+    reference: str
+    table: str
+    columns: Sequence[str]
+    instance: Instance | None
+    """None for a metadata table."""
+    rows: Rows | None = None
+    """None if they can no longer be told."""
+
+    @property
+    def count(self) -> int:
+        return len(self.columns) * (1 if self.rows is None else len(self.rows))
+
+
+@dataclass
+class InstanceCache:
+    """The instances that one explanation looks at, each opened once."""
+
+    store: Store
+    _instances: dict[str, Instance | None] = field(default_factory=dict)
+    _sources: dict[str, Source] = field(default_factory=dict)
+    _owners: dict[Source, Instance] = field(default_factory=dict)
+
+    def instance(self, instance_id: str | None) -> Instance | None:
+        if instance_id and instance_id not in self._instances:
+            self._instances[instance_id] = instance_by_id(self.store, instance_id)
+        return self._instances.get(instance_id or "")
+
+    def source(self, instance: Instance) -> Source:
+        if instance.info.id not in self._sources:
+            source = self._sources[instance.info.id] = source_of(instance)
+            self._owners[source] = instance
+        return self._sources[instance.info.id]
+
+    def owner(self, source: Source) -> Instance:
+        return self._owners[source]
+
+    def whole_columns(self, edge: Edge) -> SourceCells:
+        """All that an edge may have read."""
+        found = self.instance(edge.instance_id)
+        rows = positions(found.info.rows) if found and not found.archived else None
+        table = found.table.name if found else edge.table
+        return SourceCells(edge.field, edge.reference, table, list(edge.columns), found, rows)
+
+
+class BuilderInputs:
+    """What one builder of a finished instance read. With no builder, what its author declared."""
+
+    def __init__(self, cache: InstanceCache, instance: Instance, builder: BuilderInfo | None) -> None:
+        self._cache, self._instance, self._builder = cache, instance, builder
+        name = builder.name if builder else None
+        self._edges = [e for e in instance.info.lineage if e.builder == name and e.field != recorded.FIELD]
+        self.text = instance.builder_texts()[name] if name else ""
+        self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
+        own = cache.source(instance) if builder and not builder.index else None
+        self._resolver = Resolver(self._find, builder.keywords if builder else {}, own)
+        if builder and builder.index:
+            avoid_failed_cells(self._resolver, builder.code, builder.cache, instance.info.primary_key)
+
+    def _find(self, name: str, selector: str | None) -> Source:
+        edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)
+        found = self._cache.instance(edge.instance_id) if edge else None
+        if found is None or found.archived:
+            raise NotFoundError(f'what "{name}" held at the time is not kept')
+        return self._cache.source(found)
+
+    def inputs(self, row: int) -> tuple[dict[str, Any], list[SourceCells]]:
+        """A row's arguments, and the cells that they were made from."""
+        arguments, found = {}, list[SourceCells]()
+        for place, is_text in self._builder.inputs.items() if self._builder else ():
+            name, _, argument = place.partition(".")
+            value = self.file.fields.get(name)
+            is_entry = isinstance(value, dict) and bool(argument)
+            value = value[argument] if isinstance(value, dict) and is_entry else value
+            part = parse_text(value) if is_text and isinstance(value, str) else parse_value(value)
+            cells = self.cells(place if is_entry else name, part, row)
+            found += cells
+            if (count := sum(each.count for each in cells)) > _MOST_CELLS:
+                tables = ", ".join(dict.fromkeys(each.table for each in cells))
+                arguments[argument or name] = f"<{counted(count, 'cell')} of {tables}>"
+            elif (resolved := self._resolve(part, row)) and not resolved.problems:
+                if argument and not is_entry:  # one reference gave all the arguments
+                    arguments[argument] = self._resolver.constant(part, unwrap=True)[argument]
+                else:
+                    delivery = Delivery(operation=self._resolver.keywords.get("id", "~id~"))
+                    arguments[argument or name] = _plain(next(iter(resolved.values(_ONE, delivery))))
+        return arguments, found + self.dependencies()
+
+    def dependencies(self) -> list[SourceCells]:
+        declared = {edge.reference for edge in self._edges if edge.field == "dependencies"}
+        return [
+            cells for text in sorted(declared) for cells in self.cells("dependencies", parse_value(text), 0)
+        ]
+
+    def cells(self, place: str, part: syntax.Part, row: int) -> list[SourceCells]:
+        """Each reference is resolved by itself, so that one deleted source hides no other."""
+        if isinstance(part, syntax.Text | syntax.Items | syntax.Entries):
+            return [cells for inner in syntax.children(part) for cells in self.cells(place, inner, row)]
+        text = part.text if isinstance(part, syntax.Reference) else "<<self.key>>"
+        if (resolved := self._resolve(part, row)) is None:
+            if not isinstance(part, syntax.Reference):
+                return []
+            nested = (each for each in syntax.children(part) if not isinstance(each, syntax.OwnKey))
+            return [*self._lost(place, part), *(c for each in nested for c in self.cells(place, each, row))]
+        reads = [(self._cache.owner(read.source), read) for read in resolved.reads(0)]
+        # The cell that a lookup found comes before the cells that it was looked up by.
+        return [
+            SourceCells(place, text, of.table.name, read.columns, of, read.rows) for of, read in reads[::-1]
+        ]
+
+    def _resolve(self, part: syntax.Part, row: int) -> Resolved | None:
+        if self._has_changed(part):
+            return None
+        try:
+            return self._resolver.resolve(part, np.array([row], np.int64))
+        except TableReferenceError:
+            return None
+
+    def _has_changed(self, part: syntax.Part) -> bool:
+        """In an edit, own cells and positions may not be those that the builder saw."""
+        info = self._instance.info
+        if not info.edited:
+            return False
+        inner = list(syntax.walk(part))
+        if info.by_hand and any(isinstance(each, syntax.Position) for each in inner):
+            return True
+        texts = {each.text for each in inner if isinstance(each, syntax.Reference)}
+        now = {column.name: column.digest for column in info.schema}
+        own = (edge for edge in self._edges if edge.table == SELF and edge.reference in texts)
+        return any(now.get(name) != digest for edge in own for name, digest in edge.columns.items())
+
+    def _lost(self, place: str, reference: syntax.Reference) -> Iterator[SourceCells]:
+        """The columns of a reference whose rows can no longer be told."""
+        for edge in self._edges:
+            if (edge.field, edge.reference) == (place, reference.text):
+                # An edge lists the columns that were asked for, and then those that found the row.
+                asked = list(edge.columns)[: len(reference.columns or edge.columns)]
+                cells = replace(self._cache.whole_columns(edge), columns=asked, rows=None)
+                if edge.table == SELF:
+                    cells = replace(cells, table=self._instance.table.name, instance=self._instance)
+                yield cells
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, pd.DataFrame):
+        return {name: cells.tolist() for name, cells in value.items()}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return value.tolist() if isinstance(value, pd.Series) else value

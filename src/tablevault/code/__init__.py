@@ -1,0 +1,1 @@
+"""Users' Python code: copy it, fingerprint it and load it."""

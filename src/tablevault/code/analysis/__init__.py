@@ -1,0 +1,1 @@
+"""Work out what a function depends on, without running it."""

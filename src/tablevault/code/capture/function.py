@@ -1,0 +1,120 @@
+"""Captures a function: collects what it reaches, writes the module, and checks it by running it."""
+
+import functools
+import inspect
+import keyword
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tablevault.code.capture.collector import Collector
+from tablevault.code.capture.compare import Comparison
+from tablevault.code.capture.installed import find_export
+from tablevault.code.capture.layout import Item, write_module
+from tablevault.code.capture.secrets import refuse_secret
+from tablevault.code.capture.sources import RUN_AGAIN, SourceFinder
+from tablevault.code.loader import ModuleLoader
+from tablevault.errors import BuilderError
+
+
+@dataclass(frozen=True, slots=True)
+class CapturedFunction:
+    name: str
+    source: str
+    """The text of a self-contained module that defines `name`."""
+
+
+def capture(function: Callable[..., object]) -> CapturedFunction:
+    """Copies `function` with the helpers, classes, imports and constants that it reaches.
+
+    Constants are taken by their value now. The copy is imported once, to compare it with the live
+    objects, so decorators and class bodies run again; the function is not called.
+
+    Raises `BuilderError`, naming the culprit, for a value that cannot be written as code, for a
+    secret, and for source that is missing or is not what is running.
+    """
+    if not callable(function):
+        raise BuilderError(f"call() takes a function, not {type(function).__name__}.")
+    try:
+        return _capture(function, keep_decorators=True)
+    except BuilderError as error:
+        # A decorator line may no longer give the live wrapper. The wrapper itself can still be copied.
+        try:
+            return _capture(function, keep_decorators=False)
+        except BuilderError:
+            raise error from error.__cause__
+
+
+def _capture(function: Callable[..., object], keep_decorators: bool) -> CapturedFunction:
+    sources = SourceFinder()
+    postponed = True
+    while True:
+        collector = Collector(sources, keep_decorators=keep_decorators, postponed=postponed)
+        name = _collect(collector, function)
+        if postponed and collector.annotation_styles != {True}:
+            postponed = False
+            if True in collector.annotation_styles:
+                continue
+        collector.check_variables()
+        source = write_module(collector.items, postponed)
+        refuse_secret(source, f'the code of "{name}"')
+        differing = _first_difference(collector, source, name)
+        if differing is None:
+            return CapturedFunction(name, source)
+        # A notebook may hold several class statements of one name.
+        if not sources.try_next_statement(collector.homes[differing]):
+            raise BuilderError(
+                f'call() cannot copy "{differing}": its source no longer gives the object that is in use. '
+                f"It, or a value in its definition, has changed since. {RUN_AGAIN}"
+            )
+
+
+def _collect(collector: Collector, function: Callable[..., object]) -> str:
+    name = _name_of(function)
+    export = find_export(function, name)
+    if export is None or not (positional := _positional_only(function)):
+        name = collector.bind(function, name)
+        if not collector.items:  # A builtin needs no statement, except as the module's own function.
+            collector.items.append(Item(name, f"from builtins import {name}", "import"))
+        return name
+    # A builder passes its arguments by keyword, which `len` and its like do not accept.
+    takes_more = len(inspect.signature(function).parameters) > len(positional)
+    return collector.adapt(name, export, positional, takes_more)
+
+
+def _name_of(function: object) -> str:
+    if isinstance(function, functools.partial):
+        return f"{_name_of(function.func)}_partial"
+    name = getattr(function, "__name__", type(function).__name__)
+    return name if name.isidentifier() and not keyword.iskeyword(name) else "anonymous"
+
+
+def _positional_only(function: Callable[..., object]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]
+
+
+def _first_difference(collector: Collector, source: str, name: str) -> str | None:
+    """Imports the copy, and names the first object in it that is unlike the live one.
+
+    Bytecode vouches for the bodies of functions only. This also covers decorators and class bodies.
+    """
+    probe = "def __namespace__(): return __namespace__.__globals__"
+    loader = ModuleLoader({"_captured": f"{source}\n{probe}\n"})
+    try:
+        try:
+            copies = loader.function("_captured", "__namespace__")()
+        except BuilderError as error:
+            raise BuilderError(
+                f'call() cannot copy "{name}": the copy fails on import with {error.__cause__!r}. '
+                "Put the code in a module, and add that with create_code_module()."
+            ) from error.__cause__
+        pairs = {id(live): copies[home] for home, live in collector.homes.items()}
+        for home, live in collector.homes.items():
+            if not Comparison(pairs, collector.verified_code).same_inside(live, copies[home]):
+                return home
+        return None
+    finally:
+        loader.close()

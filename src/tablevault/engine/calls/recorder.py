@@ -1,0 +1,180 @@
+"""Record how each of one builder's calls went, and apply `on_error` to those that failed."""
+
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from tablevault.builders.builder import Builder
+from tablevault.builders.context import Report
+from tablevault.engine.calls.attempt import Fault, Outcome
+from tablevault.engine.run import Run
+from tablevault.engine.steps.shape import Files, Shape
+from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
+from tablevault.store.journal import Extra, JournalEntry
+from tablevault.store.records import Edge, Tally
+from tablevault.store.unfinished import RecordedRead
+from tablevault.values import tagged
+from tablevault.values.keys import key_text
+from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.text import as_json, printable, shorten
+
+
+class Recorder:
+    def __init__(self, run: Run, builder: Builder, count: int, row_key: Callable[[int], Any] | None) -> None:
+        """A call for all rows has no `row_key`."""
+        self.run, self.builder, self.control = run, builder, run.control
+        self.shape = Shape(builder.columns, builder.spec.dtypes)
+        self.files = Files(run.workspace.objects)
+        self.journal = run.open_journal(builder)
+        self.numbers = np.full(count, -1, np.int64)
+        """The record of each row's last attempt."""
+        self.faults: dict[int, str] = {}
+        self.edges: dict[str, Edge] = {}
+        self.repeatable = True
+        self.has_paths = False
+        self.last_result: bytes | None = None
+        self._row_key = row_key
+        self._lock = threading.Lock()
+        self._errors = self._unpriced = 0
+        self._cost = 0.0
+
+    def tally(self) -> Tally:
+        return Tally(computed=self.journal.count - self._errors, cost=self._cost, unpriced=self._unpriced)
+
+    def record(
+        self,
+        rows: Sequence[int],
+        keys: Sequence[bytes],
+        outcome: Outcome,
+        folder: str,
+        failures: int | None,
+        *,
+        paid: bool = False,
+    ) -> str | None:
+        """Record an attempt. Gives `retry` or `wait` to try it again, unless `failures` is None.
+
+        With `paid`, its cost is in the budget already.
+        """
+        report, share = outcome.report, len(rows)
+        if report:
+            self._note(report, paid=paid)
+        calls: list[JournalEntry] = []
+        faults = []
+        for place, (row, key, result) in enumerate(zip(rows, keys, outcome.results, strict=True)):
+            value, fault, objects = self._checked(result, folder)
+            extra = None
+            if report or fault or objects or self.run.table.has_side_effects:
+                extra = self._extra(report, fault, place, share)
+                extra.row = key_text(self._row_key(row)) if self._row_key and row >= 0 else None
+                extra.objects = objects or None
+            calls.append((key, outcome.start, outcome.duration // share, value, extra))
+            faults.append(fault)
+            self.last_result = None if fault else value
+        with self._lock:
+            self._errors += sum(fault is not None for fault in faults)
+            first = self.journal.extend(calls)
+        for number, row in enumerate(rows, first):
+            if row >= 0:
+                self.numbers[row] = number
+
+        if any(faults):  # a child that was paused or stopped with this run raises into its call
+            self.control.check_requests()
+        if whole := outcome.fault:
+            if failures is not None and whole.then == "wait":
+                return "wait"
+            if failures is not None and whole.then == "retry" and failures < self.builder.spec.retries:
+                return "retry"
+        for row, fault in zip(rows, faults, strict=True):
+            if fault and row >= 0:
+                self.fail([row], fault)
+        return None
+
+    def _checked(self, result: bytes | Fault, folder: str) -> tuple[bytes | None, Fault | None, list[str]]:
+        """A result that does not fit is kept beside its fault: with other dtypes it may be reused."""
+        if isinstance(result, Fault):
+            return None, result, []
+        if self._row_key is None:
+            return result, None, tagged.decode(result)["objects"]
+        checksums: list[str] = []
+        if self.has_paths or self.builder.artifact_columns:
+            try:
+                value, checksums = self.files.take_all(tagged.decode(result), self.shape, folder)
+            except (ArtifactError, UnstorableError) as error:
+                return None, Fault(str(error), cause=error if isinstance(error, ArtifactError) else None), []
+            result = tagged.encode(value)
+        if self.shape.can_misfit:
+            try:
+                self.shape.split(tagged.decode(result))
+            except UnstorableError as error:
+                return result, Fault(str(error)), checksums
+        return result, None, checksums
+
+    def _note(self, report: Report, *, paid: bool) -> None:
+        if report.cost and not paid:
+            self.run.budget.pay(report.cost)
+        with self._lock:
+            self._cost += report.cost or 0.0
+            self._unpriced += report.unpriced
+            self.repeatable &= not (report.reads or report.wrote)
+            reads: list[RecordedRead] = report.reads
+            self.edges |= {repr(edge): edge for read in reads for edge in read.edges}
+
+    def _extra(self, report: Report | None, fault: Fault | None, place: int, share: int) -> Extra:
+        scrub = self.run.store.layout.scrub
+        extra = Extra(error=scrub(printable(fault.message)) if fault else None)
+        detail = dict(report.detail) if report else {}
+        if fault and fault.trace:
+            detail["traceback"] = fault.trace
+        if report:  # the rows of a batch share its usage
+            extra.model = report.model and printable(report.model)
+            extra.cost = report.cost and report.cost / share
+            extra.unpriced, extra.wrote = report.unpriced or None, report.wrote or None
+            extra.input_tokens = report.input_tokens and (report.input_tokens + share - 1 - place) // share
+            extra.output_tokens = report.output_tokens and (report.output_tokens + share - 1 - place) // share
+            extra.reads = msgspec.json.encode(report.reads).decode() if report.reads else None
+        if detail and (place == 0 or len(str(detail)) < 500):
+            extra.detail = scrub(_detail_text(detail).decode())
+        return extra
+
+    def fail(self, rows: Sequence[int], fault: Fault) -> None:
+        """Rows have failed for good. Whether the run goes on is up to `on_error`."""
+        if fault.then != "pause":
+            self.faults.update(dict.fromkeys(rows, self.run.store.layout.scrub(printable(fault.message))))
+        on_error = self.run.job.options.on_error
+        if on_error == "continue" and self.builder.is_index and not self._row_key:
+            on_error = "fail"  # with no rows there is nothing to go on with
+        if on_error == "continue" and fault.then not in ("fail_run", "pause"):
+            return
+        pauses = fault.then == "pause" or (on_error == "pause" and fault.then != "fail_run")
+        self.control.halt("pause" if pauses else "failure", self.error(rows[0], fault, pauses=pauses))
+
+    def error(self, row: int, fault: Fault, *, pauses: bool) -> TableVaultError:
+        code = self.builder.code
+        is_built_in = bool(code and code.info.built_in)
+        if is_built_in and self.builder.is_index and isinstance(fault.cause, ArgumentError):
+            return ArgumentError(f"{self.builder.file.where('arguments')}: {fault.cause}")
+        where = self.builder.file.label + (
+            f", row {shorten(self._row_key(row), 200)}" if self._row_key else ""
+        )
+        message = f"{where}: {fault.message}"
+        if fault.trace and not is_built_in:
+            message += f"\n{fault.trace.rstrip()}"
+        if pauses:
+            message += f'\nThe operation is paused: resume_process("{self.run.operation}") goes on from here.'
+        error = (ArtifactError if isinstance(fault.cause, ArtifactError) else ExecutionError)(message)
+        error.__cause__ = fault.cause
+        return error
+
+
+def _detail_text(detail: dict[str, Any]) -> bytes:
+    with suppress(TypeError, ValueError, RecursionError):  # it is nearly always JSON already
+        if b'"$' not in (text := msgspec.json.encode(detail)):
+            return text
+    try:
+        return tagged.encode(as_json(plain(detail)))
+    except UnstorableError:
+        return tagged.encode({"detail": repr(detail)})

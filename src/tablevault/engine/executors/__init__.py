@@ -1,0 +1,1 @@
+"""Where calls run: in this process, in worker processes, or on Ray."""

@@ -1,0 +1,76 @@
+"""Where calls run. The engine keeps keys, records, retries and the budget, so all executors behave alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from tablevault.builders.context import CallContext
+from tablevault.builders.registry import builder_type
+from tablevault.builders.spec import Setup
+from tablevault.engine.calls.attempt import Loop, Outcome, attempt
+from tablevault.values.plain import Artifact
+
+EXECUTORS = {"processes": "process_pool:ProcessExecutor", "ray": "ray_cluster:RayExecutor"}
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker elsewhere needs in order to make a builder's calls. It is plain data."""
+
+    fields: dict[str, Any]
+    modules: dict[str, str]
+    working_directory: str
+    vault: str
+    operation: str | None
+    workers: int | None
+    """The builder's `nthreads`, if it has one."""
+    cpus: float
+    gpus: float
+
+    def load(self) -> tuple[Callable[..., Any], Setup]:
+        """The function that makes one call, and the set-up to clean up afterwards."""
+        setup = Setup(self.modules, self.working_directory)
+        loop = Loop()
+        setup.cleanup.callback(loop.close)
+        spec = builder_type(self.fields["builder_type"]).model_validate(self.fields)
+        return loop.blocking(spec.make_call(setup)), setup
+
+
+class Executor(ABC):
+    """Makes one builder's calls. `workers` threads each call `attempt`, one call at a time."""
+
+    workers: int
+
+    @abstractmethod
+    def attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
+        """As `attempt.attempt`, wherever the call runs. Files that it wrote are then in `context.folder`."""
+
+    def locate(self, artifact: Artifact) -> str:
+        """The path at which a call will find an artifact."""
+        return artifact.path
+
+    def folder(self, local: str) -> str:
+        """The path of a call's `~artifact_folder~`, given one in the operation's work folder."""
+        return local
+
+    def close(self) -> None:  # noqa: B027
+        """End the workers, even those in the middle of a call."""
+
+
+class LocalExecutor(Executor):
+    """Calls in this process: inline, on threads, or for `async def` on one event loop."""
+
+    def __init__(self, function: Callable[..., Any], workers: int) -> None:
+        self.function = function
+        self.workers = workers
+
+    def attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
+        return attempt(self.function, arguments, batch, context)
+
+
+def executor_class(name: str) -> Callable[[Assignment], Executor]:
+    """Raises `ArgumentError` if the executor's packages are not installed."""
+    module, _, kind = EXECUTORS[name].partition(":")
+    return getattr(import_module(f"{__package__}.{module}"), kind)  # type: ignore[no-any-return]

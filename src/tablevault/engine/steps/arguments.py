@@ -1,0 +1,111 @@
+"""A builder's inputs, resolved for some rows: the arguments and the key of each call."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from tablevault.builders.builder import located
+from tablevault.engine.prepare import Step
+from tablevault.engine.steps.reuse import Keys, key_array
+from tablevault.references import syntax
+from tablevault.references.resolve import Resolver, Use
+from tablevault.references.resolved import Cells, Delivery, Joined, Problem, Resolved
+from tablevault.references.source import Source
+from tablevault.values import hashing
+from tablevault.values.column import Rows, chunks, positions
+
+
+class Arguments:
+    def __init__(self, step: Step, resolver: Resolver, rows: Rows) -> None:
+        builder = self._builder = step.builder
+        self.rows = rows
+        self.resolved: dict[str, Resolved] = {}
+        self.uses: list[tuple[str, Use]] = []
+        self.problems: dict[int, Problem] = {}
+        self._varying = {each.name for each in builder.inputs if syntax.varies(each.part)}
+        for each in builder.inputs:
+            resolver.uses.clear()
+            with located(builder.file, *each.place):
+                resolved = self.resolved[each.name] = resolver.resolve(each.part, rows)
+            self.uses += [(each.field, use) for use in resolver.uses]
+            self.problems = resolved.problems | self.problems
+        self.has_paths = any(resolved.has_paths for resolved in self.resolved.values())
+
+    def keys(self, pool: str, own: Source | None) -> Keys:
+        """Each row's call key. With `own`, the row is part of the scope."""
+        sees_order = self._builder.code and self._builder.code.sees_order
+        names = list(self.resolved) if sees_order else sorted(self.resolved)
+        # In a batch, an argument that varies arrives as a list and one that does not as itself.
+        lists = sorted(self._varying) if self._builder.return_type == "batch" else None
+        head = bytes.fromhex(hashing.digest([pool, names, lists]))
+        key_columns = [own.column(name) for name in own.primary_key] if own else []
+        parts = [np.zeros((0, hashing.KEY_BYTES), np.uint8)]
+        for at in chunks(positions(len(self.rows))):
+            scope = [column.tokens(self.rows[at]) for column in key_columns]
+            tokens = [self._tokens(self.resolved[name], at) for name in names]
+            parts.append(hashing.digest_each(zip(repeat(head, len(at)), *tokens, *scope, strict=True)))
+        return np.concatenate(parts)
+
+    def _tokens(self, resolved: Resolved, at: Rows) -> Iterable[Any]:
+        if (
+            isinstance(resolved, Cells)
+            and resolved.has_paths
+            and self._builder.code
+            and self._builder.code.ignores_names
+        ):
+            by_content = Delivery(
+                lambda artifact: artifact.checksum + os.path.splitext(artifact.name)[1].lower()
+            )
+            return map(hashing.opaque_token, resolved.values(at, by_content))
+        return resolved.tokens(at)
+
+    def each(self, at: Rows, delivery: Delivery) -> Iterable[dict[str, Any]]:
+        """The arguments of one call for each of these rows."""
+        names = list(self.resolved)
+        values = [resolved.values(at, delivery) for resolved in self.resolved.values()]
+        if len(names) == 1:
+            name = names[0]
+            return ({name: value} for value in values[0])
+        if not names:
+            return ({} for _ in at)
+        return (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
+
+    def of(self, places: Sequence[int], delivery: Delivery) -> dict[str, Any]:
+        """The arguments of one call: for one row, or for a batch of them."""
+        at = np.array(places, np.int64)
+        if self._builder.return_type != "batch":
+            return next(iter(self.each(at, delivery)))
+        return {
+            name: list(each.values(at, delivery))
+            if name in self._varying
+            else next(iter(each.values(at[:1], delivery)))
+            for name, each in self.resolved.items()
+        }
+
+    def null_prompts(self) -> int:
+        """How many rows have a null written into their text."""
+        texts = [each.nulls() for each in self.resolved.values() if isinstance(each, Joined)]
+        return (
+            sum(row not in self.problems for row in np.flatnonzero(np.any(texts, axis=0)).tolist())
+            if texts
+            else 0
+        )
+
+
+def numbered(keys: Keys) -> Keys:
+    """For a table with no primary key: the scope of a call is its place among those with its arguments."""
+    codes = key_array(keys).dictionary_encode().indices.to_numpy()
+    order = np.argsort(codes, kind="stable")
+    places = np.empty(len(codes), np.int64)
+    places[order] = positions(len(codes)) - np.searchsorted(codes[order], codes[order])
+    keys = keys.copy()
+    if len(later := np.flatnonzero(places)):
+        keys[later] = hashing.digest_each(zip(key_bytes(keys[later]), places[later].tolist(), strict=True))
+    return keys
+
+
+def key_bytes(keys: Keys) -> list[bytes]:
+    return np.ascontiguousarray(keys).view(f"V{hashing.KEY_BYTES}").ravel().tolist()  # type: ignore[no-any-return]

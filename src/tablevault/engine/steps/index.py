@@ -1,0 +1,125 @@
+"""Run the index builder: the rows of an instance, and their keys."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tablevault.builders.builder import Builder
+from tablevault.engine.corrections import judge_index
+from tablevault.engine.prepare import Step
+from tablevault.engine.run import Made, Run
+from tablevault.engine.steps.whole import fail_cells, run_whole
+from tablevault.errors import ExecutionError, TableVaultWarning, suggest
+from tablevault.references.resolve import Resolver
+from tablevault.references.source import Source
+from tablevault.store.calls import Origins
+from tablevault.store.records import CodeInfo
+from tablevault.values.column import Column, positions
+from tablevault.values.keys import check_key, find_rows
+from tablevault.values.plain import UnstorableError
+
+
+def run_index(run: Run, step: Step) -> Made:
+    builder, resolver = step.builder, run.resolver(step, None)
+    avoid_failed_cells(
+        resolver, builder.code.info if builder.code else None, builder.cache, builder.spec.primary_key
+    )
+    made = run_whole(run, step, resolver)
+    for table, count in (resolver.left_out or {}).items():
+        if count:
+            run.note(note := f'{builder.name}: left out {count:,} rows of "{table}" that have failed cells')
+            warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
+    key = builder.spec.primary_key
+    _check(run, step, made)
+    if builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key:
+        _keep_old(run, step, made, key)
+    rows = len(made.origins.segment)
+    run.info = run.info.but(rows=rows, primary_key=tuple(key))
+    own = Source(run.job.table, rows, list(made.columns), key, made.columns.__getitem__)
+    judge_index(run, builder, made, own).apply(made)
+    fail_cells(run, step, made, own.key)
+    return made
+
+
+def avoid_failed_cells(resolver: Resolver, code: CodeInfo | None, cache: str, key: Sequence[str]) -> None:
+    """Set how an index builder's references treat failed cells.
+
+    The built-in row makers pass one on. Any other function could not, and a row that is never made
+    cannot be marked as failed, so its source is left out and reported.
+    """
+    resolver.left_out = {}
+    if code and code.built_in and cache == "never":
+        resolver.keeps_failed = lambda name: name not in key
+
+
+def _check(run: Run, step: Step, made: Made) -> None:
+    file, key = step.builder.file, step.builder.spec.primary_key
+    for name in key:
+        if name not in made.columns:
+            message = f'primary_key names "{name}", which is not a column.{suggest(name, made.columns)}'
+            raise file.error(message, "primary_key")
+        for row, why in made.columns[name].failed.items():
+            raise file.error(f"row {row} has no key: {why}", "primary_key", kind=ExecutionError)
+    before = run.previous.info if run.previous and list(run.previous.info.primary_key) == key else None
+    if before and all(before.columns[name].digest == made.columns[name].digest for name in key):
+        return
+    try:
+        check_key(key, [made.columns[name] for name in key])
+    except UnstorableError as error:
+        raise file.error(str(error), "primary_key", kind=ExecutionError) from None
+
+
+def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> None:
+    """Earlier rows keep their places, with today's cells where there are any. New rows follow."""
+    previous = run.previous
+    assert previous is not None
+    count = len(made.origins.segment)
+    for name in key if count and previous.info.rows else ():
+        before, after = previous.column_info(name).type, made.columns[name].type_name
+        if before != after and not ("int" in before and "int" in after):
+            message = f'keep_old cannot match the old rows: the key "{name}" was {before}, and is now {after}'
+            raise step.builder.file.error(message, "keep_old", kind=ExecutionError)
+    now = (
+        find_rows([made.columns[name] for name in key], previous.key())
+        if count
+        else np.full(previous.info.rows, -1)
+    )
+    gone = np.flatnonzero(now < 0)
+    order = np.concatenate(
+        [np.where(now < 0, count + positions(len(now)), now), np.setdiff1d(positions(count), now)]
+    )
+    known = previous.info.columns
+    previous.require_linked(run.workspace.objects, [known[name] for name in made.columns if name in known])
+    for name, column in made.columns.items():
+        old = previous.column(name) if name in known else Column.of([None] * previous.info.rows)
+        if not len(gone):
+            made.columns[name] = column.take(order)
+            continue
+        both = [*column.values(), *old.values()]
+        failed = {**column.failed, **{count + row: why for row, why in old.failed.items()}}
+        kept = Column.of([both[row] for row in order.tolist()])
+        if (
+            kept.encoding == column.encoding == old.encoding == "plain"
+            and column.array.type == old.array.type
+        ):
+            kept = Column(kept.array.cast(column.array.type), pandas=column.pandas.partition(":")[0])
+        hits = np.flatnonzero(np.isin(order, list(failed))).tolist()
+        made.columns[name] = replace(kept, failed={row: failed[int(order[row])] for row in hits})
+    maker = next((each for each in previous.info.builders if each.index), None)
+    earlier = previous.origins(maker) if maker else Origins.none(previous.info.rows)
+    made.origins = made.origins.followed_by(earlier).take(order)
+    run.carried = {row: row for row in gone.tolist()}
+
+
+def earlier_cells(run: Run, builder: Builder) -> tuple[list[Column], Origins] | None:
+    """A builder's columns in the previous instance, for the kept rows whose sources are gone."""
+    previous = run.previous
+    if previous is None or not set(builder.columns) <= set(previous.info.columns):
+        return None
+    infos = [previous.column_info(name) for name in builder.columns]
+    previous.require_linked(run.workspace.objects, infos)
+    maker = previous.info.builder(infos[0].builder)
+    origins = previous.origins(maker) if maker else Origins.none(previous.info.rows)
+    return [previous.column(name) for name in builder.columns], origins

@@ -1,0 +1,1 @@
+"""Files outside the vault: read them, and notice when they change."""

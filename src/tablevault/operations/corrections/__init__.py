@@ -1,0 +1,1 @@
+"""Cells that an author sets over computed ones."""

@@ -1,0 +1,159 @@
+"""Make a new instance from a finished one, with some cells set by an author."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tablevault.cells.replay import Replay
+from tablevault.engine.corrections import key_texts
+from tablevault.engine.inputs import SELF
+from tablevault.operations.corrections.judging import judged_cells
+from tablevault.operations.protocol import Operation
+from tablevault.references.source import Source
+from tablevault.store import instances, names, tables
+from tablevault.store.calls import put_origins
+from tablevault.store.columns import Mark, Marked, put_column
+from tablevault.store.instances import Instance, StagedInstance
+from tablevault.store.records import Correction, Edge, InstanceInfo
+from tablevault.values import tagged
+from tablevault.values.column import Column, Rows
+
+
+@dataclass
+class Edit:
+    """Changes to `base`. Rows count in the new instance."""
+
+    operation: Operation
+    base: Instance
+    rows: Rows | None = None
+    """Each row's position in the base, or -1 for a new row. None if the rows are the same."""
+    order: Sequence[str] | None = None
+    """The columns, if they differ."""
+    cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    marks: dict[str, dict[int, Mark | None]] = field(default_factory=lambda: defaultdict(dict))
+    added: dict[str, Marked] = field(default_factory=dict)
+    corrections: list[Correction] = field(default_factory=list)
+
+    def correct(self, values: Mapping[str, Mapping[int, Any]], reason: str) -> None:
+        """Set cells that the base has, by column and row, as corrections."""
+        base, operation = self.base, self.operation
+        for column, cells in values.items():
+            self.cells[column].update(cells)
+        known = list(self.order or base.info.columns)
+        edited = Source(base.table.name, self.length, known, base.info.primary_key, self._column)
+        history: dict[str, Correction] = {}
+        stamp, created = names.new_id("fix"), names.now()
+        for column, cells in values.items():
+            rows = np.array(list(cells), np.int64)
+            then = rows if self.rows is None else self.rows[rows]
+            marks = dict(base.marks(column))
+            for row, before, key, old, judged in zip(
+                cells,
+                then.tolist(),
+                key_texts(edited, rows),
+                base.column(column).values(then),
+                judged_cells(operation.store, base, column, then, edited),
+                strict=True,
+            ):
+                mark = marks.get(before)
+                again = None
+                if mark and mark.state == "corrected":
+                    history = history or {
+                        each.id: each for each in tables.correction_history(base.layout, base.table)
+                    }
+                    again = history.get(mark.note)
+                correction = Correction(
+                    id=f"{stamp}-{len(self.corrections)}",
+                    key=key,
+                    column=column,
+                    value=tagged.encode(cells[row]).decode(),
+                    replaced=again.replaced if again else tagged.encode(old).decode(),
+                    author=operation.info.author,
+                    reason=reason,
+                    created=created,
+                    operation=operation.id,
+                    instance_id=base.info.id,
+                    judged=judged,
+                )
+                self.corrections.append(correction)
+                self.marks[column][row] = Mark("corrected", correction.id)
+
+    @property
+    def length(self) -> int:
+        return self.base.info.rows if self.rows is None else len(self.rows)
+
+    def _column(self, name: str) -> Column:
+        return (self.added[name] if name in self.added else self._edited(name)).column
+
+    def stage(self, **changes: Any) -> StagedInstance:
+        base, objects = self.base, self.operation.workspace.objects
+        kept = [name for name in self.order or base.info.columns if name not in self.added]
+        base.require_linked(objects, [base.column_info(name) for name in kept], base.info.builders)
+        schema = {name: put_column(objects, name, marked) for name, marked in self.added.items()}
+        for name in kept:
+            schema[name] = before = base.column_info(name)
+            if self.rows is not None or self.cells.get(name) or self.marks.get(name):
+                schema[name] = put_column(objects, name, self._edited(name), before).but(
+                    builder=before.builder
+                )
+        builders = []
+        for builder in base.info.builders:
+            if self.rows is not None:
+                origins = base.origins(builder).take(self.rows)
+                builder = builder.but(calls=put_origins(objects, origins), segments=origins.used())
+            is_same = self.rows is None and all(
+                schema.get(name) == base.info.columns.get(name) for name in builder.columns
+            )
+            builders.append(
+                builder if is_same and set(builder.columns) <= set(kept) else builder.but(signature=None)
+            )
+        is_current = base.info.corrections == base.table.corrections
+        info: InstanceInfo = base.info.but(
+            origin=base.info.id,
+            edited=True,
+            unedited=base.info.unedited or (None if base.info.edited else base.info.id),
+            rows=self.length,
+            schema=tuple(schema[name] for name in self.order or base.info.columns),
+            builders=tuple(builders),
+            lineage=self._lineage({name: schema[name].digest for name in kept}),
+            corrections=base.info.corrections + (is_current and bool(self.corrections)),
+            notes=(),
+        )
+        return instances.stage(
+            self.operation.workspace, info.but(**changes), base.builder_texts(), base.module_texts()
+        )
+
+    def _lineage(self, digests: Mapping[str, str]) -> tuple[Edge, ...]:
+        """Only a corrected cell makes what read it stale. Rows that were added or dropped do not."""
+        base, corrected = self.base, {each.column for each in self.corrections}
+        moved = {base.column_info(name).digest: now for name, now in digests.items() if name not in corrected}
+        # A builder that reads its own earlier rows could record no digest of a column that it was making.
+        own_reads: dict[tuple[str | None, str], dict[str, str]] = defaultdict(dict)
+        replay = Replay(self.operation.store, base, latest_if_deleted=True)
+        for builder in base.info.builders:
+            mine = corrected.intersection(builder.columns, base.info.columns)
+            for use in replay.uses(builder) if mine and not builder.index else ():
+                for name in mine.intersection(use.columns) if use.source is replay.own else ():
+                    own_reads[builder.name, use.reference][name] = base.column_info(name).digest
+
+        def carried(edge: Edge) -> Edge:
+            columns = {name: moved.get(digest, digest) for name, digest in edge.columns.items()}
+            return edge.but(columns=own_reads[edge.builder, edge.reference] | columns)
+
+        return tuple(carried(edge) if edge.table == SELF else edge for edge in base.info.lineage)
+
+    def _edited(self, name: str) -> Marked:
+        marked = self.base.marked(name)
+        column, marks = marked.column, dict(marked.marks)
+        if self.rows is not None:
+            column = column.take(self.rows)
+            marks = {row: marks[before] for row, before in enumerate(self.rows.tolist()) if before in marks}
+        if self.cells.get(name):
+            column = column.with_cells(self.cells[name])
+        changed = {**marks, **self.marks.get(name, {})}
+        failed = {row: mark.note for row, mark in changed.items() if mark and mark.state == "failed"}
+        column = replace(column, failed={**column.failed, **failed})
+        return Marked(column, {row: mark for row, mark in changed.items() if mark and row not in failed})

@@ -1,0 +1,1 @@
+"""Executions: start, resume, pause and stop them, and try them out without committing."""

@@ -1,0 +1,310 @@
+"""Execute an instance, and resume an execution: from its locks to its commit."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+from tablevault.engine import checkpoint
+from tablevault.engine.control import Control, HaltedRun, catching_interrupts, watching
+from tablevault.engine.execute import execute
+from tablevault.engine.run import Run
+from tablevault.errors import ProcessError, StorageError, TableVaultError
+from tablevault.operations.actor import Actor
+from tablevault.operations.drafts import save_modules
+from tablevault.operations.ending import PROGRESS_FILE, ClaimedOperation, recover
+from tablevault.operations.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
+from tablevault.operations.running.jobs import Request, is_drafted, make_job, open_run
+from tablevault.operations.running.partial import materialize
+from tablevault.operations.tables import new_table
+from tablevault.store import instances, names, tables
+from tablevault.store.lookup import last_instance
+from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
+from tablevault.store.store import Transaction, storage_error, writing
+from tablevault.store.unfinished import JOB_FILE, Host, Job
+
+
+def start(
+    actor: Actor, host: Host, request: Request, process_id: str | None = None, *, background: bool = False
+) -> str:
+    """Execute a request. Whatever can be checked is checked before this returns, even in the background."""
+    if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
+        return resume(actor, host, process_id, request.options.max_cost, background=background)
+    logged = request.options.to_dict() | {"description": request.description}
+    operation = begin(actor, request.kind, process_id, table=request.table, **logged)
+    with rolled_back_on_error(operation), ExitStack() as cleanup:
+        table = lock_version(operation, request)
+        job = make_job(actor, request, table)
+        replaced = (actor.store.catalog.operation(each) for each in operation.info.replaces)
+        job = job.but(
+            inherited=tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
+        )
+        run = open_run(actor, host, job, operation.workspace, operation, cleanup)
+        operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
+        with actor.store.transaction() as transaction:
+            transaction.record(operation.current(), "started", actor.author)
+            if table.has_side_effects:  # the world outside is about to move on from the earlier instances
+                now = actor.store.catalog.table(table.id) or table
+                tables.save(
+                    transaction, operation.workspace, now.but(retired=actor.store.catalog.last_sequence())
+                )
+        operation.workspace.save(JOB_FILE, job)
+        kept = cleanup.pop_all()
+    return _launch(actor, operation, run, kept, background=background)
+
+
+def lock_version(operation: Operation, request: Request) -> TableInfo:
+    """Lock the version that is to be executed, making its table first where the request allows."""
+    catalog = operation.store.catalog
+    operation.update(version=names.check_version(request.version))
+    if request.new_table_id and catalog.table_named(names.check_table_name(request.table)) is None:
+        table = new_table(operation, request.table, table_id=request.new_table_id)
+
+        def make(transaction: Transaction) -> None:
+            if catalog.table_named(table.name) is None:
+                operation.update(made_table=True, table_id=table.id)
+                tables.create(transaction, operation.workspace, table)
+                catalog.put_operation(operation.info)
+                catalog.add_locks(operation.id, [draft_lock(table, request.version)])
+
+        operation.lock([], then=make)
+
+    def replaces(holder: OperationInfo) -> bool:
+        return operation.is_on_same_draft(holder) and (
+            request.kind != "refresh" or not holder.arguments.get("draft")
+        )
+
+    return operation.lock_draft(
+        request.table,
+        request.version,
+        lambda t: [table_lock(t)] if t.has_side_effects else [],
+        replaces=replaces,
+    )
+
+
+def _is_resumable(actor: Actor, request: Request, process_id: str) -> bool:
+    recover(actor.store)
+    found = actor.store.catalog.operation(names.check_name("process_id", process_id))
+    table = actor.store.catalog.table_named(str(request.table))
+    is_same = found and table and (found.table_id, found.version) == (table.id, request.version)
+    return bool(is_same and found and found.status in ("paused", "interrupted"))
+
+
+def resume(
+    actor: Actor, host: Host, process_id: str, max_cost: float | None, *, background: bool = False
+) -> str:
+    """Go on under the same id, with the builders, code and inputs that the operation began with."""
+    store = actor.store
+    recover(store)
+    found = store.catalog.operation(process_id)
+    liveness = (
+        store.claim(process_id, wait=5) if found and found.status in ("paused", "interrupted") else None
+    )
+    found = store.catalog.operation(process_id)
+    if liveness is None or found is None or found.status not in ("paused", "interrupted"):
+        if liveness:
+            liveness.release()
+        state = "is running" if found is None or found.status == "running" else f"has {found.status}"
+        raise ProcessError(f"operation {process_id} {state}; only a paused or interrupted one can be resumed")
+    operation = Operation(store, found, liveness)
+    with writing(), ExitStack() as cleanup:
+        cleanup.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
+        job = load_job(operation)
+        if max_cost is not None:
+            job = job.but(options=job.options.but(max_cost=max_cost))
+            operation.update(arguments={**found.arguments, "max_cost": max_cost})
+        inner = cleanup.enter_context(ExitStack())
+        run = open_run(actor, host, job, operation.workspace, operation, inner)
+        run.finished = Tally(cost=found.tally.cost, unpriced=found.tally.unpriced)
+        operation.workspace.save(JOB_FILE, job)
+        with store.transaction() as transaction:
+            operation.update(status="running", error=None, request=None, decided_by=actor.author)
+            transaction.record(operation.info, "resumed", actor.author)
+        kept = inner.pop_all()
+        cleanup.pop_all()
+    return _launch(actor, operation, run, kept, background=background)
+
+
+def resume_interrupted(actor: Actor, host: Host) -> None:
+    """Resume each in turn. If any fails, the first error is raised once all have had their turn."""
+    errors = []
+    for each in actor.store.catalog.unfinished():
+        now = actor.store.catalog.operation(each.id)  # a parent that was resumed takes its children over
+        if now and now.status == "interrupted":
+            try:
+                resume(actor, host, each.id, None)
+            except TableVaultError as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def load_job(operation: ClaimedOperation) -> Job:
+    operation.workspace.create()
+    if (job := operation.workspace.load(JOB_FILE, Job)) is None:
+        raise ProcessError(
+            f"the work folder of {operation.id} is lost, so it cannot go on; stop it, and execute again"
+        )
+    return job
+
+
+def _launch(actor: Actor, operation: Operation, run: Run, cleanup: ExitStack, *, background: bool) -> str:
+    def carry_out() -> None:
+        try:
+            with cleanup:
+                _carry_out(actor, operation, run, quiet=background)
+        finally:
+            operation.release()
+
+    def quietly() -> None:
+        with suppress(TableVaultError, KeyboardInterrupt):  # get_process has the outcome
+            carry_out()
+
+    if background:
+        threading.Thread(target=quietly, name=f"tablevault-{operation.id}").start()
+    else:
+        carry_out()
+    return operation.id
+
+
+@contextmanager
+def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = False) -> Iterator[None]:
+    """While the block runs: heed requests and Ctrl-C, show progress, and flush the journal."""
+
+    def report(show: Callable[[Tally], None]) -> None:
+        tally = run.tally()
+        operation.workspace.save(PROGRESS_FILE, tally, durable=False)
+        show(tally)
+
+    with ExitStack() as stack:
+        show = (lambda tally: None) if quiet else stack.enter_context(actor.progress(run.job.table))
+        stack.callback(lambda: operation.update(tally=run.tally(), notes=run.info.notes))
+        stack.enter_context(catching_interrupts(run.control))
+        run.control.check_requests = partial(_halt_if_asked, operation, run.control)
+        duties: list[tuple[float, Callable[[], None]]] = [
+            (0.0, run.control.check_requests),
+            (0.2, lambda: report(show)),
+            (0.9, operation.workspace.sync),
+        ]
+        stack.enter_context(watching(run.control, *duties))
+        yield
+
+
+def _halt_if_asked(operation: Operation, control: Control) -> None:
+    if request := operation.current().request:
+        control.halt(request)
+
+
+def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> None:
+    try:
+        with supervised(actor, operation, run, quiet=quiet):
+            info = execute(run)
+        _commit(operation, run, info)
+    except BaseException as error:
+        if operation.has_ended:
+            raise
+        raised = _end_early(operation, run, error)
+        if not quiet:
+            actor.announce(operation.info)
+        if raised is error:
+            raise
+        raise raised from raised.__cause__
+    if not quiet:
+        actor.announce(operation.info)
+
+
+def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
+    """Give the operation the state that its early end calls for. Gives what its caller is to see."""
+    control = run.control
+    _halt_if_asked(operation, control)
+    reason = control.reason if isinstance(error, HaltedRun) else None
+    error = (control.error or error) if reason else error
+    if isinstance(error, OSError):
+        error = storage_error(error)
+    control.halt("interrupt")
+    by = operation.current().decided_by if operation.current().request else None
+    author = by or run.author
+    resumes = f'resume_process("{operation.id}") goes on from here'
+    with suppress(StorageError, OSError):  # then it is found dead, and its journals are sealed, later
+        if reason in ("stop", "materialize"):
+            if reason == "materialize":
+                materialize(operation, run.job, author)
+            else:
+                operation.end("stopped", author)
+            return ProcessError(
+                f"operation {operation.id} was stopped by {author}; its finished calls are kept"
+            )
+        if reason == "pause":
+            operation.end("paused", author, error=control.error and str(control.error))
+            return control.error or ProcessError(
+                f"operation {operation.id} was paused by {author}; {resumes}"
+            )
+        if isinstance(error, StorageError) or not isinstance(error, Exception):
+            operation.end("interrupted", author, error=str(error) or type(error).__name__)
+        else:
+            operation.end("failed", author, error=str(error) or type(error).__name__)
+    return (
+        ProcessError(f"operation {operation.id} was halted; {resumes}")
+        if isinstance(error, HaltedRun)
+        else error
+    )
+
+
+def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
+    job = run.job
+    modules = {name: job.modules[name] for name in checkpoint.modules_used(run)}
+    same = _unchanged(run, info, modules) if job.only_if_changed else None
+    staged = None if same else instances.stage(operation.workspace, info, job.builders, modules)
+    with operation.commit() as transaction:
+        _halt_if_asked(operation, run.control)
+        if run.control.reason:
+            raise HaltedRun
+        operation.update(instance_id=staged.commit(transaction, operation.info).id if staged else same)
+        if same:
+            operation.update(notes=(*operation.info.notes, "nothing changed, so no instance was added"))
+        save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
+        if job.from_draft:
+            _consume_draft(operation, transaction, run)
+
+
+def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> None:
+    """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
+    if is_drafted(run.store, run.table, run.job.version, run.job.builders):
+        transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())
+
+
+def _unchanged(run: Run, info: InstanceInfo, modules: dict[str, str]) -> str | None:
+    """The id of the version's latest instance, if the new one would say nothing more."""
+
+    def essence(info: InstanceInfo) -> Any:
+        return (
+            [(column.name, column.digest, column.marks) for column in info.schema],
+            [
+                (builder.name, builder.pool, run.job.options.force_execute and builder.calls)
+                for builder in info.builders
+            ],
+            sorted(
+                repr((edge.builder, edge.table, edge.table_id, edge.selector, edge.columns))
+                for edge in info.lineage
+            ),
+            [(source.path, source.checksum) for source in info.sources],
+            (info.status, info.corrections, info.primary_key),
+        )
+
+    before = last_instance(run.store, run.table, info.version)
+    table = run.store.catalog.table(run.table.id)
+    if (
+        before is None
+        or table is None
+        or before.info.sequence <= table.retired
+        or essence(before.info) != essence(info)
+    ):
+        return None
+    if info.description not in ("", before.info.description):
+        return None
+    with suppress(FileNotFoundError):
+        given = {name: text for name, text in modules.items() if name in run.job.new_modules}
+        if before.builder_texts() == run.job.builders and given.items() <= before.module_texts().items():
+            return before.info.id
+    return None

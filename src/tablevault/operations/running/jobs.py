@@ -1,0 +1,245 @@
+"""Gather what a run needs, as of one moment, and check it."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import cast
+
+from tablevault.builders.spec import Setup
+from tablevault.engine.calls.budget import Budget
+from tablevault.engine.calls.dispatch import Parent
+from tablevault.engine.control import Control
+from tablevault.engine.executors.base import EXECUTORS, executor_class
+from tablevault.engine.inputs import Inputs
+from tablevault.engine.prepare import load_functions, load_steps
+from tablevault.engine.run import Run, stored_path, working_directory
+from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
+from tablevault.operations.actor import PLANNING, Actor
+from tablevault.operations.drafts import read_builders, read_modules, require_draft
+from tablevault.operations.ending import recover
+from tablevault.operations.protocol import Operation
+from tablevault.store import names, tables
+from tablevault.store.columns import Marked, put_column
+from tablevault.store.erase import POOLS
+from tablevault.store.lookup import instance_by_id, last_instance, take_snapshot
+from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
+from tablevault.store.store import Store
+from tablevault.store.unfinished import Host, Job, OnError, Options
+from tablevault.store.workspace import Workspace
+from tablevault.values.column import Frame
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to execute. With no `builders`, the version's draft, or else its latest instance's builders."""
+
+    table: str
+    version: str = "base"
+    options: Options = field(default_factory=Options)
+    kind: str = "execute_instance"
+    builders: Mapping[str, str] | None = None
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """Modules to use, and to save with the instance."""
+    use_draft: bool = True
+    only_if_changed: bool = False
+    description: str = ""
+    working_directory: str | None = None
+    new_table_id: str | None = None
+    """Make the table, with this id, if there is none of that name."""
+
+
+def make_options(
+    force_execute: bool = False,
+    on_error: str = "fail",
+    max_cost: float | None = None,
+    executor: str | None = None,
+) -> Options:
+    if on_error not in (modes := ("fail", "pause", "continue")):
+        raise ArgumentError(
+            f"on_error is fail, pause or continue, not {on_error!r}.{suggest(on_error, modes)}"
+        )
+    if executor is not None:
+        if executor not in list(EXECUTORS):
+            raise ArgumentError(f'executor is None, "processes" or "ray", not {executor!r}')
+        executor_class(executor)
+    return Options(
+        force_execute=bool(force_execute),
+        on_error=cast(OnError, on_error),
+        max_cost=check_cap(max_cost),
+        executor=executor,
+    )
+
+
+def check_cap(max_cost: object) -> float | None:
+    if max_cost is None:
+        return None
+    if isinstance(max_cost, bool) or not isinstance(max_cost, Real) or not 0 <= float(max_cost) < math.inf:
+        raise ArgumentError(f"max_cost is USD, from 0 up, not {max_cost!r}")
+    return float(max_cost)
+
+
+def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
+    store, version = actor.store, names.check_version(request.version)
+    recover(store)  # a dead operation's calls can be reused only once its journals are sealed
+    with store.commit_lock():
+        snapshot = take_snapshot(store)
+        same = last_instance(store, table, version)
+        previous = same or last_instance(store, table)
+        directory, origin, description = (
+            stored_path(store, request.working_directory or os.getcwd()),
+            None,
+            request.description,
+        )
+        draft = (
+            tables.read_draft(store.layout, table, version)
+            if request.use_draft and request.builders is None
+            else None
+        )
+        if request.builders is not None:
+            builders = dict(request.builders)
+        elif draft:
+            require_draft(store, table, version, external=False)
+            builders = read_builders(tables.draft_builders(store.layout, table, version), table.name)
+            origin, description = draft.origin, draft.description
+        elif same and (builders := same.builder_texts()):
+            origin, directory = same.info.id, same.info.working_directory or directory
+        else:
+            has = (
+                "was written from outside, so it has no builders" if same else "has no draft and no instance"
+            )
+            raise NotFoundError(
+                f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance'
+            )
+        return Job(
+            table_id=table.id,
+            table=table.name,
+            version=version,
+            author=actor.author,
+            builders=builders,
+            modules={**read_modules(store.layout.code), **request.modules},
+            snapshot=snapshot,
+            corrections=next((each.corrections for each in snapshot.tables if each.id == table.id), 0),
+            working_directory=directory,
+            previous=previous.info.id if previous else None,
+            options=request.options,
+            description=description,
+            origin=origin,
+            from_draft=draft is not None
+            or (request.kind == "build" and is_drafted(store, table, version, builders)),
+            only_if_changed=request.only_if_changed,
+            new_modules=tuple(request.modules),
+        )
+
+
+def is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[str, str]) -> bool:
+    """Whether the draft holds just these builders, so that executing them uses it up."""
+    with suppress(TableVaultError):
+        folder = tables.draft_builders(store.layout, table, version)
+        return read_builders(folder, table.name) == builders
+    return False
+
+
+def open_run(
+    actor: Actor,
+    host: Host,
+    job: Job,
+    workspace: Workspace,
+    operation: Operation | None,
+    cleanup: ExitStack,
+    table: TableInfo | None = None,
+) -> Run:
+    """Load and check the job's builders, and lock what they read. A plan has no operation, so no locks."""
+    store = actor.store
+    table = table or store.catalog.table(job.table_id)
+    assert table is not None
+    pinned = _Pinned(host, workspace)
+    inputs = Inputs(
+        store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True
+    )
+    corrections = tables.corrections(store.layout, table, job.corrections)
+    keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
+    steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords, corrections, table.id)
+
+    parent = _parent(actor, operation)
+    budget = Budget(
+        job.options.max_cost,
+        spent_by(actor, operation.id) if operation else 0.0,
+        parent.budget if parent else None,
+    )
+    directory = working_directory(store, job.working_directory)
+    load_functions(steps, lambda: Setup(job.modules, directory, cleanup), capped=budget.left is not None)
+    previous = instance_by_id(store, job.previous) if job.previous else None
+    if operation:
+        operation.lock(Lock(POOLS, step.builder.pool(table.id), exclusive=False) for step in steps)
+        if previous and steps[0].builder.spec.keep_old:
+            operation.require_held(previous)
+    info = InstanceInfo(
+        table=job.table,
+        table_id=table.id,
+        version=job.version,
+        description=job.description,
+        origin=job.origin,
+        corrections=job.corrections,
+        working_directory=job.working_directory,
+    )
+    return Run(
+        store=store,
+        workspace=workspace,
+        host=replace(host, metadata=pinned.metadata),
+        job=job,
+        table=table,
+        operation=operation.id if operation else None,
+        author=actor.author,
+        inputs=inputs,
+        steps=steps,
+        corrections=corrections,
+        previous=None if previous and previous.archived else previous,
+        control=Control(parent.control if parent else None),
+        budget=budget,
+        info=info,
+    )
+
+
+def _parent(actor: Actor, operation: Operation | None) -> Parent | None:
+    if operation is None or operation.info.parent is None:
+        return None
+    if (call := actor.call) and (parent := call.start_child()):
+        return parent  # type: ignore[no-any-return]
+    above = actor.parent
+    while above:
+        if above.arguments.get("max_cost") is not None:
+            raise BudgetError(
+                f"{above.id} has a max_cost, which cannot reach an execution "
+                "started outside its own calls' threads"
+            )
+        above = actor.store.catalog.operation(above.parent) if above.parent else None
+    return None
+
+
+def spent_by(actor: Actor, operation_id: str) -> float:
+    """The known cost of an operation's sealed calls, and its children's."""
+    catalog = actor.store.catalog
+    ids = [operation_id, *(child.id for child in catalog.descendants(operation_id))]
+    return sum((segment.cost for each in ids for segment in catalog.segments(operation=each)), 0.0)
+
+
+class _Pinned:
+    """Metadata tables as the operation first saw them, also after a resume."""
+
+    def __init__(self, host: Host, workspace: Workspace) -> None:
+        self._host, self._workspace = host, workspace
+
+    def metadata(self, name: str) -> Frame:
+        workspace, file = self._workspace, f"metadata{names.slug(name.lower())}.json"
+        kept = workspace.load(file, list[ColumnInfo])
+        if kept and all(workspace.objects.adopt(info.checksum) for info in kept):
+            columns = {info.name: workspace.read_column(info).column for info in kept}
+            return Frame(columns, len(columns[kept[0].name]))
+        frame = self._host.metadata(name)
+        workspace.save(
+            file, [put_column(workspace.objects, n, Marked(column)) for n, column in frame.columns.items()]
+        )
+        return frame

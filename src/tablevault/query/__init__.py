@@ -1,0 +1,1 @@
+"""Parse SQL and run it in a sandbox."""

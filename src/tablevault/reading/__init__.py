@@ -1,0 +1,1 @@
+"""Read a vault: its data, history, metadata tables and ledger. No vault code runs."""

@@ -1,0 +1,109 @@
+"""Record what a running function reads through the vault, and make those reads again."""
+
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from tablevault.store.instances import Instance
+from tablevault.store.records import Edge
+from tablevault.store.unfinished import RecordedRead
+from tablevault.values import hashing, tagged
+from tablevault.values.column import Frame
+from tablevault.values.convert import is_table, to_frame
+from tablevault.values.plain import UnstorableError, plain
+
+T = TypeVar("T")
+
+FIELD = "current_vault()"
+
+
+@dataclass
+class _Seen:
+    edges: list[Edge] = field(default_factory=list)
+    content: Callable[[], Any] | None = None
+
+
+_SEEN: ContextVar[_Seen | None] = ContextVar("tablevault_seen", default=None)
+
+
+def saw(edges: Iterable[Edge], content: Callable[[], Any] | None = None) -> None:
+    """A read says which columns it used. `content` stands for its result, where that holds paths."""
+    if seen := _SEEN.get():
+        seen.edges += edges
+        seen.content = content
+
+
+def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: str | None = None) -> Edge:
+    known = instance.info.columns
+    return Edge(
+        field=FIELD,
+        reference=f"<<{instance.table.name}{f'({selector})' if selector else ''}>>",
+        table=instance.table.name,
+        table_id=instance.table.id,
+        selector=selector,
+        instance_id=instance.info.id,
+        columns={name: known[name].digest for name in (known if columns is None else columns)},
+        primary_key=instance.info.primary_key,
+        whole=columns is None,
+    )
+
+
+def edge_to_metadata(name: str, frame: Frame) -> Edge:
+    digests = {column: cells.digest for column, cells in frame.columns.items()} if _SEEN.get() else {}
+    return Edge(field=FIELD, reference=f"<<{name}>>", table=name, columns=digests)
+
+
+def frame_content(frame: Frame) -> Any:
+    return [[name, column.digest] for name, column in frame.columns.items()]
+
+
+def observed(
+    method: str, arguments: dict[str, Any], read: Callable[[], T]
+) -> tuple[T | Exception, RecordedRead]:
+    """Make a read. An error is a result too, since the function may catch it and go on."""
+    token = _SEEN.set(seen := _Seen())
+    result: T | Exception
+    try:
+        result = read()
+    except Exception as error:
+        result = error
+    finally:
+        _SEEN.reset(token)
+    digest = hashing.digest(seen.content() if seen.content else _content(result))
+    edges = tuple(edge.but(field=FIELD) for edge in seen.edges)
+    return result, RecordedRead(method, _encode(arguments), digest, edges)
+
+
+def _content(result: Any) -> Any:
+    if isinstance(result, Exception):
+        return [type(result).__name__]
+    try:
+        if is_table(result):
+            return frame_content(to_frame(result))
+        return plain(result.to_dict() if hasattr(result, "to_dict") else result)
+    except UnstorableError:
+        return repr(result)
+
+
+def _encode(arguments: dict[str, Any]) -> str:
+    def storable(value: Any) -> Any:
+        if isinstance(value, slice | range):
+            return {type(value).__name__: [value.start, value.stop, value.step]}
+        return {"tuple": list(value)} if isinstance(value, tuple) else {"value": value}
+
+    try:
+        return tagged.encode({name: storable(value) for name, value in arguments.items()}).decode()
+    except UnstorableError:
+        return "{}"  # it cannot be made again, so its call is never reused
+
+
+def arguments_of(read: RecordedRead) -> dict[str, Any]:
+    makers: dict[str, Callable[[Any], Any]] = {
+        "slice": lambda parts: slice(*parts),
+        "range": lambda parts: range(*parts),
+        "tuple": tuple,
+        "value": lambda value: value,
+    }
+    stored = tagged.decode(read.arguments.encode())
+    return {name: makers[kind](body) for name, each in stored.items() for kind, body in each.items()}

@@ -1,0 +1,1 @@
+"""Text for people: wording, escaping and trees."""
