@@ -2,10 +2,22 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Self
 
 
 class TableVaultError(Exception):
     """Base of every error that TableVault raises."""
+
+    without_place: str | None = None
+    """Where the message starts with a place in a builder file: the rest of it."""
+
+    @classmethod
+    def at(cls, place: str, message: str, *, row: str | None = None) -> Self:
+        """An error at a place in a builder file, and perhaps in one row."""
+        rest = message if row is None else f"row {row}: {message}"
+        error = cls(f"{place}{':' if row is None else ','} {rest}")
+        error.without_place = rest
+        return error
 
 
 class ArgumentError(TableVaultError):
@@ -56,12 +68,18 @@ class TableVaultWarning(UserWarning):
     """Something that did not stop the work, but that its author should know."""
 
 
+def nearest(name: object, known: Iterable[str]) -> str | None:
+    """The known name that `name` may be a misspelling of."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    near = get_close_matches(str(name).casefold(), folded, n=1)
+    return folded[near[0]] if near else None
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence to append to a message: the nearest known name, else a few of them."""
     names = list(known)
-    folded = {candidate.casefold(): candidate for candidate in names}
-    if near := get_close_matches(str(name).casefold(), folded, n=1):
-        return f' Did you mean "{folded[near[0]]}"?'
+    if (near := nearest(name, names)) is not None:
+        return f' Did you mean "{near}"?'
     if not names:
         return ""
     return f" Known: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}."

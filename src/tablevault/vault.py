@@ -20,12 +20,14 @@ from tablevault.operations.corrections import correcting
 from tablevault.operations.ending import clear_leftovers, recover
 from tablevault.operations.running import execution, process, steering, trials
 from tablevault.operations.running.jobs import Request, check_cap, make_options
-from tablevault.reading import reads, recorded
+from tablevault.reading import recorded
+from tablevault.reading.contents import RowChoice
+from tablevault.reads import Reads
 from tablevault.store import names
 from tablevault.store.opening import open_store
 from tablevault.store.rebuild import rebuild_catalog
-from tablevault.store.unfinished import Host, RecordedRead
 from tablevault.store.verify import verify
+from tablevault.text.wording import counted
 from tablevault.values import convert
 from tablevault.workflow import build, ingest, refresh
 from tablevault.workflow.folder import run as run_folder
@@ -42,7 +44,6 @@ if TYPE_CHECKING:
     from tablevault.reading.audit import Audit
     from tablevault.store.erase import Freed
     from tablevault.store.records import OperationInfo
-    from tablevault.values.column import Frame
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -105,7 +106,8 @@ class TableVault:
             display.showing if is_shown else no_progress,
             self._announce if is_shown else lambda info: None,
         )
-        self._host = Host(self._metadata, self._reread)
+        self._reads = Reads(self._actor)
+        self._host = self._reads.host
         recover(store)
         clear_leftovers(store)
         if restart:
@@ -122,22 +124,14 @@ class TableVault:
         return self._actor.author
 
     def __repr__(self) -> str:
-        known = reads.table_names(self._store)
-        listed = ", ".join([*known[:10], *["..."] * (len(known) > 10)])
-        count = f"{len(known)} table{'s' * (len(known) != 1)}"
-        return f"<TableVault {str(self.path)!r} as {self.author}: {count}{f' ({listed})' * bool(known)}>"
+        known = self._reads.get_tables()
+        text = counted(len(known), "table")
+        if known:
+            text += f" ({', '.join(known[:10])}{', ...' if len(known) > 10 else ''})"
+        return f"<TableVault {str(self.path)!r} as {self.author}: {text}>"
 
     def _announce(self, info: OperationInfo) -> None:
         display.say(process.process_of(self._store, info).summary())
-
-    def _metadata(self, name: str) -> Frame:
-        from tablevault.reading.metadata import metadata_frame
-
-        return metadata_frame(self._store, name)
-
-    def _reread(self, read: RecordedRead) -> RecordedRead:
-        method, arguments = getattr(TableVault, read.method).__wrapped__, recorded.arguments_of(read)
-        return recorded.observed(read.method, arguments, lambda: method(self, **arguments))[1]
 
     # The short way
 
@@ -495,7 +489,7 @@ class TableVault:
     @_read
     def status(self) -> pd.DataFrame:
         """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
-        return self._store.reading(lambda: staleness.status(self._store))
+        return self._reads.status()
 
     # Reading
 
@@ -507,7 +501,7 @@ class TableVault:
         *,
         version: str | None = None,
         columns: str | Sequence[str] | None = None,
-        rows: reads.RowChoice = None,
+        rows: RowChoice = None,
         process_id: str | None = None,
     ) -> pd.DataFrame:
         """An instance (by default the latest), with artifacts as paths and `attrs["instance_id"]` set.
@@ -515,12 +509,9 @@ class TableVault:
         `rows` is a count, a slice or a list of positions. `process_id` gives an unfinished execution's
         author what it has made so far.
         """
-        frame, facts = reads.read_frame(
-            self._actor, self._metadata, table_name, instance_id, version, columns, rows, process_id
+        return self._reads.get_dataframe(
+            table_name, instance_id, version=version, columns=columns, rows=rows, process_id=process_id
         )
-        result = convert.to_pandas(frame)
-        result.attrs.update(facts)
-        return result
 
     @_read
     def get_arrow(
@@ -530,64 +521,63 @@ class TableVault:
         *,
         version: str | None = None,
         columns: str | Sequence[str] | None = None,
-        rows: reads.RowChoice = None,
+        rows: RowChoice = None,
         process_id: str | None = None,
     ) -> pa.Table:
         """As `get_dataframe`, in Arrow. A column of mixed values is tagged JSON text."""
-        frame, _ = reads.read_frame(
-            self._actor, self._metadata, table_name, instance_id, version, columns, rows, process_id
+        return self._reads.get_arrow(
+            table_name, instance_id, version=version, columns=columns, rows=rows, process_id=process_id
         )
-        return convert.to_arrow(frame)
 
     @_read
     def get_tables(self) -> list[str]:
         """The names of the tables."""
-        return reads.table_names(self._store)
+        return self._reads.get_tables()
 
     @_read
     def get_table_instances(self, table_name: str, version: str | None = None) -> list[str]:
         """The ids of a table's instances, oldest first."""
-        return reads.instance_ids(self._store, table_name, version)
+        return self._reads.get_table_instances(table_name, version)
 
     @_read
     def get_descriptions(
         self, table_name: str | None = None, instance_id: str | None = None
     ) -> dict[str, Any]:
         """The `description.yaml` of the vault, a table, or an instance (even a deleted one)."""
-        return reads.description(self._store, table_name, instance_id)
+        return self._reads.get_descriptions(table_name, instance_id)
 
     @_read
     def get_builders(
         self, table_name: str, instance_id: str | None = None, *, version: str | None = None
     ) -> dict[str, str]:
         """Each builder's text, by name: of that instance, else of the draft, else of the latest instance."""
-        return reads.builder_texts(self._store, table_name, instance_id, version)
+        return self._reads.get_builders(table_name, instance_id, version=version)
 
     @_read
     def get_code_modules(
         self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
     ) -> dict[str, str]:
         """Each module's text, by name: the vault's editable ones, or those that an instance ran."""
-        return reads.module_texts(self._store, table_name, instance_id, version)
+        return self._reads.get_code_modules(table_name, instance_id, version=version)
 
     @_read
     def get_artifact_folder(
         self, table_name: str, instance_id: str | None = None, *, version: str | None = None
     ) -> Path:
         """The folder of an instance's artifacts, which must not be changed."""
-        return reads.artifact_folder(self._store, table_name, instance_id, version)
+        return self._reads.get_artifact_folder(table_name, instance_id, version=version)
 
     @_read
     def get_file_tree(
         self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
     ) -> str:
         """The files of the vault, a table, a draft or an instance, as a printable tree."""
-        return reads.file_tree(self._store, table_name, instance_id, version)
+        return self._reads.get_file_tree(table_name, instance_id, version=version)
 
     @_read
     def resolve(self, reference: str) -> Any:
         """The value of a reference, as a function would receive it."""
-        return reads.resolve(self._actor, self._metadata, reference)
+        return self._reads.resolve(reference)
 
     @_read
     def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
@@ -595,16 +585,12 @@ class TableVault:
 
         `row` is a position. The note is a failure's cause, a correction's id, or a write's `process_id`.
         """
-        from tablevault.reading.history import marks
-
-        return self._store.reading(lambda: marks(self._store, table_name, instance_id))
+        return self._reads.get_marks(table_name, instance_id)
 
     @_read
     def get_log(self) -> pd.DataFrame:
         """Every line of the operation log, oldest first. A changed one has the event `altered`."""
-        from tablevault.reading.history import log_lines
-
-        return log_lines(self._store)
+        return self._reads.get_log()
 
     # Provenance
 
@@ -624,10 +610,7 @@ class TableVault:
         `key` is the primary key's value, a tuple, or with no key a position. Sources are followed
         `depth` steps upstream, `width` cells of each reference; `omitted` counts the rest.
         """
-        from tablevault.lineage.explain import explain
-
-        store = self._store
-        return store.reading(lambda: explain(store, table_name, key, column, instance_id, depth, width))
+        return self._reads.explain(table_name, key, column, instance_id, depth=depth, width=width)
 
     @_read
     def diff(self, table_name: str, old: str | None = None, new: str | None = None) -> pd.DataFrame:
@@ -636,9 +619,7 @@ class TableVault:
         Gives the key columns, `column`, `old`, `new` and `change`. `attrs` has the ids as `old` and
         `new`, and in `builders` and `code` a unified diff of each file that changed.
         """
-        from tablevault.reading.diff import diff
-
-        return self._store.reading(lambda: diff(self._store, table_name, old, new))
+        return self._reads.diff(table_name, old, new)
 
     @_read
     def lineage(
@@ -653,16 +634,12 @@ class TableVault:
 
         With no table, the whole vault. The graph prints as a tree, and has `to_dict` and `to_mermaid`.
         """
-        from tablevault.lineage.trace import lineage
-
-        return lineage(self._store, table_name, column, direction, instance_id)
+        return self._reads.lineage(table_name, column, direction=direction, instance_id=instance_id)
 
     @_read
     def audit(self) -> Audit:
         """Spend and writes by author, and the entries that are worth a look, each with its reason."""
-        from tablevault.reading.audit import audit
-
-        return self._store.reading(lambda: audit(self._store))
+        return self._reads.audit()
 
     @_read
     def sql(
@@ -680,9 +657,7 @@ class TableVault:
         no network. Raises `NotFoundError` for an unknown table or column, and `ArgumentError` for bad
         SQL or past `timeout` seconds or `memory_limit`.
         """
-        from tablevault.reading.sql import run_sql
-
-        return run_sql(self._store, query, parameters, timeout, memory_limit)
+        return self._reads.sql(query, parameters=parameters, timeout=timeout, memory_limit=memory_limit)
 
     def export(
         self,

@@ -186,6 +186,6 @@ def test_explain_finds_each_correction_without_the_whole_history(tv, labels, mon
     write(tv, "labels", tv.get_dataframe("labels").assign(size=[7, 8, 9]))
     tv.withdraw_correction("labels", 1, "size")
     tv.correct("labels", 1, "label", "fixed")
-    monkeypatch.delattr("tablevault.store.tables.read_corrections")
+    monkeypatch.delattr("tablevault.store.corrections.read_corrections")
     assert [tv.explain("labels", key, "size").correction.value for key in (2, 3)] == [8, 9]
     assert tv.explain("labels", 1, "label").correction.value == "fixed"

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from tablevault.builders.function_types import IndexBuilder
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
-from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, suggest
+from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, nearest, suggest
 from tablevault.files.yaml_file import BuilderFile, Place
 from tablevault.references import syntax
 from tablevault.references.parse import escape_all, parse_text, parse_value
@@ -117,7 +117,7 @@ def located(file: BuilderFile, *place: str | int) -> Iterator[None]:
 def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, str]) -> Builder:
     """Raises `BuilderError` or `TableReferenceError`, with the file and line."""
     if "builder_type" not in file.fields:
-        typo = next((key for key in file.fields if suggest(key, ["builder_type"]).startswith(" Did")), None)
+        typo = next((key for key in file.fields if nearest(key, ["builder_type"])), None)
         raise file.error(
             'the field "builder_type" is missing' + (f' (is "{typo}" meant?)' if typo else ""), typo or ""
         )

@@ -59,7 +59,7 @@ class ColumnBuilder(BuilderSpec):
         "python_function",  # the code counts, and not its name
         "code_module",
         "is_custom",
-        "return_type",  # counted as the engine settles it
+        "return_type",  # the engine counts the type that it works out
         "batch_size",
     )
 

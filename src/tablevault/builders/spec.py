@@ -94,7 +94,7 @@ class RemoteWork(Protocol):
 
     @property
     def halting(self) -> Literal["stop", "pause"] | None:
-        """On `stop`, cancel what is out, settle what finished, and return. On `pause`, just return."""
+        """On `stop`, cancel what is out, `settle` what finished, and return. On `pause`, just return."""
 
     @property
     def budget(self) -> float | None:

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tablevault.engine import corrections
-from tablevault.engine.inputs import SELF
-from tablevault.store.records import BuilderInfo, Edge, InstanceInfo
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
 
 COPY, EXPLODE = "create_data_table_from_table", "explode"
 
@@ -30,7 +28,7 @@ def passes_rows_on(builder: BuilderInfo | None) -> bool:
 
 def flows(info: InstanceInfo) -> Iterator[Flow]:
     for edge in info.lineage:
-        if edge.field == corrections.FIELD:
+        if edge.field == CORRECTIONS_FIELD:
             continue
         builder = info.builder(edge.builder)
         source = (info.table_id, info.id) if edge.table == SELF else (edge.table_id, edge.instance_id)

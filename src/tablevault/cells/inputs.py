@@ -1,27 +1,26 @@
-"""Find the source cells of one cell, by resolving its builder's references again. No vault code runs."""
+"""Find what a finished instance's builders read, by resolving their references again."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from tablevault.engine.inputs import SELF, source_of
-from tablevault.engine.steps.index import avoid_failed_cells
+from tablevault.cells.sources import InstanceCache
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.files import yaml_file
 from tablevault.files.yaml_file import BuilderFile
-from tablevault.reading import recorded
 from tablevault.references import syntax
 from tablevault.references.parse import parse_text, parse_value
-from tablevault.references.resolve import Resolver
+from tablevault.references.resolve import Resolver, Use
 from tablevault.references.resolved import Delivery, Resolved
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
-from tablevault.store.records import BuilderInfo, Edge
-from tablevault.store.store import Store
+from tablevault.store.lookup import last_instance
+from tablevault.store.records import READS_FIELD, SELF, BuilderInfo, Edge
 from tablevault.text.wording import counted
 from tablevault.values.column import Rows, positions
 
@@ -48,78 +47,108 @@ class SourceCells:
         return len(self.columns) * (1 if self.rows is None else len(self.rows))
 
 
-@dataclass
-class InstanceCache:
-    """The instances that one explanation looks at, each opened once."""
+def whole_columns(cache: InstanceCache, edge: Edge) -> SourceCells:
+    """All that an edge may have read."""
+    found = cache.instance(edge.instance_id)
+    rows = positions(found.info.rows) if found and not found.archived else None
+    table = found.table.name if found else edge.table
+    return SourceCells(edge.field, edge.reference, table, list(edge.columns), found, rows)
 
-    store: Store
-    _instances: dict[str, Instance | None] = field(default_factory=dict)
-    _sources: dict[str, Source] = field(default_factory=dict)
-    _owners: dict[Source, Instance] = field(default_factory=dict)
 
-    def instance(self, instance_id: str | None) -> Instance | None:
-        if instance_id and instance_id not in self._instances:
-            self._instances[instance_id] = instance_by_id(self.store, instance_id)
-        return self._instances.get(instance_id or "")
+@dataclass(frozen=True)
+class _Input:
+    """One input of a builder, as its file has it."""
 
-    def source(self, instance: Instance) -> Source:
-        if instance.info.id not in self._sources:
-            source = self._sources[instance.info.id] = source_of(instance)
-            self._owners[source] = instance
-        return self._sources[instance.info.id]
-
-    def owner(self, source: Source) -> Instance:
-        return self._owners[source]
-
-    def whole_columns(self, edge: Edge) -> SourceCells:
-        """All that an edge may have read."""
-        found = self.instance(edge.instance_id)
-        rows = positions(found.info.rows) if found and not found.archived else None
-        table = found.table.name if found else edge.table
-        return SourceCells(edge.field, edge.reference, table, list(edge.columns), found, rows)
+    name: str
+    """The argument's."""
+    field: str
+    part: syntax.Part
+    is_in_mapping: bool
+    """One reference gives all the arguments, and this is one of them."""
 
 
 class BuilderInputs:
-    """What one builder of a finished instance read. With no builder, what its author declared."""
+    """What one builder of a finished instance read. With no builder, what its author declared.
 
-    def __init__(self, cache: InstanceCache, instance: Instance, builder: BuilderInfo | None) -> None:
+    References are resolved against the very instances that were read. Where one of those was deleted,
+    `latest_if_deleted` takes its table's latest instance in its place.
+    """
+
+    def __init__(
+        self,
+        cache: InstanceCache,
+        instance: Instance,
+        builder: BuilderInfo | None,
+        *,
+        latest_if_deleted: bool = False,
+    ) -> None:
         self._cache, self._instance, self._builder = cache, instance, builder
-        name = builder.name if builder else None
-        self._edges = [e for e in instance.info.lineage if e.builder == name and e.field != recorded.FIELD]
+        self._latest_if_deleted = latest_if_deleted
+        name, info = builder.name if builder else None, instance.info
+        self._edges = [e for e in info.lineage if e.builder == name and e.field != READS_FIELD]
         self.text = instance.builder_texts()[name] if name else ""
         self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
         own = cache.source(instance) if builder and not builder.index else None
-        self._resolver = Resolver(self._find, builder.keywords if builder else {}, own)
+        earlier = takewhile(lambda each: each.name != name, info.builders)
+        known = info.columns
+        made_before = [column for each in earlier for column in each.columns if column in known]
+        self._resolver = Resolver(self._find, builder.keywords if builder else {}, own, made_before)
         if builder and builder.index:
-            avoid_failed_cells(self._resolver, builder.code, builder.cache, instance.info.primary_key)
+            self._resolver.avoid_failed_cells(passes_them_on=builder.passes_failures_on, key=info.primary_key)
 
     def _find(self, name: str, selector: str | None) -> Source:
         edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)
         found = self._cache.instance(edge.instance_id) if edge else None
-        if found is None or found.archived:
+        if found and found.archived:
+            found = last_instance(self._cache.store, found.table) if self._latest_if_deleted else None
+        if found is None:
             raise NotFoundError(f'what "{name}" held at the time is not kept')
         return self._cache.source(found)
 
-    def inputs(self, row: int) -> tuple[dict[str, Any], list[SourceCells]]:
-        """A row's arguments, and the cells that they were made from."""
-        arguments, found = {}, list[SourceCells]()
+    def _inputs(self) -> Iterator[_Input]:
         for place, is_text in self._builder.inputs.items() if self._builder else ():
             name, _, argument = place.partition(".")
             value = self.file.fields.get(name)
-            is_entry = isinstance(value, dict) and bool(argument)
-            value = value[argument] if isinstance(value, dict) and is_entry else value
+            is_in_mapping = bool(argument) and not isinstance(value, dict)
+            if argument and isinstance(value, dict):
+                value = value[argument]
             part = parse_text(value) if is_text and isinstance(value, str) else parse_value(value)
-            cells = self.cells(place if is_entry else name, part, row)
+            yield _Input(name, name if is_in_mapping else place, part, is_in_mapping)
+
+    def references(self, rows: Rows) -> Iterator[Resolved]:
+        """The inputs' values for `rows`. Of one that cannot be resolved, each reference that can."""
+        for each in self._inputs():
+            try:
+                yield self._resolver.resolve(each.part, rows)
+            except TableReferenceError:
+                for inner in syntax.walk(each.part):
+                    if isinstance(inner, syntax.Reference):
+                        with suppress(TableReferenceError):
+                            yield self._resolver.resolve(inner, rows)
+
+    def uses(self) -> list[Use]:
+        """The columns that each of the builder's references names. No cell is read."""
+        for each in self._inputs():
+            with suppress(TableReferenceError):
+                self._resolver.check(each.part)
+        return list(self._resolver.uses)
+
+    def of_row(self, row: int) -> tuple[dict[str, Any], list[SourceCells]]:
+        """A row's arguments, and the cells that they were made from."""
+        arguments, found = {}, list[SourceCells]()
+        for given in self._inputs():
+            name, part = given.name, given.part
+            cells = self.cells(given.field, part, row)
             found += cells
             if (count := sum(each.count for each in cells)) > _MOST_CELLS:
                 tables = ", ".join(dict.fromkeys(each.table for each in cells))
-                arguments[argument or name] = f"<{counted(count, 'cell')} of {tables}>"
+                arguments[name] = f"<{counted(count, 'cell')} of {tables}>"
             elif (resolved := self._resolve(part, row)) and not resolved.problems:
-                if argument and not is_entry:  # one reference gave all the arguments
-                    arguments[argument] = self._resolver.constant(part, unwrap=True)[argument]
+                if given.is_in_mapping:
+                    arguments[name] = self._resolver.constant(part, unwrap=True)[name]
                 else:
                     delivery = Delivery(operation=self._resolver.keywords.get("id", "~id~"))
-                    arguments[argument or name] = _plain(next(iter(resolved.values(_ONE, delivery))))
+                    arguments[name] = _plain(next(iter(resolved.values(_ONE, delivery))))
         return arguments, found + self.dependencies()
 
     def dependencies(self) -> list[SourceCells]:
@@ -171,7 +200,7 @@ class BuilderInputs:
             if (edge.field, edge.reference) == (place, reference.text):
                 # An edge lists the columns that were asked for, and then those that found the row.
                 asked = list(edge.columns)[: len(reference.columns or edge.columns)]
-                cells = replace(self._cache.whole_columns(edge), columns=asked, rows=None)
+                cells = replace(whole_columns(self._cache, edge), columns=asked, rows=None)
                 if edge.table == SELF:
                     cells = replace(cells, table=self._instance.table.name, instance=self._instance)
                 yield cells

@@ -71,8 +71,9 @@ class Session:
     def path(self) -> str:
         if self.vault == "":
             raise ArgumentError("--vault needs a folder")
-        is_inside = Path("description.yaml").is_file() and Path("metadata").is_dir()
-        return self.vault or os.environ.get("TABLEVAULT_PATH") or ("." if is_inside else DEFAULT_VAULT)
+        from tablevault.store.layout import is_vault
+
+        return self.vault or os.environ.get("TABLEVAULT_PATH") or ("." if is_vault(".") else DEFAULT_VAULT)
 
     def open(self, **options: Any) -> "TableVault":
         from tablevault.vault import TableVault

@@ -14,46 +14,22 @@ import pyarrow as pa
 
 from tablevault.builders.builder import Builder
 from tablevault.engine.corrections import AppliedCorrections
+from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import NOT_MADE, Made, Run
+from tablevault.engine.run import Run
 from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.shape import Shape
 from tablevault.store import calls
 from tablevault.store.calls import Origins
 from tablevault.store.columns import Mark
-from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Record
+from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
+from tablevault.store.unfinished import CHECKPOINT_FILE, STREAM_FILE, Checkpoint, RunningBuilder, keys_file
 from tablevault.store.workspace import Workspace
 from tablevault.values import tagged
+from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.hashing import KEY_BYTES
 from tablevault.values.plain import UnstorableError
-
-_FILE = "checkpoint.json"
-
-
-class Running(Record, frozen=True, kw_only=True):
-    """The builder that is running."""
-
-    name: str
-    dtypes: dict[str, str]
-    primary_key: tuple[str, ...] = ()
-    file: str
-    """Its keys, or its stream of rows."""
-    origins: str | None = None
-    """With keys: the calls that it reuses."""
-    failed: dict[int, str] = {}
-    corrected: list[tuple[str, int, str, str]] = []
-    """A column, a row, the correction's id, and its value."""
-
-
-class Checkpoint(Record, frozen=True, kw_only=True):
-    info: InstanceInfo
-    waiting: tuple[BuilderInfo, ...]
-    """The builders that have not finished, in order."""
-    edges: tuple[Edge, ...]
-    """What those are known to read."""
-    modules: tuple[str, ...]
-    running: Running | None = None
 
 
 def builder_info(run: Run, step: Step) -> BuilderInfo:
@@ -79,8 +55,8 @@ def modules_used(run: Run) -> tuple[str, ...]:
     )
 
 
-def save(run: Run, running: Running | None = None) -> None:
-    if run.dry:
+def save(run: Run, running: RunningBuilder | None = None) -> None:
+    if run.mode.dry:
         return
     waiting = [step for step in run.steps if not run.info.builder(step.builder.name)]
     uses = [(step.builder, use) for step in waiting for use in (*step.builder.field_uses, *step.uses)]
@@ -91,11 +67,11 @@ def save(run: Run, running: Running | None = None) -> None:
         modules=modules_used(run),
         running=running,
     )
-    run.workspace.save(_FILE, point, durable=False)
+    run.workspace.save(CHECKPOINT_FILE, point, durable=False)
 
 
 def load(workspace: Workspace) -> Checkpoint | None:
-    return workspace.load(_FILE, Checkpoint)
+    return workspace.load(CHECKPOINT_FILE, Checkpoint)
 
 
 def save_rows(
@@ -103,35 +79,38 @@ def save_rows(
     builder: Builder,
     origins: Origins,
     keys: Keys,
-    failed: Mapping[int, str],
+    failed: Mapping[int, Failure],
     applied: AppliedCorrections,
 ) -> None:
-    run.workspace.save_bytes(file := f"keys-{builder.name}", keys.tobytes())
+    run.workspace.save_bytes(file := keys_file(builder.name), keys.tobytes())
     corrected = [
         (name, row, applied.marks[name][row].note, tagged.encode(value).decode())
         for name, cells in applied.cells.items()
         for row, value in cells.items()
     ]
     reused = calls.put_origins(run.workspace.objects, origins)
-    running = Running(
+    running = RunningBuilder(
         name=builder.name,
         dtypes=builder.spec.dtypes,
         file=file,
         origins=reused,
-        failed=dict(failed),
+        failed={row: why.cause for row, why in failed.items()},
+        failure_kinds={row: why.kind for row, why in failed.items()},
         corrected=corrected,
     )
     save(run, running)
 
 
 def start_stream(run: Run, builder: Builder) -> None:
-    run.workspace.save_bytes("stream", b"")
+    run.workspace.save_bytes(STREAM_FILE, b"")
     key = tuple(builder.spec.primary_key)
-    save(run, Running(name=builder.name, dtypes=builder.spec.dtypes, primary_key=key, file="stream"))
+    save(
+        run, RunningBuilder(name=builder.name, dtypes=builder.spec.dtypes, primary_key=key, file=STREAM_FILE)
+    )
 
 
 def stream_row(run: Run, row: int, values: Sequence[Any], origin: tuple[str, int] | None) -> None:
-    run.workspace.append_bytes("stream", tagged.encode([row, values, origin]) + b"\n")
+    run.workspace.append_bytes(STREAM_FILE, tagged.encode([row, values, origin]) + b"\n")
 
 
 def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: BuilderInfo) -> Made:
@@ -139,7 +118,7 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
     running = point.running if point.running and point.running.name == builder.name else None
     shape = Shape(builder.columns, running.dtypes if running else {})
     rows: dict[int, list[Any]] = {}
-    origins, failed = Origins.none(point.info.rows), dict(running.failed) if running else {}
+    origins, failed = Origins.none(point.info.rows), running.failures() if running else {}
     if running and running.origins:
         origins = calls.read_origins(workspace.objects.path(running.origins))
         rows = _recorded(store, workspace, running, builder, origins, shape, failed)
@@ -150,7 +129,7 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
         for place, (row, values, origin) in enumerate(streamed):
             rows[place if builder.index else row] = values
             if origin:
-                origins.segment[row], origins.number[row] = origins.index_of(origin[0]), origin[1]
+                origins.point(row, *origin)
     count = len(origins.segment)
     failed = {row: failed.get(row, NOT_MADE) for row in range(count) if row not in rows}
     made = Made({}, origins, [edge for edge in point.edges if edge.builder == builder.name], repeatable=False)
@@ -169,11 +148,11 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
 def _recorded(
     store: Store,
     workspace: Workspace,
-    running: Running,
+    running: RunningBuilder,
     builder: BuilderInfo,
     origins: Origins,
     shape: Shape,
-    failed: dict[int, str],
+    failed: dict[int, Failure],
 ) -> dict[int, list[Any]]:
     keys = np.frombuffer(workspace.load_bytes(running.file), np.uint8).reshape(-1, KEY_BYTES)
     texts: dict[int, bytes] = {}
@@ -200,15 +179,15 @@ def _recorded(
             members.tolist(), numbers.tolist(), *found.values(), strict=True
         ):
             if row not in running.failed and (error is None or row not in texts):
-                origins.segment[row], origins.number[row] = origins.index_of(info.id), number
+                origins.point(row, info.id, number)
                 if error is None and value is not None:
                     texts[row] = value.encode()
                 elif error is not None:
-                    failed[row] = error
+                    failed[row] = Failure(error)
     rows = {}
     for row, result in zip(texts, tagged.decode_all(texts.values()), strict=True):
         try:
             rows[row] = shape.split(result)
         except (UnstorableError, msgspec.DecodeError) as error:
-            failed[row] = str(error)
+            failed[row] = Failure(str(error))
     return rows

@@ -15,13 +15,32 @@ _POLL = 0.025
 class Control:
     """Whether new calls may start. It uses no lock, so a signal handler may set it."""
 
-    def __init__(self, parent: "Control | None" = None) -> None:
-        self.operation: str | None = None
+    def __init__(
+        self,
+        parent: "Control | None" = None,
+        resume_id: str | None = None,
+        read_request: Callable[[], Reason | None] = lambda: None,
+    ) -> None:
+        """`resume_id` is the operation's id, if it can be paused and resumed. A preview cannot.
+
+        `read_request` gives the pause or stop that another process has asked for, if any.
+        """
+        self.resume_id = resume_id
         self.reason: Reason | None = None
         self.error: BaseException | None = None
         self.parent = parent
-        self.check_requests: Callable[[], None] = lambda: None
-        """Looks for a request to pause or stop now, and halts if there is one."""
+        self._read_request = read_request
+
+    def check_requests(self) -> None:
+        """Halt if another process has asked for a pause or a stop."""
+        if request := self._read_request():
+            self.halt(request)
+
+    def with_resume_hint(self, message: str, then: str, separator: str = " ") -> str:
+        """The message of an error that pauses the run, and how to resume it where that is possible."""
+        if self.resume_id is None:
+            return message
+        return f'{message}{separator}The operation is paused: resume_process("{self.resume_id}") {then}.'
 
     def halt(self, reason: Reason, error: BaseException | None = None) -> None:
         """Start no new call. The first reason stands, except that a stop overrides a pause."""

@@ -1,48 +1,23 @@
 """Decide which corrections hold in an instance that is being built, and apply them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from tablevault.builders.builder import Builder
-from tablevault.engine.run import Made, Run
+from tablevault.cells.rows import rows_with_keys
+from tablevault.engine.inputs import Inputs
+from tablevault.engine.instance import Made, NewInstance
 from tablevault.engine.steps.shape import Shape
-from tablevault.errors import NotFoundError
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
 from tablevault.store.columns import Mark
-from tablevault.store.records import Correction, Edge
-from tablevault.text.wording import counted
+from tablevault.store.objects import Objects
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge
 from tablevault.values import hashing, tagged
-from tablevault.values.column import Column, Rows
-from tablevault.values.keys import find_rows, key_text
-from tablevault.values.plain import Artifact, UnstorableError, named
-
-FIELD = "corrections"
-"""The field that lineage names for cells that only a correction looks at."""
-
-
-def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
-    """The position of each key, given as tagged JSON; -1 where there is none."""
-    values = tagged.decode_all(key.encode() for key in keys)
-    width = len(source.primary_key)
-    if not width:
-        return np.array([v if type(v) is int and 0 <= v < source.length else -1 for v in values], np.int64)
-    parts = [
-        [v] if width == 1 else v if type(v) is list and len(v) == width else [None] * width for v in values
-    ]
-    wanted = [Column.of([part[number] for part in parts]) for number in range(width)]
-    return find_rows([source.column(name) for name in source.primary_key], wanted)
-
-
-def key_texts(source: Source, rows: Rows) -> list[str]:
-    """The key of each row as tagged JSON: the reverse of `rows_with_keys`."""
-    parts = [[named(value) for value in source.column(name).values(rows)] for name in source.primary_key]
-    keys = zip(*parts, strict=True) if len(parts) > 1 else parts[0] if parts else rows.tolist()
-    return [key_text(key) for key in keys]
+from tablevault.values.column import Rows
+from tablevault.values.plain import Artifact, UnstorableError
 
 
 def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
@@ -52,10 +27,6 @@ def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
         None if row < 0 else "failed" if row in cells.failed else hashing.digest(value)
         for row, value in zip(rows.tolist(), cells.values(rows), strict=True)
     ]
-
-
-def lapse_note(name: str, count: int) -> str:
-    return f"{name}: {counted(count, 'correction')} lapsed, as what was judged has changed"
 
 
 @dataclass
@@ -75,6 +46,10 @@ class AppliedCorrections:
         """The rows that need no call, since all their cells are corrected."""
         return set.intersection(*(set(self.cells[name]) for name in columns))
 
+    @property
+    def lapsed(self) -> int:
+        return count_lapsed(self.marks)
+
     def summary(self) -> list[Any]:
         return sorted(
             [name, row, mark.state, mark.note]
@@ -90,82 +65,103 @@ class AppliedCorrections:
         made.edges += self.edges
 
 
-def placed(run: Run, columns: Sequence[str], own: Source) -> list[tuple[Correction, int]]:
+def count_lapsed(marks: Mapping[str, Mapping[int, Mark]]) -> int:
+    return sum(mark.state == "lapsed" for column in marks.values() for mark in column.values())
+
+
+def placed(
+    corrections: Sequence[Correction], columns: Collection[str], own: Source
+) -> list[tuple[Correction, int]]:
     """The corrections of these columns, each with its row. One whose row is gone waits for its return."""
-    mine = [each for each in run.corrections if each.column in columns and each.column not in own.primary_key]
+    mine = [each for each in corrections if each.column in columns and each.column not in own.primary_key]
     if not mine or not own.primary_key:
         return []
     rows = rows_with_keys(own, [each.key for each in mine]).tolist()
     return [(each, row) for each, row in zip(mine, rows, strict=True) if row >= 0]
 
 
-def judge(
-    run: Run,
-    builder: Builder,
-    uses: Sequence[Use],
+def check_given_cells(
+    corrections: Sequence[Correction],
     own: Source,
-    cases: Sequence[tuple[Correction, int]],
-    applied: AppliedCorrections,
-) -> None:
-    """A correction of a computed cell holds while every cell that it judged is as it was."""
-    asked: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for correction, _ in cases:
-        for cell in correction.judged:
-            asked[cell.table_id, cell.column].add(cell.key)
-    now: dict[tuple[str, str, str], set[str | None]] = defaultdict(set)
-    for (table_id, column), keys in asked.items():
-        for source in _sources(run, table_id, uses, own):
-            if column in source.names:
-                rows = rows_with_keys(source, ordered := sorted(keys))
-                if growing := source.growing.get(column):
-                    rows[rows >= len(growing.cells)] = -1
-                for key, digest in zip(ordered, cell_digests(source, column, rows), strict=True):
-                    now[table_id, column, key].add(digest)
-                use = Use(f"<<{'self' if source is own else source.name}>>", source, (column,), False)
-                applied.edges.append(run.edge(builder, FIELD, use))
-    for correction, row in cases:
-        fits, value = _value(run, builder, correction)
-        holds = all(cell.digest in now[cell.table_id, cell.column, cell.key] for cell in correction.judged)
-        applied.add(correction, row, value, holds=fits and holds)
+    dtypes: Mapping[str, str],
+    objects: Objects,
+    carried: Container[int] = (),
+) -> AppliedCorrections:
+    """For the columns of an index builder or an ingested dataframe.
 
-
-def judge_index(run: Run, builder: Builder, made: Made, own: Source) -> AppliedCorrections:
-    """A correction of an index column holds while the value that it replaced is the same."""
+    A correction holds while the value that it replaced is the same. A row in `carried` was kept from
+    the previous instance, so it has the corrected value already.
+    """
     applied = AppliedCorrections()
-    for correction, row in placed(run, list(made.columns), own):
-        fits, value = _value(run, builder, correction)
-        now = tagged.encode(made.columns[correction.column].value(row)).decode()
-        is_carried = row in run.carried and now == correction.value
+    for correction, row in placed(corrections, own.names, own):
+        fits, value = _value(correction, dtypes, objects)
+        now = tagged.encode(own.column(correction.column).value(row)).decode()
+        is_carried = row in carried and now == correction.value
         applied.add(correction, row, value, holds=fits and (now == correction.replaced or is_carried))
     return applied
 
 
-def _sources(run: Run, table_id: str, uses: Sequence[Use], own: Source) -> list[Source]:
-    """The instances of a table that the builder reads, or else its latest."""
-    read = [
-        use.source
-        for use in uses
-        if (found := run.inputs.instance(use.source)) and found.table.id == table_id
-    ]
-    if table_id == run.table.id:
-        return [own, *dict.fromkeys(read)]
-    if read:
-        return list(dict.fromkeys(read))
-    try:
-        return [
-            run.inputs.find(table.name, None) for table in run.job.snapshot.tables if table.id == table_id
+@dataclass(frozen=True)
+class CorrectionChecker:
+    """A table's corrections, checked against the cells that one run reads."""
+
+    standing: Sequence[Correction]
+    table_id: str
+    inputs: Inputs
+    instance: NewInstance
+    objects: Objects
+
+    def check(
+        self,
+        builder: Builder,
+        uses: Sequence[Use],
+        own: Source,
+        cases: Sequence[tuple[Correction, int]],
+        applied: AppliedCorrections,
+    ) -> None:
+        """A correction of a computed cell holds while every cell that it was based on is as it was."""
+        asked: dict[tuple[str, str], set[str]] = defaultdict(set)
+        for correction, _ in cases:
+            for cell in correction.judged:
+                asked[cell.table_id, cell.column].add(cell.key)
+        now: dict[tuple[str, str, str], set[str | None]] = defaultdict(set)
+        for (table_id, column), keys in asked.items():
+            for source in self._sources(table_id, uses, own):
+                if column in source.names:
+                    rows = rows_with_keys(source, ordered := sorted(keys))
+                    if growing := source.growing.get(column):
+                        rows[rows >= len(growing.cells)] = -1
+                    for key, digest in zip(ordered, cell_digests(source, column, rows), strict=True):
+                        now[table_id, column, key].add(digest)
+                    use = Use(f"<<{SELF if source is own else source.name}>>", source, (column,), False)
+                    edge = self.inputs.edge(builder.name, CORRECTIONS_FIELD, use, self.instance.digest)
+                    applied.edges.append(edge)
+        for correction, row in cases:
+            fits, value = _value(correction, builder.spec.dtypes, self.objects)
+            holds = all(
+                cell.digest in now[cell.table_id, cell.column, cell.key] for cell in correction.judged
+            )
+            applied.add(correction, row, value, holds=fits and holds)
+
+    def _sources(self, table_id: str, uses: Sequence[Use], own: Source) -> list[Source]:
+        """The instances of a table that the builder reads, or else its latest."""
+        read = [
+            use.source
+            for use in uses
+            if (found := self.inputs.instance(use.source)) and found.table.id == table_id
         ]
-    except NotFoundError:
-        return []
+        if table_id == self.table_id:
+            return [own, *dict.fromkeys(read)]
+        return list(dict.fromkeys(read)) or self.inputs.latest(table_id)
 
 
-def _value(run: Run, builder: Builder, correction: Correction) -> tuple[bool, Any]:
+def _value(correction: Correction, dtypes: Mapping[str, str], objects: Objects) -> tuple[bool, Any]:
     """Whether a correction's value still fits its column, and that value."""
     value = tagged.decode(correction.value.encode())
     if type(value) is Artifact:
-        return run.workspace.objects.adopt(value.checksum), value
+        return objects.adopt(value.checksum), value
     try:
-        (dtype,) = Shape([correction.column], builder.spec.dtypes).dtypes
+        (dtype,) = Shape([correction.column], dtypes).dtypes
         return value is None or not dtype.is_artifact, dtype.fit(value)
     except UnstorableError:
         return False, None

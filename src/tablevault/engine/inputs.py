@@ -1,37 +1,17 @@
 """The tables that an execution reads, all as of one moment, and the lineage of what it read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-import pyarrow as pa
-
+from tablevault.cells.sources import source_of
+from tablevault.errors import NotFoundError
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import Snapshot, find_selected, find_table
-from tablevault.store.records import Edge
+from tablevault.store.records import SELF, Edge
 from tablevault.store.store import Store
-from tablevault.values.column import Column, Frame
-
-SELF = "self"
-
-
-def compact(column: Column) -> Column:
-    """The column in one piece, so that taking rows does not keep it in memory twice."""
-    return replace(column, array=pa.chunked_array([column.flat]))
-
-
-def source_of(instance: Instance, name: str | None = None) -> Source:
-    info = instance.info
-    artifacts = [column.name for column in info.schema if column.encoding == "artifact"]
-    return Source(
-        name or instance.table.name,
-        info.rows,
-        list(info.columns),
-        info.primary_key,
-        lambda column: compact(instance.column(column)),
-        artifacts,
-    )
+from tablevault.values.column import Frame
 
 
 @dataclass(frozen=True)
@@ -73,6 +53,14 @@ class Inputs:
             self._sources[name, selector] = source
             self._found[source] = _Found(name, selector, instance)
         return self._sources[name, selector]
+
+    def latest(self, table_id: str) -> list[Source]:
+        """The latest instance of the table with this id, if it has one."""
+        tables = self._snapshot.tables if self._snapshot else self._store.catalog.tables()
+        try:
+            return [self.find(table.name, None) for table in tables if table.id == table_id]
+        except NotFoundError:
+            return []
 
     def instance(self, source: Source) -> Instance | None:
         return self._found[source].instance if source in self._found else None

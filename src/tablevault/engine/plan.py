@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import Demand, Run
+from tablevault.engine.progress import Demand
+from tablevault.engine.run import Run
 from tablevault.text.wording import counted
 from tablevault.values.text import money
 
@@ -90,7 +91,7 @@ def plan_of(run: Run) -> Plan:
     """The plan that a dry run found."""
     plans = []
     for step in run.steps[1:]:
-        demand, builder = run.demands[step.builder.name], step.builder
+        demand, builder = run.progress.demands[step.builder.name], step.builder
         estimates = (demand.input_tokens, demand.output_tokens, demand.cost)
         plans.append(
             BuilderPlan(
@@ -126,9 +127,14 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         reasons = [f"{', '.join(fields) or 'its columns or type'} changed"]
     else:
         again = "changed inputs or failed before" if maker and maker.failed else "changed inputs"
-        reasons = [f"{demand.new_rows:,} new rows"] * bool(demand.new_rows)
-        reasons += [f"{ready - demand.new_rows:,} with {again}"] * (ready > demand.new_rows)
-    reasons += [f"up to {demand.waiting:,} that read cells not made yet"] * bool(demand.waiting)
-    reasons += [f"{demand.corrected:,} corrected"] * bool(demand.corrected)
-    reasons += [f"{demand.skipped:,} will fail, as an input is failed or missing"] * bool(demand.skipped)
-    return "; ".join(reasons)
+        reasons = _counted({"{} new rows": demand.new_rows, f"{{}} with {again}": ready - demand.new_rows})
+    others = {
+        "up to {} that read cells not made yet": demand.waiting,
+        "{} corrected": demand.corrected,
+        "{} will fail, as an input is failed or missing": demand.skipped,
+    }
+    return "; ".join([*reasons, *_counted(others)])
+
+
+def _counted(phrases: dict[str, int]) -> list[str]:
+    return [phrase.format(f"{count:,}") for phrase, count in phrases.items() if count > 0]

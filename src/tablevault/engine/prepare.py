@@ -42,6 +42,11 @@ class Step:
         return not self.needs.isdisjoint(self.builder.columns)
 
 
+def computed_columns(steps: Sequence[Step]) -> set[str]:
+    """The columns of all builders but the index builder."""
+    return {name for step in steps[1:] for name in step.builder.columns}
+
+
 def builder_label(table: str, name: str) -> str:
     return f"{table}/builders/{name}.yaml"
 
@@ -70,8 +75,7 @@ def load_steps(
     index = only_index(builders, f"{table}/builders")
     names = [name for builder in builders for name in builder.columns]
     own = Source(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
-    own.whole = list(index.columns)
-    steps = {builder.name: _check(builder, find, words[builder.name], own) for builder in builders}
+    steps = {each.name: _check(each, find, words[each.name], own, index.columns) for each in builders}
     judged = [
         (each.column, cell.column)
         for each in corrections
@@ -81,11 +85,11 @@ def load_steps(
     return [steps[index.name], *_in_order({n: s for n, s in steps.items() if n != index.name}, set(judged))]
 
 
-def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source) -> Step:
+def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, first: Sequence[str]) -> Step:
     step = Step(builder, keywords, [], True, set())
     for each in builder.inputs:
         with located(builder.file, *each.place), suppress(NotKnownYet):
-            resolver = Resolver(find, keywords, None if builder.is_index else own)
+            resolver = Resolver(find, keywords, None if builder.is_index else own, first)
             step.uses_are_all &= resolver.check(each.part)
             resolver.check_values(each.part)
         for use in resolver.uses:

@@ -33,7 +33,7 @@ def exact(value: Any) -> Any:
         return base64.b64encode(value).decode()
     if isinstance(value, dt.timedelta):
         seconds = Decimal(value // dt.timedelta(microseconds=1)).scaleb(-6).normalize()
-        return f"{'-' * (seconds < 0)}PT{abs(seconds):f}S"
+        return f"{'-' if seconds < 0 else ''}PT{abs(seconds):f}S"
     if isinstance(value, dt.date | dt.time):
         return value.isoformat()
     return value.name if type(value) is Artifact else str(value)

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.engine.corrections import key_texts
-from tablevault.engine.inputs import source_of
+from tablevault.cells.rows import key_texts
+from tablevault.cells.sources import source_of
 from tablevault.export.ancestry import ancestry, models_of, source_ids
 from tablevault.export.cells import exact
-from tablevault.store import calls, names, tables
+from tablevault.store import calls, names
+from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
 from tablevault.store.records import BuilderInfo
@@ -105,7 +106,7 @@ def _usage(records: pa.Table) -> dict[str, Any]:
 
 def _marked_cells(instance: Instance) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The corrections that hold or have lapsed, and the failed cells."""
-    history = {each.id: each for each in tables.correction_history(instance.layout, instance.table)}
+    history = {each.id: each for each in correction_history(instance.layout, instance.table)}
     corrections, failures = [], []
     for cell, state, note in _marks(instance):
         if state == "failed":

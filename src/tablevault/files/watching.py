@@ -10,6 +10,7 @@ from fnmatch import translate
 
 from tablevault.errors import ArgumentError
 from tablevault.store import disk
+from tablevault.store.layout import is_vault
 from tablevault.store.records import Watched
 
 _FINE_TICK, _COARSE_TICK = 0.02, 2.0
@@ -74,8 +75,7 @@ def _walk(folder: str, prefix: str, recursive: bool) -> Iterator[tuple[str, str]
         if entry.name.startswith((".", "~$")) or entry.name in ("Thumbs.db", "desktop.ini", "__MACOSX"):
             continue
         if entry.is_dir():
-            is_vault = os.path.exists(os.path.join(entry.path, "metadata", "catalog.sqlite"))
-            if recursive and not entry.is_symlink() and not is_vault:
+            if recursive and not entry.is_symlink() and not is_vault(entry.path):
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", True)
         elif entry.is_file() or entry.is_symlink():
             yield prefix + entry.name, entry.path

@@ -47,7 +47,7 @@ class BuilderFile:
     def error(
         self, message: str, *place: str | int, kind: type[TableVaultError] = BuilderError
     ) -> TableVaultError:
-        return kind(f"{self.where(*place)}: {message}")
+        return kind.at(self.where(*place), message)
 
 
 def decode(data: bytes, label: str) -> str:

@@ -14,9 +14,8 @@ from tablevault.lineage.explanation import Call
 from tablevault.reading.recorded import arguments_of
 from tablevault.store import calls
 from tablevault.store.journal import SCHEMA
-from tablevault.store.records import SegmentInfo
+from tablevault.store.records import RecordedRead, SegmentInfo
 from tablevault.store.store import Store
-from tablevault.store.unfinished import RecordedRead
 from tablevault.values import tagged
 
 Origin = tuple[str, int]

@@ -6,13 +6,14 @@ from itertools import islice
 from typing import Any
 
 from tablevault.cells.flows import passes_rows_on
-from tablevault.cells.inputs import BuilderInputs, InstanceCache, SourceCells
+from tablevault.cells.inputs import BuilderInputs, SourceCells, whole_columns
+from tablevault.cells.rows import find_row
+from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError
 from tablevault.lineage.attempts import Attempts, read_attempts
 from tablevault.lineage.explanation import CellCorrection, Code, Explanation, Setting
 from tablevault.lineage.index_rows import source_cell, source_file
 from tablevault.lineage.made_by import MadeBy, find_made_by, same_row, unedited
-from tablevault.operations.cell_values import find_row
 from tablevault.reading.listing import json_text
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.references import syntax
@@ -103,7 +104,8 @@ class _Explainer:
         for read in _distinct(reads):
             room = min(self._width, self._left) if is_bounded else self._width
             shown = list(islice(self._cells(node, read), room))
-            self._left -= len(shown) * is_bounded
+            if is_bounded:
+                self._left -= len(shown)
             omitted += read.count - len(shown)
             found += shown
         return found, omitted
@@ -139,10 +141,10 @@ class _Explainer:
             node.row
         )
 
-    def _reading(self, made_by: MadeBy) -> BuilderInputs:
+    def _inputs(self, made_by: MadeBy) -> BuilderInputs:
         name = made_by.builder.name if made_by.builder else None
         return self._cache.source(made_by.instance).kept(
-            ("reading", name), lambda: BuilderInputs(self._cache, made_by.instance, made_by.builder)
+            ("inputs", name), lambda: BuilderInputs(self._cache, made_by.instance, made_by.builder)
         )
 
     def _describe(
@@ -171,18 +173,18 @@ class _Explainer:
             cell, reads = self._computed(cell, made_by, made_by.builder, attempts)
             settings = dict(self._setting_cells(made_by, cell))
         else:
-            reads = self._reading(made_by).dependencies()
+            reads = self._inputs(made_by).dependencies()
         return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
 
     def _computed(
         self, cell: Explanation, made_by: MadeBy, builder: BuilderInfo, attempts: Attempts | None
     ) -> tuple[Explanation, list[SourceCells]]:
-        instance, reading, executed = (
+        instance, inputs, executed = (
             made_by.instance,
-            self._reading(made_by),
+            self._inputs(made_by),
             unedited(self._cache, made_by.instance),
         )
-        arguments, reads = reading.inputs(made_by.row)
+        arguments, reads = inputs.of_row(made_by.row)
         if builder.index and passes_rows_on(builder):
             place = next((at for at, read in enumerate(reads) if read.field == "arguments.df"), None)
             if place is not None:
@@ -199,15 +201,15 @@ class _Explainer:
             description=executed.info.description,
             builder=builder.name,
             builder_type=builder.type,
-            builder_text=reading.text,
+            builder_text=inputs.text,
             code=self._code(instance, builder),
-            settings=self._settings(executed, builder, reading),
+            settings=self._settings(executed, builder, inputs),
             file=file,
         )
         if attempts:
             call = attempts.call(arguments, executed.info.operation)
             cell = replace(cell, call=call, author=call.author, process_id=call.process_id, time=call.time)
-            reads += [self._cache.whole_columns(edge) for read in attempts.reads for edge in read.edges]
+            reads += [whole_columns(self._cache, edge) for read in attempts.reads for edge in read.edges]
         return cell, reads
 
     def _code(self, instance: Instance, builder: BuilderInfo) -> Code | None:
@@ -223,13 +225,13 @@ class _Explainer:
         )
 
     def _settings(
-        self, executed: Instance, builder: BuilderInfo, reading: BuilderInputs
+        self, executed: Instance, builder: BuilderInfo, inputs: BuilderInputs
     ) -> dict[str, Setting]:
         settings = {
             "cache": Setting(value=builder.cache, source="default"),
             "return_type": Setting(value=builder.return_type, source="default"),
         }
-        for written, given in reading.file.fields.items():
+        for written, given in inputs.file.fields.items():
             name = "nthreads" if written == "n_threads" else written
             has_reference = any(
                 isinstance(each, syntax.Reference) for each in syntax.walk(parse_value(given))
@@ -238,7 +240,7 @@ class _Explainer:
             if not is_input and (name in builder.settings or has_reference):
                 settings[name] = Setting(
                     value=builder.settings.get(name, builder.columns if name == "changed_columns" else None),
-                    source=reading.file.where(written),
+                    source=inputs.file.where(written),
                     reference=(given if isinstance(given, str) else json_text(given))
                     if has_reference
                     else None,
@@ -252,11 +254,11 @@ class _Explainer:
         return settings
 
     def _setting_cells(self, made_by: MadeBy, cell: Explanation) -> Iterator[tuple[str, list[SourceCells]]]:
-        reading = self._reading(made_by)
+        inputs = self._inputs(made_by)
         for name, setting in cell.settings.items():
             if setting.reference and name != "dependencies":
-                given = reading.file.fields.get(name, reading.file.fields.get("n_threads"))
-                yield name, reading.cells(name, parse_value(given), 0)
+                given = inputs.file.fields.get(name, inputs.file.fields.get("n_threads"))
+                yield name, inputs.cells(name, parse_value(given), 0)
 
     def _marked(self, cell: Explanation, instance: Instance, mark: Mark) -> Explanation:
         if mark.state == "failed":

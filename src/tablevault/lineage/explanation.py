@@ -150,13 +150,19 @@ def _shown(value: Any) -> str:
     return shorten(value[:_WIDTH] if isinstance(value, str) else as_json(value), _WIDTH)
 
 
+def _quoted(remark: str) -> str:
+    return f": {remark[: 3 * _WIDTH]}" if remark else ""
+
+
 def _when(time: str | None) -> str:
     return f"{(time or '')[:19].replace('T', ' ')} UTC"
 
 
 def _branch(cell: Explanation, *, is_root: bool = False) -> Branch:
     """The cell that was asked about is shown in full, and its sources more briefly."""
-    name = f"{cell.field}: " * bool(cell.field) + f"{cell.table}.{cell.column}"
+    name = f"{cell.table}.{cell.column}"
+    if cell.field:
+        name = f"{cell.field}: {name}"
     if cell.state == "deleted":
         return Branch(f"{name}: deleted (instance {cell.instance_id})")
     if cell.state == "metadata":
@@ -169,7 +175,7 @@ def _branch(cell: Explanation, *, is_root: bool = False) -> Branch:
         children += _details(cell)
     children += map(_branch, cell.inputs)
     if cell.omitted:
-        more = "more " * bool(cell.inputs)
+        more = "more " if cell.inputs else ""
         children.append(Branch(f"... and {counted(cell.omitted, f'{more}source cell')} not shown"))
     return Branch(f"{head}  (instance {cell.instance_id})" if is_root else head, children)
 
@@ -178,7 +184,7 @@ def _facts(cell: Explanation) -> Iterator[str]:
     if cell.error:
         yield f"error: {cell.error[: 3 * _WIDTH]}"
     if fix := cell.correction:
-        by = f"by {fix.author}, {_when(fix.time)}" + f": {fix.reason[: 3 * _WIDTH]}" * bool(fix.reason)
+        by = f"by {fix.author}, {_when(fix.time)}{_quoted(fix.reason)}"
         if fix.lapsed:
             yield f"lapsed correction to {_shown(fix.value)} {by}"
         else:
@@ -186,15 +192,16 @@ def _facts(cell: Explanation) -> Iterator[str]:
     if cell.builder:
         call, how = cell.call, cell.builder_type
         how = f"{cell.code.module}.{cell.code.function}" if cell.code else (call and call.model) or how
-        made = f", called by {call.author}, {_when(call.time)}{', reused' * call.reused}" if call else ""
+        made = f", called by {call.author}, {_when(call.time)}" if call else ""
+        if call and call.reused:
+            made += ", reused"
         yield f"builder {cell.builder} ({how}){made}"
         if call and (spend := _spend(call)):
             yield spend
     elif cell.state == "written":
-        said = f": {cell.description[: 3 * _WIDTH]}" * bool(cell.description)
-        yield f"written by {cell.author}, {_when(cell.time)}{said}"
+        yield f"written by {cell.author}, {_when(cell.time)}{_quoted(cell.description)}"
     if cell.file:
-        yield f"file {cell.file.path}" + f" (sha256 {cell.file.checksum})" * bool(cell.file.checksum)
+        yield f"file {cell.file.path}" + (f" (sha256 {cell.file.checksum})" if cell.file.checksum else "")
 
 
 def _spend(call: Call) -> str:
@@ -203,7 +210,9 @@ def _spend(call: Call) -> str:
         parts.append(f"{call.input_tokens or 0:,} tokens in, {call.output_tokens or 0:,} out")
     if call.cost is not None or parts:
         parts.append("cost unknown" if call.cost is None else money(call.cost))
-    return ", ".join(parts + [f"{call.attempts} attempts"] * (call.attempts > 1))
+    if call.attempts > 1:
+        parts.append(f"{call.attempts} attempts")
+    return ", ".join(parts)
 
 
 def _details(cell: Explanation) -> Iterator[Branch]:
@@ -222,7 +231,7 @@ def _details(cell: Explanation) -> Iterator[Branch]:
     hidden = ("python_function", "code_module", "is_custom")  # the builder's line has these
     settings = [
         Branch(
-            f"{name} = {_shown(each.value)}  ({each.source}{f': {each.reference}' * bool(each.reference)})",
+            f"{name} = {_shown(each.value)}  ({': '.join(filter(None, (each.source, each.reference)))})",
             [_branch(inner) for inner in each.inputs],
         )
         for name, each in cell.settings.items()

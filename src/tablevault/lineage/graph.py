@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tablevault.text.tree import Branch, draw, visible
+from tablevault.text.escaping import one_line
+from tablevault.text.tree import Branch, draw
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,11 @@ class Node:
     """The instance that was read has been deleted since."""
 
     def __str__(self) -> str:
-        return f"{self.table}.{self.column}{' (deleted)' * self.deleted}"
+        return f"{self.table}.{self.label}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.column} (deleted)" if self.deleted else self.column
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,7 @@ class Lineage:
         for table, box in boxes.items():
             if columns:
                 inside = [
-                    f"  {ids[node]}[{_label(node.column + ' (deleted)' * node.deleted)}]"
-                    for node in self.nodes
-                    if node.table == table
+                    f"  {ids[node]}[{_label(node.label)}]" for node in self.nodes if node.table == table
                 ]
                 lines += [f"subgraph {box}[{_label(table)}]", *inside, "end"]
             else:
@@ -96,11 +99,7 @@ class Lineage:
             sides = [side for side in ("upstream", "downstream") if table in getattr(self, side)]
             role = f" ({' and '.join(sides)})" if sides and table != self.table else ""
             lines = [f"read from {each.path}" for each in self.files if each.table == table]
-            lines += [
-                node.column + " (deleted)" * node.deleted + _made_from(sources[node])
-                for node in self.nodes
-                if node.table == table
-            ]
+            lines += [node.label + _made_from(sources[node]) for node in self.nodes if node.table == table]
             yield Branch(table + role, [Branch(line) for line in lines])
 
 
@@ -110,5 +109,5 @@ def _made_from(sources: Iterable[str]) -> str:
 
 def _label(text: str) -> str:
     """Quoted, with all that Mermaid could take for markup as character codes."""
-    safe = (each if each.isalnum() or each in " _-./()" else f"#{ord(each)};" for each in visible(text))
+    safe = (each if each.isalnum() or each in " _-./()" else f"#{ord(each)};" for each in one_line(text))
     return f'"{"".join(safe)}"'

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import create_data_table_from_table
 from tablevault.cells.flows import EXPLODE
-from tablevault.cells.inputs import InstanceCache, SourceCells
+from tablevault.cells.inputs import SourceCells
+from tablevault.cells.sources import InstanceCache
 from tablevault.engine.steps.shape import match_names
 from tablevault.lineage.explanation import File
 from tablevault.store.instances import Instance

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tablevault.cells.inputs import InstanceCache
+from tablevault.cells.sources import InstanceCache
 from tablevault.lineage.attempts import Origin
 from tablevault.store.columns import Mark
 from tablevault.store.instances import Instance

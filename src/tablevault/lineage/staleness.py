@@ -10,14 +10,14 @@ import pandas as pd
 
 from tablevault.builders.function_types import find_code
 from tablevault.builders.spec import FieldError
-from tablevault.engine.inputs import SELF
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.files.watching import has_changed
 from tablevault.operations.drafts import read_modules
 from tablevault.store import tables
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, last_instance
-from tablevault.store.records import CodeInfo, Edge
+from tablevault.store.notes import NoteKind
+from tablevault.store.records import SELF, CodeInfo, Edge
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
 
@@ -154,7 +154,8 @@ def status(store: Store) -> pd.DataFrame:
     for table in store.catalog.tables():
         instance, operation = last_instance(store, table), running.get(table.id)
         found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
-        lapses = [note for note in instance.info.notes if " lapsed" in note] if instance else []
+        notes = instance.info.typed_notes if instance else ()
+        lapses = [str(note) for note in notes if note.kind is NoteKind.LAPSED]
         rows.append(
             {
                 "table": table.name,

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from tablevault.cells.flows import Flow, flows
-from tablevault.cells.inputs import InstanceCache
+from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError
 from tablevault.lineage.graph import Ingested, Lineage, Link, Node
 from tablevault.store.instances import Instance

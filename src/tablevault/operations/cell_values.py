@@ -1,53 +1,18 @@
-"""Turn what an author gives into a row's position and a cell's value."""
+"""Turn what an author gives into a cell's value."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from tablevault.errors import ArgumentError, ArtifactError, NotFoundError, suggest
-from tablevault.store.instances import Instance
+from tablevault.errors import ArtifactError
 from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
-from tablevault.values.column import Column, positions
+from tablevault.values.column import Column
 from tablevault.values.dtypes import convert
-from tablevault.values.keys import find_rows
-from tablevault.values.plain import Artifact, UnstorableError, plain
-from tablevault.values.text import as_text, shorten
-
-
-def find_row(instance: Instance, key: Any) -> int:
-    """The position of the row with a key: one value, or a tuple. In a table with no key, its position."""
-    names, table = instance.info.primary_key, instance.table.name
-    try:
-        value = plain(key)
-    except UnstorableError as error:
-        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None
-    if not names:
-        place = int(value) if type(value) is str and value.isdecimal() and len(value) < 19 else value
-        if type(place) is not int or not 0 <= place < instance.info.rows:
-            raise NotFoundError(
-                f'table "{table}" has no primary key, so give a position '
-                f"from 0 to {instance.info.rows - 1}, not {shorten(key)}"
-            )
-        return place
-    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
-    if len(parts) != len(names):
-        raise ArgumentError(
-            f'the key of "{table}" is ({", ".join(names)}), '
-            f"so it takes {len(names)} value(s), not {shorten(key)}"
-        )
-    columns = instance.key()
-    if (row := int(find_rows(columns, [Column.of([part]) for part in parts])[0])) < 0:
-        known = (
-            map(as_text, columns[0].values(positions(min(instance.info.rows, 5000))))
-            if len(names) == 1
-            else ()
-        )
-        raise NotFoundError(f'table "{table}" has no row with the key {shorten(key)}.{suggest(key, known)}')
-    return row
+from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.text import shorten
 
 
 def fit_cell(column: Column, value: Any) -> Any:
@@ -71,16 +36,6 @@ def fit_cell(column: Column, value: Any) -> Any:
         raise UnstorableError(f"{shorten(value)} is not of the column's type, {column.type_name}") from None
 
 
-def stored_name(layout: Layout, path: str) -> str | None:
-    """The artifact's name, if `path` is one that a read of this vault gave."""
-    if not path.startswith(f"{layout.tables}{os.sep}"):
-        return None
-    parts = Path(path).relative_to(layout.tables).parts
-    if len(parts) < 4 or parts[2] != "artifacts":
-        return None
-    return "/".join(parts[4:] if parts[3].startswith(".") and len(parts) > 4 else parts[3:])
-
-
 def take_file(layout: Layout, objects: Objects, value: Any) -> Artifact | None:
     """Copy in the file at a path."""
     if value is None:
@@ -92,5 +47,5 @@ def take_file(layout: Layout, objects: Objects, value: Any) -> Artifact | None:
     if not os.access(value, os.R_OK):
         raise ArtifactError(f"the file {value} cannot be read")
     return Artifact(
-        stored_name(layout, os.path.normpath(value)) or os.path.basename(value), objects.put_file(value)
+        layout.artifact_name(os.path.normpath(value)) or os.path.basename(value), objects.put_file(value)
     )

@@ -14,7 +14,7 @@ from tablevault.operations.ending import ClaimedOperation
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.store import disk, names, tables
-from tablevault.store.lookup import find_kept, find_table, last_instance
+from tablevault.store.lookup import find_kept, find_table, previous_instance
 from tablevault.store.records import DraftInfo, Lock, TableInfo
 from tablevault.store.store import Store, Transaction
 
@@ -101,9 +101,7 @@ def create_instance(
             origin = find_kept(store, origin_table or name, check_text("origin_id", origin_id))
         elif copy or origin_table is not None:
             source = find_table(store, origin_table or name)
-            origin = last_instance(store, source, names.check_version(version)) or last_instance(
-                store, source
-            )
+            origin = previous_instance(store, source, names.check_version(version))
             if origin is None:
                 raise NotFoundError(f'table "{source.name}" has no instance to copy builders from')
         builders = store.reading(origin.builder_texts) if origin and not external else {}
@@ -162,9 +160,7 @@ def delete_builder_file(actor: Actor, name: str, builder: str, version: str, pro
             folder, builder, tables.BUILDER_SUFFIXES, f'the draft of "{table.name}" has no builder'
         )
         with operation.commit() as transaction:
-            transaction.move(
-                path, actor.store.layout.archive / table.id / "builders" / f"{names.new_id(path.stem)}.yaml"
-            )
+            transaction.move(path, actor.store.layout.archived_builder(table, path.stem))
     return operation.id
 
 
@@ -203,7 +199,7 @@ def check_modules(texts: Mapping[str, str]) -> None:
 
 def save_modules(operation: ClaimedOperation, transaction: Transaction, texts: Mapping[str, str]) -> None:
     for name, text in texts.items():
-        path = transaction.layout.code / f"{name}.py"
+        path = transaction.layout.module(name)
         if not path.is_file() or path.read_bytes() != text.encode():
             transaction.move(operation.workspace.stage(text.encode()), path)
 
@@ -214,7 +210,7 @@ def delete_code_module(actor: Actor, name: str, process_id: str | None) -> str:
         operation.lock([Lock("module", check_text("module_name", name).removesuffix(".py"))])
         path = _existing(layout.code, name, (".py",), "there is no module")
         with operation.commit() as transaction:
-            transaction.move(path, layout.archive / "code" / f"{names.new_id(path.stem)}.py")
+            transaction.move(path, layout.archived_module(path.stem))
     return operation.id
 
 

@@ -1,6 +1,5 @@
-"""End an operation that this process holds: its own, or one whose process is gone."""
+"""End an operation that this process has claimed: its own, or one whose process is gone."""
 
-import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -8,16 +7,15 @@ from typing import Any
 from filelock import BaseFileLock
 
 from tablevault.errors import StorageError, TableVaultError
-from tablevault.store import disk, names, system, tables
+from tablevault.store import names, system, tables
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.erase import erase_deleted
 from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store, Transaction
-from tablevault.store.unfinished import JOB_FILE
-from tablevault.store.workspace import Workspace
+from tablevault.store.unfinished import JOB_FILE, PROGRESS_FILE
+from tablevault.store.workspace import Workspace, operations_on_disk
 from tablevault.values.text import printable
 
-PROGRESS_FILE = "progress.json"
 _ERROR_LENGTH = 4000
 
 
@@ -76,7 +74,7 @@ class ClaimedOperation:
                 self.unmake_table(transaction)
 
     def stop_children(self, author: str) -> None:
-        """Stop those that are paused or interrupted. Running ones heed the request themselves."""
+        """Stop those that are paused or interrupted. Running ones see the request and stop by themselves."""
         for child in self.store.catalog.descendants(self.id):
             with claim_if_idle(self.store, child.id) as claimed:
                 if claimed:
@@ -150,7 +148,7 @@ def _end_dead(claimed: ClaimedOperation) -> None:
     workspace, author = claimed.workspace, claimed.info.author
     workspace.objects.drop_torn()
     claimed.info = claimed.info.but(tally=workspace.load(PROGRESS_FILE, Tally) or claimed.info.tally)
-    if (workspace.folder / JOB_FILE).exists():
+    if workspace.has(JOB_FILE):
         # One that was asked to halt must not be restarted as if nobody had asked.
         claimed.end("paused" if claimed.info.request else "interrupted", author, error="its process died")
         return
@@ -176,14 +174,10 @@ def recover(store: Store) -> bool:
 
 def clear_leftovers(store: Store) -> None:
     """Remove the work folders of operations that are over, and finish erasing what they deleted."""
-    layout = store.layout
     with suppress(StorageError, OSError):
-        left = {*os.listdir(layout.work)} if layout.work.is_dir() else set()
-        left |= {path.stem for path in layout.locks.glob("*.lock")}
+        left = operations_on_disk(store.layout)
         for name in sorted(left - {operation.id for operation in store.catalog.unfinished()}):
-            if name.startswith(".") or (layout.work / name).is_file():  # left by a file browser, say
-                disk.remove(layout.work / name)
-            elif liveness := store.claim(name):
+            if liveness := store.claim(name):
                 blank = OperationInfo(
                     id=name, kind="", status="failed", author="", root_author="", started=""
                 )

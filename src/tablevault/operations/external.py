@@ -5,31 +5,34 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tablevault.engine.corrections import AppliedCorrections, lapse_note, rows_with_keys
+from tablevault.engine.corrections import check_given_cells
+from tablevault.engine.host import Host
 from tablevault.engine.inputs import Inputs
+from tablevault.engine.instance import Made
 from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
 from tablevault.operations.corrections.comparing import compare, with_kept_marks
 from tablevault.operations.corrections.correcting import corrections_lock
 from tablevault.operations.drafts import require_draft
-from tablevault.operations.incoming import checked, frame_of
+from tablevault.operations.incoming import checked, dtype_names, frame_of
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.running.execution import lock_version
 from tablevault.operations.running.jobs import Request
 from tablevault.operations.tables import check_text
+from tablevault.operations.unchanged import NOTHING_CHANGED, unchanged_instance
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
 from tablevault.references.source import Source
-from tablevault.store import instances, names, tables
+from tablevault.store import instances, names
+from tablevault.store.calls import Origins
 from tablevault.store.columns import Marked, put_column
+from tablevault.store.corrections import add_corrections, standing_corrections
 from tablevault.store.instances import Instance, StagedInstance
-from tablevault.store.lookup import find_table, instance_by_id, last_instance
+from tablevault.store.lookup import find_table, instance_by_id, previous_instance
+from tablevault.store.notes import lapse_note
 from tablevault.store.records import ColumnInfo, Edge, InstanceInfo, TableInfo
-from tablevault.store.unfinished import Host
+from tablevault.store.store import Store
 from tablevault.text.wording import counted
-from tablevault.values import tagged
-from tablevault.values.column import Frame
-from tablevault.values.plain import Artifact
 
 Names = str | Sequence[str] | None
 
@@ -93,7 +96,7 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
             if edit and base:
                 _refuse_if_superseded(operation, base, write.version)
             if edit and edit.corrections:
-                tables.add_corrections(transaction, operation.workspace, table.id, edit.corrections)
+                add_corrections(transaction, operation.workspace, table.id, edit.corrections)
                 count = len(edit.corrections)
                 operation.update(notes=(f"{counted(count, 'changed cell')} kept as corrections",))
             operation.update(instance_id=staged.commit(transaction, operation.info).id)
@@ -102,42 +105,48 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
     return operation.id
 
 
+def ingested_key(store: Store, write: Write) -> list[str]:
+    """The primary key of an ingest: the one given, or else that of the instance that it follows on from."""
+    if (given := _key(write)) is not None:
+        return given
+    previous = _previous(store, write)
+    return list(previous.info.primary_key) if previous else []
+
+
+def _previous(store: Store, write: Write) -> Instance | None:
+    table = store.catalog.table_named(names.check_table_name(write.table))
+    return previous_instance(store, table, names.check_version(write.version)) if table else None
+
+
 def ingest_table(actor: Actor, write: Write, process_id: str | None) -> str:
     """Write a table with no draft, making the vault's table if need be. Its corrections carry on."""
     store = actor.store
     with operate(actor, "ingest", process_id, table=write.table, description=write.description) as operation:
         frame = frame_of(write.data, write.table)
-        found = store.catalog.table_named(names.check_table_name(write.table))
-        last = last_instance(store, found) if found else None
-        frame, key = checked(operation, write.table, frame, _key(write), write.dtypes, last)
+        previous = _previous(store, write)
+        frame, key = checked(operation, write.table, frame, _key(write), write.dtypes, previous)
         table = lock_version(
             operation, Request(write.table, write.version, new_table_id=names.new_table_id())
         )
-        base = last_instance(store, table, write.version)
-        marked = _with_corrections(operation, table, frame, key)
-        facts = {"version": write.version, "description": check_text("description", write.description)}
-        lapsed = sum(mark.state == "lapsed" for each in marked.values() for mark in each.marks.values())
-        notes = (lapse_note(table.name, lapsed),) * bool(lapsed)
-        operation.update(notes=notes)
-        staged = _stage(operation, table, marked, key, base, notes=notes, **facts)
+        own = Source(table.name, frame.length, list(frame.columns), key, frame.columns.__getitem__)
+        standing = standing_corrections(store.layout, table)
+        applied = check_given_cells(standing, own, dtype_names(write.dtypes), operation.workspace.objects)
+        applied.apply(made := Made(dict(frame.columns), Origins.none(0)))
+        marked = {name: Marked(column, made.marks.get(name, {})) for name, column in made.columns.items()}
+        notes = [lapse_note(table.name, applied.lapsed)] if applied.lapsed else []
+        description = check_text("description", write.description)
+        staged = _stage(
+            operation, table, marked, key, previous, version=write.version, description=description
+        )
+        staged = replace(staged, info=staged.info.with_notes(notes))
+        operation.update(notes=staged.info.notes)
         with operation.commit() as transaction:
-            if (
-                base
-                and base.info.sequence > table.retired
-                and not base.info.builders
-                and _cells(base.info) == _cells(staged.info)
-            ):
-                operation.update(
-                    instance_id=base.info.id, notes=("nothing changed, so no instance was added",)
-                )
+            if same := unchanged_instance(store, staged.info, {}, {}):
+                operation.update(instance_id=same, notes=(*operation.info.notes, NOTHING_CHANGED))
             else:
                 operation.update(instance_id=staged.commit(transaction, operation.info).id)
     actor.announce(operation.info)
     return operation.id
-
-
-def _cells(info: InstanceInfo) -> Any:
-    return info.primary_key, [(column.name, column.digest, column.marks) for column in info.schema]
 
 
 def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | None:
@@ -148,7 +157,7 @@ def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | No
     if base and base.table.id == table.id:
         _refuse_if_superseded(operation, base, write.version)
     if base is None or base.table.id != table.id or base.archived:
-        base = last_instance(store, table, write.version) or last_instance(store, table)
+        base = previous_instance(store, table, write.version)
     is_read = base and (base.info.builders or any(info.marks for info in base.info.schema))
     return base if base and (not is_read or operation.hold(base)) else None
 
@@ -204,25 +213,3 @@ def _stage(
         **facts,
     )
     return instances.stage(operation.workspace, info, {}, {})
-
-
-def _with_corrections(
-    operation: Operation, table: TableInfo, frame: Frame, key: list[str]
-) -> dict[str, Marked]:
-    """As in an index column, a correction holds while the value that it replaced is the same."""
-    standing = [
-        each
-        for each in tables.corrections(operation.store.layout, table)
-        if key and each.column in frame.columns and each.column not in key
-    ]
-    applied, columns = AppliedCorrections(), dict(frame.columns)
-    own = Source(table.name, frame.length, list(columns), key, frame.columns.__getitem__)
-    rows = rows_with_keys(own, [each.key for each in standing]).tolist() if standing else []
-    for each, row in zip(standing, rows, strict=True):
-        if row >= 0:
-            value = tagged.decode(each.value.encode())
-            holds = tagged.encode(columns[each.column].value(row)).decode() == each.replaced
-            holds &= type(value) is not Artifact or operation.workspace.objects.adopt(value.checksum)
-            applied.add(each, row, value, holds=holds)
-    columns |= {name: columns[name].with_cells(cells) for name, cells in applied.cells.items()}
-    return {name: Marked(column, applied.marks[name]) for name, column in columns.items()}

@@ -5,7 +5,7 @@ from typing import Any
 
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ArgumentError, ArtifactError, suggest
-from tablevault.operations.cell_values import stored_name, take_file
+from tablevault.operations.cell_values import take_file
 from tablevault.operations.protocol import Operation
 from tablevault.store.instances import Instance
 from tablevault.values.column import Column, Frame
@@ -27,6 +27,14 @@ def frame_of(data: Any, table: str) -> Frame:
     return frame
 
 
+def dtype_names(dtypes: Mapping[str, Any] | None) -> dict[str, str]:
+    """Types given as names, or as classes such as `str`, as names."""
+    if not isinstance(dtypes, Mapping | None) and not hasattr(dtypes, "items"):
+        raise ArgumentError(f"dtypes takes a dict from column names to types, not {dtypes!r}")
+    given = () if dtypes is None else dtypes.items()
+    return {name: getattr(kind, "__name__", str(kind)) for name, kind in given}
+
+
 def checked(
     operation: Operation,
     table: str,
@@ -36,8 +44,8 @@ def checked(
     base: Instance | None,
 ) -> tuple[Frame, list[str]]:
     """The frame with its artifacts copied in and its dtypes applied, and its key: by default, the base's."""
+    kinds = dtype_names(dtypes)
     try:
-        kinds = {name: getattr(kind, "__name__", str(kind)) for name, kind in dict(dtypes or {}).items()}
         with_files = {name for name, kind in kinds.items() if parse_dtype(kind).is_artifact}
     except (ValueError, TypeError) as error:
         raise ArgumentError(f"dtypes: {error}") from None
@@ -70,7 +78,7 @@ def checked(
 def _has_stored_paths(operation: Operation, column: Column) -> bool:
     """A path that a read of this vault gave is an artifact, whatever column it has been put in."""
     first = column.array.drop_null()[:1].to_pylist() if column.type_name == "string" else []
-    return bool(first and stored_name(operation.store.layout, first[0]))
+    return bool(first and operation.store.layout.artifact_name(first[0]))
 
 
 def _artifacts(operation: Operation, name: str, column: Column) -> Column:

@@ -63,7 +63,7 @@ class Audit:
 
     def __repr__(self) -> str:
         findings = [
-            Branch(f"{each.kind}: {each.reason}" + f" ({each.process_id})" * bool(each.process_id))
+            Branch(f"{each.kind}: {each.reason}" + (f" ({each.process_id})" if each.process_id else ""))
             for each in self.findings
         ]
         authors = draw(Branch("By author", [Branch(_summary(each)) for each in self.authors]))
@@ -72,8 +72,10 @@ class Audit:
 
 def _summary(each: Activity) -> str:
     parts = [counted(each.writes, "write"), counted(each.calls, "call"), money(each.cost)]
-    parts += [f"{counted(each.unpriced, 'call')} at an unknown cost"] * bool(each.unpriced)
-    parts += [counted(each.failed, "failed operation")] * bool(each.failed)
+    if each.unpriced:
+        parts.append(f"{counted(each.unpriced, 'call')} at an unknown cost")
+    if each.failed:
+        parts.append(counted(each.failed, "failed operation"))
     return f"{each.author}: {', '.join(parts)}"
 
 
@@ -159,7 +161,7 @@ def _mass_deletes(operations: Operations) -> Iterator[Finding]:
         whole = [each for each in spree if each.kind == "delete_table"]
         instances = len(spree) - len(whole) + sum(each.arguments.get("instances", 0) for each in whole)
         if instances >= MASS_INSTANCES or len(whole) >= MASS_TABLES:
-            what = counted(instances, "instance") + f" and {counted(len(whole), 'table')}" * bool(whole)
+            what = counted(instances, "instance") + (f" and {counted(len(whole), 'table')}" if whole else "")
             where = ", ".join(dict.fromkeys(f'"{each.table}"' for each in spree))
             yield _about(spree[0], "mass delete", f"{author} deleted {what} in a short time ({where})")
 

@@ -9,8 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.reading.listing import TEXT
@@ -20,14 +18,12 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
-from tablevault.values import hashing
-from tablevault.values.column import Column, Rows, chunks, positions
+from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import to_series
+from tablevault.values.equality import Mask, differing_cells
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
-
-Mask = NDArray[np.bool_]
 
 _OWN = ("column", "old", "new", "change")
 _NO_ROW = np.array([-1], np.int64)
@@ -110,7 +106,7 @@ def _changes(before: Instance, after: Instance, key: tuple[str, ...]) -> Iterato
         if name in was and name not in key and not (is_aligned and was[name].digest == now[name].digest):
             old, new = before.column(name).take(old_rows), after.column(name).take(new_rows)
             had_failed, has_failed = _failed(old), _failed(new)
-            is_changed = (_differ(old, new) | had_failed) & ~has_failed
+            is_changed = (differing_cells(old, new) | had_failed) & ~has_failed
             for change, mask in (("changed", is_changed), ("failed", has_failed & ~had_failed)):
                 at = np.flatnonzero(mask)
                 yield _Lines(change, old_rows[at], new_rows[at], name, old.take(at), new.take(at))
@@ -123,55 +119,6 @@ def _failed(column: Column) -> Mask:
     mask = np.zeros(len(column), bool)
     mask[list(column.failed)] = True
     return mask
-
-
-def _differ(old: Column, new: Column) -> Mask:
-    """Which cells differ, in value or in kind. Artifacts count by name and content."""
-    a, b = old.flat, new.flat
-    if old.encoding == new.encoding == "artifact":
-        changed = [name for name, sum_ in new.artifacts.items() if old.artifacts.get(name) != sum_]
-        return _unequal(a, b) | _mask(pc.is_in(b, pa.array(changed, TEXT)))
-    if pa.types.is_null(a.type) or pa.types.is_null(b.type):
-        return _mask(a.is_valid()) | _mask(b.is_valid())
-    if a.type == b.type and old.encoding == new.encoding:
-        if old.encoding != "json":
-            return _unequal(a, b)
-        suspects = np.flatnonzero(_unequal(a, b))
-    else:
-        suspects = positions(len(a))
-    differs = np.zeros(len(a), bool)
-    for rows in chunks(suspects):
-        pairs = zip(old.tokens(rows), new.tokens(rows), strict=True)
-        differs[rows] = [hashing.pack(left) != hashing.pack(right) for left, right in pairs]
-    return differs
-
-
-def _mask(flags: pa.Array) -> Mask:
-    return np.array(flags.fill_null(False).to_numpy(zero_copy_only=False), bool)
-
-
-def _unequal(a: pa.Array, b: pa.Array) -> Mask:
-    """For arrays of one type. Null equals null, and NaN equals NaN."""
-    kind = a.type
-    if pa.types.is_null(kind):
-        return np.zeros(len(a), bool)
-    has_a, has_b = _mask(a.is_valid()), _mask(b.is_valid())
-    if pa.types.is_struct(kind):
-        differs = np.any([_unequal(*pair) for pair in zip(a.flatten(), b.flatten(), strict=True)], axis=0)
-    elif hashing.is_list(kind):
-        sizes, others = (pc.list_value_length(each).fill_null(0).to_numpy() for each in (a, b))
-        differs = sizes != others
-        alike = np.flatnonzero(~differs)
-        if differs.any():
-            a, b = a.take(alike), b.take(alike)
-        items = np.flatnonzero(_unequal(a.flatten(), b.flatten()))
-        differs[alike[np.searchsorted(np.cumsum(sizes[alike]), items, side="right")]] = True
-    elif pa.types.is_floating(kind):
-        x, y = (each.to_numpy(zero_copy_only=False) for each in (a, b))
-        differs = (x != y) & ~(np.isnan(x) & np.isnan(y))
-    else:
-        differs = _mask(pc.not_equal(a, b))
-    return np.asarray((has_a != has_b) | (has_a & has_b & differs), bool)
 
 
 def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[_Lines]) -> pd.DataFrame:

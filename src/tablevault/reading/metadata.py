@@ -27,6 +27,7 @@ from tablevault.reading.listing import (
     unquoted,
 )
 from tablevault.store import names, tables
+from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import last_instance
 from tablevault.store.records import Correction, TableInfo
@@ -305,7 +306,7 @@ def _code(store: Store) -> Iterator[Row]:
 
 def _corrections(store: Store) -> Iterator[Row]:
     for table in store.catalog.tables():
-        history = tables.correction_history(store.layout, table)
+        history = correction_history(store.layout, table)
         states = _states(store, table) if history else {}
         rows, later = [], dict[tuple[str, str], Correction]()
         for each in reversed(history):

@@ -6,16 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tablevault.store.instances import Instance
-from tablevault.store.records import Edge
-from tablevault.store.unfinished import RecordedRead
+from tablevault.store.records import READS_FIELD, Edge, RecordedRead
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Frame
 from tablevault.values.convert import is_table, to_frame
 from tablevault.values.plain import UnstorableError, plain
 
 T = TypeVar("T")
-
-FIELD = "current_vault()"
 
 
 @dataclass
@@ -37,7 +34,7 @@ def saw(edges: Iterable[Edge], content: Callable[[], Any] | None = None) -> None
 def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: str | None = None) -> Edge:
     known = instance.info.columns
     return Edge(
-        field=FIELD,
+        field=READS_FIELD,
         reference=f"<<{instance.table.name}{f'({selector})' if selector else ''}>>",
         table=instance.table.name,
         table_id=instance.table.id,
@@ -51,7 +48,7 @@ def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: 
 
 def edge_to_metadata(name: str, frame: Frame) -> Edge:
     digests = {column: cells.digest for column, cells in frame.columns.items()} if _SEEN.get() else {}
-    return Edge(field=FIELD, reference=f"<<{name}>>", table=name, columns=digests)
+    return Edge(field=READS_FIELD, reference=f"<<{name}>>", table=name, columns=digests)
 
 
 def frame_content(frame: Frame) -> Any:
@@ -71,7 +68,7 @@ def observed(
     finally:
         _SEEN.reset(token)
     digest = hashing.digest(seen.content() if seen.content else _content(result))
-    edges = tuple(edge.but(field=FIELD) for edge in seen.edges)
+    edges = tuple(edge.but(field=READS_FIELD) for edge in seen.edges)
     return result, RecordedRead(method, _encode(arguments), digest, edges)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from tablevault.references.resolved import (
     Fixed,
     Joined,
     Numbers,
-    Problem,
     Resolved,
     Same,
     Selection,
@@ -28,11 +27,10 @@ from tablevault.references.resolved import (
 from tablevault.references.source import Source
 from tablevault.references.syntax import Equal, Keyword, Literal, OwnKey, Part, Reference, reads_self, varies
 from tablevault.values.column import Column, Rows, positions
+from tablevault.values.failure import Failure
 from tablevault.values.keys import in_type_of
-from tablevault.values.plain import Failure
 from tablevault.values.text import as_text, shorten
 
-INHERITED = "it reads the failed cell"
 _NO_ROW = positions(1)
 
 
@@ -71,12 +69,24 @@ class Resolver:
     """The source for a table name and an instance id or version."""
     keywords: Mapping[str, str] = field(default_factory=dict)
     own: Source | None = None
+    made_before: Sequence[str] = ()
+    """What `self` stands for where it names no column: the columns of the builders before this one."""
     uses: dict[Use, None] = field(default_factory=dict)
     left_out: dict[str, int] | None = None
     """If set, selections leave out rows with failed cells, and this counts them by table."""
     keeps_failed: Callable[[str], bool] = lambda column: False
     """With `left_out`: whether a column's failed cells are handed over as `Failure` instead."""
     _constants: dict[str, tuple[Resolved, dict[Use, None]]] = field(default_factory=dict)
+
+    def avoid_failed_cells(self, *, passes_them_on: bool, key: Sequence[str]) -> None:
+        """Set how an index builder's references treat failed cells.
+
+        The built-in row makers pass one on. Any other function could not, and a row that is never made
+        cannot be marked as failed, so its source row is left out and counted in `left_out`.
+        """
+        self.left_out = {}
+        if passes_them_on:
+            self.keeps_failed = lambda name: name not in key
 
     def check(self, part: Part) -> bool:
         """Check the names in `part` without reading its rows. False if data gives some of them."""
@@ -120,7 +130,7 @@ class Resolver:
             )
         resolved = self.resolve(part, _NO_ROW)
         if resolved.problems:
-            raise TableReferenceError(resolved.problems[0].message)
+            raise TableReferenceError(resolved.problems[0].cause)
         (value,) = resolved.values(_NO_ROW, self._delivery)
         one = resolved.one if isinstance(resolved, Same) else resolved
         if not unwrap or not isinstance(one, Selection):
@@ -171,8 +181,8 @@ class Resolver:
                 self.uses = outer | self.uses
         one, uses = self._constants[part.text]
         self.uses |= uses
-        if (problem := one.problems.get(0)) and not problem.inherited:
-            raise NoMatchError(problem.message)
+        if (problem := one.problems.get(0)) and not problem.is_inherited:
+            raise NoMatchError(problem.cause)
         return Same(count, one)
 
     @property
@@ -195,7 +205,7 @@ class Resolver:
         resolved = self.resolve(part, _NO_ROW)
         column = resolved.column(self._delivery)
         if resolved.problems:
-            raise TableReferenceError(resolved.problems[0].message)
+            raise TableReferenceError(resolved.problems[0].cause)
         return as_text(column.value(0))
 
     def _target(self, reference: Reference, given: Sequence[str]) -> _Target:
@@ -208,7 +218,8 @@ class Resolver:
                 source = self.find(table, next(names) if reference.instance else None)
             except NotFoundError as error:
                 raise TableReferenceError(str(error)) from None
-        columns = [next(names) for _ in reference.columns] if reference.columns else list(source.whole)
+        whole = self.made_before if reference.table is None else source.names
+        columns = [next(names) for _ in reference.columns] if reference.columns else list(whole)
         heads = [
             None if isinstance(c, OwnKey) or c.column is None else next(names) for c in reference.conditions
         ]
@@ -244,7 +255,7 @@ class Resolver:
                 case = self._select(reference, self._target(reference, names), rows[group])
             except TableReferenceError as error:  # the data named it, so only those rows fail
                 case = Fixed(len(group), None)
-                case.problems = dict.fromkeys(range(len(group)), Problem(f"{reference.text}: {error}"))
+                case.problems = dict.fromkeys(range(len(group)), Failure(f"{reference.text}: {error}"))
             cases.append((np.array(group, np.int64), case))
         return Switch(len(rows), parts, cases)
 
@@ -273,10 +284,7 @@ class Resolver:
             hidden = [*(name for name in target.columns if name not in shown), *tested]
             failed = [row for name in hidden for row in source.column(name).failed]
             result.failures = {
-                name: {
-                    row: Failure(_failed_cell(source, name, row).message)
-                    for row in source.column(name).failed
-                }
+                name: {row: _failed_cell(source, name, row) for row in source.column(name).failed}
                 for name in shown
             }
             if failed:
@@ -298,7 +306,7 @@ class Resolver:
             for at in np.flatnonzero(result.rows < 0).tolist():
                 if at not in result.problems:
                     wanted = ", ".join(_describe(test, at) for test in tests)
-                    result.problems[at] = Problem(
+                    result.problems[at] = Failure(
                         f'{reference.text}: table "{source.name}" has no row with {wanted}'
                     )
         return result
@@ -351,9 +359,9 @@ def _describe(test: Test, at: int) -> str:
     return f"{test.column or 'index'} = {shorten(test.equal.value(at % len(test.equal)))}"
 
 
-def _failed_cell(source: Source, name: str, row: int) -> Problem:
-    cause = source.cells(name).failed[row]
-    return Problem(f'{INHERITED} "{name}" of "{source.name}", row {shorten(source.key(row))}: {cause}', True)
+def _failed_cell(source: Source, name: str, row: int) -> Failure:
+    failure = source.cells(name).failed[row]
+    return failure.passed_on(f'"{name}" of "{source.name}", row {shorten(source.key(row))}')
 
 
 def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> None:
@@ -361,7 +369,7 @@ def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> N
         return
     marked = source.kept(("failed", name), lambda: np.isin(positions(source.length), list(failed)))
     hits = matches.first_among(marked)
-    problems: dict[int, Problem] = {}
+    problems: dict[int, Failure] = {}
     for at in np.flatnonzero(hits >= 0).tolist():
         row = int(hits[at])
         if row not in problems:
@@ -382,6 +390,7 @@ def _check_earlier(
             )
         if bad := [earlier for earlier in selected if earlier in failed]:
             # Quote the first cause, or each row's message would hold all those before it.
-            problem = _failed_cell(source, name, bad[0])
-            chained = failed[bad[0]].startswith(INHERITED)
-            result.problems.setdefault(at, replace(problem, message=failed[bad[0]]) if chained else problem)
+            first = failed[bad[0]]
+            result.problems.setdefault(
+                at, first if first.is_inherited else _failed_cell(source, name, bad[0])
+            )

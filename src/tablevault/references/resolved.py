@@ -19,21 +19,13 @@ from tablevault.references.source import Source
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import argument_frame, argument_series
-from tablevault.values.plain import IMMUTABLE, Artifact, Failure
+from tablevault.values.failure import Failure
+from tablevault.values.plain import IMMUTABLE, Artifact
 from tablevault.values.text import as_csv, as_lines, as_text
 
 _FIRST = positions(1)
 _MANY = 128
 _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
-
-
-@dataclass(frozen=True)
-class Problem:
-    """Why a row has no value."""
-
-    message: str
-    inherited: bool = False
-    """It would read a failed cell, so the fault lies elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +57,7 @@ class Resolved(ABC):
     def __init__(self, count: int, inner: Sequence["Resolved"] = ()) -> None:
         self.count = count
         self.inner = inner
-        self.problems: dict[int, Problem] = {}
+        self.problems: dict[int, Failure] = {}
         for part in reversed(inner):
             self.problems.update(part.problems)
 
@@ -300,7 +292,7 @@ class Selection(_Lookup):
                 rows[at] = found[0]
             else:
                 message = f'one value is needed from table "{self.source.name}", but {cells} cells match'
-                self.problems.setdefault(at, Problem(message))
+                self.problems.setdefault(at, Failure(message))
         return self.source.cells(self.names[0]).take(rows)
 
     def reads(self, at: int) -> Iterator[Read]:

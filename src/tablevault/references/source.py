@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tablevault.errors import TableReferenceError, suggest
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, chunks, positions
+from tablevault.values.failure import Failure
 from tablevault.values.keys import Groups, key_at
 
 T = TypeVar("T")
@@ -22,7 +23,7 @@ class GrowingColumn:
 
     folder: str
     cells: list[Any] = field(default_factory=list)
-    failed: dict[int, str] = field(default_factory=dict)
+    failed: dict[int, Failure] = field(default_factory=dict)
 
     def values(self, rows: Rows) -> list[Any]:
         return [copy.deepcopy(self.cells[row]) if row >= 0 else None for row in rows.tolist()]
@@ -49,8 +50,6 @@ class Source:
         self.name = name
         self.length = length
         self.names = list(names)
-        self.whole = list(names)
-        """The columns of a reference that names none. For `self`, those made before the builder's own."""
         self.primary_key = list(primary_key)
         self.artifact_columns = set(artifact_columns)
         self.growing: dict[str, GrowingColumn] = {}

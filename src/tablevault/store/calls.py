@@ -123,6 +123,10 @@ class Origins:
     def at(self, row: int) -> tuple[str, int] | None:
         return (self.segments[self.segment[row]], int(self.number[row])) if self.segment[row] >= 0 else None
 
+    def point(self, rows: Rows | int, segment_id: str, numbers: Rows | int) -> None:
+        """Say that `rows` were made by these calls of one segment."""
+        self.segment[rows], self.number[rows] = self.index_of(segment_id), numbers
+
     def take(self, rows: Rows) -> "Origins":
         """The origins of `rows`; a negative position has none."""
         return Origins(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,14 +13,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tablevault.errors import FormatError
+from tablevault.store import first_release
 from tablevault.store.objects import Objects
 from tablevault.store.records import ColumnInfo
 from tablevault.values.column import Column
+from tablevault.values.failure import Failure, FailureKind
 from tablevault.values.text import printable
 
 State = Literal["failed", "corrected", "lapsed", "written"]
 _ROW_GROUP = 131_072
 _SAMPLE = 4096
+_KINDS = b"tablevault.failures"
+"""In a marks file: the kinds of its failed cells in row order, as `[kind, how many in a row]`."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +61,14 @@ def put_column(objects: Objects, name: str, marked: Marked, like: ColumnInfo | N
             msgspec.json.format(msgspec.json.encode(column.artifacts, order="sorted"))
         )
     notes = [(row, mark.state, mark.note) for row, mark in marked.marks.items()]
-    notes += [(row, "failed", printable(why)) for row, why in column.failed.items()]
+    notes += [(row, "failed", printable(why.cause)) for row, why in column.failed.items()]
     marks = None
     if notes:
         table = pa.table(
             dict(zip(("row", "state", "note"), map(list, zip(*sorted(notes), strict=True)), strict=True))
         )
+        if column.failed:
+            table = table.replace_schema_metadata({_KINDS: _kind_runs(column.failed)})
         marks = put_table(objects, table)
     return ColumnInfo(
         name=name,
@@ -133,18 +140,38 @@ def read_column(info: ColumnInfo, path_of: Callable[[str], str | Path], folder: 
         array = array.cast(pa.large_string())
     if size := facts.get(b"tablevault.size"):
         array = pa.chunked_array([pa.array(array.to_pylist(), pa.list_(array.type.value_type, int(size)))])
-    marks = read_marks(info, path_of)
-    failed = {row: mark.note for row, mark in marks if mark.state == "failed"}
+    marks, failed = _read_marks(info, path_of)
     pandas = facts.get(b"tablevault.pandas", b"").decode()
     column = Column(array, info.encoding, pandas, read_manifest(info, path_of), folder, failed)
     return Marked(column, {row: mark for row, mark in marks if mark.state != "failed"})
 
 
 def read_marks(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> list[tuple[int, Mark]]:
+    return _read_marks(info, path_of)[0]
+
+
+def _read_marks(
+    info: ColumnInfo, path_of: Callable[[str], str | Path]
+) -> tuple[list[tuple[int, Mark]], dict[int, Failure]]:
+    """All the marks, and the failures among them."""
     if not info.marks:
-        return []
-    rows = zip(*read_table(path_of(info.marks)).to_pydict().values(), strict=True)
-    return [(row, Mark(state, note)) for row, state, note in rows]
+        return [], {}
+    table = read_table(path_of(info.marks))
+    marks = [(row, Mark(state, note)) for row, state, note in zip(*table.to_pydict().values(), strict=True)]
+    causes = {row: mark.note for row, mark in marks if mark.state == "failed"}
+    if runs := (table.schema.metadata or {}).get(_KINDS):
+        decoded = msgspec.json.decode(runs, type=list[tuple[FailureKind, int]])
+        kinds = [kind for kind, count in decoded for _ in range(count)]
+    else:
+        kinds = [first_release.failure_kind(cause) for cause in causes.values()]
+    return marks, {
+        row: Failure(cause, kind) for (row, cause), kind in zip(causes.items(), kinds, strict=True)
+    }
+
+
+def _kind_runs(failed: Mapping[int, Failure]) -> bytes:
+    kinds = (failed[row].kind for row in sorted(failed))
+    return msgspec.json.encode([(kind, len(list(run))) for kind, run in groupby(kinds)])
 
 
 def read_manifest(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> dict[str, str]:

@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.errors import FormatError
-from tablevault.store import calls, disk, tables
+from tablevault.store import calls, disk
 from tablevault.store.catalog import EVERYTHING
+from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance, archived_files
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
@@ -63,7 +64,7 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
             chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
             if len(free) == len(mine):
                 finished.append((table_id, instance_id))
-            for notes in store.layout.calls.glob(f"{table_id}-*.json") if instance_id == EVERYTHING else ():
+            for notes in store.layout.all_batch_notes(table_id) if instance_id == EVERYTHING else ():
                 disk.remove(notes)
         erase_calls(store, workspace, chosen)
         sweep(store)
@@ -175,7 +176,7 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
                 used.update(segment_objects(layout.segment(info.id)))
     for table in store.catalog.tables():
         with suppress(*_DAMAGE):
-            values = (tagged.decode(each.value.encode()) for each in tables.corrections(layout, table))
+            values = (tagged.decode(each.value.encode()) for each in standing_corrections(layout, table))
             used.update(value.checksum for value in values if type(value) is Artifact)
     for archived in store.catalog.instances(archived=True):
         used.update(archived_files(archived).values())

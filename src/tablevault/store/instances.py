@@ -102,7 +102,7 @@ class Instance:
     def link_into(
         self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
     ) -> bool:
-        """Let an operation hold the files of some columns and builders. False if one is gone or damaged."""
+        """Link some columns' and builders' files into an operation's objects. False if one is damaged."""
         own = [checksum for info in wanted for checksum in (info.checksum, info.manifest, info.marks)]
         own += [builder.calls for builder in builders]
         if not all(objects.adopt(checksum, self.path_of(checksum)) for checksum in own if checksum):

@@ -1,8 +1,10 @@
 """Where everything lies in a vault."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from tablevault.store import names
 from tablevault.store.records import TableInfo
 
 DESCRIPTION = "description.yaml"
@@ -79,8 +81,39 @@ class Layout:
     def segment(self, segment_id: str) -> Path:
         return self.calls / f"{segment_id}.parquet"
 
-    def pool_notes(self, pool: str) -> Path:
-        return self.calls / f"{pool}.pending.json"
+    def batch_notes(self, table_id: str, pool: str) -> Path:
+        """Where a builder keeps the ids of the batches that it has out with a provider."""
+        return self.calls / f"{table_id}-{pool}.pending.json"
+
+    def all_batch_notes(self, table_id: str) -> list[Path]:
+        return list(self.calls.glob(f"{table_id}-*.json"))
+
+    def module(self, name: str) -> Path:
+        return self.code / f"{name}.py"
+
+    def archived_module(self, name: str) -> Path:
+        return self.archive / "code" / f"{names.new_id(name)}.py"
+
+    def archived_builder(self, table: TableInfo, name: str) -> Path:
+        return self.archive / table.id / "builders" / f"{names.new_id(name)}.yaml"
+
+    def artifact_name(self, path: str) -> str | None:
+        """The artifact's name, if `path` is one that a read of this vault gave."""
+        if not path.startswith(f"{self.tables}{os.sep}"):
+            return None
+        parts = Path(path).relative_to(self.tables).parts
+        if len(parts) < 4 or parts[2] != "artifacts":
+            return None
+        return "/".join(parts[4:] if parts[3].startswith(".") and len(parts) > 4 else parts[3:])
+
+    def stored_path(self, path: str) -> str:
+        """A path as the vault keeps it: relative, if it lies inside."""
+        return self.relative(Path(path)) if Path(path).is_relative_to(self.root) else path
+
+    def working_directory(self, stored: str | None) -> str:
+        """The stored directory, or today's where a vault was moved away from it."""
+        path = self.root / stored if stored is not None else None
+        return str(path) if path and path.is_dir() else os.getcwd()
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -88,3 +121,11 @@ class Layout:
     def scrub(self, text: str) -> str:
         """Text that is to be stored, without the vault's own location."""
         return text.replace(str(self.root), "<vault>")
+
+    def unscrub(self, text: str) -> str:
+        return text.replace("<vault>", str(self.root))
+
+
+def is_vault(folder: str | os.PathLike[str]) -> bool:
+    layout = Layout(Path(folder))
+    return os.path.isfile(layout.description) and os.path.isdir(layout.metadata)

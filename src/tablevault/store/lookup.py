@@ -107,6 +107,11 @@ def last_instance(store: Store, table: TableInfo, version: str | None = None) ->
     return Instance(store.layout, table, info) if info else None
 
 
+def previous_instance(store: Store, table: TableInfo, version: str) -> Instance | None:
+    """What a new instance of a version follows on from: that version's last, else the table's last."""
+    return last_instance(store, table, version) or last_instance(store, table)
+
+
 def instance_by_id(store: Store, instance_id: str) -> Instance | None:
     """An instance of any table, even a deleted one."""
     for archived in (False, True):

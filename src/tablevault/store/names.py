@@ -17,15 +17,20 @@ def normal(table_name: str) -> str:
     return table_name.lower().replace("_", "-")
 
 
+def is_legal(name: str) -> bool:
+    """Whether it can be part of a path on every system."""
+    return bool(_NAME.fullmatch(name)) and not _WINDOWS_DEVICE.fullmatch(name)
+
+
 def check_name(kind: str, name: object) -> str:
     """A name that is to become part of a path."""
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise ArgumentError(f"{shorten(name)} is not a legal {kind}: use 1 to 100 letters, digits, - and _")
-    if _WINDOWS_DEVICE.fullmatch(name):
+    if isinstance(name, str) and is_legal(name):
+        return name
+    if isinstance(name, str) and _WINDOWS_DEVICE.fullmatch(name):
         raise ArgumentError(
             f'"{name}" is not a legal {kind}: Windows reserves it, and a vault must be movable'
         )
-    return name
+    raise ArgumentError(f"{shorten(name)} is not a legal {kind}: use 1 to 100 letters, digits, - and _")
 
 
 def check_table_name(name: object) -> str:

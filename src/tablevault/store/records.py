@@ -1,9 +1,13 @@
 """The records that a vault stores. Their fields are its format: add some, but change none."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import msgspec
 
+from tablevault.store import first_release
+from tablevault.store.notes import Note
+from tablevault.values import tagged
 from tablevault.values.column import Encoding
 
 FORMAT = 1
@@ -82,6 +86,14 @@ class CodeInfo(Record, frozen=True, kw_only=True):
     fingerprint: str
 
 
+SELF = "self"
+"""The `table` of an edge that reads the instance's own columns."""
+CORRECTIONS_FIELD = "corrections"
+"""The `field` of an edge to cells that only a correction looks at."""
+READS_FIELD = "current_vault()"
+"""The `field` of an edge to what a function read through the vault."""
+
+
 class Edge(Record, frozen=True, kw_only=True, omit_defaults=True):
     """What one reference read."""
 
@@ -98,6 +110,30 @@ class Edge(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The digest of each column read."""
     primary_key: tuple[str, ...] = ()
     whole: bool = False
+
+
+class RecordedRead(Record, frozen=True):
+    """Something that a function read through `current_vault()`."""
+
+    method: str
+    arguments: str
+    """Tagged JSON."""
+    digest: str
+    edges: tuple[Edge, ...] = ()
+
+
+class WholeResult(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """What is recorded for a call that made whole columns. The cells are stored as objects."""
+
+    rows: int
+    columns: tuple[ColumnInfo, ...]
+    objects: tuple[str, ...]
+    keys: tuple[str, ...] | None = None
+    """The digests of the key columns, if its rows were matched by key. It then fits only those keys."""
+
+    @staticmethod
+    def decode(value: bytes) -> "WholeResult":
+        return msgspec.convert(tagged.decode(value), WholeResult)
 
 
 class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -135,6 +171,11 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The checksum of the file that names each row's call."""
     segments: tuple[str, ...] = ()
 
+    @property
+    def passes_failures_on(self) -> bool:
+        """Whether it is a built-in row maker, which can take a failed cell and give a failed cell."""
+        return bool(self.code and self.code.built_in and self.cache == "never")
+
 
 class InstanceInfo(Record, frozen=True, kw_only=True):
     id: str = ""
@@ -164,6 +205,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     by_hand: tuple[str, ...] = ()
     """Rows and columns that an author added or dropped, which the next execution undoes."""
     notes: tuple[str, ...] = ()
+    """As users see them. The code reads `typed_notes`, and writes both fields through `with_notes`."""
+    note_records: tuple[Note, ...] | msgspec.UnsetType = msgspec.UNSET
     working_directory: str | None = None
     packages: dict[str, str] = {}
     checksums: dict[str, str] = {}
@@ -176,6 +219,15 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     @property
     def failed(self) -> int:
         return sum(column.failed for column in self.schema)
+
+    @property
+    def typed_notes(self) -> tuple[Note, ...]:
+        if self.note_records is msgspec.UNSET:
+            return tuple(map(first_release.note, self.notes))
+        return self.note_records
+
+    def with_notes(self, notes: Sequence[Note]) -> Self:
+        return self.but(notes=tuple(map(str, notes)), note_records=tuple(notes) or msgspec.UNSET)
 
     def builder(self, name: str | None) -> BuilderInfo | None:
         return next((builder for builder in self.builders if builder.name == name), None)

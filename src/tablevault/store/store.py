@@ -101,12 +101,12 @@ class Store:
                 yield transaction
                 if transaction.finish.moves or transaction.finish.log_lines:
                     self.catalog.set_fact("finish", msgspec.json.encode(transaction.finish))
-            with suppress(OSError, StorageError):  # it has happened; the next to come finishes it
+            with suppress(OSError, StorageError):  # it is committed, and the next process finishes it
                 self._finish()
 
     @contextmanager
     def commit_lock(self) -> Iterator[None]:
-        """Look at folders while no commit is half done. In a read-only vault, none is under way."""
+        """Block commits, so that the folders match the catalog. A read-only vault has none to block."""
         with ExitStack() as stack:
             with suppress(OSError, StorageError):
                 stack.enter_context(self.exclusive())
@@ -118,7 +118,7 @@ class Store:
         return not self.catalog.fact("finish", b"")
 
     def finish_commit(self) -> None:
-        """Make the folders agree with the catalog, if a commit is half done."""
+        """Carry out the file moves of a commit whose process has not got to them, or has died."""
         if not self.is_commit_finished:
             with self.commit_lock():
                 pass

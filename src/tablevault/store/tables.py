@@ -1,17 +1,13 @@
-"""Tables, their drafts and their corrections, as they are stored."""
+"""Tables and their drafts, as they are stored."""
 
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-
-import msgspec
 
 from tablevault.errors import ArgumentError
 from tablevault.store import descriptions, disk, names, system
 from tablevault.store.catalog import EVERYTHING
-from tablevault.store.columns import readable
 from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX, Layout
-from tablevault.store.records import Correction, DraftInfo, TableInfo
+from tablevault.store.records import DraftInfo, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 
@@ -96,38 +92,3 @@ def archive_draft(transaction: Transaction, table: TableInfo, version: str) -> N
         transaction.move(
             layout.draft(table, version), layout.archive / table.id / "drafts" / names.new_id(version)
         )
-
-
-def correction_history(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
-    """Every correction and withdrawal up to a revision, oldest first."""
-    numbers = range(1, (table.corrections if revision is None else revision) + 1)
-    return [each for number in numbers for each in read_corrections(layout.correction_file(table, number))]
-
-
-def read_corrections(path: Path) -> list[Correction]:
-    with readable(path):
-        return msgspec.json.Decoder(Correction).decode_lines(path.read_bytes())
-
-
-def corrections(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
-    """The corrections that stand: the last for each cell, unless it was withdrawn."""
-    last = {(each.key, each.column): each for each in correction_history(layout, table, revision)}
-    return [each for each in last.values() if not each.withdrawn]
-
-
-def chained(checksum: str, data: bytes) -> str:
-    """The checksum of a table's corrections after one more file."""
-    return hashlib.sha256(checksum.encode() + data).hexdigest()
-
-
-def add_corrections(
-    transaction: Transaction, workspace: Workspace, table_id: str, more: Sequence[Correction]
-) -> None:
-    table = transaction.catalog.table(table_id)
-    assert table is not None  # the operation's lock keeps it
-    data = msgspec.json.Encoder().encode_lines(more)
-    table = table.but(
-        corrections=table.corrections + 1, corrections_checksum=chained(table.corrections_checksum, data)
-    )
-    transaction.move(workspace.stage(data), transaction.layout.correction_file(table, table.corrections))
-    save(transaction, workspace, table)

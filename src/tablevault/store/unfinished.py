@@ -1,16 +1,26 @@
-"""What an execution is asked to do. It is saved before the first call, so that a resume does the same."""
+"""The records that an unfinished execution keeps in its work folder."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
+from tablevault.store import first_release, names
 from tablevault.store.lookup import Snapshot
-from tablevault.store.records import Edge, Record, Tally
-from tablevault.values.column import Frame
+from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Record
+from tablevault.values.failure import Failure, FailureKind
 
 OnError = Literal["fail", "pause", "continue"]
 
 JOB_FILE = "job.json"
+PROGRESS_FILE = "progress.json"
+CHECKPOINT_FILE = "checkpoint.json"
+STREAM_FILE = "stream"
+
+
+def keys_file(builder: str) -> str:
+    return f"keys-{builder}"
+
+
+def metadata_file(table: str) -> str:
+    return f"metadata{names.slug(table.lower())}.json"
 
 
 class Options(Record, frozen=True, kw_only=True):
@@ -21,6 +31,8 @@ class Options(Record, frozen=True, kw_only=True):
 
 
 class Job(Record, frozen=True, kw_only=True):
+    """What an execution is asked to do. It is saved before the first call, so that a resume does the same."""
+
     table_id: str
     table: str
     version: str
@@ -44,22 +56,35 @@ class Job(Record, frozen=True, kw_only=True):
     """Forced operations that this forced one took over, whose calls count as its own."""
 
 
-class RecordedRead(Record, frozen=True):
-    """Something that a function read through `current_vault()`."""
+class RunningBuilder(Record, frozen=True, kw_only=True):
+    """The builder that is running."""
 
-    method: str
-    arguments: str
-    """Tagged JSON."""
-    digest: str
-    edges: tuple[Edge, ...] = ()
+    name: str
+    dtypes: dict[str, str]
+    primary_key: tuple[str, ...] = ()
+    file: str
+    """Its keys, or its stream of rows."""
+    origins: str | None = None
+    """With keys: the calls that it reuses."""
+    failed: dict[int, str] = {}
+    failure_kinds: dict[int, FailureKind] = {}
+    corrected: list[tuple[str, int, str, str]] = []
+    """A column, a row, the correction's id, and its value."""
+
+    def failures(self) -> dict[int, Failure]:
+        return {
+            row: Failure(cause, self.failure_kinds.get(row) or first_release.failure_kind(cause))
+            for row, cause in self.failed.items()
+        }
 
 
-@dataclass(frozen=True)
-class Host:
-    """What the engine needs from the layers above it."""
+class Checkpoint(Record, frozen=True, kw_only=True):
+    """How far a run has come."""
 
-    metadata: Callable[[str], Frame]
-    """A metadata table by name."""
-    reread: Callable[[RecordedRead], RecordedRead | None]
-    """The same read, made now. None if it can no longer be made."""
-    show: Callable[[Tally], None] = lambda tally: None
+    info: InstanceInfo
+    waiting: tuple[BuilderInfo, ...]
+    """The builders that have not finished, in order."""
+    edges: tuple[Edge, ...]
+    """What those are known to read."""
+    modules: tuple[str, ...]
+    running: RunningBuilder | None = None

@@ -8,6 +8,7 @@ from pathlib import Path
 from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
 from tablevault.store.catalog import DamagedCatalogError
+from tablevault.store.corrections import chained, read_corrections
 from tablevault.store.instances import Instance, archived_files
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
@@ -74,13 +75,13 @@ class _Check:
         checksum, read = "", 0
         for number in range(1, table.corrections + 1):
             try:
-                tables.read_corrections(path := self.layout.correction_file(table, number))
+                read_corrections(path := self.layout.correction_file(table, number))
             except FileNotFoundError:
                 yield path, "is missing"
             except FormatError:
                 yield path, "is damaged: it is not a list of corrections"
             else:
-                checksum, read = tables.chained(checksum, path.read_bytes()), read + 1
+                checksum, read = chained(checksum, path.read_bytes()), read + 1
         if read == table.corrections and checksum != table.corrections_checksum:
             yield self.layout.corrections(table), "is damaged: its files do not match their checksum"
 

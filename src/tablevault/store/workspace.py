@@ -69,6 +69,9 @@ class Workspace:
         except FileNotFoundError:
             return b""
 
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
     def load(self, name: str, kind: type[T]) -> T | None:
         """What `save` wrote, or None if it is missing or a power cut tore it."""
         try:
@@ -78,11 +81,15 @@ class Workspace:
 
     def read_column(self, info: ColumnInfo, *, placed: bool = True) -> Marked:
         """A column from this operation's objects. With `placed`, its artifacts have paths."""
-        folder = self.folder / "view" / (info.manifest or "none")
+        folder = self.view(info.manifest or "none")
         marked = columns.read_column(info, self.objects.path, str(folder))
         if placed:
             self.place(marked.column.artifacts, folder)
         return marked
+
+    def view(self, name: str) -> Path:
+        """A folder in which artifacts that belong to no instance yet can be given their names."""
+        return self.folder / "view" / name
 
     def place(self, artifacts: Mapping[str, str], folder: Path) -> None:
         """Give objects their names in a folder."""
@@ -153,3 +160,14 @@ class Workspace:
 
 def segment_objects(path: Path) -> Iterable[str]:
     return pc.unique(pc.list_flatten(calls.read_segment(path, ["objects"])["objects"])).to_pylist()  # type: ignore[no-any-return]
+
+
+def operations_on_disk(layout: Layout) -> set[str]:
+    """The ids of the operations that have a work folder or a lock file. Stray files there are removed."""
+    found = {path.stem for path in layout.locks.glob("*.lock") if not path.name.startswith(".")}
+    for name in os.listdir(layout.work) if layout.work.is_dir() else ():
+        if name.startswith(".") or (layout.work / name).is_file():  # left by a file browser, say
+            disk.remove(layout.work / name)
+        else:
+            found.add(name)
+    return found

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tablevault.text.escaping import one_line
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -10,19 +12,12 @@ class Branch:
     children: Sequence["Branch"] = ()
 
 
-def visible(text: str) -> str:
-    """Each character that could move the cursor, recolour a terminal or reorder text becomes its escape."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
-
-
 def draw(root: Branch) -> str:
-    return "\n".join([visible(root.text), *_lines(root.children, "")])
+    return "\n".join([one_line(root.text), *_lines(root.children, "")])
 
 
 def _lines(branches: Sequence[Branch], indent: str) -> Iterator[str]:
     for number, branch in enumerate(branches, 1):
         is_last = number == len(branches)
-        yield f"{indent}{'└── ' if is_last else '├── '}{visible(branch.text)}"
+        yield f"{indent}{'└── ' if is_last else '├── '}{one_line(branch.text)}"
         yield from _lines(branch.children, indent + ("    " if is_last else "│   "))

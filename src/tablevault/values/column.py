@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.values import hashing, tagged
+from tablevault.values.failure import Failure
 from tablevault.values.infer import faithful_array
 from tablevault.values.plain import Artifact, named, plain
 
@@ -42,7 +43,7 @@ class Column:
     """The checksum of each artifact, by name."""
     folder: str = ""
     """Where the artifacts lie now."""
-    failed: Mapping[int, str] = field(default_factory=dict)
+    failed: Mapping[int, Failure] = field(default_factory=dict)
     """Why each failed cell failed, by position. A failed cell holds null."""
 
     @staticmethod

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from tablevault.values import tagged
 from tablevault.values.column import Column, Frame
+from tablevault.values.failure import Failure
 from tablevault.values.hashing import is_list
 from tablevault.values.plain import Artifact, UnstorableError, plain
 
@@ -91,7 +92,7 @@ def _from_objects(cells: Sequence[Any]) -> Column:
             values.append(plain(cell))
         except UnstorableError as error:
             values.append(None)
-            failed[row] = str(error)
+            failed[row] = cell if isinstance(cell, Failure) else Failure(str(error))
     return replace(Column.of(values), failed=failed)
 
 

@@ -12,6 +12,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from tablevault.values.failure import Failure
+
 MAX_DEPTH = 100
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 IMMUTABLE = ATOMS | {dt.date, dt.datetime, dt.time, dt.timedelta, Decimal, UUID}
@@ -32,13 +34,6 @@ class Artifact:
     @property
     def path(self) -> str:
         return os.path.join(self.folder, self.name)
-
-
-@dataclasses.dataclass(frozen=True)
-class Failure:
-    """Stands in a built-in function's result for one cell that it could not make."""
-
-    cause: str
 
 
 def named(value: Any) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tablevault.builders.builder import INDEX_PREFIX
+from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, suggest
 from tablevault.operations.actor import Actor
 from tablevault.operations.drafts import check_builders, new_draft, save_modules
@@ -13,12 +15,10 @@ from tablevault.operations.running.jobs import Request
 from tablevault.references.parse import escape, quote
 from tablevault.store import names, tables
 from tablevault.store.lookup import find_selected, find_table
-from tablevault.store.unfinished import Host
 from tablevault.values import hashing
 from tablevault.workflow.recipes import Recipe, builder_text
 
 INDEX_BUILDER = "rows"
-_DEVICES = ("con", "prn", "aux", "nul")  # not file names on Windows
 Columns = Mapping[str | tuple[str, ...], Recipe | Mapping[str, Any]] | Mapping[str, Recipe]
 
 
@@ -77,8 +77,8 @@ def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
 def _builder_name(columns: list[str], taken: Collection[str]) -> str:
     """The columns' own names, unless that file name is taken or means something else."""
     name = names.slug("_".join(columns))
-    is_free = name.lower() not in (*map(str.lower, taken), *_DEVICES) and not name.startswith("gen_")
-    return name if is_free else f"column{len(taken)}_{name}"
+    is_free = name.lower() not in map(str.lower, taken) and not name.startswith(INDEX_PREFIX)
+    return name if is_free and names.is_legal(name) else f"column{len(taken)}_{name}"
 
 
 def _index(actor: Actor, table_id: str, rows: str, explode: str | None) -> dict[str, Any]:

@@ -7,7 +7,6 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from tablevault.engine.prepare import builder_label
-from tablevault.engine.run import stored_path
 from tablevault.errors import ArgumentError, BuilderError, TableReferenceError
 from tablevault.files import yaml_file
 from tablevault.lineage.staleness import Inspector
@@ -16,9 +15,10 @@ from tablevault.operations.running.jobs import Request
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.store import names
+from tablevault.store.layout import is_vault
 from tablevault.store.lookup import last_instance
 from tablevault.workflow import outline
-from tablevault.workflow.refresh import ExecutionSeries
+from tablevault.workflow.refresh import ExecutionSeries, is_current
 
 
 def run(
@@ -44,10 +44,10 @@ def run(
             instance = last_instance(store, table, version) if table else None
             is_same = (
                 instance
-                and instance.info.working_directory == stored_path(store, str(root))
-                and store.reading(instance.builder_texts) == workflow[name]
+                and instance.info.working_directory == store.layout.stored_path(str(root))
+                and is_current(store, instance, workflow[name])
             )
-            if not instance or not is_same or series.is_due(instance):
+            if series.options.force_execute or not is_same:
                 request = Request(
                     name, version, series.options_for(instance), "run", workflow[name], only_if_changed=True
                 )
@@ -62,7 +62,7 @@ def _read_workflow(root: Path) -> dict[str, dict[str, str]]:
         raise ArgumentError(f"there is no workflow folder {root}")
     workflow = {}
     for path in sorted(root.iterdir()):
-        if path.is_dir() and not path.name.startswith((".", "_")) and not (path / "metadata").is_dir():
+        if path.is_dir() and not path.name.startswith((".", "_")) and not is_vault(path):
             texts = drafts.read_builders(path, path.name)
             if any("builder_type" in text or "changed_columns" in text for text in texts.values()):
                 workflow[path.name] = texts

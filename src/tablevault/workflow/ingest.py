@@ -1,7 +1,6 @@
 """`ingest`: bring in a folder of documents, a table file, or a dataframe."""
 
 import os
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,26 +8,27 @@ from typing import Any
 
 from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import read_options
+from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
 from tablevault.files.watching import Watch, folder_patterns, list_files
-from tablevault.lineage.staleness import Inspector
 from tablevault.operations.actor import Actor
-from tablevault.operations.external import Write, as_names, ingest_table
+from tablevault.operations.external import Write, as_names, ingest_table, ingested_key
+from tablevault.operations.incoming import dtype_names
 from tablevault.operations.protocol import operate
 from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request
+from tablevault.operations.unchanged import NOTHING_CHANGED
 from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
-from tablevault.store.unfinished import Host, Options
+from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
 from tablevault.values.keys import key_at
 from tablevault.workflow.recipes import builder_text
+from tablevault.workflow.refresh import is_current
 
 _SHOWN = 5
-# The user wrote none of these builders, so a place in one would only mislead.
-_OWN_BUILDER = re.compile(r"\A[\w-]+/builders/\w+\.yaml(?:, line \d+)?[:,] ")
 
 
 def ingest(
@@ -56,9 +56,8 @@ def ingest(
             raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
     else:
         _refuse("a file", glob=glob)
-        key = before.info.primary_key if before and write.primary_key is None else write.primary_key
-        builders = _file_builders(path, as_names("primary_key", key), write.dtypes, reading)
-    if before and _is_current(actor, before, builders, write.description):
+        builders = _file_builders(path, ingested_key(store, write), dtype_names(write.dtypes), reading)
+    if before and not before.info.by_hand and is_current(store, before, builders, write.description):
         return _log_unchanged(actor, before, process_id)
     request = Request(
         write.table,
@@ -73,7 +72,8 @@ def ingest(
     try:
         done = store.catalog.operation(operation_id := execution.start(actor, host, request, process_id))
     except TableVaultError as error:
-        error.args = (_OWN_BUILDER.sub(f'cannot ingest "{write.table}": ', str(error), count=1),)
+        if error.without_place:  # the user wrote none of these builders, so a place in one would mislead
+            error.args = (f'cannot ingest "{write.table}": {error.without_place}',)
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
     if instance and instance.info.failed:
@@ -103,7 +103,7 @@ def _log_unchanged(actor: Actor, current: Instance, process_id: str | None) -> s
             table_id=current.table.id,
             version=current.info.version,
             instance_id=current.info.id,
-            notes=("nothing changed, so no instance was added",),
+            notes=(NOTHING_CHANGED,),
         ),
     ):
         pass
@@ -114,16 +114,6 @@ def _log_unchanged(actor: Actor, current: Instance, process_id: str | None) -> s
 def _refuse(kind: str, **options: Any) -> None:
     if given := [name for name, value in options.items() if value is not None]:
         raise ArgumentError(f"{given[0]} does not apply to {kind}; leave it out")
-
-
-def _is_current(actor: Actor, before: Instance, builders: dict[str, str], description: str) -> bool:
-    return (
-        before.info.sequence > before.table.retired
-        and not before.info.by_hand
-        and description in ("", before.info.description)
-        and actor.store.reading(before.builder_texts) == builders
-        and not Inspector(actor.store).inspect(before).reasons
-    )
 
 
 def _folder_builders(path: Path, glob: str | Sequence[str] | None) -> dict[str, str]:
@@ -152,7 +142,7 @@ def _folder_builders(path: Path, glob: str | Sequence[str] | None) -> dict[str, 
 
 
 def _file_builders(
-    path: Path, key: list[str], dtypes: Mapping[str, Any] | None, reading: Mapping[str, Any]
+    path: Path, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any]
 ) -> dict[str, str]:
     fields: dict[str, Any] = {
         "builder_type": "IndexBuilder",
@@ -164,10 +154,8 @@ def _file_builders(
     }
     if key:
         fields["primary_key"] = [escape(name) for name in key]
-    if not isinstance(dtypes, Mapping | None):
-        raise ArgumentError(f"dtypes takes a dict from column names to types, not {dtypes!r}")
     if dtypes:
-        fields["dtypes"] = {name: getattr(kind, "__name__", str(kind)) for name, kind in dtypes.items()}
+        fields["dtypes"] = dtypes
     return {"file": builder_text(fields)}
 
 
@@ -176,14 +164,9 @@ def _report_failures(instance: Instance) -> None:
     for name in instance.info.columns:
         failed = {row: mark.note for row, mark in instance.marks(name) if mark.state == "failed"} | failed
     key = instance.key()
-    causes = [_cause(str(key_at(key, row)), failed[row]) for row in sorted(failed)[:_SHOWN]]
+    causes = [f"{key_at(key, row)}: {failed[row]}" for row in sorted(failed)[:_SHOWN]]
     if len(failed) > _SHOWN:
         causes.append(f"and {len(failed) - _SHOWN:,} more")
     head = f'{len(failed):,} of {instance.info.rows:,} files in "{instance.table.name}" could not be read'
     message = "\n  ".join([f"{head}, so their text is failed:", *causes])
     warnings.warn(message, TableVaultWarning, stacklevel=4)
-
-
-def _cause(file_name: str, error: str) -> str:
-    error, name = error.removeprefix("ArgumentError: "), file_name.rpartition("/")[2]
-    return file_name + error.removeprefix(name) if error.startswith(name) else f"{file_name}: {error}"

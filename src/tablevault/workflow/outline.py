@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from tablevault.builders.builder import ALL_COLUMNS
+from tablevault.code.analysis.names import uses_name
 from tablevault.engine.prepare import NotKnownYet, load_steps
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.references.source import Source
@@ -18,7 +19,7 @@ def check(
     store = actor.store
     coming: dict[str, Source | None] = {}
     """Each table as its builders will make it; None where its columns depend on data."""
-    makes_tables = any("current_vault" in text for text in modules.values())
+    makes_tables = any(uses_name(name, text, "current_vault") for name, text in modules.items())
 
     def find(name: str, selector: str | None) -> Source:
         if name.startswith("_"):

@@ -1,20 +1,23 @@
 """`refresh`: execute what is stale, upstream first."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.lineage.staleness import Inspector
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import begin, rolled_back_on_error
 from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request, spent_by
+from tablevault.operations.unchanged import can_stand_in
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.records import TableInfo
-from tablevault.store.unfinished import Host, Options
+from tablevault.store.store import Store
+from tablevault.store.unfinished import Options
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,16 @@ class ExecutionSeries:
             self.options.but(on_error=made_by.arguments.get("on_error", "fail")) if made_by else self.options
         )
 
-    def is_due(self, instance: Instance) -> bool:
-        return self.options.force_execute or bool(Inspector(self.actor.store).inspect(instance).reasons)
+
+def is_current(store: Store, instance: Instance, builders: Mapping[str, str], description: str = "") -> bool:
+    """Whether executing these builders again would add nothing. No code runs."""
+    return store.reading(lambda: can_stand_in(instance, builders, description)) and not _is_stale(
+        store, instance
+    )
+
+
+def _is_stale(store: Store, instance: Instance) -> bool:
+    return bool(Inspector(store).inspect(instance).reasons)
 
 
 def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, background: bool) -> list[str]:
@@ -122,12 +133,9 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, b
         for (table_id, due), table in order.items():
             table = store.catalog.table(table_id) or table
             instance, latest = last_instance(store, table, due), last_instance(store, table)
-            if (
-                instance is None
-                or latest is None
-                or not instance.info.builders
-                or not series.is_due(instance)
-            ):
+            if instance is None or latest is None or not instance.info.builders:
+                continue
+            if not series.options.force_execute and not _is_stale(store, instance):
                 continue
             request = Request(
                 table.name,

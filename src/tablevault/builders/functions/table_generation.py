@@ -14,7 +14,7 @@ import pandas as pd
 from tablevault.errors import ArgumentError, suggest
 from tablevault.files.readers.options import ReadOptions
 from tablevault.files.watching import Watch, folder_patterns, list_files
-from tablevault.values.plain import Failure
+from tablevault.values.failure import Failure
 from tablevault.values.text import printable, shorten
 
 

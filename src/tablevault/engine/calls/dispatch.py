@@ -11,11 +11,11 @@ from typing import Any
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.engine.calls.attempt import Fault, Loop, Outcome, attempt, encode_result
 from tablevault.engine.calls.budget import Budget, CostPredictor, Reservation
+from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
 from tablevault.errors import ArtifactError, BudgetError, TableVaultError
 from tablevault.references.resolved import Delivery
 from tablevault.store import disk
@@ -40,25 +40,27 @@ class Parent:
 class Dispatcher(Recorder):
     def __init__(
         self,
-        run: Run,
+        caller: Caller,
         step: Step,
         count: int,
         arguments: Callable[[Sequence[int], Delivery], dict[str, Any]],
         row_key: Callable[[int], Any] | None,
     ) -> None:
         """`arguments` makes one call's arguments afresh."""
-        super().__init__(run, builder := step.builder, count, row_key)
+        super().__init__(caller, builder := step.builder, count, row_key)
         self.loop = Loop()
         assert step.function is not None
         self.function = self.loop.blocking(step.function)
         self._step, self._arguments = step, arguments
         self._makes_files = "artifact_folder" in builder.keywords
-        is_capped = run.budget.left is not None and not builder.is_free
+        is_capped = caller.budget.left is not None and not builder.is_free
         self._predictor = (
-            CostPredictor(run.budget) if is_capped and not (builder.is_index and builder.code) else None
+            CostPredictor(caller.budget) if is_capped and not (builder.is_index and builder.code) else None
         )
         # A call that reports nothing says nothing of the next one's cost, where the code can report any.
-        texts = [run.job.modules[name] for name in builder.code.modules] if builder.code else ["report_usage"]
+        texts = (
+            [caller.job.modules[name] for name in builder.code.modules] if builder.code else ["report_usage"]
+        )
         self._may_cost = any("report_usage" in text for text in texts)
         self._executor: Executor | None = None
 
@@ -70,11 +72,17 @@ class Dispatcher(Recorder):
     @property
     def executor(self) -> Executor:
         if self._executor is None:
-            spec, run = self.builder.spec, self.run
-            if (name := run.job.options.executor) and self._row_key and spec.uses_executor():
+            spec, caller = self.builder.spec, self.caller
+            if (name := caller.job.options.executor) and self._row_key and spec.uses_executor():
                 fields = spec.model_dump(exclude_unset=True, by_alias=True)
-                place = (run.working_directory, str(run.store.layout.root), run.operation)
-                assignment = Assignment(fields, run.job.modules, *place, spec.nthreads, spec.cpus, spec.gpus)
+                place = (
+                    caller.layout.working_directory(caller.job.working_directory),
+                    str(caller.layout.root),
+                    caller.records.operation,
+                )
+                assignment = Assignment(
+                    fields, caller.job.modules, *place, spec.nthreads, spec.cpus, spec.gpus
+                )
                 self._executor = executor_class(name)(assignment)
             else:
                 self._executor = LocalExecutor(self.function, spec.nthreads or spec.default_threads())
@@ -90,9 +98,12 @@ class Dispatcher(Recorder):
         return path
 
     def new_context(self) -> CallContext:
-        parent = Parent(self.control, self.run.budget)
+        parent = Parent(self.control, self.caller.budget)
         return CallContext(
-            str(self.run.store.layout.root), self.run.operation, self.control.is_halting, lambda: parent
+            str(self.caller.layout.root),
+            self.caller.records.operation,
+            self.control.is_halting,
+            lambda: parent,
         )
 
     def work(self, tasks: Iterator[Task], count: int) -> None:
@@ -150,7 +161,10 @@ class Dispatcher(Recorder):
             and self.builder.return_type == "row-wise"
             and not self._step.reads_own_rows
             and not (
-                self._predictor or self.has_paths or self.shape.can_misfit or self.run.table.has_side_effects
+                self._predictor
+                or self.has_paths
+                or self.shape.can_misfit
+                or self.caller.records.table.has_side_effects
             )
         )
 
@@ -171,7 +185,7 @@ class Dispatcher(Recorder):
                 is_small = type(result) is int and -_SMALL < result < _SMALL
                 encoded: Any = result if is_small else encode_result(awaited(result))
             except BaseException as error:
-                self.perform((rows, keys, None), context, _Replay(start, error))
+                self.perform((rows, keys, None), context, _Raised(start, error))
                 continue
             duration = clock() // 1000 - start
             if context.pending is None and (is_small or type(encoded) is bytes):
@@ -181,13 +195,13 @@ class Dispatcher(Recorder):
                 report, context.pending = context.pending, None
                 self.record(rows, keys, Outcome(start, duration, [encoded], report), "", 0)
 
-    def perform(self, task: Task, context: CallContext, first: "_Replay | None" = None) -> None:
+    def perform(self, task: Task, context: CallContext, first: "_Raised | None" = None) -> None:
         """Try one call until it has a result, has failed for good, or the run halts."""
         rows, keys, arguments = task
         failures = waits = 0
         while first or not self.control.reason:
             folder = context.folder = (
-                self.executor.folder(str(self.run.workspace.scratch())) if self._makes_files else ""
+                self.executor.folder(str(self.caller.workspace.scratch())) if self._makes_files else ""
             )
             try:
                 if folder:
@@ -230,18 +244,18 @@ class Dispatcher(Recorder):
         if reservation is None:
             self.halt_at_cap()
             return None
-        context.start_child = lambda: self._hand_over(reservation)
+        context.start_child = lambda: self._start_child(reservation)
         try:
             outcome = self.executor.attempt(arguments, batch, context)
             report = outcome and outcome.report
             cost = report.cost if report else None
             if cost:
-                self.run.budget.pay(cost)
+                self.caller.budget.pay(cost)
             if outcome and (cost or (not outcome.fault and (cost is not None or not self._may_cost))):
                 self._predictor.learn(cost or 0.0, estimate)
             if report and report.unpriced:
                 why = (
-                    "a call's cost is unknown, so max_cost cannot be enforced, and the operation is paused. "
+                    "a call's cost is unknown, so max_cost cannot be enforced, and no more calls are made. "
                     "Have the function report a cost or the server its usage, or execute with no cap."
                 )
                 self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why}"))
@@ -249,22 +263,24 @@ class Dispatcher(Recorder):
         finally:
             reservation.release()
 
-    def _hand_over(self, reservation: Reservation) -> Parent:
+    def _start_child(self, reservation: Reservation) -> Parent:
         """A child's calls reserve for themselves, and would wait for ever on the call that started them."""
         reservation.release()
-        return Parent(self.control, self.run.budget)
+        return Parent(self.control, self.caller.budget)
 
     def halt_at_cap(self) -> None:
         budget = min(
-            (each for each in self.run.budget.chain if each.cap is not None),
+            (each for each in self.caller.budget.chain if each.cap is not None),
             key=lambda p: (p.cap or 0) - p.spent,
         )
-        controls = (self.control, *_ancestors(self.control))[: self.run.budget.chain.index(budget) + 1]
-        error = BudgetError(
-            f"max_cost of ${budget.cap:g} is reached, with ${budget.spent:.6g} spent. The operation is "
-            f'paused and its calls are kept: resume_process("{controls[-1].operation}", max_cost=...) '
-            "goes on under a higher cap."
-        )
+        controls = (self.control, *_ancestors(self.control))[: self.caller.budget.chain.index(budget) + 1]
+        message = f"max_cost of ${budget.cap:g} is reached, with ${budget.spent:.6g} spent."
+        if resume_id := controls[-1].resume_id:
+            message += (
+                " The operation is paused and its calls are kept: "
+                f'resume_process("{resume_id}", max_cost=...) goes on under a higher cap.'
+            )
+        error = BudgetError(message)
         for each in controls:
             each.halt("pause", error)
 
@@ -275,7 +291,7 @@ def _ancestors(control: Control) -> Iterator[Control]:
 
 
 @dataclass(frozen=True)
-class _Replay:
+class _Raised:
     """An exception that the simple path met, for the general one to deal with."""
 
     start: int

@@ -12,63 +12,75 @@ import msgspec
 from tablevault.builders.context import CURRENT, CallError, Halted
 from tablevault.builders.spec import RemoteWork
 from tablevault.engine.calls.attempt import attempt, fault_of
+from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.progress import RunProgress
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import ExecutionError
 from tablevault.store import disk, system
 from tablevault.store.calls import read_segment
+from tablevault.store.records import Tally
 from tablevault.values import tagged
 
 
-def call_off(run: Run, step: Step, pool: str) -> None:
-    """Cancel what an earlier run left out, and record what had finished, so that it is not paid for twice.
+def cancel_earlier_batches(caller: Caller, step: Step, progress: RunProgress) -> None:
+    """Cancel the batches of an earlier run, and record what they finished, so that it is not paid for twice.
 
-    For a builder that now makes its calls directly. The run pauses if something is still out.
+    For a builder that now makes its calls directly. The run pauses if a batch may still be running.
     """
-    notes = _notes_path(run, pool)
+    notes = _notes_path(caller, step.builder.pool(caller.records.table.id))
     if not notes.exists() or step.setup is None or not (collect := step.builder.spec.collector(step.setup)):
         return
-    with closing(Dispatcher(run, step, 0, lambda rows, delivery: {}, lambda row: row)) as dispatcher:
+    with closing(_collecting(caller, step)) as dispatcher:
         try:
-            _hand_over(run, collect, dispatcher, _CalledOff(run, dispatcher, None, {}))
+            _hand_over(caller, collect, dispatcher, _CancelledWork(caller, dispatcher, None, {}))
         finally:
-            spent, before = dispatcher.tally(), run.finished
-            run.finished = before.but(
-                cost=before.cost + spent.cost, unpriced=before.unpriced + spent.unpriced
-            )
-        run.workspace.seal(dispatcher.journal)
+            spent = dispatcher.tally()
+            progress.add(Tally(cost=spent.cost, unpriced=spent.unpriced))
+        caller.workspace.seal(dispatcher.journal)
     if notes.exists():
-        message = (
-            f"{step.builder.file.label}: an earlier batch may still run, so its calls could be paid for "
-            f'twice. The operation is paused: resume_process("{run.operation}") tries again to cancel it.'
-        )
-        run.control.halt("pause", ExecutionError(message))
-    if run.control.reason:
+        risk = "an earlier batch may still run, so its calls could be paid for twice."
+        message = caller.control.with_resume_hint(risk, "tries again to cancel it")
+        caller.control.halt("pause", ExecutionError.at(step.builder.file.label, message))
+    if caller.control.reason:
         raise HaltedRun
 
 
-def run_remotely(
-    run: Run,
+def cancel_own_batches(caller: Caller, step: Step) -> None:
+    """For an operation that is being stopped: cancel its batches, and record what they finished."""
+    if step.setup and (remote := step.builder.spec.remote(step.setup)):
+        with closing(_collecting(caller, step)) as dispatcher:
+            run_in_batches(caller, remote, dispatcher, None, {})
+
+
+def run_in_batches(
+    caller: Caller,
     remote: Callable[[RemoteWork], None],
     dispatcher: Dispatcher,
     arguments: Arguments | None,
     rows: dict[bytes, int],
 ) -> None:
     """`rows` holds the row of each missing call, by its key."""
-    work = _Work(run, dispatcher, arguments, {key.hex(): row for key, row in rows.items()})
+    work = _Work(caller, dispatcher, arguments, {key.hex(): row for key, row in rows.items()})
     if not rows and work.load_notes() is None:
         return
-    _hand_over(run, remote, dispatcher, work)
+    _hand_over(caller, remote, dispatcher, work)
 
 
-def _notes_path(run: Run, pool: str) -> Path:
-    return run.store.layout.pool_notes(f"{run.table.id}-{pool}")
+def _collecting(caller: Caller, step: Step) -> Dispatcher:
+    """A dispatcher that only records answers, and has no rows of its own."""
+    return Dispatcher(caller, step, 0, lambda rows, delivery: {}, lambda row: row)
 
 
-def _hand_over(run: Run, remote: Callable[[RemoteWork], None], dispatcher: Dispatcher, work: "_Work") -> None:
+def _notes_path(caller: Caller, pool: str) -> Path:
+    return caller.layout.batch_notes(caller.records.table.id, pool)
+
+
+def _hand_over(
+    caller: Caller, remote: Callable[[RemoteWork], None], dispatcher: Dispatcher, work: "_Work"
+) -> None:
     token = CURRENT.set(work.context)
     try:
         remote(work)
@@ -77,11 +89,11 @@ def _hand_over(run: Run, remote: Callable[[RemoteWork], None], dispatcher: Dispa
     except CallError as error:
         pauses = error.then != "fail_run"  # what is out may still be collected
         failure = ExecutionError(f"{dispatcher.builder.file.label}: {fault_of(error).message}")
-        run.control.halt("pause" if pauses else "failure", failure)
+        caller.control.halt("pause" if pauses else "failure", failure)
     finally:
         CURRENT.reset(token)
-    if work.pending and not run.control.reason:
-        if run.budget.left is None:
+    if work.pending and not caller.control.reason:
+        if caller.budget.left is None:
             raise ExecutionError(
                 f"{dispatcher.builder.file.label}: {len(work.pending)} calls were left unanswered"
             )
@@ -90,12 +102,12 @@ def _hand_over(run: Run, remote: Callable[[RemoteWork], None], dispatcher: Dispa
 
 class _Work:
     def __init__(
-        self, run: Run, dispatcher: Dispatcher, arguments: Arguments | None, rows: dict[str, int]
+        self, caller: Caller, dispatcher: Dispatcher, arguments: Arguments | None, rows: dict[str, int]
     ) -> None:
-        self._run, self._dispatcher, self._arguments, self._rows = run, dispatcher, arguments, rows
+        self._caller, self._dispatcher, self._arguments, self._rows = caller, dispatcher, arguments, rows
         self._failures: Counter[str] = Counter()
         self._pool = dispatcher.journal.info.pool
-        self._notes = _notes_path(run, self._pool)
+        self._notes = _notes_path(caller, self._pool)
         self.context = dispatcher.new_context()
 
     @property
@@ -104,12 +116,12 @@ class _Work:
 
     @property
     def halting(self) -> Literal["stop", "pause"] | None:
-        reason = self._run.control.reason
+        reason = self._caller.control.reason
         return None if reason is None else "stop" if reason in ("stop", "materialize") else "pause"
 
     @property
     def budget(self) -> float | None:
-        return self._run.budget.left
+        return self._caller.budget.left
 
     def arguments(self, call_id: str) -> dict[str, Any]:
         assert self._arguments is not None
@@ -128,9 +140,10 @@ class _Work:
 
     @cached_property
     def _receipts(self) -> set[str]:
-        segments = self._run.store.catalog.segments(pool=self._pool)
+        segments = self._caller.records.store.catalog.segments(pool=self._pool)
         details = (
-            read_segment(self._run.workspace.segment_path(each.id), ["detail"])["detail"] for each in segments
+            read_segment(self._caller.workspace.segment_path(each.id), ["detail"])["detail"]
+            for each in segments
         )
         texts = (text for column in details for text in column.drop_null().to_pylist() if '"receipt"' in text)
         return {tagged.decode(text.encode()).get("receipt") for text in texts}
@@ -142,17 +155,17 @@ class _Work:
         return msgspec.json.decode(self._notes.read_bytes()) if self._notes.exists() else None
 
     def save_notes(self, notes: Any) -> None:
-        self._run.workspace.sync()  # what the old notes point to must be on record before they go
+        self._caller.workspace.sync()  # what the old notes point to must be on record before they go
         if notes is None:
             system.unlink(self._notes)
         else:
             disk.write(self._notes, msgspec.json.encode(notes))
 
     def sleep(self, seconds: float) -> None:
-        self._run.control.sleep(seconds)
+        self._caller.control.sleep(seconds)
 
 
-class _CalledOff(_Work):
+class _CancelledWork(_Work):
     """Work that is stopping, within a run that goes on."""
 
     @property

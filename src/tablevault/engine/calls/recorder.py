@@ -11,28 +11,30 @@ import numpy as np
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import Report
 from tablevault.engine.calls.attempt import Fault, Outcome
-from tablevault.engine.run import Run
+from tablevault.engine.calls.caller import Caller
 from tablevault.engine.steps.shape import Files, Shape
 from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
 from tablevault.store.journal import Extra, JournalEntry
-from tablevault.store.records import Edge, Tally
-from tablevault.store.unfinished import RecordedRead
+from tablevault.store.records import Edge, RecordedRead, Tally, WholeResult
 from tablevault.values import tagged
+from tablevault.values.failure import Failure
 from tablevault.values.keys import key_text
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import as_json, printable, shorten
 
 
 class Recorder:
-    def __init__(self, run: Run, builder: Builder, count: int, row_key: Callable[[int], Any] | None) -> None:
+    def __init__(
+        self, caller: Caller, builder: Builder, count: int, row_key: Callable[[int], Any] | None
+    ) -> None:
         """A call for all rows has no `row_key`."""
-        self.run, self.builder, self.control = run, builder, run.control
+        self.caller, self.builder, self.control = caller, builder, caller.control
         self.shape = Shape(builder.columns, builder.spec.dtypes)
-        self.files = Files(run.workspace.objects)
-        self.journal = run.open_journal(builder)
+        self.files = Files(caller.workspace.objects)
+        self.journal = caller.records.open_journal(builder)
         self.numbers = np.full(count, -1, np.int64)
         """The record of each row's last attempt."""
-        self.faults: dict[int, str] = {}
+        self.faults: dict[int, Failure] = {}
         self.edges: dict[str, Edge] = {}
         self.repeatable = True
         self.has_paths = False
@@ -44,6 +46,10 @@ class Recorder:
 
     def tally(self) -> Tally:
         return Tally(computed=self.journal.count - self._errors, cost=self._cost, unpriced=self._unpriced)
+
+    def origin(self, row: int) -> tuple[str, int] | None:
+        """The record of a row's last attempt, if it had one."""
+        return (self.journal.info.id, int(self.numbers[row])) if self.numbers[row] >= 0 else None
 
     def record(
         self,
@@ -67,7 +73,7 @@ class Recorder:
         for place, (row, key, result) in enumerate(zip(rows, keys, outcome.results, strict=True)):
             value, fault, objects = self._checked(result, folder)
             extra = None
-            if report or fault or objects or self.run.table.has_side_effects:
+            if report or fault or objects or self.caller.records.table.has_side_effects:
                 extra = self._extra(report, fault, place, share)
                 extra.row = key_text(self._row_key(row)) if self._row_key and row >= 0 else None
                 extra.objects = objects or None
@@ -98,7 +104,7 @@ class Recorder:
         if isinstance(result, Fault):
             return None, result, []
         if self._row_key is None:
-            return result, None, tagged.decode(result)["objects"]
+            return result, None, list(WholeResult.decode(result).objects)
         checksums: list[str] = []
         if self.has_paths or self.builder.artifact_columns:
             try:
@@ -115,7 +121,7 @@ class Recorder:
 
     def _note(self, report: Report, *, paid: bool) -> None:
         if report.cost and not paid:
-            self.run.budget.pay(report.cost)
+            self.caller.budget.pay(report.cost)
         with self._lock:
             self._cost += report.cost or 0.0
             self._unpriced += report.unpriced
@@ -124,7 +130,7 @@ class Recorder:
             self.edges |= {repr(edge): edge for read in reads for edge in read.edges}
 
     def _extra(self, report: Report | None, fault: Fault | None, place: int, share: int) -> Extra:
-        scrub = self.run.store.layout.scrub
+        scrub = self.caller.layout.scrub
         extra = Extra(error=scrub(printable(fault.message)) if fault else None)
         detail = dict(report.detail) if report else {}
         if fault and fault.trace:
@@ -143,8 +149,10 @@ class Recorder:
     def fail(self, rows: Sequence[int], fault: Fault) -> None:
         """Rows have failed for good. Whether the run goes on is up to `on_error`."""
         if fault.then != "pause":
-            self.faults.update(dict.fromkeys(rows, self.run.store.layout.scrub(printable(fault.message))))
-        on_error = self.run.job.options.on_error
+            self.faults.update(
+                dict.fromkeys(rows, Failure(self.caller.layout.scrub(printable(fault.message))))
+            )
+        on_error = self.caller.job.options.on_error
         if on_error == "continue" and self.builder.is_index and not self._row_key:
             on_error = "fail"  # with no rows there is nothing to go on with
         if on_error == "continue" and fault.then not in ("fail_run", "pause"):
@@ -156,16 +164,15 @@ class Recorder:
         code = self.builder.code
         is_built_in = bool(code and code.info.built_in)
         if is_built_in and self.builder.is_index and isinstance(fault.cause, ArgumentError):
-            return ArgumentError(f"{self.builder.file.where('arguments')}: {fault.cause}")
-        where = self.builder.file.label + (
-            f", row {shorten(self._row_key(row), 200)}" if self._row_key else ""
-        )
-        message = f"{where}: {fault.message}"
+            return ArgumentError.at(self.builder.file.where("arguments"), str(fault.cause))
+        message = fault.message
         if fault.trace and not is_built_in:
             message += f"\n{fault.trace.rstrip()}"
         if pauses:
-            message += f'\nThe operation is paused: resume_process("{self.run.operation}") goes on from here.'
-        error = (ArtifactError if isinstance(fault.cause, ArtifactError) else ExecutionError)(message)
+            message = self.control.with_resume_hint(message, "goes on from here", "\n")
+        kind = ArtifactError if isinstance(fault.cause, ArtifactError) else ExecutionError
+        key = shorten(self._row_key(row), 200) if self._row_key else None
+        error = kind.at(self.builder.file.label, message, row=key)
         error.__cause__ = fault.cause
         return error
 

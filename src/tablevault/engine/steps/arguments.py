@@ -1,6 +1,7 @@
 """A builder's inputs, resolved for some rows: the arguments and the key of each call."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
@@ -12,10 +13,11 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import Keys, key_array
 from tablevault.references import syntax
 from tablevault.references.resolve import Resolver, Use
-from tablevault.references.resolved import Cells, Delivery, Joined, Problem, Resolved
+from tablevault.references.resolved import Cells, Delivery, Joined, Resolved
 from tablevault.references.source import Source
 from tablevault.values import hashing
 from tablevault.values.column import Rows, chunks, positions
+from tablevault.values.failure import Failure
 
 
 class Arguments:
@@ -24,7 +26,7 @@ class Arguments:
         self.rows = rows
         self.resolved: dict[str, Resolved] = {}
         self.uses: list[tuple[str, Use]] = []
-        self.problems: dict[int, Problem] = {}
+        self.problems: dict[int, Failure] = {}
         self._varying = {each.name for each in builder.inputs if syntax.varies(each.part)}
         for each in builder.inputs:
             resolver.uses.clear()
@@ -95,16 +97,31 @@ class Arguments:
         )
 
 
-def numbered(keys: Keys) -> Keys:
+class Repeats:
     """For a table with no primary key: the scope of a call is its place among those with its arguments."""
-    codes = key_array(keys).dictionary_encode().indices.to_numpy()
-    order = np.argsort(codes, kind="stable")
-    places = np.empty(len(codes), np.int64)
-    places[order] = positions(len(codes)) - np.searchsorted(codes[order], codes[order])
-    keys = keys.copy()
-    if len(later := np.flatnonzero(places)):
-        keys[later] = hashing.digest_each(zip(key_bytes(keys[later]), places[later].tolist(), strict=True))
-    return keys
+
+    def __init__(self) -> None:
+        self._seen: Counter[bytes] = Counter()
+
+    def numbered(self, keys: Keys) -> Keys:
+        """Takes the keys of all rows at once, or of one row after another."""
+        places = self._places(keys)
+        keys = keys.copy()
+        if len(later := np.flatnonzero(places)):
+            keys[later] = hashing.digest_each(
+                zip(key_bytes(keys[later]), places[later].tolist(), strict=True)
+            )
+        return keys
+
+    def _places(self, keys: Keys) -> Rows:
+        if len(keys) == 1:
+            self._seen[key := keys.tobytes()] += 1
+            return np.array([self._seen[key] - 1], np.int64)
+        codes = key_array(keys).dictionary_encode().indices.to_numpy()
+        order = np.argsort(codes, kind="stable")
+        places = np.empty(len(codes), np.int64)
+        places[order] = positions(len(codes)) - np.searchsorted(codes[order], codes[order])
+        return places
 
 
 def key_bytes(keys: Keys) -> list[bytes]:

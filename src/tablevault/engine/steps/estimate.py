@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import Demand, Run
+from tablevault.engine.progress import Demand
+from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.references.resolved import Delivery
 from tablevault.values.column import Rows
@@ -38,7 +39,9 @@ def estimate_calls(run: Run, step: Step, arguments: Arguments | None, rows: Rows
             cost=scale * sum(costs) if len(costs) == len(estimates) else None,
         )
     earlier = [
-        each for each in run.store.catalog.segments(table_id=run.table.id) if each.builder == builder.name
+        each
+        for each in run.caller.records.store.catalog.segments(table_id=run.table.id)
+        if each.builder == builder.name
     ]
     if not earlier or earlier[-1].unpriced or (not earlier[-1].cost and not builder.code):
         return demand

@@ -1,57 +1,45 @@
 """Run the index builder: the rows of an instance, and their keys."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tablevault.builders.builder import Builder
-from tablevault.engine.corrections import judge_index
+from tablevault.engine.checkpoint import builder_info
+from tablevault.engine.corrections import check_given_cells
+from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import Made, Run
+from tablevault.engine.run import Run
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.errors import ExecutionError, TableVaultWarning, suggest
-from tablevault.references.resolve import Resolver
 from tablevault.references.source import Source
 from tablevault.store.calls import Origins
-from tablevault.store.records import CodeInfo
+from tablevault.store.notes import Note, NoteKind
 from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
 
 
 def run_index(run: Run, step: Step) -> Made:
-    builder, resolver = step.builder, run.resolver(step, None)
-    avoid_failed_cells(
-        resolver, builder.code.info if builder.code else None, builder.cache, builder.spec.primary_key
-    )
+    builder, resolver, key = step.builder, run.resolver(step, None), step.builder.spec.primary_key
+    resolver.avoid_failed_cells(passes_them_on=builder_info(run, step).passes_failures_on, key=key)
     made = run_whole(run, step, resolver)
     for table, count in (resolver.left_out or {}).items():
         if count:
-            run.note(note := f'{builder.name}: left out {count:,} rows of "{table}" that have failed cells')
+            text = f'left out {count:,} rows of "{table}" that have failed cells'
+            run.instance.note(note := Note(NoteKind.CELLS, text, builder.name))
             warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
-    key = builder.spec.primary_key
     _check(run, step, made)
-    if builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key:
-        _keep_old(run, step, made, key)
+    keeps_old = builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key
+    carried = _keep_old(run, step, made, key) if keeps_old else {}
     rows = len(made.origins.segment)
-    run.info = run.info.but(rows=rows, primary_key=tuple(key))
+    run.instance.set_rows(rows, key, carried)
     own = Source(run.job.table, rows, list(made.columns), key, made.columns.__getitem__)
-    judge_index(run, builder, made, own).apply(made)
+    objects = run.workspace.objects
+    check_given_cells(run.corrections.standing, own, builder.spec.dtypes, objects, carried).apply(made)
     fail_cells(run, step, made, own.key)
     return made
-
-
-def avoid_failed_cells(resolver: Resolver, code: CodeInfo | None, cache: str, key: Sequence[str]) -> None:
-    """Set how an index builder's references treat failed cells.
-
-    The built-in row makers pass one on. Any other function could not, and a row that is never made
-    cannot be marked as failed, so its source is left out and reported.
-    """
-    resolver.left_out = {}
-    if code and code.built_in and cache == "never":
-        resolver.keeps_failed = lambda name: name not in key
 
 
 def _check(run: Run, step: Step, made: Made) -> None:
@@ -71,8 +59,11 @@ def _check(run: Run, step: Step, made: Made) -> None:
         raise file.error(str(error), "primary_key", kind=ExecutionError) from None
 
 
-def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> None:
-    """Earlier rows keep their places, with today's cells where there are any. New rows follow."""
+def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> dict[int, int]:
+    """Earlier rows keep their places, with today's cells where there are any. New rows follow.
+
+    Gives the earlier position of each row that the builder no longer makes.
+    """
     previous = run.previous
     assert previous is not None
     count = len(made.origins.segment)
@@ -110,7 +101,7 @@ def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> None:
     maker = next((each for each in previous.info.builders if each.index), None)
     earlier = previous.origins(maker) if maker else Origins.none(previous.info.rows)
     made.origins = made.origins.followed_by(earlier).take(order)
-    run.carried = {row: row for row in gone.tolist()}
+    return {row: row for row in gone.tolist()}
 
 
 def earlier_cells(run: Run, builder: Builder) -> tuple[list[Column], Origins] | None:

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from tablevault.store.calls import Origins, read_segment
 from tablevault.store.objects import Objects
-from tablevault.store.records import Edge, SegmentInfo
-from tablevault.store.unfinished import RecordedRead
+from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
 from tablevault.values.hashing import KEY_BYTES
 
@@ -34,7 +33,7 @@ def index_in(wanted: pa.Array, among: pa.Array) -> Rows:
 
 
 @dataclass
-class Records:
+class ReusableCalls:
     """Recorded calls that have a result, newest first."""
 
     table: pa.Table
@@ -48,6 +47,14 @@ class Records:
     _checked: dict[str, RecordedRead | None] = field(default_factory=dict)
     _places: dict[bytes, list[int]] | None = None
 
+    def origins_at(self, places: Rows) -> Origins:
+        """Where the calls at these positions are recorded; nowhere for -1."""
+        origins, found = Origins.none(len(places)), places >= 0
+        origins.segments = list(self.origins.segments)
+        origins.segment[found] = self.origins.segment[places[found]]
+        origins.number[found] = self.origins.number[places[found]]
+        return origins
+
     @property
     def used_the_vault(self) -> bool:
         return any(self.table[name].null_count < len(self.table) for name in ("reads", "wrote"))
@@ -57,6 +64,8 @@ class Records:
         recorded = self.table["key"]
         if not len(recorded):
             return np.full(len(keys), -1, np.int64)
+        if len(keys) == 1:  # asked for row after row, where a pass over all records each time would be slow
+            return np.array([self.find_one(keys.tobytes())], np.int64)
         wanted = key_array(keys)
         usable = np.ones(len(recorded), bool)
         doubtful = pc.or_(self.table["reads"].is_valid(), self.table["objects"].is_valid())
@@ -101,6 +110,10 @@ class Records:
 
     def values(self, places: Rows) -> pa.Array:
         """The results at these positions, as tagged JSON; null for -1."""
+        if len(places) == 1:
+            return pa.array(
+                [self.table["value"][places[0]].as_py() if places[0] >= 0 else None], pa.large_string()
+            )
         return self.table["value"].take(pa.array(places, mask=places < 0)).combine_chunks()
 
 
@@ -110,7 +123,7 @@ def load_records(
     reread: Callable[[RecordedRead], RecordedRead | None],
     objects: Objects,
     standing: Callable[[SegmentInfo], NDArray[np.bool_]] | None = None,
-) -> Records:
+) -> ReusableCalls:
     """Read segments, given oldest first. `standing` says which of another operation's calls may be reused."""
     tables, origins, own = [], Origins([], positions(0), positions(0)), [np.zeros(0, bool)]
     indices, numbers = [origins.segment], [origins.number]
@@ -133,7 +146,7 @@ def load_records(
         if tables
         else pa.table({name: pa.array([], pa.large_string()) for name in _COLUMNS})
     )
-    return Records(whole, origins, np.concatenate(own), reread, objects)
+    return ReusableCalls(whole, origins, np.concatenate(own), reread, objects)
 
 
 def unsuperseded(

@@ -8,8 +8,10 @@ from typing import Any
 from tablevault.errors import ArtifactError, suggest
 from tablevault.store import disk
 from tablevault.store.objects import Objects
+from tablevault.text.wording import counted
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
+from tablevault.values.failure import Failure
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
@@ -43,7 +45,7 @@ class Shape:
         count = len(result) if type(result) is list or getattr(result, "ndim", 0) == 1 else 1
         if count != len(self.columns):
             raise UnstorableError(
-                f"it gave {count} value{'s' * (count != 1)} for the {len(self.columns)} columns "
+                f"it gave {counted(count, 'value')} for the {len(self.columns)} columns "
                 f"{', '.join(self.columns)}: {shorten(result)}"
             )
         return list(range(count))
@@ -60,7 +62,7 @@ class Shape:
         return [dtype.fit(value) for dtype, value in zip(self.dtypes, values, strict=True)]
 
     def columns_of(
-        self, results: list[Any], failed: Mapping[int, str], absent: set[int]
+        self, results: list[Any], failed: Mapping[int, Failure], absent: set[int]
     ) -> dict[str, Column]:
         """The columns for every row's result. The rows in `absent` have none."""
         if self.can_misfit:

@@ -14,6 +14,7 @@ from tablevault.errors import suggest
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import check_column_names, is_table, table_columns, to_column
 from tablevault.values.dtypes import parse_dtype
+from tablevault.values.failure import Failure
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
@@ -98,7 +99,7 @@ def _from_rows(rows: Any, columns: Sequence[str]) -> dict[str, Column]:
             values.append(shape.split(plain(row)))
         except UnstorableError as error:
             values.append([None] * len(columns))
-            failed[number] = str(error)
+            failed[number] = Failure(str(error))
     return {
         name: replace(Column.of([row[at] for row in values]), failed=failed)
         for at, name in enumerate(columns)
@@ -122,6 +123,6 @@ def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dic
             try:
                 values[row] = dtype.fit(value)
             except UnstorableError as error:
-                values[row], failed[row] = None, f'{error}, declared for "{name}"'
+                values[row], failed[row] = None, Failure(f'{error}, declared for "{name}"')
         typed[name] = replace(dtype.column(values), failed=failed)
     return typed

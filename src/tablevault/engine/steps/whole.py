@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,20 +15,36 @@ from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.control import HaltedRun
+from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
-from tablevault.engine.run import NOT_MADE, Demand, Made, Run, stored_path
+from tablevault.engine.progress import Demand
+from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.tabulate import row_order, tabulate, with_dtypes
 from tablevault.errors import ArtifactError
-from tablevault.references.resolve import INHERITED, Resolver
+from tablevault.references.resolve import Resolver
 from tablevault.store.calls import Origins, read_calls
 from tablevault.store.columns import Marked, column_objects, put_column
-from tablevault.store.records import ColumnInfo, Tally, Watched
+from tablevault.store.records import Edge, Tally, Watched, WholeResult
 from tablevault.values import tagged
 from tablevault.values.column import Column, positions
+from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.plain import Artifact, UnstorableError, plain
 from tablevault.values.text import shorten
+
+
+@dataclass
+class _Outcome:
+    """What came of the one call: reused, made, or neither."""
+
+    result: WholeResult | None = None
+    origin: tuple[str, int] | None = None
+    failure: Failure = NOT_MADE
+    """Why there is no result."""
+    repeatable: bool = True
+    edges: list[Edge] = field(default_factory=list)
+    counts: Tally = field(default_factory=Tally)
 
 
 def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
@@ -38,79 +55,88 @@ def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
     # Its inputs are not hashed where no other operation could reuse the call.
     is_hashed = builder.cache != "never"
     key = arguments.keys(builder.pool(run.table.id), None).tobytes() if is_hashed else bytes(16)
-    with closing(Dispatcher(run, step, 1, arguments.of, None)) as dispatcher:
-        result, origin, repeatable = None, None, True
-        counts = Tally(total=1, builder=builder.name)
+    with closing(Dispatcher(run.caller, step, 1, arguments.of, None)) as dispatcher:
         if problem := arguments.problems.get(0):
-            failure = problem.message
-            if builder.is_index or not (problem.inherited or run.dry):
-                dispatcher.fail([0], Fault(failure))
-            counts = counts.but(failed=1)
+            outcome = _Outcome(failure=problem, counts=Tally(failed=1))
+            if builder.is_index or not (problem.is_inherited or run.mode.dry):
+                dispatcher.fail([0], Fault(problem.cause))
         else:
-            failure, records = NOT_MADE, run.records(builder)
-            if (place := records.find_one(key)) >= 0:
-                found = tagged.decode(records.table["value"][place].as_py().encode())
-                if builder.is_index or (found["rows"], found.get("keys", _keys(run))) == (
-                    run.info.rows,
-                    _keys(run),
-                ):
-                    result, origin, repeatable = found, records.origins.at(place), not records.used_the_vault
-                    edges += [edge.but(builder=builder.name) for edge in records.edges.values()]
-                    counts = counts.but(computed=1) if records.own[place] else counts.but(reused=1)
-
-        def tally() -> Tally:
-            now = dispatcher.tally()
-            if builder.is_index:
-                return now.but(computed=0, builder=builder.name)
-            return counts.but(
-                computed=counts.computed + now.computed,
-                failed=counts.failed or len(dispatcher.faults),
-                cost=now.cost,
-                unpriced=now.unpriced,
-            )
-
-        run.current = tally
-        if run.dry and not builder.is_index:
-            make, waiting = result is None and failure.endswith(NOT_MADE), bool(problem)
-            demand = Demand(
-                int(make),
-                int(result is not None),
-                int(make and waiting),
-                skipped=int(result is None and not make),
-            )
-            run.demands[builder.name] = estimate_calls(
-                run, step, arguments, positions(int(make and not waiting)), demand
-            )
-        elif result is None and not problem:
-            dispatcher.has_paths = arguments.has_paths
-            dispatcher.function = _storing(run, step, dispatcher, dispatcher.function)
-            dispatcher.work(iter([([0], [key], None)]), 1)
-            if dispatcher.numbers[0] >= 0:
-                origin = (dispatcher.journal.info.id, int(dispatcher.numbers[0]))
-            result = dispatcher.last_result and tagged.decode(dispatcher.last_result)
-            failure, repeatable = dispatcher.faults.get(0, NOT_MADE), dispatcher.repeatable
-            edges += [edge.but(builder=builder.name) for edge in dispatcher.edges.values()]
+            outcome = _look_up(run, step, key)
+        run.progress.follow(partial(_tally, step, outcome.counts, dispatcher))
+        if run.mode.dry and not builder.is_index:
+            _estimate(run, step, arguments, outcome)
+        elif outcome.result is None and not problem:
+            outcome = _call(run, step, dispatcher, arguments, key)
         run.workspace.seal(dispatcher.journal)
-    if run.control.reason and not result:
+    if run.control.reason and not outcome.result:
         raise HaltedRun
+    return _made(run, step, outcome, [*edges, *(edge.but(builder=builder.name) for edge in outcome.edges)])
 
-    count = result["rows"] if result else run.info.rows
-    origins = (
-        Origins([origin[0]], np.zeros(count, np.int64), np.full(count, origin[1]))
-        if origin
-        else Origins.none(count)
+
+def _look_up(run: Run, step: Step, key: bytes) -> _Outcome:
+    records = run.caller.records.reusable(step.builder)
+    if (place := records.find_one(key)) < 0:
+        return _Outcome()
+    found = WholeResult.decode(records.table["value"][place].as_py().encode())
+    if not step.builder.is_index and (found.rows != run.info.rows or found.keys not in (None, _keys(run))):
+        return _Outcome()
+    return _Outcome(
+        found,
+        records.origins.at(place),
+        repeatable=not records.used_the_vault,
+        edges=list(records.edges.values()),
+        counts=Tally(computed=1) if records.own[place] else Tally(reused=1),
     )
+
+
+def _call(run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, key: bytes) -> _Outcome:
+    dispatcher.has_paths = arguments.has_paths
+    dispatcher.function = _storing(run, step, dispatcher, dispatcher.function)
+    dispatcher.work(iter([([0], [key], None)]), 1)
+    return _Outcome(
+        WholeResult.decode(dispatcher.last_result) if dispatcher.last_result else None,
+        dispatcher.origin(0),
+        dispatcher.faults.get(0, NOT_MADE),
+        dispatcher.repeatable,
+        list(dispatcher.edges.values()),
+    )
+
+
+def _tally(step: Step, counts: Tally, dispatcher: Dispatcher) -> Tally:
+    now = dispatcher.tally().but(builder=step.builder.name)
+    if step.builder.is_index:
+        return now.but(computed=0)
+    failed = counts.failed or len(dispatcher.faults)
+    return now.but(computed=counts.computed + now.computed, reused=counts.reused, failed=failed, total=1)
+
+
+def _estimate(run: Run, step: Step, arguments: Arguments, outcome: _Outcome) -> None:
+    if outcome.result:
+        demand = Demand(reuse=1)
+    elif outcome.failure.is_pending:
+        demand = Demand(make=1, waiting=len(arguments.problems))
+    else:
+        demand = Demand(skipped=1)
+    ready = positions(demand.make - demand.waiting)
+    run.progress.demands[step.builder.name] = estimate_calls(run, step, arguments, ready, demand)
+
+
+def _made(run: Run, step: Step, outcome: _Outcome, edges: list[Edge]) -> Made:
+    builder, result, origin = step.builder, outcome.result, outcome.origin
+    count = result.rows if result else run.info.rows
+    origins = Origins.none(count)
+    if origin:
+        origins.point(positions(count), *origin)
     if not result:
-        blank = Column.of([None] * count)
-        failed = dict.fromkeys(range(count), failure)
-        return Made({name: replace(blank, failed=failed) for name in builder.columns}, origins, edges)
-    stored = {info.name: info for info in msgspec.convert(result["columns"], list[ColumnInfo])}
+        blank = replace(Column.of([None] * count), failed=dict.fromkeys(range(count), outcome.failure))
+        return Made(dict.fromkeys(builder.columns, blank), origins, edges)
+    stored = {info.name: info for info in result.columns}
     columns = {name: run.workspace.read_column(info, placed=False).column for name, info in stored.items()}
     try:
         columns = with_dtypes(columns, builder.spec.dtypes)
     except UnstorableError as error:
         raise builder.file.error(str(error), "dtypes") from None
-    made = Made(columns, origins, edges, repeatable=repeatable, stored=stored)
+    made = Made(columns, origins, edges, repeatable=outcome.repeatable, stored=stored)
     if builder.code and builder.code.reads_files and origin:
         made.watched = _watched(run, origin).but(builder=builder.name)
     return made
@@ -119,26 +145,24 @@ def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
 def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) -> None:
     """Apply `on_error` to single cells of a whole result that could not be stored."""
     failed = {row: why for column in made.columns.values() for row, why in column.failed.items()}
-    if not failed or not made.stored or run.dry:
+    if not failed or not made.stored or run.mode.dry:
         return
-    run.finished = run.finished.but(failed=run.finished.failed + len(failed))
-    if own := [row for row, why in failed.items() if not why.startswith(INHERITED)]:
-        Recorder(run, step.builder, 0, row_key).fail([min(own)], Fault(failed[min(own)]))
+    run.progress.add(Tally(failed=len(failed)))
+    if own := [row for row, why in failed.items() if not why.is_inherited]:
+        Recorder(run.caller, step.builder, 0, row_key).fail([min(own)], Fault(failed[min(own)].cause))
     if run.control.reason:
         raise HaltedRun
 
 
-def _keys(run: Run) -> list[str]:
+def _keys(run: Run) -> tuple[str, ...]:
     """A result that was matched by key fits only these keys, in this order."""
-    return [run.info.columns[name].digest for name in run.info.primary_key]
+    return tuple(run.info.columns[name].digest for name in run.info.primary_key)
 
 
 def _watched(run: Run, origin: tuple[str, int]) -> Watched:
     detail = read_calls(run.workspace.segment_path(origin[0]), np.array([origin[1]]), ["detail"])["detail"][0]
     watched = msgspec.convert(tagged.decode(detail.as_py().encode())["watched"], Watched)
-    return watched.but(
-        path=stored_path(run.store, watched.path.replace("<vault>", str(run.store.layout.root)))
-    )
+    return watched.but(path=run.caller.layout.stored_path(run.caller.layout.unscrub(watched.path)))
 
 
 def _storing(
@@ -160,7 +184,9 @@ def _storing(
             rows = len(next(iter(columns.values()))) if columns else 0
             if not builder.is_index and rows != run.info.rows:
                 raise UnstorableError(f"it gave {rows:,} results for the table's {run.info.rows:,} rows")
-            key = {} if builder.is_index else {name: run.own_column(name) for name in run.info.primary_key}
+            key = (
+                {} if builder.is_index else {name: run.instance.column(name) for name in run.info.primary_key}
+            )
             order, by_key = (None, False) if builder.is_index else row_order(result, key, rows)
             if order is not None:
                 columns = {name: column.take(order) for name, column in columns.items()}
@@ -180,8 +206,8 @@ def _storing(
             run.control.halt("interrupt", error)
             raise Halted from None
         kept = [checksum for info in infos for checksum in column_objects(info, objects.path)]
-        described = {"rows": rows, "columns": [info.to_dict() for info in infos], "objects": kept}
-        return {**described, "keys": _keys(run)} if by_key else described
+        keys = _keys(run) if by_key else None
+        return WholeResult(rows=rows, columns=tuple(infos), objects=tuple(kept), keys=keys).to_dict()
 
     return call
 

@@ -9,12 +9,12 @@ from tablevault.errors import ArgumentError
 from tablevault.operations.cell_values import fit_cell
 from tablevault.operations.corrections.editing import Edit
 from tablevault.operations.protocol import Operation
-from tablevault.store import tables
 from tablevault.store.columns import Mark, Marked
+from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.text.wording import counted
-from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows, positions
+from tablevault.values.equality import same_cell, same_number
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.text import shorten
@@ -56,7 +56,7 @@ def with_kept_marks(base: Instance, name: str, column: Column, key: Sequence[Col
     """A written column, in which a cell that is as it was in `base` keeps its correction."""
     marks = dict(base.marks(name)) if name in base.info.columns else {}
     if marks:
-        standing = {each.id for each in tables.corrections(base.layout, base.table)}
+        standing = {each.id for each in standing_corrections(base.layout, base.table)}
         marks = {row: mark for row, mark in marks.items() if mark.note in standing}
     if not marks:
         return Marked(column)
@@ -70,7 +70,8 @@ def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:
     kept = rows[rows >= 0]
     counts = {"added": len(rows) - len(kept), "dropped": base.info.rows - len(kept)}
     changes = [f"{counted(count, 'row')} {verb}" for verb, count in counts.items() if count]
-    changes += ["rows reordered"] * bool((np.diff(kept) < 0).any())
+    if (np.diff(kept) < 0).any():
+        changes.append("rows reordered")
     changes += [f'column "{name}" added' for name in frame.columns if name not in base.info.columns]
     return changes + [f'column "{name}" dropped' for name in base.info.columns if name not in frame.columns]
 
@@ -89,12 +90,9 @@ def _in_stored_type(stored: Column, given: Column, value: Any) -> Any:
 
 
 def _is_same(stored: Any, given: Any) -> bool:
-    if type(stored) is Artifact and type(given) is Artifact:
-        return stored.checksum == given.checksum
-    if type(stored) is float and stored != stored:
-        return given is None or (type(given) is float and given != given)
-    if type(stored) is int and type(given) is float and abs(stored) < 2**1000:
-        return float(stored) == given
-    if type(stored) is str and type(given) in (int, float, bool):  # as after a trip through CSV
+    """Equal, or changed only as a trip through pandas or a CSV file changes a value."""
+    if type(stored) is float and stored != stored and given is None:
+        return True
+    if type(stored) is str and type(given) in (int, float, bool):
         return stored == str(given)
-    return bool(hashing.pack(hashing.token(stored)) == hashing.pack(hashing.token(given)))
+    return (type(stored) is int and same_number(stored, given)) or same_cell(stored, given)

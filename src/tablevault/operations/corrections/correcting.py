@@ -4,24 +4,23 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import numpy as np
 
-from tablevault.cells.replay import as_executed
+from tablevault.cells.rows import as_executed, find_row
 from tablevault.engine.steps.shape import Shape
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultWarning, suggest
 from tablevault.operations.actor import Actor
-from tablevault.operations.cell_values import find_row, fit_cell, take_file
+from tablevault.operations.cell_values import fit_cell, take_file
 from tablevault.operations.corrections.editing import Edit
 from tablevault.operations.corrections.judging import BY_HAND
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
-from tablevault.store import calls, names, tables
+from tablevault.store import calls, names
 from tablevault.store.columns import Mark
-from tablevault.store.corrections import find_correction
+from tablevault.store.corrections import add_corrections, find_correction, standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
-from tablevault.store.records import BuilderInfo, ColumnInfo, Lock, TableInfo
+from tablevault.store.records import BuilderInfo, Lock, TableInfo, WholeResult
 from tablevault.values import tagged
 from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import Artifact, UnstorableError, plain
@@ -85,7 +84,7 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
         def change(edit: Edit) -> None:
             base = edit.base
             standing = [
-                each for each in tables.corrections(actor.store.layout, base.table) if each.column == column
+                each for each in standing_corrections(actor.store.layout, base.table) if each.column == column
             ]
             try:
                 row: int | None = _correctable(base, key, column)
@@ -158,16 +157,14 @@ def _computed(edit: Edit, builder: BuilderInfo, column: str, row: int) -> Any:
     (record,) = calls.read_calls(base.layout.segment(origin[0]), np.array([origin[1]]), ["value"]).to_pylist()
     if record["value"] is None:
         raise _NotOnRecord
-    result = tagged.decode(record["value"].encode())
     shape, place = Shape(builder.columns, builder.settings.get("dtypes", {})), builder.columns.index(column)
     if builder.return_type in ("row-wise", "batch"):
-        return shape.split(result)[place]
+        return shape.split(tagged.decode(record["value"].encode()))[place]
+    result = WholeResult.decode(record["value"].encode())
     executed, rows = as_executed(edit.operation.store, base, np.array([row], np.int64))
-    if executed.info.by_hand or not all(map(workspace.objects.adopt, result["objects"])):
+    if executed.info.by_hand or not all(map(workspace.objects.adopt, result.objects)):
         raise _NotOnRecord
-    stored = next(
-        each for each in msgspec.convert(result["columns"], list[ColumnInfo]) if each.name == column
-    )
+    stored = next(each for each in result.columns if each.name == column)
     cells = workspace.read_column(stored, placed=False).column.take(rows)
     if cells.failed:
         raise _NotOnRecord
@@ -190,7 +187,7 @@ def _edit_latest(
             with operation.commit(version=base.info.version) as transaction:
                 if (latest := store.catalog.latest(table.id, version)) and latest.id != base.info.id:
                     raise Overtaken
-                tables.add_corrections(transaction, operation.workspace, table.id, edit.corrections)
+                add_corrections(transaction, operation.workspace, table.id, edit.corrections)
                 operation.update(instance_id=staged.commit(transaction, operation.info).id)
             return
         except Overtaken:

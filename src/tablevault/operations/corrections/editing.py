@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.cells.replay import Replay
-from tablevault.engine.corrections import key_texts
-from tablevault.engine.inputs import SELF
+from tablevault.cells.inputs import BuilderInputs
+from tablevault.cells.rows import key_texts
+from tablevault.cells.sources import InstanceCache
 from tablevault.operations.corrections.judging import judged_cells
 from tablevault.operations.protocol import Operation
 from tablevault.references.source import Source
-from tablevault.store import instances, names, tables
+from tablevault.store import instances, names
 from tablevault.store.calls import put_origins
 from tablevault.store.columns import Mark, Marked, put_column
+from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance, StagedInstance
-from tablevault.store.records import Correction, Edge, InstanceInfo
+from tablevault.store.records import SELF, Correction, Edge, InstanceInfo
 from tablevault.values import tagged
 from tablevault.values.column import Column, Rows
+from tablevault.values.failure import Failure
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Edit:
                 again = None
                 if mark and mark.state == "corrected":
                     history = history or {
-                        each.id: each for each in tables.correction_history(base.layout, base.table)
+                        each.id: each for each in correction_history(base.layout, base.table)
                     }
                     again = history.get(mark.note)
                 correction = Correction(
@@ -120,8 +122,7 @@ class Edit:
             builders=tuple(builders),
             lineage=self._lineage({name: schema[name].digest for name in kept}),
             corrections=base.info.corrections + (is_current and bool(self.corrections)),
-            notes=(),
-        )
+        ).with_notes([])
         return instances.stage(
             self.operation.workspace, info.but(**changes), base.builder_texts(), base.module_texts()
         )
@@ -132,11 +133,13 @@ class Edit:
         moved = {base.column_info(name).digest: now for name, now in digests.items() if name not in corrected}
         # A builder that reads its own earlier rows could record no digest of a column that it was making.
         own_reads: dict[tuple[str | None, str], dict[str, str]] = defaultdict(dict)
-        replay = Replay(self.operation.store, base, latest_if_deleted=True)
+        cache = InstanceCache(self.operation.store)
         for builder in base.info.builders:
             mine = corrected.intersection(builder.columns, base.info.columns)
-            for use in replay.uses(builder) if mine and not builder.index else ():
-                for name in mine.intersection(use.columns) if use.source is replay.own else ():
+            if builder.index or not mine:
+                continue
+            for use in BuilderInputs(cache, base, builder, latest_if_deleted=True).uses():
+                for name in mine.intersection(use.columns) if use.source is cache.source(base) else ():
                     own_reads[builder.name, use.reference][name] = base.column_info(name).digest
 
         def carried(edge: Edge) -> Edge:
@@ -154,6 +157,6 @@ class Edit:
         if self.cells.get(name):
             column = column.with_cells(self.cells[name])
         changed = {**marks, **self.marks.get(name, {})}
-        failed = {row: mark.note for row, mark in changed.items() if mark and mark.state == "failed"}
+        failed = {row: Failure(mark.note) for row, mark in changed.items() if mark and mark.state == "failed"}
         column = replace(column, failed={**column.failed, **failed})
         return Marked(column, {row: mark for row, mark in changed.items() if mark and row not in failed})

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tablevault.cells.replay import Replay, as_executed
-from tablevault.engine.corrections import cell_digests, key_texts, rows_with_keys
-from tablevault.engine.inputs import source_of
+from tablevault.cells.inputs import BuilderInputs
+from tablevault.cells.rows import as_executed, key_texts, rows_with_keys
+from tablevault.cells.sources import InstanceCache, source_of
+from tablevault.engine.corrections import cell_digests
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.records import Judged
@@ -32,10 +33,11 @@ def judged_cells(
     if builder is None or builder.index:
         return [()] * len(rows)
     given, (executed, rows) = rows, as_executed(store, base, rows)
-    replay = Replay(store, executed, latest_if_deleted=True)
+    cache = InstanceCache(store)
+    inputs = BuilderInputs(cache, executed, builder, latest_if_deleted=True)
     computed = np.flatnonzero(rows >= 0)
     cells: list[list[_Cell]] = [[] for _ in rows]
-    for resolved in replay.references(builder, rows[computed]):
+    for resolved in inputs.references(rows[computed]):
         for at, place in enumerate(computed.tolist()):
             reads = (read for read in resolved.reads(at) if read.varies)
             cells[place] += [
@@ -47,7 +49,7 @@ def judged_cells(
     wanted: dict[tuple[Source, str], set[int]] = defaultdict(set)
     for source, name, row in (cell for listed in cells for cell in listed):
         wanted[source, name].add(row)
-    records = _records(replay, wanted, edited)
+    records = _records(cache, cache.source(executed), wanted, edited)
     judged = [tuple(dict.fromkeys(records[cell] for cell in listed)) for listed in cells]
     if len(added := np.flatnonzero(rows < 0)):
         for place, key in zip(added.tolist(), key_texts(source_of(base), given[added]), strict=True):
@@ -56,16 +58,16 @@ def judged_cells(
 
 
 def _records(
-    replay: Replay, wanted: Mapping[tuple[Source, str], set[int]], edited: Source
+    cache: InstanceCache, own: Source, wanted: Mapping[tuple[Source, str], set[int]], edited: Source
 ) -> dict[_Cell, Judged]:
     records = {}
     for (source, name), listed in wanted.items():
         rows = np.array(sorted(listed), np.int64)
         keys, digests = key_texts(source, rows), cell_digests(source, name, rows)
-        if source is replay.own and name in edited.names:
+        if source is own and name in edited.names:
             now = cell_digests(edited, name, rows_with_keys(edited, keys))
             digests = [new or old for new, old in zip(now, digests, strict=True)]
-        table_id = replay.instances[source].table.id
+        table_id = cache.owner(source).table.id
         for row, key, digest in zip(rows.tolist(), keys, digests, strict=True):
             records[source, name, row] = Judged(table_id, key, name, digest or "")
     return records

@@ -3,26 +3,25 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from typing import Any
 
 from tablevault.engine import checkpoint
-from tablevault.engine.control import Control, HaltedRun, catching_interrupts, watching
+from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
+from tablevault.engine.host import Host
 from tablevault.engine.run import Run
 from tablevault.errors import ProcessError, StorageError, TableVaultError
 from tablevault.operations.actor import Actor
 from tablevault.operations.drafts import save_modules
-from tablevault.operations.ending import PROGRESS_FILE, ClaimedOperation, recover
+from tablevault.operations.ending import ClaimedOperation, recover
 from tablevault.operations.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
 from tablevault.operations.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.operations.running.partial import materialize
 from tablevault.operations.tables import new_table
+from tablevault.operations.unchanged import NOTHING_CHANGED, unchanged_instance
 from tablevault.store import instances, names, tables
-from tablevault.store.lookup import last_instance
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.store import Transaction, storage_error, writing
-from tablevault.store.unfinished import JOB_FILE, Host, Job
+from tablevault.store.unfinished import JOB_FILE, PROGRESS_FILE, Job
 
 
 def start(
@@ -44,7 +43,7 @@ def start(
         operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
         with actor.store.transaction() as transaction:
             transaction.record(operation.current(), "started", actor.author)
-            if table.has_side_effects:  # the world outside is about to move on from the earlier instances
+            if table.has_side_effects:  # earlier instances will no longer describe what is outside the vault
                 now = actor.store.catalog.table(table.id) or table
                 tables.save(
                     transaction, operation.workspace, now.but(retired=actor.store.catalog.last_sequence())
@@ -116,7 +115,7 @@ def resume(
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
         inner = cleanup.enter_context(ExitStack())
         run = open_run(actor, host, job, operation.workspace, operation, inner)
-        run.finished = Tally(cost=found.tally.cost, unpriced=found.tally.unpriced)
+        run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
         with store.transaction() as transaction:
             operation.update(status="running", error=None, request=None, decided_by=actor.author)
@@ -170,18 +169,17 @@ def _launch(actor: Actor, operation: Operation, run: Run, cleanup: ExitStack, *,
 
 @contextmanager
 def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = False) -> Iterator[None]:
-    """While the block runs: heed requests and Ctrl-C, show progress, and flush the journal."""
+    """While the block runs: watch for requests and Ctrl-C, show progress, and flush the journal."""
 
     def report(show: Callable[[Tally], None]) -> None:
-        tally = run.tally()
+        tally = run.progress.tally()
         operation.workspace.save(PROGRESS_FILE, tally, durable=False)
         show(tally)
 
     with ExitStack() as stack:
         show = (lambda tally: None) if quiet else stack.enter_context(actor.progress(run.job.table))
-        stack.callback(lambda: operation.update(tally=run.tally(), notes=run.info.notes))
+        stack.callback(lambda: operation.update(tally=run.progress.tally(), notes=run.info.notes))
         stack.enter_context(catching_interrupts(run.control))
-        run.control.check_requests = partial(_halt_if_asked, operation, run.control)
         duties: list[tuple[float, Callable[[], None]]] = [
             (0.0, run.control.check_requests),
             (0.2, lambda: report(show)),
@@ -189,11 +187,6 @@ def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = Fa
         ]
         stack.enter_context(watching(run.control, *duties))
         yield
-
-
-def _halt_if_asked(operation: Operation, control: Control) -> None:
-    if request := operation.current().request:
-        control.halt(request)
 
 
 def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> None:
@@ -217,14 +210,14 @@ def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> 
 def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
     """Give the operation the state that its early end calls for. Gives what its caller is to see."""
     control = run.control
-    _halt_if_asked(operation, control)
+    control.check_requests()
     reason = control.reason if isinstance(error, HaltedRun) else None
     error = (control.error or error) if reason else error
     if isinstance(error, OSError):
         error = storage_error(error)
     control.halt("interrupt")
     by = operation.current().decided_by if operation.current().request else None
-    author = by or run.author
+    author = by or run.caller.records.author
     resumes = f'resume_process("{operation.id}") goes on from here'
     with suppress(StorageError, OSError):  # then it is found dead, and its journals are sealed, later
         if reason in ("stop", "materialize"):
@@ -254,15 +247,20 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
 def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     job = run.job
     modules = {name: job.modules[name] for name in checkpoint.modules_used(run)}
-    same = _unchanged(run, info, modules) if job.only_if_changed else None
+    same = None
+    if job.only_if_changed:
+        given = {name: text for name, text in modules.items() if name in job.new_modules}
+        same = unchanged_instance(
+            operation.store, info, job.builders, given, forced=job.options.force_execute
+        )
     staged = None if same else instances.stage(operation.workspace, info, job.builders, modules)
     with operation.commit() as transaction:
-        _halt_if_asked(operation, run.control)
+        run.control.check_requests()
         if run.control.reason:
             raise HaltedRun
         operation.update(instance_id=staged.commit(transaction, operation.info).id if staged else same)
         if same:
-            operation.update(notes=(*operation.info.notes, "nothing changed, so no instance was added"))
+            operation.update(notes=(*operation.info.notes, NOTHING_CHANGED))
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
         if job.from_draft:
             _consume_draft(operation, transaction, run)
@@ -270,41 +268,5 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
 
 def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> None:
     """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
-    if is_drafted(run.store, run.table, run.job.version, run.job.builders):
+    if is_drafted(operation.store, run.table, run.job.version, run.job.builders):
         transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())
-
-
-def _unchanged(run: Run, info: InstanceInfo, modules: dict[str, str]) -> str | None:
-    """The id of the version's latest instance, if the new one would say nothing more."""
-
-    def essence(info: InstanceInfo) -> Any:
-        return (
-            [(column.name, column.digest, column.marks) for column in info.schema],
-            [
-                (builder.name, builder.pool, run.job.options.force_execute and builder.calls)
-                for builder in info.builders
-            ],
-            sorted(
-                repr((edge.builder, edge.table, edge.table_id, edge.selector, edge.columns))
-                for edge in info.lineage
-            ),
-            [(source.path, source.checksum) for source in info.sources],
-            (info.status, info.corrections, info.primary_key),
-        )
-
-    before = last_instance(run.store, run.table, info.version)
-    table = run.store.catalog.table(run.table.id)
-    if (
-        before is None
-        or table is None
-        or before.info.sequence <= table.retired
-        or essence(before.info) != essence(info)
-    ):
-        return None
-    if info.description not in ("", before.info.description):
-        return None
-    with suppress(FileNotFoundError):
-        given = {name: text for name, text in modules.items() if name in run.job.new_modules}
-        if before.builder_texts() == run.job.builders and given.items() <= before.module_texts().items():
-            return before.info.id
-    return None

@@ -4,18 +4,25 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import cast
 
 from tablevault.builders.spec import Setup
 from tablevault.engine.calls.budget import Budget
+from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.dispatch import Parent
+from tablevault.engine.calls.records import CallRecords
 from tablevault.engine.control import Control
+from tablevault.engine.corrections import CorrectionChecker
 from tablevault.engine.executors.base import EXECUTORS, executor_class
+from tablevault.engine.host import Host
 from tablevault.engine.inputs import Inputs
-from tablevault.engine.prepare import load_functions, load_steps
-from tablevault.engine.run import Run, stored_path, working_directory
+from tablevault.engine.instance import NewInstance
+from tablevault.engine.packages import package_versions
+from tablevault.engine.prepare import computed_columns, load_functions, load_steps
+from tablevault.engine.progress import RunProgress
+from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.operations.drafts import read_builders, read_modules, require_draft
@@ -23,13 +30,16 @@ from tablevault.operations.ending import recover
 from tablevault.operations.protocol import Operation
 from tablevault.store import names, tables
 from tablevault.store.columns import Marked, put_column
+from tablevault.store.corrections import standing_corrections
 from tablevault.store.erase import POOLS
-from tablevault.store.lookup import instance_by_id, last_instance, take_snapshot
+from tablevault.store.lookup import instance_by_id, last_instance, previous_instance, take_snapshot
 from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
 from tablevault.store.store import Store
-from tablevault.store.unfinished import Host, Job, OnError, Options
+from tablevault.store.unfinished import Job, OnError, Options, metadata_file
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
+
+_EXECUTION = Mode()
 
 
 @dataclass(frozen=True)
@@ -87,9 +97,9 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
     with store.commit_lock():
         snapshot = take_snapshot(store)
         same = last_instance(store, table, version)
-        previous = same or last_instance(store, table)
+        previous = previous_instance(store, table, version)
         directory, origin, description = (
-            stored_path(store, request.working_directory or os.getcwd()),
+            store.layout.stored_path(request.working_directory or os.getcwd()),
             None,
             request.description,
         )
@@ -149,17 +159,17 @@ def open_run(
     workspace: Workspace,
     operation: Operation | None,
     cleanup: ExitStack,
-    table: TableInfo | None = None,
+    mode: Mode = _EXECUTION,
 ) -> Run:
     """Load and check the job's builders, and lock what they read. A plan has no operation, so no locks."""
     store = actor.store
-    table = table or store.catalog.table(job.table_id)
+    table = store.catalog.table(job.table_id)
     assert table is not None
-    pinned = _Pinned(host, workspace)
+    pinned = _PinnedMetadata(host, workspace)
     inputs = Inputs(
         store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True
     )
-    corrections = tables.corrections(store.layout, table, job.corrections)
+    corrections = standing_corrections(store.layout, table, job.corrections)
     keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
     steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords, corrections, table.id)
 
@@ -169,7 +179,7 @@ def open_run(
         spent_by(actor, operation.id) if operation else 0.0,
         parent.budget if parent else None,
     )
-    directory = working_directory(store, job.working_directory)
+    directory = store.layout.working_directory(job.working_directory)
     load_functions(steps, lambda: Setup(job.modules, directory, cleanup), capped=budget.left is not None)
     previous = instance_by_id(store, job.previous) if job.previous else None
     if operation:
@@ -184,22 +194,28 @@ def open_run(
         origin=job.origin,
         corrections=job.corrections,
         working_directory=job.working_directory,
+        packages=package_versions(steps),
     )
+    if mode.ignores_corrections:
+        corrections = [each for each in corrections if each.column not in computed_columns(steps)]
+    instance = NewInstance(workspace, info, {name for step in steps for name in step.needs})
+    operation_id = operation.id if operation else None
+    only_from = job.inherited if job.options.force_execute else None
+    control = Control(
+        parent.control if parent else None,
+        operation_id if mode.is_execution else None,
+        lambda: operation.current().request if operation else None,
+    )
+    records = CallRecords(store, workspace, table, operation_id, actor.author, host.reread, only_from)
     return Run(
-        store=store,
-        workspace=workspace,
-        host=replace(host, metadata=pinned.metadata),
-        job=job,
-        table=table,
-        operation=operation.id if operation else None,
-        author=actor.author,
-        inputs=inputs,
+        mode=mode,
         steps=steps,
-        corrections=corrections,
+        inputs=inputs,
         previous=None if previous and previous.archived else previous,
-        control=Control(parent.control if parent else None),
-        budget=budget,
-        info=info,
+        corrections=CorrectionChecker(corrections, table.id, inputs, instance, workspace.objects),
+        caller=Caller(job, records, control, budget),
+        instance=instance,
+        progress=RunProgress(),
     )
 
 
@@ -226,14 +242,14 @@ def spent_by(actor: Actor, operation_id: str) -> float:
     return sum((segment.cost for each in ids for segment in catalog.segments(operation=each)), 0.0)
 
 
-class _Pinned:
+class _PinnedMetadata:
     """Metadata tables as the operation first saw them, also after a resume."""
 
     def __init__(self, host: Host, workspace: Workspace) -> None:
         self._host, self._workspace = host, workspace
 
     def metadata(self, name: str) -> Frame:
-        workspace, file = self._workspace, f"metadata{names.slug(name.lower())}.json"
+        workspace, file = self._workspace, metadata_file(name)
         kept = workspace.load(file, list[ColumnInfo])
         if kept and all(workspace.objects.adopt(info.checksum) for info in kept):
             columns = {info.name: workspace.read_column(info).column for info in kept}

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tablevault.engine import checkpoint
-from tablevault.engine.checkpoint import Checkpoint
-from tablevault.engine.execute import add_made
-from tablevault.engine.run import Made
+from tablevault.engine.instance import Made, NewInstance
 from tablevault.operations.drafts import save_modules
 from tablevault.operations.ending import ClaimedOperation
 from tablevault.store import instances
 from tablevault.store.records import BuilderInfo, InstanceInfo
 from tablevault.store.store import Store
-from tablevault.store.unfinished import Job
+from tablevault.store.unfinished import Checkpoint, Job
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame
 from tablevault.values.keys import check_key
@@ -52,7 +50,7 @@ def _placed(workspace: Workspace, columns: Mapping[str, Column]) -> dict[str, Co
     placed = dict(columns)
     for name, column in columns.items():
         if column.artifacts:
-            folder = workspace.folder / "view" / secrets.token_hex(8)
+            folder = workspace.view(secrets.token_hex(8))
             workspace.place(column.artifacts, folder)
             placed[name] = replace(column, folder=str(folder))
     return placed
@@ -67,6 +65,7 @@ def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
     if point is None or info is None or not info.rows:
         claimed.end("stopped", author, notes=("it had made no rows yet, so no instance was added",))
         return
+    instance = NewInstance(workspace, info)
     for builder, made in rest:
         if builder.index:
             try:
@@ -74,9 +73,9 @@ def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
             except UnstorableError as error:
                 claimed.end("stopped", author, error=f"no instance was added: {error}")
                 return
-        info = add_made(workspace.objects, info, builder, made, {})
+        instance.add(builder, made, {})
     modules = {name: job.modules[name] for name in point.modules}
-    staged = instances.stage(workspace, info.but(status="partial"), job.builders, modules)
+    staged = instances.stage(workspace, instance.info.but(status="partial"), job.builders, modules)
     claimed.stop_children(author)
     with claimed.ending("stopped", author) as transaction:
         claimed.info = claimed.info.but(instance_id=staged.commit(transaction, claimed.info).id)

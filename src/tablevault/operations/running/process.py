@@ -7,9 +7,10 @@ from numbers import Real
 from typing import Any
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, StorageError, suggest
-from tablevault.operations.ending import PROGRESS_FILE, recover
+from tablevault.operations.ending import recover
 from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store
+from tablevault.store.unfinished import PROGRESS_FILE
 from tablevault.store.workspace import Workspace
 from tablevault.text.wording import counted
 from tablevault.values.text import money

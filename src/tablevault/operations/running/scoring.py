@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.engine.corrections import AppliedCorrections, judge, placed
-from tablevault.engine.prepare import Step
+from tablevault.engine.corrections import AppliedCorrections, placed
+from tablevault.engine.prepare import Step, computed_columns
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
 from tablevault.references.source import Source
 from tablevault.store import calls
+from tablevault.store.corrections import standing_corrections
 from tablevault.store.records import Correction
-from tablevault.values import hashing
-from tablevault.values.plain import Artifact, named
+from tablevault.values.equality import same_cell, same_number
+from tablevault.values.plain import named
 from tablevault.values.text import as_json, money
 
 
@@ -54,16 +55,28 @@ class Score:
         return f"{self.table} ({self.version}) agrees with {share}, at {cost}"
 
 
-def score_of(run: Run, truth: Sequence[Correction]) -> Score:
-    """Compare a finished run that did not apply `truth`. Lapsed corrections are left out."""
-    own, cells = run.own_source(), []
+def corrections_to_score(run: Run) -> list[Correction]:
+    """The corrections of computed cells. Raises `ArgumentError` if there are none."""
+    standing = standing_corrections(run.caller.layout, run.table, run.job.corrections)
+    computed = computed_columns(run.steps)
+    if not (found := [each for each in standing if each.column in computed]):
+        raise ArgumentError(
+            f'table "{run.table.name}" has no corrections of computed cells to score against; '
+            "add some with correct"
+        )
+    return found
+
+
+def score_of(run: Run) -> Score:
+    """Compare a finished run, which ignored the corrections, with them. Lapsed ones are left out."""
+    own, cells = run.instance.source(), []
     behind: set[tuple[str, int]] = set()
-    run.corrections = list(truth)
+    truth = corrections_to_score(run)
     for step in run.steps[1:]:
         builder = run.info.builder(step.builder.name)
         assert builder is not None and builder.calls is not None
         origins = calls.read_origins(run.workspace.objects.path(builder.calls))
-        for name, row, expected in _standing(run, step, own):
+        for name, row, expected in _standing(run, step, own, truth):
             got, error = own.column(name).value(row), own.column(name).failed.get(row)
             cells.append(
                 {
@@ -71,8 +84,8 @@ def score_of(run: Run, truth: Sequence[Correction]) -> Score:
                     "column": name,
                     "expected": named(expected),
                     "got": named(got),
-                    "agrees": error is None and _agree(got, expected),
-                    "error": error,
+                    "agrees": error is None and (same_cell(got, expected) or same_number(got, expected)),
+                    "error": error.cause if error else None,
                 }
             )
             if origin := origins.at(row):
@@ -82,30 +95,28 @@ def score_of(run: Run, truth: Sequence[Correction]) -> Score:
             f'every correction of "{run.table.name}" has lapsed or lost its row, '
             "so there is nothing to score against"
         )
-    return Score(run.table.name, run.job.version, tuple(cells), _cost(run, behind), run.tally().computed)
+    return Score(
+        run.table.name, run.job.version, tuple(cells), _cost(run, behind), run.progress.tally().computed
+    )
 
 
-def _standing(run: Run, step: Step, own: Source) -> Iterator[tuple[str, int, Any]]:
+def _standing(
+    run: Run, step: Step, own: Source, truth: Sequence[Correction]
+) -> Iterator[tuple[str, int, Any]]:
     """The column, row and value of each of a builder's corrections that holds.
 
-    The table's computed cells are themselves on trial here, so they make no correction lapse.
+    The table's computed cells are what is being scored, so they make no correction lapse.
     """
-    on_trial = {(run.table.id, name) for each in run.steps[1:] for name in each.builder.columns}
+    scored = {(run.table.id, name) for name in computed_columns(run.steps)}
     cases = [
-        (each.but(judged=tuple(c for c in each.judged if (c.table_id, c.column) not in on_trial)), row)
-        for each, row in placed(run, step.builder.columns, own)
+        (each.but(judged=tuple(c for c in each.judged if (c.table_id, c.column) not in scored)), row)
+        for each, row in placed(truth, step.builder.columns, own)
     ]
-    judge(run, step.builder, [use for _, use in step.uses], own, cases, applied := AppliedCorrections())
+    run.corrections.check(
+        step.builder, [use for _, use in step.uses], own, cases, applied := AppliedCorrections()
+    )
     for name, values in applied.cells.items():
         yield from ((name, row, values[row]) for row in sorted(values))
-
-
-def _agree(got: Any, expected: Any) -> bool:
-    if type(got) is type(expected) is Artifact:
-        return bool(got.checksum == expected.checksum)
-    if {type(got), type(expected)} == {int, float}:
-        return bool(got == expected)
-    return hashing.digest(got) == hashing.digest(expected)
 
 
 def _cost(run: Run, origins: Collection[tuple[str, int]]) -> float | None:

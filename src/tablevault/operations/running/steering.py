@@ -1,11 +1,11 @@
 """Pause and stop operations, from any process."""
 
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Literal
 
 from tablevault.builders.context import CURRENT
-from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.calls.provider_batches import run_remotely
+from tablevault.engine.calls.provider_batches import cancel_own_batches
+from tablevault.engine.host import Host
 from tablevault.errors import LockError, TableVaultError
 from tablevault.operations.actor import Actor
 from tablevault.operations.ending import ClaimedOperation, claim_if_idle
@@ -16,7 +16,7 @@ from tablevault.operations.running.partial import materialize
 from tablevault.operations.running.process import find_operation, require_unfinished, wait_for
 from tablevault.store.records import UNFINISHED, OperationInfo
 from tablevault.store.store import writing
-from tablevault.store.unfinished import JOB_FILE, Host, Job
+from tablevault.store.unfinished import JOB_FILE, Job
 
 HALT_WAIT = 30.0
 """How long a pause or stop waits for the calls in flight. The request stands after that."""
@@ -39,7 +39,7 @@ def stop(actor: Actor, host: Host, process_id: str, *, keep: bool) -> str:
     with writing(), claim_if_idle(actor.store, process_id, wait=5) as claimed:
         if claimed:
             claimed.info = claimed.info.but(decided_by=actor.author)
-            _call_off_remote_work(actor, host, claimed)
+            _cancel_batches(actor, host, claimed)
             if keep:
                 materialize(claimed, load_job(claimed), actor.author)
             else:
@@ -81,17 +81,13 @@ def _request(
     return wait_for(store, info.id, HALT_WAIT)
 
 
-def _call_off_remote_work(actor: Actor, host: Host, claimed: ClaimedOperation) -> None:
+def _cancel_batches(actor: Actor, host: Host, claimed: ClaimedOperation) -> None:
     """Cancel what the operation left with a provider, and record what that had finished."""
     job = claimed.workspace.load(JOB_FILE, Job)
-    if job is None or not any(actor.store.layout.calls.glob(f"{job.table_id}-*.json")):
+    if job is None or not actor.store.layout.all_batch_notes(job.table_id):
         return
     with ExitStack() as cleanup:
         run = open_run(actor, host, job, claimed.workspace, Operation.over(claimed), cleanup)
         run.control.halt("stop")
         for step in run.steps:
-            if step.setup and (remote := step.builder.spec.remote(step.setup)):
-                with closing(
-                    Dispatcher(run, step, 0, lambda rows, delivery: {}, lambda row: row)
-                ) as dispatcher:
-                    run_remotely(run, remote, dispatcher, None, {})
+            cancel_own_batches(run.caller, step)

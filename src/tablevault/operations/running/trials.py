@@ -8,24 +8,25 @@ from pathlib import Path
 
 import numpy as np
 
+from tablevault.cells.rows import rows_with_keys
 from tablevault.engine.control import HaltedRun
-from tablevault.engine.corrections import rows_with_keys
 from tablevault.engine.execute import execute
+from tablevault.engine.host import Host
 from tablevault.engine.plan import Plan, plan_of
-from tablevault.engine.run import Run
+from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import operate
 from tablevault.operations.running.execution import supervised
 from tablevault.operations.running.jobs import Request, make_job, open_run
 from tablevault.operations.running.scoring import Score as Score
-from tablevault.operations.running.scoring import score_of
-from tablevault.store import calls, disk, names, tables
+from tablevault.operations.running.scoring import corrections_to_score, score_of
+from tablevault.store import calls, disk, names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table
-from tablevault.store.records import Correction, Lock
+from tablevault.store.records import Lock
 from tablevault.store.store import writing
-from tablevault.store.unfinished import Host, Options
+from tablevault.store.unfinished import Options
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame, Rows, positions
 
@@ -39,13 +40,12 @@ def plan(
     with writing(), tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         workspace = Workspace(store.layout, Path(folder).resolve())
         workspace.create()
-        run = open_run(actor, host, job, workspace, None, cleanup)
+        run = open_run(actor, host, job, workspace, None, cleanup, Mode(dry=True))
         index = run.steps[0].builder
         if table.has_side_effects and not index.is_free:
             raise ArgumentError(
                 f'"{table.name}" has side effects, and a plan would run its index builder {index.name}'
             )
-        run.dry = True
         try:
             execute(run)
         except HaltedRun:
@@ -74,9 +74,7 @@ def _keep_spend(actor: Actor, run: Run) -> None:
 
 
 @contextmanager
-def _trial(
-    actor: Actor, host: Host, kind: str, request: Request, prepare: Callable[[Run], None]
-) -> Iterator[Run]:
+def _trial(actor: Actor, host: Host, kind: str, request: Request, mode: Mode) -> Iterator[Run]:
     """Run some rows. Their calls are recorded and billed like any others."""
     with (
         operate(actor, kind, None, table=request.table, **request.options.to_dict()) as operation,
@@ -88,15 +86,16 @@ def _trial(
             raise ArgumentError(
                 f'"{table.name}" has side effects, so a {kind} would change the world outside; execute it'
             )
-        run = open_run(actor, host, make_job(actor, request, table), operation.workspace, operation, cleanup)
-        prepare(run)
+        job = make_job(actor, request, table)
+        run = open_run(actor, host, job, operation.workspace, operation, cleanup, mode)
+        if mode.ignores_corrections:
+            corrections_to_score(run)  # raises before any call if there are none
         try:
             with supervised(actor, operation, run):
                 execute(run)
         except HaltedRun:
             error = run.control.error or ProcessError(f"the {kind} was halted; its finished calls are kept")
-            message = str(error).partition(" The operation is paused")[0]
-            raise (type(error)(message) if message != str(error) else error) from error.__cause__
+            raise error from error.__cause__
         yield run
         with operation.commit():
             pass
@@ -110,13 +109,7 @@ def preview(actor: Actor, host: Host, name: str, version: str, rows: int, option
     def first(run: Run) -> Rows:
         return positions(min(rows, run.info.rows))
 
-    with _trial(
-        actor,
-        host,
-        "preview",
-        Request(name, version, options),
-        lambda run: setattr(run, "choose_rows", first),
-    ) as run:
+    with _trial(actor, host, "preview", Request(name, version, options), Mode(choose_rows=first)) as run:
         columns = {
             info.name: run.workspace.read_column(info, placed=False).column.take(first(run))
             for info in run.info.schema
@@ -136,29 +129,14 @@ def _copied_out(run: Run, column: Column) -> Column:
 
 def score(actor: Actor, host: Host, name: str, version: str, options: Options) -> Score:
     """Run the corrected rows as if there were no corrections."""
-    truth: list[Correction] = []
 
     def corrected_rows(run: Run) -> Rows:
-        rows = rows_with_keys(run.own_source(), [each.key for each in truth])
+        rows = rows_with_keys(run.instance.source(), [each.key for each in corrections_to_score(run)])
         return np.unique(rows[rows >= 0])
 
-    def prepare(run: Run) -> None:
-        computed = {name for step in run.steps[1:] for name in step.builder.columns}
-        truth.extend(
-            each
-            for each in tables.corrections(run.store.layout, run.table, run.job.corrections)
-            if each.column in computed
-        )
-        if not truth:
-            raise ArgumentError(
-                f'table "{run.table.name}" has no corrections of computed cells to score against; '
-                "add some with correct"
-            )
-        run.corrections = [each for each in run.corrections if each.column not in computed]
-        run.choose_rows = corrected_rows
-
+    request = Request(name, version, options.but(on_error="continue"))
     with _trial(
-        actor, host, "score", Request(name, version, options.but(on_error="continue")), prepare
+        actor, host, "score", request, Mode(choose_rows=corrected_rows, ignores_corrections=True)
     ) as run:
-        result = score_of(run, truth)
+        result = score_of(run)
     return result

@@ -199,7 +199,7 @@ def _branches(folder: Path, indent: str, internal: set[Path]) -> Iterator[str]:
     )
     for number, entry in enumerate(entries[: len(entries) - hidden], 1):
         is_last = number == len(entries)
-        yield f"{indent}{'└── ' if is_last else '├── '}{entry.name}{'/' * entry.is_dir()}"
+        yield f"{indent}{'└── ' if is_last else '├── '}{entry.name}{'/' if entry.is_dir() else ''}"
         if entry.is_dir(follow_symlinks=False) and Path(entry.path) not in internal:
             yield from _branches(Path(entry.path), indent + ("    " if is_last else "│   "), internal)
     if hidden:

@@ -1,0 +1,84 @@
+"""Find rows by their keys, and name them by their keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tablevault.errors import ArgumentError, NotFoundError, suggest
+from tablevault.references.source import Source
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.store import Store
+from tablevault.values import tagged
+from tablevault.values.column import Column, Rows, positions
+from tablevault.values.keys import find_rows, key_text
+from tablevault.values.plain import UnstorableError, named, plain
+from tablevault.values.text import as_text, shorten
+
+
+def find_row(instance: Instance, key: Any) -> int:
+    """The position of the row with a key: one value, or a tuple. In a table with no key, its position."""
+    names, table = instance.info.primary_key, instance.table.name
+    try:
+        value = plain(key)
+    except UnstorableError as error:
+        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None
+    if not names:
+        place = int(value) if type(value) is str and value.isdecimal() and len(value) < 19 else value
+        if type(place) is not int or not 0 <= place < instance.info.rows:
+            raise NotFoundError(
+                f'table "{table}" has no primary key, so give a position '
+                f"from 0 to {instance.info.rows - 1}, not {shorten(key)}"
+            )
+        return place
+    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
+    if len(parts) != len(names):
+        raise ArgumentError(
+            f'the key of "{table}" is ({", ".join(names)}), '
+            f"so it takes {len(names)} value(s), not {shorten(key)}"
+        )
+    columns = instance.key()
+    if (row := int(find_rows(columns, [Column.of([part]) for part in parts])[0])) < 0:
+        known = (
+            map(as_text, columns[0].values(positions(min(instance.info.rows, 5000))))
+            if len(names) == 1
+            else ()
+        )
+        raise NotFoundError(f'table "{table}" has no row with the key {shorten(key)}.{suggest(key, known)}')
+    return row
+
+
+def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
+    """The position of each key, given as tagged JSON; -1 where there is none."""
+    values = tagged.decode_all(key.encode() for key in keys)
+    width = len(source.primary_key)
+    if not width:
+        return np.array([v if type(v) is int and 0 <= v < source.length else -1 for v in values], np.int64)
+    parts = [
+        [v] if width == 1 else v if type(v) is list and len(v) == width else [None] * width for v in values
+    ]
+    wanted = [Column.of([part[number] for part in parts]) for number in range(width)]
+    return find_rows([source.column(name) for name in source.primary_key], wanted)
+
+
+def key_texts(source: Source, rows: Rows) -> list[str]:
+    """The key of each row as tagged JSON: the reverse of `rows_with_keys`."""
+    parts = [[named(value) for value in source.column(name).values(rows)] for name in source.primary_key]
+    keys = zip(*parts, strict=True) if len(parts) > 1 else parts[0] if parts else rows.tolist()
+    return [key_text(key) for key in keys]
+
+
+def as_executed(store: Store, instance: Instance, rows: Rows) -> tuple[Instance, Rows]:
+    """The instance as it was before its rows or columns were changed by hand, and where `rows` were there.
+
+    A reference by position means the position that the builder saw. A row added by hand gets -1.
+    """
+    earlier = instance
+    while earlier.info.by_hand and earlier.info.origin:
+        if (origin := instance_by_id(store, earlier.info.origin)) is None:
+            break
+        earlier = origin
+    if earlier is instance or earlier.archived:
+        return instance, rows
+    return earlier, find_rows(earlier.key(), [column.take(rows) for column in instance.key()])

@@ -1,0 +1,53 @@
+"""Open finished instances as the sources that references read."""
+
+from dataclasses import dataclass, field, replace
+
+import pyarrow as pa
+
+from tablevault.references.source import Source
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.store import Store
+from tablevault.values.column import Column
+
+
+def compact(column: Column) -> Column:
+    """The column in one piece, so that taking rows does not keep it in memory twice."""
+    return replace(column, array=pa.chunked_array([column.flat]))
+
+
+def source_of(instance: Instance, name: str | None = None) -> Source:
+    info = instance.info
+    artifacts = [column.name for column in info.schema if column.encoding == "artifact"]
+    return Source(
+        name or instance.table.name,
+        info.rows,
+        list(info.columns),
+        info.primary_key,
+        lambda column: compact(instance.column(column)),
+        artifacts,
+    )
+
+
+@dataclass
+class InstanceCache:
+    """Opens each instance once, so that its columns are loaded once."""
+
+    store: Store
+    _instances: dict[str, Instance | None] = field(default_factory=dict)
+    _sources: dict[str, Source] = field(default_factory=dict)
+    _owners: dict[Source, Instance] = field(default_factory=dict)
+
+    def instance(self, instance_id: str | None) -> Instance | None:
+        if instance_id and instance_id not in self._instances:
+            self._instances[instance_id] = instance_by_id(self.store, instance_id)
+        return self._instances.get(instance_id or "")
+
+    def source(self, instance: Instance) -> Source:
+        if instance.info.id not in self._sources:
+            source = self._sources[instance.info.id] = source_of(instance)
+            self._owners[source] = instance
+        return self._sources[instance.info.id]
+
+    def owner(self, source: Source) -> Instance:
+        return self._owners[source]

@@ -1,0 +1,52 @@
+"""Count a run's calls: those made so far, or in a plan those that would be."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tablevault.store.records import Tally
+
+_SUMMED = ("computed", "reused", "failed", "total", "cost", "unpriced")
+
+
+@dataclass
+class Demand:
+    """The calls that one builder needs, as a plan reports them."""
+
+    make: int = 0
+    reuse: int = 0
+    waiting: int = 0
+    """Among `make`: calls whose inputs are not made yet."""
+    new_rows: int = 0
+    corrected: int = 0
+    skipped: int = 0
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+
+
+class RunProgress:
+    """Other threads read `tally` while the run goes on."""
+
+    def __init__(self) -> None:
+        self.demands: dict[str, Demand] = {}
+        """By builder. Only a plan fills in all of them."""
+        self._state: tuple[Tally, Callable[[], Tally]] = (Tally(), Tally)
+
+    def follow(self, current: Callable[[], Tally]) -> None:
+        """`current` gives the counts of the builder that is running."""
+        self._state = (self._state[0], current)
+
+    def add(self, more: Tally) -> None:
+        """Count what lies outside the running builder's own counts."""
+        self._state = (_sum(self._state[0], more), self._state[1])
+
+    def finish_builder(self) -> None:
+        self._state = (self.tally(), Tally)
+
+    def tally(self) -> Tally:
+        finished, current = self._state
+        return _sum(finished, current())
+
+
+def _sum(before: Tally, now: Tally) -> Tally:
+    return now.but(**{name: getattr(before, name) + getattr(now, name) for name in _SUMMED})

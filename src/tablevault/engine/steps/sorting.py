@@ -1,0 +1,220 @@
+"""Sort a row-wise builder's rows into corrected, kept, failed, reused and missing, and count each."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tablevault.engine.calls.attempt import Fault
+from tablevault.engine.calls.dispatch import Dispatcher
+from tablevault.engine.instance import Made
+from tablevault.engine.prepare import Step
+from tablevault.engine.progress import Demand
+from tablevault.engine.run import Run
+from tablevault.engine.steps.arguments import Arguments, Repeats
+from tablevault.engine.steps.estimate import estimate_calls
+from tablevault.engine.steps.index import earlier_cells
+from tablevault.engine.steps.reuse import Keys, ReusableCalls, index_in, key_array
+from tablevault.engine.steps.shape import Shape
+from tablevault.references.resolve import Use
+from tablevault.references.source import Source
+from tablevault.store.calls import Origins
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.records import Tally
+from tablevault.values import tagged
+from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
+from tablevault.values.failure import NOT_MADE, Failure
+from tablevault.values.keys import find_rows
+from tablevault.values.plain import UnstorableError
+
+
+@dataclass
+class SortedRows:
+    """Some rows of the instance. All positions here count among those rows."""
+
+    keys: Keys
+    values: pa.Array
+    """Each row's recorded result as tagged JSON, where it is `found`."""
+    origins: Origins
+    found: NDArray[np.bool_]
+    carried: dict[int, int]
+    """Rows that `keep_old` keeps and whose sources are gone, with their earlier positions."""
+    skipped: dict[int, Failure]
+    """Rows whose arguments cannot be made."""
+    failed: dict[int, Failure]
+    """Those, and the rows that a preview or a score leaves out."""
+    missing: Rows
+    leaders: Rows
+    """For each missing row, the row whose call answers it: itself, unless the cache is shared."""
+
+    @cached_property
+    def calls(self) -> Rows:
+        return self.missing[self.leaders == self.missing]  # type: ignore[no-any-return]
+
+
+class RowSorter:
+    """Sorts all of a builder's rows at once, or one after another."""
+
+    def __init__(self, run: Run, step: Step, own: Source, chosen: Rows | None) -> None:
+        """`chosen` are the only rows to make calls for."""
+        builder = self._builder = step.builder
+        self._run, self._step, self._own = run, step, own
+        self._pool = builder.pool(run.table.id)
+        self._shape = Shape(builder.columns, builder.spec.dtypes)
+        self._records: ReusableCalls | None = run.caller.records.reusable(builder)
+        self._is_chosen = np.full(run.info.rows, chosen is None)
+        self._is_chosen[positions(0) if chosen is None else chosen] = True
+        self._repeats = Repeats()
+        self._uses: dict[tuple[str, Use], None] = {}
+        self._read_edges = self._records.edges
+        self._used_the_vault = self._records.used_the_vault
+        self._calls: list[Rows] = [positions(0)]
+        self._waiting: list[int] = []
+        self._skipped: set[int] = set()
+        self._reused = self._made_before = self._to_make = self._corrected = self._null_prompts = 0
+
+    @cached_property
+    def earlier(self) -> tuple[list[Column], Origins] | None:
+        """The builder's cells in the previous instance, for the carried rows."""
+        return earlier_cells(self._run, self._builder)
+
+    @property
+    def uses(self) -> list[Use]:
+        return [use for _, use in self._uses]
+
+    def note_uses(self, arguments: Arguments) -> None:
+        self._uses.update(dict.fromkeys(arguments.uses))
+
+    def sort(self, arguments: Arguments, corrected: Collection[int]) -> SortedRows:
+        """`corrected` are the rows, among those of `arguments`, that need no call."""
+        assert self._records is not None
+        rows, is_shared = arguments.rows, self._builder.cache == "shared"
+        self.note_uses(arguments)
+        problems = {at: why for at, why in arguments.problems.items() if at not in corrected}
+        carried = self._carried(rows, problems)
+        failed = {at: why for at, why in problems.items() if at not in carried}
+
+        keys = arguments.keys(self._pool, None if is_shared else self._own)
+        if not is_shared and not self._own.primary_key:
+            keys = self._repeats.numbered(keys)
+        places = self._records.find(keys)
+        places[list(arguments.problems)] = -1
+        values = self._records.values(places)
+        if self._shape.can_misfit:
+            places[_misfits(self._shape, values, places)] = -1
+        found, chosen = places >= 0, self._is_chosen[rows]
+
+        needed = ~found
+        needed[[*problems, *corrected]] = False
+        skipped = {at: why for at, why in failed.items() if chosen[at]}
+        failed |= dict.fromkeys(np.flatnonzero(needed & ~chosen).tolist(), NOT_MADE)
+        missing = np.flatnonzero(needed & chosen)
+        leaders = missing[index_in(*[key_array(keys[missing])] * 2)] if is_shared else missing
+        origins = self._records.origins_at(places)
+        result = SortedRows(keys, values, origins, found, carried, skipped, failed, missing, leaders)
+
+        made_before = int(self._records.own[places[found]].sum())  # by this operation, before a resume
+        self._made_before += made_before
+        self._reused += int((found & chosen).sum()) - made_before + len(missing) - len(result.calls)
+        self._to_make += len(result.calls)
+        self._calls.append(rows[result.calls])
+        self._waiting += [int(rows[at]) for at, why in skipped.items() if why.is_pending]
+        self._skipped.update(int(rows[at]) for at in skipped)
+        self._corrected += len(corrected)
+        self._null_prompts += arguments.null_prompts()
+        return result
+
+    def _carried(self, rows: Rows, problems: dict[int, Failure]) -> dict[int, int]:
+        before = self._run.instance.carried
+        kept = {
+            at: before[row]
+            for at, why in problems.items()
+            if (row := int(rows[at])) in before and not why.is_inherited
+        }
+        return kept if kept and self.earlier else {}
+
+    def release_records(self) -> None:
+        """Free their memory, once no more rows are to be sorted."""
+        self._records = None
+
+    def count_as_reused(self) -> None:
+        """A missing row turned out to be answered by a call that this run made for another."""
+        self._to_make -= 1
+        self._reused += 1
+
+    def tally(self, dispatcher: Dispatcher) -> Tally:
+        now = dispatcher.tally()
+        return now.but(
+            computed=now.computed + self._made_before,
+            reused=self._reused,
+            failed=len(self._skipped) + sum(row not in self._skipped for row in list(dispatcher.faults)),
+            total=self._made_before + self._reused + self._to_make + len(self._skipped),
+            builder=self._builder.name,
+        )
+
+    def estimate(self, arguments: Arguments | None) -> None:
+        """For a plan. `arguments` are those of all rows, where they are known."""
+        run, calls, waiting = self._run, np.concatenate(self._calls), self._waiting
+        demand = Demand(
+            make=len(calls) + len(waiting),
+            reuse=self._reused,
+            waiting=len(waiting),
+            new_rows=_new_rows(run, calls),
+            corrected=self._corrected,
+            skipped=len(self._skipped) - len(waiting),
+        )
+        rows = np.union1d(calls, np.array(waiting, np.int64))
+        run.progress.demands[self._builder.name] = estimate_calls(run, self._step, arguments, rows, demand)
+
+    def made(self, columns: dict[str, Column], origins: Origins, dispatcher: Dispatcher | None) -> Made:
+        """The builder's result, with the lineage of all its rows. A plan has no `dispatcher`."""
+        run, builder = self._run, self._builder
+        if dispatcher and self._null_prompts:
+            share = f"{self._null_prompts:,} of {run.info.rows:,} rows"
+            text = f"{share} had a null in their prompt, written as nothing"
+            run.instance.note(Note(NoteKind.CELLS, text, builder.name))
+        reads = self._read_edges | (dispatcher.edges if dispatcher else {})
+        edges = [run.edge(builder, *use) for use in self._uses]
+        edges += [edge.but(builder=builder.name) for edge in reads.values()]
+        repeatable = not self._used_the_vault and (dispatcher is None or dispatcher.repeatable)
+        return Made(columns, origins, edges, repeatable=repeatable)
+
+
+def fail_skipped(dispatcher: Dispatcher, rows: Rows, skipped: dict[int, Failure]) -> None:
+    """Apply `on_error` to the rows whose own lookups failed. An inherited failure was dealt with upstream."""
+    for at, why in skipped.items():
+        if not why.is_inherited:
+            dispatcher.fail([int(rows[at])], Fault(why.cause))
+
+
+def decode_results(values: pa.Array) -> list[Any]:
+    results: list[Any] = []
+    for start in range(0, len(values), CHUNK):
+        results += tagged.decode_all(values.slice(start, CHUNK).cast(pa.large_binary()).to_pylist())
+    return results
+
+
+def _misfits(shape: Shape, values: pa.Array, places: Rows) -> list[int]:
+    """The rows whose recorded result does not fit today's columns and dtypes."""
+    rows = []
+    for chunk in chunks(np.flatnonzero(places >= 0)):
+        for row, result in zip(chunk.tolist(), decode_results(values.take(chunk)), strict=True):
+            try:
+                shape.split(result)
+            except UnstorableError:
+                rows.append(row)
+    return rows
+
+
+def _new_rows(run: Run, rows: Rows) -> int:
+    """How many of `rows` the previous instance did not have."""
+    previous, key = run.previous, run.info.primary_key
+    if previous is None or not len(rows):
+        return len(rows)
+    if not key or previous.info.primary_key != key:
+        return int((rows >= previous.info.rows).sum())
+    return int((find_rows(previous.key(), [run.instance.column(name).take(rows) for name in key]) < 0).sum())

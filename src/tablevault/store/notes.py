@@ -1,0 +1,38 @@
+"""The notes that an execution leaves on its instance."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tablevault.text.wording import counted
+
+
+class NoteKind(StrEnum):
+    """The values are stored, so they never change."""
+
+    CELLS = "cells"
+    """About the cells that a builder made. It holds for as long as they are reused."""
+    LAPSED = "lapsed"
+    """Some corrections no longer apply."""
+    RUN = "run"
+    """About this execution alone."""
+
+
+@dataclass(frozen=True)
+class Note:
+    kind: NoteKind
+    text: str
+    builder: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.builder}: {self.text}" if self.builder else self.text
+
+
+def lapse_note(builder: str, count: int) -> Note:
+    rest = (
+        "it no longer applies, because the cells that it was"
+        if count == 1
+        else "they no longer apply, because the cells that they were"
+    )
+    return Note(
+        NoteKind.LAPSED, f"{counted(count, 'correction')} lapsed: {rest} based on have changed", builder
+    )
