@@ -8,8 +8,9 @@ import importlib
 import importlib.util
 import re
 import sys
+from collections.abc import Hashable, Set
 from types import FunctionType, ModuleType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from tablevault.code.analysis.scopes import Function, Place, quoted_type, walk
 from tablevault.code.capture.environment import UNSET, Environment, Variable
@@ -20,22 +21,46 @@ from tablevault.code.capture.rewrite import extract, replace
 from tablevault.code.capture.sources import DefinitionSource
 from tablevault.errors import BuilderError
 
-if TYPE_CHECKING:
-    from tablevault.code.capture.collector import Collector
-
 _IMPLICIT = frozenset({"__class__", "__module__", "__qualname__", "__annotations__", "__debug__"})
 
 
+class Namespace(Protocol):
+    """What a definition needs from the module that it is copied into."""
+
+    postponed: bool
+    """Whether the module has `from __future__ import annotations`."""
+    declared: set[str]
+    """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
+
+    def bind(
+        self,
+        value: object,
+        wanted: str,
+        identity: Hashable = None,
+        avoid: Set[str] = frozenset(),
+        user: str | None = None,
+    ) -> str:
+        """Adds `value` to the module, and returns its top-level name."""
+
+    def expression(self, value: object, label: str) -> str:
+        """Source code that evaluates to `value`. `label` names the value in errors."""
+
+    def import_submodule(self, path: str) -> None:
+        """Makes the module import a dotted path, such as `xml.dom`."""
+
+
 class DefinitionCopy:
+    """The text of one function or class, rewritten to use the names that `namespace` assigns."""
+
     def __init__(
         self,
-        collector: Collector,
+        namespace: Namespace,
         owner: FunctionType | type,
         source: DefinitionSource,
         name: str,
         decorated: bool,
     ) -> None:
-        self._collector = collector
+        self._namespace = namespace
         self._owner = owner
         self._source = source
         self._name = name
@@ -55,7 +80,7 @@ class DefinitionCopy:
     def text(self) -> str:
         if isinstance(self._owner, FunctionType) and isinstance(self._root, Function):
             self._check_standalone(self._owner)
-            header = Header(self._environment, self._collector.expression, self._type_parameters)
+            header = Header(self._environment, self._namespace.expression, self._type_parameters)
             self._edits |= header.defaults(self._owner, self._root)
             if not self._source.postponed:
                 self._edits |= header.annotations(self._owner, self._root)
@@ -113,7 +138,7 @@ class DefinitionCopy:
                 self._imported[place.scope.owner(bound), bound] = value
             else:
                 variable = Variable(value, (id(vars(module)), alias.name))
-                name = self._collector.bind(variable.value, alias.name, variable.identity, self._locals)
+                name = self._namespace.bind(variable.value, alias.name, variable.identity, self._locals)
                 statements.append(f"{bound} = {name}")
         if copied:
             self._edits[node] = "; ".join(statements) or "pass"
@@ -165,7 +190,7 @@ class DefinitionCopy:
         if isinstance(variable.value, ModuleType):
             self._import_submodules(variable.value, place)
         self._check_static(variable.value, place)
-        bound = self._collector.bind(
+        bound = self._namespace.bind(
             variable.value, name, variable.identity, avoid, user=self._owner.__name__
         )
         return {} if bound == getattr(place.node, "id", None) else {place.node: bound}
@@ -199,7 +224,7 @@ class DefinitionCopy:
                 break
             path = module.__name__
         if "." in path:
-            self._collector.import_submodule(path)
+            self._namespace.import_submodule(path)
 
     def _check_static(self, value: object, place: Place) -> None:
         """Refuses code that finds names at run time, since the copy would lack them."""
@@ -225,8 +250,8 @@ class DefinitionCopy:
         outer = []
         for name in (name for name in node.names if name not in inner):
             variable = self._environment.find(name, declared_global=is_global)
-            bound = self._collector.bind(variable.value, name, variable.identity, self._locals - {name})
-            self._collector.declared.add(bound)
+            bound = self._namespace.bind(variable.value, name, variable.identity, self._locals - {name})
+            self._namespace.declared.add(bound)
             outer.append(bound)
             if bound != name and any(
                 p.binds == name and not isinstance(p.node, ast.Name) for p in self._places
@@ -241,7 +266,7 @@ class DefinitionCopy:
     def _needs_quotes(self, place: Place) -> bool:
         """An annotation that Python kept as text, going into a module that would evaluate it."""
         outermost = place.in_annotation and place.parent is not None and not place.parent.in_annotation
-        return outermost and self._source.postponed and not self._collector.postponed
+        return outermost and self._source.postponed and not self._namespace.postponed
 
     def _forward_reference(self, text: str, at: Place) -> str:
         root = ast.parse(text).body[0]
