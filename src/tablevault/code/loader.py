@@ -1,4 +1,4 @@
-"""Runs vault modules from their text, apart from installed modules and from other loaders."""
+"""Runs vault modules from their text, isolated from installed modules and from other loaders."""
 
 import builtins
 import importlib

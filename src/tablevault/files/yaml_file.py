@@ -69,7 +69,7 @@ def parse(name: str, label: str, text: str) -> BuilderFile:
         fields = reader.document()
     except YAMLError as error:
         raise BuilderError(_explain(label, text, error)) from None
-    except (AssertionError, OverflowError, ValueError) as error:  # the parser's own slips
+    except (AssertionError, OverflowError, ValueError) as error:  # raised by bugs in the parser
         line = max(reader.lines.values(), default=1)
         raise BuilderError(f"{label}, line {line}: this is not valid YAML: {error}") from None
     if not isinstance(fields, dict):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tablevault.code.analysis.program import Program, Reach, Tracer
 from tablevault.code.analysis.statements import Path, Statement
 
-# MadeBy a value with these leaves no trace elsewhere, so `OTHER = re.compile(...)` is unrelated.
+# Calls into these packages have no side effects, so `OTHER = re.compile(...)` is unrelated.
 _PURE_PACKAGES = frozenset({
     "abc", "collections", "contextlib", "copy", "dataclasses", "datetime", "enum", "fractions", "functools",
     "itertools", "json", "math", "operator", "pathlib", "pydantic", "re", "string", "textwrap", "time",

@@ -79,7 +79,7 @@ def _trace(program: Program, function: str) -> tuple[Reach, dict[Statement, Effe
             counted.update(more)
             for statement in more:
                 tracer.add_statement(statement)
-        # A module that a function imports may patch one that was already judged.
+        # A module that a function imports may patch one that was already analysed.
         if len(program.modules) == loaded:
             break
     for module in {statement.module: None for statement in tracer.reach.statements}:
@@ -108,7 +108,7 @@ class _Digest:
         self._effects = effects
         self._function = function
         self._numbers = {program.entry: "<0>"}
-        self._anonymous = definition if definition and self._name_is_unseen(definition) else None
+        self._anonymous = definition if definition and self._name_is_irrelevant(definition) else None
         self._hashes = {statement: self._hash(statement) for statement in reach.statements}
 
     def hexdigest(self) -> str:
@@ -125,8 +125,8 @@ class _Digest:
     def _number(self, module: str) -> str:
         return self._numbers.setdefault(module, f"<{len(self._numbers)}>")
 
-    def _name_is_unseen(self, definition: Function) -> bool:
-        """No code can tell the function's name: nothing mentions it, except to recurse."""
+    def _name_is_irrelevant(self, definition: Function) -> bool:
+        """Whether the function's name cannot affect its result: only its own recursive calls mention it."""
         if self._reach.whole:
             return False
         for statement in self._reach.statements:

@@ -13,7 +13,7 @@ Symbol = tuple[str, str]
 
 @dataclass(slots=True)
 class Reach:
-    """All that some code can get at. Dicts serve as ordered sets: the order numbers the modules."""
+    """Everything some code can use. Dicts serve as ordered sets: the order numbers the modules."""
 
     statements: dict[Statement, None] = field(default_factory=dict)
     symbols: set[Symbol] = field(default_factory=set)
@@ -72,7 +72,7 @@ class Program:
 
 
 class Tracer:
-    """Grows a `Reach` until it holds everything that its contents mention."""
+    """Builds a `Reach` by following names transitively, until no new statement is found."""
 
     def __init__(self, program: Program) -> None:
         self.reach = Reach()

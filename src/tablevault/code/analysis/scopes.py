@@ -1,6 +1,6 @@
 """Works out which scope each name in a statement belongs to.
 
-`symtable` cannot serve: it does not point at nodes, and its answers changed in Python 3.12.
+`symtable` is not usable here: it does not point at nodes, and its answers changed in Python 3.12.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Scope:
 
 @dataclass(eq=False, slots=True)
 class Place:
-    """A node and where it stands."""
+    """A syntax node, with its parent and its scope."""
 
     node: ast.AST
     parent: Place | None
@@ -64,7 +64,7 @@ class Place:
 
 
 def walk(root: ast.AST) -> list[Place]:
-    """Every node of a top-level statement, parents first, in an order that no version changes."""
+    """Every node of a top-level statement, parents first, in the same order on every Python version."""
     places: list[Place] = []
     pending = [Place(root, None, Scope("module"))]
     while pending:

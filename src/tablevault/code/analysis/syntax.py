@@ -1,4 +1,4 @@
-"""Parses a vault module, and hashes syntax in a way that no Python version changes."""
+"""Parses a vault module, and hashes syntax identically on every Python version."""
 
 import ast
 import hashlib
@@ -16,7 +16,7 @@ def file_name(module: str) -> str:
 
 
 def syntax_error(module: str, error: Exception) -> BuilderError:
-    """Words what `ast.parse` or `compile` raised."""
+    """Turns an error from `ast.parse` or `compile` into a message with the file and line."""
     if isinstance(error, SyntaxError):
         return BuilderError(f"{file_name(module)}, line {error.lineno or 1}: {error.msg}")
     return BuilderError(f"{file_name(module)}: Python cannot read this file: {error}")

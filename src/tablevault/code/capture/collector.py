@@ -1,4 +1,4 @@
-"""Gathers all that a function reaches into one namespace, giving each thing a name."""
+"""Gathers every value that a function depends on into one namespace, and gives each a name."""
 
 import builtins
 import functools
@@ -29,7 +29,9 @@ _WITH_IDENTITY = (list, dict, set, object, functools._lru_cache_wrapper)
 
 
 class Collector:
-    """A name stays as the user wrote it unless two modules or closures use it for different things.
+    """The `Namespace` that definitions are copied into.
+
+    A name stays as the user wrote it unless two modules or closures use it for different things.
 
     With `keep_decorators`, a decorated function is copied as it was written; without, its wrapper is
     copied like any other closure. `postponed` says that the module will postpone its annotations.
@@ -38,7 +40,7 @@ class Collector:
     def __init__(self, sources: SourceFinder, *, keep_decorators: bool, postponed: bool) -> None:
         self.postponed = postponed
         self.items: list[Item] = []
-        self.homes: dict[str, object] = {}
+        self.originals: dict[str, object] = {}
         """The live functions, classes and mutable constants, by the name that defines their copy."""
         self.declared: set[str] = set()
         """The variables that some function declares `global` or `nonlocal`."""
@@ -73,19 +75,19 @@ class Collector:
             if identity is not None and wanted in self._variables.values():
                 self._merged.add(wanted)
             return self._remember(identity, wanted)
-        if home := self._home(value) or self._define(value, wanted):
-            if wanted in self._values and home not in avoid:
-                if identity is not None and home in self._variables.values():
-                    self._merged.add(home)
-                return self._remember(identity, home)
-            return self._remember(identity, self._alias(self._claim(wanted, value, avoid), home))
+        if copy_name := self._name_of_copy(value) or self._define(value, wanted):
+            if wanted in self._values and copy_name not in avoid:
+                if identity is not None and copy_name in self._variables.values():
+                    self._merged.add(copy_name)
+                return self._remember(identity, copy_name)
+            return self._remember(identity, self._alias(self._claim(wanted, value, avoid), copy_name))
 
         name = self._remember(identity, self._claim(wanted, value, avoid))
         if value is UNSET:
             self._unset[name] = wanted
         elif not self._import(value, name, wanted):
             if type(value) in _WITH_IDENTITY:
-                self.homes[name] = value
+                self.originals[name] = value
             label = f'"{wanted}", which "{user}" uses' if user else f'"{wanted}"'
             self.items.append(Item(name, f"{name} = {self._writer(label).write(value)}", "constant"))
         return name
@@ -114,13 +116,13 @@ class Collector:
         return name
 
     def check_variables(self) -> None:
-        """Checks what depends on whether any of the functions assigns to a variable."""
+        """Refuses unset variables that no function assigns to, and merged ones that a function does."""
         for name, written in self._unset.items():
             if name not in self.declared:
                 raise BuilderError(
                     f'call() cannot copy "{written}", which has no value here. Define it first.'
                 )
-        # Two names may stand for one variable, or one for two, only while its value stays.
+        # Aliasing a variable, or merging two, is safe only if nothing assigns to it.
         if clashes := sorted(self._merged.intersection(self.declared)):
             raise BuilderError(
                 f'call() cannot copy "{clashes[0]}": a function assigns to it, and another variable that is '
@@ -142,16 +144,16 @@ class Collector:
         self.items.append(Item(name, f"{name} = {target}", "constant"))
         return name
 
-    def _home(self, value: object) -> str | None:
-        return next((name for name, live in self.homes.items() if live is value), None)
+    def _name_of_copy(self, value: object) -> str | None:
+        return next((name for name, live in self.originals.items() if live is value), None)
 
     def _writer(self, label: str) -> LiteralWriter:
         return LiteralWriter(label, self._refer)
 
     def _refer(self, value: object) -> str | None:
         """The name for a part of a constant, when that part is not written out in place."""
-        if home := self._home(value):
-            return home
+        if copy_name := self._name_of_copy(value):
+            return copy_name
         if type(value) in CONTAINERS:
             return None
         if isinstance(value, ModuleType):
@@ -199,7 +201,7 @@ class Collector:
         else:
             return None
         name = self._claim(getattr(source.node, "name", wanted), value)
-        self.homes[name] = value
+        self.originals[name] = value
         self.verified_code |= signatures(source.code)
         self.annotation_styles.add(source.postponed)
         # A decorator that returned the function itself has done its work: what it set is copied below.

@@ -281,13 +281,13 @@ class DefinitionCopy:
 
     def _names_in_text(self, place: Place, text: str) -> None:
         if quoted := quoted_type(place):
-            soft = Place(place.node, place.parent, place.scope, in_annotation=True)
-            if (respelled := self._forward_reference(ast.unparse(quoted), soft)) != ast.unparse(quoted):
+            optional = Place(place.node, place.parent, place.scope, in_annotation=True)
+            if (respelled := self._forward_reference(ast.unparse(quoted), optional)) != ast.unparse(quoted):
                 self._edits[place.node] = quote(respelled)
             return
         methods = (getattr(node.func, "attr", "") for node in place.ancestors() if isinstance(node, ast.Call))
         if next(methods, "") in ("query", "eval"):  # pandas reads `@name` from the caller's variables.
             for name in re.findall(r"(?<!\w)@([^\W\d]\w*)", text):
-                soft = Place(ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True)
-                if self._variable(soft, soft):
+                optional = Place(ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True)
+                if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')

@@ -29,7 +29,7 @@ def capture(function: Callable[..., object]) -> CapturedFunction:
     Constants are taken by their value now. The copy is imported once, to compare it with the live
     objects, so decorators and class bodies run again; the function is not called.
 
-    Raises `BuilderError`, naming the culprit, for a value that cannot be written as code, for a
+    Raises `BuilderError`, naming the cause, for a value that cannot be written as code, for a
     secret, and for source that is missing or is not what is running.
     """
     if not callable(function):
@@ -61,7 +61,7 @@ def _capture(function: Callable[..., object], keep_decorators: bool) -> Captured
         if differing is None:
             return CapturedFunction(name, source)
         # A notebook may hold several class statements of one name.
-        if not sources.try_next_statement(collector.homes[differing]):
+        if not sources.try_next_statement(collector.originals[differing]):
             raise BuilderError(
                 f'call() cannot copy "{differing}": its source no longer gives the object that is in use. '
                 f"It, or a value in its definition, has changed since. {RUN_AGAIN}"
@@ -99,7 +99,7 @@ def _positional_only(function: Callable[..., object]) -> list[str]:
 def _first_difference(collector: Collector, source: str, name: str) -> str | None:
     """Imports the copy, and names the first object in it that is unlike the live one.
 
-    Bytecode vouches for the bodies of functions only. This also covers decorators and class bodies.
+    Comparing bytecode verifies only function bodies. This check also covers decorators and class bodies.
     """
     probe = "def __namespace__(): return __namespace__.__globals__"
     loader = ModuleLoader({"_captured": f"{source}\n{probe}\n"})
@@ -111,10 +111,10 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
                 f'call() cannot copy "{name}": the copy fails on import with {error.__cause__!r}. '
                 "Put the code in a module, and add that with create_code_module()."
             ) from error.__cause__
-        pairs = {id(live): copies[home] for home, live in collector.homes.items()}
-        for home, live in collector.homes.items():
-            if not Comparison(pairs, collector.verified_code).same_inside(live, copies[home]):
-                return home
+        pairs = {id(live): copies[copy_name] for copy_name, live in collector.originals.items()}
+        for copy_name, live in collector.originals.items():
+            if not Comparison(pairs, collector.verified_code).same_inside(live, copies[copy_name]):
+                return copy_name
         return None
     finally:
         loader.close()

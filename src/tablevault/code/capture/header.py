@@ -1,4 +1,4 @@
-"""Keeps a `def` line true: its defaults and annotations were evaluated once, when it ran."""
+"""Preserves a function's defaults and annotations, which were evaluated once, when its `def` ran."""
 
 import ast
 from collections.abc import Callable, Iterator, Set
@@ -14,7 +14,7 @@ from tablevault.errors import BuilderError
 
 
 class Header:
-    """Gives new text, written from the live value, for each node that would now give another one."""
+    """Replaces each default or annotation that would now evaluate differently with its original value."""
 
     def __init__(
         self, environment: Environment, write: Callable[[object, str], str], type_parameters: Set[str]
@@ -65,7 +65,7 @@ class Header:
         values = {name: self._environment.find(name, eager=True).value for name in names}
         with suppress(Exception):
             now = eval(compile(ast.Expression(node), "<capture>", "eval"), values)
-            # A name must give the very object: an equal list is not shared with those who change it.
+            # An equal copy of a mutable value is not enough: other code may change the original.
             if isinstance(node, ast.Name) and isinstance(value, list | dict | set):
                 return now is value
             return Comparison({}, set()).same(value, now)

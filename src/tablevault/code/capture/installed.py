@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from types import FunctionType
 
-# Where a module's own name is private to one platform.
+# The portable names of platform-specific modules.
 _PUBLIC_NAMES = {
     "posixpath": "os.path",
     "ntpath": "os.path",

@@ -37,7 +37,7 @@ def extract(source: DefinitionSource, name: str, *, decorated: bool) -> str:
 
 
 def replace(text: str, root: ast.stmt, edits: Mapping[ast.AST, str]) -> str:
-    """Puts new text in place of some nodes of `root`, which is `text` parsed. Uses up `root`."""
+    """Puts new text in place of some nodes of `root`, which is `text` parsed. Modifies `root`."""
     if not edits:
         return text
     data = text.encode()

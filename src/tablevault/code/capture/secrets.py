@@ -13,7 +13,7 @@ _SHORTEST_INSIDE_TEXT = 12
 
 
 def refuse_secret(text: str, label: str) -> None:
-    """Raises `BuilderError` if `text` is a secret's value, or holds one too long for chance."""
+    """Raises `BuilderError` if `text` is a secret's value, or contains one too long to be a coincidence."""
     for variable, value in sorted(os.environ.items()):
         found = value in text if len(value) >= _SHORTEST_INSIDE_TEXT else value == text
         name = variable.upper()

@@ -1,4 +1,4 @@
-"""Finds the statement that made a function or class, and proves it by compiling it again."""
+"""Finds the statement that made a function or class, and verifies it by compiling it again."""
 
 import __future__
 
@@ -63,7 +63,7 @@ class SourceFinder:
         return self._statements[cls][0]
 
     def try_next_statement(self, value: object) -> bool:
-        """Gives up the statement taken for a class. False when no other could have made it."""
+        """Discards the current candidate statement for a class. Returns whether another candidate remains."""
         remaining = self._statements.get(value, []) if isinstance(value, type) else []
         del remaining[:1]
         return bool(remaining)
@@ -103,7 +103,7 @@ def signature(code: CodeType) -> Hashable:
 
 
 def signatures(code: CodeType) -> set[Hashable]:
-    """Of the code and of all that is nested in it."""
+    """The signatures of a code object and of all those nested in it."""
     nested = (signatures(item) for item in code.co_consts if isinstance(item, CodeType))
     return {signature(code)}.union(*nested)
 

@@ -1,4 +1,4 @@
-"""Lists the texts in which a function or class may have been defined. None of them is trusted."""
+"""Lists the texts in which a function or class may have been defined. The caller verifies each."""
 
 import ast
 import linecache

@@ -1,4 +1,4 @@
-"""Read CSV and TSV. Arrow parses a regular file; the scanner takes the rest, and knows the line numbers."""
+"""Read CSV and TSV. Arrow parses well-formed files; `Scanner` parses the others, and tracks line numbers."""
 
 from dataclasses import replace
 from itertools import islice
@@ -15,6 +15,7 @@ from tablevault.files.readers.inference import infer_types
 from tablevault.files.readers.limits import check_shape
 from tablevault.files.readers.notices import warn
 from tablevault.files.readers.options import ReadOptions
+from tablevault.text.wording import counted
 
 _BATCH_ROWS = 20_000
 _BLOCK_BYTES = 1 << 24
@@ -53,7 +54,7 @@ def read_delimited(text: str, name: str, options: ReadOptions, usual_delimiter: 
 
 
 def _dialect_of(first_row: str, delimiter: str) -> Dialect:
-    """The first row shows the writer's habits."""
+    """Infer the file's quoting and padding from its first row."""
     cells = first_row.rstrip("\r\n").split(delimiter)
     dialect = Dialect(delimiter, quotes_everything=cells[0].startswith('"'))
     return replace(dialect, padded=len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]))
@@ -141,9 +142,8 @@ def _parse_any(scanner: Scanner, first: Row, name: str, ragged: str | None) -> l
 
 
 def _ragged_error(row: Row, first: Row, name: str) -> ArgumentError:
-    count = len(row.cells)
     return ArgumentError(
-        f"{name}, line {row.number}: this row has {count} cell{'s' * (count != 1)}, "
+        f"{name}, line {row.number}: this row has {counted(len(row.cells), 'cell')}, "
         f"and line {first.number} has {len(first.cells)}. "
         'Pass ragged="pad" to keep such rows or ragged="skip" to leave them out; '
         "or pass header_row= or delimiter= if the header or the delimiter is another."

@@ -9,7 +9,7 @@ _COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
 _CHARSET = re.compile(rb"""<(?:meta\s[^<>]*?charset|\?xml\s[^<>]*?encoding)\s*=\s*["']?\s*([\w:.-]+)""", re.I)
 # Browsers read these labels as a larger encoding, and pages rely on it.
 _SUPERSETS = {"shift_jis": "cp932", "gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949"}
-# Editors change a file's encoding and leave its label. For these, the bytes are the better witness.
+# Editors change a file's encoding and leave its label. For these labels, detection is more reliable.
 _DETECTED = ("utf", "ascii", "cp1252")
 
 _UNSEEN = frozenset({"script", "style", "template", "noscript", "iframe", "svg"})
@@ -80,12 +80,14 @@ class _TextParser(HTMLParser):
             self._cells_in_row += 1
             self._at_cell_start = True
         else:
-            self._preformatted += tag == "pre"
+            if tag == "pre":
+                self._preformatted += 1
             self._break_at(tag)
 
     def handle_endtag(self, tag: str) -> None:
         if not self._unseen:
-            self._preformatted -= tag == "pre" and self._preformatted > 0
+            if tag == "pre" and self._preformatted > 0:
+                self._preformatted -= 1
             self._break_at(tag)
         elif tag == self._unseen[-1]:
             self._unseen.pop()
@@ -97,7 +99,8 @@ class _TextParser(HTMLParser):
         text = spaced if self._preformatted else spaced.strip(" ")
         if text:
             space = self._space or not spaced.startswith(text)
-            self.parts += ["\n" * self._breaks + "\t" * self._tabs or " " * space, text]
+            separator = "\n" * self._breaks + "\t" * self._tabs
+            self.parts += [separator or (" " if space else ""), text]
             self._breaks = self._tabs = 0
             self._at_cell_start = False
         self._space = spaced.endswith(" ") and not self._preformatted

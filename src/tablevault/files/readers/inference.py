@@ -19,13 +19,13 @@ _SAMPLE_CELLS = 100
 
 
 class _Ambiguous(Exception):
-    """Why a column that looks typed stays text, and what would settle it."""
+    """Why a column that looks typed stays text, and which option would resolve that."""
 
 
 @dataclass(frozen=True)
 class _Conventions:
     decimal: str | None  # given by the user
-    shown_decimal: str | None  # proved by the file's columns
+    inferred_decimal: str | None  # inferred from the file's unambiguous columns
     comma_separated: bool
     date_order: str | None
 
@@ -41,9 +41,9 @@ def infer_types(
         for column, cells in columns.items()
         if column not in as_text and (texts := _distinct_if_typed(cells)) is not None
     }
-    shown = {_shown_decimal(texts, comma_separated) for texts in candidates.values()} - {None}
+    inferred = {_inferred_decimal(texts, comma_separated) for texts in candidates.values()} - {None}
     conventions = _Conventions(
-        options.decimal, shown.pop() if len(shown) == 1 else None, comma_separated, options.date_order
+        options.decimal, inferred.pop() if len(inferred) == 1 else None, comma_separated, options.date_order
     )
     result: dict[str, Column] = dict(columns)
     for column, texts in candidates.items():
@@ -71,7 +71,7 @@ def _distinct_if_typed(cells: pa.ChunkedArray) -> "pa.Array | None":
     cells = cells.drop_null()
     if not _mostly(matches(pc.utf8_trim_whitespace(cells[:_SAMPLE_CELLS]), _TYPED)):
         return None
-    # A writer that tells empty text from null writes the former only in a text column.
+    # A file that distinguishes empty text from null has empty text only in text columns.
     if pc.any(pc.equal(cells, "")).as_py():
         return None
     texts = pc.unique(pc.utf8_trim_whitespace(cells))
@@ -79,14 +79,14 @@ def _distinct_if_typed(cells: pa.ChunkedArray) -> "pa.Array | None":
     return texts if len(texts) else None
 
 
-def _shown_decimal(texts: pa.Array, comma_separated: bool) -> str | None:
+def _inferred_decimal(texts: pa.Array, comma_separated: bool) -> str | None:
     """The decimal mark, if the column has fractions that can be read one way only."""
     if not numbers.contains(texts, ".,"):
         return None
     marks = numbers.possible_marks(texts)
     if len(marks) != 1 or not numbers.contains(texts, marks[0]):
         return None
-    # Between commas, a quoted "1,2" is as likely a list as a number.
+    # In a comma-separated file, a quoted "1,2" is as likely a list as a number.
     return None if comma_separated and marks == [","] else marks[0]
 
 
@@ -141,15 +141,15 @@ def _decimal_mark(texts: pa.Array, conventions: _Conventions) -> str:
         if conventions.decimal not in marks:
             raise _Ambiguous(f'its numbers do not fit decimal="{conventions.decimal}".')
         return conventions.decimal
-    if shown := _shown_decimal(texts, conventions.comma_separated):
-        return shown
+    if inferred := _inferred_decimal(texts, conventions.comma_separated):
+        return inferred
     if not numbers.has_groups(texts, ".") and (
         conventions.comma_separated or not numbers.contains(texts, ".")
     ):
         return "."
     # Digits grouped by spaces alone may be phone numbers, whatever the other columns hold.
-    if conventions.shown_decimal in marks and not numbers.contains(texts, " "):
-        return conventions.shown_decimal
+    if conventions.inferred_decimal in marks and not numbers.contains(texts, " "):
+        return conventions.inferred_decimal
     example = quoted(texts.filter(pc.match_substring_regex(texts, "[0-9][^0-9eE]|^-?[.,]"))[0].as_py())
     choices = " or ".join(f'decimal="{mark}"' for mark in marks)
     raise _Ambiguous(f"{example} can be read in more than one way. Pass {choices} to read it as numbers.")

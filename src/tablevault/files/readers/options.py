@@ -1,4 +1,4 @@
-"""The options that settle what a table file leaves open."""
+"""The options for reading a table file whose format or layout is ambiguous."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
@@ -33,7 +33,7 @@ _APPLIES_TO = {
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """How to read a table file. `None` leaves the matter to the file; a bad value raises `ArgumentError`."""
+    """How to read a table file. `None` means detect it from the file; a bad value raises `ArgumentError`."""
 
     format: str | None = None
     """csv, tsv, excel, json, jsonl or parquet, where the suffix does not say."""
