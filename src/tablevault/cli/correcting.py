@@ -30,7 +30,7 @@ def correct(
     value: Annotated[
         str, Argument(metavar="VALUE", help="Converted to the column's type.", show_default=False)
     ],
-    reason: Annotated[str, Option(metavar="TEXT", help="Why.", show_default=False)] = "",
+    reason: Annotated[str, Option(metavar="TEXT", help="Why it is corrected.", show_default=False)] = "",
     json_key: JsonKey = False,
     json_value: Annotated[
         bool, Option("--json-value", help="VALUE is JSON, such as null or a list.")

@@ -27,7 +27,7 @@ from tablevault.text.wording import counted
 
 Name = Annotated[str, Argument(metavar="NAME", help="The name, without a suffix.", show_default=False)]
 AnyName = Annotated[
-    str | None, Argument(metavar="[NAME]", help="By default that of the source.", show_default=False)
+    str | None, Argument(metavar="[NAME]", help="Default: the source file's name.", show_default=False)
 ]
 SourceOption = Annotated[
     str | None, Option(metavar="PATH", help="A file, a folder of them, or - for stdin. Default: a template.")
@@ -42,7 +42,7 @@ def create_table(
         bool, Option("--single-active", help="Only its newest instance can be referenced.")
     ] = False,
     has_side_effects: Annotated[
-        bool, Option("--has-side-effects", help="Its builders change the world outside.")
+        bool, Option("--has-side-effects", help="Its builders have effects outside the vault.")
     ] = False,
     exist_ok: Annotated[bool, Option("--exist-ok", help="It is no error if the table exists.")] = False,
     process_id: ProcessId = None,
@@ -65,7 +65,7 @@ def create_instance(
     session: Session,
     table: Table,
     version: Version = "base",
-    external: Annotated[bool, Option("--external", help="It is for write-instance.")] = False,
+    external: Annotated[bool, Option("--external", help="Open the draft for write-instance.")] = False,
     copy: Annotated[bool, Option("--copy", help="Start from the latest instance's builders.")] = False,
     origin_id: Annotated[
         str | None, Option(metavar="ID", help="Start from this instance's builders.")
@@ -138,7 +138,7 @@ def execute_instance(
 
 def write_instance(
     session: Session,
-    reading: ReadFlags,
+    read_flags: ReadFlags,
     table: Table,
     file: Annotated[str, Argument(metavar="FILE", help="A table file.", show_default=False)],
     primary_key: PrimaryKey = None,
@@ -161,7 +161,7 @@ def write_instance(
     from tablevault.values.convert import to_column, to_series
 
     tv = session.open()
-    cells = create_data_table_from_file(str(Path(file).expanduser()), reading.given())
+    cells = create_data_table_from_file(str(Path(file).expanduser()), read_flags.given())
     done = tv.write_instance(
         pd.DataFrame({name: to_series(to_column(column)) for name, column in cells.items()}),
         table,

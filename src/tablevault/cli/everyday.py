@@ -1,4 +1,4 @@
-"""The short way: from a new vault to tables that are kept current."""
+"""The everyday commands: create a vault, ingest data, build tables and keep them current."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -55,7 +55,7 @@ def init(
 
 def ingest(
     session: Session,
-    reading: ReadFlags,
+    read_flags: ReadFlags,
     table: Table,
     source: Annotated[str, Argument(metavar="SOURCE", help="A folder or a table file.", show_default=False)],
     primary_key: PrimaryKey = None,
@@ -82,7 +82,7 @@ def ingest(
         version=version,
         description=description,
         process_id=process_id,
-        **reading.given(),
+        **read_flags.given(),
     )
     say_executed(tv, done, as_json)
 

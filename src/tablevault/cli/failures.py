@@ -14,7 +14,7 @@ import typer
 from tablevault.errors import BudgetError, LockError, TableVaultError, TableVaultWarning
 from tablevault.text.escaping import one_line, visible
 
-FAILED, HELD_UP, INTERRUPTED = 1, 3, 130
+FAILED, BLOCKED, INTERRUPTED = 1, 3, 130
 
 # The library's messages name its methods and keyword arguments.
 _METHODS = {
@@ -31,32 +31,35 @@ _FLAGS = {"instance_id": "--instance", "dtypes": "--dtype", "columns": "--column
 _POSITIONAL = ("table", "key", "column", "value", "source", "name", "path", "file", "folder", "query")
 
 
-def tell(text: str) -> None:
+def _print_error(text: str) -> None:
     print(visible(text), file=sys.stderr, flush=True)
 
 
 def _hint(message: str, options: Sequence[str]) -> str:
-    """How to type what a message advises."""
-    forms = [
-        f"tablevault {_METHODS[method]} {argument}".strip()
-        for method, argument in re.findall(rf'\b({"|".join(_METHODS)})\b(?:\("([\w-]+)")?', message)
-    ]
+    """The commands and flags that correspond to the methods and arguments named in a message."""
+    calls = list(dict.fromkeys(re.findall(rf'\b({"|".join(_METHODS)})\b(?:\("([\w-]+)")?', message)))
+    commands = [f"tablevault {_METHODS[method]} {argument}".strip() for method, argument in calls]
+    flags = []
     for word, equals in re.findall(r"\b(\w+)(=?)", message):
         if word in options and ("_" in word or equals) and word not in _POSITIONAL:
-            forms.append(_FLAGS.get(word, f"--{word.replace('_', '-')}"))
+            flags.append(_FLAGS.get(word, f"--{word.replace('_', '-')}"))
     if "json_key" in options and re.search(r"the key of .* takes \d+ value", message):
-        forms.append("--json-key, with KEY as a JSON list")
-    listed = re.sub(r"(tablevault resume \S+), --", r"\1 --", ", ".join(dict.fromkeys(forms)))
-    return f"On the command line: {listed}" if forms else ""
+        flags.append("--json-key, with KEY as a JSON list")
+    flags = list(dict.fromkeys(flags))
+    if calls and flags:
+        method, process_id = calls[-1]
+        if method == "resume_process" and process_id:  # show a whole command: resume ID --max-cost
+            commands[-1] += f" {flags.pop(0)}"
+    return f"On the command line: {', '.join(commands + flags)}" if commands or flags else ""
 
 
 @contextmanager
-def explaining(options: Sequence[str]) -> Iterator[None]:
-    """Around one command, whose options have these names."""
+def command_errors(options: Sequence[str]) -> Iterator[None]:
+    """Print one command's warnings and errors, and set its exit code. `options` are its parameter names."""
 
     def show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
         text = " ".join(line.strip() for line in str(message).splitlines())
-        tell(one_line(f"warning: {text} {_hint(text, options)}".strip()))
+        _print_error(one_line(f"warning: {text} {_hint(text, options)}".strip()))
 
     try:
         with warnings.catch_warnings():
@@ -67,16 +70,16 @@ def explaining(options: Sequence[str]) -> Iterator[None]:
     except TableVaultError as error:
         if os.environ.get("TABLEVAULT_DEBUG"):
             raise
-        tell(f"error: {error}\n{_hint(str(error), options)}".strip())
-        raise typer.Exit(HELD_UP if isinstance(error, BudgetError | LockError) else FAILED) from None
+        _print_error(f"error: {error}\n{_hint(str(error), options)}".strip())
+        raise typer.Exit(BLOCKED if isinstance(error, BudgetError | LockError) else FAILED) from None
     except KeyboardInterrupt:
-        tell("Interrupted. Any finished calls are kept, and the same command goes on from them.")
+        _print_error("Interrupted. Any finished calls are kept, and the same command continues from them.")
         raise typer.Exit(INTERRUPTED) from None
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
-    """Around the whole program, so that nothing ends in a traceback."""
+def unexpected_errors() -> Iterator[None]:
+    """Print any other exception as a short message, so that the program never ends in a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -85,7 +88,9 @@ def reporting() -> Iterator[None]:
         if os.environ.get("TABLEVAULT_DEBUG"):
             raise
         if isinstance(error, OSError):
-            tell(f"error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
+            _print_error(f"error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
         else:
-            tell(f"error: unexpected {type(error).__name__}: {error}\nTABLEVAULT_DEBUG=1 shows where.")
+            _print_error(
+                f"error: unexpected {type(error).__name__}: {error}\nTABLEVAULT_DEBUG=1 shows where."
+            )
         sys.exit(FAILED)

@@ -55,11 +55,13 @@ def _say_records(names: list[str], columns: list[list[str]]) -> None:
             f"{name:<{width}}{textwrap.indent(visible(cell), ' ' * width).lstrip(' ')}".rstrip()
             for name, cell in zip(names, row, strict=True)
         ]
-        say("\n" * bool(number) + "\n".join(lines))
+        if number:
+            say("")
+        say("\n".join(lines))
 
 
 def _fit(wanted: list[int], least: list[int], room: int) -> list[int]:
-    """The widths of as many columns as fit. The widest give way first."""
+    """The widths of as many columns as fit. The widest columns are narrowed first."""
     while len(least) > 1 and sum(least) + _GAP * (len(least) - 1) > room:
         least = least[:-1]
     for cap in range(room, 0, -1):

@@ -128,7 +128,7 @@ def log(
 
 
 def _names_of(tv: "TableVault", table: str, logged: set[str]) -> list[str]:
-    """The log has a table under the name that it had at the time, and outlives it."""
+    """Every name under which the log may list a table, which may since have been renamed or deleted."""
     try:
         facts = tv.get_descriptions(table)
     except NotFoundError:
@@ -139,7 +139,7 @@ def _names_of(tv: "TableVault", table: str, logged: set[str]) -> list[str]:
 
 
 def audit(session: Session, as_json: Json = False) -> None:
-    """Sum up spend and writes by author, and list what is worth a look."""
+    """Sum up spend and writes by author, and list unusual activity."""
     say_result(session.open().audit(), as_json)
 
 

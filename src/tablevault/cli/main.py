@@ -1,4 +1,4 @@
-"""The entry point: the list of commands, and the run of one.
+"""The entry point: lists the commands, and runs the chosen one.
 
 No module of this package imports the vault until a command needs it, so that `--help` is quick.
 """
@@ -20,7 +20,7 @@ from tablevault.cli import (
     serving,
     upkeep,
 )
-from tablevault.cli.failures import reporting
+from tablevault.cli.failures import unexpected_errors
 from tablevault.cli.options import Session
 from tablevault.cli.wiring import Command, expanded
 from tablevault.errors import suggest
@@ -104,7 +104,7 @@ def root_parser() -> Any:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit with its code."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    with reporting():
+    with unexpected_errors():
         if words[1:] in (["-h"], ["--help"]) and words[0] in COMMANDS:
             # Typer would first parse the program's own options, which takes longer than all the rest.
             parser_of(COMMANDS[words[0]]).main(args=words[1:], prog_name=f"tablevault {words[0]}")

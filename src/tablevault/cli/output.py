@@ -45,7 +45,7 @@ def say_yaml(value: Any) -> None:
 
 
 def say_result(result: Any, as_json: bool) -> None:
-    """For what prints itself, and has `to_dict`."""
+    """Print a result object: its `str`, or its `to_dict()` as JSON."""
     if as_json:
         say_json(result.to_dict())
     else:

@@ -1,11 +1,11 @@
-"""Commands that watch and steer operations."""
+"""Commands that watch and control operations."""
 
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from tablevault.cli.failures import FAILED, HELD_UP
+from tablevault.cli.failures import BLOCKED, FAILED
 from tablevault.cli.grid import say_frame
 from tablevault.cli.options import Json, MaxCost, Session
 from tablevault.cli.output import say, say_executed, say_json, say_result
@@ -60,7 +60,7 @@ def resume(
     max_cost: MaxCost = None,
     as_json: Json = False,
 ) -> None:
-    """Go on with a paused or interrupted execution.
+    """Continue a paused or interrupted execution.
 
     --max-cost replaces its cap, and counts what it has spent already.
     """
@@ -109,7 +109,7 @@ def wait(
     process = session.open().wait_process(process_id, timeout)
     say_result(process, as_json)
     if process.status != "succeeded":
-        raise typer.Exit(HELD_UP if process.status in ("paused", "interrupted") else FAILED)
+        raise typer.Exit(BLOCKED if process.status in ("paused", "interrupted") else FAILED)
 
 
 def generate_process_id(session: Session, as_json: Json = False) -> None:

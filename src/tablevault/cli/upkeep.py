@@ -49,7 +49,7 @@ def gc(
 
 
 def rebuild_catalog(session: Session) -> None:
-    """Make the catalog anew from the readable files."""
+    """Rebuild the catalog from the readable files."""
     session.open().rebuild_catalog()
     say("Rebuilt the catalog")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import typer
 
-from tablevault.cli.failures import explaining
+from tablevault.cli.failures import command_errors
 from tablevault.cli.options import Session
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -17,7 +17,7 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 class Command:
     function: Callable[..., None]
     aliases: tuple[str, ...] = ()
-    """Other names that work, such as that of the method which it mirrors."""
+    """Other names for the command, such as the name of the `TableVault` method that it calls."""
 
     @property
     def name(self) -> str:
@@ -42,7 +42,7 @@ def expanded(function: Callable[..., None]) -> Callable[..., None]:
             given[name] = group(**{field: given.pop(field) for field in fields[name]})
             if isinstance(given[name], Session):
                 given[name] = context.obj = given[name].over(context.obj or Session())
-        with explaining(names):
+        with command_errors(names):
             function(**given)
 
     flat.insert(0, inspect.Parameter("context", _KEYWORD, annotation=typer.Context))

@@ -50,7 +50,7 @@ def run_demo(
     is_new = not path.exists()
     tv = TableVault(path, description="Fiction or non-fiction?", progress=False)
     try:
-        _tell(tv, folder, model, base_url, embedding_model, say)
+        _run_steps(tv, folder, model, base_url, embedding_model, say)
     except TableVaultError:
         if is_new and not model:  # with a chat model, it may hold answers that were paid for
             disk.remove(tv.path)
@@ -58,7 +58,7 @@ def run_demo(
     return tv.path
 
 
-def _tell(
+def _run_steps(
     tv: TableVault,
     folder: str | os.PathLike[str] | None,
     model: str | None,

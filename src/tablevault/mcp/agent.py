@@ -23,17 +23,17 @@ class Agent:
         self._is_named = author is not None
         self._since = dt.datetime.now(dt.UTC).timestamp()
         self._started: set[str] = set()
-        self._naming, self._turn = threading.Lock(), threading.Lock()
+        self._name_lock, self._budget_lock = threading.Lock(), threading.Lock()
 
-    def meet(self, client: str | None) -> None:
-        """Take the client's name, once. The prefix keeps it apart from people and from operations."""
-        with self._naming:
+    def set_client_name(self, client: str | None) -> None:
+        """Name the author after the client, once. The prefix distinguishes it from people and operations."""
+        with self._name_lock:
             if not self._is_named and client:
                 self.vault = TableVault(self.vault.path, f"agent:{client[:80]}", create=False, progress=False)
             self._is_named = True
 
-    def left(self) -> float | None:
-        """USD under the cap. The ledger is asked, so failed runs, previews, plans and children all count."""
+    def budget_left(self) -> float | None:
+        """USD left under the cap, by the ledger: failed runs, previews, plans and children all count."""
         if self.max_cost is None:
             return None
         spent = self.vault.sql(_SPENT, parameters=[self.vault.author, self._since]).iloc[0]
@@ -46,14 +46,14 @@ class Agent:
         if self.max_cost is None:
             yield None
             return
-        with self._turn:
+        with self._budget_lock:
             for running in self._running():
                 raise LockError(
                     f"{running} is still running, and under a cost cap runs take turns; "
                     "wait for it with get_process, or end it with stop_process"
                 )
-            # A cap of nothing would still let an index builder run, and that may cost money.
-            if (left := self.left()) == 0:
+            # A cap of zero would still let an index builder run, and that may cost money.
+            if (left := self.budget_left()) == 0:
                 raise BudgetError(f"this server's max_cost of ${self.max_cost:g} is used up.")
             yield left
 
@@ -67,10 +67,10 @@ class Agent:
         with suppress(ProcessError):  # it is still running, as the answer says
             self.vault.wait_process(process_id, wait)
         found = self.vault.get_process(process_id).to_dict()
-        return found if self.max_cost is None else {**found, "budget_left": self.left()}
+        return found if self.max_cost is None else {**found, "budget_left": self.budget_left()}
 
-    def leave(self) -> None:
-        """Nobody is left to watch what is running, so it spends no more."""
+    def pause_running(self) -> None:
+        """Pause this agent's operations, so that they stop spending once the client has disconnected."""
         for process_id in self._running():
             with suppress(ProcessError):  # it ended just now
                 self.vault.pause_process(process_id)

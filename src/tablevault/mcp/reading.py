@@ -121,7 +121,7 @@ class Reading:
         return pages.document(self._agent.vault.lineage(table, column, direction=direction).to_dict(), offset)
 
     def audit(self, offset: Offset = 0) -> str:
-        """Spend and writes by author, and the log entries that are worth a look."""
+        """Spend and writes by author, and unusual log entries."""
         return pages.document(self._agent.vault.audit().to_dict(), offset)
 
     def get_process(self, process_id: str, wait: Wait = 0, offset: Offset = 0) -> str:

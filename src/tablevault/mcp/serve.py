@@ -29,4 +29,4 @@ def serve(
     try:
         make_server(agent, allow_write=allow_write).run("stdio")
     finally:
-        agent.leave()
+        agent.pause_running()

@@ -26,7 +26,8 @@ def make_server(agent: Agent, *, allow_write: bool) -> MCPServer:
     mode = "Plan before you execute." if allow_write else "Writing needs a server started with --allow-write."
     cap = "" if agent.max_cost is None else f" All your runs together may spend ${agent.max_cost:g}."
     server = MCPServer("tablevault", instructions=f"{_INSTRUCTIONS}\n{mode}{cap}", log_level="WARNING")
-    for tools in (Reading(agent), *[Writing(agent)] * allow_write):
+    groups = [Reading(agent), Writing(agent)] if allow_write else [Reading(agent)]
+    for tools in groups:
         for name in vars(type(tools)):
             if not name.startswith("_"):
                 method = getattr(tools, name)
@@ -41,7 +42,7 @@ def make_server(agent: Agent, *, allow_write: bool) -> MCPServer:
 
 
 def _tool(agent: Agent, method: Callable[..., str]) -> Callable[..., str]:
-    """The method, told who is calling. The SDK shows the agent only the errors that are `ToolError`."""
+    """Wrap a method as a tool. Errors become `ToolError`, the only kind that the SDK shows the agent."""
 
     def tool(context: Context, **arguments: Any) -> str:
         client = context.session.client_params
@@ -49,10 +50,11 @@ def _tool(agent: Agent, method: Callable[..., str]) -> Callable[..., str]:
         sent = (context.request_context.params or {}).get("arguments") or {}
         arguments |= {name: sent[name] for name in ("key", "value") if name in arguments}
         try:
-            agent.meet(client.client_info.name if client else None)
+            agent.set_client_name(client.client_info.name if client else None)
             return method(**arguments)
         except TableVaultError as error:
-            more = " Only whoever starts this server can raise its cap." * isinstance(error, BudgetError)
+            is_budget = isinstance(error, BudgetError)
+            more = " Only whoever starts this server can raise its cap." if is_budget else ""
             raise ToolError(f"{type(error).__name__}: {printable(str(error))[:_MAX_ERROR]}{more}") from None
 
     signature = inspect.signature(method)

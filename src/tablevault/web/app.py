@@ -17,12 +17,12 @@ from tablevault.values.text import printable
 from tablevault.vault import TableVault
 from tablevault.web import artifacts, cell, compare, correcting, history, overview, table
 from tablevault.web.guard import Guard
-from tablevault.web.pages import Visit
+from tablevault.web.pages import PageRequest
 
-ROUTES: list[tuple[str, str, Callable[[Visit], Response]]] = [
+ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/", overview.show),
     ("GET", "/operations", overview.show_operations),
-    ("POST", "/operations/{process_id}/{action}", overview.steer),
+    ("POST", "/operations/{process_id}/{action}", overview.control_operation),
     ("GET", "/history", history.show),
     ("GET", "/tables/{table}", table.show),
     ("GET", "/tables/{table}/cell", cell.show),
@@ -34,7 +34,7 @@ ROUTES: list[tuple[str, str, Callable[[Visit], Response]]] = [
 
 
 def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool) -> ASGIApp:
-    """`resumed` collects the ids of the operations that the page goes on with in this process."""
+    """`resumed` collects the ids of the operations that the page resumes in this process."""
     mimetypes.add_type("text/javascript", ".js")  # the Windows registry may call it plain text
     app = Starlette(
         routes=[
@@ -47,9 +47,9 @@ def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool
     return Guard(app, token, read_only=read_only)
 
 
-def _route(method: str, path: str, handle: Callable[[Visit], Response]) -> Route:
+def _route(method: str, path: str, handle: Callable[[PageRequest], Response]) -> Route:
     async def endpoint(request: Request) -> Response:
-        return await run_in_threadpool(handle, await Visit.of(request))
+        return await run_in_threadpool(handle, await PageRequest.of(request))
 
     return Route(path, endpoint, methods=[method])
 
@@ -68,5 +68,5 @@ def _explain(request: Request, error: Exception) -> Response:
         status, title = 500, "Something went wrong"
         message = f"{type(error).__name__}: {error}. The terminal that serves this page has the details."
     if "text/html" in request.headers.get("accept", ""):
-        return Visit(request, {}).render("error.html", status, title=title, message=message)
+        return PageRequest(request, {}).render("error.html", status, title=title, message=message)
     return PlainTextResponse(printable(message), status)

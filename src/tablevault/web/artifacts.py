@@ -8,8 +8,8 @@ from charset_normalizer import from_bytes
 from starlette.responses import FileResponse, Response
 
 from tablevault.errors import ArtifactError, NotFoundError
-from tablevault.web.instances import Shown
-from tablevault.web.pages import Visit
+from tablevault.web.instances import InstanceView
+from tablevault.web.pages import PageRequest
 from tablevault.web.pdf_page import pdf_page
 
 _TEXT_BYTES = 200_000
@@ -24,7 +24,9 @@ _IMAGE_TYPES = {
     ".webp": "image/webp",
 }
 # An SVG runs no script inside <img>. This covers one that is opened by its own address.
-_INERT = {"Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
+_SANDBOX_HEADERS = {
+    "Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Preview:
     pages: int = 1
 
 
-def locate(visit: Visit, shown: Shown, row: int, column: str) -> Path | None:
+def locate(visit: PageRequest, shown: InstanceView, row: int, column: str) -> Path | None:
     if not shown.column(column).is_artifact:
         return None
     cells = visit.tv.get_arrow(shown.table, shown.id, columns=[column], rows=[row])
@@ -78,12 +80,12 @@ def _decode(data: bytes, *, is_cut: bool) -> str | None:
     return None if text is None or "\0" in text else text
 
 
-def send(visit: Visit) -> Response:
-    shown, row, column = Shown.asked_for(visit), visit.number("row"), visit.text("column")
+def send(visit: PageRequest) -> Response:
+    shown, row, column = InstanceView.from_request(visit), visit.number("row"), visit.text("column")
     if (path := locate(visit, shown, row, column)) is None:
         raise NotFoundError(f'row {row} of column "{column}" holds no artifact')
     if "pdf_page" in visit.given:
         drawn = pdf_page(str(path), max(1, visit.number("pdf_page")))
-        return Response(drawn.png, media_type="image/png", headers=_INERT)
+        return Response(drawn.png, media_type="image/png", headers=_SANDBOX_HEADERS)
     kind = _IMAGE_TYPES.get(path.suffix.lower(), "application/octet-stream")
-    return FileResponse(path, media_type=kind, headers=_INERT, filename=path.name)
+    return FileResponse(path, media_type=kind, headers=_SANDBOX_HEADERS, filename=path.name)

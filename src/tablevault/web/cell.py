@@ -7,15 +7,15 @@ from starlette.responses import Response
 from tablevault.errors import ArtifactError
 from tablevault.web import artifacts
 from tablevault.web.correcting import is_current, obstacle
-from tablevault.web.instances import GridColumn, Shown
-from tablevault.web.pages import Visit
+from tablevault.web.instances import GridColumn, InstanceView
+from tablevault.web.pages import PageRequest
 from tablevault.web.spread import spread_of
 
 _SHORT, _LONG = 20_000, 5_000_000
 
 
-def show(visit: Visit) -> Response:
-    tv, shown, row = visit.tv, Shown.asked_for(visit), visit.number("row")
+def show(visit: PageRequest) -> Response:
+    tv, shown, row = visit.tv, InstanceView.from_request(visit), visit.number("row")
     column = shown.column(visit.text("column"))
     cell = tv.explain(shown.table, shown.key_at(tv, row), column.name, shown.id, depth=1)
     preview = damage = None
@@ -43,8 +43,8 @@ def show(visit: Visit) -> Response:
     )
 
 
-def _labels(visit: Visit, shown: Shown, column: GridColumn, choices: Any) -> list[Any]:
-    """The builder's choices, else the values in use. Not by count, or their keys would keep moving."""
+def _labels(visit: PageRequest, shown: InstanceView, column: GridColumn, choices: Any) -> list[Any]:
+    """The builder's choices, else the values in use. Sorted by name, so that shortcut keys stay put."""
     if column.type == "bool":
         return ["true", "false"]
     if isinstance(choices, list) and not column.is_nested:

@@ -10,20 +10,20 @@ from starlette.responses import RedirectResponse, Response
 from tablevault.errors import NotFoundError
 from tablevault.operations.running.process import Process
 from tablevault.vault import TableVault
-from tablevault.web.instances import Shown, latest_id, picker_choices
-from tablevault.web.pages import Paging, Visit, records
+from tablevault.web.instances import InstanceView, latest_id, picker_choices
+from tablevault.web.pages import PageRequest, Paging, records
 
 
 @dataclass(frozen=True)
 class Side:
-    shown: Shown
+    shown: InstanceView
     run: Process
     """The execution or write that made its cells. A correction makes no call, so it is passed over."""
     spent: float | None
     """USD spent on its version up to that run, which includes the calls of previews and stopped runs."""
 
     @classmethod
-    def of(cls, tv: TableVault, shown: Shown) -> "Side":
+    def of(cls, tv: TableVault, shown: InstanceView) -> "Side":
         run = tv.get_process(_unedited(tv, shown).operation)
         spend = tv.sql(
             "SELECT CASE WHEN count(earlier.cost) = count(*) THEN sum(earlier.cost) END AS spent "
@@ -44,10 +44,10 @@ class Change:
     new: Any
 
 
-def show(visit: Visit) -> Response:
+def show(visit: PageRequest) -> Response:
     tv, table = visit.tv, visit.text("table")
-    new = Shown.load(tv, table, visit.given.get("new") or latest_id(tv, table))
-    old = Shown.load(tv, table, visit.given.get("old") or _before(tv, new))
+    new = InstanceView.load(tv, table, visit.given.get("new") or latest_id(tv, table))
+    old = InstanceView.load(tv, table, visit.given.get("old") or _before(tv, new))
     changes = found = _diff(tv, old, new)
     if "change" in visit.given:
         return _open_cell(visit, found, old, new)
@@ -80,7 +80,7 @@ def _changes(lines: pd.DataFrame) -> list[Change]:
     ]
 
 
-def _open_cell(visit: Visit, lines: pd.DataFrame, old: Shown, new: Shown) -> Response:
+def _open_cell(visit: PageRequest, lines: pd.DataFrame, old: InstanceView, new: InstanceView) -> Response:
     """Go to a changed cell in the grid. Its position is found only now, since that takes a scan."""
     number, shown = visit.number("change"), old if visit.given.get("side") == "old" else new
     found = _changes(lines.iloc[number : number + 1])
@@ -94,17 +94,17 @@ def _open_cell(visit: Visit, lines: pd.DataFrame, old: Shown, new: Shown) -> Res
 
 
 @lru_cache(maxsize=2)
-def _diff(tv: TableVault, old: Shown, new: Shown) -> pd.DataFrame:
+def _diff(tv: TableVault, old: InstanceView, new: InstanceView) -> pd.DataFrame:
     return tv.diff(new.table, old.id, new.id)
 
 
-def _unedited(tv: TableVault, shown: Shown) -> Shown:
+def _unedited(tv: TableVault, shown: InstanceView) -> InstanceView:
     while shown.edited and shown.origin:
-        shown = Shown.load(tv, shown.table, shown.unedited or shown.origin)
+        shown = InstanceView.load(tv, shown.table, shown.unedited or shown.origin)
     return shown
 
 
-def _before(tv: TableVault, new: Shown) -> str:
+def _before(tv: TableVault, new: InstanceView) -> str:
     """The instance before the run that made `new`, else the oldest. Each correction is an instance too."""
     ids, run = tv.get_table_instances(new.table), _unedited(tv, new).id
     if len(ids) < 2:

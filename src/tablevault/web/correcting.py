@@ -7,15 +7,15 @@ from starlette.responses import JSONResponse, Response
 
 from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.values.text import as_text
-from tablevault.web.instances import GridColumn, Shown, latest_id
-from tablevault.web.pages import Visit, records
+from tablevault.web.instances import GridColumn, InstanceView, latest_id
+from tablevault.web.pages import PageRequest, records
 
 
 class Superseded(TableVaultError):
-    """What the reviewer judged is no longer what the table holds."""
+    """The table has changed since the page showed the cell that is being corrected."""
 
 
-def obstacle(shown: Shown, column: GridColumn) -> str | None:
+def obstacle(shown: InstanceView, column: GridColumn) -> str | None:
     """Why the page offers no correction for this column."""
     if not shown.key:
         return "This table has no primary key, which a correction needs."
@@ -28,24 +28,24 @@ def obstacle(shown: Shown, column: GridColumn) -> str | None:
     return None
 
 
-def correct(visit: Visit) -> Response:
+def correct(visit: PageRequest) -> Response:
     shown, key, column = _target(visit)
     value = None if "null" in visit.given else _parse(column, visit.text("value"))
     reason = visit.given.get("reason", "")
     return _outcome(visit, visit.tv.correct(shown.table, key, column.name, value, reason=reason))
 
 
-def withdraw(visit: Visit) -> Response:
+def withdraw(visit: PageRequest) -> Response:
     shown, key, column = _target(visit)
     return _outcome(visit, visit.tv.withdraw_correction(shown.table, key, column.name))
 
 
-def _outcome(visit: Visit, process_id: str) -> Response:
+def _outcome(visit: PageRequest, process_id: str) -> Response:
     return JSONResponse({"process_id": process_id, "instance": visit.tv.get_process(process_id).instance_id})
 
 
-def _target(visit: Visit) -> tuple[Shown, Any, GridColumn]:
-    shown, row = Shown.asked_for(visit), visit.number("row")
+def _target(visit: PageRequest) -> tuple[InstanceView, Any, GridColumn]:
+    shown, row = InstanceView.from_request(visit), visit.number("row")
     column = shown.column(visit.text("column"))
     if reason := obstacle(shown, column):
         raise ArgumentError(reason)
@@ -58,15 +58,15 @@ def _target(visit: Visit) -> tuple[Shown, Any, GridColumn]:
     return shown, key, column
 
 
-def is_current(visit: Visit, shown: Shown, row: int, column: GridColumn) -> bool:
-    """Whether only corrections of other cells came since, so that people can review side by side."""
-    latest = step = Shown.load(visit.tv, shown.table, latest_id(visit.tv, shown.table))
+def is_current(visit: PageRequest, shown: InstanceView, row: int, column: GridColumn) -> bool:
+    """Whether every newer instance only corrected other cells. That lets several people review at once."""
+    latest = step = InstanceView.load(visit.tv, shown.table, latest_id(visit.tv, shown.table))
     if latest.id == shown.id:
         return True
     while step.id != shown.id:
         if not step.edited or step.origin is None:
             return False
-        step = Shown.load(visit.tv, shown.table, step.origin)
+        step = InstanceView.load(visit.tv, shown.table, step.origin)
     wanted = [*shown.key, column.name]
     if row >= latest.rows or not {each for each in shown.columns if each.name in wanted} <= {*latest.columns}:
         return False

@@ -51,7 +51,7 @@ def draw(tables: Sequence[str], edges: Iterable[tuple[str, str]]) -> Drawing:
 
 
 def _depths(sources: dict[str, list[str]]) -> dict[str, int]:
-    """The longest way to each table. Tables may read each other's earlier instances, so there are cycles."""
+    """The longest path to each table. Tables may read each other's earlier instances, so there are cycles."""
     depths: dict[str, int] = {}
     while waiting := [name for name in sources if name not in depths]:
         ready = [name for name in waiting if all(source in depths for source in sources[name])]
@@ -66,12 +66,12 @@ def _stack(layers: list[dict[_Slot, list[_Slot]]]) -> tuple[list[dict[_Slot, int
     middles: list[dict[_Slot, int]] = []
     height = 0
     for layer in layers:
-        wishes = {
+        preferred_heights = {
             slot: fmean(middles[-1][each] for each in befores) if befores else float(slot not in read)
             for slot, befores in layer.items()
         }
         placed, top = {}, _MARGIN
-        for slot in sorted(layer, key=wishes.__getitem__):
+        for slot in sorted(layer, key=preferred_heights.__getitem__):
             size = NODE_HEIGHT if len(slot) == 1 else 0
             placed[slot] = top + size // 2
             top += size + _GAP_Y

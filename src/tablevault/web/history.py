@@ -2,10 +2,10 @@
 
 from starlette.responses import Response
 
-from tablevault.web.pages import Paging, Visit, records
+from tablevault.web.pages import PageRequest, Paging, records
 
 
-def show(visit: Visit) -> Response:
+def show(visit: PageRequest) -> Response:
     log = visit.tv.get_log().iloc[::-1]
     # The line that began a long-finished operation says "running", which would read as its state now.
     log = log.assign(status=log["status"].where(log["status"] != "running").fillna(log["event"]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tablevault.errors import NotFoundError, suggest
 from tablevault.vault import TableVault
-from tablevault.web.pages import Visit, records
+from tablevault.web.pages import PageRequest, records
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
 _PICKER_SIZE = 500
@@ -15,12 +15,14 @@ _PICKER_SIZE = 500
 
 @dataclass(frozen=True)
 class GridColumn:
+    """One column of the instance that a page shows."""
+
     name: str
     type: str
     digest: str = field(compare=False)
     """A hash of its cells."""
     alias: str | None = field(compare=False)
-    """Its name in SQL, in a table with names that SQL cannot tell from each other or from `_row`."""
+    """Its name in SQL, set only if the table's column names clash with each other or with `_row` there."""
 
     @property
     def is_number(self) -> bool:
@@ -40,8 +42,8 @@ class GridColumn:
 
 
 @dataclass(frozen=True)
-class Shown:
-    """It never changes, so what is worked out from it may be cached."""
+class InstanceView:
+    """The instance that a page shows. It never changes, so results computed from it may be cached."""
 
     table: str
     id: str
@@ -56,7 +58,7 @@ class Shown:
     is_partial: bool
 
     @classmethod
-    def load(cls, tv: TableVault, table: str, instance_id: str) -> "Shown":
+    def load(cls, tv: TableVault, table: str, instance_id: str) -> "InstanceView":
         facts = tv.get_descriptions(table, instance_id)
         schema = facts["schema"]
         has_clash = len({"_row", *(each["name"].lower() for each in schema)}) <= len(schema)
@@ -78,7 +80,7 @@ class Shown:
         )
 
     @classmethod
-    def asked_for(cls, visit: Visit) -> "Shown":
+    def from_request(cls, visit: PageRequest) -> "InstanceView":
         table = visit.text("table")
         return cls.load(visit.tv, table, visit.given.get("instance") or latest_id(visit.tv, table))
 
@@ -99,7 +101,7 @@ class Shown:
         return self.key_of(tv, cells, self.key)
 
     def key_of(self, tv: TableVault, cells: dict[str, Any], order: tuple[str, ...]) -> Any:
-        """A read gives an artifact as a path, but a key has its name."""
+        """The key of a row with these cells. Reads give an artifact's path, but a key holds its name."""
         parts = [
             Path(cells[name]).relative_to(tv.get_artifact_folder(self.table, self.id)).as_posix()
             if self.column(name).is_artifact

@@ -5,12 +5,12 @@ from starlette.responses import JSONResponse, Response
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.values.text import shorten
 from tablevault.web import graph
-from tablevault.web.pages import Visit, records
+from tablevault.web.pages import PageRequest, records
 
 
-def show(visit: Visit) -> Response:
+def show(visit: PageRequest) -> Response:
     tv = visit.tv
-    # First, so that one which ends meanwhile is still listed, and the page then brings itself up to date.
+    # Read these first: an operation that ends meanwhile is still listed, so the page will refresh itself.
     operations = list(tv.get_active_processes().values())
     tables = records(tv.status())
     edges = tv.sql(
@@ -32,11 +32,11 @@ def show(visit: Visit) -> Response:
     )
 
 
-def show_operations(visit: Visit) -> Response:
+def show_operations(visit: PageRequest) -> Response:
     return visit.render("operations.html", operations=list(visit.tv.get_active_processes().values()))
 
 
-def steer(visit: Visit) -> Response:
+def control_operation(visit: PageRequest) -> Response:
     tv, process_id = visit.tv, visit.text("process_id")
     match visit.text("action"):
         case "pause":

@@ -47,15 +47,15 @@ class Paging:
 
 
 @dataclass(frozen=True)
-class Visit:
-    """One request."""
+class PageRequest:
+    """One HTTP request, with helpers to read its parameters, make links and render a template."""
 
     request: Request
     given: dict[str, str]
     """The parameters of the path, the query and the form. Empty ones are left out of the query."""
 
     @classmethod
-    async def of(cls, request: Request) -> "Visit":
+    async def of(cls, request: Request) -> "PageRequest":
         query = {name: value for name, value in request.query_params.items() if value}
         form = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
         return cls(request, {**query, **dict(form), **request.path_params})

@@ -14,7 +14,7 @@ from functools import lru_cache
 from tablevault.errors import ArtifactError
 
 _LONGEST_SIDE = 1500
-_PATIENCE = 30
+_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def pdf_page(path: str, number: int) -> PdfPage:
     """The page with that number, counted from 1, or the last if there are fewer."""
     command = [sys.executable, "-P", "-m", __name__, path, str(number)]
     try:
-        output = subprocess.run(command, capture_output=True, check=True, timeout=_PATIENCE).stdout
+        output = subprocess.run(command, capture_output=True, check=True, timeout=_TIMEOUT_SECONDS).stdout
     except subprocess.SubprocessError:
         raise ArtifactError("this PDF cannot be drawn: it may be damaged or encrypted") from None
     pages, _, png = output.partition(b"\n")

@@ -1,4 +1,4 @@
-"""Search, filter, sort and page an instance, in SQL. What a request says is only ever a parameter."""
+"""Search, filter, sort and page an instance, in SQL. Request values are always bound parameters."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -12,8 +12,8 @@ import pandas as pd
 from tablevault.errors import ArgumentError, suggest
 from tablevault.values.text import shorten
 from tablevault.vault import TableVault
-from tablevault.web.instances import GridColumn, Shown
-from tablevault.web.pages import PAGE_SIZE, Paging, Visit, records
+from tablevault.web.instances import GridColumn, InstanceView
+from tablevault.web.pages import PAGE_SIZE, PageRequest, Paging, records
 
 TESTS = {
     "is": "is",
@@ -29,7 +29,7 @@ _OPERATORS = {"is": "=", "not": "IS DISTINCT FROM", "min": ">=", "max": "<="}
 _CELL_WIDTH = 120
 
 
-def _source(shown: Shown) -> str:
+def _source(shown: InstanceView) -> str:
     table = _quoted(f"{shown.table}({shown.id})")
     if aliases := ", ".join(each.alias for each in shown.columns if each.alias):
         return f"(SELECT row_number() OVER () - 1 AS _row, {aliases} FROM {table} AS stored({aliases}))"
@@ -85,7 +85,9 @@ class Filter:
 
 @dataclass(frozen=True)
 class GridQuery:
-    shown: Shown
+    """The search, filters and sort order that select the rows of the grid."""
+
+    shown: InstanceView
     search: str
     filters: tuple[Filter, ...]
     state: str | None
@@ -93,7 +95,7 @@ class GridQuery:
     order: str
 
     @classmethod
-    def asked_for(cls, visit: Visit, shown: Shown) -> "GridQuery":
+    def from_request(cls, visit: PageRequest, shown: InstanceView) -> "GridQuery":
         given, filters = visit.given, []
         for parameter, value in given.items():
             test, is_filter, name = parameter.partition(".")
@@ -144,12 +146,12 @@ def _positions(tv: TableVault, query: GridQuery) -> npt.NDArray[np.int64]:
 
 
 @lru_cache(maxsize=4)
-def marks(tv: TableVault, shown: Shown) -> pd.DataFrame:
+def marks(tv: TableVault, shown: InstanceView) -> pd.DataFrame:
     found = tv.get_marks(shown.table, shown.id)
     return found[found["state"].isin(STATES)]
 
 
-def texts(tv: TableVault, shown: Shown, rows: list[int]) -> list[tuple[int, list[str | None]]]:
+def texts(tv: TableVault, shown: InstanceView, rows: list[int]) -> list[tuple[int, list[str | None]]]:
     """The start of each cell in some rows. Vectors, which may fill gigabytes, are not read."""
     if not rows:
         return []

@@ -27,7 +27,8 @@ def serve(tv: TableVault, port: int = 0, open_browser: bool = True, read_only: b
     Raises `TableVaultError` if the `ui` extra is not installed or the port cannot be used.
     """
     server = ReviewServer(tv, port, read_only=read_only)
-    print(f"Review page{' (read-only)' * read_only}: {server.url}\nPress Ctrl-C to stop.", flush=True)
+    mode = " (read-only)" if read_only else ""
+    print(f"Review page{mode}: {server.url}\nPress Ctrl-C to stop.", flush=True)
     if open_browser:  # some browsers keep the caller waiting until they close
         threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
     with suppress(KeyboardInterrupt):

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.vault import TableVault
-from tablevault.web.instances import GridColumn, Shown
+from tablevault.web.instances import GridColumn, InstanceView
 
 _BINS = 14
 _MOST_LABELS = 30
@@ -33,14 +33,14 @@ class Spread:
 
 @dataclass(frozen=True)
 class _Cells:
-    """Equal for equal cells, so a correction leaves the other columns' distributions in the cache."""
+    """A cache key that compares by content, so a correction leaves other columns' distributions cached."""
 
     digest: str
     column: GridColumn
-    shown: Shown = field(compare=False)
+    shown: InstanceView = field(compare=False)
 
 
-def spread_of(tv: TableVault, shown: Shown, column: GridColumn) -> Spread | None:
+def spread_of(tv: TableVault, shown: InstanceView, column: GridColumn) -> Spread | None:
     if shown.key == (column.name,) or not (column.is_number or column.type in ("string", "bool")):
         return None
     return _spread(tv, _Cells(column.digest, column, shown))

@@ -42,7 +42,7 @@ function explain() {
   fill(source);
 }
 
-/** One request at a time, and only for the newest wish: a held arrow key must not flood the server. */
+/** One request at a time, and only for the cell chosen last: a held arrow key must not flood the server. */
 function fill(url) {
   wanted = url;
   panel.inert = true;
