@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from tablevault import ArgumentError, BuilderError, ExecutionError
 from tablevault.builders.context import CallError
-from tablevault.models.answers import Form
+from tablevault.models.answers import AnswerFormat
 
 SCHEMA = {
     "type": "object",
@@ -94,7 +94,7 @@ def test_a_label_that_looks_like_a_number_is_read_as_written(lab):
     ],
 )
 def test_formats_are_validated(name, good, bad):
-    form = Form({"type": "string", "format": name})
+    form = AnswerFormat({"type": "string", "format": name})
     assert form.read(json.dumps(good)) == good
     for text in (bad, "a banana"):
         with pytest.raises(CallError, match="does not fit"):

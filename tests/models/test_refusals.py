@@ -12,7 +12,7 @@ import pytest
 from model_server import Error
 
 from tablevault import ArgumentError, ExecutionError, TableVaultWarning, llm
-from tablevault.models.limits import handle_refusal
+from tablevault.models.limits import RateLimiter, handle_refusal
 from tablevault.models.refusals import Refusal
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
@@ -23,8 +23,15 @@ def first_gets(error):
     return lambda request: error() if next(count) == 0 else None
 
 
-def test_retry_after_holds_back_the_whole_endpoint(lab):
+def test_retry_after_holds_back_the_whole_endpoint(lab, monkeypatch):
     together, count, refused = threading.Barrier(8), itertools.count(), []
+    blocked, block_for = threading.Event(), RateLimiter.block_for
+
+    def block_and_signal(limiter, seconds):
+        block_for(limiter, seconds)
+        blocked.set()
+
+    monkeypatch.setattr(RateLimiter, "block_for", block_and_signal)
 
     def answer(request):
         if next(count) >= 8:
@@ -32,12 +39,13 @@ def test_retry_after_holds_back_the_whole_endpoint(lab):
         if together.wait(60) == 0:
             refused.append(time.monotonic())
             return Error(429, headers={"Retry-After": "3"})
-        time.sleep(1.5)  # these end while the endpoint is closed, and their threads have more rows
+        blocked.wait(60)  # the other seven end once the client has seen the 429, with more rows to send
         return None
 
     lab.docs(24)
     lab.server.answer = answer
     process = lab.build(nthreads=8, retries=0)
+    assert blocked.is_set()
     assert min(request.time for request in lab.server.requests[8:]) >= refused[0] + 3
     assert (process.computed, len(lab.server.requests)) == (24, 25)
 

@@ -17,7 +17,7 @@ _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _AROUND_A_LABEL = " \t\r\n.\"'`*"
 
 
-class Form:
+class AnswerFormat:
     """The answers that a JSON Schema allows."""
 
     def __init__(self, schema: Schema) -> None:
@@ -59,7 +59,7 @@ class Form:
         return listed | {name: item for name, item in value.items() if name not in listed}
 
 
-class Choice(Form):
+class Choice(AnswerFormat):
     """One of a list of labels."""
 
     def __init__(self, choices: Sequence[Any]) -> None:
@@ -72,7 +72,7 @@ class Choice(Form):
         if (bare := text.strip()) in self._choices:
             return bare
         try:
-            # A number meets a text label as it was written: 1.10 is not "1.1".
+            # Compare a number with a text label as it was written: 1.10 is not "1.1".
             value, written = _unwrapped(_parsed(text)), _unwrapped(_parsed(text, str))
         except (ValueError, RecursionError):
             value = written = bare

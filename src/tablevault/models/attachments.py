@@ -46,7 +46,7 @@ class Attachment:
         return f'<file name="{self.name}">\n{self.text}\n</file>'
 
     def summary(self) -> dict[str, Any]:
-        """What stands for it in a call's record."""
+        """What a call's record stores in place of the file's content."""
         return {
             "type": "file",
             "name": self.name,
@@ -87,7 +87,7 @@ def _paths(files: Any) -> list[Path]:
 
 
 def _is_in_vault(path: str) -> bool:
-    """Any other file could change unseen, and a cell of text must not get a file uploaded by naming it."""
+    """Only vault files are sent: others may change unnoticed, and text must not trigger an upload."""
     context = CURRENT.get()
     if context is None or context.vault is None:
         return True

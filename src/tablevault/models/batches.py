@@ -1,6 +1,6 @@
 """Make a builder's calls through the provider's batch API, so that none is paid for twice.
 
-A batch is noted before it is created, and its note is dropped only after its results are on record.
+A `Note` is saved before each batch is created, and deleted only after the batch's results are recorded.
 So whenever the process dies, the next one finds the batch and collects it.
 """
 
@@ -31,18 +31,18 @@ _FIRST_POLL, _LONGEST_POLL = 0.1, 60.0
 _CANCEL_SECONDS = 900.0
 """How long a stop waits for the provider to finish cancelling. After that a later run collects."""
 _MOST_TRIES = 8
-_MOST_FRUITLESS = 3
+_MOST_EMPTY_BATCHES = 3
 _ENVELOPE_BYTES = 16
 _MARGIN = 4.0
 """A call with no known ceiling is taken to cost at most this many times its estimate."""
-_MISREAD = (AttributeError, LookupError, TypeError, ValueError)
+_MALFORMED_REPLY = (AttributeError, LookupError, TypeError, ValueError)
 """What a protocol raises on a reply of another shape."""
 _NO_SUCH_ROUTE = (404, 405, 501)
 _NO_BATCH_API = "This server may have no batch API; check base_url, or turn provider_batch off."
 
 
 class Note(msgspec.Struct):
-    """A batch that may be out."""
+    """The saved record of a batch that may exist at the provider."""
 
     tag: str
     """Starts each request's id, and tells this batch's results from any other's."""
@@ -64,8 +64,8 @@ class Batches:
         self._most_requests, self._most_bytes = most_requests, most_bytes
         self._notes = msgspec.convert(work.load_notes() or [], list[Note])
         self._one_at_a_time = False
-        self._fruitless = self._failed_creations = 0
-        self._dearest = 0.0
+        self._empty_batches = self._failed_creations = 0
+        self._highest_cost = 0.0
 
     @property
     def _budget(self) -> float | None:
@@ -77,7 +77,7 @@ class Batches:
             if work.halting == "stop":
                 self._stop()
             else:
-                # Only the ledger needs what an earlier run left out, so this run does without a key.
+                # An earlier run's batches matter only for the ledger now, so a missing key is no error.
                 with suppress(CallError):
                     self._collect()
             return
@@ -87,7 +87,7 @@ class Batches:
                 if self._collect():
                     delay = _FIRST_POLL
                 self._submit()
-                if not self._awaited():
+                if not self._is_waiting():
                     if self._budget == 0 or not work.pending:
                         break
                     continue
@@ -109,7 +109,7 @@ class Batches:
             )
             warnings.warn(message, TableVaultWarning, stacklevel=2)
 
-    def _awaited(self) -> bool:
+    def _is_waiting(self) -> bool:
         pending = set(self._work.pending)
         return any(not pending.isdisjoint(note.calls) for note in self._notes)
 
@@ -120,17 +120,17 @@ class Batches:
         self._notes.remove(note)
         self._save()
 
-    def _ask(self, request: Callable[[], T]) -> T:
+    def _request(self, request: Callable[[], T]) -> T:
         try:
             return request()
-        except _MISREAD:
+        except _MALFORMED_REPLY:
             message = f"{self._endpoint.address.shown} gave a reply that cannot be read. {_NO_BATCH_API}"
             raise Refusal(message, "fail_run", 200) from None
 
     def _start(self, request: Callable[[], T]) -> T:
         """For the requests that begin a batch, which show whether the server has the API at all."""
         try:
-            return self._ask(request)
+            return self._request(request)
         except Refusal as refusal:
             is_not_json = refusal.status is None and refusal.body is not None
             if refusal.status not in _NO_SUCH_ROUTE and not is_not_json:
@@ -139,12 +139,12 @@ class Batches:
             message = f"{self._endpoint.address.shown} {said}. {_NO_BATCH_API}"
             raise Refusal(message, "fail_run", 404) from None
 
-    def _patiently(self, request: Callable[[], T]) -> T:
-        """For requests that are safe to repeat."""
+    def _with_retries(self, request: Callable[[], T]) -> T:
+        """Retry after transient refusals. Only for requests that are safe to repeat."""
         tries = 0
         while True:
             try:
-                return self._ask(request)
+                return self._request(request)
             except Refusal as refusal:
                 tries += 1
                 self._back_off(refusal, tries)
@@ -161,11 +161,11 @@ class Batches:
 
     def _submit(self) -> None:
         work = self._work
-        # What is out has an unknown cost, so under a cap the next round waits for it.
-        if self._awaited() and (self._budget is not None or self._one_at_a_time):
+        # The cost of an unfinished batch is unknown, so under a cap the next round waits for it.
+        if self._is_waiting() and (self._budget is not None or self._one_at_a_time):
             return
-        out = {call for note in self._notes for call in note.calls}
-        for tag, lines in self._groups([call for call in work.pending if call not in out]):
+        submitted = {call for note in self._notes for call in note.calls}
+        for tag, lines in self._groups([call for call in work.pending if call not in submitted]):
             if work.halting or not self._create(tag, lines) or self._one_at_a_time:
                 return
 
@@ -196,7 +196,7 @@ class Batches:
             size += len(line) + 1
             if left is not None:
                 estimate = self._codec.estimate(question)
-                left -= max(estimate.ceiling or _MARGIN * (estimate.cost or 0.0), self._dearest)
+                left -= max(estimate.ceiling or _MARGIN * (estimate.cost or 0.0), self._highest_cost)
         if lines:
             yield tag, lines
 
@@ -206,7 +206,7 @@ class Batches:
     def _create(self, tag: str, calls: dict[str, bytes]) -> bool:
         lines = list(calls.values())
         self._endpoint.connect()
-        file = self._patiently(lambda: self._start(partial(self._provider.upload, self._endpoint, lines)))
+        file = self._with_retries(lambda: self._start(partial(self._provider.upload, self._endpoint, lines)))
         note = Note(tag, list(calls), time.time(), file)
         self._notes.append(note)
         self._save()
@@ -228,20 +228,20 @@ class Batches:
         if note.id is None:
             others = [*note.wrong_guesses, *(each.id for each in self._notes if each.id)]
             find = partial(self._provider.find_batch, self._endpoint, note.file, len(note.calls), note.time)
-            note.id, note.is_guess = self._patiently(lambda: find(others)), note.file is None
+            note.id, note.is_guess = self._with_retries(lambda: find(others)), note.file is None
             if note.id is None:
                 self._notes.remove(note)
             self._save()
         return note.id
 
     def _collect(self) -> bool:
-        """Settle the batches that are over. Says whether there was one."""
+        """Record the results of the batches that have ended. Returns whether any had."""
         count = len(self._notes)
         for note in list(self._notes):
             if (batch := self._identify(note)) is None:
                 continue
             try:
-                state = self._patiently(partial(self._provider.batch_state, self._endpoint, batch))
+                state = self._with_retries(partial(self._provider.batch_state, self._endpoint, batch))
                 if state.is_over:
                     self._finish(note, batch, state)
             except Refusal as refusal:
@@ -272,22 +272,22 @@ class Batches:
         self._drop(note)
         if work.halting or set(work.pending).isdisjoint(note.calls):
             return
-        self._fruitless = 0 if ran else self._fruitless + 1
-        if state.was_too_large and len(note.calls) > 1:  # for the tokens that the account may have queued
+        self._empty_batches = 0 if ran else self._empty_batches + 1
+        if state.was_too_large and len(note.calls) > 1:  # over the account's limit on queued tokens
             self._most_requests = min(self._most_requests, len(note.calls) // 2)
-            self._one_at_a_time, self._fruitless = True, 0
+            self._one_at_a_time, self._empty_batches = True, 0
         elif state.failure:
             pauses = state.failure.then == "pause" or state.was_too_large
             raise CallError(f"batch {batch} failed: {state.failure}", "pause" if pauses else "fail_run")
         elif state.was_cancelled and not note.is_cancelled:
             raise CallError(f"batch {batch} was cancelled at the provider. Resuming sends the rest.", "pause")
-        elif self._fruitless >= _MOST_FRUITLESS and not self._awaited():
-            raise CallError(f"{self._fruitless} batches in a row ended with nothing done.", "pause")
+        elif self._empty_batches >= _MOST_EMPTY_BATCHES and not self._is_waiting():
+            raise CallError(f"{self._empty_batches} batches in a row ended with nothing done.", "pause")
 
     def _results(self, note: Note, state: BatchState) -> Iterator[tuple[str, Json | Refusal | None]]:
         calls = {f"{note.tag}-{call}": call for call in note.calls}
         for path in state.results:
-            for text in self._patiently(partial(self._endpoint.download, path)).splitlines():
+            for text in self._with_retries(partial(self._endpoint.download, path)).splitlines():
                 line = self._endpoint.parse(text) if text.strip() else {}
                 if call := calls.get(str(line.get("custom_id"))):
                     yield call, self._result(line)
@@ -295,7 +295,7 @@ class Batches:
     def _result(self, line: Json) -> Json | Refusal | None:
         try:
             return self._provider.batch_result(self._endpoint, line)
-        except _MISREAD:
+        except _MALFORMED_REPLY:
             return Refusal("its result in the batch cannot be read", "retry", body=line)
 
     def _answer(self, is_pending: bool, call: str, batch: str, receipt: str, result: Json | Refusal) -> Any:
@@ -310,7 +310,9 @@ class Batches:
             raise CallError(str(result), "retry" if result.is_transient else result.then)
         answer = self._codec.record_reply(result)
         if answer.usage and self._budget is not None:
-            self._dearest = max(self._dearest, self._codec.pricing.cost(answer.usage, answer.model) or 0.0)
+            self._highest_cost = max(
+                self._highest_cost, self._codec.pricing.cost(answer.usage, answer.model) or 0.0
+            )
         return self._codec.value(answer)
 
     def _cancel(self) -> None:
@@ -321,7 +323,7 @@ class Batches:
             note.is_cancelled = True
             self._save()
             try:
-                self._patiently(partial(self._provider.cancel_batch, self._endpoint, batch))
+                self._with_retries(partial(self._provider.cancel_batch, self._endpoint, batch))
             except Refusal as refusal:
                 if refusal.status not in (400, 404, 409):  # it is over already
                     raise

@@ -13,7 +13,7 @@ from tablevault.builders.context import CallError
 from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
 from tablevault.errors import suggest
 from tablevault.models import schemas
-from tablevault.models.answers import Choice, Form
+from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.anthropic_protocol import AnthropicProtocol
 from tablevault.models.batches import Batches
 from tablevault.models.endpoint import Endpoint
@@ -115,10 +115,10 @@ class LLMBuilder(ModelSpec):
         return self
 
     @cached_property
-    def _form(self) -> Form | None:
+    def _form(self) -> AnswerFormat | None:
         if self.choices is not None:
             return Choice(self.choices)
-        return None if self.answer_schema is None else Form(self.answer_schema)
+        return None if self.answer_schema is None else AnswerFormat(self.answer_schema)
 
     @cached_property
     def _codec(self) -> ChatCodec:

@@ -70,16 +70,16 @@ class EmbeddingBuilder(ModelSpec):
         return self.provider == "local"
 
     @property
-    def _source(self) -> ModelLocation:
+    def _location(self) -> ModelLocation:
         return ModelLocation(self.model_name, self.weights, self._start)
 
     def fingerprint(self) -> Any:
         if not self.is_local:
             return super().fingerprint()
-        source = self._source
-        if source not in self._checksums:
-            self._checksums[source] = source.checksums()
-        model = self._checksums[source] or [self.model, self.weights]
+        location = self._location
+        if location not in self._checksums:
+            self._checksums[location] = location.checksums()
+        model = self._checksums[location] or [self.model, self.weights]
         return [("model", model), ("pooling", self.pooling), ("max_tokens", self.max_tokens)]
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
@@ -109,9 +109,9 @@ class EmbeddingBuilder(ModelSpec):
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         self._start = setup.working_directory
         if self.is_local:
-            embed = partial(self._embed_here, Encoder(self._source, self.pooling, self.max_tokens))
+            embed = partial(self._embed_locally, Encoder(self._location, self.pooling, self.max_tokens))
         else:
-            embed = partial(self._embed_there, Sender(self, setup))
+            embed = partial(self._embed_on_server, Sender(self, setup))
 
         def call(text: str | list[str]) -> Any:
             texts = [sendable(each) for each in ([text] if isinstance(text, str) else text)]
@@ -127,14 +127,14 @@ class EmbeddingBuilder(ModelSpec):
 
         return call
 
-    def _embed_here(self, encoder: Encoder, texts: list[str]) -> Results:
+    def _embed_locally(self, encoder: Encoder, texts: list[str]) -> Results:
         encoder.load()
         encoded = [encoder.encode(text) for text in texts]
         record_detail(model=self.model_name)
         report_usage(0.0, sum(tokens for _, tokens in encoded), 0)
         return [vector for vector, _ in encoded]
 
-    def _embed_there(self, sender: Sender, texts: list[str]) -> Results:
+    def _embed_on_server(self, sender: Sender, texts: list[str]) -> Results:
         body = {"model": self.model_name, "input": texts, **self.parameters}
         expected = sum(map(likely_tokens, texts))
         record_detail(endpoint=self.address.shown)
@@ -162,9 +162,9 @@ class EmbeddingBuilder(ModelSpec):
         left = {"retry": self.retries, "wait": _MOST_WAITS}
         while True:
             try:
-                return self._embed_there(sender, texts)
+                return self._embed_on_server(sender, texts)
             except Halted:
-                return [CallError("it was given up as the operation halted", "pause")] * len(texts)
+                return [CallError("the operation was paused or stopped first", "pause")] * len(texts)
             except CallError as error:
                 if not left.get(error.then):
                     return [error] * len(texts)

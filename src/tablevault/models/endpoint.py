@@ -15,12 +15,12 @@ from tablevault.models.refusals import Refusal, Unreachable, refusal, retry_afte
 
 T = TypeVar("T")
 
-_HOMES = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+_OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 _NO_KEY = "none"
 _CONNECT_SECONDS = 10.0
 _HIDDEN = "[API key]"
 _MASKED_KEY = re.compile(r"[\w-]+\*{3,}[\w-]*")
-# A shorter key is a placeholder such as "ollama", and hiding it would garble honest text.
+# A shorter key is a placeholder such as "ollama", and hiding it would garble ordinary text.
 _SHORTEST_SECRET = 8
 _SHORTEST_SECRET_IN_ANSWERS = 16
 
@@ -34,18 +34,18 @@ class Address:
 
     @staticmethod
     def of(provider: str, base_url: str | None, api_key_env: str | None) -> "Address":
-        """The provider's own key goes only where the environment says; a builder must ask for it by name."""
+        """The default key is not sent to a third-party `base_url`, unless `api_key_env` names it."""
         prefix = provider.upper()
-        url = (base_url or os.environ.get(f"{prefix}_BASE_URL") or _HOMES[provider]).rstrip("/")
+        url = (base_url or os.environ.get(f"{prefix}_BASE_URL") or _OFFICIAL_URLS[provider]).rstrip("/")
         if provider == "anthropic":
             url = url.removesuffix("/v1")  # its SDK adds that
-        is_foreign = base_url is not None and url != _HOMES[provider]
-        variable = api_key_env or (None if is_foreign else f"{prefix}_API_KEY")
+        is_third_party = base_url is not None and url != _OFFICIAL_URLS[provider]
+        variable = api_key_env or (None if is_third_party else f"{prefix}_API_KEY")
         return Address(provider, url, variable)
 
     @property
-    def is_home(self) -> bool:
-        return self.url == _HOMES[self.provider]
+    def is_official(self) -> bool:
+        return self.url == _OFFICIAL_URLS[self.provider]
 
     @property
     def shown(self) -> str:
@@ -96,11 +96,11 @@ class Endpoint:
         # Given as headers too, so that none from the environment can take their place.
         headers = {"Authorization": f"Bearer {self._key}"}
         if self.address.provider == "anthropic":
-            given = None if self.address.is_home else {**headers, "X-Api-Key": self._key}
+            given = None if self.address.is_official else {**headers, "X-Api-Key": self._key}
             return self._sdk.Anthropic(**options, default_headers=given, open_telemetry=False)
         client = self._sdk.OpenAI(**options, default_headers=headers)
         client.admin_api_key = None
-        if self.address.key_variable != "OPENAI_API_KEY" and not self.address.is_home:
+        if self.address.key_variable != "OPENAI_API_KEY" and not self.address.is_official:
             client.organization = client.project = None
         return client
 

@@ -17,22 +17,24 @@ _LONGEST_SILENT_WAIT = 30.0
 _LONGEST_WAIT = 3600.0
 
 
-class Gate:
+class RateLimiter:
     """Requests are spread evenly over the minute, as providers also enforce limits over shorter spans."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._closed_until = self._next_request = self._next_tokens = 0.0
-        self.strikes = 0
+        self._blocked_until = self._next_request = self._next_tokens = 0.0
+        self.backoffs = 0
         """Backoffs since the last answer."""
 
-    def enter(self, tokens: int, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
-        """Wait for this request's turn. A halt ends the wait, and the call."""
+    def acquire(
+        self, tokens: int, requests_per_minute: float | None, tokens_per_minute: float | None
+    ) -> None:
+        """Wait for this request's turn. A pause or a stop ends the wait, by raising `Halted`."""
         while True:
             with self._lock:
                 now = time.monotonic()
                 due = max(
-                    self._closed_until,
+                    self._blocked_until,
                     self._next_request if requests_per_minute else 0.0,
                     self._next_tokens if tokens_per_minute else 0.0,
                 )
@@ -44,46 +46,49 @@ class Gate:
                     return
             wait(min(due - now, _RECHECK))
 
-    def correct(self, tokens: int, tokens_per_minute: float) -> None:
-        """A request used this many tokens more, or fewer, than it entered with."""
+    def adjust_tokens(self, tokens: int, tokens_per_minute: float) -> None:
+        """Account for a request that used `tokens` more than its estimate (fewer, if negative)."""
         with self._lock:
             self._next_tokens += 60 * tokens / tokens_per_minute
 
     @property
-    def seconds_closed(self) -> float:
-        return max(self._closed_until - time.monotonic(), 0.0)
+    def seconds_blocked(self) -> float:
+        return max(self._blocked_until - time.monotonic(), 0.0)
 
-    def close_for(self, seconds: float | None) -> None:
-        """Let nothing through for as long as the server asked, or with None for a growing time."""
+    def block_for(self, seconds: float | None) -> None:
+        """Block all requests for `seconds`, or with None for an exponential backoff."""
         with self._lock:
             now = time.monotonic()
             if seconds is None:
-                if now < self._closed_until:  # calls that were in flight together count once
+                if now < self._blocked_until:  # calls that were in flight together count once
                     return
-                seconds = backoff(self.strikes)
-                self.strikes += 1
-            self._closed_until = max(self._closed_until, now + seconds)
+                seconds = backoff(self.backoffs)
+                self.backoffs += 1
+            self._blocked_until = max(self._blocked_until, now + seconds)
 
 
-def handle_refusal(refusal: Refusal, already: float = 0.0) -> CallError | None:
-    """Warn of a long `Retry-After`, beyond what is `already` being waited. A very long one gives a pause."""
+def handle_refusal(refusal: Refusal, already_waiting: float = 0.0) -> CallError | None:
+    """Check a refusal's `Retry-After`. If it is too long to wait, return an error that pauses the run.
+
+    Otherwise return None, with a warning if it adds a long wait to the current one, `already_waiting`.
+    """
     seconds = refusal.retry_after or 0.0
     if seconds > _LONGEST_WAIT:
         return CallError(f"{refusal} It asks for a wait of {seconds / 3600:,.1f} hours.", "pause")
-    if seconds - already > _LONGEST_SILENT_WAIT:
+    if seconds - already_waiting > _LONGEST_SILENT_WAIT:
         warnings.warn(f"{refusal} Waiting {seconds:,.0f} s, as it asks.", TableVaultWarning, stacklevel=2)
     return None
 
 
-def backoff(strikes: int) -> float:
-    return min(_FIRST_BACKOFF * 2.0 ** min(strikes, 16), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
+def backoff(backoffs: int) -> float:
+    return min(_FIRST_BACKOFF * 2.0 ** min(backoffs, 16), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
 
 
-# A server's limits span vaults and operations. A gate lasts only while some execution holds it.
-_GATES: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+# A server's limits span vaults and operations. A limiter lasts only while some execution holds it.
+_LIMITERS: WeakValueDictionary[str, RateLimiter] = WeakValueDictionary()
 _LOCK = threading.Lock()
 
 
-def gate_of(url: str) -> Gate:
+def limiter_for(url: str) -> RateLimiter:
     with _LOCK:
-        return _GATES.setdefault(url, Gate())
+        return _LIMITERS.setdefault(url, RateLimiter())

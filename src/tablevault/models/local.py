@@ -43,7 +43,7 @@ class ModelLocation:
         return path if is_path or path.is_dir() else None
 
     def checksums(self) -> list[str | None] | None:
-        """Those of all that decides a folder's vectors, or None if there is no such folder of weights."""
+        """The checksums of the files that affect the vectors, or None if the model is not a local folder."""
         folder = self.folder
         if folder is None or (weights := self._weights_in(folder)) is None:
             return None
@@ -125,8 +125,8 @@ def _require(package: str) -> Any:
 class Encoder:
     """Threads may share it. The model is loaded for the first text."""
 
-    def __init__(self, source: ModelLocation, pooling: Pooling | None, max_tokens: int | None) -> None:
-        self._source, self._pooling, self._max_tokens = source, pooling, max_tokens
+    def __init__(self, location: ModelLocation, pooling: Pooling | None, max_tokens: int | None) -> None:
+        self._location, self._pooling, self._max_tokens = location, pooling, max_tokens
         self._lock = threading.Lock()
         self._session: Any = None
         self._failure: str | None = None
@@ -139,14 +139,14 @@ class Encoder:
                 except CallError as error:
                     self._failure = str(error)
                 except Exception as error:
-                    self._failure = f'the model "{self._source.name}" cannot be loaded: {error}'
+                    self._failure = f'the model "{self._location.name}" cannot be loaded: {error}'
         if self._failure is not None:
             raise CallError(self._failure, "fail_run")
 
     def _load(self) -> None:
         runtime, tokenizers = _require("onnxruntime"), _require("tokenizers")
         runtime.disable_telemetry_events()
-        folder, weights = self._source.fetch()
+        folder, weights = self._location.fetch()
         pooling, sentence, words = (_read_json(folder / name) for name in _SETTINGS)
         if self._pooling is None:
             is_last = pooling.get("pooling_mode_lasttoken")
@@ -184,10 +184,11 @@ class Encoder:
         try:
             output = self._session.run([self._output], {name: known[name] for name in self._inputs})[0][0]
         except Exception as error:
-            raise CallError(f'the model "{self._source.name}" failed: {error!r}', "fail_run") from None
+            raise CallError(f'the model "{self._location.name}" failed: {error!r}', "fail_run") from None
         states = np.asarray(output, np.float32)
         if states.ndim == 2:
-            states = states.mean(axis=0) if self._pooling == "mean" else states[-(self._pooling == "last")]
+            token = -1 if self._pooling == "last" else 0
+            states = states.mean(axis=0) if self._pooling == "mean" else states[token]
         return (states / (np.linalg.norm(states) or 1)).astype(np.float32), ids.size
 
 

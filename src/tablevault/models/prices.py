@@ -47,6 +47,8 @@ def token_count(counts: Any, name: str) -> int | None:
 
 @dataclass(frozen=True)
 class Pricing:
+    """Computes what one model's token usage costs."""
+
     provider: str
     model: str
     url: str
@@ -54,7 +56,7 @@ class Pricing:
     is_batch: bool = False
 
     def cost(self, usage: Usage, answered: str | None = None) -> float | None:
-        """None if the model has no known price. A builder's own `price` is never discounted."""
+        """USD, or None if the model has no known price. A builder's own `price` is never discounted."""
         if self.price:
             return (usage.input * self.price.input + usage.output * self.price.output) / 1e6
         for model in dict.fromkeys((answered or self.model, self.model)):
@@ -70,7 +72,7 @@ class Pricing:
             report_usage(self.cost(usage, answered), usage.input, usage.output)
 
     @cached_property
-    def _seller(self) -> str:
+    def _price_list(self) -> str:
         """Whose price list applies: that of the service at the address, if it is a known one."""
         from genai_prices.data_snapshot import get_snapshot
 
@@ -104,7 +106,9 @@ class Pricing:
         )
         context = {"service_tier": usage.tier} if usage.tier and not self.is_batch else None
         try:
-            found = genai_prices.calc_price(counts, model, provider_id=self._seller, price_context=context)
+            found = genai_prices.calc_price(
+                counts, model, provider_id=self._price_list, price_context=context
+            )
         except (LookupError, ValueError):
             return None
         return found.total_price

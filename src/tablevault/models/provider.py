@@ -54,7 +54,7 @@ class Provider(Protocol):
     def batch_line(self, custom_id: str, request: Json) -> Json: ...
 
     def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
-        """Do what comes before a batch and costs nothing. Gives the file's id, if there is one."""
+        """Upload the requests, if the provider needs a file. It is free. Returns the file's id, if any."""
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str: ...
 
@@ -96,6 +96,6 @@ def text_of(value: Any) -> str | None:
 
 
 def cut_off(parameter: str, limit: int | None) -> CallError:
-    """The same request would be cut off, and billed, again."""
+    """The error for a truncated answer. It is not retried: a repeat would be cut off and billed again."""
     at = "the server's own token limit" if limit is None else f"{limit} tokens"
     return CallError(f"the answer was cut off at {at}; raise {parameter} in parameters", "fail_row")

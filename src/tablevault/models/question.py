@@ -8,7 +8,7 @@ from typing import Any
 
 from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import Estimate
-from tablevault.models.answers import Choice, Form
+from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.attachments import TEXT, Attachment, read_attachments
 from tablevault.models.prices import Pricing, Usage, token_count
 from tablevault.models.provider import Answer, Json, Provider
@@ -32,11 +32,11 @@ class Question:
 
 @dataclass(frozen=True)
 class ChatCodec:
-    """What all of a builder's questions have in common."""
+    """Turns a builder's rows into chat requests, and the replies into cell values."""
 
     spec: ModelSpec
     provider: Provider
-    form: Form | None
+    form: AnswerFormat | None
     pricing: Pricing
 
     @cached_property

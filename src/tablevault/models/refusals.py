@@ -1,4 +1,4 @@
-"""Decide what follows when a provider refuses a request, or does not answer."""
+"""Decide what to do when a provider refuses a request, or does not answer."""
 
 import json
 import math

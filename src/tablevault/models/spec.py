@@ -24,7 +24,7 @@ def sendable(text: str) -> str:
 
 
 def most_tokens(text: str) -> int:
-    """No tokenizer makes more than one token of a byte."""
+    """An upper bound on the token count: no tokenizer makes more than one token per byte."""
     return len(text.encode(errors="replace"))
 
 
@@ -131,7 +131,7 @@ class ModelSpec(BuilderSpec):
     def fingerprint(self) -> Any:
         # The address counts even when the environment sets it: another server may hold another model.
         fields = [item for item in super().fingerprint() if item[0] != "base_url"]
-        return fields if self.address.is_home else [*fields, ("base_url", self.address.shown)]
+        return fields if self.address.is_official else [*fields, ("base_url", self.address.shown)]
 
     def uses_executor(self) -> bool:
         return self.provider == "local"  # rate limits and keys belong to one process
