@@ -36,8 +36,9 @@ def until_halted(text, go):
     from tablevault.builders.context import wait
 
     note(text)
-    while text == "b" and not os.path.exists(go):
-        wait(0.01)
+    if text == "b" and not os.path.exists(go):
+        wait(60)  # a pause or a stop ends this at once, by raising
+        raise AssertionError("no pause or stop reached this call")
     return text
 
 def deeper(depth):
@@ -110,7 +111,10 @@ def test_a_parent_sees_the_live_vault(tv):
 
 @pytest.fixture
 def family(tv, calls, tmp_path):
-    """A parent, child and grandchild, the last in its second call until the file `go` exists."""
+    """A parent, child and grandchild, the last blocked in its second call until it is paused or stopped.
+
+    Once the file `go` exists, a repeat of that call does not block.
+    """
     arguments = {"text": "<<docs.text[self.key]>>", "go": str(tmp_path / "go")}
     draft(tv, "grandchild", out=column("out", "until_halted", arguments))
     starter(tv, "child", "run", table="grandchild")
@@ -122,7 +126,8 @@ def family(tv, calls, tmp_path):
         child = child_of(tv, parent)
         yield parent, child, child_of(tv, child)
     finally:
-        (tmp_path / "go").touch()
+        if tv.get_process(parent).status == "running":
+            tv.stop_process(parent)
         tv.wait_process(parent)
 
 
