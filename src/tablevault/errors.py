@@ -24,6 +24,10 @@ class ArgumentError(TableVaultError):
     """An argument, or a file that it names, cannot be used."""
 
 
+class KeyLengthError(ArgumentError):
+    """A row's key has too few or too many values."""
+
+
 class NotFoundError(TableVaultError):
     """No such vault, table, instance, draft, builder, module, row, column or operation."""
 

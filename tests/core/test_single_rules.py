@@ -27,7 +27,7 @@ KINDS = [
     st.booleans(),
     st.lists(st.sampled_from([1.0, math.nan, None]), max_size=2),
     st.fixed_dictionaries({"a": st.sampled_from([1, 2, None])}),
-    st.builds(Artifact, st.sampled_from(["a", "b"]), st.just("x")),
+    st.builds(Artifact, st.sampled_from(["a", "b"]), st.sampled_from(["x", "y"])),
 ]
 CELLS = st.sampled_from([*KINDS, st.one_of(KINDS[:-1])]).flatmap(
     lambda kind: st.lists(kind | st.none(), min_size=4, max_size=4)
@@ -40,7 +40,7 @@ def test_cells_differ_in_bulk_just_where_they_do_one_by_one(old, new):
     assert differing_cells(Column.of(old), Column.of(new)).tolist() == expected
 
 
-def test_an_artifacts_name_counts_in_a_write_a_score_and_a_diff(tv, tmp_path):
+def test_a_renamed_artifact_is_the_same_cell_in_a_write_a_score_and_a_diff(tv, tmp_path):
     def save(text, folder):
         with open(f"{folder}/{text[-1]}.txt", "w") as file:
             file.write(text)
@@ -52,9 +52,10 @@ def test_an_artifacts_name_counts_in_a_write_a_score_and_a_diff(tv, tmp_path):
     frame = tv.get_dataframe("files")
     frame.loc[1, "file"] = str(shutil.copy(frame["file"][1], tmp_path / "renamed.txt"))
     write(tv, "files", frame)
-    assert tv.get_marks("files")[["row", "state"]].to_numpy().tolist() == [[1, "corrected"]]
-    assert tv.diff("files")["change"].tolist() == ["changed"]
-    assert tv.score("files").agreed == 0
+    assert tv.get_marks("files").empty and tv.diff("files").empty
+    tv.correct("files", 1, "file", frame["file"][1])
+    assert tv.diff("files")["change"].tolist() == ["renamed"]
+    assert tv.score("files").agreed == 1
 
 
 @pytest.mark.parametrize("name", ["com1", "LPT9", "nul", "gen_x"])

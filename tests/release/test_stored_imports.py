@@ -83,6 +83,6 @@ def test_a_recorded_read_is_made_again_with_the_public_defaults(name):
 
 def test_no_module_imports_itself_in_a_circle():
     graph = grimp.build_graph("tablevault", cache_dir=None)
-    graph.remove_module("tablevault")  # it only names the public objects, and loads them on first use
-    links = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    modules = graph.modules - {"tablevault"}  # it only names the public objects, and loads them on first use
+    links = {name: graph.find_modules_directly_imported_by(name) for name in modules}
     assert len(list(TopologicalSorter(links).static_order())) > 200

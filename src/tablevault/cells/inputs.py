@@ -113,7 +113,7 @@ class BuilderInputs:
             if argument and isinstance(value, dict):
                 value = value[argument]
             part = parse_text(value) if is_text and isinstance(value, str) else parse_value(value)
-            yield _Input(name, name if is_in_mapping else place, part, is_in_mapping)
+            yield _Input(argument or name, name if is_in_mapping else place, part, is_in_mapping)
 
     def references(self, rows: Rows) -> Iterator[Resolved]:
         """The inputs' values for `rows`. Of one that cannot be resolved, each reference that can."""

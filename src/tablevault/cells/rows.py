@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.errors import ArgumentError, NotFoundError, suggest
+from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError, suggest
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
@@ -34,7 +34,7 @@ def find_row(instance: Instance, key: Any) -> int:
         return place
     parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
     if len(parts) != len(names):
-        raise ArgumentError(
+        raise KeyLengthError(
             f'the key of "{table}" is ({", ".join(names)}), '
             f"so it takes {len(names)} value(s), not {shorten(key)}"
         )

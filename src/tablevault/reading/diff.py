@@ -20,7 +20,7 @@ from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import to_series
-from tablevault.values.equality import Mask, differing_cells
+from tablevault.values.equality import Mask, differing_cells, renamed_artifacts
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
@@ -107,7 +107,12 @@ def _changes(before: Instance, after: Instance, key: tuple[str, ...]) -> Iterato
             old, new = before.column(name).take(old_rows), after.column(name).take(new_rows)
             had_failed, has_failed = _failed(old), _failed(new)
             is_changed = (differing_cells(old, new) | had_failed) & ~has_failed
-            for change, mask in (("changed", is_changed), ("failed", has_failed & ~had_failed)):
+            masks = {
+                "changed": is_changed,
+                "failed": has_failed & ~had_failed,
+                "renamed": renamed_artifacts(old, new),
+            }
+            for change, mask in masks.items():
                 at = np.flatnonzero(mask)
                 yield _Lines(change, old_rows[at], new_rows[at], name, old.take(at), new.take(at))
     is_gone = np.ones(before.info.rows, bool)

@@ -1,4 +1,4 @@
-"""When two cells are equal. It is the rule that call keys and staleness follow too."""
+"""When two cells are equal: for `diff`, for `score`, and for a write over computed cells."""
 
 from typing import Any
 
@@ -9,12 +9,15 @@ from numpy.typing import NDArray
 
 from tablevault.values import hashing
 from tablevault.values.column import Column, chunks, positions
+from tablevault.values.plain import Artifact
 
 Mask = NDArray[np.bool_]
 
 
 def same_cell(a: Any, b: Any) -> bool:
-    """Equal in value and in type. NaN equals NaN, and artifacts count by name and content."""
+    """Equal in value and in type. NaN equals NaN, and artifacts count by their content."""
+    if type(a) is Artifact and type(b) is Artifact:
+        return a.checksum == b.checksum
     return bool(hashing.pack(hashing.token(a)) == hashing.pack(hashing.token(b)))
 
 
@@ -28,8 +31,7 @@ def differing_cells(old: Column, new: Column) -> Mask:
     """For two columns of one length: where `same_cell` is false, found in bulk."""
     a, b = old.flat, new.flat
     if old.encoding == new.encoding == "artifact":
-        changed = [name for name, sum_ in new.artifacts.items() if old.artifacts.get(name) != sum_]
-        return _unequal(a, b) | _mask(pc.is_in(b, pa.array(changed, pa.large_string())))
+        return _unequal(_checksums(old), _checksums(new))
     if pa.types.is_null(a.type) or pa.types.is_null(b.type):
         return _mask(a.is_valid()) | _mask(b.is_valid())
     if a.type == b.type and old.encoding == new.encoding:
@@ -71,3 +73,14 @@ def _unequal(a: pa.Array, b: pa.Array) -> Mask:
     else:
         differs = _mask(pc.not_equal(a, b))
     return np.asarray((has_a != has_b) | (has_a & has_b & differs), bool)
+
+
+def renamed_artifacts(old: Column, new: Column) -> Mask:
+    """Where the same content has another name. The cells are equal, but a function would see the name."""
+    if not old.encoding == new.encoding == "artifact":
+        return np.zeros(len(old), bool)
+    return _unequal(old.flat, new.flat) & ~differing_cells(old, new)
+
+
+def _checksums(column: Column) -> pa.Array:
+    return pa.array([name and column.artifacts[name] for name in column.flat.to_pylist()], pa.large_string())

@@ -164,9 +164,15 @@ def _report_failures(instance: Instance) -> None:
     for name in instance.info.columns:
         failed = {row: mark.note for row, mark in instance.marks(name) if mark.state == "failed"} | failed
     key = instance.key()
-    causes = [f"{key_at(key, row)}: {failed[row]}" for row in sorted(failed)[:_SHOWN]]
+    causes = [_cause(str(key_at(key, row)), failed[row]) for row in sorted(failed)[:_SHOWN]]
     if len(failed) > _SHOWN:
         causes.append(f"and {len(failed) - _SHOWN:,} more")
     head = f'{len(failed):,} of {instance.info.rows:,} files in "{instance.table.name}" could not be read'
     message = "\n  ".join([f"{head}, so their text is failed:", *causes])
     warnings.warn(message, TableVaultWarning, stacklevel=4)
+
+
+def _cause(file_name: str, error: str) -> str:
+    """One file's line in the warning, without the error's type and without naming the file twice."""
+    error, name = error.removeprefix(f"{ArgumentError.__name__}: "), file_name.rpartition("/")[2]
+    return file_name + error.removeprefix(name) if error.startswith(name) else f"{file_name}: {error}"
