@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Self
 
+_MOST_LISTED, _FEW_LISTED = 60, 8
+
 
 class TableVaultError(Exception):
     """Base of every error that TableVault raises."""
@@ -80,10 +82,13 @@ def nearest(name: object, known: Iterable[str]) -> str | None:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence to append to a message: the nearest known name, else a few of them."""
+    """A sentence to append to a message: the nearest known name, else the list of them."""
     names = list(known)
     if (near := nearest(name, names)) is not None:
         return f' Did you mean "{near}"?'
     if not names:
         return ""
-    return f" Known: {', '.join(names[:8])}{', ...' if len(names) > 8 else ''}."
+    if len(names) <= _MOST_LISTED:
+        return f" Known: {', '.join(names)}."
+    ranked = get_close_matches(str(name), names, n=_FEW_LISTED, cutoff=0)
+    return f" The nearest of {len(names):,}: {', '.join(ranked)}."

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tablevault.store.notes import waiting_note
 from tablevault.store.records import Tally
 from tablevault.text.escaping import one_line
 from tablevault.values.text import money
@@ -29,6 +30,8 @@ def say(line: str) -> None:
 def describe(title: str, tally: Tally, rate: float) -> str:
     """The line for a run that makes `rate` calls a second."""
     name = f"{title}.{tally.builder}" if tally.builder else title
+    if tally.waiting_for:
+        return f"{name}: {waiting_note(tally.waiting_for)}"
     if not tally.total:
         return f"{name}: working"
     done = tally.computed + tally.reused + tally.failed

@@ -3,11 +3,12 @@
 import json
 import random
 import sys
+from contextlib import suppress
 
 import pandas as pd
 from guarantees.faults import skip_flushes
 
-from tablevault import LockError, NotFoundError, TableVault, call
+from tablevault import ExecutionError, LockError, NotFoundError, TableVault, call
 
 CODE = "def double(value):\n    return 2 * value\n"
 
@@ -15,6 +16,10 @@ CODE = "def double(value):\n    return 2 * value\n"
 def stamped(stamp):
     """Every cell is the same, so a read that mixes two instances shows."""
     return pd.DataFrame({"id": [1, 2, 3], "a": stamp, "b": stamp})
+
+
+def unchecked(stamp):
+    return pd.DataFrame({"id": range(16), "a": 0, "b": stamp})
 
 
 def work(tv, number, rounds):
@@ -39,7 +44,13 @@ def work(tv, number, rounds):
         frame = tv.get_dataframe(table)
         assert len(frame) == 3 and len({*frame["a"], *frame["b"]}) == 1, frame
 
-    own = f"own{number}"
+    def correct(stamp):
+        """Each worker has a row of its own, while all of them ingest the table again and again."""
+        commit(tv.correct("checked", number, "a", stamp))
+        corrected[number] = stamp
+        commit(tv.ingest("checked", unchecked(stamp)))
+
+    own, corrected = f"own{number}", {}
     for turn in range(rounds):
         stamp = 1000 * (number + 1) + turn
         commit(tv.ingest(own, stamped(stamp), primary_key="id"))
@@ -56,11 +67,36 @@ def work(tv, number, rounds):
             attempt(action)
             read("source")
             read("doubled")
+        other_writes(tv, own, commit)
+        attempt(lambda stamp=stamp: correct(stamp))
         tv.rename_table(f"{own}-doubled", f"{own}-{turn}")
         if turn < rounds - 1:
             deleted += tv.get_table_instances(f"{own}-{turn}")
             tv.delete_table(f"{own}-{turn}")
-    return {"added": added, "deleted": deleted}
+    return {"added": added, "deleted": deleted, "corrected": corrected.get(number, 0)}
+
+
+def other_writes(tv, own, commit):
+    """The rest of the writes, on the worker's own tables, beside everyone else's."""
+    table = f"{own}-doubled"
+    commit(tv.correct(table, 1, "a", -1))
+    commit(tv.withdraw_correction(table, 1, "a"))
+    tv.create_instance(table, external=True)
+    commit(tv.write_instance(tv.get_dataframe(table).assign(b=[0, 1, 2]), table))
+    tv.create_code_module(own, text="def fail(value):\n    raise ValueError\n")
+    tv.create_instance(table, copy=True)
+    tv.delete_builder_file(table, "b")
+    text = tv.get_builders(table)["a"].replace("work", own).replace("double\n", "fail\n")
+    tv.create_builder_file(table, "a", text=text)
+    paused = tv.generate_process_id()
+    with suppress(ExecutionError):
+        tv.execute_instance(table, on_error="pause", process_id=paused)
+    with suppress(ExecutionError):
+        tv.resume_process(paused)
+    tv.stop_process(paused)
+    tv.delete_code_module(own)
+    tv.create_table(f"{own}-empty")
+    tv.delete_table(f"{own}-empty")
 
 
 def attempt(action):

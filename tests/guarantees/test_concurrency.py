@@ -23,7 +23,8 @@ def test_processes_and_threads_share_a_vault(tv):
     tv.ingest("source", crowd.stamped(0), primary_key="id")
     columns = {name: call("work.double", value=f"<<source.{name}[self.key]>>") for name in "ab"}
     tv.build("doubled", rows="source", columns=columns)
-    first = {*tv.get_table_instances("source"), *tv.get_table_instances("doubled")}
+    tv.ingest("checked", crowd.unchecked(0), primary_key="id")
+    first = {each for table in tv.get_tables() for each in tv.get_table_instances(table)}
     with ExitStack() as stack:
         children = []
         for number in range(8):
@@ -37,7 +38,8 @@ def test_processes_and_threads_share_a_vault(tv):
         with ThreadPoolExecutor(8) as pool:
             reports = list(pool.map(lambda number: crowd.work(tv, number, ROUNDS), range(8, 16)))
         assert [child.wait() for child in children] == [0] * 8
-        reports += [json.loads(child.stdout.read()) for child in children]
+        reports = [*(json.loads(child.stdout.read()) for child in children), *reports]
+    assert list(tv.get_dataframe("checked")["a"]) == [report["corrected"] for report in reports]
     added, deleted = ([each for report in reports for each in report[name]] for name in ("added", "deleted"))
     left = {each for table in tv.get_tables() for each in tv.get_table_instances(table)}
     assert left == {*first, *added} - set(deleted)

@@ -84,7 +84,7 @@ def test_a_damaged_file_is_not_carried_into_a_new_instance(tv):
     page.write_text("scribbled")
     tv.execute_instance("out")
     assert Path(cells(tv, "out")["page"][0]).read_text() == "SWORDFISH"
-    assert tv.verify() == named(tv, page) != []
+    assert page.read_text() == "SWORDFISH" and tv.verify() == []  # the earlier instance is mended too
 
 
 def test_a_table_with_damaged_files_can_be_deleted(tv):

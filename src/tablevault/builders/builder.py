@@ -1,9 +1,11 @@
 """A builder file made ready to run: its fields resolved and checked, and its inputs parsed."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice, product
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,6 +13,7 @@ from pydantic import ValidationError
 from tablevault.builders.function_types import IndexBuilder
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
+from tablevault.code.own_packages import OwnPackages, find_own_packages
 from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, nearest, suggest
 from tablevault.files.yaml_file import BuilderFile, Place
 from tablevault.references import syntax
@@ -23,6 +26,7 @@ from tablevault.values.text import as_json, shorten
 
 ALL_COLUMNS = "*"
 INDEX_PREFIX = "gen_"
+_MOST_SPELLINGS = 64
 
 
 @dataclass(frozen=True)
@@ -74,26 +78,41 @@ class Builder:
         parts = (part for each in self.inputs for part in syntax.walk(each.part))
         return {part.name for part in parts if isinstance(part, syntax.Keyword)}
 
-    def pool(self, table_id: str) -> str:
-        """The hash of its fingerprint and scope. Only calls in one pool can stand in for each other."""
+    @cached_property
+    def own_packages(self) -> OwnPackages | None:
+        """The user's own code outside the vault that its function imports, as that is now."""
+        return find_own_packages(self.code.reached_imports) if self.code else None
+
+    def pool(self, table_id: str, columns: Sequence[str] | None = None) -> str:
+        """The hash of its fingerprint and scope. Only calls in one pool can stand in for each other.
+
+        With `columns`, the pool that it would have if its columns had those names.
+        """
+        return self._pool(table_id, columns or self.columns, plain(self.spec.fingerprint()))
+
+    def equivalent_pools(self, table_id: str, columns: Sequence[str]) -> list[str]:
+        """Its pool, and those in which the very same calls lie under other spellings of its numbers."""
+        fields = plain(self.spec.fingerprint())
+        spellings = [fields]
+        if self.spec.json_fields:
+            options = (
+                [[name, each] for each in (_spellings(value) if name in self.spec.json_fields else [value])]
+                for name, value in fields
+            )
+            spellings = [list(each) for each in product(*options)]
+        return [self._pool(table_id, columns, each) for each in spellings]
+
+    def _pool(self, table_id: str, columns: Sequence[str], fields: Any) -> str:
         kind = "function" if self.code else self.spec.builder_type
         code = self.code and self.code.info.fingerprint
         artifacts = [self.columns.index(name) for name in self.artifact_columns]
         # A whole result, and one with files in it, are recorded already matched to the columns.
         is_placed = self.is_whole or artifacts
-        columns = self.columns if is_placed else None if self.cache == "shared" else sorted(self.columns)
         return hashing.digest(
             [
-                [
-                    kind,
-                    self.spec.revision,
-                    code,
-                    plain(self.spec.fingerprint()),
-                    self.return_type,
-                    sorted(artifacts),
-                ],
+                [kind, self.spec.revision, code, fields, self.return_type, sorted(artifacts)],
                 None if self.cache == "shared" else table_id,
-                columns,
+                list(columns) if is_placed else None if self.cache == "shared" else sorted(columns),
             ]
         )
 
@@ -101,6 +120,16 @@ class Builder:
         """The fields as they were resolved, apart from the inputs."""
         skipped = {"builder_type", "changed_columns", *self.spec.input_fields}
         return as_json(plain(self.spec.model_dump(exclude=skipped, exclude_unset=True, by_alias=True)))  # type: ignore[no-any-return]
+
+
+def _spellings(value: Any) -> list[Any]:
+    """The value, and then the same with its whole numbers written in the other way: `0` or `0.0`."""
+    if type(value) is dict:
+        choices = product(*map(_spellings, value.values()))
+        return [dict(zip(value, each, strict=True)) for each in islice(choices, _MOST_SPELLINGS)]
+    if type(value) is int and abs(value) < 2**53:
+        return [value, float(value)]
+    return [value, int(value)] if type(value) is float and value.is_integer() else [value]
 
 
 @contextmanager
@@ -247,7 +276,7 @@ def _check_columns(spec: BuilderSpec, is_index: bool) -> None:
         check_column_names(columns)
     except UnstorableError as error:
         raise FieldError(str(error), "changed_columns") from None
-    for name in ("primary_key", "keep_old"):
+    for name in ("primary_key", "keep_old", "column_order"):
         if getattr(spec, name) and not is_index:
             raise FieldError(f"only the index builder can have {name}", name)
     if spec.keep_old and not spec.primary_key:

@@ -48,7 +48,13 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
     info = CodeInfo(
         module=module, function=function, built_in=False, is_custom=is_custom, fingerprint=printed.digest
     )
-    return BuilderCode(info, printed.modules, printed.imports, printed.takes_any_keyword)
+    return BuilderCode(
+        info,
+        printed.modules,
+        printed.imports,
+        printed.takes_any_keyword,
+        reached_imports=printed.reached_imports,
+    )
 
 
 class ColumnBuilder(BuilderSpec):

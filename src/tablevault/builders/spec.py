@@ -73,6 +73,7 @@ class BuilderCode:
     reads_files: bool = False
     ignores_names: bool = False
     """It sees only the content and suffix of an artifact, so a renamed file needs no new call."""
+    reached_imports: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class BuilderSpec(BaseModel):
     """The input fields that are always text, even when they are one reference."""
     neutral_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that cannot change a result, such as a time-out."""
+    json_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that are sent to a service as JSON, where `0` and `0.0` mean the same."""
     revision: ClassVar[int] = 1
     """Raise it when a new release of the type gives different results, so that none is reused."""
 
@@ -150,6 +153,8 @@ class BuilderSpec(BaseModel):
     """Index builder only: the columns that identify a row."""
     keep_old: bool = False
     """Index builder only: keep earlier rows that it no longer gives."""
+    column_order: Names = []
+    """Index builder only: the order of the table's columns. Those that it leaves out come last."""
     dtypes: dict[str, str] = {}
     """A pandas or Arrow type, or artifact_string, for some columns."""
     nthreads: Count | None = Field(None, ge=1, le=MAX_THREADS)

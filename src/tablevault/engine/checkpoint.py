@@ -22,7 +22,7 @@ from tablevault.engine.steps.shape import Shape
 from tablevault.store import calls
 from tablevault.store.calls import Origins
 from tablevault.store.columns import Mark
-from tablevault.store.records import BuilderInfo
+from tablevault.store.records import BuilderInfo, OwnCode
 from tablevault.store.store import Store
 from tablevault.store.unfinished import CHECKPOINT_FILE, STREAM_FILE, Checkpoint, RunningBuilder, keys_file
 from tablevault.store.workspace import Workspace
@@ -46,6 +46,8 @@ def builder_info(run: Run, step: Step) -> BuilderInfo:
         inputs={each.field: each.place[0] in builder.spec.text_fields for each in builder.inputs},
         keywords={word: step.keywords[word] for word in sorted(builder.keywords) if word in step.keywords},
         pool=builder.pool(run.table.id),
+        former_columns=step.past.columns,
+        own_code=OwnCode(own.digest, own.folders) if (own := builder.own_packages) else None,
     )
 
 
@@ -120,7 +122,7 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
     rows: dict[int, list[Any]] = {}
     origins, failed = Origins.none(point.info.rows), running.failures() if running else {}
     if running and running.origins:
-        origins = calls.read_origins(workspace.objects.path(running.origins))
+        origins = calls.read_origins(running.origins, workspace.objects.path)
         rows = _recorded(store, workspace, running, builder, origins, shape, failed)
     elif running:
         lines = workspace.load_bytes(running.file).split(b"\n")[:-1]

@@ -1,6 +1,7 @@
 """Decide which corrections hold in an instance that is being built, and apply them."""
 
-from collections import defaultdict
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +11,14 @@ from tablevault.cells.rows import rows_with_keys
 from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import Made, NewInstance
 from tablevault.engine.steps.shape import Shape
+from tablevault.errors import TableVaultWarning
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
 from tablevault.store.columns import Mark
+from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
-from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, InstanceInfo, Rename
+from tablevault.text.wording import counted
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Rows
 from tablevault.values.plain import Artifact, UnstorableError
@@ -80,6 +84,23 @@ def placed(
     return [(each, row) for each, row in zip(mine, rows, strict=True) if row >= 0]
 
 
+def report_orphans(
+    corrections: Sequence[Correction], previous: InstanceInfo | None, columns: Container[str]
+) -> list[Note]:
+    """Warn of the corrections whose column the previous instance had, and this one lacks."""
+    had = previous.columns if previous else {}
+    counts = Counter(each.column for each in corrections if each.column in had and each.column not in columns)
+    notes = []
+    for name, count in counts.items():
+        text = (
+            f'the column "{name}" is gone, and with it {counted(count, "correction")}. They are kept in '
+            "_corrections, and apply again if a column of that name returns"
+        )
+        notes.append(Note(NoteKind.ORPHANED, text))
+        warnings.warn(f"{previous and previous.table}: {text}", TableVaultWarning, stacklevel=2)
+    return notes
+
+
 def check_given_cells(
     corrections: Sequence[Correction],
     own: Source,
@@ -106,6 +127,7 @@ class CorrectionChecker:
     """A table's corrections, checked against the cells that one run reads."""
 
     standing: Sequence[Correction]
+    renames: Sequence[Rename]
     table_id: str
     inputs: Inputs
     instance: NewInstance
@@ -127,13 +149,13 @@ class CorrectionChecker:
         now: dict[tuple[str, str, str], set[str | None]] = defaultdict(set)
         for (table_id, column), keys in asked.items():
             for source in self._sources(table_id, uses, own):
-                if column in source.names:
+                for name in self._names_today(source, own, column):
                     rows = rows_with_keys(source, ordered := sorted(keys))
-                    if growing := source.growing.get(column):
+                    if growing := source.growing.get(name):
                         rows[rows >= len(growing.cells)] = -1
-                    for key, digest in zip(ordered, cell_digests(source, column, rows), strict=True):
+                    for key, digest in zip(ordered, cell_digests(source, name, rows), strict=True):
                         now[table_id, column, key].add(digest)
-                    use = Use(f"<<{SELF if source is own else source.name}>>", source, (column,), False)
+                    use = Use(f"<<{SELF if source is own else source.name}>>", source, (name,), False)
                     edge = self.inputs.edge(builder.name, CORRECTIONS_FIELD, use, self.instance.digest)
                     applied.edges.append(edge)
         for correction, row in cases:
@@ -142,6 +164,13 @@ class CorrectionChecker:
                 cell.digest in now[cell.table_id, cell.column, cell.key] for cell in correction.judged
             )
             applied.add(correction, row, value, holds=fits and holds)
+
+    def _names_today(self, source: Source, own: Source, column: str) -> list[str]:
+        """The columns of a source that have, or once had, this name."""
+        found = self.inputs.instance(source)
+        renames = self.renames if source is own else found.info.renames if found else ()
+        names = [column, *(each.new for each in renames if each.old == column)]
+        return [name for name in names if name in source.names]
 
     def _sources(self, table_id: str, uses: Sequence[Use], own: Source) -> list[Source]:
         """The instances of a table that the builder reads, or else its latest."""

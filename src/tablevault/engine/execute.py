@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tablevault.engine import checkpoint
 from tablevault.engine.control import HaltedRun
-from tablevault.engine.corrections import AppliedCorrections, count_lapsed, placed
+from tablevault.engine.corrections import AppliedCorrections, count_lapsed, placed, report_orphans
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
@@ -13,6 +13,7 @@ from tablevault.engine.steps.index import run_index
 from tablevault.engine.steps.rowwise import run_rowwise
 from tablevault.engine.steps.sequential import run_sequential
 from tablevault.engine.steps.whole import fail_cells, run_whole
+from tablevault.engine.turns import end_turn
 from tablevault.references import syntax
 from tablevault.store.notes import Note, NoteKind, lapse_note
 from tablevault.store.records import Edge, InstanceInfo, Tally
@@ -28,6 +29,16 @@ def execute(run: Run) -> InstanceInfo:
         checkpoint.save(run)
         run_step(run, step)
         run.progress.finish_builder()
+        if step is not run.steps[-1]:  # the last one's calls are published with the commit
+            end_turn(run)
+    run.instance.arrange(
+        run.steps[0].builder.spec.column_order, {n: f for s in run.steps for n, f in s.past.names.items()}
+    )
+    if not run.mode.ignores_corrections:
+        for note in report_orphans(
+            run.corrections.standing, run.previous.info if run.previous else None, run.info.columns
+        ):
+            run.instance.note(note)
     if run.previous and (by_hand := run.previous.info.by_hand):
         text = f"changes by hand belonged to {run.previous.info.id} only: {'; '.join(by_hand)}"
         run.instance.note(Note(NoteKind.RUN, text))
@@ -55,6 +66,8 @@ def run_step(run: Run, step: Step) -> None:
         )
         run.instance.add(info, made, run.previous.info.columns if run.previous else {})
         lapsed = count_lapsed(made.marks)
+    if builder.is_index and run.previous:
+        run.instance.follow_keys(run.previous.info)
     if lapsed:
         run.instance.note(lapse_note(builder.name, lapsed))
 
@@ -101,6 +114,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
             [builder.columns, sorted(builder.spec.dtypes.items()), builder.spec.primary_key],
             [run.info.rows, [[name, made[name].digest] for name in run.info.primary_key]],
             applied.summary(),
+            *([builder.own_packages.digest] if builder.own_packages else []),
         ]
     )
 

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import msgspec
+
 from tablevault.cells.sources import compact
 from tablevault.references.source import Source
 from tablevault.store.calls import Origins, put_origins
 from tablevault.store.columns import Mark, Marked, put_column
 from tablevault.store.notes import Note
-from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, InstanceInfo, Watched
+from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, FormerName, InstanceInfo, Watched
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column
 
@@ -40,6 +42,21 @@ class NewInstance:
     def set_rows(self, count: int, key: Sequence[str], carried: Mapping[int, int] | None = None) -> None:
         self.info = self.info.but(rows=count, primary_key=tuple(key))
         self.carried = carried or {}
+
+    def follow_keys(self, previous: InstanceInfo) -> None:
+        """Once the key is made: remember the earlier instances in which it had other types."""
+        key = self.info.primary_key
+        if previous.primary_key == key:
+            then, now = ([each.columns[name].type for name in key] for each in (previous, self.info))
+            former = (*(previous.former_keys or ()), *([previous.id] if then != now else []))
+            self.info = self.info.but(former_keys=former or msgspec.UNSET)
+
+    def arrange(self, order: Sequence[str], former_names: Mapping[str, tuple[FormerName, ...]]) -> None:
+        """Once all columns are made: put them in order, and give them their former names."""
+        place = {name: number for number, name in enumerate(order)}
+        schema = sorted(self.info.schema, key=lambda column: place.get(column.name, len(place)))
+        named = (column.but(former_names=former_names.get(column.name, ())) for column in schema)
+        self.info = self.info.but(schema=tuple(named))
 
     def note(self, note: Note) -> None:
         self.info = self.info.with_notes([*self.info.typed_notes, note])

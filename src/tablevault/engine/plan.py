@@ -111,7 +111,7 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
     maker = previous and previous.info.columns.get(builder.columns[0])
     before = previous.info.builder(maker.builder) if previous and maker else None
     ready = demand.make - demand.waiting
-    if not demand.make:
+    if not demand.make and not demand.skipped:
         reasons = ["every call is on record"]
     elif not ready:
         reasons = []
@@ -121,6 +121,8 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         reasons = ["not run before"]
     elif before.code and builder.code and before.code.fingerprint != builder.code.info.fingerprint:
         reasons = ["its code changed"]
+    elif before.own_code and builder.own_packages and before.own_code.digest != builder.own_packages.digest:
+        reasons = [f"{' or '.join(builder.own_packages.names)}, which its code imports, changed"]
     elif before.pool != builder.pool(run.table.id):
         now = builder.settings()
         fields = [name for name in {**before.settings, **now} if before.settings.get(name) != now.get(name)]
@@ -133,7 +135,7 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         "{} corrected": demand.corrected,
         "{} will fail, as an input is failed or missing": demand.skipped,
     }
-    return "; ".join([*reasons, *_counted(others)])
+    return "; ".join([*reasons, *_counted(others), *demand.cautions])
 
 
 def _counted(phrases: dict[str, int]) -> list[str]:

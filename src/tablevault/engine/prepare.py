@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from tablevault.builders.builder import Builder, load_builder, located, only_index
 from tablevault.builders.spec import Setup
-from tablevault.errors import BudgetError, BuilderError
+from tablevault.code.outdated import drop_outdated, remember_imported
+from tablevault.errors import BudgetError, BuilderError, NotFoundError
 from tablevault.files import yaml_file
 from tablevault.references import syntax
+from tablevault.references.parse import quote
 from tablevault.references.resolve import Resolver, Use
 from tablevault.references.source import Source
-from tablevault.store.records import Correction
+from tablevault.store.records import Correction, FormerName, Rename, renames_of
 from tablevault.values.column import Column
 
 Find = Callable[[str, str | None], Source]
@@ -21,6 +23,16 @@ Find = Callable[[str, str | None], Source]
 
 class NotKnownYet(Exception):
     """From a `Find` or its sources, when builders are checked ahead of the tables that they read."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """What a builder's columns were called before, so that its calls and corrections stay with it."""
+
+    columns: tuple[tuple[str, ...], ...] = ()
+    """All of them, before each rename."""
+    names: Mapping[str, tuple[FormerName, ...]] = field(default_factory=dict)
+    """Each one's former names."""
 
 
 @dataclass
@@ -36,6 +48,7 @@ class Step:
     """The columns of this table that it reads."""
     function: Callable[..., Any] | None = None
     setup: Setup | None = None
+    past: Past = field(default_factory=Past)
 
     @property
     def reads_own_rows(self) -> bool:
@@ -45,6 +58,11 @@ class Step:
 def computed_columns(steps: Sequence[Step]) -> set[str]:
     """The columns of all builders but the index builder."""
     return {name for step in steps[1:] for name in step.builder.columns}
+
+
+def renames_in(steps: Sequence[Step]) -> list[Rename]:
+    former = {name: names for step in steps for name, names in step.past.names.items()}
+    return renames_of(former, {name for step in steps for name in step.builder.columns})
 
 
 def builder_label(table: str, name: str) -> str:
@@ -57,10 +75,8 @@ def load_steps(
     modules: Mapping[str, str],
     find: Find,
     keywords: Mapping[str, str],
-    corrections: Sequence[Correction] = (),
-    table_id: str = "",
 ) -> list[Step]:
-    """The builders in the order that they run. No code is imported."""
+    """The builders in an order in which they can run. No code is imported."""
     if not texts:
         raise BuilderError(f'the draft of "{table}" has no builders; add them with create_builder_file')
     words = {name: {**keywords, "table": table, "builder": name} for name in texts}
@@ -75,14 +91,50 @@ def load_steps(
     index = only_index(builders, f"{table}/builders")
     names = [name for builder in builders for name in builder.columns]
     own = Source(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
-    steps = {each.name: _check(each, find, words[each.name], own, index.columns) for each in builders}
-    judged = [
-        (each.column, cell.column)
+    first = _check(index, find, words[index.name], own, index.columns)
+    sources = [use.source for _, use in first.uses]
+    others = (each for each in builders if each is not index)
+    return in_order(
+        [
+            first,
+            *(
+                _check(each, _hinting(find, sources, own), words[each.name], own, index.columns)
+                for each in others
+            ),
+        ]
+    )
+
+
+def _hinting(find: Find, row_sources: Sequence[Source], own: Source) -> Find:
+    """A column's name in place of a table's, as in `<<text>>`, gets the whole reference as its hint."""
+
+    def hinting(name: str, selector: str | None) -> Source:
+        try:
+            return find(name, selector)
+        except NotFoundError:
+            for source in (*row_sources, own):
+                if selector is None and name in source.names:
+                    row = "self.key" if own.primary_key and source is not own else "index"
+                    table = "self" if source is own else source.name
+                    hint = f"For this row's cell of that column, write <<{table}.{quote(name)}[{row}]>>."
+                    raise NotFoundError(f'there is no table "{name}". {hint}') from None
+            raise
+
+    return hinting
+
+
+def in_order(steps: Sequence[Step], corrections: Sequence[Correction] = (), table_id: str = "") -> list[Step]:
+    """The index builder, which is first in `steps`, and then each after the columns that it reads."""
+    today = {each.name: name for step in steps for name, former in step.past.names.items() for each in former}
+    judged = {
+        (each.column, column)
         for each in corrections
         for cell in each.judged
         if cell.table_id == table_id
-    ]
-    return [steps[index.name], *_in_order({n: s for n, s in steps.items() if n != index.name}, set(judged))]
+        for column in (cell.column, today.get(cell.column, cell.column))
+    }
+    by_name = {step.builder.name: step for step in sorted(steps[1:], key=lambda step: step.builder.name)}
+    return [steps[0], *_in_order(by_name, judged)]
 
 
 def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, first: Sequence[str]) -> Step:
@@ -153,4 +205,11 @@ def load_functions(steps: Sequence[Step], new_setup: Callable[[], Setup], *, cap
             raise BudgetError(f"{builder.file.where('model')}: max_cost cannot be enforced: {why}")
         with located(builder.file, "python_function"):
             step.setup = new_setup()  # one each, so that no builder sees state that another's calls left
+            if builder.own_packages:
+                drop_outdated(builder.own_packages)
             step.function = builder.spec.make_call(step.setup)
+            if builder.own_packages:
+                remember_imported(builder.own_packages)
+                step.setup.cleanup.callback(
+                    remember_imported, builder.own_packages
+                )  # those that calls import

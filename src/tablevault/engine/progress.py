@@ -1,6 +1,7 @@
 """Count a run's calls: those made so far, or in a plan those that would be."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tablevault.store.records import Tally
@@ -22,6 +23,7 @@ class Demand:
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
+    cautions: tuple[str, ...] = ()
 
 
 class RunProgress:
@@ -39,6 +41,16 @@ class RunProgress:
     def add(self, more: Tally) -> None:
         """Count what lies outside the running builder's own counts."""
         self._state = (_sum(self._state[0], more), self._state[1])
+
+    @contextmanager
+    def waiting(self, builder: str, other: str) -> Iterator[None]:
+        """Show that the run waits for another operation."""
+        before = self._state[1]
+        self.follow(lambda: Tally(builder=builder, waiting_for=other))
+        try:
+            yield
+        finally:
+            self.follow(before)
 
     def finish_builder(self) -> None:
         self._state = (self.tally(), Tally)

@@ -1,6 +1,5 @@
 """Tell whether an instance is stale, and why. No user code runs."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,14 +9,17 @@ import pandas as pd
 
 from tablevault.builders.function_types import find_code
 from tablevault.builders.spec import FieldError
+from tablevault.code.own_packages import find_own_packages
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.files.watching import has_changed
 from tablevault.operations.drafts import read_modules
+from tablevault.operations.ending import unfinished_operations
 from tablevault.store import tables
+from tablevault.store.first_seen import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, last_instance
 from tablevault.store.notes import NoteKind
-from tablevault.store.records import SELF, CodeInfo, Edge
+from tablevault.store.records import SELF, BuilderInfo, Edge
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
 
@@ -45,14 +47,14 @@ class Staleness:
 
 
 class Inspector:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, *, may_write: bool = False) -> None:
+        """With `may_write`, it records the users' packages that it sees for the first time."""
+        self._store, self._may_write = store, may_write
         self._findings: dict[str, Staleness] = {}
 
     @cached_property
     def modules(self) -> dict[str, str]:
-        with self._store.commit_lock():
-            return read_modules(self._store.layout.code)
+        return self._store.between_commits(lambda: read_modules(self._store.layout.code))
 
     def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
         """What each reference to another table would read now."""
@@ -83,11 +85,8 @@ class Inspector:
         info, staleness = instance.info, Staleness()
         self._check_tables(instance, staleness)
         staleness.reasons += _own_corrected_inputs(instance)
-        staleness.reasons += [
-            f"the code of {code.module}.{code.function} has changed"
-            for builder in info.builders
-            if (code := builder.code) and not self._is_same(code)
-        ]
+        for builder in info.builders:
+            self._check_code(instance, builder, staleness)
         self._check_files(instance, staleness)
         if info.builders and info.corrections != instance.table.corrections:
             staleness.reasons.append("its corrections have changed")
@@ -107,16 +106,32 @@ class Inspector:
         for name, columns in changed.items():
             staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
 
-    def _is_same(self, code: CodeInfo) -> bool:
+    def _check_code(self, instance: Instance, builder: BuilderInfo, staleness: Staleness) -> None:
+        if (code := builder.code) is None:
+            return
+        name = f"{code.module}.{code.function}"
         try:
             now = find_code(self.modules, code.module, code.function, code.is_custom)
         except FieldError:
-            return False
-        return now.info.fingerprint == code.fingerprint
+            now = None
+        if now is None or now.info.fingerprint != code.fingerprint:
+            staleness.reasons.append(f"the code of {name} has changed")
+            return
+        then = builder.own_code
+        folders = [instance.locate(each) for each in then.folders] if then else []
+        if (packages := find_own_packages(now.reached_imports, folders)) is None:
+            if then:
+                staleness.doubts.append(f"the package that {name} imported from {folders[0]} is not there")
+            return
+        layout, digest = self._store.layout, packages.digest
+        if digest != (
+            then.digest if then else first_seen(layout, code.fingerprint, digest, remember=self._may_write)
+        ):
+            staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
 
     def _check_files(self, instance: Instance, staleness: Staleness) -> None:
         for source in instance.info.sources:
-            path = os.path.normpath(self._store.layout.root / source.path)
+            path = instance.locate(source.path)
             try:
                 if has_changed(source, path):
                     staleness.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
@@ -150,12 +165,12 @@ def status(store: Store) -> pd.DataFrame:
     inspector = Inspector(store)
     store.finish_commit()
     rows: list[dict[str, Any]] = []
-    running = {operation.table_id: operation for operation in store.catalog.unfinished()}
+    running = {each.table_id: each for each in unfinished_operations(store)}
     for table in store.catalog.tables():
         instance, operation = last_instance(store, table), running.get(table.id)
         found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
         notes = instance.info.typed_notes if instance else ()
-        lapses = [str(note) for note in notes if note.kind is NoteKind.LAPSED]
+        lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
         rows.append(
             {
                 "table": table.name,

@@ -49,6 +49,7 @@ def check_base_url(url: str) -> None:
 
 class ModelSpec(BuilderSpec):
     providers: ClassVar[tuple[str, ...]] = ()
+    json_fields: ClassVar[tuple[str, ...]] = ("parameters",)
     reserved_parameters: ClassVar[tuple[str, ...]] = ()
     neutral_fields: ClassVar[tuple[str, ...]] = (
         "api_key_env",

@@ -142,7 +142,7 @@ def create_builder_file(
         with operation.commit(arguments={"builders": list(texts)}) as transaction:
             for file, path in staged.items():
                 other = folder / f"{file}.yml"
-                transaction.move(path, other if other.exists() else folder / f"{file}.yaml")
+                transaction.replace(path, other if other.exists() else folder / f"{file}.yaml")
     return operation.id
 
 
@@ -201,7 +201,7 @@ def save_modules(operation: ClaimedOperation, transaction: Transaction, texts: M
     for name, text in texts.items():
         path = transaction.layout.module(name)
         if not path.is_file() or path.read_bytes() != text.encode():
-            transaction.move(operation.workspace.stage(text.encode()), path)
+            transaction.replace(operation.workspace.stage(text.encode()), path)
 
 
 def delete_code_module(actor: Actor, name: str, process_id: str | None) -> str:

@@ -1,12 +1,14 @@
 """End an operation that this process has claimed: its own, or one whose process is gone."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+import msgspec
 from filelock import BaseFileLock
 
-from tablevault.errors import StorageError, TableVaultError
+from tablevault.errors import StorageError, TableVaultError, TableVaultWarning
 from tablevault.store import names, system, tables
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.erase import erase_deleted
@@ -14,6 +16,7 @@ from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store, Transaction
 from tablevault.store.unfinished import JOB_FILE, PROGRESS_FILE
 from tablevault.store.workspace import Workspace, operations_on_disk
+from tablevault.text.wording import counted
 from tablevault.values.text import printable
 
 _ERROR_LENGTH = 4000
@@ -49,7 +52,12 @@ class ClaimedOperation:
     def ending(self, status: Status, author: str, **changes: Any) -> Iterator[Transaction]:
         """The transaction that gives the operation a new state. Its calls are kept, whichever that is."""
         self.workspace.create()
-        self.workspace.seal_all(self.store.catalog)
+        if lost := self.workspace.seal_all(self.store.catalog):
+            note = (
+                f"the records of {counted(lost, 'finished call')} were damaged, so those will be made again"
+            )
+            changes["notes"] = (*changes.get("notes", self.info.notes), note)
+            warnings.warn(f"operation {self.id}: {note}", TableVaultWarning, stacklevel=2)
         self.workspace.objects.sync()
         if error := changes.get("error"):
             changes["error"] = self.store.layout.scrub(printable(error))[:_ERROR_LENGTH]
@@ -105,6 +113,7 @@ class ClaimedOperation:
             cost=sum((each.cost for each in segments), 0.0),
             unpriced=sum(each.unpriced for each in segments),
             builder=None,
+            waiting_for=msgspec.UNSET,
         )
 
     def release(self) -> None:
@@ -114,11 +123,11 @@ class ClaimedOperation:
         try:
             with suppress(OSError, TableVaultError):  # whoever opens the vault next does it
                 stored = self.store.catalog.operation(self.id)
-                if (stored is None or stored.status not in UNFINISHED) and self.store.is_commit_finished:
+                if (stored is None or stored.status not in UNFINISHED) and self.store.finish_commit():
                     if self.store.catalog.erasures():
                         self.workspace.create()
                         erase_deleted(self.store, self.workspace)
-                    if self.store.is_commit_finished:
+                    if self.store.finish_commit():
                         self.workspace.remove()
                         # Before letting go, so that it is never taken from under a new holder.
                         system.unlink(self.liveness.lock_file)
@@ -170,6 +179,35 @@ def recover(store: Store) -> bool:
                     pass
         return True
     return False
+
+
+def as_it_stands(store: Store, info: OperationInfo) -> OperationInfo:
+    """An operation's true state, also if it has ended and that is not recorded yet, as on a full disk."""
+    if info.status != "running":
+        return info
+    with suppress(StorageError):
+        if liveness := store.claim(info.id):
+            try:
+                info = store.catalog.operation(info.id) or info
+            finally:
+                liveness.release()
+            if info.status == "running":
+                return info.but(
+                    status="interrupted", error="its process died, or the disk had no room to say why"
+                )
+    return store.catalog.operation(info.id) or info
+
+
+def unfinished_operations(store: Store) -> list[OperationInfo]:
+    found = (as_it_stands(store, info) for info in store.catalog.unfinished())
+    return [info for info in found if info.status in UNFINISHED]
+
+
+def is_running(store: Store, operation_id: str) -> bool:
+    """If its process has died, its calls are recovered first."""
+    with claim_if_idle(store, operation_id):
+        found = store.catalog.operation(operation_id)
+    return found is not None and found.status == "running"
 
 
 def clear_leftovers(store: Store) -> None:

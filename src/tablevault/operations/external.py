@@ -2,24 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tablevault.engine.corrections import check_given_cells
+from tablevault.engine.corrections import check_given_cells, report_orphans
 from tablevault.engine.host import Host
 from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import Made
 from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
 from tablevault.operations.corrections.comparing import compare, with_kept_marks
-from tablevault.operations.corrections.correcting import corrections_lock
+from tablevault.operations.corrections.correcting import Overtaken, corrections_lock
 from tablevault.operations.drafts import require_draft
 from tablevault.operations.incoming import checked, dtype_names, frame_of
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.running.execution import lock_version
 from tablevault.operations.running.jobs import Request
 from tablevault.operations.tables import check_text
-from tablevault.operations.unchanged import NOTHING_CHANGED, unchanged_instance
+from tablevault.operations.unchanged import NOTHING_CHANGED, mend_earlier_files, unchanged_instance
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
 from tablevault.references.source import Source
@@ -29,10 +30,11 @@ from tablevault.store.columns import Marked, put_column
 from tablevault.store.corrections import add_corrections, standing_corrections
 from tablevault.store.instances import Instance, StagedInstance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
-from tablevault.store.notes import lapse_note
+from tablevault.store.notes import Note, lapse_note
 from tablevault.store.records import ColumnInfo, Edge, InstanceInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
+from tablevault.values.column import Frame
 
 Names = str | Sequence[str] | None
 
@@ -128,25 +130,44 @@ def ingest_table(actor: Actor, write: Write, process_id: str | None) -> str:
         table = lock_version(
             operation, Request(write.table, write.version, new_table_id=names.new_table_id())
         )
-        own = Source(table.name, frame.length, list(frame.columns), key, frame.columns.__getitem__)
-        standing = standing_corrections(store.layout, table)
-        applied = check_given_cells(standing, own, dtype_names(write.dtypes), operation.workspace.objects)
-        applied.apply(made := Made(dict(frame.columns), Origins.none(0)))
-        marked = {name: Marked(column, made.marks.get(name, {})) for name, column in made.columns.items()}
-        notes = [lapse_note(table.name, applied.lapsed)] if applied.lapsed else []
-        description = check_text("description", write.description)
-        staged = _stage(
-            operation, table, marked, key, previous, version=write.version, description=description
-        )
-        staged = replace(staged, info=staged.info.with_notes(notes))
-        operation.update(notes=staged.info.notes)
-        with operation.commit() as transaction:
-            if same := unchanged_instance(store, staged.info, {}, {}):
-                operation.update(instance_id=same, notes=(*operation.info.notes, NOTHING_CHANGED))
-            else:
-                operation.update(instance_id=staged.commit(transaction, operation.info).id)
+        facts = {"version": write.version, "description": check_text("description", write.description)}
+        while True:
+            table = store.catalog.table(table.id) or table
+            store.finish_commit()
+            marked, notes = _with_corrections(operation, table, frame, key, write, previous)
+            staged = _stage(operation, table, marked, key, previous, **facts)
+            staged = replace(staged, info=staged.info.with_notes(notes))
+            operation.update(notes=staged.info.notes)
+            mend_earlier_files(operation, staged.info, {}, {})
+            same = unchanged_instance(operation, staged.info, {}, {})
+            with suppress(Overtaken), operation.commit() as transaction:
+                if (store.catalog.table(table.id) or table).corrections != table.corrections:
+                    raise Overtaken  # a correction was made meanwhile, and belongs in this instance
+                if same:
+                    operation.update(instance_id=same, notes=(*operation.info.notes, NOTHING_CHANGED))
+                else:
+                    operation.update(instance_id=staged.commit(transaction, operation.info).id)
+            if operation.has_ended:
+                break
     actor.announce(operation.info)
     return operation.id
+
+
+def _with_corrections(
+    operation: Operation,
+    table: TableInfo,
+    frame: Frame,
+    key: list[str],
+    write: Write,
+    previous: Instance | None,
+) -> tuple[dict[str, Marked], list[Note]]:
+    own = Source(table.name, frame.length, list(frame.columns), key, frame.columns.__getitem__)
+    standing = standing_corrections(operation.store.layout, table)
+    applied = check_given_cells(standing, own, dtype_names(write.dtypes), operation.workspace.objects)
+    applied.apply(made := Made(dict(frame.columns), Origins.none(0)))
+    notes = [lapse_note(table.name, applied.lapsed)] if applied.lapsed else []
+    notes += report_orphans(standing, previous.info if previous else None, frame.columns)
+    return {name: Marked(column, made.marks.get(name, {})) for name, column in made.columns.items()}, notes
 
 
 def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | None:

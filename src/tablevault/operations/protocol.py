@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tablevault.errors import LockError, NotFoundError, ProcessError, TableVaultError
+from tablevault.errors import LockError, NotFoundError, ProcessError, StorageError, TableVaultError
 from tablevault.operations.actor import PLANNING, Actor
-from tablevault.operations.ending import ClaimedOperation, claim_if_idle, recover
+from tablevault.operations.ending import ClaimedOperation, as_it_stands, claim_if_idle, recover
 from tablevault.store import names
 from tablevault.store.catalog import EVERYTHING
+from tablevault.store.catching_up import catch_up
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DRAFT_PREFIX
 from tablevault.store.lookup import find_table
+from tablevault.store.opening import protect_from_git
 from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
 from tablevault.store.store import Transaction, storage_error
 from tablevault.values.text import as_json, printable
@@ -63,11 +65,20 @@ class Operation(ClaimedOperation):
                     if then:
                         then(transaction)
                     return
-            recover(self.store)
+            is_recovered = recover(self.store)
             lock, holder_id = holders[0]
             holder = catalog.operation(holder_id)
             if holder is None or holder.status not in UNFINISHED:
                 continue
+            if (
+                holder.status == "running"
+                and not is_recovered
+                and as_it_stands(self.store, holder).status == "interrupted"
+            ):
+                raise StorageError(
+                    f"{holder.id} has ended, but the vault's disk is too full to record that, or read-only. "
+                    "Free some space, then try again; its finished calls are kept."
+                )
             is_idle = holder.status != "running"
             if (
                 is_idle
@@ -160,7 +171,9 @@ class Operation(ClaimedOperation):
 
 def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> Operation:
     """Start an operation. The caller ends and releases it."""
-    store, parent = actor.store, actor.parent
+    store = actor.store
+    catch_up(store, actor.author, only_by_log=True)
+    parent = actor.parent
     if call := actor.call:
         if actor.author == PLANNING:
             raise ProcessError("a plan changes nothing, so its index builder cannot write to the vault")
@@ -195,6 +208,7 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
             _check_unused(actor, operation_id)
             operation.workspace.remove()
         operation.workspace.create()
+        protect_from_git(store.layout)  # a vault of the first release has no such file
     except BaseException as error:
         liveness.release()
         raise storage_error(error) if isinstance(error, OSError) else error from None
@@ -229,7 +243,7 @@ def rolled_back_on_error(operation: Operation) -> Iterator[None]:
         yield
     except BaseException as error:
         raised = storage_error(error) if isinstance(error, OSError) else error
-        # If even this cannot be written, the next to come finds the operation dead and ends it.
+        # If even this cannot be written, the next process finds the operation dead and ends it.
         with suppress(OSError, TableVaultError):
             if not operation.has_ended:
                 operation.end("failed", operation.info.author, error=str(raised) or type(raised).__name__)

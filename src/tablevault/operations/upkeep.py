@@ -5,6 +5,7 @@ from dataclasses import replace
 from tablevault.operations.actor import Actor
 from tablevault.operations.ending import clear_leftovers, recover
 from tablevault.operations.protocol import operate
+from tablevault.store.catching_up import catch_up
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
@@ -12,6 +13,7 @@ from tablevault.store.workspace import Workspace
 
 def gc(actor: Actor, *, dry_run: bool, unused_calls: bool) -> Freed:
     store = actor.store
+    catch_up(store, actor.author)  # what the catalog does not know would look unused
     if dry_run:
         with store.commit_lock():
             return _collect(

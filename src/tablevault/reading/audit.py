@@ -82,10 +82,13 @@ def _summary(each: Activity) -> str:
 def audit(store: Store) -> Audit:
     recover(store)
     segments = [info for info, _ in ledger.segments(store)]
-    with store.commit_lock():
-        operations = {each.id: each for each in store.catalog.operations()}
-        entries = [entry for entry, _ in log.read(store.layout.log) if entry]
-        problems = log.chain_problems(store.layout.log, store.catalog.fact("log_head", ""))
+    operations, entries, problems = store.between_commits(
+        lambda: (
+            {each.id: each for each in store.catalog.operations()},
+            [entry for entry, _ in log.read(store.layout.log) if entry],
+            log.chain_problems(store.layout.log, store.catalog.fact("log_head", "")),
+        )
+    )
     found = [
         *_undescribed(store, operations),
         *_stops(entries, operations),

@@ -148,19 +148,23 @@ def _chosen(store: Store, name: str, instance_id: str | None, version: str | Non
 
 
 def builder_texts(store: Store, name: str, instance_id: str | None, version: str | None) -> dict[str, str]:
-    with store.commit_lock():
+    def read() -> dict[str, str]:
         chosen = _chosen(store, name, instance_id, version)
         return (
             read_builders(chosen / "builders", name) if isinstance(chosen, Path) else chosen.builder_texts()
         )
 
+    return store.between_commits(read)
+
 
 def module_texts(
     store: Store, name: str | None, instance_id: str | None, version: str | None
 ) -> dict[str, str]:
-    with store.commit_lock():
+    def read() -> dict[str, str]:
         chosen = None if name is None else _chosen(store, name, instance_id, version)
         return chosen.module_texts() if isinstance(chosen, Instance) else read_modules(store.layout.code)
+
+    return store.between_commits(read)
 
 
 def artifact_folder(store: Store, name: str, instance_id: str | None, version: str | None) -> Path:
@@ -181,13 +185,15 @@ class FileTree(str):
 
 
 def file_tree(store: Store, name: str | None, instance_id: str | None, version: str | None) -> FileTree:
-    with store.commit_lock():
+    def read() -> FileTree:
         root = store.layout.root if name is None else store.layout.table(find_table(store, name))
         if name is not None and (instance_id or version):
             chosen = _chosen(store, name, instance_id, version)
             root = chosen if isinstance(chosen, Path) else chosen.folder
         internal = {store.layout.objects, store.layout.calls, store.layout.work, store.layout.locks}
         return FileTree("\n".join([f"{root.name}/", *_branches(root, "", internal)]))
+
+    return store.between_commits(read)
 
 
 def _branches(folder: Path, indent: str, internal: set[Path]) -> Iterator[str]:

@@ -49,8 +49,7 @@ def marks(store: Store, name: str, instance_id: str | None) -> pd.DataFrame:
 
 
 def log_lines(store: Store) -> pd.DataFrame:
-    with store.commit_lock():  # or the last line might be half written
-        entries = list(log.read(store.layout.log))
+    entries = store.between_commits(lambda: list(log.read(store.layout.log)))  # so no line is half written
     return to_pandas(frame_of(_LOG, _log_rows(entries)))
 
 

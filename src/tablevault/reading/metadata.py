@@ -10,7 +10,7 @@ import pyarrow as pa
 from tablevault.cells.flows import flows
 from tablevault.errors import NotFoundError, suggest
 from tablevault.operations.drafts import read_modules
-from tablevault.operations.ending import recover
+from tablevault.operations.ending import as_it_stands, recover
 from tablevault.operations.running.process import live_tally
 from tablevault.reading import ledger
 from tablevault.reading.listing import (
@@ -230,7 +230,7 @@ def _instances(store: Store) -> Iterator[Row]:
 def _operations(store: Store) -> Iterator[Row]:
     recover(store)
     known = _table_names(store)
-    for info in store.catalog.operations():
+    for info in (as_it_stands(store, each) for each in store.catalog.operations()):
         tally = live_tally(store, info)
         said = info.arguments.get("description") or info.arguments.get("reason")
         yield {
@@ -266,7 +266,7 @@ def _text_reader() -> Callable[[Instance, str], str]:
 
     def read(instance: Instance, name: str) -> str:
         if (checksum := instance.info.checksums[name]) not in texts:
-            texts[checksum] = (instance.folder / name).read_bytes().decode(errors="replace")
+            texts[checksum] = instance.text(name)
         return texts[checksum]
 
     return read
@@ -297,8 +297,7 @@ def _code(store: Store) -> Iterator[Row]:
                 module = name.removeprefix("code/").removesuffix(".py")
                 own = {"module": module, "checksum": checksum, "text": read(instance, name)}
                 yield _of_instance(instance) | own
-    with store.commit_lock():
-        editable = read_modules(store.layout.code)
+    editable = store.between_commits(lambda: read_modules(store.layout.code))
     for module, text in editable.items():
         checksum = hashlib.sha256(text.encode()).hexdigest()
         yield {"deleted": False, "module": module, "checksum": checksum, "text": text}
@@ -306,8 +305,9 @@ def _code(store: Store) -> Iterator[Row]:
 
 def _corrections(store: Store) -> Iterator[Row]:
     for table in store.catalog.tables():
-        history = correction_history(store.layout, table)
-        states = _states(store, table) if history else {}
+        instance = last_instance(store, table)
+        history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
+        states = _states(instance) if instance and history else {}
         rows, later = [], dict[tuple[str, str], Correction]()
         for each in reversed(history):
             ender, later[each.key, each.column] = later.get((each.key, each.column)), each
@@ -328,10 +328,8 @@ def _corrections(store: Store) -> Iterator[Row]:
         yield from reversed(rows)
 
 
-def _states(store: Store, table: TableInfo) -> dict[str, str]:
+def _states(instance: Instance) -> dict[str, str]:
     """What became of each correction in the instance committed last."""
-    if (instance := last_instance(store, table)) is None:
-        return {}
     return {
         mark.note: "applied" if mark.state == "corrected" else "lapsed"
         for name in instance.info.columns

@@ -196,7 +196,10 @@ class Resolver:
 
     def _own_key(self) -> list[str]:
         if not self._own().primary_key:
-            raise TableReferenceError("self.key needs a primary_key in the index builder; or use self.index")
+            raise TableReferenceError(
+                "self.key needs a primary_key, and this table has none. Give one to the table that its rows "
+                "come from, with ingest(..., primary_key=...), or in the index builder; or use self.index"
+            )
         return self._own().primary_key
 
     def _name(self, part: Part) -> str:

@@ -5,7 +5,7 @@ changes: erasing a call blanks its content and keeps its spend.
 """
 
 import datetime as dt
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +52,7 @@ def write_segment(path: Path, info: SegmentInfo, calls: pa.Table) -> SegmentInfo
         use_dictionary=["model"],
         column_encoding={name: "DELTA_BINARY_PACKED" for name in ("time", "duration") if name in used},
         row_group_size=_ROW_GROUP,
+        write_page_checksum=True,
         write_statistics=False,
     )
     system.sync([path, path.parent])
@@ -66,19 +67,22 @@ def blank_calls(info: SegmentInfo) -> pa.Table:
 
 
 def segment_info(path: Path) -> SegmentInfo:
-    with readable(path):
+    """Raises `FormatError` if any of the file cannot be read."""
+    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        for group in range(file.num_row_groups):
+            file.read_row_group(group)
         info = msgspec.json.decode((pq.read_schema(path).metadata or {}).get(_INFO, b""), type=SegmentInfo)
     return info.but(checksum=disk.checksum(path))
 
 
 def read_segment(path: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
-    with readable(path), pq.ParquetFile(path) as file:
+    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
         return _filled(file.read(_present(file, columns)), columns, file.metadata.num_rows)
 
 
 def read_calls(path: Path, numbers: Rows, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     """The calls with these numbers, in that order. Only their row groups are read."""
-    with readable(path), pq.ParquetFile(path) as file:
+    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
         sizes = np.array([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
         ends = np.cumsum(sizes)
         group_of = np.searchsorted(ends, numbers, side="right")
@@ -167,8 +171,8 @@ def put_origins(objects: Objects, origins: Origins) -> str:
     )
 
 
-def read_origins(path: str | Path) -> Origins:
-    table = read_table(path)
+def read_origins(checksum: str, path_of: Callable[[str], str | Path]) -> Origins:
+    table = read_table(path_of(checksum), checksum)
     segment = table["segment"].unify_dictionaries().combine_chunks()
     indices = segment.indices.fill_null(-1).to_numpy().astype(np.int64)
     return Origins(segment.dictionary.to_pylist(), indices, table["call"].to_numpy().copy())

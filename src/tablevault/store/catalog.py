@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tablevault.errors import FormatError, LockError, StorageError, TableVaultError
+from tablevault.store import system
 from tablevault.store.names import normal
 from tablevault.store.records import UNFINISHED, InstanceInfo, Lock, OperationInfo, SegmentInfo, TableInfo
 
@@ -74,12 +75,13 @@ class Catalog:
                 f"{self._path} is missing; open the vault again to rebuild it"
             ) from None
         if opened is None or opened.identity != identity:
-            uri = f"{self._path.as_uri()}?mode=rw"
+            uri = f"{system.sqlite_uri(self._path)}?mode=rw"
             connection = sqlite3.connect(
                 uri, uri=True, timeout=60, isolation_level=None, check_same_thread=False
             )
             opened = _Connection(identity, connection)
             connection.execute("PRAGMA synchronous=FULL")
+            connection.execute("PRAGMA fullfsync=ON")  # for macOS
             connection.execute("PRAGMA secure_delete=ON")
             self._local.opened = opened
         return opened.connection
@@ -170,6 +172,11 @@ class Catalog:
         sql = "SELECT id, version FROM instances WHERE table_id = ? AND archived = ? ORDER BY sequence"
         return [row[0] for row in self._run(sql, table_id, archived) if version in (None, row[1])]
 
+    def all_instance_ids(self, table_id: str) -> set[str]:
+        """In one row, which is several times quicker than one for each."""
+        ((joined,),) = self._run("SELECT group_concat(id, ' ') FROM instances WHERE table_id = ?", table_id)
+        return set((joined or "").split())
+
     def instances(self, table_id: str | None = None, *, archived: bool = False) -> list[InstanceInfo]:
         sql = (
             "SELECT record FROM instances WHERE archived = ? AND coalesce(table_id = ?, 1) ORDER BY sequence"
@@ -194,6 +201,12 @@ class Catalog:
 
     def operations(self) -> list[OperationInfo]:
         return self._records(OperationInfo, "SELECT record FROM operations ORDER BY rowid")
+
+    def began_after(self, operation_id: str, other_id: str) -> bool:
+        sql = (
+            "SELECT (SELECT rowid FROM operations WHERE id = ?) > (SELECT rowid FROM operations WHERE id = ?)"
+        )
+        return bool(self._run(sql, operation_id, other_id)[0][0])
 
     def unfinished(self) -> list[OperationInfo]:
         return self._records(

@@ -12,8 +12,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tablevault.errors import FormatError
-from tablevault.store import first_release
+from tablevault.store import disk, first_release
 from tablevault.store.objects import Objects
 from tablevault.store.records import ColumnInfo
 from tablevault.values.column import Column
@@ -123,17 +122,20 @@ def readable(path: str | Path) -> Iterator[None]:
     except FileNotFoundError:
         raise
     except (pa.ArrowException, OSError, msgspec.DecodeError) as error:
-        raise FormatError(f"{path} is damaged ({error}); verify() lists all the damage") from None
+        raise disk.damaged(path, error) from None
 
 
-def read_table(path: str | Path, columns: list[str] | None = None) -> pa.Table:
+def read_table(path: str | Path, checksum: str) -> pa.Table:
+    """Raises `FormatError` unless the file has this checksum. It is checked before anything parses it."""
+    if disk.checksum(path) != checksum:
+        raise disk.damaged(path, "its content does not match its checksum")
     with readable(path), pq.ParquetFile(path) as file:
-        return file.read(columns)
+        return file.read()
 
 
 def read_column(info: ColumnInfo, path_of: Callable[[str], str | Path], folder: str) -> Marked:
     """Load a column. `path_of` gives the file with a checksum, and `folder` holds the artifacts."""
-    table = read_table(path_of(info.checksum))
+    table = read_table(path_of(info.checksum), info.checksum)
     facts = table.schema.field(0).metadata or {}
     array = table.column(0)
     if array.type == pa.string():
@@ -156,7 +158,7 @@ def _read_marks(
     """All the marks, and the failures among them."""
     if not info.marks:
         return [], {}
-    table = read_table(path_of(info.marks))
+    table = read_table(path_of(info.marks), info.marks)
     marks = [(row, Mark(state, note)) for row, state, note in zip(*table.to_pydict().values(), strict=True)]
     causes = {row: mark.note for row, mark in marks if mark.state == "failed"}
     if runs := (table.schema.metadata or {}).get(_KINDS):
@@ -179,7 +181,7 @@ def read_manifest(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> dic
     if not info.manifest:
         return {}
     with readable(path := path_of(info.manifest)):
-        return msgspec.json.decode(Path(path).read_bytes(), type=dict[str, str])
+        return msgspec.json.decode(disk.read_checked(path, info.manifest), type=dict[str, str])
 
 
 def column_objects(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> Iterator[str]:

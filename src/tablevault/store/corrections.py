@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 
 from tablevault.errors import FormatError
-from tablevault.store import tables
+from tablevault.store import disk, tables
 from tablevault.store.columns import readable
 from tablevault.store.layout import Layout
-from tablevault.store.records import Correction, TableInfo
+from tablevault.store.records import Correction, Rename, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 
@@ -43,10 +43,25 @@ def find_correction(layout: Layout, table: TableInfo, correction_id: str) -> Cor
     raise FormatError(f'correction {correction_id} of "{table.name}" is missing; run verify')
 
 
-def correction_history(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
-    """Every correction and withdrawal up to a revision, oldest first."""
-    numbers = range(1, (table.corrections if revision is None else revision) + 1)
-    return [each for number in numbers for each in read_corrections(layout.correction_file(table, number))]
+def correction_history(
+    layout: Layout, table: TableInfo, revision: int | None = None, renames: Sequence[Rename] = ()
+) -> list[Correction]:
+    """Every correction and withdrawal up to a revision, oldest first, under its column's name of today."""
+    history, checksum = [], ""
+    for number in range(1, table.corrections + 1):
+        checksum = chained(checksum, (path := layout.correction_file(table, number)).read_bytes())
+        if revision is None or number <= revision:
+            history += [_renamed(each, number, renames) for each in read_corrections(path)]
+    if checksum != table.corrections_checksum:
+        raise disk.damaged(layout.corrections(table), "its files do not match their checksum")
+    return history
+
+
+def _renamed(correction: Correction, revision: int, renames: Sequence[Rename]) -> Correction:
+    for rename in renames:
+        if rename.old == correction.column and (rename.until is None or revision <= rename.until):
+            return correction.but(column=rename.new)
+    return correction
 
 
 def read_corrections(path: Path) -> list[Correction]:
@@ -54,15 +69,17 @@ def read_corrections(path: Path) -> list[Correction]:
         return msgspec.json.Decoder(Correction).decode_lines(path.read_bytes())
 
 
-def standing_corrections(layout: Layout, table: TableInfo, revision: int | None = None) -> list[Correction]:
+def standing_corrections(
+    layout: Layout, table: TableInfo, revision: int | None = None, renames: Sequence[Rename] = ()
+) -> list[Correction]:
     """The corrections that stand: the last for each cell, unless it was withdrawn."""
-    last = {(each.key, each.column): each for each in correction_history(layout, table, revision)}
+    last = {(each.key, each.column): each for each in correction_history(layout, table, revision, renames)}
     return [each for each in last.values() if not each.withdrawn]
 
 
 def chained(checksum: str, data: bytes) -> str:
     """The checksum of a table's corrections after one more file."""
-    return hashlib.sha256(checksum.encode() + data).hexdigest()
+    return hashlib.sha256(checksum.encode() + disk.without_git_line_ends(data)).hexdigest()
 
 
 def add_corrections(

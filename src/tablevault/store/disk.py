@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from tablevault.errors import FormatError
 from tablevault.store import system
 
 # Stored files get this time. A write through any link changes it, which tells cheaply that a file
@@ -67,6 +68,45 @@ def is_intact(path: str | Path, expected: str) -> bool:
         return False
 
 
+def is_sound(path: str | Path, expected: str) -> bool:
+    """As `is_intact`, but always hashed, since a failing disk changes bits and leaves the time alone."""
+    try:
+        if checksum(path) == expected:
+            return True
+    except FileNotFoundError:
+        return False
+    distrust(path)
+    return False
+
+
+def distrust(path: str | Path) -> None:
+    """Take the sealed time off a damaged file, so that `is_intact` hashes it from now on."""
+    with suppress(OSError):
+        os.utime(path)
+
+
+def read_checked(path: str | Path, expected: str) -> bytes:
+    """A stored file's content. Raises `FormatError` if it is not what was stored."""
+    data = Path(path).read_bytes()
+    if hashlib.sha256(data).hexdigest() == expected:
+        return data
+    if hashlib.sha256(restored := without_git_line_ends(data)).hexdigest() == expected:
+        return restored
+    raise damaged(path, "its content does not match its checksum")
+
+
+def without_git_line_ends(data: bytes) -> bytes:
+    """Undo git's `autocrlf`, which reached the vaults that were committed with no `.gitattributes`."""
+    return data.replace(b"\r\n", b"\n")
+
+
+def damaged(path: str | Path, why: object) -> FormatError:
+    return FormatError(
+        f"{path} is damaged ({why}). verify() lists all the damage. Making a table again, with ingest, "
+        "build or refresh, mends its data; restore other files from a backup."
+    )
+
+
 def link(source: str | Path, target: str | Path) -> None:
     """Give a stored file a second name, or copy it where the file system has no hard links."""
     try:
@@ -81,6 +121,16 @@ def link(source: str | Path, target: str | Path) -> None:
             os.replace(partial, target)
         finally:
             system.unlink(partial)
+
+
+def replace_with_link(source: str | Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    link(source, partial := target.with_name(f".{secrets.token_hex(8)}"))
+    try:
+        system.replace(partial, target)
+    finally:
+        system.unlink(partial)
+    system.sync([target.parent])
 
 
 def write(path: Path, data: bytes, *, durable: bool = True) -> None:

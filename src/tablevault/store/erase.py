@@ -154,7 +154,7 @@ def _replace(store: Store, workspace: Workspace, info: SegmentInfo, table: pa.Ta
     info = calls.write_segment(staged := workspace.scratch(), info, table)
     with store.transaction() as transaction:
         store.catalog.put_segment(info)
-        transaction.move(staged, store.layout.segment(info.id))
+        transaction.replace(staged, store.layout.segment(info.id))
 
 
 def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) -> Freed:

@@ -1,21 +1,25 @@
 """Read a finished instance, and stage and commit a new one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+
+import msgspec
 
 from tablevault.errors import FormatError, NotFoundError, suggest
 from tablevault.store import calls, columns, descriptions, disk, names, system, tables
 from tablevault.store.calls import Origins
 from tablevault.store.columns import Mark, Marked
 from tablevault.store.layout import DESCRIPTION, Layout
+from tablevault.store.moving import locate, ways_from_vault
 from tablevault.store.objects import Objects
 from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, OperationInfo, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
-from tablevault.values.column import Column, Frame
+from tablevault.values.column import Column, Frame, folded
 
 DATA_FOLDERS = ("data", "artifacts", "manifests", "marks")
 """What deleting an instance removes. The rest moves to the archive."""
@@ -80,12 +84,22 @@ class Instance:
 
     def origins(self, builder: BuilderInfo) -> Origins:
         return (
-            calls.read_origins(self.path_of(builder.calls)) if builder.calls else Origins.none(self.info.rows)
+            calls.read_origins(builder.calls, self.path_of) if builder.calls else Origins.none(self.info.rows)
         )
 
     def _texts(self, folder: str) -> dict[str, str]:
-        paths = [PurePosixPath(name) for name in self.info.checksums if name.startswith(f"{folder}/")]
-        return {path.stem: (self.folder / path).read_bytes().decode() for path in paths}
+        listed = (name for name in self.info.checksums if name.startswith(f"{folder}/"))
+        return {PurePosixPath(name).stem: self.text(name) for name in listed}
+
+    def text(self, name: str) -> str:
+        """A builder or a module, by its path in the instance. Another link serves if that one is damaged."""
+        checksum = self.info.checksums[name]
+        try:
+            return disk.read_checked(self.folder / name, checksum).decode()
+        except (FormatError, FileNotFoundError):
+            if not disk.is_sound(shared := self.layout.objects / checksum, checksum):
+                raise
+            return disk.read_checked(shared, checksum).decode()
 
     def builder_texts(self) -> dict[str, str]:
         return self._texts("builders")
@@ -99,6 +113,22 @@ class Instance:
             for name, checksum in columns.read_manifest(info, self.path_of).items():
                 yield self.artifact_folder / info.folder / name, checksum
 
+    def locate(self, stored_path: str) -> str:
+        """Where a file or folder that it names is now."""
+        return locate(self.layout, self.info, stored_path)
+
+    def damaged_files(self, is_sound: Callable[[Path, str], bool] = disk.is_sound) -> dict[Path, str]:
+        """The checksum that each damaged or missing file should have.
+
+        Artifacts can be far larger than the rest, so they are hashed only if they were touched, or if
+        `verify` or a call has found them damaged.
+        """
+        own = {self.folder / name: checksum for name, checksum in self.info.checksums.items()}
+        found = {path: checksum for path, checksum in own.items() if not is_sound(path, checksum)}
+        with suppress(FormatError, FileNotFoundError):  # then the list of artifacts is among those found
+            found |= {path: sum_ for path, sum_ in self.artifacts() if not disk.is_intact(path, sum_)}
+        return found
+
     def link_into(
         self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
     ) -> bool:
@@ -108,7 +138,7 @@ class Instance:
         if not all(objects.adopt(checksum, self.path_of(checksum)) for checksum in own if checksum):
             return False
         return all(
-            objects.adopt(checksum, f"{self.artifact_folder / info.folder}/{name}")
+            objects.adopt(checksum, f"{self.artifact_folder / info.folder}/{name}", quick=True)
             for info in wanted
             for name, checksum in columns.read_manifest(info, objects.path).items()
         )
@@ -179,6 +209,10 @@ def stage(
     workspace.place(artifacts, folder / "artifacts")
     objects.sync()
     system.sync([folder.parent, *disk.folders_of(folder)])
+    if not info.edited:
+        own_code = (path for each in info.builders if each.own_code for path in each.own_code.folders)
+        named = [info.working_directory or "", *(each.path for each in info.sources), *own_code]
+        info = info.but(outside=ways_from_vault(workspace.layout, named) or msgspec.UNSET)
     info = info.but(schema=tuple(schema), checksums=dict(sorted(files.items())))
     return StagedInstance(workspace, folder, info, {*files.values(), *artifacts.values()})
 
@@ -198,6 +232,7 @@ def _clashes(placed: Mapping[str, str], more: Mapping[str, str]) -> bool:
     """Whether two columns' artifacts cannot share a folder."""
     if not placed or not more:
         return False
+    placed, more = ({folded(name): checksum for name, checksum in each.items()} for each in (placed, more))
     both = {**placed, **more}
     folders = {str(parent) for name in both if "/" in name for parent in PurePosixPath(name).parents}
     return any(both[name] != checksum for name, checksum in placed.items()) or not folders.isdisjoint(both)

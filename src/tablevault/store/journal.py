@@ -1,12 +1,14 @@
 """The journal: each finished call, written before it counts as done.
 
 A line is a CRC-32 in hex, a space, and JSON. The first line describes the segment that the journal
-is sealed into; each other is one call. Reading stops at the first torn line.
+is sealed into; each other is one call. A damaged line loses only its own call.
 """
 
 import os
+import re
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ from tablevault.values.hashing import KEY_BYTES
 
 _BATCH = 8_192
 _FIELDS = 5
+_LINE_START = re.compile(rb'[0-9a-f]{8} \["')
 _Raw = msgspec.Raw
 _encode = msgspec.json.Encoder().encode
 
@@ -130,13 +133,14 @@ class Journal:
         if self._file is None:
             if self._closed:
                 raise OSError("the journal is closed")
+            _header_copy(self._path).write_bytes(_line(_encode(self.info)))
             self._file = system.open_for_append(self._path)
             data = _line(_encode(self.info)) + data
         try:
             written = os.write(self._file, data)
             while written < len(data):
                 written += os.write(self._file, data[written:])
-        except OSError:  # a line after a torn one could never be read
+        except OSError:  # a later line would run into the torn one
             self._close()
             raise
 
@@ -195,26 +199,62 @@ def _texts(values: list[Any]) -> pa.Array:
     return pa.array(values, pa.large_binary()).cast(pa.large_string())
 
 
-def read_journal(path: Path) -> tuple[SegmentInfo, pa.Table] | None:
-    """A journal's whole lines, or None if it has no call."""
-    lines = _bodies(path)
-    if (header := next(lines, None)) is None:
-        return None
-    batches, fields = [], list[Any]()
-    for body in lines:
-        key, time, duration, extra, value = _decode_call(body)
-        fields += (key, time, duration, bytes(value[0]) if value else None, extra)
+@dataclass(frozen=True)
+class JournalContent:
+    info: SegmentInfo | None
+    """None if both copies of the description are damaged, which loses every call."""
+    calls: pa.Table
+    lost: int
+    """Calls whose lines are damaged. Each is kept as an error, so that the others keep their numbers."""
+
+
+def read_journal(path: Path) -> JournalContent:
+    """A last line that was cut short is left out: its call never counted as done."""
+    bodies = _bodies(path)
+    header = next(bodies, None)
+    if header is None and _header_copy(path).exists():
+        header = next(_bodies(_header_copy(path)), None)
+    batches, fields, lost = [], list[Any](), 0
+    time, has_costs = 0, False
+    for body in bodies:
+        if body is None:
+            lost += 1
+            extra = Extra(error="its record was damaged", unpriced=has_costs or None)
+            fields += (bytes(KEY_BYTES), time, 0, None, extra)
+        else:
+            key, time, duration, more, value = _decode_call(body)
+            has_costs |= bool(more and more.cost)
+            fields += (key, time, duration, bytes(value[0]) if value else None, more)
         if len(fields) >= _BATCH * _FIELDS:
             batches.append(_to_table(fields))
             fields = []
-    table = pa.concat_tables([*batches, _to_table(fields)])
-    return (msgspec.json.decode(header, type=SegmentInfo), table) if len(table) else None
+    calls = pa.concat_tables([*batches, _to_table(fields)])
+    if header is None:
+        return JournalContent(None, calls, len(calls))
+    return JournalContent(msgspec.json.decode(header, type=SegmentInfo), calls, lost)
 
 
-def _bodies(path: Path) -> Iterator[bytes]:
+def _header_copy(path: Path) -> Path:
+    return path.with_suffix(".header")
+
+
+def _bodies(path: Path) -> Iterator[bytes | None]:
+    """Each line's JSON, or None for a damaged line."""
     with open(path, "rb") as file:
+        was_damaged = False
         for line in file:
-            body = line[9:-1]
-            if line != _line(body) or not body:
-                return
-            yield body
+            if body := _sound_body(line):
+                yield body
+            elif line.endswith(b"\n"):
+                # A byte that became a line break makes two of one line, and a lost line break one of two.
+                if not was_damaged or _LINE_START.match(line):
+                    yield None
+                starts = (found.start() for found in _LINE_START.finditer(line, 1))
+                if body := next(filter(None, (_sound_body(line[start:]) for start in starts)), None):
+                    yield body
+            was_damaged = not body
+
+
+def _sound_body(line: bytes) -> bytes | None:
+    body = line[9:-1]
+    return body if body and line == _line(body) else None

@@ -20,6 +20,10 @@ class Layout:
         return self.root / DESCRIPTION
 
     @property
+    def git_attributes(self) -> Path:
+        return self.root / ".gitattributes"
+
+    @property
     def code(self) -> Path:
         return self.root / "code"
 
@@ -87,6 +91,9 @@ class Layout:
 
     def all_batch_notes(self, table_id: str) -> list[Path]:
         return list(self.calls.glob(f"{table_id}-*.json"))
+
+    def first_seen(self, fingerprint: str) -> Path:
+        return self.calls / f"{fingerprint}.first-seen"
 
     def module(self, name: str) -> Path:
         return self.code / f"{name}.py"

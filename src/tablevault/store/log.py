@@ -20,6 +20,8 @@ class Entry(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Who decided it, which for a stop may not be the operation's author."""
     operation: OperationInfo
     locks: tuple[Lock, ...] = ()
+    segments: dict[str, int] = {}
+    """The sequence of each of its call segments, by id, from which a rebuild orders them."""
     previous: str
 
 
@@ -36,7 +38,7 @@ def append(path: Path, offset: int, text: str) -> None:
     with open(path, "ab+") as file:
         file.seek(min(offset, file.seek(0, os.SEEK_END)))
         tail = file.read()
-        if not tail.endswith(data):
+        if data not in tail:
             file.write(data[len(tail) :] if data.startswith(tail) else data)
     system.sync([path])
 
@@ -51,6 +53,16 @@ def end_line(path: Path) -> None:
 
 def size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
+
+
+def last_hash(path: Path) -> str:
+    """The hash that the last line states. Only the end of the file is read."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - 100, 0))
+            return file.read().rpartition(_HASH_FIELD)[2][:64].decode(errors="replace")
+    except FileNotFoundError:
+        return ""
 
 
 def read(path: Path) -> Iterator[tuple[Entry | None, str]]:

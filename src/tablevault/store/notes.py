@@ -13,6 +13,8 @@ class NoteKind(StrEnum):
     """About the cells that a builder made. It holds for as long as they are reused."""
     LAPSED = "lapsed"
     """Some corrections no longer apply."""
+    ORPHANED = "orphaned"
+    """Some corrections have lost their column."""
     RUN = "run"
     """About this execution alone."""
 
@@ -36,3 +38,7 @@ def lapse_note(builder: str, count: int) -> Note:
     return Note(
         NoteKind.LAPSED, f"{counted(count, 'correction')} lapsed: {rest} based on have changed", builder
     )
+
+
+def waiting_note(operation_id: str) -> str:
+    return f"waiting for {operation_id}, which is making the same calls"

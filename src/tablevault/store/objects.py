@@ -27,6 +27,9 @@ class Objects:
         self._temporary = (f"{self._own}{os.sep}.{secrets.token_hex(4)}-{{}}").format
         self._count = itertools.count()
         self._unsynced: list[str] = []
+        self._sound: set[tuple[object, ...]] = set()
+        self.damaged: set[str] = set()
+        """The checksums of which a damaged copy was met."""
 
     def path(self, checksum: str) -> str:
         return f"{self._own}{os.sep}{checksum}"
@@ -58,19 +61,37 @@ class Objects:
         with open(source, "rb", buffering=0) as file:
             return self.put_bytes(file.read())
 
-    def adopt(self, checksum: str, also: str | Path | None = None) -> bool:
-        """Take hold of a stored object, from the vault or from the path `also`. False if it is gone."""
+    def adopt(self, checksum: str, also: str | Path | None = None, *, quick: bool = False) -> bool:
+        """Take hold of a stored object, from the vault or from the path `also`. False if no copy is sound.
+
+        With `quick`, a file that nothing has touched is trusted without being read.
+        """
+        is_good = disk.is_intact if quick else self.is_sound
         own = self.path(checksum)
-        if disk.is_intact(own, checksum):
+        if is_good(own, checksum):
             return True
         for source in (f"{self._shared}{os.sep}{checksum}", also):
-            if source and disk.is_intact(source, checksum):
+            if source and is_good(source, checksum):
                 system.unlink(own)
                 with suppress(FileNotFoundError):  # it was deleted just now
                     with suppress(FileExistsError):
                         disk.link(source, own)
                     return True
+            elif source and os.path.exists(source):
+                self.damaged.add(checksum)
         return False
+
+    def is_sound(self, path: str | Path, checksum: str) -> bool:
+        """As `disk.is_sound`, but a file is hashed once, whichever of its links is named."""
+        try:
+            identity = _identity(path, checksum)
+        except FileNotFoundError:
+            return False
+        if identity not in self._sound:
+            if not disk.is_sound(path, checksum):
+                return False
+            self._sound.add(identity)
+        return True
 
     def _keep(self, checksum: str, write: Callable[[str], object]) -> None:
         path = self._temporary(next(self._count))
@@ -79,7 +100,8 @@ class Objects:
 
     def _move_in(self, path: str, checksum: str) -> None:
         disk.seal(path)
-        os.replace(path, self.path(checksum))
+        system.replace(path, self.path(checksum))
+        self._sound.add(_identity(self.path(checksum), checksum))
         self._unsynced.append(self.path(checksum))
 
     def sync(self) -> None:
@@ -111,3 +133,8 @@ class Objects:
                 changed = True
         if changed:
             system.sync([self._shared])
+
+
+def _identity(path: str | Path, checksum: str) -> tuple[object, ...]:
+    status = os.stat(path)
+    return checksum, status.st_dev, status.st_ino or str(path), status.st_mtime_ns

@@ -1,11 +1,13 @@
 """Open a vault, or create one."""
 
 import os
+import secrets
 from pathlib import Path
 
 from tablevault.errors import ArgumentError, FormatError, NotFoundError
 from tablevault.store import descriptions, disk, names, system
 from tablevault.store.catalog import Catalog, DamagedCatalogError
+from tablevault.store.catching_up import catch_up
 from tablevault.store.layout import Layout
 from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.records import FORMAT, VaultInfo
@@ -29,6 +31,7 @@ def open_store(path: str | os.PathLike[str], author: str, description: str, crea
     try:
         store.catalog.probe()
         store.finish_commit()
+        catch_up(store, author)
     except DamagedCatalogError:
         rebuild_catalog(store, author, only_if_damaged=True)
     return store
@@ -40,7 +43,7 @@ def _is_blank(layout: Layout) -> bool:
         return True
     if not layout.root.is_dir():
         return False
-    ours = {layout.metadata, layout.catalog, layout.locks / "commit", *layout.folders}
+    ours = {layout.git_attributes, layout.metadata, layout.catalog, layout.locks / "commit", *layout.folders}
     ours.add(layout.catalog.with_name(f"{layout.catalog.name}-journal"))
     for folder, subfolders, files in os.walk(layout.root):
         for name in [*subfolders, *files]:
@@ -61,11 +64,21 @@ def _create(store: Store, info: VaultInfo) -> None:
             for leftover in layout.metadata.iterdir():
                 if leftover.is_file():
                     leftover.unlink()
+            protect_from_git(layout)
             Catalog.create(layout.catalog)
             staged = layout.metadata / ".description"
             disk.write(staged, descriptions.dump(info))
             os.replace(staged, layout.description)  # from here on, it is a vault
             system.sync([layout.root])
+
+
+def protect_from_git(layout: Layout) -> None:
+    """Keep git from changing line ends, which would change the files' checksums."""
+    if not layout.git_attributes.exists():
+        disk.write(
+            staged := layout.metadata / f".attributes-{secrets.token_hex(4)}", b"* -text\n", durable=False
+        )
+        os.replace(staged, layout.git_attributes)
 
 
 def _check_format(layout: Layout) -> None:

@@ -1,7 +1,7 @@
 """Rebuild a lost or damaged catalog from the vault's readable files."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -9,8 +9,9 @@ from typing import TypeVar
 from tablevault.errors import FormatError
 from tablevault.store import calls, descriptions, disk, log, names, system, tables
 from tablevault.store.catalog import EVERYTHING, Catalog, DamagedCatalogError
+from tablevault.store.corrections import chained
 from tablevault.store.layout import DESCRIPTION, Layout
-from tablevault.store.records import UNFINISHED, InstanceInfo, OperationInfo, TableInfo
+from tablevault.store.records import UNFINISHED, InstanceInfo, OperationInfo, SegmentInfo, TableInfo
 from tablevault.store.store import Store, writing
 
 T = TypeVar("T")
@@ -20,11 +21,13 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
     """Replace the catalog in one step, keeping the old file beside it. Gives the operation's id."""
     layout = store.layout
     with writing(), store.exclusive():
+        checksums: dict[str, str] = {}
         with suppress(DamagedCatalogError):
             store.finish_commit()
             store.catalog.probe()
             if only_if_damaged:  # another process was quicker
                 return None
+            checksums = {info.id: info.checksum for info in store.catalog.segments()}
         fresh = layout.metadata / ".catalog"
         journals = [path.with_name(f"{path.name}-journal") for path in (fresh, layout.catalog)]
         system.unlink(fresh)
@@ -33,10 +36,7 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
         catalog = Catalog.create(fresh)
         with catalog.atomic(write=True):
             _add_tables(layout, catalog)
-            _add_operations(layout, catalog)
-            segments = _readable(layout.calls.glob("*.parquet"), calls.segment_info)
-            for _, info in sorted(segments, key=lambda each: each[1].created):
-                catalog.put_segment(info.but(sequence=0))
+            _add_segments(layout, catalog, _add_operations(layout, catalog), checksums)
         catalog.close()
         store.catalog.close()
         if layout.catalog.exists():
@@ -71,7 +71,7 @@ def _add_tables(layout: Layout, catalog: Catalog) -> None:
     paths = [*layout.tables.glob(f"*/{DESCRIPTION}"), *layout.archive.glob(f"*/{DESCRIPTION}")]
     for path, table in _readable(paths, lambda path: descriptions.load(path, TableInfo)):
         if path.parent == layout.table(table):
-            catalog.put_table(table)
+            catalog.put_table(_with_later_corrections(layout, table))
             if table.deleted:
                 catalog.add_erasure(table.id, EVERYTHING)
     for archived, root in ((False, layout.tables), (True, layout.archive)):
@@ -86,13 +86,53 @@ def _add_tables(layout: Layout, catalog: Catalog) -> None:
                     catalog.add_erasure(owner.id, info.id)
 
 
-def _add_operations(layout: Layout, catalog: Catalog) -> None:
+def _with_later_corrections(layout: Layout, described: TableInfo) -> TableInfo:
+    """A copy made during a write can have a file of corrections that its description does not count."""
+    table = described
+    while (path := layout.correction_file(table, table.corrections + 1)).exists():
+        checksum = chained(table.corrections_checksum, path.read_bytes())
+        table = table.but(corrections=table.corrections + 1, corrections_checksum=checksum)
+    if table is not described:
+        disk.write(layout.table(table) / DESCRIPTION, descriptions.dump(table))
+    return table
+
+
+def _add_operations(layout: Layout, catalog: Catalog) -> list[log.Entry]:
+    """Gives the log's entries."""
+    entries = []
     last: dict[str, log.Entry] = {}
     for entry, digest in log.read(layout.log):
         catalog.set_fact("log_head", digest)
         if entry:
             last[entry.operation.id] = entry
+            entries.append(entry)
     for entry in last.values():
         catalog.put_operation(entry.operation)
         if entry.operation.status in UNFINISHED:
             catalog.add_locks(entry.operation.id, entry.locks)
+    return entries
+
+
+def _add_segments(
+    layout: Layout, catalog: Catalog, entries: Sequence[log.Entry], checksums: Mapping[str, str]
+) -> None:
+    """In the order of their commits, since the newest answer to a call is the one that is reused.
+
+    The log gives that order. The first release logged no sequences, so its segments come first, in the
+    order in which their operations ended. Those of an operation that is still running come last.
+    """
+    sequences = {name: sequence for entry in entries for name, sequence in entry.segments.items()}
+    ended = {e.operation.id: at for at, e in enumerate(entries) if e.operation.status != "running"}
+    running = {each.id for each in catalog.unfinished() if each.status == "running"}
+
+    def place(info: SegmentInfo) -> tuple[int, int, str]:
+        if info.id in sequences:
+            return 1, sequences[info.id], ""
+        return 2 if info.operation in running else 0, ended.get(info.operation, 0), info.created
+
+    found = (info for _, info in _readable(layout.calls.glob("*.parquet"), calls.segment_info))
+    sequence = 0
+    for info in sorted(found, key=place):
+        if checksums.get(info.id, info.checksum) == info.checksum:
+            sequence = max(sequence + 1, sequences.get(info.id, 0))
+            catalog.put_segment(info.but(sequence=sequence))

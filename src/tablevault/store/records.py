@@ -1,6 +1,10 @@
-"""The records that a vault stores. Their fields are its format: add some, but change none."""
+"""The records that a vault stores. Their fields are its format: add some, but change none.
 
-from collections.abc import Sequence
+A field that is added to a record which users see as a dict is left out while it is unset, so that the
+description of an old instance, which a call may have read, stays the same.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 import msgspec
@@ -60,6 +64,30 @@ class DraftInfo(Record, frozen=True, kw_only=True):
     origin: str | None = None
 
 
+class FormerName(Record, frozen=True):
+    """What a column was called before it was renamed."""
+
+    name: str
+    corrections: int
+    """The table's revision of corrections then."""
+
+
+class Rename(Record, frozen=True):
+    """The corrections of the column `old` belong to `new`; if `old` is in use again, those up to `until`."""
+
+    old: str
+    new: str
+    until: int | None
+
+
+def renames_of(former: Mapping[str, Sequence[FormerName]], in_use: Collection[str]) -> list[Rename]:
+    """From each column's former names. The earliest rename comes first."""
+    pairs = sorted(
+        ((each, new) for new, names in former.items() for each in names), key=lambda p: p[0].corrections
+    )
+    return [Rename(each.name, new, each.corrections if each.name in in_use else None) for each, new in pairs]
+
+
 class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     type: str
@@ -76,6 +104,7 @@ class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The checksum of the list of its failed, corrected, lapsed and written cells."""
     failed: int = 0
     corrected: int = 0
+    former_names: tuple[FormerName, ...] = ()
 
 
 class CodeInfo(Record, frozen=True, kw_only=True):
@@ -130,10 +159,20 @@ class WholeResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     objects: tuple[str, ...]
     keys: tuple[str, ...] | None = None
     """The digests of the key columns, if its rows were matched by key. It then fits only those keys."""
+    unnamed: bool = False
+    """The function gave bare values, so the columns' names chose nothing."""
 
     @staticmethod
     def decode(value: bytes) -> "WholeResult":
         return msgspec.convert(tagged.decode(value), WholeResult)
+
+
+class OwnCode(Record, frozen=True):
+    """The user's own packages, outside the vault, that a function imports."""
+
+    digest: str
+    folders: tuple[str, ...]
+    """Where they were found."""
 
 
 class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -157,12 +196,15 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     return_type: str
     cache: str
     code: CodeInfo | None = None
+    own_code: OwnCode | None = None
     settings: dict[str, Any] = {}
     """The resolved fields that say how it ran, such as `nthreads`."""
     inputs: dict[str, bool] = {}
     """The fields that are resolved for each row, and whether each is always text."""
     keywords: dict[str, str] = {}
     pool: str
+    former_columns: tuple[tuple[str, ...], ...] = ()
+    """Its columns before each rename. The calls made then are still reused."""
     pool_size: int = 0
     """How many segments the pool had. A later one may hold newer answers to the same calls."""
     signature: str | None = None
@@ -208,6 +250,10 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     """As users see them. The code reads `typed_notes`, and writes both fields through `with_notes`."""
     note_records: tuple[Note, ...] | msgspec.UnsetType = msgspec.UNSET
     working_directory: str | None = None
+    outside: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    """For each path outside the vault that it names: the way there from the vault."""
+    former_keys: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    """Earlier instances whose primary key had other types. The calls made under those are still reused."""
     packages: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of each file but the artifacts, by its path in the instance."""
@@ -219,6 +265,10 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     @property
     def failed(self) -> int:
         return sum(column.failed for column in self.schema)
+
+    @property
+    def renames(self) -> list[Rename]:
+        return renames_of({column.name: column.former_names for column in self.schema}, self.columns)
 
     @property
     def typed_notes(self) -> tuple[Note, ...]:
@@ -252,6 +302,8 @@ class Tally(Record, frozen=True, kw_only=True):
     unpriced: int = 0
     """Calls that used tokens at an unknown price."""
     builder: str | None = None
+    waiting_for: str | msgspec.UnsetType = msgspec.UNSET
+    """Another operation, which is making calls that this one needs."""
 
 
 class OperationInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -301,6 +353,8 @@ class SegmentInfo(Record, frozen=True, kw_only=True):
     cost: float = 0.0
     unpriced: int = 0
     has_objects: bool = False
+    own_code: str = ""
+    """The digest of the user's own packages that its function imported. The first release left it out."""
     checksum: str = ""
 
 

@@ -7,6 +7,7 @@ carries them out. Both happen under one OS lock, so there is never more than one
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import TypeVar
 import msgspec
 from filelock import BaseFileLock, FileLock, Timeout
 
-from tablevault.errors import FormatError, LockError, StorageError
+from tablevault.errors import FormatError, LockError, StorageError, TableVaultError
 from tablevault.store import log, names, system
 from tablevault.store.catalog import Catalog
 from tablevault.store.layout import Layout
@@ -40,12 +41,25 @@ class Transaction:
         self.layout = store.layout
         self.catalog = store.catalog
         self.finish = _Finish(log_offset=log.size(store.layout.log))
+        self._vacated: list[Path] = []
 
     def move(self, source: Path, target: Path) -> None:
-        """Move a file or folder once this commits. A file replaces its target; a folder never does.
+        """Move a file or folder, once this commits, to where there is none.
 
         A move may be tried again after later ones were made, so each target must stay in place.
         """
+        is_vacated = any(target.is_relative_to(each) for each in self._vacated)
+        if os.path.lexists(target) and not is_vacated and not _is_same_file(source, target):
+            raise FormatError(
+                f"{target} is there already, though the catalog does not know it. Nothing was changed. "
+                "Open the vault again, or call rebuild_catalog(), so that the catalog catches up."
+            )
+        self.replace(source, target)
+        if source.is_dir():
+            self._vacated.append(source)
+
+    def replace(self, source: Path, target: Path) -> None:
+        """As `move`, for a new version of a file that is meant to change, such as a module."""
         self.finish.moves.append((self.layout.relative(source), self.layout.relative(target)))
 
     def record(self, operation: OperationInfo, event: str, author: str) -> None:
@@ -57,11 +71,17 @@ class Transaction:
             author=author,
             operation=operation,
             locks=tuple(self.catalog.locks(operation.id)),
+            segments={each.id: each.sequence for each in self.catalog.segments(operation=operation.id)},
             previous=self.catalog.fact("log_head", ""),
         )
         line, digest = log.line_of(entry)
         self.finish.log_lines += line
         self.catalog.set_fact("log_head", digest)
+
+
+def _is_same_file(one: Path, other: Path) -> bool:
+    """As when a table's new name differs only in case, on a file system that ignores it."""
+    return one.exists() and other.exists() and one.samefile(other)
 
 
 class Store:
@@ -71,7 +91,7 @@ class Store:
         self._local = threading.local()
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
+    def exclusive(self, wait: float = _COMMIT_WAIT) -> Iterator[None]:
         """Keep every other thread and process from committing. Hold it briefly."""
         if getattr(self._local, "held", False):
             yield
@@ -80,7 +100,7 @@ class Store:
         try:
             with writing():
                 try:
-                    lock.acquire(timeout=_COMMIT_WAIT, poll_interval=0.003)
+                    lock.acquire(timeout=wait, poll_interval=0.003)
                 except Timeout:
                     raise LockError(
                         "another process has been committing to this vault for ten minutes"
@@ -117,11 +137,42 @@ class Store:
     def is_commit_finished(self) -> bool:
         return not self.catalog.fact("finish", b"")
 
-    def finish_commit(self) -> None:
-        """Carry out the file moves of a commit whose process has not got to them, or has died."""
-        if not self.is_commit_finished:
-            with self.commit_lock():
-                pass
+    def finish_commit(self) -> bool:
+        """Carry out the file moves of a commit whose process has not got to them, or has died.
+
+        False if a full or read-only disk leaves them undone.
+        """
+        deadline = time.monotonic() + _COMMIT_WAIT
+        while not self.is_commit_finished:
+            # In short waits, since a holder such as gc may finish the commit and keep the lock for long.
+            try:
+                with self.exclusive(wait=0.02):
+                    self._finish()
+                break
+            except (OSError, StorageError):
+                return False
+            except LockError:
+                if time.monotonic() > deadline:
+                    raise
+        return True
+
+    def between_commits(self, read: Callable[[], T]) -> T:
+        """Run a read of files that commits change. It blocks commits only if they keep overlapping it."""
+        for _ in range(_READ_TRIES):
+            self.finish_commit()
+            head = self.catalog.fact("log_head", "")
+            if not self.is_commit_finished:
+                continue
+            try:
+                result = read()
+            except (TableVaultError, FileNotFoundError):
+                if self.catalog.fact("log_head", "") == head:
+                    raise
+            else:
+                if self.catalog.fact("log_head", "") == head:
+                    return result
+        with self.commit_lock():
+            return read()
 
     def reading(self, read: Callable[[], T]) -> T:
         """Run a read, and again if a commit moved its files meanwhile. Readers need no lock."""
@@ -145,7 +196,7 @@ class Store:
         for source, target in ((self.layout.root / a, self.layout.root / b) for a, b in finish.moves):
             if os.path.lexists(source) and not target.is_dir():
                 target.parent.mkdir(parents=True, exist_ok=True)
-                os.replace(source, target)
+                system.replace(source, target)
             touched |= {source.parent, target.parent, target.parent.parent}
         system.sync(
             [folder for folder in touched if folder.is_dir() and folder.is_relative_to(self.layout.root)]

@@ -9,7 +9,8 @@ import subprocess
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 _MANY_FILES = 64
 
@@ -33,9 +34,19 @@ def sync(paths: Collection[str | Path]) -> None:
             continue
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _flush(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # some network file systems lack it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def _sync_on_windows(path: str | Path) -> None:
@@ -52,8 +63,46 @@ def unlink(path: str | Path) -> None:
     """Remove a file if it is there, even a read-only one."""
     with suppress(FileNotFoundError):
         if sys.platform == "win32":
+            if _delete_read_only(path):
+                return
             os.chmod(path, stat.S_IWRITE)
         os.unlink(path)
+
+
+def _delete_read_only(path: str | Path) -> bool:
+    """On NTFS all of a file's links share its read-only flag, so delete one without clearing that.
+
+    False where Windows or the file system is too old for it.
+    """
+    if sys.platform != "win32":
+        return False
+    from ctypes import wintypes
+
+    delete, share_all, open_existing, the_link_itself = 0x10000, 0x7, 3, 0x200000
+    disposition_ex, delete_even_if_read_only = 21, wintypes.DWORD(0x1 | 0x2 | 0x10)
+    kernel = ctypes.WinDLL("kernel32")
+    kernel.CreateFileW.restype = wintypes.HANDLE
+    opened = kernel.CreateFileW(str(path), delete, share_all, None, open_existing, the_link_itself, None)
+    if opened == wintypes.HANDLE(-1).value:
+        return False
+    handle, flags = wintypes.HANDLE(opened), ctypes.byref(delete_even_if_read_only)
+    try:
+        return bool(kernel.SetFileInformationByHandle(handle, disposition_ex, flags, 4))
+    finally:
+        kernel.CloseHandle(handle)
+
+
+def replace(source: str | Path, target: str | Path) -> None:
+    """As `os.replace`, also where the target is read-only."""
+    if sys.platform == "win32" and not os.access(target, os.W_OK):
+        unlink(target)
+    os.replace(source, target)
+
+
+def sqlite_uri(path: PurePath) -> str:
+    """SQLite refuses a host in a URI, so a network share's goes into the path: `file:////host/share`."""
+    posix = path.as_posix()
+    return f"file://{quote(os.fsencode(posix if posix.startswith('/') else f'/{posix}'), safe='/:')}"
 
 
 def usable_cores() -> int:

@@ -16,7 +16,9 @@ BUILDER_SUFFIXES = (".yaml", ".yml")
 
 def save(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
     transaction.catalog.put_table(table)
-    transaction.move(workspace.stage(descriptions.dump(table)), transaction.layout.table(table) / DESCRIPTION)
+    transaction.replace(
+        workspace.stage(descriptions.dump(table)), transaction.layout.table(table) / DESCRIPTION
+    )
 
 
 def create(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:

@@ -12,6 +12,8 @@ OnError = Literal["fail", "pause", "continue"]
 JOB_FILE = "job.json"
 PROGRESS_FILE = "progress.json"
 CHECKPOINT_FILE = "checkpoint.json"
+CLAIM_FILE = "claim"
+"""The pool and the keys of the calls that it is making now."""
 STREAM_FILE = "stream"
 
 

@@ -117,6 +117,7 @@ class _Check:
             yield path, f"cannot be read: {error.strerror}"
         else:
             if self._hashed[identity] != expected:
+                disk.distrust(path)  # so that the next execution does not link it, and mends it if it can
                 yield path, "is damaged: its content does not match its checksum"
 
     def _description(self, path: Path, expected: Record) -> Iterator[tuple[Path, str]]:

@@ -4,7 +4,6 @@ import itertools
 import os
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,10 +11,11 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tablevault.errors import ArtifactError
 from tablevault.store import calls, columns, disk
 from tablevault.store.catalog import Catalog
 from tablevault.store.columns import Marked
-from tablevault.store.journal import Journal, read_journal
+from tablevault.store.journal import Journal, JournalContent, read_journal
 from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.store.records import ColumnInfo, SegmentInfo
@@ -63,11 +63,15 @@ class Workspace:
         with open(self.folder / name, "ab") as file:
             file.write(data)
 
-    def load_bytes(self, name: str) -> bytes:
+    def load_bytes(self, name: str, most: int = -1) -> bytes:
         try:
-            return (self.folder / name).read_bytes()
+            with open(self.folder / name, "rb") as file:
+                return file.read(most)
         except FileNotFoundError:
             return b""
+
+    def discard(self, name: str) -> None:
+        disk.remove(self.folder / name)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -99,8 +103,14 @@ class Workspace:
             if (parent := os.path.dirname(target)) not in made:
                 os.makedirs(parent, exist_ok=True)
                 made.add(parent)
-            with suppress(FileExistsError):
+            try:
                 disk.link(self.objects.path(checksum), target)
+            except FileExistsError:
+                if not self.objects.is_sound(target, checksum):
+                    raise ArtifactError(
+                        f'the artifact "{name}" cannot be stored, as this file system takes its name for '
+                        "another's; give the files names that differ in more than case"
+                    ) from None
 
     def open_journal(self, info: SegmentInfo) -> Journal:
         self._journals.append(Journal(self.folder / "journals" / f"{info.id}.log", info))
@@ -119,25 +129,27 @@ class Workspace:
         self._journals.remove(journal)
         return table
 
-    def seal_all(self, catalog: Catalog) -> None:
-        """Seal every journal here, also those that a dead process left."""
+    def seal_all(self, catalog: Catalog) -> int:
+        """Seal every journal here, also those that a dead process left. Gives how many calls were lost."""
         for journal in self._journals:
             journal.close()
         self._journals = []
-        for info, table in self.unsealed(catalog):
-            self.write_segment(info, table)
+        lost = 0
+        for content in self._unsealed(catalog):
+            lost += content.lost
+            if content.info:
+                self.write_segment(content.info, content.calls)
+        return lost
 
     def unsealed(self, catalog: Catalog) -> Iterator[tuple[SegmentInfo, pa.Table]]:
         """The calls in journals that have no segment yet."""
-        for path in sorted(
-            (self.folder / "journals").glob("*.log"), key=lambda path: path.stat().st_mtime_ns
-        ):
-            if (
-                path.stem not in self.sealed
-                and not catalog.segment(path.stem)
-                and (found := read_journal(path))
-            ):
-                yield found
+        return ((each.info, each.calls) for each in self._unsealed(catalog) if each.info and len(each.calls))
+
+    def _unsealed(self, catalog: Catalog) -> Iterator[JournalContent]:
+        paths = sorted((self.folder / "journals").glob("*.log"), key=lambda path: path.stat().st_mtime_ns)
+        for path in paths:
+            if path.stem not in self.sealed and not catalog.segment(path.stem):
+                yield read_journal(path)
 
     def write_segment(self, info: SegmentInfo, table: pa.Table) -> None:
         if len(table):
@@ -151,6 +163,8 @@ class Workspace:
     def commit_segments(self, transaction: Transaction) -> None:
         """Add the sealed segments to the vault. Call `objects.sync` first."""
         for info in self.sealed.values():
+            if transaction.catalog.segment(info.id):  # committed just before an interrupt
+                continue
             path = self.segment_path(info.id)
             if info.has_objects:
                 self.objects.publish(segment_objects(path))

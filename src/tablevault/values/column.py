@@ -1,5 +1,6 @@
 """Columns and frames: cells in Arrow form, with what it takes to give back the exact values."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,6 +26,11 @@ CHUNK = 16_384
 
 def chunks(rows: Rows) -> Iterator[Rows]:
     return (rows[start : start + CHUNK] for start in range(0, len(rows), CHUNK))
+
+
+def folded(file_name: str) -> str:
+    """The form in which macOS and Windows compare the names of files."""
+    return unicodedata.normalize("NFD", file_name).casefold()
 
 
 def positions(count: int) -> Rows:
@@ -72,14 +78,16 @@ class Column:
     def of_artifacts(values: Sequence[Artifact | None]) -> "Column":
         """A column of artifacts. Of two files with one name, the later moves to a sub-folder."""
         files: dict[str, str] = {}
+        taken: dict[str, str] = {}
         names: list[str | None] = []
-        nested = (value.name for value in values if value and "/" in value.name)
+        nested = (folded(value.name) for value in values if value and "/" in value.name)
         folders = {str(parent) for name in nested for parent in PurePosixPath(name).parents}
         for value in values:
             if value is None:
                 names.append(None)
                 continue
-            clashes = value.name in folders or files.get(value.name, value.checksum) != value.checksum
+            key = folded(value.name)
+            clashes = key in folders or taken.setdefault(key, value.checksum) != value.checksum
             name = f"{value.checksum[:12]}/{value.name}" if clashes else value.name
             files[name] = value.checksum
             names.append(name)

@@ -14,7 +14,8 @@ from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request
 from tablevault.references.parse import escape, quote
 from tablevault.store import names, tables
-from tablevault.store.lookup import find_selected, find_table
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import find_selected, find_table, previous_instance
 from tablevault.values import hashing
 from tablevault.workflow.recipes import Recipe, builder_text
 
@@ -40,7 +41,10 @@ def build(
         raise ArgumentError(
             "columns takes a dict from each column's name to call(...), llm(...) or embed(...)"
         )
-    builders = {INDEX_BUILDER: builder_text(_index(actor, table_id, rows, explode))}
+    index = _index(actor, table_id, rows, explode)
+    previous = previous_instance(actor.store, found, names.check_version(request.version)) if found else None
+    given_order = [name for key, given in columns.items() for name in _checked(key, given)[0]]
+    builders = {INDEX_BUILDER: builder_text(_with_order(index, given_order, previous))}
     modules = {}
     for key, given in columns.items():
         made, recipe = _checked(key, given)
@@ -58,6 +62,19 @@ def build(
     if execute:
         return execution.start(actor, host, request, process_id, background=background)
     return _write_draft(actor, request, builders, process_id)
+
+
+def _with_order(index: dict[str, Any], given: list[str], previous: Instance | None) -> dict[str, Any]:
+    """The index builder, with the columns in the order given. Those that the table has keep theirs."""
+    order = [*index["changed_columns"], *map(escape, given)]
+    if previous:
+        had = [escape(name) for name in previous.info.columns]
+        was_ordered = any("column_order" in each.settings for each in previous.info.builders)
+        if not was_ordered and sorted(had) == sorted(order):
+            return index  # as it was, so that building it again adds no instance
+        kept = iter([name for name in had if name in order])
+        order = [next(kept, name) if name in had else name for name in order]
+    return {**index, "column_order": order} if len(given) > 1 else index
 
 
 def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:

@@ -1,13 +1,15 @@
 """Recipes: the fields of a builder file, as `build` takes them for a column."""
 
-import io
-import json
-import os
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
 from tablevault.errors import BuilderError
+from tablevault.files.yaml_writing import builder_text as builder_text
+from tablevault.values.text import shorten
 
 if TYPE_CHECKING:
     from tablevault.code.capture import CapturedFunction
@@ -28,7 +30,7 @@ class Recipe:
         return replace(self, fields={**self.fields, **fields})
 
 
-def call(function: Callable[..., Any] | str, /, **arguments: Any) -> Recipe:
+def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: Any) -> Recipe:
     """A column made by a Python function, for `TableVault.build`.
 
     The function's source is copied now, with the helpers, imports and constants that it reaches.
@@ -37,6 +39,10 @@ def call(function: Callable[..., Any] | str, /, **arguments: Any) -> Recipe:
     """
     from tablevault.code.capture import capture
 
+    if by_position:
+        raise BuilderError(
+            f"call takes the function's arguments by name, as in {_by_name(function, by_position)}"
+        )
     fields = {"builder_type": "ColumnBuilder", "arguments": arguments}
     if str(getattr(function, "__module__", "")).startswith(_BUILT_IN_PACKAGE):
         function = (
@@ -51,57 +57,11 @@ def call(function: Callable[..., Any] | str, /, **arguments: Any) -> Recipe:
     return Recipe({**fields, "python_function": captured.name}, captured)
 
 
-def builder_text(fields: Mapping[str, Any]) -> str:
-    """A builder file, as a person would write it."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.scalarstring import LiteralScalarString
-
-    from tablevault.files import yaml_file
-
-    first = ("builder_type", "changed_columns", "primary_key", "code_module", "python_function", "model")
-    data = {
-        name: _written(fields[name], name)
-        for name in dict.fromkeys([*(each for each in first if each in fields), *fields])
-    }
-
-    def styled(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: styled(item) for key, item in value.items()}
-        return LiteralScalarString(value) if isinstance(value, str) and "\n" in value else value
-
-    yaml, out = YAML(), io.StringIO()
-    yaml.width = 1_000_000
-    yaml.indent(mapping=2, sequence=4, offset=2)
-    yaml.dump(styled(data), out)
-    try:
-        if repr(yaml_file.parse("", "", out.getvalue()).fields) == repr(data):
-            return out.getvalue()
-    except BuilderError:
-        pass
-    return _quoted(data) + "\n"  # for text that the plain styles would change
-
-
-def _quoted(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_quoted(key)}: {_quoted(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_quoted, value))}]"
-    special = {"NaN": ".nan", "Infinity": ".inf", "-Infinity": "-.inf"}
-    return special.get(text := json.dumps(value), text)
-
-
-def _written(value: Any, name: str) -> Any:
-    if value is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, list | tuple):
-        return [_written(item, name) for item in value]
-    if isinstance(value, Mapping):
-        return {_written(key, name): _written(item, str(key)) for key, item in value.items()}
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        return _written(value.item(), name)
-    raise BuilderError(
-        f'"{name}" is a {type(value).__name__}, which a builder file cannot hold. Use text, numbers, lists '
-        "and dicts, or ingest the data and pass a reference to it."
+def _by_name(function: Callable[..., Any] | str, values: Sequence[Any]) -> str:
+    names: list[str] = []
+    with suppress(TypeError, ValueError):
+        names = [] if isinstance(function, str) else list(inspect.signature(function).parameters)
+    given = (
+        f"{name}={shorten(value)}" for name, value in zip(chain(names, repeat("NAME")), values, strict=False)
     )
+    return f"call({getattr(function, '__name__', repr(function))}, {', '.join(given)})"

@@ -100,7 +100,8 @@ def is_current(store: Store, instance: Instance, builders: Mapping[str, str], de
 
 
 def _is_stale(store: Store, instance: Instance) -> bool:
-    return bool(Inspector(store).inspect(instance).reasons)
+    """Or damaged, which executing it again mends."""
+    return bool(Inspector(store, may_write=True).inspect(instance).reasons or instance.damaged_files())
 
 
 def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, background: bool) -> list[str]:

@@ -52,6 +52,8 @@ def create_paper_table_from_folder(
 def _copy(source: str, target: str, name: str) -> str | Failure:
     if "/" in name:
         os.makedirs(os.path.dirname(target), exist_ok=True)
+    if os.path.lexists(target):
+        return Failure(f"cannot keep {name}: the vault's file system takes its name for another file's")
     try:
         shutil.copyfile(source, target)
     except OSError as error:

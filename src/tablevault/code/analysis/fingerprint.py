@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tablevault.code.analysis.effects import Effect, effect_of
+from tablevault.code.analysis.names import imported_names
 from tablevault.code.analysis.program import Program, Reach, Symbol, Tracer
 from tablevault.code.analysis.scopes import Function
 from tablevault.code.analysis.statements import NameUse, Statement
@@ -29,6 +30,8 @@ class CodePrint:
     """The vault modules that must be present to import and run the function, sorted."""
     imports: tuple[str, ...]
     """The installed packages that those modules import, the standard library aside, sorted."""
+    reached_imports: tuple[str, ...]
+    """The dotted names that the function's own code imports from outside the vault, sorted."""
     takes_any_keyword: bool
     """The function has `**kwargs`, or its signature cannot be told without running code."""
 
@@ -51,7 +54,9 @@ def fingerprint(modules: Mapping[str, str], module: str, function: str) -> CodeP
     node = binders[0].node if len(binders) == 1 and not program.is_reassigned(function) else None
     definition = node if isinstance(node, Function) and not node.decorator_list else None
     packages = {imported.path[0] for statement in program.order for imported in statement.imports}
+    reached = {name for statement in reach.statements for name in imported_names(statement.node)}
     return CodePrint(
+        reached_imports=tuple(sorted(name for name in reached if name.partition(".")[0] not in modules)),
         digest=_Digest(program, reach, effects, function, definition).hexdigest(),
         modules=tuple(sorted(program.modules)),
         imports=tuple(sorted(packages - {""} - set(modules) - sys.stdlib_module_names)),

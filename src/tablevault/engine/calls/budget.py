@@ -1,7 +1,8 @@
 """`max_cost`: reserve before each call, so that the cap is overshot by one call at most.
 
 A call starts only while what is spent, plus what the calls in flight may still cost, is under the
-cap. Until a builder's first real cost is known, its calls go one at a time.
+cap. Until a builder has reported a cost, no more of its calls are in flight than have finished, and
+one at first: a few calls that cost nothing do not show that the next are free.
 """
 
 import threading
@@ -39,10 +40,11 @@ class Budget:
             for budget in self.chain:
                 budget.spent += cost
 
-    def has_room(self) -> bool:
+    def has_room(self, most_unknown: int) -> bool:
+        """Whether another call may start, if up to `most_unknown` in flight may be of unknown cost."""
         return all(
             not budget.in_flight
-            or (not budget.unknown and budget.spent + budget.reserved < budget.cap - _ROUNDING)
+            or (budget.unknown < most_unknown and budget.spent + budget.reserved < budget.cap - _ROUNDING)
             for budget in self.chain
             if budget.cap is not None
         )
@@ -74,19 +76,23 @@ class CostPredictor:
     def __init__(self, budget: Budget) -> None:
         self._purse = budget
         self._dearest: float | None = None
+        self._free_calls = 0
         self._over_estimate = 0.0
 
     def reserve(self, estimate: Estimate | None, is_halting: Callable[[], bool]) -> Reservation | None:
         """Wait until a call may start. None at the cap, or if the run is halting."""
         budget = self._purse
         with budget.changed:
-            while not budget.has_room() and not is_halting():
+            while not budget.has_room(self._most_unknown()) and not is_halting():
                 budget.changed.wait(0.025)
             if is_halting() or budget.left == 0:
                 return None
             reservation = Reservation(budget, self._worst(estimate))
             reservation.count(1)
             return reservation
+
+    def _most_unknown(self) -> int:
+        return max(1, self._free_calls) if self._dearest is None else 1
 
     def _worst(self, estimate: Estimate | None) -> float | None:
         if self._dearest is None:
@@ -97,6 +103,9 @@ class CostPredictor:
 
     def learn(self, cost: float, estimate: Estimate | None) -> None:
         with self._purse.changed:
+            if not cost:
+                self._free_calls += 1
+                return
             self._dearest = max(self._dearest or 0.0, cost)
             if estimate and estimate.cost:
                 self._over_estimate = max(self._over_estimate, cost / estimate.cost)

@@ -1,5 +1,6 @@
 """What making a call needs to know of the operation that makes it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tablevault.engine.calls.budget import Budget
@@ -16,6 +17,8 @@ class Caller:
     records: CallRecords
     control: Control
     budget: Budget
+    is_running: Callable[[str], bool]
+    """Whether another operation is. If its process has died, this recovers its calls."""
 
     @property
     def workspace(self) -> Workspace:

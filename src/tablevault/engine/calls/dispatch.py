@@ -57,17 +57,18 @@ class Dispatcher(Recorder):
         self._predictor = (
             CostPredictor(caller.budget) if is_capped and not (builder.is_index and builder.code) else None
         )
-        # A call that reports nothing says nothing of the next one's cost, where the code can report any.
-        texts = (
-            [caller.job.modules[name] for name in builder.code.modules] if builder.code else ["report_usage"]
-        )
-        self._may_cost = any("report_usage" in text for text in texts)
+        self._has_usage = False
         self._executor: Executor | None = None
 
     def close(self) -> None:
         self.loop.close()
         if self._executor:
             self._executor.close()
+
+    @property
+    def escaped_the_cap(self) -> bool:
+        """Whether a function made calls under `max_cost`, and none of them reported any usage."""
+        return bool(self._predictor and self.builder.code and self.tally().computed and not self._has_usage)
 
     @property
     def executor(self) -> Executor:
@@ -249,9 +250,11 @@ class Dispatcher(Recorder):
             outcome = self.executor.attempt(arguments, batch, context)
             report = outcome and outcome.report
             cost = report.cost if report else None
+            if report and (cost is not None or report.unpriced or report.wrote):
+                self._has_usage = True  # a child operation's calls count by themselves
             if cost:
                 self.caller.budget.pay(cost)
-            if outcome and (cost or (not outcome.fault and (cost is not None or not self._may_cost))):
+            if outcome and (cost or not outcome.fault):
                 self._predictor.learn(cost or 0.0, estimate)
             if report and report.unpriced:
                 why = (

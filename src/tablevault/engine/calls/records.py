@@ -1,13 +1,18 @@
 """The call records that one operation reads and adds to."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tablevault.builders.builder import Builder
+from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import ReusableCalls, load_records, unsuperseded
-from tablevault.store import names
+from tablevault.errors import FormatError
+from tablevault.store import disk, names
 from tablevault.store.calls import Origins
+from tablevault.store.first_seen import first_seen
 from tablevault.store.journal import Journal
 from tablevault.store.lookup import last_instance
 from tablevault.store.records import RecordedRead, SegmentInfo, TableInfo
@@ -40,27 +45,84 @@ class CallRecords:
             info.pool == pool for info in self.workspace.sealed.values()
         )
 
-    def reusable(self, builder: Builder) -> ReusableCalls:
+    def pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
+        """A builder's pool, then the others that hold its calls: under former names or other spellings."""
+        builder, table_id = step.builder, self.table.id
+        own = builder.pool(table_id)
+        if self.table.has_side_effects or builder.cache == "never":
+            return [own]
+        found = (
+            pool
+            for columns in (builder.columns, *step.past.columns)
+            for pool in builder.equivalent_pools(table_id, columns)
+        )
+        others = [pool for pool in dict.fromkeys(found) if pool != own and self.pool_size(pool)]
+        # A new column that took a former name is asked anew, as any two columns are.
+        taken = {each.builder.pool(table_id) for each in steps} if others and builder.cache == "row" else ()
+        return [own, *(pool for pool in others if pool not in taken)]
+
+    def reusable(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
         """The recorded calls that `builder` may reuse."""
         own = {self.operation or ""}
-        segments = self._segments(pool=builder.pool(self.table.id))
+        segments = [each for pool in pools for each in self._segments(pool=pool)]
+        segments.sort(key=lambda each: each[0].sequence or math.inf)
         if builder.cache == "never":
             segments = [each for each in segments if each[0].operation in own]
         elif self.only_from is not None:
             segments = [each for each in segments if each[0].operation in {*own, *self.only_from}]
         segments = [each for each in segments if each[0].reusable or each[0].operation in own]
+        segments = [each for each in segments if self._has_same_packages(builder, each[0])]
+        for info, path in segments:
+            self._check(info, path)
         standing = None
         if self.table.has_side_effects:
             standing = unsuperseded(self._segments(table_id=self.table.id), builder.columns, self._in_force())
-        return load_records(segments, own, self.reread, self.workspace.objects, standing)
+        # Columns are read next, so damage must show now. An artifact is checked when a call is given it.
+        adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
+        return load_records(segments, own, self.reread, adopt, standing)
+
+    def _has_same_packages(self, builder: Builder, segment: SegmentInfo) -> bool:
+        if builder.code is None or builder.own_packages is None:
+            return True
+        fingerprint, digest = builder.code.info.fingerprint, builder.own_packages.digest
+        may_write = self.operation is not None
+        return digest == (
+            segment.own_code or first_seen(self.store.layout, fingerprint, digest, remember=may_write)
+        )
+
+    def _check(self, info: SegmentInfo, path: Path) -> None:
+        """A changed bit in a recorded result would be served as the answer."""
+        try:
+            is_sound = disk.checksum(path) == info.checksum
+        except FileNotFoundError:
+            is_sound = False
+        # An erasure rewrites a segment, and holds no lock against a plan.
+        if not is_sound and (self.store.catalog.segment(info.id) or info).checksum == info.checksum:
+            raise FormatError(
+                f"the call records {path} are damaged or missing. Restore the file from a backup, or call "
+                "rebuild_catalog(), after which those calls are made again."
+            )
+
+    def publish(self) -> None:
+        """Let other operations reuse the calls that are sealed so far."""
+        if self.operation and any(each.reusable for each in self.workspace.sealed.values()):
+            self.workspace.objects.sync()
+            with self.store.transaction() as transaction:
+                self.workspace.commit_segments(transaction)
+            self.workspace.sealed.clear()
 
     def _in_force(self) -> Callable[[SegmentInfo], Rows | None]:
         last = last_instance(self.store, self.table)
         used: dict[str, Rows] = {}
         for origins in (last.origins(builder) for builder in last.info.builders) if last else ():
             used |= {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
-        since = last.info.created if last else ""
-        return lambda info: None if info.created > since else used.get(info.id, Origins.none(0).number)
+
+        def in_force(info: SegmentInfo) -> Rows | None:
+            if last is None or self.store.catalog.began_after(info.operation, last.info.operation):
+                return None
+            return used.get(info.id, Origins.none(0).number)
+
+        return in_force
 
     def open_journal(self, builder: Builder) -> Journal:
         info = SegmentInfo(
@@ -74,5 +136,6 @@ class CallRecords:
             created=names.now(),
             reusable=builder.cache != "never",
             index=builder.is_index,
+            own_code=builder.own_packages.digest if builder.own_packages else "",
         )
         return self.workspace.open_journal(info)

@@ -1,7 +1,6 @@
 """A builder's inputs, resolved for some rows: the arguments and the key of each call."""
 
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import Any
@@ -10,13 +9,12 @@ import numpy as np
 
 from tablevault.builders.builder import located
 from tablevault.engine.prepare import Step
-from tablevault.engine.steps.reuse import Keys, key_array
+from tablevault.engine.steps.reuse import Keys
 from tablevault.references import syntax
 from tablevault.references.resolve import Resolver, Use
 from tablevault.references.resolved import Cells, Delivery, Joined, Resolved
-from tablevault.references.source import Source
 from tablevault.values import hashing
-from tablevault.values.column import Rows, chunks, positions
+from tablevault.values.column import Column, Rows, chunks, positions
 from tablevault.values.failure import Failure
 
 
@@ -36,14 +34,13 @@ class Arguments:
             self.problems = resolved.problems | self.problems
         self.has_paths = any(resolved.has_paths for resolved in self.resolved.values())
 
-    def keys(self, pool: str, own: Source | None) -> Keys:
-        """Each row's call key. With `own`, the row is part of the scope."""
+    def keys(self, pool: str, key_columns: Sequence[Column] = ()) -> Keys:
+        """Each row's call key. With `key_columns`, the row is part of the scope."""
         sees_order = self._builder.code and self._builder.code.sees_order
         names = list(self.resolved) if sees_order else sorted(self.resolved)
         # In a batch, an argument that varies arrives as a list and one that does not as itself.
         lists = sorted(self._varying) if self._builder.return_type == "batch" else None
         head = bytes.fromhex(hashing.digest([pool, names, lists]))
-        key_columns = [own.column(name) for name in own.primary_key] if own else []
         parts = [np.zeros((0, hashing.KEY_BYTES), np.uint8)]
         for at in chunks(positions(len(self.rows))):
             scope = [column.tokens(self.rows[at]) for column in key_columns]
@@ -95,33 +92,6 @@ class Arguments:
             if texts
             else 0
         )
-
-
-class Repeats:
-    """For a table with no primary key: the scope of a call is its place among those with its arguments."""
-
-    def __init__(self) -> None:
-        self._seen: Counter[bytes] = Counter()
-
-    def numbered(self, keys: Keys) -> Keys:
-        """Takes the keys of all rows at once, or of one row after another."""
-        places = self._places(keys)
-        keys = keys.copy()
-        if len(later := np.flatnonzero(places)):
-            keys[later] = hashing.digest_each(
-                zip(key_bytes(keys[later]), places[later].tolist(), strict=True)
-            )
-        return keys
-
-    def _places(self, keys: Keys) -> Rows:
-        if len(keys) == 1:
-            self._seen[key := keys.tobytes()] += 1
-            return np.array([self._seen[key] - 1], np.int64)
-        codes = key_array(keys).dictionary_encode().indices.to_numpy()
-        order = np.argsort(codes, kind="stable")
-        places = np.empty(len(codes), np.int64)
-        places[order] = positions(len(codes)) - np.searchsorted(codes[order], codes[order])
-        return places
 
 
 def key_bytes(keys: Keys) -> list[bytes]:

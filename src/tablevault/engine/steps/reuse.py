@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.store.calls import Origins, read_segment
-from tablevault.store.objects import Objects
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
 from tablevault.values.hashing import KEY_BYTES
@@ -41,7 +40,8 @@ class ReusableCalls:
     own: NDArray[np.bool_]
     """Made by the operation that is asking."""
     reread: Callable[[RecordedRead], RecordedRead | None]
-    objects: Objects
+    adopt: Callable[[str], bool]
+    """Takes hold of a stored file, and says whether it is still there."""
     edges: dict[str, Edge] = field(default_factory=dict)
     """The lineage of what reused calls read."""
     _checked: dict[str, RecordedRead | None] = field(default_factory=dict)
@@ -91,7 +91,7 @@ class ReusableCalls:
 
     def _holds(self, place: int) -> bool:
         """Whether its files are still there, and what it read through the vault is still the same."""
-        if not all(map(self.objects.adopt, self.table["objects"][place].as_py() or ())):
+        if not all(map(self.adopt, self.table["objects"][place].as_py() or ())):
             return False
         if (text := self.table["reads"][place].as_py()) is None:
             return True
@@ -121,7 +121,7 @@ def load_records(
     segments: Sequence[tuple[SegmentInfo, Path]],
     own_operations: Collection[str],
     reread: Callable[[RecordedRead], RecordedRead | None],
-    objects: Objects,
+    adopt: Callable[[str], bool],
     standing: Callable[[SegmentInfo], NDArray[np.bool_]] | None = None,
 ) -> ReusableCalls:
     """Read segments, given oldest first. `standing` says which of another operation's calls may be reused."""
@@ -146,7 +146,7 @@ def load_records(
         if tables
         else pa.table({name: pa.array([], pa.large_string()) for name in _COLUMNS})
     )
-    return ReusableCalls(whole, origins, np.concatenate(own), reread, objects)
+    return ReusableCalls(whole, origins, np.concatenate(own), reread, adopt)
 
 
 def unsuperseded(

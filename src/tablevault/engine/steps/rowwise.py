@@ -18,9 +18,11 @@ from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
+from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.reuse import Keys
 from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, decode_results, fail_skipped
+from tablevault.engine.turns import Turn
 from tablevault.store.calls import Origins
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.failure import NOT_MADE
@@ -35,12 +37,18 @@ def run_rowwise(run: Run, step: Step, applied: AppliedCorrections) -> Made:
         cancel_earlier_batches(run.caller, step, run.progress)
     arguments = Arguments(step, run.resolver(step, own), positions(run.info.rows))
     corrected = applied.fully_corrected_rows(builder.columns)
-    sorter = RowSorter(run, step, own, run.mode.choose_rows(run) if run.mode.choose_rows else None)
-    rows = sorter.sort(arguments, corrected)
-    sorter.release_records()
+    while True:
+        turn = Turn(run, step)
+        sorter = RowSorter(run, step, own, run.mode.choose_rows(run) if run.mode.choose_rows else None)
+        rows = sorter.sort(arguments, corrected)
+        sorter.release_records()
+        if not len(rows.calls) or turn.take(rows.keys[rows.calls]):
+            break
+    has_calls = len(rows.calls) or any(why.is_pending for why in rows.skipped.values())
+    cautions = warn_of_prompts(run, step) if has_calls else []
     dispatcher = None
     if run.mode.dry:
-        sorter.estimate(arguments)
+        sorter.estimate(arguments, cautions)
         rows.failed |= dict.fromkeys(rows.missing.tolist(), NOT_MADE)
     else:
         with closing(Dispatcher(run.caller, step, run.info.rows, arguments.of, own.key)) as dispatcher:

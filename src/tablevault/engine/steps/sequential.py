@@ -16,7 +16,9 @@ from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, decode_results, fail_skipped
+from tablevault.engine.turns import Turn
 from tablevault.references.resolved import Delivery
 from tablevault.references.source import GrowingColumn
 from tablevault.store.calls import Origins
@@ -32,6 +34,8 @@ def run_sequential(run: Run, step: Step, applied: AppliedCorrections) -> Made:
         raise step.builder.file.error(
             "a builder that reads its own earlier rows cannot send them off together", "provider_batch"
         )
+    while not Turn(run, step).take(None):  # its keys are known only row by row
+        pass
     sequence = _Sequence(run, step, applied)
     with closing(sequence.dispatcher):
         if not run.mode.dry:
@@ -63,6 +67,7 @@ class _Sequence:
         self._shared: dict[bytes, tuple[bytes, tuple[str, int] | None]] = {}
         """With a shared cache: the calls that this run has made, by key."""
         self._arguments: Arguments | None = None
+        self._cautions: list[str] | None = None
         self.dispatcher = Dispatcher(run.caller, step, run.info.rows, self._make_arguments, self._own.key)
 
     def _make_arguments(self, rows: Sequence[int], delivery: Delivery) -> dict[str, Any]:
@@ -112,6 +117,8 @@ class _Sequence:
             if not self._run.mode.dry:
                 fail_skipped(dispatcher, arguments.rows, one.skipped)
             return blank, None, one.failed.get(0)
+        if self._cautions is None:
+            self._cautions = warn_of_prompts(self._run, self._step)
         if self._run.mode.dry:
             return blank, None, NOT_MADE
         result, origin = self._call(row, arguments, one.keys.tobytes())
@@ -134,7 +141,7 @@ class _Sequence:
 
     def made(self) -> Made:
         if is_dry := self._run.mode.dry:
-            self._sorter.estimate(None)
+            self._sorter.estimate(None, self._cautions or ())
         growing, dtypes = self._own.growing, self.dispatcher.shape.dtypes
         columns = {
             name: replace(dtype.column(grown.cells), failed=grown.failed)

@@ -88,7 +88,7 @@ class Files:
 
     def check(self, artifact: Artifact) -> str:
         """The path of an artifact that is about to be read. A damaged one would poison the call's record."""
-        if artifact.path not in self.given and not disk.is_intact(artifact.path, artifact.checksum):
+        if artifact.path not in self.given and not disk.is_sound(artifact.path, artifact.checksum):
             raise ArtifactError(
                 f"the artifact {artifact.name} is missing or damaged; verify() lists the damage"
             )
@@ -113,7 +113,7 @@ class Files:
                 )
             return value
         if artifact := self.given.get(value):
-            if not self._objects.adopt(artifact.checksum, artifact.path):
+            if not self._objects.adopt(artifact.checksum, artifact.path, quick=True):
                 raise ArtifactError(
                     f"the artifact {artifact.name} was changed; write to ~artifact_folder~ instead"
                 )

@@ -1,6 +1,6 @@
 """Sort a row-wise builder's rows into corrected, kept, failed, reused and missing, and count each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,9 +15,11 @@ from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
-from tablevault.engine.steps.arguments import Arguments, Repeats
+from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.steps.cautions import report_uncovered
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.index import earlier_cells
+from tablevault.engine.steps.keys import CallKeys
 from tablevault.engine.steps.reuse import Keys, ReusableCalls, index_in, key_array
 from tablevault.engine.steps.shape import Shape
 from tablevault.references.resolve import Use
@@ -63,12 +65,11 @@ class RowSorter:
         """`chosen` are the only rows to make calls for."""
         builder = self._builder = step.builder
         self._run, self._step, self._own = run, step, own
-        self._pool = builder.pool(run.table.id)
+        self._keys = CallKeys(run, step, own)
         self._shape = Shape(builder.columns, builder.spec.dtypes)
-        self._records: ReusableCalls | None = run.caller.records.reusable(builder)
+        self._records: ReusableCalls | None = run.caller.records.reusable(builder, self._keys.pools)
         self._is_chosen = np.full(run.info.rows, chosen is None)
         self._is_chosen[positions(0) if chosen is None else chosen] = True
-        self._repeats = Repeats()
         self._uses: dict[tuple[str, Use], None] = {}
         self._read_edges = self._records.edges
         self._used_the_vault = self._records.used_the_vault
@@ -98,10 +99,7 @@ class RowSorter:
         carried = self._carried(rows, problems)
         failed = {at: why for at, why in problems.items() if at not in carried}
 
-        keys = arguments.keys(self._pool, None if is_shared else self._own)
-        if not is_shared and not self._own.primary_key:
-            keys = self._repeats.numbered(keys)
-        places = self._records.find(keys)
+        keys, places = self._keys.look_up(arguments, self._records)
         places[list(arguments.problems)] = -1
         values = self._records.values(places)
         if self._shape.can_misfit:
@@ -156,7 +154,7 @@ class RowSorter:
             builder=self._builder.name,
         )
 
-    def estimate(self, arguments: Arguments | None) -> None:
+    def estimate(self, arguments: Arguments | None, cautions: Sequence[str] = ()) -> None:
         """For a plan. `arguments` are those of all rows, where they are known."""
         run, calls, waiting = self._run, np.concatenate(self._calls), self._waiting
         demand = Demand(
@@ -165,6 +163,7 @@ class RowSorter:
             waiting=len(waiting),
             new_rows=_new_rows(run, calls),
             corrected=self._corrected,
+            cautions=tuple(cautions),
             skipped=len(self._skipped) - len(waiting),
         )
         rows = np.union1d(calls, np.array(waiting, np.int64))
@@ -177,6 +176,8 @@ class RowSorter:
             share = f"{self._null_prompts:,} of {run.info.rows:,} rows"
             text = f"{share} had a null in their prompt, written as nothing"
             run.instance.note(Note(NoteKind.CELLS, text, builder.name))
+        if dispatcher:
+            report_uncovered(run, dispatcher)
         reads = self._read_edges | (dispatcher.edges if dispatcher else {})
         edges = [run.edge(builder, *use) for use in self._uses]
         edges += [edge.but(builder=builder.name) for edge in reads.values()]

@@ -1,6 +1,6 @@
 """Run a builder that makes all its rows in one call: a dataframe, or a generator."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,8 +20,10 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.steps.cautions import report_uncovered
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.tabulate import row_order, tabulate, with_dtypes
+from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError
 from tablevault.references.resolve import Resolver
 from tablevault.store.calls import Origins, read_calls
@@ -29,8 +31,9 @@ from tablevault.store.columns import Marked, column_objects, put_column
 from tablevault.store.records import Edge, Tally, Watched, WholeResult
 from tablevault.values import tagged
 from tablevault.values.column import Column, positions
+from tablevault.values.convert import is_table
 from tablevault.values.failure import NOT_MADE, Failure
-from tablevault.values.plain import Artifact, UnstorableError, plain
+from tablevault.values.plain import IMMUTABLE, Artifact, UnstorableError, plain
 from tablevault.values.text import shorten
 
 
@@ -54,30 +57,47 @@ def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
     edges = [run.edge(builder, *use) for use in arguments.uses]
     # Its inputs are not hashed where no other operation could reuse the call.
     is_hashed = builder.cache != "never"
-    key = arguments.keys(builder.pool(run.table.id), None).tobytes() if is_hashed else bytes(16)
+    pools = run.caller.records.pools(step, run.steps)
+    keys = [arguments.keys(pool).tobytes() for pool in pools] if is_hashed else [bytes(16)]
     with closing(Dispatcher(run.caller, step, 1, arguments.of, None)) as dispatcher:
         if problem := arguments.problems.get(0):
             outcome = _Outcome(failure=problem, counts=Tally(failed=1))
             if builder.is_index or not (problem.is_inherited or run.mode.dry):
                 dispatcher.fail([0], Fault(problem.cause))
         else:
-            outcome = _look_up(run, step, key)
+            outcome = _look_up(run, step, keys)
         run.progress.follow(partial(_tally, step, outcome.counts, dispatcher))
         if run.mode.dry and not builder.is_index:
             _estimate(run, step, arguments, outcome)
         elif outcome.result is None and not problem:
-            outcome = _call(run, step, dispatcher, arguments, key)
+            outcome = _call(run, step, dispatcher, arguments, keys[0])
         run.workspace.seal(dispatcher.journal)
+        report_uncovered(run, dispatcher)
     if run.control.reason and not outcome.result:
         raise HaltedRun
     return _made(run, step, outcome, [*edges, *(edge.but(builder=builder.name) for edge in outcome.edges)])
 
 
-def _look_up(run: Run, step: Step, key: bytes) -> _Outcome:
-    records = run.caller.records.reusable(step.builder)
-    if (place := records.find_one(key)) < 0:
+def _look_up(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
+    """`keys` has the call's key, and then those under which it may have been recorded before."""
+    while True:
+        turn = Turn(run, step)
+        outcome = _recorded(run, step, keys)
+        if outcome.result or turn.take(np.frombuffer(keys[0], np.uint8).reshape(1, -1)):
+            return outcome
+
+
+def _recorded(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
+    records = run.caller.records.reusable(step.builder, run.caller.records.pools(step, run.steps))
+    if (place := min((each for each in map(records.find_one, keys) if each >= 0), default=-1)) < 0:
         return _Outcome()
     found = WholeResult.decode(records.table["value"][place].as_py().encode())
+    if (
+        not found.unnamed
+        and step.past.columns
+        and [each.name for each in found.columns] != step.builder.columns
+    ):
+        return _Outcome()
     if not step.builder.is_index and (found.rows != run.info.rows or found.keys not in (None, _keys(run))):
         return _Outcome()
     return _Outcome(
@@ -130,7 +150,8 @@ def _made(run: Run, step: Step, outcome: _Outcome, edges: list[Edge]) -> Made:
     if not result:
         blank = replace(Column.of([None] * count), failed=dict.fromkeys(range(count), outcome.failure))
         return Made(dict.fromkeys(builder.columns, blank), origins, edges)
-    stored = {info.name: info for info in result.columns}
+    names = builder.columns if result.unnamed else [info.name for info in result.columns]
+    stored = dict(zip(names, result.columns, strict=True))
     columns = {name: run.workspace.read_column(info, placed=False).column for name, info in stored.items()}
     try:
         columns = with_dtypes(columns, builder.spec.dtypes)
@@ -207,9 +228,18 @@ def _storing(
             raise Halted from None
         kept = [checksum for info in infos for checksum in column_objects(info, objects.path)]
         keys = _keys(run) if by_key else None
-        return WholeResult(rows=rows, columns=tuple(infos), objects=tuple(kept), keys=keys).to_dict()
+        return WholeResult(
+            rows=rows, columns=tuple(infos), objects=tuple(kept), keys=keys, unnamed=_is_unnamed(result)
+        ).to_dict()
 
     return call
+
+
+def _is_unnamed(result: Any) -> bool:
+    if is_table(result) or isinstance(result, Mapping):
+        return False
+    is_flat = getattr(result, "dtype", object) not in (object, None) and not isinstance(result, list | tuple)
+    return is_flat or all(type(row) in IMMUTABLE or type(row) in (list, tuple) for row in result)
 
 
 def _with_artifacts(dispatcher: Dispatcher, name: str, column: Column, folder: str, declared: bool) -> Column:

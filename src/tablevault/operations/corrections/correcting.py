@@ -28,7 +28,7 @@ from tablevault.values.text import shorten
 
 
 class Overtaken(Exception):
-    """An execution committed while the edit was being staged."""
+    """Another write committed while this one was being staged, so it must be staged again."""
 
 
 class _NotOnRecord(Exception):
@@ -84,7 +84,9 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
         def change(edit: Edit) -> None:
             base = edit.base
             standing = [
-                each for each in standing_corrections(actor.store.layout, base.table) if each.column == column
+                each
+                for each in standing_corrections(actor.store.layout, base.table, None, base.info.renames)
+                if each.column == column
             ]
             try:
                 row: int | None = _correctable(base, key, column)
@@ -118,7 +120,8 @@ def _correctable(base: Instance, key: Any, column: str) -> int:
     base.column_info(check_text("column", column))
     if not base.info.primary_key:
         raise ArgumentError(
-            f'table "{base.table.name}" has no primary key, which a correction needs to find its row again'
+            f'table "{base.table.name}" has no primary key, which a correction needs to find its row again. '
+            "Give one to the table that its rows come from, with ingest(..., primary_key=...)."
         )
     if column in base.info.primary_key:
         raise ArgumentError(
@@ -164,7 +167,7 @@ def _computed(edit: Edit, builder: BuilderInfo, column: str, row: int) -> Any:
     executed, rows = as_executed(edit.operation.store, base, np.array([row], np.int64))
     if executed.info.by_hand or not all(map(workspace.objects.adopt, result.objects)):
         raise _NotOnRecord
-    stored = next(each for each in result.columns if each.name == column)
+    stored = next(each for at, each in enumerate(result.columns) if at == place)
     cells = workspace.read_column(stored, placed=False).column.take(rows)
     if cells.failed:
         raise _NotOnRecord

@@ -99,7 +99,7 @@ class Edit:
             schema[name] = before = base.column_info(name)
             if self.rows is not None or self.cells.get(name) or self.marks.get(name):
                 schema[name] = put_column(objects, name, self._edited(name), before).but(
-                    builder=before.builder
+                    builder=before.builder, former_names=before.former_names
                 )
         builders = []
         for builder in base.info.builders:

@@ -17,11 +17,11 @@ from tablevault.operations.protocol import Operation, begin, draft_lock, rolled_
 from tablevault.operations.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.operations.running.partial import materialize
 from tablevault.operations.tables import new_table
-from tablevault.operations.unchanged import NOTHING_CHANGED, unchanged_instance
+from tablevault.operations.unchanged import NOTHING_CHANGED, mend_earlier_files, unchanged_instance
 from tablevault.store import instances, names, tables
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.store import Transaction, storage_error, writing
-from tablevault.store.unfinished import JOB_FILE, PROGRESS_FILE, Job
+from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 
 
 def start(
@@ -117,6 +117,7 @@ def resume(
         run = open_run(actor, host, job, operation.workspace, operation, inner)
         run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
+        operation.workspace.discard(CLAIM_FILE)
         with store.transaction() as transaction:
             operation.update(status="running", error=None, request=None, decided_by=actor.author)
             transaction.record(operation.info, "resumed", actor.author)
@@ -247,12 +248,11 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
 def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     job = run.job
     modules = {name: job.modules[name] for name in checkpoint.modules_used(run)}
+    mend_earlier_files(operation, info, job.builders, modules)
     same = None
     if job.only_if_changed:
         given = {name: text for name, text in modules.items() if name in job.new_modules}
-        same = unchanged_instance(
-            operation.store, info, job.builders, given, forced=job.options.force_execute
-        )
+        same = unchanged_instance(operation, info, job.builders, given, forced=job.options.force_execute)
     staged = None if same else instances.stage(operation.workspace, info, job.builders, modules)
     with operation.commit() as transaction:
         run.control.check_requests()

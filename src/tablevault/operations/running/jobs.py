@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from typing import cast
 
@@ -20,18 +21,23 @@ from tablevault.engine.host import Host
 from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import NewInstance
 from tablevault.engine.packages import package_versions
-from tablevault.engine.prepare import computed_columns, load_functions, load_steps
+from tablevault.engine.prepare import computed_columns, in_order, load_functions, load_steps, renames_in
 from tablevault.engine.progress import RunProgress
+from tablevault.engine.renames import with_pasts
 from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
+from tablevault.files import yaml_file
+from tablevault.files.yaml_writing import builder_text
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.operations.drafts import read_builders, read_modules, require_draft
-from tablevault.operations.ending import recover
+from tablevault.operations.ending import is_running, recover
 from tablevault.operations.protocol import Operation
+from tablevault.references.parse import escape
 from tablevault.store import names, tables
 from tablevault.store.columns import Marked, put_column
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.erase import POOLS
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance, previous_instance, take_snapshot
 from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
 from tablevault.store.store import Store
@@ -115,7 +121,9 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             builders = read_builders(tables.draft_builders(store.layout, table, version), table.name)
             origin, description = draft.origin, draft.description
         elif same and (builders := same.builder_texts()):
-            origin, directory = same.info.id, same.info.working_directory or directory
+            origin, builders = same.info.id, _with_moved_sources(same, builders)
+            if same.info.working_directory:
+                directory = store.layout.stored_path(same.locate(same.info.working_directory))
         else:
             has = (
                 "was written from outside, so it has no builders" if same else "has no draft and no instance"
@@ -144,6 +152,19 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
         )
 
 
+def _with_moved_sources(instance: Instance, builders: dict[str, str]) -> dict[str, str]:
+    """An instance's builders, with the new path of each file that has moved along with the vault."""
+    for source in instance.info.sources:
+        if os.path.isabs(source.path) and (now := instance.locate(source.path)) != source.path:
+            fields = yaml_file.parse(source.builder, source.builder, builders[source.builder]).fields
+            arguments = fields.get("arguments")
+            for name, value in arguments.items() if isinstance(arguments, dict) else ():
+                if isinstance(value, str) and os.path.normpath(value) == escape(source.path):
+                    moved = {**fields, "arguments": {**fields["arguments"], name: escape(now)}}
+                    builders = {**builders, source.builder: builder_text(moved)}
+    return builders
+
+
 def is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[str, str]) -> bool:
     """Whether the draft holds just these builders, so that executing them uses it up."""
     with suppress(TableVaultError):
@@ -169,10 +190,16 @@ def open_run(
     inputs = Inputs(
         store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True
     )
-    corrections = standing_corrections(store.layout, table, job.corrections)
     keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
-    steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords, corrections, table.id)
-
+    previous = instance_by_id(store, job.previous) if job.previous else None
+    steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords)
+    if previous and operation and steps[0].builder.spec.keep_old:
+        operation.require_held(previous)
+    previous = None if previous and previous.archived else previous
+    with suppress(FileNotFoundError):  # it was deleted just now
+        steps = with_pasts(steps, previous, table.id, job.corrections)
+    corrections = standing_corrections(store.layout, table, job.corrections, renames_in(steps))
+    steps = in_order(steps, corrections, table.id)
     parent = _parent(actor, operation)
     budget = Budget(
         job.options.max_cost,
@@ -181,11 +208,6 @@ def open_run(
     )
     directory = store.layout.working_directory(job.working_directory)
     load_functions(steps, lambda: Setup(job.modules, directory, cleanup), capped=budget.left is not None)
-    previous = instance_by_id(store, job.previous) if job.previous else None
-    if operation:
-        operation.lock(Lock(POOLS, step.builder.pool(table.id), exclusive=False) for step in steps)
-        if previous and steps[0].builder.spec.keep_old:
-            operation.require_held(previous)
     info = InstanceInfo(
         table=job.table,
         table_id=table.id,
@@ -207,13 +229,18 @@ def open_run(
         lambda: operation.current().request if operation else None,
     )
     records = CallRecords(store, workspace, table, operation_id, actor.author, host.reread, only_from)
+    if operation:
+        pools = (pool for step in steps for pool in records.pools(step, steps))
+        operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
     return Run(
         mode=mode,
         steps=steps,
         inputs=inputs,
-        previous=None if previous and previous.archived else previous,
-        corrections=CorrectionChecker(corrections, table.id, inputs, instance, workspace.objects),
-        caller=Caller(job, records, control, budget),
+        previous=previous,
+        corrections=CorrectionChecker(
+            corrections, renames_in(steps), table.id, inputs, instance, workspace.objects
+        ),
+        caller=Caller(job, records, control, budget, partial(is_running, store)),
         instance=instance,
         progress=RunProgress(),
     )

@@ -1,13 +1,13 @@
 """An operation as users see it."""
 
 import time
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any
 
-from tablevault.errors import ArgumentError, NotFoundError, ProcessError, StorageError, suggest
-from tablevault.operations.ending import recover
+from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.operations.ending import as_it_stands, recover, unfinished_operations
+from tablevault.store.notes import waiting_note
 from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store
 from tablevault.store.unfinished import PROGRESS_FILE
@@ -80,7 +80,7 @@ def process_of(store: Store, info: OperationInfo) -> Process:
         total=tally.total,
         cost=None if any(each.unpriced for each in family) else sum(each.cost for each in family),
         error=info.error,
-        notes=info.notes,
+        notes=(*info.notes, waiting_note(tally.waiting_for)) if tally.waiting_for else info.notes,
         started=info.started,
         ended=info.ended,
         rows=instance.rows if instance else None,
@@ -98,29 +98,16 @@ def find_operation(store: Store, process_id: object) -> OperationInfo:
     if not isinstance(process_id, str) or not process_id.isascii():
         raise ArgumentError(f"a process_id is text, not {process_id!r}")
     if (found := store.catalog.operation(process_id)) and found.status == "running":
-        found = store.catalog.operation(process_id) if recover(store) else _unrecovered(store, found)
+        found = store.catalog.operation(process_id) if recover(store) else as_it_stands(store, found)
     if found is None:
         known = [each.id for each in store.catalog.unfinished()]
         raise NotFoundError(f'there is no operation "{process_id}".{suggest(process_id, known)}')
     return found
 
 
-def _unrecovered(store: Store, info: OperationInfo) -> OperationInfo:
-    """On a full disk a dead operation cannot be recorded as such, but nobody should wait for it."""
-    with suppress(StorageError):
-        if liveness := store.claim(info.id):
-            try:
-                info = store.catalog.operation(info.id) or info
-            finally:
-                liveness.release()
-            if info.status == "running":
-                return info.but(status="interrupted", error="it ended, and the disk has no room to say how")
-    return store.catalog.operation(info.id) or info
-
-
 def active_processes(store: Store) -> dict[str, Process]:
     recover(store)
-    return {info.id: process_of(store, info) for info in store.catalog.unfinished()}
+    return {info.id: process_of(store, info) for info in unfinished_operations(store)}
 
 
 def wait_for(store: Store, process_id: str, timeout: float | None) -> OperationInfo:

@@ -57,7 +57,9 @@ class Score:
 
 def corrections_to_score(run: Run) -> list[Correction]:
     """The corrections of computed cells. Raises `ArgumentError` if there are none."""
-    standing = standing_corrections(run.caller.layout, run.table, run.job.corrections)
+    standing = standing_corrections(
+        run.caller.layout, run.table, run.job.corrections, run.corrections.renames
+    )
     computed = computed_columns(run.steps)
     if not (found := [each for each in standing if each.column in computed]):
         raise ArgumentError(
@@ -75,7 +77,7 @@ def score_of(run: Run) -> Score:
     for step in run.steps[1:]:
         builder = run.info.builder(step.builder.name)
         assert builder is not None and builder.calls is not None
-        origins = calls.read_origins(run.workspace.objects.path(builder.calls))
+        origins = calls.read_origins(builder.calls, run.workspace.objects.path)
         for name, row, expected in _standing(run, step, own, truth):
             got, error = own.column(name).value(row), own.column(name).failed.get(row)
             cells.append(
@@ -107,7 +109,10 @@ def _standing(
 
     The table's computed cells are what is being scored, so they make no correction lapse.
     """
-    scored = {(run.table.id, name) for name in computed_columns(run.steps)}
+    scored = {
+        (run.table.id, name)
+        for name in computed_columns(run.steps) | {each.old for each in run.corrections.renames}
+    }
     cases = [
         (each.but(judged=tuple(c for c in each.judged if (c.table_id, c.column) not in scored)), row)
         for each, row in placed(truth, step.builder.columns, own)

@@ -1,0 +1,106 @@
+"""Recognise the columns that were only renamed since the previous instance."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow.compute as pc
+
+from tablevault.builders.builder import Builder
+from tablevault.engine.prepare import Past, Step
+from tablevault.files import yaml_file
+from tablevault.store import calls
+from tablevault.store.instances import Instance
+from tablevault.store.records import BuilderInfo, FormerName, WholeResult
+from tablevault.values import tagged
+
+
+def with_pasts(steps: Sequence[Step], previous: Instance | None, table_id: str, revision: int) -> list[Step]:
+    """The steps, each with its former names. `revision` is that of the table's corrections."""
+    if previous is None:
+        return list(steps)
+    renamed = _renamed(steps, previous, table_id)
+    by_columns = {frozenset(each.columns): each for each in previous.info.builders}
+    known = previous.info.columns
+    found = [steps[0]]
+    for step in steps[1:]:
+        now = step.builder.columns
+        before = renamed.get(step.builder.name)
+        names = {}
+        for new, old in zip(now, before.columns if before else now, strict=True):
+            former = known[old].former_names if old in known else ()
+            former += (FormerName(old, revision),) if old != new else ()
+            names[new] = tuple(each for each in former if each.name != new)
+        same = by_columns.get(frozenset(now))
+        columns = (*before.former_columns, before.columns) if before else same.former_columns if same else ()
+        past = Past(tuple(dict.fromkeys(each for each in columns if each != tuple(now))), names)
+        found.append(replace(step, past=past))
+    return found
+
+
+def _renamed(steps: Sequence[Step], previous: Instance, table_id: str) -> dict[str, BuilderInfo]:
+    """For each builder whose columns were renamed: what it was before. Only a one-to-one match counts."""
+    now = {name for step in steps for name in step.builder.columns}
+    known = previous.info.columns
+    old = [each for each in previous.info.builders if not each.index and not now.issuperset(each.columns)]
+    new = [step.builder for step in steps[1:] if not known.keys() >= set(step.builder.columns)]
+    renamed: dict[str, BuilderInfo] = {}
+    changes: dict[str, str] = {}
+    # In the order that they run, since a builder's references change with the columns that it reads.
+    for builder in new if old else ():
+        matches = [each for each in old if _is_same(builder, each, previous, table_id, changes)]
+        if len(matches) != 1:
+            continue
+        (before,) = matches
+        pairs = {a: b for a, b in zip(before.columns, builder.columns, strict=True) if a != b}
+        rivals = [each for each in new if _is_same(each, before, previous, table_id, changes)]
+        is_clear = len(rivals) == 1 and now.isdisjoint(pairs) and known.keys().isdisjoint(pairs.values())
+        if is_clear and not _selects_a_field(previous, before, {*pairs, *pairs.values()}):
+            renamed[builder.name] = before
+            changes |= pairs
+    return renamed
+
+
+def _is_same(
+    builder: Builder, before: BuilderInfo, previous: Instance, table_id: str, changes: dict[str, str]
+) -> bool:
+    if len(before.columns) != len(builder.columns) or builder.pool(table_id, before.columns) != before.pool:
+        return False
+    then = yaml_file.parse(before.name, before.name, previous.text(f"builders/{before.name}.yaml")).fields
+    changes = changes | dict(zip(before.columns, builder.columns, strict=True))
+    return all(
+        _with_new_names(then.get(name), changes) == builder.file.fields.get(name)
+        for name in builder.spec.input_fields
+    )
+
+
+def _with_new_names(value: Any, changes: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_new_names(item, changes) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_new_names(item, changes) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(?<=\bself\.)\w+", lambda found: changes.get(found[0], found[0]), value)
+    return value
+
+
+def _selects_a_field(previous: Instance, builder: BuilderInfo, names: set[str]) -> bool:
+    """Whether one of the names picks its value out of a result, so that another name means another cell."""
+    is_whole = builder.return_type in ("dataframe", "generator")
+    for text in _dict_results(previous, builder):
+        if not WholeResult.decode(text).unnamed if is_whole else not names.isdisjoint(_keys(text)):
+            return True
+    return False
+
+
+def _keys(text: bytes) -> list[Any]:
+    result = tagged.decode(text)
+    return list(result) if type(result) is dict else []
+
+
+def _dict_results(previous: Instance, builder: BuilderInfo) -> Iterator[bytes]:
+    origins = previous.origins(builder)
+    for name, rows in origins.rows_by_segment().items():
+        values = calls.read_calls(previous.layout.segment(name), origins.number[rows], ["value"])["value"]
+        yield from (text.encode() for text in values.filter(pc.starts_with(values, "{")).unique().to_pylist())
