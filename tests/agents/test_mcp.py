@@ -2,6 +2,7 @@ import json
 import os
 import sys
 from contextlib import contextmanager
+from importlib.metadata import version
 
 import pytest
 from anyio.from_thread import start_blocking_portal
@@ -40,6 +41,9 @@ def slow(text):
 class Session:
     def __init__(self, portal, client):
         self._portal, self._client = portal, client
+
+    def version(self):
+        return self._client.server_info.version
 
     def tools(self):
         return {tool.name: tool for tool in self._portal.call(self._client.list_tools).tools}
@@ -230,3 +234,19 @@ def test_it_does_not_start_without_a_vault_a_sound_cap_or_the_extra(tv, tmp_path
     monkeypatch.setitem(sys.modules, "mcp", None)
     with pytest.raises(TableVaultError, match=r'in a clone, run pip install "\.\[mcp\]"'):
         serve(tv.path)
+
+
+def test_a_misspelt_argument_is_refused_before_anything_is_done(tv):
+    draft(tv, "labels", loud=column("loud", "loud"))
+    log = tv.get_log()
+    with in_process(tv, allow_write=True) as agent:
+        error = agent.error("execute", table="labels", verison="short")
+        assert 'execute has no argument "verison". Did you mean "version"?' in error
+        assert 'Did you mean "table"?' in agent.error("read_rows", tabel="docs")
+        assert 'no argument "context"' in agent.error("list_tables", context=1)
+    assert len(tv.get_log()) == len(log)
+
+
+def test_the_server_reports_its_version(tv):
+    with in_process(tv) as agent:
+        assert agent.version() == version("tablevault-engine")
