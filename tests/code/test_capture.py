@@ -11,6 +11,8 @@ from tablevault.code.capture import capture
 from tablevault.code.loader import ModuleLoader
 from tablevault.errors import BuilderError
 
+pytestmark = pytest.mark.filterwarnings("error::tablevault.TableVaultWarning")
+
 OWN_MODULES = ("mine", "lib", "kit", "kit.part", "kit.other")
 
 
@@ -102,6 +104,25 @@ CASES = {
     "installed names": "from os import environ\nfrom os.path import join\nfrom random import choice\n"
     "from re import I\nfrom math import pi\nupper, glue = str.upper, '-'.join\n"
     "def f(x): return len(environ) > 0, join('a', 'b'), choice([x]), I, pi, upper('a'), glue('ab')",
+    "loggers": "import logging\nlog, root = logging.getLogger(__name__), logging.getLogger()\n"
+    "tagged, say = logging.LoggerAdapter(log, {'a': 1}), log.debug\n"
+    "def f(x): return log, root, tagged.extra, tagged.logger, say(x)",
+    "computed in a class": """
+        import collections, datetime, os, threading
+        def double(n): return n * 2
+        class K:
+            match os.sep:
+                case os.curdir | "/": n = -double(2)
+                case _: n = 0
+            width = f"{double(1):>{double(2)}}"
+            found = [y := double(3), 1][0:1]
+            date = datetime.date.fromordinal(double(9))
+            total = 0
+            for i in range(3):
+                total += double(i)
+            tally = collections.Counter(map(double, [1]))
+        def f(x): return K.n, K.width, K.found, K.y, K.date, K.total, K.tally
+    """,
     "module name": "def f(x): return __name__",
     "decorator": WRAPS + "@times(2)\n@times(3)\ndef f(x): return x",
     "decorator with a changed argument": WRAPS + "N = 2\n@times(N)\ndef f(x): return x\nN = 5",
@@ -370,3 +391,66 @@ def test_a_setting_is_not_taken_for_a_secret(define, monkeypatch):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     monkeypatch.setenv("MAX_TOKENS", "4096")
     assert run(capture(define("V = ['false', '4096']\ndef f(): return V").f)) == ["false", "4096"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = 1; words = 'a b'.split(); size = len(words) * N; text = f'{N}'; other = Other.n + 1",
+        "pattern = re.compile('a', re.I); price = Decimal('1.5'); day = datetime.date(2020, 1, 2)",
+        "path = Path('a').with_suffix('.b') / 'c'; joined = os.path.join('a', 'b'); level = logging.INFO",
+        "log = logging.getLogger('a'); text = textwrap.dedent(' a').strip(); table = dict(a=os.getcwd)",
+        "n: int = pydantic.Field(3, gt=0); m: list = dataclasses.field(default_factory=lambda: os.listdir())",
+    ],
+)
+def test_a_class_that_its_text_settles_is_copied_as_written(define, body):
+    imports = "import dataclasses, datetime, logging, os, pydantic, re, textwrap\n"
+    imports += "from decimal import Decimal\nfrom pathlib import Path\n"
+    source = f"{imports}N = 2\nclass Other: n = 1\nclass K:\n    {body}\ndef f(): return K"
+    assert f"class K:\n    {body}\n" in capture(define(source).f).source
+
+
+def test_a_computed_attribute_needs_its_file_no_more(define, tmp_path):
+    (tmp_path / "prompt.txt").write_text("Say it.")
+    source = """
+        from pathlib import Path
+        class K:
+            prompt = Path(__file__).with_name("prompt.txt").read_text()  # edited often
+        def f(): return K.prompt
+    """
+    captured = capture(define(source).f)
+    (tmp_path / "prompt.txt").unlink()
+    assert 'prompt = "Say it."  # edited often' in captured.source
+    assert run(captured) == "Say it."
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "os.environ['SHOP_API_KEY']",
+        "os.getenv('SHOP_API_KEY')[::-1]",
+        "{'auth': f\"Bearer {os.environ['SHOP_API_KEY']}\"}",
+        "os.getenv('UNSET_API_KEY')",
+    ],
+)
+def test_a_class_goes_on_reading_its_secret_from_the_environment(define, monkeypatch, value):
+    monkeypatch.setenv("SHOP_API_KEY", "made-up-key-123456")
+    module = define(f"import os\nclass K: value = {value}\ndef f(): return K.value")
+    captured = capture(module.f)
+    assert f"value = {value}" in captured.source
+    assert run(captured) == module.f()
+
+
+def test_a_secret_that_a_class_reads_from_a_file_is_not_stored(define, tmp_path):
+    (file := tmp_path / "key.txt").write_text("made-up-key-123456")
+    module = define(f"class K: api_key = open({str(file)!r}).read()\ndef f(): return K.api_key")
+    with pytest.warns(UserWarning, match="Unless it is a secret"):
+        assert "made-up" not in capture(module.f).source
+
+
+def test_a_client_is_refused_with_both_ways_out(define):
+    source = "class Shop: pass\nclient = Shop()\ndef ask(): return client\ndef label(): return ask()"
+    with pytest.raises(BuilderError) as caught:
+        capture(define(source).label)
+    assert "\n    @functools.cache\n    def get_client(): return Shop(...)\n" in str(caught.value)
+    assert '\n    call(label, client=resource(client, version="v1"))\n' in str(caught.value)

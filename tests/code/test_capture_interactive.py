@@ -118,3 +118,10 @@ def test_a_notebook_gives_one_text_whatever_else_was_run(python, tmp_path):
     edited = f"%env A=1\nimport asyncio\nawait asyncio.sleep(0)\n{DEFINITIONS}print(f('a'))"
     assert notebook(other, SAVE, edited, "1 / 0\n" + other, SAVE) == first
     assert notebook(DEFINITIONS, SAVE, other, SAVE, expected=7) != first
+
+
+def test_a_notebook_is_warned_of_a_library_changed_in_an_earlier_cell(python, tmp_path):
+    cells = ["import re as regex\nregex.split = regex.split", DEFINITIONS, SAVE]
+    done = python("-c", NOTEBOOK, json.dumps(cells))
+    saved(tmp_path, done)
+    assert "the change that your code makes with re.split" in done.stderr

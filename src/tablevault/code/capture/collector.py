@@ -21,7 +21,7 @@ from tablevault.code.capture.installed import (
 )
 from tablevault.code.capture.layout import Item
 from tablevault.code.capture.literals import CONTAINERS, SCALARS, LiteralWriter, quote
-from tablevault.code.capture.sources import SourceFinder, signatures
+from tablevault.code.capture.sources import SourceFinder, namespace_of, signatures
 from tablevault.errors import BuilderError
 
 # Two names for one of these must stay names for one object.
@@ -35,9 +35,12 @@ class Collector:
 
     With `keep_decorators`, a decorated function is copied as it was written; without, its wrapper is
     copied like any other closure. `postponed` says that the module will postpone its annotations.
+    `function` is the name of the function being captured, for errors.
     """
 
-    def __init__(self, sources: SourceFinder, *, keep_decorators: bool, postponed: bool) -> None:
+    def __init__(
+        self, sources: SourceFinder, function: str, *, keep_decorators: bool, postponed: bool
+    ) -> None:
         self.postponed = postponed
         self.items: list[Item] = []
         self.originals: dict[str, object] = {}
@@ -46,6 +49,9 @@ class Collector:
         """The variables that some function declares `global` or `nonlocal`."""
         self.verified_code: set[Hashable] = set()
         self.annotation_styles: set[bool] = set()
+        self.namespaces: list[dict[str, object]] = []
+        """The globals of each definition that was copied."""
+        self._function = function
         self._sources = sources
         self._keep_decorators = keep_decorators
         self._values: dict[str, object] = {}
@@ -89,7 +95,8 @@ class Collector:
             if type(value) in _WITH_IDENTITY:
                 self.originals[name] = value
             label = f'"{wanted}", which "{user}" uses' if user else f'"{wanted}"'
-            self.items.append(Item(name, f"{name} = {self._writer(label).write(value)}", "constant"))
+            text = self._writer(label, wanted if user else "").write(value)
+            self.items.append(Item(name, f"{name} = {text}", "constant"))
         return name
 
     def expression(self, value: object, label: str) -> str:
@@ -147,8 +154,8 @@ class Collector:
     def _name_of_copy(self, value: object) -> str | None:
         return next((name for name, live in self.originals.items() if live is value), None)
 
-    def _writer(self, label: str) -> LiteralWriter:
-        return LiteralWriter(label, self._refer)
+    def _writer(self, label: str, variable: str = "") -> LiteralWriter:
+        return LiteralWriter(label, self._refer, self._function, variable)
 
     def _refer(self, value: object) -> str | None:
         """The name for a part of a constant, when that part is not written out in place."""
@@ -202,6 +209,7 @@ class Collector:
             return None
         name = self._claim(getattr(source.node, "name", wanted), value)
         self.originals[name] = value
+        self.namespaces.append(namespace_of(owner) if isinstance(owner, type) else owner.__globals__)
         self.verified_code |= signatures(source.code)
         self.annotation_styles.add(source.postponed)
         # A decorator that returned the function itself has done its work: what it set is copied below.

@@ -204,7 +204,7 @@ class DefinitionCopy:
         return not any(
             other.binds == name
             and other.scope is owner
-            and getattr(other.node, "lineno", 0) < statement.lineno
+            and _position(other.node) < _position(statement)
             and not (
                 other.parent and isinstance(other.parent.node, ast.AnnAssign) and not other.parent.node.value
             )
@@ -291,3 +291,7 @@ class DefinitionCopy:
                 optional = Place(ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True)
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
+
+
+def _position(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)

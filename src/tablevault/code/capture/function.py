@@ -1,19 +1,25 @@
 """Captures a function: collects what it reaches, writes the module, and checks it by running it."""
 
+import ast
 import functools
 import inspect
 import keyword
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tablevault.code.capture.collector import Collector
 from tablevault.code.capture.compare import Comparison
+from tablevault.code.capture.computed import freeze, reads_on_import
 from tablevault.code.capture.installed import find_export
 from tablevault.code.capture.layout import Item, write_module
+from tablevault.code.capture.lookups import hidden_lookups
 from tablevault.code.capture.secrets import refuse_secret
+from tablevault.code.capture.settings import library_changes
 from tablevault.code.capture.sources import RUN_AGAIN, SourceFinder
 from tablevault.code.loader import ModuleLoader
-from tablevault.errors import BuilderError
+from tablevault.errors import BuilderError, TableVaultWarning
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,32 +29,58 @@ class CapturedFunction:
     """The text of a self-contained module that defines `name`."""
 
 
+@dataclass(frozen=True, slots=True)
+class _Copy:
+    function: CapturedFunction
+    reads: list[str]
+    """A warning for each thing that importing it reads from outside."""
+    namespaces: list[dict[str, object]]
+
+
 def capture(function: Callable[..., object]) -> CapturedFunction:
     """Copies `function` with the helpers, classes, imports and constants that it reaches.
 
-    Constants are taken by their value now. The copy is imported once, to compare it with the live
-    objects, so decorators and class bodies run again; the function is not called.
+    Constants, and what definitions compute on import, are taken by their value now. The copy is imported
+    to find those values and to compare it with the live objects, so decorators and class bodies run
+    again, up to a few times; the function is not called. What it is seen to depend on, but does not
+    hold, is named in a `TableVaultWarning`.
 
     Raises `BuilderError`, naming the cause, for a value that cannot be written as code, for a
     secret, and for source that is missing or is not what is running.
     """
     if not callable(function):
         raise BuilderError(f"call() takes a function, not {type(function).__name__}.")
+    copy = _best_copy(function)
+    tree = ast.parse(copy.function.source)
+    for message in dict.fromkeys(
+        [*copy.reads, *hidden_lookups(tree), *library_changes(tree, copy.namespaces)]
+    ):
+        warnings.warn(message, TableVaultWarning, stacklevel=3)
+    return copy.function
+
+
+def _best_copy(function: Callable[..., object]) -> _Copy:
+    """Copies a wrapper itself if its decorator line no longer gives it, or reads from outside."""
     try:
-        return _capture(function, keep_decorators=True)
+        copy = _copy(function, keep_decorators=True)
     except BuilderError as error:
-        # A decorator line may no longer give the live wrapper. The wrapper itself can still be copied.
         try:
-            return _capture(function, keep_decorators=False)
+            return _copy(function, keep_decorators=False)
         except BuilderError:
             raise error from error.__cause__
+    if copy.reads:
+        with suppress(BuilderError):
+            return min(copy, _copy(function, keep_decorators=False), key=lambda each: len(each.reads))
+    return copy
 
 
-def _capture(function: Callable[..., object], keep_decorators: bool) -> CapturedFunction:
+def _copy(function: Callable[..., object], keep_decorators: bool) -> _Copy:
     sources = SourceFinder()
     postponed = True
     while True:
-        collector = Collector(sources, keep_decorators=keep_decorators, postponed=postponed)
+        collector = Collector(
+            sources, _name_of(function), keep_decorators=keep_decorators, postponed=postponed
+        )
         name = _collect(collector, function)
         if postponed and collector.annotation_styles != {True}:
             postponed = False
@@ -59,13 +91,27 @@ def _capture(function: Callable[..., object], keep_decorators: bool) -> Captured
         refuse_secret(source, f'the code of "{name}"')
         differing = _first_difference(collector, source, name)
         if differing is None:
-            return CapturedFunction(name, source)
+            return _with_computed_values(collector, CapturedFunction(name, source), postponed)
         # A notebook may hold several class statements of one name.
         if not sources.try_next_statement(collector.originals[differing]):
             raise BuilderError(
                 f'call() cannot copy "{differing}": its source no longer gives the object that is in use. '
                 f"It, or a value in its definition, has changed since. {RUN_AGAIN}"
             )
+
+
+def _with_computed_values(collector: Collector, as_written: CapturedFunction, postponed: bool) -> _Copy:
+    """Replaces what definitions compute on import by its value, if the copy stays like the original."""
+    name = as_written.name
+    frozen = freeze(collector.items, postponed, collector.expression)
+    if not frozen.replaced:
+        return _Copy(as_written, reads_on_import(frozen.items, postponed), collector.namespaces)
+    source = write_module(frozen.items, postponed)
+    with suppress(BuilderError):
+        if _first_difference(collector, source, name) is None:
+            reads = reads_on_import(frozen.items, postponed)
+            return _Copy(CapturedFunction(name, source), reads, collector.namespaces)
+    return _Copy(as_written, frozen.replaced, collector.namespaces)
 
 
 def _collect(collector: Collector, function: Callable[..., object]) -> str:

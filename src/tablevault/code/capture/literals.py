@@ -3,6 +3,7 @@
 import datetime
 import enum
 import functools
+import logging
 import math
 import re
 import types
@@ -22,9 +23,16 @@ _WIDTH = 80
 
 
 class LiteralWriter:
-    """`refer` gives the name of a function, class or module that the value holds, else None."""
+    """`refer` gives the name of a function, class or module that the value holds, else None.
 
-    def __init__(self, label: str, refer: Callable[[object], str | None]) -> None:
+    Errors call the value `label`. Their sample code calls it `variable`, and gives it to `function`.
+    """
+
+    def __init__(
+        self, label: str, refer: Callable[[object], str | None], function: str = "f", variable: str = ""
+    ) -> None:
+        self._function = function
+        self._variable = variable
         self._label = label
         self._refer = refer
         self._open: set[int] = set()
@@ -42,15 +50,25 @@ class LiteralWriter:
         finally:
             self._open.discard(id(value))
         if text is None:
-            kind = f"{type(value).__module__}.{type(value).__qualname__}".removeprefix("builtins.")
-            raise BuilderError(
-                f"call() cannot copy {self._label}: it {'holds' if depth else 'is'} a {kind} object, which "
-                "cannot be written as code. Create it inside the function, or pass the data as an argument."
-            )
+            raise self._refusal(type(value), is_part=depth > 0)
         return text
 
     def part(self, value: object) -> str:
         return self.write(value, depth=1)
+
+    def _refusal(self, kind: type, is_part: bool) -> BuilderError:
+        full_name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+        name = self._variable or kind.__name__.lower()
+        made = "..." if is_part and self._variable else f"{kind.__name__}(...)"
+        return BuilderError(
+            f"call() cannot copy {self._label}: it {'holds' if is_part else 'is'} a {full_name} object, "
+            "which cannot be written as code.\n"
+            "Either make it in a cached factory, and call that inside the function:\n"
+            f"    @functools.cache\n    def get_{name.lower()}(): return {made}\n"
+            "or pass it as an argument, with a version that you change when its answers would:\n"
+            f'    call({self._function}, {name}=resource({name}, version="v1"))\n'
+            "If it is a table of data, ingest it and pass a reference."
+        )
 
     def _scalar(self, value: object) -> str:
         if isinstance(value, str | bytes):
@@ -104,6 +122,11 @@ class LiteralWriter:
             return self._call(kind, *value.__getinitargs__())
         if kind is ZoneInfo and value.key:
             return self._call(kind, value.key)
+        if isinstance(value, logging.Logger):
+            name = "" if kind is logging.RootLogger else quote(value.name)
+            return f"{self.part(logging)}.getLogger({name})"
+        if kind is logging.LoggerAdapter:
+            return self._call(kind, value.logger, value.extra)
         if kind is range:
             return self._call(kind, value.start, value.stop, value.step)
         return self._call(object) if kind is object else None

@@ -12,12 +12,15 @@ _SHORTEST = 4
 _SHORTEST_INSIDE_TEXT = 12
 
 
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.upper())) and not _POINTER_NAME.search(name.upper())
+
+
 def refuse_secret(text: str, label: str) -> None:
     """Raises `BuilderError` if `text` is a secret's value, or contains one too long to be a coincidence."""
     for variable, value in sorted(os.environ.items()):
         found = value in text if len(value) >= _SHORTEST_INSIDE_TEXT else value == text
-        name = variable.upper()
-        if found and len(value) >= _SHORTEST and _SECRET_NAME.search(name) and not _POINTER_NAME.search(name):
+        if found and len(value) >= _SHORTEST and is_secret_name(variable):
             raise BuilderError(
                 f"call() will not copy {label}: it holds the value of {variable}, and a vault stores no "
                 f'secret. Read it inside the function instead: os.environ["{variable}"].'
