@@ -28,6 +28,7 @@ CASES = {
     "history": "upkeep",
     "space": "upkeep",
     "folder": "upkeep",
+    "similar": "matching",
 }
 """Each case is the function of that name, in that module of `cases`."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tablevault.builders.function_types import IndexBuilder
+from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
 from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, nearest, suggest
@@ -142,6 +142,8 @@ def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, st
             uses += [("dependencies", use) for use in resolver.uses]
 
     is_index = isinstance(spec, IndexBuilder) or file.name.startswith(INDEX_PREFIX)
+    if isinstance(spec, ColumnBuilder) and not is_index:
+        spec = spec.with_built_in_defaults(modules)
     with located(file):
         code = spec.code(modules)
         return_type = _return_type(spec, inputs, is_index)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator
 
@@ -10,7 +10,12 @@ from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
 from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.errors import BuilderError, suggest
+from tablevault.references import syntax
+from tablevault.references.parse import parse_value
 from tablevault.store.records import CodeInfo
+
+_BUILT_IN_BATCH = 4096
+"""Enough rows that preparing the other arguments once for each batch is a small part of the work."""
 
 
 def _built_in(
@@ -31,6 +36,7 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
             pure=found.watch is None,
             reads_files=found.watch is not None,
             ignores_names=found.ignores_names,
+            pairs_columns=found.pairs_columns,
         )
     if module not in modules:
         if built_in := BUILT_INS.get(module):
@@ -86,6 +92,17 @@ class ColumnBuilder(BuilderSpec):
 
     def code(self, modules: Mapping[str, str]) -> BuilderCode:
         return find_code(modules, self.code_module, self.python_function, self.is_custom)
+
+    def with_built_in_defaults(self, modules: Mapping[str, str]) -> Self:
+        """This builder with batch calls, if its function is a built-in that asks for them."""
+        found = _built_in(modules, self.code_module, self.python_function, self.is_custom)
+        if found is None or found.batched is None or self.return_type not in (None, "batch"):
+            return self
+        varying = [name for name, value in self.arguments.items() if syntax.varies(parse_value(value))]
+        if varying != [found.batched]:
+            return self
+        size = self.batch_size if "batch_size" in self.model_fields_set else _BUILT_IN_BATCH
+        return self.model_copy(update={"return_type": "batch", "batch_size": size})
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
         return self.return_type or ("row-wise" if inputs_vary else "dataframe")

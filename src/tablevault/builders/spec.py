@@ -73,6 +73,8 @@ class BuilderCode:
     reads_files: bool = False
     ignores_names: bool = False
     """It sees only the content and suffix of an artifact, so a renamed file needs no new call."""
+    pairs_columns: bool = False
+    """It reads its arguments side by side, so no failed cell may be left out of one of them."""
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,12 @@ class BuiltIn:
     revision: int = 1
     """Stands for its code in call keys. Raise it only when the function's results change."""
     ignores_names: bool = False
+    pairs_columns: bool = False
     path_argument: str | None = None
     watch: Callable[[str, Mapping[str, Any]], Watch] | None = None
     """What it reads outside the vault, given that path and all of its arguments."""
+    batched: str | None = None
+    """If this argument alone depends on the row, calls are batches. That counts in call keys."""
 
     def load(self, working_directory: str) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(
@@ -63,6 +66,8 @@ _ALL = [
     BuiltIn("documents", "extract_text", ignores_names=True),
     BuiltIn("documents", "split_text"),
     BuiltIn("vectors", "nearest"),
+    BuiltIn("matching", "similar", batched="query"),
+    BuiltIn("matching", "clusters", pairs_columns=True),
 ]
 BUILT_INS = {
     module: {each.name: each for each in _ALL if each.module == module}

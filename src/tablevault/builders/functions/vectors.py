@@ -1,12 +1,11 @@
 """The built-in module `vectors`: find the candidates nearest to a vector."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
+from tablevault.builders.functions.ranking import Measure, Scorer, is_list_of, rank
 from tablevault.errors import ArgumentError
 
 
@@ -20,89 +19,34 @@ def nearest(query: Any, vectors: Any, values: Any = None, k: Any = None, scores:
 
     With `return_type: batch` the candidates are prepared once for many rows, with the same results.
     """
-    if type(scores) is not bool:
-        raise ArgumentError(f"scores must be true or false, not {scores!r}.")
-    given = {"query": query, "vectors": vectors, "values": values, "k": k}
-    by_row = {
-        "query": _is_list_of(query, (np.ndarray, list, type(None))),
-        "vectors": _is_list_of(vectors, (pd.Series,)),
-        "values": _is_list_of(values, (pd.Series, pd.DataFrame)),
-        "k": _is_list_of(k, (int,)),
-    }
-    counts = {len(given[name]) for name in given if by_row[name]}
-    if not counts:
-        return _Candidates.of(vectors, values).nearest(query, k, scores)
-    if len(counts) > 1:
-        raise ArgumentError("query, vectors, values and k must have one item for each row of a batch.")
-    shared = None if by_row["vectors"] or by_row["values"] else _Candidates.of(vectors, values)
-    results = []
-    for row in range(counts.pop()):
-        own = {name: value[row] if by_row[name] else value for name, value in given.items()}
-        candidates = shared or _Candidates.of(own["vectors"], own["values"])
-        results.append(candidates.nearest(own["query"], own["k"], scores))
-    return results
+    is_batch = is_list_of(query, (np.ndarray, list, type(None)))
+    return rank(_COSINE, query, vectors, values, k, scores, many_queries=is_batch)
 
 
-def _is_list_of(value: Any, kinds: tuple[type, ...]) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, kinds) for item in value)
+def _prepare(vectors: list[Any]) -> Scorer:
+    matrix = np.zeros((0, 0), np.float32)
+    if vectors:
+        matrix = _numbers(vectors, 2, "vectors must hold vectors of one length")
+    lengths = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
+    lengths = np.where(lengths > 0, lengths, 1)
 
-
-@dataclass(frozen=True)
-class _Candidates:
-    matrix: NDArray[np.float32]
-    lengths: NDArray[np.float32]
-    positions: list[int]
-    values: Any
-
-    @staticmethod
-    def of(vectors: Any, values: Any) -> "_Candidates":
-        if not isinstance(vectors, pd.Series | list | np.ndarray):
-            raise ArgumentError("vectors must be one column of vectors, such as <<chunks.vector>>.")
-        if not isinstance(values, pd.Series | pd.DataFrame | list | None):
-            raise ArgumentError("values must be a column or a table, such as <<chunks.text>>.")
-        if values is not None and len(values) != len(vectors):
-            raise ArgumentError(f"there are {len(vectors):,} vectors but {len(values):,} values.")
-        cells = vectors.tolist() if isinstance(vectors, pd.Series) else vectors
-        positions = [at for at, cell in enumerate(cells) if cell is not None]
-        if not positions:
-            return _Candidates(np.zeros((0, 0), np.float32), np.zeros(0, np.float32), [], values)
-        matrix = _numbers([cells[at] for at in positions], 2, "vectors must hold vectors of one length")
-        lengths = np.sqrt(np.einsum("ij,ij->i", matrix, matrix))
-        return _Candidates(matrix, np.where(lengths > 0, lengths, 1), positions, values)
-
-    def nearest(self, query: Any, k: Any, with_scores: bool) -> Any:
-        if k is not None and (type(k) is not int or k < 1):
-            raise ArgumentError(f"k must be a whole number from 1, not {k!r}.")
-        found: Any = None
-        score: Any = None
-        if query is not None:
-            best, score = self._best(_numbers(query, 1, "query must be one vector"), k or 1)
-            found = self._values_at([self.positions[at] for at in best])
-            if k is None:
-                found, score = (found[0], score[0]) if found else (None, None)
-        return {"nearest": found, "score": score} if with_scores else found
-
-    def _best(self, query: NDArray[np.float32], k: int) -> tuple[list[int], list[float]]:
-        if not self.positions:
-            return [], []
-        if len(query) != self.matrix.shape[1]:
+    def cosines(given: Any) -> NDArray[np.floating[Any]]:
+        query = _numbers(given, 1, "query must be one vector")
+        if not len(matrix):
+            return np.zeros(0, np.float32)
+        if len(query) != matrix.shape[1]:
             raise ArgumentError(
-                f"query has {len(query)} numbers but the vectors have {self.matrix.shape[1]}; "
+                f"query has {len(query)} numbers but the vectors have {matrix.shape[1]}; "
                 "embed both with one model."
             )
         # einsum sums every row alike, so equal candidates tie exactly; BLAS does not promise that.
-        cosines = np.einsum("ij,j->i", self.matrix, query / (np.linalg.norm(query) or 1)) / self.lengths
-        cut = max(len(cosines) - k, 0)
-        close = np.flatnonzero(cosines >= np.partition(cosines, cut)[cut])
-        best = close[np.argsort(-cosines[close], kind="stable")[:k]]
-        return best.tolist(), np.clip(cosines[best], -1, 1).tolist()
+        products: NDArray[np.float32] = np.einsum("ij,j->i", matrix, query / (np.linalg.norm(query) or 1))
+        return products / lengths
 
-    def _values_at(self, rows: list[int]) -> list[Any]:
-        if isinstance(self.values, pd.DataFrame):
-            return list(self.values.iloc[rows].to_dict("records"))
-        if isinstance(self.values, pd.Series):
-            return list(self.values.iloc[rows].tolist())
-        return rows if self.values is None else [self.values[row] for row in rows]
+    return cosines
+
+
+_COSINE = Measure("vectors", "<<chunks.vector>>", _prepare)
 
 
 def _numbers(value: Any, dimensions: int, rule: str) -> NDArray[np.float32]:

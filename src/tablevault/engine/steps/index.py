@@ -23,7 +23,8 @@ from tablevault.values.plain import UnstorableError
 
 def run_index(run: Run, step: Step) -> Made:
     builder, resolver, key = step.builder, run.resolver(step, None), step.builder.spec.primary_key
-    resolver.avoid_failed_cells(passes_them_on=builder_info(run, step).passes_failures_on, key=key)
+    if not (builder.code and builder.code.pairs_columns):
+        resolver.avoid_failed_cells(passes_them_on=builder_info(run, step).passes_failures_on, key=key)
     made = run_whole(run, step, resolver)
     for table, count in (resolver.left_out or {}).items():
         if count:
