@@ -7,6 +7,7 @@ from tablevault.errors import ArgumentError, FormatError, NotFoundError
 from tablevault.store import descriptions, disk, names, system
 from tablevault.store.catalog import Catalog, DamagedCatalogError
 from tablevault.store.layout import Layout
+from tablevault.store.locations import refuse_url
 from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.records import FORMAT, VaultInfo
 from tablevault.store.store import Store, writing
@@ -17,6 +18,7 @@ _SYSTEM_FILES = (".DS_Store", "Thumbs.db", "lost+found")
 def open_store(path: str | os.PathLike[str], author: str, description: str, create: bool | None) -> Store:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise ArgumentError(f"the vault's path must be text or a Path, not {path!r}")
+    refuse_url(path, "the vault's path")
     store = Store(Path(path).expanduser().resolve())
     layout = store.layout
     if not layout.description.is_file():

@@ -16,6 +16,7 @@ from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.store import names
 from tablevault.store.layout import is_vault
+from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import last_instance
 from tablevault.workflow import outline
 from tablevault.workflow.refresh import ExecutionSeries, is_current
@@ -26,6 +27,7 @@ def run(
 ) -> list[str]:
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
+    refuse_url(folder, "the workflow folder")
     store, root = series.actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
     workflow = _read_workflow(root)
     modules = {name: text for name, text in drafts.read_modules(root).items() if name.isidentifier()}

@@ -21,6 +21,7 @@ from tablevault.operations.unchanged import NOTHING_CHANGED
 from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
 from tablevault.store.instances import Instance
+from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
@@ -85,6 +86,7 @@ def _existing_path(actor: Actor, source: object) -> Path:
     if not isinstance(source, str | os.PathLike) or "\0" in str(source) or not str(source):
         given = repr(source) if isinstance(source, str) else type(source).__name__
         raise ArgumentError(f"source is a folder, a file, or a pandas, Polars or Arrow table, not {given}")
+    refuse_url(source, "the source")
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if not os.path.exists(path):
         hint = " For a pattern, give the folder and pass glob=." if "*" in str(source) else ""
