@@ -668,17 +668,32 @@ class TableVault:
         version: str | None = None,
         format: str | None = None,
         raw: bool = False,
+        columns: str | Sequence[str] | None = None,
+        where: str | None = None,
+        provenance: bool = True,
     ) -> list[Path]:
         """Write an instance with a provenance file beside it, or its lineage alone. Returns the paths.
 
         `format` defaults to the path's suffix: `parquet`, `csv`, `jsonl` or `excel`; or for lineage,
-        `prov` or `openlineage`. CSV is made safe for spreadsheets unless `raw`.
+        `prov` or `openlineage`. `huggingface` writes a folder with a dataset card. The path `"-"` is
+        standard output. `columns`, and the SQL condition `where`, choose a part of the table.
+        CSV is made safe for spreadsheets unless `raw`. After an error, an earlier export is as it was.
         """
-        from tablevault.export.export import export
+        from tablevault.export import export
 
         if self._actor.call:  # a function that exports has read the table
             self.get_arrow(table_name, instance_id, version=version)
-        return export(self._store, table_name, path, instance_id, version, format, raw)
+        request = export.Request(
+            table=table_name,
+            instance_id=instance_id,
+            version=version,
+            format=format,
+            raw=raw,
+            columns=columns,
+            where=where,
+            provenance=provenance,
+        )
+        return export.export(self._store, request, path, lambda query: self.sql(query, timeout=None))
 
     # Upkeep
 

@@ -10,7 +10,7 @@ from tablevault.cli.grid import say_frame
 from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json, Session, Table, read_input
 from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
 from tablevault.cli.wiring import Command
-from tablevault.errors import NotFoundError, suggest
+from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.text.wording import counted
 
 if TYPE_CHECKING:
@@ -21,14 +21,16 @@ if TYPE_CHECKING:
 SCREENFUL = 20
 
 Name = Annotated[str | None, Option(metavar="NAME", help="Print only this one.")]
+Columns = Annotated[
+    list[str] | None, Option("--column", "-c", metavar="COLUMN", help="Only this column. Repeatable.")
+]
+Raw = Annotated[bool, Option("--raw", help="Do not make CSV safe for spreadsheets.")]
 
 
 def show(
     session: Session,
     table: Table,
-    columns: Annotated[
-        list[str] | None, Option("--column", "-c", metavar="COLUMN", help="Only this column. Repeatable.")
-    ] = None,
+    columns: Columns = None,
     rows: Annotated[
         int | None,
         Option(
@@ -206,39 +208,81 @@ def sql(
     ] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", help="Give up after this long.")] = 30,
     memory_limit: Annotated[str, Option(metavar="SIZE", help="The most memory to use.")] = "2GB",
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="Write the result to this file.")
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Write csv, jsonl, parquet or excel. Default: by FILE's suffix."),
+    ] = None,
+    raw: Raw = False,
     full: Full = False,
     as_json: Json = False,
 ) -> None:
     """Query the tables and their metadata."""
-    frame = session.open().sql(
+    tv, write = session.open(), None
+    if output is not None or format is not None:
+        from tablevault.export.output import result_writer
+
+        output = "-" if output is None else output
+        _check_json(output, as_json)
+        write = result_writer(output, tv.path, format, raw)
+    elif raw:
+        raise ArgumentError("--raw applies to CSV only; add --format csv")
+    frame = tv.sql(
         read_input(query) if query == "-" else query,
         parameters=parameters or None,
         timeout=timeout,
         memory_limit=memory_limit,
     )
-    say_frame(frame, as_json=as_json, full=full)
+    if write:
+        say_names([str(each) for each in write(frame)], as_json)
+    else:
+        say_frame(frame, as_json=as_json, full=full)
 
 
 def export(
     session: Session,
     table: Table,
-    path: Annotated[str, Argument(metavar="FILE", help="Where to write.", show_default=False)],
+    path: Annotated[str, Argument(metavar="FILE", help="Where to write; - for stdout.", show_default=False)],
     format: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="parquet, csv, jsonl, excel, prov or openlineage. Default: by FILE's suffix."
+            metavar="NAME",
+            help="parquet, csv, jsonl, excel, huggingface, prov or openlineage. Default: by FILE's suffix.",
         ),
     ] = None,
-    raw: Annotated[bool, Option("--raw", help="Do not make CSV safe for spreadsheets.")] = False,
+    columns: Columns = None,
+    where: Annotated[
+        str | None, Option(metavar="SQL", help="Only the rows that meet this condition.")
+    ] = None,
+    no_provenance: Annotated[bool, Option("--no-provenance", help="Write no provenance file.")] = False,
+    raw: Raw = False,
     instance_id: InstanceId = None,
     version: AnyVersion = None,
     as_json: Json = False,
 ) -> None:
     """Write a table to a file, with its provenance beside it."""
+    _check_json(path, as_json)
     paths = session.open().export(
-        table, path, instance_id=instance_id, version=version, format=format, raw=raw
+        table,
+        path,
+        instance_id=instance_id,
+        version=version,
+        format=format,
+        raw=raw,
+        columns=columns or None,
+        where=where,
+        provenance=not no_provenance,
     )
     say_names([str(each) for each in paths], as_json)
+
+
+def _check_json(path: str, as_json: bool) -> None:
+    if path == "-" and as_json:
+        raise ArgumentError(
+            "--json lists the files written, and stdout is none; for JSON rows, use --format jsonl"
+        )
 
 
 COMMANDS = [

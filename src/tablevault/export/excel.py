@@ -44,8 +44,13 @@ def write_workbook(frame: Frame, path: Path, table: str) -> None:
         raise error.args[0] from None
 
 
+def _sheet_name(table: str) -> str:
+    """Excel takes 31 characters, and keeps the name History for itself."""
+    return f"{table}_" if table.lower() == "history" else table[:31]
+
+
 def _fill(workbook: Any, frame: Frame, table: str) -> None:
-    sheet, names = workbook.add_worksheet(table[:31]), tuple(frame.columns)
+    sheet, names = workbook.add_worksheet(_sheet_name(table)), tuple(frame.columns)
     sheet.freeze_panes(1, 0)
     looks = {
         dt.date: workbook.add_format({"num_format": "yyyy-mm-dd"}),

@@ -1,121 +1,187 @@
-"""Export an instance: choose the format, write the files, and put them in place together."""
+"""Export an instance: write its files, and put them in place together."""
 
 import json
 import os
 import shutil
-from collections.abc import Callable
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from tablevault.errors import ArgumentError, ArtifactError, suggest
-from tablevault.export import excel, formats, placing
+from tablevault.errors import ArgumentError, ArtifactError, TableVaultWarning
+from tablevault.export import formats, huggingface, output, placing
 from tablevault.export.openlineage import run_events
+from tablevault.export.placing import Places
+from tablevault.export.selection import RunSql, Selection, select
 from tablevault.export.sidecar import provenance
 from tablevault.export.w3c_prov import prov_document
 from tablevault.store import disk
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.store import Store
+from tablevault.text.wording import counted
 from tablevault.values.column import Column, Frame
 
-_SUFFIXES = {
-    ".prov.json": "prov",
-    ".openlineage.jsonl": "openlineage",
-    ".parquet": "parquet",
-    ".csv": "csv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".xlsx": "excel",
-}
+_DATASET = "huggingface"
 _LINEAGE: dict[str, Callable[[Store, Instance], str]] = {
     "prov": lambda store, instance: _json(prov_document(store, instance), indent=2),
     "openlineage": lambda store, instance: "".join(map(_json, run_events(store, instance))),
 }
+_FORMATS = (*output.DATA_FORMATS, _DATASET, *_LINEAGE)
 
 
-def export(
-    store: Store,
-    table_name: str,
-    path: str | os.PathLike[str],
-    instance_id: str | None,
-    version: str | None,
-    format: str | None,
-    raw: bool,
-) -> list[Path]:
-    """Gives the file at `path`, then its provenance file, then the folder of its artifacts if it has any."""
-    target = placing.checked_target(path, store.layout.root)
-    kind = _format_of(target, format)
-    if raw and kind != "csv":
-        raise ArgumentError(f"raw applies to CSV only, and this export is {kind}")
-    sidecar = target.with_name(f"{target.name}.provenance.json")
-    artifacts = target.with_name(f"{target.name}.artifacts")
-    paths = [target] if kind in _LINEAGE else [target, sidecar, artifacts]
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """The arguments of `TableVault.export`."""
 
-    def write(folder: Path) -> None:
-        instance = find_instance(store, find_table(store, table_name), instance_id, version)
-        if kind in _LINEAGE:
-            _save(folder / target.name, _LINEAGE[kind](store, instance))
-            return
-        frame = _with_relative_paths(instance, artifacts.name)
-        if kind == "excel":
-            excel.write_workbook(frame, folder / target.name, instance.table.name)
-        elif kind == "csv":
-            formats.write_csv(frame, folder / target.name, raw=raw)
-        else:
-            (formats.write_parquet if kind == "parquet" else formats.write_jsonl)(frame, folder / target.name)
-        files = {target.name: disk.checksum(folder / target.name)}
-        files |= _copy_artifacts(instance, folder, artifacts.name)
-        record = {"format": kind, "raw": bool(raw), "files": files, **provenance(store, instance)}
-        _save(folder / sidecar.name, _json(record, indent=2))
-
-    with placing.staging(target) as staging:
-        if kind not in _LINEAGE:
-            placing.check_replaceable(sidecar, artifacts)
-        store.reading(lambda: write(staging.emptied()))
-        return staging.publish(paths)
+    table: str
+    instance_id: str | None
+    version: str | None
+    format: str | None
+    raw: bool
+    columns: str | Sequence[str] | None
+    where: str | None
+    provenance: bool
 
 
-def _format_of(target: Path, given: str | None) -> str:
-    known = list(dict.fromkeys(_SUFFIXES.values()))
-    if given is None:
-        name = target.name.lower()
-        if found := next((kind for suffix, kind in _SUFFIXES.items() if name.endswith(suffix)), None):
-            return found
+def export(store: Store, request: Request, path: str | os.PathLike[str], run_sql: RunSql) -> list[Path]:
+    """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
+    kind, target = output.named_format(request.format, _FORMATS), None
+    if path != output.STANDARD_OUTPUT:
+        target = placing.checked_target(path, store.layout.root, is_folder=kind == _DATASET)
+    kind = kind or output.implied_format(target, _FORMATS)
+    _check(request, kind, target)
+    writer = _Writer(store, request, kind, run_sql)
+    if target is None:
+        output.print_file(kind, lambda file: store.reading(lambda: writer.write_alone(file)))
+        return []
+    if kind in _LINEAGE:
+        with placing.staging(target) as staging:
+            store.reading(lambda: writer.write_alone(staging.emptied() / target.name))
+            return staging.publish([target])
+    places = _dataset_places(target) if kind == _DATASET else Places.beside(target)
+    with placing.staging(places.data) as staging:
+        places.check_replaceable()
+        store.reading(lambda: writer.write_all(staging.emptied(), places))
+        return [each for each in staging.publish(places.paths) if each != places.listing]
+
+
+def _check(request: Request, kind: str, target: Path | None) -> None:
+    output.check_raw(request.raw, kind)
+    if type(request.provenance) is not bool:
+        raise ArgumentError(f"provenance is True or False, not {request.provenance!r}")
+    if kind == _DATASET and target is None:
+        raise ArgumentError(f"{kind} is a folder, so it cannot go to standard output; name a folder")
+    is_narrowed = request.columns is not None or request.where is not None or not request.provenance
+    if kind in _LINEAGE and is_narrowed:
         raise ArgumentError(
-            f'the name "{target.name}" does not tell the format; end it with one of {", ".join(_SUFFIXES)}, '
-            "or pass format"
+            f"{kind} is the lineage of a whole instance; columns, where and provenance apply only to data"
         )
-    kind = _SUFFIXES.get(f".{given}".lower(), str(given).lower())
-    if kind not in known:
-        raise ArgumentError(f"format is one of {', '.join(known)}, not {given!r}.{suggest(given, known)}")
-    return kind
 
 
-def _with_relative_paths(instance: Instance, folder: str) -> Frame:
-    """The cells, with each artifact as the path of its copy, seen from the data file."""
-    frame = instance.frame()
+def _dataset_places(folder: Path) -> Places:
+    return Places(
+        data=folder / huggingface.DATA,
+        card=folder / huggingface.CARD,
+        provenance=folder / huggingface.PROVENANCE,
+        artifacts=folder / huggingface.ARTIFACTS,
+        listing=folder / ".tablevault-files.json",
+    )
+
+
+@dataclass(frozen=True)
+class _Writer:
+    store: Store
+    request: Request
+    kind: str
+    run_sql: RunSql
+
+    def write_alone(self, path: Path) -> None:
+        """One file, with nothing beside it."""
+        if self.kind in _LINEAGE:
+            _save(path, _LINEAGE[self.kind](self.store, self._instance()))
+            return
+        selection = self._selection()
+        frame = selection.frame()
+        self._write_data(selection, _with_relative_paths(selection.instance, frame, ""), path)
+        _warn_of_failed_cells(frame)
+        if names := ", ".join(f'"{name}"' for name, column in frame.columns.items() if column.artifacts):
+            message = (
+                f"standard output has only the names of the files in {names}; export to a file to copy them"
+            )
+            warnings.warn(message, TableVaultWarning, stacklevel=2)
+
+    def write_all(self, folder: Path, places: Places) -> None:
+        selection = self._selection()
+        instance, frame = selection.instance, selection.frame()
+        if places.card and not frame.length:
+            raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
+        data = huggingface.DATA_FILE if places.card else places.data.name
+        (folder / data).parent.mkdir(exist_ok=True)
+        self._write_data(
+            selection, _with_relative_paths(instance, frame, places.artifacts.name), folder / data
+        )
+        files = {data: disk.checksum(folder / data)}
+        files |= _copy_artifacts(instance, frame, folder, places.artifacts.name)
+        record = provenance(self.store, selection) if self.request.provenance else None
+        if places.card:
+            _save(card := folder / places.card.name, huggingface.dataset_card(selection, record))
+            files[card.name] = disk.checksum(card)
+        if record:
+            head = {"format": self.kind, "raw": bool(self.request.raw), "files": files}
+            _save(folder / places.provenance.name, _json(head | record, indent=2))
+            return
+        if len(files) > 1:
+            _save(folder / places.listing.name, _json({"files": files}, indent=2))
+        _warn_of_failed_cells(frame)
+
+    def _instance(self) -> Instance:
+        table = find_table(self.store, self.request.table)
+        return find_instance(self.store, table, self.request.instance_id, self.request.version)
+
+    def _selection(self) -> Selection:
+        return select(self._instance(), self.request.columns, self.request.where, self.run_sql)
+
+    def _write_data(self, selection: Selection, frame: Frame, path: Path) -> None:
+        kind = "parquet" if self.kind == _DATASET else self.kind
+        output.write_data(frame, path, kind, selection.instance.table.name, raw=self.request.raw)
+
+
+def _warn_of_failed_cells(frame: Frame) -> None:
+    """With no provenance file to list them, nothing else would tell them from nulls."""
+    if count := sum(len(column.failed) for column in frame.columns.values()):
+        message = f"the export has null in place of {counted(count, 'failed cell')}"
+        warnings.warn(message, TableVaultWarning, stacklevel=2)
+
+
+def _relative_path(instance: Instance, column: str, folder: str, name: str) -> str:
+    return "/".join(filter(None, (folder, instance.column_info(column).folder, name)))
+
+
+def _with_relative_paths(instance: Instance, frame: Frame, folder: str) -> Frame:
+    """The cells, with each artifact as the path of its copy in `folder`."""
     columns = dict(frame.columns)
-    for info in instance.info.schema:
-        if info.encoding == "artifact":
-            prefix = f"{folder}/{info.folder}".rstrip("/")
-            paths = [each and f"{prefix}/{each.name}" for each in columns[info.name].values()]
-            columns[info.name] = Column(pa.chunked_array([paths], pa.large_string()))
+    for name, column in frame.columns.items():
+        if column.encoding == "artifact":
+            paths = [each and _relative_path(instance, name, folder, each.name) for each in column.values()]
+            columns[name] = Column(pa.chunked_array([paths], pa.large_string()))
     return replace(frame, columns=columns)
 
 
-def _copy_artifacts(instance: Instance, folder: Path, name: str) -> dict[str, str]:
+def _copy_artifacts(instance: Instance, frame: Frame, staged: Path, folder: str) -> dict[str, str]:
     """Copies, and never links: an edit to an exported file must not reach the vault."""
     copied = {}
-    for source, checksum in instance.artifacts():
-        relative = f"{name}/{source.relative_to(instance.artifact_folder).as_posix()}"
-        (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, folder / relative)
-        if disk.checksum(folder / relative) != checksum:
-            raise ArtifactError(f"the artifact {source} is damaged; verify() lists all the damage")
-        copied[relative] = checksum
+    for column, cells in frame.columns.items():
+        for name, checksum in cells.artifacts.items():
+            source, relative = Path(cells.folder, name), _relative_path(instance, column, folder, name)
+            (staged / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, staged / relative)
+            if disk.checksum(staged / relative) != checksum:
+                raise ArtifactError(f"the artifact {source} is damaged; verify() lists all the damage")
+            copied[relative] = checksum
     return copied
 
 

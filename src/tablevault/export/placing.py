@@ -10,12 +10,14 @@ from pathlib import Path
 
 from tablevault.errors import ArgumentError, StorageError
 from tablevault.store import disk, system
+from tablevault.store.locations import refuse_url
 
 
-def checked_target(path: object, vault: Path) -> Path:
+def checked_target(path: object, vault: Path, *, is_folder: bool = False) -> Path:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentError(f"export takes the path of a file to write, not {path!r}")
+    refuse_url(text, "the export's path")
     given = os.path.expanduser(text)
     try:
         # Links are followed, so that the file checked is the file written.
@@ -24,25 +26,65 @@ def checked_target(path: object, vault: Path) -> Path:
         raise ArgumentError(f"the file system cannot spell the path {text!r}") from None
     if any(os.path.exists(each) and each.samefile(vault) for each in (target, *target.parents)):
         raise ArgumentError(f"{text} is inside the vault, which only operations change; export elsewhere")
-    if given.endswith(("/", os.sep)) or (os.path.exists(target) and not os.path.isfile(target)):
+    if is_folder:
+        if os.path.exists(target) and not os.path.isdir(target):
+            raise ArgumentError(f"{text} is a file, and this format is a folder; use another name")
+    elif given.endswith(("/", os.sep)) or (os.path.exists(target) and not os.path.isfile(target)):
         raise ArgumentError(f"{text} is not a file; name the file to write, such as table.csv")
     return target
 
 
-def check_replaceable(sidecar: Path, artifacts: Path) -> None:
-    """A folder is replaced only if an earlier export's provenance file lists all that it holds."""
-    if sidecar.is_dir():
-        raise ArgumentError(f"the folder {sidecar} is in the way of the provenance file; move it")
-    if not os.path.lexists(artifacts):
-        return
+@dataclass(frozen=True, kw_only=True)
+class Places:
+    """All that an export may write or replace. They share one folder."""
+
+    data: Path
+    card: Path | None = None
+    """Only a dataset has one, and then `data` is a folder."""
+    provenance: Path
+    artifacts: Path
+    listing: Path
+    """A hidden list of the files written, where there are several and no provenance file lists them."""
+
+    @staticmethod
+    def beside(file: Path) -> "Places":
+        return Places(
+            data=file,
+            provenance=file.with_name(f"{file.name}.provenance.json"),
+            artifacts=file.with_name(f"{file.name}.artifacts"),
+            listing=file.with_name(f".{file.name}.files.json"),
+        )
+
+    @property
+    def paths(self) -> list[Path]:
+        return [
+            each for each in (self.data, self.card, self.provenance, self.artifacts, self.listing) if each
+        ]
+
+    def check_replaceable(self) -> None:
+        """What the user did not name is replaced only if an earlier export lists it."""
+        for each in (self.provenance, self.listing):
+            if each.is_dir():
+                raise ArgumentError(f"the folder {each} is in the way of the provenance file; move it")
+        listed, guarded = _listed_in(self.provenance) | _listed_in(self.listing), [self.artifacts]
+        if self.card:
+            guarded += [self.data, self.card, *([] if _listed_in(self.provenance) else [self.provenance])]
+        for top in filter(os.path.lexists, guarded):
+            for each in (top, *top.rglob("*")):
+                is_file = each.is_symlink() or not each.is_dir()
+                if is_file and each.relative_to(top.parent).as_posix() not in listed:
+                    raise ArgumentError(
+                        f"{each} is in the way, and no export wrote it; move it, or use another name"
+                    )
+        if self.card and self.card.is_file() and disk.checksum(self.card) != listed[self.card.name]:
+            raise ArgumentError(f"{self.card} was edited after its export; move it, or use another name")
+
+
+def _listed_in(record: Path) -> dict[str, str]:
     try:
-        listed = set(json.loads(sidecar.read_bytes())["files"])
+        return dict(json.loads(record.read_bytes())["files"])
     except (OSError, ValueError, LookupError, TypeError):
-        listed = set()
-    held = [each for each in (artifacts, *artifacts.rglob("*")) if each.is_symlink() or not each.is_dir()]
-    for each in held:
-        if each.relative_to(artifacts.parent).as_posix() not in listed:
-            raise ArgumentError(f"{each} is in the way, and no export wrote it; move it, or use another name")
+        return {}
 
 
 @dataclass(frozen=True)
@@ -85,13 +127,19 @@ class Staging:
 
 
 @contextmanager
-def staging(target: Path) -> Iterator[Staging]:
+def writing_to(target: Path | str) -> Iterator[None]:
     try:
-        nearest = next(each for each in target.parents if os.path.exists(each))
-        with tempfile.TemporaryDirectory(prefix=".tablevault-export-", dir=nearest) as folder:
-            yield Staging(Path(folder))
+        yield
     except OSError as error:
         raise StorageError(
             f"cannot export to {target}: {error.strerror or error}. "
             "Check the path, its free space and its permissions, then try again."
         ) from error
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Staging]:
+    with writing_to(target):
+        nearest = next(each for each in target.parents if os.path.exists(each))
+        with tempfile.TemporaryDirectory(prefix=".tablevault-export-", dir=nearest) as folder:
+            yield Staging(Path(folder))

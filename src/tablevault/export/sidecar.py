@@ -1,6 +1,7 @@
-"""What the provenance file says of an instance: sources, builders, models, corrections and cost."""
+"""What the provenance file says of the exported cells: sources, builders, models, corrections and cost."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import pyarrow.compute as pc
 
 from tablevault.cells.rows import key_texts
 from tablevault.cells.sources import source_of
+from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.export.ancestry import ancestry, models_of, source_ids
 from tablevault.export.cells import exact
+from tablevault.export.selection import Selection
 from tablevault.store import calls, names
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
@@ -18,22 +21,35 @@ from tablevault.store.journal import SCHEMA
 from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
+from tablevault.values.column import positions
 
 _USAGE = ["model", "input_tokens", "output_tokens", "cost", "unpriced"]
 
 
-def provenance(store: Store, instance: Instance) -> dict[str, Any]:
-    info, texts = instance.info, instance.builder_texts()
-    used = {builder.name: _calls(instance, builder) for builder in info.builders}
+def provenance(store: Store, selection: Selection) -> dict[str, Any]:
+    instance, texts = selection.instance, selection.instance.builder_texts()
+    info = instance.info.but(
+        rows=len(selection.rows),
+        primary_key=selection.primary_key,
+        schema=tuple(map(instance.column_info, selection.columns)),
+        builders=tuple(selection.builders),
+        lineage=selection.lineage,
+    )
+    if info.edited and not selection.is_whole:
+        info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
+    exported = replace(instance, info=info)
+    used = {builder.name: _calls(selection, builder) for builder in info.builders}
     everything = pa.concat_tables([SCHEMA.empty_table().select(_USAGE), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
-    sources = ancestry(store, instance, with_edited=False).values()
-    corrections, failures = _marked_cells(instance)
+    sources = ancestry(store, exported, with_edited=False).values()
+    corrections, failures = _marked_cells(selection)
     return {
         "exported": names.now(),
-        **_described(store, instance),
+        **_described(store, exported),
+        "where": selection.where,
+        "instance_rows": instance.info.rows,
         "columns": [{"name": each.name, "type": each.type, "builder": each.builder} for each in info.schema],
-        "sources": [_described(store, each) for each in sources if each is not instance],
+        "sources": [_described(store, each) for each in sources if each is not exported],
         "builders": [
             {
                 "name": builder.name,
@@ -45,7 +61,7 @@ def provenance(store: Store, instance: Instance) -> dict[str, Any]:
             }
             for builder in info.builders
         ],
-        "code": instance.module_texts(),
+        "code": _modules(selection),
         "packages": info.packages,
         "models": [
             {"model": model, **_usage(everything.filter(pc.equal(everything["model"], model)))}
@@ -84,9 +100,10 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
     }
 
 
-def _calls(instance: Instance, builder: BuilderInfo) -> pa.Table:
-    """The calls behind a builder's cells, each once, whenever they were made."""
-    origins = instance.origins(builder)
+def _calls(selection: Selection, builder: BuilderInfo) -> pa.Table:
+    """The calls behind a builder's cells in the exported rows, each once, whenever they were made."""
+    instance = selection.instance
+    origins = instance.origins(builder).take(selection.rows)
     parts = [SCHEMA.empty_table().select(_USAGE)]
     for segment, rows in origins.rows_by_segment().items():
         numbers = np.unique(origins.number[rows])
@@ -104,11 +121,12 @@ def _usage(records: pa.Table) -> dict[str, Any]:
     }
 
 
-def _marked_cells(instance: Instance) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _marked_cells(selection: Selection) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The corrections that hold or have lapsed, and the failed cells."""
+    instance = selection.instance
     history = {each.id: each for each in correction_history(instance.layout, instance.table)}
     corrections, failures = [], []
-    for cell, state, note in _marks(instance):
+    for cell, state, note in _marks(selection):
         if state == "failed":
             failures.append({**cell, "error": note})
         elif found := history.get(note):
@@ -118,13 +136,28 @@ def _marked_cells(instance: Instance) -> tuple[list[dict[str, Any]], list[dict[s
     return corrections, failures
 
 
-def _marks(instance: Instance) -> Iterator[tuple[dict[str, Any], str, str]]:
-    own = source_of(instance)
-    for name in instance.info.columns:
-        if marks := instance.marks(name):
+def _marks(selection: Selection) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """A `row` counts among the exported rows. A key that was left out of the data is left out here too."""
+    instance, own = selection.instance, source_of(selection.instance)
+    has_key = selection.primary_key == instance.info.primary_key
+    places = np.full(instance.info.rows, -1, np.int64)
+    places[selection.rows] = positions(len(selection.rows))
+    for name in selection.columns:
+        if marks := [(row, mark) for row, mark in instance.marks(name) if places[row] >= 0]:
             keys = key_texts(own, np.array([row for row, _ in marks], np.int64))
             for (row, mark), key in zip(marks, keys, strict=True):
-                yield {"row": row, "key": _read(key), "column": name}, mark.state, mark.note
+                cell = {"row": int(places[row]), "key": _read(key) if has_key else None, "column": name}
+                yield cell, mark.state, mark.note
+
+
+def _modules(selection: Selection) -> dict[str, str]:
+    """The modules that the exported columns' builders need."""
+    texts = selection.instance.module_texts()
+    if len(selection.builders) == len(selection.instance.info.builders):
+        return texts
+    codes = [each.code for each in selection.builders if each.code and not each.code.built_in]
+    needed = {name for code in codes for name in fingerprint(texts, code.module, code.function).modules}
+    return {name: text for name, text in texts.items() if name in needed}
 
 
 def _read(text: str) -> Any:

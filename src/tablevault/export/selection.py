@@ -1,0 +1,123 @@
+"""The rows and columns of an instance that an export takes."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+
+import duckdb
+import numpy as np
+import pandas as pd
+
+from tablevault.errors import ArgumentError, TableVaultWarning
+from tablevault.operations.external import as_names
+from tablevault.query.parse import parse_query
+from tablevault.store.instances import Instance
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
+from tablevault.text.wording import counted
+from tablevault.values.column import Frame, Rows, positions
+from tablevault.values.text import shorten
+
+RunSql = Callable[[str], pd.DataFrame]
+
+
+@dataclass(frozen=True)
+class Selection:
+    instance: Instance
+    columns: list[str]
+    rows: Rows
+    """Positions in the instance, in rising order."""
+    where: str | None
+
+    def frame(self) -> Frame:
+        frame = self.instance.frame(self.columns)
+        return frame if self.where is None else frame.take(self.rows)
+
+    @property
+    def has_all_columns(self) -> bool:
+        return len(self.columns) == len(self.instance.info.schema)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.has_all_columns and len(self.rows) == self.instance.info.rows
+
+    @property
+    def primary_key(self) -> tuple[str, ...]:
+        """The table's key, unless some of it is left out."""
+        key = self.instance.info.primary_key
+        return key if set(key) <= set(self.columns) else ()
+
+    @cached_property
+    def builders(self) -> list[BuilderInfo]:
+        """Those that made the rows, the columns, and the table's other columns that these were made from."""
+        info = self.instance.info
+        needed = {info.columns[name].builder for name in self.columns}
+        needed |= {each.name for each in info.builders if each.index or self.has_all_columns}
+        own = [edge for edge in info.lineage if edge.table == SELF and edge.field != CORRECTIONS_FIELD]
+        while True:
+            read = {name for edge in own if edge.builder in needed for name in edge.columns}
+            makers = {each.name for each in info.builders if not read.isdisjoint(each.columns)}
+            if makers <= needed:
+                return [each for each in info.builders if each.name in needed]
+            needed |= makers
+
+    @property
+    def lineage(self) -> tuple[Edge, ...]:
+        """What those builders read, and what the instance's author named as its sources."""
+        names = {None, *(builder.name for builder in self.builders)}
+        edges = self.instance.info.lineage
+        return tuple(edge for edge in edges if self.has_all_columns or edge.builder in names)
+
+
+def select(
+    instance: Instance, columns: str | Sequence[str] | None, where: str | None, run_sql: RunSql
+) -> Selection:
+    names = list(instance.info.columns) if columns is None else _checked_columns(instance, columns)
+    rows = positions(instance.info.rows) if where is None else _rows_where(instance, where, run_sql)
+    return Selection(instance, names, rows, where)
+
+
+def _checked_columns(instance: Instance, columns: str | Sequence[str]) -> list[str]:
+    names = as_names("columns", columns)
+    if not names:
+        raise ArgumentError("columns is empty; name some, or leave it out to export them all")
+    for name in names:
+        instance.column_info(name)
+        if names.count(name) > 1:
+            raise ArgumentError(f'columns names "{name}" twice')
+    return names
+
+
+def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Rows:
+    if not isinstance(where, str) or not where.strip():
+        raise ArgumentError(f'where is an SQL condition, such as "score >= 3", not {shorten(where)}')
+    source, position = f'"{instance.table.name}({instance.info.id})"', "_row"
+    taken = {name.lower() for name in instance.info.columns}
+    if position in taken:  # the table's own column hides the one that SQL adds
+        while position in taken:
+            position += "_"
+        source = f"(SELECT row_number() OVER () - 1 AS {position}, * FROM {source})"
+    # The condition has lines of its own, so that it may end in a comment, and errors quote it alone.
+    query = f'SELECT {position} FROM {source} AS "{instance.table.name}" WHERE (\n{where}\n)'
+    rows = np.flatnonzero(np.isin(positions(instance.info.rows), run_sql(query).iloc[:, 0]))
+    _warn_of_failed_cells(instance, query, rows)
+    return rows
+
+
+def _warn_of_failed_cells(instance: Instance, query: str, rows: Rows) -> None:
+    """To SQL a failed cell is null, so its row drops out as though it had been judged."""
+    if not instance.info.failed:
+        return
+    with closing(duckdb.connect()) as connection:
+        parsed = parse_query(connection, query)
+    for column in instance.info.schema:
+        if column.failed and parsed.names(column.name):
+            failed = [row for row, mark in instance.marks(column.name) if mark.state == "failed"]
+            if count := len(np.setdiff1d(failed, rows)):
+                warnings.warn(
+                    f'the export leaves out {counted(count, "row")} whose cell in "{column.name}" failed; '
+                    "the condition sees a failed cell as null",
+                    TableVaultWarning,
+                    stacklevel=2,
+                )

@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import write_docs
+
+from tablevault import ArgumentError, TableVault
+
+USES = {
+    "vault": lambda tv, path: TableVault(path),
+    "export": lambda tv, path: tv.export("docs", path, format="csv"),
+    "dataset": lambda tv, path: tv.export("docs", path, format="huggingface"),
+    "ingest": lambda tv, path: tv.ingest("more", path),
+    "run": lambda tv, path: tv.run(path),
+}
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_a_url_is_refused_and_makes_no_folder(tv, tmp_path, monkeypatch, use):
+    write_docs(tv, 1)
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    for url in ("s3://b/x", Path("s3://b/x"), "gs://b", "https://me:secret@example.invalid/x"):
+        with pytest.raises(ArgumentError, match=r"URLs are not supported here\. Give a path") as raised:
+            use(tv, url)
+        assert "secret" not in str(raised.value)
+    assert os.listdir(here) == []
+
+
+def test_a_local_path_may_hold_a_colon(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path in ("run:1", tmp_path / "s3:" / "b"):
+        assert TableVault(path).path == (tmp_path / path).resolve()
