@@ -74,6 +74,8 @@ class BuilderCode:
     ignores_names: bool = False
     """It sees only the content and suffix of an artifact, so a renamed file needs no new call."""
     reached_imports: tuple[str, ...] = ()
+    pairs_columns: bool = False
+    """It reads its arguments side by side, so no failed cell may be left out of one of them."""
 
 
 @dataclass(frozen=True)
