@@ -1,1 +1,1 @@
-"""Parse SQL and run it in a sandbox."""
+"""Parse SQL, run it in a sandbox, and trace its cells to their sources."""

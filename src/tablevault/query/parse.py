@@ -1,6 +1,7 @@
 """Find out what an SQL query reads, from DuckDB's own parse of it, and refuse all but one SELECT."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,7 @@ class _Scope:
 class Query:
     """Names of columns are in lower case, since SQL ignores case."""
 
+    tree: dict[str, Any] = field(default_factory=dict)
     _uses: dict[str, list[tuple[_Scope, str]]] = field(default_factory=dict)
     _words: set[str] = field(default_factory=set)
     _whole: set[str] = field(default_factory=set)
@@ -96,6 +98,12 @@ def _excluded(star: dict[str, Any]) -> list[str]:
     return [name.lower() for name in star["exclude_list"] if isinstance(name, str)]
 
 
+def split_name(name: str) -> tuple[str, str | None]:
+    """The table and the selector in a name such as `labels(v2)`."""
+    match = re.fullmatch(r"([^()]*)\((.+)\)", name)
+    return (match[1].strip(), match[2].strip()) if match else (name, None)
+
+
 def parse_query(connection: duckdb.DuckDBPyConnection, text: str) -> Query:
     """Raises DuckDB's own error for bad syntax."""
     if [each.type for each in connection.extract_statements(text)] != [duckdb.StatementType.SELECT]:
@@ -106,6 +114,7 @@ def parse_query(connection: duckdb.DuckDBPyConnection, text: str) -> Query:
     try:
         if (parsed := json.loads(serialized))["error"]:
             raise ArgumentError(f"{_ONE_SELECT} ({parsed['error_message']})")
+        query.tree = parsed["statements"][0]["node"]
         query._visit(parsed["statements"], _Scope(), frozenset())
     except RecursionError:
         raise ArgumentError("the query is nested too deeply; use IN in place of a long chain of OR") from None

@@ -1,0 +1,155 @@
+"""A private in-memory DuckDB with no access to files, the network or extensions, and its limits."""
+
+import math
+import re
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, suggest
+from tablevault.query.convert import Stream
+from tablevault.values import tagged
+from tablevault.values.text import printable, shorten
+
+Parameters = Sequence[Any] | Mapping[str, Any] | None
+
+_SEALED: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "python_enable_replacements": False,
+    "arrow_large_buffer_size": True,
+}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", re.I)
+_MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "(.+?)"', re.S)
+_BATCH = 16_384
+
+
+class Sandbox:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, memory: int) -> None:
+        self.connection = connection
+        self.memory = memory
+        """The memory limit, in bytes."""
+        self.known: dict[str, list[str]] = {}
+        """The columns of each table, from which an error suggests a near name."""
+
+    def register(self, name: str, table: pa.Table) -> None:
+        self.connection.register(name, Stream(table))
+
+    def fetch(
+        self, text: str, parameters: Parameters = None, *, max_bytes: float = math.inf
+    ) -> tuple[pa.Table, list[str]]:
+        """The result and its SQL types. It comes in pieces, since DuckDB's limit does not cover it."""
+        try:
+            given = dict(parameters) if isinstance(parameters, Mapping) else parameters
+            relation = self.connection.sql(text, params=given)
+        except (TypeError, ValueError, UnicodeError) as error:
+            raise ArgumentError(f"the query's parameters cannot be used: {error}") from None
+        kinds = [str(each) for each in relation.types]
+        reader = relation.to_arrow_reader(_BATCH)
+        batches, size = [], 0
+        for batch in reader:
+            batches.append(batch)
+            if (size := size + batch.nbytes) > max_bytes:
+                raise MemoryError
+        return pa.Table.from_batches(batches, reader.schema), kinds
+
+
+@contextmanager
+def sandbox(
+    memory_limit: str = "1GB", spill_folder: str | Path | None = None, *, one_thread: bool = False
+) -> Iterator[Sandbox]:
+    """DuckDB's errors leave the block as ours. It spills into a folder of its own, which is then removed."""
+    memory = _bytes(memory_limit)
+    with ExitStack() as stack:
+        spill = ""
+        if spill_folder is not None:
+            Path(spill_folder).mkdir(parents=True, exist_ok=True)
+            spill = stack.enter_context(tempfile.TemporaryDirectory(prefix="query-", dir=spill_folder))
+        config = {**_SEALED, "memory_limit": f"{memory}B", "temp_directory": spill}
+        if one_thread:
+            config["threads"] = 1
+        box = Sandbox(stack.enter_context(closing(duckdb.connect(config=config))), memory)
+        try:
+            box.connection.execute("SET enable_external_access = false")
+            box.connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            box.connection.execute("SET lock_configuration = true")
+            yield box
+        except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
+            raise _translated(error, box.known, memory_limit) from None
+        except RuntimeError as error:
+            if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str) or "\0" in text or not tagged.is_utf8(text):
+        raise ArgumentError(f"a query is text, such as SELECT * FROM docs, not {shorten(text)}")
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and (
+        isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0
+    ):
+        raise ArgumentError(f"timeout is a number of seconds above 0, or None, not {shorten(timeout)}")
+
+
+def _bytes(size: object) -> int:
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, unit, binary = match.groups()
+        count = float(number) * (1024 if binary else 1000) ** ("KMGT".index(unit.upper()) + 1)
+        if 1e6 <= count < 2**60:
+            return int(count)
+    raise ArgumentError(f'memory_limit is a size from 1MB up, such as "2GB", not {shorten(size)}')
+
+
+@contextmanager
+def time_limit(connection: duckdb.DuckDBPyConnection, timeout: float | None) -> Iterator[None]:
+    done, expired = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        wait = min(timeout or math.inf, threading.TIMEOUT_MAX)
+        while not done.wait(wait):  # again and again, since one that falls between two steps is lost
+            expired.set()
+            connection.interrupt()
+            wait = 0.05
+
+    watcher = threading.Thread(target=watch, name="tablevault-sql", daemon=True)
+    watcher.start()
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError):
+        if expired.is_set():
+            raise ArgumentError(
+                f"the query ran past its time limit of {timeout:g} s; narrow it, or raise timeout"
+            ) from None
+        raise
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _translated(error: Exception, known: Mapping[str, list[str]], memory_limit: str) -> TableVaultError:
+    message = printable(str(error)).strip()
+    if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or "Out of Memory" in message:
+        return ArgumentError(
+            f"the query needs more than its memory limit of {memory_limit}; narrow it, or raise memory_limit"
+        )
+    if isinstance(error, duckdb.BinderException) and known and (missing := _MISSING_COLUMN.search(message)):
+        names = [name for columns in known.values() for name in columns]
+        if missing[1].lower() not in map(str.lower, names) and ("not " in message.partition("\n")[0]):
+            return no_column(missing[1], known, names)
+    return ArgumentError(f"the query cannot be run. {message}")
+
+
+def no_column(name: str, tables: Iterable[str], known: Iterable[str]) -> NotFoundError:
+    where = " or ".join(f'"{table}"' for table in tables)
+    subject = f"table {where}" if where else "the query"
+    return NotFoundError(f'{subject} has no column "{name}".{suggest(name, dict.fromkeys(known))}')
