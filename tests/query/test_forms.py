@@ -21,7 +21,7 @@ U = {"g": ["a", "b", "d"], "w": [10, 20, 3]}
 
 BY_CELL = [
     "select * from t",
-    "from t select ID, x + 1, upper(g), g.lower() as low, s.p, t.s.q, struct_pack(x, g) as r, -x as n",
+    "from t select ID, x + 1, upper(g), g.lower() as low, s.p, t.s.q, struct_pack(x, g) as r, -x",
     "select * exclude (l) replace (x + 1 as x) rename (g as h) from t where x > 2 and g is not null",
     "select x + 1 as y, y * 2 as z from t where y > 4",
     "select [v + x for v in l if v > 1] as a, list_transform(l, lambda x: x + id) as b from t",
@@ -41,7 +41,8 @@ BY_CELL = [
     "select x % 2, count(*) filter (where id > 2) + 1 as n from t group by x % 2",
     "select g, count(distinct x), string_agg(g || id, '-' order by id desc) from t group by all",
     "select arg_max(g, id), first(x order by id), list(distinct x order by x) from t",
-    "select percentile_cont(0.5) within group (order by x) as a, mode() within group (order by x) as b from t",
+    "select percentile_cont(0.5) within group (order by x) a, mode() within group (order by x) b from t",
+    "select max(g) filter (where x > 3), last(g order by -id) filter (where x < 5) from t",
     "select count(*), sum(x) from t where id > 99",
     "select distinct g, x > 2 as big from t order by g",
     "select distinct on (g) g, id from t order by g, x desc",

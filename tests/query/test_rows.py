@@ -89,7 +89,7 @@ def test_an_outline_names_what_is_read_and_suggests_near_names():
         ("meta", "v2"): TableUse(["file", "party"], True),
     }
     for text in ("select prty from meta", "select m.prty from meta m", "from meta join meta b using (prty)"):
-        with pytest.raises(NotFoundError, match='no column "prty". Did you mean "party"'):
+        with pytest.raises(NotFoundError, match=r'no column "prty"\. Did you mean "party"'):
             outline(text, UNREAD)
 
 

@@ -52,7 +52,7 @@ def group(rows: Relation, keys: Sequence[Cell], calls: Sequence[Node] = ()) -> l
             failure and select(f"min({failure})"),
         )
         if picked := _picked(rows, call):
-            cell = replace(cell, copies=read[0].copies, origin=select(picked))
+            cell = replace(cell, copies=arguments(call)[0]["cell"].copies, origin=select(picked))
         cells.append(cell)
     doubt = rows.doubt
     all_in_doubt = f"CASE WHEN count({doubt}) = count(*) THEN min({doubt}) END"
@@ -111,16 +111,8 @@ def _inner_order(rows: Relation, call: Node) -> list[Node]:
     return [{**Sort("").node, "expression": each} for each in arguments(call) if cells_in(each)]
 
 
-def _once(orders: list[Node]) -> list[Node]:
-    """DuckDB 2.0 gives a wrong value for `first(x ORDER BY a, a)`, so no term may repeat."""
-    unique: dict[object, Node] = {}
-    for each in orders:
-        unique.setdefault(shape(each["expression"]), each)
-    return list(unique.values())
-
-
 def _ordered(rows: Relation, call: Node) -> Node:
-    orders = _once([*call["order_bys"]["orders"], *_inner_order(rows, call)])
+    orders = [*call["order_bys"]["orders"], *_inner_order(rows, call)]
     return {**call, "order_bys": {**call["order_bys"], "orders": orders}}
 
 
@@ -170,7 +162,6 @@ def _window(rows: Relation, node: Node) -> Cell:
     keys = compute(rows, node["partitions"])
     stray = _stray(rows, rows.sql, keys)
     node = _ordered_window(rows, {**node, "partitions": [key.node for key in keys]})
-    node = {**node, "orders": _once(node["orders"]), "arg_orders": _once(node["arg_orders"])}
     value = rows.add(rows.context.printer.text(node))
     failure = least([rows.doubt, stray, *(cell.failed for cell in read)])
     partition = f"PARTITION BY {', '.join(key.value for key in keys)}" if keys else ""
