@@ -1,6 +1,7 @@
 """A private in-memory DuckDB with no access to files, the network or extensions, and its limits."""
 
 import math
+import os
 import re
 import tempfile
 import threading
@@ -29,6 +30,8 @@ _SEALED: dict[str, Any] = {
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", re.I)
 _MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "(.+?)"', re.S)
 _BATCH = 16_384
+_THREAD_BYTES = 125_000_000
+"""Each thread needs memory that cannot spill, so a low limit allows only a few."""
 
 
 class Sandbox:
@@ -75,6 +78,8 @@ def sandbox(
         config = {**_SEALED, "memory_limit": f"{memory}B", "temp_directory": spill}
         if one_thread:
             config["threads"] = 1
+        elif spill and (affordable := max(1, memory // _THREAD_BYTES)) < (os.cpu_count() or 1):
+            config["threads"] = affordable
         box = Sandbox(stack.enter_context(closing(duckdb.connect(config=config))), memory)
         try:
             box.connection.execute("SET enable_external_access = false")
