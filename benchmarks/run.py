@@ -28,6 +28,8 @@ CASES = {
     "history": "upkeep",
     "space": "upkeep",
     "folder": "upkeep",
+    "join": "queries",
+    "group": "queries",
     "similar": "matching",
 }
 """Each case is the function of that name, in that module of `cases`."""

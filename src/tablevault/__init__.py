@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from tablevault.operations.running.process import Process
     from tablevault.vault import TableVault, current_vault
     from tablevault.workflow.model_recipes import embed, llm
-    from tablevault.workflow.recipes import call
+    from tablevault.workflow.recipes import call, resource
 
 __all__ = [
     "ArgumentError",
@@ -51,6 +51,7 @@ __all__ = [
     "embed",
     "llm",
     "report_usage",
+    "resource",
 ]
 
 # Loaded on first use, so that importing the package does not load pandas.
@@ -64,6 +65,7 @@ _HOMES = {
     "embed": "workflow.model_recipes",
     "llm": "workflow.model_recipes",
     "report_usage": "builders.context",
+    "resource": "workflow.recipes",
 }
 
 

@@ -172,4 +172,6 @@ class Reads:
     ) -> pd.DataFrame:
         from tablevault.reading.sql import run_sql
 
-        return run_sql(self._store, query, parameters, timeout, memory_limit)
+        result = run_sql(self._store, query, parameters, timeout, memory_limit)
+        result.attrs["query"] = query
+        return result

@@ -31,6 +31,9 @@ from tablevault.text.wording import counted
 from tablevault.values import convert
 from tablevault.workflow import build, ingest, refresh
 from tablevault.workflow.folder import run as run_folder
+from tablevault.workflow.recipes import Recipe
+from tablevault.workflow.rows import RowOptions
+from tablevault.workflow.writing import Columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -162,10 +165,14 @@ class TableVault:
         self,
         table_name: str,
         *,
-        rows: str,
-        columns: build.Columns,
+        rows: str | Recipe,
+        columns: Columns | None = None,
         version: str = "base",
-        explode: str | None = None,
+        where: str | None = None,
+        primary_key: str | Sequence[str] | None = None,
+        explode: str | Sequence[str] | None = None,
+        spread: bool = False,
+        samples: int | None = None,
         description: str = "",
         execute: bool = True,
         force_execute: bool = False,
@@ -175,12 +182,16 @@ class TableVault:
         executor: str | None = None,
         process_id: str | None = None,
     ) -> str:
-        """Make a table with the keys of the table `rows`, and columns from `call`, `llm` and `embed`.
+        """Make a table from the rows of a table or an SQL query, with more columns.
 
-        A key of `columns` is a name, or a tuple of names for a builder that makes several. `explode`
-        names a column of lists in `rows`, and gives a row for each item. With `execute=False` the
-        builders become the version's draft, to plan or preview. The other options are those of
-        `execute_instance`. Adds no instance if nothing changed.
+        `where` is an SQL condition on the table `rows`. `explode` names columns of lists, and gives a row
+        for each item; with `spread`, a column for each field of the items. `samples` gives that many rows
+        for each. `primary_key` defaults to the source's key, a group's columns, or a join's keys.
+
+        A key of `columns` is a name, or a tuple of names for a builder that makes several. A value is a
+        `call`, `llm` or `embed`, or a reference to the cell to copy. With no `columns`, the table has all
+        of its source's. With `execute=False` the builders become the version's draft, to plan or preview.
+        The other options are those of `execute_instance`. Adds no instance if nothing changed.
         """
         options = make_options(force_execute, on_error, max_cost, executor)
         request = Request(
@@ -190,9 +201,8 @@ class TableVault:
             self._actor,
             self._host,
             request,
-            rows,
+            RowOptions(rows, where, primary_key, explode, spread, samples),
             columns,
-            explode,
             execute=execute,
             background=background,
             process_id=process_id,

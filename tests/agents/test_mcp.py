@@ -250,3 +250,13 @@ def test_a_misspelt_argument_is_refused_before_anything_is_done(tv):
 def test_the_server_reports_its_version(tv):
     with in_process(tv) as agent:
         assert agent.version() == version("tablevault-engine")
+
+
+def test_an_agent_builds_from_a_query(tv):
+    columns = {"loud": column("loud", "loud"), "same": "<<docs.text[self.key]>>"}
+    with in_process(tv, allow_write=True) as agent:
+        agent("build", table="kept", rows="docs", where="id > 1", columns=columns, execute=False)
+        assert agent("plan", table="kept")["calls"] == 2
+        assert agent("build", table="kept", rows="docs", where="id > 1", columns=columns)["computed"] == 2
+        assert 'Did you mean "text"' in agent.error("build", table="bad", rows="select id, txt from docs")
+    assert cells(tv, "kept") == {"id": [2, 3], "loud": ["B", "C"], "same": ["b", "c"]}

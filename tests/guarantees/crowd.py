@@ -95,8 +95,9 @@ def other_writes(tv, own, commit):
         tv.resume_process(paused)
     tv.stop_process(paused)
     tv.delete_code_module(own)
-    tv.create_table(f"{own}-empty")
-    tv.delete_table(f"{own}-empty")
+    tv.create_table(f"{own}-some")
+    tv.build(f"{own}-some", rows=own, where="id > 1")
+    tv.delete_table(f"{own}-some")
 
 
 def attempt(action):

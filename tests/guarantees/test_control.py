@@ -261,16 +261,16 @@ def test_after_a_kill_only_the_calls_in_flight_are_repeated(tv, calls, python):
 
 
 @pytest.mark.parametrize(
-    ("tear", "kept"),
+    ("tear", "again"),
     [
-        (lambda data: data[:-5], 2),
-        (lambda data: data + bytes(50), 3),
-        (lambda data: data.replace(b"TEXT 1", b"TEXT 9"), 1),
-        (lambda data: b"", 0),
+        (lambda data: data[:-5], TEXTS[2:]),
+        (lambda data: data + bytes(50), TEXTS[3:]),
+        (lambda data: data.replace(b"TEXT 1", b"TEXT 9"), [TEXTS[1], *TEXTS[3:]]),
+        (lambda data: b"", TEXTS),
     ],
     ids=["torn", "zeros", "altered", "empty"],
 )
-def test_a_torn_record_is_dropped_and_the_rest_reused(tv, calls, python, tear, kept):
+def test_a_torn_record_is_dropped_and_the_rest_reused(tv, calls, python, tear, again):
     prepare(tv)
     killed(in_flight(python, calls))
     (journal,) = (path for path in tv.path.rglob("*.log") if b"TEXT 0" in path.read_bytes())
@@ -278,7 +278,7 @@ def test_a_torn_record_is_dropped_and_the_rest_reused(tv, calls, python, tear, k
     calls.take()
     flag("gate").touch()
     tv.execute_instance("out")
-    assert (cells(tv, "out")["loud"], calls.take(), tv.verify()) == (LOUD, TEXTS[kept:], [])
+    assert (cells(tv, "out")["loud"], calls.take(), tv.verify()) == (LOUD, again, [])
 
 
 def test_a_run_that_dies_after_being_asked_to_halt_is_not_restarted(tv, calls, python, monkeypatch):

@@ -146,6 +146,10 @@ WRITES = {
         ),
         docs,
     ),
+    "build_from_a_query": Write(
+        lambda tv: tv.build("new", rows="docs", where="id > 1", columns={"text": "<<docs.text[self.key]>>"}),
+        docs,
+    ),
     "refresh": Write(lambda tv: tv.refresh(), stale),
     "correct": Write(lambda tv: tv.correct("out", 1, "loud", "fixed"), executed),
     "withdraw_correction": Write(lambda tv: tv.withdraw_correction("out", 1, "loud"), with_correction),

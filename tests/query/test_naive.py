@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 from query.tables import FAILED, query, rows_of, source
 
-from tablevault.query.records import sources_of
+from tablevault.store.traces import sources_of
 
 
 @dataclass(frozen=True)

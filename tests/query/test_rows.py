@@ -12,9 +12,10 @@ from query.tables import FAILED, finder, query, rows_of, source
 
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.query import sandbox
-from tablevault.query.records import SourceRows, TableUse, Trace, flows, sources_of
+from tablevault.query.records import TableUse
 from tablevault.query.rows import outline, tables_named
 from tablevault.references.source import Source
+from tablevault.store.traces import SourceRows, Trace, flows, sources_of
 from tablevault.values.column import Column
 from tablevault.values.failure import NOT_MADE, FailureKind
 from tablevault.values.plain import Artifact

@@ -5,6 +5,7 @@
 
 import dataclasses
 import inspect
+import re
 import tempfile
 from pathlib import Path
 
@@ -61,7 +62,14 @@ def public_lines():
             yield from members(value) if inspect.isclass(value) else signature(name, value)
     yield from signature("Recipe.options", Recipe.options)
     yield from (f"ingest option {field.name}" for field in dataclasses.fields(ReadOptions))
-    for name in ("IndexBuilder", "ColumnBuilder", "LLMBuilder", "EmbeddingBuilder"):
+    for name in (
+        "IndexBuilder",
+        "ColumnBuilder",
+        "LLMBuilder",
+        "EmbeddingBuilder",
+        "SQLBuilder",
+        "CopyBuilder",
+    ):
         yield from (
             f"{name} field {info.alias or field}" for field, info in builder_type(name).model_fields.items()
         )
@@ -86,7 +94,8 @@ def public_lines():
 
 def test_public_names_are_as_they_were_released():
     pinned, today = set(Path(__file__).with_name("public.txt").read_text().splitlines()), set(public_lines())
-    assert sorted(pinned - today) == [], "these were released, so they must keep working"
+    now_optional = {re.sub(r" = .* \(", " (", line) for line in today}
+    assert sorted(pinned - today - now_optional) == [], "these were released, so they must keep working"
     assert sorted(today - pinned) == [], "these are new: add them to public.txt"
 
 

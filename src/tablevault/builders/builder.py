@@ -11,10 +11,19 @@ from typing import Any
 from pydantic import ValidationError
 
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
+from tablevault.builders.query_type import Query, SQLBuilder
 from tablevault.builders.registry import builder_type
-from tablevault.builders.spec import BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
+from tablevault.builders.spec import ALL_COLUMNS, BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
 from tablevault.code.own_packages import OwnPackages, find_own_packages
-from tablevault.errors import BuilderError, TableReferenceError, TableVaultWarning, nearest, suggest
+from tablevault.errors import (
+    ArgumentError,
+    BuilderError,
+    NotFoundError,
+    TableReferenceError,
+    TableVaultWarning,
+    nearest,
+    suggest,
+)
 from tablevault.files.yaml_file import BuilderFile, Place
 from tablevault.references import syntax
 from tablevault.references.parse import escape_all, parse_text, parse_value
@@ -24,7 +33,6 @@ from tablevault.values.convert import check_column_names
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import as_json, shorten
 
-ALL_COLUMNS = "*"
 INDEX_PREFIX = "gen_"
 _MOST_SPELLINGS = 64
 
@@ -51,6 +59,13 @@ class Builder:
     cache: Cache
     field_uses: list[tuple[str, Use]]
     """The sources of the fields that are not inputs."""
+    when: Input | None = None
+    query: Query | None = None
+
+    @property
+    def row_inputs(self) -> list[Input]:
+        """All that is resolved for each row: its inputs, and its condition."""
+        return [*self.inputs, self.when] if self.when else self.inputs
 
     @property
     def name(self) -> str:
@@ -75,7 +90,7 @@ class Builder:
 
     @property
     def keywords(self) -> set[str]:
-        parts = (part for each in self.inputs for part in syntax.walk(each.part))
+        parts = (part for each in self.row_inputs for part in syntax.walk(each.part))
         return {part.name for part in parts if isinstance(part, syntax.Keyword)}
 
     @cached_property
@@ -118,7 +133,7 @@ class Builder:
 
     def settings(self) -> dict[str, Any]:
         """The fields as they were resolved, apart from the inputs."""
-        skipped = {"builder_type", "changed_columns", *self.spec.input_fields}
+        skipped = {"builder_type", "changed_columns", "when", *self.spec.input_fields}
         return as_json(plain(self.spec.model_dump(exclude=skipped, exclude_unset=True, by_alias=True)))  # type: ignore[no-any-return]
 
 
@@ -141,6 +156,15 @@ def located(file: BuilderFile, *place: str | int) -> Iterator[None]:
         raise file.error(str(error), *(error.place or place)) from error.__cause__
     except TableReferenceError as error:
         raise file.error(str(error), *place, kind=TableReferenceError) from None
+
+
+@contextmanager
+def located_query(file: BuilderFile) -> Iterator[None]:
+    """Give a query's errors the file and line of its text."""
+    try:
+        yield
+    except (ArgumentError, NotFoundError) as error:
+        raise file.error(str(error), "query", kind=type(error)) from None
 
 
 def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, str]) -> Builder:
@@ -170,15 +194,22 @@ def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, st
             resolver.check(parse_value(f"<<{name}>>"))
             uses += [("dependencies", use) for use in resolver.uses]
 
-    is_index = isinstance(spec, IndexBuilder) or file.name.startswith(INDEX_PREFIX)
+    query = None
+    if isinstance(spec, SQLBuilder):
+        with located(file, "query"), located_query(file):
+            query = Query(spec, resolver.find)
+            spec = spec.model_copy(update={"changed_columns": query.columns, "primary_key": query.key})
+    with located(file, "when"):
+        when = None if spec.when is None else Input("when", ("when",), parse_value(spec.when))
+    is_index = isinstance(spec, IndexBuilder | SQLBuilder) or file.name.startswith(INDEX_PREFIX)
     if isinstance(spec, ColumnBuilder) and not is_index:
         spec = spec.with_built_in_defaults(modules)
     with located(file):
         code = spec.code(modules)
-        return_type = _return_type(spec, inputs, is_index)
+        return_type = _return_type(spec, inputs, when, is_index)
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
-    return Builder(file, spec, is_index, inputs, code, return_type, cache, uses)
+    return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query)
 
 
 def _resolve_fields(
@@ -193,7 +224,7 @@ def _resolve_fields(
         if name in fields:
             raise file.error("nthreads and n_threads are one field; give it once", written)
         is_mapping = name == "arguments" and isinstance(value, str)
-        if name in kind.input_fields and not is_mapping:
+        if name in (*kind.input_fields, "when") and not is_mapping:
             fields[name] = value
             continue
         with located(file, written):
@@ -251,8 +282,16 @@ def _field_error(file: BuilderFile, error: ValidationError) -> Exception:
     )
 
 
-def _return_type(spec: BuilderSpec, inputs: list[Input], is_index: bool) -> ReturnType:
+def _return_type(spec: BuilderSpec, inputs: list[Input], when: Input | None, is_index: bool) -> ReturnType:
     varying = [each for each in inputs if syntax.varies(each.part)]
+    if when and is_index:
+        raise FieldError("an index builder cannot have when; filter its rows with a query", "when")
+    if when and isinstance(spec.when, str) and not isinstance(when.part, syntax.Reference):
+        raise FieldError(
+            f"when is one reference to a true or false cell, such as <<screen.keep[self.key]>>, not "
+            f"{shorten(spec.when)}. For a comparison, make a column of it, or filter with where",
+            "when",
+        )
     if is_index:
         for each in inputs:
             if syntax.reads_self(each.part):
@@ -260,7 +299,11 @@ def _return_type(spec: BuilderSpec, inputs: list[Input], is_index: bool) -> Retu
         if getattr(spec, "return_type", None) in ("row-wise", "batch"):
             raise FieldError("an index builder's return_type is dataframe or generator", "return_type")
         return "generator" if spec.call_type(False) == "generator" else "dataframe"
-    return_type = spec.call_type(bool(varying))
+    return_type = spec.call_type(bool(varying or when))
+    if when and return_type in ("dataframe", "generator"):
+        raise FieldError(
+            f"when needs a call for each row, but return_type {return_type} is one for all", "when"
+        )
     if varying and return_type in ("dataframe", "generator"):
         message = f"it depends on the current row, but return_type {return_type} is one call for all rows"
         raise FieldError(f"{varying[0].name}: {message}; use row-wise or batch", *varying[0].place)

@@ -2,10 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from functools import partial
+from typing import Any, ClassVar, NoReturn, Self
 
 from pydantic import Field, field_validator
 
+from tablevault.builders.context import CallError
 from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
 from tablevault.code.analysis.fingerprint import fingerprint
@@ -83,6 +85,8 @@ class ColumnBuilder(BuilderSpec):
     """With false, a built-in function is preferred to a vault module's of the same name."""
     arguments: dict[str, Any] = {}
     """The function's keyword arguments."""
+    resources: dict[str, str] = {}
+    """The version of each argument that is a live object, given to `build` with `resource`."""
     return_type: ReturnType | None = None
     """What one call makes. Default: row-wise if an argument depends on the row, else dataframe."""
     batch_size: Count = Field(32, ge=1)
@@ -121,7 +125,23 @@ class ColumnBuilder(BuilderSpec):
             function = found.load(setup.working_directory)
         else:
             function = setup.loader.function(self.code_module, self.python_function)
-        return self._fitted(function)
+        return self._with_resources(self._fitted(function), setup.resources)
+
+    def uses_executor(self) -> bool:
+        return not self.resources  # a live object stays in its own process
+
+    def _with_resources(self, function: Callable[..., Any], live: Mapping[str, Any]) -> Callable[..., Any]:
+        if not (missing := [name for name in self.resources if name not in live]):
+            return partial(function, **live) if self.resources else function
+
+        def refuse(**arguments: Any) -> NoReturn:
+            raise CallError(
+                f'its call needs the resource "{missing[0]}" ({self.resources[missing[0]]}), which is not '
+                "stored in the vault. Call build again, with resource(...) for that argument",
+                "fail_run",
+            )
+
+        return refuse
 
     def _fitted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Check the arguments against the signature. Give a function that takes them all by name."""
@@ -131,24 +151,25 @@ class ColumnBuilder(BuilderSpec):
             inner = inspect.signature(function) if passes_on else signature
         except (TypeError, ValueError):  # some functions written in C have none
             return function
+        given = [*self.arguments, *self.resources]
         parameters = inner.parameters.values()
         named = [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         shown = f"{self.python_function}({', '.join(named)})"
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-            for name in self.arguments:
+            for name in given:
                 if name not in named:
                     raise FieldError(
                         f'{shown} takes no argument "{name}".{suggest(name, named)}', "arguments", name
                     )
         for each in parameters if inner is signature else ():  # a decorator may supply arguments
-            if each.name in named and each.default is each.empty and each.name not in self.arguments:
+            if each.name in named and each.default is each.empty and each.name not in given:
                 raise FieldError(
                     f'{shown} needs the argument "{each.name}"; add it to arguments', "arguments"
                 )
         leading = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_ONLY]
         if not leading:
             return function
-        return lambda **given: function(*[given.pop(name, default) for name, default in leading], **given)
+        return lambda **named: function(*[named.pop(name, default) for name, default in leading], **named)
 
 
 class IndexBuilder(ColumnBuilder):

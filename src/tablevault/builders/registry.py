@@ -11,6 +11,8 @@ GROUP = "tablevault.builders"
 _BUILT_IN = {
     "IndexBuilder": "tablevault.builders.function_types:IndexBuilder",
     "ColumnBuilder": "tablevault.builders.function_types:ColumnBuilder",
+    "SQLBuilder": "tablevault.builders.query_type:SQLBuilder",
+    "CopyBuilder": "tablevault.builders.copy_type:CopyBuilder",
     "LLMBuilder": "tablevault.models.chat:LLMBuilder",
     "EmbeddingBuilder": "tablevault.models.embedding:EmbeddingBuilder",
 }

@@ -14,6 +14,7 @@ from tablevault.store.records import CodeInfo
 from tablevault.values.dtypes import parse_dtype
 
 MAX_THREADS = 2048
+ALL_COLUMNS = "*"
 
 ReturnType = Literal["dataframe", "row-wise", "generator", "batch"]
 Cache = Literal["row", "shared", "never"]
@@ -51,6 +52,8 @@ class Setup:
     """Where the operation began. Relative paths start here, also after a resume."""
     cleanup: ExitStack = field(default_factory=ExitStack)
     """Closed when the calls are over."""
+    resources: Mapping[str, Any] = field(default_factory=dict)
+    """The live objects that `resource()` gave for this builder's arguments, where this process has them."""
 
     @cached_property
     def loader(self) -> ModuleLoader:
@@ -146,7 +149,7 @@ class BuilderSpec(BaseModel):
     """Raise it when a new release of the type gives different results, so that none is reused."""
 
     builder_type: str
-    """IndexBuilder, ColumnBuilder, LLMBuilder, EmbeddingBuilder, or a plug-in's name."""
+    """IndexBuilder, SQLBuilder, ColumnBuilder, CopyBuilder, LLMBuilder, EmbeddingBuilder or a plug-in."""
     changed_columns: Names = Field(min_length=1)
     """The columns that this builder makes."""
     description: str = ""
@@ -156,13 +159,15 @@ class BuilderSpec(BaseModel):
     keep_old: bool = False
     """Index builder only: keep earlier rows that it no longer gives."""
     column_order: Names = []
-    """Index builder only: the order of the table's columns. Those that it leaves out come last."""
+    """Index builder only: the order of the columns that follow its own. The rest come last."""
     dtypes: dict[str, str] = {}
     """A pandas or Arrow type, or artifact_string, for some columns."""
     nthreads: Count | None = Field(None, ge=1, le=MAX_THREADS)
     """Calls in flight."""
     cache: Cache | None = None
     """Which equal calls are reused: this row's, any table's, or none."""
+    when: str | bool | None = None
+    """A reference. Where it is false or null, no call is made and the cell is null."""
     retries: Count = Field(0, ge=0, le=100)
     """More tries after an exception."""
     row_save: bool = True

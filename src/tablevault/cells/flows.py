@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
+from tablevault.store.traces import flows as traced_flows
 
 COPY, EXPLODE = "create_data_table_from_table", "explode"
 
@@ -32,6 +33,19 @@ def flows(info: InstanceInfo) -> Iterator[Flow]:
             continue
         builder = info.builder(edge.builder)
         source = (info.table_id, info.id) if edge.table == SELF else (edge.table_id, edge.instance_id)
+        if builder and builder.trace and edge.field == "query":
+            for column, reads in traced_flows(builder.trace).items():
+                names = (
+                    name
+                    for table, selector, name, _ in reads
+                    if (table, selector) == (edge.table, edge.selector)
+                )
+                yield from (
+                    Flow(column, edge, name, *source)
+                    for name in dict.fromkeys(names)
+                    if column in info.columns
+                )
+            continue
         made = [column.name for column in info.schema if edge.builder in (None, column.builder)]
         is_copy = passes_rows_on(builder) and edge.field == "arguments.df"
         # A column that is copied under its own name owes nothing to the ones copied beside it.

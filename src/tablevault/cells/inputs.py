@@ -21,9 +21,11 @@ from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import last_instance
 from tablevault.store.records import READS_FIELD, SELF, BuilderInfo, Edge
+from tablevault.store.traces import sources_of
 from tablevault.text.wording import counted
 from tablevault.values.column import Rows, positions
 
+QUERY_FIELD, CONDITION_FIELD, WHEN_FIELD = "query", "condition", "when"
 _ONE = positions(1)
 _MOST_CELLS = 1000
 """An argument made of more cells is described, and not made again."""
@@ -94,7 +96,10 @@ class BuilderInputs:
         made_before = [column for each in earlier for column in each.columns if column in known]
         self._resolver = Resolver(self._find, builder.keywords if builder else {}, own, made_before)
         if builder and builder.index:
-            self._resolver.avoid_failed_cells(passes_them_on=builder.passes_failures_on, key=info.primary_key)
+            parts = [each.part for each in self._inputs()]
+            self._resolver.avoid_failed_cells(
+                parts, passes_them_on=builder.passes_failures_on, key=info.primary_key
+            )
 
     def _find(self, name: str, selector: str | None) -> Source:
         edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)
@@ -140,6 +145,8 @@ class BuilderInputs:
             name, part = given.name, given.part
             cells = self.cells(given.field, part, row)
             found += cells
+            if given.field == WHEN_FIELD:
+                continue
             if (count := sum(each.count for each in cells)) > _MOST_CELLS:
                 tables = ", ".join(dict.fromkeys(each.table for each in cells))
                 arguments[name] = f"<{counted(count, 'cell')} of {tables}>"
@@ -150,6 +157,27 @@ class BuilderInputs:
                     delivery = Delivery(operation=self._resolver.keywords.get("id", "~id~"))
                     arguments[name] = _plain(next(iter(resolved.values(_ONE, delivery))))
         return arguments, found + self.dependencies()
+
+    def traced(self, row: int, column: str | None) -> list[SourceCells]:
+        """For a query: the cells that one of its cells was made from, and those that let its row through.
+
+        With no `column`, only the latter.
+        """
+        builder, instance = self._builder, self._instance
+        if builder is None or builder.trace is None:
+            return []
+        rows = self._cache.source(instance).kept("source rows", lambda: instance.source_rows(builder))
+        found = []
+        # Once rows were added or dropped by hand, the stored rows are no longer the query's.
+        for read in sources_of(builder.trace, rows, None if instance.info.by_hand else row, column):
+            edge = next(
+                each for each in self._edges if (each.table, each.selector) == (read.table, read.selector)
+            )
+            field = QUERY_FIELD if read.role == "value" else CONDITION_FIELD
+            cells = replace(whole_columns(self._cache, edge), field=field, columns=read.columns)
+            is_known = read.rows is not None and cells.rows is not None
+            found.append(replace(cells, rows=np.array(read.rows, np.int64)) if is_known else cells)
+        return found
 
     def dependencies(self) -> list[SourceCells]:
         declared = {edge.reference for edge in self._edges if edge.field == "dependencies"}

@@ -32,6 +32,7 @@ from tablevault.errors import NotFoundError
 
 if TYPE_CHECKING:
     from tablevault.vault import TableVault
+    from tablevault.workflow.short_file import ShortFile
 
 
 def init(
@@ -92,22 +93,33 @@ def build(
     execution: Execution,
     table: Table,
     columns: Annotated[
-        str,
-        Argument(metavar="FILE", help="YAML that describes the columns; - for stdin.", show_default=False),
-    ],
-    rows: Annotated[str, Option(metavar="TABLE", help="The table whose keys it takes.", show_default=False)],
-    explode: Annotated[
-        str | None, Option(metavar="COLUMN", help="Give a row for each item of this column of lists.")
+        str | None,
+        Argument(metavar="[FILE]", help="YAML that describes the columns; - for stdin.", show_default=False),
     ] = None,
+    rows: Annotated[
+        str | None, Option(metavar="TABLE", help="The table whose keys it takes, or an SQL query.")
+    ] = None,
+    where: Annotated[str | None, Option(metavar="SQL", help="Keep only the rows that meet this.")] = None,
+    primary_key: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="A column of its key, if that cannot be told. Repeatable."),
+    ] = None,
+    explode: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Give a row for each item of these lists. Repeatable."),
+    ] = None,
+    spread: Annotated[bool, Option("--spread", help="With --explode: a column for each field.")] = False,
+    samples: Annotated[int | None, Option(metavar="N", help="Give N rows for each source row.")] = None,
     draft: Annotated[bool, Option("--draft", help="Only write the draft, to plan or preview.")] = False,
     version: Version = "base",
     description: Description = "",
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
-    """Make a table with another's keys and some new columns.
+    """Make a table from another's rows, or a query's, with some new columns.
 
-    FILE maps each column's name to the fields of its builder, for example:
+    With no FILE, it has all the columns of --rows. FILE maps each column's name to the fields of its
+    builder, or to a reference to copy, and may give rows and the options that go with it. For example:
 
     \b
       genre:
@@ -115,12 +127,25 @@ def build(
         model: openai/gpt-4o-mini
         prompt: "Fiction or non-fiction? <<docs.text[self.key]>>"
     """
+    short = None if columns is None else _read_short_file(columns)
+    flags = {
+        "rows": rows,
+        "where": where,
+        "primary_key": primary_key or None,
+        "explode": explode or None,
+        "spread": spread or None,
+        "samples": samples,
+    }
+    options: dict[str, Any] = (short.options if short else {}) | {
+        name: flag for name, flag in flags.items() if flag is not None
+    }
+    if "rows" not in options:
+        raise typer.BadParameter("name a table or give a query, here or as rows in FILE", param_hint="--rows")
     tv = session.open()
     done = tv.build(
         table,
-        rows=rows,
-        columns=_read_columns(columns),
-        explode=explode,
+        **options,
+        columns=short.columns if short else None,
         execute=not draft,
         version=version,
         description=description,
@@ -133,17 +158,12 @@ def build(
         say_executed(tv, done, as_json)
 
 
-def _read_columns(source: str) -> dict[str | tuple[str, ...], Any]:
+def _read_short_file(source: str) -> "ShortFile":
     from tablevault.files import yaml_file
+    from tablevault.workflow.short_file import read_short_file
 
-    file = yaml_file.parse("columns", "the input" if source == "-" else source, read_input(source))
-    columns: dict[str | tuple[str, ...], Any] = {}
-    for name, fields in file.fields.items():
-        if not isinstance(fields, dict):
-            raise file.error(f'"{name}" must be a column, with the fields of its builder below it', name)
-        made = fields.get("changed_columns", name)
-        columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = fields
-    return columns
+    label = "the input" if source == "-" else source
+    return read_short_file(yaml_file.parse("columns", label, read_input(source)))
 
 
 def run(

@@ -4,7 +4,7 @@ A run saves the instance so far after each builder. For the builder that is runn
 the rows' keys, to be matched with the journal, or each row as it is made.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -43,7 +43,7 @@ def builder_info(run: Run, step: Step) -> BuilderInfo:
         cache=builder.cache,
         code=builder.code.info if builder.code else None,
         settings=builder.settings(),
-        inputs={each.field: each.place[0] in builder.spec.text_fields for each in builder.inputs},
+        inputs={each.field: each.place[0] in builder.spec.text_fields for each in builder.row_inputs},
         keywords={word: step.keywords[word] for word in sorted(builder.keywords) if word in step.keywords},
         pool=builder.pool(run.table.id),
         former_columns=step.past.columns,
@@ -82,6 +82,7 @@ def save_rows(
     origins: Origins,
     keys: Keys,
     failed: Mapping[int, Failure],
+    blank: Collection[int],
     applied: AppliedCorrections,
 ) -> None:
     run.workspace.save_bytes(file := keys_file(builder.name), keys.tobytes())
@@ -98,6 +99,7 @@ def save_rows(
         origins=reused,
         failed={row: why.cause for row, why in failed.items()},
         failure_kinds={row: why.kind for row, why in failed.items()},
+        blank=sorted(blank),
         corrected=corrected,
     )
     save(run, running)
@@ -124,6 +126,7 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
     if running and running.origins:
         origins = calls.read_origins(running.origins, workspace.objects.path)
         rows = _recorded(store, workspace, running, builder, origins, shape, failed)
+        rows |= {row: [None for _ in shape.columns] for row in running.blank}
     elif running:
         lines = workspace.load_bytes(running.file).split(b"\n")[:-1]
         streamed = [each for each in tagged.decode_all(lines) if builder.index or each[0] < point.info.rows]

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tablevault.builders.copy_type import CopyBuilder
 from tablevault.engine import checkpoint
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import AppliedCorrections, count_lapsed, placed, report_orphans
@@ -9,6 +10,7 @@ from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
+from tablevault.engine.steps.copying import copy_cells
 from tablevault.engine.steps.index import run_index
 from tablevault.engine.steps.rowwise import run_rowwise
 from tablevault.engine.steps.sequential import run_sequential
@@ -31,8 +33,10 @@ def execute(run: Run) -> InstanceInfo:
         run.progress.finish_builder()
         if step is not run.steps[-1]:  # the last one's calls are published with the commit
             end_turn(run)
+    order = run.steps[0].builder.spec.column_order
     run.instance.arrange(
-        run.steps[0].builder.spec.column_order, {n: f for s in run.steps for n, f in s.past.names.items()}
+        [*(name for name in run.info.builders[0].columns if name not in order), *order],
+        {n: f for s in run.steps for n, f in s.past.names.items()},
     )
     if not run.mode.ignores_corrections:
         for note in report_orphans(
@@ -75,7 +79,9 @@ def run_step(run: Run, step: Step) -> None:
 def _make(run: Run, step: Step, applied: AppliedCorrections) -> Made:
     if step.builder.is_index:
         return run_index(run, step)
-    if step.builder.is_whole:
+    if copied := copy_cells(run, step, applied):
+        made = copied
+    elif step.builder.is_whole:
         made = run_whole(run, step, run.resolver(step, run.instance.source()))
     else:
         made = (run_sequential if step.reads_own_rows else run_rowwise)(run, step, applied)
@@ -87,7 +93,7 @@ def _make(run: Run, step: Step, applied: AppliedCorrections) -> Made:
 def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
     """A hash of all that a builder's cells follow from, or None if that is not known before it runs."""
     builder = step.builder
-    is_pure = builder.code and builder.code.pure
+    is_pure = builder.query or (builder.code and builder.code.pure)
     is_corrected = any(each.column in builder.columns for each in run.corrections.standing)
     if (
         not step.uses_are_all
@@ -98,7 +104,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
         return None
     if is_corrected and (builder.is_index or step.reads_own_rows):
         return None
-    parts = [part for each in builder.inputs for part in syntax.walk(each.part)]
+    parts = [part for each in builder.row_inputs for part in syntax.walk(each.part)]
     in_lookups = [
         inner for part in parts if isinstance(part, syntax.Reference) for inner in syntax.walk(part)
     ]
@@ -115,6 +121,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
             [run.info.rows, [[name, made[name].digest] for name in run.info.primary_key]],
             applied.summary(),
             *([builder.own_packages.digest] if builder.own_packages else []),
+            *([["when", builder.spec.when]] if builder.when else []),
         ]
     )
 
@@ -134,8 +141,12 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
         return False
     if builder.is_index:
         run.instance.set_rows(previous.info.rows, previous.info.primary_key)
+    elif isinstance(builder.spec, CopyBuilder) and not before.segments:
+        run.progress.demands[builder.name] = Demand(cost=0.0)
     else:
         count = 1 if builder.is_whole else run.info.rows - min(column.corrected for column in columns)
+        if builder.when:
+            count = int((previous.origins(before).segment >= 0).sum())
         count = min(count, len(run.mode.choose_rows(run))) if run.mode.choose_rows else count
         run.progress.follow(lambda: Tally(reused=count, total=count, builder=builder.name))
         run.progress.demands[builder.name] = Demand(reuse=count, cost=0.0)
@@ -145,9 +156,11 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
         signature=signature,
         calls=before.calls,
         segments=before.segments,
+        trace=before.trace,
+        source_rows=before.source_rows,
     )
     run.instance.add_stored(info, columns, [*(run.edge(builder, *use) for use in step.uses), *edges])
     for note in previous.info.typed_notes:
-        if note.kind is NoteKind.CELLS and note.builder == before.name:
+        if note.kind in (NoteKind.CELLS, NoteKind.LEFT_OUT) and note.builder == before.name:
             run.instance.note(replace(note, builder=builder.name))
     return True

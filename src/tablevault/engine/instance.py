@@ -4,13 +4,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
+import pyarrow as pa
 
 from tablevault.cells.sources import compact
 from tablevault.references.source import Source
 from tablevault.store.calls import Origins, put_origins
-from tablevault.store.columns import Mark, Marked, put_column
+from tablevault.store.columns import Mark, Marked, put_column, put_source_rows
 from tablevault.store.notes import Note
 from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, FormerName, InstanceInfo, Watched
+from tablevault.store.traces import Trace
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column
 
@@ -28,6 +30,8 @@ class Made:
     watched: Watched | None = None
     stored: Mapping[str, ColumnInfo] = field(default_factory=dict)
     """Files that may already hold these columns."""
+    trace: Trace | None = None
+    source_rows: pa.Table | None = None
 
 
 class NewInstance:
@@ -75,6 +79,9 @@ class NewInstance:
             calls=put_origins(objects, made.origins),
             segments=made.origins.used(),
         )
+        if made.trace:
+            rows = None if made.source_rows is None else put_source_rows(objects, made.source_rows)
+            builder = builder.but(trace=made.trace, source_rows=rows)
         if made.watched:
             self.info = self.info.but(sources=(*self.info.sources, made.watched))
         self.add_stored(builder, columns, made.edges)

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tablevault.builders.copy_type import CopyBuilder
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
@@ -111,7 +112,9 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
     maker = previous and previous.info.columns.get(builder.columns[0])
     before = previous.info.builder(maker.builder) if previous and maker else None
     ready = demand.make - demand.waiting
-    if not demand.make and not demand.skipped:
+    if isinstance(builder.spec, CopyBuilder) and not (demand.make or demand.reuse):
+        reasons = ["copied, with no call"]
+    elif not demand.make and not demand.skipped:
         reasons = ["every call is on record"]
     elif not ready:
         reasons = []
@@ -132,6 +135,7 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         reasons = _counted({"{} new rows": demand.new_rows, f"{{}} with {again}": ready - demand.new_rows})
     others = {
         "up to {} that read cells not made yet": demand.waiting,
+        "{} left null by when": demand.blank,
         "{} corrected": demand.corrected,
         "{} will fail, as an input is failed or missing": demand.skipped,
     }

@@ -138,8 +138,14 @@ def in_order(steps: Sequence[Step], corrections: Sequence[Correction] = (), tabl
 
 
 def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, first: Sequence[str]) -> Step:
-    step = Step(builder, keywords, [], True, set())
-    for each in builder.inputs:
+    step = Step(
+        builder,
+        keywords,
+        [("query", use) for use in builder.query.uses] if builder.query else [],
+        True,
+        set(),
+    )
+    for each in builder.row_inputs:
         with located(builder.file, *each.place), suppress(NotKnownYet):
             resolver = Resolver(find, keywords, None if builder.is_index else own, first)
             step.uses_are_all &= resolver.check(each.part)
@@ -183,7 +189,7 @@ def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step
 
 
 def _reads_any_column(step: Step) -> bool:
-    parts = (part for each in step.builder.inputs for part in syntax.walk(each.part))
+    parts = (part for each in step.builder.row_inputs for part in syntax.walk(each.part))
     own = (part for part in parts if isinstance(part, syntax.Reference) and part.table is None)
     return any(each.columns is None or any(map(syntax.reads_self, each.names)) for each in own)
 
@@ -197,14 +203,16 @@ def _reached(after: Mapping[str, set[str]], start: str) -> set[str]:
     return seen
 
 
-def load_functions(steps: Sequence[Step], new_setup: Callable[[], Setup], *, capped: bool) -> None:
+def load_functions(steps: Sequence[Step], new_setup: Callable[[Builder], Setup], *, capped: bool) -> None:
     """Import each builder's code and check its arguments."""
     for step in steps:
         builder = step.builder
         if capped and (why := builder.spec.unpriced()):
             raise BudgetError(f"{builder.file.where('model')}: max_cost cannot be enforced: {why}")
         with located(builder.file, "python_function"):
-            step.setup = new_setup()  # one each, so that no builder sees state that another's calls left
+            step.setup = new_setup(
+                builder
+            )  # one each, so that no builder sees state that another's calls left
             if builder.own_packages:
                 drop_outdated(builder.own_packages)
             step.function = builder.spec.make_call(step.setup)

@@ -19,6 +19,7 @@ class Demand:
     """Among `make`: calls whose inputs are not made yet."""
     new_rows: int = 0
     corrected: int = 0
+    blank: int = 0
     skipped: int = 0
     input_tokens: int | None = None
     output_tokens: int | None = None

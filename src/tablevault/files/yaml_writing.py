@@ -16,7 +16,15 @@ def builder_text(fields: Mapping[str, Any]) -> str:
 
     from tablevault.files import yaml_file
 
-    first = ("builder_type", "changed_columns", "primary_key", "code_module", "python_function", "model")
+    first = (
+        "builder_type",
+        "changed_columns",
+        "primary_key",
+        "query",
+        "code_module",
+        "python_function",
+        "model",
+    )
     data = {
         name: _written(fields[name], name)
         for name in dict.fromkeys([*(each for each in first if each in fields), *fields])
@@ -61,5 +69,6 @@ def _written(value: Any, name: str) -> Any:
         return _written(value.item(), name)
     raise BuilderError(
         f'"{name}" is a {type(value).__name__}, which a builder file cannot hold. Use text, numbers, lists '
-        "and dicts, or ingest the data and pass a reference to it."
+        "and dicts, or ingest the data and pass a reference to it. For a client or a fitted model, pass "
+        f'{name}=resource(..., version="v1") to call, or make it in a function with @functools.cache.'
     )

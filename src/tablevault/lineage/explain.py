@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from tablevault.cells.flows import passes_rows_on
-from tablevault.cells.inputs import BuilderInputs, SourceCells, whole_columns
+from tablevault.cells.inputs import WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
 from tablevault.cells.rows import find_row
 from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError
@@ -170,14 +170,19 @@ class _Explainer:
         )
         settings: dict[str, list[SourceCells]] = {}
         if made_by.builder:
-            cell, reads = self._computed(cell, made_by, made_by.builder, attempts)
+            cell, reads = self._computed(cell, made_by, made_by.builder, attempts, mark is not None)
             settings = dict(self._setting_cells(made_by, cell))
         else:
             reads = self._inputs(made_by).dependencies()
         return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
 
     def _computed(
-        self, cell: Explanation, made_by: MadeBy, builder: BuilderInfo, attempts: Attempts | None
+        self,
+        cell: Explanation,
+        made_by: MadeBy,
+        builder: BuilderInfo,
+        attempts: Attempts | None,
+        is_marked: bool,
     ) -> tuple[Explanation, list[SourceCells]]:
         instance, inputs, executed = (
             made_by.instance,
@@ -190,6 +195,12 @@ class _Explainer:
             if place is not None:
                 at = (made_by.row, cell.column)
                 reads[place] = source_cell(self._cache, instance, builder, at, arguments, reads[place])
+        if builder.trace:
+            reads += inputs.traced(made_by.row, cell.column)
+        elif WHEN_FIELD in builder.inputs and not attempts and cell.value is None and not is_marked:
+            reads = [each for each in reads if each.field == WHEN_FIELD]  # that alone left it null
+        if cell.field is None and not builder.index:
+            reads += self._conditions(made_by, reads)
         file = source_file(self._cache, instance, builder, made_by.row)
         cell = replace(
             cell,
@@ -205,12 +216,21 @@ class _Explainer:
             code=self._code(instance, builder),
             settings=self._settings(executed, builder, inputs),
             file=file,
+            traced_by_column=builder.trace.reason if builder.trace else None,
         )
         if attempts:
             call = attempts.call(arguments, executed.info.operation)
             cell = replace(cell, call=call, author=call.author, process_id=call.process_id, time=call.time)
             reads += [whole_columns(self._cache, edge) for read in attempts.reads for edge in read.edges]
         return cell, reads
+
+    def _conditions(self, made_by: MadeBy, reads: Sequence[SourceCells]) -> list[SourceCells]:
+        """The cells that let a computed cell's row through the query, unless its sources show them."""
+        index = next((each for each in made_by.instance.info.builders if each.trace), None)
+        own = (each for each in reads if each.instance and each.instance.info.id == made_by.instance.info.id)
+        if index is None or any(name in index.columns for each in own for name in each.columns):
+            return []
+        return self._inputs(replace(made_by, builder=index)).traced(made_by.row, None)
 
     def _code(self, instance: Instance, builder: BuilderInfo) -> Code | None:
         if (code := builder.code) is None:

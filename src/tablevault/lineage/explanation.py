@@ -110,6 +110,8 @@ class Explanation:
     call: Call | None = None
     correction: CellCorrection | None = None
     file: File | None = None
+    traced_by_column: str | None = None
+    """For a query's cell: why `inputs` has whole columns, and not just the cells that made it."""
     field: str | None = None
     """For an input: the builder's field that read it, with this `reference`."""
     reference: str | None = None
@@ -123,7 +125,10 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         """In JSON's own types."""
-        return {**_fields(self), "deleted": self.deleted}
+        fields = {**_fields(self), "deleted": self.deleted}
+        if self.traced_by_column is None:  # a call may have read this dict before there was such a field
+            del fields["traced_by_column"]
+        return fields
 
     def __repr__(self) -> str:
         return draw(_branch(self, is_root=True))
@@ -200,6 +205,8 @@ def _facts(cell: Explanation) -> Iterator[str]:
             yield spend
     elif cell.state == "written":
         yield f"written by {cell.author}, {_when(cell.time)}{_quoted(cell.description)}"
+    if cell.traced_by_column:
+        yield f"traced by column, and not by cell: {cell.traced_by_column}"
     if cell.file:
         yield f"file {cell.file.path}" + (f" (sha256 {cell.file.checksum})" if cell.file.checksum else "")
 

@@ -9,8 +9,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import create_data_table_from_table
+from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.cells.flows import EXPLODE
 from tablevault.cells.inputs import SourceCells
 from tablevault.cells.sources import InstanceCache

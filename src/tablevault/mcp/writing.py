@@ -1,5 +1,6 @@
 """The tools that need `allow_write`. Their docstrings are what the agent reads."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import pandas as pd
@@ -33,6 +34,49 @@ class Writing:
         frame = pd.DataFrame(rows, dtype=object)
         return self._done(
             self._agent.vault.ingest(table, frame, primary_key=primary_key, description=description)
+        )
+
+    def build(
+        self,
+        table: str,
+        rows: Annotated[str, Field(description="A table's name, or an SQL SELECT over the tables.")],
+        columns: Annotated[
+            dict[str, dict[str, Any] | str] | None,
+            Field(
+                description="By name: a builder's fields, or a reference to copy. Default: all of the rows'."
+            ),
+        ] = None,
+        where: Annotated[str | None, Field(description="An SQL condition on the table `rows`.")] = None,
+        primary_key: list[str] | None = None,
+        explode: Annotated[
+            list[str] | None, Field(description="Columns of lists: a row for each item.")
+        ] = None,
+        spread: Annotated[bool, Field(description="With explode: a column for each field.")] = False,
+        samples: Annotated[int | None, Field(description="This many rows for each source row.")] = None,
+        version: str = "base",
+        description: str = "",
+        execute: Annotated[bool, Field(description="With false, only write the draft, to plan.")] = True,
+        on_error: Literal["fail", "continue"] = "fail",
+        wait: Wait = 30,
+    ) -> str:
+        """Make a table that follows its sources: filter, join, group or explode them, and add columns."""
+        build = partial(
+            self._agent.vault.build,
+            table,
+            rows=rows,
+            columns=columns,
+            where=where,
+            primary_key=primary_key,
+            explode=explode,
+            spread=spread,
+            samples=samples,
+            version=version,
+            description=description,
+        )
+        if not execute:
+            return self._done(build(execute=False))
+        return pages.document(
+            self._agent.start(lambda cap: build(background=True, on_error=on_error, max_cost=cap), wait)
         )
 
     def create_draft(

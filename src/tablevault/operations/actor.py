@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.store.records import UNFINISHED, OperationInfo, Tally
@@ -10,6 +11,13 @@ from tablevault.store.store import Store
 
 Progress = Callable[[str], AbstractContextManager[Callable[[Tally], None]]]
 """Given a title, shows a run's counts for as long as the block lasts."""
+
+
+class ResourceKey(NamedTuple):
+    table_id: str
+    builder: str
+    argument: str
+    version: str
 
 
 def no_progress(title: str) -> AbstractContextManager[Callable[[Tally], None]]:
@@ -23,6 +31,8 @@ class Actor:
     progress: Progress = no_progress
     announce: Callable[[OperationInfo], None] = lambda operation: None
     """Told of each execution that ends."""
+    resources: dict[ResourceKey, Any] = field(default_factory=dict)
+    """The live objects that `build` was given, which later runs by this actor may use too."""
 
     @property
     def parent(self) -> OperationInfo | None:

@@ -10,10 +10,11 @@ import pyarrow as pa
 from tablevault.errors import ExecutionError
 from tablevault.query.convert import as_column, numbered, scannable, sql_names
 from tablevault.query.parse import Query, split_name
-from tablevault.query.records import Read, Result, Table, TableUse, Trace
+from tablevault.query.records import Result, Table, TableUse
 from tablevault.query.sandbox import Sandbox
 from tablevault.query.syntax import Printer
 from tablevault.references.source import Source
+from tablevault.store.traces import Read, Trace
 from tablevault.text.wording import counted
 from tablevault.values.column import positions
 from tablevault.values.text import shorten

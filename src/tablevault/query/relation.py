@@ -13,9 +13,10 @@ from itertools import count
 from typing import NamedTuple
 
 from tablevault.query.keys import Dependencies
-from tablevault.query.records import Role, Table
+from tablevault.query.records import Table
 from tablevault.query.syntax import Node, Printer, find_all, reference
 from tablevault.references.source import Source
+from tablevault.store.traces import Role
 
 ROW_BITS = 40
 """A source cell's id is its column's number, shifted by this, plus its row number."""

@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.query.convert import as_column, scannable
-from tablevault.query.records import Read, Result, Role, Table, Trace
+from tablevault.query.records import Result, Table
 from tablevault.query.relation import ROW_BITS, Cell, Context, Relation, SourceColumn, Use, order_by
 from tablevault.query.sandbox import Sandbox
+from tablevault.store.traces import Read, Role, Trace
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.failure import Failure
 from tablevault.values.text import shorten

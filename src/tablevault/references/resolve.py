@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,14 +77,22 @@ class Resolver:
     """If set, selections leave out rows with failed cells, and this counts them by table."""
     keeps_failed: Callable[[str], bool] = lambda column: False
     """With `left_out`: whether a column's failed cells are handed over as `Failure` instead."""
+    _read_together: dict[Source, list[str]] = field(default_factory=dict)
     _constants: dict[str, tuple[Resolved, dict[Use, None]]] = field(default_factory=dict)
 
-    def avoid_failed_cells(self, *, passes_them_on: bool, key: Sequence[str]) -> None:
+    def avoid_failed_cells(self, parts: Sequence[Part], *, passes_them_on: bool, key: Sequence[str]) -> None:
         """Set how an index builder's references treat failed cells.
 
         The built-in row makers pass one on. Any other function could not, and a row that is never made
-        cannot be marked as failed, so its source row is left out and counted in `left_out`.
+        cannot be marked as failed, so its source row is left out and counted in `left_out`. It is left out
+        of all the builder's `parts`, so that two columns of one table stay side by side.
         """
+        for part in parts:
+            with suppress(TableReferenceError):  # resolving it says so
+                self.check(part)
+        for use in self.uses:
+            self._read_together.setdefault(use.source, []).extend(use.columns)
+        self.uses.clear()
         self.left_out = {}
         if passes_them_on:
             self.keeps_failed = lambda name: name not in key
@@ -284,7 +293,8 @@ class Resolver:
         if self.left_out is not None and isinstance(result, Selection):
             selected = matches.rows(0)
             shown = [name for name in target.columns if result.as_frame and self.keeps_failed(name)]
-            hidden = [*(name for name in target.columns if name not in shown), *tested]
+            read = [*target.columns, *self._read_together.get(source, ())]
+            hidden = [*(name for name in read if name not in shown), *tested]
             failed = [row for name in hidden for row in source.column(name).failed]
             result.failures = {
                 name: {row: _failed_cell(source, name, row) for row in source.column(name).failed}

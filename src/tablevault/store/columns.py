@@ -86,6 +86,12 @@ def put_table(objects: Objects, table: pa.Table, **options: Any) -> str:
     return objects.put_written(lambda path: pq.write_table(table, path, compression="zstd", **options))
 
 
+def put_source_rows(objects: Objects, rows: pa.Table) -> str:
+    return put_table(
+        objects, rows, use_dictionary=False, column_encoding="DELTA_BINARY_PACKED", write_statistics=False
+    )
+
+
 def _write_cells(path: str, name: str, column: Column) -> None:
     array = column.array
     facts: dict[str, str] = {"tablevault.encoding": column.encoding}

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import msgspec
+import pyarrow as pa
 
 from tablevault.errors import FormatError, NotFoundError, suggest
 from tablevault.store import calls, columns, descriptions, disk, names, system, tables
@@ -87,6 +88,11 @@ class Instance:
             calls.read_origins(builder.calls, self.path_of) if builder.calls else Origins.none(self.info.rows)
         )
 
+    def source_rows(self, builder: BuilderInfo) -> pa.Table:
+        """For each row that a query made, the numbers of its source rows."""
+        checksum = builder.source_rows
+        return columns.read_table(self.path_of(checksum), checksum) if checksum else pa.table({})
+
     def _texts(self, folder: str) -> dict[str, str]:
         listed = (name for name in self.info.checksums if name.startswith(f"{folder}/"))
         return {PurePosixPath(name).stem: self.text(name) for name in listed}
@@ -134,7 +140,7 @@ class Instance:
     ) -> bool:
         """Link some columns' and builders' files into an operation's objects. False if one is damaged."""
         own = [checksum for info in wanted for checksum in (info.checksum, info.manifest, info.marks)]
-        own += [builder.calls for builder in builders]
+        own += [checksum for each in builders for checksum in (each.calls, each.source_rows)]
         if not all(objects.adopt(checksum, self.path_of(checksum)) for checksum in own if checksum):
             return False
         return all(
@@ -191,6 +197,7 @@ def stage(
     files = {f"builders/{name}.yaml": objects.put_bytes(text.encode()) for name, text in builders.items()}
     files |= {f"code/{name}.py": objects.put_bytes(text.encode()) for name, text in modules.items()}
     files |= {f"calls/{builder.name}.parquet": builder.calls for builder in info.builders if builder.calls}
+    files |= {f"sources/{each.name}.parquet": each.source_rows for each in info.builders if each.source_rows}
     artifacts: dict[str, str] = {}
     schema = []
     for number, column in enumerate(info.schema):

@@ -11,6 +11,8 @@ class NoteKind(StrEnum):
 
     CELLS = "cells"
     """About the cells that a builder made. It holds for as long as they are reused."""
+    LEFT_OUT = "left out"
+    """As `CELLS`, and the instance is stale: rows are missing, because their source cells failed."""
     LAPSED = "lapsed"
     """Some corrections no longer apply."""
     ORPHANED = "orphaned"

@@ -11,6 +11,7 @@ import msgspec
 
 from tablevault.store import first_release
 from tablevault.store.notes import Note
+from tablevault.store.traces import Trace
 from tablevault.values import tagged
 from tablevault.values.column import Encoding
 
@@ -212,6 +213,10 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     calls: str | None = None
     """The checksum of the file that names each row's call."""
     segments: tuple[str, ...] = ()
+    trace: Trace | None = None
+    """Of a query: what each of its columns read."""
+    source_rows: str | None = None
+    """Of a query: the checksum of the file that has each row's source rows."""
 
     @property
     def passes_failures_on(self) -> bool:

@@ -70,6 +70,8 @@ class RunningBuilder(Record, frozen=True, kw_only=True):
     """With keys: the calls that it reuses."""
     failed: dict[int, str] = {}
     failure_kinds: dict[int, FailureKind] = {}
+    blank: list[int] = []
+    """The rows that `when` leaves null."""
     corrected: list[tuple[str, int, str, str]] = []
     """A column, a row, the correction's id, and its value."""
 

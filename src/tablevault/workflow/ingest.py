@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tablevault.builders.builder import ALL_COLUMNS
 from tablevault.builders.functions.table_generation import read_options
+from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
 from tablevault.files.watching import Watch, folder_patterns, list_files
@@ -28,6 +28,7 @@ from tablevault.values.convert import is_table
 from tablevault.values.keys import key_at
 from tablevault.workflow.recipes import builder_text
 from tablevault.workflow.refresh import is_current
+from tablevault.workflow.snapshots import warn_if_from_the_vault
 
 _SHOWN = 5
 
@@ -44,6 +45,7 @@ def ingest(
     reading = read_options(dict(options)).given()
     if is_table(source):
         _refuse("a dataframe", glob=glob, **reading)
+        warn_if_from_the_vault(store, write)
         return ingest_table(actor, write, process_id)
     path = _existing_path(actor, source)
     table = store.catalog.table_named(names.check_table_name(write.table))

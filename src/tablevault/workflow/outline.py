@@ -3,18 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from tablevault.builders.builder import ALL_COLUMNS
+from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.code.analysis.names import uses_name
 from tablevault.engine.prepare import NotKnownYet, load_steps
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.references.source import Source
 from tablevault.store import names
 from tablevault.store.lookup import find_selected, find_table, last_instance
+from tablevault.workflow.table_files import TableFiles
 
 
-def check(
-    actor: Actor, workflow: Mapping[str, Mapping[str, str]], modules: Mapping[str, str], version: str
-) -> None:
+def check(actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str, str], version: str) -> None:
     """Raise for a fault that no earlier table's rows could mend. `workflow` is upstream first."""
     store = actor.store
     coming: dict[str, Source | None] = {}
@@ -31,8 +30,9 @@ def check(
         info = find_selected(store, find_table(store, name), selector).info
         return _outline(name, list(info.columns), info.primary_key)
 
-    for name, texts in workflow.items():
+    for name, files in workflow.items():
         try:
+            texts = files.builders(store, version, find)
             steps = load_steps(name, texts, modules, find, {"id": PLANNING, "author": actor.author})
         except NotKnownYet:
             coming[names.normal(name)] = None

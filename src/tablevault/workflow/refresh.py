@@ -64,9 +64,9 @@ class ExecutionSeries:
         def work() -> None:
             with suppress(TableVaultError), rolled_back_on_error(operation):  # get_process has the outcome
                 try:
-                    replace(self, actor=Actor(self.actor.store, operation.id)).carry_out(
-                        kind, until_halted, background=False
-                    )
+                    replace(
+                        self, actor=Actor(self.actor.store, operation.id, resources=self.actor.resources)
+                    ).carry_out(kind, until_halted, background=False)
                 except TableVaultError:
                     if not operation.current().request:
                         raise

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tablevault.builders.expanding import items_of
 from tablevault.errors import ArgumentError, suggest
 from tablevault.files.readers.options import ReadOptions
 from tablevault.files.watching import Watch, folder_patterns, list_files
@@ -119,22 +120,9 @@ def explode(df: Any, column: str | None = None, position: str = "position") -> A
         raise ArgumentError(f'there is no column "{column}" to explode.{suggest(column, frame.columns)}')
     if position in frame.columns:
         raise ArgumentError(f'there is a column "{position}" already; pass another name as position')
-    lists: list[Any] = [
-        [] if cell is None else [cell] if isinstance(cell, Failure) else cell for cell in frame[column]
-    ]
-    for row, cell in enumerate(lists):
-        if not isinstance(cell, list | np.ndarray):
-            raise ArgumentError(
-                f'explode needs lists, but column "{column}" has {shorten(cell)} in row {row}'
-            )
-    repeated = frame.drop(columns=column).iloc[
-        np.repeat(np.arange(len(frame)), [len(cell) for cell in lists])
-    ]
-    return {
-        **dict(repeated.items()),
-        position: [place for cell in lists for place in range(len(cell))],
-        column: [item for cell in lists for item in cell],
-    }
+    items = items_of({column: list(frame[column])})
+    repeated = frame.drop(columns=column).iloc[items.rows]
+    return {**dict(repeated.items()), position: items.places, **items.cells}
 
 
 def _as_frame(df: Any) -> Any:

@@ -32,7 +32,25 @@ class Arguments:
                 resolved = self.resolved[each.name] = resolver.resolve(each.part, rows)
             self.uses += [(each.field, use) for use in resolver.uses]
             self.problems = resolved.problems | self.problems
+        self.blank: set[int] = set()
+        """The rows that `when` leaves null."""
+        self.says_no = False
+        """Whether `when` is text such as "no", which is not false."""
+        if builder.when:
+            resolver.uses.clear()
+            with located(builder.file, "when"):
+                self._apply(resolver.resolve(builder.when.part, rows))
+            self.uses += [("when", use) for use in resolver.uses]
         self.has_paths = any(resolved.has_paths for resolved in self.resolved.values())
+
+    def _apply(self, when: Resolved) -> None:
+        values = when.column(Delivery()).values()
+        for at in range(len(self.rows)):
+            value = values[at % len(values)]
+            if at not in when.problems and not (len(value) if isinstance(value, np.ndarray) else value):
+                self.blank.add(at)
+            self.says_no |= type(value) is str and value.lower() in ("no", "false", "0")
+        self.problems = {at: why for at, why in self.problems.items() if at not in self.blank} | when.problems
 
     def keys(self, pool: str, key_columns: Sequence[Column] = ()) -> Keys:
         """Each row's call key. With `key_columns`, the row is part of the scope."""
@@ -88,7 +106,10 @@ class Arguments:
         """How many rows have a null written into their text."""
         texts = [each.nulls() for each in self.resolved.values() if isinstance(each, Joined)]
         return (
-            sum(row not in self.problems for row in np.flatnonzero(np.any(texts, axis=0)).tolist())
+            sum(
+                row not in self.problems and row not in self.blank
+                for row in np.flatnonzero(np.any(texts, axis=0)).tolist()
+            )
             if texts
             else 0
         )

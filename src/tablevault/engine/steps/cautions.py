@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
+from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import TableVaultWarning
 from tablevault.references import syntax
 from tablevault.references.parse import quote
@@ -17,9 +18,11 @@ _WRITE = "For this row's cell, write"
 _PLACEHOLDER = re.compile(r"\{\{?\s*([^\W\d]\w*)\s*\}\}?")
 
 
-def warn_of_prompts(run: Run, step: Step) -> list[str]:
+def warn_of_prompts(run: Run, step: Step, arguments: Arguments) -> list[str]:
     """Before a builder's first call: warn if its text looks meant to hold this row's cell, and does not."""
     found = list(dict.fromkeys(_slips(run, step))) if run.info.rows > 1 else []
+    if arguments.says_no:
+        found.append('when holds text such as "no", which is not false, so those rows get calls too')
     for text in found:
         _warn(run, Note(NoteKind.RUN, text, step.builder.name))
     return found

@@ -11,6 +11,7 @@ from tablevault.engine.corrections import check_given_cells
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
+from tablevault.engine.steps.query import run_query
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.errors import ExecutionError, TableVaultWarning, suggest
 from tablevault.references.source import Source
@@ -22,15 +23,8 @@ from tablevault.values.plain import UnstorableError
 
 
 def run_index(run: Run, step: Step) -> Made:
-    builder, resolver, key = step.builder, run.resolver(step, None), step.builder.spec.primary_key
-    if not (builder.code and builder.code.pairs_columns):
-        resolver.avoid_failed_cells(passes_them_on=builder_info(run, step).passes_failures_on, key=key)
-    made = run_whole(run, step, resolver)
-    for table, count in (resolver.left_out or {}).items():
-        if count:
-            text = f'left out {count:,} rows of "{table}" that have failed cells'
-            run.instance.note(note := Note(NoteKind.CELLS, text, builder.name))
-            warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
+    builder, key = step.builder, step.builder.spec.primary_key
+    made = run_query(run, step, builder.query) if builder.query else _run_function(run, step)
     _check(run, step, made)
     keeps_old = builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key
     carried = _keep_old(run, step, made, key) if keeps_old else {}
@@ -40,6 +34,23 @@ def run_index(run: Run, step: Step) -> Made:
     objects = run.workspace.objects
     check_given_cells(run.corrections.standing, own, builder.spec.dtypes, objects, carried).apply(made)
     fail_cells(run, step, made, own.key)
+    return made
+
+
+def _run_function(run: Run, step: Step) -> Made:
+    builder, resolver = step.builder, run.resolver(step, None)
+    if not (builder.code and builder.code.pairs_columns):
+        resolver.avoid_failed_cells(
+            [each.part for each in builder.inputs],
+            passes_them_on=builder_info(run, step).passes_failures_on,
+            key=builder.spec.primary_key,
+        )
+    made = run_whole(run, step, resolver)
+    for table, count in (resolver.left_out or {}).items():
+        if count:
+            text = f'left out {count:,} rows of "{table}" that have failed cells'
+            run.instance.note(note := Note(NoteKind.CELLS, text, builder.name))
+            warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
     return made
 
 

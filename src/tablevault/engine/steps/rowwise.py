@@ -45,7 +45,7 @@ def run_rowwise(run: Run, step: Step, applied: AppliedCorrections) -> Made:
         if not len(rows.calls) or turn.take(rows.keys[rows.calls]):
             break
     has_calls = len(rows.calls) or any(why.is_pending for why in rows.skipped.values())
-    cautions = warn_of_prompts(run, step) if has_calls else []
+    cautions = warn_of_prompts(run, step, arguments) if has_calls else []
     dispatcher = None
     if run.mode.dry:
         sorter.estimate(arguments, cautions)
@@ -55,14 +55,16 @@ def run_rowwise(run: Run, step: Step, applied: AppliedCorrections) -> Made:
             run.progress.follow(partial(sorter.tally, dispatcher))
             fail_skipped(dispatcher, arguments.rows, rows.skipped)
             if len(rows.calls):
-                checkpoint.save_rows(run, builder, rows.origins, rows.keys, rows.failed, applied)
+                checkpoint.save_rows(
+                    run, builder, rows.origins, rows.keys, rows.failed, arguments.blank, applied
+                )
             _call(run, step, dispatcher, arguments, rows.keys, rows.calls)
             answers = run.workspace.seal(dispatcher.journal)["value"]
         if run.control.reason:
             raise HaltedRun
         _add_answers(rows, dispatcher, answers)
         del answers
-    made = sorter.made(_columns(step, rows, corrected), rows.origins, dispatcher)
+    made = sorter.made(_columns(step, rows, corrected | arguments.blank), rows.origins, dispatcher)
     if rows.carried and sorter.earlier:
         _carry(made, rows.carried, *sorter.earlier)
     return made
@@ -84,8 +86,8 @@ def _add_answers(rows: SortedRows, dispatcher: Dispatcher, answers: pa.ChunkedAr
     rows.values = both.take(order).combine_chunks()
 
 
-def _columns(step: Step, rows: SortedRows, corrected: Collection[int]) -> dict[str, Column]:
-    absent = {*rows.failed, *rows.carried, *(row for row in corrected if not rows.found[row])}
+def _columns(step: Step, rows: SortedRows, uncalled: Collection[int]) -> dict[str, Column]:
+    absent = {*rows.failed, *rows.carried, *(row for row in uncalled if not rows.found[row])}
     results = decode_results(rows.values)
     for row in absent:
         results[row] = None

@@ -118,7 +118,7 @@ class _Sequence:
                 fail_skipped(dispatcher, arguments.rows, one.skipped)
             return blank, None, one.failed.get(0)
         if self._cautions is None:
-            self._cautions = warn_of_prompts(self._run, self._step)
+            self._cautions = warn_of_prompts(self._run, self._step, arguments)
         if self._run.mode.dry:
             return blank, None, NOT_MADE
         result, origin = self._call(row, arguments, one.keys.tobytes())

@@ -76,7 +76,9 @@ class RowSorter:
         self._calls: list[Rows] = [positions(0)]
         self._waiting: list[int] = []
         self._skipped: set[int] = set()
-        self._reused = self._made_before = self._to_make = self._corrected = self._null_prompts = 0
+        self._reused = self._made_before = self._to_make = self._corrected = self._blank = (
+            self._null_prompts
+        ) = 0
 
     @cached_property
     def earlier(self) -> tuple[list[Column], Origins] | None:
@@ -100,14 +102,14 @@ class RowSorter:
         failed = {at: why for at, why in problems.items() if at not in carried}
 
         keys, places = self._keys.look_up(arguments, self._records)
-        places[list(arguments.problems)] = -1
+        places[[*arguments.problems, *arguments.blank]] = -1
         values = self._records.values(places)
         if self._shape.can_misfit:
             places[_misfits(self._shape, values, places)] = -1
         found, chosen = places >= 0, self._is_chosen[rows]
 
         needed = ~found
-        needed[[*problems, *corrected]] = False
+        needed[[*problems, *corrected, *arguments.blank]] = False
         skipped = {at: why for at, why in failed.items() if chosen[at]}
         failed |= dict.fromkeys(np.flatnonzero(needed & ~chosen).tolist(), NOT_MADE)
         missing = np.flatnonzero(needed & chosen)
@@ -123,6 +125,7 @@ class RowSorter:
         self._waiting += [int(rows[at]) for at, why in skipped.items() if why.is_pending]
         self._skipped.update(int(rows[at]) for at in skipped)
         self._corrected += len(corrected)
+        self._blank += len(arguments.blank)
         self._null_prompts += arguments.null_prompts()
         return result
 
@@ -163,6 +166,7 @@ class RowSorter:
             waiting=len(waiting),
             new_rows=_new_rows(run, calls),
             corrected=self._corrected,
+            blank=self._blank,
             cautions=tuple(cautions),
             skipped=len(self._skipped) - len(waiting),
         )

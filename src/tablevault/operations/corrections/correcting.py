@@ -138,7 +138,12 @@ def _restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
     if is_by_hand := any(cell.digest == BY_HAND for cell in correction.judged):
         edit.marks[column][row] = Mark("written", edit.operation.id)
     try:
-        if builder is None or builder.index or is_by_hand:
+        if (
+            builder is None
+            or builder.index
+            or is_by_hand
+            or (builder.type == "CopyBuilder" and not builder.segments)
+        ):
             value = tagged.decode(correction.replaced.encode())
         else:
             value = _computed(edit, builder, column, row)

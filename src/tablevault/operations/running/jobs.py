@@ -9,6 +9,8 @@ from functools import partial
 from numbers import Real
 from typing import cast
 
+from tablevault.builders.builder import Builder
+from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.spec import Setup
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.calls.caller import Caller
@@ -28,7 +30,7 @@ from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.files import yaml_file
 from tablevault.files.yaml_writing import builder_text
-from tablevault.operations.actor import PLANNING, Actor
+from tablevault.operations.actor import PLANNING, Actor, ResourceKey
 from tablevault.operations.drafts import read_builders, read_modules, require_draft
 from tablevault.operations.ending import is_running, recover
 from tablevault.operations.protocol import Operation
@@ -207,7 +209,14 @@ def open_run(
         parent.budget if parent else None,
     )
     directory = store.layout.working_directory(job.working_directory)
-    load_functions(steps, lambda: Setup(job.modules, directory, cleanup), capped=budget.left is not None)
+
+    def setup(builder: Builder) -> Setup:
+        versions = builder.spec.resources if isinstance(builder.spec, ColumnBuilder) else {}
+        keys = (ResourceKey(table.id, builder.name, *each) for each in versions.items())
+        live = {key.argument: actor.resources[key] for key in keys if key in actor.resources}
+        return Setup(job.modules, directory, cleanup, live)
+
+    load_functions(steps, setup, capped=budget.left is not None)
     info = InstanceInfo(
         table=job.table,
         table_id=table.id,

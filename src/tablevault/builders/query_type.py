@@ -1,0 +1,157 @@
+"""The builder type whose rows come from an SQL query."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+
+from tablevault.builders import expanding
+from tablevault.builders.expanding import SAMPLE
+from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, FieldError, Names, Setup
+from tablevault.errors import suggest
+from tablevault.query.records import Result
+from tablevault.references.resolve import Use
+from tablevault.references.source import Source
+
+Find = Callable[[str, str | None], Source]
+
+
+class SQLBuilder(BuilderSpec):
+    """Makes the rows, and their first columns, with a query over the vault's tables."""
+
+    neutral_fields: ClassVar[tuple[str, ...]] = ("timeout", "memory_limit")
+
+    changed_columns: Names = Field([ALL_COLUMNS], min_length=1)
+    """The columns to keep. Default: all that the query gives."""
+    query: str
+    """One SELECT, in DuckDB's dialect."""
+    explode: Names = []
+    """Columns of lists of one length: each row becomes a row for each item."""
+    spread: bool = False
+    """With explode: a column for each field of the items, which are records."""
+    samples: Count | None = Field(None, ge=1, le=100_000)
+    """Each row becomes this many, and the key gains the column `sample`."""
+    timeout: float | None = Field(3600, gt=0)
+    """Seconds that the query may take."""
+    memory_limit: str = "2GB"
+    """What the query may use before it spills to disk."""
+
+    def make_call(self, setup: Setup) -> Callable[..., Any]:
+        return _no_call
+
+    def is_free(self) -> bool:
+        return True
+
+
+def _no_call() -> None:
+    raise AssertionError("the engine runs a query by itself")
+
+
+class Query:
+    """An `SQLBuilder`, checked against the tables that it names. DuckDB loads when one is made."""
+
+    def __init__(self, spec: SQLBuilder, find: Find) -> None:
+        from tablevault.query.rows import outline
+
+        self._spec, self._find = spec, find
+        self._outline = outline(spec.query, find)
+        self.uses = [
+            Use(
+                f"<<{name}({selector})>>" if selector else f"<<{name}>>",
+                find(name, selector),
+                tuple(use.columns),
+                use.takes_all,
+            )
+            for (name, selector), use in self._outline.reads.items()
+        ]
+        if spec.keep_old:
+            raise FieldError("a query gives just today's rows, so it cannot have keep_old", "keep_old")
+        if spec.spread and not spec.explode:
+            raise FieldError("spread needs explode, which names the column of records", "spread")
+        for name in spec.explode:
+            if name not in (known := self._outline.columns):
+                raise FieldError(f'there is no column "{name}" to explode.{suggest(name, known)}', "explode")
+        if spec.samples and SAMPLE in self._outline.columns:
+            raise FieldError(f'there is a column "{SAMPLE}" already; rename it in the query', "samples")
+
+    @property
+    def _position(self) -> str:
+        return "position" if "position" not in self._outline.columns else f"{self._spec.explode[0]}_position"
+
+    @cached_property
+    def key(self) -> list[str]:
+        spec, found = self._spec, self._outline.primary_key
+        if "primary_key" in spec.model_fields_set:
+            key = list(spec.primary_key)
+        elif found is None or not set(found).isdisjoint(spec.explode):
+            raise FieldError(
+                "the primary key of the query's rows cannot be told. Select the keys of its tables, or give "
+                f"primary_key: the columns that tell its rows apart, from {', '.join(self._outline.columns)}",
+                "query",
+            )
+        else:
+            key = [*found, self._position] if spec.explode else list(found)
+        return [*key, SAMPLE] if spec.samples and SAMPLE not in key else key
+
+    @cached_property
+    def columns(self) -> list[str]:
+        """Only the data says which fields records have, so with `spread` this runs the query."""
+        spec = self._spec
+        if spec.spread:
+            given = list(self.result.columns)
+        else:
+            given = [name for name in self._outline.columns if name not in spec.explode]
+            given += [self._position, *spec.explode] if spec.explode else []
+            given += [SAMPLE] if spec.samples else []
+        wanted = given if spec.changed_columns == [ALL_COLUMNS] else spec.changed_columns
+        for field, names in (("changed_columns", wanted), ("primary_key", self.key)):
+            for name in names:
+                if name not in given:
+                    raise FieldError(f'the query gives no column "{name}".{suggest(name, given)}', field)
+        return wanted
+
+    @cached_property
+    def result(self) -> Result:
+        from tablevault.query.rows import run
+
+        spec = self._spec
+        order = [name for name in self.key if name in self._outline.columns and name not in spec.explode]
+        with tempfile.TemporaryDirectory(prefix="tablevault-query-") as folder:
+            limits: dict[str, Any] = {"timeout": spec.timeout, "memory_limit": spec.memory_limit}
+            result = run(spec.query, self._find, order, **limits, spill_folder=folder)
+        expanded = expanding.unexpanded(result.columns)
+        if spec.explode:
+            expanded = expanding.exploded(expanded, spec.explode, self._position, spread=spec.spread)
+        if spec.samples:
+            expanded = expanding.sampled(expanded, spec.samples)
+        if spec.explode or spec.samples:
+            result = _following(result, expanded)
+        return _without_failed_keys(result, [name for name in self.key if name in result.columns])
+
+
+def _following(result: Result, expanded: expanding.Expanded) -> Result:
+    reads = {name: result.trace.columns[old] if old else [] for name, old in expanded.came_from.items()}
+    rows = result.rows.take(expanded.rows) if result.rows.num_columns else result.rows
+    trace = msgspec.structs.replace(result.trace, columns=reads)
+    return replace(result, columns=expanded.columns, trace=trace, rows=rows)
+
+
+def _without_failed_keys(result: Result, key: list[str]) -> Result:
+    """A row whose key is failed cannot be told from the others, so it is left out and counted."""
+    failed = {row: name for name in key for row in result.columns[name].failed}
+    if not failed:
+        return result
+    kept = np.setdiff1d(np.arange(len(result.columns[key[0]])), list(failed))
+    table = next(read.table for name in failed.values() for read in result.trace.columns[name])
+    return replace(
+        result,
+        columns={name: column.take(kept) for name, column in result.columns.items()},
+        rows=result.rows.take(pa.array(kept)) if result.rows.num_columns else result.rows,
+        left_out=result.left_out | {table: result.left_out.get(table, 0) + len(failed)},
+    )
