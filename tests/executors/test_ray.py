@@ -66,3 +66,22 @@ def test_without_the_extra_the_error_says_how_to_get_it(tv):
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert "ArgumentError" in error.splitlines()[-1]
     assert 'pip install ".[ray]"' in error.splitlines()[-1]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="the extra is not installed")
+@pytest.mark.parametrize("host", ["127.0.0.1", "192.0.2.1"])
+def test_without_rays_private_switches_a_cluster_starts_only_on_loopback(host):
+    program = f"""
+import ray
+from tablevault.engine.executors import ray_session
+ray_session._SWITCHES_MODULE = "ray.moved_in_a_later_release"
+ray.util.get_node_ip_address = lambda: {host!r}
+ray.init = lambda *arguments, **options: print("started")
+ray_session.connect()
+"""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    if host == "127.0.0.1":
+        assert (done.returncode, done.stdout) == (0, "started\n"), done.stderr
+    else:
+        assert done.stdout == "" and "it would listen on 192.0.2.1" in done.stderr

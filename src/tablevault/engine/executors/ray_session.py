@@ -1,30 +1,57 @@
 """Join a Ray cluster or start one, and ask what its nodes have."""
 
+import ipaddress
 import logging
 import os
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from tablevault.errors import ArgumentError, ExecutionError
-
-try:
-    import ray
-except ImportError as error:
-    raise ArgumentError(
-        'executor="ray" needs the extra "ray": run pip install ".[ray]" in a clone of TableVault'
-    ) from error
 
 __all__ = ["capacity", "connect", "ray"]
 
 _connecting = threading.Lock()
 """Ray allows one connection for each process."""
 
-_LOCAL_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_SINGLE_MACHINE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+# The last would upload the working directory under `uv run`.
+_LOCAL_ENVIRONMENT = dict.fromkeys(
+    ("RAY_USAGE_STATS_ENABLED", _SINGLE_MACHINE, "RAY_ENABLE_UV_RUN_RUNTIME_ENV"), "0"
+)
+_SWITCHES_MODULE = "ray._private.ray_constants"
 _LOCAL_SWITCHES = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
+
+
+def _address() -> str:
+    return os.environ.get("RAY_ADDRESS") or "local"
+
+
+@contextmanager
+def _local_environment() -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in _LOCAL_ENVIRONMENT}
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+try:
+    with _local_environment() if _address() == "local" else nullcontext():  # Ray reads them on import
+        import ray
+except ImportError as error:
+    raise ArgumentError(
+        'executor="ray" needs the extra "ray": run pip install ".[ray]" in a clone of TableVault'
+    ) from error
 
 
 def connect() -> None:
@@ -32,7 +59,7 @@ def connect() -> None:
     with _connecting:
         if ray.is_initialized():
             return
-        address = os.environ.get("RAY_ADDRESS") or "local"
+        address = _address()
         started: Future[None] = Future()
         threading.Thread(target=_hold, args=(address, started), name="tablevault-ray", daemon=True).start()
         try:
@@ -69,24 +96,22 @@ def _knock(address: str) -> None:
 def _on_loopback() -> Iterator[None]:
     """Whoever reaches Ray's ports can run code, and it swaps a given 127.0.0.1 for the outside address.
 
-    Only its single-machine mode does not. Ray reads that switch on import, which may be long past,
-    so the constant is set too. The other switch would upload the working directory under `uv run`.
+    Only its single-machine mode does not. If the program imported Ray first, the environment came too late,
+    so Ray's private copies are set too, where it still has them. Its public API then says if that worked.
     """
-    from ray._private import ray_constants
-
-    environment = {name: os.environ.get(name) for name in _LOCAL_ENVIRONMENT}
-    switches = {name: getattr(ray_constants, name) for name in _LOCAL_SWITCHES}
-    os.environ.update(_LOCAL_ENVIRONMENT)
-    vars(ray_constants).update(dict.fromkeys(switches, False))
+    constants = getattr(sys.modules.get(_SWITCHES_MODULE), "__dict__", {})
+    before = {name: constants[name] for name in _LOCAL_SWITCHES if name in constants}
+    constants.update(dict.fromkeys(before, False))
     try:
-        yield
+        with _local_environment():
+            if not ipaddress.ip_address(host := ray.util.get_node_ip_address()).is_loopback:
+                raise RuntimeError(
+                    f"it would listen on {host}, where other machines can reach it. Set {_SINGLE_MACHINE}=0 "
+                    "before Ray is imported, or call ray.init yourself"
+                )
+            yield
     finally:
-        vars(ray_constants).update(switches)
-        for name, value in environment.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        constants.update(before)
 
 
 def capacity(cpus: float, gpus: float) -> int:
