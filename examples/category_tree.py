@@ -24,7 +24,7 @@ def sort_node(node, parent, branches):
         above = vault.get_dataframe(f"sorted-{parent}")
         members = above.loc[above["branch"] == node, ["file_name"]]
     vault.ingest(f"members-{node}", members, primary_key="file_name")
-    branch = llm("Which fits best?\n\n<<docs.text[self.key]>>", model="openai/gpt-4o-mini", choices=branches)
+    branch = llm("Which fits best?\n\n<<docs.text[self.key]>>", model="openai/gpt-6-luna", choices=branches)
     vault.build(f"sorted-{node}", rows=f"members-{node}", columns={"branch": branch})
     return len(members)
 

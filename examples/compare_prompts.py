@@ -12,7 +12,7 @@ PROMPTS = {
 tv = TableVault("prompts-vault")
 tv.ingest("docs", str(files("tablevault.demo") / "samples"))
 for version, prompt in PROMPTS.items():
-    genre = llm(prompt, model="openai/gpt-4o-mini", choices=["fiction", "nonfiction"])
+    genre = llm(prompt, model="openai/gpt-6-luna", choices=["fiction", "nonfiction"])
     tv.build("labels", rows="docs", version=version, columns={"genre": genre}, max_cost=0.10)
 print(tv.diff("labels", "short", "careful"))
 

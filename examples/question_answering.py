@@ -29,7 +29,7 @@ columns = {
         k=3,
     ),
     "answer": llm(
-        "Answer from these passages.\n\n<<self.context[index]>>\n\n<<self.key>>", model="openai/gpt-4o-mini"
+        "Answer from these passages.\n\n<<self.context[index]>>\n\n<<self.key>>", model="openai/gpt-6-luna"
     ),
 }
 tv.build("answers", rows="questions", columns=columns, max_cost=0.10)

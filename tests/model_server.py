@@ -1,4 +1,4 @@
-"""A stand-in for OpenAI and Anthropic on loopback: chat, embeddings, files and batches.
+"""A stand-in for OpenAI and Anthropic on loopback: chat, responses, embeddings, files and batches.
 
     with ModelServer(lambda request: request.prompt.upper()) as server:
         llm("...", model="openai/gpt-4o-mini", base_url=server.url)      # or anthropic/...
@@ -35,24 +35,37 @@ class Request:
     headers: dict = field(default_factory=dict)
     """With names in lower case. A request in a batch has none."""
     time: float = field(default_factory=time.monotonic)
+    path: str = ""
+    """With its query."""
+
+    @property
+    def is_responses(self):
+        return self.path.partition("?")[0].endswith("/responses")
+
+    @property
+    def system(self):
+        lead = [each["content"] for each in self.body.get("messages", ()) if each["role"] == "system"]
+        return self.body.get("system") or self.body.get("instructions") or "".join(lead)
 
     @property
     def texts(self):
         """The inputs of an embedding request, else None."""
-        given = self.body.get("input")
+        given = None if self.is_responses else self.body.get("input")
         return [given] if isinstance(given, str) else given
 
     @property
     def prompt(self):
         if self.texts is not None:
             return "\n".join(self.texts)
-        content = self.body["messages"][-1]["content"]
+        content = self.body["input" if self.is_responses else "messages"][-1]["content"]
         if isinstance(content, str):
             return content
-        return "\n".join(part["text"] for part in content if part["type"] == "text")
+        return "\n".join(part["text"] for part in content if "text" in part)
 
     @property
     def schema(self):
+        if self.is_responses:
+            return self.body.get("text", {}).get("format", {}).get("schema")
         if self.provider == "openai":
             return self.body.get("response_format", {}).get("json_schema", {}).get("schema")
         return self.body.get("output_config", {}).get("format", {}).get("schema")
@@ -70,6 +83,12 @@ class Reply:
     model: str | None = None
     raw: bytes | None = None
     """Sent with status 200 in place of all the rest."""
+    usage: dict = field(default_factory=dict)
+    """Laid over the reply's usage."""
+    message: dict = field(default_factory=dict)
+    """Laid over a chat reply's message."""
+    extra: dict = field(default_factory=dict)
+    """Laid over the reply."""
 
 
 @dataclass
@@ -78,8 +97,12 @@ class Error:
     message: str = "It failed."
     code: str | None = None
     headers: dict = field(default_factory=dict)
+    sent: object = None
+    """The body, in place of the provider's usual one."""
 
     def body(self, provider):
+        if self.sent is not None:
+            return self.sent
         if provider == "openai":
             kind = "server_error" if self.status >= 500 else "invalid_request_error"
             return {"error": {"message": self.message, "type": kind, "param": None, "code": self.code}}
@@ -202,6 +225,10 @@ class ModelServer:
         self.on_batch = lambda batch: batch.finish()
         """Runs before the reply to a batch's creation. An `Error` that it gives becomes that reply."""
         self.requests, self.billed, self.batches, self.files = [], [], [], {}
+        self.uploads = []
+        """The whole form of each upload."""
+        self.other_routes = {}
+        """For a path, a function from the request's body to the status and body of the reply."""
         self.in_flight = self.peak = 0
         self._changed = threading.Condition()
         self._http = _Http(("127.0.0.1", port), _Handler)
@@ -245,7 +272,10 @@ class ModelServer:
             given = example_of(request.schema) if request.schema else f"echo: {request.prompt}"
         if not isinstance(given, Reply):
             given = Reply(given if isinstance(given, str) else json.dumps(given))
-        return 200, self._bill(request, given) if given.raw is None else given.raw, {}
+        if given.raw is not None:
+            return 200, given.raw, {}
+        body = self._bill(request, given)
+        return 200, {**body, "usage": body["usage"] | given.usage, **given.extra}, {}
 
     def refusal(self, headers):
         key = headers.get("x-api-key") or headers.get("authorization", "").removeprefix("Bearer ")
@@ -257,7 +287,7 @@ class ModelServer:
         given = len(request.prompt) // 4 + 1 if reply.input_tokens is None else reply.input_tokens
         made = len(reply.text or "") // 4 + 1 if reply.output_tokens is None else reply.output_tokens
         self.billed.append((given, made if request.texts is None else 0))
-        model, cached = reply.model or request.body["model"], reply.cached_tokens
+        model, cached = reply.model or request.body.get("model", "claude"), reply.cached_tokens
         if request.texts is not None:
             vectors = map(vector_of, request.texts)
             data = [
@@ -272,21 +302,58 @@ class ModelServer:
             head = {"id": "msg_1", "type": "message", "role": "assistant", "model": model}
             return {**head, "content": content, "stop_reason": reason, "stop_sequence": None, "usage": usage}
         refused = reply.finish == "refusal"
+        if request.is_responses:
+            part = (
+                {"type": "refusal", "refusal": reply.text}
+                if refused
+                else {"type": "output_text", "text": reply.text}
+            )
+            output = [{"type": "message", "role": "assistant", "content": [part]}]
+            cut = {"reason": "max_output_tokens"} if reply.finish == "length" else None
+            ending = {
+                "status": "incomplete" if cut else "completed",
+                "incomplete_details": cut,
+                "error": None,
+            }
+            usage = {"input_tokens": given, "output_tokens": made, "total_tokens": given + made}
+            usage["input_tokens_details"] = {"cached_tokens": cached}
+            return {
+                "id": "resp_1",
+                "object": "response",
+                "model": model,
+                "output": output,
+                "usage": usage,
+                **ending,
+            }
         message = {"role": "assistant", "content": None, "refusal": None}
         message["refusal" if refused else "content"] = reply.text
-        choice = {"index": 0, "message": message, "finish_reason": "stop" if refused else reply.finish}
+        choice = {
+            "index": 0,
+            "message": message | reply.message,
+            "finish_reason": "stop" if refused else reply.finish,
+        }
         usage = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
         usage["prompt_tokens_details"] = {"cached_tokens": cached}
         head = {"id": "chatcmpl-1", "object": "chat.completion", "created": int(time.time()), "model": model}
         return {**head, "choices": [choice], "usage": usage}
 
-    def route(self, method, path, headers, data):
+    def route(self, method, target, headers, data):
+        path = target.partition("?")[0]
+        if path in self.other_routes:
+            return *self.other_routes[path](json.loads(data or "null")), {}
+        path = re.sub("^/openai(/v1|/deployments/[^/]+)?", "/v1", path)  # Azure
+        if path.endswith(("/invoke", "awPredict")):  # Bedrock and Vertex
+            path = "/v1/messages"
         provider = "anthropic" if path.startswith("/v1/messages") else "openai"
-        if path in ("/v1/chat/completions", "/v1/embeddings", "/v1/messages"):
-            request = Request(provider, json.loads(data), headers)
+        if path in ("/v1/chat/completions", "/v1/responses", "/v1/embeddings", "/v1/messages"):
+            request = Request(provider, json.loads(data), headers, path=target)
             status, body, extra = self.respond(request)
             if status == 200 and provider == "anthropic" and request.body.get("stream"):
-                return status, _events(body), {"Content-Type": "text/event-stream"}
+                return (
+                    status,
+                    body if isinstance(body, bytes) else _events(body),
+                    {"Content-Type": "text/event-stream"},
+                )
             return status, body, extra
         steps = path.removeprefix("/v1/").removeprefix("messages/").split("/")
         found = self.refusal(headers) or self._manage(provider, method, steps, data)
@@ -298,13 +365,17 @@ class ModelServer:
         batches = {batch.id: batch for batch in self.batches if batch.provider == provider}
         match method, steps:
             case "POST", ["files"]:
-                name = f"file-{len(self.files)}"
+                name = f"file-{len(self.uploads)}"
+                self.uploads.append(data)
                 self.files[name] = (
                     data.partition(b"filename=")[2].partition(b"\r\n\r\n")[2].rpartition(b"\r\n--")[0]
                 )
                 return {"id": name, "object": "file", "bytes": len(self.files[name]), "purpose": "batch"}
             case "GET", ["files", name, "content"] if name in self.files:
                 return self.files[name]
+            case "DELETE", ["files", name] if name in self.files:
+                del self.files[name]
+                return {"id": name, "object": "file", "deleted": True}
             case "POST", ["batches"]:
                 return self._create_batch(provider, data)
             case "GET", ["batches"]:
@@ -322,15 +393,17 @@ class ModelServer:
         return Error(404, "There is no such thing.")
 
     def _create_batch(self, provider, data):
-        file = json.loads(data).get("input_file_id")
+        file = (asked := json.loads(data)).get("input_file_id")
         data = self.files[file] if file else data
         lines = [json.loads(line) for line in data.splitlines()] if file else json.loads(data)["requests"]
         requests = {
-            line["custom_id"]: Request(provider, line["body" if file else "params"]) for line in lines
+            line["custom_id"]: Request(provider, line["body" if file else "params"], path=line.get("url", ""))
+            for line in lines
         }
         if len(requests) < len(lines) or not all(re.fullmatch(r"[\w-]{1,64}", name) for name in requests):
             return Error(400, "Each custom_id must be unique and well formed.")
         batch = Batch(self, provider, requests, len(data), file)
+        batch.results_expire = asked.get("output_expires_after")
         self.batches.append(batch)
         error = self.on_batch(batch)
         return error if isinstance(error, Error) else batch.view()
@@ -377,9 +450,7 @@ class _Handler(BaseHTTPRequestHandler):
         if len(data := self.rfile.read(size)) < size:
             raise ConnectionError
         headers = {name.lower(): value for name, value in self.headers.items()}
-        status, body, extra = self.server.owner.route(
-            self.command, self.path.partition("?")[0], headers, data
-        )
+        status, body, extra = self.server.owner.route(self.command, self.path, headers, data)
         body = body if isinstance(body, bytes) else json.dumps(body).encode()
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **extra}.items():
@@ -387,7 +458,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_POST = do_GET
+    do_POST = do_DELETE = do_GET
 
     def log_message(self, *arguments):
         pass

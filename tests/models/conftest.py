@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 from model_server import ModelServer
 
 from tablevault import TableVault, llm
+from tablevault.models.services import SERVICES
 
 MODELS = {"openai": "openai/gpt-4o-mini", "anthropic": "anthropic/claude-haiku-4-5"}
 
@@ -22,9 +24,11 @@ TableVault(folder, author="alice").build("out", rows="docs", columns=columns, pr
 
 @pytest.fixture(autouse=True)
 def no_live_provider(monkeypatch):
-    for provider in ("OPENAI", "ANTHROPIC"):
-        for name in ("API_KEY", "BASE_URL", "AUTH_TOKEN", "ADMIN_KEY", "CUSTOM_HEADERS"):
-            monkeypatch.delenv(f"{provider}_{name}", raising=False)
+    prefixes = (*(f"{name.upper()}_" for name in SERVICES), "AWS_", "GOOGLE_", "CLOUD_ML_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
 
 
 @pytest.fixture

@@ -136,7 +136,7 @@ def test_a_pydantic_model_is_a_schema_and_optional_fields_may_be_null(lab):
     lab.server.answer = lambda request: {"mood": "sad", "author": {"name": "Al", "age": None}, "score": None}
     lab.build(("mood", "author", "score"), schema=Review)
     row = lab.tv.get_arrow("out").to_pylist()[0]
-    assert row == {"id": 0, "mood": "sad", "author": {"name": "Al"}, "score": 0.5}
+    assert row == {"id": 0, "mood": "sad", "author": {"name": "Al", "age": 30}, "score": 0.5}
     form = lab.server.requests[0].body["response_format"]["json_schema"]
     assert form["strict"] is True
     assert form["schema"]["required"] == ["mood", "author", "score"]
@@ -208,7 +208,12 @@ def test_an_empty_prompt_is_not_sent_and_a_lone_surrogate_is(lab):
 
 
 WRONG_FIELDS = [
-    ({"model": "gpt-4o"}, "must be openai/NAME or anthropic/NAME"),
+    ({"model": "gpt-4o"}, "must be PROVIDER/NAME, where PROVIDER is one of openai, anthropic, gemini"),
+    ({"model": "anthropic/x", "api": "chat"}, "api does not apply"),
+    ({"model": "gemini/x", "provider_batch": True}, "only with openai/, anthropic/, azure/"),
+    ({"api": "responses", "parameters": {"input": "x"}}, '"input" is set by the builder'),
+    ({"examples": [{"input": "a", "outptu": "b"}]}, 'example 1 has no "output"'),
+    ({"examples": [{"input": "a", "output": "c"}], "choices": ["a"]}, "in example 1, .* is not in choices"),
     ({"choices": ["a"], "schema": SCHEMA}, "not both"),
     ({"choices": [["a"]]}, "each must be text"),
     ({"schema": {"type": "text"}}, "not a JSON Schema"),

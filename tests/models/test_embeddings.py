@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 from model_server import DIMENSIONS, Error, Reply, vector_of
 
-from tablevault import BuilderError, ExecutionError, embed
+from tablevault import BuilderError, ExecutionError, TableVaultWarning, embed
 
 WORDS = ["[UNK]", "cat", "dog", "fish"]
 
@@ -176,3 +176,24 @@ def test_a_real_models_vector_does_not_depend_on_its_batch(lab):
     assert build(lab, **model, batch_size=1, cache="never").computed == 3
     assert lab.answers("v") == together
     assert np.dot(together[0], together[1]) > 0.4 > np.dot(together[0], together[2])
+
+
+@pytest.mark.parametrize(
+    ("config", "vector", "warning"),
+    [
+        ({"pooling_mode": "cls"}, [0, 0, 1, 0], None),
+        ({"pooling_mode": ["lasttoken"]}, [0, 1, 0, 0], None),
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": False}, [0, 0.7071, 0.7071, 0], None),
+        ({"pooling_mode": "max"}, [0, 0.7071, 0.7071, 0], "pools by max, which is not supported"),
+        ({}, [0, 0.7071, 0.7071, 0], "does not say how it pools"),
+    ],
+)
+def test_both_forms_of_the_pooling_file_are_read(lab, tmp_path, recwarn, config, vector, warning):
+    write_model(tmp_path / "model", np.eye(4))
+    (tmp_path / "model/1_Pooling").mkdir()
+    (tmp_path / "model/1_Pooling/config.json").write_text(json.dumps(config))
+    lab.docs(["dog cat"])
+    build(lab, model=f"local/{tmp_path}/model")
+    assert np.allclose(lab.answers("v"), [vector], atol=1e-4)
+    said = [str(each.message) for each in recwarn if each.category is TableVaultWarning]
+    assert [warning in each for each in said] == ([True] if warning else [])

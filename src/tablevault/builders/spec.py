@@ -217,6 +217,10 @@ class BuilderSpec(BaseModel):
         """The size of a batch, where `call_type` is `batch`."""
         return 1
 
+    def result_converter(self) -> Callable[[Any], Any] | None:
+        """A function that each row's result passes through, new or on record, before it becomes cells."""
+        return None
+
     def default_threads(self) -> int:
         return 1
 

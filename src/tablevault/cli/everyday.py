@@ -124,7 +124,7 @@ def build(
     \b
       genre:
         builder_type: LLMBuilder
-        model: openai/gpt-4o-mini
+        model: openai/gpt-6-luna
         prompt: "Fiction or non-fiction? <<docs.text[self.key]>>"
     """
     short = None if columns is None else _read_short_file(columns)

@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from tablevault.cli import (
+    checking,
     correcting,
     drafting,
     everyday,
@@ -32,6 +33,7 @@ SECTIONS = {
     "Corrections": correcting.COMMANDS,
     "Operations": processes.COMMANDS,
     "Tables and drafts": drafting.COMMANDS,
+    "Models": checking.COMMANDS,
     "Upkeep": upkeep.COMMANDS,
     "Servers and the demo": serving.COMMANDS,
 }

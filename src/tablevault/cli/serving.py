@@ -7,6 +7,7 @@ from typer import Argument, Option
 from tablevault.cli.options import MaxCost, Session
 from tablevault.cli.output import say
 from tablevault.cli.wiring import Command
+from tablevault.models.services import EXAMPLE_MODEL
 
 
 def ui(
@@ -44,7 +45,7 @@ def demo(
         Argument(metavar="[FOLDER]", help="Your documents. Default: some samples.", show_default=False),
     ] = None,
     model: Annotated[
-        str | None, Option(metavar="NAME", help="A chat model to ask, such as openai/gpt-4o-mini.")
+        str | None, Option(metavar="NAME", help=f"A chat model to ask, such as {EXAMPLE_MODEL}.")
     ] = None,
     base_url: Annotated[str | None, Option(metavar="URL", help="That model's server.")] = None,
     embedding_model: Annotated[

@@ -122,6 +122,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
             applied.summary(),
             *([builder.own_packages.digest] if builder.own_packages else []),
             *([["when", builder.spec.when]] if builder.when else []),
+            *(["converted"] if builder.spec.result_converter() else []),
         ]
     )
 

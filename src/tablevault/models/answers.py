@@ -4,15 +4,20 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 from tablevault.builders.context import CallError
 from tablevault.models import schemas
+from tablevault.models.conform import Conformer
 from tablevault.models.schemas import ANSWER, Schema
 from tablevault.values.text import shorten
 
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_EACH_FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
+_AFTER_PROSE = re.compile(r"\A(?:[^\[{]*[:\n])? *([\[{].*[\]}])", re.DOTALL)
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _AROUND_A_LABEL = " \t\r\n.\"'`*"
 
@@ -29,6 +34,29 @@ class AnswerFormat:
     @property
     def properties(self) -> dict[str, Any]:
         return dict(self._root.get("properties", {})) if schemas.is_object(self._root) else {}
+
+    def instruction(self, as_json: bool) -> str:
+        """What the system message says where the request's own field cannot say it."""
+        schema = json.dumps(self.sent, ensure_ascii=False)
+        return f"Answer with only a JSON object that fits this schema: {schema}"
+
+    def written(self, value: Any, as_json: bool) -> str:
+        """A valid answer as the model should write it."""
+        return json.dumps(value if schemas.is_object(self._root) else {ANSWER: value}, ensure_ascii=False)
+
+    @cached_property
+    def has_nested_types(self) -> bool:
+        """Whether `typed` may change an answer that was only typed at its top level."""
+        tops = {id(self._root), *(id(part) for part in self.properties.values())}
+        return any(
+            "$ref" in part
+            or (part is not self._root and "properties" in part)
+            or (id(part) not in tops and bool(schemas.types_of(part) & {"number", "integer"}))
+            for part in schemas.parts(self._root)
+        )
+
+    def typed(self, value: Any) -> Any:
+        return Conformer(self._schema, self._validator).conform(value, self._root)
 
     @cached_property
     def _validator(self) -> Any:
@@ -50,13 +78,7 @@ class AnswerFormat:
         if errors:
             error = best_match(errors)
             raise CallError(f"the answer does not fit the schema at {error.json_path}: {error.message[:300]}")
-        if not self.properties:
-            return _typed(value, self._root)
-        listed = {
-            name: _typed(value.get(name, part.get("default") if isinstance(part, dict) else None), part)
-            for name, part in self.properties.items()
-        }
-        return listed | {name: item for name, item in value.items() if name not in listed}
+        return self.typed(value)
 
 
 class Choice(AnswerFormat):
@@ -66,6 +88,17 @@ class Choice(AnswerFormat):
         kinds = list(dict.fromkeys(_JSON_TYPES[type(each)] for each in choices))
         super().__init__({"type": kinds[0] if len(kinds) == 1 else kinds, "enum": list(choices)})
         self._choices = choices
+
+    def instruction(self, as_json: bool) -> str:
+        labels = json.dumps(list(self._choices), ensure_ascii=False)
+        if as_json:
+            return f'Answer with only the JSON object {{"{ANSWER}": LABEL}}, where LABEL is one of: {labels}'
+        return f"Answer with exactly one of these labels, and nothing else: {labels}"
+
+    def written(self, value: Any, as_json: bool) -> str:
+        if as_json:
+            return super().written(value, as_json)
+        return value if isinstance(value, str) else json.dumps(value)
 
     def read(self, text: str) -> Any:
         """A bare label counts too, in any letter case, as long as only one choice can be meant."""
@@ -94,8 +127,18 @@ def _folded(label: Any) -> str:
 
 
 def _parsed(text: str, fraction: Callable[[str], Any] | None = None) -> Any:
-    fenced = _FENCED.fullmatch(text.strip())
-    return json.loads(fenced[1] if fenced else text, parse_constant=_finite, parse_float=fraction or _finite)
+    """The JSON that the text is, or else the one piece of JSON that its prose surrounds."""
+    searches = (_FENCED, _EACH_FENCED, _AFTER_PROSE)
+    for pieces in chain([[text]], (search.findall(text) for search in searches)):
+        values = []
+        for piece in pieces:
+            with suppress(ValueError):
+                values.append(json.loads(piece, parse_constant=_finite, parse_float=fraction or _finite))
+        if any(each != values[0] for each in values):
+            break  # there is no telling which is meant
+        if values:
+            return values[0]
+    raise ValueError("it holds no JSON")
 
 
 def _finite(text: str) -> float:
@@ -124,11 +167,3 @@ def _with_causes(errors: Iterable[Any]) -> Iterator[Any]:
     for error in errors:
         yield error
         yield from _with_causes(error.context)
-
-
-def _typed(value: Any, schema: Any) -> Any:
-    """JSON does not tell 3 from 3.0, but a column that holds both would lose its type."""
-    kinds = schemas.types_of(schema) - {"null"}
-    if kinds == {"number"} and type(value) is int and abs(value) <= 2**53:
-        return float(value)
-    return int(value) if kinds == {"integer"} and type(value) is float else value

@@ -1,6 +1,5 @@
 """Anthropic's messages and message batches."""
 
-import json
 from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any
@@ -9,41 +8,44 @@ from tablevault.builders.context import CallError
 from tablevault.models import schemas
 from tablevault.models.attachments import PDF, TEXT, Attachment
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.prices import Usage, token_count
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, id_of, listed, text_of
-from tablevault.models.refusals import Refusal
+from tablevault.models.prices import Usage, reported_cost, token_count
+from tablevault.models.provider import (
+    CLOCK_SKEW,
+    Answer,
+    BatchState,
+    Json,
+    called_a_tool,
+    cut_off,
+    id_of,
+    listed,
+    no_answer,
+    refused,
+    text_of,
+)
+from tablevault.models.reasoning import thoughts_in
+from tablevault.models.refusals import Refusal, RowError, status_of
 from tablevault.values.text import shorten
 
 _DEFAULT_MAX_TOKENS = 4096
 _STREAM_ABOVE = 8192
 """A longer answer may take so long that an idle connection would be dropped."""
 _BATCHES = "/v1/messages/batches"
-# An error in a batch has a type and no status.
-_STATUSES = {
-    "invalid_request_error": 400,
-    "authentication_error": 401,
-    "billing_error": 402,
-    "permission_error": 403,
-    "not_found_error": 404,
-    "request_too_large": 413,
-    "rate_limit_error": 429,
-    "overloaded_error": 529,
-}
+_MOST_UNIONS, _MOST_OPTIONAL = 16, 24
 
 
 class AnthropicProtocol:
     request_bytes = 32_000_000
     batch_requests = 100_000
     batch_bytes = 256_000_000
+    limit_name = "max_tokens"
+
+    def takes(self, schema: schemas.Schema) -> bool:
+        return _structured(schema) is not None
 
     def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
         settings = {"model": model, "max_tokens": _DEFAULT_MAX_TOKENS, **parameters}
-        if schema is None:
-            return settings
-        if (sent := _structured(schema)) is None:
-            settings["system"] = f"Answer with only a JSON object that fits this schema: {json.dumps(schema)}"
-        else:
-            form = {"type": "json_schema", "schema": sent}
+        if schema is not None:
+            form = {"type": "json_schema", "schema": _structured(schema)}
             settings["output_config"] = {**parameters.get("output_config", {}), "format": form}
         return settings
 
@@ -52,18 +54,19 @@ class AnthropicProtocol:
 
     def part(self, file: Attachment) -> Json:
         if file.media_type == TEXT:
-            return {"type": "text", "text": file.as_text()}
+            return self.text_part(file.as_text())
         source = {"type": "base64", "media_type": file.media_type, "data": file.base64()}
         return {"type": "document" if file.media_type == PDF else "image", "source": source}
 
-    def request(self, settings: Json, system: str, content: str | list[Json]) -> Json:
-        system = "\n\n".join(filter(None, (system, settings.get("system"))))
-        lead = {"system": system} if system else {}
-        return {**settings, **lead, "messages": [{"role": "user", "content": content}]}
+    def text_part(self, text: str) -> Json:
+        return {"type": "text", "text": text}
+
+    def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
+        return {**settings, **({"system": system} if system else {}), "messages": messages}
 
     def send(self, endpoint: Endpoint, request: Json) -> Json:
         if self.output_limit(request) <= _STREAM_ABOVE:
-            return endpoint.post("/v1/messages", request)
+            return endpoint.ask("/v1/messages", request)
         named = {name: request[name] for name in ("model", "max_tokens", "messages")}
         others = {name: value for name, value in request.items() if name not in named}
 
@@ -80,26 +83,36 @@ class AnthropicProtocol:
             read = token_count(counts, "cache_read_input_tokens") or 0
             written = token_count(counts, "cache_creation_input_tokens") or 0
             for_an_hour = token_count(counts.get("cache_creation"), "ephemeral_1h_input_tokens") or 0
-            usage = Usage(given + read + written, made, read, written, for_an_hour)
-        return Answer(text_of(reply.get("model")), usage, self._text(reply, parameters))
+            usage = Usage(
+                given + read + written,
+                made,
+                read,
+                written,
+                for_an_hour,
+                is_fast=counts.get("speed") == "fast",
+                web_searches=token_count(counts.get("server_tool_use"), "web_search_requests") or 0,
+                reported_cost=reported_cost(counts),
+            )
+        reasoning = thoughts_in(reply.get("content"))
+        return Answer(text_of(reply.get("model")), usage, self._text(reply, parameters), reasoning)
 
     def _text(self, reply: Json, parameters: Mapping[str, Any]) -> str | CallError:
         reason = reply.get("stop_reason")
         if reason == "max_tokens":
             return cut_off("max_tokens", self.output_limit(parameters))
         if reason == "model_context_window_exceeded":
-            return CallError("the answer was cut off by the context window; shorten the prompt", "fail_row")
+            return RowError("the answer was cut off by the context window; shorten the prompt")
         if reason == "refusal":
-            return CallError("the model refused", "fail_row")
+            return refused()
         if reason in ("tool_use", "pause_turn"):
-            return CallError("the model called a tool, and a builder runs none", "fail_row")
+            return called_a_tool()
         if reason not in ("end_turn", "stop_sequence"):
             return CallError(f"the answer is not complete: its stop_reason is {shorten(reason)}")
         try:
             texts = [block["text"] for block in reply["content"] if block["type"] == "text"]
             return "".join(texts) if texts else CallError("the answer holds no text")
         except (KeyError, TypeError):
-            return CallError(f"the reply holds no answer: {shorten(reply, 300)}")
+            return no_answer(reply)
 
     def batch_line(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "params": request}
@@ -137,12 +150,14 @@ class AnthropicProtocol:
     def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
         result = line["result"]
         if result["type"] == "errored":
-            error = result["error"]
-            return endpoint.refusal(_STATUSES.get(error.get("error", error).get("type"), 500), error)
+            return endpoint.refusal(status_of(result["error"]), result["error"])
         return dict(result["message"]) if result["type"] == "succeeded" else None
 
     def cancel_batch(self, endpoint: Endpoint, batch: str) -> None:
         endpoint.post(f"{_BATCHES}/{batch}/cancel")
+
+    def delete_file(self, endpoint: Endpoint, file: str) -> None:
+        """Its batches have no files."""
 
 
 def _structured(schema: schemas.Schema) -> schemas.Schema | None:
@@ -150,6 +165,11 @@ def _structured(schema: schemas.Schema) -> schemas.Schema | None:
     from anthropic import transform_schema
 
     if not schemas.can_be_strict(schema) or schemas.is_recursive(schema):
+        return None
+    parts = list(schemas.parts(schema))
+    unions = sum("anyOf" in part or "oneOf" in part or isinstance(part.get("type"), list) for part in parts)
+    optional = sum(len(part.get("properties", {}).keys() - set(part.get("required", ()))) for part in parts)
+    if unions > _MOST_UNIONS or optional > _MOST_OPTIONAL:
         return None
     try:
         return transform_schema(schema)

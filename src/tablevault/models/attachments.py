@@ -42,6 +42,9 @@ class Attachment:
     def base64(self) -> str:
         return base64.b64encode(self.data).decode()
 
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64()}"
+
     def as_text(self) -> str:
         return f'<file name="{self.name}">\n{self.text}\n</file>'
 

@@ -116,9 +116,20 @@ class Batches:
     def _save(self) -> None:
         self._work.save_notes(msgspec.to_builtins(self._notes) or None)
 
-    def _drop(self, note: Note) -> None:
+    def _drop(self, note: Note, results: tuple[str, ...] = ()) -> None:
         self._notes.remove(note)
         self._save()
+        self._delete_files([*filter(None, [note.file]), *results])
+
+    def _delete_files(self, files: list[str]) -> None:
+        """Only once their note is gone. If this fails, or the process dies first, they expire."""
+        for file in files:
+            try:
+                self._provider.delete_file(self._endpoint, file)
+            except Refusal as refusal:
+                if refusal.status not in _NO_SUCH_ROUTE:
+                    message = f"the batch file {file} stays at the provider until it expires: {refusal}"
+                    warnings.warn(message, TableVaultWarning, stacklevel=2)
 
     def _request(self, request: Callable[[], T]) -> T:
         try:
@@ -230,8 +241,9 @@ class Batches:
             find = partial(self._provider.find_batch, self._endpoint, note.file, len(note.calls), note.time)
             note.id, note.is_guess = self._with_retries(lambda: find(others)), note.file is None
             if note.id is None:
-                self._notes.remove(note)
-            self._save()
+                self._drop(note)
+            else:
+                self._save()
         return note.id
 
     def _collect(self) -> bool:
@@ -269,7 +281,7 @@ class Batches:
             note.wrong_guesses.append(batch)
             self._save()
             return
-        self._drop(note)
+        self._drop(note, state.files)
         if work.halting or set(work.pending).isdisjoint(note.calls):
             return
         self._empty_batches = 0 if ran else self._empty_batches + 1
@@ -308,7 +320,7 @@ class Batches:
         if isinstance(result, Refusal):
             record_refusal(result)
             raise CallError(str(result), "retry" if result.is_transient else result.then)
-        answer = self._codec.record_reply(result)
+        answer = self._codec.record_reply(result, question)
         if answer.usage and self._budget is not None:
             self._highest_cost = max(
                 self._highest_cost, self._codec.pricing.cost(answer.usage, answer.model) or 0.0

@@ -2,33 +2,37 @@
 
 import json
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
-from tablevault.errors import suggest
+from tablevault.errors import TableVaultWarning, suggest
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.anthropic_protocol import AnthropicProtocol
+from tablevault.models.asking import Asker
 from tablevault.models.batches import Batches
-from tablevault.models.endpoint import Endpoint
+from tablevault.models.examples import Example, read_examples, valid_examples
 from tablevault.models.openai_protocol import OpenAIProtocol
-from tablevault.models.prices import Price
+from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider
 from tablevault.models.question import ChatCodec
+from tablevault.models.responses_protocol import ResponsesProtocol, has_only_responses
 from tablevault.models.sender import Sender
+from tablevault.models.services import SERVICES, Structure
 from tablevault.models.spec import ModelSpec
 
 
 class LLMBuilder(ModelSpec):
     """Makes columns with a chat model."""
 
-    providers: ClassVar[tuple[str, ...]] = ("openai", "anthropic")
+    providers: ClassVar[tuple[str, ...]] = tuple(SERVICES)
     reserved_parameters: ClassVar[tuple[str, ...]] = ("messages", "system", "stream")
     input_fields: ClassVar[tuple[str, ...]] = ("prompt", "system", "files")
     text_fields: ClassVar[tuple[str, ...]] = ("prompt", "system")
@@ -49,6 +53,12 @@ class LLMBuilder(ModelSpec):
     """The labels that the answer must be one of."""
     answer_schema: dict[str, Any] | None = Field(None, alias="schema")
     """A JSON Schema that the answer must fit. Its properties fill changed_columns."""
+    structured: Literal["native", "prompt"] | None = None
+    """How the model is told choices or schema: in the request's own field, or in the system message."""
+    examples: list[Example] | None = None
+    """Inputs with their outputs, sent as earlier turns. It may be a reference to a table of them."""
+    api: Literal["chat", "responses"] | None = None
+    """Which of OpenAI's APIs to use. Default: the one that the model has."""
     provider_batch: bool = False
     """Use the provider's batch API: half the price, and answers within a day."""
     max_batch_requests: Count | None = Field(None, ge=1)
@@ -88,6 +98,11 @@ class LLMBuilder(ModelSpec):
             schemas.check(schema)
         return schema
 
+    @field_validator("examples", mode="before")
+    @classmethod
+    def _are_examples(cls, examples: Any) -> Any:
+        return read_examples(examples)
+
     @field_validator("price")
     @classmethod
     def _prices_output(cls, price: Price | None) -> Price | None:
@@ -102,7 +117,10 @@ class LLMBuilder(ModelSpec):
         config = self.parameters.get("output_config", {})
         if not isinstance(config, dict):
             raise FieldError("output_config must be a mapping", "parameters", "output_config")
-        if self._form and ("response_format" in self.parameters or "format" in config):
+        text = self.parameters.get("text", {}) if self._uses_responses else {}
+        if not isinstance(text, dict):
+            raise FieldError("text must be a mapping", "parameters", "text")
+        if self._form and ("response_format" in self.parameters or "format" in config or "format" in text):
             raise FieldError("choices and schema set the format; leave it out of parameters", "parameters")
         if len(self.changed_columns) > 1:
             properties = self._form.properties if self._form else {}
@@ -114,6 +132,27 @@ class LLMBuilder(ModelSpec):
                     raise FieldError(message, "changed_columns")
         return self
 
+    @model_validator(mode="after")
+    def _fits_its_provider(self) -> Self:
+        if self.api and self.service.sdk != "openai":
+            raise FieldError(f"api does not apply to a {self.provider}/ model", "api")
+        if self.provider_batch and not self.service.has_batches:
+            able = ", ".join(f"{name}/" for name, service in SERVICES.items() if service.has_batches)
+            raise FieldError(f"provider_batch works only with {able} models", "provider_batch")
+        for name in ("input", "instructions") if self._uses_responses else ():
+            if name in self.parameters:
+                raise FieldError(f'"{name}" is set by the builder, and cannot be a parameter', "parameters")
+        valid_examples(self.examples or (), self._form)
+        return self
+
+    @property
+    def _uses_responses(self) -> bool:
+        if self.api:
+            return self.api == "responses"
+        # A gateway may well serve such a model as chat.
+        is_direct = self.provider == "azure" or (self.provider == "openai" and self.address.is_official)
+        return is_direct and has_only_responses(self.model_name)
+
     @cached_property
     def _form(self) -> AnswerFormat | None:
         if self.choices is not None:
@@ -122,13 +161,24 @@ class LLMBuilder(ModelSpec):
 
     @cached_property
     def _codec(self) -> ChatCodec:
-        provider: Provider = OpenAIProtocol() if self.provider == "openai" else AnthropicProtocol()
-        return ChatCodec(self, provider, self._form, replace(self.pricing, is_batch=self.provider_batch))
+        structure = Structure[self.structured.upper()] if self.structured else self.service.structure
+        pricing = replace(self.pricing, is_batch=self.provider_batch)
+        examples = valid_examples(self.examples or (), self._form)
+        return ChatCodec(self, self.protocol, self._form, pricing, structure, examples)
+
+    @property
+    def protocol(self) -> Provider:
+        if self.service.sdk == "anthropic":
+            return AnthropicProtocol()
+        return (ResponsesProtocol if self._uses_responses else OpenAIProtocol)(self.service)
 
     def fingerprint(self) -> Any:
         # As text, so that the order of properties counts: a model writes them in that order.
         fields = super().fingerprint()
         return [(name, json.dumps(value) if name == "schema" else value) for name, value in fields]
+
+    def result_converter(self) -> Callable[[Any], Any] | None:
+        return self._codec.retyped if self._form and self._form.has_nested_types else None
 
     def default_threads(self) -> int:
         return 8
@@ -140,25 +190,23 @@ class LLMBuilder(ModelSpec):
             return Estimate(0, 0, 0.0)
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        codec, sender = replace(self._codec, pricing=self.pricing), Sender(self, setup)
-
-        def call(**arguments: Any) -> Any:
-            question = codec.question(arguments)
-            request, expected = codec.request(question), codec.expected_tokens(question)
-            codec.record_question(question)
-            reply = sender.send(lambda endpoint: codec.provider.send(endpoint, request), expected)
-            answer = codec.record_reply(reply)
-            sender.used(answer.usage, expected)
-            return codec.value(answer)
-
-        return call
+        if (count := token_count(self.parameters, "n") or 1) > 1:
+            warnings.warn(
+                f"{', '.join(self.changed_columns)}: with n: {count} in parameters, each call pays for "
+                f"{count} answers and only the first is kept. For a row for each answer, leave n out and "
+                f"pass samples={count} to build.",
+                TableVaultWarning,
+                stacklevel=2,
+            )
+        codec = replace(self._codec, pricing=self.pricing)
+        return Asker(codec, Sender(self, setup), may_adapt=self.structured is None).ask
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         return self.collector(setup) if self.provider_batch else None
 
     def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
         codec = replace(self._codec, pricing=replace(self.pricing, is_batch=True))
-        provider, endpoint = codec.provider, Endpoint(self.address, self.timeout)
+        provider, endpoint = codec.provider, self.new_endpoint()
         setup.cleanup.callback(endpoint.close)
         requests = min(self.max_batch_requests or provider.batch_requests, provider.batch_requests)
         size = min(self.max_batch_bytes or provider.batch_bytes, provider.batch_bytes)

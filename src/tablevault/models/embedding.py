@@ -1,31 +1,26 @@
 """`EmbeddingBuilder`: a float32 vector for each row's text."""
 
-import base64
 import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, model_validator
 
-from tablevault.builders.context import CallError, Halted, record_detail, report_usage
+from tablevault.builders.context import CallError, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
 from tablevault.models.local import Encoder, ModelLocation, Pooling
-from tablevault.models.prices import Usage, token_count
-from tablevault.models.refusals import Refusal
+from tablevault.models.prices import Usage
 from tablevault.models.sender import Sender
+from tablevault.models.served import Results, ServedEncoder
+from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
-Vector = NDArray[np.float32]
-Results = list[Vector | CallError]
-
-_MOST_WAITS = 100
 _LOCAL_FIELDS = ("weights", "pooling", "max_tokens")
 _SERVER_FIELDS = (
     "base_url",
     "api_key_env",
+    "headers_env",
     "parameters",
     "requests_per_minute",
     "tokens_per_minute",
@@ -36,7 +31,10 @@ _SERVER_FIELDS = (
 class EmbeddingBuilder(ModelSpec):
     """Makes a column of vectors with an embedding model."""
 
-    providers: ClassVar[tuple[str, ...]] = ("openai", "local")
+    providers: ClassVar[tuple[str, ...]] = (
+        *(name for name, service in SERVICES.items() if service.has_embeddings),
+        "local",
+    )
     reserved_parameters: ClassVar[tuple[str, ...]] = ("input",)
     input_fields: ClassVar[tuple[str, ...]] = ("text",)
     text_fields: ClassVar[tuple[str, ...]] = ("text",)
@@ -55,6 +53,7 @@ class EmbeddingBuilder(ModelSpec):
 
     _start: str = PrivateAttr(default_factory=os.getcwd)
     _checksums: dict[ModelLocation, Any] = PrivateAttr(default_factory=dict)
+    _named_poolings: dict[ModelLocation, Pooling | None] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _fits_its_model(self) -> Self:
@@ -79,8 +78,11 @@ class EmbeddingBuilder(ModelSpec):
         location = self._location
         if location not in self._checksums:
             self._checksums[location] = location.checksums()
+            self._named_poolings[location] = location.named_pooling()
         model = self._checksums[location] or [self.model, self.weights]
-        return [("model", model), ("pooling", self.pooling), ("max_tokens", self.max_tokens)]
+        # The first release misread such a folder, so its vectors must not be reused.
+        pooling = self.pooling or self._named_poolings[location]
+        return [("model", model), ("pooling", pooling), ("max_tokens", self.max_tokens)]
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
         return "batch" if inputs_vary else "row-wise"
@@ -108,10 +110,11 @@ class EmbeddingBuilder(ModelSpec):
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         self._start = setup.working_directory
+        embed: Callable[[list[str]], Results]
         if self.is_local:
             embed = partial(self._embed_locally, Encoder(self._location, self.pooling, self.max_tokens))
         else:
-            embed = partial(self._embed_on_server, Sender(self, setup))
+            embed = ServedEncoder(self, Sender(self, setup)).embed
 
         def call(text: str | list[str]) -> Any:
             texts = [sendable(each) for each in ([text] if isinstance(text, str) else text)]
@@ -133,54 +136,3 @@ class EmbeddingBuilder(ModelSpec):
         record_detail(model=self.model_name)
         report_usage(0.0, sum(tokens for _, tokens in encoded), 0)
         return [vector for vector, _ in encoded]
-
-    def _embed_on_server(self, sender: Sender, texts: list[str]) -> Results:
-        body = {"model": self.model_name, "input": texts, **self.parameters}
-        expected = sum(map(likely_tokens, texts))
-        record_detail(endpoint=self.address.shown)
-        try:
-            reply = sender.send(lambda endpoint: endpoint.post("/embeddings", body), expected)
-        except Refusal as refusal:
-            if refusal.then != "fail_row":
-                raise
-            if len(texts) == 1:
-                return [refusal]
-            # One text that is too long gets the whole request refused; find it, and keep the others.
-            middle = len(texts) // 2
-            return self._embed_part(sender, texts[:middle]) + self._embed_part(sender, texts[middle:])
-        answered = reply["model"] if isinstance(reply.get("model"), str) else None
-        tokens = token_count(reply.get("usage"), "prompt_tokens")
-        usage = None if tokens is None else Usage(tokens)
-        kept = {name: value for name, value in reply.items() if name != "data"}
-        record_detail(model=answered, status=200, reply=kept)
-        self.pricing.report(usage, answered)
-        sender.used(usage, expected)
-        return _read_vectors(reply, len(texts))
-
-    def _embed_part(self, sender: Sender, texts: list[str]) -> Results:
-        """Retries by itself and never raises, as that would throw away the parts that are paid for."""
-        left = {"retry": self.retries, "wait": _MOST_WAITS}
-        while True:
-            try:
-                return self._embed_on_server(sender, texts)
-            except Halted:
-                return [CallError("the operation was paused or stopped first", "pause")] * len(texts)
-            except CallError as error:
-                if not left.get(error.then):
-                    return [error] * len(texts)
-                left[error.then] -= 1
-
-
-def _read_vectors(reply: dict[str, Any], count: int) -> Results:
-    try:
-        found = {item.get("index", at): item["embedding"] for at, item in enumerate(reply["data"])}
-        ordered = [found[at] for at in range(count)]
-        rows = [
-            np.frombuffer(base64.b64decode(row), "<f4") if isinstance(row, str) else row for row in ordered
-        ]
-        matrix = np.array(rows, np.float32)
-    except (AttributeError, KeyError, TypeError, ValueError):
-        matrix = np.zeros(0, np.float32)
-    if matrix.ndim != 2 or not matrix.size or not np.isfinite(matrix).all():
-        raise CallError(f"the reply does not hold {count} vectors of numbers, all of one length")
-    return list(matrix)

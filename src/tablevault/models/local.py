@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import threading
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tablevault.builders.context import CallError
+from tablevault.errors import TableVaultWarning
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -20,6 +22,16 @@ _WEIGHTS = ("onnx/model.onnx", "model.onnx", "onnx/model_quantized.onnx", "model
 _TOKENIZER = "tokenizer.json"
 _SETTINGS = ("1_Pooling/config.json", "sentence_bert_config.json", "tokenizer_config.json")
 _DEFAULT_MAX_TOKENS = 512
+_POOLINGS: dict[str, Pooling] = {
+    "cls": "cls",
+    "cls_token": "cls",
+    "lasttoken": "last",
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "mean_sqrt_len_tokens": "mean",  # the same vector, once it has unit length
+}
+_KNOWN_TO_USE_MEAN = ("Xenova/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L12-v2")
+"""Conversions that leave out their original's pooling file."""
 _FOLDER_HINT = (
     f"To use a model that is on disk, set model to local/ and the path of a folder with {_TOKENIZER} "
     f"and {_WEIGHTS[0]}, such as local/./models/minilm."
@@ -50,6 +62,13 @@ class ModelLocation:
         # Large models keep their tensors in files beside the graph.
         tensors = sorted(each for each in weights.parent.iterdir() if each.name.startswith(weights.name))
         return [_checksum(path) for path in (folder / _TOKENIZER, *map(folder.joinpath, _SETTINGS), *tensors)]
+
+    def named_pooling(self) -> Pooling | None:
+        """A pooling other than the mean, if the model is a local folder that gives it as `pooling_mode`."""
+        try:
+            return _named_pooling(_read_json(self.folder / _SETTINGS[0])) if self.folder else None
+        except (TypeError, ValueError):  # loading the model reports it
+            return None
 
     def fetch(self) -> tuple[Path, Path]:
         """The model's folder and its weights, downloaded if need be."""
@@ -148,9 +167,6 @@ class Encoder:
         runtime.disable_telemetry_events()
         folder, weights = self._location.fetch()
         pooling, sentence, words = (_read_json(folder / name) for name in _SETTINGS)
-        if self._pooling is None:
-            is_last = pooling.get("pooling_mode_lasttoken")
-            self._pooling = "cls" if pooling.get("pooling_mode_cls_token") else "last" if is_last else "mean"
         limits = (self._max_tokens, sentence.get("max_seq_length"), words.get("model_max_length"))
         # A tokenizer with no limit of its own gives a huge number.
         limit = next((each for each in limits if each and each < 2**20), _DEFAULT_MAX_TOKENS)
@@ -166,7 +182,23 @@ class Encoder:
         outputs = [each.name for each in session.get_outputs()]
         self._output = "sentence_embedding" if "sentence_embedding" in outputs else outputs[0]
         self._inputs = [each.name for each in session.get_inputs()]
+        if self._pooling is None and self._output != "sentence_embedding":
+            self._pooling = self._pooling_from(pooling)
         self._session = session
+
+    def _pooling_from(self, config: dict[str, Any]) -> Pooling:
+        name, modes = self._location.name, _modes(config)
+        chosen, warning = _chosen(modes), None
+        if len(modes) > 1 or not _POOLINGS.keys() >= set(modes):
+            warning = f"pools by {' and '.join(modes)}, which is not supported; {chosen} is used in its place"
+        elif not modes and name.partition("@")[0] not in _KNOWN_TO_USE_MEAN:
+            warning = "does not say how it pools, so the mean is used, and may give the wrong vectors"
+        elif _named_pooling(config) and self._location.folder is None:
+            warning = f"pools by {chosen}, but any vectors on record from TableVault 0.1.0 are of the mean"
+        if warning:
+            message = f'the model "{name}" {warning}. Set pooling to mean, cls or last, as its card says.'
+            warnings.warn(message, TableVaultWarning, stacklevel=2)
+        return chosen
 
     def encode(self, text: str) -> tuple[NDArray[np.float32], int]:
         """A unit vector, and the tokens read.
@@ -188,8 +220,26 @@ class Encoder:
         states = np.asarray(output, np.float32)
         if states.ndim == 2:
             token = -1 if self._pooling == "last" else 0
-            states = states.mean(axis=0) if self._pooling == "mean" else states[token]
+            states = states[token] if self._pooling in ("cls", "last") else states.mean(axis=0)
         return (states / (np.linalg.norm(states) or 1)).astype(np.float32), ids.size
+
+
+def _modes(config: dict[str, Any]) -> list[str]:
+    """sentence-transformers saves `pooling_mode`, and used to save a flag for each mode."""
+    if named := config.get("pooling_mode"):
+        return [str(each) for each in named] if isinstance(named, list) else [str(named)]
+    prefix = "pooling_mode_"
+    return [name.removeprefix(prefix) for name, is_on in config.items() if name.startswith(prefix) and is_on]
+
+
+def _chosen(modes: list[str]) -> Pooling:
+    known = {_POOLINGS.get(mode) for mode in modes}
+    return "cls" if "cls" in known else "last" if "last" in known else "mean"
+
+
+def _named_pooling(config: dict[str, Any]) -> Pooling | None:
+    chosen = _chosen(_modes(config))
+    return chosen if config.get("pooling_mode") and chosen != "mean" else None
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,92 +1,131 @@
 """OpenAI's chat completions and batches, which compatible servers speak too."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from tablevault.builders.context import CallError
 from tablevault.models import schemas
 from tablevault.models.attachments import PDF, TEXT, Attachment
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.prices import Usage, token_count
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, cut_off, id_of, listed, text_of
+from tablevault.models.prices import Usage, reported_cost, token_count
+from tablevault.models.provider import (
+    CLOCK_SKEW,
+    Answer,
+    BatchState,
+    Json,
+    called_a_tool,
+    cut_off,
+    id_of,
+    listed,
+    no_answer,
+    refused,
+    text_of,
+)
+from tablevault.models.reasoning import thoughts_in
 from tablevault.models.refusals import Refusal
+from tablevault.models.services import Service
 from tablevault.values.text import shorten
 
-_BATCH_URL = "/v1/chat/completions"
 _COMPLETE = ("stop", "eos", "eos_token")  # the last two from compatible servers
+_MOST_ENUM_VALUES = 1000
+_LONG_ENUM, _MOST_LONG_ENUM_CHARACTERS = 250, 15_000
+_DAY = 86_400
+# The least that Azure takes, and the most: results are paid for, and may be collected late.
+_REQUESTS_EXPIRE = {"anchor": "created_at", "seconds": 14 * _DAY}
+_RESULTS_EXPIRE = {"anchor": "created_at", "seconds": 30 * _DAY}
 
 
 class OpenAIProtocol:
     request_bytes = 50_000_000
     batch_requests = 50_000
     batch_bytes = 200_000_000
+    limit_name = "max_completion_tokens"
+    path = "/chat/completions"
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def takes(self, schema: schemas.Schema) -> bool:
+        return True
 
     def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
         settings = {"model": model, **parameters}
+        if self._service.knows_only_max_tokens and self.limit_name in settings:
+            settings["max_tokens"] = settings.pop(self.limit_name)
         if schema is not None:
-            is_strict = schemas.can_be_strict(schema)
-            sent = schemas.strict(schema) if is_strict else schema
-            settings["response_format"] = {
-                "type": "json_schema",
-                "json_schema": {"name": "answer", "strict": is_strict, "schema": sent},
-            }
+            settings["response_format"] = {"type": "json_schema", "json_schema": named_schema(schema)}
         return settings
 
     def output_limit(self, parameters: Mapping[str, Any]) -> int | None:
-        return token_count(parameters, _limit_name(parameters))
+        return token_count(parameters, self._limit_in(parameters))
+
+    def _limit_in(self, parameters: Mapping[str, Any]) -> str:
+        """Some compatible servers know only the older name."""
+        is_old = "max_tokens" in parameters and self.limit_name not in parameters
+        return "max_tokens" if is_old else self.limit_name
 
     def part(self, file: Attachment) -> Json:
         if file.media_type == TEXT:
-            return {"type": "text", "text": file.as_text()}
-        url = f"data:{file.media_type};base64,{file.base64()}"
+            return self.text_part(file.as_text())
         if file.media_type == PDF:
-            return {"type": "file", "file": {"filename": file.name, "file_data": url}}
-        return {"type": "image_url", "image_url": {"url": url}}
+            return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url()}}
+        return {"type": "image_url", "image_url": {"url": file.data_url()}}
 
-    def request(self, settings: Json, system: str, content: str | list[Json]) -> Json:
+    def text_part(self, text: str) -> Json:
+        return {"type": "text", "text": text}
+
+    def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
         lead = [{"role": "system", "content": system}] if system else []
-        return {**settings, "messages": [*lead, {"role": "user", "content": content}]}
+        return {**settings, "messages": [*lead, *messages]}
 
     def send(self, endpoint: Endpoint, request: Json) -> Json:
-        return endpoint.post("/chat/completions", request)
+        return endpoint.ask(self.path, request)
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
-        counts, usage = reply.get("usage"), None
-        given, made = token_count(counts, "prompt_tokens"), token_count(counts, "completion_tokens")
-        if counts and given is not None and made is not None:
-            cached = token_count(counts.get("prompt_tokens_details"), "cached_tokens") or 0
-            usage = Usage(given, made, cached, tier=text_of(reply.get("service_tier")))
-        return Answer(text_of(reply.get("model")), usage, self._text(reply, parameters))
-
-    def _text(self, reply: Json, parameters: Mapping[str, Any]) -> str | CallError:
+        model = text_of(reply.get("model"))
+        usage, has_reasoned = read_usage(reply, "prompt_tokens", "completion_tokens")
+        if usage and "web_search_options" in parameters:
+            usage = replace(usage, web_searches=1)
         try:
             choice = reply["choices"][0]
             reason, message = choice.get("finish_reason"), choice["message"]
-            content, refusal = message.get("content"), message.get("refusal")
+            said = text_of(message.get("reasoning_content")) or text_of(message.get("reasoning"))
+            reasoning = said or thoughts_in(message.get("content")) or ("" if has_reasoned else None)
+            return Answer(model, usage, self._text(reason, message, parameters), reasoning)
         except (AttributeError, LookupError, TypeError):
-            return CallError(f"the reply holds no answer: {shorten(reply, 300)}")
+            return Answer(model, usage, no_answer(reply))
+
+    def _text(self, reason: Any, message: Json, parameters: Mapping[str, Any]) -> str | CallError:
+        content, refusal = message.get("content"), message.get("refusal")
         if reason == "length":
-            return cut_off(_limit_name(parameters), self.output_limit(parameters))
-        if refusal or reason == "content_filter":
-            return CallError(f"the model refused: {shorten(refusal or reason, 300)}", "fail_row")
+            return cut_off(self._limit_in(parameters), self.output_limit(parameters))
+        if refusal or str(reason).startswith("content_filter"):  # Gemini adds the category
+            return refused(refusal or reason)
         if reason in ("tool_calls", "function_call"):
-            return CallError("the model called a tool, and a builder runs none", "fail_row")
-        if reason not in _COMPLETE or not isinstance(content, str):
+            return called_a_tool()
+        if reason not in _COMPLETE:
             return CallError(f"the answer is not complete: its finish_reason is {shorten(reason)}")
-        return content
+        if isinstance(content, list):
+            return "".join(part["text"] for part in content if part["type"] == "text")
+        return content if isinstance(content, str) else CallError("the answer holds no text")
 
     def batch_line(self, custom_id: str, request: Json) -> Json:
-        return {"custom_id": custom_id, "method": "POST", "url": _BATCH_URL, "body": request}
+        return {"custom_id": custom_id, "method": "POST", "url": f"/v1{self.path}", "body": request}
 
     def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
         file = ("batch.jsonl", b"\n".join([*lines, b""]))
-        reply = endpoint.send(
-            lambda client: client.files.with_raw_response.create(file=file, purpose="batch").http_response
-        )
+        fields = {"file": file, "purpose": "batch", "expires_after": _REQUESTS_EXPIRE}
+        reply = endpoint.send(lambda client: client.files.with_raw_response.create(**fields).http_response)
         return id_of(endpoint.parse(reply.content)["id"])
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
-        body = {"input_file_id": file, "endpoint": _BATCH_URL, "completion_window": "24h"}
+        body = {
+            "input_file_id": file,
+            "endpoint": f"/v1{self.path}",
+            "completion_window": "24h",
+            "output_expires_after": _RESULTS_EXPIRE,
+        }
         return id_of(endpoint.post("/batches", body)["id"])
 
     def find_batch(
@@ -102,12 +141,13 @@ class OpenAIProtocol:
     def batch_state(self, endpoint: Endpoint, batch: str) -> BatchState:
         found = endpoint.get(f"/batches/{batch}")
         status = found["status"]
-        files = (found.get("output_file_id"), found.get("error_file_id"))
+        files = tuple(filter(None, (found.get("output_file_id"), found.get("error_file_id"))))
         errors = (found.get("errors") or {}).get("data") or [{}]
         return BatchState(
             is_over=status in ("completed", "failed", "expired", "cancelled"),
             was_cancelled=status in ("cancelling", "cancelled"),
-            results=tuple(f"/files/{file}/content" for file in files if file),
+            results=tuple(f"/files/{file}/content" for file in files),
+            files=files,
             failure=endpoint.refusal(400, errors[0]) if status == "failed" else None,
             was_too_large=errors[0].get("code") == "token_limit_exceeded",
         )
@@ -115,7 +155,9 @@ class OpenAIProtocol:
     def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
         if response := line.get("response"):
             status, body = response["status_code"], response.get("body") or {}
-            return dict(body) if status == 200 else endpoint.refusal(status, body)
+            if status != 200:
+                return endpoint.refusal(status, body)
+            return endpoint.refusal_within(body) or dict(body)
         error = line.get("error") or {}
         never_ran = error.get("code") in ("batch_expired", "batch_cancelled")
         return None if never_ran else endpoint.refusal(500, error)
@@ -123,8 +165,47 @@ class OpenAIProtocol:
     def cancel_batch(self, endpoint: Endpoint, batch: str) -> None:
         endpoint.post(f"/batches/{batch}/cancel")
 
+    def delete_file(self, endpoint: Endpoint, file: str) -> None:
+        endpoint.delete(f"/files/{file}")
 
-def _limit_name(parameters: Mapping[str, Any]) -> str:
-    """Some compatible servers know only the older name."""
-    is_old = "max_tokens" in parameters and "max_completion_tokens" not in parameters
-    return "max_tokens" if is_old else "max_completion_tokens"
+
+def named_schema(schema: schemas.Schema) -> Json:
+    """The schema as a request carries it: strict, unless strict mode would refuse or change it."""
+    is_strict = schemas.can_be_strict(schema) and _has_plain_enums(schema)
+    return {"name": "answer", "strict": is_strict, "schema": schemas.strict(schema) if is_strict else schema}
+
+
+def _has_plain_enums(schema: schemas.Schema) -> bool:
+    count = 0
+    for part in schemas.parts(schema):
+        values = [part["const"]] if "const" in part else part.get("enum", ())
+        text = "".join(each for each in values if isinstance(each, str))
+        is_too_long = len(values) > _LONG_ENUM and len(text) > _MOST_LONG_ENUM_CHARACTERS
+        if is_too_long or '"' in text or "\n" in text:
+            return False
+        count += len(values)
+    return count <= _MOST_ENUM_VALUES
+
+
+def read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage | None, bool]:
+    """All that was billed, and whether some of it was reasoning."""
+    counts: Any = reply.get("usage")
+    given, shown, total = (token_count(counts, name) for name in (input_name, output_name, "total_tokens"))
+    if given is None or (shown is None and total is None):
+        return None, False
+    shown = shown or 0
+    reasoning = token_count(counts.get(f"{output_name}_details"), "reasoning_tokens") or 0
+    # Gemini and xAI leave reasoning out of the output's count, and have it in the total.
+    made = max(shown, (total or 0) - given)
+    if reasoning > made:
+        made += reasoning
+    details = counts.get(f"{input_name}_details")
+    usage = Usage(
+        given,
+        made,
+        token_count(details, "cached_tokens") or token_count(counts, "prompt_cache_hit_tokens") or 0,
+        token_count(details, "cache_write_tokens") or 0,
+        tier=text_of(reply.get("service_tier")),
+        reported_cost=reported_cost(counts),
+    )
+    return usage, bool(reasoning) or made > shown

@@ -1,7 +1,9 @@
-"""What tokens cost: from the builder's own `price`, or else from genai-prices, which works offline."""
+"""What tokens cost: the builder's own `price`, else what the provider reports, else genai-prices."""
 
+import math
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
@@ -9,9 +11,12 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from tablevault.builders.context import report_usage
+from tablevault.models.services import SERVICES
 
 BATCH_SHARE = 0.5
-"""Both providers charge half of the list price for a batch."""
+"""The part of the list price that a batch costs, for a model that has no batch prices listed."""
+_CACHE_WRITE_SHARE = 1.25
+_TICKS_PER_USD = 10**10
 
 
 class Price(BaseModel):
@@ -37,12 +42,33 @@ class Usage:
     cache_write_1h: int = 0
     """The part of `cache_write` that is kept for an hour."""
     tier: str | None = None
+    is_fast: bool = False
+    web_searches: int = 0
+    file_searches: int = 0
+    reported_cost: float | None = None
+    """USD, as the provider itself gave it."""
 
 
 def token_count(counts: Any, name: str) -> int | None:
     """A counter of a reply, or None where the server left it out or garbled it."""
     value = counts.get(name) if isinstance(counts, dict) else None
     return value if type(value) is int and 0 <= value < 2**48 else None
+
+
+def reported_cost(counts: Any) -> float | None:
+    """What a reply's usage says that the call cost: xAI's ticks, or the USD of OpenRouter and its like."""
+    if (ticks := token_count(counts, "cost_in_usd_ticks")) is not None:
+        return ticks / _TICKS_PER_USD
+    if (cost := _amount(counts, "cost")) is None or not counts.get("is_byok"):
+        return cost
+    # With a key of one's own, the cost is only the router's fee.
+    upstream = _amount(counts.get("cost_details"), "upstream_inference_cost")
+    return None if upstream is None else cost + upstream
+
+
+def _amount(fields: Any, name: str) -> float | None:
+    value: Any = fields.get(name) if isinstance(fields, dict) else None
+    return float(value) if type(value) in (int, float) and 0 <= value < 2**48 else None
 
 
 @dataclass(frozen=True)
@@ -59,10 +85,24 @@ class Pricing:
         """USD, or None if the model has no known price. A builder's own `price` is never discounted."""
         if self.price:
             return (usage.input * self.price.input + usage.output * self.price.output) / 1e6
-        for model in dict.fromkeys((answered or self.model, self.model)):
+        # A gateway may say 0 for a model whose price it does not know.
+        if usage.reported_cost or (usage.reported_cost == 0 and SERVICES[self.provider].reports_cost):
+            return usage.reported_cost
+        # Bedrock's price depends on the region, which only the name that was asked for has.
+        names = (self.model, answered) if self.provider == "bedrock" else (answered, self.model)
+        for model in dict.fromkeys(name.removeprefix("models/") for name in names if name):
             if (cost := self._listed(usage, model)) is not None:
-                return cost * (BATCH_SHARE if self.is_batch else 1)
+                return cost
         return None
+
+    def expected(self, given: int, made: int, parameters: Mapping[str, Any]) -> float | None:
+        """USD for a call that is yet to be made, at the tier and speed that its parameters ask for."""
+        tier, is_fast = parameters.get("service_tier"), parameters.get("speed") == "fast"
+        return self.cost(Usage(given, made, tier=tier if isinstance(tier, str) else None, is_fast=is_fast))
+
+    def ceiling(self, given: int, made: int, parameters: Mapping[str, Any]) -> float | None:
+        """The same if all its input is written to the provider's cache, which some do unasked."""
+        return self.expected(given if self.price else math.ceil(given * _CACHE_WRITE_SHARE), made, parameters)
 
     def report(self, usage: Usage | None, answered: str | None) -> None:
         """Enter a reply in the ledger."""
@@ -72,42 +112,56 @@ class Pricing:
             report_usage(self.cost(usage, answered), usage.input, usage.output)
 
     @cached_property
-    def _price_list(self) -> str:
+    def _price_list(self) -> str | None:
         """Whose price list applies: that of the service at the address, if it is a known one."""
         from genai_prices.data_snapshot import get_snapshot
 
         try:
             return get_snapshot().find_provider(None, None, self.url).id
         except LookupError:
-            return self.provider
+            return SERVICES[self.provider].price_list
 
     def _listed(self, usage: Usage, model: str) -> float | None:
+        minute, context = int(time.time() // 60), dict[str, str]()
+        share = 1.0
+        if self.is_batch and _has_variant(self, model, "processing", "batch", minute):
+            context["processing"] = "batch"
+        elif self.is_batch:
+            share = BATCH_SHARE
+        elif usage.tier:
+            context["service_tier"] = usage.tier
+        if usage.is_fast:
+            if not _has_variant(self, model, "speed", "fast", minute):
+                return None  # it is several times the usual price
+            context["speed"] = "fast"
         # Looking a price up takes a fifth as long as the request does, so flat rates are kept for a minute.
-        is_plain = not (usage.cache_read or usage.cache_write)
-        if is_plain and (rates := _flat_rates(self, model, usage.tier, int(time.time() // 60))):
-            return float(usage.input * rates[0] + usage.output * rates[1])
-        cost = self.looked_up(usage, model)
-        return None if cost is None else float(cost)
+        is_plain = not (usage.cache_read or usage.cache_write or usage.web_searches or usage.file_searches)
+        if is_plain and (rates := _flat_rates(self, model, tuple(context.items()), minute)):
+            return share * float(usage.input * rates[0] + usage.output * rates[1])
+        cost = self.looked_up(usage, model, context)
+        return None if cost is None else share * float(cost)
 
-    def looked_up(self, usage: Usage, model: str) -> Decimal | None:
+    def looked_up(self, usage: Usage, model: str, context: dict[str, str]) -> Decimal | None:
         import genai_prices
 
         # Cache counters that exceed the input cannot be right, and the price list would refuse them.
-        adds_up = usage.cache_read + usage.cache_write <= usage.input
-        cached = {
+        if usage.cache_read + usage.cache_write > usage.input:
+            usage = replace(usage, cache_read=0, cache_write=0)
+        others = {
             "cache_read_tokens": usage.cache_read,
             "cache_write_tokens": usage.cache_write,
             "cache_write_1h_tokens": min(usage.cache_write_1h, usage.cache_write),
+            "web_searches": usage.web_searches,
+            "storage_searches": usage.file_searches,
         }
         counts = genai_prices.Usage(
             input_tokens=usage.input,
             output_tokens=usage.output,
-            **{name: count for name, count in cached.items() if count and adds_up},
+            **{name: count for name, count in others.items() if count},
         )
-        context = {"service_tier": usage.tier} if usage.tier and not self.is_batch else None
         try:
             found = genai_prices.calc_price(
-                counts, model, provider_id=self._price_list, price_context=context
+                counts, model, provider_id=self._price_list, price_context=context or None
             )
         except (LookupError, ValueError):
             return None
@@ -115,13 +169,20 @@ class Pricing:
 
 
 @lru_cache(maxsize=64)
+def _has_variant(pricing: Pricing, model: str, name: str, value: str, minute: int) -> bool:
+    """Whether the list has other prices for the model under this condition."""
+    probe = Usage(1, 1)
+    return pricing.looked_up(probe, model, {name: value}) != pricing.looked_up(probe, model, {})
+
+
+@lru_cache(maxsize=64)
 def _flat_rates(
-    pricing: Pricing, model: str, tier: str | None, minute: int
+    pricing: Pricing, model: str, context: tuple[tuple[str, str], ...], minute: int
 ) -> tuple[Decimal, Decimal] | None:
     """USD for one input and one output token, unless there is a fee or long prompts cost more."""
     many = 10**8
-    probes = (Usage(1, 0, tier=tier), Usage(0, 1, tier=tier), Usage(many, many, tier=tier))
-    one_in, one_out, both = (pricing.looked_up(usage, model) for usage in probes)
+    probes = (Usage(1, 0), Usage(0, 1), Usage(many, many))
+    one_in, one_out, both = (pricing.looked_up(usage, model, dict(context)) for usage in probes)
     if one_in is None or one_out is None or both != many * (one_in + one_out):
         return None
     return one_in, one_out

@@ -8,8 +8,9 @@ from tablevault.builders.context import CallError
 from tablevault.models.attachments import Attachment
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage
-from tablevault.models.refusals import Refusal
+from tablevault.models.refusals import Refusal, RowError
 from tablevault.models.schemas import Schema
+from tablevault.values.text import shorten
 
 Json = dict[str, Any]
 
@@ -20,6 +21,8 @@ class Answer:
     usage: Usage | None
     text: str | CallError
     """The complete text, or why there is none."""
+    reasoning: str | None = None
+    """Empty if the model reasoned and its words are withheld; None if it did not."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,19 @@ class BatchState:
     failure: Refusal | None = None
     """Why the batch as a whole was turned down."""
     was_too_large: bool = False
+    files: tuple[str, ...] = ()
+    """The ids of the files of results that the provider keeps."""
 
 
 class Provider(Protocol):
     request_bytes: int
     batch_requests: int
     batch_bytes: int
+    limit_name: str
+    """The parameter that limits the output."""
+
+    def takes(self, schema: Schema) -> bool:
+        """Whether a request can carry this schema in a field of its own."""
 
     def settings(self, model: str, parameters: Mapping[str, Any], schema: Schema | None) -> Json:
         """The part of a request that is the same for every row."""
@@ -45,7 +55,9 @@ class Provider(Protocol):
 
     def part(self, file: Attachment) -> Json: ...
 
-    def request(self, settings: Json, system: str, content: str | list[Json]) -> Json: ...
+    def request(self, settings: Json, system: str, messages: list[Json]) -> Json: ...
+
+    def text_part(self, text: str) -> Json: ...
 
     def send(self, endpoint: Endpoint, request: Json) -> Json: ...
 
@@ -70,6 +82,8 @@ class Provider(Protocol):
 
     def cancel_batch(self, endpoint: Endpoint, batch: str) -> None: ...
 
+    def delete_file(self, endpoint: Endpoint, file: str) -> None: ...
+
 
 CLOCK_SKEW = 900.0
 """Seconds by which this machine's clock may differ from the provider's."""
@@ -93,6 +107,18 @@ def id_of(value: Any) -> str:
 
 def text_of(value: Any) -> str | None:
     return value if isinstance(value, str) else None
+
+
+def refused(reason: Any = None) -> CallError:
+    return RowError(f"the model refused: {shorten(reason, 300)}" if reason else "the model refused")
+
+
+def called_a_tool() -> CallError:
+    return CallError("the model called a tool, and a builder runs none", "fail_row")
+
+
+def no_answer(reply: Json) -> CallError:
+    return CallError(f"the reply holds no answer: {shorten(reply, 300)}")
 
 
 def cut_off(parameter: str, limit: int | None) -> CallError:

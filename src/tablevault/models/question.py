@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,10 @@ from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import Estimate
 from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.attachments import TEXT, Attachment, read_attachments
-from tablevault.models.prices import Pricing, Usage, token_count
+from tablevault.models.prices import Pricing, token_count
 from tablevault.models.provider import Answer, Json, Provider
+from tablevault.models.reasoning import split_reasoning
+from tablevault.models.services import Structure
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
 _FRAMING_TOKENS = 8
@@ -38,16 +40,47 @@ class ChatCodec:
     provider: Provider
     form: AnswerFormat | None
     pricing: Pricing
+    structure: Structure
+    examples: tuple[tuple[str, Any], ...]
+    """Each input, with its valid output."""
+
+    @cached_property
+    def sends_schema(self) -> bool:
+        if self.form is None or self.structure is Structure.PROMPT:
+            return False
+        return self.provider.takes(self.form.sent)
+
+    @property
+    def _uses_json_mode(self) -> bool:
+        return self.form is not None and not self.sends_schema and self.spec.service.has_json_mode
 
     @cached_property
     def _settings(self) -> Json:
-        schema = self.form.sent if self.form else None
-        return self.provider.settings(self.spec.model_name, self.spec.parameters, schema)
+        schema = self.form.sent if self.form and self.sends_schema else None
+        mode = {"response_format": {"type": "json_object"}} if self._uses_json_mode else {}
+        return self.provider.settings(self.spec.model_name, {**self.spec.parameters, **mode}, schema)
+
+    @cached_property
+    def _instruction(self) -> str:
+        if self.form is None or (self.sends_schema and self.structure is Structure.NATIVE):
+            return ""
+        return sendable(self.form.instruction(self.sends_schema or self._uses_json_mode))
+
+    @cached_property
+    def _earlier_turns(self) -> list[Json]:
+        turns, as_json = [], self.sends_schema or self._uses_json_mode
+        for given, output in self.examples:
+            said = self.form.written(output, as_json) if self.form else output
+            turns.append({"role": "user", "content": sendable(given)})
+            turns.append({"role": "assistant", "content": sendable(said)})
+        return turns
 
     @cached_property
     def _fixed_text(self) -> str:
         """What every request adds to the prompt, tools among the parameters included."""
-        given = [self.form and self.form.sent, self.spec.parameters.get("tools")]
+        schema = self.form and self.form.sent
+        repeated = schema if self.structure is Structure.BOTH else None
+        given = [schema, repeated, self.examples, self.spec.parameters.get("tools")]
         return "".join(json.dumps(each) for each in given if each)
 
     def question(self, arguments: Mapping[str, Any]) -> Question:
@@ -61,26 +94,38 @@ class ChatCodec:
         return self._with_parts(question, [self.provider.part(file) for file in question.files])
 
     def _with_parts(self, question: Question, parts: list[Json]) -> Json:
-        text = [{"type": "text", "text": question.prompt}] if question.prompt.strip() else []
-        content = [*parts, *text] if parts else question.prompt
-        return self.provider.request(self._settings, question.system, content)
+        text = [self.provider.text_part(question.prompt)] if question.prompt.strip() else []
+        last = {"role": "user", "content": [*parts, *text] if parts else question.prompt}
+        return self.provider.request(self._settings, self._system(question), [*self._earlier_turns, last])
+
+    def _system(self, question: Question) -> str:
+        return "\n\n".join(filter(None, (question.system, self._instruction)))
+
+    def text_messages(self, question: Question) -> list[Json]:
+        """The request's messages, with text alone."""
+        texts = [*(file.as_text() for file in question.files if file.media_type == TEXT), question.prompt]
+        lead = [{"role": "system", "content": system}] if (system := self._system(question)) else []
+        return [*lead, *self._earlier_turns, {"role": "user", "content": "\n".join(texts)}]
 
     def estimate(self, question: Question) -> Estimate:
-        text = question.system + question.prompt + self._fixed_text
+        parameters, text = self.spec.parameters, question.system + question.prompt + self._fixed_text
         given = _FRAMING_TOKENS + likely_tokens(text) + sum(file.likely_tokens() for file in question.files)
-        limit = self.provider.output_limit(self.spec.parameters)
+        limit = self.provider.output_limit(parameters)
         if isinstance(self.form, Choice):
             likely = _LIKELY_LABEL
         else:
             likely = (_LIKELY_PROPERTY * len(self.form.properties) if self.form else 0) or _LIKELY_TEXT
         made = min(likely, limit or likely)
-        cost = self.pricing.cost(Usage(given, made))
+        cost = self.pricing.expected(given, made, parameters)
         if cost is None:
             return Estimate(given, made, cost)
-        most_given = _MOST_FRAMING_TOKENS + most_tokens(text) + sum(map(_most_file_tokens, question.files))
+        framing = _MOST_FRAMING_TOKENS + 2 * _FRAMING_TOKENS * len(self.examples)
+        most_given = framing + most_tokens(text) + sum(map(_most_file_tokens, question.files))
+        if limit and self.spec.service.limit_omits_reasoning:
+            limit += _ASSUMED_OUTPUT_LIMIT
         # Even a label may follow any amount of reasoning.
-        most_made = (limit or _ASSUMED_OUTPUT_LIMIT) * (token_count(self.spec.parameters, "n") or 1)
-        return Estimate(given, made, cost, self.pricing.cost(Usage(most_given, most_made)))
+        most_made = (limit or _ASSUMED_OUTPUT_LIMIT) * (token_count(parameters, "n") or 1)
+        return Estimate(given, made, cost, self.pricing.ceiling(most_given, most_made, parameters))
 
     def expected_tokens(self, question: Question) -> int:
         if not self.spec.tokens_per_minute:
@@ -94,10 +139,16 @@ class ChatCodec:
             request = self._with_parts(question, [file.summary() for file in question.files])
             record_detail(prompt=question.prompt, request=request)
 
-    def record_reply(self, reply: Json) -> Answer:
+    def record_reply(self, reply: Json, question: Question | None) -> Answer:
         """Enter the reply in the ledger. It was paid for, whether or not it is valid."""
         answer = self.provider.read(reply, self.spec.parameters)
+        if isinstance(answer.text, str):
+            thought, text = split_reasoning(answer.text, question.prompt if question else "")
+            if thought is not None:
+                answer = replace(answer, text=text, reasoning=thought or answer.reasoning)
         record_detail(model=answer.model, reply=reply)
+        if answer.reasoning:
+            record_detail(reasoning=answer.reasoning)
         self.pricing.report(answer.usage, answer.model)
         return answer
 
@@ -105,15 +156,30 @@ class ChatCodec:
         """Raises `CallError` for an answer that must not be served."""
         if isinstance(answer.text, CallError):
             raise answer.text
-        if self.form is None:
-            return answer.text
-        value = self.form.read(answer.text)
-        if len(self.form.properties) != 1:
+        is_empty = not answer.text.strip()
+        if is_empty and answer.reasoning is not None:
+            raise CallError("the model reasoned, and then gave no answer")
+        if self.form is not None:
+            return self._result(self.form, self.form.read(answer.text))
+        if is_empty:
+            record_detail(empty=True)
+        return answer.text
+
+    def _result(self, form: AnswerFormat, value: Any) -> Any:
+        if len(form.properties) != 1:
             return value
         # A lone property fills the column whatever its name. The engine would look inside a dict for it.
-        (name,), column = self.form.properties, self.spec.changed_columns[0]
+        (name,), column = form.properties, self.spec.changed_columns[0]
         cell = value[name]
         return {column: cell} if isinstance(cell, dict) and column in cell else cell
+
+    def retyped(self, result: Any) -> Any:
+        """A recorded result in the schema's types, which the first release gave only to its top level."""
+        assert self.form is not None
+        if len(self.form.properties) == 1:
+            (name,), column = self.form.properties, self.spec.changed_columns[0]
+            result = {name: result[column] if isinstance(result, dict) and column in result else result}
+        return self._result(self.form, self.form.typed(result))
 
 
 def _most_file_tokens(file: Attachment) -> int:

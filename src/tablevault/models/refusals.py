@@ -8,17 +8,84 @@ from collections.abc import Mapping
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-from tablevault.builders.context import CallError, Then
+from tablevault.builders.context import CallError, Then, record_detail
 
-_NO_MONEY_CODE = re.compile("insufficient_quota|billing|spend_limit|credit_balance")
-_NO_MONEY_TEXT = re.compile("credit balance|usage limits?\\b|spend(ing)? limit", re.IGNORECASE)
-_NO_MODEL_TEXT = re.compile(
-    r"\bmodel\b.{0,200}(not found|does not exist)|(unknown|invalid) model", re.IGNORECASE
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+# Servers agree on few codes, so each of these is looked for in an error's codes and in its message.
+_NO_MONEY_CODE = _any_of("insufficient_quota", "billing", "spend_limit", "credit_balance", "budget_exceeded")
+_NO_MONEY = _any_of(
+    "credit balance",
+    r"usage limits?\b",
+    "spend(ing)? limit",
+    "budget has been exceeded",
+    "exceeded ?budget",
+    "key limit exceeded",
 )
-_SAME_FOR_ALL_ROWS = frozenset(
-    {"unknown_parameter", "unsupported_parameter", "unsupported_value", "invalid_json_schema"}
+_NO_MODEL = _any_of(
+    r"\bmodel\b.{0,200}(not found|(does )?not exist)",
+    "(unknown|invalid) model",
+    "not a valid model",
+    "model identifier is invalid",
+    "model_decommissioned",
 )
+_BAD_KEY = _any_of("api.key.(not.valid|invalid|expired)", r"(invalid|incorrect|\bvalid).api.key")
+_BAD_PARAMETER = _any_of(
+    "(unknown|unsupported|unrecognized).(parameter|field|request argument)",
+    "unsupported_value",
+    "unknown name",
+    "extra inputs are not permitted",
+    "extra_forbidden",
+    r"property \S+ is unsupported",
+)
+_BAD_FORMAT = _any_of(
+    "response.format",
+    "json_schema",
+    "response_schema",
+    r"output_config(\.format|: extra)",
+    r"text\.format",
+    "structured.output",
+    "output format",
+    "schema is too (complex|large)",
+    "grammar is too large",
+)
+_BAD_JSON = _any_of("json_validate_failed", "failed to (generate|validate) json")
+_FLAGGED = _any_of("flagged", "moderation", "content.(filter|policy|management)", "invalid_prompt")
+_TOO_LONG = _any_of(
+    "context.(length|size|window)",
+    "too long",
+    "request.too.large",
+    "too many (input )?tokens",
+    "maximum number of tokens",
+)
+_BAD_FILE = _any_of("invalid.(image|pdf|file)", "could not process (image|pdf)", "image_parse_error")
+_ONLY_RESPONSES = _any_of("(supported in|use the) v1/responses", "not a chat model")
+_STATUSES = {
+    "invalid_request_error": 400,
+    "invalid_prompt": 400,
+    "invalid_image": 400,
+    "validationException": 400,
+    "authentication_error": 401,
+    "billing_error": 402,
+    "permission_error": 403,
+    "not_found_error": 404,
+    "request_too_large": 413,
+    "rate_limit_error": 429,
+    "rate_limit_exceeded": 429,
+    "throttlingException": 429,
+    "overloaded_error": 529,
+}
 _LONGEST_MESSAGE = 600
+
+
+class RowError(CallError):
+    """A failure that is known to come from one row's own content, and says nothing of the other rows."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "fail_row")
 
 
 class Refusal(CallError):
@@ -44,38 +111,94 @@ class Unreachable(Refusal):
     """The connection failed."""
 
 
+class RowRefusal(Refusal):
+    """The server said that this input is at fault: it is too long, flagged or unreadable."""
+
+
+class FormatRefusal(Refusal):
+    """The server does not take structured output, or not this schema."""
+
+
+def record_error_group(error: CallError) -> None:
+    """Let the engine count the rows that fail alike, unless the fault is this row's own."""
+    if not isinstance(error, RowError | RowRefusal):
+        # Request ids and counts differ from row to row.
+        record_detail(error_group=re.sub(r"[\w-]*\d[\w-]*", "#", str(error))[:_LONGEST_MESSAGE])
+
+
+def _error_of(body: Any) -> Any:
+    """The error within a reply. Gemini puts the whole reply in a list."""
+    body = body[0] if isinstance(body, list) and body else body
+    return body.get("error", body) if isinstance(body, dict) else body
+
+
+def error_in(reply: dict[str, Any]) -> dict[str, Any] | None:
+    """The part of a reply with status 200 that is an error, unless tokens were billed for it."""
+    usage = reply.get("usage")
+    if isinstance(usage, dict) and any(type(count) is int and count for count in usage.values()):
+        return None
+    choices = reply.get("choices")
+    holders = [reply, *(choices[:1] if isinstance(choices, list) else ())]
+    return next((each for each in holders if isinstance(each, dict) and each.get("error")), None)
+
+
+def status_of(body: Any) -> int:
+    """The status for an error that came with none of its own: in a stream, a batch or a 200."""
+    error = _error_of(body)
+    names = [str(error.get(name)) for name in ("code", "status", "type")] if isinstance(error, dict) else []
+    for name in names:
+        if re.fullmatch("[45][0-9][0-9]", name):
+            return int(name)
+    return next((_STATUSES[name] for name in names if name in _STATUSES), 500)
+
+
 def refusal(status: int, body: Any, *, who: str, key_hint: str, retry_after: float | None = None) -> Refusal:
-    """Read an error reply in either provider's format."""
-    error = body.get("error", body) if isinstance(body, dict) else body
+    """Read an error reply in any provider's format."""
+    error = _error_of(body)
     fields = error if isinstance(error, dict) else {}
     details = fields.get("details")
     named = (fields.get("type"), fields.get("code"), isinstance(details, dict) and details.get("error_code"))
-    codes = {code for code in named if isinstance(code, str)}
+    codes = " ".join(code for code in named if isinstance(code, str))
     said = fields.get("message") or error or "no reason given"
     text = " ".join((said if isinstance(said, str) else json.dumps(said)).split())[:_LONGEST_MESSAGE]
+    kind, then, hint = _verdict(status, codes, text, fields.get("param"), key_hint)
+    message = f"{who} answered {status}: {text.rstrip('.')}. {hint}".rstrip()
+    return kind(message, then, status, body, retry_after)
 
-    then: Then
-    hint = ""
+
+def _verdict(
+    status: int, codes: str, text: str, param: Any, key_hint: str
+) -> tuple[type[Refusal], Then, str]:
+    said, is_bad_request = f"{codes} {text}", status in (400, 422)
+    if status in (400, 403) and _FLAGGED.search(said) and not _BAD_PARAMETER.search(said):
+        return RowRefusal, "fail_row", ""
     if (
         status == 402
-        or _NO_MONEY_CODE.search(" ".join(codes))
-        or (status == 400 and _NO_MONEY_TEXT.search(text))
+        or _NO_MONEY_CODE.search(codes)
+        or (status in (400, 403, 422) and _NO_MONEY.search(text))
     ):
-        then, hint = "pause", "The account is out of credit or at its spending limit; raise it, then resume."
-    elif status == 404 or "model_not_found" in codes or (status == 400 and _NO_MODEL_TEXT.search(text)):
-        then, hint = "fail_run", "Check model and base_url."
-    elif status in (401, 403):
-        then, hint = "fail_run", key_hint
-    elif codes & _SAME_FOR_ALL_ROWS or fields.get("param") == "response_format":
-        then, hint = "fail_run", "Check parameters and schema."
-    elif status == 429 and text.startswith("Request too large"):  # no wait would make room for it
-        then = "fail_row"
-    elif status in (429, 529):
-        then = "wait"
-    else:
-        then = "retry" if status in (408, 409) or status >= 500 else "fail_row"
-    message = f"{who} answered {status}: {text.rstrip('.')}. {hint}".rstrip()
-    return Refusal(message, then, status, body, retry_after)
+        hint = "The account is out of credit or at its spending limit; raise it, then resume."
+        return Refusal, "pause", hint
+    if is_bad_request and _BAD_JSON.search(said):
+        return Refusal, "retry", ""
+    is_about_input = (_TOO_LONG.search(said) or _BAD_FILE.search(said)) and not _BAD_FORMAT.search(str(param))
+    if status == 413 or (is_bad_request and is_about_input):
+        return RowRefusal, "fail_row", ""
+    if status in (400, 404) and _ONLY_RESPONSES.search(text):
+        return Refusal, "fail_run", "Try api: responses."
+    if is_bad_request and _BAD_FORMAT.search(f"{said} {param}"):
+        return FormatRefusal, "fail_run", "Check parameters and schema, or try structured: prompt."
+    if status == 404 or "model_not_found" in codes or (is_bad_request and _NO_MODEL.search(said)):
+        return Refusal, "fail_run", "Check model and base_url."
+    if status in (401, 403) or (is_bad_request and _BAD_KEY.search(said)):
+        return Refusal, "fail_run", key_hint
+    if is_bad_request and _BAD_PARAMETER.search(said):
+        return Refusal, "fail_run", "Check parameters and schema."
+    if status == 429 and text.startswith("Request too large"):  # no wait would make room for it
+        return RowRefusal, "fail_row", ""
+    if status in (429, 529):
+        return Refusal, "wait", ""
+    return Refusal, "retry" if status in (408, 409) or status >= 500 else "fail_row", ""
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:

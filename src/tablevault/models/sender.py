@@ -27,10 +27,10 @@ class _RetryState(threading.local):
 class Sender:
     def __init__(self, spec: ModelSpec, setup: Setup) -> None:
         self._spec = spec
-        self.endpoint = Endpoint(spec.address, spec.timeout)
-        self._limiter = limiter_for(spec.address.url)
+        self.endpoint = spec.new_endpoint()
+        self._limiter = limiter_for(spec.address.url or spec.provider)
         self._retry = _RetryState()
-        self._has_answered = False
+        self.has_answered = False
         setup.cleanup.callback(self._close)
 
     def _close(self) -> None:
@@ -57,7 +57,7 @@ class Sender:
         finally:
             record_detail(latency=round(time.monotonic() - start, 4))
         self._limiter.backoffs = retry.failures = 0
-        self._has_answered = True
+        self.has_answered = True
         return reply
 
     def used(self, usage: Usage | None, expected: int) -> None:
@@ -75,7 +75,7 @@ class Sender:
         elif refusal.then == "retry" and retry.failures < self._spec.retries:
             retry.delay = backoff(retry.failures)
             retry.failures += 1
-        elif isinstance(refusal, Unreachable) and not self._has_answered:  # so it is not this row's fault
+        elif isinstance(refusal, Unreachable) and not self.has_answered:  # so it is not this row's fault
             return CallError(f"{refusal}. Check base_url, and that the server is running.", "fail_run")
         else:
             retry.failures = 0

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
@@ -9,8 +10,10 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator
 
 from tablevault.builders.spec import BuilderSpec, Count
-from tablevault.models.endpoint import Address
-from tablevault.models.prices import Price, Pricing, Usage
+from tablevault.models.address import API_VERSION, Address
+from tablevault.models.endpoint import Endpoint
+from tablevault.models.prices import Price, Pricing
+from tablevault.models.services import SERVICES, Service
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -43,8 +46,26 @@ def check_base_url(url: str) -> None:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("it must be an address such as http://localhost:8000/v1")
-    if "@" in parts.netloc or parts.query:
-        raise ValueError("it is stored in the vault, so it can hold no password or query; use api_key_env")
+    if "@" in parts.netloc or (parts.query and not API_VERSION.fullmatch(parts.query)):
+        raise ValueError(
+            "it is stored in the vault, so it can hold no password, and no query but api-version; "
+            "use api_key_env"
+        )
+
+
+def check_headers(headers: Mapping[str, Any]) -> None:
+    """Raises `ValueError`, without repeating what may be a key."""
+    for name, variable in headers.items():
+        if not re.fullmatch(r"[\w.-]+", str(name), re.ASCII):
+            raise ValueError("it maps the name of a header, such as X-Team, to an environment variable")
+        try:
+            check_key_variable(str(variable))
+        except ValueError as error:
+            raise ValueError(f"for {name}, {error}") from None
+
+
+def model_forms(providers: tuple[str, ...]) -> str:
+    return f"PROVIDER/NAME, where PROVIDER is one of {', '.join(providers)}"
 
 
 class ModelSpec(BuilderSpec):
@@ -53,6 +74,7 @@ class ModelSpec(BuilderSpec):
     reserved_parameters: ClassVar[tuple[str, ...]] = ()
     neutral_fields: ClassVar[tuple[str, ...]] = (
         "api_key_env",
+        "headers_env",
         "requests_per_minute",
         "tokens_per_minute",
         "price",
@@ -65,6 +87,8 @@ class ModelSpec(BuilderSpec):
     """A compatible server. No key is sent to it unless api_key_env names one."""
     api_key_env: str | None = None
     """The name of the environment variable that holds the key."""
+    headers_env: dict[str, str] = Field(default_factory=dict)
+    """More headers, each with the name of the environment variable that holds its value."""
     parameters: dict[str, Any] = Field(default_factory=dict)
     """Added to each request as given."""
     retries: Count = Field(3, ge=0, le=100)
@@ -83,8 +107,10 @@ class ModelSpec(BuilderSpec):
     def _has_provider(cls, model: str) -> str:
         provider, _, name = model.partition("/")
         if provider not in cls.providers or not name.strip():
-            forms = " or ".join(f"{each}/NAME" for each in cls.providers)
-            raise ValueError(f'"{model}" must be {forms}; a compatible server is openai/NAME with base_url')
+            raise ValueError(
+                f'"{model}" must be {model_forms(cls.providers)}. '
+                "A compatible server is openai/NAME with base_url"
+            )
         return model
 
     @field_validator("base_url")
@@ -100,6 +126,12 @@ class ModelSpec(BuilderSpec):
         if name is not None:
             check_key_variable(name)
         return name
+
+    @field_validator("headers_env")
+    @classmethod
+    def _are_variables(cls, headers: dict[str, str]) -> dict[str, str]:
+        check_headers(headers)
+        return headers
 
     @field_validator("parameters")
     @classmethod
@@ -121,27 +153,35 @@ class ModelSpec(BuilderSpec):
     def model_name(self) -> str:
         return self.model.partition("/")[2]
 
+    @property
+    def service(self) -> Service:
+        return SERVICES[self.provider]
+
     @cached_property
     def address(self) -> Address:
         return Address.of(self.provider, self.base_url, self.api_key_env)
 
     @cached_property
     def pricing(self) -> Pricing:
-        return Pricing(self.provider, self.model_name, self.address.url, self.price)
+        price = self.price or (None if self.service.price_list else Price(input=0, output=0))
+        return Pricing(self.provider, self.model_name, self.address.url, price)
+
+    def new_endpoint(self) -> Endpoint:
+        return Endpoint(self.address, self.timeout, self.headers_env)
 
     def fingerprint(self) -> Any:
         # The address counts even when the environment sets it: another server may hold another model.
         fields = [item for item in super().fingerprint() if item[0] != "base_url"]
-        return fields if self.address.is_official else [*fields, ("base_url", self.address.shown)]
+        return fields if self.address.is_official else [*fields, ("base_url", self.address.server)]
 
     def uses_executor(self) -> bool:
         return self.provider == "local"  # rate limits and keys belong to one process
 
     def is_free(self) -> bool:
-        return self.price is not None and self.price.is_zero
+        return self.pricing.price is not None and self.pricing.price.is_zero
 
     def unpriced(self) -> str | None:
-        if self.pricing.cost(Usage(1)) is not None:
+        if self.service.reports_cost or self.pricing.expected(1, 0, self.parameters) is not None:
             return None
         return (
             f'the price of "{self.model}" is not known; add price: {{input: ..., output: ...}} '

@@ -109,7 +109,7 @@ class Dispatcher(Recorder):
 
     def work(self, tasks: Iterator[Task], count: int) -> None:
         """Do the tasks, or as many as start before the run halts. Returns once none is in flight."""
-        workers = min(self.executor.workers, count)
+        workers, tasks = min(self.executor.workers, count), self.watch.follow(tasks)
         # In a notebook this thread runs an event loop, under which a function could start none of its own.
         if workers == 1 and asyncio._get_running_loop() is None:
             self._serve(tasks)

@@ -12,6 +12,7 @@ from tablevault.builders.builder import Builder
 from tablevault.builders.context import Report
 from tablevault.engine.calls.attempt import Fault, Outcome
 from tablevault.engine.calls.caller import Caller
+from tablevault.engine.calls.watch import AlikeFailuresError, Watch
 from tablevault.engine.steps.shape import Files, Shape
 from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
 from tablevault.store.journal import Extra, JournalEntry
@@ -39,6 +40,7 @@ class Recorder:
         self.repeatable = True
         self.has_paths = False
         self.last_result: bytes | None = None
+        self.watch = Watch(caller, builder)
         self._row_key = row_key
         self._lock = threading.Lock()
         self._errors = self._unpriced = 0
@@ -97,6 +99,8 @@ class Recorder:
         for row, fault in zip(rows, faults, strict=True):
             if fault and row >= 0:
                 self.fail([row], fault)
+        if alike := self.watch.settle(rows[0], keys[0], outcome):
+            self.control.halt("failure", AlikeFailuresError.at(self.builder.file.label, alike))
         return None
 
     def _checked(self, result: bytes | Fault, folder: str) -> tuple[bytes | None, Fault | None, list[str]]:

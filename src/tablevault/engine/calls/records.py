@@ -45,6 +45,10 @@ class CallRecords:
             info.pool == pool for info in self.workspace.sealed.values()
         )
 
+    def with_errors(self, builder: Builder) -> list[Path]:
+        """The segments in which some call of `builder` failed."""
+        return [path for info, path in self._segments(pool=builder.pool(self.table.id)) if info.errors]
+
     def pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
         """A builder's pool, then the others that hold its calls: under former names or other spellings."""
         builder, table_id = step.builder, self.table.id

@@ -91,6 +91,8 @@ def _columns(step: Step, rows: SortedRows, uncalled: Collection[int]) -> dict[st
     results = decode_results(rows.values)
     for row in absent:
         results[row] = None
+    if convert := step.builder.spec.result_converter():
+        results = [each if each is None else convert(each) for each in results]
     return Shape(step.builder.columns, step.builder.spec.dtypes).columns_of(results, rows.failed, absent)
 
 

@@ -112,7 +112,7 @@ class _Sequence:
             (columns, origins), then = self._sorter.earlier, one.carried[0]
             return [column.value(then) for column in columns], origins.at(then), columns[0].failed.get(then)
         if one.found[0]:
-            return dispatcher.shape.split(decode_results(one.values)[0]), one.origins.at(0), None
+            return self._cells(decode_results(one.values)[0]), one.origins.at(0), None
         if not len(one.missing):
             if not self._run.mode.dry:
                 fail_skipped(dispatcher, arguments.rows, one.skipped)
@@ -124,7 +124,11 @@ class _Sequence:
         result, origin = self._call(row, arguments, one.keys.tobytes())
         if result is None:
             return blank, origin, dispatcher.faults.get(row, NOT_MADE)
-        return dispatcher.shape.split(tagged.decode(result)), origin, None
+        return self._cells(tagged.decode(result)), origin, None
+
+    def _cells(self, result: Any) -> list[Any]:
+        convert = self._builder.spec.result_converter()
+        return self.dispatcher.shape.split(convert(result) if convert else result)
 
     def _call(
         self, row: int, arguments: Arguments, key: bytes

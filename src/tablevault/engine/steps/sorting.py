@@ -182,6 +182,8 @@ class RowSorter:
             run.instance.note(Note(NoteKind.CELLS, text, builder.name))
         if dispatcher:
             report_uncovered(run, dispatcher)
+        if dispatcher and (note := dispatcher.watch.warn_of_empty_answers()):
+            run.instance.note(note)
         reads = self._read_edges | (dispatcher.edges if dispatcher else {})
         edges = [run.edge(builder, *use) for use in self._uses]
         edges += [edge.but(builder=builder.name) for edge in reads.values()]

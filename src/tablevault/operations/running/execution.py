@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tablevault.engine import checkpoint
+from tablevault.engine.calls.watch import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.host import Host
@@ -237,7 +238,8 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
         if isinstance(error, StorageError) or not isinstance(error, Exception):
             operation.end("interrupted", author, error=str(error) or type(error).__name__)
         else:
-            operation.end("failed", author, error=str(error) or type(error).__name__)
+            keeps = isinstance(error, AlikeFailuresError)
+            operation.end("failed", author, error=str(error) or type(error).__name__, keep_table=keeps)
     return (
         ProcessError(f"operation {operation.id} was halted; {resumes}")
         if isinstance(error, HaltedRun)

@@ -1,0 +1,142 @@
+"""Try a model with a few tiny calls, made just as a builder makes them, and say what works."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from tablevault.builders.context import CURRENT, CallContext, CallError, Report
+from tablevault.builders.spec import Setup
+from tablevault.errors import ArgumentError
+from tablevault.models.chat import LLMBuilder
+from tablevault.models.embedding import EmbeddingBuilder
+from tablevault.models.spec import ModelSpec
+from tablevault.text.wording import counted
+from tablevault.values.text import shorten
+
+_OUTPUT_LIMIT = 1000
+"""Enough for some reasoning, and it bounds the bill."""
+_MOST_TRIES = 3
+_TIMEOUT = 120
+_PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+}
+_QUESTIONS: dict[str, dict[str, Any]] = {
+    "key": {"prompt": "Say hello, in one word."},
+    "labels": {"prompt": "Which kind of thing is a fox?", "choices": ["animal", "plant", "mineral"]},
+    "schema": {"prompt": "Ada is 36. Give her name and age.", "schema": _PERSON},
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    works: bool | None
+    """None if it could not be tried."""
+    text: str
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    model: str
+    endpoint: str
+    findings: list[Finding]
+
+    @property
+    def works(self) -> bool:
+        return all(each.works for each in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "works": self.works}
+
+    def __str__(self) -> str:
+        words = {True: "ok", False: "FAILED", None: "skipped"}
+        lines = [f"{each.name:<8}{words[each.works]:<9}{each.text}".rstrip() for each in self.findings]
+        return "\n".join([f"{self.model} at {self.endpoint}", *lines])
+
+
+def check_model(fields: Mapping[str, Any], *, is_embedding: bool = False) -> ModelCheck:
+    """`fields` are a builder's, without its inputs. Nothing is stored. Raises `ArgumentError`."""
+    specs = {"key": _spec(EmbeddingBuilder, {**fields, "text": "A fox."})} if is_embedding else _chat(fields)
+    reports: list[Report] = []
+    findings: list[Finding] = []
+    for name, spec in specs.items():
+        # Only a server that has answered can say more.
+        findings.append(_try(name, spec, reports) if reports or not findings else Finding(name, None, ""))
+    first = specs["key"]
+    is_local = isinstance(first, EmbeddingBuilder) and first.is_local
+    findings += [_usage(reports), _price(reports, first)]
+    return ModelCheck(first.model, "this machine" if is_local else first.address.shown, findings)
+
+
+def _chat(fields: Mapping[str, Any]) -> dict[str, ModelSpec]:
+    plain = _spec(LLMBuilder, {**fields, **_QUESTIONS["key"]})
+    assert isinstance(plain, LLMBuilder)
+    parameters = dict(plain.parameters)
+    if plain.protocol.output_limit(parameters) == plain.protocol.output_limit({}):
+        parameters[plain.protocol.limit_name] = _OUTPUT_LIMIT
+    return {
+        name: _spec(LLMBuilder, {**fields, **question, "parameters": parameters})
+        for name, question in _QUESTIONS.items()
+    }
+
+
+def _spec(kind: type[ModelSpec], fields: Mapping[str, Any]) -> ModelSpec:
+    fixed = {"builder_type": kind.__name__, "changed_columns": ["answer"], "retries": _MOST_TRIES - 1}
+    try:
+        return kind.model_validate({**fixed, "timeout": _TIMEOUT, **fields})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = "".join(f"{name}: " for name in problem["loc"][:1])
+        raise ArgumentError(f"{place}{problem.get('ctx', {}).get('error') or problem['msg']}") from None
+
+
+def _try(name: str, spec: ModelSpec, reports: list[Report]) -> Finding:
+    """`reports` gains the report of each attempt that the model answered."""
+    setup, context = Setup({}, os.getcwd()), CallContext(None, None, lambda: False)
+    arguments = {place[0]: value for place, value in spec.inputs().items()}
+    token = CURRENT.set(context)
+    with setup.cleanup:
+        setup.cleanup.callback(CURRENT.reset, token)
+        call, tries = spec.make_call(setup), 0
+        while True:
+            tries += 1
+            context.pending = None
+            try:
+                value, failure = call(**arguments), None
+            except CallError as error:
+                value, failure = None, error
+            report = context.report
+            if report.model or report.input_tokens is not None or failure is None:
+                reports.append(report)
+            if failure is None:
+                shown = f"a vector of {len(value)} numbers" if hasattr(value, "shape") else shorten(value)
+                return Finding(name, True, f"it gave {shown}" + (f", at try {tries}" if tries > 1 else ""))
+            if tries == _MOST_TRIES or failure.then not in ("retry", "wait"):
+                return Finding(name, False, str(failure))
+
+
+def _usage(reports: list[Report]) -> Finding:
+    if not reports:
+        return Finding("usage", None, "")
+    if not all(each.input_tokens for each in reports):
+        return Finding("usage", False, "the server does not report its tokens, so the ledger will have none")
+    given = sum(each.input_tokens or 0 for each in reports)
+    made = sum(each.output_tokens or 0 for each in reports)
+    return Finding("usage", True, f"{given:,} tokens in and {made:,} out, in {counted(len(reports), 'call')}")
+
+
+def _price(reports: list[Report], spec: ModelSpec) -> Finding:
+    if not reports:
+        return Finding("price", None, "")
+    if any(each.unpriced for each in reports):
+        why = spec.unpriced() or "the cost of these calls is not known"
+        return Finding("price", False, f"max_cost will not work: {why}")
+    cost = f"this check cost ${sum(each.cost or 0.0 for each in reports):.6f}"
+    if why := spec.unpriced():  # as with an Azure deployment, whose model only the reply names
+        return Finding("price", True, f"{cost}; but before a call, for plan and max_cost, {why}")
+    return Finding("price", True, cost)
