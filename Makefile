@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 RESOLUTION ?= highest
+SERVERS ?= .venv-servers
 BIN := $(VENV)/bin
 
 # Many tests start a process, which would compile pandas anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest lint bench
+.PHONY: demo test test-lowest test-servers lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
@@ -16,6 +17,16 @@ test: $(VENV)/installed-dev
 
 test-lowest:
 	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct
+
+test-servers: $(VENV)/installed-dev $(SERVERS)/llama/bin/llama-server $(SERVERS)/ollama/bin/ollama
+	TABLEVAULT_TEST_SERVERS=$(SERVERS) $(BIN)/pytest tests/models/test_real_servers.py
+
+# Apart, because Ollama crashes when it shares an environment with llama.cpp.
+$(SERVERS)/llama/bin/llama-server:
+	micromamba create -y -q -p $(abspath $(SERVERS))/llama -c conda-forge 'llama.cpp=*=cpu*'
+
+$(SERVERS)/ollama/bin/ollama:
+	micromamba create -y -q -p $(abspath $(SERVERS))/ollama -c conda-forge 'ollama=*=cpu*'
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
