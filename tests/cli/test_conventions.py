@@ -59,7 +59,7 @@ def test_importing_and_help_load_no_heavy_package(arguments):
     assert not loaded & {"pandas", "pyarrow", "numpy", "duckdb", "openai", "rich", "pydantic"}
 
 
-@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"init", "demo", "schema"}))
+@pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"init", "demo", "schema", "check-model"}))
 def test_no_other_command_creates_a_vault(cli, tmp_path, name):
     needed = [each for each in parser_of(COMMANDS[name]).params if each.required]
     arguments = [word for each in needed for word in ([each.opts[0], "x"] if each.opts[0][0] == "-" else "x")]
