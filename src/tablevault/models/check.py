@@ -133,10 +133,10 @@ def _usage(reports: list[Report]) -> Finding:
 def _price(reports: list[Report], spec: ModelSpec) -> Finding:
     if not reports:
         return Finding("price", None, "")
+    why = spec.unpriced()
     if any(each.unpriced for each in reports):
-        why = spec.unpriced() or "the cost of these calls is not known"
-        return Finding("price", False, f"max_cost will not work: {why}")
+        return Finding("price", False, f"max_cost will not work: {why or 'these calls had no known cost'}")
     cost = f"this check cost ${sum(each.cost or 0.0 for each in reports):.6f}"
-    if why := spec.unpriced():  # as with an Azure deployment, whose model only the reply names
+    if why:  # as with an Azure deployment, whose model only the reply names
         return Finding("price", True, f"{cost}; but before a call, for plan and max_cost, {why}")
     return Finding("price", True, cost)

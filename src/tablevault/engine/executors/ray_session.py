@@ -104,7 +104,8 @@ def _on_loopback() -> Iterator[None]:
     constants.update(dict.fromkeys(before, False))
     try:
         with _local_environment():
-            if not ipaddress.ip_address(host := ray.util.get_node_ip_address()).is_loopback:
+            host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+            if not ipaddress.ip_address(host).is_loopback:
                 raise RuntimeError(
                     f"it would listen on {host}, where other machines can reach it. Set {_SINGLE_MACHINE}=0 "
                     "before Ray is imported, or call ray.init yourself"
