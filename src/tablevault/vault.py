@@ -148,6 +148,8 @@ class TableVault:
         description: str = "",
         glob: str | Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
+        ocr: bool = False,
+        reader: int | None = None,
         process_id: str | None = None,
         **options: Any,
     ) -> str:
@@ -157,9 +159,14 @@ class TableVault:
         document that cannot be read fails its own row, with a warning. `options` say how to read a
         table file: `format`, `encoding`, `delimiter`, `decimal`, `date_order`, `ragged`, `header_row`,
         `text_columns`, `null_values`, `sheet` and `records_key`. Adds no instance if nothing changed.
+
+        `ocr` reads a folder's scans and pictures too. `reader` is the number of the rules for documents
+        and workbooks: by default the table keeps its own, and a new table takes the newest.
         """
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
-        return ingest.ingest(self._actor, self._host, write, glob, options, process_id)
+        return ingest.ingest(
+            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader
+        )
 
     def build(
         self,

@@ -15,6 +15,7 @@ from tablevault.errors import BuilderError, suggest
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.store.records import CodeInfo
+from tablevault.store.system import usable_cores
 
 _BUILT_IN_BATCH = 4096
 """Enough rows that preparing the other arguments once for each batch is a small part of the work."""
@@ -39,6 +40,7 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
             reads_files=found.watch is not None,
             ignores_names=found.ignores_names,
             pairs_columns=found.pairs_columns,
+            threads=usable_cores() if found.reads_documents else None,
         )
     if module not in modules:
         if built_in := BUILT_INS.get(module):

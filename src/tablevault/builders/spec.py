@@ -79,6 +79,8 @@ class BuilderCode:
     reached_imports: tuple[str, ...] = ()
     pairs_columns: bool = False
     """It reads its arguments side by side, so no failed cell may be left out of one of them."""
+    threads: int | None = None
+    """Calls in flight, where the builder does not say."""
 
 
 @dataclass(frozen=True)

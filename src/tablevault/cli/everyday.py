@@ -64,6 +64,10 @@ def ingest(
         list[str] | None, Option(metavar="PATTERN", help="Take only a folder's files that match. Repeatable.")
     ] = None,
     dtypes: Dtypes = None,
+    ocr: Annotated[bool, Option("--ocr", help="Read a folder's scans and pictures too.")] = False,
+    reader: Annotated[
+        int | None, Option(metavar="N", help="Read documents and workbooks by the rules with this number.")
+    ] = None,
     version: Version = "base",
     description: Description = "",
     process_id: ProcessId = None,
@@ -80,6 +84,8 @@ def ingest(
         primary_key=primary_key or None,
         glob=glob or None,
         dtypes=parse_dtypes(dtypes),
+        ocr=ocr,
+        reader=reader,
         version=version,
         description=description,
         process_id=process_id,

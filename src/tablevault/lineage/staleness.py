@@ -12,6 +12,7 @@ from tablevault.builders.spec import FieldError
 from tablevault.code.own_packages import find_own_packages
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.files.watching import has_changed
+from tablevault.lineage.readers import newer_reader_notes
 from tablevault.operations.drafts import read_modules
 from tablevault.operations.ending import unfinished_operations
 from tablevault.store import tables
@@ -172,11 +173,12 @@ def status(store: Store) -> pd.DataFrame:
         found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
         notes = instance.info.typed_notes if instance else ()
         lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
+        readers = newer_reader_notes(instance) if instance else []
         rows.append(
             {
                 "table": table.name,
                 "stale": bool(found.reasons),
-                "reason": "; ".join([*found.reasons, *found.doubts, *lapses]),
+                "reason": "; ".join([*found.reasons, *found.doubts, *lapses, *readers]),
                 "stale_upstream": inspector.stale_above(instance) if instance else [],
                 "version": instance and instance.info.version,
                 "instance_id": instance and instance.info.id,

@@ -89,6 +89,10 @@ class Resolved(ABC):
         """The rows whose value is null, or has a null cell in it."""
         return np.zeros(self.count, bool)
 
+    def blanks(self) -> NDArray[np.bool_]:
+        """The rows that put no text of their own into the value: only nulls, or white space."""
+        return np.zeros(self.count, bool)
+
 
 class Fixed(Resolved):
     """A value written in the builder."""
@@ -106,6 +110,9 @@ class Fixed(Resolved):
 
     def column(self, delivery: Delivery) -> Column:
         return Column.of([self.value])
+
+    def blanks(self) -> NDArray[np.bool_]:
+        return np.ones(self.count, bool)
 
 
 class Delivered(Resolved):
@@ -182,6 +189,11 @@ class Cells(_Lookup):
         if self.names[0] in self.source.growing:
             return np.array([value is None for value in self._cells.values(self.rows)], bool)
         return np.append(_null_mask(self.source, self.names), False)[self.rows]
+
+    def blanks(self) -> NDArray[np.bool_]:
+        if self.names[0] in self.source.growing:
+            return self._cells.take(self.rows).blanks()
+        return np.append(_blank_mask(self.source, self.names), True)[self.rows]
 
 
 class Selection(_Lookup):
@@ -303,6 +315,19 @@ class Selection(_Lookup):
         names = [name for name in self.names if name not in self.source.growing]
         return self.matches.first_among(_null_mask(self.source, names)) >= 0
 
+    def blanks(self) -> NDArray[np.bool_]:
+        if not self.source.growing.keys().isdisjoint(self.names):
+            return super().blanks()
+        return self.matches.first_among(~_blank_mask(self.source, self.names)) < 0
+
+
+def _blank_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
+    return source.kept(("blanks", *names), lambda: _all(source.column(name).blanks() for name in names))
+
+
+def _all(masks: Iterable[NDArray[np.bool_]]) -> NDArray[np.bool_]:
+    return np.logical_and.reduce(list(masks))  # type: ignore[no-any-return]
+
 
 def _null_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
     def make() -> NDArray[np.bool_]:
@@ -359,6 +384,9 @@ class Same(Resolved):
     def nulls(self) -> NDArray[np.bool_]:
         return np.full(self.count, self.one.nulls()[0])
 
+    def blanks(self) -> NDArray[np.bool_]:
+        return np.ones(self.count, bool)
+
 
 class _Compound(Resolved):
     def nulls(self) -> NDArray[np.bool_]:
@@ -366,6 +394,9 @@ class _Compound(Resolved):
         for part in self.inner:
             mask |= part.nulls()
         return mask
+
+    def blanks(self) -> NDArray[np.bool_]:
+        return _all([np.ones(self.count, bool), *(part.blanks() for part in self.inner)])
 
 
 class Joined(_Compound):
@@ -451,5 +482,10 @@ class Switch(Resolved):
             yield from where[0].reads(int(where[1][0]))
 
     def nulls(self) -> NDArray[np.bool_]:
-        masks = {case: case.nulls() for case in self._cases}
+        return self._by_case({case: case.nulls() for case in self._cases})
+
+    def blanks(self) -> NDArray[np.bool_]:
+        return self._by_case({case: case.blanks() for case in self._cases})
+
+    def _by_case(self, masks: dict[Resolved, NDArray[np.bool_]]) -> NDArray[np.bool_]:
         return np.fromiter(self._each(positions(self.count), lambda case, at: masks[case][at], False), bool)

@@ -128,6 +128,14 @@ class Column:
             or (pa.types.is_integer(kind) and kind != pa.uint64())
         )
 
+    def blanks(self) -> NDArray[np.bool_]:
+        """The cells that are null, or text with nothing but white space."""
+        mask = self.array.is_null()
+        if self.encoding == "plain" and self.array.type == pa.large_string():
+            is_empty = pc.or_(pc.equal(self.array, ""), pc.utf8_is_space(self.array))
+            mask = pc.or_kleene(mask, is_empty)
+        return np.asarray(mask.to_numpy(), bool)
+
     def values(self, rows: Rows | None = None) -> list[Any]:
         """Fresh plain values of all cells, or of those at `rows`; a negative position gives None."""
         array = self.flat if rows is None else self._take(rows)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tablevault.cells.sources import source_of
 from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError
+from tablevault.lineage.readers import with_kept_reader
 from tablevault.operations.actor import Actor, ResourceKey
 from tablevault.operations.drafts import check_builders, new_draft, save_modules
 from tablevault.operations.protocol import operate
@@ -43,6 +44,7 @@ def build(
             )
     previous = previous_instance(store, found, names.check_version(request.version)) if found else None
     written = Written(found.id if found else names.new_table_id(), request.version)
+    written.completed = lambda fields: with_kept_reader(fields, store, found, request.version)
     written.add_rows(rows, columns, finder(store), previous.info if previous else None)
     written.add_columns(columns or {})
     for (builder, argument), each in written.resources.items():

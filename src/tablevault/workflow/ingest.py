@@ -1,7 +1,6 @@
 """`ingest`: bring in a folder of documents, a table file, or a dataframe."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,12 @@ from typing import Any
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.host import Host
-from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
+from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.files.readers.documents import require_ocr
+from tablevault.files.readers.tables import format_of
+from tablevault.files.readers.versions import FIRST_READER, check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
+from tablevault.lineage.readers import kept_reader
 from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingest_table, ingested_key
 from tablevault.operations.incoming import dtype_names
@@ -25,12 +28,10 @@ from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
-from tablevault.values.keys import key_at
+from tablevault.workflow.ingest_report import report_files
 from tablevault.workflow.recipes import builder_text
 from tablevault.workflow.refresh import is_current
 from tablevault.workflow.snapshots import warn_if_from_the_vault
-
-_SHOWN = 5
 
 
 def ingest(
@@ -40,26 +41,32 @@ def ingest(
     glob: str | Sequence[str] | None,
     options: Mapping[str, Any],
     process_id: str | None,
+    *,
+    ocr: bool = False,
+    reader: int | None = None,
 ) -> str:
     source, store = write.data, actor.store
     reading = read_options(dict(options)).given()
     if is_table(source):
-        _refuse("a dataframe", glob=glob, **reading)
+        _refuse("a dataframe", glob=glob, ocr=ocr or None, reader=reader, **reading)
         warn_if_from_the_vault(store, write)
         return ingest_table(actor, write, process_id)
     path = _existing_path(actor, source)
     table = store.catalog.table_named(names.check_table_name(write.table))
     before = table and last_instance(store, table, names.check_version(write.version))
+    reader = kept_reader(store, table, write.version) if reader is None else check_reader(reader)
     if path.is_dir():
         _refuse("a folder", dtypes=write.dtypes, **reading)
         if as_names("primary_key", write.primary_key) not in ([], ["file_name"]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
-        builders = _folder_builders(path, glob)
+        builders = _folder_builders(path, glob, _text_arguments(ocr, reader))
         if not before and not list_files(Watch(str(path), True, folder_patterns(None, glob), True)):
             raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
     else:
-        _refuse("a file", glob=glob)
-        builders = _file_builders(path, ingested_key(store, write), dtype_names(write.dtypes), reading)
+        _refuse("a file", glob=glob, ocr=ocr or None)
+        builders = _file_builders(
+            path, ingested_key(store, write), dtype_names(write.dtypes), reading, reader
+        )
     if before and not before.info.by_hand and is_current(store, before, builders, write.description):
         return _log_unchanged(actor, before, process_id)
     request = Request(
@@ -79,8 +86,8 @@ def ingest(
             error.args = (f'cannot ingest "{write.table}": {error.without_place}',)
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
-    if instance and instance.info.failed:
-        _report_failures(instance)
+    if instance and path.is_dir():
+        report_files(instance, ocr)
     return operation_id
 
 
@@ -120,7 +127,18 @@ def _refuse(kind: str, **options: Any) -> None:
         raise ArgumentError(f"{given[0]} does not apply to {kind}; leave it out")
 
 
-def _folder_builders(path: Path, glob: str | Sequence[str] | None) -> dict[str, str]:
+def _text_arguments(ocr: bool, reader: int) -> dict[str, Any]:
+    """What the first release did is left unsaid, so that its builders and their calls stay the same."""
+    if type(ocr) is not bool:
+        raise ArgumentError(f"ocr must be True or False, not {ocr!r}")
+    if ocr:
+        require_ocr()
+    return ({"ocr": True} if ocr else {}) | ({"reader": reader} if reader > FIRST_READER else {})
+
+
+def _folder_builders(
+    path: Path, glob: str | Sequence[str] | None, text_arguments: Mapping[str, Any]
+) -> dict[str, str]:
     arguments = {"folder_dir": escape(str(path)), "artifact_folder": "~artifact_folder~", "recursive": True}
     files = {
         "builder_type": "IndexBuilder",
@@ -139,14 +157,14 @@ def _folder_builders(path: Path, glob: str | Sequence[str] | None) -> dict[str, 
         "code_module": "documents",
         "python_function": "extract_text",
         "is_custom": False,
-        "arguments": {"document": "<<self.artifact_name[index]>>"},
+        "arguments": {"document": "<<self.artifact_name[index]>>", **text_arguments},
         "cache": "shared",
     }
     return {"files": builder_text(files), "text": builder_text(text)}
 
 
 def _file_builders(
-    path: Path, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any]
+    path: Path, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any], reader: int
 ) -> dict[str, str]:
     fields: dict[str, Any] = {
         "builder_type": "IndexBuilder",
@@ -156,27 +174,10 @@ def _file_builders(
         "is_custom": False,
         "arguments": {"path": escape(str(path)), **({"options": escape_all(reading)} if reading else {})},
     }
+    if reader > FIRST_READER and format_of(path, reading.get("format")) == "excel":
+        fields["arguments"] |= {"reader": reader} | ({"dtypes": escape_all(dtypes)} if dtypes else {})
     if key:
         fields["primary_key"] = [escape(name) for name in key]
     if dtypes:
         fields["dtypes"] = dtypes
     return {"file": builder_text(fields)}
-
-
-def _report_failures(instance: Instance) -> None:
-    failed: dict[int, str] = {}
-    for name in instance.info.columns:
-        failed = {row: mark.note for row, mark in instance.marks(name) if mark.state == "failed"} | failed
-    key = instance.key()
-    causes = [_cause(str(key_at(key, row)), failed[row]) for row in sorted(failed)[:_SHOWN]]
-    if len(failed) > _SHOWN:
-        causes.append(f"and {len(failed) - _SHOWN:,} more")
-    head = f'{len(failed):,} of {instance.info.rows:,} files in "{instance.table.name}" could not be read'
-    message = "\n  ".join([f"{head}, so their text is failed:", *causes])
-    warnings.warn(message, TableVaultWarning, stacklevel=4)
-
-
-def _cause(file_name: str, error: str) -> str:
-    """One file's line in the warning, without the error's type and without naming the file twice."""
-    error, name = error.removeprefix(f"{ArgumentError.__name__}: "), file_name.rpartition("/")[2]
-    return file_name + error.removeprefix(name) if error.startswith(name) else f"{file_name}: {error}"

@@ -3,9 +3,12 @@
 import re
 import zlib
 from pathlib import Path
+from typing import Any
 
+from tablevault.builders.context import CURRENT, wait
 from tablevault.errors import ArgumentError
-from tablevault.files.readers.documents import read_text
+from tablevault.files.readers.documents import joined, read_pages
+from tablevault.files.readers.versions import check_reader
 
 _Span = tuple[int, int]
 
@@ -20,12 +23,38 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 _RANKED_CHARACTERS = 32
 
 
-def extract_text(document: str | None) -> str | None:
-    """The text of a plain-text, Markdown, HTML, PDF or .docx file; None for other kinds, or for None.
+def extract_text(document: str | None, ocr: bool = False, reader: int | None = None) -> str | None:
+    """A document's text; None for a kind of file that has none, or for None.
 
-    Raises `ArgumentError` when the document is unreadable, encrypted or damaged.
+    With `ocr`, pictures and a PDF's scanned pages are read too. `reader` is the number of the rules
+    to read by. Raises `ArgumentError` when the document is unreadable, encrypted or damaged.
     """
-    return None if document is None else read_text(Path(document))
+    return joined(extract_pages(document, ocr, reader))
+
+
+def extract_pages(document: str | None, ocr: bool = False, reader: int | None = None) -> list[str] | None:
+    """As `extract_text`, for each page, slide, sheet or chapter. Any other kind of document is one page."""
+    if type(ocr) is not bool:
+        raise ArgumentError(f"ocr must be true or false, not {ocr!r}.")
+    reader = check_reader(reader)
+    if document is None:
+        return None
+    path = Path(document)
+    if CURRENT.get() is None:
+        return read_pages(path, path.name, reader, ocr=ocr)
+    # One call may stand for several files with the same content, and each one's row names it.
+    return read_pages(path, "the file", reader, ocr=ocr, before_scan=lambda: wait(0))
+
+
+def split_pages(pages: list[str] | None, size: int = 1000, overlap: int = 0) -> list[dict[str, Any]]:
+    """The chunks of each page, as by `split_text`: `{"page": 1, "text": ...}`, with pages counted from 1."""
+    if not isinstance(pages, list | None):
+        raise ArgumentError(f"pages must be a list of texts or None, not {type(pages).__name__}.")
+    return [
+        {"page": number, "text": chunk}
+        for number, page in enumerate(pages or (), 1)
+        for chunk in split_text(page, size, overlap)
+    ]
 
 
 def split_text(text: str | None, size: int = 1000, overlap: int = 0) -> list[str]:

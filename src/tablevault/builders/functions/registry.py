@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tablevault.builders.context import record_detail
+from tablevault.builders.context import CallError, record_detail
+from tablevault.errors import ArgumentError
 from tablevault.files.watching import Watch, folder_patterns, observe
 
 
@@ -25,11 +26,17 @@ class BuiltIn:
     """What it reads outside the vault, given that path and all of its arguments."""
     batched: str | None = None
     """If this argument alone depends on the row, calls are batches. That counts in call keys."""
+    first_reader: int | None = None
+    """The `reader` of a builder that names none: the newest when the function was first released."""
+    reads_documents: bool = False
+    """Each call keeps a core busy in a process of its own, and a bad file fails only its row."""
 
     def load(self, working_directory: str) -> Callable[..., Any]:
         function: Callable[..., Any] = getattr(
             importlib.import_module(f"{__package__}.{self.module}"), self.name
         )
+        if self.first_reader is not None:
+            function = self._with_reader(function)
         if self.watch is None or self.path_argument is None:
             return function
         watch, argument = self.watch, self.path_argument
@@ -46,6 +53,19 @@ class BuiltIn:
         watched.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
         return watched
 
+    def _with_reader(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def reading(reader: int | None = None, **arguments: Any) -> Any:
+            try:
+                return function(**arguments, reader=self.first_reader if reader is None else reader)
+            except ArgumentError as error:
+                if self.reads_documents:
+                    raise CallError(str(error), "fail_row") from error
+                raise
+
+        reading.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        return reading
+
 
 def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
     patterns = folder_patterns(arguments.get("extension"), arguments.get("glob"))
@@ -59,11 +79,15 @@ def _file(path: str, arguments: Mapping[str, Any]) -> Watch:
 _ALL = [
     BuiltIn("table_generation", "create_paper_table_from_folder", path_argument="folder_dir", watch=_folder),
     BuiltIn("table_generation", "create_data_table_from_csv", path_argument="csv_file_path", watch=_file),
-    BuiltIn("table_generation", "create_data_table_from_file", path_argument="path", watch=_file),
+    BuiltIn(
+        "table_generation", "create_data_table_from_file", path_argument="path", watch=_file, first_reader=1
+    ),
     BuiltIn("table_generation", "create_data_table_from_table"),
     BuiltIn("table_generation", "create_data_table_from_list"),
     BuiltIn("table_generation", "explode"),
-    BuiltIn("documents", "extract_text", ignores_names=True),
+    BuiltIn("documents", "extract_text", ignores_names=True, first_reader=1, reads_documents=True),
+    BuiltIn("documents", "extract_pages", ignores_names=True, first_reader=2, reads_documents=True),
+    BuiltIn("documents", "split_pages"),
     BuiltIn("documents", "split_text"),
     BuiltIn("vectors", "nearest"),
     BuiltIn("matching", "similar", batched="query"),

@@ -14,6 +14,7 @@ import pandas as pd
 from tablevault.builders.expanding import items_of
 from tablevault.errors import ArgumentError, suggest
 from tablevault.files.readers.options import ReadOptions
+from tablevault.files.readers.versions import check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
 from tablevault.values.failure import Failure
 from tablevault.values.text import printable, shorten
@@ -87,11 +88,16 @@ def create_data_table_from_list(vals: Any) -> list[Any]:
     return list(vals)
 
 
-def create_data_table_from_file(path: str, options: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The table in a CSV, TSV, Excel, JSON, JSONL or Parquet file. `options` are those of `ingest`."""
+def create_data_table_from_file(
+    path: str,
+    options: dict[str, Any] | None = None,
+    reader: int | None = None,
+    dtypes: dict[str, str] | None = None,
+) -> dict[str, Any]:
+    """The table in a CSV, TSV, Excel, JSON, JSONL or Parquet file. The rest is as for `ingest`."""
     from tablevault.files.readers.tables import read_table
 
-    return read_table(Path(path), read_options(options or {}))
+    return read_table(Path(path), read_options(options or {}), check_reader(reader), dtypes)
 
 
 def create_data_table_from_csv(csv_file_path: str) -> dict[str, Any]:

@@ -86,7 +86,8 @@ class Dispatcher(Recorder):
                 )
                 self._executor = executor_class(name)(assignment)
             else:
-                self._executor = LocalExecutor(self.function, spec.nthreads or spec.default_threads())
+                usual = (self.builder.code and self.builder.code.threads) or spec.default_threads()
+                self._executor = LocalExecutor(self.function, spec.nthreads or usual)
         return self._executor
 
     def delivery(self, folder: str = "") -> Delivery:

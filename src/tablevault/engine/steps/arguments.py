@@ -102,17 +102,20 @@ class Arguments:
             for name, each in self.resolved.items()
         }
 
-    def null_prompts(self) -> int:
-        """How many rows have a null written into their text."""
-        texts = [each.nulls() for each in self.resolved.values() if isinstance(each, Joined)]
-        return (
-            sum(
-                row not in self.problems and row not in self.blank
-                for row in np.flatnonzero(np.any(texts, axis=0)).tolist()
-            )
-            if texts
-            else 0
+    def null_prompts(self) -> tuple[int, int]:
+        """How many rows have a null written into their text, and how many others put only empty text in."""
+        texts = {name: each for name, each in self.resolved.items() if isinstance(each, Joined)}
+        if not texts:
+            return 0, 0
+        nulls = np.any([each.nulls() for each in texts.values()], axis=0)
+        empty = np.zeros(len(self.rows), bool)
+        if not self._varying.isdisjoint(texts):
+            empty = np.all([self.resolved[name].blanks() for name in self._varying], axis=0) & ~nulls
+        first, second = (
+            sum(row not in self.problems and row not in self.blank for row in np.flatnonzero(mask).tolist())
+            for mask in (nulls, empty)
         )
+        return first, second
 
 
 def key_bytes(keys: Keys) -> list[bytes]:

@@ -76,9 +76,8 @@ class RowSorter:
         self._calls: list[Rows] = [positions(0)]
         self._waiting: list[int] = []
         self._skipped: set[int] = set()
-        self._reused = self._made_before = self._to_make = self._corrected = self._blank = (
-            self._null_prompts
-        ) = 0
+        self._reused = self._made_before = self._to_make = self._corrected = self._blank = 0
+        self._null_prompts = self._empty_prompts = 0
 
     @cached_property
     def earlier(self) -> tuple[list[Column], Origins] | None:
@@ -126,7 +125,9 @@ class RowSorter:
         self._skipped.update(int(rows[at]) for at in skipped)
         self._corrected += len(corrected)
         self._blank += len(arguments.blank)
-        self._null_prompts += arguments.null_prompts()
+        nulls, empty = arguments.null_prompts()
+        self._null_prompts += nulls
+        self._empty_prompts += empty
         return result
 
     def _carried(self, rows: Rows, problems: dict[int, Failure]) -> dict[int, int]:
@@ -176,9 +177,11 @@ class RowSorter:
     def made(self, columns: dict[str, Column], origins: Origins, dispatcher: Dispatcher | None) -> Made:
         """The builder's result, with the lineage of all its rows. A plan has no `dispatcher`."""
         run, builder = self._run, self._builder
-        if dispatcher and self._null_prompts:
-            share = f"{self._null_prompts:,} of {run.info.rows:,} rows"
-            text = f"{share} had a null in their prompt, written as nothing"
+        if dispatcher and (count := self._null_prompts + self._empty_prompts):
+            empty = " or only empty text," if self._empty_prompts else ""
+            text = (
+                f"{count:,} of {run.info.rows:,} rows had a null in their prompt,{empty} written as nothing"
+            )
             run.instance.note(Note(NoteKind.CELLS, text, builder.name))
         if dispatcher:
             report_uncovered(run, dispatcher)

@@ -70,6 +70,14 @@ def decode(data: bytes, name: str, encoding: str | None = None, *, remedy: str) 
     raise ArgumentError(f"{name}, line {line}: {cause}. {remedy}")
 
 
+def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:
+    return with_line_feeds(decode(data, name, encoding, remedy="Save it as UTF-8."))
+
+
+def with_line_feeds(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def _unmarked_utf16(data: bytes) -> str | None:
     """Spaces, digits and Latin letters have a zero high byte, so UTF-16 has zeros on one side."""
     sample = data[:_SAMPLE_BYTES]

@@ -64,8 +64,14 @@ def find_header(rows: Sequence[Row], header_row: int | None, place: str) -> Row 
     return header
 
 
-def name_columns(header: Row | None, has_values: Sequence[bool], place: str) -> dict[str, int]:
-    """Each column's name and position. One with neither a name nor a value is left out."""
+def name_columns(
+    header: Row | None, has_values: Sequence[bool], place: str, numbers: Sequence[int] = ()
+) -> dict[str, int]:
+    """Each column's name and position. One with neither a name nor a value is left out.
+
+    `numbers` are the columns' places in the file, from 0, where they differ from their positions.
+    """
+    numbers = numbers or range(len(has_values))
     written = [cell_text(cell).strip() for cell in header.cells] if header else []
     written += [""] * (len(has_values) - len(written))
     taken = set(written)
@@ -73,13 +79,14 @@ def name_columns(header: Row | None, has_values: Sequence[bool], place: str) -> 
     for position, (name, used) in enumerate(zip(written, has_values, strict=True)):
         if header and name in positions:
             raise ArgumentError(
-                f"{place} {header.number}: columns {positions[name] + 1} and {position + 1} are both named "
-                f"{quoted(name)}. Rename one, or pass header_row= with the row of the names (0 for none)."
+                f"{place} {header.number}: columns {numbers[positions[name]] + 1} and "
+                f"{numbers[position] + 1} are both named {quoted(name)}. "
+                "Rename one, or pass header_row= with the row of the names (0 for none)."
             )
         if name:
             positions[name] = position
         elif used:
-            made_up = f"column_{position + 1}"
+            made_up = f"column_{numbers[position] + 1}"
             while made_up in taken:
                 made_up += "_"
             positions[made_up] = position
@@ -141,9 +148,11 @@ def _has_corner(row: Row) -> bool:
 
 def _could_be_names(row: Row) -> bool:
     first, *rest = row.filled
-    return not _is_value(first) and all(
-        not _is_value(cell) or _YEAR.fullmatch(cell_text(cell).strip()) for cell in rest
-    )
+    return not _is_value(first) and all(map(could_be_name, rest))
+
+
+def could_be_name(cell: object) -> bool:
+    return not _is_value(cell) or _YEAR.fullmatch(cell_text(cell).strip()) is not None
 
 
 def _is_value(cell: object) -> bool:

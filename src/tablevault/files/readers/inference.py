@@ -61,6 +61,18 @@ def infer_types(
     return result
 
 
+def looks_typed(cells: Column) -> str | None:
+    """The dtype that suits a column of text, if it holds only numbers or only dates."""
+    if isinstance(cells, list) or cells.type != pa.string() or (texts := _distinct_if_typed(cells)) is None:
+        return None
+    texts = texts.filter(pc.invert(matches(texts, _MISSING)))
+    if all_match(texts, numbers.NUMBER):
+        return "int" if numbers.are_integers(texts) else None if numbers.are_codes(texts) else "float"
+    if all_match(texts, dates.DATE):
+        return "datetime" if numbers.contains(texts, ":") else "date"
+    return None
+
+
 def _with_nulls(cells: pa.ChunkedArray, options: ReadOptions) -> pa.ChunkedArray:
     is_null = pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(options.null_values, pa.string()))
     return pc.if_else(is_null, pa.scalar(None, pa.string()), cells)

@@ -3,9 +3,12 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal, InvalidOperation
+from functools import cache
 from typing import Any
+
+import pyarrow as pa
 
 from tablevault.errors import ArgumentError, suggest
 from tablevault.files.readers import limits
@@ -13,6 +16,8 @@ from tablevault.files.readers.columns import Column, to_column
 from tablevault.files.readers.notices import quoted
 from tablevault.files.readers.numbers import is_exact
 
+_SPARSE = 10  # cells for each value that the file holds
+_CHUNK_COST = 100  # cells that take as long to make as one more chunk of a column
 _SPACE = re.compile(r"\s*")
 _LIKELY_CAUSES = (
     (re.compile(r"//|/\*|#"), "JSON has no comments"),
@@ -150,7 +155,29 @@ def _from_rows(rows: list[Any], name: str) -> dict[str, Column]:
     if not columns:
         raise ArgumentError(f"{name} is empty: it names no columns.")
     limits.check_shape(name, len(rows), len(columns))
-    return {column: _column([row.get(column) for row in rows], name) for column in columns}
+    if len(rows) * len(columns) <= _SPARSE * sum(map(len, rows)):
+        return {column: _column([row.get(column) for row in rows], name) for column in columns}
+    present: dict[str, dict[int, Any]] = {column: {} for column in columns}
+    for number, row in enumerate(rows):
+        for column, cell in row.items():
+            present[column][number] = cell
+    nulls = cache(lambda kind: pa.nulls(len(rows), kind))
+    return {column: _spread(cells, len(rows), name, nulls) for column, cells in present.items()}
+
+
+def _spread(cells: dict[int, Any], count: int, name: str, nulls: Callable[[pa.DataType], pa.Array]) -> Column:
+    """A column from the cells of some rows. The runs of nulls in all such columns share their memory."""
+    values = _column(list(cells.values()), name)
+    if isinstance(values, list) or len(cells) * _CHUNK_COST > count:
+        column: list[Any] = [None] * count
+        for number, cell in cells.items():
+            column[number] = cell
+        return to_column(column)
+    blank, chunks, done = nulls(values.type), [], 0
+    for place, number in enumerate(cells):
+        chunks += [blank[done:number], values[place : place + 1]]
+        done = number + 1
+    return pa.chunked_array([*chunks, blank[done:]])
 
 
 def _column(cells: list[Any], name: str) -> Column:

@@ -1,0 +1,66 @@
+"""Which numbered reader a table's files were read with. It keeps that one until it is told otherwise."""
+
+from contextlib import suppress
+from typing import Any
+
+from tablevault.builders.functions.registry import BUILT_INS
+from tablevault.files import yaml_file
+from tablevault.files.readers.tables import format_of
+from tablevault.files.readers.versions import NEWEST_READER
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import previous_instance
+from tablevault.store.records import TableInfo
+from tablevault.store.store import Store
+
+
+def kept_reader(store: Store, table: TableInfo | None, version: str) -> int:
+    """The reader for a table's next instance, where none is asked for."""
+
+    def kept() -> int:
+        before = table and previous_instance(store, table, version)
+        return _oldest_reader(before) if before else NEWEST_READER
+
+    return store.reading(kept)
+
+
+def with_kept_reader(
+    fields: dict[str, Any], store: Store, table: TableInfo | None, version: str
+) -> dict[str, Any]:
+    """A builder's fields. If it calls a built-in reader of documents and names no `reader`, it gains one."""
+    module, arguments = str(fields.get("code_module")), fields.get("arguments")
+    built_in = BUILT_INS.get(module, {}).get(str(fields.get("python_function")))
+    if not (built_in and built_in.reads_documents and isinstance(arguments, dict)) or "reader" in arguments:
+        return fields
+    is_shadowed = fields.get("is_custom") is not False and (store.layout.code / f"{module}.py").exists()
+    if is_shadowed or (reader := kept_reader(store, table, version)) <= (built_in.first_reader or 0):
+        return fields
+    return {**fields, "arguments": {**arguments, "reader": reader}}
+
+
+def newer_reader_notes(instance: Instance) -> list[str]:
+    with suppress(FileNotFoundError):  # it is being deleted or renamed
+        if _oldest_reader(instance) < NEWEST_READER:
+            return [
+                f"a newer reader exists: to take it, pass reader={NEWEST_READER} to ingest, or among the "
+                "builder's arguments; only rows whose text changes cost new calls"
+            ]
+    return []
+
+
+def _oldest_reader(instance: Instance) -> int:
+    readers = [NEWEST_READER]
+    for builder in instance.info.builders:
+        code = builder.code
+        built_in = BUILT_INS.get(code.module, {}).get(code.function) if code and code.built_in else None
+        if built_in is None or built_in.first_reader is None:
+            continue
+        text = instance.builder_texts()[builder.name]
+        arguments = yaml_file.parse(builder.name, builder.name, text).fields.get("arguments", {})
+        options = arguments.get("options")
+        given_format = options.get("format") if isinstance(options, dict) else None
+        paths = [source.path for source in instance.info.sources if source.builder == builder.name]
+        # Of the table files, the readers differ only on workbooks.
+        if not built_in.watch or any(format_of(path, given_format) == "excel" for path in paths):
+            reader = arguments.get("reader") or built_in.first_reader
+            readers.append(reader if type(reader) is int else NEWEST_READER)
+    return min(readers)
