@@ -31,6 +31,7 @@ CASES = {
     "join": "queries",
     "group": "queries",
     "similar": "matching",
+    "documents": "documents",
 }
 """Each case is the function of that name, in that module of `cases`."""
 

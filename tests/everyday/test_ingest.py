@@ -108,7 +108,9 @@ def test_text_is_extracted_once_for_each_content(tv, tmp_path):
 def test_an_unreadable_document_fails_its_own_row_and_is_reported(tv, tmp_path):
     source = folder(tmp_path / "in", {"a.txt": "fine", "sub/bad.pdf": "not a pdf"})
     (source / "gone.txt").symlink_to(tmp_path / "nowhere")
-    with pytest.warns(TableVaultWarning, match=r"(?s)2 of 3 files.*gone\.txt.*sub/bad\.pdf is damaged"):
+    with pytest.warns(
+        TableVaultWarning, match=r"(?s)2 of 3 files.*gone\.txt.*sub/bad\.pdf: the file is damaged"
+    ):
         tv.ingest("docs", source)
     assert cells(tv, "docs")["text"] == ["fine", None, None]
 

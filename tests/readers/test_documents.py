@@ -4,34 +4,12 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from readers.samples import pdf
 
 from tablevault.builders.functions.documents import extract_text
 from tablevault.errors import ArgumentError
 
 TEXT = "Café “society” – 5 €\n\nA naïve second paragraph.\n"
-
-
-@pytest.fixture
-def extract(tmp_path):
-    def extract(name, content):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return extract_text(str(tmp_path / name))
-
-    return extract
-
-
-def pdf(*pages, trailer=""):
-    kids = " ".join(f"{3 + 2 * number} 0 R" for number in range(len(pages)))
-    objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
-    for lines in pages:
-        stream = "BT /F 12 Tf 14 TL 50 700 Td " + " ".join(f"({line}) Tj T*" for line in lines) + " ET"
-        objects += [
-            f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 612 792]/Contents {len(objects) + 2} 0 R"
-            "/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>>>",
-            f"<</Length {len(stream)}>>\nstream\n{stream}\nendstream",
-        ]
-    body = "".join(f"{number} 0 obj\n{content}\nendobj\n" for number, content in enumerate(objects, 1))
-    return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R{trailer}>>\n%%EOF\n"
 
 
 def docx(path, body, prolog=""):

@@ -83,18 +83,22 @@ def test_formula_errors_are_reported(tmp_path):
         assert read(path)["v"] == [None, 2]
 
 
-def test_a_far_off_cell_is_refused_before_the_sheet_is_loaded(tmp_path):
+def test_scattered_cells_are_refused_before_the_sheet_is_loaded(tmp_path):
     book = openpyxl.Workbook()
-    book.active["A1"] = book.active["XFD1048576"] = "x"
+    for place in range(1, 10_002):
+        book.active.cell(place, place, "x")
     book.save(tmp_path / "far.xlsx")
-    with pytest.raises(ArgumentError, match="1,048,576 rows by 16,384 columns"):
+    with pytest.raises(ArgumentError, match="10,001 rows by 10,001 columns"):
         read(tmp_path / "far.xlsx")
 
 
-def test_a_workbook_that_expands_too_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_EXPANDED_BYTES", 1000)
+def test_a_workbook_that_expands_too_far_is_refused(tmp_path):
+    path = workbook(tmp_path, Data=[["a"]])
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("large.bin", "x")
+        archive.getinfo("large.bin").file_size = limits.MAX_EXPANDED_BYTES
     with pytest.raises(ArgumentError, match="when unzipped"):
-        read(workbook(tmp_path, Data=[["a"]]))
+        read(path)
 
 
 def test_what_is_not_a_workbook_is_refused(tmp_path):

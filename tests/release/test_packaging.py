@@ -25,6 +25,7 @@ def test_the_wheel_holds_every_file_of_the_package(tmp_path):
         ("mcp", "mcp", ["mcp"]),
         ("ray", "ray", ["refresh", "--executor", "ray"]),
         ("local", "onnxruntime", ["demo", "--vault", "demo"]),
+        ("ocr", "rapidocr", ["ingest", "docs", ".", "--ocr"]),
     ],
 )
 def test_without_an_extra_its_feature_says_what_to_install(tv, tmp_path, extra, missing, arguments):

@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element, iterparse
 
 from tablevault.files.readers.document_formats.numbering import whole_number
 from tablevault.files.readers.document_formats.packages import Package, attribute
+from tablevault.files.readers.limits import MAX_SHEET_CELLS
 
 Merge = tuple[tuple[int, int], tuple[int, int]]
 """The first and the last cell, each as a row and a column from 0."""
@@ -89,7 +90,8 @@ def packed(package: Package, part: str) -> Packed | None:
     rows, used = sorted({int(row) - 1 for row in digits}), set(map(_column_number, letters))
     # An empty column stays in each gap, as the layout of a header is judged by them.
     columns = sorted(used | {column - 1 for column in used if column})
-    if not rows or (rows[-1] + 1) * (columns[-1] + 1) <= max(_SMALL_RECTANGLE, 2 * len(rows) * len(columns)):
+    worth_packing = min(max(_SMALL_RECTANGLE, 2 * len(rows) * len(columns)), MAX_SHEET_CELLS)
+    if not rows or (rows[-1] + 1) * (columns[-1] + 1) <= worth_packing:
         return None
     new_rows = {b"%d" % (row + 1): b"%d" % number for number, row in enumerate(rows, 1)}
     places = {column: place for place, column in enumerate(columns)}

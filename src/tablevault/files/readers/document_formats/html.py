@@ -192,7 +192,8 @@ class _FullParser(_TextParser):
         # The tabs before the first text stand for a table's empty corner.
         corner = self.parts[0].strip("\n ") if self.parts else ""
         text = written_out("".join(self.parts)).strip()
-        return corner + text if "\t" in text.partition("\n")[0] else text
+        has_columns = any("\t" in line for line in text.split("\n", 3)[:3])
+        return corner + text if has_columns else text
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if self._equation and tag in _LINE_BREAKS:  # it was never closed

@@ -91,6 +91,7 @@ def _piece(match: re.Match[str]) -> str:
 
 
 def _is_power(before: str, text: str) -> bool:
-    if before in ("", "\n", "\t") or text.startswith("[") or not any(map(str.isalnum, text)):
+    text = text.partition("[")[0]  # a citation sets itself apart
+    if before in ("", "\n", "\t") or not any(map(str.isalnum, text)):
         return False
     return text.lower() not in (_ORDINALS if before.isdigit() else _ABBREVIATIONS)

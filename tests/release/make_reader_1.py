@@ -1,0 +1,55 @@
+"""How `reader-1.tar.gz` was made by the first release. It stands for users' vaults, and is never made again.
+
+Run as `python make_reader_1.py FOLDER` with `tests/` on the path. FOLDER's path is stored in the vault.
+"""
+
+import os
+import sys
+import tarfile
+from pathlib import Path
+
+from make_format_1 import anonymous
+from model_server import ModelServer
+from readers.samples import docx, math, paragraph, pdf, pptx, shape, xlsx
+
+from tablevault import TableVault, call, llm
+
+FILES = {
+    "fraction.docx": docx(paragraph(f"<m:oMath>{math('f', num='3', den='4')}</m:oMath>")),
+    "hyphen.pdf": pdf(["the har-", "vest"]).encode(),
+    "plain.docx": docx(paragraph("A plain letter")),
+    "plain.html": b"<p>H<sub>2</sub>O",
+    "plain.pdf": pdf(["A plain page"]).encode(),
+    "power.html": b"10<sup>4</sup> seeds",
+    "slides.pptx": pptx(shape("A slide")),
+}
+
+
+def script(tv, folder):
+    """What the user runs, before the upgrade and after it. Gives the operations."""
+
+    def label(text):
+        return llm(f"Label: {text}", model="openai/gpt-4o-mini")
+
+    own = call("documents.extract_text", document="<<docs.artifact_name[self.key]>>")
+    return [
+        tv.ingest("docs", folder / "documents"),
+        tv.ingest("sales", folder / "sales.xlsx"),
+        tv.build("labels", rows="docs", columns={"label": label("<<docs.text[self.key]>>")}),
+        tv.build("own", rows="docs", columns={"text": own, "label": label("<<self.text[index]>>")}),
+    ]
+
+
+if __name__ == "__main__":
+    target, folder = Path(__file__).resolve().with_name("reader-1.tar.gz"), Path(sys.argv[1]).resolve()
+    (folder / "documents").mkdir(parents=True)
+    os.chdir(folder)
+    for name, content in FILES.items():
+        (folder / "documents" / name).write_bytes(content)
+    (folder / "sales.xlsx").write_bytes(xlsx([["region", "n"], ["North", 1], [None, 2]], ["A2:A3"]))
+    with ModelServer() as server:
+        os.environ.update(OPENAI_BASE_URL=server.url, OPENAI_API_KEY="stand-in-key")
+        script(TableVault("vault", "alice"), folder)
+    with tarfile.open(target, "x:gz") as archive:
+        for name in ("vault", "documents", "sales.xlsx"):
+            archive.add(name, filter=anonymous)
