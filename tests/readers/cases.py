@@ -134,7 +134,10 @@ def _slide_row(*cells):
 
 
 _COVERED = "<table:covered-table-cell/>"
-_TALL = '<table:table-cell office:value-type="string" table:number-rows-spanned="2"><text:p>North</text:p></table:table-cell>'
+_TALL = (
+    '<table:table-cell office:value-type="string" table:number-rows-spanned="2">'
+    "<text:p>North</text:p></table:table-cell>"
+)
 _WIDE = '<table:table-cell table:number-columns-spanned="2"><text:p>All</text:p></table:table-cell>'
 _TALL_ROWS = ods_row(_TALL, "Q1", "10") + ods_row(_COVERED, "Q2", "20")
 TABLE = "North\tQ1\t10\nNorth\tQ2\t20\nAll\t\t30"
@@ -254,8 +257,10 @@ NUMBERS = [
         "a.odt",
         opendocument(
             f'<text:list text:style-name="L">{_OPEN_ITEM.format("Rent")}</text:list>'
-            f'<text:list text:style-name="L" text:continue-numbering="true">{_OPEN_ITEM.format("Repairs")}</text:list>',
-            f'<text:list-style style:name="L"><text:list-level-style-number {_OPEN_LEVEL}/></text:list-style>',
+            f'<text:list text:style-name="L" text:continue-numbering="true">'
+            f"{_OPEN_ITEM.format('Repairs')}</text:list>",
+            f'<text:list-style style:name="L">'
+            f"<text:list-level-style-number {_OPEN_LEVEL}/></text:list-style>",
         ),
         CLAUSES,
     ),
@@ -280,13 +285,15 @@ NOTES = [
                 + f'<w:r><w:rPr>{UP}</w:rPr><w:footnoteReference w:id="7"/></w:r>'
                 + run(" now")
             ),
-            footnotes=f'<w:footnote w:id="2">{paragraph("Unused")}</w:footnote><w:footnote w:id="7">{paragraph("Monthly")}</w:footnote>',
+            footnotes=f'<w:footnote w:id="2">{paragraph("Unused")}</w:footnote>'
+            f'<w:footnote w:id="7">{paragraph("Monthly")}</w:footnote>',
         ),
     ),
     (
         "a.odt",
         opendocument(
-            "<text:p>Pay 500<text:note><text:note-body><text:p>Monthly</text:p></text:note-body></text:note> now</text:p>"
+            "<text:p>Pay 500<text:note><text:note-body><text:p>Monthly</text:p>"
+            "</text:note-body></text:note> now</text:p>"
         ),
     ),
     ("a.rtf", rtf(r"Pay 500{\super\chftn{\*\footnote\pard\plain\chftn Monthly}} now")),
@@ -328,10 +335,12 @@ _CHART = (
     f"<c:val>{_POINTS.format(10, 20)}</c:val></c:ser>"
 )
 MAIL = (
-    "Received: by a relay\nFrom: =?utf-8?q?Zo=C3=AB?= <zoe@example.org>\nTo: ann@example.org,\n bob@example.org\n"
+    "Received: by a relay\nFrom: =?utf-8?q?Zo=C3=AB?= <zoe@example.org>\n"
+    "To: ann@example.org,\n bob@example.org\n"
     "Subject: =?iso-8859-1?q?Caf=E9?=\n =?utf-8?b?IG1lbnU=?=\nContent-Type: multipart/mixed; boundary=m\n\n"
     "--m\nContent-Type: multipart/alternative; boundary=a\n\n--a\nContent-Type: text/plain; charset=koi8-r\n"
-    "Content-Transfer-Encoding: quoted-printable\n\n=E4=C1, one=\n line\n--a\nContent-Type: text/html\n\n<p>Again\n--a--\n"
+    "Content-Transfer-Encoding: quoted-printable\n\n=E4=C1, one=\n line\n"
+    "--a\nContent-Type: text/html\n\n<p>Again\n--a--\n"
     "--m\nContent-Disposition: attachment; filename=menu.txt\n\nSoup\n"
     "--m\nContent-Type: message/rfc822\n\nSubject: Earlier\n\nHello\n--m--\n"
 )
@@ -361,7 +370,8 @@ KINDS = [
     (
         "a.odt",
         opendocument(
-            "<text:tracked-changes><text:p>old</text:p></text:tracked-changes><text:p>a<text:s text:c='2'/>b<text:tab/>c"
+            "<text:tracked-changes><text:p>old</text:p></text:tracked-changes>"
+            "<text:p>a<text:s text:c='2'/>b<text:tab/>c"
             "<office:annotation><text:p>why?</text:p></office:annotation><text:line-break/>d</text:p><text:p/><text:p>e</text:p>"
         ),
         "a  b\tc\nd\n\ne",
@@ -369,7 +379,8 @@ KINDS = [
     (
         "a.rtf",
         rtf(
-            r"Caf\'e9 {\f1 \'c4\'e0} {\f3 \'93\'fa} \u8364? \u-10179?\u-8704? \{x\}{\deleted old}{\*\unknown no}"
+            r"Caf\'e9 {\f1 \'c4\'e0} {\f3 \'93\'fa} \u8364? \u-10179?\u-8704? \{x\}"
+            r"{\deleted old}{\*\unknown no}"
             r"{\pict\bin2 }}}\par\par Two\line lines"
         ),
         "Café Да 日 € 😀 {x}\n\nTwo\nlines",

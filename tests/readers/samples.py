@@ -84,7 +84,8 @@ def shape(paragraphs, role="body"):
     paragraphs = (
         paragraphs if paragraphs.startswith("<") else f"<a:p><a:r><a:t>{paragraphs}</a:t></a:r></a:p>"
     )
-    return f'<p:sp><p:nvSpPr><p:nvPr><p:ph type="{role}"/></p:nvPr></p:nvSpPr><p:txBody>{paragraphs}</p:txBody></p:sp>'
+    properties = f'<p:nvSpPr><p:nvPr><p:ph type="{role}"/></p:nvPr></p:nvSpPr>'
+    return f"<p:sp>{properties}<p:txBody>{paragraphs}</p:txBody></p:sp>"
 
 
 def pptx(*slides, notes="", chart=""):
@@ -95,9 +96,10 @@ def pptx(*slides, notes="", chart=""):
 
     numbers = range(len(slides), 0, -1)
     listed = "".join(f'<p:sldId id="{255 + n}" r:id="slide{n}"/>' for n in numbers)
+    order = f"<p:sldIdLst>{listed}</p:sldIdLst>"
     return archive(
         {
-            "ppt/presentation.xml": f"<p:presentation {_NAMESPACES}><p:sldIdLst>{listed}</p:sldIdLst></p:presentation>",
+            "ppt/presentation.xml": f"<p:presentation {_NAMESPACES}>{order}</p:presentation>",
             "ppt/_rels/presentation.xml.rels": _links(**{f"slide{n}": f"slides/{n}.xml" for n in numbers}),
             **{f"ppt/slides/{n}.xml": page(shapes) for n, shapes in zip(numbers, slides, strict=True)},
             f"ppt/slides/_rels/{len(slides)}.xml.rels": _links(
@@ -111,7 +113,8 @@ def pptx(*slides, notes="", chart=""):
 
 def opendocument(body, styles="", kind="text", **parts):
     content = (
-        f"<office:document-content {_OPEN_NAMESPACES}><office:automatic-styles>{styles}</office:automatic-styles>"
+        f"<office:document-content {_OPEN_NAMESPACES}>"
+        f"<office:automatic-styles>{styles}</office:automatic-styles>"
         f"<office:body><office:{kind}>{body}</office:{kind}></office:body></office:document-content>"
     )
     kind = f"application/vnd.oasis.opendocument.{kind}"

@@ -141,3 +141,9 @@ def test_sparse_json_keys_take_memory_for_their_values_alone(tmp_path):
     assert pa.total_allocated_bytes() - before < 10_000_000
     assert columns["id"].to_pylist() == list(range(count))
     assert columns["k7"].to_pylist() == [7 if row == 7 else None for row in range(count)]
+
+
+def test_sparse_keys_with_nested_values_are_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({f"k{n}": [n]}) for n in range(19_000)))
+    with pytest.raises(ArgumentError, match="361,000,000 cells in columns of nested or mixed values"):
+        read_table(tmp_path / "a.jsonl", ReadOptions())

@@ -9,10 +9,10 @@ import tarfile
 from pathlib import Path
 
 from make_format_1 import anonymous
-from model_server import ModelServer
 from readers.samples import docx, math, paragraph, pdf, pptx, shape, xlsx
+from support import note
 
-from tablevault import TableVault, call, llm
+from tablevault import TableVault, call, report_usage
 
 FILES = {
     "fraction.docx": docx(paragraph(f"<m:oMath>{math('f', num='3', den='4')}</m:oMath>")),
@@ -25,19 +25,19 @@ FILES = {
 }
 
 
+def paid(text):
+    """Stands for a model, whose address would count in each call's key."""
+    report_usage(cost=0.01)
+    return note(text or "")
+
+
 def script(tv, folder):
-    """What the user runs, before the upgrade and after it. Gives the operations."""
-
-    def label(text):
-        return llm(f"Label: {text}", model="openai/gpt-4o-mini")
-
+    """What the user runs, before the upgrade and after it."""
     own = call("documents.extract_text", document="<<docs.artifact_name[self.key]>>")
-    return [
-        tv.ingest("docs", folder / "documents"),
-        tv.ingest("sales", folder / "sales.xlsx"),
-        tv.build("labels", rows="docs", columns={"label": label("<<docs.text[self.key]>>")}),
-        tv.build("own", rows="docs", columns={"text": own, "label": label("<<self.text[index]>>")}),
-    ]
+    tv.ingest("docs", folder / "documents")
+    tv.ingest("sales", folder / "sales.xlsx")
+    tv.build("labels", rows="docs", columns={"label": call(paid, text="<<docs.text[self.key]>>")})
+    tv.build("own", rows="docs", columns={"text": own, "label": call(paid, text="<<self.text[index]>>")})
 
 
 if __name__ == "__main__":
@@ -47,9 +47,8 @@ if __name__ == "__main__":
     for name, content in FILES.items():
         (folder / "documents" / name).write_bytes(content)
     (folder / "sales.xlsx").write_bytes(xlsx([["region", "n"], ["North", 1], [None, 2]], ["A2:A3"]))
-    with ModelServer() as server:
-        os.environ.update(OPENAI_BASE_URL=server.url, OPENAI_API_KEY="stand-in-key")
-        script(TableVault("vault", "alice"), folder)
+    os.environ["TABLEVAULT_TEST_CALLS"] = os.devnull
+    script(TableVault("vault", "alice"), folder)
     with tarfile.open(target, "x:gz") as archive:
         for name in ("vault", "documents", "sales.xlsx"):
             archive.add(name, filter=anonymous)

@@ -4,7 +4,6 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from model_server import ModelServer
 from support import cells
 
 from tablevault import TableVault, call
@@ -24,21 +23,16 @@ def tv(tmp_path):
 
 
 @pytest.fixture
-def script(tv, tmp_path, monkeypatch):
-    """Runs the user's script again, and gives the prompts that it paid for."""
+def script(tv, tmp_path, monkeypatch, calls):
+    """Runs the user's script again, and gives the texts that it paid for."""
     monkeypatch.syspath_prepend(Path(__file__).parent)
     from make_reader_1 import script
 
-    with ModelServer() as server:
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        monkeypatch.setenv("OPENAI_API_KEY", "stand-in-key")
+    def run():
+        script(tv, tmp_path)
+        return sorted(calls.take())
 
-        def run():
-            before = len(server.requests)
-            script(tv, tmp_path)
-            return sorted(request.prompt for request in server.requests[before:])
-
-        yield run
+    return run
 
 
 def noted(tv):
@@ -64,13 +58,13 @@ def test_the_first_reader_still_gives_what_it_gave(tv, tmp_path, script):
     (tmp_path / "documents/q.html").write_text("10<sup>5</sup>")
     tv.refresh("docs")
     assert cells(tv, "docs")["text"] == [*OLD[:-1], "105", None]
-    assert script() == ["Label: 105"] * 2
+    assert script() == ["105"] * 2
 
 
 def test_taking_the_new_reader_costs_only_the_documents_that_were_wrong(tv, tmp_path, script):
     tv.ingest("docs", tmp_path / "documents", reader=2)
     tv.ingest("sales", tmp_path / "sales.xlsx", reader=2)
-    assert script() == [f"Label: {text}" for text in sorted(set(NEW) - set(OLD))]
+    assert script() == sorted(set(NEW) - set(OLD))
     assert cells(tv, "docs")["text"] == NEW and cells(tv, "sales")["region"] == ["North", "North"]
     assert noted(tv) == ["own"]
 

@@ -161,18 +161,26 @@ def _from_rows(rows: list[Any], name: str) -> dict[str, Column]:
     for number, row in enumerate(rows):
         for column, cell in row.items():
             present[column][number] = cell
+    values = {column: _column(list(cells.values()), name) for column, cells in present.items()}
+    # Arrow cannot hold these, so each of their nulls takes memory.
+    untyped = sum(isinstance(each, list) for each in values.values())
+    most = limits.most_untyped_cells(sum(map(len, rows)))
+    limits.check_size(name, untyped * len(rows), most, "cells in columns of nested or mixed values")
     nulls = cache(lambda kind: pa.nulls(len(rows), kind))
-    return {column: _spread(cells, len(rows), name, nulls) for column, cells in present.items()}
+    return {column: _spread(present[column], values[column], len(rows), nulls) for column in columns}
 
 
-def _spread(cells: dict[int, Any], count: int, name: str, nulls: Callable[[pa.DataType], pa.Array]) -> Column:
+def _spread(
+    cells: dict[int, Any], values: Column, count: int, nulls: Callable[[pa.DataType], pa.Array]
+) -> Column:
     """A column from the cells of some rows. The runs of nulls in all such columns share their memory."""
-    values = _column(list(cells.values()), name)
     if isinstance(values, list) or len(cells) * _CHUNK_COST > count:
         column: list[Any] = [None] * count
         for number, cell in cells.items():
             column[number] = cell
         return to_column(column)
+    if values.type == pa.string():
+        values = values.cast(pa.large_string())  # as it is stored; a later cast would copy the nulls
     blank, chunks, done = nulls(values.type), [], 0
     for place, number in enumerate(cells):
         chunks += [blank[done:number], values[place : place + 1]]

@@ -53,9 +53,10 @@ class _Characters:
         self._layer = layer.raw
         self._is_aligned = len(self.text) == layer.count_chars()
         self._x, self._y = ctypes.c_double(), ctypes.c_double()
+        self._pointers = ctypes.pointer(self._x), ctypes.pointer(self._y)
 
     def origin(self, at: int) -> tuple[float, float]:
-        raw.FPDFText_GetCharOrigin(self._layer, self._index(at), self._x, self._y)
+        raw.FPDFText_GetCharOrigin(self._layer, at if self._is_aligned else self._index(at), *self._pointers)
         return self._x.value, self._y.value
 
     def axes(self, at: int) -> tuple[float, float]:
@@ -80,8 +81,11 @@ def _scripts(characters: _Characters) -> Iterator[_Edit]:
     """Small raised or lowered text directly after a digit."""
     text = characters.text
     for number in _NUMBER.finditer(text):
-        base, height = number.start(), characters.origin(number.start())[1]
-        for word in _WORD_IN_NUMBER.finditer(text, *number.span()):
+        base, stop = number.span()
+        height = characters.origin(base)[1]
+        if number[0].isalnum() and characters.origin(stop - 1)[1] == height:
+            continue
+        for word in _WORD_IN_NUMBER.finditer(text, base, stop):
             if characters.origin(word.end() - 1)[1] == height:
                 base = word.end() - 1
                 continue
