@@ -66,10 +66,16 @@ def test_the_kinds_that_the_first_reader_lacks(extract, name, content, text):
         ("a.pdf", pdf(["2024 10", "20 3rd", "10-", "20"], "(12) Tj /F 8 Tf 0 -14 Td (34) Tj")),
         ("a.pdf", pdf("0 1 -1 0 300 300 Tm (1234 56) Tj")),
         ("a.pdf", form("/FT/Tx/T(Name)")),
+        ("a.html", "<nav><ol><li>Home<li>News</ol></nav>"),
     ],
 )
 def test_a_document_that_was_right_has_the_very_same_text(extract, name, content):
     assert extract(name, content) == extract(name, content, reader=1) != ""
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r", "  \r\n"])
+def test_an_email_reads_alike_with_any_line_ends(extract, line_end):
+    assert "Да, one line" in extract("a.eml", cases.MAIL.replace("=\n line", f"={line_end} line"))
 
 
 _LOCK = '<encryption><CipherReference URI="book/part%201.xhtml"/></encryption>'

@@ -134,7 +134,7 @@ def test_other_deep_nesting_needs_no_deep_stack(name, make, opening, closing):
 
 
 def test_sparse_json_keys_take_memory_for_their_values_alone(tmp_path):
-    count = 19_000
+    count = 6000
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"id": n, f"k{n}": n}) for n in range(count)))
     before = pa.total_allocated_bytes()
     columns = read_table(tmp_path / "a.jsonl", ReadOptions())
@@ -143,7 +143,7 @@ def test_sparse_json_keys_take_memory_for_their_values_alone(tmp_path):
     assert columns["k7"].to_pylist() == [7 if row == 7 else None for row in range(count)]
 
 
-def test_sparse_keys_with_nested_values_are_refused(tmp_path):
-    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({f"k{n}": [n]}) for n in range(19_000)))
-    with pytest.raises(ArgumentError, match="361,000,000 cells in columns of nested or mixed values"):
-        read_table(tmp_path / "a.jsonl", ReadOptions())
+def test_sparse_keys_that_would_make_gigabytes_of_nulls_are_refused(tv, tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({f"k{n}": n}) for n in range(19_000)))
+    with pytest.raises(TableVaultError, match=r"19,000 values under 19,000 keys.* under one key"):
+        tv.ingest("t", tmp_path / "a.jsonl")

@@ -30,7 +30,7 @@ OCR_MEMORY = 3_000_000_000, 10
 OCR_SECONDS = 120.0
 TEXT_CHARACTERS = 50_000_000, 100
 PARQUET_DECODED_BYTES = 250_000_000, 1000
-UNTYPED_JSON_CELLS = 20_000_000, 100  # more for each value, and not each byte
+JSON_CELLS = 40_000_000, 500  # more for each value, and not each byte. A stored null takes memory too
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ def most_decoded_bytes(size: int) -> int:
     return min(_grown(PARQUET_DECODED_BYTES, size), MAX_PARQUET_EXPANDED_BYTES)
 
 
-def most_untyped_cells(values: int) -> int:
-    return _grown(UNTYPED_JSON_CELLS, values)
+def most_json_cells(values: int) -> int:
+    return _grown(JSON_CELLS, values)
 
 
 def _grown(limit: tuple[N, N], size: int) -> N:

@@ -155,25 +155,25 @@ def _from_rows(rows: list[Any], name: str) -> dict[str, Column]:
     if not columns:
         raise ArgumentError(f"{name} is empty: it names no columns.")
     limits.check_shape(name, len(rows), len(columns))
-    if len(rows) * len(columns) <= _SPARSE * sum(map(len, rows)):
+    size, filled = len(rows) * len(columns), sum(map(len, rows))
+    if size > (most := limits.most_json_cells(filled)):
+        raise ArgumentError(
+            f"{name} has {filled:,} values under {len(columns):,} keys, which would make {size:,} cells, and "
+            f"the limit for so few values is {most:,}. Put the keys that vary into an object under one key."
+        )
+    if size <= _SPARSE * filled:
         return {column: _column([row.get(column) for row in rows], name) for column in columns}
     present: dict[str, dict[int, Any]] = {column: {} for column in columns}
     for number, row in enumerate(rows):
         for column, cell in row.items():
             present[column][number] = cell
-    values = {column: _column(list(cells.values()), name) for column, cells in present.items()}
-    # Arrow cannot hold these, so each of their nulls takes memory.
-    untyped = sum(isinstance(each, list) for each in values.values())
-    most = limits.most_untyped_cells(sum(map(len, rows)))
-    limits.check_size(name, untyped * len(rows), most, "cells in columns of nested or mixed values")
     nulls = cache(lambda kind: pa.nulls(len(rows), kind))
-    return {column: _spread(present[column], values[column], len(rows), nulls) for column in columns}
+    return {column: _spread(present[column], len(rows), name, nulls) for column in columns}
 
 
-def _spread(
-    cells: dict[int, Any], values: Column, count: int, nulls: Callable[[pa.DataType], pa.Array]
-) -> Column:
+def _spread(cells: dict[int, Any], count: int, name: str, nulls: Callable[[pa.DataType], pa.Array]) -> Column:
     """A column from the cells of some rows. The runs of nulls in all such columns share their memory."""
+    values = _column(list(cells.values()), name)
     if isinstance(values, list) or len(cells) * _CHUNK_COST > count:
         column: list[Any] = [None] * count
         for number, cell in cells.items():

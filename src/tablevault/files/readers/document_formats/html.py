@@ -186,6 +186,8 @@ class _FullParser(_TextParser):
         self._tables = [_Table()]
         self._lists: list[_List] = []
         self._label = ""
+        self._in_menu = False
+        """A `nav` lists its links in order, and hides their numbers."""
         self._equation: list[Element] = []
 
     def text(self) -> str:
@@ -252,8 +254,12 @@ class _FullParser(_TextParser):
         elif tag == "tr":
             self._end_row()
             self._tables[-1].row += 1
+        elif tag == "nav":
+            self._in_menu = True
         elif tag in ("ol", "ul"):
-            is_numbered = tag == "ol" and not _CSS_UNNUMBERED.search(given.get("style", ""))
+            is_numbered = (
+                tag == "ol" and not self._in_menu and not _CSS_UNNUMBERED.search(given.get("style", ""))
+            )
             kind = NUMERALS_BY_EXAMPLE.get(given.get("type", ""), Numerals.DECIMAL)
             start, is_reversed = whole_number(given.get("start"), 1), "reversed" in given
             is_known = is_numbered and (not is_reversed or "start" in given)
@@ -277,6 +283,8 @@ class _FullParser(_TextParser):
                 self._tables[-1].spans.clear()
             if tag == "table" and len(self._tables) > 1:
                 self._tables.pop()
+        elif tag == "nav":
+            self._in_menu = False
         elif tag in ("li", "ol", "ul"):
             self._label = ""
             if tag != "li" and self._lists:

@@ -20,6 +20,8 @@ _HEADERS = ("From", "To", "Cc", "Date", "Subject")
 # Mail programs drop this markup from the plain copy of a message, and so change its numbers and tables.
 _LOST_IN_PLAIN = re.compile(r"<(?:sup|sub|math)\b|\b(?:col|row)span\s*=", re.I)
 _ENCRYPTED = ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime")
+# The standard library misses one that is padded with spaces, or ends in CR.
+_SOFT_BREAK = re.compile(r"=[ \t]*(?:\r\n?|\n)")
 _RECIPIENT_KIND, _COMPRESSED_RTF = 0x0C15, 0x1009
 
 
@@ -84,6 +86,9 @@ class _Mail:
             yield html_text(content, self._reader) if kind == "text/html" else content.strip()
 
     def _content(self, part: Message) -> str:
+        is_quoted = str(part.get("Content-Transfer-Encoding")).strip().lower() == "quoted-printable"
+        if is_quoted and isinstance(encoded := part.get_payload(), str) and encoded.isascii():
+            part.set_payload(_SOFT_BREAK.sub("", encoded))
         data = part.get_payload(decode=True)
         return self._decoded(data, part.get_content_charset()) if isinstance(data, bytes) else ""
 
