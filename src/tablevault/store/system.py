@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Collection
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
@@ -109,7 +110,18 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def start_worker(command: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
+def start_python(program: str) -> "tuple[subprocess.Popen[bytes], Connection]":
+    """A worker, and the channel to it. Its arguments are the channel's descriptor, then our import path."""
+    near, far = socket.socketpair()
+    with near, far:
+        near.setblocking(True)
+        far.setblocking(True)
+        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        child = _start_worker([sys.executable, "-c", program, str(far.fileno()), *path], far)
+        return child, Connection(near.detach())
+
+
+def _start_worker(command: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
     """Start a process that takes `channel` with `join_driver`. Its standard input is its lifeline."""
     child = subprocess.Popen(
         command,

@@ -1,15 +1,11 @@
 """Make calls in worker processes on this machine, for functions that keep a core busy."""
 
-import os
 import signal
-import socket
 import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 from tablevault.builders.context import CallContext
@@ -38,13 +34,7 @@ class _Gone(Exception):
 
 class _Process:
     def __init__(self) -> None:
-        near, far = socket.socketpair()
-        with near, far:
-            near.setblocking(True)
-            far.setblocking(True)
-            path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-            self._child = system.start_worker([sys.executable, "-c", _PROGRAM, str(far.fileno()), *path], far)
-            self._channel = Connection(near.detach())
+        self._child, self._channel = system.start_python(_PROGRAM)
         self.is_loaded = False
 
     def is_alive(self) -> bool:

@@ -6,7 +6,6 @@ whenever none is free, and ends soon after the last file.
 
 import os
 import signal
-import socket
 import sys
 import threading
 import time
@@ -77,13 +76,7 @@ class _Process:
     def __init__(self, kind: str) -> None:
         import psutil
 
-        near, far = socket.socketpair()
-        with near, far:
-            near.setblocking(True)
-            far.setblocking(True)
-            path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-            self._child = system.start_worker([sys.executable, "-c", _PROGRAM, str(far.fileno()), *path], far)
-            self._channel = Connection(near.detach())
+        self._child, self._channel = system.start_python(_PROGRAM)
         self._meter, self._gone = psutil.Process(self._child.pid), psutil.Error
         self.kind = kind
         self.idle_since = 0.0
