@@ -44,7 +44,7 @@ def test_ingest_says_how_many_files_of_which_kinds_gave_no_text(tv, saved, tmp_p
         ("Label <<docs.text[self.key]>>", "3 of 4 rows had a null in their prompt, or only empty text,"),
         ("<<docs.text[self.key]>>.", "3 of 4 rows had a null in their prompt, or only empty text,"),
         (
-            "<<docs.title>> <<docs.text[id::<<self.id[index]>>]>>",
+            "<<docs.title[id::0]>> <<docs.text[id::<<self.id[index]>>]>>",
             "3 of 4 rows had a null in their prompt, or only empty text,",
         ),
         ("<<docs.title[self.key]>>: <<docs.text[self.key]>>", "1 of 4 rows had a null in their prompt,"),
