@@ -30,6 +30,10 @@ class KeyLengthError(ArgumentError):
     """A row's key has too few or too many values."""
 
 
+class DoubtfulValueError(ArgumentError):
+    """A strict correction's value is outside its builder's `choices` or `schema`."""
+
+
 class NotFoundError(TableVaultError):
     """No such vault, table, instance, draft, builder, module, row, column or operation."""
 

@@ -140,10 +140,12 @@ class Reads:
         store = self._store
         return store.reading(lambda: explain(store, table_name, key, column, instance_id, depth, width))
 
-    def diff(self, table_name: str, old: str | None = None, new: str | None = None) -> pd.DataFrame:
+    def diff(
+        self, table_name: str, old: str | None = None, new: str | None = None, *, corrections: bool = True
+    ) -> pd.DataFrame:
         from tablevault.reading.diff import diff
 
-        return self._store.reading(lambda: diff(self._store, table_name, old, new))
+        return self._store.reading(lambda: diff(self._store, table_name, old, new, corrections=corrections))
 
     def lineage(
         self,

@@ -14,22 +14,24 @@ from tablevault import progress as display
 from tablevault.builders.context import current_call
 from tablevault.errors import ArgumentError, ProcessError
 from tablevault.lineage import staleness
-from tablevault.operations import drafts, external, tables, upkeep
+from tablevault.operations import drafts, external, tables, upkeep, versions
 from tablevault.operations.actor import PLANNING, Actor, no_progress
 from tablevault.operations.corrections import correcting
 from tablevault.operations.ending import clear_leftovers, recover
-from tablevault.operations.running import execution, process, steering, trials
+from tablevault.operations.running import execution, planning, process, steering, trials
 from tablevault.operations.running.jobs import Request, check_cap, make_options
 from tablevault.reading import recorded
 from tablevault.reading.contents import RowChoice
 from tablevault.reads import Reads
 from tablevault.store import names
+from tablevault.store.lookup import version_tried
+from tablevault.store.names import CURRENT_OR_BASE
 from tablevault.store.opening import open_store
 from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.text.wording import counted
 from tablevault.values import convert
-from tablevault.workflow import build, ingest, refresh
+from tablevault.workflow import build, dry_run, ingest, refresh
 from tablevault.workflow.folder import run as run_folder
 from tablevault.workflow.recipes import Recipe
 from tablevault.workflow.rows import RowOptions
@@ -43,7 +45,7 @@ if TYPE_CHECKING:
     from tablevault.lineage.explanation import Explanation
     from tablevault.lineage.graph import Lineage
     from tablevault.operations.running.process import Process
-    from tablevault.operations.running.trials import Score
+    from tablevault.operations.running.score import Score
     from tablevault.reading.audit import Audit
     from tablevault.store.erase import Freed
     from tablevault.store.records import OperationInfo
@@ -413,14 +415,18 @@ class TableVault:
         *,
         reason: str = "",
         version: str | None = None,
+        strict: bool = False,
         process_id: str | None = None,
     ) -> str:
         """Commit a new instance with one cell set. It makes no call, and leaves what read that cell stale.
 
         The correction survives new prompts, models and code, and lapses when a source cell that it
-        judged changes. `key` is the primary key's value, or a tuple.
+        judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
+        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`.
         """
-        return correcting.correct(self._actor, table_name, key, column, value, reason, version, process_id)
+        return correcting.correct(
+            self._actor, table_name, key, column, value, reason, version, process_id, strict=strict
+        )
 
     def withdraw_correction(
         self, table_name: str, key: Any, column: str, *, process_id: str | None = None
@@ -431,12 +437,61 @@ class TableVault:
         """
         return correcting.withdraw_correction(self._actor, table_name, key, column, process_id)
 
-    def score(self, table_name: str, version: str = "base", *, max_cost: float | None = None) -> Score:
-        """Run a draft or version on the corrected rows, and compare it with the corrections.
+    def confirm(
+        self,
+        table_name: str,
+        keys: Any,
+        column: str,
+        *,
+        reason: str = "",
+        version: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Record that cells are right as they are, in one operation. `keys` is one key, or a list of them.
 
-        It commits no instance, and its calls are recorded and reused like any others.
+        A confirmed cell keeps its value, and lapses, as a corrected one does. Nothing downstream becomes
+        stale. Cells that are corrected or confirmed already stay as they are; a failed one is refused.
         """
-        return trials.score(self._actor, self._host, table_name, version, make_options(max_cost=max_cost))
+        return correcting.confirm(self._actor, table_name, keys, column, reason, version, process_id)
+
+    def score(
+        self,
+        table_name: str,
+        version: str = CURRENT_OR_BASE,
+        *,
+        gold: str | Mapping[str, str] | None = None,
+        sample: int | None = None,
+        seed: int = 0,
+        against: str | None = None,
+        max_cost: float | None = None,
+    ) -> Score:
+        """Measure a draft's or version's own answers, by default the current version's.
+
+        `gold` is a reference to each row's right value, or a dict of them by column. Without it, the truth
+        is the corrections and confirmations. `sample` takes that many rows of the seeded sample, and
+        `against` compares with another version on the same rows. It pays only for the rows that it scores,
+        commits no instance, and its calls are reused like any others.
+        """
+        version, options = version_tried(self._store, table_name, version), make_options(max_cost=max_cost)
+        return trials.score(
+            self._actor,
+            self._host,
+            table_name,
+            version,
+            options,
+            gold=gold,
+            sample=sample,
+            seed=seed,
+            against=against,
+        )
+
+    def promote(self, table_name: str, version: str | None, *, process_id: str | None = None) -> str:
+        """Make a version the current one: what reads, references and `refresh` take where none is named.
+
+        It makes no call, and leaves the tables that read this one stale. `None` goes back to whichever
+        instance was committed last. Raises `NotFoundError` for a version that has no instance.
+        """
+        return versions.promote(self._actor, table_name, version, process_id)
 
     # Operations
 
@@ -481,27 +536,51 @@ class TableVault:
 
     # Before running
 
-    def plan(self, table_name: str, version: str = "base") -> Plan:
+    def plan(
+        self,
+        table_name: str | None = None,
+        version: str = CURRENT_OR_BASE,
+        *,
+        folder: AnyPath | None = None,
+        upstream: bool = False,
+    ) -> Plan:
         """The calls that `execute_instance` would make and reuse, why, and their estimated cost.
 
-        It runs the index builder, and makes no column call.
+        With no table, those of `refresh()`, or with `folder` of `run(folder)`. With `upstream`, those of
+        `refresh(table_name)`. It runs index builders, and makes no column call.
         """
-        return trials.plan(
+        if folder is not None:
+            if table_name is not None:
+                raise ArgumentError("give either table_name or folder")
+            return dry_run.plan_run(self._actor, self._host, folder, str(version))
+        if table_name is None or upstream:
+            named = None if isinstance(version, names.DefaultVersion) else version
+            return dry_run.plan_refresh(self._actor, self._host, table_name, named)
+        version = version_tried(self._store, table_name, version)
+        return planning.plan(
             self._actor, self._host, table_name, version, staleness.Inspector(self._store).stale_above
         )
 
     def preview(
         self,
         table_name: str,
-        version: str = "base",
+        version: str = CURRENT_OR_BASE,
         *,
         rows: int = 5,
+        sample: int | None = None,
+        seed: int = 0,
         on_error: str = "fail",
         max_cost: float | None = None,
     ) -> pd.DataFrame:
-        """Compute the first rows. It commits no instance, and an execution reuses its calls."""
+        """Compute the first `rows`, or else `sample` rows of the seeded sample, in its order.
+
+        It commits no instance, and an execution reuses its calls.
+        """
+        version = version_tried(self._store, table_name, version)
         options = make_options(on_error=on_error, max_cost=max_cost)
-        return convert.to_pandas(trials.preview(self._actor, self._host, table_name, version, rows, options))
+        return convert.to_pandas(
+            trials.preview(self._actor, self._host, table_name, version, rows, sample, seed, options)
+        )
 
     @_read
     def status(self) -> pd.DataFrame:
@@ -598,7 +677,7 @@ class TableVault:
 
     @_read
     def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
-        """An instance's failed, corrected, lapsed and written cells: `row`, `column`, `state` and `note`.
+        """The failed, corrected, confirmed, lapsed and written cells: `row`, `column`, `state` and `note`.
 
         `row` is a position. The note is a failure's cause, a correction's id, or a write's `process_id`.
         """
@@ -630,13 +709,16 @@ class TableVault:
         return self._reads.explain(table_name, key, column, instance_id, depth=depth, width=width)
 
     @_read
-    def diff(self, table_name: str, old: str | None = None, new: str | None = None) -> pd.DataFrame:
+    def diff(
+        self, table_name: str, old: str | None = None, new: str | None = None, *, corrections: bool = True
+    ) -> pd.DataFrame:
         """What changed between two instances, each named by id or version; by default the last two.
 
         Gives the key columns, `column`, `old`, `new` and `change`. `attrs` has the ids as `old` and
-        `new`, and in `builders` and `code` a unified diff of each file that changed.
+        `new`, and in `builders` and `code` a unified diff of each file that changed. With
+        `corrections=False` it compares what the builders gave, and not the corrections over that.
         """
-        return self._reads.diff(table_name, old, new)
+        return self._reads.diff(table_name, old, new, corrections=corrections)
 
     @_read
     def lineage(

@@ -87,7 +87,7 @@ def test_the_second_run_waits_visibly_and_reuses(tv, start, calls, recipe, secon
 def test_calls_are_published_after_each_builder(tv, start, calls):
     quick = call("work.quick", text=TEXT)
     first = start(a=quick, b=call("work.later", text="<<self.a[index]>>"))
-    wait_until(lambda: tv.get_process(first).total == 6)
+    wait_until(lambda: len(calls.all()) == 3)
     assert tv.wait_process(start(a=quick, version="other")).reused == 3
     assert tv.get_process(first).status == "running" and len(calls.all()) == 3
 

@@ -60,6 +60,7 @@ class Query:
         from tablevault.query.rows import outline
 
         self._spec, self._find = spec, find
+        self.samples, self.explode = spec.samples, spec.explode
         self._outline = outline(spec.query, find)
         self.uses = [
             Use(

@@ -19,7 +19,7 @@ from tablevault.references.resolve import Resolver, Use
 from tablevault.references.resolved import Delivery, Resolved
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import last_instance
+from tablevault.store.lookup import current_instance
 from tablevault.store.records import READS_FIELD, SELF, BuilderInfo, Edge
 from tablevault.store.traces import sources_of
 from tablevault.text.wording import counted
@@ -105,7 +105,7 @@ class BuilderInputs:
         edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)
         found = self._cache.instance(edge.instance_id) if edge else None
         if found and found.archived:
-            found = last_instance(self._cache.store, found.table) if self._latest_if_deleted else None
+            found = current_instance(self._cache.store, found.table) if self._latest_if_deleted else None
         if found is None:
             raise NotFoundError(f'what "{name}" held at the time is not kept')
         return self._cache.source(found)

@@ -1,17 +1,19 @@
 """Find rows by their keys, and name them by their keys."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
+from tablevault.cells.sources import source_of
 from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError, suggest
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.store import Store
-from tablevault.values import tagged
-from tablevault.values.column import Column, Rows, positions
+from tablevault.values import hashing, tagged
+from tablevault.values.column import Column, Rows, chunks, positions
 from tablevault.values.keys import find_rows, key_text
 from tablevault.values.plain import UnstorableError, named, plain
 from tablevault.values.text import as_text, shorten
@@ -47,6 +49,32 @@ def find_row(instance: Instance, key: Any) -> int:
         )
         raise NotFoundError(f'table "{table}" has no row with the key {shorten(key)}.{suggest(key, known)}')
     return row
+
+
+def find_rows_by_key(instance: Instance, keys: Any) -> list[int]:
+    """As `find_row`, for one key or a list of them."""
+    if isinstance(keys, tuple | str | bytes | dict) or not isinstance(keys, Iterable):
+        return [find_row(instance, keys)]
+    listed = list(keys)
+    try:
+        rows = rows_with_keys(source_of(instance), [key_text(plain(key)) for key in listed]).tolist()
+    except UnstorableError:
+        rows = [-1 for _ in listed]
+    return [row if row >= 0 else find_row(instance, key) for row, key in zip(rows, listed, strict=True)]
+
+
+def sample_of(source: Source, count: int | None, seed: int) -> Rows:
+    """The first `count` rows of *the sample*: all rows, in the order of a hash of the seed and their key.
+
+    So a larger sample holds a smaller one, and new rows do not reshuffle it.
+    """
+    key = [source.column(name) for name in source.primary_key]
+    parts = [np.zeros((0, hashing.KEY_BYTES), np.uint8)]
+    for rows in chunks(positions(source.length)):
+        tokens = [column.tokens(rows) for column in key] or [rows.tolist()]
+        parts.append(hashing.digest_each(zip(repeat(seed, len(rows)), *tokens, strict=True)))
+    ranks = np.ascontiguousarray(np.concatenate(parts)[:, :8]).view(">u8").ravel()
+    return np.argsort(ranks, kind="stable")[:count].astype(np.int64)
 
 
 def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:

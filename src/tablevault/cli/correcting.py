@@ -1,5 +1,6 @@
-"""Commands for corrections."""
+"""Commands for checking cells, and for choosing between versions."""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
@@ -12,14 +13,20 @@ from tablevault.cli.options import (
     Key,
     MaxCost,
     ProcessId,
+    Sample,
+    Seed,
     Session,
     Table,
-    Version,
+    TriedVersion,
+    Yes,
     parse_json,
     parse_key,
+    tried,
 )
+from tablevault.cli.options import confirm as ask
 from tablevault.cli.output import say_done, say_result
 from tablevault.cli.wiring import Command
+from tablevault.errors import ArgumentError, DoubtfulValueError
 
 
 def correct(
@@ -35,6 +42,7 @@ def correct(
     json_value: Annotated[
         bool, Option("--json-value", help="VALUE is JSON, such as null or a list.")
     ] = False,
+    yes: Yes = False,
     version: AnyVersion = None,
     process_id: ProcessId = None,
     as_json: Json = False,
@@ -44,15 +52,15 @@ def correct(
     Put -- before the arguments if one starts with a minus sign.
     """
     tv = session.open()
-    done = tv.correct(
-        table,
-        parse_key(key, json_key),
-        column,
-        parse_json("VALUE", value) if json_value else value,
-        reason=reason,
-        version=version,
-        process_id=process_id,
+    cell = parse_json("VALUE", value) if json_value else value
+    correcting = partial(
+        tv.correct, table, parse_key(key, json_key), column, cell, reason=reason, version=version
     )
+    try:
+        done = correcting(strict=not yes, process_id=process_id)
+    except DoubtfulValueError as doubt:
+        ask(f"{doubt} Set it anyway?")
+        done = correcting()
     say_done(tv, done, f"Corrected {column} of {key} in {table}", as_json)
 
 
@@ -71,11 +79,87 @@ def withdraw_correction(
     say_done(tv, done, f"Withdrew the correction of {column} of {key} in {table}", as_json)
 
 
-def score(
-    session: Session, table: Table, version: Version = "base", max_cost: MaxCost = None, as_json: Json = False
+def confirm(
+    session: Session,
+    table: Table,
+    column: ColumnName,
+    keys: Annotated[
+        list[str], Argument(metavar="KEY...", help="The rows' primary keys.", show_default=False)
+    ],
+    reason: Annotated[str, Option(metavar="TEXT", help="How they were checked.", show_default=False)] = "",
+    json_key: JsonKey = False,
+    version: AnyVersion = None,
+    process_id: ProcessId = None,
+    as_json: Json = False,
 ) -> None:
-    """Measure how far a draft or version agrees with the corrections."""
-    say_result(session.open().score(table, version, max_cost=max_cost), as_json)
+    """Record that cells are right as they are."""
+    tv, rows = session.open(), [parse_key(key, json_key) for key in keys]
+    done = tv.confirm(table, rows, column, reason=reason, version=version, process_id=process_id)
+    say_done(tv, done, f"{table}: {'; '.join(tv.get_process(done).notes)}", as_json)
 
 
-COMMANDS = [Command(correct), Command(withdraw_correction), Command(score)]
+def score(
+    session: Session,
+    table: Table,
+    version: TriedVersion = None,
+    gold: Annotated[
+        list[str] | None,
+        Option(
+            metavar="[COLUMN=]REFERENCE",
+            help="Each row's right value, as <<bank.label[self.key]>>. Repeatable.",
+        ),
+    ] = None,
+    sample: Sample = None,
+    seed: Seed = 0,
+    against: Annotated[str | None, Option(metavar="NAME", help="Compare with this version.")] = None,
+    max_cost: MaxCost = None,
+    as_json: Json = False,
+) -> None:
+    """Measure a draft or version against gold labels or the corrections."""
+    result = session.open().score(
+        table,
+        tried(version),
+        gold=_gold(gold or []),
+        sample=sample,
+        seed=seed,
+        against=against,
+        max_cost=max_cost,
+    )
+    say_result(result, as_json)
+
+
+def _gold(given: list[str]) -> str | dict[str, str] | None:
+    if len(given) == 1 and given[0].startswith("<<"):
+        return given[0]
+    pairs = [each.partition("=") for each in given]
+    if any(not equals or column.startswith("<<") for column, equals, _ in pairs):
+        raise ArgumentError(
+            "--gold takes a reference, as '<<bank.label[self.key]>>', or COLUMN=REFERENCE for each column"
+        )
+    return {column: reference for column, _, reference in pairs} or None
+
+
+def promote(
+    session: Session,
+    table: Table,
+    version: Annotated[
+        str | None, Argument(metavar="[VERSION]", help="The version.", show_default=False)
+    ] = None,
+    none: Annotated[bool, Option("--none", help="Go back to whichever was committed last.")] = False,
+    process_id: ProcessId = None,
+    as_json: Json = False,
+) -> None:
+    """Make a version the one that readers and other tables get."""
+    if (version is None) != none:
+        raise ArgumentError("give either a VERSION or --none")
+    tv = session.open()
+    done = tv.promote(table, version, process_id=process_id)
+    say_done(
+        tv,
+        done,
+        f"{table} has no current version" if none else f"{version} is the current version of {table}",
+        as_json,
+    )
+
+
+COMMANDS = [Command(each) for each in (correct, confirm, withdraw_correction, score, promote)]

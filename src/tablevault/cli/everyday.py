@@ -12,6 +12,7 @@ from tablevault.cli.options import (
     AnyTable,
     AnyVersion,
     Description,
+    DryRun,
     Dtypes,
     Execution,
     Full,
@@ -20,11 +21,15 @@ from tablevault.cli.options import (
     PrimaryKey,
     ProcessId,
     ReadFlags,
+    Sample,
+    Seed,
     Session,
     Table,
+    TriedVersion,
     Version,
     parse_dtypes,
     read_input,
+    tried,
 )
 from tablevault.cli.output import say, say_done, say_executed, say_json, say_result
 from tablevault.cli.wiring import Command
@@ -177,6 +182,7 @@ def run(
     execution: Execution,
     folder: Annotated[str, Argument(metavar="FOLDER", help="The workflow folder.", show_default=False)],
     version: Version = "base",
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Execute what is new or stale in a workflow folder.
@@ -184,6 +190,9 @@ def run(
     The folder holds *.py modules, and one sub-folder of builder files for each table.
     """
     tv = session.open()
+    if dry_run:
+        _refuse_force(execution)
+        return say_result(tv.plan(version=version, folder=folder), as_json)
     _say_all(tv, tv.run(folder, version, **execution.given()), as_json)
 
 
@@ -192,6 +201,7 @@ def refresh(
     execution: Execution,
     table: AnyTable = None,
     version: AnyVersion = None,
+    dry_run: DryRun = False,
     as_json: Json = False,
 ) -> None:
     """Execute what is stale, upstream first.
@@ -199,7 +209,17 @@ def refresh(
     With TABLE, only that table and its sources.
     """
     tv = session.open()
+    if dry_run:
+        _refuse_force(execution)
+        return say_result(tv.plan(table, tried(version), upstream=True), as_json)
     _say_all(tv, tv.refresh(table, version, **execution.given()), as_json)
+
+
+def _refuse_force(execution: Execution) -> None:
+    if execution.force:
+        raise typer.BadParameter(
+            "it cannot price --force, which makes every call again", param_hint="--dry-run"
+        )
 
 
 def _say_all(tv: "TableVault", process_ids: list[str], as_json: bool) -> None:
@@ -244,22 +264,32 @@ def _details(row: dict[str, Any]) -> str:
         row["reason"],
         row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
         row["corrected"] and f"{row['corrected']:,} corrected",
+        row["confirmed"] and f"{row['confirmed']:,} confirmed",
+        isinstance(row["current"], str) and "promoted",
+        row["other_versions"] and f"other versions: {', '.join(row['other_versions'])}",
         row["drafts"] and f"draft: {', '.join(row['drafts'])}",
         row["operation"],
     ]
     return "; ".join(part for part in parts if isinstance(part, str) and part)
 
 
-def plan(session: Session, table: Table, version: Version = "base", as_json: Json = False) -> None:
-    """Count the calls that an execution would make, and say why."""
-    say_result(session.open().plan(table, version), as_json)
+def plan(
+    session: Session, table: AnyTable = None, version: TriedVersion = None, as_json: Json = False
+) -> None:
+    """Count the calls that an execution would make, and say why.
+
+    With no TABLE, those of a whole refresh.
+    """
+    say_result(session.open().plan(table, tried(version)), as_json)
 
 
 def preview(
     session: Session,
     table: Table,
-    version: Version = "base",
+    version: TriedVersion = None,
     rows: Annotated[int, Option("--rows", "-n", metavar="N", help="How many rows.")] = 5,
+    sample: Sample = None,
+    seed: Seed = 0,
     on_error: Annotated[str, Option(metavar="MODE", help="When a row fails: fail or continue.")] = "fail",
     max_cost: MaxCost = None,
     full: Full = False,
@@ -269,7 +299,9 @@ def preview(
 
     An execution reuses these calls.
     """
-    frame = session.open().preview(table, version, rows=rows, on_error=on_error, max_cost=max_cost)
+    frame = session.open().preview(
+        table, tried(version), rows=rows, sample=sample, seed=seed, on_error=on_error, max_cost=max_cost
+    )
     say_frame(frame, as_json=as_json, full=full)
 
 

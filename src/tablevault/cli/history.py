@@ -64,11 +64,12 @@ def diff(
     table: Table,
     old: Annotated[str | None, Argument(metavar="[OLD]", help="An instance.", show_default=False)] = None,
     new: Annotated[str | None, Argument(metavar="[NEW]", help="An instance.", show_default=False)] = None,
+    computed: Annotated[bool, Option("--no-corrections", help="Compare what the builders gave.")] = False,
     full: Full = False,
     as_json: Json = False,
 ) -> None:
     """Compare two instances, by default the last two."""
-    cells = session.open().diff(table, old, new)
+    cells = session.open().diff(table, old, new, corrections=not computed)
     files = {kind: cells.attrs[kind] for kind in ("builders", "code")}
     if as_json:
         say_json({**cells.attrs, "cells": plain_data(cells)})

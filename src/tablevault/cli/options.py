@@ -46,6 +46,12 @@ Dtypes = Annotated[
 MaxCost = Annotated[float | None, Option(metavar="USD", help="Start no call past this much spend.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Full = Annotated[bool, Option("--full", help="Print whole cells, one under another.")]
+TriedVersion = Annotated[
+    str | None, Option("--version", metavar="NAME", help="By default the current version, or else base.")
+]
+Sample = Annotated[int | None, Option(metavar="N", help="Take this many rows of the random sample.")]
+Seed = Annotated[int, Option(metavar="N", help="Which random sample.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Only count the calls, and estimate their cost.")]
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 
@@ -169,6 +175,12 @@ def read_input(source: str) -> str:
         return (sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise ArgumentError(f"{'the input' if source == '-' else source} is not UTF-8 text") from None
+
+
+def tried(version: str | None) -> str:
+    from tablevault.store.names import CURRENT_OR_BASE
+
+    return CURRENT_OR_BASE if version is None else version
 
 
 def confirm(question: str) -> None:

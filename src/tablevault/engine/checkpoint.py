@@ -101,6 +101,12 @@ def save_rows(
         failure_kinds={row: why.kind for row, why in failed.items()},
         blank=sorted(blank),
         corrected=corrected,
+        confirmed=[
+            mark.note
+            for marks in applied.marks.values()
+            for mark in marks.values()
+            if mark.state == "confirmed"
+        ],
     )
     save(run, running)
 
@@ -146,7 +152,10 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
         made.columns[name] = (
             column.with_cells({r: tagged.decode(v.encode()) for _, r, _, v in mine}) if mine else column
         )
-        made.marks[name] = {row: Mark("corrected", note) for _, row, note, _ in mine}
+        confirmed = set(running.confirmed if running else ())
+        made.marks[name] = {
+            row: Mark("confirmed" if note in confirmed else "corrected", note) for _, row, note, _ in mine
+        }
     return made
 
 

@@ -6,6 +6,8 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tablevault.builders.builder import Builder
 from tablevault.cells.rows import rows_with_keys
 from tablevault.engine.inputs import Inputs
@@ -21,6 +23,7 @@ from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, 
 from tablevault.text.wording import counted
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Rows
+from tablevault.values.equality import same_cell
 from tablevault.values.plain import Artifact, UnstorableError
 
 
@@ -42,7 +45,7 @@ class AppliedCorrections:
     edges: list[Edge] = field(default_factory=list)
 
     def add(self, correction: Correction, row: int, value: Any, *, holds: bool) -> None:
-        self.marks[correction.column][row] = Mark("corrected" if holds else "lapsed", correction.id)
+        self.marks[correction.column][row] = Mark.of(correction) if holds else Mark("lapsed", correction.id)
         if holds:
             self.cells[correction.column][row] = value
 
@@ -63,8 +66,15 @@ class AppliedCorrections:
 
     def apply(self, made: Made) -> None:
         for name, cells in self.cells.items():
-            if cells:
-                made.columns[name] = made.columns[name].with_cells(cells)
+            # A confirmed cell that is as it was stays untouched, so that the column is the very same.
+            column, rows = (
+                made.columns[name],
+                [row for row in cells if self.marks[name][row].state == "confirmed"],
+            )
+            now = zip(rows, column.values(np.array(rows, np.int64)), strict=True)
+            same = {row for row, value in now if row not in column.failed and same_cell(value, cells[row])}
+            if changed := {row: value for row, value in cells.items() if row not in same}:
+                made.columns[name] = column.with_cells(changed)
         made.marks = {name: marks for name, marks in self.marks.items() if marks}
         made.edges += self.edges
 

@@ -30,7 +30,11 @@ def execute(run: Run) -> InstanceInfo:
             raise HaltedRun
         checkpoint.save(run)
         run_step(run, step)
-        run.progress.finish_builder()
+        run.progress.finish_builder(step.builder.name)
+        if step.builder.is_index:
+            rows = len(run.mode.choose_rows(run)) if run.mode.choose_rows else run.info.rows
+            later = (each.builder for each in run.steps[1:] if not isinstance(each.builder.spec, CopyBuilder))
+            run.progress.expect({each.name: 1 if each.is_whole else rows for each in later})
         if step is not run.steps[-1]:  # the last one's calls are published with the commit
             end_turn(run)
     order = run.steps[0].builder.spec.column_order
@@ -145,7 +149,11 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
     elif isinstance(builder.spec, CopyBuilder) and not before.segments:
         run.progress.demands[builder.name] = Demand(cost=0.0)
     else:
-        count = 1 if builder.is_whole else run.info.rows - min(column.corrected for column in columns)
+        count = (
+            1
+            if builder.is_whole
+            else run.info.rows - min(column.corrected + column.confirmed for column in columns)
+        )
         if builder.when:
             count = int((previous.origins(before).segment >= 0).sum())
         count = min(count, len(run.mode.choose_rows(run))) if run.mode.choose_rows else count

@@ -1,15 +1,17 @@
 """The tables that an execution reads, all as of one moment, and the lineage of what it read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tablevault.cells.sources import source_of
+from tablevault.engine.prepare import NotKnownYet
 from tablevault.errors import NotFoundError
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
+from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import Snapshot, find_selected, find_table
-from tablevault.store.records import SELF, Edge
+from tablevault.store.records import SELF, Edge, TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
 
@@ -22,6 +24,23 @@ class _Found:
     """None for a metadata table."""
 
 
+@dataclass
+class PlannedTables:
+    """In a plan of several tables: what the earlier ones would commit, as far as that is known."""
+
+    instances: dict[tuple[str, str | None], Instance | None] = field(default_factory=dict)
+    """By normal table name and version, None being what readers get. None where the rows are unknown."""
+    new_tables: dict[str, TableInfo] = field(default_factory=dict)
+
+    def find(self, name: str, selector: str | None) -> Instance | None:
+        """None if the plan leaves that table as it is."""
+        if (place := (names.normal(name), selector)) not in self.instances:
+            return None
+        if (found := self.instances[place]) is None:
+            raise NotKnownYet
+        return found
+
+
 class Inputs:
     def __init__(
         self,
@@ -29,12 +48,14 @@ class Inputs:
         metadata: Callable[[str], Frame],
         snapshot: Snapshot | None = None,
         hold: Callable[[Instance], bool] = lambda instance: True,
+        planned: PlannedTables | None = None,
     ) -> None:
         """`hold` locks an instance against deletion, and says whether it was still there."""
         self._store = store
         self._metadata = metadata
         self._snapshot = snapshot
         self._hold = hold
+        self._planned = planned or PlannedTables()
         self._sources: dict[tuple[str, str | None], Source] = {}
         self._found: dict[Source, _Found] = {}
 
@@ -45,6 +66,7 @@ class Inputs:
                 frame = self._metadata(name)
                 source = Source(name, frame.length, list(frame.columns), (), frame.columns.__getitem__)
             else:
+                instance = self._planned.find(name, selector)
                 while instance is None or not self._hold(instance):
                     table = find_table(self._store, name, self._snapshot)
                     instance = find_selected(self._store, table, selector, self._snapshot)

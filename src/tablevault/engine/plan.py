@@ -5,7 +5,7 @@ from typing import Any
 
 from tablevault.builders.copy_type import CopyBuilder
 from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Demand
+from tablevault.engine.progress import Bound, Demand
 from tablevault.engine.run import Run
 from tablevault.text.wording import counted
 from tablevault.values.text import money
@@ -24,14 +24,18 @@ class BuilderPlan:
     input_tokens: int | None
     output_tokens: int | None
     cost: float | None
+    table: str = ""
+    version: str = ""
+    bound: Bound | None = None
+    """Where the count depends on cells that are not made yet: whether it is `at most` or `at least` this."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The column calls that executing a table's version would make and reuse."""
+    """The column calls that a table's version would make and reuse; with no `table`, a whole workflow."""
 
-    table: str
-    version: str
+    table: str | None
+    version: str | None
     rows: int
     builders: tuple[BuilderPlan, ...]
     stale_sources: tuple[str, ...] = ()
@@ -50,6 +54,11 @@ class Plan:
         costs = [each.cost for each in self.builders if each.cost is not None]
         return sum(costs, 0.0) if len(costs) == len(self.builders) else None
 
+    @property
+    def bound(self) -> Bound | None:
+        bounds = {each.bound for each in self.builders}
+        return "at least" if "at least" in bounds else "at most" if "at most" in bounds else None
+
     def to_dict(self) -> dict[str, Any]:
         builders = [{**asdict(each), "columns": list(each.columns)} for each in self.builders]
         return {
@@ -59,17 +68,26 @@ class Plan:
             "calls": self.calls,
             "reused": self.reused,
             "cost": self.cost,
+            "bound": self.bound,
         }
 
     def __repr__(self) -> str:
-        lines = [f"Plan for {self.table} ({self.version}): {self.rows:,} rows, {_counts(self)}"]
+        if self.table is not None:
+            lines = [f"Plan for {self.table} ({self.version}): {self.rows:,} rows, {_counts(self)}"]
+        elif self.builders:
+            lines = [
+                f"Plan for {counted(len({each.table for each in self.builders}), 'table')}: {_counts(self)}"
+            ]
+        else:
+            lines = ["No table needs a call."]
         for each in self.builders:
             tokens = (
                 f", about {each.input_tokens:,} tokens in and {each.output_tokens:,} out"
                 if each.input_tokens
                 else ""
             )
-            lines.append(f"  {each.builder}: {_counts(each)}{tokens} ({each.reason})")
+            name = each.builder if self.table else f"{each.table}.{each.builder}"
+            lines.append(f"  {name}: {_counts(each)}{tokens} ({each.reason})")
         if self.stale_sources:
             lines.append(f"Stale upstream: {', '.join(self.stale_sources)}. A refresh may make more calls.")
         return "\n".join(lines)
@@ -85,11 +103,19 @@ def _counts(plan: Plan | BuilderPlan) -> str:
     )
     if plan.cost is None and (known := sum(each.cost or 0 for each in getattr(plan, "builders", ()))):
         cost = f"about {money(known)} and an unknown cost"
-    return f"{counted(plan.calls, 'call')} to make, {plan.reused:,} reused, {cost}"
+    calls = " ".join(filter(None, (plan.bound, counted(plan.calls, "call"))))
+    return f"{calls} to make, {plan.reused:,} reused, {cost}"
 
 
-def plan_of(run: Run) -> Plan:
-    """The plan that a dry run found."""
+_ROWS = {
+    "at most": "counting every row that cells not made yet may let through",
+    "at least": "and more if cells not made yet give more rows",
+}
+
+
+def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
+    """The plan that a dry run found. `upstream` says how the rows of the tables that it reads err."""
+    rows_bound = "at least" if upstream == "at least" else run.progress.rows_bound or upstream
     plans = []
     for step in run.steps[1:]:
         demand, builder = run.progress.demands[step.builder.name], step.builder
@@ -100,8 +126,11 @@ def plan_of(run: Run) -> Plan:
                 tuple(builder.columns),
                 demand.make,
                 demand.reuse,
-                _why(run, step, demand),
+                "; ".join(filter(None, (_why(run, step, demand), rows_bound and _ROWS[rows_bound]))),
                 *estimates,
+                run.job.table,
+                run.job.version,
+                rows_bound or ("at most" if demand.waiting else None),
             )
         )
     return Plan(run.job.table, run.job.version, run.info.rows, tuple(plans))

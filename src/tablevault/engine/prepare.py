@@ -1,6 +1,6 @@
 """Load a job's builders, check all that can be checked without a call, and put them in order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -63,6 +63,17 @@ def computed_columns(steps: Sequence[Step]) -> set[str]:
 def renames_in(steps: Sequence[Step]) -> list[Rename]:
     former = {name: names for step in steps for name, names in step.past.names.items()}
     return renames_of(former, {name for step in steps for name in step.builder.columns})
+
+
+def reads_pending_cells(step: Step, among: Container[str] | None = None) -> bool:
+    """Whether it reads cells that are not made yet; with `among`, in a column of one of those names."""
+    columns = (
+        use.source.column(name)
+        for _, use in step.uses
+        for name in use.columns
+        if among is None or name in among
+    )
+    return any(why.is_pending for column in columns for why in column.failed.values())
 
 
 def builder_label(table: str, name: str) -> str:

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 from tablevault.store.records import Tally
+
+Bound = Literal["at most", "at least"]
 
 _SUMMED = ("computed", "reused", "failed", "total", "cost", "unpriced")
 
@@ -33,7 +36,15 @@ class RunProgress:
     def __init__(self) -> None:
         self.demands: dict[str, Demand] = {}
         """By builder. Only a plan fills in all of them."""
+        self.rows_bound: Bound | None = None
+        """In a plan, where the rows depend on cells that are not made yet: how their count errs."""
+        self._expected: dict[str, int] = {}
+        """The calls of each builder that has not begun to count for itself."""
         self._state: tuple[Tally, Callable[[], Tally]] = (Tally(), Tally)
+
+    def expect(self, calls: dict[str, int]) -> None:
+        """Count the builders to come in the total, once the rows are known."""
+        self._expected = calls
 
     def follow(self, current: Callable[[], Tally]) -> None:
         """`current` gives the counts of the builder that is running."""
@@ -53,12 +64,15 @@ class RunProgress:
         finally:
             self.follow(before)
 
-    def finish_builder(self) -> None:
-        self._state = (self.tally(), Tally)
+    def finish_builder(self, name: str) -> None:
+        self._expected = {each: count for each, count in self._expected.items() if each != name}
+        self._state = (_sum(self._state[0], self._state[1]()), Tally)
 
     def tally(self) -> Tally:
         finished, current = self._state
-        return _sum(finished, current())
+        now = current()
+        coming = (count for name, count in self._expected.items() if name != now.builder or now.waiting_for)
+        return _sum(finished, now.but(total=now.total + sum(coming)))
 
 
 def _sum(before: Tally, now: Tally) -> Tally:

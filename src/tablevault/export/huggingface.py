@@ -47,6 +47,7 @@ def _history(record: dict[str, Any]) -> list[str]:
         "Made from": ", ".join(sources),
         "Models, here and upstream": ", ".join(sorted(models)),
         "Cells corrected by hand": sum(not each["lapsed"] for each in record["corrections"]),
+        "Cells confirmed by hand": sum(not each["lapsed"] for each in record["confirmations"]),
         "Failed cells, which are null": len(record["failed"]),
     }
     return [

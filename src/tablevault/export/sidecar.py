@@ -42,7 +42,7 @@ def provenance(store: Store, selection: Selection) -> dict[str, Any]:
     everything = pa.concat_tables([SCHEMA.empty_table().select(_USAGE), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
     sources = ancestry(store, exported, with_edited=False).values()
-    corrections, failures = _marked_cells(selection)
+    corrections, confirmations, failures = _marked_cells(selection)
     return {
         "exported": names.now(),
         **_described(store, exported),
@@ -69,6 +69,7 @@ def provenance(store: Store, selection: Selection) -> dict[str, Any]:
         ],
         "cost": _usage(everything)["cost"],
         "corrections": corrections,
+        "confirmations": confirmations,
         "failed": failures,
     }
 
@@ -121,19 +122,23 @@ def _usage(records: pa.Table) -> dict[str, Any]:
     }
 
 
-def _marked_cells(selection: Selection) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The corrections that hold or have lapsed, and the failed cells."""
+def _marked_cells(selection: Selection) -> tuple[list[dict[str, Any]], ...]:
+    """The corrections and the confirmations that hold or have lapsed, and the failed cells."""
     instance = selection.instance
     history = {each.id: each for each in correction_history(instance.layout, instance.table)}
-    corrections, failures = [], []
+    corrections, confirmations, failures = [], [], []
     for cell, state, note in _marks(selection):
         if state == "failed":
             failures.append({**cell, "error": note})
         elif found := history.get(note):
             values = {"value": _read(found.value), "replaced": _read(found.replaced)}
             by = {"author": found.author, "reason": found.reason, "created": found.created}
-            corrections.append({**cell, "lapsed": state == "lapsed", **values, **by})
-    return corrections, failures
+            record = {**cell, "lapsed": state == "lapsed", **values, **by}
+            if found.confirmed:
+                confirmations.append(record)
+            else:
+                corrections.append(record)
+    return corrections, confirmations, failures
 
 
 def _marks(selection: Selection) -> Iterator[tuple[dict[str, Any], str, str]]:

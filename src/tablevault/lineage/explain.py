@@ -308,7 +308,9 @@ class _Explainer:
         if correction.lapsed:
             return replace(cell, correction=correction)
         by: dict[str, Any] = {"author": found.author, "process_id": found.operation, "time": found.created}
-        return replace(cell, state="corrected", correction=correction, **by)
+        return replace(
+            cell, state="confirmed" if found.confirmed else "corrected", correction=correction, **by
+        )
 
 
 def _openable(value: Any) -> Any:

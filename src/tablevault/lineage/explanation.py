@@ -9,7 +9,9 @@ from tablevault.text.tree import Branch, draw
 from tablevault.text.wording import counted
 from tablevault.values.text import as_json, money, printable, shorten
 
-State = Literal["computed", "ingested", "written", "corrected", "failed", "deleted", "metadata", "unknown"]
+State = Literal[
+    "computed", "ingested", "written", "corrected", "confirmed", "failed", "deleted", "metadata", "unknown"
+]
 
 _WIDTH = 100
 
@@ -192,6 +194,8 @@ def _facts(cell: Explanation) -> Iterator[str]:
         by = f"by {fix.author}, {_when(fix.time)}{_quoted(fix.reason)}"
         if fix.lapsed:
             yield f"lapsed correction to {_shown(fix.value)} {by}"
+        elif cell.state == "confirmed":
+            yield f"confirmed {by}"
         else:
             yield f"corrected from {_shown(fix.replaced)} {by}"
     if cell.builder:

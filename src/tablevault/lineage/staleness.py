@@ -18,7 +18,7 @@ from tablevault.operations.ending import unfinished_operations
 from tablevault.store import tables
 from tablevault.store.first_seen import first_seen
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_selected, find_table, last_instance
+from tablevault.store.lookup import current_instance, find_selected, find_table
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import SELF, BuilderInfo, Edge
 from tablevault.store.store import Store
@@ -36,6 +36,9 @@ _STATUS_COLUMNS = [
     "corrected",
     "drafts",
     "operation",
+    "confirmed",
+    "current",
+    "other_versions",
 ]
 
 
@@ -163,13 +166,13 @@ def _changed_columns(edge: Edge, now: Instance) -> list[str]:
 
 
 def status(store: Store) -> pd.DataFrame:
-    """One row for each table, about the instance that was committed last."""
+    """One row for each table, about the instance that readers get."""
     inspector = Inspector(store)
     store.finish_commit()
     rows: list[dict[str, Any]] = []
     running = {each.table_id: each for each in unfinished_operations(store)}
     for table in store.catalog.tables():
-        instance, operation = last_instance(store, table), running.get(table.id)
+        instance, operation = current_instance(store, table), running.get(table.id)
         found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
         notes = instance.info.typed_notes if instance else ()
         lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
@@ -186,6 +189,13 @@ def status(store: Store) -> pd.DataFrame:
                 "failed": instance.info.failed if instance else 0,
                 "corrected": sum(column.corrected for column in instance.info.schema) if instance else 0,
                 "drafts": tables.draft_versions(store.layout, table),
+                "confirmed": sum(column.confirmed for column in instance.info.schema) if instance else 0,
+                "current": table.current or None,
+                "other_versions": [
+                    each
+                    for each in store.catalog.versions(table.id)
+                    if instance and each != instance.info.version
+                ],
                 "operation": operation and f"{operation.id} ({operation.status})",
             }
         )

@@ -8,6 +8,7 @@ from pydantic import Field, WithJsonSchema
 from tablevault.mcp import pages
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.pages import Limit, Offset
+from tablevault.store.names import CURRENT_OR_BASE
 
 Key = Annotated[
     Any,
@@ -103,9 +104,10 @@ class Reading:
         new: str | None = None,
         offset: Offset = 0,
         limit: Limit = 50,
+        corrections: bool = True,
     ) -> str:
         """The rows and cells that differ between two instances (ids or versions), by default the last two."""
-        frame = self._agent.vault.diff(table, old, new)
+        frame = self._agent.vault.diff(table, old, new, corrections=corrections)
         ids = {name: frame.attrs[name] for name in ("old", "new")}
         files = {f"changed_{name}": list(frame.attrs[name]) for name in ("builders", "code")}
         return pages.rows(frame.iloc[offset:], offset, limit, **ids, **files, total=len(frame))
@@ -128,7 +130,10 @@ class Reading:
         """An operation's status, counts, cost and error."""
         return pages.document(self._agent.process(process_id, wait), offset)
 
-    def plan(self, table: str, version: str = "base", offset: Offset = 0) -> str:
-        """The calls that executing would make and reuse, and their likely cost. Runs the index builder."""
+    def plan(self, table: str | None = None, version: str = CURRENT_OR_BASE, offset: Offset = 0) -> str:
+        """The calls that executing would make and reuse, and their likely cost. Runs the index builder.
+
+        With no table, those of a whole refresh.
+        """
         with self._agent.spending():
             return pages.document(self._agent.vault.plan(table, version).to_dict(), offset)

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal
 import pandas as pd
 from pydantic import Field
 
+from tablevault.errors import ArgumentError, DoubtfulValueError
 from tablevault.mcp import pages
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.pages import Limit, Offset
 from tablevault.mcp.reading import Key, Wait
+from tablevault.store.names import CURRENT_OR_BASE
 
 
 class Writing:
@@ -95,15 +97,44 @@ class Writing:
         """Create or replace a Python module that builders can name as their code_module."""
         return self._done(self._agent.vault.create_code_module(name, text=text))
 
-    def preview(self, table: str, version: str = "base", rows: Limit = 5) -> str:
-        """Compute a draft's first rows. It commits nothing, and an execution reuses its calls."""
+    def preview(
+        self,
+        table: str,
+        version: str = CURRENT_OR_BASE,
+        rows: Limit = 5,
+        sample: Limit | None = None,
+        seed: int = 0,
+    ) -> str:
+        """Compute a draft's first rows, or a sample. It commits nothing, and executions reuse its calls."""
         with self._agent.spending() as cap:
-            return pages.rows(self._agent.vault.preview(table, version, rows=rows, max_cost=cap), 0, rows)
+            frame = self._agent.vault.preview(
+                table, version, rows=rows, sample=sample, seed=seed, max_cost=cap
+            )
+            return pages.rows(frame, 0, sample or rows)
 
-    def score(self, table: str, version: str = "base", offset: Offset = 0) -> str:
-        """Run a draft or version on the corrected rows, and give its agreement with them and its cost."""
+    def score(
+        self,
+        table: str,
+        version: str = CURRENT_OR_BASE,
+        offset: Offset = 0,
+        gold: Annotated[
+            str | dict[str, str] | None,
+            Field(description="A reference to each row's right value, such as <<bank.label[self.key]>>."),
+        ] = None,
+        sample: Annotated[int | None, Field(description="Score only this many random rows.")] = None,
+        seed: int = 0,
+        against: Annotated[str | None, Field(description="Another version to compare with.")] = None,
+    ) -> str:
+        """Measure a draft or version against gold labels, or else against the corrections."""
         with self._agent.spending() as cap:
-            return pages.document(self._agent.vault.score(table, version, max_cost=cap).to_dict(), offset)
+            score = self._agent.vault.score(
+                table, version, gold=gold, sample=sample, seed=seed, against=against, max_cost=cap
+            )
+            return pages.document(score.to_dict(), offset)
+
+    def promote(self, table: str, version: str | None) -> str:
+        """Make a version the one that readers and other tables get. With null, the last committed is."""
+        return self._done(self._agent.vault.promote(table, version))
 
     def execute(
         self,
@@ -137,10 +168,31 @@ class Writing:
         return self._done(self._agent.vault.stop_process(process_id))
 
     def correct(
-        self, table: str, key: Key, column: str, value: Any, reason: Annotated[str, Field(min_length=1)]
+        self,
+        table: str,
+        key: Key,
+        column: str,
+        value: Any,
+        reason: Annotated[str, Field(min_length=1)],
+        anyway: Annotated[
+            bool, Field(description="Set a value outside the column's choices or schema.")
+        ] = False,
     ) -> str:
         """Set one cell. It survives new prompts and code, and lapses if its source cells change."""
-        return self._done(self._agent.vault.correct(table, key, column, value, reason=reason))
+        try:
+            return self._done(
+                self._agent.vault.correct(table, key, column, value, reason=reason, strict=not anyway)
+            )
+        except DoubtfulValueError as doubt:
+            raise ArgumentError(
+                f"{doubt} Nothing was changed. If you mean it, call again with anyway."
+            ) from None
+
+    def confirm(
+        self, table: str, keys: list[Key], column: str, reason: Annotated[str, Field(min_length=1)]
+    ) -> str:
+        """Record that cells are right as they are. They then keep their values, as corrected cells do."""
+        return self._done(self._agent.vault.confirm(table, keys, column, reason=reason))
 
     def withdraw_correction(self, table: str, key: Key, column: str) -> str:
         """End a correction, and put the computed value back."""

@@ -11,7 +11,7 @@ from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.values.column import Column
 from tablevault.values.dtypes import convert
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import Artifact, UnstorableError, plain
 from tablevault.values.text import shorten
 
 
@@ -31,7 +31,10 @@ def fit_cell(column: Column, value: Any) -> Any:
             if pa.types.is_struct(kind) and type(value) is not dict:
                 raise TypeError
             return value
-        return convert(value, kind)
+        value = convert(value, kind)
+        if pa.types.is_timestamp(kind) and kind.tz:  # the same moment, in the column's own zone
+            return plain(pa.scalar(value, kind).as_py())
+        return value
     except (ValueError, TypeError, ArithmeticError):
         raise UnstorableError(f"{shorten(value)} is not of the column's type, {column.type_name}") from None
 

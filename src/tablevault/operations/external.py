@@ -21,6 +21,7 @@ from tablevault.operations.running.execution import lock_version
 from tablevault.operations.running.jobs import Request
 from tablevault.operations.tables import check_text
 from tablevault.operations.unchanged import NOTHING_CHANGED, mend_earlier_files, unchanged_instance
+from tablevault.operations.versions import warn_if_displacing
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
 from tablevault.references.source import Source
@@ -94,6 +95,7 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
                 lineage=edges,
                 **facts,
             )
+        warn_if_displacing(operation, staged.info)
         with operation.commit() as transaction:
             if edit and base:
                 _refuse_if_superseded(operation, base, write.version)
@@ -140,6 +142,8 @@ def ingest_table(actor: Actor, write: Write, process_id: str | None) -> str:
             operation.update(notes=staged.info.notes)
             mend_earlier_files(operation, staged.info, {}, {})
             same = unchanged_instance(operation, staged.info, {}, {})
+            if not same:
+                warn_if_displacing(operation, staged.info)
             with suppress(Overtaken), operation.commit() as transaction:
                 if (store.catalog.table(table.id) or table).corrections != table.corrections:
                     raise Overtaken  # a correction was made meanwhile, and belongs in this instance

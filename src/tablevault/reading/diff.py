@@ -2,8 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import pandas as pd
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells
 from tablevault.reading.listing import TEXT
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.store import names
+from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import TableInfo
@@ -21,6 +24,7 @@ from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import to_series
 from tablevault.values.equality import Mask, differing_cells, renamed_artifacts
+from tablevault.values.failure import Failure
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
@@ -41,10 +45,13 @@ class _Lines:
     new: Column | None = None
 
 
-def diff(store: Store, name: str, old: str | None, new: str | None) -> pd.DataFrame:
+def diff(
+    store: Store, name: str, old: str | None, new: str | None, *, corrections: bool = True
+) -> pd.DataFrame:
     before, after = _pair(store, find_table(store, name), old, new)
     key = after.info.primary_key if set(after.info.primary_key) == set(before.info.primary_key) else ()
-    result = _table(before, after, key, list(_changes(before, after, key)))
+    computed = None if corrections else partial(_as_computed, store)
+    result = _table(before, after, key, list(_changes(before, after, key, computed)))
     builders, modules = _with_modules_named_as(before, after)
     result.attrs.update(
         old=before.info.id,
@@ -86,7 +93,24 @@ def _pair(store: Store, table: TableInfo, old: str | None, new: str | None) -> t
     return Instance(store.layout, table, info), after
 
 
-def _changes(before: Instance, after: Instance, key: tuple[str, ...]) -> Iterator[_Lines]:
+def _as_computed(store: Store, instance: Instance, name: str) -> Column:
+    """A column as its builder gave it. A cell that the builder was never asked for is not made."""
+    marked = instance.marked(name)
+    if not (ids := {row: mark.note for row, mark in marked.marks.items() if mark.holds}):
+        return marked.column
+    history = {each.id: each for each in correction_history(instance.layout, instance.table)}
+    cells = computed_cells(store, instance, name, {row: history[each] for row, each in ids.items()})
+    failed = {row: cell for row, cell in cells.items() if isinstance(cell, Failure)}
+    column = marked.column.with_cells({row: None if row in failed else cell for row, cell in cells.items()})
+    return replace(column, failed={**column.failed, **failed})
+
+
+def _changes(
+    before: Instance,
+    after: Instance,
+    key: tuple[str, ...],
+    computed: Callable[[Instance, str], Column] | None,
+) -> Iterator[_Lines]:
     was, now = before.info.columns, after.info.columns
     if all(was[name].digest == now[name].digest for name in key):
         matched = np.where((every := positions(after.info.rows)) < before.info.rows, every, -1)
@@ -103,13 +127,20 @@ def _changes(before: Instance, after: Instance, key: tuple[str, ...]) -> Iterato
     added = np.flatnonzero(matched < 0)
     yield _Lines("added", np.full(len(added), -1), added)
     for name in now:
-        if name in was and name not in key and not (is_aligned and was[name].digest == now[name].digest):
-            old, new = before.column(name).take(old_rows), after.column(name).take(new_rows)
+        if (
+            name in was
+            and name not in key
+            and (computed or not is_aligned or was[name].digest != now[name].digest)
+        ):
+            read = computed or Instance.column
+            old, new = read(before, name).take(old_rows), read(after, name).take(new_rows)
             had_failed, has_failed = _failed(old), _failed(new)
+            is_unknown = _failed(old, NOT_COMPUTED) | _failed(new, NOT_COMPUTED)
             is_changed = (differing_cells(old, new) | had_failed) & ~has_failed
             masks = {
-                "changed": is_changed,
-                "failed": has_failed & ~had_failed,
+                "changed": is_changed & ~is_unknown,
+                "failed": has_failed & ~had_failed & ~is_unknown,
+                "not computed": is_unknown,
                 "renamed": renamed_artifacts(old, new),
             }
             for change, mask in masks.items():
@@ -120,9 +151,9 @@ def _changes(before: Instance, after: Instance, key: tuple[str, ...]) -> Iterato
     yield _Lines("removed", (removed := np.flatnonzero(is_gone)), np.full(len(removed), -1))
 
 
-def _failed(column: Column) -> Mask:
+def _failed(column: Column, only: Failure | None = None) -> Mask:
     mask = np.zeros(len(column), bool)
-    mask[list(column.failed)] = True
+    mask[[row for row, why in column.failed.items() if only in (None, why)]] = True
     return mask
 
 

@@ -29,7 +29,7 @@ from tablevault.reading.listing import (
 from tablevault.store import names, tables
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import last_instance
+from tablevault.store.lookup import current_instance, version_read
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
@@ -52,6 +52,7 @@ TYPES: dict[str, Types] = {
         "rows": COUNT,
         "drafts": NAMES,
         "deleted": FLAG,
+        "current": TEXT,
     },
     "_instances": {
         **_INSTANCE,
@@ -72,6 +73,7 @@ TYPES: dict[str, Types] = {
         "failed": COUNT,
         "corrected": COUNT,
         "notes": NAMES,
+        "confirmed": COUNT,
     },
     "_operations": {
         "process_id": TEXT,
@@ -139,6 +141,7 @@ TYPES: dict[str, Types] = {
         "state": TEXT,
         "ended_by": TEXT,
         "ended": TIME,
+        "confirmed": FLAG,
     },
 }
 
@@ -195,7 +198,7 @@ def _fields(record: object, *wanted: str) -> dict[str, Any]:
 
 def _tables(store: Store) -> Iterator[Row]:
     for table in store.catalog.tables(deleted_too=True):
-        latest = store.catalog.latest(table.id, after=table.retired)
+        latest = store.catalog.latest(table.id, version_read(table), after=table.retired)
         yield {
             **_of_table(table),
             **_fields(table, "description", "author", "created", "single_active", "has_side_effects"),
@@ -204,6 +207,7 @@ def _tables(store: Store) -> Iterator[Row]:
             "instances": len(store.catalog.instance_ids(table.id)),
             "latest": latest and latest.id,
             "rows": latest and latest.rows,
+            "current": table.current or None,
             "drafts": tables.draft_versions(store.layout, table),
         }
 
@@ -211,7 +215,9 @@ def _tables(store: Store) -> Iterator[Row]:
 def _instances(store: Store) -> Iterator[Row]:
     found = all_instances(store)
     active = [each for each in found if not each.archived and each.info.sequence > each.table.retired]
-    active_ids, latest = {each.info.id for each in active}, {each.table.id: each.info.id for each in active}
+    active_ids = {each.info.id for each in active}
+    current = (current_instance(store, table) for table in store.catalog.tables())
+    latest = {each.table.id: each.info.id for each in current if each and each.info.id in active_ids}
     for instance in found:
         info = instance.info
         yield {
@@ -224,6 +230,7 @@ def _instances(store: Store) -> Iterator[Row]:
             "columns": [column.name for column in info.schema],
             "types": [column.type for column in info.schema],
             "corrected": sum(column.corrected for column in info.schema),
+            "confirmed": sum(column.confirmed for column in info.schema),
         }
 
 
@@ -305,7 +312,7 @@ def _code(store: Store) -> Iterator[Row]:
 
 def _corrections(store: Store) -> Iterator[Row]:
     for table in store.catalog.tables():
-        instance = last_instance(store, table)
+        instance = current_instance(store, table)
         history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
         states = _states(instance) if instance and history else {}
         rows, later = [], dict[tuple[str, str], Correction]()
@@ -316,6 +323,7 @@ def _corrections(store: Store) -> Iterator[Row]:
             row = {
                 **_of_table(table),
                 **_fields(each, "key", "column", "value", "replaced", "reason", "author", "instance_id"),
+                "confirmed": each.confirmed,
                 "correction_id": each.id,
                 "process_id": each.operation,
                 "time": each.created,
@@ -331,10 +339,10 @@ def _corrections(store: Store) -> Iterator[Row]:
 def _states(instance: Instance) -> dict[str, str]:
     """What became of each correction in the instance committed last."""
     return {
-        mark.note: "applied" if mark.state == "corrected" else "lapsed"
+        mark.note: "applied" if mark.state == "corrected" else mark.state
         for name in instance.info.columns
         for _, mark in instance.marks(name)
-        if mark.state in ("corrected", "lapsed")
+        if mark.is_correction
     }
 
 

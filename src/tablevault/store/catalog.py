@@ -158,19 +158,30 @@ class Catalog:
     def latest(
         self, table_id: str, version: str | None = None, *, after: int = 0, until: int = _LAST
     ) -> InstanceInfo | None:
-        """The last instance whose sequence is over `after` and at most `until`."""
+        """The last instance whose sequence is over `after` and at most `until`.
+
+        With no `version`, one that was refreshed aside counts only if there is no other.
+        """
         sql = (
             "SELECT record FROM instances WHERE table_id = ? AND archived = 0 "
             "AND sequence > ? AND sequence <= ?"
         )
         order = " ORDER BY sequence DESC LIMIT 1"
         if version is None:
-            return self._record(InstanceInfo, sql + order, table_id, after, until)
+            last = self._record(InstanceInfo, sql + order, table_id, after, until)
+            if last is None or not last.aside:
+                return last
+            other = f"{sql} AND json_extract(CAST(record AS TEXT), '$.aside') IS NULL{order}"
+            return self._record(InstanceInfo, other, table_id, after, until) or last
         return self._record(InstanceInfo, f"{sql} AND version = ?{order}", table_id, after, until, version)
 
     def instance_ids(self, table_id: str, version: str | None = None, *, archived: bool = False) -> list[str]:
         sql = "SELECT id, version FROM instances WHERE table_id = ? AND archived = ? ORDER BY sequence"
         return [row[0] for row in self._run(sql, table_id, archived) if version in (None, row[1])]
+
+    def versions(self, table_id: str) -> list[str]:
+        sql = "SELECT DISTINCT version FROM instances WHERE table_id = ? AND archived = 0 ORDER BY version"
+        return [row[0] for row in self._run(sql, table_id)]
 
     def all_instance_ids(self, table_id: str) -> set[str]:
         """In one row, which is several times quicker than one for each."""

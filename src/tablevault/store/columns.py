@@ -14,12 +14,12 @@ import pyarrow.parquet as pq
 
 from tablevault.store import disk, first_release
 from tablevault.store.objects import Objects
-from tablevault.store.records import ColumnInfo
+from tablevault.store.records import ColumnInfo, Correction
 from tablevault.values.column import Column
 from tablevault.values.failure import Failure, FailureKind
 from tablevault.values.text import printable
 
-State = Literal["failed", "corrected", "lapsed", "written"]
+State = Literal["failed", "corrected", "confirmed", "lapsed", "written"]
 _ROW_GROUP = 131_072
 _SAMPLE = 4096
 _KINDS = b"tablevault.failures"
@@ -32,6 +32,19 @@ class Mark:
 
     state: State
     note: str
+
+    @property
+    def holds(self) -> bool:
+        """Whether an author's value stands in the cell, by a correction or a confirmation."""
+        return self.state in ("corrected", "confirmed")
+
+    @property
+    def is_correction(self) -> bool:
+        return self.holds or self.state == "lapsed"
+
+    @staticmethod
+    def of(correction: Correction) -> "Mark":
+        return Mark("confirmed" if correction.confirmed else "corrected", correction.id)
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,7 @@ def put_column(objects: Objects, name: str, marked: Marked, like: ColumnInfo | N
         manifest=manifest,
         marks=marks,
         failed=len(column.failed),
+        confirmed=sum(mark.state == "confirmed" for mark in marked.marks.values()),
         corrected=sum(mark.state == "corrected" for mark in marked.marks.values()),
     )
 

@@ -29,11 +29,30 @@ def find_table(store: Store, name: object, snapshot: Snapshot | None = None) -> 
         wanted = names.normal(name)
         then = next((t for t in snapshot.tables if wanted in map(names.normal, (t.name, *t.aliases))), None)
         now = then and store.catalog.table(then.id)
-        table = now.but(retired=then.retired) if then and now and not now.deleted else None
+        table = (
+            now.but(retired=then.retired, current=then.current) if then and now and not now.deleted else None
+        )
     if table is None:
         known = [each.name for each in (snapshot.tables if snapshot else store.catalog.tables())]
         raise NotFoundError(f'there is no table "{name}".{suggest(name, known)}')
     return table
+
+
+def version_read(table: TableInfo, version: str | None = None) -> str | None:
+    """The version that a read means: the one named, else the current one, else None for any."""
+    return (table.current or None) if version is None else version
+
+
+def version_tried(store: Store, name: str, version: str | None) -> str:
+    """The version that a plan, a preview or a score means."""
+    if version is None or isinstance(version, names.DefaultVersion):
+        return find_table(store, name).current or "base"
+    return names.check_version(version)
+
+
+def current_instance(store: Store, table: TableInfo, version: str | None = None) -> Instance | None:
+    """The instance that such a read means, active or not."""
+    return last_instance(store, table, version_read(table, version))
 
 
 def find_instance(
@@ -45,9 +64,10 @@ def find_instance(
     archived_too: bool = False,
     snapshot: Snapshot | None = None,
 ) -> Instance:
-    """The instance with that id, else the latest (of that version)."""
+    """The instance with that id, else the latest of that version, else the one that readers get."""
     catalog = store.catalog
     if instance_id is None:
+        version = version_read(table, version)
         until = {"until": snapshot.sequence} if snapshot else {}
         if info := catalog.latest(
             table.id, version and names.check_version(version), after=table.retired, **until
@@ -108,8 +128,8 @@ def last_instance(store: Store, table: TableInfo, version: str | None = None) ->
 
 
 def previous_instance(store: Store, table: TableInfo, version: str) -> Instance | None:
-    """What a new instance of a version follows on from: that version's last, else the table's last."""
-    return last_instance(store, table, version) or last_instance(store, table)
+    """What a new instance of a version follows on from: that version's last, else the current one."""
+    return last_instance(store, table, version) or current_instance(store, table)
 
 
 def instance_by_id(store: Store, instance_id: str) -> Instance | None:
@@ -130,6 +150,7 @@ def _why_none(store: Store, table: TableInfo, version: str | None) -> str:
             "read an earlier one by its id, or execute it again"
         )
     if version and (versions := {info.version for info in store.catalog.instances(table.id)} - {version}):
-        return f'table "{table.name}" has no instance{which}.{suggest(version, sorted(versions))}'
+        hint = " It is the current one; promote another." if version == table.current else ""
+        return f'table "{table.name}" has no instance{which}.{hint}{suggest(version, sorted(versions))}'
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
     return f'table "{table.name}" has no instance{which} yet; {way_out} first'

@@ -12,6 +12,13 @@ _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.I)
 
 
+class DefaultVersion(str):
+    """The version that a caller gets by naming none: the table's current one, or else `base`."""
+
+
+CURRENT_OR_BASE = DefaultVersion("base")
+
+
 def normal(table_name: str) -> str:
     """The form in which table names are compared."""
     return table_name.lower().replace("_", "-")

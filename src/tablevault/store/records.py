@@ -53,6 +53,8 @@ class TableInfo(Record, frozen=True, kw_only=True):
     corrections_checksum: str = ""
     """Of all its correction files, each chained to those before it."""
     deleted: bool = False
+    current: str | msgspec.UnsetType = msgspec.UNSET
+    """The version that is read where none is named."""
 
 
 class DraftInfo(Record, frozen=True, kw_only=True):
@@ -102,9 +104,10 @@ class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     folder: str = ""
     """The sub-folder of its artifacts, where another column uses the same names."""
     marks: str | None = None
-    """The checksum of the list of its failed, corrected, lapsed and written cells."""
+    """The checksum of the list of its failed, corrected, confirmed, lapsed and written cells."""
     failed: int = 0
     corrected: int = 0
+    confirmed: int = 0
     former_names: tuple[FormerName, ...] = ()
 
 
@@ -238,6 +241,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     status: Literal["complete", "partial"] = "complete"
     external: bool = False
     origin: str | None = None
+    aside: bool | msgspec.UnsetType = msgspec.UNSET
+    """It was refreshed only for the tables that name its version, so it did not become the table's latest."""
     edited: bool = False
     """It is its origin with some cells set by an author, and no builder ran."""
     unedited: str | None = None
@@ -387,3 +392,7 @@ class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
     instance_id: str
     judged: tuple[Judged, ...] = ()
     withdrawn: bool = False
+    confirmed: bool = False
+    """Its author found the value right, so `value` is the one that the cell had."""
+    failure: str | None = None
+    """The error of the cell that it replaced, if that was failed."""

@@ -52,6 +52,7 @@ class Job(Record, frozen=True, kw_only=True):
     origin: str | None = None
     from_draft: bool = False
     only_if_changed: bool = False
+    aside: bool = False
     new_modules: tuple[str, ...] = ()
     """Modules that go into the vault's code folder along with the instance."""
     inherited: tuple[str, ...] = ()
@@ -74,6 +75,8 @@ class RunningBuilder(Record, frozen=True, kw_only=True):
     """The rows that `when` leaves null."""
     corrected: list[tuple[str, int, str, str]] = []
     """A column, a row, the correction's id, and its value."""
+    confirmed: list[str] = []
+    """The ids of those that are confirmations."""
 
     def failures(self) -> dict[int, Failure]:
         return {

@@ -12,7 +12,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
-from tablevault.errors import LockError, NotFoundError, ProcessError, TableVaultError
+from tablevault.errors import DoubtfulValueError, LockError, NotFoundError, ProcessError, TableVaultError
 from tablevault.values.text import printable
 from tablevault.vault import TableVault
 from tablevault.web import artifacts, cell, compare, correcting, history, overview, table
@@ -62,6 +62,8 @@ def _explain(request: Request, error: Exception) -> Response:
         status, title = 404, "Not found"
     elif isinstance(error, LockError | ProcessError | correcting.Superseded):
         status, title = 409, "Conflict"
+    elif isinstance(error, DoubtfulValueError):
+        status, title = 422, "That value is not one that its builder allows"
     elif isinstance(error, TableVaultError):
         status, title = 400, "That cannot be done"
     else:

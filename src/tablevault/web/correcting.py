@@ -32,7 +32,10 @@ def correct(visit: PageRequest) -> Response:
     shown, key, column = _target(visit)
     value = None if "null" in visit.given else _parse(column, visit.text("value"))
     reason = visit.given.get("reason", "")
-    return _outcome(visit, visit.tv.correct(shown.table, key, column.name, value, reason=reason))
+    strict = "anyway" not in visit.given
+    return _outcome(
+        visit, visit.tv.correct(shown.table, key, column.name, value, reason=reason, strict=strict)
+    )
 
 
 def withdraw(visit: PageRequest) -> Response:

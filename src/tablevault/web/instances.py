@@ -112,9 +112,10 @@ class InstanceView:
 
 
 def latest_id(tv: TableVault, table: str) -> str:
-    if not (ids := tv.get_table_instances(table)):
+    """The instance that readers get."""
+    if not tv.get_table_instances(table):
         raise NotFoundError(f'table "{table}" has no instance yet. Execute or write its draft to make one.')
-    return ids[-1]
+    return str(tv.get_dataframe(table, columns=[], rows=0).attrs["instance_id"])
 
 
 def picker_choices(tv: TableVault, table: str, *wanted: str) -> list[dict[str, Any]]:

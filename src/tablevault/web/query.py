@@ -24,7 +24,7 @@ TESTS = {
     "empty": "is empty",
     "filled": "is not empty",
 }
-STATES = ("failed", "corrected", "lapsed")
+STATES = ("failed", "corrected", "confirmed", "lapsed")
 _OPERATORS = {"is": "=", "not": "IS DISTINCT FROM", "min": ">=", "max": "<="}
 _CELL_WIDTH = 120
 

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from tablevault.errors import ArgumentError, BuilderError
 from tablevault.lineage.staleness import Inspector
 from tablevault.operations import drafts
+from tablevault.operations.actor import Actor
 from tablevault.operations.running.jobs import Request
 from tablevault.store import names
 from tablevault.store.locations import refuse_url
@@ -19,26 +20,41 @@ from tablevault.workflow.refresh import ExecutionSeries, is_current
 from tablevault.workflow.table_files import TableFiles, read_workflow
 
 
-def run(
-    series: ExecutionSeries, folder: str | os.PathLike[str], version: str, *, background: bool
-) -> list[str]:
+@dataclass(frozen=True)
+class Workflow:
+    root: Path
+    modules: dict[str, str]
+    tables: dict[str, TableFiles]
+    """Upstream first."""
+
+
+def read_folder(actor: Actor, folder: str | os.PathLike[str], version: str) -> Workflow:
+    """Raises for whatever can be told to be wrong before any table runs."""
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
     refuse_url(folder, "the workflow folder")
-    store, root = series.actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
+    store, root = actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
     workflow = read_workflow(root)
     modules = {name: text for name, text in drafts.read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
     order = _upstream_first(workflow)
     names.check_version(version)
     outline.check(
-        series.actor, {name: workflow[name] for name in order}, Inspector(store).modules | modules, version
+        actor, {name: workflow[name] for name in order}, Inspector(store).modules | modules, version
     )
+    return Workflow(root, modules, {name: workflow[name] for name in order})
+
+
+def run(
+    series: ExecutionSeries, folder: str | os.PathLike[str], version: str, *, background: bool
+) -> list[str]:
+    store, found = series.actor.store, read_folder(series.actor, folder, version)
+    root, modules, workflow = found.root, found.modules, found.tables
 
     def requests(series: ExecutionSeries) -> Iterator[Request]:
         if not modules.items() <= Inspector(store).modules.items():
             drafts.write_modules(series.actor, modules)
-        for name in order:
+        for name in workflow:
             table = store.catalog.table_named(name)
             instance = last_instance(store, table, version) if table else None
             builders = workflow[name].builders(store, version, finder(store))

@@ -9,7 +9,7 @@ from tablevault.engine.prepare import NotKnownYet, load_steps
 from tablevault.operations.actor import PLANNING, Actor
 from tablevault.references.source import Source
 from tablevault.store import names
-from tablevault.store.lookup import find_selected, find_table, last_instance
+from tablevault.store.lookup import current_instance, find_selected, find_table
 from tablevault.workflow.table_files import TableFiles
 
 
@@ -39,7 +39,7 @@ def check(actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str
             continue
         columns = [column for step in steps for column in step.builder.columns]
         table = store.catalog.table_named(name)
-        own, latest = (last_instance(store, table, each) if table else None for each in (version, None))
+        own, latest = (current_instance(store, table, each) if table else None for each in (version, None))
         if own and latest and store.reading(own.builder_texts) == texts:
             columns += latest.info.columns  # it may not run, and then its latest instance is what is read
         coming[names.normal(name)] = (

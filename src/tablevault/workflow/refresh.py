@@ -1,9 +1,10 @@
 """`refresh`: execute what is stale, upstream first."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError
@@ -14,8 +15,7 @@ from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request, spent_by
 from tablevault.operations.unchanged import can_stand_in
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_instance, find_table, instance_by_id, last_instance
-from tablevault.store.records import TableInfo
+from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
 
@@ -106,60 +106,60 @@ def _is_stale(store: Store, instance: Instance) -> bool:
 
 def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, background: bool) -> list[str]:
     store = series.actor.store
+    order = upstream_first(store, name, version)
+
+    def requests(series: ExecutionSeries) -> Iterator[Request]:
+        for instance, request in refresh_requests(store, order):
+            if series.options.force_execute or _is_stale(store, instance):
+                yield replace(request, options=series.options_for(instance))
+
+    return series.carry_out("refresh", requests, background=background)
+
+
+class Place(NamedTuple):
+    table_id: str
+    version: str
+    is_named: bool
+    """The caller asked for this version."""
+
+
+def upstream_first(store: Store, name: str | None, version: str | None) -> list[Place]:
+    """The versions that a refresh looks at: of all tables, or of one and its sources."""
     if name is None and version is not None:
         raise ArgumentError("a version needs its table_name")
-    targets = [
-        last_instance(store, table, version)
-        for table in ([find_table(store, name)] if name is not None else store.catalog.tables())
-    ]
+    tables = [find_table(store, name)] if name is not None else store.catalog.tables()
+    targets = [current_instance(store, table, version) for table in tables]
     if name is not None and targets == [None]:
-        find_instance(store, find_table(store, name), version=version)
-    inspector = Inspector(store)
-    order: dict[tuple[str, str], TableInfo] = {}
-    seen = set()
+        find_instance(store, tables[0], version=version)
+    inspector, order, seen = Inspector(store), [], set()
 
     def visit(instance: Instance) -> None:
-        place = (instance.table.id, instance.info.version)
-        if place not in seen:
+        if (place := (instance.table.id, instance.info.version)) not in seen:
             seen.add(place)
             for edge, source in inspector.upstream(instance):
                 if isinstance(source, Instance) and edge.selector != source.info.id:
                     visit(source)
-            order[place] = instance.table
+            order.append(Place(*place, is_named=place == (tables[0].id, version)))
 
     for target in filter(None, targets):
         visit(target)
+    return order
 
-    def requests(series: ExecutionSeries) -> Iterator[Request]:
-        for (table_id, due), table in order.items():
-            table = store.catalog.table(table_id) or table
-            instance, latest = last_instance(store, table, due), last_instance(store, table)
-            if instance is None or latest is None or not instance.info.builders:
-                continue
-            if not series.options.force_execute and not _is_stale(store, instance):
-                continue
-            request = Request(
-                table.name,
-                due,
-                series.options_for(instance),
-                "refresh",
-                use_draft=False,
-                only_if_changed=True,
-            )
-            yield request
-            # A version that was refreshed only because another table reads it must not become the latest.
-            now = last_instance(store, table)
-            if (
-                latest.info.version != due != version
-                and now
-                and now.info.version == due
-                and latest.info.builders
-            ):
-                yield replace(
-                    request,
-                    version=latest.info.version,
-                    options=series.options_for(latest),
-                    only_if_changed=False,
-                )
 
-    return series.carry_out("refresh", requests, background=background)
+def refresh_requests(store: Store, order: Iterable[Place]) -> Iterator[tuple[Instance, Request]]:
+    """Each one's last instance, as it is when its turn comes, and the request that executes it again."""
+    for place in order:
+        table = store.catalog.table(place.table_id)
+        instance = last_instance(store, table, place.version) if table else None
+        if table is None or instance is None or not instance.info.builders:
+            continue
+        # A version that is refreshed only because another table names it must not become the latest.
+        read = current_instance(store, table)
+        has_others = not (table.single_active or table.has_side_effects)
+        aside = has_others and not place.is_named and read is not None and read.info.version != place.version
+        yield (
+            instance,
+            Request(
+                table.name, place.version, kind="refresh", use_draft=False, only_if_changed=True, aside=aside
+            ),
+        )

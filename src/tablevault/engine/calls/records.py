@@ -96,14 +96,11 @@ class CallRecords:
 
     def _check(self, info: SegmentInfo, path: Path) -> None:
         """A changed bit in a recorded result would be served as the answer."""
-        try:
-            is_sound = disk.checksum(path) == info.checksum
-        except FileNotFoundError:
-            is_sound = False
+        is_sound = disk.checksum(path) == info.checksum
         # An erasure rewrites a segment, and holds no lock against a plan.
         if not is_sound and (self.store.catalog.segment(info.id) or info).checksum == info.checksum:
             raise FormatError(
-                f"the call records {path} are damaged or missing. Restore the file from a backup, or call "
+                f"the call records {path} are damaged. Restore the file from a backup, or call "
                 "rebuild_catalog(), after which those calls are made again."
             )
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from tablevault.builders.builder import Builder
+from tablevault.cells.flows import EXPLODE
 from tablevault.engine.checkpoint import builder_info
 from tablevault.engine.corrections import check_given_cells
 from tablevault.engine.instance import Made
-from tablevault.engine.prepare import Step
+from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.run import Run
 from tablevault.engine.steps.query import run_query
 from tablevault.engine.steps.whole import fail_cells, run_whole
@@ -25,6 +26,8 @@ from tablevault.values.plain import UnstorableError
 def run_index(run: Run, step: Step) -> Made:
     builder, key = step.builder, step.builder.spec.primary_key
     made = run_query(run, step, builder.query) if builder.query else _run_function(run, step)
+    if run.mode.dry and builder.query and reads_pending_cells(step, builder.query.explode):
+        run.progress.rows_bound = "at least"
     _check(run, step, made)
     keeps_old = builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key
     carried = _keep_old(run, step, made, key) if keeps_old else {}
@@ -46,7 +49,11 @@ def _run_function(run: Run, step: Step) -> Made:
             key=builder.spec.primary_key,
         )
     made = run_whole(run, step, resolver)
-    for table, count in (resolver.left_out or {}).items():
+    is_pending = run.mode.dry and reads_pending_cells(step)
+    is_exploding = builder.code is not None and builder.code.info.function == EXPLODE
+    if is_pending and (is_exploding or any((resolver.left_out or {}).values())):
+        run.progress.rows_bound = "at least"
+    for table, count in () if is_pending else (resolver.left_out or {}).items():
         if count:
             text = f'left out {count:,} rows of "{table}" that have failed cells'
             run.instance.note(note := Note(NoteKind.CELLS, text, builder.name))

@@ -1,27 +1,36 @@
 """Run an index builder that is a query."""
 
 import warnings
+from dataclasses import replace
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from tablevault.builders.builder import located_query
+from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
 from tablevault.builders.query_type import Query
 from tablevault.engine.instance import Made
-from tablevault.engine.prepare import Step
+from tablevault.engine.prepare import Step, reads_pending_cells
+from tablevault.engine.progress import Bound
 from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ExecutionError, TableVaultWarning
+from tablevault.query.records import Result
 from tablevault.store.calls import Origins
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.records import Tally
 from tablevault.text.wording import counted
+from tablevault.values.keys import find_rows
 
 
 def run_query(run: Run, step: Step, query: Query) -> Made:
     builder = step.builder
     with located_query(builder.file):
         result = query.result
+    if run.mode.dry and any(result.left_out.values()) and reads_pending_cells(step):
+        result, run.progress.rows_bound = _with_undecided_rows(query, result)
     columns = with_dtypes({name: result.columns[name] for name in builder.columns}, builder.spec.dtypes)
     for column in columns.values():
         hold_artifacts(run.workspace.objects, column)
@@ -47,3 +56,28 @@ def run_query(run: Run, step: Step, query: Query) -> Made:
         trace=trace,
         source_rows=result.rows if result.rows.num_columns else None,
     )
+
+
+def _with_undecided_rows(query: Query, result: Result) -> tuple[Result, Bound]:
+    """In a plan: a filter on cells that are not made yet may let all of their rows through."""
+    source, reads = query.uses[0].source, result.trace.columns
+    copied = [name for name in result.columns if name != SAMPLE or reads[name]]
+    is_filter = (
+        len(query.uses) == 1
+        and source.primary_key
+        and [name for name in query.key if name in copied] == source.primary_key
+        and all([read.columns for read in reads[name]] == [[name]] for name in copied)
+    )
+    if not is_filter:
+        return replace(result, left_out={}), "at least"
+    deciding = (source.column(name) for read in result.trace.conditions for name in read.columns)
+    undecided = sorted({row for column in deciding for row, why in column.failed.items() if why.is_pending})
+    kept = find_rows(
+        [source.column(name) for name in source.primary_key],
+        [result.columns[name] for name in source.primary_key],
+    )
+    rows = np.union1d(kept, undecided).astype(np.int64)
+    expanded = unexpanded({name: source.column(name).take(rows) for name in copied})
+    if len(copied) < len(result.columns):
+        expanded = sampled(expanded, query.samples or 1)
+    return replace(result, columns=expanded.columns, rows=pa.table({}), left_out={}), "at most"

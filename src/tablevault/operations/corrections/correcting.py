@@ -1,4 +1,4 @@
-"""Correct one cell, and withdraw a correction."""
+"""Correct one cell, confirm cells, and withdraw either."""
 
 import warnings
 from collections.abc import Callable
@@ -6,22 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.cells.rows import as_executed, find_row
-from tablevault.engine.steps.shape import Shape
-from tablevault.errors import ArgumentError, NotFoundError, TableVaultWarning, suggest
+from tablevault.cells.rows import find_row, find_rows_by_key
+from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, TableVaultWarning
 from tablevault.operations.actor import Actor
 from tablevault.operations.cell_values import fit_cell, take_file
+from tablevault.operations.corrections.checking import objection
+from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells, is_by_hand
 from tablevault.operations.corrections.editing import Edit
-from tablevault.operations.corrections.judging import BY_HAND
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
-from tablevault.store import calls, names
+from tablevault.store import names
 from tablevault.store.columns import Mark
 from tablevault.store.corrections import add_corrections, find_correction, standing_corrections
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_instance, find_table
-from tablevault.store.records import BuilderInfo, Lock, TableInfo, WholeResult
-from tablevault.values import tagged
+from tablevault.store.lookup import current_instance, find_instance, find_table
+from tablevault.store.records import Lock, TableInfo
+from tablevault.text.wording import counted
+from tablevault.values.equality import same_cell
+from tablevault.values.failure import Failure
 from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import Artifact, UnstorableError, plain
 from tablevault.values.text import shorten
@@ -29,10 +31,6 @@ from tablevault.values.text import shorten
 
 class Overtaken(Exception):
     """Another write committed while this one was being staged, so it must be staged again."""
-
-
-class _NotOnRecord(Exception):
-    """No recorded call holds the cell's computed value."""
 
 
 def corrections_lock(table: TableInfo) -> Lock:
@@ -48,6 +46,8 @@ def correct(
     reason: str,
     version: str | None,
     process_id: str | None,
+    *,
+    strict: bool = False,
 ) -> str:
     with operate(actor, "correct", process_id, table=name, column=column, reason=reason) as operation:
         check_text("reason", reason)
@@ -65,14 +65,40 @@ def correct(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
                 ) from None
             maker = base.info.builder(base.column_info(column).builder)
-            if (choices := maker.settings.get("choices") if maker else None) and fitted not in [
-                None,
-                *choices,
-            ]:
-                hint = suggest(fitted, map(str, choices))
-                message = f'{shorten(fitted)} is not among the choices of "{column}", but is set.{hint}'
-                warnings.warn(message, TableVaultWarning, stacklevel=5)
+            if doubt := objection(maker, column, fitted):
+                if strict:
+                    raise DoubtfulValueError(doubt)
+                warnings.warn(f"{doubt} It is set all the same.", TableVaultWarning, stacklevel=5)
             edit.correct({column: {row: fitted}}, reason)
+
+        _edit_latest(operation, name, version, reason, change)
+    return operation.id
+
+
+def confirm(
+    actor: Actor, name: str, keys: Any, column: str, reason: str, version: str | None, process_id: str | None
+) -> str:
+    with operate(actor, "confirm", process_id, table=name, column=column, reason=reason) as operation:
+        check_text("reason", reason)
+
+        def change(edit: Edit) -> None:
+            base = edit.base
+            _check_correctable(base, column)
+            rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.marked(column)
+            for row in (row for row in rows if row in cells.column.failed):
+                raise ArgumentError(
+                    f'"{base.table.name}", row {shorten(key_at(base.key(), row))}, '
+                    f'column "{column}" is failed, '
+                    "so it has no value to confirm; correct it"
+                )
+            new = [row for row in rows if row not in cells.marks or not cells.marks[row].holds]
+            note = f"confirmed {counted(len(new), 'cell')}"
+            if len(new) < len(rows):
+                note += f"; {len(rows) - len(new):,} had been corrected or confirmed already"
+            operation.update(notes=(note,))
+            if new:
+                values = cells.column.values(np.array(new, np.int64))
+                edit.correct({column: dict(zip(new, values, strict=True))}, reason, confirms=True)
 
         _edit_latest(operation, name, version, reason, change)
     return operation.id
@@ -103,13 +129,9 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
             edit.corrections.append(
                 found.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
             )
-            if (
-                row is not None
-                and (mark := dict(base.marks(column)).get(row))
-                and mark.state in ("corrected", "lapsed")
-            ):
+            if row is not None and (mark := dict(base.marks(column)).get(row)) and mark.is_correction:
                 edit.marks[column][row] = None
-                if mark.state == "corrected":
+                if mark.holds:
                     _restore(edit, column, row, mark)
 
         _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
@@ -117,6 +139,11 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
 
 
 def _correctable(base: Instance, key: Any, column: str) -> int:
+    _check_correctable(base, column)
+    return find_row(base, key)
+
+
+def _check_correctable(base: Instance, column: str) -> None:
     base.column_info(check_text("column", column))
     if not base.info.primary_key:
         raise ArgumentError(
@@ -127,56 +154,25 @@ def _correctable(base: Instance, key: Any, column: str) -> int:
         raise ArgumentError(
             f'column "{column}" is part of the primary key, so it cannot be corrected; fix its source'
         )
-    return find_row(base, key)
 
 
 def _restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
     """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
-    base = edit.base
-    builder = base.info.builder(base.column_info(column).builder)
+    base, operation = edit.base, edit.operation
     correction = find_correction(base.layout, base.table, mark.note)
-    if is_by_hand := any(cell.digest == BY_HAND for cell in correction.judged):
-        edit.marks[column][row] = Mark("written", edit.operation.id)
-    try:
-        if (
-            builder is None
-            or builder.index
-            or is_by_hand
-            or (builder.type == "CopyBuilder" and not builder.segments)
-        ):
-            value = tagged.decode(correction.replaced.encode())
-        else:
-            value = _computed(edit, builder, column, row)
-        if type(value) is Artifact and not edit.operation.workspace.objects.adopt(value.checksum):
-            raise _NotOnRecord
-    except (_NotOnRecord, UnstorableError):
+    value = computed_cells(operation.store, base, column, {row: correction})[row]
+    if type(value) is Artifact and not operation.workspace.objects.adopt(value.checksum):
+        value = NOT_COMPUTED
+    if value is NOT_COMPUTED:
+        value = Failure("its correction was withdrawn; refresh the table to compute it")
+    if isinstance(value, Failure):
+        edit.marks[column][row] = Mark("failed", value.cause)
         value = None
-        edit.marks[column][row] = Mark(
-            "failed", "its correction was withdrawn; refresh the table to compute it"
-        )
+    elif is_by_hand(correction):
+        edit.marks[column][row] = Mark("written", operation.id)
+    elif mark.state == "confirmed" and same_cell(value, base.column(column).value(row)):
+        return
     edit.cells[column][row] = value
-
-
-def _computed(edit: Edit, builder: BuilderInfo, column: str, row: int) -> Any:
-    """The cell as the row's recorded call gave it."""
-    base, workspace = edit.base, edit.operation.workspace
-    if (origin := base.origins(builder).at(row)) is None:
-        raise _NotOnRecord
-    (record,) = calls.read_calls(base.layout.segment(origin[0]), np.array([origin[1]]), ["value"]).to_pylist()
-    if record["value"] is None:
-        raise _NotOnRecord
-    shape, place = Shape(builder.columns, builder.settings.get("dtypes", {})), builder.columns.index(column)
-    if builder.return_type in ("row-wise", "batch"):
-        return shape.split(tagged.decode(record["value"].encode()))[place]
-    result = WholeResult.decode(record["value"].encode())
-    executed, rows = as_executed(edit.operation.store, base, np.array([row], np.int64))
-    if executed.info.by_hand or not all(map(workspace.objects.adopt, result.objects)):
-        raise _NotOnRecord
-    stored = next(each for at, each in enumerate(result.columns) if at == place)
-    cells = workspace.read_column(stored, placed=False).column.take(rows)
-    if cells.failed:
-        raise _NotOnRecord
-    return shape.dtypes[place].fit(cells.value(0))
 
 
 def _edit_latest(
@@ -190,10 +186,14 @@ def _edit_latest(
             continue
         store.finish_commit()
         change(edit := Edit(operation, base))
+        if not edit.corrections:
+            with operation.commit(version=base.info.version, instance_id=base.info.id):
+                return
         staged = edit.stage(description=description)
         try:
             with operation.commit(version=base.info.version) as transaction:
-                if (latest := store.catalog.latest(table.id, version)) and latest.id != base.info.id:
+                latest = current_instance(store, store.catalog.table(table.id) or table, version)
+                if latest and latest.info.id != base.info.id:
                     raise Overtaken
                 add_corrections(transaction, operation.workspace, table.id, edit.corrections)
                 operation.update(instance_id=staged.commit(transaction, operation.info).id)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tablevault.cells.inputs import BuilderInputs
@@ -39,10 +40,12 @@ class Edit:
     added: dict[str, Marked] = field(default_factory=dict)
     corrections: list[Correction] = field(default_factory=list)
 
-    def correct(self, values: Mapping[str, Mapping[int, Any]], reason: str) -> None:
-        """Set cells that the base has, by column and row, as corrections."""
+    def correct(
+        self, values: Mapping[str, Mapping[int, Any]], reason: str, *, confirms: bool = False
+    ) -> None:
+        """Correct cells that the base has, by column and row. With `confirms`, no value changes."""
         base, operation = self.base, self.operation
-        for column, cells in values.items():
+        for column, cells in () if confirms else values.items():
             self.cells[column].update(cells)
         known = list(self.order or base.info.columns)
         edited = Source(base.table.name, self.length, known, base.info.primary_key, self._column)
@@ -62,7 +65,7 @@ class Edit:
             ):
                 mark = marks.get(before)
                 again = None
-                if mark and mark.state == "corrected":
+                if mark and mark.holds:
                     history = history or {
                         each.id: each for each in correction_history(base.layout, base.table)
                     }
@@ -79,9 +82,15 @@ class Edit:
                     operation=operation.id,
                     instance_id=base.info.id,
                     judged=judged,
+                    confirmed=confirms,
+                    failure=again.failure
+                    if again
+                    else mark.note
+                    if mark and mark.state == "failed"
+                    else None,
                 )
                 self.corrections.append(correction)
-                self.marks[column][row] = Mark("corrected", correction.id)
+                self.marks[column][row] = Mark.of(correction)
 
     @property
     def length(self) -> int:
@@ -116,6 +125,7 @@ class Edit:
         info: InstanceInfo = base.info.but(
             origin=base.info.id,
             edited=True,
+            aside=msgspec.UNSET,
             unedited=base.info.unedited or (None if base.info.edited else base.info.id),
             rows=self.length,
             schema=tuple(schema[name] for name in self.order or base.info.columns),

@@ -19,6 +19,7 @@ from tablevault.operations.running.jobs import Request, is_drafted, make_job, op
 from tablevault.operations.running.partial import materialize
 from tablevault.operations.tables import new_table
 from tablevault.operations.unchanged import NOTHING_CHANGED, mend_earlier_files, unchanged_instance
+from tablevault.operations.versions import warn_if_displacing
 from tablevault.store import instances, names, tables
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.store import Transaction, storage_error, writing
@@ -255,6 +256,8 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     if job.only_if_changed:
         given = {name: text for name, text in modules.items() if name in job.new_modules}
         same = unchanged_instance(operation, info, job.builders, given, forced=job.options.force_execute)
+    if not same:
+        warn_if_displacing(operation, info)
     staged = None if same else instances.stage(operation.workspace, info, job.builders, modules)
     with operation.commit() as transaction:
         run.control.check_requests()

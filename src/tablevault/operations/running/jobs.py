@@ -9,6 +9,8 @@ from functools import partial
 from numbers import Real
 from typing import cast
 
+import msgspec
+
 from tablevault.builders.builder import Builder
 from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.spec import Setup
@@ -20,7 +22,7 @@ from tablevault.engine.control import Control
 from tablevault.engine.corrections import CorrectionChecker
 from tablevault.engine.executors.base import EXECUTORS, executor_class
 from tablevault.engine.host import Host
-from tablevault.engine.inputs import Inputs
+from tablevault.engine.inputs import Inputs, PlannedTables
 from tablevault.engine.instance import NewInstance
 from tablevault.engine.packages import package_versions
 from tablevault.engine.prepare import computed_columns, in_order, load_functions, load_steps, renames_in
@@ -63,6 +65,8 @@ class Request:
     """Modules to use, and to save with the instance."""
     use_draft: bool = True
     only_if_changed: bool = False
+    aside: bool = False
+    """The new instance is not to become the table's latest."""
     description: str = ""
     working_directory: str | None = None
     new_table_id: str | None = None
@@ -150,6 +154,7 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             from_draft=draft is not None
             or (request.kind == "build" and is_drafted(store, table, version, builders)),
             only_if_changed=request.only_if_changed,
+            aside=request.aside,
             new_modules=tuple(request.modules),
         )
 
@@ -183,14 +188,15 @@ def open_run(
     operation: Operation | None,
     cleanup: ExitStack,
     mode: Mode = _EXECUTION,
+    planned: PlannedTables | None = None,
 ) -> Run:
     """Load and check the job's builders, and lock what they read. A plan has no operation, so no locks."""
     store = actor.store
-    table = store.catalog.table(job.table_id)
+    table = store.catalog.table(job.table_id) or (planned.new_tables[job.table_id] if planned else None)
     assert table is not None
     pinned = _PinnedMetadata(host, workspace)
     inputs = Inputs(
-        store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True
+        store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True, planned
     )
     keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
     previous = instance_by_id(store, job.previous) if job.previous else None
@@ -223,6 +229,7 @@ def open_run(
         version=job.version,
         description=job.description,
         origin=job.origin,
+        aside=job.aside or msgspec.UNSET,
         corrections=job.corrections,
         working_directory=job.working_directory,
         packages=package_versions(steps),

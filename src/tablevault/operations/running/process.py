@@ -32,7 +32,7 @@ class Process:
     reused: int
     failed: int
     total: int
-    """The calls of the builders that it has reached so far."""
+    """The calls of all its builders. One that has not begun counts a call for each row."""
     cost: float | None
     """USD, with retries and children. None if a model with no known price was called."""
     error: str | None

@@ -1,137 +1,130 @@
-"""Measure a run's cells against the table's corrections, which are its ground truth."""
+"""Measure a finished trial's cells against the truth, and one version against another."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tablevault.engine.corrections import AppliedCorrections, placed
-from tablevault.engine.prepare import Step, computed_columns
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
-from tablevault.references.source import Source
+from tablevault.operations.running.score import Score
+from tablevault.operations.running.truth import Truth, loosely
 from tablevault.store import calls
-from tablevault.store.corrections import standing_corrections
-from tablevault.store.records import Correction
+from tablevault.store.calls import Origins
+from tablevault.store.records import BuilderInfo
+from tablevault.text.wording import counted
+from tablevault.values import statistics
+from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell, same_number
+from tablevault.values.keys import key_text
 from tablevault.values.plain import named
-from tablevault.values.text import as_json, money
+from tablevault.values.text import shorten
 
 
-@dataclass(frozen=True)
-class Score:
-    """How far a draft or version agrees with a table's corrections."""
-
-    table: str
-    version: str
-    cells: tuple[dict[str, Any], ...]
-    """For each corrected cell: `key`, `column`, `expected`, `got`, `agrees` and `error`."""
-    cost: float | None
-    """USD of the calls behind these cells, new or reused. None if one has no known price."""
-    computed: int
-    """Calls made just now."""
-
-    @property
-    def total(self) -> int:
-        return len(self.cells)
-
-    @property
-    def agreed(self) -> int:
-        return sum(cell["agrees"] for cell in self.cells)
-
-    @property
-    def agreement(self) -> float:
-        return self.agreed / self.total
-
-    def to_dict(self) -> dict[str, Any]:
-        names = ("table", "version", "agreed", "total", "agreement", "cost", "computed")
-        return {**{name: getattr(self, name) for name in names}, "cells": as_json(self.cells)}
-
-    def __repr__(self) -> str:
-        cost = "an unknown cost" if self.cost is None else f"a cost of {money(self.cost)}"
-        share = f"{self.agreed} of {self.total} corrections ({self.agreement:.0%})"
-        return f"{self.table} ({self.version}) agrees with {share}, at {cost}"
-
-
-def corrections_to_score(run: Run) -> list[Correction]:
-    """The corrections of computed cells. Raises `ArgumentError` if there are none."""
-    standing = standing_corrections(
-        run.caller.layout, run.table, run.job.corrections, run.corrections.renames
-    )
-    computed = computed_columns(run.steps)
-    if not (found := [each for each in standing if each.column in computed]):
-        raise ArgumentError(
-            f'table "{run.table.name}" has no corrections of computed cells to score against; '
-            "add some with correct"
-        )
-    return found
-
-
-def score_of(run: Run) -> Score:
-    """Compare a finished run, which ignored the corrections, with them. Lapsed ones are left out."""
+def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
+    """`run` ignored the corrections, so these are its builders' own answers."""
     own, cells = run.instance.source(), []
-    behind: set[tuple[str, int]] = set()
-    truth = corrections_to_score(run)
-    for step in run.steps[1:]:
-        builder = run.info.builder(step.builder.name)
-        assert builder is not None and builder.calls is not None
-        origins = calls.read_origins(builder.calls, run.workspace.objects.path)
-        for name, row, expected in _standing(run, step, own, truth):
-            got, error = own.column(name).value(row), own.column(name).failed.get(row)
+    for name, expected in truth.cells.items():
+        column = own.column(name)
+        for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
+            error = column.failed.get(row)
             cells.append(
                 {
                     "key": own.key(row),
                     "column": name,
-                    "expected": named(expected),
+                    "expected": named(expected[row]),
                     "got": named(got),
-                    "agrees": error is None and (same_cell(got, expected) or same_number(got, expected)),
+                    "agrees": error is None
+                    and (same_cell(got, expected[row]) or same_number(got, expected[row])),
                     "error": error.cause if error else None,
                 }
             )
-            if origin := origins.at(row):
-                behind.add(origin)
-    if not cells:
-        raise ArgumentError(
-            f'every correction of "{run.table.name}" has lapsed or lost its row, '
-            "so there is nothing to score against"
-        )
-    return Score(
-        run.table.name, run.job.version, tuple(cells), _cost(run, behind), run.progress.tally().computed
-    )
-
-
-def _standing(
-    run: Run, step: Step, own: Source, truth: Sequence[Correction]
-) -> Iterator[tuple[str, int, Any]]:
-    """The column, row and value of each of a builder's corrections that holds.
-
-    The table's computed cells are what is being scored, so they make no correction lapse.
-    """
-    scored = {
-        (run.table.id, name)
-        for name in computed_columns(run.steps) | {each.old for each in run.corrections.renames}
-    }
-    cases = [
-        (each.but(judged=tuple(c for c in each.judged if (c.table_id, c.column) not in scored)), row)
-        for each, row in placed(truth, step.builder.columns, own)
+    near = [
+        each
+        for each in cells
+        if not each["agrees"] and not each["error"] and loosely(each["got"]) == loosely(each["expected"])
     ]
-    run.corrections.check(
-        step.builder, [use for _, use in step.uses], own, cases, applied := AppliedCorrections()
+    if is_gold and near:
+        example = f"{shorten(near[0]['got'])} for {shorten(near[0]['expected'])}"
+        truth.warn(
+            run,
+            f"{counted(len(near), 'answer')} differed from the gold label only in case, "
+            f"spaces or type, and counted as wrong: {example}",
+        )
+    rows = truth.rows
+    scored = [
+        (each, np.array(list(truth.cells[name]), np.int64))
+        for each in run.info.builders
+        for name in each.columns
+        if name in truth.cells
+    ]
+    share = sum(cell["agrees"] for cell in cells) / len(cells)
+    return Score(
+        run.table.name,
+        run.job.version,
+        tuple(cells),
+        _cost(run, scored),
+        run.progress.tally().computed,
+        # The cells of one row are not independent, so it is the rows that count as trials.
+        interval=statistics.interval(round(share * len(rows)), len(rows)) if truth.is_random else None,
+        is_gold=is_gold,
+        left_out=truth.left_out,
+        rows=own.length,
+        cost_per_1000=_cost_per_1000(run, rows),
+        notes=tuple(truth.notes),
     )
-    for name, values in applied.cells.items():
-        yield from ((name, row, values[row]) for row in sorted(values))
 
 
-def _cost(run: Run, origins: Collection[tuple[str, int]]) -> float | None:
-    numbers = defaultdict(list)
-    for segment, number in sorted(origins):
-        numbers[segment].append(number)
-    records = []
-    for segment, listed in numbers.items():
-        path = run.workspace.segment_path(segment)
-        records += calls.read_calls(path, np.array(listed), ["cost", "unpriced"]).to_pylist()
+def compared(score: Score, other: Score) -> Score:
+    """`score` with its wins and losses against `other`, over the cells that both have."""
+
+    def agreeing(each: Score) -> dict[tuple[str, str], bool]:
+        return {(key_text(cell["key"]), cell["column"]): cell["agrees"] for cell in each.cells}
+
+    ours, theirs = agreeing(score), agreeing(other)
+    if not (shared := ours.keys() & theirs.keys()):
+        raise ArgumentError(f'"{score.version}" and "{other.version}" have no scored row in common')
+    ahead: Counter[str] = Counter()
+    for cell in shared:
+        ahead[cell[0]] += ours[cell] - theirs[cell]
+    notes = score.notes
+    if len(shared) < len(ours):
+        notes += (f"The comparison covers the {len(shared):,} cells that both versions have",)
+    return replace(
+        score,
+        computed=score.computed + other.computed,
+        against=other.version,
+        against_agreement=sum(theirs[cell] for cell in shared) / len(shared),
+        wins=sum(lead > 0 for lead in ahead.values()),
+        losses=sum(lead < 0 for lead in ahead.values()),
+        notes=notes,
+    )
+
+
+def _cost_per_1000(run: Run, rows: Rows) -> float | None:
+    """A call for a whole column is spread over all rows, and any other over its own."""
+    total = 0.0
+    for builder in run.info.builders:
+        if (cost := _cost(run, [(builder, rows)])) is None:
+            return None
+        total += cost / (run.info.rows if builder.return_type in ("dataframe", "generator") else len(rows))
+    return 1000 * total
+
+
+def _cost(run: Run, cells: Iterable[tuple[BuilderInfo, Rows]]) -> float | None:
+    """Of the calls behind some builders' rows, each counted once."""
+    numbers: dict[str, set[int]] = defaultdict(set)
+    for builder, rows in cells:
+        assert builder.calls is not None
+        origins: Origins = calls.read_origins(builder.calls, run.workspace.objects.path).take(rows)
+        for name, members in origins.rows_by_segment().items():
+            numbers[name].update(origins.number[members].tolist())
+    records: list[dict[str, Any]] = []
+    for name, listed in numbers.items():
+        path = run.workspace.segment_path(name)
+        records += calls.read_calls(path, np.array(sorted(listed)), ["cost", "unpriced"]).to_pylist()
     if any(each["unpriced"] for each in records):
         return None
     return sum((each["cost"] or 0.0 for each in records), 0.0)

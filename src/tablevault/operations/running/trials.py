@@ -1,76 +1,29 @@
-"""Runs that commit no instance: plans, previews and scores."""
+"""Runs that commit no instance: previews and scores."""
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from tablevault.cells.rows import rows_with_keys
+from tablevault.cells.rows import sample_of
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.execute import execute
 from tablevault.engine.host import Host
-from tablevault.engine.plan import Plan, plan_of
 from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import operate
 from tablevault.operations.running.execution import supervised
 from tablevault.operations.running.jobs import Request, make_job, open_run
-from tablevault.operations.running.scoring import Score as Score
-from tablevault.operations.running.scoring import corrections_to_score, score_of
-from tablevault.store import calls, disk, names
-from tablevault.store.instances import Instance
+from tablevault.operations.running.score import Score
+from tablevault.operations.running.scoring import compared, score_of
+from tablevault.operations.running.truth import Gold, Truth, check_sample, gold_truth, verdict_truth
+from tablevault.store import disk, names
 from tablevault.store.lookup import find_table
 from tablevault.store.records import Lock
-from tablevault.store.store import writing
 from tablevault.store.unfinished import Options
-from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame, Rows, positions
-
-
-def plan(
-    actor: Actor, host: Host, name: str, version: str, stale_above: Callable[[Instance], list[str]]
-) -> Plan:
-    """Takes no lock and writes nothing, unless the index builder turns out to cost money."""
-    store = actor.store
-    job = make_job(actor, Request(name, version), table := find_table(store, name))
-    with writing(), tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
-        workspace = Workspace(store.layout, Path(folder).resolve())
-        workspace.create()
-        run = open_run(actor, host, job, workspace, None, cleanup, Mode(dry=True))
-        index = run.steps[0].builder
-        if table.has_side_effects and not index.is_free:
-            raise ArgumentError(
-                f'"{table.name}" has side effects, and a plan would run its index builder {index.name}'
-            )
-        try:
-            execute(run)
-        except HaltedRun:
-            raise run.control.error or ProcessError("the plan was halted") from None
-        finally:
-            _keep_spend(actor, run)
-        return replace(
-            plan_of(run), stale_sources=tuple(stale_above(Instance(store.layout, table, run.info)))
-        )
-
-
-def _keep_spend(actor: Actor, run: Run) -> None:
-    """The ledger misses no call that cost money, and a cached index builder is not paid for twice."""
-    run.workspace.seal_all(actor.store.catalog)
-    worth = [each for each in run.workspace.sealed.values() if each.cost or each.unpriced or each.reusable]
-    if not worth:
-        return
-    with operate(actor, "plan", None, table=run.job.table) as operation:
-        for info in worth:
-            table = calls.read_segment(run.workspace.segment_path(info.id))
-            for checksum in {each for listed in table["objects"].drop_null().to_pylist() for each in listed}:
-                operation.workspace.objects.put_file(run.workspace.objects.path(checksum))
-            operation.workspace.write_segment(info.but(operation=operation.id), table)
-        with operation.commit(table_id=run.table.id, version=run.job.version):
-            pass
 
 
 @contextmanager
@@ -88,8 +41,6 @@ def _trial(actor: Actor, host: Host, kind: str, request: Request, mode: Mode) ->
             )
         job = make_job(actor, request, table)
         run = open_run(actor, host, job, operation.workspace, operation, cleanup, mode)
-        if mode.ignores_corrections:
-            corrections_to_score(run)  # raises before any call if there are none
         try:
             with supervised(actor, operation, run):
                 execute(run)
@@ -102,12 +53,28 @@ def _trial(actor: Actor, host: Host, kind: str, request: Request, mode: Mode) ->
         actor.announce(operation.info)
 
 
-def preview(actor: Actor, host: Host, name: str, version: str, rows: int, options: Options) -> Frame:
+def preview(
+    actor: Actor,
+    host: Host,
+    name: str,
+    version: str,
+    rows: int,
+    sample: int | None,
+    seed: int,
+    options: Options,
+) -> Frame:
     if type(rows) is not int or rows < 1:
         raise ArgumentError(f"rows must be a whole number from 1 up, not {rows!r}")
+    check_sample(sample, seed)
+    chosen: list[Rows] = []
 
     def first(run: Run) -> Rows:
-        return positions(min(rows, run.info.rows))
+        if not chosen:
+            own = run.instance.source()
+            chosen.append(
+                positions(min(rows, own.length)) if sample is None else sample_of(own, sample, seed)
+            )
+        return chosen[0]
 
     with _trial(actor, host, "preview", Request(name, version, options), Mode(choose_rows=first)) as run:
         columns = {
@@ -127,16 +94,43 @@ def _copied_out(run: Run, column: Column) -> Column:
     return replace(column, folder=str(folder))
 
 
-def score(actor: Actor, host: Host, name: str, version: str, options: Options) -> Score:
-    """Run the corrected rows as if there were no corrections."""
+def score(
+    actor: Actor,
+    host: Host,
+    name: str,
+    version: str,
+    options: Options,
+    *,
+    gold: Gold,
+    sample: int | None,
+    seed: int,
+    against: str | None,
+) -> Score:
+    """Run the rows that have a truth, as if there were no corrections."""
+    check_sample(sample, seed)
 
-    def corrected_rows(run: Run) -> Rows:
-        rows = rows_with_keys(run.instance.source(), [each.key for each in corrections_to_score(run)])
-        return np.unique(rows[rows >= 0])
+    def one(version: str, options: Options) -> tuple[Score, float]:
+        """Its score, and what that cost just now."""
+        found: list[Truth] = []
 
-    request = Request(name, version, options.but(on_error="continue"))
-    with _trial(
-        actor, host, "score", request, Mode(choose_rows=corrected_rows, ignores_corrections=True)
-    ) as run:
-        result = score_of(run)
-    return result
+        def truth(run: Run) -> Truth:
+            if not found:
+                found.append(
+                    verdict_truth(run, sample, seed) if gold is None else gold_truth(run, gold, sample, seed)
+                )
+            return found[0]
+
+        mode = Mode(choose_rows=lambda run: truth(run).rows, ignores_corrections=True)
+        request = Request(name, version, options.but(on_error="continue"))
+        with _trial(actor, host, "score", request, mode) as run:
+            result = score_of(run, truth(run), is_gold=gold is not None)
+        return result, run.caller.budget.spent
+
+    if against is None:
+        return one(version, options)[0]
+    if against == version:
+        raise ArgumentError(f'against names the version that is being scored, "{version}"; name another')
+    make_job(actor, Request(name, against), find_table(actor.store, name))  # a slip in its name costs nothing
+    result, spent = one(version, options)
+    left = None if options.max_cost is None else max(0.0, options.max_cost - spent)
+    return compared(result, one(against, options.but(max_cost=left))[0])

@@ -7,12 +7,21 @@ export async function request(url, options) {
   const response = await fetch(url, options).catch(() => {
     throw new Error("The server does not answer. Is `tablevault ui` still running?");
   });
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw Object.assign(new Error(await response.text()), { status: response.status });
   return response;
 }
 
-export const post = (url, form) =>
-  request(url, { method: "POST", body: new URLSearchParams(new FormData(form)) });
+/** If the server doubts the value, ask, and send it again on a yes. */
+export async function post(url, form) {
+  const body = new URLSearchParams(new FormData(form));
+  try {
+    return await request(url, { method: "POST", body });
+  } catch (error) {
+    if (error.status !== 422 || !confirm(`${error.message}\nSet it anyway?`)) throw error;
+    body.set("anyway", "on");
+    return request(url, { method: "POST", body });
+  }
+}
 
 /** The server escapes all data, and a parsed document runs no script. */
 export async function load(url) {

@@ -1,0 +1,37 @@
+"""Exact statistics of counts."""
+
+import numpy as np
+
+_CONFIDENCE = 0.95
+
+
+def at_most(count: int, trials: int, chance: float) -> float:
+    """The probability of `count` successes or fewer."""
+    if count >= trials or chance <= 0:
+        return 1.0
+    if chance >= 1:
+        return 0.0
+    successes = np.arange(count + 1)
+    ways = np.concatenate([[0.0], np.cumsum(np.log(trials - successes[:-1]) - np.log(successes[1:]))])
+    logs = ways + successes * np.log(chance) + (trials - successes) * np.log1p(-chance)
+    return min(1.0, float(np.exp(logs).sum()))
+
+
+def interval(successes: int, trials: int) -> tuple[float, float]:
+    """The 95% Clopper-Pearson interval of a share."""
+    return 1 - _upper_bound(trials - successes, trials), _upper_bound(successes, trials)
+
+
+def _upper_bound(successes: int, trials: int) -> float:
+    low, high = successes / trials, 1.0
+    for _ in range(50):
+        middle = (low + high) / 2
+        low, high = (
+            (middle, high) if at_most(successes, trials, middle) > (1 - _CONFIDENCE) / 2 else (low, middle)
+        )
+    return high
+
+
+def mcnemar(wins: int, losses: int) -> float:
+    """The exact two-sided p-value for two ways being equally good, from the cases where only one is right."""
+    return min(1.0, 2 * at_most(min(wins, losses), wins + losses, 0.5))

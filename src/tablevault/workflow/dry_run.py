@@ -1,0 +1,53 @@
+"""Plan all that a `refresh` or a `run` would do."""
+
+import os
+from functools import partial
+
+from tablevault.cells.sources import source_of
+from tablevault.engine.host import Host
+from tablevault.engine.plan import Plan
+from tablevault.lineage.staleness import Inspector
+from tablevault.operations.actor import Actor
+from tablevault.operations.running.jobs import Request
+from tablevault.operations.running.planning import planning
+from tablevault.references.source import Source
+from tablevault.workflow.build import finder
+from tablevault.workflow.folder import read_folder
+from tablevault.workflow.refresh import refresh_requests, upstream_first
+
+
+def plan_refresh(actor: Actor, host: Host, name: str | None, version: str | None) -> Plan:
+    store = actor.store
+    inspector = Inspector(store)
+    with planning(actor, host) as planner:
+        for instance, request in refresh_requests(store, upstream_first(store, name, version)):
+            if planner.reads_planned(instance) or inspector.staleness(instance).reasons:
+                planner.add(request.table, request.version, partial(_itself, request))
+        return planner.whole()
+
+
+def _itself(request: Request) -> Request:
+    return request
+
+
+def plan_run(actor: Actor, host: Host, folder: str | os.PathLike[str], version: str) -> Plan:
+    store, workflow = actor.store, read_folder(actor, folder, version)
+    with planning(actor, host) as planner:
+
+        def find(name: str, selector: str | None) -> Source:
+            planned = planner.tables.find(name, selector)
+            return source_of(planned) if planned else finder(store)(name, selector)
+
+        def request(name: str) -> Request:
+            builders = workflow.tables[name].builders(store, version, find)
+            return Request(
+                name,
+                version,
+                builders=builders,
+                modules=workflow.modules,
+                working_directory=str(workflow.root),
+            )
+
+        for name in workflow.tables:
+            planner.add(name, version, partial(request, name))
+        return planner.whole()
