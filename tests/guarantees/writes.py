@@ -152,6 +152,8 @@ WRITES = {
     ),
     "refresh": Write(lambda tv: tv.refresh(), stale),
     "correct": Write(lambda tv: tv.correct("out", 1, "loud", "fixed"), executed),
+    "confirm": Write(lambda tv: tv.confirm("out", [1, 2], "loud"), executed),
+    "promote": Write(lambda tv: tv.promote("out", "base"), executed),
     "withdraw_correction": Write(lambda tv: tv.withdraw_correction("out", 1, "loud"), with_correction),
     "gc": Write(lambda tv: tv.gc(unused_calls=True), with_unused_calls, "SWORDFISH"),
     "rebuild_catalog": Write(lambda tv: tv.rebuild_catalog(), docs),
@@ -162,6 +164,7 @@ WRITES = {
 def state(tv):
     """All that a user can see of a vault, without what differs from run to run."""
     seen = {"code": tv.get_code_modules(), "active": sorted(tv.get_active_processes())}
+    seen["current"] = tv.get_dataframe("_tables").current.dropna().tolist()
     for table in tv.get_tables():
         folder = tv.path / "tables" / table
         files = [path for path in folder.glob("draft-*/**/*") if path.is_file()]

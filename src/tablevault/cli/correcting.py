@@ -1,5 +1,6 @@
 """Commands for checking cells, and for choosing between versions."""
 
+import sys
 from functools import partial
 from typing import Annotated
 
@@ -57,7 +58,8 @@ def correct(
         tv.correct, table, parse_key(key, json_key), column, cell, reason=reason, version=version
     )
     try:
-        done = correcting(strict=not yes, process_id=process_id)
+        # A script has nobody to ask, so it gets the warning and goes on.
+        done = correcting(strict=not yes and sys.stdin.isatty(), process_id=process_id)
     except DoubtfulValueError as doubt:
         ask(f"{doubt} Set it anyway?")
         done = correcting()
