@@ -4,7 +4,7 @@ import itertools
 import threading
 
 import pytest
-from model_server import Error
+from model_server import Error, Reply
 
 from tablevault import ExecutionError, embed
 
@@ -87,3 +87,32 @@ def test_an_embedding_error_that_applies_to_every_text_stops_early(lab, message,
     with pytest.raises(ExecutionError, match="refuses even a text of one word"):
         lab.tv.build("out", rows="docs", columns={"v": vector}, on_error="continue")
     assert len(lab.server.requests) <= most
+
+
+def test_an_address_that_serves_web_pages_ends_the_run_at_the_first_row(lab):
+    lab.docs(20)
+    lab.server.answer = lambda request: Reply(raw=b"<!DOCTYPE html>")
+    with pytest.raises(ExecutionError, match="a web page; check base_url. OpenRouter's .* ends in /api/v1"):
+        lab.build(model="openrouter/any", nthreads=1, retries=0, on_error="continue")
+    assert len(lab.server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "said", "ending"),
+    [
+        ("/v1beta", "Not Found", "Gemini's own address ends in /v1beta/openai."),
+        ("/v1beta", "No such model", "Check model and base_url."),
+        ("/v1beta/openai", "Not Found", "Check model and base_url."),
+        (
+            "/chat/completions",
+            "Not Found",
+            "Leave /chat/completions off the address: it is added to each request.",
+        ),
+    ],
+)
+def test_a_404_says_what_looks_wrong_with_the_path(lab, path, said, ending):
+    lab.docs(1)
+    lab.server.other_routes[f"{path}/chat/completions"] = lambda body: (404, {"error": {"message": said}})
+    with pytest.raises(ExecutionError) as raised:
+        lab.build(model="gemini/any", base_url=lab.server.url.removesuffix("/v1") + path)
+    assert str(raised.value).endswith(ending)

@@ -12,6 +12,7 @@ API_VERSION = re.compile(r"api-version=([\w.-]+)")
 
 _AZURE_HOSTS = (".openai.azure.com", ".cognitiveservices.azure.com", ".services.ai.azure.com")
 _AZURE_ROUTE = re.compile(r"(/openai(/v1)?)?(/chat/completions|/responses|/embeddings)?$")
+_REQUEST_ROUTE = re.compile(r"/(chat/completions|responses|embeddings|messages)$")
 _OLLAMA_PORT = 11434
 
 
@@ -59,6 +60,16 @@ class Address:
             return self.service.title
         parts = urlsplit(self.url)
         return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @property
+    def path_hint(self) -> str:
+        """What looks wrong with the path, for when nothing is found there. Empty if nothing does."""
+        path, usual = urlsplit(self.url).path, urlsplit(self.service.url).path
+        if route := _REQUEST_ROUTE.search(path):
+            return f"Leave {route[0]} off the address: it is added to each request."
+        if not path.endswith(usual):
+            return f"{self.service.title}'s own address ends in {usual}."
+        return ""
 
     @property
     def server(self) -> str:

@@ -10,7 +10,15 @@ from typing import Any, TypeVar
 from tablevault.builders.context import CallError
 from tablevault.models.address import Address
 from tablevault.models.clients import is_sign_in_error, new_client, read_key, read_secret
-from tablevault.models.refusals import Refusal, Unreachable, error_in, refusal, retry_after, status_of
+from tablevault.models.refusals import (
+    Refusal,
+    Unreachable,
+    WebPage,
+    error_in,
+    refusal,
+    retry_after,
+    status_of,
+)
 
 T = TypeVar("T")
 
@@ -112,8 +120,10 @@ class Endpoint:
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict):
-            message = f"{self.address.shown} did not answer with a JSON object; check base_url."
-            raise Refusal(message, "retry", body=self._hidden_in_error(text)[:2000])
+            kind = WebPage if text.lstrip().startswith("<") else Refusal
+            what = "answered with a web page" if kind is WebPage else "did not answer with a JSON object"
+            message = f"{self.address.shown} {what}; check base_url. {self.address.path_hint}".rstrip()
+            raise kind(message, "retry", body=self._hidden_in_error(text)[:2000])
         return reply
 
     def refusal(self, status: int, body: Any, seconds: float | None = None) -> Refusal:
@@ -123,7 +133,14 @@ class Endpoint:
             hint = f"Check the key in {variable}."
         else:
             hint = "No key was sent: with base_url, name the key's environment variable in api_key_env."
-        return refusal(status, body, who=self.address.shown, key_hint=hint, retry_after=seconds)
+        return refusal(
+            status,
+            body,
+            who=self.address.shown,
+            key_hint=hint,
+            path_hint=self.address.path_hint,
+            retry_after=seconds,
+        )
 
     def _hidden_in_error(self, text: str) -> str:
         return _hidden(text, [*self._header_values, *self._secrets], _SHORTEST_SECRET)

@@ -111,6 +111,10 @@ class Unreachable(Refusal):
     """The connection failed."""
 
 
+class WebPage(Refusal):
+    """A page came with status 200, as it does from a site that has its API under another path."""
+
+
 class RowRefusal(Refusal):
     """The server said that this input is at fault: it is too long, flagged or unreadable."""
 
@@ -152,7 +156,9 @@ def status_of(body: Any) -> int:
     return next((_STATUSES[name] for name in names if name in _STATUSES), 500)
 
 
-def refusal(status: int, body: Any, *, who: str, key_hint: str, retry_after: float | None = None) -> Refusal:
+def refusal(
+    status: int, body: Any, *, who: str, key_hint: str, path_hint: str = "", retry_after: float | None = None
+) -> Refusal:
     """Read an error reply in any provider's format."""
     error = _error_of(body)
     fields = error if isinstance(error, dict) else {}
@@ -162,6 +168,8 @@ def refusal(status: int, body: Any, *, who: str, key_hint: str, retry_after: flo
     said = fields.get("message") or error or "no reason given"
     text = " ".join((said if isinstance(said, str) else json.dumps(said)).split())[:_LONGEST_MESSAGE]
     kind, then, hint = _verdict(status, codes, text, fields.get("param"), key_hint)
+    if status == 404 and path_hint and "model" not in f"{codes} {text}".lower():
+        hint = f"{hint} {path_hint}"
     message = f"{who} answered {status}: {text.rstrip('.')}. {hint}".rstrip()
     return kind(message, then, status, body, retry_after)
 

@@ -10,7 +10,7 @@ from tablevault.builders.spec import Setup
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.limits import RateLimiter, backoff, handle_refusal, limiter_for
 from tablevault.models.prices import Usage
-from tablevault.models.refusals import Refusal, Unreachable
+from tablevault.models.refusals import Refusal, Unreachable, WebPage
 from tablevault.models.spec import ModelSpec
 
 _MOST_BACKOFFS = 10
@@ -77,6 +77,8 @@ class Sender:
             retry.failures += 1
         elif isinstance(refusal, Unreachable) and not self.has_answered:  # so it is not this row's fault
             return CallError(f"{refusal}. Check base_url, and that the server is running.", "fail_run")
+        elif isinstance(refusal, WebPage) and not self.has_answered:
+            return CallError(str(refusal), "fail_run")
         else:
             retry.failures = 0
         return refusal
