@@ -6,7 +6,7 @@ import threading
 import pytest
 from model_server import Error, Reply
 
-from tablevault import ExecutionError, embed
+from tablevault import ExecutionError, NotFoundError, embed
 
 GEMINI_KEY = [{"error": {"code": 400, "message": "API key not valid. Please pass a valid API key."}}]
 FLAGGED = Error(403, 'This model requires moderation. Your input was flagged for "harassment".')
@@ -116,3 +116,12 @@ def test_a_404_says_what_looks_wrong_with_the_path(lab, path, said, ending):
     with pytest.raises(ExecutionError) as raised:
         lab.build(model="gemini/any", base_url=lab.server.url.removesuffix("/v1") + path)
     assert str(raised.value).endswith(ending)
+
+
+def test_reading_a_table_whose_first_run_is_paused_names_that_run(lab):
+    lab.docs(1)
+    lab.server.answer = lambda request: Error(402)
+    with pytest.raises(ExecutionError):
+        lab.build()
+    with pytest.raises(NotFoundError, match=f"paused; resume_process.*{lab.id}"):
+        lab.answers()

@@ -131,5 +131,15 @@ def _why_none(store: Store, table: TableInfo, version: str | None) -> str:
         )
     if version and (versions := {info.version for info in store.catalog.instances(table.id)} - {version}):
         return f'table "{table.name}" has no instance{which}.{suggest(version, sorted(versions))}'
+    for operation in store.catalog.unfinished():
+        if (
+            operation.table_id == table.id
+            and operation.status == "paused"
+            and version in (None, operation.version)
+        ):
+            return (
+                f'table "{table.name}" has no instance{which} yet, as its execution is paused; '
+                f'resume_process("{operation.id}") continues it'
+            )
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
     return f'table "{table.name}" has no instance{which} yet; {way_out} first'
