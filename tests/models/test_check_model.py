@@ -56,3 +56,19 @@ def test_an_embedding_model_and_a_wrong_name(check):
     assert code == 0 and "a vector of 256 numbers" in output
     code, output = check("gpt")
     assert code != 0 and "must be PROVIDER/NAME" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["google/gemini-2.5-flash"], "Did you mean gemini/?"),
+        (["grok/grok-4"], "Did you mean xai/ or groq/?"),
+        (["Groq/any"], "Did you mean groq/?"),
+        (["ollama:qwen3"], "Did you mean ollama/?"),
+        (["together_ai/any"], "Did you mean together/?"),
+        (["deepseek/any", "--embedding"], "DeepSeek has no embeddings"),
+    ],
+)
+def test_a_wrong_provider_gets_a_hint(check, arguments, hint):
+    code, output = check(*arguments)
+    assert code == 1 and hint in output

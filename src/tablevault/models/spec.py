@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
@@ -19,6 +20,7 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTES_PER_TOKEN = 4
+_OTHER_NAMES = {"google": "gemini", "claude": "anthropic", "grok": "xai", "aws": "bedrock"}
 
 
 def sendable(text: str) -> str:
@@ -68,6 +70,18 @@ def model_forms(providers: tuple[str, ...]) -> str:
     return f"PROVIDER/NAME, where PROVIDER is one of {', '.join(providers)}"
 
 
+def _provider_hint(written: str, providers: tuple[str, ...]) -> str:
+    """A sentence and a space, or nothing."""
+    name = written.partition(":")[0].strip().lower()
+    if name in SERVICES and name not in providers:
+        return f"{SERVICES[name].title} has no embeddings here. "
+    meant = [_OTHER_NAMES[name]] if name in _OTHER_NAMES else get_close_matches(name, providers, 1, 0.75)
+    if name == "grok":  # xAI's model, and one letter from another provider
+        meant.append("groq")
+    prefixes = [f"{each}/" for each in meant if each in providers and each != written]
+    return f"Did you mean {' or '.join(prefixes)}? " if prefixes else ""
+
+
 class ModelSpec(BuilderSpec):
     providers: ClassVar[tuple[str, ...]] = ()
     json_fields: ClassVar[tuple[str, ...]] = ("parameters",)
@@ -108,7 +122,7 @@ class ModelSpec(BuilderSpec):
         provider, _, name = model.partition("/")
         if provider not in cls.providers or not name.strip():
             raise ValueError(
-                f'"{model}" must be {model_forms(cls.providers)}. '
+                f'"{model}" must be {model_forms(cls.providers)}. {_provider_hint(provider, cls.providers)}'
                 "A compatible server is openai/NAME with base_url"
             )
         return model
