@@ -72,3 +72,11 @@ def test_an_embedding_model_and_a_wrong_name(check):
 def test_a_wrong_provider_gets_a_hint(check, arguments, hint):
     code, output = check(*arguments)
     assert code == 1 and hint in output
+
+
+def test_a_field_is_written_as_in_a_builder_file(check, server):
+    code, output = check("openai/unlisted", "--field", "price={input: 1, output: 2}")
+    cost = sum(given + 2 * made for given, made in server.billed) / 1e6
+    assert code == 0 and f"this check cost ${cost:.6f}" in output
+    assert "go in parameters" in check("openai/any", "--field", "temperature=0")[1]
+    assert "price: input: " in check("openai/any", "--field", "price={prompt: 1}")[1]

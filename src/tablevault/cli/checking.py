@@ -9,7 +9,7 @@ from typer import Argument, Option
 from tablevault.cli.options import Json
 from tablevault.cli.output import say_result
 from tablevault.cli.wiring import Command
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, BuilderError
 from tablevault.models.services import EXAMPLE_MODEL
 
 
@@ -24,7 +24,7 @@ def check_model(
         list[str] | None,
         Option(
             metavar="NAME=VALUE",
-            help="Another field of the builder, as text or JSON, such as structured=prompt. Repeatable.",
+            help="Another field of the builder, as text, JSON or YAML, such as structured=prompt. Repeatable.",
         ),
     ] = None,
     as_json: Json = False,
@@ -51,7 +51,14 @@ def _field(text: str) -> tuple[str, Any]:
     try:
         return name, json.loads(value)
     except ValueError:
-        return name, value
+        if not value.lstrip().startswith(("{", "[")):
+            return name, value
+    from tablevault.files import yaml_file
+
+    try:
+        return name, yaml_file.parse(name, f"--field {name}", f"value: {value}").fields["value"]
+    except BuilderError:
+        return name, value  # text may start with a bracket too
 
 
 COMMANDS = [Command(check_model)]

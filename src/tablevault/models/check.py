@@ -91,7 +91,12 @@ def _spec(kind: type[ModelSpec], fields: Mapping[str, Any]) -> ModelSpec:
         return kind.model_validate({**fixed, "timeout": _TIMEOUT, **fields})
     except ValidationError as error:
         problem = error.errors()[0]
-        place = "".join(f"{name}: " for name in problem["loc"][:1])
+        if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+            raise ArgumentError(
+                f'{kind.__name__} has no field "{problem["loc"][0]}". '
+                "Settings of the model, such as temperature, go in parameters={...}."
+            ) from None
+        place = "".join(f"{name}: " for name in problem["loc"][:2])
         raise ArgumentError(f"{place}{problem.get('ctx', {}).get('error') or problem['msg']}") from None
 
 
