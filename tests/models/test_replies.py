@@ -146,3 +146,22 @@ def test_a_cut_is_noticed_behind_a_gateway_too(both):
     both.server.answer = lambda request: Reply("fact", input_tokens=1024)
     both.build(on_error="continue", nthreads=1)
     assert both.answers() == [None, "fact"] and "context of about 1,024 tokens" in both.ledger()["error"][0]
+
+
+PARTS = [{"type": "thinking", "text": "Hm."}, {"type": "text", "text": "A "}, {"type": "text", "text": "fox"}]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reply"),
+    [
+        ({}, Reply("A fox")),
+        ({"api": "responses"}, Reply("A fox")),
+        ({"model": "mistral/any"}, Reply(message={"content": PARTS})),
+        ({"model": "anthropic/any"}, Reply(extra={"content": PARTS})),
+    ],
+)
+def test_explain_shows_the_words_of_a_reply_in_any_format(lab, fields, reply):
+    lab.docs(1)
+    lab.server.answer = lambda request: reply
+    lab.build(**fields)
+    assert "reply: 'A fox'" in str(lab.tv.explain("out", 0, "answer"))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tablevault.text.replies import words_in
 from tablevault.text.tree import Branch, draw
 from tablevault.text.wording import counted
 from tablevault.values.text import as_json, money, printable, shorten
@@ -229,7 +230,8 @@ def _details(cell: Explanation) -> Iterator[Branch]:
         if call.prompt is not None:
             yield Branch(f"prompt: {_shown(call.prompt)}")
         if call.reply is not None:
-            yield Branch(f"reply: {_shown(_said(call.reply))}")
+            words = words_in(call.reply)
+            yield Branch(f"reply: {_shown(call.reply if words is None else words)}")
         arguments = {n: v for n, v in call.arguments.items() if n != "prompt" or call.prompt is None}
         if arguments:
             yield Branch("arguments", [Branch(f"{name} = {_shown(v)}") for name, v in arguments.items()])
@@ -246,11 +248,3 @@ def _details(cell: Explanation) -> Iterator[Branch]:
     ]
     if settings:
         yield Branch("settings", settings)
-
-
-def _said(reply: Any) -> Any:
-    """The part of a provider's raw reply that is worth one line."""
-    match reply:
-        case {"choices": [{"message": {"content": str(text)}}, *_]} | {"content": [*_, {"text": str(text)}]}:
-            return text
-    return reply

@@ -5,6 +5,7 @@ from typing import Any
 from starlette.responses import Response
 
 from tablevault.errors import ArtifactError
+from tablevault.text.replies import words_in
 from tablevault.web import artifacts
 from tablevault.web.correcting import is_current, obstacle
 from tablevault.web.instances import GridColumn, InstanceView
@@ -31,7 +32,7 @@ def show(visit: PageRequest) -> Response:
         cell=cell,
         place={"instance": shown.id, "row": row, "column": column.name},
         key=zip(shown.key, cell.key if len(shown.key) > 1 else [cell.key], strict=False),
-        answer=_answer(cell.call.reply) if cell.call else None,
+        answer=words_in(cell.call.reply) if cell.call else None,
         preview=preview,
         damage=damage,
         limit=_LONG if "whole" in visit.given else _SHORT,
@@ -51,11 +52,3 @@ def _labels(visit: PageRequest, shown: InstanceView, column: GridColumn, choices
         return choices[:30]
     spread = spread_of(visit.tv, shown, column)
     return sorted(label for label, _ in spread.labels if label) if spread else []
-
-
-def _answer(reply: Any) -> str | None:
-    """The model's own words within a provider's reply."""
-    match reply:
-        case {"choices": [{"message": {"content": str(text)}}, *_]} | {"content": [*_, {"text": str(text)}]}:
-            return text
-    return None
