@@ -92,7 +92,7 @@ def test_an_embedding_error_that_applies_to_every_text_stops_early(lab, message,
 def test_an_address_that_serves_web_pages_ends_the_run_at_the_first_row(lab):
     lab.docs(20)
     lab.server.answer = lambda request: Reply(raw=b"<!DOCTYPE html>")
-    with pytest.raises(ExecutionError, match="a web page; check base_url. OpenRouter's .* ends in /api/v1"):
+    with pytest.raises(ExecutionError, match=r"web page; check base_url\. OpenRouter's .* ends in /api/v1"):
         lab.build(model="openrouter/any", nthreads=1, retries=0, on_error="continue")
     assert len(lab.server.requests) == 1
 

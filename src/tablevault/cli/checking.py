@@ -24,7 +24,7 @@ def check_model(
         list[str] | None,
         Option(
             metavar="NAME=VALUE",
-            help="Another field of the builder, as text, JSON or YAML, such as structured=prompt. Repeatable.",
+            help="Another builder field, as text, JSON or YAML, such as structured=prompt. Repeatable.",
         ),
     ] = None,
     as_json: Json = False,
