@@ -56,3 +56,27 @@ def test_an_embedding_model_and_a_wrong_name(check):
     assert code == 0 and "a vector of 256 numbers" in output
     code, output = check("gpt")
     assert code != 0 and "must be PROVIDER/NAME" in output and "Traceback" not in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        (["google/gemini-2.5-flash"], "Did you mean gemini/?"),
+        (["grok/grok-4"], "Did you mean xai/ or groq/?"),
+        (["Groq/any"], "Did you mean groq/?"),
+        (["ollama:qwen3"], "Did you mean ollama/?"),
+        (["together_ai/any"], "Did you mean together/?"),
+        (["deepseek/any", "--embedding"], "DeepSeek has no embeddings"),
+    ],
+)
+def test_a_wrong_provider_gets_a_hint(check, arguments, hint):
+    code, output = check(*arguments)
+    assert code == 1 and hint in output
+
+
+def test_a_field_is_written_as_in_a_builder_file(check, server):
+    code, output = check("openai/unlisted", "--field", "price={input: 1, output: 2}")
+    cost = sum(given + 2 * made for given, made in server.billed) / 1e6
+    assert code == 0 and f"this check cost ${cost:.6f}" in output
+    assert "go in parameters" in check("openai/any", "--field", "temperature=0")[1]
+    assert "price: input: " in check("openai/any", "--field", "price={prompt: 1}")[1]
