@@ -128,6 +128,96 @@ def test_a_key_in_another_type_keeps_its_calls(tv, build, old, new):
     assert build({"loud": shout()}) == 1 and cells(tv, "out")["loud"] == ["A", "C"]
 
 
+def retype(tv, dtype):
+    tv.ingest("docs", tv.get_dataframe("docs").astype({"id": dtype}))
+    tv.refresh()
+
+
+def test_the_last_correction_counts_whatever_type_the_key_had(tv, build):
+    build({"loud": shout()})
+    tv.correct("out", 1, "loud", "first")
+    for dtype, value in (("str", "second"), ("int64", "third")):
+        retype(tv, dtype)
+        tv.correct("out", 1, "loud", value)
+    tv.execute_instance("out")
+    assert cells(tv, "out")["loud"][1] == "third"
+    assert cells(tv, "_corrections")["state"] == ["superseded", "superseded", "applied"]
+
+
+@pytest.mark.parametrize("again", [False, True], ids=["corrected once", "corrected in both types"])
+def test_a_correction_is_withdrawn_after_its_key_changed_type(tv, build, again):
+    build({"loud": shout()})
+    tv.correct("out", 1, "loud", "first")
+    tv.correct("out", 2, "loud", "kept")
+    retype(tv, "str")
+    if again:
+        tv.correct("out", "1", "loud", "second")
+    tv.withdraw_correction("out", "1", "loud")
+    for dtype in ("str", "int64"):
+        retype(tv, dtype)
+        tv.execute_instance("out")
+        assert cells(tv, "out")["loud"] == ["TEXT 0", "TEXT 1", "kept"]
+    assert tv.explain("out", 2, "loud").correction.value == "kept" and tv.verify() == []
+
+
+def test_a_withdrawal_reaches_a_version_that_has_the_old_name(tv, build):
+    build({"loud": shout()})
+    tv.correct("out", 1, "loud", "fixed")
+    build({"upper": shout()}, version="new")
+    tv.withdraw_correction("out", 1, "upper")
+    tv.refresh("out", "base")
+    assert cells(tv, "out", version="base")["loud"][1] == "TEXT 1"
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rename_is_followed_however_the_references_are_spelt(tv, build):
+    build({"loud": shout(), "size": call("work.size", text="<<self.loud[index]>>")})
+    tv.correct("out", 2, "size", 99)
+    forms = {"in caps": 'self."in caps"[index]', "all caps": "self.all caps[index]", "up": "SELF.'up'[index]"}
+    for number, (name, form) in enumerate(forms.items()):
+        assert build({name: shout(), f"n{number}": call("work.size", text=f"<<{form}>>")}) == 0
+        assert cells(tv, "out")[f"n{number}"] == [6, 6, 99]
+
+
+def test_corrections_from_before_a_rename_are_reported_when_the_column_goes(tv, build):
+    build({"loud": shout()})
+    tv.correct("out", 1, "loud", "fixed")
+    build({"upper": shout()})
+    with pytest.warns(TableVaultWarning, match='"upper" is gone, and with it 1 correction.*name, "loud"'):
+        build({"size": call("work.size", text=TEXT)})
+    build({"loud": shout()})
+    assert cells(tv, "out")["loud"][1] == "fixed"
+
+
+def test_a_correction_holds_when_its_ingested_source_column_is_renamed(tv, build):
+    build({"loud": shout()})
+    for key in (1, 2):
+        tv.correct("out", key, "loud", "fixed")
+    tv.ingest("docs", pd.DataFrame({"id": [0, 1, 2], "body": ["text 0", "text 1", "edited"]}))
+    assert build({"loud": shout("<<docs.body[self.key]>>")}) == 1
+    assert cells(tv, "out")["loud"] == ["TEXT 0", "fixed", "EDITED"]
+
+
+@pytest.mark.parametrize("kind", ["dataframe", "file", "build"])
+def test_an_unchanged_write_says_when_another_version_stays_the_latest(tv, build, tmp_path, kind):
+    rows = pd.DataFrame({"id": [1, 2]})
+    rows.to_csv(tmp_path / "rows.csv", index=False)
+
+    def write(version):
+        if kind == "build":
+            done = tv.build("out", rows="docs", columns={"loud": shout()}, version=version)
+        else:
+            done = tv.ingest("rows", rows if kind == "dataframe" else tmp_path / "rows.csv", version=version)
+        return tv.get_process(done).summary()
+
+    write("base")
+    write("trial")
+    assert 'readers still get version "trial"' in write("base")
+    assert write("trial").endswith("no instance was added")
+    tv.promote("out" if kind == "build" else "rows", "trial")
+    assert write("base").endswith("no instance was added")
+
+
 def test_new_tables_have_the_columns_in_the_order_given_and_keep_it(tv, build):
     columns = {"z": call("work.size", text="<<self.m[index]>>"), "a": shout(), "m": shout()}
     build(columns, execute=False)

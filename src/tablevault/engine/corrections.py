@@ -86,25 +86,31 @@ def count_lapsed(marks: Mapping[str, Mapping[int, Mark]]) -> int:
 def placed(
     corrections: Sequence[Correction], columns: Collection[str], own: Source
 ) -> list[tuple[Correction, int]]:
-    """The corrections of these columns, each with its row. One whose row is gone waits for its return."""
+    """The corrections of these columns, each with its row. One whose row is gone waits for its return.
+
+    After the key has changed type, `7` and `"7"` can both name a row. The later correction counts.
+    """
     mine = [each for each in corrections if each.column in columns and each.column not in own.primary_key]
     if not mine or not own.primary_key:
         return []
     rows = rows_with_keys(own, [each.key for each in mine]).tolist()
-    return [(each, row) for each, row in zip(mine, rows, strict=True) if row >= 0]
+    last = {(row, each.column): (each, row) for each, row in zip(mine, rows, strict=True) if row >= 0}
+    return list(last.values())
 
 
 def report_orphans(
     corrections: Sequence[Correction], previous: InstanceInfo | None, columns: Container[str]
 ) -> list[Note]:
     """Warn of the corrections whose column the previous instance had, and this one lacks."""
-    had = previous.columns if previous else {}
+    had = {each.old: each.new for each in previous.renames} if previous else {}
+    had |= {name: name for name in previous.columns} if previous else {}
     counts = Counter(each.column for each in corrections if each.column in had and each.column not in columns)
     notes = []
     for name, count in counts.items():
+        which = "that name" if had[name] == name else f'its former name, "{name}",'
         text = (
-            f'the column "{name}" is gone, and with it {counted(count, "correction")}. They are kept in '
-            "_corrections, and apply again if a column of that name returns"
+            f'the column "{had[name]}" is gone, and with it {counted(count, "correction")}. They are kept in '
+            f"_corrections, and apply again if a column of {which} returns"
         )
         notes.append(Note(NoteKind.ORPHANED, text))
         warnings.warn(f"{previous and previous.table}: {text}", TableVaultWarning, stacklevel=2)
@@ -159,7 +165,7 @@ class CorrectionChecker:
         now: dict[tuple[str, str, str], set[str | None]] = defaultdict(set)
         for (table_id, column), keys in asked.items():
             for source in self._sources(table_id, uses, own):
-                for name in self._names_today(source, own, column):
+                for name in self._names_today(source, own, column, uses):
                     rows = rows_with_keys(source, ordered := sorted(keys))
                     if growing := source.growing.get(name):
                         rows[rows >= len(growing.cells)] = -1
@@ -175,12 +181,20 @@ class CorrectionChecker:
             )
             applied.add(correction, row, value, holds=fits and holds)
 
-    def _names_today(self, source: Source, own: Source, column: str) -> list[str]:
-        """The columns of a source that have, or once had, this name."""
+    def _names_today(self, source: Source, own: Source, column: str, uses: Sequence[Use]) -> list[str]:
+        """The columns of a source that have, or once had, this name.
+
+        Nothing records a rename in ingested data. So if the name is gone from such a table, the columns that
+        the builder now reads there stand in for it.
+        """
         found = self.inputs.instance(source)
         renames = self.renames if source is own else found.info.renames if found else ()
         names = [column, *(each.new for each in renames if each.old == column)]
-        return [name for name in names if name in source.names]
+        if (present := [name for name in names if name in source.names]) or source is own or not found:
+            return present
+        makers = {each.name for each in found.info.builders if not each.index}
+        read = dict.fromkeys(name for use in uses if use.source is source for name in use.columns)
+        return [name for name in read if found.column_info(name).builder not in makers]
 
     def _sources(self, table_id: str, uses: Sequence[Use], own: Source) -> list[Source]:
         """The instances of a table that the builder reads, or else its latest."""

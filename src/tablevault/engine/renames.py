@@ -1,15 +1,18 @@
 """Recognise the columns that were only renamed since the previous instance."""
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import pyarrow.compute as pc
 
 from tablevault.builders.builder import Builder
 from tablevault.engine.prepare import Past, Step
+from tablevault.errors import TableReferenceError
 from tablevault.files import yaml_file
+from tablevault.references.parse import parse_value
+from tablevault.references.syntax import Literal, OwnKey, Reference
 from tablevault.store import calls
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, FormerName, WholeResult
@@ -70,19 +73,45 @@ def _is_same(
     then = yaml_file.parse(before.name, before.name, previous.text(f"builders/{before.name}.yaml")).fields
     changes = changes | dict(zip(before.columns, builder.columns, strict=True))
     return all(
-        _with_new_names(then.get(name), changes) == builder.file.fields.get(name)
+        _with_new_names(then.get(name), changes) == _with_new_names(builder.file.fields.get(name), {})
         for name in builder.spec.input_fields
     )
 
 
 def _with_new_names(value: Any, changes: dict[str, str]) -> Any:
+    """A builder's field in a form to compare, with the table's own columns under their new names."""
     if isinstance(value, dict):
         return {key: _with_new_names(item, changes) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_new_names(item, changes) for item in value]
     if isinstance(value, str):
-        return re.sub(r"(?<=\bself\.)\w+", lambda found: changes.get(found[0], found[0]), value)
+        with suppress(TableReferenceError):
+            return _meaning(parse_value(value), changes)
     return value
+
+
+def _meaning(part: Any, changes: dict[str, str]) -> Any:
+    """Parsed text without its spelling, since a new name may need quotes where the old one did not."""
+
+    def new_name(column: Any) -> Any:
+        return Literal(changes.get(column.text, column.text)) if isinstance(column, Literal) else column
+
+    if isinstance(part, Literal):
+        return part.text
+    if isinstance(part, tuple):
+        return [_meaning(each, changes) for each in part]
+    if isinstance(part, Reference):
+        part = replace(part, text="")
+        if part.table is None:
+            conditions = tuple(
+                each if isinstance(each, OwnKey) else replace(each, column=new_name(each.column))
+                for each in part.conditions
+            )
+            columns = part.columns and tuple(map(new_name, part.columns))
+            part = replace(part, columns=columns, conditions=conditions)
+    if is_dataclass(part):
+        return type(part), [_meaning(getattr(part, each.name), changes) for each in fields(part)]
+    return part
 
 
 def _selects_a_field(previous: Instance, builder: BuilderInfo, names: set[str]) -> bool:

@@ -20,7 +20,7 @@ from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.running.execution import lock_version
 from tablevault.operations.running.jobs import Request
 from tablevault.operations.tables import check_text
-from tablevault.operations.unchanged import NOTHING_CHANGED, mend_earlier_files, unchanged_instance
+from tablevault.operations.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
 from tablevault.operations.versions import warn_if_displacing
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
@@ -148,7 +148,8 @@ def ingest_table(actor: Actor, write: Write, process_id: str | None) -> str:
                 if (store.catalog.table(table.id) or table).corrections != table.corrections:
                     raise Overtaken  # a correction was made meanwhile, and belongs in this instance
                 if same:
-                    operation.update(instance_id=same, notes=(*operation.info.notes, NOTHING_CHANGED))
+                    said = unchanged_notes(store, staged.info)
+                    operation.update(instance_id=same, notes=(*operation.info.notes, *said))
                 else:
                     operation.update(instance_id=staged.commit(transaction, operation.info).id)
             if operation.has_ended:

@@ -7,12 +7,24 @@ from typing import Any
 from tablevault.errors import FormatError
 from tablevault.operations.protocol import Operation
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import last_instance
+from tablevault.store.lookup import current_instance, last_instance
 from tablevault.store.mend import mend
 from tablevault.store.records import InstanceInfo
+from tablevault.store.store import Store
 from tablevault.text.wording import counted
 
-NOTHING_CHANGED = "nothing changed, so no instance was added"
+
+def unchanged_notes(store: Store, info: InstanceInfo) -> tuple[str, ...]:
+    """What a write says when it adds no instance. Its version does not become the latest by that."""
+    notes = ["nothing changed, so no instance was added"]
+    table = store.catalog.table(info.table_id)
+    read = current_instance(store, table) if table and not table.current and not info.aside else None
+    if read and read.info.version != info.version:
+        notes.append(
+            f'readers still get version "{read.info.version}", which was committed later. '
+            f'To give them this one: promote("{read.table.name}", "{info.version}")'
+        )
+    return tuple(notes)
 
 
 def can_stand_in(before: Instance, builders: Mapping[str, str], description: str) -> bool:

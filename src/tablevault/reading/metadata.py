@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from tablevault.cells.flows import flows
+from tablevault.cells.rows import rows_with_keys
+from tablevault.cells.sources import source_of
 from tablevault.errors import NotFoundError, suggest
 from tablevault.operations.drafts import read_modules
 from tablevault.operations.ending import as_it_stands, recover
@@ -315,9 +317,12 @@ def _corrections(store: Store) -> Iterator[Row]:
         instance = current_instance(store, table)
         history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
         states = _states(instance) if instance and history else {}
-        rows, later = [], dict[tuple[str, str], Correction]()
-        for each in reversed(history):
-            ender, later[each.key, each.column] = later.get((each.key, each.column)), each
+        keys = [each.key for each in history]
+        places = rows_with_keys(source_of(instance), keys).tolist() if instance and keys else [-1] * len(keys)
+        rows, later = [], dict[tuple[int | str, str], Correction]()
+        for each, place in zip(reversed(history), reversed(places), strict=True):
+            cell = (each.key if place < 0 else place, each.column)  # a key may have changed type
+            ender, later[cell] = later.get(cell), each
             if each.withdrawn:
                 continue
             row = {

@@ -72,8 +72,11 @@ def read_corrections(path: Path) -> list[Correction]:
 def standing_corrections(
     layout: Layout, table: TableInfo, revision: int | None = None, renames: Sequence[Rename] = ()
 ) -> list[Correction]:
-    """The corrections that stand: the last for each cell, unless it was withdrawn."""
-    last = {(each.key, each.column): each for each in correction_history(layout, table, revision, renames)}
+    """The corrections that stand: the last for each key and column, unless it was withdrawn. Oldest first."""
+    last: dict[tuple[str, str], Correction] = {}
+    for each in correction_history(layout, table, revision, renames):
+        last.pop((each.key, each.column), None)
+        last[each.key, each.column] = each
     return [each for each in last.values() if not each.withdrawn]
 
 

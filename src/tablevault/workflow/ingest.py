@@ -20,7 +20,7 @@ from tablevault.operations.incoming import dtype_names
 from tablevault.operations.protocol import operate
 from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request
-from tablevault.operations.unchanged import NOTHING_CHANGED
+from tablevault.operations.unchanged import unchanged_notes
 from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
 from tablevault.store.instances import Instance
@@ -114,7 +114,7 @@ def _log_unchanged(actor: Actor, current: Instance, process_id: str | None) -> s
             table_id=current.table.id,
             version=current.info.version,
             instance_id=current.info.id,
-            notes=(NOTHING_CHANGED,),
+            notes=unchanged_notes(actor.store, current.info),
         ),
     ):
         pass

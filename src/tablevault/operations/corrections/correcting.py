@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.cells.rows import find_row, find_rows_by_key
+from tablevault.cells.rows import find_row, find_rows_by_key, rows_with_keys
+from tablevault.cells.sources import source_of
 from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, TableVaultWarning
 from tablevault.operations.actor import Actor
 from tablevault.operations.cell_values import fit_cell, take_file
@@ -20,7 +21,7 @@ from tablevault.store.columns import Mark
 from tablevault.store.corrections import add_corrections, find_correction, standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table
-from tablevault.store.records import Lock, TableInfo
+from tablevault.store.records import Correction, Lock, TableInfo
 from tablevault.text.wording import counted
 from tablevault.values.equality import same_cell
 from tablevault.values.failure import Failure
@@ -120,15 +121,15 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
                 if not any(each.key == key_text(key) for each in standing):
                     raise
                 row = None
-            text = key_text(key if row is None else key_at(base.key(), row))
-            if (found := next((each for each in standing if each.key == text), None)) is None:
+            if not (found := _of_row(standing, base, key, row)):
                 raise NotFoundError(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}" has no correction'
                 )
             by = {"author": operation.info.author, "operation": operation.id, "created": names.now()}
-            edit.corrections.append(
-                found.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
-            )
+            edit.corrections += [
+                each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
+                for each in found + _of_row(_under_former_names(base, column), base, key, row)
+            ]
             if row is not None and (mark := dict(base.marks(column)).get(row)) and mark.is_correction:
                 edit.marks[column][row] = None
                 if mark.holds:
@@ -136,6 +137,21 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
 
         _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
     return operation.id
+
+
+def _of_row(corrections: list[Correction], base: Instance, key: Any, row: int | None) -> list[Correction]:
+    """Those of one row, whatever type its key had when they were made. `row` is None if it is gone."""
+    if row is None or not corrections:
+        return [each for each in corrections if each.key == key_text(key)]
+    rows = rows_with_keys(source_of(base), [each.key for each in corrections]).tolist()
+    return [each for each, place in zip(corrections, rows, strict=True) if place == row]
+
+
+def _under_former_names(base: Instance, column: str) -> list[Correction]:
+    """A renamed column's corrections, as a version that still has the old name sees them."""
+    former = {each.old for each in base.info.renames if each.new == column and each.until is None}
+    standing = standing_corrections(base.layout, base.table) if former else []
+    return [each for each in standing if each.column in former]
 
 
 def _correctable(base: Instance, key: Any, column: str) -> int:

@@ -18,7 +18,7 @@ from tablevault.operations.protocol import Operation, begin, draft_lock, rolled_
 from tablevault.operations.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.operations.running.partial import materialize
 from tablevault.operations.tables import new_table
-from tablevault.operations.unchanged import NOTHING_CHANGED, mend_earlier_files, unchanged_instance
+from tablevault.operations.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
 from tablevault.operations.versions import warn_if_displacing
 from tablevault.store import instances, names, tables
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
@@ -265,7 +265,7 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
             raise HaltedRun
         operation.update(instance_id=staged.commit(transaction, operation.info).id if staged else same)
         if same:
-            operation.update(notes=(*operation.info.notes, NOTHING_CHANGED))
+            operation.update(notes=(*operation.info.notes, *unchanged_notes(operation.store, info)))
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
         if job.from_draft:
             _consume_draft(operation, transaction, run)
