@@ -8,9 +8,10 @@ import pytest
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from mcp.types import Implementation
+from model_server import ModelServer
 from support import cells, column, draft, execute, index_of, module, wait_until, write, write_docs
 
-from tablevault import ArgumentError, NotFoundError, TableVaultError
+from tablevault import ArgumentError, NotFoundError, TableVaultError, llm
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.serve import serve
 from tablevault.mcp.server import make_server
@@ -260,3 +261,17 @@ def test_an_agent_builds_from_a_query(tv):
         assert agent("build", table="kept", rows="docs", where="id > 1", columns=columns)["computed"] == 2
         assert 'Did you mean "text"' in agent.error("build", table="bad", rows="select id, txt from docs")
     assert cells(tv, "kept") == {"id": [2, 3], "loud": ["B", "C"], "same": ["b", "c"]}
+
+
+def test_an_agent_scores_promotes_confirms_and_is_asked_about_a_doubtful_value(tv):
+    with ModelServer(lambda request: "a") as server, in_process(tv, allow_write=True) as agent:
+        ask = llm("<<docs.text[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url, choices=["a", "b"])
+        tv.build("labels", rows="docs", where="id < 3", columns={"label": ask}, version="one")
+        assert agent("score", table="labels", version="one", gold="<<docs.text[self.key]>>")["agreed"] == 1
+        agent("promote", table="labels", version="one")
+        agent("confirm", table="labels", keys=[1], column="label", reason="read it")
+        fix = {"table": "labels", "key": 2, "column": "label", "value": "z", "reason": "neither"}
+        assert "anyway" in agent.error("correct", **fix) and cells(tv, "labels")["label"] == ["a", "a"]
+        agent("correct", **fix, anyway=True)
+        assert list(tv.get_marks("labels").state) == ["confirmed", "corrected"]
+        assert agent("plan")["calls"] == 0

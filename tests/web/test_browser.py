@@ -94,6 +94,20 @@ def test_the_grid_is_searched_filtered_sorted_and_paged(tv, site, page):
     expect(page.get_by_text("This is an earlier instance")).to_be_visible()
 
 
+def test_a_value_outside_the_choices_is_asked_about(tv, label, site, page):
+    label()
+    page.goto(f"{site.url}tables/labels?row=0&column=genre")
+    page.locator("#panel [name=value]").fill("poetry")
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    press(page, "Enter")
+    expect(page.get_by_role("alert")).to_contain_text("choices")
+    assert cells(tv, "labels")["genre"][0] == "fiction"
+    page.once("dialog", lambda dialog: dialog.accept())
+    page.locator("#panel [name=value]").press("Enter")
+    expect(page.locator("td.corrected")).to_have_count(1)
+    assert cells(tv, "labels")["genre"][0] == "poetry"
+
+
 def test_a_conflicting_correction_says_so_and_keeps_what_was_typed(tv, site, page):
     write_docs(tv, 2)
     page.goto(f"{site.url}tables/docs?row=0&column=text")

@@ -152,9 +152,9 @@ def promote(
     as_json: Json = False,
 ) -> None:
     """Make a version the one that readers and other tables get."""
+    tv = session.open()
     if (version is None) != none:
         raise ArgumentError("give either a VERSION or --none")
-    tv = session.open()
     done = tv.promote(table, version, process_id=process_id)
     say_done(
         tv,

@@ -150,9 +150,9 @@ def build(
     options: dict[str, Any] = (short.options if short else {}) | {
         name: flag for name, flag in flags.items() if flag is not None
     }
+    tv = session.open()
     if "rows" not in options:
         raise typer.BadParameter("name a table or give a query, here or as rows in FILE", param_hint="--rows")
-    tv = session.open()
     done = tv.build(
         table,
         **options,

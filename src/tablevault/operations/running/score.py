@@ -29,6 +29,8 @@ class Score:
     interval: tuple[float, float] | None = None
     """The 95% interval of `agreement` over the whole table. None for hand-picked rows."""
     is_gold: bool = False
+    confirmed: bool = False
+    """Confirmations are among what it was scored against."""
     left_out: int = 0
     """Rows that have no gold label."""
     rows: int = 0
@@ -111,7 +113,7 @@ class Score:
 
 
 def _report(score: Score) -> Iterator[str]:
-    truth = "gold labels" if score.is_gold else "corrections and confirmations"
+    truth = "gold labels" if score.is_gold else "confirmations and corrections" if score.confirmed else "corrections"
     yield (
         f"{score.table} ({score.version}) agrees with {score.agreed:,} of {score.total:,} {truth} "
         f"({score.agreement:.0%})"

@@ -70,6 +70,7 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
         # The cells of one row are not independent, so it is the rows that count as trials.
         interval=statistics.interval(round(share * len(rows)), len(rows)) if truth.is_random else None,
         is_gold=is_gold,
+        confirmed=truth.has_confirmations,
         left_out=truth.left_out,
         rows=own.length,
         cost_per_1000=_cost_per_1000(run, rows),

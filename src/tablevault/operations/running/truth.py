@@ -34,6 +34,7 @@ class Truth:
     """The expected values, by column and row."""
     is_random: bool = True
     """The rows stand for the whole table."""
+    has_confirmations: bool = False
     left_out: int = 0
     notes: list[str] = field(default_factory=list)
 
@@ -167,6 +168,7 @@ def verdicts(run: Run) -> list[Correction]:
 def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
     """Lapsed ones are left out. The table's computed cells are being scored, so they make none lapse."""
     own, truth, given = run.instance.source(), Truth(), verdicts(run)
+    truth.has_confirmations = any(each.confirmed for each in given)
     computed = computed_columns(run.steps) | {each.old for each in run.corrections.renames}
     for step in run.steps[1:]:
         cases = [
