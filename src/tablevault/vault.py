@@ -182,6 +182,8 @@ class TableVault:
         explode: str | Sequence[str] | None = None,
         spread: bool = False,
         samples: int | None = None,
+        timeout: float | None = None,
+        memory_limit: str | None = None,
         description: str = "",
         execute: bool = True,
         force_execute: bool = False,
@@ -196,6 +198,7 @@ class TableVault:
         `where` is an SQL condition on the table `rows`. `explode` names columns of lists, and gives a row
         for each item; with `spread`, a column for each field of the items. `samples` gives that many rows
         for each. `primary_key` defaults to the source's key, a group's columns, or a join's keys.
+        `timeout` and `memory_limit` replace a query's limits of 3,600 seconds and 2GB.
 
         A key of `columns` is a name, or a tuple of names for a builder that makes several. A value is a
         `call`, `llm` or `embed`, or a reference to the cell to copy. With no `columns`, the table has all
@@ -210,7 +213,7 @@ class TableVault:
             self._actor,
             self._host,
             request,
-            RowOptions(rows, where, primary_key, explode, spread, samples),
+            RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit),
             columns,
             execute=execute,
             background=background,

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.query_type import Query, SQLBuilder
 from tablevault.builders.registry import builder_type
@@ -167,7 +168,9 @@ def located_query(file: BuilderFile) -> Iterator[None]:
         raise file.error(str(error), "query", kind=type(error)) from None
 
 
-def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, str]) -> Builder:
+def load_builder(
+    file: BuilderFile, resolver: Resolver, modules: Mapping[str, str], earlier: Earlier = dict
+) -> Builder:
     """Raises `BuilderError` or `TableReferenceError`, with the file and line."""
     if "builder_type" not in file.fields:
         typo = next((key for key in file.fields if nearest(key, ["builder_type"])), None)
@@ -197,7 +200,7 @@ def load_builder(file: BuilderFile, resolver: Resolver, modules: Mapping[str, st
     query = None
     if isinstance(spec, SQLBuilder):
         with located(file, "query"), located_query(file):
-            query = Query(spec, resolver.find)
+            query = Query(spec, resolver.find, earlier)
             spec = spec.model_copy(update={"changed_columns": query.columns, "primary_key": query.key})
     with located(file, "when"):
         when = None if spec.when is None else Input("when", ("when",), parse_value(spec.when))

@@ -1,6 +1,6 @@
 """Make several rows from each row: one for each item of its lists, or for each sample."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,8 @@ from tablevault.values.failure import Failure
 from tablevault.values.text import shorten
 
 SAMPLE = "sample"
+Earlier = Callable[[], Mapping[str, Column]]
+"""Gives the columns that a table's rows had last time, with no cells."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,13 @@ def unexpanded(columns: Mapping[str, Column]) -> Expanded:
     return Expanded(dict(columns), positions(count), {name: name for name in columns})
 
 
-def exploded(given: Expanded, names: Sequence[str], position: str, *, spread: bool) -> Expanded:
-    """The other columns, then `position`, then the items; with `spread`, a record's fields in its place."""
+def exploded(
+    given: Expanded, names: Sequence[str], position: str, *, spread: bool, earlier: Earlier = dict
+) -> Expanded:
+    """The other columns, then `position`, then the items; with `spread`, a record's fields in its place.
+
+    With no record to tell the fields by, they are the `earlier` ones, so that what reads them still runs.
+    """
     lists = {}
     for name in names:
         column = given.columns[name]
@@ -79,11 +86,16 @@ def exploded(given: Expanded, names: Sequence[str], position: str, *, spread: bo
     columns = {name: column.take(items.rows) for name, column in given.columns.items() if name not in names}
     came_from = {name: given.came_from[name] for name in columns} | {position: given.came_from[names[0]]}
     columns[position] = Column(pa.chunked_array([pa.array(items.places, pa.int64())]))
-    has_records = False
+    found = {name: _fields(name, cells) if spread else None for name, cells in items.cells.items()}
+    unknown = [name for name, fields in found.items() if fields == []]
+    had = earlier() if unknown else {}
+    if position in had:
+        taken = {SAMPLE, *columns, *names, *(field for fields in found.values() for field in fields or ())}
+        had_items = list(had)[list(had).index(position) + 1 :]
+        first = next((name for name in unknown if name not in had), unknown[0])
+        found[first] = [field for field in had_items if field not in taken]
     for name, cells in items.cells.items():
-        fields = _fields(name, cells) if spread else None
-        has_records |= fields is not None
-        for field in [None] if fields is None else fields:
+        for field in found[name] or [""]:
             if (new := field or name) in columns:
                 raise ArgumentError(
                     f'the field "{new}" of "{name}" has the name of another column; rename one'
@@ -91,21 +103,24 @@ def exploded(given: Expanded, names: Sequence[str], position: str, *, spread: bo
             columns[new] = _column(
                 [cell.get(field) if field and type(cell) is dict else cell for cell in cells]
             )
+            if name in unknown and new in had:
+                nulls = had[new].take(np.full(len(cells), -1))
+                columns[new] = replace(nulls, failed=columns[new].failed)
             came_from[new] = given.came_from[name]
-    if spread and not has_records and len(items.rows):
+    if spread and all(fields is None for fields in found.values()) and len(items.rows):
         raise ArgumentError(f'spread needs lists of records, but "{names[0]}" has none; leave spread out')
     return Expanded(columns, given.rows[items.rows], came_from)
 
 
 def _fields(name: str, cells: Sequence[Any]) -> list[str] | None:
-    """The fields of a column's records, in the order of first use. None if it has no records."""
+    """The fields of a column's records, in the order of first use. None if its items are not records."""
     present = [cell for cell in cells if cell is not None and not isinstance(cell, Failure)]
     if present and not any(type(cell) is dict for cell in present):
         return None
     for cell in present:
         if type(cell) is not dict or not all(type(field) is str and field for field in cell):
             raise ArgumentError(f'spread needs records with named fields, but "{name}" has {shorten(cell)}')
-    return list(dict.fromkeys(field for cell in present for field in cell)) or [name]
+    return list(dict.fromkeys(field for cell in present for field in cell))
 
 
 def _column(cells: list[Any]) -> Column:

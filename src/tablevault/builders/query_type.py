@@ -12,7 +12,7 @@ import pyarrow as pa
 from pydantic import Field
 
 from tablevault.builders import expanding
-from tablevault.builders.expanding import SAMPLE
+from tablevault.builders.expanding import SAMPLE, Earlier
 from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, FieldError, Names, Setup
 from tablevault.errors import suggest
 from tablevault.query.records import Result
@@ -56,10 +56,10 @@ def _no_call() -> None:
 class Query:
     """An `SQLBuilder`, checked against the tables that it names. DuckDB loads when one is made."""
 
-    def __init__(self, spec: SQLBuilder, find: Find) -> None:
+    def __init__(self, spec: SQLBuilder, find: Find, earlier: Earlier = dict) -> None:
         from tablevault.query.rows import outline
 
-        self._spec, self._find = spec, find
+        self._spec, self._find, self._earlier = spec, find, earlier
         self.samples, self.explode = spec.samples, spec.explode
         self._outline = outline(spec.query, find)
         self.uses = [
@@ -114,8 +114,17 @@ class Query:
         for field, names in (("changed_columns", wanted), ("primary_key", self.key)):
             for name in names:
                 if name not in given:
-                    raise FieldError(f'the query gives no column "{name}".{suggest(name, given)}', field)
+                    hint = self.no_fields or suggest(name, given)
+                    raise FieldError(f'the query gives no column "{name}".{hint}', field)
         return wanted
+
+    @property
+    def no_fields(self) -> str:
+        """A sentence to append to the message for a missing column, if `spread` found no record."""
+        spec = self._spec
+        if spec.spread and all(name in self.result.columns for name in spec.explode):
+            return f' No list in "{spec.explode[0]}" has a record yet, so spread cannot tell their fields.'
+        return ""
 
     @cached_property
     def result(self) -> Result:
@@ -128,7 +137,9 @@ class Query:
             result = run(spec.query, self._find, order, **limits, spill_folder=folder)
         expanded = expanding.unexpanded(result.columns)
         if spec.explode:
-            expanded = expanding.exploded(expanded, spec.explode, self._position, spread=spec.spread)
+            expanded = expanding.exploded(
+                expanded, spec.explode, self._position, spread=spec.spread, earlier=self._earlier
+            )
         if spec.samples:
             expanded = expanding.sampled(expanded, spec.samples)
         if spec.explode or spec.samples:

@@ -1,5 +1,6 @@
 """Open finished instances as the sources that references read."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
@@ -8,7 +9,7 @@ from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.store import Store
-from tablevault.values.column import Column
+from tablevault.values.column import Column, positions
 
 
 def compact(column: Column) -> Column:
@@ -27,6 +28,15 @@ def source_of(instance: Instance, name: str | None = None) -> Source:
         lambda column: compact(instance.column(column)),
         artifacts,
     )
+
+
+def row_columns(instance: Instance | None) -> dict[str, Column]:
+    """The columns of an instance's index builder, with their types and no cells."""
+    if instance and not instance.archived:
+        names = [name for each in instance.info.builders if each.index for name in each.columns]
+        with suppress(FileNotFoundError):  # it was deleted just now
+            return {name: instance.column(name).take(positions(0)) for name in names}
+    return {}
 
 
 @dataclass

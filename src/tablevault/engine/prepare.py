@@ -7,9 +7,10 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from tablevault.builders.builder import Builder, load_builder, located, only_index
+from tablevault.builders.expanding import Earlier
 from tablevault.builders.spec import Setup
 from tablevault.code.outdated import drop_outdated, remember_imported
-from tablevault.errors import BudgetError, BuilderError, NotFoundError
+from tablevault.errors import BudgetError, BuilderError, NotFoundError, TableReferenceError
 from tablevault.files import yaml_file
 from tablevault.references import syntax
 from tablevault.references.parse import quote
@@ -86,6 +87,7 @@ def load_steps(
     modules: Mapping[str, str],
     find: Find,
     keywords: Mapping[str, str],
+    earlier: Earlier = dict,
 ) -> list[Step]:
     """The builders in an order in which they can run. No code is imported."""
     if not texts:
@@ -96,14 +98,15 @@ def load_steps(
             yaml_file.parse(name, builder_label(table, name), text),
             Resolver(find, words[name]),
             modules,
+            earlier,
         )
         for name, text in sorted(texts.items())
     ]
     index = only_index(builders, f"{table}/builders")
     names = [name for builder in builders for name in builder.columns]
-    own = Source(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
+    own = _OwnTable(table, names, index)
     first = _check(index, find, words[index.name], own, index.columns)
-    sources = [use.source for _, use in first.uses]
+    own.row_sources = sources = [use.source for _, use in first.uses]
     others = (each for each in builders if each is not index)
     return in_order(
         [
@@ -114,6 +117,30 @@ def load_steps(
             ),
         ]
     )
+
+
+class _OwnTable(Source):
+    """The table being built, with no rows. It says where a column that it lacks can be had."""
+
+    def __init__(self, table: str, names: Sequence[str], index: Builder) -> None:
+        super().__init__(table, 0, names, index.spec.primary_key, lambda name: Column.of([]))
+        self.row_sources: Sequence[Source] = ()
+        self._no_fields = index.query.no_fields if index.query else ""
+
+    def require(self, name: str) -> None:
+        if name not in self.names:
+            missing = f'table "{self.name}" has no column "{name}".'
+            for source in self.row_sources:
+                if (
+                    name in source.names
+                    and source.primary_key
+                    and {*source.primary_key} <= {*self.primary_key}
+                ):
+                    reference = f"<<{source.name}.{quote(name)}[self.key]>>"
+                    raise TableReferenceError(f"{missing} For its source's, write {reference}.")
+            if self._no_fields:
+                raise TableReferenceError(missing + self._no_fields)
+        super().require(name)
 
 
 def _hinting(find: Find, row_sources: Sequence[Source], own: Source) -> Find:

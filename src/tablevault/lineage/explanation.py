@@ -133,7 +133,7 @@ class Explanation:
         return fields
 
     def __repr__(self) -> str:
-        return draw(_branch(self, is_root=True))
+        return draw(_branch(self, set(), is_root=True))
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -165,8 +165,11 @@ def _when(time: str | None) -> str:
     return f"{(time or '')[:19].replace('T', ' ')} UTC"
 
 
-def _branch(cell: Explanation, *, is_root: bool = False) -> Branch:
-    """The cell that was asked about is shown in full, and its sources more briefly."""
+def _branch(cell: Explanation, drawn: set[tuple[Any, ...]], *, is_root: bool = False) -> Branch:
+    """The cell that was asked about is shown in full, and its sources more briefly.
+
+    `drawn` has the cells whose sources are in the tree already, so that they are not drawn again.
+    """
     name = f"{cell.table}.{cell.column}"
     if cell.field:
         name = f"{cell.field}: {name}"
@@ -177,14 +180,24 @@ def _branch(cell: Explanation, *, is_root: bool = False) -> Branch:
     if cell.state == "unknown":
         return Branch(f"{name}: which cell was read cannot be told, as an instance on the way was deleted")
     head = f"{name}[{shorten(cell.key)}] " + ("failed" if cell.error else f"= {_shown(cell.value)}")
+    if cell.inputs:
+        identity = (cell.table, cell.instance_id, cell.row, cell.column, _size(cell))
+        if identity in drawn:
+            return Branch(f"{head}  (as above)")
+        drawn.add(identity)
     children = [Branch(text) for text in _facts(cell)]
     if is_root:
         children += _details(cell)
-    children += map(_branch, cell.inputs)
+    children += [_branch(each, drawn) for each in cell.inputs]
     if cell.omitted:
         more = "more " if cell.inputs else ""
         children.append(Branch(f"... and {counted(cell.omitted, f'{more}source cell')} not shown"))
     return Branch(f"{head}  (instance {cell.instance_id})" if is_root else head, children)
+
+
+def _size(cell: Explanation) -> int:
+    """The same cell may be followed further in one place than in another."""
+    return 1 + sum(map(_size, cell.inputs))
 
 
 def _facts(cell: Explanation) -> Iterator[str]:
@@ -243,7 +256,7 @@ def _details(cell: Explanation) -> Iterator[Branch]:
     settings = [
         Branch(
             f"{name} = {_shown(each.value)}  ({': '.join(filter(None, (each.source, each.reference)))})",
-            [_branch(inner) for inner in each.inputs],
+            [_branch(inner, set()) for inner in each.inputs],
         )
         for name, each in cell.settings.items()
         if name not in hidden and each.source != "default"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tablevault.errors import ArgumentError
-from tablevault.query.sandbox import sandbox
+from tablevault.query.sandbox import planning_sandbox
 from tablevault.query.syntax import Node, Printer, walk
 
 UNNEST = ("unnest", "unlist")
@@ -35,7 +35,7 @@ class _Catalog:
 
 @cache
 def _catalog() -> _Catalog:
-    with sandbox() as box:
+    with planning_sandbox() as box:
         rows = box.connection.execute(
             "SELECT function_name, function_type, stability, len(parameters), macro_definition "
             "FROM duckdb_functions()"

@@ -19,7 +19,7 @@ from tablevault.query.parse import Query, parse_query, split_name
 from tablevault.query.records import Outline, Result, Table, TableUse
 from tablevault.query.relation import Context, Relation
 from tablevault.query.rewrite import rewrite_query
-from tablevault.query.sandbox import Sandbox, check_text, check_timeout, sandbox, time_limit
+from tablevault.query.sandbox import Sandbox, check_text, check_timeout, planning_sandbox, sandbox, time_limit
 from tablevault.query.scope import Scope
 from tablevault.query.syntax import Printer, UntraceableError
 from tablevault.references.source import Source
@@ -86,7 +86,7 @@ def run(
 @contextmanager
 def _planning(text: str) -> Iterator[tuple[Sandbox, Query]]:
     check_text(text)
-    with sandbox() as box:
+    with planning_sandbox() as box:
         query = parse_query(box.connection, text)
         for name in query.tables:
             if any(mark in split_name(name)[0] for mark in "./\\:"):

@@ -7,13 +7,14 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import pyarrow as pa
 
-from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, suggest
+from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
 from tablevault.query.convert import Stream
 from tablevault.values import tagged
 from tablevault.values.text import printable, shorten
@@ -29,6 +30,9 @@ _SEALED: dict[str, Any] = {
 }
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", re.I)
 _MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "(.+?)"', re.S)
+_REWRITTEN = re.compile(r" when casting from source column _q\d+|\s+LINE \d+: [^\n]*\b_q\d+\b.*", re.S)
+"""The parts of an error that speak of the rewritten query, which the user never saw."""
+_DEFAULT_MEMORY = "1GB"
 _BATCH = 16_384
 _THREAD_BYTES = 125_000_000
 """Each thread needs memory that cannot spill, so a low limit allows only a few."""
@@ -66,7 +70,7 @@ class Sandbox:
 
 @contextmanager
 def sandbox(
-    memory_limit: str = "1GB", spill_folder: str | Path | None = None, *, one_thread: bool = False
+    memory_limit: str = _DEFAULT_MEMORY, spill_folder: str | Path | None = None, *, one_thread: bool = False
 ) -> Iterator[Sandbox]:
     """DuckDB's errors leave the block as ours. It spills into a folder of its own, which is then removed."""
     memory = _bytes(memory_limit)
@@ -81,17 +85,52 @@ def sandbox(
         elif spill and (affordable := max(1, memory // _THREAD_BYTES)) < (os.cpu_count() or 1):
             config["threads"] = affordable
         box = Sandbox(stack.enter_context(closing(duckdb.connect(config=config))), memory)
-        try:
-            box.connection.execute("SET enable_external_access = false")
-            box.connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            box.connection.execute("SET lock_configuration = true")
+        with _our_errors(box, memory_limit):
+            _seal(box.connection)
             yield box
-        except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
-            raise _translated(error, box.known, memory_limit) from None
-        except RuntimeError as error:
-            if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
-                raise KeyboardInterrupt from None
-            raise
+
+
+@contextmanager
+def planning_sandbox() -> Iterator[Sandbox]:
+    """For parsing and binding only. Opening a database costs more than either, so these share one.
+
+    Each has its own connection, and the tables that it registers are seen by no other.
+    """
+    with closing(_planning_database(os.getpid()).cursor()) as connection:
+        box = Sandbox(connection, _bytes(_DEFAULT_MEMORY))
+        with _our_errors(box, _DEFAULT_MEMORY):
+            try:
+                yield box
+            except (duckdb.FatalException, duckdb.InternalException):  # these leave the database unusable
+                _planning_database.cache_clear()
+                raise
+
+
+@cache
+def _planning_database(process: int) -> duckdb.DuckDBPyConnection:
+    """A forked process opens its own. With one thread, it leaves none running."""
+    limits: dict[str, Any] = {"memory_limit": _DEFAULT_MEMORY, "temp_directory": "", "threads": 1}
+    connection = duckdb.connect(config={**_SEALED, **limits})
+    _seal(connection)
+    return connection
+
+
+def _seal(connection: duckdb.DuckDBPyConnection) -> None:
+    connection.execute("SET enable_external_access = false")
+    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+    connection.execute("SET lock_configuration = true")
+
+
+@contextmanager
+def _our_errors(box: Sandbox, memory_limit: str) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
+        raise _translated(error, box.known, memory_limit) from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
 
 
 def check_text(text: object) -> None:
@@ -151,10 +190,13 @@ def _translated(error: Exception, known: Mapping[str, list[str]], memory_limit: 
         names = [name for columns in known.values() for name in columns]
         if missing[1].lower() not in map(str.lower, names) and ("not " in message.partition("\n")[0]):
             return no_column(missing[1], known, names)
-    return ArgumentError(f"the query cannot be run. {message}")
+    return ArgumentError(f"the query cannot be run. {_REWRITTEN.sub('', message)}")
 
 
 def no_column(name: str, tables: Iterable[str], known: Iterable[str]) -> NotFoundError:
     where = " or ".join(f'"{table}"' for table in tables)
     subject = f"table {where}" if where else "the query"
-    return NotFoundError(f'{subject} has no column "{name}".{suggest(name, dict.fromkeys(known))}')
+    hint = suggest(name, names := dict.fromkeys(known))
+    if nearest(name, names) is None:
+        hint += f" If it is text, it takes single quotes: '{name}'."
+    return NotFoundError(f'{subject} has no column "{name}".{hint}')

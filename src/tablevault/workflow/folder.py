@@ -34,7 +34,7 @@ def read_folder(actor: Actor, folder: str | os.PathLike[str], version: str) -> W
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
     refuse_url(folder, "the workflow folder")
     store, root = actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
-    workflow = read_workflow(root)
+    workflow = read_workflow(root, lambda name: store.catalog.table_named(name) is not None)
     modules = {name: text for name, text in drafts.read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
     order = _upstream_first(workflow)

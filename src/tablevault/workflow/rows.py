@@ -15,6 +15,7 @@ from tablevault.values.text import shorten
 from tablevault.workflow.recipes import Recipe
 
 Find = Callable[[str, str | None], Source]
+LIMITS = ("timeout", "memory_limit")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class RowOptions:
     explode: str | Sequence[str] | None = None
     spread: bool = False
     samples: int | None = None
+    timeout: float | None = None
+    memory_limit: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.rows, str | Recipe):
@@ -35,6 +38,10 @@ class RowOptions:
             raise ArgumentError(f"samples is a whole number from 1 up, not {shorten(self.samples)}")
         if self.spread and not self.exploded:
             raise ArgumentError("spread needs explode, which names the column of records")
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
 
     @property
     def exploded(self) -> list[str]:
@@ -75,8 +82,11 @@ def is_query(rows: str) -> bool:
     return len(words) > 2 or (len(words) == 2 and words[0] in ("select", "from"))
 
 
-def index_fields(options: RowOptions, find: Find, *, all_columns: bool) -> dict[str, Any]:
-    """With `all_columns`, the table takes all of its source's columns, and not just the key."""
+def index_fields(options: RowOptions, find: Find, *, all_columns: bool, alone: bool) -> dict[str, Any]:
+    """With `all_columns`, the table takes all of its source's columns, and not just the key.
+
+    If the builder is `alone` in its table too, it need not list them.
+    """
     if isinstance(options.rows, Recipe):
         return _from_function(options, options.rows)
     if options.table is None:
@@ -108,16 +118,17 @@ def index_fields(options: RowOptions, find: Find, *, all_columns: bool) -> dict[
         selected = "*" if all_columns else ", ".join(map(_sql_name, [*kept, *exploded]))
         query = _filtered(escape(f"select {selected} from {_sql_name(options.rows)}"), options.where)
         return _from_query(options, query, options.key if key or options.key else [])
-    return _from_table(options, source, kept, all_columns=all_columns)
+    return _from_table(options, source, kept, follows_all=all_columns and alone)
 
 
-def _from_table(options: RowOptions, source: Source, kept: list[str], *, all_columns: bool) -> dict[str, Any]:
-    """The built-in functions keep the source's order."""
+def _from_table(options: RowOptions, source: Source, kept: list[str], *, follows_all: bool) -> dict[str, Any]:
+    """The built-in functions keep the source's order. With `follows_all`, a new source column comes too."""
     key = list(source.primary_key)
     if options.exploded:
         (explode,) = options.exploded
         position = "position" if "position" not in (*kept, explode) else f"{explode}_position"
         function, arguments = "explode", {"position": position}
+        arguments |= {"column": escape(explode)} if follows_all else {}
         read, made, key = [*kept, explode], [*kept, position, explode], [*key, position] if key else []
     else:
         function, arguments = "create_data_table_from_table", {}
@@ -126,7 +137,6 @@ def _from_table(options: RowOptions, source: Source, kept: list[str], *, all_col
     for name in key:
         if name not in made:
             raise ArgumentError(f'primary_key: the rows have no column "{name}".{suggest(name, made)}')
-    follows_all = all_columns and not options.exploded  # so that a column which the source gains comes too
     selection = "" if follows_all else f".{{{', '.join(map(quote, read))}}}"
     return {
         "builder_type": "IndexBuilder",
@@ -147,6 +157,7 @@ def _from_query(options: RowOptions, query: str, key: list[str] | None) -> dict[
         "explode": [escape(each) for each in options.exploded] or None,
         "spread": True if options.spread else None,
         "samples": options.samples,
+        **options.limits,
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tablevault.errors import suggest
 from tablevault.files.yaml_file import BuilderFile
-from tablevault.workflow.rows import RowOptions, is_query
+from tablevault.workflow.rows import LIMITS, RowOptions, is_query
 
 OPTIONS = tuple(each.name for each in fields(RowOptions))
 
@@ -39,7 +39,7 @@ def has_columns(file: BuilderFile) -> bool:
 
 def has_rows(file: BuilderFile) -> bool:
     rows = file.fields.get("rows")
-    has_more = has_columns(file) or any(name in file.fields for name in OPTIONS[1:])
+    has_more = has_columns(file) or any(name in file.fields for name in OPTIONS[1:] if name not in LIMITS)
     return "builder_type" not in file.fields and isinstance(rows, str) and (has_more or is_query(rows))
 
 

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tablevault.engine.prepare import builder_label
-from tablevault.errors import ArgumentError, BuilderError, TableReferenceError
+from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, TableVaultWarning
 from tablevault.files import yaml_file
 from tablevault.files.yaml_file import BuilderFile
 from tablevault.operations import drafts
@@ -39,10 +40,12 @@ class TableFiles:
         written = Written("", version, dict(self.texts))
         table = store.catalog.table_named(self.name)
         previous = previous_instance(store, table, version) if table else None
+        alone = len(self.texts) + len(self.short) == 1
         for each in self.short:
             try:
                 if each.options:
-                    written.add_rows(_rows(each), each.columns, find, previous.info if previous else None)
+                    had = previous.info if previous else None
+                    written.add_rows(_rows(each), each.columns, find, had, alone=alone)
                 written.add_columns(each.columns or {})
             except ArgumentError as error:
                 raise each.file.error(str(error), "rows", kind=ArgumentError) from None
@@ -90,15 +93,14 @@ def _tables_in(file: BuilderFile, fields: dict[str, Any]) -> Iterator[str]:
             yield from (table for table, _ in tables_in_query(value))
 
 
-def read_workflow(root: Path) -> dict[str, TableFiles]:
+def read_workflow(root: Path, is_table: Callable[[str], bool]) -> dict[str, TableFiles]:
     """A table is a sub-folder of builders, or one short file. Vaults and other files are passed over."""
     if not os.path.isdir(root):
         raise ArgumentError(f"there is no workflow folder {root}")
     folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not is_vault(path))
-    found = [
-        *(_read_folder(path) for path in folders if not path.name.startswith((".", "_"))),
-        *_read_top(root),
-    ]
+    found = [_read_folder(path) for path in folders if not path.name.startswith((".", "_"))]
+    in_folders = {names.normal(each.name) for each in found if each}
+    found += _read_top(root, lambda name: names.normal(name) in in_folders or is_table(name))
     known: dict[str, TableFiles] = {}
     for table in filter(None, found):
         if (other := known.setdefault(names.normal(names.check_table_name(table.name)), table)) is not table:
@@ -135,9 +137,27 @@ def _read_folder(folder: Path) -> TableFiles | None:
     return table if table.short or has_builders else None
 
 
-def _read_top(root: Path) -> Iterator[TableFiles]:
+def _read_top(root: Path, is_table: Callable[[str], bool]) -> Iterator[TableFiles]:
+    """Other YAML may have a field `rows` too, so a file with no other sign must name a table there."""
+    files = list(_files_with_rows(root))
+    beside = {names.normal(file.name) for file in files}
+    for file in files:
+        rows = file.fields.get("rows")
+        if has_rows(file):
+            yield TableFiles(file.name, short=[read_short_file(file)])
+        elif isinstance(rows, str) and "builder_type" not in file.fields:
+            source = rows.partition("(")[0]
+            if not (is_table(source) or names.normal(source) in beside):
+                continue
+            try:
+                short = read_short_file(file)
+            except BuilderError as error:
+                warnings.warn(f'no table "{file.name}" is made. {error}', TableVaultWarning, stacklevel=2)
+            else:
+                yield TableFiles(file.name, short=[short])
+
+
+def _files_with_rows(root: Path) -> Iterator[BuilderFile]:
     for name, data in disk.read_texts(root, *BUILDER_SUFFIXES).items():
         if not name.startswith("_") and re.search(rb"^(\xef\xbb\xbf)?rows\s*:", data, re.M):
-            file = yaml_file.parse(Path(name).stem, name, yaml_file.decode(data, name))
-            if has_rows(file):
-                yield TableFiles(file.name, short=[read_short_file(file)])
+            yield yaml_file.parse(Path(name).stem, name, yaml_file.decode(data, name))

@@ -6,8 +6,9 @@ from typing import Any
 
 from tablevault.builders.builder import INDEX_PREFIX
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.errors import ArgumentError
-from tablevault.references.parse import escape
+from tablevault.errors import ArgumentError, TableReferenceError
+from tablevault.references.parse import escape, parse_value
+from tablevault.references.syntax import Reference
 from tablevault.store import names
 from tablevault.store.records import InstanceInfo
 from tablevault.values import hashing
@@ -31,9 +32,15 @@ class Written:
     """Adds to a column's fields what the table decides, such as its reader of documents."""
 
     def add_rows(
-        self, rows: RowOptions, columns: Columns | None, find: Find, previous: InstanceInfo | None
+        self,
+        rows: RowOptions,
+        columns: Columns | None,
+        find: Find,
+        previous: InstanceInfo | None,
+        *,
+        alone: bool = True,
     ) -> None:
-        fields = index_fields(rows, find, all_columns=columns is None)
+        fields = index_fields(rows, find, all_columns=columns is None, alone=alone)
         given = [name for key, each in (columns or {}).items() for name in _checked(key, each)[0]]
         recipe = rows.rows if isinstance(rows.rows, Recipe) else Recipe({})
         self._add(INDEX_BUILDER, _with_order(fields, given, previous), recipe, [ALL_COLUMNS])
@@ -73,6 +80,12 @@ def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
     if isinstance(recipe, Mapping):
         return made, Recipe(recipe)
     if isinstance(recipe, str) and "<<" in recipe:
+        if _is_whole_column(recipe):
+            cell = f"{recipe.strip().removesuffix('>>')}[self.key]>>"
+            raise ArgumentError(
+                f'column "{made[0]}" would hold all of {recipe.strip()} in every row. For this row\'s cell, '
+                f"write {cell}; for the whole list, add [index::0:]"
+            )
         return made, Recipe({"builder_type": "CopyBuilder", "value": recipe})
     if not isinstance(recipe, Recipe):
         given = shorten(recipe) if isinstance(recipe, str) else type(recipe).__name__
@@ -81,6 +94,14 @@ def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
             f'copy, such as "<<docs.text[self.key]>>", not {given}'
         )
     return made, recipe
+
+
+def _is_whole_column(text: str) -> bool:
+    try:
+        part = parse_value(text)
+    except TableReferenceError:  # checking the builder says what is wrong, and where
+        return False
+    return isinstance(part, Reference) and bool(part.columns) and not (part.conditions or part.braces)
 
 
 def _builder_name(columns: list[str], taken: Collection[str]) -> str:

@@ -14,6 +14,7 @@ import msgspec
 from tablevault.builders.builder import Builder
 from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.spec import Setup
+from tablevault.cells.sources import row_columns
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.dispatch import Parent
@@ -200,7 +201,9 @@ def open_run(
     )
     keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
     previous = instance_by_id(store, job.previous) if job.previous else None
-    steps = load_steps(job.table, job.builders, job.modules, inputs.find, keywords)
+    steps = load_steps(
+        job.table, job.builders, job.modules, inputs.find, keywords, lambda: row_columns(previous)
+    )
     if previous and operation and steps[0].builder.spec.keep_old:
         operation.require_held(previous)
     previous = None if previous and previous.archived else previous
