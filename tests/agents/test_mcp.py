@@ -265,7 +265,9 @@ def test_an_agent_builds_from_a_query(tv):
 
 def test_an_agent_scores_promotes_confirms_and_is_asked_about_a_doubtful_value(tv):
     with ModelServer(lambda request: "a") as server, in_process(tv, allow_write=True) as agent:
-        ask = llm("<<docs.text[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url, choices=["a", "b"])
+        ask = llm(
+            "<<docs.text[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url, choices=["a", "b"]
+        )
         tv.build("labels", rows="docs", where="id < 3", columns={"label": ask}, version="one")
         assert agent("score", table="labels", version="one", gold="<<docs.text[self.key]>>")["agreed"] == 1
         agent("promote", table="labels", version="one")

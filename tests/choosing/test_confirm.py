@@ -20,9 +20,15 @@ def test_confirmed_cells_are_apart_from_corrected_ones(tv, build, tmp_path):
     assert (cell.state, cell.correction.reason) == ("confirmed", "read them") and "confirmed by" in repr(cell)
     status = tv.status().set_index("table").loc["labels"]
     assert (status.corrected, status.confirmed) == (1, 2)
-    assert list(tv.sql("select state from _corrections order by key").state) == ["applied", *["confirmed"] * 2]
+    assert list(tv.sql("select state from _corrections order by key").state) == [
+        "applied",
+        *["confirmed"] * 2,
+    ]
     record = json.loads(tv.export("labels", tmp_path / "out.csv")[1].read_text())
-    assert [[each["row"] for each in record[kind]] for kind in ("corrections", "confirmations")] == [[0], [1, 2]]
+    assert [[each["row"] for each in record[kind]] for kind in ("corrections", "confirmations")] == [
+        [0],
+        [1, 2],
+    ]
 
 
 def test_it_survives_a_new_prompt_and_lapses_with_its_source(tv, build, downstream, stale):

@@ -34,7 +34,12 @@ def test_the_figures_and_the_report(tv, build):
     assert score.p_value == pytest.approx(stats.binomtest(3, 23).pvalue)
     assert score.confusion == {"small": {"small": 49, None: 1}, "big": {"big": 48, "small": 2}}
     assert score.labels["big"] == {"precision": 1, "recall": 0.96, "count": 50}
-    for words in ("95% interval", "high is better", "1 failed cell counted as wrong", "big taken for small (2)"):
+    for words in (
+        "95% interval",
+        "high is better",
+        "1 failed cell counted as wrong",
+        "big taken for small (2)",
+    ):
         assert words in repr(score)
     assert json.loads(json.dumps(score.to_dict()))["wins"] == 20
 
@@ -52,7 +57,9 @@ def test_missing_and_misspelt_gold_labels_are_reported(tv, build):
     gold = pd.DataFrame({"id": range(5), "label": ["small", " Small", None, "", "tiny"]})
     tv.ingest("gold", gold, primary_key="id")
     with ModelServer(lambda request: "small") as server:
-        ask = llm("<<docs.n[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url, choices=["big", "small"])
+        ask = llm(
+            "<<docs.n[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url, choices=["big", "small"]
+        )
         tv.build("labels", rows="docs", columns={"size": ask}, execute=False)
         with pytest.warns(TableVaultWarning) as said:
             score = tv.score("labels", gold="<<gold.label[self.key]>>")
@@ -104,5 +111,7 @@ def test_the_statistics_equal_scipys(trials):
 @pytest.mark.parametrize(("trials", "share"), [(20, 0.5), (50, 0.98), (200, 0.8)])
 def test_the_intervals_cover_the_truth(trials, share):
     counts, times = np.unique(np.random.default_rng(1).binomial(trials, share, 20_000), return_counts=True)
-    covers = [low <= share <= high for low, high in (statistics.interval(int(each), trials) for each in counts)]
+    covers = [
+        low <= share <= high for low, high in (statistics.interval(int(each), trials) for each in counts)
+    ]
     assert 0.95 <= times[covers].sum() / 20_000 < 0.99

@@ -66,5 +66,6 @@ def test_the_pause_at_a_cap_counts_every_builder(tv):
             name: llm(f"{name} <<docs.text[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url)
             for name in "ab"
         }
-        with pytest.raises(BudgetError, match="0 of 12"):
-            tv.build("labels", rows="docs", columns=columns, max_cost=0)
+        with pytest.raises(BudgetError):
+            tv.build("labels", rows="docs", columns=columns, max_cost=0, process_id="capped")
+        assert tv.get_process("capped").total == 12

@@ -23,7 +23,7 @@ ROW_BITS = 40
 SourceColumn = tuple[Table, str]
 
 
-class Use(NamedTuple):
+class ColumnUse(NamedTuple):
     """A source column that was read."""
 
     table: Table
@@ -38,7 +38,7 @@ class Cell:
     """A column of the rewritten query."""
 
     value: str
-    uses: tuple[Use, ...] = ()
+    uses: tuple[ColumnUse, ...] = ()
     failed: str | None = None
     """The column with the id of a failed source cell that it read. None if it cannot fail."""
     copies: tuple[SourceColumn, ...] = ()
@@ -91,11 +91,11 @@ def cells_in(tree: object) -> list[Cell]:
     return [node["cell"] for node in find_all(tree, lambda node: "cell" in node)]
 
 
-def uses_of(cells: Iterable[Cell]) -> tuple[Use, ...]:
+def uses_of(cells: Iterable[Cell]) -> tuple[ColumnUse, ...]:
     return tuple(dict.fromkeys(use for cell in cells for use in cell.uses))
 
 
-def as_conditions(uses: Iterable[Use]) -> list[Use]:
+def as_conditions(uses: Iterable[ColumnUse]) -> list[ColumnUse]:
     return [use._replace(role="condition") for use in uses]
 
 
@@ -150,9 +150,9 @@ class Relation:
     columns: list[Named] = field(default_factory=list)
     links: dict[str, bool] = field(default_factory=dict)
     """Each column of source row numbers, and whether it holds lists."""
-    counted: list[Use] = field(default_factory=list)
+    counted: list[ColumnUse] = field(default_factory=list)
     """What `count(*)` reads: the keys of the rows."""
-    conditions: list[Use] = field(default_factory=list)
+    conditions: list[ColumnUse] = field(default_factory=list)
     sorts: list[Sort] = field(default_factory=list)
     """The order that the query asked for."""
     sorted_by: list[Cell] = field(default_factory=list)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tablevault.query.convert import as_column, scannable
 from tablevault.query.records import Result, Table
-from tablevault.query.relation import ROW_BITS, Cell, Context, Relation, SourceColumn, Use, order_by
+from tablevault.query.relation import ROW_BITS, Cell, ColumnUse, Context, Relation, SourceColumn, order_by
 from tablevault.query.sandbox import Sandbox
 from tablevault.store.traces import Read, Role, Trace
 from tablevault.values.column import Column, Rows, positions
@@ -77,7 +77,7 @@ def reason(constructs: Iterable[str]) -> str:
     return f"the query uses {' and '.join(dict.fromkeys(constructs))}"
 
 
-def reads(uses: Iterable[Use], links: Mapping[str, str]) -> list[Read]:
+def reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
     found: dict[tuple[Table, Role, str | None], list[str]] = {}
     for use in dict.fromkeys(uses):
         columns = found.setdefault((use.table, use.role, use.link and links[use.link]), [])

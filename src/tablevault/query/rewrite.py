@@ -9,7 +9,7 @@ from tablevault.query.convert import numbered, sql_names
 from tablevault.query.functions import is_aggregate, is_unnest
 from tablevault.query.keys import Dependencies
 from tablevault.query.parse import split_name
-from tablevault.query.relation import Cell, Context, Named, Relation, Scan, Sort, Use, cells_in
+from tablevault.query.relation import Cell, ColumnUse, Context, Named, Relation, Scan, Sort, cells_in
 from tablevault.query.scope import Scope, same_name
 from tablevault.query.syntax import (
     Node,
@@ -231,7 +231,7 @@ def _scan(name: str, context: Context) -> Relation:
     cells = {
         column: Cell(
             context.name(),
-            (Use(table, column, link),),
+            (ColumnUse(table, column, link),),
             context.name() if (table, column) in context.failing else None,
             ((table, column),),
             context.name(),
@@ -249,7 +249,8 @@ def _scan(name: str, context: Context) -> Relation:
         scan.name,
         [Named(name, cells[column]) for name, column in sql_names(source.names).items()],
         links={link: False},
-        counted=[Use(table, column, link) for column in source.primary_key] or [Use(table, None, link)],
+        counted=[ColumnUse(table, column, link) for column in source.primary_key]
+        or [ColumnUse(table, None, link)],
         ties=[Sort(each) for each in key or [link]],
         keys=keys,
     )

@@ -113,7 +113,13 @@ class Score:
 
 
 def _report(score: Score) -> Iterator[str]:
-    truth = "gold labels" if score.is_gold else "confirmations and corrections" if score.confirmed else "corrections"
+    truth = (
+        "gold labels"
+        if score.is_gold
+        else "confirmations and corrections"
+        if score.confirmed
+        else "corrections"
+    )
     yield (
         f"{score.table} ({score.version}) agrees with {score.agreed:,} of {score.total:,} {truth} "
         f"({score.agreement:.0%})"
