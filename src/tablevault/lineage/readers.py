@@ -1,4 +1,4 @@
-"""Which numbered reader a table's files were read with. It keeps that one until it is told otherwise."""
+"""Which numbered reader a table's files were read with, and whether with OCR. It keeps both by default."""
 
 from contextlib import suppress
 from typing import Any
@@ -19,6 +19,20 @@ def kept_reader(store: Store, table: TableInfo | None, version: str) -> int:
     def kept() -> int:
         before = table and previous_instance(store, table, version)
         return _oldest_reader(before) if before else NEWEST_READER
+
+    return store.reading(kept)
+
+
+def kept_ocr(store: Store, table: TableInfo | None, version: str) -> bool:
+    """Whether a table's next instance reads scans, where that is not said."""
+
+    def kept() -> bool:
+        before = table and previous_instance(store, table, version)
+        return before is not None and any(
+            _arguments(before, builder.name).get("ocr") is True
+            for builder in before.info.builders
+            if builder.code and builder.code.built_in
+        )
 
     return store.reading(kept)
 
@@ -54,8 +68,7 @@ def _oldest_reader(instance: Instance) -> int:
         built_in = BUILT_INS.get(code.module, {}).get(code.function) if code and code.built_in else None
         if built_in is None or built_in.first_reader is None:
             continue
-        text = instance.builder_texts()[builder.name]
-        arguments = yaml_file.parse(builder.name, builder.name, text).fields.get("arguments", {})
+        arguments = _arguments(instance, builder.name)
         options = arguments.get("options")
         given_format = options.get("format") if isinstance(options, dict) else None
         paths = [source.path for source in instance.info.sources if source.builder == builder.name]
@@ -64,3 +77,8 @@ def _oldest_reader(instance: Instance) -> int:
             reader = arguments.get("reader") or built_in.first_reader
             readers.append(reader if type(reader) is int else NEWEST_READER)
     return min(readers)
+
+
+def _arguments(instance: Instance, builder: str) -> dict[str, Any]:
+    fields = yaml_file.parse(builder, builder, instance.builder_texts()[builder]).fields
+    return dict(fields.get("arguments") or {})

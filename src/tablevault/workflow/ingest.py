@@ -13,7 +13,7 @@ from tablevault.files.readers.documents import require_ocr
 from tablevault.files.readers.tables import format_of
 from tablevault.files.readers.versions import FIRST_READER, check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
-from tablevault.lineage.readers import kept_reader
+from tablevault.lineage.readers import kept_ocr, kept_reader
 from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingest_table, ingested_key
 from tablevault.operations.incoming import dtype_names
@@ -42,7 +42,7 @@ def ingest(
     options: Mapping[str, Any],
     process_id: str | None,
     *,
-    ocr: bool = False,
+    ocr: bool | None = None,
     reader: int | None = None,
 ) -> str:
     source, store = write.data, actor.store
@@ -59,6 +59,7 @@ def ingest(
         _refuse("a folder", dtypes=write.dtypes, **reading)
         if as_names("primary_key", write.primary_key) not in ([], ["file_name"]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
+        ocr = kept_ocr(store, table, write.version) if ocr is None else ocr
         builders = _folder_builders(path, glob, _text_arguments(ocr, reader))
         if not before and not list_files(Watch(str(path), True, folder_patterns(None, glob), True)):
             raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
@@ -87,7 +88,7 @@ def ingest(
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
     if instance and path.is_dir():
-        report_files(instance, ocr)
+        report_files(instance, bool(ocr))
     return operation_id
 
 
