@@ -121,3 +121,17 @@ def test_a_bad_file_of_each_kind_names_its_cause(extract, name, content, cause):
 def test_real_documents(name, passage):
     path = str(SHARED_DATA / "documents" / name)
     assert passage in extract_text(path) if passage else extract_text(path) == extract_text(path, reader=1)
+
+
+@pytest.mark.parametrize(
+    ("row", "text"),
+    [
+        ("<td>Main St<br>Leeds<td>12", "Main St Leeds\t12"),
+        ("<td><p>a</p><p>b</p><td><br>c<td><td><div>d</div><div>e</div>", "a b\tc\t\td e"),
+        ("<td><p>a</p><p>b</p>", "a\n\nb"),
+        (f"<td>Menu<td><p>{'a' * 2000}<p>b", f"Menu\t{'a' * 2000}\n\nb"),
+    ],
+    ids=["break", "blocks", "one cell", "layout"],
+)
+def test_a_break_in_an_html_cell_does_not_split_its_row(saved, row, text):
+    assert extract_text(saved("a.html", f"<table><tr>{row}</table>")) == text

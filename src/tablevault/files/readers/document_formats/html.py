@@ -33,6 +33,7 @@ _BLOCKS = (
 )
 _LINES = "div li dt dd tr caption figcaption summary legend option"
 _LINE_BREAKS = dict.fromkeys(_BLOCKS.split(), 2) | dict.fromkeys(_LINES.split(), 1)
+_LONGEST_ROW = 2000  # a longer one is a page's layout, and keeps its paragraphs
 _SPACES = re.compile(r"[ \t\n\f]+")
 
 _STYLES = {"sup": Style.RAISED, "sub": Style.LOWERED, **dict.fromkeys(("s", "del", "strike"), Style.STRUCK)}
@@ -167,6 +168,8 @@ class _Table:
     """Further columns that the last cell covers. They matter only if another cell follows."""
     spans: dict[int, _Span] = field(default_factory=dict)
     open_span: _Span | None = None
+    row_start: int | None = None
+    """The first part of the current row's text; None once the row is seen to hold a table."""
 
 
 @dataclass
@@ -250,6 +253,7 @@ class _FullParser(_TextParser):
                 style = Style.RAISED_AGAIN
             self._styles.append((tag, style or self._style))
         elif tag == "table":
+            self._tables[-1].row_start = None
             self._tables.append(_Table())
         elif tag == "tr":
             self._end_row()
@@ -293,6 +297,8 @@ class _FullParser(_TextParser):
     def _start_spanning_cell(self, given: dict[str, str]) -> None:
         table = self._tables[-1]
         self._end_cell()
+        if not table.column:
+            table.row_start = len(self.parts)
         self._pass_covered_columns(table.column + table.owed)
         self._start_cell()
         columns = min(max(whole_number(given.get("colspan"), 1), 1), MAX_SPAN)
@@ -332,7 +338,17 @@ class _FullParser(_TextParser):
             self._pass_covered_columns(
                 max((at + 1 for at, span in table.spans.items() if span.text), default=0)
             )
+        if table.column > 1 and table.row_start is not None:
+            self._put_on_one_line(table.row_start)
         table.column = table.owed = 0
+
+    def _put_on_one_line(self, first_part: int) -> None:
+        """A break inside a cell would move the row's later values into the first columns."""
+        if sum(map(len, self.parts[first_part + 1 :: 2])) > _LONGEST_ROW:
+            return
+        for place in range(first_part + 2, len(self.parts), 2):  # separators and texts alternate
+            if "\n" in self.parts[place]:
+                self.parts[place] = self.parts[place].lstrip("\n") or " "
 
     def _end_equation(self) -> None:
         text, self._equation = mathml_equation(self._equation[0]), []
