@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from readers.samples import epub, pdf, pptx, shape
 from support import cells
 
-from tablevault import TableVaultWarning, call, llm
+from tablevault import ExecutionError, TableVaultWarning, call, llm
 from tablevault.builders.functions.documents import extract_pages
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
@@ -99,3 +99,12 @@ def test_slides_and_chapters_are_pages(saved):
     assert extract_pages(saved("a.epub", epub("One", "Two"))) == ["One", "Two"]
     assert extract_pages(saved("a.txt", "One\n\nTwo")) == ["One\n\nTwo"]
     assert extract_pages(saved("a.png", "")) is None
+
+
+@pytest.mark.parametrize("column", ["text", "file_name"])
+def test_pages_of_the_wrong_column_are_an_error_and_not_null(tv, saved, tmp_path, column):
+    saved("a.txt", "Some words. " * 500)
+    tv.ingest("docs", tmp_path / "in")
+    pages = call("documents.extract_pages", document=f"<<docs.{column}[self.key]>>")
+    with pytest.raises(ExecutionError, match=r"there is no file .{,200}artifact_name"):
+        tv.build("paged", rows="docs", columns={"pages": pages})

@@ -1,5 +1,6 @@
 """The built-in module `documents`: get a document's text, and split it into chunks."""
 
+import os
 import re
 import zlib
 from pathlib import Path
@@ -8,7 +9,8 @@ from typing import Any
 from tablevault.builders.context import CURRENT, wait
 from tablevault.errors import ArgumentError
 from tablevault.files.readers.documents import joined, read_pages
-from tablevault.files.readers.versions import check_reader
+from tablevault.files.readers.notices import quoted
+from tablevault.files.readers.versions import FIRST_READER, check_reader
 
 _Span = tuple[int, int]
 
@@ -40,6 +42,11 @@ def extract_pages(document: str | None, ocr: bool = False, reader: int | None = 
     if document is None:
         return None
     path = Path(document)
+    if reader > FIRST_READER and not os.path.exists(document):
+        raise ArgumentError(
+            f"there is no file {quoted(str(document))}. document is a path, such as a cell of "
+            "artifact_name, and not a file_name or a text."
+        )
     if CURRENT.get() is None:
         return read_pages(path, path.name, reader, ocr=ocr)
     # One call may stand for several files with the same content, and each one's row names it.
