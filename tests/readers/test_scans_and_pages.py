@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from readers.samples import epub, pdf, pptx, shape
 from support import cells
 
-from tablevault import ExecutionError, TableVaultWarning, call, llm
+from tablevault import ArgumentError, ExecutionError, TableVaultWarning, call, llm
 from tablevault.builders.functions.documents import extract_pages
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
@@ -108,3 +108,9 @@ def test_pages_of_the_wrong_column_are_an_error_and_not_null(tv, saved, tmp_path
     pages = call("documents.extract_pages", document=f"<<docs.{column}[self.key]>>")
     with pytest.raises(ExecutionError, match=r"there is no file .{,200}artifact_name"):
         tv.build("paged", rows="docs", columns={"pages": pages})
+
+
+@pytest.mark.parametrize("options", [{}, {"ocr": True}])
+def test_ingest_of_one_document_says_how_to_read_it(tv, saved, options):
+    with pytest.raises(ArgumentError, match=r"ingest its folder with glob='a\.pdf'"):
+        tv.ingest("docs", saved("a.pdf", pdf(["One"])), **options)

@@ -9,7 +9,8 @@ from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError
-from tablevault.files.readers.documents import require_ocr
+from tablevault.files.readers.documents import is_document, require_ocr
+from tablevault.files.readers.options import FORMATS
 from tablevault.files.readers.tables import format_of
 from tablevault.files.readers.versions import FIRST_READER, check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
@@ -64,6 +65,12 @@ def ingest(
         if not before and not list_files(Watch(str(path), True, folder_patterns(None, glob), True)):
             raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
     else:
+        if is_document(path) and not format_of(path, reading.get("format")):
+            raise ArgumentError(
+                f"{path.name}: the suffix names no table format. To read it as a document, ingest its "
+                f"folder with glob={path.name!r}. If it holds a table, pass format= with one of "
+                f"{', '.join(FORMATS)}."
+            )
         _refuse("a file", glob=glob, ocr=ocr or None)
         builders = _file_builders(
             path, ingested_key(store, write), dtype_names(write.dtypes), reading, reader

@@ -42,6 +42,10 @@ def read_text(path: Path) -> str | None:
     return joined(read_pages(path, path.name))
 
 
+def is_document(path: Path) -> bool:
+    return path.suffix.lower() in _FIRST_READER_OF or path.suffix.lower() in _PICTURE_SUFFIXES
+
+
 def joined(pages: list[str] | None) -> str | None:
     return None if pages is None else "\n\n".join(filter(None, pages))
 

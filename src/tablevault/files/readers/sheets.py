@@ -80,7 +80,8 @@ def _title(names: list[str], name: str, wanted: str | int) -> str:
 def _opened(data: bytes, name: str) -> Iterator["_Workbook"]:
     if not data.startswith((ZIP_SIGNATURE, OLE_SIGNATURE)):
         raise ArgumentError(
-            f'{name} is not a workbook. If it is text, give it the right suffix, or pass format="csv".'
+            f"{name} is not a workbook. If it is text or HTML, give it the right suffix, "
+            'or ingest a CSV file by itself with format="csv".'
         )
     try:
         with ExitStack() as stack:
