@@ -106,7 +106,7 @@ def test_pages_of_the_wrong_column_are_an_error_and_not_null(tv, saved, tmp_path
     saved("a.txt", "Some words. " * 500)
     tv.ingest("docs", tmp_path / "in")
     pages = call("documents.extract_pages", document=f"<<docs.{column}[self.key]>>")
-    with pytest.raises(ExecutionError, match=r"there is no file .{,200}artifact_name"):
+    with pytest.raises(ExecutionError, match=r"No such file.{,200}artifact_name"):
         tv.build("paged", rows="docs", columns={"pages": pages})
 
 

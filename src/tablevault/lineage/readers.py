@@ -27,7 +27,7 @@ def kept_ocr(store: Store, table: TableInfo | None, version: str) -> bool:
     """Whether a table's next instance reads scans, where that is not said."""
 
     def kept() -> bool:
-        before = table and previous_instance(store, table, version)
+        before = previous_instance(store, table, version) if table else None
         return before is not None and any(
             _arguments(before, builder.name).get("ocr") is True
             for builder in before.info.builders

@@ -9,7 +9,6 @@ from typing import Any
 from tablevault.builders.context import CURRENT, wait
 from tablevault.errors import ArgumentError
 from tablevault.files.readers.documents import joined, read_pages
-from tablevault.files.readers.notices import quoted
 from tablevault.files.readers.versions import FIRST_READER, check_reader
 
 _Span = tuple[int, int]
@@ -42,15 +41,17 @@ def extract_pages(document: str | None, ocr: bool = False, reader: int | None = 
     if document is None:
         return None
     path = Path(document)
+    is_call = CURRENT.get() is not None
+    # One call may stand for several files with the same content, and each one's row names it.
+    name = "the file" if is_call else path.name
     if reader > FIRST_READER and not os.path.exists(document):
         raise ArgumentError(
-            f"there is no file {quoted(str(document))}. document is a path, such as a cell of "
+            f"{name} cannot be read: No such file. document must be a path, such as a cell of "
             "artifact_name, and not a file_name or a text."
         )
-    if CURRENT.get() is None:
-        return read_pages(path, path.name, reader, ocr=ocr)
-    # One call may stand for several files with the same content, and each one's row names it.
-    return read_pages(path, "the file", reader, ocr=ocr, before_scan=lambda: wait(0))
+    if not is_call:
+        return read_pages(path, name, reader, ocr=ocr)
+    return read_pages(path, name, reader, ocr=ocr, before_scan=lambda: wait(0))
 
 
 def split_pages(pages: list[str] | None, size: int = 1000, overlap: int = 0) -> list[dict[str, Any]]:
