@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from readers.samples import epub, pdf, pptx, shape
 from support import cells
 
-from tablevault import TableVaultWarning, call, llm
+from tablevault import ArgumentError, ExecutionError, TableVaultWarning, call, llm
 from tablevault.builders.functions.documents import extract_pages
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
@@ -62,7 +62,7 @@ def test_a_prompt_with_only_empty_text_is_reported_like_a_null_one(tv, prompt, n
     assert list(tv.get_process(done).notes) == ([f"a: {note} written as nothing"] if note else [])
 
 
-def test_ocr_reads_scans_and_pictures_once(tv, saved, tmp_path):
+def test_ocr_reads_scans_and_pictures_once_and_is_not_dropped_silently(tv, saved, tmp_path):
     mixed = pypdfium2.PdfDocument(pdf(["Typed page"], []).encode())
     mixed.import_pages(pypdfium2.PdfDocument(picture("Harvest of 1250 seeds", "PDF")))
     mixed.save(data := io.BytesIO())
@@ -74,6 +74,12 @@ def test_ocr_reads_scans_and_pictures_once(tv, saved, tmp_path):
     assert cells(tv, "docs")["text"] == ["Typed page\n\nHarvest of 1250 seeds", "Rent is due in May", None]
     again = tv.get_process(tv.ingest("copy", tmp_path / "in", glob=["*.pdf", "*.png"], ocr=True))
     assert (again.computed, again.reused) == (0, 2)
+
+    with pytest.warns(TableVaultWarning, match="last read with ocr=True"):
+        tv.ingest("copy", tmp_path / "in", glob="*.pdf")
+    assert cells(tv, "copy")["text"] == ["Typed page"]
+    back = tv.get_process(tv.ingest("copy", tmp_path / "in", glob="*.pdf", ocr=True))
+    assert (back.computed, cells(tv, "copy")["text"]) == (0, ["Typed page\n\nHarvest of 1250 seeds"])
 
 
 def test_each_chunk_cites_its_page(tv, saved, tmp_path):
@@ -93,3 +99,18 @@ def test_slides_and_chapters_are_pages(saved):
     assert extract_pages(saved("a.epub", epub("One", "Two"))) == ["One", "Two"]
     assert extract_pages(saved("a.txt", "One\n\nTwo")) == ["One\n\nTwo"]
     assert extract_pages(saved("a.png", "")) is None
+
+
+@pytest.mark.parametrize("column", ["text", "file_name"])
+def test_pages_of_the_wrong_column_are_an_error_and_not_null(tv, saved, tmp_path, column):
+    saved("a.txt", "Some words. " * 500)
+    tv.ingest("docs", tmp_path / "in")
+    pages = call("documents.extract_pages", document=f"<<docs.{column}[self.key]>>")
+    with pytest.raises(ExecutionError, match=r"No such file.{,200}artifact_name"):
+        tv.build("paged", rows="docs", columns={"pages": pages})
+
+
+@pytest.mark.parametrize("options", [{}, {"ocr": True}])
+def test_ingest_of_one_document_says_how_to_read_it(tv, saved, options):
+    with pytest.raises(ArgumentError, match=r"ingest its folder with glob='a\.pdf'"):
+        tv.ingest("docs", saved("a.pdf", pdf(["One"])), **options)

@@ -1,4 +1,4 @@
-"""Which numbered reader a table's files were read with. It keeps that one until it is told otherwise."""
+"""Which numbered reader a table's files were read with, and whether with OCR. It keeps that reader."""
 
 from contextlib import suppress
 from typing import Any
@@ -21,6 +21,20 @@ def kept_reader(store: Store, table: TableInfo | None, version: str) -> int:
         return _oldest_reader(before) if before else NEWEST_READER
 
     return store.reading(kept)
+
+
+def used_ocr(store: Store, table: TableInfo | None, version: str) -> bool:
+    """Whether a table's last instance read scans and pictures."""
+
+    def used() -> bool:
+        before = previous_instance(store, table, version) if table else None
+        return before is not None and any(
+            _arguments(before, builder.name).get("ocr") is True
+            for builder in before.info.builders
+            if builder.code and builder.code.built_in
+        )
+
+    return store.reading(used)
 
 
 def with_kept_reader(
@@ -54,8 +68,7 @@ def _oldest_reader(instance: Instance) -> int:
         built_in = BUILT_INS.get(code.module, {}).get(code.function) if code and code.built_in else None
         if built_in is None or built_in.first_reader is None:
             continue
-        text = instance.builder_texts()[builder.name]
-        arguments = yaml_file.parse(builder.name, builder.name, text).fields.get("arguments", {})
+        arguments = _arguments(instance, builder.name)
         options = arguments.get("options")
         given_format = options.get("format") if isinstance(options, dict) else None
         paths = [source.path for source in instance.info.sources if source.builder == builder.name]
@@ -64,3 +77,8 @@ def _oldest_reader(instance: Instance) -> int:
             reader = arguments.get("reader") or built_in.first_reader
             readers.append(reader if type(reader) is int else NEWEST_READER)
     return min(readers)
+
+
+def _arguments(instance: Instance, builder: str) -> dict[str, Any]:
+    fields = yaml_file.parse(builder, builder, instance.builder_texts()[builder]).fields
+    return dict(fields.get("arguments") or {})

@@ -9,11 +9,12 @@ from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError
-from tablevault.files.readers.documents import require_ocr
+from tablevault.files.readers.documents import is_document, require_ocr
+from tablevault.files.readers.options import FORMATS
 from tablevault.files.readers.tables import format_of
 from tablevault.files.readers.versions import FIRST_READER, check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
-from tablevault.lineage.readers import kept_reader
+from tablevault.lineage.readers import kept_reader, used_ocr
 from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingest_table, ingested_key
 from tablevault.operations.incoming import dtype_names
@@ -28,7 +29,7 @@ from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
-from tablevault.workflow.ingest_report import report_files
+from tablevault.workflow.ingest_report import report_files, warn_of_dropped_ocr
 from tablevault.workflow.recipes import builder_text
 from tablevault.workflow.refresh import is_current
 from tablevault.workflow.snapshots import warn_if_from_the_vault
@@ -63,12 +64,20 @@ def ingest(
         if not before and not list_files(Watch(str(path), True, folder_patterns(None, glob), True)):
             raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
     else:
+        if is_document(path) and not format_of(path, reading.get("format")):
+            raise ArgumentError(
+                f"{path.name}: the suffix names no table format. To read it as a document, ingest its "
+                f"folder with glob={path.name!r}. If it holds a table, pass format= with one of "
+                f"{', '.join(FORMATS)}."
+            )
         _refuse("a file", glob=glob, ocr=ocr or None)
         builders = _file_builders(
             path, ingested_key(store, write), dtype_names(write.dtypes), reading, reader
         )
     if before and not before.info.by_hand and is_current(store, before, builders, write.description):
         return _log_unchanged(actor, before, process_id)
+    if path.is_dir() and not ocr and used_ocr(store, table, write.version):
+        warn_of_dropped_ocr(write.table)
     request = Request(
         write.table,
         write.version,
