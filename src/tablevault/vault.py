@@ -150,7 +150,7 @@ class TableVault:
         description: str = "",
         glob: str | Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
-        ocr: bool = False,
+        ocr: bool | None = None,
         reader: int | None = None,
         process_id: str | None = None,
         **options: Any,
@@ -163,7 +163,7 @@ class TableVault:
         `text_columns`, `null_values`, `sheet` and `records_key`. Adds no instance if nothing changed.
 
         `ocr` reads a folder's scans and pictures too. `reader` is the number of the rules for documents
-        and workbooks: by default the table keeps its own, and a new table takes the newest.
+        and workbooks. By default a table keeps both; a new one has no OCR and the newest reader.
         """
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
         return ingest.ingest(

@@ -62,7 +62,7 @@ def test_a_prompt_with_only_empty_text_is_reported_like_a_null_one(tv, prompt, n
     assert list(tv.get_process(done).notes) == ([f"a: {note} written as nothing"] if note else [])
 
 
-def test_ocr_reads_scans_and_pictures_once_and_is_not_dropped_silently(tv, saved, tmp_path):
+def test_ocr_reads_scans_and_pictures_once_and_stays_on(tv, saved, tmp_path):
     mixed = pypdfium2.PdfDocument(pdf(["Typed page"], []).encode())
     mixed.import_pages(pypdfium2.PdfDocument(picture("Harvest of 1250 seeds", "PDF")))
     mixed.save(data := io.BytesIO())
@@ -75,11 +75,11 @@ def test_ocr_reads_scans_and_pictures_once_and_is_not_dropped_silently(tv, saved
     again = tv.get_process(tv.ingest("copy", tmp_path / "in", glob=["*.pdf", "*.png"], ocr=True))
     assert (again.computed, again.reused) == (0, 2)
 
-    with pytest.warns(TableVaultWarning, match="last read with ocr=True"):
-        tv.ingest("copy", tmp_path / "in", glob="*.pdf")
-    assert cells(tv, "copy")["text"] == ["Typed page"]
-    back = tv.get_process(tv.ingest("copy", tmp_path / "in", glob="*.pdf", ocr=True))
-    assert (back.computed, cells(tv, "copy")["text"]) == (0, ["Typed page\n\nHarvest of 1250 seeds"])
+    tv.ingest("copy", tmp_path / "in", glob="*.png")
+    assert cells(tv, "copy")["text"] == ["Rent is due in May"]
+    with pytest.warns(TableVaultWarning, match="gave no text"):
+        tv.ingest("copy", tmp_path / "in", glob="*.png", ocr=False)
+    assert cells(tv, "copy")["text"] == [None]
 
 
 def test_each_chunk_cites_its_page(tv, saved, tmp_path):

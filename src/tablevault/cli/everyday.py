@@ -69,7 +69,10 @@ def ingest(
         list[str] | None, Option(metavar="PATTERN", help="Take only a folder's files that match. Repeatable.")
     ] = None,
     dtypes: Dtypes = None,
-    ocr: Annotated[bool, Option("--ocr", help="Read a folder's scans and pictures too.")] = False,
+    ocr: Annotated[
+        bool | None,
+        Option("--ocr/--no-ocr", help="Read a folder's scans and pictures too. The table keeps this."),
+    ] = None,
     reader: Annotated[
         int | None, Option(metavar="N", help="Read documents and workbooks by the rules with this number.")
     ] = None,

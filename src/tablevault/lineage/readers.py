@@ -1,4 +1,4 @@
-"""Which numbered reader a table's files were read with, and whether with OCR. It keeps that reader."""
+"""Which numbered reader a table's files were read with, and whether with OCR. It keeps both by default."""
 
 from contextlib import suppress
 from typing import Any
@@ -23,10 +23,10 @@ def kept_reader(store: Store, table: TableInfo | None, version: str) -> int:
     return store.reading(kept)
 
 
-def used_ocr(store: Store, table: TableInfo | None, version: str) -> bool:
-    """Whether a table's last instance read scans and pictures."""
+def kept_ocr(store: Store, table: TableInfo | None, version: str) -> bool:
+    """Whether a table's next instance reads scans, where that is not said."""
 
-    def used() -> bool:
+    def kept() -> bool:
         before = previous_instance(store, table, version) if table else None
         return before is not None and any(
             _arguments(before, builder.name).get("ocr") is True
@@ -34,7 +34,7 @@ def used_ocr(store: Store, table: TableInfo | None, version: str) -> bool:
             if builder.code and builder.code.built_in
         )
 
-    return store.reading(used)
+    return store.reading(kept)
 
 
 def with_kept_reader(

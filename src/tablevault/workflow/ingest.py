@@ -14,7 +14,7 @@ from tablevault.files.readers.options import FORMATS
 from tablevault.files.readers.tables import format_of
 from tablevault.files.readers.versions import FIRST_READER, check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
-from tablevault.lineage.readers import kept_reader, used_ocr
+from tablevault.lineage.readers import kept_ocr, kept_reader
 from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingest_table, ingested_key
 from tablevault.operations.incoming import dtype_names
@@ -29,7 +29,7 @@ from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
-from tablevault.workflow.ingest_report import report_files, warn_of_dropped_ocr
+from tablevault.workflow.ingest_report import report_files
 from tablevault.workflow.recipes import builder_text
 from tablevault.workflow.refresh import is_current
 from tablevault.workflow.snapshots import warn_if_from_the_vault
@@ -43,7 +43,7 @@ def ingest(
     options: Mapping[str, Any],
     process_id: str | None,
     *,
-    ocr: bool = False,
+    ocr: bool | None = None,
     reader: int | None = None,
 ) -> str:
     source, store = write.data, actor.store
@@ -60,6 +60,7 @@ def ingest(
         _refuse("a folder", dtypes=write.dtypes, **reading)
         if as_names("primary_key", write.primary_key) not in ([], ["file_name"]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
+        ocr = kept_ocr(store, table, write.version) if ocr is None else ocr
         builders = _folder_builders(path, glob, _text_arguments(ocr, reader))
         if not before and not list_files(Watch(str(path), True, folder_patterns(None, glob), True)):
             raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
@@ -76,8 +77,6 @@ def ingest(
         )
     if before and not before.info.by_hand and is_current(store, before, builders, write.description):
         return _log_unchanged(actor, before, process_id)
-    if path.is_dir() and not ocr and used_ocr(store, table, write.version):
-        warn_of_dropped_ocr(write.table)
     request = Request(
         write.table,
         write.version,
@@ -96,7 +95,7 @@ def ingest(
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
     if instance and path.is_dir():
-        report_files(instance, ocr)
+        report_files(instance, bool(ocr))
     return operation_id
 
 

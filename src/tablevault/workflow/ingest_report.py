@@ -38,13 +38,6 @@ def report_files(instance: Instance, ocr: bool) -> None:
         )
 
 
-def warn_of_dropped_ocr(table: str) -> None:
-    _warn(
-        f'"{table}" was last read with ocr=True, and this ingest drops the text of its scans and pictures. '
-        "To keep it, ingest again with ocr=True before you refresh; no scan is read twice."
-    )
-
-
 def _some(shown: list[str], total: int) -> list[str]:
     return [*shown, f"and {total - len(shown):,} more"] if total > len(shown) else shown
 
