@@ -25,7 +25,7 @@ from tablevault.reading.contents import RowChoice
 from tablevault.reads import Reads
 from tablevault.store import names
 from tablevault.store.lookup import version_tried
-from tablevault.store.names import CURRENT_OR_BASE
+from tablevault.store.names import UNNAMED
 from tablevault.store.opening import open_store
 from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.verify import verify
@@ -146,7 +146,7 @@ class TableVault:
         source: Any,
         *,
         primary_key: str | Sequence[str] | None = None,
-        version: str = "base",
+        version: str = UNNAMED,
         description: str = "",
         glob: str | Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
@@ -165,6 +165,7 @@ class TableVault:
         `ocr` reads a folder's scans and pictures too. `reader` is the number of the rules for documents
         and workbooks. By default a table keeps both; a new one has no OCR and the newest reader.
         """
+        version = versions.version_written(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
         return ingest.ingest(
             self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader
@@ -176,7 +177,7 @@ class TableVault:
         *,
         rows: str | Recipe,
         columns: Columns | None = None,
-        version: str = "base",
+        version: str = UNNAMED,
         where: str | None = None,
         primary_key: str | Sequence[str] | None = None,
         explode: str | Sequence[str] | None = None,
@@ -206,6 +207,7 @@ class TableVault:
         The other options are those of `execute_instance`. Adds no instance if nothing changed.
         """
         options = make_options(force_execute, on_error, max_cost, executor)
+        version = versions.version_written(self._store, table_name, version)
         request = Request(
             table_name, version, options, description=tables.check_text("description", description)
         )
@@ -344,7 +346,7 @@ class TableVault:
     def execute_instance(
         self,
         table_name: str,
-        version: str = "base",
+        version: str = UNNAMED,
         *,
         force_execute: bool = False,
         background: bool = False,
@@ -361,6 +363,7 @@ class TableVault:
         commits with the cell failed. At `max_cost` (USD) it pauses and raises `BudgetError`. If someone
         pauses or stops it, it raises `ProcessError`. `executor` is `"processes"` or `"ray"`.
         """
+        version = versions.version_written(self._store, table_name, version)
         request = Request(table_name, version, make_options(force_execute, on_error, max_cost, executor))
         return execution.start(self._actor, self._host, request, process_id, background=background)
 
@@ -460,7 +463,7 @@ class TableVault:
     def score(
         self,
         table_name: str,
-        version: str = CURRENT_OR_BASE,
+        version: str = UNNAMED,
         *,
         gold: str | Mapping[str, str] | None = None,
         sample: int | None = None,
@@ -542,7 +545,7 @@ class TableVault:
     def plan(
         self,
         table_name: str | None = None,
-        version: str = CURRENT_OR_BASE,
+        version: str = UNNAMED,
         *,
         folder: AnyPath | None = None,
         upstream: bool = False,
@@ -567,7 +570,7 @@ class TableVault:
     def preview(
         self,
         table_name: str,
-        version: str = CURRENT_OR_BASE,
+        version: str = UNNAMED,
         *,
         rows: int = 5,
         sample: int | None = None,

@@ -103,3 +103,13 @@ def test_diff_can_leave_the_corrections_out(tv, build):
     build("c", 50.5)
     own = tv.diff("labels", "a", "c", corrections=False)
     assert own[["id", "change"]].values.tolist() == [[0, "not computed"], [50, "not computed"]]
+
+
+def test_a_drafts_answers_are_not_taken_for_the_committed_ones(tv, build):
+    build("base", 50)
+    build("base", 0, execute=False)
+    assert "its draft" in repr(tv.score("labels", gold="<<docs.gold[self.key]>>", sample=5))
+    with pytest.raises(ArgumentError, match="has a draft"):
+        tv.confirm("labels", [1], "size")
+    tv.confirm("labels", [1], "size", version="base")
+    assert states(tv) == {1: "confirmed"}

@@ -91,3 +91,23 @@ def test_what_cannot_be_promoted(tv, build):
     with pytest.raises(ArgumentError, match="single_active"):
         tv.promote("one", "base")
     assert tv.status().current.isna().all()
+
+
+def test_a_write_that_names_no_version_says_that_readers_get_another(tv, build):
+    build("low", 20)
+    build("base", 50, execute=False)
+    tv.promote("labels", "low")
+    with pytest.warns(TableVaultWarning, match='goes to "base", but readers get "low"'):
+        tv.execute_instance("labels")
+    assert big(tv) == 80
+
+
+def test_a_misspelt_version_is_answered_with_the_right_one(tv, build):
+    build("careful", 20)
+    build("short", 50, execute=False)
+    with pytest.raises(NotFoundError, match=r'version "Careful"\. Did you mean "careful"'):
+        tv.promote("labels", "Careful")
+    with pytest.raises(NotFoundError, match='Did you mean "short"'):
+        tv.preview("labels", "shrot")
+    with pytest.raises(NotFoundError, match="careful, short"):
+        tv.execute_instance("labels")

@@ -6,7 +6,7 @@ import pytest
 from model_server import ModelServer
 from scipy import stats
 
-from tablevault import ArgumentError, TableReferenceError, TableVaultWarning, llm
+from tablevault import ArgumentError, NotFoundError, TableReferenceError, TableVaultWarning, llm
 from tablevault.values import statistics
 
 GOLD = "<<docs.gold[self.key]>>"
@@ -78,7 +78,7 @@ def test_missing_and_misspelt_gold_labels_are_reported(tv, build):
         ({"gold": "<<docs.glod[self.key]>>"}, TableReferenceError, "glod"),
         ({"gold": {"szie": GOLD}}, ArgumentError, "szie"),
         ({"gold": GOLD, "sample": 0.1}, ArgumentError, "whole number"),
-        ({"gold": GOLD, "against": "nothing"}, Exception, "nothing"),
+        ({"gold": GOLD, "against": "nothing"}, NotFoundError, "nothing"),
     ],
 )
 def test_a_slip_costs_nothing(tv, build, calls, arguments, error, words):

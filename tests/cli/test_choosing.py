@@ -24,7 +24,7 @@ def test_score_promote_confirm_and_price(tv, cli):
     cli("promote", "labels", "echo")
     cli("confirm", "labels", "label", "1", "2")
     assert "2 confirmed" in cli("status") and "other versions: base" in cli("status")
-    assert len(cli.json("diff", "labels", "base", "echo", "--no-corrections")) == 1
+    assert len(cli.json("diff", "labels", "base", "echo", "--no-corrections")["cells"]) == 1
 
     write_docs(tv, {1: "yes", 2: "no", 3: "yes", 4: "no, never"})
     plan = cli.json("refresh", "--dry-run")

@@ -20,9 +20,9 @@ from tablevault.cli.options import (
     Table,
     TriedVersion,
     Yes,
+    or_unnamed,
     parse_json,
     parse_key,
-    tried,
 )
 from tablevault.cli.options import confirm as ask
 from tablevault.cli.output import say_done, say_result
@@ -120,7 +120,7 @@ def score(
     """Measure a draft or version against gold labels or the corrections."""
     result = session.open().score(
         table,
-        tried(version),
+        or_unnamed(version),
         gold=_gold(gold or []),
         sample=sample,
         seed=seed,

@@ -16,8 +16,10 @@ from tablevault.cli.options import (
     Session,
     Table,
     Version,
+    WrittenVersion,
     Yes,
     confirm,
+    or_unnamed,
     parse_dtypes,
     read_input,
 )
@@ -127,13 +129,17 @@ def execute_instance(
     session: Session,
     execution: Execution,
     table: Table,
-    version: Version = "base",
+    version: WrittenVersion = None,
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
     """Run a draft, or else the latest builders, and commit an instance."""
     tv = session.open()
-    say_executed(tv, tv.execute_instance(table, version, process_id=process_id, **execution.given()), as_json)
+    say_executed(
+        tv,
+        tv.execute_instance(table, or_unnamed(version), process_id=process_id, **execution.given()),
+        as_json,
+    )
 
 
 def write_instance(

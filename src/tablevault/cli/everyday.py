@@ -27,9 +27,10 @@ from tablevault.cli.options import (
     Table,
     TriedVersion,
     Version,
+    WrittenVersion,
+    or_unnamed,
     parse_dtypes,
     read_input,
-    tried,
 )
 from tablevault.cli.output import say, say_done, say_executed, say_json, say_result
 from tablevault.cli.wiring import Command
@@ -76,7 +77,7 @@ def ingest(
     reader: Annotated[
         int | None, Option(metavar="N", help="Read documents and workbooks by the rules with this number.")
     ] = None,
-    version: Version = "base",
+    version: WrittenVersion = None,
     description: Description = "",
     process_id: ProcessId = None,
     as_json: Json = False,
@@ -94,7 +95,7 @@ def ingest(
         dtypes=parse_dtypes(dtypes),
         ocr=ocr,
         reader=reader,
-        version=version,
+        version=or_unnamed(version),
         description=description,
         process_id=process_id,
         **read_flags.given(),
@@ -125,7 +126,7 @@ def build(
     spread: Annotated[bool, Option("--spread", help="With --explode: a column for each field.")] = False,
     samples: Annotated[int | None, Option(metavar="N", help="Give N rows for each source row.")] = None,
     draft: Annotated[bool, Option("--draft", help="Only write the draft, to plan or preview.")] = False,
-    version: Version = "base",
+    version: WrittenVersion = None,
     description: Description = "",
     process_id: ProcessId = None,
     as_json: Json = False,
@@ -161,13 +162,13 @@ def build(
         **options,
         columns=short.columns if short else None,
         execute=not draft,
-        version=version,
+        version=or_unnamed(version),
         description=description,
         process_id=process_id,
         **execution.given(),
     )
     if draft:
-        say_done(tv, done, f"Wrote the draft of {table} ({version})", as_json)
+        say_done(tv, done, f"Wrote the draft of {table} ({or_unnamed(version)})", as_json)
     else:
         say_executed(tv, done, as_json)
 
@@ -214,7 +215,7 @@ def refresh(
     tv = session.open()
     if dry_run:
         _refuse_force(execution)
-        return say_result(tv.plan(table, tried(version), upstream=True), as_json)
+        return say_result(tv.plan(table, or_unnamed(version), upstream=True), as_json)
     _say_all(tv, tv.refresh(table, version, **execution.given()), as_json)
 
 
@@ -283,7 +284,7 @@ def plan(
 
     With no TABLE, those of a whole refresh.
     """
-    say_result(session.open().plan(table, tried(version)), as_json)
+    say_result(session.open().plan(table, or_unnamed(version)), as_json)
 
 
 def preview(
@@ -303,7 +304,7 @@ def preview(
     An execution reuses these calls.
     """
     frame = session.open().preview(
-        table, tried(version), rows=rows, sample=sample, seed=seed, on_error=on_error, max_cost=max_cost
+        table, or_unnamed(version), rows=rows, sample=sample, seed=seed, on_error=on_error, max_cost=max_cost
     )
     say_frame(frame, as_json=as_json, full=full)
 

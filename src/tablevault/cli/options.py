@@ -46,6 +46,9 @@ Dtypes = Annotated[
 MaxCost = Annotated[float | None, Option(metavar="USD", help="Start no call past this much spend.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Full = Annotated[bool, Option("--full", help="Print whole cells, one under another.")]
+WrittenVersion = Annotated[
+    str | None, Option("--version", metavar="NAME", help="The version. By default base.")
+]
 TriedVersion = Annotated[
     str | None, Option("--version", metavar="NAME", help="By default the current version, or else base.")
 ]
@@ -177,10 +180,10 @@ def read_input(source: str) -> str:
         raise ArgumentError(f"{'the input' if source == '-' else source} is not UTF-8 text") from None
 
 
-def tried(version: str | None) -> str:
-    from tablevault.store.names import CURRENT_OR_BASE
+def or_unnamed(version: str | None) -> str:
+    from tablevault.store.names import UNNAMED
 
-    return CURRENT_OR_BASE if version is None else version
+    return UNNAMED if version is None else version
 
 
 def confirm(question: str) -> None:

@@ -8,7 +8,7 @@ from pydantic import Field, WithJsonSchema
 from tablevault.mcp import pages
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.pages import Limit, Offset
-from tablevault.store.names import CURRENT_OR_BASE
+from tablevault.store.names import UNNAMED
 
 Key = Annotated[
     Any,
@@ -130,7 +130,7 @@ class Reading:
         """An operation's status, counts, cost and error."""
         return pages.document(self._agent.process(process_id, wait), offset)
 
-    def plan(self, table: str | None = None, version: str = CURRENT_OR_BASE, offset: Offset = 0) -> str:
+    def plan(self, table: str | None = None, version: str = UNNAMED, offset: Offset = 0) -> str:
         """The calls that executing would make and reuse, and their likely cost. Runs the index builder.
 
         With no table, those of a whole refresh.

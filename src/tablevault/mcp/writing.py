@@ -11,7 +11,7 @@ from tablevault.mcp import pages
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.pages import Limit, Offset
 from tablevault.mcp.reading import Key, Wait
-from tablevault.store.names import CURRENT_OR_BASE
+from tablevault.store.names import UNNAMED
 
 
 class Writing:
@@ -55,7 +55,7 @@ class Writing:
         ] = None,
         spread: Annotated[bool, Field(description="With explode: a column for each field.")] = False,
         samples: Annotated[int | None, Field(description="This many rows for each source row.")] = None,
-        version: str = "base",
+        version: str = UNNAMED,
         description: str = "",
         execute: Annotated[bool, Field(description="With false, only write the draft, to plan.")] = True,
         on_error: Literal["fail", "continue"] = "fail",
@@ -100,7 +100,7 @@ class Writing:
     def preview(
         self,
         table: str,
-        version: str = CURRENT_OR_BASE,
+        version: str = UNNAMED,
         rows: Limit = 5,
         sample: Limit | None = None,
         seed: int = 0,
@@ -115,7 +115,7 @@ class Writing:
     def score(
         self,
         table: str,
-        version: str = CURRENT_OR_BASE,
+        version: str = UNNAMED,
         offset: Offset = 0,
         gold: Annotated[
             str | dict[str, str] | None,
@@ -139,7 +139,7 @@ class Writing:
     def execute(
         self,
         table: str,
-        version: str = "base",
+        version: str = UNNAMED,
         on_error: Literal["fail", "continue"] = "fail",
         wait: Wait = 30,
     ) -> str:

@@ -1,15 +1,17 @@
 """Choose the version of a table that readers get, and warn when a write changes it unasked."""
 
 import warnings
+from contextlib import suppress
 
 import msgspec
 
-from tablevault.errors import ArgumentError, TableVaultWarning
+from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import Operation, operate
 from tablevault.store import names, tables
-from tablevault.store.lookup import current_instance, find_instance
+from tablevault.store.lookup import current_instance, find_instance, find_table, last_instance
 from tablevault.store.records import InstanceInfo, Lock
+from tablevault.store.store import Store
 
 
 def promote(actor: Actor, name: str, version: str | None, process_id: str | None) -> str:
@@ -25,17 +27,30 @@ def promote(actor: Actor, name: str, version: str | None, process_id: str | None
         with operation.commit() as transaction:
             table = store.catalog.table(table.id) or table
             before = current_instance(store, table)
-            table = table.but(current=msgspec.UNSET if version is None else version)
             after = (
-                current_instance(store, table)
+                last_instance(store, table)
                 if version is None
                 else find_instance(store, table, version=version)
             )
+            table = table.but(current=msgspec.UNSET if version is None else version)
             tables.save(transaction, operation.workspace, table)
             operation.update(
                 instance_id=after and after.info.id, arguments={"was": before and before.info.version}
             )
     return operation.id
+
+
+def version_written(store: Store, name: str, version: str) -> str:
+    """The version that a write means. Before anything is paid, say if readers will not get it unasked."""
+    if not isinstance(version, names.DefaultVersion):
+        return version
+    with suppress(TableVaultError):  # a new table, or a fault that the write itself reports
+        if (current := find_table(store, name).current) and current != version:
+            text = f'{name}: no version is named, so this goes to "{version}", but readers get "{current}"'
+            warnings.warn(
+                f'{text}. To change that one, pass version="{current}"', TableVaultWarning, stacklevel=3
+            )
+    return str(version)
 
 
 def warn_if_displacing(operation: Operation, new: InstanceInfo) -> None:

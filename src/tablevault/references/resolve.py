@@ -11,19 +11,16 @@ import pyarrow as pa
 
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.references import syntax
+from tablevault.references.compound import Collection, Joined, Same, Switch
 from tablevault.references.matching import POSITIONS, Matches, Test, match, range_bound
 from tablevault.references.resolved import (
     Cells,
-    Collection,
     Delivered,
     Delivery,
     Fixed,
-    Joined,
     Numbers,
     Resolved,
-    Same,
     Selection,
-    Switch,
 )
 from tablevault.references.source import Source
 from tablevault.references.syntax import Equal, Keyword, Literal, OwnKey, Part, Reference, reads_self, varies

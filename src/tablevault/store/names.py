@@ -13,10 +13,10 @@ _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.I)
 
 
 class DefaultVersion(str):
-    """The version that a caller gets by naming none: the table's current one, or else `base`."""
+    """What a caller gives by naming no version. A write takes `base`; a trial first tries the current one."""
 
 
-CURRENT_OR_BASE = DefaultVersion("base")
+UNNAMED = DefaultVersion("base")
 
 
 def normal(table_name: str) -> str:

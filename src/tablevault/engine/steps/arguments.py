@@ -11,8 +11,9 @@ from tablevault.builders.builder import located
 from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import Keys
 from tablevault.references import syntax
+from tablevault.references.compound import Joined
 from tablevault.references.resolve import Resolver, Use
-from tablevault.references.resolved import Cells, Delivery, Joined, Resolved
+from tablevault.references.resolved import Cells, Delivery, Resolved
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, chunks, positions
 from tablevault.values.failure import Failure

@@ -14,9 +14,10 @@ from tablevault.operations.cell_values import fit_cell, take_file
 from tablevault.operations.corrections.checking import objection
 from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells, is_by_hand
 from tablevault.operations.corrections.editing import Edit
+from tablevault.operations.drafts import read_builders
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
-from tablevault.store import names
+from tablevault.store import names, tables
 from tablevault.store.columns import Mark
 from tablevault.store.corrections import add_corrections, find_correction, standing_corrections
 from tablevault.store.instances import Instance
@@ -92,6 +93,8 @@ def confirm(
                     f'column "{column}" is failed, '
                     "so it has no value to confirm; correct it"
                 )
+            if version is None:
+                _refuse_beside_a_draft(base)
             new = [row for row in rows if row not in cells.marks or not cells.marks[row].holds]
             note = f"confirmed {counted(len(new), 'cell')}"
             if len(new) < len(rows):
@@ -103,6 +106,17 @@ def confirm(
 
         _edit_latest(operation, name, version, reason, change)
     return operation.id
+
+
+def _refuse_beside_a_draft(base: Instance) -> None:
+    """A preview shows the draft's answers, so its reader would confirm values that they never saw."""
+    table, version = base.table, base.info.version
+    folder = tables.draft_builders(base.layout, table, version)
+    if (drafted := read_builders(folder, table.name)) and drafted != base.builder_texts():
+        raise ArgumentError(
+            f'"{table.name}" has a draft of "{version}", whose answers a preview shows and which are not '
+            f'committed. Execute it first, or pass version="{version}" to confirm the committed cells'
+        )
 
 
 def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_id: str | None) -> str:

@@ -135,8 +135,10 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             has = (
                 "was written from outside, so it has no builders" if same else "has no draft and no instance"
             )
+            known = {*store.catalog.versions(table.id), *tables.draft_versions(store.layout, table)}
             raise NotFoundError(
-                f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance'
+                f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance.'
+                f"{suggest(version, sorted(known - {version}))}"
             )
         return Job(
             table_id=table.id,

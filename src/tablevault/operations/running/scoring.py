@@ -90,7 +90,7 @@ def compared(score: Score, other: Score) -> Score:
     ahead: Counter[str] = Counter()
     for cell in shared:
         ahead[cell[0]] += ours[cell] - theirs[cell]
-    notes = score.notes
+    notes = tuple(dict.fromkeys(score.notes + other.notes))
     if len(shared) < len(ours):
         notes += (f"The comparison covers the {len(shared):,} cells that both versions have",)
     return replace(

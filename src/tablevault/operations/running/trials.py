@@ -20,7 +20,7 @@ from tablevault.operations.running.score import Score
 from tablevault.operations.running.scoring import compared, score_of
 from tablevault.operations.running.truth import Gold, Truth, check_sample, gold_truth, verdict_truth
 from tablevault.store import disk, names
-from tablevault.store.lookup import find_table
+from tablevault.store.lookup import find_table, last_instance
 from tablevault.store.records import Lock
 from tablevault.store.unfinished import Options
 from tablevault.values.column import Column, Frame, Rows, positions
@@ -124,6 +124,9 @@ def score(
         request = Request(name, version, options.but(on_error="continue"))
         with _trial(actor, host, "score", request, mode) as run:
             result = score_of(run, truth(run), is_gold=gold is not None)
+        if run.job.from_draft and last_instance(actor.store, run.table, version):
+            note = f'The figures of "{version}" are those of its draft, and not of its committed instance'
+            result = replace(result, notes=(*result.notes, note))
         return result, run.caller.budget.spent
 
     if against is None:
