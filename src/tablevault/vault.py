@@ -788,7 +788,7 @@ class TableVault:
 
         if self._actor.call:  # a function that exports has read the table
             self.get_arrow(table_name, instance_id, version=version)
-        request = export.Request(
+        request = export.ExportRequest(
             table=table_name,
             instance_id=instance_id,
             version=version,

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
-from tablevault.builders.query_type import Query, SQLBuilder
+from tablevault.builders.query_type import CheckedQuery, SQLBuilder
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import ALL_COLUMNS, BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
 from tablevault.code.own_packages import OwnPackages, find_own_packages
@@ -61,7 +61,7 @@ class Builder:
     field_uses: list[tuple[str, Use]]
     """The sources of the fields that are not inputs."""
     when: Input | None = None
-    query: Query | None = None
+    query: CheckedQuery | None = None
 
     @property
     def row_inputs(self) -> list[Input]:
@@ -200,7 +200,7 @@ def load_builder(
     query = None
     if isinstance(spec, SQLBuilder):
         with located(file, "query"), located_query(file):
-            query = Query(spec, resolver.find, earlier)
+            query = CheckedQuery(spec, resolver.find, earlier)
             spec = spec.model_copy(update={"changed_columns": query.columns, "primary_key": query.key})
     with located(file, "when"):
         when = None if spec.when is None else Input("when", ("when",), parse_value(spec.when))

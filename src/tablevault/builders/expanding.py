@@ -18,7 +18,7 @@ Earlier = Callable[[], Mapping[str, Column]]
 
 
 @dataclass(frozen=True)
-class Items:
+class Expansion:
     rows: Rows
     """The row that each item comes from."""
     places: list[int]
@@ -26,7 +26,7 @@ class Items:
     cells: dict[str, list[Any]]
 
 
-def items_of(lists: Mapping[str, Sequence[Any]]) -> Items:
+def items_of(lists: Mapping[str, Sequence[Any]]) -> Expansion:
     """The items of some columns of lists, side by side. Null and empty lists give none.
 
     A failed list, given as a `Failure`, fails its items, and gives one if its length cannot be told.
@@ -54,7 +54,7 @@ def items_of(lists: Mapping[str, Sequence[Any]]) -> Items:
             else:
                 cells[name] += list(cell) if count else [None] * counts[-1]
     places = [place for count in counts for place in range(count)]
-    return Items(np.repeat(positions(len(counts)), counts), places, cells)
+    return Expansion(np.repeat(positions(len(counts)), counts), places, cells)
 
 
 @dataclass(frozen=True)

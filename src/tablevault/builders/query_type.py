@@ -53,7 +53,7 @@ def _no_call() -> None:
     raise AssertionError("the engine runs a query by itself")
 
 
-class Query:
+class CheckedQuery:
     """An `SQLBuilder`, checked against the tables that it names. DuckDB loads when one is made."""
 
     def __init__(self, spec: SQLBuilder, find: Find, earlier: Earlier = dict) -> None:

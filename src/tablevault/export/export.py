@@ -15,7 +15,7 @@ from tablevault.errors import ArgumentError, ArtifactError, TableVaultWarning
 from tablevault.export import formats, huggingface, output, placing
 from tablevault.export.openlineage import run_events
 from tablevault.export.placing import Places
-from tablevault.export.selection import RunSql, Selection, select
+from tablevault.export.selection import ExportedRows, RunSql, select
 from tablevault.export.sidecar import provenance
 from tablevault.export.w3c_prov import prov_document
 from tablevault.store import disk
@@ -34,7 +34,7 @@ _FORMATS = (*output.DATA_FORMATS, _DATASET, *_LINEAGE)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class ExportRequest:
     """The arguments of `TableVault.export`."""
 
     table: str
@@ -47,7 +47,7 @@ class Request:
     provenance: bool
 
 
-def export(store: Store, request: Request, path: str | os.PathLike[str], run_sql: RunSql) -> list[Path]:
+def export(store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql) -> list[Path]:
     """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
     kind, target = output.named_format(request.format, _FORMATS), None
     if path != output.STANDARD_OUTPUT:
@@ -69,7 +69,7 @@ def export(store: Store, request: Request, path: str | os.PathLike[str], run_sql
         return [each for each in staging.publish(places.paths) if each != places.listing]
 
 
-def _check(request: Request, kind: str, target: Path | None) -> None:
+def _check(request: ExportRequest, kind: str, target: Path | None) -> None:
     output.check_raw(request.raw, kind)
     if type(request.provenance) is not bool:
         raise ArgumentError(f"provenance is True or False, not {request.provenance!r}")
@@ -95,7 +95,7 @@ def _dataset_places(folder: Path) -> Places:
 @dataclass(frozen=True)
 class _Writer:
     store: Store
-    request: Request
+    request: ExportRequest
     kind: str
     run_sql: RunSql
 
@@ -142,10 +142,10 @@ class _Writer:
         table = find_table(self.store, self.request.table)
         return find_instance(self.store, table, self.request.instance_id, self.request.version)
 
-    def _selection(self) -> Selection:
+    def _selection(self) -> ExportedRows:
         return select(self._instance(), self.request.columns, self.request.where, self.run_sql)
 
-    def _write_data(self, selection: Selection, frame: Frame, path: Path) -> None:
+    def _write_data(self, selection: ExportedRows, frame: Frame, path: Path) -> None:
         kind = "parquet" if self.kind == _DATASET else self.kind
         output.write_data(frame, path, kind, selection.instance.table.name, raw=self.request.raw)
 

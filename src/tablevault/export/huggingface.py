@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tablevault.export.selection import Selection
+from tablevault.export.selection import ExportedRows
 from tablevault.text.escaping import one_line
 from tablevault.text.wording import counted
 
@@ -23,7 +23,7 @@ configs:
 _KINDS = {"artifact": "path of a file in this folder", "json": "mixed values, as JSON text"}
 
 
-def dataset_card(selection: Selection, record: dict[str, Any] | None) -> str:
+def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
     """Without `record`, the provenance, it tells only the table's name and shape."""
     instance = selection.instance
     name = instance.table.name

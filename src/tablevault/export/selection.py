@@ -23,7 +23,7 @@ RunSql = Callable[[str], pd.DataFrame]
 
 
 @dataclass(frozen=True)
-class Selection:
+class ExportedRows:
     instance: Instance
     columns: list[str]
     rows: Rows
@@ -72,10 +72,10 @@ class Selection:
 
 def select(
     instance: Instance, columns: str | Sequence[str] | None, where: str | None, run_sql: RunSql
-) -> Selection:
+) -> ExportedRows:
     names = list(instance.info.columns) if columns is None else _checked_columns(instance, columns)
     rows = positions(instance.info.rows) if where is None else _rows_where(instance, where, run_sql)
-    return Selection(instance, names, rows, where)
+    return ExportedRows(instance, names, rows, where)
 
 
 def _checked_columns(instance: Instance, columns: str | Sequence[str]) -> list[str]:

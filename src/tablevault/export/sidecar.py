@@ -13,7 +13,7 @@ from tablevault.cells.sources import source_of
 from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.export.ancestry import ancestry, models_of, source_ids
 from tablevault.export.cells import exact
-from tablevault.export.selection import Selection
+from tablevault.export.selection import ExportedRows
 from tablevault.store import calls, names
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
@@ -26,7 +26,7 @@ from tablevault.values.column import positions
 _USAGE = ["model", "input_tokens", "output_tokens", "cost", "unpriced"]
 
 
-def provenance(store: Store, selection: Selection) -> dict[str, Any]:
+def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     instance, texts = selection.instance, selection.instance.builder_texts()
     info = instance.info.but(
         rows=len(selection.rows),
@@ -101,7 +101,7 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
     }
 
 
-def _calls(selection: Selection, builder: BuilderInfo) -> pa.Table:
+def _calls(selection: ExportedRows, builder: BuilderInfo) -> pa.Table:
     """The calls behind a builder's cells in the exported rows, each once, whenever they were made."""
     instance = selection.instance
     origins = instance.origins(builder).take(selection.rows)
@@ -122,7 +122,7 @@ def _usage(records: pa.Table) -> dict[str, Any]:
     }
 
 
-def _marked_cells(selection: Selection) -> tuple[list[dict[str, Any]], ...]:
+def _marked_cells(selection: ExportedRows) -> tuple[list[dict[str, Any]], ...]:
     """The corrections and the confirmations that hold or have lapsed, and the failed cells."""
     instance = selection.instance
     history = {each.id: each for each in correction_history(instance.layout, instance.table)}
@@ -141,7 +141,7 @@ def _marked_cells(selection: Selection) -> tuple[list[dict[str, Any]], ...]:
     return corrections, confirmations, failures
 
 
-def _marks(selection: Selection) -> Iterator[tuple[dict[str, Any], str, str]]:
+def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], str, str]]:
     """A `row` counts among the exported rows. A key that was left out of the data is left out here too."""
     instance, own = selection.instance, source_of(selection.instance)
     has_key = selection.primary_key == instance.info.primary_key
@@ -155,7 +155,7 @@ def _marks(selection: Selection) -> Iterator[tuple[dict[str, Any], str, str]]:
                 yield cell, mark.state, mark.note
 
 
-def _modules(selection: Selection) -> dict[str, str]:
+def _modules(selection: ExportedRows) -> dict[str, str]:
     """The modules that the exported columns' builders need."""
     texts = selection.instance.module_texts()
     if len(selection.builders) == len(selection.instance.info.builders):

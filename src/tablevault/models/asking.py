@@ -13,7 +13,7 @@ from tablevault.models.sender import Sender
 from tablevault.models.services import Structure
 
 
-class Asker:
+class ChatCaller:
     """Threads may share it."""
 
     def __init__(self, codec: ChatCodec, sender: Sender, *, may_adapt: bool) -> None:

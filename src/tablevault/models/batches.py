@@ -41,7 +41,7 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 _NO_BATCH_API = "This server may have no batch API; check base_url, or turn provider_batch off."
 
 
-class Note(msgspec.Struct):
+class PendingBatch(msgspec.Struct):
     """The saved record of a batch that may exist at the provider."""
 
     tag: str
@@ -62,7 +62,7 @@ class Batches:
     ) -> None:
         self._work, self._codec, self._provider, self._endpoint = work, codec, codec.provider, endpoint
         self._most_requests, self._most_bytes = most_requests, most_bytes
-        self._notes = msgspec.convert(work.load_notes() or [], list[Note])
+        self._notes = msgspec.convert(work.load_notes() or [], list[PendingBatch])
         self._one_at_a_time = False
         self._empty_batches = self._failed_creations = 0
         self._highest_cost = 0.0
@@ -116,7 +116,7 @@ class Batches:
     def _save(self) -> None:
         self._work.save_notes(msgspec.to_builtins(self._notes) or None)
 
-    def _drop(self, note: Note, results: tuple[str, ...] = ()) -> None:
+    def _drop(self, note: PendingBatch, results: tuple[str, ...] = ()) -> None:
         self._notes.remove(note)
         self._save()
         self._delete_files([*filter(None, [note.file]), *results])
@@ -218,7 +218,7 @@ class Batches:
         lines = list(calls.values())
         self._endpoint.connect()
         file = self._with_retries(lambda: self._start(partial(self._provider.upload, self._endpoint, lines)))
-        note = Note(tag, list(calls), time.time(), file)
+        note = PendingBatch(tag, list(calls), time.time(), file)
         self._notes.append(note)
         self._save()
         try:
@@ -234,7 +234,7 @@ class Batches:
         self._save()
         return True
 
-    def _identify(self, note: Note) -> str | None:
+    def _identify(self, note: PendingBatch) -> str | None:
         """The batch's id. If it was never created, its note is dropped."""
         if note.id is None:
             others = [*note.wrong_guesses, *(each.id for each in self._notes if each.id)]
@@ -267,7 +267,7 @@ class Batches:
                 ) from None
         return len(self._notes) < count
 
-    def _finish(self, note: Note, batch: str, state: BatchState) -> None:
+    def _finish(self, note: PendingBatch, batch: str, state: BatchState) -> None:
         work, pending = self._work, set(self._work.pending)
         seen = ran = 0
         for call, result in self._results(note, state):
@@ -296,7 +296,7 @@ class Batches:
         elif self._empty_batches >= _MOST_EMPTY_BATCHES and not self._is_waiting():
             raise CallError(f"{self._empty_batches} batches in a row ended with nothing done.", "pause")
 
-    def _results(self, note: Note, state: BatchState) -> Iterator[tuple[str, Json | Refusal | None]]:
+    def _results(self, note: PendingBatch, state: BatchState) -> Iterator[tuple[str, Json | Refusal | None]]:
         calls = {f"{note.tag}-{call}": call for call in note.calls}
         for path in state.results:
             for text in self._with_retries(partial(self._endpoint.download, path)).splitlines():

@@ -16,7 +16,7 @@ from tablevault.errors import TableVaultWarning, suggest
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.anthropic_protocol import AnthropicProtocol
-from tablevault.models.asking import Asker
+from tablevault.models.asking import ChatCaller
 from tablevault.models.batches import Batches
 from tablevault.models.examples import Example, read_examples, valid_examples
 from tablevault.models.openai_protocol import OpenAIProtocol
@@ -199,7 +199,7 @@ class LLMBuilder(ModelSpec):
                 stacklevel=2,
             )
         codec = replace(self._codec, pricing=self.pricing)
-        return Asker(codec, Sender(self, setup), may_adapt=self.structured is None).ask
+        return ChatCaller(codec, Sender(self, setup), may_adapt=self.structured is None).ask
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         return self.collector(setup) if self.provider_batch else None

@@ -33,7 +33,7 @@ _QUESTIONS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
     name: str
     works: bool | None
     """None if it could not be tried."""
@@ -44,7 +44,7 @@ class Finding:
 class ModelCheck:
     model: str
     endpoint: str
-    findings: list[Finding]
+    findings: list[CheckResult]
 
     @property
     def works(self) -> bool:
@@ -63,10 +63,10 @@ def check_model(fields: Mapping[str, Any], *, is_embedding: bool = False) -> Mod
     """`fields` are a builder's, without its inputs. Nothing is stored. Raises `ArgumentError`."""
     specs = {"key": _spec(EmbeddingBuilder, {**fields, "text": "A fox."})} if is_embedding else _chat(fields)
     reports: list[Report] = []
-    findings: list[Finding] = []
+    findings: list[CheckResult] = []
     for name, spec in specs.items():
         # Only a server that has answered can say more.
-        findings.append(_try(name, spec, reports) if reports or not findings else Finding(name, None, ""))
+        findings.append(_try(name, spec, reports) if reports or not findings else CheckResult(name, None, ""))
     first = specs["key"]
     is_local = isinstance(first, EmbeddingBuilder) and first.is_local
     findings += [_usage(reports), _price(reports, first)]
@@ -100,7 +100,7 @@ def _spec(kind: type[ModelSpec], fields: Mapping[str, Any]) -> ModelSpec:
         raise ArgumentError(f"{place}{problem.get('ctx', {}).get('error') or problem['msg']}") from None
 
 
-def _try(name: str, spec: ModelSpec, reports: list[Report]) -> Finding:
+def _try(name: str, spec: ModelSpec, reports: list[Report]) -> CheckResult:
     """`reports` gains the report of each attempt that the model answered."""
     setup, context = Setup({}, os.getcwd()), CallContext(None, None, lambda: False)
     arguments = {place[0]: value for place, value in spec.inputs().items()}
@@ -120,28 +120,36 @@ def _try(name: str, spec: ModelSpec, reports: list[Report]) -> Finding:
                 reports.append(report)
             if failure is None:
                 shown = f"a vector of {len(value)} numbers" if hasattr(value, "shape") else shorten(value)
-                return Finding(name, True, f"it gave {shown}" + (f", at try {tries}" if tries > 1 else ""))
+                return CheckResult(
+                    name, True, f"it gave {shown}" + (f", at try {tries}" if tries > 1 else "")
+                )
             if tries == _MOST_TRIES or failure.then not in ("retry", "wait"):
-                return Finding(name, False, str(failure))
+                return CheckResult(name, False, str(failure))
 
 
-def _usage(reports: list[Report]) -> Finding:
+def _usage(reports: list[Report]) -> CheckResult:
     if not reports:
-        return Finding("usage", None, "")
+        return CheckResult("usage", None, "")
     if not all(each.input_tokens for each in reports):
-        return Finding("usage", False, "the server does not report its tokens, so the ledger will have none")
+        return CheckResult(
+            "usage", False, "the server does not report its tokens, so the ledger will have none"
+        )
     given = sum(each.input_tokens or 0 for each in reports)
     made = sum(each.output_tokens or 0 for each in reports)
-    return Finding("usage", True, f"{given:,} tokens in and {made:,} out, in {counted(len(reports), 'call')}")
+    return CheckResult(
+        "usage", True, f"{given:,} tokens in and {made:,} out, in {counted(len(reports), 'call')}"
+    )
 
 
-def _price(reports: list[Report], spec: ModelSpec) -> Finding:
+def _price(reports: list[Report], spec: ModelSpec) -> CheckResult:
     if not reports:
-        return Finding("price", None, "")
+        return CheckResult("price", None, "")
     why = spec.unpriced()
     if any(each.unpriced for each in reports):
-        return Finding("price", False, f"max_cost will not work: {why or 'these calls had no known cost'}")
+        return CheckResult(
+            "price", False, f"max_cost will not work: {why or 'these calls had no known cost'}"
+        )
     cost = f"this check cost ${sum(each.cost or 0.0 for each in reports):.6f}"
     if why:  # as with an Azure deployment, whose model only the reply names
-        return Finding("price", True, f"{cost}; but before a call, for plan and max_cost, {why}")
-    return Finding("price", True, cost)
+        return CheckResult("price", True, f"{cost}; but before a call, for plan and max_cost, {why}")
+    return CheckResult("price", True, cost)

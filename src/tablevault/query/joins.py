@@ -6,12 +6,12 @@ from tablevault.errors import ArgumentError
 from tablevault.query.keys import Dependencies
 from tablevault.query.relation import Cell, Named, Relation, Sort, as_conditions, cells_in, least, uses_of
 from tablevault.query.sandbox import no_column
-from tablevault.query.scope import Scope, same_name
+from tablevault.query.scope import SelectScope, same_name
 from tablevault.query.steps import equalities, loosened
 from tablevault.query.syntax import Node, UntraceableError, conjuncts, find_all
 
 
-def join_condition(node: Node, left: Relation, right: Relation, outer: Scope) -> list[Node]:
+def join_condition(node: Node, left: Relation, right: Relation, outer: SelectScope) -> list[Node]:
     if node["condition"] is None:
         equal = left.context.printer.parse("a = b")
         pairs = _shared(node, left, right)
@@ -28,7 +28,7 @@ def _shared(node: Node, left: Relation, right: Relation) -> list[tuple[Named, Na
     """The two sides of each column of a USING clause or a natural join."""
 
     def find(side: Relation, name: str) -> Named:
-        found = Scope(side.context, side.columns).column(name)
+        found = SelectScope(side.context, side.columns).column(name)
         if found is None:
             tables = dict.fromkeys(each.table for each in side.columns)
             raise no_column(name, tables, [each.name for each in side.columns])

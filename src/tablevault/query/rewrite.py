@@ -10,7 +10,7 @@ from tablevault.query.functions import is_aggregate, is_unnest
 from tablevault.query.keys import Dependencies
 from tablevault.query.parse import split_name
 from tablevault.query.relation import Cell, ColumnUse, Context, Named, Relation, Scan, Sort, cells_in
-from tablevault.query.scope import Scope, same_name
+from tablevault.query.scope import SelectScope, same_name
 from tablevault.query.syntax import (
     Node,
     UntraceableError,
@@ -26,7 +26,7 @@ from tablevault.query.syntax import (
 Outputs = list[tuple[str, Node]]
 
 
-def rewrite_query(node: Node, outer: Scope, key: Sequence[str] = ()) -> Relation:
+def rewrite_query(node: Node, outer: SelectScope, key: Sequence[str] = ()) -> Relation:
     """`key` names the output columns that break ties. Raises `UntraceableError`."""
     scope = outer.inner()
     for entry in node["cte_map"]["map"]:
@@ -51,7 +51,7 @@ def rewrite_query(node: Node, outer: Scope, key: Sequence[str] = ()) -> Relation
     return rows
 
 
-def _select(node: Node, scope: Scope, key: Sequence[str]) -> Relation:
+def _select(node: Node, scope: SelectScope, key: Sequence[str]) -> Relation:
     if len(node["group_sets"]) > 1:
         raise UntraceableError("ROLLUP, CUBE or GROUPING SETS")
     rows = _from(node["from_table"], scope)
@@ -144,7 +144,7 @@ def _output(node: Node, outputs: Outputs) -> Node | None:
     return outputs[number - 1][1]
 
 
-def _outputs(node: Node, scope: Scope) -> Outputs:
+def _outputs(node: Node, scope: SelectScope) -> Outputs:
     outputs: Outputs = []
     for item in node["select_list"]:
         if item["class"] == "STAR":
@@ -161,7 +161,7 @@ def _outputs(node: Node, scope: Scope) -> Outputs:
     return outputs
 
 
-def _group_keys(node: Node, scope: Scope, outputs: Outputs) -> list[Node]:
+def _group_keys(node: Node, scope: SelectScope, outputs: Outputs) -> list[Node]:
     if node["aggregate_handling"] == "FORCE_AGGREGATES":  # GROUP BY ALL
         mixed = [tree for _, tree in outputs if find_all(tree, is_aggregate)]
         if any("cell" in each for each in find_all(mixed, lambda n: "cell" in n or is_aggregate(n))):
@@ -173,7 +173,7 @@ def _group_keys(node: Node, scope: Scope, outputs: Outputs) -> list[Node]:
     ]
 
 
-def _lift_subqueries(rows: Relation, scope: Scope, nodes: list[Node]) -> list[Node]:
+def _lift_subqueries(rows: Relation, scope: SelectScope, nodes: list[Node]) -> list[Node]:
     def change(node: Node) -> Node | None:
         if node["class"] != "SUBQUERY":
             return None
@@ -188,7 +188,7 @@ def _lift_subqueries(rows: Relation, scope: Scope, nodes: list[Node]) -> list[No
     return list(rewrite(nodes, change))
 
 
-def _from(node: Node, scope: Scope) -> Relation:
+def _from(node: Node, scope: SelectScope) -> Relation:
     match node["type"]:
         case "EMPTY":
             return _one_row(scope.context)
@@ -196,7 +196,9 @@ def _from(node: Node, scope: Scope) -> Relation:
             name = ".".join(node["qualified_name"]["path"])
             if (entry := scope.tables.get(name.lower())) is None:
                 return _aliased(_scan(name, scope.context), node, name)
-            rows = rewrite_query(entry["query_node"], Scope(scope.context, [], scope.outer, entry["tables"]))
+            rows = rewrite_query(
+                entry["query_node"], SelectScope(scope.context, [], scope.outer, entry["tables"])
+            )
             return _aliased(
                 _aliased(rows, {"alias": "", "column_name_alias": entry["aliases"]}, ""), node, name
             )
@@ -256,7 +258,7 @@ def _scan(name: str, context: Context) -> Relation:
     )
 
 
-def _values(node: Node, scope: Scope) -> Relation:
+def _values(node: Node, scope: SelectScope) -> Relation:
     context = scope.context
     if any(each.get("class") in ("COLUMN_REF", "SUBQUERY") for each in walk(node["values"])):
         raise UntraceableError("VALUES that are not constants")
@@ -271,7 +273,7 @@ def _values(node: Node, scope: Scope) -> Relation:
     )
 
 
-def _items(rows: Relation, node: Node, scope: Scope) -> Relation:
+def _items(rows: Relation, node: Node, scope: SelectScope) -> Relation:
     """`unnest`, `range` or `generate_series` in a FROM clause, after the tables in `rows`."""
     call, before = node["function"], rows.columns
     name = call["function_name"].lower()
@@ -290,7 +292,7 @@ def _items(rows: Relation, node: Node, scope: Scope) -> Relation:
     return rows
 
 
-def _join(node: Node, scope: Scope) -> Relation:
+def _join(node: Node, scope: SelectScope) -> Relation:
     context, kind = scope.context, node["join_type"]
     left = _from(node["left"], scope)
     if node["right"]["type"] == "TABLE_FUNCTION" and node["ref_type"] == "CROSS":

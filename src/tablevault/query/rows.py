@@ -20,7 +20,7 @@ from tablevault.query.records import Outline, Result, Table, TableUse
 from tablevault.query.relation import Context, Relation
 from tablevault.query.rewrite import rewrite_query
 from tablevault.query.sandbox import Sandbox, check_text, check_timeout, planning_sandbox, sandbox, time_limit
-from tablevault.query.scope import Scope
+from tablevault.query.scope import SelectScope
 from tablevault.query.syntax import Printer, UntraceableError
 from tablevault.references.source import Source
 
@@ -118,7 +118,7 @@ def _traced(
 ) -> _Plan:
     printer = Printer(box.connection)
     context = Context(printer, sources.__getitem__)
-    rows = rewrite_query(query.tree, Scope(context), key or ())
+    rows = rewrite_query(query.tree, SelectScope(context), key or ())
     reads = {
         table: TableUse(
             [name for name in source.names if (table, name) in context.used],
@@ -129,7 +129,7 @@ def _traced(
     if key is not None:
         written = _bind(box, query, text, sources, reads, strict=True)
         if failing := {(table, name) for table, name in context.used if sources[table].column(name).failed}:
-            rows = rewrite_query(query.tree, Scope(Context(printer, context.source, failing)), key)
+            rows = rewrite_query(query.tree, SelectScope(Context(printer, context.source, failing)), key)
         _check_same(box, rows, written)
     elif context.needs_types and _can_load(sources, reads):
         _check_same(box, rows, _bind(box, query, text, sources, reads, strict=True))

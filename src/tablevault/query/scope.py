@@ -16,20 +16,20 @@ def same_name(one: str, other: str) -> bool:
 
 
 @dataclass
-class Scope:
+class SelectScope:
     """The names that one SELECT can use."""
 
     context: Context
     columns: list[Named] = field(default_factory=list)
-    outer: "Scope | None" = None
+    outer: "SelectScope | None" = None
     tables: Mapping[str, Node] = field(default_factory=dict)
     """The entries of WITH clauses, each with the `tables` that it can use itself."""
     aliases: dict[str, Node] = field(default_factory=dict)
     is_correlated: bool = False
     """A query inside it used one of its names, or one from further out."""
 
-    def inner(self) -> "Scope":
-        return Scope(self.context, outer=self, tables=self.tables)
+    def inner(self) -> "SelectScope":
+        return SelectScope(self.context, outer=self, tables=self.tables)
 
     def column(self, name: str, table: str | None = None) -> Named | None:
         found = [
@@ -84,7 +84,7 @@ class Scope:
         return {**node, "arguments": given}
 
     def _name(self, names: list[str], is_usable: Callable[[Cell], bool]) -> Node:
-        scope: Scope | None = self
+        scope: SelectScope | None = self
         while scope is not None:
             if (node := scope._own_name(names, is_usable)) is not None:
                 return node

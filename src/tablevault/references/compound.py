@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.references.resolved import FIRST, FOR_HASH, Delivery, Read, Resolved, all_of
+from tablevault.references.resolved import FIRST, FOR_HASH, CellsRead, Delivery, Resolved, all_of
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.plain import IMMUTABLE
@@ -53,8 +53,8 @@ class Same(Resolved):
         self._spread_problem()
         return column
 
-    def reads(self, at: int) -> Iterator[Read]:
-        return (Read(read.source, read.rows, read.columns, False) for read in self.one.reads(0))
+    def reads(self, at: int) -> Iterator[CellsRead]:
+        return (CellsRead(read.source, read.rows, read.columns, False) for read in self.one.reads(0))
 
     def nulls(self) -> NDArray[np.bool_]:
         return np.full(self.count, self.one.nulls()[0])
@@ -151,7 +151,7 @@ class Switch(Resolved):
         everyone = positions(self.count)
         return Column.of(list(self._each(everyone, lambda case, at: [cells[case][at[0] % len(cells[case])]])))
 
-    def reads(self, at: int) -> Iterator[Read]:
+    def reads(self, at: int) -> Iterator[CellsRead]:
         yield from super().reads(at)
         if where := self._where[at]:
             yield from where[0].reads(int(where[1][0]))

@@ -41,7 +41,7 @@ FOR_HASH = Delivery(lambda artifact: f"\0{artifact.checksum}/{artifact.name}", "
 
 
 @dataclass(frozen=True)
-class Read:
+class CellsRead:
     """Source cells that one row's value was made from."""
 
     source: Source
@@ -80,7 +80,7 @@ class Resolved(ABC):
         """One value for each row (or one for all), as a nested part needs it. May add problems."""
         return Column.of(list(self.values(positions(self.count), delivery)))
 
-    def reads(self, at: int) -> Iterator[Read]:
+    def reads(self, at: int) -> Iterator[CellsRead]:
         for part in self.inner:
             yield from part.reads(at)
 
@@ -179,10 +179,10 @@ class Cells(_Lookup):
     def column(self, delivery: Delivery) -> Column:
         return self._cells.take(self.rows)
 
-    def reads(self, at: int) -> Iterator[Read]:
+    def reads(self, at: int) -> Iterator[CellsRead]:
         yield from super().reads(at)
         if self.rows[at] >= 0:
-            yield Read(self.source, self.rows[at : at + 1], self.names, True)
+            yield CellsRead(self.source, self.rows[at : at + 1], self.names, True)
 
     def nulls(self) -> NDArray[np.bool_]:
         if self.names[0] in self.source.growing:
@@ -306,9 +306,9 @@ class Selection(_Lookup):
                 self.problems.setdefault(at, Failure(message))
         return self.source.cells(self.names[0]).take(rows)
 
-    def reads(self, at: int) -> Iterator[Read]:
+    def reads(self, at: int) -> Iterator[CellsRead]:
         yield from super().reads(at)
-        yield Read(self.source, self.matches.rows(at), self.names, True)
+        yield CellsRead(self.source, self.matches.rows(at), self.names, True)
 
     def nulls(self) -> NDArray[np.bool_]:
         names = [name for name in self.names if name not in self.source.growing]

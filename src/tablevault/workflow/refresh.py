@@ -116,14 +116,14 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, b
     return series.carry_out("refresh", requests, background=background)
 
 
-class Place(NamedTuple):
+class RefreshTarget(NamedTuple):
     table_id: str
     version: str
     is_named: bool
     """The caller asked for this version."""
 
 
-def upstream_first(store: Store, name: str | None, version: str | None) -> list[Place]:
+def upstream_first(store: Store, name: str | None, version: str | None) -> list[RefreshTarget]:
     """The versions that a refresh looks at: of all tables, or of one and its sources."""
     if name is None and version is not None:
         raise ArgumentError("a version needs its table_name")
@@ -139,14 +139,14 @@ def upstream_first(store: Store, name: str | None, version: str | None) -> list[
             for edge, source in inspector.upstream(instance):
                 if isinstance(source, Instance) and edge.selector != source.info.id:
                     visit(source)
-            order.append(Place(*place, is_named=place == (tables[0].id, version)))
+            order.append(RefreshTarget(*place, is_named=place == (tables[0].id, version)))
 
     for target in filter(None, targets):
         visit(target)
     return order
 
 
-def refresh_requests(store: Store, order: Iterable[Place]) -> Iterator[tuple[Instance, Request]]:
+def refresh_requests(store: Store, order: Iterable[RefreshTarget]) -> Iterator[tuple[Instance, Request]]:
     """Each one's last instance, as it is when its turn comes, and the request that executes it again."""
     for place in order:
         table = store.catalog.table(place.table_id)

@@ -12,7 +12,7 @@ from tablevault.builders.builder import Builder
 from tablevault.builders.context import Report
 from tablevault.engine.calls.attempt import Fault, Outcome
 from tablevault.engine.calls.caller import Caller
-from tablevault.engine.calls.watch import AlikeFailuresError, Watch
+from tablevault.engine.calls.watch import AlikeFailuresError, CallWatch
 from tablevault.engine.steps.shape import Files, Shape
 from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
 from tablevault.store.journal import Extra, JournalEntry
@@ -40,7 +40,7 @@ class Recorder:
         self.repeatable = True
         self.has_paths = False
         self.last_result: bytes | None = None
-        self.watch = Watch(caller, builder)
+        self.watch = CallWatch(caller, builder)
         self._row_key = row_key
         self._lock = threading.Lock()
         self._errors = self._unpriced = 0

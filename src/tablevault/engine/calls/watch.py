@@ -28,7 +28,7 @@ class AlikeFailuresError(ExecutionError):
     """The first calls all failed alike. A new table is kept, so that the next run knows which those were."""
 
 
-class Watch:
+class CallWatch:
     def __init__(self, caller: Caller, builder: Builder) -> None:
         self._caller, self._builder = caller, builder
         self._lock = threading.Lock()

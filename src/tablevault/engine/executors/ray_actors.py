@@ -1,4 +1,4 @@
-"""Start, lend out and replace the Ray actors that make one builder's calls."""
+"""Start, hand out and replace the Ray actors that make one builder's calls."""
 
 import queue
 import sys

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tablevault.builders.builder import located_query
 from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
-from tablevault.builders.query_type import Query
+from tablevault.builders.query_type import CheckedQuery
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.progress import Bound
@@ -25,7 +25,7 @@ from tablevault.text.wording import counted
 from tablevault.values.keys import find_rows
 
 
-def run_query(run: Run, step: Step, query: Query) -> Made:
+def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
     builder = step.builder
     with located_query(builder.file):
         result = query.result
@@ -58,7 +58,7 @@ def run_query(run: Run, step: Step, query: Query) -> Made:
     )
 
 
-def _with_undecided_rows(query: Query, result: Result) -> tuple[Result, Bound]:
+def _with_undecided_rows(query: CheckedQuery, result: Result) -> tuple[Result, Bound]:
     """In a plan: a filter on cells that are not made yet may let all of their rows through."""
     source, reads = query.uses[0].source, result.trace.columns
     copied = [name for name in result.columns if name != SAMPLE or reads[name]]

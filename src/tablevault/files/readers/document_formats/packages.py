@@ -34,7 +34,7 @@ DAMAGE = (
 
 
 @dataclass(frozen=True)
-class Link:
+class Relationship:
     kind: str
     part: str
 
@@ -69,11 +69,11 @@ class Package:
     def optional_tree(self, part: str) -> Element:
         return self.tree(part) if self.has(part) else Element("missing")
 
-    def links(self, part: str) -> dict[str, Link]:
+    def links(self, part: str) -> dict[str, Relationship]:
         """The parts that an Office part refers to, by their ids."""
         folder, name = posixpath.split(part)
         return {
-            link.get("Id", ""): Link(
+            link.get("Id", ""): Relationship(
                 link.get("Type", "").rpartition("/")[2], beside(part, link.get("Target", ""))
             )
             for link in self.optional_tree(posixpath.join(folder, "_rels", f"{name}.rels"))

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 from tablevault.files.readers.document_formats.equations import office_equation
 from tablevault.files.readers.document_formats.inline import Style, marked, written_out
 from tablevault.files.readers.document_formats.numbering import Numerals, numeral, whole_number
-from tablevault.files.readers.document_formats.packages import Link, Package, attribute, opened
+from tablevault.files.readers.document_formats.packages import Package, Relationship, attribute, opened
 from tablevault.files.readers.document_formats.spans import Grid
 
 _NUMERALS = {
@@ -31,7 +31,7 @@ def slides(data: bytes, name: str) -> list[str]:
         return [_slide(package, _linked(links, each, "id")) for each in root.iterfind("sldIdLst/sldId")]
 
 
-def _linked(links: dict[str, Link], element: Element, name: str) -> str:
+def _linked(links: dict[str, Relationship], element: Element, name: str) -> str:
     if (link := links.get(attribute(element, name) or "")) is None:
         raise ValueError("it refers to a part that it does not have")
     return link.part
@@ -46,7 +46,7 @@ def _slide(package: Package, part: str) -> str:
     return written_out("\n\n".join(blocks))
 
 
-def _blocks(package: Package, root: Element, links: dict[str, Link]) -> Iterator[str]:
+def _blocks(package: Package, root: Element, links: dict[str, Relationship]) -> Iterator[str]:
     for shapes in root.iterfind("cSld/spTree"):
         shapes[:] = sorted(shapes, key=lambda shape: _role(shape) not in _TITLES)
     waiting = [root]
