@@ -183,9 +183,9 @@ class Catalog:
         sql = "SELECT DISTINCT version FROM instances WHERE table_id = ? AND archived = 0 ORDER BY version"
         return [row[0] for row in self._run(sql, table_id)]
 
-    def all_instance_ids(self, table_id: str) -> set[str]:
-        """In one row, which is several times quicker than one for each."""
-        ((joined,),) = self._run("SELECT group_concat(id, ' ') FROM instances WHERE table_id = ?", table_id)
+    def all_instance_ids(self) -> set[str]:
+        """Of all tables, and in one row: SQLite then reads only the index of ids, and no record."""
+        ((joined,),) = self._run("SELECT group_concat(id, ' ') FROM instances")
         return set((joined or "").split())
 
     def instances(self, table_id: str | None = None, *, archived: bool = False) -> list[InstanceInfo]:

@@ -48,6 +48,7 @@ def _behind_the_folders(store: Store) -> str | None:
     """Only what a rebuild would take in counts. A folder that someone copied or damaged is left to verify."""
     layout = store.layout
     known = {table.name: table for table in store.catalog.tables()}
+    ids = store.catalog.all_instance_ids()
     for name in os.listdir(layout.tables) if layout.tables.is_dir() else ():
         table = known.get(name)
         if (stored := _newer_table(layout.tables / name, table)) is not None:
@@ -56,7 +57,7 @@ def _behind_the_folders(store: Store) -> str | None:
             continue
         if layout.correction_file(table, table.corrections + 1).exists():
             return f'corrections of "{name}"'
-        for folder in sorted(set(os.listdir(layout.table(table))) - store.catalog.all_instance_ids(table.id)):
+        for folder in sorted(set(os.listdir(layout.table(table))) - ids):
             if names.is_id(folder) and _is_new_instance(store, table, folder):
                 return f'the instance {folder} of "{name}"'
     return None

@@ -116,8 +116,9 @@ class Instance:
     def artifacts(self) -> Iterator[tuple[Path, str]]:
         """The path and checksum of each artifact."""
         for info in self.info.schema:
+            folder = self.artifact_folder / info.folder
             for name, checksum in columns.read_manifest(info, self.path_of).items():
-                yield self.artifact_folder / info.folder / name, checksum
+                yield folder / name, checksum
 
     def locate(self, stored_path: str) -> str:
         """Where a file or folder that it names is now."""
