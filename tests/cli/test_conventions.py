@@ -17,7 +17,7 @@ EVERYWHERE = {"--vault", "--author"}
 
 
 def flags_of(parser):
-    return {flag for each in parser.params for flag in each.opts if flag.startswith("-")}
+    return {flag for each in parser.params for flag in (*each.opts, *each.secondary_opts) if flag[0] == "-"}
 
 
 def flags_in(text):
