@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from support import cells, column, draft, execute, module, write, write_docs
 
 from tablevault import ArgumentError, ExecutionError
-from tablevault.store.columns import Marked, put_column, read_column
+from tablevault.store.column_writer import put_column
+from tablevault.store.columns import Marked, StoredColumn
 from tablevault.store.objects import Objects
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column
@@ -90,7 +91,7 @@ def test_a_stored_column_comes_back_exactly(tmp_path):
     def check(values):
         values = tagged.decode(tagged.encode(values))
         info = put_column(objects, "x", Marked(Column.of(values)))
-        loaded = read_column(info, objects.path, "").column
+        loaded = StoredColumn(info, objects.path).whole()
         assert exactly(loaded.values()) == exactly(values)
         assert loaded.digest == info.digest
 

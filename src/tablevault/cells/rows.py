@@ -1,19 +1,21 @@
 """Find rows by their keys, and name them by their keys."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from tablevault.cells.sources import source_of
-from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError, suggest
+from tablevault.errors import ArgumentError, FormatError, KeyLengthError, NotFoundError, suggest
 from tablevault.references.source import Source
+from tablevault.store.column_writer import Moved
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.store import Store
 from tablevault.values import hashing, tagged
-from tablevault.values.column import Column, Rows, chunks, positions
+from tablevault.values.column import AnyColumn, Column, Rows, chunks, positions
 from tablevault.values.keys import find_rows, key_text
 from tablevault.values.plain import UnstorableError, named, plain
 from tablevault.values.text import as_text, shorten
@@ -40,7 +42,7 @@ def find_row(instance: Instance, key: Any) -> int:
             f'the key of "{table}" is ({", ".join(names)}), '
             f"so it takes {len(names)} value(s), not {shorten(key)}"
         )
-    columns = instance.key()
+    columns = instance.stored_key()
     if (row := int(find_rows(columns, [Column.of([part]) for part in parts])[0])) < 0:
         known = (
             map(as_text, columns[0].values(positions(min(instance.info.rows, 5000))))
@@ -87,12 +89,12 @@ def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
         [v] if width == 1 else v if type(v) is list and len(v) == width else [None] * width for v in values
     ]
     wanted = [Column.of([part[number] for part in parts]) for number in range(width)]
-    return find_rows([source.column(name) for name in source.primary_key], wanted)
+    return find_rows(source.key_columns, wanted)
 
 
 def key_texts(source: Source, rows: Rows) -> list[str]:
     """The key of each row as tagged JSON: the reverse of `rows_with_keys`."""
-    parts = [[named(value) for value in source.column(name).values(rows)] for name in source.primary_key]
+    parts = [[named(value) for value in column.values(rows)] for column in source.key_columns]
     keys = zip(*parts, strict=True) if len(parts) > 1 else parts[0] if parts else rows.tolist()
     return [key_text(key) for key in keys]
 
@@ -109,4 +111,20 @@ def as_executed(store: Store, instance: Instance, rows: Rows) -> tuple[Instance,
         earlier = origin
     if earlier is instance or earlier.archived:
         return instance, rows
-    return earlier, find_rows(earlier.key(), [column.take(rows) for column in instance.key()])
+    return earlier, find_rows(earlier.key(), [column.take(rows) for column in instance.stored_key()])
+
+
+def moved_from(
+    previous: Instance | None, names: Sequence[str], key: Sequence[AnyColumn], length: int
+) -> Moved:
+    """Where rows of `previous` are in a table of this key and length. With no key: from either end."""
+
+    def moved(rows: Rows) -> Rows:
+        assert previous is not None
+        if not key or tuple(names) != previous.info.primary_key:
+            return np.concatenate([rows, rows + length - previous.info.rows])
+        with suppress(FormatError, FileNotFoundError):
+            return find_rows(key, [column.take(rows) for column in previous.stored_key()]) if length else rows
+        return rows
+
+    return moved

@@ -1,20 +1,13 @@
 """Open finished instances as the sources that references read."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
-
-import pyarrow as pa
+from dataclasses import dataclass, field
 
 from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.store import Store
-from tablevault.values.column import Column, positions
-
-
-def compact(column: Column) -> Column:
-    """The column in one piece, so that taking rows does not keep it in memory twice."""
-    return replace(column, array=pa.chunked_array([column.flat]))
+from tablevault.values.column import Column
 
 
 def source_of(instance: Instance, name: str | None = None) -> Source:
@@ -25,7 +18,7 @@ def source_of(instance: Instance, name: str | None = None) -> Source:
         info.rows,
         list(info.columns),
         info.primary_key,
-        lambda column: compact(instance.column(column)),
+        instance.stored,
         artifacts,
     )
 
@@ -35,7 +28,7 @@ def row_columns(instance: Instance | None) -> dict[str, Column]:
     if instance and not instance.archived:
         names = [name for each in instance.info.builders if each.index for name in each.columns]
         with suppress(FileNotFoundError):  # it was deleted just now
-            return {name: instance.column(name).take(positions(0)) for name in names}
+            return {name: instance.stored(name).blank for name in names}
     return {}
 
 

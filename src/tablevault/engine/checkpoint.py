@@ -20,13 +20,14 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.shape import Shape
 from tablevault.store import calls
-from tablevault.store.calls import Origins
-from tablevault.store.columns import Mark
+from tablevault.store.marks import Mark
+from tablevault.store.origins import Origins, put_origins, read_origins
 from tablevault.store.records import BuilderInfo, OwnCode
 from tablevault.store.store import Store
 from tablevault.store.unfinished import CHECKPOINT_FILE, STREAM_FILE, Checkpoint, RunningBuilder, keys_file
 from tablevault.store.workspace import Workspace
 from tablevault.values import tagged
+from tablevault.values.column import Rows, positions
 from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.hashing import KEY_BYTES
 from tablevault.values.plain import UnstorableError
@@ -80,23 +81,25 @@ def save_rows(
     run: Run,
     builder: Builder,
     origins: Origins,
-    keys: Keys,
+    asked: tuple[Rows, Keys],
     failed: Mapping[int, Failure],
     blank: Collection[int],
     applied: AppliedCorrections,
 ) -> None:
-    run.workspace.save_bytes(file := keys_file(builder.name), keys.tobytes())
+    """`asked` has the rows that wait for a call, and their keys."""
+    run.workspace.save_bytes(file := keys_file(builder.name), [each.reshape(-1).data for each in asked])
     corrected = [
         (name, row, applied.marks[name][row].note, tagged.encode(value).decode())
         for name, cells in applied.cells.items()
         for row, value in cells.items()
     ]
-    reused = calls.put_origins(run.workspace.objects, origins)
+    reused = put_origins(run.workspace.objects, origins)
     running = RunningBuilder(
         name=builder.name,
         dtypes=builder.spec.dtypes,
         file=file,
         origins=reused,
+        asked=len(asked[0]),
         failed={row: why.cause for row, why in failed.items()},
         failure_kinds={row: why.kind for row, why in failed.items()},
         blank=sorted(blank),
@@ -130,7 +133,7 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
     rows: dict[int, list[Any]] = {}
     origins, failed = Origins.none(point.info.rows), running.failures() if running else {}
     if running and running.origins:
-        origins = calls.read_origins(running.origins, workspace.objects.path)
+        origins = read_origins(running.origins, workspace.objects.find)
         rows = _recorded(store, workspace, running, builder, origins, shape, failed)
         rows |= {row: [None for _ in shape.columns] for row in running.blank}
     elif running:
@@ -159,6 +162,16 @@ def made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: 
     return made
 
 
+def _asked(workspace: Workspace, running: RunningBuilder, count: int) -> tuple[Rows, Keys]:
+    """No row, if a power cut tore the file."""
+    data = workspace.load_bytes(running.file)
+    start = 0 if running.asked is None else 8 * running.asked
+    if len(data) != start + KEY_BYTES * (count if running.asked is None else running.asked):
+        return positions(0), np.zeros((0, KEY_BYTES), np.uint8)
+    rows = positions(count) if running.asked is None else np.frombuffer(data[:start], np.int64)
+    return rows, np.frombuffer(data[start:], np.uint8).reshape(-1, KEY_BYTES)
+
+
 def _recorded(
     store: Store,
     workspace: Workspace,
@@ -168,7 +181,7 @@ def _recorded(
     shape: Shape,
     failed: dict[int, Failure],
 ) -> dict[int, list[Any]]:
-    keys = np.frombuffer(workspace.load_bytes(running.file), np.uint8).reshape(-1, KEY_BYTES)
+    asked, keys = _asked(workspace, running, len(origins.segment))
     texts: dict[int, bytes] = {}
     for name, members in origins.rows_by_segment().items():
         path = workspace.segment_path(name, staged=not store.catalog.segment(name))
@@ -183,14 +196,14 @@ def _recorded(
         if info.pool == builder.pool
     ]
     for info, table in [*own, *workspace.unsealed(store.catalog)]:
-        if info.pool != builder.pool or len(keys) != len(origins.segment):
+        if info.pool != builder.pool or not len(keys):
             continue
         from_end = index_in(key_array(keys), table["key"].combine_chunks()[::-1])
         members = np.flatnonzero(from_end >= 0)
         numbers = len(table) - 1 - from_end[members]
         found = table.select(["value", "error"]).take(numbers).to_pydict()
         for row, number, value, error in zip(
-            members.tolist(), numbers.tolist(), *found.values(), strict=True
+            asked[members].tolist(), numbers.tolist(), *found.values(), strict=True
         ):
             if row not in running.failed and (error is None or row not in texts):
                 origins.point(row, info.id, number)

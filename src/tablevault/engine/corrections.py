@@ -4,6 +4,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,11 @@ from tablevault.engine.steps.shape import Shape
 from tablevault.errors import TableVaultWarning
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
-from tablevault.store.columns import Mark
+from tablevault.store.columns import StoredColumn
+from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
+from tablevault.store.patching import patched
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, InstanceInfo, Rename
 from tablevault.text.wording import counted
 from tablevault.values import hashing, tagged
@@ -30,9 +33,10 @@ from tablevault.values.plain import Artifact, UnstorableError
 def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
     """What a correction keeps of each cell. None for a row that is not there."""
     cells = source.cells(column)
+    values = chain.from_iterable(map(cells.values, cells.batches(rows)))
     return [
         None if row < 0 else "failed" if row in cells.failed else hashing.digest(value)
-        for row, value in zip(rows.tolist(), cells.values(rows), strict=True)
+        for row, value in zip(rows.tolist(), values, strict=True)
     ]
 
 
@@ -64,7 +68,7 @@ class AppliedCorrections:
             for row, mark in self.marks[name].items()
         )
 
-    def apply(self, made: Made) -> None:
+    def apply(self, made: Made, objects: Objects) -> None:
         for name, cells in self.cells.items():
             # A confirmed cell that is as it was stays untouched, so that the column is the very same.
             column, rows = (
@@ -74,7 +78,11 @@ class AppliedCorrections:
             now = zip(rows, column.values(np.array(rows, np.int64)), strict=True)
             same = {row for row, value in now if row not in column.failed and same_cell(value, cells[row])}
             if changed := {row: value for row, value in cells.items() if row not in same}:
-                made.columns[name] = column.with_cells(changed)
+                made.columns[name] = (
+                    patched(objects, column, changed, {})
+                    if isinstance(column, StoredColumn)
+                    else column.with_cells(changed)
+                )
         made.marks = {name: marks for name, marks in self.marks.items() if marks}
         made.edges += self.edges
 
@@ -132,7 +140,7 @@ def check_given_cells(
     applied = AppliedCorrections()
     for correction, row in placed(corrections, own.names, own):
         fits, value = _value(correction, dtypes, objects)
-        now = tagged.encode(own.column(correction.column).value(row)).decode()
+        now = tagged.encode(own.finished(correction.column).value(row)).decode()
         is_carried = row in carried and now == correction.value
         applied.add(correction, row, value, holds=fits and (now == correction.replaced or is_carried))
     return applied

@@ -72,7 +72,7 @@ def run_step(run: Run, step: Step) -> None:
         info = info.but(
             pool_size=run.caller.records.pool_size(info.pool), signature=signature if is_repeatable else None
         )
-        run.instance.add(info, made, run.previous.info.columns if run.previous else {})
+        run.instance.add(info, made)
         lapsed = count_lapsed(made.marks)
     if builder.is_index and run.previous:
         run.instance.follow_keys(run.previous.info)
@@ -89,7 +89,7 @@ def _make(run: Run, step: Step, applied: AppliedCorrections) -> Made:
         made = run_whole(run, step, run.resolver(step, run.instance.source()))
     else:
         made = (run_sequential if step.reads_own_rows else run_rowwise)(run, step, applied)
-    applied.apply(made)
+    applied.apply(made, run.workspace.objects)
     fail_cells(run, step, made, run.instance.source().key)
     return made
 
@@ -114,7 +114,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
     ]
     words = builder.keywords - ({"id"} if syntax.Keyword("id") not in in_lookups else set())
     edges = [run.edge(builder, *use) for use in step.uses]
-    made = run.info.columns
+    made = run.instance.columns
     return hashing.digest(
         [
             builder.pool(run.table.id),
@@ -137,9 +137,7 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
     if not signature or not previous or run.job.options.force_execute or run.table.has_side_effects:
         return False
     before = next((each for each in previous.info.builders if each.signature == signature), None)
-    if before is None or (
-        builder.cache != "never" and before.pool_size != run.caller.records.pool_size(before.pool)
-    ):
+    if before is None or (builder.cache != "never" and run.caller.records.has_newer(builder, before)):
         return False
     columns = [previous.column_info(name) for name in before.columns]
     if not previous.link_into(run.workspace.objects, columns, [before]):
@@ -165,6 +163,8 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
         signature=signature,
         calls=before.calls,
         segments=before.segments,
+        more_segments=before.more_segments,
+        blocks=before.blocks,
         trace=before.trace,
         source_rows=before.source_rows,
     )

@@ -1,47 +1,54 @@
 """The instance that a run is making, one builder after another."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 import pyarrow as pa
 
-from tablevault.cells.sources import compact
+from tablevault.cells.rows import moved_from
 from tablevault.references.source import Source
-from tablevault.store.calls import Origins, put_origins
-from tablevault.store.columns import Mark, Marked, put_column, put_source_rows
+from tablevault.store.column_writer import ColumnWriter
+from tablevault.store.columns import StoredColumn
+from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark, with_marks_changed
 from tablevault.store.notes import Note
+from tablevault.store.origins import Origins, with_origins
+from tablevault.store.parquet import put_source_rows
 from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, FormerName, InstanceInfo, Watched
 from tablevault.store.traces import Trace
 from tablevault.store.workspace import Workspace
-from tablevault.values.column import Column
+from tablevault.values.column import AnyColumn, Column
 
 
 @dataclass
 class Made:
     """What one builder made."""
 
-    columns: dict[str, Column]
+    columns: dict[str, Column | StoredColumn]
+    """In memory, or among the operation's objects already."""
     origins: Origins
     edges: list[Edge] = field(default_factory=list)
     marks: dict[str, dict[int, Mark]] = field(default_factory=dict)
     repeatable: bool = True
     """The same inputs would give the same cells, with no call."""
     watched: Watched | None = None
-    stored: Mapping[str, ColumnInfo] = field(default_factory=dict)
-    """Files that may already hold these columns."""
+    is_whole: bool = False
+    """One call gave all its cells."""
+    blocks: str | None = None
     trace: Trace | None = None
     source_rows: pa.Table | None = None
 
 
 class NewInstance:
-    def __init__(self, workspace: Workspace, info: InstanceInfo, needed: Collection[str] = ()) -> None:
-        """`needed` names the columns that later builders read, which are kept in memory."""
+    def __init__(self, workspace: Workspace, info: InstanceInfo, previous: Instance | None = None) -> None:
+        """Its columns share the parts that those of `previous` have too."""
         self.info = info
         self.carried: Mapping[int, int] = {}
         """For each row that only `keep_old` keeps: its position in the previous instance."""
-        self._workspace, self._needed = workspace, needed
-        self._columns: dict[str, Column] = {}
+        self._workspace, self._previous = workspace, previous
+        self._made = {column.name: column for column in info.schema}
+        self._opened: dict[str, StoredColumn] = {}
 
     def set_rows(self, count: int, key: Sequence[str], carried: Mapping[int, int] | None = None) -> None:
         self.info = self.info.but(rows=count, primary_key=tuple(key))
@@ -61,23 +68,43 @@ class NewInstance:
         schema = sorted(self.info.schema, key=lambda column: place.get(column.name, len(place)))
         named = (column.but(former_names=former_names.get(column.name, ())) for column in schema)
         self.info = self.info.but(schema=tuple(named))
+        self._made = dict(self.info.columns)
 
     def note(self, note: Note) -> None:
         self.info = self.info.with_notes([*self.info.typed_notes, note])
 
-    def add(self, builder: BuilderInfo, made: Made, like: Mapping[str, ColumnInfo]) -> None:
-        """Store what a builder made. A column with the same cells as one of `like` shares its file."""
+    def writer(self, name: str, key: Mapping[str, AnyColumn] | None = None, length: int = 0) -> ColumnWriter:
+        """For one of its columns. An index builder gives the `key` and the `length` that it has made."""
+        if key is None:
+            key, length = {each: self.stored(each) for each in self.info.primary_key}, self.info.rows
+        objects, previous = self._workspace.objects, self._previous
+        moved = moved_from(previous, list(key), list(key.values()), length)
+        return ColumnWriter(
+            objects, name, previous.lend(objects, name) if previous else None, moved=moved, is_key=name in key
+        )
+
+    def put(
+        self, name: str, slices: Iterable[Column], key: Mapping[str, AnyColumn] | None = None, length: int = 0
+    ) -> StoredColumn:
+        with self.writer(name, key, length) as writer:
+            for cells in slices:
+                writer.add(cells)
+            return writer.finish()
+
+    def add(self, builder: BuilderInfo, made: Made) -> None:
+        """Store what a builder made."""
         objects, columns = self._workspace.objects, []
+        key = {name: made.columns[name] for name in self.info.primary_key} if builder.index else None
         for name, column in made.columns.items():
-            twin = made.stored.get(name)
-            twin = twin if twin and twin.digest == column.digest else like.get(name)
-            columns.append(put_column(objects, name, Marked(column, made.marks.get(name, {})), twin))
-            if (name in self.info.primary_key or name in self._needed) and column.encoding != "artifact":
-                self._columns[name] = compact(replace(column))
-        builder = builder.but(
-            columns=tuple(made.columns),
-            calls=put_origins(objects, made.origins),
-            segments=made.origins.used(),
+            stored = (
+                column if isinstance(column, StoredColumn) else self.put(name, [column], key, len(column))
+            )
+            info = stored.info.but(name=name, folder="", former_names=())
+            columns.append(
+                with_marks_changed(objects, info, marks) if (marks := made.marks.get(name)) else info
+            )
+        builder = with_origins(
+            objects, builder.but(columns=tuple(made.columns), blocks=made.blocks), made.origins
         )
         if made.trace:
             rows = None if made.source_rows is None else put_source_rows(objects, made.source_rows)
@@ -88,24 +115,33 @@ class NewInstance:
 
     def add_stored(self, builder: BuilderInfo, columns: Sequence[ColumnInfo], edges: Iterable[Edge]) -> None:
         """Add a builder whose columns are among the operation's objects already."""
-        info = self.info
+        info, named = self.info, [column.but(builder=builder.name) for column in columns]
+        self._made.update({column.name: column for column in named})
         self.info = info.but(
-            schema=(*info.schema, *(column.but(builder=builder.name) for column in columns)),
+            schema=(*info.schema, *named),
             builders=(*info.builders, builder),
             lineage=(*info.lineage, *{repr(edge): edge for edge in edges}.values()),
         )
 
-    def column(self, name: str) -> Column:
-        if name not in self._columns:
-            self._columns[name] = compact(self._workspace.read_column(self.info.columns[name]).column)
-        return self._columns[name]
+    @property
+    def columns(self) -> Mapping[str, ColumnInfo]:
+        """Those made so far."""
+        return self._made
+
+    def stored(self, name: str) -> StoredColumn:
+        """Only the key stays open, so that what other columns hold in memory goes with their readers."""
+        if name not in self.info.primary_key:
+            return self._workspace.column(self._made[name], placed=True)
+        if name not in self._opened:
+            self._opened[name] = self._workspace.column(self._made[name], placed=True)
+        return self._opened[name]
 
     def digest(self, name: str) -> str | None:
         """None if the column is not made yet."""
-        return next((column.digest for column in self.info.schema if column.name == name), None)
+        return self._made[name].digest if name in self._made else None
 
     def source(self, more: Collection[str] = (), artifacts: Collection[str] = ()) -> Source:
         """What `self` reads: the columns so far, and `more` that are being made."""
-        info, made = self.info, self.info.columns
+        info, made = self.info, self._made
         with_files = [*(name for name, each in made.items() if each.encoding == "artifact"), *artifacts]
-        return Source(info.table, info.rows, [*made, *more], info.primary_key, self.column, with_files)
+        return Source(info.table, info.rows, [*made, *more], info.primary_key, self.stored, with_files)

@@ -69,7 +69,7 @@ def renames_in(steps: Sequence[Step]) -> list[Rename]:
 def reads_pending_cells(step: Step, among: Container[str] | None = None) -> bool:
     """Whether it reads cells that are not made yet; with `among`, in a column of one of those names."""
     columns = (
-        use.source.column(name)
+        use.source.stored(name)
         for _, use in step.uses
         for name in use.columns
         if among is None or name in among

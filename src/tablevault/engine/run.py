@@ -71,7 +71,7 @@ class Run:
         return self.instance.info
 
     def resolver(self, step: Step, own: Source | None) -> Resolver:
-        return Resolver(self.inputs.find, step.keywords, own, list(self.info.columns))
+        return Resolver(self.inputs.find, step.keywords, own, list(self.instance.columns))
 
     def edge(self, builder: Builder, place: str, use: Use) -> Edge:
         return self.inputs.edge(builder.name, place, use, self.instance.digest)

@@ -39,8 +39,8 @@ class Turn:
             if other is None:
                 if may_wait and self._records.pool_size(self._pool) != self._size:
                     return False
-                claimed = b"" if keys is None else np.ascontiguousarray(keys).tobytes()
-                run.workspace.save_bytes(CLAIM_FILE, self._pool.encode() + claimed)
+                claimed = b"" if keys is None else np.ascontiguousarray(keys).reshape(-1).data
+                run.workspace.save_bytes(CLAIM_FILE, [self._pool.encode(), claimed])
                 return True
         self._wait_for(other)
         return False

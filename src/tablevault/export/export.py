@@ -176,7 +176,7 @@ def _copy_artifacts(instance: Instance, frame: Frame, staged: Path, folder: str)
     copied = {}
     for column, cells in frame.columns.items():
         for name, checksum in cells.artifacts.items():
-            source, relative = Path(cells.folder, name), _relative_path(instance, column, folder, name)
+            source, relative = Path(cells.artifact(name).path), _relative_path(instance, column, folder, name)
             (staged / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, staged / relative)
             if disk.checksum(staged / relative) != checksum:

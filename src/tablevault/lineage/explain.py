@@ -18,10 +18,10 @@ from tablevault.reading.listing import json_text
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
-from tablevault.store.columns import Mark
 from tablevault.store.corrections import find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
+from tablevault.store.marks import Mark
 from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
@@ -137,9 +137,7 @@ class _Explainer:
 
     def _mark(self, node: _Node) -> Mark | None:
         source = self._cache.source(node.instance)
-        return source.kept(("marks", node.column), lambda: dict(node.instance.marks(node.column))).get(
-            node.row
-        )
+        return source.kept(("marks", node.column), lambda: node.instance.stored(node.column)).mark(node.row)
 
     def _inputs(self, made_by: MadeBy) -> BuilderInputs:
         name = made_by.builder.name if made_by.builder else None
@@ -158,7 +156,7 @@ class _Explainer:
             key=source.key(node.row),
             row=node.row,
             column=node.column,
-            value=_openable(source.column(node.column).value(node.row)),
+            value=_openable(source.stored(node.column).value(node.row)),
             state="written",
             author=made.author,
             process_id=made.operation,

@@ -48,7 +48,7 @@ def source_cell(
         for name in own.primary_key:
             if came_from[name] != exploded:
                 cells = source.column(came_from[name])
-                wanted = in_type_of(cells, own.column(name).take(np.array([row])))[0]
+                wanted = in_type_of(cells, own.stored(name).take(np.array([row])))[0]
                 is_same = pc.equal(comparable(cells).take(rows), wanted).fill_null(False)
                 rows = rows[is_same.to_numpy(zero_copy_only=False)]
     elif exploded:
@@ -79,6 +79,6 @@ def source_file(cache: InstanceCache, instance: Instance, builder: BuilderInfo, 
         return None
     path, own = os.path.join(instance.layout.root, watched.path), cache.source(instance)
     for name in builder.columns if watched.folder else ():
-        if name in own.artifact_columns and (artifact := own.column(name).value(row)):
+        if name in own.artifact_columns and (artifact := own.stored(name).value(row)):
             return File(path=os.path.join(path, *artifact.name.split("/")), checksum=artifact.checksum)
     return File(path=path, checksum=watched.checksum)

@@ -6,8 +6,8 @@ import numpy as np
 
 from tablevault.cells.sources import InstanceCache
 from tablevault.lineage.attempts import Origin
-from tablevault.store.columns import Mark
 from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
 from tablevault.store.records import BuilderInfo
 from tablevault.values.keys import find_rows
 
@@ -46,16 +46,15 @@ def unedited(cache: InstanceCache, instance: Instance) -> Instance:
 def same_row(cache: InstanceCache, instance: Instance, row: int, other: Instance) -> int:
     """The position in `other` of the row with the same key, or -1."""
     own, source = cache.source(instance), cache.source(other)
-    wanted = [own.column(name).take(np.array([row])) for name in source.primary_key]
-    return int(find_rows([source.column(name) for name in source.primary_key], wanted)[0])
+    wanted = [own.stored(name).take(np.array([row])) for name in source.primary_key]
+    return int(find_rows(source.key_columns, wanted)[0])
 
 
 def _executed(cache: InstanceCache, instance: Instance, row: int, column: str) -> MadeBy:
     builder = instance.info.builder(instance.column_info(column).builder)
     if builder is None:
         return MadeBy(instance, row)
-    origins = cache.source(instance).kept(("origins", builder.name), lambda: instance.origins(builder))
-    return MadeBy(instance, row, builder, origins.at(row))
+    return MadeBy(instance, row, builder, instance.origin(builder, row))
 
 
 def _kept_from(cache: InstanceCache, made_by: MadeBy, column: str) -> MadeBy | None:

@@ -1,6 +1,7 @@
 """Tell whether an instance is stale, and why. No user code runs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,7 @@ import pandas as pd
 from tablevault.builders.function_types import find_code
 from tablevault.builders.spec import FieldError
 from tablevault.code.own_packages import find_own_packages
-from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.errors import ArgumentError, FormatError, NotFoundError
 from tablevault.files.watching import has_changed
 from tablevault.lineage.readers import newer_reader_notes
 from tablevault.operations.drafts import read_modules
@@ -153,9 +154,20 @@ def _own_corrected_inputs(instance: Instance) -> Iterator[str]:
                 yield f"{edge.builder} read {', '.join(changed)} before it was corrected"
 
 
+def _has_other_digest(instance: Instance, name: str, digest: str) -> bool:
+    """Format 1 hashed a long column in another way, and equal cells must not look changed."""
+    with suppress(FormatError, FileNotFoundError):
+        return name in instance.info.columns and instance.stored(name).has_digest(digest)
+    return False
+
+
 def _changed_columns(edge: Edge, now: Instance) -> list[str]:
     digests = {name: column.digest for name, column in now.info.columns.items()}
-    changed = [name for name, digest in edge.columns.items() if digests.get(name) != digest]
+    changed = [
+        name
+        for name, digest in edge.columns.items()
+        if digests.get(name) != digest and not _has_other_digest(now, name, digest)
+    ]
     if edge.whole:
         changed += [name for name in digests if name not in edge.columns]
         if not changed and list(digests) != list(edge.columns):

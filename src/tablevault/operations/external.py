@@ -1,11 +1,11 @@
 """Write a table that was made outside the vault."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tablevault.cells.rows import moved_from
 from tablevault.engine.corrections import check_given_cells, report_orphans
 from tablevault.engine.host import Host
 from tablevault.engine.inputs import Inputs
@@ -25,14 +25,16 @@ from tablevault.operations.versions import warn_if_displacing
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
 from tablevault.references.source import Source
-from tablevault.store import instances, names
-from tablevault.store.calls import Origins
-from tablevault.store.columns import Marked, put_column
+from tablevault.store import names
+from tablevault.store.column_writer import put_column
+from tablevault.store.columns import Marked
 from tablevault.store.corrections import add_corrections, standing_corrections
-from tablevault.store.instances import Instance, StagedInstance
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
 from tablevault.store.notes import Note, lapse_note
-from tablevault.store.records import ColumnInfo, Edge, InstanceInfo, TableInfo
+from tablevault.store.origins import Origins
+from tablevault.store.records import Edge, InstanceInfo, TableInfo
+from tablevault.store.staging import StagedInstance, stage
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
 from tablevault.values.column import Frame
@@ -169,10 +171,12 @@ def _with_corrections(
     own = Source(table.name, frame.length, list(frame.columns), key, frame.columns.__getitem__)
     standing = standing_corrections(operation.store.layout, table)
     applied = check_given_cells(standing, own, dtype_names(write.dtypes), operation.workspace.objects)
-    applied.apply(made := Made(dict(frame.columns), Origins.none(0)))
+    applied.apply(made := Made(dict(frame.columns), Origins.none(0)), operation.workspace.objects)
     notes = [lapse_note(table.name, applied.lapsed)] if applied.lapsed else []
     notes += report_orphans(standing, previous.info if previous else None, frame.columns)
-    return {name: Marked(column, made.marks.get(name, {})) for name, column in made.columns.items()}, notes
+    return {
+        name: Marked(column.whole(), made.marks.get(name, {})) for name, column in made.columns.items()
+    }, notes
 
 
 def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | None:
@@ -220,14 +224,14 @@ def _stage(
     base: Instance | None,
     **facts: Any,
 ) -> StagedInstance:
-    before = base.info.columns if base else {}
-    rows = len(next(iter(columns.values())).column)
-
-    def put(name: str) -> ColumnInfo:
-        return put_column(operation.workspace.objects, name, columns[name], before.get(name))
-
-    with ThreadPoolExecutor() as pool:
-        schema = tuple((pool.map if rows > 50_000 else map)(put, columns))
+    objects, rows = operation.workspace.objects, len(next(iter(columns.values())).column)
+    moved = moved_from(base, key, [columns[name].column for name in key], rows)
+    schema = tuple(
+        put_column(
+            objects, name, marked, base.lend(objects, name) if base else None, moved=moved, is_key=name in key
+        )
+        for name, marked in columns.items()
+    )
     info = InstanceInfo(
         table=table.name,
         table_id=table.id,
@@ -238,4 +242,4 @@ def _stage(
         corrections=table.corrections,
         **facts,
     )
-    return instances.stage(operation.workspace, info, {}, {})
+    return stage(operation.workspace, info, {}, {}, base)

@@ -14,7 +14,7 @@ from tablevault.store.catching_up import catch_up
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DRAFT_PREFIX
 from tablevault.store.lookup import find_table
-from tablevault.store.opening import protect_from_git
+from tablevault.store.opening import protect_from_git, upgrade
 from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
 from tablevault.store.store import Transaction, storage_error
 from tablevault.values.text import as_json, printable
@@ -208,6 +208,7 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
             _check_unused(actor, operation_id)
             operation.workspace.remove()
         operation.workspace.create()
+        upgrade(store)
         protect_from_git(store.layout)  # a vault of the first release has no such file
     except BaseException as error:
         liveness.release()

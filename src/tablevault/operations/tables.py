@@ -4,9 +4,10 @@ from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import Operation, operate, table_lock
 from tablevault.store import names, tables
-from tablevault.store.instances import DATA_FOLDERS, Instance, stage_remains
+from tablevault.store.instances import DATA_FOLDERS, Instance
 from tablevault.store.lookup import find_instance
 from tablevault.store.records import Lock, TableInfo
+from tablevault.store.staging import stage_remains
 from tablevault.store.store import Transaction
 from tablevault.values.tagged import is_utf8
 

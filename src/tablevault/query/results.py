@@ -122,7 +122,12 @@ def _joined(parts: list[Column]) -> Column:
     folder = first.folder if all(part.folder == first.folder for part in parts) else ""
     kinds = {(part.array.type, part.encoding) for part in parts}
     if len(kinds) > 1 or first.encoding == "artifact":
-        return replace(Column.of([value for part in parts for value in part.values()]), folder=folder)
+        elsewhere = {name: each for part in parts for name, each in part.elsewhere.items()}
+        return replace(
+            Column.of([value for part in parts for value in part.values()]),
+            folder=folder,
+            elsewhere=elsewhere,
+        )
     pandas = first.pandas if all(part.pandas == first.pandas for part in parts) else ""
     return Column(pa.chunked_array([part.flat for part in parts]), first.encoding, pandas)
 

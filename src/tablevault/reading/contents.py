@@ -19,6 +19,7 @@ from tablevault.reading.recorded import edge_to, edge_to_metadata, frame_content
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
 from tablevault.store import descriptions, names, tables
+from tablevault.store.artifacts import in_whole_folder, whole_folder
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_kept, find_table, take_snapshot
 from tablevault.store.records import UNFINISHED
@@ -69,7 +70,8 @@ def read_frame(
             if (chosen := operation.instance_id) is None:
                 raise NotFoundError(f"operation {process_id} has {operation.status} and left no instance")
         instance = find_instance(store, table, chosen, version)
-        frame = _cut(instance.frame(wanted), rows)
+        frame = instance.frame(wanted, None if rows is None else _positions(rows, instance.info.rows))
+        frame = in_whole_folder(instance, frame)
         saw([edge_to(instance, wanted, chosen or version)], lambda: frame_content(frame))
         return frame, {"instance_id": instance.info.id}
 
@@ -172,9 +174,9 @@ def artifact_folder(store: Store, name: str, instance_id: str | None, version: s
     instance = find_instance(store, find_table(store, name), instance_id, version)
     saw(
         [edge_to(instance, None, instance_id or version)],
-        lambda: [each.digest for each in instance.info.schema],
+        lambda: [instance.stored(name).whole_digest for name in instance.info.columns],
     )
-    return instance.artifact_folder
+    return store.reading(lambda: whole_folder(instance))
 
 
 class FileTree(str):

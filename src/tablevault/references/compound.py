@@ -45,6 +45,13 @@ class Same(Resolved):
     def tokens(self, at: Rows) -> Iterable[Any]:
         return repeat(self._token, len(at))
 
+    @cached_property
+    def _identity(self) -> Any:
+        return self.one.identity(FIRST)
+
+    def identity(self, at: Rows) -> Any:
+        return self._identity and ["same", self._identity]
+
     def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
         return repeat(next(iter(self.one.texts(FIRST, delivery))), len(at))
 
@@ -64,6 +71,12 @@ class Same(Resolved):
 
 
 class _Compound(Resolved):
+    _keys: Sequence[Any] | None = None
+
+    def identity(self, at: Rows) -> Any:
+        parts = [part.identity(at) for part in self.inner]
+        return [type(self).__name__, hashing.token(self._keys), parts] if all(parts) else None
+
     def nulls(self) -> NDArray[np.bool_]:
         mask = np.zeros(self.count, bool)
         for part in self.inner:

@@ -19,9 +19,13 @@ from numpy.typing import NDArray
 
 from tablevault.errors import TableReferenceError
 from tablevault.references.source import Source
-from tablevault.values.column import Column, Rows, positions
-from tablevault.values.keys import comparable, in_type_of
+from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.keys import FEW_KEYS, comparable, find_rows, in_type_of
 from tablevault.values.text import shorten
+
+_SEARCHES = 32
+"""After so many, an index of all keys is quicker."""
+_COMPARED = 262_144
 
 POSITIONS = Column.of([0])
 """Stands for the column of row positions, where a value must be put into its type."""
@@ -61,6 +65,8 @@ class Matches:
     stops: Rows
     in_table_order: bool = True
     others: Sequence[_Interval] = ()
+    is_aligned: bool = False
+    """Each row selects just the source row at its own position."""
 
     def rows(self, at: int) -> Rows:
         start, stop = self.starts[at], self.stops[at]
@@ -72,6 +78,8 @@ class Matches:
 
     def only(self) -> Rows:
         """Each row's one match, or -1."""
+        if self.is_aligned:
+            return self.starts
         found = self.stops > self.starts
         if self.order is None or not found.any():
             return np.where(found, self.starts, -1)
@@ -90,8 +98,8 @@ class Matches:
 def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
     """The rows of `source` that pass all `tests`, for each of `count` rows."""
     equal = {test.column: test.equal for test in tests if test.column is not None and test.equal is not None}
-    if len(tests) == len(equal) and _is_same_key(source, equal, count):
-        return Matches(None, positions(count), positions(count) + 1)
+    if len(tests) == len(equal) and (by_key := _match_by_key(source, equal, count)):
+        return by_key
     ranges = [test for test in tests if test.column is None or test.equal is None]
     ranges.sort(key=lambda test: (test.equal is None, not test.varies))  # search by the most selective
     intervals = [_interval(source, test, count) for test in ranges or [Test(None)]]
@@ -116,16 +124,25 @@ def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
     return Matches(order, starts, stops, main.column is None, others)
 
 
-def _is_same_key(source: Source, equal: dict[str, Column], count: int) -> bool:
-    """Whether the rows ask for the source's own keys in the source's order, as they often do."""
-    return (
-        count == source.length
-        and bool(equal)
-        and set(equal) == set(source.primary_key)
-        and all(
-            source.column(name).encoding == given.encoding and source.column(name).array.equals(given.array)
-            for name, given in equal.items()
-        )
+def _match_by_key(source: Source, equal: dict[str, Column], count: int) -> Matches | None:
+    """Lookups by the primary key that need no index of it. None for any other."""
+    if not equal or set(equal) != set(source.primary_key):
+        return None
+    if count == source.length and all(_is_same(source.finished(name), each) for name, each in equal.items()):
+        rows = positions(count + 1)  # the source's own keys in the source's order, as they often are
+        return Matches(None, rows[:-1], rows[1:], is_aligned=True)
+    source.searches += 1
+    if count > FEW_KEYS or source.searches > _SEARCHES or any(len(each) != count for each in equal.values()):
+        return None
+    rows = find_rows(source.key_columns, [equal[name] for name in source.primary_key])
+    return Matches(None, np.maximum(rows, 0), rows + 1)
+
+
+def _is_same(cells: AnyColumn, given: Column) -> bool:
+    spans = ((start, start + _COMPARED) for start in range(0, len(cells), _COMPARED))
+    pairs = ((cells.sliced(*span), given.sliced(*span)) for span in spans)
+    return len(given) == len(cells) and all(
+        a.encoding == b.encoding and a.array.equals(b.array) for a, b in pairs
     )
 
 

@@ -292,9 +292,9 @@ class Resolver:
             shown = [name for name in target.columns if result.as_frame and self.keeps_failed(name)]
             read = [*target.columns, *self._read_together.get(source, ())]
             hidden = [*(name for name in read if name not in shown), *tested]
-            failed = [row for name in hidden for row in source.column(name).failed]
+            failed = [row for name in hidden for row in source.stored(name).failed]
             result.failures = {
-                name: {row: _failed_cell(source, name, row) for row in source.column(name).failed}
+                name: {row: _failed_cell(source, name, row) for row in source.stored(name).failed}
                 for name in shown
             }
             if failed:
@@ -307,7 +307,7 @@ class Resolver:
                 _check_earlier(reference, name, result, matches, rows, source)
             else:
                 _inherit(result, source, name, matches)
-        if doubtful := [name for name in tested if source.column(name).failed]:
+        if doubtful := [name for name in tested if source.stored(name).failed]:
             # A failed cell might have matched, so the selection cannot be trusted to be whole.
             wider = match(source, [test for test in tests if test.column not in doubtful], len(rows))
             for name in doubtful:
@@ -333,7 +333,7 @@ class Resolver:
         tests = []
         for condition, head in zip(reference.conditions, target.heads, strict=True):
             if isinstance(condition, OwnKey):
-                tests += [Test(name, self._own().column(name).take(rows)) for name in target.key_columns]
+                tests += [Test(name, self._own().finished(name).take(rows)) for name in target.key_columns]
             elif isinstance(condition, Equal):
                 tests.append(Test(head, operand(condition.value, head, False)))
             else:
@@ -346,7 +346,7 @@ class Resolver:
 def _literal(
     reference: Reference, literal: Literal, head: str | None, source: Source, is_bound: bool
 ) -> Column:
-    like = POSITIONS if head is None else source.column(head)
+    like = POSITIONS if head is None else source.stored(head).sliced(0, 0)
     given = Column.of([literal.text])
     if like.encoding == "json":
         return given if literal.quoted else Column.of([_number_or_text(literal.text)])
@@ -375,7 +375,7 @@ def _failed_cell(source: Source, name: str, row: int) -> Failure:
 
 
 def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> None:
-    if not (failed := source.column(name).failed):
+    if not (failed := source.stored(name).failed):
         return
     marked = source.kept(("failed", name), lambda: np.isin(positions(source.length), list(failed)))
     hits = matches.first_among(marked)

@@ -5,7 +5,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from tablevault.values.text import as_csv, as_lines, as_text
 
 FIRST = positions(1)
 _MANY = 128
+_MOST_IDENTIFIED = 1 << 18
+"""Selections that overlap more than this, as cumulations do, are cheaper to hash."""
 _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
 
 
@@ -74,7 +76,11 @@ class Resolved(ABC):
         """What stands for each value in a call key."""
 
     def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
-        return [as_text(value) for value in self.values(at, delivery)]
+        return map(as_text, self.values(at, delivery))
+
+    def identity(self, at: Rows) -> Any:
+        """What the values of these rows follow from, found without reading them. None if that is unknown."""
+        return None
 
     def column(self, delivery: Delivery) -> Column:
         """One value for each row (or one for all), as a nested part needs it. May add problems."""
@@ -107,6 +113,9 @@ class Fixed(Resolved):
     def tokens(self, at: Rows) -> Iterable[Any]:
         return repeat(hashing.token(self.value), len(at))
 
+    def identity(self, at: Rows) -> Any:
+        return ["fixed", hashing.token(self.value)]
+
     def column(self, delivery: Delivery) -> Column:
         return Column.of([self.value])
 
@@ -129,6 +138,9 @@ class Delivered(Resolved):
     def tokens(self, at: Rows) -> Iterable[Any]:
         return repeat(hashing.opaque_token(self.name), len(at))
 
+    def identity(self, at: Rows) -> Any:
+        return self.name
+
     def column(self, delivery: Delivery) -> Column:
         return Column.of(list(self.values(FIRST, delivery)))
 
@@ -145,6 +157,9 @@ class Numbers(Resolved):
 
     def tokens(self, at: Rows) -> Iterable[Any]:
         return self.numbers[at].tolist()  # type: ignore[no-any-return]
+
+    def identity(self, at: Rows) -> Any:
+        return ["numbers", self.numbers[at].tobytes()]
 
     def column(self, delivery: Delivery) -> Column:
         return Column(pa.chunked_array([pa.array(self.numbers)]))
@@ -170,11 +185,15 @@ class Cells(_Lookup):
         self._cells = source.cells(name)
 
     def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
-        values = self._cells.values(self.rows[at])
-        return [value and delivery.locate(value) for value in values] if self.has_paths else values
+        values = chain.from_iterable(map(self._cells.values, self._cells.batches(self.rows[at])))
+        return (value and delivery.locate(value) for value in values) if self.has_paths else values
 
     def tokens(self, at: Rows) -> Iterable[Any]:
-        return self._cells.tokens(self.rows[at])
+        return chain.from_iterable(map(self._cells.tokens, self._cells.batches(self.rows[at])))
+
+    def identity(self, at: Rows) -> Any:
+        found = self.source.stored(self.names[0]).identity(self.rows[at])
+        return found and ["cells", found]
 
     def column(self, delivery: Delivery) -> Column:
         return self._cells.take(self.rows)
@@ -225,23 +244,21 @@ class Selection(_Lookup):
             groups = [self.matches.rows(row) for row in block.tolist()] if is_small else []
             whole = self._direct(name, np.concatenate(groups)) if groups else None
             if whole is None:
-                yield from (self._series(name, self.matches.rows(row), delivery) for row in block.tolist())
+                yield from (self.series(name, self.matches.rows(row), delivery) for row in block.tolist())
                 continue
             cells, stop = whole.array, 0
             for rows in groups:
                 stop += len(rows)
                 part = cells[stop - len(rows) : stop]  # no two rows share a cell of it
                 yield (
-                    pd.Series(part, name=name, copy=False)
-                    if len(rows)
-                    else self._series(name, rows, delivery)
+                    pd.Series(part, name=name, copy=False) if len(rows) else self.series(name, rows, delivery)
                 )
 
     def value_of(self, rows: Rows, delivery: Delivery) -> Any:
-        columns = {name: self._series(name, rows, delivery) for name in self.names}
+        columns = {name: self.series(name, rows, delivery) for name in self.names}
         return argument_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
 
-    def _series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
+    def series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
         if failures := self.failures.get(name):
             values = [
                 delivery.locate(v) if type(v) is Artifact else v for v in self.source.cells(name).values(rows)
@@ -255,8 +272,10 @@ class Selection(_Lookup):
 
     def _direct(self, name: str, rows: Rows) -> Any:
         """What `argument_series` would give, made by Arrow; None where that might differ."""
-        cells = self.source.cells(name)
-        if not isinstance(cells, Column) or cells.encoding != "plain" or cells.array.type not in _DIRECT:
+        if name in self.source.growing:
+            return None
+        cells = self.source.finished(name)
+        if (blank := cells.sliced(0, 0)).encoding != "plain" or blank.array.type not in _DIRECT:
             return None
         array = cells.take(rows).array
         return None if array.null_count or not len(array) else array.to_pandas().rename(name).copy()
@@ -284,6 +303,17 @@ class Selection(_Lookup):
                 state.update(self.source.row_digests(self.names, rows).tobytes())
                 found[span], done = hashing.rows_token(names, state.digest(), self.as_frame), span
             yield found[span]
+
+    def identity(self, at: Rows) -> Any:
+        matches = self.matches
+        counts = np.maximum(matches.stops[at] - matches.starts[at], 0)
+        if matches.others or (len(at) > 1 and counts.sum() > _MOST_IDENTIFIED):
+            return None
+        rows = np.repeat(matches.starts[at] - (np.cumsum(counts) - counts), counts) + positions(counts.sum())
+        rows = rows if matches.order is None else matches.order[rows]
+        cells = [self.source.stored(name).identity(rows) for name in self.names]
+        how = [list(self.names), self.as_frame, matches.in_table_order, counts.tobytes()]
+        return ["selection", how, cells] if all(cells) else None
 
     def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
         for row in at.tolist():
@@ -321,7 +351,7 @@ class Selection(_Lookup):
 
 
 def _blank_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
-    return source.kept(("blanks", *names), lambda: all_of(source.column(name).blanks() for name in names))
+    return source.kept(("blanks", *names), lambda: all_of(source.finished(name).blanks() for name in names))
 
 
 def all_of(masks: Iterable[NDArray[np.bool_]]) -> NDArray[np.bool_]:
@@ -332,7 +362,7 @@ def _null_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
     def make() -> NDArray[np.bool_]:
         mask = np.zeros(source.length, bool)
         for name in names:
-            mask |= source.column(name).flat.is_null().to_numpy(zero_copy_only=False)
+            mask |= source.finished(name).nulls()
         return mask
 
     return source.kept(("nulls", *names), make)

@@ -1,16 +1,18 @@
 """A table as references see it: columns loaded on demand, and the indexes built over them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from tablevault.errors import TableReferenceError, suggest
 from tablevault.values import hashing
-from tablevault.values.column import Column, Rows, chunks, positions
+from tablevault.values.column import AnyColumn, Column, Rows, chunks, positions
 from tablevault.values.failure import Failure
 from tablevault.values.keys import Groups, key_at
 
@@ -34,6 +36,9 @@ class GrowingColumn:
     def take(self, rows: Rows) -> Column:
         return replace(Column.of(self.values(rows)), folder=self.folder)
 
+    def batches(self, rows: Rows) -> Iterator[Rows]:
+        return chunks(rows)
+
 
 class Source:
     """One instance, or the instance being built."""
@@ -44,7 +49,7 @@ class Source:
         length: int,
         names: Sequence[str],
         primary_key: Sequence[str],
-        load: Callable[[str], Column],
+        load: Callable[[str], AnyColumn],
         artifact_columns: Sequence[str] = (),
     ) -> None:
         self.name = name
@@ -55,6 +60,8 @@ class Source:
         self.growing: dict[str, GrowingColumn] = {}
         self._load = load
         self._kept: dict[Any, Any] = {}
+        self.searches = 0
+        """How often a few rows were looked up by key."""
 
     def require(self, name: str) -> None:
         if name not in self.names:
@@ -62,17 +69,30 @@ class Source:
                 f'table "{self.name}" has no column "{name}".{suggest(name, self.names)}'
             )
 
-    def column(self, name: str) -> Column:
+    def stored(self, name: str) -> AnyColumn:
+        """A finished column, whose cells are read only as they are asked for."""
         self.require(name)
         if name in self.growing:
             raise TableReferenceError(f'a builder cannot select rows by its own column "{name}"')
-        return self.kept(("column", name), lambda: self._load(name))
+        return self.kept(("stored", name), lambda: self._load(name))
 
-    def cells(self, name: str) -> Column | GrowingColumn:
-        return self.growing.get(name) or self.column(name)
+    def column(self, name: str) -> Column:
+        """All of a column, which then stays in memory."""
+        return self.kept(("column", name), lambda: _in_one_piece(self.stored(name).whole()))
+
+    def finished(self, name: str) -> AnyColumn:
+        """As `stored`, or the column in memory if it is there already."""
+        return self._kept[key] if (key := ("column", name)) in self._kept else self.stored(name)
+
+    def cells(self, name: str) -> AnyColumn | GrowingColumn:
+        return self.growing.get(name) or self.finished(name)
+
+    @property
+    def key_columns(self) -> list[AnyColumn]:
+        return [self.finished(name) for name in self.primary_key]
 
     def key(self, row: int) -> Any:
-        return key_at([self.column(name) for name in self.primary_key], row)
+        return key_at(self.key_columns, row)
 
     def groups(self, names: Sequence[str]) -> Groups:
         return self.kept(("groups", *names), lambda: Groups([self.column(name) for name in names]))
@@ -91,8 +111,11 @@ class Source:
         return self.kept(("digests", *names), lambda: self._digests(names, positions(self.length)))[rows]
 
     def _digests(self, names: Sequence[str], rows: Rows) -> NDArray[np.uint8]:
+        def tokens(name: str, chunk: Rows) -> Iterator[Any]:
+            return chain.from_iterable(map((cells := self.cells(name)).tokens, cells.batches(chunk)))
+
         parts = [
-            hashing.digest_each(zip(*(self.cells(name).tokens(chunk) for name in names), strict=True))
+            hashing.digest_each(zip(*(tokens(name, chunk) for name in names), strict=True))
             for chunk in chunks(rows)
         ]
         return (
@@ -104,3 +127,8 @@ class Source:
         if key not in self._kept:
             self._kept[key] = make()
         return self._kept[key]  # type: ignore[no-any-return]
+
+
+def _in_one_piece(column: Column) -> Column:
+    """So that taking rows does not keep it in memory twice."""
+    return replace(column, array=pa.chunked_array([column.flat]))

@@ -1,12 +1,12 @@
-"""Sealed call records, and the files that say which call made each row.
+"""Sealed call records.
 
 A segment is one Parquet file. A call is named by its segment and its row number there, which never
 changes: erasing a call blanks its content and keeps its spend.
 """
 
 import datetime as dt
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tablevault.store import disk, system
-from tablevault.store.columns import put_table, read_table, readable
-from tablevault.store.journal import SCHEMA, Extra, to_table
-from tablevault.store.objects import Objects
+from tablevault.store.journal import GROUP_BYTES, SCHEMA, Extra, to_table
+from tablevault.store.parquet import readable
 from tablevault.store.records import SegmentInfo
 from tablevault.values.column import Rows
 from tablevault.values.hashing import KEY_BYTES
+from tablevault.values.pieces import Pieces
 
 CONTENT = ("value", "error", "row", "detail", "reads", "objects")
 """The columns that may hold users' data."""
@@ -31,32 +31,87 @@ _ROW_GROUP = 65_536
 
 
 def with_totals(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
+    return _with_more(_with_no_calls(info), calls)
+
+
+def _with_no_calls(info: SegmentInfo) -> SegmentInfo:
     return info.but(
-        calls=len(calls),
-        errors=max(info.errors, len(calls) - calls["error"].null_count),
-        cost=pc.sum(calls["cost"]).as_py() or 0.0,
-        unpriced=pc.sum(calls["unpriced"]).as_py() or 0,
-        has_objects=info.reusable and calls["objects"].null_count < len(calls),
+        calls=0, errors=0, cost=0.0, unpriced=0, has_objects=False, all_answered=True, checksum=""
     )
 
 
-def write_segment(path: Path, info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
-    """Write calls durably, and give their description with its totals."""
-    info = with_totals(info, calls)
-    used = [name for name in calls.column_names if calls[name].null_count < len(calls)]
-    table = calls.select(used).replace_schema_metadata({_INFO: msgspec.json.encode(info.but(checksum=""))})
-    pq.write_table(
-        table,
-        path,
-        compression={name: "none" if name == "key" else "zstd" for name in used},
-        use_dictionary=["model"],
-        column_encoding={name: "DELTA_BINARY_PACKED" for name in ("time", "duration") if name in used},
-        row_group_size=_ROW_GROUP,
-        write_page_checksum=True,
-        write_statistics=False,
+def _with_more(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
+    return info.but(
+        calls=info.calls + len(calls),
+        errors=info.errors + len(calls) - calls["error"].null_count,
+        cost=info.cost + (pc.sum(calls["cost"]).as_py() or 0.0),
+        unpriced=info.unpriced + (pc.sum(calls["unpriced"]).as_py() or 0),
+        has_objects=info.has_objects or (info.reusable and calls["objects"].null_count < len(calls)),
+        all_answered=info.all_answered and not calls["value"].null_count,
     )
-    system.sync([path, path.parent])
-    return info.but(checksum=disk.checksum(path))
+
+
+class SegmentWriter:
+    """Writes calls as they come, and holds one row group of them at most."""
+
+    def __init__(self, path: Path, info: SegmentInfo) -> None:
+        self._path, self._errors = path, info.errors
+        self._info = _with_no_calls(info)
+        self._waiting: list[pa.Table] = []
+        self._file: pq.ParquetWriter | None = None
+
+    def add(self, calls: pa.Table) -> None:
+        self._info = _with_more(self._info, calls)
+        self._waiting.append(calls)
+        if (
+            sum(map(len, self._waiting)) >= _ROW_GROUP
+            or sum(each.nbytes for each in self._waiting) >= GROUP_BYTES
+        ):
+            self._write(SCHEMA.names)
+
+    def _write(self, names: Sequence[str]) -> None:
+        table = pa.concat_tables(self._waiting).select(names)
+        self._waiting = []
+        self._file = self._file or pq.ParquetWriter(
+            self._path,
+            table.schema,
+            compression={name: "none" if name == "key" else "zstd" for name in names},
+            use_dictionary=["model"],
+            column_encoding=dict.fromkeys(("time", "duration"), "DELTA_BINARY_PACKED"),
+            write_page_checksum=True,
+            write_statistics=False,
+        )
+        if len(table):
+            self._file.write_table(table, min(_ROW_GROUP, 2 * GROUP_BYTES * len(table) // table.nbytes + 1))
+
+    def close(self) -> SegmentInfo | None:
+        """Make the file durable, and give its description with its totals. With no call, there is neither."""
+        if not self._info.calls:
+            return None
+        info = self._info.but(errors=max(self._errors, self._info.errors))  # an erased call's still counts
+        if self._waiting:
+            used = [name for name in SCHEMA.names if any(t[name].null_count < len(t) for t in self._waiting)]
+            self._write(SCHEMA.names if self._file else used)
+        assert self._file is not None
+        self._file.add_key_value_metadata({_INFO: msgspec.json.encode(info)})
+        self._file.close()
+        system.sync([self._path, self._path.parent])
+        return info.but(checksum=disk.checksum(self._path))
+
+    def abandon(self) -> None:
+        if self._file:
+            with suppress(OSError, pa.ArrowException):
+                self._file.close()
+
+
+def write_segment(path: Path, info: SegmentInfo, calls: Iterable[pa.Table]) -> SegmentInfo | None:
+    writer = SegmentWriter(path, info)
+    try:
+        for each in calls:
+            writer.add(each)
+        return writer.close()
+    finally:
+        writer.abandon()
 
 
 def blank_calls(info: SegmentInfo) -> pa.Table:
@@ -71,13 +126,21 @@ def segment_info(path: Path) -> SegmentInfo:
     with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
         for group in range(file.num_row_groups):
             file.read_row_group(group)
-        info = msgspec.json.decode((pq.read_schema(path).metadata or {}).get(_INFO, b""), type=SegmentInfo)
+        info = msgspec.json.decode((file.metadata.metadata or {}).get(_INFO, b""), type=SegmentInfo)
     return info.but(checksum=disk.checksum(path))
 
 
 def read_segment(path: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
         return _filled(file.read(_present(file, columns)), columns, file.metadata.num_rows)
+
+
+def read_groups(path: Path, columns: Sequence[str] = SCHEMA.names) -> Iterator[pa.Table]:
+    """All the calls, a row group at a time."""
+    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        for group in range(file.num_row_groups):
+            table = file.read_row_group(group, _present(file, columns), use_threads=False)
+            yield _filled(table, columns, file.metadata.row_group(group).num_rows)
 
 
 def read_calls(path: Path, numbers: Rows, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
@@ -107,72 +170,32 @@ def _filled(table: pa.Table, columns: Sequence[str], length: int) -> pa.Table:
     )
 
 
-@dataclass
-class Origins:
-    """Which call made each row: an index into `segments` (or -1), and the call's number there."""
+class Results:
+    """The recorded results in some segments, as tagged JSON. They are read as they are needed."""
 
-    segments: list[str]
-    segment: Rows
-    number: Rows
+    def __init__(self, paths: Sequence[Path]) -> None:
+        groups: list[tuple[Path, pq.FileMetaData, int]] = []
+        counts, sizes, starts = [], [], [0]
+        for path in paths:
+            with readable(path):
+                metadata = pq.read_metadata(path)
+            starts.append(starts[-1] + metadata.num_rows)
+            for number in range(metadata.num_row_groups):
+                group = metadata.row_group(number)
+                columns = map(group.column, range(group.num_columns))
+                size = sum(each.total_uncompressed_size for each in columns if each.path_in_schema == "value")
+                groups.append((path, metadata, number))
+                counts.append(group.num_rows)
+                sizes.append(size + 8 * group.num_rows)
+        self._starts = np.array(starts, np.int64)
+        self.pieces = Pieces(pa.large_string(), counts, sizes, lambda at: _values(*groups[at]))
 
-    @staticmethod
-    def none(count: int) -> "Origins":
-        return Origins([], np.full(count, -1, np.int64), np.zeros(count, np.int64))
-
-    def index_of(self, segment_id: str) -> int:
-        if segment_id not in self.segments:
-            self.segments.append(segment_id)
-        return self.segments.index(segment_id)
-
-    def at(self, row: int) -> tuple[str, int] | None:
-        return (self.segments[self.segment[row]], int(self.number[row])) if self.segment[row] >= 0 else None
-
-    def point(self, rows: Rows | int, segment_id: str, numbers: Rows | int) -> None:
-        """Say that `rows` were made by these calls of one segment."""
-        self.segment[rows], self.number[rows] = self.index_of(segment_id), numbers
-
-    def take(self, rows: Rows) -> "Origins":
-        """The origins of `rows`; a negative position has none."""
-        return Origins(
-            list(self.segments), np.append(self.segment, -1)[rows], np.append(self.number, 0)[rows]
-        )
-
-    def followed_by(self, other: "Origins") -> "Origins":
-        both = Origins(list(self.segments), self.segment, np.concatenate([self.number, other.number]))
-        renumbered = np.array([*map(both.index_of, other.segments), -1], np.int64)
-        both.segment = np.concatenate([self.segment, renumbered[other.segment]])
-        return both
-
-    def rows_by_segment(self) -> dict[str, Rows]:
-        order = np.argsort(self.segment, kind="stable")
-        bounds = np.searchsorted(self.segment[order], np.arange(len(self.segments) + 1))
-        groups = {name: order[bounds[at] : bounds[at + 1]] for at, name in enumerate(self.segments)}
-        return {name: rows for name, rows in groups.items() if len(rows)}
-
-    def used(self) -> tuple[str, ...]:
-        counts = np.bincount(self.segment + 1, minlength=len(self.segments) + 1)[1:]
-        return tuple(sorted(name for name, count in zip(self.segments, counts, strict=True) if count))
+    def addresses(self, segments: Rows, numbers: Rows) -> Rows:
+        """Where among `pieces` some calls are. A segment is given by its place in `paths`, or -1 for none."""
+        return np.where(segments < 0, -1, self._starts[segments] + numbers)
 
 
-def put_origins(objects: Objects, origins: Origins) -> str:
-    used = origins.used()
-    renumbered = np.array(
-        [*(used.index(name) if name in used else -1 for name in origins.segments), -1], np.int32
-    )
-    indices = renumbered[origins.segment]
-    segment = pa.DictionaryArray.from_arrays(pa.array(indices, mask=indices < 0), pa.array(used, pa.string()))
-    table = pa.table({"segment": segment, "call": np.where(indices < 0, 0, origins.number)})
-    return put_table(
-        objects,
-        table,
-        use_dictionary=["segment"],
-        column_encoding={"call": "DELTA_BINARY_PACKED"},
-        write_statistics=False,
-    )
-
-
-def read_origins(checksum: str, path_of: Callable[[str], str | Path]) -> Origins:
-    table = read_table(path_of(checksum), checksum)
-    segment = table["segment"].unify_dictionaries().combine_chunks()
-    indices = segment.indices.fill_null(-1).to_numpy().astype(np.int64)
-    return Origins(segment.dictionary.to_pylist(), indices, table["call"].to_numpy().copy())
+def _values(path: Path, metadata: pq.FileMetaData, group: int) -> pa.Array:
+    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        table = file.read_row_group(group, _present(file, ["value"]), use_threads=False)
+    return _filled(table, ["value"], metadata.row_group(group).num_rows)["value"].combine_chunks()

@@ -1,50 +1,34 @@
-"""Columns as files: the cells in plain Parquet, and beside them the artifacts' list and the marks."""
+"""A stored column, whose cells are read as they are needed."""
 
+import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import groupby
-from pathlib import Path
-from typing import Any, Literal
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
 
-import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from tablevault.store import disk, first_release
-from tablevault.store.objects import Objects
-from tablevault.store.records import ColumnInfo, Correction
-from tablevault.values.column import Column
-from tablevault.values.failure import Failure, FailureKind
-from tablevault.values.text import printable
+from tablevault.store import disk, key_hints, parts, system
+from tablevault.store.marks import Fact, Mark, StoredMarks, as_mark
+from tablevault.store.parquet import PathOf, read_table, readable
+from tablevault.store.parts import Part, PartList
+from tablevault.store.records import ColumnInfo
+from tablevault.values import digests, hashing, slices
+from tablevault.values.column import Column, Rows, failures_at, is_consecutive, positions
+from tablevault.values.failure import Failure
+from tablevault.values.keys import in_type_of
+from tablevault.values.pieces import Pieces
 
-State = Literal["failed", "corrected", "confirmed", "lapsed", "written"]
-_ROW_GROUP = 131_072
-_SAMPLE = 4096
-_KINDS = b"tablevault.failures"
-"""In a marks file: the kinds of its failed cells in row order, as `[kind, how many in a row]`."""
-
-
-@dataclass(frozen=True)
-class Mark:
-    """A fact about one cell. The note is a failure's cause, or a correction's or operation's id."""
-
-    state: State
-    note: str
-
-    @property
-    def holds(self) -> bool:
-        """Whether an author's value stands in the cell, by a correction or a confirmation."""
-        return self.state in ("corrected", "confirmed")
-
-    @property
-    def is_correction(self) -> bool:
-        return self.holds or self.state == "lapsed"
-
-    @staticmethod
-    def of(correction: Correction) -> "Mark":
-        return Mark("confirmed" if correction.confirmed else "corrected", correction.id)
+_READ_WHOLE = 8 << 20
+"""A larger file, which only format 1 has, is read a row group at a time."""
+_NAMED = pa.struct({"name": pa.large_string(), "checksum": pa.large_string()})
 
 
 @dataclass(frozen=True)
@@ -55,156 +39,272 @@ class Marked:
     marks: Mapping[int, Mark] = field(default_factory=dict)
 
 
-def put_column(objects: Objects, name: str, marked: Marked, like: ColumnInfo | None = None) -> ColumnInfo:
-    """Store a column. If it has the cells of `like`, that file is taken and nothing is written."""
-    column = marked.column
-    if like and like.digest == column.digest and objects.adopt(like.checksum):
-        checksum = like.checksum
-    else:
-        with ThreadPoolExecutor(1) as beside:
-            if len(column) > _ROW_GROUP:
-                beside.submit(lambda: column.digest)
-            checksum = objects.put_written(
-                lambda path: _write_cells(path, name, column), is_long=len(column) > _ROW_GROUP
+@dataclass(frozen=True)
+class _Piece:
+    """A part, or one row group of it."""
+
+    part: Part
+    rows: int
+    size: int
+    group: int | None = None
+
+
+class StoredColumn:
+    """It has the methods of `AnyColumn`. A damaged file raises `FormatError` when it is read."""
+
+    def __init__(
+        self, info: ColumnInfo, path_of: PathOf, place: Callable[[Column], Column] = lambda cells: cells
+    ) -> None:
+        """`place` says where the artifacts of some cells lie."""
+        self.info, self.path_of, self._place = info, path_of, place
+        self._small: pa.Table | None = None
+        self._checked: set[str] = set()
+
+    @staticmethod
+    def listed(listing: PartList, info: ColumnInfo, path_of: PathOf) -> "StoredColumn":
+        """One whose list is not stored yet."""
+        column = StoredColumn(info, path_of)
+        column.listing = listing
+        return column
+
+    @cached_property
+    def listing(self) -> PartList:
+        """A column that is one file has no list of its own, so this one is made from that file."""
+        if self.info.parts:
+            return parts.read_list(self.info.checksum, self.path_of)
+        checksum = self.info.checksum
+        if os.path.getsize(path := self.path_of(checksum)) <= _READ_WHOLE:
+            table = self._small = read_table(path, checksum)
+            rows, size = len(table), table.nbytes
+        else:
+            groups = self._groups(checksum)
+            with self._open(checksum) as file:
+                table = file.schema_arrow.empty_table()
+            rows, size = sum(rows for rows, _ in groups), sum(size for _, size in groups)
+        first = table.schema.field(0)
+        return PartList(
+            field=first.name,
+            schema=parts.schema_of(parts.cells_in(table[:0]).type),
+            pandas=(first.metadata or {}).get(b"tablevault.pandas", b"").decode(),
+            parts=(Part(file=checksum, rows=rows, size=size, has_blanks=True, manifest=self.info.manifest),),
+        )
+
+    def _open(self, checksum: str) -> pq.ParquetFile:
+        path = self.path_of(checksum)
+        if checksum not in self._checked and disk.checksum(path) != checksum:
+            raise disk.found_damaged(path)
+        self._checked.add(checksum)
+        with readable(path):
+            return pq.ParquetFile(path)
+
+    def _groups(self, checksum: str) -> list[tuple[int, int]]:
+        with self._open(checksum) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            return [(group.num_rows, group.total_byte_size) for group in groups]
+
+    @cached_property
+    def blank(self) -> Column:
+        """The column's type, as a column with no rows."""
+        kind = pa.ipc.read_schema(pa.py_buffer(self.listing.schema)).field(0).type
+        return Column(pa.chunked_array([pa.array([], kind)]), self.info.encoding, self.listing.pandas)
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The first row of each part, and then the length."""
+        return np.cumsum([0, *(part.rows for part in self.listing.parts)]).tolist()  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it would take in memory."""
+        return sum(part.size for part in self.listing.parts)
+
+    @cached_property
+    def _layout(self) -> list[_Piece]:
+        found = []
+        for part in self.listing.pieces:
+            if part.size > _READ_WHOLE and part.rows > 1 and self._small is None:
+                found += [_Piece(part, *group, at) for at, group in enumerate(self._groups(part.file))]
+            else:
+                found.append(_Piece(part, part.rows, part.size))
+        return found
+
+    @cached_property
+    def _pieces(self) -> Pieces:
+        """The parts' cells, and then the patches'."""
+        kind = _NAMED if self.info.encoding == "artifact" else self.blank.array.type
+        counts, sizes = ([getattr(each, name) for each in self._layout] for name in ("rows", "size"))
+        # The copy keeps this from being a cycle, whose cells only the garbage collector would free.
+        reader = StoredColumn(self.info, self.path_of)
+        reader._small, reader._checked = self._small, self._checked
+        return Pieces(kind, counts, sizes, partial(reader._load, self._layout))
+
+    def _load(self, layout: list[_Piece], number: int) -> pa.Array:
+        part, group = layout[number].part, layout[number].group
+        if group is not None:
+            with self._open(part.file) as file, readable(self.path_of(part.file)):
+                table = file.read_row_group(group)
+        else:
+            table = read_table(self.path_of(part.file), part.file) if self._small is None else self._small
+        cells = parts.cells_in(table)
+        if self.info.encoding != "artifact":
+            return cells
+        files = parts.read_manifest(part.manifest, self.path_of) if part.manifest else {}
+        checksums = pa.array([name and files[name] for name in cells.to_pylist()], pa.large_string())
+        return pa.StructArray.from_arrays([cells, checksums], fields=list(_NAMED))
+
+    @cached_property
+    def patched(self) -> tuple[Rows, Rows]:
+        """The rows that patches set, in order, and where among the pieces their cells are."""
+        rows = np.array([row for patch in self.listing.patches for row in patch.rows], np.int64)
+        order = np.argsort(rows)[np.count_nonzero(rows < 0) :]
+        return rows[order], len(self) + order
+
+    def _addresses(self, rows: Rows) -> Rows:
+        patched, addresses = self.patched
+        if not len(patched):
+            return rows
+        places = np.minimum(np.searchsorted(patched, rows), len(patched) - 1)
+        return np.where(patched[places] == rows, addresses[places], rows)
+
+    @cached_property
+    def marks(self) -> StoredMarks:
+        return StoredMarks(self.info.marks, self.path_of)
+
+    @cached_property
+    def failed(self) -> Mapping[int, Failure]:
+        return _failures(self.marks.all()) if self.info.failed else {}
+
+    def mark(self, row: int) -> Mark | None:
+        fact = self.marks.at(np.array([row], np.int64)).get(0)
+        return as_mark(fact) if fact else None
+
+    def _bare(self, rows: Rows) -> Column:
+        """With no failures, and no place for the artifacts."""
+        array, blank = self._pieces.take(self._addresses(rows)), self.blank
+        if blank.encoding != "artifact":
+            return Column(pa.chunked_array([array]), blank.encoding, blank.pandas)
+        names, checksums = array.flatten()
+        files = dict(zip(names.drop_null().to_pylist(), checksums.drop_null().to_pylist(), strict=True))
+        return Column(pa.chunked_array([names]), "artifact", blank.pandas, files)
+
+    def take(self, rows: Rows) -> Column:
+        cells = self._bare(rows)
+        if self.info.failed:
+            is_read = "failed" in self.__dict__
+            cells = replace(
+                cells, failed=failures_at(self.failed, rows) if is_read else _failures(self.marks.at(rows))
             )
-    manifest = None
-    if column.encoding == "artifact":
-        manifest = objects.put_bytes(
-            msgspec.json.format(msgspec.json.encode(column.artifacts, order="sorted"))
-        )
-    notes = [(row, mark.state, mark.note) for row, mark in marked.marks.items()]
-    notes += [(row, "failed", printable(why.cause)) for row, why in column.failed.items()]
-    marks = None
-    if notes:
-        table = pa.table(
-            dict(zip(("row", "state", "note"), map(list, zip(*sorted(notes), strict=True)), strict=True))
-        )
-        if column.failed:
-            table = table.replace_schema_metadata({_KINDS: _kind_runs(column.failed)})
-        marks = put_table(objects, table)
-    return ColumnInfo(
-        name=name,
-        type=column.type_name,
-        encoding=column.encoding,
-        digest=column.digest,
-        checksum=checksum,
-        manifest=manifest,
-        marks=marks,
-        failed=len(column.failed),
-        confirmed=sum(mark.state == "confirmed" for mark in marked.marks.values()),
-        corrected=sum(mark.state == "corrected" for mark in marked.marks.values()),
-    )
+        return self._place(cells) if cells.artifacts else cells
+
+    def sliced(self, start: int, stop: int) -> Column:
+        return self.take(np.arange(start, min(stop, len(self)), dtype=np.int64))
+
+    def slices(self, start: int = 0, stop: int | None = None) -> Iterator[Column]:
+        """The cells from `start` up to `stop`, a part at a time."""
+        stop = len(self) if stop is None else min(stop, len(self))
+        edges = self._pieces.starts
+        cuts = [start, *edges[(edges > start) & (edges < stop)].tolist(), stop] if start < stop else []
+        return (self.sliced(*span) for span in pairwise(cuts))
+
+    def whole(self) -> Column:
+        if len(self._layout) < 4 or self.info.encoding == "artifact" or self.listing.patches:
+            return slices.joined([*self.slices()] or [self.blank])
+        with ThreadPoolExecutor(min(8, system.usable_cores())) as pool:
+            arrays = list(pool.map(partial(self._load, self._layout), range(len(self._layout))))
+        return replace(self.blank, array=pa.chunked_array(arrays), failed=self.failed)
+
+    def marked(self) -> Marked:
+        marks = {row: fact for row, fact in self.marks.all().items() if isinstance(fact, Mark)}
+        return Marked(self.whole(), marks)
+
+    def values(self, rows: Rows) -> list[Any]:
+        cells = self._bare(rows)
+        return (self._place(cells) if cells.artifacts else cells).values()
+
+    def value(self, row: int) -> Any:
+        return self.values(np.array([row], np.int64))[0]
+
+    def tokens(self, rows: Rows) -> list[Any]:
+        return self._bare(rows).tokens(positions(len(rows)))
+
+    def batches(self, rows: Rows) -> Iterator[Rows]:
+        return self._pieces.batches(rows)
+
+    def nulls(self) -> NDArray[np.bool_]:
+        return self._mask(Column.nulls)
+
+    def blanks(self) -> NDArray[np.bool_]:
+        return self._mask(Column.blanks)
+
+    def _mask(self, test: Callable[[Column], NDArray[np.bool_]]) -> NDArray[np.bool_]:
+        mask, spans = np.zeros(len(self), bool), zip(self.listing.parts, self.starts, strict=False)
+        doubtful = (start + positions(part.rows) for part, start in spans if part.has_blanks)
+        for rows in (*doubtful, self.patched[0]):
+            for batch in self.batches(rows):
+                mask[batch] = test(self._bare(batch))
+        return mask
+
+    def identity(self, rows: Rows) -> bytes:
+        """From the files that hold the cells, and their places in them."""
+        addresses, pieces = self._addresses(rows), self._pieces
+        if len(rows) and addresses[0] >= 0 and is_consecutive(addresses):
+            first, last = pieces.owners(addresses[[0, -1]]).tolist()
+            used, places = range(first, last + 1), [int(addresses[0] - pieces.starts[first]), len(rows)]
+        else:
+            owners = pieces.owners(addresses)
+            numbers, ranks = np.unique(owners, return_inverse=True)
+            offsets = np.where(owners < 0, -1, addresses - pieces.starts[owners])
+            used, places = numbers[numbers >= 0].tolist(), [ranks.tobytes(), offsets.tobytes()]  # type: ignore[list-item]
+        files = [
+            (each.part.file, each.part.manifest, each.group) for each in map(self._layout.__getitem__, used)
+        ]
+        return hashlib.sha256(hashing.pack([files, places])).digest()
+
+    def likely_rows(self, value: Column) -> Rows | None:
+        filters = {at: part.filter for at, part in enumerate(self.listing.parts) if part.filter}
+        wanted = key_hints.hashes_of(in_type_of(self.blank, value)) if filters else None
+        if wanted is None or self.info.encoding == "json":
+            return None
+        with suppress(OSError):
+            answers = key_hints.may_hold([self.path_of(each) for each in filters.values()], wanted)
+            absent = {at for at, may_hold in zip(filters, answers, strict=True) if not may_hold}
+            spans = enumerate(pairwise(self.starts))
+            return np.concatenate(
+                [positions(0), *(np.arange(*span) for at, span in spans if at not in absent)]
+            )
+        return None
+
+    def artifacts(self) -> Iterator[Mapping[str, str]]:
+        """The checksum of each artifact by its name, a part at a time."""
+        if self.info.parts and self.listing.patches:
+            return (self._bare(rows).artifacts for rows in self.batches(positions(len(self))))
+        return (parts.read_manifest(each, self.path_of) for each in parts.manifests(self.info, self.path_of))
+
+    def rows_not_in(self, other: "StoredColumn") -> Rows:
+        """The rows whose cells lie in files that `other` does not have."""
+        shared = {(part.file, part.manifest) for part in other.listing.pieces}
+        is_own = np.array([(each.part.file, each.part.manifest) not in shared for each in self._layout])
+        return np.flatnonzero(is_own[self._pieces.owners(self._addresses(positions(len(self))))])
+
+    def has_digest(self, digest: str) -> bool:
+        """Whether it has the cells that gave `digest`, of either kind. Between kinds, that reads them all."""
+        if digests.is_sum(digest) == digests.is_sum(self.info.digest):
+            return digest == self.info.digest
+        if digests.is_sum(digest):
+            return digest == digests.digest_of(self.blank, digests.sum_of_blocks(self.slices()))
+        return digest == self.whole_digest
+
+    @property
+    def whole_digest(self) -> str:
+        """`Column.digest`, which call keys and format 1 use."""
+        return self.whole().digest if digests.is_sum(self.info.digest) else self.info.digest
 
 
-def put_table(objects: Objects, table: pa.Table, **options: Any) -> str:
-    return objects.put_written(lambda path: pq.write_table(table, path, compression="zstd", **options))
-
-
-def put_source_rows(objects: Objects, rows: pa.Table) -> str:
-    return put_table(
-        objects, rows, use_dictionary=False, column_encoding="DELTA_BINARY_PACKED", write_statistics=False
-    )
-
-
-def _write_cells(path: str, name: str, column: Column) -> None:
-    array = column.array
-    facts: dict[str, str] = {"tablevault.encoding": column.encoding}
-    if column.pandas:
-        facts["tablevault.pandas"] = column.pandas
-    # Not every Parquet reader takes a null in a column of fixed-size lists.
-    if column.encoding == "vector" and array.null_count:
-        facts["tablevault.size"] = str(array.type.list_size)
-        array = pa.array(column.values(), pa.list_(array.type.value_type))
-    if array.type == pa.large_string() and array.get_total_buffer_size() < 2**31:
-        array = array.cast(pa.string())
-    table = pa.Table.from_arrays([array], schema=pa.schema([pa.field(name, array.type, metadata=facts)]))
-    pq.write_table(
-        table,
-        path,
-        compression="snappy" if len(array) > _ROW_GROUP else "zstd",  # for long columns, time counts more
-        use_dictionary=len(array) <= _ROW_GROUP or _repeats(array),
-        row_group_size=_ROW_GROUP,
-        write_statistics=False,  # the file is always read whole
-    )
-
-
-def _repeats(array: pa.ChunkedArray) -> bool:
-    """Whether a dictionary is worth trying. Giving one up costs time in every row group."""
-    if pa.types.is_nested(array.type) or pa.types.is_null(array.type) or array.type == pa.float16():
-        return False
-    return len(array[:_SAMPLE].unique()) < _SAMPLE // 2
-
-
-@contextmanager
-def readable(path: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise
-    except (pa.ArrowException, OSError, msgspec.DecodeError) as error:
-        raise disk.damaged(path, error) from None
-
-
-def read_table(path: str | Path, checksum: str) -> pa.Table:
-    """Raises `FormatError` unless the file has this checksum. It is checked before anything parses it."""
-    if disk.checksum(path) != checksum:
-        raise disk.damaged(path, "its content does not match its checksum")
-    with readable(path), pq.ParquetFile(path) as file:
-        return file.read()
-
-
-def read_column(info: ColumnInfo, path_of: Callable[[str], str | Path], folder: str) -> Marked:
-    """Load a column. `path_of` gives the file with a checksum, and `folder` holds the artifacts."""
-    table = read_table(path_of(info.checksum), info.checksum)
-    facts = table.schema.field(0).metadata or {}
-    array = table.column(0)
-    if array.type == pa.string():
-        array = array.cast(pa.large_string())
-    if size := facts.get(b"tablevault.size"):
-        array = pa.chunked_array([pa.array(array.to_pylist(), pa.list_(array.type.value_type, int(size)))])
-    marks, failed = _read_marks(info, path_of)
-    pandas = facts.get(b"tablevault.pandas", b"").decode()
-    column = Column(array, info.encoding, pandas, read_manifest(info, path_of), folder, failed)
-    return Marked(column, {row: mark for row, mark in marks if mark.state != "failed"})
-
-
-def read_marks(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> list[tuple[int, Mark]]:
-    return _read_marks(info, path_of)[0]
-
-
-def _read_marks(
-    info: ColumnInfo, path_of: Callable[[str], str | Path]
-) -> tuple[list[tuple[int, Mark]], dict[int, Failure]]:
-    """All the marks, and the failures among them."""
-    if not info.marks:
-        return [], {}
-    table = read_table(path_of(info.marks), info.marks)
-    marks = [(row, Mark(state, note)) for row, state, note in zip(*table.to_pydict().values(), strict=True)]
-    causes = {row: mark.note for row, mark in marks if mark.state == "failed"}
-    if runs := (table.schema.metadata or {}).get(_KINDS):
-        decoded = msgspec.json.decode(runs, type=list[tuple[FailureKind, int]])
-        kinds = [kind for kind, count in decoded for _ in range(count)]
-    else:
-        kinds = [first_release.failure_kind(cause) for cause in causes.values()]
-    return marks, {
-        row: Failure(cause, kind) for (row, cause), kind in zip(causes.items(), kinds, strict=True)
-    }
-
-
-def _kind_runs(failed: Mapping[int, Failure]) -> bytes:
-    kinds = (failed[row].kind for row in sorted(failed))
-    return msgspec.json.encode([(kind, len(list(run))) for kind, run in groupby(kinds)])
-
-
-def read_manifest(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> dict[str, str]:
-    """The checksum of each of a column's artifacts, by name."""
-    if not info.manifest:
-        return {}
-    with readable(path := path_of(info.manifest)):
-        return msgspec.json.decode(disk.read_checked(path, info.manifest), type=dict[str, str])
-
-
-def column_objects(info: ColumnInfo, path_of: Callable[[str], str | Path]) -> Iterator[str]:
-    """Every object that a column is made of. Its own files come first."""
-    yield from filter(None, (info.checksum, info.manifest, info.marks))
-    yield from read_manifest(info, path_of).values()
+def _failures(facts: Mapping[int, Fact]) -> dict[int, Failure]:
+    return {row: fact for row, fact in facts.items() if isinstance(fact, Failure)}

@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,11 +10,13 @@ import msgspec
 
 from tablevault.errors import FormatError
 from tablevault.store import disk, tables
-from tablevault.store.columns import readable
 from tablevault.store.layout import Layout
+from tablevault.store.parquet import readable
 from tablevault.store.records import Correction, Rename, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
+
+_FEW = 8
 
 
 def find_correction(layout: Layout, table: TableInfo, correction_id: str) -> Correction:
@@ -41,6 +43,13 @@ def find_correction(layout: Layout, table: TableInfo, correction_id: str) -> Cor
         if found and found.id == correction_id:
             return found
     raise FormatError(f'correction {correction_id} of "{table.name}" is missing; run verify')
+
+
+def find_corrections(layout: Layout, table: TableInfo, ids: Collection[str]) -> dict[str, Correction]:
+    """Some corrections by their ids. For more than a few, all files are read once."""
+    if len(ids) <= _FEW:
+        return {each: find_correction(layout, table, each) for each in ids}
+    return {each.id: each for each in correction_history(layout, table)}
 
 
 def correction_history(

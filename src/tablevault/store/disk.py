@@ -4,12 +4,9 @@ import hashlib
 import os
 import secrets
 import shutil
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from tablevault.errors import FormatError
 from tablevault.store import system
@@ -24,34 +21,6 @@ def checksum(path: str | Path) -> str:
         state = hashlib.sha256()
         while block := file.read(1 << 20):
             state.update(block)
-    return state.hexdigest()
-
-
-def write_long(path: str, write: Callable[[str], object]) -> str:
-    """Let `write` append to a new file, hashing and flushing it as it grows. Gives its checksum."""
-    is_whole, state = threading.Event(), hashlib.sha256()
-
-    def follow(file: BinaryIO) -> None:
-        while True:
-            was_whole = is_whole.wait(0.005)
-            while block := file.read(1 << 20):
-                state.update(block)
-            if was_whole:
-                return
-
-    def flush() -> None:
-        while not is_whole.wait(0.02):
-            system.sync([path])
-
-    with open(path, "xb+", buffering=0) as file, ThreadPoolExecutor(2) as beside:
-        duties = [beside.submit(follow, file), beside.submit(flush)]
-        try:
-            write(path)
-        finally:
-            is_whole.set()
-        system.sync([path])
-    for duty in duties:
-        duty.result()
     return state.hexdigest()
 
 
@@ -92,7 +61,13 @@ def read_checked(path: str | Path, expected: str) -> bytes:
         return data
     if hashlib.sha256(restored := without_git_line_ends(data)).hexdigest() == expected:
         return restored
-    raise damaged(path, "its content does not match its checksum")
+    raise found_damaged(path)
+
+
+def found_damaged(path: str | Path) -> FormatError:
+    """The error for a file with the wrong checksum, which the next write then mends if it can."""
+    distrust(path)
+    return damaged(path, "its content does not match its checksum")
 
 
 def without_git_line_ends(data: bytes) -> bytes:
@@ -133,12 +108,13 @@ def replace_with_link(source: str | Path, target: Path) -> None:
     system.sync([target.parent])
 
 
-def write(path: Path, data: bytes, *, durable: bool = True) -> None:
+def write(path: Path, data: bytes | Sequence[bytes | memoryview], *, durable: bool = True) -> None:
     """Replace a file's content in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}")
     try:
-        partial.write_bytes(data)
+        with partial.open("wb") as file:
+            file.writelines([data] if isinstance(data, bytes) else data)
         if durable:
             system.sync([partial])
         os.replace(partial, path)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from tablevault.store.instances import Instance, archived_files
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
-from tablevault.store.workspace import Workspace, segment_objects
+from tablevault.store.workspace import Workspace, pinned_instances, segment_objects
 from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.plain import Artifact
@@ -50,7 +50,7 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
         if not (erasures := catalog.erasures()):
             return
         chosen: Chosen = {}
-        finished = []
+        finished, pinned = [], _pinned(store)
         for table_id, instance_id in erasures:
             ids = (
                 catalog.instance_ids(table_id, archived=True) if instance_id == EVERYTHING else [instance_id]
@@ -62,7 +62,7 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
                 name: mask for name, mask in mine.items() if not _is_claimed(store, catalog.segment(name))
             }
             chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
-            if len(free) == len(mine):
+            if len(free) == len(mine) and pinned.isdisjoint(ids):
                 finished.append((table_id, instance_id))
             for notes in store.layout.all_batch_notes(table_id) if instance_id == EVERYTHING else ():
                 disk.remove(notes)
@@ -99,7 +99,10 @@ def calls_used(
     seen = set()
     for instance in instances:
         for builder in instance.info.builders:
-            if builder.calls in seen or (among is not None and among.keys().isdisjoint(builder.segments)):
+            is_apart = (
+                among is not None and not builder.more_segments and among.keys().isdisjoint(builder.segments)
+            )
+            if builder.calls in seen or is_apart:
                 continue
             seen.add(builder.calls)
             numbers: Mapping[str, Rows | slice]
@@ -107,7 +110,8 @@ def calls_used(
                 origins = instance.origins(builder)
                 numbers = {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
             except _DAMAGE:
-                numbers = dict.fromkeys(builder.segments, slice(None))
+                others = store.catalog.segments(pool=builder.pool) if builder.more_segments else []
+                numbers = dict.fromkeys([*builder.segments, *(each.id for each in others)], slice(None))
             for name, which in numbers.items():
                 if info := store.catalog.segment(name):
                     used.setdefault(name, np.zeros(info.calls, bool))[which] = True
@@ -131,7 +135,7 @@ def erase_calls(
             if mask.all():
                 count, erased[name] = count + info.calls, mask
                 if not dry_run:
-                    _replace(store, workspace, info, calls.blank_calls(info))
+                    _replace(store, workspace, info, [calls.blank_calls(info)])
             continue
         # The failed tries at the same calls hold the same prompts.
         tries = pc.and_(
@@ -146,12 +150,12 @@ def erase_calls(
             blanked = pa.table(
                 {n: table[n].take(keep) if n in calls.CONTENT else table[n] for n in table.column_names}
             )
-            _replace(store, workspace, info, blanked)
+            _replace(store, workspace, info, [blanked])
     return count, erased
 
 
-def _replace(store: Store, workspace: Workspace, info: SegmentInfo, table: pa.Table) -> None:
-    info = calls.write_segment(staged := workspace.scratch(), info, table)
+def _replace(store: Store, workspace: Workspace, info: SegmentInfo, batches: Iterable[pa.Table]) -> None:
+    info = calls.write_segment(staged := workspace.scratch(), info, batches) or info
     with store.transaction() as transaction:
         store.catalog.put_segment(info)
         transaction.replace(staged, store.layout.segment(info.id))
@@ -160,13 +164,7 @@ def _replace(store: Store, workspace: Workspace, info: SegmentInfo, table: pa.Ta
 def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) -> Freed:
     """Remove the objects that nothing uses. A dry run takes the calls in `erased` as gone."""
     layout = store.layout
-    used: set[str] = set()
-    for instance in live_instances(store):
-        manifests = {column.manifest for column in instance.info.schema} - {None}
-        if not manifests <= used:
-            with suppress(*_DAMAGE):  # it has its own copy of each
-                used.update(checksum for _, checksum in instance.artifacts())
-        used.update(instance.info.checksums.values())
+    used, paths = _held_by_instances(store)
     for info in store.catalog.segments():
         with suppress(*_DAMAGE):
             if info.has_objects and erased and info.id in erased:
@@ -178,8 +176,6 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
         with suppress(*_DAMAGE):
             values = (tagged.decode(each.value.encode()) for each in standing_corrections(layout, table))
             used.update(value.checksum for value in values if type(value) is Artifact)
-    for archived in store.catalog.instances(archived=True):
-        used.update(archived_files(archived).values())
     unused = (
         [entry for entry in os.scandir(layout.objects) if entry.name not in used]
         if layout.objects.is_dir()
@@ -188,4 +184,54 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
     freed = Freed(files=len(unused), bytes=sum(entry.stat().st_size for entry in unused))
     for entry in () if dry_run else unused:
         disk.remove(entry.path)
+    for table in () if dry_run else store.catalog.tables():
+        for folder in layout.shared_folders(table) if table.id not in paths.unknown else ():
+            _remove_unused(str(folder), paths.used)
     return freed
+
+
+@dataclass
+class _SharedArtifacts:
+    used: set[str] = field(default_factory=set)
+    unknown: set[str] = field(default_factory=set)
+    """The ids of the tables with an instance whose artifacts cannot be listed."""
+
+
+def _held_by_instances(store: Store) -> tuple[set[str], _SharedArtifacts]:
+    """The objects, and the paths in shared folders, that instances need."""
+    used, paths, seen, pinned = set[str](), _SharedArtifacts(), set(), _pinned(store)
+    known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
+    archived = (
+        Instance(store.layout, known[info.table_id], info, archived=True, is_pinned=info.id in pinned)
+        for info in store.catalog.instances(archived=True)
+    )
+    for instance in (*live_instances(store), *archived):
+        has_data = not instance.archived or instance.is_pinned
+        used.update((instance.info.checksums if has_data else archived_files(instance.info)).values())
+        try:
+            used.update(instance.listed_files())
+        except _DAMAGE:
+            if has_data:  # its parts cannot be told from unused files, and restoring its list would need them
+                used.update(os.listdir(store.layout.objects))
+        if has_data and instance.artifacts_key not in seen:
+            seen.add(instance.artifacts_key)
+            try:
+                for path, checksum in instance.artifacts():
+                    used.add(checksum)
+                    paths.used.update([str(path)] if instance.info.shared_files else ())
+            except _DAMAGE:  # its folder has a copy of each
+                paths.unknown.add(instance.table.id)
+    return used, paths
+
+
+def _remove_unused(folder: str, used: set[str]) -> None:
+    for parent, _, files in os.walk(folder, topdown=False):
+        for path in (os.path.join(parent, name) for name in files):
+            if path not in used:
+                disk.remove(path)
+        if not os.listdir(parent):
+            os.rmdir(parent)
+
+
+def _pinned(store: Store) -> set[str]:
+    return {name for each in store.catalog.unfinished() for name in pinned_instances(store.layout, each.id)}

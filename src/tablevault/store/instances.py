@@ -1,28 +1,28 @@
-"""Read a finished instance, and stage and commit a new one."""
+"""Read a finished instance."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
-import msgspec
 import pyarrow as pa
 
 from tablevault.errors import FormatError, NotFoundError, suggest
-from tablevault.store import calls, columns, descriptions, disk, names, system, tables
-from tablevault.store.calls import Origins
-from tablevault.store.columns import Mark, Marked
-from tablevault.store.layout import DESCRIPTION, Layout
-from tablevault.store.moving import locate, ways_from_vault
+from tablevault.store import disk, parts
+from tablevault.store.columns import Marked, StoredColumn
+from tablevault.store.layout import Layout
+from tablevault.store.marks import Mark, as_mark
+from tablevault.store.moving import locate
 from tablevault.store.objects import Objects
-from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, OperationInfo, TableInfo
-from tablevault.store.store import Transaction
-from tablevault.store.workspace import Workspace
-from tablevault.values.column import Column, Frame, folded
+from tablevault.store.origins import Origins, read_origin, read_origins
+from tablevault.store.parquet import read_by_row
+from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, TableInfo
+from tablevault.values import hashing
+from tablevault.values.column import Column, Frame, Rows
 
-DATA_FOLDERS = ("data", "artifacts", "manifests", "marks")
+DATA_FOLDERS = ("data", "artifacts", "manifests", "marks", "blocks")
 """What deleting an instance removes. The rest moves to the archive."""
 
 
@@ -39,6 +39,8 @@ class Instance:
     table: TableInfo
     info: InstanceInfo
     archived: bool = False
+    is_pinned: bool = False
+    """It is archived, and an unfinished operation still shares its files."""
 
     @property
     def folder(self) -> Path:
@@ -46,14 +48,22 @@ class Instance:
 
     @property
     def artifact_folder(self) -> Path:
-        return self.folder / "artifacts"
+        """Where most of its artifacts lie: all of them and no others, unless `info.added_files`."""
+        shared = self.info.shared_files
+        return (self.layout.table(self.table) / shared if shared else self.folder) / "artifacts"
 
     @cached_property
     def _names(self) -> dict[str, str]:
         return {checksum: name for name, checksum in self.info.checksums.items()}
 
     def path_of(self, checksum: str) -> Path:
-        return self.folder / self._names[checksum]
+        name = self._names.get(checksum)
+        is_own = name and not (self.archived and name.partition("/")[0] in DATA_FOLDERS)
+        return self.folder / self._names[checksum] if is_own else self.listed_path(checksum)
+
+    def listed_path(self, checksum: str) -> Path:
+        """Of a file that a list names."""
+        return self.layout.objects / checksum
 
     def column_info(self, name: str) -> ColumnInfo:
         if (info := self.info.columns.get(name)) is None:
@@ -62,36 +72,59 @@ class Instance:
             )
         return info
 
-    def marked(self, name: str) -> Marked:
+    def stored(self, name: str) -> StoredColumn:
+        """A column, of which nothing is read yet."""
         info = self.column_info(name)
-        return columns.read_column(info, self.path_of, str(self.artifact_folder / info.folder))
+        return StoredColumn(info, self.path_of, partial(self._place, self.artifact_folder / info.folder))
+
+    def _place(self, folder: Path, cells: Column) -> Column:
+        return replace(cells, folder=str(folder), elsewhere=self._added(cells.artifacts))
+
+    def _added(self, artifacts: Mapping[str, str]) -> dict[str, str]:
+        """The folder of each that was added since its shared folder was made."""
+        if not self.info.added_files:
+            return {}
+        root = str(self.layout.added_artifacts(self.table))
+        folders = {name: added_folder(root, name, checksum) for name, checksum in artifacts.items()}
+        return {name: folder for name, folder in folders.items() if os.path.isdir(folder)}
+
+    def marked(self, name: str) -> Marked:
+        return self.stored(name).marked()
 
     def column(self, name: str) -> Column:
-        return self.marked(name).column
+        return self.stored(name).whole()
 
     def marks(self, name: str) -> list[tuple[int, Mark]]:
         """A column's marks, failures included, without reading its cells."""
-        return columns.read_marks(self.column_info(name), self.path_of)
+        return [(row, as_mark(fact)) for row, fact in self.stored(name).marks.all().items()]
 
     def key(self) -> list[Column]:
         return [self.column(name) for name in self.info.primary_key]
 
-    def frame(self, wanted: Sequence[str] | None = None) -> Frame:
-        wanted = list(self.info.columns) if wanted is None else wanted
-        if self.info.rows < 50_000:
-            return Frame({name: self.column(name) for name in wanted}, self.info.rows)
-        with ThreadPoolExecutor() as pool:
-            return Frame(dict(zip(wanted, pool.map(self.column, wanted), strict=True)), self.info.rows)
+    def stored_key(self) -> list[StoredColumn]:
+        return [self.stored(name) for name in self.info.primary_key]
+
+    def frame(self, wanted: Sequence[str] | None = None, rows: Rows | None = None) -> Frame:
+        """With `rows`, only the parts that have those are read."""
+        stored = {name: self.stored(name) for name in (self.info.columns if wanted is None else wanted)}
+        if rows is None:
+            return Frame({name: column.whole() for name, column in stored.items()}, self.info.rows)
+        return Frame({name: column.take(rows) for name, column in stored.items()}, len(rows))
 
     def origins(self, builder: BuilderInfo) -> Origins:
-        return (
-            calls.read_origins(builder.calls, self.path_of) if builder.calls else Origins.none(self.info.rows)
-        )
+        return read_origins(builder.calls, self.path_of) if builder.calls else Origins.none(self.info.rows)
+
+    def origin(self, builder: BuilderInfo, row: int) -> tuple[str, int] | None:
+        return read_origin(builder.calls, self.path_of, row) if builder.calls else None
+
+    def segments(self, builder: BuilderInfo) -> tuple[str, ...]:
+        """Those that its rows' calls lie in."""
+        return self.origins(builder).used() if builder.more_segments else builder.segments
 
     def source_rows(self, builder: BuilderInfo) -> pa.Table:
         """For each row that a query made, the numbers of its source rows."""
         checksum = builder.source_rows
-        return columns.read_table(self.path_of(checksum), checksum) if checksum else pa.table({})
+        return pa.concat_tables(read_by_row(checksum, self.path_of)[1]) if checksum else pa.table({})
 
     def _texts(self, folder: str) -> dict[str, str]:
         listed = (name for name in self.info.checksums if name.startswith(f"{folder}/"))
@@ -113,12 +146,31 @@ class Instance:
     def module_texts(self) -> dict[str, str]:
         return self._texts("code")
 
+    @property
+    def artifact_columns(self) -> list[ColumnInfo]:
+        return [info for info in self.info.schema if info.encoding == "artifact"]
+
+    @property
+    def artifacts_key(self) -> tuple[object, ...]:
+        """Equal for instances whose `artifacts` are the very same files."""
+        listed = ((each.folder, each.digest) for each in self.artifact_columns)
+        return self.artifact_folder, self.info.added_files, *listed
+
     def artifacts(self) -> Iterator[tuple[Path, str]]:
         """The path and checksum of each artifact."""
-        for info in self.info.schema:
+        for info in self.artifact_columns:
             folder = self.artifact_folder / info.folder
-            for name, checksum in columns.read_manifest(info, self.path_of).items():
-                yield folder / name, checksum
+            for files in self.stored(info.name).artifacts():
+                added = self._added(files)
+                yield from ((Path(added.get(name, folder), name), sum_) for name, sum_ in files.items())
+
+    def listed_files(self) -> Iterator[str]:
+        """The objects that its own files list: the parts of what is too long for one file."""
+        for name, checksum in self.info.checksums.items():
+            if _is_list(name) and name.startswith(("calls/", "sources/")):
+                yield from parts.listed_ranges(checksum, self.path_of)
+        for info in () if self.archived and not self.is_pinned else self.info.schema:
+            yield from parts.listed_files(info, self.path_of)
 
     def locate(self, stored_path: str) -> str:
         """Where a file or folder that it names is now."""
@@ -127,120 +179,83 @@ class Instance:
     def damaged_files(self, is_sound: Callable[[Path, str], bool] = disk.is_sound) -> dict[Path, str]:
         """The checksum that each damaged or missing file should have.
 
-        Artifacts can be far larger than the rest, so they are hashed only if they were touched, or if
-        `verify` or a call has found them damaged.
+        Artifacts and parts can be far larger than the rest, so they are hashed only if they were touched, or
+        if `verify` or a read has found them damaged.
         """
         own = {self.folder / name: checksum for name, checksum in self.info.checksums.items()}
         found = {path: checksum for path, checksum in own.items() if not is_sound(path, checksum)}
-        with suppress(FormatError, FileNotFoundError):  # then the list of artifacts is among those found
+        with suppress(FormatError, FileNotFoundError):  # then a list is among those found
+            listed = ((self.listed_path(checksum), checksum) for checksum in self.listed_files())
+            found |= {path: sum_ for path, sum_ in listed if not disk.is_intact(path, sum_)}
             found |= {path: sum_ for path, sum_ in self.artifacts() if not disk.is_intact(path, sum_)}
         return found
 
+    def pin(self, objects: Objects) -> bool:
+        """Keep the objects that its files list in the vault, for an operation. False if it was deleted."""
+        if self.info.shared_files or any(map(_is_list, self.info.checksums)):
+            objects.pin(self.info.id)
+        return self.folder.is_dir()
+
+    def lend(self, objects: Objects, name: str) -> StoredColumn | None:
+        """A column whose files an operation may share. None if there is no such column, or it is damaged."""
+        info = self.info.columns.get(name)
+        is_held = info and self.pin(objects) and self._adopt(objects, parts.own_files(info))
+        return StoredColumn(info, objects.find) if info and is_held else None
+
+    def _adopt(self, objects: Objects, checksums: Iterable[str | None]) -> bool:
+        return all(objects.adopt(checksum, self.path_of(checksum)) for checksum in checksums if checksum)
+
     def link_into(
-        self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
+        self,
+        objects: Objects,
+        wanted: Sequence[ColumnInfo],
+        builders: Sequence[BuilderInfo] = (),
+        *,
+        checks_all: bool = True,
     ) -> bool:
-        """Link some columns' and builders' files into an operation's objects. False if one is damaged."""
-        own = [checksum for info in wanted for checksum in (info.checksum, info.manifest, info.marks)]
-        own += [checksum for each in builders for checksum in (each.calls, each.source_rows)]
-        if not all(objects.adopt(checksum, self.path_of(checksum)) for checksum in own if checksum):
+        """Let an operation share some columns' and builders' files. False if one is damaged.
+
+        Without `checks_all`, the files that are only listed, however many, are not looked at.
+        """
+        tables = [checksum for each in builders for checksum in (each.calls, each.source_rows)]
+        own = [*(file for info in wanted for file in parts.own_files(info)), *tables]
+        if not self.pin(objects) or not self._adopt(objects, [*own, *(each.blocks for each in builders)]):
             return False
+        if checks_all:
+            listed = [file for info in wanted for file in parts.listed_files(info, objects.find)]
+            listed += [file for each in tables for file in parts.listed_ranges(each, objects.find)]
+            if not all(map(objects.is_there, listed)):
+                return False
+        with_files = [info for info in wanted if info.encoding == "artifact"]
+        if self.info.shared_files:
+            stored = (StoredColumn(info, objects.find) for info in with_files if checks_all)
+            return all(
+                objects.is_there(sum_)
+                for each in stored
+                for files in each.artifacts()
+                for sum_ in files.values()
+            )
         return all(
             objects.adopt(checksum, f"{self.artifact_folder / info.folder}/{name}", quick=True)
-            for info in wanted
-            for name, checksum in columns.read_manifest(info, objects.path).items()
+            for info in with_files
+            for files in StoredColumn(info, objects.find).artifacts()
+            for name, checksum in files.items()
         )
 
     def require_linked(
         self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
     ) -> None:
-        if not self.link_into(objects, wanted, builders):
+        if not self.link_into(objects, wanted, builders, checks_all=False):
             raise FormatError(
                 f'instance {self.info.id} of "{self.table.name}" is damaged; verify() names the files'
             )
 
 
-@dataclass(frozen=True)
-class StagedInstance:
-    """An instance whose files are all on disk, in a work folder."""
-
-    workspace: Workspace
-    folder: Path
-    info: InstanceInfo
-    objects: set[str]
-
-    def commit(self, transaction: Transaction, operation: OperationInfo) -> InstanceInfo:
-        catalog = transaction.catalog
-        table = catalog.table(self.info.table_id)
-        assert table is not None  # the operation's lock keeps it
-        info = self.info.but(
-            id=names.new_id(self.info.version),
-            table=table.name,
-            sequence=catalog.last_sequence() + 1,
-            author=operation.author,
-            operation=operation.id,
-            created=names.now(),
-        )
-        disk.write(self.folder / DESCRIPTION, descriptions.dump(info))
-        disk.seal(self.folder / DESCRIPTION)
-        self.workspace.objects.publish(self.objects)
-        catalog.add_instance(info)
-        transaction.move(self.folder, transaction.layout.instance(table, info.id))
-        if table.single_active or table.has_side_effects:
-            tables.save(transaction, self.workspace, table.but(retired=info.sequence - 1))
-        return info
+def _is_list(name: str) -> bool:
+    """Whether a file of an instance lists objects that the instance has no link to."""
+    return name.endswith(".json") and not name.startswith("manifests/")
 
 
-def stage(
-    workspace: Workspace, info: InstanceInfo, builders: Mapping[str, str], modules: Mapping[str, str]
-) -> StagedInstance:
-    """Lay out an instance whose columns are among the workspace's objects."""
-    objects = workspace.objects
-    files = {f"builders/{name}.yaml": objects.put_bytes(text.encode()) for name, text in builders.items()}
-    files |= {f"code/{name}.py": objects.put_bytes(text.encode()) for name, text in modules.items()}
-    files |= {f"calls/{builder.name}.parquet": builder.calls for builder in info.builders if builder.calls}
-    files |= {f"sources/{each.name}.parquet": each.source_rows for each in info.builders if each.source_rows}
-    artifacts: dict[str, str] = {}
-    schema = []
-    for number, column in enumerate(info.schema):
-        stem = f"{number:04}-{names.slug(column.name)}"
-        parts = {f"data/{stem}.parquet": column.checksum, f"manifests/{stem}.json": column.manifest}
-        files |= {
-            name: sum_ for name, sum_ in {**parts, f"marks/{stem}.parquet": column.marks}.items() if sum_
-        }
-        manifest = columns.read_manifest(column, objects.path)
-        subfolder = f".{stem}" if _clashes(artifacts, manifest) else ""
-        artifacts |= {f"{subfolder}/{name}".lstrip("/"): checksum for name, checksum in manifest.items()}
-        schema.append(column.but(folder=subfolder))
-    folder = workspace.scratch()
-    (folder / "artifacts").mkdir(parents=True)
-    workspace.place(files, folder)
-    workspace.place(artifacts, folder / "artifacts")
-    objects.sync()
-    system.sync([folder.parent, *disk.folders_of(folder)])
-    if not info.edited:
-        own_code = (path for each in info.builders if each.own_code for path in each.own_code.folders)
-        named = [info.working_directory or "", *(each.path for each in info.sources), *own_code]
-        info = info.but(outside=ways_from_vault(workspace.layout, named) or msgspec.UNSET)
-    info = info.but(schema=tuple(schema), checksums=dict(sorted(files.items())))
-    return StagedInstance(workspace, folder, info, {*files.values(), *artifacts.values()})
-
-
-def stage_remains(workspace: Workspace, info: InstanceInfo) -> Path:
-    """What the archive keeps of an instance whose folder is lost, from the catalog and the objects."""
-    kept = {name: sum_ for name, sum_ in archived_files(info).items() if workspace.objects.adopt(sum_)}
-    (folder := workspace.scratch()).mkdir()
-    workspace.place(kept, folder)
-    disk.write(folder / DESCRIPTION, descriptions.dump(info))
-    disk.seal(folder / DESCRIPTION)
-    system.sync([folder.parent, *disk.folders_of(folder)])
-    return folder
-
-
-def _clashes(placed: Mapping[str, str], more: Mapping[str, str]) -> bool:
-    """Whether two columns' artifacts cannot share a folder."""
-    if not placed or not more:
-        return False
-    placed, more = ({folded(name): checksum for name, checksum in each.items()} for each in (placed, more))
-    both = {**placed, **more}
-    folders = {str(parent) for name in both if "/" in name for parent in PurePosixPath(name).parents}
-    return any(both[name] != checksum for name, checksum in placed.items()) or not folders.isdisjoint(both)
+def added_folder(root: str, name: str, checksum: str) -> str:
+    """Each added artifact has a folder to itself, so that its name can clash with no other."""
+    return os.path.join(root, f".{hashing.digest([name, checksum])}")

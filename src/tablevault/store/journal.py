@@ -7,8 +7,7 @@ is sealed into; each other is one call. A damaged line loses only its own call.
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,8 @@ from tablevault.store.records import SegmentInfo
 from tablevault.values.hashing import KEY_BYTES
 
 _BATCH = 8_192
+GROUP_BYTES = 4 << 20
+"""About how much of the calls is held in memory, and lies in one row group of a segment."""
 _FIELDS = 5
 _LINE_START = re.compile(rb'[0-9a-f]{8} \["')
 _Raw = msgspec.Raw
@@ -83,14 +84,15 @@ def _line(body: bytes) -> bytes:
 class Journal:
     """An open journal. Threads may share it."""
 
-    def __init__(self, path: Path, info: SegmentInfo) -> None:
-        self.info = info
+    def __init__(self, path: Path, info: SegmentInfo, keep: Callable[[pa.Table], None]) -> None:
+        """`keep` is given all the calls, in batches."""
+        self.info, self._keep = info, keep
         self._path = path
         self._file: int | None = None
         self._lock = threading.Lock()
         self._closed = False
         self._recent: list[Any] = []
-        self._batches: list[pa.Table] = []
+        self._recent_bytes = 0
         self.count = 0
         self._synced = 0
 
@@ -113,7 +115,8 @@ class Journal:
                     self._write(line[written:])
             self._recent += (key, time, duration, value, None)
             self.count = count = self.count + 1
-            if not count % _BATCH:
+            self._recent_bytes += len(line)
+            if not count % _BATCH or self._recent_bytes > GROUP_BYTES:
                 self._batch()
         return count - 1
 
@@ -125,7 +128,8 @@ class Journal:
             self._write(lines)
             self._recent += chain.from_iterable(calls)
             self.count += len(calls)
-            if len(self._recent) >= _BATCH * _FIELDS:
+            self._recent_bytes += len(lines)
+            if len(self._recent) >= _BATCH * _FIELDS or self._recent_bytes > GROUP_BYTES:
                 self._batch()
             return self.count - len(calls)
 
@@ -145,8 +149,9 @@ class Journal:
             raise
 
     def _batch(self) -> None:
-        self._batches.append(_to_table(self._recent))
-        self._recent = []
+        recent, self._recent, self._recent_bytes = self._recent, [], 0
+        if recent:
+            self._keep(_to_table(recent))
 
     def sync(self) -> None:
         count = self.count
@@ -160,12 +165,12 @@ class Journal:
             file, self._file = self._file, None
             os.close(file)
 
-    def close(self) -> pa.Table:
-        """Take no more calls, and give all that were recorded."""
+    def close(self, *, keeps_rest: bool = True) -> None:
+        """Take no more calls."""
         with self._lock:
             self._close()
-            self._batch()
-            return pa.concat_tables(self._batches)
+            if keeps_rest:
+                self._batch()
 
 
 def to_table(calls: Sequence[JournalEntry]) -> pa.Table:
@@ -199,39 +204,36 @@ def _texts(values: list[Any]) -> pa.Array:
     return pa.array(values, pa.large_binary()).cast(pa.large_string())
 
 
-@dataclass(frozen=True)
-class JournalContent:
-    info: SegmentInfo | None
-    """None if both copies of the description are damaged, which loses every call."""
-    calls: pa.Table
-    lost: int
-    """Calls whose lines are damaged. Each is kept as an error, so that the others keep their numbers."""
-
-
-def read_journal(path: Path) -> JournalContent:
+class JournalReader:
     """A last line that was cut short is left out: its call never counted as done."""
-    bodies = _bodies(path)
-    header = next(bodies, None)
-    if header is None and _header_copy(path).exists():
-        header = next(_bodies(_header_copy(path)), None)
-    batches, fields, lost = [], list[Any](), 0
-    time, has_costs = 0, False
-    for body in bodies:
-        if body is None:
-            lost += 1
-            extra = Extra(error="its record was damaged", unpriced=has_costs or None)
-            fields += (bytes(KEY_BYTES), time, 0, None, extra)
-        else:
-            key, time, duration, more, value = _decode_call(body)
-            has_costs |= bool(more and more.cost)
-            fields += (key, time, duration, bytes(value[0]) if value else None, more)
-        if len(fields) >= _BATCH * _FIELDS:
-            batches.append(_to_table(fields))
-            fields = []
-    calls = pa.concat_tables([*batches, _to_table(fields)])
-    if header is None:
-        return JournalContent(None, calls, len(calls))
-    return JournalContent(msgspec.json.decode(header, type=SegmentInfo), calls, lost)
+
+    def __init__(self, path: Path) -> None:
+        self._bodies = _bodies(path)
+        header = next(self._bodies, None)
+        if header is None and _header_copy(path).exists():
+            header = next(_bodies(_header_copy(path)), None)
+        self.info = None if header is None else msgspec.json.decode(header, type=SegmentInfo)
+        """None if both copies of the description are damaged, which loses every call."""
+        self.lost = 0
+        """Of the calls read so far. A damaged one stays as an error, so the others keep their numbers."""
+
+    def batches(self) -> Iterator[pa.Table]:
+        fields, size, time, has_costs = list[Any](), 0, 0, False
+        for body in self._bodies:
+            self.lost += body is None or self.info is None
+            if body is None:
+                extra = Extra(error="its record was damaged", unpriced=has_costs or None)
+                fields += (bytes(KEY_BYTES), time, 0, None, extra)
+            else:
+                key, time, duration, more, value = _decode_call(body)
+                has_costs |= bool(more and more.cost)
+                fields += (key, time, duration, bytes(value[0]) if value else None, more)
+                size += len(body)
+            if len(fields) >= _BATCH * _FIELDS or size > GROUP_BYTES:
+                yield _to_table(fields)
+                fields, size = [], 0
+        if fields:
+            yield _to_table(fields)
 
 
 def _header_copy(path: Path) -> Path:

@@ -1,6 +1,7 @@
 """Where everything lies in a vault."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from tablevault.store.records import TableInfo
 
 DESCRIPTION = "description.yaml"
 DRAFT_PREFIX = "draft-"
+SHARED_FILES = "files"
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,14 @@ class Layout:
 
     def draft(self, table: TableInfo, version: str) -> Path:
         return self.table(table) / f"{DRAFT_PREFIX}{version}"
+
+    def added_artifacts(self, table: TableInfo) -> Path:
+        return self.table(table) / SHARED_FILES / "artifacts"
+
+    def shared_folders(self, table: TableInfo) -> list[Path]:
+        """The folders of artifacts that a table's instances share."""
+        found = self.table(table).glob(f"{SHARED_FILES}*/")
+        return [path for path in found if re.fullmatch(f"{SHARED_FILES}(-[0-9a-f]{{16}})?", path.name)]
 
     def corrections(self, table: TableInfo) -> Path:
         return self.table(table) / "corrections"

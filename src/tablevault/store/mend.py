@@ -20,8 +20,11 @@ def mend(store: Store, objects: Objects, previous: Instance | None) -> int:
         return 0
     objects.sync()
     with store.commit_lock():  # so that no instance is deleted or renamed meanwhile
+        shared = [
+            checksum for checksum in good if not disk.is_intact(store.layout.objects / checksum, checksum)
+        ]
         objects.publish(good)
-        count = 0
+        count, parts = 0, set[str]()
         for instance in live_instances(store):
             if not instance.folder.is_dir():
                 continue
@@ -35,4 +38,6 @@ def mend(store: Store, objects: Objects, previous: Instance | None) -> int:
                         if checksum in good and not objects.is_sound(path, checksum):
                             disk.replace_with_link(objects.path(checksum), path)
                             count += 1
-    return count
+            with suppress(FormatError, FileNotFoundError):
+                parts.update(instance.listed_files() if shared else ())
+    return count + len(parts.intersection(shared))

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from tablevault.errors import FormatError
+from tablevault.store import descriptions
 from tablevault.store.layout import Layout, is_vault
-from tablevault.store.records import InstanceInfo
+from tablevault.store.records import InstanceInfo, VaultInfo
 
 
 def ways_from_vault(layout: Layout, paths: Iterable[str]) -> dict[str, str]:
@@ -36,7 +38,12 @@ def _beside_this_copy(layout: Layout, path: Path) -> str | None:
             break
         for original in path.parents:
             twin = Layout(original / layout.root.relative_to(project))
-            with suppress(OSError):
-                if is_vault(twin.root) and twin.description.read_bytes() == layout.description.read_bytes():
+            with suppress(OSError, FormatError):
+                if is_vault(twin.root) and _identity(twin) == _identity(layout):
                     return str(project / path.relative_to(original))
     return None
+
+
+def _identity(layout: Layout) -> VaultInfo:
+    """The same for a vault and its copies, also once one of them is upgraded."""
+    return descriptions.load(layout.description, VaultInfo).but(format=0)

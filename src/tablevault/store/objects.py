@@ -2,6 +2,7 @@
 
 An operation holds its own link to every object that it uses, in its work folder, and publishes
 them when it commits. So no deletion can take a file from under it, and a rollback leaves nothing.
+The parts of a long column are too many for that, so it pins the instance that has them.
 """
 
 import hashlib
@@ -15,6 +16,7 @@ from pathlib import Path
 
 from tablevault.store import disk, system
 
+PINS = "pins"
 _LARGE = 1 << 24
 
 
@@ -34,20 +36,36 @@ class Objects:
     def path(self, checksum: str) -> str:
         return f"{self._own}{os.sep}{checksum}"
 
+    def find(self, checksum: str) -> str:
+        """This operation's own link, or else the vault's, which a pin or a lock must keep there."""
+        own = self.path(checksum)
+        return own if os.path.exists(own) else f"{self._shared}{os.sep}{checksum}"
+
+    def pin(self, instance_id: str) -> None:
+        """Keep an instance's objects in the vault until this operation ends, even if it is deleted."""
+        (folder := Path(self._own).with_name(PINS)).mkdir(exist_ok=True)
+        (folder / instance_id).touch()
+
+    def own(self) -> set[str]:
+        return set(os.listdir(self._own))
+
+    def is_there(self, checksum: str) -> bool:
+        """Whether `find` gives a file that nothing has touched."""
+        if not (is_intact := disk.is_intact(self.find(checksum), checksum)):
+            self.damaged.add(checksum)
+        return is_intact
+
     def put_bytes(self, data: bytes | memoryview) -> str:
         checksum = hashlib.sha256(data).hexdigest()
         if not self.adopt(checksum):
             self._keep(checksum, lambda path: Path(path).write_bytes(data))
         return checksum
 
-    def put_written(self, write: Callable[[str], object], *, is_long: bool = False) -> str:
-        """Store what `write` puts at the path that it is given. If `is_long`, it must only append."""
+    def put_written(self, write: Callable[[str], object]) -> str:
+        """Store what `write` puts at the path that it is given."""
         path = self._temporary(next(self._count))
-        if is_long:
-            checksum = disk.write_long(path, write)
-        else:
-            write(path)
-            checksum = disk.checksum(path)
+        write(path)
+        checksum = disk.checksum(path)
         if self.adopt(checksum):
             os.unlink(path)
         else:

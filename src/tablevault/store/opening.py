@@ -29,7 +29,7 @@ def open_store(path: str | os.PathLike[str], author: str, description: str, crea
         if create is False and not layout.description.is_file():
             raise NotFoundError(f"there is no vault at {layout.root}; `tablevault init` creates one")
         _create(store, VaultInfo(format=FORMAT, author=author, description=description, created=names.now()))
-    _check_format(layout)
+    store.format = _checked_format(layout)
     try:
         store.catalog.probe()
         store.finish_commit()
@@ -68,10 +68,7 @@ def _create(store: Store, info: VaultInfo) -> None:
                     leftover.unlink()
             protect_from_git(layout)
             Catalog.create(layout.catalog)
-            staged = layout.metadata / ".description"
-            disk.write(staged, descriptions.dump(info))
-            os.replace(staged, layout.description)  # from here on, it is a vault
-            system.sync([layout.root])
+            _describe(layout, info)  # from here on, it is a vault
 
 
 def protect_from_git(layout: Layout) -> None:
@@ -83,7 +80,7 @@ def protect_from_git(layout: Layout) -> None:
         os.replace(staged, layout.git_attributes)
 
 
-def _check_format(layout: Layout) -> None:
+def _checked_format(layout: Layout) -> int:
     found = descriptions.load_raw(layout.description)
     version = found.get("format") if isinstance(found, dict) else None
     if type(version) is not int or version < 1:
@@ -93,3 +90,24 @@ def _check_format(layout: Layout) -> None:
             f"{layout.root} is in format {version}, but this release reads up to format {FORMAT}; "
             "upgrade TableVault"
         )
+    return version
+
+
+def upgrade(store: Store) -> None:
+    """Before a write: take the vault to today's format, so that a release which cannot read that refuses it.
+
+    Files of earlier formats stay as they are, so this is one replacement of the vault's description.
+    """
+    if store.format < FORMAT:
+        with writing(), store.exclusive():
+            layout = store.layout
+            if _checked_format(layout) < FORMAT:
+                info = descriptions.load(layout.description, VaultInfo).but(format=FORMAT)
+                _describe(layout, info)
+        store.format = FORMAT
+
+
+def _describe(layout: Layout, info: VaultInfo) -> None:
+    disk.write(staged := layout.metadata / ".description", descriptions.dump(info))
+    os.replace(staged, layout.description)
+    system.sync([layout.root])

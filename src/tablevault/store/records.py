@@ -5,6 +5,7 @@ description of an old instance, which a call may have read, stays the same.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import msgspec
@@ -15,7 +16,7 @@ from tablevault.store.traces import Trace
 from tablevault.values import tagged
 from tablevault.values.column import Encoding
 
-FORMAT = 1
+FORMAT = 2
 
 Status = Literal["running", "paused", "interrupted", "succeeded", "failed", "stopped"]
 UNFINISHED = ("running", "paused", "interrupted")
@@ -99,6 +100,9 @@ class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     digest: str
     """A hash of the cells, whatever file they are in."""
     checksum: str
+    """Of its one file, or of the list of its parts."""
+    parts: int = 0
+    """How many parts that list has. 0 if there is no list."""
     manifest: str | None = None
     """The checksum of the list of its artifacts."""
     folder: str = ""
@@ -216,6 +220,10 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     calls: str | None = None
     """The checksum of the file that names each row's call."""
     segments: tuple[str, ...] = ()
+    more_segments: bool = False
+    """`segments` has only the first few of those that its rows' calls lie in."""
+    blocks: str | None = None
+    """The checksum of the file with a hash of the inputs of each block of rows."""
     trace: Trace | None = None
     """Of a query: what each of its columns read."""
     source_rows: str | None = None
@@ -227,7 +235,7 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.code and self.code.built_in and self.cache == "never")
 
 
-class InstanceInfo(Record, frozen=True, kw_only=True):
+class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     id: str = ""
     table: str
     table_id: str
@@ -264,12 +272,16 @@ class InstanceInfo(Record, frozen=True, kw_only=True):
     """For each path outside the vault that it names: the way there from the vault."""
     former_keys: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     """Earlier instances whose primary key had other types. The calls made under those are still reused."""
+    shared_files: str | msgspec.UnsetType = msgspec.UNSET
+    """The folder beside it that has its artifacts, if they are too many to be linked into each instance."""
+    added_files: bool | msgspec.UnsetType = msgspec.UNSET
+    """Its artifacts differ from that folder's. Those that the folder lacks are in the table's `files`."""
     packages: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of each file but the artifacts, by its path in the instance."""
 
-    @property
-    def columns(self) -> dict[str, ColumnInfo]:
+    @cached_property
+    def columns(self) -> Mapping[str, ColumnInfo]:
         return {column.name: column for column in self.schema}
 
     @property
@@ -363,6 +375,10 @@ class SegmentInfo(Record, frozen=True, kw_only=True):
     cost: float = 0.0
     unpriced: int = 0
     has_objects: bool = False
+    all_answered: bool = False
+    """Every call has a result. Format 1 left it out."""
+    written: dict[str, tuple[str, str]] = {}
+    """How each argument starts and ends, as far as the builder's own text fixes that."""
     own_code: str = ""
     """The digest of the user's own packages that its function imported. The first release left it out."""
     checksum: str = ""

@@ -20,7 +20,7 @@ from tablevault.errors import FormatError, LockError, StorageError, TableVaultEr
 from tablevault.store import log, names, system
 from tablevault.store.catalog import Catalog
 from tablevault.store.layout import Layout
-from tablevault.store.records import OperationInfo
+from tablevault.store.records import FORMAT, OperationInfo
 
 T = TypeVar("T")
 
@@ -88,6 +88,8 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.layout = Layout(root)
         self.catalog = Catalog(self.layout.catalog)
+        self.format = FORMAT
+        """The vault's, when it was opened."""
         self._local = threading.local()
 
     @contextmanager

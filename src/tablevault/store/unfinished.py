@@ -69,6 +69,8 @@ class RunningBuilder(Record, frozen=True, kw_only=True):
     """Its keys, or its stream of rows."""
     origins: str | None = None
     """With keys: the calls that it reuses."""
+    asked: int | None = None
+    """With keys: how many rows the file lists before their keys. Format 1 has just a key for every row."""
     failed: dict[int, str] = {}
     failure_kinds: dict[int, FailureKind] = {}
     blank: list[int] = []

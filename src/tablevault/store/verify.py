@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, log, tables
@@ -31,6 +32,8 @@ class _Check:
         self.store = store
         self.layout = store.layout
         self._hashed: dict[tuple[int, int], str] = {}
+        self._seen: set[Any] = set()
+        """What instances share, and has been checked."""
 
     def problems(self) -> list[str]:
         found = []
@@ -58,6 +61,7 @@ class _Check:
                     yield from self._instance(instance)
             if not table.deleted:
                 known = {*ids, DESCRIPTION, layout.corrections(table).name}
+                known |= {folder.name for folder in layout.shared_folders(table)}
                 yield from (
                     each for each in self._strays(layout.table(table), known) if not tables.is_draft(each[0])
                 )
@@ -92,16 +96,26 @@ class _Check:
         yield from self._description(instance.folder / DESCRIPTION, instance.info)
         files = archived_files(instance.info) if instance.archived else instance.info.checksums
         kept = {instance.folder / name: checksum for name, checksum in files.items()}
-        if not instance.archived:
-            with suppress(FormatError, FileNotFoundError):  # the damaged list is named with the other files
+        segments: set[str] = set()
+        with suppress(FormatError, FileNotFoundError):  # the damaged list is named with the other files
+            listed = set(instance.listed_files()) - self._seen
+            kept |= {
+                instance.listed_path(each): each for each in listed if not instance.listed_path(each).exists()
+            }
+            self._seen |= listed
+            if not instance.archived and instance.artifacts_key not in self._seen:
+                self._seen.add(instance.artifacts_key)
                 kept.update(instance.artifacts())
+        with suppress(FormatError, FileNotFoundError):
+            segments.update(name for builder in instance.info.builders for name in instance.segments(builder))
         for path, checksum in kept.items():
             yield from self._file(path, checksum)
         for folder, _, found in os.walk(instance.folder):
             for path in (Path(folder, name) for name in found if not name.startswith(".")):
-                if path not in kept and path != instance.folder / DESCRIPTION:
+                is_gathered = instance.info.added_files and path.is_relative_to(instance.folder / "artifacts")
+                if path not in kept and path != instance.folder / DESCRIPTION and not is_gathered:
                     yield path, "is not a file of this instance"
-        for name in {name for builder in instance.info.builders for name in builder.segments}:
+        for name in segments:
             if not instance.archived and not self.store.catalog.segment(name):
                 yield instance.folder, f"its call records {name} are missing"
 

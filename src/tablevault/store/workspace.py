@@ -3,7 +3,9 @@
 import itertools
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,14 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.errors import ArtifactError
-from tablevault.store import calls, columns, disk
+from tablevault.store import calls, disk
 from tablevault.store.catalog import Catalog
-from tablevault.store.columns import Marked
-from tablevault.store.journal import Journal, JournalContent, read_journal
+from tablevault.store.columns import StoredColumn
+from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.layout import Layout
-from tablevault.store.objects import Objects
+from tablevault.store.objects import PINS, Objects
 from tablevault.store.records import ColumnInfo, SegmentInfo
 from tablevault.store.store import Transaction
+from tablevault.values.column import Column
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ class Workspace:
         self.objects = Objects(folder / "objects", layout.objects)
         self.sealed: dict[str, SegmentInfo] = {}
         """Segments that are written and not yet in the catalog."""
-        self._journals: list[Journal] = []
+        self._journals: dict[Journal, calls.SegmentWriter] = {}
         self._names = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
 
     @staticmethod
@@ -56,7 +59,9 @@ class Workspace:
     def save(self, name: str, record: object, *, durable: bool = True) -> None:
         self.save_bytes(name, msgspec.json.encode(record), durable=durable)
 
-    def save_bytes(self, name: str, data: bytes, *, durable: bool = False) -> None:
+    def save_bytes(
+        self, name: str, data: bytes | Sequence[bytes | memoryview], *, durable: bool = False
+    ) -> None:
         disk.write(self.folder / name, data, durable=durable)
 
     def append_bytes(self, name: str, data: bytes) -> None:
@@ -83,13 +88,18 @@ class Workspace:
         except msgspec.DecodeError:
             return None
 
-    def read_column(self, info: ColumnInfo, *, placed: bool = True) -> Marked:
-        """A column from this operation's objects. With `placed`, its artifacts have paths."""
-        folder = self.view(info.manifest or "none")
-        marked = columns.read_column(info, self.objects.path, str(folder))
-        if placed:
-            self.place(marked.column.artifacts, folder)
-        return marked
+    def column(self, info: ColumnInfo, *, placed: bool = False) -> StoredColumn:
+        """A column from this operation's objects. With `placed`, the artifacts that are read get paths."""
+        folder, done = self.view(info.checksum), set[str]()
+
+        def place(cells: Column) -> Column:
+            self.place({name: each for name, each in cells.artifacts.items() if name not in done}, folder)
+            done.update(cells.artifacts)
+            return replace(cells, folder=str(folder))
+
+        return (
+            StoredColumn(info, self.objects.find, place) if placed else StoredColumn(info, self.objects.find)
+        )
 
     def view(self, name: str) -> Path:
         """A folder in which artifacts that belong to no instance yet can be given their names."""
@@ -104,7 +114,7 @@ class Workspace:
                 os.makedirs(parent, exist_ok=True)
                 made.add(parent)
             try:
-                disk.link(self.objects.path(checksum), target)
+                disk.link(self.objects.find(checksum), target)
             except FileExistsError:
                 if not self.objects.is_sound(target, checksum):
                     raise ArtifactError(
@@ -113,47 +123,55 @@ class Workspace:
                     ) from None
 
     def open_journal(self, info: SegmentInfo) -> Journal:
-        self._journals.append(Journal(self.folder / "journals" / f"{info.id}.log", info))
-        return self._journals[-1]
+        writer = calls.SegmentWriter(self.segment_path(info.id, staged=True), info)
+        self._journals[journal := Journal(self.folder / "journals" / f"{info.id}.log", info, writer.add)] = (
+            writer
+        )
+        return journal
 
     def sync(self) -> None:
         """Make the calls so far survive a power cut; first the files that they name."""
         self.objects.sync()
-        for journal in self._journals[:]:
+        for journal in list(self._journals):
             journal.sync()
 
-    def seal(self, journal: Journal) -> pa.Table:
-        """Close a journal and write its segment. Gives its calls."""
-        table = journal.close()
-        self.write_segment(journal.info, table)
-        self._journals.remove(journal)
-        return table
+    def seal(self, journal: Journal) -> None:
+        """Close a journal and write its segment."""
+        journal.close()
+        if info := self._journals[journal].close():
+            self.sealed[info.id] = info
+        del self._journals[journal]
 
     def seal_all(self, catalog: Catalog) -> int:
         """Seal every journal here, also those that a dead process left. Gives how many calls were lost."""
-        for journal in self._journals:
-            journal.close()
-        self._journals = []
+        for journal, writer in self._journals.items():
+            journal.close(keeps_rest=False)
+            writer.abandon()
+        self._journals = {}
         lost = 0
-        for content in self._unsealed(catalog):
-            lost += content.lost
-            if content.info:
-                self.write_segment(content.info, content.calls)
+        for reader in self._unsealed(catalog):
+            if reader.info:
+                self.write_segment(reader.info, reader.batches())
+            else:
+                deque(reader.batches(), maxlen=0)
+            lost += reader.lost
         return lost
 
     def unsealed(self, catalog: Catalog) -> Iterator[tuple[SegmentInfo, pa.Table]]:
         """The calls in journals that have no segment yet."""
-        return ((each.info, each.calls) for each in self._unsealed(catalog) if each.info and len(each.calls))
+        for reader in self._unsealed(catalog):
+            if reader.info and (batches := list(reader.batches())):
+                yield reader.info, pa.concat_tables(batches)
 
-    def _unsealed(self, catalog: Catalog) -> Iterator[JournalContent]:
+    def _unsealed(self, catalog: Catalog) -> Iterator[JournalReader]:
         paths = sorted((self.folder / "journals").glob("*.log"), key=lambda path: path.stat().st_mtime_ns)
         for path in paths:
             if path.stem not in self.sealed and not catalog.segment(path.stem):
-                yield read_journal(path)
+                yield JournalReader(path)
 
-    def write_segment(self, info: SegmentInfo, table: pa.Table) -> None:
-        if len(table):
-            self.sealed[info.id] = calls.write_segment(self.segment_path(info.id, staged=True), info, table)
+    def write_segment(self, info: SegmentInfo, batches: Iterable[pa.Table]) -> None:
+        if written := calls.write_segment(self.segment_path(info.id, staged=True), info, batches):
+            self.sealed[info.id] = written
 
     def segment_path(self, segment_id: str, *, staged: bool = False) -> Path:
         if staged or segment_id in self.sealed:
@@ -185,3 +203,9 @@ def operations_on_disk(layout: Layout) -> set[str]:
         else:
             found.add(name)
     return found
+
+
+def pinned_instances(layout: Layout, operation_id: str) -> list[str]:
+    """The ids of the instances whose files an operation shares."""
+    folder = layout.work / operation_id / PINS
+    return os.listdir(folder) if folder.is_dir() else []

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -37,6 +37,50 @@ def positions(count: int) -> Rows:
     return np.arange(count, dtype=np.int64)
 
 
+def take_from(array: pa.Array, rows: Rows) -> pa.Array:
+    """A negative position gives null. Consecutive rows are not copied."""
+    if not len(rows):
+        return array.slice(0, 0)
+    if rows[0] >= 0 and is_consecutive(rows):
+        return array.slice(int(rows[0]), len(rows))
+    return array.take(pa.array(rows, mask=rows < 0))
+
+
+def is_consecutive(rows: Rows) -> bool:
+    return len(rows) < 2 or bool(rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all())
+
+
+def failures_at(failed: Mapping[int, Failure], rows: Rows) -> dict[int, Failure]:
+    """The failures of `rows`, by their place among those."""
+    if len(failed) > len(rows):
+        return {at: failed[row] for at, row in enumerate(rows.tolist()) if row in failed}
+    hits = np.flatnonzero(np.isin(rows, list(failed))).tolist() if failed else []
+    return {hit: failed[int(rows[hit])] for hit in hits}
+
+
+class AnyColumn(Protocol):
+    """A column in memory, or one that is read from its files as it is needed. See `Column`."""
+
+    @property
+    def failed(self) -> Mapping[int, Failure]: ...
+    def __len__(self) -> int: ...
+    def whole(self) -> "Column": ...
+    def take(self, rows: Rows) -> "Column": ...
+    def sliced(self, start: int, stop: int) -> "Column": ...
+    def values(self, rows: Rows) -> list[Any]: ...
+    def value(self, row: int) -> Any: ...
+    def tokens(self, rows: Rows) -> list[Any]: ...
+    def batches(self, rows: Rows) -> Iterator[Rows]: ...
+    def nulls(self) -> NDArray[np.bool_]: ...
+    def blanks(self) -> NDArray[np.bool_]: ...
+
+    def identity(self, rows: Rows) -> bytes | None:
+        """Equal only for equal cells, and found without reading them. None where there is no such thing."""
+
+    def likely_rows(self, value: "Column") -> Rows | None:
+        """Rows that probably include all those with this value. None where there is no quick way to tell."""
+
+
 @dataclass(frozen=True, eq=False)
 class Column:
     """The cells of one column. Columns never change; methods return new ones."""
@@ -51,6 +95,8 @@ class Column:
     """Where the artifacts lie now."""
     failed: Mapping[int, Failure] = field(default_factory=dict)
     """Why each failed cell failed, by position. A failed cell holds null."""
+    elsewhere: Mapping[str, str] = field(default_factory=dict)
+    """The folder of each artifact that does not lie in `folder`, by name."""
 
     @staticmethod
     def of(values: Sequence[Any]) -> "Column":
@@ -128,6 +174,29 @@ class Column:
             or (pa.types.is_integer(kind) and kind != pa.uint64())
         )
 
+    def whole(self) -> "Column":
+        return self
+
+    def batches(self, rows: Rows) -> Iterator[Rows]:
+        """`rows` in runs that are small enough to be held as Python objects."""
+        return chunks(rows)
+
+    def identity(self, rows: Rows) -> bytes | None:
+        return None
+
+    def likely_rows(self, value: "Column") -> Rows | None:
+        return None
+
+    def artifact(self, name: str) -> Artifact:
+        return Artifact(name, self.artifacts[name], self.elsewhere.get(name, self.folder))
+
+    def checksums(self) -> pa.Array:
+        """Of each cell's artifact."""
+        return pa.array([name and self.artifacts[name] for name in self.array.to_pylist()], pa.large_string())
+
+    def nulls(self) -> NDArray[np.bool_]:
+        return np.asarray(self.array.is_null().to_numpy(), bool)
+
     def blanks(self) -> NDArray[np.bool_]:
         """The cells that are null, or text with nothing but white space."""
         mask = self.array.is_null()
@@ -138,7 +207,7 @@ class Column:
 
     def values(self, rows: Rows | None = None) -> list[Any]:
         """Fresh plain values of all cells, or of those at `rows`; a negative position gives None."""
-        array = self.flat if rows is None else self._take(rows)
+        array = self.flat if rows is None else take_from(self.flat, rows)
         if self.encoding == "json":
             return tagged.decode_all(array.cast(pa.large_binary()).to_pylist())
         if self.encoding == "vector":
@@ -149,7 +218,7 @@ class Column:
             return array.to_numpy().tolist()  # type: ignore[no-any-return]
         values: list[Any] = array.to_pylist()
         if self.encoding == "artifact":
-            return [name and Artifact(name, self.artifacts[name], self.folder) for name in values]
+            return [name and self.artifact(name) for name in values]
         if self.is_atomic or not any(word in str(array.type) for word in ("time", "duration", "half")):
             return values
         return [plain(value) for value in values]
@@ -164,23 +233,18 @@ class Column:
 
     def take(self, rows: Rows) -> "Column":
         """The cells at `rows`; a negative position gives null."""
-        array = self._take(rows)
-        files = (
-            {name: self.artifacts[name] for name in array.drop_null().to_pylist()} if self.artifacts else {}
-        )
-        failed = {}
-        if self.failed:
-            hits = np.flatnonzero(np.isin(rows, list(self.failed)))
-            failed = {int(hit): self.failed[int(rows[hit])] for hit in hits}
-        return replace(self, array=pa.chunked_array([array]), artifacts=files, failed=failed)
+        return self._of(pa.chunked_array([take_from(self.flat, rows)]), failures_at(self.failed, rows))
 
-    def _take(self, rows: Rows) -> pa.Array:
-        if not len(rows):
-            return self.flat.slice(0, 0)
-        first = int(rows[0])
-        if first >= 0 and rows[-1] - first == len(rows) - 1 and (len(rows) < 3 or (np.diff(rows) == 1).all()):
-            return self.flat.slice(first, len(rows))
-        return self.flat.take(pa.array(rows, mask=rows < 0))
+    def sliced(self, start: int, stop: int) -> "Column":
+        """The cells from `start` up to `stop`, which are not copied."""
+        failed = failures_at(self.failed, np.arange(start, min(stop, len(self)))) if self.failed else {}
+        return self._of(self.array[start:stop], failed)
+
+    def _of(self, array: pa.ChunkedArray, failed: Mapping[int, Failure]) -> "Column":
+        names = array.drop_null().to_pylist() if self.artifacts else ()
+        return replace(
+            self, array=array, artifacts={name: self.artifacts[name] for name in names}, failed=failed
+        )
 
     def with_cells(self, cells: Mapping[int, Any]) -> "Column":
         """This column with some cells set, which are then no longer failed."""
@@ -199,7 +263,7 @@ class Column:
         result = Column.of(values)
         if self.encoding == result.encoding == "plain":
             result = _narrowed(result, self.array.type)
-        return replace(result, folder=self.folder, failed=failed)
+        return replace(result, folder=self.folder, elsewhere=self.elsewhere, failed=failed)
 
 
 def _narrowed(column: Column, kind: pa.DataType) -> Column:

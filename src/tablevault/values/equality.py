@@ -31,7 +31,7 @@ def differing_cells(old: Column, new: Column) -> Mask:
     """For two columns of one length: where `same_cell` is false, found in bulk."""
     a, b = old.flat, new.flat
     if old.encoding == new.encoding == "artifact":
-        return _unequal(_checksums(old), _checksums(new))
+        return _unequal(old.checksums(), new.checksums())
     if pa.types.is_null(a.type) or pa.types.is_null(b.type):
         return _mask(a.is_valid()) | _mask(b.is_valid())
     if a.type == b.type and old.encoding == new.encoding:
@@ -45,6 +45,15 @@ def differing_cells(old: Column, new: Column) -> Mask:
         pairs = zip(old.values(rows), new.values(rows), strict=True)
         differs[rows] = [not same_cell(left, right) for left, right in pairs]
     return differs
+
+
+def are_identical(a: Column, b: Column) -> bool:
+    """For two columns of one type and length: whether they have the same values and artifact names."""
+    kind = a.array.type
+    if a.artifacts != b.artifacts:
+        return False
+    has_floats = pa.types.is_floating(kind) or pa.types.is_nested(kind)  # where Arrow's own rules differ
+    return not _unequal(a.flat, b.flat).any() if has_floats else bool(a.array.equals(b.array))
 
 
 def _mask(flags: pa.Array) -> Mask:
@@ -80,7 +89,3 @@ def renamed_artifacts(old: Column, new: Column) -> Mask:
     if not old.encoding == new.encoding == "artifact":
         return np.zeros(len(old), bool)
     return _unequal(old.flat, new.flat) & ~differing_cells(old, new)
-
-
-def _checksums(column: Column) -> pa.Array:
-    return pa.array([name and column.artifacts[name] for name in column.flat.to_pylist()], pa.large_string())

@@ -81,7 +81,7 @@ def _feed(state: Any, array: pa.ChunkedArray) -> None:
         for field, child in zip(kind, array.flatten(), strict=True):
             state.update(pack(field.name))
             _feed(state, child)
-    elif kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+    elif is_bytes(kind):
         state.update(b"text" if kind in (pa.string(), pa.large_string()) else b"bytes")
         array = array.cast(pa.large_binary())
         _feed(state, pc.binary_length(array))
@@ -103,3 +103,8 @@ def _feed(state: Any, array: pa.ChunkedArray) -> None:
 
 def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    """Text, or binary data."""
+    return kind in (pa.large_string(), pa.string(), pa.large_binary(), pa.binary())

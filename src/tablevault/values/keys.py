@@ -8,12 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.values import tagged
-from tablevault.values.column import Column, Rows, positions
+from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.dtypes import convert
 from tablevault.values.plain import UnstorableError, named
 from tablevault.values.text import shorten
 
 _FEW = 32
+FEW_KEYS = 8
+"""So many are looked for one by one, without reading all of a stored key."""
 
 
 def comparable(column: Column) -> pa.Array:
@@ -106,11 +108,41 @@ def _find(ordered: Rows, wanted: Rows) -> Rows:
     return np.where(ordered[places] == wanted, places, -1)
 
 
-def find_rows(key: Sequence[Column], wanted: Sequence[Column]) -> Rows:
+def find_rows(key: Sequence[AnyColumn], wanted: Sequence[Column]) -> Rows:
     """The position of each wanted key among the unique keys `key`, or -1."""
-    if len(key) == 1 and len(wanted[0]) == 1:  # one scan costs far less than a hash table
-        value = in_type_of(key[0], wanted[0])[0]
-        return np.array([pc.index(comparable(key[0]), value).as_py() if value.is_valid else -1], np.int64)
+    count = len(wanted[0])
+    if count <= FEW_KEYS < len(key[0]) and (found := _find_by_hints(key, wanted)) is not None:
+        return found
+    whole = [column.whole() for column in key]
+    if 16 * count > len(whole[0]):
+        return _find_all(whole, wanted)
+    # One scan costs far less than a hash table of every key.
+    among = np.ones(len(whole[0]), bool)
+    for column, given in zip(whole, wanted, strict=True):
+        is_wanted = pc.is_in(comparable(column), value_set=in_type_of(column, given), skip_nulls=True)
+        among &= is_wanted.to_numpy(zero_copy_only=False)
+    return _find_among(whole, wanted, np.flatnonzero(among))
+
+
+def _find_by_hints(key: Sequence[AnyColumn], wanted: Sequence[Column]) -> Rows | None:
+    """None unless all are found. A hint may be wrong, so it never shows that a key is absent."""
+    likely = [positions(0)]
+    for at in range(len(wanted[0])):
+        value = wanted[0].sliced(at, at + 1)
+        if (rows := key[0].likely_rows(value)) is None:
+            return None
+        cells = key[0].take(rows)
+        is_equal = pc.equal(comparable(cells), in_type_of(cells, value)[0]).fill_null(False)
+        likely.append(rows[is_equal.to_numpy(zero_copy_only=False)])
+    found = _find_among(key, wanted, np.unique(np.concatenate(likely)))
+    return found if (found >= 0).all() else None
+
+
+def _find_among(key: Sequence[AnyColumn], wanted: Sequence[Column], rows: Rows) -> Rows:
+    return np.append(rows, -1)[_find_all([column.take(rows) for column in key], wanted)]
+
+
+def _find_all(key: Sequence[Column], wanted: Sequence[Column]) -> Rows:
     groups = Groups(key)
     row_of = np.full(groups.count + 1, -1, np.int64)
     row_of[groups.codes] = positions(len(groups.codes))
@@ -118,7 +150,7 @@ def find_rows(key: Sequence[Column], wanted: Sequence[Column]) -> Rows:
     return row_of[groups.find(wanted)]
 
 
-def key_at(key: Sequence[Column], row: int) -> Any:
+def key_at(key: Sequence[AnyColumn], row: int) -> Any:
     """A row's key as users write it: one value, a tuple, or the position if there is no key."""
     parts = [named(column.value(row)) for column in key]
     return row if not parts else parts[0] if len(parts) == 1 else tuple(parts)
@@ -139,6 +171,8 @@ def check_key(names: Sequence[str], key: Sequence[Column]) -> None:
                 f'the primary key column "{name}" is null in row {row}; every row needs a key'
             )
     cells = comparable(key[0]) if len(key) == 1 else pa.array([])
+    if pa.types.is_integer(cells.type):
+        cells = pa.array(np.sort(cells.to_numpy()))
     if len(cells) > 1 and pc.all(pc.less(cells[:-1], cells[1:])).as_py():
         return  # keys in order need no hash table
     if key and (groups := Groups(key)).count < len(groups.codes):

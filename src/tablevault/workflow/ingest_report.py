@@ -18,7 +18,7 @@ def report_files(instance: Instance, ocr: bool) -> None:
     failed: dict[int, str] = {}
     for name in instance.info.columns if instance.info.failed else ():
         failed = {row: mark.note for row, mark in instance.marks(name) if mark.state == "failed"} | failed
-    empty = [row for row in np.flatnonzero(instance.column("text").blanks()).tolist() if row not in failed]
+    empty = [row for row in np.flatnonzero(instance.stored("text").blanks()).tolist() if row not in failed]
     if not failed and not empty:
         return
     key, files = instance.key(), f'of {instance.info.rows:,} files in "{instance.table.name}"'

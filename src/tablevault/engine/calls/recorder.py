@@ -39,6 +39,8 @@ class Recorder:
         self.edges: dict[str, Edge] = {}
         self.repeatable = True
         self.has_paths = False
+        self.has_files = False
+        """Whether a result names an artifact."""
         self.last_result: bytes | None = None
         self.watch = CallWatch(caller, builder)
         self._row_key = row_key
@@ -79,6 +81,7 @@ class Recorder:
                 extra = self._extra(report, fault, place, share)
                 extra.row = key_text(self._row_key(row)) if self._row_key and row >= 0 else None
                 extra.objects = objects or None
+                self.has_files |= bool(objects)
             calls.append((key, outcome.start, outcome.duration // share, value, extra))
             faults.append(fault)
             self.last_result = None if fault else value

@@ -2,23 +2,28 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from tablevault.builders.builder import Builder
+from tablevault.engine.calls.written import may_share_calls, written_of
 from tablevault.engine.prepare import Step
-from tablevault.engine.steps.reuse import ReusableCalls, load_records, unsuperseded
+from tablevault.engine.steps.reuse import ReusableCalls, Segment, unsuperseded
 from tablevault.errors import FormatError
 from tablevault.store import disk, names
-from tablevault.store.calls import Origins
+from tablevault.store.calls import Results
 from tablevault.store.first_seen import first_seen
 from tablevault.store.journal import Journal
 from tablevault.store.lookup import last_instance
-from tablevault.store.records import RecordedRead, SegmentInfo, TableInfo
+from tablevault.store.origins import Origins
+from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Rows
+from tablevault.values.pieces import Pieces
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class CallRecords:
     reread: Callable[[RecordedRead], RecordedRead | None]
     only_from: tuple[str, ...] | None = None
     """With `force_execute`: the only other operations whose calls may be reused."""
+    _sound: set[str] = field(default_factory=set)
 
     def _segments(self, **which: str) -> list[tuple[SegmentInfo, Path]]:
         ((name, value),) = which.items()
@@ -76,14 +82,39 @@ class CallRecords:
             segments = [each for each in segments if each[0].operation in {*own, *self.only_from}]
         segments = [each for each in segments if each[0].reusable or each[0].operation in own]
         segments = [each for each in segments if self._has_same_packages(builder, each[0])]
-        for info, path in segments:
-            self._check(info, path)
+        written = written_of(builder)
+        segments = [each for each in segments if may_share_calls(written, each[0].written)]
         standing = None
         if self.table.has_side_effects:
             standing = unsuperseded(self._segments(table_id=self.table.id), builder.columns, self._in_force())
         # Columns are read next, so damage must show now. An artifact is checked when a call is given it.
         adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
-        return load_records(segments, own, self.reread, adopt, standing)
+        found = [
+            Segment(
+                info,
+                path,
+                info.operation in own,
+                standing(info) if standing and info.operation not in own else None,
+            )
+            for info, path in segments
+        ]
+        return ReusableCalls(found, self.reread, adopt, self._check)
+
+    def has_newer(self, builder: Builder, before: BuilderInfo) -> bool:
+        """Whether calls that `builder` might reuse were recorded since it ran as `before`."""
+        newer, written = self._segments(pool=before.pool)[before.pool_size :], written_of(builder)
+        return any(may_share_calls(written, info.written) for info, _ in newer)
+
+    def results(self, origins: Origins) -> tuple[Pieces, Rows]:
+        """The results of some rows' calls, and each row's place among them, or -1."""
+        used = {name: at for at, name in enumerate(origins.used())}
+        paths = [self.workspace.segment_path(name) for name in used]
+        for name, path in zip(used, paths, strict=True):
+            if name not in self.workspace.sealed and (info := self.store.catalog.segment(name)):
+                self._check(info, path)
+        results = Results(paths)
+        renumbered = np.array([*(used.get(name, -1) for name in origins.segments), -1], np.int64)
+        return results.pieces, results.addresses(renumbered[origins.segment], origins.number)
 
     def _has_same_packages(self, builder: Builder, segment: SegmentInfo) -> bool:
         if builder.code is None or builder.own_packages is None:
@@ -96,7 +127,8 @@ class CallRecords:
 
     def _check(self, info: SegmentInfo, path: Path) -> None:
         """A changed bit in a recorded result would be served as the answer."""
-        is_sound = disk.checksum(path) == info.checksum
+        is_sound = info.checksum in self._sound or disk.checksum(path) == info.checksum
+        self._sound.update([info.checksum] if is_sound else ())
         # An erasure rewrites a segment, and holds no lock against a plan.
         if not is_sound and (self.store.catalog.segment(info.id) or info).checksum == info.checksum:
             raise FormatError(
@@ -138,5 +170,6 @@ class CallRecords:
             reusable=builder.cache != "never",
             index=builder.is_index,
             own_code=builder.own_packages.digest if builder.own_packages else "",
+            written=written_of(builder) if builder.cache != "never" else {},
         )
         return self.workspace.open_journal(info)

@@ -1,7 +1,7 @@
 """A builder's inputs, resolved for some rows: the arguments and the key of each call."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -15,7 +15,7 @@ from tablevault.references.compound import Joined
 from tablevault.references.resolve import Resolver, Use
 from tablevault.references.resolved import Cells, Delivery, Resolved
 from tablevault.values import hashing
-from tablevault.values.column import Column, Rows, chunks, positions
+from tablevault.values.column import CHUNK, AnyColumn, Rows, chunks, positions
 from tablevault.values.failure import Failure
 
 
@@ -37,35 +37,50 @@ class Arguments:
         """The rows that `when` leaves null."""
         self.says_no = False
         """Whether `when` is text such as "no", which is not false."""
+        self.when: Resolved | None = None
         if builder.when:
             resolver.uses.clear()
             with located(builder.file, "when"):
-                self._apply(resolver.resolve(builder.when.part, rows))
+                self.when = resolver.resolve(builder.when.part, rows)
             self.uses += [("when", use) for use in resolver.uses]
         self.has_paths = any(resolved.has_paths for resolved in self.resolved.values())
 
-    def _apply(self, when: Resolved) -> None:
-        values = when.column(Delivery()).values()
-        for at in range(len(self.rows)):
-            value = values[at % len(values)]
+    def apply_when(self, among: Rows) -> None:
+        """Find which of these rows `when` leaves null."""
+        if (when := self.when) is None:
+            return
+        for at, value in _conditions(when, among):
             if at not in when.problems and not (len(value) if isinstance(value, np.ndarray) else value):
                 self.blank.add(at)
             self.says_no |= type(value) is str and value.lower() in ("no", "false", "0")
         self.problems = {at: why for at, why in self.problems.items() if at not in self.blank} | when.problems
 
-    def keys(self, pool: str, key_columns: Sequence[Column] = ()) -> Keys:
-        """Each row's call key. With `key_columns`, the row is part of the scope."""
-        sees_order = self._builder.code and self._builder.code.sees_order
-        names = list(self.resolved) if sees_order else sorted(self.resolved)
+    def keys(self, pool: str, key_columns: Sequence[AnyColumn] = (), among: Rows | None = None) -> Keys:
+        """The call key of each row, or of those `among`. With `key_columns`, the row is part of the scope."""
+        names, among = self._names, positions(len(self.rows)) if among is None else among
         # In a batch, an argument that varies arrives as a list and one that does not as itself.
         lists = sorted(self._varying) if self._builder.return_type == "batch" else None
         head = bytes.fromhex(hashing.digest([pool, names, lists]))
-        parts = [np.zeros((0, hashing.KEY_BYTES), np.uint8)]
-        for at in chunks(positions(len(self.rows))):
+        keys = np.empty((len(among), hashing.KEY_BYTES), np.uint8)
+        for start in range(0, len(among), CHUNK):
+            at = among[start : start + CHUNK]
             scope = [column.tokens(self.rows[at]) for column in key_columns]
             tokens = [self._tokens(self.resolved[name], at) for name in names]
-            parts.append(hashing.digest_each(zip(repeat(head, len(at)), *tokens, *scope, strict=True)))
-        return np.concatenate(parts)
+            keys[start : start + CHUNK] = hashing.digest_each(
+                zip(repeat(head, len(at)), *tokens, *scope, strict=True)
+            )
+        return keys
+
+    @property
+    def _names(self) -> list[str]:
+        sees_order = self._builder.code and self._builder.code.sees_order
+        return list(self.resolved) if sees_order else sorted(self.resolved)
+
+    def identity(self, at: Rows) -> Any:
+        """As `Resolved.identity`, for all the arguments and the condition."""
+        parts = [self.resolved[name].identity(at) for name in self._names]
+        parts += [self.when.identity(at)] if self.when else []
+        return [self._names, sorted(self._varying), parts] if all(parts) else None
 
     def _tokens(self, resolved: Resolved, at: Rows) -> Iterable[Any]:
         if (
@@ -117,6 +132,14 @@ class Arguments:
             for mask in (nulls, empty)
         )
         return first, second
+
+
+def _conditions(when: Resolved, among: Rows) -> Iterator[tuple[int, Any]]:
+    if isinstance(when, Cells):
+        values = (value for at in chunks(among) for value in when.values(at, Delivery()))
+        return zip(among.tolist(), values, strict=True)
+    every = when.column(Delivery()).values()
+    return ((at, every[at % len(every)]) for at in among.tolist())
 
 
 def key_bytes(keys: Keys) -> list[bytes]:

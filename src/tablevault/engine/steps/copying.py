@@ -1,9 +1,16 @@
 """Copy cells in bulk. They keep their types, and no call is made or recorded."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from tablevault.builders.copy_type import CopyBuilder
+from tablevault.cells.flows import COPY
 from tablevault.engine.calls.attempt import Fault
+from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import AppliedCorrections
@@ -13,12 +20,17 @@ from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import ArtifactError
-from tablevault.references.resolved import Cells, Delivery
-from tablevault.store.calls import Origins
+from tablevault.references.compound import Same
+from tablevault.references.resolved import Cells, Delivery, Selection
+from tablevault.references.source import Source
+from tablevault.store.columns import StoredColumn
+from tablevault.store.marks import with_marks
 from tablevault.store.objects import Objects
+from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
-from tablevault.values.column import Column, positions
-from tablevault.values.plain import Artifact
+from tablevault.values.column import Column, failures_at, positions
+from tablevault.values.digests import BLOCK
+from tablevault.values.failure import Failure
 
 
 def copy_cells(run: Run, step: Step, applied: AppliedCorrections) -> Made | None:
@@ -37,8 +49,7 @@ def copy_cells(run: Run, step: Step, applied: AppliedCorrections) -> Made | None
         return None
     corrected = applied.fully_corrected_rows(builder.columns)
     failed = {row: why for row, why in arguments.problems.items() if row not in corrected}
-    column = replace(cells.column(Delivery()), failed=failed)
-    hold_artifacts(run.workspace.objects, column)
+    column = _copy(run, builder.columns[0], cells, failed)
     lost = [row for row, why in failed.items() if not why.is_pending]
     run.progress.demands[builder.name] = Demand(skipped=len(lost), cost=0.0)
     if run.mode.is_execution:
@@ -52,8 +63,65 @@ def copy_cells(run: Run, step: Step, applied: AppliedCorrections) -> Made | None
     return Made({builder.columns[0]: column}, Origins.none(run.info.rows), edges)
 
 
+def _copy(run: Run, name: str, cells: Cells, failed: dict[int, Failure]) -> Column | StoredColumn:
+    source = cells.source.finished(cells.names[0])
+    is_all = not failed and np.array_equal(cells.rows, positions(len(source)))
+    if is_all and (shared := _shared(run, cells.source, cells.names[0])):
+        return shared
+    if cells.has_paths or not len(cells.rows):
+        hold_artifacts(run.workspace.objects, column := replace(cells.column(Delivery()), failed=failed))
+        return column
+
+    def slices() -> Iterator[Column]:
+        start = 0
+        for rows in source.batches(cells.rows):
+            yield replace(source.take(rows), failed=failures_at(failed, start + positions(len(rows))))
+            start += len(rows)
+
+    return run.instance.put(name, slices())
+
+
+def _shared(run: Run, source: Source, name: str) -> StoredColumn | None:
+    """A long column of another instance, in the very same files, with no marks."""
+    instance, objects = run.inputs.instance(source), run.workspace.objects
+    info = instance and instance.column_info(name)
+    if not instance or not info or info.failed or not (info.parts or source.length > BLOCK):
+        return None
+    info = with_marks(objects, info, {}).but(builder=None, folder="", former_names=())
+    return run.workspace.column(info) if instance.link_into(objects, [info]) else None
+
+
+def row_copier(
+    run: Run, step: Step, arguments: Arguments, dispatcher: Dispatcher
+) -> Callable[[], dict[str, Any]] | None:
+    """For the built-in function that copies a table's rows: one that gives the same, and shares long columns.
+
+    That holds for the types that pandas gives back as they are. Other columns still go through it.
+    """
+    code, given = step.builder.code, arguments.resolved.get("df")
+    selection = given.one if isinstance(given, Same) else None
+    is_copy = code and code.info.built_in and code.info.function == COPY and len(arguments.resolved) == 1
+    if not is_copy or not step.builder.is_index or not isinstance(selection, Selection):
+        return None
+    source, rows = selection.source, selection.matches.rows(0)
+    if len(rows) != source.length or any(source.stored(name).failed for name in selection.names):
+        return None
+    blanks = {name: source.stored(name).sliced(0, 0) for name in selection.names}
+    shared = {name: _shared(run, source, name) for name, blank in blanks.items() if _survives_pandas(blank)}
+    if not any(shared.values()):
+        return None
+    return lambda: {
+        name: shared.get(name) or selection.series(name, rows, dispatcher.delivery()) for name in blanks
+    }
+
+
+def _survives_pandas(blank: Column) -> bool:
+    is_simple = blank.encoding == "plain" and blank.array.type in (pa.large_string(), pa.int64(), pa.bool_())
+    return not blank.pandas and (is_simple or blank.encoding in ("vector", "artifact"))
+
+
 def hold_artifacts(objects: Objects, column: Column) -> None:
     """Take hold of the files of cells that come from another instance."""
     for name, checksum in column.artifacts.items():
-        if not objects.adopt(checksum, Artifact(name, checksum, column.folder).path, quick=True):
+        if not objects.adopt(checksum, column.artifact(name).path, quick=True):
             raise ArtifactError(f"the artifact {name} is missing or damaged; verify() lists the damage")

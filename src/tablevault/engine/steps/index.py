@@ -16,8 +16,9 @@ from tablevault.engine.steps.query import run_query
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.errors import ExecutionError, TableVaultWarning, suggest
 from tablevault.references.source import Source
-from tablevault.store.calls import Origins
+from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
+from tablevault.store.origins import Origins
 from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
@@ -35,7 +36,9 @@ def run_index(run: Run, step: Step) -> Made:
     run.instance.set_rows(rows, key, carried)
     own = Source(run.job.table, rows, list(made.columns), key, made.columns.__getitem__)
     objects = run.workspace.objects
-    check_given_cells(run.corrections.standing, own, builder.spec.dtypes, objects, carried).apply(made)
+    check_given_cells(run.corrections.standing, own, builder.spec.dtypes, objects, carried).apply(
+        made, objects
+    )
     fail_cells(run, step, made, own.key)
     return made
 
@@ -69,11 +72,14 @@ def _check(run: Run, step: Step, made: Made) -> None:
             raise file.error(message, "primary_key")
         for row, why in made.columns[name].failed.items():
             raise file.error(f"row {row} has no key: {why}", "primary_key", kind=ExecutionError)
-    before = run.previous.info if run.previous and list(run.previous.info.primary_key) == key else None
-    if before and all(before.columns[name].digest == made.columns[name].digest for name in key):
-        return
+    digests = [
+        each.info.digest if isinstance(each, StoredColumn) else "" for each in map(made.columns.get, key)
+    ]
+    for known in filter(None, (run.previous, *(run.inputs.instance(use.source) for _, use in step.uses))):
+        if digests == [known.column_info(name).digest for name in known.info.primary_key]:
+            return  # these very cells are a key already
     try:
-        check_key(key, [made.columns[name] for name in key])
+        check_key(key, [made.columns[name].whole() for name in key])
     except UnstorableError as error:
         raise file.error(str(error), "primary_key", kind=ExecutionError) from None
 
@@ -87,7 +93,7 @@ def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> dict[int, int
     assert previous is not None
     count = len(made.origins.segment)
     for name in key if count and previous.info.rows else ():
-        before, after = previous.column_info(name).type, made.columns[name].type_name
+        before, after = previous.column_info(name).type, made.columns[name].sliced(0, 0).type_name
         if before != after and not ("int" in before and "int" in after):
             message = f'keep_old cannot match the old rows: the key "{name}" was {before}, and is now {after}'
             raise step.builder.file.error(message, "keep_old", kind=ExecutionError)
@@ -102,7 +108,7 @@ def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> dict[int, int
     )
     known = previous.info.columns
     previous.require_linked(run.workspace.objects, [known[name] for name in made.columns if name in known])
-    for name, column in made.columns.items():
+    for name, column in [(name, each.whole()) for name, each in made.columns.items()]:
         old = previous.column(name) if name in known else Column.of([None] * previous.info.rows)
         if not len(gone):
             made.columns[name] = column.take(order)

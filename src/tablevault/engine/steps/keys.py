@@ -15,7 +15,7 @@ from tablevault.errors import FormatError
 from tablevault.references.source import Source
 from tablevault.store.lookup import instance_by_id
 from tablevault.values import hashing
-from tablevault.values.column import Column, Rows, positions
+from tablevault.values.column import AnyColumn, Rows, positions
 from tablevault.values.keys import find_rows
 
 
@@ -49,7 +49,7 @@ class Repeats:
 @dataclass
 class _Scope:
     pool: str
-    row_key: Sequence[Column]
+    row_key: Sequence[AnyColumn]
     repeats: Repeats = field(default_factory=Repeats)
 
 
@@ -59,26 +59,25 @@ class CallKeys:
     def __init__(self, run: Run, step: Step, own: Source) -> None:
         self.pools = run.caller.records.pools(step, run.steps)
         is_shared = step.builder.cache == "shared"
-        self._counts_repeats = not is_shared and not own.primary_key
-        key = [] if is_shared else [own.column(name) for name in own.primary_key]
+        self.counts_repeats = not is_shared and not own.primary_key
+        key = [] if is_shared else own.key_columns
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
         self._scopes = [_Scope(pool, each) for pool in self.pools for each in spellings]
 
-    def look_up(self, arguments: Arguments, records: ReusableCalls) -> tuple[Keys, Rows]:
-        """Each row's key, and the place of its newest call among `records`, or -1."""
-        keys = self._keys(arguments, self._scopes[0])
+    def look_up(self, arguments: Arguments, among: Rows, records: ReusableCalls) -> tuple[Keys, Rows]:
+        """For some rows: each one's key, and the place of its newest call among `records`, or -1."""
+        keys = self._keys(arguments, among, self._scopes[0])
         places = records.find(keys)
         for scope in self._scopes[1:]:
-            others = records.find(self._keys(arguments, scope))
-            places = np.where((others >= 0) & ((places < 0) | (others < places)), others, places)
+            places = np.maximum(places, records.find(self._keys(arguments, among, scope)))
         return keys, places
 
-    def _keys(self, arguments: Arguments, scope: _Scope) -> Keys:
-        keys = arguments.keys(scope.pool, scope.row_key)
-        return scope.repeats.numbered(keys) if self._counts_repeats else keys
+    def _keys(self, arguments: Arguments, among: Rows, scope: _Scope) -> Keys:
+        keys = arguments.keys(scope.pool, scope.row_key, among)
+        return scope.repeats.numbered(keys) if self.counts_repeats else keys
 
 
-def _former_keys(run: Run, key: Sequence[Column]) -> Iterator[list[Column]]:
+def _former_keys(run: Run, key: Sequence[AnyColumn]) -> Iterator[Sequence[AnyColumn]]:
     """Each row's key as an earlier instance had it, matched as a correction is; null for a new row."""
     for instance_id in run.info.former_keys or ():
         earlier = instance_by_id(run.caller.records.store, instance_id)

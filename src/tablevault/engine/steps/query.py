@@ -18,8 +18,8 @@ from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ExecutionError, TableVaultWarning
 from tablevault.query.records import Result
-from tablevault.store.calls import Origins
 from tablevault.store.notes import Note, NoteKind
+from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.text.wording import counted
 from tablevault.values.keys import find_rows
@@ -50,7 +50,7 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
         result.trace, columns={name: result.trace.columns[name] for name in columns}
     )
     return Made(
-        columns,
+        dict(columns),
         Origins.none(len(columns[builder.columns[0]])),
         [run.edge(builder, *use) for use in step.uses],
         trace=trace,

@@ -1,7 +1,7 @@
 """Find the recorded calls that can stand in for new ones, in bulk."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tablevault.store.calls import Origins, read_segment
+from tablevault.store.calls import Results, read_groups, read_segment
+from tablevault.store.origins import Origins
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
 from tablevault.values.hashing import KEY_BYTES
@@ -18,7 +19,10 @@ from tablevault.values.hashing import KEY_BYTES
 Keys = NDArray[np.uint8]
 """One call key in each row."""
 
-_COLUMNS = ["key", "value", "reads", "wrote", "objects"]
+_COLUMNS = ["key", "reads", "wrote", "objects"]
+_SCANS = 3
+"""After so many searches for one key, an index of all is quicker."""
+_FEW_WANTED = 4096
 
 
 def key_array(keys: Keys) -> pa.Array:
@@ -31,73 +35,121 @@ def index_in(wanted: pa.Array, among: pa.Array) -> Rows:
     return pc.index_in(wanted, value_set=among).fill_null(-1).to_numpy().astype(np.int64)  # type: ignore[no-any-return]
 
 
-@dataclass
-class ReusableCalls:
-    """Recorded calls that have a result, newest first."""
+@dataclass(frozen=True)
+class Segment:
+    """Recorded calls that may be reused."""
 
-    table: pa.Table
-    origins: Origins
-    own: NDArray[np.bool_]
-    """Made by the operation that is asking."""
-    reread: Callable[[RecordedRead], RecordedRead | None]
-    adopt: Callable[[str], bool]
-    """Takes hold of a stored file, and says whether it is still there."""
-    edges: dict[str, Edge] = field(default_factory=dict)
-    """The lineage of what reused calls read."""
-    _checked: dict[str, RecordedRead | None] = field(default_factory=dict)
-    _places: dict[bytes, list[int]] | None = None
+    info: SegmentInfo
+    path: Path
+    is_own: bool
+    """The operation that is asking made them."""
+    standing: NDArray[np.bool_] | None = None
+    """Which of them, if not all."""
+
+
+class ReusableCalls:
+    """A call's place counts through all the segments, oldest first. Results are read only on demand."""
+
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        reread: Callable[[RecordedRead], RecordedRead | None],
+        adopt: Callable[[str], bool],
+        check: Callable[[SegmentInfo, Path], None],
+    ) -> None:
+        """`adopt` takes hold of a stored file, if it is still there. `check` raises for damage."""
+        self._segments, self.reread, self._adopt, self._check = segments, reread, adopt, check
+        self._starts = np.cumsum([0, *(each.info.calls for each in segments)])
+        self.edges: dict[str, Edge] = {}
+        """The lineage of what reused calls read."""
+        self.used_the_vault = self.has_files = False
+        """Whether that is so of any call that was found."""
+        self._checked: dict[str, RecordedRead | None] = {}
+        self._single_searches = 0
+        self._places: dict[bytes, list[tuple[int, pa.Table, int]]] | None = None
+        self._results: dict[int, Results] = {}
 
     def origins_at(self, places: Rows) -> Origins:
-        """Where the calls at these positions are recorded; nowhere for -1."""
-        origins, found = Origins.none(len(places)), places >= 0
-        origins.segments = list(self.origins.segments)
-        origins.segment[found] = self.origins.segment[places[found]]
-        origins.number[found] = self.origins.number[places[found]]
-        return origins
+        """Where the calls at these places are recorded; nowhere for -1."""
+        owners = np.searchsorted(self._starts, places, side="right") - 1
+        numbers = np.where(places < 0, 0, places - self._starts[owners])
+        return Origins([each.info.id for each in self._segments], owners, numbers)
 
-    @property
-    def used_the_vault(self) -> bool:
-        return any(self.table[name].null_count < len(self.table) for name in ("reads", "wrote"))
+    def count_own(self, origins: Origins) -> int:
+        """How many of these calls the asking operation made, before it was resumed."""
+        own = [at for at, each in enumerate(self._segments) if each.is_own]
+        return int(np.isin(origins.segment, own).sum()) if own else 0
+
+    def _groups(self) -> Iterator[tuple[int, pa.Table, Rows]]:
+        """Newest first: the place of a row group's first call, its calls, and those that have a result."""
+        for start, segment in zip(self._starts[-2::-1].tolist(), reversed(self._segments), strict=True):
+            self._check(segment.info, segment.path)
+            groups, first = list[tuple[int, pa.Table, Rows]](), 0
+            for table in read_groups(
+                segment.path, _COLUMNS if segment.info.all_answered else [*_COLUMNS, "value"]
+            ):
+                usable = (
+                    np.ones(len(table), bool)
+                    if segment.info.all_answered
+                    else table["value"].is_valid().to_numpy()
+                )
+                if not segment.is_own:
+                    usable = usable & table["wrote"].is_null().to_numpy()
+                if segment.standing is not None:
+                    usable = usable & segment.standing[first : first + len(table)]
+                # Only a call that read the vault, or names files, can be there twice with a result.
+                if _is_doubtful(table).any() or groups:
+                    groups.append((start + first, table.select(_COLUMNS), np.flatnonzero(usable)))
+                else:
+                    yield start + first, table, np.flatnonzero(usable)
+                first += len(table)
+            yield from reversed(groups)
 
     def find(self, keys: Keys) -> Rows:
-        """For each key, the position of its newest call that still holds, or -1."""
-        recorded = self.table["key"]
-        if not len(recorded):
-            return np.full(len(keys), -1, np.int64)
-        if len(keys) == 1:  # asked for row after row, where a pass over all records each time would be slow
-            return np.array([self.find_one(keys.tobytes())], np.int64)
-        wanted = key_array(keys)
-        usable = np.ones(len(recorded), bool)
-        doubtful = pc.or_(self.table["reads"].is_valid(), self.table["objects"].is_valid())
-        if pc.any(doubtful).as_py():
-            answered = set()
-            for place in np.flatnonzero(pc.and_(doubtful, pc.is_in(recorded, wanted)).to_numpy()).tolist():
-                key = recorded[place].as_py()
-                usable[place] = key not in answered and self._holds(place)
-                if usable[place]:
-                    answered.add(key)
-        if usable.all():
-            return index_in(wanted, recorded.combine_chunks())
-        return np.append(np.flatnonzero(usable), -1)[
-            index_in(wanted, recorded.filter(usable).combine_chunks())
-        ]
+        """For each key, the place of its newest call that still holds, or -1."""
+        places = np.full(len(keys), -1, np.int64)
+        if not self._segments or not len(keys):
+            return places
+        self._single_searches += len(keys) == 1
+        if len(keys) == 1 and self._single_searches > _SCANS:  # asked for row after row
+            return np.array([self._find_one(keys.tobytes())], np.int64)
+        wanted, left = _Wanted(keys), len(keys)
+        for start, table, usable in self._groups():
+            numbers, rows = wanted.among(table["key"].combine_chunks(), usable)
+            numbers, rows = numbers[places[rows] < 0], rows[places[rows] < 0]
+            if (doubtful := _is_doubtful(table)[numbers]).any():
+                for at in np.argsort(-numbers, kind="stable").tolist():
+                    if places[rows[at]] < 0 and (not doubtful[at] or self._holds(table, int(numbers[at]))):
+                        places[rows[at]] = start + numbers[at]
+            else:
+                np.maximum.at(places, rows, start + numbers)
+            left -= int((places[rows] >= 0).sum())
+            if left <= 0 and (places >= 0).all():
+                break
+        return places
 
-    def find_one(self, key: bytes) -> int:
+    def _find_one(self, key: bytes) -> int:
         if self._places is None:
             self._places = {}
-            for place, recorded in enumerate(self.table["key"].to_pylist()):
-                self._places.setdefault(recorded, []).append(place)
-        return next((place for place in self._places.get(key, ()) if self._holds(place)), -1)
+            for start, table, usable in self._groups():
+                table = table.select(_COLUMNS)
+                for number, recorded in zip(
+                    usable[::-1].tolist(), table["key"].take(usable[::-1]).to_pylist(), strict=True
+                ):
+                    self._places.setdefault(recorded, []).append((start, table, number))
+        found = (start + at for start, table, at in self._places.get(key, ()) if self._holds(table, at))
+        return next(found, -1)
 
-    def _holds(self, place: int) -> bool:
+    def _holds(self, table: pa.Table, number: int) -> bool:
         """Whether its files are still there, and what it read through the vault is still the same."""
-        if not all(map(self.adopt, self.table["objects"][place].as_py() or ())):
+        files, text, wrote = (table[name][number].as_py() for name in ("objects", "reads", "wrote"))
+        self.used_the_vault |= bool(text or wrote)
+        if not all(map(self._adopt, files or ())):
             return False
-        if (text := self.table["reads"][place].as_py()) is None:
-            return True
-        then = msgspec.json.decode(text, type=list[RecordedRead])
+        self.has_files |= bool(files)
+        then = msgspec.json.decode(text or "[]", type=list[RecordedRead])
         # A call that wrote has changed what it read, and only its own operation reuses it.
-        now = then if self.table["wrote"][place].as_py() else [self._again(read) for read in then]
+        now = then if wrote else [self._again(read) for read in then]
         if any(new is None or new.digest != old.digest for new, old in zip(now, then, strict=True)):
             return False
         self.edges |= {repr(edge): edge for read in now if read for edge in read.edges}
@@ -108,45 +160,42 @@ class ReusableCalls:
             self._checked[name] = self.reread(read)
         return self._checked[name]
 
-    def values(self, places: Rows) -> pa.Array:
-        """The results at these positions, as tagged JSON; null for -1."""
-        if len(places) == 1:
-            return pa.array(
-                [self.table["value"][places[0]].as_py() if places[0] >= 0 else None], pa.large_string()
-            )
-        return self.table["value"].take(pa.array(places, mask=places < 0)).combine_chunks()
+    def value(self, origins: Origins) -> bytes:
+        """The result of the one call in `origins`, which come from `origins_at`, as tagged JSON."""
+        if (at := int(origins.segment[0])) not in self._results:
+            self._results[at] = Results([self._segments[at].path])
+        return str(self._results[at].pieces.take(origins.number)[0].as_py()).encode()
 
 
-def load_records(
-    segments: Sequence[tuple[SegmentInfo, Path]],
-    own_operations: Collection[str],
-    reread: Callable[[RecordedRead], RecordedRead | None],
-    adopt: Callable[[str], bool],
-    standing: Callable[[SegmentInfo], NDArray[np.bool_]] | None = None,
-) -> ReusableCalls:
-    """Read segments, given oldest first. `standing` says which of another operation's calls may be reused."""
-    tables, origins, own = [], Origins([], positions(0), positions(0)), [np.zeros(0, bool)]
-    indices, numbers = [origins.segment], [origins.number]
-    for info, path in reversed(segments):
-        table = read_segment(path, _COLUMNS)
-        usable = table["value"].is_valid().to_numpy()
-        if info.operation not in own_operations:
-            usable = usable & table["wrote"].is_null().to_numpy() & (standing(info) if standing else True)
-        kept = np.flatnonzero(usable)
-        if table["reads"].null_count < len(table) or not usable.all():  # a key may be there twice
-            kept = kept[::-1]
-            table = table.take(kept)
-        tables.append(table)
-        indices.append(np.full(len(kept), origins.index_of(info.id), np.int64))
-        numbers.append(kept)
-        own.append(np.full(len(kept), info.operation in own_operations))
-    origins.segment, origins.number = np.concatenate(indices), np.concatenate(numbers)
-    whole = (
-        pa.concat_tables(tables)
-        if tables
-        else pa.table({name: pa.array([], pa.large_string()) for name in _COLUMNS})
-    )
-    return ReusableCalls(whole, origins, np.concatenate(own), reread, adopt)
+def _is_doubtful(table: pa.Table) -> NDArray[np.bool_]:
+    named = (table[name] for name in ("reads", "wrote", "objects"))
+    masks = [each.is_valid().to_numpy() for each in named if each.null_count < len(table)]
+    return np.any(masks, axis=0) if masks else np.zeros(len(table), bool)
+
+
+class _Wanted:
+    """Call keys, sorted by their first half. That takes far less memory than a hash table."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._halves = np.ascontiguousarray(keys).view(np.uint64)
+        self._order = np.argsort(self._halves[:, 0])
+        self._sorted = self._halves[self._order, 0]
+
+    def among(self, recorded: pa.Array, usable: Rows) -> tuple[Rows, Rows]:
+        """Each pair of a usable call's number and a wanted key's position, where the keys are equal."""
+        halves = np.frombuffer(recorded.buffers()[1], np.uint64).reshape(-1, 2)[recorded.offset :]
+        firsts = halves[usable, 0]
+        if len(self._sorted) > _FEW_WANTED:  # in order, the searches stay in the processor's cache
+            order = np.argsort(firsts)
+            usable, firsts = usable[order], firsts[order]
+        low = np.searchsorted(self._sorted, firsts)
+        is_there = self._sorted[np.minimum(low, len(self._sorted) - 1)] == firsts
+        usable, low = usable[is_there], low[is_there]
+        counts = np.searchsorted(self._sorted, firsts[is_there], side="right") - low
+        numbers = np.repeat(usable, counts)
+        rows = self._order[np.repeat(low - (np.cumsum(counts) - counts), counts) + positions(len(numbers))]
+        is_equal = self._halves[rows, 1] == halves[numbers, 1]
+        return numbers[is_equal], rows[is_equal]
 
 
 def unsuperseded(

@@ -17,11 +17,11 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import warn_of_prompts
-from tablevault.engine.steps.sorting import RowSorter, SortedRows, decode_results, fail_skipped
+from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.turns import Turn
 from tablevault.references.resolved import Delivery
 from tablevault.references.source import GrowingColumn
-from tablevault.store.calls import Origins
+from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
 from tablevault.values.column import positions
@@ -112,7 +112,11 @@ class _Sequence:
             (columns, origins), then = self._sorter.earlier, one.carried[0]
             return [column.value(then) for column in columns], origins.at(then), columns[0].failed.get(then)
         if one.found[0]:
-            return self._cells(decode_results(one.values)[0]), one.origins.at(0), None
+            return (
+                self._cells(tagged.decode(self._sorter.records.value(one.origins))),
+                one.origins.at(0),
+                None,
+            )
         if not len(one.missing):
             if not self._run.mode.dry:
                 fail_skipped(dispatcher, arguments.rows, one.skipped)

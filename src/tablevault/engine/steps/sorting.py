@@ -1,8 +1,9 @@
 """Sort a row-wise builder's rows into corrected, kept, failed, reused and missing, and count each."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,17 +21,20 @@ from tablevault.engine.steps.cautions import report_uncovered
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.index import earlier_cells
 from tablevault.engine.steps.keys import CallKeys
-from tablevault.engine.steps.reuse import Keys, ReusableCalls, index_in, key_array
+from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.shape import Shape
+from tablevault.engine.steps.unchanged_rows import UnchangedRows
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
-from tablevault.store.calls import Origins
+from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
+from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
-from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
+from tablevault.values.column import Column, Rows, positions
 from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.keys import find_rows
+from tablevault.values.pieces import Pieces
 from tablevault.values.plain import UnstorableError
 
 
@@ -39,8 +43,7 @@ class SortedRows:
     """Some rows of the instance. All positions here count among those rows."""
 
     keys: Keys
-    values: pa.Array
-    """Each row's recorded result as tagged JSON, where it is `found`."""
+    """Of the `missing` rows."""
     origins: Origins
     found: NDArray[np.bool_]
     carried: dict[int, int]
@@ -55,7 +58,11 @@ class SortedRows:
 
     @cached_property
     def calls(self) -> Rows:
-        return self.missing[self.leaders == self.missing]  # type: ignore[no-any-return]
+        return self.missing if self.leaders is self.missing else self.missing[self.leaders == self.missing]
+
+    @cached_property
+    def call_keys(self) -> Keys:
+        return self.keys if self.leaders is self.missing else self.keys[self.leaders == self.missing]
 
 
 class RowSorter:
@@ -67,12 +74,10 @@ class RowSorter:
         self._run, self._step, self._own = run, step, own
         self._keys = CallKeys(run, step, own)
         self._shape = Shape(builder.columns, builder.spec.dtypes)
-        self._records: ReusableCalls | None = run.caller.records.reusable(builder, self._keys.pools)
+        self.records = run.caller.records.reusable(builder, self._keys.pools)
         self._is_chosen = np.full(run.info.rows, chosen is None)
         self._is_chosen[positions(0) if chosen is None else chosen] = True
         self._uses: dict[tuple[str, Use], None] = {}
-        self._read_edges = self._records.edges
-        self._used_the_vault = self._records.used_the_vault
         self._calls: list[Rows] = [positions(0)]
         self._waiting: list[int] = []
         self._skipped: set[int] = set()
@@ -91,36 +96,37 @@ class RowSorter:
     def note_uses(self, arguments: Arguments) -> None:
         self._uses.update(dict.fromkeys(arguments.uses))
 
-    def sort(self, arguments: Arguments, corrected: Collection[int]) -> SortedRows:
+    def sort(
+        self, arguments: Arguments, corrected: Collection[int], unchanged: UnchangedRows | None = None
+    ) -> SortedRows:
         """`corrected` are the rows, among those of `arguments`, that need no call."""
-        assert self._records is not None
         rows, is_shared = arguments.rows, self._builder.cache == "shared"
+        among = positions(len(rows)) if unchanged is None else np.flatnonzero(~unchanged.mask)
+        arguments.apply_when(among)
         self.note_uses(arguments)
         problems = {at: why for at, why in arguments.problems.items() if at not in corrected}
         carried = self._carried(rows, problems)
         failed = {at: why for at, why in problems.items() if at not in carried}
-
-        keys, places = self._keys.look_up(arguments, self._records)
-        places[[*arguments.problems, *arguments.blank]] = -1
-        values = self._records.values(places)
-        if self._shape.can_misfit:
-            places[_misfits(self._shape, values, places)] = -1
-        found, chosen = places >= 0, self._is_chosen[rows]
-
-        needed = ~found
-        needed[[*problems, *corrected, *arguments.blank]] = False
+        keys, origins = self._look_up(arguments, among)
+        made_before = self.records.count_own(origins)  # by this operation, before a resume
+        needed = origins.segment < 0
+        if unchanged:
+            origins = unchanged.origins.with_rows(among, origins)
+            arguments.blank.update(np.flatnonzero(unchanged.mask & (origins.segment < 0)).tolist())
+        needed[np.searchsorted(among, [*problems, *corrected])] = False
+        needed[np.isin(among, list(arguments.blank))] = False
+        found, chosen = origins.segment >= 0, self._is_chosen[rows]
         skipped = {at: why for at, why in failed.items() if chosen[at]}
-        failed |= dict.fromkeys(np.flatnonzero(needed & ~chosen).tolist(), NOT_MADE)
-        missing = np.flatnonzero(needed & chosen)
-        leaders = missing[index_in(*[key_array(keys[missing])] * 2)] if is_shared else missing
-        origins = self._records.origins_at(places)
-        result = SortedRows(keys, values, origins, found, carried, skipped, failed, missing, leaders)
-
-        made_before = int(self._records.own[places[found]].sum())  # by this operation, before a resume
+        failed |= dict.fromkeys(among[needed & ~chosen[among]].tolist(), NOT_MADE)
+        needed &= chosen[among]
+        missing, keys = (among, keys) if needed.all() else (among[needed], keys[needed])
+        leaders = missing[index_in(*[key_array(keys)] * 2)] if is_shared else missing
+        result = SortedRows(keys, origins, found, carried, skipped, failed, missing, leaders)
         self._made_before += made_before
         self._reused += int((found & chosen).sum()) - made_before + len(missing) - len(result.calls)
         self._to_make += len(result.calls)
-        self._calls.append(rows[result.calls])
+        if self._run.mode.dry:
+            self._calls.append(rows[result.calls])
         self._waiting += [int(rows[at]) for at, why in skipped.items() if why.is_pending]
         self._skipped.update(int(rows[at]) for at in skipped)
         self._corrected += len(corrected)
@@ -139,9 +145,26 @@ class RowSorter:
         }
         return kept if kept and self.earlier else {}
 
-    def release_records(self) -> None:
-        """Free their memory, once no more rows are to be sorted."""
-        self._records = None
+    def _look_up(self, arguments: Arguments, among: Rows) -> tuple[Keys, Origins]:
+        keys, places = self._keys.look_up(arguments, among, self.records)
+        places[np.isin(among, [*arguments.problems, *arguments.blank])] = -1
+        if self._shape.can_misfit and (places >= 0).any():
+            places[self._misfits(self.records.origins_at(places))] = -1
+        return keys, self.records.origins_at(places)
+
+    def _misfits(self, origins: Origins) -> list[int]:
+        """The rows whose recorded result does not fit today's columns and dtypes."""
+        rows, found = [], np.flatnonzero(origins.segment >= 0)
+        if len(origins.segment) == 1:
+            results: Iterable[Any] = [tagged.decode(self.records.value(origins))]
+        else:
+            results = chain.from_iterable(decoded(*self._run.caller.records.results(origins.take(found))))
+        for row, result in zip(found.tolist(), results, strict=True):
+            try:
+                self._shape.split(result)
+            except UnstorableError:
+                rows.append(row)
+        return rows
 
     def count_as_reused(self) -> None:
         """A missing row turned out to be answered by a call that this run made for another."""
@@ -174,7 +197,9 @@ class RowSorter:
         rows = np.union1d(calls, np.array(waiting, np.int64))
         run.progress.demands[self._builder.name] = estimate_calls(run, self._step, arguments, rows, demand)
 
-    def made(self, columns: dict[str, Column], origins: Origins, dispatcher: Dispatcher | None) -> Made:
+    def made(
+        self, columns: Mapping[str, Column | StoredColumn], origins: Origins, dispatcher: Dispatcher | None
+    ) -> Made:
         """The builder's result, with the lineage of all its rows. A plan has no `dispatcher`."""
         run, builder = self._run, self._builder
         if dispatcher and (count := self._null_prompts + self._empty_prompts):
@@ -187,11 +212,11 @@ class RowSorter:
             report_uncovered(run, dispatcher)
         if dispatcher and (note := dispatcher.watch.warn_of_empty_answers()):
             run.instance.note(note)
-        reads = self._read_edges | (dispatcher.edges if dispatcher else {})
+        reads = self.records.edges | (dispatcher.edges if dispatcher else {})
         edges = [run.edge(builder, *use) for use in self._uses]
         edges += [edge.but(builder=builder.name) for edge in reads.values()]
-        repeatable = not self._used_the_vault and (dispatcher is None or dispatcher.repeatable)
-        return Made(columns, origins, edges, repeatable=repeatable)
+        repeatable = not self.records.used_the_vault and (dispatcher is None or dispatcher.repeatable)
+        return Made(dict(columns), origins, edges, repeatable=repeatable)
 
 
 def fail_skipped(dispatcher: Dispatcher, rows: Rows, skipped: dict[int, Failure]) -> None:
@@ -201,23 +226,10 @@ def fail_skipped(dispatcher: Dispatcher, rows: Rows, skipped: dict[int, Failure]
             dispatcher.fail([int(rows[at])], Fault(why.cause))
 
 
-def decode_results(values: pa.Array) -> list[Any]:
-    results: list[Any] = []
-    for start in range(0, len(values), CHUNK):
-        results += tagged.decode_all(values.slice(start, CHUNK).cast(pa.large_binary()).to_pylist())
-    return results
-
-
-def _misfits(shape: Shape, values: pa.Array, places: Rows) -> list[int]:
-    """The rows whose recorded result does not fit today's columns and dtypes."""
-    rows = []
-    for chunk in chunks(np.flatnonzero(places >= 0)):
-        for row, result in zip(chunk.tolist(), decode_results(values.take(chunk)), strict=True):
-            try:
-                shape.split(result)
-            except UnstorableError:
-                rows.append(row)
-    return rows
+def decoded(results: Pieces, places: Rows) -> Iterator[list[Any]]:
+    """The results at these places, a batch at a time; None for -1."""
+    for batch in results.batches(places):
+        yield tagged.decode_all(results.take(batch).cast(pa.large_binary()).to_pylist())
 
 
 def _new_rows(run: Run, rows: Rows) -> int:
@@ -227,4 +239,6 @@ def _new_rows(run: Run, rows: Rows) -> int:
         return len(rows)
     if not key or previous.info.primary_key != key:
         return int((rows >= previous.info.rows).sum())
-    return int((find_rows(previous.key(), [run.instance.column(name).take(rows) for name in key]) < 0).sum())
+    return int(
+        (find_rows(previous.stored_key(), [run.instance.stored(name).take(rows) for name in key]) < 0).sum()
+    )

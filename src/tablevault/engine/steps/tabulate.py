@@ -11,18 +11,34 @@ import pyarrow as pa
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.steps.shape import Shape, match_names
 from tablevault.errors import suggest
+from tablevault.store.columns import StoredColumn
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import check_column_names, is_table, table_columns, to_column
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.failure import Failure
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.slices import Unread
 from tablevault.values.text import shorten
 
-_SEQUENCES = (list, tuple, range, np.ndarray, pd.Series, pd.Index, pa.Array, pa.ChunkedArray)
+_SEQUENCES = (
+    list,
+    tuple,
+    range,
+    np.ndarray,
+    pd.Series,
+    pd.Index,
+    pa.Array,
+    pa.ChunkedArray,
+    StoredColumn,
+    Unread,
+)
+
+Given = Column | StoredColumn | Unread
+"""Only built-in functions give the last two."""
 
 
-def tabulate(result: Any, columns: Sequence[str]) -> dict[str, Column]:
+def tabulate(result: Any, columns: Sequence[str]) -> Mapping[str, Given]:
     """A table, a dict of columns, or a sequence of rows, as `columns`. Raises `UnstorableError`."""
     if is_table(result):
         pairs = table_columns(result)
@@ -46,7 +62,7 @@ def tabulate(result: Any, columns: Sequence[str]) -> dict[str, Column]:
         return {name: Column.of([]) for name in columns}
     cells = dict(pairs)
     made = {
-        name: to_column(cells[source])
+        name: cells[source] if isinstance(cells[source], StoredColumn | Unread) else to_column(cells[source])
         for name, source in zip(columns, match_names(columns, given), strict=True)
     }
     if len({len(column) for column in made.values()}) > 1:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tablevault.builders.builder import Builder
 from tablevault.builders.context import CallError, Halted, current_call
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.attempt import Fault
@@ -21,19 +22,24 @@ from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import report_uncovered
+from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.estimate import estimate_calls
-from tablevault.engine.steps.tabulate import row_order, tabulate, with_dtypes
+from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dtypes
 from tablevault.engine.turns import Turn
-from tablevault.errors import ArtifactError
+from tablevault.errors import ArtifactError, FormatError
 from tablevault.references.resolve import Resolver
-from tablevault.store.calls import Origins, read_calls
-from tablevault.store.columns import Marked, column_objects, put_column
-from tablevault.store.records import Edge, Tally, Watched, WholeResult
+from tablevault.store.calls import read_calls
+from tablevault.store.columns import StoredColumn
+from tablevault.store.objects import Objects
+from tablevault.store.origins import Origins
+from tablevault.store.parts import column_objects, own_files
+from tablevault.store.records import ColumnInfo, Edge, Tally, Watched, WholeResult
 from tablevault.values import tagged
 from tablevault.values.column import Column, positions
 from tablevault.values.convert import is_table
 from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.plain import IMMUTABLE, Artifact, UnstorableError, plain
+from tablevault.values.slices import Unread, has_type_of
 from tablevault.values.text import shorten
 
 
@@ -54,6 +60,7 @@ def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
     """Columns for the run's rows; for the index builder, the rows themselves."""
     builder = step.builder
     arguments = Arguments(step, resolver, positions(1))
+    arguments.apply_when(arguments.rows)
     edges = [run.edge(builder, *use) for use in arguments.uses]
     # Its inputs are not hashed where no other operation could reuse the call.
     is_hashed = builder.cache != "never"
@@ -89,30 +96,36 @@ def _look_up(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
 
 def _recorded(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
     records = run.caller.records.reusable(step.builder, run.caller.records.pools(step, run.steps))
-    if (place := min((each for each in map(records.find_one, keys) if each >= 0), default=-1)) < 0:
+    places = records.find(np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), -1))
+    if (origins := records.origins_at(places.max(keepdims=True))).at(0) is None:
         return _Outcome()
-    found = WholeResult.decode(records.table["value"][place].as_py().encode())
+    found = WholeResult.decode(records.value(origins))
     if (
         not found.unnamed
         and step.past.columns
         and [each.name for each in found.columns] != step.builder.columns
     ):
         return _Outcome()
-    if not step.builder.is_index and (found.rows != run.info.rows or found.keys not in (None, _keys(run))):
+    if not step.builder.is_index and (
+        found.rows != run.info.rows or (found.keys and found.keys != _keys(run))
+    ):
+        return _Outcome()
+    if step.builder.cache == "never" and not _is_whole(run.workspace.objects, found):
         return _Outcome()
     return _Outcome(
         found,
-        records.origins.at(place),
+        origins.at(0),
         repeatable=not records.used_the_vault,
         edges=list(records.edges.values()),
-        counts=Tally(computed=1) if records.own[place] else Tally(reused=1),
+        counts=Tally(computed=1) if records.count_own(origins) else Tally(reused=1),
     )
 
 
 def _call(run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, key: bytes) -> _Outcome:
     dispatcher.has_paths = arguments.has_paths
-    dispatcher.function = _storing(run, step, dispatcher, dispatcher.function)
-    dispatcher.work(iter([([0], [key], None)]), 1)
+    copy = row_copier(run, step, arguments, dispatcher)
+    dispatcher.function = _storing(run, step, dispatcher, copy or dispatcher.function)
+    dispatcher.work(iter([([0], [key], {} if copy else None)]), 1)
     return _Outcome(
         WholeResult.decode(dispatcher.last_result) if dispatcher.last_result else None,
         dispatcher.origin(0),
@@ -151,22 +164,63 @@ def _made(run: Run, step: Step, outcome: _Outcome, edges: list[Edge]) -> Made:
         blank = replace(Column.of([None] * count), failed=dict.fromkeys(range(count), outcome.failure))
         return Made(dict.fromkeys(builder.columns, blank), origins, edges)
     names = builder.columns if result.unnamed else [info.name for info in result.columns]
-    stored = dict(zip(names, result.columns, strict=True))
-    columns = {name: run.workspace.read_column(info, placed=False).column for name, info in stored.items()}
+    stored = {name: run.workspace.column(info) for name, info in zip(names, result.columns, strict=True)}
     try:
-        columns = with_dtypes(columns, builder.spec.dtypes)
+        stored |= _in_declared_types(run, builder, stored)
     except UnstorableError as error:
         raise builder.file.error(str(error), "dtypes") from None
-    made = Made(columns, origins, edges, repeatable=outcome.repeatable, stored=stored)
+    made = Made(dict(stored), origins, edges, repeatable=outcome.repeatable, is_whole=True)
     if builder.code and builder.code.reads_files and origin:
         made.watched = _watched(run, origin).but(builder=builder.name)
     return made
 
 
+def _is_whole(objects: Objects, result: WholeResult) -> bool:
+    with suppress(FormatError, FileNotFoundError):
+        return all(
+            objects.is_there(each) for info in result.columns for each in column_objects(info, objects.find)
+        )
+    return False
+
+
+def _new_key(builder: Builder, columns: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Of the columns that an index builder has made."""
+    names = builder.spec.primary_key if set(builder.spec.primary_key) <= columns.keys() else []
+    return {name: columns[name] for name in names} if builder.is_index else None
+
+
+def _stored(run: Run, builder: Builder, given: Mapping[str, Given], rows: int) -> list[ColumnInfo]:
+    """Raises `ArgumentError` if a file that is read only now turns out to be damaged."""
+    is_held = set(builder.spec.primary_key).__contains__
+    columns = {
+        n: each.whole() if isinstance(each, Unread) and is_held(n) else each for n, each in given.items()
+    }
+    key, infos = _new_key(builder, columns), []
+    for name, each in columns.items():
+        if not isinstance(each, StoredColumn):
+            each = run.instance.put(name, each.read() if isinstance(each, Unread) else [each], key, rows)
+        infos.append(each.info.but(name=name))
+    return infos
+
+
+def _in_declared_types(
+    run: Run, builder: Builder, columns: Mapping[str, StoredColumn]
+) -> dict[str, StoredColumn]:
+    """The columns that `dtypes` changes."""
+    dtypes, changed = builder.spec.dtypes, {}
+    for name, blank in with_dtypes({name: each.blank for name, each in columns.items()}, dtypes).items():
+        column = columns[name]
+        if not has_type_of(blank, column.blank) or blank.pandas != column.blank.pandas:
+            cells = column.slices() if len(column) else [column.blank]
+            typed = (with_dtypes({name: each}, {name: dtypes[name]})[name] for each in cells)
+            changed[name] = run.instance.put(name, typed, _new_key(builder, columns), len(column))
+    return changed
+
+
 def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) -> None:
     """Apply `on_error` to single cells of a whole result that could not be stored."""
     failed = {row: why for column in made.columns.values() for row, why in column.failed.items()}
-    if not failed or not made.stored or run.mode.dry:
+    if not failed or not made.is_whole or run.mode.dry:
         return
     run.progress.add(Tally(failed=len(failed)))
     if own := [row for row, why in failed.items() if not why.is_inherited]:
@@ -177,7 +231,7 @@ def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) 
 
 def _keys(run: Run) -> tuple[str, ...]:
     """A result that was matched by key fits only these keys, in this order."""
-    return tuple(run.info.columns[name].digest for name in run.info.primary_key)
+    return tuple(run.instance.stored(name).whole_digest for name in run.info.primary_key)
 
 
 def _watched(run: Run, origin: tuple[str, int]) -> Watched:
@@ -191,7 +245,6 @@ def _storing(
 ) -> Callable[..., Any]:
     """The builder's function, made to store its columns and give a short description of them."""
     builder, objects = step.builder, run.workspace.objects
-    before = run.previous.info.columns if run.previous else {}
 
     def call(**arguments: Any) -> dict[str, Any]:
         result = function(**arguments)
@@ -201,32 +254,38 @@ def _storing(
         elif isinstance(result, Iterator):
             result = list(result)
         try:
-            columns = tabulate(result, builder.columns)
+            columns = dict(tabulate(result, builder.columns))
             rows = len(next(iter(columns.values()))) if columns else 0
             if not builder.is_index and rows != run.info.rows:
                 raise UnstorableError(f"it gave {rows:,} results for the table's {run.info.rows:,} rows")
             key = (
-                {} if builder.is_index else {name: run.instance.column(name) for name in run.info.primary_key}
+                {}
+                if builder.is_index
+                else {name: run.instance.stored(name).whole() for name in run.info.primary_key}
             )
             order, by_key = (None, False) if builder.is_index else row_order(result, key, rows)
             if order is not None:
-                columns = {name: column.take(order) for name, column in columns.items()}
+                columns = {name: column.whole().take(order) for name, column in columns.items()}
             for name, column in columns.items():
-                if name in builder.artifact_columns or dispatcher.has_paths:
+                if isinstance(column, Column) and (name in builder.artifact_columns or dispatcher.has_paths):
                     columns[name] = _with_artifacts(
                         dispatcher, name, column, folder, name in builder.artifact_columns
                     )
         except (UnstorableError, ArtifactError) as error:
             raise CallError(str(error), "fail_row") from (error if isinstance(error, ArtifactError) else None)
         try:
-            infos = [
-                put_column(objects, name, Marked(column), before.get(name))
-                for name, column in columns.items()
-            ]
+            infos = _stored(run, builder, columns, rows)
         except OSError as error:  # the vault's disk is at fault, and not the function
             run.control.halt("interrupt", error)
             raise Halted from None
-        kept = [checksum for info in infos for checksum in column_objects(info, objects.path)]
+        # The record of a call that no other operation can reuse need not keep its files in the vault.
+        kept = [
+            checksum
+            for info in infos
+            for checksum in (
+                own_files(info) if builder.cache == "never" else column_objects(info, objects.find)
+            )
+        ]
         keys = _keys(run) if by_key else None
         return WholeResult(
             rows=rows, columns=tuple(infos), objects=tuple(kept), keys=keys, unnamed=_is_unnamed(result)

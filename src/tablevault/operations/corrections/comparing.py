@@ -9,9 +9,10 @@ from tablevault.errors import ArgumentError
 from tablevault.operations.cell_values import fit_cell
 from tablevault.operations.corrections.editing import Edit
 from tablevault.operations.protocol import Operation
-from tablevault.store.columns import Mark, Marked
+from tablevault.store.columns import Marked
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
 from tablevault.text.wording import counted
 from tablevault.values.column import Column, Frame, Rows, positions
 from tablevault.values.equality import same_cell, same_number

@@ -8,7 +8,8 @@ import numpy as np
 from tablevault.cells.rows import as_executed
 from tablevault.engine.steps.shape import Shape
 from tablevault.operations.corrections.judging import BY_HAND
-from tablevault.store import calls, columns
+from tablevault.store import calls
+from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
@@ -79,4 +80,4 @@ def _whole_column(store: Store, instance: Instance, record: bytes, place: int) -
     if executed.info.by_hand:
         raise FileNotFoundError(executed.info.origin)
     info = WholeResult.decode(record).columns[place]
-    return columns.read_column(info, store.layout.objects.joinpath, "").column.take(rows)
+    return StoredColumn(info, store.layout.objects.joinpath).take(rows)

@@ -18,10 +18,10 @@ from tablevault.operations.drafts import read_builders
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.store import names, tables
-from tablevault.store.columns import Mark
 from tablevault.store.corrections import add_corrections, find_correction, standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table
+from tablevault.store.marks import Mark, as_mark
 from tablevault.store.records import Correction, Lock, TableInfo
 from tablevault.text.wording import counted
 from tablevault.values.equality import same_cell
@@ -61,7 +61,7 @@ def correct(
                 if base.column_info(column).encoding == "artifact":
                     fitted = take_file(actor.store.layout, operation.workspace.objects, plain(value))
                 else:
-                    fitted = fit_cell(base.column(column), plain(value))
+                    fitted = fit_cell(base.stored(column).blank, plain(value))
             except UnstorableError as error:
                 raise ArgumentError(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
@@ -86,22 +86,23 @@ def confirm(
         def change(edit: Edit) -> None:
             base = edit.base
             _check_correctable(base, column)
-            rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.marked(column)
-            for row in (row for row in rows if row in cells.column.failed):
+            rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.stored(column)
+            marks = {rows[at]: as_mark(fact) for at, fact in cells.marks.at(np.array(rows, np.int64)).items()}
+            for row in (row for row, mark in marks.items() if mark.state == "failed"):
                 raise ArgumentError(
-                    f'"{base.table.name}", row {shorten(key_at(base.key(), row))}, '
+                    f'"{base.table.name}", row {shorten(key_at(base.stored_key(), row))}, '
                     f'column "{column}" is failed, '
                     "so it has no value to confirm; correct it"
                 )
             if version is None:
                 _refuse_beside_a_draft(base)
-            new = [row for row in rows if row not in cells.marks or not cells.marks[row].holds]
+            new = [row for row in rows if row not in marks or not marks[row].holds]
             note = f"confirmed {counted(len(new), 'cell')}"
             if len(new) < len(rows):
                 note += f"; {len(rows) - len(new):,} had been corrected or confirmed already"
             operation.update(notes=(note,))
             if new:
-                values = cells.column.values(np.array(new, np.int64))
+                values = cells.values(np.array(new, np.int64))
                 edit.correct({column: dict(zip(new, values, strict=True))}, reason, confirms=True)
 
         _edit_latest(operation, name, version, reason, change)
@@ -144,7 +145,7 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
                 each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
                 for each in found + _of_row(_under_former_names(base, column), base, key, row)
             ]
-            if row is not None and (mark := dict(base.marks(column)).get(row)) and mark.is_correction:
+            if row is not None and (mark := base.stored(column).mark(row)) and mark.is_correction:
                 edit.marks[column][row] = None
                 if mark.holds:
                     _restore(edit, column, row, mark)
@@ -200,7 +201,7 @@ def _restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
         value = None
     elif is_by_hand(correction):
         edit.marks[column][row] = Mark("written", operation.id)
-    elif mark.state == "confirmed" and same_cell(value, base.column(column).value(row)):
+    elif mark.state == "confirmed" and same_cell(value, base.stored(column).value(row)):
         return
     edit.cells[column][row] = value
 

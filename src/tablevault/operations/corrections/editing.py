@@ -14,14 +14,18 @@ from tablevault.cells.sources import InstanceCache
 from tablevault.operations.corrections.judging import judged_cells
 from tablevault.operations.protocol import Operation
 from tablevault.references.source import Source
-from tablevault.store import instances, names
-from tablevault.store.calls import put_origins
-from tablevault.store.columns import Mark, Marked, put_column
-from tablevault.store.corrections import correction_history
-from tablevault.store.instances import Instance, StagedInstance
+from tablevault.store import names
+from tablevault.store.column_writer import put_column
+from tablevault.store.columns import Marked, StoredColumn
+from tablevault.store.corrections import find_corrections
+from tablevault.store.instances import Instance
+from tablevault.store.marks import Fact, Mark, as_mark
+from tablevault.store.origins import with_origins
+from tablevault.store.patching import patched
 from tablevault.store.records import SELF, Correction, Edge, InstanceInfo
+from tablevault.store.staging import StagedInstance, stage
 from tablevault.values import tagged
-from tablevault.values.column import Column, Rows
+from tablevault.values.column import AnyColumn, Rows
 from tablevault.values.failure import Failure
 
 
@@ -49,27 +53,25 @@ class Edit:
             self.cells[column].update(cells)
         known = list(self.order or base.info.columns)
         edited = Source(base.table.name, self.length, known, base.info.primary_key, self._column)
-        history: dict[str, Correction] = {}
         stamp, created = names.new_id("fix"), names.now()
         for column, cells in values.items():
             rows = np.array(list(cells), np.int64)
             then = rows if self.rows is None else self.rows[rows]
-            marks = dict(base.marks(column))
-            for row, before, key, old, judged in zip(
+            stored = base.stored(column)
+            marks = {at: as_mark(fact) for at, fact in stored.marks.at(then).items()}
+            earlier = find_corrections(
+                base.layout, base.table, [mark.note for mark in marks.values() if mark.holds]
+            )
+            for row, at, key, old, judged in zip(
                 cells,
-                then.tolist(),
+                range(len(rows)),
                 key_texts(edited, rows),
-                base.column(column).values(then),
+                stored.values(then),
                 judged_cells(operation.store, base, column, then, edited),
                 strict=True,
             ):
-                mark = marks.get(before)
-                again = None
-                if mark and mark.holds:
-                    history = history or {
-                        each.id: each for each in correction_history(base.layout, base.table)
-                    }
-                    again = history.get(mark.note)
+                mark = marks.get(at)
+                again = earlier.get(mark.note) if mark else None
                 correction = Correction(
                     id=f"{stamp}-{len(self.corrections)}",
                     key=key,
@@ -96,25 +98,36 @@ class Edit:
     def length(self) -> int:
         return self.base.info.rows if self.rows is None else len(self.rows)
 
-    def _column(self, name: str) -> Column:
+    def _column(self, name: str) -> AnyColumn:
+        if name not in self.added and self.rows is None and not self.cells.get(name):
+            return self.base.stored(name)
         return (self.added[name] if name in self.added else self._edited(name)).column
 
     def stage(self, **changes: Any) -> StagedInstance:
         base, objects = self.base, self.operation.workspace.objects
         kept = [name for name in self.order or base.info.columns if name not in self.added]
         base.require_linked(objects, [base.column_info(name) for name in kept], base.info.builders)
-        schema = {name: put_column(objects, name, marked) for name, marked in self.added.items()}
+        schema = {
+            name: put_column(objects, name, marked, base.lend(objects, name))
+            for name, marked in self.added.items()
+        }
         for name in kept:
             schema[name] = before = base.column_info(name)
-            if self.rows is not None or self.cells.get(name) or self.marks.get(name):
-                schema[name] = put_column(objects, name, self._edited(name), before).but(
-                    builder=before.builder, former_names=before.former_names
+            stored, is_key = StoredColumn(before, objects.find), name in base.info.primary_key
+            if self.rows is not None:
+                written = put_column(
+                    objects, name, self._edited(name), stored, moved=self._moved, is_key=is_key
                 )
+                schema[name] = written.but(builder=before.builder, former_names=before.former_names)
+            elif self.cells.get(name) or self.marks.get(name):
+                facts = {row: _fact(mark) for row, mark in self.marks[name].items()}
+                schema[name] = patched(objects, stored, self.cells[name], facts).info
         builders = []
         for builder in base.info.builders:
             if self.rows is not None:
-                origins = base.origins(builder).take(self.rows)
-                builder = builder.but(calls=put_origins(objects, origins), segments=origins.used())
+                builder = with_origins(
+                    objects, builder.but(blocks=None), base.origins(builder).take(self.rows)
+                )
             is_same = self.rows is None and all(
                 schema.get(name) == base.info.columns.get(name) for name in builder.columns
             )
@@ -133,9 +146,15 @@ class Edit:
             lineage=self._lineage({name: schema[name].digest for name in kept}),
             corrections=base.info.corrections + (is_current and bool(self.corrections)),
         ).with_notes([])
-        return instances.stage(
-            self.operation.workspace, info.but(**changes), base.builder_texts(), base.module_texts()
+        return stage(
+            self.operation.workspace, info.but(**changes), base.builder_texts(), base.module_texts(), base
         )
+
+    def _moved(self, rows: Rows) -> Rows:
+        assert self.rows is not None
+        places = np.full(self.base.info.rows + 1, -1, np.int64)
+        places[self.rows] = np.arange(len(self.rows))
+        return places[rows]
 
     def _lineage(self, digests: Mapping[str, str]) -> tuple[Edge, ...]:
         """Only a corrected cell makes what read it stale. Rows that were added or dropped do not."""
@@ -170,3 +189,7 @@ class Edit:
         failed = {row: Failure(mark.note) for row, mark in changed.items() if mark and mark.state == "failed"}
         column = replace(column, failed={**column.failed, **failed})
         return Marked(column, {row: mark for row, mark in changed.items() if mark and row not in failed})
+
+
+def _fact(mark: Mark | None) -> Fact | None:
+    return Failure(mark.note) if mark and mark.state == "failed" else mark

@@ -20,8 +20,10 @@ from tablevault.operations.running.partial import materialize
 from tablevault.operations.tables import new_table
 from tablevault.operations.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
 from tablevault.operations.versions import warn_if_displacing
-from tablevault.store import instances, names, tables
+from tablevault.store import names, tables
+from tablevault.store.opening import upgrade
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
+from tablevault.store.staging import stage
 from tablevault.store.store import Transaction, storage_error, writing
 from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 
@@ -112,6 +114,7 @@ def resume(
     with writing(), ExitStack() as cleanup:
         cleanup.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
         job = load_job(operation)
+        upgrade(store)
         if max_cost is not None:
             job = job.but(options=job.options.but(max_cost=max_cost))
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
@@ -258,7 +261,7 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
         same = unchanged_instance(operation, info, job.builders, given, forced=job.options.force_execute)
     if not same:
         warn_if_displacing(operation, info)
-    staged = None if same else instances.stage(operation.workspace, info, job.builders, modules)
+    staged = None if same else stage(operation.workspace, info, job.builders, modules, run.previous)
     with operation.commit() as transaction:
         run.control.check_requests()
         if run.control.reason:

@@ -39,11 +39,13 @@ from tablevault.operations.ending import is_running, recover
 from tablevault.operations.protocol import Operation
 from tablevault.references.parse import escape
 from tablevault.store import names, tables
-from tablevault.store.columns import Marked, put_column
+from tablevault.store.column_writer import put_column
+from tablevault.store.columns import Marked
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.erase import POOLS
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance, previous_instance, take_snapshot
+from tablevault.store.parts import column_objects
 from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
@@ -241,7 +243,7 @@ def open_run(
     )
     if mode.ignores_corrections:
         corrections = [each for each in corrections if each.column not in computed_columns(steps)]
-    instance = NewInstance(workspace, info, {name for step in steps for name in step.needs})
+    instance = NewInstance(workspace, info, previous)
     operation_id = operation.id if operation else None
     only_from = job.inherited if job.options.force_execute else None
     control = Control(
@@ -299,8 +301,13 @@ class _PinnedMetadata:
     def metadata(self, name: str) -> Frame:
         workspace, file = self._workspace, metadata_file(name)
         kept = workspace.load(file, list[ColumnInfo])
-        if kept and all(workspace.objects.adopt(info.checksum) for info in kept):
-            columns = {info.name: workspace.read_column(info).column for info in kept}
+        if kept and all(
+            map(
+                workspace.objects.adopt,
+                (each for info in kept for each in column_objects(info, workspace.objects.find)),
+            )
+        ):
+            columns = {info.name: workspace.column(info).whole() for info in kept}
             return Frame(columns, len(columns[kept[0].name]))
         frame = self._host.metadata(name)
         workspace.save(

@@ -8,8 +8,8 @@ from tablevault.engine import checkpoint
 from tablevault.engine.instance import Made, NewInstance
 from tablevault.operations.drafts import save_modules
 from tablevault.operations.ending import ClaimedOperation
-from tablevault.store import instances
 from tablevault.store.records import BuilderInfo, InstanceInfo
+from tablevault.store.staging import stage
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Checkpoint, Job
 from tablevault.store.workspace import Workspace
@@ -40,9 +40,9 @@ def partial_frame(store: Store, operation_id: str) -> Frame:
             raise FileNotFoundError(workspace.folder)
         return Frame({}, 0)
     info, rest = _waiting(store, workspace, point)
-    columns = {column.name: workspace.read_column(column).column for column in info.schema}
+    columns = {column.name: workspace.column(column, placed=True).whole() for column in info.schema}
     for _, made in rest:
-        columns |= _placed(workspace, made.columns)
+        columns |= _placed(workspace, {name: each.whole() for name, each in made.columns.items()})
     return Frame(columns, info.rows)
 
 
@@ -69,13 +69,13 @@ def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
     for builder, made in rest:
         if builder.index:
             try:
-                check_key(info.primary_key, [made.columns[name] for name in info.primary_key])
+                check_key(info.primary_key, [made.columns[name].whole() for name in info.primary_key])
             except UnstorableError as error:
                 claimed.end("stopped", author, error=f"no instance was added: {error}")
                 return
-        instance.add(builder, made, {})
+        instance.add(builder, made)
     modules = {name: job.modules[name] for name in point.modules}
-    staged = instances.stage(workspace, instance.info.but(status="partial"), job.builders, modules)
+    staged = stage(workspace, instance.info.but(status="partial"), job.builders, modules)
     claimed.stop_children(author)
     with claimed.ending("stopped", author) as transaction:
         claimed.info = claimed.info.but(instance_id=staged.commit(transaction, claimed.info).id)

@@ -18,10 +18,12 @@ from tablevault.errors import ArgumentError, ProcessError, TableVaultError
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import operate
 from tablevault.operations.running.jobs import Request, make_job, open_run
-from tablevault.store import calls, instances, names
+from tablevault.store import calls, names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table
+from tablevault.store.objects import Objects
 from tablevault.store.records import TableInfo
+from tablevault.store.staging import stage
 from tablevault.store.store import writing
 from tablevault.store.workspace import Workspace
 
@@ -48,6 +50,11 @@ class _StagedInstance(Instance):
     """A planned instance, which lies in the plan's temporary folder."""
 
     place: Path = Path()
+    objects: Objects | None = None
+
+    def listed_path(self, checksum: str) -> Path:
+        assert self.objects is not None
+        return Path(self.objects.find(checksum))
 
     @property
     def folder(self) -> Path:
@@ -118,11 +125,15 @@ class Planner:
         )
         self._plans.append(plan_of(run, upstream))
         self._bounds[table.id] = "at least" if upstream == "at least" else run.progress.rows_bound or upstream
-        staged = instances.stage(run.workspace, run.info.but(id=names.new_id(version)), run.job.builders, {})
+        staged = stage(
+            run.workspace, run.info.but(id=names.new_id(version)), run.job.builders, {}, is_planned=True
+        )
         self._publish(
             table,
             version,
-            _StagedInstance(store.layout, table, staged.info, place=staged.folder),
+            _StagedInstance(
+                store.layout, table, staged.info, place=staged.folder, objects=run.workspace.objects
+            ),
             aside=asked.aside,
         )
 
@@ -150,7 +161,7 @@ def _keep_spend(actor: Actor, run: Run) -> None:
         for info in worth:
             table = calls.read_segment(run.workspace.segment_path(info.id))
             for checksum in {each for listed in table["objects"].drop_null().to_pylist() for each in listed}:
-                operation.workspace.objects.put_file(run.workspace.objects.path(checksum))
-            operation.workspace.write_segment(info.but(operation=operation.id), table)
+                operation.workspace.objects.put_file(run.workspace.objects.find(checksum))
+            operation.workspace.write_segment(info.but(operation=operation.id), [table])
         with operation.commit(table_id=run.table.id, version=run.job.version):
             pass

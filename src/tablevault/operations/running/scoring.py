@@ -12,7 +12,7 @@ from tablevault.errors import ArgumentError
 from tablevault.operations.running.score import Score
 from tablevault.operations.running.truth import Truth, loosely
 from tablevault.store import calls
-from tablevault.store.calls import Origins
+from tablevault.store.origins import Origins, read_origins
 from tablevault.store.records import BuilderInfo
 from tablevault.text.wording import counted
 from tablevault.values import statistics
@@ -119,7 +119,7 @@ def _cost(run: Run, cells: Iterable[tuple[BuilderInfo, Rows]]) -> float | None:
     numbers: dict[str, set[int]] = defaultdict(set)
     for builder, rows in cells:
         assert builder.calls is not None
-        origins: Origins = calls.read_origins(builder.calls, run.workspace.objects.path).take(rows)
+        origins: Origins = read_origins(builder.calls, run.workspace.objects.find).take(rows)
         for name, members in origins.rows_by_segment().items():
             numbers[name].update(origins.number[members].tolist())
     records: list[dict[str, Any]] = []

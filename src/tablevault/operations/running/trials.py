@@ -77,10 +77,7 @@ def preview(
         return chosen[0]
 
     with _trial(actor, host, "preview", Request(name, version, options), Mode(choose_rows=first)) as run:
-        columns = {
-            info.name: run.workspace.read_column(info, placed=False).column.take(first(run))
-            for info in run.info.schema
-        }
+        columns = {info.name: run.workspace.column(info).take(first(run)) for info in run.info.schema}
         return Frame({name: _copied_out(run, column) for name, column in columns.items()}, len(first(run)))
 
 
@@ -90,7 +87,7 @@ def _copied_out(run: Run, column: Column) -> Column:
         return column
     folder = Path(tempfile.mkdtemp(prefix="tablevault-preview-"))
     for name, checksum in column.artifacts.items():
-        disk.write(folder / name, Path(run.workspace.objects.path(checksum)).read_bytes(), durable=False)
+        disk.write(folder / name, Path(run.workspace.objects.find(checksum)).read_bytes(), durable=False)
     return replace(column, folder=str(folder))
 
 

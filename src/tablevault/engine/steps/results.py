@@ -1,0 +1,97 @@
+"""Make a row-wise builder's columns from the recorded results of its rows' calls."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tablevault.engine.prepare import Step
+from tablevault.engine.run import Run
+from tablevault.engine.steps import unchanged_rows
+from tablevault.engine.steps.shape import Shape
+from tablevault.engine.steps.sorting import decoded
+from tablevault.engine.steps.unchanged_rows import UnchangedRows
+from tablevault.store.columns import StoredColumn
+from tablevault.store.origins import Origins
+from tablevault.values import slices
+from tablevault.values.column import Column, Rows, failures_at, positions
+from tablevault.values.dtypes import Dtype
+from tablevault.values.failure import Failure
+
+_INFERRED_AT_ONCE = 1024
+
+
+def whole_columns(run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure]) -> dict[str, Column]:
+    """In memory, for columns of artifacts, whose names depend on each other."""
+    results, places = run.caller.records.results(origins)
+    places[list(failed)] = -1
+    return _columns(step, [each for batch in decoded(results, places) for each in batch], places, failed)
+
+
+def _columns(
+    step: Step, results: list[Any], places: Rows, failed: Mapping[int, Failure]
+) -> dict[str, Column]:
+    if convert := step.builder.spec.result_converter():
+        results = [each if each is None else convert(each) for each in results]
+    absent = set(np.flatnonzero(places < 0).tolist())
+    return Shape(step.builder.columns, step.builder.spec.dtypes).columns_of(results, failed, absent)
+
+
+def stored_columns(
+    run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure], unchanged: UnchangedRows | None
+) -> dict[str, StoredColumn]:
+    """Written a batch of rows at a time. Blocks of unchanged rows are taken from the previous instance."""
+    builder, count = step.builder, run.info.rows
+    is_kept = np.zeros(count, bool)
+    if unchanged:
+        size = unchanged_rows.BLOCK_ROWS
+        is_kept = np.repeat(np.logical_and.reduceat(unchanged.mask, np.arange(0, count, size)), size)[:count]
+    results, places = run.caller.records.results(
+        origins.take(np.where(is_kept, -1, positions(count))) if unchanged else origins
+    )
+    places[list(failed)] = -1
+
+    def batches(start: int, stop: int) -> Iterator[dict[str, Column]]:
+        for batch in decoded(results, places[start:stop]) if count else [[]]:
+            rows = start + positions(len(batch))
+            yield _columns(step, batch, places[rows], failures_at(failed, rows))
+            start += len(batch)
+
+    with ExitStack() as stack:
+        writers = {name: stack.enter_context(run.instance.writer(name)) for name in builder.columns}
+        for start, stop, keeps in slices.runs(is_kept) if count else [(0, 0, False)]:
+            for writer in writers.values() if keeps else ():
+                writer.keep(start, stop)
+            for columns in () if keeps else batches(start, stop):
+                for name, writer in writers.items():
+                    writer.add(columns[name])
+        stored = {name: writer.finish() for name, writer in writers.items()}
+    if not is_kept.any():
+        return stored
+    dtypes = Shape(builder.columns, builder.spec.dtypes).dtypes
+    return {
+        name: _as_inferred(run, each, dtype)
+        for (name, each), dtype in zip(stored.items(), dtypes, strict=True)
+    }
+
+
+def _as_inferred(run: Run, column: StoredColumn, dtype: Dtype) -> StoredColumn:
+    """Kept rows bring the type that their column had, which rows that are now gone may have decided."""
+
+    def inferred(rows: Rows) -> Column:
+        cells = column.take(rows)
+        return replace(dtype.column(cells.values()), failed=cells.failed)
+
+    batches = [
+        batch[start : start + _INFERRED_AT_ONCE]
+        for batch in column.batches(positions(len(column)))
+        for start in range(0, len(batch), _INFERRED_AT_ONCE)
+    ]
+    blank = Column.of([])
+    for rows in batches:
+        blank = slices.common_type(blank, inferred(rows))
+        if slices.has_type_of(blank, column.blank) and blank.pandas == column.blank.pandas:
+            return column
+    return run.instance.put(column.info.name, map(inferred, batches))

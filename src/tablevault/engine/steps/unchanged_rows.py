@@ -1,0 +1,90 @@
+"""Find the rows whose inputs are as they were in the previous instance, without reading those inputs.
+
+A builder stores a hash for each block of rows, of the files and the places in them that its arguments
+came from. Where that is the same again, the rows have the same calls, and need no key and no lookup.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tablevault.engine.corrections import AppliedCorrections
+from tablevault.engine.prepare import Step
+from tablevault.engine.run import Run
+from tablevault.engine.steps.arguments import Arguments
+from tablevault.errors import FormatError
+from tablevault.store.origins import Origins
+from tablevault.store.parquet import put_table, read_table
+from tablevault.values import hashing
+
+BLOCK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class UnchangedRows:
+    mask: NDArray[np.bool_]
+    """Each has the position, the call and the cells that it had. None is failed or marked."""
+    origins: Origins
+    """Of all this instance's rows; the others have none."""
+
+
+def block_hashes(run: Run, step: Step, arguments: Arguments) -> list[bytes | None]:
+    """None for a block whose inputs cannot be told. With no key, a call depends on the rows before it."""
+    builder, info = step.builder, run.info
+    has_scope = info.primary_key or builder.cache == "shared"
+    if info.rows <= BLOCK_ROWS or builder.cache == "never" or not has_scope or run.table.has_side_effects:
+        return []
+    basis = [
+        builder.pool(run.table.id),
+        [builder.columns, sorted(builder.spec.dtypes.items()), bool(builder.spec.result_converter())],
+        builder.own_packages and builder.own_packages.digest,
+    ]
+    key = [run.instance.stored(name) for name in info.primary_key]
+
+    def of_block(start: int) -> bytes | None:
+        rows = arguments.rows[start : start + BLOCK_ROWS]
+        if (inputs := arguments.identity(rows)) is None:
+            return None
+        facts = [basis, len(rows), inputs, [column.identity(rows) for column in key]]
+        return hashlib.sha256(hashing.pack(facts)).digest()[: hashing.KEY_BYTES]
+
+    return [of_block(start) for start in range(0, info.rows, BLOCK_ROWS)]
+
+
+def put_block_hashes(run: Run, hashes: list[bytes | None]) -> str | None:
+    table = pa.table({"inputs": pa.array(hashes, pa.binary())})
+    return put_table(run.workspace.objects, table, use_dictionary=False) if any(hashes) else None
+
+
+def unchanged_rows(
+    run: Run, step: Step, arguments: Arguments, applied: AppliedCorrections, hashes: list[bytes | None]
+) -> UnchangedRows | None:
+    builder, previous, objects = step.builder, run.previous, run.workspace.objects
+    if not any(hashes) or previous is None or run.job.options.force_execute:
+        return None
+    before = next((each for each in previous.info.builders if list(each.columns) == builder.columns), None)
+    if before is None or not before.blocks or run.caller.records.has_newer(builder, before):
+        return None
+    columns = [previous.info.columns.get(name) for name in builder.columns]
+    if any(each is None or each.encoding == "artifact" for each in columns):
+        return None  # an artifact's name depends on the other rows'
+    with suppress(FormatError, FileNotFoundError):
+        if previous.link_into(objects, list(filter(None, columns)), [before]):
+            then = read_table(objects.find(before.blocks), before.blocks)["inputs"].to_pylist()
+            same = [now is not None and [now] == then[at : at + 1] for at, now in enumerate(hashes)]
+            mask = np.repeat(same, BLOCK_ROWS)[: run.info.rows]
+            marks = [run.workspace.column(each).marks.all() for each in columns if each]
+            others: list[Mapping[int, object]] = [
+                arguments.problems,
+                arguments.when.problems if arguments.when else {},
+                *applied.marks.values(),
+            ]
+            mask[[row for rows in (*marks, *others) for row in rows if row < len(mask)]] = False
+            if mask.any():
+                return UnchangedRows(mask, previous.origins(before).take(np.where(mask, arguments.rows, -1)))
+    return None

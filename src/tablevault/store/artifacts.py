@@ -1,0 +1,172 @@
+"""Give an instance's artifacts their names, with few new files however many there are.
+
+A few are linked into the instance's own folder. More go into a folder beside it, which later instances
+share. Those that a later instance adds or changes are linked one by one into the table's `files`.
+"""
+
+import errno
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+import msgspec
+
+from tablevault.errors import FormatError
+from tablevault.store import disk, names, system
+from tablevault.store.columns import StoredColumn
+from tablevault.store.instances import Instance, added_folder
+from tablevault.store.layout import SHARED_FILES
+from tablevault.store.records import ColumnInfo, InstanceInfo, TableInfo
+from tablevault.store.store import Transaction
+from tablevault.store.workspace import Workspace
+from tablevault.values.column import Column, Frame, folded
+
+IN_EACH_INSTANCE = 12
+LINKED_AGAIN = 256
+"""If a table of up to so many rows changes its artifacts, they all get a new folder."""
+
+
+def file_stem(number: int, column: ColumnInfo) -> str:
+    return f"{number:04}-{names.slug(column.name)}"
+
+
+@dataclass(frozen=True)
+class StagedArtifacts:
+    checksums: set[str] = field(default_factory=set)
+    """Of those that were linked anew."""
+    shared: tuple[Path, str] | None = None
+    """A new folder to share, and the name that it is to have."""
+    added: set[tuple[str, str]] = field(default_factory=set)
+    """Names and checksums."""
+
+    def commit(self, transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
+        if self.shared:
+            transaction.move(self.shared[0], transaction.layout.table(table) / self.shared[1])
+        root, made = transaction.layout.added_artifacts(table), []
+        for name, checksum in self.added:  # no instance reads them until the catalog has this one
+            if not disk.is_intact(path := Path(added_folder(str(root), name, checksum), name), checksum):
+                staged = workspace.scratch()
+                workspace.place({name: checksum}, staged)
+                root.mkdir(parents=True, exist_ok=True)
+                disk.remove(folder := added_folder(str(root), name, checksum))
+                os.replace(staged, folder)
+                made.append(path.parent)
+        if made:
+            system.sync([root.parent.parent, root.parent, root, *made])
+
+
+def stage_artifacts(
+    workspace: Workspace, info: InstanceInfo, folder: Path, previous: Instance | None, *, is_planned: bool
+) -> tuple[InstanceInfo, StagedArtifacts]:
+    """`folder` is the new instance's. Gives `info` with the places of its artifacts."""
+    columns = {each.name: workspace.column(each) for each in info.schema if each.encoding == "artifact"}
+    if previous and previous.info.shared_files and previous.pin(workspace.objects):
+        with suppress(FormatError, FileNotFoundError):
+            if shared := _sharing(workspace, info, columns, previous):
+                return shared
+    info, files = _with_subfolders(info, columns)
+    is_own = is_planned or len(files) <= IN_EACH_INSTANCE
+    name, root = f"{SHARED_FILES}-{secrets.token_hex(8)}", folder if is_own else workspace.scratch()
+    (root / "artifacts").mkdir(parents=True)
+    workspace.place(files, root / "artifacts")
+    if not is_own:
+        system.sync(disk.folders_of(root))
+    info = info.but(shared_files=msgspec.UNSET if is_own else name, added_files=msgspec.UNSET)
+    return info, StagedArtifacts(set(files.values()), None if is_own else (root, name))
+
+
+def _sharing(
+    workspace: Workspace, info: InstanceInfo, columns: Mapping[str, StoredColumn], previous: Instance
+) -> tuple[InstanceInfo, StagedArtifacts] | None:
+    """None if a new folder is the better choice."""
+    before = {each.name: each for each in previous.artifact_columns}
+    if before.keys() != columns.keys():
+        return None
+    added, differs = set[tuple[str, str]](), False
+    for name, now in columns.items():
+        if now.info.digest != before[name].digest:
+            then = workspace.column(before[name])
+            had, has = (a.take(a.rows_not_in(b)).artifacts for a, b in ((then, now), (now, then)))
+            added, differs = added | (has.items() - had.items()), differs or has != had
+    if differs and (info.rows <= LINKED_AGAIN or 2 * len(added) > info.rows):
+        return None
+    kept = tuple(
+        each.but(folder=before[each.name].folder) if each.name in before else each for each in info.schema
+    )
+    if differs and len(columns) > 1 and _with_subfolders(info, columns)[0].schema != kept:
+        return None
+    added_files = differs or previous.info.added_files
+    info = info.but(schema=kept, shared_files=previous.info.shared_files, added_files=added_files)
+    return info, StagedArtifacts({checksum for _, checksum in added}, added=added)
+
+
+def _with_subfolders(
+    info: InstanceInfo, columns: Mapping[str, StoredColumn]
+) -> tuple[InstanceInfo, dict[str, str]]:
+    """A column whose names clash with an earlier one's gets a sub-folder. Gives each file's checksum too."""
+    files: dict[str, str] = {}
+    schema = []
+    for number, column in enumerate(info.schema):
+        listed = columns[column.name].artifacts() if column.name in columns else ()
+        own = {name: checksum for part in listed for name, checksum in part.items()}
+        subfolder = f".{file_stem(number, column)}" if _clashes(files, own) else ""
+        files |= {f"{subfolder}/{name}".lstrip("/"): checksum for name, checksum in own.items()}
+        schema.append(column.but(folder=subfolder))
+    return info.but(schema=tuple(schema)), files
+
+
+def _clashes(placed: Mapping[str, str], more: Mapping[str, str]) -> bool:
+    """Whether two columns' artifacts cannot share a folder."""
+    if not placed or not more:
+        return False
+    placed, more = ({folded(name): checksum for name, checksum in each.items()} for each in (placed, more))
+    both = {**placed, **more}
+    folders = {str(parent) for name in both if "/" in name for parent in PurePosixPath(name).parents}
+    return any(both[name] != checksum for name, checksum in placed.items()) or not folders.isdisjoint(both)
+
+
+def whole_folder(instance: Instance) -> Path:
+    """A folder with all of an instance's artifacts and no others."""
+    if not instance.info.added_files:
+        return instance.artifact_folder
+    columns = instance.frame([each.name for each in instance.artifact_columns]).columns
+    try:
+        return _gather(instance, columns, instance.folder / "artifacts")
+    except PermissionError:
+        return _gather(instance, columns, Path(tempfile.mkdtemp(prefix="tablevault-artifacts-")))
+
+
+def in_whole_folder(instance: Instance, frame: Frame) -> Frame:
+    """Some of an instance's cells, with their artifacts in `whole_folder`, if the vault can be written to."""
+    columns = {name: column for name, column in frame.columns.items() if column.artifacts}
+    if instance.info.added_files and columns:
+        with suppress(PermissionError):
+            root = _gather(instance, columns, instance.folder / "artifacts")
+            folders = {name: str(root / instance.column_info(name).folder) for name in columns}
+            placed = {
+                name: replace(each, folder=folders[name], elsewhere={}) for name, each in columns.items()
+            }
+            return replace(frame, columns=frame.columns | placed)
+    return frame
+
+
+def _gather(instance: Instance, columns: Mapping[str, Column], root: Path) -> Path:
+    """These links are made when they are first asked for. No record names them."""
+    try:
+        root.mkdir(exist_ok=True)
+        for name, column in columns.items():
+            folder = root / instance.column_info(name).folder
+            for artifact in map(column.artifact, column.artifacts):
+                if not (target := folder / artifact.name).exists():
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    with suppress(FileExistsError):
+                        disk.link(artifact.path, target)
+    except OSError as error:
+        if error.errno in (errno.EROFS, errno.ENOSPC):
+            raise PermissionError from error
+        raise
+    return root

@@ -1,0 +1,313 @@
+"""Write a column a slice at a time, sharing the parts that an earlier column has too."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tablevault.errors import FormatError
+from tablevault.store import packing
+from tablevault.store.columns import Marked, StoredColumn
+from tablevault.store.marks import Fact, Mark, with_marks
+from tablevault.store.objects import Objects
+from tablevault.store.parts import Part, PartList, Patch, put_part, schema_of
+from tablevault.store.records import ColumnInfo
+from tablevault.values import digests, slices
+from tablevault.values.column import Column, Rows
+from tablevault.values.equality import are_identical
+from tablevault.values.failure import Failure
+
+Moved = Callable[[Rows], Rows]
+"""Where some rows of an earlier column are likely to be now, or -1. Several guesses follow each other."""
+
+_THREADS = 2
+
+
+class ColumnWriter:
+    """Use it in a `with` block. It holds a few parts' worth of cells at most.
+
+    Slices may differ in type. The column gets the one that all their values would have had together.
+    The names of artifacts must not clash between slices.
+    """
+
+    def __init__(
+        self,
+        objects: Objects,
+        name: str,
+        like: StoredColumn | None = None,
+        *,
+        moved: Moved = lambda rows: rows,
+        is_key: bool = False,
+    ) -> None:
+        """`like` is the earlier column, whose files a pin or a lock must keep in the vault."""
+        self._objects, self._name, self._is_key = objects, name, is_key
+        self._like, self._moved = _if_readable(like), moved
+        self._field = self._like.listing.field if self._like is not None and self._like.info.parts else name
+        self._pool: ThreadPoolExecutor | None = None
+        self._facts: dict[int, Fact] = {}
+        self._start(Column.of([]))
+
+    def _start(self, blank: Column) -> None:
+        self._blank = self._waiting = blank
+        self._totals = np.zeros(1, np.int64)
+        """The size of the waiting cells up to each. The first `_used` of those are stored already."""
+        self._used = self._stored = 0
+        self._parts: list[Part | Future[Part]] = []
+        self._links: dict[int, int] = {}
+        """The first row of each part that is taken from `like`, by its number there."""
+        self._hasher = digests.BlockHasher()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def __len__(self) -> int:
+        return self._stored + len(self._waiting) - self._used
+
+    def add(self, cells: Column) -> None:
+        self._widen(cells)
+        start = len(self)
+        self._facts.update({start + row: why for row, why in cells.failed.items()})
+        self._flush(is_last=False)
+        cells, rest = slices.in_type(cells, self._blank), self._waiting.sliced(self._used, len(self._waiting))
+        sizes = np.concatenate([np.diff(self._totals[self._used :]), slices.cell_sizes(cells)])
+        self._waiting = slices.joined([rest, cells]) if len(rest) else cells
+        self._totals, self._used = np.concatenate([[0], np.cumsum(sizes)]), 0
+
+    def keep(self, start: int, stop: int) -> None:
+        """Add these rows of `like`, with their marks. Whole parts are linked without being read."""
+        like, shift = self._like, len(self) - start
+        if like is None:
+            raise FormatError(f'the earlier column "{self._name}" is damaged; verify() names the files')
+        self._widen(like.blank)
+        for number, (first, last) in enumerate(pairwise(like.starts)):
+            if start <= first < last <= stop and self._can_link(number):
+                self._flush(is_last=True)
+                self._link(number)
+            elif first < stop and start < last:
+                for cells in like.slices(max(first, start), min(last, stop)):
+                    self.add(cells)
+        facts = like.marks.at(np.arange(start, stop)) if like.info.marks else {}
+        self._facts.update({start + shift + at: fact for at, fact in facts.items()})
+
+    def _widen(self, cells: Column) -> None:
+        blank = slices.common_type(self._blank, cells) if len(self) else cells.sliced(0, 0)
+        if len(self) and not slices.has_type_of(blank, self._blank):
+            self._flush(is_last=True)
+            earlier = self._so_far()
+            self._start(blank)
+            for each in earlier.slices():
+                self.add(slices.in_type(each, blank))
+        self._blank = blank
+
+    @cached_property
+    def _expected(self) -> dict[int, int]:
+        """The number of each of `like`'s parts, by the row at which its cells may come again."""
+        like = self._like
+        if like is None or like.size <= packing.TINY_BYTES // 2:
+            return {0: 0} if like and len(like) else {}
+        rows = self._moved(np.array(like.starts[:-1], np.int64)).tolist()
+        return dict(sorted((row, at % len(like.listing.parts)) for at, row in enumerate(rows) if row >= 0))
+
+    def _flush(self, *, is_last: bool) -> None:
+        """Store the waiting cells, but for a rest that later ones may join."""
+        edges = (
+            list(self._expected) if self._like and slices.has_type_of(self._like.blank, self._blank) else []
+        )
+        while left := len(self._waiting) - self._used:
+            totals, at = self._totals[self._used :], bisect_right(edges, self._stored)
+            if self._like and at and edges[at - 1] == self._stored:
+                part = self._like.listing.parts[number := self._expected[self._stored]]
+                if left < part.rows and not is_last and totals[-1] - totals[0] <= 2 * part.size:
+                    return
+                if left >= part.rows and self._has_cells_of(number):
+                    self._next(part.rows)
+                    self._link(number)
+                    continue
+            count = min(left, edges[at] - self._stored) if at < len(edges) else left
+            if totals[count] - totals[0] > packing.PART_BYTES * 3 // 2 or count > packing.PART_ROWS:
+                fits = int(np.searchsorted(totals, totals[0] + packing.PART_BYTES, side="right")) - 1
+                count = min(count, packing.PART_ROWS, max(1, fits))
+            elif count == left and not is_last:
+                return
+            self._write(self._next(count), int(totals[count] - totals[0]))
+
+    def _peek(self, count: int) -> Column:
+        return slices.in_type(self._waiting.sliced(self._used, self._used + count), self._blank)
+
+    def _next(self, count: int) -> Column:
+        cells = self._peek(count)
+        self._used += count
+        if len(self) + count > digests.BLOCK:  # a shorter column is hashed at the end
+            self._hasher.add(self._stored, cells)
+        return cells
+
+    def _has_cells_of(self, number: int) -> bool:
+        assert self._like is not None
+        with suppress(FormatError, FileNotFoundError):
+            then = self._like.sliced(*self._like.starts[number : number + 2])
+            return are_identical(then, self._peek(len(then))) and self._can_link(number)
+        return False
+
+    def _can_link(self, number: int) -> bool:
+        like = self._like
+        assert like is not None
+        is_there = all(map(self._objects.is_there, like.listing.parts[number].files))
+        return is_there and number not in self._links and slices.has_type_of(like.blank, self._blank)
+
+    def _link(self, number: int) -> None:
+        assert self._like is not None
+        self._parts.append(part := self._like.listing.parts[number])
+        self._links[number] = self._stored
+        self._stored += part.rows
+
+    def _write(self, cells: Column, size: int) -> None:
+        if size < packing.PART_BYTES // 4:
+            self._parts.append(put_part(self._objects, self._field, cells, size, is_key=self._is_key))
+        else:
+            for earlier in self._parts[-2 * _THREADS : 1 - 2 * _THREADS]:
+                _ready(earlier)
+            self._pool = self._pool or ThreadPoolExecutor(_THREADS, "tablevault-write")
+            arguments = self._objects, self._field, cells, size
+            self._parts.append(self._pool.submit(put_part, *arguments, is_key=self._is_key))
+        self._stored += len(cells)
+
+    def _so_far(self, marks: Mapping[int, Mark] | None = None) -> StoredColumn:
+        blank = self._blank
+        listing = PartList(
+            field=self._field,
+            schema=schema_of(blank.array.type),
+            pandas=blank.pandas,
+            parts=tuple(map(_ready, self._parts)),
+            patches=tuple(self._patches()),
+        )
+        info = ColumnInfo(
+            name=self._name, type=blank.type_name, encoding=blank.encoding, digest="", checksum=""
+        )
+        failed = {row: mark for row, mark in self._facts.items() if isinstance(mark, Failure)}
+        info = with_marks(self._objects, info, {**self._facts, **(marks or {}), **failed})
+        return StoredColumn.listed(listing, info, self._objects.find)
+
+    def _patches(self) -> Iterator[Patch]:
+        """Those of the linked parts."""
+        starts = self._like.starts if self._like else []
+        for patch in self._like.listing.patches if self._like else ():
+            owners = [bisect_right(starts, row) - 1 for row in patch.rows]
+            rows = [
+                row - starts[owner] + self._links[owner] if owner in self._links else -1
+                for row, owner in zip(patch.rows, owners, strict=True)
+            ]
+            if max(rows) >= 0:
+                yield Patch(patch.cells, tuple(rows))
+
+    def finish(self, marks: Mapping[int, Mark] | None = None) -> StoredColumn:
+        """Store the rest. `marks` are set beside those that kept rows have."""
+        like, everything = self._like, self._peek(len(self)) if not self._stored else None
+        self._flush(is_last=True)
+        if not self._parts:
+            self._write(self._blank, 0)
+        column = self._so_far(marks)
+        if like and _is_same(column, like):
+            info = like.info
+            info = column.info.but(
+                digest=info.digest, checksum=info.checksum, manifest=info.manifest, parts=info.parts
+            )
+            return StoredColumn(info, self._objects.find)
+        is_short = len(column) <= digests.BLOCK
+        digest = (
+            digests.digest_of_few([everything] if everything is not None else column.slices(), column.blank)
+            if is_short
+            else None
+        )
+        listing = packing.packed(self._objects, column, is_key=self._is_key)
+        is_plain = not self._links or listing.parts[0] != column.listing.parts[0]
+        is_plain |= bool(like and not like.info.parts and like.listing.pandas == listing.pandas)
+        info = column.info.but(digest=digest or self._long_digest(column))
+        return StoredColumn(
+            packing.with_listing(self._objects, info, listing, is_plain=is_plain), self._objects.find
+        )
+
+    def _long_digest(self, column: StoredColumn) -> str:
+        """Blocks that were kept in their places are in the earlier digest, and are not read."""
+        hashes, like = self._hasher.finish(len(column)), self._like
+        missing = np.ones(digests.block_count(len(column)), bool)
+        missing[list(hashes)] = False
+        total = sum(hashes.values())
+        if like and digests.is_sum(like.info.digest):
+            kept = np.zeros(max(len(missing), digests.block_count(len(like))), bool)
+            kept[: len(missing)] = missing & self._unmoved_blocks(column, like)
+            others = ~kept[: digests.block_count(len(like))]
+            if others.sum() < kept.sum():
+                total += digests.total_of(like.blank, like.info.digest) - sum_of(like, others)
+                missing &= ~kept[: len(missing)]
+        return digests.digest_of(column.blank, total + sum_of(column, missing))
+
+    def _unmoved_blocks(self, column: StoredColumn, like: StoredColumn) -> NDArray[np.bool_]:
+        """Full blocks that lie wholly in linked parts which are where they were, with the same failures."""
+        rows = np.zeros(digests.block_count(len(column)) * digests.BLOCK, bool)
+        for number, start in self._links.items():
+            rows[start : start + like.listing.parts[number].rows] = start == like.starts[number]
+        rows[[row for row in column.failed.keys() ^ like.failed.keys() if row < len(rows)]] = False
+        return np.asarray(rows.reshape(-1, digests.BLOCK).all(axis=1))
+
+
+def sum_of(column: StoredColumn, blocks: NDArray[np.bool_]) -> int:
+    """The sum of the hashes of some of a column's blocks."""
+    spans = ((a * digests.BLOCK, b * digests.BLOCK) for a, b, is_wanted in slices.runs(blocks) if is_wanted)
+    return sum(digests.sum_of_blocks(column.slices(start, stop), start) for start, stop in spans)
+
+
+def _ready(part: Part | Future[Part]) -> Part:
+    return part if isinstance(part, Part) else part.result()
+
+
+def _if_readable(column: StoredColumn | None) -> StoredColumn | None:
+    with suppress(FormatError, FileNotFoundError):
+        return column if column is not None and column.listing and column.failed is not None else None
+    return None
+
+
+def _is_same(column: StoredColumn, like: StoredColumn) -> bool:
+    now, then = column.listing, like.listing
+    has_same_files = (now.parts, now.patches, now.pandas) == (then.parts, then.patches, then.pandas)
+    return has_same_files and column.failed.keys() == like.failed.keys()
+
+
+def put_slices(
+    objects: Objects,
+    name: str,
+    given: Iterable[Column],
+    like: StoredColumn | None = None,
+    *,
+    marks: Mapping[int, Mark] | None = None,
+    moved: Moved = lambda rows: rows,
+    is_key: bool = False,
+) -> StoredColumn:
+    with ColumnWriter(objects, name, like, moved=moved, is_key=is_key) as writer:
+        for cells in given:
+            writer.add(cells)
+        return writer.finish(marks)
+
+
+def put_column(
+    objects: Objects,
+    name: str,
+    marked: Marked,
+    like: StoredColumn | None = None,
+    *,
+    moved: Moved = lambda rows: rows,
+    is_key: bool = False,
+) -> ColumnInfo:
+    """Store a column that is in memory."""
+    return put_slices(
+        objects, name, [marked.column], like, marks=marked.marks, moved=moved, is_key=is_key
+    ).info

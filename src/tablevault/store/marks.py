@@ -1,0 +1,132 @@
+"""The marks on a column's cells, in one file for each range of rows that has any."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tablevault.store import first_release
+from tablevault.store.objects import Objects
+from tablevault.store.parquet import PathOf, put_ranges, put_table, read_ranges, read_table
+from tablevault.store.records import ColumnInfo, Correction
+from tablevault.values.column import Rows
+from tablevault.values.failure import Failure, FailureKind
+from tablevault.values.text import printable
+
+State = Literal["failed", "corrected", "confirmed", "lapsed", "written"]
+RANGE = 8192
+_KINDS = b"tablevault.failures"
+"""In a marks file: the kinds of its failed cells in row order, as `[kind, how many in a row]`."""
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A fact about one cell. The note is a failure's cause, or a correction's or operation's id."""
+
+    state: State
+    note: str
+
+    @property
+    def holds(self) -> bool:
+        """Whether an author's value stands in the cell, by a correction or a confirmation."""
+        return self.state in ("corrected", "confirmed")
+
+    @property
+    def is_correction(self) -> bool:
+        return self.holds or self.state == "lapsed"
+
+    @staticmethod
+    def of(correction: Correction) -> "Mark":
+        return Mark("confirmed" if correction.confirmed else "corrected", correction.id)
+
+
+Fact = Mark | Failure
+"""What is stored beside a cell. A failure is shown to users as the mark `failed`."""
+
+
+def as_mark(fact: Fact) -> Mark:
+    return fact if isinstance(fact, Mark) else Mark("failed", printable(fact.cause))
+
+
+class StoredMarks:
+    """Each file is read when it is first needed."""
+
+    def __init__(self, checksum: str | None, path_of: PathOf) -> None:
+        self._path_of = path_of
+        self.ranges = read_ranges(checksum, path_of)
+        self._read: dict[int, dict[int, Fact]] = {}
+
+    def of_range(self, number: int) -> dict[int, Fact]:
+        if number not in self._read:
+            checksum = self.ranges.files.get(number)
+            self._read[number] = _facts(read_table(self._path_of(checksum), checksum)) if checksum else {}
+        return self._read[number]
+
+    def all(self) -> dict[int, Fact]:
+        return {row: fact for number in self.ranges.files for row, fact in self.of_range(number).items()}
+
+    def at(self, rows: Rows) -> dict[int, Fact]:
+        """Those of `rows`, by their place among these."""
+        numbers = rows // self.ranges.rows
+        places = np.flatnonzero(np.isin(numbers, list(self.ranges.files)))
+        asked = zip(places.tolist(), numbers[places].tolist(), rows[places].tolist(), strict=True)
+        return {at: fact for at, number, row in asked if (fact := self.of_range(number).get(row))}
+
+
+def with_marks(objects: Objects, info: ColumnInfo, facts: Mapping[int, Fact]) -> ColumnInfo:
+    """The column with just these marks."""
+    bare = info.but(marks=None, failed=0, corrected=0, confirmed=0)
+    return with_marks_changed(objects, bare, facts) if facts else bare
+
+
+def with_marks_changed(objects: Objects, info: ColumnInfo, changes: Mapping[int, Fact | None]) -> ColumnInfo:
+    """The column with some marks set or removed. Only their ranges are read and written."""
+    before = StoredMarks(info.marks, objects.find)
+    is_split = before.ranges.rows == RANGE
+    files = dict(before.ranges.files) if is_split else {}
+    counts = Counter({"failed": info.failed, "corrected": info.corrected, "confirmed": info.confirmed})
+    counts.subtract(_states(before.at(np.fromiter(changes, np.int64, len(changes))).values()))
+    counts.update(_states(filter(None, changes.values())))
+    by_range: dict[int, dict[int, Fact | None]] = defaultdict(dict)
+    for row, fact in (changes if is_split else {**before.all(), **changes}).items():
+        by_range[row // RANGE][row] = fact
+    for number, changed in by_range.items():
+        both = {**(before.of_range(number) if is_split else {}), **changed}
+        files.pop(number, None)
+        if facts := {row: fact for row in sorted(both) if (fact := both[row])}:
+            files[number] = put_table(objects, _table(facts))
+    return info.but(
+        marks=put_ranges(objects, RANGE, files),
+        **{state: counts[state] for state in ("failed", "corrected", "confirmed")},
+    )
+
+
+def _states(facts: Iterable[Fact]) -> Iterable[str]:
+    return (fact.state if isinstance(fact, Mark) else "failed" for fact in facts)
+
+
+def _table(facts: Mapping[int, Fact]) -> pa.Table:
+    marks = [as_mark(fact) for fact in facts.values()]
+    table = pa.table(
+        {"row": list(facts), "state": [mark.state for mark in marks], "note": [mark.note for mark in marks]}
+    )
+    kinds = (fact.kind for fact in facts.values() if isinstance(fact, Failure))
+    runs = [(kind, len(list(run))) for kind, run in groupby(kinds)]
+    return table.replace_schema_metadata({_KINDS: msgspec.json.encode(runs)}) if runs else table
+
+
+def _facts(table: pa.Table) -> dict[int, Fact]:
+    runs = (table.schema.metadata or {}).get(_KINDS, b"[]")
+    decoded = msgspec.json.decode(runs, type=list[tuple[FailureKind, int]])
+    kinds = (kind for kind, count in decoded for _ in range(count))
+    return {
+        row: Mark(state, note)
+        if state != "failed"
+        else Failure(note, next(kinds, None) or first_release.failure_kind(note))
+        for row, state, note in zip(*table.to_pydict().values(), strict=True)
+    }

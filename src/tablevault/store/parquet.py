@@ -1,0 +1,97 @@
+"""Parquet files among the objects, and tables that are stored as one such file for each range of rows."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tablevault.store import disk
+from tablevault.store.objects import Objects
+from tablevault.store.records import Record
+
+PathOf = Callable[[str], str | Path]
+"""Gives the file with a checksum."""
+BY_ROW = 65_536
+_ALL_ROWS = 2**62
+
+
+@contextmanager
+def readable(path: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise
+    except (pa.ArrowException, OSError, msgspec.DecodeError) as error:
+        raise disk.damaged(path, error) from None
+
+
+def put_table(objects: Objects, table: pa.Table, compression: str = "zstd", **options: Any) -> str:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression=compression, write_page_checksum=True, **options)
+    return objects.put_bytes(memoryview(sink.getvalue()))
+
+
+def read_table(path: str | Path, checksum: str) -> pa.Table:
+    """Raises `FormatError` unless the file has this checksum. It is checked before anything parses it."""
+    data = Path(path).read_bytes()
+    if hashlib.sha256(data).hexdigest() != checksum:
+        raise disk.found_damaged(path)
+    with readable(path):
+        return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+
+
+class Ranges(Record, frozen=True):
+    """A table whose entries belong to an instance's rows, in one file for each `rows` of those."""
+
+    rows: int
+    files: dict[int, str]
+    """The checksum of each range's file, by the range's number. A range with no entry has none."""
+
+
+def put_ranges(objects: Objects, rows: int, files: Mapping[int, str]) -> str | None:
+    """Gives the checksum of the list of the files. A first range alone needs no list."""
+    if list(files) in ([], [0]):
+        return files.get(0)
+    return objects.put_bytes(msgspec.json.encode(Ranges(rows, dict(sorted(files.items())))))
+
+
+def is_list(path: str | Path) -> bool:
+    """Whether a stored file is JSON that lists other files, and not Parquet."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read(1) == b"{"
+
+
+def read_ranges(checksum: str | None, path_of: PathOf) -> Ranges:
+    """A file with no list may hold any rows, as in format 1."""
+    if checksum is None or not is_list(path := path_of(checksum)):
+        return Ranges(_ALL_ROWS, {0: checksum} if checksum else {})
+    with readable(path):
+        return msgspec.json.decode(disk.read_checked(path, checksum), type=Ranges)
+
+
+def put_by_row(objects: Objects, count: int, put: Callable[[int, int], str]) -> str:
+    """A table with one entry for each of `count` rows. `put` stores those from a start up to a stop."""
+    starts = range(0, max(count, 1), BY_ROW)
+    files = {start // BY_ROW: put(start, min(start + BY_ROW, count)) for start in starts}
+    return put_ranges(objects, BY_ROW, files) or ""
+
+
+def read_by_row(checksum: str, path_of: PathOf, row: int | None = None) -> tuple[int, list[pa.Table]]:
+    """The files of such a table, or only the one that has `row`; and the first row of the first."""
+    ranges = read_ranges(checksum, path_of)
+    numbers = list(ranges.files) if row is None else [row // ranges.rows]
+    return numbers[0] * ranges.rows, [read_table(path_of(ranges.files[n]), ranges.files[n]) for n in numbers]
+
+
+def put_source_rows(objects: Objects, rows: pa.Table) -> str:
+    options: dict[str, Any] = {
+        "use_dictionary": False,
+        "column_encoding": "DELTA_BINARY_PACKED",
+        "write_statistics": False,
+    }
+    return put_by_row(objects, len(rows), lambda start, stop: put_table(objects, rows[start:stop], **options))

@@ -1,0 +1,96 @@
+"""Set a few cells of a stored column, at a cost that does not depend on the cells around them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tablevault.store import packing
+from tablevault.store.column_writer import put_slices, sum_of
+from tablevault.store.columns import StoredColumn
+from tablevault.store.marks import Fact, Mark, with_marks_changed
+from tablevault.store.objects import Objects
+from tablevault.store.parts import PartList, Patch, put_part
+from tablevault.values import digests, slices
+from tablevault.values.column import Column, Rows
+from tablevault.values.failure import Failure
+
+
+def patched(
+    objects: Objects, column: StoredColumn, cells: Mapping[int, Any], facts: Mapping[int, Fact | None]
+) -> StoredColumn:
+    """`column` with these cells set, which are then no longer failed, and these marks set or removed."""
+    touched = np.array(sorted({*cells, *facts}), np.int64)
+    had_failed = {
+        int(touched[at]) for at, fact in column.marks.at(touched).items() if isinstance(fact, Failure)
+    }
+    facts = {**dict.fromkeys(had_failed.intersection(cells)), **facts}
+    info = with_marks_changed(objects, column.info, facts)
+    marked = StoredColumn.listed(column.listing, info, objects.find)
+    changed = {
+        *cells,
+        *(row for row, fact in facts.items() if isinstance(fact, Failure) != (row in had_failed)),
+    }
+    if not changed:
+        return StoredColumn(info, objects.find)
+    patch = _patch(marked, cells) if column.size > packing.TINY_BYTES else None
+    if patch is None:
+        whole = replace(marked.whole().with_cells(cells) if cells else marked.whole(), failed=marked.failed)
+        marks = {row: fact for row, fact in marked.marks.all().items() if isinstance(fact, Mark)}
+        info = put_slices(objects, info.name, [whole], column, marks=marks).info
+        return StoredColumn(
+            info.but(builder=column.info.builder, former_names=column.info.former_names), objects.find
+        )
+    result = StoredColumn.listed(_with_patch(objects, column, *patch), info, objects.find)
+    info = info.but(digest=_digest(column, result, np.union1d(list(changed), patch[0]).astype(np.int64)))
+    info = packing.with_listing(objects, info, packing.packed(objects, result), is_plain=False)
+    return StoredColumn(info, objects.find)
+
+
+def _patch(column: StoredColumn, cells: Mapping[int, Any]) -> tuple[Rows, Column] | None:
+    """The rows that change, and their cells. None if the column's type cannot hold them."""
+    rows, blank = np.array(sorted(cells), np.int64), column.blank
+    if not cells:
+        return rows, blank
+    if blank.encoding == "artifact":  # a new name may clash with any other
+        after = (before := column.whole()).with_cells(cells)
+        if not slices.has_type_of(after, blank):
+            return None
+        is_renamed = pc.not_equal(before.array, after.array).fill_null(False).to_numpy()
+        return (rows := np.union1d(rows, np.flatnonzero(is_renamed))), after.take(rows)
+    patch = column.take(rows).with_cells({at: cells[row] for at, row in enumerate(rows.tolist())})
+    if slices.has_type_of(patch, blank):
+        return rows, patch
+    return (
+        (rows, slices.in_type(patch, blank))
+        if slices.has_type_of(slices.common_type(blank, patch), blank)
+        else None
+    )
+
+
+def _with_patch(objects: Objects, column: StoredColumn, rows: Rows, cells: Column) -> PartList:
+    """A small last patch is written again with the new cells, so that there are few files."""
+    listing = packing.without_patches(column.listing, set(rows.tolist())).but(pandas=cells.pandas)
+    if not len(rows):
+        return listing
+    patches = listing.patches
+    if patches and patches[-1].cells.size <= packing.TINY_BYTES // 2:
+        earlier = np.array([row for row in patches[-1].rows if row >= 0], np.int64)
+        rows, cells = np.concatenate([earlier, rows]), slices.joined([column.take(earlier), cells])
+        patches = patches[:-1]
+    part = put_part(objects, listing.field, cells, int(slices.cell_sizes(cells).sum()))
+    return listing.but(patches=(*patches, Patch(part, tuple(rows.tolist()))))
+
+
+def _digest(before: StoredColumn, after: StoredColumn, rows: Rows) -> str:
+    if len(after) <= digests.BLOCK:
+        return digests.digest_of_few(after.slices(), after.blank)
+    if not digests.is_sum(before.info.digest):
+        return digests.digest_of(after.blank, digests.sum_of_blocks(after.slices()))
+    blocks = np.bincount(rows // digests.BLOCK) > 0
+    total = (
+        digests.total_of(before.blank, before.info.digest) - sum_of(before, blocks) + sum_of(after, blocks)
+    )
+    return digests.digest_of(after.blank, total)
