@@ -2,16 +2,15 @@
 
 import hashlib
 import os
-import re
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import translate
 
 from tablevault.errors import ArgumentError
 from tablevault.store import disk
 from tablevault.store.layout import is_vault
 from tablevault.store.records import Watched
+from tablevault.text.globs import any_glob
 
 _FINE_TICK, _COARSE_TICK = 0.02, 2.0
 
@@ -48,22 +47,8 @@ def list_files(watch: Watch) -> dict[str, str]:
     found = sorted(_walk(watch.path, "", watch.recursive))
     if not watch.patterns:
         return dict(found)
-    wanted = re.compile("|".join(map(_pattern, watch.patterns)), re.I)
+    wanted = any_glob(watch.patterns)
     return {name: path for name, path in found if wanted.fullmatch(name)}
-
-
-def _pattern(glob: str) -> str:
-    """`*` stays within a folder and `**` crosses them. With no `/`, a name matches at any depth."""
-    parts = glob.removeprefix("./").split("/") if "/" in glob else ["**", glob]
-    parts = [*parts, "*"] if parts[-1] == "**" else parts
-    pattern = ""
-    for number, part in enumerate(parts, 1):
-        if part == "**":
-            pattern += "(?:[^/]+/)*"
-        else:
-            pieces = (re.sub(r"\\[Zz]$", "", translate(piece)) for piece in part.split("*"))
-            pattern += "[^/]*".join(pieces) + ("/" if number < len(parts) else "")
-    return f"(?:{pattern})"
 
 
 def _walk(folder: str, prefix: str, recursive: bool) -> Iterator[tuple[str, str]]:
