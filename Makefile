@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Many tests start a process, which would compile pandas anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-servers lint bench
+.PHONY: demo test test-lowest test-servers minio lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
@@ -27,6 +27,12 @@ $(SERVERS)/llama/bin/llama-server:
 
 $(SERVERS)/ollama/bin/ollama:
 	micromamba create -y -q -p $(abspath $(SERVERS))/ollama -c conda-forge 'ollama=*=cpu*'
+
+# The tests of remotes use it if it is there.
+minio: $(SERVERS)/minio/bin/minio
+
+$(SERVERS)/minio/bin/minio:
+	micromamba create -y -q -p $(abspath $(SERVERS))/minio -c conda-forge minio-server
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -1,7 +1,9 @@
 import os
+import secrets
 
 import pytest
 from hypothesis import HealthCheck, settings
+from object_store import Bucket, running_minio
 from support import Calls
 
 from tablevault import TableVault
@@ -29,3 +31,17 @@ def calls(tmp_path, monkeypatch):
     monkeypatch.setenv("TABLEVAULT_TEST_CALLS", str(tmp_path / "calls.jsonl"))
     monkeypatch.setenv("PYTHONPATH", os.path.dirname(__file__), prepend=os.pathsep)
     return Calls(tmp_path / "calls.jsonl")
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """The port of a MinIO server on loopback."""
+    with running_minio(tmp_path_factory.mktemp("minio")) as port:
+        yield port
+
+
+@pytest.fixture
+def bucket(minio, monkeypatch):
+    """An empty `s3://` folder at `bucket.url`. The environment points at it, with made-up keys."""
+    with Bucket(minio, secrets.token_hex(8), monkeypatch) as made:
+        yield made
