@@ -776,13 +776,14 @@ class TableVault:
         columns: str | Sequence[str] | None = None,
         where: str | None = None,
         provenance: bool = True,
-    ) -> list[Path]:
+    ) -> list[Path] | list[str]:
         """Write an instance with a provenance file beside it, or its lineage alone. Returns the paths.
 
         `format` defaults to the path's suffix: `parquet`, `csv`, `jsonl` or `excel`; or for lineage,
         `prov` or `openlineage`. `huggingface` writes a folder with a dataset card. The path `"-"` is
         standard output. `columns`, and the SQL condition `where`, choose a part of the table.
         CSV is made safe for spreadsheets unless `raw`. After an error, an earlier export is as it was.
+        An `s3://`, `gs://` or `az://` URL is uploaded to file by file, the data last, and gives URLs back.
         """
         from tablevault.export import export
 

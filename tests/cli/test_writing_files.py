@@ -42,6 +42,6 @@ def test_sql_writes_csv_jsonl_and_parquet(cli, tv):
 def test_sql_checks_where_it_writes_before_it_runs(cli, tv):
     assert "does not tell the format" in cli.error("sql", "bad", "-o", "r.txt")
     assert "inside the vault" in cli.error("sql", "bad", "-o", "vault/r.csv")
-    assert "URLs are not supported" in cli.error("sql", "bad", "-o", "s3://b/r.csv")
+    assert "starts with s3://" in cli.error("sql", "bad", "-o", "ftp://b/r.csv")
     assert "format is one of" in cli.error("sql", "bad", "--format", "prov")
     assert "CSV only" in cli.error("sql", "bad", "--raw")

@@ -8,8 +8,6 @@ from tablevault import ArgumentError, TableVault
 
 USES = {
     "vault": lambda tv, path: TableVault(path),
-    "export": lambda tv, path: tv.export("docs", path, format="csv"),
-    "dataset": lambda tv, path: tv.export("docs", path, format="huggingface"),
     "ingest": lambda tv, path: tv.ingest("more", path),
     "run": lambda tv, path: tv.run(path),
 }
@@ -31,3 +29,15 @@ def test_a_local_path_may_hold_a_colon(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for path in ("run:1", tmp_path / "s3:" / "b"):
         assert TableVault(path).path == (tmp_path / path).resolve()
+
+
+@pytest.mark.parametrize("format", ["csv", "huggingface"])
+def test_an_export_refuses_a_url_that_is_no_bucket(tv, tmp_path, monkeypatch, format):
+    write_docs(tv, 1)
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    for url in ("https://me:secret@example.invalid/x", Path("ftp://b/x")):
+        with pytest.raises(ArgumentError, match="starts with s3://, gs:// or az://") as raised:
+            tv.export("docs", url, format=format)
+        assert "secret" not in str(raised.value)
+    assert os.listdir(here) == []

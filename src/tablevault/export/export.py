@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError, ArtifactError, TableVaultWarning
 from tablevault.export import formats, huggingface, output, placing
+from tablevault.export.buckets import BucketTarget
 from tablevault.export.openlineage import run_events
 from tablevault.export.placing import Places
 from tablevault.export.selection import ExportedRows, RunSql, select
@@ -22,6 +23,7 @@ from tablevault.store import disk
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.store import Store
+from tablevault.text.urls import url_scheme
 from tablevault.text.wording import counted
 from tablevault.values.column import Column, Frame
 
@@ -47,8 +49,23 @@ class ExportRequest:
     provenance: bool
 
 
-def export(store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql) -> list[Path]:
+def export(
+    store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
+) -> list[Path] | list[str]:
     """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
+    if not url_scheme(path):
+        return _export_here(store, request, path, run_sql)
+    kind = output.named_format(request.format, _FORMATS)
+    bucket = BucketTarget(path, is_folder=kind == _DATASET)
+    kind = kind or output.implied_format(bucket.name, _FORMATS)
+    _check(request, kind, bucket.name)
+    places = None if kind in _LINEAGE else _dataset_places if kind == _DATASET else Places.beside
+    return bucket.publish(lambda local: _export_here(store, request, local, run_sql), places)
+
+
+def _export_here(
+    store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
+) -> list[Path]:
     kind, target = output.named_format(request.format, _FORMATS), None
     if path != output.STANDARD_OUTPUT:
         target = placing.checked_target(path, store.layout.root, is_folder=kind == _DATASET)

@@ -11,7 +11,9 @@ import pandas as pd
 
 from tablevault.errors import ArgumentError, suggest
 from tablevault.export import excel, formats, placing
+from tablevault.export.buckets import BucketTarget
 from tablevault.text.escaping import visible
+from tablevault.text.urls import url_scheme
 from tablevault.values.column import Frame
 from tablevault.values.convert import to_frame
 
@@ -87,8 +89,21 @@ def print_file(kind: str, write: Callable[[Path], None]) -> None:
 
 def result_writer(
     path: str | os.PathLike[str], vault: Path, format: str | None, raw: bool
-) -> Callable[[pd.DataFrame], list[Path]]:
+) -> Callable[[pd.DataFrame], list[Path] | list[str]]:
     """Check where a query's result is to go, before the query runs. Gives the function that writes it."""
+    if not url_scheme(path):
+        return _local_writer(path, vault, format, raw)
+    bucket = BucketTarget(path)
+    kind = named_format(format, DATA_FORMATS) or implied_format(bucket.name, DATA_FORMATS)
+    check_raw(raw, kind)
+    return lambda result: bucket.publish(
+        lambda local: _local_writer(local, vault, kind, raw)(result), placing.Places.beside
+    )
+
+
+def _local_writer(
+    path: str | os.PathLike[str], vault: Path, format: str | None, raw: bool
+) -> Callable[[pd.DataFrame], list[Path]]:
     target = None if path == STANDARD_OUTPUT else placing.checked_target(path, vault)
     kind = named_format(format, DATA_FORMATS) or implied_format(target, DATA_FORMATS)
     check_raw(raw, kind)

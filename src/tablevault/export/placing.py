@@ -3,21 +3,19 @@
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tablevault.errors import ArgumentError, StorageError
 from tablevault.store import disk, system
-from tablevault.store.locations import refuse_url
 
 
 def checked_target(path: object, vault: Path, *, is_folder: bool = False) -> Path:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentError(f"export takes the path of a file to write, not {path!r}")
-    refuse_url(text, "the export's path")
     given = os.path.expanduser(text)
     try:
         # Links are followed, so that the file checked is the file written.
@@ -61,11 +59,11 @@ class Places:
             each for each in (self.data, self.card, self.provenance, self.artifacts, self.listing) if each
         ]
 
-    def check_replaceable(self) -> None:
+    def check_replaceable(self, shown: Callable[[Path], str] = str) -> None:
         """What the user did not name is replaced only if an earlier export lists it."""
         for each in (self.provenance, self.listing):
             if each.is_dir():
-                raise ArgumentError(f"the folder {each} is in the way of the provenance file; move it")
+                raise ArgumentError(f"the folder {shown(each)} is in the way of the provenance file; move it")
         listed, guarded = _listed_in(self.provenance) | _listed_in(self.listing), [self.artifacts]
         if self.card:
             guarded += [self.data, self.card, *([] if _listed_in(self.provenance) else [self.provenance])]
@@ -74,10 +72,12 @@ class Places:
                 is_file = each.is_symlink() or not each.is_dir()
                 if is_file and each.relative_to(top.parent).as_posix() not in listed:
                     raise ArgumentError(
-                        f"{each} is in the way, and no export wrote it; move it, or use another name"
+                        f"{shown(each)} is in the way, and no export wrote it; move it, or use another name"
                     )
         if self.card and self.card.is_file() and disk.checksum(self.card) != listed[self.card.name]:
-            raise ArgumentError(f"{self.card} was edited after its export; move it, or use another name")
+            raise ArgumentError(
+                f"{shown(self.card)} was edited after its export; move it, or use another name"
+            )
 
 
 def _listed_in(record: Path) -> dict[str, str]:
