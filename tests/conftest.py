@@ -20,6 +20,36 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+TINY = {
+    "store.packing": {"PART_BYTES": 64, "PART_ROWS": 4, "TINY_BYTES": 0, "MOST_PATCHED": 3},
+    "store.marks": {"RANGE": 2},
+    "store.parquet": {"BY_ROW": 2},
+    "store.artifacts": {"IN_EACH_INSTANCE": 1, "LINKED_AGAIN": 0},
+    "store.key_hints": {"SHORTEST": 1},
+    "engine.steps.unchanged_rows": {"BLOCK_ROWS": 2},
+    "values.digests": {"BLOCK": 2},
+    "values.pieces": {"BATCH_BYTES": 40, "_CACHE_BYTES": 100, "_WHOLE_BYTES": 300},
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tiny-parts", action="store_true", help="give every test the fixture tiny_parts")
+
+
+@pytest.fixture
+def tiny_parts(monkeypatch):
+    """In this process, a table of a few rows is stored and run as a long one is."""
+    for module, sizes in TINY.items():
+        for name, size in sizes.items():
+            monkeypatch.setattr(f"tablevault.{module}.{name}", size)
+
+
+@pytest.fixture(autouse=True)
+def _tiny_parts_if_asked(request):
+    if request.config.getoption("--tiny-parts"):
+        request.getfixturevalue("tiny_parts")
+
+
 @pytest.fixture
 def tv(tmp_path):
     return TableVault(tmp_path / "vault", author="alice")

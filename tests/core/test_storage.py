@@ -48,7 +48,7 @@ def test_only_a_missing_or_empty_folder_becomes_a_vault(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tv):
     path = tv.path / "description.yaml"
-    path.write_text(path.read_text().replace("format: 1", "format: 7"))
+    path.write_text(path.read_text().replace("format: 2", "format: 7"))
     with pytest.raises(FormatError, match="format 7"):
         TableVault(tv.path)
 

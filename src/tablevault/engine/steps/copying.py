@@ -28,8 +28,8 @@ from tablevault.store.marks import with_marks
 from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
+from tablevault.values import digests
 from tablevault.values.column import Column, failures_at, positions
-from tablevault.values.digests import BLOCK
 from tablevault.values.failure import Failure
 
 
@@ -85,7 +85,7 @@ def _shared(run: Run, source: Source, name: str) -> StoredColumn | None:
     """A long column of another instance, in the very same files, with no marks."""
     instance, objects = run.inputs.instance(source), run.workspace.objects
     info = instance and instance.column_info(name)
-    if not instance or not info or info.failed or not (info.parts or source.length > BLOCK):
+    if not instance or not info or info.failed or not (info.parts or source.length > digests.BLOCK):
         return None
     info = with_marks(objects, info, {}).but(builder=None, folder="", former_names=())
     return run.workspace.column(info) if instance.link_into(objects, [info]) else None
