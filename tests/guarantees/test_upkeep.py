@@ -283,8 +283,8 @@ def test_a_rebuild_remembers_what_is_still_to_be_erased(tv, calls):
 
 def test_a_newer_format_is_refused_by_name(tv):
     description = tv.path / "description.yaml"
-    description.write_text(description.read_text().replace("format: 1", "format: 2"))
-    with pytest.raises(FormatError, match="is in format 2"):
+    description.write_text(description.read_text().replace("format: 2", "format: 3"))
+    with pytest.raises(FormatError, match="is in format 3"):
         TableVault(tv.path, "alice")
 
 

@@ -1,10 +1,11 @@
 """Let another process see how far a run has come, without running any of its code.
 
-A run saves the instance so far after each builder. For the builder that is running it saves either
+A run saves the instance so far before each builder. For the builder that is running it saves either
 the rows' keys, to be matched with the journal, or each row as it is made.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,15 +23,26 @@ from tablevault.engine.steps.shape import Shape
 from tablevault.store import calls
 from tablevault.store.marks import Mark
 from tablevault.store.origins import Origins, put_origins, read_origins
-from tablevault.store.records import BuilderInfo, OwnCode
+from tablevault.store.records import SELF, BuilderInfo, Edge, OwnCode
 from tablevault.store.store import Store
-from tablevault.store.unfinished import CHECKPOINT_FILE, STREAM_FILE, Checkpoint, RunningBuilder, keys_file
+from tablevault.store.unfinished import (
+    CHECKPOINT_FILE,
+    STREAM_FILE,
+    Advance,
+    Checkpoint,
+    RunningBuilder,
+    keys_file,
+)
 from tablevault.store.workspace import Workspace
 from tablevault.values import tagged
 from tablevault.values.column import Rows, positions
 from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.hashing import KEY_BYTES
 from tablevault.values.plain import UnstorableError
+
+_GROWING = ("schema", "builders", "lineage")
+_NOT_MADE = "not made"
+"""Stands for the digest of one of the instance's own columns, which `load` puts in."""
 
 
 def builder_info(run: Run, step: Step) -> BuilderInfo:
@@ -58,23 +70,54 @@ def modules_used(run: Run) -> tuple[str, ...]:
     )
 
 
-def save(run: Run, running: RunningBuilder | None = None) -> None:
+def start(run: Run) -> None:
+    """Save the instance so far, and all that is known of the builders that have not finished."""
     if run.mode.dry:
         return
-    waiting = [step for step in run.steps if not run.info.builder(step.builder.name)]
+    done = {builder.name for builder in run.info.builders}
+    waiting = [step for step in run.steps if step.builder.name not in done]
     uses = [(step.builder, use) for step in waiting for use in (*step.builder.field_uses, *step.uses)]
     point = Checkpoint(
         info=run.info,
         waiting=tuple(builder_info(run, step) for step in waiting),
-        edges=tuple(run.edge(builder, *use) for builder, use in uses),
+        edges=tuple(run.inputs.edge(builder.name, *use, lambda name: _NOT_MADE) for builder, use in uses),
         modules=modules_used(run),
-        running=running,
     )
-    run.workspace.save(CHECKPOINT_FILE, point, durable=False)
+    run.workspace.save_bytes(CHECKPOINT_FILE, msgspec.json.encode(point) + b"\n")
+    run.instance.saved = run.info
+
+
+def save(run: Run, running: RunningBuilder | None = None) -> None:
+    """Add a line with what is new since the last, so that many builders do not each save all the others."""
+    if (saved := run.instance.saved) is None:
+        return
+    info = run.instance.saved = run.info
+    more = info.but(**{name: getattr(info, name)[len(getattr(saved, name)) :] for name in _GROWING})
+    run.workspace.append_bytes(CHECKPOINT_FILE, msgspec.json.encode(Advance(more, running)) + b"\n")
 
 
 def load(workspace: Workspace) -> Checkpoint | None:
-    return workspace.load(CHECKPOINT_FILE, Checkpoint)
+    """As of its last whole line. None if it is missing, or a power cut tore it."""
+    first, *lines = workspace.load_bytes(CHECKPOINT_FILE).split(b"\n")
+    point, advances = None, []
+    with suppress(msgspec.DecodeError):
+        point = msgspec.json.decode(first, type=Checkpoint)
+        for line in lines[:-1]:
+            advances.append(msgspec.json.decode(line, type=Advance))
+    if point is None:
+        return None
+    if advances:
+        infos = [point.info, *(each.info for each in advances)]
+        grown = {name: tuple(item for each in infos for item in getattr(each, name)) for name in _GROWING}
+        point = point.but(info=infos[-1].but(**grown), running=advances[-1].running)
+    made, done = point.info.columns, {builder.name for builder in point.info.builders}
+
+    def with_digests(edge: Edge) -> Edge:
+        own = {name: made[name].digest for name in edge.columns if name in made}
+        return edge.but(columns=own) if edge.table == SELF else edge
+
+    waiting = tuple(builder for builder in point.waiting if builder.name not in done)
+    return point.but(waiting=waiting, edges=tuple(map(with_digests, point.edges)))
 
 
 def save_rows(

@@ -25,6 +25,7 @@ from tablevault.values.plain import plain
 
 def execute(run: Run) -> InstanceInfo:
     """Raises `HaltedRun` if the run ends early."""
+    checkpoint.start(run)
     for step in run.steps:
         if run.control.reason:
             raise HaltedRun
@@ -50,7 +51,7 @@ def execute(run: Run) -> InstanceInfo:
     if run.previous and (by_hand := run.previous.info.by_hand):
         text = f"changes by hand belonged to {run.previous.info.id} only: {'; '.join(by_hand)}"
         run.instance.note(Note(NoteKind.RUN, text))
-    checkpoint.save(run)
+    checkpoint.start(run)
     return run.info
 
 

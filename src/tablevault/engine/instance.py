@@ -46,6 +46,8 @@ class NewInstance:
         self.info = info
         self.carried: Mapping[int, int] = {}
         """For each row that only `keep_old` keeps: its position in the previous instance."""
+        self.saved: InstanceInfo | None = None
+        """What the checkpoint has. A plan saves none."""
         self._workspace, self._previous = workspace, previous
         self._made = {column.name: column for column in info.schema}
         self._opened: dict[str, StoredColumn] = {}

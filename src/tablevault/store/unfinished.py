@@ -97,3 +97,11 @@ class Checkpoint(Record, frozen=True, kw_only=True):
     """What those are known to read."""
     modules: tuple[str, ...]
     running: RunningBuilder | None = None
+
+
+class Advance(Record, frozen=True):
+    """A later line of the checkpoint's file."""
+
+    info: InstanceInfo
+    """With only the columns, builders and edges that are new."""
+    running: RunningBuilder | None

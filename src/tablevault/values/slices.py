@@ -116,6 +116,7 @@ def joined(slices: Sequence[Column]) -> Column:
             [chunk for each in slices for chunk in each.array.chunks], slices[-1].array.type
         ),
         artifacts={name: checksum for each in slices for name, checksum in each.artifacts.items()},
+        folder=next((each.folder for each in slices if each.folder), ""),
         elsewhere={name: folder for each in slices for name, folder in each.elsewhere.items()},
         failed=failed,
     )
