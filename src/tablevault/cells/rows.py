@@ -124,7 +124,12 @@ def moved_from(
         if not key or tuple(names) != previous.info.primary_key:
             return np.concatenate([rows, rows + length - previous.info.rows])
         with suppress(FormatError, FileNotFoundError):
-            return find_rows(key, [column.take(rows) for column in previous.stored_key()]) if length else rows
+            then = previous.stored_key()
+            if rows.max() < length and all(
+                a.identity(rows) == b.identity(rows) for a, b in zip(key, then, strict=True)
+            ):
+                return rows
+            return find_rows(key, [column.take(rows) for column in then]) if length else rows
         return rows
 
     return moved

@@ -29,6 +29,8 @@ _COMPARED = 262_144
 
 POSITIONS = Column.of([0])
 """Stands for the column of row positions, where a value must be put into its type."""
+OWN_ROW = Column.of([])
+"""Stands for an operand that is known to be the source's own key column, and so need not be read."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
     equal = {test.column: test.equal for test in tests if test.column is not None and test.equal is not None}
     if len(tests) == len(equal) and (by_key := _match_by_key(source, equal, count)):
         return by_key
+    if len(tests) == 1 and (by_position := _match_by_position(source, tests[0], count)):
+        return by_position
     ranges = [test for test in tests if test.column is None or test.equal is None]
     ranges.sort(key=lambda test: (test.equal is None, not test.varies))  # search by the most selective
     intervals = [_interval(source, test, count) for test in ranges or [Test(None)]]
@@ -124,11 +128,23 @@ def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
     return Matches(order, starts, stops, main.column is None, others)
 
 
+def _match_by_position(source: Source, test: Test, count: int) -> Matches | None:
+    """For rows that each ask for their own position, as in `[index]`. None for any other."""
+    given = test.equal
+    if test.column is not None or given is None or given.array.type != pa.int64() or given.array.null_count:
+        return None
+    rows = positions(count + 1)
+    is_own = len(given) == count <= source.length and np.array_equal(given.flat.to_numpy(), rows[:-1])
+    return Matches(None, rows[:-1], rows[1:], is_aligned=True) if is_own else None
+
+
 def _match_by_key(source: Source, equal: dict[str, Column], count: int) -> Matches | None:
     """Lookups by the primary key that need no index of it. None for any other."""
     if not equal or set(equal) != set(source.primary_key):
         return None
-    if count == source.length and all(_is_same(source.finished(name), each) for name, each in equal.items()):
+    if count == source.length and all(
+        each is OWN_ROW or _is_same(source.finished(name), each) for name, each in equal.items()
+    ):
         rows = positions(count + 1)  # the source's own keys in the source's order, as they often are
         return Matches(None, rows[:-1], rows[1:], is_aligned=True)
     source.searches += 1

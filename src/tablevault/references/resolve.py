@@ -12,7 +12,7 @@ import pyarrow as pa
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.references import syntax
 from tablevault.references.compound import Collection, Joined, Same, Switch
-from tablevault.references.matching import POSITIONS, Matches, Test, match, range_bound
+from tablevault.references.matching import OWN_ROW, POSITIONS, Matches, Test, match, range_bound
 from tablevault.references.resolved import (
     Cells,
     Delivered,
@@ -330,17 +330,34 @@ class Resolver:
             inner.append(self.resolve(part, rows))
             return inner[-1].column(self._delivery)
 
+        def equal(head: str | None, cells: Resolved) -> Test:
+            if isinstance(cells, Cells) and cells.is_key_of(target.source, head):
+                return Test(head, OWN_ROW)
+            return Test(head, cells.column(self._delivery))
+
         tests = []
         for condition, head in zip(reference.conditions, target.heads, strict=True):
             if isinstance(condition, OwnKey):
-                tests += [Test(name, self._own().finished(name).take(rows)) for name in target.key_columns]
+                tests += [equal(name, Cells(self._own(), name, rows)) for name in target.key_columns]
+            elif isinstance(condition, Equal) and not isinstance(condition.value, Literal):
+                inner.append(self.resolve(condition.value, rows))
+                tests.append(equal(head, inner[-1]))
             elif isinstance(condition, Equal):
                 tests.append(Test(head, operand(condition.value, head, False)))
             else:
                 tests.append(
                     Test(head, None, operand(condition.low, head, True), operand(condition.high, head, True))
                 )
-        return tests
+        if all(test.equal is OWN_ROW for test in tests) and {t.column for t in tests} == {
+            *target.source.primary_key
+        }:
+            return tests
+        return [
+            Test(test.column, target.source.column(test.column))
+            if test.column and test.equal is OWN_ROW
+            else test
+            for test in tests
+        ]
 
 
 def _literal(

@@ -198,6 +198,18 @@ class Cells(_Lookup):
     def column(self, delivery: Delivery) -> Column:
         return self._cells.take(self.rows)
 
+    def is_key_of(self, source: Source, name: str | None) -> bool:
+        """Whether these are all the cells of that key column, in order and from the same files."""
+        if (
+            name is None
+            or name not in source.primary_key
+            or self.count != source.length
+            or self.count < _MANY
+        ):
+            return False
+        mine = None if self.names[0] in self.source.growing else self.identity(positions(self.count))
+        return bool(mine == ["cells", source.stored(name).identity(positions(self.count))])
+
     def reads(self, at: int) -> Iterator[CellsRead]:
         yield from super().reads(at)
         if self.rows[at] >= 0:

@@ -187,12 +187,9 @@ class Results:
                 groups.append((path, metadata, number))
                 counts.append(group.num_rows)
                 sizes.append(size + 8 * group.num_rows)
-        self._starts = np.array(starts, np.int64)
+        self.starts = starts
+        """Where among `pieces` each segment's first call is."""
         self.pieces = Pieces(pa.large_string(), counts, sizes, lambda at: _values(*groups[at]))
-
-    def addresses(self, segments: Rows, numbers: Rows) -> Rows:
-        """Where among `pieces` some calls are. A segment is given by its place in `paths`, or -1 for none."""
-        return np.where(segments < 0, -1, self._starts[segments] + numbers)
 
 
 def _values(path: Path, metadata: pq.FileMetaData, group: int) -> pa.Array:

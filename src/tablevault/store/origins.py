@@ -1,10 +1,12 @@
 """Which call made each row, and the files that say so."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from tablevault.store import parquet
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_by_row, put_table, read_by_row
 from tablevault.store.records import BuilderInfo
@@ -21,6 +23,8 @@ class Origins:
     segments: list[str]
     segment: Rows
     number: Rows
+    files: dict[int, str] = field(default_factory=dict)
+    """The checksums of the ranges of rows that are stored as they are here, by number."""
 
     @staticmethod
     def none(count: int) -> "Origins":
@@ -37,16 +41,23 @@ class Origins:
     def point(self, rows: Rows | int, segment_id: str, numbers: Rows | int) -> None:
         """Say that `rows` were made by these calls of one segment."""
         self.segment[rows], self.number[rows] = self.index_of(segment_id), numbers
+        self._changed(rows)
+
+    def _changed(self, rows: Rows | int) -> None:
+        for number in np.unique(rows // parquet.BY_ROW).tolist() if self.files else ():
+            self.files.pop(number, None)
 
     def take(self, rows: Rows) -> "Origins":
         """The origins of `rows`; a negative position has none."""
-        return Origins(
-            list(self.segments), np.append(self.segment, -1)[rows], np.append(self.number, 0)[rows]
-        )
+        taken, known = Origins.none(len(rows)), rows >= 0
+        taken.segments, rows = list(self.segments), rows[known]
+        taken.segment[known], taken.number[known] = self.segment[rows], self.number[rows]
+        return taken
 
     def with_rows(self, rows: Rows, other: "Origins") -> "Origins":
         """These, with `other` in the place of `rows`."""
-        both = Origins(list(self.segments), self.segment.copy(), self.number.copy())
+        both = Origins(list(self.segments), self.segment.copy(), self.number.copy(), dict(self.files))
+        both._changed(rows)
         renumbered = np.array([*map(both.index_of, other.segments), -1], np.int64)
         both.segment[rows], both.number[rows] = renumbered[other.segment], other.number
         return both
@@ -69,8 +80,21 @@ class Origins:
 
 
 def put_origins(objects: Objects, origins: Origins) -> str:
+    last: tuple[Rows, Rows, str] | None = None
+
     def put(start: int, stop: int) -> str:
-        part = Origins(origins.segments, origins.segment[start:stop], origins.number[start:stop])
+        nonlocal last
+        if (number := start // parquet.BY_ROW) not in origins.files:
+            rows = origins.segment[start:stop], origins.number[start:stop]
+            # One call for a whole column makes every range the same.
+            is_same = (
+                last is not None and np.array_equal(rows[0], last[0]) and np.array_equal(rows[1], last[1])
+            )
+            last = (*rows, last[2] if last and is_same else write(Origins(origins.segments, *rows)))
+            origins.files[number] = last[2]
+        return origins.files[number]
+
+    def write(part: Origins) -> str:
         used = {name: number for number, name in enumerate(part.used())}
         indices = np.array([*(used.get(name, -1) for name in part.segments), -1], np.int32)[part.segment]
         names = pa.array(list(used), pa.string())
@@ -95,6 +119,19 @@ def with_origins(objects: Objects, builder: BuilderInfo, origins: Origins) -> Bu
 
 def read_origins(checksum: str, path_of: PathOf) -> Origins:
     return _origins(read_by_row(checksum, path_of)[1])
+
+
+def kept_origins(checksum: str, path_of: PathOf, mask: NDArray[np.bool_]) -> Origins:
+    """For a table of any length, whose rows in `mask` have the stored origins. The others have none."""
+    stored, ranges = read_origins(checksum, path_of), parquet.read_ranges(checksum, path_of)
+    kept, count = Origins.none(len(mask)), min(len(mask), len(stored.segment))
+    kept.segments = stored.segments
+    np.copyto(kept.segment[:count], stored.segment[:count], where=mask[:count])
+    np.copyto(kept.number[:count], stored.number[:count], where=mask[:count])
+    if ranges.rows == parquet.BY_ROW:
+        full = ((at, mask[at * ranges.rows : min((at + 1) * ranges.rows, count)]) for at in ranges.files)
+        kept.files = {at: ranges.files[at] for at, rows in full if rows.sum() == ranges.rows}
+    return kept
 
 
 def read_origin(checksum: str, path_of: PathOf, row: int) -> tuple[str, int] | None:

@@ -113,8 +113,10 @@ class CallRecords:
             if name not in self.workspace.sealed and (info := self.store.catalog.segment(name)):
                 self._check(info, path)
         results = Results(paths)
-        renumbered = np.array([*(used.get(name, -1) for name in origins.segments), -1], np.int64)
-        return results.pieces, results.addresses(renumbered[origins.segment], origins.number)
+        starts = [results.starts[used[name]] if name in used else -1 for name in origins.segments]
+        places = np.array([*starts, -1], np.int64)[origins.segment]
+        np.add(places, origins.number, out=places, where=places >= 0)
+        return results.pieces, places
 
     def _has_same_packages(self, builder: Builder, segment: SegmentInfo) -> bool:
         if builder.code is None or builder.own_packages is None:

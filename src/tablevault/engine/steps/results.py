@@ -48,16 +48,16 @@ def stored_columns(
     if unchanged:
         size = unchanged_rows.BLOCK_ROWS
         is_kept = np.repeat(np.logical_and.reduceat(unchanged.mask, np.arange(0, count, size)), size)[:count]
-    results, places = run.caller.records.results(
-        origins.take(np.where(is_kept, -1, positions(count))) if unchanged else origins
-    )
-    places[list(failed)] = -1
+    others = np.flatnonzero(~is_kept) if unchanged else None
+    results, places = run.caller.records.results(origins if others is None else origins.take(others))
+    places[list(failed) if others is None else np.searchsorted(others, list(failed))] = -1
 
     def batches(start: int, stop: int) -> Iterator[dict[str, Column]]:
-        for batch in decoded(results, places[start:stop]) if count else [[]]:
-            rows = start + positions(len(batch))
-            yield _columns(step, batch, places[rows], failures_at(failed, rows))
-            start += len(batch)
+        first = start if others is None else int(np.searchsorted(others, start))
+        for batch in decoded(results, places[first : first + stop - start]) if count else [[]]:
+            rows = positions(len(batch))
+            yield _columns(step, batch, places[first + rows], failures_at(failed, start + rows))
+            start, first = start + len(batch), first + len(batch)
 
     with ExitStack() as stack:
         writers = {name: stack.enter_context(run.instance.writer(name)) for name in builder.columns}

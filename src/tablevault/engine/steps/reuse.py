@@ -22,7 +22,6 @@ Keys = NDArray[np.uint8]
 _COLUMNS = ["key", "reads", "wrote", "objects"]
 _SCANS = 3
 """After so many searches for one key, an index of all is quicker."""
-_FEW_WANTED = 4096
 
 
 def key_array(keys: Keys) -> pa.Array:
@@ -71,9 +70,11 @@ class ReusableCalls:
 
     def origins_at(self, places: Rows) -> Origins:
         """Where the calls at these places are recorded; nowhere for -1."""
-        owners = np.searchsorted(self._starts, places, side="right") - 1
-        numbers = np.where(places < 0, 0, places - self._starts[owners])
-        return Origins([each.info.id for each in self._segments], owners, numbers)
+        origins, found = Origins.none(len(places)), places >= 0
+        origins.segments = [each.info.id for each in self._segments]
+        origins.segment[found] = owners = np.searchsorted(self._starts, places[found], side="right") - 1
+        origins.number[found] = places[found] - self._starts[owners]
+        return origins
 
     def count_own(self, origins: Origins) -> int:
         """How many of these calls the asking operation made, before it was resumed."""
@@ -180,14 +181,16 @@ class _Wanted:
         self._halves = np.ascontiguousarray(keys).view(np.uint64)
         self._order = np.argsort(self._halves[:, 0])
         self._sorted = self._halves[self._order, 0]
+        self._may_be = np.zeros(1 << min(20, len(keys).bit_length() + 8), bool)
+        """By the last bits of a key."""
+        self._may_be[self._sorted.view(np.int64) & (len(self._may_be) - 1)] = True
 
     def among(self, recorded: pa.Array, usable: Rows) -> tuple[Rows, Rows]:
         """Each pair of a usable call's number and a wanted key's position, where the keys are equal."""
         halves = np.frombuffer(recorded.buffers()[1], np.uint64).reshape(-1, 2)[recorded.offset :]
+        usable = usable[self._may_be[halves[:, 0].view(np.int64) & (len(self._may_be) - 1)][usable]]
+        usable = usable[np.argsort(halves[usable, 0])]  # so that the searches stay in the processor's cache
         firsts = halves[usable, 0]
-        if len(self._sorted) > _FEW_WANTED:  # in order, the searches stay in the processor's cache
-            order = np.argsort(firsts)
-            usable, firsts = usable[order], firsts[order]
         low = np.searchsorted(self._sorted, firsts)
         is_there = self._sorted[np.minimum(low, len(self._sorted) - 1)] == firsts
         usable, low = usable[is_there], low[is_there]

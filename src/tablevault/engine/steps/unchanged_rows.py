@@ -18,7 +18,7 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import FormatError
-from tablevault.store.origins import Origins
+from tablevault.store.origins import Origins, kept_origins
 from tablevault.store.parquet import put_table, read_table
 from tablevault.values import hashing
 
@@ -86,5 +86,5 @@ def unchanged_rows(
             ]
             mask[[row for rows in (*marks, *others) for row in rows if row < len(mask)]] = False
             if mask.any():
-                return UnchangedRows(mask, previous.origins(before).take(np.where(mask, arguments.rows, -1)))
+                return UnchangedRows(mask, kept_origins(before.calls or "", objects.find, mask))
     return None
