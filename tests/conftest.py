@@ -2,6 +2,7 @@ import os
 import secrets
 
 import pytest
+from guarantees.faults import skip_flushes
 from hypothesis import HealthCheck, settings
 from object_store import Bucket, running_minio
 from support import Calls
@@ -48,6 +49,12 @@ def tiny_parts(monkeypatch):
 def _tiny_parts_if_asked(request):
     if request.config.getoption("--tiny-parts"):
         request.getfixturevalue("tiny_parts")
+
+
+@pytest.fixture(autouse=True)
+def unflushed(monkeypatch):
+    """The commands and scripts that tests start do flush."""
+    skip_flushes(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -1,9 +1,12 @@
 """A change reads, writes and pays for what it changed, and gives what a run from scratch would."""
 
+import json
 import os
 import random
+import re
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from guarantees.disks import holding
@@ -307,3 +310,19 @@ def test_shared_artifacts_reach_calls_and_go_with_their_last_instance(tv, calls,
     assert holding(tv.path, "swordfish") == [] and len(contents(tv.get_artifact_folder("tales"))) == 300
     tv.delete_instance("tales", first)
     assert holding(tv.path, "story 9") == [] and tv.verify() == []
+
+
+def test_the_manuals_example_reads_parts_and_patches_with_pyarrow_alone(tv, tiny_parts):
+    vectors = [None if number == 5 else np.array([number, 1], np.float32) for number in range(9)]
+    tv.ingest(
+        "docs", pd.DataFrame({"id": range(9), "text": docs(9).values(), "v": vectors}), primary_key="id"
+    )
+    for key, text in ((2, "first"), (7, "other"), (2, "second")):
+        tv.correct("docs", key, "text", text)
+    page = (Path(__file__).parents[2] / "docs/format.md").read_text()
+    (example,) = (each for each in re.findall(r"```python\n(.*?)```", page, re.S) if "read_instance" in each)
+    assert "tablevault" not in example
+    exec(example, names := {})
+    folder = tv.path / "tables/docs" / tv.get_table_instances("docs")[-1]
+    assert json.loads((folder / "data/0001-text.json").read_text())["patches"]
+    assert names["read_instance"](folder).to_pylist() == tv.get_arrow("docs").to_pylist()

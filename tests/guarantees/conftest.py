@@ -1,6 +1,5 @@
 import pytest
 from guarantees import running
-from guarantees.faults import skip_flushes
 
 from tablevault import TableVault
 
@@ -16,11 +15,6 @@ def _no_run_outlives_its_test(calls):
     yield
     gate.touch()
     running.join_runs()
-
-
-@pytest.fixture
-def unflushed(monkeypatch):
-    skip_flushes(monkeypatch.setattr)
 
 
 @pytest.fixture

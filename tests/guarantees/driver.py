@@ -21,6 +21,7 @@ from guarantees.writes import WRITES, state
 from support import Calls
 
 from tablevault import StorageError, TableVault
+from tablevault.store.records import FORMAT
 
 
 class Trials:
@@ -99,6 +100,7 @@ class Trials:
         else:
             assert found in (self.before, self.after), f"half done: {found}"
         assert tv.verify() == []
+        assert found == self.before or tv.get_descriptions()["format"] == FORMAT
 
         if interrupted:
             tv = self.open(restart=True)

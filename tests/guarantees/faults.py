@@ -6,9 +6,12 @@ import io
 import os
 import signal
 import sqlite3
+import sys
 import threading
 
 import pyarrow.parquet as pq
+
+from tablevault.store import system
 
 SOAK = int(os.environ.get("TABLEVAULT_SOAK") or 0)
 
@@ -103,6 +106,7 @@ def skip_flushes(assign=setattr):
         return connect(*args, factory=Connection, **kwargs)
 
     assign(os, "fsync", lambda descriptor: None)
+    assign(system, "_MANY_FILES", sys.maxsize)
     assign(sqlite3, "connect", unflushed)
 
 

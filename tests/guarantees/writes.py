@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from support import cells, column, draft, execute, module, write_docs
 
 from tablevault import ExecutionError, TableVault, call
@@ -106,6 +107,32 @@ def stale(tv):
     write_docs(tv, {1: "one", 2: "three"})
 
 
+def in_parts(action):
+    """With a part for each row, and shared folders of artifacts."""
+
+    def patched(tv):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("tablevault.store.packing.PART_ROWS", 1)
+            patch.setattr("tablevault.store.packing.TINY_BYTES", 0)
+            patch.setattr("tablevault.store.artifacts.IN_EACH_INSTANCE", 0)
+            patch.setattr("tablevault.store.artifacts.LINKED_AGAIN", 0)
+            patch.setattr("tablevault.engine.steps.unchanged_rows.BLOCK_ROWS", 1)
+            action(tv)
+
+    return patched
+
+
+def grown(tv):
+    docs(tv)
+    execute(tv, "out", loud=column("loud", "shout"), page=PAGE)
+    write_docs(tv, {1: "one", 2: "two", 3: "three"})
+
+
+def in_format_1(tv):
+    docs(tv)
+    (path := tv.path / "description.yaml").write_text(path.read_text().replace("format: 2", "format: 1"))
+
+
 def _frame():
     return pd.DataFrame({"id": [1, 2], "loud": ["ONE", "by hand"]})
 
@@ -150,6 +177,8 @@ WRITES = {
         lambda tv: tv.build("new", rows="docs", where="id > 1", columns={"text": "<<docs.text[self.key]>>"}),
         docs,
     ),
+    "refresh_in_parts": Write(in_parts(lambda tv: tv.refresh()), in_parts(grown)),
+    "upgrade": Write(lambda tv: tv.correct("docs", 1, "text", "fixed"), in_format_1),
     "refresh": Write(lambda tv: tv.refresh(), stale),
     "correct": Write(lambda tv: tv.correct("out", 1, "loud", "fixed"), executed),
     "confirm": Write(lambda tv: tv.confirm("out", [1, 2], "loud"), executed),

@@ -29,10 +29,3 @@ def ingest(tv, calls, unflushed):
         tv.ingest(table, pd.DataFrame(columns), primary_key=key)
 
     return ingest
-
-
-@pytest.fixture
-def unflushed(monkeypatch):
-    from guarantees.faults import skip_flushes
-
-    skip_flushes(monkeypatch.setattr)
