@@ -44,7 +44,7 @@ class Reads:
         if read.method.startswith("_") or read.method not in vars(Reads):
             return None
         method, arguments = getattr(self, read.method), recorded.arguments_of(read)
-        return recorded.observed(read.method, arguments, lambda: method(**arguments))[1]
+        return recorded.observed(read.method, arguments, lambda: method(**arguments), read)[1]
 
     def status(self) -> pd.DataFrame:
         return self._store.reading(lambda: staleness.status(self._store))

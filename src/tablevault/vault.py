@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from tablevault import progress as display
 from tablevault.builders.context import current_call
 from tablevault.errors import ArgumentError, ProcessError
-from tablevault.lineage import staleness
 from tablevault.operations import drafts, external, tables, upkeep, versions
 from tablevault.operations.actor import PLANNING, Actor, no_progress
 from tablevault.operations.corrections import correcting
 from tablevault.operations.ending import clear_leftovers, recover
-from tablevault.operations.running import execution, planning, process, steering, trials
+from tablevault.operations.running import execution, process, steering, trials
 from tablevault.operations.running.jobs import Request, check_cap, make_options
 from tablevault.reading import recorded
 from tablevault.reading.contents import RowChoice
@@ -555,17 +554,7 @@ class TableVault:
         With no table, those of `refresh()`, or with `folder` of `run(folder)`. With `upstream`, those of
         `refresh(table_name)`. It runs index builders, and makes no column call.
         """
-        if folder is not None:
-            if table_name is not None:
-                raise ArgumentError("give either table_name or folder")
-            return dry_run.plan_run(self._actor, self._host, folder, str(version))
-        if table_name is None or upstream:
-            named = None if isinstance(version, names.DefaultVersion) else version
-            return dry_run.plan_refresh(self._actor, self._host, table_name, named)
-        version = version_tried(self._store, table_name, version)
-        return planning.plan(
-            self._actor, self._host, table_name, version, staleness.Inspector(self._store).stale_above
-        )
+        return dry_run.plan(self._actor, self._host, table_name, version, folder, upstream=upstream)
 
     def preview(
         self,

@@ -19,7 +19,7 @@ from support import cells, module, write_docs
 from tablevault import FormatError, StorageError, TableVault, TableVaultWarning, call
 from tablevault.operations import external
 from tablevault.store import names, system
-from tablevault.store.journal import Journal, read_journal
+from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
 
 pytestmark = pytest.mark.usefixtures("unflushed")
@@ -122,7 +122,7 @@ def test_a_changed_call_record_or_correction_is_never_served(tv, calls):
 
 def test_any_bad_byte_in_a_journal_loses_at_most_its_own_call(tmp_path):
     fields = dict.fromkeys(("id", "pool", "table_id", "builder", "operation", "author", "created"), "x")
-    journal = Journal(path := tmp_path / "calls.log", SegmentInfo(**fields, columns=(), reusable=True))
+    journal = Journal(path := tmp_path / "calls.log", SegmentInfo(**fields, columns=(), reusable=True), len)
     for number in range(4):
         journal.append(bytes([number + 1]) * 16, 1, 1, number)
     journal.close()
@@ -131,8 +131,8 @@ def test_any_bad_byte_in_a_journal_loses_at_most_its_own_call(tmp_path):
     for at in range(len(whole) - 1):
         for byte in {b"~", b"\n"} - {whole[at : at + 1]}:
             path.write_bytes(whole[:at] + byte + whole[at + 1 :])
-            found = read_journal(path)
-            values = found.calls["value"].to_pylist()
+            found = JournalReader(path)
+            values = [value for calls in found.batches() for value in calls["value"].to_pylist()]
             assert found.info and len(values) == 4 and found.lost == (at > header), (at, byte)
             assert all(value in (str(number), None) for number, value in enumerate(values))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tablevault.builders.copy_type import CopyBuilder
 from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Bound, Demand
+from tablevault.engine.progress import Bound, Demand, weakest
 from tablevault.engine.run import Run
 from tablevault.text.wording import counted
 from tablevault.values.text import money
@@ -56,8 +56,7 @@ class Plan:
 
     @property
     def bound(self) -> Bound | None:
-        bounds = {each.bound for each in self.builders}
-        return "at least" if "at least" in bounds else "at most" if "at most" in bounds else None
+        return weakest(*(each.bound for each in self.builders))
 
     def to_dict(self) -> dict[str, Any]:
         builders = [{**asdict(each), "columns": list(each.columns)} for each in self.builders]
@@ -115,7 +114,7 @@ _ROWS = {
 
 def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
     """The plan that a dry run found. `upstream` says how the rows of the tables that it reads err."""
-    rows_bound = "at least" if upstream == "at least" else run.progress.rows_bound or upstream
+    rows_bound = weakest(upstream, run.progress.rows_bound)
     plans = []
     for step in run.steps[1:]:
         demand, builder = run.progress.demands[step.builder.name], step.builder

@@ -9,6 +9,12 @@ from tablevault.store.records import Tally
 
 Bound = Literal["at most", "at least"]
 
+
+def weakest(*bounds: Bound | None) -> Bound | None:
+    """Of a count that rests on counts with these bounds. One that may be too low spoils every upper bound."""
+    return "at least" if "at least" in bounds else "at most" if "at most" in bounds else None
+
+
 _SUMMED = ("computed", "reused", "failed", "total", "cost", "unpriced")
 
 

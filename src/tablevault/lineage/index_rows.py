@@ -20,7 +20,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo
 from tablevault.values.column import Column, Rows
 from tablevault.values.hashing import is_list
-from tablevault.values.keys import comparable, in_type_of
+from tablevault.values.keys import comparable, find_rows, in_type_of
 
 
 def source_cell(
@@ -51,6 +51,9 @@ def source_cell(
                 wanted = in_type_of(cells, own.stored(name).take(np.array([row])))[0]
                 is_same = pc.equal(comparable(cells).take(rows), wanted).fill_null(False)
                 rows = rows[is_same.to_numpy(zero_copy_only=False)]
+    elif exploded and source.primary_key and all(came_from.get(name) == name for name in source.primary_key):
+        wanted_key = [own.stored(name).take(np.array([row])) for name in source.primary_key]
+        rows = find_rows(source.key_columns, wanted_key)
     elif exploded:
         ends = source.kept(("ends", exploded, read.reference), lambda: _ends(source.column(exploded), rows))
         rows = rows[np.searchsorted(ends, [row], side="right")]

@@ -10,6 +10,7 @@ import pandas as pd
 
 from tablevault.builders.function_types import find_code
 from tablevault.builders.spec import FieldError
+from tablevault.cells.sources import InstanceCache
 from tablevault.code.own_packages import find_own_packages
 from tablevault.errors import ArgumentError, FormatError, NotFoundError
 from tablevault.files.watching import has_changed
@@ -55,6 +56,7 @@ class Inspector:
     def __init__(self, store: Store, *, may_write: bool = False) -> None:
         """With `may_write`, it records the users' packages that it sees for the first time."""
         self._store, self._may_write = store, may_write
+        self._cache = InstanceCache(store)
         self._findings: dict[str, Staleness] = {}
 
     @cached_property
@@ -107,7 +109,7 @@ class Inspector:
         for edge, now in self.upstream(instance):
             if isinstance(now, NotFoundError):
                 staleness.doubts.append(f'its source "{edge.table}" is gone')
-            elif columns := _changed_columns(edge, now):
+            elif columns := _changed_columns(edge, now, self._cache.instance(edge.instance_id)):
                 changed.setdefault(now.table.name, []).extend(columns)
         for name, columns in changed.items():
             staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
@@ -150,7 +152,7 @@ def _own_corrected_inputs(instance: Instance) -> Iterator[str]:
     for edge in instance.info.lineage:
         if edge.table == SELF:
             read = edge.columns.keys() & instance.info.columns.keys()
-            if changed := [name for name in _changed_columns(edge, instance) if name in read]:
+            if changed := [name for name in _changed_columns(edge, instance, instance) if name in read]:
                 yield f"{edge.builder} read {', '.join(changed)} before it was corrected"
 
 
@@ -161,12 +163,13 @@ def _has_other_digest(instance: Instance, name: str, digest: str) -> bool:
     return False
 
 
-def _changed_columns(edge: Edge, now: Instance) -> list[str]:
+def _changed_columns(edge: Edge, now: Instance, then: Instance | None) -> list[str]:
+    may_be_same = then is None or then.info.rows == now.info.rows
     digests = {name: column.digest for name, column in now.info.columns.items()}
     changed = [
         name
         for name, digest in edge.columns.items()
-        if digests.get(name) != digest and not _has_other_digest(now, name, digest)
+        if digests.get(name) != digest and not (may_be_same and _has_other_digest(now, name, digest))
     ]
     if edge.whole:
         changed += [name for name in digests if name not in edge.columns]

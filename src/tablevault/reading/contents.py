@@ -174,6 +174,7 @@ def artifact_folder(store: Store, name: str, instance_id: str | None, version: s
     instance = find_instance(store, find_table(store, name), instance_id, version)
     saw(
         [edge_to(instance, None, instance_id or version)],
+        lambda: [each.digest for each in instance.info.schema],
         lambda: [instance.stored(name).whole_digest for name in instance.info.columns],
     )
     return store.reading(lambda: whole_folder(instance))

@@ -10,6 +10,7 @@ from tablevault.store.records import READS_FIELD, Edge, RecordedRead
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Frame
 from tablevault.values.convert import is_table, to_frame
+from tablevault.values.digests import is_sum
 from tablevault.values.plain import UnstorableError, plain
 
 T = TypeVar("T")
@@ -19,16 +20,22 @@ T = TypeVar("T")
 class _Seen:
     edges: list[Edge] = field(default_factory=list)
     content: Callable[[], Any] | None = None
+    former: Callable[[], Any] | None = None
 
 
 _SEEN: ContextVar[_Seen | None] = ContextVar("tablevault_seen", default=None)
 
 
-def saw(edges: Iterable[Edge], content: Callable[[], Any] | None = None) -> None:
-    """A read says which columns it used. `content` stands for its result, where that holds paths."""
+def saw(
+    edges: Iterable[Edge], content: Callable[[], Any] | None = None, former: Callable[[], Any] | None = None
+) -> None:
+    """A read says which columns it used.
+
+    `content` stands for its result, where that holds paths, and `former` is what did so in format 1.
+    """
     if seen := _SEEN.get():
         seen.edges += edges
-        seen.content = content
+        seen.content, seen.former = content, former
 
 
 def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: str | None = None) -> Edge:
@@ -56,7 +63,7 @@ def frame_content(frame: Frame) -> Any:
 
 
 def observed(
-    method: str, arguments: dict[str, Any], read: Callable[[], T]
+    method: str, arguments: dict[str, Any], read: Callable[[], T], before: RecordedRead | None = None
 ) -> tuple[T | Exception, RecordedRead]:
     """Make a read. An error is a result too, since the function may catch it and go on."""
     token = _SEEN.set(seen := _Seen())
@@ -68,8 +75,14 @@ def observed(
     finally:
         _SEEN.reset(token)
     digest = hashing.digest(seen.content() if seen.content else _content(result))
+    if before and seen.former and digest != before.digest and _may_be_of_format_1(before):
+        digest = before.digest if hashing.digest(seen.former()) == before.digest else digest
     edges = tuple(edge.but(field=READS_FIELD) for edge in seen.edges)
     return result, RecordedRead(method, _encode(arguments), digest, edges)
+
+
+def _may_be_of_format_1(read: RecordedRead) -> bool:
+    return not any(is_sum(digest) for edge in read.edges for digest in edge.columns.values())
 
 
 def _content(result: Any) -> Any:

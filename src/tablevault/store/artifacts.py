@@ -40,23 +40,16 @@ class StagedArtifacts:
     """Of those that were linked anew."""
     shared: tuple[Path, str] | None = None
     """A new folder to share, and the name that it is to have."""
-    added: set[tuple[str, str]] = field(default_factory=set)
-    """Names and checksums."""
+    added: dict[tuple[str, str], Path] = field(default_factory=dict)
+    """The folder of each added one, by its name and checksum."""
 
-    def commit(self, transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
+    def commit(self, transaction: Transaction, table: TableInfo) -> None:
         if self.shared:
             transaction.move(self.shared[0], transaction.layout.table(table) / self.shared[1])
-        root, made = transaction.layout.added_artifacts(table), []
-        for name, checksum in self.added:  # no instance reads them until the catalog has this one
-            if not disk.is_intact(path := Path(added_folder(str(root), name, checksum), name), checksum):
-                staged = workspace.scratch()
-                workspace.place({name: checksum}, staged)
-                root.mkdir(parents=True, exist_ok=True)
-                disk.remove(folder := added_folder(str(root), name, checksum))
-                os.replace(staged, folder)
-                made.append(path.parent)
-        if made:
-            system.sync([root.parent.parent, root.parent, root, *made])
+        root = str(transaction.layout.added_artifacts(table))
+        for (name, checksum), staged in self.added.items():
+            if not os.path.isdir(folder := added_folder(root, name, checksum)):
+                transaction.move(staged, Path(folder))
 
 
 def stage_artifacts(
@@ -101,7 +94,11 @@ def _sharing(
         return None
     added_files = differs or previous.info.added_files
     info = info.but(schema=kept, shared_files=previous.info.shared_files, added_files=added_files)
-    return info, StagedArtifacts({checksum for _, checksum in added}, added=added)
+    folders = {each: workspace.scratch() for each in added}
+    for (name, checksum), folder in folders.items():
+        workspace.place({name: checksum}, folder)
+    system.sync([each for folder in folders.values() for each in disk.folders_of(folder)])
+    return info, StagedArtifacts({checksum for _, checksum in added}, added=folders)
 
 
 def _with_subfolders(

@@ -166,11 +166,12 @@ class Instance:
 
     def listed_files(self) -> Iterator[str]:
         """The objects that its own files list: the parts of what is too long for one file."""
-        for name, checksum in self.info.checksums.items():
-            if _is_list(name) and name.startswith(("calls/", "sources/")):
-                yield from parts.listed_ranges(checksum, self.path_of)
-        for info in () if self.archived and not self.is_pinned else self.info.schema:
-            yield from parts.listed_files(info, self.path_of)
+        files = self.info.checksums if self.is_pinned or not self.archived else archived_files(self.info)
+        for name, checksum in files.items():
+            if _is_list(name):
+                path_of = self.path_of if self.path_of(checksum).exists() else self.listed_path
+                listed = parts.listed_parts if name.startswith("data/") else parts.listed_ranges
+                yield from listed(checksum, path_of)
 
     def locate(self, stored_path: str) -> str:
         """Where a file or folder that it names is now."""

@@ -130,9 +130,12 @@ def own_files(info: ColumnInfo) -> Iterator[str]:
 
 def listed_files(info: ColumnInfo, path_of: PathOf) -> Iterator[str]:
     """Those that they list, which lie only among the objects. Artifacts are left out."""
-    if info.parts:
-        yield from (file for part in read_list(info.checksum, path_of).pieces for file in part.files)
+    yield from listed_parts(info.checksum, path_of) if info.parts else ()
     yield from listed_ranges(info.marks, path_of)
+
+
+def listed_parts(checksum: str, path_of: PathOf) -> Iterator[str]:
+    return (file for part in read_list(checksum, path_of).pieces for file in part.files)
 
 
 def listed_ranges(checksum: str | None, path_of: PathOf) -> Iterator[str]:

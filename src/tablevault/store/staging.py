@@ -43,7 +43,7 @@ class StagedInstance:
         disk.write(self.folder / DESCRIPTION, descriptions.dump(info))
         disk.seal(self.folder / DESCRIPTION)
         self.workspace.objects.publish(self.objects)
-        self.artifacts.commit(transaction, self.workspace, table)
+        self.artifacts.commit(transaction, table)
         catalog.add_instance(info)
         transaction.move(self.folder, transaction.layout.instance(table, info.id))
         if table.single_active or table.has_side_effects:

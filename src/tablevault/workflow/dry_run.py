@@ -1,4 +1,4 @@
-"""Plan all that a `refresh` or a `run` would do."""
+"""Plan all that an execution, a `refresh` or a `run` would do."""
 
 import os
 from functools import partial
@@ -6,17 +6,40 @@ from functools import partial
 from tablevault.cells.sources import source_of
 from tablevault.engine.host import Host
 from tablevault.engine.plan import Plan
+from tablevault.errors import ArgumentError
 from tablevault.lineage.staleness import Inspector
 from tablevault.operations.actor import Actor
 from tablevault.operations.running.jobs import Request
-from tablevault.operations.running.planning import planning
+from tablevault.operations.running.planning import plan_table, planning
 from tablevault.references.source import Source
+from tablevault.store.lookup import version_tried
+from tablevault.store.names import DefaultVersion
 from tablevault.workflow.build import finder
 from tablevault.workflow.folder import read_folder
 from tablevault.workflow.refresh import refresh_requests, upstream_first
 
 
-def plan_refresh(actor: Actor, host: Host, name: str | None, version: str | None) -> Plan:
+def plan(
+    actor: Actor,
+    host: Host,
+    name: str | None,
+    version: str,
+    folder: str | os.PathLike[str] | None,
+    *,
+    upstream: bool,
+) -> Plan:
+    if folder is not None:
+        if name is not None:
+            raise ArgumentError("give either table_name or folder")
+        return _plan_run(actor, host, folder, str(version))
+    if name is None or upstream:
+        return _plan_refresh(actor, host, name, None if isinstance(version, DefaultVersion) else version)
+    return plan_table(
+        actor, host, name, version_tried(actor.store, name, version), Inspector(actor.store).stale_above
+    )
+
+
+def _plan_refresh(actor: Actor, host: Host, name: str | None, version: str | None) -> Plan:
     store = actor.store
     inspector = Inspector(store)
     with planning(actor, host) as planner:
@@ -30,7 +53,7 @@ def _itself(request: Request) -> Request:
     return request
 
 
-def plan_run(actor: Actor, host: Host, folder: str | os.PathLike[str], version: str) -> Plan:
+def _plan_run(actor: Actor, host: Host, folder: str | os.PathLike[str], version: str) -> Plan:
     store, workflow = actor.store, read_folder(actor, folder, version)
     with planning(actor, host) as planner:
 

@@ -12,7 +12,7 @@ from tablevault.engine.host import Host
 from tablevault.engine.inputs import PlannedTables
 from tablevault.engine.plan import BuilderPlan, Plan, plan_of
 from tablevault.engine.prepare import NotKnownYet, reads_pending_cells
-from tablevault.engine.progress import Bound
+from tablevault.engine.progress import Bound, weakest
 from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError
 from tablevault.operations.actor import Actor
@@ -28,7 +28,7 @@ from tablevault.store.store import writing
 from tablevault.store.workspace import Workspace
 
 
-def plan(
+def plan_table(
     actor: Actor, host: Host, name: str, version: str, stale_above: Callable[[Instance], list[str]]
 ) -> Plan:
     """Takes no lock and writes nothing, unless the index builder turns out to cost money."""
@@ -119,12 +119,9 @@ class Planner:
             self._bounds[table.id] = "at least"
             self._publish(table, version, None, aside=False)
             return
-        read = {self._bounds.get(edge.table_id or "") for edge in run.info.lineage}
-        upstream: Bound | None = (
-            "at least" if "at least" in read else "at most" if "at most" in read else None
-        )
+        upstream = weakest(*(self._bounds.get(edge.table_id or "") for edge in run.info.lineage))
         self._plans.append(plan_of(run, upstream))
-        self._bounds[table.id] = "at least" if upstream == "at least" else run.progress.rows_bound or upstream
+        self._bounds[table.id] = weakest(upstream, run.progress.rows_bound)
         staged = stage(
             run.workspace, run.info.but(id=names.new_id(version)), run.job.builders, {}, is_planned=True
         )
