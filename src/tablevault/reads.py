@@ -81,6 +81,18 @@ class Reads:
         )
         return convert.to_arrow(frame)
 
+    def iter_batches(
+        self,
+        table_name: str,
+        instance_id: str | None = None,
+        *,
+        version: str | None = None,
+        columns: str | Sequence[str] | None = None,
+    ) -> pa.RecordBatchReader:
+        from tablevault.reading.batches import read_batches
+
+        return read_batches(self._store, table_name, instance_id, version, columns)
+
     def get_tables(self) -> list[str]:
         return contents.table_names(self._store)
 

@@ -632,6 +632,22 @@ class TableVault:
         )
 
     @_read
+    def iter_batches(
+        self,
+        table_name: str,
+        instance_id: str | None = None,
+        *,
+        version: str | None = None,
+        columns: str | Sequence[str] | None = None,
+    ) -> pa.RecordBatchReader:
+        """As `get_arrow`, in record batches of a few megabytes, which are read as they are asked for.
+
+        All are of the instance that this call chose, whatever is committed or renamed meanwhile.
+        If it is deleted, the next batch raises `NotFoundError`. An empty table gives one empty batch.
+        """
+        return self._reads.iter_batches(table_name, instance_id, version=version, columns=columns)
+
+    @_read
     def get_tables(self) -> list[str]:
         """The names of the tables."""
         return self._reads.get_tables()
@@ -788,7 +804,7 @@ class TableVault:
         from tablevault.export import export
 
         if self._actor.call:  # a function that exports has read the table
-            self.get_arrow(table_name, instance_id, version=version)
+            self.iter_batches(table_name, instance_id, version=version)
         request = export.ExportRequest(
             table=table_name,
             instance_id=instance_id,

@@ -36,6 +36,7 @@ def is_stale(tv):
     [
         "current_vault().get_dataframe('terms', columns=['word']).word[0]",
         "current_vault().get_arrow('terms', columns='word', rows=slice(0, 1))['word'][0]",
+        "next(current_vault().iter_batches('terms', columns='word'))['word'][0]",
         "current_vault().resolve('<<terms.word[id::1]>>')",
         "current_vault().sql('select word from terms').word[0]",
         "TableVault(path, author=author).get_dataframe('terms', columns=('word',)).word[0]",

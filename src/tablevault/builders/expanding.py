@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError
+from tablevault.query.copies import Copied
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.failure import Failure
 from tablevault.values.text import shorten
@@ -59,14 +60,14 @@ def items_of(lists: Mapping[str, Sequence[Any]]) -> Expansion:
 
 @dataclass(frozen=True)
 class Expanded:
-    columns: dict[str, Column]
+    columns: dict[str, Column | Copied]
     rows: Rows
     """The row that each row comes from."""
     came_from: dict[str, str | None]
     """The column that each column comes from."""
 
 
-def unexpanded(columns: Mapping[str, Column]) -> Expanded:
+def unexpanded(columns: Mapping[str, Column | Copied]) -> Expanded:
     count = len(next(iter(columns.values())))
     return Expanded(dict(columns), positions(count), {name: name for name in columns})
 

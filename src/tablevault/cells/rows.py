@@ -81,15 +81,19 @@ def sample_of(source: Source, count: int | None, seed: int) -> Rows:
 
 def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
     """The position of each key, given as tagged JSON; -1 where there is none."""
+    if source.primary_key:
+        return find_rows(source.key_columns, key_cells(keys, len(source.primary_key)))
     values = tagged.decode_all(key.encode() for key in keys)
-    width = len(source.primary_key)
-    if not width:
-        return np.array([v if type(v) is int and 0 <= v < source.length else -1 for v in values], np.int64)
+    return np.array([v if type(v) is int and 0 <= v < source.length else -1 for v in values], np.int64)
+
+
+def key_cells(keys: Sequence[str], width: int) -> list[Column]:
+    """Keys, given as tagged JSON, as `width` columns. One of another width is null."""
+    values = tagged.decode_all(key.encode() for key in keys)
     parts = [
         [v] if width == 1 else v if type(v) is list and len(v) == width else [None] * width for v in values
     ]
-    wanted = [Column.of([part[number] for part in parts]) for number in range(width)]
-    return find_rows(source.key_columns, wanted)
+    return [Column.of([part[number] for part in parts]) for number in range(width)]
 
 
 def key_texts(source: Source, rows: Rows) -> list[str]:

@@ -2,10 +2,10 @@
 
 import sys
 import textwrap
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from tablevault.cli.output import plain_data, say, say_json
+from tablevault.cli.output import plain_data, say, say_json, say_json_list
 from tablevault.text.escaping import one_line, visible
 
 if TYPE_CHECKING:
@@ -29,17 +29,33 @@ def say_frame(
     if as_json:
         say_json(frame)
         return
-    names = [one_line(str(name)) for name in frame.columns]
-    columns = [[_text(cell) for cell in plain_data(series)] for _, series in frame.items()]
-    if full:
-        _say_records(names, columns)
-    elif sys.stdout.isatty():
-        numeric = [dtype.kind in "iuf" for dtype in frame.dtypes]
-        _say_fitted(names, columns, numeric, whole, wrapped)
-    else:
-        print("\t".join(names))
+    if full or not sys.stdout.isatty():
+        say_frames([frame], full=full)
+        return
+    numeric = [dtype.kind in "iuf" for dtype in frame.dtypes]
+    _say_fitted(*_texts(frame), numeric, whole, wrapped)
+
+
+def say_frames(frames: Iterable["pd.DataFrame"], *, as_json: bool = False, full: bool = False) -> None:
+    """One table that comes in pieces, as it is printed in a pipe."""
+    if as_json:
+        say_json_list(frames)
+        return
+    has_rows = False
+    for number, (names, columns) in enumerate(map(_texts, frames)):
+        if full:
+            _say_records(names, columns, follows=has_rows)
+            has_rows = has_rows or any(columns)
+            continue
+        if not number:
+            print("\t".join(names))
         for row in zip(*columns, strict=True):
             print("\t".join(one_line(cell.replace("\\", "\\\\")) for cell in row))
+
+
+def _texts(frame: "pd.DataFrame") -> tuple[list[str], list[list[str]]]:
+    names = [one_line(str(name)) for name in frame.columns]
+    return names, [[_text(cell) for cell in plain_data(series)] for _, series in frame.items()]
 
 
 def _text(cell: Any) -> str:
@@ -48,14 +64,14 @@ def _text(cell: Any) -> str:
     return as_text(cell)
 
 
-def _say_records(names: list[str], columns: list[list[str]]) -> None:
+def _say_records(names: list[str], columns: list[list[str]], *, follows: bool) -> None:
     width = max(map(len, names), default=0) + _GAP
     for number, row in enumerate(zip(*columns, strict=True)):
         lines = [
             f"{name:<{width}}{textwrap.indent(visible(cell), ' ' * width).lstrip(' ')}".rstrip()
             for name, cell in zip(names, row, strict=True)
         ]
-        if number:
+        if number or follows:
             say("")
         say("\n".join(lines))
 

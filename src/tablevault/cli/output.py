@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tablevault.text.escaping import UNSAFE, visible
@@ -31,8 +31,22 @@ def plain_data(value: Any) -> Any:
 
 
 def say_json(value: Any) -> None:
+    print(_json_text(value))
+
+
+def say_json_list(pieces: Iterable[Any]) -> None:
+    """As `say_json`, for one list that comes in pieces."""
+    has_items = False
+    for piece in pieces:
+        if items := _json_text(piece)[2:-2]:
+            print(",\n" if has_items else "[\n", items, sep="", end="")
+            has_items = True
+    print("\n]" if has_items else "[]")
+
+
+def _json_text(value: Any) -> str:
     text = json.dumps(plain_data(value), ensure_ascii=False, indent=2)
-    print(UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+    return UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def say_yaml(value: Any) -> None:

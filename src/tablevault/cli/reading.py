@@ -1,12 +1,15 @@
 """Commands that read tables and their files."""
 
 import os
+import re
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tablevault.cli.grid import say_frame
+from tablevault.cli.grid import say_frame, say_frames
 from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json, Session, Table, read_input
 from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
 from tablevault.cli.wiring import Command
@@ -15,6 +18,7 @@ from tablevault.text.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
     from tablevault.vault import TableVault
 
@@ -49,6 +53,10 @@ def show(
     """Print a table's rows."""
     tv, is_screen = session.open(), sys.stdout.isatty() and not as_json
     limit = SCREENFUL if rows is None and is_screen else rows
+    if limit is None and process_id is None:
+        reader = tv.iter_batches(table, instance_id, version=version, columns=columns or None)
+        say_frames(_dataframes(reader, offset), as_json=as_json, full=full)
+        return
     frame = tv.get_dataframe(
         table,
         instance_id,
@@ -63,10 +71,18 @@ def show(
     footer = f"The first {limit:,} rows; --rows and --offset give others." if len(frame) == limit else ""
     if shown := frame.attrs.get("instance_id"):
         footer = _footer(tv, table, shown, len(frame))
-        frame = frame if full else _with_artifact_names(frame, f"{tv.get_artifact_folder(table, shown)}")
+        frame = frame if full else _with_artifact_names(frame, tv.path)
     say_frame(frame, full=full)
     if footer:
         say(footer)
+
+
+def _dataframes(reader: "pa.RecordBatchReader", offset: int) -> Iterator["pd.DataFrame"]:
+    from tablevault.reading.batches import as_dataframe
+
+    for batch in reader:
+        yield as_dataframe(batch[offset:])
+        offset = max(0, offset - len(batch))
 
 
 def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
@@ -80,13 +96,33 @@ def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
     return f"{footer}\n{' and '.join(marked)}: see `tablevault marks {table}`" if marked else footer
 
 
-def _with_artifact_names(frame: "pd.DataFrame", folder: str) -> "pd.DataFrame":
+def _with_artifact_names(frame: "pd.DataFrame", vault: Path) -> "pd.DataFrame":
     """Cut to a column's width, every artifact's path would look the same."""
-    shown = frame.copy()
+    shown, sep = frame.copy(), re.escape(os.sep)
+    folder = re.compile(f"^{re.escape(str(vault))}(?:{sep}[^{sep}]+){{3}}{sep}artifacts{sep}")
     for name, cells in frame.items():
-        if any(isinstance(cell, str) and cell.startswith(folder) for cell in cells):
-            shown[name] = cells.str.removeprefix(folder + os.sep)
+        if any(isinstance(cell, str) and folder.match(cell) for cell in cells):
+            shown[name] = cells.str.replace(folder, "", regex=True)
     return shown
+
+
+def batches(
+    session: Session,
+    table: Table,
+    columns: Columns = None,
+    instance_id: InstanceId = None,
+    version: AnyVersion = None,
+) -> None:
+    """Write a table to stdout as an Arrow stream, for another program."""
+    import pyarrow as pa
+
+    if sys.stdout.isatty():
+        raise ArgumentError("an Arrow stream is not text, so it cannot be shown; redirect it, or use show")
+    reader = session.open().iter_batches(table, instance_id, version=version, columns=columns or None)
+    writer = pa.ipc.new_stream(sys.stdout.buffer, reader.schema)
+    for batch in reader:
+        writer.write_batch(batch)
+    writer.close()  # not after an error, since it writes the mark for the end of the table
 
 
 def tables(session: Session, as_json: Json = False) -> None:
@@ -287,6 +323,7 @@ def _check_json(path: str, as_json: bool) -> None:
 
 COMMANDS = [
     Command(show, ("get-dataframe",)),
+    Command(batches, ("iter-batches",)),
     Command(tables, ("get-tables",)),
     Command(instances, ("get-table-instances",)),
     Command(describe, ("get-descriptions",)),

@@ -4,7 +4,8 @@ import base64
 import datetime as dt
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
@@ -14,9 +15,31 @@ from tablevault.values.column import Frame, chunks, positions
 from tablevault.values.plain import Artifact
 
 
-def rows_of(frame: Frame) -> Iterator[tuple[Any, ...]]:
-    for rows in chunks(positions(frame.length)):
-        yield from zip(*(column.values(rows) for column in frame.columns.values()), strict=True)
+@dataclass(frozen=True)
+class Cells:
+    """What goes into a data file."""
+
+    blank: Frame
+    """The columns, with no rows."""
+    length: int
+    frames: Iterable[Frame]
+    """The rows, a batch at a time. They can be read once."""
+    has_null: Callable[[str], bool]
+    """Whether a column has a null in any batch."""
+
+    @staticmethod
+    def of(frame: Frame) -> "Cells":
+        blank = Frame({name: column.sliced(0, 0) for name, column in frame.columns.items()}, 0)
+        return Cells(blank, frame.length, [frame], lambda name: bool(frame.columns[name].array.null_count))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.blank.columns)
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        for frame in self.frames:
+            for rows in chunks(positions(frame.length)):
+                yield from zip(*(column.values(rows) for column in frame.columns.values()), strict=True)
 
 
 def exact(value: Any) -> Any:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tablevault.errors import ArgumentError
-from tablevault.export.cells import exact_text, rows_of
-from tablevault.values.column import Frame
+from tablevault.export.cells import Cells, exact_text
 from tablevault.values.text import printable
 
 MAX_ROWS = 1_048_575
@@ -29,17 +28,17 @@ class _Unrounded(float):
         return float.__repr__(self)
 
 
-def write_workbook(frame: Frame, path: Path, table: str) -> None:
+def write_workbook(cells: Cells, path: Path, table: str) -> None:
     import xlsxwriter
 
-    sizes = ((frame.length, MAX_ROWS, "rows"), (len(frame.columns), MAX_COLUMNS, "columns"))
+    sizes = ((cells.length, MAX_ROWS, "rows"), (len(cells.names), MAX_COLUMNS, "columns"))
     for count, limit, what in sizes:
         if count > limit:
             raise ArgumentError(f'"{table}" has {count:,} {what}, and Excel holds {limit:,}; {_WAY_OUT}')
     options = {"constant_memory": True, "tmpdir": str(path.parent), "use_zip64": True}
     try:
         with xlsxwriter.Workbook(str(path), options) as workbook:
-            _fill(workbook, frame, table)
+            _fill(workbook, cells, table)
     except xlsxwriter.exceptions.FileCreateError as error:
         raise error.args[0] from None
 
@@ -49,14 +48,14 @@ def _sheet_name(table: str) -> str:
     return f"{table}_" if table.lower() == "history" else table[:31]
 
 
-def _fill(workbook: Any, frame: Frame, table: str) -> None:
-    sheet, names = workbook.add_worksheet(_sheet_name(table)), tuple(frame.columns)
+def _fill(workbook: Any, cells: Cells, table: str) -> None:
+    sheet, names = workbook.add_worksheet(_sheet_name(table)), cells.names
     sheet.freeze_panes(1, 0)
     looks = {
         dt.date: workbook.add_format({"num_format": "yyyy-mm-dd"}),
         dt.datetime: workbook.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"}),
     }
-    for row, values in enumerate(chain([names], rows_of(frame))):
+    for row, values in enumerate(chain([names], cells.rows())):
         for place, value in enumerate(values):
             if value is None:
                 continue

@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import pyarrow as pa
 from tablevault.errors import ArgumentError, ArtifactError, TableVaultWarning
 from tablevault.export import formats, huggingface, output, placing
 from tablevault.export.buckets import BucketTarget
+from tablevault.export.cells import Cells
 from tablevault.export.openlineage import run_events
 from tablevault.export.placing import Places
 from tablevault.export.selection import ExportedRows, RunSql, select
@@ -122,10 +124,14 @@ class _Writer:
             _save(path, _LINEAGE[self.kind](self.store, self._instance()))
             return
         selection = self._selection()
-        frame = selection.frame()
-        self._write_data(selection, _with_relative_paths(selection.instance, frame, ""), path)
-        _warn_of_failed_cells(frame)
-        if names := ", ".join(f'"{name}"' for name, column in frame.columns.items() if column.artifacts):
+        with_files = set[str]()
+
+        def note_files(frame: Frame) -> None:
+            with_files.update(name for name, column in frame.columns.items() if column.artifacts)
+
+        self._write_data(selection, path, "", note_files)
+        _warn_of_failed_cells(selection)
+        if names := ", ".join(f'"{name}"' for name in selection.columns if name in with_files):
             message = (
                 f"standard output has only the names of the files in {names}; export to a file to copy them"
             )
@@ -133,16 +139,14 @@ class _Writer:
 
     def write_all(self, folder: Path, places: Places) -> None:
         selection = self._selection()
-        instance, frame = selection.instance, selection.frame()
-        if places.card and not frame.length:
+        if places.card and not selection.count:
             raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
         data = huggingface.DATA_FILE if places.card else places.data.name
         (folder / data).parent.mkdir(exist_ok=True)
-        self._write_data(
-            selection, _with_relative_paths(instance, frame, places.artifacts.name), folder / data
-        )
-        files = {data: disk.checksum(folder / data)}
-        files |= _copy_artifacts(instance, frame, folder, places.artifacts.name)
+        copied: dict[str, str] = {}
+        copy = partial(_copy_artifacts, selection.instance, folder, places.artifacts.name, copied)
+        self._write_data(selection, folder / data, places.artifacts.name, copy)
+        files = {data: disk.checksum(folder / data), **copied}
         record = provenance(self.store, selection) if self.request.provenance else None
         if places.card:
             _save(card := folder / places.card.name, huggingface.dataset_card(selection, record))
@@ -153,7 +157,7 @@ class _Writer:
             return
         if len(files) > 1:
             _save(folder / places.listing.name, _json({"files": files}, indent=2))
-        _warn_of_failed_cells(frame)
+        _warn_of_failed_cells(selection)
 
     def _instance(self) -> Instance:
         table = find_table(self.store, self.request.table)
@@ -162,14 +166,27 @@ class _Writer:
     def _selection(self) -> ExportedRows:
         return select(self._instance(), self.request.columns, self.request.where, self.run_sql)
 
-    def _write_data(self, selection: ExportedRows, frame: Frame, path: Path) -> None:
-        kind = "parquet" if self.kind == _DATASET else self.kind
-        output.write_data(frame, path, kind, selection.instance.table.name, raw=self.request.raw)
+    def _write_data(
+        self, selection: ExportedRows, path: Path, artifacts: str, on_batch: Callable[[Frame], None]
+    ) -> None:
+        """`artifacts` is the folder that the cells name. `on_batch` sees each batch before it is written."""
+        instance, kind = selection.instance, "parquet" if self.kind == _DATASET else self.kind
+
+        def frames() -> Iterator[Frame]:
+            for frame in selection.frames():
+                on_batch(frame)
+                yield _with_relative_paths(instance, frame, artifacts)
+
+        blank = Frame({name: column.blank for name, column in selection.stored.items()}, 0)
+        cells = Cells(
+            _with_relative_paths(instance, blank, artifacts), selection.count, frames(), selection.has_null
+        )
+        output.write_data(cells, path, kind, instance.table.name, raw=self.request.raw)
 
 
-def _warn_of_failed_cells(frame: Frame) -> None:
+def _warn_of_failed_cells(selection: ExportedRows) -> None:
     """With no provenance file to list them, nothing else would tell them from nulls."""
-    if count := sum(len(column.failed) for column in frame.columns.values()):
+    if count := selection.count_failed():
         message = f"the export has null in place of {counted(count, 'failed cell')}"
         warnings.warn(message, TableVaultWarning, stacklevel=2)
 
@@ -188,18 +205,23 @@ def _with_relative_paths(instance: Instance, frame: Frame, folder: str) -> Frame
     return replace(frame, columns=columns)
 
 
-def _copy_artifacts(instance: Instance, frame: Frame, staged: Path, folder: str) -> dict[str, str]:
-    """Copies, and never links: an edit to an exported file must not reach the vault."""
-    copied = {}
+def _copy_artifacts(
+    instance: Instance, staged: Path, folder: str, copied: dict[str, str], frame: Frame
+) -> None:
+    """Copies, and never links: an edit to an exported file must not reach the vault.
+
+    `copied` has the checksum of each copy by its path, and gains these.
+    """
     for column, cells in frame.columns.items():
         for name, checksum in cells.artifacts.items():
             source, relative = Path(cells.artifact(name).path), _relative_path(instance, column, folder, name)
+            if relative in copied:
+                continue
             (staged / relative).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, staged / relative)
             if disk.checksum(staged / relative) != checksum:
                 raise ArtifactError(f"the artifact {source} is damaged; verify() lists all the damage")
             copied[relative] = checksum
-    return copied
 
 
 def _json(value: Any, indent: int | None = None) -> str:

@@ -30,7 +30,7 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
     lines = [_HEADER.format(name=name, path=DATA_FILE), f"# {name}", ""]
     if record and instance.table.description:
         lines += [instance.table.description, ""]
-    lines += [f"{counted(len(selection.rows), 'row')}.", "", "| column | type |", "| --- | --- |"]
+    lines += [f"{counted(selection.count, 'row')}.", "", "| column | type |", "| --- | --- |"]
     for column in map(instance.column_info, selection.columns):
         lines.append(f"| {_escaped(column.name)} | {_escaped(_KINDS.get(column.encoding, column.type))} |")
     if record:

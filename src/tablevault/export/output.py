@@ -12,9 +12,9 @@ import pandas as pd
 from tablevault.errors import ArgumentError, suggest
 from tablevault.export import excel, formats, placing
 from tablevault.export.buckets import BucketTarget
+from tablevault.export.cells import Cells
 from tablevault.text.escaping import visible
 from tablevault.text.urls import url_scheme
-from tablevault.values.column import Frame
 from tablevault.values.convert import to_frame
 
 STANDARD_OUTPUT = "-"
@@ -59,14 +59,14 @@ def check_raw(raw: bool, kind: str) -> None:
         raise ArgumentError(f"raw applies to CSV only, and this export is {kind}")
 
 
-def write_data(frame: Frame, path: Path, kind: str, name: str, *, raw: bool) -> None:
+def write_data(cells: Cells, path: Path, kind: str, name: str, *, raw: bool) -> None:
     """`name` is the table's, for a sheet and for errors."""
     if kind == "excel":
-        excel.write_workbook(frame, path, name)
+        excel.write_workbook(cells, path, name)
     elif kind == "csv":
-        formats.write_csv(frame, path, raw=raw)
+        formats.write_csv(cells, path, raw=raw)
     else:
-        (formats.write_parquet if kind == "parquet" else formats.write_jsonl)(frame, path)
+        (formats.write_parquet if kind == "parquet" else formats.write_jsonl)(cells, path)
 
 
 def print_file(kind: str, write: Callable[[Path], None]) -> None:
@@ -109,14 +109,14 @@ def _local_writer(
     check_raw(raw, kind)
 
     def write(result: pd.DataFrame) -> list[Path]:
-        frame = to_frame(result)
+        cells = Cells.of(to_frame(result))
         if target is None:
-            print_file(kind, lambda file: write_data(frame, file, kind, "result", raw=raw))
+            print_file(kind, lambda file: write_data(cells, file, kind, "result", raw=raw))
             return []
         places = placing.Places.beside(target)
         with placing.staging(target) as staging:
             places.check_replaceable()
-            write_data(frame, staging.emptied() / target.name, kind, "result", raw=raw)
+            write_data(cells, staging.emptied() / target.name, kind, "result", raw=raw)
             return staging.publish(places.paths)
 
     return write

@@ -1,7 +1,7 @@
 """The rows and columns of an instance that an export takes."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +13,13 @@ import pandas as pd
 from tablevault.errors import ArgumentError, TableVaultWarning
 from tablevault.operations.external import as_names
 from tablevault.query.parse import parse_query
+from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
+from tablevault.store.scanning import scan
 from tablevault.text.wording import counted
-from tablevault.values.column import Frame, Rows, positions
+from tablevault.values.column import Frame
+from tablevault.values.equality import Mask
 from tablevault.values.text import shorten
 
 RunSql = Callable[[str], pd.DataFrame]
@@ -26,13 +29,26 @@ RunSql = Callable[[str], pd.DataFrame]
 class ExportedRows:
     instance: Instance
     columns: list[str]
-    rows: Rows
-    """Positions in the instance, in rising order."""
+    chosen: Mask
+    """For each row of the instance, whether it is exported."""
     where: str | None
 
-    def frame(self) -> Frame:
-        frame = self.instance.frame(self.columns)
-        return frame if self.where is None else frame.take(self.rows)
+    @cached_property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.chosen))
+
+    @cached_property
+    def stored(self) -> dict[str, StoredColumn]:
+        return {name: self.instance.stored(name) for name in self.columns}
+
+    def frames(self) -> Iterator[Frame]:
+        return (frame for _, frame in scan(self.stored, len(self.chosen), self.chosen))
+
+    def has_null(self, name: str) -> bool:
+        return bool((self.instance.stored(name).nulls() & self.chosen).any())
+
+    def count_failed(self) -> int:
+        return sum(int(self.chosen[list(column.failed)].sum()) for column in self.stored.values())
 
     @property
     def has_all_columns(self) -> bool:
@@ -40,7 +56,7 @@ class ExportedRows:
 
     @property
     def is_whole(self) -> bool:
-        return self.has_all_columns and len(self.rows) == self.instance.info.rows
+        return self.has_all_columns and self.count == self.instance.info.rows
 
     @property
     def primary_key(self) -> tuple[str, ...]:
@@ -74,8 +90,8 @@ def select(
     instance: Instance, columns: str | Sequence[str] | None, where: str | None, run_sql: RunSql
 ) -> ExportedRows:
     names = list(instance.info.columns) if columns is None else _checked_columns(instance, columns)
-    rows = positions(instance.info.rows) if where is None else _rows_where(instance, where, run_sql)
-    return ExportedRows(instance, names, rows, where)
+    chosen = np.ones(instance.info.rows, bool) if where is None else _rows_where(instance, where, run_sql)
+    return ExportedRows(instance, names, chosen, where)
 
 
 def _checked_columns(instance: Instance, columns: str | Sequence[str]) -> list[str]:
@@ -89,7 +105,7 @@ def _checked_columns(instance: Instance, columns: str | Sequence[str]) -> list[s
     return names
 
 
-def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Rows:
+def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Mask:
     if not isinstance(where, str) or not where.strip():
         raise ArgumentError(f'where is an SQL condition, such as "score >= 3", not {shorten(where)}')
     source, position = f'"{instance.table.name}({instance.info.id})"', "_row"
@@ -100,12 +116,19 @@ def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Rows:
         source = f"(SELECT row_number() OVER () - 1 AS {position}, * FROM {source})"
     # The condition has lines of its own, so that it may end in a comment, and errors quote it alone.
     query = f'SELECT {position} FROM {source} AS "{instance.table.name}" WHERE (\n{where}\n)'
-    rows = np.flatnonzero(np.isin(positions(instance.info.rows), run_sql(query).iloc[:, 0]))
-    _warn_of_failed_cells(instance, query, rows)
-    return rows
+    # A bit for each row, where a list of them would take 64.
+    packed = run_sql(
+        f"SELECT {position} // 32, bit_or(1::BIGINT << ({position} % 32)) FROM ({query}) GROUP BY 1"
+    )
+    words = np.zeros(instance.info.rows // 32 + 1, "<u4")
+    packed = packed[packed.iloc[:, 0].isin(range(len(words)))]
+    words[packed.iloc[:, 0].to_numpy(np.int64)] = packed.iloc[:, 1].to_numpy(np.int64)
+    chosen = np.unpackbits(words.view(np.uint8), count=instance.info.rows, bitorder="little").view(bool)
+    _warn_of_failed_cells(instance, query, chosen)
+    return chosen
 
 
-def _warn_of_failed_cells(instance: Instance, query: str, rows: Rows) -> None:
+def _warn_of_failed_cells(instance: Instance, query: str, chosen: Mask) -> None:
     """To SQL a failed cell is null, so its row drops out as though it had been judged."""
     if not instance.info.failed:
         return
@@ -114,7 +137,7 @@ def _warn_of_failed_cells(instance: Instance, query: str, rows: Rows) -> None:
     for column in instance.info.schema:
         if column.failed and parsed.names(column.name):
             failed = [row for row, mark in instance.marks(column.name) if mark.state == "failed"]
-            if count := len(np.setdiff1d(failed, rows)):
+            if count := int(np.count_nonzero(~chosen[failed])):
                 warnings.warn(
                     f'the export leaves out {counted(count, "row")} whose cell in "{column.name}" failed; '
                     "the condition sees a failed cell as null",

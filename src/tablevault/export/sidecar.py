@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,18 +19,28 @@ from tablevault.store import calls, names
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
+from tablevault.store.origins import read_origins
+from tablevault.store.parquet import read_ranges
 from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
-from tablevault.values.column import positions
+from tablevault.values.equality import Mask
 
 _USAGE = ["model", "input_tokens", "output_tokens", "cost", "unpriced"]
+_CALLS_AT_ONCE = 1 << 18
+
+
+def _by_model(records: pa.Table) -> pa.Table:
+    """For each model: how many calls, and their totals."""
+    sums = [(name, "sum") for name in _USAGE[1:]]
+    totals = records.group_by("model", use_threads=False).aggregate([*sums, ([], "count_all")])
+    return totals.rename_columns({"count_all": "calls", **{f"{name}_sum": name for name, _ in sums}})
 
 
 def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     instance, texts = selection.instance, selection.instance.builder_texts()
     info = instance.info.but(
-        rows=len(selection.rows),
+        rows=selection.count,
         primary_key=selection.primary_key,
         schema=tuple(map(instance.column_info, selection.columns)),
         builders=tuple(selection.builders),
@@ -39,7 +50,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
         info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
     exported = replace(instance, info=info)
     used = {builder.name: _calls(selection, builder) for builder in info.builders}
-    everything = pa.concat_tables([SCHEMA.empty_table().select(_USAGE), *used.values()])
+    everything = pa.concat_tables([_no_calls(), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
     sources = ancestry(store, exported, with_edited=False).values()
     corrections, confirmations, failures = _marked_cells(selection)
@@ -98,24 +109,46 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "ingested": [{"path": each.path, "checksum": each.checksum} for each in info.sources],
         "requested_models": models_of(info),
         "checksums": {each.name: each.checksum for each in info.schema},
+        "digests": {each.name: each.digest for each in info.schema},
     }
 
 
+def _no_calls() -> pa.Table:
+    return _by_model(SCHEMA.empty_table().select(_USAGE))
+
+
 def _calls(selection: ExportedRows, builder: BuilderInfo) -> pa.Table:
-    """The calls behind a builder's cells in the exported rows, each once, whenever they were made."""
-    instance = selection.instance
-    origins = instance.origins(builder).take(selection.rows)
-    parts = [SCHEMA.empty_table().select(_USAGE)]
-    for segment, rows in origins.rows_by_segment().items():
-        numbers = np.unique(origins.number[rows])
-        parts.append(calls.read_calls(instance.layout.segment(segment), numbers, _USAGE))
+    """Totals of the calls behind a builder's cells in the exported rows, each once, whenever it was made."""
+    parts = [_no_calls()]
+    for segment, is_used in _used_calls(selection, builder).items():
+        path = selection.instance.layout.segment(segment)
+        for start in range(0, len(is_used), _CALLS_AT_ONCE):
+            if len(numbers := start + np.flatnonzero(is_used[start : start + _CALLS_AT_ONCE])):
+                parts.append(_by_model(calls.read_calls(path, numbers, _USAGE)))
     return pa.concat_tables(parts)
+
+
+def _used_calls(selection: ExportedRows, builder: BuilderInfo) -> dict[str, Mask]:
+    """For each segment, which of its calls made an exported row."""
+    path_of, used = selection.instance.path_of, dict[str, Mask]()
+    ranges = read_ranges(builder.calls, path_of)
+    for number, file in ranges.files.items():
+        chosen = np.flatnonzero(selection.chosen[number * ranges.rows :][: ranges.rows])
+        if not len(chosen):
+            continue
+        origins = read_origins(file, path_of).take(chosen)
+        for segment, rows in origins.rows_by_segment().items():
+            numbers, is_used = origins.number[rows], used.get(segment, np.zeros(0, bool))
+            if (last := int(numbers.max())) >= len(is_used):
+                is_used = used[segment] = np.pad(is_used, (0, 2 * last + 1 - len(is_used)))
+            is_used[numbers] = True
+    return used
 
 
 def _usage(records: pa.Table) -> dict[str, Any]:
     totals = {name: pc.sum(records[name]).as_py() for name in _USAGE[1:]}
     return {
-        "calls": len(records),
+        "calls": pc.sum(records["calls"]).as_py() or 0,
         "input_tokens": totals["input_tokens"],
         "output_tokens": totals["output_tokens"],
         "cost": None if totals["unpriced"] else totals["cost"] or 0.0,
@@ -145,13 +178,13 @@ def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], str, str]]
     """A `row` counts among the exported rows. A key that was left out of the data is left out here too."""
     instance, own = selection.instance, source_of(selection.instance)
     has_key = selection.primary_key == instance.info.primary_key
-    places = np.full(instance.info.rows, -1, np.int64)
-    places[selection.rows] = positions(len(selection.rows))
     for name in selection.columns:
-        if marks := [(row, mark) for row, mark in instance.marks(name) if places[row] >= 0]:
-            keys = key_texts(own, np.array([row for row, _ in marks], np.int64))
-            for (row, mark), key in zip(marks, keys, strict=True):
-                cell = {"row": int(places[row]), "key": _read(key) if has_key else None, "column": name}
+        if marks := [(row, mark) for row, mark in instance.marks(name) if selection.chosen[row]]:
+            rows = [row for row, _ in marks]
+            keys = key_texts(own, np.array(rows, np.int64))
+            places = accumulate(np.count_nonzero(selection.chosen[a:b]) for a, b in pairwise([0, *rows]))
+            for (_, mark), key, place in zip(marks, keys, places, strict=True):
+                cell = {"row": int(place), "key": _read(key) if has_key else None, "column": name}
                 yield cell, mark.state, mark.note
 
 

@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 import pyarrow as pa
 
 from tablevault.errors import ExecutionError
-from tablevault.query.convert import as_column, numbered, scannable, sql_names
+from tablevault.query.convert import Arrays, as_column, numbered, scannable, sql_names
 from tablevault.query.parse import Query, split_name
 from tablevault.query.records import Result, Table, TableUse
 from tablevault.query.sandbox import Sandbox
 from tablevault.query.syntax import Printer
 from tablevault.references.source import Source
+from tablevault.store.scanning import batches_of
 from tablevault.store.traces import Read, Trace
 from tablevault.text.wording import counted
-from tablevault.values.column import positions
+from tablevault.values.column import Frame, Rows
 from tablevault.values.text import shorten
 
 
@@ -46,7 +47,7 @@ def run_by_column(
     for name in query.tables:
         table = split_name(name)
         _refuse_failed(sources[table], uses[table].columns, reason)
-        box.register(name, _sorted(box, sources[table], uses[table].columns))
+        _register_sorted(box, name, sources[table], uses[table].columns)
     printer = Printer(box.connection)
     names = numbered(box.connection.sql(printer.statement(query.tree)).columns)
     places = [*(names.index(name) for name in key), *range(len(names))]
@@ -67,7 +68,7 @@ def run_by_column(
 
 def _refuse_failed(source: Source, names: Sequence[str], reason: str) -> None:
     for name in names:
-        if failed := source.column(name).failed:
+        if failed := source.finished(name).failed:
             row = min(failed)
             raise ExecutionError(
                 f'column "{name}" of "{source.name}" has {counted(len(failed), "failed cell")}, as in row '
@@ -76,13 +77,28 @@ def _refuse_failed(source: Source, names: Sequence[str], reason: str) -> None:
             )
 
 
-def _sorted(box: Sandbox, source: Source, names: Sequence[str]) -> pa.Table:
+def _register_sorted(box: Sandbox, table: str, source: Source, names: Sequence[str]) -> None:
     in_sql = {own: name for name, own in sql_names(source.names).items()}
-    arrays = {in_sql[name]: scannable(source.column(name)) for name in names}
-    table = pa.table(arrays or {in_sql[source.names[0]]: pa.nulls(source.length)})
+    columns = {in_sql[name]: source.finished(name) for name in names}
+
+    def arrays(rows: Rows, frame: Frame) -> Arrays:
+        return _scannable(frame) or {in_sql[source.names[0]]: pa.nulls(len(rows))}
+
     if not source.primary_key:
-        return table
-    keys = {f"key{at}": arrays[in_sql[name]] for at, name in enumerate(source.primary_key)}
-    box.register("_keys", pa.table({**keys, "position": positions(source.length)}))
-    order, _ = box.fetch(f"SELECT position FROM _keys ORDER BY {', '.join(keys)}")
-    return table.take(order.column(0))
+        box.register_columns(table, columns, source.length, arrays)
+        return
+    keys = {f"key{at}": column for at, column in enumerate(source.key_columns)}
+    box.register_columns(
+        "_keys", keys, source.length, lambda rows, frame: {**_scannable(frame), "position": rows}
+    )
+    order = box.fetch(f"SELECT position FROM _keys ORDER BY {', '.join(keys)}")[0].column(0).to_numpy()
+
+    def at(rows: Rows) -> Arrays:
+        return {name: scannable(column.take(rows)) for name, column in columns.items()}
+
+    wanted = [(column, order) for column in columns.values()]
+    box.register(table, at(order[:0]), lambda: (at(order[batch]) for batch in batches_of(wanted)))
+
+
+def _scannable(frame: Frame) -> Arrays:
+    return {name: scannable(column) for name, column in frame.columns.items()}

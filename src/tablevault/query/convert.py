@@ -1,6 +1,7 @@
 """Hand columns to DuckDB, and turn its results into columns."""
 
 import datetime as dt
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -47,17 +48,34 @@ def scannable(column: Column) -> pa.ChunkedArray:
     return array.cast(pa.float32()) if pa.types.is_float16(kind) else array
 
 
-class Stream:
-    """A table as a bare stream. Given the table itself, DuckDB would leave filters to Arrow's own rules."""
+Arrays = Mapping[str, pa.Array | pa.ChunkedArray]
 
-    def __init__(self, table: pa.Table) -> None:
-        self._table = table
+
+class Stream:
+    """A table as a bare stream. Given the table itself, DuckDB would leave filters to Arrow's own rules.
+
+    Each scan calls `read` anew, and may do so in any thread. DuckDB keeps only the text of what that
+    raises, so the error itself is added to `errors`.
+    """
+
+    def __init__(
+        self, blank: Arrays, read: Callable[[], Iterable[Arrays]], errors: list[BaseException]
+    ) -> None:
+        self._schema, self._read, self._errors = pa.table(blank).schema, read, errors
 
     def __arrow_c_schema__(self) -> object:
-        return self._table.schema.__arrow_c_schema__()
+        return self._schema.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self._table.to_reader(131_072).__arrow_c_stream__()
+        return pa.RecordBatchReader.from_batches(self._schema, self._batches()).__arrow_c_stream__()
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        try:
+            for arrays in self._read():
+                yield from pa.table(arrays, self._schema).to_batches()
+        except (Exception, KeyboardInterrupt) as error:
+            self._errors.append(error)
+            raise
 
 
 def as_column(name: str, array: pa.ChunkedArray, kind: str) -> Column:

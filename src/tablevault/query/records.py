@@ -1,9 +1,11 @@
 """What a query reads and gives. Nothing here loads DuckDB."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from tablevault.query.copies import Copied
 from tablevault.store.traces import Trace
 from tablevault.values.column import Column
 
@@ -29,7 +31,8 @@ class Outline:
 
 @dataclass(frozen=True)
 class Result:
-    columns: dict[str, Column]
+    columns: Mapping[str, Column | Copied]
+    """Large columns that are only copied are still in their sources."""
     trace: Trace
     rows: pa.Table
     """For each output row, its source rows: a number, a list of numbers, or null for none.

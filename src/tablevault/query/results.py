@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
-from tablevault.query.convert import as_column, scannable
+from tablevault.query.convert import Arrays, as_column, scannable
+from tablevault.query.copies import Copied
 from tablevault.query.records import Result, Table
 from tablevault.query.relation import ROW_BITS, Cell, ColumnUse, Context, Relation, SourceColumn, order_by
 from tablevault.query.sandbox import Sandbox
 from tablevault.store.traces import Read, Role, Trace
-from tablevault.values.column import Column, Rows, positions
+from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
 from tablevault.values.failure import Failure
 from tablevault.values.text import shorten
 
@@ -24,20 +26,29 @@ def register_scans(box: Sandbox, context: Context) -> str:
     entries = []
     for scan in context.scans:
         source = context.source(scan.table)
-        arrays, origins = {scan.link: pa.array(positions(source.length))}, ["*"]
-        for name, cell in scan.cells.items():
-            if (scan.table, name) not in context.used:
-                continue
-            column, first = source.column(name), context.used[scan.table, name] << ROW_BITS
-            arrays[cell.value] = scannable(column)
-            origins.append(f"{scan.link} + {first} AS {cell.origin}")
-            if cell.failed:
-                fine = np.ones(source.length, bool)
-                fine[list(column.failed)] = False
-                arrays[cell.failed] = pa.array(positions(source.length) + first, mask=fine)
-        box.register(f"{scan.name}_rows", pa.table(arrays))
+        cells = {name: cell for name, cell in scan.cells.items() if (scan.table, name) in context.used}
+        firsts = {name: context.used[scan.table, name] << ROW_BITS for name in cells}
+        origins = ["*", *(f"{scan.link} + {firsts[name]} AS {cell.origin}" for name, cell in cells.items())]
+        columns = {name: source.finished(name) for name in cells}
+        box.register_columns(
+            f"{scan.name}_rows", columns, source.length, partial(_scanned, scan.link, cells, firsts)
+        )
         entries.append(f"{scan.name} AS NOT MATERIALIZED (SELECT {', '.join(origins)} FROM {scan.name}_rows)")
     return f"WITH {', '.join(entries)} " if entries else ""
+
+
+def _scanned(
+    link: str, cells: Mapping[str, Cell], firsts: Mapping[str, int], rows: Rows, frame: Frame
+) -> Arrays:
+    """A batch of a source: its row numbers, its cells, and the ids of those that failed."""
+    arrays = {link: pa.array(rows)}
+    for name, cell in cells.items():
+        arrays[cell.value] = scannable(column := frame.columns[name])
+        if cell.failed:
+            fine = np.ones(len(rows), bool)
+            fine[list(column.failed)] = False
+            arrays[cell.failed] = pa.array(rows + firsts[name], mask=fine)
+    return arrays
 
 
 def fetch_result(box: Sandbox, rows: Relation, scans: str) -> Result:
@@ -53,7 +64,7 @@ def fetch_result(box: Sandbox, rows: Relation, scans: str) -> Result:
     selected = ", ".join(dict.fromkeys(filter(None, wanted)))
     table, kinds = box.fetch(f"{scans}SELECT {selected} FROM {rows.sql}{sure}{order_by(rows.order)}")
     kind_of = dict(zip(table.column_names, kinds, strict=True))
-    columns = {}
+    columns: dict[str, Column | Copied] = {}
     for name, cell in cells.items():
         failures = _numbers(table[cell.failed]) if cell.failed else None
         array = table[cell.origin if name in copied else cell.value]
@@ -92,47 +103,28 @@ def _numbers(array: pa.ChunkedArray) -> Rows:
     return np.asarray(array.cast(pa.int64()).fill_null(-1).to_numpy(), np.int64)
 
 
-def _source(context: Context, column: SourceColumn) -> Column:
-    return context.source(column[0]).column(column[1])
+def _source(context: Context, column: SourceColumn) -> AnyColumn:
+    return context.source(column[0]).finished(column[1])
 
 
 def _is_copy(context: Context, cell: Cell) -> bool:
     """Plain columns of different types take the type that SQL gives their union."""
-    columns = [_source(context, each) for each in cell.copies] if cell.origin else []
+    columns = [_source(context, each).sliced(0, 0) for each in cell.copies] if cell.origin else []
     return len({each.array.type for each in columns}) == 1 or any(
         each.encoding != "plain" for each in columns
     )
 
 
-def _copy(context: Context, cell: Cell, ids: Rows) -> Column:
-    """The source cells with these ids. They never pass through DuckDB, so they stay exactly as they are."""
-    parts, order, start = [], np.full(len(ids), -1), 0
-    for each in cell.copies:
-        source = replace(_source(context, each), failed={})
-        if len(cell.copies) == 1:
-            return source.take(np.where(ids < 0, -1, ids & _ROW_MASK))
-        own = np.flatnonzero(ids >> ROW_BITS == context.used[each])
-        parts.append(source.take(ids[own] & _ROW_MASK))
-        order[own], start = start + positions(len(own)), start + len(own)
-    return _joined(parts).take(order)
+def _copy(context: Context, cell: Cell, ids: Rows) -> Column | Copied:
+    """The source cells with these ids."""
+    sources = [
+        (_source(context, each), np.where(ids >> ROW_BITS == context.used[each], ids & _ROW_MASK, -1))
+        for each in cell.copies
+    ]
+    return Copied(sources).whole_unless_large()
 
 
-def _joined(parts: list[Column]) -> Column:
-    first = parts[0]
-    folder = first.folder if all(part.folder == first.folder for part in parts) else ""
-    kinds = {(part.array.type, part.encoding) for part in parts}
-    if len(kinds) > 1 or first.encoding == "artifact":
-        elsewhere = {name: each for part in parts for name, each in part.elsewhere.items()}
-        return replace(
-            Column.of([value for part in parts for value in part.values()]),
-            folder=folder,
-            elsewhere=elsewhere,
-        )
-    pandas = first.pandas if all(part.pandas == first.pandas for part in parts) else ""
-    return Column(pa.chunked_array([part.flat for part in parts]), first.encoding, pandas)
-
-
-def _with_failures(context: Context, column: Column, ids: Rows) -> Column:
+def _with_failures(context: Context, column: Column | Copied, ids: Rows) -> Column | Copied:
     by_number = list(context.used)
     rows = np.flatnonzero(ids >= 0)
     why: dict[int, Failure] = {}
@@ -140,7 +132,7 @@ def _with_failures(context: Context, column: Column, ids: Rows) -> Column:
         (table, name), row = by_number[each >> ROW_BITS], each & _ROW_MASK
         source = context.source(table)
         place = f'"{name}" of "{source.name}", row {shorten(source.key(row))}'
-        why[each] = source.column(name).failed[row].passed_on(place)
+        why[each] = source.finished(name).failed[row].passed_on(place)
     failed = {row: why[each] for row, each in zip(rows.tolist(), ids[rows].tolist(), strict=True)}
     return replace(column, failed={**column.failed, **failed})
 

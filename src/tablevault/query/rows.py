@@ -46,8 +46,8 @@ def tables_named(text: str) -> list[Table]:
 def outline(text: str, find: Find) -> Outline:
     """What `run` would read and give. Errors that depend on types may show only in `run`.
 
-    It reads no cell, unless the query is traced only by column or selects an `unnest`. Then it loads
-    the columns for their types, and goes by names alone where a column cannot be loaded.
+    If the query is traced only by column or selects an `unnest`, this looks up the columns' types, and
+    goes by names alone where a column cannot be opened. It reads no part of a long column.
     """
     with _planning(text) as (box, query):
         return _plan(box, query, text, find, None).outline
@@ -64,7 +64,7 @@ def run(
 ) -> Result:
     """Run the query. Equal sources give equal cells in equal order. `key` is not checked for uniqueness.
 
-    The limits apply to DuckDB's work. The columns that it reads and the result are held in memory.
+    The limits apply to DuckDB's work and reading. The cells that it computes are held in memory besides.
     """
     check_timeout(timeout)
     with _planning(text) as (box, query):
@@ -128,7 +128,7 @@ def _traced(
     }
     if key is not None:
         written = _bind(box, query, text, sources, reads, strict=True)
-        if failing := {(table, name) for table, name in context.used if sources[table].column(name).failed}:
+        if failing := {(table, name) for table, name in context.used if sources[table].finished(name).failed}:
             rows = rewrite_query(query.tree, SelectScope(Context(printer, context.source, failing)), key)
         _check_same(box, rows, written)
     elif context.needs_types and _can_load(sources, reads):
@@ -159,7 +159,7 @@ def _can_load(sources: dict[Table, Source], reads: dict[Table, TableUse]) -> boo
     try:
         for table, use in reads.items():
             for name in use.columns:
-                sources[table].column(name)
+                sources[table].finished(name).sliced(0, 0)
     except TableVaultError:
         return False
     return True
@@ -178,8 +178,8 @@ def _bind(
     for name in query.tables:
         source, used = sources[split_name(name)], reads[split_name(name)].columns
         arrays = {
-            each: scannable(source.column(own))[:0] if has_types and own in used else pa.nulls(0)
+            each: scannable(source.finished(own).sliced(0, 0)) if has_types and own in used else pa.nulls(0)
             for each, own in sql_names(source.names).items()
         }
-        box.register(name, pa.table(arrays))
+        box.register(name, arrays)
     return box.connection.sql(text)

@@ -5,9 +5,10 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from functools import cache
+from functools import cache, partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ import duckdb
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
-from tablevault.query.convert import Stream
+from tablevault.query.convert import Arrays, Stream
+from tablevault.store import scanning
 from tablevault.values import tagged
+from tablevault.values.column import AnyColumn, Frame, Rows, positions
 from tablevault.values.text import printable, shorten
 
 Parameters = Sequence[Any] | Mapping[str, Any] | None
@@ -33,7 +36,9 @@ _MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named
 _REWRITTEN = re.compile(r" when casting from source column _q\d+|\s+LINE \d+: [^\n]*\b_q\d+\b.*", re.S)
 """The parts of an error that speak of the rewritten query, which the user never saw."""
 _DEFAULT_MEMORY = "1GB"
-_BATCH = 16_384
+_BATCH = 2048
+_BATCHES_IN_LIMIT = 32
+"""Each thread holds a batch of each table that it is scanning."""
 _THREAD_BYTES = 125_000_000
 """Each thread needs memory that cannot spill, so a low limit allows only a few."""
 
@@ -45,9 +50,37 @@ class Sandbox:
         """The memory limit, in bytes."""
         self.known: dict[str, list[str]] = {}
         """The columns of each table, from which an error suggests a near name."""
+        self.read_errors: list[BaseException] = []
+        """What went wrong while DuckDB was being given a table's cells."""
+        self.batch_bytes = memory // _BATCHES_IN_LIMIT
 
-    def register(self, name: str, table: pa.Table) -> None:
-        self.connection.register(name, Stream(table))
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A file that goes missing in this block is the vault's matter, and no fault of the query."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            self.read_errors.append(error)
+            raise
+
+    def register(self, name: str, blank: Arrays, read: Callable[[], Iterable[Arrays]] = tuple) -> None:
+        """`blank` has the types. `read` gives the cells, a batch at a time, as often as they are scanned."""
+        self.connection.register(name, Stream(blank, read, self.read_errors))
+
+    def register_columns(
+        self,
+        name: str,
+        columns: Mapping[str, AnyColumn],
+        length: int,
+        arrays: Callable[[Rows, Frame], Arrays],
+    ) -> None:
+        """`arrays` makes what DuckDB sees of a batch. No part is read until a scan comes to it."""
+        with self.reading():
+            blank = Frame({each: column.sliced(0, 0) for each, column in columns.items()}, 0)
+        if scanning.least_memory(columns.values()) > self.memory:
+            raise MemoryError
+        read = partial(scanning.scan, columns, length, most_bytes=self.batch_bytes)
+        self.register(name, arrays(positions(0), blank), lambda: starmap(arrays, read()))
 
     def fetch(
         self, text: str, parameters: Parameters = None, *, max_bytes: float = math.inf
@@ -82,7 +115,7 @@ def sandbox(
         config = {**_SEALED, "memory_limit": f"{memory}B", "temp_directory": spill}
         if one_thread:
             config["threads"] = 1
-        elif spill and (affordable := max(1, memory // _THREAD_BYTES)) < (os.cpu_count() or 1):
+        elif (affordable := max(1, memory // _THREAD_BYTES)) < (os.cpu_count() or 1):
             config["threads"] = affordable
         box = Sandbox(stack.enter_context(closing(duckdb.connect(config=config))), memory)
         with _our_errors(box, memory_limit):
@@ -126,6 +159,8 @@ def _our_errors(box: Sandbox, memory_limit: str) -> Iterator[None]:
     try:
         yield
     except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
+        if box.read_errors:
+            raise box.read_errors[0] from None
         raise _translated(error, box.known, memory_limit) from None
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C

@@ -23,8 +23,9 @@ from tablevault.store.artifacts import in_whole_folder, whole_folder
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_kept, find_table, take_snapshot
 from tablevault.store.records import UNFINISHED
+from tablevault.store.scanning import read_span
 from tablevault.store.store import Store
-from tablevault.values.column import Frame, Rows, positions
+from tablevault.values.column import Frame, Rows, is_consecutive, positions
 
 RowChoice = int | slice | Sequence[int] | None
 Metadata = Callable[[str], Frame]
@@ -44,14 +45,13 @@ def read_frame(
 ) -> tuple[Frame, dict[str, Any]]:
     """A table's cells, and the facts that go into a dataframe's `attrs`."""
     store = actor.store
-    wanted = None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
+    wanted = wanted_columns(columns)
 
     def read() -> tuple[Frame, dict[str, Any]]:
         chosen = instance_id
         if isinstance(name, str) and name.startswith("_"):
-            frame = _columns_of(metadata(name), name, wanted)
-            if instance_id or version or process_id:
-                raise ArgumentError(f'the metadata table "{name}" has no instances or versions')
+            frame = columns_of(metadata(name), name, wanted)
+            check_no_instance(name, instance_id or version or process_id)
             saw([edge_to_metadata(name, frame)])
             return _cut(frame, rows), {}
         table = find_table(store, name)
@@ -65,20 +65,36 @@ def read_frame(
                         f"only {operation.root_author}, the author of {process_id}, "
                         "can see its unfinished data"
                     )
-                frame = _columns_of(partial_frame(store, process_id), name, wanted)
+                frame = columns_of(partial_frame(store, process_id), name, wanted)
                 return _cut(frame, rows), {"instance_id": None, "process_id": process_id}
             if (chosen := operation.instance_id) is None:
                 raise NotFoundError(f"operation {process_id} has {operation.status} and left no instance")
         instance = find_instance(store, table, chosen, version)
-        frame = instance.frame(wanted, None if rows is None else _positions(rows, instance.info.rows))
-        frame = in_whole_folder(instance, frame)
+        frame = in_whole_folder(instance, _cells(instance, wanted, rows))
         saw([edge_to(instance, wanted, chosen or version)], lambda: frame_content(frame))
         return frame, {"instance_id": instance.info.id}
 
     return store.reading(read)
 
 
-def _columns_of(frame: Frame, table: str, wanted: list[str] | None) -> Frame:
+def wanted_columns(columns: str | Sequence[str] | None) -> list[str] | None:
+    return None if columns is None else list(dict.fromkeys(as_names("columns", columns)))
+
+
+def check_no_instance(name: str, selector: str | None) -> None:
+    if selector:
+        raise ArgumentError(f'the metadata table "{name}" has no instances or versions')
+
+
+def _cells(instance: Instance, wanted: list[str] | None, rows: RowChoice) -> Frame:
+    chosen = None if rows is None else _positions(rows, instance.info.rows)
+    if chosen is None or not len(chosen) or not is_consecutive(chosen):
+        return instance.frame(wanted, chosen)
+    span, named = (int(chosen[0]), int(chosen[-1]) + 1), instance.info.columns if wanted is None else wanted
+    return Frame({name: read_span(instance.stored(name), *span) for name in named}, len(chosen))
+
+
+def columns_of(frame: Frame, table: str, wanted: list[str] | None) -> Frame:
     for name in wanted or ():
         if name not in frame.columns:
             raise NotFoundError(f'table "{table}" has no column "{name}".{suggest(name, frame.columns)}')

@@ -2,8 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,8 @@ import pandas as pd
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells
+from tablevault.operations.corrections.computed import computed_cells
+from tablevault.reading.changes import Instead, Lines, changes
 from tablevault.reading.listing import TEXT
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.store import names
@@ -23,26 +23,9 @@ from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import to_series
-from tablevault.values.equality import Mask, differing_cells, renamed_artifacts
-from tablevault.values.failure import Failure
-from tablevault.values.keys import find_rows
-from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
 
 _OWN = ("column", "old", "new", "change")
-_NO_ROW = np.array([-1], np.int64)
-
-
-@dataclass(frozen=True)
-class _Lines:
-    """Some lines of the result. A position of -1 means that the row is not in that instance."""
-
-    change: str
-    old_rows: Rows
-    new_rows: Rows
-    column: str | None = None
-    old: Column | None = None
-    new: Column | None = None
 
 
 def diff(
@@ -50,8 +33,8 @@ def diff(
 ) -> pd.DataFrame:
     before, after = _pair(store, find_table(store, name), old, new)
     key = after.info.primary_key if set(after.info.primary_key) == set(before.info.primary_key) else ()
-    computed = None if corrections else partial(_as_computed, store)
-    result = _table(before, after, key, list(_changes(before, after, key, computed)))
+    instead: Instead = (lambda instance, name: {}) if corrections else partial(_as_computed, store)
+    result = _table(before, after, key, list(changes(before, after, key, instead)))
     builders, modules = _with_modules_named_as(before, after)
     result.attrs.update(
         old=before.info.id,
@@ -93,71 +76,15 @@ def _pair(store: Store, table: TableInfo, old: str | None, new: str | None) -> t
     return Instance(store.layout, table, info), after
 
 
-def _as_computed(store: Store, instance: Instance, name: str) -> Column:
-    """A column as its builder gave it. A cell that the builder was never asked for is not made."""
-    marked = instance.marked(name)
-    if not (ids := {row: mark.note for row, mark in marked.marks.items() if mark.holds}):
-        return marked.column
+def _as_computed(store: Store, instance: Instance, name: str) -> dict[int, Any]:
+    """What the builder gave where an author's value stands. A cell never asked for is not made."""
+    if not (ids := {row: mark.note for row, mark in instance.marks(name) if mark.holds}):
+        return {}
     history = {each.id: each for each in correction_history(instance.layout, instance.table)}
-    cells = computed_cells(store, instance, name, {row: history[each] for row, each in ids.items()})
-    failed = {row: cell for row, cell in cells.items() if isinstance(cell, Failure)}
-    column = marked.column.with_cells({row: None if row in failed else cell for row, cell in cells.items()})
-    return replace(column, failed={**column.failed, **failed})
+    return computed_cells(store, instance, name, {row: history[each] for row, each in ids.items()})
 
 
-def _changes(
-    before: Instance,
-    after: Instance,
-    key: tuple[str, ...],
-    computed: Callable[[Instance, str], Column] | None,
-) -> Iterator[_Lines]:
-    was, now = before.info.columns, after.info.columns
-    if all(was[name].digest == now[name].digest for name in key):
-        matched = np.where((every := positions(after.info.rows)) < before.info.rows, every, -1)
-    elif before.info.rows and after.info.rows:
-        matched = find_rows([before.column(name) for name in key], [after.column(name) for name in key])
-    else:
-        matched = np.full(after.info.rows, -1, np.int64)
-    new_rows = np.flatnonzero(matched >= 0)
-    old_rows = matched[new_rows]
-    is_aligned = np.array_equal(old_rows, new_rows)
-
-    yield from (_Lines("column added", _NO_ROW, _NO_ROW, name) for name in now if name not in was)
-    yield from (_Lines("column removed", _NO_ROW, _NO_ROW, name) for name in was if name not in now)
-    added = np.flatnonzero(matched < 0)
-    yield _Lines("added", np.full(len(added), -1), added)
-    for name in now:
-        if (
-            name in was
-            and name not in key
-            and (computed or not is_aligned or was[name].digest != now[name].digest)
-        ):
-            read = computed or Instance.column
-            old, new = read(before, name).take(old_rows), read(after, name).take(new_rows)
-            had_failed, has_failed = _failed(old), _failed(new)
-            is_unknown = _failed(old, NOT_COMPUTED) | _failed(new, NOT_COMPUTED)
-            is_changed = (differing_cells(old, new) | had_failed) & ~has_failed
-            masks = {
-                "changed": is_changed & ~is_unknown,
-                "failed": has_failed & ~had_failed & ~is_unknown,
-                "not computed": is_unknown,
-                "renamed": renamed_artifacts(old, new),
-            }
-            for change, mask in masks.items():
-                at = np.flatnonzero(mask)
-                yield _Lines(change, old_rows[at], new_rows[at], name, old.take(at), new.take(at))
-    is_gone = np.ones(before.info.rows, bool)
-    is_gone[old_rows] = False
-    yield _Lines("removed", (removed := np.flatnonzero(is_gone)), np.full(len(removed), -1))
-
-
-def _failed(column: Column, only: Failure | None = None) -> Mask:
-    mask = np.zeros(len(column), bool)
-    mask[[row for row, why in column.failed.items() if only in (None, why)]] = True
-    return mask
-
-
-def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[_Lines]) -> pd.DataFrame:
+def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[Lines]) -> pd.DataFrame:
     """Changes of columns come first, then the new instance's rows in order, then the removed rows."""
     old_rows = np.concatenate([part.old_rows for part in parts])
     new_rows = np.concatenate([part.new_rows for part in parts])
@@ -175,7 +102,7 @@ def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[
         columns["_row"] = to_series(Column(pa.chunked_array([pa.array(rows, mask=rows < 0)])))
     for name in _OWN:
         if name in ("old", "new"):
-            values = (value for part in parts for value in _values(getattr(part, name), len(part.new_rows)))
+            values = (value for part in parts for value in getattr(part, name) or [None] * len(part.new_rows))
             columns[name] = pd.Series(np.fromiter(values, object, len(order))[order], dtype=object)
         else:
             columns[name] = pa.array([getattr(part, name) for part in parts], TEXT).take(owner).to_pandas()
@@ -183,16 +110,10 @@ def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[
 
 
 def _keys(before: Instance, after: Instance, name: str, old_rows: Rows, new_rows: Rows) -> Column:
-    new = after.column(name).take(new_rows)
+    new = after.stored(name).take(new_rows)
     if not len(gone := np.flatnonzero((new_rows < 0) & (old_rows >= 0))):
         return new
-    return new.with_cells(dict(zip(gone.tolist(), before.column(name).values(old_rows[gone]), strict=True)))
-
-
-def _values(column: Column | None, count: int) -> list[Any]:
-    if column is None:
-        return [None] * count
-    return [value.path if type(value) is Artifact else value for value in column.values()]
+    return new.with_cells(dict(zip(gone.tolist(), before.stored(name).values(old_rows[gone]), strict=True)))
 
 
 def _text_diffs(old: Mapping[str, str], new: Mapping[str, str], suffix: str) -> dict[str, str]:

@@ -9,12 +9,11 @@ import pyarrow.compute as pc
 
 from tablevault.reading.listing import COUNT, FLAG, NUMBER, TEXT, TIME, Types, frame_of, json_text, unquoted
 from tablevault.store import calls
-from tablevault.store.journal import SCHEMA
 from tablevault.store.records import SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
-from tablevault.values import tagged
-from tablevault.values.column import Column, Frame
+from tablevault.values import pieces, slices, tagged
+from tablevault.values.column import CHUNK, Column, Frame, Rows
 from tablevault.values.text import printable
 
 TYPES: Types = {
@@ -44,6 +43,8 @@ TYPES: Types = {
     "erased": FLAG,
 }
 
+_SHARED_BYTES = 200
+"""About what a call's row takes for the facts that it has from its segment."""
 _IN_DETAIL = ("requested_model", "prompt", "request", "reply", "detail")
 _STORED_AS = {
     "key": ("row",),
@@ -70,39 +71,68 @@ def segments(store: Store) -> list[tuple[SegmentInfo, pa.Table | None]]:
     return sorted((open_ones | sealed).values(), key=lambda each: each[0].created)
 
 
+class Ledger:
+    """Some columns of the calls made until now. Only what those columns need is read."""
+
+    def __init__(self, store: Store, wanted: Collection[str] | None) -> None:
+        self._layout = store.layout
+        self._names = [name for name in TYPES if wanted is None or name in wanted]
+        self._stored = sorted({each for name in self._names for each in _STORED_AS.get(name, ())})
+        self._segments = segments(store)
+        infos = [info for info, _ in self._segments]
+        self._shared = frame_of(TYPES, _shared(store, infos), self._names).columns
+
+    def frames(self) -> Iterator[Frame]:
+        """About a row group of calls at a time. Small segments come together."""
+        tables, owners, size = [], [], 0
+        for number, count, table in self._groups():
+            tables.append(table)
+            owners.append(np.full(count, number, np.int64))
+            if (size := size + table.nbytes + _SHARED_BYTES * count) >= pieces.BATCH_BYTES:
+                yield self._frame(pa.concat_tables(tables), np.concatenate(owners))
+                tables, owners, size = [], [], 0
+        if tables:
+            yield self._frame(pa.concat_tables(tables), np.concatenate(owners))
+
+    def _groups(self) -> Iterator[tuple[int, int, pa.Table]]:
+        """Each with its segment's number and its length, which a table with no columns cannot tell."""
+        for number, (info, table) in enumerate(self._segments):
+            if not self._stored:
+                starts = range(0, info.calls, CHUNK)
+                yield from ((number, min(CHUNK, info.calls - start), pa.table({})) for start in starts)
+            elif table is None:
+                groups = calls.read_groups(self._layout.segment(info.id), self._stored)
+                yield from ((number, len(group), group) for group in groups)
+            else:
+                yield number, len(table), table.select(self._stored)
+
+    def _frame(self, records: pa.Table, owner: Rows) -> Frame:
+        details = _details(records["detail"], self._names) if "detail" in self._stored else {}
+
+        def cells(name: str) -> Any:
+            if name not in _STORED_AS:
+                return self._shared[name].array.take(owner)
+            if name in details:
+                return details[name]
+            column = records[_STORED_AS[name][0]]
+            match name:
+                case "key" | "result":
+                    return pa.chunked_array([unquoted(chunk) for chunk in column.chunks], TEXT)
+                case "latency":
+                    return pc.divide(column.cast(NUMBER), 1e6)
+                case "unpriced":
+                    return column.fill_null(False)
+                case "erased":
+                    return pc.and_(column.is_null(), records["error"].is_null())
+            return column
+
+        return Frame({name: Column(cells(name)) for name in self._names}, len(owner))
+
+
 def ledger_frame(store: Store, wanted: Collection[str] | None) -> Frame:
-    """Only what the wanted columns need is read."""
-    names = [name for name in TYPES if wanted is None or name in wanted]
-    stored = sorted({each for name in names for each in _STORED_AS.get(name, ())})
-    found = segments(store)
-    parts = [
-        calls.read_segment(store.layout.segment(info.id), stored) if table is None else table.select(stored)
-        for info, table in (found if stored else ())
-    ]
-    records = pa.concat_tables([SCHEMA.empty_table().select(stored), *parts])
-    infos = [info for info, _ in found]
-    owner = np.repeat(np.arange(len(infos)), [info.calls for info in infos]).astype(np.int64)
-    shared = frame_of(TYPES, _shared(store, infos), names).columns
-    details = _details(records["detail"], names) if "detail" in stored else {}
-
-    def cells(name: str) -> Any:
-        if name not in _STORED_AS:
-            return shared[name].array.take(owner)
-        if name in details:
-            return details[name]
-        column = records[_STORED_AS[name][0]]
-        match name:
-            case "key" | "result":
-                return pa.chunked_array([unquoted(chunk) for chunk in column.chunks], TEXT)
-            case "latency":
-                return pc.divide(column.cast(NUMBER), 1e6)
-            case "unpriced":
-                return column.fill_null(False)
-            case "erased":
-                return pc.and_(column.is_null(), records["error"].is_null())
-        return column
-
-    return Frame({name: Column(cells(name)) for name in names}, len(owner))
+    frames = list(Ledger(store, wanted).frames()) or [frame_of(TYPES, (), wanted)]
+    columns = {name: slices.joined([each.columns[name] for each in frames]) for name in frames[0].columns}
+    return Frame(columns, sum(each.length for each in frames))
 
 
 def _shared(store: Store, infos: Sequence[SegmentInfo]) -> Iterator[dict[str, Any]]:

@@ -8,8 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from tablevault.cells.flows import flows
-from tablevault.cells.rows import rows_with_keys
-from tablevault.cells.sources import source_of
+from tablevault.cells.rows import key_cells
 from tablevault.errors import NotFoundError, suggest
 from tablevault.operations.drafts import read_modules
 from tablevault.operations.ending import as_it_stands, recover
@@ -35,6 +34,7 @@ from tablevault.store.lookup import current_instance, version_read
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
+from tablevault.values.keys import in_type_of
 
 _TABLE = {"table": TEXT, "table_id": TEXT}
 _INSTANCE = {**_TABLE, "instance_id": TEXT, "version": TEXT, "deleted": FLAG}
@@ -154,6 +154,11 @@ def metadata_name(name: str) -> str:
         if names.normal(known) == names.normal(name):
             return known
     raise NotFoundError(f'there is no metadata table "{name}".{suggest(name, TYPES)}')
+
+
+def blank_frame(name: str, columns: Collection[str] | None = None) -> Frame:
+    """A metadata table's columns, with no rows."""
+    return frame_of(TYPES[name], (), columns)
 
 
 def metadata_frame(store: Store, name: str, columns: Collection[str] | None = None) -> Frame:
@@ -317,11 +322,10 @@ def _corrections(store: Store) -> Iterator[Row]:
         instance = current_instance(store, table)
         history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
         states = _states(instance) if instance and history else {}
-        keys = [each.key for each in history]
-        places = rows_with_keys(source_of(instance), keys).tolist() if instance and keys else [-1] * len(keys)
-        rows, later = [], dict[tuple[int | str, str], Correction]()
-        for each, place in zip(reversed(history), reversed(places), strict=True):
-            cell = (each.key if place < 0 else place, each.column)  # a key may have changed type
+        keys = _in_todays_types(instance, [each.key for each in history])
+        rows, later = [], dict[tuple[object, str], Correction]()
+        for each, key in zip(reversed(history), reversed(keys), strict=True):
+            cell = (key, each.column)
             ender, later[cell] = later.get(cell), each
             if each.withdrawn:
                 continue
@@ -339,6 +343,15 @@ def _corrections(store: Store) -> Iterator[Row]:
                 row |= {"state": state, "ended_by": ender.author, "ended": ender.created}
             rows.append(row)
         yield from reversed(rows)
+
+
+def _in_todays_types(instance: Instance | None, keys: list[str]) -> list[object]:
+    """Equal for keys that mean the same row, though the key has changed type between them."""
+    if not instance or not keys or not (stored := instance.stored_key()):
+        return list(keys)
+    given = key_cells(keys, len(stored))
+    parts = [in_type_of(column.blank, cells).to_pylist() for column, cells in zip(stored, given, strict=True)]
+    return [text if None in key else tuple(key) for text, *key in zip(keys, *parts, strict=True)]
 
 
 def _states(instance: Instance) -> dict[str, str]:

@@ -31,6 +31,10 @@ def saw(edges: Iterable[Edge], content: Callable[[], Any] | None = None) -> None
         seen.content = content
 
 
+def is_recording() -> bool:
+    return _SEEN.get() is not None
+
+
 def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: str | None = None) -> Edge:
     known = instance.info.columns
     return Edge(
@@ -47,7 +51,7 @@ def edge_to(instance: Instance, columns: Iterable[str] | None = None, selector: 
 
 
 def edge_to_metadata(name: str, frame: Frame) -> Edge:
-    digests = {column: cells.digest for column, cells in frame.columns.items()} if _SEEN.get() else {}
+    digests = {column: cells.digest for column, cells in frame.columns.items()} if is_recording() else {}
     return Edge(field=READS_FIELD, reference=f"<<{name}>>", table=name, columns=digests)
 
 

@@ -212,6 +212,10 @@ class StoredColumn:
         cuts = [start, *edges[(edges > start) & (edges < stop)].tolist(), stop] if start < stop else []
         return (self.sliced(*span) for span in pairwise(cuts))
 
+    def drop_before(self, row: int) -> None:
+        """Free the parts that a reader has passed."""
+        self._pieces.drop_before(row)
+
     def whole(self) -> Column:
         if len(self._layout) < 4 or self.info.encoding == "artifact" or self.listing.patches:
             return slices.joined([*self.slices()] or [self.blank])
@@ -265,6 +269,16 @@ class StoredColumn:
             (each.part.file, each.part.manifest, each.group) for each in map(self._layout.__getitem__, used)
         ]
         return hashlib.sha256(hashing.pack([files, places])).digest()
+
+    def locations(self, rows: Rows, files: dict[tuple[str, str | None], int]) -> Rows:
+        """A number for the file and place of each cell. `files` numbers the files, and gains this one's."""
+        pieces, addresses = self.listing.pieces, self._addresses(rows)
+        starts = np.cumsum([0, *(part.rows for part in pieces)])
+        owners = np.searchsorted(starts, addresses, side="right") - 1
+        numbers = np.zeros(len(pieces), np.int64)
+        for at in np.flatnonzero(np.bincount(owners)).tolist():
+            numbers[at] = files.setdefault((pieces[at].file, pieces[at].manifest), len(files))
+        return np.asarray((numbers[owners] << 40) + addresses - starts[owners], np.int64)
 
     def likely_rows(self, value: Column) -> Rows | None:
         filters = {at: part.filter for at, part in enumerate(self.listing.parts) if part.filter}

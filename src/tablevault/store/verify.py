@@ -1,39 +1,74 @@
 """Check a vault's files against their checksums, the catalog and the log."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from tablevault.errors import FormatError
-from tablevault.store import descriptions, disk, log, tables
+from tablevault.store import descriptions, disk, log, parts, tables
 from tablevault.store.catalog import DamagedCatalogError
+from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import chained, read_corrections
 from tablevault.store.instances import Instance, archived_files
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
+from tablevault.store.origins import read_origins
+from tablevault.store.parquet import read_ranges
 from tablevault.store.records import Record, TableInfo
+from tablevault.store.scanning import in_other_places
 from tablevault.store.store import Store
+from tablevault.values.column import positions
+
+_UNREADABLE = (FormatError, FileNotFoundError)
+"""From a damaged list or part, which is named where it is checked itself."""
+_Identity = tuple[int, int | Path, str]
+"""A file, whichever link names it, and the checksum that it should have."""
 
 
 def verify(store: Store) -> list[str]:
     """Each problem, as a path in the vault and what is wrong with it."""
-    if not (problems := _Check(store).problems()):
+    sound: set[_Identity] = set()
+    if not (problems := _Check(store, sound).problems()):
         return []
     # A commit under way can look like damage, so look again with commits held off.
     with suppress(DamagedCatalogError), store.commit_lock():
-        return _Check(store).problems()
+        return _Check(store, sound).problems()
     return problems
 
 
+def _lists(instance: Instance) -> Iterator[tuple[str, str, Callable[[], Iterable[str]]]]:
+    """Each file of an instance that may list others: its checksum, what it is for, and how to read it."""
+    ranged = [(each.calls, f'the origins of builder "{each.name}"') for each in instance.info.builders]
+    ranged += [
+        (each.source_rows, f'the source rows of builder "{each.name}"') for each in instance.info.builders
+    ]
+    for info in () if instance.archived else instance.info.schema:
+        ranged.append((info.marks, f'the marks on column "{info.name}"'))
+        if info.parts:
+            files = partial(parts.listed_files, info.but(marks=None), instance.path_of)
+            yield info.checksum, f'column "{info.name}"', files
+    for checksum, role in ranged:
+        if checksum:
+            yield checksum, role, partial(parts.listed_ranges, checksum, instance.path_of)
+
+
 class _Check:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, sound: set[_Identity]) -> None:
+        """`sound` has the files that were found to be so, which are not hashed again."""
         self.store = store
         self.layout = store.layout
-        self._hashed: dict[tuple[int, int], str] = {}
-        self._seen: set[Any] = set()
-        """What instances share, and has been checked."""
+        self._sound, self._damaged = sound, set[_Identity]()
+        self._lists: set[str] = set()
+        self._listed: set[str] = set()
+        """The checksums of the parts, patches and ranges that have been checked."""
+        self._segments: dict[str, tuple[str, ...]] = {}
+        """Those that each range of origins names."""
+        self._artifacts: dict[tuple[object, ...], StoredColumn] = {}
+        """Of the table being checked: the last column whose artifacts were checked in each shared folder."""
 
     def problems(self) -> list[str]:
         found = []
@@ -44,7 +79,7 @@ class _Check:
             found.append(self.layout.scrub(str(error)))
         except FileNotFoundError as error:
             found.append(f"a file is missing: {self.layout.scrub(str(error))}")
-        return found
+        return list(dict.fromkeys(found))
 
     def _all(self) -> Iterator[tuple[Path, str]]:
         layout, catalog = self.layout, self.store.catalog
@@ -56,6 +91,7 @@ class _Check:
         for table in catalog.tables(deleted_too=True):
             yield from self._description(layout.table(table) / DESCRIPTION, table)
             ids = catalog.instance_ids(table.id)
+            self._artifacts.clear()
             for instance_id in [*ids, *catalog.instance_ids(table.id, archived=True)]:
                 if instance := instance_by_id(self.store, instance_id):
                     yield from self._instance(instance)
@@ -73,7 +109,8 @@ class _Check:
         strays = self._strays(layout.calls, {layout.segment(info.id).name for info in segments})
         yield from (each for each in strays if each[0].suffix == ".parquet")
         for path in self._entries(layout.objects):
-            yield from self._file(path, path.name)
+            if path.name not in self._listed:
+                yield from self._file(path, path.name)
 
     def _corrections(self, table: TableInfo) -> Iterator[tuple[Path, str]]:
         checksum, read = "", 0
@@ -96,41 +133,73 @@ class _Check:
         yield from self._description(instance.folder / DESCRIPTION, instance.info)
         files = archived_files(instance.info) if instance.archived else instance.info.checksums
         kept = {instance.folder / name: checksum for name, checksum in files.items()}
-        segments: set[str] = set()
-        with suppress(FormatError, FileNotFoundError):  # the damaged list is named with the other files
-            listed = set(instance.listed_files()) - self._seen
-            kept |= {
-                instance.listed_path(each): each for each in listed if not instance.listed_path(each).exists()
-            }
-            self._seen |= listed
-            if not instance.archived and instance.artifacts_key not in self._seen:
-                self._seen.add(instance.artifacts_key)
+        if not instance.archived and not instance.info.shared_files:
+            with suppress(*_UNREADABLE):
                 kept.update(instance.artifacts())
-        with suppress(FormatError, FileNotFoundError):
-            segments.update(name for builder in instance.info.builders for name in instance.segments(builder))
         for path, checksum in kept.items():
             yield from self._file(path, checksum)
+        yield from self._listed_files(instance)
+        for info in instance.artifact_columns if instance.info.shared_files and not instance.archived else ():
+            with suppress(*_UNREADABLE):
+                yield from self._shared_artifacts(instance, instance.stored(info.name))
         for folder, _, found in os.walk(instance.folder):
             for path in (Path(folder, name) for name in found if not name.startswith(".")):
                 is_gathered = instance.info.added_files and path.is_relative_to(instance.folder / "artifacts")
                 if path not in kept and path != instance.folder / DESCRIPTION and not is_gathered:
                     yield path, "is not a file of this instance"
-        for name in segments:
-            if not instance.archived and not self.store.catalog.segment(name):
+        for name in () if instance.archived else sorted(self._segments_of(instance)):
+            if not self.store.catalog.segment(name):
                 yield instance.folder, f"its call records {name} are missing"
+
+    def _listed_files(self, instance: Instance) -> Iterator[tuple[Path, str]]:
+        """Their paths do not tell whose they are, so each is named with the first instance that uses it."""
+        for listing, role, files in _lists(instance):
+            if listing in self._lists:
+                continue
+            with suppress(*_UNREADABLE):
+                for checksum in files():
+                    if checksum not in self._listed:
+                        self._listed.add(checksum)
+                        user = f'{role} of "{instance.table.name}", instance {instance.info.id}'
+                        for path, problem in self._file(instance.listed_path(checksum), checksum):
+                            yield path, f"{problem}; it belongs to {user}"
+                self._lists.add(listing)
+
+    def _shared_artifacts(self, instance: Instance, column: StoredColumn) -> Iterator[tuple[Path, str]]:
+        """Only those of the rows that differ from the last instance's."""
+        place = instance.artifact_folder, column.info.folder, column.info.name
+        earlier, rows = self._artifacts.get(place), positions(len(column))
+        if earlier is not None:
+            both = rows[: len(earlier)]
+            rows = np.concatenate([both[in_other_places(earlier, both, column, both)], rows[len(both) :]])
+        for cells in map(column.take, column.batches(rows)):
+            for artifact in map(cells.artifact, cells.artifacts):
+                yield from self._file(Path(artifact.path), artifact.checksum)
+        self._artifacts[place] = column
+
+    def _segments_of(self, instance: Instance) -> set[str]:
+        found = {name for builder in instance.info.builders for name in builder.segments}
+        for builder in instance.info.builders:
+            with suppress(*_UNREADABLE):
+                ranges = read_ranges(builder.calls if builder.more_segments else None, instance.path_of)
+                for file in ranges.files.values():
+                    if file not in self._segments:
+                        self._segments[file] = read_origins(file, instance.path_of).used()
+                    found.update(self._segments[file])
+        return found
 
     def _file(self, path: Path, expected: str) -> Iterator[tuple[Path, str]]:
         try:
             status = path.stat()
-            identity = (status.st_dev, status.st_ino)
-            if identity not in self._hashed or not status.st_ino:
-                self._hashed[identity] = disk.checksum(path)
+            identity = (status.st_dev, status.st_ino or path, expected)
+            if identity not in self._sound and identity not in self._damaged:
+                (self._sound if disk.checksum(path) == expected else self._damaged).add(identity)
         except FileNotFoundError:
             yield path, "is missing"
         except OSError as error:
             yield path, f"cannot be read: {error.strerror}"
         else:
-            if self._hashed[identity] != expected:
+            if identity in self._damaged:
                 disk.distrust(path)  # so that the next execution does not link it, and mends it if it can
                 yield path, "is damaged: its content does not match its checksum"
 

@@ -90,6 +90,13 @@ class Pieces:
             self._cache.move_to_end(number)
             return self._cache[number]
 
+    def drop_before(self, row: int) -> None:
+        """Free the pieces that end before a row."""
+        with self._lock:
+            for number in [each for each in self._cache if self.starts[each + 1] <= row]:
+                del self._cache[number]
+                self._cached -= self._sizes[number]
+
     def _notice_waste(self) -> None:
         if self._loaded <= max(2 * self._total, 4 * self._taken):
             return

@@ -17,11 +17,14 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ExecutionError, TableVaultWarning
+from tablevault.query.copies import Copied
 from tablevault.query.records import Result
+from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.text.wording import counted
+from tablevault.values.column import Column, failures_at
 from tablevault.values.keys import find_rows
 
 
@@ -31,9 +34,7 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
         result = query.result
     if run.mode.dry and any(result.left_out.values()) and reads_pending_cells(step):
         result, run.progress.rows_bound = _with_undecided_rows(query, result)
-    columns = with_dtypes({name: result.columns[name] for name in builder.columns}, builder.spec.dtypes)
-    for column in columns.values():
-        hold_artifacts(run.workspace.objects, column)
+    columns = _columns(run, step, result)
     failed = {row: why for column in columns.values() for row, why in column.failed.items()}
     own = [row for row, why in failed.items() if not why.is_inherited]
     if own and run.job.options.on_error != "continue":
@@ -58,6 +59,28 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
     )
 
 
+def _columns(run: Run, step: Step, result: Result) -> dict[str, Column | StoredColumn]:
+    """Large copied columns go from their sources to the store a slice at a time."""
+    spec, given = step.builder.spec, {name: result.columns[name] for name in step.builder.columns}
+    unread = {
+        name: column
+        for name, column in given.items()
+        if isinstance(column, Copied) and name not in spec.primary_key and name not in spec.dtypes
+    }
+    held = with_dtypes(
+        {name: each.whole() for name, each in given.items() if name not in unread}, spec.dtypes
+    )
+    for column in held.values():
+        hold_artifacts(run.workspace.objects, column)
+    key = {name: held[name] for name in spec.primary_key if name in held}
+    return {
+        name: run.instance.put(name, unread[name].slices(), key, len(column))
+        if name in unread
+        else held[name]
+        for name, column in given.items()
+    }
+
+
 def _with_undecided_rows(query: CheckedQuery, result: Result) -> tuple[Result, Bound]:
     """In a plan: a filter on cells that are not made yet may let all of their rows through."""
     source, reads = query.uses[0].source, result.trace.columns
@@ -70,14 +93,20 @@ def _with_undecided_rows(query: CheckedQuery, result: Result) -> tuple[Result, B
     )
     if not is_filter:
         return replace(result, left_out={}), "at least"
-    deciding = (source.column(name) for read in result.trace.conditions for name in read.columns)
+    deciding = (source.finished(name) for read in result.trace.conditions for name in read.columns)
     undecided = sorted({row for column in deciding for row, why in column.failed.items() if why.is_pending})
     kept = find_rows(
         [source.column(name) for name in source.primary_key],
-        [result.columns[name] for name in source.primary_key],
+        [result.columns[name].whole() for name in source.primary_key],
     )
     rows = np.union1d(kept, undecided).astype(np.int64)
-    expanded = unexpanded({name: source.column(name).take(rows) for name in copied})
+    cells = {name: source.finished(name) for name in copied}
+    expanded = unexpanded(
+        {
+            name: Copied([(each, rows)], failures_at(each.failed, rows)).whole_unless_large()
+            for name, each in cells.items()
+        }
+    )
     if len(copied) < len(result.columns):
         expanded = sampled(expanded, query.samples or 1)
     return replace(result, columns=expanded.columns, rows=pa.table({}), left_out={}), "at most"
