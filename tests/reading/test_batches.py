@@ -83,6 +83,14 @@ def test_a_look_at_a_table_opens_only_the_parts_that_it_shows(tv, docs, parts):
         assert parts.opened_by(read) == []
 
 
+def test_status_reads_no_cell_of_a_source_that_has_grown_long(tv, docs, parts):
+    tv.ingest("docs", docs[:2], primary_key="id")
+    tv.build("copy", rows="docs")
+    tv.ingest("docs", docs, primary_key="id")
+    assert parts.opened_by(tv.status) == []
+    assert tv.status().set_index("table").stale["copy"]
+
+
 def test_vectors_are_left_in_their_parts_and_not_joined(tv, parts):
     tv.ingest("vectors", pd.DataFrame({"v": [np.full(8, n, np.float32) for n in range(20)]}))
     for rows in (None, slice(0, None)):

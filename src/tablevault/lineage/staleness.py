@@ -19,7 +19,7 @@ from tablevault.operations.ending import unfinished_operations
 from tablevault.store import tables
 from tablevault.store.first_seen import first_seen
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, find_selected, find_table
+from tablevault.store.lookup import current_instance, find_selected, find_table, instance_by_id
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import SELF, BuilderInfo, Edge
 from tablevault.store.store import Store
@@ -107,10 +107,16 @@ class Inspector:
         for edge, now in self.upstream(instance):
             if isinstance(now, NotFoundError):
                 staleness.doubts.append(f'its source "{edge.table}" is gone')
-            elif columns := _changed_columns(edge, now):
+            elif columns := _changed_columns(edge, now, is_resized=self._is_resized(edge, now)):
                 changed.setdefault(now.table.name, []).extend(columns)
         for name, columns in changed.items():
             staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
+
+    def _is_resized(self, edge: Edge, now: Instance) -> bool:
+        then = (
+            instance_by_id(self._store, edge.instance_id or "") if edge.instance_id != now.info.id else None
+        )
+        return then is not None and then.info.rows != now.info.rows
 
     def _check_code(self, instance: Instance, builder: BuilderInfo, staleness: Staleness) -> None:
         if (code := builder.code) is None:
@@ -161,12 +167,13 @@ def _has_other_digest(instance: Instance, name: str, digest: str) -> bool:
     return False
 
 
-def _changed_columns(edge: Edge, now: Instance) -> list[str]:
+def _changed_columns(edge: Edge, now: Instance, *, is_resized: bool = False) -> list[str]:
+    """`is_resized` says that the number of rows has changed, so that no cell need be read to tell."""
     digests = {name: column.digest for name, column in now.info.columns.items()}
     changed = [
         name
         for name, digest in edge.columns.items()
-        if digests.get(name) != digest and not _has_other_digest(now, name, digest)
+        if digests.get(name) != digest and (is_resized or not _has_other_digest(now, name, digest))
     ]
     if edge.whole:
         changed += [name for name in digests if name not in edge.columns]
