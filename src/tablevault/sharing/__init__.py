@@ -1,0 +1,1 @@
+"""Push, pull and merge: share a vault's records through a remote."""

@@ -1,0 +1,1 @@
+"""Join the instances of a version that two vaults both changed."""

@@ -1,0 +1,128 @@
+"""Give a version that both sides changed a new latest instance, which has the work of both."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+import re
+from contextlib import suppress
+
+import msgspec
+
+from tablevault.engine.intake.earlier import is_ingested, reads_files
+from tablevault.operations.actor import Actor
+from tablevault.operations.corrections.correcting import Overtaken, corrections_lock
+from tablevault.operations.corrections.editing import Edit
+from tablevault.operations.protocol import Operation, operate
+from tablevault.sharing.merging.rows import merge_rows
+from tablevault.sharing.merging.verdicts import follow_corrections
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.shared import Contest
+from tablevault.store.staging import StagedInstance
+from tablevault.store.store import Store
+
+_CAPTURED = re.compile(r"_[0-9a-f]{8}\b")
+"""The name of a function's module ends in a hash of its table's id, which two vaults need not share."""
+
+
+def settle_contest(actor: Actor, contest: Contest) -> list[str]:
+    """Gives what the user should know. It can be repeated."""
+    notes: list[str] = []
+    while True:
+        with suppress(Overtaken):
+            if (sides := _sides(actor.store, contest)) is None:
+                return notes
+            base, ours, theirs = sides
+            is_merged = ours.info.merged_with == theirs.info.id
+            if not is_merged and _both_made(*sides) and _have_rows_of_their_own(ours, theirs):
+                notes += _commit(actor, ours, partial(merge_rows, base=base, ours=ours, theirs=theirs), theirs)
+                continue
+            winner, more, is_unjoined = (ours, [], False) if is_merged else _choose(base, ours, theirs)
+            return notes + _commit(actor, ours, partial(_corrected, winner=winner, notes=more, is_unjoined=is_unjoined), theirs)
+
+
+def _sides(store: Store, contest: Contest) -> tuple[Instance | None, Instance, Instance] | None:
+    """Ours is the version's latest, which a write since the pull may have changed. None if one side is gone."""
+    base, ours, theirs = (instance_by_id(store, each or "") for each in (contest.base, contest.ours, contest.theirs))
+    if theirs is None or theirs.archived:
+        return None
+    latest = last_instance(store, theirs.table, contest.version)
+    ours = ours if latest is None or latest.info.id == theirs.info.id else latest
+    if ours is None or ours.archived:
+        return None
+    return None if base is None or base.archived else base, ours, theirs
+
+
+def _made_in(instance: Instance) -> tuple[object, ...]:
+    """The same for instances that differ only in their corrections."""
+    info = instance.info
+    return (info.unedited or info.origin if info.edited else info.id), info.by_hand
+
+
+def _both_made(base: Instance | None, ours: Instance, theirs: Instance) -> bool:
+    return len({_made_in(each) for each in (base, ours, theirs) if each}) == (3 if base else 2)
+
+
+def _have_rows_of_their_own(ours: Instance, theirs: Instance) -> bool:
+    is_plain = all(is_ingested(each) and all(map(reads_files, each.info.builders)) for each in (ours, theirs))
+    return is_plain and ours.info.primary_key == theirs.info.primary_key
+
+
+def _recipe(instance: Instance) -> object:
+    texts = {name: _CAPTURED.sub("", text) for name, text in instance.builder_texts().items()}
+    captured = [each.code.fingerprint for each in instance.info.builders if each.code and _CAPTURED.search(each.code.module)]
+    return texts, captured, instance.info.primary_key
+
+
+def _choose(base: Instance | None, ours: Instance, theirs: Instance) -> tuple[Instance, list[Note], bool]:
+    """The instance to go on from, any conflict, and whether a refresh has still to join the other's calls."""
+    if not _both_made(base, ours, theirs):
+        return ours if base and _made_in(theirs) == _made_in(base) else theirs, [], False
+    mine, other, was = _recipe(ours), _recipe(theirs), base and _recipe(base)
+    if mine != other and was not in (mine, other):
+        text = (
+            f'both sides changed how version "{ours.info.version}" is made, and the first pushed, '
+            f"{theirs.info.id}, holds. The other is {ours.info.id}"
+        )
+        return theirs, [Note(NoteKind.CONFLICT, text)], False
+    cells = [[(each.name, each.digest) for each in side.info.schema] for side in (ours, theirs)]
+    return ours if other == was != mine else theirs, [], cells[0] != cells[1]
+
+
+def _corrected(operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool) -> StagedInstance | None:
+    """None if `winner` is the latest instance already, and lacks nothing."""
+    operation.require_held(winner)
+    follow_corrections(edit := Edit(operation, winner))
+    latest = last_instance(operation.store, winner.table, winner.info.version)
+    is_current = winner.info.corrections == winner.table.corrections and not edit.corrections
+    if latest and latest.info.id == winner.info.id and is_current and not notes and not is_unjoined:
+        return None
+    is_unjoined = bool(winner.info.builders) and (is_unjoined or bool(winner.info.unjoined))
+    staged = edit.stage(
+        description="merged", corrections=winner.table.corrections, unjoined=is_unjoined or msgspec.UNSET
+    )
+    kept = [each for each in winner.info.typed_notes if each.kind in (NoteKind.CONFLICT, NoteKind.LEFT_OUT)]
+    return replace(staged, info=staged.info.with_notes([*kept, *notes]))
+
+
+def _commit(
+    actor: Actor, ours: Instance, make: Callable[[Operation], StagedInstance | None], theirs: Instance
+) -> list[str]:
+    """Raises `Overtaken` if the table changed meanwhile."""
+    store, version = actor.store, ours.info.version
+    before = (store.catalog.latest(ours.table.id, version), ours.table)
+    with operate(actor, "merge", None, table=ours.table.name) as operation:
+        operation.lock_table(ours.table.name, lambda table: [corrections_lock(table)])
+        for each in (ours, theirs):
+            operation.require_held(each)
+        staged = make(operation)
+        with operation.commit(version=version) as transaction:
+            if (store.catalog.latest(ours.table.id, version), store.catalog.table(ours.table.id)) != before:
+                raise Overtaken
+            if staged:
+                staged = replace(staged, info=staged.info.but(merged_with=theirs.info.id))
+                operation.update(instance_id=staged.commit(transaction, operation.info).id)
+    new = set(staged.info.typed_notes if staged else ()) - set(ours.info.typed_notes)
+    said = [f'"{ours.table.name}": {each}' for each in new if each.kind is NoteKind.CONFLICT]
+    return said + ([f'both sides executed "{ours.table.name}"; refresh joins their calls'] if staged and staged.info.unjoined else [])

@@ -1,0 +1,1 @@
+"""Take another vault's records into this one."""

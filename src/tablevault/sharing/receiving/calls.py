@@ -1,0 +1,142 @@
+"""Take in a source's recorded calls, and order them so that of two answers the first pushed holds."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.tables import TableMatch
+from tablevault.sharing.records import refused
+from tablevault.sharing.sending.choosing import FULLER
+from tablevault.store import calls, disk
+from tablevault.store.erase import calls_used, is_claimed
+from tablevault.store.instances import Instance
+from tablevault.store.records import SegmentInfo
+from tablevault.store.shared import Item, RemoteState
+from tablevault.store.store import Store, Transaction
+from tablevault.store.workspace import Workspace, segment_objects
+
+Mask = NDArray[np.bool_]
+_UNPUSHED = 2**62
+
+
+@dataclass
+class JoinedCalls:
+    infos: dict[str, SegmentInfo] = field(default_factory=dict)
+    """Those that are new here, have other content, or move in the order."""
+    files: dict[str, Path] = field(default_factory=dict)
+    stamps: dict[str, str] = field(default_factory=dict)
+    new: list[SegmentInfo] = field(default_factory=list)
+    erases: bool = False
+
+    def commit(self, transaction: Transaction, workspace: Workspace) -> None:
+        for name, staged in self.files.items():
+            if self.infos[name].has_objects:
+                workspace.objects.publish(segment_objects(staged))
+            transaction.replace(staged, transaction.layout.segment(name))
+        for info in self.infos.values():
+            transaction.catalog.put_segment(info)
+
+
+def join_calls(
+    store: Store, workspace: Workspace, parcel: Parcel, tables: TableMatch, live: Iterable[Instance]
+) -> JoinedCalls:
+    """`live` are the instances that the vault will have."""
+    joined, catalog = JoinedCalls(), store.catalog
+    differing = {}
+    for name, theirs in parcel.segments.items():
+        joined.stamps[f"segment/{name}"] = theirs.checksum
+        if (ours := catalog.segment(name)) is None:
+            joined.new.append(info := theirs.but(table_id=tables.of(theirs.table_id).id, sequence=0))
+            joined.infos[name], joined.files[name] = info, _staged(workspace, theirs)
+        elif ours.checksum != theirs.checksum:
+            differing[name] = ours
+    used = calls_used(store, live, differing) if differing else {}
+    for name, ours in differing.items():
+        needed = used.get(name, np.zeros(ours.calls, bool))
+        _reconcile(store, workspace, joined, ours, parcel.segments[name], needed)
+    first = max((each.sequence for each in catalog.segments()), default=0) + 1 if joined.new else 0
+    by_table = defaultdict(list)
+    for sequence, info in enumerate(joined.new, first):
+        by_table[info.table_id].append(info.but(sequence=sequence))
+    for table_id, new in by_table.items():
+        every = {each.id: joined.infos.get(each.id, each) for each in catalog.segments(table_id=table_id)}
+        every |= {each.id: each for each in new}
+        places = sorted(each.sequence for each in every.values())
+        for name, sequence in zip(_in_order(list(every), parcel.state), places, strict=True):
+            if name in joined.infos or every[name].sequence != sequence:
+                joined.infos[name] = every[name].but(sequence=sequence)
+    return joined
+
+
+def _staged(workspace: Workspace, info: SegmentInfo) -> Path:
+    path = Path(workspace.objects.path(info.checksum))
+    if calls.count_in(path) != info.calls:
+        raise refused(f"call records, {info.id}, that are not as it describes them")
+    disk.link(path, staged := workspace.scratch())
+    return staged
+
+
+def _reconcile(
+    store: Store, workspace: Workspace, joined: JoinedCalls, ours: SegmentInfo, theirs: SegmentInfo, needed: Mask
+) -> None:
+    """One side has erased calls. Those that an instance here needs stay or return, and the others go."""
+    own, other = store.layout.segment(ours.id), _staged(workspace, theirs)
+    if ours.calls != theirs.calls:
+        raise refused(f"other calls under the name {ours.id}")
+    here, there = _have_content(own), _have_content(other)
+    kept = (here & there) | (needed & (here | there)) | (here & is_claimed(store, ours))
+    if (needed & here & ~there).any():
+        joined.stamps[f"segment/{ours.id}"] = FULLER
+    joined.erases |= bool((here & ~kept).any())
+    if np.array_equal(kept, there):
+        info, path = theirs.but(table_id=ours.table_id), other
+    elif np.array_equal(kept, here):
+        return
+    else:
+        path = workspace.scratch()
+        info = calls.write_segment(path, ours, _mixed(own, other, kept & here, kept & ~here)) or ours
+    joined.infos[ours.id], joined.files[ours.id] = info.but(sequence=ours.sequence), path
+
+
+def _have_content(path: Path) -> Mask:
+    groups = calls.read_groups(path, ["value", "error"])
+    return np.concatenate([pc.or_(*(each.is_valid() for each in group.columns)).to_numpy() for group in groups])
+
+
+def _mixed(own: Path, other: Path, from_own: Mask, from_other: Mask) -> Iterator[pa.Table]:
+    start = 0
+    for group in calls.read_groups(own):
+        numbers = np.arange(start, start := start + len(group))
+        both = pa.concat_tables([group, calls.read_calls(other, numbers)])
+        rows = np.arange(len(group)) + np.where(from_other[numbers], len(group), 0)
+        content = pa.array(rows, mask=~(from_own | from_other)[numbers])
+        yield pa.table({n: both[n].take(content if n in calls.CONTENT else rows) for n in both.column_names})
+
+
+def _in_order(names: Sequence[str], state: RemoteState) -> list[str]:
+    """The newest answer to a call is reused. So a segment goes before all that its maker had not seen."""
+    present = set(names)
+    pushed = [each for each in state.items.values() if each.kind == "segment" and each.id in present]
+    unpushed = [
+        Item(kind="segment", id=name, record=None, entry=_UNPUSHED, seen=state.seen.get(name, 0))
+        for name in names
+        if f"segment/{name}" not in state.items
+    ]
+    order: list[Item] = []
+    entry = after = newest = 0
+    for item in (*pushed, *unpushed):
+        if item.entry != entry:
+            newest, entry, after = entry, item.entry, 0
+        place = len(order)
+        if item.seen < newest:
+            place = next((at for at in range(after, len(order)) if order[at].entry > item.seen), place)
+        order.insert(place, item)
+        after = place + 1
+    return [each.id for each in order]

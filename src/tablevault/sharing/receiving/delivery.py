@@ -1,0 +1,152 @@
+"""Choose what a pull takes, download it, and check it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from tablevault.errors import NotFoundError, suggest
+from tablevault.remotes.objects import checked_hashes
+from tablevault.sharing import records
+from tablevault.sharing.needs import needed_objects
+from tablevault.sharing.records import SharedInstance
+from tablevault.sharing.sending.offer import Offer
+from tablevault.sharing.sources import Source
+from tablevault.store import names
+from tablevault.store.records import OperationInfo, SegmentInfo, TableInfo
+from tablevault.store.shared import Item, Kind, RemoteState
+from tablevault.store.store import Store
+from tablevault.store.tombstones import Tombstone
+from tablevault.store.workspace import Workspace
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Which part of a source."""
+
+    tables: Collection[str] | None = None
+    """By name, with all that they rest on."""
+    only_calls: bool = False
+    may_lack: bool = False
+    """A table that the source does not have is no mistake."""
+
+
+@dataclass
+class Parcel:
+    """The items that are news to this vault, with their records. Their files are among the workspace's objects."""
+
+    state: RemoteState
+    items: list[Item] = field(default_factory=list)
+    tables: dict[str, TableInfo] = field(default_factory=dict)
+    """All of the source's, by their items' ids."""
+    instances: dict[str, SharedInstance] = field(default_factory=dict)
+    segments: dict[str, SegmentInfo] = field(default_factory=dict)
+    operations: dict[str, OperationInfo] = field(default_factory=dict)
+    tombstones: dict[str, Tombstone] = field(default_factory=dict)
+
+    def of_kind(self, kind: Kind) -> list[Item]:
+        return [item for item in self.items if item.kind == kind]
+
+
+class Download:
+    def __init__(self, store: Store, source: Source, workspace: Workspace, state: RemoteState) -> None:
+        self._store, self._source, self._objects, self._state = store, source, workspace.objects, state
+        self._folder = workspace.folder / "incoming"
+
+    def get(self, checksums: Collection[str]) -> None:
+        """Take hold of objects, from this vault where it has them."""
+        missing = [each for each in checked_hashes(checksums) if not self._objects.adopt(each, quick=True)]
+        self._folder.mkdir(exist_ok=True)
+        self._source.fetch(missing, self._folder)
+        for checksum in missing:
+            self._objects.take_in(self._folder / checksum, checksum)
+
+    def path(self, checksum: str) -> Path:
+        self.get([checksum])
+        return Path(self._objects.path(checksum))
+
+    def _read(self, items: Iterable[Item], kind: type[R]) -> dict[str, R]:
+        named = {item.id: item.record for item in items if item.record}
+        self.get(named.values())
+        return {name: records.decode(Path(self._objects.path(each)), kind) for name, each in named.items()}
+
+    def parcel(self, wanted: Wanted) -> Parcel:
+        state, every = self._state, self._state.items.values()
+        items = [item for item in every if item.key not in state.taken or state.taken[item.key].record != item.record]
+        if wanted.only_calls:
+            items = [item for item in items if item.kind in ("table", "segment", "tombstone")]
+        if not items and (wanted.tables is None or wanted.may_lack):
+            return Parcel(state)
+        tables = self._read((item for item in every if item.kind == "table"), TableInfo)
+        parcel = Parcel(state, items, {name: records.checked_table(each) for name, each in tables.items()})
+        if wanted.tables is not None:
+            self._narrow(parcel, wanted)
+        if any(item.kind == "instance" for item in parcel.items):
+            parcel.items += self._lost_here({item.key for item in parcel.items})
+        self._read_records(parcel)
+        if wanted.only_calls:
+            parcel.segments = {name: info for name, info in parcel.segments.items() if info.reusable}
+            parcel.items = [item for item in parcel.items if item.kind != "segment" or item.id in parcel.segments]
+        return parcel
+
+    def _read_records(self, parcel: Parcel) -> None:
+        self.get([item.record for item in parcel.items if item.record])
+        by_id = {(item.kind, item.id): item for item in parcel.items}
+        instances = self._read(parcel.of_kind("instance"), SharedInstance).items()
+        segments = self._read(parcel.of_kind("segment"), SegmentInfo).items()
+        parcel.instances = {name: records.checked_instance(by_id["instance", name], each) for name, each in instances}
+        parcel.segments = {name: records.checked_segment(by_id["segment", name], each) for name, each in segments}
+        operations = self._read(parcel.of_kind("operation"), OperationInfo).items()
+        parcel.operations = {name: each.but(id=name) for name, each in operations}
+        tombstones = self._read(parcel.of_kind("tombstone"), Tombstone).items()
+        parcel.tombstones = {name: each.but(id=name) for name, each in tombstones}
+
+    def _narrow(self, parcel: Parcel, wanted: Wanted) -> None:
+        every = list(self._state.items.values())
+        owners = {each: name for name, table in parcel.tables.items() for each in table.ids}
+        live = {names.normal(n): name for name, t in parcel.tables.items() if not t.deleted for n in (*t.aliases, t.name)}
+        waiting, chosen, instances = [], set[str](), list[SharedInstance]()
+        for name in wanted.tables or ():
+            local = self._store.catalog.table_named(name)
+            found = [owners[each] for each in local.ids if each in owners] if local else []
+            if not (found := found or [live.get(names.normal(name), "")])[0] and not wanted.may_lack:
+                raise NotFoundError(f'{self._source.address} has no table "{name}".{suggest(name, live)}')
+            waiting += filter(None, found)
+        while new := set(waiting) - chosen:
+            chosen |= new
+            own = (item for item in every if item.kind == "instance" and owners.get(item.table) in new)
+            instances += [each for each in self._read(own, SharedInstance).values() if not each.deleted]
+            edges = (edge for each in instances for edge in each.info.lineage)
+            waiting = [owners[edge.table_id] for edge in edges if edge.table_id in owners]
+        pools = {builder.pool for each in instances for builder in each.info.builders}
+        files = {name for each in instances for name in each.info.checksums}
+        segments = self._read(parcel.of_kind("segment"), SegmentInfo)
+
+        def is_wanted(item: Item) -> bool:
+            is_shared_call = item.kind == "segment" and item.id in segments and segments[item.id].pool in pools
+            is_used = item.kind == "module" and f"code/{item.id}.py" in files
+            return owners.get(item.table) in chosen or is_shared_call or is_used or item.kind == "tombstone"
+
+        parcel.items = list(filter(is_wanted, parcel.items))
+
+    def _lost_here(self, coming: Collection[str]) -> list[Item]:
+        """What was taken before, and has since been erased here, though new instances may need it."""
+        with self._store.commit_lock():
+            stamps = {each.key: each.stamp for each in Offer(self._store, {}).everything()}
+        return [
+            item
+            for key, item in self._state.items.items()
+            if item.record and key not in coming and key in self._state.taken
+            if (item.kind == "segment" and stamps.get(key) != self._state.taken[key].stamp)
+            or (item.kind == "corrections" and key not in stamps)
+        ]
+
+    def get_files(self, parcel: Parcel) -> None:
+        catalog = self._store.catalog
+        known = catalog.all_instance_ids()
+        instances = [each for name, each in parcel.instances.items() if name not in known]
+        segments = [each for each in parcel.segments.values() if (catalog.segment(each.id) or each.but(checksum="")).checksum != each.checksum]
+        corrections = [item.record for item in parcel.of_kind("corrections") if item.record]
+        needed_objects(instances, segments, corrections, self.path, self.get)

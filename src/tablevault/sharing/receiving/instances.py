@@ -1,0 +1,157 @@
+"""Lay out a source's instances, and put each table's in the order on which all vaults agree."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from tablevault.operations.protocol import Operation
+from tablevault.operations.tables import archive_instance
+from tablevault.sharing.needs import LooseInstance, PathOf
+from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.tables import TableMatch
+from tablevault.sharing.records import SharedInstance, refused
+from tablevault.store import descriptions, disk, staging
+from tablevault.store.instances import Instance
+from tablevault.store.layout import DESCRIPTION
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.records import InstanceInfo
+from tablevault.store.shared import Contest
+from tablevault.store.staging import StagedInstance
+from tablevault.store.store import Store, Transaction
+from tablevault.store.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class _Arriving(LooseInstance):
+    """One that is staged, and whose artifact folder the next may share."""
+
+    def pin(self, objects: object) -> bool:
+        return True
+
+
+@dataclass
+class JoinedInstances:
+    tables: TableMatch
+    new: dict[str, SharedInstance] = field(default_factory=dict)
+    deleted: list[Instance] = field(default_factory=list)
+    renumbered: list[str] = field(default_factory=list)
+    """The ids of all that go to the end of the vault's order, new ones included."""
+    reordered_tables: set[str] = field(default_factory=set)
+    contests: list[Contest] = field(default_factory=list)
+    _staged: dict[str, StagedInstance | Path] = field(default_factory=dict)
+
+    def live(self, store: Store, workspace: Workspace) -> Iterator[Instance]:
+        """All that the vault will have."""
+        gone = {each.info.id for each in self.deleted}
+        for info in store.catalog.instances():
+            if info.id not in gone and (table := self.tables[info.table_id].before):
+                yield Instance(store.layout, table, info)
+        yield from (LooseInstance.of(each, _finder(workspace)) for each in self.new.values() if not each.deleted)
+
+    def stage(self, store: Store, workspace: Workspace) -> None:
+        previous: dict[str, Instance | None] = {}
+        for name, shared in self.new.items():
+            info, loose = shared.info, _Arriving(store.layout, self.tables[shared.info.table_id].after, shared.info, find=_finder(workspace))
+            if shared.deleted:
+                self._staged[name] = staging.stage_remains(workspace, info)
+                continue
+            if info.table_id not in previous:
+                latest = store.catalog.latest(info.table_id)
+                previous[info.table_id] = latest and instance_by_id(store, latest.id)
+            texts = [_texts(loose, folder) for folder in ("builders", "code")]
+            staged = staging.stage(workspace, info, *texts, previous[info.table_id], is_received=True)
+            if staged.info.checksums != info.checksums:
+                raise refused(f"an instance, {name}, whose files are not those that it describes")
+            self._staged[name] = staged
+            previous[info.table_id] = _Arriving(store.layout, loose.table, staged.info, find=loose.find)
+
+    def delete(self, operation: Operation, transaction: Transaction) -> None:
+        for instance in self.deleted:
+            archive_instance(operation, transaction, instance)
+            transaction.catalog.add_erasure(instance.table.id, instance.info.id)
+
+    def commit(self, store: Store, transaction: Transaction, workspace: Workspace) -> None:
+        """After the tables' folders have their new names. It sets what `tables` have retired."""
+        catalog, layout = transaction.catalog, transaction.layout
+        for name in self.renumbered:
+            sequence, staged = catalog.last_sequence() + 1, self._staged.get(name)
+            if isinstance(staged, StagedInstance):
+                info = staged.info.but(sequence=sequence)
+                staged.enter(transaction, self.tables[info.table_id].after, info)
+            elif staged:
+                info = self.new[name].info.but(sequence=sequence)
+                disk.write(staged / DESCRIPTION, descriptions.dump(info))
+                catalog.add_instance(info, archived=True)
+                transaction.move(staged, layout.instance(self.tables[info.table_id].after, name, archived=True))
+                continue
+            else:
+                known = catalog.instance(name)
+                assert known is not None
+                catalog.renumber_instance(info := known.but(sequence=sequence))
+                disk.seal(description := workspace.stage(descriptions.dump(info)))
+                transaction.replace(description, layout.instance(self.tables[info.table_id].after, name) / DESCRIPTION)
+            match = self.tables[info.table_id]
+            if match.after.single_active or match.after.has_side_effects:
+                match.after = match.after.but(retired=sequence - 1)
+
+
+def _finder(workspace: Workspace) -> PathOf:
+    return lambda checksum: Path(workspace.objects.find(checksum))
+
+
+def _texts(instance: Instance, folder: str) -> dict[str, str]:
+    listed = {name: each for name, each in instance.info.checksums.items() if name.startswith(f"{folder}/")}
+    try:
+        return {Path(name).stem: instance.path_of(each).read_bytes().decode() for name, each in listed.items()}
+    except UnicodeError:
+        raise refused(f"an instance, {instance.info.id}, with a file that is not text") from None
+
+
+def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_order: bool) -> JoinedInstances:
+    joined, catalog = JoinedInstances(tables), store.catalog
+    by_table: dict[str, list[str]] = defaultdict(list)
+    for name, shared in parcel.instances.items():
+        if (known := instance_by_id(store, name)) is None:
+            info = _with_local_ids(shared.info, tables)
+            joined.new[name] = SharedInstance(info, shared.deleted or tables[info.table_id].after.deleted)
+            by_table[info.table_id] += [] if joined.new[name].deleted else [name]
+        elif shared.deleted and not known.archived:
+            joined.deleted.append(known)
+    for match in tables:
+        if match.before and match.after.deleted and not match.before.deleted:
+            left = set(catalog.instance_ids(match.after.id)) - {each.info.id for each in joined.deleted}
+            joined.deleted += filter(None, (instance_by_id(store, each) for each in sorted(left)))
+    gone = {each.info.id for each in joined.deleted}
+    places = {item.id: at for at, item in enumerate(parcel.state.items.values()) if item.kind == "instance"}
+    moving = [name for name, each in joined.new.items() if each.deleted]
+    last: list[str] = []
+    for table_id, new in by_table.items():
+        had = {info.id: info for info in catalog.instances(table_id) if info.id not in gone}
+        joined.contests += _contests(table_id, had, [joined.new[name].info for name in new], places)
+        order = sorted([*had, *new], key=lambda name: places.get(name, len(parcel.state.items))) if has_order else [*had, *new]
+        same = next((at for at, (a, b) in enumerate(zip(had, order, strict=False)) if a != b), len(had))
+        moving += [name for name in order[same:] if name in places]
+        last += [name for name in order[same:] if name not in places]
+        joined.reordered_tables |= {table_id} if same < len(had) else set()
+    joined.renumbered = [*sorted(moving, key=places.__getitem__), *last]
+    return joined
+
+
+def _contests(table_id: str, had: dict[str, InstanceInfo], new: list[InstanceInfo], shared: dict[str, int]) -> Iterator[Contest]:
+    for version, theirs in {info.version: info.id for info in new}.items():
+        own = [name for name, info in had.items() if info.version == version]
+        if own and own[-1] not in shared:
+            base = next((name for name in reversed(own) if name in shared), None)
+            yield Contest(table_id=table_id, version=version, base=base, ours=own[-1], theirs=theirs)
+
+
+def _with_local_ids(info: InstanceInfo, tables: TableMatch) -> InstanceInfo:
+    return info.but(
+        table_id=tables.of(info.table_id).id,
+        lineage=tuple(edge.but(table_id=tables.local_id(edge.table_id)) for edge in info.lineage),
+        shared_files=msgspec.UNSET,
+        added_files=msgspec.UNSET,
+    )

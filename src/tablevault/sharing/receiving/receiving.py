@@ -1,0 +1,153 @@
+"""Commit a parcel to the vault, in one transaction."""
+
+from pathlib import Path
+
+from tablevault.operations.protocol import Operation, table_lock
+from tablevault.sharing.receiving.calls import join_calls
+from tablevault.sharing.receiving.corrections import join_corrections
+from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.instances import join_instances
+from tablevault.sharing.receiving.tables import TableMatch
+from tablevault.sharing.records import encode, hash_of
+from tablevault.sharing.sending.offer import instance_stamp, operation_stamp, table_stamp
+from tablevault.sharing.transfer import Moved
+from tablevault.store import shared, tables, tombstones
+from tablevault.store.catalog import EVERYTHING
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.records import UNFINISHED, Lock
+from tablevault.store.shared import RemoteState, Taken, Unsettled
+from tablevault.store.store import Transaction
+from tablevault.text.wording import counted
+
+
+def receive(operation: Operation, parcel: Parcel, moved: Moved, notes: list[str], *, has_order: bool) -> RemoteState:
+    """Gives the state that it has saved."""
+    store = operation.store
+    while True:
+        with store.commit_lock():
+            reception = _Reception(operation, parcel, has_order)
+            held = [lock for lock in reception.locks() if set(store.catalog.holders(lock)) - {operation.id}]
+            if not held:
+                state = reception.commit(moved)
+                notes += reception.notes
+                return state
+        operation.lock(held)  # it waits, or says who is in the way
+
+
+class _Reception:
+    """Make and commit it while no other commit can happen."""
+
+    def __init__(self, operation: Operation, parcel: Parcel, has_order: bool) -> None:
+        self._operation, self._store, self._parcel = operation, operation.store, parcel
+        self._workspace = workspace = operation.workspace
+        self.notes: list[str] = []
+        self._stamps: dict[str, str | None] = {}
+        self._tables = TableMatch(self._store, parcel, self.notes)
+        self._instances = join_instances(self._store, parcel, self._tables, has_order=has_order)
+        joined = (join_corrections(workspace, parcel, self._tables, each, has_order=has_order) for each in self._tables)
+        self._corrections = [each for each in joined if each]
+
+    def locks(self) -> list[Lock]:
+        """Only adding needs none."""
+        reordered = self._instances.reordered_tables | {each.match.after.id for each in self._corrections if each.is_reordered}
+        locks = [Lock(each.table.id, each.info.id) for each in self._instances.deleted]
+        for before, after in ((each.before, each.after) for each in self._tables if each.before):
+            if before.id in reordered or (before.name, before.deleted) != (after.name, after.deleted):
+                locks.append(table_lock(before))
+        return locks
+
+    def commit(self, moved: Moved) -> RemoteState:
+        store, workspace, instances = self._store, self._workspace, self._instances
+        instances.stage(store, workspace)
+        calls = join_calls(store, workspace, self._parcel, self._tables, instances.live(store, workspace))
+        workspace.objects.sync()
+        with store.transaction() as transaction:
+            instances.delete(self._operation, transaction)
+            self._move_tables(transaction)
+            instances.commit(store, transaction, workspace)
+            for each in (calls, *self._corrections):
+                each.commit(transaction, workspace)
+                self._stamps |= each.stamps
+            for match in self._tables:
+                if match.after != store.catalog.table(match.after.id):
+                    tables.save(transaction, workspace, match.after)
+            if calls.erases:
+                store.catalog.add_erasure("", EVERYTHING)  # for the files that those calls named
+            self._add_operations(transaction)
+            self._add_modules(transaction, moved)
+            state = self._save_state(transaction)
+            sequences = {name: info.sequence for name, info in calls.infos.items()}
+            transaction.record(self._operation.current(), "received", self._operation.info.author, sequences)
+        new = [each.info for each in instances.new.values() if not each.deleted]
+        moved.counts.update(
+            instance=len(new),
+            deleted=len(instances.deleted),
+            segment=sum(each.calls for each in calls.new if not each.index),
+            corrections=sum(each.received for each in self._corrections),
+        )
+        touched = {each.table_id for each in (*new, *calls.new, *(each.info for each in instances.deleted))}
+        moved.tables |= {each.after.name for each in self._tables if each.after.id in touched or each.after != each.before}
+        for each in (each for each in self._corrections if each.conflicts):
+            self.notes.append(f'{counted(each.conflicts, "cell")} of "{each.match.after.name}" in conflict')
+        return state
+
+    def _move_tables(self, transaction: Transaction) -> None:
+        layout, workspace = self._store.layout, self._workspace
+        for before, after in ((each.before, each.after) for each in self._tables):
+            if before and after.deleted and not before.deleted:
+                for version in tables.draft_versions(layout, before):
+                    tables.archive_draft(transaction, before, version)
+                tables.archive(transaction, workspace, before)
+            elif not after.deleted and (before is None or before.name != after.name):
+                tables.take_name(transaction, workspace, after.name, after.id)
+                if before:
+                    transaction.move(layout.table(before), layout.table(after))
+                tables.save(transaction, workspace, after)
+        for match in self._tables:  # a table that took a name has ended another's alias
+            now = transaction.catalog.table(match.after.id)
+            match.after = match.after.but(aliases=now.aliases) if now else match.after
+
+    def _add_operations(self, transaction: Transaction) -> None:
+        for name, theirs in self._parcel.operations.items():
+            if (operation := transaction.catalog.operation(name)) is None and theirs.status not in UNFINISHED:
+                operation = theirs.but(table_id=self._tables.local_id(theirs.table_id))
+                transaction.record(operation, "pulled", self._operation.info.author)
+            self._stamps[f"operation/{name}"] = operation and operation_stamp(operation)
+
+    def _add_modules(self, transaction: Transaction, moved: Moved) -> None:
+        layout = self._store.layout
+        for item in self._parcel.of_kind("module"):
+            path, taken = layout.module(item.id), self._parcel.state.taken.get(item.key)
+            ours = hash_of(path.read_bytes()) if path.is_file() else None
+            self._stamps[item.key] = item.record
+            if ours == item.record:
+                continue
+            if ours != (taken and taken.record):
+                self.notes.append(f"both sides changed the module {item.id}; this vault's stays")
+            elif item.record is None:
+                transaction.move(path, layout.archived_module(item.id))
+                moved.modules.add(item.id)
+            else:
+                data = Path(self._workspace.objects.path(item.record)).read_bytes()
+                transaction.replace(self._workspace.stage(data), path)
+                moved.modules.add(item.id)
+
+    def _save_state(self, transaction: Transaction) -> RemoteState:
+        parcel, layout, stamps = self._parcel, self._store.layout, self._stamps
+        for name, each in parcel.instances.items():
+            own = instance_by_id(self._store, name)
+            stamps[f"instance/{name}"] = instance_stamp(own.info if own else each.info, each.deleted)
+        stamps |= {f"table/{name}": table_stamp(each) for name, each in parcel.tables.items()}
+        for name, tombstone in parcel.tombstones.items():
+            stamps[f"tombstone/{name}"] = ""
+            if not (path := layout.tombstones / f"{name}.json").exists():
+                tombstone = tombstone.but(table_id=self._tables.local_id(tombstone.table_id))
+                transaction.move(self._workspace.stage(tombstones.encode(tombstone)), path)
+        taken = {item.key: Taken(item.record, stamps.get(item.key)) for item in parcel.items}
+        state = parcel.state.but(taken=parcel.state.taken | taken)
+        transaction.replace(self._workspace.stage(encode(state)), shared.state_file(layout, state.address))
+        missed = [each.id for each in tombstones.all_tombstones(layout) if f"tombstone/{each.id}" not in state.items]
+        left = Unsettled(tombstones=tuple(missed), contests=tuple(self._instances.contests))
+        if left != Unsettled():
+            transaction.replace(self._workspace.stage(encode(left)), layout.unsettled)
+        return state

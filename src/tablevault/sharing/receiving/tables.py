@@ -1,0 +1,127 @@
+"""Match a source's tables with this vault's, and decide what becomes of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.records import refused
+from tablevault.store import names
+from tablevault.store.records import TableInfo
+from tablevault.store.store import Store
+
+
+@dataclass
+class Matched:
+    before: TableInfo | None
+    """None if this vault is to gain it."""
+    after: TableInfo
+
+
+class TableMatch:
+    """Two tables are one if they share an id, or were made apart under one name."""
+
+    def __init__(self, store: Store, parcel: Parcel, notes: list[str]) -> None:
+        self._store, self._parcel, self._notes = store, parcel, notes
+        self._local = {table.id: Matched(table, table) for table in store.catalog.tables(deleted_too=True)}
+        self._by_their_id: dict[str, Matched] = {}
+        used = {item.table for item in parcel.items}
+        gaining = {
+            each.info.table_id
+            for name, each in parcel.instances.items()
+            if not each.deleted and not store.catalog.instance(name) and not store.catalog.instance(name, archived=True)
+        }
+        changed = {item.id for item in parcel.of_kind("table")}
+        unmatched = []
+        for name, theirs in parcel.tables.items():
+            match = self._by_id(theirs)
+            was = self._was(name)
+            returns = not theirs.deleted and bool(gaining.intersection(theirs.ids) or (was and was[2]))
+            if match and not (match.after.deleted and returns):
+                self._join(theirs, match)
+                if name in changed and not match.after.deleted:
+                    self._update(name, theirs, match)
+            elif name in changed or not used.isdisjoint(theirs.ids):
+                unmatched.append(theirs)
+        for name in changed & parcel.tables.keys():  # once the deleted ones have given up their names
+            if match := self._by_their_id.get(name):
+                self._rename(name, parcel.tables[name], match)
+        for theirs in unmatched:
+            self._join(theirs, self._named(theirs) or self._new(theirs))
+
+    def _was(self, name: str) -> tuple[str, str | None, bool] | None:
+        """A table's name, current version and deletion, when it was last pushed or pulled."""
+        taken = self._parcel.state.taken.get(f"table/{name}")
+        return tuple(msgspec.json.decode(taken.stamp)[:3]) if taken and taken.stamp else None  # type: ignore[return-value]
+
+    def _by_id(self, theirs: TableInfo) -> Matched | None:
+        found = [each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids)]
+        return min(found, key=lambda each: each.after.deleted, default=None)
+
+    def _holder(self, name: str) -> Matched | None:
+        live = (each for each in self._local.values() if not each.after.deleted)
+        return next((each for each in live if names.normal(each.after.name) == names.normal(name)), None)
+
+    def _named(self, theirs: TableInfo) -> Matched | None:
+        match = None if theirs.deleted else self._holder(theirs.name)
+        if match and not match.after.current:
+            match.after = match.after.but(current=theirs.current)
+        return match
+
+    def _new(self, theirs: TableInfo) -> Matched:
+        """One that was deleted here comes back as a new table, and the deleted one stays in the archive."""
+        table_id = names.new_table_id() if theirs.id in self._local else theirs.id
+        aliases = tuple(each for each in theirs.aliases if not self._store.catalog.table_named(each))
+        table = theirs.but(id=table_id, aliases=aliases, retired=0, corrections=0, corrections_checksum="")
+        match = self._local[table_id] = Matched(None, table)
+        return match
+
+    def _join(self, theirs: TableInfo, match: Matched) -> None:
+        others = [each for each in dict.fromkeys([*match.after.ids, *theirs.ids]) if each != match.after.id]
+        match.after = match.after.but(other_ids=tuple(others) or msgspec.UNSET)
+        for each in theirs.ids:
+            if each not in self._by_their_id or not match.after.deleted:
+                self._by_their_id[each] = match
+
+    def _update(self, name: str, theirs: TableInfo, match: Matched) -> None:
+        ours, was = match.after, self._was(name)
+        then, mine, other = was[1] if was else None, ours.current or None, theirs.current or None
+        if mine == then:
+            match.after = ours.but(current=theirs.current)
+        elif other not in (then, mine):
+            self._notes.append(
+                f'both sides chose the current version of "{ours.name}": it stays {mine or "the latest"} '
+                f'here, and was {other or "the latest"} there'
+            )
+        if theirs.deleted:
+            if all(f"instance/{each}" in self._parcel.state.items for each in self._store.catalog.instance_ids(ours.id)):
+                match.after = match.after.but(deleted=True)
+            else:
+                self._notes.append(f'"{ours.name}" was deleted there, and stays for its instances that are not pushed')
+
+    def _rename(self, name: str, theirs: TableInfo, match: Matched) -> None:
+        ours, was = match.after, self._was(name)
+        if ours.deleted or theirs.deleted or theirs.name in (ours.name, was and was[0]):
+            return
+        if (was and ours.name != was[0]) or self._holder(theirs.name) not in (None, match):
+            self._notes.append(f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there')
+        elif was or theirs.name not in ours.aliases:
+            match.after = ours.renamed(theirs.name)
+
+    def of(self, table_id: str) -> TableInfo:
+        """What one of the source's tables is here, once the pull has committed."""
+        if table_id not in self._by_their_id:
+            raise refused(f"records of the table {table_id[:80]!r}, and not that table")
+        return self._by_their_id[table_id].after
+
+    def local_id(self, table_id: str | None) -> str | None:
+        match = self._by_their_id.get(table_id or "")
+        return match.after.id if match else table_id
+
+    def __getitem__(self, local_id: str) -> Matched:
+        return self._local[local_id]
+
+    def __iter__(self) -> Iterator[Matched]:
+        """Those that are deleted come first, and new ones last, so that each name is free in time."""
+        return iter(sorted(self._local.values(), key=lambda each: (each.before is None, not each.after.deleted)))

@@ -1,0 +1,1 @@
+"""What a vault has to share, and pushing it."""

@@ -1,0 +1,104 @@
+"""Decide what a push sends."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tablevault.sharing.records import SharedInstance
+from tablevault.sharing.sending.offer import Offer, Offered
+from tablevault.store import calls
+from tablevault.store.erase import calls_used, live_instances
+from tablevault.store.records import SegmentInfo
+from tablevault.store.shared import Item, RemoteState, Taken
+from tablevault.store.store import Store
+from tablevault.store.workspace import Workspace
+
+FULLER = "fuller"
+"""The stamp of a segment of which this vault has calls that the remote lacks and needs."""
+
+
+@dataclass(frozen=True)
+class News:
+    sent: list[Offered]
+    removed: list[Item]
+    erases: bool
+
+
+def choose_news(store: Store, offer: Offer, state: RemoteState, tables: Collection[str] | None, workspace: Workspace) -> News:
+    """`tables` are ids. Call it after a pull of them, while no commit can happen."""
+    everything = list(offer.everything())
+    chosen = everything if tables is None else list(_of_tables(everything, tables, state))
+    forgets = any(each.kind == "tombstone" and each.key not in state.items for each in chosen)
+    if forgets:  # whatever the remote holds may hold the rows
+        keys = {each.key for each in chosen} | state.taken.keys()
+        chosen = [each for each in everything if each.key in keys and (each.kind != "module" or each in chosen)]
+    erasing = {each.table for each in everything if _is_deleted(each)}
+    has_forgotten = any(each.kind == "tombstone" for each in everything)
+
+    def is_news(each: Offered) -> bool:
+        taken, item = state.taken.get(each.key), state.items.get(each.key)
+        if taken is None or item is None or item.record is None:
+            return item is None or item.record is None
+        if each.kind == "segment":  # what only gc took from this vault stays for the others
+            may_differ = taken.stamp == FULLER or has_forgotten or each.table in erasing
+            return may_differ and each.stamp != taken.stamp
+        is_revised = each.kind != "instance" or not each.stamp.startswith("0 ")
+        return each.stamp != taken.stamp or (forgets and is_revised and each.item().record != item.record)
+
+    sent = list(filter(is_news, chosen))
+    if tables is not None:
+        sent += _borrowed_calls(store, offer, state, tables, workspace)
+    removed = list(_removed(state, {each.key for each in everything}, offer, tables))
+    replaces = any(each.key in state.items and each.kind in ("instance", "segment") for each in sent)
+    return News(sent, removed, forgets or replaces or any(each.kind != "module" for each in removed))
+
+
+def _is_deleted(offered: Offered) -> bool:
+    return isinstance(offered.record, SharedInstance) and offered.record.deleted
+
+
+def _of_tables(everything: list[Offered], tables: Collection[str], state: RemoteState) -> Iterator[Offered]:
+    instances = (each.record for each in everything if each.table in tables and isinstance(each.record, SharedInstance))
+    files = {name for each in instances if not each.deleted for name in each.info.checksums}
+    held = {item.table for item in state.items.values()}
+    for each in everything:
+        is_held = each.kind == "tombstone" and each.table in held
+        if each.table in tables or is_held or (each.kind == "module" and f"code/{each.id}.py" in files):
+            yield each
+
+
+def _removed(state: RemoteState, present: Collection[str], offer: Offer, tables: Collection[str] | None) -> Iterator[Item]:
+    """Deleted modules, and the corrections of deleted tables."""
+    for key, item in state.items.items():
+        is_gone = item.record and key not in present and state.taken.get(key, Taken(None, None)).record == item.record
+        if is_gone and item.kind in ("module", "corrections") and tables is None:
+            yield item.but(record=None)
+
+
+def _borrowed_calls(
+    store: Store, offer: Offer, state: RemoteState, tables: Collection[str], workspace: Workspace
+) -> Iterator[Offered]:
+    """Through a shared cache, a table can use another's calls. Only those go, as calls of its own."""
+    instances = [each for each in live_instances(store) if each.table.id in tables]
+    for name, mask in calls_used(store, instances).items():
+        info, taken = store.catalog.segment(name), state.taken.get(f"segment/{name}")
+        if info is None or info.table_id in tables or (taken and taken.stamp != FULLER):
+            continue
+        user, builder = next((i, b) for i in instances for b in i.info.builders if name in i.segments(b))
+        info = info.but(table_id=user.table.id, builder=builder.name, columns=builder.columns, errors=0)
+        only_used = _only(calls.read_groups(store.layout.segment(name)), mask.tolist())
+        written: SegmentInfo = calls.write_segment(path := workspace.scratch(), info, only_used) or info
+        offer.add_file(written.checksum, path)
+        offered = Offered("segment", name, user.table.id, FULLER, written)
+        if taken is None or taken.record != offered.item().record:
+            yield offered
+
+
+def _only(groups: Iterable[pa.Table], kept: list[bool]) -> Iterator[pa.Table]:
+    start = 0
+    for group in groups:
+        rows = pa.array([at if kept[start + at] else None for at in range(len(group))], pa.int64())
+        always = ("key", "time", "duration")
+        yield pa.table({n: group[n] if n in always else group[n].take(rows) for n in group.column_names})
+        start += len(group)

@@ -1,0 +1,149 @@
+"""`push`: send a remote what it lacks, after taking in what it has."""
+
+import random
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tablevault.errors import ArgumentError
+from tablevault.operations.actor import Actor
+from tablevault.remotes.errors import BehindError, MissingObjectsError
+from tablevault.sharing import records
+from tablevault.sharing.needs import needed_objects
+from tablevault.sharing.pull import Address, Sync, address_of, is_other_vault, syncing, table_names
+from tablevault.sharing.receiving.delivery import Wanted
+from tablevault.sharing.records import Change, SharedInstance, encode, hash_of
+from tablevault.sharing.sending.choosing import News, choose_news
+from tablevault.sharing.sending.offer import Offer
+from tablevault.sharing.sources import RemoteSource, folded, position_of
+from tablevault.sharing.transfer import Moved, listed
+from tablevault.store import disk, tombstones
+from tablevault.store.records import SegmentInfo
+from tablevault.store.shared import RemoteState, Taken
+from tablevault.text.wording import counted
+
+
+def push(
+    actor: Actor, remote: Address | None, tables: str | Sequence[str] | None, reclaim: bool, process_id: str | None
+) -> str:
+    store, address, names = actor.store, address_of(actor, remote), table_names(tables)
+    if is_other_vault(address):
+        raise ArgumentError(f"{address} is a vault. Push to a folder of its own, or pull from there in that vault")
+    with syncing(actor, "push", process_id, tables=names) as sync:
+        source = RemoteSource(store.layout, address, sync.transfer, create=True)
+        if Path(source.address).is_relative_to(store.layout.root):
+            raise ArgumentError(f"{source.address} lies inside the vault; push to a folder outside it")
+        pushed, summary, tries = Moved(), list[str](), 0
+        while True:
+            try:
+                state = _push_once(sync, source, names, pushed)
+                if reclaim or state.must_reclaim:
+                    summary.append(_reclaim(sync, source, state))
+                break
+            except BehindError:  # another push was first
+                time.sleep(random.uniform(0, min(0.02 * 2 ** (tries := tries + 1), 2)))
+        size = f" ({source.remote.traffic.sent / 1e6:,.1f} MB)"
+        modules = f", with the modules {listed(pushed.modules)}" if pushed.modules else ""
+        summary.insert(0, f"pushed {pushed}{modules}{size} to {source.address}" if pushed else f"nothing new for {source.address}")
+        summary += [f"first pulled {sync.pulled}"] if sync.pulled else []
+        sync.finish(summary, source.address if names is None else None)
+    return sync.operation.id
+
+
+def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed: Moved) -> RemoteState:
+    store = sync.actor.store
+    offer = Offer(store, {})
+    wanted = Wanted() if names is None else Wanted([offer.tables[each].name for each in offer.resting_on(names)], may_lack=True)
+    state = sync.pull(source, wanted)
+    if names and any(f"tombstone/{each.id}" not in state.items for each in tombstones.all_tombstones(store.layout)):
+        held = (each.name for each in offer.tables.values() if any(f"table/{name}" in state.taken for name in each.ids))
+        state = sync.pull(source, Wanted(list(held), may_lack=True))
+    with store.commit_lock():
+        offer = Offer(store, state.items)
+        news = choose_news(store, offer, state, names and offer.resting_on(names), sync.operation.workspace)
+        if not news.sent and not news.removed:
+            return state
+        objects = _held_objects(sync, offer, news)
+    seen = [each.item(state.seen.get(each.id, state.number) if each.kind == "segment" else 0) for each in news.sent]
+    change = encode(Change(items=(*seen, *news.removed), erases=news.erases))
+    objects[hash_of(change)] = change
+    state = sync.save(state.but(is_uploading=True))
+    position = source.remote.commit(position_of(state), {"change": hash_of(change)}, objects, progress=sync.transfer.show)
+    _count(pushed, offer, news, state)
+    stamps = {each.key: each.stamp for each in news.sent}
+    items = {each.key: folded(state.items.get(each.key), each, position.number) for each in (*seen, *news.removed)}
+    return sync.save(
+        state.but(
+            number=position.number,
+            hash=position.hash,
+            items=state.items | items,
+            taken=state.taken | {key: Taken(each.record, stamps.get(key)) for key, each in items.items()},
+            seen={name: each for name, each in state.seen.items() if f"segment/{name}" not in items},
+            is_uploading=False,
+            must_reclaim=state.must_reclaim or news.erases,
+        )
+    )
+
+
+def _held_objects(sync: Sync, offer: Offer, news: News) -> dict[str, Path | bytes]:
+    """All that the news rely on, kept from any deletion here for as long as the push takes."""
+    workspace, described = sync.operation.workspace, [each.record for each in news.sent]
+    objects: dict[str, Path | bytes] = {hash_of(each.data): each.data for each in news.sent}
+    instances = [each for each in described if isinstance(each, SharedInstance)]
+    segments = [each for each in described if isinstance(each, SegmentInfo)]
+    for each in segments:  # an erasure replaces the file
+        disk.link(offer.find(each.checksum), path := workspace.scratch())
+        offer.add_file(each.checksum, path)
+    corrections = [each for each in news.sent if each.kind == "corrections"]
+    for offered in corrections:
+        (path := workspace.scratch()).write_bytes(offered.data)
+        offer.add_file(offered.stamp, path)
+    for shared in instances:
+        workspace.objects.pin(shared.info.id)
+    needed = needed_objects(instances, segments, [each.stamp for each in corrections], offer.find)
+    return objects | {checksum: offer.find(checksum) for checksum in needed - objects.keys()}
+
+
+def _count(pushed: Moved, offer: Offer, news: News, state: RemoteState) -> None:
+    for each in news.sent:
+        is_new, record = each.key not in state.items, each.record
+        if isinstance(record, SharedInstance):
+            pushed.counts["deleted" if record.deleted else "instance"] += is_new != record.deleted
+        elif isinstance(record, SegmentInfo):
+            pushed.counts["segment"] += record.calls if is_new and not record.index else 0
+        elif is_new and each.kind in ("corrections", "tombstone"):
+            pushed.counts[each.kind] += len(record.splitlines())
+        pushed.modules |= {each.id} if each.kind == "module" else set()
+        pushed.tables |= {offer.tables[each.table].name} if each.table in offer.tables else set()
+    pushed.modules |= {each.id for each in news.removed if each.kind == "module"}
+
+
+def _reclaim(sync: Sync, source: RemoteSource, state: RemoteState) -> str:
+    """Remove from the remote all that its items no longer need."""
+    (folder := sync.operation.workspace.scratch()).mkdir()
+    offer, (_, start) = Offer(sync.actor.store, {}), source.remote.start()
+    changes = {entry.payload["change"] for entry in source.remote.read(start) if entry.payload and "change" in entry.payload}
+    described = {item.record: item.kind for item in state.items.values() if item.record}
+
+    def find(checksum: str) -> Path:
+        if (path := offer.look_for(checksum)) is None:
+            source.fetch([checksum], folder)
+        return path or folder / checksum
+
+    try:
+        source.fetch([each for each, kind in described.items() if kind in ("instance", "segment", "corrections")], folder)
+        needed = needed_objects(
+            [records.decode(folder / each, SharedInstance) for each, kind in described.items() if kind == "instance"],
+            [records.decode(folder / each, SegmentInfo) for each, kind in described.items() if kind == "segment"],
+            [each for each, kind in described.items() if kind == "corrections"],
+            find,
+        )
+    except MissingObjectsError:
+        if any(source.remote.read(position_of(state))):
+            raise BehindError("the remote has changed") from None
+        raise
+    swept = source.remote.reclaim(position_of(state), {*changes, *described, *needed}, progress=sync.transfer.show)
+    position = source.remote.commit(swept.position, {"reclaimed": True})
+    sync.save(state.but(number=position.number, hash=position.hash, must_reclaim=False, is_uploading=False))
+    return f"freed {counted(swept.freed_bytes, 'byte')} there"

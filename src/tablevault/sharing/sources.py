@@ -1,0 +1,115 @@
+"""Where a pull reads from: a remote, or another vault's folder. Neither is trusted."""
+
+import os
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import Protocol
+
+from tablevault.errors import ArgumentError, LockError
+from tablevault.remotes.log import Position
+from tablevault.remotes.objects import checked_hashes
+from tablevault.remotes.remote import Remote
+from tablevault.sharing.records import check_items, hash_of, read_change, refused
+from tablevault.sharing.sending.offer import Offer
+from tablevault.sharing.transfer import Transfer
+from tablevault.store import disk, system
+from tablevault.store.layout import Layout
+from tablevault.store.opening import checked_format
+from tablevault.store.shared import Item, RemoteState, remote_folder
+from tablevault.store.store import Store
+
+
+class Source(Protocol):
+    address: str
+    has_order: bool
+    """All vaults put its instances in its order."""
+
+    def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
+        """With all that it holds now. `folder` may be used for objects."""
+
+    def fetch(self, checksums: Collection[str], folder: Path) -> None:
+        """Put each object in `folder` under its checksum, which is checked."""
+
+
+class RemoteSource:
+    has_order = True
+
+    def __init__(self, layout: Layout, address: str | os.PathLike[str], transfer: Transfer, *, create: bool) -> None:
+        self.address = Remote(address).address
+        self.remote = Remote(self.address, cache=remote_folder(layout, self.address) / "indexes")
+        self._transfer, self._create = transfer, create
+        self._start: tuple[str, Position] | None = None
+
+    def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
+        remote_id, first = self._start = self._start or self.remote.start(create=self._create)
+        if state.id != remote_id:  # it was made anew, so nothing that is remembered of it holds
+            state = RemoteState(address=self.address, id=remote_id, number=first.number, hash=first.hash)
+        entries = list(self.remote.read(position_of(state)))
+        named = {entry.position.number: entry.payload.get("change") for entry in entries if entry.payload}
+        self.fetch([each for each in named.values() if each], folder)
+        items, must_reclaim = dict(state.items), state.must_reclaim
+        for number, checksum in named.items():
+            if checksum is None:
+                must_reclaim = state.is_uploading and must_reclaim
+                continue
+            change = read_change(folder / checksum)
+            must_reclaim |= change.erases
+            for item in change.items:
+                items[item.key] = folded(items.get(item.key), item, number)
+        last = entries[-1].position if entries else position_of(state)
+        return state.but(items=items, number=last.number, hash=last.hash, must_reclaim=must_reclaim)
+
+    def fetch(self, checksums: Collection[str], folder: Path) -> None:
+        if checksums:
+            self.remote.fetch(checksums, folder, progress=self._transfer.show)
+
+
+def position_of(state: RemoteState) -> Position:
+    return Position(state.number, state.hash)
+
+
+def folded(before: Item | None, item: Item, entry: int) -> Item:
+    """An item keeps the place that its first push gave it."""
+    return item.but(entry=before.entry, seen=before.seen) if before else item.but(entry=entry)
+
+
+class VaultSource:
+    """Nothing is written to the other vault, which may be of an earlier format."""
+
+    has_order = False
+
+    def __init__(self, own: Layout, folder: str | os.PathLike[str]) -> None:
+        self._store = Store(Path(folder).expanduser().resolve())
+        self.address = str(self._store.layout.root)
+        if self._store.layout.root == own.root:
+            raise ArgumentError(f"{self.address} is this very vault")
+        checked_format(self._store.layout)
+        self._offer = Offer(self._store, {})
+        self._records: dict[str, bytes] = {}
+
+    def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
+        catalog = self._store.catalog
+        with catalog.atomic(write=False):
+            if not self._store.is_commit_finished:
+                raise LockError(f"{self.address} is in the middle of a write; open it, or try again")
+            self._offer = Offer(self._store, {})
+            offered = list(self._offer.everything())
+        self._records = {hash_of(each.data): each.data for each in offered}
+        items = {each.key: each.item().but(entry=1) for each in offered}
+        check_items(items.values())
+        gone = {key: item.but(record=None) for key, item in state.items.items() if key not in items}
+        return state.but(items=items | gone)
+
+    def fetch(self, checksums: Collection[str], folder: Path) -> None:
+        paths = []
+        for checksum in checked_hashes(checksums):
+            paths.append(path := folder / checksum)
+            if checksum in self._records:
+                path.write_bytes(self._records[checksum])
+            else:
+                shutil.copyfile(self._offer.find(checksum), path)
+            if disk.checksum(path) != checksum:
+                path.unlink()
+                raise refused(f"a damaged copy of the file {checksum}")
+        system.sync(paths)

@@ -1,0 +1,103 @@
+"""What a vault remembers of each remote, and of the merges that a pull has still to make."""
+
+import hashlib
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from tablevault.store.layout import Layout
+from tablevault.store.parquet import readable
+from tablevault.store.records import Record
+
+Kind = Literal["table", "instance", "segment", "corrections", "operation", "module", "tombstone"]
+R = TypeVar("R", bound=Record)
+
+
+class Item(Record, frozen=True, kw_only=True, omit_defaults=True):
+    """One shared thing. It holds only names and hashes, since a remote keeps it for ever."""
+
+    kind: Kind
+    id: str
+    record: str | None
+    """The checksum of the object that describes it. None once it is removed."""
+    table: str = ""
+    """An id of the table that it belongs to."""
+    seen: int = 0
+    """Of a segment: the last entry of the log that its vault had pulled when the calls were made."""
+    entry: int = 0
+    """The entry that first brought it."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.kind}/{self.id}"
+
+
+class Taken(Record, frozen=True):
+    """An item that this vault has pulled or pushed."""
+
+    record: str | None
+    stamp: str | None
+    """Stands for the state that it then had here. Another stamp means that there is news to push."""
+
+
+class RemoteState(Record, frozen=True, kw_only=True):
+    address: str
+    id: str = ""
+    number: int = 0
+    hash: str = ""
+    """With `number`: the last entry that was read."""
+    items: dict[str, Item] = {}
+    """All that the remote holds as of that entry, in the order of their first pushes."""
+    taken: dict[str, Taken] = {}
+    seen: dict[str, int] = {}
+    """For each segment that is not pushed and is older than the last pull: its `Item.seen`."""
+    is_uploading: bool = False
+    """A push may have uploaded objects that no entry names."""
+    must_reclaim: bool = False
+    """The remote may still hold something that was deleted or forgotten."""
+
+
+class Contest(Record, frozen=True, kw_only=True):
+    """A version of which both sides made instances."""
+
+    table_id: str
+    version: str
+    base: str | None
+    """The last instance that both had."""
+    ours: str
+    theirs: str
+
+
+class Unsettled(Record, frozen=True, kw_only=True):
+    """What a pull does after its commit. If it is killed first, the next push or pull does."""
+
+    tombstones: tuple[str, ...] = ()
+    contests: tuple[Contest, ...] = ()
+
+
+def remote_folder(layout: Layout, address: str) -> Path:
+    return layout.remotes / hashlib.sha256(address.encode(errors="replace")).hexdigest()[:16]
+
+
+def state_file(layout: Layout, address: str) -> Path:
+    return remote_folder(layout, address) / "state.json"
+
+
+def _load(path: Path, otherwise: R) -> R:
+    if not path.exists():
+        return otherwise
+    with readable(path):
+        return msgspec.json.decode(path.read_bytes(), type=type(otherwise))
+
+
+def remote_state(layout: Layout, address: str) -> RemoteState:
+    return _load(state_file(layout, address), RemoteState(address=address))
+
+
+def unsettled(layout: Layout) -> Unsettled:
+    return _load(layout.unsettled, Unsettled())
+
+
+def default_remote(layout: Layout) -> str | None:
+    return layout.default_remote.read_text("utf-8") if layout.default_remote.exists() else None
