@@ -151,6 +151,7 @@ class TableVault:
         dtypes: Mapping[str, Any] | None = None,
         ocr: bool | None = None,
         reader: int | None = None,
+        mode: str = "replace",
         process_id: str | None = None,
         **options: Any,
     ) -> str:
@@ -161,13 +162,18 @@ class TableVault:
         table file: `format`, `encoding`, `delimiter`, `decimal`, `date_order`, `ragged`, `header_row`,
         `text_columns`, `null_values`, `sheet` and `records_key`. Adds no instance if nothing changed.
 
+        `source` may also be a pattern such as `"drop/*.csv"`, a list of files, a bucket's URL, or `"-"` for
+        standard input. With `mode="append"` the rows join the table's, and a key that is there with other
+        values is an error; with `"upsert"` those values replace the earlier ones. Either waits for
+        another ingest of the table to end.
+
         `ocr` reads a folder's scans and pictures too. `reader` is the number of the rules for documents
         and workbooks. By default a table keeps both; a new one has no OCR and the newest reader.
         """
         version = versions.version_written(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
         return ingest.ingest(
-            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader
+            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader, mode=mode
         )
 
     def build(

@@ -8,7 +8,6 @@ from tablevault import ArgumentError, TableVault
 
 USES = {
     "vault": lambda tv, path: TableVault(path),
-    "ingest": lambda tv, path: tv.ingest("more", path),
     "run": lambda tv, path: tv.run(path),
 }
 
@@ -23,6 +22,14 @@ def test_a_url_is_refused_and_makes_no_folder(tv, tmp_path, monkeypatch, use):
             use(tv, url)
         assert "secret" not in str(raised.value)
     assert os.listdir(here) == []
+
+
+def test_an_ingest_refuses_a_url_that_is_no_bucket(tv):
+    for url in ("https://me:secret@example.invalid/x", "https://me:secret@example.invalid/x.csv"):
+        with pytest.raises(ArgumentError, match="starts with s3://, gs:// or az://") as raised:
+            tv.ingest("more", url)
+        assert "secret" not in str(raised.value)
+    assert tv.get_tables() == []
 
 
 def test_a_local_path_may_hold_a_colon(tmp_path, monkeypatch):

@@ -64,7 +64,18 @@ def ingest(
     session: Session,
     read_flags: ReadFlags,
     table: Table,
-    source: Annotated[str, Argument(metavar="SOURCE", help="A folder or a table file.", show_default=False)],
+    source: Annotated[
+        list[str],
+        Argument(
+            metavar="SOURCE",
+            help="A folder, table files, a pattern or a URL; - for stdin.",
+            show_default=False,
+        ),
+    ],
+    mode: Annotated[
+        str,
+        Option("--mode", metavar="MODE", help="replace the table's rows, append to them, or upsert by key."),
+    ] = "replace",
     primary_key: PrimaryKey = None,
     glob: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Take only a folder's files that match. Repeatable.")
@@ -82,14 +93,15 @@ def ingest(
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
-    """Bring in a folder of documents, or a table file.
+    """Bring in a folder of documents, or table files.
 
     A folder gives file_name, artifact_name and text. A file is CSV, TSV, Excel, JSON, JSONL or Parquet.
     """
     tv = session.open()
     done = tv.ingest(
         table,
-        source,
+        source[0] if len(source) == 1 else source,
+        mode=mode,
         primary_key=primary_key or None,
         glob=glob or None,
         dtypes=parse_dtypes(dtypes),

@@ -15,7 +15,15 @@ from tablevault.store.marks import Mark, with_marks_changed
 from tablevault.store.notes import Note
 from tablevault.store.origins import Origins, with_origins
 from tablevault.store.parquet import put_source_rows
-from tablevault.store.records import BuilderInfo, ColumnInfo, Edge, FormerName, InstanceInfo, Watched
+from tablevault.store.records import (
+    Arrivals,
+    BuilderInfo,
+    ColumnInfo,
+    Edge,
+    FormerName,
+    InstanceInfo,
+    Watched,
+)
 from tablevault.store.traces import Trace
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import AnyColumn, Column
@@ -33,6 +41,7 @@ class Made:
     repeatable: bool = True
     """The same inputs would give the same cells, with no call."""
     watched: Watched | None = None
+    arrivals: Arrivals | None = None
     is_whole: bool = False
     """One call gave all its cells."""
     blocks: str | None = None
@@ -113,6 +122,8 @@ class NewInstance:
             builder = builder.but(trace=made.trace, source_rows=rows)
         if made.watched:
             self.info = self.info.but(sources=(*self.info.sources, made.watched))
+        if made.arrivals:
+            self.info = self.info.but(arrivals=made.arrivals)
         self.add_stored(builder, columns, made.edges)
 
     def add_stored(self, builder: BuilderInfo, columns: Sequence[ColumnInfo], edges: Iterable[Edge]) -> None:

@@ -3,8 +3,9 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from tablevault.errors import ArgumentError
 from tablevault.store import disk
@@ -21,6 +22,31 @@ class Watch:
     folder: bool = False
     patterns: tuple[str, ...] = ()
     recursive: bool = False
+    files: tuple[str, ...] = ()
+    """If given, only these count: paths from the folder, or patterns."""
+
+    @property
+    def has_pattern(self) -> bool:
+        return any(
+            is_pattern(each) and not os.path.exists(os.path.join(self.path, each)) for each in self.files
+        )
+
+
+class GoneError(ArgumentError):
+    """What is watched is not there."""
+
+
+def is_pattern(path: str) -> bool:
+    return not set(path).isdisjoint("*?[")
+
+
+def split_pattern(path: str) -> tuple[str, str]:
+    """The folder in which a pattern starts, and the rest. A folder that is there is never a pattern."""
+    top, rest = os.path.split(path)
+    while is_pattern(top) and not os.path.isdir(top):
+        top, name = os.path.split(top)
+        rest = f"{name}/{rest}"
+    return top, rest
 
 
 def folder_patterns(
@@ -39,16 +65,28 @@ def list_files(watch: Watch) -> dict[str, str]:
     """The path of each file, by its name relative to the folder, in order of those names."""
     if not os.path.exists(watch.path):
         kind = "folder" if watch.folder else "file"
-        raise ArgumentError(f"there is no {kind} {watch.path}; if it has moved, give its new place")
+        raise GoneError(f"there is no {kind} {watch.path}; if it has moved, give its new place")
     if os.path.isdir(watch.path) != watch.folder:
         raise ArgumentError(f"{watch.path} is not a {'folder' if watch.folder else 'file'}")
     if not watch.folder:
         return {"": watch.path}
+    if watch.files:
+        paths = (path for each in watch.files for path in _matches(watch.path, each))
+        return {os.path.relpath(path, watch.path).replace(os.sep, "/"): path for path in paths}
     found = sorted(_walk(watch.path, "", watch.recursive))
     if not watch.patterns:
         return dict(found)
     wanted = any_glob(watch.patterns)
     return {name: path for name, path in found if wanted.fullmatch(name)}
+
+
+def _matches(folder: str, name: str) -> Iterable[str]:
+    if os.path.exists(path := os.path.normpath(os.path.join(folder, name))) or not is_pattern(name):
+        return list_files(Watch(path)).values()
+    top, rest = split_pattern(path)
+    if not (found := list_files(Watch(top, True, (f"./{rest}",), "/" in rest or "**" in rest))):
+        raise GoneError(f"no file matches {path}")
+    return found.values()
 
 
 def _walk(folder: str, prefix: str, recursive: bool) -> Iterator[tuple[str, str]]:
@@ -80,39 +118,50 @@ def _stamp(files: dict[str, str]) -> tuple[str, int]:
     return hashlib.sha256(os.fsencode("\n".join(facts))).hexdigest(), newest
 
 
-def _checksum(files: dict[str, str]) -> str:
-    """One file's SHA-256, or for a folder that of its names and their files' checksums."""
-    sums = {}
-    for name, path in files.items():
-        try:
-            sums[name] = disk.checksum(path) if os.path.isfile(path) else "unreadable"
-        except OSError:
-            sums[name] = "unreadable"
-    if "" in sums:
-        return sums[""]
-    return hashlib.sha256(
-        os.fsencode("".join(f"{sum_}  {name}\n" for name, sum_ in sums.items()))
-    ).hexdigest()
+def _file_checksum(path: str) -> str:
+    try:
+        return disk.checksum(path) if os.path.isfile(path) else "unreadable"
+    except OSError:
+        return "unreadable"
 
 
-def observe(watch: Watch) -> Watched:
-    files = list_files(watch)
-    stamp, newest = _stamp(files)
+@lru_cache(maxsize=1)
+def _hashed(watch: Watch, stamp: str) -> Mapping[str, tuple[str, str]]:
+    """The last is kept, as an ingest follows the check that found its files changed."""
+    return {name: (path, _file_checksum(path)) for name, path in list_files(watch).items()}
+
+
+def survey(watch: Watch) -> tuple[Watched, Mapping[str, tuple[str, str]]]:
+    """The files as they are now, and the path and checksum of each by its name."""
+    return _surveyed(watch, *_stamp(list_files(watch)))
+
+
+def _surveyed(watch: Watch, stamp: str, newest: int) -> tuple[Watched, Mapping[str, tuple[str, str]]]:
     # A second edit within the file system's clock tick would leave the stamp as it is, so let the tick pass.
     tick = _FINE_TICK if newest % 10**9 else _COARSE_TICK
     time.sleep(min(tick, max(0.0, tick - (time.time_ns() - newest) / 1e9)))
-    return Watched(
+    files = _hashed(watch, stamp)
+    # One file's SHA-256, or for a folder that of its names and their files' checksums.
+    listing = os.fsencode("".join(f"{sum_}  {name}\n" for name, (_, sum_) in files.items()))
+    watched = Watched(
         builder="",
         path=watch.path,
         folder=watch.folder,
         patterns=watch.patterns,
         recursive=watch.recursive,
-        checksum=_checksum(files),
+        files=watch.files,
+        checksum=files[""][1] if "" in files else hashlib.sha256(listing).hexdigest(),
         stamp=stamp,
     )
+    return watched, files
+
+
+def observe(watch: Watch) -> Watched:
+    return survey(watch)[0]
 
 
 def has_changed(then: Watched, path: str) -> bool:
     """Whether the content at `path` differs now. Raises `ArgumentError` if it is gone."""
-    files = list_files(Watch(path, then.folder, then.patterns, then.recursive))
-    return _stamp(files)[0] != then.stamp and _checksum(files) != then.checksum
+    watch = Watch(path, then.folder, then.patterns, then.recursive, then.files)
+    stamp, newest = _stamp(list_files(watch))
+    return stamp != then.stamp and _surveyed(watch, stamp, newest)[0].checksum != then.checksum

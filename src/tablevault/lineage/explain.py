@@ -12,12 +12,13 @@ from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError
 from tablevault.lineage.attempts import Attempts, read_attempts
 from tablevault.lineage.explanation import CellCorrection, Code, Explanation, Setting
-from tablevault.lineage.index_rows import source_cell, source_file
+from tablevault.lineage.index_rows import delivered_file, source_cell, source_file
 from tablevault.lineage.made_by import MadeBy, find_made_by, same_row, unedited
 from tablevault.reading.listing import json_text
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
+from tablevault.store.arrivals import delivery_of
 from tablevault.store.corrections import find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
@@ -172,7 +173,31 @@ class _Explainer:
             settings = dict(self._setting_cells(made_by, cell))
         else:
             reads = self._inputs(made_by).dependencies()
+        cell = self._as_delivered(cell, node)
         return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
+
+    def _as_delivered(self, cell: Explanation, node: _Node) -> Explanation:
+        """An ingested cell names what brought its row, which need not be the table's last ingest."""
+        info = node.instance.info
+        maker = info.builder(node.instance.column_info(node.column).builder)
+        is_ingested = maker.index if maker else not info.builders
+        if not is_ingested or (delivery := delivery_of(node.instance, node.row)) is None:
+            return cell
+        if file := delivered_file(self._cache, node.instance, delivery, node.row):
+            cell = replace(cell, state="ingested", file=file)
+        brought = self._store.catalog.operation(delivery.operation)
+        if brought is None or brought.id == cell.process_id:
+            return cell
+        made = self._cache.instance(brought.instance_id)
+        return replace(
+            cell,
+            author=brought.author,
+            process_id=brought.id,
+            time=made.info.created if made else brought.ended,
+            made_in=brought.instance_id,
+            description=made.info.description if made else brought.arguments.get("description", ""),
+            call=None,
+        )
 
     def _computed(
         self,

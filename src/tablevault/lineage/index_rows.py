@@ -1,7 +1,7 @@
 """Follow a cell that a built-in index function made to the one source cell, or file, behind it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,12 @@ from tablevault.cells.flows import EXPLODE
 from tablevault.cells.inputs import SourceCells
 from tablevault.cells.sources import InstanceCache
 from tablevault.engine.steps.shape import match_names
+from tablevault.files.incoming import ARTIFACT_NAME
 from tablevault.lineage.explanation import File
+from tablevault.store.arrivals import Delivery
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo
+from tablevault.text.urls import url_scheme
 from tablevault.values.column import Column, Rows
 from tablevault.values.hashing import is_list
 from tablevault.values.keys import comparable, find_rows, in_type_of
@@ -80,8 +83,31 @@ def source_file(cache: InstanceCache, instance: Instance, builder: BuilderInfo, 
     watched = next((each for each in instance.info.sources if each.builder == builder.name), None)
     if watched is None:
         return None
-    path, own = os.path.join(instance.layout.root, watched.path), cache.source(instance)
-    for name in builder.columns if watched.folder else ():
+    return _file(
+        cache, instance, watched.path, watched.checksum, builder.columns if watched.folder else (), row
+    )
+
+
+def delivered_file(cache: InstanceCache, instance: Instance, delivery: Delivery, row: int) -> File | None:
+    if delivery.path is None:
+        return None
+    columns = [ARTIFACT_NAME] if delivery.folder else []
+    return _file(cache, instance, delivery.path, delivery.checksum, columns, row)
+
+
+def _file(
+    cache: InstanceCache,
+    instance: Instance,
+    place: str,
+    checksum: str | None,
+    columns: Sequence[str],
+    row: int,
+) -> File:
+    """`columns` may hold a folder's file."""
+    is_local = place != "-" and not url_scheme(place)
+    path, own = os.path.join(instance.layout.root, place) if is_local else place, cache.source(instance)
+    for name in columns:
         if name in own.artifact_columns and (artifact := own.stored(name).value(row)):
-            return File(path=os.path.join(path, *artifact.name.split("/")), checksum=artifact.checksum)
-    return File(path=path, checksum=watched.checksum)
+            inside = os.path.join(path, *artifact.name.split("/")) if is_local else f"{path}/{artifact.name}"
+            return File(path=inside, checksum=artifact.checksum)
+    return File(path=path, checksum=checksum)

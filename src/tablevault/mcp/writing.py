@@ -31,11 +31,17 @@ class Writing:
         rows: Annotated[list[dict[str, Any]], Field(min_length=1)],
         description: Annotated[str, Field(min_length=1, description="Where the rows come from.")],
         primary_key: list[str] | None = None,
+        mode: Annotated[
+            Literal["replace", "append", "upsert"],
+            Field(description="replace drops the other rows; append adds; upsert adds, and changes by key."),
+        ] = "replace",
     ) -> str:
-        """Commit these rows, and no others, as the next instance of a table, which is made if need be."""
+        """Commit these rows as the next instance of a table, which is made if need be."""
         frame = pd.DataFrame(rows, dtype=object)
         return self._done(
-            self._agent.vault.ingest(table, frame, primary_key=primary_key, description=description)
+            self._agent.vault.ingest(
+                table, frame, primary_key=primary_key, description=description, mode=mode
+            )
         )
 
     def build(

@@ -1,43 +1,33 @@
 """Write a table that was made outside the vault."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tablevault.cells.rows import moved_from
-from tablevault.engine.corrections import check_given_cells, report_orphans
 from tablevault.engine.host import Host
 from tablevault.engine.inputs import Inputs
-from tablevault.engine.instance import Made
 from tablevault.errors import ArgumentError
 from tablevault.operations.actor import Actor
 from tablevault.operations.corrections.comparing import compare, with_kept_marks
-from tablevault.operations.corrections.correcting import Overtaken, corrections_lock
+from tablevault.operations.corrections.correcting import corrections_lock
 from tablevault.operations.drafts import require_draft
-from tablevault.operations.incoming import checked, dtype_names, frame_of
+from tablevault.operations.incoming import checked, frame_of
 from tablevault.operations.protocol import Operation, operate
-from tablevault.operations.running.execution import lock_version
-from tablevault.operations.running.jobs import Request
 from tablevault.operations.tables import check_text
-from tablevault.operations.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
 from tablevault.operations.versions import warn_if_displacing
 from tablevault.references.parse import parse_value
 from tablevault.references.resolve import Resolver
-from tablevault.references.source import Source
 from tablevault.store import names
 from tablevault.store.column_writer import put_column
 from tablevault.store.columns import Marked
-from tablevault.store.corrections import add_corrections, standing_corrections
+from tablevault.store.corrections import add_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
-from tablevault.store.notes import Note, lapse_note
-from tablevault.store.origins import Origins
 from tablevault.store.records import Edge, InstanceInfo, TableInfo
 from tablevault.store.staging import StagedInstance, stage
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
-from tablevault.values.column import Frame
 
 Names = str | Sequence[str] | None
 
@@ -115,68 +105,14 @@ def ingested_key(store: Store, write: Write) -> list[str]:
     """The primary key of an ingest: the one given, or else that of the instance that it follows on from."""
     if (given := _key(write)) is not None:
         return given
-    previous = _previous(store, write)
+    previous = previous_of(store, write)
     return list(previous.info.primary_key) if previous else []
 
 
-def _previous(store: Store, write: Write) -> Instance | None:
+def previous_of(store: Store, write: Write) -> Instance | None:
+    """The instance that an ingest follows on from."""
     table = store.catalog.table_named(names.check_table_name(write.table))
     return previous_instance(store, table, names.check_version(write.version)) if table else None
-
-
-def ingest_table(actor: Actor, write: Write, process_id: str | None) -> str:
-    """Write a table with no draft, making the vault's table if need be. Its corrections carry on."""
-    store = actor.store
-    with operate(actor, "ingest", process_id, table=write.table, description=write.description) as operation:
-        frame = frame_of(write.data, write.table)
-        previous = _previous(store, write)
-        frame, key = checked(operation, write.table, frame, _key(write), write.dtypes, previous)
-        table = lock_version(
-            operation, Request(write.table, write.version, new_table_id=names.new_table_id())
-        )
-        facts = {"version": write.version, "description": check_text("description", write.description)}
-        while True:
-            table = store.catalog.table(table.id) or table
-            store.finish_commit()
-            marked, notes = _with_corrections(operation, table, frame, key, write, previous)
-            staged = _stage(operation, table, marked, key, previous, **facts)
-            staged = replace(staged, info=staged.info.with_notes(notes))
-            operation.update(notes=staged.info.notes)
-            mend_earlier_files(operation, staged.info, {}, {})
-            same = unchanged_instance(operation, staged.info, {}, {})
-            if not same:
-                warn_if_displacing(operation, staged.info)
-            with suppress(Overtaken), operation.commit() as transaction:
-                if (store.catalog.table(table.id) or table).corrections != table.corrections:
-                    raise Overtaken  # a correction was made meanwhile, and belongs in this instance
-                if same:
-                    said = unchanged_notes(store, staged.info)
-                    operation.update(instance_id=same, notes=(*operation.info.notes, *said))
-                else:
-                    operation.update(instance_id=staged.commit(transaction, operation.info).id)
-            if operation.has_ended:
-                break
-    actor.announce(operation.info)
-    return operation.id
-
-
-def _with_corrections(
-    operation: Operation,
-    table: TableInfo,
-    frame: Frame,
-    key: list[str],
-    write: Write,
-    previous: Instance | None,
-) -> tuple[dict[str, Marked], list[Note]]:
-    own = Source(table.name, frame.length, list(frame.columns), key, frame.columns.__getitem__)
-    standing = standing_corrections(operation.store.layout, table)
-    applied = check_given_cells(standing, own, dtype_names(write.dtypes), operation.workspace.objects)
-    applied.apply(made := Made(dict(frame.columns), Origins.none(0)), operation.workspace.objects)
-    notes = [lapse_note(table.name, applied.lapsed)] if applied.lapsed else []
-    notes += report_orphans(standing, previous.info if previous else None, frame.columns)
-    return {
-        name: Marked(column.whole(), made.marks.get(name, {})) for name, column in made.columns.items()
-    }, notes
 
 
 def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | None:

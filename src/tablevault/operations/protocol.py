@@ -45,12 +45,14 @@ class Operation(ClaimedOperation):
         locks: Iterable[Lock],
         *,
         replaces: Callable[[OperationInfo], bool] = lambda holder: False,
+        waits_for: Callable[[OperationInfo], bool] = lambda holder: False,
         then: Callable[[Transaction], None] | None = None,
     ) -> None:
         """Take locks together, to hold until the operation ends. The first call records its intent.
 
         The author's own paused or interrupted operations that are in the way are stopped, where
-        `replaces` says so. `then` runs in the transaction that takes the locks.
+        `replaces` says so. A running one is waited for without limit, where `waits_for` says so.
+        `then` runs in the transaction that takes the locks.
         """
         locks, catalog = list(locks), self.store.catalog
         deadline = time.monotonic() + LOCK_WAIT
@@ -87,6 +89,8 @@ class Operation(ClaimedOperation):
                 and self._replace(holder)
             ):
                 continue
+            if not is_idle and waits_for(holder):
+                deadline = time.monotonic() + LOCK_WAIT
             is_ancestor = holder.id in self._ancestors()
             if is_ancestor or time.monotonic() > deadline or (is_idle and not replaces(holder)):
                 raise LockError(self._conflict(lock, holder, is_ancestor=is_ancestor))

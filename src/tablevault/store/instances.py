@@ -22,7 +22,7 @@ from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, Tabl
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
 
-DATA_FOLDERS = ("data", "artifacts", "manifests", "marks", "blocks")
+DATA_FOLDERS = ("data", "artifacts", "manifests", "marks", "blocks", "arrivals")
 """What deleting an instance removes. The rest moves to the archive."""
 
 
@@ -170,7 +170,8 @@ class Instance:
         for name, checksum in files.items():
             if _is_list(name):
                 path_of = self.path_of if self.path_of(checksum).exists() else self.listed_path
-                listed = parts.listed_parts if name.startswith("data/") else parts.listed_ranges
+                is_column = name.startswith(("data/", "arrivals/"))
+                listed = parts.listed_parts if is_column else parts.listed_ranges
                 yield from listed(checksum, path_of)
 
     def locate(self, stored_path: str) -> str:

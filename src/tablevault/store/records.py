@@ -159,6 +159,17 @@ class RecordedRead(Record, frozen=True):
     edges: tuple[Edge, ...] = ()
 
 
+class Arrivals(Record, frozen=True):
+    """Which file and operation brought each row: see `store/arrivals.py`."""
+
+    rows: ColumnInfo
+    deliveries: ColumnInfo
+
+    @property
+    def columns(self) -> tuple[ColumnInfo, ColumnInfo]:
+        return self.rows, self.deliveries
+
+
 class WholeResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     """What is recorded for a call that made whole columns. The cells are stored as objects."""
 
@@ -169,6 +180,9 @@ class WholeResult(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The digests of the key columns, if its rows were matched by key. It then fits only those keys."""
     unnamed: bool = False
     """The function gave bare values, so the columns' names chose nothing."""
+    arrivals: Arrivals | None = None
+    notes: tuple[str, ...] = ()
+    """Of an ingest: how its rows differ from the table's earlier ones."""
 
     @staticmethod
     def decode(value: bytes) -> "WholeResult":
@@ -191,6 +205,8 @@ class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
     folder: bool = False
     patterns: tuple[str, ...] = ()
     recursive: bool = False
+    files: tuple[str, ...] = ()
+    """If given, only these count: paths from the folder, or patterns."""
     checksum: str
     stamp: str
     """A hash of names, sizes and times. While it holds, no file need be read."""
@@ -261,6 +277,7 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     builders: tuple[BuilderInfo, ...] = ()
     lineage: tuple[Edge, ...] = ()
     sources: tuple[Watched, ...] = ()
+    arrivals: Arrivals | msgspec.UnsetType = msgspec.UNSET
     corrections: int = 0
     by_hand: tuple[str, ...] = ()
     """Rows and columns that an author added or dropped, which the next execution undoes."""

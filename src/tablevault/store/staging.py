@@ -103,6 +103,9 @@ def _data_files(objects: Objects, info: InstanceInfo) -> tuple[dict[str, str], l
         ):
             add(f"{folder}/{file_stem(number, column)}", checksum)
         listed += parts.listed_files(column, objects.find)
+    for column in info.arrivals.columns if info.arrivals else ():
+        add(f"arrivals/{column.name}", column.checksum)
+        listed += parts.listed_files(column, objects.find)
     return files, listed
 
 

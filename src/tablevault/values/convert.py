@@ -16,7 +16,9 @@ from tablevault.values.column import Column, Frame
 from tablevault.values.failure import Failure
 from tablevault.values.hashing import is_list
 from tablevault.values.plain import Artifact, UnstorableError, plain
+from tablevault.values.slices import Unread
 
+SLICE_BYTES = 8 << 20
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
 
 
@@ -81,6 +83,19 @@ def to_column(cells: Any) -> Column:
             named = isinstance(cells.array, _MASKED) or str(dtype) == "string"
             return replace(column, pandas=str(dtype)) if named else column
     return _from_objects(cells.astype(object).where(cells.notna(), None).tolist())
+
+
+def in_slices(cells: pd.Series) -> Unread | None:
+    """A long column of numpy arrays, to be converted a slice at a time. None for any other."""
+    first = (
+        next((each for each in cells.array[:1000] if type(each) is np.ndarray), None)
+        if cells.dtype == object
+        else None
+    )
+    if first is None or len(cells) <= (step := max(1, SLICE_BYTES // max(first.nbytes, 8))):
+        return None
+    starts = range(0, len(cells), step)
+    return Unread(len(cells), lambda: (to_column(cells.iloc[at : at + step]) for at in starts))
 
 
 def _from_objects(cells: Sequence[Any]) -> Column:

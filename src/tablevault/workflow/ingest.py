@@ -1,14 +1,16 @@
-"""`ingest`: bring in a folder of documents, a table file, or a dataframe."""
+"""`ingest`: bring in a folder of documents, table files, or a dataframe."""
 
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.host import Host
+from tablevault.engine.intake.earlier import check_can_join
 from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.files.incoming import FILE_NAME, Incoming, IngestMode, check_mode, from_table_files
 from tablevault.files.readers.documents import is_document, require_ocr
 from tablevault.files.readers.options import FORMATS
 from tablevault.files.readers.tables import format_of
@@ -16,8 +18,9 @@ from tablevault.files.readers.versions import FIRST_READER, check_reader
 from tablevault.files.watching import Watch, folder_patterns, list_files
 from tablevault.lineage.readers import kept_ocr, kept_reader
 from tablevault.operations.actor import Actor
-from tablevault.operations.external import Write, as_names, ingest_table, ingested_key
+from tablevault.operations.external import Write, as_names, ingested_key, previous_of
 from tablevault.operations.incoming import dtype_names
+from tablevault.operations.ingesting import ingest_rows
 from tablevault.operations.protocol import operate
 from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request
@@ -25,11 +28,22 @@ from tablevault.operations.unchanged import unchanged_notes
 from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
 from tablevault.store.instances import Instance
-from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
+from tablevault.values.dtypes import parse_dtype
+from tablevault.values.plain import UnstorableError
+from tablevault.values.text import printable
 from tablevault.workflow.ingest_report import report_files
+from tablevault.workflow.ingest_sources import (
+    STANDARD_INPUT,
+    bucket_address,
+    existing_path,
+    fetched,
+    is_local,
+    named_sources,
+    watch_over,
+)
 from tablevault.workflow.recipes import builder_text
 from tablevault.workflow.refresh import is_current
 from tablevault.workflow.snapshots import warn_if_from_the_vault
@@ -45,47 +59,60 @@ def ingest(
     *,
     ocr: bool | None = None,
     reader: int | None = None,
+    mode: str = "replace",
 ) -> str:
-    source, store = write.data, actor.store
+    source, store, merging = write.data, actor.store, check_mode(mode)
     reading = read_options(dict(options)).given()
     if is_table(source):
         _refuse("a dataframe", glob=glob, ocr=ocr or None, reader=reader, **reading)
         warn_if_from_the_vault(store, write)
-        return ingest_table(actor, write, process_id)
-    path = _existing_path(actor, source)
+        return ingest_rows(actor, write, merging, process_id)
+    sources, is_list = named_sources(source), isinstance(source, list | tuple)
+    paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
     table = store.catalog.table_named(names.check_table_name(write.table))
     before = table and last_instance(store, table, names.check_version(write.version))
     reader = kept_reader(store, table, write.version) if reader is None else check_reader(reader)
-    if path.is_dir():
+    is_folder = not is_list and (paths[0].is_dir() if paths else _is_bucket_folder(sources[0], reading))
+    if is_folder:
         _refuse("a folder", dtypes=write.dtypes, **reading)
-        if as_names("primary_key", write.primary_key) not in ([], ["file_name"]):
+        if as_names("primary_key", write.primary_key) not in ([], key := [FILE_NAME]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
         ocr = kept_ocr(store, table, write.version) if ocr is None else ocr
-        builders = _folder_builders(path, glob, _text_arguments(ocr, reader))
-        if not before and not list_files(Watch(str(path), True, folder_patterns(None, glob), True)):
-            raise ArgumentError(f"{path} holds no file{f' that matches {glob}' if glob else ''}")
+        place = str(paths[0]) if paths else bucket_address(sources[0])
+        builders = _folder_builders(place, glob, merging, _text_arguments(ocr, reader))
+        if paths and not before and not list_files(Watch(place, True, folder_patterns(None, glob), True)):
+            raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
     else:
-        if is_document(path) and not format_of(path, reading.get("format")):
-            raise ArgumentError(
-                f"{path.name}: the suffix names no table format. To read it as a document, ingest its "
-                f"folder with glob={path.name!r}. If it holds a table, pass format= with one of "
-                f"{', '.join(FORMATS)}."
-            )
+        watch = watch_over(paths) if paths else None
+        _refuse_documents(list_files(watch).values() if watch else (), reading)
         _refuse("a file", glob=glob, ocr=ocr or None)
-        builders = _file_builders(
-            path, ingested_key(store, write), dtype_names(write.dtypes), reading, reader
-        )
-    if before and not before.info.by_hand and is_current(store, before, builders, write.description):
+        if watch is None or len(paths) < len(sources) or not (merging == "replace" or watch.has_pattern):
+            return _ingest_once(actor, write, merging, sources, reading, reader, process_id)
+        key = ingested_key(store, write)
+        files = watch if is_list or watch.has_pattern else paths[0]
+        builders = _file_builders(files, merging, key, dtype_names(write.dtypes), reading, reader)
+    if merging != "replace":
+        try:
+            check_can_join(previous_of(store, write), key, merging, is_folder=is_folder)
+        except UnstorableError as error:
+            raise ArgumentError(f'cannot write "{write.table}": {error}') from None
+    if (
+        paths
+        and before
+        and not before.info.by_hand
+        and is_current(store, before, builders, write.description)
+    ):
         return _log_unchanged(actor, before, process_id)
     request = Request(
         write.table,
         write.version,
-        Options(on_error="continue" if path.is_dir() else "fail"),
+        Options(on_error="continue" if is_folder else "fail"),
         "ingest",
         builders,
         only_if_changed=True,
         description=write.description,
         new_table_id=names.new_table_id(),
+        mode=merging,
     )
     try:
         done = store.catalog.operation(operation_id := execution.start(actor, host, request, process_id))
@@ -94,25 +121,49 @@ def ingest(
             error.args = (f'cannot ingest "{write.table}": {error.without_place}',)
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
-    if instance and path.is_dir():
+    if instance and is_folder:
         report_files(instance, bool(ocr))
     return operation_id
 
 
-def _existing_path(actor: Actor, source: object) -> Path:
-    if not isinstance(source, str | os.PathLike) or "\0" in str(source) or not str(source):
-        given = repr(source) if isinstance(source, str) else type(source).__name__
-        raise ArgumentError(f"source is a folder, a file, or a pandas, Polars or Arrow table, not {given}")
-    refuse_url(source, "the source")
-    path = Path(os.path.abspath(os.path.expanduser(source)))
-    if not os.path.exists(path):
-        hint = " For a pattern, give the folder and pass glob=." if "*" in str(source) else ""
-        raise ArgumentError(f"there is no file or folder {path}.{hint}")
-    if path.resolve().is_relative_to(actor.store.layout.root):
-        raise ArgumentError(
-            f"{path} lies inside the vault; ingest from outside it, or use build with a reference"
-        )
-    return path
+def _is_bucket_folder(source: str, reading: Mapping[str, Any]) -> bool:
+    names_a_table = "*" in source or format_of(source, reading.get("format"))
+    return source != STANDARD_INPUT and (source.endswith("/") or not names_a_table)
+
+
+def _refuse_documents(files: Iterable[str], reading: Mapping[str, Any]) -> None:
+    for path in map(Path, files):
+        if is_document(path) and not format_of(path, reading.get("format")):
+            raise ArgumentError(
+                f"{path.name}: the suffix names no table format. To read it as a document, ingest its "
+                f"folder with glob={path.name!r}. If it holds a table, pass format= with one of "
+                f"{', '.join(FORMATS)}."
+            )
+
+
+def _ingest_once(
+    actor: Actor,
+    write: Write,
+    mode: IngestMode,
+    sources: Sequence[str],
+    reading: Mapping[str, Any],
+    reader: int,
+    process_id: str | None,
+) -> str:
+    """Table files that `refresh` will not read again."""
+    dtypes, batches = dtype_names(write.dtypes), []
+    for kind in dtypes.values():
+        try:
+            if parse_dtype(kind).is_artifact:
+                raise ValueError("a table file cannot bring artifacts; ingest it as a dataframe")
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"dtypes: {error}") from None
+    with fetched(actor.store.layout, sources) as files:
+        for path, name in files.items():
+            options = read_options({"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading))
+            (batch,) = from_table_files(Watch(path), mode, options, reader, dtypes).batches
+            batches.append(replace(batch, path=printable(name)))
+        return ingest_rows(actor, write, mode, process_id, Incoming(batches, mode))
 
 
 def _log_unchanged(actor: Actor, current: Instance, process_id: str | None) -> str:
@@ -145,15 +196,17 @@ def _text_arguments(ocr: bool, reader: int) -> dict[str, Any]:
 
 
 def _folder_builders(
-    path: Path, glob: str | Sequence[str] | None, text_arguments: Mapping[str, Any]
+    place: str, glob: str | Sequence[str] | None, mode: IngestMode, text_arguments: Mapping[str, Any]
 ) -> dict[str, str]:
-    arguments = {"folder_dir": escape(str(path)), "artifact_folder": "~artifact_folder~", "recursive": True}
+    is_plain = mode == "replace" and is_local(place)  # as the first release wrote it
+    more = {"artifact_folder": "~artifact_folder~", "recursive": True} if is_plain else {"mode": mode}
+    arguments = {"folder_dir": escape(place), **more}
     files = {
         "builder_type": "IndexBuilder",
         "changed_columns": ["file_name", "artifact_name"],
         "primary_key": ["file_name"],
-        "code_module": "table_generation",
-        "python_function": "create_paper_table_from_folder",
+        "code_module": "table_generation" if is_plain else "ingesting",
+        "python_function": "create_paper_table_from_folder" if is_plain else "folder",
         "is_custom": False,
         "arguments": arguments
         | ({"glob": [escape(each) for each in as_names("glob", glob)]} if glob else {}),
@@ -172,7 +225,12 @@ def _folder_builders(
 
 
 def _file_builders(
-    path: Path, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any], reader: int
+    source: Path | Watch,
+    mode: IngestMode,
+    key: list[str],
+    dtypes: dict[str, str],
+    reading: Mapping[str, Any],
+    reader: int,
 ) -> dict[str, str]:
     fields: dict[str, Any] = {
         "builder_type": "IndexBuilder",
@@ -180,9 +238,17 @@ def _file_builders(
         "code_module": "table_generation",
         "python_function": "create_data_table_from_file",
         "is_custom": False,
-        "arguments": {"path": escape(str(path)), **({"options": escape_all(reading)} if reading else {})},
+        "arguments": {"options": escape_all(reading)} if reading else {},
     }
-    if reader > FIRST_READER and format_of(path, reading.get("format")) == "excel":
+    if isinstance(source, Watch):
+        fields |= {"code_module": "ingesting", "python_function": "table_files"}
+        where = {"folder_dir": escape(source.path), "files": list(map(escape, source.files)), "mode": mode}
+    else:
+        where = {"path": escape(str(source))}
+    fields["arguments"] = where | fields["arguments"]
+    if isinstance(source, Watch) or (
+        reader > FIRST_READER and format_of(source, reading.get("format")) == "excel"
+    ):
         fields["arguments"] |= {"reader": reader} | ({"dtypes": escape_all(dtypes)} if dtypes else {})
     if key:
         fields["primary_key"] = [escape(name) for name in key]

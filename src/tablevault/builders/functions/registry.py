@@ -72,6 +72,10 @@ def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
     return Watch(path, folder=True, patterns=patterns, recursive=bool(arguments.get("recursive")))
 
 
+def _table_files(path: str, arguments: Mapping[str, Any]) -> Watch:
+    return Watch(path, folder=True, files=folder_patterns(None, arguments.get("files")))
+
+
 def _file(path: str, arguments: Mapping[str, Any]) -> Watch:
     return Watch(path)
 
@@ -85,6 +89,8 @@ _ALL = [
     BuiltIn("table_generation", "create_data_table_from_table"),
     BuiltIn("table_generation", "create_data_table_from_list"),
     BuiltIn("table_generation", "explode"),
+    BuiltIn("ingesting", "table_files", path_argument="folder_dir", watch=_table_files, first_reader=2),
+    BuiltIn("ingesting", "folder", path_argument="folder_dir", watch=_folder),
     BuiltIn("documents", "extract_text", ignores_names=True, first_reader=1, reads_documents=True),
     BuiltIn("documents", "extract_pages", ignores_names=True, first_reader=2, reads_documents=True),
     BuiltIn("documents", "split_pages"),

@@ -10,6 +10,7 @@ from tablevault.cells.flows import EXPLODE
 from tablevault.engine.checkpoint import builder_info
 from tablevault.engine.corrections import check_given_cells
 from tablevault.engine.instance import Made
+from tablevault.engine.intake.merging import Merge
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.run import Run
 from tablevault.engine.steps.query import run_query
@@ -72,6 +73,8 @@ def _check(run: Run, step: Step, made: Made) -> None:
             raise file.error(message, "primary_key")
         for row, why in made.columns[name].failed.items():
             raise file.error(f"row {row} has no key: {why}", "primary_key", kind=ExecutionError)
+    if made.arrivals:
+        return  # an ingest has checked its key
     digests = [
         each.info.digest if isinstance(each, StoredColumn) else "" for each in map(made.columns.get, key)
     ]
@@ -97,15 +100,13 @@ def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> dict[int, int
         if before != after and not ("int" in before and "int" in after):
             message = f'keep_old cannot match the old rows: the key "{name}" was {before}, and is now {after}'
             raise step.builder.file.error(message, "keep_old", kind=ExecutionError)
-    now = (
-        find_rows([made.columns[name] for name in key], previous.key())
-        if count
-        else np.full(previous.info.rows, -1)
+    found = (
+        find_rows(previous.key(), [made.columns[name].whole() for name in key])
+        if count and previous.info.rows
+        else np.full(count, -1)
     )
-    gone = np.flatnonzero(now < 0)
-    order = np.concatenate(
-        [np.where(now < 0, count + positions(len(now)), now), np.setdiff1d(positions(count), now)]
-    )
+    order = Merge.of(previous.info.rows, found, positions(count)).order(count)
+    gone = np.flatnonzero(order >= count)
     known = previous.info.columns
     previous.require_linked(run.workspace.objects, [known[name] for name in made.columns if name in known])
     for name, column in [(name, each.whole()) for name, each in made.columns.items()]:

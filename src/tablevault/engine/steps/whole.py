@@ -24,12 +24,14 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import report_uncovered
 from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.estimate import estimate_calls
+from tablevault.engine.steps.ingesting import ingester
 from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dtypes
 from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError, FormatError
 from tablevault.references.resolve import Resolver
 from tablevault.store.calls import read_calls
 from tablevault.store.columns import StoredColumn
+from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins
 from tablevault.store.parts import column_objects, own_files
@@ -124,7 +126,8 @@ def _recorded(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
 def _call(run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, key: bytes) -> _Outcome:
     dispatcher.has_paths = arguments.has_paths
     copy = row_copier(run, step, arguments, dispatcher)
-    dispatcher.function = _storing(run, step, dispatcher, copy or dispatcher.function)
+    storing = _storing(run, step, dispatcher, copy or dispatcher.function)
+    dispatcher.function = ingester(run, step.builder, storing)
     dispatcher.work(iter([([0], [key], {} if copy else None)]), 1)
     return _Outcome(
         WholeResult.decode(dispatcher.last_result) if dispatcher.last_result else None,
@@ -171,7 +174,9 @@ def _made(run: Run, step: Step, outcome: _Outcome, edges: list[Edge]) -> Made:
         raise builder.file.error(str(error), "dtypes") from None
     made = Made(dict(stored), origins, edges, repeatable=outcome.repeatable, is_whole=True)
     if builder.code and builder.code.reads_files and origin:
-        made.watched = _watched(run, origin).but(builder=builder.name)
+        made.watched, made.arrivals = _watched(run, builder, origin), result.arrivals
+    for text in result.notes:
+        run.instance.note(Note(NoteKind.RUN, text))
     return made
 
 
@@ -234,9 +239,11 @@ def _keys(run: Run) -> tuple[str, ...]:
     return tuple(run.instance.stored(name).whole_digest for name in run.info.primary_key)
 
 
-def _watched(run: Run, origin: tuple[str, int]) -> Watched:
+def _watched(run: Run, builder: Builder, origin: tuple[str, int]) -> Watched | None:
     detail = read_calls(run.workspace.segment_path(origin[0]), np.array([origin[1]]), ["detail"])["detail"][0]
-    watched = msgspec.convert(tagged.decode(detail.as_py().encode())["watched"], Watched)
+    if (found := tagged.decode((detail.as_py() or "{}").encode()).get("watched")) is None:
+        return None  # it read a bucket
+    watched = msgspec.convert(found, Watched).but(builder=builder.name)
     return watched.but(path=run.caller.layout.stored_path(run.caller.layout.unscrub(watched.path)))
 
 

@@ -16,7 +16,9 @@ N = TypeVar("N", int, float)
 MAX_TABLE_BYTES = 2_000_000_000
 MAX_DOCUMENT_BYTES = 1_000_000_000
 MAX_EXPANDED_BYTES = 4_000_000_000  # a workbook or a document, unzipped
-MAX_PARQUET_EXPANDED_BYTES = 16_000_000_000
+MAX_PARQUET_BYTES = 200_000_000_000  # it is read a batch at a time, and other tables whole
+MAX_PARQUET_EXPANDED_BYTES = 16_000_000_000  # of one that is held whole
+MAX_PARQUET_STREAMED_BYTES = 1_000_000_000_000
 MAX_COLUMNS = 20_000
 MAX_CELLS = 1_000_000_000
 MAX_SHEET_CELLS = 100_000_000  # the parser holds a full rectangle, empty cells included
@@ -30,6 +32,7 @@ OCR_MEMORY = 3_000_000_000, 10
 OCR_SECONDS = 120.0
 TEXT_CHARACTERS = 50_000_000, 100
 PARQUET_DECODED_BYTES = 250_000_000, 1000
+UNPACKED_BYTES = 100_000_000, 200
 JSON_CELLS = 40_000_000, 500  # more for each value, and not each byte. A stored null takes memory too
 
 
@@ -64,8 +67,16 @@ def most_characters(size: int) -> int:
     return _grown(TEXT_CHARACTERS, size)
 
 
-def most_decoded_bytes(size: int) -> int:
-    return min(_grown(PARQUET_DECODED_BYTES, size), MAX_PARQUET_EXPANDED_BYTES)
+def most_expanded_bytes(*, is_held: bool) -> int:
+    return MAX_PARQUET_EXPANDED_BYTES if is_held else MAX_PARQUET_STREAMED_BYTES
+
+
+def most_decoded_bytes(size: int, *, is_held: bool = True) -> int:
+    return min(_grown(PARQUET_DECODED_BYTES, size), most_expanded_bytes(is_held=is_held))
+
+
+def most_unpacked_bytes(size: int) -> int:
+    return min(_grown(UNPACKED_BYTES, size), MAX_TABLE_BYTES)
 
 
 def most_json_cells(values: int) -> int:
@@ -79,7 +90,7 @@ def _grown(limit: tuple[N, N], size: int) -> N:
 
 def file_size(path: Path, limit: int, name: str) -> int:
     """The size of a regular file of at most `limit` bytes."""
-    with _accessing(name):
+    with accessing(name):
         status = path.stat()
     # Opening a pipe or a device could wait, or read, for ever.
     if not stat.S_ISREG(status.st_mode):
@@ -91,12 +102,12 @@ def file_size(path: Path, limit: int, name: str) -> int:
 def read_bytes(path: Path, limit: int, name: str) -> bytes:
     """The content of a regular file of at most `limit` bytes."""
     file_size(path, limit, name)
-    with _accessing(name):
+    with accessing(name):
         return path.read_bytes()
 
 
 @contextmanager
-def _accessing(name: str) -> Iterator[None]:
+def accessing(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

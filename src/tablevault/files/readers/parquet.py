@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,39 +13,70 @@ import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError
 from tablevault.files.readers import limits
-from tablevault.files.readers.columns import Column
 from tablevault.files.readers.isolation import run_isolated
 from tablevault.files.readers.notices import quoted
+from tablevault.values.column import Column
+from tablevault.values.convert import to_column
+from tablevault.values.slices import Unread
 
+HELD_BYTES = 32 << 20
+"""A file that is larger when decoded is read a slice at a time, where the caller allows."""
+_SLICE_BYTES, _MOST_ROWS = 8 << 20, 65_536
 _BATCH_ROWS = 1024
 _WIDEST_NUMBER = 16
 
 
-def read_parquet(data: bytes, path: Path) -> dict[str, Column]:
-    name = path.name
-    with _reading(name):
-        file = pq.ParquetFile(pa.BufferReader(data))
+def read_parquet(path: Path, name: str, size: int, *, in_slices: bool = False) -> dict[str, Any]:
+    stamp = _stamp(path, name)
+    with _opened(path, name) as file:
         metadata, names = file.metadata, file.schema_arrow.names
         limits.check_shape(name, metadata.num_rows, len(names))
         expanded = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
-        limits.check_size(name, expanded, limits.MAX_PARQUET_EXPANDED_BYTES, "bytes when decompressed")
+        limits.check_size(
+            name, expanded, limits.most_expanded_bytes(is_held=not in_slices), "bytes when decompressed"
+        )
         if repeated := [column for column, count in Counter(names).items() if count > 1]:
             raise ArgumentError(f"{name} has several columns named {quoted(repeated[0])}. Rename them.")
         if not names:
             raise ArgumentError(f"{name} is empty: it names no columns.")
-        if _most_decoded(metadata) > (limit := limits.most_decoded_bytes(len(data))):
-            run_isolated(name, limits.for_parsing(len(data)), _measure, os.path.abspath(path), name, limit)
-        table = file.read()
+        if _most_decoded(metadata) > (limit := limits.most_decoded_bytes(size, is_held=not in_slices)):
+            run_isolated(name, limits.for_parsing(size), _measure, os.path.abspath(path), name, limit)
+        if in_slices and max(expanded, 8 * metadata.num_rows * len(names)) > HELD_BYTES:
+            rows = max(1, min(_MOST_ROWS, metadata.num_rows * _SLICE_BYTES // max(expanded, 1)))
+            read = partial(_slices, path, name, stamp, rows, metadata.num_rows)
+            return {column: Unread(metadata.num_rows, partial(read, column)) for column in names}
+        table = file.read(use_threads=False)
         table.validate(full=True)
     return dict(zip(names, map(_decoded, table.columns), strict=True))
 
 
+def _slices(path: Path, name: str, stamp: object, rows: int, total: int, column: str) -> Iterator[Column]:
+    with _opened(path, name) as file:
+        for batch in file.iter_batches(rows, columns=[column], use_threads=False):
+            batch.validate(full=True)
+            total -= len(batch)
+            yield to_column(_decoded(batch.column(column)))
+    if _stamp(path, name) != stamp:
+        raise ArgumentError(f"{name} changed while it was being read. Ingest it again.")
+    if total:
+        raise ArgumentError(f"{name} is damaged: column {quoted(column)} is not as long as the file says.")
+
+
+def _stamp(path: Path, name: str) -> tuple[int, ...]:
+    with limits.accessing(name):
+        status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise ArgumentError(f"{name} is damaged, or is not a Parquet file: {error}") from None
+def _opened(path: str | Path, name: str) -> Iterator[pq.ParquetFile]:
+    with limits.accessing(name), open(path, "rb", buffering=0) as source:
+        try:
+            yield pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        except ArgumentError:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise ArgumentError(f"{name} is damaged, or is not a Parquet file: {error}") from None
 
 
 def _decoded(cells: Any) -> Any:
@@ -64,7 +96,7 @@ def _most_decoded(metadata: pq.FileMetaData) -> int:
 def _measure(path: str, name: str, limit: int) -> None:
     """Decode the file a little at a time, and refuse it as soon as it passes the limit."""
     total = 0
-    with _reading(name), pq.ParquetFile(path) as file:
+    with _opened(path, name) as file:
         for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
             total += sum(max(_decoded(cells).nbytes, len(cells)) for cells in batch.columns)
             if total > limit:

@@ -15,6 +15,7 @@ from tablevault.operations.corrections.judging import judged_cells
 from tablevault.operations.protocol import Operation
 from tablevault.references.source import Source
 from tablevault.store import names
+from tablevault.store.arrivals import arrivals_at
 from tablevault.store.column_writer import put_column
 from tablevault.store.columns import Marked, StoredColumn
 from tablevault.store.corrections import find_corrections
@@ -143,6 +144,7 @@ class Edit:
             rows=self.length,
             schema=tuple(schema[name] for name in self.order or base.info.columns),
             builders=tuple(builders),
+            arrivals=arrivals_at(base, objects, self.rows),
             lineage=self._lineage({name: schema[name].digest for name in kept}),
             corrections=base.info.corrections + (is_current and bool(self.corrections)),
         ).with_notes([])

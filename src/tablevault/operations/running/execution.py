@@ -35,6 +35,7 @@ def start(
     if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
         return resume(actor, host, process_id, request.options.max_cost, background=background)
     logged = request.options.to_dict() | {"description": request.description}
+    logged |= {} if request.mode == "replace" else {"mode": request.mode}
     operation = begin(actor, request.kind, process_id, table=request.table, **logged)
     with rolled_back_on_error(operation), ExitStack() as cleanup:
         table = lock_version(operation, request)
@@ -83,6 +84,7 @@ def lock_version(operation: Operation, request: Request) -> TableInfo:
         request.version,
         lambda t: [table_lock(t)] if t.has_side_effects else [],
         replaces=replaces,
+        waits_for=lambda holder: request.mode != "replace" and holder.kind in ("ingest", "refresh"),
     )
 
 

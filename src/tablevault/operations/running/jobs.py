@@ -74,6 +74,8 @@ class Request:
     working_directory: str | None = None
     new_table_id: str | None = None
     """Make the table, with this id, if there is none of that name."""
+    mode: str = "replace"
+    """Of an ingest. One that adds rows waits its turn behind other ingests, however long they take."""
 
 
 def make_options(
