@@ -32,7 +32,9 @@ def daily(folder: Path, scale: float) -> list[Result]:
         with timed() as span:
             for day in range(days):
                 file = folder / (f"{day:03}.csv" if mode == "append" else "all.csv")
-                docs[day * each_day if mode == "append" else 0 : (day + 1) * each_day].to_csv(file, index=False)
+                docs[day * each_day if mode == "append" else 0 : (day + 1) * each_day].to_csv(
+                    file, index=False
+                )
                 tv.ingest("docs", file, primary_key="id", mode=mode)
                 if day:
                     expect("tables refreshed", len(tv.refresh()), 1)

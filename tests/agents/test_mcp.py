@@ -180,7 +180,8 @@ def test_text_that_looks_like_json_stays_text(tv, text):
         )
         assert agent("read_rows", table="notes")["rows"] == [[text, text, 2**60 + 1], ["other", None, None]]
         agent("withdraw_correction", table="notes", key=text, column="note")
-    assert cells(tv, "notes")["note"] == ["x", None]
+        agent("ingest_rows", table="notes", rows=[{"name": "more"}], description="by hand", mode="append")
+    assert cells(tv, "notes")["note"] == ["x", None, None]
 
 
 def test_one_cap_covers_all_that_the_server_spends(tv, calls):

@@ -45,3 +45,12 @@ def test_sql_checks_where_it_writes_before_it_runs(cli, tv):
     assert "starts with s3://" in cli.error("sql", "bad", "-o", "ftp://b/r.csv")
     assert "format is one of" in cli.error("sql", "bad", "--format", "prov")
     assert "CSV only" in cli.error("sql", "bad", "--raw")
+
+
+def test_ingest_takes_several_files_a_mode_and_standard_input(cli, tmp_path):
+    cli("init")
+    for name, key in (("a.csv", 1), ("b.csv", 2)):
+        (tmp_path / name).write_text(f"id\n{key}\n")
+    cli("ingest", "t", tmp_path / "a.csv", tmp_path / "b.csv", "--key", "id")
+    assert "1 row added" in cli("ingest", "t", "-", "--mode", "append", stdin="id\n2\n3\n")
+    assert cli.json("sql", "select sum(id) as n from t") == [{"n": 6}]

@@ -203,7 +203,7 @@ def test_options_that_look_like_references_are_only_text(tv, tmp_path):
     ("source", "options", "message"),
     [
         ("missing.csv", {}, "there is no file or folder"),
-        ("in/*.txt", {}, "pass glob="),
+        ("in/*.txt", {}, "folder with glob="),
         ("ragged.csv", {}, "ragged"),
         ("sheets.xlsx", {}, "sheet"),
         ("empty.csv", {}, "is empty"),
@@ -219,7 +219,7 @@ def test_options_that_look_like_references_are_only_text(tv, tmp_path):
         ("in", {"sheet": 1}, "sheet does not apply"),
         ("in", {"primary_key": "text"}, "file_name"),
         ("vault/code", {}, "inside the vault"),
-        ([1, 2], {}, "not list"),
+        ([1, 2], {}, "a list of files, .* not int"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(tv, tmp_path, source, options, message):

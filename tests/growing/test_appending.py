@@ -218,4 +218,7 @@ def test_a_vault_of_the_first_release_takes_appends(tmp_path, drop):
     done = tv.ingest("docs", drop.folder, mode="append")
     assert (cells(tv, "values")["id"], cells(tv, "values")["big"]) == ([*ids, 77], [2**53 + 1, None, None])
     assert (cells(tv, "docs")["text"][2:], tv.verify()) == (["A fox sells the moon.", "More."], [])
-    assert [brought(tv, key, "docs", "artifact_name") for key in ("a.txt", "d.txt")] == [then, ("d.txt", done)]
+    assert [brought(tv, key, "docs", "artifact_name") for key in ("a.txt", "d.txt")] == [
+        then,
+        ("d.txt", done),
+    ]

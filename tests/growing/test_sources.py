@@ -72,7 +72,11 @@ def test_folders_join_and_only_new_files_are_copied(tv, drop, monkeypatch):
     drop("two/last.txt", "last")
     tv.refresh()
     texts = ["other", "edited", *(f"text {number}" for number in range(2, 14)), "new", "last"]
-    assert cells(tv, "t")["text"] == [Path(each).read_text() for each in cells(tv, "t")["artifact_name"]] == texts
+    assert (
+        cells(tv, "t")["text"]
+        == [Path(each).read_text() for each in cells(tv, "t")["artifact_name"]]
+        == texts
+    )
     assert [brought(tv, key, "file_name")[1] for key in ("02.txt", "00.txt")] == [first, second]
     assert tv.explain("t", "02.txt", "file_name").file.path == str(drop.folder / "one" / "02.txt")
     assert tv.verify() == []

@@ -68,6 +68,7 @@ def work(tv, number, rounds):
             read("source")
             read("doubled")
         other_writes(tv, own, commit)
+        commit(tv.ingest("growing", pd.DataFrame({"id": [stamp]}), primary_key="id", mode="append"))
         attempt(lambda stamp=stamp: correct(stamp))
         tv.rename_table(f"{own}-doubled", f"{own}-{turn}")
         if turn < rounds - 1:
@@ -81,6 +82,10 @@ def other_writes(tv, own, commit):
     table = f"{own}-doubled"
     commit(tv.correct(table, 1, "a", -1))
     commit(tv.withdraw_correction(table, 1, "a"))
+    commit(tv.confirm(table, 2, "a"))
+    tv.promote(table, "base")
+    tv.promote(table, None)
+    commit(tv.ingest(own, pd.DataFrame({"id": [1, 4], "a": -1}), mode="upsert"))
     tv.create_instance(table, external=True)
     commit(tv.write_instance(tv.get_dataframe(table).assign(b=[0, 1, 2]), table))
     tv.create_code_module(own, text="def fail(value):\n    raise ValueError\n")

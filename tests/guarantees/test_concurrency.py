@@ -40,6 +40,8 @@ def test_processes_and_threads_share_a_vault(tv):
         assert [child.wait() for child in children] == [0] * 8
         reports = [*(json.loads(child.stdout.read()) for child in children), *reports]
     assert list(tv.get_dataframe("checked")["a"]) == [report["corrected"] for report in reports]
+    stamps = [1000 * (number + 1) + turn for number in range(16) for turn in range(ROUNDS)]
+    assert sorted(tv.get_dataframe("growing")["id"]) == stamps
     added, deleted = ([each for report in reports for each in report[name]] for name in ("added", "deleted"))
     left = {each for table in tv.get_tables() for each in tv.get_table_instances(table)}
     assert left == {*first, *added} - set(deleted)

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from guarantees.faults import SOAK
 from guarantees.running import flag
@@ -19,7 +20,7 @@ from hypothesis.stateful import (
 )
 from support import Calls, cells, column, draft, module, write_docs
 
-from tablevault import ExecutionError, TableVault
+from tablevault import ArgumentError, ExecutionError, TableVault
 
 HELPER = "def style(text):\n    return text.{}()\n"
 WORK = """
@@ -124,6 +125,18 @@ class History(RuleBasedStateMachine):
     @rule(key=KEYS, text=TEXTS, then=THEN)
     def edit_row(self, key, text, then):
         self.replace_data(self.docs | {key: text}, then)
+
+    @rule(docs=DOCS, mode=st.sampled_from(["append", "upsert"]), then=THEN)
+    def add_rows(self, docs, mode, then):
+        frame = pd.DataFrame({"id": list(docs), "text": list(docs.values())})
+        if mode == "append" and any(self.docs.get(key, text) != text for key, text in docs.items()):
+            with pytest.raises(ArgumentError, match="is in the table already"):
+                self.tv.ingest("docs", frame, mode=mode)
+        else:
+            self.tv.ingest("docs", frame, mode=mode)
+            self.docs = self.docs | docs
+        assert cells(self.tv, "docs") == {"id": list(self.docs), "text": list(self.docs.values())}
+        self.then(then)
 
     @rule(
         style=st.sampled_from(["upper", "lower", "title"]), comment=st.sampled_from(["", "# x\n"]), then=THEN

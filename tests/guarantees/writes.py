@@ -92,6 +92,18 @@ def with_sources(tv):
     (tv.path.parent / "people.csv").write_text("id,name\n1,Ada\n")
 
 
+def with_people(tv):
+    with_sources(tv)
+    tv.ingest("people", pd.DataFrame({"id": [1], "name": ["Eve"]}), primary_key="id")
+
+
+def with_stories(tv):
+    with_sources(tv)
+    tv.ingest("new", tv.path.parent / "stories")
+    (folder := tv.path.parent / "more").mkdir()
+    (folder / "b.txt").write_text("another story")
+
+
 def with_correction(tv):
     executed(tv)
     tv.correct("out", 1, "loud", "fixed")
@@ -167,6 +179,14 @@ WRITES = {
     "ingest_folder": Write(lambda tv: tv.ingest("new", tv.path.parent / "stories"), with_sources),
     "ingest_file": Write(lambda tv: tv.ingest("new", tv.path.parent / "people.csv"), with_sources),
     "ingest_dataframe": Write(lambda tv: tv.ingest("new", _frame(), primary_key="id")),
+    "append_dataframe": Write(lambda tv: tv.ingest("people", _frame()[1:], mode="append"), with_people),
+    "upsert_file": Write(
+        lambda tv: tv.ingest("people", tv.path.parent / "people.csv", mode="upsert"), with_people
+    ),
+    "upsert_pattern": Write(
+        lambda tv: tv.ingest("people", tv.path.parent / "*.csv", mode="upsert"), with_people
+    ),
+    "append_folder": Write(lambda tv: tv.ingest("new", tv.path.parent / "more", mode="append"), with_stories),
     "build": Write(
         lambda tv: tv.build(
             "new", rows="docs", columns={"loud": call("work.shout", text="<<docs.text[self.key]>>")}

@@ -8,6 +8,7 @@ from urllib.parse import quote
 
 from tablevault.cells.flows import flows
 from tablevault.export.ancestry import ancestry, source_ids
+from tablevault.store.arrivals import ingested_files
 from tablevault.store.instances import Instance
 from tablevault.store.records import InstanceInfo
 from tablevault.store.store import Store
@@ -30,7 +31,7 @@ def run_events(store: Store, instance: Instance) -> Iterator[dict[str, Any]]:
         info, operation = each.info, store.catalog.operation(each.info.operation)
         read = dict.fromkeys([*source_ids(info), *([info.origin] if info.edited and info.origin else [])])
         inputs = [_dataset(namespace, known[source]) for source in read if source in known]
-        inputs += [{"namespace": "file", "name": source.path, "facets": {}} for source in info.sources]
+        inputs += [{"namespace": "file", "name": path, "facets": {}} for path in dict(ingested_files(each))]
         output = _dataset(namespace, each)
         output["facets"] |= _facet("columnLineage", fields=_column_lineage(namespace, info, known))
         output["outputFacets"] = _facet("outputStatistics", rowCount=info.rows)

@@ -15,6 +15,7 @@ from tablevault.export.ancestry import ancestry, models_of, source_ids
 from tablevault.export.cells import exact
 from tablevault.export.selection import ExportedRows
 from tablevault.store import calls, names
+from tablevault.store.arrivals import ingested_files
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
@@ -95,7 +96,7 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "process_id": info.operation,
         "deleted": instance.archived,
         "made_from": source_ids(info),
-        "ingested": [{"path": each.path, "checksum": each.checksum} for each in info.sources],
+        "ingested": [{"path": path, "checksum": checksum} for path, checksum in ingested_files(instance)],
         "requested_models": models_of(info),
         "checksums": {each.name: each.checksum for each in info.schema},
     }

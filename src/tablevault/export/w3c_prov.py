@@ -5,6 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 from tablevault.export.ancestry import ancestry, source_ids
+from tablevault.store.arrivals import ingested_files
 from tablevault.store.instances import Instance
 from tablevault.store.records import InstanceInfo
 from tablevault.store.store import Store
@@ -48,23 +49,23 @@ class _Document:
         self._relate("wasGeneratedBy", entity=entity, activity=activity, time=info.created)
         self._relate("wasAttributedTo", entity=entity, agent=agent)
         self._relate("wasAssociatedWith", activity=activity, agent=agent)
-        inputs = self._inputs(info)
+        inputs = self._inputs(instance)
         for source, kind in inputs.items():
             self._relate("used", activity=activity, entity=source)
             self._relate("wasDerivedFrom", kind, generatedEntity=entity, usedEntity=source, activity=activity)
         if not info.edited:
             self._builders(instance, activity, agent)
 
-    def _inputs(self, info: InstanceInfo) -> dict[str, str | None]:
+    def _inputs(self, instance: Instance) -> dict[str, str | None]:
         """The entities that an instance derives from, each with the kind of derivation."""
-        inputs: dict[str, str | None] = {}
+        info, inputs = instance.info, dict[str, str | None]()
         if info.edited and info.origin:  # no builder ran, so only the author's own sources are new
             named = [edge.instance_id for edge in info.lineage if edge.instance_id and not edge.builder]
             inputs |= {_name("instance", each): None for each in named}
             return {**inputs, _name("instance", info.origin): "prov:Revision"}
-        for source in info.sources:
-            inputs[name := _name("file", source.checksum)] = "prov:PrimarySource"
-            self.records["entity"][name] = {**_typed("tv:File"), "prov:location": source.path}
+        for path, checksum in ingested_files(instance):
+            inputs[name := _name("file", checksum or path)] = "prov:PrimarySource"
+            self.records["entity"][name] = {**_typed("tv:File"), "prov:location": path}
         return inputs | {_name("instance", each): None for each in source_ids(info)}
 
     def _operation(self, info: InstanceInfo) -> str:

@@ -7,6 +7,7 @@ from tablevault.cells.flows import Flow, flows
 from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError
 from tablevault.lineage.graph import Ingested, Lineage, Link, Node
+from tablevault.store.arrivals import ingested_files
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_kept, find_table
 from tablevault.store.store import Store
@@ -73,9 +74,10 @@ class _Tracer:
         for instance, column in queue:
             self._node(instance, column)
             builder = instance.info.columns[column].builder
-            for each in instance.info.sources:
-                if each.builder == builder:
-                    self._files[Ingested(instance.table.name, printable(each.path), each.checksum)] = None
+            info = instance.info
+            is_ingested = builder in [each.builder for each in info.sources] or not info.builders
+            for path, checksum in ingested_files(instance) if is_ingested else ():
+                self._files[Ingested(instance.table.name, printable(path), checksum or "")] = None
             for flow in self._into(instance)[column]:
                 found.append(self._link(instance, flow).source)
                 source, place = (

@@ -33,7 +33,7 @@ class Writing:
         primary_key: list[str] | None = None,
         mode: Annotated[
             Literal["replace", "append", "upsert"],
-            Field(description="replace drops the other rows; append adds; upsert adds, and changes by key."),
+            Field(description="replace drops other rows; append adds; upsert also changes rows."),
         ] = "replace",
     ) -> str:
         """Commit these rows as the next instance of a table, which is made if need be."""

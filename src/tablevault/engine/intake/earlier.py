@@ -63,7 +63,8 @@ def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, 
     if is_folder != has_documents:
         kinds = ("rows of a table", "a folder of documents")
         raise UnstorableError(
-            f"it holds {kinds[has_documents]}, which {kinds[is_folder]} cannot join. Ingest into another table."
+            f"it holds {kinds[has_documents]}, which {kinds[is_folder]} cannot join. "
+            "Ingest into another table."
         )
     if computed := [
         name for each in info.builders if not each.index for name in each.columns if not is_folder
