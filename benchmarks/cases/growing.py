@@ -42,7 +42,7 @@ def daily(folder: Path, scale: float) -> list[Result]:
                     _build(tv)
         workload.check(tv, "counts", workload.answers(docs))
         how = "by append" if mode == "append" else "of the whole table"
-        work = f"{days} daily ingests {how}, each with a refresh, ending at {days * DAY_BYTES / 1e6:.1f} MB of text"
+        work = f"{days} daily ingests {how} and refreshes, to {days * DAY_BYTES / 1e6:.1f} MB of text"
         results.append(Result(work, f"{span.seconds / days:.2f} s a day", _disk(tv) / 1e6, " MB", at_most=40))
     return results
 

@@ -165,6 +165,9 @@ class Numbers(Resolved):
         return Column(pa.chunked_array([pa.array(self.numbers)]))
 
 
+_READ_AHEAD = 256
+
+
 class _Lookup(Resolved):
     def __init__(self, count: int, source: Source, names: Sequence[str], inner: Sequence[Resolved]) -> None:
         super().__init__(count, inner)
@@ -183,8 +186,19 @@ class Cells(_Lookup):
         super().__init__(len(rows), source, [name], inner)
         self.rows = rows
         self._cells = source.cells(name)
+        self._ahead: tuple[int, list[Any]] = (0, [])
+
+    def _artifact(self, place: int) -> Any:
+        """Calls ask for their files one at a time, and reading one cell costs as much as reading hundreds."""
+        start, held = self._ahead
+        if not start <= place < start + len(held):
+            count = min(2 * len(held) + 1, _READ_AHEAD) if place == start + len(held) else 1
+            self._ahead = start, held = place, self._cells.values(self.rows[place : place + count])
+        return held[place - start]
 
     def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        if len(at) == 1 and self.has_paths:
+            return [(artifact := self._artifact(int(at[0]))) and delivery.locate(artifact)]
         values = chain.from_iterable(map(self._cells.values, self._cells.batches(self.rows[at])))
         return (value and delivery.locate(value) for value in values) if self.has_paths else values
 

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from tablevault.errors import ArgumentError
 from tablevault.files.readers import limits
@@ -17,7 +18,7 @@ STANDARD_INPUT = "-"
 
 
 def named_sources(source: object) -> list[str]:
-    listed = list(source) if isinstance(source, list | tuple) else [source]
+    listed: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     for each in listed or [source]:
         if not isinstance(each, str | os.PathLike) or "\0" in str(each) or not str(each):
             given = repr(each) if isinstance(each, str) or not listed else type(each).__name__

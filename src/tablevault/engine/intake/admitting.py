@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -53,7 +54,7 @@ def admit(
     """Nothing is stored yet, and a folder's files are not copied. Raises `UnstorableError`."""
     given = batch.read()
     try:
-        read = given if batch.checked_key is not None else tabulate(given, [ALL_COLUMNS])
+        read: Mapping[str, Any] = given if batch.checked_key is not None else tabulate(given, [ALL_COLUMNS])
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
     columns: dict[str, Cells] = {}

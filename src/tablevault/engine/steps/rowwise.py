@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher, Task
@@ -23,6 +24,8 @@ from tablevault.engine.steps.reuse import Keys
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.steps.unchanged_rows import block_hashes, put_block_hashes, unchanged_rows
 from tablevault.engine.turns import Turn
+from tablevault.files.readers.documents import is_plain_text
+from tablevault.references.resolved import Delivery
 from tablevault.store.origins import Origins
 from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
 from tablevault.values.failure import NOT_MADE
@@ -109,7 +112,22 @@ def _call(
             ((calls[at].tolist(), key_bytes(keys[at]), None) for at in batches), -(-len(calls) // size)
         )
     elif len(calls):
-        dispatcher.work(_row_tasks(dispatcher, arguments, keys, calls), len(calls))
+        # Threads that wait for no parser only take the interpreter from each other, at each system call.
+        if (is_plain := _plain_documents(step, arguments, calls)) is not None:
+            dispatcher.work(_row_tasks(dispatcher, arguments, keys[is_plain], calls[is_plain]), 1)
+            keys, calls = keys[~is_plain], calls[~is_plain]
+        if len(calls):
+            dispatcher.work(_row_tasks(dispatcher, arguments, keys, calls), len(calls))
+
+
+def _plain_documents(step: Step, arguments: Arguments, calls: Rows) -> NDArray[np.bool_] | None:
+    """Which calls of a built-in reader of documents are for plain text. None if there are none."""
+    code, documents = step.builder.code, arguments.resolved.get("document")
+    if not (code and code.threads and documents and documents.has_paths) or step.builder.spec.nthreads:
+        return None
+    names = documents.values(calls, Delivery(lambda artifact: artifact.name))
+    is_plain = np.array([type(name) is str and is_plain_text(name) for name in names], bool)
+    return is_plain if is_plain.any() else None
 
 
 def _row_tasks(dispatcher: Dispatcher, arguments: Arguments, keys: Keys, calls: Rows) -> Iterator[Task]:

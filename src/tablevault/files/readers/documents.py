@@ -90,6 +90,11 @@ def read_pages(
     ]
 
 
+def is_plain_text(file_name: str) -> bool:
+    """Whether it is read in this process, with no parser."""
+    return os.path.splitext(file_name)[1].lower() in _PLAIN_SUFFIXES
+
+
 def require_ocr() -> None:
     if not (find_spec("rapidocr") and find_spec("onnxruntime")):
         raise ArgumentError('ocr needs the extra "ocr": run pip install ".[ocr]" in a clone of TableVault')
