@@ -75,9 +75,8 @@ def merged(
         column = writer.finish()
     if not is_few or not len(merge.places):
         return column
-    return patched(
-        objects, column, dict(zip(merge.places.tolist(), new.values(merge.replacing), strict=True)), {}
-    )
+    cells = dict(zip(merge.places.tolist(), new.values(merge.replacing), strict=True))
+    return patched(objects, column, cells, dict.fromkeys(cells) if column.info.marks else {})
 
 
 def _merged_artifacts(
