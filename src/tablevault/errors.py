@@ -58,6 +58,13 @@ class LockError(TableVaultError):
     """Another unfinished operation holds what this one needs."""
 
 
+class ConflictError(TableVaultError):
+    """A cell has changed since the instance that a verdict on it names as `seen`."""
+
+    instance_id: str = ""
+    """An instance that shows the change. Give it as `seen` to overrule that."""
+
+
 class ProcessError(TableVaultError):
     """An operation is not in a state that allows the request."""
 

@@ -421,6 +421,7 @@ class TableVault:
         reason: str = "",
         version: str | None = None,
         strict: bool = False,
+        seen: str | None = None,
         process_id: str | None = None,
     ) -> str:
         """Commit a new instance with one cell set. It makes no call, and leaves what read that cell stale.
@@ -428,19 +429,29 @@ class TableVault:
         The correction survives new prompts, models and code, and lapses when a source cell that it
         judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
         `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`.
+
+        `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
+        since, or the table was built again, this raises `ConflictError`, which says who did what.
         """
         return correcting.correct(
-            self._actor, table_name, key, column, value, reason, version, process_id, strict=strict
+            self._actor, table_name, key, column, value, reason, version, process_id, strict=strict, seen=seen
         )
 
     def withdraw_correction(
-        self, table_name: str, key: Any, column: str, *, process_id: str | None = None
+        self,
+        table_name: str,
+        key: Any,
+        column: str,
+        *,
+        seen: str | None = None,
+        process_id: str | None = None,
     ) -> str:
         """End a correction, and commit an instance with the computed value back.
 
-        If today's builder was never asked for that cell, the cell is failed until a `refresh`.
+        If today's builder was never asked for that cell, the cell is failed until a `refresh`. `seen` is
+        as for `correct`.
         """
-        return correcting.withdraw_correction(self._actor, table_name, key, column, process_id)
+        return correcting.withdraw_correction(self._actor, table_name, key, column, process_id, seen=seen)
 
     def confirm(
         self,
@@ -450,14 +461,18 @@ class TableVault:
         *,
         reason: str = "",
         version: str | None = None,
+        seen: str | None = None,
         process_id: str | None = None,
     ) -> str:
         """Record that cells are right as they are, in one operation. `keys` is one key, or a list of them.
 
         A confirmed cell keeps its value, and lapses, as a corrected one does. Nothing downstream becomes
         stale. Cells that are corrected or confirmed already stay as they are; a failed one is refused.
+        `seen` is as for `correct`.
         """
-        return correcting.confirm(self._actor, table_name, keys, column, reason, version, process_id)
+        return correcting.confirm(
+            self._actor, table_name, keys, column, reason, version, process_id, seen=seen
+        )
 
     def score(
         self,

@@ -13,6 +13,7 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.cell_values import fit_cell, take_file
 from tablevault.operations.corrections.checking import objection
 from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells, is_by_hand
+from tablevault.operations.corrections.conflicts import check_unchanged
 from tablevault.operations.corrections.editing import Edit
 from tablevault.operations.drafts import read_builders
 from tablevault.operations.protocol import Operation, operate
@@ -50,6 +51,7 @@ def correct(
     process_id: str | None,
     *,
     strict: bool = False,
+    seen: str | None = None,
 ) -> str:
     with operate(actor, "correct", process_id, table=name, column=column, reason=reason) as operation:
         check_text("reason", reason)
@@ -57,6 +59,7 @@ def correct(
         def change(edit: Edit) -> None:
             base = edit.base
             row = _correctable(base, key, column)
+            check_unchanged(actor.store, base, seen, column, [row])
             try:
                 if base.column_info(column).encoding == "artifact":
                     fitted = take_file(actor.store.layout, operation.workspace.objects, plain(value))
@@ -78,7 +81,15 @@ def correct(
 
 
 def confirm(
-    actor: Actor, name: str, keys: Any, column: str, reason: str, version: str | None, process_id: str | None
+    actor: Actor,
+    name: str,
+    keys: Any,
+    column: str,
+    reason: str,
+    version: str | None,
+    process_id: str | None,
+    *,
+    seen: str | None = None,
 ) -> str:
     with operate(actor, "confirm", process_id, table=name, column=column, reason=reason) as operation:
         check_text("reason", reason)
@@ -87,6 +98,7 @@ def confirm(
             base = edit.base
             _check_correctable(base, column)
             rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.stored(column)
+            check_unchanged(actor.store, base, seen, column, rows)
             marks = {rows[at]: as_mark(fact) for at, fact in cells.marks.at(np.array(rows, np.int64)).items()}
             for row in (row for row, mark in marks.items() if mark.state == "failed"):
                 raise ArgumentError(
@@ -94,7 +106,7 @@ def confirm(
                     f'column "{column}" is failed, '
                     "so it has no value to confirm; correct it"
                 )
-            if version is None:
+            if version is None and seen is None:
                 _refuse_beside_a_draft(base)
             new = [row for row in rows if row not in marks or not marks[row].holds]
             note = f"confirmed {counted(len(new), 'cell')}"
@@ -120,7 +132,9 @@ def _refuse_beside_a_draft(base: Instance) -> None:
         )
 
 
-def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_id: str | None) -> str:
+def withdraw_correction(
+    actor: Actor, name: str, key: Any, column: str, process_id: str | None, *, seen: str | None = None
+) -> str:
     with operate(actor, "withdraw_correction", process_id, table=name, column=column) as operation:
 
         def change(edit: Edit) -> None:
@@ -136,6 +150,7 @@ def withdraw_correction(actor: Actor, name: str, key: Any, column: str, process_
                 if not any(each.key == key_text(key) for each in standing):
                     raise
                 row = None
+            check_unchanged(actor.store, base, seen, column, [] if row is None else [row])
             if not (found := _of_row(standing, base, key, row)):
                 raise NotFoundError(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}" has no correction'
