@@ -31,7 +31,7 @@ class KeyLengthError(ArgumentError):
 
 
 class DoubtfulValueError(ArgumentError):
-    """A strict correction's value is outside its builder's `choices` or `schema`."""
+    """A strict correction's value is outside its builder's `choices` or `schema`, or looks like a slip."""
 
 
 class NotFoundError(TableVaultError):

@@ -428,7 +428,8 @@ class TableVault:
 
         The correction survives new prompts, models and code, and lapses when a source cell that it
         judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
-        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`.
+        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`. `strict` also
+        refuses a blank text, and one that looks like a misspelling of a label in use.
 
         `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
         since, or the table was built again, this raises `ConflictError`, which says who did what.

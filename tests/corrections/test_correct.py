@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from support import cells, column, execute, index_of, module, write, write_docs
 
@@ -264,7 +265,7 @@ def test_mistakes_get_a_clear_error_and_change_nothing(tv, labels):
         (("labels", 9, "label", "x"), NotFoundError, "no row with the key 9"),
         (("labels", 1, "lable", "x"), NotFoundError, 'Did you mean "label"'),
         (("lables", 1, "label", "x"), NotFoundError, 'Did you mean "labels"'),
-        (("labels", 1, "size", "many"), ArgumentError, "not of the column's type, int64"),
+        (("labels", 1, "size", "many"), ArgumentError, "not of the column's type: it takes a whole number"),
         (("labels", 1, "size", True), ArgumentError, "not of the column's type"),
         (("labels", 1, "label", 5), ArgumentError, "not of the column's type"),
         (("labels", 1, "label", object()), ArgumentError, "cannot be stored"),
@@ -350,3 +351,15 @@ def test_withdrawing_one_whose_row_is_gone(tv, labels):
     write_docs(tv, {1: "one", 2: "two"})
     tv.refresh()
     assert cells(tv, "labels")["label"] == ["a:one", "a:two"]
+
+
+def test_a_strict_correction_refuses_a_blank_and_a_misspelt_label(tv):
+    texts = ["A wolf spoke.", "A fox spoke.", "It rained.", "It snowed."]
+    data = {"id": range(4), "genre": ["fiction", "nonfiction"] * 2, "text": texts}
+    tv.ingest("books", pd.DataFrame(data), primary_key="id")
+    for value, message in [("nonfictoin", 'Did you mean "nonfiction"'), (" ", "is blank")]:
+        with pytest.raises(ArgumentError, match=message):
+            tv.correct("books", 0, "genre", value, strict=True)
+    for name, value in [("genre", "nonfiction"), ("genre", "poetry"), ("text", "A wolf spoke!")]:
+        tv.correct("books", 0, name, value, strict=True)
+        assert cells(tv, "books")[name][0] == value

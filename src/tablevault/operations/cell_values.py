@@ -9,6 +9,7 @@ import pyarrow as pa
 from tablevault.errors import ArtifactError
 from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
+from tablevault.text.types import type_wanted
 from tablevault.values.column import Column
 from tablevault.values.dtypes import convert
 from tablevault.values.plain import Artifact, UnstorableError, plain
@@ -36,7 +37,8 @@ def fit_cell(column: Column, value: Any) -> Any:
             return plain(pa.scalar(value, kind).as_py())
         return value
     except (ValueError, TypeError, ArithmeticError):
-        raise UnstorableError(f"{shorten(value)} is not of the column's type, {column.type_name}") from None
+        wanted = type_wanted(column.type_name)
+        raise UnstorableError(f"{shorten(value)} is not of the column's type: it takes {wanted}") from None
 
 
 def take_file(layout: Layout, objects: Objects, value: Any) -> Artifact | None:

@@ -1,10 +1,35 @@
-"""Check an author's value against what its builder allows."""
+"""Check an author's value against what its builder allows, and for signs of a slip."""
 
 from typing import Any
 
-from tablevault.errors import suggest
+import pyarrow.compute as pc
+
+from tablevault.errors import nearest, suggest
 from tablevault.store.records import BuilderInfo
+from tablevault.values.column import Column, positions
 from tablevault.values.text import as_json, shorten
+
+_FIRST_ROWS, _LONGEST_LABEL = 2000, 60
+
+
+def likely_slip(builder: BuilderInfo | None, name: str, column: Column, row: int, value: Any) -> str | None:
+    """Why a text that is allowed may not be meant: it is blank, or nearly one of the column's labels."""
+    if (
+        type(value) is not str
+        or column.type_name != "string"
+        or (builder and builder.settings.get("choices"))
+    ):
+        return None
+    if not value.strip():
+        return None if value == column.value(row) else f'The value for "{name}" is blank.'
+    if len(value) > _LONGEST_LABEL:
+        return None
+    first = [each for each in column.values(positions(min(len(column), _FIRST_ROWS))) if each]
+    labels = sorted(set(first))
+    near = nearest(value, labels) if 2 * len(labels) <= len(first) else None  # free text does not repeat
+    if near is None or near == value or pc.index(column.array, value).as_py() >= 0:
+        return None
+    return f'No cell of "{name}" is {shorten(value)} yet. Did you mean "{near}"?'
 
 
 def objection(builder: BuilderInfo | None, column: str, value: Any) -> str | None:

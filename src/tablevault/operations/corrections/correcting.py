@@ -11,7 +11,7 @@ from tablevault.cells.sources import source_of
 from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, TableVaultWarning
 from tablevault.operations.actor import Actor
 from tablevault.operations.cell_values import fit_cell, take_file
-from tablevault.operations.corrections.checking import objection
+from tablevault.operations.corrections.checking import likely_slip, objection
 from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells, is_by_hand
 from tablevault.operations.corrections.conflicts import check_unchanged
 from tablevault.operations.corrections.editing import Edit
@@ -74,6 +74,8 @@ def correct(
                 if strict:
                     raise DoubtfulValueError(doubt)
                 warnings.warn(f"{doubt} It is set all the same.", TableVaultWarning, stacklevel=5)
+            if strict and (doubt := likely_slip(maker, column, base.column(column), row, fitted)):
+                raise DoubtfulValueError(doubt)
             edit.correct({column: {row: fitted}}, reason)
 
         _edit_latest(operation, name, version, reason, change)
