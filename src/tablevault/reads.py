@@ -120,6 +120,26 @@ class Reads:
 
         return self._store.reading(lambda: marks(self._store, table_name, instance_id))
 
+    def get_verdicts(
+        self,
+        table_name: str,
+        column: str,
+        instance_id: str | None = None,
+        *,
+        sample: int | None = None,
+        seed: int = 0,
+        against: str | None = None,
+    ) -> pd.DataFrame:
+        from tablevault.reading.verdicts import verdicts
+
+        store = self._store
+        return store.reading(lambda: verdicts(store, table_name, column, instance_id, sample, seed, against))
+
+    def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        from tablevault.reading.costs import costs
+
+        return self._store.reading(lambda: costs(self._store, table_name, instance_id))
+
     def get_log(self) -> pd.DataFrame:
         from tablevault.reading.history import log_lines
 

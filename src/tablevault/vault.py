@@ -695,6 +695,36 @@ class TableVault:
         return self._reads.get_marks(table_name, instance_id)
 
     @_read
+    def get_verdicts(
+        self,
+        table_name: str,
+        column: str,
+        instance_id: str | None = None,
+        *,
+        sample: int | None = None,
+        seed: int = 0,
+        against: str | None = None,
+    ) -> pd.DataFrame:
+        """The latest instance's verdicts on a column, beside the answers of `instance_id`'s builder.
+
+        Gives `row`, `state`, `verdict`, `answer` and `agrees`: for the checked rows, or for `sample` rows
+        of the seeded sample in its order. `attrs` has `agreed`, `total` and `interval`, and with `against`,
+        another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
+        `agrees` is null where the builder was never asked.
+        """
+        return self._reads.get_verdicts(
+            table_name, column, instance_id, sample=sample, seed=seed, against=against
+        )
+
+    @_read
+    def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        """For each builder: its `columns`, and the `calls`, tokens and `cost` behind their cells.
+
+        A reused call counts like a new one. `cost` is null if a call had no known price.
+        """
+        return self._reads.get_costs(table_name, instance_id)
+
+    @_read
     def get_log(self) -> pd.DataFrame:
         """Every line of the operation log, oldest first. A changed one has the event `altered`."""
         return self._reads.get_log()

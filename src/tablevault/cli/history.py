@@ -14,6 +14,8 @@ from tablevault.cli.options import (
     Json,
     JsonKey,
     Key,
+    Sample,
+    Seed,
     Session,
     Table,
     parse_key,
@@ -57,6 +59,31 @@ def marks(
         rows = plain_data(tv.get_dataframe(table, instance_id, columns=names, rows=cells["row"].tolist()))
         cells.insert(1, "key", [row[names[0]] if len(names) == 1 else list(row.values()) for row in rows])
     say_frame(cells, as_json=as_json, full=full, wrapped=["key", "note"])
+
+
+def verdicts(
+    session: Session,
+    table: Table,
+    column: ColumnName,
+    instance_id: InstanceId = None,
+    sample: Sample = None,
+    seed: Seed = 0,
+    against: Annotated[str | None, Option(metavar="ID", help="Compare with this instance.")] = None,
+    full: Full = False,
+    as_json: Json = False,
+) -> None:
+    """List a column's verdicts beside the builder's own answers."""
+    rows = session.open().get_verdicts(table, column, instance_id, sample=sample, seed=seed, against=against)
+    if as_json:
+        say_json({**rows.attrs, "rows": plain_data(rows)})
+        return
+    say_frame(rows, full=full)
+    say(", ".join(f"{name}: {value}" for name, value in rows.attrs.items() if value is not None))
+
+
+def costs(session: Session, table: Table, instance_id: InstanceId = None, as_json: Json = False) -> None:
+    """Give the cost of the calls behind each column."""
+    say_frame(session.open().get_costs(table, instance_id), as_json=as_json)
 
 
 def diff(
@@ -147,6 +174,8 @@ def audit(session: Session, as_json: Json = False) -> None:
 COMMANDS = [
     Command(explain),
     Command(marks, ("get-marks",)),
+    Command(verdicts, ("get-verdicts",)),
+    Command(costs, ("get-costs",)),
     Command(diff),
     Command(lineage),
     Command(log, ("get-log",)),

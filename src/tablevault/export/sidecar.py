@@ -14,16 +14,14 @@ from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.export.ancestry import ancestry, models_of, source_ids
 from tablevault.export.cells import exact
 from tablevault.export.selection import ExportedRows
-from tablevault.store import calls, names
+from tablevault.reading.costs import USAGE, calls_behind, usage
+from tablevault.store import names
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
-from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import positions
-
-_USAGE = ["model", "input_tokens", "output_tokens", "cost", "unpriced"]
 
 
 def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
@@ -38,8 +36,8 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     if info.edited and not selection.is_whole:
         info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
     exported = replace(instance, info=info)
-    used = {builder.name: _calls(selection, builder) for builder in info.builders}
-    everything = pa.concat_tables([SCHEMA.empty_table().select(_USAGE), *used.values()])
+    used = {builder.name: calls_behind(instance, builder, selection.rows) for builder in info.builders}
+    everything = pa.concat_tables([SCHEMA.empty_table().select(USAGE), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
     sources = ancestry(store, exported, with_edited=False).values()
     corrections, confirmations, failures = _marked_cells(selection)
@@ -57,17 +55,17 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
                 "columns": builder.columns,
                 "text": texts[builder.name],
                 "code": builder.code and builder.code.to_dict(),
-                **_usage(used[builder.name]),
+                **usage(used[builder.name]),
             }
             for builder in info.builders
         ],
         "code": _modules(selection),
         "packages": info.packages,
         "models": [
-            {"model": model, **_usage(everything.filter(pc.equal(everything["model"], model)))}
+            {"model": model, **usage(everything.filter(pc.equal(everything["model"], model)))}
             for model in models
         ],
-        "cost": _usage(everything)["cost"],
+        "cost": usage(everything)["cost"],
         "corrections": corrections,
         "confirmations": confirmations,
         "failed": failures,
@@ -98,27 +96,6 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "ingested": [{"path": each.path, "checksum": each.checksum} for each in info.sources],
         "requested_models": models_of(info),
         "checksums": {each.name: each.checksum for each in info.schema},
-    }
-
-
-def _calls(selection: ExportedRows, builder: BuilderInfo) -> pa.Table:
-    """The calls behind a builder's cells in the exported rows, each once, whenever they were made."""
-    instance = selection.instance
-    origins = instance.origins(builder).take(selection.rows)
-    parts = [SCHEMA.empty_table().select(_USAGE)]
-    for segment, rows in origins.rows_by_segment().items():
-        numbers = np.unique(origins.number[rows])
-        parts.append(calls.read_calls(instance.layout.segment(segment), numbers, _USAGE))
-    return pa.concat_tables(parts)
-
-
-def _usage(records: pa.Table) -> dict[str, Any]:
-    totals = {name: pc.sum(records[name]).as_py() for name in _USAGE[1:]}
-    return {
-        "calls": len(records),
-        "input_tokens": totals["input_tokens"],
-        "output_tokens": totals["output_tokens"],
-        "cost": None if totals["unpriced"] else totals["cost"] or 0.0,
     }
 
 

@@ -192,7 +192,7 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
             "so there is nothing to score against"
         )
     order = sample_of(own, sample, seed).tolist()
-    starts = {name: _unbroken(order, cells) for name, cells in truth.cells.items()}
+    starts = {name: unbroken_start(order, cells) for name, cells in truth.cells.items()}
     if sample is None:
         truth.is_random = all(
             len(start) == len(truth.cells[name]) >= min(_FEWEST_UNASKED, own.length)
@@ -215,5 +215,6 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
     return truth
 
 
-def _unbroken(order: list[int], checked: Mapping[int, Any]) -> list[int]:
+def unbroken_start(order: list[int], checked: Mapping[int, Any]) -> list[int]:
+    """Only these rows of the sample stand for the table: a row that was passed over may be a hard one."""
     return order[: next((at for at, row in enumerate(order) if row not in checked), len(order))]
