@@ -7,7 +7,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.reading.listing import COUNT, FLAG, NUMBER, TEXT, TIME, Types, frame_of, json_text, unquoted
+from tablevault.reading.listing import (
+    COUNT,
+    FLAG,
+    NAMES,
+    NUMBER,
+    TEXT,
+    TIME,
+    Types,
+    frame_of,
+    json_text,
+    unquoted,
+)
 from tablevault.store import calls
 from tablevault.store.journal import SCHEMA
 from tablevault.store.records import SegmentInfo
@@ -42,6 +53,8 @@ TYPES: Types = {
     "detail": TEXT,
     "reads": TEXT,
     "erased": FLAG,
+    "version": TEXT,
+    "columns": NAMES,
 }
 
 _IN_DETAIL = ("requested_model", "prompt", "request", "reply", "detail")
@@ -108,14 +121,17 @@ def ledger_frame(store: Store, wanted: Collection[str] | None) -> Frame:
 def _shared(store: Store, infos: Sequence[SegmentInfo]) -> Iterator[dict[str, Any]]:
     """What all the calls of a segment have in common."""
     tables = {table.id: table.name for table in store.catalog.tables(deleted_too=True)}
-    operations = {name: store.catalog.operation(name) for name in {info.author for info in infos}}
+    named = {name for info in infos for name in (info.author, info.operation)}
+    operations = {name: store.catalog.operation(name) for name in named}
     for info in infos:
-        parent = operations[info.author]
+        parent, own = operations[info.author], operations[info.operation]
         yield {
             "table": tables.get(info.table_id),
             "table_id": info.table_id,
             "builder": info.builder,
             "is_index": info.index,
+            "version": own and own.version,
+            "columns": info.columns,
             "process_id": info.operation,
             "author": info.author,
             "root_author": parent.root_author if parent else info.author,

@@ -144,6 +144,7 @@ TYPES: dict[str, Types] = {
         "ended_by": TEXT,
         "ended": TIME,
         "confirmed": FLAG,
+        "ended_in": TEXT,
     },
 }
 
@@ -336,7 +337,12 @@ def _corrections(store: Store) -> Iterator[Row]:
             }
             if ender:
                 state = "withdrawn" if ender.withdrawn else "superseded"
-                row |= {"state": state, "ended_by": ender.author, "ended": ender.created}
+                row |= {
+                    "state": state,
+                    "ended_by": ender.author,
+                    "ended": ender.created,
+                    "ended_in": ender.operation,
+                }
             rows.append(row)
         yield from reversed(rows)
 
