@@ -18,7 +18,8 @@ class CallError(Exception):
 
     `retry` uses one of the builder's `retries`. `wait` tries again without using one; the call does
     its own waiting, with `wait()`. `fail_row` tries no more. `fail_run` fails the operation whatever
-    `on_error` says, and `pause` pauses it. In a batch's list of results, one fails just its own row.
+    `on_error` says, unless it was resumed: then, like `pause`, it pauses it. In a batch's list of results,
+    one fails just its own row.
     """
 
     def __init__(self, message: str, then: Then = "retry") -> None:

@@ -26,6 +26,8 @@ class Control:
         `read_request` gives the pause or stop that another process has asked for, if any.
         """
         self.resume_id = resume_id
+        self.is_resumed = False
+        """It ran before. So what would fail it whole, such as a missing key, is a fault of this process."""
         self.reason: Reason | None = None
         self.error: BaseException | None = None
         self.parent = parent

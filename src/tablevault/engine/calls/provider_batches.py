@@ -87,7 +87,7 @@ def _hand_over(
     except Halted:
         pass
     except CallError as error:
-        pauses = error.then != "fail_run"  # what is out may still be collected
+        pauses = error.then != "fail_run" or caller.control.is_resumed  # what is out may be collected
         failure = ExecutionError(f"{dispatcher.builder.file.label}: {fault_of(error).message}")
         caller.control.halt("pause" if pauses else "failure", failure)
     finally:

@@ -164,7 +164,7 @@ class Recorder:
             on_error = "fail"  # with no rows there is nothing to go on with
         if on_error == "continue" and fault.then not in ("fail_run", "pause"):
             return
-        pauses = fault.then == "pause" or (on_error == "pause" and fault.then != "fail_run")
+        pauses = self.control.is_resumed if fault.then == "fail_run" else "pause" in (fault.then, on_error)
         self.control.halt("pause" if pauses else "failure", self.error(rows[0], fault, pauses=pauses))
 
     def error(self, row: int, fault: Fault, *, pauses: bool) -> TableVaultError:

@@ -120,6 +120,7 @@ def resume(
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
         inner = cleanup.enter_context(ExitStack())
         run = open_run(actor, host, job, operation.workspace, operation, inner)
+        run.control.is_resumed = True
         run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
         operation.workspace.discard(CLAIM_FILE)

@@ -41,6 +41,8 @@ class Process:
     ended: str | None
     rows: int | None = None
     """Of its instance."""
+    request: str | None = None
+    """`pause` or `stop`, while it has been asked to and waits for its calls in flight."""
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "notes": list(self.notes)}
@@ -84,6 +86,7 @@ def process_of(store: Store, info: OperationInfo) -> Process:
         started=info.started,
         ended=info.ended,
         rows=instance.rows if instance else None,
+        request="stop" if info.request == "materialize" else info.request,
     )
 
 
