@@ -23,6 +23,9 @@ REQUESTS = {
     "middle page of that sort": ("?sort=text&order=desc&page=10000", None),
     "explain a cell": ("/cell?row=999999&column=label", None),
     "correct a cell": ("/correct", b"row=5&column=label&value=other"),
+    "first 10 rows of the sample": ("/queue?column=label", None),
+    "next 10 rows of it": ("/queue?column=label&start=10", None),
+    "its accuracy": ("/progress?column=label", None),
 }
 
 

@@ -1,15 +1,16 @@
 import http.client
+import os
 import shutil
 import threading
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from urllib.parse import urlencode, urlsplit
 
 import pytest
 from model_server import Error, ModelServer
-from support import write
+from support import module, write, write_docs
 
-from tablevault import llm
+from tablevault import TableVault, call, llm
 from tablevault.web.serve import ReviewServer
 
 QUIET = [
@@ -46,7 +47,7 @@ class Site:
         self._thread.start()
 
     def get(self, path="", headers=None, **query):
-        return self._ask("GET", f"{path}?{urlencode(query)}", None, headers)
+        return self._ask("GET", f"{path}?{urlencode(query, doseq=True)}", None, headers)
 
     def post(self, path, headers=None, **form):
         return self._ask("POST", path, urlencode(form), headers)
@@ -63,10 +64,60 @@ class Site:
         self._thread.join()
 
 
-@pytest.fixture
-def open_site(tv):
+class Served:
+    """Stands for the vault of the test that is running, so that a file's tests share one server."""
+
+    def __init__(self):
+        self.vault, self.gates = None, {}
+
+    def __getattr__(self, name):
+        found = getattr(self.vault, name)
+        if (gate := self.gates.get(name)) is None:
+            return found
+        return lambda *args, **options: (gate(), found(*args, **options))[1]
+
+    @contextmanager
+    def slowed(self, wait, *methods):
+        """Within the block, each of these methods first calls `wait`."""
+        self.gates = dict.fromkeys(methods or ("correct", "confirm", "withdraw_correction"), wait)
+        try:
+            yield
+        finally:
+            self.gates = {}
+
+    @contextmanager
+    def holding(self, *methods):
+        """Calls of these methods, by default the saves, wait until the block ends."""
+        opened = threading.Event()
+        try:
+            with self.slowed(opened.wait, *methods):
+                yield
+        finally:
+            opened.set()
+
+
+@pytest.fixture(scope="module")
+def served():
     for name in ("starlette", "jinja2", "uvicorn"):
         pytest.importorskip(name, reason="the ui extra is not installed")
+    return Served()
+
+
+@pytest.fixture(scope="module")
+def shared_site(served):
+    with closing(Site(served)) as found:
+        yield found
+
+
+@pytest.fixture
+def site(tv, served, shared_site):
+    served.vault = tv
+    return shared_site
+
+
+@pytest.fixture
+def open_site(tv, served):
+    """For a server with options of its own, or one that the test closes."""
     sites = []
     yield lambda **options: sites.append(Site(tv, **options)) or sites[-1]
     for each in sites:
@@ -74,8 +125,41 @@ def open_site(tv):
 
 
 @pytest.fixture
-def site(open_site):
-    return open_site()
+def bob(tv):
+    return TableVault(tv.path, "bob")
+
+
+@pytest.fixture
+def build(tv):
+    """Builds `labels` over numbered documents, at $0.25 a call. `genre` is nonfiction from `start` on."""
+    module(
+        tv,
+        """
+        import tablevault
+
+        def genre(text, start, broken):
+            tablevault.report_usage(cost=0.25)
+            if (number := int(text.split()[1])) in broken:
+                raise ValueError("no answer")
+            return "nonfiction" if number >= start else "fiction"
+
+        def summary(text):
+            tablevault.report_usage(cost=0.25)
+            return f"about {text}"
+        """,
+    )
+
+    def build(rows=None, start=4, broken=(), **options):
+        if rows is not None:
+            write_docs(tv, rows)
+        text = "<<docs.text[self.key]>>"
+        columns = {
+            "genre": call("work.genre", text=text, start=start, broken=list(broken)),
+            "summary": call("work.summary", text=text),
+        }
+        return tv.build("labels", rows="docs", columns=columns, on_error="continue", **options)
+
+    return build
 
 
 @pytest.fixture
@@ -106,26 +190,58 @@ def label(tv):
 
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    """Chromium, or the Firefox that `TABLEVAULT_TEST_FIREFOX` names."""
+    firefox = os.environ.get("TABLEVAULT_TEST_FIREFOX")
+    path = shutil.which(firefox) if firefox else shutil.which("chromium") or shutil.which("chromium-browser")
     if path is None:
-        pytest.skip("Chromium is not on PATH")
+        pytest.skip(f"{firefox or 'Chromium'} is not on PATH")
     playwright = pytest.importorskip("playwright.sync_api", reason="Playwright is not installed")
-    with (
-        playwright.sync_playwright() as driver,
-        closing(driver.chromium.launch(executable_path=path, args=QUIET)) as found,
-    ):
-        playwright.expect.set_options(timeout=30_000)
-        yield found
+    playwright.expect.set_options(timeout=30_000)
+    with playwright.sync_playwright() as driver:
+        if firefox:  # that channel drives an ordinary Firefox, by WebDriver BiDi
+            found = driver.firefox.launch(executable_path=path, channel="moz-firefox")
+        else:
+            found = driver.chromium.launch(executable_path=path, args=QUIET)
+        with closing(found):
+            yield found
+
+
+@pytest.fixture(scope="module")
+def tabs(browser):
+    """A new tab costs a second or more, so a file's tests share theirs."""
+    with closing(browser.new_context()) as context:
+        yield context
 
 
 @pytest.fixture
-def page(browser, site):
-    """A tab that fails its test on a script error, a broken content policy, or a request to elsewhere."""
-    problems = []
-    with closing(browser.new_context()) as context:
-        tab = context.new_page()
-        tab.on("pageerror", lambda error: problems.append(error))
-        tab.on("console", lambda line: "Content Security Policy" in line.text and problems.append(line.text))
-        tab.on("request", lambda request: request.url.startswith(site.url) or problems.append(request.url))
-        yield tab
+def open_tab(tabs, site):
+    """Tabs that fail their test on a script error, a broken content policy, or a request to elsewhere."""
+    problems, own, used = [], [site.url], []
+    watchers = {
+        "pageerror": lambda error: problems.append(error),
+        "console": lambda line: "Content Security Policy" in line.text and problems.append(line.text),
+        "request": lambda request: request.url.startswith(tuple(own)) or problems.append(request.url),
+    }
+
+    def open_tab(url=site.url):
+        own.append(url)
+        used.append(tab := tabs.pages[len(used)] if len(used) < len(tabs.pages) else tabs.new_page())
+        for event, watcher in watchers.items():
+            tab.on(event, watcher)
+        return tab
+
+    yield open_tab
+    for tab in used:
+        for event, watcher in watchers.items():
+            tab.remove_listener(event, watcher)
+        tab.goto(f"{site.url}static/icon.svg")
+        tab.evaluate("sessionStorage.clear()")
     assert problems == []
+
+
+@pytest.fixture
+def page(open_tab):
+    tab = open_tab()
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.bring_to_front()
+    return tab

@@ -3,6 +3,8 @@ import html
 import re
 from decimal import Decimal
 from itertools import combinations
+from urllib.parse import parse_qs, urlsplit
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -94,7 +96,14 @@ def test_every_type_is_shown_explained_and_corrected_in_its_own_type(tv, site):
     stored = cells(tv, "t")
     assert [stored[name][0] for name in [*typed, "mixed"]] == [*(new for _, _, new in typed.values()), None]
     refused = site.post("tables/t/correct", row=0, column="count", value="many")
-    assert (refused.status, "int64" in refused.text) == (400, True)
+    assert (refused.status, "takes a whole number" in refused.text, "int64" in refused.text) == (
+        400,
+        True,
+        False,
+    )
+    refused = site.post("tables/t/correct", row=0, column="tags", value="b, c")
+    assert (refused.status, "takes a list" in refused.text, "char 0" in refused.text) == (400, True, False)
+    assert "int64" not in site.get("tables/t").text
     assert site.get("tables/t/compare").status == 200
 
 
@@ -139,7 +148,7 @@ def test_a_correction_is_refused_when_its_cell_was_changed_meanwhile(tv, site):
     seen = {"instance": tv.get_table_instances("docs")[0], "column": "text", "value": "mine"}
     TableVault(tv.path, "bob").correct("docs", 0, "text", "his")
     refused = site.post("tables/docs/correct", row=0, **seen)
-    assert (refused.status, "newer instance" in refused.text) == (409, True)
+    assert (refused.status, "bob changed it to 'his'" in refused.text) == (409, True)
     assert site.post("tables/docs/correct", row=1, **seen).status == 200
     assert cells(tv, "docs")["text"] == ["his", "mine", "text 2"]
     write_docs(tv, 3)
@@ -158,3 +167,76 @@ def test_the_graph_keeps_boxes_apart_and_sources_to_the_left_and_survives_a_cycl
 def test_an_empty_vault_says_what_to_do(site):
     assert "This vault has no tables yet" in site.get().text
     assert site.get("history").status == 200
+
+
+def test_dates_times_and_booleans_are_filtered_as_what_they_are(tv, site):
+    def zoned(zone):
+        return [dt.datetime(2020, 5, day, 0, 30, tzinfo=zone) for day in (6, 7)]
+
+    data = {
+        "id": [1000, 20],
+        "flag": [True, False],
+        "day": [dt.date(2020, 5, 6), dt.date(2020, 5, 7)],
+        "naive": pd.to_datetime(["2020-05-06 00:00", "2020-05-07 09:15"]),
+        "paris": zoned(ZoneInfo("Europe/Paris")),
+        "offset": zoned(dt.timezone(dt.timedelta(hours=5, minutes=30))),
+        "clock": [dt.time(9), dt.time(14, 30)],
+    }
+    write(tv, "t", data, "id")
+    first = {
+        f"{test}.{name}": "2020-05-06"
+        for test in ("is", "max")
+        for name in ("day", "naive", "paris", "offset")
+    }
+    first |= {"is.flag": "True", "not.flag": "no", "is.id": "1,000", "is.clock": "09:00", "q": "05-06 00:30"}
+    for name, value in [*first.items(), ("is.paris", "2020-05-06 00:30"), ("is.paris", "2020-05-05T22:30Z")]:
+        assert rows(site, **{name: value}) == [0], name
+    shown = "2020-05-06 00:30:00+02:00"
+    assert f">{shown}</td>" in site.get("tables/t").text
+    assert f'"text": "{shown}"' in site.get("tables/t/cell", row=0, column="paris").text
+    assert "a date, such as" in site.get("tables/t", **{"is.day": "May"}).text
+
+
+def test_a_second_contains_narrows_the_first_and_distributions_follow_the_search(tv, site):
+    texts = ["wolf and fox", "wolf alone", "fox alone", "a wolf"]
+    write(tv, "t", {"text": [each + " ." * 40 for each in texts], "kind": [*"abbb"], "size": [1, 2, 90, 4]})
+    added = site.get("tables/t", by="text", test="has", value="fox", **{"has.text": "wolf"})
+    query = parse_qs(urlsplit(added.headers["Location"]).query)
+    assert (query, rows(site, **query)) == ({"has.text": ["wolf", "fox"]}, [0])
+    page = site.get("tables/t", q="wolf").text
+    assert re.findall(r'<span>(\w)</span><span class="push">(\d)', page) == [("b", "2"), ("a", "1")]
+    assert '<div class="ends"><span>1</span><span>4</span>' in page
+
+
+def test_confirmed_and_corrected_cells_filter_apart_by_column(tv, build, site):
+    build(4)
+    tv.confirm("labels", 0, "genre")
+    tv.correct("labels", 1, "genre", "essay")
+    tv.correct("labels", 2, "summary", "mine")
+    names = ("confirmed.genre", "corrected.genre", "corrected.summary", "unchecked.genre", "failed.genre")
+    assert [rows(site, "labels", **{name: 1}) for name in names] == [[0], [1], [2], [2, 3], []]
+    assert rows(site, "labels", show="corrected") == [1, 2]
+
+
+def test_a_source_column_is_shown_by_key_as_it_was_read(tv, site):
+    write_docs(tv, 4)
+    tv.build("t", rows="SELECT id, id * 2 AS twice FROM docs WHERE id > 1 ORDER BY id DESC")
+    tv.correct("docs", 3, "text", "changed since")
+    page = site.get("tables/t", source="docs.text").text
+    assert re.findall(r'role="gridcell"[^>]*>([^<]*)', page) == ["3", "text 3", "6", "2", "text 2", "4"]
+
+
+def test_no_page_of_the_grid_or_the_review_view_reads_a_whole_column(tv, site, monkeypatch):
+    write(tv, "t", {"id": range(3000), "kind": [*"ab"] * 1500, "size": range(3000)}, "id")
+    sizes = []
+    for name in ("get_arrow", "get_dataframe", "sql", "get_verdicts"):
+
+        def counted(*args, read=getattr(tv, name), **options):  # noqa: B008
+            sizes.append(len(found := read(*args, **options)))
+            return found
+
+        monkeypatch.setattr(tv, name, counted)
+    assert rows(site, sort="size", order="desc", row=0, q="a")[-1] == 0
+    for path in ("tables/t", "tables/t/review", "tables/t/queue"):
+        assert site.get(path).status == 200
+    assert 0 < max(sizes) <= 1000

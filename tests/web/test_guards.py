@@ -47,7 +47,8 @@ def test_a_foreign_host_or_origin_is_refused_even_with_the_token(tv, site):
 def test_read_only_offers_and_accepts_no_write(tv, open_site):
     write_docs(tv, 1)
     site, logged = open_site(read_only=True), len(tv.get_log())
-    for path in ("tables/docs/correct", "tables/docs/withdraw", "operations/op/stop"):
+    writes = [f"tables/docs/{name}" for name in ("correct", "confirm", "withdraw", "undo", "promote")]
+    for path in [*writes, "operations/op/stop"]:
         answer = site.post(path, **FIX)
         assert (answer.status, "read-only" in answer.text) == (403, True)
     panel = site.get("tables/docs/cell", row=0, column="text")
@@ -86,9 +87,7 @@ def test_artifacts_are_sent_inert_and_by_cell_only(tv, site, tmp_path):
         ("tables/doc", {}, 404, "Did you mean &#34;docs&#34;?"),
         ("tables/bare", {}, 404, "no instance yet"),
         ("tables/docs", {"instance": "gone"}, 404, "gone"),
-        ("tables/docs", {"sort": "txt"}, 404, "Did you mean &#34;text&#34;?"),
-        ("tables/docs", {"sort": "text", "order": "up"}, 400, "order cannot be"),
-        ("tables/docs", {"min.id": "many"}, 400, "holds numbers"),
+        ("tables/docs/review", {"queue": "sampel"}, 400, "Did you mean &#34;sample&#34;?"),
         ("tables/docs", {"page": "-1"}, 400, "whole number"),
         ("tables/docs/cell", {"row": 9, "column": "text"}, 404, "no row 9"),
         ("tables/docs/compare", {}, 404, "nothing to compare"),
@@ -101,6 +100,22 @@ def test_a_bad_request_gets_a_readable_page(tv, site, path, query, status, messa
     answer = site.get(path, HTML, **query)
     assert answer.status == status
     assert message in answer.text and "Back to the overview" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("query", "status", "message"),
+    [
+        ({"sort": "txt"}, 404, "Did you mean &#34;text&#34;?"),
+        ({"sort": "text", "order": "up"}, 400, "order cannot be"),
+        ({"min.id": "many"}, 400, "holds numbers"),
+        ({"min.id": "1,5"}, 400, "holds numbers"),
+    ],
+)
+def test_a_bad_filter_is_named_above_the_rows_and_does_not_replace_them(tv, site, query, status, message):
+    write_docs(tv, 2)
+    answer = site.get("tables/docs", HTML, **query)
+    assert answer.status == status
+    assert message in answer.text and "text 1" in answer.text
 
 
 def test_a_taken_port_is_named(tv, open_site):

@@ -1,17 +1,24 @@
-"""Two instances side by side: what changed in their builders, code and cells, and what each cost."""
+"""Two instances side by side: their builders, answers and costs, which is right, and which readers get."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import pandas as pd
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from tablevault.errors import NotFoundError
 from tablevault.operations.running.process import Process
+from tablevault.operations.running.score import CHANCE
 from tablevault.vault import TableVault
-from tablevault.web.instances import InstanceView, latest_id, picker_choices
+from tablevault.web.changes import Change, describe
+from tablevault.web.display import cost_text, rounded_to_add_up
+from tablevault.web.instances import InstanceView, picker_choices
+from tablevault.web.labels import obstacle
 from tablevault.web.pages import PageRequest, Paging, records
+
+_PAGE_SIZE = 25
 
 
 @dataclass(frozen=True)
@@ -21,96 +28,132 @@ class Side:
     """The execution or write that made its cells. A correction makes no call, so it is passed over."""
     spent: float | None
     """USD spent on its version up to that run, which includes the calls of previews and stopped runs."""
+    costs: list[dict[str, Any]]
+    """Of the calls behind each column, reused ones included."""
+    is_newest: bool
+    """Its version has not been built again, so promoting that gives readers these answers."""
 
     @classmethod
     def of(cls, tv: TableVault, shown: InstanceView) -> "Side":
-        run = tv.get_process(_unedited(tv, shown).operation)
+        run = tv.get_process(tv.get_descriptions(shown.table, shown.built)["operation"])
         spend = tv.sql(
             "SELECT CASE WHEN count(earlier.cost) = count(*) THEN sum(earlier.cost) END AS spent "
             "FROM _operations AS run JOIN _operations AS earlier USING (table_id, version) "
             "WHERE run.process_id = ? AND earlier.started <= run.ended",
             parameters=[run.id],
         )
-        return cls(shown, run, records(spend)[0]["spent"])
+        indexes = {each["name"] for each in shown.facts["builders"] if each.get("index")}
+        costs = [each for each in _costs(tv, shown) if each["builder"] not in indexes or each["cost"] != 0]
+        newest = InstanceView.load(tv, shown.table, tv.get_table_instances(shown.table, shown.version)[-1])
+        return cls(shown, run, records(spend)[0]["spent"], costs, newest.built == shown.built)
 
+    @property
+    def cost(self) -> float | None:
+        costs = [each["cost"] for each in self.costs]
+        return None if None in costs else sum(costs, 0.0)
 
-@dataclass(frozen=True)
-class Change:
-    number: int
-    column: str | None
-    change: str
-    key: list[Any]
-    old: Any
-    new: Any
+    @property
+    def cost_texts(self) -> list[str]:
+        costs = [each["cost"] for each in self.costs]
+        return list(map(cost_text, costs)) if self.cost is None else rounded_to_add_up(costs, self.cost)
 
 
 def show(visit: PageRequest) -> Response:
-    tv, table = visit.tv, visit.text("table")
-    new = InstanceView.load(tv, table, visit.given.get("new") or latest_id(tv, table))
-    old = InstanceView.load(tv, table, visit.given.get("old") or _before(tv, new))
-    changes = found = _diff(tv, old, new)
+    tv, (old, new, latest) = visit.tv, _instances(visit)
+    changes = found = _diff(tv, old, new, "corrections" in visit.given)
     if "change" in visit.given:
         return _open_cell(visit, found, old, new)
-    counts = changes["column"].value_counts(sort=False).to_dict()
     if "only" in visit.given:
         changes = changes[changes["column"] == visit.given["only"]]
-    paging = Paging.nearest(visit.number("page", 1), len(changes))
-    return visit.render(
+    paging = Paging.nearest(visit.number("page", 1), len(changes), _PAGE_SIZE)
+    lines = Change.listed(changes.iloc[paging.start : paging.stop])
+    return visit.pinned(old=old.id, new=new.id).render(
         "compare.html",
-        table=new.table,
-        instances=picker_choices(tv, table, old.id, new.id),
+        **_paired(tv, found, old, new, latest),
+        latest=latest,
+        current=tv.get_descriptions(new.table).get("current"),
+        instances=picker_choices(tv, new, old.id),
         sides={"old": Side.of(tv, old), "new": Side.of(tv, new)},
         patches={
             f"{name}{suffix}": patch
             for kind, suffix in (("builders", ".yaml"), ("code", ".py"))
             for name, patch in found.attrs[kind].items()
         },
-        counts=counts,
+        counts=found["column"].value_counts(sort=False).to_dict(),
         paging=paging,
-        changes=_changes(changes.iloc[paging.start : paging.stop]),
+        changes=[(each, describe(visit, each, old, new, latest)) for each in lines],
     )
 
 
-def _changes(lines: pd.DataFrame) -> list[Change]:
-    # The values are taken as they are, since NaN is a value there and not a null.
-    rest = records(lines.drop(columns=["old", "new"]))
-    return [
-        Change(number, each.pop("column"), each.pop("change"), list(each.values()), old, new)
-        for number, each, old, new in zip(lines.index, rest, lines["old"], lines["new"], strict=True)
-    ]
+def show_paired(visit: PageRequest) -> Response:
+    old, new, latest = _instances(visit)
+    found = _diff(visit.tv, old, new, "corrections" in visit.given)
+    return visit.render("paired.html", **_paired(visit.tv, found, old, new, latest))
+
+
+def promote(visit: PageRequest) -> Response:
+    return JSONResponse({"process_id": visit.tv.promote(visit.text("table"), visit.text("version"))})
+
+
+def _instances(visit: PageRequest) -> tuple[InstanceView, InstanceView, InstanceView]:
+    tv, table = visit.tv, visit.text("table")
+    latest = InstanceView.latest(tv, table)
+    new = InstanceView.load(tv, table, visit.given.get("new") or latest.id)
+    return InstanceView.load(tv, table, visit.given.get("old") or _rival(tv, new)), new, latest
+
+
+def _paired(
+    tv: TableVault, lines: pd.DataFrame, old: InstanceView, new: InstanceView, latest: InstanceView
+) -> dict[str, Any]:
+    """For each column that differs: how the verdicts so far fall between the two sides."""
+    results = {}
+    for name, changes in lines.groupby("column", sort=False)["change"]:
+        with suppress(NotFoundError):  # one of the three lacks the column
+            if (
+                old.built != new.built
+                and old.key == new.key == latest.key
+                and not obstacle(latest, latest.column(name))
+            ):
+                figures = tv.get_verdicts(new.table, name, new.id, against=old.id).attrs
+                unasked = int((changes == "not computed").sum())
+                results[name] = {
+                    **figures,
+                    "differ": len(changes) - unasked,
+                    "unasked": unasked,
+                    "is_clear": figures["p_value"] < CHANCE,
+                }
+    is_by_version = old.version != new.version
+    names = {"old": old.version if is_by_version else "Old", "new": new.version if is_by_version else "New"}
+    return {"table": new.table, "results": results, "names": names}
 
 
 def _open_cell(visit: PageRequest, lines: pd.DataFrame, old: InstanceView, new: InstanceView) -> Response:
     """Go to a changed cell in the grid. Its position is found only now, since that takes a scan."""
     number, shown = visit.number("change"), old if visit.given.get("side") == "old" else new
-    found = _changes(lines.iloc[number : number + 1])
-    if (
-        not found
-        or found[0].change not in ("changed", "failed", "renamed")
-        or (column := found[0].column) is None
-    ):
-        raise NotFoundError(f"change {number} of this comparison is not a cell")
-    row = found[0].key[0]
-    if new.key and set(old.key) == set(new.key):
-        key = new.key_of(visit.tv, dict(zip(new.key, found[0].key, strict=True)), shown.key)
-        row = visit.tv.explain(shown.table, key, column, shown.id, depth=0).row
-    return RedirectResponse(visit.link("tables", shown.table, instance=shown.id, row=row, column=column), 303)
+    if not (found := Change.listed(lines.iloc[number : number + 1])):
+        raise NotFoundError(f"this comparison has no change {number}")
+    cell = found[0].explain(visit.tv, old, new, shown)
+    return RedirectResponse(
+        visit.link("tables", shown.table, instance=shown.id, row=cell.row, column=cell.column), 303
+    )
 
 
 @lru_cache(maxsize=2)
-def _diff(tv: TableVault, old: InstanceView, new: InstanceView) -> pd.DataFrame:
-    return tv.diff(new.table, old.id, new.id)
+def _diff(tv: TableVault, old: InstanceView, new: InstanceView, corrections: bool) -> pd.DataFrame:
+    return tv.diff(new.table, old.id, new.id, corrections=corrections)
 
 
-def _unedited(tv: TableVault, shown: InstanceView) -> InstanceView:
-    while shown.edited and shown.origin:
-        shown = InstanceView.load(tv, shown.table, shown.unedited or shown.origin)
-    return shown
+@lru_cache(maxsize=8)
+def _costs(tv: TableVault, shown: InstanceView) -> list[dict[str, Any]]:
+    return records(tv.get_costs(shown.table, shown.id))
 
 
-def _before(tv: TableVault, new: InstanceView) -> str:
-    """The instance before the run that made `new`, else the oldest. Each correction is an instance too."""
-    ids, run = tv.get_table_instances(new.table), _unedited(tv, new).id
+def _rival(tv: TableVault, new: InstanceView) -> str:
+    """The instance before the run that made `new`, else the last of another run, else the oldest."""
+    ids = tv.get_table_instances(new.table)
     if len(ids) < 2:
         raise NotFoundError(f'table "{new.table}" has just one instance, so there is nothing to compare yet.')
-    return ids[max(0, ids.index(run) - 1)] if run in ids else ids[0]
+    if new.built in ids[1:]:
+        return ids[ids.index(new.built) - 1]
+    others = (each for each in picker_choices(tv, new) if not each["edited"] and each["id"] != new.built)
+    return str(next(others, {"id": ids[0]})["id"])

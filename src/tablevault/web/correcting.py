@@ -1,92 +1,141 @@
-"""Correct a cell, or withdraw its correction."""
+"""Save a verdict on a cell: correct it, confirm it, withdraw either, or undo the last of these.
+
+A request names the cell by the instance in which it was seen, and is refused if it has changed since.
+"""
 
 import json
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from tablevault.errors import ArgumentError, TableVaultError
-from tablevault.values.text import as_text
-from tablevault.web.instances import GridColumn, InstanceView, latest_id
-from tablevault.web.pages import PageRequest, records
+from tablevault.errors import ArgumentError, ConflictError, NotFoundError
+from tablevault.lineage.explanation import Explanation
+from tablevault.text.types import type_wanted
+from tablevault.values.text import shorten
+from tablevault.vault import TableVault
+from tablevault.web.contents import cell_data
+from tablevault.web.instances import GridColumn, InstanceView
+from tablevault.web.labels import obstacle
+from tablevault.web.pages import PageRequest
+from tablevault.web.states import CHECKED
+
+_ONE_AT_A_TIME = threading.Lock()
 
 
-class Superseded(TableVaultError):
-    """The table has changed since the page showed the cell that is being corrected."""
+@dataclass(frozen=True)
+class _Target:
+    tv: TableVault
+    seen: InstanceView
+    key: Any
+    column: GridColumn
+    process_id: str | None
 
+    def write(self, method: Callable[..., str], *value: Any, **options: Any) -> str:
+        return method(
+            self.seen.table,
+            self.key,
+            self.column.name,
+            *value,
+            seen=self.seen.id,
+            process_id=self.process_id,
+            **options,
+        )
 
-def obstacle(shown: InstanceView, column: GridColumn) -> str | None:
-    """Why the page offers no correction for this column."""
-    if not shown.key:
-        return "This table has no primary key, which a correction needs."
-    if column.name in shown.key:
-        return "A key cannot be corrected; fix its source."
-    if column.is_artifact:  # its value is a path, and a request must not make the server read one
-        return "To correct an artifact, give tv.correct() the path of a file."
-    if column.type == "binary":
-        return "To correct bytes, use tv.correct()."
-    return None
+    def explain(self, instance_id: str) -> Explanation:
+        return self.tv.explain(self.seen.table, self.key, self.column.name, instance_id, depth=0)
+
+    def data(self, instance_id: str) -> dict[str, Any]:
+        return cell_data(
+            self.tv, InstanceView.load(self.tv, self.seen.table, instance_id), self.explain(instance_id)
+        )
 
 
 def correct(visit: PageRequest) -> Response:
-    shown, key, column = _target(visit)
-    value = None if "null" in visit.given else _parse(column, visit.text("value"))
-    reason = visit.given.get("reason", "")
-    strict = "anyway" not in visit.given
-    return _outcome(
-        visit, visit.tv.correct(shown.table, key, column.name, value, reason=reason, strict=strict)
-    )
+    def write(target: _Target) -> str:
+        value = (
+            None if "null" in visit.given and not visit.given.get("value") else _parse(visit, target.column)
+        )
+        return target.write(
+            visit.tv.correct, value, reason=visit.given.get("reason", ""), strict="anyway" not in visit.given
+        )
+
+    return _save(visit, write)
+
+
+def confirm(visit: PageRequest) -> Response:
+    return _save(visit, lambda target: target.write(visit.tv.confirm, reason=visit.given.get("reason", "")))
 
 
 def withdraw(visit: PageRequest) -> Response:
-    shown, key, column = _target(visit)
-    return _outcome(visit, visit.tv.withdraw_correction(shown.table, key, column.name))
+    return _save(visit, lambda target: target.write(visit.tv.withdraw_correction))
 
 
-def _outcome(visit: PageRequest, process_id: str) -> Response:
-    return JSONResponse({"process_id": process_id, "instance": visit.tv.get_process(process_id).instance_id})
+def undo(visit: PageRequest) -> Response:
+    """Give the cell the verdict that it had in the instance `to`, or none if it had none."""
+
+    def write(target: _Target) -> str:
+        then, now = target.explain(visit.text("to")), target.explain(target.seen.id)
+        if then.state not in CHECKED:
+            return target.write(visit.tv.withdraw_correction)
+        reason = then.correction.reason if then.correction else ""
+        is_same = then.correction and now.correction and then.correction.id == now.correction.id
+        if is_same or (
+            then.state == "confirmed" and now.state not in CHECKED and _texts_equal(target, then, now)
+        ):
+            return target.write(visit.tv.confirm, reason=reason)
+        return target.write(visit.tv.correct, then.value, reason=reason)
+
+    return _save(visit, write)
 
 
-def _target(visit: PageRequest) -> tuple[InstanceView, Any, GridColumn]:
-    shown, row = InstanceView.from_request(visit), visit.number("row")
-    column = shown.column(visit.text("column"))
-    if reason := obstacle(shown, column):
+def _texts_equal(target: _Target, *cells: Explanation) -> bool:
+    return len({cell_data(target.tv, target.seen, each)["text"] for each in cells}) == 1
+
+
+def _save(visit: PageRequest, write: Callable[[_Target], str]) -> Response:
+    tv, seen = visit.tv, InstanceView.from_request(visit)
+    column = seen.column(visit.text("column"))
+    if reason := obstacle(seen, column):
         raise ArgumentError(reason)
-    key = shown.key_at(visit.tv, row)
-    if not is_current(visit, shown, row, column):
-        raise Superseded(
-            f'"{shown.table}" has a newer instance, in which this cell may differ. Nothing was changed. '
-            "Open the latest instance and look again."
-        )
-    return shown, key, column
+    target = _Target(tv, seen, seen.key_at(tv, visit.number("row")), column, visit.given.get("process_id"))
+    try:
+        done = tv.get_process(_write_once(target, write))
+    except ConflictError as error:
+        if "application/json" not in visit.request.headers.get("accept", ""):
+            raise
+        return _json({"message": str(error), "cell": target.data(error.instance_id)}, 409)
+    assert done.instance_id is not None  # a verdict ends with one, even if it changed nothing
+    return _json({"process_id": done.id, "instance": done.instance_id, "cell": target.data(done.instance_id)})
 
 
-def is_current(visit: PageRequest, shown: InstanceView, row: int, column: GridColumn) -> bool:
-    """Whether every newer instance only corrected other cells. That lets several people review at once."""
-    latest = step = InstanceView.load(visit.tv, shown.table, latest_id(visit.tv, shown.table))
-    if latest.id == shown.id:
-        return True
-    while step.id != shown.id:
-        if not step.edited or step.origin is None:
-            return False
-        step = InstanceView.load(visit.tv, shown.table, step.origin)
-    wanted = [*shown.key, column.name]
-    if row >= latest.rows or not {each for each in shown.columns if each.name in wanted} <= {*latest.columns}:
-        return False
-    then, now = (
-        records(visit.tv.get_dataframe(shown.table, each.id, columns=[column.name], rows=[row]))[0]
-        for each in (shown, latest)
-    )
-    return as_text(then) == as_text(now) and shown.key_at(visit.tv, row) == latest.key_at(visit.tv, row)
+def _write_once(target: _Target, write: Callable[[_Target], str]) -> str:
+    """A page that was left while it was saving cannot know the outcome, so the next one sends it again."""
+    with _ONE_AT_A_TIME:
+        try:
+            earlier = target.tv.get_process(target.process_id) if target.process_id else None
+        except NotFoundError:
+            earlier = None
+        if earlier is None:
+            return write(target)
+        return earlier.id if earlier.status == "succeeded" else write(replace(target, process_id=None))
 
 
-def _parse(column: GridColumn, text: str) -> Any:
+def _json(content: dict[str, Any], status: int = 200) -> Response:
+    """In ASCII, since a text may hold a lone surrogate."""
+    return Response(json.dumps(content), status, media_type="application/json")
+
+
+def _parse(visit: PageRequest, column: GridColumn) -> Any:
     """The vault itself reads numbers, dates and booleans from text."""
+    text = visit.text("value")
     if not column.is_nested:
-        return text.replace("\r\n", "\n")
+        return text if "exact" in visit.given else text.replace("\r\n", "\n")  # as a plain form sends breaks
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except (ValueError, RecursionError):
         raise ArgumentError(
-            f'column "{column.name}" takes JSON, with text in double quotes: {error}'
+            f'column "{column.name}" takes {type_wanted(column.type)}, not {shorten(text)}'
         ) from None

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from statistics import fmean
 
-NODE_WIDTH, NODE_HEIGHT = 196, 58
+NODE_WIDTH, NODE_HEIGHT = 150, 58
+_LETTER_WIDTH, _PADDING = 8.5, 28
 _GAP_X, _GAP_Y, _MARGIN = 64, 18, 4
 
 _Slot = tuple[str, ...]
@@ -16,6 +17,8 @@ _Slot = tuple[str, ...]
 class Drawing:
     width: int
     height: int
+    widths: dict[str, int]
+    """Of each table's box: enough for the longest name in its layer, so that none is cut."""
     corners: dict[str, tuple[int, int]]
     """The top left corner of each table's box."""
     paths: dict[tuple[str, str], str]
@@ -40,14 +43,17 @@ def draw(tables: Sequence[str], edges: Iterable[tuple[str, str]]) -> Drawing:
                 for depth, (before, slot) in enumerate(pairwise(route), depths[source] + 1):
                     layers[depth].setdefault(slot, []).append(before)
     middles, height = _stack(layers)
+    widths = [max([NODE_WIDTH, *(_width(slot[0]) for slot in layer if len(slot) == 1)]) for layer in layers]
+    lefts = list(accumulate((width + _GAP_X for width in widths), initial=_MARGIN))
     paths = {}
     for (source, target), route in routes.items():
         places = [*range(depths[source], depths[source] + len(route) - 1), depths[target]]
         paths[source, target] = _path(
-            [(_left(depth), middles[depth][slot]) for depth, slot in zip(places, route, strict=True)]
+            [(lefts[at], widths[at], middles[at][slot]) for at, slot in zip(places, route, strict=True)]
         )
-    corners = {name: (_left(at), middles[at][name,] - NODE_HEIGHT // 2) for name, at in depths.items()}
-    return Drawing(_left(len(layers)) - _GAP_X + _MARGIN, height, corners, paths)
+    corners = {name: (lefts[at], middles[at][name,] - NODE_HEIGHT // 2) for name, at in depths.items()}
+    by_name = {name: widths[at] for name, at in depths.items()}
+    return Drawing(lefts[-1] - _GAP_X + _MARGIN, height, by_name, corners, paths)
 
 
 def _depths(sources: dict[str, list[str]]) -> dict[str, int]:
@@ -80,14 +86,15 @@ def _stack(layers: list[dict[_Slot, list[_Slot]]]) -> tuple[list[dict[_Slot, int
     return middles, height
 
 
-def _left(depth: int) -> int:
-    return _MARGIN + depth * (NODE_WIDTH + _GAP_X)
+def _width(name: str) -> int:
+    return int(len(name) * _LETTER_WIDTH) + _PADDING
 
 
-def _path(stops: list[tuple[int, int]]) -> str:
-    parts = [f"M{stops[0][0]},{stops[0][1]}"]
-    for (left, y), (next_left, next_y) in pairwise(stops):
-        right = left + NODE_WIDTH
+def _path(stops: list[tuple[int, int, int]]) -> str:
+    """Each stop is a slot's left edge, width and middle."""
+    parts = [f"M{stops[0][0]},{stops[0][2]}"]
+    for (left, width, y), (next_left, _, next_y) in pairwise(stops):
+        right = left + width
         parts.append(f"{'M' if len(parts) == 1 else 'L'}{right},{y}")
         parts.append(f"C{right + _GAP_X // 2},{y} {next_left - _GAP_X // 2},{next_y} {next_left},{next_y}")
     return " ".join(parts[1:])

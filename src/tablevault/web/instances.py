@@ -1,7 +1,6 @@
 """An instance as the pages need it."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from tablevault.vault import TableVault
 from tablevault.web.pages import PageRequest, records
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
-_PICKER_SIZE = 500
+_PICKER_SIZE, _EDITS_LISTED = 500, 10
 
 
 @dataclass(frozen=True)
@@ -46,25 +45,29 @@ class InstanceView:
     """The instance that a page shows. It never changes, so results computed from it may be cached."""
 
     table: str
+    table_id: str
     id: str
+    sequence: int
     version: str
     rows: int
     columns: tuple[GridColumn, ...]
     key: tuple[str, ...]
-    operation: str
-    origin: str | None
-    edited: bool
-    unedited: str | None
-    is_partial: bool
+    built: str
+    """The executed or written instance that this one is an edit of, or else itself."""
+    facts: dict[str, Any] = field(compare=False, repr=False)
 
     @classmethod
     def load(cls, tv: TableVault, table: str, instance_id: str) -> "InstanceView":
         facts = tv.get_descriptions(table, instance_id)
-        schema = facts["schema"]
+        schema, built = facts["schema"], facts
+        while built["edited"] and built["origin"]:
+            built = tv.get_descriptions(table, built.get("unedited") or built["origin"])
         has_clash = len({"_row", *(each["name"].lower() for each in schema)}) <= len(schema)
         return cls(
             table=tv.get_descriptions(table)["name"],
+            table_id=facts["table_id"],
             id=facts["id"],
+            sequence=facts["sequence"],
             version=facts["version"],
             rows=facts["rows"],
             columns=tuple(
@@ -72,17 +75,27 @@ class InstanceView:
                 for number, each in enumerate(schema)
             ),
             key=tuple(facts["primary_key"]),
-            operation=facts["operation"],
-            origin=facts["origin"],
-            edited=facts["edited"],
-            unedited=facts.get("unedited"),
-            is_partial=facts["status"] == "partial",
+            built=built["id"],
+            facts=facts,
         )
+
+    @classmethod
+    def latest(cls, tv: TableVault, table: str) -> "InstanceView":
+        return cls.load(tv, table, latest_id(tv, table))
 
     @classmethod
     def from_request(cls, visit: PageRequest) -> "InstanceView":
         table = visit.text("table")
         return cls.load(visit.tv, table, visit.given.get("instance") or latest_id(visit.tv, table))
+
+    def has_rows_of(self, other: "InstanceView") -> bool:
+        """Whether each position holds the same row in both."""
+        keys = ([each.column(name).digest for name in each.key] for each in (self, other))
+        return self.id == other.id or (bool(self.key) and next(keys) == next(keys))
+
+    def builder_of(self, column: GridColumn) -> dict[str, Any] | None:
+        name = self.facts["schema"][self.columns.index(column)].get("builder")
+        return next((each for each in self.facts["builders"] if each["name"] == name), None)
 
     def column(self, name: str) -> GridColumn:
         for column in self.columns:
@@ -118,14 +131,11 @@ def latest_id(tv: TableVault, table: str) -> str:
     return str(tv.get_dataframe(table, columns=[], rows=0).attrs["instance_id"])
 
 
-def picker_choices(tv: TableVault, table: str, *wanted: str) -> list[dict[str, Any]]:
-    """The newest instances and the wanted ones, newest first."""
-    ids = tv.get_table_instances(table)[::-1]
-    listed = [each for place, each in enumerate(ids) if place < _PICKER_SIZE or each in wanted]
-    return [_choice(tv, table, each) for each in listed]
-
-
-@lru_cache(maxsize=4 * _PICKER_SIZE)
-def _choice(tv: TableVault, table: str, instance_id: str) -> dict[str, Any]:
-    facts = tv.get_descriptions(table, instance_id)
-    return {name: facts[name] for name in ("id", "version", "created", "author", "edited")}
+def picker_choices(tv: TableVault, shown: InstanceView, *wanted: str) -> list[dict[str, Any]]:
+    """Newest first. Each verdict makes an instance, so of those only the last few are listed."""
+    found = tv.get_dataframe("_instances").rename(columns={"instance_id": "id"})[::-1]
+    found = found[(found["table_id"] == shown.table_id) & ~found["deleted"]]
+    age = found.groupby(["version", "edited"]).cumcount()
+    is_listed = age < found["edited"].map({True: _EDITS_LISTED, False: _PICKER_SIZE})
+    found = found[is_listed | found["latest"] | found["id"].isin([shown.id, *wanted])]
+    return records(found[["id", "version", "created", "author", "edited", "latest"]])

@@ -1,58 +1,43 @@
-"""The overview: lineage, staleness, spend, and the operations that are not finished."""
+"""The overview: operations, lineage, each table's versions and state, and spend."""
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.values.text import shorten
 from tablevault.web import graph
+from tablevault.web.instances import InstanceView
+from tablevault.web.operations import watched
 from tablevault.web.pages import PageRequest, records
+from tablevault.web.spend import spend_of
+from tablevault.web.traits import traits_of
 
 
 def show(visit: PageRequest) -> Response:
     tv = visit.tv
     # Read these first: an operation that ends meanwhile is still listed, so the page will refresh itself.
-    operations = list(tv.get_active_processes().values())
+    operations = watched(tv)
     tables = records(tv.status())
-    edges = tv.sql(
-        'SELECT DISTINCT source_table, "table" FROM _lineage '
-        "WHERE list_contains(?, instance_id) ORDER BY 1, 2",
-        parameters=[[each["instance_id"] or "" for each in tables] or [""]],
-    )
-    spend = tv.sql(
-        "SELECT coalesce(sum(cost), 0) AS known, count(*) FILTER (unpriced) AS unpriced FROM _calls"
-    )
+    views = [
+        InstanceView.load(tv, each["table"], each["instance_id"]) for each in tables if each["instance_id"]
+    ]
+    names = {each.table_id: each.table for each in views}
+    edges = {
+        (names[edge["table_id"]], each.table)
+        for each in views
+        for edge in each.facts["lineage"]
+        if edge.get("table_id") in names
+    }
     return visit.render(
         "overview.html",
+        **operations,
         description=tv.get_descriptions().get("description"),
         tables=tables,
-        drawing=graph.draw([each["table"] for each in tables], edges.itertuples(index=False, name=None)),
-        box=(graph.NODE_WIDTH, graph.NODE_HEIGHT),
-        spend=records(spend)[0],
-        operations=operations,
+        traits={each.table: traits_of(tv, each) for each in views},
+        versions={
+            each["table"]: {
+                name: tv.get_table_instances(each["table"], name)[-1] for name in each["other_versions"]
+            }
+            for each in tables
+        },
+        drawing=graph.draw([each["table"] for each in tables], sorted(edges)),
+        node_height=graph.NODE_HEIGHT,
+        spend=spend_of(tv),
     )
-
-
-def show_operations(visit: PageRequest) -> Response:
-    return visit.render("operations.html", operations=list(visit.tv.get_active_processes().values()))
-
-
-def control_operation(visit: PageRequest) -> Response:
-    tv, process_id = visit.tv, visit.text("process_id")
-    match visit.text("action"):
-        case "pause":
-            tv.pause_process(process_id)
-        case "stop":
-            tv.stop_process(process_id)
-        case "resume":
-            tv.resume_process(process_id, max_cost=_cap(visit.given.get("max_cost", "")), background=True)
-            visit.request.app.state.resumed.add(process_id)
-        case other:
-            raise NotFoundError(f"an operation can pause, resume or stop, not {shorten(other)}")
-    return JSONResponse(tv.get_process(process_id).to_dict())
-
-
-def _cap(text: str) -> float | None:
-    try:
-        return float(text.strip().removeprefix("$")) if text.strip() else None
-    except ValueError:
-        raise ArgumentError(f"the cap is a number of USD, such as 2.50, not {shorten(text)}") from None

@@ -1,10 +1,7 @@
 """What every route shares: reading a request, making links, and filling in templates."""
 
-import datetime as dt
-import json
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
@@ -14,13 +11,13 @@ import pandas as pd
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
-from tablevault.errors import ArgumentError
-from tablevault.text.wording import counted
-from tablevault.values.text import as_json, as_text, money, printable, shorten
+from tablevault.errors import ArgumentError, suggest
+from tablevault.values.text import printable, shorten
 from tablevault.vault import TableVault
+from tablevault.web.display import FILTERS
 
 PAGE_SIZE = 50
-_ARTIFACTS = re.compile(r"^.*?[/\\]tables[/\\][\w-]+[/\\][\w-]+[/\\]artifacts[/\\]")
+_PLACE = ("page", "row", "column", "listed")
 
 
 @dataclass(frozen=True)
@@ -28,22 +25,23 @@ class Paging:
     number: int
     total: int
     """Rows, on all pages."""
+    size: int = PAGE_SIZE
 
     @classmethod
-    def nearest(cls, number: int, total: int) -> "Paging":
-        return cls(max(1, min(number, cls(1, total).last)), total)
+    def nearest(cls, number: int, total: int, size: int = PAGE_SIZE) -> "Paging":
+        return cls(max(1, min(number, cls(1, total, size).last)), total, size)
 
     @property
     def last(self) -> int:
-        return -(-self.total // PAGE_SIZE)
+        return -(-self.total // self.size)
 
     @property
     def start(self) -> int:
-        return (self.number - 1) * PAGE_SIZE
+        return (self.number - 1) * self.size
 
     @property
     def stop(self) -> int:
-        return min(self.total, self.start + PAGE_SIZE)
+        return min(self.total, self.start + self.size)
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,16 @@ class PageRequest:
     request: Request
     given: dict[str, str]
     """The parameters of the path, the query and the form. Empty ones are left out of the query."""
+    query: tuple[tuple[str, str], ...] = ()
+    """The query alone, in which a name may come several times."""
+    page: tuple[str, ...] = ()
+    """The path of the page that the response will be a part of, if not the request's own."""
 
     @classmethod
     async def of(cls, request: Request) -> "PageRequest":
-        query = {name: value for name, value in request.query_params.items() if value}
+        query = tuple(dict.fromkeys(pair for pair in request.query_params.multi_items() if pair[1]))
         form = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
-        return cls(request, {**query, **dict(form), **request.path_params})
+        return cls(request, {**dict(query), **dict(form), **request.path_params}, query)
 
     @property
     def tv(self) -> TableVault:
@@ -81,58 +83,64 @@ class PageRequest:
             raise ArgumentError(f"{name} must be a whole number from 0 up, not {shorten(text)}")
         return int(text)
 
+    def every(self, name: str) -> list[str]:
+        return [value for each, value in self.query if each == name]
+
+    def without(self, *names: str) -> "PageRequest":
+        given = {name: value for name, value in self.given.items() if name not in names}
+        return replace(self, given=given, query=tuple(pair for pair in self.query if pair[0] not in names))
+
+    def pinned(self, **values: str) -> "PageRequest":
+        """With parameters that its links are to keep."""
+        return replace(self, query=(*self.without(*values).query, *values.items()))
+
+    def at(self, *page: str) -> "PageRequest":
+        return replace(self, page=page)
+
+    def kept(self, *but: str) -> list[tuple[str, str]]:
+        """The parameters that say which rows are shown, and not where among them the user is."""
+        return list(self.without(*_PLACE, *but).query)
+
     def link(self, /, *parts: str, **query: Any) -> str:
-        path = "/".join([self.request.scope["root_path"], *(quote(part, safe="") for part in parts or [""])])
-        pairs = {name: value for name, value in query.items() if value is not None}
-        return f"{path}?{urlencode(pairs, errors='replace')}" if pairs else path
+        return self._link(parts, query.items())
 
     def again(self, /, **changes: Any) -> str:
         """This page's link, with other parameters and no cell chosen. None removes a parameter."""
-        query = {name: value for name, value in self.request.query_params.items() if value}
-        parts = self.request.scope["path"].split("/")[2:]
-        return self.link(*parts, **{**query, "page": None, "row": None, "column": None, **changes})
+        return self._link(self._parts, [*self.kept(*changes), *changes.items()])
+
+    def toggled(self, name: str, value: str) -> str:
+        """As `again`, with one value of a parameter added, or taken away if it is there."""
+        values = self.every(name)
+        values = [each for each in values if each != value] if value in values else [*values, value]
+        return self.again(**{name: values})
+
+    @property
+    def _parts(self) -> list[str]:
+        return list(self.page) or str(self.request.scope["path"]).split("/")[2:]
+
+    def _link(self, parts: Iterable[str], query: Iterable[tuple[str, Any]]) -> str:
+        path = "/".join([self.request.scope["root_path"], *(quote(part, safe="") for part in parts or [""])])
+        text = urlencode([pair for pair in query if pair[1] is not None], doseq=True, errors="replace")
+        return f"{path}?{text}" if text else path
 
     def render(self, template: str, /, status: int = 200, **values: Any) -> HTMLResponse:
-        shared = {"link": self.link, "again": self.again, "given": self.given, "read_only": self.read_only}
-        text = _templates().get_template(template).render(tv=self.tv, **shared, **values)
-        return HTMLResponse(printable(text), status)
+        shared = {
+            name: getattr(self, name)
+            for name in ("tv", "given", "read_only", "link", "again", "toggled", "kept")
+        }
+        return HTMLResponse(printable(_templates().get_template(template).render(**shared, **values)), status)
+
+
+def one_of(name: str, given: str, known: Iterable[str]) -> str:
+    if given not in (names := list(known)):
+        raise ArgumentError(f"{name} cannot be {shorten(given)}.{suggest(given, names)}")
+    return given
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """A dataframe's rows, with None for each kind of null."""
     rows: list[dict[str, Any]] = frame.astype(object).where(frame.notna(), None).to_dict("records")
     return rows
-
-
-def _cost(cost: float | None) -> str:
-    return "unknown" if cost is None else money(cost)
-
-
-def _moment(value: str | dt.datetime) -> str:
-    time = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
-    return f"{time.astimezone(dt.UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
-@jinja2.pass_context
-def _plainly(context: jinja2.runtime.Context, value: Any) -> str:
-    """As the grid shows it: an artifact by its name, and a boolean as in JSON."""
-    if isinstance(value, str) and value.startswith(str(context["tv"].path)):
-        return _ARTIFACTS.sub("", value)
-    return _editable(value, isinstance(value, tuple))
-
-
-def _editable(value: Any, is_json: bool) -> str:
-    return (
-        json.dumps(as_json(value), ensure_ascii=False) if is_json or type(value) is bool else as_text(value)
-    )
-
-
-def _clip(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 1]}…"
-
-
-def _without(given: dict[str, str], names: Iterable[str]) -> dict[str, str]:
-    return {name: value for name, value in given.items() if name not in names}
 
 
 @cache
@@ -144,17 +152,5 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(
-        clip=_clip,
-        cost=_cost,
-        counted=counted,
-        moment=_moment,
-        plainly=_plainly,
-        editable=_editable,
-        indented=lambda value: json.dumps(
-            as_json(dict(value) if isinstance(value, Mapping) else value), ensure_ascii=False, indent=2
-        ),
-        thousands="{:,}".format,
-        without=_without,
-    )
+    templates.filters.update(FILTERS)
     return templates

@@ -5,10 +5,12 @@ from __future__ import annotations
 import errno
 import os
 import secrets
+import signal
 import socket
 import threading
 import webbrowser
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -22,17 +24,31 @@ _EXTRA = ("starlette", "jinja2", "uvicorn")
 
 
 def serve(tv: TableVault, port: int = 0, open_browser: bool = True, read_only: bool = False) -> None:
-    """Print the page's URL and serve it until Ctrl-C. Port 0 takes any free one.
+    """Print the page's URL and serve it until Ctrl-C or SIGTERM. Port 0 takes any free one.
 
     Raises `TableVaultError` if the `ui` extra is not installed or the port cannot be used.
     """
     server = ReviewServer(tv, port, read_only=read_only)
     mode = " (read-only)" if read_only else ""
-    print(f"Review page{mode}: {server.url}\nPress Ctrl-C to stop.", flush=True)
-    if open_browser:  # some browsers keep the caller waiting until they close
-        threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt), _sigterm_as_ctrl_c():
+        print(f"Review page{mode}: {server.url}\nPress Ctrl-C to stop.", flush=True)
+        if open_browser:  # some browsers keep the caller waiting until they close
+            threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
         server.run()
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """Uvicorn raises the signal again once it has stopped, and by default that ends the process at once."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class ReviewServer:

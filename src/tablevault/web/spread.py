@@ -1,18 +1,34 @@
-"""The distribution of a label or number column."""
+"""The distribution of each label or number column, among the rows that the grid has found."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-
-import numpy as np
-import pyarrow as pa
+from typing import Any
 
 from tablevault.vault import TableVault
 from tablevault.web.instances import GridColumn, InstanceView
+from tablevault.web.pages import records
+from tablevault.web.query import GridQuery
+from tablevault.web.sqltext import cell_sql, table_sql
 
 _BINS = 14
 _MOST_LABELS = 30
 _LONGEST_LABEL = 60
-_SAMPLE = 2000
+_FIRST_ROWS = 200
+_LABELS_SQL = f"""
+SELECT {{number}} AS part, left(CAST(v{{number}} AS VARCHAR), {_LONGEST_LABEL + 1}) AS label, count(*) AS size
+FROM found WHERE v{{number}} IS NOT NULL GROUP BY ALL LIMIT {_MOST_LABELS + 1}
+"""
+_FINITE = "(SELECT v{number} AS cell, CAST(cell AS DOUBLE) AS near FROM found WHERE isfinite(near))"
+# In halves, whose difference cannot overflow.
+_BINS_SQL = f"""
+SELECT {{number}} AS part, bins,
+    least(floor(if(span = 0, 0, (near / 2 - start) / span) * bins), bins - 1) AS bin,
+    count(*) AS size, CAST(min(cell) AS VARCHAR) AS low, CAST(max(cell) AS VARCHAR) AS high
+FROM {_FINITE}, (
+    SELECT min(near) / 2 AS start, max(near) / 2 - start AS span, least({_BINS}, {{bins}}) AS bins
+    FROM {_FINITE}
+) GROUP BY ALL
+"""
 
 
 @dataclass(frozen=True)
@@ -33,53 +49,82 @@ class Spread:
 
 @dataclass(frozen=True)
 class _Cells:
-    """A cache key that compares by content, so a correction leaves other columns' distributions cached."""
+    """A cache key that compares by content, so a correction leaves other columns' results cached."""
 
     digest: str
     column: GridColumn
     shown: InstanceView = field(compare=False)
 
 
+def spreads(tv: TableVault, query: GridQuery) -> dict[GridColumn, Spread]:
+    shown = query.shown
+    whole = {each: spread for each in shown.columns if (spread := spread_of(tv, shown, each))}
+    if not query.is_narrowed or not whole:
+        return whole
+    return _narrowed(tv, replace(query, sort=None, order="asc"), tuple(whole))
+
+
 def spread_of(tv: TableVault, shown: InstanceView, column: GridColumn) -> Spread | None:
+    """Over all rows."""
     if shown.key == (column.name,) or not (column.is_number or column.type in ("string", "bool")):
         return None
-    return _spread(tv, _Cells(column.digest, column, shown))
+    return _whole(tv, _Cells(column.digest, column, shown))
 
 
 @lru_cache(maxsize=1024)
-def _spread(tv: TableVault, cells: _Cells) -> Spread | None:
+def _whole(tv: TableVault, cells: _Cells) -> Spread | None:
     shown, column = cells.shown, cells.column
-    values = tv.get_arrow(shown.table, shown.id, columns=[column.name]).column(0).drop_null()
-    return _histogram(values) if column.is_number else _labels(values)
+    if column.type == "string":  # the first rows rule out most free text, which would be slow to count
+        first = tv.get_arrow(shown.table, shown.id, columns=[column.name], rows=_FIRST_ROWS).column(0)
+        if not _are_labels(first.drop_null().unique().to_pylist()):
+            return None
+    return _count(tv, GridQuery(shown), (column,)).get(column)
 
 
-def _labels(values: pa.ChunkedArray) -> Spread | None:
-    # The first rows rule out most columns of free text, which would be slow to count.
-    if (
-        len(values[:_SAMPLE].unique()) > _MOST_LABELS
-        or not 0 < len(counts := values.value_counts()) <= _MOST_LABELS
-    ):
+def _are_labels(texts: list[str]) -> bool:
+    return len(texts) <= _MOST_LABELS and all(
+        len(text) <= _LONGEST_LABEL and "\n" not in text for text in texts
+    )
+
+
+def _count(tv: TableVault, query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn, Spread]:
+    """In one query, so that the rows are searched once."""
+    where, parts = query.where(tv), (_groups_sql(number, each) for number, each in enumerate(columns))
+    cells = ", ".join(f"{cell_sql(each)} AS v{number}" for number, each in enumerate(columns))
+    groups = records(
+        tv.sql(
+            f"WITH found AS (SELECT {cells} FROM {table_sql(query.shown)} WHERE {where.text}) "
+            + " UNION ALL BY NAME ".join(f"({part})" for part in parts),
+            parameters=where.parameters,
+        )
+    )
+    found = {}
+    for number, column in enumerate(columns):
+        own = [each for each in groups if each["part"] == number]
+        if own and (spread := _histogram(own) if column.is_number else _labels(own)):
+            found[column] = spread
+    return found
+
+
+_narrowed = lru_cache(maxsize=16)(_count)
+
+
+def _groups_sql(number: int, column: GridColumn) -> str:
+    bins = "max(near) - min(near) + 1" if column.type.startswith(("int", "uint")) else _BINS
+    return (_BINS_SQL if column.is_number else _LABELS_SQL).format(number=number, bins=bins)
+
+
+def _labels(groups: list[dict[str, Any]]) -> Spread | None:
+    if not _are_labels([each["label"] for each in groups]):
         return None
-    texts = counts.field("values").cast(pa.large_string()).to_pylist()
-    if any(len(text) > _LONGEST_LABEL or "\n" in text for text in texts):
-        return None
-    labels = zip(texts, counts.field("counts").to_pylist(), strict=True)
+    labels = ((each["label"], each["size"]) for each in groups)
     return Spread(labels=tuple(sorted(labels, key=lambda each: (-each[1], each[0]))))
 
 
-def _histogram(values: pa.ChunkedArray) -> Spread | None:
-    near = values.cast(pa.float64(), safe=False).to_numpy()
-    if not (is_finite := np.isfinite(near)).any():
-        return None
-    near, values = near[is_finite], values.filter(is_finite)
-    low, high = float(near.min()), float(near.max())
-    count = int(min(_BINS, high - low + 1)) if pa.types.is_integer(values.type) else _BINS
-    shares = (near / 2 - low / 2) / (high / 2 - low / 2 or 1)  # halves cannot overflow
-    places = pa.table({"bin": np.minimum((shares * count).astype(int), count - 1), "value": values})
-    found = places.group_by("bin").aggregate([("value", each) for each in ("count", "min", "max")])
-    bins = {
-        each["bin"]: Bin(each["value_count"], str(each["value_min"]), str(each["value_max"]))
-        for each in found.to_pylist()
-    }
-    ends = [f"{end:,.0f}" if 100 <= abs(end) < 1e8 else f"{end:.3g}" for end in dict.fromkeys([low, high])]
-    return Spread(bins=tuple(bins.get(number, Bin()) for number in range(count)), ends=tuple(ends))
+def _histogram(groups: list[dict[str, Any]]) -> Spread:
+    bins = {int(each["bin"]): Bin(each["size"], each["low"], each["high"]) for each in groups}
+    ends = dict.fromkeys([float(bins[min(bins)].low), float(bins[max(bins)].high)])
+    return Spread(
+        bins=tuple(bins.get(number, Bin()) for number in range(int(groups[0]["bins"]))),
+        ends=tuple(f"{end:,.0f}" if 100 <= abs(end) < 1e8 else f"{end:.3g}" for end in ends),
+    )

@@ -11,7 +11,7 @@ from tablevault.values import statistics
 from tablevault.values.text import as_json, as_text, money, shorten
 
 _SHOWN = 3
-_CHANCE = 0.05
+CHANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _comparison(score: Score) -> str:
     assert score.wins is not None and score.losses is not None and score.p_value is not None
     losses = "1 loss" if score.losses == 1 else f"{score.losses:,} losses"
     facts = f"{counted(score.wins, 'win')}, {losses}, p = {score.p_value:.2g}"
-    if score.p_value >= _CHANCE:
+    if score.p_value >= CHANCE:
         words = "The difference could be chance" if score.wins != score.losses else "Neither is ahead"
     else:
         words = (

@@ -1,237 +1,156 @@
-// Move through the grid, explain the chosen cell, and correct it.
+// A table's page: choose a cell by key or by click, explain it, and give a verdict on it.
 
-import { $, load, post, say } from "./page.js";
+import { $, $$, say } from "./dom.js";
+import * as editor from "./editor.js";
+import { bind, holdKeysUntil } from "./keys.js";
+import { outbox, waiting } from "./outbox.js";
+import { explain, panel } from "./panel.js";
+import { oneAtATime, reload } from "./requests.js";
+import { cellOf, chosen, find, followLatest, noteAddress, paint, rows, setupOf, swap } from "./sheet.js";
+import { undo } from "./undo.js";
 
-const panel = $("#panel");
-const chosen = () => $("#grid td[aria-selected]");
-const rows = () => [...document.querySelectorAll("#grid tbody tr")];
-const rowAt = (position) => $(`#grid tr[data-row="${position}"]`);
-const columnOf = (cell) => $("#grid thead tr").cells[cell.cellIndex].dataset.column;
+/** The last row has had its verdict. Keys that were meant for a next row must not land on it. */
+let isPastEnd = false;
 
-// Each action waits for the one before it, so a key that is typed ahead acts on the row it was meant for.
-let queue = Promise.resolve();
-function inTurn(action) {
-  queue = queue.then(action).catch((error) => say(error.message));
-}
-
-let explaining = Promise.resolve();
-let wanted = null;
-
-function choose(cell) {
-  if (!cell?.matches("td[role]")) return;
-  for (const each of document.querySelectorAll("#grid td[tabindex]")) {
+function choose(td) {
+  if (!td?.matches("td[role]")) return;
+  for (const each of $$("#grid td[tabindex]")) {
     each.removeAttribute("aria-selected");
     each.removeAttribute("tabindex");
   }
-  cell.setAttribute("aria-selected", "true");
-  cell.tabIndex = 0;
-  cell.focus({ preventScroll: true });
-  cell.scrollIntoView({ block: "nearest", inline: "nearest" });
-  if (!panel.hidden) explain();
+  isPastEnd = false;
+  td.setAttribute("aria-selected", "true");
+  td.tabIndex = 0;
+  td.focus({ preventScroll: true });
+  keepInView();
+  if (panel.hidden) return;
+  explain(cellOf(td));
+  editor.show(cellOf(td), setupOf(td));
+  noteAddress(td);
 }
 
-function explain() {
-  const cell = chosen();
-  const place = { row: cell.parentElement.dataset.row, column: columnOf(cell) };
-  const [source, address] = [$("#grid").dataset.explains, location.href].map((each) => new URL(each, location));
-  for (const [name, value] of Object.entries(place)) {
-    source.searchParams.set(name, value);
-    address.searchParams.set(name, value);
-  }
-  history.replaceState(null, "", address);
-  fill(source);
-}
+const keepInView = () => chosen()?.scrollIntoView({ block: "nearest", inline: "nearest" });
 
-/** One request at a time, and only for the cell chosen last: a held arrow key must not flood the server. */
-function fill(url) {
-  wanted = url;
-  panel.inert = true;
-  explaining = explaining.then(async () => {
-    if (wanted !== url) return;
-    const parts = await load(url).then(
-      (page) => page.body.children,
-      (error) => [Object.assign(document.createElement("p"), { className: "notice bad", textContent: error.message })],
-    );
-    if (wanted !== url) return;
-    panel.replaceChildren(...parts);
-    panel.scrollTop = 0;
-    panel.inert = false;
-  });
-}
-
-async function open() {
-  if (panel.hidden) {
-    panel.hidden = false;
-    choose(chosen() ?? $("#grid td[role]"));
-  }
-  await explaining;
+function open(td = chosen() ?? $("#grid td[role]")) {
+  if (!td) return false;
+  panel.hidden = false;
+  choose(td);
+  return true;
 }
 
 function close() {
   panel.hidden = true;
-  history.replaceState(null, "", withoutCell(location.href));
+  noteAddress(null);
   chosen()?.focus();
 }
 
-function withoutCell(url) {
-  const address = new URL(url, location);
-  address.searchParams.delete("row");
-  address.searchParams.delete("column");
-  address.searchParams.set("page", $("#grid").dataset.page);
-  return address;
-}
-
-async function show(url) {
-  const { scrollTop, scrollLeft } = $(".rows");
-  $("#sheet").replaceWith($("#sheet", await load(url)));
-  $(".rows").scrollTo(scrollLeft, scrollTop);
-  history.replaceState(null, "", url);
-}
-
-async function turn(direction, end = 0) {
-  const link = $(`.foot a[rel=${direction}]`);
-  if (!link) return false;
+/** The keys that are typed meanwhile wait for the new rows. `end` is the row to choose there. */
+function turn(direction, end = 0) {
+  const url = $(`.foot a[rel=${direction}]`)?.href;
+  if (!url) return false;
   const index = chosen()?.cellIndex ?? 1;
-  await show(link.href);
-  choose(rows().at(end)?.cells[index]);
+  const arrive = () => {
+    history.pushState(null, "", url);
+    choose(rows().at(end)?.cells[index]);
+  };
+  holdKeysUntil(swap(url).then(arrive));
   return true;
 }
 
-async function move(down, right) {
-  const cell = chosen();
-  if (!cell) return choose($("#grid td[role]"));
-  const row = rows()[cell.parentElement.sectionRowIndex + down];
-  if (row) return choose(row.cells[cell.cellIndex + right]);
-  await (down > 0 ? turn("next") : turn("prev", -1));
+function move(down, right) {
+  const td = chosen();
+  if (!td) return choose($("#grid td[role]"));
+  const row = rows()[td.parentElement.sectionRowIndex + down];
+  if (row) choose(row.cells[td.cellIndex + right]);
+  else if (down > 0) turn("next");
+  else turn("prev", -1);
 }
 
-/** A correction makes a new instance, in which the row may sort elsewhere or no longer match the filters. */
-async function write(form, url, advance) {
-  const { cellIndex, parentElement: row } = chosen();
-  const problem = $("[role=alert]", form);
-  let instance;
-  try {
-    ({ instance } = await (await post(url, form)).json());
-  } catch (error) {
-    problem.textContent = error.message;
-    problem.hidden = false;
-    return;
-  }
-  sessionStorage.reason = form.elements.reason.value;
-  const address = withoutCell(location.href);
-  if (address.searchParams.has("instance")) address.searchParams.set("instance", instance);
-  await show(address);
-  say(advance ? "Corrected." : "Correction withdrawn.", "good");
-  const next = rowAt((advance ? row.nextElementSibling : row)?.dataset.row);
-  if (next) return choose(next.cells[cellIndex]);
-  const inPlace = rows()[row.sectionRowIndex] ?? rows().at(-1);
-  if (!inPlace) return close();
-  choose(inPlace.cells[cellIndex]);
-  if (advance && inPlace.dataset.row === row.dataset.row) await move(1, 0);
+function goOn() {
+  chosen().focus();
+  isPastEnd = true; // until another cell is chosen
+  move(1, 0);
 }
 
-async function edit() {
-  await open();
-  const field = $("[name=value]", panel);
-  field?.focus();
-  field?.select();
+function inForm(action) {
+  if (!isPastEnd) return open() && action();
+  say("That was the last row. Choose a cell to go on.", "plain");
+  return false;
 }
 
-function pick(button) {
-  if (!button) return;
-  const { value, reason, null: isNull } = button.form.elements;
-  for (const each of panel.querySelectorAll("[data-choice]")) each.ariaPressed = each === button;
-  value.value = button.dataset.choice;
-  isNull.checked = false;
-  reason.value ||= sessionStorage.reason ?? "";
-  reason.focus();
-  reason.select();
+function revisit(cell) {
+  const td = cell && find(cell);
+  return Boolean(td) && open(td);
 }
 
-const KEYS = {
-  ArrowDown: () => move(1, 0),
-  ArrowUp: () => move(-1, 0),
-  ArrowLeft: () => move(0, -1),
-  ArrowRight: () => move(0, 1),
-  j: () => move(1, 0),
-  k: () => move(-1, 0),
-  h: () => move(0, -1),
-  l: () => move(0, 1),
-  "]": () => turn("next"),
-  "[": () => turn("prev"),
-  // An earlier key that was still waiting may have moved the focus into the form.
-  Enter: () => (document.activeElement.matches("#panel input, #panel textarea") ? $("form", panel).requestSubmit() : open()),
-  Escape: close,
-  e: edit,
-  "/": () => $("[name=q]").select(),
-  "?": () => $("#keys").showModal(),
-};
-for (let digit = 1; digit <= 9; digit++) {
-  KEYS[digit] = async () => {
-    await open();
-    pick(panel.querySelectorAll("[data-choice]")[digit - 1]);
-  };
-}
-
-document.addEventListener("keydown", (event) => {
-  const { key, target } = event;
-  if (event.ctrlKey || event.metaKey || event.altKey || event.isComposing || $("#keys").open) return;
-  if (target.matches("input, textarea, select")) {
-    if (key === "Escape") {
-      target.blur();
-      chosen()?.focus();
-    } else if (key === "Enter" && !event.shiftKey && target.matches("textarea")) {
-      event.preventDefault();
-      target.form.requestSubmit();
-    }
-    return;
-  }
-  if (key === "Enter" && target.closest("a, button, summary")) return;
-  if (key.startsWith("Arrow") && panel.contains(target)) return;
-  if (!Object.hasOwn(KEYS, key) || (!rows().length && !"/?".includes(key))) return;
-  event.preventDefault();
-  inTurn(KEYS[key]);
-});
+const DIGITS = [..."123456789"];
+bind(
+  [
+    { keys: ["ArrowDown", "j"], says: "Down, also across pages", run: () => move(1, 0) },
+    { keys: ["ArrowUp", "k"], says: "Up", run: () => move(-1, 0) },
+    { keys: ["ArrowLeft", "h"], says: "Left", run: () => move(0, -1) },
+    { keys: ["ArrowRight", "l"], says: "Right", run: () => move(0, 1) },
+    { keys: ["[", "]"], says: "Previous and next page", run: (key) => void turn(key === "]" ? "next" : "prev") },
+    { keys: ["Enter"], says: "Explain the cell", run: () => isPastEnd || open() },
+    { keys: ["e"], says: "Type a new value. Enter saves it, and goes to the next row", writes: true, run: () => inForm(editor.edit) },
+    {
+      keys: DIGITS,
+      shown: ["1", "…", "9"],
+      says: "Choose that label. Then type a reason, or just Enter",
+      writes: true,
+      run: (key) => inForm(() => editor.pick(Number(key)) && editor.offerLastReason()),
+    },
+    { keys: ["u"], says: "Undo the last verdict", writes: true, run: () => void revisit(undo()) },
+    { keys: ["/"], says: "Search", run: () => $("[name=q]").select() },
+    { keys: ["Escape"], says: "Leave the field, or close the explanation", run: close },
+  ],
+  { canWrite: Boolean(editor.form) },
+);
 
 document.addEventListener("click", (event) => {
-  const target = event.target.closest("#grid td[role], [data-choice], [data-close], [data-keys], [data-in-panel]");
-  if (!target) return;
+  const target = event.target.closest("#grid td[role], [data-close], .foot a[rel]");
+  if (!target || event.ctrlKey || event.metaKey) return;
   event.preventDefault();
-  if (target.matches("td")) {
-    panel.hidden = false;
-    choose(target);
-  } else if (target.matches("[data-choice]")) pick(target);
-  else if (target.matches("[data-close]")) close();
-  else if (target.matches("[data-keys]")) $("#keys").showModal();
-  else fill(target.href);
+  if (target.matches("td")) open(target);
+  else if (target.matches("a")) turn(target.rel);
+  else close();
 });
 
 // Tab reaches the grid at its first cell.
 document.addEventListener("focusin", ({ target }) => {
   if (target.matches("#grid td[role]") && !chosen()) choose(target);
 });
-
-panel.addEventListener("submit", (event) => {
+document.addEventListener("escape", () => chosen()?.focus());
+document.addEventListener("revisit", (event) => {
+  const { cell, action, value, reason } = event.detail;
+  if (!revisit(cell)) return;
   event.preventDefault();
-  const form = event.target;
-  const withdraws = event.submitter?.hasAttribute("formaction");
-  if (form.ariaBusy) return;
-  form.ariaBusy = "true";
-  // The keys that follow belong to the grid, not to the field that is about to go.
-  const field = document.activeElement;
-  chosen().focus();
-  inTurn(async () => {
-    try {
-      await write(form, withdraws ? event.submitter.formAction : form.action, !withdraws);
-    } finally {
-      form.ariaBusy = null;
-    }
-    if (!panel.inert && form.isConnected) field.focus();
-  });
+  if (action === "correct") editor.restore(value, reason);
 });
 
-if (chosen()) {
-  panel.hidden = false;
-  chosen().scrollIntoView({ block: "center", inline: "nearest" });
+editor.form?.addEventListener("given", goOn);
+editor.form?.addEventListener("picked", editor.offerLastReason);
+editor.form?.addEventListener("left", () => chosen().focus());
+editor.form?.addEventListener("draft", paint);
+
+const recount = oneAtATime(() => reload("#state"));
+outbox.addEventListener("saved", () => {
+  followLatest();
+  if (!waiting().length) recount();
+});
+outbox.addEventListener("change", () => {
+  paint();
+  if (!panel.hidden && chosen()) explain(cellOf(chosen()));
+});
+
+function openAsAddressed() {
+  panel.hidden = !chosen();
+  chosen()?.scrollIntoView({ block: "center", inline: "nearest" });
   choose(chosen());
 }
+
+addEventListener("popstate", () => holdKeysUntil(swap(location.href).then(openAsAddressed)));
+// A failed save, a notice or a narrower window takes room from the grid.
+new ResizeObserver(keepInView).observe($(".review"));
+paint();
+openAsAddressed();

@@ -1,39 +1,47 @@
-// Live progress, and the pause, resume and stop buttons.
+// Live progress and spend, and the pause, resume and stop buttons.
 
-import { $, load, post, say } from "./page.js";
+import { $, $$, say } from "./dom.js";
+import { load, oneAtATime, post, reload } from "./requests.js";
 
 const operations = $("#operations");
 const states = (within) => $("[data-states]", within).dataset.states;
+const SHORTEST_WAIT_MS = 700;
 
-async function update() {
+const update = oneAtATime(async () => {
   const fresh = await load(operations.dataset.source);
-  if (states(fresh) === states(operations)) {
+  if (states(fresh) !== states(operations)) {
+    operations.replaceChildren(...fresh.body.children);
+    const page = await load(location.href);
+    for (const id of ["#figures", "#tables", "#spending"]) $(id).replaceWith($(id, page));
+  } else if ($(".badge.running", operations)) {
     // The buttons stay, so that none loses its focus or a click.
-    for (const each of fresh.querySelectorAll("[data-progress]")) document.getElementById(each.id)?.replaceWith(each);
-    return;
+    for (const each of $$("[data-progress]", fresh)) document.getElementById(each.id)?.replaceWith(each);
+    await reload("#spending");
+    $("#spend").textContent = $("#spending [data-total]").dataset.total;
   }
-  operations.replaceChildren(...fresh.body.children);
-  const page = await load(location.href);
-  for (const id of ["#figures", "#tables"]) $(id).replaceWith($(id, page));
-}
+});
 
+/** A large vault takes longer to answer, and is asked less often. */
 async function watch() {
+  const start = performance.now();
   if (!document.hidden) await update().catch((error) => say(error.message));
-  setTimeout(watch, 1000);
+  setTimeout(watch, Math.max(SHORTEST_WAIT_MS, 2 * (performance.now() - start)));
 }
 
 operations.addEventListener("submit", async (event) => {
   event.preventDefault();
   const form = event.target;
   if (form.dataset.confirm && !confirm(form.dataset.confirm)) return;
-  $("button", form).disabled = true;
+  const button = $("button", form);
+  const words = button.textContent;
+  Object.assign(button, { disabled: true, textContent: button.dataset.busy });
   try {
-    await post(form.action, form);
+    await post(form.action, new FormData(form));
     await update();
   } catch (error) {
     say(error.message);
   }
-  $("button", form).disabled = false;
+  Object.assign(button, { disabled: false, textContent: words });
 });
 
-setTimeout(watch, 1000);
+setTimeout(watch, SHORTEST_WAIT_MS);

@@ -1,0 +1,22 @@
+// Find and make elements, and show a passing message.
+
+export const $ = (selector, within = document) => within.querySelector(selector);
+export const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
+
+/** Text among the children stays text. */
+export function make(tag, properties = {}, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.filter(Boolean));
+  return element;
+}
+
+export const clip = (text, width) => (text.length > width ? `${text.slice(0, width - 1)}…` : text);
+
+let fading;
+export function say(text, tone = "bad") {
+  const toast = $("#toast");
+  toast.className = `notice ${tone}`;
+  toast.textContent = text;
+  clearTimeout(fading);
+  fading = setTimeout(() => (toast.textContent = ""), tone === "bad" ? 12000 : 4000);
+}

@@ -1,0 +1,61 @@
+// Keep pending and failed saves in view, on every page, and warn before they would be lost.
+
+import { nameOf } from "./cells.js";
+import { $, clip, make } from "./dom.js";
+import { discard, failed, insist, isStored, outbox, stall, waiting } from "./outbox.js";
+import { link } from "./requests.js";
+
+const lines = new WeakMap();
+let hasSaved = false;
+
+function render() {
+  const [pending, problems] = [waiting().length, failed()];
+  const words = [pending && `Saving ${pending}…`, problems.length && `${problems.length} not saved`].filter(Boolean);
+  $("#saving").textContent = words.join(" · ") || (hasSaved ? "All saved" : "");
+  $("#saving").className = `badge ${problems.length || stall ? "failed" : pending ? "running" : "succeeded"}`;
+  const wanted = problems.map(lineFor);
+  if (stall) wanted.unshift(make("p", { className: "problem" }, `${stall} Your verdicts are kept, and will be sent when it does.`));
+  // Lines that stay are left alone, so that none loses a click.
+  for (const each of [...$("#problems").children]) if (!wanted.includes(each)) each.remove();
+  $("#problems").append(...wanted.filter((each) => !each.isConnected));
+}
+
+function lineFor(verdict) {
+  const { cell, problem } = verdict;
+  if (lines.has(problem)) return lines.get(problem);
+  const meant = verdict.action === "correct" ? (verdict.value === null ? "null" : `“${clip(verdict.value, 300)}”`) : verdict.action;
+  const again = problem.cell ? "Save mine instead" : problem.status === 422 ? "Save anyway" : "Try again";
+  const canRetry = problem.status !== 400 && (!problem.cell || verdict.action !== "confirm" || cell.isWhole);
+  const place = { instance: (problem.cell ?? cell).instance, row: (problem.cell ?? cell).row, column: cell.column };
+  const line = make(
+    "div",
+    { className: "problem row" },
+    make("span", {}, make("strong", {}, `Not saved: ${nameOf(cell)}, ${meant}. `), problem.message),
+    make("a", { className: "button", href: link(["tables", cell.table], place), onclick: (event) => goTo(event, verdict) }, "Go to it"),
+    canRetry && make("button", { onclick: () => insist(verdict) }, again),
+    make("button", { onclick: () => discard(verdict) }, "Discard"),
+  );
+  lines.set(problem, line);
+  return line;
+}
+
+/** A page that has the cell at hand cancels this event, and shows the cell itself. */
+function goTo(click, verdict) {
+  if (!document.dispatchEvent(new CustomEvent("revisit", { detail: verdict, cancelable: true }))) click.preventDefault();
+}
+
+outbox.addEventListener("saved", () => (hasSaved = true));
+outbox.addEventListener("change", render);
+render();
+
+// The next page of this site takes the verdicts over, so only leaving it needs a warning.
+let isStaying = false;
+for (const type of ["click", "submit"]) {
+  addEventListener(type, (event) => {
+    isStaying = !event.defaultPrevented && (type === "submit" || Boolean(event.target.closest("a[href]:not([download], [target])")));
+  });
+}
+addEventListener("beforeunload", (event) => {
+  if (waiting().length + failed().length && !(isStaying && isStored)) event.preventDefault();
+  isStaying = false;
+});
