@@ -66,7 +66,7 @@ def verdicts(
         ].tolist()
     checked = np.array([row for row in rows if row in states], np.int64)
     truth = (
-        dict(zip(checked.tolist(), latest.column(column).values(checked), strict=True))
+        dict(zip(checked.tolist(), latest.stored(column).values(checked), strict=True))
         if len(checked)
         else {}
     )
@@ -112,10 +112,11 @@ def _answers(
     own = rows
     if instance is not latest:
         own = rows_with_keys(source_of(instance), key_texts(source_of(latest), rows))
-    marked, present = instance.marked(column), own[own >= 0]
-    cells = dict(zip(present.tolist(), marked.column.values(present), strict=True))
-    cells |= {row: marked.column.failed[row] for row in cells if row in marked.column.failed}
-    held = {row: history[mark.note] for row, mark in marked.marks.items() if mark.holds and row in cells}
+    present, marks = own[own >= 0], dict(instance.marks(column))
+    cells = dict(zip(present.tolist(), instance.stored(column).values(present), strict=True))
+    marks = {row: marks[row] for row in cells if row in marks}
+    cells |= {row: Failure(mark.note) for row, mark in marks.items() if mark.state == "failed"}
+    held = {row: history[mark.note] for row, mark in marks.items() if mark.holds}
     cells |= computed_cells(store, instance, column, held)
     pairs = zip(rows.tolist(), own.tolist(), strict=True)
     return {row: cells[at] for row, at in pairs if at >= 0 and cells[at] is not NOT_COMPUTED}

@@ -5,18 +5,21 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tablevault.errors import nearest, suggest
+from tablevault.store.columns import StoredColumn
 from tablevault.store.records import BuilderInfo
-from tablevault.values.column import Column, positions
+from tablevault.values.column import positions
 from tablevault.values.text import as_json, shorten
 
 _FIRST_ROWS, _LONGEST_LABEL = 2000, 60
 
 
-def likely_slip(builder: BuilderInfo | None, name: str, column: Column, row: int, value: Any) -> str | None:
+def likely_slip(
+    builder: BuilderInfo | None, name: str, column: StoredColumn, row: int, value: Any
+) -> str | None:
     """Why a text that is allowed may not be meant: it is blank, or nearly one of the column's labels."""
     if (
         type(value) is not str
-        or column.type_name != "string"
+        or column.blank.type_name != "string"
         or (builder and builder.settings.get("choices"))
     ):
         return None
@@ -27,7 +30,11 @@ def likely_slip(builder: BuilderInfo | None, name: str, column: Column, row: int
     first = [each for each in column.values(positions(min(len(column), _FIRST_ROWS))) if each]
     labels = sorted(set(first))
     near = nearest(value, labels) if 2 * len(labels) <= len(first) else None  # free text does not repeat
-    if near is None or near == value or pc.index(column.array, value).as_py() >= 0:
+    if (
+        near is None
+        or value in labels
+        or any(pc.index(each.array, value).as_py() >= 0 for each in column.slices())
+    ):
         return None
     return f'No cell of "{name}" is {shorten(value)} yet. Did you mean "{near}"?'
 

@@ -52,7 +52,7 @@ def check_unchanged(store: Store, base: Instance, seen: str | None, column: str,
         if (
             is_rebuilt
             or before < 0
-            or not same_cell(then.column(column).value(before), base.column(column).value(row))
+            or not same_cell(then.stored(column).value(before), base.stored(column).value(row))
         ):
             maker = _built(store, base) if is_rebuilt else base
             change = f"{maker.info.author} made a newer instance, in which it is {_shown(base, column, row)}"
@@ -95,12 +95,12 @@ def _overruled(store: Store, base: Instance, row: int, by: Correction) -> Confli
 
 
 def _shown(base: Instance, column: str, row: int) -> str:
-    cells = base.marked(column).column
+    cells = base.stored(column)
     return "failed" if row in cells.failed else shorten(cells.value(row), 200)
 
 
 def _conflict(base: Instance, column: str, row: int, change: str, instance_id: str) -> ConflictError:
-    cell = f'"{base.table.name}", row {shorten(key_at(base.key(), row))}, column "{column}"'
+    cell = f'"{base.table.name}", row {shorten(key_at(base.stored_key(), row))}, column "{column}"'
     error = ConflictError(f"{cell}: since you saw it, {change}. Nothing was changed.")
     error.instance_id = instance_id
     return error

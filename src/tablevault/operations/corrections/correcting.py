@@ -74,7 +74,7 @@ def correct(
                 if strict:
                     raise DoubtfulValueError(doubt)
                 warnings.warn(f"{doubt} It is set all the same.", TableVaultWarning, stacklevel=5)
-            if strict and (doubt := likely_slip(maker, column, base.column(column), row, fitted)):
+            if strict and (doubt := likely_slip(maker, column, base.stored(column), row, fitted)):
                 raise DoubtfulValueError(doubt)
             edit.correct({column: {row: fitted}}, reason)
 
