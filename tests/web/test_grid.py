@@ -240,3 +240,17 @@ def test_no_page_of_the_grid_or_the_review_view_reads_a_whole_column(tv, site, m
     for path in ("tables/t", "tables/t/review", "tables/t/queue"):
         assert site.get(path).status == 200
     assert 0 < max(sizes) <= 1000
+
+
+def test_an_artifact_is_shown_by_its_name_wherever_the_vault_keeps_it(tv, site, tmp_path):
+    for name in ("a.txt", "b.txt", "c.txt"):
+        (tmp_path / name).write_text(f"in {name}")
+    data = {"id": [0, 1], "file": [str(tmp_path / name) for name in ("a.txt", "b.txt")]}
+    write(tv, "t", data, "id", dtypes={"file": "artifact_string"})
+    tv.correct("t", 1, "file", str(tmp_path / "c.txt"))
+    assert re.findall(r'role="gridcell"[^>]*>([^<]*)', site.get("tables/t").text) == [
+        "0",
+        "a.txt",
+        "1",
+        "c.txt",
+    ]

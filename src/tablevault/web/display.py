@@ -3,6 +3,7 @@
 import datetime as dt
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +15,8 @@ from tablevault.text.wording import counted
 from tablevault.values.text import as_json, as_text, money
 from tablevault.vault import TableVault
 
-_ARTIFACTS = re.compile(r"^.*?[/\\]tables[/\\][\w-]+[/\\][\w-]+[/\\]artifacts[/\\]")
+_ARTIFACTS = re.compile(r"^/tables/[^/]+/[^/]+/artifacts/(?:\.[0-9a-f]{16,}/)?")
+"""An instance's own folder, one that instances share, or that of a file which was added to a shared one."""
 
 
 def editable(value: Any, is_json: bool = False) -> str:
@@ -27,7 +29,8 @@ def editable(value: Any, is_json: bool = False) -> str:
 def plainly(tv: TableVault, value: Any) -> str:
     """As `editable`, but an artifact by its name, and a key of several parts as a list of them."""
     if isinstance(value, str) and value.startswith(str(tv.path)):
-        return _ARTIFACTS.sub("", value)
+        inside = value.removeprefix(str(tv.path)).replace(os.sep, "/")
+        return _ARTIFACTS.sub("", inside) if _ARTIFACTS.match(inside) else value
     return ", ".join(plainly(tv, part) for part in value) if isinstance(value, tuple) else editable(value)
 
 

@@ -1,11 +1,11 @@
 """An instance as the pages need it."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tablevault.errors import NotFoundError, suggest
 from tablevault.vault import TableVault
+from tablevault.web.display import plainly
 from tablevault.web.pages import PageRequest, records
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
@@ -115,12 +115,7 @@ class InstanceView:
 
     def key_of(self, tv: TableVault, cells: dict[str, Any], order: tuple[str, ...]) -> Any:
         """The key of a row with these cells. Reads give an artifact's path, but a key holds its name."""
-        parts = [
-            Path(cells[name]).relative_to(tv.get_artifact_folder(self.table, self.id)).as_posix()
-            if self.column(name).is_artifact
-            else cells[name]
-            for name in order
-        ]
+        parts = [plainly(tv, cells[name]) if self.column(name).is_artifact else cells[name] for name in order]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
 
