@@ -31,7 +31,7 @@ class KeyLengthError(ArgumentError):
 
 
 class DoubtfulValueError(ArgumentError):
-    """A strict correction's value is outside its builder's `choices` or `schema`."""
+    """A strict correction's value is outside its builder's `choices` or `schema`, or looks like a slip."""
 
 
 class NotFoundError(TableVaultError):
@@ -56,6 +56,13 @@ class ArtifactError(TableVaultError):
 
 class LockError(TableVaultError):
     """Another unfinished operation holds what this one needs."""
+
+
+class ConflictError(TableVaultError):
+    """A cell has changed since the instance that a verdict on it names as `seen`."""
+
+    instance_id: str = ""
+    """An instance that shows the change. Give it as `seen` to overrule that."""
 
 
 class ProcessError(TableVaultError):

@@ -320,7 +320,9 @@ def test_the_manuals_example_reads_parts_and_patches_with_pyarrow_alone(tv, tiny
     for key, text in ((2, "first"), (7, "other"), (2, "second")):
         tv.correct("docs", key, "text", text)
     page = (Path(__file__).parents[2] / "docs/format.md").read_text()
-    (example,) = (each for each in re.findall(r"```python\n(.*?)```", page, re.S) if "read_instance" in each)
+    (example,) = (
+        each for each in re.findall(r"```python\n(.*?)```", page, re.S) if "def read_instance" in each
+    )
     assert "tablevault" not in example
     exec(example, names := {})
     folder = tv.path / "tables/docs" / tv.get_table_instances("docs")[-1]
