@@ -151,6 +151,7 @@ class TableVault:
         dtypes: Mapping[str, Any] | None = None,
         ocr: bool | None = None,
         reader: int | None = None,
+        mode: str = "replace",
         process_id: str | None = None,
         **options: Any,
     ) -> str:
@@ -161,13 +162,18 @@ class TableVault:
         table file: `format`, `encoding`, `delimiter`, `decimal`, `date_order`, `ragged`, `header_row`,
         `text_columns`, `null_values`, `sheet` and `records_key`. Adds no instance if nothing changed.
 
+        `source` may also be a pattern such as `"drop/*.csv"`, a list of files, a bucket's URL, or `"-"` for
+        standard input. With `mode="append"` the rows join the table's, and a key that is there with other
+        values is an error; with `"upsert"` those values replace the earlier ones. Either waits for
+        another ingest of the table to end.
+
         `ocr` reads a folder's scans and pictures too. `reader` is the number of the rules for documents
         and workbooks. By default a table keeps both; a new one has no OCR and the newest reader.
         """
         version = versions.version_written(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
         return ingest.ingest(
-            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader
+            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader, mode=mode
         )
 
     def build(
@@ -421,26 +427,38 @@ class TableVault:
         reason: str = "",
         version: str | None = None,
         strict: bool = False,
+        seen: str | None = None,
         process_id: str | None = None,
     ) -> str:
         """Commit a new instance with one cell set. It makes no call, and leaves what read that cell stale.
 
         The correction survives new prompts, models and code, and lapses when a source cell that it
         judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
-        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`.
+        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`. `strict` also
+        refuses a blank text, and one that looks like a misspelling of a label in use.
+
+        `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
+        since, or the table was built again, this raises `ConflictError`, which says who did what.
         """
         return correcting.correct(
-            self._actor, table_name, key, column, value, reason, version, process_id, strict=strict
+            self._actor, table_name, key, column, value, reason, version, process_id, strict=strict, seen=seen
         )
 
     def withdraw_correction(
-        self, table_name: str, key: Any, column: str, *, process_id: str | None = None
+        self,
+        table_name: str,
+        key: Any,
+        column: str,
+        *,
+        seen: str | None = None,
+        process_id: str | None = None,
     ) -> str:
         """End a correction, and commit an instance with the computed value back.
 
-        If today's builder was never asked for that cell, the cell is failed until a `refresh`.
+        If today's builder was never asked for that cell, the cell is failed until a `refresh`. `seen` is
+        as for `correct`.
         """
-        return correcting.withdraw_correction(self._actor, table_name, key, column, process_id)
+        return correcting.withdraw_correction(self._actor, table_name, key, column, process_id, seen=seen)
 
     def confirm(
         self,
@@ -450,14 +468,18 @@ class TableVault:
         *,
         reason: str = "",
         version: str | None = None,
+        seen: str | None = None,
         process_id: str | None = None,
     ) -> str:
         """Record that cells are right as they are, in one operation. `keys` is one key, or a list of them.
 
         A confirmed cell keeps its value, and lapses, as a corrected one does. Nothing downstream becomes
         stale. Cells that are corrected or confirmed already stay as they are; a failed one is refused.
+        `seen` is as for `correct`.
         """
-        return correcting.confirm(self._actor, table_name, keys, column, reason, version, process_id)
+        return correcting.confirm(
+            self._actor, table_name, keys, column, reason, version, process_id, seen=seen
+        )
 
     def score(
         self,
@@ -693,6 +715,36 @@ class TableVault:
         `row` is a position. The note is a failure's cause, a correction's id, or a write's `process_id`.
         """
         return self._reads.get_marks(table_name, instance_id)
+
+    @_read
+    def get_verdicts(
+        self,
+        table_name: str,
+        column: str,
+        instance_id: str | None = None,
+        *,
+        sample: int | None = None,
+        seed: int = 0,
+        against: str | None = None,
+    ) -> pd.DataFrame:
+        """The latest instance's verdicts on a column, beside the answers of `instance_id`'s builder.
+
+        Gives `row`, `state`, `verdict`, `answer` and `agrees`: for the checked rows, or for `sample` rows
+        of the seeded sample in its order. `attrs` has `agreed`, `total` and `interval`, and with `against`,
+        another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
+        `agrees` is null where the builder was never asked.
+        """
+        return self._reads.get_verdicts(
+            table_name, column, instance_id, sample=sample, seed=seed, against=against
+        )
+
+    @_read
+    def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        """For each builder: its `columns`, and the `calls`, tokens and `cost` behind their cells.
+
+        A reused call counts like a new one. `cost` is null if a call had no known price.
+        """
+        return self._reads.get_costs(table_name, instance_id)
 
     @_read
     def get_log(self) -> pd.DataFrame:

@@ -15,26 +15,13 @@ from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.export.ancestry import ancestry, models_of, source_ids
 from tablevault.export.cells import exact
 from tablevault.export.selection import ExportedRows
-from tablevault.store import calls, names
+from tablevault.reading.costs import calls_behind, no_calls, usage
+from tablevault.store import names
+from tablevault.store.arrivals import ingested_files
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
-from tablevault.store.journal import SCHEMA
-from tablevault.store.origins import read_origins
-from tablevault.store.parquet import read_ranges
-from tablevault.store.records import BuilderInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
-from tablevault.values.equality import Mask
-
-_USAGE = ["model", "input_tokens", "output_tokens", "cost", "unpriced"]
-_CALLS_AT_ONCE = 1 << 18
-
-
-def _by_model(records: pa.Table) -> pa.Table:
-    """For each model: how many calls, and their totals."""
-    sums = [(name, "sum") for name in _USAGE[1:]]
-    totals = records.group_by("model", use_threads=False).aggregate([*sums, ([], "count_all")])
-    return totals.rename_columns({"count_all": "calls", **{f"{name}_sum": name for name, _ in sums}})
 
 
 def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
@@ -49,8 +36,8 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     if info.edited and not selection.is_whole:
         info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
     exported = replace(instance, info=info)
-    used = {builder.name: _calls(selection, builder) for builder in info.builders}
-    everything = pa.concat_tables([_no_calls(), *used.values()])
+    used = {builder.name: calls_behind(instance, builder, selection.chosen) for builder in info.builders}
+    everything = pa.concat_tables([no_calls(), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
     sources = ancestry(store, exported, with_edited=False).values()
     corrections, confirmations, failures = _marked_cells(selection)
@@ -68,17 +55,17 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
                 "columns": builder.columns,
                 "text": texts[builder.name],
                 "code": builder.code and builder.code.to_dict(),
-                **_usage(used[builder.name]),
+                **usage(used[builder.name]),
             }
             for builder in info.builders
         ],
         "code": _modules(selection),
         "packages": info.packages,
         "models": [
-            {"model": model, **_usage(everything.filter(pc.equal(everything["model"], model)))}
+            {"model": model, **usage(everything.filter(pc.equal(everything["model"], model)))}
             for model in models
         ],
-        "cost": _usage(everything)["cost"],
+        "cost": usage(everything)["cost"],
         "corrections": corrections,
         "confirmations": confirmations,
         "failed": failures,
@@ -106,52 +93,10 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "process_id": info.operation,
         "deleted": instance.archived,
         "made_from": source_ids(info),
-        "ingested": [{"path": each.path, "checksum": each.checksum} for each in info.sources],
+        "ingested": [{"path": path, "checksum": checksum} for path, checksum in ingested_files(instance)],
         "requested_models": models_of(info),
         "checksums": {each.name: each.checksum for each in info.schema},
         "digests": {each.name: each.digest for each in info.schema},
-    }
-
-
-def _no_calls() -> pa.Table:
-    return _by_model(SCHEMA.empty_table().select(_USAGE))
-
-
-def _calls(selection: ExportedRows, builder: BuilderInfo) -> pa.Table:
-    """Totals of the calls behind a builder's cells in the exported rows, each once, whenever it was made."""
-    parts = [_no_calls()]
-    for segment, is_used in _used_calls(selection, builder).items():
-        path = selection.instance.layout.segment(segment)
-        for start in range(0, len(is_used), _CALLS_AT_ONCE):
-            if len(numbers := start + np.flatnonzero(is_used[start : start + _CALLS_AT_ONCE])):
-                parts.append(_by_model(calls.read_calls(path, numbers, _USAGE)))
-    return pa.concat_tables(parts)
-
-
-def _used_calls(selection: ExportedRows, builder: BuilderInfo) -> dict[str, Mask]:
-    """For each segment, which of its calls made an exported row."""
-    path_of, used = selection.instance.path_of, dict[str, Mask]()
-    ranges = read_ranges(builder.calls, path_of)
-    for number, file in ranges.files.items():
-        chosen = np.flatnonzero(selection.chosen[number * ranges.rows :][: ranges.rows])
-        if not len(chosen):
-            continue
-        origins = read_origins(file, path_of).take(chosen)
-        for segment, rows in origins.rows_by_segment().items():
-            numbers, is_used = origins.number[rows], used.get(segment, np.zeros(0, bool))
-            if (last := int(numbers.max())) >= len(is_used):
-                is_used = used[segment] = np.pad(is_used, (0, 2 * last + 1 - len(is_used)))
-            is_used[numbers] = True
-    return used
-
-
-def _usage(records: pa.Table) -> dict[str, Any]:
-    totals = {name: pc.sum(records[name]).as_py() for name in _USAGE[1:]}
-    return {
-        "calls": pc.sum(records["calls"]).as_py() or 0,
-        "input_tokens": totals["input_tokens"],
-        "output_tokens": totals["output_tokens"],
-        "cost": None if totals["unpriced"] else totals["cost"] or 0.0,
     }
 
 

@@ -35,6 +35,7 @@ def start(
     if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
         return resume(actor, host, process_id, request.options.max_cost, background=background)
     logged = request.options.to_dict() | {"description": request.description}
+    logged |= {} if request.mode == "replace" else {"mode": request.mode}
     operation = begin(actor, request.kind, process_id, table=request.table, **logged)
     with rolled_back_on_error(operation), ExitStack() as cleanup:
         table = lock_version(operation, request)
@@ -83,6 +84,7 @@ def lock_version(operation: Operation, request: Request) -> TableInfo:
         request.version,
         lambda t: [table_lock(t)] if t.has_side_effects else [],
         replaces=replaces,
+        waits_for=lambda holder: request.mode != "replace" and holder.kind in ("ingest", "refresh"),
     )
 
 
@@ -120,6 +122,7 @@ def resume(
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
         inner = cleanup.enter_context(ExitStack())
         run = open_run(actor, host, job, operation.workspace, operation, inner)
+        run.control.is_resumed = True
         run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
         operation.workspace.discard(CLAIM_FILE)
