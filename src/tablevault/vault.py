@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from tablevault.engine.plan import Plan
+    from tablevault.forgetting.report import Forgotten
     from tablevault.lineage.explanation import Explanation
     from tablevault.lineage.graph import Lineage
     from tablevault.operations.running.process import Process
@@ -870,6 +871,25 @@ class TableVault:
         Recorded results that no instance uses could still be reused, so they go only with `unused_calls`.
         """
         return upkeep.gc(self._actor, dry_run=dry_run, unused_calls=unused_calls)
+
+    def forget(
+        self,
+        table_name: str,
+        keys: Sequence[Any] | None = None,
+        *,
+        where: str | None = None,
+        reason: str = "",
+        dry_run: bool = False,
+    ) -> Forgotten:
+        """Erase some rows, and all that was made from them, from every instance of every table, for good.
+
+        Give a list of `keys`, or the SQL condition `where`; neither is logged. Cells that other rows also
+        fed become failed, until `refresh`. Later writes leave the rows out. It is all or nothing, and
+        raises `LockError` while an unfinished operation holds the rows. Gives what was or would be erased.
+        """
+        from tablevault.forgetting.forget import forget
+
+        return forget(self._actor, table_name, keys, where, reason, self.sql, dry_run=dry_run)
 
     def rebuild_catalog(self) -> str:
         """Make the catalog anew from the readable files. Opening a vault does so if it is unreadable."""

@@ -338,6 +338,15 @@ def test_upkeep(cli, tv, sizes):
     assert (outcome.code, "size.yaml" in outcome.out) == (1, True)
 
 
+def test_forget_shows_the_dry_run_and_asks_first(cli, tv):
+    write_docs(tv, 3, "people")
+    refused = cli.attempt("forget", "people", "1")
+    assert refused.code and "Would erase" in refused.err and "--yes" in refused.err
+    assert cli.json("forget", "people", "--where", "id > 0", "--dry-run")["rows"] == 2
+    assert "people: 1 row, in 1 instance" in cli("forget", "people", "1", "--reason", "asked", "--yes")
+    assert list(tv.get_dataframe("people")["id"]) == [0, 2]
+
+
 def test_schema_needs_no_vault(cli):
     assert json.loads(cli("schema")) == builder_schema()
 

@@ -103,6 +103,9 @@ def other_writes(tv, own, commit):
     tv.create_table(f"{own}-some")
     tv.build(f"{own}-some", rows=own, where="id > 1")
     tv.delete_table(f"{own}-some")
+    commit(tv.ingest(f"{own}-people", stamped(7), primary_key="id"))
+    assert tv.forget(f"{own}-people", [2]).rows <= 1  # in a later round, the ingest has left it out
+    assert list(tv.get_dataframe(f"{own}-people")["id"]) == [1, 3]
 
 
 def attempt(action):

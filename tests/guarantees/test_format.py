@@ -51,7 +51,7 @@ def test_an_instance_its_calls_and_the_log_are_plain_files(tv):
     previous = ""
     for line in (tv.path / "metadata/operations.jsonl").read_text().splitlines():
         entry = json.loads(line)
-        body = line.removesuffix(f',"hash":"{entry["hash"]}"}}') + "}"
+        body = line.removesuffix(f',"hash":"{entry["hash"]}"}}').partition(',"text":')[0] + "}"
         assert (entry["previous"], entry["hash"]) == (previous, hashlib.sha256(body.encode()).hexdigest())
         previous = entry["hash"]
     assert holding(tv.path, str(tv.path)) == []

@@ -59,6 +59,7 @@ class History(RuleBasedStateMachine):
         self.tv = TableVault(self.folder / "vault", "alice")
         self.style, self.prompt, self.pattern, self.name = "upper", "A", next(iter(PATTERNS)), "out"
         self.paid, self.used, self.results = set(), {}, {}
+        self.forgotten, self.reads = set(), {}
 
     @initialize(docs=DOCS)
     def begin(self, docs):
@@ -106,6 +107,13 @@ class History(RuleBasedStateMachine):
         if instance_id := self.tv.get_process(process_id).instance_id:
             assert cells(self.tv, self.name) == expected
             self.used[instance_id], self.results[instance_id] = set(needed), expected
+            read = (
+                PATTERNS[self.pattern]([[key] for key in self.docs], row) for row in range(len(self.docs))
+            )
+            self.reads[instance_id] = {
+                key: each if isinstance(each, list) else [one for (one,) in each]
+                for key, each in zip(self.docs, read, strict=True)
+            }
         else:
             assert stop is not None and on_error == "fail"
 
@@ -118,8 +126,9 @@ class History(RuleBasedStateMachine):
 
     @rule(docs=DOCS, then=THEN)
     def replace_data(self, docs, then):
-        self.docs = docs
-        write_docs(self.tv, docs)
+        if kept := {key: text for key, text in docs.items() if key not in self.forgotten}:
+            self.docs = kept
+            write_docs(self.tv, docs)
         self.then(then)
 
     @rule(key=KEYS, text=TEXTS, then=THEN)
@@ -167,6 +176,32 @@ class History(RuleBasedStateMachine):
         self.tv.delete_table(self.name)
         self.paid, self.used = set(), {}
         self.open_draft()
+
+    @precondition(lambda self: len(self.docs) > 1)
+    @rule(place=st.integers(0, 4), then=THEN)
+    def forget(self, place, then):
+        """Each instance loses the row, and the calls of the cells that read it."""
+        key = list(self.docs)[place % len(self.docs)]
+        self.tv.forget("docs", [key])
+        self.forgotten.add(key)
+        del self.docs[key]
+        for instance_id, result in self.results.items():
+            if instance_id in self.used and key in result["id"]:
+                row, reads = result["id"].index(key), self.reads[instance_id]
+                lost = {each for each in result["id"] if key in reads[each]}
+                result["two"] = [
+                    None if a in lost else b for a, b in zip(result["id"], result["two"], strict=True)
+                ]
+                self.results[instance_id] = {
+                    name: [*each[:row], *each[row + 1 :]] for name, each in result.items()
+                }
+                self.used[instance_id] = {
+                    call
+                    for call in self.used[instance_id]
+                    if call[1] != key and not (call[0] == "second" and call[1] in lost)
+                }
+        self.paid = set().union(*self.used.values())
+        self.then(then)
 
     @rule(what=st.sampled_from(["reopen", "copy", "rebuild", "rename", "gc", "gc calls"]), then=THEN)
     def upkeep(self, what, then):

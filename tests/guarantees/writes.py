@@ -72,6 +72,13 @@ def with_secret(tv):
     execute(tv, "out", page=PAGE)
 
 
+def with_person(tv):
+    write_docs(tv, {1: "swordfish", 2: "two"})
+    module(tv, CODE)
+    execute(tv, "out", page=PAGE)
+    tv.correct("docs", 1, "text", "swordfish!", reason="a SWORDFISH")
+
+
 def with_unused_calls(tv):
     write_docs(tv, {1: "swordfish", 2: "two"})
     module(tv, CODE)
@@ -205,6 +212,7 @@ WRITES = {
     "promote": Write(lambda tv: tv.promote("out", "base"), executed),
     "withdraw_correction": Write(lambda tv: tv.withdraw_correction("out", 1, "loud"), with_correction),
     "gc": Write(lambda tv: tv.gc(unused_calls=True), with_unused_calls, "SWORDFISH"),
+    "forget": Write(lambda tv: tv.forget("docs", [1]), with_person, "SWORDFISH"),
     "rebuild_catalog": Write(lambda tv: tv.rebuild_catalog(), docs),
     "create_vault": Write(lambda tv: None, None),
 }

@@ -131,6 +131,36 @@ class BuilderInputs:
                         with suppress(TableReferenceError):
                             yield self._resolver.resolve(inner, rows)
 
+    @property
+    def takes_position(self) -> bool:
+        """Whether an argument has the row's position itself, and not just a cell that was found by it."""
+
+        def has(part: syntax.Part) -> bool:
+            if isinstance(part, syntax.Reference):
+                return False
+            return isinstance(part, syntax.Position) or any(map(has, syntax.children(part)))
+
+        return any(has(each.part) for each in self._inputs())
+
+    @property
+    def resolved_references(self) -> set[str]:
+        """The text of each reference that has been resolved so far."""
+        return {use.reference for use in self._resolver.uses}
+
+    def is_input(self, edge: Edge) -> bool:
+        """Whether `references` covers an edge. Others come from fields, or from reads through the vault."""
+        return any(each.field == edge.field for each in self._inputs())
+
+    def rows_read(self, edge: Edge) -> Rows | None:
+        """The source rows of a reference that is the same for all rows. None if they cannot be told."""
+        if edge.field in (READS_FIELD, "dependencies", QUERY_FIELD):
+            return None
+        part = parse_value(edge.reference)
+        if syntax.varies(part) or (resolved := self._resolve(part, 0)) is None:
+            return None
+        source = self._find(edge.table, edge.selector)
+        return np.concatenate([positions(0), *(e.rows for e in resolved.reads(0) if e.source is source)])
+
     def uses(self) -> list[Use]:
         """The columns that each of the builder's references names. No cell is read."""
         for each in self._inputs():

@@ -1,15 +1,17 @@
 """Commands that check and tidy a vault."""
 
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from tablevault.cli.failures import FAILED
-from tablevault.cli.options import Json, Session, Yes, confirm
-from tablevault.cli.output import say, say_json
+from tablevault.cli.options import Json, JsonKey, Session, Table, Yes, confirm, parse_key
+from tablevault.cli.output import say, say_json, say_result
 from tablevault.cli.wiring import Command
+from tablevault.text.escaping import visible
 from tablevault.text.wording import counted
 
 
@@ -48,6 +50,30 @@ def gc(
         say(f"{'Would free' if dry_run else 'Freed'} {files} and {counted(freed.calls, 'call')}")
 
 
+def forget(
+    session: Session,
+    table: Table,
+    keys: Annotated[
+        list[str] | None, Argument(metavar="[KEY]...", help="The rows' keys.", show_default=False)
+    ] = None,
+    where: Annotated[
+        str | None, Option(metavar="SQL", help="A condition that chooses the rows.", show_default=False)
+    ] = None,
+    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the log.", show_default=False)] = "",
+    json_key: JsonKey = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be erased.")] = False,
+    yes: Yes = False,
+    as_json: Json = False,
+) -> None:
+    """Erase rows, and all that was made from them, from every instance."""
+    parsed = [parse_key(key, json_key) for key in keys] if keys else None
+    forgetting = partial(session.open().forget, table, parsed, where=where, reason=reason)
+    if not dry_run and not yes:
+        typer.echo(visible(str(forgetting(dry_run=True))), err=True)
+        confirm("Erase this? It cannot be undone.")
+    say_result(forgetting(dry_run=dry_run), as_json)
+
+
 def rebuild_catalog(session: Session) -> None:
     """Rebuild the catalog from the readable files."""
     session.open().rebuild_catalog()
@@ -61,4 +87,4 @@ def schema() -> None:
     say_json(builder_schema())
 
 
-COMMANDS = [Command(verify), Command(gc), Command(rebuild_catalog), Command(schema)]
+COMMANDS = [Command(verify), Command(gc), Command(forget), Command(rebuild_catalog), Command(schema)]

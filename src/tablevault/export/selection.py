@@ -105,7 +105,8 @@ def _checked_columns(instance: Instance, columns: str | Sequence[str]) -> list[s
     return names
 
 
-def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Mask:
+def positions_query(instance: Instance, where: str) -> tuple[str, str]:
+    """SQL for the positions of the rows that meet a condition, and the name of its one column."""
     if not isinstance(where, str) or not where.strip():
         raise ArgumentError(f'where is an SQL condition, such as "score >= 3", not {shorten(where)}')
     source, position = f'"{instance.table.name}({instance.info.id})"', "_row"
@@ -115,7 +116,11 @@ def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Mask:
             position += "_"
         source = f"(SELECT row_number() OVER () - 1 AS {position}, * FROM {source})"
     # The condition has lines of its own, so that it may end in a comment, and errors quote it alone.
-    query = f'SELECT {position} FROM {source} AS "{instance.table.name}" WHERE (\n{where}\n)'
+    return f'SELECT {position} FROM {source} AS "{instance.table.name}" WHERE (\n{where}\n)', position
+
+
+def _rows_where(instance: Instance, where: str, run_sql: RunSql) -> Mask:
+    query, position = positions_query(instance, where)
     # A bit for each row, where a list of them would take 64.
     packed = run_sql(
         f"SELECT {position} // 32, bit_or(1::BIGINT << ({position} % 32)) FROM ({query}) GROUP BY 1"

@@ -17,11 +17,13 @@ from tablevault.cells.sources import InstanceCache
 from tablevault.engine.steps.shape import match_names
 from tablevault.files.incoming import ARTIFACT_NAME
 from tablevault.lineage.explanation import File
+from tablevault.references.source import Source
 from tablevault.store.arrivals import Delivery
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo
+from tablevault.store.tombstones import forgotten_keys
 from tablevault.text.urls import url_scheme
-from tablevault.values.column import Column, Rows
+from tablevault.values.column import AnyColumn, Rows
 from tablevault.values.hashing import is_list
 from tablevault.values.keys import comparable, find_rows, in_type_of
 
@@ -39,15 +41,8 @@ def source_cell(
         return read
     (row, column), rows = cell, read.rows
     own, source = cache.source(instance), cache.source(read.instance)
-    gave = {name: name for name in read.columns}
-    exploded = None
-    if builder.code.function == EXPLODE:
-        exploded = arguments.get("column") or read.columns[-1]
-        del gave[exploded]
-        gave |= {arguments.get("position", "position"): exploded, exploded: exploded}
-    made = list(gave) if builder.columns == (ALL_COLUMNS,) else builder.columns
-    came_from = {name: gave[given] for name, given in zip(made, match_names(made, list(gave)), strict=True)}
-    if builder.settings.get("keep_old") or instance.info.by_hand:  # its rows are in an order of their own
+    came_from, exploded = source_columns(builder, arguments, read.columns)
+    if not has_source_order(cache, instance, builder):
         for name in own.primary_key:
             if came_from[name] != exploded:
                 cells = source.column(came_from[name])
@@ -57,25 +52,62 @@ def source_cell(
     elif exploded and source.primary_key and all(came_from.get(name) == name for name in source.primary_key):
         wanted_key = [own.stored(name).take(np.array([row])) for name in source.primary_key]
         rows = find_rows(source.key_columns, wanted_key)
-    elif exploded:
-        ends = source.kept(("ends", exploded, read.reference), lambda: _ends(source.column(exploded), rows))
-        rows = rows[np.searchsorted(ends, [row], side="right")]
     else:
-        options = {name: value for name, value in arguments.items() if name != "df"}
-        kept = source.kept(
-            ("kept", read.reference, repr(options)),
-            lambda: create_data_table_from_table(pd.Series(rows), **options).iloc[:, 0].to_numpy(),
-        )
-        rows = kept[row : row + 1]
+        rows = source_rows(source, arguments, read, exploded)[row : row + 1]
     return replace(read, columns=[came_from[column]], rows=rows)
 
 
-def _ends(lists: Column, rows: Rows) -> Rows:
-    if is_list(lists.array.type):
-        lengths = pc.list_value_length(lists.take(rows).array).fill_null(0).to_numpy()
-    else:
-        lengths = [0 if each is None else len(each) for each in lists.values(rows)]
-    return np.cumsum(lengths + np.isin(rows, list(lists.failed)), dtype=np.int64)  # a failed list gives a row
+def source_columns(
+    builder: BuilderInfo, arguments: Mapping[str, Any], read: Sequence[str]
+) -> tuple[dict[str, str], str | None]:
+    """The source column of each of the builder's columns, and the one that it explodes."""
+    gave = {name: name for name in read}
+    exploded = None
+    if builder.code and builder.code.function == EXPLODE:
+        exploded = arguments.get("column") or read[-1]
+        del gave[exploded]
+        gave |= {arguments.get("position", "position"): exploded, exploded: exploded}
+    made = list(gave) if builder.columns == (ALL_COLUMNS,) else builder.columns
+    given = match_names(made, list(gave))
+    return {name: gave[each] for name, each in zip(made, given, strict=True)}, exploded
+
+
+def has_source_order(cache: InstanceCache, instance: Instance, builder: BuilderInfo) -> bool:
+    """Whether its rows are just those that the function gives for its source, in that order."""
+    info = instance.info
+    if builder.settings.get("keep_old") or info.by_hand or info.unsettled:
+        return False
+    return not forgotten_keys(cache.store, instance.table)
+
+
+def source_rows(
+    source: Source, arguments: Mapping[str, Any], read: SourceCells, exploded: str | None
+) -> Rows:
+    """The source row of each row that the function gives."""
+    rows = read.rows
+    assert rows is not None
+    if exploded:
+        return source.kept(
+            ("items", exploded, read.reference),
+            lambda: np.repeat(rows, _counts(source.stored(exploded), rows)),
+        )
+    options = {name: value for name, value in arguments.items() if name != "df"}
+    return source.kept(
+        ("kept", read.reference, repr(options)),
+        lambda: np.asarray(create_data_table_from_table(pd.Series(rows), **options).iloc[:, 0], np.int64),
+    )
+
+
+def _counts(column: AnyColumn, rows: Rows) -> Rows:
+    lengths = [np.zeros(0, np.int64)]
+    for lists in map(column.take, column.batches(rows)):
+        if is_list(lists.array.type):
+            lengths.append(pc.list_value_length(lists.array).fill_null(0).to_numpy())
+        else:
+            lengths.append(np.array([0 if each is None else len(each) for each in lists.values()], np.int64))
+    return np.asarray(
+        np.concatenate(lengths) + np.isin(rows, list(column.failed))
+    )  # a failed list gives a row
 
 
 def source_file(cache: InstanceCache, instance: Instance, builder: BuilderInfo, row: int) -> File | None:

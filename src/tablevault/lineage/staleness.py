@@ -96,6 +96,8 @@ class Inspector:
         if info.builders and info.corrections != instance.table.corrections:
             staleness.reasons.append("its corrections have changed")
         staleness.reasons += [str(note) for note in info.typed_notes if note.kind is NoteKind.LEFT_OUT]
+        if info.unsettled:
+            staleness.reasons.append("rows were forgotten, which may change what its builders make")
         if info.status == "partial":
             staleness.reasons.append(f"it is partial, with {info.failed:,} cells failed or not made")
         elif info.failed:

@@ -12,7 +12,7 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.corrections.comparing import compare, with_kept_marks
 from tablevault.operations.corrections.correcting import corrections_lock
 from tablevault.operations.drafts import require_draft
-from tablevault.operations.incoming import checked, frame_of
+from tablevault.operations.incoming import checked, frame_of, without_forgotten
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.operations.versions import warn_if_displacing
@@ -60,6 +60,8 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
         draft = require_draft(store, table, write.version, external=True)
         base = _base(operation, write, table)
         frame, key = checked(operation, write.table, frame, _key(write), write.dtypes, base)
+        frame, left_out = without_forgotten(operation, table, frame, key)
+        operation.update(notes=tuple(map(str, left_out)))
         facts = {
             "version": write.version,
             "description": check_text("description", write.description) or draft.description,
@@ -94,7 +96,8 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
             if edit and edit.corrections:
                 add_corrections(transaction, operation.workspace, table.id, edit.corrections)
                 count = len(edit.corrections)
-                operation.update(notes=(f"{counted(count, 'changed cell')} kept as corrections",))
+                kept = f"{counted(count, 'changed cell')} kept as corrections"
+                operation.update(notes=(*operation.info.notes, kept))
             operation.update(instance_id=staged.commit(transaction, operation.info).id)
             operation.update(arguments={**operation.info.arguments, "description": facts["description"]})
             transaction.move(store.layout.draft(table, write.version), operation.workspace.scratch())

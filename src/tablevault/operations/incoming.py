@@ -8,6 +8,9 @@ from tablevault.errors import ArgumentError, ArtifactError, suggest
 from tablevault.operations.cell_values import take_file
 from tablevault.operations.protocol import Operation
 from tablevault.store.instances import Instance
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.records import TableInfo
+from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text, without_rows
 from tablevault.values.column import Column, Frame
 from tablevault.values.convert import is_table, to_frame
 from tablevault.values.dtypes import parse_dtype
@@ -73,6 +76,16 @@ def checked(
     except ArtifactError as error:
         raise ArtifactError(f'cannot write "{table}": {error}') from None
     return Frame(columns, frame.length), key
+
+
+def without_forgotten(
+    operation: Operation, table: TableInfo, frame: Frame, key: list[str]
+) -> tuple[Frame, list[Note]]:
+    """Call it once the table is locked, so that no `forget` can come between this and the commit."""
+    if not len(rows := forgotten_rows(forgotten_keys(operation.store, table), frame.columns, key)):
+        return frame, []
+    columns = {name: without_rows(column, rows) for name, column in frame.columns.items()}
+    return Frame(columns, frame.length - len(rows)), [Note(NoteKind.RUN, left_out_text(len(rows)))]
 
 
 def _has_stored_paths(operation: Operation, column: Column) -> bool:

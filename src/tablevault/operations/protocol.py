@@ -154,19 +154,21 @@ class Operation(ClaimedOperation):
         return (holder.table_id, holder.version) == (self.info.table_id, self.info.version)
 
     def hold(self, instance: Instance) -> bool:
-        """Keep an instance from being deleted. False if it was already."""
+        """Keep an instance from being deleted. False if it was already, or if `forget` has altered it."""
         lock = Lock(instance.table.id, instance.info.id, exclusive=False)
         if lock not in self.store.catalog.locks(self.id):
             if table_lock(instance.table) in self.store.catalog.locks(self.info.parent or ""):
                 return True  # the parent's lock keeps it
             self.lock([lock])
         now = self.store.catalog.table(instance.table.id)
-        return bool(now and now.name == instance.table.name and self.store.catalog.instance(instance.info.id))
+        info = self.store.catalog.instance(instance.info.id)
+        is_same = info and info.revision == instance.info.revision
+        return bool(now and now.name == instance.table.name and is_same)
 
     def require_held(self, instance: Instance) -> None:
         if not self.hold(instance):
             raise NotFoundError(
-                f'instance {instance.info.id} of "{instance.table.name}" was deleted just now'
+                f'instance {instance.info.id} of "{instance.table.name}" was deleted or altered just now'
             )
 
     def update(self, **changes: Any) -> None:

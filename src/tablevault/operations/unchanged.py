@@ -95,5 +95,5 @@ def _content(info: InstanceInfo, with_calls: bool) -> Any:
             for edge in info.lineage
         ),
         [(source.path, source.checksum) for source in info.sources],
-        (info.status, info.corrections, info.primary_key),
+        (info.status, info.corrections, info.primary_key, info.unsettled),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.references.resolved import FIRST, FOR_HASH, CellsRead, Delivery, Resolved, all_of
+from tablevault.references.resolved import FIRST, FOR_HASH, CellsRead, Delivery, Marked, Resolved, all_of
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.plain import IMMUTABLE
@@ -62,6 +62,9 @@ class Same(Resolved):
 
     def reads(self, at: int) -> Iterator[CellsRead]:
         return (CellsRead(read.source, read.rows, read.columns, False) for read in self.one.reads(0))
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        return np.full(self.count, self.one.reads_any(marked)[0])
 
     def nulls(self) -> NDArray[np.bool_]:
         return np.full(self.count, self.one.nulls()[0])
@@ -168,6 +171,11 @@ class Switch(Resolved):
         yield from super().reads(at)
         if where := self._where[at]:
             yield from where[0].reads(int(where[1][0]))
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        return super().reads_any(marked) | self._by_case(
+            {each: each.reads_any(marked) for each in self._cases}
+        )
 
     def nulls(self) -> NDArray[np.bool_]:
         return self._by_case({case: case.nulls() for case in self._cases})

@@ -52,6 +52,10 @@ class CellsRead:
     varies: bool
 
 
+Marked = Callable[[Source, Sequence[str]], NDArray[np.bool_] | None]
+"""Which rows of a source have a marked cell in some columns. None if none has."""
+
+
 class Resolved(ABC):
     """A value for each of `count` rows. `at` always counts among those rows."""
 
@@ -89,6 +93,13 @@ class Resolved(ABC):
     def reads(self, at: int) -> Iterator[CellsRead]:
         for part in self.inner:
             yield from part.reads(at)
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        """For all rows at once: whether `reads` has a marked cell."""
+        mask = np.zeros(self.count, bool)
+        for part in self.inner:
+            mask |= part.reads_any(marked)
+        return mask
 
     def nulls(self) -> NDArray[np.bool_]:
         """The rows whose value is null, or has a null cell in it."""
@@ -229,6 +240,10 @@ class Cells(_Lookup):
         if self.rows[at] >= 0:
             yield CellsRead(self.source, self.rows[at : at + 1], self.names, True)
 
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        mask, rows = super().reads_any(marked), marked(self.source, self.names)
+        return mask if rows is None else mask | np.append(rows, False)[self.rows]
+
     def nulls(self) -> NDArray[np.bool_]:
         if self.names[0] in self.source.growing:
             return np.array([value is None for value in self._cells.values(self.rows)], bool)
@@ -365,6 +380,10 @@ class Selection(_Lookup):
     def reads(self, at: int) -> Iterator[CellsRead]:
         yield from super().reads(at)
         yield CellsRead(self.source, self.matches.rows(at), self.names, True)
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        mask, rows = super().reads_any(marked), marked(self.source, self.names)
+        return mask if rows is None else mask | (self.matches.first_among(rows) >= 0)
 
     def nulls(self) -> NDArray[np.bool_]:
         names = [name for name in self.names if name not in self.source.growing]

@@ -123,6 +123,10 @@ class Catalog:
     def damage(self) -> list[str]:
         return [row[0] for row in self._run("PRAGMA integrity_check") if row[0] != "ok"]
 
+    def compact(self) -> None:
+        """Write the file anew, so that no page keeps a copy of an earlier record."""
+        self._run("VACUUM")
+
     def fact(self, name: str, default: T) -> T:
         rows = self._run("SELECT value FROM facts WHERE name = ?", name)
         return rows[0][0] if rows else default
@@ -203,6 +207,9 @@ class Catalog:
     def add_instance(self, info: InstanceInfo, *, archived: bool = False) -> None:
         row = (info.sequence, info.id, info.table_id, info.version, archived, msgspec.json.encode(info))
         self._run("INSERT INTO instances VALUES (?, ?, ?, ?, ?, ?)", *row)
+
+    def revise_instance(self, info: InstanceInfo) -> None:
+        self._run("UPDATE instances SET record = ? WHERE id = ?", msgspec.json.encode(info), info.id)
 
     def archive_instance(self, instance_id: str) -> None:
         self._run("UPDATE instances SET archived = 1 WHERE id = ?", instance_id)

@@ -60,7 +60,7 @@ def correction_history(
     for number in range(1, table.corrections + 1):
         checksum = chained(checksum, (path := layout.correction_file(table, number)).read_bytes())
         if revision is None or number <= revision:
-            history += [_renamed(each, number, renames) for each in read_corrections(path)]
+            history += [_renamed(each, number, renames) for each in read_corrections(path) if not each.erased]
     if checksum != table.corrections_checksum:
         raise disk.damaged(layout.corrections(table), "its files do not match their checksum")
     return history

@@ -1,9 +1,10 @@
 """Remove from disk what was deleted, and what nothing uses."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +27,8 @@ from tablevault.values.plain import Artifact
 POOLS = "pools"
 """The lock scope in which an operation names the call records that it may reuse."""
 
+FORGOTTEN = ("", "forgotten")
+"""The erasure that a `forget` leaves: its unused files, and the catalog's old pages."""
 _DAMAGE = (FormatError, FileNotFoundError)
 """One damaged file must not keep every deletion from reaching the disk."""
 
@@ -68,6 +71,9 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
                 disk.remove(notes)
         erase_calls(store, workspace, chosen)
         sweep(store)
+        if FORGOTTEN in finished:
+            disk.remove(store.layout.damaged_catalog)
+            catalog.compact()
         if finished:
             with store.transaction():
                 for erasure in finished:
@@ -130,28 +136,46 @@ def erase_calls(
         if info is None or not mask.any():
             continue
         try:
-            table = calls.read_segment(path)
+            mask = _with_content(path, mask, kept.get(name, np.zeros(info.calls, bool)))
         except _DAMAGE:
             if mask.all():
                 count, erased[name] = count + info.calls, mask
                 if not dry_run:
                     _replace(store, workspace, info, [calls.blank_calls(info)])
             continue
-        # The failed tries at the same calls hold the same prompts.
-        tries = pc.and_(
-            pc.is_in(table["key"], table["key"].filter(mask).combine_chunks()), table["error"].is_valid()
-        )
-        mask = mask | (tries.to_numpy() & ~kept.get(name, np.False_))
-        mask &= pc.or_(table["value"].is_valid(), table["error"].is_valid()).to_numpy()
         count += int(mask.sum())
         erased[name] = mask
         if mask.any() and not dry_run:
-            keep = pa.array(np.arange(len(mask)), mask=mask)
-            blanked = pa.table(
-                {n: table[n].take(keep) if n in calls.CONTENT else table[n] for n in table.column_names}
-            )
-            _replace(store, workspace, info, [blanked])
+            _replace(store, workspace, info, blanked(path, dict.fromkeys(calls.CONTENT, mask)))
     return count, erased
+
+
+def _with_content(path: Path, mask: NDArray[np.bool_], kept: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """The chosen calls that are not erased yet, and the failed tries at them, which hold the same prompts."""
+    keys, has_failed, has_content = outcomes(path)
+    tries = has_failed & pc.is_in(keys, keys.filter(mask)).to_numpy(zero_copy_only=False)
+    return np.asarray((mask | (tries & ~kept)) & has_content)
+
+
+def outcomes(path: Path) -> tuple[pa.Array, NDArray[np.bool_], NDArray[np.bool_]]:
+    """Each call's key, whether it failed, and whether it is not erased. All of the file is checked."""
+    keys, errors, values = [], [], []
+    for table in calls.read_groups(path):
+        keys += table["key"].chunks
+        errors.append(table["error"].is_valid().to_numpy())
+        values.append(table["value"].is_valid().to_numpy())
+    return pa.concat_arrays(keys), (failed := np.concatenate(errors)), failed | np.concatenate(values)
+
+
+def blanked(path: Path, masks: Mapping[str, NDArray[np.bool_]]) -> Iterator[pa.Table]:
+    """A segment's calls, a row group at a time, with the cells that each column's mask chooses left null."""
+    start = 0
+    for table in calls.read_groups(path):
+        stop, columns = start + len(table), {name: table[name] for name in table.column_names}
+        for name, mask in masks.items():
+            columns[name] = table[name].take(pa.array(np.arange(len(table)), mask=mask[start:stop]))
+        yield pa.table(columns)
+        start = stop
 
 
 def _replace(store: Store, workspace: Workspace, info: SegmentInfo, batches: Iterable[pa.Table]) -> None:

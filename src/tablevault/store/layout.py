@@ -58,6 +58,15 @@ class Layout:
         return self.metadata / "archive"
 
     @property
+    def tombstones(self) -> Path:
+        return self.metadata / "forgotten"
+
+    @property
+    def damaged_catalog(self) -> Path:
+        """The catalog that the last rebuild replaced."""
+        return self.catalog.with_suffix(".damaged")
+
+    @property
     def work(self) -> Path:
         return self.metadata / "work"
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -11,6 +13,8 @@ from tablevault.store import system
 from tablevault.store.records import Lock, OperationInfo, Record
 
 _HASH_FIELD = b',"hash":"'
+_TEXT_FIELD = b',"text":'
+TEXT_ARGUMENTS = ("reason", "description")
 
 
 class Entry(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -22,14 +26,44 @@ class Entry(Record, frozen=True, kw_only=True, omit_defaults=True):
     locks: tuple[Lock, ...] = ()
     segments: dict[str, int] = {}
     """The sequence of each of its call segments, by id, from which a rebuild orders them."""
+    tables: tuple[str, ...] = ()
+    """If it made calls: the ids of the tables that it held, which those calls may have read."""
+    text_hash: str = ""
+    """Of its free text and a salt beside that. Once the salt is erased, it confirms no guess."""
     previous: str
 
 
-def line_of(entry: Entry) -> tuple[str, str]:
-    """The entry's line, and its hash: SHA-256 of the line without its `hash` field."""
+class _Text(Record, frozen=True, omit_defaults=True):
+    """An operation's free text. It may quote a row, so the hash leaves it out and `forget` can erase it."""
+
+    error: str | None = None
+    notes: tuple[str, ...] = ()
+    arguments: dict[str, Any] = {}
+    salt: str = ""
+    erased: bool = False
+
+
+def line_of(entry: Entry, *, is_text_apart: bool = True) -> tuple[str, str]:
+    """The entry's line, and its hash: SHA-256 of the line without its `text` and `hash` fields.
+
+    An entry that has a `text_hash` is one whose text was erased, so it keeps that hash and gets no salt.
+    """
+    operation, rest = entry.operation, b""
+    said = {name: value for name, value in operation.arguments.items() if name in TEXT_ARGUMENTS}
+    if is_text_apart and (text := _Text(operation.error, operation.notes, said)) != _Text():
+        others = {name: value for name, value in operation.arguments.items() if name not in said}
+        entry = entry.but(operation=operation.but(error=None, notes=(), arguments=others))
+        said_now = text.but(erased=True) if entry.text_hash else text.but(salt=secrets.token_hex(16))
+        rest = _TEXT_FIELD + (data := msgspec.json.encode(said_now))
+        entry = entry.but(text_hash=entry.text_hash or hashlib.sha256(data).hexdigest())
     body = msgspec.json.encode(entry)
     digest = hashlib.sha256(body).hexdigest()
-    return (body[:-1] + _HASH_FIELD + digest.encode() + b'"}\n').decode(), digest
+    return (body[:-1] + rest + _HASH_FIELD + digest.encode() + b'"}\n').decode(), digest
+
+
+def damaged_line(stated: str) -> bytes:
+    """Stands for an altered line that cannot be kept, and still shows as one."""
+    return b'{"erased":true' + _HASH_FIELD + "".join(filter(str.isalnum, stated[:64])).encode() + b'"}\n'
 
 
 def append(path: Path, offset: int, text: str) -> None:
@@ -70,14 +104,30 @@ def read(path: Path) -> Iterator[tuple[Entry | None, str]]:
     if not path.exists():
         return
     with open(path, "rb") as file:
-        for line in file:
-            body, _, stated = line.rstrip(b"\r\n").rpartition(_HASH_FIELD)
-            digest = stated.removesuffix(b'"}').decode(errors="replace")
-            sound = hashlib.sha256(body + b"}").hexdigest() == digest
-            try:
-                yield msgspec.json.decode(line, type=Entry) if sound else None, digest
-            except msgspec.DecodeError:
-                yield None, digest
+        yield from map(parse, file)
+
+
+def parse(line: bytes) -> tuple[Entry | None, str]:
+    body, _, stated = line.rstrip(b"\r\n").rpartition(_HASH_FIELD)
+    digest = stated.removesuffix(b'"}').decode(errors="replace")
+    start, name, end = body.rpartition(b',"previous":"')
+    end, has_text, text = end.partition(_TEXT_FIELD)
+    if hashlib.sha256(start + name + end + b"}").hexdigest() != digest:
+        return None, digest
+    try:
+        entry = msgspec.json.decode(start + name + end + b"}", type=Entry)
+        said = msgspec.json.decode(text, type=_Text) if has_text else None
+    except (msgspec.DecodeError, UnicodeError):
+        return None, digest
+    if said is None:
+        return None if entry.text_hash else entry, digest
+    if not said.erased and hashlib.sha256(text).hexdigest() != entry.text_hash:
+        return None, digest
+    arguments = {name: value for name, value in said.arguments.items() if name in TEXT_ARGUMENTS}
+    arguments = entry.operation.arguments | arguments
+    return entry.but(
+        operation=entry.operation.but(error=said.error, notes=said.notes, arguments=arguments)
+    ), digest
 
 
 def chain_problems(path: Path, head: str) -> list[str]:

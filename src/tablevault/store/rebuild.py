@@ -40,7 +40,7 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
         catalog.close()
         store.catalog.close()
         if layout.catalog.exists():
-            system.unlink(kept := layout.catalog.with_suffix(".damaged"))
+            system.unlink(kept := layout.damaged_catalog)
             disk.link(layout.catalog, kept)  # not moved: readers must never find the catalog missing
         system.unlink(journals[1])  # it would be played into the new file
         os.replace(fresh, layout.catalog)

@@ -293,6 +293,10 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     """The folder beside it that has its artifacts, if they are too many to be linked into each instance."""
     added_files: bool | msgspec.UnsetType = msgspec.UNSET
     """Its artifacts differ from that folder's. Those that the folder lacks are in the table's `files`."""
+    revision: int | msgspec.UnsetType = msgspec.UNSET
+    """How many times `forget` has altered it."""
+    unsettled: bool | msgspec.UnsetType = msgspec.UNSET
+    """`forget` took rows from it or its sources, and its builders may now make other rows or cells."""
     packages: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of each file but the artifacts, by its path in the instance."""
@@ -429,3 +433,5 @@ class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Its author found the value right, so `value` is the one that the cell had."""
     failure: str | None = None
     """The error of the cell that it replaced, if that was failed."""
+    erased: bool = False
+    """`forget` emptied it. It only keeps the place of the lines after it."""

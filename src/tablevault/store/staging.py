@@ -67,7 +67,7 @@ def stage(
     objects = workspace.objects
     files = {f"builders/{name}.yaml": objects.put_bytes(text.encode()) for name, text in builders.items()}
     files |= {f"code/{name}.py": objects.put_bytes(text.encode()) for name, text in modules.items()}
-    data, listed = _data_files(objects, info)
+    data, listed = data_files(objects, info)
     (folder := workspace.scratch()).mkdir()
     workspace.place(files := files | data, folder)
     info, artifacts = stage_artifacts(workspace, info, folder, previous, is_planned=is_planned)
@@ -82,7 +82,7 @@ def stage(
     return StagedInstance(workspace, folder, info, used & objects.own(), artifacts)
 
 
-def _data_files(objects: Objects, info: InstanceInfo) -> tuple[dict[str, str], list[str]]:
+def data_files(objects: Objects, info: InstanceInfo) -> tuple[dict[str, str], list[str]]:
     """The checksums of the instance's own files by their paths, and those of the objects that they list."""
     files, listed = {}, list[str]()
 

@@ -40,6 +40,7 @@ class Transaction:
     def __init__(self, store: "Store") -> None:
         self.layout = store.layout
         self.catalog = store.catalog
+        self._format = store.format
         self.finish = _Finish(log_offset=log.size(store.layout.log))
         self._vacated: list[Path] = []
 
@@ -62,8 +63,15 @@ class Transaction:
         """As `move`, for a new version of a file that is meant to change, such as a module."""
         self.finish.moves.append((self.layout.relative(source), self.layout.relative(target)))
 
+    def replace_log(self, source: Path, head: str) -> None:
+        """Put another log in place, before any line is recorded. `head` is its last hash."""
+        self.replace(source, self.layout.log)
+        self.finish.log_offset = log.size(source)
+        self.catalog.set_fact("log_head", head)
+
     def record(self, operation: OperationInfo, event: str, author: str) -> None:
         """Store an operation's new state, and log it."""
+        scopes = {lock.scope for lock in self.catalog.locks(operation.id)}
         self.catalog.put_operation(operation)
         entry = log.Entry(
             time=names.now(),
@@ -71,10 +79,11 @@ class Transaction:
             author=author,
             operation=operation,
             locks=tuple(self.catalog.locks(operation.id)),
-            segments={each.id: each.sequence for each in self.catalog.segments(operation=operation.id)},
+            segments=(made := {e.id: e.sequence for e in self.catalog.segments(operation=operation.id)}),
+            tables=tuple(sorted(filter(self.catalog.table, scopes))) if made else (),
             previous=self.catalog.fact("log_head", ""),
         )
-        line, digest = log.line_of(entry)
+        line, digest = log.line_of(entry, is_text_apart=self._format > 1)
         self.finish.log_lines += line
         self.catalog.set_fact("log_head", digest)
 
@@ -180,8 +189,13 @@ class Store:
         """Run a read, and again if a commit moved its files meanwhile. Readers need no lock."""
         for _ in range(_READ_TRIES):
             self.finish_commit()
-            with suppress(FileNotFoundError):
+            try:
                 return read()
+            except FileNotFoundError:
+                pass
+            except FormatError:
+                if not self.layout.tombstones.exists():  # else `forget` may have replaced the files
+                    raise
         with self.commit_lock():
             try:
                 return read()

@@ -21,6 +21,7 @@ from tablevault.store.parquet import read_ranges
 from tablevault.store.records import Record, TableInfo
 from tablevault.store.scanning import in_other_places
 from tablevault.store.store import Store
+from tablevault.store.tombstones import all_tombstones
 from tablevault.values.column import positions
 
 _UNREADABLE = (FormatError, FileNotFoundError)
@@ -103,6 +104,7 @@ class _Check:
                 )
                 yield from self._corrections(table)
         yield from self._strays(layout.tables, {table.name for table in catalog.tables()})
+        all_tombstones(layout)  # raises if one is damaged
         segments = catalog.segments()
         for info in segments:
             yield from self._file(layout.segment(info.id), info.checksum)

@@ -16,15 +16,16 @@ from tablevault.errors import FormatError, suggest
 from tablevault.files.incoming import ARTIFACT_NAME, FILE_NAME, Batch
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
-from tablevault.values.column import Column
+from tablevault.store.tombstones import without_rows_of
+from tablevault.values.column import Column, Rows
 from tablevault.values.failure import Failure
 from tablevault.values.keys import check_key
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.slices import Unread
 
 Cells = Column | Unread
-LeaveOut = Callable[[Sequence[Column]], NDArray[np.bool_] | None]
-"""Given the key columns of some incoming rows: which of the rows must not enter. None for none."""
+LeaveOut = Callable[[Mapping[str, Cells]], Rows]
+"""Given the columns of some incoming rows: those of the rows that must not enter."""
 
 
 class MissingKeyError(UnstorableError):
@@ -72,11 +73,10 @@ def admit(
             check_key(key, keys)
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
-    unwanted = leave_out(keys) if keys else None
-    admitted = Admitted(batch, columns, length)
-    if unwanted is None or not unwanted.any():
-        return admitted
-    return replace(only(admitted, ~unwanted), left_out=int(unwanted.sum()))
+    if not len(unwanted := leave_out(columns)):
+        return Admitted(batch, columns, length)
+    kept = {name: without_rows_of(cells, unwanted) for name, cells in columns.items()}
+    return Admitted(batch, kept, length - len(unwanted), len(unwanted))
 
 
 def only(admitted: Admitted, wanted: NDArray[np.bool_]) -> Admitted:

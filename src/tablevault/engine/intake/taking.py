@@ -28,6 +28,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
 from tablevault.store.records import Arrivals, TableInfo
 from tablevault.store.store import Store
+from tablevault.store.tombstones import HashedKeys, forgotten_keys, forgotten_rows, left_out_text
 from tablevault.text.wording import counted
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows
@@ -77,12 +78,16 @@ class Intake:
         last_wins = incoming.mode == "upsert"
         taken = self._join(previous, batches, last_wins) if previous else self._replace(batches, last_wins)
         if count := sum(each.left_out for each in batches):
-            taken = replace(taken, notes=(*taken.notes, f"left out {counted(count, 'forgotten row')}"))
+            taken = replace(taken, notes=(*taken.notes, left_out_text(count)))
         return taken
 
-    def left_out(self, key: Sequence[Column]) -> Mask | None:
-        """Which incoming rows must not enter, by their key. Every row passes here before it is stored."""
-        return None
+    def left_out(self, columns: Mapping[str, Column | Unread]) -> Rows:
+        """The incoming rows that were forgotten. Every row passes here before it is stored."""
+        return forgotten_rows(self._forgotten, columns, self.key)
+
+    @cached_property
+    def _forgotten(self) -> list[HashedKeys]:
+        return forgotten_keys(self.store, self.table)
 
     @cached_property
     def _deliveries(self) -> list[Delivery]:

@@ -16,6 +16,7 @@ from tablevault.engine.progress import Bound
 from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
+from tablevault.engine.steps.tombstones import rows_to_leave_out
 from tablevault.errors import ExecutionError, TableVaultWarning
 from tablevault.query.copies import Copied
 from tablevault.query.records import Result
@@ -23,6 +24,7 @@ from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
+from tablevault.store.tombstones import forgotten_keys, without_rows
 from tablevault.text.wording import counted
 from tablevault.values.column import Column, failures_at
 from tablevault.values.keys import find_rows
@@ -34,6 +36,7 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
         result = query.result
     if run.mode.dry and any(result.left_out.values()) and reads_pending_cells(step):
         result, run.progress.rows_bound = _with_undecided_rows(query, result)
+    result = _without_forgotten(run, step, result)
     columns = _columns(run, step, result)
     failed = {row: why for column in columns.values() for row, why in column.failed.items()}
     own = [row for row, why in failed.items() if not why.is_inherited]
@@ -56,6 +59,19 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
         [run.edge(builder, *use) for use in step.uses],
         trace=trace,
         source_rows=result.rows if result.rows.num_columns else None,
+    )
+
+
+def _without_forgotten(run: Run, step: Step, result: Result) -> Result:
+    """Only for a table that was itself named in a `forget`, whose columns are then held whole."""
+    if not forgotten_keys(run.caller.records.store, run.table):
+        return result
+    held = {name: column.whole() for name, column in result.columns.items()}
+    gone, rows = rows_to_leave_out(run, held, step.builder.spec.primary_key), result.rows
+    return replace(
+        result,
+        columns={name: without_rows(column, gone) for name, column in held.items()},
+        rows=rows.take(np.delete(np.arange(len(rows)), gone)) if rows.num_columns else rows,
     )
 
 

@@ -26,6 +26,7 @@ from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.ingesting import ingester
 from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dtypes
+from tablevault.engine.steps.tombstones import left_out, rows_to_leave_out
 from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError, FormatError
 from tablevault.references.resolve import Resolver
@@ -262,6 +263,8 @@ def _storing(
             result = list(result)
         try:
             columns = dict(tabulate(result, builder.columns))
+            if builder.is_index and len(gone := rows_to_leave_out(run, columns, builder.spec.primary_key)):
+                columns = {name: left_out(cells, gone) for name, cells in columns.items()}
             rows = len(next(iter(columns.values()))) if columns else 0
             if not builder.is_index and rows != run.info.rows:
                 raise UnstorableError(f"it gave {rows:,} results for the table's {run.info.rows:,} rows")

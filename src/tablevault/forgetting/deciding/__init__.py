@@ -1,0 +1,1 @@
+"""Find the rows, cells, calls and texts that hold some rows. Nothing here writes."""

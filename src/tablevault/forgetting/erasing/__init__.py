@@ -1,0 +1,1 @@
+"""Stage the files of a vault without what a plan names, and commit them."""

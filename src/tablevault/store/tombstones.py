@@ -1,0 +1,136 @@
+"""What is kept of forgotten rows: salted hashes of their keys, which keep them out of later writes."""
+
+import hashlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from tablevault.store import names
+from tablevault.store.layout import Layout
+from tablevault.store.parquet import readable
+from tablevault.store.records import Record, TableInfo
+from tablevault.store.store import Store
+from tablevault.text.wording import counted
+from tablevault.values.categories import categories, without_categories
+from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.plain import named
+from tablevault.values.slices import Unread
+from tablevault.values.text import as_text
+
+
+class HashedKeys(Record, frozen=True, kw_only=True):
+    """Some rows, by their values in `columns`: the primary key, or all that a table with none was given."""
+
+    columns: tuple[str, ...]
+    is_key: bool = True
+    salt: str
+    hashes: frozenset[str]
+
+    def columns_in(self, present: Collection[str], primary_key: Sequence[str]) -> Sequence[str] | None:
+        """Where a table has these values. If the columns are gone, a key of their number was renamed."""
+        if all(name in present for name in self.columns):
+            return self.columns
+        return primary_key if self.is_key and len(primary_key) == len(self.columns) else None
+
+    def has(self, parts: Sequence[Any]) -> bool:
+        return key_hash(self.salt, parts) in self.hashes
+
+    def among(self, columns: Sequence[AnyColumn], rows: Rows) -> NDArray[np.bool_]:
+        return np.fromiter(map(self.has, keys_at(columns, rows)), bool, len(rows))
+
+
+class Tombstone(Record, frozen=True, kw_only=True):
+    id: str
+    table_id: str
+    table: str
+    author: str
+    created: str
+    keys: tuple[HashedKeys, ...]
+
+
+def key_part(value: Any) -> str:
+    """As text, so that `7`, `7.0` and `"7"` are one key."""
+    if type(value) is str:
+        return value
+    return as_text(int(value) if type(value) is float and value.is_integer() else named(value))
+
+
+def key_hash(salt: str, parts: Sequence[Any]) -> str:
+    text = "\0".join([salt, *map(key_part, parts)])
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def keys_at(columns: Sequence[AnyColumn], rows: Rows) -> Iterable[tuple[Any, ...]]:
+    def values(column: AnyColumn) -> Iterable[Any]:
+        return (value for batch in column.batches(rows) for value in column.values(batch))
+
+    return zip(*map(values, columns), strict=True)
+
+
+def encode(tombstone: Tombstone) -> bytes:
+    return msgspec.json.encode(tombstone, order="deterministic")
+
+
+def all_tombstones(layout: Layout) -> list[Tombstone]:
+    found = []
+    for path in sorted(layout.tombstones.glob("[!.]*.json")):
+        with readable(path):
+            found.append(msgspec.json.decode(path.read_bytes(), type=Tombstone))
+    return found
+
+
+def forgotten_keys(store: Store, table: TableInfo) -> list[HashedKeys]:
+    """Those of a table, and of any deleted table that had its name."""
+
+    def applies(tombstone: Tombstone) -> bool:
+        then = store.catalog.table(tombstone.table_id)
+        if then and not then.deleted:
+            return then.id == table.id
+        return names.normal(then.name if then else tombstone.table) == names.normal(table.name)
+
+    return [keys for each in all_tombstones(store.layout) if applies(each) for keys in each.keys]
+
+
+def forgotten_rows(
+    forgotten: Iterable[HashedKeys], columns: Mapping[str, AnyColumn | Unread], primary_key: Sequence[str]
+) -> Rows:
+    """Which of the rows that are about to be written must be left out."""
+    found = positions(0)
+    for keys in forgotten:
+        if held := keys.columns_in(columns, primary_key):
+            cells = [
+                each.whole() if isinstance(each, Unread) else each for each in map(columns.__getitem__, held)
+            ]
+            found = np.union1d(found, np.flatnonzero(keys.among(cells, positions(len(cells[0])))))
+    return found
+
+
+def without_rows(cells: Column, rows: Rows) -> Column:
+    """Nor do the categories name a value that only those rows had."""
+    kept = cells.take(np.delete(positions(len(cells)), rows))
+    if not categories(cells.pandas):
+        return kept
+    gone = set(map(key_part, cells.values(rows))).difference(map(key_part, kept.values()))
+    return replace(kept, pandas=without_categories(cells.pandas, lambda each: key_part(each) in gone))
+
+
+def without_rows_of(cells: Column | Unread, rows: Rows) -> Column | Unread:
+    """As `without_rows`, and a column that is too long to hold stays unread."""
+    if isinstance(cells, Column):
+        return without_rows(cells, rows)
+
+    def read() -> Iterator[Column]:
+        start = 0
+        for each in cells.read():
+            yield without_rows(each, rows[(rows >= start) & (rows < start + len(each))] - start)
+            start += len(each)
+
+    return Unread(len(cells) - len(rows), read)
+
+
+def left_out_text(count: int) -> str:
+    return f"left out {counted(count, 'forgotten row')}"
