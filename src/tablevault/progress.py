@@ -32,6 +32,8 @@ def describe(title: str, tally: Tally, rate: float) -> str:
     name = f"{title}.{tally.builder}" if tally.builder else title
     if tally.waiting_for:
         return f"{name}: {waiting_note(tally.waiting_for)}"
+    if tally.moved:
+        return f"{name}: {tally.moved[0] / 1e6:,.1f} of {tally.moved[1] / 1e6:,.1f} MB"
     if not tally.total:
         return f"{name}: working"
     done = tally.computed + tally.reused + tally.failed

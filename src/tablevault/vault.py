@@ -865,6 +865,39 @@ class TableVault:
         """Rehash every stored file, and check the log and the catalog. Gives the problems, if any."""
         return verify(self._store)
 
+    def push(
+        self,
+        remote: AnyPath | None = None,
+        *,
+        tables: str | Sequence[str] | None = None,
+        reclaim: bool = False,
+        process_id: str | None = None,
+    ) -> str:
+        """Send a remote what it lacks, after pulling what it has. It lands there whole or not at all.
+
+        `remote` is a folder, or an `s3://`, `gs://` or `az://` URL. `tables` sends only those and what they
+        rest on. `reclaim` also frees the space there that nothing needs.
+        """
+        from tablevault.sharing.sending.push import push
+
+        return push(self._actor, remote, tables, bool(reclaim), process_id)
+
+    def pull(
+        self,
+        remote: AnyPath | None = None,
+        *,
+        tables: str | Sequence[str] | None = None,
+        only: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Take in what a remote, or another vault's folder, has, and merge it. None of its code runs.
+
+        `only="calls"` takes just the recorded calls. A pull that is killed is finished by the next.
+        """
+        from tablevault.sharing.pull import pull
+
+        return pull(self._actor, remote, tables, only, process_id)
+
     def gc(self, dry_run: bool = False, *, unused_calls: bool = False) -> Freed:
         """Free the files that nothing uses.
 

@@ -35,6 +35,9 @@ class Trials:
         if self.write.prepare:
             self.write.prepare(self.open())
             copy_with_links(self.root, self.start)
+        self.remote, self.first_remote = folder / "remote", folder / "first-remote"
+        if self.remote.exists():
+            shutil.copytree(self.remote, self.first_remote)
         self.before = state(self.open())
         self.reset(self.start)
         self.write.do(tv := self.open())
@@ -47,6 +50,9 @@ class Trials:
     def reset(self, start):
         shutil.rmtree(self.root)
         self.calls.write_text("")
+        shutil.rmtree(self.remote, ignore_errors=True)
+        if self.first_remote.exists():
+            shutil.copytree(self.first_remote, self.remote)
         if start.exists():
             copy_with_links(start, self.root)
 
@@ -110,6 +116,7 @@ class Trials:
             tv.create_code_module("later", text="")
             found["code"]["later"] = ""
         assert state(tv) == (found if "later" in found["code"] else self.after)
+        self.write.then(tv)
         assert SOAK < 2 or tv.verify() == []
         assert os.listdir(self.root / "metadata/work") == []
         assert not self.write.erases or holding(self.root, self.write.erases) == []

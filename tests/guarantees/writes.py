@@ -1,5 +1,6 @@
 """Every kind of write, each with the vault that it starts from."""
 
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ class Write:
     prepare: Callable[[TableVault], object] = lambda tv: None
     erases: str | None = None
     """Text that is nowhere on disk afterwards."""
+    then: Callable[[TableVault], object] = lambda tv: None
+    """Checks what `state` cannot show."""
 
 
 def docs(tv):
@@ -152,6 +155,21 @@ def in_format_1(tv):
     (path := tv.path / "description.yaml").write_text(path.read_text().replace("format: 2", "format: 1"))
 
 
+def beside_a_remote(tv):
+    """The remote has a table, a correction and a deletion that `tv` lacks."""
+    with_correction(other := TableVault(tv.path.parent / "other", "bob"))
+    other.push(remote := tv.path.parent / "remote")
+    tv.pull(remote, tables="docs")
+    other.delete_instance("out", other.get_table_instances("out")[0])
+    other.push()
+
+
+def can_be_cloned(tv):
+    with tempfile.TemporaryDirectory() as folder:
+        (clone := TableVault(folder, "bob")).pull(tv.path.parent / "remote")
+        assert state(clone) == state(tv)
+
+
 def _frame():
     return pd.DataFrame({"id": [1, 2], "loud": ["ONE", "by hand"]})
 
@@ -205,6 +223,8 @@ WRITES = {
         docs,
     ),
     "refresh_in_parts": Write(in_parts(lambda tv: tv.refresh()), in_parts(grown)),
+    "pull": Write(lambda tv: tv.pull(tv.path.parent / "remote"), beside_a_remote),
+    "push": Write(lambda tv: tv.push(tv.path.parent / "remote"), docs, then=can_be_cloned),
     "upgrade": Write(lambda tv: tv.correct("docs", 1, "text", "fixed"), in_format_1),
     "refresh": Write(lambda tv: tv.refresh(), stale),
     "correct": Write(lambda tv: tv.correct("out", 1, "loud", "fixed"), executed),

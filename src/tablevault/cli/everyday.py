@@ -35,6 +35,7 @@ from tablevault.cli.options import (
 from tablevault.cli.output import say, say_done, say_executed, say_json, say_result
 from tablevault.cli.wiring import Command
 from tablevault.errors import NotFoundError
+from tablevault.text.wording import counted
 
 if TYPE_CHECKING:
     from tablevault.vault import TableVault
@@ -280,6 +281,7 @@ def _details(row: dict[str, Any]) -> str:
         row["reason"],
         row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
         row["corrected"] and f"{row['corrected']:,} corrected",
+        row["unpushed"] and f"{counted(row['unpushed'], 'instance')} not pushed",
         row["confirmed"] and f"{row['confirmed']:,} confirmed",
         isinstance(row["current"], str) and "promoted",
         row["other_versions"] and f"other versions: {', '.join(row['other_versions'])}",

@@ -27,7 +27,7 @@ _METHODS = {
     "create_code_module": "create-code-module",
     "write_instance": "write-instance",
 }
-_FLAGS = {"instance_id": "--instance", "dtypes": "--dtype", "columns": "--column"}
+_FLAGS = {"instance_id": "--instance", "dtypes": "--dtype", "columns": "--column", "tables": "--table"}
 _POSITIONAL = ("table", "key", "column", "value", "source", "name", "path", "file", "folder", "query")
 
 

@@ -19,6 +19,7 @@ from tablevault.cli import (
     processes,
     reading,
     serving,
+    sharing,
     upkeep,
 )
 from tablevault.cli.failures import unexpected_errors
@@ -33,6 +34,7 @@ SECTIONS = {
     "Corrections": correcting.COMMANDS,
     "Operations": processes.COMMANDS,
     "Tables and drafts": drafting.COMMANDS,
+    "Sharing": sharing.COMMANDS,
     "Models": checking.COMMANDS,
     "Upkeep": upkeep.COMMANDS,
     "Servers and the demo": serving.COMMANDS,

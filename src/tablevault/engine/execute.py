@@ -137,6 +137,8 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
     builder, previous = step.builder, run.previous
     if not signature or not previous or run.job.options.force_execute or run.table.has_side_effects:
         return False
+    if previous.info.unjoined:  # another vault's answers may come first
+        return False
     before = next((each for each in previous.info.builders if each.signature == signature), None)
     if before is None or (builder.cache != "never" and run.caller.records.has_newer(builder, before)):
         return False

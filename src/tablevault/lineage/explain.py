@@ -19,11 +19,11 @@ from tablevault.reading.recorded import edge_to, saw
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.store.arrivals import delivery_of
-from tablevault.store.corrections import find_correction
+from tablevault.store.corrections import find_correction, open_conflicts
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.marks import Mark
-from tablevault.store.records import BuilderInfo
+from tablevault.store.records import BuilderInfo, Correction
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Rows
@@ -318,15 +318,9 @@ class _Explainer:
                 description=write.arguments.get("description", ""),
             )
         found = find_correction(instance.layout, instance.table, mark.note)
-        correction = CellCorrection(
-            id=found.id,
-            value=named(tagged.decode(found.value.encode())),
-            replaced=named(tagged.decode(found.replaced.encode())),
-            reason=found.reason,
-            author=found.author,
-            process_id=found.operation,
-            time=found.created,
-            lapsed=mark.state == "lapsed",
+        rivals = open_conflicts(instance.layout, instance.table).get(found.id, ())
+        correction = replace(
+            _correction(found), lapsed=mark.state == "lapsed", rivals=tuple(map(_correction, rivals))
         )
         if correction.lapsed:
             return replace(cell, correction=correction)
@@ -334,6 +328,19 @@ class _Explainer:
         return replace(
             cell, state="confirmed" if found.confirmed else "corrected", correction=correction, **by
         )
+
+
+def _correction(found: Correction) -> CellCorrection:
+    return CellCorrection(
+        id=found.id,
+        value=named(tagged.decode(found.value.encode())),
+        replaced=named(tagged.decode(found.replaced.encode())),
+        reason=found.reason,
+        author=found.author,
+        process_id=found.operation,
+        time=found.created,
+        lapsed=False,
+    )
 
 
 def _openable(value: Any) -> Any:

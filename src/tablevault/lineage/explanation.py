@@ -76,6 +76,8 @@ class CellCorrection:
     process_id: str
     time: str
     lapsed: bool
+    rivals: tuple["CellCorrection", ...] = ()
+    """While the cell is in conflict: the corrections that were pushed later, and had not seen this one."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,6 +214,9 @@ def _facts(cell: Explanation) -> Iterator[str]:
             yield f"confirmed {by}"
         else:
             yield f"corrected from {_shown(fix.replaced)} {by}"
+        for rival in fix.rivals:
+            by = f"by {rival.author}, {_when(rival.time)}{_quoted(rival.reason)}"
+            yield f"in conflict with {_shown(rival.value)} {by}"
     if cell.builder:
         call, how = cell.call, cell.builder_type
         how = f"{cell.code.module}.{cell.code.function}" if cell.code else (call and call.model) or how

@@ -17,11 +17,13 @@ from tablevault.lineage.readers import newer_reader_notes
 from tablevault.operations.drafts import read_modules
 from tablevault.operations.ending import unfinished_operations
 from tablevault.store import tables
+from tablevault.store.corrections import open_conflicts
 from tablevault.store.first_seen import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_selected, find_table, instance_by_id
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import SELF, BuilderInfo, Edge
+from tablevault.store.shared import default_remote, remote_state
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
 
@@ -40,6 +42,8 @@ _STATUS_COLUMNS = [
     "confirmed",
     "current",
     "other_versions",
+    "conflicts",
+    "unpushed",
 ]
 
 
@@ -96,6 +100,8 @@ class Inspector:
         if info.builders and info.corrections != instance.table.corrections:
             staleness.reasons.append("its corrections have changed")
         staleness.reasons += [str(note) for note in info.typed_notes if note.kind is NoteKind.LEFT_OUT]
+        if info.unjoined:
+            staleness.reasons.append("it was executed in two vaults, whose calls a refresh joins")
         if info.unsettled:
             staleness.reasons.append("rows were forgotten, which may change what its builders make")
         if info.status == "partial":
@@ -191,12 +197,16 @@ def status(store: Store) -> pd.DataFrame:
     inspector = Inspector(store)
     store.finish_commit()
     rows: list[dict[str, Any]] = []
+    pushed = remote_state(store.layout, address) if (address := default_remote(store.layout)) else None
     running = {each.table_id: each for each in unfinished_operations(store)}
     for table in store.catalog.tables():
         instance, operation = current_instance(store, table), running.get(table.id)
         found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
         notes = instance.info.typed_notes if instance else ()
         lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
+        conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
+        cells = len(open_conflicts(store.layout, table))
+        lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
         readers = newer_reader_notes(instance) if instance else []
         rows.append(
             {
@@ -217,7 +227,14 @@ def status(store: Store) -> pd.DataFrame:
                     for each in store.catalog.versions(table.id)
                     if instance and each != instance.info.version
                 ],
+                "conflicts": cells + len(conflicts),
+                "unpushed": pushed
+                and sum(
+                    f"instance/{each}" not in pushed.items for each in store.catalog.instance_ids(table.id)
+                ),
                 "operation": operation and f"{operation.id} ({operation.status})",
             }
         )
-    return pd.DataFrame(rows, columns=_STATUS_COLUMNS).astype({"stale": bool, "rows": "Int64"})
+    return pd.DataFrame(rows, columns=_STATUS_COLUMNS).astype(
+        {"stale": bool, "rows": "Int64", "unpushed": "Int64"}
+    )

@@ -169,6 +169,10 @@ class Writing:
 
         return pages.document(self._agent.start(run, wait))
 
+    def pull(self) -> str:
+        """Take in what the vault's default remote has, and merge it. No call is made."""
+        return self._done(self._agent.vault.pull())
+
     def stop_process(self, process_id: str) -> str:
         """End an unfinished operation and its children. Its finished calls are kept."""
         return self._done(self._agent.vault.stop_process(process_id))

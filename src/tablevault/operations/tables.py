@@ -68,10 +68,7 @@ def rename_table(actor: Actor, name: str, new_name: str, process_id: str | None)
         with operation.commit() as transaction:
             table = actor.store.catalog.table(table.id) or table  # another table may have taken an alias
             tables.take_name(transaction, operation.workspace, new_name, table.id)
-            aliases = tuple(
-                each for each in (*table.aliases, table.name) if names.normal(each) != names.normal(new_name)
-            )
-            renamed = table.but(name=new_name, aliases=aliases)
+            renamed = table.renamed(new_name)
             transaction.move(transaction.layout.table(table), transaction.layout.table(renamed))
             tables.save(transaction, operation.workspace, renamed)
     return operation.id
@@ -85,7 +82,7 @@ def delete_table(actor: Actor, name: str, process_id: str | None) -> str:
         operation.update(arguments={"instances": len(instances)})
         with operation.commit() as transaction:
             for info in instances:
-                _archive(operation, transaction, Instance(store.layout, table, info))
+                archive_instance(operation, transaction, Instance(store.layout, table, info))
             for version in tables.draft_versions(store.layout, table):
                 tables.archive_draft(transaction, table, version)
             tables.archive(transaction, operation.workspace, table)
@@ -100,12 +97,12 @@ def delete_instance(actor: Actor, name: str, instance_id: str, process_id: str |
         )
         instance = find_instance(actor.store, table, instance_id)
         with operation.commit(instance_id=instance_id, version=instance.info.version) as transaction:
-            _archive(operation, transaction, instance)
+            archive_instance(operation, transaction, instance)
             actor.store.catalog.add_erasure(table.id, instance_id)
     return operation.id
 
 
-def _archive(operation: Operation, transaction: Transaction, instance: Instance) -> None:
+def archive_instance(operation: Operation, transaction: Transaction, instance: Instance) -> None:
     transaction.catalog.archive_instance(instance.info.id)
     archived = transaction.layout.instance(instance.table, instance.info.id, archived=True)
     is_lost = not instance.folder.exists()

@@ -9,6 +9,7 @@ from tablevault.operations.protocol import Operation
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, last_instance
 from tablevault.store.mend import mend
+from tablevault.store.notes import NoteKind
 from tablevault.store.records import InstanceInfo
 from tablevault.store.store import Store
 from tablevault.text.wording import counted
@@ -95,5 +96,6 @@ def _content(info: InstanceInfo, with_calls: bool) -> Any:
             for edge in info.lineage
         ),
         [(source.path, source.checksum) for source in info.sources],
-        (info.status, info.corrections, info.primary_key, info.unsettled),
+        (info.status, info.corrections, info.primary_key, info.unsettled, info.unjoined),
+        any(note.kind is NoteKind.CONFLICT for note in info.typed_notes),
     )

@@ -7,6 +7,7 @@ import pandas as pd
 from tablevault.reading.listing import COUNT, NUMBER, TEXT, TIME, Row, Types, frame_of
 from tablevault.reading.recorded import edge_to, frame_content, saw
 from tablevault.store import log
+from tablevault.store.corrections import open_conflicts
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.store import Store
 from tablevault.values.convert import to_pandas
@@ -36,8 +37,14 @@ _LOG: Types = {
 
 def marks(store: Store, name: str, instance_id: str | None) -> pd.DataFrame:
     instance = find_instance(store, find_table(store, name), instance_id)
+    conflicts = open_conflicts(store.layout, instance.table)
     rows: list[Row] = [
-        {"row": row, "column": column, "state": mark.state, "note": mark.note}
+        {
+            "row": row,
+            "column": column,
+            "state": "conflict" if mark.holds and mark.note in conflicts else mark.state,
+            "note": mark.note,
+        }
         for column in instance.info.columns
         for row, mark in instance.marks(column)
     ]

@@ -28,7 +28,7 @@ from tablevault.reading.listing import (
     unquoted,
 )
 from tablevault.store import names, tables
-from tablevault.store.corrections import correction_history
+from tablevault.store.corrections import correction_history, open_conflicts
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, version_read
 from tablevault.store.records import Correction, TableInfo
@@ -323,11 +323,17 @@ def _corrections(store: Store) -> Iterator[Row]:
         instance = current_instance(store, table)
         history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
         states = _states(instance) if instance and history else {}
+        conflicts = open_conflicts(store.layout, table)
+        states |= {each.id: "superseded" for each in history if each.lost_to}
+        states |= dict.fromkeys(
+            [*conflicts, *(each.id for lost in conflicts.values() for each in lost)], "conflict"
+        )
         keys = _in_todays_types(instance, [each.key for each in history])
         rows, later = [], dict[tuple[object, str], Correction]()
         for each, key in zip(reversed(history), reversed(keys), strict=True):
             cell = (key, each.column)
-            ender, later[cell] = later.get(cell), each
+            ender = later.get(cell)
+            later |= {} if each.lost_to else {cell: each}
             if each.withdrawn:
                 continue
             row = {

@@ -4,12 +4,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tablevault.store.corrections import corrected_artifacts
+from tablevault.sharing.records import SharedInstance
+from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
 from tablevault.store.instances import Instance, archived_files
 from tablevault.store.layout import Layout
 from tablevault.store.records import SegmentInfo, TableInfo
+from tablevault.store.shared import Item
 from tablevault.store.workspace import segment_objects
-from tablevault.sharing.records import SharedInstance
 
 PathOf = Callable[[str], Path]
 
@@ -35,11 +36,11 @@ class LooseInstance(Instance):
 def needed_objects(
     instances: Sequence[SharedInstance],
     segments: Sequence[SegmentInfo],
-    corrections: Sequence[str],
+    corrections: Sequence[Item],
     find: PathOf,
     prepare: Callable[[Collection[str]], None] = lambda checksums: None,
 ) -> set[str]:
-    """`corrections` are the checksums of files. `prepare` is told of objects before any is opened."""
+    """`prepare` is told of objects before any is opened."""
     needed: set[str] = set()
 
     def add(checksums: Iterable[str]) -> None:
@@ -48,7 +49,13 @@ def needed_objects(
 
     loose = [LooseInstance.of(each, find) for each in instances]
     own = ((archived_files(each.info) if each.archived else each.info.checksums).values() for each in loose)
-    add([*(checksum for files in own for checksum in files), *(each.checksum for each in segments), *corrections])
+    add(
+        [
+            *(checksum for files in own for checksum in files),
+            *(each.checksum for each in segments),
+            *(each.record for each in corrections if each.record),
+        ]
+    )
     add(checksum for each in loose for checksum in each.listed_files())
     columns = {
         (column.checksum, column.manifest): each.stored(column.name)
@@ -56,7 +63,12 @@ def needed_objects(
         if not each.archived
         for column in each.artifact_columns
     }
-    named = [checksum for column in columns.values() for files in column.artifacts() for checksum in files.values()]
+    named = [
+        checksum for column in columns.values() for files in column.artifacts() for checksum in files.values()
+    ]
     named += [name for each in segments if each.has_objects for name in segment_objects(find(each.checksum))]
-    add([*named, *(each.checksum for file in corrections for each in corrected_artifacts(find(file)))])
+    for table in {each.table for each in corrections}:  # those of earlier corrections may have been freed
+        files = (find(each.record) for each in corrections if each.table == table and each.record)
+        named += artifacts_of(standing_among(each for path in files for each in read_corrections(path)))
+    add(named)
     return needed

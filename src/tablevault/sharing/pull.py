@@ -11,6 +11,7 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.external import as_names
 from tablevault.operations.protocol import Operation, operate
 from tablevault.remotes.errors import MissingObjectsError
+from tablevault.remotes.remote import Remote
 from tablevault.sharing.merging.merge import settle_contest
 from tablevault.sharing.receiving.delivery import Download, Parcel, Wanted
 from tablevault.sharing.receiving.receiving import receive
@@ -44,12 +45,17 @@ class Sync:
     def pull(self, source: Source, wanted: Wanted) -> RemoteState:
         """Bring the vault up to date with `source`, and merge. Gives what is then known of it."""
         store = self.actor.store
+        self.operation.workspace.objects.unpin()  # of a push that was behind
         known = shared.remote_state(store.layout, source.address)
         parcel = self._download(source, known, wanted)
         state = parcel.state
         if state.number != known.number or not source.has_order:
-            unpushed = (each.id for each in store.catalog.segments() if f"segment/{each.id}" not in state.items)
-            parcel.state = state = state.but(seen={each: known.seen.get(each, known.number) for each in unpushed})
+            unpushed = (
+                each.id for each in store.catalog.segments() if f"segment/{each.id}" not in state.items
+            )
+            parcel.state = state = state.but(
+                seen={each: known.seen.get(each, known.number) for each in unpushed}
+            )
         if not parcel.items:
             return state if state == known else self.save(state)
         self._forget_first(parcel)
@@ -91,7 +97,9 @@ class Sync:
         store.finish_commit()
         left = shared.unsettled(store.layout)
         for tombstone in tombstones.all_tombstones(store.layout) if left.tombstones else ():
-            table = next((each for each in store.catalog.tables() if tombstones.applies(store, tombstone, each)), None)
+            table = next(
+                (each for each in store.catalog.tables() if tombstones.applies(store, tombstone, each)), None
+            )
             if table and tombstone.id in left.tombstones:
                 apply_tombstone(self.actor, tombstone, table.name)
         for contest in left.contests:
@@ -102,7 +110,9 @@ class Sync:
         """`default` becomes the default remote, if the vault has none."""
         layout = self.actor.store.layout
         if self.pulled.modules:
-            summary.append(f"it changed the modules {listed(self.pulled.modules)}, which the next refresh will run")
+            summary.append(
+                f"it changed the modules {listed(self.pulled.modules)}, which the next refresh will run"
+            )
         with self.operation.commit(notes=(*summary, *dict.fromkeys(self.transfer.notes))) as transaction:
             if default and not layout.default_remote.exists():
                 transaction.replace(self.operation.workspace.stage(default.encode()), layout.default_remote)
@@ -120,7 +130,9 @@ def syncing(actor: Actor, kind: str, process_id: str | None, **logged: object) -
 
 def address_of(actor: Actor, remote: Address | None) -> Address:
     if remote is None and (remote := shared.default_remote(actor.store.layout)) is None:
-        raise ArgumentError("this vault has no default remote yet; name a folder, or an s3://, gs:// or az:// URL")
+        raise ArgumentError(
+            "this vault has no default remote yet; name a folder, or an s3://, gs:// or az:// URL"
+        )
     if not isinstance(remote, str | os.PathLike):
         raise ArgumentError(f"a remote is the path of a folder, or a URL, not {type(remote).__name__}")
     return remote
@@ -130,6 +142,12 @@ def is_other_vault(address: Address) -> bool:
     return not url_scheme(address) and is_vault(os.path.expanduser(address))
 
 
+def check_source(address: Address) -> None:
+    """Raise unless there is a remote or a vault there."""
+    if not is_other_vault(address):
+        Remote(address).start()
+
+
 def table_names(tables: str | Sequence[str] | None) -> list[str] | None:
     if tables is not None and not as_names("tables", tables):
         raise ArgumentError("tables is empty; name some, or leave it out to take them all")
@@ -137,7 +155,11 @@ def table_names(tables: str | Sequence[str] | None) -> list[str] | None:
 
 
 def pull(
-    actor: Actor, remote: Address | None, tables: str | Sequence[str] | None, only: str | None, process_id: str | None
+    actor: Actor,
+    remote: Address | None,
+    tables: str | Sequence[str] | None,
+    only: str | None,
+    process_id: str | None,
 ) -> str:
     if only not in (None, "calls"):
         raise ArgumentError(f'only is "calls" or None, not {shorten(only)}')
@@ -145,9 +167,14 @@ def pull(
     with syncing(actor, "pull", process_id, tables=wanted.tables, only=only) as sync:
         layout = actor.store.layout
         source: Source = (
-            VaultSource(layout, address) if is_other_vault(address) else RemoteSource(layout, address, sync.transfer, create=False)
+            VaultSource(layout, address)
+            if is_other_vault(address)
+            else RemoteSource(layout, address, sync.transfer, create=False)
         )
         sync.pull(source, wanted)
         summary = f"pulled {sync.pulled} from" if sync.pulled else "nothing new at"
-        sync.finish([f"{summary} {source.address}"], source.address if source.has_order and wanted == Wanted() else None)
+        sync.finish(
+            [f"{summary} {source.address}"],
+            source.address if source.has_order and wanted == Wanted() else None,
+        )
     return sync.operation.id

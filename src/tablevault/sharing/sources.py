@@ -35,7 +35,9 @@ class Source(Protocol):
 class RemoteSource:
     has_order = True
 
-    def __init__(self, layout: Layout, address: str | os.PathLike[str], transfer: Transfer, *, create: bool) -> None:
+    def __init__(
+        self, layout: Layout, address: str | os.PathLike[str], transfer: Transfer, *, create: bool
+    ) -> None:
         self.address = Remote(address).address
         self.remote = Remote(self.address, cache=remote_folder(layout, self.address) / "indexes")
         self._transfer, self._create = transfer, create

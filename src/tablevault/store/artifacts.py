@@ -5,7 +5,6 @@ share. Those that a later instance adds or changes are linked one by one into th
 """
 
 import errno
-import os
 import secrets
 import tempfile
 from collections.abc import Mapping
@@ -48,8 +47,7 @@ class StagedArtifacts:
             transaction.move(self.shared[0], transaction.layout.table(table) / self.shared[1])
         root = str(transaction.layout.added_artifacts(table))
         for (name, checksum), staged in self.added.items():
-            if not os.path.isdir(folder := added_folder(root, name, checksum)):
-                transaction.move(staged, Path(folder))
+            transaction.replace(staged, Path(added_folder(root, name, checksum)))  # one that is there stays
 
 
 def stage_artifacts(

@@ -130,6 +130,11 @@ def segment_info(path: Path) -> SegmentInfo:
     return info.but(checksum=disk.checksum(path))
 
 
+def count_in(path: Path) -> int:
+    with readable(path):
+        return int(pq.read_metadata(path).num_rows)
+
+
 def read_segment(path: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
         return _filled(file.read(_present(file, columns)), columns, file.metadata.num_rows)

@@ -211,6 +211,10 @@ class Catalog:
     def revise_instance(self, info: InstanceInfo) -> None:
         self._run("UPDATE instances SET record = ? WHERE id = ?", msgspec.json.encode(info), info.id)
 
+    def renumber_instance(self, info: InstanceInfo) -> None:
+        self._run("DELETE FROM instances WHERE id = ?", info.id)
+        self.add_instance(info)
+
     def archive_instance(self, instance_id: str) -> None:
         self._run("UPDATE instances SET archived = 1 WHERE id = ?", instance_id)
 
@@ -265,6 +269,11 @@ class Catalog:
         for lock in locks:
             row = (operation_id, lock.scope, lock.resource, lock.exclusive)
             self._run("INSERT OR IGNORE INTO locks VALUES (?, ?, ?, ?)", *row)
+
+    def drop_locks(self, operation_id: str, locks: Iterable[Lock]) -> None:
+        for lock in locks:
+            sql = "DELETE FROM locks WHERE operation = ? AND scope = ? AND resource = ?"
+            self._run(sql, operation_id, lock.scope, lock.resource)
 
     def segment(self, segment_id: str) -> SegmentInfo | None:
         return self._record(SegmentInfo, "SELECT record FROM segments WHERE id = ?", segment_id)

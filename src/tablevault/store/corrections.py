@@ -2,7 +2,7 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,6 +15,8 @@ from tablevault.store.parquet import readable
 from tablevault.store.records import Correction, Rename, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
+from tablevault.values import tagged
+from tablevault.values.plain import Artifact
 
 _FEW = 8
 
@@ -82,11 +84,46 @@ def standing_corrections(
     layout: Layout, table: TableInfo, revision: int | None = None, renames: Sequence[Rename] = ()
 ) -> list[Correction]:
     """The corrections that stand: the last for each key and column, unless it was withdrawn. Oldest first."""
+    return standing_among(correction_history(layout, table, revision, renames))
+
+
+def standing_among(history: Iterable[Correction]) -> list[Correction]:
     last: dict[tuple[str, str], Correction] = {}
-    for each in correction_history(layout, table, revision, renames):
+    for each in (each for each in history if not each.lost_to and not each.erased):
         last.pop((each.key, each.column), None)
         last[each.key, each.column] = each
     return [each for each in last.values() if not each.withdrawn]
+
+
+def artifacts_of(corrections: Iterable[Correction]) -> set[str]:
+    values = (tagged.decode(each.value.encode()) for each in corrections)
+    return {value.checksum for value in values if type(value) is Artifact}
+
+
+def open_conflicts(layout: Layout, table: TableInfo) -> dict[str, list[Correction]]:
+    """By the id of a correction that stands: the others that lost to it, until the cell is settled."""
+    last: dict[tuple[str, str], Correction] = {}
+    rivals: dict[tuple[str, str], dict[str, Correction]] = {}
+    for each in correction_history(layout, table) if table.has_rivals else ():
+        cell = (each.key, each.column)
+        if each.lost_to:
+            rivals.setdefault(cell, {})[each.author] = each
+        else:
+            last[cell], rivals[cell] = each, {}
+    found = {
+        last[cell].id: [
+            each for each in lost.values() if not each.withdrawn and each.value != last[cell].value
+        ]
+        for cell, lost in rivals.items()
+        if cell in last and not last[cell].withdrawn
+    }
+    return {name: lost for name, lost in found.items() if lost}
+
+
+def file_id(data: bytes) -> str:
+    """A file of corrections is known by the id of its first."""
+    with readable("a file of corrections"):
+        return msgspec.json.decode(data.partition(b"\n")[0], type=Correction).id
 
 
 def chained(checksum: str, data: bytes) -> str:

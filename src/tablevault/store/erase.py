@@ -14,15 +14,13 @@ from numpy.typing import NDArray
 from tablevault.errors import FormatError
 from tablevault.store import calls, disk
 from tablevault.store.catalog import EVERYTHING
-from tablevault.store.corrections import standing_corrections
+from tablevault.store.corrections import artifacts_of, standing_corrections
 from tablevault.store.instances import Instance, archived_files
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace, pinned_instances, segment_objects
-from tablevault.values import tagged
 from tablevault.values.column import Rows
-from tablevault.values.plain import Artifact
 
 POOLS = "pools"
 """The lock scope in which an operation names the call records that it may reuse."""
@@ -61,9 +59,7 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
             mine = calls_used(store, filter(None, (instance_by_id(store, each) for each in ids)))
             if instance_id == EVERYTHING:
                 mine |= {info.id: np.ones(info.calls, bool) for info in catalog.segments(table_id=table_id)}
-            free = {
-                name: mask for name, mask in mine.items() if not _is_claimed(store, catalog.segment(name))
-            }
+            free = {name: mask for name, mask in mine.items() if not is_claimed(store, catalog.segment(name))}
             chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
             if len(free) == len(mine) and pinned.isdisjoint(ids):
                 finished.append((table_id, instance_id))
@@ -83,13 +79,11 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
 def idle_calls(store: Store) -> Chosen:
     """All calls that no unfinished operation may reuse."""
     return {
-        info.id: np.ones(info.calls, bool)
-        for info in store.catalog.segments()
-        if not _is_claimed(store, info)
+        info.id: np.ones(info.calls, bool) for info in store.catalog.segments() if not is_claimed(store, info)
     }
 
 
-def _is_claimed(store: Store, info: SegmentInfo | None) -> bool:
+def is_claimed(store: Store, info: SegmentInfo | None) -> bool:
     return bool(info and store.catalog.holders(Lock(POOLS, info.pool)))
 
 
@@ -198,8 +192,7 @@ def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) 
                 used.update(segment_objects(layout.segment(info.id)))
     for table in store.catalog.tables():
         with suppress(*_DAMAGE):
-            values = (tagged.decode(each.value.encode()) for each in standing_corrections(layout, table))
-            used.update(value.checksum for value in values if type(value) is Artifact)
+            used.update(artifacts_of(standing_corrections(layout, table)))
     unused = (
         [entry for entry in os.scandir(layout.objects) if entry.name not in used]
         if layout.objects.is_dir()

@@ -75,6 +75,18 @@ class Layout:
         return self.metadata / "locks"
 
     @property
+    def remotes(self) -> Path:
+        return self.metadata / "remotes"
+
+    @property
+    def default_remote(self) -> Path:
+        return self.remotes / "default"
+
+    @property
+    def unsettled(self) -> Path:
+        return self.remotes / "unsettled.json"
+
+    @property
     def folders(self) -> list[Path]:
         return [self.code, self.tables, self.objects, self.calls, self.archive, self.work, self.locks]
 

@@ -17,6 +17,8 @@ class NoteKind(StrEnum):
     """Some corrections no longer apply."""
     ORPHANED = "orphaned"
     """Some corrections have lost their column."""
+    CONFLICT = "conflict"
+    """Two vaults changed the same rows or builders, and it has those that were pushed first."""
     RUN = "run"
     """About this execution alone."""
 

@@ -46,6 +46,13 @@ class Objects:
         (folder := Path(self._own).with_name(PINS)).mkdir(exist_ok=True)
         (folder / instance_id).touch()
 
+    def unpin(self) -> None:
+        disk.remove(Path(self._own).with_name(PINS))
+
+    def take_in(self, path: Path, checksum: str) -> None:
+        """Move in a file that is known to have this checksum."""
+        self._move_in(str(path), checksum)
+
     def own(self) -> set[str]:
         return set(os.listdir(self._own))
 

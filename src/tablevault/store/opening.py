@@ -29,7 +29,7 @@ def open_store(path: str | os.PathLike[str], author: str, description: str, crea
         if create is False and not layout.description.is_file():
             raise NotFoundError(f"there is no vault at {layout.root}; `tablevault init` creates one")
         _create(store, VaultInfo(format=FORMAT, author=author, description=description, created=names.now()))
-    store.format = _checked_format(layout)
+    store.format = checked_format(layout)
     try:
         store.catalog.probe()
         store.finish_commit()
@@ -80,7 +80,7 @@ def protect_from_git(layout: Layout) -> None:
         os.replace(staged, layout.git_attributes)
 
 
-def _checked_format(layout: Layout) -> int:
+def checked_format(layout: Layout) -> int:
     found = descriptions.load_raw(layout.description)
     version = found.get("format") if isinstance(found, dict) else None
     if type(version) is not int or version < 1:
@@ -101,7 +101,7 @@ def upgrade(store: Store) -> None:
     if store.format < FORMAT:
         with writing(), store.exclusive():
             layout = store.layout
-            if _checked_format(layout) < FORMAT:
+            if checked_format(layout) < FORMAT:
                 info = descriptions.load(layout.description, VaultInfo).but(format=FORMAT)
                 _describe(layout, info)
         store.format = FORMAT

@@ -131,8 +131,14 @@ def _add_segments(
         return 2 if info.operation in running else 0, ended.get(info.operation, 0), info.created
 
     found = (info for _, info in _readable(layout.calls.glob("*.parquet"), calls.segment_info))
+    tables = sorted(catalog.tables(deleted_too=True), key=lambda table: not table.deleted)
+    owners = {each: table.id for table in tables for each in table.ids} | {
+        table.id: table.id for table in tables
+    }
     sequence = 0
     for info in sorted(found, key=place):
         if checksums.get(info.id, info.checksum) == info.checksum:
             sequence = max(sequence + 1, sequences.get(info.id, 0))
-            catalog.put_segment(info.but(sequence=sequence))
+            catalog.put_segment(
+                info.but(sequence=sequence, table_id=owners.get(info.table_id, info.table_id))
+            )

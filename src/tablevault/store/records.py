@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from tablevault.store import first_release
+from tablevault.store.names import normal
 from tablevault.store.notes import Note
 from tablevault.store.traces import Trace
 from tablevault.values import tagged
@@ -56,6 +57,20 @@ class TableInfo(Record, frozen=True, kw_only=True):
     deleted: bool = False
     current: str | msgspec.UnsetType = msgspec.UNSET
     """The version that is read where none is named."""
+    other_ids: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    """Those that it has in other vaults, where it was made apart. The calls made under them are reused."""
+    has_rivals: bool | msgspec.UnsetType = msgspec.UNSET
+    """One of its corrections has lost to another in a merge."""
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return (self.id, *(self.other_ids or ()))
+
+    def renamed(self, name: str) -> Self:
+        """The old name stays an alias."""
+        return self.but(
+            name=name, aliases=tuple(a for a in (*self.aliases, self.name) if normal(a) != normal(name))
+        )
 
 
 class DraftInfo(Record, frozen=True, kw_only=True):
@@ -297,6 +312,10 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     """How many times `forget` has altered it."""
     unsettled: bool | msgspec.UnsetType = msgspec.UNSET
     """`forget` took rows from it or its sources, and its builders may now make other rows or cells."""
+    merged_with: str | msgspec.UnsetType = msgspec.UNSET
+    """Another vault's instance, whose work a pull joined with this one's."""
+    unjoined: bool | msgspec.UnsetType = msgspec.UNSET
+    """Two vaults executed its version, and it has the cells of only one."""
     packages: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of each file but the artifacts, by its path in the instance."""
@@ -347,6 +366,8 @@ class Tally(Record, frozen=True, kw_only=True):
     builder: str | None = None
     waiting_for: str | msgspec.UnsetType = msgspec.UNSET
     """Another operation, which is making calls that this one needs."""
+    moved: tuple[int, int] | msgspec.UnsetType = msgspec.UNSET
+    """Of a transfer: the bytes so far, and all."""
 
 
 class OperationInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -431,6 +452,8 @@ class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
     withdrawn: bool = False
     confirmed: bool = False
     """Its author found the value right, so `value` is the one that the cell had."""
+    lost_to: str | None = None
+    """The id of one on the same cell that was pushed first, and that this one's author had not seen."""
     failure: str | None = None
     """The error of the cell that it replaced, if that was failed."""
     erased: bool = False

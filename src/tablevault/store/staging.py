@@ -13,7 +13,7 @@ from tablevault.store.layout import DESCRIPTION
 from tablevault.store.moving import ways_from_vault
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import is_list
-from tablevault.store.records import InstanceInfo, OperationInfo
+from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 
@@ -40,15 +40,19 @@ class StagedInstance:
             operation=operation.id,
             created=names.now(),
         )
+        self.enter(transaction, table, info)
+        if table.single_active or table.has_side_effects:
+            tables.save(transaction, self.workspace, table.but(retired=info.sequence - 1))
+        return info
+
+    def enter(self, transaction: Transaction, table: TableInfo, info: InstanceInfo) -> None:
+        """`info` has its id, its author and its place in the vault's order."""
         disk.write(self.folder / DESCRIPTION, descriptions.dump(info))
         disk.seal(self.folder / DESCRIPTION)
         self.workspace.objects.publish(self.objects)
         self.artifacts.commit(transaction, table)
-        catalog.add_instance(info)
+        transaction.catalog.add_instance(info)
         transaction.move(self.folder, transaction.layout.instance(table, info.id))
-        if table.single_active or table.has_side_effects:
-            tables.save(transaction, self.workspace, table.but(retired=info.sequence - 1))
-        return info
 
 
 def stage(
@@ -59,10 +63,12 @@ def stage(
     previous: Instance | None = None,
     *,
     is_planned: bool = False,
+    is_received: bool = False,
 ) -> StagedInstance:
     """Lay out an instance whose columns are among the workspace's objects.
 
-    It may share the artifact folder of `previous`, an instance of the same table.
+    It may share the artifact folder of `previous`, an instance of the same table. With `is_received`, its
+    builders ran elsewhere.
     """
     objects = workspace.objects
     files = {f"builders/{name}.yaml": objects.put_bytes(text.encode()) for name, text in builders.items()}
@@ -73,7 +79,7 @@ def stage(
     info, artifacts = stage_artifacts(workspace, info, folder, previous, is_planned=is_planned)
     objects.sync()
     system.sync([folder.parent, *disk.folders_of(folder)])
-    if not info.edited:
+    if not info.edited and not is_received:
         own_code = (path for each in info.builders if each.own_code for path in each.own_code.folders)
         named = [info.working_directory or "", *(each.path for each in info.sources), *own_code]
         info = info.but(outside=ways_from_vault(workspace.layout, named) or msgspec.UNSET)

@@ -8,7 +8,7 @@ carries them out. Both happen under one OS lock, so there is never more than one
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -49,8 +49,7 @@ class Transaction:
 
         A move may be tried again after later ones were made, so each target must stay in place.
         """
-        is_vacated = any(target.is_relative_to(each) for each in self._vacated)
-        if os.path.lexists(target) and not is_vacated and not _is_same_file(source, target):
+        if self.is_taken(target) and not _is_same_file(source, target):
             raise FormatError(
                 f"{target} is there already, though the catalog does not know it. Nothing was changed. "
                 "Open the vault again, or call rebuild_catalog(), so that the catalog catches up."
@@ -58,6 +57,10 @@ class Transaction:
         self.replace(source, target)
         if source.is_dir():
             self._vacated.append(source)
+
+    def is_taken(self, path: Path) -> bool:
+        """Whether something will lie there, once the moves so far are made."""
+        return os.path.lexists(path) and not any(path.is_relative_to(each) for each in self._vacated)
 
     def replace(self, source: Path, target: Path) -> None:
         """As `move`, for a new version of a file that is meant to change, such as a module."""
@@ -69,8 +72,10 @@ class Transaction:
         self.finish.log_offset = log.size(source)
         self.catalog.set_fact("log_head", head)
 
-    def record(self, operation: OperationInfo, event: str, author: str) -> None:
-        """Store an operation's new state, and log it."""
+    def record(
+        self, operation: OperationInfo, event: str, author: str, placed: Mapping[str, int] = {}
+    ) -> None:
+        """Store an operation's new state, and log it. `placed` has the segments that it put in order."""
         scopes = {lock.scope for lock in self.catalog.locks(operation.id)}
         self.catalog.put_operation(operation)
         entry = log.Entry(
@@ -79,7 +84,10 @@ class Transaction:
             author=author,
             operation=operation,
             locks=tuple(self.catalog.locks(operation.id)),
-            segments=(made := {e.id: e.sequence for e in self.catalog.segments(operation=operation.id)}),
+            segments={
+                **(made := {e.id: e.sequence for e in self.catalog.segments(operation=operation.id)}),
+                **placed,
+            },
             tables=tuple(sorted(filter(self.catalog.table, scopes))) if made else (),
             previous=self.catalog.fact("log_head", ""),
         )

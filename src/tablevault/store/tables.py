@@ -37,7 +37,7 @@ def take_name(transaction: Transaction, workspace: Workspace, name: str, table_i
     """Make `name` free for a table, by ending another table's alias."""
     other = transaction.catalog.table_named(name)
     if other is None or other.id == table_id:
-        if other is None and (transaction.layout.tables / name).exists():
+        if other is None and transaction.is_taken(transaction.layout.tables / name):
             raise ArgumentError(
                 f'the folder tables/{name} is in the way of a table "{name}"; move it out of the vault'
             )

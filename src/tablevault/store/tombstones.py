@@ -83,16 +83,18 @@ def all_tombstones(layout: Layout) -> list[Tombstone]:
     return found
 
 
+def applies(store: Store, tombstone: Tombstone, table: TableInfo) -> bool:
+    """To its own table, or once that is deleted, to any that has its name."""
+    then = store.catalog.table(tombstone.table_id)
+    if tombstone.table_id in table.ids or (then and not then.deleted):
+        return tombstone.table_id in table.ids
+    return names.normal(then.name if then else tombstone.table) == names.normal(table.name)
+
+
 def forgotten_keys(store: Store, table: TableInfo) -> list[HashedKeys]:
-    """Those of a table, and of any deleted table that had its name."""
-
-    def applies(tombstone: Tombstone) -> bool:
-        then = store.catalog.table(tombstone.table_id)
-        if then and not then.deleted:
-            return then.id == table.id
-        return names.normal(then.name if then else tombstone.table) == names.normal(table.name)
-
-    return [keys for each in all_tombstones(store.layout) if applies(each) for keys in each.keys]
+    return [
+        keys for each in all_tombstones(store.layout) if applies(store, each, table) for keys in each.keys
+    ]
 
 
 def forgotten_rows(

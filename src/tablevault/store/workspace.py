@@ -109,6 +109,8 @@ class Workspace:
         """Give objects their names in a folder."""
         made = set()
         for name, checksum in artifacts.items():
+            if not _stays_inside(name) or not checksum.isalnum():  # as a pulled record could have it
+                raise ArtifactError(f"{name[:200]!r} is not a name that an artifact can have")
             target = os.path.join(folder, name)
             if (parent := os.path.dirname(target)) not in made:
                 os.makedirs(parent, exist_ok=True)
@@ -188,6 +190,12 @@ class Workspace:
                 self.objects.publish(segment_objects(path))
             transaction.catalog.put_segment(info)
             transaction.move(path, self.layout.segment(info.id))
+
+
+def _stays_inside(name: str) -> bool:
+    return not (
+        os.path.isabs(name) or os.path.splitdrive(name)[0] or ".." in name.replace(os.sep, "/").split("/")
+    )
 
 
 def segment_objects(path: Path) -> Iterable[str]:

@@ -46,11 +46,12 @@ def cell_data(tv: TableVault, shown: InstanceView, cell: Explanation) -> dict[st
     """A cell as the page's script takes it: see `static/cells.js`."""
     parts = cell.key if len(shown.key) > 1 else [cell.key]
     is_lapsed = cell.correction is not None and cell.correction.lapsed and cell.state != "failed"
+    state = "conflict" if cell.correction and cell.correction.rivals else cell.state
     return place_of(shown) | {
         "row": cell.row,
         "key": [text_of(tv, shown.column(name), part) for name, part in zip(shown.key, parts, strict=False)],
         "column": cell.column,
         "text": text_of(tv, shown.column(cell.column), cell.value),
         "isWhole": True,
-        "state": "lapsed" if is_lapsed else cell.state if cell.state in STATES else "",
+        "state": "lapsed" if is_lapsed else state if state in STATES else "",
     }

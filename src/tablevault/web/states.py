@@ -23,6 +23,7 @@ STATES = {
     "corrected": State(is_checked=True),
     "confirmed": State(is_checked=True),
     "lapsed": State(has_queue=True),
+    "conflict": State(is_checked=True, has_queue=True),
 }
 CHECKED = tuple(name for name, state in STATES.items() if state.is_checked)
 

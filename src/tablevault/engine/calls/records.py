@@ -56,19 +56,24 @@ class CallRecords:
         return [path for info, path in self._segments(pool=builder.pool(self.table.id)) if info.errors]
 
     def pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
-        """A builder's pool, then the others that hold its calls: under former names or other spellings."""
+        """A builder's pool, then the others that hold its calls: under other ids, names or spellings."""
         builder, table_id = step.builder, self.table.id
         own = builder.pool(table_id)
         if self.table.has_side_effects or builder.cache == "never":
             return [own]
         found = (
             pool
+            for each in self.table.ids
             for columns in (builder.columns, *step.past.columns)
-            for pool in builder.equivalent_pools(table_id, columns)
+            for pool in builder.equivalent_pools(each, columns)
         )
         others = [pool for pool in dict.fromkeys(found) if pool != own and self.pool_size(pool)]
         # A new column that took a former name is asked anew, as any two columns are.
-        taken = {each.builder.pool(table_id) for each in steps} if others and builder.cache == "row" else ()
+        taken = (
+            {each.builder.pool(name) for each in steps if each is not step for name in self.table.ids}
+            if others and builder.cache == "row"
+            else ()
+        )
         return [own, *(pool for pool in others if pool not in taken)]
 
     def reusable(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:

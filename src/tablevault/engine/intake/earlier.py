@@ -31,7 +31,7 @@ def earlier_numbers(previous: Instance, rows: Rows) -> Rows:
     return delivery_numbers(previous, rows) if previous.info.arrivals else np.zeros(len(rows), np.int64)
 
 
-def _reads_files(builder: BuilderInfo) -> bool:
+def reads_files(builder: BuilderInfo) -> bool:
     code = builder.code
     built_in = BUILT_INS.get(code.module, {}).get(code.function) if code and code.built_in else None
     return bool(built_in and (built_in.watch or built_in.reads_documents))
@@ -39,7 +39,7 @@ def _reads_files(builder: BuilderInfo) -> bool:
 
 def is_ingested(instance: Instance) -> bool:
     """Whether its rows came from outside, and not from a query or a function."""
-    return all(_reads_files(each) for each in instance.info.builders if each.index)
+    return all(reads_files(each) for each in instance.info.builders if each.index)
 
 
 def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, is_folder: bool) -> None:
@@ -59,7 +59,7 @@ def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, 
         ARTIFACT_NAME,
         "text",
     }
-    has_documents &= len(info.builders) == 2 and all(map(_reads_files, info.builders))
+    has_documents &= len(info.builders) == 2 and all(map(reads_files, info.builders))
     if is_folder != has_documents:
         kinds = ("rows of a table", "a folder of documents")
         raise UnstorableError(

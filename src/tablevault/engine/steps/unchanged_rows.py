@@ -65,7 +65,7 @@ def unchanged_rows(
     run: Run, step: Step, arguments: Arguments, applied: AppliedCorrections, hashes: list[bytes | None]
 ) -> UnchangedRows | None:
     builder, previous, objects = step.builder, run.previous, run.workspace.objects
-    if not any(hashes) or previous is None or run.job.options.force_execute:
+    if not any(hashes) or previous is None or previous.info.unjoined or run.job.options.force_execute:
         return None
     before = next((each for each in previous.info.builders if list(each.columns) == builder.columns), None)
     if before is None or not before.blocks or run.caller.records.has_newer(builder, before):

@@ -66,7 +66,7 @@ def _correction_ids(instance: Instance, column: str) -> dict[int, str]:
 def _last_records(base: Instance, column: str) -> dict[int, Correction]:
     """Each row's last correction or withdrawal, whichever version it was made on."""
     history = correction_history(base.layout, base.table, None, base.info.renames)
-    own = [each for each in history if each.column == column]
+    own = [each for each in history if each.column == column and not each.lost_to]
     rows = rows_with_keys(source_of(base), [each.key for each in own]).tolist() if own else []
     return dict(zip(rows, own, strict=True))
 

@@ -19,7 +19,12 @@ from tablevault.operations.drafts import read_builders
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.store import names, tables
-from tablevault.store.corrections import add_corrections, find_correction, standing_corrections
+from tablevault.store.corrections import (
+    add_corrections,
+    find_correction,
+    open_conflicts,
+    standing_corrections,
+)
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table
 from tablevault.store.marks import Mark, as_mark
@@ -110,14 +115,20 @@ def confirm(
                 )
             if version is None and seen is None:
                 _refuse_beside_a_draft(base)
-            new = [row for row in rows if row not in marks or not marks[row].holds]
+            disputed = open_conflicts(base.layout, base.table)
+            new = [
+                row for row in rows if row not in marks or not marks[row].holds or marks[row].note in disputed
+            ]
             note = f"confirmed {counted(len(new), 'cell')}"
             if len(new) < len(rows):
                 note += f"; {len(rows) - len(new):,} had been corrected or confirmed already"
             operation.update(notes=(note,))
-            if new:
-                values = cells.values(np.array(new, np.int64))
-                edit.correct({column: dict(zip(new, values, strict=True))}, reason, confirms=True)
+            values = dict(zip(new, cells.values(np.array(new, np.int64)), strict=True))
+            # To settle a conflict for a corrected value is to correct the cell to it once more.
+            again = {row: values.pop(row) for row in new if row in marks and marks[row].state == "corrected"}
+            for chosen, confirms in ((values, True), (again, False)):
+                if chosen:
+                    edit.correct({column: chosen}, reason, confirms=confirms)
 
         _edit_latest(operation, name, version, reason, change)
     return operation.id
@@ -165,7 +176,7 @@ def withdraw_correction(
             if row is not None and (mark := base.stored(column).mark(row)) and mark.is_correction:
                 edit.marks[column][row] = None
                 if mark.holds:
-                    _restore(edit, column, row, mark)
+                    restore(edit, column, row, mark)
 
         _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
     return operation.id
@@ -204,7 +215,7 @@ def _check_correctable(base: Instance, column: str) -> None:
         )
 
 
-def _restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
+def restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
     """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
     base, operation = edit.base, edit.operation
     correction = find_correction(base.layout, base.table, mark.note)

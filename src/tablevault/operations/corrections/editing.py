@@ -52,9 +52,9 @@ class Edit:
         base, operation = self.base, self.operation
         for column, cells in () if confirms else values.items():
             self.cells[column].update(cells)
-        known = list(self.order or base.info.columns)
-        edited = Source(base.table.name, self.length, known, base.info.primary_key, self._column)
-        stamp, created = names.new_id("fix"), names.now()
+        edited = self.source()
+        stamp = self.corrections[0].id.rpartition("-")[0] if self.corrections else names.new_id("fix")
+        created = names.now()
         for column, cells in values.items():
             rows = np.array(list(cells), np.int64)
             then = rows if self.rows is None else self.rows[rows]
@@ -94,6 +94,17 @@ class Edit:
                 )
                 self.corrections.append(correction)
                 self.marks[column][row] = Mark.of(correction)
+
+    def source(self) -> Source:
+        """The new instance, as it is so far."""
+        info = self.base.info
+        return Source(
+            self.base.table.name,
+            self.length,
+            list(self.order or info.columns),
+            info.primary_key,
+            self._column,
+        )
 
     @property
     def length(self) -> int:

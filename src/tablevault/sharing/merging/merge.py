@@ -1,10 +1,10 @@
 """Give a version that both sides changed a new latest instance, which has the work of both."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-import re
-from contextlib import suppress
 
 import msgspec
 
@@ -36,15 +36,21 @@ def settle_contest(actor: Actor, contest: Contest) -> list[str]:
             base, ours, theirs = sides
             is_merged = ours.info.merged_with == theirs.info.id
             if not is_merged and _both_made(*sides) and _have_rows_of_their_own(ours, theirs):
-                notes += _commit(actor, ours, partial(merge_rows, base=base, ours=ours, theirs=theirs), theirs)
+                notes += _commit(
+                    actor, ours, partial(merge_rows, base=base, ours=ours, theirs=theirs), theirs
+                )
                 continue
             winner, more, is_unjoined = (ours, [], False) if is_merged else _choose(base, ours, theirs)
-            return notes + _commit(actor, ours, partial(_corrected, winner=winner, notes=more, is_unjoined=is_unjoined), theirs)
+            return notes + _commit(
+                actor, ours, partial(_corrected, winner=winner, notes=more, is_unjoined=is_unjoined), theirs
+            )
 
 
 def _sides(store: Store, contest: Contest) -> tuple[Instance | None, Instance, Instance] | None:
-    """Ours is the version's latest, which a write since the pull may have changed. None if one side is gone."""
-    base, ours, theirs = (instance_by_id(store, each or "") for each in (contest.base, contest.ours, contest.theirs))
+    """Ours is the version's latest, which a write since the pull may have changed. None if one is gone."""
+    base, ours, theirs = (
+        instance_by_id(store, each or "") for each in (contest.base, contest.ours, contest.theirs)
+    )
     if theirs is None or theirs.archived:
         return None
     latest = last_instance(store, theirs.table, contest.version)
@@ -71,7 +77,11 @@ def _have_rows_of_their_own(ours: Instance, theirs: Instance) -> bool:
 
 def _recipe(instance: Instance) -> object:
     texts = {name: _CAPTURED.sub("", text) for name, text in instance.builder_texts().items()}
-    captured = [each.code.fingerprint for each in instance.info.builders if each.code and _CAPTURED.search(each.code.module)]
+    captured = [
+        each.code.fingerprint
+        for each in instance.info.builders
+        if each.code and _CAPTURED.search(each.code.module)
+    ]
     return texts, captured, instance.info.primary_key
 
 
@@ -90,7 +100,9 @@ def _choose(base: Instance | None, ours: Instance, theirs: Instance) -> tuple[In
     return ours if other == was != mine else theirs, [], cells[0] != cells[1]
 
 
-def _corrected(operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool) -> StagedInstance | None:
+def _corrected(
+    operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool
+) -> StagedInstance | None:
     """None if `winner` is the latest instance already, and lacks nothing."""
     operation.require_held(winner)
     follow_corrections(edit := Edit(operation, winner))
@@ -125,4 +137,8 @@ def _commit(
                 operation.update(instance_id=staged.commit(transaction, operation.info).id)
     new = set(staged.info.typed_notes if staged else ()) - set(ours.info.typed_notes)
     said = [f'"{ours.table.name}": {each}' for each in new if each.kind is NoteKind.CONFLICT]
-    return said + ([f'both sides executed "{ours.table.name}"; refresh joins their calls'] if staged and staged.info.unjoined else [])
+    return said + (
+        [f'both sides executed "{ours.table.name}"; refresh joins their calls']
+        if staged and staged.info.unjoined
+        else []
+    )

@@ -64,18 +64,24 @@ class _Side:
         return differs
 
 
-def merge_rows(operation: Operation, base: Instance | None, ours: Instance, theirs: Instance) -> StagedInstance:
+def merge_rows(
+    operation: Operation, base: Instance | None, ours: Instance, theirs: Instance
+) -> StagedInstance:
     """Their rows, with what this side added, changed and removed. In a clash, their row holds."""
     objects = operation.workspace.objects
     mine, other = _Side.of(ours, objects), _Side.of(theirs, objects)
     both = _Side.of(base, objects) if base and base.info.primary_key == ours.info.primary_key else None
     merge, kept, clashes = _decide(both, mine, other)
     order = merge.order(len(mine))[kept]
-    dropped = both.columns.keys() - (mine.columns.keys() & other.columns.keys()) if both is not None else set()
+    dropped = (
+        both.columns.keys() - (mine.columns.keys() & other.columns.keys()) if both is not None else set()
+    )
     names = [name for name in {**other.columns, **mine.columns} if name not in dropped]
     columns = {name: _column(objects, name, mine, other, merge, kept) for name in names}
     own = Source(ours.table.name, len(order), names, ours.info.primary_key, columns.__getitem__)
-    has_builders = [each.columns for each in ours.info.builders] == [each.columns for each in theirs.info.builders]
+    has_builders = [each.columns for each in ours.info.builders] == [
+        each.columns for each in theirs.info.builders
+    ]
     builders = []
     for builder, twin in zip(ours.info.builders, theirs.info.builders, strict=True) if has_builders else ():
         origins = ours.origins(builder).followed_by(theirs.origins(twin)).take(order)
@@ -89,8 +95,14 @@ def merge_rows(operation: Operation, base: Instance | None, ours: Instance, thei
         assert isinstance(column, StoredColumn)
         info = column.info.but(name=name, builder=makers.get(name))
         schema.append(with_marks_changed(objects, info, marks) if (marks := made.marks.get(name)) else info)
-    plain = InstanceInfo(table=ours.table.name, table_id=ours.table.id, version=ours.info.version, external=True)
-    result = (ours.info.but(edited=False, unedited=None, aside=msgspec.UNSET, revision=msgspec.UNSET) if builders else plain).but(
+    plain = InstanceInfo(
+        table=ours.table.name, table_id=ours.table.id, version=ours.info.version, external=True
+    )
+    result = (
+        ours.info.but(edited=False, unedited=None, aside=msgspec.UNSET, revision=msgspec.UNSET)
+        if builders
+        else plain
+    ).but(
         description=f"merged with {theirs.info.id}",
         origin=ours.info.id,
         rows=len(order),
@@ -102,7 +114,9 @@ def merge_rows(operation: Operation, base: Instance | None, ours: Instance, thei
         corrections=ours.table.corrections,
     )
     texts = (ours.builder_texts(), ours.module_texts()) if builders else ({}, {})
-    return stage(operation.workspace, result.with_notes(_clash_notes(ours, clashes)), *texts, theirs, is_received=True)
+    return stage(
+        operation.workspace, result.with_notes(_clash_notes(ours, clashes)), *texts, theirs, is_received=True
+    )
 
 
 def _decide(base: _Side | None, mine: _Side, other: _Side) -> tuple[Merge, comparing.Mask, Rows]:
@@ -119,7 +133,9 @@ def _decide(base: _Side | None, mine: _Side, other: _Side) -> tuple[Merge, compa
     return merge, kept, np.flatnonzero(differs & is_contested)
 
 
-def _column(objects: Objects, name: str, mine: _Side, other: _Side, merge: Merge, kept: comparing.Mask) -> StoredColumn:
+def _column(
+    objects: Objects, name: str, mine: _Side, other: _Side, merge: Merge, kept: comparing.Mask
+) -> StoredColumn:
     is_key = name in mine.instance.info.primary_key
     blanks = [side.columns[name].blank for side in (other, mine) if name in side.columns]
     blank = slices.common_type(blanks[0], blanks[-1])
@@ -129,13 +145,17 @@ def _column(objects: Objects, name: str, mine: _Side, other: _Side, merge: Merge
         if column and slices.has_type_of(column.blank, blank):
             return column
         cells = column.slices() if column else [Column.of([None] * len(side))]
-        return put_slices(objects, name, chain([blank], (slices.in_type(each, blank) for each in cells)), is_key=is_key)
+        return put_slices(
+            objects, name, chain([blank], (slices.in_type(each, blank) for each in cells)), is_key=is_key
+        )
 
     column = merged(objects, name, typed(other), typed(mine), merge, is_key=is_key)
     if kept.all():
         return column
     cells = chain([column.blank], map(column.take, column.batches(np.flatnonzero(kept))))
-    return put_slices(objects, name, cells, column, moved=np.where(kept, np.cumsum(kept) - 1, -1).take, is_key=is_key)
+    return put_slices(
+        objects, name, cells, column, moved=np.where(kept, np.cumsum(kept) - 1, -1).take, is_key=is_key
+    )
 
 
 def _with_digests(ours: Instance, schema: list[ColumnInfo]) -> Iterator[Edge]:
@@ -166,7 +186,7 @@ def _clash_notes(ours: Instance, rows: Rows) -> list[Note]:
         return []
     keys = ", ".join(shorten(key_at(ours.stored_key(), row)) for row in rows[:_SHOWN].tolist())
     text = (
-        f"{counted(len(rows), 'row')} in conflict ({keys}{', ...' if len(rows) > _SHOWN else ''}): both sides "
-        f"changed them, and the first pushed hold. The others are in {ours.info.id}"
+        f"{counted(len(rows), 'row')} in conflict ({keys}{', ...' if len(rows) > _SHOWN else ''}): both "
+        f"sides changed them, and the first pushed hold. The others are in {ours.info.id}"
     )
     return [Note(NoteKind.CONFLICT, text)]

@@ -47,7 +47,11 @@ def _value(correction: Correction) -> object:
 
 
 def _hold(
-    edit: Edit, column: str, due: dict[int, Correction], marks: dict[int, Mark], history: dict[str, Correction]
+    edit: Edit,
+    column: str,
+    due: dict[int, Correction],
+    marks: dict[int, Mark],
+    history: dict[str, Correction],
 ) -> Sequence[bool]:
     """Whether the cells that each was based on are as they were."""
     base, objects = edit.base, edit.operation.workspace.objects
@@ -58,8 +62,17 @@ def _hold(
         judged = judged_cells(edit.operation.store, base, column, rows, edit.source())
         holds = [set(cells) == set(each.judged) for cells, each in zip(judged, due.values(), strict=True)]
     else:
-        cells = dict(zip(due, (tagged.encode(each).decode() for each in base.stored(column).values(rows)), strict=True))
-        cells |= {row: history[mark.note].replaced for row, mark in marks.items() if mark.holds and mark.note in history}
+        cells = dict(
+            zip(due, (tagged.encode(each).decode() for each in base.stored(column).values(rows)), strict=True)
+        )
+        cells |= {
+            row: history[mark.note].replaced
+            for row, mark in marks.items()
+            if mark.holds and mark.note in history
+        }
         holds = [cells[row] == each.replaced for row, each in due.items()]
     values = map(_value, due.values())
-    return [ok and (type(value) is not Artifact or objects.adopt(value.checksum)) for ok, value in zip(holds, values, strict=True)]
+    return [
+        ok and (type(value) is not Artifact or objects.adopt(value.checksum))
+        for ok, value in zip(holds, values, strict=True)
+    ]

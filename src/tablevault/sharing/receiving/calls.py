@@ -84,7 +84,12 @@ def _staged(workspace: Workspace, info: SegmentInfo) -> Path:
 
 
 def _reconcile(
-    store: Store, workspace: Workspace, joined: JoinedCalls, ours: SegmentInfo, theirs: SegmentInfo, needed: Mask
+    store: Store,
+    workspace: Workspace,
+    joined: JoinedCalls,
+    ours: SegmentInfo,
+    theirs: SegmentInfo,
+    needed: Mask,
 ) -> None:
     """One side has erased calls. Those that an instance here needs stay or return, and the others go."""
     own, other = store.layout.segment(ours.id), _staged(workspace, theirs)
@@ -107,7 +112,9 @@ def _reconcile(
 
 def _have_content(path: Path) -> Mask:
     groups = calls.read_groups(path, ["value", "error"])
-    return np.concatenate([pc.or_(*(each.is_valid() for each in group.columns)).to_numpy() for group in groups])
+    return np.concatenate(
+        [pc.or_(*(each.is_valid() for each in group.columns)).to_numpy() for group in groups]
+    )
 
 
 def _mixed(own: Path, other: Path, from_own: Mask, from_other: Mask) -> Iterator[pa.Table]:

@@ -35,7 +35,7 @@ class Wanted:
 
 @dataclass
 class Parcel:
-    """The items that are news to this vault, with their records. Their files are among the workspace's objects."""
+    """The items that are news to this vault, with their records. Their files are in the workspace."""
 
     state: RemoteState
     items: list[Item] = field(default_factory=list)
@@ -74,7 +74,11 @@ class Download:
 
     def parcel(self, wanted: Wanted) -> Parcel:
         state, every = self._state, self._state.items.values()
-        items = [item for item in every if item.key not in state.taken or state.taken[item.key].record != item.record]
+        items = [
+            item
+            for item in every
+            if item.key not in state.taken or state.taken[item.key].record != item.record
+        ]
         if wanted.only_calls:
             items = [item for item in items if item.kind in ("table", "segment", "tombstone")]
         if not items and (wanted.tables is None or wanted.may_lack):
@@ -88,7 +92,9 @@ class Download:
         self._read_records(parcel)
         if wanted.only_calls:
             parcel.segments = {name: info for name, info in parcel.segments.items() if info.reusable}
-            parcel.items = [item for item in parcel.items if item.kind != "segment" or item.id in parcel.segments]
+            parcel.items = [
+                item for item in parcel.items if item.kind != "segment" or item.id in parcel.segments
+            ]
         return parcel
 
     def _read_records(self, parcel: Parcel) -> None:
@@ -96,8 +102,12 @@ class Download:
         by_id = {(item.kind, item.id): item for item in parcel.items}
         instances = self._read(parcel.of_kind("instance"), SharedInstance).items()
         segments = self._read(parcel.of_kind("segment"), SegmentInfo).items()
-        parcel.instances = {name: records.checked_instance(by_id["instance", name], each) for name, each in instances}
-        parcel.segments = {name: records.checked_segment(by_id["segment", name], each) for name, each in segments}
+        parcel.instances = {
+            name: records.checked_instance(by_id["instance", name], each) for name, each in instances
+        }
+        parcel.segments = {
+            name: records.checked_segment(by_id["segment", name], each) for name, each in segments
+        }
         operations = self._read(parcel.of_kind("operation"), OperationInfo).items()
         parcel.operations = {name: each.but(id=name) for name, each in operations}
         tombstones = self._read(parcel.of_kind("tombstone"), Tombstone).items()
@@ -106,8 +116,13 @@ class Download:
     def _narrow(self, parcel: Parcel, wanted: Wanted) -> None:
         every = list(self._state.items.values())
         owners = {each: name for name, table in parcel.tables.items() for each in table.ids}
-        live = {names.normal(n): name for name, t in parcel.tables.items() if not t.deleted for n in (*t.aliases, t.name)}
-        waiting, chosen, instances = [], set[str](), list[SharedInstance]()
+        live = {
+            names.normal(n): name
+            for name, t in parcel.tables.items()
+            if not t.deleted
+            for n in (*t.aliases, t.name)
+        }
+        waiting, chosen, instances = list[str](), set[str](), list[SharedInstance]()
         for name in wanted.tables or ():
             local = self._store.catalog.table_named(name)
             found = [owners[each] for each in local.ids if each in owners] if local else []
@@ -125,7 +140,9 @@ class Download:
         segments = self._read(parcel.of_kind("segment"), SegmentInfo)
 
         def is_wanted(item: Item) -> bool:
-            is_shared_call = item.kind == "segment" and item.id in segments and segments[item.id].pool in pools
+            is_shared_call = (
+                item.kind == "segment" and item.id in segments and segments[item.id].pool in pools
+            )
             is_used = item.kind == "module" and f"code/{item.id}.py" in files
             return owners.get(item.table) in chosen or is_shared_call or is_used or item.kind == "tombstone"
 
@@ -147,6 +164,9 @@ class Download:
         catalog = self._store.catalog
         known = catalog.all_instance_ids()
         instances = [each for name, each in parcel.instances.items() if name not in known]
-        segments = [each for each in parcel.segments.values() if (catalog.segment(each.id) or each.but(checksum="")).checksum != each.checksum]
-        corrections = [item.record for item in parcel.of_kind("corrections") if item.record]
-        needed_objects(instances, segments, corrections, self.path, self.get)
+        segments = [
+            each
+            for each in parcel.segments.values()
+            if (catalog.segment(each.id) or each.but(checksum="")).checksum != each.checksum
+        ]
+        needed_objects(instances, segments, parcel.of_kind("corrections"), self.path, self.get)

@@ -14,7 +14,7 @@ from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.sharing.records import SharedInstance, refused
 from tablevault.store import descriptions, disk, staging
-from tablevault.store.instances import Instance
+from tablevault.store.instances import Instance, archived_files
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import InstanceInfo
@@ -42,6 +42,8 @@ class JoinedInstances:
     reordered_tables: set[str] = field(default_factory=set)
     contests: list[Contest] = field(default_factory=list)
     _staged: dict[str, StagedInstance | Path] = field(default_factory=dict)
+    _listed: dict[str, list[str]] = field(default_factory=dict)
+    """The objects that each deleted one still has."""
 
     def live(self, store: Store, workspace: Workspace) -> Iterator[Instance]:
         """All that the vault will have."""
@@ -49,19 +51,30 @@ class JoinedInstances:
         for info in store.catalog.instances():
             if info.id not in gone and (table := self.tables[info.table_id].before):
                 yield Instance(store.layout, table, info)
-        yield from (LooseInstance.of(each, _finder(workspace)) for each in self.new.values() if not each.deleted)
+        yield from (
+            LooseInstance.of(each, _finder(workspace)) for each in self.new.values() if not each.deleted
+        )
 
     def stage(self, store: Store, workspace: Workspace) -> None:
         previous: dict[str, Instance | None] = {}
         for name, shared in self.new.items():
-            info, loose = shared.info, _Arriving(store.layout, self.tables[shared.info.table_id].after, shared.info, find=_finder(workspace))
+            info, loose = (
+                shared.info,
+                _Arriving(
+                    store.layout,
+                    self.tables[shared.info.table_id].after,
+                    shared.info,
+                    find=_finder(workspace),
+                ),
+            )
             if shared.deleted:
                 self._staged[name] = staging.stage_remains(workspace, info)
+                self._listed[name] = list(LooseInstance.of(shared, loose.find).listed_files())
                 continue
             if info.table_id not in previous:
                 latest = store.catalog.latest(info.table_id)
-                previous[info.table_id] = latest and instance_by_id(store, latest.id)
-            texts = [_texts(loose, folder) for folder in ("builders", "code")]
+                previous[info.table_id] = instance_by_id(store, latest.id) if latest else None
+            texts = _texts(loose, "builders"), _texts(loose, "code")
             staged = staging.stage(workspace, info, *texts, previous[info.table_id], is_received=True)
             if staged.info.checksums != info.checksums:
                 raise refused(f"an instance, {name}, whose files are not those that it describes")
@@ -84,15 +97,20 @@ class JoinedInstances:
             elif staged:
                 info = self.new[name].info.but(sequence=sequence)
                 disk.write(staged / DESCRIPTION, descriptions.dump(info))
+                workspace.objects.publish([*archived_files(info).values(), *self._listed[name]])
                 catalog.add_instance(info, archived=True)
-                transaction.move(staged, layout.instance(self.tables[info.table_id].after, name, archived=True))
+                transaction.move(
+                    staged, layout.instance(self.tables[info.table_id].after, name, archived=True)
+                )
                 continue
             else:
                 known = catalog.instance(name)
                 assert known is not None
                 catalog.renumber_instance(info := known.but(sequence=sequence))
                 disk.seal(description := workspace.stage(descriptions.dump(info)))
-                transaction.replace(description, layout.instance(self.tables[info.table_id].after, name) / DESCRIPTION)
+                transaction.replace(
+                    description, layout.instance(self.tables[info.table_id].after, name) / DESCRIPTION
+                )
             match = self.tables[info.table_id]
             if match.after.single_active or match.after.has_side_effects:
                 match.after = match.after.but(retired=sequence - 1)
@@ -105,7 +123,9 @@ def _finder(workspace: Workspace) -> PathOf:
 def _texts(instance: Instance, folder: str) -> dict[str, str]:
     listed = {name: each for name, each in instance.info.checksums.items() if name.startswith(f"{folder}/")}
     try:
-        return {Path(name).stem: instance.path_of(each).read_bytes().decode() for name, each in listed.items()}
+        return {
+            Path(name).stem: instance.path_of(each).read_bytes().decode() for name, each in listed.items()
+        }
     except UnicodeError:
         raise refused(f"an instance, {instance.info.id}, with a file that is not text") from None
 
@@ -131,7 +151,11 @@ def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_orde
     for table_id, new in by_table.items():
         had = {info.id: info for info in catalog.instances(table_id) if info.id not in gone}
         joined.contests += _contests(table_id, had, [joined.new[name].info for name in new], places)
-        order = sorted([*had, *new], key=lambda name: places.get(name, len(parcel.state.items))) if has_order else [*had, *new]
+        order = (
+            sorted([*had, *new], key=lambda name: places.get(name, len(parcel.state.items)))
+            if has_order
+            else [*had, *new]
+        )
         same = next((at for at, (a, b) in enumerate(zip(had, order, strict=False)) if a != b), len(had))
         moving += [name for name in order[same:] if name in places]
         last += [name for name in order[same:] if name not in places]
@@ -140,7 +164,9 @@ def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_orde
     return joined
 
 
-def _contests(table_id: str, had: dict[str, InstanceInfo], new: list[InstanceInfo], shared: dict[str, int]) -> Iterator[Contest]:
+def _contests(
+    table_id: str, had: dict[str, InstanceInfo], new: list[InstanceInfo], shared: dict[str, int]
+) -> Iterator[Contest]:
     for version, theirs in {info.version: info.id for info in new}.items():
         own = [name for name, info in had.items() if info.version == version]
         if own and own[-1] not in shared:

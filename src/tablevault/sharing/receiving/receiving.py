@@ -20,7 +20,9 @@ from tablevault.store.store import Transaction
 from tablevault.text.wording import counted
 
 
-def receive(operation: Operation, parcel: Parcel, moved: Moved, notes: list[str], *, has_order: bool) -> RemoteState:
+def receive(
+    operation: Operation, parcel: Parcel, moved: Moved, notes: list[str], *, has_order: bool
+) -> RemoteState:
     """Gives the state that it has saved."""
     store = operation.store
     while True:
@@ -44,12 +46,17 @@ class _Reception:
         self._stamps: dict[str, str | None] = {}
         self._tables = TableMatch(self._store, parcel, self.notes)
         self._instances = join_instances(self._store, parcel, self._tables, has_order=has_order)
-        joined = (join_corrections(workspace, parcel, self._tables, each, has_order=has_order) for each in self._tables)
+        joined = (
+            join_corrections(workspace, parcel, self._tables, each, has_order=has_order)
+            for each in self._tables
+        )
         self._corrections = [each for each in joined if each]
 
     def locks(self) -> list[Lock]:
         """Only adding needs none."""
-        reordered = self._instances.reordered_tables | {each.match.after.id for each in self._corrections if each.is_reordered}
+        reordered = self._instances.reordered_tables | {
+            each.match.after.id for each in self._corrections if each.is_reordered
+        }
         locks = [Lock(each.table.id, each.info.id) for each in self._instances.deleted]
         for before, after in ((each.before, each.after) for each in self._tables if each.before):
             if before.id in reordered or (before.name, before.deleted) != (after.name, after.deleted):
@@ -65,9 +72,11 @@ class _Reception:
             instances.delete(self._operation, transaction)
             self._move_tables(transaction)
             instances.commit(store, transaction, workspace)
-            for each in (calls, *self._corrections):
-                each.commit(transaction, workspace)
-                self._stamps |= each.stamps
+            calls.commit(transaction, workspace)
+            self._stamps |= calls.stamps
+            for corrections in self._corrections:
+                corrections.commit(transaction, workspace)
+                self._stamps |= corrections.stamps
             for match in self._tables:
                 if match.after != store.catalog.table(match.after.id):
                     tables.save(transaction, workspace, match.after)
@@ -76,8 +85,10 @@ class _Reception:
             self._add_operations(transaction)
             self._add_modules(transaction, moved)
             state = self._save_state(transaction)
+            store.catalog.drop_locks(self._operation.id, self.locks())
             sequences = {name: info.sequence for name, info in calls.infos.items()}
             transaction.record(self._operation.current(), "received", self._operation.info.author, sequences)
+        workspace.objects.unpin()
         new = [each.info for each in instances.new.values() if not each.deleted]
         moved.counts.update(
             instance=len(new),
@@ -85,8 +96,11 @@ class _Reception:
             segment=sum(each.calls for each in calls.new if not each.index),
             corrections=sum(each.received for each in self._corrections),
         )
-        touched = {each.table_id for each in (*new, *calls.new, *(each.info for each in instances.deleted))}
-        moved.tables |= {each.after.name for each in self._tables if each.after.id in touched or each.after != each.before}
+        touched = {each.table_id for each in new} | {each.table_id for each in calls.new}
+        touched |= {each.table.id for each in instances.deleted}
+        moved.tables |= {
+            each.after.name for each in self._tables if each.after.id in touched or each.after != each.before
+        }
         for each in (each for each in self._corrections if each.conflicts):
             self.notes.append(f'{counted(each.conflicts, "cell")} of "{each.match.after.name}" in conflict')
         return state
@@ -112,7 +126,7 @@ class _Reception:
             if (operation := transaction.catalog.operation(name)) is None and theirs.status not in UNFINISHED:
                 operation = theirs.but(table_id=self._tables.local_id(theirs.table_id))
                 transaction.record(operation, "pulled", self._operation.info.author)
-            self._stamps[f"operation/{name}"] = operation and operation_stamp(operation)
+            self._stamps[f"operation/{name}"] = operation_stamp(operation) if operation else None
 
     def _add_modules(self, transaction: Transaction, moved: Moved) -> None:
         layout = self._store.layout
@@ -146,7 +160,9 @@ class _Reception:
         taken = {item.key: Taken(item.record, stamps.get(item.key)) for item in parcel.items}
         state = parcel.state.but(taken=parcel.state.taken | taken)
         transaction.replace(self._workspace.stage(encode(state)), shared.state_file(layout, state.address))
-        missed = [each.id for each in tombstones.all_tombstones(layout) if f"tombstone/{each.id}" not in state.items]
+        missed = [
+            each.id for each in tombstones.all_tombstones(layout) if f"tombstone/{each.id}" not in state.items
+        ]
         left = Unsettled(tombstones=tuple(missed), contests=tuple(self._instances.contests))
         if left != Unsettled():
             transaction.replace(self._workspace.stage(encode(left)), layout.unsettled)

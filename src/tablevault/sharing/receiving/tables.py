@@ -30,7 +30,9 @@ class TableMatch:
         gaining = {
             each.info.table_id
             for name, each in parcel.instances.items()
-            if not each.deleted and not store.catalog.instance(name) and not store.catalog.instance(name, archived=True)
+            if not each.deleted
+            and not store.catalog.instance(name)
+            and not store.catalog.instance(name, archived=True)
         }
         changed = {item.id for item in parcel.of_kind("table")}
         unmatched = []
@@ -53,7 +55,7 @@ class TableMatch:
     def _was(self, name: str) -> tuple[str, str | None, bool] | None:
         """A table's name, current version and deletion, when it was last pushed or pulled."""
         taken = self._parcel.state.taken.get(f"table/{name}")
-        return tuple(msgspec.json.decode(taken.stamp)[:3]) if taken and taken.stamp else None  # type: ignore[return-value]
+        return tuple(msgspec.json.decode(taken.stamp)[:3]) if taken and taken.stamp else None
 
     def _by_id(self, theirs: TableInfo) -> Matched | None:
         found = [each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids)]
@@ -92,20 +94,27 @@ class TableMatch:
         elif other not in (then, mine):
             self._notes.append(
                 f'both sides chose the current version of "{ours.name}": it stays {mine or "the latest"} '
-                f'here, and was {other or "the latest"} there'
+                f"here, and was {other or 'the latest'} there"
             )
         if theirs.deleted:
-            if all(f"instance/{each}" in self._parcel.state.items for each in self._store.catalog.instance_ids(ours.id)):
+            if all(
+                f"instance/{each}" in self._parcel.state.items
+                for each in self._store.catalog.instance_ids(ours.id)
+            ):
                 match.after = match.after.but(deleted=True)
             else:
-                self._notes.append(f'"{ours.name}" was deleted there, and stays for its instances that are not pushed')
+                self._notes.append(
+                    f'"{ours.name}" was deleted there, and stays for its instances that are not pushed'
+                )
 
     def _rename(self, name: str, theirs: TableInfo, match: Matched) -> None:
         ours, was = match.after, self._was(name)
         if ours.deleted or theirs.deleted or theirs.name in (ours.name, was and was[0]):
             return
         if (was and ours.name != was[0]) or self._holder(theirs.name) not in (None, match):
-            self._notes.append(f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there')
+            self._notes.append(
+                f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there'
+            )
         elif was or theirs.name not in ours.aliases:
             match.after = ours.renamed(theirs.name)
 
@@ -124,4 +133,6 @@ class TableMatch:
 
     def __iter__(self) -> Iterator[Matched]:
         """Those that are deleted come first, and new ones last, so that each name is free in time."""
-        return iter(sorted(self._local.values(), key=lambda each: (each.before is None, not each.after.deleted)))
+        return iter(
+            sorted(self._local.values(), key=lambda each: (each.before is None, not each.after.deleted))
+        )

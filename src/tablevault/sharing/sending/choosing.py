@@ -25,14 +25,18 @@ class News:
     erases: bool
 
 
-def choose_news(store: Store, offer: Offer, state: RemoteState, tables: Collection[str] | None, workspace: Workspace) -> News:
+def choose_news(
+    store: Store, offer: Offer, state: RemoteState, tables: Collection[str] | None, workspace: Workspace
+) -> News:
     """`tables` are ids. Call it after a pull of them, while no commit can happen."""
     everything = list(offer.everything())
     chosen = everything if tables is None else list(_of_tables(everything, tables, state))
     forgets = any(each.kind == "tombstone" and each.key not in state.items for each in chosen)
     if forgets:  # whatever the remote holds may hold the rows
         keys = {each.key for each in chosen} | state.taken.keys()
-        chosen = [each for each in everything if each.key in keys and (each.kind != "module" or each in chosen)]
+        chosen = [
+            each for each in everything if each.key in keys and (each.kind != "module" or each in chosen)
+        ]
     erasing = {each.table for each in everything if _is_deleted(each)}
     has_forgotten = any(each.kind == "tombstone" for each in everything)
 
@@ -59,7 +63,9 @@ def _is_deleted(offered: Offered) -> bool:
 
 
 def _of_tables(everything: list[Offered], tables: Collection[str], state: RemoteState) -> Iterator[Offered]:
-    instances = (each.record for each in everything if each.table in tables and isinstance(each.record, SharedInstance))
+    instances = (
+        each.record for each in everything if each.table in tables and isinstance(each.record, SharedInstance)
+    )
     files = {name for each in instances if not each.deleted for name in each.info.checksums}
     held = {item.table for item in state.items.values()}
     for each in everything:
@@ -68,10 +74,16 @@ def _of_tables(everything: list[Offered], tables: Collection[str], state: Remote
             yield each
 
 
-def _removed(state: RemoteState, present: Collection[str], offer: Offer, tables: Collection[str] | None) -> Iterator[Item]:
+def _removed(
+    state: RemoteState, present: Collection[str], offer: Offer, tables: Collection[str] | None
+) -> Iterator[Item]:
     """Deleted modules, and the corrections of deleted tables."""
     for key, item in state.items.items():
-        is_gone = item.record and key not in present and state.taken.get(key, Taken(None, None)).record == item.record
+        is_gone = (
+            item.record
+            and key not in present
+            and state.taken.get(key, Taken(None, None)).record == item.record
+        )
         if is_gone and item.kind in ("module", "corrections") and tables is None:
             yield item.but(record=None)
 

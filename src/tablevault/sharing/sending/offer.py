@@ -1,8 +1,8 @@
 """A vault's contents as the items of a remote."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -90,9 +90,13 @@ class Offer:
             for number in () if table.deleted else range(1, table.corrections + 1):
                 data = disk.without_git_line_ends(layout.correction_file(table, number).read_bytes())
                 yield Offered("corrections", file_id(data), table.id, hash_of(data), data)
-        instances = [SharedInstance(info, each) for each in (False, True) for info in catalog.instances(archived=each)]
+        instances = [
+            SharedInstance(info, each) for each in (False, True) for info in catalog.instances(archived=each)
+        ]
         for each in sorted(instances, key=lambda each: each.info.sequence):
-            yield Offered("instance", each.info.id, each.info.table_id, instance_stamp(each.info, each.deleted), each)
+            yield Offered(
+                "instance", each.info.id, each.info.table_id, instance_stamp(each.info, each.deleted), each
+            )
         for info in catalog.segments():
             self._files[info.checksum] = layout.segment(info.id)
             yield Offered("segment", info.id, info.table_id, info.checksum, info)
@@ -113,7 +117,9 @@ class Offer:
         """Raises `FormatError` if the vault lacks it."""
         if path := self.look_for(checksum):
             return path
-        raise FormatError(f"the file {checksum} of {self._store.layout.root} is missing; verify() lists the damage")
+        raise FormatError(
+            f"the file {checksum} of {self._store.layout.root} is missing; verify() lists the damage"
+        )
 
     def look_for(self, checksum: str) -> Path | None:
         path = self._files.get(checksum) or self._store.layout.objects / checksum
@@ -122,7 +128,7 @@ class Offer:
     @cached_property
     def _links(self) -> dict[str, Path]:
         """Instances have their own links, which serve where the objects were not copied along."""
-        found = {}
+        found: dict[str, Path] = {}
         for instance in live_instances(self._store):
             found |= {checksum: instance.folder / name for name, checksum in instance.info.checksums.items()}
             if not instance.info.shared_files:

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from tablevault.errors import ArgumentError
@@ -25,11 +24,17 @@ from tablevault.text.wording import counted
 
 
 def push(
-    actor: Actor, remote: Address | None, tables: str | Sequence[str] | None, reclaim: bool, process_id: str | None
+    actor: Actor,
+    remote: Address | None,
+    tables: str | Sequence[str] | None,
+    reclaim: bool,
+    process_id: str | None,
 ) -> str:
     store, address, names = actor.store, address_of(actor, remote), table_names(tables)
     if is_other_vault(address):
-        raise ArgumentError(f"{address} is a vault. Push to a folder of its own, or pull from there in that vault")
+        raise ArgumentError(
+            f"{address} is a vault. Push to a folder of its own, or pull from there in that vault"
+        )
     with syncing(actor, "push", process_id, tables=names) as sync:
         source = RemoteSource(store.layout, address, sync.transfer, create=True)
         if Path(source.address).is_relative_to(store.layout.root):
@@ -45,7 +50,12 @@ def push(
                 time.sleep(random.uniform(0, min(0.02 * 2 ** (tries := tries + 1), 2)))
         size = f" ({source.remote.traffic.sent / 1e6:,.1f} MB)"
         modules = f", with the modules {listed(pushed.modules)}" if pushed.modules else ""
-        summary.insert(0, f"pushed {pushed}{modules}{size} to {source.address}" if pushed else f"nothing new for {source.address}")
+        summary.insert(
+            0,
+            f"pushed {pushed}{modules}{size} to {source.address}"
+            if pushed
+            else f"nothing new for {source.address}",
+        )
         summary += [f"first pulled {sync.pulled}"] if sync.pulled else []
         sync.finish(summary, source.address if names is None else None)
     return sync.operation.id
@@ -54,10 +64,20 @@ def push(
 def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed: Moved) -> RemoteState:
     store = sync.actor.store
     offer = Offer(store, {})
-    wanted = Wanted() if names is None else Wanted([offer.tables[each].name for each in offer.resting_on(names)], may_lack=True)
+    wanted = (
+        Wanted()
+        if names is None
+        else Wanted([offer.tables[each].name for each in offer.resting_on(names)], may_lack=True)
+    )
     state = sync.pull(source, wanted)
-    if names and any(f"tombstone/{each.id}" not in state.items for each in tombstones.all_tombstones(store.layout)):
-        held = (each.name for each in offer.tables.values() if any(f"table/{name}" in state.taken for name in each.ids))
+    if names and any(
+        f"tombstone/{each.id}" not in state.items for each in tombstones.all_tombstones(store.layout)
+    ):
+        held = (
+            each.name
+            for each in offer.tables.values()
+            if any(f"table/{name}" in state.taken for name in each.ids)
+        )
         state = sync.pull(source, Wanted(list(held), may_lack=True))
     with store.commit_lock():
         offer = Offer(store, state.items)
@@ -65,14 +85,21 @@ def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed
         if not news.sent and not news.removed:
             return state
         objects = _held_objects(sync, offer, news)
-    seen = [each.item(state.seen.get(each.id, state.number) if each.kind == "segment" else 0) for each in news.sent]
+    seen = [
+        each.item(state.seen.get(each.id, state.number) if each.kind == "segment" else 0)
+        for each in news.sent
+    ]
     change = encode(Change(items=(*seen, *news.removed), erases=news.erases))
     objects[hash_of(change)] = change
     state = sync.save(state.but(is_uploading=True))
-    position = source.remote.commit(position_of(state), {"change": hash_of(change)}, objects, progress=sync.transfer.show)
+    position = source.remote.commit(
+        position_of(state), {"change": hash_of(change)}, objects, progress=sync.transfer.show
+    )
     _count(pushed, offer, news, state)
     stamps = {each.key: each.stamp for each in news.sent}
-    items = {each.key: folded(state.items.get(each.key), each, position.number) for each in (*seen, *news.removed)}
+    items = {
+        each.key: folded(state.items.get(each.key), each, position.number) for each in (*seen, *news.removed)
+    }
     return sync.save(
         state.but(
             number=position.number,
@@ -101,7 +128,7 @@ def _held_objects(sync: Sync, offer: Offer, news: News) -> dict[str, Path | byte
         offer.add_file(offered.stamp, path)
     for shared in instances:
         workspace.objects.pin(shared.info.id)
-    needed = needed_objects(instances, segments, [each.stamp for each in corrections], offer.find)
+    needed = needed_objects(instances, segments, [each.item() for each in corrections], offer.find)
     return objects | {checksum: offer.find(checksum) for checksum in needed - objects.keys()}
 
 
@@ -123,7 +150,11 @@ def _reclaim(sync: Sync, source: RemoteSource, state: RemoteState) -> str:
     """Remove from the remote all that its items no longer need."""
     (folder := sync.operation.workspace.scratch()).mkdir()
     offer, (_, start) = Offer(sync.actor.store, {}), source.remote.start()
-    changes = {entry.payload["change"] for entry in source.remote.read(start) if entry.payload and "change" in entry.payload}
+    changes = {
+        entry.payload["change"]
+        for entry in source.remote.read(start)
+        if entry.payload and "change" in entry.payload
+    }
     described = {item.record: item.kind for item in state.items.values() if item.record}
 
     def find(checksum: str) -> Path:
@@ -132,18 +163,31 @@ def _reclaim(sync: Sync, source: RemoteSource, state: RemoteState) -> str:
         return path or folder / checksum
 
     try:
-        source.fetch([each for each, kind in described.items() if kind in ("instance", "segment", "corrections")], folder)
+        source.fetch(
+            [each for each, kind in described.items() if kind in ("instance", "segment", "corrections")],
+            folder,
+        )
         needed = needed_objects(
-            [records.decode(folder / each, SharedInstance) for each, kind in described.items() if kind == "instance"],
-            [records.decode(folder / each, SegmentInfo) for each, kind in described.items() if kind == "segment"],
-            [each for each, kind in described.items() if kind == "corrections"],
+            [
+                records.decode(folder / each, SharedInstance)
+                for each, kind in described.items()
+                if kind == "instance"
+            ],
+            [
+                records.decode(folder / each, SegmentInfo)
+                for each, kind in described.items()
+                if kind == "segment"
+            ],
+            [each for each in state.items.values() if each.kind == "corrections"],
             find,
         )
     except MissingObjectsError:
         if any(source.remote.read(position_of(state))):
             raise BehindError("the remote has changed") from None
         raise
-    swept = source.remote.reclaim(position_of(state), {*changes, *described, *needed}, progress=sync.transfer.show)
+    swept = source.remote.reclaim(
+        position_of(state), {*changes, *described, *needed}, progress=sync.transfer.show
+    )
     position = source.remote.commit(swept.position, {"reclaimed": True})
     sync.save(state.but(number=position.number, hash=position.hash, must_reclaim=False, is_uploading=False))
     return f"freed {counted(swept.freed_bytes, 'byte')} there"
