@@ -37,6 +37,7 @@ CASES = {
     "append": "growing",
     "long_files": "growing",
     "many_files": "growing",
+    "remote": "sharing",
     "join": "queries",
     "group": "queries",
     "similar": "matching",

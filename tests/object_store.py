@@ -96,7 +96,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Forwarder)
         self.upstream = upstream
         self.fault = lambda method, path: None
-        self.requests = []
+        self.requests, self.sizes = [], []
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def once(self, fault, method, part):
@@ -124,6 +124,7 @@ class _Forwarder(BaseHTTPRequestHandler):
             client.request(self.command, self.path, body, dict(self.headers))
             reply = client.getresponse()
             content = reply.read()
+        self.server.sizes.append(len(body) + len(content))
         if fault == "ignore condition" and reply.status == 412:
             self.answer(200, [("ETag", '"0"'), ("Content-Length", "0")], b"")
         elif fault != "lose reply":

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from guarantees.bytes_held import holding
+from guarantees.bytes_held import traces
 from guarantees.faults import SOAK
 from sharing.team import add, column, exchange, label, open_vault, said, shared_state, stale, start
 from support import cells, module
@@ -113,9 +113,9 @@ def test_a_careless_store_a_wrong_key_and_a_missing_bucket_are_each_named(tv, bu
     with pytest.raises(TableVaultError, match="bucket"):
         tv.push("s3://no-such-bucket/x")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-wrong-secret")
-    with pytest.raises(StorageError, match=r"key|credential") as error:
+    with pytest.raises(StorageError, match=r"denied.*AWS_SECRET_ACCESS_KEY") as error:
         tv.push(bucket.url)
-    assert "made-up" not in str(error.value) and holding(tv.path, "made-up") == []
+    assert "made-up" not in str(error.value) and traces(tv.path, "made-up") == {}
 
 
 def forge(remote, kind, edit, folder):
@@ -158,7 +158,7 @@ FORGERIES = {
     "checksum": (
         "instance",
         lambda c, i, record: record["info"]["checksums"].update({"data/a.json": "../../catalog.sqlite"}),
-        "hash|SHA",
+        "cannot hold",
     ),
     "artifact name": ("instance", escaping_artifact, "not a name that an artifact"),
 }
@@ -202,7 +202,8 @@ def test_a_format_1_vault_can_be_pulled_from_and_pushed(bob, carol, calls, remot
         archive.extractall(tmp_path / "old")
     bob.pull(folder := tmp_path / "old/vault")
     assert "format: 1" in (folder / "description.yaml").read_text()
-    assert "pushed" in said(old := TableVault(folder, "alice"), old.push(remote))
+    old = TableVault(folder, "alice")
+    assert "pushed" in said(old, old.push(remote))
     carol.pull(remote)
     for vault in (bob, carol):
         assert vault.get_tables() == old.get_tables() and stale(vault) == ["failing"] and vault.verify() == []

@@ -1,12 +1,14 @@
 """What two or three people get from push and pull."""
 
+import json
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
-from guarantees.bytes_held import holding
+from guarantees.bytes_held import traces
 from sharing.team import CODE, add, column, exchange, label, ledger, said, shared_state, stale, start, unpack
 from support import cells, module
+from support import column as fields_of
 
 from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, call
 from tablevault.remotes.copies import local_copy
@@ -49,7 +51,7 @@ def test_a_clone_reads_explains_and_verifies_like_the_original(
     for key in (1, 2):
         assert bob.explain("labels", key, "label").to_dict() == tv.explain("labels", key, "label").to_dict()
     calls.take()
-    assert (bob.refresh(), bob.verify(), bob.audit().findings) == ([], [], ())
+    assert (bob.refresh(), bob.verify(), bob.audit().findings) == ([], [], tv.audit().findings)
     assert bob.get_process(bob.execute_instance("labels")).computed == 0 and calls.take() == []
     bob.rebuild_catalog()
     assert ledger(bob) == ledger(tv) and bob.verify() == []
@@ -60,19 +62,21 @@ def test_a_clone_reads_explains_and_verifies_like_the_original(
 def test_a_fresh_vault_runs_a_workflow_with_no_call_after_pulling_the_calls(
     tv, bob, calls, anywhere, tmp_path, had_tables
 ):
-    (flow := tmp_path / "flow/code").mkdir(parents=True)
+    (flow := tmp_path / "flow").mkdir()
     (flow / "work.py").write_text(f"from support import note\n{CODE}")
-    fields = "{builder_type: ColumnBuilder, code_module: work, python_function: label, arguments: {text: '<<docs.text[self.key]>>'}}"
-    (flow.parent / "labels.yaml").write_text(f"rows: docs\ncolumns:\n  label: {fields}\n")
+    fields = json.dumps(
+        {name: each for name, each in fields_of("label", "label").items() if name != "changed_columns"}
+    )
+    (flow / "labels.yaml").write_text(f"rows: docs\ncolumns:\n  label: {fields}\n")
     for vault, texts in [(tv, {1: "one", 2: "two"}), *([(bob, {9: "nine"})] if had_tables else [])]:
         add(vault, texts)
-        vault.run(flow.parent)
+        vault.run(flow)
     tv.push(anywhere)
     bob.pull(anywhere, only="calls")
     assert len(bob.get_table_instances("labels")) == had_tables and bob.get_code_modules().keys() <= {"work"}
     calls.take()
     add(bob, {1: "one", 2: "two"}, mode="upsert")
-    bob.run(flow.parent)
+    bob.run(flow)
     assert calls.take() == [] and column(bob, "labels", "label")[2] == "TWO" and bob.verify() == []
     with pytest.raises(ArgumentError, match="no default remote"):
         bob.push()
@@ -218,7 +222,7 @@ def test_a_delete_reaches_the_remote_and_the_others(tv, bob, carol, near, remote
     assert "freed" in said(tv, tv.push())
     for vault in (bob, carol):
         vault.pull(remote)
-        assert holding(vault.path, "swordfish") == [] and shared_state(vault) == shared_state(tv)
+        assert traces(vault.path, "swordfish") == {} and shared_state(vault) == shared_state(tv)
         assert vault.verify() == []
 
 
@@ -249,8 +253,8 @@ def test_forget_reaches_the_remote_and_a_vault_that_missed_it_cannot_push_the_ro
     with local_copy(f"{anywhere}/") if "://" in anywhere else nullcontext(Path(anywhere)) as copy:
         unpack(copy, unpacked := tmp_path / "unpacked")
     for folder in (tv.path, bob.path, carol.path, unpacked):
-        assert [holding(folder, text) for text in ("swordfish", "SWORDFISH", "ada@")] == [[], [], []]
-    assert holding(unpacked, "AGAIN FINE") and column(tv, "more", "label") == {
+        assert traces(folder, "swordfish", "SWORDFISH", "ada@") == {}
+    assert traces(unpacked, "AGAIN FINE") and column(tv, "more", "label") == {
         "grace@example.org": "AGAIN FINE"
     }
     calls.take()
@@ -272,7 +276,7 @@ def test_an_auditor_gets_one_table_and_what_it_rests_on_and_nothing_else(tv, bob
     bob.pull(anywhere)
     assert bob.get_tables() == ["docs", "labels"] and bob.verify() == [] and stale(bob) == []
     assert bob.explain("labels", 1, "label").call.arguments == {"text": "one"}
-    assert [holding(bob.path, text) for text in ("swordfish", "SWORDFISH", "salaries", "payroll")] == [[]] * 4
+    assert traces(bob.path, "swordfish", "SWORDFISH", "salaries", "payroll") == {}
     assert "nothing new" in said(tv, tv.push(anywhere, tables="labels"))
     with pytest.raises(ArgumentError, match="no default remote"):
         tv.push()
@@ -282,7 +286,7 @@ def test_a_pull_of_some_tables_leaves_the_rest_for_later(tv, bob, remote, calls)
     start(tv)
     add(tv, {1: "x"}, table="other")
     tv.push(remote)
-    with pytest.raises(NotFoundError, match='no table "lables". Did you mean "labels"'):
+    with pytest.raises(NotFoundError, match=r'no table "lables". Did you mean "labels"'):
         bob.pull(remote, tables="lables")
     bob.pull(remote, tables="labels")
     assert bob.get_tables() == ["docs", "labels"] and stale(bob) == []

@@ -73,6 +73,12 @@ def check_items(items: Iterable[Item]) -> None:
         _check(not item.table or _is_name(item.table), item.table)
 
 
+def checked_checksums(checksums: Iterable[str]) -> set[str]:
+    for each in (found := set(checksums)):
+        _check(re.fullmatch("[0-9a-f]{64}", each), each)
+    return found
+
+
 def _is_name(text: str) -> bool:
     """An id holds a version, and so can be longer than a name."""
     return names.is_legal(text[:100]) and bool(re.fullmatch(r"[\w-]{1,150}", text, re.ASCII))

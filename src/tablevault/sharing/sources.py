@@ -8,7 +8,6 @@ from typing import Protocol
 
 from tablevault.errors import ArgumentError, LockError
 from tablevault.remotes.log import Position
-from tablevault.remotes.objects import checked_hashes
 from tablevault.remotes.remote import Remote
 from tablevault.sharing.records import check_items, hash_of, read_change, refused
 from tablevault.sharing.sending.offer import Offer
@@ -105,7 +104,7 @@ class VaultSource:
 
     def fetch(self, checksums: Collection[str], folder: Path) -> None:
         paths = []
-        for checksum in checked_hashes(checksums):
+        for checksum in checksums:
             paths.append(path := folder / checksum)
             if checksum in self._records:
                 path.write_bytes(self._records[checksum])

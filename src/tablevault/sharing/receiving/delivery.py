@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import NotFoundError, suggest
-from tablevault.remotes.objects import checked_hashes
 from tablevault.sharing import records
 from tablevault.sharing.needs import needed_objects
 from tablevault.sharing.records import SharedInstance
@@ -57,7 +56,7 @@ class Download:
 
     def get(self, checksums: Collection[str]) -> None:
         """Take hold of objects, from this vault where it has them."""
-        missing = [each for each in checked_hashes(checksums) if not self._objects.adopt(each, quick=True)]
+        missing = [each for each in records.checked_checksums(checksums) if not self._objects.adopt(each, quick=True)]
         self._folder.mkdir(exist_ok=True)
         self._source.fetch(missing, self._folder)
         for checksum in missing:
