@@ -120,11 +120,21 @@ def _paired(
                     **figures,
                     "differ": len(changes) - unasked,
                     "unasked": unasked,
+                    "waiting": _waiting(tv, latest, str(name)),
                     "is_clear": figures["p_value"] < CHANCE,
                 }
     is_by_version = old.version != new.version
     names = {"old": old.version if is_by_version else "Old", "new": new.version if is_by_version else "New"}
-    return {"table": new.table, "results": results, "names": names}
+    return {"table": new.table, "results": results, "names": names, "latest_version": latest.version}
+
+
+def _waiting(tv: TableVault, latest: InstanceView, column: str) -> int:
+    """How many verdicts stand but are not in the latest instance, as after another version is promoted."""
+    found = tv.sql(
+        "SELECT count(*) FROM _corrections WHERE table_id = ? AND \"column\" = ? AND state = 'waiting'",
+        parameters=[latest.table_id, column],
+    )
+    return int(found.iloc[0, 0])
 
 
 def _open_cell(visit: PageRequest, lines: pd.DataFrame, old: InstanceView, new: InstanceView) -> Response:

@@ -64,7 +64,7 @@ class GridQuery:
         ]
         return cls(
             shown,
-            visit.given.get("q", ""),
+            visit.given.get("q", "").strip(),
             tuple(filter(None, filters)),
             read("show", lambda text: one_of("show", text, STATES)),
             read("sort", shown.column),

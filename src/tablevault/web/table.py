@@ -21,6 +21,8 @@ def show(visit: PageRequest) -> Response:
         return _add_filter(visit)
     tv, given = visit.tv, visit.given
     visit, shown, latest = _instances(visit)
+    if "follow" in given:
+        return _follow(visit, shown, latest)
     query = GridQuery.from_request(visit, _listed(visit, shown))
     row = visit.number("row") if "row" in given else None
     paging, rows = query.page(tv, visit.number("page", 1), row)
@@ -61,6 +63,13 @@ def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceV
     if visit.given.get("instance", latest.id) == latest.id:
         return visit.without("instance"), latest, latest
     return visit, InstanceView.from_request(visit), latest
+
+
+def _follow(visit: PageRequest, seen: InstanceView, latest: InstanceView) -> Response:
+    """Open a cell with the verdicts given since it was seen, each of which made a newer instance."""
+    is_same_run = seen.built == latest.built and seen.has_rows_of(latest)
+    cell = {name: visit.given.get(name) for name in ("row", "column")}
+    return RedirectResponse(visit.again(follow=None, instance=None if is_same_run else seen.id, **cell), 303)
 
 
 def _listed(visit: PageRequest, shown: InstanceView) -> InstanceView:

@@ -20,3 +20,7 @@ export function say(text, tone = "bad") {
   clearTimeout(fading);
   fading = setTimeout(() => (toast.textContent = ""), tone === "bad" ? 12000 : 4000);
 }
+
+export function unsay(tone) {
+  if ($("#toast").classList.contains(tone)) $("#toast").textContent = "";
+}

@@ -1,7 +1,7 @@
 // The form in which a verdict is given. It needs nothing from the server, so it is ready for the very next key.
 
 import { idOf, isChecked } from "./cells.js";
-import { $, make, say } from "./dom.js";
+import { $, make, say, unsay } from "./dom.js";
 import { current, outbox } from "./outbox.js";
 import { give } from "./undo.js";
 
@@ -11,7 +11,7 @@ const MOST_BUTTONS = 12;
 export const form = $("#editor");
 const { value, reason, null: isNull } = form?.elements ?? {};
 
-/** What was typed for a cell and not saved yet: { text, reason }. */
+/** What was typed for a cell and not saved yet: { text, reason, sought }. `sought` is what the arrows replaced. */
 const drafts = new Map();
 let cell = null;
 let column = null;
@@ -50,6 +50,7 @@ function decorate() {
   $("[data-withdraw]", form).hidden = !isChecked(now) && now.state !== "lapsed";
   $("[data-discard]", form).hidden = !draft();
   const offered = offeredLabels();
+  $("[data-hint]", form).textContent = hint(offered);
   const box = $(".choices", form);
   if (box.dataset.offered !== JSON.stringify(offered)) {
     box.dataset.offered = JSON.stringify(offered);
@@ -58,12 +59,33 @@ function decorate() {
   for (const each of box.children) each.setAttribute("aria-pressed", each.value === value.value);
 }
 
-/** Of a long list: the nine that have keys, or while typing, those that hold what is typed. */
-function offeredLabels() {
-  const { labels } = column;
-  if (labels.length <= MOST_BUTTONS) return labels;
-  const typed = draft()?.text?.toLowerCase();
-  return typed ? labels.filter((each) => each.toLowerCase().includes(typed)).slice(0, MOST_BUTTONS) : labels.slice(0, 9);
+const isLongList = () => column.labels.length > MOST_BUTTONS;
+const sought = () => (isLongList() && (draft()?.sought ?? draft()?.text)) || "";
+
+/** The labels that hold each word that is typed, in any order, so that "card declined" finds "declined_card". */
+function matchingLabels() {
+  const words = sought().toLowerCase().split(/[\s_-]+/);
+  return column.labels.filter((label) => words.every((word) => label.toLowerCase().includes(word)));
+}
+
+/** Of a long list: the nine that have keys, or while typing, the first that match. */
+const offeredLabels = () => matchingLabels().slice(0, isLongList() && !sought() ? 9 : MOST_BUTTONS);
+
+function hint(offered) {
+  const more = matchingLabels().length - offered.length;
+  if (!sought()) return more ? `and ${more} more: type part of a label to find it` : "";
+  if (!offered.length) return "No label matches.";
+  return `${more ? `and ${more} more. ` : ""}↓ and ↑ put a label in the field.`;
+}
+
+/** Put the next offered label in the field. Enter never guesses one, since a part of a label may be meant as it is. */
+function step(event) {
+  const [typed, offered, by] = [sought(), offeredLabels(), event.detail];
+  if (!typed || !offered.length || typed.includes("\n")) return;
+  event.preventDefault();
+  const at = offered.indexOf(draft().text);
+  setDraft(offered.at(at < 0 ? Math.min(by, 0) : (at + by) % offered.length), typed);
+  fill();
 }
 
 function button(label) {
@@ -78,8 +100,8 @@ function isChange() {
   return Boolean(draft()) && (!now.isWhole || now.state === "failed" || !isSame(draft().text, now.text));
 }
 
-function setDraft(text) {
-  drafts.set(idOf(cell), { text, reason: reason.value });
+function setDraft(text, sought) {
+  drafts.set(idOf(cell), { text, reason: reason.value, sought });
   tell("draft");
 }
 
@@ -138,6 +160,7 @@ export function save() {
   } else if (now.state === "failed") return refuse("A failed cell has no value to confirm. Type or choose one.");
   else if (!now.isWhole) return refuse("The whole value has not loaded yet.");
   else give("confirm", cell, { reason: why, shows: { text: now.text, isWhole: true, state: isChecked(now) ? now.state : "confirmed" } });
+  unsay("warn"); // it was about this cell, and would be read as about the next
   sessionStorage.reason = why;
   reason.value = "";
   dropDraft();
@@ -173,6 +196,7 @@ function onClick({ target }) {
 if (form) {
   form.addEventListener("input", onInput);
   form.addEventListener("click", onClick);
+  value.addEventListener("step", step);
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     save();

@@ -3,7 +3,7 @@
 import { $, $$, say } from "./dom.js";
 import * as editor from "./editor.js";
 import { bind, holdKeysUntil } from "./keys.js";
-import { outbox, waiting } from "./outbox.js";
+import { failed, outbox, waiting } from "./outbox.js";
 import { explain, panel } from "./panel.js";
 import { oneAtATime, reload } from "./requests.js";
 import { cellOf, chosen, find, followLatest, noteAddress, paint, rows, setupOf, swap } from "./sheet.js";
@@ -83,6 +83,13 @@ function revisit(cell) {
   return Boolean(td) && open(td);
 }
 
+/** Show a refused verdict in the form again, if its cell is on this page. */
+function reopen({ cell, action, value, reason }) {
+  if (!revisit(cell)) return false;
+  if (action === "correct") editor.restore(value, reason);
+  return true;
+}
+
 const DIGITS = [..."123456789"];
 bind(
   [
@@ -121,12 +128,7 @@ document.addEventListener("focusin", ({ target }) => {
   if (target.matches("#grid td[role]") && !chosen()) choose(target);
 });
 document.addEventListener("escape", () => chosen()?.focus());
-document.addEventListener("revisit", (event) => {
-  const { cell, action, value, reason } = event.detail;
-  if (!revisit(cell)) return;
-  event.preventDefault();
-  if (action === "correct") editor.restore(value, reason);
-});
+document.addEventListener("revisit", (event) => reopen(event.detail) && event.preventDefault());
 
 editor.form?.addEventListener("given", goOn);
 editor.form?.addEventListener("picked", editor.offerLastReason);
@@ -153,4 +155,6 @@ addEventListener("popstate", () => holdKeysUntil(swap(location.href).then(openAs
 // A failed save, a notice or a narrower window takes room from the grid.
 new ResizeObserver(keepInView).observe($(".review"));
 paint();
+const refused = failed().find((each) => location.hash === `#${each.id}`);
 openAsAddressed();
+if (refused) reopen(refused);

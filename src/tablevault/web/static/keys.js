@@ -5,6 +5,7 @@ import { $, $$, make, say } from "./dom.js";
 const FIELDS = "input, textarea, select";
 const PAUSE_MS = 900;
 const LONGEST_LAG_MS = 3000;
+const STEPS = { ArrowDown: 1, ArrowUp: -1 };
 const NAMES = { ArrowUp: "↑", ArrowDown: "↓", ArrowLeft: "←", ArrowRight: "→", Escape: "Esc", " ": "Space" };
 
 const commands = new Map();
@@ -72,6 +73,9 @@ function pressInField(field, key, shiftKey, repeat) {
     field.dispatchEvent(new Event("escape", { bubbles: true }));
   } else if (key === "Enter" && !shiftKey && field.closest("#editor")) {
     if (!repeat) field.form.requestSubmit();
+  } else if (key in STEPS && !shiftKey) {
+    // A field that has a use for the key cancels this event.
+    return !field.dispatchEvent(new CustomEvent("step", { detail: STEPS[key], cancelable: true }));
   } else return false;
   return true;
 }

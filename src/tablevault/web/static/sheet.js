@@ -56,6 +56,7 @@ export async function swap(url) {
 /** Put the page and the open cell in the address, for a reload or a link. */
 export function noteAddress(td) {
   const address = new URL(location);
+  address.hash = ""; // a refused verdict, which is put in the form just once
   const { page } = $("#grid").dataset;
   const own = td && !td.matches(".beside");
   const wanted = { page: page > 1 && page, row: own && td.parentElement.dataset.row, column: own && headOf(td).dataset.column };

@@ -26,12 +26,12 @@ function lineFor(verdict) {
   const meant = verdict.action === "correct" ? (verdict.value === null ? "null" : `“${clip(verdict.value, 300)}”`) : verdict.action;
   const again = problem.cell ? "Save mine instead" : problem.status === 422 ? "Save anyway" : "Try again";
   const canRetry = problem.status !== 400 && (!problem.cell || verdict.action !== "confirm" || cell.isWhole);
-  const place = { instance: (problem.cell ?? cell).instance, row: (problem.cell ?? cell).row, column: cell.column };
+  const place = { instance: (problem.cell ?? cell).instance, row: (problem.cell ?? cell).row, column: cell.column, follow: 1 };
   const line = make(
     "div",
     { className: "problem row" },
     make("span", {}, make("strong", {}, `Not saved: ${nameOf(cell)}, ${meant}. `), problem.message),
-    make("a", { className: "button", href: link(["tables", cell.table], place), onclick: (event) => goTo(event, verdict) }, "Go to it"),
+    make("a", { className: "button", href: `${link(["tables", cell.table], place)}#${verdict.id}`, onclick: (event) => goTo(event, verdict) }, "Go to it"),
     canRetry && make("button", { onclick: () => insist(verdict) }, again),
     make("button", { onclick: () => discard(verdict) }, "Discard"),
   );
@@ -39,7 +39,7 @@ function lineFor(verdict) {
   return line;
 }
 
-/** A page that has the cell at hand cancels this event, and shows the cell itself. */
+/** A page that has the cell at hand cancels this event, and shows the cell itself. Else the link names the verdict. */
 function goTo(click, verdict) {
   if (!document.dispatchEvent(new CustomEvent("revisit", { detail: verdict, cancelable: true }))) click.preventDefault();
 }
