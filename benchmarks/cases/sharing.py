@@ -10,11 +10,10 @@ import pytest
 import workload
 from measure import Result, expect, scaled, timed
 
-from tablevault import TableVault
 from tablevault.remotes.copies import local_copy
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from object_store import Bucket, Proxy, point_at, running_minio
+from object_store import Bucket, Proxy, running_minio
 
 
 def _through(proxy: Proxy, action: Callable[[], object]) -> tuple[int, int]:
@@ -45,15 +44,25 @@ def _rows(folder: Path, bucket: Bucket, count: int) -> list[Result]:
     with timed() as download, local_copy(f"{bucket.url}/") as copy:
         size = sum(each.stat().st_size for each in copy.rglob("*") if each.is_file())
     measured = f"{cloning.seconds:.1f} s against {download.seconds:.1f} s for {size / 1e6:.0f} MB"
-    results = [Result(f"clone {count:,} rows, against a download", measured, cloning.seconds / download.seconds)]
+    results = [
+        Result(f"clone {count:,} rows, against a download", measured, cloning.seconds / download.seconds)
+    ]
     proxy, both = bucket.proxy(), {"push": tv.push, "pull": clone.pull}
     for name, action in both.items():
-        results.append(Result(f"a {name} with nothing new", "after 20 pushes", _through(proxy, action)[0], " requests", 5))
+        results.append(
+            Result(
+                f"a {name} with nothing new", "after 20 pushes", _through(proxy, action)[0], " requests", 5
+            )
+        )
     tv.ingest("docs", pd.DataFrame({"id": [count], "group": [0], "text": ["a new row"]}), mode="append")
     tv.refresh()
     for name, action in both.items():
         requests, moved = _through(proxy, action)
-        results.append(Result(f"a {name} of one row appended to {count:,}", f"{requests} requests", moved / 1e3, " kB", 1000))
+        results.append(
+            Result(
+                f"a {name} of one row appended to {count:,}", f"{requests} requests", moved / 1e3, " kB", 1000
+            )
+        )
     expect("the last cell", clone.get_dataframe("counts", rows=[count])["answer"].tolist(), [1])
     return results
 
@@ -67,6 +76,10 @@ def _artifacts(folder: Path, bucket: Bucket, count: int) -> list[Result]:
     proxy, results = bucket.proxy(), []
     for name, vault in (("push", tv), ("pull", clone)):
         requests, moved = _through(proxy, partial(getattr(vault, name), bucket.url))
-        results.append(Result(f"a {name} of {count:,} small artifacts", f"{moved / 1e6:.1f} MB", requests, " requests", 499))
+        results.append(
+            Result(
+                f"a {name} of {count:,} small artifacts", f"{moved / 1e6:.1f} MB", requests, " requests", 499
+            )
+        )
     expect("problems in the clone", clone.verify(), [])
     return results

@@ -3,6 +3,8 @@
 from browsing import expect, expect_saved, press, set_clock, verdicts
 from support import cells, write_docs
 
+from tablevault import TableVault
+
 KEY = "#answer [data-key]"
 
 
@@ -97,6 +99,28 @@ def test_failed_and_lapsed_cells_have_their_queues(tv, build, site, page):
     press(page, "Enter")
     expect_saved(page)
     assert [each[::2] for each in verdicts(tv)] == [(2, "fiction", False), (3, "fiction", True)]
+
+
+def test_a_conflict_between_vaults_is_shown_and_settled_in_its_queue(tv, build, site, page, tmp_path):
+    build(4)
+    tv.push(remote := tmp_path / "remote")
+    other = TableVault(tmp_path / "other", "bob")
+    other.pull(remote)
+    other.correct("labels", 1, "genre", "poetry", reason="it rhymes")
+    other.push()
+    tv.correct("labels", 1, "genre", "drama")
+    tv.pull()
+    page.goto(site.url)
+    expect(page.locator("tr", has_text="labels").locator(".wide .badge")).to_contain_text(
+        ["conflict", "not pushed"]
+    )
+    page.goto(f"{site.url}tables/labels/review?column=genre")
+    page.get_by_role("link", name="Conflict 1").click()
+    expect(page.locator("#answer")).to_contain_text("In conflict: alice chose “drama”")
+    press(page, "Enter")
+    expect_saved(page)
+    expect(page.locator(".queues")).to_contain_text("Conflict 0")
+    assert (tv.get_dataframe("labels")["genre"][1], tv.status()["conflicts"].sum()) == ("poetry", 0)
 
 
 def test_two_versions_are_judged_on_their_own_answers_and_the_winner_is_promoted(tv, build, site, page):

@@ -20,6 +20,7 @@ class Queue:
     """From a place on."""
     size: Callable[[InstanceView, dict[str, int]], int] | None = None
     """From the column's count of each state. The sample has none: it is checked until it says enough."""
+    is_rare: bool = False
 
 
 def _sample(tv: TableVault, shown: InstanceView, column: GridColumn, start: int) -> Entries:
@@ -45,7 +46,12 @@ def _in_state(state: str, tv: TableVault, shown: InstanceView, column: GridColum
 
 
 def _state_queue(state: str) -> Queue:
-    return Queue(state.capitalize(), partial(_in_state, state), lambda shown, counts: counts.get(state, 0))
+    return Queue(
+        state.capitalize(),
+        partial(_in_state, state),
+        lambda shown, counts: counts.get(state, 0),
+        STATES[state].is_rare,
+    )
 
 
 QUEUES = {

@@ -16,6 +16,8 @@ class State:
     is_checked: bool = False
     """An author's verdict holds in the cell."""
     has_queue: bool = False
+    is_rare: bool = False
+    """Its queue is offered only while it has rows."""
 
 
 STATES = {
@@ -23,7 +25,7 @@ STATES = {
     "corrected": State(is_checked=True),
     "confirmed": State(is_checked=True),
     "lapsed": State(has_queue=True),
-    "conflict": State(is_checked=True, has_queue=True),
+    "conflict": State(is_checked=True, has_queue=True, is_rare=True),
 }
 CHECKED = tuple(name for name, state in STATES.items() if state.is_checked)
 

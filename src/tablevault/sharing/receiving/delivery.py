@@ -56,7 +56,9 @@ class Download:
 
     def get(self, checksums: Collection[str]) -> None:
         """Take hold of objects, from this vault where it has them."""
-        missing = [each for each in records.checked_checksums(checksums) if not self._objects.adopt(each, quick=True)]
+        missing = [
+            each for each in records.checked_checksums(checksums) if not self._objects.adopt(each, quick=True)
+        ]
         self._folder.mkdir(exist_ok=True)
         self._source.fetch(missing, self._folder)
         for checksum in missing:

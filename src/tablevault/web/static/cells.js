@@ -9,7 +9,9 @@ const known = new Map();
 
 export const idOf = (cell) => JSON.stringify([cell.table, cell.key, cell.column]);
 export const nameOf = (cell) => `${cell.column} of ${clip(cell.key.join(", "), 60)}`;
-export const isChecked = (cell) => cell.state === "corrected" || cell.state === "confirmed";
+/** A confirmation leaves a corrected cell corrected, and settles a conflict. */
+export const onceConfirmed = (cell) => (cell.state === "corrected" ? "corrected" : "confirmed");
+export const isChecked = (cell) => ["corrected", "confirmed", "conflict"].includes(cell.state);
 
 export function newest(cell) {
   const other = known.get(idOf(cell));

@@ -1,6 +1,6 @@
 // A comparison: say which side is right, see the paired result, and promote the version that won.
 
-import { isChecked } from "./cells.js";
+import { isChecked, onceConfirmed } from "./cells.js";
 import { $, $$, say } from "./dom.js";
 import { current, outbox } from "./outbox.js";
 import { oneAtATime, post, reload } from "./requests.js";
@@ -29,7 +29,7 @@ function prefer(side) {
   const reason = "chosen in a comparison";
   if (text !== now.text || now.state === "failed") {
     give("correct", cell, { value: text, reason, anyway: true, shows: { text, state: "corrected" } });
-  } else give("confirm", cell, { reason, shows: { text, state: isChecked(now) ? now.state : "confirmed" } });
+  } else give("confirm", cell, { reason, shows: { text, state: onceConfirmed(now) } });
 }
 
 document.addEventListener("click", ({ target }) => {

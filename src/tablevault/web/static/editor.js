@@ -1,6 +1,6 @@
 // The form in which a verdict is given. It needs nothing from the server, so it is ready for the very next key.
 
-import { idOf, isChecked } from "./cells.js";
+import { idOf, isChecked, onceConfirmed } from "./cells.js";
 import { $, make, say, unsay } from "./dom.js";
 import { current, outbox } from "./outbox.js";
 import { give } from "./undo.js";
@@ -159,7 +159,7 @@ export function save() {
     give("correct", cell, { value: text, reason: why, shows: { text, isWhole: true, state: "corrected" } });
   } else if (now.state === "failed") return refuse("A failed cell has no value to confirm. Type or choose one.");
   else if (!now.isWhole) return refuse("The whole value has not loaded yet.");
-  else give("confirm", cell, { reason: why, shows: { text: now.text, isWhole: true, state: isChecked(now) ? now.state : "confirmed" } });
+  else give("confirm", cell, { reason: why, shows: { text: now.text, isWhole: true, state: onceConfirmed(now) } });
   unsay("warn"); // it was about this cell, and would be read as about the next
   sessionStorage.reason = why;
   reason.value = "";
