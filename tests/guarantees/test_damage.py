@@ -17,7 +17,7 @@ from guarantees.disks import copy_with_links
 from support import cells, module, write_docs
 
 from tablevault import FormatError, StorageError, TableVault, TableVaultWarning, call
-from tablevault.operations import external
+from tablevault.operations import ingesting
 from tablevault.store import names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
@@ -197,14 +197,14 @@ def test_a_rebuild_orders_answers_by_their_commits_and_not_by_the_clock(tv, monk
 
 
 def test_a_correction_made_during_an_ingest_is_in_the_new_instance(tv, monkeypatch):
-    stage, pending = external._stage, [lambda: TableVault(tv.path, "bob").correct("docs", 1, "text", "fixed")]
+    stage, pending = ingesting.stage, [lambda: TableVault(tv.path, "bob").correct("docs", 1, "text", "fixed")]
 
     def overtaken(*arguments, **options):
         while pending:
             pending.pop()()
         return stage(*arguments, **options)
 
-    monkeypatch.setattr(external, "_stage", overtaken)
+    monkeypatch.setattr(ingesting, "stage", overtaken)
     tv.ingest("docs", pd.DataFrame({"id": [1, 5], "text": ["text 1", "new"]}))
     assert cells(tv, "docs") == {"id": [1, 5], "text": ["fixed", "new"]}
 

@@ -85,18 +85,26 @@ def test_equal_cells_under_the_two_kinds_of_digest_show_no_change(tv, docs, part
     ],
 )
 def test_an_export_opens_only_the_parts_with_its_rows(tv, docs, parts, tmp_path, name, read):
+    """And last, for its provenance, the list of where the rows came from."""
     text, path = parts.of("docs", "text"), tmp_path / name
-    assert parts.opened_by(lambda: tv.export("docs", path, columns="text")) == text
+    *opened, last = parts.opened_by(lambda: tv.export("docs", path, columns="text"))
+    assert opened == text and last not in {each for column in docs for each in parts.of("docs", column)}
     assert read(path).text.tolist() == docs.text.tolist()
     opened = parts.opened_by(lambda: tv.export("docs", path, columns="text", where="id in (0, 39)"))
-    assert [each for each in opened if each not in parts.of("docs", "id")] == [text[0], text[-1]]
+    assert [each for each in opened if each not in parts.of("docs", "id")] == [text[0], text[-1], last]
     assert read(path).text.tolist() == [docs.text[0], docs.text[39]]
 
 
 def test_a_late_null_among_vectors_is_exported_without_python_values(tv, parts, tmp_path, monkeypatch):
     vectors = [None if n == 18 else np.full(4, n, np.float32) for n in range(20)]
     tv.ingest("vectors", pd.DataFrame({"id": range(20), "v": vectors}), primary_key="id")
-    monkeypatch.setattr(Column, "values", None)
+    values = Column.values
+
+    def only_of_text(column, *rows):
+        assert all(type(each) is str for each in values(column, *rows))  # as the provenance is
+        return values(column, *rows)
+
+    monkeypatch.setattr(Column, "values", only_of_text)
     tv.export("vectors", path := tmp_path / "out.parquet")
     assert pq.read_table(path)["v"].to_pylist() == [None if v is None else v.tolist() for v in vectors]
     tv.export("vectors", path, where="id < 18")

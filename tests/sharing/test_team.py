@@ -214,6 +214,86 @@ def test_modules_names_and_current_versions_follow_the_side_that_changed(tv, bob
     assert bob.status()["current"][0] == "base" and bob.verify() == []
 
 
+def test_a_module_that_loses_is_kept_on_both_sides(tv, bob, near):
+    for vault in (tv, bob):
+        module(vault, f"# by {vault.author}", "notes")
+    tv.push()
+    kept = said(bob, bob.push()).partition("The other is kept as ")[2].split()[0].rstrip(";")
+    tv.pull()
+    assert "# by alice" in Path(kept).read_text() and "# by bob" in tv.get_code_modules()["notes"]
+    assert ["# by alice" in each.read_text() for each in tv.path.glob("metadata/archive/code/notes*")] == [
+        True
+    ]
+
+
+def test_of_two_edited_functions_the_first_pushed_holds(tv, bob, near):
+    def build(vault, word):
+        def answer(text):
+            return word
+
+        vault.build("words", rows="docs", columns={"word": call(answer, text="<<docs.text[self.key]>>")})
+
+    build(tv, "first")
+    exchange(tv, bob)
+    build(tv, "hers")
+    build(bob, "his")
+    exchange(tv, bob)
+    for vault in (tv, bob):
+        assert (vault.refresh(), column(vault, "words", "word")) == ([], {1: "hers", 2: "hers"})
+
+
+def test_renames_are_taken_in_an_order_that_frees_each_name_and_never_dropped(tv, bob, near):
+    for name in "abc":
+        add(tv, {1: name}, table=name)
+    exchange(tv, bob)
+    for old, new in ("cd", "bc", "ab"):
+        tv.rename_table(old, new)
+    tv.push()
+    add(bob, {1: "his"}, table="d")
+    with pytest.raises(ArgumentError, match=r'renamed ".*" there, and this vault has another table'):
+        bob.push()
+    bob.rename_table("d", "e")
+    exchange(bob, tv)
+    assert [column(bob, name, "text")[1] for name in "bcde"] == ["a", "b", "c", "his"]
+    assert shared_state(tv) == shared_state(bob) and bob.verify() == []
+
+
+def test_a_pulled_deletion_leaves_a_draft_and_its_previewed_calls(tv, bob, near, calls):
+    label(bob, prompt="new <<docs.text[self.key]>>", execute=False)
+    bob.preview("labels", rows=1)
+    tv.delete_table("labels")
+    tv.push()
+    assert "stays for its draft" in said(bob, bob.pull())
+    bob.execute_instance("labels")
+    exchange(bob, tv)
+    assert sorted(calls.take()) == ["new one", "new two"] and shared_state(tv) == shared_state(bob)
+
+
+def test_pulling_only_calls_changes_no_table(tv, bob, carol, near, remote):
+    tv.delete_table("labels")
+    tv.push()
+    bob.pull(only="calls")
+    assert column(bob, "labels", "label") == {1: "ONE", 2: "TWO"}
+    add(carol, {1: "her own"})
+    tv.forget("docs", [1])
+    tv.push()
+    with pytest.raises(ArgumentError, match='forgotten the keys of 1 row that your own "docs" has'):
+        carol.pull(remote, only="calls")
+    assert column(carol, "docs", "text") == {1: "her own"}
+    assert 'erased 1 row of "docs", as alice did' in said(bob, bob.pull())
+    assert bob.get_tables() == ["docs"]
+
+
+def test_a_new_remote_is_announced_and_a_missing_default_is_not_made_again(tv, calls, remote):
+    start(tv)
+    assert "that remote is new" in said(tv, tv.push(remote))
+    assert "is new" not in said(tv, tv.push(remote))
+    Path(remote).rename(f"{remote}-moved")
+    with pytest.raises(NotFoundError, match="there is no remote at"):
+        tv.push()
+    assert not Path(remote).exists()
+
+
 def test_a_delete_reaches_the_remote_and_the_others(tv, bob, carol, near, remote):
     add(tv, {9: "swordfish"}, table="secret")
     exchange(tv, bob)

@@ -8,7 +8,6 @@ import threading
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-import support
 from browsing import expect
 from model_server import ModelServer
 from support import column, draft, module, wait_until, write_docs
@@ -27,7 +26,7 @@ def wait(text):
 def gate(tv, monkeypatch):
     """A draft of `slow`, each of whose calls waits for one release."""
     gate = threading.Semaphore(0)
-    monkeypatch.setattr(support, "gate", gate, raising=False)
+    monkeypatch.setattr("support.gate", gate, raising=False)  # by name: a vault may have imported it anew
     write_docs(tv, 5000)
     module(tv, WAITING)
     draft(tv, "slow", waited=column("waited", "wait", nthreads=1))

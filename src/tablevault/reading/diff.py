@@ -1,7 +1,6 @@
 """Compare two instances of a table: their rows, their cells, their builders and their code."""
 
 import difflib
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from tablevault.store import names
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
+from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
@@ -53,7 +53,7 @@ def _with_modules_named_as(before: Instance, after: Instance) -> tuple[dict[str,
         other = after.info.builder(one.name)
         if one.code and other and other.code:
             old, new = one.code.module, other.code.module
-            is_captured = all(re.search(r"_[0-9a-f]{8}$", name) for name in (old, new))
+            is_captured = all(CAPTURED_ENDING.search(name) for name in (old, new))
             if is_captured and old in modules.keys() - newer and new not in modules:
                 modules[new] = modules.pop(old)
                 builders[one.name] = builders[one.name].replace(old, new)

@@ -75,7 +75,9 @@ class Log:
         """The remote's id, and the position before its first entry."""
         data = self._place.get(_MARKER, _MOST_ENTRY)
         if data is None and not create:
-            raise NotFoundError(f"there is no remote at {self._place.name}; check the address, or push first")
+            raise NotFoundError(
+                f"there is no remote at {self._place.name}; check the address, or push to it by name first"
+            )
         if data is None:
             data = self._create_marker()
         return self._decoded(_MARKER, data, _Marker).id, _position(0, data)

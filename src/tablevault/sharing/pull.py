@@ -23,6 +23,7 @@ from tablevault.store.layout import is_vault
 from tablevault.store.records import Lock
 from tablevault.store.shared import RemoteState
 from tablevault.text.urls import url_scheme
+from tablevault.text.wording import counted
 from tablevault.values.text import shorten
 
 Address = str | os.PathLike[str]
@@ -58,7 +59,7 @@ class Sync:
             )
         if not parcel.items:
             return state if state == known else self.save(state)
-        self._forget_first(parcel)
+        self._forget_first(parcel, wanted)
         state = receive(self.operation, parcel, self.pulled, self.transfer.notes, has_order=source.has_order)
         self.settle()
         return state
@@ -77,7 +78,7 @@ class Sync:
                 if (state := source.catch_up(before := state, folder)) == before:
                     raise
 
-    def _forget_first(self, parcel: Parcel) -> None:
+    def _forget_first(self, parcel: Parcel, wanted: Wanted) -> None:
         """What arrives is without the rows already, so it fits the vault only once that is too."""
         layout, live = self.actor.store.layout, self.actor.store.catalog.tables()
         for name, tombstone in parcel.tombstones.items():
@@ -87,10 +88,28 @@ class Sync:
             theirs = next((each for each in parcel.tables.values() if tombstone.table_id in each.ids), None)
             ids = set(theirs.ids if theirs else [tombstone.table_id])
             table = next((each for each in live if not ids.isdisjoint(each.ids)), None)
-            if table := table or (theirs and self.actor.store.catalog.table_named(theirs.name)):
-                apply_tombstone(self.actor, tombstone, table.name)
+            if (
+                not table
+                and theirs
+                and (table := self.actor.store.catalog.table_named(theirs.name))
+                and wanted.only_calls
+            ):
+                self._refuse_to_erase(tombstone, table.name)
+            if table and (rows := apply_tombstone(self.actor, tombstone, table.name).rows):
+                self.transfer.notes.append(
+                    f'erased {counted(rows, "row")} of "{table.name}", as {tombstone.author} did'
+                )
             if parcel.state.is_uploading:  # that push may have brought the rows after the remote was cleared
                 parcel.state = parcel.state.but(must_reclaim=True)
+
+    def _refuse_to_erase(self, tombstone: tombstones.Tombstone, name: str) -> None:
+        """Someone who asks only for calls does not expect to lose rows of a table that they made apart."""
+        if rows := apply_tombstone(self.actor, tombstone, name, dry_run=True).rows:
+            raise ArgumentError(
+                f"{tombstone.author} has forgotten the keys of {counted(rows, 'row')} that your own "
+                f'"{name}" has. If yours are other rows, rename your table first. If they are the same, '
+                "a whole pull erases them."
+            )
 
     def settle(self) -> None:
         store = self.actor.store

@@ -60,11 +60,14 @@ def ingested_files(instance: Instance) -> list[tuple[str, str | None]]:
     }
     if (arrivals := instance.info.arrivals) and not instance.archived:
         followed, deliveries = {path for path, _ in found}, read_deliveries(instance)
-        cells = StoredColumn(arrivals.rows, instance.path_of).slices()
-        used = {number for each in cells for number in np.unique(_numbers(each)).tolist() if number >= 0}
-        for each in map(deliveries.__getitem__, sorted(used)):
-            if each.path and each.path not in followed:
-                found[each.path, each.checksum] = None
+        others = {
+            n: (each.path, each.checksum)
+            for n, each in enumerate(deliveries)
+            if each.path and each.path not in followed
+        }
+        cells = StoredColumn(arrivals.rows, instance.path_of).slices() if others else ()
+        used = {number for each in cells for number in np.unique(_numbers(each)).tolist()}
+        found |= dict.fromkeys(file for number, file in others.items() if number in used)
     return list(found) or [(each.path, each.checksum) for each in instance.info.sources]
 
 

@@ -10,6 +10,8 @@ from tablevault.values.text import shorten
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.I)
+CAPTURED_ENDING = re.compile(r"_[0-9a-f]{8}\b")
+"""Of the module that `build` writes for a function: a hash of its table's id, version and columns."""
 
 
 class DefaultVersion(str):

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import pyarrow as pa
-
 from tablevault.errors import ArgumentError
 from tablevault.files.readers import limits
 
@@ -43,6 +41,8 @@ def unpacked(path: Path, size: int) -> Iterator[Path]:
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
+    import pyarrow as pa
+
     codec = CODECS[path.suffix.lower()]
     with limits.accessing(path.name), open(path, "rb") as file:
         try:

@@ -1,6 +1,5 @@
 """Give a version that both sides changed a new latest instance, which has the work of both."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,13 +16,11 @@ from tablevault.sharing.merging.rows import merge_rows
 from tablevault.sharing.merging.verdicts import follow_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.shared import Contest
 from tablevault.store.staging import StagedInstance
 from tablevault.store.store import Store
-
-_CAPTURED = re.compile(r"_[0-9a-f]{8}\b")
-"""The name of a function's module ends in a hash of its table's id, which two vaults need not share."""
 
 
 def settle_contest(actor: Actor, contest: Contest) -> list[str]:
@@ -76,11 +73,12 @@ def _have_rows_of_their_own(ours: Instance, theirs: Instance) -> bool:
 
 
 def _recipe(instance: Instance) -> object:
-    texts = {name: _CAPTURED.sub("", text) for name, text in instance.builder_texts().items()}
+    """Without the endings that come from the table's id, which two vaults need not share."""
+    texts = {name: CAPTURED_ENDING.sub("", text) for name, text in instance.builder_texts().items()}
     captured = [
         each.code.fingerprint
         for each in instance.info.builders
-        if each.code and _CAPTURED.search(each.code.module)
+        if each.code and CAPTURED_ENDING.search(each.code.module)
     ]
     return texts, captured, instance.info.primary_key
 

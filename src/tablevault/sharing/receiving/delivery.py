@@ -92,11 +92,16 @@ class Download:
             parcel.items += self._lost_here({item.key for item in parcel.items})
         self._read_records(parcel)
         if wanted.only_calls:
-            parcel.segments = {name: info for name, info in parcel.segments.items() if info.reusable}
-            parcel.items = [
-                item for item in parcel.items if item.kind != "segment" or item.id in parcel.segments
-            ]
+            self._keep_to_calls(parcel)
         return parcel
+
+    def _keep_to_calls(self, parcel: Parcel) -> None:
+        """A table that this vault has is not renamed, promoted or deleted."""
+        parcel.segments = {name: info for name, info in parcel.segments.items() if info.reusable}
+        own = {each for table in self._store.catalog.tables() for each in table.ids}
+        new = {name for name, table in parcel.tables.items() if own.isdisjoint(table.ids)}
+        kept = {"segment": parcel.segments.keys(), "table": new, "tombstone": parcel.tombstones.keys()}
+        parcel.items = [item for item in parcel.items if item.id in kept[item.kind]]
 
     def _read_records(self, parcel: Parcel) -> None:
         self.get([item.record for item in parcel.items if item.record])

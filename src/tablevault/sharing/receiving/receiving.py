@@ -14,6 +14,7 @@ from tablevault.sharing.transfer import Moved
 from tablevault.store import shared, tables, tombstones
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.lookup import instance_by_id
+from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.records import UNFINISHED, Lock
 from tablevault.store.shared import RemoteState, Taken, Unsettled
 from tablevault.store.store import Transaction
@@ -109,8 +110,6 @@ class _Reception:
         layout, workspace = self._store.layout, self._workspace
         for before, after in ((each.before, each.after) for each in self._tables):
             if before and after.deleted and not before.deleted:
-                for version in tables.draft_versions(layout, before):
-                    tables.archive_draft(transaction, before, version)
                 tables.archive(transaction, workspace, before)
             elif not after.deleted and (before is None or before.name != after.name):
                 tables.take_name(transaction, workspace, after.name, after.id)
@@ -136,15 +135,22 @@ class _Reception:
             self._stamps[item.key] = item.record
             if ours == item.record:
                 continue
-            if ours != (taken and taken.record):
-                self.notes.append(f"both sides changed the module {item.id}; this vault's stays")
-            elif item.record is None:
-                transaction.move(path, layout.archived_module(item.id))
-                moved.modules.add(item.id)
+            objects, archived = self._workspace.objects, layout.archived_module(item.id)
+            theirs = item.record and self._workspace.stage(Path(objects.path(item.record)).read_bytes())
+            # A function's module belongs to its builder, and of those the first pushed holds.
+            if ours != (taken and taken.record) and not (theirs and CAPTURED_ENDING.search(item.id)):
+                note = f"both sides changed the module {item.id}; this vault's stays, and a push sends it"
+                self.notes.append(f"{note}. The other is kept as {archived}" if theirs else note)
+                if theirs:
+                    transaction.move(theirs, archived)
+                continue
+            if not theirs:
+                transaction.move(path, archived)
             else:
-                data = Path(self._workspace.objects.path(item.record)).read_bytes()
-                transaction.replace(self._workspace.stage(data), path)
-                moved.modules.add(item.id)
+                if ours:
+                    transaction.move(self._workspace.stage(path.read_bytes()), archived)
+                transaction.replace(theirs, path)
+            moved.modules.add(item.id)
 
     def _save_state(self, transaction: Transaction) -> RemoteState:
         parcel, layout, stamps = self._parcel, self._store.layout, self._stamps

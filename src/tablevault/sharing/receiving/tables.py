@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import msgspec
 
+from tablevault.errors import ArgumentError
 from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.records import refused
-from tablevault.store import names
+from tablevault.store import names, tables
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 
@@ -46,9 +47,7 @@ class TableMatch:
                     self._update(name, theirs, match)
             elif name in changed or not used.isdisjoint(theirs.ids):
                 unmatched.append(theirs)
-        for name in changed & parcel.tables.keys():  # once the deleted ones have given up their names
-            if match := self._by_their_id.get(name):
-                self._rename(name, parcel.tables[name], match)
+        self._rename_all(sorted(changed & parcel.tables.keys()))  # the deleted ones have given up their names
         for theirs in unmatched:
             self._join(theirs, self._named(theirs) or self._new(theirs))
 
@@ -97,26 +96,43 @@ class TableMatch:
                 f"here, and was {other or 'the latest'} there"
             )
         if theirs.deleted:
-            if all(
-                f"instance/{each}" in self._parcel.state.items
-                for each in self._store.catalog.instance_ids(ours.id)
-            ):
-                match.after = match.after.but(deleted=True)
-            else:
+            own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))
+            if any(each not in self._parcel.state.items for each in own):
                 self._notes.append(
                     f'"{ours.name}" was deleted there, and stays for its instances that are not pushed'
                 )
+            elif tables.draft_versions(self._store.layout, ours):
+                self._notes.append(f'"{ours.name}" was deleted there, and stays for its draft')
+            else:
+                match.after = match.after.but(deleted=True)
 
-    def _rename(self, name: str, theirs: TableInfo, match: Matched) -> None:
-        ours, was = match.after, self._was(name)
+    def _rename_all(self, changed: list[str]) -> None:
+        """Each once its new name is free. Left under the old one, its readers would read another table."""
+        waiting = {name: new for name in changed if (new := self._new_name(name))}
+        while waiting:
+            for name, new in waiting.items():
+                if self._holder(new) in (None, match := self._by_their_id[name]):
+                    break
+            else:
+                raise ArgumentError(
+                    f'"{match.after.name}" was renamed "{new}" there, and this vault has another table of '
+                    "that name. Rename that one, and try again."
+                )
+            match.after = match.after.renamed(waiting.pop(name))
+            self._local[match.after.id] = self._local.pop(match.after.id)  # they are moved in this order
+
+    def _new_name(self, name: str) -> str | None:
+        if (match := self._by_their_id.get(name)) is None:
+            return None
+        ours, theirs, was = match.after, self._parcel.tables[name], self._was(name)
         if ours.deleted or theirs.deleted or theirs.name in (ours.name, was and was[0]):
-            return
-        if (was and ours.name != was[0]) or self._holder(theirs.name) not in (None, match):
+            return None
+        if was and ours.name != was[0]:
             self._notes.append(
                 f'"{ours.name}" keeps its name here, though it was renamed "{theirs.name}" there'
             )
-        elif was or theirs.name not in ours.aliases:
-            match.after = ours.renamed(theirs.name)
+            return None
+        return theirs.name if was or theirs.name not in ours.aliases else None
 
     def of(self, table_id: str) -> TableInfo:
         """What one of the source's tables is here, once the pull has committed."""

@@ -36,7 +36,7 @@ def push(
             f"{address} is a vault. Push to a folder of its own, or pull from there in that vault"
         )
     with syncing(actor, "push", process_id, tables=names) as sync:
-        source = RemoteSource(store.layout, address, sync.transfer, create=True)
+        source = RemoteSource(store.layout, address, sync.transfer, create=remote is not None)
         if Path(source.address).is_relative_to(store.layout.root):
             raise ArgumentError(f"{source.address} lies inside the vault; push to a folder outside it")
         pushed, summary, tries = Moved(), list[str](), 0
@@ -70,6 +70,8 @@ def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed
         else Wanted([offer.tables[each].name for each in offer.resting_on(names)], may_lack=True)
     )
     state = sync.pull(source, wanted)
+    if not state.items:
+        sync.transfer.notes.append("that remote is new: nothing was there before")
     if names and any(
         f"tombstone/{each.id}" not in state.items for each in tombstones.all_tombstones(store.layout)
     ):
