@@ -12,8 +12,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
 
+# Three workers keep two cores busy, as many tests wait for a server or a signal.
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(TESTS)
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 test-lowest:
 	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct

@@ -1,3 +1,4 @@
+import gc
 import os
 import secrets
 
@@ -31,6 +32,17 @@ TINY = {
     "values.digests": {"BLOCK": 2},
     "values.pieces": {"BATCH_BYTES": 40, "_CACHE_BYTES": 100, "_WHOLE_BYTES": 300},
 }
+
+
+SLOWEST = ("guarantees/", "executors/", "manual/", "forgetting/", "web/", "sharing/", "models/")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow folders go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.removeprefix("tests/").startswith(SLOWEST))
+    gc.collect()
+    gc.freeze()  # or each full collection would walk every imported module again
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):
