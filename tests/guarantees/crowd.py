@@ -70,6 +70,8 @@ def work(tv, number, rounds):
         other_writes(tv, own, commit)
         commit(tv.ingest("growing", pd.DataFrame({"id": [stamp]}), primary_key="id", mode="append"))
         attempt(lambda stamp=stamp: correct(stamp))
+        if number % 8 == 0:
+            attempt(lambda: tv.push(tv.path.with_name("remote")))
         tv.rename_table(f"{own}-doubled", f"{own}-{turn}")
         if turn < rounds - 1:
             deleted += tv.get_table_instances(f"{own}-{turn}")

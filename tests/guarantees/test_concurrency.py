@@ -48,6 +48,9 @@ def test_processes_and_threads_share_a_vault(tv):
     assert len(deleted) == len(set(deleted)) > 0
     assert (tv.get_active_processes(), tv.verify()) == ({}, [])
     assert os.listdir(tv.path / "metadata/work") == []
+    tv.push(remote := tv.path.with_name("remote"))
+    (clone := TableVault(tv.path.with_name("clone"), "bob")).pull(remote)
+    assert {each for table in clone.get_tables() for each in clone.get_table_instances(table)} == left
 
 
 def test_threads_can_create_one_vault_and_one_table_at_once(tmp_path):
