@@ -88,6 +88,36 @@ def test_every_way_of_writing_leaves_the_rows_out_and_counts_them(tv, docs, tmp_
         assert_gone(tv)
 
 
+@pytest.mark.parametrize("way", ["file", "dataframe", "write_instance"])
+def test_a_fault_in_a_forgotten_row_is_not_quoted_in_the_log(tv, tmp_path, way):
+    def give(names, ages):
+        frame = pd.DataFrame({"name": names, "age": ages})
+        frame.to_csv(path := tmp_path / "people.csv", index=False)
+        if way == "write_instance":
+            with suppress(ArgumentError):  # a refused write leaves its draft
+                tv.create_instance("people", external=True)
+            return tv.write_instance(frame, "people", dtypes={"age": "int"})
+        return tv.ingest("people", path if way == "file" else frame, mode="upsert", dtypes={"age": "int"})
+
+    tv.ingest("people", pd.DataFrame({"name": ["ann", "zelda"], "age": [1, 2]}), primary_key="name")
+    tv.forget("people", ["zelda"])
+    done = give(["zelda", "ann", "zelda"], ["2", "5", "quokka"])
+    assert "left out 2 forgotten rows" in tv.get_process(done).notes
+    assert cells(tv, "people") == {"name": ["ann"], "age": [5]}
+    with pytest.raises(ArgumentError, match="duplicate primary key 'ann' in rows 2 and 3"):
+        give(["zelda", "zelda", "ann", "ann"], ["1"] * 4)
+    with pytest.raises(ArgumentError, match=r'column "age", row 1: .*old'):
+        give(["zelda", "ann"], ["quokka", "old"])
+    assert_gone(tv, "zelda", "quokka")
+
+
+def test_an_append_can_change_a_type_after_a_forget(tv):
+    tv.ingest("t", pd.DataFrame({"id": [1, 2], "n": [5, 6]}), primary_key="id")
+    tv.forget("t", [2])
+    tv.ingest("t", pd.DataFrame({"id": [2, 3], "n": "many"}), mode="append", dtypes={"n": "str"})
+    assert cells(tv, "t") == {"id": [1, 3], "n": ["5", "many"]}
+
+
 def test_appended_rows_still_name_their_files_and_forgotten_ones_stay_out(tv, tmp_path, any_size):
     (folder := tmp_path / "drop").mkdir()
     for name, rows in {"a": "1,apples\n2,quokka", "b": "3,cats"}.items():

@@ -94,6 +94,26 @@ def test_columns_line_up_by_name(tv, drop):
     assert cells(tv, "t")["n"] == ["6.0", "1.5", None, "many"]
 
 
+def test_columns_that_are_new_or_lacking_are_named(tv, drop):
+    tv.ingest("t", rows([1], n=0), primary_key="id")
+    with pytest.warns(TableVaultWarning, match=r'b\.csv has a column "Text" and no "text"'):
+        done = tv.ingest("t", drop("b.csv", "id,Text\n2,b\n3,c\n"), mode="append")
+    assert tv.get_process(done).notes == (
+        "2 rows added, 0 changed, 0 removed",
+        "1 column added: Text",
+        "null in 2 new rows, as the source has no such column: text, n",
+    )
+    done = tv.ingest("t", rows([2, 3]), mode="upsert")
+    assert tv.get_process(done).notes == ("0 rows added, 2 changed, 0 removed",)
+
+
+@pytest.mark.parametrize("mode", ["append", "upsert"])
+def test_rows_that_lack_the_key_are_not_told_to_drop_it(tv, mode):
+    tv.ingest("t", rows([1]), primary_key="id")
+    with pytest.raises(ArgumentError, match=r'"id" is missing\. Did you mean "ID"\?$'):
+        tv.ingest("t", pd.DataFrame({"ID": [2]}), mode=mode)
+
+
 def test_what_cannot_be_added_is_refused_and_changes_nothing(tv, drop):
     tv.ingest("t", rows([1], n=2**60 + 1), primary_key="id")
     tv.ingest("keyless", rows([1]))

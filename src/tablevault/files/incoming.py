@@ -26,8 +26,8 @@ class Batch:
     checksum: str | None = None
     documents: Mapping[str, tuple[str, str]] | None = None
     """Of a folder: each file's path and checksum, by its `file_name`. They are not copied in yet."""
-    checked_key: tuple[str, ...] | None = None
-    """If given, its columns have their declared types already, and these are known to be a key."""
+    is_typed: bool = False
+    """Its columns have their declared types already."""
 
     @property
     def name(self) -> str:

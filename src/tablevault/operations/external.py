@@ -12,7 +12,7 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.corrections.comparing import compare, with_kept_marks
 from tablevault.operations.corrections.correcting import corrections_lock
 from tablevault.operations.drafts import require_draft
-from tablevault.operations.incoming import checked, frame_of, without_forgotten
+from tablevault.operations.incoming import admitted, frame_of, typed
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.tables import check_text
 from tablevault.operations.versions import warn_if_displacing
@@ -59,8 +59,8 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
         table = operation.lock_draft(write.table, write.version, lambda table: [corrections_lock(table)])
         draft = require_draft(store, table, write.version, external=True)
         base = _base(operation, write, table)
-        frame, key = checked(operation, write.table, frame, _key(write), write.dtypes, base)
-        frame, left_out = without_forgotten(operation, table, frame, key)
+        frame, key = typed(operation, write.table, frame, _key(write), write.dtypes, base)
+        frame, left_out = admitted(operation, table, frame, key)
         operation.update(notes=tuple(map(str, left_out)))
         facts = {
             "version": write.version,

@@ -38,7 +38,7 @@ def dtype_names(dtypes: Mapping[str, Any] | None) -> dict[str, str]:
     return {name: getattr(kind, "__name__", str(kind)) for name, kind in given}
 
 
-def checked(
+def typed(
     operation: Operation,
     table: str,
     frame: Frame,
@@ -46,7 +46,10 @@ def checked(
     dtypes: Mapping[str, Any] | None,
     base: Instance | None,
 ) -> tuple[Frame, list[str]]:
-    """The frame with its artifacts copied in and its dtypes applied, and its key: by default, the base's."""
+    """The frame with its artifacts copied in and its dtypes applied, and its key: by default, the base's.
+
+    Its cells and keys are checked later, once it is known which rows were forgotten.
+    """
     kinds = dtype_names(dtypes)
     try:
         with_files = {name for name, kind in kinds.items() if parse_dtype(kind).is_artifact}
@@ -63,14 +66,10 @@ def checked(
             for name, column in frame.columns.items()
         }
         columns = with_dtypes(columns, kinds)
-        for name, column in columns.items():
-            for row, why in column.failed.items():
-                raise UnstorableError(f'column "{name}", row {row}: {why}')
         for name in key:
             if name not in columns:
                 way_out = " Pass primary_key=[] for none." if primary_key is None else suggest(name, columns)
                 raise UnstorableError(f'the primary key column "{name}" is missing.{way_out}')
-        check_key(key, [columns[name] for name in key])
     except UnstorableError as error:
         raise ArgumentError(f'cannot write "{table}": {error}') from None
     except ArtifactError as error:
@@ -78,11 +77,23 @@ def checked(
     return Frame(columns, frame.length), key
 
 
-def without_forgotten(
+def admitted(
     operation: Operation, table: TableInfo, frame: Frame, key: list[str]
 ) -> tuple[Frame, list[Note]]:
-    """Call it once the table is locked, so that no `forget` can come between this and the commit."""
-    if not len(rows := forgotten_rows(forgotten_keys(operation.store, table), frame.columns, key)):
+    """The rows that were not forgotten, checked. An error is logged, so it must quote none of the others.
+
+    Call it once the table is locked, so that no `forget` can come between this and the commit.
+    """
+    rows = forgotten_rows(forgotten_keys(operation.store, table), frame.columns, key)
+    try:
+        for name, column in frame.columns.items():
+            for row, why in column.failed.items():
+                if row not in rows:
+                    raise UnstorableError(f'column "{name}", row {row}: {why}')
+        check_key(key, [frame.columns[name] for name in key], rows)
+    except UnstorableError as error:
+        raise ArgumentError(f'cannot write "{table.name}": {error}') from None
+    if not len(rows):
         return frame, []
     columns = {name: without_rows(column, rows) for name, column in frame.columns.items()}
     return Frame(columns, frame.length - len(rows)), [Note(NoteKind.RUN, left_out_text(len(rows)))]

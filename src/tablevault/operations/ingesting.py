@@ -13,7 +13,7 @@ from tablevault.files.incoming import Batch, Incoming, IngestMode
 from tablevault.operations.actor import Actor
 from tablevault.operations.corrections.correcting import Overtaken
 from tablevault.operations.external import Write, ingested_key, previous_of
-from tablevault.operations.incoming import checked, dtype_names, frame_of
+from tablevault.operations.incoming import dtype_names, frame_of, typed
 from tablevault.operations.protocol import Operation, operate
 from tablevault.operations.running.execution import lock_version
 from tablevault.operations.running.jobs import Request
@@ -42,7 +42,7 @@ def ingest_rows(
     logged = {"description": write.description, "mode": mode if joins else None}
     with operate(actor, "ingest", process_id, table=write.table, **logged) as operation:
         check_text("description", write.description)
-        incoming = files or Incoming([_dataframe(operation, write)], mode)
+        incoming = files or Incoming([_dataframe(operation, write, joins)], mode)
         request = Request(write.table, write.version, new_table_id=names.new_table_id(), mode=mode)
         table = lock_version(operation, request)
         while not operation.has_ended:
@@ -55,7 +55,7 @@ def ingest_rows(
     return operation.id
 
 
-def _dataframe(operation: Operation, write: Write) -> Batch:
+def _dataframe(operation: Operation, write: Write, joins: bool) -> Batch:
     """A long column of vectors is left in the dataframe, and converted as it is stored."""
     data, previous = write.data, previous_of(operation.store, write)
     key = ingested_key(operation.store, write)
@@ -66,10 +66,9 @@ def _dataframe(operation: Operation, write: Write) -> Batch:
         data = data.copy(deep=False)
         for name in unread:
             data[name] = np.zeros(len(data), bool)
-    given = None if write.primary_key is None else key
-    frame, _ = checked(operation, write.table, frame_of(data, write.table), given, write.dtypes, previous)
-    # While this waits for the lock, another ingest may give the table a key.
-    return Batch(lambda: {**frame.columns, **unread}, checked_key=tuple(key))
+    given = key if joins or write.primary_key is not None else None
+    frame, _ = typed(operation, write.table, frame_of(data, write.table), given, write.dtypes, previous)
+    return Batch(lambda: {**frame.columns, **unread}, is_typed=True)
 
 
 def _attempt(

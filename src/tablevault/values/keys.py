@@ -161,12 +161,16 @@ def key_text(key: Any) -> str:
     return tagged.encode(key).decode()
 
 
-def check_key(names: Sequence[str], key: Sequence[Column]) -> None:
-    """Raise `UnstorableError` unless every row has a key of its own with no null in it."""
+def check_key(names: Sequence[str], key: Sequence[Column], ignored: Rows | None = None) -> None:
+    """Raise `UnstorableError` unless every row but the `ignored` has a key of its own with no null in it."""
+    numbers: Rows | range = range(len(key[0]) if key else 0)
+    if key and ignored is not None and len(ignored):
+        numbers = kept = np.delete(np.arange(len(numbers)), ignored)
+        key = [column.take(kept) for column in key]
     for name, column in zip(names, key, strict=True):
         blank = column.array.is_null(nan_is_null=True)
         if pc.any(blank).as_py():
-            row = pc.index(blank, True).as_py()
+            row = numbers[pc.index(blank, True).as_py()]
             raise UnstorableError(
                 f'the primary key column "{name}" is null in row {row}; every row needs a key'
             )
@@ -179,6 +183,6 @@ def check_key(names: Sequence[str], key: Sequence[Column]) -> None:
         repeated = np.flatnonzero(np.bincount(groups.codes)[groups.codes] > 1)
         first, second = np.flatnonzero(groups.codes == groups.codes[repeated[0]])[:2]
         raise UnstorableError(
-            f"duplicate primary key {shorten(key_at(key, int(first)))} in rows {first} and {second}; "
-            f"the key ({', '.join(names)}) must be unique"
+            f"duplicate primary key {shorten(key_at(key, int(first)))} "
+            f"in rows {numbers[first]} and {numbers[second]}; the key ({', '.join(names)}) must be unique"
         )

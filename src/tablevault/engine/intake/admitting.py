@@ -55,25 +55,28 @@ def admit(
     """Nothing is stored yet, and a folder's files are not copied. Raises `UnstorableError`."""
     given = batch.read()
     try:
-        read: Mapping[str, Any] = given if batch.checked_key is not None else tabulate(given, [ALL_COLUMNS])
+        read: Mapping[str, Any] = given if batch.is_typed else tabulate(given, [ALL_COLUMNS])
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
     columns: dict[str, Cells] = {}
     for name, cells in read.items():
-        dtype = None if batch.checked_key is not None else dtypes.get(name)
-        typed = partial(_typed, batch, name, cells, dtype, keeps_failed and name not in key)
-        is_held = name in key or not isinstance(cells, Unread)
-        columns[name] = Unread(len(cells), typed).whole() if is_held else Unread(len(cells), typed)
+        dtype = None if batch.is_typed else dtypes.get(name)
+        typed = Unread(len(cells), partial(_typed, name, cells, dtype))
+        columns[name] = typed if isinstance(cells, Unread) and name not in key else typed.whole()
     for name in key:
         if name not in columns:
             raise MissingKeyError(name, batch, list(columns))
-    keys, length = [columns[name].whole() for name in key], len(next(iter(columns.values()), ()))
+    # An error is logged, so the rows that are left out are not checked: it would quote them.
+    length, unwanted = len(next(iter(columns.values()), ())), leave_out(columns)
+    for name, cells in columns.items():
+        if name in key or not keeps_failed:
+            sound = Unread(len(cells), partial(_refusing_failed, batch, name, cells, unwanted))
+            columns[name] = sound if isinstance(cells, Unread) else sound.whole()
     try:
-        if batch.checked_key != tuple(key):
-            check_key(key, keys)
+        check_key(key, [columns[name].whole() for name in key], unwanted)
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
-    if not len(unwanted := leave_out(columns)):
+    if not len(unwanted):
         return Admitted(batch, columns, length)
     kept = {name: without_rows_of(cells, unwanted) for name, cells in columns.items()}
     return Admitted(batch, kept, length - len(unwanted), len(unwanted))
@@ -92,14 +95,19 @@ def only(admitted: Admitted, wanted: NDArray[np.bool_]) -> Admitted:
     return replace(admitted, columns=columns, length=length)
 
 
-def _typed(batch: Batch, name: str, cells: Cells, dtype: str | None, keeps_failed: bool) -> Iterator[Column]:
+def _typed(name: str, cells: Cells, dtype: str | None) -> Iterator[Column]:
+    for each in slices_of(cells):
+        yield with_dtypes({name: each}, {name: dtype})[name] if dtype else each
+
+
+def _refusing_failed(batch: Batch, name: str, cells: Cells, ignored: Rows) -> Iterator[Column]:
     start = 0
     for each in slices_of(cells):
-        typed = with_dtypes({name: each}, {name: dtype})[name] if dtype else each
-        for row, why in () if keeps_failed else typed.failed.items():
-            raise UnstorableError(f'{batch.name}: column "{name}", row {start + row}: {why}')
-        start += len(typed)
-        yield typed
+        for row, why in each.failed.items():
+            if start + row not in ignored:
+                raise UnstorableError(f'{batch.name}: column "{name}", row {start + row}: {why}')
+        start += len(each)
+        yield each
 
 
 def with_documents(admitted: Admitted, objects: Objects, previous: Instance | None) -> Admitted:

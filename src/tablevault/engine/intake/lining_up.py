@@ -1,6 +1,6 @@
 """Give a column one type, across the files that have it and the table that they join."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -116,3 +116,19 @@ def lined_up(name: str, blank: Column, batches: Sequence[Admitted]) -> Iterator[
             yield from (
                 fitted(cells, blank, name, each.batch.name) for cells in slices_of(each.columns[name])
             )
+
+
+def respelled(known: Collection[str], batches: Sequence[Admitted]) -> Iterator[str]:
+    """A warning for each new column that stands in for a known one, but for letter case and punctuation."""
+
+    def letters(name: str) -> str:
+        return "".join(filter(str.isalnum, name.casefold()))
+
+    for each in batches:
+        lacking = {letters(name): name for name in known if name not in each.columns}
+        for name in each.columns:
+            if name not in known and (meant := lacking.get(letters(name))):
+                yield (
+                    f'{each.batch.name} has a column "{name}" and no "{meant}", so "{name}" is added as '
+                    f'another column. If they are one, rename it there and ingest with mode="upsert".'
+                )

@@ -16,7 +16,7 @@ from tablevault.engine.intake.admitting import Admitted, admit, only, slices_of,
 from tablevault.engine.intake.comparing import Columns, Mask
 from tablevault.engine.intake.earlier import check_can_join, earlier_deliveries, earlier_numbers, is_ingested
 from tablevault.engine.intake.gathering import Gathered
-from tablevault.engine.intake.lining_up import common_blank, lined_up
+from tablevault.engine.intake.lining_up import common_blank, lined_up, respelled
 from tablevault.engine.intake.merging import Merge, as_ingested, in_type, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, TableVaultWarning
@@ -229,15 +229,20 @@ class Intake:
         found = np.full(len(rows), -1, np.int64)
         if self.key and len(rows) and count:
             found = find_rows([columns[name] for name in self.key], [each.take(rows) for each in new.key])
-        is_changed = np.zeros(len(rows), bool)
+        is_changed, lacking = np.zeros(len(rows), bool), dict[str, int]()
         for name, column in columns.items():
             given = new.rows(name) if name in new.columns else np.full(len(rows), -1, np.int64)
+            if name in old and (blank := int(((found < 0) & (given < 0)).sum())):
+                lacking[name] = blank
             differs = self._changed_cells(previous, name, column, found, new, given)
             merge, is_changed = Merge.of(count, found, given, differs), is_changed | differs
             source = new.columns.get(name) or put_slices(objects, name, [column.blank])
             columns[name] = merged(objects, name, column, source, merge, is_key=name in self.key)
         arrivals = self._joined_arrivals(previous, new, Merge.of(count, found, rows, is_changed))
         notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
+        notes += _column_notes([name for name in columns if name not in old], lacking)
+        for text in respelled(old, batches):
+            warnings.warn(f'"{self.table.name}": {text}', TableVaultWarning, stacklevel=2)
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
         return Taken(columns, arrivals, notes, is_same=not notes and is_alike)
 
@@ -250,7 +255,8 @@ class Intake:
         ):
             return column
         table = Batch(lambda: {name: Unread(len(column), lambda: chain([column.blank], column.slices()))})
-        cells = admit(replace(table, path="the table"), [], dtype, self.left_out, keeps_failed=False)
+        # These rows are in the table already, so none is left out.
+        cells = admit(replace(table, path="the table"), [], dtype, lambda _: positions(0), keeps_failed=False)
         return put_slices(self.objects, name, slices_of(cells.columns[name]), is_key=name in self.key)
 
     def _changed_cells(
@@ -307,6 +313,15 @@ def _find(old: Columns, wanted: Sequence[StoredColumn], key: Sequence[str]) -> R
     if not count or not len(before[0]):
         return np.full(count, -1, np.int64)
     return find_rows(before, [each.whole() for each in wanted])
+
+
+def _column_notes(added: Sequence[str], lacking: Mapping[str, int]) -> tuple[str, ...]:
+    """`lacking` has, for each of the table's columns, how many new rows came without it."""
+    notes = [f"{counted(len(added), 'column')} added: {', '.join(added)}"] if added else []
+    for count in dict.fromkeys(lacking.values()):
+        names = ", ".join(name for name in lacking if lacking[name] == count)
+        notes.append(f"null in {counted(count, 'new row')}, as the source has no such column: {names}")
+    return tuple(notes)
 
 
 def _counts(added: int, changed: int, removed: int) -> tuple[str, ...]:
