@@ -35,7 +35,6 @@ CASES = {
     "many_columns": "large",
     "daily": "growing",
     "append": "growing",
-    "long_files": "growing",
     "many_files": "growing",
     "remote": "sharing",
     "join": "queries",

@@ -35,11 +35,11 @@ def point_at(monkeypatch, port):
 
 
 @contextmanager
-def running_minio(folder):
+def running_minio(folder, if_missing=pytest.skip):
     """Gives the port of a server that has the bucket `BUCKET`."""
     program = shutil.which("minio", path=_INSTALLED) or shutil.which("minio")
     if program is None:
-        pytest.skip("MinIO is not installed; run make minio")
+        if_missing("MinIO is not installed; run make minio")
     (folder / "data" / BUCKET).mkdir(parents=True)
     port = free_port()
     settings = {"HOME": str(folder), "MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET}

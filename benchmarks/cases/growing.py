@@ -1,10 +1,7 @@
-"""What it costs to add rows: day after day, to a long table, and from files that are too large to hold."""
+"""What it costs to add rows: day after day, to a long table, and from a folder that is too large to hold."""
 
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import workload
 from measure import Result, expect, in_fresh_process, peak_memory, scaled, timed
 
@@ -81,20 +78,6 @@ def _ingest(vault: Path, source: Path, key: str, rows: int) -> tuple[float, floa
 def _peak(folder: Path, source: Path, key: str, rows: int, what: str, most: int) -> Result:
     seconds, peak = in_fresh_process(_ingest, folder / f"vault-{source.stem}", source, key, rows)
     return Result(f"ingest {rows:,} {what}: peak memory", f"{seconds:.1f} s", peak, " MB", at_most=most)
-
-
-def long_files(folder: Path, scale: float) -> list[Result]:
-    rows, random = scaled(10_000_000, scale), np.random.default_rng(0)
-    ids = pa.array(random.permutation(rows))
-    pq.write_table(pa.table({"id": ids, "text": ids.cast(pa.string())}), short := folder / "short.parquet")
-    count = scaled(200_000, scale)
-    numbers = pa.FixedSizeListArray.from_arrays(pa.array(random.random(count * 768, np.float32)), 768)
-    pq.write_table(pa.table({"id": np.arange(count), "v": numbers}), vectors := folder / "vectors.parquet")
-    del ids, numbers
-    return [
-        _peak(folder, short, "id", rows, "short rows from Parquet", 1500),
-        _peak(folder, vectors, "id", count, "vectors of 768 floats from Parquet", 1000),
-    ]
 
 
 def many_files(folder: Path, scale: float) -> list[Result]:

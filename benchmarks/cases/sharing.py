@@ -23,8 +23,12 @@ def _through(proxy: Proxy, action: Callable[[], object]) -> tuple[int, int]:
     return len(proxy.requests) - requests, sum(proxy.sizes) - moved
 
 
+def _fail(reason: str) -> None:
+    raise RuntimeError(reason)
+
+
 def remote(folder: Path, scale: float) -> list[Result]:
-    with running_minio(folder / "minio") as port, pytest.MonkeyPatch.context() as patch:
+    with running_minio(folder / "minio", _fail) as port, pytest.MonkeyPatch.context() as patch:
         with Bucket(port, "rows", patch) as bucket:
             results = _rows(folder, bucket, scaled(1_000_000, scale))
         with Bucket(port, "files", patch) as bucket:
