@@ -63,7 +63,7 @@ def test_importing_and_help_load_no_heavy_package(arguments):
 def test_no_other_command_creates_a_vault(cli, tmp_path, name):
     needed = [each for each in parser_of(COMMANDS[name]).params if each.required]
     arguments = [word for each in needed for word in ([each.opts[0], "x"] if each.opts[0][0] == "-" else "x")]
-    assert "tablevault init" in cli.error(name, *arguments)
+    assert ("there is no remote" if name == "clone" else "tablevault init") in cli.error(name, *arguments)
     assert list(tmp_path.iterdir()) == []
 
 

@@ -217,7 +217,11 @@ def test_an_upsert_into_a_long_table_gives_the_table_that_a_replace_would(tv, ti
 
 
 def test_rows_that_are_left_out_are_counted_and_never_stored(tv, drop, monkeypatch):
-    monkeypatch.setattr(Intake, "left_out", lambda self, key: np.isin(key[0].values(), ["x.txt"]))
+    monkeypatch.setattr(
+        Intake,
+        "left_out",
+        lambda self, given: np.flatnonzero(np.isin(given["file_name"].whole().values(), ["x.txt"])),
+    )
     drop("docs/a.txt", "a"), drop("docs/x.txt", "swordfish")
     sources = [drop.folder / "docs", drop("a.csv", "file_name,text\na.txt,a\nx.txt,swordfish\n")]
     for number, source in enumerate([*sources, pd.read_csv(sources[1])]):

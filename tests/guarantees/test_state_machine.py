@@ -143,7 +143,7 @@ class History(RuleBasedStateMachine):
                 self.tv.ingest("docs", frame, mode=mode)
         else:
             self.tv.ingest("docs", frame, mode=mode)
-            self.docs = self.docs | docs
+            self.docs = self.docs | {key: text for key, text in docs.items() if key not in self.forgotten}
         assert cells(self.tv, "docs") == {"id": list(self.docs), "text": list(self.docs.values())}
         self.then(then)
 
