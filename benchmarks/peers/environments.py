@@ -58,6 +58,13 @@ def run_peer(peer: Peer, folder: Path, docs: pd.DataFrame) -> tuple[str, float, 
     """The peer's version, the CPU seconds that it took, and its answers by id."""
     folder.mkdir()
     (folder / "docs.json").write_text(json.dumps(docs.to_dict("list")))
+    run_script(peer, folder, "trial.py", peer.name)
+    version, cpu, answers = json.loads((folder / "result.json").read_text())
+    return version, cpu, dict(answers)
+
+
+def run_script(peer: Peer, folder: Path, script: str, *arguments: str) -> None:
+    """Run a script of this package in the peer's environment, with `folder` as its working directory."""
     environment = {
         "PATH": os.environ["PATH"],
         "HOME": str(folder),  # keeps the user's own settings, keys and data out of it
@@ -67,9 +74,7 @@ def run_peer(peer: Peer, folder: Path, docs: pd.DataFrame) -> tuple[str, float, 
         "DATACHAIN_NO_ANALYTICS": "1",
         "OTEL_SDK_DISABLED": "true",
     }
-    command = [*_confinement(), _interpreter(peer), Path(__file__).with_name("trial.py"), peer.name]
+    command = [*_confinement(), _interpreter(peer), Path(__file__).with_name(script), *arguments]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{peer.title} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")
-    version, cpu, answers = json.loads((folder / "result.json").read_text())
-    return version, cpu, dict(answers)
