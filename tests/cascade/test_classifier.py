@@ -1,0 +1,64 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+
+from tablevault.cascade.classifier import fit
+from tablevault.errors import ArgumentError
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def points(labels):
+    labels = np.array(labels, np.int32)
+    vectors = np.eye(40)[labels] + np.random.default_rng(0).normal(0, 0.1, (len(labels), 40))
+    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32), labels
+
+
+@pytest.mark.parametrize("seen", [[2, 5], [0, 3, 4, 7]])
+def test_the_arrays_predict_as_scikit_learn_does(seen):
+    vectors, labels = points(seen * 10)
+    reference = LogisticRegression(C=30).fit(vectors, labels)
+    chances = np.sort(reference.predict_proba(vectors))
+    found = fit(vectors, labels).predict(7 * vectors)
+    assert found.labels.tolist() == reference.predict(vectors).tolist()
+    assert found.confidences == pytest.approx(chances[:, -1], abs=0.01)
+    assert found.margins == pytest.approx(np.log(chances[:, -1] / chances[:, -2]), abs=0.1)
+
+
+def test_it_goes_on_from_an_earlier_classifier_as_labels_come_and_go():
+    classifier = None
+    for seen in ([3, 3], [3, 6], [1, 3, 6], range(30), [6, 35], [2]):
+        vectors, labels = points(seen)
+        classifier = fit(vectors, labels, classifier)
+        found = classifier.predict(vectors)
+        assert found.labels.tolist() == list(seen)
+        assert np.isfinite(found.margins).all() and ((found.confidences > 0) & (found.confidences <= 1)).all()
+
+
+def test_a_zero_vector_gets_a_prediction_that_is_unsure():
+    assert fit(*points([0, 1] * 5)).predict(np.zeros((1, 40))).confidences[0] < 0.7
+
+
+@pytest.mark.parametrize(
+    ("vectors", "message"), [(np.full((1, 40), np.nan), "finite"), (np.ones((1, 3)), "length 40, not 3")]
+)
+def test_unusable_vectors_are_refused(vectors, message):
+    with pytest.raises(ArgumentError, match=message):
+        fit(*points([0, 1])).predict(vectors)
+
+
+def test_scikit_learn_is_needed_only_to_train_and_its_absence_names_the_extra():
+    program = """
+import sys
+sys.modules["sklearn"] = None
+from tablevault.cascade.steps import Settings, State, Table, advance, call_range
+given = State(), Table([b"%d" % row for row in range(1000)], 2, None), Settings(0.9)
+print(call_range(*given))
+advance(*given, b"")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "(40, 1000)\n"
+    assert 'TableVaultError: a cascade needs the extra "cascade": run pip install ".[cascade]"' in done.stderr
