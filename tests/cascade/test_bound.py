@@ -11,7 +11,7 @@ from tablevault.cascade.bound import audit_rate, choose_tolerance, error_budget
 from tablevault.cascade.classifier import Predictions
 from tablevault.cascade.table import UNKNOWN, Settings, Table, no_ids
 
-ROWS, BUDGET, RUNS = 120, 20, 1000
+ROWS, BUDGET, TOLERANCE, RUNS = 120, 20, 3, 1000
 IDS = Table([b"%d" % row for row in range(ROWS)], 2, None).ids
 
 
@@ -71,7 +71,7 @@ def always_wrong(draw):
 
 
 def wrong_just_too_often(draw):
-    return np.arange(ROWS) <= BUDGET
+    return np.arange(ROWS) < BUDGET + 1 + TOLERANCE
 
 
 def most_misses(risk):
@@ -81,7 +81,7 @@ def most_misses(risk):
 
 @pytest.fixture(autouse=True)
 def _quick_choice(monkeypatch):
-    monkeypatch.setattr(walks, "choose_tolerance", lambda *_: 3)
+    monkeypatch.setattr(walks, "choose_tolerance", lambda *_: TOLERANCE)
 
 
 @pytest.mark.parametrize("classifier", [useless, always_wrong, wrong_just_too_often])

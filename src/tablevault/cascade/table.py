@@ -126,4 +126,4 @@ def draws(salt: bytes, ids: Ids) -> NDArray[np.float64]:
         blake2b(salt + data[start : start + _ID_BYTES], digest_size=8).digest()
         for start in range(0, len(data), _ID_BYTES)
     )
-    return np.ldexp((np.frombuffer(digests, "<u8") >> 11).astype(np.float64), -53)
+    return np.asarray((np.frombuffer(digests, "<u8") >> 11) / 2**53, np.float64)
