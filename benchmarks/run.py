@@ -41,6 +41,9 @@ CASES = {
     "group": "queries",
     "similar": "matching",
     "documents": "documents",
+    "cascade": "cascades",
+    "cascade_limits": "cascades",
+    "cascade_bound": "cascades",
 }
 """Each case is the function of that name, in that module of `cases`."""
 

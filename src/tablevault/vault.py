@@ -711,9 +711,10 @@ class TableVault:
 
     @_read
     def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
-        """The failed, corrected, confirmed, lapsed and written cells: `row`, `column`, `state` and `note`.
+        """The failed, corrected, confirmed, lapsed, written and predicted cells.
 
-        `row` is a position. The note is a failure's cause, a correction's id, or a write's `process_id`.
+        It has `row`, `column`, `state` and `note`. `row` is a position. The note is a failure's cause, a
+        correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
         """
         return self._reads.get_marks(table_name, instance_id)
 

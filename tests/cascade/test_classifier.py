@@ -57,7 +57,7 @@ sys.modules["sklearn"] = None
 from tablevault.cascade.steps import Settings, State, Table, advance, call_range
 given = State(), Table([b"%d" % row for row in range(1000)], 2, None), Settings(0.9)
 print(call_range(*given))
-advance(*given, b"")
+advance(*given)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "(40, 1000)\n"

@@ -4,9 +4,10 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
+from scipy import stats
 
 from tablevault.cascade.guarantee import Guarantee
-from tablevault.cascade.state import State
+from tablevault.cascade.state import State, decode, encode
 from tablevault.cascade.steps import Ask, advance, call_range
 from tablevault.cascade.table import Settings, Table
 from tablevault.errors import ArgumentError, FormatError
@@ -20,15 +21,15 @@ VECTORS = (np.eye(8)[TRUTH] + DRAW.normal(0, 0.42, (4000, 8))).astype(np.float32
 class Job:
     """Plays the engine. Rows are numbers, and only the state's bytes pass from one step to the next."""
 
-    def __init__(self, rows, agreement=0.9, truth=TRUTH, entropy=b"one", seed=0):
-        self.rows, self.truth, self.entropy = list(rows), truth, entropy
+    def __init__(self, rows, agreement=0.9, truth=TRUTH, seed=0):
+        self.rows, self.truth = list(rows), truth
         self.settings = Settings(agreement, seed=seed)
         self.answers, self.corrections, self.failed = {}, {}, set()
-        self.stored, self.asked, self.embedded = State().to_bytes(), [], set()
+        self.stored, self.asked, self.embedded = encode(State()), [], set()
 
     @property
     def state(self):
-        return State.from_bytes(self.stored)
+        return decode(self.stored, State)
 
     def table(self):
         def vectors(positions):
@@ -48,9 +49,9 @@ class Job:
 
     def step(self):
         state = self.state
-        step = advance(state, self.table(), self.settings, self.entropy)
+        step = advance(state, self.table(), self.settings)
         if step.state is not state:
-            self.stored = step.state.to_bytes()
+            self.stored = encode(step.state)
         return step
 
     def ask(self, positions, purpose, fails=False):
@@ -119,7 +120,7 @@ def test_a_label_rarer_than_the_disagreement_allowed_is_named(first):
 
 def test_an_unchanged_rerun_asks_nothing_and_needs_no_vector(job):
     state, before = job.state, job.predicted
-    assert advance(state, job.table(), job.settings, b"other").state is state
+    assert advance(state, job.table(), job.settings).state is state
     assert job.range() == (0, 0)
     job.run()
     assert (job.asked, job.embedded, job.predicted) == ([], set(), before)
@@ -135,20 +136,24 @@ def test_resuming_after_every_answer_in_any_order_gives_the_same_audits_within_t
             break
         resumed.ask([draw.choice(step.rows)], step.purpose)
         draw.shuffle(resumed.rows)
-        if step.purpose == "audit":
-            resumed.entropy = draw.bytes(16)
     resumed.run()
     assert {purpose for _, purpose in whole.asked} == {"training", "audit", "after_stop"}
     assert sorted(resumed.asked) == sorted(whole.asked)
     assert (resumed.stored, resumed.predicted) == (whole.stored, whole.predicted)
 
 
-def test_the_seed_chooses_the_training_and_the_entropy_the_audits(first):
-    salted, seeded = Job(range(1000), entropy=b"two"), Job(range(1000), seed=1)
-    salted.run()
-    assert salted.asked_for("training") == first[0].asked_for("training")
-    assert salted.asked_for("audit") != first[0].asked_for("audit")
+def test_the_seed_chooses_the_training_and_the_audits(first):
+    seeded = Job(range(1000), seed=1)
     assert set(seeded.step().rows) != {row for row, _ in first[0].asked[:20]}
+    seeded.run()
+    assert seeded.state.walks[0].salt != first[0].state.walks[0].salt
+
+
+def test_a_walk_after_a_lost_state_draws_new_audits_among_the_rows_that_the_first_passed_over(job, first):
+    job.stored = encode(State())
+    (walk,) = job.run().walks
+    assert walk.audits > 0.5 * job.state.walks[0].rate * len(walk.rows)
+    assert job.state.walks[0].salt != first[0].state.walks[0].salt
 
 
 def test_answers_and_corrections_on_record_train_for_free_and_are_no_audits():
@@ -163,12 +168,17 @@ def test_answers_and_corrections_on_record_train_for_free_and_are_no_audits():
 
 
 def test_a_classifier_that_is_sure_and_wrong_is_stopped_by_the_audits():
-    job = Job(range(500))
-    job.run(until="audit")
-    job.truth = np.full(500, 3)
-    result = job.run()
-    assert job.wrong() == result.counts.predicted <= 50 and result.counts.after_stop > 300
-    assert result.by_label[3].missed == job.state.walks[0].tolerance + 1
+    """The model changes its mind after the training, so that every prediction is wrong."""
+    runs, misses = 100, 0
+    for seed in range(runs):
+        job = Job(range(300), truth=np.zeros(300, int), seed=seed)
+        job.run(until="audit")
+        job.truth = np.full(300, 3)
+        result = job.run()
+        assert job.wrong() == result.counts.predicted and result.counts.after_stop > 0
+        assert result.by_label[3].missed == job.state.walks[0].tolerance + 1
+        misses += job.wrong() > 30
+    assert misses <= stats.binom.ppf(0.99, runs, 0.05)
 
 
 @pytest.mark.parametrize("fate", ["failed", "corrected", "removed"])
@@ -297,4 +307,4 @@ def test_a_repeated_key_and_an_unknown_label_are_refused():
 def test_a_damaged_state_is_refused(job):
     for data in (job.stored[:-9], job.stored.replace(b"<f4", b"|O8"), b""):
         with pytest.raises(FormatError, match="damaged"):
-            State.from_bytes(data)
+            decode(data, State)

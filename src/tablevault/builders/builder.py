@@ -10,11 +10,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.query_type import CheckedQuery, SQLBuilder
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import ALL_COLUMNS, BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
+from tablevault.cascade.fields import FEATURES, split_off
 from tablevault.code.own_packages import OwnPackages, find_own_packages
 from tablevault.errors import (
     ArgumentError,
@@ -50,6 +52,14 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Cascade:
+    options: CascadeOptions
+    choices: Sequence[Any]
+    features: Input
+    """What the classifier sees of a row."""
+
+
+@dataclass(frozen=True)
 class Builder:
     file: BuilderFile
     spec: BuilderSpec
@@ -62,11 +72,21 @@ class Builder:
     """The sources of the fields that are not inputs."""
     when: Input | None = None
     query: CheckedQuery | None = None
+    cascade: Cascade | None = None
 
     @property
     def row_inputs(self) -> list[Input]:
         """All that is resolved for each row: its inputs, and its condition."""
         return [*self.inputs, self.when] if self.when else self.inputs
+
+    @property
+    def row_references(self) -> list[Input]:
+        """Those, and the features that its cascade names. No call reads these."""
+        return (
+            [*self.row_inputs, self.cascade.features]
+            if self.cascade and self.cascade.options.features
+            else self.row_inputs
+        )
 
     @property
     def name(self) -> str:
@@ -91,7 +111,7 @@ class Builder:
 
     @property
     def keywords(self) -> set[str]:
-        parts = (part for each in self.row_inputs for part in syntax.walk(each.part))
+        parts = (part for each in self.row_references for part in syntax.walk(each.part))
         return {part.name for part in parts if isinstance(part, syntax.Keyword)}
 
     @cached_property
@@ -212,7 +232,35 @@ def load_builder(
         return_type = _return_type(spec, inputs, when, is_index)
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
-    return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query)
+    with located(file, *FEATURES):
+        cascade = _cascade(spec, inputs, cache)
+    return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade)
+
+
+def _cascade(spec: BuilderSpec, inputs: list[Input], cache: Cache) -> Cascade | None:
+    if (found := spec.cascade_over()) is None:
+        return None
+    options, choices = found
+    if cache == "never":
+        raise FieldError("a cascade learns from recorded answers, so it cannot have cache: never", "cascade")
+    if options.features:
+        part = parse_value(options.features)
+        if not syntax.varies(part):
+            raise FieldError(
+                "features must give each row's own text or vector, as <<docs.text[self.key]>> does, "
+                f"but {shorten(options.features)} is the same for all rows"
+            )
+    else:
+        texts = (each.part for each in inputs if each.place[0] in spec.text_fields)
+        varying = [part for text in texts for part in syntax.pieces(text) if syntax.varies(part)]
+        if not varying:
+            raise FieldError(
+                "a cascade's classifier reads the row's text in the prompt, and this prompt has none. "
+                "Name a text or a vector in features, such as <<docs.text[self.key]>>",
+                "cascade",
+            )
+        part = syntax.Text(tuple(piece for each in varying for piece in (syntax.Literal("\n"), each))[1:])
+    return Cascade(options, choices, Input(FEATURES[-1], FEATURES, part))
 
 
 def _resolve_fields(
@@ -235,6 +283,7 @@ def _resolve_fields(
             try:
                 if name == "dependencies":
                     value = _without_brackets(value)
+                value, kept = split_off(value, kind.kept_keys.get(name))
                 part = parse_value(value)
                 if syntax.reads_self(part):
                     allowed = ", ".join(kind.input_fields) or "inputs"
@@ -242,7 +291,7 @@ def _resolve_fields(
                         f"{written} is the same for all rows, so it cannot use self; only {allowed} can"
                     )
                 value = resolver.constant(part, unwrap=True)
-                fields[name] = escape_all(value) if is_mapping else value
+                fields[name] = escape_all(value) if is_mapping else value | kept if kept else value
             except NoMatchError as error:
                 if name != "nthreads":
                     raise

@@ -1,7 +1,7 @@
 """The interface of a builder type. The built-in types use it as a plug-in would."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
+from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.code.loader import ModuleLoader
 from tablevault.store.records import CodeInfo
 from tablevault.values.dtypes import parse_dtype
@@ -147,6 +148,8 @@ class BuilderSpec(BaseModel):
     """Fields that cannot change a result, such as a time-out."""
     json_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that are sent to a service as JSON, where `0` and `0.0` mean the same."""
+    kept_keys: ClassVar[Mapping[str, str]] = {}
+    """For a field that is a mapping: one key whose references stay as they are written."""
     revision: ClassVar[int] = 1
     """Raise it when a new release of the type gives different results, so that none is reused."""
 
@@ -221,6 +224,10 @@ class BuilderSpec(BaseModel):
 
     def result_converter(self) -> Callable[[Any], Any] | None:
         """A function that each row's result passes through, new or on record, before it becomes cells."""
+        return None
+
+    def cascade_over(self) -> tuple[CascadeOptions, Sequence[Any]] | None:
+        """If a classifier may stand in for some calls: on what terms, and the labels that a call can give."""
         return None
 
     def default_threads(self) -> int:

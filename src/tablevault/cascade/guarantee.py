@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from tablevault.cascade.bound import complement, error_budget
 from tablevault.cascade.table import Settings, Table
-from tablevault.cascade.walk import Walk
+from tablevault.cascade.walk import Walk, standing
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,9 @@ def guarantee(walks: Sequence[Walk], table: Table) -> Guarantee:
     But a walk with no more predictions left than its budget counts only those, and adds no risk.
     """
     most_wrong, risk = 0, Fraction(0)
-    for walk in walks:
-        standing = len(table.still_open(walk.ids[walk.kept()]))
-        most_wrong += min(standing, walk.budget)
-        if standing > walk.budget:
+    for walk, places in zip(walks, standing(walks, table), strict=True):
+        most_wrong += min(len(places), walk.budget)
+        if len(places) > walk.budget:
             risk += complement(walk.confidence)
     return Guarantee(len(table.keys), most_wrong, max(float(1 - risk), 0.0))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from tablevault.cascade.bound import complement
 from tablevault.cascade.guarantee import Guarantee, guarantee
 from tablevault.cascade.state import State
 from tablevault.cascade.table import UNKNOWN, Floats, Labels, Positions, Settings, Table
-from tablevault.cascade.walk import Walk
+from tablevault.cascade.walk import Walk, standing
 from tablevault.text.wording import counted
 
 _LABELS_NAMED = 5
@@ -27,6 +28,7 @@ class LabelAudits:
 
 @dataclass(frozen=True, eq=False)
 class WalkResult:
+    id: str
     rows: Positions
     """The rows that take this walk's predictions, as `labels` and `confidences` give them."""
     labels: Labels
@@ -88,7 +90,7 @@ class Result:
 
 
 def summarize(state: State, table: Table, settings: Settings) -> Result:
-    walks = tuple(_walk_result(walk, table) for walk in state.walks)
+    walks = tuple(map(partial(_walk_result, table), state.walks, standing(state.walks, table)))
     return Result(
         walks=walks,
         counts=_counts(state, table, sum(len(walk.rows) for walk in walks)),
@@ -104,15 +106,13 @@ def _counted_audits(walk: Walk) -> tuple[Labels, Labels]:
     return walk.predicted[walk.audits[is_counted]], walk.answers[is_counted]
 
 
-def _walk_result(walk: Walk, table: Table) -> WalkResult:
-    places = walk.kept()
-    rows = table.find(walk.ids[places])
-    stands = np.append(table.is_open, False)[rows]
+def _walk_result(table: Table, walk: Walk, places: Positions) -> WalkResult:
     predicted, answers = _counted_audits(walk)
     return WalkResult(
-        rows=rows[stands],
-        labels=walk.predicted[places[stands]],
-        confidences=walk.confidences[places[stands]],
+        id=walk.id,
+        rows=table.find(walk.ids[places]),
+        labels=walk.predicted[places],
+        confidences=walk.confidences[places],
         trained_on=np.sort(table.present(walk.trained_on)),
         audits=len(answers),
         disagreements=int((predicted != answers).sum()),

@@ -1,7 +1,7 @@
 """All that a cascade remembers between steps and between runs: arrays and numbers, as MessagePack."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -11,6 +11,8 @@ from tablevault.cascade.training import Training
 from tablevault.cascade.walk import Walk
 from tablevault.errors import FormatError
 
+T = TypeVar("T", "State", Walk)
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -18,23 +20,24 @@ class State:
 
     training: Training = field(default_factory=Training)
     walks: tuple[Walk, ...] = ()
-    """No row is in two of them."""
+    """A row is in two of them only after a merge. The first that predicts it holds."""
     walks_started: int = 0
     bought: Ids = field(default_factory=no_ids)
     """The rows that finished trainings asked for."""
     too_few: Ids = field(default_factory=no_ids)
     """The rows that were sent to the model because they were too few to gain from a walk."""
 
-    def to_bytes(self) -> bytes:
-        return msgspec.msgpack.encode(self, enc_hook=_from_array)
 
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "State":
-        """Raises `FormatError` if the bytes are not a state."""
-        try:
-            return msgspec.msgpack.decode(data, type=cls, dec_hook=_to_array)
-        except msgspec.DecodeError as error:
-            raise FormatError(f"the stored state of a cascade is damaged: {error}") from None
+def encode(record: State | Walk) -> bytes:
+    return msgspec.msgpack.encode(record, enc_hook=_from_array)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    """Raises `FormatError` if the bytes are not of that kind."""
+    try:
+        return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
+    except msgspec.DecodeError as error:
+        raise FormatError(f"the stored state of a cascade is damaged: {error}") from None
 
 
 def _from_array(array: Any) -> tuple[str, tuple[int, ...], bytes]:

@@ -12,7 +12,7 @@ from tablevault.cascade.result import Result, summarize
 from tablevault.cascade.state import State
 from tablevault.cascade.table import UNKNOWN, Ids, Positions, Settings, Table
 from tablevault.cascade.training import predict_rows, round_size
-from tablevault.cascade.walk import Walk, start_walk
+from tablevault.cascade.walk import Walk, standing, start_walk
 
 Purpose = Literal["training", "audit", "after_stop", "too_few"]
 
@@ -34,14 +34,13 @@ class Done:
     result: Result
 
 
-def advance(state: State, table: Table, settings: Settings, entropy: bytes) -> Ask | Done:
+def advance(state: State, table: Table, settings: Settings) -> Ask | Done:
     """The next step. Call it again, with the step's state and the new answers, until it is done.
 
     If the step's state is not the object that was given, store it durably **before asking any row**, and
     give it to every later run, also after one that failed or was cancelled. Starting afresh instead would
     take the audits so far as free answers, and reset their count.
 
-    `entropy` is random bytes, such as `secrets.token_bytes(16)`, and is used only for a new walk's salt.
     Equal arguments give equal steps. No row with an answer, a correction or a failure is asked.
     """
     state = _up_to_date(state, table, settings)
@@ -55,7 +54,7 @@ def advance(state: State, table: Table, settings: Settings, entropy: bytes) -> A
         if not state.training.rounds and _are_too_few(state, table, settings, len(rows)):
             state = replace(state, too_few=np.union1d(state.too_few, table.ids[rows]))
         else:
-            state = _train_or_walk(state, table, settings, rows, entropy)
+            state = _train_or_walk(state, table, settings, rows)
 
 
 def call_range(state: State, table: Table, settings: Settings) -> tuple[int, int]:
@@ -74,6 +73,19 @@ def call_range(state: State, table: Table, settings: Settings) -> tuple[int, int
     else:
         least = state.training.least_rounds(table, new) * round_size(new)
     return len(certain) + least, len(possible) + new
+
+
+def so_far(state: State, table: Table, settings: Settings) -> Result:
+    """The result with only the predictions that stand, whatever the open audits turn out to say."""
+    return summarize(_up_to_date(state, table, settings), table, settings)
+
+
+def joined(state: State, other: State, table: Table) -> State:
+    """With those walks of a state from elsewhere that predict rows which are new to this one."""
+    for walk in other.walks:
+        if np.isin(table.present(walk.ids[walk.kept()]), _new_rows(state, table)).any():
+            state = replace(state, walks=(*state.walks, walk), walks_started=state.walks_started + 1)
+    return state
 
 
 def _up_to_date(state: State, table: Table, settings: Settings) -> State:
@@ -103,7 +115,7 @@ def _new_rows(state: State, table: Table) -> Positions:
 
 def _budget(state: State, table: Table, settings: Settings, rows: int) -> int:
     """A walk has the whole table's budget if no other has predictions standing, and else its own rows'."""
-    is_alone = not any(len(table.still_open(walk.ids[walk.kept()])) for walk in state.walks)
+    is_alone = not any(map(len, standing(state.walks, table)))
     return error_budget(settings.agreement, len(table.keys) if is_alone else rows)
 
 
@@ -113,7 +125,7 @@ def _are_too_few(state: State, table: Table, settings: Settings, rows: int) -> b
     return walked * (1 - rate) < _LEAST_GAIN
 
 
-def _train_or_walk(state: State, table: Table, settings: Settings, rows: Positions, entropy: bytes) -> State:
+def _train_or_walk(state: State, table: Table, settings: Settings, rows: Positions) -> State:
     require_extra()
     training, ids = state.training, table.ids[rows]
     total = len(np.union1d(rows, table.present(training.bought)))
@@ -134,7 +146,10 @@ def _train_or_walk(state: State, table: Table, settings: Settings, rows: Positio
         training = training.with_round(ids, predictions, round_size(total), settings.seed)
         return replace(state, training=training)
 
-    salt = blake2b(b"walk %d " % state.walks_started + entropy, digest_size=16).digest()
+    # With the rows in it, a salt never serves again once one of its audits has been answered.
+    salt = blake2b(
+        b"walk %d %d " % (settings.seed, state.walks_started) + ids.tobytes(), digest_size=16
+    ).digest()
     walk = start_walk(
         ids, predictions, chances, trained_on=training.trained_on, budget=budget, settings=settings, salt=salt
     )

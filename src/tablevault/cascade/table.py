@@ -27,7 +27,7 @@ class Settings:
     agreement: float
     confidence: float = 0.95
     seed: int = 0
-    """Chooses the rows to train on. It has no effect on which rows of a walk are audited."""
+    """Draws the rows to train on, and apart from those, the rows to audit."""
 
     def __post_init__(self) -> None:
         for name, share in (("agreement", self.agreement), ("confidence", self.confidence)):

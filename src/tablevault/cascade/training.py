@@ -13,7 +13,7 @@ _ROUND_SHARE, _LEAST_ROUND = 0.02, 20
 _UNSURE_SHARE = 0.75
 _MOST_SHARE = 0.4
 _TRIALS_KEPT = 3
-_WORTHWHILE_GROWTH = 1.5
+_WORTHWHILE_GROWTH = 0.5
 _ROWS_AT_ONCE = 20_000
 
 
@@ -57,9 +57,9 @@ class Training:
         return self.classifier is not None or int((table.labels >= 0).sum()) >= round_size(rows)
 
     def can_improve(self, table: Table, rows: int) -> bool:
-        """Whether the answers on record, and those that these rows could add, are enough to matter."""
-        within_reach = int((table.labels >= 0).sum()) + _MOST_SHARE * rows
-        return not self.trials or within_reach >= _WORTHWHILE_GROWTH * len(self.trained_on)
+        """Whether answers that it has not seen, with those that these rows could add, would matter."""
+        unseen = int((table.labels >= 0).sum()) - len(table.present(self.trained_on)) + _MOST_SHARE * rows
+        return not self.trials or unseen >= _WORTHWHILE_GROWTH * len(self.trained_on)
 
     def is_spent(self, rows: int) -> bool:
         return len(self.bought) > _MOST_SHARE * rows

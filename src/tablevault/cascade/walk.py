@@ -4,6 +4,7 @@ All that the proof in `bound.py` needs is fixed when a walk starts. A row that i
 model wherever the walk stops, so all audits can be asked at once, and answered in any order.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from tablevault.cascade.bound import audit_rate, choose_tolerance
 from tablevault.cascade.classifier import Predictions
-from tablevault.cascade.table import UNKNOWN, Flags, Floats, Ids, Labels, Settings, Table, draws
+from tablevault.cascade.table import UNKNOWN, Flags, Floats, Ids, Labels, Positions, Settings, Table, draws
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,10 @@ class Walk:
     """The places in the walk that the salt drew, in ascending order."""
     answers: Labels
     """The model's first answer to each audit. It stays when the row is corrected, edited or removed."""
+
+    @property
+    def id(self) -> str:
+        return self.salt[:4].hex()
 
     def with_answers(self, table: Table) -> "Walk":
         """The same object, unless the table has an answer to an audit that had none."""
@@ -61,6 +66,16 @@ class Walk:
 
     def satisfies(self, settings: Settings) -> bool:
         return self.agreement >= settings.agreement and self.confidence >= settings.confidence
+
+
+def standing(walks: Sequence[Walk], table: Table) -> list[Positions]:
+    """For each walk, the places whose predictions are cells of the table."""
+    is_open, found = np.append(table.is_open, False), []
+    for walk in walks:
+        rows = table.find(walk.ids[places := walk.kept()])
+        found.append(places[is_open[rows]])
+        is_open[rows] = False
+    return found
 
 
 def start_walk(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tablevault.cascade.fields import FEATURES, split_off
 from tablevault.cells.sources import InstanceCache
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.files import yaml_file
@@ -26,6 +27,7 @@ from tablevault.text.wording import counted
 from tablevault.values.column import Rows, positions
 
 QUERY_FIELD, CONDITION_FIELD, WHEN_FIELD = "query", "condition", "when"
+FEATURES_FIELD = ".".join(FEATURES)
 _ONE = positions(1)
 _MOST_CELLS = 1000
 """An argument made of more cells is described, and not made again."""
@@ -90,6 +92,12 @@ class BuilderInputs:
         self._edges = [e for e in info.lineage if e.builder == name and e.field != READS_FIELD]
         self.text = instance.builder_texts()[name] if name else ""
         self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
+        self.fields = dict(self.file.fields)
+        """As they are written, without a cascade's features."""
+        self.features: syntax.Part | None = None
+        if builder and FEATURES[0] in builder.settings:
+            self.fields[FEATURES[0]], named = split_off(self.fields[FEATURES[0]], FEATURES[1])
+            self.features = parse_value(named[FEATURES[1]]) if named else None
         own = cache.source(instance) if builder and not builder.index else None
         earlier = takewhile(lambda each: each.name != name, info.builders)
         known = info.columns
@@ -130,6 +138,12 @@ class BuilderInputs:
                     if isinstance(inner, syntax.Reference):
                         with suppress(TableReferenceError):
                             yield self._resolver.resolve(inner, rows)
+
+    def resolved_features(self, rows: Rows) -> Resolved | None:
+        """None if its cascade names none, or they can no longer be told."""
+        with suppress(TableReferenceError):
+            return self._resolver.resolve(self.features, rows) if self.features else None
+        return None
 
     @property
     def takes_position(self) -> bool:

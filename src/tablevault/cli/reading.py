@@ -90,7 +90,7 @@ def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
     footer = f"{shown:,} of {counted(facts['rows'], 'row')} in {instance_id}"
     marked = [
         counted(cells, f"{state} cell")
-        for state in ("failed", "corrected", "confirmed")
+        for state in ("failed", "corrected", "confirmed", "predicted")
         if (cells := sum(column.get(state, 0) for column in facts["schema"]))
     ]
     return f"{footer}\n{' and '.join(marked)}: see `tablevault marks {table}`" if marked else footer

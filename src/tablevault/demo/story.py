@@ -11,19 +11,18 @@ from typing import Any
 import pandas as pd
 
 from tablevault.errors import ArgumentError, ExecutionError, TableVaultError
+from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS
 from tablevault.store import disk
 from tablevault.vault import TableVault
 from tablevault.workflow.model_recipes import embed, llm
 from tablevault.workflow.recipes import call
 
 SAMPLES = Path(__file__).parent / "samples"
-EMBEDDING_MODEL = "Xenova/all-MiniLM-L6-v2"
 GENRES = {
     "fiction": "A made-up story or fairy tale, with characters such as kings, witches and talking animals.",
     "nonfiction": "A factual report or speech about real events, government, the nation and public affairs.",
 }
 
-_SMALL_WEIGHTS = "onnx/model_quantized.onnx"
 _OPENING_LENGTH = 600
 _ROWS_SHOWN = 12
 _LINES_SHOWN = 17
@@ -72,7 +71,7 @@ def _run_steps(
     tv.ingest("documents", folder or SAMPLES)
     say(f"   {len(tv.get_dataframe('documents', columns=['file_name']))} documents")
 
-    say(f"2. Sorting them with {model or embedding_model or f'{EMBEDDING_MODEL}, on this machine'}")
+    say(f"2. Sorting them with {model or embedding_model or f'{SMALL_MODEL}, on this machine'}")
     builds = _with_chat_model(tv, model, base_url) if model else _with_embeddings(tv, embedding_model)
     say(f"   {_build(tv, builds, is_local=not model)}")
 
@@ -118,9 +117,9 @@ Builds = list[tuple[str, str, dict[str, Any]]]
 
 def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
     """A document gets the genre whose description lies nearer to it."""
-    fields = {"model": f"local/{(name or EMBEDDING_MODEL).removeprefix('local/')}"}
-    if name is None or (Path(name) / _SMALL_WEIGHTS).is_file():
-        fields["weights"] = _SMALL_WEIGHTS
+    fields = {"model": f"local/{(name or SMALL_MODEL).removeprefix('local/')}"}
+    if name is None or (Path(name) / SMALL_WEIGHTS).is_file():
+        fields["weights"] = SMALL_WEIGHTS
     tv.ingest(
         "genres", pd.DataFrame({"genre": list(GENRES), "text": list(GENRES.values())}), primary_key="genre"
     )

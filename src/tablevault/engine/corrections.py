@@ -83,7 +83,7 @@ class AppliedCorrections:
                     if isinstance(column, StoredColumn)
                     else column.with_cells(changed)
                 )
-        made.marks = {name: marks for name, marks in self.marks.items() if marks}
+        made.marks |= {name: made.marks.get(name, {}) | marks for name, marks in self.marks.items() if marks}
         made.edges += self.edges
 
 

@@ -109,7 +109,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
         return None
     if is_corrected and (builder.is_index or step.reads_own_rows):
         return None
-    parts = [part for each in builder.row_inputs for part in syntax.walk(each.part)]
+    parts = [part for each in builder.row_references for part in syntax.walk(each.part)]
     in_lookups = [
         inner for part in parts if isinstance(part, syntax.Reference) for inner in syntax.walk(part)
     ]
@@ -127,6 +127,7 @@ def _signature(run: Run, step: Step, applied: AppliedCorrections) -> str | None:
             applied.summary(),
             *([builder.own_packages.digest] if builder.own_packages else []),
             *([["when", builder.spec.when]] if builder.when else []),
+            *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
             *(["converted"] if builder.spec.result_converter() else []),
         ]
     )
@@ -155,11 +156,11 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
             if builder.is_whole
             else run.info.rows - min(column.corrected + column.confirmed for column in columns)
         )
-        if builder.when:
+        if builder.when or before.cascade:
             count = int((previous.origins(before).segment >= 0).sum())
         count = min(count, len(run.mode.choose_rows(run))) if run.mode.choose_rows else count
         run.progress.follow(lambda: Tally(reused=count, total=count, builder=builder.name))
-        run.progress.demands[builder.name] = Demand(reuse=count, cost=0.0)
+        run.progress.demands[builder.name] = Demand(reuse=count, predicted=columns[0].predicted, cost=0.0)
     info = checkpoint.builder_info(run, step).but(
         columns=before.columns,
         pool_size=before.pool_size,
@@ -170,6 +171,7 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
         blocks=before.blocks,
         trace=before.trace,
         source_rows=before.source_rows,
+        cascade=before.cascade,
     )
     run.instance.add_stored(info, columns, [*(run.edge(builder, *use) for use in step.uses), *edges])
     for note in previous.info.typed_notes:

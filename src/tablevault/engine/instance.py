@@ -18,6 +18,7 @@ from tablevault.store.parquet import put_source_rows
 from tablevault.store.records import (
     Arrivals,
     BuilderInfo,
+    CascadeInfo,
     ColumnInfo,
     Edge,
     FormerName,
@@ -47,6 +48,7 @@ class Made:
     blocks: str | None = None
     trace: Trace | None = None
     source_rows: pa.Table | None = None
+    cascade: CascadeInfo | None = None
 
 
 class NewInstance:
@@ -115,7 +117,9 @@ class NewInstance:
                 with_marks_changed(objects, info, marks) if (marks := made.marks.get(name)) else info
             )
         builder = with_origins(
-            objects, builder.but(columns=tuple(made.columns), blocks=made.blocks), made.origins
+            objects,
+            builder.but(columns=tuple(made.columns), blocks=made.blocks, cascade=made.cascade),
+            made.origins,
         )
         if made.trace:
             rows = None if made.source_rows is None else put_source_rows(objects, made.source_rows)

@@ -27,7 +27,16 @@ class BuilderPlan:
     table: str = ""
     version: str = ""
     bound: Bound | None = None
-    """Where the count depends on cells that are not made yet: whether it is `at most` or `at least` this."""
+    """Where the count is not known yet: whether it is `at most` or `at least` this."""
+    fewest_calls: int | None = None
+    """With a cascade, for which `calls` and `cost` are the most that they can be."""
+
+    @property
+    def least_cost(self) -> float | None:
+        """The same as `cost`, unless there is a cascade."""
+        if self.cost is None or self.fewest_calls is None or not self.calls:
+            return self.cost
+        return self.cost * self.fewest_calls / self.calls
 
 
 @dataclass(frozen=True)
@@ -55,11 +64,25 @@ class Plan:
         return sum(costs, 0.0) if len(costs) == len(self.builders) else None
 
     @property
+    def fewest_calls(self) -> int | None:
+        """With a cascade, for which `calls` and `cost` are the most that they can be."""
+        if all(each.fewest_calls is None for each in self.builders):
+            return None
+        return sum(each.calls if each.fewest_calls is None else each.fewest_calls for each in self.builders)
+
+    @property
+    def least_cost(self) -> float | None:
+        return None if self.cost is None else sum((each.least_cost or 0.0 for each in self.builders), 0.0)
+
+    @property
     def bound(self) -> Bound | None:
         return weakest(*(each.bound for each in self.builders))
 
     def to_dict(self) -> dict[str, Any]:
-        builders = [{**asdict(each), "columns": list(each.columns)} for each in self.builders]
+        builders = [
+            {**asdict(each), "columns": list(each.columns), "least_cost": each.least_cost}
+            for each in self.builders
+        ]
         return {
             **asdict(self),
             "builders": builders,
@@ -67,6 +90,8 @@ class Plan:
             "calls": self.calls,
             "reused": self.reused,
             "cost": self.cost,
+            "fewest_calls": self.fewest_calls,
+            "least_cost": self.least_cost,
             "bound": self.bound,
         }
 
@@ -103,6 +128,9 @@ def _counts(plan: Plan | BuilderPlan) -> str:
     if plan.cost is None and (known := sum(each.cost or 0 for each in getattr(plan, "builders", ()))):
         cost = f"about {money(known)} and an unknown cost"
     calls = " ".join(filter(None, (plan.bound, counted(plan.calls, "call"))))
+    if plan.fewest_calls is not None and plan.fewest_calls < plan.calls and plan.bound != "at least":
+        calls = f"{plan.fewest_calls:,} to {counted(plan.calls, 'call')}"
+        cost = f"about {money(plan.least_cost or 0.0)} to {money(plan.cost)}" if plan.cost else cost
     return f"{calls} to make, {plan.reused:,} reused, {cost}"
 
 
@@ -118,6 +146,7 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
     plans = []
     for step in run.steps[1:]:
         demand, builder = run.progress.demands[step.builder.name], step.builder
+        is_range = demand.fewest is not None and demand.fewest < demand.make
         estimates = (demand.input_tokens, demand.output_tokens, demand.cost)
         plans.append(
             BuilderPlan(
@@ -129,7 +158,8 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
                 *estimates,
                 run.job.table,
                 run.job.version,
-                rows_bound or ("at most" if demand.waiting else None),
+                rows_bound or ("at most" if demand.waiting or is_range else None),
+                demand.fewest,
             )
         )
     return Plan(run.job.table, run.job.version, run.info.rows, tuple(plans))
@@ -143,7 +173,7 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
     if isinstance(builder.spec, CopyBuilder) and not (demand.make or demand.reuse):
         reasons = ["copied, with no call"]
     elif not demand.make and not demand.skipped:
-        reasons = ["every call is on record"]
+        reasons = ["no call is needed" if demand.predicted else "every call is on record"]
     elif not ready:
         reasons = []
     elif builder.cache == "never":
@@ -158,6 +188,8 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         now = builder.settings()
         fields = [name for name in {**before.settings, **now} if before.settings.get(name) != now.get(name)]
         reasons = [f"{', '.join(fields) or 'its columns or type'} changed"]
+    elif before.cascade and before.settings.get("cascade") != builder.settings().get("cascade"):
+        reasons = ["its cascade changed" if builder.cascade else "its cascade was removed"]
     else:
         again = "changed inputs or failed before" if maker and maker.failed else "changed inputs"
         reasons = _counted({"{} new rows": demand.new_rows, f"{{}} with {again}": ready - demand.new_rows})
@@ -165,8 +197,11 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         "up to {} that read cells not made yet": demand.waiting,
         "{} left null by when": demand.blank,
         "{} corrected": demand.corrected,
+        "{} stay predicted": demand.predicted,
         "{} will fail, as an input is failed or missing": demand.skipped,
     }
+    if demand.fewest is not None and demand.fewest < demand.make:
+        reasons.append("its cascade asks fewer rows the easier they are")
     return "; ".join([*reasons, *_counted(others), *demand.cautions])
 
 

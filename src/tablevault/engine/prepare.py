@@ -183,7 +183,7 @@ def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, 
         True,
         set(),
     )
-    for each in builder.row_inputs:
+    for each in builder.row_references:
         with located(builder.file, *each.place), suppress(NotKnownYet):
             resolver = Resolver(find, keywords, None if builder.is_index else own, first)
             step.uses_are_all &= resolver.check(each.part)
@@ -192,6 +192,12 @@ def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, 
             step.uses.append((each.field, use))
             if use.source is own:
                 mine = [name for name in use.columns if name in builder.columns]
+                if mine and builder.cascade:
+                    raise builder.file.error(
+                        f"{use.reference} reads the column that is being made, which a cascade cannot do: "
+                        "it asks rows in an order of its own",
+                        *each.place,
+                    )
                 if mine and (not use.by_position or builder.return_type != "row-wise"):
                     raise builder.file.error(
                         f'{use.reference} makes a cycle: column "{mine[0]}" would need itself. A '
@@ -227,7 +233,7 @@ def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step
 
 
 def _reads_any_column(step: Step) -> bool:
-    parts = (part for each in step.builder.row_inputs for part in syntax.walk(each.part))
+    parts = (part for each in step.builder.row_references for part in syntax.walk(each.part))
     own = (part for part in parts if isinstance(part, syntax.Reference) and part.table is None)
     return any(each.columns is None or any(map(syntax.reads_self, each.names)) for each in own)
 

@@ -30,6 +30,9 @@ class Demand:
     corrected: int = 0
     blank: int = 0
     skipped: int = 0
+    predicted: int = 0
+    fewest: int | None = None
+    """With a cascade, for which `make` is the most calls that it can be."""
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
@@ -58,7 +61,7 @@ class RunProgress:
 
     def add(self, more: Tally) -> None:
         """Count what lies outside the running builder's own counts."""
-        self._state = (_sum(self._state[0], more), self._state[1])
+        self._state = (added(self._state[0], more), self._state[1])
 
     @contextmanager
     def waiting(self, builder: str, other: str) -> Iterator[None]:
@@ -72,14 +75,14 @@ class RunProgress:
 
     def finish_builder(self, name: str) -> None:
         self._expected = {each: count for each, count in self._expected.items() if each != name}
-        self._state = (_sum(self._state[0], self._state[1]()), Tally)
+        self._state = (added(self._state[0], self._state[1]()), Tally)
 
     def tally(self) -> Tally:
         finished, current = self._state
         now = current()
         coming = (count for name, count in self._expected.items() if name != now.builder or now.waiting_for)
-        return _sum(finished, now.but(total=now.total + sum(coming)))
+        return added(finished, now.but(total=now.total + sum(coming)))
 
 
-def _sum(before: Tally, now: Tally) -> Tally:
+def added(before: Tally, now: Tally) -> Tally:
     return now.but(**{name: getattr(before, name) + getattr(now, name) for name in _SUMMED})

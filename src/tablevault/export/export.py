@@ -130,7 +130,7 @@ class _Writer:
             with_files.update(name for name, column in frame.columns.items() if column.artifacts)
 
         self._write_data(selection, path, "", note_files)
-        _warn_of_failed_cells(selection)
+        _warn_of_marked_cells(selection)
         if names := ", ".join(f'"{name}"' for name in selection.columns if name in with_files):
             message = (
                 f"standard output has only the names of the files in {names}; export to a file to copy them"
@@ -157,7 +157,7 @@ class _Writer:
             return
         if len(files) > 1:
             _save(folder / places.listing.name, _json({"files": files}, indent=2))
-        _warn_of_failed_cells(selection)
+        _warn_of_marked_cells(selection)
 
     def _instance(self) -> Instance:
         table = find_table(self.store, self.request.table)
@@ -184,8 +184,14 @@ class _Writer:
         output.write_data(cells, path, kind, instance.table.name, raw=self.request.raw)
 
 
-def _warn_of_failed_cells(selection: ExportedRows) -> None:
-    """With no provenance file to list them, nothing else would tell them from nulls."""
+def _warn_of_marked_cells(selection: ExportedRows) -> None:
+    """With no provenance file to list them, nothing else would tell them from nulls and answers."""
+    if count := selection.count_predicted():
+        message = (
+            f"the export does not tell the model's answers from {counted(count, 'cell')} that a classifier "
+            "predicted; a provenance file would"
+        )
+        warnings.warn(message, TableVaultWarning, stacklevel=2)
     if count := selection.count_failed():
         message = f"the export has null in place of {counted(count, 'failed cell')}"
         warnings.warn(message, TableVaultWarning, stacklevel=2)

@@ -41,6 +41,12 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
 def _history(record: dict[str, Any]) -> list[str]:
     sources = dict.fromkeys(each["table"] for each in record["sources"])
     models = {model for each in (record, *record["sources"]) for model in each["requested_models"]}
+    cascades = (
+        f"{each['table']}.{name}"
+        for each in (record, *record["sources"])
+        for name, cascade in each["cascades"].items()
+        if cascade["predicted"]
+    )
     facts = {
         "Instance": record["instance_id"],
         "Rows where": record["where"],
@@ -48,6 +54,8 @@ def _history(record: dict[str, Any]) -> list[str]:
         "Models, here and upstream": ", ".join(sorted(models)),
         "Cells corrected by hand": sum(not each["lapsed"] for each in record["corrections"]),
         "Cells confirmed by hand": sum(not each["lapsed"] for each in record["confirmations"]),
+        "Cells predicted by a classifier, and not answered by the model": len(record["predicted"]),
+        "Columns with predicted cells, here and upstream": ", ".join(dict.fromkeys(cascades)),
         "Failed cells, which are null": len(record["failed"]),
     }
     return [

@@ -50,6 +50,9 @@ class ExportedRows:
     def count_failed(self) -> int:
         return sum(int(self.chosen[list(column.failed)].sum()) for column in self.stored.values())
 
+    def count_predicted(self) -> int:
+        return sum(int(self.chosen[list(self.instance.predictions(name))].sum()) for name in self.columns)
+
     @property
     def has_all_columns(self) -> bool:
         return len(self.columns) == len(self.instance.info.schema)

@@ -20,6 +20,7 @@ from tablevault.store import names
 from tablevault.store.arrivals import ingested_files
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
 from tablevault.store.store import Store
 from tablevault.values import tagged
 
@@ -40,7 +41,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     everything = pa.concat_tables([no_calls(), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
     sources = ancestry(store, exported, with_edited=False).values()
-    corrections, confirmations, failures = _marked_cells(selection)
+    corrections, confirmations, failures, predictions = _marked_cells(selection)
     return {
         "exported": names.now(),
         **_described(store, exported),
@@ -69,6 +70,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
         "corrections": corrections,
         "confirmations": confirmations,
         "failed": failures,
+        "predicted": predictions,
     }
 
 
@@ -95,31 +97,34 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "made_from": source_ids(info),
         "ingested": [{"path": path, "checksum": checksum} for path, checksum in ingested_files(instance)],
         "requested_models": models_of(info),
+        "cascades": info.cascades,
         "checksums": {each.name: each.checksum for each in info.schema},
         "digests": {each.name: each.digest for each in info.schema},
     }
 
 
 def _marked_cells(selection: ExportedRows) -> tuple[list[dict[str, Any]], ...]:
-    """The corrections and the confirmations that hold or have lapsed, and the failed cells."""
+    """The corrections and the confirmations that hold or have lapsed, and the failed and predicted cells."""
     instance = selection.instance
     history = {each.id: each for each in correction_history(instance.layout, instance.table)}
-    corrections, confirmations, failures = [], [], []
-    for cell, state, note in _marks(selection):
-        if state == "failed":
-            failures.append({**cell, "error": note})
-        elif found := history.get(note):
+    corrections, confirmations, failures, predictions = [], [], [], []
+    for cell, mark in _marks(selection):
+        if mark.state == "failed":
+            failures.append({**cell, "error": mark.note})
+        elif mark.state == "predicted":
+            predictions.append({**cell, "confidence": mark.prediction[0]})
+        elif found := history.get(mark.note):
             values = {"value": _read(found.value), "replaced": _read(found.replaced)}
             by = {"author": found.author, "reason": found.reason, "created": found.created}
-            record = {**cell, "lapsed": state == "lapsed", **values, **by}
+            record = {**cell, "lapsed": mark.state == "lapsed", **values, **by}
             if found.confirmed:
                 confirmations.append(record)
             else:
                 corrections.append(record)
-    return corrections, confirmations, failures
+    return corrections, confirmations, failures, predictions
 
 
-def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], str, str]]:
+def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], Mark]]:
     """A `row` counts among the exported rows. A key that was left out of the data is left out here too."""
     instance, own = selection.instance, source_of(selection.instance)
     has_key = selection.primary_key == instance.info.primary_key
@@ -130,7 +135,7 @@ def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], str, str]]
             places = accumulate(np.count_nonzero(selection.chosen[a:b]) for a, b in pairwise([0, *rows]))
             for (_, mark), key, place in zip(marks, keys, places, strict=True):
                 cell = {"row": int(place), "key": _read(key) if has_key else None, "column": name}
-                yield cell, mark.state, mark.note
+                yield cell, mark
 
 
 def _modules(selection: ExportedRows) -> dict[str, str]:

@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import numpy as np
-import pyarrow.compute as pc
-
 from tablevault.forgetting.deciding.plan import Plan
-from tablevault.store import calls
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance
+from tablevault.store.origins import cost_of
 from tablevault.store.records import TableInfo
 from tablevault.text.tree import Branch, draw
 from tablevault.text.wording import counted
@@ -34,6 +31,8 @@ class TableLoss:
     """The builders all of whose cells may have read the rows."""
     cost: float | None
     """USD that the current instance's failed cells cost to make. None if that is unknown."""
+    classifiers: tuple[str, ...] = ()
+    """The columns whose cascade may have learnt from the rows."""
 
     def __str__(self) -> str:
         counts = {
@@ -80,6 +79,11 @@ class Forgotten:
 def _details(loss: TableLoss) -> Iterator[str]:
     if loss.by_column:
         yield f"every cell of {', '.join(loss.by_column)} may have read the rows, so all are erased"
+    if loss.classifiers:
+        yield (
+            f"the cascade of {', '.join(loss.classifiers)} may have learnt from the rows, so its classifier "
+            "and all its predicted cells are erased, and need a new audit"
+        )
     if loss.unused_calls:
         yield f"no instance uses {loss.unused_calls:,} of the calls, so they cannot be told apart by row"
     if loss.cost != 0:
@@ -107,7 +111,7 @@ def _table_loss(plan: Plan, table: TableInfo) -> TableLoss:
     return TableLoss(
         instances=len(own),
         rows=max((len(loss.dropped) for loss in own), default=0),
-        cells=max((sum(len(loss.failed([name])) for name in loss.erased) for loss in own), default=0),
+        cells=max((sum(len(loss.failed([name])) for name in loss.columns) for loss in own), default=0),
         calls=sum(int(each.erased.sum()) for each in segments),
         unused_calls=sum(each.unused for each in segments),
         corrections=sum(
@@ -115,6 +119,9 @@ def _table_loss(plan: Plan, table: TableInfo) -> TableLoss:
         ),
         by_column=tuple(sorted({name for loss in own for name in loss.by_column})),
         cost=_cost(plan, current) if current and current.info.id in plan.losses.of else 0.0,
+        classifiers=tuple(
+            sorted({name for loss in own for name, rows in loss.predicted.items() if len(rows)})
+        ),
     )
 
 
@@ -123,14 +130,16 @@ def _cost(plan: Plan, instance: Instance) -> float | None:
     will_return = loss.unsettled and len(loss.dropped) == info.rows and instance.table.id != plan.table.id
     for builder in info.builders:
         rows = positions(info.rows) if will_return else loss.failed(builder.columns)
-        origins = instance.origins(builder).take(rows) if len(rows) else None
-        for name, made in origins.rows_by_segment().items() if origins else ():
-            assert origins is not None
-            numbers = np.unique(origins.number[made])
-            spend = calls.read_calls(instance.layout.segment(name), numbers, ["cost", "unpriced"])
-            if pc.any(spend["unpriced"]).as_py():
+        origins, cascade = instance.origins(builder) if len(rows) else None, builder.cascade
+        if origins is None:
+            continue
+        if (cost := cost_of(origins.take(rows), instance.layout.segment)) is None:
+            return None
+        total += cost
+        if cascade and cascade.predicted and not loss.predicted.keys().isdisjoint(builder.columns):
+            if cascade.saved is None:
                 return None
-            total += pc.sum(spend["cost"]).as_py() or 0.0
+            total += cascade.saved / cascade.predicted * sum(each.audits for each in cascade.walks)
     return total
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from tablevault.cells.flows import passes_rows_on
-from tablevault.cells.inputs import WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
+from tablevault.cells.inputs import FEATURES_FIELD, WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
 from tablevault.cells.rows import find_row
 from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError
@@ -14,6 +14,8 @@ from tablevault.lineage.attempts import Attempts, read_attempts
 from tablevault.lineage.explanation import CellCorrection, Code, Explanation, Setting
 from tablevault.lineage.index_rows import delivered_file, source_cell, source_file
 from tablevault.lineage.made_by import MadeBy, find_made_by, same_row, unedited
+from tablevault.lineage.predictions import explain_prediction
+from tablevault.operations.corrections.computed import prediction_under
 from tablevault.reading.listing import json_text
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.references import syntax
@@ -171,10 +173,26 @@ class _Explainer:
         if made_by.builder:
             cell, reads = self._computed(cell, made_by, made_by.builder, attempts, mark is not None)
             settings = dict(self._setting_cells(made_by, cell))
+            if mark and not attempts and (predicted := self._predicted(node, made_by.builder, mark)):
+                prediction = explain_prediction(
+                    self._cache, made_by, *predicted, lists_keys=node.read is None
+                )
+                cell, inputs = replace(cell, prediction=prediction), self._inputs(made_by)
+                reads += inputs.cells(FEATURES_FIELD, inputs.features, made_by.row) if inputs.features else []
         else:
             reads = self._inputs(made_by).dependencies()
         cell = self._as_delivered(cell, node)
         return self._marked(cell, node.instance, mark) if mark else cell, reads, settings
+
+    def _predicted(self, node: _Node, builder: BuilderInfo, mark: Mark) -> tuple[Mark, Any] | None:
+        """The mark and the label of a cell's prediction, also of one under an author's value."""
+        if mark.state == "predicted":
+            return mark, self._cache.source(node.instance).stored(node.column).value(node.row)
+        if not (mark.holds and builder.cascade):
+            return None
+        correction = find_correction(node.instance.layout, node.instance.table, mark.note)
+        under = prediction_under(builder, correction)
+        return (under, tagged.decode(correction.replaced.encode())) if under else None
 
     def _as_delivered(self, cell: Explanation, node: _Node) -> Explanation:
         """An ingested cell names what brought its row, which need not be the table's last ingest."""
@@ -274,7 +292,7 @@ class _Explainer:
             "cache": Setting(value=builder.cache, source="default"),
             "return_type": Setting(value=builder.return_type, source="default"),
         }
-        for written, given in inputs.file.fields.items():
+        for written, given in inputs.fields.items():
             name = "nthreads" if written == "n_threads" else written
             has_reference = any(
                 isinstance(each, syntax.Reference) for each in syntax.walk(parse_value(given))
@@ -300,12 +318,14 @@ class _Explainer:
         inputs = self._inputs(made_by)
         for name, setting in cell.settings.items():
             if setting.reference and name != "dependencies":
-                given = inputs.file.fields.get(name, inputs.file.fields.get("n_threads"))
+                given = inputs.fields.get(name, inputs.fields.get("n_threads"))
                 yield name, inputs.cells(name, parse_value(given), 0)
 
     def _marked(self, cell: Explanation, instance: Instance, mark: Mark) -> Explanation:
         if mark.state == "failed":
             return replace(cell, state="failed", error=mark.note)
+        if mark.state == "predicted":
+            return replace(cell, state="predicted")
         if mark.state == "written":
             if (write := self._store.catalog.operation(mark.note)) is None:
                 return cell

@@ -11,7 +11,16 @@ from tablevault.text.wording import counted
 from tablevault.values.text import as_json, money, printable, shorten
 
 State = Literal[
-    "computed", "ingested", "written", "corrected", "confirmed", "failed", "deleted", "metadata", "unknown"
+    "computed",
+    "ingested",
+    "written",
+    "corrected",
+    "confirmed",
+    "failed",
+    "deleted",
+    "metadata",
+    "unknown",
+    "predicted",
 ]
 
 _WIDTH = 100
@@ -43,6 +52,47 @@ class Call:
     traceback: str | None
     reads: tuple[Mapping[str, Any], ...]
     """The `method` and `arguments` of each read through `current_vault()`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingCalls:
+    """One operation's calls that trained a classifier."""
+
+    process_id: str
+    author: str
+    calls: int
+    cost: float | None
+    keys: tuple[Any, ...]
+    """Of their rows. They are given only for the cell that was asked about."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """The random check of the rows that one classifier labelled together."""
+
+    predicted: int
+    audits: int
+    disagreements: int
+    unanswered: int
+    """Audits whose call failed. They are among the disagreements."""
+    most_wrong: int
+    """With `confidence`, no more of the predictions than this differ from the model's answers."""
+    confidence: float
+    label_audits: int
+    """In the whole column, of the rows that were predicted to have this cell's label."""
+    label_disagreements: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What a cascade's classifier gave in the model's place."""
+
+    confidence: float
+    """The classifier's own figure. It is not calibrated, and the guarantee does not rest on it."""
+    trained_on: int | None = None
+    """How many answers and corrections. None, like `audit`, if the instance that predicted it is deleted."""
+    training: tuple[TrainingCalls, ...] = ()
+    audit: Audit | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +164,7 @@ class Explanation:
     settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
     call: Call | None = None
     correction: CellCorrection | None = None
+    prediction: Prediction | None = None
     file: File | None = None
     traced_by_column: str | None = None
     """For a query's cell: why `inputs` has whole columns, and not just the cells that made it."""
@@ -131,8 +182,9 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """In JSON's own types."""
         fields = {**_fields(self), "deleted": self.deleted}
-        if self.traced_by_column is None:  # a call may have read this dict before there was such a field
-            del fields["traced_by_column"]
+        for name in ("traced_by_column", "prediction"):
+            if fields[name] is None:  # a call may have read this dict before there was such a field
+                del fields[name]
         return fields
 
     def __repr__(self) -> str:
@@ -146,7 +198,7 @@ def _fields(record: Any) -> dict[str, Any]:
 def _jsonable(value: Any) -> Any:
     if isinstance(value, Explanation):
         return value.to_dict()
-    if isinstance(value, Call | Code | Setting | CellCorrection | File):
+    if isinstance(value, Call | Code | Setting | CellCorrection | File | Prediction | TrainingCalls | Audit):
         return _fields(value)
     if isinstance(value, Mapping):
         return {printable(str(as_json(key))): _jsonable(item) for key, item in value.items()}
@@ -226,6 +278,11 @@ def _facts(cell: Explanation) -> Iterator[str]:
         yield f"builder {cell.builder} ({how}){made}"
         if call and (spend := _spend(call)):
             yield spend
+        if cell.prediction:
+            yield (
+                f"predicted by its cascade's classifier, with confidence {cell.prediction.confidence:.2f}; "
+                "the model was not asked"
+            )
     elif cell.state == "written":
         yield f"written by {cell.author}, {_when(cell.time)}{_quoted(cell.description)}"
     if cell.traced_by_column:
@@ -248,6 +305,8 @@ def _spend(call: Call) -> str:
 def _details(cell: Explanation) -> Iterator[Branch]:
     if cell.process_id:
         yield Branch(f"operation {cell.process_id}")
+    if cell.prediction:
+        yield from _prediction(cell.prediction)
     if call := cell.call:
         if call.prompt is not None:
             yield Branch(f"prompt: {_shown(call.prompt)}")
@@ -270,3 +329,32 @@ def _details(cell: Explanation) -> Iterator[Branch]:
     ]
     if settings:
         yield Branch("settings", settings)
+
+
+def _prediction(prediction: Prediction) -> Iterator[Branch]:
+    if (audit := prediction.audit) is None or prediction.trained_on is None:
+        return
+    calls = sum(each.calls for each in prediction.training)
+    others = (
+        f" and {counted(prediction.trained_on - calls, 'correction')}"
+        if prediction.trained_on > calls
+        else ""
+    )
+    yield Branch(f"trained on {counted(calls, 'call')}{others}", list(map(_training, prediction.training)))
+    failed = f", counting {audit.unanswered:,} that failed" if audit.unanswered else ""
+    yield Branch(
+        f"audit: {audit.disagreements:,} of {audit.audits:,} disagreed{failed}",
+        [
+            Branch(
+                f"at most {audit.most_wrong:,} of {counted(audit.predicted, 'prediction')} differ from "
+                f"the model, with {100 * audit.confidence:g}% confidence"
+            ),
+            Branch(f"of this label: {audit.label_disagreements:,} of {audit.label_audits:,} disagreed"),
+        ],
+    )
+
+
+def _training(each: TrainingCalls) -> Branch:
+    cost = "cost unknown" if each.cost is None else money(each.cost)
+    keys = f", for rows {shorten(list(each.keys), 60)}" if each.keys else ""
+    return Branch(f"{counted(each.calls, 'call')} by {each.author} in {each.process_id}, {cost}{keys}")

@@ -3,13 +3,14 @@
 import json
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
 from tablevault.errors import TableVaultWarning, suggest
@@ -41,7 +42,9 @@ class LLMBuilder(ModelSpec):
         "provider_batch",
         "max_batch_requests",
         "max_batch_bytes",
+        "cascade",
     )
+    kept_keys: ClassVar[Mapping[str, str]] = {"cascade": "features"}
 
     prompt: str
     """The question, with references."""
@@ -51,6 +54,8 @@ class LLMBuilder(ModelSpec):
     """References to artifacts that go with the prompt: PDF, image or text."""
     choices: list[Any] | None = Field(None, min_length=1)
     """The labels that the answer must be one of."""
+    cascade: CascadeOptions | None = None
+    """With choices: a local classifier labels the easy rows, and audits bound its disagreement."""
     answer_schema: dict[str, Any] | None = Field(None, alias="schema")
     """A JSON Schema that the answer must fit. Its properties fill changed_columns."""
     structured: Literal["native", "prompt"] | None = None
@@ -114,6 +119,8 @@ class LLMBuilder(ModelSpec):
     def _fills_its_columns(self) -> Self:
         if self.choices is not None and self.answer_schema is not None:
             raise FieldError("give choices or schema, and not both", "choices")
+        if self.cascade and self.choices is None:
+            raise FieldError("a cascade needs choices, as its classifier picks one of them", "cascade")
         config = self.parameters.get("output_config", {})
         if not isinstance(config, dict):
             raise FieldError("output_config must be a mapping", "parameters", "output_config")
@@ -179,6 +186,9 @@ class LLMBuilder(ModelSpec):
 
     def result_converter(self) -> Callable[[Any], Any] | None:
         return self._codec.retyped if self._form and self._form.has_nested_types else None
+
+    def cascade_over(self) -> tuple[CascadeOptions, Sequence[Any]] | None:
+        return (self.cascade, self.choices) if self.cascade and self.choices else None
 
     def default_threads(self) -> int:
         return 8

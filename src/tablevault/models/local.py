@@ -18,6 +18,9 @@ from tablevault.errors import TableVaultWarning
 
 Pooling = Literal["mean", "cls", "last"]
 
+SMALL_MODEL, SMALL_WEIGHTS = "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"
+"""What is used where no model is named. It is a download of 23 MB."""
+
 _WEIGHTS = ("onnx/model.onnx", "model.onnx", "onnx/model_quantized.onnx", "model_quantized.onnx")
 _TOKENIZER = "tokenizer.json"
 _SETTINGS = ("1_Pooling/config.json", "sentence_bert_config.json", "tokenizer_config.json")

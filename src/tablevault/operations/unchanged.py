@@ -88,6 +88,7 @@ def _content(info: InstanceInfo, with_calls: bool) -> Any:
                 builder.pool,
                 builder.own_code and builder.own_code.digest,
                 builder.calls if with_calls else None,
+                builder.cascade and builder.cascade.state,
             )
             for builder in info.builders
         ],

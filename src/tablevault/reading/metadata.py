@@ -76,6 +76,7 @@ TYPES: dict[str, Types] = {
         "corrected": COUNT,
         "notes": NAMES,
         "confirmed": COUNT,
+        "predicted": COUNT,
     },
     "_operations": {
         "process_id": TEXT,
@@ -239,6 +240,7 @@ def _instances(store: Store) -> Iterator[Row]:
             "types": [column.type for column in info.schema],
             "corrected": sum(column.corrected for column in info.schema),
             "confirmed": sum(column.confirmed for column in info.schema),
+            "predicted": sum(column.predicted for column in info.schema),
         }
 
 

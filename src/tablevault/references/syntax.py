@@ -120,6 +120,11 @@ def children(part: Part) -> list[Part]:
     return []
 
 
+def pieces(part: Part) -> tuple[Part, ...]:
+    """The parts of a text, or else the part alone."""
+    return part.parts if isinstance(part, Text) else (part,)
+
+
 def walk(part: Part) -> Iterator[Part]:
     """`part` and everything in it, inner parts first."""
     for child in children(part):

@@ -63,7 +63,7 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
             chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
             if len(free) == len(mine) and pinned.isdisjoint(ids):
                 finished.append((table_id, instance_id))
-            for notes in store.layout.all_batch_notes(table_id) if instance_id == EVERYTHING else ():
+            for notes in store.layout.unfinished_work(table_id) if instance_id == EVERYTHING else ():
                 disk.remove(notes)
         erase_calls(store, workspace, chosen)
         sweep(store)

@@ -22,7 +22,7 @@ from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, Tabl
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
 
-DATA_FOLDERS = ("data", "artifacts", "manifests", "marks", "blocks", "arrivals")
+DATA_FOLDERS = ("data", "artifacts", "manifests", "marks", "blocks", "arrivals", "cascades")
 """What deleting an instance removes. The rest moves to the archive."""
 
 
@@ -97,6 +97,11 @@ class Instance:
     def marks(self, name: str) -> list[tuple[int, Mark]]:
         """A column's marks, failures included, without reading its cells."""
         return [(row, as_mark(fact)) for row, fact in self.stored(name).marks.all().items()]
+
+    def predictions(self, name: str) -> dict[int, Mark]:
+        """The marks of a column's predicted cells."""
+        marks = self.marks(name) if name in self.info.columns and self.info.columns[name].predicted else ()
+        return {row: mark for row, mark in marks if mark.state == "predicted"}
 
     def key(self) -> list[Column]:
         return [self.column(name) for name in self.info.primary_key]
@@ -219,7 +224,7 @@ class Instance:
 
         Without `checks_all`, the files that are only listed, however many, are not looked at.
         """
-        tables = [checksum for each in builders for checksum in (each.calls, each.source_rows)]
+        tables = [checksum for each in builders for checksum in each.row_files.values()]
         own = [*(file for info in wanted for file in parts.own_files(info)), *tables]
         if not self.pin(objects) or not self._adopt(objects, [*own, *(each.blocks for each in builders)]):
             return False

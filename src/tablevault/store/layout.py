@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tablevault.store import names
 from tablevault.store.records import TableInfo
+from tablevault.values import hashing
 
 DESCRIPTION = "description.yaml"
 DRAFT_PREFIX = "draft-"
@@ -122,6 +123,17 @@ class Layout:
 
     def all_batch_notes(self, table_id: str) -> list[Path]:
         return list(self.calls.glob(f"{table_id}-*.json"))
+
+    def open_cascade(self, table_id: str, version: str, pool: str, question: str) -> Path:
+        """Where a builder keeps its cascade's state until an instance has it."""
+        return self.calls / f"{table_id}-{hashing.digest([version, pool, question])}.cascade"
+
+    def open_cascades(self, table_id: str) -> list[Path]:
+        return sorted(self.calls.glob(f"{table_id}-*.cascade"))
+
+    def unfinished_work(self, table_id: str) -> list[Path]:
+        """What a table's builders keep for a later run, outside any operation."""
+        return [*self.all_batch_notes(table_id), *self.open_cascades(table_id)]
 
     def first_seen(self, fingerprint: str) -> Path:
         return self.calls / f"{fingerprint}.first-seen"

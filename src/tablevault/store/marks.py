@@ -18,7 +18,8 @@ from tablevault.values.column import Rows
 from tablevault.values.failure import Failure, FailureKind
 from tablevault.values.text import printable
 
-State = Literal["failed", "corrected", "confirmed", "lapsed", "written"]
+State = Literal["failed", "corrected", "confirmed", "lapsed", "written", "predicted"]
+_COUNTED = ("failed", "corrected", "confirmed", "predicted")
 RANGE = 8192
 _KINDS = b"tablevault.failures"
 """In a marks file: the kinds of its failed cells in row order, as `[kind, how many in a row]`."""
@@ -26,7 +27,7 @@ _KINDS = b"tablevault.failures"
 
 @dataclass(frozen=True)
 class Mark:
-    """A fact about one cell. The note is a failure's cause, or a correction's or operation's id."""
+    """A fact about one cell. The note is a cause, a correction's or operation's id, or a prediction."""
 
     state: State
     note: str
@@ -43,6 +44,16 @@ class Mark:
     @staticmethod
     def of(correction: Correction) -> "Mark":
         return Mark("confirmed" if correction.confirmed else "corrected", correction.id)
+
+    @staticmethod
+    def predicted(confidence: float, walk_id: str) -> "Mark":
+        return Mark("predicted", f"{confidence:.4f} {walk_id}")
+
+    @property
+    def prediction(self) -> tuple[float, str]:
+        """Of a predicted cell: the classifier's confidence, and the id of its walk."""
+        confidence, _, walk_id = self.note.partition(" ")
+        return float(confidence), walk_id
 
 
 Fact = Mark | Failure
@@ -80,7 +91,7 @@ class StoredMarks:
 
 def with_marks(objects: Objects, info: ColumnInfo, facts: Mapping[int, Fact]) -> ColumnInfo:
     """The column with just these marks."""
-    bare = info.but(marks=None, failed=0, corrected=0, confirmed=0)
+    bare = info.but(marks=None, **dict.fromkeys(_COUNTED, 0))
     return with_marks_changed(objects, bare, facts) if facts else bare
 
 
@@ -89,7 +100,7 @@ def with_marks_changed(objects: Objects, info: ColumnInfo, changes: Mapping[int,
     before = StoredMarks(info.marks, objects.find)
     is_split = before.ranges.rows == RANGE
     files = dict(before.ranges.files) if is_split else {}
-    counts = Counter({"failed": info.failed, "corrected": info.corrected, "confirmed": info.confirmed})
+    counts = Counter({state: getattr(info, state) for state in _COUNTED})
     counts.subtract(_states(before.at(np.fromiter(changes, np.int64, len(changes))).values()))
     counts.update(_states(filter(None, changes.values())))
     by_range: dict[int, dict[int, Fact | None]] = defaultdict(dict)
@@ -102,7 +113,7 @@ def with_marks_changed(objects: Objects, info: ColumnInfo, changes: Mapping[int,
             files[number] = put_table(objects, _table(facts))
     return info.but(
         marks=put_ranges(objects, RANGE, files),
-        **{state: counts[state] for state in ("failed", "corrected", "confirmed")},
+        **{state: counts[state] for state in _COUNTED},
     )
 
 

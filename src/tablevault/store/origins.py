@@ -1,12 +1,15 @@
 """Which call made each row, and the files that say so."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tablevault.store import parquet
+from tablevault.store import calls, parquet
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_by_row, put_table, read_by_row
 from tablevault.store.records import BuilderInfo
@@ -79,6 +82,17 @@ class Origins:
         return tuple(sorted(name for name, count in zip(self.segments, counts, strict=True) if count))
 
 
+def cost_of(origins: Origins, segment_path: Callable[[str], Path]) -> float | None:
+    """USD for these calls, each counted once. None if one has no known price."""
+    total = 0.0
+    for name, rows in origins.rows_by_segment().items():
+        spend = calls.read_calls(segment_path(name), np.unique(origins.number[rows]), ["cost", "unpriced"])
+        if pc.any(spend["unpriced"]).as_py():
+            return None
+        total += pc.sum(spend["cost"]).as_py() or 0.0
+    return total
+
+
 def put_origins(objects: Objects, origins: Origins) -> str:
     last: tuple[Rows, Rows, str] | None = None
 
@@ -90,24 +104,29 @@ def put_origins(objects: Objects, origins: Origins) -> str:
             is_same = (
                 last is not None and np.array_equal(rows[0], last[0]) and np.array_equal(rows[1], last[1])
             )
-            last = (*rows, last[2] if last and is_same else write(Origins(origins.segments, *rows)))
+            last = (
+                *rows,
+                last[2] if last and is_same else put_origins_file(objects, Origins(origins.segments, *rows)),
+            )
             origins.files[number] = last[2]
         return origins.files[number]
 
-    def write(part: Origins) -> str:
-        used = {name: number for number, name in enumerate(part.used())}
-        indices = np.array([*(used.get(name, -1) for name in part.segments), -1], np.int32)[part.segment]
-        names = pa.array(list(used), pa.string())
-        segment = pa.DictionaryArray.from_arrays(pa.array(indices, mask=indices < 0), names)
-        return put_table(
-            objects,
-            pa.table({"segment": segment, "call": np.where(indices < 0, 0, part.number)}),
-            use_dictionary=["segment"],
-            column_encoding={"call": "DELTA_BINARY_PACKED"},
-            write_statistics=False,
-        )
-
     return put_by_row(objects, len(origins.segment), put)
+
+
+def put_origins_file(objects: Objects, origins: Origins) -> str:
+    """In one file, however many they are."""
+    used = {name: number for number, name in enumerate(origins.used())}
+    indices = np.array([*(used.get(name, -1) for name in origins.segments), -1], np.int32)[origins.segment]
+    names = pa.array(list(used), pa.string())
+    segment = pa.DictionaryArray.from_arrays(pa.array(indices, mask=indices < 0), names)
+    return put_table(
+        objects,
+        pa.table({"segment": segment, "call": np.where(indices < 0, 0, origins.number)}),
+        use_dictionary=["segment"],
+        column_encoding={"call": "DELTA_BINARY_PACKED"},
+        write_statistics=False,
+    )
 
 
 def with_origins(objects: Objects, builder: BuilderInfo, origins: Origins) -> BuilderInfo:

@@ -123,10 +123,11 @@ class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     folder: str = ""
     """The sub-folder of its artifacts, where another column uses the same names."""
     marks: str | None = None
-    """The checksum of the list of its failed, corrected, confirmed, lapsed and written cells."""
+    """The checksum of the list of its failed, corrected, confirmed, lapsed, written and predicted cells."""
     failed: int = 0
     corrected: int = 0
     confirmed: int = 0
+    predicted: int = 0
     former_names: tuple[FormerName, ...] = ()
 
 
@@ -227,6 +228,70 @@ class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
     """A hash of names, sizes and times. While it holds, no file need be read."""
 
 
+class WalkInfo(Record, frozen=True, kw_only=True):
+    """Some rows that one classifier labelled, and their audit."""
+
+    id: str
+    predicted: int
+    audits: int
+    disagreements: int
+    unanswered: int
+    """Audits whose call failed. They are among the disagreements."""
+    budget: int
+    """With `confidence`, no more of its predictions than this differ from the model's answers."""
+    confidence: float
+    trained_on: int
+    """How many answers and corrections trained the classifier."""
+    training_calls: str
+    """The checksum of the file that names the calls among those."""
+
+
+class LabelInfo(Record, frozen=True):
+    label: Any
+    audits: int
+    """Of rows that were predicted to have it."""
+    disagreements: int
+    missed: int
+    """Audits in which the model gave it and the classifier another."""
+    rare: bool
+    """It is on fewer rows than may disagree."""
+
+
+class CascadeInfo(Record, frozen=True, kw_only=True):
+    """What a builder's cascade did, as of its execution."""
+
+    rows: int
+    asked: int
+    """The rows that went to the model, in this run or an earlier one."""
+    predicted: int
+    saved: float | None
+    """USD that the predicted rows would have cost, at the mean cost of the others. None if unknown."""
+    agreement: float
+    """The least share of the rows that agrees with the model, with `confidence`."""
+    confidence: float
+    walks: tuple[WalkInfo, ...]
+    labels: tuple[LabelInfo, ...]
+    question: str
+    """A hash of the text that all rows' prompts share, and of the kind of features."""
+    state: str
+    """The checksum of the list of its files."""
+    has_lost_rows: bool
+    """It has learnt from rows that have since been edited or removed."""
+
+    def shown(self) -> dict[str, Any]:
+        facts = {
+            name: value
+            for name, value in self.to_dict().items()
+            if name not in ("question", "state", "has_lost_rows")
+        }
+        for walk in facts["walks"]:
+            del walk["training_calls"]
+        return facts
+
+    def walk(self, walk_id: str) -> WalkInfo | None:
+        return next((each for each in self.walks if each.id == walk_id), None)
+
+
 class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     type: str
@@ -259,6 +324,16 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Of a query: what each of its columns read."""
     source_rows: str | None = None
     """Of a query: the checksum of the file that has each row's source rows."""
+    cascade: CascadeInfo | None = None
+
+    @property
+    def row_files(self) -> dict[str, str | None]:
+        """Its files that may list others, by their folder in an instance."""
+        return {
+            "calls": self.calls,
+            "sources": self.source_rows,
+            "cascades": self.cascade.state if self.cascade else None,
+        }
 
     @property
     def passes_failures_on(self) -> bool:
@@ -327,6 +402,11 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     @property
     def failed(self) -> int:
         return sum(column.failed for column in self.schema)
+
+    @property
+    def cascades(self) -> dict[str, dict[str, Any]]:
+        """What users are shown of each column's cascade."""
+        return {each.columns[0]: each.cascade.shown() for each in self.builders if each.cascade}
 
     @property
     def renames(self) -> list[Rename]:
@@ -456,5 +536,7 @@ class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The id of one on the same cell that was pushed first, and that this one's author had not seen."""
     failure: str | None = None
     """The error of the cell that it replaced, if that was failed."""
+    prediction: str | None = None
+    """The note of the mark on the cell that it replaced, if that was predicted."""
     erased: bool = False
     """`forget` emptied it. It only keeps the place of the lines after it."""

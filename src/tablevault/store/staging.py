@@ -97,7 +97,7 @@ def data_files(objects: Objects, info: InstanceInfo) -> tuple[dict[str, str], li
             files[f"{stem}.json" if is_list(objects.find(checksum)) else f"{stem}.parquet"] = checksum
 
     for builder in info.builders:
-        for folder, checksum in (("calls", builder.calls), ("sources", builder.source_rows)):
+        for folder, checksum in builder.row_files.items():
             add(f"{folder}/{builder.name}", checksum)
             listed += parts.listed_ranges(checksum, objects.find)
         add(f"blocks/{builder.name}", builder.blocks)

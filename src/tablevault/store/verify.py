@@ -47,6 +47,8 @@ def _lists(instance: Instance) -> Iterator[tuple[str, str, Callable[[], Iterable
     ranged += [
         (each.source_rows, f'the source rows of builder "{each.name}"') for each in instance.info.builders
     ]
+    for each in () if instance.archived else instance.info.builders:
+        ranged.append((each.cascade.state if each.cascade else None, f'the cascade of builder "{each.name}"'))
     for info in () if instance.archived else instance.info.schema:
         ranged.append((info.marks, f'the marks on column "{info.name}"'))
         if info.parts:

@@ -26,6 +26,7 @@ STATES = {
     "confirmed": State(is_checked=True),
     "lapsed": State(has_queue=True),
     "conflict": State(is_checked=True, has_queue=True, is_rare=True),
+    "predicted": State(has_queue=True, is_rare=True),
 }
 CHECKED = tuple(name for name, state in STATES.items() if state.is_checked)
 

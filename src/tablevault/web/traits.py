@@ -34,7 +34,19 @@ def _query(tv: TableVault, shown: InstanceView) -> Trait | None:
     return Trait("query", f"Its rows come from a query, and its cells {traced}.{notes}", code=text)
 
 
-_FINDERS: list[Callable[[TableVault, InstanceView], Trait | None]] = [_partial, _query]
+def _cascade(tv: TableVault, shown: InstanceView) -> Trait | None:
+    columns = [each["name"] for each in shown.facts["schema"] if each.get("predicted")]
+    if not columns:
+        return None
+    notes = "".join(
+        f" {note.rstrip('.')}." for note in tv.get_descriptions(shown.table, shown.built)["notes"]
+    )
+    return Trait(
+        "cascade", f"A classifier predicted the cells of {', '.join(columns)} that are marked ≈.{notes}"
+    )
+
+
+_FINDERS: list[Callable[[TableVault, InstanceView], Trait | None]] = [_partial, _query, _cascade]
 
 
 def traits_of(tv: TableVault, shown: InstanceView) -> list[Trait]:

@@ -24,7 +24,7 @@ def warn_of_prompts(run: Run, step: Step, arguments: Arguments) -> list[str]:
     if arguments.says_no:
         found.append('when holds text such as "no", which is not false, so those rows get calls too')
     for text in found:
-        _warn(run, Note(NoteKind.RUN, text, step.builder.name))
+        warn(run, Note(NoteKind.RUN, text, step.builder.name))
     return found
 
 
@@ -69,9 +69,9 @@ def report_uncovered(run: Run, dispatcher: Dispatcher) -> None:
             "max_cost could not cover it, since its function reported no usage. If it calls a paid "
             "service, have it call tablevault.report_usage(cost=...)"
         )
-        _warn(run, Note(NoteKind.RUN, text, dispatcher.builder.name))
+        warn(run, Note(NoteKind.RUN, text, dispatcher.builder.name))
 
 
-def _warn(run: Run, note: Note) -> None:
+def warn(run: Run, note: Note) -> None:
     run.instance.note(note)
     warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)

@@ -23,11 +23,16 @@ from tablevault.values.failure import Failure
 _INFERRED_AT_ONCE = 1024
 
 
-def whole_columns(run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure]) -> dict[str, Column]:
-    """In memory, for columns of artifacts, whose names depend on each other."""
-    results, places = run.caller.records.results(origins)
+def whole_columns(
+    run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure], given: Mapping[int, Any]
+) -> dict[str, Column]:
+    """In memory, as for artifacts, whose names depend on each other. `given` has results of no call."""
+    recorded, places = run.caller.records.results(origins)
     places[list(failed)] = -1
-    return _columns(step, [each for batch in decoded(results, places) for each in batch], places, failed)
+    results = [each for batch in decoded(recorded, places) for each in batch]
+    for row, result in given.items():
+        results[row], places[row] = result, 0
+    return _columns(step, results, places, failed)
 
 
 def _columns(

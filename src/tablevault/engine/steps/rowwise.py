@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher, Task
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches, run_in_batches
+from tablevault.engine.cascading.running import CascadeRun, Predicted
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.instance import Made
@@ -20,12 +21,13 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
 from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.results import stored_columns, whole_columns
-from tablevault.engine.steps.reuse import Keys
+from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.steps.unchanged_rows import block_hashes, put_block_hashes, unchanged_rows
 from tablevault.engine.turns import Turn
 from tablevault.files.readers.documents import is_plain_text
 from tablevault.references.resolved import Delivery
+from tablevault.store.calls import read_segment
 from tablevault.store.origins import Origins
 from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
 from tablevault.values.failure import NOT_MADE
@@ -37,45 +39,87 @@ def run_rowwise(run: Run, step: Step, applied: AppliedCorrections) -> Made:
         cancel_earlier_batches(run.caller, step, run.progress)
     arguments = Arguments(step, run.resolver(step, own), positions(run.info.rows))
     corrected = applied.fully_corrected_rows(builder.columns)
-    hashes = block_hashes(run, step, arguments)
+    hashes = [] if builder.cascade else block_hashes(run, step, arguments)
+    has_rounds = builder.cascade is not None and run.mode.is_execution
     while True:
         turn, unchanged = Turn(run, step), unchanged_rows(run, step, arguments, applied, hashes)
         sorter = RowSorter(run, step, own, run.mode.choose_rows(run) if run.mode.choose_rows else None)
         rows = sorter.sort(arguments, corrected, unchanged)
-        if not len(rows.calls) or turn.take(rows.call_keys):
+        if not len(rows.calls) or turn.take(None if has_rounds else rows.call_keys):
             break
+    cascade = builder.cascade and CascadeRun(run, step, builder.cascade, arguments, sorter, rows, applied)
+    if cascade and not has_rounds:
+        cascade.take_standing()
     has_calls = len(rows.calls) or any(why.is_pending for why in rows.skipped.values())
     cautions = warn_of_prompts(run, step, arguments) if has_calls else []
     dispatcher = None
     if run.mode.dry:
         sorter.estimate(arguments, cautions)
+        if cascade:
+            run.progress.demands[builder.name] = cascade.with_range(run.progress.demands[builder.name])
         rows.failed |= dict.fromkeys(rows.missing.tolist(), NOT_MADE)
     else:
-        with closing(Dispatcher(run.caller, step, run.info.rows, arguments.of, own.key)) as dispatcher:
-            run.progress.follow(partial(sorter.tally, dispatcher))
-            fail_skipped(dispatcher, arguments.rows, rows.skipped)
-            if len(rows.calls):
-                asked = rows.missing, rows.keys
-                checkpoint.save_rows(run, builder, rows.origins, asked, rows.failed, arguments.blank, applied)
-            _call(run, step, dispatcher, arguments, rows.call_keys, rows.calls)
-            run.workspace.seal(dispatcher.journal)
-        if run.control.reason:
-            raise HaltedRun
-        _add_answers(rows, dispatcher)
+        if len(rows.calls):
+            checkpoint.save_rows(
+                run, builder, rows.origins, (rows.missing, rows.keys), rows.failed, arguments.blank, applied
+            )
+        dispatcher = _ask(
+            run, step, arguments, sorter, rows, cascade.rounds() if cascade and has_rounds else None
+        )
     has_files = builder.artifact_columns or sorter.records.has_files or (dispatcher and dispatcher.has_files)
     origins, failed, carried = rows.origins, rows.failed, rows.carried
     del rows  # its keys are as large as all that is still needed
-    if has_files or carried:
-        columns = whole_columns(run, step, origins, failed)
-        origins = (
-            _carry(columns, origins, carried, *sorter.earlier) if carried and sorter.earlier else origins
-        )
+    predicted = cascade.predicted if cascade else Predicted()
+    if has_files or carried or cascade:
+        columns = whole_columns(run, step, origins, failed, predicted.values)
+        if carried and sorter.earlier and run.previous:
+            origins = _carry(columns, origins, carried, *sorter.earlier)
+            before = run.previous.predictions(builder.columns[0])
+            predicted.marks |= {row: before[then] for row, then in carried.items() if then in before}
         made = sorter.made(columns, origins, dispatcher)
     else:
         made = sorter.made(stored_columns(run, step, origins, failed, unchanged), origins, dispatcher)
+    made.marks, made.cascade = {builder.columns[0]: predicted.marks}, cascade.info if cascade else None
     made.repeatable &= not carried
     made.blocks = put_block_hashes(run, hashes) if made.repeatable else None
     return made
+
+
+def _ask(
+    run: Run,
+    step: Step,
+    arguments: Arguments,
+    sorter: RowSorter,
+    rows: SortedRows,
+    rounds: Iterator[Rows] | None,
+) -> Dispatcher:
+    """Make the missing calls, or each round's, and add the answers to `rows`. Gives the last dispatcher."""
+    done: list[Dispatcher] = []
+    for asked in [rows] if rounds is None else map(rows.only, rounds):
+        own = run.instance.source()
+        with closing(Dispatcher(run.caller, step, run.info.rows, arguments.of, own.key)) as dispatcher:
+            run.progress.follow(partial(sorter.tally, *done, dispatcher))
+            fail_skipped(dispatcher, arguments.rows, {} if done else rows.skipped)
+            _call(run, step, dispatcher, arguments, asked.call_keys, asked.calls)
+            run.workspace.seal(dispatcher.journal)
+        if run.control.reason:
+            raise HaltedRun
+        _add_answers(asked, dispatcher)
+        if rounds is not None:
+            _add_collected(run, rows, dispatcher)
+        done.append(dispatcher)
+    return done[-1]
+
+
+def _add_collected(run: Run, rows: SortedRows, dispatcher: Dispatcher) -> None:
+    """A provider's batch from an earlier run may have answered rows that this round did not ask."""
+    name = dispatcher.journal.info.id
+    if name in run.workspace.sealed:
+        calls = read_segment(run.workspace.segment_path(name), ["key", "error"])
+        answered = np.flatnonzero(calls["error"].is_null().to_numpy())
+        places = index_in(key_array(rows.keys), calls["key"].take(answered).combine_chunks())
+        is_new = (places >= 0) & (rows.origins.segment[rows.missing] < 0)
+        rows.origins.point(rows.missing[is_new], name, answered[places[is_new]])
 
 
 def _add_answers(rows: SortedRows, dispatcher: Dispatcher) -> None:

@@ -81,7 +81,7 @@ class _Sequence:
         run, builder = self._run, self._builder
         arguments = self._arguments = Arguments(self._step, self._resolver, np.array([row], np.int64))
         if row in self._cases:
-            self._sorter.note_uses(arguments)
+            self._sorter.note_uses(arguments.uses)
             run.corrections.check(builder, self._sorter.uses, self._own, self._cases[row], self._applied)
         corrected = {
             name: cells[row] for name in builder.columns if row in (cells := self._applied.cells[name])

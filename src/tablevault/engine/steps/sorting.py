@@ -1,8 +1,8 @@
 """Sort a row-wise builder's rows into corrected, kept, failed, reused and missing, and count each."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,7 @@ from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Demand
+from tablevault.engine.progress import Demand, added
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import report_uncovered
@@ -56,11 +56,16 @@ class SortedRows:
     leaders: Rows
     """For each missing row, the row whose call answers it: itself, unless the cache is shared."""
 
-    @cached_property
+    def only(self, rows: Rows) -> "SortedRows":
+        """With just these rows missing, and those that share their calls. Answers to them reach both."""
+        mask = np.isin(self.leaders, self.leaders[np.isin(self.missing, rows)])
+        return replace(self, keys=self.keys[mask], missing=self.missing[mask], leaders=self.leaders[mask])
+
+    @property
     def calls(self) -> Rows:
         return self.missing if self.leaders is self.missing else self.missing[self.leaders == self.missing]
 
-    @cached_property
+    @property
     def call_keys(self) -> Keys:
         return self.keys if self.leaders is self.missing else self.keys[self.leaders == self.missing]
 
@@ -74,7 +79,8 @@ class RowSorter:
         self._run, self._step, self._own = run, step, own
         self._keys = CallKeys(run, step, own)
         self._shape = Shape(builder.columns, builder.spec.dtypes)
-        self.records = run.caller.records.reusable(builder, self._keys.pools)
+        self.pools = self._keys.pools
+        self.records = run.caller.records.reusable(builder, self.pools)
         self._is_chosen = np.full(run.info.rows, chosen is None)
         self._is_chosen[positions(0) if chosen is None else chosen] = True
         self._uses: dict[tuple[str, Use], None] = {}
@@ -93,17 +99,17 @@ class RowSorter:
     def uses(self) -> list[Use]:
         return [use for _, use in self._uses]
 
-    def note_uses(self, arguments: Arguments) -> None:
-        self._uses.update(dict.fromkeys(arguments.uses))
+    def note_uses(self, uses: Iterable[tuple[str, Use]]) -> None:
+        self._uses.update(dict.fromkeys(uses))
 
     def sort(
         self, arguments: Arguments, corrected: Collection[int], unchanged: UnchangedRows | None = None
     ) -> SortedRows:
         """`corrected` are the rows, among those of `arguments`, that need no call."""
-        rows, is_shared = arguments.rows, self._builder.cache == "shared"
+        rows = arguments.rows
         among = positions(len(rows)) if unchanged is None else np.flatnonzero(~unchanged.mask)
         arguments.apply_when(among)
-        self.note_uses(arguments)
+        self.note_uses(arguments.uses)
         problems = {at: why for at, why in arguments.problems.items() if at not in corrected}
         carried = self._carried(rows, problems)
         failed = {at: why for at, why in problems.items() if at not in carried}
@@ -120,7 +126,7 @@ class RowSorter:
         failed |= dict.fromkeys(among[needed & ~chosen[among]].tolist(), NOT_MADE)
         needed &= chosen[among]
         missing, keys = (among, keys) if needed.all() else (among[needed], keys[needed])
-        leaders = missing[index_in(*[key_array(keys)] * 2)] if is_shared else missing
+        leaders = self._leaders(missing, keys)
         result = SortedRows(keys, origins, found, carried, skipped, failed, missing, leaders)
         self._made_before += made_before
         self._reused += int((found & chosen).sum()) - made_before + len(missing) - len(result.calls)
@@ -171,12 +177,29 @@ class RowSorter:
         self._to_make -= 1
         self._reused += 1
 
-    def tally(self, dispatcher: Dispatcher) -> Tally:
-        now = dispatcher.tally()
+    def leave_out(self, rows: SortedRows, predicted: Rows) -> None:
+        """Some of all the instance's rows turned out to need no call. Any that shared theirs still does."""
+        stays, calls, followers = (
+            ~np.isin(rows.missing, predicted),
+            len(rows.calls),
+            len(rows.missing) - len(rows.calls),
+        )
+        rows.keys, rows.missing = rows.keys[stays], rows.missing[stays]
+        rows.leaders = self._leaders(rows.missing, rows.keys)
+        self._to_make -= calls - len(rows.calls)
+        self._reused -= followers - len(rows.missing) + len(rows.calls)
+        self._calls = [rows.calls]
+
+    def _leaders(self, missing: Rows, keys: Keys) -> Rows:
+        return missing[index_in(*[key_array(keys)] * 2)] if self._builder.cache == "shared" else missing
+
+    def tally(self, *dispatchers: Dispatcher) -> Tally:
+        now = reduce(added, (each.tally() for each in dispatchers))
+        faults = {row for each in dispatchers for row in list(each.faults)}
         return now.but(
             computed=now.computed + self._made_before,
             reused=self._reused,
-            failed=len(self._skipped) + sum(row not in self._skipped for row in list(dispatcher.faults)),
+            failed=len(self._skipped | faults),
             total=self._made_before + self._reused + self._to_make + len(self._skipped),
             builder=self._builder.name,
         )

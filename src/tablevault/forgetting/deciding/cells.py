@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.cells.inputs import BuilderInputs
+from tablevault.cells.inputs import FEATURES_FIELD, BuilderInputs
+from tablevault.forgetting.deciding.classifiers import lose_classifier
 from tablevault.forgetting.deciding.losses import Losses
 from tablevault.forgetting.deciding.rows import reads_harm
 from tablevault.references.resolved import Resolved
@@ -46,8 +47,10 @@ def follow_cells(losses: Losses, instance: Instance, builder: BuilderInfo, edges
         is_hit |= resolved.reads_any(marked)
     followed = inputs.resolved_references
     for edge in edges:
-        if (edge.reference in followed and inputs.is_input(edge)) or not reads_harm(
-            losses, instance, inputs, edge
+        if (
+            edge.field == FEATURES_FIELD
+            or (edge.reference in followed and inputs.is_input(edge))
+            or not reads_harm(losses, instance, inputs, edge)
         ):
             continue
         rows = losses.by_name(instance, edge) if edge.reference.endswith(_BY_OWN_KEY) else None
@@ -55,12 +58,16 @@ def follow_cells(losses: Losses, instance: Instance, builder: BuilderInfo, edges
     for edge in info.lineage:  # one of its own columns, which was then dropped by hand
         if edge.builder == builder.name and edge.table == SELF and not edge.columns.keys() <= set(own.names):
             is_hit |= bool(edges) or loss.size > 0
-    is_hit[loss.at(columns)] = True
+    is_hit[loss.holding(columns)] = True
     if any(use.source is own and not set(columns).isdisjoint(use.columns) for use in inputs.uses()):
         _follow_earlier_rows(references, own, columns, is_hit)
     if is_hit.all() and info.rows - len(loss.dropped) > 1:
         loss.by_column.add(builder.name)
     loss.erase(columns, np.setdiff1d(np.flatnonzero(is_hit), loss.dropped))
+    if inputs.features:
+        features = inputs.resolved_features(positions(info.rows))
+        if features.reads_any(marked).any() if features else any(e.field == FEATURES_FIELD for e in edges):
+            lose_classifier(losses, instance, builder)
 
 
 def _follow_earlier_rows(

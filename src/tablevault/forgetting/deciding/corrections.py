@@ -32,7 +32,7 @@ def _on_lost_cells(losses: Losses, table: TableInfo) -> Iterator[str]:
     for name, loss in losses.of.items():
         instance = losses.live[name]
         for column in instance.info.schema if instance.table.id == table.id else ():
-            if column.marks and len(rows := loss.at([column.name])):
+            if column.marks and len(rows := loss.holding([column.name])):
                 marks = instance.stored(column.name).marks.at(rows).values()
                 yield from (mark.note for mark in marks if isinstance(mark, Mark) and mark.is_correction)
 
@@ -42,15 +42,19 @@ def _made_on_lost_cells(losses: Losses, table: TableInfo, history: Sequence[Corr
     for each in history:
         by_base[each.instance_id].append(each)
     tests = {name: losses.key_test(name) for name in losses.tables}
+    own = (loss for name, loss in losses.of.items() if losses.live[name].table.id == table.id)
+    erased = {
+        name for loss in own for name, rows in loss.erased.items() if len(np.setdiff1d(rows, loss.dropped))
+    }
     for name, made in by_base.items():
         if name in losses.of:
             rows = rows_with_keys(source_of(losses.live[name]), [each.key for each in made]).tolist()
-            lost = {column: losses.of[name].at([column]) for column in {each.column for each in made}}
+            lost = {column: losses.of[name].holding([column]) for column in {each.column for each in made}}
             yield from (each.id for each, row in zip(made, rows, strict=True) if row in lost[each.column])
         for each in made:
             is_unknown = name not in losses.live
             if any(cell.table_id in tests and tests[cell.table_id](cell.key) for cell in each.judged) or (
-                is_unknown and (tests[table.id](each.key) or each.column in losses.erased_columns[table.id])
+                is_unknown and (tests[table.id](each.key) or each.column in erased)
             ):
                 yield each.id
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tablevault.forgetting.deciding.cells import follow_cells
 from tablevault.forgetting.deciding.choosing import given_columns
+from tablevault.forgetting.deciding.classifiers import follow_classifier, lose_classifier
 from tablevault.forgetting.deciding.losses import Loss, Losses, quotes_rows, union
 from tablevault.forgetting.deciding.queries import follow_query
 from tablevault.forgetting.deciding.rows import follow_function
@@ -90,7 +91,7 @@ def _follow_instance(losses: Losses, start: Start, instance: Instance) -> None:
     else:
         _follow_builders(losses, instance)
     loss.erased = {name: rows for name, rows in loss.erased.items() if name in info.columns}
-    losses.erased_columns[info.table_id].update(name for name in loss.erased if len(loss.failed([name])))
+    losses.erased_columns[info.table_id].update(loss.columns)
     if len(loss.dropped) and (info.primary_key or not info.builders):
         names = info.primary_key or given_columns(instance)
         losses.add_gone(info.table_id, losses.hashed(instance, names, loss.dropped))
@@ -111,6 +112,7 @@ def _follow_builders(losses: Losses, instance: Instance) -> None:
             (follow_query if builder.trace else follow_function)(losses, instance, builder, edges)
         elif not builder.index and (edges or losses.of[info.id].size):
             follow_cells(losses, instance, builder, edges)
+        follow_classifier(losses, instance, builder)
 
 
 def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
@@ -129,6 +131,10 @@ def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
     loss.drop(now(then.dropped))
     for name, rows in then.erased.items():
         loss.erase([name], now(rows))
+    for builder in instance.info.builders:
+        if not then.predicted.keys().isdisjoint(builder.columns):
+            lose_classifier(losses, instance, builder)
+        follow_classifier(losses, instance, builder)
     loss.by_column |= then.by_column
     loss.unsettled |= then.unsettled
 

@@ -38,6 +38,8 @@ class Loss:
     dropped: Rows = field(default_factory=lambda: positions(0))
     erased: dict[str, Rows] = field(default_factory=dict)
     """By column: the cells that become failed. Some may be in dropped rows."""
+    predicted: dict[str, Rows] = field(default_factory=dict)
+    """By column: cells that become failed since their cascade learnt from a lost row. They quote none."""
     by_column: set[str] = field(default_factory=set)
     """The builders that may have read the rows for any of their cells."""
     unsettled: bool = False
@@ -51,6 +53,13 @@ class Loss:
 
     def at(self, columns: Iterable[str]) -> Rows:
         """The rows that lose a cell of these columns."""
+        names = list(columns)
+        return union(
+            [self.holding(names), *(self.predicted[name] for name in names if name in self.predicted)]
+        )
+
+    def holding(self, columns: Iterable[str]) -> Rows:
+        """Those of them whose cells may hold something of a lost row."""
         return union([self.dropped, *(self.erased[name] for name in columns if name in self.erased)])
 
     def failed(self, columns: Iterable[str]) -> Rows:
@@ -59,7 +68,12 @@ class Loss:
 
     @property
     def size(self) -> int:
-        return len(self.dropped) + sum(map(len, self.erased.values()))
+        return len(self.dropped) + sum(map(len, [*self.erased.values(), *self.predicted.values()]))
+
+    @property
+    def columns(self) -> set[str]:
+        """Those that lose cells of rows that stay."""
+        return {name for name in (*self.erased, *self.predicted) if len(self.failed([name]))}
 
 
 class Losses:

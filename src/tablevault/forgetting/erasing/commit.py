@@ -38,7 +38,7 @@ def erase(operation: Operation, plan: Plan, tombstone: Tombstone | None, summary
         for each in catalog.operations():
             if (kept := plan.operation(each)) != each:
                 catalog.put_operation(kept)
-        for table_id in plan.tables:  # collecting these batches would bring the rows' answers back
-            for path in layout.all_batch_notes(table_id):
+        for table_id in plan.tables:  # a batch would bring the rows' answers back, and a classifier has them
+            for path in layout.unfinished_work(table_id):
                 transaction.replace(path, workspace.scratch())
         catalog.add_erasure(*FORGOTTEN)

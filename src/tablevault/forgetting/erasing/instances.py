@@ -92,7 +92,7 @@ def _revised(losses: Losses, instance: Instance, schemas: Schemas, objects: Obje
     info, loss = instance.info, losses.of[instance.info.id]
     schema = tuple(schemas[info.id].values())
     lineage = tuple(_followed(losses, instance, edge, schemas) for edge in info.lineage)
-    if (schema, lineage) == (info.schema, info.lineage) and not loss.unsettled:
+    if (schema, lineage) == (info.schema, info.lineage) and not (loss.unsettled or loss.predicted):
         return info
     instance.require_linked(objects, [], info.builders)
     return info.but(
@@ -122,6 +122,8 @@ def _builder(
     losses: Losses, instance: Instance, builder: BuilderInfo, loss: Loss, objects: Objects
 ) -> BuilderInfo:
     info, result = instance.info, builder.but(signature=None, blocks=None)
+    if not loss.predicted.keys().isdisjoint(builder.columns):
+        result = result.but(cascade=None)
     kept = np.delete(positions(info.rows), loss.dropped)
     if builder.calls and len(loss.dropped):
         result = with_origins(objects, result, instance.origins(builder).take(kept))

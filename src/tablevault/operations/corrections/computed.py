@@ -11,6 +11,7 @@ from tablevault.operations.corrections.judging import BY_HAND
 from tablevault.store import calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
 from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
 from tablevault.values import tagged
@@ -28,6 +29,12 @@ def is_by_hand(correction: Correction) -> bool:
     return any(cell.digest == BY_HAND for cell in correction.judged)
 
 
+def prediction_under(builder: BuilderInfo | None, correction: Correction) -> Mark | None:
+    """The mark of the predicted cell that a correction replaced, while the builder still has that walk."""
+    mark = Mark("predicted", correction.prediction) if correction.prediction else None
+    return mark if mark and builder and builder.cascade and builder.cascade.walk(mark.prediction[1]) else None
+
+
 def computed_cells(
     store: Store, instance: Instance, column: str, under: Mapping[int, Correction]
 ) -> dict[int, Any]:
@@ -40,6 +47,8 @@ def computed_cells(
     for row, correction in under.items():
         if row in recorded:
             found[row] = recorded[row]
+        elif prediction_under(builder, correction):
+            found[row] = tagged.decode(correction.replaced.encode())
         elif correction.failure:
             found[row] = Failure(correction.failure)
         elif has_calls and not is_by_hand(correction):

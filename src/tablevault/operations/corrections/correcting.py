@@ -12,7 +12,12 @@ from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, 
 from tablevault.operations.actor import Actor
 from tablevault.operations.cell_values import fit_cell, take_file
 from tablevault.operations.corrections.checking import likely_slip, objection
-from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells, is_by_hand
+from tablevault.operations.corrections.computed import (
+    NOT_COMPUTED,
+    computed_cells,
+    is_by_hand,
+    prediction_under,
+)
 from tablevault.operations.corrections.conflicts import check_unchanged
 from tablevault.operations.corrections.editing import Edit
 from tablevault.operations.drafts import read_builders
@@ -219,6 +224,7 @@ def restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
     """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
     base, operation = edit.base, edit.operation
     correction = find_correction(base.layout, base.table, mark.note)
+    builder = base.info.builder(base.column_info(column).builder)
     value = computed_cells(operation.store, base, column, {row: correction})[row]
     if type(value) is Artifact and not operation.workspace.objects.adopt(value.checksum):
         value = NOT_COMPUTED
@@ -229,6 +235,8 @@ def restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
         value = None
     elif is_by_hand(correction):
         edit.marks[column][row] = Mark("written", operation.id)
+    elif builder and not base.origin(builder, row) and (predicted := prediction_under(builder, correction)):
+        edit.marks[column][row] = predicted
     elif mark.state == "confirmed" and same_cell(value, base.stored(column).value(row)):
         return
     edit.cells[column][row] = value

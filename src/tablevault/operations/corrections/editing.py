@@ -91,6 +91,11 @@ class Edit:
                     else mark.note
                     if mark and mark.state == "failed"
                     else None,
+                    prediction=again.prediction
+                    if again
+                    else mark.note
+                    if mark and mark.state == "predicted"
+                    else None,
                 )
                 self.corrections.append(correction)
                 self.marks[column][row] = Mark.of(correction)

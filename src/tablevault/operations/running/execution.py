@@ -273,6 +273,13 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
         if same:
             operation.update(notes=(*operation.info.notes, *unchanged_notes(operation.store, info)))
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
+        for builder in info.builders:
+            if builder.cascade:
+                path = transaction.layout.open_cascade(
+                    job.table_id, job.version, builder.pool, builder.cascade.question
+                )
+                if path.exists():
+                    transaction.replace(path, operation.workspace.scratch())
         if job.from_draft:
             _consume_draft(operation, transaction, run)
 

@@ -1,7 +1,7 @@
 """An operation as users see it."""
 
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -43,6 +43,8 @@ class Process:
     """Of its instance."""
     request: str | None = None
     """`pause` or `stop`, while it has been asked to and waits for its calls in flight."""
+    cascades: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Of its instance, by column: the rows asked and predicted, the guarantee, and the audits by label."""
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "notes": list(self.notes)}
@@ -87,6 +89,7 @@ def process_of(store: Store, info: OperationInfo) -> Process:
         ended=info.ended,
         rows=instance.rows if instance else None,
         request="stop" if info.request == "materialize" else info.request,
+        cascades=instance.cascades if instance else {},
     )
 
 

@@ -21,7 +21,7 @@ class Score:
     table: str
     version: str
     cells: tuple[dict[str, Any], ...]
-    """For each scored cell: `key`, `column`, `expected`, `got`, `agrees` and `error`."""
+    """For each: `key`, `column`, `expected`, `got`, `agrees`, `error`, and with a cascade, `predicted`."""
     cost: float | None
     """USD of the calls behind these cells, new or reused. None if one has no known price."""
     computed: int
@@ -55,6 +55,15 @@ class Score:
     @property
     def agreement(self) -> float:
         return self.agreed / self.total
+
+    @property
+    def predicted(self) -> int:
+        """How many of the cells a cascade's classifier made."""
+        return sum(cell.get("predicted", False) for cell in self.cells)
+
+    @property
+    def predicted_agreed(self) -> int:
+        return sum(cell["agrees"] for cell in self.cells if cell.get("predicted"))
 
     @property
     def table_cost(self) -> float | None:
@@ -104,7 +113,17 @@ class Score:
         return ((label(cell, cell["expected"]), label(cell, cell["got"])) for cell in self.cells)
 
     def to_dict(self) -> dict[str, Any]:
-        derived = ("agreed", "total", "agreement", "table_cost", "p_value", "labels", "confusion")
+        derived = (
+            "agreed",
+            "total",
+            "agreement",
+            "table_cost",
+            "p_value",
+            "labels",
+            "confusion",
+            "predicted",
+            "predicted_agreed",
+        )
         names = (*(each.name for each in fields(self)), *derived)
         return {name: as_json(getattr(self, name)) for name in names}
 
@@ -131,6 +150,14 @@ def _report(score: Score) -> Iterator[str]:
             "These rows were picked by hand, so this is no estimate for the whole table. "
             "Use gold or sample for one."
         )
+    if score.predicted:
+        yield (
+            f"Predicted by the classifier: {score.predicted_agreed:,} of {score.predicted:,} agree. "
+            f"Answered by the model: {score.agreed - score.predicted_agreed:,} "
+            f"of {score.total - score.predicted:,}"
+        )
+    elif any("predicted" in cell for cell in score.cells):
+        yield "These are all the model's own answers: the cascade has predicted none of these rows"
     if score.against is not None:
         yield _comparison(score)
     if failed := sum(cell["error"] is not None for cell in score.cells):

@@ -1,9 +1,8 @@
 """Measure a finished trial's cells against the truth, and one version against another."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,8 +10,7 @@ from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
 from tablevault.operations.running.score import Score
 from tablevault.operations.running.truth import Truth, loosely
-from tablevault.store import calls
-from tablevault.store.origins import Origins, read_origins
+from tablevault.store.origins import Origins, cost_of, read_origins
 from tablevault.store.records import BuilderInfo
 from tablevault.text.wording import counted
 from tablevault.values import statistics
@@ -27,7 +25,8 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
     """`run` ignored the corrections, so these are its builders' own answers."""
     own, cells = run.instance.source(), []
     for name, expected in truth.cells.items():
-        column = own.column(name)
+        column, marks = own.column(name), run.instance.stored(name).marks.all()
+        has_cascade = any(each.builder.cascade and name in each.builder.columns for each in run.steps)
         for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
             error = column.failed.get(row)
             cells.append(
@@ -39,6 +38,7 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
                     "agrees": error is None
                     and (same_cell(got, expected[row]) or same_number(got, expected[row])),
                     "error": error.cause if error else None,
+                    **({"predicted": row in marks and not error} if has_cascade else {}),
                 }
             )
     near = [
@@ -116,16 +116,8 @@ def _cost_per_1000(run: Run, rows: Rows) -> float | None:
 
 def _cost(run: Run, cells: Iterable[tuple[BuilderInfo, Rows]]) -> float | None:
     """Of the calls behind some builders' rows, each counted once."""
-    numbers: dict[str, set[int]] = defaultdict(set)
+    made = Origins.none(0)
     for builder, rows in cells:
         assert builder.calls is not None
-        origins: Origins = read_origins(builder.calls, run.workspace.objects.find).take(rows)
-        for name, members in origins.rows_by_segment().items():
-            numbers[name].update(origins.number[members].tolist())
-    records: list[dict[str, Any]] = []
-    for name, listed in numbers.items():
-        path = run.workspace.segment_path(name)
-        records += calls.read_calls(path, np.array(sorted(listed)), ["cost", "unpriced"]).to_pylist()
-    if any(each["unpriced"] for each in records):
-        return None
-    return sum((each["cost"] or 0.0 for each in records), 0.0)
+        made = made.followed_by(read_origins(builder.calls, run.workspace.objects.find).take(rows))
+    return cost_of(made, run.workspace.segment_path)

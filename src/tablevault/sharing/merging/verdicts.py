@@ -25,6 +25,7 @@ def follow_corrections(edit: Edit) -> None:
     own = source_of(base)
     for column in dict.fromkeys([*order, *base.info.columns]):
         marks = {row: mark for row, mark in base.marks(column) if mark.is_correction}
+        predicted = base.predictions(column) if standing else {}
         wanted = {row: each for each, row in placed(standing, [column], own)}
         due = {row: each for row, each in wanted.items() if row not in marks or marks[row].note != each.id}
         holding = dict(zip(due, _hold(edit, column, due, marks, history), strict=True))
@@ -38,7 +39,11 @@ def follow_corrections(edit: Edit) -> None:
             edit.corrections.append(correction)
             if holding[row]:
                 edit.cells[column][row], edit.marks[column][row] = _value(correction), Mark.of(correction)
-            elif not edit.marks[column].get(row) and row not in base.stored(column).failed:
+            elif (
+                not edit.marks[column].get(row)
+                and row not in base.stored(column).failed
+                and row not in predicted
+            ):
                 edit.marks[column][row] = Mark("lapsed", correction.id)
 
 

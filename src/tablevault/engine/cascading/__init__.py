@@ -1,0 +1,1 @@
+"""Run a builder that has a cascade. The method itself is in `tablevault.cascade`."""
