@@ -8,9 +8,14 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from support import cells, column, draft, execute, module, write_docs
+from cascade import labelling
+from cascade.labelling import CHOICES, TRUTH
+from guarantees.faults import SOAK
+from support import cells, column, draft, execute, module, note, write_docs
 
 from tablevault import ExecutionError, TableVault, call
+from tablevault.builders import registry
+from tablevault.models.chat import LLMBuilder
 
 CODE = """
 import os
@@ -174,6 +179,35 @@ def _frame():
     return pd.DataFrame({"id": [1, 2], "loud": ["ONE", "by hand"]})
 
 
+class NotedModel(LLMBuilder):
+    """Answers in this process, since a server's threads would not cross a fork."""
+
+    def make_call(self, setup):
+        return lambda prompt: CHOICES[TRUTH[int(note(prompt).split()[-1])]]
+
+
+def with_vectors(tv):
+    registry._BUILT_IN["NotedModel"] = f"{__name__}:NotedModel"
+    tv.ingest("docs", labelling.docs(range(150)), primary_key="id")
+
+
+def cascade(tv):
+    """Its seed fixes the rows that it asks, so any other audit would show among the calls."""
+    fields = {
+        "builder_type": "NotedModel",
+        "model": "openai/mock",
+        "prompt": labelling.PROMPT,
+        "choices": CHOICES,
+        "nthreads": 1,
+    }
+    fields["cascade"] = {"agreement": 0.8, "features": labelling.FEATURES}
+    tv.build("new", rows="docs", columns={"colour": fields})
+
+
+def has_predictions(tv):
+    assert len(tv.get_marks("new")) > 50
+
+
 WRITES = {
     "create_table": Write(lambda tv: tv.create_table("new")),
     "create_instance": Write(lambda tv: tv.create_instance("out"), drafted),
@@ -236,6 +270,8 @@ WRITES = {
     "rebuild_catalog": Write(lambda tv: tv.rebuild_catalog(), docs),
     "create_vault": Write(lambda tv: None, None),
 }
+if SOAK:  # it has a step for each of its many calls
+    WRITES["cascade"] = Write(cascade, with_vectors, then=has_predictions)
 
 
 def state(tv):

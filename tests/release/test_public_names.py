@@ -11,10 +11,14 @@ from pathlib import Path
 
 import tablevault
 from tablevault import plugins
+from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.builders.registry import builder_type
 from tablevault.cli.main import COMMANDS, parser_of, root_parser
+from tablevault.engine.plan import BuilderPlan
 from tablevault.files.readers.options import ReadOptions
+from tablevault.forgetting.report import TableLoss
+from tablevault.lineage.explanation import Audit, Prediction, TrainingCalls
 from tablevault.mcp.reading import Reading
 from tablevault.mcp.writing import Writing
 from tablevault.reading.metadata import TYPES
@@ -73,6 +77,9 @@ def public_lines():
         yield from (
             f"{name} field {info.alias or field}" for field, info in builder_type(name).model_fields.items()
         )
+    yield from (f"LLMBuilder field cascade.{field}" for field in CascadeOptions.model_fields)
+    for kind in (BuilderPlan, Prediction, TrainingCalls, Audit, TableLoss):  # these are parts of results
+        yield from members(kind)
     for module, functions in BUILT_INS.items():
         for name, function in functions.items():
             yield from signature(f"built-in {module}.{name}", function.load("."))

@@ -1,6 +1,9 @@
 """The review view, and deciding between two versions."""
 
+import pytest
 from browsing import expect, expect_saved, press, set_clock, verdicts
+from cascade.labelling import Labelling
+from model_server import ModelServer
 from support import cells, write_docs
 
 from tablevault import TableVault
@@ -121,6 +124,29 @@ def test_a_conflict_between_vaults_is_shown_and_settled_in_its_queue(tv, build, 
     expect_saved(page)
     expect(page.locator(".queues")).to_contain_text("Conflict 0")
     assert (tv.get_dataframe("labels")["genre"][1], tv.status()["conflicts"].sum()) == ("poetry", 0)
+
+
+def test_predicted_cells_are_set_apart_and_have_a_queue(tv, site, page):
+    pytest.importorskip("sklearn")
+    with ModelServer() as server:
+        (job := Labelling(tv, server)).ingest(range(200))
+        job.build(0.8)
+    predicted = sorted(job.marked())
+    page.goto(f"{site.url}tables/out?row={predicted[0]}&column=colour")
+    expect(page.locator("#grid td.predicted").first).to_be_visible()
+    expect(page.locator(".notice.predicted")).to_contain_text("The model was not asked")
+    expect(page.locator("dd", has_text="disagreed")).to_be_visible()
+    page.goto(f"{site.url}tables/out/review?column=colour")
+    page.get_by_role("link", name=f"Predicted {len(predicted)}").click()
+    expect(page.locator("#answer")).to_contain_text("Predicted by a classifier")
+    press(page, "Enter")
+    expect_saved(page)
+    expect(page.locator(".queues")).to_contain_text(f"Predicted {len(predicted) - 1}")
+    assert list(job.marked("confirmed")) == predicted[:1]
+    press(page, "u")
+    expect(page.locator(".queues")).to_contain_text(f"Predicted {len(predicted)}")
+    expect_saved(page)
+    assert sorted(job.marked()) == predicted
 
 
 def test_two_versions_are_judged_on_their_own_answers_and_the_winner_is_promoted(tv, build, site, page):
