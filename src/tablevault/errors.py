@@ -72,6 +72,9 @@ class ProcessError(TableVaultError):
 class BudgetError(TableVaultError):
     """`max_cost` was reached, or cannot be enforced."""
 
+    process_id: str | None = None
+    """The operation that the cap paused, if it can be resumed under a higher one."""
+
 
 class FormatError(TableVaultError):
     """The folder is not a vault that this release can open, or a stored file is damaged."""

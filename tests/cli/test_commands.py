@@ -314,6 +314,13 @@ def test_a_cap_pauses_with_code_3_and_says_how_to_go_on(cli, tv, docs, calls):
     assert (cli.json("ps"), cli.json("ps", paused["id"])["cost"]) == ([], 3)
 
 
+def test_only_a_cap_puts_a_flag_on_the_resume_command(cli, tv, docs):
+    module(tv, "def fail(text):\n    raise ValueError('try on_error=1')\n")
+    draft(tv, "out", n=column("n", "fail"))
+    message = cli.error("execute", "out", "--on-error", "pause", "--process-id", "mine")
+    assert "tablevault resume mine" in message and "resume mine --" not in message
+
+
 def test_stop_can_keep_what_is_done(cli, tv, docs):
     draft(tv, "out", copy=column("copy", "paid"))
     cli.error("execute", "out", "--max-cost", 1, "--process-id", "mine", code=3)

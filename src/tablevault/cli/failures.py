@@ -37,6 +37,8 @@ def _print_error(text: str) -> None:
 
 def _hint(problem: Exception | str, options: Sequence[str]) -> str:
     """The commands and flags that correspond to the methods and arguments named in a message."""
+    if isinstance(problem, BudgetError) and problem.process_id:
+        return f"On the command line: tablevault resume {problem.process_id} --max-cost"
     message = str(problem)
     calls = list(dict.fromkeys(re.findall(rf'\b({"|".join(_METHODS)})\b(?:\("([\w-]+)")?', message)))
     commands = [f"tablevault {_METHODS[method]} {argument}".strip() for method, argument in calls]
@@ -47,10 +49,6 @@ def _hint(problem: Exception | str, options: Sequence[str]) -> str:
     if "json_key" in options and isinstance(problem, KeyLengthError):
         flags.append("--json-key, with KEY as a JSON list")
     flags = list(dict.fromkeys(flags))
-    if calls and flags:
-        method, process_id = calls[-1]
-        if method == "resume_process" and process_id:  # show a whole command: resume ID --max-cost
-            commands[-1] += f" {flags.pop(0)}"
     return f"On the command line: {', '.join(commands + flags)}" if commands or flags else ""
 
 

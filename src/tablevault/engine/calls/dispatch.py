@@ -285,6 +285,7 @@ class Dispatcher(Recorder):
                 f'resume_process("{resume_id}", max_cost=...) goes on under a higher cap.'
             )
         error = BudgetError(message)
+        error.process_id = resume_id
         for each in controls:
             each.halt("pause", error)
 
