@@ -38,6 +38,17 @@ def rows(frame):
         ("select * exclude (id) from docs limit 1;", [["a"]]),
         ("with docs as (select id + 1 as n from docs) select max(n) from docs", [[31]]),
         ("with recursive r(n) as (select 1 union all select n + 1 from r where n < 2) from r", [[1], [2]]),
+        ("with a as (with b as (from docs) from b) from (with c as (from a) select max(id) from c)", [[30]]),
+        ("with a as (select 'é (with' as t) from (with docs as (from a) from docs)", [["é (with"]]),
+        (
+            "with recursive docs as (select max(id) n from docs union select 1 from docs) from docs",
+            [[30], [1]],
+        ),
+        (
+            "from (with recursive r(k, n) using key (k) as "
+            "(select 1, 1 union select k, n + 1 from recurring.r where n < 3) select n from r)",
+            [[3]],
+        ),
         ("select count(*) from docs a, DOCS b where a.id < b.id", [[3]]),
         ("select count(*) from (select id from docs) a, (select * from Docs) b where b.text = 'a'", [[3]]),
         ("select id from docs where id in (select id from doc_sizes where unit = 'm')", [[20]]),
@@ -125,6 +136,9 @@ def test_columns_that_a_query_does_not_use_are_not_read(tv):
         ("select d.txt from docs d", NotFoundError, 'Did you mean "text"'),
         ('select * from "docs(nope)"', NotFoundError, 'version "nope"'),
         ("select * from docs(base)", ArgumentError, "double quotes"),
+        ("with a as (from docs) (with b as (from a) from b)", ArgumentError, "takes one WITH"),
+        ("with a as (select 'éé') ( /* */ WITH docs as (from a) from docs)", ArgumentError, "takes one WITH"),
+        ("with a as (with b as (from docs) from b) from b", NotFoundError, 'no table "b"'),
         ("selec 1", ArgumentError, "syntax error"),
         ("select text::int from docs", ArgumentError, "Conversion"),
         ("select id, count(*) from docs", ArgumentError, "GROUP BY"),

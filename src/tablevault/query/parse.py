@@ -9,8 +9,9 @@ import duckdb
 
 from tablevault.errors import ArgumentError
 
-_QUERY_NODES = ("SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE")
+_QUERY_NODES = ("SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE")
 _TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
+_WITH = re.compile(rb"with\b", re.IGNORECASE)
 _ONE_SELECT = "sql takes one SELECT statement, and cannot change anything"
 
 
@@ -31,6 +32,7 @@ class Query:
     _words: set[str] = field(default_factory=set)
     _whole: set[str] = field(default_factory=set)
     """Names that may stand for a table's whole row."""
+    _with_clauses: int = 0
 
     @property
     def tables(self) -> list[str]:
@@ -53,14 +55,17 @@ class Query:
             if kind not in _QUERY_NODES:
                 raise ArgumentError(_ONE_SELECT)
             scope = _Scope()
+            self._with_clauses += 1 if node["cte_map"]["map"] else 0
             for entry in node["cte_map"]["map"]:
                 self._visit(entry["value"], scope, defined)
                 defined |= {entry["key"].lower()}
-            defined |= {node.get("cte_name", "").lower()}
         elif kind:
             self._note(kind, node, scope, defined)
         for name, inner in node.items():
-            if name != "cte_map":
+            if (kind, name) == ("RECURSIVE_CTE_NODE", "right"):  # only after UNION does it see itself
+                own = node["cte_name"].lower()
+                self._visit(inner, scope, defined | {own, f"recurring.{own}"})
+            elif name != "cte_map":
                 self._visit(inner, scope, defined)
 
     def _note(self, kind: str, node: dict[str, Any], scope: _Scope, defined: frozenset[str]) -> None:
@@ -98,6 +103,17 @@ def _excluded(star: dict[str, Any]) -> list[str]:
     return [name.lower() for name in star["exclude_list"] if isinstance(name, str)]
 
 
+def _written_with_clauses(text: str) -> int:
+    """Each WITH that starts the text or follows a bracket, so not that of `WITH TIME ZONE`."""
+    data, count, before = text.encode(), 0, b"("
+    for start, kind in duckdb.tokenize(text):  # the positions count bytes
+        if before == b"(" and kind == duckdb.token_type.keyword and _WITH.match(data, start):
+            count += 1
+        if kind != duckdb.token_type.comment:
+            before = data[start : start + 1]
+    return count
+
+
 def split_name(name: str) -> tuple[str, str | None]:
     """The table and the selector in a name such as `labels(v2)`."""
     match = re.fullmatch(r"([^()]*)\((.+)\)", name)
@@ -118,4 +134,10 @@ def parse_query(connection: duckdb.DuckDBPyConnection, text: str) -> Query:
         query._visit(parsed["statements"], _Scope(), frozenset())
     except RecursionError:
         raise ArgumentError("the query is nested too deeply; use IN in place of a long chain of OR") from None
+    if query._with_clauses < _written_with_clauses(text):
+        # DuckDB drops the inner one in silence, so its names would be taken for the vault's tables.
+        raise ArgumentError(
+            "a query takes one WITH, and in WITH a AS (...) (WITH b AS (...) SELECT ...) it has two. "
+            "Join them, as in WITH a AS (...), b AS (...) SELECT ..., or put FROM before the inner query"
+        )
     return query
