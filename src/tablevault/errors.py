@@ -1,10 +1,15 @@
 """The errors that TableVault raises. A message names the thing, the cause and the way out."""
 
+import inspect
+import os
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Self
 
 _MOST_LISTED, _FEW_LISTED = 60, 8
+_PACKAGE = os.path.dirname(__file__) + os.sep
+_GO_BETWEENS = ("contextlib", "functools")
 
 
 class TableVaultError(Exception):
@@ -86,6 +91,16 @@ class StorageError(TableVaultError):
 
 class TableVaultWarning(UserWarning):
     """Something that did not stop the work, but that its author should know."""
+
+
+def warn(message: str) -> None:
+    """Give a `TableVaultWarning` at the line that called the package, however deep in it this is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and (
+        frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") in _GO_BETWEENS
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TableVaultWarning, stacklevel=level)
 
 
 def nearest(name: object, known: Iterable[str]) -> str | None:

@@ -247,3 +247,14 @@ def test_the_real_documents_all_have_text(tv):
     texts = cells(tv, "docs")["text"]
     assert len(texts) == 121
     assert min(map(len, texts)) > 200
+
+
+@pytest.mark.parametrize("source", ["a.csv", "*.csv", "documents", "query"])
+@pytest.mark.parametrize("mode", ["replace", "append"])
+def test_a_warning_points_at_the_callers_own_line(tv, tmp_path, source, mode):
+    (tmp_path / "a.csv").write_text("id,day\n1,01/02/2024\n")
+    (tmp_path / "documents").mkdir()
+    (tmp_path / "documents/empty.txt").touch()
+    with pytest.warns(TableVaultWarning) as warned:
+        tv.ingest("new", tv.sql("select 1 as n") if source == "query" else tmp_path / source, mode=mode)
+    assert {each.filename for each in warned if each.category is TableVaultWarning} == {__file__}

@@ -1,6 +1,5 @@
 """End an operation that this process has claimed: its own, or one whose process is gone."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import msgspec
 from filelock import BaseFileLock
 
-from tablevault.errors import StorageError, TableVaultError, TableVaultWarning
+from tablevault.errors import StorageError, TableVaultError, warn
 from tablevault.store import names, system, tables
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.erase import erase_deleted
@@ -57,7 +56,7 @@ class ClaimedOperation:
                 f"the records of {counted(lost, 'finished call')} were damaged, so those will be made again"
             )
             changes["notes"] = (*changes.get("notes", self.info.notes), note)
-            warnings.warn(f"operation {self.id}: {note}", TableVaultWarning, stacklevel=2)
+            warn(f"operation {self.id}: {note}")
         self.workspace.objects.sync()
         if error := changes.get("error"):
             changes["error"] = self.store.layout.scrub(printable(error))[:_ERROR_LENGTH]

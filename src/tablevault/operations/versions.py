@@ -1,11 +1,10 @@
 """Choose the version of a table that readers get, and warn when a write changes it unasked."""
 
-import warnings
 from contextlib import suppress
 
 import msgspec
 
-from tablevault.errors import ArgumentError, TableVaultError, TableVaultWarning
+from tablevault.errors import ArgumentError, TableVaultError, warn
 from tablevault.operations.actor import Actor
 from tablevault.operations.protocol import Operation, operate
 from tablevault.store import names, tables
@@ -47,9 +46,7 @@ def version_written(store: Store, name: str, version: str) -> str:
     with suppress(TableVaultError):  # a new table, or a fault that the write itself reports
         if (current := find_table(store, name).current) and current != version:
             text = f'{name}: no version is named, so this goes to "{version}", but readers get "{current}"'
-            warnings.warn(
-                f'{text}. To change that one, pass version="{current}"', TableVaultWarning, stacklevel=3
-            )
+            warn(f'{text}. To change that one, pass version="{current}"')
     return str(version)
 
 
@@ -75,4 +72,4 @@ def warn_if_displacing(operation: Operation, new: InstanceInfo) -> None:
         if not (before.table.single_active or before.table.has_side_effects):
             text += f'. To keep "{was}" while you try others: promote("{new.table}", "{was}")'
         operation.update(notes=(*operation.info.notes, text))
-        warnings.warn(f"{new.table}: {text}", TableVaultWarning, stacklevel=2)
+        warn(f"{new.table}: {text}")

@@ -1,12 +1,11 @@
 """Say which of a folder's files could not be read, and which gave no text."""
 
-import warnings
 from collections import Counter
 from pathlib import PurePosixPath
 
 import numpy as np
 
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 from tablevault.files.readers.documents import OCR_SUFFIXES
 from tablevault.store.instances import Instance
 from tablevault.values.keys import key_at
@@ -24,7 +23,7 @@ def report_files(instance: Instance, ocr: bool) -> None:
     key, files = instance.key(), f'of {instance.info.rows:,} files in "{instance.table.name}"'
     if failed:
         causes = _some([f"{key_at(key, row)}: {failed[row]}" for row in sorted(failed)[:_SHOWN]], len(failed))
-        _warn("\n  ".join([f"{len(failed):,} {files} could not be read, so their text is failed:", *causes]))
+        warn("\n  ".join([f"{len(failed):,} {files} could not be read, so their text is failed:", *causes]))
     if empty:
         names = key[0].values(np.array(empty, np.int64))
         kinds = Counter(PurePosixPath(name).suffix.lower() for name in names)
@@ -32,7 +31,7 @@ def report_files(instance: Instance, ocr: bool) -> None:
         may_be_scans = not ocr and not OCR_SUFFIXES.isdisjoint(kinds)
         advice = "Pass ocr=True to read scans and pictures, or leave" if may_be_scans else "You can leave"
         examples = ", ".join(_some(names[:_SHOWN], len(names)))
-        _warn(
+        warn(
             f"{len(empty):,} {files} gave no text ({listed}): {examples}. "
             f"A prompt would be paid for without it. {advice} them out with glob=."
         )
@@ -40,7 +39,3 @@ def report_files(instance: Instance, ocr: bool) -> None:
 
 def _some(shown: list[str], total: int) -> list[str]:
     return [*shown, f"and {total - len(shown):,} more"] if total > len(shown) else shown
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, TableVaultWarning, stacklevel=5)

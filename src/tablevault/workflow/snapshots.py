@@ -1,8 +1,6 @@
 """Point out an ingest of data that was read from the vault, since it would not follow its source."""
 
-import warnings
-
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 from tablevault.operations.external import Write
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.store import Store
@@ -19,10 +17,8 @@ def warn_if_from_the_vault(store: Store, write: Write) -> None:
         what, rows = f'"{source.table.name}"', f'"{source.table.name}", where="..."'
     else:
         return
-    warnings.warn(
+    warn(
         f'"{write.table}" is ingested from {what} as it is now, so it will not follow its source, and '
         f'explain will stop at it. For a table that does: build("{write.table}", rows={rows}). '
-        "To keep a snapshot with no warning, call df.attrs.clear() first.",
-        TableVaultWarning,
-        stacklevel=4,
+        "To keep a snapshot with no warning, call df.attrs.clear() first."
     )

@@ -2,14 +2,13 @@
 
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tablevault.engine.prepare import builder_label
-from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, TableVaultWarning
+from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, warn
 from tablevault.files import yaml_file
 from tablevault.files.yaml_file import BuilderFile
 from tablevault.operations import drafts
@@ -152,7 +151,7 @@ def _read_top(root: Path, is_table: Callable[[str], bool]) -> Iterator[TableFile
             try:
                 short = read_short_file(file)
             except BuilderError as error:
-                warnings.warn(f'no table "{file.name}" is made. {error}', TableVaultWarning, stacklevel=2)
+                warn(f'no table "{file.name}" is made. {error}')
             else:
                 yield TableFiles(file.name, short=[short])
 

@@ -4,7 +4,6 @@ import ast
 import functools
 import inspect
 import keyword
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from tablevault.code.capture.secrets import refuse_secret
 from tablevault.code.capture.settings import library_changes
 from tablevault.code.capture.sources import RUN_AGAIN, SourceFinder
 from tablevault.code.loader import ModuleLoader
-from tablevault.errors import BuilderError, TableVaultWarning
+from tablevault.errors import BuilderError, warn
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +54,7 @@ def capture(function: Callable[..., object]) -> CapturedFunction:
     for message in dict.fromkeys(
         [*copy.reads, *hidden_lookups(tree), *library_changes(tree, copy.namespaces)]
     ):
-        warnings.warn(message, TableVaultWarning, stacklevel=3)
+        warn(message)
     return copy.function
 
 

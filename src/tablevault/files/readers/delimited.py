@@ -7,13 +7,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, warn
 from tablevault.files.readers.columns import Column
 from tablevault.files.readers.dialect import Dialect, Scanner, declared_delimiter, detect_delimiter
 from tablevault.files.readers.header import SAMPLE_ROWS, Row, find_header, name_columns, warn_of_totals
 from tablevault.files.readers.inference import infer_types
 from tablevault.files.readers.limits import check_shape
-from tablevault.files.readers.notices import warn
 from tablevault.files.readers.options import ReadOptions
 from tablevault.text.wording import counted
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tablevault.errors import ArgumentError
-from tablevault.files.readers.notices import quoted, warn
+from tablevault.errors import ArgumentError, warn
+from tablevault.files.readers.notices import quoted
 
 SAMPLE_ROWS = 50
 

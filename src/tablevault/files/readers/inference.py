@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tablevault.errors import warn
 from tablevault.files.readers import dates, numbers
 from tablevault.files.readers.columns import Column
-from tablevault.files.readers.notices import quoted, warn
+from tablevault.files.readers.notices import quoted
 from tablevault.files.readers.numbers import all_match, matches
 from tablevault.files.readers.options import ReadOptions
 

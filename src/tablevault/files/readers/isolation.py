@@ -15,9 +15,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from tablevault.errors import ArgumentError, TableVaultWarning
+from tablevault.errors import ArgumentError, TableVaultWarning, warn
 from tablevault.files.readers.limits import Allowance
-from tablevault.files.readers.notices import warn
 from tablevault.store import system
 
 T = TypeVar("T")

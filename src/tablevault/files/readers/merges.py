@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, warn
 from tablevault.files.readers.header import SAMPLE_ROWS, Row, cell_text, could_be_name, find_header, is_blank
-from tablevault.files.readers.notices import quoted, warn
+from tablevault.files.readers.notices import quoted
 from tablevault.files.readers.sheet_xml import Findings, Merge
 
 

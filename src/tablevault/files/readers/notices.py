@@ -1,9 +1,6 @@
 """Wording shared by the readers' errors and warnings."""
 
 import json
-import warnings
-
-from tablevault.errors import TableVaultWarning
 
 _SHOWN_CHARACTERS = 40
 
@@ -14,7 +11,3 @@ def quoted(value: object) -> str:
     if len(text) > _SHOWN_CHARACTERS:
         text = text[:_SHOWN_CHARACTERS] + "..."
     return json.dumps(text, ensure_ascii=not text.isprintable())
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, TableVaultWarning, stacklevel=2)

@@ -10,13 +10,13 @@ from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, PasswordError, SheetTypeEnum, SheetVisibleEnum
 
-from tablevault.errors import ArgumentError, suggest
+from tablevault.errors import ArgumentError, suggest, warn
 from tablevault.files.readers import limits, sheet_xml
 from tablevault.files.readers.decoding import OLE_SIGNATURE, ZIP_SIGNATURE
 from tablevault.files.readers.document_formats.packages import DAMAGE, Package
 from tablevault.files.readers.header import cell_text, is_blank
 from tablevault.files.readers.merges import Sheet, fill_merged
-from tablevault.files.readers.notices import quoted, warn
+from tablevault.files.readers.notices import quoted
 
 
 def load_sheet(path: str, name: str, wanted: str | int | None) -> Sheet:

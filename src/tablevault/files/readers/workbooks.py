@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, warn
 from tablevault.files.readers import limits
 from tablevault.files.readers.columns import LARGEST_EXACT_INTEGER, Column, to_column
 from tablevault.files.readers.header import (
@@ -22,7 +22,7 @@ from tablevault.files.readers.header import (
 from tablevault.files.readers.inference import infer_types, looks_typed
 from tablevault.files.readers.isolation import run_isolated
 from tablevault.files.readers.merges import Sheet, header_and_body, numbered_rows
-from tablevault.files.readers.notices import quoted, warn
+from tablevault.files.readers.notices import quoted
 from tablevault.files.readers.options import ReadOptions
 from tablevault.files.readers.sheets import load_sheet
 from tablevault.files.readers.versions import FIRST_READER
