@@ -1,6 +1,5 @@
 """A builder file made ready to run: its fields resolved and checked, and its inputs parsed."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,9 +22,9 @@ from tablevault.errors import (
     BuilderError,
     NotFoundError,
     TableReferenceError,
-    TableVaultWarning,
     nearest,
     suggest,
+    warn,
 )
 from tablevault.files.yaml_file import BuilderFile, Place
 from tablevault.references import syntax
@@ -296,7 +295,7 @@ def _resolve_fields(
                 if name != "nthreads":
                     raise
                 message = f"{file.where(written)}: {error}, so nthreads has its default"
-                warnings.warn(message, TableVaultWarning, stacklevel=2)
+                warn(message)
             uses += [(name, use) for use in resolver.uses]
     return {name: value for name, value in fields.items() if value is not None}, uses
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tablevault.errors import ArgumentError, ArtifactError, TableVaultWarning
+from tablevault.errors import ArgumentError, ArtifactError, warn
 from tablevault.export import formats, huggingface, output, placing
 from tablevault.export.buckets import BucketTarget
 from tablevault.export.cells import Cells
@@ -135,7 +134,7 @@ class _Writer:
             message = (
                 f"standard output has only the names of the files in {names}; export to a file to copy them"
             )
-            warnings.warn(message, TableVaultWarning, stacklevel=2)
+            warn(message)
 
     def write_all(self, folder: Path, places: Places) -> None:
         selection = self._selection()
@@ -194,7 +193,7 @@ def _warn_of_marked_cells(selection: ExportedRows) -> None:
         warnings.warn(message, TableVaultWarning, stacklevel=2)
     if count := selection.count_failed():
         message = f"the export has null in place of {counted(count, 'failed cell')}"
-        warnings.warn(message, TableVaultWarning, stacklevel=2)
+        warn(message)
 
 
 def _relative_path(instance: Instance, column: str, folder: str, name: str) -> str:

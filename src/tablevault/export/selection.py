@@ -1,6 +1,5 @@
 """The rows and columns of an instance that an export takes."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 
-from tablevault.errors import ArgumentError, TableVaultWarning
+from tablevault.errors import ArgumentError, warn
 from tablevault.operations.external import as_names
 from tablevault.query.parse import parse_query
 from tablevault.store.columns import StoredColumn
@@ -146,9 +145,7 @@ def _warn_of_failed_cells(instance: Instance, query: str, chosen: Mask) -> None:
         if column.failed and parsed.names(column.name):
             failed = [row for row, mark in instance.marks(column.name) if mark.state == "failed"]
             if count := int(np.count_nonzero(~chosen[failed])):
-                warnings.warn(
+                warn(
                     f'the export leaves out {counted(count, "row")} whose cell in "{column.name}" failed; '
-                    "the condition sees a failed cell as null",
-                    TableVaultWarning,
-                    stacklevel=2,
+                    "the condition sees a failed cell as null"
                 )

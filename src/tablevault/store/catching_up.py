@@ -1,11 +1,10 @@
 """Notice a catalog that is older than the vault's files, as after a restored backup or a hasty copy."""
 
 import os
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from tablevault.errors import FormatError, StorageError, TableVaultWarning
+from tablevault.errors import FormatError, StorageError, warn
 from tablevault.store import descriptions, log, names
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.rebuild import rebuild_catalog
@@ -33,7 +32,7 @@ def catch_up(store: Store, author: str, *, only_by_log: bool = False) -> None:
     message = (
         f"the catalog of {store.layout.root} was behind the vault's files: it lacked {missing}. {outcome}"
     )
-    warnings.warn(message, TableVaultWarning, stacklevel=4)
+    warn(message)
 
 
 def _behind_the_log(store: Store) -> str | None:
