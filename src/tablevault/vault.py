@@ -244,7 +244,7 @@ class TableVault:
         It uses each table's committed builders with today's modules, and touches no draft. Each table
         commits by itself, and `max_cost` covers them all. `on_error` defaults to what each table last
         ran with. Returns the ids of the operations that added an instance; in the background, one id
-        whose children they are.
+        whose children they are. With no table named, one whose source is gone raises after the rest are done.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
         series = refresh.ExecutionSeries(self._actor, self._host, options, on_error is None)

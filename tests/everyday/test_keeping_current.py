@@ -5,7 +5,17 @@ import shutil
 import pytest
 from support import cells, module, write, write_docs
 
-from tablevault import ArgumentError, BudgetError, ExecutionError, NotFoundError, Plan, TableVault, call
+from tablevault import (
+    ArgumentError,
+    BudgetError,
+    ExecutionError,
+    NotFoundError,
+    Plan,
+    TableVault,
+    TableVaultError,
+    TableVaultWarning,
+    call,
+)
 
 CODE = """
 from tablevault import report_usage
@@ -110,6 +120,42 @@ def test_changed_files_are_stale_and_missing_ones_are_only_noted(tv, tmp_path):
     shutil.rmtree(source)
     assert tv.status()["reason"].tolist() == [f"its source {source} is gone"]
     assert (tv.refresh(), cells(tv, "files")["text"]) == ([], ["a", "b"])
+
+
+@pytest.fixture
+def orphan(tv, docs):
+    """Three stale tables, of which the middle one has lost its source."""
+    write_docs(tv, 2, "old")
+    for table, source in (("a", "docs"), ("b", "old"), ("c", "docs")):
+        derive(tv, table, "shout", source)
+    tv.delete_table("old")
+    module(tv, CODE.replace("upper", "title"))
+
+
+def test_refresh_does_the_rest_and_then_reports_a_table_whose_source_is_gone(tv, orphan):
+    gone = '"b" cannot be refreshed: its source "old" is gone'
+    with pytest.warns(TableVaultWarning, match=gone):
+        assert tv.plan().calls == 6
+    with pytest.raises(TableVaultError, match=f'(?s){gone}.*The rest were refreshed: "a", "c"') as raised:
+        tv.refresh()
+    assert list(stale(tv)) == ["b"] and cells(tv, "c")["text"][0] == "Text 0"
+    with pytest.raises(type(raised.value), match='no table "old"'):
+        tv.refresh("b")
+
+
+def test_a_background_refresh_passes_a_lost_source_too(tv, orphan):
+    done = tv.wait_process(*tv.refresh(background=True))
+    assert (done.status, list(stale(tv))) == ("failed", ["b"]) and '"b" cannot be refreshed' in done.error
+
+
+def test_a_forced_refresh_passes_a_file_that_is_gone(tv, calls, docs, tmp_path):
+    (path := tmp_path / "a.csv").write_text("id\n1\n")
+    tv.ingest("a", path)
+    derive(tv, "out", "shout")
+    path.unlink(), calls.take()
+    with pytest.raises(TableVaultError, match=r'"a" cannot be refreshed: its source .*a\.csv is gone'):
+        tv.refresh(force_execute=True)
+    assert len(calls.take()) == 3
 
 
 def test_refresh_retries_just_the_failed_cells(tv, calls, docs):

@@ -6,7 +6,7 @@ from functools import partial
 from tablevault.cells.sources import source_of
 from tablevault.engine.host import Host
 from tablevault.engine.plan import Plan
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, TableVaultError, warn
 from tablevault.lineage.staleness import Inspector
 from tablevault.operations.actor import Actor
 from tablevault.operations.running.jobs import Request
@@ -16,6 +16,7 @@ from tablevault.store.lookup import version_tried
 from tablevault.store.names import DefaultVersion
 from tablevault.workflow.build import finder
 from tablevault.workflow.folder import read_folder
+from tablevault.workflow.lost_sources import LostSources
 from tablevault.workflow.refresh import refresh_requests, upstream_first
 
 
@@ -41,11 +42,17 @@ def plan(
 
 def _plan_refresh(actor: Actor, host: Host, name: str | None, version: str | None) -> Plan:
     store = actor.store
-    inspector = Inspector(store)
+    inspector, lost = Inspector(store), LostSources(store)
     with planning(actor, host) as planner:
         for instance, request in refresh_requests(store, upstream_first(store, name, version)):
             if planner.reads_planned(instance) or inspector.staleness(instance).reasons:
-                planner.add(request.table, request.version, partial(_itself, request))
+                try:
+                    planner.add(request.table, request.version, partial(_itself, request))
+                except TableVaultError as error:
+                    if name is not None or not lost.explains(request, error):
+                        raise
+        if text := lost.text():
+            warn(f"{text} The plan is for the other tables.")
         return planner.whole()
 
 

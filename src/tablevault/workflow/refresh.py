@@ -14,10 +14,12 @@ from tablevault.operations.protocol import begin, rolled_back_on_error
 from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request, spent_by
 from tablevault.operations.unchanged import can_stand_in
+from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
+from tablevault.workflow.lost_sources import LostSources
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,34 @@ class ExecutionSeries:
     options: Options
     keeps_on_error: bool
     """No `on_error` was given, so each table has the one that it was last executed with."""
+    passes_lost_sources: bool = False
+    """A table that fails because its source is gone does not stop the others, and is reported after them."""
 
     def carry_out(
         self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]], *, background: bool
     ) -> list[str]:
         if background:
             return [self._in_background(kind, requests)]
-        ids, options = [], self.options
+        ids, added, options, lost = [], [], self.options, LostSources(self.actor.store)
         for request in requests(self):
             before = self.actor.store.catalog.last_sequence()
             request = replace(request, options=request.options.but(max_cost=options.max_cost))
-            done = self.actor.store.catalog.operation(execution.start(self.actor, self.host, request))
+            operation_id = names.new_id("op")
+            try:
+                execution.start(self.actor, self.host, request, operation_id)
+            except TableVaultError as error:
+                if not (self.passes_lost_sources and lost.explains(request, error)):
+                    raise
+            done = self.actor.store.catalog.operation(operation_id)
             assert done is not None
             if (
                 made := instance_by_id(self.actor.store, done.instance_id or "")
             ) and made.info.sequence > before:
                 ids.append(done.id)
+                added.append(request.table)
             if options.max_cost is not None:
                 options = options.but(max_cost=max(0.0, options.max_cost - spent_by(self.actor, done.id)))
+        lost.raise_any(added)
         return ids
 
     def _in_background(self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]]) -> str:
@@ -113,6 +125,7 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, b
             if series.options.force_execute or _is_stale(store, instance):
                 yield replace(request, options=series.options_for(instance))
 
+    series = replace(series, passes_lost_sources=name is None)
     return series.carry_out("refresh", requests, background=background)
 
 
