@@ -175,3 +175,23 @@ def test_a_commit_whose_end_is_unknown_says_so(bucket):
         remote.commit(start, {})
     proxy.fault = lambda method, path: None
     assert last(remote).number == 1
+
+
+@pytest.mark.parametrize("inside", [".unfinished/team", FIRST, "objects"])
+def test_a_remote_cannot_be_made_among_anothers_files(address, place, remote, start, inside):
+    before = place.listing()
+    with pytest.raises(ArgumentError, match=f"among the files of the remote {address},"):
+        Remote(f"{address}/{inside}").start(create=True)
+    assert place.listing() == before
+
+
+def test_a_remote_elsewhere_inside_another_harms_neither(address, remote, start):
+    inner = Remote(f"{address}/team")
+    first = inner.start(create=True)[1]
+    ours, theirs = named(b"outer"), named(b"inner")
+    inner_end, end = inner.commit(first, {}, theirs), remote.commit(start, {}, ours)
+    end = remote.reclaim(end, ours).position
+    assert inner.reclaim(inner_end, []).deleted_files == 1
+    inner_end = inner.commit(last(inner), {}, theirs)
+    assert remote.reclaim(end, []).deleted_files == 1
+    assert inner.commit(inner_end, {}, needs=theirs).number == 4

@@ -13,7 +13,7 @@ from tablevault.remotes.errors import RemoteError, TransientError
 from tablevault.remotes.place import BLOCK, AbsentKeyError, Listed, Place, Span
 from tablevault.store import disk, system
 
-_UNFINISHED = ".unfinished"
+UNFINISHED = ".unfinished"
 # With no hard links, put-if-absent renames a folder that holds the content under this name. That is
 # one step too, and fails if the key is taken, since a rename replaces neither a file nor a full folder.
 _CONTENT = ".content"
@@ -29,7 +29,7 @@ class FolderPlace(Place):
 
     def discard_unfinished(self) -> None:
         with self._request(), suppress(FileNotFoundError):
-            for each in self._path(_UNFINISHED).iterdir():
+            for each in self._path(UNFINISHED).iterdir():
                 # Moved first, or its writer could publish a folder that we have just emptied.
                 with suppress(FileNotFoundError, PermissionError):
                     each = each.rename(each.with_name(secrets.token_hex(16)))
@@ -70,7 +70,7 @@ class FolderPlace(Place):
                 with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
                     for entry in entries:
                         key = prefix[:-1] if entry.name == _CONTENT else prefix + entry.name
-                        if entry.is_dir(follow_symlinks=False) and key != _UNFINISHED:
+                        if entry.is_dir(follow_symlinks=False) and key != UNFINISHED:
                             waiting.append((Path(entry.path), f"{prefix}{entry.name}/"))
                         elif key > after and entry.is_file(follow_symlinks=False):
                             with suppress(FileNotFoundError):
@@ -101,7 +101,7 @@ class FolderPlace(Place):
     @contextmanager
     def _staged(self, key: str, blocks: Iterable[bytes]) -> Iterator[tuple[Path, Path]]:
         """A flushed file with this content, and the path to give it."""
-        target, staged = self._path(key), self._path(_UNFINISHED) / secrets.token_hex(16)
+        target, staged = self._path(key), self._path(UNFINISHED) / secrets.token_hex(16)
         if not self._root.parent.is_dir():  # a share that is not mounted must not be made on the local disk
             raise RemoteError(f"cannot write to {self.name}: the folder {self._root.parent} does not exist")
         for folder in (staged.parent, target.parent):

@@ -5,6 +5,7 @@ import math
 import re
 import secrets
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -18,6 +19,7 @@ from tablevault.remotes.place import Place
 FORMAT = 1
 MOST_DROPPED = 10_000
 _MARKER, _PROBE = "tablevault-remote.json", "probe"
+LOG_NAMES = (_MARKER, _PROBE, "log")
 _MOST_ENTRY, _MOST_PAYLOAD, _DEEPEST = 1 << 20, 1 << 18, 16
 _KEY = re.compile(r"log/([0-9]{12})\.json")
 _HEX, _FIELD = re.compile(r"[0-9a-f]{16,64}"), re.compile(r"[a-z][a-z0-9_]{0,31}")
@@ -81,6 +83,12 @@ class Log:
         if data is None:
             data = self._create_marker()
         return self._decoded(_MARKER, data, _Marker).id, _position(0, data)
+
+    def exists(self) -> bool:
+        """False also if the place may not be read, as with credentials for one prefix below it."""
+        with suppress(RemoteError):
+            return self._place.size(_MARKER) is not None
+        return False
 
     def read(self, after: Position) -> Iterator[Entry]:
         """The entries that follow `after`. Finding that there is none takes two requests."""

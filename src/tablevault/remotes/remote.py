@@ -8,13 +8,15 @@ from typing import Any
 from tablevault.errors import ArgumentError
 from tablevault.remotes.address import Url
 from tablevault.remotes.bucket import BucketPlace
-from tablevault.remotes.folder import FolderPlace
-from tablevault.remotes.log import Entry, Log, Position, check_payload
+from tablevault.remotes.folder import UNFINISHED, FolderPlace
+from tablevault.remotes.log import LOG_NAMES, Entry, Log, Position, check_payload
 from tablevault.remotes.objects import Objects, Source, checked_hashes
 from tablevault.remotes.parallel import OnProgress
 from tablevault.remotes.place import Place, Traffic
 from tablevault.remotes.sweep import Sweep, Swept
 from tablevault.text.urls import url_scheme
+
+_OWN_NAMES = (*LOG_NAMES, "objects", UNFINISHED)
 
 
 def open_place(address: str | os.PathLike[str]) -> Place:
@@ -25,6 +27,18 @@ def open_place(address: str | os.PathLike[str]) -> Place:
     if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentError("a remote is the path of a folder, or an s3://, gs:// or az:// URL")
     return FolderPlace(Path(os.path.realpath(os.path.expanduser(text))))
+
+
+def _refuse_among_anothers_files(address: str) -> None:
+    """A remote lists, writes and clears only its own few names, so anywhere else inside it is harmless."""
+    inner: Url | Path = Url.parse(address) if url_scheme(address) else Path(address)
+    while inner.name:
+        if inner.name.casefold() in _OWN_NAMES and Log(outer := open_place(str(inner.parent))).exists():
+            raise ArgumentError(
+                f'{address} is among the files of the remote {outer.name}, which keeps "{inner.name}" for '
+                "itself and may overwrite or delete what is there; name a place outside it"
+            )
+        inner = inner.parent
 
 
 class Remote:
@@ -50,6 +64,8 @@ class Remote:
 
     def start(self, *, create: bool = False) -> tuple[str, Position]:
         """The remote's id, and the position before its first entry. `create` makes one in an empty place."""
+        if create:
+            _refuse_among_anothers_files(self.address)
         return self._log.start(create=create)
 
     def read(self, after: Position) -> Iterator[Entry]:
