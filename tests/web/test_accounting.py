@@ -112,3 +112,21 @@ def test_a_deleted_table_says_who_deleted_it(tv, bob, site):
         answer = site.get(path, {"Accept": "text/html"})
         assert (answer.status, 'The table "t" was deleted by bob' in words(answer.text)) == (404, True)
     assert "delete table t" in words(site.get("history", table="t").text)
+
+
+def test_the_history_says_why_a_second_verdict_changed_nothing(tv, site):
+    write_docs(tv, 2)
+    tv.confirm("docs", 0, "text")
+    again = tv.confirm("docs", 0, "text")
+    assert "1 had been corrected or confirmed already" in site.get("history", process_id=again).text
+    tv.correct("docs", 1, "text", "other")
+    tv.correct("docs", 1, "text", "other")
+    details = re.findall(r'<td class="details">(.*?)</td>', site.get("history").text, re.S)
+    assert [bool(words(each)) for each in details[:4]] == [True] * 4
+
+
+@pytest.mark.parametrize("page", ["tables/bare", "tables/bare/review", "tables/bare/compare"])
+def test_a_table_with_no_instance_says_so_and_what_to_do(tv, site, page):
+    tv.create_table("bare")
+    text = words(site.get(page, {"Accept": "text/html"}).text)
+    assert "No instance yet" in text and "ingest or build" in text and "Not found" not in text

@@ -35,6 +35,7 @@ from tablevault.web import (
     table,
 )
 from tablevault.web.guard import Guard
+from tablevault.web.instances import NoInstanceError
 from tablevault.web.labels import LabelKeys
 from tablevault.web.pages import PageRequest
 
@@ -87,6 +88,8 @@ def _explain(request: Request, error: Exception) -> Response:
     message = str(error)
     if isinstance(error, HTTPException):
         status, title, message = error.status_code, error.detail, "This address leads to no page."
+    elif isinstance(error, NoInstanceError):
+        status, title = 404, "No instance yet"
     elif isinstance(error, NotFoundError):
         deleted = history.deletion_of(request.app.state.tv, request.path_params.get("table"))
         status, title, message = 404, "Deleted" if deleted else "Not found", deleted or message

@@ -16,7 +16,7 @@ from tablevault.web.pages import PageRequest, Paging, records
 _MOST_CELLS = 5
 _OPERATIONS = """
 SELECT process_id, kind, status, operation.root_author AS author, operation."table", version, started,
-    computed, reused, failed, error, operation.description, arguments,
+    computed, reused, failed, error, operation.description, arguments, notes,
     coalesce(known, 0) AS cost, coalesce(unknown, 0) AS unpriced,
     if(instance_id IN (SELECT instance_id FROM _instances WHERE NOT deleted), instance_id, NULL) AS kept
 FROM _operations AS operation LEFT JOIN (

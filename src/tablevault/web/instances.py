@@ -12,6 +12,10 @@ _NUMBERS = ("int", "uint", "float", "double", "decimal")
 _PICKER_SIZE, _EDITS_LISTED = 500, 10
 
 
+class NoInstanceError(NotFoundError):
+    """The table exists, and has nothing to show yet."""
+
+
 @dataclass(frozen=True)
 class GridColumn:
     """One column of the instance that a page shows."""
@@ -122,7 +126,10 @@ class InstanceView:
 def latest_id(tv: TableVault, table: str) -> str:
     """The instance that readers get."""
     if not tv.get_table_instances(table):
-        raise NotFoundError(f'table "{table}" has no instance yet. Execute or write its draft to make one.')
+        raise NoInstanceError(
+            f'The table "{table}" has no instance yet, so there are no rows to show. Make one with ingest or '
+            "build, or execute its draft. If a run has begun, Operations shows it. Then reload this page."
+        )
     return str(tv.get_dataframe(table, columns=[], rows=0).attrs["instance_id"])
 
 
