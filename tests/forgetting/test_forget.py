@@ -67,6 +67,30 @@ def test_a_folder_stays_without_the_file_through_ingest_and_refresh(tv, tmp_path
     assert_gone(tv, "zelda", "quokka")
 
 
+@pytest.mark.parametrize(
+    ("source", "options", "key"),
+    [
+        ("a.csv", {"primary_key": "id"}, 2),
+        ("a.csv", {}, None),
+        ("*.csv", {"primary_key": "id", "mode": "upsert"}, 2),
+        ("", {"glob": "*.txt"}, "zelda.txt"),
+    ],
+)
+def test_an_unchanged_source_still_reports_the_rows_that_are_left_out(tv, tmp_path, source, options, key):
+    (folder := tmp_path / "in").mkdir()
+    for name, text in {"a.csv": "id,text\n1,a\n2,quokka\n", "ann.txt": "a", "zelda.txt": "quokka"}.items():
+        (folder / name).write_text(text)
+    tv.ingest("docs", folder / source, **options)
+    tv.forget("docs", key and [key], where=None if key else "id = 2")
+    instances = tv.get_table_instances("docs")
+    for _ in range(2):
+        assert (
+            "left out 1 forgotten row" in tv.get_process(tv.ingest("docs", folder / source, **options)).notes
+        )
+    assert tv.get_table_instances("docs") == instances
+    assert_gone(tv, "quokka", "zelda")
+
+
 def test_every_way_of_writing_leaves_the_rows_out_and_counts_them(tv, docs, tmp_path):
     tv.forget("docs", ["2"])
     frame = pd.DataFrame({"id": ["1", "2"], "text": pd.Categorical(["apples", "quokka"])})

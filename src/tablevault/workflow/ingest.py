@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,10 @@ from tablevault.operations.actor import Actor
 from tablevault.operations.external import Write, as_names, ingested_key, previous_of
 from tablevault.operations.incoming import dtype_names
 from tablevault.operations.ingesting import ingest_rows
-from tablevault.operations.protocol import operate
 from tablevault.operations.running import execution
 from tablevault.operations.running.jobs import Request
-from tablevault.operations.unchanged import unchanged_notes
 from tablevault.references.parse import escape, escape_all
 from tablevault.store import names
-from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.unfinished import Options
 from tablevault.values.convert import is_table
@@ -44,6 +42,7 @@ from tablevault.workflow.ingest_sources import (
     named_sources,
     watch_over,
 )
+from tablevault.workflow.ingest_unchanged import file_names, log_unchanged
 from tablevault.workflow.recipes import builder_text
 from tablevault.workflow.refresh import is_current
 from tablevault.workflow.snapshots import warn_if_from_the_vault
@@ -80,7 +79,9 @@ def ingest(
         ocr = kept_ocr(store, table, write.version) if ocr is None else ocr
         place = str(paths[0]) if paths else bucket_address(sources[0])
         builders = _folder_builders(place, glob, merging, _text_arguments(ocr, reader))
-        if paths and not before and not list_files(Watch(place, True, folder_patterns(None, glob), True)):
+        documents = Watch(place, True, folder_patterns(None, glob), True)
+        read = partial(file_names, documents)
+        if paths and not before and not list_files(documents):
             raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
     else:
         watch = watch_over(paths) if paths else None
@@ -90,7 +91,8 @@ def ingest(
             return _ingest_once(actor, write, merging, sources, reading, reader, process_id)
         key = ingested_key(store, write)
         files = watch if is_list or watch.has_pattern else paths[0]
-        builders = _file_builders(files, merging, key, dtype_names(write.dtypes), reading, reader)
+        builders = _file_builders(files, merging, key, dtypes := dtype_names(write.dtypes), reading, reader)
+        read = partial(from_table_files, watch, merging, read_options(dict(reading)), reader, dtypes)
     if merging != "replace":
         try:
             check_can_join(previous_of(store, write), key, merging, is_folder=is_folder)
@@ -102,7 +104,7 @@ def ingest(
         and not before.info.by_hand
         and is_current(store, before, builders, write.description)
     ):
-        return _log_unchanged(actor, before, process_id)
+        return log_unchanged(actor, before, process_id, read, dtype_names(write.dtypes))
     request = Request(
         write.table,
         write.version,
@@ -164,21 +166,6 @@ def _ingest_once(
             (batch,) = from_table_files(Watch(path), mode, options, reader, dtypes).batches
             batches.append(replace(batch, path=printable(name)))
         return ingest_rows(actor, write, mode, process_id, Incoming(batches, mode))
-
-
-def _log_unchanged(actor: Actor, current: Instance, process_id: str | None) -> str:
-    with (
-        operate(actor, "ingest", process_id, table=current.table.name) as operation,
-        operation.commit(
-            table_id=current.table.id,
-            version=current.info.version,
-            instance_id=current.info.id,
-            notes=unchanged_notes(actor.store, current.info),
-        ),
-    ):
-        pass
-    actor.announce(operation.info)
-    return operation.id
 
 
 def _refuse(kind: str, **options: Any) -> None:
