@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from rich.cells import cell_len
-from support import column, draft, execute, module, wait_until, write, write_docs
+from support import cells, column, draft, execute, module, wait_until, write, write_docs
 
 HOSTILE = "[bold red]x[/] :smile: \x1b]0;title\x07\x1b[2J\x9b\u202e"
 GATED = """
@@ -75,6 +75,16 @@ def test_a_delete_asks_first(tv, terminal, answer, code, left):
     screen.expect(r'Delete the table "docs", with 1 instance.*\[y/N\]')
     screen.type(answer)
     assert (screen.finish(), tv.get_tables()) == (code, left)
+
+
+@pytest.mark.parametrize(("answer", "code", "left"), [("\n", 1, [0, 1]), ("y\n", 0, [0])])
+def test_forget_asks_before_it_erases(tv, terminal, answer, code, left):
+    write_docs(tv, 2)
+    screen = terminal("forget", "docs", 1)
+    screen.expect(r"(?s)Would erase.*It cannot be undone\. \[y/N\]")
+    assert cells(tv, "docs")["id"] == [0, 1]
+    screen.type(answer)
+    assert (screen.finish(), cells(tv, "docs")["id"]) == (code, left)
 
 
 def test_progress_then_ctrl_c_then_the_same_command_goes_on(cli, gated, terminal, calls, tmp_path):

@@ -19,6 +19,7 @@ from tablevault import (
     TableReferenceError,
     TableVault,
 )
+from tablevault.store.records import FORMAT
 
 
 @pytest.fixture
@@ -48,9 +49,11 @@ def test_only_a_missing_or_empty_folder_becomes_a_vault(tmp_path):
 
 def test_a_newer_format_is_refused_by_name(tv):
     path = tv.path / "description.yaml"
-    path.write_text(path.read_text().replace("format: 2", "format: 7"))
-    with pytest.raises(FormatError, match="format 7"):
+    path.write_text(newer := path.read_text().replace(f"format: {FORMAT}", f"format: {FORMAT + 1}"))
+    named = f"in format {FORMAT + 1}, but this release reads up to format {FORMAT}; upgrade TableVault"
+    with pytest.raises(FormatError, match=named):
         TableVault(tv.path)
+    assert path.read_text() == newer
 
 
 def test_the_author_comes_from_the_environment(tmp_path, monkeypatch):

@@ -281,13 +281,6 @@ def test_a_rebuild_remembers_what_is_still_to_be_erased(tv, calls):
     assert holding(tv.path, "SWORDFISH") == []
 
 
-def test_a_newer_format_is_refused_by_name(tv):
-    description = tv.path / "description.yaml"
-    description.write_text(description.read_text().replace("format: 2", "format: 3"))
-    with pytest.raises(FormatError, match="is in format 3"):
-        TableVault(tv.path, "alice")
-
-
 @pytest.mark.parametrize("number", [1, 2])
 def test_verify_sees_an_edited_correction(tv, number):
     write_docs(tv, 2)

@@ -1,6 +1,9 @@
 """A vault that the first release stored must open whole, and its calls must still be reused."""
 
 import datetime as dt
+import os
+import subprocess
+import sys
 import tarfile
 from decimal import Decimal
 from pathlib import Path
@@ -9,6 +12,7 @@ import pytest
 from support import cells
 
 from tablevault import TableVault
+from tablevault.store.records import FORMAT
 
 
 @pytest.fixture
@@ -60,6 +64,22 @@ def test_its_interrupted_operation_resumes(tv, calls):
     tv.resume_process(process.id)
     assert calls.take() == ["A fox sells the moon."]
     assert cells(tv, "reversed")["text"][0] == ".stiaw flow A" and tv.verify() == []
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the victims are forked")
+def test_its_upgrade_survives_a_kill_at_every_step(tv, calls, tmp_path):
+    before = cells(tv, "labels", columns=["genre"])
+    script = Path(__file__).with_name("kill_upgrade.py")
+    roots = subprocess.check_output([sys.executable, script, tmp_path], text=True).splitlines()
+    killed = [TableVault(root, "alice", create=False) for root in roots]
+    formats = [each.get_descriptions()["format"] for each in killed]
+    assert len(formats) > 1 and formats == [*[1] * (len(formats) - 1), FORMAT]
+    for each in killed:
+        assert (each.get_tables(), each.verify()) == (tv.get_tables(), [])
+        assert each.get_process(each.execute_instance("labels", max_cost=0)).computed == 0
+        assert cells(each, "labels", columns=["genre"]) == before
+        assert (each.get_descriptions()["format"], each.verify()) == (FORMAT, [])
+    assert calls.take() == []
 
 
 @pytest.mark.parametrize("reordered", [False, True])
