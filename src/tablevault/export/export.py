@@ -190,7 +190,7 @@ def _warn_of_marked_cells(selection: ExportedRows) -> None:
             f"the export does not tell the model's answers from {counted(count, 'cell')} that a classifier "
             "predicted; a provenance file would"
         )
-        warnings.warn(message, TableVaultWarning, stacklevel=2)
+        warn(message)
     if count := selection.count_failed():
         message = f"the export has null in place of {counted(count, 'failed cell')}"
         warn(message)
