@@ -120,6 +120,12 @@ def test_an_export_lists_the_predicted_cells_or_warns(done, tmp_path):
     done.tv.build("reds", rows="out", where="colour = 'red'")
     done.tv.export("reds", tmp_path / "reds", format="huggingface")
     assert "here and upstream: out.colour" in (tmp_path / "reds" / "README.md").read_text()
+    for kind, told in (
+        ("prov", f'"tv:predictedCells": {len(predicted)}'),
+        ("openlineage", f"predicted {len(predicted)} cells"),
+    ):
+        (path,) = done.tv.export("reds", tmp_path / f"{kind}.json", format=kind)
+        assert told in path.read_text()
 
 
 def teammate(done, tmp_path):
@@ -178,6 +184,17 @@ def test_forget_reaches_a_classifier_that_learnt_from_a_row_since_removed(done, 
         done.tv.delete_instance("out", done.first.instance_id)
     done.tv.forget("docs", [gone])
     assert not done.marked() and not kept_states(done.tv)
+
+
+def test_forget_reaches_a_classifier_that_learnt_from_a_row_in_a_run_that_never_finished(done, job):
+    gone = done.tv.explain("out", min(done.marked()), "colour").prediction.training[0].keys[0]
+    with pytest.raises(BudgetError):
+        job.build(options={"max_cost": done.first.cost * 0.7})
+    job.ingest(each for each in range(400) if each != gone)
+    job.build()
+    assert job.marked()
+    job.tv.forget("docs", [gone])
+    assert not job.marked() and not kept_states(job.tv)
 
 
 def test_forget_leaves_a_classifier_that_never_had_the_row(job):

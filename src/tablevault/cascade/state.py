@@ -27,6 +27,12 @@ class State:
     too_few: Ids = field(default_factory=no_ids)
     """The rows that were sent to the model because they were too few to gain from a walk."""
 
+    @property
+    def named_rows(self) -> Ids:
+        """Every row that it holds something of. Some come twice."""
+        walked = (ids for walk in self.walks for ids in (walk.ids, walk.trained_on))
+        return np.concatenate([self.training.trained_on, self.bought, self.too_few, *walked])
+
 
 def encode(record: State | Walk) -> bytes:
     return msgspec.msgpack.encode(record, enc_hook=_from_array)

@@ -1,6 +1,5 @@
 """Decide which corrections hold in an instance that is being built, and apply them."""
 
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from tablevault.cells.rows import rows_with_keys
 from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import Made, NewInstance
 from tablevault.engine.steps.shape import Shape
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 from tablevault.references.resolve import Use
 from tablevault.references.source import Source
 from tablevault.store.columns import StoredColumn
@@ -121,7 +120,7 @@ def report_orphans(
             f"_corrections, and apply again if a column of {which} returns"
         )
         notes.append(Note(NoteKind.ORPHANED, text))
-        warnings.warn(f"{previous and previous.table}: {text}", TableVaultWarning, stacklevel=2)
+        warn(f"{previous and previous.table}: {text}")
     return notes
 
 

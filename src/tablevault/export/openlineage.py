@@ -10,8 +10,9 @@ from tablevault.cells.flows import flows
 from tablevault.export.ancestry import ancestry, source_ids
 from tablevault.store.arrivals import ingested_files
 from tablevault.store.instances import Instance
-from tablevault.store.records import InstanceInfo
+from tablevault.store.records import ColumnInfo, InstanceInfo
 from tablevault.store.store import Store
+from tablevault.text.wording import counted
 
 _PRODUCER = "urn:tablevault:export"
 _SPEC = "https://openlineage.io/spec"
@@ -57,8 +58,17 @@ def _facet(name: str, **body: Any) -> dict[str, Any]:
     return {name: {"_producer": _PRODUCER, "_schemaURL": schema, **body}}
 
 
+def _field(column: ColumnInfo) -> dict[str, str]:
+    field = {"name": column.name, "type": column.type}
+    if column.predicted:
+        field["description"] = (
+            f"A classifier predicted {counted(column.predicted, 'cell')} in the model's place."
+        )
+    return field
+
+
 def _dataset(namespace: str, instance: Instance) -> dict[str, Any]:
-    fields = [{"name": column.name, "type": column.type} for column in instance.info.schema]
+    fields = list(map(_field, instance.info.schema))
     facets = _facet("version", datasetVersion=instance.info.id) | _facet("schema", fields=fields)
     return {"namespace": namespace, "name": instance.table.name, "facets": facets}
 

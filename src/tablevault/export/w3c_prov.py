@@ -45,6 +45,8 @@ class _Document:
             "tv:rows": info.rows,
             "tv:deleted": instance.archived,
         }
+        if predicted := sum(column.predicted for column in info.schema):
+            self.records["entity"][entity]["tv:predictedCells"] = predicted
         agent = self._operation(info)
         self._relate("wasGeneratedBy", entity=entity, activity=activity, time=info.created)
         self._relate("wasAttributedTo", entity=entity, agent=agent)

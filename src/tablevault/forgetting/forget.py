@@ -1,11 +1,10 @@
 """Erase some rows, and all that was made from them, from every instance."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tablevault.errors import LockError, TableVaultWarning
+from tablevault.errors import LockError, warn
 from tablevault.export.selection import RunSql
 from tablevault.forgetting.deciding.choosing import Chosen, choose
 from tablevault.forgetting.deciding.plan import Plan, make_plan
@@ -90,7 +89,7 @@ def _forget(
             erase(operation, plan, tombstone.but(table_id=table.id), summary)
     if FORGOTTEN in store.catalog.erasures():
         text = "the rows are forgotten, but their old files could not be removed yet; gc() removes them"
-        warnings.warn(text, TableVaultWarning, stacklevel=4)
+        warn(text)
         found = replace(found, notes=(*found.notes, text))
     return replace(found, process_id=operation.id)
 

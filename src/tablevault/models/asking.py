@@ -1,11 +1,10 @@
 """Ask a chat model directly, and learn on the way how its server can be told the labels or the schema."""
 
-import warnings
 from dataclasses import replace
 from typing import Any
 
 from tablevault.builders.context import CallError
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 from tablevault.models.overflow import OverflowCheck
 from tablevault.models.question import ChatCodec, Question
 from tablevault.models.refusals import FormatRefusal, record_error_group
@@ -55,9 +54,7 @@ class ChatCaller:
     def _stop_sending_the_schema(self, codec: ChatCodec) -> None:
         if self._codec.structure is not Structure.PROMPT:
             self._codec = replace(codec, structure=Structure.PROMPT)
-            warnings.warn(
+            warn(
                 f"{codec.spec.model} refused the labels or the schema as structured output, so they go in "
-                "the system message. Each answer is still checked.",
-                TableVaultWarning,
-                stacklevel=2,
+                "the system message. Each answer is still checked."
             )

@@ -7,7 +7,6 @@ So whenever the process dies, the next one finds the batch and collects it.
 import json
 import secrets
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -17,7 +16,7 @@ import msgspec
 
 from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
-from tablevault.errors import ArtifactError, TableVaultWarning
+from tablevault.errors import ArtifactError, warn
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.limits import backoff, handle_refusal
 from tablevault.models.provider import BatchState, Json
@@ -107,7 +106,7 @@ class Batches:
             message = (
                 f"these batches may still run, and the next execution collects them: {batches}. Cause: {why}"
             )
-            warnings.warn(message, TableVaultWarning, stacklevel=2)
+            warn(message)
 
     def _is_waiting(self) -> bool:
         pending = set(self._work.pending)
@@ -129,7 +128,7 @@ class Batches:
             except Refusal as refusal:
                 if refusal.status not in _NO_SUCH_ROUTE:
                     message = f"the batch file {file} stays at the provider until it expires: {refusal}"
-                    warnings.warn(message, TableVaultWarning, stacklevel=2)
+                    warn(message)
 
     def _request(self, request: Callable[[], T]) -> T:
         try:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
-from tablevault.errors import TableVaultWarning, suggest
+from tablevault.errors import suggest, warn
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.anthropic_protocol import AnthropicProtocol
@@ -201,12 +200,10 @@ class LLMBuilder(ModelSpec):
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         if (count := token_count(self.parameters, "n") or 1) > 1:
-            warnings.warn(
+            warn(
                 f"{', '.join(self.changed_columns)}: with n: {count} in parameters, each call pays for "
                 f"{count} answers and only the first is kept. For a row for each answer, leave n out and "
-                f"pass samples={count} to build.",
-                TableVaultWarning,
-                stacklevel=2,
+                f"pass samples={count} to build."
             )
         codec = replace(self._codec, pricing=self.pricing)
         return ChatCaller(codec, Sender(self, setup), may_adapt=self.structured is None).ask

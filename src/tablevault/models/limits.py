@@ -3,11 +3,10 @@
 import random
 import threading
 import time
-import warnings
 from weakref import WeakValueDictionary
 
 from tablevault.builders.context import CallError, wait
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 from tablevault.models.refusals import Refusal
 
 _FIRST_BACKOFF = 0.5
@@ -76,7 +75,7 @@ def handle_refusal(refusal: Refusal, already_waiting: float = 0.0) -> CallError 
     if seconds > _LONGEST_WAIT:
         return CallError(f"{refusal} It asks for a wait of {seconds / 3600:,.1f} hours.", "pause")
     if seconds - already_waiting > _LONGEST_SILENT_WAIT:
-        warnings.warn(f"{refusal} Waiting {seconds:,.0f} s, as it asks.", TableVaultWarning, stacklevel=2)
+        warn(f"{refusal} Waiting {seconds:,.0f} s, as it asks.")
     return None
 
 

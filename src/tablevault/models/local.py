@@ -5,7 +5,6 @@ import importlib
 import json
 import os
 import threading
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tablevault.builders.context import CallError
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -200,7 +199,7 @@ class Encoder:
             warning = f"pools by {chosen}, but any vectors on record from TableVault 0.1.0 are of the mean"
         if warning:
             message = f'the model "{name}" {warning}. Set pooling to mean, cls or last, as its card says.'
-            warnings.warn(message, TableVaultWarning, stacklevel=2)
+            warn(message)
         return chosen
 
     def encode(self, text: str) -> tuple[NDArray[np.float32], int]:

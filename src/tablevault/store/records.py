@@ -277,12 +277,14 @@ class CascadeInfo(Record, frozen=True, kw_only=True):
     """The checksum of the list of its files."""
     has_lost_rows: bool
     """It has learnt from rows that have since been edited or removed."""
+    has_untraced_rows: bool
+    """Some of those may have been in no instance, since the run that had them did not finish."""
 
     def shown(self) -> dict[str, Any]:
         facts = {
             name: value
             for name, value in self.to_dict().items()
-            if name not in ("question", "state", "has_lost_rows")
+            if name not in ("question", "state", "has_lost_rows", "has_untraced_rows")
         }
         for walk in facts["walks"]:
             del walk["training_calls"]

@@ -5,7 +5,6 @@ left out where the fault is the row's own. `empty` marks an answer that says not
 """
 
 import threading
-import warnings
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,7 +12,7 @@ from typing import Any, TypeVar
 from tablevault.builders.builder import Builder
 from tablevault.engine.calls.attempt import Fault, Outcome
 from tablevault.engine.calls.caller import Caller
-from tablevault.errors import ExecutionError, TableVaultWarning
+from tablevault.errors import ExecutionError, warn
 from tablevault.store.calls import read_segment
 from tablevault.store.notes import Note, NoteKind
 from tablevault.text.wording import counted
@@ -90,5 +89,5 @@ class CallWatch:
             return None
         text = f"the model gave {counted(self._empty, 'empty answer')}, kept as empty text"
         note = Note(NoteKind.RUN, text, self._builder.name)
-        warnings.warn(f"{self._caller.job.table}, {note}", TableVaultWarning, stacklevel=2)
+        warn(f"{self._caller.job.table}, {note}")
         return note

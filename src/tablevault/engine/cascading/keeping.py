@@ -15,7 +15,7 @@ from tablevault.cascade.table import Settings, Table
 from tablevault.cascade.walk import Walk
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
-from tablevault.engine.steps.cautions import warn
+from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.errors import FormatError
 from tablevault.store import disk
 from tablevault.store.instances import Instance
@@ -48,6 +48,8 @@ class Keeper:
         self._path = run.caller.layout.open_cascade(run.table.id, run.job.version, pools[0], question)
         self.earlier: list[CascadeInfo] = []
         """Of the instances whose states were read."""
+        self.found_open = False
+        """Whether an unfinished run had left a state."""
 
     def earlier_walk(self, walk_id: str) -> WalkInfo | None:
         return next(filter(None, (each.walk(walk_id) for each in self.earlier)), None)
@@ -112,7 +114,7 @@ class Keeper:
             state = replace(decode(first, State), walks=tuple(decode(each, Walk) for each in walks))
         except (FormatError, FileNotFoundError):
             if instance.folder.is_dir():  # or else it was deleted just now
-                warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
+                note_and_warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
             return None
         self.earlier.append(cascade)
         return state
@@ -125,9 +127,10 @@ class Keeper:
         with suppress(msgspec.DecodeError, UnicodeDecodeError):
             found = msgspec.msgpack.decode(data, type=_Open)
             if hashlib.sha256(found.state).hexdigest() == found.checksum:
+                self.found_open = True
                 return found
         if path == self._path:
-            warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
+            note_and_warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
         return None
 
     def save(self, state: State) -> None:

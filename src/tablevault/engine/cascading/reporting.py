@@ -11,7 +11,7 @@ from tablevault.cascade.table import Settings
 from tablevault.engine.cascading.keeping import Keeper
 from tablevault.engine.cascading.rows import CascadeRows
 from tablevault.engine.run import Run
-from tablevault.engine.steps.cautions import warn
+from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.engine.steps.sorting import SortedRows
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
@@ -50,15 +50,8 @@ def describe(
     answered = origins.take(np.setdiff1d(asked, list(done.failed)))
     calls = len(np.unique(np.stack([answered.segment, answered.number]), axis=1).T)
     cost = cost_of(answered, run.workspace.segment_path) if calls else None
-    table, state = rows.table(), step.state
-    learnt = np.concatenate(
-        [
-            state.training.trained_on,
-            state.bought,
-            state.too_few,
-            *(ids for walk in state.walks for ids in (walk.ids, walk.trained_on)),
-        ]
-    )
+    state = step.state
+    has_lost_rows = bool((rows.table().find(state.named_rows) < 0).any())
     return CascadeInfo(
         rows=len(np.union1d(rows.members, asked)),
         asked=len(asked),
@@ -74,8 +67,9 @@ def describe(
         ),
         question=rows.question,
         state=keeper.put(state, [each.training_calls for each in walks]),
-        has_lost_rows=len(table.present(learnt)) < len(learnt)
-        or any(each.has_lost_rows for each in keeper.earlier),
+        has_lost_rows=has_lost_rows or any(each.has_lost_rows for each in keeper.earlier),
+        has_untraced_rows=(has_lost_rows and keeper.found_open)
+        or any(each.has_untraced_rows for each in keeper.earlier),
     )
 
 
@@ -102,9 +96,9 @@ def report(
             "its guarantee is now weaker than was asked. To audit all predicted rows anew, raise the "
             "cascade's agreement or confidence a little"
         )
-        warn(run, note(text))
+        note_and_warn(run, note(text))
     if rare := result.rare_label_warning(choices):
-        warn(run, note(rare))
+        note_and_warn(run, note(rare))
 
 
 def _audits(info: CascadeInfo) -> str:

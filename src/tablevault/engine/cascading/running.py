@@ -19,7 +19,7 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import warn
+from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.sorting import RowSorter, SortedRows
 from tablevault.store.marks import Mark
@@ -70,7 +70,7 @@ class CascadeRun:
                 f"the cascade's features are null, failed or missing in {counted(count, 'row')}, which the "
                 "model must answer"
             )
-            warn(run, Note(NoteKind.RUN, text, self._builder.name))
+            note_and_warn(run, Note(NoteKind.RUN, text, self._builder.name))
         outside: list[Rows] = [self._outside]
         while isinstance(step := advance(self._state, rows.table(), self._settings), Ask):
             if step.purpose == "training":

@@ -1,7 +1,6 @@
 """Take incoming rows into a table: in place of its rows, or merged with them."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from tablevault.engine.intake.gathering import Gathered
 from tablevault.engine.intake.lining_up import common_blank, lined_up, respelled
 from tablevault.engine.intake.merging import Merge, as_ingested, in_type, merged
 from tablevault.engine.steps.tabulate import with_dtypes
-from tablevault.errors import FormatError, TableVaultWarning
+from tablevault.errors import FormatError, warn
 from tablevault.files.incoming import Batch, Incoming
 from tablevault.store.arrivals import Delivery, as_cells, lend_arrivals, put_deliveries
 from tablevault.store.column_writer import put_slices
@@ -183,7 +182,7 @@ class Intake:
             )
             notes = (*notes, text)
             if removed >= _WORTH_A_WARNING:
-                warnings.warn(f'"{self.table.name}": {text}.', TableVaultWarning, stacklevel=2)
+                warn(f'"{self.table.name}": {text}.')
         return found, notes
 
     def _with_earlier_arrivals(
@@ -242,7 +241,7 @@ class Intake:
         notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
         notes += _column_notes([name for name in columns if name not in old], lacking)
         for text in respelled(old, batches):
-            warnings.warn(f'"{self.table.name}": {text}', TableVaultWarning, stacklevel=2)
+            warn(f'"{self.table.name}": {text}')
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
         return Taken(columns, arrivals, notes, is_same=not notes and is_alike)
 

@@ -1,14 +1,13 @@
 """Warn of what is likely to waste money, or to slip past its cap."""
 
 import re
-import warnings
 from collections.abc import Iterator
 
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.errors import TableVaultWarning
+from tablevault.errors import warn
 from tablevault.references import syntax
 from tablevault.references.parse import quote
 from tablevault.references.source import Source
@@ -24,7 +23,7 @@ def warn_of_prompts(run: Run, step: Step, arguments: Arguments) -> list[str]:
     if arguments.says_no:
         found.append('when holds text such as "no", which is not false, so those rows get calls too')
     for text in found:
-        warn(run, Note(NoteKind.RUN, text, step.builder.name))
+        note_and_warn(run, Note(NoteKind.RUN, text, step.builder.name))
     return found
 
 
@@ -69,9 +68,9 @@ def report_uncovered(run: Run, dispatcher: Dispatcher) -> None:
             "max_cost could not cover it, since its function reported no usage. If it calls a paid "
             "service, have it call tablevault.report_usage(cost=...)"
         )
-        warn(run, Note(NoteKind.RUN, text, dispatcher.builder.name))
+        note_and_warn(run, Note(NoteKind.RUN, text, dispatcher.builder.name))
 
 
-def warn(run: Run, note: Note) -> None:
+def note_and_warn(run: Run, note: Note) -> None:
     run.instance.note(note)
-    warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
+    warn(f"{run.job.table}, {note}")

@@ -1,6 +1,5 @@
 """Run the index builder: the rows of an instance, and their keys."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +14,7 @@ from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.run import Run
 from tablevault.engine.steps.query import run_query
 from tablevault.engine.steps.whole import fail_cells, run_whole
-from tablevault.errors import ExecutionError, TableVaultWarning, suggest
+from tablevault.errors import ExecutionError, suggest, warn
 from tablevault.references.source import Source
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
@@ -61,7 +60,7 @@ def _run_function(run: Run, step: Step) -> Made:
         if count:
             text = f'left out {count:,} rows of "{table}" that have failed cells'
             run.instance.note(note := Note(NoteKind.CELLS, text, builder.name))
-            warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
+            warn(f"{run.job.table}, {note}")
     return made
 
 

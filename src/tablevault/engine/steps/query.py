@@ -1,6 +1,5 @@
 """Run an index builder that is a query."""
 
-import warnings
 from dataclasses import replace
 
 import msgspec
@@ -17,7 +16,7 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.engine.steps.tombstones import rows_to_leave_out
-from tablevault.errors import ExecutionError, TableVaultWarning
+from tablevault.errors import ExecutionError, warn
 from tablevault.query.copies import Copied
 from tablevault.query.records import Result
 from tablevault.store.columns import StoredColumn
@@ -49,7 +48,7 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
                 f'left out {counted(count, "row")} of "{table}", because a cell that decides on it is failed'
             )
             run.instance.note(note := Note(NoteKind.LEFT_OUT, text, builder.name))
-            warnings.warn(f"{run.job.table}, {note}", TableVaultWarning, stacklevel=2)
+            warn(f"{run.job.table}, {note}")
     trace = msgspec.structs.replace(
         result.trace, columns={name: result.trace.columns[name] for name in columns}
     )

@@ -15,8 +15,10 @@ def follow_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) 
         return
     # `keep_old` carries predicted cells along, without the state that made them.
     has_lost_rows = not cascade or cascade.has_lost_rows or predicted > cascade.predicted or info.by_hand
-    if len(losses.of[info.id].holding(builder.columns)) or (
-        has_lost_rows and _had_lost_rows(losses, instance)
+    if (
+        len(losses.of[info.id].holding(builder.columns))
+        or (cascade and cascade.has_untraced_rows)
+        or (has_lost_rows and _had_lost_rows(losses, instance))
     ):
         lose_classifier(losses, instance, builder)
 

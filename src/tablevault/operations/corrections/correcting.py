@@ -1,6 +1,5 @@
 """Correct one cell, confirm cells, and withdraw either."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from tablevault.cells.rows import find_row, find_rows_by_key, rows_with_keys
 from tablevault.cells.sources import source_of
-from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, TableVaultWarning
+from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, warn
 from tablevault.operations.actor import Actor
 from tablevault.operations.cell_values import fit_cell, take_file
 from tablevault.operations.corrections.checking import likely_slip, objection
@@ -83,7 +82,7 @@ def correct(
             if doubt := objection(maker, column, fitted):
                 if strict:
                     raise DoubtfulValueError(doubt)
-                warnings.warn(f"{doubt} It is set all the same.", TableVaultWarning, stacklevel=5)
+                warn(f"{doubt} It is set all the same.")
             if strict and (doubt := likely_slip(maker, column, base.stored(column), row, fitted)):
                 raise DoubtfulValueError(doubt)
             edit.correct({column: {row: fitted}}, reason)

@@ -1,6 +1,5 @@
 """Find what a score measures against, before any call: gold labels, or authors' verdicts."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from tablevault.cells.rows import sample_of
 from tablevault.engine.corrections import AppliedCorrections, placed
 from tablevault.engine.prepare import Step, computed_columns
 from tablevault.engine.run import Run
-from tablevault.errors import ArgumentError, TableReferenceError, TableVaultWarning, suggest
+from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
 from tablevault.references import syntax
 from tablevault.references.parse import parse_value
 from tablevault.references.resolved import Cells, Delivery
@@ -44,7 +43,7 @@ class Truth:
 
     def warn(self, run: Run, text: str) -> None:
         self.notes.append(text)
-        warnings.warn(f"{run.table.name}: {text}", TableVaultWarning, stacklevel=2)
+        warn(f"{run.table.name}: {text}")
 
 
 def check_sample(sample: object, seed: object) -> None:
