@@ -126,12 +126,18 @@ def test_appended_rows_get_their_own_audit_and_the_summary_adds_up_the_risks(don
     cells, marks = done.cells(), done.marked()
     done.ingest(range(800))
     plan = done.tv.plan("out")
-    (process_id,), asked = done.tv.refresh(), done.asked()
+    with pytest.warns(TableVaultWarning, match="guarantee is weaker than was asked, as rows were added"):
+        (process_id,), asked = done.tv.refresh(), done.asked()
     assert cells.items() < done.cells().items() and marks.items() < done.marked().items()
     assert min(asked) >= 400 and plan.fewest_calls <= len(asked) < plan.calls == 400
     process = done.tv.get_process(process_id)
     assert len(process.cascades["colour"]["walks"]) == 2
-    assert "at least 90% of rows, with 90% confidence, as rows were added" in process.summary()
+    assert "at least 90% of rows, with 90% confidence" in process.summary()
+    with pytest.warns(TableVaultWarning, match="weaker"):
+        done.build(0.8)
+    assert done.asked() == []
+    restored = done.build(0.81).cascades["colour"]  # each earlier audit promised more than this
+    assert (restored["agreement"], restored["confidence"], len(restored["walks"])) == (0.81, 0.95, 1)
 
 
 def test_an_edited_row_is_asked_and_no_other_changes(done):
@@ -146,7 +152,7 @@ def test_an_edited_row_is_asked_and_no_other_changes(done):
 
 def test_removing_many_rows_warns_that_the_guarantee_is_weaker(done):
     done.ingest(range(200))
-    with pytest.warns(TableVaultWarning, match="guarantee is now weaker than was asked"):
+    with pytest.warns(TableVaultWarning, match="guarantee is weaker than was asked"):
         assert "at least 80% of rows" in done.build().summary()
 
 
@@ -221,10 +227,32 @@ def test_a_failed_audit_is_a_disagreement(done, job):
     assert now["disagreements"] >= now["unanswered"] > 0 and now["predicted"] < walk["predicted"]
     assert set(job.marked("failed")) == failing and process.failed == len(failing)
     assert f"counting {now['unanswered']} that failed" in process.summary()
+    assert process.cascades["colour"]["agreement"] == (400 - min(40, now["predicted"]) - len(failing)) / 400
+    assert f"counting {len(failing)} failed rows as disagreeing" in process.summary()
     job.asked()
     job.server.answer = truthfully
     job.tv.refresh()
     assert job.asked() == sorted(failing) and not job.marked("failed")
+
+
+def test_a_row_that_failed_is_asked_again_and_never_predicted(job):
+    job.server.answer = lambda request: (
+        Error(400, f"No {row_of(request)}.") if row_of(request) % 4 == 0 else truthfully(request)
+    )
+    job.build(options={"on_error": "continue"})
+    failed, _ = sorted(job.marked("failed")), job.asked()
+    trained = job.tv.explain("out", min(job.marked()), "colour").prediction.trained_on
+    job.server.answer = truthfully
+    (process_id,) = job.tv.refresh()
+    assert job.asked() == failed and trained % 20  # rounds have 20 rows, so some of theirs failed
+    assert len(job.tv.get_process(process_id).cascades["colour"]["walks"]) == 1
+
+
+def test_a_risk_given_as_the_confidence_is_pointed_out(job):
+    cascade = {"agreement": 0.9, "confidence": 0.05, "features": FEATURES}
+    assert "confidence is only 0.05" in repr(job.plan(cascade=cascade))
+    with pytest.warns(TableVaultWarning, match="confidence is only 0.05"):
+        job.build(cascade=cascade)
 
 
 def test_force_execute_asks_and_trains_again(done):

@@ -27,7 +27,9 @@ def test_explain_gives_the_confidence_the_training_calls_and_the_audit(done):
     assert training.cost == pytest.approx(done.first.cost * training.calls / len(done.paid))
     assert (prediction.audit.audits, prediction.audit.most_wrong) == (walk["audits"], 40)
     assert {(each.table, each.column) for each in cell.inputs} >= {("docs", "text"), ("docs", "vector")}
-    assert "the model was not asked" in repr(cell) and f"trained on {training.calls} calls" in repr(cell)
+    assert "predicted by its cascade's classifier" in repr(
+        cell
+    ) and f"trained on {training.calls} calls" in repr(cell)
     assert json.loads(json.dumps(cell.to_dict()))["prediction"]["audit"]["audits"] == walk["audits"]
     asked = done.tv.explain("out", done.paid[0], "colour")
     assert (asked.state, asked.prediction) == ("computed", None) and "prediction" not in asked.to_dict()
@@ -103,6 +105,29 @@ def test_a_score_tells_predicted_cells_from_the_models_and_asks_nothing(done):
     assert done.asked() == []
 
 
+def test_a_sample_that_the_model_answered_beforehand_gives_no_estimate_for_the_column(job):
+    labels = pd.DataFrame({"id": range(400), "colour": [CHOICES[each] for each in TRUTH[:400]]})
+    job.tv.ingest("gold", labels, primary_key="id")
+    job.plan()
+    previewed = job.tv.preview("out", sample=40)["id"].tolist()
+    process = job.build()
+    skewed, fair = (
+        job.tv.score("out", gold="<<gold.colour[self.key]>>", sample=40, seed=seed) for seed in (0, 1)
+    )
+    assert (skewed.predicted, skewed.interval) == (0, None) and "Take a sample with another seed" in repr(
+        skewed
+    )
+    assert fair.predicted and fair.interval and not fair.skewed
+    each_call = process.cost / process.computed
+    assert (
+        skewed.table_cost == pytest.approx(each_call * process.cascades["colour"]["asked"]) == fair.table_cost
+    )
+    job.tv.confirm("out", previewed, "colour")
+    assert job.tv.get_verdicts("out", "colour", sample=40).attrs["interval"] is None
+    job.tv.confirm("out", [cell["key"] for cell in fair.cells], "colour")
+    assert job.tv.get_verdicts("out", "colour", sample=40, seed=1).attrs["interval"]
+
+
 def test_a_preview_of_a_draft_asks_the_model_and_its_answers_are_reused(job):
     job.plan()
     assert len(job.tv.preview("out", rows=5)) == 5 and job.asked() == [0, 1, 2, 3, 4]
@@ -119,7 +144,13 @@ def test_an_export_lists_the_predicted_cells_or_warns(done, tmp_path):
         done.tv.export("out", tmp_path / "bare.csv", provenance=False)
     done.tv.build("reds", rows="out", where="colour = 'red'")
     done.tv.export("reds", tmp_path / "reds", format="huggingface")
-    assert "here and upstream: out.colour" in (tmp_path / "reds" / "README.md").read_text()
+    assert "have predicted cells: out.colour" in (tmp_path / "reds" / "README.md").read_text()
+    done.tv.build("ids", rows="reds", columns={"text": "<<docs.text[self.key]>>"})
+    with pytest.warns(TableVaultWarning, match="rests on cells of out.colour that a classifier predicted"):
+        done.tv.export("ids", tmp_path / "ids.csv", provenance=False)
+    done.tv.build("apart", rows="select id from out")
+    done.tv.export("apart", tmp_path / "apart.csv")
+    assert json.loads(next(tmp_path.glob("apart*provenance.json")).read_text())["predicted_sources"] == []
     for kind, told in (
         ("prov", f'"tv:predictedCells": {len(predicted)}'),
         ("openlineage", f"predicted {len(predicted)} cells"),

@@ -134,7 +134,7 @@ def test_predicted_cells_are_set_apart_and_have_a_queue(tv, site, page):
     predicted = sorted(job.marked())
     page.goto(f"{site.url}tables/out?row={predicted[0]}&column=colour")
     expect(page.locator("#grid td.predicted").first).to_be_visible()
-    expect(page.locator(".notice.predicted")).to_contain_text("The model was not asked")
+    expect(page.locator(".notice.predicted")).to_contain_text("in the model's place")
     expect(page.locator("dd", has_text="disagreed")).to_be_visible()
     page.goto(f"{site.url}tables/out/review?column=colour")
     page.get_by_role("link", name=f"Predicted {len(predicted)}").click()

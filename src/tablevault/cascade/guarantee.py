@@ -17,17 +17,24 @@ class Guarantee:
     rows: int
     most_wrong: int
     confidence: float
+    failed: int = 0
+    """Rows that hold nothing, since their call failed. They do not count as agreeing."""
 
     @property
     def agreement(self) -> float:
-        return (self.rows - self.most_wrong) / self.rows if self.rows else 1.0
+        return float(self._share)
+
+    @property
+    def _share(self) -> Fraction:
+        return Fraction(self.rows - self.most_wrong - self.failed, self.rows) if self.rows else Fraction(1)
 
     def meets(self, settings: Settings) -> bool:
+        """Once the failed rows are answered."""
         allowed = error_budget(settings.agreement, self.rows)
         return self.most_wrong <= allowed and self.confidence >= settings.confidence
 
     def __str__(self) -> str:
-        agreement = _percent(Fraction(self.rows - self.most_wrong, self.rows) if self.rows else Fraction(1))
+        agreement = _percent(self._share)
         confidence = _percent(1 - complement(self.confidence))
         return f"agrees with the model on at least {agreement} of rows, with {confidence} confidence"
 
@@ -43,7 +50,7 @@ def guarantee(walks: Sequence[Walk], table: Table) -> Guarantee:
         most_wrong += min(len(places), walk.budget)
         if len(places) > walk.budget:
             risk += complement(walk.confidence)
-    return Guarantee(len(table.keys), most_wrong, max(float(1 - risk), 0.0))
+    return Guarantee(len(table.keys), most_wrong, max(float(1 - risk), 0.0), len(table.failed))
 
 
 def _percent(share: Fraction) -> str:

@@ -22,16 +22,20 @@ class State:
     walks: tuple[Walk, ...] = ()
     """A row is in two of them only after a merge. The first that predicts it holds."""
     walks_started: int = 0
+    terms: tuple[float, float] = (0.0, 0.0)
+    """The agreement and the confidence that were last asked for."""
     bought: Ids = field(default_factory=no_ids)
     """The rows that finished trainings asked for."""
     too_few: Ids = field(default_factory=no_ids)
     """The rows that were sent to the model because they were too few to gain from a walk."""
+    failed: Ids = field(default_factory=no_ids)
+    """The rows whose calls have failed. They are asked again, and never predicted."""
 
     @property
     def named_rows(self) -> Ids:
         """Every row that it holds something of. Some come twice."""
         walked = (ids for walk in self.walks for ids in (walk.ids, walk.trained_on))
-        return np.concatenate([self.training.trained_on, self.bought, self.too_few, *walked])
+        return np.concatenate([self.training.trained_on, self.bought, self.too_few, self.failed, *walked])
 
 
 def encode(record: State | Walk) -> bytes:

@@ -8,13 +8,14 @@ import numpy as np
 
 from tablevault.cascade.bound import TOLERANCES, audit_rate, error_budget, passable_errors
 from tablevault.cascade.classifier import require_extra
+from tablevault.cascade.guarantee import guarantee
 from tablevault.cascade.result import Result, summarize
 from tablevault.cascade.state import State
 from tablevault.cascade.table import UNKNOWN, Ids, Positions, Settings, Table
 from tablevault.cascade.training import predict_rows, round_size
 from tablevault.cascade.walk import Walk, standing, start_walk
 
-Purpose = Literal["training", "audit", "after_stop", "too_few"]
+Purpose = Literal["training", "audit", "after_stop", "too_few", "retry"]
 
 _LEAST_GAIN = 50
 """Rows go straight to the model if a perfect classifier would be expected to avoid fewer calls than this."""
@@ -44,6 +45,8 @@ def advance(state: State, table: Table, settings: Settings) -> Ask | Done:
     Equal arguments give equal steps. No row with an answer, a correction or a failure is asked.
     """
     state = _up_to_date(state, table, settings)
+    if len(failed := np.union1d(state.failed, table.ids[list(table.failed)])) > len(state.failed):
+        state = replace(state, failed=failed)
     while True:
         for purpose, ids in _promised(state):
             if len(rows := table.still_open(ids)):
@@ -89,9 +92,18 @@ def joined(state: State, other: State, table: Table) -> State:
 
 
 def _up_to_date(state: State, table: Table, settings: Settings) -> State:
-    """Count the audits that have been answered, and drop the walks that promised less than is now asked."""
-    walks = tuple(walk.with_answers(table) for walk in state.walks if walk.satisfies(settings))
-    return state if walks == state.walks else replace(state, walks=walks)
+    """Count the audits that have been answered. Drop all walks if more is asked than they promise.
+
+    All, so that one new walk gives just what was asked, however many risks had added up.
+    """
+    walks = tuple(walk.with_answers(table) for walk in state.walks)
+    is_raised = settings.agreement > state.terms[0] or settings.confidence > state.terms[1]
+    if not all(walk.satisfies(settings) for walk in walks) or (
+        is_raised and not guarantee(walks, table).meets(settings)
+    ):
+        walks = ()
+    is_same = (walks, settings.terms) == (state.walks, state.terms)
+    return state if is_same else replace(state, walks=walks, terms=settings.terms)
 
 
 def _promised(state: State, *, hopeful: bool = False) -> list[tuple[Purpose, Ids]]:
@@ -99,7 +111,7 @@ def _promised(state: State, *, hopeful: bool = False) -> list[tuple[Purpose, Ids
     promised: list[tuple[Purpose, Ids]] = [("audit", walk.ids[walk.audits]) for walk in state.walks]
     promised += [("after_stop", _after_stop(walk, hopeful)) for walk in state.walks]
     promised += [("training", each.ids) for each in state.training.rounds[-1:]]
-    return [*promised, ("too_few", state.too_few)]
+    return [*promised, ("too_few", state.too_few), ("retry", state.failed)]
 
 
 def _after_stop(walk: Walk, hopeful: bool) -> Ids:

@@ -29,6 +29,10 @@ class Settings:
     seed: int = 0
     """Draws the rows to train on, and apart from those, the rows to audit."""
 
+    @property
+    def terms(self) -> tuple[float, float]:
+        return self.agreement, self.confidence
+
     def __post_init__(self) -> None:
         for name, share in (("agreement", self.agreement), ("confidence", self.confidence)):
             if not 0 < share < 1:

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError, ArtifactError, warn
 from tablevault.export import formats, huggingface, output, placing
+from tablevault.export.ancestry import predicted_sources
 from tablevault.export.buckets import BucketTarget
 from tablevault.export.cells import Cells
 from tablevault.export.openlineage import run_events
@@ -129,7 +130,7 @@ class _Writer:
             with_files.update(name for name, column in frame.columns.items() if column.artifacts)
 
         self._write_data(selection, path, "", note_files)
-        _warn_of_marked_cells(selection)
+        _warn_of_marked_cells(self.store, selection)
         if names := ", ".join(f'"{name}"' for name in selection.columns if name in with_files):
             message = (
                 f"standard output has only the names of the files in {names}; export to a file to copy them"
@@ -156,7 +157,7 @@ class _Writer:
             return
         if len(files) > 1:
             _save(folder / places.listing.name, _json({"files": files}, indent=2))
-        _warn_of_marked_cells(selection)
+        _warn_of_marked_cells(self.store, selection)
 
     def _instance(self) -> Instance:
         table = find_table(self.store, self.request.table)
@@ -183,7 +184,7 @@ class _Writer:
         output.write_data(cells, path, kind, instance.table.name, raw=self.request.raw)
 
 
-def _warn_of_marked_cells(selection: ExportedRows) -> None:
+def _warn_of_marked_cells(store: Store, selection: ExportedRows) -> None:
     """With no provenance file to list them, nothing else would tell them from nulls and answers."""
     if count := selection.count_predicted():
         message = (
@@ -191,6 +192,11 @@ def _warn_of_marked_cells(selection: ExportedRows) -> None:
             "predicted; a provenance file would"
         )
         warn(message)
+    elif columns := predicted_sources(store, selection.instance, selection.lineage):
+        warn(
+            f"the export does not say that it rests on cells of {', '.join(columns)} that a classifier "
+            "predicted; a provenance file would"
+        )
     if count := selection.count_failed():
         message = f"the export has null in place of {counted(count, 'failed cell')}"
         warn(message)

@@ -41,12 +41,6 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
 def _history(record: dict[str, Any]) -> list[str]:
     sources = dict.fromkeys(each["table"] for each in record["sources"])
     models = {model for each in (record, *record["sources"]) for model in each["requested_models"]}
-    cascades = (
-        f"{each['table']}.{name}"
-        for each in (record, *record["sources"])
-        for name, cascade in each["cascades"].items()
-        if cascade["predicted"]
-    )
     facts = {
         "Instance": record["instance_id"],
         "Rows where": record["where"],
@@ -55,7 +49,7 @@ def _history(record: dict[str, Any]) -> list[str]:
         "Cells corrected by hand": sum(not each["lapsed"] for each in record["corrections"]),
         "Cells confirmed by hand": sum(not each["lapsed"] for each in record["confirmations"]),
         "Cells predicted by a classifier, and not answered by the model": len(record["predicted"]),
-        "Columns with predicted cells, here and upstream": ", ".join(dict.fromkeys(cascades)),
+        "Made from columns that have predicted cells": ", ".join(record["predicted_sources"]),
         "Failed cells, which are null": len(record["failed"]),
     }
     return [

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from tablevault.cells.rows import key_texts
 from tablevault.cells.sources import source_of
 from tablevault.code.analysis.fingerprint import fingerprint
-from tablevault.export.ancestry import ancestry, models_of, source_ids
+from tablevault.export.ancestry import ancestry, models_of, predicted_sources, source_ids
 from tablevault.export.cells import exact
 from tablevault.export.selection import ExportedRows
 from tablevault.reading.costs import calls_behind, no_calls, usage
@@ -71,6 +71,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
         "confirmations": confirmations,
         "failed": failures,
         "predicted": predictions,
+        "predicted_sources": predicted_sources(store, instance, selection.lineage),
     }
 
 

@@ -280,8 +280,8 @@ def _facts(cell: Explanation) -> Iterator[str]:
             yield spend
         if cell.prediction:
             yield (
-                f"predicted by its cascade's classifier, with confidence {cell.prediction.confidence:.2f}; "
-                "the model was not asked"
+                "predicted by its cascade's classifier in the model's place, "
+                f"with confidence {cell.prediction.confidence:.2f}"
             )
     elif cell.state == "written":
         yield f"written by {cell.author}, {_when(cell.time)}{_quoted(cell.description)}"

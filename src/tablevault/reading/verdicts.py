@@ -10,12 +10,13 @@ import pandas as pd
 
 from tablevault.cells.rows import key_texts, rows_with_keys, sample_of
 from tablevault.cells.sources import source_of
-from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells
+from tablevault.operations.corrections.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.operations.running.truth import check_sample, unbroken_start
 from tablevault.reading.recorded import edge_to, saw
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
+from tablevault.store.marks import as_mark
 from tablevault.store.records import Correction
 from tablevault.store.store import Store
 from tablevault.values import statistics
@@ -86,6 +87,8 @@ def verdicts(
     )
     interval = statistics.interval(agreed, len(counted)) if sample is not None and counted else None
     result.attrs.update(instance_id=latest.info.id, agreed=agreed, total=len(counted), interval=interval)
+    if interval and _is_skewed(instance, column, latest, counted, history):
+        result.attrs.update(interval=None, skewed=True)
     if other:
         other.column_info(column)
         theirs = _agreement(_answers(store, other, column, latest, checked, history), truth)
@@ -96,6 +99,31 @@ def verdicts(
         )
     saw([edge_to(latest, [column])], lambda: [rows, list(map(str, result["agrees"])), result.attrs])
     return result
+
+
+def _is_skewed(
+    instance: Instance, column: str, latest: Instance, rows: list[int], history: Mapping[str, Correction]
+) -> bool:
+    """Whether far fewer of these rows of `latest` were predicted in `instance` than of all its rows."""
+    info = instance.column_info(column)
+    if not info.predicted:
+        return False
+    own, builder = _rows_in(instance, latest, np.array(rows, np.int64)), instance.info.builder(info.builder)
+    marks = map(as_mark, instance.stored(column).marks.at(own).values())
+    count = sum(
+        mark.state == "predicted" or (mark.holds and bool(prediction_under(builder, history[mark.note])))
+        for mark in marks
+    )
+    return statistics.is_too_few(count, len(rows), info.predicted / instance.info.rows)
+
+
+def _rows_in(instance: Instance, latest: Instance, rows: Rows) -> Rows:
+    """Where some rows of `latest` are in `instance`, or -1."""
+    return (
+        rows
+        if instance is latest
+        else rows_with_keys(source_of(instance), key_texts(source_of(latest), rows))
+    )
 
 
 def _answers(
@@ -109,9 +137,7 @@ def _answers(
     """What the builder of `instance` gave for some rows of `latest`. One that it never saw is left out."""
     if not len(rows):
         return {}
-    own = rows
-    if instance is not latest:
-        own = rows_with_keys(source_of(instance), key_texts(source_of(latest), rows))
+    own = _rows_in(instance, latest, rows)
     present, marks = own[own >= 0], dict(instance.marks(column))
     cells = dict(zip(present.tolist(), instance.stored(column).values(present), strict=True))
     marks = {row: marks[row] for row in cells if row in marks}

@@ -3,6 +3,7 @@
 import numpy as np
 
 _CONFIDENCE = 0.95
+_BAD_LUCK = 0.001
 
 
 def at_most(count: int, trials: int, chance: float) -> float:
@@ -15,6 +16,11 @@ def at_most(count: int, trials: int, chance: float) -> float:
     ways = np.concatenate([[0.0], np.cumsum(np.log(trials - successes[:-1]) - np.log(successes[1:]))])
     logs = ways + successes * np.log(chance) + (trials - successes) * np.log1p(-chance)
     return min(1.0, float(np.exp(logs).sum()))
+
+
+def is_too_few(count: int, trials: int, chance: float) -> bool:
+    """Whether so few successes are more than bad luck."""
+    return at_most(count, trials, chance) < _BAD_LUCK
 
 
 def interval(successes: int, trials: int) -> tuple[float, float]:

@@ -44,7 +44,7 @@ class Keeper:
     def __init__(self, run: Run, step: Step, pools: Sequence[str], question: str, settings: Settings) -> None:
         self._run, self._name, self._pools = run, step.builder.name, pools
         self._question, self._settings = question, settings
-        self._terms = settings.agreement, settings.confidence
+        self._terms = settings.terms
         self._path = run.caller.layout.open_cascade(run.table.id, run.job.version, pools[0], question)
         self.earlier: list[CascadeInfo] = []
         """Of the instances whose states were read."""

@@ -1,6 +1,7 @@
 """What a finished cascade leaves in its instance, and what it tells the user."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -87,14 +88,17 @@ def report(
         run.instance.note(note(asked + why))
         return
     saved = f"{counted(info.predicted, 'call')} of unknown cost" if info.saved is None else money(info.saved)
-    text = f"{asked}; {saved} saved; the column {result.guarantee}"
-    if not result.guarantee.meets(settings):
-        text += ", as rows were added, edited or removed after its first audit"
-    run.instance.note(note(f"{text}; {_audits(info)}"))
-    if result.guarantee.agreement < settings.agreement - _SLIGHT:
+    promise = result.guarantee
+    failed = f", counting {counted(promise.failed, 'failed row')} as disagreeing" if promise.failed else ""
+    run.instance.note(note(f"{asked}; {saved} saved; the column {promise}{failed}; {_audits(info)}"))
+    if (
+        promise.confidence < settings.confidence
+        or replace(promise, failed=0).agreement < settings.agreement - _SLIGHT
+    ):
         text = (
-            "its guarantee is now weaker than was asked. To audit all predicted rows anew, raise the "
-            "cascade's agreement or confidence a little"
+            "its guarantee is weaker than was asked, as rows were added, edited or removed after its "
+            "first audit. To restore it with one new audit, raise the cascade's agreement or "
+            "confidence a little"
         )
         note_and_warn(run, note(text))
     if rare := result.rare_label_warning(choices):

@@ -30,6 +30,8 @@ from tablevault.values.column import Rows
 from tablevault.values.failure import Failure
 from tablevault.values.plain import UnstorableError
 
+_LIKELY_SLIP = 0.5
+
 
 @dataclass
 class Predicted:
@@ -61,10 +63,18 @@ class CascadeRun:
         """The missing rows that only the model can answer."""
         self.predicted = Predicted()
         self.info: CascadeInfo | None = None
+        self._slips = [
+            f"the cascade's {name} is only {share:g}, which promises little. It is the share that must "
+            "hold, such as 0.95"
+            for name, share in zip(("agreement", "confidence"), self._settings.terms, strict=True)
+            if share < _LIKELY_SLIP
+        ]
 
     def rounds(self) -> Iterator[Rows]:
         """The rows to ask, at least once. Their answers must be among the sorted rows before it goes on."""
         run, rows, features = self._run, self._rows, self._rows.features
+        for text in self._slips:
+            note_and_warn(run, Note(NoteKind.RUN, text, self._builder.name))
         if count := int((~features.is_usable[self._outside]).sum()):
             text = (
                 f"the cascade's features are null, failed or missing in {counted(count, 'row')}, which the "
@@ -107,7 +117,8 @@ class CascadeRun:
             ):
                 if label in misfits:
                     failed[row] = misfits[label]
-                elif row not in failed:
+                else:
+                    failed.pop(row, None)  # a preview or a score had left it out
                     self.predicted.values[row] = self._choices[label]
                     self.predicted.marks[row] = Mark.predicted(confidence, walk.id)
 
@@ -126,5 +137,5 @@ class CascadeRun:
             demand,
             fewest=fewest,
             predicted=len(self.predicted.values),
-            cautions=(*demand.cautions, *cautions),
+            cautions=(*demand.cautions, *cautions, *self._slips),
         )

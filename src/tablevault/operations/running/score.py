@@ -43,6 +43,8 @@ class Score:
     """Rows that this version has right and `against` has not."""
     losses: int | None = None
     notes: tuple[str, ...] = ()
+    skewed: bool = False
+    """Far fewer of these cells are predicted than of the column's, so there is no `interval`."""
 
     @property
     def total(self) -> int:
@@ -145,6 +147,12 @@ def _report(score: Score) -> Iterator[str]:
     )
     if score.interval:
         yield f"95% interval: {score.interval[0]:.1%} to {score.interval[1]:.1%}"
+    elif score.skewed:
+        yield (
+            "Far fewer of these cells are predicted than of the whole column, as the model had "
+            "answered these rows, or they had verdicts, before the cascade's audit. So this is no "
+            "estimate for the table. Take a sample with another seed."
+        )
     else:
         yield (
             "These rows were picked by hand, so this is no estimate for the whole table. "

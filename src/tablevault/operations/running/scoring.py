@@ -61,6 +61,14 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
         if name in truth.cells
     ]
     share = sum(cell["agrees"] for cell in cells) / len(cells)
+    is_skewed = any(
+        statistics.is_too_few(
+            sum(cell.get("predicted", False) for cell in cells if cell["column"] == name),
+            len(expected),
+            _predicted_share(run, name),
+        )
+        for name, expected in truth.cells.items()
+    )
     return Score(
         run.table.name,
         run.job.version,
@@ -68,7 +76,10 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
         _cost(run, scored),
         run.progress.tally().computed,
         # The cells of one row are not independent, so it is the rows that count as trials.
-        interval=statistics.interval(round(share * len(rows)), len(rows)) if truth.is_random else None,
+        interval=statistics.interval(round(share * len(rows)), len(rows))
+        if truth.is_random and not is_skewed
+        else None,
+        skewed=is_skewed,
         is_gold=is_gold,
         confirmed=truth.has_confirmations,
         left_out=truth.left_out,
@@ -76,6 +87,10 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
         cost_per_1000=_cost_per_1000(run, rows),
         notes=tuple(truth.notes),
     )
+
+
+def _predicted_share(run: Run, column: str) -> float:
+    return run.info.columns[column].predicted / run.info.rows
 
 
 def compared(score: Score, other: Score) -> Score:
@@ -110,6 +125,9 @@ def _cost_per_1000(run: Run, rows: Rows) -> float | None:
     for builder in run.info.builders:
         if (cost := _cost(run, [(builder, rows)])) is None:
             return None
+        if share := _predicted_share(run, builder.columns[0]):  # these rows may have another share
+            asked = len(rows) - len(run.instance.stored(builder.columns[0]).marks.at(rows))
+            cost *= (1 - share) * len(rows) / max(asked, 1)
         total += cost / (run.info.rows if builder.return_type in ("dataframe", "generator") else len(rows))
     return 1000 * total
 
