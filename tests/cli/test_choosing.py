@@ -22,7 +22,7 @@ def test_score_promote_confirm_and_price(tv, cli):
     assert len(cli.json("preview", "labels", "--sample", "2", "--seed", "3")) == 2
     assert "VERSION" in cli.error("promote", "labels")
     cli("promote", "labels", "echo")
-    cli("confirm", "labels", "label", "1", "2")
+    assert cli("confirm", "labels", "label", "1", "2").count("confirmed 2 cells") == 1
     assert "2 confirmed" in cli("status") and "other versions: base" in cli("status")
     assert len(cli.json("diff", "labels", "base", "echo", "--no-corrections")["cells"]) == 1
 

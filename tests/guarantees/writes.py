@@ -188,7 +188,8 @@ class NotedModel(LLMBuilder):
 
 def with_vectors(tv):
     registry._BUILT_IN["NotedModel"] = f"{__name__}:NotedModel"
-    tv.ingest("docs", labelling.docs(range(150)), primary_key="id")
+    frame = labelling.docs(range(150))
+    tv.ingest("docs", frame.assign(vector=[each.tolist() for each in frame["vector"]]), primary_key="id")
 
 
 def cascade(tv):

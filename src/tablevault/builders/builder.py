@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tablevault.builders.cascade_options import CascadeOptions
+from tablevault.builders.cascading import Cascade, load_cascade
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.query_type import CheckedQuery, SQLBuilder
@@ -51,14 +51,6 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Cascade:
-    options: CascadeOptions
-    choices: Sequence[Any]
-    features: Input
-    """What the classifier sees of a row."""
-
-
-@dataclass(frozen=True)
 class Builder:
     file: BuilderFile
     spec: BuilderSpec
@@ -82,7 +74,7 @@ class Builder:
     def row_references(self) -> list[Input]:
         """Those, and the features that its cascade names. No call reads these."""
         return (
-            [*self.row_inputs, self.cascade.features]
+            [*self.row_inputs, Input(FEATURES[-1], FEATURES, self.cascade.features)]
             if self.cascade and self.cascade.options.features
             else self.row_inputs
         )
@@ -232,34 +224,10 @@ def load_builder(
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
     with located(file, *FEATURES):
-        cascade = _cascade(spec, inputs, cache)
+        cascade = load_cascade(
+            spec, (each.part for each in inputs if each.place[0] in spec.text_fields), cache
+        )
     return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade)
-
-
-def _cascade(spec: BuilderSpec, inputs: list[Input], cache: Cache) -> Cascade | None:
-    if (found := spec.cascade_over()) is None:
-        return None
-    options, choices = found
-    if cache == "never":
-        raise FieldError("a cascade learns from recorded answers, so it cannot have cache: never", "cascade")
-    if options.features:
-        part = parse_value(options.features)
-        if not syntax.varies(part):
-            raise FieldError(
-                "features must give each row's own text or vector, as <<docs.text[self.key]>> does, "
-                f"but {shorten(options.features)} is the same for all rows"
-            )
-    else:
-        texts = (each.part for each in inputs if each.place[0] in spec.text_fields)
-        varying = [part for text in texts for part in syntax.pieces(text) if syntax.varies(part)]
-        if not varying:
-            raise FieldError(
-                "a cascade's classifier reads the row's text in the prompt, and this prompt has none. "
-                "Name a text or a vector in features, such as <<docs.text[self.key]>>",
-                "cascade",
-            )
-        part = syntax.Text(tuple(piece for each in varying for piece in (syntax.Literal("\n"), each))[1:])
-    return Cascade(options, choices, Input(FEATURES[-1], FEATURES, part))
 
 
 def _resolve_fields(

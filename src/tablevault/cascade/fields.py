@@ -4,6 +4,7 @@ from typing import Any
 
 FEATURES = ("cascade", "features")
 """The place in a builder file of what the classifier sees."""
+FEATURES_FIELD = ".".join(FEATURES)
 
 
 def split_off(value: Any, key: str | None) -> tuple[Any, dict[str, Any]]:

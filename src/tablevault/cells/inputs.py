@@ -27,7 +27,6 @@ from tablevault.text.wording import counted
 from tablevault.values.column import Rows, positions
 
 QUERY_FIELD, CONDITION_FIELD, WHEN_FIELD = "query", "condition", "when"
-FEATURES_FIELD = ".".join(FEATURES)
 _ONE = positions(1)
 _MOST_CELLS = 1000
 """An argument made of more cells is described, and not made again."""

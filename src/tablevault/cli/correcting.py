@@ -97,7 +97,7 @@ def confirm(
     """Record that cells are right as they are."""
     tv, rows = session.open(), [parse_key(key, json_key) for key in keys]
     done = tv.confirm(table, rows, column, reason=reason, version=version, process_id=process_id)
-    say_done(tv, done, f"{table}: {'; '.join(tv.get_process(done).notes)}", as_json)
+    say_done(tv, done, f"Checked {column} in {table}", as_json)
 
 
 def score(

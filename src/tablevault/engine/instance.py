@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tablevault.cells.rows import moved_from
 from tablevault.references.source import Source
+from tablevault.store.cascades import CascadeInfo
 from tablevault.store.column_writer import ColumnWriter
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
@@ -18,7 +19,6 @@ from tablevault.store.parquet import put_source_rows
 from tablevault.store.records import (
     Arrivals,
     BuilderInfo,
-    CascadeInfo,
     ColumnInfo,
     Edge,
     FormerName,

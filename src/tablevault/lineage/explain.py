@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+from tablevault.cascade.fields import FEATURES_FIELD
 from tablevault.cells.flows import passes_rows_on
-from tablevault.cells.inputs import FEATURES_FIELD, WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
+from tablevault.cells.inputs import WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
 from tablevault.cells.rows import find_row
 from tablevault.cells.sources import InstanceCache
 from tablevault.errors import ArgumentError

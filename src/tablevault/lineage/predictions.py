@@ -10,10 +10,10 @@ from tablevault.cells.sources import InstanceCache
 from tablevault.lineage.explanation import Audit, Prediction, TrainingCalls
 from tablevault.lineage.made_by import MadeBy
 from tablevault.store import calls
+from tablevault.store.cascades import WalkInfo
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Mark
 from tablevault.store.origins import cost_of, read_origins
-from tablevault.store.records import WalkInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Rows

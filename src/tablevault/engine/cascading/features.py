@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.builder import Cascade, located
+from tablevault.builders.builder import located
+from tablevault.builders.cascading import Cascade
 from tablevault.builders.context import CallError
-from tablevault.cascade.fields import FEATURES
+from tablevault.cascade.fields import FEATURES, FEATURES_FIELD
 from tablevault.cascade.table import Floats
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step
@@ -35,8 +36,8 @@ class Features:
         self._run, self._file, count = run, step.builder.file, run.info.rows
         resolver = run.resolver(step, run.instance.source())
         with located(self._file, *FEATURES):
-            self._resolved = resolver.resolve(cascade.features.part, positions(count))
-        self.uses = [(cascade.features.field, use) for use in resolver.uses if cascade.options.features]
+            self._resolved = resolver.resolve(cascade.features, positions(count))
+        self.uses = [(FEATURES_FIELD, use) for use in resolver.uses if cascade.options.features]
         problems = self._resolved.problems
         self.is_usable = np.ones(count, bool)
         self.is_usable[list(problems)] = False

@@ -18,10 +18,10 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.errors import FormatError
 from tablevault.store import disk
+from tablevault.store.cascades import CascadeInfo, WalkInfo
 from tablevault.store.instances import Instance
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.parquet import Ranges, read_ranges
-from tablevault.store.records import CascadeInfo, WalkInfo
 
 _DAMAGED = "the stored state of its cascade is damaged, so rows that it had predicted are audited again"
 

@@ -14,9 +14,9 @@ from tablevault.engine.cascading.rows import CascadeRows
 from tablevault.engine.run import Run
 from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.engine.steps.sorting import SortedRows
+from tablevault.store.cascades import CascadeInfo, LabelInfo, WalkInfo
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
-from tablevault.store.records import CascadeInfo, LabelInfo, WalkInfo
 from tablevault.text.wording import counted
 from tablevault.values.text import money, shorten
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.builder import Cascade
+from tablevault.builders.cascading import Cascade
 from tablevault.cascade.table import Table
 from tablevault.engine.cascading.features import Features
 from tablevault.engine.corrections import AppliedCorrections

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.builder import Cascade
+from tablevault.builders.cascading import Cascade
 from tablevault.cascade.classifier import require_extra
 from tablevault.cascade.result import Result
 from tablevault.cascade.steps import Ask, advance, call_range, so_far
@@ -22,9 +22,9 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.sorting import RowSorter, SortedRows
+from tablevault.store.cascades import CascadeInfo
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.records import CascadeInfo
 from tablevault.text.wording import counted
 from tablevault.values.column import Rows
 from tablevault.values.failure import Failure

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.cells.inputs import FEATURES_FIELD, BuilderInputs
+from tablevault.cascade.fields import FEATURES_FIELD
+from tablevault.cells.inputs import BuilderInputs
 from tablevault.forgetting.deciding.classifiers import lose_classifier
 from tablevault.forgetting.deciding.losses import Losses
 from tablevault.forgetting.deciding.rows import reads_harm
