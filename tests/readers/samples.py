@@ -1,6 +1,7 @@
 """Small model-written documents of each kind, built from their markup."""
 
 import io
+import struct
 import zipfile
 
 import xlsxwriter
@@ -165,6 +166,33 @@ def xlsx(rows, merges=(), **cells):
         for address, value in cells.items():
             sheet.write(address, value)
     return data.getvalue()
+
+
+def xlsb(rows, merge):
+    """A binary workbook of short texts. `merge` is its first and last row, then first and last column."""
+
+    def record(kind, *fields):
+        body = b"".join(
+            struct.pack("<I", len(field)) + field.encode("utf-16-le")
+            if isinstance(field, str)
+            else struct.pack("<I", field)
+            for field in fields
+        )
+        return bytes([kind, len(body)] if kind < 128 else [kind, 1, len(body)]) + body
+
+    sheet = record(0x81) + record(0x94, 0, len(rows) - 1, 0, len(rows[0]) - 1) + record(0x91)
+    for number, row in enumerate(rows):
+        sheet += record(0, number, 0, 0, 0, 0)
+        sheet += b"".join(record(6, at, 0, text) for at, text in enumerate(row) if text)
+    sheet += record(0x92) + record(0xB1, 1) + record(0xB0, *merge) + record(0xB2) + record(0x82)
+    link = '<Relationship Id="r1" Type="worksheet" Target="worksheets/sheet1.bin"/>'
+    return archive(
+        {
+            "xl/workbook.bin": record(0x9C, 0, 1, "r1", "Sheet1") + record(0x90) + record(0x84),
+            "xl/_rels/workbook.bin.rels": f"<Relationships>{link}</Relationships>",
+            "xl/worksheets/sheet1.bin": sheet,
+        }
+    )
 
 
 def msg(**streams):

@@ -6,7 +6,7 @@ import io
 import openpyxl
 import pytest
 import xlsxwriter
-from readers.samples import ods, ods_row, xlsx
+from readers.samples import ods, ods_row, xlsb, xlsx
 from support import cells
 
 from tablevault import ArgumentError, TableVaultError, TableVaultWarning
@@ -28,6 +28,15 @@ def test_a_merged_value_is_in_each_cell_that_it_covers(ingest):
     book = xlsx(rows, ["A1:C1", "A4:A5", "B5:C5", "A6:A7"])
     assert ingest(book) == {"region": ["North", "North", "South"], "a": [1, 3, 4], "b": [2, 3, 5]}
     assert ingest(book, reader=1)["region"] == ["North", None, "South"]
+
+
+def test_an_opendocument_sheet_with_no_merges_is_read(ingest):
+    assert ingest(ods(ods_row("a", "b") + ods_row("x", "y")), "a.ods") == {"a": ["x"], "b": ["y"]}
+
+
+def test_a_binary_workbook_is_read_as_if_nothing_were_merged(ingest):
+    book = xlsb([["region", "town"], ["North", "x"], [None, "y"]], merge=(1, 2, 0, 0))
+    assert ingest(book, "a.xlsb") == {"region": ["North", None], "town": ["x", "y"]}
 
 
 SALES = {"Region": ["North"], "Sales Q1": [1], "Sales Q2": [2]}

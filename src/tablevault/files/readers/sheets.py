@@ -114,6 +114,10 @@ class _Workbook:
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         ]
         self._parts = sheet_xml.sheet_parts(self.package) if self.package else {}
+        # The parser has no merges for .ods. Only some of its versions have them for .xlsb, and a file
+        # must give the same cells with each.
+        is_binary = self.package is not None and self.package.has("xl/workbook.bin")
+        self._uses_parser_merges = not self.opendocument and not is_binary
 
     def sheet(self, title: str) -> Sheet:
         known = self.opendocument.get(title, sheet_xml.OpenDocumentSheet())
@@ -139,7 +143,8 @@ class _Workbook:
             for number, cells in enumerate(loaded.iter_rows())
             if cells.count("") < len(cells) and not all(map(is_blank, cells))
         }
-        return Sheet(title, rows, columns, known.merges or loaded.merged_cell_ranges or [], findings)
+        merges = loaded.merged_cell_ranges if self._uses_parser_merges else known.merges
+        return Sheet(title, rows, columns, merges or [], findings)
 
     def _check_cells(self, rows: int, columns: int) -> None:
         if rows * columns > limits.MAX_SHEET_CELLS:
