@@ -17,6 +17,15 @@ from support import cells, column, execute, module, write_docs
 
 from tablevault import StorageError
 
+# It imports nothing from the tests, whose folder the reader below may not be allowed to enter.
+SAVE = """
+from pathlib import Path
+
+def save(text, folder):
+    Path(folder, "page.txt").write_text(text.upper())
+    return "page.txt"
+"""
+
 READER = """
 import os, sys
 from tablevault import StorageError, TableVault
@@ -46,7 +55,7 @@ for write in (lambda: tv.create_table("new"), lambda: tv.execute_instance("out")
 @pytest.mark.skipif(not hasattr(os, "geteuid"), reason="needs POSIX permissions")
 def test_a_read_only_vault_reads_and_refuses_writes(tv):
     write_docs(tv, {1: "one"})
-    module(tv, CODE)
+    module(tv, SAVE)
     execute(tv, "out", page=PAGE)
     with tempfile.TemporaryDirectory() as folder:  # other users cannot enter pytest's own
         copy = shutil.copytree(tv.path, Path(folder, "vault"))
