@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from tablevault.workflow.recipes import builder_text
+from tablevault.writes.build.recipes import builder_text
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_real_data = pytest.mark.skipif(

@@ -24,11 +24,11 @@ from measure import Result, expect, scaled, timed
 from peers.environments import Peer, run_script
 
 from tablevault import TableVault, TableVaultWarning, embed, llm
-from tablevault.cascade import steps
-from tablevault.cascade.bound import error_budget
-from tablevault.cascade.classifier import require_extra
-from tablevault.cascade.state import State
-from tablevault.cascade.table import Settings, Table
+from tablevault.engine.cascade import steps
+from tablevault.engine.cascade.bound import error_budget
+from tablevault.engine.cascade.classifier import require_extra
+from tablevault.engine.cascade.state import State
+from tablevault.engine.cascade.table import Settings, Table
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS
 from tablevault.values.statistics import at_most
 
@@ -132,7 +132,7 @@ def _watched() -> Iterator[_Seen]:
         seen.state, seen.table, seen.cpu = step.state, table, seen.cpu + span.cpu
         return step
 
-    with mock.patch("tablevault.engine.cascading.running.advance", advance), warnings.catch_warnings():
+    with mock.patch("tablevault.engine.cascade.running.advance", advance), warnings.catch_warnings():
         warnings.simplefilter("ignore", TableVaultWarning)  # each of 77 labels is rare
         yield seen
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
-from tablevault.core import TableVault
+
+from tablevault.vault import TableVault
 
 FILES = {
     "work.py": "def count(text):\n    return text.count('a')\n",

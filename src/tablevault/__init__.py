@@ -23,11 +23,11 @@ from tablevault.errors import (
 if TYPE_CHECKING:
     from tablevault.builders.context import report_usage
     from tablevault.engine.plan import Plan
-    from tablevault.lineage.explanation import Explanation
-    from tablevault.operations.running.process import Process
+    from tablevault.reads.explain.explanation import Explanation
     from tablevault.vault import TableVault, current_vault
-    from tablevault.workflow.model_recipes import embed, llm
-    from tablevault.workflow.recipes import call, resource
+    from tablevault.writes.build.model_recipes import embed, llm
+    from tablevault.writes.build.recipes import call, resource
+    from tablevault.writes.running.process import Process
 
 __all__ = [
     "ArgumentError",
@@ -58,16 +58,16 @@ __all__ = [
 
 # Loaded on first use, so that importing the package does not load pandas.
 _HOMES = {
-    "Explanation": "lineage.explanation",
+    "Explanation": "reads.explain.explanation",
     "Plan": "engine.plan",
-    "Process": "operations.running.process",
+    "Process": "writes.running.process",
     "TableVault": "vault",
-    "call": "workflow.recipes",
+    "call": "writes.build.recipes",
     "current_vault": "vault",
-    "embed": "workflow.model_recipes",
-    "llm": "workflow.model_recipes",
+    "embed": "writes.build.model_recipes",
+    "llm": "writes.build.model_recipes",
     "report_usage": "builders.context",
-    "resource": "workflow.recipes",
+    "resource": "writes.build.recipes",
 }
 
 

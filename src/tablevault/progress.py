@@ -9,8 +9,8 @@ from typing import Any
 
 from tablevault.store.notes import waiting_note
 from tablevault.store.records import Tally
-from tablevault.text.escaping import one_line
 from tablevault.values.text import money
+from tablevault.values.wording import one_line
 
 
 def _in_notebook() -> bool:

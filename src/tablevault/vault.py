@@ -13,42 +13,43 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 from tablevault import progress as display
 from tablevault.builders.context import current_call
 from tablevault.errors import ArgumentError, ProcessError
-from tablevault.operations import drafts, external, tables, upkeep, versions
-from tablevault.operations.actor import PLANNING, Actor, no_progress
-from tablevault.operations.corrections import correcting
-from tablevault.operations.ending import clear_leftovers, recover
-from tablevault.operations.running import execution, process, steering, trials
-from tablevault.operations.running.jobs import Request, check_cap, make_options
-from tablevault.reading import recorded
-from tablevault.reading.contents import RowChoice
-from tablevault.reads import Reads
+from tablevault.reads import recorded
+from tablevault.reads.api import Reads
+from tablevault.reads.contents import RowChoice
 from tablevault.store import names
 from tablevault.store.lookup import version_tried
 from tablevault.store.names import UNNAMED
 from tablevault.store.opening import open_store
 from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.verify import verify
-from tablevault.text.wording import counted
 from tablevault.values import convert
-from tablevault.workflow import build, dry_run, ingest, refresh
-from tablevault.workflow.folder import run as run_folder
-from tablevault.workflow.recipes import Recipe
-from tablevault.workflow.rows import RowOptions
-from tablevault.workflow.writing import Columns
+from tablevault.values.wording import counted
+from tablevault.writes import drafts, external, tables, upkeep, versions
+from tablevault.writes.actor import PLANNING, Actor, no_progress
+from tablevault.writes.build import build, dry_run, refresh
+from tablevault.writes.build.folder import run as run_folder
+from tablevault.writes.build.recipes import Recipe
+from tablevault.writes.build.rows import RowOptions
+from tablevault.writes.build.writing import Columns
+from tablevault.writes.corrections import correcting
+from tablevault.writes.ending import clear_leftovers, recover
+from tablevault.writes.ingest import ingest
+from tablevault.writes.running import execution, process, steering, trials
+from tablevault.writes.running.jobs import Request, check_cap, make_options
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
     from tablevault.engine.plan import Plan
-    from tablevault.forgetting.report import Forgotten
-    from tablevault.lineage.explanation import Explanation
-    from tablevault.lineage.graph import Lineage
-    from tablevault.operations.running.process import Process
-    from tablevault.operations.running.score import Score
-    from tablevault.reading.audit import Audit
+    from tablevault.reads.audit import Audit
+    from tablevault.reads.explain.explanation import Explanation
+    from tablevault.reads.lineage import Lineage
     from tablevault.store.erase import Freed
     from tablevault.store.records import OperationInfo
+    from tablevault.writes.forget.report import Forgotten
+    from tablevault.writes.running.process import Process
+    from tablevault.writes.running.score import Score
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -844,7 +845,7 @@ class TableVault:
         CSV is made safe for spreadsheets unless `raw`. After an error, an earlier export is as it was.
         An `s3://`, `gs://` or `az://` URL is uploaded to file by file, the data last, and gives URLs back.
         """
-        from tablevault.export import export
+        from tablevault.reads.export import export
 
         if self._actor.call:  # a function that exports has read the table
             self.iter_batches(table_name, instance_id, version=version)
@@ -921,7 +922,7 @@ class TableVault:
         fed become failed, until `refresh`. Later writes leave the rows out. It is all or nothing, and
         raises `LockError` while an unfinished operation holds the rows. Gives what was or would be erased.
         """
-        from tablevault.forgetting.forget import forget
+        from tablevault.writes.forget.forget import forget
 
         return forget(self._actor, table_name, keys, where, reason, self.sql, dry_run=dry_run)
 

@@ -15,7 +15,7 @@ from tablevault import ArgumentError, NotFoundError, TableVaultError, llm
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.serve import serve
 from tablevault.mcp.server import make_server
-from tablevault.workflow.recipes import builder_text
+from tablevault.writes.build.recipes import builder_text
 
 CODE = """
 import os

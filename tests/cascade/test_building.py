@@ -45,7 +45,7 @@ def test_a_label_rarer_than_the_disagreement_allowed_is_warned_of(job):
 
 
 def test_a_small_table_goes_to_the_model_and_says_so_with_no_extra(job, monkeypatch):
-    monkeypatch.setattr("tablevault.cascade.classifier._libraries", None)
+    monkeypatch.setattr("tablevault.engine.cascade.classifier._libraries", None)
     job.ingest(range(30))
     assert "too few rows for the cascade to gain" in repr(job.plan(cascade={"agreement": 0.9}))
     summary = job.build(cascade={"agreement": 0.9}).summary()
@@ -319,7 +319,7 @@ def test_a_missing_extra_or_model_is_reported_before_any_call(job, monkeypatch, 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     with pytest.raises(ExecutionError, match=r"Hugging Face failed.*name it in features"):
         job.build(cascade={"agreement": 0.9})
-    from tablevault.cascade.classifier import _libraries
+    from tablevault.engine.cascade.classifier import _libraries
 
     _libraries.cache_clear()
     monkeypatch.setitem(sys.modules, "sklearn.linear_model", None)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from tablevault.cascade.classifier import fit
+from tablevault.engine.cascade.classifier import fit
 from tablevault.errors import ArgumentError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -54,7 +54,7 @@ def test_scikit_learn_is_needed_only_to_train_and_its_absence_names_the_extra():
     program = """
 import sys
 sys.modules["sklearn"] = None
-from tablevault.cascade.steps import Settings, State, Table, advance, call_range
+from tablevault.engine.cascade.steps import Settings, State, Table, advance, call_range
 given = State(), Table([b"%d" % row for row in range(1000)], 2, None), Settings(0.9)
 print(call_range(*given))
 advance(*given)

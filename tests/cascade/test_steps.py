@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tablevault.cascade.guarantee import Guarantee
-from tablevault.cascade.state import State, decode, encode
-from tablevault.cascade.steps import Ask, advance, call_range
-from tablevault.cascade.table import Settings, Table
+from tablevault.engine.cascade.guarantee import Guarantee
+from tablevault.engine.cascade.state import State, decode, encode
+from tablevault.engine.cascade.steps import Ask, advance, call_range
+from tablevault.engine.cascade.table import Settings, Table
 from tablevault.errors import ArgumentError, FormatError
 
 CHOICES = ["a", "b", "c", "never"]

@@ -11,7 +11,7 @@ import pytest
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault.builders.schema import builder_schema
-from tablevault.workflow.recipes import builder_text
+from tablevault.writes.build.recipes import builder_text
 
 CODE = """
 from tablevault import report_usage

@@ -6,9 +6,9 @@ import textwrap
 
 import pytest
 
-from tablevault.code.analysis.fingerprint import fingerprint
-from tablevault.code.capture import capture
-from tablevault.code.loader import ModuleLoader
+from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.builders.python.capture import capture
+from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import BuilderError
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.TableVaultWarning")

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tablevault.code.loader import ModuleLoader
+from tablevault.builders.python.loader import ModuleLoader
 
 DEFINITIONS = """\
 import re, dataclasses, functools
@@ -26,7 +26,7 @@ def f(text):
 
 """
 SAVE = """\
-from tablevault.code.capture import capture
+from tablevault.builders.python.capture import capture
 _ = open("captured.py", "w").write(capture(f).source)
 """
 NOTEBOOK = """\

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tablevault.code.loader import ModuleLoader
+from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import BuilderError
 
 

@@ -12,12 +12,12 @@ from support import cells, column, draft, execute, index_of, module, write, writ
 from tablevault import BudgetError, ExecutionError, TableReferenceError, TableVault, call
 from tablevault.store import first_release
 from tablevault.store.notes import Note, NoteKind
-from tablevault.text.escaping import one_line
 from tablevault.values.column import Column
 from tablevault.values.equality import differing_cells, same_cell
 from tablevault.values.failure import FailureKind
 from tablevault.values.plain import Artifact
-from tablevault.workflow.recipes import builder_text
+from tablevault.values.wording import one_line
+from tablevault.writes.build.recipes import builder_text
 
 TEXT = "<<docs.text[self.key]>>"
 KINDS = [

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tablevault import BuilderError
-from tablevault.files import yaml_file
-from tablevault.workflow.recipes import builder_text
+from tablevault.formats import yaml_file
+from tablevault.writes.build.recipes import builder_text
 
 
 def read(text):

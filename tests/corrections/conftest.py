@@ -1,7 +1,7 @@
 import pytest
 from support import column, execute, module, write_docs
 
-from tablevault.workflow.recipes import builder_text
+from tablevault.writes.build.recipes import builder_text
 
 
 @pytest.fixture

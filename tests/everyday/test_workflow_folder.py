@@ -4,7 +4,7 @@ import pytest
 from support import cells, column, index_of
 
 from tablevault import ArgumentError, BuilderError, TableVault, TableVaultError
-from tablevault.workflow.recipes import builder_text
+from tablevault.writes.build.recipes import builder_text
 
 CODE = "from support import note\ndef shout(text):\n    return note(text).upper()\n"
 FROM_CSV = index_of(

@@ -16,8 +16,8 @@ from python_calamine import CalamineWorkbook
 from support import write
 
 from tablevault import ArgumentError
-from tablevault.export.cells import Cells
-from tablevault.export.excel import write_workbook
+from tablevault.reads.export.cells import Cells
+from tablevault.reads.export.excel import write_workbook
 from tablevault.values.column import Column, Frame
 
 PARIS = dt.datetime(2026, 3, 1, 12, 0, 0, 5, ZoneInfo("Europe/Paris"))

@@ -13,7 +13,7 @@ import pytest
 from support import cells, wait_until
 
 from tablevault import ArgumentError, TableVault, TableVaultWarning
-from tablevault.engine.intake.taking import Intake
+from tablevault.engine.ingest.taking import Intake
 from tablevault.store import columns
 
 
@@ -172,8 +172,8 @@ def test_a_replace_counts_its_rows_and_says_when_most_are_removed(tv, key):
 def test_two_appends_at_once_both_land_however_long_one_takes(tv, monkeypatch):
     tv.ingest("t", rows([1]), primary_key="id")
     inside, tries, take = threading.Event(), [], Intake.take
-    monkeypatch.setattr("tablevault.operations.protocol.LOCK_WAIT", 0.01)
-    monkeypatch.setattr("tablevault.operations.protocol.recover", lambda store: tries.append(1) or True)
+    monkeypatch.setattr("tablevault.writes.protocol.LOCK_WAIT", 0.01)
+    monkeypatch.setattr("tablevault.writes.protocol.recover", lambda store: tries.append(1) or True)
 
     def slowly(self, incoming):
         inside.set()

@@ -14,8 +14,8 @@ import pytest
 from support import cells
 
 from tablevault import ArgumentError, TableVaultError
-from tablevault.remotes.copies import upload
 from tablevault.store.objects import Objects
+from tablevault.store.places.copies import upload
 
 
 def brought(tv, key, column="id"):
@@ -89,7 +89,7 @@ def test_compressed_files_are_read_within_a_limit(tv, drop, monkeypatch, suffix,
 
     tv.ingest("t", drop(f"a.csv.{suffix}", packed(b"n\n1\n") + packed(b"2\n")))
     assert cells(tv, "t") == {"n": [1, 2]}
-    monkeypatch.setattr("tablevault.files.readers.limits.UNPACKED_BYTES", (1000, 2))
+    monkeypatch.setattr("tablevault.formats.limits.UNPACKED_BYTES", (1000, 2))
     for content, message in [
         (packed(b"n\n" + b"1\n" * 10**5), "bytes when unpacked"),
         (packed(b"n\n1\n2\n")[:-3], f"is damaged, or is not a {codec} file"),
@@ -129,8 +129,8 @@ def test_what_is_read_in_slices_gives_the_table_that_is_read_whole(tv, tmp_path,
     pq.write_table(tv.get_arrow("t").drop_columns("v"), file := tmp_path / "a.parquet", row_group_size=30)
     tv.ingest("file", file)
     monkeypatch.setattr("tablevault.values.convert.SLICE_BYTES", 100)
-    monkeypatch.setattr("tablevault.files.readers.parquet.HELD_BYTES", 0)
-    monkeypatch.setattr("tablevault.files.readers.parquet._MOST_ROWS", 7)
+    monkeypatch.setattr("tablevault.formats.parquet.HELD_BYTES", 0)
+    monkeypatch.setattr("tablevault.formats.parquet._MOST_ROWS", 7)
     assert "nothing changed" in tv.get_process(tv.ingest("t", frame)).summary()
     tv.ingest("sliced", file)
     assert tv.get_arrow("sliced").equals(tv.get_arrow("file")) and frame["v"][8][0] == 8

@@ -17,10 +17,10 @@ from guarantees.disks import copy_with_links
 from support import cells, module, write_docs
 
 from tablevault import FormatError, StorageError, TableVault, TableVaultWarning, call
-from tablevault.operations import ingesting
 from tablevault.store import names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
+from tablevault.writes.ingest import ingesting
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 TEXT = "<<docs.text[self.key]>>"

@@ -10,7 +10,7 @@ from support import cells, column, draft, execute, module, wait_until, write_doc
 
 from tablevault import ExecutionError, LockError, NotFoundError, TableVault, TableVaultError
 
-WAIT = "tablevault.operations.protocol.LOCK_WAIT"
+WAIT = "tablevault.writes.protocol.LOCK_WAIT"
 CONFLICTS = {
     "execute the draft": lambda tv: tv.execute_instance("out"),
     "replace the draft": lambda tv: tv.create_instance("out"),

@@ -8,7 +8,7 @@ from support import cells, index_of
 
 from tablevault import TableVault
 from tablevault.store import staging
-from tablevault.workflow.recipes import builder_text
+from tablevault.writes.build.recipes import builder_text
 
 
 def project(root, kind):

@@ -10,7 +10,7 @@ import pytest
 import tablevault
 from tablevault.builders.schema import builder_schema
 from tablevault.demo.story import SAMPLES
-from tablevault.files import yaml_file
+from tablevault.formats import yaml_file
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/README.md"]

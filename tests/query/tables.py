@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from tablevault.builders.references.source import Source
+from tablevault.builders.sql.rows import run
 from tablevault.errors import NotFoundError
-from tablevault.query.rows import run
-from tablevault.references.source import Source
 from tablevault.values.column import Column
 from tablevault.values.failure import Failure
 

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 from query.tables import FAILED, finder, query, rows_of, source
 
+from tablevault.builders.sql.rows import outline
 from tablevault.errors import ExecutionError
-from tablevault.query.rows import outline
 
 T = {
     "id": [1, 2, 3, 4, 5, 6],

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pytest
 from query.tables import FAILED, finder, query, rows_of, source
 
+from tablevault.builders.references.source import Source
+from tablevault.builders.sql import sandbox
+from tablevault.builders.sql.records import TableUse
+from tablevault.builders.sql.rows import outline, tables_named
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.query import sandbox
-from tablevault.query.records import TableUse
-from tablevault.query.rows import outline, tables_named
-from tablevault.references.source import Source
 from tablevault.store.traces import SourceRows, Trace, flows, sources_of
 from tablevault.values.column import Column
 from tablevault.values.failure import NOT_MADE, FailureKind
@@ -174,5 +174,5 @@ def test_the_time_limit_and_an_unknown_key():
 
 
 def test_records_do_not_load_duckdb():
-    code = "import sys, tablevault.query.records; assert 'duckdb' not in sys.modules"
+    code = "import sys, tablevault.builders.sql.records; assert 'duckdb' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

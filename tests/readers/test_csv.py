@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tablevault.errors import ArgumentError, TableVaultWarning
-from tablevault.files.readers import limits
-from tablevault.files.readers.options import ReadOptions
-from tablevault.files.readers.tables import read_table
+from tablevault.formats import limits
+from tablevault.formats.options import ReadOptions
+from tablevault.formats.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
 

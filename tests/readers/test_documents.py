@@ -119,7 +119,7 @@ def test_a_missing_document_or_a_folder_is_an_error(tmp_path):
 def test_importing_the_readers_loads_no_heavy_package():
     script = (
         "import sys, tablevault; before = set(sys.modules)\n"
-        "import tablevault.files.readers.tables, tablevault.files.readers.documents\n"
+        "import tablevault.formats.tables, tablevault.formats.documents\n"
         "heavy = {'pyarrow', 'pandas', 'pypdfium2', 'python_calamine', 'charset_normalizer'}\n"
         "print(sorted(heavy & (set(sys.modules) - before)))"
     )

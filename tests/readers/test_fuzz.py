@@ -16,11 +16,11 @@ from readers import cases
 from readers.samples import archive, xlsx
 
 from tablevault.errors import ArgumentError
-from tablevault.files.readers.documents import parse
-from tablevault.files.readers.options import ReadOptions
-from tablevault.files.readers.sheets import parse_sheet
-from tablevault.files.readers.tables import read_table
-from tablevault.files.readers.workbooks import sheet_columns
+from tablevault.formats.documents import parse
+from tablevault.formats.options import ReadOptions
+from tablevault.formats.sheets import parse_sheet
+from tablevault.formats.tables import read_table
+from tablevault.formats.workbooks import sheet_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::tablevault.errors.TableVaultWarning")
 

@@ -18,11 +18,11 @@ from readers.samples import docx, ods, ods_row, opendocument, pdf, xlsx
 from support import cells, wait_until
 
 from tablevault import ArgumentError, TableVaultError, TableVaultWarning
-from tablevault.files.readers import limits
-from tablevault.files.readers.documents import parse
-from tablevault.files.readers.isolation import run_isolated
-from tablevault.files.readers.options import ReadOptions
-from tablevault.files.readers.tables import read_table
+from tablevault.formats import limits
+from tablevault.formats.documents import parse
+from tablevault.formats.isolation import run_isolated
+from tablevault.formats.options import ReadOptions
+from tablevault.formats.tables import read_table
 
 ALLOWANCE = limits.for_parsing(0)
 _GAP = '<table:table-row table:number-rows-repeated="1048573"><table:table-cell/></table:table-row>'
@@ -107,7 +107,7 @@ def test_files_are_read_side_by_side_in_processes_that_then_end(tmp_path):
 def test_a_folder_is_read_by_a_thread_for_each_core(tv, saved, tmp_path, monkeypatch):
     together = threading.Barrier(3, timeout=60)
     monkeypatch.setattr("tablevault.builders.function_types.usable_cores", lambda: 3)
-    monkeypatch.setattr("tablevault.files.readers.documents.run_isolated", lambda *_: [str(together.wait())])
+    monkeypatch.setattr("tablevault.formats.documents.run_isolated", lambda *_: [str(together.wait())])
     for name in "abc":
         saved(f"{name}.pdf", name)
     tv.ingest("docs", tmp_path / "in")

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tablevault.errors import ArgumentError, TableVaultWarning
-from tablevault.files.readers import limits
-from tablevault.files.readers.options import ReadOptions
-from tablevault.files.readers.tables import read_table
+from tablevault.formats import limits
+from tablevault.formats.options import ReadOptions
+from tablevault.formats.tables import read_table
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
 

@@ -16,14 +16,14 @@ from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.builders.registry import builder_type
 from tablevault.cli.main import COMMANDS, parser_of, root_parser
 from tablevault.engine.plan import BuilderPlan
-from tablevault.files.readers.options import ReadOptions
-from tablevault.forgetting.report import TableLoss
-from tablevault.lineage.explanation import Audit, Prediction, TrainingCalls
+from tablevault.formats.options import ReadOptions
 from tablevault.mcp.reading import Reading
 from tablevault.mcp.writing import Writing
-from tablevault.reading.metadata import TYPES
+from tablevault.reads.explain.explanation import Audit, Prediction, TrainingCalls
+from tablevault.reads.metadata import TYPES
 from tablevault.web.app import ROUTES
-from tablevault.workflow.recipes import Recipe
+from tablevault.writes.build.recipes import Recipe
+from tablevault.writes.forget.report import TableLoss
 
 
 def signature(name, function):

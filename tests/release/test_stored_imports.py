@@ -11,10 +11,10 @@ import tablevault
 from tablevault import TableVault, call, plugins
 from tablevault.builders.functions.documents import split_text
 from tablevault.builders.functions.registry import BUILT_INS
-from tablevault.code.analysis.fingerprint import fingerprint
-from tablevault.code.capture.installed import find_export
+from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.builders.python.capture.installed import find_export
 from tablevault.plugins import CallError, record_detail, wait
-from tablevault.reads import Reads
+from tablevault.reads.api import Reads
 
 FIRST_RELEASE = """\
 from tablevault.builders.context import CallError, record_detail, wait

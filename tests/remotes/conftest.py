@@ -4,8 +4,8 @@ import os
 import pytest
 from object_store import free_port, point_at
 
-from tablevault.remotes import place as places
-from tablevault.remotes.remote import Remote, open_place
+from tablevault.sharing.remote.remote import Remote, open_place
+from tablevault.store.places import place as places
 
 
 @pytest.fixture(autouse=True)

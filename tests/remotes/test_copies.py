@@ -5,11 +5,11 @@ import pytest
 from support import write_docs
 
 from tablevault import ArgumentError, NotFoundError, StorageError, call
-from tablevault.export.output import result_writer
-from tablevault.remotes.copies import download_files, files_in, local_copy, upload
-from tablevault.remotes.errors import RemoteError
-from tablevault.remotes.place import Listed
-from tablevault.remotes.remote import open_place
+from tablevault.reads.export.output import result_writer
+from tablevault.sharing.remote.remote import open_place
+from tablevault.store.places.copies import download_files, files_in, local_copy, upload
+from tablevault.store.places.errors import RemoteError
+from tablevault.store.places.place import Listed
 
 NAMES = ["a.csv", "b é%41#.txt", "in/c.csv", "in/deep/d.csv"]
 

@@ -5,9 +5,9 @@ import pytest
 from remotes.pushing import every_kind, fetched, folder_only, last, named, push
 
 from tablevault import ArgumentError, FormatError, NotFoundError
-from tablevault.remotes.errors import BehindError, RemoteError, ReplacedError, TransientError
-from tablevault.remotes.log import Entry
-from tablevault.remotes.remote import Remote, open_place
+from tablevault.sharing.remote.log import Entry
+from tablevault.sharing.remote.remote import Remote, open_place
+from tablevault.store.places.errors import BehindError, RemoteError, ReplacedError, TransientError
 
 FIRST, SECOND = "log/000000000001.json", "log/000000000002.json"
 

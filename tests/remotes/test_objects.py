@@ -7,9 +7,9 @@ import pytest
 from remotes.pushing import MB, fetched, folder_only, last, named, noise, push
 
 from tablevault import ArgumentError, FormatError
-from tablevault.remotes import packs
-from tablevault.remotes.errors import MissingObjectsError, TransientError
-from tablevault.remotes.remote import Remote, open_place
+from tablevault.sharing.remote import packs
+from tablevault.sharing.remote.remote import Remote, open_place
+from tablevault.store.places.errors import MissingObjectsError, TransientError
 
 
 def test_objects_come_back_as_they_went_with_progress(remote, start, place, tmp_path):
@@ -136,7 +136,7 @@ def test_after_an_outage_only_the_rest_is_sent(bucket):
 
 KILLED = """
 import hashlib, os, signal, sys
-from tablevault.remotes.remote import Remote
+from tablevault.sharing.remote.remote import Remote
 objects = {hashlib.sha256(each).hexdigest(): each for each in (bytes(1 << 20), b"small" * 1000)}
 remote = Remote(sys.argv[1])
 def kill(done, total):

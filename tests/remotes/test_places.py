@@ -9,10 +9,10 @@ from object_store import KEY, SECRET
 from remotes.pushing import MB, every_kind, folder_only, named, noise
 
 from tablevault import ArgumentError, FormatError
-from tablevault.remotes.errors import RemoteError
-from tablevault.remotes.parallel import Meter
-from tablevault.remotes.place import Listed, Traffic
-from tablevault.remotes.remote import Remote, open_place
+from tablevault.sharing.remote.remote import Remote, open_place
+from tablevault.store.places.errors import RemoteError
+from tablevault.store.places.parallel import Meter
+from tablevault.store.places.place import Listed, Traffic
 
 
 @every_kind

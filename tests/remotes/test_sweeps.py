@@ -7,13 +7,13 @@ import pytest
 from remotes.pushing import MB, every_byte, fetched, folder_only, last, named, noise, push
 
 from tablevault import FormatError
-from tablevault.remotes import packs, sweep
-from tablevault.remotes.errors import BehindError, MissingObjectsError
-from tablevault.remotes.folder import FolderPlace
-from tablevault.remotes.log import Log
-from tablevault.remotes.place import Place
-from tablevault.remotes.remote import Remote
+from tablevault.sharing.remote import packs, sweep
+from tablevault.sharing.remote.log import Log
+from tablevault.sharing.remote.remote import Remote
 from tablevault.store import system
+from tablevault.store.places.errors import BehindError, MissingObjectsError
+from tablevault.store.places.folder import FolderPlace
+from tablevault.store.places.place import Place
 
 PRIVATE, OTHERS = named(b"Ada's address"), named(b"one", b"two")
 

@@ -6,7 +6,7 @@ import pytest
 from support import cells
 
 from tablevault import ArgumentError, NotFoundError, TableReferenceError, TableVaultWarning, call
-from tablevault.query.sandbox import planning_sandbox
+from tablevault.builders.sql.sandbox import planning_sandbox
 
 RECORDS = [[{"what": "a", "cost": 1}], [{"what": "b", "cost": 2}]]
 ASK = {"x": call("work.ask", prompt="<<self.what[index]>>")}

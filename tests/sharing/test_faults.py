@@ -15,8 +15,8 @@ from sharing.team import add, column, exchange, label, open_vault, said, shared_
 from support import cells, module
 
 from tablevault import ArtifactError, FormatError, NotFoundError, StorageError, TableVault, TableVaultError
-from tablevault.remotes.remote import Remote
 from tablevault.sharing.records import hash_of
+from tablevault.sharing.remote.remote import Remote
 
 
 def test_eight_pushes_at_once_all_land(tv, tmp_path, anywhere):

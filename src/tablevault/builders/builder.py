@@ -9,14 +9,17 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tablevault.builders.cascade_options import FEATURES, split_off
 from tablevault.builders.cascading import Cascade, load_cascade
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
+from tablevault.builders.python.own_packages import OwnPackages, find_own_packages
 from tablevault.builders.query_type import CheckedQuery, SQLBuilder
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import escape_all, parse_text, parse_value
+from tablevault.builders.references.resolve import NoMatchError, Resolver, Use
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import ALL_COLUMNS, BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
-from tablevault.cascade.fields import FEATURES, split_off
-from tablevault.code.own_packages import OwnPackages, find_own_packages
 from tablevault.errors import (
     ArgumentError,
     BuilderError,
@@ -26,10 +29,7 @@ from tablevault.errors import (
     suggest,
     warn,
 )
-from tablevault.files.yaml_file import BuilderFile, Place
-from tablevault.references import syntax
-from tablevault.references.parse import escape_all, parse_text, parse_value
-from tablevault.references.resolve import NoMatchError, Resolver, Use
+from tablevault.formats.yaml_file import BuilderFile, Place
 from tablevault.values import hashing
 from tablevault.values.convert import check_column_names
 from tablevault.values.plain import UnstorableError, plain

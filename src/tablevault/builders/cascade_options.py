@@ -42,3 +42,15 @@ class CascadeOptions(BaseModel):
         if not isinstance(given.get("features"), str | None):
             raise ValueError("features is a reference, such as <<docs.text[self.key]>>")
         return given
+
+
+FEATURES = ("cascade", "features")
+"""The place in a builder file of what the classifier sees."""
+FEATURES_FIELD = ".".join(FEATURES)
+
+
+def split_off(value: Any, key: str | None) -> tuple[Any, dict[str, Any]]:
+    """A field's value without one key, and a mapping of that key alone. Any other value stays whole."""
+    if not isinstance(value, dict) or key is None or key not in value:
+        return value, {}
+    return {name: each for name, each in value.items() if name != key}, {key: value[key]}

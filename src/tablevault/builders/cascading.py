@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tablevault.builders.cascade_options import CascadeOptions
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import parse_value
 from tablevault.builders.spec import BuilderSpec, Cache, FieldError
-from tablevault.references import syntax
-from tablevault.references.parse import parse_value
 from tablevault.values.text import shorten
 
 

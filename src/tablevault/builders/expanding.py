@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tablevault.builders.sql.copies import Copied
 from tablevault.errors import ArgumentError
-from tablevault.query.copies import Copied
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.failure import Failure
 from tablevault.values.text import shorten

@@ -9,11 +9,11 @@ from pydantic import Field, field_validator
 
 from tablevault.builders.context import CallError
 from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
+from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import parse_value
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
-from tablevault.code.analysis.fingerprint import fingerprint
 from tablevault.errors import BuilderError, suggest
-from tablevault.references import syntax
-from tablevault.references.parse import parse_value
 from tablevault.store.records import CodeInfo
 from tablevault.store.system import usable_cores
 

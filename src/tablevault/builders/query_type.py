@@ -13,11 +13,11 @@ from pydantic import Field
 
 from tablevault.builders import expanding
 from tablevault.builders.expanding import SAMPLE, Earlier
+from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, FieldError, Names, Setup
+from tablevault.builders.sql.records import Result
 from tablevault.errors import suggest
-from tablevault.query.records import Result
-from tablevault.references.resolve import Use
-from tablevault.references.source import Source
 
 Find = Callable[[str, str | None], Source]
 
@@ -57,7 +57,7 @@ class CheckedQuery:
     """An `SQLBuilder`, checked against the tables that it names. DuckDB loads when one is made."""
 
     def __init__(self, spec: SQLBuilder, find: Find, earlier: Earlier = dict) -> None:
-        from tablevault.query.rows import outline
+        from tablevault.builders.sql.rows import outline
 
         self._spec, self._find, self._earlier = spec, find, earlier
         self.samples, self.explode = spec.samples, spec.explode
@@ -128,7 +128,7 @@ class CheckedQuery:
 
     @cached_property
     def result(self) -> Result:
-        from tablevault.query.rows import run
+        from tablevault.builders.sql.rows import run
 
         spec = self._spec
         order = [name for name in self.key if name in self._outline.columns and name not in spec.explode]

@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from tablevault.builders.cascade_options import CascadeOptions
-from tablevault.code.loader import ModuleLoader
+from tablevault.builders.python.loader import ModuleLoader
 from tablevault.store.records import CodeInfo
 from tablevault.values.dtypes import parse_dtype
 

@@ -53,7 +53,7 @@ def _field(text: str) -> tuple[str, Any]:
     except ValueError:
         if not value.lstrip().startswith(("{", "[")):
             return name, value
-    from tablevault.files import yaml_file
+    from tablevault.formats import yaml_file
 
     try:
         return name, yaml_file.parse(name, f"--field {name}", f"value: {value}").fields["value"]

@@ -25,7 +25,7 @@ from tablevault.cli.options import (
 )
 from tablevault.cli.output import say_done, say_executed
 from tablevault.cli.wiring import Command
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
 
 Name = Annotated[str, Argument(metavar="NAME", help="The name, without a suffix.", show_default=False)]
 AnyName = Annotated[

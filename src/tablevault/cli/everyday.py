@@ -35,11 +35,11 @@ from tablevault.cli.options import (
 from tablevault.cli.output import say, say_done, say_executed, say_json, say_result
 from tablevault.cli.wiring import Command
 from tablevault.errors import NotFoundError
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
 
 if TYPE_CHECKING:
     from tablevault.vault import TableVault
-    from tablevault.workflow.short_file import ShortFile
+    from tablevault.writes.build.short_file import ShortFile
 
 
 def init(
@@ -187,8 +187,8 @@ def build(
 
 
 def _read_short_file(source: str) -> "ShortFile":
-    from tablevault.files import yaml_file
-    from tablevault.workflow.short_file import read_short_file
+    from tablevault.formats import yaml_file
+    from tablevault.writes.build.short_file import read_short_file
 
     label = "the input" if source == "-" else source
     return read_short_file(yaml_file.parse("columns", label, read_input(source)))

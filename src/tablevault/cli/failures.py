@@ -12,7 +12,7 @@ from typing import Any
 import typer
 
 from tablevault.errors import BudgetError, KeyLengthError, LockError, TableVaultError, TableVaultWarning
-from tablevault.text.escaping import one_line, visible
+from tablevault.values.wording import one_line, visible
 
 FAILED, BLOCKED, INTERRUPTED = 1, 3, 130
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tablevault.cli.output import plain_data, say, say_json, say_json_list
-from tablevault.text.escaping import one_line, visible
+from tablevault.values.wording import one_line, visible
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.text.escaping import visible
+from tablevault.values.wording import visible
 
 if TYPE_CHECKING:
     from tablevault.vault import TableVault

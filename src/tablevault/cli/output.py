@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tablevault.text.escaping import UNSAFE, visible
+from tablevault.values.wording import UNSAFE, visible
 
 if TYPE_CHECKING:
     from tablevault.vault import TableVault

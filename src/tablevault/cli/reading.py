@@ -14,7 +14,7 @@ from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json,
 from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
 from tablevault.cli.wiring import Command
 from tablevault.errors import ArgumentError, NotFoundError, suggest
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -78,7 +78,7 @@ def show(
 
 
 def _dataframes(reader: "pa.RecordBatchReader", offset: int) -> Iterator["pd.DataFrame"]:
-    from tablevault.reading.batches import as_dataframe
+    from tablevault.reads.batches import as_dataframe
 
     for batch in reader:
         yield as_dataframe(batch[offset:])
@@ -258,7 +258,7 @@ def sql(
     """Query the tables and their metadata."""
     tv, write = session.open(), None
     if output is not None or format is not None:
-        from tablevault.export.output import result_writer
+        from tablevault.reads.export.output import result_writer
 
         output = "-" if output is None else output
         _check_json(output, as_json)

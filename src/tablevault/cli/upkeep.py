@@ -11,8 +11,7 @@ from tablevault.cli.failures import FAILED
 from tablevault.cli.options import Json, JsonKey, Session, Table, Yes, confirm, parse_key
 from tablevault.cli.output import say, say_json, say_result
 from tablevault.cli.wiring import Command
-from tablevault.text.escaping import visible
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted, visible
 
 
 def verify(session: Session, as_json: Json = False) -> None:

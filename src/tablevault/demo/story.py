@@ -14,8 +14,8 @@ from tablevault.errors import ArgumentError, ExecutionError, TableVaultError
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS
 from tablevault.store import disk
 from tablevault.vault import TableVault
-from tablevault.workflow.model_recipes import embed, llm
-from tablevault.workflow.recipes import call
+from tablevault.writes.build.model_recipes import embed, llm
+from tablevault.writes.build.recipes import call
 
 SAMPLES = Path(__file__).parent / "samples"
 GENRES = {

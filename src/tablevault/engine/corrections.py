@@ -9,24 +9,24 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.builder import Builder
-from tablevault.cells.rows import rows_with_keys
+from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
 from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import Made, NewInstance
 from tablevault.engine.steps.shape import Shape
 from tablevault.errors import warn
-from tablevault.references.resolve import Use
-from tablevault.references.source import Source
+from tablevault.provenance.rows import rows_with_keys
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
 from tablevault.store.patching import patched
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, InstanceInfo, Rename
-from tablevault.text.wording import counted
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell
 from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.wording import counted
 
 
 def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tablevault.builders.copy_type import CopyBuilder
+from tablevault.builders.references import syntax
 from tablevault.engine import checkpoint
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import AppliedCorrections, count_lapsed, placed, report_orphans
@@ -16,7 +17,6 @@ from tablevault.engine.steps.rowwise import run_rowwise
 from tablevault.engine.steps.sequential import run_sequential
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.engine.turns import end_turn
-from tablevault.references import syntax
 from tablevault.store.notes import Note, NoteKind, lapse_note
 from tablevault.store.records import Edge, InstanceInfo, Tally
 from tablevault.values import hashing

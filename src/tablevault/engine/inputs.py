@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tablevault.cells.sources import source_of
+from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
 from tablevault.engine.prepare import NotKnownYet
 from tablevault.errors import NotFoundError
-from tablevault.references.resolve import Use
-from tablevault.references.source import Source
+from tablevault.provenance.sources import source_of
 from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import Snapshot, find_selected, find_table

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import msgspec
 import pyarrow as pa
 
-from tablevault.cells.rows import moved_from
-from tablevault.references.source import Source
+from tablevault.builders.references.source import Source
+from tablevault.provenance.rows import moved_from
 from tablevault.store.cascades import CascadeInfo
 from tablevault.store.column_writer import ColumnWriter
 from tablevault.store.columns import StoredColumn

@@ -7,8 +7,8 @@ from tablevault.builders.copy_type import CopyBuilder
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Bound, Demand, weakest
 from tablevault.engine.run import Run
-from tablevault.text.wording import counted
 from tablevault.values.text import money
+from tablevault.values.wording import counted
 
 
 @dataclass(frozen=True)

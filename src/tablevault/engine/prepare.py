@@ -8,14 +8,14 @@ from typing import Any
 
 from tablevault.builders.builder import Builder, load_builder, located, only_index
 from tablevault.builders.expanding import Earlier
+from tablevault.builders.python.outdated import drop_outdated, remember_imported
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import quote
+from tablevault.builders.references.resolve import Resolver, Use
+from tablevault.builders.references.source import Source
 from tablevault.builders.spec import Setup
-from tablevault.code.outdated import drop_outdated, remember_imported
 from tablevault.errors import BudgetError, BuilderError, NotFoundError, TableReferenceError
-from tablevault.files import yaml_file
-from tablevault.references import syntax
-from tablevault.references.parse import quote
-from tablevault.references.resolve import Resolver, Use
-from tablevault.references.source import Source
+from tablevault.formats import yaml_file
 from tablevault.store.records import Correction, FormerName, Rename, renames_of
 from tablevault.values.column import Column
 

@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tablevault.builders.builder import Builder
+from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.syntax import Literal, OwnKey, Reference
 from tablevault.engine.prepare import Past, Step
 from tablevault.errors import TableReferenceError
-from tablevault.files import yaml_file
-from tablevault.references.parse import parse_value
-from tablevault.references.syntax import Literal, OwnKey, Reference
+from tablevault.formats import yaml_file
 from tablevault.store import calls
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, FormerName, WholeResult

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tablevault.builders.builder import Builder
+from tablevault.builders.references.resolve import Resolver, Use
+from tablevault.builders.references.source import Source
 from tablevault.engine.calls.caller import Caller
 from tablevault.engine.control import Control
 from tablevault.engine.corrections import CorrectionChecker
@@ -11,8 +13,6 @@ from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import NewInstance
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import RunProgress
-from tablevault.references.resolve import Resolver, Use
-from tablevault.references.source import Source
 from tablevault.store.instances import Instance
 from tablevault.store.records import Edge, InstanceInfo, TableInfo
 from tablevault.store.unfinished import Job

@@ -11,8 +11,8 @@ from typing import Any
 
 from tablevault.builders.context import CURRENT, CallError
 from tablevault.errors import ArgumentError
-from tablevault.files.readers.decoding import decode
-from tablevault.files.readers.documents import read_text
+from tablevault.formats.decoding import decode
+from tablevault.formats.documents import read_text
 from tablevault.models.spec import likely_tokens, sendable
 from tablevault.values.text import shorten
 

@@ -13,8 +13,8 @@ from tablevault.errors import ArgumentError
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.embedding import EmbeddingBuilder
 from tablevault.models.spec import ModelSpec
-from tablevault.text.wording import counted
 from tablevault.values.text import shorten
+from tablevault.values.wording import counted
 
 _OUTPUT_LIMIT = 1000
 """Enough for some reasoning, and it bounds the bill."""

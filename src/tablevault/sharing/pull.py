@@ -6,25 +6,25 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tablevault.errors import ArgumentError
-from tablevault.forgetting.forget import apply_tombstone
-from tablevault.operations.actor import Actor
-from tablevault.operations.external import as_names
-from tablevault.operations.protocol import Operation, operate
-from tablevault.remotes.errors import MissingObjectsError
-from tablevault.remotes.remote import Remote
 from tablevault.sharing.merging.merge import settle_contest
 from tablevault.sharing.receiving.delivery import Download, Parcel, Wanted
 from tablevault.sharing.receiving.receiving import receive
 from tablevault.sharing.records import encode
+from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sources import RemoteSource, Source, VaultSource
 from tablevault.sharing.transfer import Moved, Transfer, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
+from tablevault.store.locations import url_scheme
+from tablevault.store.places.errors import MissingObjectsError
 from tablevault.store.records import Lock
 from tablevault.store.shared import RemoteState
-from tablevault.text.urls import url_scheme
-from tablevault.text.wording import counted
 from tablevault.values.text import shorten
+from tablevault.values.wording import counted
+from tablevault.writes.actor import Actor
+from tablevault.writes.external import as_names
+from tablevault.writes.forget.forget import apply_tombstone
+from tablevault.writes.protocol import Operation, operate
 
 Address = str | os.PathLike[str]
 _ALONE = Lock("vault's", "push and pull")

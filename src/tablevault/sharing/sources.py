@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Protocol
 
 from tablevault.errors import ArgumentError, LockError
-from tablevault.remotes.log import Position
-from tablevault.remotes.remote import Remote
 from tablevault.sharing.records import check_items, hash_of, read_change, refused
+from tablevault.sharing.remote.log import Position
+from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.transfer import Transfer
 from tablevault.store import disk, system

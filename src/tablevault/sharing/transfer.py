@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from tablevault.store.records import Tally
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
 
 _WORDS = {"instance": "instance", "segment": "call", "corrections": "correction", "tombstone": "forgetting"}
 

@@ -1,9 +1,18 @@
-"""Refuse a URL where only a path on this machine will do."""
+"""Tell a URL from a path on this machine, and refuse one where only a path will do."""
 
 import os
+import re
 
 from tablevault.errors import ArgumentError
-from tablevault.text.urls import url_scheme
+
+# One slash is enough, since a Path collapses the two. One letter is a Windows drive.
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:-]+):[/\\]")
+
+
+def url_scheme(path: object) -> str | None:
+    """The part of a URL that is safe to show: the rest may hold a password. None for anything else."""
+    found = _SCHEME.match(str(os.fspath(path))) if isinstance(path, str | os.PathLike) else None
+    return found[1] if found else None
 
 
 def refuse_url(path: str | os.PathLike[str], what: str) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
 
 
 class NoteKind(StrEnum):

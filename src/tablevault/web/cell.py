@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from tablevault.errors import ArtifactError
-from tablevault.text.replies import words_in
+from tablevault.reads.explain.replies import words_in
 from tablevault.web import artifacts
 from tablevault.web.contents import cell_data
 from tablevault.web.instances import InstanceView

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from tablevault.errors import NotFoundError
-from tablevault.lineage.explanation import Explanation
+from tablevault.reads.explain.explanation import Explanation
 from tablevault.vault import TableVault
 from tablevault.web.contents import cell_data, text_of
 from tablevault.web.evidence import Passage, evidence

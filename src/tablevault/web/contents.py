@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tablevault.lineage.explanation import Explanation
+from tablevault.reads.explain.explanation import Explanation
 from tablevault.vault import TableVault
 from tablevault.web.display import editable, plainly
 from tablevault.web.instances import GridColumn, InstanceView

@@ -12,9 +12,9 @@ from typing import Any
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError, ConflictError, NotFoundError
-from tablevault.lineage.explanation import Explanation
-from tablevault.text.types import type_wanted
+from tablevault.reads.explain.explanation import Explanation
 from tablevault.values.text import shorten
+from tablevault.values.wording import type_wanted
 from tablevault.vault import TableVault
 from tablevault.web.contents import cell_data
 from tablevault.web.instances import GridColumn, InstanceView

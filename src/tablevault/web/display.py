@@ -10,9 +10,8 @@ from typing import Any
 
 import jinja2
 
-from tablevault.text.types import type_label
-from tablevault.text.wording import counted
 from tablevault.values.text import as_json, as_text, money
+from tablevault.values.wording import counted, type_label
 from tablevault.vault import TableVault
 
 _ARTIFACTS = re.compile(r"^/tables/[^/]+/[^/]+/artifacts/(?:\.[0-9a-f]{16,}/)?")

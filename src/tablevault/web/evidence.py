@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tablevault.errors import ArtifactError, NotFoundError
-from tablevault.lineage.explanation import Explanation
+from tablevault.reads.explain.explanation import Explanation
 from tablevault.web import artifacts
 from tablevault.web.contents import texts
 from tablevault.web.display import plainly

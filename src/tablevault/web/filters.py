@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from tablevault.errors import ArgumentError
-from tablevault.text.types import type_wanted
 from tablevault.values.text import shorten
+from tablevault.values.wording import type_wanted
 from tablevault.vault import TableVault
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.sqltext import Condition, cell_sql, local_sql, text_sql

@@ -8,8 +8,8 @@ from typing import Any
 
 from tablevault.builders.context import CURRENT, wait
 from tablevault.errors import ArgumentError
-from tablevault.files.readers.documents import joined, read_pages
-from tablevault.files.readers.versions import FIRST_READER, check_reader
+from tablevault.formats.documents import joined, read_pages
+from tablevault.formats.versions import FIRST_READER, check_reader
 
 _Span = tuple[int, int]
 

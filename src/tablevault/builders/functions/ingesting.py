@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from tablevault.builders.functions.table_generation import read_options
-from tablevault.files.incoming import Incoming, check_mode, from_folder, from_table_files
-from tablevault.files.readers.versions import check_reader
-from tablevault.files.watching import Watch, folder_patterns
+from tablevault.formats.incoming import Incoming, check_mode, from_folder, from_table_files
+from tablevault.formats.versions import check_reader
+from tablevault.store.watching import Watch, folder_patterns
 
 
 def table_files(
@@ -37,7 +37,7 @@ def bucket_folder(
     cleanup: ExitStack, folder_dir: str, glob: str | Sequence[str] | None = None, mode: str = "replace"
 ) -> Incoming:
     """As `folder`, for a URL. The files are there until `cleanup` closes, and nothing watches them."""
-    from tablevault.remotes.copies import local_copy
+    from tablevault.store.places.copies import local_copy
 
     copy = cleanup.enter_context(local_copy(f"{folder_dir}/", patterns=folder_patterns(None, glob)))
     incoming = folder(str(copy), glob, mode)

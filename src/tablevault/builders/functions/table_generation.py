@@ -13,9 +13,9 @@ import pandas as pd
 
 from tablevault.builders.expanding import items_of
 from tablevault.errors import ArgumentError, suggest
-from tablevault.files.readers.options import ReadOptions
-from tablevault.files.readers.versions import check_reader
-from tablevault.files.watching import Watch, folder_patterns, list_files
+from tablevault.formats.options import ReadOptions
+from tablevault.formats.versions import check_reader
+from tablevault.store.watching import Watch, folder_patterns, list_files
 from tablevault.values.failure import Failure
 from tablevault.values.text import printable, shorten
 
@@ -95,7 +95,7 @@ def create_data_table_from_file(
     dtypes: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """The table in a CSV, TSV, Excel, JSON, JSONL or Parquet file. The rest is as for `ingest`."""
-    from tablevault.files.readers.tables import read_table
+    from tablevault.formats.tables import read_table
 
     return read_table(Path(path), read_options(options or {}), check_reader(reader), dtypes)
 

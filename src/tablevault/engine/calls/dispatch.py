@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tablevault.builders.context import CURRENT, CallContext
+from tablevault.builders.references.resolved import Delivery
 from tablevault.engine.calls.attempt import Fault, Loop, Outcome, attempt, encode_result
 from tablevault.engine.calls.budget import Budget, CostPredictor, Reservation
 from tablevault.engine.calls.caller import Caller
@@ -17,7 +18,6 @@ from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
 from tablevault.engine.prepare import Step
 from tablevault.errors import ArtifactError, BudgetError, TableVaultError
-from tablevault.references.resolved import Delivery
 from tablevault.store import disk
 from tablevault.values.plain import Artifact
 

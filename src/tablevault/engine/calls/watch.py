@@ -15,7 +15,7 @@ from tablevault.engine.calls.caller import Caller
 from tablevault.errors import ExecutionError, warn
 from tablevault.store.calls import read_segment
 from tablevault.store.notes import Note, NoteKind
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
 
 Task = TypeVar("Task", bound=tuple[Sequence[int], Sequence[bytes], Any])
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tablevault.builders.builder import Builder
-from tablevault.references import syntax
+from tablevault.builders.references import syntax
 from tablevault.values import hashing
 from tablevault.values.text import printable
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.builder import located
+from tablevault.builders.references import syntax
+from tablevault.builders.references.compound import Joined
+from tablevault.builders.references.resolve import Resolver, Use
+from tablevault.builders.references.resolved import Cells, Delivery, Resolved
 from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import Keys
-from tablevault.references import syntax
-from tablevault.references.compound import Joined
-from tablevault.references.resolve import Resolver, Use
-from tablevault.references.resolved import Cells, Delivery, Resolved
 from tablevault.values import hashing
 from tablevault.values.column import CHUNK, AnyColumn, Rows, chunks, positions
 from tablevault.values.failure import Failure

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterator
 
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import quote
+from tablevault.builders.references.source import Source
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import warn
-from tablevault.references import syntax
-from tablevault.references.parse import quote
-from tablevault.references.source import Source
 from tablevault.store.notes import Note, NoteKind
 
 _WRITE = "For this row's cell, write"

@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.copy_type import CopyBuilder
-from tablevault.cells.flows import COPY
+from tablevault.builders.references.compound import Same
+from tablevault.builders.references.resolved import Cells, Delivery, Selection
+from tablevault.builders.references.source import Source
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.recorder import Recorder
@@ -20,9 +22,7 @@ from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import ArtifactError
-from tablevault.references.compound import Same
-from tablevault.references.resolved import Cells, Delivery, Selection
-from tablevault.references.source import Source
+from tablevault.provenance.flows import COPY
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import with_marks
 from tablevault.store.objects import Objects

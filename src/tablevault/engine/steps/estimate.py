@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from tablevault.builders.references.resolved import Delivery
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.references.resolved import Delivery
 from tablevault.values.column import Rows
 
 SAMPLE = 500

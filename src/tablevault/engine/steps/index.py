@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from tablevault.builders.builder import Builder
-from tablevault.cells.flows import EXPLODE
+from tablevault.builders.references.source import Source
 from tablevault.engine.checkpoint import builder_info
 from tablevault.engine.corrections import check_given_cells
+from tablevault.engine.ingest.merging import Merge
 from tablevault.engine.instance import Made
-from tablevault.engine.intake.merging import Merge
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.run import Run
 from tablevault.engine.steps.query import run_query
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.errors import ExecutionError, suggest, warn
-from tablevault.references.source import Source
+from tablevault.provenance.flows import EXPLODE
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins

@@ -11,17 +11,17 @@ from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.functions import ingesting
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.intake.admitting import MissingKeyError
-from tablevault.engine.intake.taking import Intake
+from tablevault.engine.ingest.admitting import MissingKeyError
+from tablevault.engine.ingest.taking import Intake
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
-from tablevault.files.incoming import ARTIFACT_NAME, FILE_NAME, Incoming, from_folder, from_table_files
-from tablevault.files.readers.versions import FIRST_READER, check_reader
-from tablevault.files.watching import GoneError, Watch, folder_patterns
+from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming, from_folder, from_table_files
+from tablevault.formats.versions import FIRST_READER, check_reader
 from tablevault.store.column_writer import put_slices
+from tablevault.store.locations import url_scheme
 from tablevault.store.parts import own_files
 from tablevault.store.records import WholeResult
-from tablevault.text.urls import url_scheme
+from tablevault.store.watching import GoneError, Watch, folder_patterns
 from tablevault.values.column import Column
 from tablevault.values.plain import UnstorableError
 

@@ -9,6 +9,8 @@ import pyarrow as pa
 from tablevault.builders.builder import located_query
 from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
 from tablevault.builders.query_type import CheckedQuery
+from tablevault.builders.sql.copies import Copied
+from tablevault.builders.sql.records import Result
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.progress import Bound
@@ -17,16 +19,14 @@ from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.engine.steps.tombstones import rows_to_leave_out
 from tablevault.errors import ExecutionError, warn
-from tablevault.query.copies import Copied
-from tablevault.query.records import Result
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.store.tombstones import forgotten_keys, without_rows
-from tablevault.text.wording import counted
 from tablevault.values.column import Column, failures_at
 from tablevault.values.keys import find_rows
+from tablevault.values.wording import counted
 
 
 def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:

@@ -9,10 +9,11 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from tablevault.builders.references.resolved import Delivery
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher, Task
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches, run_in_batches
-from tablevault.engine.cascading.running import CascadeRun, Predicted
+from tablevault.engine.cascade.running import CascadeRun, Predicted
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.instance import Made
@@ -25,8 +26,7 @@ from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.steps.unchanged_rows import block_hashes, put_block_hashes, unchanged_rows
 from tablevault.engine.turns import Turn
-from tablevault.files.readers.documents import is_plain_text
-from tablevault.references.resolved import Delivery
+from tablevault.formats.documents import is_plain_text
 from tablevault.store.calls import read_segment
 from tablevault.store.origins import Origins
 from tablevault.values.column import CHUNK, Column, Rows, chunks, positions

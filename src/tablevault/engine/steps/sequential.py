@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.references.source import GrowingColumn
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.control import HaltedRun
@@ -19,8 +21,6 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.turns import Turn
-from tablevault.references.resolved import Delivery
-from tablevault.references.source import GrowingColumn
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged

@@ -8,13 +8,13 @@ from typing import Any
 from tablevault.errors import ArtifactError, suggest
 from tablevault.store import disk
 from tablevault.store.objects import Objects
-from tablevault.text.wording import counted
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.failure import Failure
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
+from tablevault.values.wording import counted
 
 
 def match_names(wanted: Sequence[str], given: Sequence[Any]) -> list[Any]:

@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.instance import Made
@@ -24,8 +26,6 @@ from tablevault.engine.steps.keys import CallKeys
 from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.unchanged_rows import UnchangedRows
-from tablevault.references.resolve import Use
-from tablevault.references.source import Source
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins

@@ -11,6 +11,7 @@ import numpy as np
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import CallError, Halted, current_call
+from tablevault.builders.references.resolve import Resolver
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
@@ -29,7 +30,6 @@ from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dt
 from tablevault.engine.steps.tombstones import left_out, rows_to_leave_out
 from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError, FormatError
-from tablevault.references.resolve import Resolver
 from tablevault.store.calls import read_calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind

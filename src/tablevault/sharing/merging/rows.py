@@ -7,13 +7,12 @@ from itertools import chain
 import msgspec
 import numpy as np
 
+from tablevault.builders.references.source import Source
 from tablevault.engine.corrections import check_given_cells
+from tablevault.engine.ingest import comparing
+from tablevault.engine.ingest.earlier import earlier_deliveries, earlier_numbers
+from tablevault.engine.ingest.merging import Merge, as_ingested, merged
 from tablevault.engine.instance import Made
-from tablevault.engine.intake import comparing
-from tablevault.engine.intake.earlier import earlier_deliveries, earlier_numbers
-from tablevault.engine.intake.merging import Merge, as_ingested, merged
-from tablevault.operations.protocol import Operation
-from tablevault.references.source import Source
 from tablevault.store.arrivals import as_cells, lend_arrivals, put_deliveries
 from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
@@ -25,11 +24,12 @@ from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins, with_origins
 from tablevault.store.records import SELF, Arrivals, ColumnInfo, Edge, InstanceInfo
 from tablevault.store.staging import StagedInstance, stage
-from tablevault.text.wording import counted
 from tablevault.values import slices
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.text import shorten
+from tablevault.values.wording import counted
+from tablevault.writes.protocol import Operation
 
 Columns = Mapping[str, StoredColumn]
 _SHOWN = 5

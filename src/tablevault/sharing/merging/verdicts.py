@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tablevault.cells.sources import source_of
 from tablevault.engine.corrections import placed
-from tablevault.operations.corrections.correcting import restore
-from tablevault.operations.corrections.editing import Edit
-from tablevault.operations.corrections.judging import judged_cells
+from tablevault.provenance.sources import source_of
 from tablevault.store.corrections import correction_history, standing_corrections
 from tablevault.store.marks import Mark
 from tablevault.store.records import Correction
 from tablevault.values import tagged
 from tablevault.values.plain import Artifact
+from tablevault.writes.corrections.correcting import restore
+from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.corrections.judging import judged_cells
 
 
 def follow_corrections(edit: Edit) -> None:

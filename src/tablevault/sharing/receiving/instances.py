@@ -7,8 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from tablevault.operations.protocol import Operation
-from tablevault.operations.tables import archive_instance
 from tablevault.sharing.needs import LooseInstance, PathOf
 from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
@@ -22,6 +20,8 @@ from tablevault.store.shared import Contest
 from tablevault.store.staging import StagedInstance
 from tablevault.store.store import Store, Transaction
 from tablevault.store.workspace import Workspace
+from tablevault.writes.protocol import Operation
+from tablevault.writes.tables import archive_instance
 
 
 @dataclass(frozen=True)

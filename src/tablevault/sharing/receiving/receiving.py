@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from tablevault.operations.protocol import Operation, table_lock
 from tablevault.sharing.receiving.calls import join_calls
 from tablevault.sharing.receiving.corrections import join_corrections
 from tablevault.sharing.receiving.delivery import Parcel
@@ -18,7 +17,8 @@ from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.records import UNFINISHED, Lock
 from tablevault.store.shared import RemoteState, Taken, Unsettled
 from tablevault.store.store import Transaction
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
+from tablevault.writes.protocol import Operation, table_lock
 
 
 def receive(

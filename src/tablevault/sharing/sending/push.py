@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tablevault.errors import ArgumentError
-from tablevault.operations.actor import Actor
-from tablevault.remotes.errors import BehindError, MissingObjectsError
 from tablevault.sharing import records
 from tablevault.sharing.needs import needed_objects
 from tablevault.sharing.pull import Address, Sync, address_of, is_other_vault, syncing, table_names
@@ -18,9 +16,11 @@ from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.sources import RemoteSource, folded, position_of
 from tablevault.sharing.transfer import Moved, listed
 from tablevault.store import disk, tombstones
+from tablevault.store.places.errors import BehindError, MissingObjectsError
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import RemoteState, Taken
-from tablevault.text.wording import counted
+from tablevault.values.wording import counted
+from tablevault.writes.actor import Actor
 
 
 def push(

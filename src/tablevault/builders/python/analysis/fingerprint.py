@@ -1,0 +1,215 @@
+"""The fingerprint of a function: a hash of all the vault code that can change what it returns.
+
+Nothing here imports or runs that code. The digest is part of every call key, so it is a stored
+format: a change to what is hashed makes every vault repeat its calls.
+"""
+
+import ast
+import hashlib
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tablevault.builders.python.analysis.effects import Effect, effect_of
+from tablevault.builders.python.analysis.names import imported_names
+from tablevault.builders.python.analysis.program import Program, Reach, Symbol, Tracer
+from tablevault.builders.python.analysis.scopes import Function
+from tablevault.builders.python.analysis.statements import NameUse, Statement
+from tablevault.builders.python.analysis.syntax import file_name, hash_syntax
+from tablevault.errors import BuilderError, suggest
+
+_OUTSIDE: Symbol = ("", "")
+
+
+@dataclass(frozen=True, slots=True)
+class CodePrint:
+    digest: str
+    """SHA-256 in hex, the same on every Python version."""
+    modules: tuple[str, ...]
+    """The vault modules that must be present to import and run the function, sorted."""
+    imports: tuple[str, ...]
+    """The installed packages that those modules import, the standard library aside, sorted."""
+    reached_imports: tuple[str, ...]
+    """The dotted names that the function's own code imports from outside the vault, sorted."""
+    takes_any_keyword: bool
+    """The function has `**kwargs`, or its signature cannot be told without running code."""
+
+
+def fingerprint(modules: Mapping[str, str], module: str, function: str) -> CodePrint:
+    """Fingerprints `function` of `module`, given the source of each vault module by name.
+
+    Raises `BuilderError` when either is missing, or when a module that is needed does not parse.
+    """
+    if module not in modules:
+        raise BuilderError(f'there is no code module "{module}".{suggest(module, sorted(modules))}')
+    program = Program(modules, module)
+    reach, effects = _trace(program, function)
+    binders = program.binders(module, function)
+    if not (binders or module in reach.whole or program.is_reassigned(function) or _is_lazy(program)):
+        statements = program.modules[module].statements
+        known = [name for statement in statements if not statement.stateless for name in statement.binds]
+        raise BuilderError(f'{file_name(module)} has no function "{function}".{suggest(function, known)}')
+
+    node = binders[0].node if len(binders) == 1 and not program.is_reassigned(function) else None
+    definition = node if isinstance(node, Function) and not node.decorator_list else None
+    packages = {imported.path[0] for statement in program.order for imported in statement.imports}
+    reached = {name for statement in reach.statements for name in imported_names(statement.node)}
+    return CodePrint(
+        reached_imports=tuple(sorted(name for name in reached if name.partition(".")[0] not in modules)),
+        digest=_Digest(program, reach, effects, function, definition).hexdigest(),
+        modules=tuple(sorted(program.modules)),
+        imports=tuple(sorted(packages - {""} - set(modules) - sys.stdlib_module_names)),
+        takes_any_keyword=definition is None or definition.args.kwarg is not None,
+    )
+
+
+def _is_lazy(program: Program) -> bool:
+    return "__getattr__" in program.modules[program.entry].binders
+
+
+def _trace(program: Program, function: str) -> tuple[Reach, dict[Statement, Effect]]:
+    """What the function reaches, with the import-time statements that may change any of that."""
+    while True:
+        loaded = len(program.modules)
+        tracer = Tracer(program)
+        tracer.add_uses(program.entry, [NameUse((program.entry, function), "call", imported=True)])
+        effects = {
+            statement: effect
+            for statement in list(program.order)
+            if (effect := effect_of(program, statement))
+        }
+        counted: set[Statement] = set()
+        while more := [s for s in effects if s not in counted and effects[s].matters_to(tracer.reach)]:
+            counted.update(more)
+            for statement in more:
+                tracer.add_statement(statement)
+        # A module that a function imports may patch one that was already analysed.
+        if len(program.modules) == loaded:
+            break
+    for module in {statement.module: None for statement in tracer.reach.statements}:
+        for statement in program.modules[module].statements:
+            if statement.imports and statement.imports[0].path[0] == "__future__":
+                tracer.add_statement(statement)
+    return tracer.reach, effects
+
+
+class _Digest:
+    """Hashes the counted statements as a set, and their order only where it can matter.
+
+    Modules are numbered as they are met, so that their names do not count.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        reach: Reach,
+        effects: Mapping[Statement, Effect],
+        function: str,
+        definition: Function | None,
+    ) -> None:
+        self._program = program
+        self._reach = reach
+        self._effects = effects
+        self._function = function
+        self._numbers = {program.entry: "<0>"}
+        self._anonymous = definition if definition and self._name_is_irrelevant(definition) else None
+        self._hashes = {statement: self._hash(statement) for statement in reach.statements}
+
+    def hexdigest(self) -> str:
+        counted = [statement for statement in self._program.order if statement in self._hashes]
+        content = {
+            "function": None if self._anonymous else self._function,
+            "statements": sorted(set(self._hashes.values())),
+            "order": self._dependent_order(counted),
+            "whole": [self._hashes[s] for s in counted if s.module in self._reach.whole],
+            "named": sorted((name, self._number(name)) for name in sorted(self._reach.named)),
+        }
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    def _number(self, module: str) -> str:
+        return self._numbers.setdefault(module, f"<{len(self._numbers)}>")
+
+    def _name_is_irrelevant(self, definition: Function) -> bool:
+        """Whether the function's name cannot affect its result: only its own recursive calls mention it."""
+        if self._reach.whole:
+            return False
+        for statement in self._reach.statements:
+            own = statement.node is definition
+            if any(self._function in imported.path for imported in statement.imports):
+                return False
+            for use in statement.uses:
+                recurses = own and use.path == (self._function,) and use.how in ("call", "command")
+                if self._function in use.path[: 1 if own else None] and not recurses:
+                    return False
+        # A parameter or local of the same name would be renamed along with it.
+        return not any(
+            isinstance(node, ast.arg) and node.arg == self._function for node in ast.walk(definition)
+        )
+
+    def _hash(self, statement: Statement) -> str:
+        program, module = self._program, self._program.modules[statement.module]
+        prefix = self._number(statement.module)
+        modules = {name: self._number(name) for name in program.vault_imports(statement)}
+        names: dict[str, str] = {}
+        for name in (use.path[0] for use in statement.uses):
+            binders = module.binders.get(name, [])
+            if (
+                name in program.sources
+                and (binders or name in modules)
+                and not any(name in other.variables for other in (statement, *binders))
+            ):
+                names[name] = self._number(name)
+        if statement.node is self._anonymous:
+            names[self._function] = "<function>"
+        late = statement in self._effects and statement.module not in program.loaded_first
+        return f"{prefix}{'late' if late else ''}{hash_syntax(statement.node, names, modules)}"
+
+    def _dependent_order(self, counted: list[Statement]) -> list[list[list[str]]]:
+        """For each symbol, its writers in order, with the readers between them as a set."""
+        histories: dict[Symbol, list[tuple[bool, set[str]]]] = {}
+        for statement in counted:
+            reads, writes = self._footprint(statement)
+            for symbol in reads | writes:
+                history = histories.setdefault(symbol, [])
+                if symbol in writes or not history or history[-1][0]:
+                    history.append((symbol in writes, set()))
+                history[-1][1].add(self._hashes[statement])
+        return sorted(
+            [sorted(step) for _, step in history] for history in histories.values() if len(history) > 1
+        )
+
+    def _footprint(self, statement: Statement) -> tuple[set[Symbol], set[Symbol]]:
+        """The symbols that the statement reads and writes on import."""
+        module = statement.module
+        binders = self._program.modules[module].binders
+        names = list(statement.binds)
+        if "*" in names:
+            shadowed = (name for name in binders if (module, name) in self._reach.symbols)
+            names += [name for name in shadowed if statement in self._program.binders(module, name)]
+        writes = {(module, name) for name in names}
+        if statement.is_import:
+            (imported,) = statement.imports
+            if all(other.is_import and not other.variables for name in names for other in binders[name]):
+                return writes, set()  # `import a.b` and `import a.c` bind one object in either order.
+            if len(imported.path) > 1 and imported.path[0] in self._program.sources:
+                if imported.name == "*":
+                    return {symbol for symbol in self._reach.symbols if symbol[0] == imported.path[0]}, writes
+                return {(imported.path[0], imported.path[1])}, writes
+            return ({_OUTSIDE} if imported.path[1:] and self._patches(imported.path[0]) else set()), writes
+        tracer = Tracer(self._program)
+        tracer.add_uses(module, (use for use in statement.uses if use.eager and not use.in_annotation))
+        effect = self._effects.get(statement)
+        reads = tracer.reach.symbols | (effect.reach.symbols if effect else set())
+        reads |= {(module, use.path[0]) for use in statement.uses if use.eager and not use.imported}
+        if effect:
+            writes |= effect.reach.mutable
+            if effect.unbounded or effect.packages:
+                writes.add(_OUTSIDE)
+        if any(path[0] != "builtins" for path, _ in tracer.reach.outside):
+            reads.add(_OUTSIDE)
+        return reads, writes
+
+    def _patches(self, package: str) -> bool:
+        """Some statement sets an attribute of the package, so it matters when a name is taken from it."""
+        return any(path[0] == package and how == "store" for path, how in self._reach.outside)

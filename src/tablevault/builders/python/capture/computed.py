@@ -1,0 +1,258 @@
+"""Takes by value what class bodies, defaults and decorator lines compute when their module is imported.
+
+A fingerprint is of text, so `prompt = Path("prompt.txt").read_text()` must become the prompt itself.
+An expression whose text settles its value, such as `re.compile("a")`, stays as it was written.
+"""
+
+import ast
+import copy
+import inspect
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any
+
+from tablevault.builders.python.analysis.scopes import Place, quoted_type, walk
+from tablevault.builders.python.capture import rewrite
+from tablevault.builders.python.capture.installed import find_export, is_installed
+from tablevault.builders.python.capture.layout import Item
+from tablevault.builders.python.capture.literals import LiteralWriter
+from tablevault.builders.python.capture.secrets import is_secret_name, refuse_secret
+from tablevault.builders.python.capture.trial import observe
+from tablevault.errors import BuilderError
+
+# What these give depends on their arguments alone, but for the names in `_READS`.
+_SETTLED_PACKAGES = frozenset({
+    "abc", "annotated_types", "attr", "attrs", "builtins", "collections", "contextlib", "copy", "dataclasses",
+    "datetime", "decimal", "enum", "fractions", "functools", "itertools", "json", "logging", "math",
+    "operator", "pydantic", "re", "string", "textwrap", "types", "typing", "typing_extensions", "zoneinfo",
+})  # fmt: skip
+_SETTLED_PATH_FUNCTIONS = (os.path.join, os.path.dirname, os.path.basename, os.path.splitext)
+# The usual names of what reads from outside the program.
+_READS = re.compile(
+    r"open|input|read|readlines?|read_\w+|load|from_file|environ|getenv|argv|parse_args|today|now|utcnow"
+    r"|[ir]?glob|iterdir|listdir|scandir|urlopen|check_output"
+)
+_VALUES = (
+    *(ast.Call, ast.Attribute, ast.Subscript, ast.JoinedStr, ast.BinOp, ast.BoolOp, ast.UnaryOp),
+    *(ast.Compare, ast.IfExp, ast.ListComp, ast.SetComp, ast.DictComp),
+)
+_UNWRITABLE = object()
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    items: list[Item]
+    replaced: list[str]
+    """For each expression that gave way to its value, the warning to give if that cannot be used."""
+
+
+class _Trial:
+    """The definitions of a copy, and the values that their expressions take on import."""
+
+    def __init__(self, items: Sequence[Item], postponed: bool) -> None:
+        self.trees = {item: ast.parse(item.text) for item in items if item.kind == "definition"}
+        self.places = {item: walk(tree) for item, tree in self.trees.items()}
+        self.values: dict[ast.AST, Any] = {}
+        self._snapshots: dict[ast.AST, object] = {}
+        self._items, self._postponed = items, postponed
+
+    def run(self, is_chosen: Callable[[Place], bool]) -> None:
+        places = [place for places in self.places.values() for place in places]
+        chosen = [place.node for place in places if _can_watch(place) and is_chosen(place)]
+        if any(not isinstance(node, ast.Name) for node in chosen) or (chosen and self._decorates(places)):
+            observe(self._items, self._postponed, self.trees, chosen, self._note)
+
+    def snapshot(self, node: ast.AST) -> object:
+        """The value before any later statement changed it, if it was computed once and can be written."""
+        return self._snapshots.get(node, _UNWRITABLE)
+
+    def is_unsettled(self, node: ast.AST) -> bool:
+        """Whether the node itself, leaving its parts aside, may give another value on another import."""
+        if isinstance(node, ast.Call):
+            given = [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
+            return any(callable(value := self.values.get(part)) and not _is_settled(value) for part in given)
+        return self.values.get(node) is os.environ or self.values.get(node) is sys.argv
+
+    def touches_secret(self, node: ast.AST) -> bool:
+        for part in ast.walk(node):
+            text = part.value if isinstance(part, ast.Constant) else self.values.get(part)
+            if isinstance(text, str):
+                try:
+                    refuse_secret(text, "")
+                except BuilderError:
+                    return True
+                # A variable that is unset now may be set where the copy runs.
+                if (
+                    isinstance(part, ast.Constant)
+                    and re.fullmatch(r"[A-Z\d_]+", text)
+                    and is_secret_name(text)
+                ):
+                    return True
+        return False
+
+    def _decorates(self, places: list[Place]) -> bool:
+        return any(
+            getattr(place.node, "decorator_list", 0) or getattr(place.node, "bases", 0) for place in places
+        )
+
+    def _note(self, node: ast.AST, value: object) -> None:
+        is_first = node not in self.values and isinstance(node, _VALUES)
+        self._snapshots[node] = _snapshot(value) if is_first else _UNWRITABLE
+        self.values[node] = value
+
+
+def freeze(items: Sequence[Item], postponed: bool, write: Callable[[object, str], str]) -> Frozen:
+    """`write` gives the text of a value, and may add the imports that it needs to `items`."""
+    trial = _Trial(items, postponed)
+    trial.run(lambda place: not place.scope.deferred)
+    texts: dict[Item, str] = {}
+    replaced: list[str] = []
+    for item, places in trial.places.items():
+        edits: dict[ast.AST, str] = {}
+        for place in places:
+            value = trial.snapshot(place.node)
+            if value is _UNWRITABLE or any(node in edits for node in place.ancestors()):
+                continue
+            if _can_replace(place, trial) and any(map(trial.is_unsettled, ast.walk(place.node))):
+                edits[place.node] = write(value, f'a value in "{item.name}"')
+                replaced.append(_warning(item, place.node))
+        if edits:
+            texts[item] = rewrite.replace(item.text, trial.trees[item].body[0], edits)
+    return Frozen([replace(item, text=texts.get(item, item.text)) for item in items], replaced)
+
+
+def reads_on_import(items: Sequence[Item], postponed: bool) -> list[str]:
+    """A warning for each read from outside that importing the copy still makes."""
+    trial = _Trial(items, postponed)
+    trial.run(lambda place: not place.scope.deferred or _is_read(place.node))
+    return [
+        _warning(item, node)
+        for item, places in trial.places.items()
+        for node in (*_outermost_reads(places, trial), *_reads_in_quoted_types(places, trial))
+        if not trial.touches_secret(node)
+    ]
+
+
+def _reads_in_quoted_types(places: list[Place], trial: _Trial) -> Iterator[ast.AST]:
+    """Pydantic evaluates the types of a class even when they are text, where a trial cannot watch them."""
+    functions = {item.name for item, tree in trial.trees.items() if isinstance(tree.body[0], ast.FunctionDef)}
+    for place in places:
+        if place.scope.kind == "class" and not place.scope.deferred and (quoted := quoted_type(place)):
+            for node in ast.walk(quoted):
+                if _is_read(node) or (isinstance(node, ast.Call) and _last_name(node.func) in functions):
+                    yield node
+
+
+def _outermost_reads(places: list[Place], trial: _Trial) -> Iterator[ast.AST]:
+    found: set[ast.AST] = set()
+    for place in places:
+        node = place.node
+        if node not in trial.values or found.intersection(place.ancestors()):
+            continue
+        if _is_read(node) or (
+            isinstance(node, ast.Call) and trial.is_unsettled(node) and _is_given_a_file(node, trial)
+        ):
+            found.add(node)
+            if not _is_unused_file(place, places):
+                yield node
+
+
+def _is_read(node: ast.AST) -> bool:
+    """`x.read()`, `os.environ["A"]` or `os.environ.get("A")`, going by the names alone."""
+    if not isinstance(node, ast.Call | ast.Subscript):
+        return False
+    head = node.func if isinstance(node, ast.Call) else node.value
+    if _last_name(getattr(head, "value", head)) in ("environ", "argv"):
+        return True
+    name = _last_name(head)
+    return bool(_READS.fullmatch(name)) and (isinstance(node, ast.Call) or name in ("environ", "argv"))
+
+
+def _last_name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
+
+
+def _is_given_a_file(call: ast.Call, trial: _Trial) -> bool:
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    values = (part.value if isinstance(part, ast.Constant) else trial.values.get(part) for part in given)
+    return any(isinstance(value, str | PurePath) and os.path.isfile(value) for value in values)
+
+
+def _is_unused_file(place: Place, places: list[Place]) -> bool:
+    """In `with open(...) as file`, once all that was read from `file` has been taken by value."""
+    name = getattr(getattr(place.parent and place.parent.node, "optional_vars", None), "id", None)
+    return name is not None and not any(
+        isinstance(other.node, ast.Name) and other.node.id == name and not other.binds for other in places
+    )
+
+
+def _warning(item: Item, node: ast.AST) -> str:
+    return (
+        f'"{item.name}" runs {ast.unparse(node)} on import, and call() cannot take the result by value, so a '
+        "change to it leaves the old cells. Unless it is a secret, read it into a constant at the top of "
+        "the script, and use that."
+    )
+
+
+def _can_watch(place: Place) -> bool:
+    """Whether a call may stand where the node does, and nothing depends on its spelling."""
+    node, parent = place.node, place.parent.node if place.parent else None
+    if not isinstance(node, (ast.Name, *_VALUES)) or not isinstance(
+        getattr(node, "ctx", ast.Load()), ast.Load
+    ):
+        return False
+    around = [node, *place.ancestors()]
+    if node is getattr(parent, "format_spec", None) or any(isinstance(each, ast.pattern) for each in around):
+        return False
+    return not place.in_annotation or any(isinstance(each, ast.Call) for each in around)
+
+
+def _can_replace(place: Place, trial: _Trial) -> bool:
+    around = list(place.ancestors())
+    statement = next(node for node in around if isinstance(node, ast.stmt))
+    if place.scope.kind not in ("module", "class") or isinstance(around[0], ast.Expr):
+        return False
+    if any(isinstance(node, ast.JoinedStr) for node in around) or any(
+        isinstance(node, ast.NamedExpr) for node in ast.walk(place.node)
+    ):
+        return False
+    # A vault stores no secret, and one that is read from a file is known only by the name that it gets.
+    names = [*getattr(statement, "targets", ()), getattr(statement, "target", statement)]
+    named = [*map(_last_name, names), *(node.arg or "" for node in around if isinstance(node, ast.keyword))]
+    return not trial.touches_secret(place.node) and not any(map(is_secret_name, named))
+
+
+def _is_settled(function: Any) -> bool:
+    name = str(getattr(function, "__name__", ""))
+    if _READS.fullmatch(name):
+        return False
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, PurePath):
+        return hasattr(PurePath, name)
+    if inspect.isbuiltin(function) and not isinstance(owner, ModuleType | None):
+        function = owner if isinstance(owner, type) else type(owner)
+    module = str(getattr(function, "__module__", None) or type(function).__module__)
+    package = module.partition(".")[0].lstrip("_")
+    if package == "pathlib":
+        return isinstance(function, type)
+    is_path_function = any(function is each for each in _SETTLED_PATH_FUNCTIONS)
+    return is_path_function or (package in _SETTLED_PACKAGES and is_installed(module))
+
+
+def _snapshot(value: object) -> object:
+    def refer(part: object) -> str | None:
+        if isinstance(part, ModuleType):
+            return "module" if is_installed(part.__name__) else None
+        return "class" if isinstance(part, type) and find_export(part, "") else None
+
+    if not callable(value):
+        with suppress(BuilderError, TypeError):
+            LiteralWriter("", refer).write(value)
+            return copy.deepcopy(value)
+    return _UNWRITABLE

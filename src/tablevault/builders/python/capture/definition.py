@@ -1,0 +1,297 @@
+"""Copies one `def` or `class` statement, pointing each outside name at its captured value."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Hashable, Set
+from types import FunctionType, ModuleType
+from typing import Protocol
+
+from tablevault.builders.python.analysis.scopes import Function, Place, quoted_type, walk
+from tablevault.builders.python.capture.environment import UNSET, Environment, Variable
+from tablevault.builders.python.capture.header import Header
+from tablevault.builders.python.capture.installed import is_installed
+from tablevault.builders.python.capture.literals import quote
+from tablevault.builders.python.capture.rewrite import extract, replace
+from tablevault.builders.python.capture.sources import DefinitionSource
+from tablevault.errors import BuilderError
+
+_IMPLICIT = frozenset({"__class__", "__module__", "__qualname__", "__annotations__", "__debug__"})
+
+
+class Namespace(Protocol):
+    """What a definition needs from the module that it is copied into."""
+
+    postponed: bool
+    """Whether the module has `from __future__ import annotations`."""
+    declared: set[str]
+    """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
+
+    def bind(
+        self,
+        value: object,
+        wanted: str,
+        identity: Hashable = None,
+        avoid: Set[str] = frozenset(),
+        user: str | None = None,
+    ) -> str:
+        """Adds `value` to the module, and returns its top-level name."""
+
+    def expression(self, value: object, label: str) -> str:
+        """Source code that evaluates to `value`. `label` names the value in errors."""
+
+    def import_submodule(self, path: str) -> None:
+        """Makes the module import a dotted path, such as `xml.dom`."""
+
+
+class DefinitionCopy:
+    """The text of one function or class, rewritten to use the names that `namespace` assigns."""
+
+    def __init__(
+        self,
+        namespace: Namespace,
+        owner: FunctionType | type,
+        source: DefinitionSource,
+        name: str,
+        decorated: bool,
+    ) -> None:
+        self._namespace = namespace
+        self._owner = owner
+        self._source = source
+        self._name = name
+        self._environment = Environment(owner)
+        self._text = extract(source, name, decorated=decorated)
+        self._root = ast.parse(self._text).body[0]
+        self._places = walk(self._root)
+        self._locals = frozenset(
+            place.binds for place in self._places if place.binds and place.scope.owner(place.binds)
+        )
+        self._type_parameters = {
+            parameter.name for place in self._places for parameter in getattr(place.node, "type_params", ())
+        }
+        self._imported: dict[tuple[object, str], ModuleType] = {}
+        self._edits: dict[ast.AST, str] = {}
+
+    def text(self) -> str:
+        if isinstance(self._owner, FunctionType) and isinstance(self._root, Function):
+            self._check_standalone(self._owner)
+            header = Header(self._environment, self._namespace.expression, self._type_parameters)
+            self._edits |= header.defaults(self._owner, self._root)
+            if not self._source.postponed:
+                self._edits |= header.annotations(self._owner, self._root)
+        for place in self._places:
+            if isinstance(place.node, ast.Import | ast.ImportFrom):
+                self._import(place, place.node)
+        for place in self._places:
+            node = place.node
+            if any(part in self._edits for part in (node, *place.ancestors())):
+                continue
+            if self._needs_quotes(place) and isinstance(node, ast.expr):
+                self._edits[node] = quote(self._forward_reference(ast.unparse(node), place))
+            elif isinstance(node, ast.Name):
+                self._edits |= self._variable(place, place)
+            elif isinstance(node, ast.Global | ast.Nonlocal):
+                self._declaration(place, node)
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+                self._names_in_text(place, node.value)
+        return replace(self._text, self._root, self._edits)
+
+    def _refuse(self, reason: str) -> BuilderError:
+        return BuilderError(f'call() cannot copy "{self._owner.__name__}": {reason}')
+
+    def _check_standalone(self, function: FunctionType) -> None:
+        names = (getattr(place.node, "attr", None) or getattr(place.node, "id", "") for place in self._places)
+        in_class = re.search(r"(^|\.)\w+\.(?!<locals>)", function.__code__.co_qualname)
+        if in_class and (
+            "__class__" in function.__code__.co_freevars
+            or any(name.startswith("__") and not name.endswith("__") for name in names)
+        ):
+            raise self._refuse(
+                "it uses super() or private names of its class. Call it from a plain function."
+            )
+
+    def _import(self, place: Place, node: ast.Import | ast.ImportFrom) -> None:
+        """Replaces an import of the user's own code, inside the definition, by that code."""
+        statements: list[str] = []
+        copied = False
+        for alias in node.names:
+            bound = alias.asname or alias.name.partition(".")[0]
+            if isinstance(node, ast.Import):
+                module, kept = self._own_module(alias.name), ast.unparse(ast.Import([alias]))
+                value: object = module if alias.asname or not module else sys.modules[bound]
+            else:
+                module = self._own_module("." * node.level + (node.module or ""))
+                kept = ast.unparse(ast.ImportFrom(node.module, [alias], node.level))
+                value = module and self._member(module, alias.name)
+            if module is None:
+                statements.append(kept)
+                continue
+            copied = True
+            if isinstance(value, ModuleType) and not is_installed(value.__name__):
+                if sum(other.binds == bound for other in self._places if other.scope is place.scope) > 1:
+                    raise self._refuse(f'it binds "{bound}" twice. Import that module once, at the top.')
+                self._imported[place.scope.owner(bound), bound] = value
+            else:
+                variable = Variable(value, (id(vars(module)), alias.name))
+                name = self._namespace.bind(variable.value, alias.name, variable.identity, self._locals)
+                statements.append(f"{bound} = {name}")
+        if copied:
+            self._edits[node] = "; ".join(statements) or "pass"
+
+    def _own_module(self, name: str) -> ModuleType | None:
+        try:
+            name = importlib.util.resolve_name(name, str(self._environment.globals.get("__package__") or ""))
+            top = name.partition(".")[0]
+            if is_installed(top) or (top not in sys.modules and importlib.util.find_spec(top) is None):
+                return None
+            return importlib.import_module(name)
+        except Exception as error:
+            raise self._refuse(f'importing "{name}" raised {error!r}.') from error
+
+    def _member(self, module: ModuleType, name: str) -> object:
+        return (
+            getattr(module, name) if hasattr(module, name) else self._own_module(f"{module.__name__}.{name}")
+        )
+
+    def _variable(self, place: Place, at: Place) -> dict[ast.AST, str]:
+        """Binds the name at `place`, as seen from `at`. Gives the edit, if its spelling must change."""
+        assert isinstance(place.node, ast.Name)
+        name, scope = place.node.id, at.scope
+        owner = scope.owner(name)
+        if (owner, name) in self._imported:
+            variable = Variable(self._imported[owner, name], None)
+        elif name in _IMPLICIT or name in self._type_parameters or not self._is_outside(name, at, place):
+            return {}
+        else:
+            eager = not scope.deferred
+            variable = self._environment.find(
+                name, eager=eager, declared_global=name in scope.declared_global
+            )
+
+        avoid = self._locals - {name}
+        while isinstance(module := variable.value, ModuleType) and not is_installed(module.__name__):
+            parent = place.parent
+            if not (
+                parent and isinstance(parent.node, ast.Attribute) and isinstance(parent.node.ctx, ast.Load)
+            ):
+                raise self._refuse(
+                    f'it passes on or changes your module "{name}". Use its contents by name: {name}.f().'
+                )
+            place, name, avoid = parent, parent.node.attr, self._locals
+            variable = Variable(getattr(module, name, UNSET), (id(vars(module)), name))
+
+        if variable.value is UNSET and at.in_annotation:
+            return {}
+        if isinstance(variable.value, ModuleType):
+            self._import_submodules(variable.value, place)
+        self._check_static(variable.value, place)
+        bound = self._namespace.bind(
+            variable.value, name, variable.identity, avoid, user=self._owner.__name__
+        )
+        return {} if bound == getattr(place.node, "id", None) else {place.node: bound}
+
+    def _is_outside(self, name: str, at: Place, place: Place) -> bool:
+        owner = at.scope.owner(name)
+        if owner is None or owner.kind != "class" or place.binds:
+            return owner is None
+        # A class body reads the module's variable until it has given its own a value.
+        statement = next(node for node in at.ancestors() if isinstance(node, ast.stmt))
+        return not any(
+            other.binds == name
+            and other.scope is owner
+            and _position(other.node) < _position(statement)
+            and not (
+                other.parent and isinstance(other.parent.node, ast.AnnAssign) and not other.parent.node.value
+            )
+            for other in self._places
+        )
+
+    def _import_submodules(self, module: ModuleType, place: Place) -> None:
+        """`import xml` alone does not give `xml.dom`."""
+        path = module.__name__
+        for node in place.ancestors():
+            if not (
+                isinstance(node, ast.Attribute) and isinstance(getattr(module, node.attr, None), ModuleType)
+            ):
+                break
+            module = getattr(module, node.attr)
+            if module.__name__ != f"{path}.{node.attr}":
+                break
+            path = module.__name__
+        if "." in path:
+            self._namespace.import_submodule(path)
+
+    def _check_static(self, value: object, place: Place) -> None:
+        """Refuses code that finds names at run time, since the copy would lack them."""
+        if value is importlib and place.parent and getattr(place.parent.node, "attr", "") == "import_module":
+            value, place = importlib.import_module, place.parent
+        call = place.parent.node if place.parent else None
+        arguments = call.args if isinstance(call, ast.Call) and call.func is place.node else []
+        if value is importlib.import_module or value is builtins.__import__:
+            target = getattr(arguments[0], "value", None) if arguments else None
+            hidden = not (isinstance(target, str) and is_installed(target))
+        else:
+            hidden = value is globals or ((value is eval or value is exec) and len(arguments) < 2)
+        if hidden:
+            raise self._refuse(
+                f"{ast.unparse(place.node)}() hides what it uses. Name those things directly, or add the "
+                "whole module with create_code_module()."
+            )
+
+    def _declaration(self, place: Place, node: ast.Global | ast.Nonlocal) -> None:
+        """A variable of an enclosing function becomes one of the module."""
+        is_global = isinstance(node, ast.Global)
+        inner = [name for name in node.names if not is_global and place.scope.owner(name)]
+        outer = []
+        for name in (name for name in node.names if name not in inner):
+            variable = self._environment.find(name, declared_global=is_global)
+            bound = self._namespace.bind(variable.value, name, variable.identity, self._locals - {name})
+            self._namespace.declared.add(bound)
+            outer.append(bound)
+            if bound != name and any(
+                p.binds == name and not isinstance(p.node, ast.Name) for p in self._places
+            ):
+                raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
+        if outer and (not is_global or outer != node.names):
+            kinds = {"global": outer, "nonlocal": inner}
+            self._edits[node] = "; ".join(
+                f"{kind} {', '.join(names)}" for kind, names in kinds.items() if names
+            )
+
+    def _needs_quotes(self, place: Place) -> bool:
+        """An annotation that Python kept as text, going into a module that would evaluate it."""
+        outermost = place.in_annotation and place.parent is not None and not place.parent.in_annotation
+        return outermost and self._source.postponed and not self._namespace.postponed
+
+    def _forward_reference(self, text: str, at: Place) -> str:
+        root = ast.parse(text).body[0]
+        edits: dict[ast.AST, str] = {}
+        for place in walk(root):
+            place.in_annotation = True
+            if isinstance(place.node, ast.Name):
+                edits |= self._variable(place, at)
+            elif inner := quoted_type(place):
+                edits[place.node] = repr(self._forward_reference(ast.unparse(inner), at))
+        return replace(text, root, edits)
+
+    def _names_in_text(self, place: Place, text: str) -> None:
+        if quoted := quoted_type(place):
+            optional = Place(place.node, place.parent, place.scope, in_annotation=True)
+            if (respelled := self._forward_reference(ast.unparse(quoted), optional)) != ast.unparse(quoted):
+                self._edits[place.node] = quote(respelled)
+            return
+        methods = (getattr(node.func, "attr", "") for node in place.ancestors() if isinstance(node, ast.Call))
+        if next(methods, "") in ("query", "eval"):  # pandas reads `@name` from the caller's variables.
+            for name in re.findall(r"(?<!\w)@([^\W\d]\w*)", text):
+                optional = Place(ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True)
+                if self._variable(optional, optional):
+                    raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
+
+
+def _position(node: ast.AST) -> tuple[int, int]:
+    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)

@@ -1,0 +1,189 @@
+"""Finds the statement that made a function or class, and verifies it by compiling it again."""
+
+import __future__
+
+import ast
+import dis
+import io
+import sys
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CodeType, FunctionType
+from typing import Any
+
+from tablevault.builders.python.analysis.scopes import Function
+from tablevault.builders.python.capture.texts import candidate_texts
+from tablevault.errors import BuilderError
+
+RUN_AGAIN = "Run its definition again (restart Python, or reload its module)."
+_POSTPONED = __future__.annotations.compiler_flag
+
+Definition = Function | ast.Lambda | ast.ClassDef
+
+
+@dataclass(frozen=True, slots=True)
+class DefinitionSource:
+    node: Definition
+    text: str
+    """The whole file or cell."""
+    code: CodeType
+
+    @property
+    def postponed(self) -> bool:
+        """Compiled under `from __future__ import annotations`."""
+        return bool(self.code.co_flags & _POSTPONED)
+
+
+class SourceFinder:
+    """Remembers, for one capture, what has been compiled and which class statements were wrong."""
+
+    def __init__(self) -> None:
+        self._compiled: dict[tuple[str, int], list[DefinitionSource]] = {}
+        self._statements: dict[type, list[DefinitionSource]] = {}
+
+    def of_function(self, function: FunctionType) -> DefinitionSource:
+        code = function.__code__
+        wanted = signature(code)
+        for text in candidate_texts(code.co_filename, function.__globals__):
+            matches = [
+                source
+                for source in self._named(text, code.co_name, code.co_flags & _POSTPONED)
+                if signature(source.code) == wanted
+            ]
+            if matches:
+                return min(matches, key=lambda source: abs(source.code.co_firstlineno - code.co_firstlineno))
+        raise _missing(code.co_name, code.co_filename)
+
+    def of_class(self, cls: type) -> DefinitionSource:
+        if cls not in self._statements:
+            self._statements[cls] = list(self._class_statements(cls))
+        if not self._statements[cls]:
+            raise _missing(cls.__name__, str(namespace_of(cls).get("__file__", "<stdin>")))
+        return self._statements[cls][0]
+
+    def try_next_statement(self, value: object) -> bool:
+        """Discards the current candidate statement for a class. Returns whether another candidate remains."""
+        remaining = self._statements.get(value, []) if isinstance(value, type) else []
+        del remaining[:1]
+        return bool(remaining)
+
+    def _class_statements(self, cls: type) -> Iterator[DefinitionSource]:
+        namespace, methods = namespace_of(cls), methods_of(cls)
+        wanted = {signature(method.__code__) for method in methods}
+        file = methods[0].__code__.co_filename if methods else namespace.get("__file__")
+        flags = methods[0].__code__.co_flags & _POSTPONED if methods else 0
+        annotations = list(vars(cls).get("__annotations__", {}).values())
+        if not methods and namespace.get("annotations") is __future__.annotations:
+            flags = _POSTPONED if all(isinstance(item, str) for item in annotations) else 0
+        seen = set()
+        for text in candidate_texts(file, namespace):
+            for source in reversed(self._named(text, cls.__name__, flags)):
+                fits = isinstance(source.node, ast.ClassDef) and source.code.co_qualname == cls.__qualname__
+                if fits and wanted <= signatures(source.code) and ast.dump(source.node) not in seen:
+                    seen.add(ast.dump(source.node))
+                    yield source
+
+    def _named(self, text: str, name: str, flags: int) -> list[DefinitionSource]:
+        if name.strip("<>") not in text and text.isascii():
+            return []
+        if (text, flags) not in self._compiled:
+            self._compiled[text, flags] = list(_compile(text, flags))
+        return [source for source in self._compiled[text, flags] if source.code.co_name == name]
+
+
+def signature(code: CodeType) -> Hashable:
+    """All of a code object that affects what it does; not where it stands in its file."""
+    return (
+        (code.co_name, code.co_code, code.co_flags, code.co_exceptiontable),
+        (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount),
+        (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
+        _constant(code.co_consts),
+    )
+
+
+def signatures(code: CodeType) -> set[Hashable]:
+    """The signatures of a code object and of all those nested in it."""
+    nested = (signatures(item) for item in code.co_consts if isinstance(item, CodeType))
+    return {signature(code)}.union(*nested)
+
+
+def methods_of(cls: type) -> list[FunctionType]:
+    """The functions that were written in the class's body."""
+    found: list[FunctionType] = []
+    pending: list[Any] = list(vars(cls).values())
+    seen: set[int] = set()
+    for value in pending:
+        if id(value) in seen or value is None:
+            continue
+        seen.add(id(value))
+        if isinstance(value, FunctionType) and value.__code__.co_qualname.startswith(f"{cls.__qualname__}."):
+            found.append(value)
+        elif isinstance(value, FunctionType | classmethod | staticmethod | property):
+            pending += [getattr(value, name, None) for name in ("__wrapped__", "fget", "fset", "fdel")]
+        elif type(value).__module__ == "functools":
+            pending += [getattr(value, name, None) for name in ("__wrapped__", "func")]
+    return found
+
+
+def namespace_of(cls: type) -> dict[str, Any]:
+    """The globals under which the class was defined."""
+    if methods := methods_of(cls):
+        return methods[0].__globals__
+    frame: Any = sys._getframe()
+    while frame:
+        if frame.f_globals.get("__name__") == cls.__module__ and frame.f_globals.get(cls.__name__) is cls:
+            return frame.f_globals  # type: ignore[no-any-return]
+        frame = frame.f_back
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {})
+
+
+def _constant(value: object) -> Hashable:
+    if isinstance(value, CodeType):
+        return signature(value)
+    if isinstance(value, tuple | frozenset):
+        return type(value)(map(_constant, value))
+    # `1 == 1.0` and `0.0 == -0.0`, but they are different constants.
+    return type(value), repr(value) if isinstance(value, float | complex) else value
+
+
+def _compile(text: str, flags: int) -> Iterator[DefinitionSource]:
+    text = io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+    try:
+        tree = ast.parse(text)
+    except (SyntaxError, ValueError):
+        return
+    nodes = {
+        (node.lineno, node.col_offset, isinstance(node, ast.Lambda)): node
+        for node in ast.walk(tree)
+        if isinstance(node, Definition)
+    }
+    # Notebooks compile one statement at a time, which can give other bytecode than a whole file.
+    for body in (tree.body, *([statement] for statement in tree.body)):
+        with suppress(SyntaxError):
+            options = flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            module = compile(ast.Module(body, []), "<capture>", "exec", options, dont_inherit=True)
+            for code, line, column in _nested(module):
+                if node := nodes.get((line, column, code.co_name == "<lambda>")):
+                    yield DefinitionSource(node, text, code)
+
+
+def _nested(code: CodeType) -> Iterator[tuple[CodeType, int, int]]:
+    """Each nested code object, with the position of the statement or lambda that makes it."""
+    if any(isinstance(item, CodeType) for item in code.co_consts):
+        for instruction in dis.get_instructions(code):
+            if isinstance(instruction.argval, CodeType) and (at := instruction.positions):
+                yield instruction.argval, at.lineno or 0, at.col_offset or 0
+                yield from _nested(instruction.argval)
+
+
+def _missing(name: str, file: str) -> BuilderError:
+    if file.startswith("<"):
+        return BuilderError(
+            f'call() cannot copy "{name}": Python kept no source for it ({file}). Define it in a file or a '
+            "notebook, or give its text to create_code_module()."
+        )
+    return BuilderError(
+        f'call() cannot copy "{name}": {file} does not hold the `def` or `class` statement that is '
+        f"running. If the file was edited: {RUN_AGAIN}"
+    )

@@ -1,0 +1,432 @@
+"""Resolve parsed builder values against tables."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tablevault.builders.references import syntax
+from tablevault.builders.references.compound import Collection, Joined, Same, Switch
+from tablevault.builders.references.matching import OWN_ROW, POSITIONS, Matches, Test, match, range_bound
+from tablevault.builders.references.resolved import (
+    Cells,
+    Delivered,
+    Delivery,
+    Fixed,
+    Numbers,
+    Resolved,
+    Selection,
+)
+from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import (
+    Equal,
+    Keyword,
+    Literal,
+    OwnKey,
+    Part,
+    Reference,
+    reads_self,
+    varies,
+)
+from tablevault.errors import NotFoundError, TableReferenceError
+from tablevault.values.column import Column, Rows, positions
+from tablevault.values.failure import Failure
+from tablevault.values.keys import in_type_of
+from tablevault.values.text import as_text, shorten
+
+_NO_ROW = positions(1)
+
+
+class NoMatchError(TableReferenceError):
+    """A reference that must give one value matches no row."""
+
+
+@dataclass(frozen=True)
+class Use:
+    """The columns of one source that a reference reads: an edge of the lineage."""
+
+    reference: str
+    source: Source
+    columns: tuple[str, ...]
+    whole: bool
+    """It takes every column, so a new column changes it too."""
+    by_position: bool = False
+
+
+@dataclass(frozen=True)
+class _Target:
+    """A reference whose names are known."""
+
+    source: Source
+    columns: list[str]
+    heads: list[str | None]
+    """The column of each condition; None for a position, and for `self.key`."""
+    key_columns: list[str]
+
+
+@dataclass
+class Resolver:
+    """Resolves values for the rows of `own`, and notes each source that they use."""
+
+    find: Callable[[str, str | None], Source]
+    """The source for a table name and an instance id or version."""
+    keywords: Mapping[str, str] = field(default_factory=dict)
+    own: Source | None = None
+    made_before: Sequence[str] = ()
+    """What `self` stands for where it names no column: the columns of the builders before this one."""
+    uses: dict[Use, None] = field(default_factory=dict)
+    left_out: dict[str, int] | None = None
+    """If set, selections leave out rows with failed cells, and this counts them by table."""
+    keeps_failed: Callable[[str], bool] = lambda column: False
+    """With `left_out`: whether a column's failed cells are handed over as `Failure` instead."""
+    _read_together: dict[Source, list[str]] = field(default_factory=dict)
+    _constants: dict[str, tuple[Resolved, dict[Use, None]]] = field(default_factory=dict)
+
+    def avoid_failed_cells(self, parts: Sequence[Part], *, passes_them_on: bool, key: Sequence[str]) -> None:
+        """Set how an index builder's references treat failed cells.
+
+        The built-in row makers pass one on. Any other function could not, and a row that is never made
+        cannot be marked as failed, so its source row is left out and counted in `left_out`. It is left out
+        of all the builder's `parts`, so that two columns of one table stay side by side.
+        """
+        for part in parts:
+            with suppress(TableReferenceError):  # resolving it says so
+                self.check(part)
+        for use in self.uses:
+            self._read_together.setdefault(use.source, []).extend(use.columns)
+        self.uses.clear()
+        self.left_out = {}
+        if passes_them_on:
+            self.keeps_failed = lambda name: name not in key
+
+    def check(self, part: Part) -> bool:
+        """Check the names in `part` without reading its rows. False if data gives some of them."""
+        known = True
+        for inner in syntax.walk(part):
+            if isinstance(inner, OwnKey):
+                self._own_key()
+            elif isinstance(inner, Reference):
+                if any(reads_self(name) for name in inner.names):
+                    known = False
+                else:
+                    self._target(inner, [self._name(name) for name in inner.names])
+        return known
+
+    def check_values(self, part: Part) -> None:
+        """Check that written values can be compared with their columns, and that fixed lookups match."""
+        for inner in syntax.walk(part):
+            if not isinstance(inner, Reference) or inner.table is None or not inner.conditions:
+                continue
+            if not reads_self(inner):
+                self.resolve(inner, _NO_ROW)
+            elif not any(reads_self(name) for name in inner.names):
+                target = self._target(inner, [self._name(name) for name in inner.names])
+                for condition, head in zip(inner.conditions, target.heads, strict=True):
+                    for operand in Reference("", None, conditions=(condition,)).operands:
+                        if isinstance(operand, Literal):
+                            _literal(inner, operand, head, target.source, not isinstance(condition, Equal))
+
+    def constant(self, part: Part, *, unwrap: bool = False) -> Any:
+        """The value of a part that does not depend on a row.
+
+        With `unwrap`, it is plain: one cell is its value, a Series a list, a dataframe a list of dicts.
+        """
+        if unwrap and isinstance(part, syntax.Items):
+            return [self.constant(item, unwrap=True) for item in part.items]
+        if unwrap and isinstance(part, syntax.Entries):
+            return {key: self.constant(item, unwrap=True) for key, item in part.entries}
+        if varies(part):
+            raise TableReferenceError(
+                "there is no current row here, so self.index and self.key have no meaning"
+            )
+        resolved = self.resolve(part, _NO_ROW)
+        if resolved.problems:
+            raise TableReferenceError(resolved.problems[0].cause)
+        (value,) = resolved.values(_NO_ROW, self._delivery)
+        one = resolved.one if isinstance(resolved, Same) else resolved
+        if not unwrap or not isinstance(one, Selection):
+            return value
+        if not len(value):
+            raise NoMatchError(
+                f"{part.text if isinstance(part, Reference) else 'the reference'} matches no row"
+            )
+        cells = {name: (value[name] if one.as_frame else value).tolist() for name in one.names}
+        if one.as_frame and value.size > 1:
+            return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
+        return cells[one.names[0]] if len(value) > 1 else cells[one.names[0]][0]
+
+    def resolve(self, part: Part, rows: Rows) -> Resolved:
+        """The value of `part` for each of `rows`, which are positions in the instance being built."""
+        count = len(rows)
+        match part:
+            case syntax.Value(value) | Literal(value):
+                return Fixed(count, value)
+            case Keyword("id" | "artifact_folder" as name):
+                return Delivered(count, name)
+            case Keyword(name):
+                if name not in self.keywords:
+                    raise TableReferenceError(f"~{name}~ has a meaning only in a builder")
+                return Fixed(count, self.keywords[name])
+            case syntax.Position(offset):
+                self._own()
+                return Numbers(rows + offset)
+            case OwnKey():
+                cells = [Cells(self._own(), name, rows) for name in self._own_key()]
+                return cells[0] if len(cells) == 1 else Collection(count, cells)
+            case syntax.Text(parts):
+                return Joined(count, [self.resolve(inner, rows) for inner in parts])
+            case syntax.Items(items):
+                return Collection(count, [self.resolve(item, rows) for item in items])
+            case syntax.Entries(entries):
+                return Collection(
+                    count, [self.resolve(item, rows) for _, item in entries], [k for k, _ in entries]
+                )
+        assert isinstance(part, Reference)
+        if varies(part):
+            return self._reference(part, rows)
+        if part.text not in self._constants:
+            outer, self.uses = self.uses, {}
+            try:
+                self._constants[part.text] = self._reference(part, _NO_ROW), self.uses
+            finally:
+                self.uses = outer | self.uses
+        one, uses = self._constants[part.text]
+        self.uses |= uses
+        if (problem := one.problems.get(0)) and not problem.is_inherited:
+            raise NoMatchError(problem.cause)
+        return Same(count, one)
+
+    @property
+    def _delivery(self) -> Delivery:
+        return Delivery(operation=self.keywords.get("id", "~id~"))
+
+    def _own(self) -> Source:
+        if self.own is None:
+            raise TableReferenceError("self has a meaning only in the arguments of a column builder")
+        return self.own
+
+    def _own_key(self) -> list[str]:
+        if not self._own().primary_key:
+            raise TableReferenceError(
+                "self.key needs a primary_key, and this table has none. Give one to the table that its rows "
+                "come from, with ingest(..., primary_key=...), or in the index builder; or use self.index"
+            )
+        return self._own().primary_key
+
+    def _name(self, part: Part) -> str:
+        if isinstance(part, Literal):
+            return part.text
+        resolved = self.resolve(part, _NO_ROW)
+        column = resolved.column(self._delivery)
+        if resolved.problems:
+            raise TableReferenceError(resolved.problems[0].cause)
+        return as_text(column.value(0))
+
+    def _target(self, reference: Reference, given: Sequence[str]) -> _Target:
+        names = iter(given)
+        if reference.table is None:
+            source = self._own()
+        else:
+            table = next(names)
+            try:
+                source = self.find(table, next(names) if reference.instance else None)
+            except NotFoundError as error:
+                raise TableReferenceError(str(error)) from None
+        whole = self.made_before if reference.table is None else source.names
+        columns = [next(names) for _ in reference.columns] if reference.columns else list(whole)
+        heads = [
+            None if isinstance(c, OwnKey) or c.column is None else next(names) for c in reference.conditions
+        ]
+        key_columns = []
+        if OwnKey() in reference.conditions:
+            key_columns = self._own_key()
+            if source.primary_key and set(source.primary_key) <= set(key_columns):
+                key_columns = [
+                    name for name in key_columns if name in source.names
+                ]  # a chunk finds its document
+        read = list(dict.fromkeys([*columns, *filter(None, heads), *key_columns]))
+        for name in read:
+            source.require(name)
+        by_position = any(not isinstance(c, OwnKey) and c.column is None for c in reference.conditions)
+        self.uses[Use(reference.text, source, tuple(read), reference.columns is None, by_position)] = None
+        return _Target(source, list(dict.fromkeys(columns)), heads, key_columns)
+
+    def _reference(self, reference: Reference, rows: Rows) -> Resolved:
+        if not any(varies(name) for name in reference.names):
+            return self._select(
+                reference, self._target(reference, [self._name(n) for n in reference.names]), rows
+            )
+        parts = [self.resolve(name, rows) for name in reference.names]
+        texts = [[as_text(value) for value in part.column(self._delivery).values()] for part in parts]
+        members: dict[tuple[str, ...], list[int]] = {}
+        for at in range(len(rows)):
+            if not any(at in part.problems for part in parts):
+                members.setdefault(tuple(text[at % len(text)] for text in texts), []).append(at)
+        cases = []
+        for names, group in members.items():
+            case: Resolved
+            try:
+                case = self._select(reference, self._target(reference, names), rows[group])
+            except TableReferenceError as error:  # the data named it, so only those rows fail
+                case = Fixed(len(group), None)
+                case.problems = dict.fromkeys(range(len(group)), Failure(f"{reference.text}: {error}"))
+            cases.append((np.array(group, np.int64), case))
+        return Switch(len(rows), parts, cases)
+
+    def _select(self, reference: Reference, target: _Target, rows: Rows) -> Resolved:
+        source, inner = target.source, list[Resolved]()
+        tests = self._tests(reference, target, rows, inner)
+        matches = match(source, tests, len(rows))
+        tested = list(dict.fromkeys(test.column for test in tests if test.column is not None))
+        result: Resolved
+        if (
+            reference.columns is not None
+            and not reference.braces
+            and tests
+            and all(test.equal is not None for test in tests)
+            and (any(test.column is None for test in tests) or source.is_unique(tested))
+        ):
+            result = Cells(source, target.columns[0], matches.only(), inner)
+        else:
+            result = Selection(
+                source, target.columns, matches, not reference.columns or reference.braces, inner
+            )
+
+        if self.left_out is not None and isinstance(result, Selection):
+            selected = matches.rows(0)
+            shown = [name for name in target.columns if result.as_frame and self.keeps_failed(name)]
+            read = [*target.columns, *self._read_together.get(source, ())]
+            hidden = [*(name for name in read if name not in shown), *tested]
+            failed = [row for name in hidden for row in source.stored(name).failed]
+            result.failures = {
+                name: {row: _failed_cell(source, name, row) for row in source.stored(name).failed}
+                for name in shown
+            }
+            if failed:
+                kept = selected[~np.isin(selected, failed)]
+                self.left_out[source.name] = len(set(failed)) if tested else len(selected) - len(kept)
+                result.matches = Matches(kept, np.array([0]), np.array([len(kept)]))
+            return result
+        for name in target.columns:
+            if name in source.growing:
+                _check_earlier(reference, name, result, matches, rows, source)
+            else:
+                _inherit(result, source, name, matches)
+        if doubtful := [name for name in tested if source.stored(name).failed]:
+            # A failed cell might have matched, so the selection cannot be trusted to be whole.
+            wider = match(source, [test for test in tests if test.column not in doubtful], len(rows))
+            for name in doubtful:
+                _inherit(result, source, name, wider)
+        if isinstance(result, Cells):
+            for at in np.flatnonzero(result.rows < 0).tolist():
+                if at not in result.problems:
+                    wanted = ", ".join(_describe(test, at) for test in tests)
+                    result.problems[at] = Failure(
+                        f'{reference.text}: table "{source.name}" has no row with {wanted}'
+                    )
+        return result
+
+    def _tests(self, reference: Reference, target: _Target, rows: Rows, inner: list[Resolved]) -> list[Test]:
+        def operand(part: Part | None, head: str | None, is_bound: bool) -> Column | None:
+            if part is None:
+                return None
+            if isinstance(part, Literal):
+                return _literal(reference, part, head, target.source, is_bound)
+            inner.append(self.resolve(part, rows))
+            return inner[-1].column(self._delivery)
+
+        def equal(head: str | None, cells: Resolved) -> Test:
+            if isinstance(cells, Cells) and cells.is_key_of(target.source, head):
+                return Test(head, OWN_ROW)
+            return Test(head, cells.column(self._delivery))
+
+        tests = []
+        for condition, head in zip(reference.conditions, target.heads, strict=True):
+            if isinstance(condition, OwnKey):
+                tests += [equal(name, Cells(self._own(), name, rows)) for name in target.key_columns]
+            elif isinstance(condition, Equal) and not isinstance(condition.value, Literal):
+                inner.append(self.resolve(condition.value, rows))
+                tests.append(equal(head, inner[-1]))
+            elif isinstance(condition, Equal):
+                tests.append(Test(head, operand(condition.value, head, False)))
+            else:
+                tests.append(
+                    Test(head, None, operand(condition.low, head, True), operand(condition.high, head, True))
+                )
+        if all(test.equal is OWN_ROW for test in tests) and {t.column for t in tests} == {
+            *target.source.primary_key
+        }:
+            return tests
+        return [
+            Test(test.column, target.source.column(test.column))
+            if test.column and test.equal is OWN_ROW
+            else test
+            for test in tests
+        ]
+
+
+def _literal(
+    reference: Reference, literal: Literal, head: str | None, source: Source, is_bound: bool
+) -> Column:
+    like = POSITIONS if head is None else source.stored(head).sliced(0, 0)
+    given = Column.of([literal.text])
+    if like.encoding == "json":
+        return given if literal.quoted else Column.of([_number_or_text(literal.text)])
+    fitted = in_type_of(like, range_bound(like, given) if is_bound else given)
+    is_number = pa.types.is_integer(like.array.type) and not isinstance(_number_or_text(literal.text), str)
+    if fitted.null_count and not is_number and not pa.types.is_null(like.array.type):
+        what = "a position" if head is None else f'column "{head}", which holds {like.type_name}'
+        raise TableReferenceError(f"{reference.text}: {literal.text!r} cannot be compared with {what}")
+    return given
+
+
+def _number_or_text(text: str) -> Any:
+    if not re.fullmatch(r"-?(0|[1-9]\d{0,99})(\.\d+)?([eE][-+]?\d+)?", text):
+        return text
+    return int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def _describe(test: Test, at: int) -> str:
+    assert test.equal is not None
+    return f"{test.column or 'index'} = {shorten(test.equal.value(at % len(test.equal)))}"
+
+
+def _failed_cell(source: Source, name: str, row: int) -> Failure:
+    failure = source.cells(name).failed[row]
+    return failure.passed_on(f'"{name}" of "{source.name}", row {shorten(source.key(row))}')
+
+
+def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> None:
+    if not (failed := source.stored(name).failed):
+        return
+    marked = source.kept(("failed", name), lambda: np.isin(positions(source.length), list(failed)))
+    hits = matches.first_among(marked)
+    problems: dict[int, Failure] = {}
+    for at in np.flatnonzero(hits >= 0).tolist():
+        row = int(hits[at])
+        if row not in problems:
+            problems[row] = _failed_cell(source, name, row)
+        result.problems.setdefault(at, problems[row])
+
+
+def _check_earlier(
+    reference: Reference, name: str, result: Resolved, matches: Matches, rows: Rows, source: Source
+) -> None:
+    failed = source.growing[name].failed
+    for at, row in enumerate(rows.tolist()):
+        selected = matches.rows(at).tolist()
+        if selected and selected[-1] >= row:
+            raise TableReferenceError(
+                f'{reference.text}: a builder can read its own column "{name}" only at earlier positions, '
+                "as in [index::0:self.index]"
+            )
+        if bad := [earlier for earlier in selected if earlier in failed]:
+            # Quote the first cause, or each row's message would hold all those before it.
+            first = failed[bad[0]]
+            result.problems.setdefault(
+                at, first if first.is_inherited else _failed_cell(source, name, bad[0])
+            )

@@ -1,0 +1,413 @@
+"""Resolved values: what a builder value is for each row, made into Python objects only on demand."""
+
+import copy
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tablevault.builders.references.matching import Matches
+from tablevault.builders.references.source import Source
+from tablevault.values import hashing
+from tablevault.values.column import Column, Rows, positions
+from tablevault.values.convert import argument_frame, argument_series
+from tablevault.values.failure import Failure
+from tablevault.values.plain import IMMUTABLE, Artifact
+from tablevault.values.text import as_csv, as_lines, as_text
+
+FIRST = positions(1)
+_MANY = 128
+_MOST_IDENTIFIED = 1 << 18
+"""Selections that overlap more than this, as cumulations do, are cheaper to hash."""
+_DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What differs from one call to the next without counting in its key."""
+
+    locate: Callable[[Artifact], str] = lambda artifact: artifact.path
+    artifact_folder: str = "~artifact_folder~"
+    operation: str = "~id~"
+
+
+# Stands in for paths while text is hashed. The NUL keeps it apart from ordinary text.
+FOR_HASH = Delivery(lambda artifact: f"\0{artifact.checksum}/{artifact.name}", "\0folder", "\0id")
+
+
+@dataclass(frozen=True)
+class CellsRead:
+    """Source cells that one row's value was made from."""
+
+    source: Source
+    rows: Rows
+    columns: Sequence[str]
+    varies: bool
+
+
+Marked = Callable[[Source, Sequence[str]], NDArray[np.bool_] | None]
+"""Which rows of a source have a marked cell in some columns. None if none has."""
+
+
+class Resolved(ABC):
+    """A value for each of `count` rows. `at` always counts among those rows."""
+
+    def __init__(self, count: int, inner: Sequence["Resolved"] = ()) -> None:
+        self.count = count
+        self.inner = inner
+        self.problems: dict[int, Failure] = {}
+        for part in reversed(inner):
+            self.problems.update(part.problems)
+
+    @property
+    def has_paths(self) -> bool:
+        """Whether a value holds a path, or anything else that a `Delivery` gives."""
+        return any(part.has_paths for part in self.inner)
+
+    @abstractmethod
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        """The values as a function receives them. No two rows share anything mutable."""
+
+    @abstractmethod
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        """What stands for each value in a call key."""
+
+    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+        return map(as_text, self.values(at, delivery))
+
+    def identity(self, at: Rows) -> Any:
+        """What the values of these rows follow from, found without reading them. None if that is unknown."""
+        return None
+
+    def column(self, delivery: Delivery) -> Column:
+        """One value for each row (or one for all), as a nested part needs it. May add problems."""
+        return Column.of(list(self.values(positions(self.count), delivery)))
+
+    def reads(self, at: int) -> Iterator[CellsRead]:
+        for part in self.inner:
+            yield from part.reads(at)
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        """For all rows at once: whether `reads` has a marked cell."""
+        mask = np.zeros(self.count, bool)
+        for part in self.inner:
+            mask |= part.reads_any(marked)
+        return mask
+
+    def nulls(self) -> NDArray[np.bool_]:
+        """The rows whose value is null, or has a null cell in it."""
+        return np.zeros(self.count, bool)
+
+    def blanks(self) -> NDArray[np.bool_]:
+        """The rows that put no text of their own into the value: only nulls, or white space."""
+        return np.zeros(self.count, bool)
+
+
+class Fixed(Resolved):
+    """A value written in the builder."""
+
+    def __init__(self, count: int, value: Any) -> None:
+        super().__init__(count)
+        self.value = value
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        copies = repeat(self.value, len(at))
+        return copies if type(self.value) in IMMUTABLE else map(copy.deepcopy, copies)
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return repeat(hashing.token(self.value), len(at))
+
+    def identity(self, at: Rows) -> Any:
+        return ["fixed", hashing.token(self.value)]
+
+    def column(self, delivery: Delivery) -> Column:
+        return Column.of([self.value])
+
+    def blanks(self) -> NDArray[np.bool_]:
+        return np.ones(self.count, bool)
+
+
+class Delivered(Resolved):
+    """`~artifact_folder~` or `~id~`."""
+
+    has_paths = True
+
+    def __init__(self, count: int, name: str) -> None:
+        super().__init__(count)
+        self.name = name
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return repeat(delivery.operation if self.name == "id" else delivery.artifact_folder, len(at))
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return repeat(hashing.opaque_token(self.name), len(at))
+
+    def identity(self, at: Rows) -> Any:
+        return self.name
+
+    def column(self, delivery: Delivery) -> Column:
+        return Column.of(list(self.values(FIRST, delivery)))
+
+
+class Numbers(Resolved):
+    """`self.index`."""
+
+    def __init__(self, numbers: Rows) -> None:
+        super().__init__(len(numbers))
+        self.numbers = numbers
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        return self.tokens(at)
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return self.numbers[at].tolist()  # type: ignore[no-any-return]
+
+    def identity(self, at: Rows) -> Any:
+        return ["numbers", self.numbers[at].tobytes()]
+
+    def column(self, delivery: Delivery) -> Column:
+        return Column(pa.chunked_array([pa.array(self.numbers)]))
+
+
+_READ_AHEAD = 256
+
+
+class _Lookup(Resolved):
+    def __init__(self, count: int, source: Source, names: Sequence[str], inner: Sequence[Resolved]) -> None:
+        super().__init__(count, inner)
+        self.source = source
+        self.names = names
+
+    @property
+    def has_paths(self) -> bool:
+        return not self.source.artifact_columns.isdisjoint(self.names)
+
+
+class Cells(_Lookup):
+    """One cell for each row. `rows` holds its position in the source, or -1."""
+
+    def __init__(self, source: Source, name: str, rows: Rows, inner: Sequence[Resolved] = ()) -> None:
+        super().__init__(len(rows), source, [name], inner)
+        self.rows = rows
+        self._cells = source.cells(name)
+        self._ahead: tuple[int, list[Any]] = (0, [])
+
+    def _artifact(self, place: int) -> Any:
+        """Calls ask for their files one at a time, and reading one cell costs as much as reading hundreds."""
+        start, held = self._ahead
+        if not start <= place < start + len(held):
+            count = min(2 * len(held) + 1, _READ_AHEAD) if place == start + len(held) else 1
+            self._ahead = start, held = place, self._cells.values(self.rows[place : place + count])
+        return held[place - start]
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        if len(at) == 1 and self.has_paths:
+            return [(artifact := self._artifact(int(at[0]))) and delivery.locate(artifact)]
+        values = chain.from_iterable(map(self._cells.values, self._cells.batches(self.rows[at])))
+        return (value and delivery.locate(value) for value in values) if self.has_paths else values
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        return chain.from_iterable(map(self._cells.tokens, self._cells.batches(self.rows[at])))
+
+    def identity(self, at: Rows) -> Any:
+        found = self.source.stored(self.names[0]).identity(self.rows[at])
+        return found and ["cells", found]
+
+    def column(self, delivery: Delivery) -> Column:
+        return self._cells.take(self.rows)
+
+    def is_key_of(self, source: Source, name: str | None) -> bool:
+        """Whether these are all the cells of that key column, in order and from the same files."""
+        if (
+            name is None
+            or name not in source.primary_key
+            or self.count != source.length
+            or self.count < _MANY
+        ):
+            return False
+        mine = None if self.names[0] in self.source.growing else self.identity(positions(self.count))
+        return bool(mine == ["cells", source.stored(name).identity(positions(self.count))])
+
+    def reads(self, at: int) -> Iterator[CellsRead]:
+        yield from super().reads(at)
+        if self.rows[at] >= 0:
+            yield CellsRead(self.source, self.rows[at : at + 1], self.names, True)
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        mask, rows = super().reads_any(marked), marked(self.source, self.names)
+        return mask if rows is None else mask | np.append(rows, False)[self.rows]
+
+    def nulls(self) -> NDArray[np.bool_]:
+        if self.names[0] in self.source.growing:
+            return np.array([value is None for value in self._cells.values(self.rows)], bool)
+        return np.append(_null_mask(self.source, self.names), False)[self.rows]
+
+    def blanks(self) -> NDArray[np.bool_]:
+        if self.names[0] in self.source.growing:
+            return self._cells.take(self.rows).blanks()
+        return np.append(_blank_mask(self.source, self.names), True)[self.rows]
+
+
+class Selection(_Lookup):
+    """Any number of source rows for each row: a Series, or with `as_frame` a dataframe."""
+
+    def __init__(
+        self,
+        source: Source,
+        names: Sequence[str],
+        matches: Matches,
+        as_frame: bool,
+        inner: Sequence[Resolved],
+    ) -> None:
+        super().__init__(len(matches.starts), source, names, inner)
+        self.matches = matches
+        self.as_frame = as_frame
+        self.failures: dict[str, dict[int, Failure]] = {}
+
+    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+        matches, name = self.matches, self.names[0]
+        if self.as_frame or name in self.source.growing or len(at) < _MANY:
+            return (self.value_of(matches.rows(row), delivery) for row in at.tolist())
+        return self._each_series(at, name, delivery)
+
+    def _each_series(self, at: Rows, name: str, delivery: Delivery) -> Iterator[Any]:
+        """Slicing one Series costs a fraction of making one for each row."""
+        for start in range(0, len(at), _MANY):
+            block = at[start : start + _MANY]
+            is_small = (self.matches.stops[block] - self.matches.starts[block]).max() <= _MANY
+            groups = [self.matches.rows(row) for row in block.tolist()] if is_small else []
+            whole = self._direct(name, np.concatenate(groups)) if groups else None
+            if whole is None:
+                yield from (self.series(name, self.matches.rows(row), delivery) for row in block.tolist())
+                continue
+            cells, stop = whole.array, 0
+            for rows in groups:
+                stop += len(rows)
+                part = cells[stop - len(rows) : stop]  # no two rows share a cell of it
+                yield (
+                    pd.Series(part, name=name, copy=False) if len(rows) else self.series(name, rows, delivery)
+                )
+
+    def value_of(self, rows: Rows, delivery: Delivery) -> Any:
+        columns = {name: self.series(name, rows, delivery) for name in self.names}
+        return argument_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
+
+    def series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
+        if failures := self.failures.get(name):
+            values = [
+                delivery.locate(v) if type(v) is Artifact else v for v in self.source.cells(name).values(rows)
+            ]
+            cells = [failures.get(row, value) for row, value in zip(rows.tolist(), values, strict=True)]
+            return argument_series(cells, delivery.locate, name)
+        direct = self._direct(name, rows) if len(rows) > _MANY else None
+        if direct is not None:
+            return direct
+        return argument_series(self.source.cells(name).values(rows), delivery.locate, name)
+
+    def _direct(self, name: str, rows: Rows) -> Any:
+        """What `argument_series` would give, made by Arrow; None where that might differ."""
+        if name in self.source.growing:
+            return None
+        cells = self.source.finished(name)
+        if (blank := cells.sliced(0, 0)).encoding != "plain" or blank.array.type not in _DIRECT:
+            return None
+        array = cells.take(rows).array
+        return None if array.null_count or not len(array) else array.to_pandas().rename(name).copy()
+
+    def tokens(self, at: Rows) -> Iterable[Any]:
+        matches, names = self.matches, self.names
+        found: dict[tuple[int, int], Any] = {}
+        state, done = hashlib.sha256(), (-1, -1)
+        for row, span in zip(
+            at.tolist(),
+            zip(matches.starts[at].tolist(), matches.stops[at].tolist(), strict=True),
+            strict=True,
+        ):
+            if matches.others or not matches.in_table_order:
+                whole = hashlib.sha256(self.source.row_digests(self.names, matches.rows(row)).tobytes())
+                yield hashing.rows_token(names, whole.digest(), self.as_frame)
+                continue
+            if span not in found:
+                start, stop = span
+                if start == done[0] and stop >= done[1]:  # a cumulation: hash only what it adds
+                    start = done[1]
+                else:
+                    state = hashlib.sha256()
+                rows = slice(start, stop) if matches.order is None else matches.order[start:stop]
+                state.update(self.source.row_digests(self.names, rows).tobytes())
+                found[span], done = hashing.rows_token(names, state.digest(), self.as_frame), span
+            yield found[span]
+
+    def identity(self, at: Rows) -> Any:
+        matches = self.matches
+        counts = np.maximum(matches.stops[at] - matches.starts[at], 0)
+        if matches.others or (len(at) > 1 and counts.sum() > _MOST_IDENTIFIED):
+            return None
+        rows = np.repeat(matches.starts[at] - (np.cumsum(counts) - counts), counts) + positions(counts.sum())
+        rows = rows if matches.order is None else matches.order[rows]
+        cells = [self.source.stored(name).identity(rows) for name in self.names]
+        how = [list(self.names), self.as_frame, matches.in_table_order, counts.tobytes()]
+        return ["selection", how, cells] if all(cells) else None
+
+    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+        for row in at.tolist():
+            rows = self.matches.rows(row)
+            cells = {name: self.source.cells(name).values(rows) for name in self.names}
+            yield (
+                as_csv(cells, delivery.locate)
+                if self.as_frame
+                else as_lines(cells[self.names[0]], delivery.locate)
+            )
+
+    def column(self, delivery: Delivery) -> Column:
+        rows = np.full(self.count, -1, np.int64)
+        for at in range(self.count):
+            found = self.matches.rows(at)
+            if (cells := len(found) * len(self.names)) == 1:
+                rows[at] = found[0]
+            else:
+                message = f'one value is needed from table "{self.source.name}", but {cells} cells match'
+                self.problems.setdefault(at, Failure(message))
+        return self.source.cells(self.names[0]).take(rows)
+
+    def reads(self, at: int) -> Iterator[CellsRead]:
+        yield from super().reads(at)
+        yield CellsRead(self.source, self.matches.rows(at), self.names, True)
+
+    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+        mask, rows = super().reads_any(marked), marked(self.source, self.names)
+        return mask if rows is None else mask | (self.matches.first_among(rows) >= 0)
+
+    def nulls(self) -> NDArray[np.bool_]:
+        names = [name for name in self.names if name not in self.source.growing]
+        return self.matches.first_among(_null_mask(self.source, names)) >= 0
+
+    def blanks(self) -> NDArray[np.bool_]:
+        if not self.source.growing.keys().isdisjoint(self.names):
+            return super().blanks()
+        return self.matches.first_among(~_blank_mask(self.source, self.names)) < 0
+
+
+def _blank_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
+    return source.kept(("blanks", *names), lambda: all_of(source.finished(name).blanks() for name in names))
+
+
+def all_of(masks: Iterable[NDArray[np.bool_]]) -> NDArray[np.bool_]:
+    return np.logical_and.reduce(list(masks))  # type: ignore[no-any-return]
+
+
+def _null_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
+    def make() -> NDArray[np.bool_]:
+        mask = np.zeros(source.length, bool)
+        for name in names:
+            mask |= source.finished(name).nulls()
+        return mask
+
+    return source.kept(("nulls", *names), make)

@@ -1,0 +1,170 @@
+"""Steps that combine two relations: joins and UNION ALL."""
+
+from dataclasses import replace
+
+from tablevault.builders.sql.keys import Dependencies
+from tablevault.builders.sql.relation import (
+    Cell,
+    Named,
+    Relation,
+    Sort,
+    as_conditions,
+    cells_in,
+    least,
+    uses_of,
+)
+from tablevault.builders.sql.sandbox import no_column
+from tablevault.builders.sql.scope import SelectScope, same_name
+from tablevault.builders.sql.steps import equalities, loosened
+from tablevault.builders.sql.syntax import Node, UntraceableError, conjuncts, find_all
+from tablevault.errors import ArgumentError
+
+
+def join_condition(node: Node, left: Relation, right: Relation, outer: SelectScope) -> list[Node]:
+    if node["condition"] is None:
+        equal = left.context.printer.parse("a = b")
+        pairs = _shared(node, left, right)
+        return [{**equal, "left": one.cell.node, "right": other.cell.node} for one, other in pairs]
+    scope = outer.inner()
+    scope.columns = left.columns + right.columns
+    condition = scope.resolve(node["condition"])
+    if find_all(condition, lambda each: each["class"] == "SUBQUERY"):
+        raise UntraceableError("a subquery in a join's condition")
+    return conjuncts(condition)
+
+
+def _shared(node: Node, left: Relation, right: Relation) -> list[tuple[Named, Named]]:
+    """The two sides of each column of a USING clause or a natural join."""
+
+    def find(side: Relation, name: str) -> Named:
+        found = SelectScope(side.context, side.columns).column(name)
+        if found is None:
+            tables = dict.fromkeys(each.table for each in side.columns)
+            raise no_column(name, tables, [each.name for each in side.columns])
+        side.context.use(found.cell)
+        return found
+
+    names = node["using_columns"]
+    if node["ref_type"] == "NATURAL":
+        visible = [each.name for each in left.columns if not each.hidden]
+        names = [name for name in visible if any(same_name(name, each.name) for each in right.columns)]
+    return [(find(left, name), find(right, name)) for name in names]
+
+
+def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Relation:
+    kind = "FULL" if node["join_type"] == "OUTER" else node["join_type"]
+    condition, failures = loosened(left, parts)
+    rows = Relation(
+        left.context,
+        f"(SELECT * FROM {left.sql} {kind} JOIN {right.sql} ON {condition})",
+        links=left.links | right.links,
+        counted=left.counted + right.counted,
+        conditions=[*left.conditions, *right.conditions, *as_conditions(uses_of(cells_in(parts)))],
+        ties=left.order + right.order,
+        keys=left.keys.joined(right.keys),
+    )
+    rows.doubt = rows.add_failure([left.doubt, right.doubt])
+    rows.put_in_doubt(failures)
+    shared = _shared(node, left, right)
+    places = [(left.columns.index(one), right.columns.index(other)) for one, other in shared]
+    sides = [list(left.columns), list(right.columns)]
+    for at, (side, padded) in enumerate([(left, ("RIGHT", "FULL")), (right, ("LEFT", "FULL"))]):
+        # If the match is in doubt, this side may turn out to be all nulls.
+        if kind in padded and (unsure := least([side.doubt, *failures])):
+            sides[at] = rows.fail_columns(sides[at], unsure)
+    _note_keys(rows, kind, left, right, parts)
+    merged = {}
+    for here, there in places:
+        one, other = sides[0][here], sides[1][there]
+        cell = (
+            _either(rows, one.cell, other.cell)
+            if kind == "FULL"
+            else (other if kind == "RIGHT" else one).cell
+        )
+        merged[here] = replace(one, cell=cell, merged=True)
+        sides[0][here], sides[1][there] = replace(one, hidden=True), replace(other, hidden=True)
+    for at, each in enumerate(sides[0]):
+        rows.columns += [merged[at], each] if at in merged else [each]
+    rows.columns += sides[1]
+    rows.step()
+    return rows
+
+
+def _note_keys(rows: Relation, kind: str, left: Relation, right: Relation, parts: list[Node]) -> None:
+    on_left = {each.cell.value for each in left.columns}
+    for one, other in equalities(parts):
+        if kind == "INNER":
+            rows.keys.equate(one, other)
+        elif kind != "FULL" and (one in on_left) != (other in on_left):
+            kept, padded = (one, other) if (one in on_left) == (kind == "LEFT") else (other, one)
+            rows.keys.add([kept, *(left if kind == "LEFT" else right).keys.identity], [padded])
+
+
+def _either(rows: Relation, one: Cell, other: Cell) -> Cell:
+    """The USING column of a full join."""
+    both = one.origin and other.origin
+    cell = Cell(
+        rows.add(f"coalesce({one.value}, {other.value})"),
+        uses_of([one, other]),
+        rows.add_failure([one.failed, other.failed]),
+        tuple(dict.fromkeys(one.copies + other.copies)) if both else (),
+        rows.add(f"coalesce({one.origin}, {other.origin})") if both else None,
+    )
+    rows.keys.add([cell.value], [one.value, other.value])
+    return cell
+
+
+def union_all(branches: list[Relation], by_name: bool) -> Relation:
+    context = branches[0].context
+    names = [each.name for each in branches[0].columns]
+    if by_name:
+        for each in (each for branch in branches for each in branch.columns):
+            if not any(same_name(each.name, name) for name in names):
+                names.append(each.name)
+        grid = [
+            [next((each.cell for each in b.columns if same_name(each.name, name)), None) for b in branches]
+            for name in names
+        ]
+    elif any(len(branch.columns) != len(names) for branch in branches):
+        raise ArgumentError("each side of a UNION must have the same number of columns")
+    else:
+        grid = [[branch.columns[at].cell for branch in branches] for at in range(len(names))]
+    selected: dict[str, list[str | None]] = {}
+
+    def select(terms: list[str | None]) -> str | None:
+        if not any(terms):
+            return None
+        selected[name := context.name()] = terms
+        return name
+
+    columns = []
+    for name, cells in zip(names, grid, strict=True):
+        present = [cell for cell in cells if cell]
+        copied = all(cell.origin for cell in present)
+        cell = Cell(
+            str(select([cell.value if cell else None for cell in cells])),
+            uses_of(present),
+            select([cell.failed if cell else None for cell in cells]),
+            tuple(dict.fromkeys(column for cell in present for column in cell.copies)) if copied else (),
+            select([cell.origin if cell else None for cell in cells]) if copied else None,
+        )
+        columns.append(Named(name, cell))
+    number, doubt = str(select([str(at) for at in range(len(branches))])), select([b.doubt for b in branches])
+    for branch in branches:
+        for name in [*branch.links, *(sort.value for sort in branch.order)]:
+            selected[name] = [name if each is branch else None for each in branches]
+    selects = []
+    for at, branch in enumerate(branches):
+        terms = ", ".join(f"{each[at] or 'NULL'} AS {name}" for name, each in selected.items())
+        selects.append(f"SELECT {terms} FROM {branch.sql}")
+    return Relation(
+        context,
+        f"({' UNION ALL '.join(selects)})",
+        columns,
+        links={link: many for branch in branches for link, many in branch.links.items()},
+        counted=[use for branch in branches for use in branch.counted],
+        conditions=[use for branch in branches for use in branch.conditions],
+        ties=[Sort(number), *(sort for branch in branches for sort in branch.order)],
+        doubt=doubt,
+        keys=Dependencies([context.name()]),
+    )

@@ -1,0 +1,213 @@
+"""The parts of a rewritten query: relations whose hidden columns carry row numbers, order and failures.
+
+Every column of the rewritten query has a name of its own, so each step is `SELECT *, ...` over the one
+before, and DuckDB drops what is not used.
+
+A row whose condition read a failed cell is *in doubt*. It stays until the last step, so that the groups
+and windows that it might belong to can be failed.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import NamedTuple
+
+from tablevault.builders.references.source import Source
+from tablevault.builders.sql.keys import Dependencies
+from tablevault.builders.sql.records import Table
+from tablevault.builders.sql.syntax import Node, Printer, find_all, reference
+from tablevault.store.traces import Role
+
+ROW_BITS = 40
+"""A source cell's id is its column's number, shifted by this, plus its row number."""
+SourceColumn = tuple[Table, str]
+
+
+class ColumnUse(NamedTuple):
+    """A source column that was read."""
+
+    table: Table
+    column: str | None
+    link: str | None
+    """The column that holds the numbers of the rows that were read, or None if they are not known."""
+    role: Role = "value"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A column of the rewritten query."""
+
+    value: str
+    uses: tuple[ColumnUse, ...] = ()
+    failed: str | None = None
+    """The column with the id of a failed source cell that it read. None if it cannot fail."""
+    copies: tuple[SourceColumn, ...] = ()
+    origin: str | None = None
+    """For a plain copy of one of `copies`: the column with the id of the source cell."""
+
+    @property
+    def node(self) -> Node:
+        return {**reference(self.value), "cell": self}
+
+
+@dataclass(frozen=True)
+class Named:
+    """A column as the user's query sees it."""
+
+    name: str
+    cell: Cell
+    table: str = ""
+    hidden: bool = False
+    """Only its table's name reaches it, as with the sides of a USING column."""
+    merged: bool = False
+    """Its table's name does not reach it: it is the USING column."""
+
+
+class Sort(NamedTuple):
+    value: str
+    direction: str = "ORDER_DEFAULT"
+    nulls: str = "ORDER_DEFAULT"
+
+    @property
+    def node(self) -> Node:
+        return {"type": self.direction, "null_order": self.nulls, "expression": reference(self.value)}
+
+
+def order_by(sorts: Iterable[Sort]) -> str:
+    terms: dict[str, str] = {}
+    for value, direction, nulls in sorts:
+        words = " DESC" if direction == "DESCENDING" else ""
+        terms.setdefault(value, value + words + (" NULLS FIRST" if nulls.endswith("FIRST") else ""))
+    return f" ORDER BY {', '.join(terms.values())}" if terms else ""
+
+
+def least(failures: Iterable[str | None]) -> str | None:
+    """The first of some failures, so that the one reported does not depend on the order of work."""
+    present = list(dict.fromkeys(filter(None, failures)))
+    return f"least({', '.join(present)})" if len(present) > 1 else next(iter(present), None)
+
+
+def cells_in(tree: object) -> list[Cell]:
+    return [node["cell"] for node in find_all(tree, lambda node: "cell" in node)]
+
+
+def uses_of(cells: Iterable[Cell]) -> tuple[ColumnUse, ...]:
+    return tuple(dict.fromkeys(use for cell in cells for use in cell.uses))
+
+
+def as_conditions(uses: Iterable[ColumnUse]) -> list[ColumnUse]:
+    return [use._replace(role="condition") for use in uses]
+
+
+def gathered(link: str, many: bool) -> str:
+    """The aggregate that collects a group's row numbers."""
+    return f"list_sort(list_distinct(flatten(list({link}))))" if many else f"list_sort(list({link}))"
+
+
+@dataclass
+class Scan:
+    """One mention of a source in the query."""
+
+    name: str
+    table: Table
+    link: str
+    cells: dict[str, Cell]
+
+
+@dataclass
+class Context:
+    """What all parts of one query share."""
+
+    printer: Printer
+    source: Callable[[Table], Source]
+    failing: Collection[SourceColumn] = ()
+    scans: list[Scan] = field(default_factory=list)
+    used: dict[SourceColumn, int] = field(default_factory=dict)
+    """The source columns to load, each with its number."""
+    left_out: list[str] = field(default_factory=list)
+    """Queries for the ids of the failed cells that put rows in doubt."""
+    reasons: list[str] = field(default_factory=list)
+    needs_one_thread: bool = False
+    needs_types: bool = False
+    """The names of the output columns are a guess until the types are known."""
+    _numbers: "count[int]" = field(default_factory=count)
+
+    def name(self) -> str:
+        return f"_q{next(self._numbers)}"
+
+    def use(self, cell: Cell) -> Cell:
+        for column in cell.copies:
+            self.used.setdefault(column, len(self.used))
+        return cell
+
+
+@dataclass
+class Relation:
+    """Rows on their way through the query. Each method adds a step."""
+
+    context: Context
+    _sql: str
+    columns: list[Named] = field(default_factory=list)
+    links: dict[str, bool] = field(default_factory=dict)
+    """Each column of source row numbers, and whether it holds lists."""
+    counted: list[ColumnUse] = field(default_factory=list)
+    """What `count(*)` reads: the keys of the rows."""
+    conditions: list[ColumnUse] = field(default_factory=list)
+    sorts: list[Sort] = field(default_factory=list)
+    """The order that the query asked for."""
+    sorted_by: list[Cell] = field(default_factory=list)
+    """The columns of `sorts`."""
+    ties: list[Sort] = field(default_factory=list)
+    """An order in which no two rows are equal."""
+    doubt: str | None = None
+    """The column with the id of the failed cell that puts a row in doubt."""
+    keys: Dependencies = field(default_factory=Dependencies)
+    _added: list[str] = field(default_factory=list)
+
+    @property
+    def sql(self) -> str:
+        """The relation as an item of a FROM clause."""
+        self.step()
+        return self._sql
+
+    @property
+    def order(self) -> list[Sort]:
+        return [*self.sorts, *self.ties]
+
+    def add(self, expression: str) -> str:
+        """A new column, which other expressions can use after the next `step`."""
+        name = self.context.name()
+        self._added.append(f"{expression} AS {name}")
+        return name
+
+    def add_failure(self, failures: Iterable[str | None]) -> str | None:
+        first = least(failures)
+        return first and self.add(first)
+
+    def step(self) -> None:
+        if self._added:
+            self._sql = f"(SELECT *, {', '.join(self._added)} FROM {self._sql})"
+            self._added = []
+
+    def become(self, select: str) -> None:
+        self._sql = f"({select})"
+
+    def put_in_doubt(self, failures: Iterable[str | None]) -> None:
+        """Rows with one of these failures will be left out, and counted."""
+        if present := list(dict.fromkeys(filter(None, failures))):
+            self.context.left_out.append(
+                f"SELECT DISTINCT unnest([{', '.join(present)}]) FROM {self.sql} "
+                f"WHERE {least(present)} IS NOT NULL"
+            )
+            self.doubt = self.add_failure([self.doubt, *present])
+            self.step()
+
+    def fail_columns(self, columns: list[Named], failure: str) -> list[Named]:
+        """These columns, failed also in the rows that have `failure`."""
+        self.step()
+        failed = [
+            replace(each, cell=replace(each.cell, failed=self.add_failure([each.cell.failed, failure])))
+            for each in columns
+        ]
+        self.step()
+        return failed

@@ -1,0 +1,237 @@
+"""A private in-memory DuckDB with no access to files, the network or extensions, and its limits."""
+
+import math
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache, partial
+from itertools import starmap
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from tablevault.builders.sql.convert import Arrays, Stream
+from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
+from tablevault.store import scanning
+from tablevault.values import tagged
+from tablevault.values.column import AnyColumn, Frame, Rows, positions
+from tablevault.values.text import printable, shorten
+
+Parameters = Sequence[Any] | Mapping[str, Any] | None
+
+_SEALED: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "python_enable_replacements": False,
+    "arrow_large_buffer_size": True,
+}
+_SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", re.I)
+_MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "(.+?)"', re.S)
+_REWRITTEN = re.compile(r" when casting from source column _q\d+|\s+LINE \d+: [^\n]*\b_q\d+\b.*", re.S)
+"""The parts of an error that speak of the rewritten query, which the user never saw."""
+_DEFAULT_MEMORY = "1GB"
+_BATCH = 2048
+_BATCHES_IN_LIMIT = 32
+"""Each thread holds a batch of each table that it is scanning."""
+_THREAD_BYTES = 125_000_000
+"""Each thread needs memory that cannot spill, so a low limit allows only a few."""
+
+
+class Sandbox:
+    def __init__(self, connection: duckdb.DuckDBPyConnection, memory: int) -> None:
+        self.connection = connection
+        self.memory = memory
+        """The memory limit, in bytes."""
+        self.known: dict[str, list[str]] = {}
+        """The columns of each table, from which an error suggests a near name."""
+        self.read_errors: list[BaseException] = []
+        """What went wrong while DuckDB was being given a table's cells."""
+        self.batch_bytes = memory // _BATCHES_IN_LIMIT
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """A file that goes missing in this block is the vault's matter, and no fault of the query."""
+        try:
+            yield
+        except FileNotFoundError as error:
+            self.read_errors.append(error)
+            raise
+
+    def register(self, name: str, blank: Arrays, read: Callable[[], Iterable[Arrays]] = tuple) -> None:
+        """`blank` has the types. `read` gives the cells, a batch at a time, as often as they are scanned."""
+        self.connection.register(name, Stream(blank, read, self.read_errors))
+
+    def register_columns(
+        self,
+        name: str,
+        columns: Mapping[str, AnyColumn],
+        length: int,
+        arrays: Callable[[Rows, Frame], Arrays],
+    ) -> None:
+        """`arrays` makes what DuckDB sees of a batch. No part is read until a scan comes to it."""
+        with self.reading():
+            blank = Frame({each: column.sliced(0, 0) for each, column in columns.items()}, 0)
+        if scanning.least_memory(columns.values()) > self.memory:
+            raise MemoryError
+        read = partial(scanning.scan, columns, length, most_bytes=self.batch_bytes)
+        self.register(name, arrays(positions(0), blank), lambda: starmap(arrays, read()))
+
+    def fetch(
+        self, text: str, parameters: Parameters = None, *, max_bytes: float = math.inf
+    ) -> tuple[pa.Table, list[str]]:
+        """The result and its SQL types. It comes in pieces, since DuckDB's limit does not cover it."""
+        try:
+            given = dict(parameters) if isinstance(parameters, Mapping) else parameters
+            relation = self.connection.sql(text, params=given)
+        except (TypeError, ValueError, UnicodeError) as error:
+            raise ArgumentError(f"the query's parameters cannot be used: {error}") from None
+        kinds = [str(each) for each in relation.types]
+        reader = relation.to_arrow_reader(_BATCH)
+        batches, size = [], 0
+        for batch in reader:
+            batches.append(batch)
+            if (size := size + batch.nbytes) > max_bytes:
+                raise MemoryError
+        return pa.Table.from_batches(batches, reader.schema), kinds
+
+
+@contextmanager
+def sandbox(
+    memory_limit: str = _DEFAULT_MEMORY, spill_folder: str | Path | None = None, *, one_thread: bool = False
+) -> Iterator[Sandbox]:
+    """DuckDB's errors leave the block as ours. It spills into a folder of its own, which is then removed."""
+    memory = _bytes(memory_limit)
+    with ExitStack() as stack:
+        spill = ""
+        if spill_folder is not None:
+            Path(spill_folder).mkdir(parents=True, exist_ok=True)
+            spill = stack.enter_context(tempfile.TemporaryDirectory(prefix="query-", dir=spill_folder))
+        config = {**_SEALED, "memory_limit": f"{memory}B", "temp_directory": spill}
+        if one_thread:
+            config["threads"] = 1
+        elif (affordable := max(1, memory // _THREAD_BYTES)) < (os.cpu_count() or 1):
+            config["threads"] = affordable
+        box = Sandbox(stack.enter_context(closing(duckdb.connect(config=config))), memory)
+        with _our_errors(box, memory_limit):
+            _seal(box.connection)
+            yield box
+
+
+@contextmanager
+def planning_sandbox() -> Iterator[Sandbox]:
+    """For parsing and binding only. Opening a database costs more than either, so these share one.
+
+    Each has its own connection, and the tables that it registers are seen by no other.
+    """
+    with closing(_planning_database(os.getpid()).cursor()) as connection:
+        box = Sandbox(connection, _bytes(_DEFAULT_MEMORY))
+        with _our_errors(box, _DEFAULT_MEMORY):
+            try:
+                yield box
+            except (duckdb.FatalException, duckdb.InternalException):  # these leave the database unusable
+                _planning_database.cache_clear()
+                raise
+
+
+@cache
+def _planning_database(process: int) -> duckdb.DuckDBPyConnection:
+    """A forked process opens its own. With one thread, it leaves none running."""
+    limits: dict[str, Any] = {"memory_limit": _DEFAULT_MEMORY, "temp_directory": "", "threads": 1}
+    connection = duckdb.connect(config={**_SEALED, **limits})
+    _seal(connection)
+    return connection
+
+
+def _seal(connection: duckdb.DuckDBPyConnection) -> None:
+    connection.execute("SET enable_external_access = false")
+    connection.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")
+    connection.execute("SET lock_configuration = true")
+
+
+@contextmanager
+def _our_errors(box: Sandbox, memory_limit: str) -> Iterator[None]:
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
+        if box.read_errors:
+            raise box.read_errors[0] from None
+        raise _translated(error, box.known, memory_limit) from None
+    except RuntimeError as error:
+        if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
+            raise KeyboardInterrupt from None
+        raise
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str) or "\0" in text or not tagged.is_utf8(text):
+        raise ArgumentError(f"a query is text, such as SELECT * FROM docs, not {shorten(text)}")
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and (
+        isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0
+    ):
+        raise ArgumentError(f"timeout is a number of seconds above 0, or None, not {shorten(timeout)}")
+
+
+def _bytes(size: object) -> int:
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, unit, binary = match.groups()
+        count = float(number) * (1024 if binary else 1000) ** ("KMGT".index(unit.upper()) + 1)
+        if 1e6 <= count < 2**60:
+            return int(count)
+    raise ArgumentError(f'memory_limit is a size from 1MB up, such as "2GB", not {shorten(size)}')
+
+
+@contextmanager
+def time_limit(connection: duckdb.DuckDBPyConnection, timeout: float | None) -> Iterator[None]:
+    done, expired = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        wait = min(timeout or math.inf, threading.TIMEOUT_MAX)
+        while not done.wait(wait):  # again and again, since one that falls between two steps is lost
+            expired.set()
+            connection.interrupt()
+            wait = 0.05
+
+    watcher = threading.Thread(target=watch, name="tablevault-sql", daemon=True)
+    watcher.start()
+    try:
+        yield
+    except (duckdb.Error, pa.ArrowException, OSError):
+        if expired.is_set():
+            raise ArgumentError(
+                f"the query ran past its time limit of {timeout:g} s; narrow it, or raise timeout"
+            ) from None
+        raise
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _translated(error: Exception, known: Mapping[str, list[str]], memory_limit: str) -> TableVaultError:
+    message = printable(str(error)).strip()
+    if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or "Out of Memory" in message:
+        return ArgumentError(
+            f"the query needs more than its memory limit of {memory_limit}; narrow it, or raise memory_limit"
+        )
+    if isinstance(error, duckdb.BinderException) and known and (missing := _MISSING_COLUMN.search(message)):
+        names = [name for columns in known.values() for name in columns]
+        if missing[1].lower() not in map(str.lower, names) and ("not " in message.partition("\n")[0]):
+            return no_column(missing[1], known, names)
+    return ArgumentError(f"the query cannot be run. {_REWRITTEN.sub('', message)}")
+
+
+def no_column(name: str, tables: Iterable[str], known: Iterable[str]) -> NotFoundError:
+    where = " or ".join(f'"{table}"' for table in tables)
+    subject = f"table {where}" if where else "the query"
+    hint = suggest(name, names := dict.fromkeys(known))
+    if nearest(name, names) is None:
+        hint += f" If it is text, it takes single quotes: '{name}'."
+    return NotFoundError(f'{subject} has no column "{name}".{hint}')

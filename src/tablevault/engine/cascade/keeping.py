@@ -1,0 +1,149 @@
+"""Keep a cascade's state: in a file of its own while it runs, and then in the instance."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import msgspec
+
+from tablevault.engine.cascade.guarantee import guarantee
+from tablevault.engine.cascade.state import State, decode, encode
+from tablevault.engine.cascade.steps import joined
+from tablevault.engine.cascade.table import Settings, Table
+from tablevault.engine.cascade.walk import Walk
+from tablevault.engine.prepare import Step
+from tablevault.engine.run import Run
+from tablevault.engine.steps.cautions import note_and_warn
+from tablevault.errors import FormatError
+from tablevault.store import disk
+from tablevault.store.cascades import CascadeInfo, WalkInfo
+from tablevault.store.instances import Instance
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.parquet import Ranges, read_ranges
+
+_DAMAGED = "the stored state of its cascade is damaged, so rows that it had predicted are audited again"
+
+
+@dataclass(frozen=True)
+class _Open:
+    """A state that no instance has yet. It outlives its operation, so that any later one goes on with it."""
+
+    version: str
+    pool: str
+    question: str
+    terms: tuple[float, float]
+    """The agreement and the confidence that were asked for."""
+    operation: str
+    checksum: str
+    state: bytes
+
+
+class Keeper:
+    def __init__(self, run: Run, step: Step, pools: Sequence[str], question: str, settings: Settings) -> None:
+        self._run, self._name, self._pools = run, step.builder.name, pools
+        self._question, self._settings = question, settings
+        self._terms = settings.terms
+        self._path = run.caller.layout.open_cascade(run.table.id, run.job.version, pools[0], question)
+        self.earlier: list[CascadeInfo] = []
+        """Of the instances whose states were read."""
+        self.found_open = False
+        """Whether an unfinished run had left a state."""
+
+    def earlier_walk(self, walk_id: str) -> WalkInfo | None:
+        return next(filter(None, (each.walk(walk_id) for each in self.earlier)), None)
+
+    def load(self, table: Table) -> State:
+        """The version's own state if it has one, or else another version's."""
+        run = self._run
+        own = self._read_open(self._path)
+        if (only_from := run.caller.records.only_from) is not None:  # earlier answers are not to count
+            is_ours = own and own.operation in (run.caller.records.operation, *only_from)
+            return decode(own.state, State) if own and is_ours else State()
+        finished = self._finished(run.job.version)
+        state = next(finished, None)
+        if own and own.terms == self._terms:
+            return decode(own.state, State)
+        if state:
+            for other in finished if run.previous and run.previous.info.unjoined else ():
+                state = joined(state, other, table)
+            return state
+        if own:  # a walk on other terms was left unfinished
+            return replace(decode(own.state, State), walks=())
+        return self._borrowed(table)
+
+    def _borrowed(self, table: Table) -> State:
+        """Another version may have other rows, for which its audits promise too little."""
+        for other in map(self._read_open, self._run.caller.layout.open_cascades(self._run.table.id)):
+            if other and (other.pool, other.question, other.terms) == (
+                self._pools[0],
+                self._question,
+                self._terms,
+            ):
+                state = decode(other.state, State)
+                break
+        else:
+            state = next(self._finished(None), State())
+        return state if guarantee(state.walks, table).meets(self._settings) else replace(state, walks=())
+
+    def _finished(self, version: str | None) -> Iterator[State]:
+        """The states in the table's instances, newest first."""
+        store, table, seen = self._run.caller.records.store, self._run.table, set[str]()
+        for name in reversed(store.catalog.instance_ids(table.id, version)):
+            info = store.catalog.instance(name)
+            for builder in info.builders if info else ():
+                cascade = builder.cascade
+                if (
+                    info
+                    and cascade
+                    and cascade.question == self._question
+                    and builder.pool in self._pools
+                    and cascade.state not in seen
+                ):
+                    seen.add(cascade.state)
+                    if state := self._read(Instance(store.layout, table, info), cascade):
+                        yield state
+
+    def _read(self, instance: Instance, cascade: CascadeInfo) -> State | None:
+        try:
+            files = list(read_ranges(cascade.state, instance.path_of).files.values())
+            first, *walks = (
+                disk.read_checked(instance.path_of(each), each) for each in files[: 1 + len(cascade.walks)]
+            )
+            state = replace(decode(first, State), walks=tuple(decode(each, Walk) for each in walks))
+        except (FormatError, FileNotFoundError):
+            if instance.folder.is_dir():  # or else it was deleted just now
+                note_and_warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
+            return None
+        self.earlier.append(cascade)
+        return state
+
+    def _read_open(self, path: Path) -> _Open | None:
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            return None
+        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            found = msgspec.msgpack.decode(data, type=_Open)
+            if hashlib.sha256(found.state).hexdigest() == found.checksum:
+                self.found_open = True
+                return found
+        if path == self._path:
+            note_and_warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
+        return None
+
+    def save(self, state: State) -> None:
+        """Durably, so that it is on disk before any of its audits is."""
+        run, data = self._run, encode(state)
+        operation, checksum = run.caller.records.operation or "", hashlib.sha256(data).hexdigest()
+        record = _Open(
+            run.job.version, self._pools[0], self._question, self._terms, operation, checksum, data
+        )
+        disk.write(self._path, msgspec.msgpack.encode(record))
+
+    def put(self, state: State, training_calls: Sequence[str]) -> str:
+        """For the instance. Each walk is a file of its own, which later instances share."""
+        objects = self._run.workspace.objects
+        files = list(map(objects.put_bytes, [encode(replace(state, walks=())), *map(encode, state.walks)]))
+        return objects.put_bytes(msgspec.json.encode(Ranges(1, dict(enumerate([*files, *training_calls])))))

@@ -1,1 +1,0 @@
-"""Files outside the vault: read them, and notice when they change."""

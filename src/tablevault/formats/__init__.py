@@ -1,0 +1,1 @@
+"""Readers of tables, documents and YAML."""

@@ -1,1 +1,0 @@
-"""Why a cell is what it is: explanations, the lineage graph and staleness."""

@@ -1,1 +1,0 @@
-"""The operation protocol, and each write."""

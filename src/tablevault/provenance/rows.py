@@ -1,0 +1,139 @@
+"""Find rows by their keys, and name them by their keys."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from tablevault.builders.references.source import Source
+from tablevault.errors import ArgumentError, FormatError, KeyLengthError, NotFoundError, suggest
+from tablevault.provenance.sources import source_of
+from tablevault.store.column_writer import Moved
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.store import Store
+from tablevault.values import hashing, tagged
+from tablevault.values.column import AnyColumn, Column, Rows, chunks, positions
+from tablevault.values.keys import find_rows, key_text
+from tablevault.values.plain import UnstorableError, named, plain
+from tablevault.values.text import as_text, shorten
+
+
+def find_row(instance: Instance, key: Any) -> int:
+    """The position of the row with a key: one value, or a tuple. In a table with no key, its position."""
+    names, table = instance.info.primary_key, instance.table.name
+    try:
+        value = plain(key)
+    except UnstorableError as error:
+        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None
+    if not names:
+        place = int(value) if type(value) is str and value.isdecimal() and len(value) < 19 else value
+        if type(place) is not int or not 0 <= place < instance.info.rows:
+            raise NotFoundError(
+                f'table "{table}" has no primary key, so give a position '
+                f"from 0 to {instance.info.rows - 1}, not {shorten(key)}"
+            )
+        return place
+    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
+    if len(parts) != len(names):
+        raise KeyLengthError(
+            f'the key of "{table}" is ({", ".join(names)}), '
+            f"so it takes {len(names)} value(s), not {shorten(key)}"
+        )
+    columns = instance.stored_key()
+    if (row := int(find_rows(columns, [Column.of([part]) for part in parts])[0])) < 0:
+        known = (
+            map(as_text, columns[0].values(positions(min(instance.info.rows, 5000))))
+            if len(names) == 1
+            else ()
+        )
+        raise NotFoundError(f'table "{table}" has no row with the key {shorten(key)}.{suggest(key, known)}')
+    return row
+
+
+def find_rows_by_key(instance: Instance, keys: Any) -> list[int]:
+    """As `find_row`, for one key or a list of them."""
+    if isinstance(keys, tuple | str | bytes | dict) or not isinstance(keys, Iterable):
+        return [find_row(instance, keys)]
+    listed = list(keys)
+    try:
+        rows = rows_with_keys(source_of(instance), [key_text(plain(key)) for key in listed]).tolist()
+    except UnstorableError:
+        rows = [-1 for _ in listed]
+    return [row if row >= 0 else find_row(instance, key) for row, key in zip(rows, listed, strict=True)]
+
+
+def sample_of(source: Source, count: int | None, seed: int) -> Rows:
+    """The first `count` rows of *the sample*: all rows, in the order of a hash of the seed and their key.
+
+    So a larger sample holds a smaller one, and new rows do not reshuffle it.
+    """
+    key = [source.column(name) for name in source.primary_key]
+    parts = [np.zeros((0, hashing.KEY_BYTES), np.uint8)]
+    for rows in chunks(positions(source.length)):
+        tokens = [column.tokens(rows) for column in key] or [rows.tolist()]
+        parts.append(hashing.digest_each(zip(repeat(seed, len(rows)), *tokens, strict=True)))
+    ranks = np.ascontiguousarray(np.concatenate(parts)[:, :8]).view(">u8").ravel()
+    return np.argsort(ranks, kind="stable")[:count].astype(np.int64)
+
+
+def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
+    """The position of each key, given as tagged JSON; -1 where there is none."""
+    if source.primary_key:
+        return find_rows(source.key_columns, key_cells(keys, len(source.primary_key)))
+    values = tagged.decode_all(key.encode() for key in keys)
+    return np.array([v if type(v) is int and 0 <= v < source.length else -1 for v in values], np.int64)
+
+
+def key_cells(keys: Sequence[str], width: int) -> list[Column]:
+    """Keys, given as tagged JSON, as `width` columns. One of another width is null."""
+    values = tagged.decode_all(key.encode() for key in keys)
+    parts = [
+        [v] if width == 1 else v if type(v) is list and len(v) == width else [None] * width for v in values
+    ]
+    return [Column.of([part[number] for part in parts]) for number in range(width)]
+
+
+def key_texts(source: Source, rows: Rows) -> list[str]:
+    """The key of each row as tagged JSON: the reverse of `rows_with_keys`."""
+    parts = [[named(value) for value in column.values(rows)] for column in source.key_columns]
+    keys = zip(*parts, strict=True) if len(parts) > 1 else parts[0] if parts else rows.tolist()
+    return [key_text(key) for key in keys]
+
+
+def as_executed(store: Store, instance: Instance, rows: Rows) -> tuple[Instance, Rows]:
+    """The instance as it was before its rows or columns were changed by hand, and where `rows` were there.
+
+    A reference by position means the position that the builder saw. A row added by hand gets -1.
+    """
+    earlier = instance
+    while earlier.info.by_hand and earlier.info.origin:
+        if (origin := instance_by_id(store, earlier.info.origin)) is None:
+            break
+        earlier = origin
+    if earlier is instance or earlier.archived:
+        return instance, rows
+    return earlier, find_rows(earlier.key(), [column.take(rows) for column in instance.stored_key()])
+
+
+def moved_from(
+    previous: Instance | None, names: Sequence[str], key: Sequence[AnyColumn], length: int
+) -> Moved:
+    """Where rows of `previous` are in a table of this key and length. With no key: from either end."""
+
+    def moved(rows: Rows) -> Rows:
+        assert previous is not None
+        if not key or tuple(names) != previous.info.primary_key:
+            return np.concatenate([rows, rows + length - previous.info.rows])
+        with suppress(FormatError, FileNotFoundError):
+            then = previous.stored_key()
+            if rows.max() < length and all(
+                a.identity(rows) == b.identity(rows) for a, b in zip(key, then, strict=True)
+            ):
+                return rows
+            return find_rows(key, [column.take(rows) for column in then]) if length else rows
+        return rows
+
+    return moved

@@ -1,0 +1,240 @@
+"""Tell whether an instance is stale, and why. No user code runs."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from tablevault.builders.function_types import find_code
+from tablevault.builders.python.own_packages import find_own_packages
+from tablevault.builders.spec import FieldError
+from tablevault.errors import ArgumentError, FormatError, NotFoundError
+from tablevault.provenance.readers import newer_reader_notes
+from tablevault.store import tables
+from tablevault.store.corrections import open_conflicts
+from tablevault.store.first_seen import first_seen
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance, find_selected, find_table, instance_by_id
+from tablevault.store.notes import NoteKind
+from tablevault.store.records import SELF, BuilderInfo, Edge
+from tablevault.store.shared import default_remote, remote_state
+from tablevault.store.store import Store
+from tablevault.store.watching import has_changed
+from tablevault.values.wording import counted
+from tablevault.writes.drafts import read_modules
+from tablevault.writes.ending import unfinished_operations
+
+_STATUS_COLUMNS = [
+    "table",
+    "stale",
+    "reason",
+    "stale_upstream",
+    "version",
+    "instance_id",
+    "rows",
+    "failed",
+    "corrected",
+    "drafts",
+    "operation",
+    "confirmed",
+    "current",
+    "other_versions",
+    "conflicts",
+    "unpushed",
+]
+
+
+@dataclass
+class Staleness:
+    reasons: list[str] = field(default_factory=list)
+    """Why it is stale."""
+    doubts: list[str] = field(default_factory=list)
+    """What could not be checked, because it is gone."""
+
+
+class Inspector:
+    def __init__(self, store: Store, *, may_write: bool = False) -> None:
+        """With `may_write`, it records the users' packages that it sees for the first time."""
+        self._store, self._may_write = store, may_write
+        self._findings: dict[str, Staleness] = {}
+
+    @cached_property
+    def modules(self) -> dict[str, str]:
+        return self._store.between_commits(lambda: read_modules(self._store.layout.code))
+
+    def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
+        """What each reference to another table would read now."""
+        for edge in instance.info.lineage:
+            if edge.table_id and edge.table_id != instance.table.id:
+                try:
+                    yield edge, find_selected(self._store, find_table(self._store, edge.table), edge.selector)
+                except NotFoundError as error:
+                    yield edge, error
+
+    def staleness(self, instance: Instance) -> Staleness:
+        """As `inspect`, but once for each instance."""
+        if instance.info.id not in self._findings:
+            self._findings[instance.info.id] = self.inspect(instance)
+        return self._findings[instance.info.id]
+
+    def stale_above(self, instance: Instance) -> list[str]:
+        """The stale tables that an instance is made from, however far up."""
+        seen, waiting = {instance.info.id: instance}, [instance]
+        while waiting:
+            for edge, now in self.upstream(waiting.pop()):
+                if isinstance(now, Instance) and now.info.id not in seen and edge.selector != now.info.id:
+                    waiting.append(seen.setdefault(now.info.id, now))
+        above = (each for each in seen.values() if each is not instance)
+        return sorted({each.table.name for each in above if self.staleness(each).reasons})
+
+    def inspect(self, instance: Instance) -> Staleness:
+        info, staleness = instance.info, Staleness()
+        self._check_tables(instance, staleness)
+        staleness.reasons += _own_corrected_inputs(instance)
+        for builder in info.builders:
+            self._check_code(instance, builder, staleness)
+        self._check_files(instance, staleness)
+        if info.builders and info.corrections != instance.table.corrections:
+            staleness.reasons.append("its corrections have changed")
+        staleness.reasons += [str(note) for note in info.typed_notes if note.kind is NoteKind.LEFT_OUT]
+        if info.unjoined:
+            staleness.reasons.append("it was executed in two vaults, whose calls a refresh joins")
+        if info.unsettled:
+            staleness.reasons.append("rows were forgotten, which may change what its builders make")
+        if info.status == "partial":
+            staleness.reasons.append(f"it is partial, with {info.failed:,} cells failed or not made")
+        elif info.failed:
+            staleness.reasons.append(f"it has {counted(info.failed, 'failed cell')}")
+        return Staleness(list(dict.fromkeys(staleness.reasons)), list(dict.fromkeys(staleness.doubts)))
+
+    def _check_tables(self, instance: Instance, staleness: Staleness) -> None:
+        changed: dict[str, list[str]] = {}
+        for edge, now in self.upstream(instance):
+            if isinstance(now, NotFoundError):
+                staleness.doubts.append(f'its source "{edge.table}" is gone')
+            elif columns := _changed_columns(edge, now, is_resized=self._is_resized(edge, now)):
+                changed.setdefault(now.table.name, []).extend(columns)
+        for name, columns in changed.items():
+            staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
+
+    def _is_resized(self, edge: Edge, now: Instance) -> bool:
+        then = (
+            instance_by_id(self._store, edge.instance_id or "") if edge.instance_id != now.info.id else None
+        )
+        return then is not None and then.info.rows != now.info.rows
+
+    def _check_code(self, instance: Instance, builder: BuilderInfo, staleness: Staleness) -> None:
+        if (code := builder.code) is None:
+            return
+        name = f"{code.module}.{code.function}"
+        try:
+            now = find_code(self.modules, code.module, code.function, code.is_custom)
+        except FieldError:
+            now = None
+        if now is None or now.info.fingerprint != code.fingerprint:
+            staleness.reasons.append(f"the code of {name} has changed")
+            return
+        then = builder.own_code
+        folders = [instance.locate(each) for each in then.folders] if then else []
+        if (packages := find_own_packages(now.reached_imports, folders)) is None:
+            if then:
+                staleness.doubts.append(f"the package that {name} imported from {folders[0]} is not there")
+            return
+        layout, digest = self._store.layout, packages.digest
+        if digest != (
+            then.digest if then else first_seen(layout, code.fingerprint, digest, remember=self._may_write)
+        ):
+            staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
+
+    def _check_files(self, instance: Instance, staleness: Staleness) -> None:
+        for source in instance.info.sources:
+            path = instance.locate(source.path)
+            try:
+                if has_changed(source, path):
+                    staleness.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
+            except ArgumentError:
+                staleness.doubts.append(f"its source {path} is gone")
+
+
+def _own_corrected_inputs(instance: Instance) -> Iterator[str]:
+    """A correction sets one cell, and leaves the same instance's columns that read it as they were."""
+    for edge in instance.info.lineage:
+        if edge.table == SELF:
+            read = edge.columns.keys() & instance.info.columns.keys()
+            if changed := [name for name in _changed_columns(edge, instance) if name in read]:
+                yield f"{edge.builder} read {', '.join(changed)} before it was corrected"
+
+
+def _has_other_digest(instance: Instance, name: str, digest: str) -> bool:
+    """Format 1 hashed a long column in another way, and equal cells must not look changed."""
+    with suppress(FormatError, FileNotFoundError):
+        return name in instance.info.columns and instance.stored(name).has_digest(digest)
+    return False
+
+
+def _changed_columns(edge: Edge, now: Instance, *, is_resized: bool = False) -> list[str]:
+    """`is_resized` says that the number of rows has changed, so that no cell need be read to tell."""
+    digests = {name: column.digest for name, column in now.info.columns.items()}
+    changed = [
+        name
+        for name, digest in edge.columns.items()
+        if digests.get(name) != digest and (is_resized or not _has_other_digest(now, name, digest))
+    ]
+    if edge.whole:
+        changed += [name for name in digests if name not in edge.columns]
+        if not changed and list(digests) != list(edge.columns):
+            return ["the order of its columns"]
+    if not changed and edge.primary_key != now.info.primary_key:
+        return ["its primary key"]
+    return changed
+
+
+def status(store: Store) -> pd.DataFrame:
+    """One row for each table, about the instance that readers get."""
+    inspector = Inspector(store)
+    store.finish_commit()
+    rows: list[dict[str, Any]] = []
+    pushed = remote_state(store.layout, address) if (address := default_remote(store.layout)) else None
+    running = {each.table_id: each for each in unfinished_operations(store)}
+    for table in store.catalog.tables():
+        instance, operation = current_instance(store, table), running.get(table.id)
+        found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
+        notes = instance.info.typed_notes if instance else ()
+        lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
+        conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
+        cells = len(open_conflicts(store.layout, table))
+        lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
+        readers = newer_reader_notes(instance) if instance else []
+        rows.append(
+            {
+                "table": table.name,
+                "stale": bool(found.reasons),
+                "reason": "; ".join([*found.reasons, *found.doubts, *lapses, *readers]),
+                "stale_upstream": inspector.stale_above(instance) if instance else [],
+                "version": instance and instance.info.version,
+                "instance_id": instance and instance.info.id,
+                "rows": instance and instance.info.rows,
+                "failed": instance.info.failed if instance else 0,
+                "corrected": sum(column.corrected for column in instance.info.schema) if instance else 0,
+                "drafts": tables.draft_versions(store.layout, table),
+                "confirmed": sum(column.confirmed for column in instance.info.schema) if instance else 0,
+                "current": table.current or None,
+                "other_versions": [
+                    each
+                    for each in store.catalog.versions(table.id)
+                    if instance and each != instance.info.version
+                ],
+                "conflicts": cells + len(conflicts),
+                "unpushed": pushed
+                and sum(
+                    f"instance/{each}" not in pushed.items for each in store.catalog.instance_ids(table.id)
+                ),
+                "operation": operation and f"{operation.id} ({operation.status})",
+            }
+        )
+    return pd.DataFrame(rows, columns=_STATUS_COLUMNS).astype(
+        {"stale": bool, "rows": "Int64", "unpushed": "Int64"}
+    )

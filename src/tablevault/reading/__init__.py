@@ -1,1 +1,0 @@
-"""Read a vault: its data, history, metadata tables and ledger. No vault code runs."""

@@ -1,0 +1,1 @@
+"""Every read of a vault. None imports or runs its code."""

@@ -1,0 +1,1 @@
+"""Explain a cell: the call that made it, and the cells that the call read."""

@@ -1,0 +1,153 @@
+"""What the provenance file says of the exported cells: sources, builders, models, corrections and cost."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.provenance.rows import key_texts
+from tablevault.provenance.sources import source_of
+from tablevault.reads.costs import calls_behind, no_calls, usage
+from tablevault.reads.export.ancestry import ancestry, models_of, predicted_sources, source_ids
+from tablevault.reads.export.cells import exact
+from tablevault.reads.export.selection import ExportedRows
+from tablevault.store import names
+from tablevault.store.arrivals import ingested_files
+from tablevault.store.corrections import correction_history
+from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
+from tablevault.store.store import Store
+from tablevault.values import tagged
+
+
+def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
+    instance, texts = selection.instance, selection.instance.builder_texts()
+    info = instance.info.but(
+        rows=selection.count,
+        primary_key=selection.primary_key,
+        schema=tuple(map(instance.column_info, selection.columns)),
+        builders=tuple(selection.builders),
+        lineage=selection.lineage,
+    )
+    if info.edited and not selection.is_whole:
+        info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
+    exported = replace(instance, info=info)
+    used = {builder.name: calls_behind(instance, builder, selection.chosen) for builder in info.builders}
+    everything = pa.concat_tables([no_calls(), *used.values()])
+    models = sorted(everything["model"].drop_null().unique().to_pylist())
+    sources = ancestry(store, exported, with_edited=False).values()
+    corrections, confirmations, failures, predictions = _marked_cells(selection)
+    return {
+        "exported": names.now(),
+        **_described(store, exported),
+        "where": selection.where,
+        "instance_rows": instance.info.rows,
+        "columns": [{"name": each.name, "type": each.type, "builder": each.builder} for each in info.schema],
+        "sources": [_described(store, each) for each in sources if each is not exported],
+        "builders": [
+            {
+                "name": builder.name,
+                "type": builder.type,
+                "columns": builder.columns,
+                "text": texts[builder.name],
+                "code": builder.code and builder.code.to_dict(),
+                **usage(used[builder.name]),
+            }
+            for builder in info.builders
+        ],
+        "code": _modules(selection),
+        "packages": info.packages,
+        "models": [
+            {"model": model, **usage(everything.filter(pc.equal(everything["model"], model)))}
+            for model in models
+        ],
+        "cost": usage(everything)["cost"],
+        "corrections": corrections,
+        "confirmations": confirmations,
+        "failed": failures,
+        "predicted": predictions,
+        "predicted_sources": predicted_sources(store, instance, selection.lineage),
+    }
+
+
+def _described(store: Store, instance: Instance) -> dict[str, Any]:
+    info, operation = instance.info, store.catalog.operation(instance.info.operation)
+    same = (
+        "version",
+        "description",
+        "author",
+        "created",
+        "status",
+        "external",
+        "rows",
+        "primary_key",
+        "by_hand",
+    )
+    return {
+        "table": instance.table.name,
+        "instance_id": info.id,
+        **{name: getattr(info, name) for name in same},
+        "root_author": operation.root_author if operation else info.author,
+        "process_id": info.operation,
+        "deleted": instance.archived,
+        "made_from": source_ids(info),
+        "ingested": [{"path": path, "checksum": checksum} for path, checksum in ingested_files(instance)],
+        "requested_models": models_of(info),
+        "cascades": info.cascades,
+        "checksums": {each.name: each.checksum for each in info.schema},
+        "digests": {each.name: each.digest for each in info.schema},
+    }
+
+
+def _marked_cells(selection: ExportedRows) -> tuple[list[dict[str, Any]], ...]:
+    """The corrections and the confirmations that hold or have lapsed, and the failed and predicted cells."""
+    instance = selection.instance
+    history = {each.id: each for each in correction_history(instance.layout, instance.table)}
+    corrections, confirmations, failures, predictions = [], [], [], []
+    for cell, mark in _marks(selection):
+        if mark.state == "failed":
+            failures.append({**cell, "error": mark.note})
+        elif mark.state == "predicted":
+            predictions.append({**cell, "confidence": mark.prediction[0]})
+        elif found := history.get(mark.note):
+            values = {"value": _read(found.value), "replaced": _read(found.replaced)}
+            by = {"author": found.author, "reason": found.reason, "created": found.created}
+            record = {**cell, "lapsed": mark.state == "lapsed", **values, **by}
+            if found.confirmed:
+                confirmations.append(record)
+            else:
+                corrections.append(record)
+    return corrections, confirmations, failures, predictions
+
+
+def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], Mark]]:
+    """A `row` counts among the exported rows. A key that was left out of the data is left out here too."""
+    instance, own = selection.instance, source_of(selection.instance)
+    has_key = selection.primary_key == instance.info.primary_key
+    for name in selection.columns:
+        if marks := [(row, mark) for row, mark in instance.marks(name) if selection.chosen[row]]:
+            rows = [row for row, _ in marks]
+            keys = key_texts(own, np.array(rows, np.int64))
+            places = accumulate(np.count_nonzero(selection.chosen[a:b]) for a, b in pairwise([0, *rows]))
+            for (_, mark), key, place in zip(marks, keys, places, strict=True):
+                cell = {"row": int(place), "key": _read(key) if has_key else None, "column": name}
+                yield cell, mark
+
+
+def _modules(selection: ExportedRows) -> dict[str, str]:
+    """The modules that the exported columns' builders need."""
+    texts = selection.instance.module_texts()
+    if len(selection.builders) == len(selection.instance.info.builders):
+        return texts
+    codes = [each.code for each in selection.builders if each.code and not each.code.built_in]
+    needed = {name for code in codes for name in fingerprint(texts, code.module, code.function).modules}
+    return {name: text for name, text in texts.items() if name in needed}
+
+
+def _read(text: str) -> Any:
+    return exact(tagged.decode(text.encode()))

@@ -1,0 +1,188 @@
+"""The ledger: every attempt at a call, whether it is sealed, erased, or still in a journal."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tablevault.reads.listing import (
+    COUNT,
+    FLAG,
+    NAMES,
+    NUMBER,
+    TEXT,
+    TIME,
+    Types,
+    frame_of,
+    json_text,
+    unquoted,
+)
+from tablevault.store import calls
+from tablevault.store.records import SegmentInfo
+from tablevault.store.store import Store
+from tablevault.store.workspace import Workspace
+from tablevault.values import pieces, slices, tagged
+from tablevault.values.column import CHUNK, Column, Frame, Rows
+from tablevault.values.text import printable
+
+TYPES: Types = {
+    "table": TEXT,
+    "table_id": TEXT,
+    "builder": TEXT,
+    "is_index": FLAG,
+    "key": TEXT,
+    "process_id": TEXT,
+    "author": TEXT,
+    "root_author": TEXT,
+    "time": TIME,
+    "latency": NUMBER,
+    "requested_model": TEXT,
+    "model": TEXT,
+    "input_tokens": COUNT,
+    "output_tokens": COUNT,
+    "cost": NUMBER,
+    "unpriced": FLAG,
+    "error": TEXT,
+    "result": TEXT,
+    "prompt": TEXT,
+    "request": TEXT,
+    "reply": TEXT,
+    "detail": TEXT,
+    "reads": TEXT,
+    "erased": FLAG,
+    "version": TEXT,
+    "columns": NAMES,
+}
+
+_SHARED_BYTES = 200
+"""About what a call's row takes for the facts that it has from its segment."""
+_IN_DETAIL = ("requested_model", "prompt", "request", "reply", "detail")
+_STORED_AS = {
+    "key": ("row",),
+    "latency": ("duration",),
+    "result": ("value",),
+    "erased": ("value", "error"),
+    **dict.fromkeys(_IN_DETAIL, ("detail",)),
+    **{
+        name: (name,)
+        for name in ("time", "model", "input_tokens", "output_tokens", "cost", "unpriced", "error", "reads")
+    },
+}
+
+
+def segments(store: Store) -> list[tuple[SegmentInfo, pa.Table | None]]:
+    """Every segment with its totals, oldest first. One that is still a journal comes with its calls."""
+    # The journals come first: one that is sealed meanwhile is then seen twice, and never missed.
+    open_ones = {
+        info.id: (calls.with_totals(info, table), table)
+        for operation in store.catalog.unfinished()
+        for info, table in Workspace.of(store.layout, operation.id).unsealed(store.catalog)
+    }
+    sealed = {info.id: (info, None) for info in store.catalog.segments()}
+    return sorted((open_ones | sealed).values(), key=lambda each: each[0].created)
+
+
+class Ledger:
+    """Some columns of the calls made until now. Only what those columns need is read."""
+
+    def __init__(self, store: Store, wanted: Collection[str] | None) -> None:
+        self._layout = store.layout
+        self._names = [name for name in TYPES if wanted is None or name in wanted]
+        self._stored = sorted({each for name in self._names for each in _STORED_AS.get(name, ())})
+        self._segments = segments(store)
+        infos = [info for info, _ in self._segments]
+        self._shared = frame_of(TYPES, _shared(store, infos), self._names).columns
+
+    def frames(self) -> Iterator[Frame]:
+        """About a row group of calls at a time. Small segments come together."""
+        tables, owners, size = [], [], 0
+        for number, count, table in self._groups():
+            tables.append(table)
+            owners.append(np.full(count, number, np.int64))
+            if (size := size + table.nbytes + _SHARED_BYTES * count) >= pieces.BATCH_BYTES:
+                yield self._frame(pa.concat_tables(tables), np.concatenate(owners))
+                tables, owners, size = [], [], 0
+        if tables:
+            yield self._frame(pa.concat_tables(tables), np.concatenate(owners))
+
+    def _groups(self) -> Iterator[tuple[int, int, pa.Table]]:
+        """Each with its segment's number and its length, which a table with no columns cannot tell."""
+        for number, (info, table) in enumerate(self._segments):
+            if not self._stored:
+                starts = range(0, info.calls, CHUNK)
+                yield from ((number, min(CHUNK, info.calls - start), pa.table({})) for start in starts)
+            elif table is None:
+                groups = calls.read_groups(self._layout.segment(info.id), self._stored)
+                yield from ((number, len(group), group) for group in groups)
+            else:
+                yield number, len(table), table.select(self._stored)
+
+    def _frame(self, records: pa.Table, owner: Rows) -> Frame:
+        details = _details(records["detail"], self._names) if "detail" in self._stored else {}
+
+        def cells(name: str) -> Any:
+            if name not in _STORED_AS:
+                return self._shared[name].array.take(owner)
+            if name in details:
+                return details[name]
+            column = records[_STORED_AS[name][0]]
+            match name:
+                case "key" | "result":
+                    return pa.chunked_array([unquoted(chunk) for chunk in column.chunks], TEXT)
+                case "latency":
+                    return pc.divide(column.cast(NUMBER), 1e6)
+                case "unpriced":
+                    return column.fill_null(False)
+                case "erased":
+                    return pc.and_(column.is_null(), records["error"].is_null())
+            return column
+
+        return Frame({name: Column(cells(name)) for name in self._names}, len(owner))
+
+
+def ledger_frame(store: Store, wanted: Collection[str] | None) -> Frame:
+    frames = list(Ledger(store, wanted).frames()) or [frame_of(TYPES, (), wanted)]
+    columns = {name: slices.joined([each.columns[name] for each in frames]) for name in frames[0].columns}
+    return Frame(columns, sum(each.length for each in frames))
+
+
+def _shared(store: Store, infos: Sequence[SegmentInfo]) -> Iterator[dict[str, Any]]:
+    """What all the calls of a segment have in common."""
+    tables = {table.id: table.name for table in store.catalog.tables(deleted_too=True)}
+    named = {name for info in infos for name in (info.author, info.operation)}
+    operations = {name: store.catalog.operation(name) for name in named}
+    for info in infos:
+        parent, own = operations[info.author], operations[info.operation]
+        yield {
+            "table": tables.get(info.table_id),
+            "table_id": info.table_id,
+            "builder": info.builder,
+            "is_index": info.index,
+            "version": own and own.version,
+            "columns": info.columns,
+            "process_id": info.operation,
+            "author": info.author,
+            "root_author": parent.root_author if parent else info.author,
+        }
+
+
+def _details(texts: pa.ChunkedArray, names: Collection[str]) -> dict[str, pa.ChunkedArray]:
+    chunks: dict[str, list[pa.Array]] = {name: [] for name in _IN_DETAIL if name in names}
+    for chunk in texts.chunks:
+        is_blank = chunk.null_count == len(chunk)
+        details = [] if is_blank else tagged.decode_all(chunk.cast(pa.large_binary()).to_pylist())
+        for name, made in chunks.items():
+            cells = [_text(each if name == "detail" else each and each.get(name)) for each in details]
+            made.append(chunk if is_blank else pa.array(cells, TEXT))
+    return {name: pa.chunked_array(made, TEXT) for name, made in chunks.items()}
+
+
+def _text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value and printable(value)
+    try:
+        return json_text(value)
+    except UnicodeError:  # a lone surrogate, which only tagged JSON can hold
+        return tagged.encode(value).decode()

@@ -1,0 +1,389 @@
+"""The eight metadata tables. Their columns are public: add some, but change none."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+
+from tablevault.errors import NotFoundError, suggest
+from tablevault.provenance.flows import flows
+from tablevault.provenance.rows import key_cells
+from tablevault.reads import ledger
+from tablevault.reads.listing import (
+    COUNT,
+    FLAG,
+    NAMES,
+    NUMBER,
+    TEXT,
+    TIME,
+    Row,
+    Types,
+    frame_of,
+    json_text,
+    unquoted,
+)
+from tablevault.store import names, tables
+from tablevault.store.corrections import correction_history, open_conflicts
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance, version_read
+from tablevault.store.records import Correction, TableInfo
+from tablevault.store.store import Store
+from tablevault.values.column import Frame
+from tablevault.values.keys import in_type_of
+from tablevault.writes.drafts import read_modules
+from tablevault.writes.ending import as_it_stands, recover
+from tablevault.writes.running.process import live_tally
+
+_TABLE = {"table": TEXT, "table_id": TEXT}
+_INSTANCE = {**_TABLE, "instance_id": TEXT, "version": TEXT, "deleted": FLAG}
+
+TYPES: dict[str, Types] = {
+    "_tables": {
+        **_TABLE,
+        "description": TEXT,
+        "author": TEXT,
+        "process_id": TEXT,
+        "created": TIME,
+        "single_active": FLAG,
+        "has_side_effects": FLAG,
+        "aliases": NAMES,
+        "instances": COUNT,
+        "latest": TEXT,
+        "rows": COUNT,
+        "drafts": NAMES,
+        "deleted": FLAG,
+        "current": TEXT,
+    },
+    "_instances": {
+        **_INSTANCE,
+        "description": TEXT,
+        "author": TEXT,
+        "process_id": TEXT,
+        "created": TIME,
+        "status": TEXT,
+        "active": FLAG,
+        "latest": FLAG,
+        "external": FLAG,
+        "edited": FLAG,
+        "origin": TEXT,
+        "rows": COUNT,
+        "columns": NAMES,
+        "types": NAMES,
+        "primary_key": NAMES,
+        "failed": COUNT,
+        "corrected": COUNT,
+        "notes": NAMES,
+        "confirmed": COUNT,
+        "predicted": COUNT,
+    },
+    "_operations": {
+        "process_id": TEXT,
+        "kind": TEXT,
+        "status": TEXT,
+        "author": TEXT,
+        "root_author": TEXT,
+        "parent": TEXT,
+        **_TABLE,
+        "version": TEXT,
+        "instance_id": TEXT,
+        "started": TIME,
+        "ended": TIME,
+        "computed": COUNT,
+        "reused": COUNT,
+        "failed": COUNT,
+        "total": COUNT,
+        "cost": NUMBER,
+        "error": TEXT,
+        "description": TEXT,
+        "decided_by": TEXT,
+        "arguments": TEXT,
+        "notes": NAMES,
+    },
+    "_lineage": {
+        **_INSTANCE,
+        "column": TEXT,
+        "builder": TEXT,
+        "field": TEXT,
+        "reference": TEXT,
+        "source_table": TEXT,
+        "source_table_id": TEXT,
+        "source_instance_id": TEXT,
+        "source_column": TEXT,
+    },
+    "_builders": {
+        **_INSTANCE,
+        "builder": TEXT,
+        "type": TEXT,
+        "columns": NAMES,
+        "is_index": FLAG,
+        "return_type": TEXT,
+        "cache": TEXT,
+        "model": TEXT,
+        "module": TEXT,
+        "function": TEXT,
+        "fingerprint": TEXT,
+        "settings": TEXT,
+        "text": TEXT,
+    },
+    "_code": {**_INSTANCE, "module": TEXT, "checksum": TEXT, "text": TEXT},
+    "_calls": ledger.TYPES,
+    "_corrections": {
+        **_TABLE,
+        "correction_id": TEXT,
+        "key": TEXT,
+        "column": TEXT,
+        "value": TEXT,
+        "replaced": TEXT,
+        "reason": TEXT,
+        "author": TEXT,
+        "process_id": TEXT,
+        "time": TIME,
+        "instance_id": TEXT,
+        "state": TEXT,
+        "ended_by": TEXT,
+        "ended": TIME,
+        "confirmed": FLAG,
+        "ended_in": TEXT,
+    },
+}
+
+
+def metadata_name(name: str) -> str:
+    """A metadata table's own name, matched as the names of tables are."""
+    for known in TYPES:
+        if names.normal(known) == names.normal(name):
+            return known
+    raise NotFoundError(f'there is no metadata table "{name}".{suggest(name, TYPES)}')
+
+
+def blank_frame(name: str, columns: Collection[str] | None = None) -> Frame:
+    """A metadata table's columns, with no rows."""
+    return frame_of(TYPES[name], (), columns)
+
+
+def metadata_frame(store: Store, name: str, columns: Collection[str] | None = None) -> Frame:
+    """A metadata table as it is now, or just some of its columns."""
+    name = metadata_name(name)
+    if name == "_calls":
+        return store.reading(lambda: ledger.ledger_frame(store, columns))
+    frame = store.reading(lambda: frame_of(TYPES[name], _ROWS[name](store), columns))
+    if name == "_corrections":
+        for each in {"key", "value", "replaced"} & frame.columns.keys():
+            column = frame.columns[each]
+            frame.columns[each] = replace(column, array=pa.chunked_array([unquoted(column.flat)]))
+    return frame
+
+
+def all_instances(store: Store) -> list[Instance]:
+    """Oldest first, the deleted ones too."""
+    with store.catalog.atomic(write=False):
+        known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
+        found = [
+            Instance(store.layout, known[info.table_id], info, archived)
+            for archived in (False, True)
+            for info in store.catalog.instances(archived=archived)
+        ]
+    return sorted(found, key=lambda instance: instance.info.sequence)
+
+
+def _table_names(store: Store) -> dict[str | None, str]:
+    return {table.id: table.name for table in store.catalog.tables(deleted_too=True)}
+
+
+def _of_table(table: TableInfo) -> dict[str, Any]:
+    return {"table": table.name, "table_id": table.id}
+
+
+def _of_instance(instance: Instance) -> dict[str, Any]:
+    own = {"instance_id": instance.info.id, "version": instance.info.version, "deleted": instance.archived}
+    return _of_table(instance.table) | own
+
+
+def _fields(record: object, *wanted: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in wanted}
+
+
+def _tables(store: Store) -> Iterator[Row]:
+    for table in store.catalog.tables(deleted_too=True):
+        latest = store.catalog.latest(table.id, version_read(table), after=table.retired)
+        yield {
+            **_of_table(table),
+            **_fields(table, "description", "author", "created", "single_active", "has_side_effects"),
+            **_fields(table, "aliases", "deleted"),
+            "process_id": table.operation,
+            "instances": len(store.catalog.instance_ids(table.id)),
+            "latest": latest and latest.id,
+            "rows": latest and latest.rows,
+            "current": table.current or None,
+            "drafts": tables.draft_versions(store.layout, table),
+        }
+
+
+def _instances(store: Store) -> Iterator[Row]:
+    found = all_instances(store)
+    active = [each for each in found if not each.archived and each.info.sequence > each.table.retired]
+    active_ids = {each.info.id for each in active}
+    current = (current_instance(store, table) for table in store.catalog.tables())
+    latest = {each.table.id: each.info.id for each in current if each and each.info.id in active_ids}
+    for instance in found:
+        info = instance.info
+        yield {
+            **_of_instance(instance),
+            **_fields(info, "description", "author", "created", "status", "external", "edited", "origin"),
+            **_fields(info, "rows", "primary_key", "failed", "notes"),
+            "process_id": info.operation,
+            "active": info.id in active_ids,
+            "latest": latest.get(info.table_id) == info.id,
+            "columns": [column.name for column in info.schema],
+            "types": [column.type for column in info.schema],
+            "corrected": sum(column.corrected for column in info.schema),
+            "confirmed": sum(column.confirmed for column in info.schema),
+            "predicted": sum(column.predicted for column in info.schema),
+        }
+
+
+def _operations(store: Store) -> Iterator[Row]:
+    recover(store)
+    known = _table_names(store)
+    for info in (as_it_stands(store, each) for each in store.catalog.operations()):
+        tally = live_tally(store, info)
+        said = info.arguments.get("description") or info.arguments.get("reason")
+        yield {
+            **_fields(info, "kind", "status", "author", "root_author", "parent", "table_id", "version"),
+            **_fields(info, "instance_id", "started", "ended", "error", "decided_by", "notes"),
+            **_fields(tally, "computed", "reused", "failed", "total"),
+            "process_id": info.id,
+            "table": known.get(info.table_id, info.table),
+            "cost": None if tally.unpriced else tally.cost,
+            "description": str(said or ""),
+            "arguments": json_text(info.arguments),
+        }
+
+
+def _lineage(store: Store) -> Iterator[Row]:
+    known = _table_names(store)
+    for instance in all_instances(store):
+        own = _of_instance(instance)
+        for flow in flows(instance.info):
+            yield {
+                **own,
+                **_fields(flow.edge, "builder", "field", "reference"),
+                **_fields(flow, "column", "source_column"),
+                "source_table": known.get(flow.table_id, flow.edge.table),
+                "source_table_id": flow.table_id,
+                "source_instance_id": flow.instance_id,
+            }
+
+
+def _text_reader() -> Callable[[Instance, str], str]:
+    """Instances share most of their files, so each is read once."""
+    texts: dict[str, str] = {}
+
+    def read(instance: Instance, name: str) -> str:
+        if (checksum := instance.info.checksums[name]) not in texts:
+            texts[checksum] = instance.text(name)
+        return texts[checksum]
+
+    return read
+
+
+def _builders(store: Store) -> Iterator[Row]:
+    read = _text_reader()
+    for instance in all_instances(store):
+        for builder in instance.info.builders:
+            model = builder.settings.get("model")
+            yield {
+                **_of_instance(instance),
+                **_fields(builder, "type", "columns", "return_type", "cache"),
+                **(_fields(builder.code, "module", "function", "fingerprint") if builder.code else {}),
+                "builder": builder.name,
+                "is_index": builder.index,
+                "model": model if isinstance(model, str) else None,
+                "settings": json_text(builder.settings),
+                "text": read(instance, f"builders/{builder.name}.yaml"),
+            }
+
+
+def _code(store: Store) -> Iterator[Row]:
+    read = _text_reader()
+    for instance in all_instances(store):
+        for name, checksum in instance.info.checksums.items():
+            if name.startswith("code/"):
+                module = name.removeprefix("code/").removesuffix(".py")
+                own = {"module": module, "checksum": checksum, "text": read(instance, name)}
+                yield _of_instance(instance) | own
+    editable = store.between_commits(lambda: read_modules(store.layout.code))
+    for module, text in editable.items():
+        checksum = hashlib.sha256(text.encode()).hexdigest()
+        yield {"deleted": False, "module": module, "checksum": checksum, "text": text}
+
+
+def _corrections(store: Store) -> Iterator[Row]:
+    for table in store.catalog.tables():
+        instance = current_instance(store, table)
+        history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
+        states = _states(instance) if instance and history else {}
+        conflicts = open_conflicts(store.layout, table)
+        states |= {each.id: "superseded" for each in history if each.lost_to}
+        states |= dict.fromkeys(
+            [*conflicts, *(each.id for lost in conflicts.values() for each in lost)], "conflict"
+        )
+        keys = _in_todays_types(instance, [each.key for each in history])
+        rows, later = [], dict[tuple[object, str], Correction]()
+        for each, key in zip(reversed(history), reversed(keys), strict=True):
+            cell = (key, each.column)
+            ender = later.get(cell)
+            later |= {} if each.lost_to else {cell: each}
+            if each.withdrawn:
+                continue
+            row = {
+                **_of_table(table),
+                **_fields(each, "key", "column", "value", "replaced", "reason", "author", "instance_id"),
+                "confirmed": each.confirmed,
+                "correction_id": each.id,
+                "process_id": each.operation,
+                "time": each.created,
+                "state": states.get(each.id, "waiting"),
+            }
+            if ender:
+                state = "withdrawn" if ender.withdrawn else "superseded"
+                row |= {
+                    "state": state,
+                    "ended_by": ender.author,
+                    "ended": ender.created,
+                    "ended_in": ender.operation,
+                }
+            rows.append(row)
+        yield from reversed(rows)
+
+
+def _in_todays_types(instance: Instance | None, keys: list[str]) -> list[object]:
+    """Equal for keys that mean the same row, though the key has changed type between them."""
+    if not instance or not keys or not (stored := instance.stored_key()):
+        return list(keys)
+    given = key_cells(keys, len(stored))
+    parts = [in_type_of(column.blank, cells).to_pylist() for column, cells in zip(stored, given, strict=True)]
+    return [text if None in key else tuple(key) for text, *key in zip(keys, *parts, strict=True)]
+
+
+def _states(instance: Instance) -> dict[str, str]:
+    """What became of each correction in the instance committed last."""
+    return {
+        mark.note: "applied" if mark.state == "corrected" else mark.state
+        for name in instance.info.columns
+        for _, mark in instance.marks(name)
+        if mark.is_correction
+    }
+
+
+_ROWS: dict[str, Callable[[Store], Iterator[Row]]] = {
+    "_tables": _tables,
+    "_instances": _instances,
+    "_operations": _operations,
+    "_lineage": _lineage,
+    "_builders": _builders,
+    "_code": _code,
+    "_corrections": _corrections,
+}

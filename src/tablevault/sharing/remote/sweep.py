@@ -1,0 +1,126 @@
+"""Remove objects from a remote while others push.
+
+A sweep copies what must stay into new packs, commits a log entry that names the old files, and only then
+deletes them. A push commits only right after the entry at which it checked its objects. So either the push
+is first, and the sweep is behind and deletes nothing; or the sweep is, and the push checks again.
+"""
+
+import tempfile
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tablevault.errors import FormatError
+from tablevault.sharing.remote import packs
+from tablevault.sharing.remote.log import MOST_DROPPED, Base, Log, Position
+from tablevault.sharing.remote.objects import Objects
+from tablevault.sharing.remote.packs import ObjectFile
+from tablevault.store.places.parallel import OnProgress, for_each
+
+
+@dataclass(frozen=True)
+class Swept:
+    position: Position
+    """The last entry: the sweep's own, or the one given if there was nothing to remove."""
+    deleted_files: int
+    freed_bytes: int
+    """The bytes deleted, less those of the objects that were copied to new packs."""
+
+
+class Sweep:
+    def __init__(self, log: Log, objects: Objects, after: Position, progress: OnProgress | None) -> None:
+        self._log, self._objects, self._progress = log, objects, progress
+        self._base: Base = log.base(after)
+        self._deleted = self._freed = 0
+        # The last sweep is finished first, so that a writer need know only the newest one's files.
+        files = objects.files()
+        self._delete([file for file in files if file.id in self._base.dropped])
+        self._files = [file for file in files if file.id not in self._base.dropped]
+
+    def erase(self, hashes: Collection[str]) -> Swept:
+        doomed, unreadable = [], []
+        for file, slots in self._objects.indexes.of(self._files):
+            if slots is None:
+                unreadable.append(file)
+            elif any(slot.hash in hashes for slot in slots):
+                doomed.append(file)
+        self._move(self._others_in(doomed, hashes), doomed, spare=self._files)
+        swept = self._finish(doomed)
+        if unreadable:
+            self._log.check_is_last(swept.position)
+            raise FormatError(
+                f"{self._objects.place.name_of(unreadable[0].key)} is damaged, so it may still hold what was "
+                "to be erased; reclaim the remote's space, which removes it"
+            )
+        return swept
+
+    def reclaim(self, needed: Collection[str]) -> Swept:
+        kept, doomed, unreadable = [], [], []
+        in_kept: set[str] = set()
+        in_doomed: set[str] = set()
+        is_gathering = sum(map(_is_slight, self._files)) > 1  # each pack costs every clone two requests
+        for file, slots in self._objects.indexes.of(self._files):
+            held = {slot.hash for slot in slots or ()}
+            wanted = {each for each in held if each in needed}
+            if slots is None:
+                unreadable.append(file)
+            elif wanted == held and in_kept.isdisjoint(held) and not (is_gathering and _is_slight(file)):
+                kept.append(file)
+                in_kept |= held
+            else:
+                doomed.append(file)
+                in_doomed |= wanted
+        # A second copy is given up only for one that is known to be sound.
+        with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
+            unsound = self._objects.fetch_from(kept, in_doomed & in_kept, Path(folder), None)
+        self._move([in_doomed - in_kept | unsound], doomed)
+        if all(each in in_kept or each in in_doomed for each in needed):  # else they may be the only copy
+            doomed += unreadable
+        return self._finish(doomed)
+
+    def _others_in(self, files: Sequence[ObjectFile], hashes: Collection[str]) -> Iterable[set[str]]:
+        """What shares these files with `hashes`, a bounded number at a time."""
+        batch: set[str] = set()
+        for file, slots in self._objects.indexes.of(files):
+            if slots is None:
+                self._log.check_is_last(self._base.position)
+                raise FormatError(f"{self._objects.place.name_of(file.key)} changed while it was read")
+            batch.update(slot.hash for slot in slots if slot.hash not in hashes)
+            if len(batch) >= 16 * packs.MOST_OBJECTS:
+                yield batch
+                batch = set()
+        yield batch
+
+    def _move(
+        self, batches: Iterable[set[str]], files: Sequence[ObjectFile], spare: Sequence[ObjectFile] = ()
+    ) -> None:
+        for hashes in filter(None, batches):
+            with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as name:
+                folder = Path(name)
+                left = self._objects.fetch_from(files, hashes, folder, self._progress)
+                if left := self._objects.fetch_from(spare, left, folder, self._progress):
+                    self._log.check_is_last(self._base.position)
+                    raise self._objects.missing(left)
+                self._objects.upload({each: folder / each for each in sorted(hashes)}, self._progress)
+                self._freed -= sum((folder / each).stat().st_size for each in hashes)
+
+    def _finish(self, doomed: Sequence[ObjectFile]) -> Swept:
+        for start in range(0, len(doomed), MOST_DROPPED):
+            files = doomed[start : start + MOST_DROPPED]
+            self._base = self._log.append(self._base, None, [file.id for file in files])
+            self._delete(files)
+        self._objects.place.discard_unfinished()
+        if doomed:
+            self._objects.files()  # which takes the deleted packs' indexes out of the cache
+        else:  # another sweep may have been moving the objects while we looked for them
+            self._log.check_is_last(self._base.position)
+        return Swept(self._base.position, self._deleted, max(self._freed, 0))
+
+    def _delete(self, files: Sequence[ObjectFile]) -> None:
+        for_each(self._objects.place.delete, [file.key for file in files])
+        self._deleted += len(files)
+        self._freed += sum(file.size for file in files)
+
+
+def _is_slight(file: ObjectFile) -> bool:
+    return 0 < file.packed < packs.MOST_OBJECTS // 4 and file.size < packs.LARGE

@@ -1,0 +1,201 @@
+"""A place that is a bucket on S3, Google Cloud Storage or Azure, reached through obstore."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+from urllib.parse import urlsplit
+
+from tablevault.errors import ArgumentError
+from tablevault.store.places.address import Url
+from tablevault.store.places.errors import RemoteError, TransientError
+from tablevault.store.places.place import BLOCK, AbsentKeyError, Listed, Place, Span
+
+_ONE_REQUEST, _PART, _MOST_PARTS, _PAGE = 20 << 20, 8 << 20, 10_000, 1_000
+_STATUS = re.compile(r"status code: (\d{3})")
+_NO_BUCKET = re.compile(r"<Code>(NoSuchBucket|ContainerNotFound|InvalidBucketName)</Code>")
+_WRONG_REGION = re.compile(
+    r"<Code>(AuthorizationHeaderMalformed|PermanentRedirect)<|redirect without LOCATION"
+)
+_ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", re.A | re.I)
+_HEADER = re.compile(r"[ -~]*")
+
+
+@dataclass(frozen=True)
+class _Cloud:
+    store: str
+    endpoint_option: str
+    endpoints: tuple[str, ...]
+    credentials: str
+
+
+_CLOUDS = {
+    "s3": _Cloud(
+        "S3Store",
+        "endpoint",
+        ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+        "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY",
+    ),
+    "gs": _Cloud("GCSStore", "base_url", ("GOOGLE_BASE_URL",), "GOOGLE_APPLICATION_CREDENTIALS"),
+    "az": _Cloud(
+        "AzureStore",
+        "endpoint",
+        ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+        "AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
+    ),
+}
+
+
+class _TakenError(Exception):
+    """Put-if-absent was refused."""
+
+
+class BucketPlace(Place):
+    """obstore's messages quote signed URLs and the server's reply, so none of their text is passed on."""
+
+    def __init__(self, url: Url) -> None:
+        super().__init__(str(url))
+        try:
+            self._obstore = import_module("obstore")
+        except ImportError:
+            raise ArgumentError(
+                f'{url.scheme}:// needs the extra "remote": '
+                'run pip install ".[remote]" in a clone of TableVault'
+            ) from None
+        self._url, self._cloud = url, _CLOUDS[url.scheme]
+        self._prefix = f"{url.key}/" if url.key else ""
+        self._endpoint = _endpoint(self._cloud)
+        self._stores: dict[str, Any] = {}
+
+    def discard_unfinished(self) -> None:
+        """Nothing: the parts of a killed upload cannot be listed here. A lifecycle rule ends them."""
+
+    def _read(self, key: str, span: Span | None) -> Iterator[bytes]:
+        with self._request("read") as store:
+            reply = self._obstore.get(store, self._prefix + key, options={"range": span} if span else {})
+            for block in reply.stream(BLOCK):
+                yield bytes(block)
+
+    def _size(self, key: str) -> int:
+        with self._request("read") as store:
+            return int(self._obstore.head(store, self._prefix + key)["size"])
+
+    def _write(self, key: str, blocks: Iterable[bytes], size: int) -> None:
+        if size <= _ONE_REQUEST:
+            data = b"".join(blocks)
+            with self._request("write") as store:
+                self._count(sent=len(data))
+                self._obstore.put(store, self._prefix + key, data, use_multipart=False)
+            return
+
+        def counted() -> Iterator[bytes]:
+            for block in blocks:
+                self._count(sent=len(block))
+                yield block
+
+        part = max(_PART, -(-size // _MOST_PARTS))
+        with self._request("parts") as store:
+            self._obstore.put(store, self._prefix + key, counted(), chunk_size=part, max_concurrency=2)
+            self._count(requests=-(-size // part) + 1)
+
+    def _create(self, key: str, data: bytes) -> bool:
+        try:
+            with self._request("write") as store:
+                self._count(sent=len(data))
+                self._obstore.put(store, self._prefix + key, data, mode="create", use_multipart=False)
+        except _TakenError:
+            return False
+        return True
+
+    def _list(self, folder: str, after: str) -> Iterator[Listed]:
+        prefix, offset = (self._prefix + folder).removesuffix("/"), self._prefix + after if after else None
+        with self._request("read") as store:
+            for number, page in enumerate(self._obstore.list(store, prefix, offset=offset, chunk_size=_PAGE)):
+                self._count(requests=1 if number else 0)
+                for each in page:
+                    if each["path"].startswith(self._prefix):
+                        yield Listed(each["path"].removeprefix(self._prefix), each["size"])
+
+    def _delete(self, key: str) -> None:
+        with self._request("write") as store:
+            self._obstore.delete(store, self._prefix + key)
+
+    @contextmanager
+    def _request(self, use: str) -> Iterator[Any]:
+        with self._lock:
+            store = self._stores[use] = self._stores.get(use) or self._connect(use)
+        self._count(requests=1)
+        try:
+            yield store
+        except (self._obstore.exceptions.BaseError, FileNotFoundError) as error:
+            raise self._explained(error, use) from None
+        self._has_answered = True
+
+    def _connect(self, use: str) -> Any:
+        # A reply may be long but never silent. An upload is silent until it ends, so it has a total limit.
+        limits = {"timeout": "7d", "read_timeout": "15s"} if use == "read" else {"timeout": "10m"}
+        is_plain = (self._endpoint or "").lower().startswith("http://")
+        try:
+            return getattr(self._obstore.store, self._cloud.store)(
+                self._url.bucket,
+                config={self._cloud.endpoint_option: self._endpoint} if self._endpoint else {},
+                client_options={"allow_http": is_plain, "connect_timeout": "5s", **limits},
+                # We retry whole requests ourselves, to count them. Only obstore can retry one part.
+                retry_config={"max_retries": 4 if use == "parts" else 0, "retry_timeout": timedelta(hours=1)},
+            )
+        except (self._obstore.exceptions.BaseError, ValueError, OSError):
+            raise RemoteError(
+                f"the environment's settings for {self.name} are incomplete or wrong; "
+                f"check {self._cloud.credentials}"
+            ) from None
+
+    def _explained(self, error: Exception, use: str) -> Exception:
+        kinds, text = self._obstore.exceptions, str(error)
+        status = int(found[1]) if (found := _STATUS.search(text)) else None
+        self._has_answered |= status is not None
+        if _NO_BUCKET.search(text):
+            return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at()}; create it first')
+        if isinstance(error, kinds.AlreadyExistsError | kinds.PreconditionError):
+            return _TakenError()
+        if isinstance(error, FileNotFoundError) and use == "read":
+            return AbsentKeyError()
+        if status in (401, 403) or isinstance(
+            error, kinds.PermissionDeniedError | kinds.UnauthenticatedError
+        ):
+            return RemoteError(
+                f"access to {self.name} was denied{self._at()}. Check {self._cloud.credentials}, "
+                f"and that they may {'read and list' if use == 'read' else 'write to'} the bucket."
+            )
+        if _WRONG_REGION.search(text):
+            return RemoteError(f"{self.name} is in another region; set AWS_REGION to the bucket's")
+        if isinstance(error, kinds.InvalidPathError):
+            return RemoteError(f"{self.name} has a file whose name cannot be a path")
+        if status is None:
+            return TransientError(
+                f"cannot reach {self.name}{self._at()}. Check the network and the endpoint, "
+                f"and that credentials are set, such as {self._cloud.credentials}."
+            )
+        may_pass = status in (404, 408, 409, 429) or (status >= 500 and status != 501)
+        kind = TransientError if may_pass or "<Code>RequestTimeout<" in text else RemoteError
+        return kind(f"{self.name} answered a request with HTTP status {status}{self._at()}")
+
+    def _at(self) -> str:
+        return f" at {urlsplit(self._endpoint).netloc}" if self._endpoint else ""
+
+
+def _endpoint(cloud: _Cloud) -> str | None:
+    """Also checks the settings that obstore would crash on, and print as it did so."""
+    for each in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
+        if cloud.store == "S3Store" and not _HEADER.fullmatch(os.environ.get(each, "")):
+            raise ArgumentError(f"{each} has a line break or another character that cannot be sent")
+    name = next((each for each in cloud.endpoints if os.environ.get(each)), None)
+    if name is None:
+        return None
+    found = _ENDPOINT.fullmatch(os.environ[name])
+    if not found or int(found[1] or 0) > 65_535:
+        raise ArgumentError(f"{name} must be like https://HOST or http://HOST:PORT, with no login in it")
+    return os.environ[name]

@@ -1,1 +1,0 @@
-"""Text for people: wording, escaping and trees."""

@@ -1,1 +1,0 @@
-"""The short way: ingest, build, refresh and run."""

@@ -1,0 +1,1 @@
+"""`build`, `refresh` and `run`, which write ordinary builders and execute them."""

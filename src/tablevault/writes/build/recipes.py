@@ -1,0 +1,92 @@
+"""Recipes: the fields of a builder file, as `build` takes them for a column."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
+from typing import TYPE_CHECKING, Any
+
+from tablevault.errors import ArgumentError, BuilderError
+from tablevault.formats.yaml_file import builder_text as builder_text
+from tablevault.values.text import shorten
+
+if TYPE_CHECKING:
+    from tablevault.builders.python.capture.function import CapturedFunction
+
+_BUILT_IN_PACKAGE = "tablevault.builders.functions."
+
+
+@dataclass(frozen=True)
+class Resource:
+    live: Any
+    version: str
+
+
+def resource(obj: Any, version: str) -> Resource:
+    """An argument of `call` that hands a live object, such as a client or a fitted model, to the function.
+
+    Only `version` counts in the call key, so change it whenever the object would answer differently.
+    The object is not stored: where it is missing, recorded calls are reused but none can be made.
+    """
+    if not isinstance(version, str) or not version.strip():
+        raise ArgumentError(f'a resource\'s version is text, such as "v1", not {shorten(version)}')
+    return Resource(obj, version)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A builder without its `changed_columns`. `call`, `llm` and `embed` make one."""
+
+    fields: Mapping[str, Any]
+    function: "CapturedFunction | None" = None
+    """Code that `build` saves as a module of the table."""
+    resources: Mapping[str, Resource] = field(default_factory=dict)
+
+    def options(self, **fields: Any) -> "Recipe":
+        """The same recipe with more builder fields, such as `nthreads`, `retries`, `dtypes` or `cache`."""
+        return replace(self, fields={**self.fields, **fields})
+
+
+def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: Any) -> Recipe:
+    """A column made by a Python function, for `TableVault.build`.
+
+    The function's source is copied now, with the helpers, imports and constants that it reaches.
+    `"module.function"` names one that is in the vault or built in. Arguments are plain values, and
+    their text may hold references. Raises `BuilderError` for what cannot be copied.
+    """
+    from tablevault.builders.python.capture.function import capture
+    from tablevault.builders.references.parse import escape
+
+    if by_position:
+        raise BuilderError(
+            f"call takes the function's arguments by name, as in {_by_name(function, by_position)}"
+        )
+    live = {name: value for name, value in arguments.items() if isinstance(value, Resource)}
+    fields: dict[str, Any] = {
+        "builder_type": "ColumnBuilder",
+        "arguments": {name: value for name, value in arguments.items() if name not in live},
+    }
+    if live:
+        fields["resources"] = {name: escape(each.version) for name, each in live.items()}
+    if str(getattr(function, "__module__", "")).startswith(_BUILT_IN_PACKAGE):
+        function = (
+            f"{function.__module__.removeprefix(_BUILT_IN_PACKAGE)}.{getattr(function, '__name__', '')}"
+        )
+    if isinstance(function, str):
+        module, _, name = function.rpartition(".")
+        if not module:
+            raise BuilderError(f'call takes a function, or its name as "module.function", not "{function}"')
+        return Recipe({**fields, "code_module": module, "python_function": name}, resources=live)
+    captured = capture(function)
+    return Recipe({**fields, "python_function": captured.name}, captured, live)
+
+
+def _by_name(function: Callable[..., Any] | str, values: Sequence[Any]) -> str:
+    names: list[str] = []
+    with suppress(TypeError, ValueError):
+        names = [] if isinstance(function, str) else list(inspect.signature(function).parameters)
+    given = (
+        f"{name}={shorten(value)}" for name, value in zip(chain(names, repeat("NAME")), values, strict=False)
+    )
+    return f"call({getattr(function, '__name__', repr(function))}, {', '.join(given)})"

@@ -1,0 +1,178 @@
+"""`refresh`: execute what is stale, upstream first."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tablevault.engine.host import Host
+from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.provenance.staleness import Inspector
+from tablevault.store import names
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
+from tablevault.store.store import Store
+from tablevault.store.unfinished import Options
+from tablevault.writes.actor import Actor
+from tablevault.writes.build.lost_sources import LostSources
+from tablevault.writes.protocol import begin, rolled_back_on_error
+from tablevault.writes.running import execution
+from tablevault.writes.running.jobs import Request, spent_by
+from tablevault.writes.unchanged import can_stand_in
+
+
+@dataclass(frozen=True)
+class ExecutionSeries:
+    """Executions one after another, under one `max_cost`."""
+
+    actor: Actor
+    host: Host
+    options: Options
+    keeps_on_error: bool
+    """No `on_error` was given, so each table has the one that it was last executed with."""
+    passes_lost_sources: bool = False
+    """A table that fails because its source is gone does not stop the others, and is reported after them."""
+
+    def carry_out(
+        self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]], *, background: bool
+    ) -> list[str]:
+        if background:
+            return [self._in_background(kind, requests)]
+        ids, added, options, lost = [], [], self.options, LostSources(self.actor.store)
+        for request in requests(self):
+            before = self.actor.store.catalog.last_sequence()
+            request = replace(request, options=request.options.but(max_cost=options.max_cost))
+            operation_id = names.new_id("op")
+            try:
+                execution.start(self.actor, self.host, request, operation_id)
+            except TableVaultError as error:
+                if not (self.passes_lost_sources and lost.explains(request, error)):
+                    raise
+            done = self.actor.store.catalog.operation(operation_id)
+            assert done is not None
+            if (
+                made := instance_by_id(self.actor.store, done.instance_id or "")
+            ) and made.info.sequence > before:
+                ids.append(done.id)
+                added.append(request.table)
+            if options.max_cost is not None:
+                options = options.but(max_cost=max(0.0, options.max_cost - spent_by(self.actor, done.id)))
+        lost.raise_any(added)
+        return ids
+
+    def _in_background(self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]]) -> str:
+        """One operation, whose children are the executions."""
+        operation = begin(self.actor, kind, None)
+        with rolled_back_on_error(operation):
+            operation.lock([])
+
+        def until_halted(series: ExecutionSeries) -> Iterator[Request]:
+            for request in requests(series):
+                if operation.current().request:
+                    return
+                yield request
+
+        def work() -> None:
+            with suppress(TableVaultError), rolled_back_on_error(operation):  # get_process has the outcome
+                try:
+                    replace(
+                        self, actor=Actor(self.actor.store, operation.id, resources=self.actor.resources)
+                    ).carry_out(kind, until_halted, background=False)
+                except TableVaultError:
+                    if not operation.current().request:
+                        raise
+                now = operation.current()
+                with operation.ending(
+                    "stopped" if now.request else "succeeded", now.decided_by or now.author
+                ):
+                    pass
+            operation.release()
+
+        threading.Thread(target=work, name=f"tablevault-{operation.id}").start()
+        return operation.id
+
+    def options_for(self, instance: Instance | None) -> Options:
+        store = self.actor.store
+        while instance and instance.info.edited and instance.info.origin:
+            instance = instance_by_id(store, instance.info.origin)
+        made_by = (
+            store.catalog.operation(instance.info.operation) if instance and self.keeps_on_error else None
+        )
+        return (
+            self.options.but(on_error=made_by.arguments.get("on_error", "fail")) if made_by else self.options
+        )
+
+
+def is_current(store: Store, instance: Instance, builders: Mapping[str, str], description: str = "") -> bool:
+    """Whether executing these builders again would add nothing. No code runs."""
+    return store.reading(lambda: can_stand_in(instance, builders, description)) and not _is_stale(
+        store, instance
+    )
+
+
+def _is_stale(store: Store, instance: Instance) -> bool:
+    """Or damaged, which executing it again mends."""
+    return bool(Inspector(store, may_write=True).inspect(instance).reasons or instance.damaged_files())
+
+
+def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, background: bool) -> list[str]:
+    store = series.actor.store
+    order = upstream_first(store, name, version)
+
+    def requests(series: ExecutionSeries) -> Iterator[Request]:
+        for instance, request in refresh_requests(store, order):
+            if series.options.force_execute or _is_stale(store, instance):
+                yield replace(request, options=series.options_for(instance))
+
+    series = replace(series, passes_lost_sources=name is None)
+    return series.carry_out("refresh", requests, background=background)
+
+
+class RefreshTarget(NamedTuple):
+    table_id: str
+    version: str
+    is_named: bool
+    """The caller asked for this version."""
+
+
+def upstream_first(store: Store, name: str | None, version: str | None) -> list[RefreshTarget]:
+    """The versions that a refresh looks at: of all tables, or of one and its sources."""
+    if name is None and version is not None:
+        raise ArgumentError("a version needs its table_name")
+    tables = [find_table(store, name)] if name is not None else store.catalog.tables()
+    targets = [current_instance(store, table, version) for table in tables]
+    if name is not None and targets == [None]:
+        find_instance(store, tables[0], version=version)
+    inspector, order, seen = Inspector(store), [], set()
+
+    def visit(instance: Instance) -> None:
+        if (place := (instance.table.id, instance.info.version)) not in seen:
+            seen.add(place)
+            for edge, source in inspector.upstream(instance):
+                if isinstance(source, Instance) and edge.selector != source.info.id:
+                    visit(source)
+            order.append(RefreshTarget(*place, is_named=place == (tables[0].id, version)))
+
+    for target in filter(None, targets):
+        visit(target)
+    return order
+
+
+def refresh_requests(store: Store, order: Iterable[RefreshTarget]) -> Iterator[tuple[Instance, Request]]:
+    """Each one's last instance, as it is when its turn comes, and the request that executes it again."""
+    for place in order:
+        table = store.catalog.table(place.table_id)
+        instance = last_instance(store, table, place.version) if table else None
+        if table is None or instance is None or not instance.info.builders:
+            continue
+        # A version that is refreshed only because another table names it must not become the latest.
+        read = current_instance(store, table)
+        has_others = not (table.single_active or table.has_side_effects)
+        aside = has_others and not place.is_named and read is not None and read.info.version != place.version
+        yield (
+            instance,
+            Request(
+                table.name, place.version, kind="refresh", use_draft=False, only_if_changed=True, aside=aside
+            ),
+        )

@@ -1,0 +1,92 @@
+"""Find what a builder gave for a cell that an author's value stands over."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tablevault.engine.steps.shape import Shape
+from tablevault.provenance.rows import as_executed
+from tablevault.store import calls
+from tablevault.store.columns import StoredColumn
+from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
+from tablevault.store.records import BuilderInfo, Correction, WholeResult
+from tablevault.store.store import Store
+from tablevault.values import tagged
+from tablevault.values.column import Column
+from tablevault.values.failure import Failure, FailureKind
+from tablevault.values.plain import UnstorableError
+from tablevault.writes.corrections.judging import BY_HAND
+
+NOT_COMPUTED = Failure(
+    "its builder has not been asked for it; refresh the table to compute it", FailureKind.NOT_MADE
+)
+
+
+def is_by_hand(correction: Correction) -> bool:
+    """Whether it corrects a row that no builder made."""
+    return any(cell.digest == BY_HAND for cell in correction.judged)
+
+
+def prediction_under(builder: BuilderInfo | None, correction: Correction) -> Mark | None:
+    """The mark of the predicted cell that a correction replaced, while the builder still has that walk."""
+    mark = Mark("predicted", correction.prediction) if correction.prediction else None
+    return mark if mark and builder and builder.cascade and builder.cascade.walk(mark.prediction[1]) else None
+
+
+def computed_cells(
+    store: Store, instance: Instance, column: str, under: Mapping[int, Correction]
+) -> dict[int, Any]:
+    """For each row of `under`: the value, or else the `Failure`, that the cell has without its correction."""
+    builder = instance.info.builder(instance.column_info(column).builder)
+    has_calls = builder and not builder.index and (builder.segments or builder.type != "CopyBuilder")
+    asked = [row for row, each in under.items() if has_calls and not is_by_hand(each)]
+    recorded = _recorded(store, instance, builder, column, asked) if builder and asked else {}
+    found = {}
+    for row, correction in under.items():
+        if row in recorded:
+            found[row] = recorded[row]
+        elif prediction_under(builder, correction):
+            found[row] = tagged.decode(correction.replaced.encode())
+        elif correction.failure:
+            found[row] = Failure(correction.failure)
+        elif has_calls and not is_by_hand(correction):
+            found[row] = NOT_COMPUTED
+        else:
+            found[row] = tagged.decode(correction.replaced.encode())
+    return found
+
+
+def _recorded(
+    store: Store, instance: Instance, builder: BuilderInfo, column: str, rows: list[int]
+) -> dict[int, Any]:
+    """The cells as their rows' recorded calls gave them. A row with no such record is left out."""
+    shape, place = Shape(builder.columns, builder.settings.get("dtypes", {})), builder.columns.index(column)
+    origins, found = instance.origins(builder).take(np.array(rows, np.int64)), dict[int, Any]()
+    for name, members in origins.rows_by_segment().items():
+        records = calls.read_calls(instance.layout.segment(name), origins.number[members], ["value", "error"])
+        whole: Column | None = None
+        for row, record in zip((rows[at] for at in members), records.to_pylist(), strict=True):
+            try:
+                if record["value"] is None:
+                    found |= {row: Failure(record["error"])} if record["error"] else {}
+                elif builder.return_type in ("row-wise", "batch"):
+                    found[row] = shape.split(tagged.decode(record["value"].encode()))[place]
+                else:
+                    whole = whole or _whole_column(store, instance, record["value"].encode(), place)
+                    found[row] = whole.failed.get(row) or shape.dtypes[place].fit(whole.value(row))
+            except UnstorableError as error:
+                found[row] = Failure(str(error))
+            except FileNotFoundError:
+                break
+    return found
+
+
+def _whole_column(store: Store, instance: Instance, record: bytes, place: int) -> Column:
+    """A whole call's column, in the instance's order. Raises `FileNotFoundError` if it is gone."""
+    executed, rows = as_executed(store, instance, np.arange(instance.info.rows))
+    if executed.info.by_hand:
+        raise FileNotFoundError(executed.info.origin)
+    info = WholeResult.decode(record).columns[place]
+    return StoredColumn(info, store.layout.objects.joinpath).take(rows)

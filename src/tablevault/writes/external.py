@@ -1,0 +1,184 @@
+"""Write a table that was made outside the vault."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.resolve import Resolver
+from tablevault.engine.host import Host
+from tablevault.engine.inputs import Inputs
+from tablevault.errors import ArgumentError
+from tablevault.provenance.rows import moved_from
+from tablevault.store import names
+from tablevault.store.column_writer import put_column
+from tablevault.store.columns import Marked
+from tablevault.store.corrections import add_corrections
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import find_table, instance_by_id, previous_instance
+from tablevault.store.records import Edge, InstanceInfo, TableInfo
+from tablevault.store.staging import StagedInstance, stage
+from tablevault.store.store import Store
+from tablevault.values.wording import counted
+from tablevault.writes.actor import Actor
+from tablevault.writes.corrections.comparing import compare, with_kept_marks
+from tablevault.writes.corrections.correcting import corrections_lock
+from tablevault.writes.drafts import require_draft
+from tablevault.writes.ingest.incoming import admitted, frame_of, typed
+from tablevault.writes.protocol import Operation, operate
+from tablevault.writes.tables import check_text
+from tablevault.writes.versions import warn_if_displacing
+
+Names = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Write:
+    data: Any
+    table: str
+    version: str = "base"
+    description: str = ""
+    primary_key: Names = None
+    dtypes: Mapping[str, Any] | None = None
+    dependencies: Names = None
+
+
+def as_names(argument: str, given: Names) -> list[str]:
+    listed = [given] if isinstance(given, str) else [] if given is None else given
+    if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
+        raise ArgumentError(f"{argument} takes a name or a list of names, not {given!r}")
+    return list(listed)
+
+
+def write_instance(actor: Actor, host: Host, write: Write, process_id: str | None) -> str:
+    store = actor.store
+    with operate(
+        actor, "write_instance", process_id, table=write.table, description=write.description
+    ) as operation:
+        frame = frame_of(write.data, write.table)
+        table = operation.lock_draft(write.table, write.version, lambda table: [corrections_lock(table)])
+        draft = require_draft(store, table, write.version, external=True)
+        base = _base(operation, write, table)
+        frame, key = typed(operation, write.table, frame, _key(write), write.dtypes, base)
+        frame, left_out = admitted(operation, table, frame, key)
+        operation.update(notes=tuple(map(str, left_out)))
+        facts = {
+            "version": write.version,
+            "description": check_text("description", write.description) or draft.description,
+        }
+        edges = _dependencies(operation, host, write)
+        edit = None
+        has_same_key = bool(base and key and tuple(key) == base.info.primary_key)
+        if base and base.info.builders and has_same_key:
+            edit, by_hand = compare(operation, base, frame, facts["description"])
+            staged = edit.stage(external=True, by_hand=(*base.info.by_hand, *by_hand), **facts)
+            staged = replace(staged, info=staged.info.but(lineage=(*staged.info.lineage, *edges)))
+        else:
+            keys = [frame.columns[name] for name in key]
+            marked = {
+                name: with_kept_marks(base, name, column, keys) if base and has_same_key else Marked(column)
+                for name, column in frame.columns.items()
+            }
+            staged = _stage(
+                operation,
+                table,
+                marked,
+                key,
+                base,
+                origin=draft.origin or (base and base.info.id),
+                lineage=edges,
+                **facts,
+            )
+        warn_if_displacing(operation, staged.info)
+        with operation.commit() as transaction:
+            if edit and base:
+                _refuse_if_superseded(operation, base, write.version)
+            if edit and edit.corrections:
+                add_corrections(transaction, operation.workspace, table.id, edit.corrections)
+                count = len(edit.corrections)
+                kept = f"{counted(count, 'changed cell')} kept as corrections"
+                operation.update(notes=(*operation.info.notes, kept))
+            operation.update(instance_id=staged.commit(transaction, operation.info).id)
+            operation.update(arguments={**operation.info.arguments, "description": facts["description"]})
+            transaction.move(store.layout.draft(table, write.version), operation.workspace.scratch())
+    return operation.id
+
+
+def ingested_key(store: Store, write: Write) -> list[str]:
+    """The primary key of an ingest: the one given, or else that of the instance that it follows on from."""
+    if (given := _key(write)) is not None:
+        return given
+    previous = previous_of(store, write)
+    return list(previous.info.primary_key) if previous else []
+
+
+def previous_of(store: Store, write: Write) -> Instance | None:
+    """The instance that an ingest follows on from."""
+    table = store.catalog.table_named(names.check_table_name(write.table))
+    return previous_instance(store, table, names.check_version(write.version)) if table else None
+
+
+def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | None:
+    """The instance that the write goes over."""
+    store = operation.store
+    read_from = getattr(write.data, "attrs", {}).get("instance_id")
+    base = instance_by_id(store, read_from) if isinstance(read_from, str) else None
+    if base and base.table.id == table.id:
+        _refuse_if_superseded(operation, base, write.version)
+    if base is None or base.table.id != table.id or base.archived:
+        base = previous_instance(store, table, write.version)
+    is_read = base and (base.info.builders or any(info.marks for info in base.info.schema))
+    return base if base and (not is_read or operation.hold(base)) else None
+
+
+def _refuse_if_superseded(operation: Operation, base: Instance, version: str) -> None:
+    for each in (base.info.version, version):
+        if newer := operation.store.catalog.latest(base.table.id, each, after=base.info.sequence):
+            raise ArgumentError(
+                f'the dataframe comes from instance {base.info.id} of "{base.table.name}", '
+                f"which {newer.author} has superseded with {newer.id}, so this write would undo newer work. "
+                "Read the table again and redo the edit, or call df.attrs.clear() to write it anyway."
+            )
+
+
+def _key(write: Write) -> list[str] | None:
+    return None if write.primary_key is None else as_names("primary_key", write.primary_key)
+
+
+def _dependencies(operation: Operation, host: Host, write: Write) -> tuple[Edge, ...]:
+    inputs = Inputs(operation.store, host.metadata, hold=operation.hold)
+    resolver = Resolver(inputs.find)
+    for name in as_names("dependencies", write.dependencies):
+        if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):
+            find_table(operation.store, name)
+        resolver.check(parse_value(name if "<<" in name else f"<<{name}>>"))
+    return tuple(inputs.edge(None, "dependencies", use, lambda name: None) for use in resolver.uses)
+
+
+def _stage(
+    operation: Operation,
+    table: TableInfo,
+    columns: Mapping[str, Marked],
+    key: Sequence[str],
+    base: Instance | None,
+    **facts: Any,
+) -> StagedInstance:
+    objects, rows = operation.workspace.objects, len(next(iter(columns.values())).column)
+    moved = moved_from(base, key, [columns[name].column for name in key], rows)
+    schema = tuple(
+        put_column(
+            objects, name, marked, base.lend(objects, name) if base else None, moved=moved, is_key=name in key
+        )
+        for name, marked in columns.items()
+    )
+    info = InstanceInfo(
+        table=table.name,
+        table_id=table.id,
+        external=True,
+        rows=rows,
+        primary_key=tuple(key),
+        schema=schema,
+        corrections=table.corrections,
+        **facts,
+    )
+    return stage(operation.workspace, info, {}, {}, base)

@@ -1,0 +1,198 @@
+"""Turn the `keys` or `where` of a `forget` into hashed keys."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError
+from tablevault.provenance.rows import find_row
+from tablevault.reads.export.selection import RunSql, positions_query
+from tablevault.store.erase import calls_used
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance
+from tablevault.store.records import TableInfo
+from tablevault.store.store import Store
+from tablevault.store.tombstones import HashedKeys, forgotten_keys, key_hash, key_part, keys_at
+from tablevault.values.column import Column, Rows
+from tablevault.values.keys import find_rows
+from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.text import shorten
+from tablevault.values.wording import counted
+
+Key = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Chosen:
+    hashed: tuple[HashedKeys, ...]
+    keys: Sequence[Key] = ()
+    """The keys themselves, where they are known. They are never stored."""
+    notes: list[str] = field(default_factory=list)
+
+
+def given_columns(instance: Instance) -> tuple[str, ...]:
+    """Those that came with its rows, and were not computed for them."""
+    makers = {each.name for each in instance.info.builders if not each.index}
+    return tuple(column.name for column in instance.info.schema if column.builder not in makers)
+
+
+def choose(store: Store, table: TableInfo, keys: Any, where: str | None, run_sql: RunSql) -> Chosen:
+    if (keys is None) == (where is None):
+        raise ArgumentError("forget takes either keys, a list, or where, an SQL condition")
+    instances = [Instance(store.layout, table, info) for info in store.catalog.instances(table.id)][::-1]
+    deleted = store.catalog.instances(table.id, archived=True)
+    current = current_instance(store, table) or next(iter(instances), None)
+    if current is None and not (deleted and deleted[-1].primary_key and where is None):
+        raise NotFoundError(f'table "{table.name}" has no instance, so it has no rows to forget')
+    names = current.info.primary_key if current else deleted[-1].primary_key
+    salt, notes = secrets.token_hex(16), list[str]()
+    if current and not names:
+        return _by_content(current, instances, keys, where, run_sql, salt)
+    if where is not None:
+        assert current is not None
+        found = _keys_where(current, instances, where, run_sql, notes)
+    else:
+        found = _known_keys(store, table, instances, names, _listed(keys), notes)
+    hashed = HashedKeys(columns=names, salt=salt, hashes=frozenset(key_hash(salt, key) for key in found))
+    return Chosen((hashed,) if found else (), found, notes)
+
+
+def _listed(keys: Any) -> list[Any]:
+    if isinstance(keys, str | bytes | tuple | dict) or not isinstance(keys, Iterable):
+        raise ArgumentError(f"keys is a list, even of one key: [{shorten(keys)}]")
+    return list(keys)
+
+
+def _key_columns(instance: Instance, names: tuple[str, ...]) -> Sequence[str]:
+    probe = HashedKeys(columns=names, salt="", hashes=frozenset())
+    return probe.columns_in(instance.info.columns, instance.info.primary_key) or ()
+
+
+def _stored_keys(instance: Instance, names: tuple[str, ...], keys: Sequence[Key]) -> dict[int, Key]:
+    """Those of `keys` that an instance has, as it has them, by their place in the list."""
+    columns = [instance.stored(name) for name in _key_columns(instance, names)]
+    if not (columns and keys and instance.info.rows):
+        return {}
+    rows = find_rows(columns, [Column.of(list(parts)) for parts in zip(*keys, strict=True)])
+    return dict(zip(np.flatnonzero(rows >= 0).tolist(), keys_at(columns, rows[rows >= 0]), strict=True))
+
+
+def _known_keys(
+    store: Store,
+    table: TableInfo,
+    instances: Sequence[Instance],
+    names: tuple[str, ...],
+    listed: list[Any],
+    notes: list[str],
+) -> list[Key]:
+    keys = [_parts(table, names, key) for key in listed]
+    found: list[Key] = []
+    for instance in instances:
+        stored = _stored_keys(instance, names, keys)
+        found += stored.values()
+        keys = [key for at, key in enumerate(keys) if at not in stored]
+    earlier = forgotten_keys(store, table)
+    if unknown := [key for key in keys if not any(each.has(key) for each in earlier)]:
+        if not _may_have_had_others(store, table, instances):
+            key = unknown[0] if len(names) > 1 else unknown[0][0]
+            raise NotFoundError(f'no instance of "{table.name}" has a row with the key {shorten(key)}')
+        notes.append(
+            f'no instance of "{table.name}" has {len(unknown):,} of the keys, so check their spelling; '
+            "what deleted instances and failed runs left of them is erased"
+        )
+    return found + keys
+
+
+def _may_have_had_others(store: Store, table: TableInfo, instances: Sequence[Instance]) -> bool:
+    if store.catalog.instance_ids(table.id, archived=True):
+        return True
+    used = calls_used(store, instances)
+    return any(each.reusable and each.id not in used for each in store.catalog.segments(table_id=table.id))
+
+
+def _parts(table: TableInfo, names: tuple[str, ...], key: Any) -> Key:
+    try:
+        value = plain(key)
+    except UnstorableError as error:
+        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None
+    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
+    if len(parts) != len(names):
+        raise KeyLengthError(
+            f'the key of "{table.name}" is ({", ".join(names)}), '
+            f"so it takes {len(names)} value(s), not {shorten(key)}"
+        )
+    if any(part is None for part in parts):
+        raise ArgumentError("a key cannot be null")
+    return tuple(parts)
+
+
+def _rows_where(instance: Instance, where: str, run_sql: RunSql, *, must_run: bool) -> Rows | None:
+    """None if the condition does not fit this instance's columns."""
+    try:
+        return np.sort(run_sql(positions_query(instance, where)[0]).iloc[:, 0].to_numpy(np.int64))
+    except (ArgumentError, NotFoundError):
+        if must_run:
+            raise
+        return None
+
+
+def _keys_where(
+    current: Instance, instances: Sequence[Instance], where: str, run_sql: RunSql, notes: list[str]
+) -> list[Key]:
+    """Each row is judged as it last stood, so that `not consent` spares one who has since agreed."""
+    names, judges = current.info.primary_key, list[Instance]()
+    found: dict[tuple[str, ...], Key] = {}
+    spared = set[tuple[str, ...]]()
+    for instance in [current, *(each for each in instances if each.info.id != current.info.id)]:
+        columns = [instance.stored(name) for name in _key_columns(instance, names)]
+        rows = _rows_where(instance, where, run_sql, must_run=instance is current) if columns else None
+        if rows is None:
+            continue
+        met = {tuple(map(key_part, key)): key for key in keys_at(columns, rows)}
+        new = {text: key for text, key in met.items() if text not in found and text not in spared}
+        for newer in judges:
+            texts = list(new)
+            for at in _stored_keys(newer, names, list(new.values())):
+                spared.add(texts[at])
+                del new[texts[at]]
+        found |= new
+        judges.append(instance)
+    if spared:
+        notes.append(
+            f"kept {counted(len(spared), 'row')} that met the condition only in an earlier instance; "
+            "to forget such rows, give their keys"
+        )
+    return list(found.values())
+
+
+def _by_content(
+    current: Instance, instances: Sequence[Instance], keys: Any, where: str | None, run_sql: RunSql, salt: str
+) -> Chosen:
+    """A position means nothing in another instance, so a row with no key is known by its cells."""
+    index = {each.name for each in current.info.builders if each.index}
+    if source := next((e.table for e in current.info.lineage if e.builder in index and e.table_id), None):
+        raise ArgumentError(
+            f'"{current.table.name}" has no primary key, and its rows come from "{source}"; forget them there'
+        )
+    layouts = {given_columns(each) for each in instances}
+    hashes: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for instance in instances if where is not None else [current]:
+        if where is None:
+            rows: Rows | None = np.array([find_row(current, key) for key in _listed(keys)], np.int64)
+        else:
+            rows = _rows_where(instance, where, run_sql, must_run=instance.info.id == current.info.id)
+        own = given_columns(instance)
+        for names in layouts:
+            if rows is not None and len(rows) and set(names) <= set(own):
+                cells = keys_at([instance.stored(name) for name in names], rows)
+                hashes[names].update(key_hash(salt, each) for each in cells)
+    return Chosen(
+        tuple(
+            HashedKeys(columns=names, is_key=False, salt=salt, hashes=frozenset(found))
+            for names, found in hashes.items()
+        )
+    )

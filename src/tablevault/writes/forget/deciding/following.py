@@ -1,0 +1,169 @@
+"""Follow lineage from the chosen rows through every instance, oldest first."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, InstanceInfo
+from tablevault.store.tombstones import HashedKeys, key_part, keys_at
+from tablevault.values.column import Rows, positions
+from tablevault.values.keys import find_rows
+from tablevault.writes.forget.deciding.cells import follow_cells
+from tablevault.writes.forget.deciding.choosing import given_columns
+from tablevault.writes.forget.deciding.classifiers import follow_classifier, lose_classifier
+from tablevault.writes.forget.deciding.losses import Loss, Losses, quotes_rows, union
+from tablevault.writes.forget.deciding.queries import follow_query
+from tablevault.writes.forget.deciding.rows import follow_function
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where the losses begin."""
+
+    table_id: str
+    keys: Sequence[HashedKeys]
+    corrections: Collection[str] = ()
+    """The ids of the corrections that go. So does each cell that has the value of one."""
+    written: Mapping[str, bool] = field(default_factory=dict)
+    """The instances that a lost row's call wrote, and whether no other row's call can have."""
+    is_quoted: Callable[[str], bool] = lambda text: False
+
+
+def follow(losses: Losses, start: Start) -> None:
+    """Add to `losses`. What is there already stays."""
+    losses.tables.add(start.table_id)
+    for keys in start.keys:
+        losses.add_gone(start.table_id, keys)
+    deleted = losses.store.catalog.instances(archived=True)
+    for info in sorted([*deleted, *(each.info for each in losses.live.values())], key=lambda i: i.sequence):
+        if not _is_reached(losses, start, info):
+            continue
+        losses.reached.add(info.id)
+        losses.tables.add(info.table_id)
+        for edge in info.lineage:  # rows that only a deleted instance had are still known by their keys
+            for keys in losses.gone(edge.table_id) if edge.builder in _row_makers(info) else ():
+                if keys.is_key and set(keys.columns) <= set(info.primary_key):
+                    losses.add_gone(info.table_id, keys.but(is_key=keys.columns == info.primary_key))
+        if instance := losses.live.get(info.id):
+            _follow_instance(losses, start, instance)
+
+
+def _row_makers(info: InstanceInfo) -> set[str | None]:
+    return {None, *(each.name for each in info.builders if each.index)}
+
+
+def _is_reached(losses: Losses, start: Start, info: InstanceInfo) -> bool:
+    sources = (losses.source(info, edge) for edge in info.lineage)
+    return (
+        info.table_id in losses.tables
+        or info.id in start.written
+        or any(edge.instance_id in losses.reached or quotes_rows(edge) for edge in info.lineage)
+        or any(each and each.info.id in losses.reached for each in sources)
+    )
+
+
+def _follow_instance(losses: Losses, start: Start, instance: Instance) -> None:
+    info = instance.info
+    loss = losses.of.setdefault(info.id, Loss())
+    if not info.rows:
+        loss.unsettled |= any(e.table != SELF and losses.is_harmed(info, e) for e in info.lineage)
+        return
+    keeps_old = any(each.settings.get("keep_old") for each in info.builders)
+    is_carried = keeps_old or info.by_hand or not info.builders
+    for keys in losses.gone(info.table_id) if is_carried else ():
+        if set(keys.columns) <= info.columns.keys():
+            loss.drop(losses.matching(instance, keys, keys.columns))
+    for keys in start.keys if info.table_id == start.table_id else ():
+        if names := keys.columns_in(info.columns, info.primary_key):
+            loss.drop(losses.matching(instance, keys, names))
+    if info.id in start.written:
+        loss.drop(_written_rows(losses, start, instance))
+    for edge in info.lineage:  # sources that an author declared
+        if edge.builder is None and losses.is_harmed(info, edge):
+            rows = losses.by_name(instance, edge.but(columns={}))
+            loss.drop(_quoting_rows(start, instance, positions(info.rows)) if rows is None else rows)
+    _erase_corrected(start, instance, loss)
+    if info.edited and (origin := losses.live.get(info.origin or "")):
+        _inherit(losses, instance, origin)
+    else:
+        _follow_builders(losses, instance)
+    loss.erased = {name: rows for name, rows in loss.erased.items() if name in info.columns}
+    losses.erased_columns[info.table_id].update(loss.columns)
+    if len(loss.dropped) and (info.primary_key or not info.builders):
+        names = info.primary_key or given_columns(instance)
+        losses.add_gone(info.table_id, losses.hashed(instance, names, loss.dropped))
+
+
+def _follow_builders(losses: Losses, instance: Instance) -> None:
+    info = instance.info
+    for builder in info.builders:
+        edges = [
+            edge
+            for edge in info.lineage
+            if edge.builder == builder.name
+            and edge.table != SELF
+            and edge.field != CORRECTIONS_FIELD
+            and losses.is_harmed(info, edge)
+        ]
+        if builder.index and edges:
+            (follow_query if builder.trace else follow_function)(losses, instance, builder, edges)
+        elif not builder.index and (edges or losses.of[info.id].size):
+            follow_cells(losses, instance, builder, edges)
+        follow_classifier(losses, instance, builder)
+
+
+def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
+    """An edit ran no builder, so its cells read what those of its origin did."""
+    loss, then = losses.of[instance.info.id], losses.of.get(origin.info.id, Loss())
+    keys = [
+        [each.column_info(name).digest for name in origin.info.primary_key] for each in (instance, origin)
+    ]
+
+    def now(rows: Rows) -> Rows:
+        if keys[0] == keys[1] or not len(rows):
+            return rows
+        found = find_rows(instance.stored_key(), [column.take(rows) for column in origin.stored_key()])
+        return np.sort(found[found >= 0])
+
+    loss.drop(now(then.dropped))
+    for name, rows in then.erased.items():
+        loss.erase([name], now(rows))
+    for builder in instance.info.builders:
+        if not then.predicted.keys().isdisjoint(builder.columns):
+            lose_classifier(losses, instance, builder)
+        follow_classifier(losses, instance, builder)
+    loss.by_column |= then.by_column
+    loss.unsettled |= then.unsettled
+
+
+def _erase_corrected(start: Start, instance: Instance, loss: Loss) -> None:
+    for column in instance.info.schema if start.corrections else ():
+        marks = instance.stored(column.name).marks.all() if column.corrected or column.confirmed else {}
+        rows = [
+            row
+            for row, mark in marks.items()
+            if isinstance(mark, Mark) and mark.holds and mark.note in start.corrections
+        ]
+        loss.erase([column.name], np.array(rows, np.int64))
+
+
+def _written_rows(losses: Losses, start: Start, instance: Instance) -> Rows:
+    """The rows that a call added or changed, by writing this instance."""
+    info = instance.info
+    before = losses.store.catalog.latest(info.table_id, info.version, until=info.sequence - 1)
+    rows, names = positions(info.rows), given_columns(instance)
+    if before and set(names) <= before.columns.keys():
+        had = losses.hashed(losses.live[before.id], names, positions(before.rows))
+        rows = np.flatnonzero(~had.among([instance.stored(name) for name in names], rows))
+    return rows if start.written[info.id] else _quoting_rows(start, instance, rows)
+
+
+def _quoting_rows(start: Start, instance: Instance, rows: Rows) -> Rows:
+    def of_column(name: str) -> Rows:
+        cells = keys_at([instance.stored(name)], rows)
+        return np.compress([start.is_quoted(key_part(cell)) for (cell,) in cells], rows)
+
+    return union(map(of_column, instance.info.columns))

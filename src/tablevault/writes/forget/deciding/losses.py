@@ -1,0 +1,200 @@
+"""What each instance loses, as far as that is known yet."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import pairwise
+
+import numpy as np
+
+from tablevault.provenance.sources import InstanceCache
+from tablevault.store.erase import live_instances
+from tablevault.store.instances import Instance
+from tablevault.store.records import SELF, Edge, InstanceInfo
+from tablevault.store.store import Store
+from tablevault.store.tombstones import HashedKeys, key_hash, keys_at
+from tablevault.values import tagged
+from tablevault.values.column import Rows, positions
+
+_QUOTING = {
+    "_calls": {"key", "result", "error", "prompt", "request", "reply", "detail", "reads"},
+    "_corrections": {"key", "value", "replaced", "reason"},
+    "_operations": {"error", "description", "arguments", "notes"},
+    "_instances": {"description", "notes"},
+}
+"""The columns of the metadata tables that may quote any row."""
+
+
+def union(rows: Iterable[Rows]) -> Rows:
+    return reduce(np.union1d, rows, positions(0))
+
+
+@dataclass
+class Loss:
+    """Of one instance. Rows are its positions before any is dropped, in order."""
+
+    dropped: Rows = field(default_factory=lambda: positions(0))
+    erased: dict[str, Rows] = field(default_factory=dict)
+    """By column: the cells that become failed. Some may be in dropped rows."""
+    predicted: dict[str, Rows] = field(default_factory=dict)
+    """By column: cells that become failed since their cascade learnt from a lost row. They quote none."""
+    by_column: set[str] = field(default_factory=set)
+    """The builders that may have read the rows for any of their cells."""
+    unsettled: bool = False
+
+    def drop(self, rows: Rows) -> None:
+        self.dropped = np.union1d(self.dropped, rows)
+
+    def erase(self, columns: Iterable[str], rows: Rows) -> None:
+        for name in columns if len(rows) else ():
+            self.erased[name] = np.union1d(self.erased.get(name, rows), rows)
+
+    def at(self, columns: Iterable[str]) -> Rows:
+        """The rows that lose a cell of these columns."""
+        names = list(columns)
+        return union(
+            [self.holding(names), *(self.predicted[name] for name in names if name in self.predicted)]
+        )
+
+    def holding(self, columns: Iterable[str]) -> Rows:
+        """Those of them whose cells may hold something of a lost row."""
+        return union([self.dropped, *(self.erased[name] for name in columns if name in self.erased)])
+
+    def failed(self, columns: Iterable[str]) -> Rows:
+        """Those of them that stay."""
+        return np.setdiff1d(self.at(columns), self.dropped)
+
+    @property
+    def size(self) -> int:
+        return len(self.dropped) + sum(map(len, [*self.erased.values(), *self.predicted.values()]))
+
+    @property
+    def columns(self) -> set[str]:
+        """Those that lose cells of rows that stay."""
+        return {name for name in (*self.erased, *self.predicted) if len(self.failed([name]))}
+
+
+class Losses:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.live = {each.info.id: each for each in live_instances(store)}
+        self.of: dict[str, Loss] = {}
+        """For each live instance that lineage leads to from the table, even if it loses nothing."""
+        self.reached: set[str] = set()
+        """Those, and the deleted ones that it leads to."""
+        self.tables: set[str] = set()
+        self.erased_columns: dict[str, set[str]] = defaultdict(set)
+        self.salt = secrets.token_hex(16)
+        self._gone: dict[str, dict[HashedKeys, set[str]]] = defaultdict(lambda: defaultdict(set))
+        self._stand_ins: dict[tuple[str, str], Instance | None] = {}
+        self._matched: dict[tuple[object, ...], Rows] = {}
+
+    def source(self, reader: InstanceInfo, edge: Edge) -> Instance | None:
+        """The instance that an edge read. If that is deleted, any that has the very same cells."""
+        if edge.instance_id is None or edge.instance_id in self.live:
+            return self.live.get(edge.instance_id or "")
+        if (place := (reader.id, edge.instance_id)) not in self._stand_ins:
+            edges = (each for each in reader.lineage if each.instance_id == edge.instance_id)
+            read = {pair for each in edges for pair in each.columns.items()}
+            alike = (
+                each
+                for each in self.live.values()
+                if each.table.id == edge.table_id
+                and each.info.id != reader.id
+                and read <= {(column.name, column.digest) for column in each.info.schema}
+            )
+            self._stand_ins[place] = next(alike, None) if read else None
+        return self._stand_ins[place]
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return any(self._stand_ins.values())
+
+    def cache_for(self, reader: Instance) -> InstanceCache:
+        """A new one for each reader, so that its sources' keys do not stay in memory."""
+        edges = (each for each in reader.info.lineage if each.instance_id)
+        found = {edge.instance_id or "": self.source(reader.info, edge) for edge in edges}
+        return InstanceCache(self.store, {name: each for name, each in found.items() if each})
+
+    def harmed(self, reader: InstanceInfo, edge: Edge, columns: Iterable[str] | None = None) -> Rows | None:
+        """The source's rows that lose a cell which the edge read. None if any might, and none can be told."""
+        columns = edge.columns if columns is None else columns
+        if edge.table == SELF:
+            return self.of[reader.id].at(columns)
+        if edge.instance_id is None:
+            return None if quotes_rows(edge) else positions(0)
+        if (source := self.source(reader, edge)) is None:
+            return None if edge.instance_id in self.reached else positions(0)
+        return self.of[source.info.id].at(columns) if source.info.id in self.of else positions(0)
+
+    def is_harmed(self, reader: InstanceInfo, edge: Edge, columns: Iterable[str] | None = None) -> bool:
+        return (rows := self.harmed(reader, edge, columns)) is None or len(rows) > 0
+
+    def dropped(self, reader: InstanceInfo, edge: Edge) -> Rows:
+        rows = self.harmed(reader, edge, ())
+        return positions(0) if rows is None else rows
+
+    def add_gone(self, table_id: str, keys: HashedKeys) -> None:
+        self._gone[table_id][keys.but(hashes=frozenset())] |= keys.hashes
+
+    def gone(self, table_id: str | None) -> list[HashedKeys]:
+        """The keys of the rows that any instance of a table has lost."""
+        found = self._gone.get(table_id or "", {})
+        return [keys.but(hashes=frozenset(hashes)) for keys, hashes in found.items()]
+
+    def hashed(self, instance: Instance, names: Sequence[str], rows: Rows) -> HashedKeys:
+        cells = keys_at([instance.stored(name) for name in names], rows)
+        return HashedKeys(
+            columns=tuple(names),
+            is_key=tuple(names) == instance.info.primary_key,
+            salt=self.salt,
+            hashes=frozenset(key_hash(self.salt, each) for each in cells),
+        )
+
+    def matching(self, instance: Instance, keys: HashedKeys, names: Sequence[str]) -> Rows:
+        """The rows whose cells in `names` are among `keys`. Parts that instances share are hashed once."""
+        columns = [instance.stored(name) for name in names]
+
+        def of_parts() -> Iterator[Rows]:
+            for start, stop in pairwise(columns[0].starts if instance.info.rows else ()):
+                rows = np.arange(start, stop, dtype=np.int64)
+                place = (keys, *(column.identity(rows) for column in columns))
+                if place not in self._matched:
+                    self._matched[place] = np.flatnonzero(keys.among(columns, rows))
+                yield start + self._matched[place]
+
+        return np.concatenate([positions(0), *of_parts()])
+
+    def by_name(self, instance: Instance, edge: Edge) -> Rows | None:
+        """The rows that have the key of a harmed source row. None unless it has that key's columns."""
+        info, key = instance.info, edge.primary_key
+        if not key or not set(key) <= info.columns.keys():
+            return None
+        known = [each for each in self.gone(edge.table_id) if set(each.columns) <= info.columns.keys()]
+        source, rows = self.source(info, edge), self.harmed(info, edge)
+        if source and rows is not None:
+            known.append(self.hashed(source, key, rows))
+        elif not known or not self.erased_columns[edge.table_id or ""].isdisjoint(edge.columns):
+            return None
+        return union(self.matching(instance, each, each.columns) for each in known)
+
+    def key_test(self, table_id: str) -> "KeyTest":
+        return KeyTest([each for each in self.gone(table_id) if each.is_key])
+
+
+@dataclass(frozen=True)
+class KeyTest:
+    gone: Sequence[HashedKeys]
+
+    def __call__(self, text: str) -> bool:
+        """Whether a key, as records name a row, is gone."""
+        key = tagged.decode(text.encode())
+        return any(
+            each.has(key if len(each.columns) > 1 and type(key) is list else [key]) for each in self.gone
+        )
+
+
+def quotes_rows(edge: Edge) -> bool:
+    return not _QUOTING.get(edge.table.lower(), set()).isdisjoint(edge.columns)

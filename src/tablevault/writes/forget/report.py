@@ -1,0 +1,176 @@
+"""What a `forget` erased, or would erase, by table."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance
+from tablevault.store.origins import cost_of
+from tablevault.store.records import TableInfo
+from tablevault.values.column import positions
+from tablevault.values.text import money
+from tablevault.values.wording import Branch, counted, draw
+from tablevault.writes.forget.deciding.plan import Plan
+
+
+@dataclass(frozen=True)
+class TableLoss:
+    instances: int
+    """How many lose rows or cells."""
+    rows: int
+    """The most that any one of them loses."""
+    cells: int
+    """Likewise, of the other rows' cells, which become failed."""
+    calls: int
+    unused_calls: int
+    """Those of `calls` that no instance used, such as a preview's."""
+    corrections: int
+    by_column: tuple[str, ...]
+    """The builders all of whose cells may have read the rows."""
+    cost: float | None
+    """USD that the current instance's failed cells cost to make. None if that is unknown."""
+    classifiers: tuple[str, ...] = ()
+    """The columns whose cascade may have learnt from the rows."""
+
+    def __str__(self) -> str:
+        counts = {
+            "row": self.rows,
+            "other cell": self.cells,
+            "call": self.calls,
+            "correction": self.corrections,
+        }
+        text = ", ".join(counted(count, word) for word, count in counts.items() if count)
+        return f"{text}, in {counted(self.instances, 'instance')}" if self.instances else text
+
+
+@dataclass(frozen=True, repr=False)
+class Forgotten:
+    table: str
+    dry_run: bool
+    tables: dict[str, TableLoss]
+    notes: tuple[str, ...] = ()
+    process_id: str | None = None
+
+    @property
+    def rows(self) -> int:
+        """Of the table that was named."""
+        return self.tables[self.table].rows if self.table in self.tables else 0
+
+    @property
+    def cost(self) -> float | None:
+        """About what `refresh` will pay, in USD. None if that is unknown."""
+        costs = [each.cost for each in self.tables.values()]
+        return None if None in costs else sum(filter(None, costs), 0.0)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"rows": self.rows, "cost": self.cost}
+
+    def __repr__(self) -> str:
+        branches = [
+            Branch(f"{name}: {each}", [Branch(line) for line in _details(each)])
+            for name, each in self.tables.items()
+        ]
+        title = ("Would erase" if self.dry_run else "Erased") + ("" if branches else " nothing")
+        return "\n".join([draw(Branch(title, branches)), *self.notes])
+
+
+def _details(loss: TableLoss) -> Iterator[str]:
+    if loss.by_column:
+        yield f"every cell of {', '.join(loss.by_column)} may have read the rows, so all are erased"
+    if loss.classifiers:
+        yield (
+            f"the cascade of {', '.join(loss.classifiers)} may have learnt from the rows, so its classifier "
+            "and all its predicted cells are erased, and need a new audit"
+        )
+    if loss.unused_calls:
+        yield f"no instance uses {loss.unused_calls:,} of the calls, so they cannot be told apart by row"
+    if loss.cost != 0:
+        price = "at an unknown cost" if loss.cost is None else f"for about {money(loss.cost)}"
+        yield f"refresh makes the cells again, {price}"
+
+
+def report(plan: Plan, *, dry_run: bool) -> Forgotten:
+    known = plan.losses.store.catalog.tables(deleted_too=True)
+    tables = sorted((each for each in known if each.id in plan.tables), key=lambda t: t.id != plan.table.id)
+    found = {f"{t.name} (deleted)" if t.deleted else t.name: _table_loss(plan, t) for t in tables}
+    notes = (*plan.chosen.notes, *_limits(plan))
+    return Forgotten(
+        plan.table.name, dry_run, {name: each for name, each in found.items() if str(each)}, notes
+    )
+
+
+def _table_loss(plan: Plan, table: TableInfo) -> TableLoss:
+    live = plan.losses.live
+    own = [loss for name, loss in plan.losses.of.items() if live[name].table.id == table.id and loss.size]
+    segments = [each for each in plan.segments if each.info.table_id == table.id]
+    bases = {*plan.losses.store.catalog.instance_ids(table.id, archived=True)}
+    bases.update(plan.losses.store.catalog.instance_ids(table.id))
+    current = current_instance(plan.losses.store, table)
+    return TableLoss(
+        instances=len(own),
+        rows=max((len(loss.dropped) for loss in own), default=0),
+        cells=max((sum(len(loss.failed([name])) for name in loss.columns) for loss in own), default=0),
+        calls=sum(int(each.erased.sum()) for each in segments),
+        unused_calls=sum(each.unused for each in segments),
+        corrections=sum(
+            each.instance_id in bases and not each.withdrawn for each in plan.corrections.values()
+        ),
+        by_column=tuple(sorted({name for loss in own for name in loss.by_column})),
+        cost=_cost(plan, current) if current and current.info.id in plan.losses.of else 0.0,
+        classifiers=tuple(
+            sorted({name for loss in own for name, rows in loss.predicted.items() if len(rows)})
+        ),
+    )
+
+
+def _cost(plan: Plan, instance: Instance) -> float | None:
+    info, loss, total = instance.info, plan.losses.of[instance.info.id], 0.0
+    will_return = loss.unsettled and len(loss.dropped) == info.rows and instance.table.id != plan.table.id
+    for builder in info.builders:
+        rows = positions(info.rows) if will_return else loss.failed(builder.columns)
+        origins, cascade = instance.origins(builder) if len(rows) else None, builder.cascade
+        if origins is None:
+            continue
+        if (cost := cost_of(origins.take(rows), instance.layout.segment)) is None:
+            return None
+        total += cost
+        if cascade and cascade.predicted and not loss.predicted.keys().isdisjoint(builder.columns):
+            if cascade.saved is None:
+                return None
+            total += cascade.saved / cascade.predicted * sum(each.audits for each in cascade.walks)
+    return total
+
+
+def _limits(plan: Plan) -> Iterator[str]:
+    """What is left, and may still hold the rows."""
+    losses, layout, said = plan.losses, plan.losses.store.layout, set[str]()
+    for name, loss in losses.of.items():
+        instance = losses.live[name]
+        info, table = instance.info, instance.table.name
+        if info.table_id == plan.table.id:
+            if not any(keys.columns_in(info.columns, info.primary_key) for keys in plan.chosen.hashed):
+                said.add(f'instance {info.id} of "{table}" lacks the columns that tell the rows; delete it')
+            index = {each.name for each in info.builders if each.index and len(loss.dropped)}
+            said.update(
+                f'the rows of "{table}" come from "{edge.table}", which keeps them; forget them there too'
+                for edge in info.lineage
+                if edge.builder in index and edge.table_id not in (None, info.table_id)
+            )
+        is_declared = any(e.builder is None and losses.is_harmed(info, e) for e in info.lineage)
+        if is_declared or plan.written.get(name) is False:
+            said.add(
+                f'"{table}" was written from outside, so only its rows that have the keys or quote the '
+                "rows are erased; check the others"
+            )
+    yield from sorted(said)
+    written = [*layout.code.glob("*.py")]
+    for root in (layout.tables, layout.archive):
+        written += [*root.glob("**/builders/*.y*ml"), *root.glob("**/code/*.py")]
+    seen = {path.stat().st_ino or path: path for path in written}
+    quoting = sorted(path for path in seen.values() if plan.quotes.has_key(path.read_text(errors="replace")))
+    if quoting:
+        yield (
+            f"a key is written in {counted(len(quoting), 'builder or module file')}, which forget does not "
+            f"edit, such as {layout.relative(quoting[0])}"
+        )

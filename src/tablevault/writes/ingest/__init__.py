@@ -1,0 +1,1 @@
+"""`ingest`: bring in a folder of documents, table files, or a dataframe."""

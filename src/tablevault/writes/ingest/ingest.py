@@ -1,0 +1,244 @@
+"""`ingest`: bring in a folder of documents, table files, or a dataframe."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tablevault.builders.functions.table_generation import read_options
+from tablevault.builders.references.parse import escape, escape_all
+from tablevault.builders.spec import ALL_COLUMNS
+from tablevault.engine.host import Host
+from tablevault.engine.ingest.earlier import check_can_join
+from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.formats.documents import is_document, require_ocr
+from tablevault.formats.incoming import FILE_NAME, Incoming, IngestMode, check_mode, from_table_files
+from tablevault.formats.options import FORMATS
+from tablevault.formats.tables import format_of
+from tablevault.formats.versions import FIRST_READER, check_reader
+from tablevault.formats.yaml_file import builder_text
+from tablevault.provenance.readers import kept_ocr, kept_reader
+from tablevault.store import names
+from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.unfinished import Options
+from tablevault.store.watching import Watch, folder_patterns, list_files
+from tablevault.values.convert import is_table
+from tablevault.values.dtypes import parse_dtype
+from tablevault.values.plain import UnstorableError
+from tablevault.values.text import printable
+from tablevault.writes.actor import Actor
+from tablevault.writes.build.refresh import is_current
+from tablevault.writes.external import Write, as_names, ingested_key, previous_of
+from tablevault.writes.ingest.incoming import dtype_names
+from tablevault.writes.ingest.ingesting import ingest_rows
+from tablevault.writes.ingest.report import report_files
+from tablevault.writes.ingest.snapshots import warn_if_from_the_vault
+from tablevault.writes.ingest.sources import (
+    STANDARD_INPUT,
+    bucket_address,
+    existing_path,
+    fetched,
+    is_local,
+    named_sources,
+    watch_over,
+)
+from tablevault.writes.ingest.unchanged import file_names, log_unchanged
+from tablevault.writes.running import execution
+from tablevault.writes.running.jobs import Request
+
+
+def ingest(
+    actor: Actor,
+    host: Host,
+    write: Write,
+    glob: str | Sequence[str] | None,
+    options: Mapping[str, Any],
+    process_id: str | None,
+    *,
+    ocr: bool | None = None,
+    reader: int | None = None,
+    mode: str = "replace",
+) -> str:
+    source, store, merging = write.data, actor.store, check_mode(mode)
+    reading = read_options(dict(options)).given()
+    if is_table(source):
+        _refuse("a dataframe", glob=glob, ocr=ocr or None, reader=reader, **reading)
+        warn_if_from_the_vault(store, write)
+        return ingest_rows(actor, write, merging, process_id)
+    sources, is_list = named_sources(source), isinstance(source, list | tuple)
+    paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
+    table = store.catalog.table_named(names.check_table_name(write.table))
+    before = table and last_instance(store, table, names.check_version(write.version))
+    reader = kept_reader(store, table, write.version) if reader is None else check_reader(reader)
+    is_folder = not is_list and (paths[0].is_dir() if paths else _is_bucket_folder(sources[0], reading))
+    if is_folder:
+        _refuse("a folder", dtypes=write.dtypes, **reading)
+        if as_names("primary_key", write.primary_key) not in ([], key := [FILE_NAME]):
+            raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
+        ocr = kept_ocr(store, table, write.version) if ocr is None else ocr
+        place = str(paths[0]) if paths else bucket_address(sources[0])
+        builders = _folder_builders(place, glob, merging, _text_arguments(ocr, reader))
+        documents = Watch(place, True, folder_patterns(None, glob), True)
+        read = partial(file_names, documents)
+        if paths and not before and not list_files(documents):
+            raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
+    else:
+        watch = watch_over(paths) if paths else None
+        _refuse_documents(list_files(watch).values() if watch else (), reading)
+        _refuse("a file", glob=glob, ocr=ocr or None)
+        if watch is None or len(paths) < len(sources) or not (merging == "replace" or watch.has_pattern):
+            return _ingest_once(actor, write, merging, sources, reading, reader, process_id)
+        key = ingested_key(store, write)
+        files = watch if is_list or watch.has_pattern else paths[0]
+        builders = _file_builders(files, merging, key, dtypes := dtype_names(write.dtypes), reading, reader)
+        read = partial(from_table_files, watch, merging, read_options(dict(reading)), reader, dtypes)
+    if merging != "replace":
+        try:
+            check_can_join(previous_of(store, write), key, merging, is_folder=is_folder)
+        except UnstorableError as error:
+            raise ArgumentError(f'cannot write "{write.table}": {error}') from None
+    if (
+        paths
+        and before
+        and not before.info.by_hand
+        and is_current(store, before, builders, write.description)
+    ):
+        return log_unchanged(actor, before, process_id, read, dtype_names(write.dtypes))
+    request = Request(
+        write.table,
+        write.version,
+        Options(on_error="continue" if is_folder else "fail"),
+        "ingest",
+        builders,
+        only_if_changed=True,
+        description=write.description,
+        new_table_id=names.new_table_id(),
+        mode=merging,
+    )
+    try:
+        done = store.catalog.operation(operation_id := execution.start(actor, host, request, process_id))
+    except TableVaultError as error:
+        if error.without_place:  # the user wrote none of these builders, so a place in one would mislead
+            error.args = (f'cannot ingest "{write.table}": {error.without_place}',)
+        raise
+    instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
+    if instance and is_folder:
+        report_files(instance, bool(ocr))
+    return operation_id
+
+
+def _is_bucket_folder(source: str, reading: Mapping[str, Any]) -> bool:
+    names_a_table = "*" in source or format_of(source, reading.get("format"))
+    return source != STANDARD_INPUT and (source.endswith("/") or not names_a_table)
+
+
+def _refuse_documents(files: Iterable[str], reading: Mapping[str, Any]) -> None:
+    for path in map(Path, files):
+        if is_document(path) and not format_of(path, reading.get("format")):
+            raise ArgumentError(
+                f"{path.name}: the suffix names no table format. To read it as a document, ingest its "
+                f"folder with glob={path.name!r}. If it holds a table, pass format= with one of "
+                f"{', '.join(FORMATS)}."
+            )
+
+
+def _ingest_once(
+    actor: Actor,
+    write: Write,
+    mode: IngestMode,
+    sources: Sequence[str],
+    reading: Mapping[str, Any],
+    reader: int,
+    process_id: str | None,
+) -> str:
+    """Table files that `refresh` will not read again."""
+    dtypes, batches = dtype_names(write.dtypes), []
+    for kind in dtypes.values():
+        try:
+            if parse_dtype(kind).is_artifact:
+                raise ValueError("a table file cannot bring artifacts; ingest it as a dataframe")
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"dtypes: {error}") from None
+    with fetched(actor.store.layout, sources) as files:
+        for path, name in files.items():
+            options = read_options({"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading))
+            (batch,) = from_table_files(Watch(path), mode, options, reader, dtypes).batches
+            batches.append(replace(batch, path=printable(name)))
+        return ingest_rows(actor, write, mode, process_id, Incoming(batches, mode))
+
+
+def _refuse(kind: str, **options: Any) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise ArgumentError(f"{given[0]} does not apply to {kind}; leave it out")
+
+
+def _text_arguments(ocr: bool, reader: int) -> dict[str, Any]:
+    """What the first release did is left unsaid, so that its builders and their calls stay the same."""
+    if type(ocr) is not bool:
+        raise ArgumentError(f"ocr must be True or False, not {ocr!r}")
+    if ocr:
+        require_ocr()
+    return ({"ocr": True} if ocr else {}) | ({"reader": reader} if reader > FIRST_READER else {})
+
+
+def _folder_builders(
+    place: str, glob: str | Sequence[str] | None, mode: IngestMode, text_arguments: Mapping[str, Any]
+) -> dict[str, str]:
+    is_plain = mode == "replace" and is_local(place)  # as the first release wrote it
+    more = {"artifact_folder": "~artifact_folder~", "recursive": True} if is_plain else {"mode": mode}
+    arguments = {"folder_dir": escape(place), **more}
+    files = {
+        "builder_type": "IndexBuilder",
+        "changed_columns": ["file_name", "artifact_name"],
+        "primary_key": ["file_name"],
+        "code_module": "table_generation" if is_plain else "ingesting",
+        "python_function": "create_paper_table_from_folder" if is_plain else "folder",
+        "is_custom": False,
+        "arguments": arguments
+        | ({"glob": [escape(each) for each in as_names("glob", glob)]} if glob else {}),
+        "dtypes": {"artifact_name": "artifact_string"},
+    }
+    text = {
+        "builder_type": "ColumnBuilder",
+        "changed_columns": ["text"],
+        "code_module": "documents",
+        "python_function": "extract_text",
+        "is_custom": False,
+        "arguments": {"document": "<<self.artifact_name[index]>>", **text_arguments},
+        "cache": "shared",
+    }
+    return {"files": builder_text(files), "text": builder_text(text)}
+
+
+def _file_builders(
+    source: Path | Watch,
+    mode: IngestMode,
+    key: list[str],
+    dtypes: dict[str, str],
+    reading: Mapping[str, Any],
+    reader: int,
+) -> dict[str, str]:
+    fields: dict[str, Any] = {
+        "builder_type": "IndexBuilder",
+        "changed_columns": [ALL_COLUMNS],
+        "code_module": "table_generation",
+        "python_function": "create_data_table_from_file",
+        "is_custom": False,
+        "arguments": {"options": escape_all(reading)} if reading else {},
+    }
+    if isinstance(source, Watch):
+        fields |= {"code_module": "ingesting", "python_function": "table_files"}
+        where = {"folder_dir": escape(source.path), "files": list(map(escape, source.files)), "mode": mode}
+    else:
+        where = {"path": escape(str(source))}
+    fields["arguments"] = where | fields["arguments"]
+    if isinstance(source, Watch) or (
+        reader > FIRST_READER and format_of(source, reading.get("format")) == "excel"
+    ):
+        fields["arguments"] |= {"reader": reader} | ({"dtypes": escape_all(dtypes)} if dtypes else {})
+    if key:
+        fields["primary_key"] = [escape(name) for name in key]
+    if dtypes:
+        fields["dtypes"] = dtypes
+    return {"file": builder_text(fields)}

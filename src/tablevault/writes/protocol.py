@@ -1,0 +1,269 @@
+"""The one way to write: record intent, lock, stage, commit in one transaction, finish."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tablevault.errors import LockError, NotFoundError, ProcessError, StorageError, TableVaultError
+from tablevault.store import names
+from tablevault.store.catalog import EVERYTHING
+from tablevault.store.catching_up import catch_up
+from tablevault.store.instances import Instance
+from tablevault.store.layout import DRAFT_PREFIX
+from tablevault.store.lookup import find_table
+from tablevault.store.opening import protect_from_git, upgrade
+from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
+from tablevault.store.store import Transaction, storage_error
+from tablevault.values.text import as_json, printable
+from tablevault.writes.actor import PLANNING, Actor
+from tablevault.writes.ending import ClaimedOperation, as_it_stands, claim_if_idle, recover
+
+LOCK_WAIT = 3.0
+MAX_DEPTH = 16
+"""How deep operations may start operations."""
+
+
+def draft_lock(table: TableInfo, version: str) -> Lock:
+    return Lock(table.id, f"{DRAFT_PREFIX}{version}")
+
+
+def table_lock(table: TableInfo) -> Lock:
+    return Lock(table.id, EVERYTHING)
+
+
+class Operation(ClaimedOperation):
+    """An operation that this process is running for an actor."""
+
+    @staticmethod
+    def over(claimed: ClaimedOperation) -> "Operation":
+        """The same operation, able to take locks. `claimed` still ends and releases it."""
+        return Operation(claimed.store, claimed.info, claimed.liveness)
+
+    def lock(
+        self,
+        locks: Iterable[Lock],
+        *,
+        replaces: Callable[[OperationInfo], bool] = lambda holder: False,
+        waits_for: Callable[[OperationInfo], bool] = lambda holder: False,
+        then: Callable[[Transaction], None] | None = None,
+    ) -> None:
+        """Take locks together, to hold until the operation ends. The first call records its intent.
+
+        The author's own paused or interrupted operations that are in the way are stopped, where
+        `replaces` says so. A running one is waited for without limit, where `waits_for` says so.
+        `then` runs in the transaction that takes the locks.
+        """
+        locks, catalog = list(locks), self.store.catalog
+        deadline = time.monotonic() + LOCK_WAIT
+        while True:
+            with self.store.transaction() as transaction:
+                holders = [
+                    (lock, each) for lock in locks for each in catalog.holders(lock) if each != self.id
+                ]
+                if not holders:
+                    catalog.put_operation(self.current())
+                    catalog.add_locks(self.id, locks)
+                    if then:
+                        then(transaction)
+                    return
+            is_recovered = recover(self.store)
+            lock, holder_id = holders[0]
+            holder = catalog.operation(holder_id)
+            if holder is None or holder.status not in UNFINISHED:
+                continue
+            if (
+                holder.status == "running"
+                and not is_recovered
+                and as_it_stands(self.store, holder).status == "interrupted"
+            ):
+                raise StorageError(
+                    f"{holder.id} has ended, but the vault's disk is too full to record that, or read-only. "
+                    "Free some space, then try again; its finished calls are kept."
+                )
+            is_idle = holder.status != "running"
+            if (
+                is_idle
+                and holder.root_author == self.info.root_author
+                and replaces(holder)
+                and self._replace(holder)
+            ):
+                continue
+            if not is_idle and waits_for(holder):
+                deadline = time.monotonic() + LOCK_WAIT
+            is_ancestor = holder.id in self._ancestors()
+            if is_ancestor or time.monotonic() > deadline or (is_idle and not replaces(holder)):
+                raise LockError(self._conflict(lock, holder, is_ancestor=is_ancestor))
+            time.sleep(0.02)
+
+    def _replace(self, holder: OperationInfo) -> bool:
+        with claim_if_idle(self.store, holder.id) as claimed:
+            if claimed is None:
+                return False
+            claimed.end("stopped", self.info.author, error=f"replaced by {self.id}", keep_table=True)
+        self.update(replaces=(*self.info.replaces, *holder.replaces, holder.id))
+        return True
+
+    def _ancestors(self) -> list[str]:
+        found, parent = [], self.info.parent
+        while parent and (operation := self.store.catalog.operation(parent)):
+            found.append(parent)
+            parent = operation.parent
+        return found
+
+    def _conflict(self, lock: Lock, holder: OperationInfo, *, is_ancestor: bool) -> str:
+        table = self.store.catalog.table(lock.scope)
+        thing = f'table "{table.name}"' if table else f'the {lock.scope} "{lock.resource}"'
+        on = f' of "{holder.table}"' if holder.table else ""
+        who = f"{holder.id} ({holder.kind}{on} by {holder.root_author}, {holder.status})"
+        if is_ancestor:
+            return f"{thing} is held by {who}, which started this operation; write to another table"
+        way_out = (
+            f'wait_process("{holder.id}")' if holder.status == "running" else f'resume_process("{holder.id}")'
+        )
+        return (
+            f"{thing} is held by {who}. "
+            f'Let it finish with {way_out}, or end it with stop_process("{holder.id}").'
+        )
+
+    def lock_table(
+        self, name: str, locks: Callable[[TableInfo], Iterable[Lock]], **options: Any
+    ) -> TableInfo:
+        """Find a table and lock parts of it. Gives the table as it is once the locks are held."""
+        while True:
+            table = find_table(self.store, name)
+            self.update(table=table.name, table_id=table.id)
+            self.lock(locks(table), **options)
+            self.store.finish_commit()
+            if (locked := find_table(self.store, name)).id == table.id:
+                return locked
+
+    def lock_draft(
+        self,
+        name: str,
+        version: str,
+        more: Callable[[TableInfo], list[Lock]] = lambda table: [],
+        **options: Any,
+    ) -> TableInfo:
+        """Lock a version's draft, taking it over from the author's own unfinished execution."""
+        self.update(version=names.check_version(version))
+        options.setdefault("replaces", self.is_on_same_draft)
+        return self.lock_table(name, lambda table: [draft_lock(table, version), *more(table)], **options)
+
+    def is_on_same_draft(self, holder: OperationInfo) -> bool:
+        return (holder.table_id, holder.version) == (self.info.table_id, self.info.version)
+
+    def hold(self, instance: Instance) -> bool:
+        """Keep an instance from being deleted. False if it was already, or if `forget` has altered it."""
+        lock = Lock(instance.table.id, instance.info.id, exclusive=False)
+        if lock not in self.store.catalog.locks(self.id):
+            if table_lock(instance.table) in self.store.catalog.locks(self.info.parent or ""):
+                return True  # the parent's lock keeps it
+            self.lock([lock])
+        now = self.store.catalog.table(instance.table.id)
+        info = self.store.catalog.instance(instance.info.id)
+        is_same = info and info.revision == instance.info.revision
+        return bool(now and now.name == instance.table.name and is_same)
+
+    def require_held(self, instance: Instance) -> None:
+        if not self.hold(instance):
+            raise NotFoundError(
+                f'instance {instance.info.id} of "{instance.table.name}" was deleted or altered just now'
+            )
+
+    def update(self, **changes: Any) -> None:
+        self.info = self.info.but(**changes)
+
+
+def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> Operation:
+    """Start an operation. The caller ends and releases it."""
+    store = actor.store
+    catch_up(store, actor.author, only_by_log=True)
+    parent = actor.parent
+    if call := actor.call:
+        if actor.author == PLANNING:
+            raise ProcessError("a plan changes nothing, so its index builder cannot write to the vault")
+        call.report.wrote = True
+    if parent and parent.depth >= MAX_DEPTH:
+        raise ProcessError(
+            f"operations are nested {MAX_DEPTH} deep, which is the limit; does one start itself?"
+        )
+    operation_id = names.new_id("op") if process_id is None else names.check_name("process_id", process_id)
+    if process_id is not None:
+        recover(store)
+        _check_unused(actor, operation_id)
+    # Only a process that is clearing leftovers can hold a new id, and it will let go.
+    if (liveness := store.claim(operation_id, wait=-1 if process_id is None else LOCK_WAIT)) is None:
+        raise ProcessError(f"operation {operation_id} is running; wait for it with wait_process")
+    table = arguments.pop("table", None)
+    info = OperationInfo(
+        id=operation_id,
+        kind=kind,
+        status="running",
+        author=actor.author,
+        root_author=actor.root_author,
+        parent=parent.id if parent else None,
+        depth=parent.depth + 1 if parent else 0,
+        table=printable(table)[:200] if isinstance(table, str) else None,
+        arguments={name: _logged(actor, value) for name, value in arguments.items() if _is_given(value)},
+        started=names.now(),
+    )
+    operation = Operation(store, info, liveness)
+    try:
+        if process_id is not None:
+            _check_unused(actor, operation_id)
+            operation.workspace.remove()
+        operation.workspace.create()
+        upgrade(store)
+        protect_from_git(store.layout)  # a vault of the first release has no such file
+    except BaseException as error:
+        liveness.release()
+        raise storage_error(error) if isinstance(error, OSError) else error from None
+    return operation
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and value is not False and not (isinstance(value, str) and not value)
+
+
+def _logged(actor: Actor, value: Any) -> Any:
+    value = as_json(value)
+    return actor.store.layout.scrub(printable(value)) if isinstance(value, str) else value
+
+
+def _check_unused(actor: Actor, operation_id: str) -> None:
+    if (found := actor.store.catalog.operation(operation_id)) is None or found.abandoned:
+        return
+    if found.status in UNFINISHED:
+        raise ProcessError(
+            f'{operation_id} is a {found.status} {found.kind} of "{found.table}"; resume or stop it'
+        )
+    raise ProcessError(
+        f"operation {operation_id} has {found.status} already; use a new id, from generate_process_id()"
+    )
+
+
+@contextmanager
+def rolled_back_on_error(operation: Operation) -> Iterator[None]:
+    """If the block raises, nothing that it staged is kept, and the failure is logged."""
+    try:
+        yield
+    except BaseException as error:
+        raised = storage_error(error) if isinstance(error, OSError) else error
+        # If even this cannot be written, the next process finds the operation dead and ends it.
+        with suppress(OSError, TableVaultError):
+            if not operation.has_ended:
+                operation.end("failed", operation.info.author, error=str(raised) or type(raised).__name__)
+        operation.release()
+        if raised is error:
+            raise
+        raise raised from error
+
+
+@contextmanager
+def operate(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> Iterator[Operation]:
+    """A whole operation that cannot pause. The block ends it with `commit`."""
+    operation = begin(actor, kind, process_id, **arguments)
+    with rolled_back_on_error(operation):
+        yield operation
+    operation.release()

@@ -1,0 +1,290 @@
+"""Execute an instance, and resume an execution: from its locks to its commit."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from tablevault.engine import checkpoint
+from tablevault.engine.calls.watch import AlikeFailuresError
+from tablevault.engine.control import HaltedRun, catching_interrupts, watching
+from tablevault.engine.execute import execute
+from tablevault.engine.host import Host
+from tablevault.engine.run import Run
+from tablevault.errors import ProcessError, StorageError, TableVaultError
+from tablevault.store import names, tables
+from tablevault.store.opening import upgrade
+from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
+from tablevault.store.staging import stage
+from tablevault.store.store import Transaction, storage_error, writing
+from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
+from tablevault.writes.actor import Actor
+from tablevault.writes.drafts import save_modules
+from tablevault.writes.ending import ClaimedOperation, recover
+from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
+from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
+from tablevault.writes.running.partial import materialize
+from tablevault.writes.tables import new_table
+from tablevault.writes.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
+from tablevault.writes.versions import warn_if_displacing
+
+
+def start(
+    actor: Actor, host: Host, request: Request, process_id: str | None = None, *, background: bool = False
+) -> str:
+    """Execute a request. Whatever can be checked is checked before this returns, even in the background."""
+    if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
+        return resume(actor, host, process_id, request.options.max_cost, background=background)
+    logged = request.options.to_dict() | {"description": request.description}
+    logged |= {} if request.mode == "replace" else {"mode": request.mode}
+    operation = begin(actor, request.kind, process_id, table=request.table, **logged)
+    with rolled_back_on_error(operation), ExitStack() as cleanup:
+        table = lock_version(operation, request)
+        job = make_job(actor, request, table)
+        replaced = (actor.store.catalog.operation(each) for each in operation.info.replaces)
+        job = job.but(
+            inherited=tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
+        )
+        run = open_run(actor, host, job, operation.workspace, operation, cleanup)
+        operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
+        with actor.store.transaction() as transaction:
+            transaction.record(operation.current(), "started", actor.author)
+            if table.has_side_effects:  # earlier instances will no longer describe what is outside the vault
+                now = actor.store.catalog.table(table.id) or table
+                tables.save(
+                    transaction, operation.workspace, now.but(retired=actor.store.catalog.last_sequence())
+                )
+        operation.workspace.save(JOB_FILE, job)
+        kept = cleanup.pop_all()
+    return _launch(actor, operation, run, kept, background=background)
+
+
+def lock_version(operation: Operation, request: Request) -> TableInfo:
+    """Lock the version that is to be executed, making its table first where the request allows."""
+    catalog = operation.store.catalog
+    operation.update(version=names.check_version(request.version))
+    if request.new_table_id and catalog.table_named(names.check_table_name(request.table)) is None:
+        table = new_table(operation, request.table, table_id=request.new_table_id)
+
+        def make(transaction: Transaction) -> None:
+            if catalog.table_named(table.name) is None:
+                operation.update(made_table=True, table_id=table.id)
+                tables.create(transaction, operation.workspace, table)
+                catalog.put_operation(operation.info)
+                catalog.add_locks(operation.id, [draft_lock(table, request.version)])
+
+        operation.lock([], then=make)
+
+    def replaces(holder: OperationInfo) -> bool:
+        return operation.is_on_same_draft(holder) and (
+            request.kind != "refresh" or not holder.arguments.get("draft")
+        )
+
+    return operation.lock_draft(
+        request.table,
+        request.version,
+        lambda t: [table_lock(t)] if t.has_side_effects else [],
+        replaces=replaces,
+        waits_for=lambda holder: request.mode != "replace" and holder.kind in ("ingest", "refresh"),
+    )
+
+
+def _is_resumable(actor: Actor, request: Request, process_id: str) -> bool:
+    recover(actor.store)
+    found = actor.store.catalog.operation(names.check_name("process_id", process_id))
+    table = actor.store.catalog.table_named(str(request.table))
+    is_same = found and table and (found.table_id, found.version) == (table.id, request.version)
+    return bool(is_same and found and found.status in ("paused", "interrupted"))
+
+
+def resume(
+    actor: Actor, host: Host, process_id: str, max_cost: float | None, *, background: bool = False
+) -> str:
+    """Go on under the same id, with the builders, code and inputs that the operation began with."""
+    store = actor.store
+    recover(store)
+    found = store.catalog.operation(process_id)
+    liveness = (
+        store.claim(process_id, wait=5) if found and found.status in ("paused", "interrupted") else None
+    )
+    found = store.catalog.operation(process_id)
+    if liveness is None or found is None or found.status not in ("paused", "interrupted"):
+        if liveness:
+            liveness.release()
+        state = "is running" if found is None or found.status == "running" else f"has {found.status}"
+        raise ProcessError(f"operation {process_id} {state}; only a paused or interrupted one can be resumed")
+    operation = Operation(store, found, liveness)
+    with writing(), ExitStack() as cleanup:
+        cleanup.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
+        job = load_job(operation)
+        upgrade(store)
+        if max_cost is not None:
+            job = job.but(options=job.options.but(max_cost=max_cost))
+            operation.update(arguments={**found.arguments, "max_cost": max_cost})
+        inner = cleanup.enter_context(ExitStack())
+        run = open_run(actor, host, job, operation.workspace, operation, inner)
+        run.control.is_resumed = True
+        run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
+        operation.workspace.save(JOB_FILE, job)
+        operation.workspace.discard(CLAIM_FILE)
+        with store.transaction() as transaction:
+            operation.update(status="running", error=None, request=None, decided_by=actor.author)
+            transaction.record(operation.info, "resumed", actor.author)
+        kept = inner.pop_all()
+        cleanup.pop_all()
+    return _launch(actor, operation, run, kept, background=background)
+
+
+def resume_interrupted(actor: Actor, host: Host) -> None:
+    """Resume each in turn. If any fails, the first error is raised once all have had their turn."""
+    errors = []
+    for each in actor.store.catalog.unfinished():
+        now = actor.store.catalog.operation(each.id)  # a parent that was resumed takes its children over
+        if now and now.status == "interrupted":
+            try:
+                resume(actor, host, each.id, None)
+            except TableVaultError as error:
+                errors.append(error)
+    if errors:
+        raise errors[0]
+
+
+def load_job(operation: ClaimedOperation) -> Job:
+    operation.workspace.create()
+    if (job := operation.workspace.load(JOB_FILE, Job)) is None:
+        raise ProcessError(
+            f"the work folder of {operation.id} is lost, so it cannot go on; stop it, and execute again"
+        )
+    return job
+
+
+def _launch(actor: Actor, operation: Operation, run: Run, cleanup: ExitStack, *, background: bool) -> str:
+    def carry_out() -> None:
+        try:
+            with cleanup:
+                _carry_out(actor, operation, run, quiet=background)
+        finally:
+            operation.release()
+
+    def quietly() -> None:
+        with suppress(TableVaultError, KeyboardInterrupt):  # get_process has the outcome
+            carry_out()
+
+    if background:
+        threading.Thread(target=quietly, name=f"tablevault-{operation.id}").start()
+    else:
+        carry_out()
+    return operation.id
+
+
+@contextmanager
+def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = False) -> Iterator[None]:
+    """While the block runs: watch for requests and Ctrl-C, show progress, and flush the journal."""
+
+    def report(show: Callable[[Tally], None]) -> None:
+        tally = run.progress.tally()
+        operation.workspace.save(PROGRESS_FILE, tally, durable=False)
+        show(tally)
+
+    with ExitStack() as stack:
+        show = (lambda tally: None) if quiet else stack.enter_context(actor.progress(run.job.table))
+        stack.callback(lambda: operation.update(tally=run.progress.tally(), notes=run.info.notes))
+        stack.enter_context(catching_interrupts(run.control))
+        duties: list[tuple[float, Callable[[], None]]] = [
+            (0.0, run.control.check_requests),
+            (0.2, lambda: report(show)),
+            (0.9, operation.workspace.sync),
+        ]
+        stack.enter_context(watching(run.control, *duties))
+        yield
+
+
+def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> None:
+    try:
+        with supervised(actor, operation, run, quiet=quiet):
+            info = execute(run)
+        _commit(operation, run, info)
+    except BaseException as error:
+        if operation.has_ended:
+            raise
+        raised = _end_early(operation, run, error)
+        if not quiet:
+            actor.announce(operation.info)
+        if raised is error:
+            raise
+        raise raised from raised.__cause__
+    if not quiet:
+        actor.announce(operation.info)
+
+
+def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
+    """Give the operation the state that its early end calls for. Gives what its caller is to see."""
+    control = run.control
+    control.check_requests()
+    reason = control.reason if isinstance(error, HaltedRun) else None
+    error = (control.error or error) if reason else error
+    if isinstance(error, OSError):
+        error = storage_error(error)
+    control.halt("interrupt")
+    by = operation.current().decided_by if operation.current().request else None
+    author = by or run.caller.records.author
+    resumes = f'resume_process("{operation.id}") goes on from here'
+    with suppress(StorageError, OSError):  # then it is found dead, and its journals are sealed, later
+        if reason in ("stop", "materialize"):
+            if reason == "materialize":
+                materialize(operation, run.job, author)
+            else:
+                operation.end("stopped", author)
+            return ProcessError(
+                f"operation {operation.id} was stopped by {author}; its finished calls are kept"
+            )
+        if reason == "pause":
+            operation.end("paused", author, error=control.error and str(control.error))
+            return control.error or ProcessError(
+                f"operation {operation.id} was paused by {author}; {resumes}"
+            )
+        if isinstance(error, StorageError) or not isinstance(error, Exception):
+            operation.end("interrupted", author, error=str(error) or type(error).__name__)
+        else:
+            keeps = isinstance(error, AlikeFailuresError)
+            operation.end("failed", author, error=str(error) or type(error).__name__, keep_table=keeps)
+    return (
+        ProcessError(f"operation {operation.id} was halted; {resumes}")
+        if isinstance(error, HaltedRun)
+        else error
+    )
+
+
+def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
+    job = run.job
+    modules = {name: job.modules[name] for name in checkpoint.modules_used(run)}
+    mend_earlier_files(operation, info, job.builders, modules)
+    same = None
+    if job.only_if_changed:
+        given = {name: text for name, text in modules.items() if name in job.new_modules}
+        same = unchanged_instance(operation, info, job.builders, given, forced=job.options.force_execute)
+    if not same:
+        warn_if_displacing(operation, info)
+    staged = None if same else stage(operation.workspace, info, job.builders, modules, run.previous)
+    with operation.commit() as transaction:
+        run.control.check_requests()
+        if run.control.reason:
+            raise HaltedRun
+        operation.update(instance_id=staged.commit(transaction, operation.info).id if staged else same)
+        if same:
+            operation.update(notes=(*operation.info.notes, *unchanged_notes(operation.store, info)))
+        save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
+        for builder in info.builders:
+            if builder.cascade:
+                path = transaction.layout.open_cascade(
+                    job.table_id, job.version, builder.pool, builder.cascade.question
+                )
+                if path.exists():
+                    transaction.replace(path, operation.workspace.scratch())
+        if job.from_draft:
+            _consume_draft(operation, transaction, run)
+
+
+def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> None:
+    """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
+    if is_drafted(operation.store, run.table, run.job.version, run.job.builders):
+        transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())

@@ -1,0 +1,318 @@
+"""Gather what a run needs, as of one moment, and check it."""
+
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from numbers import Real
+from typing import cast
+
+import msgspec
+
+from tablevault.builders.builder import Builder
+from tablevault.builders.function_types import ColumnBuilder
+from tablevault.builders.references.parse import escape
+from tablevault.builders.spec import Setup
+from tablevault.engine.calls.budget import Budget
+from tablevault.engine.calls.caller import Caller
+from tablevault.engine.calls.dispatch import Parent
+from tablevault.engine.calls.records import CallRecords
+from tablevault.engine.control import Control
+from tablevault.engine.corrections import CorrectionChecker
+from tablevault.engine.executors.base import EXECUTORS, executor_class
+from tablevault.engine.host import Host
+from tablevault.engine.inputs import Inputs, PlannedTables
+from tablevault.engine.instance import NewInstance
+from tablevault.engine.packages import package_versions
+from tablevault.engine.prepare import computed_columns, in_order, load_functions, load_steps, renames_in
+from tablevault.engine.progress import RunProgress
+from tablevault.engine.renames import with_pasts
+from tablevault.engine.run import Mode, Run
+from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
+from tablevault.formats import yaml_file
+from tablevault.formats.yaml_file import builder_text
+from tablevault.provenance.sources import row_columns
+from tablevault.store import names, tables
+from tablevault.store.column_writer import put_column
+from tablevault.store.columns import Marked
+from tablevault.store.corrections import standing_corrections
+from tablevault.store.erase import POOLS
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id, last_instance, previous_instance, take_snapshot
+from tablevault.store.parts import column_objects
+from tablevault.store.records import ColumnInfo, InstanceInfo, Lock, TableInfo
+from tablevault.store.store import Store
+from tablevault.store.unfinished import Job, OnError, Options, metadata_file
+from tablevault.store.workspace import Workspace
+from tablevault.values.column import Frame
+from tablevault.writes.actor import PLANNING, Actor, ResourceKey
+from tablevault.writes.drafts import read_builders, read_modules, require_draft
+from tablevault.writes.ending import is_running, recover
+from tablevault.writes.protocol import Operation
+
+_EXECUTION = Mode()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to execute. With no `builders`, the version's draft, or else its latest instance's builders."""
+
+    table: str
+    version: str = "base"
+    options: Options = field(default_factory=Options)
+    kind: str = "execute_instance"
+    builders: Mapping[str, str] | None = None
+    modules: Mapping[str, str] = field(default_factory=dict)
+    """Modules to use, and to save with the instance."""
+    use_draft: bool = True
+    only_if_changed: bool = False
+    aside: bool = False
+    """The new instance is not to become the table's latest."""
+    description: str = ""
+    working_directory: str | None = None
+    new_table_id: str | None = None
+    """Make the table, with this id, if there is none of that name."""
+    mode: str = "replace"
+    """Of an ingest. One that adds rows waits its turn behind other ingests, however long they take."""
+
+
+def make_options(
+    force_execute: bool = False,
+    on_error: str = "fail",
+    max_cost: float | None = None,
+    executor: str | None = None,
+) -> Options:
+    if on_error not in (modes := ("fail", "pause", "continue")):
+        raise ArgumentError(
+            f"on_error is fail, pause or continue, not {on_error!r}.{suggest(on_error, modes)}"
+        )
+    if executor is not None:
+        if executor not in list(EXECUTORS):
+            raise ArgumentError(f'executor is None, "processes" or "ray", not {executor!r}')
+        executor_class(executor)
+    return Options(
+        force_execute=bool(force_execute),
+        on_error=cast(OnError, on_error),
+        max_cost=check_cap(max_cost),
+        executor=executor,
+    )
+
+
+def check_cap(max_cost: object) -> float | None:
+    if max_cost is None:
+        return None
+    if isinstance(max_cost, bool) or not isinstance(max_cost, Real) or not 0 <= float(max_cost) < math.inf:
+        raise ArgumentError(f"max_cost is USD, from 0 up, not {max_cost!r}")
+    return float(max_cost)
+
+
+def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
+    store, version = actor.store, names.check_version(request.version)
+    recover(store)  # a dead operation's calls can be reused only once its journals are sealed
+    with store.commit_lock():
+        snapshot = take_snapshot(store)
+        same = last_instance(store, table, version)
+        previous = previous_instance(store, table, version)
+        directory, origin, description = (
+            store.layout.stored_path(request.working_directory or os.getcwd()),
+            None,
+            request.description,
+        )
+        draft = (
+            tables.read_draft(store.layout, table, version)
+            if request.use_draft and request.builders is None
+            else None
+        )
+        if request.builders is not None:
+            builders = dict(request.builders)
+        elif draft:
+            require_draft(store, table, version, external=False)
+            builders = read_builders(tables.draft_builders(store.layout, table, version), table.name)
+            origin, description = draft.origin, draft.description
+        elif same and (builders := same.builder_texts()):
+            origin, builders = same.info.id, _with_moved_sources(same, builders)
+            if same.info.working_directory:
+                directory = store.layout.stored_path(same.locate(same.info.working_directory))
+        else:
+            has = (
+                "was written from outside, so it has no builders" if same else "has no draft and no instance"
+            )
+            known = {*store.catalog.versions(table.id), *tables.draft_versions(store.layout, table)}
+            raise NotFoundError(
+                f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance.'
+                f"{suggest(version, sorted(known - {version}))}"
+            )
+        return Job(
+            table_id=table.id,
+            table=table.name,
+            version=version,
+            author=actor.author,
+            builders=builders,
+            modules={**read_modules(store.layout.code), **request.modules},
+            snapshot=snapshot,
+            corrections=next((each.corrections for each in snapshot.tables if each.id == table.id), 0),
+            working_directory=directory,
+            previous=previous.info.id if previous else None,
+            options=request.options,
+            description=description,
+            origin=origin,
+            from_draft=draft is not None
+            or (request.kind == "build" and is_drafted(store, table, version, builders)),
+            only_if_changed=request.only_if_changed,
+            aside=request.aside,
+            new_modules=tuple(request.modules),
+        )
+
+
+def _with_moved_sources(instance: Instance, builders: dict[str, str]) -> dict[str, str]:
+    """An instance's builders, with the new path of each file that has moved along with the vault."""
+    for source in instance.info.sources:
+        if os.path.isabs(source.path) and (now := instance.locate(source.path)) != source.path:
+            fields = yaml_file.parse(source.builder, source.builder, builders[source.builder]).fields
+            arguments = fields.get("arguments")
+            for name, value in arguments.items() if isinstance(arguments, dict) else ():
+                if isinstance(value, str) and os.path.normpath(value) == escape(source.path):
+                    moved = {**fields, "arguments": {**fields["arguments"], name: escape(now)}}
+                    builders = {**builders, source.builder: builder_text(moved)}
+    return builders
+
+
+def is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[str, str]) -> bool:
+    """Whether the draft holds just these builders, so that executing them uses it up."""
+    with suppress(TableVaultError):
+        folder = tables.draft_builders(store.layout, table, version)
+        return read_builders(folder, table.name) == builders
+    return False
+
+
+def open_run(
+    actor: Actor,
+    host: Host,
+    job: Job,
+    workspace: Workspace,
+    operation: Operation | None,
+    cleanup: ExitStack,
+    mode: Mode = _EXECUTION,
+    planned: PlannedTables | None = None,
+) -> Run:
+    """Load and check the job's builders, and lock what they read. A plan has no operation, so no locks."""
+    store = actor.store
+    table = store.catalog.table(job.table_id) or (planned.new_tables[job.table_id] if planned else None)
+    assert table is not None
+    pinned = _PinnedMetadata(host, workspace)
+    inputs = Inputs(
+        store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True, planned
+    )
+    keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
+    previous = instance_by_id(store, job.previous) if job.previous else None
+    steps = load_steps(
+        job.table, job.builders, job.modules, inputs.find, keywords, lambda: row_columns(previous)
+    )
+    if previous and operation and steps[0].builder.spec.keep_old:
+        operation.require_held(previous)
+    previous = None if previous and previous.archived else previous
+    with suppress(FileNotFoundError):  # it was deleted just now
+        steps = with_pasts(steps, previous, table.id, job.corrections)
+    corrections = standing_corrections(store.layout, table, job.corrections, renames_in(steps))
+    steps = in_order(steps, corrections, table.id)
+    parent = _parent(actor, operation)
+    budget = Budget(
+        job.options.max_cost,
+        spent_by(actor, operation.id) if operation else 0.0,
+        parent.budget if parent else None,
+    )
+    directory = store.layout.working_directory(job.working_directory)
+
+    def setup(builder: Builder) -> Setup:
+        versions = builder.spec.resources if isinstance(builder.spec, ColumnBuilder) else {}
+        keys = (ResourceKey(table.id, builder.name, *each) for each in versions.items())
+        live = {key.argument: actor.resources[key] for key in keys if key in actor.resources}
+        return Setup(job.modules, directory, cleanup, live)
+
+    load_functions(steps, setup, capped=budget.left is not None)
+    info = InstanceInfo(
+        table=job.table,
+        table_id=table.id,
+        version=job.version,
+        description=job.description,
+        origin=job.origin,
+        aside=job.aside or msgspec.UNSET,
+        corrections=job.corrections,
+        working_directory=job.working_directory,
+        packages=package_versions(steps),
+    )
+    if mode.ignores_corrections:
+        corrections = [each for each in corrections if each.column not in computed_columns(steps)]
+    instance = NewInstance(workspace, info, previous)
+    operation_id = operation.id if operation else None
+    only_from = job.inherited if job.options.force_execute else None
+    control = Control(
+        parent.control if parent else None,
+        operation_id if mode.is_execution else None,
+        lambda: operation.current().request if operation else None,
+    )
+    records = CallRecords(store, workspace, table, operation_id, actor.author, host.reread, only_from)
+    if operation:
+        pools = (pool for step in steps for pool in records.pools(step, steps))
+        operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
+    return Run(
+        mode=mode,
+        steps=steps,
+        inputs=inputs,
+        previous=previous,
+        corrections=CorrectionChecker(
+            corrections, renames_in(steps), table.id, inputs, instance, workspace.objects
+        ),
+        caller=Caller(job, records, control, budget, partial(is_running, store)),
+        instance=instance,
+        progress=RunProgress(),
+    )
+
+
+def _parent(actor: Actor, operation: Operation | None) -> Parent | None:
+    if operation is None or operation.info.parent is None:
+        return None
+    if (call := actor.call) and (parent := call.start_child()):
+        return parent  # type: ignore[no-any-return]
+    above = actor.parent
+    while above:
+        if above.arguments.get("max_cost") is not None:
+            raise BudgetError(
+                f"{above.id} has a max_cost, which cannot reach an execution "
+                "started outside its own calls' threads"
+            )
+        above = actor.store.catalog.operation(above.parent) if above.parent else None
+    return None
+
+
+def spent_by(actor: Actor, operation_id: str) -> float:
+    """The known cost of an operation's sealed calls, and its children's."""
+    catalog = actor.store.catalog
+    ids = [operation_id, *(child.id for child in catalog.descendants(operation_id))]
+    return sum((segment.cost for each in ids for segment in catalog.segments(operation=each)), 0.0)
+
+
+class _PinnedMetadata:
+    """Metadata tables as the operation first saw them, also after a resume."""
+
+    def __init__(self, host: Host, workspace: Workspace) -> None:
+        self._host, self._workspace = host, workspace
+
+    def metadata(self, name: str) -> Frame:
+        workspace, file = self._workspace, metadata_file(name)
+        kept = workspace.load(file, list[ColumnInfo])
+        if kept and all(
+            map(
+                workspace.objects.adopt,
+                (each for info in kept for each in column_objects(info, workspace.objects.find)),
+            )
+        ):
+            columns = {info.name: workspace.column(info).whole() for info in kept}
+            return Frame(columns, len(columns[kept[0].name]))
+        frame = self._host.metadata(name)
+        workspace.save(
+            file, [put_column(workspace.objects, n, Marked(column)) for n, column in frame.columns.items()]
+        )
+        return frame

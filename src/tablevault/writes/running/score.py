@@ -1,0 +1,214 @@
+"""What `score` gives: the figures, and the report that it prints as."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from tablevault.values import statistics
+from tablevault.values.text import as_json, as_text, money, shorten
+from tablevault.values.wording import counted, one_line
+
+_SHOWN = 3
+CHANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Score:
+    """How far a draft or version agrees with gold labels, or with a table's corrections and confirmations."""
+
+    table: str
+    version: str
+    cells: tuple[dict[str, Any], ...]
+    """For each: `key`, `column`, `expected`, `got`, `agrees`, `error`, and with a cascade, `predicted`."""
+    cost: float | None
+    """USD of the calls behind these cells, new or reused. None if one has no known price."""
+    computed: int
+    """Calls made just now."""
+    interval: tuple[float, float] | None = None
+    """The 95% interval of `agreement` over the whole table. None for hand-picked rows."""
+    is_gold: bool = False
+    confirmed: bool = False
+    """Confirmations are among what it was scored against."""
+    left_out: int = 0
+    """Rows that have no gold label."""
+    rows: int = 0
+    """Of the whole table."""
+    cost_per_1000: float | None = None
+    """USD for 1,000 rows, in all columns."""
+    against: str | None = None
+    against_agreement: float | None = None
+    wins: int | None = None
+    """Rows that this version has right and `against` has not."""
+    losses: int | None = None
+    notes: tuple[str, ...] = ()
+    skewed: bool = False
+    """Far fewer of these cells are predicted than of the column's, so there is no `interval`."""
+
+    @property
+    def total(self) -> int:
+        return len(self.cells)
+
+    @property
+    def agreed(self) -> int:
+        return sum(cell["agrees"] for cell in self.cells)
+
+    @property
+    def agreement(self) -> float:
+        return self.agreed / self.total
+
+    @property
+    def predicted(self) -> int:
+        """How many of the cells a cascade's classifier made."""
+        return sum(cell.get("predicted", False) for cell in self.cells)
+
+    @property
+    def predicted_agreed(self) -> int:
+        return sum(cell["agrees"] for cell in self.cells if cell.get("predicted"))
+
+    @property
+    def table_cost(self) -> float | None:
+        """USD for all rows, counting the calls that are on record already."""
+        return None if self.cost_per_1000 is None else self.cost_per_1000 * self.rows / 1000
+
+    @property
+    def p_value(self) -> float | None:
+        return (
+            None if self.wins is None or self.losses is None else statistics.mcnemar(self.wins, self.losses)
+        )
+
+    @property
+    def confusion(self) -> dict[Any, dict[Any, int]]:
+        """For each expected label, how often each answer was given. A failed call's answer is None."""
+        found: dict[Any, Counter[Any]] = defaultdict(Counter)
+        for expected, got in self._pairs():
+            found[expected][got] += 1
+        return {label: dict(counts.most_common()) for label, counts in found.items()}
+
+    @property
+    def labels(self) -> dict[Any, dict[str, Any]]:
+        """For each label: its `precision`, its `recall`, and the `count` of cells that should have it."""
+        pairs = list(self._pairs())
+        due, given = Counter(each for each, _ in pairs), Counter(got for _, got in pairs)
+        right = Counter(
+            expected for (expected, _), cell in zip(pairs, self.cells, strict=True) if cell["agrees"]
+        )
+        return {
+            label: {
+                "precision": right[label] / given[label] if given[label] else None,
+                "recall": right[label] / due[label] if due[label] else None,
+                "count": due[label],
+            }
+            for label in dict.fromkeys([*due, *(each for each in given if each is not None)])
+        }
+
+    def _pairs(self) -> Iterator[tuple[Any, Any]]:
+        """Where several columns are scored, a label is `column=value`."""
+        has_several = len({cell["column"] for cell in self.cells}) > 1
+
+        def label(cell: dict[str, Any], value: Any) -> Any:
+            if value is not None and has_several:
+                return f"{cell['column']}={as_text(value)}"
+            return value if isinstance(value, str | int | float | None) else as_text(value)
+
+        return ((label(cell, cell["expected"]), label(cell, cell["got"])) for cell in self.cells)
+
+    def to_dict(self) -> dict[str, Any]:
+        derived = (
+            "agreed",
+            "total",
+            "agreement",
+            "table_cost",
+            "p_value",
+            "labels",
+            "confusion",
+            "predicted",
+            "predicted_agreed",
+        )
+        names = (*(each.name for each in fields(self)), *derived)
+        return {name: as_json(getattr(self, name)) for name in names}
+
+    def __repr__(self) -> str:
+        return "\n  ".join(map(one_line, _report(self)))
+
+
+def _report(score: Score) -> Iterator[str]:
+    truth = (
+        "gold labels"
+        if score.is_gold
+        else "confirmations and corrections"
+        if score.confirmed
+        else "corrections"
+    )
+    yield (
+        f"{score.table} ({score.version}) agrees with {score.agreed:,} of {score.total:,} {truth} "
+        f"({score.agreement:.0%})"
+    )
+    if score.interval:
+        yield f"95% interval: {score.interval[0]:.1%} to {score.interval[1]:.1%}"
+    elif score.skewed:
+        yield (
+            "Far fewer of these cells are predicted than of the whole column, as the model had "
+            "answered these rows, or they had verdicts, before the cascade's audit. So this is no "
+            "estimate for the table. Take a sample with another seed."
+        )
+    else:
+        yield (
+            "These rows were picked by hand, so this is no estimate for the whole table. "
+            "Use gold or sample for one."
+        )
+    if score.predicted:
+        yield (
+            f"Predicted by the classifier: {score.predicted_agreed:,} of {score.predicted:,} agree. "
+            f"Answered by the model: {score.agreed - score.predicted_agreed:,} "
+            f"of {score.total - score.predicted:,}"
+        )
+    elif any("predicted" in cell for cell in score.cells):
+        yield "These are all the model's own answers: the cascade has predicted none of these rows"
+    if score.against is not None:
+        yield _comparison(score)
+    if failed := sum(cell["error"] is not None for cell in score.cells):
+        first = next(cell["error"] for cell in score.cells if cell["error"] is not None)
+        yield f"{counted(failed, 'failed cell')} counted as wrong, the first with: {first[:200]}"
+    missed = [(label, each) for label, each in score.labels.items() if each["count"] and each["recall"] < 1]
+    if worst := sorted(missed, key=lambda pair: (pair[1]["recall"], -pair[1]["count"]))[:_SHOWN]:
+        parts = (
+            f"{_name(label)} (recall {each['recall']:.0%} of {each['count']:,})" for label, each in worst
+        )
+        yield f"Worst labels: {', '.join(parts)}"
+    wrong = (
+        pair
+        for pair, cell in zip(score._pairs(), score.cells, strict=True)
+        if not cell["agrees"] and not cell["error"]
+    )
+    if mixed := Counter(wrong).most_common(_SHOWN):
+        parts = (f"{_name(due)} taken for {_name(got)} ({count:,})" for (due, got), count in mixed)
+        yield f"Confusions: {', '.join(parts)}"
+    if score.cost_per_1000 is None or score.table_cost is None:
+        yield "Cost: unknown, as a call has no known price"
+    else:
+        whole = f"about {money(score.table_cost)} for all {score.rows:,}"
+        yield (
+            f"Cost: {money(score.cost_per_1000)} for 1,000 rows, {whole}; "
+            f"{counted(score.computed, 'call')} made now"
+        )
+    yield from score.notes
+
+
+def _comparison(score: Score) -> str:
+    assert score.wins is not None and score.losses is not None and score.p_value is not None
+    losses = "1 loss" if score.losses == 1 else f"{score.losses:,} losses"
+    facts = f"{counted(score.wins, 'win')}, {losses}, p = {score.p_value:.2g}"
+    if score.p_value >= CHANCE:
+        words = "The difference could be chance" if score.wins != score.losses else "Neither is ahead"
+    else:
+        words = (
+            f"{score.version if score.wins > score.losses else score.against} is better, "
+            "by more than chance explains"
+        )
+    where = "" if score.interval else ", on these rows"
+    return f"Against {score.against} ({score.against_agreement:.0%}): {facts}. {words}{where}."
+
+
+def _name(label: Any) -> str:
+    return label[:60] if isinstance(label, str) and label.strip() else shorten(label, 60)

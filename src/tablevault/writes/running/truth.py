@@ -1,0 +1,219 @@
+"""Find what a score measures against, before any call: gold labels, or authors' verdicts."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.resolved import Cells, Delivery
+from tablevault.engine.corrections import AppliedCorrections, placed
+from tablevault.engine.prepare import Step, computed_columns
+from tablevault.engine.run import Run
+from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
+from tablevault.provenance.rows import sample_of
+from tablevault.store.corrections import standing_corrections
+from tablevault.store.records import Correction
+from tablevault.values.column import Rows, positions
+from tablevault.values.text import as_text, shorten
+from tablevault.values.wording import counted
+
+Gold = str | Mapping[str, str] | None
+
+_FEWEST_UNASKED = 10
+"""Fewer verdicts than this may lie at the start of the sample by accident."""
+
+
+@dataclass
+class Truth:
+    cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    """The expected values, by column and row."""
+    is_random: bool = True
+    """The rows stand for the whole table."""
+    has_confirmations: bool = False
+    left_out: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> Rows:
+        return np.array(sorted({row for cells in self.cells.values() for row in cells}), np.int64)
+
+    def warn(self, run: Run, text: str) -> None:
+        self.notes.append(text)
+        warn(f"{run.table.name}: {text}")
+
+
+def check_sample(sample: object, seed: object) -> None:
+    if sample is not None and (type(sample) is not int or sample < 1):
+        raise ArgumentError(f"sample is a whole number of rows, from 1 up, not {shorten(sample)}")
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise ArgumentError(f"seed is a whole number from 0 up, not {shorten(seed)}")
+
+
+def gold_truth(run: Run, gold: str | Mapping[str, str], sample: int | None, seed: int) -> Truth:
+    own, truth = run.instance.source(), Truth()
+    rows = positions(own.length) if sample is None else sample_of(own, sample, seed)
+    for column, reference in _by_column(run, gold).items():
+        step = next(step for step in run.steps if column in step.builder.columns)
+        try:
+            part = parse_value(reference)
+            resolved = run.resolver(step, own).resolve(part, rows)
+        except TableReferenceError as error:
+            raise TableReferenceError(f"gold: {error}") from None
+        if not isinstance(resolved, Cells) or not syntax.varies(part):
+            raise ArgumentError(
+                "gold must be a reference to one cell for each row, "
+                f'such as "<<bank.label[self.key]>>", not {shorten(reference)}'
+            )
+        values = resolved.column(Delivery()).values()
+        truth.cells[column] = {
+            row: value for row, value in zip(rows.tolist(), values, strict=True) if as_text(value).strip()
+        }
+        _match_choices(run, step, column, truth)
+    truth.left_out = len(rows) - len(truth.rows)
+    if not len(truth.rows):
+        raise ArgumentError(
+            f"none of the {len(rows):,} rows has a gold label, so there is nothing to score against"
+        )
+    if truth.left_out:
+        truth.notes.append(f"Left out: {counted(truth.left_out, 'row')} with no gold label")
+    return truth
+
+
+def _by_column(run: Run, gold: str | Mapping[str, str]) -> Mapping[str, str]:
+    computed = [name for step in run.steps[1:] for name in step.builder.columns]
+    if isinstance(gold, str):
+        labelled = [name for step in run.steps[1:] if _choices(step) for name in step.builder.columns]
+        if len(clear := labelled or computed) != 1:
+            example = f'{{"{(clear or ["COLUMN"])[0]}": {gold!r}}}'
+            raise ArgumentError(
+                f"say which column the gold labels are for, as in gold={example}.{suggest('', computed)}"
+            )
+        return {clear[0]: gold}
+    if not isinstance(gold, Mapping) or not gold:
+        raise ArgumentError(
+            f"gold takes a reference, or a dict of them by column, not {shorten(gold)}. "
+            "Ingest the labels first"
+        )
+    for name in gold:
+        if name not in computed:
+            raise ArgumentError(
+                f'gold: "{run.table.name}" has no computed column "{name}".{suggest(name, computed)}'
+            )
+    return gold
+
+
+def _choices(step: Step) -> list[Any]:
+    return list(getattr(step.builder.spec, "choices", None) or ())
+
+
+def loosely(value: Any) -> str:
+    """A label without what people type differently: case, spaces, and the .0 of a whole number."""
+    whole = int(value) if type(value) is float and value.is_integer() else value
+    return "".join(as_text(whole).casefold().split())
+
+
+def _match_choices(run: Run, step: Step, column: str, truth: Truth) -> None:
+    """Match each gold label to a choice, however it is spelt, and report those that match none."""
+    if not (choices := _choices(step)):
+        return
+    spelt: dict[str, list[Any]] = defaultdict(list)
+    for choice in choices:
+        spelt[loosely(choice)].append(choice)
+    cells, respelt, unknown = truth.cells[column], [], []
+    for row, value in cells.items():
+        if not any(
+            type(value) is type(choice) and value == choice for choice in spelt.get(loosely(value), ())
+        ):
+            if len(near := spelt.get(loosely(value), [])) == 1:
+                respelt.append((value, near[0]))
+                cells[row] = near[0]
+            else:
+                unknown.append(value)
+    if respelt := [(given, choice) for given, choice in respelt if given != choice]:
+        given, choice = map(shorten, respelt[0])
+        count = counted(len(respelt), "gold label")
+        truth.warn(
+            run,
+            f'{count} of "{column}" differed from a choice only in case, spaces or type, '
+            f"and counted as it: {given} as {choice}",
+        )
+    if unknown:
+        count = counted(len(unknown), "gold label")
+        truth.warn(
+            run,
+            f'{count} of "{column}" matched no choice, and so counted as wrong, '
+            f"such as {shorten(unknown[0])}",
+        )
+
+
+def verdicts(run: Run) -> list[Correction]:
+    """The corrections and confirmations of computed cells. Raises `ArgumentError` if there are none."""
+    standing = standing_corrections(
+        run.caller.layout, run.table, run.job.corrections, run.corrections.renames
+    )
+    computed = computed_columns(run.steps)
+    if not (found := [each for each in standing if each.column in computed]):
+        raise ArgumentError(
+            f'table "{run.table.name}" has no corrections of computed cells to score against; '
+            "add some with correct or confirm, or pass gold"
+        )
+    return found
+
+
+def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
+    """Lapsed ones are left out. The table's computed cells are being scored, so they make none lapse."""
+    own, truth, given = run.instance.source(), Truth(), verdicts(run)
+    truth.has_confirmations = any(each.confirmed for each in given)
+    computed = computed_columns(run.steps) | {each.old for each in run.corrections.renames}
+    for step in run.steps[1:]:
+        cases = [
+            (
+                each.but(
+                    judged=tuple(
+                        c for c in each.judged if c.table_id != run.table.id or c.column not in computed
+                    )
+                ),
+                row,
+            )
+            for each, row in placed(given, step.builder.columns, own)
+        ]
+        run.corrections.check(
+            step.builder, [use for _, use in step.uses], own, cases, applied := AppliedCorrections()
+        )
+        truth.cells |= {name: dict(sorted(cells.items())) for name, cells in applied.cells.items() if cells}
+    if not truth.cells:
+        raise ArgumentError(
+            f'every correction of "{run.table.name}" has lapsed or lost its row, '
+            "so there is nothing to score against"
+        )
+    order = sample_of(own, sample, seed).tolist()
+    starts = {name: unbroken_start(order, cells) for name, cells in truth.cells.items()}
+    if sample is None:
+        truth.is_random = all(
+            len(start) == len(truth.cells[name]) >= min(_FEWEST_UNASKED, own.length)
+            for name, start in starts.items()
+        )
+        return truth
+    truth.cells = {
+        name: {row: truth.cells[name][row] for row in start} for name, start in starts.items() if start
+    }
+    if not truth.cells:
+        raise ArgumentError(
+            f"the first row of the sample, {shorten(own.key(order[0]))}, is neither confirmed nor corrected. "
+            f"Check the rows of preview(sample={sample}, seed={seed}) in their order, or leave sample out"
+        )
+    if (checked := min(map(len, truth.cells.values()))) < len(order):
+        next_key = shorten(own.key(order[checked]))
+        truth.notes.append(
+            f"Only the first {checked:,} rows of the sample count, since row {next_key} is not checked yet"
+        )
+    return truth
+
+
+def unbroken_start(order: list[int], checked: Mapping[int, Any]) -> list[int]:
+    """Only these rows of the sample stand for the table: a row that was passed over may be a hard one."""
+    return order[: next((at for at, row in enumerate(order) if row not in checked), len(order))]
