@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from tablevault.builders.context import report_usage
     from tablevault.engine.plan import Plan
     from tablevault.reads.explain.explanation import Explanation
+    from tablevault.reads.processes import Process
     from tablevault.vault import TableVault, current_vault
     from tablevault.writes.build.model_recipes import embed, llm
     from tablevault.writes.build.recipes import call, resource
-    from tablevault.writes.running.process import Process
 
 __all__ = [
     "ArgumentError",
@@ -60,7 +60,7 @@ __all__ = [
 _HOMES = {
     "Explanation": "reads.explain.explanation",
     "Plan": "engine.plan",
-    "Process": "writes.running.process",
+    "Process": "reads.processes",
     "TableVault": "vault",
     "call": "writes.build.recipes",
     "current_vault": "vault",

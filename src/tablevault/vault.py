@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import functools
 import getpass
-import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tablevault import progress as display
 from tablevault.builders.context import current_call
 from tablevault.errors import ArgumentError, ProcessError
-from tablevault.reads import recorded
+from tablevault.provenance.actor import PLANNING, Actor
+from tablevault.reads import processes
 from tablevault.reads.api import Reads
-from tablevault.reads.contents import RowChoice
 from tablevault.store import names
+from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.lookup import version_tried
 from tablevault.store.names import UNNAMED
 from tablevault.store.opening import open_store
@@ -25,57 +24,30 @@ from tablevault.store.verify import verify
 from tablevault.values import convert
 from tablevault.values.wording import counted
 from tablevault.writes import drafts, external, tables, upkeep, versions
-from tablevault.writes.actor import PLANNING, Actor, no_progress
 from tablevault.writes.build import build, dry_run, refresh
 from tablevault.writes.build.folder import run as run_folder
 from tablevault.writes.build.recipes import Recipe
 from tablevault.writes.build.rows import RowOptions
 from tablevault.writes.build.writing import Columns
 from tablevault.writes.corrections import correcting
-from tablevault.writes.ending import clear_leftovers, recover
 from tablevault.writes.ingest import ingest
-from tablevault.writes.running import execution, process, steering, trials
+from tablevault.writes.running import execution, steering, trials
 from tablevault.writes.running.jobs import Request, check_cap, make_options
 
 if TYPE_CHECKING:
     import pandas as pd
-    import pyarrow as pa
 
     from tablevault.engine.plan import Plan
-    from tablevault.reads.audit import Audit
-    from tablevault.reads.explain.explanation import Explanation
-    from tablevault.reads.lineage import Lineage
+    from tablevault.reads.processes import Process
     from tablevault.store.erase import Freed
     from tablevault.store.records import OperationInfo
     from tablevault.writes.forget.report import Forgotten
-    from tablevault.writes.running.process import Process
     from tablevault.writes.running.score import Score
 
-P = ParamSpec("P")
-T = TypeVar("T")
 AnyPath = str | os.PathLike[str]
 
 
-def _read(method: Callable[Concatenate[TableVault, P], T]) -> Callable[Concatenate[TableVault, P], T]:
-    """A read that is recorded with the call, when a running function makes it."""
-
-    @functools.wraps(method)
-    def read(self: TableVault, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        if (call := self._actor.call) is None:
-            return method(self, *args, **kwargs)
-        _, *given = inspect.signature(method).bind(self, *args, **kwargs).arguments.items()
-        result, record = recorded.observed(
-            method.__name__, dict(given), lambda: method(self, *args, **kwargs)
-        )
-        call.report.reads.append(record)
-        if isinstance(result, Exception):
-            raise result
-        return result
-
-    return read
-
-
-class TableVault:
+class TableVault(Reads):
     """A vault, opened as one author. Threads may share the object.
 
     Each write is all or nothing, is logged under the author, and returns its `process_id`. Giving a
@@ -99,25 +71,20 @@ class TableVault:
         `author` defaults to `TABLEVAULT_AUTHOR`, then the login name. `restart` resumes every
         interrupted operation and waits for it. `progress` is shown by default in a terminal or notebook.
         """
-        author = tables.check_text("author", _default_author() if author is None else author)
+        author = names.check_text("author", _default_author() if author is None else author)
         if not author.strip():
             raise ArgumentError("author must not be empty")
-        store = self._store = open_store(path, author, tables.check_text("description", description), create)
+        store = open_store(path, author, names.check_text("description", description), create)
         is_shown = (
             display.is_watched() and not store.catalog.operation(author) if progress is None else progress
         )
-        self._actor = Actor(
-            store,
-            author,
-            display.showing if is_shown else no_progress,
-            self._announce if is_shown else lambda info: None,
+        super().__init__(
+            Actor(store, author, display.showing, self._announce) if is_shown else Actor(store, author)
         )
-        self._reads = Reads(self._actor)
-        self._host = self._reads.host
         recover(store)
         clear_leftovers(store)
         if restart:
-            execution.resume_interrupted(self._actor, self._host)
+            execution.resume_interrupted(self._actor)
 
     @property
     def path(self) -> Path:
@@ -130,14 +97,14 @@ class TableVault:
         return self._actor.author
 
     def __repr__(self) -> str:
-        known = self._reads.get_tables()
+        known = [table.name for table in self._store.catalog.tables()]
         text = counted(len(known), "table")
         if known:
             text += f" ({', '.join(known[:10])}{', ...' if len(known) > 10 else ''})"
         return f"<TableVault {str(self.path)!r} as {self.author}: {text}>"
 
     def _announce(self, info: OperationInfo) -> None:
-        display.say(process.process_of(self._store, info).summary())
+        display.say(processes.process_of(self._store, info).summary())
 
     # The short way
 
@@ -174,9 +141,7 @@ class TableVault:
         """
         version = versions.version_written(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
-        return ingest.ingest(
-            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader, mode=mode
-        )
+        return ingest.ingest(self._actor, write, glob, options, process_id, ocr=ocr, reader=reader, mode=mode)
 
     def build(
         self,
@@ -216,11 +181,10 @@ class TableVault:
         options = make_options(force_execute, on_error, max_cost, executor)
         version = versions.version_written(self._store, table_name, version)
         request = Request(
-            table_name, version, options, description=tables.check_text("description", description)
+            table_name, version, options, description=names.check_text("description", description)
         )
         return build.build(
             self._actor,
-            self._host,
             request,
             RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit),
             columns,
@@ -248,7 +212,7 @@ class TableVault:
         whose children they are. With no table named, one whose source is gone raises after the rest are done.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
-        series = refresh.ExecutionSeries(self._actor, self._host, options, on_error is None)
+        series = refresh.ExecutionSeries(self._actor, options, on_error is None)
         return refresh.refresh(series, table_name, version, background=background)
 
     def run(
@@ -268,7 +232,7 @@ class TableVault:
         built-in functions start at the folder.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
-        series = refresh.ExecutionSeries(self._actor, self._host, options, on_error is None)
+        series = refresh.ExecutionSeries(self._actor, options, on_error is None)
         return run_folder(series, folder, version, background=background)
 
     # Tables, drafts and instances
@@ -372,7 +336,7 @@ class TableVault:
         """
         version = versions.version_written(self._store, table_name, version)
         request = Request(table_name, version, make_options(force_execute, on_error, max_cost, executor))
-        return execution.start(self._actor, self._host, request, process_id, background=background)
+        return execution.start(self._actor, request, process_id, background=background)
 
     def write_instance(
         self,
@@ -393,7 +357,7 @@ class TableVault:
         which has since been superseded raises `ArgumentError`.
         """
         write = external.Write(df, table_name, version, description, primary_key, dtypes, dependencies)
-        return external.write_instance(self._actor, self._host, write, process_id)
+        return external.write_instance(self._actor, write, process_id)
 
     def rename_table(self, table_name: str, new_table_name: str, *, process_id: str | None = None) -> str:
         """Rename a table. The old name stays an alias until a new table takes it."""
@@ -504,7 +468,6 @@ class TableVault:
         version, options = version_tried(self._store, table_name, version), make_options(max_cost=max_cost)
         return trials.score(
             self._actor,
-            self._host,
             table_name,
             version,
             options,
@@ -530,15 +493,15 @@ class TableVault:
 
     def get_process(self, process_id: str) -> Process:
         """An operation's state, counts and cost, as they are now."""
-        return process.process_of(self._store, process.find_operation(self._store, process_id))
+        return processes.process_of(self._store, processes.find_operation(self._store, process_id))
 
     def get_active_processes(self) -> dict[str, Process]:
         """The running, paused and interrupted operations, by id."""
-        return process.active_processes(self._store)
+        return processes.active_processes(self._store)
 
     def wait_process(self, process_id: str, timeout: float | None = None) -> Process:
         """Wait until an operation is no longer running. Raises `ProcessError` after `timeout` seconds."""
-        return process.wait_process(self._store, process_id, timeout)
+        return processes.wait_process(self._store, process_id, timeout)
 
     def pause_process(self, process_id: str) -> str:
         """Pause an execution and its children. It keeps its locks, inputs, builders and code.
@@ -551,17 +514,15 @@ class TableVault:
         self, process_id: str, *, max_cost: float | None = None, background: bool = False
     ) -> str:
         """Go on with a paused or interrupted execution. `max_cost` is a new cap on all its calls."""
-        process.find_operation(self._store, process_id)
-        return execution.resume(
-            self._actor, self._host, process_id, check_cap(max_cost), background=background
-        )
+        processes.find_operation(self._store, process_id)
+        return execution.resume(self._actor, process_id, check_cap(max_cost), background=background)
 
     def stop_process(self, process_id: str, *, materialize: bool = False) -> str:
         """End an unfinished operation and its children, waiting as `pause_process` does. Its calls are kept.
 
         `materialize` commits what is done as a partial instance, whose other cells count as failed.
         """
-        return steering.stop(self._actor, self._host, process_id, keep=materialize)
+        return steering.stop(self._actor, process_id, keep=materialize)
 
     # Before running
 
@@ -578,7 +539,7 @@ class TableVault:
         With no table, those of `refresh()`, or with `folder` of `run(folder)`. With `upstream`, those of
         `refresh(table_name)`. It runs index builders, and makes no column call.
         """
-        return dry_run.plan(self._actor, self._host, table_name, version, folder, upstream=upstream)
+        return dry_run.plan(self._actor, table_name, version, folder, upstream=upstream)
 
     def preview(
         self,
@@ -598,231 +559,10 @@ class TableVault:
         version = version_tried(self._store, table_name, version)
         options = make_options(on_error=on_error, max_cost=max_cost)
         return convert.to_pandas(
-            trials.preview(self._actor, self._host, table_name, version, rows, sample, seed, options)
+            trials.preview(self._actor, table_name, version, rows, sample, seed, options)
         )
 
-    @_read
-    def status(self) -> pd.DataFrame:
-        """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
-        return self._reads.status()
-
-    # Reading
-
-    @_read
-    def get_dataframe(
-        self,
-        table_name: str,
-        instance_id: str | None = None,
-        *,
-        version: str | None = None,
-        columns: str | Sequence[str] | None = None,
-        rows: RowChoice = None,
-        process_id: str | None = None,
-    ) -> pd.DataFrame:
-        """An instance (by default the latest), with artifacts as paths and `attrs["instance_id"]` set.
-
-        `rows` is a count, a slice or a list of positions. `process_id` gives an unfinished execution's
-        author what it has made so far.
-        """
-        return self._reads.get_dataframe(
-            table_name, instance_id, version=version, columns=columns, rows=rows, process_id=process_id
-        )
-
-    @_read
-    def get_arrow(
-        self,
-        table_name: str,
-        instance_id: str | None = None,
-        *,
-        version: str | None = None,
-        columns: str | Sequence[str] | None = None,
-        rows: RowChoice = None,
-        process_id: str | None = None,
-    ) -> pa.Table:
-        """As `get_dataframe`, in Arrow. A column of mixed values is tagged JSON text."""
-        return self._reads.get_arrow(
-            table_name, instance_id, version=version, columns=columns, rows=rows, process_id=process_id
-        )
-
-    @_read
-    def iter_batches(
-        self,
-        table_name: str,
-        instance_id: str | None = None,
-        *,
-        version: str | None = None,
-        columns: str | Sequence[str] | None = None,
-    ) -> pa.RecordBatchReader:
-        """As `get_arrow`, in record batches of a few megabytes, which are read as they are asked for.
-
-        All are of the instance that this call chose, whatever is committed or renamed meanwhile.
-        If it is deleted, the next batch raises `NotFoundError`. An empty table gives one empty batch.
-        """
-        return self._reads.iter_batches(table_name, instance_id, version=version, columns=columns)
-
-    @_read
-    def get_tables(self) -> list[str]:
-        """The names of the tables."""
-        return self._reads.get_tables()
-
-    @_read
-    def get_table_instances(self, table_name: str, version: str | None = None) -> list[str]:
-        """The ids of a table's instances, oldest first."""
-        return self._reads.get_table_instances(table_name, version)
-
-    @_read
-    def get_descriptions(
-        self, table_name: str | None = None, instance_id: str | None = None
-    ) -> dict[str, Any]:
-        """The `description.yaml` of the vault, a table, or an instance (even a deleted one)."""
-        return self._reads.get_descriptions(table_name, instance_id)
-
-    @_read
-    def get_builders(
-        self, table_name: str, instance_id: str | None = None, *, version: str | None = None
-    ) -> dict[str, str]:
-        """Each builder's text, by name: of that instance, else of the draft, else of the latest instance."""
-        return self._reads.get_builders(table_name, instance_id, version=version)
-
-    @_read
-    def get_code_modules(
-        self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
-    ) -> dict[str, str]:
-        """Each module's text, by name: the vault's editable ones, or those that an instance ran."""
-        return self._reads.get_code_modules(table_name, instance_id, version=version)
-
-    @_read
-    def get_artifact_folder(
-        self, table_name: str, instance_id: str | None = None, *, version: str | None = None
-    ) -> Path:
-        """The folder of an instance's artifacts, which must not be changed."""
-        return self._reads.get_artifact_folder(table_name, instance_id, version=version)
-
-    @_read
-    def get_file_tree(
-        self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
-    ) -> str:
-        """The files of the vault, a table, a draft or an instance, as a printable tree."""
-        return self._reads.get_file_tree(table_name, instance_id, version=version)
-
-    @_read
-    def resolve(self, reference: str) -> Any:
-        """The value of a reference, as a function would receive it."""
-        return self._reads.resolve(reference)
-
-    @_read
-    def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
-        """The failed, corrected, confirmed, lapsed, written and predicted cells.
-
-        It has `row`, `column`, `state` and `note`. `row` is a position. The note is a failure's cause, a
-        correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
-        """
-        return self._reads.get_marks(table_name, instance_id)
-
-    @_read
-    def get_verdicts(
-        self,
-        table_name: str,
-        column: str,
-        instance_id: str | None = None,
-        *,
-        sample: int | None = None,
-        seed: int = 0,
-        against: str | None = None,
-    ) -> pd.DataFrame:
-        """The latest instance's verdicts on a column, beside the answers of `instance_id`'s builder.
-
-        Gives `row`, `state`, `verdict`, `answer` and `agrees`: for the checked rows, or for `sample` rows
-        of the seeded sample in its order. `attrs` has `agreed`, `total` and `interval`, and with `against`,
-        another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
-        `agrees` is null where the builder was never asked.
-        """
-        return self._reads.get_verdicts(
-            table_name, column, instance_id, sample=sample, seed=seed, against=against
-        )
-
-    @_read
-    def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
-        """For each builder: its `columns`, and the `calls`, tokens and `cost` behind their cells.
-
-        A reused call counts like a new one. `cost` is null if a call had no known price.
-        """
-        return self._reads.get_costs(table_name, instance_id)
-
-    @_read
-    def get_log(self) -> pd.DataFrame:
-        """Every line of the operation log, oldest first. A changed one has the event `altered`."""
-        return self._reads.get_log()
-
-    # Provenance
-
-    @_read
-    def explain(
-        self,
-        table_name: str,
-        key: Any,
-        column: str,
-        instance_id: str | None = None,
-        *,
-        depth: int = 12,
-        width: int = 20,
-    ) -> Explanation:
-        """Who or what made one cell, with which code, prompt and source cells, when, and at what cost.
-
-        `key` is the primary key's value, a tuple, or with no key a position. Sources are followed
-        `depth` steps upstream, `width` cells of each reference; `omitted` counts the rest.
-        """
-        return self._reads.explain(table_name, key, column, instance_id, depth=depth, width=width)
-
-    @_read
-    def diff(
-        self, table_name: str, old: str | None = None, new: str | None = None, *, corrections: bool = True
-    ) -> pd.DataFrame:
-        """What changed between two instances, each named by id or version; by default the last two.
-
-        Gives the key columns, `column`, `old`, `new` and `change`. `attrs` has the ids as `old` and
-        `new`, and in `builders` and `code` a unified diff of each file that changed. With
-        `corrections=False` it compares what the builders gave, and not the corrections over that.
-        """
-        return self._reads.diff(table_name, old, new, corrections=corrections)
-
-    @_read
-    def lineage(
-        self,
-        table_name: str | None = None,
-        column: str | None = None,
-        *,
-        direction: str = "both",
-        instance_id: str | None = None,
-    ) -> Lineage:
-        """What a table or column was made from (`upstream`), and what is made from it (`downstream`).
-
-        With no table, the whole vault. The graph prints as a tree, and has `to_dict` and `to_mermaid`.
-        """
-        return self._reads.lineage(table_name, column, direction=direction, instance_id=instance_id)
-
-    @_read
-    def audit(self) -> Audit:
-        """Spend and writes by author, and the entries that are worth a look, each with its reason."""
-        return self._reads.audit()
-
-    @_read
-    def sql(
-        self,
-        query: str,
-        *,
-        parameters: Sequence[Any] | Mapping[str, Any] | None = None,
-        timeout: float | None = 30,
-        memory_limit: str = "2GB",
-    ) -> pd.DataFrame:
-        """Run one SELECT, in DuckDB's dialect, over the tables and the metadata tables.
-
-        A table's name means its latest instance; `"labels(ID)"` and `"labels(version)"` name others.
-        `_row` is a row's position. `parameters` fill `?` or `$name`. A query reaches no other file and
-        no network. Raises `NotFoundError` for an unknown table or column, and `ArgumentError` for bad
-        SQL or past `timeout` seconds or `memory_limit`.
-        """
-        return self._reads.sql(query, parameters=parameters, timeout=timeout, memory_limit=memory_limit)
+    # Exporting
 
     def export(
         self,

@@ -12,9 +12,9 @@ from guarantees.disks import logged
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, TableVault, call
+from tablevault.provenance.actor import Actor
 from tablevault.store.opening import open_store
 from tablevault.store.tombstones import all_tombstones
-from tablevault.writes.actor import Actor
 from tablevault.writes.forget.forget import apply_tombstone
 
 pytestmark = pytest.mark.usefixtures("calls")

@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.builder import Builder
+from tablevault.builders.shape import Shape
 from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
-from tablevault.engine.steps.reuse import Keys, index_in, key_array
-from tablevault.engine.steps.shape import Shape
 from tablevault.store import calls
+from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.marks import Mark
 from tablevault.store.origins import Origins, put_origins, read_origins
 from tablevault.store.records import SELF, BuilderInfo, Edge, OwnCode

@@ -11,11 +11,11 @@ import numpy as np
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
-from tablevault.engine.inputs import Inputs
+from tablevault.builders.shape import Shape
 from tablevault.engine.instance import Made, NewInstance
-from tablevault.engine.steps.shape import Shape
 from tablevault.errors import warn
-from tablevault.provenance.rows import rows_with_keys
+from tablevault.provenance.inputs import Inputs
+from tablevault.provenance.keys import rows_with_keys
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind

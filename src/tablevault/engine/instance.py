@@ -7,7 +7,7 @@ import msgspec
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.provenance.rows import moved_from
+from tablevault.provenance.keys import moved_from
 from tablevault.store.cascades import CascadeInfo
 from tablevault.store.column_writer import ColumnWriter
 from tablevault.store.columns import StoredColumn

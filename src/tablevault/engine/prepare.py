@@ -8,6 +8,7 @@ from typing import Any
 
 from tablevault.builders.builder import Builder, load_builder, located, only_index
 from tablevault.builders.expanding import Earlier
+from tablevault.builders.folders import builder_label
 from tablevault.builders.python.outdated import drop_outdated, remember_imported
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import quote
@@ -75,10 +76,6 @@ def reads_pending_cells(step: Step, among: Container[str] | None = None) -> bool
         if among is None or name in among
     )
     return any(why.is_pending for column in columns for why in column.failed.values())
-
-
-def builder_label(table: str, name: str) -> str:
-    return f"{table}/builders/{name}.yaml"
 
 
 def load_steps(

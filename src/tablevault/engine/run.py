@@ -9,10 +9,10 @@ from tablevault.builders.references.source import Source
 from tablevault.engine.calls.caller import Caller
 from tablevault.engine.control import Control
 from tablevault.engine.corrections import CorrectionChecker
-from tablevault.engine.inputs import Inputs
 from tablevault.engine.instance import NewInstance
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import RunProgress
+from tablevault.provenance.inputs import Inputs
 from tablevault.store.instances import Instance
 from tablevault.store.records import Edge, InstanceInfo, TableInfo
 from tablevault.store.unfinished import Job

@@ -10,7 +10,7 @@ from tablevault.builders.context import CURRENT
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
-from tablevault.engine.steps.reuse import Keys, index_in, key_array
+from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.unfinished import CLAIM_FILE
 from tablevault.store.workspace import Workspace

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from tablevault.builders.functions.table_generation import create_data_table_from_table
 from tablevault.builders.references.source import Source
+from tablevault.builders.shape import match_names
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.steps.shape import match_names
 from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.flows import EXPLODE
-from tablevault.provenance.inputs import SourceCells
 from tablevault.provenance.sources import InstanceCache
+from tablevault.provenance.stored_builder import SourceCells
 from tablevault.reads.explain.explanation import File
 from tablevault.store.arrivals import Delivery
 from tablevault.store.instances import Instance

@@ -1,287 +1,112 @@
-"""Find what a finished instance's builders read, by resolving their references again."""
+"""The tables that an execution reads, all as of one moment, and the lineage of what it read."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import takewhile
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import numpy as np
-import pandas as pd
-
-from tablevault.builders.cascade_options import FEATURES, split_off
-from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_text, parse_value
-from tablevault.builders.references.resolve import Resolver, Use
-from tablevault.builders.references.resolved import Delivery, Resolved
+from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
-from tablevault.errors import NotFoundError, TableReferenceError
-from tablevault.formats import yaml_file
-from tablevault.formats.yaml_file import BuilderFile
-from tablevault.provenance.sources import InstanceCache
+from tablevault.engine.prepare import NotKnownYet
+from tablevault.errors import NotFoundError
+from tablevault.provenance.sources import source_of
+from tablevault.store import names
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance
-from tablevault.store.records import READS_FIELD, SELF, BuilderInfo, Edge
-from tablevault.store.traces import sources_of
-from tablevault.values.column import Rows, positions
-from tablevault.values.wording import counted
-
-QUERY_FIELD, CONDITION_FIELD, WHEN_FIELD = "query", "condition", "when"
-_ONE = positions(1)
-_MOST_CELLS = 1000
-"""An argument made of more cells is described, and not made again."""
+from tablevault.store.lookup import Snapshot, find_selected, find_table
+from tablevault.store.records import SELF, Edge, TableInfo
+from tablevault.store.store import Store
+from tablevault.values.column import Frame
 
 
 @dataclass(frozen=True)
-class SourceCells:
-    """Some cells that one reference read."""
-
-    field: str
-    reference: str
-    table: str
-    columns: Sequence[str]
+class _Found:
+    name: str
+    selector: str | None
     instance: Instance | None
     """None for a metadata table."""
-    rows: Rows | None = None
-    """None if they can no longer be told."""
-
-    @property
-    def count(self) -> int:
-        return len(self.columns) * (1 if self.rows is None else len(self.rows))
 
 
-def whole_columns(cache: InstanceCache, edge: Edge) -> SourceCells:
-    """All that an edge may have read."""
-    found = cache.instance(edge.instance_id)
-    rows = positions(found.info.rows) if found and not found.archived else None
-    table = found.table.name if found else edge.table
-    return SourceCells(edge.field, edge.reference, table, list(edge.columns), found, rows)
+@dataclass
+class PlannedTables:
+    """In a plan of several tables: what the earlier ones would commit, as far as that is known."""
 
+    instances: dict[tuple[str, str | None], Instance | None] = field(default_factory=dict)
+    """By normal table name and version, None being what readers get. None where the rows are unknown."""
+    new_tables: dict[str, TableInfo] = field(default_factory=dict)
 
-@dataclass(frozen=True)
-class _Input:
-    """One input of a builder, as its file has it."""
-
-    name: str
-    """The argument's."""
-    field: str
-    part: syntax.Part
-    is_in_mapping: bool
-    """One reference gives all the arguments, and this is one of them."""
-
-
-class BuilderInputs:
-    """What one builder of a finished instance read. With no builder, what its author declared.
-
-    References are resolved against the very instances that were read. Where one of those was deleted,
-    `latest_if_deleted` takes its table's latest instance in its place.
-    """
-
-    def __init__(
-        self,
-        cache: InstanceCache,
-        instance: Instance,
-        builder: BuilderInfo | None,
-        *,
-        latest_if_deleted: bool = False,
-    ) -> None:
-        self._cache, self._instance, self._builder = cache, instance, builder
-        self._latest_if_deleted = latest_if_deleted
-        name, info = builder.name if builder else None, instance.info
-        self._edges = [e for e in info.lineage if e.builder == name and e.field != READS_FIELD]
-        self.text = instance.builder_texts()[name] if name else ""
-        self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
-        self.fields = dict(self.file.fields)
-        """As they are written, without a cascade's features."""
-        self.features: syntax.Part | None = None
-        if builder and FEATURES[0] in builder.settings:
-            self.fields[FEATURES[0]], named = split_off(self.fields[FEATURES[0]], FEATURES[1])
-            self.features = parse_value(named[FEATURES[1]]) if named else None
-        own = cache.source(instance) if builder and not builder.index else None
-        earlier = takewhile(lambda each: each.name != name, info.builders)
-        known = info.columns
-        made_before = [column for each in earlier for column in each.columns if column in known]
-        self._resolver = Resolver(self._find, builder.keywords if builder else {}, own, made_before)
-        if builder and builder.index:
-            parts = [each.part for each in self._inputs()]
-            self._resolver.avoid_failed_cells(
-                parts, passes_them_on=builder.passes_failures_on, key=info.primary_key
-            )
-
-    def _find(self, name: str, selector: str | None) -> Source:
-        edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)
-        found = self._cache.instance(edge.instance_id) if edge else None
-        if found and found.archived:
-            found = current_instance(self._cache.store, found.table) if self._latest_if_deleted else None
-        if found is None:
-            raise NotFoundError(f'what "{name}" held at the time is not kept')
-        return self._cache.source(found)
-
-    def _inputs(self) -> Iterator[_Input]:
-        for place, is_text in self._builder.inputs.items() if self._builder else ():
-            name, _, argument = place.partition(".")
-            value = self.file.fields.get(name)
-            is_in_mapping = bool(argument) and not isinstance(value, dict)
-            if argument and isinstance(value, dict):
-                value = value[argument]
-            part = parse_text(value) if is_text and isinstance(value, str) else parse_value(value)
-            yield _Input(argument or name, name if is_in_mapping else place, part, is_in_mapping)
-
-    def references(self, rows: Rows) -> Iterator[Resolved]:
-        """The inputs' values for `rows`. Of one that cannot be resolved, each reference that can."""
-        for each in self._inputs():
-            try:
-                yield self._resolver.resolve(each.part, rows)
-            except TableReferenceError:
-                for inner in syntax.walk(each.part):
-                    if isinstance(inner, syntax.Reference):
-                        with suppress(TableReferenceError):
-                            yield self._resolver.resolve(inner, rows)
-
-    def resolved_features(self, rows: Rows) -> Resolved | None:
-        """None if its cascade names none, or they can no longer be told."""
-        with suppress(TableReferenceError):
-            return self._resolver.resolve(self.features, rows) if self.features else None
-        return None
-
-    @property
-    def takes_position(self) -> bool:
-        """Whether an argument has the row's position itself, and not just a cell that was found by it."""
-
-        def has(part: syntax.Part) -> bool:
-            if isinstance(part, syntax.Reference):
-                return False
-            return isinstance(part, syntax.Position) or any(map(has, syntax.children(part)))
-
-        return any(has(each.part) for each in self._inputs())
-
-    @property
-    def resolved_references(self) -> set[str]:
-        """The text of each reference that has been resolved so far."""
-        return {use.reference for use in self._resolver.uses}
-
-    def is_input(self, edge: Edge) -> bool:
-        """Whether `references` covers an edge. Others come from fields, or from reads through the vault."""
-        return any(each.field == edge.field for each in self._inputs())
-
-    def rows_read(self, edge: Edge) -> Rows | None:
-        """The source rows of a reference that is the same for all rows. None if they cannot be told."""
-        if edge.field in (READS_FIELD, "dependencies", QUERY_FIELD):
+    def find(self, name: str, selector: str | None) -> Instance | None:
+        """None if the plan leaves that table as it is."""
+        if (place := (names.normal(name), selector)) not in self.instances:
             return None
-        part = parse_value(edge.reference)
-        if syntax.varies(part) or (resolved := self._resolve(part, 0)) is None:
-            return None
-        source = self._find(edge.table, edge.selector)
-        return np.concatenate([positions(0), *(e.rows for e in resolved.reads(0) if e.source is source)])
-
-    def uses(self) -> list[Use]:
-        """The columns that each of the builder's references names. No cell is read."""
-        for each in self._inputs():
-            with suppress(TableReferenceError):
-                self._resolver.check(each.part)
-        return list(self._resolver.uses)
-
-    def of_row(self, row: int) -> tuple[dict[str, Any], list[SourceCells]]:
-        """A row's arguments, and the cells that they were made from."""
-        arguments, found = {}, list[SourceCells]()
-        for given in self._inputs():
-            name, part = given.name, given.part
-            cells = self.cells(given.field, part, row)
-            found += cells
-            if given.field == WHEN_FIELD:
-                continue
-            if (count := sum(each.count for each in cells)) > _MOST_CELLS:
-                tables = ", ".join(dict.fromkeys(each.table for each in cells))
-                arguments[name] = f"<{counted(count, 'cell')} of {tables}>"
-            elif (resolved := self._resolve(part, row)) and not resolved.problems:
-                if given.is_in_mapping:
-                    arguments[name] = self._resolver.constant(part, unwrap=True)[name]
-                else:
-                    delivery = Delivery(operation=self._resolver.keywords.get("id", "~id~"))
-                    arguments[name] = _plain(next(iter(resolved.values(_ONE, delivery))))
-        return arguments, found + self.dependencies()
-
-    def traced(self, row: int, column: str | None) -> list[SourceCells]:
-        """For a query: the cells that one of its cells was made from, and those that let its row through.
-
-        With no `column`, only the latter.
-        """
-        builder, instance = self._builder, self._instance
-        if builder is None or builder.trace is None:
-            return []
-        rows = self._cache.source(instance).kept("source rows", lambda: instance.source_rows(builder))
-        found = []
-        # Once rows were added or dropped by hand, the stored rows are no longer the query's.
-        for read in sources_of(builder.trace, rows, None if instance.info.by_hand else row, column):
-            edge = next(
-                each for each in self._edges if (each.table, each.selector) == (read.table, read.selector)
-            )
-            field = QUERY_FIELD if read.role == "value" else CONDITION_FIELD
-            cells = replace(whole_columns(self._cache, edge), field=field, columns=read.columns)
-            is_known = read.rows is not None and cells.rows is not None
-            found.append(replace(cells, rows=np.array(read.rows, np.int64)) if is_known else cells)
+        if (found := self.instances[place]) is None:
+            raise NotKnownYet
         return found
 
-    def dependencies(self) -> list[SourceCells]:
-        declared = {edge.reference for edge in self._edges if edge.field == "dependencies"}
-        return [
-            cells for text in sorted(declared) for cells in self.cells("dependencies", parse_value(text), 0)
-        ]
 
-    def cells(self, place: str, part: syntax.Part, row: int) -> list[SourceCells]:
-        """Each reference is resolved by itself, so that one deleted source hides no other."""
-        if isinstance(part, syntax.Text | syntax.Items | syntax.Entries):
-            return [cells for inner in syntax.children(part) for cells in self.cells(place, inner, row)]
-        text = part.text if isinstance(part, syntax.Reference) else "<<self.key>>"
-        if (resolved := self._resolve(part, row)) is None:
-            if not isinstance(part, syntax.Reference):
-                return []
-            nested = (each for each in syntax.children(part) if not isinstance(each, syntax.OwnKey))
-            return [*self._lost(place, part), *(c for each in nested for c in self.cells(place, each, row))]
-        reads = [(self._cache.owner(read.source), read) for read in resolved.reads(0)]
-        # The cell that a lookup found comes before the cells that it was looked up by.
-        return [
-            SourceCells(place, text, of.table.name, read.columns, of, read.rows) for of, read in reads[::-1]
-        ]
+class Inputs:
+    def __init__(
+        self,
+        store: Store,
+        metadata: Callable[[str], Frame],
+        snapshot: Snapshot | None = None,
+        hold: Callable[[Instance], bool] = lambda instance: True,
+        planned: PlannedTables | None = None,
+    ) -> None:
+        """`hold` locks an instance against deletion, and says whether it was still there."""
+        self._store = store
+        self._metadata = metadata
+        self._snapshot = snapshot
+        self._hold = hold
+        self._planned = planned or PlannedTables()
+        self._sources: dict[tuple[str, str | None], Source] = {}
+        self._found: dict[Source, _Found] = {}
 
-    def _resolve(self, part: syntax.Part, row: int) -> Resolved | None:
-        if self._has_changed(part):
-            return None
+    def find(self, name: str, selector: str | None) -> Source:
+        if (name, selector) not in self._sources:
+            instance = None
+            if name.startswith("_"):
+                frame = self._metadata(name)
+                source = Source(name, frame.length, list(frame.columns), (), frame.columns.__getitem__)
+            else:
+                instance = self._planned.find(name, selector)
+                while instance is None or not self._hold(instance):
+                    table = find_table(self._store, name, self._snapshot)
+                    instance = find_selected(self._store, table, selector, self._snapshot)
+                self._store.finish_commit()
+                source = source_of(instance)
+            self._sources[name, selector] = source
+            self._found[source] = _Found(name, selector, instance)
+        return self._sources[name, selector]
+
+    def latest(self, table_id: str) -> list[Source]:
+        """The latest instance of the table with this id, if it has one."""
+        tables = self._snapshot.tables if self._snapshot else self._store.catalog.tables()
         try:
-            return self._resolver.resolve(part, np.array([row], np.int64))
-        except TableReferenceError:
-            return None
+            return [self.find(table.name, None) for table in tables if table.id == table_id]
+        except NotFoundError:
+            return []
 
-    def _has_changed(self, part: syntax.Part) -> bool:
-        """In an edit, own cells and positions may not be those that the builder saw."""
-        info = self._instance.info
-        if not info.edited:
-            return False
-        inner = list(syntax.walk(part))
-        if info.by_hand and any(isinstance(each, syntax.Position) for each in inner):
-            return True
-        texts = {each.text for each in inner if isinstance(each, syntax.Reference)}
-        now = {column.name: column.digest for column in info.schema}
-        own = (edge for edge in self._edges if edge.table == SELF and edge.reference in texts)
-        return any(now.get(name) != digest for edge in own for name, digest in edge.columns.items())
+    def instance(self, source: Source) -> Instance | None:
+        return self._found[source].instance if source in self._found else None
 
-    def _lost(self, place: str, reference: syntax.Reference) -> Iterator[SourceCells]:
-        """The columns of a reference whose rows can no longer be told."""
-        for edge in self._edges:
-            if (edge.field, edge.reference) == (place, reference.text):
-                # An edge lists the columns that were asked for, and then those that found the row.
-                asked = list(edge.columns)[: len(reference.columns or edge.columns)]
-                cells = replace(whole_columns(self._cache, edge), columns=asked, rows=None)
-                if edge.table == SELF:
-                    cells = replace(cells, table=self._instance.table.name, instance=self._instance)
-                yield cells
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, pd.DataFrame):
-        return {name: cells.tolist() for name, cells in value.items()}
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    return value.tolist() if isinstance(value, pd.Series) else value
+    def edge(self, builder: str | None, field: str, use: Use, own: Callable[[str], str | None]) -> Edge:
+        """`own` gives the digest of a column of the instance being built, or None if it is not made yet."""
+        found = self._found.get(use.source, _Found(SELF, None, None))
+        instance = found.instance
+        if instance:
+            known = instance.info.columns
+            digests = {name: known[name].digest for name in use.columns}
+        elif found.name == SELF:
+            digests = {name: digest for name in use.columns if (digest := own(name))}
+        else:
+            digests = {name: use.source.column(name).digest for name in use.columns}
+        return Edge(
+            builder=builder,
+            field=field,
+            reference=use.reference,
+            table=found.name,
+            table_id=instance.table.id if instance else None,
+            selector=found.selector,
+            instance_id=instance.info.id if instance else None,
+            columns=digests,
+            primary_key=tuple(use.source.primary_key),
+            whole=use.whole,
+        )

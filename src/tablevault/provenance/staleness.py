@@ -4,47 +4,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-import pandas as pd
-
+from tablevault.builders.folders import read_modules
 from tablevault.builders.function_types import find_code
 from tablevault.builders.python.own_packages import find_own_packages
 from tablevault.builders.spec import FieldError
 from tablevault.errors import ArgumentError, FormatError, NotFoundError
-from tablevault.provenance.readers import newer_reader_notes
-from tablevault.store import tables
-from tablevault.store.corrections import open_conflicts
 from tablevault.store.first_seen import first_seen
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, find_selected, find_table, instance_by_id
+from tablevault.store.lookup import find_selected, find_table, instance_by_id
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import SELF, BuilderInfo, Edge
-from tablevault.store.shared import default_remote, remote_state
 from tablevault.store.store import Store
 from tablevault.store.watching import has_changed
 from tablevault.values.wording import counted
-from tablevault.writes.drafts import read_modules
-from tablevault.writes.ending import unfinished_operations
-
-_STATUS_COLUMNS = [
-    "table",
-    "stale",
-    "reason",
-    "stale_upstream",
-    "version",
-    "instance_id",
-    "rows",
-    "failed",
-    "corrected",
-    "drafts",
-    "operation",
-    "confirmed",
-    "current",
-    "other_versions",
-    "conflicts",
-    "unpushed",
-]
 
 
 @dataclass
@@ -190,51 +163,3 @@ def _changed_columns(edge: Edge, now: Instance, *, is_resized: bool = False) -> 
     if not changed and edge.primary_key != now.info.primary_key:
         return ["its primary key"]
     return changed
-
-
-def status(store: Store) -> pd.DataFrame:
-    """One row for each table, about the instance that readers get."""
-    inspector = Inspector(store)
-    store.finish_commit()
-    rows: list[dict[str, Any]] = []
-    pushed = remote_state(store.layout, address) if (address := default_remote(store.layout)) else None
-    running = {each.table_id: each for each in unfinished_operations(store)}
-    for table in store.catalog.tables():
-        instance, operation = current_instance(store, table), running.get(table.id)
-        found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
-        notes = instance.info.typed_notes if instance else ()
-        lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
-        conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
-        cells = len(open_conflicts(store.layout, table))
-        lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
-        readers = newer_reader_notes(instance) if instance else []
-        rows.append(
-            {
-                "table": table.name,
-                "stale": bool(found.reasons),
-                "reason": "; ".join([*found.reasons, *found.doubts, *lapses, *readers]),
-                "stale_upstream": inspector.stale_above(instance) if instance else [],
-                "version": instance and instance.info.version,
-                "instance_id": instance and instance.info.id,
-                "rows": instance and instance.info.rows,
-                "failed": instance.info.failed if instance else 0,
-                "corrected": sum(column.corrected for column in instance.info.schema) if instance else 0,
-                "drafts": tables.draft_versions(store.layout, table),
-                "confirmed": sum(column.confirmed for column in instance.info.schema) if instance else 0,
-                "current": table.current or None,
-                "other_versions": [
-                    each
-                    for each in store.catalog.versions(table.id)
-                    if instance and each != instance.info.version
-                ],
-                "conflicts": cells + len(conflicts),
-                "unpushed": pushed
-                and sum(
-                    f"instance/{each}" not in pushed.items for each in store.catalog.instance_ids(table.id)
-                ),
-                "operation": operation and f"{operation.id} ({operation.status})",
-            }
-        )
-    return pd.DataFrame(rows, columns=_STATUS_COLUMNS).astype(
-        {"stale": bool, "rows": "Int64", "unpushed": "Int64"}
-    )

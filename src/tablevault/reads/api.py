@@ -1,22 +1,22 @@
-"""Every read of a vault, by its public name.
+"""Every read of a vault, declared once: `TableVault` inherits them.
 
 A read that a running function makes is recorded with its call, by this name and the arguments that
 were given. Before that call is reused, the read is made again from here. So the names, parameters and
-defaults are a stored format: they match `TableVault`'s, and none may change.
+defaults are a stored format: none may change.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from tablevault.engine.host import Host
-from tablevault.provenance import staleness
+from tablevault.provenance.actor import Actor
 from tablevault.reads import contents, recorded
 from tablevault.store.records import RecordedRead
 from tablevault.values import convert
-from tablevault.writes.actor import Actor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,7 +25,43 @@ if TYPE_CHECKING:
     from tablevault.reads.audit import Audit
     from tablevault.reads.explain.explanation import Explanation
     from tablevault.reads.lineage import Lineage
-    from tablevault.values.column import Frame
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_READS: dict[str, Callable[..., Any]] = {}
+
+
+def _read(method: Callable[Concatenate[Reads, P], T]) -> Callable[Concatenate[Reads, P], T]:
+    """A read that is tried again if a commit moves its files, and is recorded if a call makes it."""
+
+    def unrecorded(self: Reads, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._store.reading(lambda: method(self, *args, **kwargs))
+
+    @wraps(method)
+    def read(self: Reads, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if (call := self._actor.call) is None:
+            return unrecorded(self, *args, **kwargs)
+        _, *given = inspect.signature(method).bind(self, *args, **kwargs).arguments.items()
+        result, record = recorded.observed(
+            method.__name__, dict(given), lambda: unrecorded(self, *args, **kwargs)
+        )
+        call.report.reads.append(record)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    _READS[method.__name__] = unrecorded
+    return read
+
+
+def reread(actor: Actor, read: RecordedRead) -> RecordedRead | None:
+    """The same read, made now. None if this release has no such read."""
+    if (method := _READS.get(read.method)) is None:
+        return None
+    arguments = recorded.arguments_of(read)
+    return recorded.observed(read.method, arguments, lambda: method(Reads(actor), **arguments), read)[1]
 
 
 class Reads:
@@ -33,22 +69,15 @@ class Reads:
 
     def __init__(self, actor: Actor) -> None:
         self._actor, self._store = actor, actor.store
-        self.host = Host(self._metadata, self._reread)
 
-    def _metadata(self, name: str) -> Frame:
-        from tablevault.reads.metadata import metadata_frame
-
-        return metadata_frame(self._store, name)
-
-    def _reread(self, read: RecordedRead) -> RecordedRead | None:
-        if read.method.startswith("_") or read.method not in vars(Reads):
-            return None
-        method, arguments = getattr(self, read.method), recorded.arguments_of(read)
-        return recorded.observed(read.method, arguments, lambda: method(**arguments), read)[1]
-
+    @_read
     def status(self) -> pd.DataFrame:
-        return self._store.reading(lambda: staleness.status(self._store))
+        """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
+        from tablevault.reads.status import status
 
+        return status(self._store)
+
+    @_read
     def get_dataframe(
         self,
         table_name: str,
@@ -59,13 +88,19 @@ class Reads:
         rows: contents.RowChoice = None,
         process_id: str | None = None,
     ) -> pd.DataFrame:
+        """An instance (by default the latest), with artifacts as paths and `attrs["instance_id"]` set.
+
+        `rows` is a count, a slice or a list of positions. `process_id` gives an unfinished execution's
+        author what it has made so far.
+        """
         frame, facts = contents.read_frame(
-            self._actor, self._metadata, table_name, instance_id, version, columns, rows, process_id
+            self._actor, table_name, instance_id, version, columns, rows, process_id
         )
         result = convert.to_pandas(frame)
         result.attrs.update(facts)
         return result
 
+    @_read
     def get_arrow(
         self,
         table_name: str,
@@ -76,11 +111,13 @@ class Reads:
         rows: contents.RowChoice = None,
         process_id: str | None = None,
     ) -> pa.Table:
+        """As `get_dataframe`, in Arrow. A column of mixed values is tagged JSON text."""
         frame, _ = contents.read_frame(
-            self._actor, self._metadata, table_name, instance_id, version, columns, rows, process_id
+            self._actor, table_name, instance_id, version, columns, rows, process_id
         )
         return convert.to_arrow(frame)
 
+    @_read
     def iter_batches(
         self,
         table_name: str,
@@ -89,49 +126,77 @@ class Reads:
         version: str | None = None,
         columns: str | Sequence[str] | None = None,
     ) -> pa.RecordBatchReader:
+        """As `get_arrow`, in record batches of a few megabytes, which are read as they are asked for.
+
+        All are of the instance that this call chose, whatever is committed or renamed meanwhile.
+        If it is deleted, the next batch raises `NotFoundError`. An empty table gives one empty batch.
+        """
         from tablevault.reads.batches import read_batches
 
         return read_batches(self._store, table_name, instance_id, version, columns)
 
+    @_read
     def get_tables(self) -> list[str]:
+        """The names of the tables."""
         return contents.table_names(self._store)
 
+    @_read
     def get_table_instances(self, table_name: str, version: str | None = None) -> list[str]:
+        """The ids of a table's instances, oldest first."""
         return contents.instance_ids(self._store, table_name, version)
 
+    @_read
     def get_descriptions(
         self, table_name: str | None = None, instance_id: str | None = None
     ) -> dict[str, Any]:
+        """The `description.yaml` of the vault, a table, or an instance (even a deleted one)."""
         return contents.description(self._store, table_name, instance_id)
 
+    @_read
     def get_builders(
         self, table_name: str, instance_id: str | None = None, *, version: str | None = None
     ) -> dict[str, str]:
+        """Each builder's text, by name: of that instance, else of the draft, else of the latest instance."""
         return contents.builder_texts(self._store, table_name, instance_id, version)
 
+    @_read
     def get_code_modules(
         self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
     ) -> dict[str, str]:
+        """Each module's text, by name: the vault's editable ones, or those that an instance ran."""
         return contents.module_texts(self._store, table_name, instance_id, version)
 
+    @_read
     def get_artifact_folder(
         self, table_name: str, instance_id: str | None = None, *, version: str | None = None
     ) -> Path:
+        """The folder of an instance's artifacts, which must not be changed."""
         return contents.artifact_folder(self._store, table_name, instance_id, version)
 
+    @_read
     def get_file_tree(
         self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
     ) -> str:
+        """The files of the vault, a table, a draft or an instance, as a printable tree."""
         return contents.file_tree(self._store, table_name, instance_id, version)
 
+    @_read
     def resolve(self, reference: str) -> Any:
-        return contents.resolve(self._actor, self._metadata, reference)
+        """The value of a reference, as a function would receive it."""
+        return contents.resolve(self._actor, reference)
 
+    @_read
     def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        """The failed, corrected, confirmed, lapsed, written and predicted cells.
+
+        It has `row`, `column`, `state` and `note`. `row` is a position. The note is a failure's cause, a
+        correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
+        """
         from tablevault.reads.history import marks
 
-        return self._store.reading(lambda: marks(self._store, table_name, instance_id))
+        return marks(self._store, table_name, instance_id)
 
+    @_read
     def get_verdicts(
         self,
         table_name: str,
@@ -142,21 +207,35 @@ class Reads:
         seed: int = 0,
         against: str | None = None,
     ) -> pd.DataFrame:
+        """The latest instance's verdicts on a column, beside the answers of `instance_id`'s builder.
+
+        Gives `row`, `state`, `verdict`, `answer` and `agrees`: for the checked rows, or for `sample` rows
+        of the seeded sample in its order. `attrs` has `agreed`, `total` and `interval`, and with `against`,
+        another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
+        `agrees` is null where the builder was never asked.
+        """
         from tablevault.reads.verdicts import verdicts
 
-        store = self._store
-        return store.reading(lambda: verdicts(store, table_name, column, instance_id, sample, seed, against))
+        return verdicts(self._store, table_name, column, instance_id, sample, seed, against)
 
+    @_read
     def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        """For each builder: its `columns`, and the `calls`, tokens and `cost` behind their cells.
+
+        A reused call counts like a new one. `cost` is null if a call had no known price.
+        """
         from tablevault.reads.costs import costs
 
-        return self._store.reading(lambda: costs(self._store, table_name, instance_id))
+        return costs(self._store, table_name, instance_id)
 
+    @_read
     def get_log(self) -> pd.DataFrame:
+        """Every line of the operation log, oldest first. A changed one has the event `altered`."""
         from tablevault.reads.history import log_lines
 
         return log_lines(self._store)
 
+    @_read
     def explain(
         self,
         table_name: str,
@@ -167,18 +246,30 @@ class Reads:
         depth: int = 12,
         width: int = 20,
     ) -> Explanation:
+        """Who or what made one cell, with which code, prompt and source cells, when, and at what cost.
+
+        `key` is the primary key's value, a tuple, or with no key a position. Sources are followed
+        `depth` steps upstream, `width` cells of each reference; `omitted` counts the rest.
+        """
         from tablevault.reads.explain.explain import explain
 
-        store = self._store
-        return store.reading(lambda: explain(store, table_name, key, column, instance_id, depth, width))
+        return explain(self._store, table_name, key, column, instance_id, depth, width)
 
+    @_read
     def diff(
         self, table_name: str, old: str | None = None, new: str | None = None, *, corrections: bool = True
     ) -> pd.DataFrame:
+        """What changed between two instances, each named by id or version; by default the last two.
+
+        Gives the key columns, `column`, `old`, `new` and `change`. `attrs` has the ids as `old` and
+        `new`, and in `builders` and `code` a unified diff of each file that changed. With
+        `corrections=False` it compares what the builders gave, and not the corrections over that.
+        """
         from tablevault.reads.diff import diff
 
-        return self._store.reading(lambda: diff(self._store, table_name, old, new, corrections=corrections))
+        return diff(self._store, table_name, old, new, corrections=corrections)
 
+    @_read
     def lineage(
         self,
         table_name: str | None = None,
@@ -187,15 +278,22 @@ class Reads:
         direction: str = "both",
         instance_id: str | None = None,
     ) -> Lineage:
+        """What a table or column was made from (`upstream`), and what is made from it (`downstream`).
+
+        With no table, the whole vault. The graph prints as a tree, and has `to_dict` and `to_mermaid`.
+        """
         from tablevault.reads.lineage import lineage
 
         return lineage(self._store, table_name, column, direction, instance_id)
 
+    @_read
     def audit(self) -> Audit:
+        """Spend and writes by author, and the entries that are worth a look, each with its reason."""
         from tablevault.reads.audit import audit
 
-        return self._store.reading(lambda: audit(self._store))
+        return audit(self._store)
 
+    @_read
     def sql(
         self,
         query: str,
@@ -204,6 +302,13 @@ class Reads:
         timeout: float | None = 30,
         memory_limit: str = "2GB",
     ) -> pd.DataFrame:
+        """Run one SELECT, in DuckDB's dialect, over the tables and the metadata tables.
+
+        A table's name means its latest instance; `"labels(ID)"` and `"labels(version)"` name others.
+        `_row` is a row's position. `parameters` fill `?` or `$name`. A query reaches no other file and
+        no network. Raises `NotFoundError` for an unknown table or column, and `ArgumentError` for bad
+        SQL or past `timeout` seconds or `memory_limit`.
+        """
         from tablevault.reads.sql import run_sql
 
         result = run_sql(self._store, query, parameters, timeout, memory_limit)

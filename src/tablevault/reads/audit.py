@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 from tablevault.reads import ledger
 from tablevault.store import log
+from tablevault.store.ending import recover
 from tablevault.store.records import OperationInfo, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.values.text import money
 from tablevault.values.wording import Branch, counted, draw
-from tablevault.writes.ending import recover
 
 MASS_INSTANCES, MASS_TABLES, MASS_WINDOW = 5, 3, dt.timedelta(hours=1)
 FEWEST_CALLS = 10

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.provenance.computed import NOT_COMPUTED
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.scanning import batches_of, in_other_places
@@ -14,7 +15,6 @@ from tablevault.values.equality import Mask, differing_cells, renamed_artifacts
 from tablevault.values.failure import Failure
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import Artifact
-from tablevault.writes.corrections.computed import NOT_COMPUTED
 
 Instead = Callable[[Instance, str], Mapping[int, Any]]
 """For a column: the values, or failures, to compare in place of some rows' own."""

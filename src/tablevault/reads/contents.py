@@ -1,41 +1,41 @@
 """Read a vault's tables, descriptions and files. Nothing here imports or runs the vault's code."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
-from tablevault.engine.inputs import Inputs
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.provenance.actor import Actor
+from tablevault.provenance.inputs import Inputs
+from tablevault.reads.metadata import metadata_frame
+from tablevault.reads.processes import find_operation
 from tablevault.reads.recorded import edge_to, edge_to_metadata, frame_content, saw
 from tablevault.store import descriptions, names, tables
 from tablevault.store.artifacts import in_whole_folder, whole_folder
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_kept, find_table, take_snapshot
+from tablevault.store.names import as_names
 from tablevault.store.records import UNFINISHED
 from tablevault.store.scanning import read_span
 from tablevault.store.store import Store
 from tablevault.values.column import Frame, Rows, is_consecutive, positions
-from tablevault.writes.actor import Actor
-from tablevault.writes.drafts import read_builders, read_modules
-from tablevault.writes.external import as_names
 from tablevault.writes.running.partial import partial_frame
-from tablevault.writes.running.process import find_operation
 
 RowChoice = int | slice | Sequence[int] | None
-Metadata = Callable[[str], Frame]
 
 _TREE_WIDTH = 20
 
 
 def read_frame(
     actor: Actor,
-    metadata: Metadata,
     name: str,
     instance_id: str | None,
     version: str | None,
@@ -46,35 +46,30 @@ def read_frame(
     """A table's cells, and the facts that go into a dataframe's `attrs`."""
     store = actor.store
     wanted = wanted_columns(columns)
-
-    def read() -> tuple[Frame, dict[str, Any]]:
-        chosen = instance_id
-        if isinstance(name, str) and name.startswith("_"):
-            frame = columns_of(metadata(name), name, wanted)
-            check_no_instance(name, instance_id or version or process_id)
-            saw([edge_to_metadata(name, frame)])
-            return _cut(frame, rows), {}
-        table = find_table(store, name)
-        if process_id is not None:
-            operation = find_operation(store, process_id)
-            if operation.table_id != table.id:
-                raise ArgumentError(f'operation {process_id} is not an execution of "{table.name}"')
-            if operation.status in UNFINISHED:
-                if actor.root_author != operation.root_author:
-                    raise ProcessError(
-                        f"only {operation.root_author}, the author of {process_id}, "
-                        "can see its unfinished data"
-                    )
-                frame = columns_of(partial_frame(store, process_id), name, wanted)
-                return _cut(frame, rows), {"instance_id": None, "process_id": process_id}
-            if (chosen := operation.instance_id) is None:
-                raise NotFoundError(f"operation {process_id} has {operation.status} and left no instance")
-        instance = find_instance(store, table, chosen, version)
-        frame = in_whole_folder(instance, _cells(instance, wanted, rows))
-        saw([edge_to(instance, wanted, chosen or version)], lambda: frame_content(frame))
-        return frame, {"instance_id": instance.info.id}
-
-    return store.reading(read)
+    chosen = instance_id
+    if isinstance(name, str) and name.startswith("_"):
+        frame = columns_of(metadata_frame(store, name), name, wanted)
+        check_no_instance(name, instance_id or version or process_id)
+        saw([edge_to_metadata(name, frame)])
+        return _cut(frame, rows), {}
+    table = find_table(store, name)
+    if process_id is not None:
+        operation = find_operation(store, process_id)
+        if operation.table_id != table.id:
+            raise ArgumentError(f'operation {process_id} is not an execution of "{table.name}"')
+        if operation.status in UNFINISHED:
+            if actor.root_author != operation.root_author:
+                raise ProcessError(
+                    f"only {operation.root_author}, the author of {process_id}, can see its unfinished data"
+                )
+            frame = columns_of(partial_frame(store, process_id), name, wanted)
+            return _cut(frame, rows), {"instance_id": None, "process_id": process_id}
+        if (chosen := operation.instance_id) is None:
+            raise NotFoundError(f"operation {process_id} has {operation.status} and left no instance")
+    instance = find_instance(store, table, chosen, version)
+    frame = in_whole_folder(instance, _cells(instance, wanted, rows))
+    saw([edge_to(instance, wanted, chosen or version)], lambda: frame_content(frame))
+    return frame, {"instance_id": instance.info.id}
 
 
 def wanted_columns(columns: str | Sequence[str] | None) -> list[str] | None:
@@ -121,20 +116,16 @@ def _positions(rows: Any, length: int) -> Rows:
     return given.astype(np.int64)
 
 
-def resolve(actor: Actor, metadata: Metadata, reference: str) -> Any:
+def resolve(actor: Actor, reference: str) -> Any:
     if not isinstance(reference, str):
         raise ArgumentError(f"a reference is text, such as <<docs.text>>, not {reference!r}")
     part = parse_value(reference)
-
-    def read() -> Any:
-        inputs = Inputs(actor.store, metadata, take_snapshot(actor.store))
-        resolver = Resolver(inputs.find, {"author": actor.author})
-        value = resolver.constant(part)
-        edges = (inputs.edge(None, "", use, lambda name: None) for use in list(resolver.uses))
-        saw(edges, lambda: list(resolver.resolve(part, positions(1)).tokens(positions(1))))
-        return value
-
-    return actor.store.reading(read)
+    inputs = Inputs(actor.store, partial(metadata_frame, actor.store), take_snapshot(actor.store))
+    resolver = Resolver(inputs.find, {"author": actor.author})
+    value = resolver.constant(part)
+    edges = (inputs.edge(None, "", use, lambda name: None) for use in list(resolver.uses))
+    saw(edges, lambda: list(resolver.resolve(part, positions(1)).tokens(positions(1))))
+    return value
 
 
 def table_names(store: Store) -> list[str]:
@@ -186,14 +177,13 @@ def module_texts(
 
 
 def artifact_folder(store: Store, name: str, instance_id: str | None, version: str | None) -> Path:
-    store.finish_commit()
     instance = find_instance(store, find_table(store, name), instance_id, version)
     saw(
         [edge_to(instance, None, instance_id or version)],
         lambda: [each.digest for each in instance.info.schema],
         lambda: [instance.stored(name).whole_digest for name in instance.info.columns],
     )
-    return store.reading(lambda: whole_folder(instance))
+    return whole_folder(instance)
 
 
 class FileTree(str):

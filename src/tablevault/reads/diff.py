@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.provenance.computed import computed_cells
 from tablevault.reads.changes import Instead, Lines, changes
 from tablevault.reads.listing import TEXT
 from tablevault.reads.recorded import edge_to, saw
@@ -23,7 +24,6 @@ from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import to_series
 from tablevault.values.text import shorten
-from tablevault.writes.corrections.computed import computed_cells
 
 _OWN = ("column", "old", "new", "change")
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from tablevault.builders.folders import read_modules
 from tablevault.errors import NotFoundError, suggest
 from tablevault.provenance.flows import flows
-from tablevault.provenance.rows import key_cells
+from tablevault.provenance.keys import key_cells
 from tablevault.reads import ledger
 from tablevault.reads.listing import (
     COUNT,
@@ -24,17 +25,16 @@ from tablevault.reads.listing import (
     json_text,
     unquoted,
 )
+from tablevault.reads.processes import live_tally
 from tablevault.store import names, tables
 from tablevault.store.corrections import correction_history, open_conflicts
+from tablevault.store.ending import as_it_stands, recover
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, version_read
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
 from tablevault.values.keys import in_type_of
-from tablevault.writes.drafts import read_modules
-from tablevault.writes.ending import as_it_stands, recover
-from tablevault.writes.running.process import live_tally
 
 _TABLE = {"table": TEXT, "table_id": TEXT}
 _INSTANCE = {**_TABLE, "instance_id": TEXT, "version": TEXT, "deleted": FLAG}

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tablevault.provenance.rows import key_texts, rows_with_keys, sample_of
+from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, prediction_under
+from tablevault.provenance.keys import check_sample, key_texts, rows_with_keys, sample_of, unbroken_start
 from tablevault.provenance.sources import source_of
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store.corrections import correction_history
@@ -22,8 +23,6 @@ from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell, same_number
 from tablevault.values.failure import Failure
 from tablevault.values.plain import named
-from tablevault.writes.corrections.computed import NOT_COMPUTED, computed_cells, prediction_under
-from tablevault.writes.running.truth import check_sample, unbroken_start
 
 _FEWEST_ORDERED = 10_000
 

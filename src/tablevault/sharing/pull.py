@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tablevault.errors import ArgumentError
+from tablevault.provenance.actor import Actor
 from tablevault.sharing.merging.merge import settle_contest
 from tablevault.sharing.receiving.delivery import Download, Parcel, Wanted
 from tablevault.sharing.receiving.receiving import receive
@@ -16,13 +17,12 @@ from tablevault.sharing.transfer import Moved, Transfer, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
 from tablevault.store.locations import url_scheme
+from tablevault.store.names import as_names
 from tablevault.store.places.errors import MissingObjectsError
 from tablevault.store.records import Lock
 from tablevault.store.shared import RemoteState
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.actor import Actor
-from tablevault.writes.external import as_names
 from tablevault.writes.forget.forget import apply_tombstone
 from tablevault.writes.protocol import Operation, operate
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from tablevault.store import disk, system
 from tablevault.store.journal import GROUP_BYTES, SCHEMA, Extra, to_table
@@ -201,3 +202,17 @@ def _values(path: Path, metadata: pq.FileMetaData, group: int) -> pa.Array:
     with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
         table = file.read_row_group(group, _present(file, ["value"]), use_threads=False)
     return _filled(table, ["value"], metadata.row_group(group).num_rows)["value"].combine_chunks()
+
+
+Keys = NDArray[np.uint8]
+"""One call key in each row."""
+
+
+def key_array(keys: Keys) -> pa.Array:
+    data = pa.py_buffer(np.ascontiguousarray(keys).reshape(-1))
+    return pa.FixedSizeBinaryArray.from_buffers(pa.binary(KEY_BYTES), len(keys), [None, data])
+
+
+def index_in(wanted: pa.Array, among: pa.Array) -> Rows:
+    """The first position of each wanted key, or -1."""
+    return pc.index_in(wanted, value_set=among).fill_null(-1).to_numpy().astype(np.int64)  # type: ignore[no-any-return]

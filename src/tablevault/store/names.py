@@ -4,8 +4,10 @@ import datetime as dt
 import keyword
 import re
 import secrets
+from collections.abc import Sequence
 
 from tablevault.errors import ArgumentError
+from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
@@ -86,3 +88,19 @@ def check_version(name: object) -> str:
 
 def new_table_id() -> str:
     return f"t{secrets.token_hex(8)}"
+
+
+Names = str | Sequence[str] | None
+
+
+def as_names(argument: str, given: Names) -> list[str]:
+    listed = [given] if isinstance(given, str) else [] if given is None else given
+    if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
+        raise ArgumentError(f"{argument} takes a name or a list of names, not {given!r}")
+    return list(listed)
+
+
+def check_text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not is_utf8(value):
+        raise ArgumentError(f"{name} must be valid text, not {value!r}")
+    return value

@@ -9,13 +9,13 @@ import pandas as pd
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from tablevault.errors import NotFoundError
+from tablevault.reads.processes import Process
 from tablevault.vault import TableVault
 from tablevault.web.changes import Change, describe
 from tablevault.web.display import cost_text, rounded_to_add_up
 from tablevault.web.instances import InstanceView, picker_choices
 from tablevault.web.labels import obstacle
 from tablevault.web.pages import PageRequest, Paging, records
-from tablevault.writes.running.process import Process
 from tablevault.writes.running.score import CHANCE
 
 _PAGE_SIZE = 25

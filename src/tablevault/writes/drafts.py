@@ -6,41 +6,19 @@ from pathlib import Path
 
 from tablevault.builders import templates
 from tablevault.builders.builder import INDEX_PREFIX
-from tablevault.engine.prepare import builder_label
+from tablevault.builders.folders import builder_label
 from tablevault.errors import ArgumentError, BuilderError, NotFoundError, suggest
 from tablevault.formats import yaml_file
+from tablevault.provenance.actor import Actor
 from tablevault.store import disk, names, tables
+from tablevault.store.ending import ClaimedOperation
 from tablevault.store.lookup import find_kept, find_table, previous_instance
+from tablevault.store.names import check_text
 from tablevault.store.records import DraftInfo, Lock, TableInfo
 from tablevault.store.store import Store, Transaction
-from tablevault.writes.actor import Actor
-from tablevault.writes.ending import ClaimedOperation
 from tablevault.writes.protocol import Operation, operate
-from tablevault.writes.tables import check_text
 
 AnyPath = str | os.PathLike[str]
-
-
-def read_builders(folder: Path, table: str) -> dict[str, str]:
-    """The builder files in a folder, by name."""
-    texts = {}
-    for file, data in disk.read_texts(folder, *tables.BUILDER_SUFFIXES).items():
-        name = Path(file).stem
-        if name in texts:
-            raise BuilderError(f"{table}/builders has both {name}.yaml and {name}.yml; keep one")
-        texts[name] = yaml_file.decode(data, builder_label(table, name))
-    return texts
-
-
-def read_modules(folder: Path) -> dict[str, str]:
-    """The modules in a folder, by name. One that is not UTF-8 matters only to what imports it."""
-    texts = {}
-    for file, data in disk.read_texts(folder, ".py").items():
-        try:
-            texts[Path(file).stem] = yaml_file.decode(data, f"code/{file}")
-        except BuilderError:
-            texts[Path(file).stem] = "raise UnicodeError('the file is not UTF-8 text; save it as UTF-8')\n("
-    return texts
 
 
 def require_draft(store: Store, table: TableInfo, version: str, *, external: bool) -> DraftInfo:

@@ -2,34 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
-from tablevault.engine.host import Host
-from tablevault.engine.inputs import Inputs
 from tablevault.errors import ArgumentError
-from tablevault.provenance.rows import moved_from
+from tablevault.provenance.actor import Actor
+from tablevault.provenance.inputs import Inputs
+from tablevault.provenance.keys import moved_from
+from tablevault.reads.metadata import metadata_frame
 from tablevault.store import names
 from tablevault.store.column_writer import put_column
 from tablevault.store.columns import Marked
 from tablevault.store.corrections import add_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
+from tablevault.store.names import Names, as_names, check_text
 from tablevault.store.records import Edge, InstanceInfo, TableInfo
 from tablevault.store.staging import StagedInstance, stage
 from tablevault.store.store import Store
 from tablevault.values.wording import counted
-from tablevault.writes.actor import Actor
 from tablevault.writes.corrections.comparing import compare, with_kept_marks
 from tablevault.writes.corrections.correcting import corrections_lock
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.ingest.incoming import admitted, frame_of, typed
 from tablevault.writes.protocol import Operation, operate
-from tablevault.writes.tables import check_text
 from tablevault.writes.versions import warn_if_displacing
-
-Names = str | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -43,14 +42,7 @@ class Write:
     dependencies: Names = None
 
 
-def as_names(argument: str, given: Names) -> list[str]:
-    listed = [given] if isinstance(given, str) else [] if given is None else given
-    if not isinstance(listed, list | tuple) or not all(isinstance(name, str) for name in listed):
-        raise ArgumentError(f"{argument} takes a name or a list of names, not {given!r}")
-    return list(listed)
-
-
-def write_instance(actor: Actor, host: Host, write: Write, process_id: str | None) -> str:
+def write_instance(actor: Actor, write: Write, process_id: str | None) -> str:
     store = actor.store
     with operate(
         actor, "write_instance", process_id, table=write.table, description=write.description
@@ -66,7 +58,7 @@ def write_instance(actor: Actor, host: Host, write: Write, process_id: str | Non
             "version": write.version,
             "description": check_text("description", write.description) or draft.description,
         }
-        edges = _dependencies(operation, host, write)
+        edges = _dependencies(operation, write)
         edit = None
         has_same_key = bool(base and key and tuple(key) == base.info.primary_key)
         if base and base.info.builders and has_same_key:
@@ -145,8 +137,8 @@ def _key(write: Write) -> list[str] | None:
     return None if write.primary_key is None else as_names("primary_key", write.primary_key)
 
 
-def _dependencies(operation: Operation, host: Host, write: Write) -> tuple[Edge, ...]:
-    inputs = Inputs(operation.store, host.metadata, hold=operation.hold)
+def _dependencies(operation: Operation, write: Write) -> tuple[Edge, ...]:
+    inputs = Inputs(operation.store, partial(metadata_frame, operation.store), hold=operation.hold)
     resolver = Resolver(inputs.find)
     for name in as_names("dependencies", write.dependencies):
         if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):

@@ -6,9 +6,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tablevault.errors import LockError, NotFoundError, ProcessError, StorageError, TableVaultError
+from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.store import names
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.catching_up import catch_up
+from tablevault.store.ending import ClaimedOperation, as_it_stands, claim_if_idle, recover
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DRAFT_PREFIX
 from tablevault.store.lookup import find_table
@@ -16,8 +18,6 @@ from tablevault.store.opening import protect_from_git, upgrade
 from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
 from tablevault.store.store import Transaction, storage_error
 from tablevault.values.text import as_json, printable
-from tablevault.writes.actor import PLANNING, Actor
-from tablevault.writes.ending import ClaimedOperation, as_it_stands, claim_if_idle, recover
 
 LOCK_WAIT = 3.0
 MAX_DEPTH = 16

@@ -1,21 +1,15 @@
 """Create, rename and delete tables, and delete instances."""
 
 from tablevault.errors import ArgumentError
+from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
 from tablevault.store.instances import DATA_FOLDERS, Instance
 from tablevault.store.lookup import find_instance
+from tablevault.store.names import check_text
 from tablevault.store.records import Lock, TableInfo
 from tablevault.store.staging import stage_remains
 from tablevault.store.store import Transaction
-from tablevault.values.tagged import is_utf8
-from tablevault.writes.actor import Actor
 from tablevault.writes.protocol import Operation, operate, table_lock
-
-
-def check_text(name: str, value: object) -> str:
-    if not isinstance(value, str) or not is_utf8(value):
-        raise ArgumentError(f"{name} must be valid text, not {value!r}")
-    return value
 
 
 def new_table(

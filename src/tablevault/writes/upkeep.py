@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from tablevault.provenance.actor import Actor
 from tablevault.store.catching_up import catch_up
+from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
-from tablevault.writes.actor import Actor
-from tablevault.writes.ending import clear_leftovers, recover
 from tablevault.writes.protocol import operate
 
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 import msgspec
 
 from tablevault.errors import ArgumentError, TableVaultError, warn
+from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
 from tablevault.store.lookup import current_instance, find_instance, find_table, last_instance
 from tablevault.store.records import InstanceInfo, Lock
 from tablevault.store.store import Store
-from tablevault.writes.actor import Actor
 from tablevault.writes.protocol import Operation, operate
 
 

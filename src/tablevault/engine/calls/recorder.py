@@ -10,10 +10,11 @@ import numpy as np
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import Report
+from tablevault.builders.shape import Shape
 from tablevault.engine.calls.attempt import Fault, Outcome
 from tablevault.engine.calls.caller import Caller
+from tablevault.engine.calls.files import Files
 from tablevault.engine.calls.watch import AlikeFailuresError, CallWatch
-from tablevault.engine.steps.shape import Files, Shape
 from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
 from tablevault.store.journal import Extra, JournalEntry
 from tablevault.store.records import Edge, RecordedRead, Tally, WholeResult

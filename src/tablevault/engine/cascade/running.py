@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.cascading import Cascade
+from tablevault.builders.shape import Shape
 from tablevault.engine.cascade.classifier import require_extra
 from tablevault.engine.cascade.keeping import Keeper
 from tablevault.engine.cascade.reporting import describe, report
@@ -20,7 +21,6 @@ from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import note_and_warn
-from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.sorting import RowSorter, SortedRows
 from tablevault.store.cascades import CascadeInfo
 from tablevault.store.marks import Mark

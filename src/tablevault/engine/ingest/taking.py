@@ -19,7 +19,7 @@ from tablevault.engine.ingest.merging import Merge, as_ingested, in_type, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, warn
 from tablevault.formats.incoming import Batch, Incoming
-from tablevault.provenance.rows import moved_from
+from tablevault.provenance.keys import moved_from
 from tablevault.store.arrivals import Delivery, as_cells, lend_arrivals, put_deliveries
 from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn

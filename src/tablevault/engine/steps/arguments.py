@@ -13,7 +13,7 @@ from tablevault.builders.references.compound import Joined
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.resolved import Cells, Delivery, Resolved
 from tablevault.engine.prepare import Step
-from tablevault.engine.steps.reuse import Keys
+from tablevault.store.calls import Keys
 from tablevault.values import hashing
 from tablevault.values.column import CHUNK, AnyColumn, Rows, chunks, positions
 from tablevault.values.failure import Failure

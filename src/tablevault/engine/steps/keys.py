@@ -11,8 +11,9 @@ from tablevault.builders.references.source import Source
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
-from tablevault.engine.steps.reuse import Keys, ReusableCalls, key_array
+from tablevault.engine.steps.reuse import ReusableCalls
 from tablevault.errors import FormatError
+from tablevault.store.calls import Keys, key_array
 from tablevault.store.lookup import instance_by_id
 from tablevault.values import hashing
 from tablevault.values.column import AnyColumn, Rows, positions

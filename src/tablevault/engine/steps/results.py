@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.builders.shape import Shape
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps import unchanged_rows
-from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.sorting import decoded
 from tablevault.engine.steps.unchanged_rows import UnchangedRows
 from tablevault.store.columns import StoredColumn

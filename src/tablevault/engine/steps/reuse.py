@@ -10,28 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tablevault.store.calls import Results, read_groups, read_segment
+from tablevault.store.calls import Keys, Results, read_groups, read_segment
 from tablevault.store.origins import Origins
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
-from tablevault.values.hashing import KEY_BYTES
-
-Keys = NDArray[np.uint8]
-"""One call key in each row."""
 
 _COLUMNS = ["key", "reads", "wrote", "objects"]
 _SCANS = 3
 """After so many searches for one key, an index of all is quicker."""
-
-
-def key_array(keys: Keys) -> pa.Array:
-    data = pa.py_buffer(np.ascontiguousarray(keys).reshape(-1))
-    return pa.FixedSizeBinaryArray.from_buffers(pa.binary(KEY_BYTES), len(keys), [None, data])
-
-
-def index_in(wanted: pa.Array, among: pa.Array) -> Rows:
-    """The first position of each wanted key, or -1."""
-    return pc.index_in(wanted, value_set=among).fill_null(-1).to_numpy().astype(np.int64)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

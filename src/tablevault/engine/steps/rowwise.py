@@ -22,12 +22,11 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
 from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.results import stored_columns, whole_columns
-from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.steps.unchanged_rows import block_hashes, put_block_hashes, unchanged_rows
 from tablevault.engine.turns import Turn
 from tablevault.formats.documents import is_plain_text
-from tablevault.store.calls import read_segment
+from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.origins import Origins
 from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
 from tablevault.values.failure import NOT_MADE

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
+from tablevault.builders.shape import Shape
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.instance import Made
@@ -23,9 +24,8 @@ from tablevault.engine.steps.cautions import report_uncovered
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.index import earlier_cells
 from tablevault.engine.steps.keys import CallKeys
-from tablevault.engine.steps.reuse import Keys, index_in, key_array
-from tablevault.engine.steps.shape import Shape
 from tablevault.engine.steps.unchanged_rows import UnchangedRows
+from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from tablevault.builders.shape import Shape, match_names
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.steps.shape import Shape, match_names
 from tablevault.errors import suggest
 from tablevault.store.columns import StoredColumn
 from tablevault.values.column import Column, Rows, positions

@@ -9,11 +9,12 @@ from tablevault.builders.cascade_options import FEATURES_FIELD
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
 from tablevault.errors import ArgumentError
+from tablevault.provenance.computed import prediction_under
 from tablevault.provenance.flows import passes_rows_on
 from tablevault.provenance.index_rows import delivered_file, source_cell, source_file
-from tablevault.provenance.inputs import WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
-from tablevault.provenance.rows import find_row
+from tablevault.provenance.keys import find_row
 from tablevault.provenance.sources import InstanceCache
+from tablevault.provenance.stored_builder import WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
 from tablevault.reads.explain.attempts import Attempts, read_attempts
 from tablevault.reads.explain.explanation import CellCorrection, Code, Explanation, Setting
 from tablevault.reads.explain.made_by import MadeBy, find_made_by, same_row, unedited
@@ -31,7 +32,6 @@ from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.plain import Artifact, named
 from tablevault.values.text import shorten
-from tablevault.writes.corrections.computed import prediction_under
 
 MOST_CELLS = 200
 """In one explanation, besides the direct sources of the cell that was asked about."""

@@ -13,13 +13,13 @@ from tablevault.builders.sql.parse import parse_query
 from tablevault.errors import ArgumentError, warn
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
+from tablevault.store.names import as_names
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
 from tablevault.store.scanning import scan
 from tablevault.values.column import Frame
 from tablevault.values.equality import Mask
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.external import as_names
 
 RunSql = Callable[[str], pd.DataFrame]
 

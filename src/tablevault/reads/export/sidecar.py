@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.builders.python.analysis.fingerprint import fingerprint
-from tablevault.provenance.rows import key_texts
+from tablevault.provenance.keys import key_texts
 from tablevault.provenance.sources import source_of
 from tablevault.reads.costs import calls_behind, no_calls, usage
 from tablevault.reads.export.ancestry import ancestry, models_of, predicted_sources, source_ids

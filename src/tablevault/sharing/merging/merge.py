@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 
 from tablevault.engine.ingest.earlier import is_ingested, reads_files
+from tablevault.provenance.actor import Actor
 from tablevault.sharing.merging.rows import merge_rows
 from tablevault.sharing.merging.verdicts import follow_corrections
 from tablevault.store.instances import Instance
@@ -17,7 +18,6 @@ from tablevault.store.notes import Note, NoteKind
 from tablevault.store.shared import Contest
 from tablevault.store.staging import StagedInstance
 from tablevault.store.store import Store
-from tablevault.writes.actor import Actor
 from tablevault.writes.corrections.correcting import Overtaken, corrections_lock
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.protocol import Operation, operate

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tablevault.errors import ArgumentError
+from tablevault.provenance.actor import Actor
 from tablevault.sharing import records
 from tablevault.sharing.needs import needed_objects
 from tablevault.sharing.pull import Address, Sync, address_of, is_other_vault, syncing, table_names
@@ -20,7 +21,6 @@ from tablevault.store.places.errors import BehindError, MissingObjectsError
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import RemoteState, Taken
 from tablevault.values.wording import counted
-from tablevault.writes.actor import Actor
 
 
 def push(

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError
+from tablevault.provenance.actor import Actor, ResourceKey
 from tablevault.provenance.readers import with_kept_reader
 from tablevault.provenance.sources import source_of
 from tablevault.store import names, tables
 from tablevault.store.lookup import find_selected, find_table, previous_instance
 from tablevault.store.store import Store
-from tablevault.writes.actor import Actor, ResourceKey
 from tablevault.writes.build.rows import Find, RowOptions
 from tablevault.writes.build.writing import Columns, Written
 from tablevault.writes.drafts import check_builders, new_draft, save_modules
@@ -21,7 +20,6 @@ from tablevault.writes.running.jobs import Request
 
 def build(
     actor: Actor,
-    host: Host,
     request: Request,
     rows: RowOptions,
     columns: Columns | None,
@@ -58,7 +56,7 @@ def build(
         new_table_id=written.table_id,
     )
     if execute:
-        return execution.start(actor, host, request, process_id, background=background)
+        return execution.start(actor, request, process_id, background=background)
     return _write_draft(actor, request, written.builders, process_id)
 
 

@@ -4,14 +4,13 @@ import os
 from functools import partial
 
 from tablevault.builders.references.source import Source
-from tablevault.engine.host import Host
 from tablevault.engine.plan import Plan
 from tablevault.errors import ArgumentError, TableVaultError, warn
+from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import source_of
 from tablevault.provenance.staleness import Inspector
 from tablevault.store.lookup import version_tried
 from tablevault.store.names import DefaultVersion
-from tablevault.writes.actor import Actor
 from tablevault.writes.build.build import finder
 from tablevault.writes.build.folder import read_folder
 from tablevault.writes.build.lost_sources import LostSources
@@ -22,7 +21,6 @@ from tablevault.writes.running.planning import plan_table, planning
 
 def plan(
     actor: Actor,
-    host: Host,
     name: str | None,
     version: str,
     folder: str | os.PathLike[str] | None,
@@ -32,18 +30,18 @@ def plan(
     if folder is not None:
         if name is not None:
             raise ArgumentError("give either table_name or folder")
-        return _plan_run(actor, host, folder, str(version))
+        return _plan_run(actor, folder, str(version))
     if name is None or upstream:
-        return _plan_refresh(actor, host, name, None if isinstance(version, DefaultVersion) else version)
+        return _plan_refresh(actor, name, None if isinstance(version, DefaultVersion) else version)
     return plan_table(
-        actor, host, name, version_tried(actor.store, name, version), Inspector(actor.store).stale_above
+        actor, name, version_tried(actor.store, name, version), Inspector(actor.store).stale_above
     )
 
 
-def _plan_refresh(actor: Actor, host: Host, name: str | None, version: str | None) -> Plan:
+def _plan_refresh(actor: Actor, name: str | None, version: str | None) -> Plan:
     store = actor.store
     inspector, lost = Inspector(store), LostSources(store)
-    with planning(actor, host) as planner:
+    with planning(actor) as planner:
         for instance, request in refresh_requests(store, upstream_first(store, name, version)):
             if planner.reads_planned(instance) or inspector.staleness(instance).reasons:
                 try:
@@ -60,9 +58,9 @@ def _itself(request: Request) -> Request:
     return request
 
 
-def _plan_run(actor: Actor, host: Host, folder: str | os.PathLike[str], version: str) -> Plan:
+def _plan_run(actor: Actor, folder: str | os.PathLike[str], version: str) -> Plan:
     store, workflow = actor.store, read_folder(actor, folder, version)
-    with planning(actor, host) as planner:
+    with planning(actor) as planner:
 
         def find(name: str, selector: str | None) -> Source:
             planned = planner.tables.find(name, selector)

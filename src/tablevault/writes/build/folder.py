@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
+from tablevault.builders.folders import read_modules
 from tablevault.errors import ArgumentError, BuilderError
+from tablevault.provenance.actor import Actor
 from tablevault.provenance.staleness import Inspector
 from tablevault.store import names
 from tablevault.store.locations import refuse_url
 from tablevault.store.lookup import last_instance
 from tablevault.writes import drafts
-from tablevault.writes.actor import Actor
 from tablevault.writes.build import outline
 from tablevault.writes.build.build import finder
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
@@ -35,7 +36,7 @@ def read_folder(actor: Actor, folder: str | os.PathLike[str], version: str) -> W
     refuse_url(folder, "the workflow folder")
     store, root = actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
     workflow = read_workflow(root, lambda name: store.catalog.table_named(name) is not None)
-    modules = {name: text for name, text in drafts.read_modules(root).items() if name.isidentifier()}
+    modules = {name: text for name, text in read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
     order = _upstream_first(workflow)
     names.check_version(version)

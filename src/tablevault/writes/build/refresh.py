@@ -6,15 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.provenance.actor import Actor
 from tablevault.provenance.staleness import Inspector
 from tablevault.store import names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
-from tablevault.writes.actor import Actor
 from tablevault.writes.build.lost_sources import LostSources
 from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
@@ -27,7 +26,6 @@ class ExecutionSeries:
     """Executions one after another, under one `max_cost`."""
 
     actor: Actor
-    host: Host
     options: Options
     keeps_on_error: bool
     """No `on_error` was given, so each table has the one that it was last executed with."""
@@ -45,7 +43,7 @@ class ExecutionSeries:
             request = replace(request, options=request.options.but(max_cost=options.max_cost))
             operation_id = names.new_id("op")
             try:
-                execution.start(self.actor, self.host, request, operation_id)
+                execution.start(self.actor, request, operation_id)
             except TableVaultError as error:
                 if not (self.passes_lost_sources and lost.explains(request, error)):
                     raise

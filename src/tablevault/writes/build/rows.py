@@ -10,9 +10,9 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import Literal
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.errors import ArgumentError, suggest
+from tablevault.store.names import as_names
 from tablevault.values.text import shorten
 from tablevault.writes.build.recipes import Recipe
-from tablevault.writes.external import as_names
 
 Find = Callable[[str, str | None], Source]
 LIMITS = ("timeout", "memory_limit")

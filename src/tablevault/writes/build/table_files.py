@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tablevault.builders.folders import builder_label, read_builders
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
-from tablevault.engine.prepare import builder_label
 from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, warn
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
@@ -113,7 +113,7 @@ def read_workflow(root: Path, is_table: Callable[[str], bool]) -> dict[str, Tabl
 
 
 def _read_folder(folder: Path) -> TableFiles | None:
-    texts = drafts.read_builders(folder, folder.name)
+    texts = read_builders(folder, folder.name)
     if not any(_OURS.search(text) for text in texts.values()):
         return None
     drafts.check_builders(folder.name, texts)

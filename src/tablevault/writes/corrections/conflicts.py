@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from tablevault.errors import ConflictError
-from tablevault.provenance.rows import key_texts, rows_with_keys
+from tablevault.provenance.keys import key_texts, rows_with_keys
 from tablevault.provenance.sources import source_of
 from tablevault.store.corrections import correction_history, find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, instance_by_id
+from tablevault.store.names import check_text
 from tablevault.store.records import Correction
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.equality import same_cell
 from tablevault.values.keys import key_at
 from tablevault.values.text import shorten
-from tablevault.writes.tables import check_text
 
 
 def check_unchanged(store: Store, base: Instance, seen: str | None, column: str, rows: Sequence[int]) -> None:

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.builders.folders import read_builders
 from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, warn
-from tablevault.provenance.rows import find_row, find_rows_by_key, rows_with_keys
+from tablevault.provenance.actor import Actor
+from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, is_by_hand, prediction_under
+from tablevault.provenance.keys import find_row, find_rows_by_key, rows_with_keys
 from tablevault.provenance.sources import source_of
 from tablevault.store import names, tables
 from tablevault.store.corrections import (
@@ -18,6 +21,7 @@ from tablevault.store.corrections import (
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table
 from tablevault.store.marks import Mark, as_mark
+from tablevault.store.names import check_text
 from tablevault.store.records import Correction, Lock, TableInfo
 from tablevault.values.equality import same_cell
 from tablevault.values.failure import Failure
@@ -25,15 +29,11 @@ from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import Artifact, UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.actor import Actor
 from tablevault.writes.cell_values import fit_cell, take_file
 from tablevault.writes.corrections.checking import likely_slip, objection
-from tablevault.writes.corrections.computed import NOT_COMPUTED, computed_cells, is_by_hand, prediction_under
 from tablevault.writes.corrections.conflicts import check_unchanged
 from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.drafts import read_builders
 from tablevault.writes.protocol import Operation, operate
-from tablevault.writes.tables import check_text
 
 
 class Overtaken(Exception):

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from tablevault.builders.references.source import Source
-from tablevault.provenance.inputs import BuilderInputs
-from tablevault.provenance.rows import key_texts
+from tablevault.provenance.keys import key_texts
 from tablevault.provenance.sources import InstanceCache
+from tablevault.provenance.stored_builder import BuilderInputs
 from tablevault.store import names
 from tablevault.store.arrivals import arrivals_at
 from tablevault.store.column_writer import put_column

@@ -7,9 +7,9 @@ import numpy as np
 
 from tablevault.builders.references.source import Source
 from tablevault.engine.corrections import cell_digests
-from tablevault.provenance.inputs import BuilderInputs
-from tablevault.provenance.rows import as_executed, key_texts, rows_with_keys
+from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache, source_of
+from tablevault.provenance.stored_builder import BuilderInputs
 from tablevault.store.instances import Instance
 from tablevault.store.records import Judged
 from tablevault.store.store import Store

@@ -9,7 +9,6 @@ from typing import Any
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.references.parse import escape, escape_all
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.host import Host
 from tablevault.engine.ingest.earlier import check_can_join
 from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.formats.documents import is_document, require_ocr
@@ -18,18 +17,19 @@ from tablevault.formats.options import FORMATS
 from tablevault.formats.tables import format_of
 from tablevault.formats.versions import FIRST_READER, check_reader
 from tablevault.formats.yaml_file import builder_text
+from tablevault.provenance.actor import Actor
 from tablevault.provenance.readers import kept_ocr, kept_reader
 from tablevault.store import names
 from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.names import as_names
 from tablevault.store.unfinished import Options
 from tablevault.store.watching import Watch, folder_patterns, list_files
 from tablevault.values.convert import is_table
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.plain import UnstorableError
 from tablevault.values.text import printable
-from tablevault.writes.actor import Actor
 from tablevault.writes.build.refresh import is_current
-from tablevault.writes.external import Write, as_names, ingested_key, previous_of
+from tablevault.writes.external import Write, ingested_key, previous_of
 from tablevault.writes.ingest.incoming import dtype_names
 from tablevault.writes.ingest.ingesting import ingest_rows
 from tablevault.writes.ingest.report import report_files
@@ -50,7 +50,6 @@ from tablevault.writes.running.jobs import Request
 
 def ingest(
     actor: Actor,
-    host: Host,
     write: Write,
     glob: str | Sequence[str] | None,
     options: Mapping[str, Any],
@@ -117,7 +116,7 @@ def ingest(
         mode=merging,
     )
     try:
-        done = store.catalog.operation(operation_id := execution.start(actor, host, request, process_id))
+        done = store.catalog.operation(operation_id := execution.start(actor, request, process_id))
     except TableVaultError as error:
         if error.without_place:  # the user wrote none of these builders, so a place in one would mislead
             error.args = (f'cannot ingest "{write.table}": {error.without_place}',)

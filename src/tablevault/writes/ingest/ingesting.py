@@ -11,25 +11,25 @@ from tablevault.engine.ingest.taking import Intake, Taken
 from tablevault.engine.instance import Made
 from tablevault.errors import ArgumentError, suggest
 from tablevault.formats.incoming import Batch, Incoming, IngestMode
+from tablevault.provenance.actor import Actor
 from tablevault.store import names
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.marks import with_marks_changed
+from tablevault.store.names import check_text
 from tablevault.store.notes import lapse_note
 from tablevault.store.origins import Origins
 from tablevault.store.records import InstanceInfo, TableInfo
 from tablevault.store.staging import stage
 from tablevault.values.convert import in_slices
 from tablevault.values.plain import UnstorableError
-from tablevault.writes.actor import Actor
 from tablevault.writes.corrections.correcting import Overtaken
 from tablevault.writes.external import Write, ingested_key, previous_of
 from tablevault.writes.ingest.incoming import dtype_names, frame_of, typed
 from tablevault.writes.protocol import Operation, operate
 from tablevault.writes.running.execution import lock_version
 from tablevault.writes.running.jobs import Request
-from tablevault.writes.tables import check_text
 from tablevault.writes.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
 from tablevault.writes.versions import warn_if_displacing
 

@@ -5,12 +5,12 @@ from functools import partial
 
 from tablevault.engine.ingest.admitting import admit
 from tablevault.formats.incoming import FILE_NAME, Batch, Incoming
+from tablevault.provenance.actor import Actor
 from tablevault.store.instances import Instance
 from tablevault.store.store import Store
 from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text
 from tablevault.store.watching import Watch, list_files
 from tablevault.values.text import printable
-from tablevault.writes.actor import Actor
 from tablevault.writes.protocol import operate
 from tablevault.writes.unchanged import unchanged_notes
 

@@ -8,18 +8,17 @@ from tablevault.engine import checkpoint
 from tablevault.engine.calls.watch import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
-from tablevault.engine.host import Host
 from tablevault.engine.run import Run
 from tablevault.errors import ProcessError, StorageError, TableVaultError
+from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
+from tablevault.store.ending import ClaimedOperation, recover
 from tablevault.store.opening import upgrade
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.staging import stage
 from tablevault.store.store import Transaction, storage_error, writing
 from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
-from tablevault.writes.actor import Actor
 from tablevault.writes.drafts import save_modules
-from tablevault.writes.ending import ClaimedOperation, recover
 from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.writes.running.partial import materialize
@@ -28,12 +27,10 @@ from tablevault.writes.unchanged import mend_earlier_files, unchanged_instance, 
 from tablevault.writes.versions import warn_if_displacing
 
 
-def start(
-    actor: Actor, host: Host, request: Request, process_id: str | None = None, *, background: bool = False
-) -> str:
+def start(actor: Actor, request: Request, process_id: str | None = None, *, background: bool = False) -> str:
     """Execute a request. Whatever can be checked is checked before this returns, even in the background."""
     if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
-        return resume(actor, host, process_id, request.options.max_cost, background=background)
+        return resume(actor, process_id, request.options.max_cost, background=background)
     logged = request.options.to_dict() | {"description": request.description}
     logged |= {} if request.mode == "replace" else {"mode": request.mode}
     operation = begin(actor, request.kind, process_id, table=request.table, **logged)
@@ -44,7 +41,7 @@ def start(
         job = job.but(
             inherited=tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
         )
-        run = open_run(actor, host, job, operation.workspace, operation, cleanup)
+        run = open_run(actor, job, operation.workspace, operation, cleanup)
         operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
         with actor.store.transaction() as transaction:
             transaction.record(operation.current(), "started", actor.author)
@@ -96,9 +93,7 @@ def _is_resumable(actor: Actor, request: Request, process_id: str) -> bool:
     return bool(is_same and found and found.status in ("paused", "interrupted"))
 
 
-def resume(
-    actor: Actor, host: Host, process_id: str, max_cost: float | None, *, background: bool = False
-) -> str:
+def resume(actor: Actor, process_id: str, max_cost: float | None, *, background: bool = False) -> str:
     """Go on under the same id, with the builders, code and inputs that the operation began with."""
     store = actor.store
     recover(store)
@@ -121,7 +116,7 @@ def resume(
             job = job.but(options=job.options.but(max_cost=max_cost))
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
         inner = cleanup.enter_context(ExitStack())
-        run = open_run(actor, host, job, operation.workspace, operation, inner)
+        run = open_run(actor, job, operation.workspace, operation, inner)
         run.control.is_resumed = True
         run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
@@ -134,14 +129,14 @@ def resume(
     return _launch(actor, operation, run, kept, background=background)
 
 
-def resume_interrupted(actor: Actor, host: Host) -> None:
+def resume_interrupted(actor: Actor) -> None:
     """Resume each in turn. If any fails, the first error is raised once all have had their turn."""
     errors = []
     for each in actor.store.catalog.unfinished():
         now = actor.store.catalog.operation(each.id)  # a parent that was resumed takes its children over
         if now and now.status == "interrupted":
             try:
-                resume(actor, host, each.id, None)
+                resume(actor, each.id, None)
             except TableVaultError as error:
                 errors.append(error)
     if errors:

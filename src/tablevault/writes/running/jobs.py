@@ -12,6 +12,7 @@ from typing import cast
 import msgspec
 
 from tablevault.builders.builder import Builder
+from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.references.parse import escape
 from tablevault.builders.spec import Setup
@@ -22,8 +23,6 @@ from tablevault.engine.calls.records import CallRecords
 from tablevault.engine.control import Control
 from tablevault.engine.corrections import CorrectionChecker
 from tablevault.engine.executors.base import EXECUTORS, executor_class
-from tablevault.engine.host import Host
-from tablevault.engine.inputs import Inputs, PlannedTables
 from tablevault.engine.instance import NewInstance
 from tablevault.engine.packages import package_versions
 from tablevault.engine.prepare import computed_columns, in_order, load_functions, load_steps, renames_in
@@ -33,11 +32,15 @@ from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import builder_text
+from tablevault.provenance.actor import PLANNING, Actor, ResourceKey
+from tablevault.provenance.inputs import Inputs, PlannedTables
 from tablevault.provenance.sources import row_columns
+from tablevault.reads.api import reread
+from tablevault.reads.metadata import metadata_frame
 from tablevault.store import names, tables
-from tablevault.store.column_writer import put_column
-from tablevault.store.columns import Marked
+from tablevault.store.column_writer import put_slices
 from tablevault.store.corrections import standing_corrections
+from tablevault.store.ending import is_running, recover
 from tablevault.store.erase import POOLS
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance, previous_instance, take_snapshot
@@ -47,9 +50,7 @@ from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
-from tablevault.writes.actor import PLANNING, Actor, ResourceKey
-from tablevault.writes.drafts import read_builders, read_modules, require_draft
-from tablevault.writes.ending import is_running, recover
+from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation
 
 _EXECUTION = Mode()
@@ -189,7 +190,6 @@ def is_drafted(store: Store, table: TableInfo, version: str, builders: Mapping[s
 
 def open_run(
     actor: Actor,
-    host: Host,
     job: Job,
     workspace: Workspace,
     operation: Operation | None,
@@ -201,9 +201,9 @@ def open_run(
     store = actor.store
     table = store.catalog.table(job.table_id) or (planned.new_tables[job.table_id] if planned else None)
     assert table is not None
-    pinned = _PinnedMetadata(host, workspace)
+    metadata = partial(_pinned_metadata, store, workspace)
     inputs = Inputs(
-        store, pinned.metadata, job.snapshot, operation.hold if operation else lambda instance: True, planned
+        store, metadata, job.snapshot, operation.hold if operation else lambda instance: True, planned
     )
     keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
     previous = instance_by_id(store, job.previous) if job.previous else None
@@ -253,7 +253,9 @@ def open_run(
         operation_id if mode.is_execution else None,
         lambda: operation.current().request if operation else None,
     )
-    records = CallRecords(store, workspace, table, operation_id, actor.author, host.reread, only_from)
+    records = CallRecords(
+        store, workspace, table, operation_id, actor.author, partial(reread, actor), only_from
+    )
     if operation:
         pools = (pool for step in steps for pool in records.pools(step, steps))
         operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
@@ -294,25 +296,13 @@ def spent_by(actor: Actor, operation_id: str) -> float:
     return sum((segment.cost for each in ids for segment in catalog.segments(operation=each)), 0.0)
 
 
-class _PinnedMetadata:
-    """Metadata tables as the operation first saw them, also after a resume."""
-
-    def __init__(self, host: Host, workspace: Workspace) -> None:
-        self._host, self._workspace = host, workspace
-
-    def metadata(self, name: str) -> Frame:
-        workspace, file = self._workspace, metadata_file(name)
-        kept = workspace.load(file, list[ColumnInfo])
-        if kept and all(
-            map(
-                workspace.objects.adopt,
-                (each for info in kept for each in column_objects(info, workspace.objects.find)),
-            )
-        ):
-            columns = {info.name: workspace.column(info).whole() for info in kept}
-            return Frame(columns, len(columns[kept[0].name]))
-        frame = self._host.metadata(name)
-        workspace.save(
-            file, [put_column(workspace.objects, n, Marked(column)) for n, column in frame.columns.items()]
-        )
-        return frame
+def _pinned_metadata(store: Store, workspace: Workspace, name: str) -> Frame:
+    """A metadata table as the operation first saw it, also after a resume."""
+    objects, file = workspace.objects, metadata_file(name)
+    kept = workspace.load(file, list[ColumnInfo])
+    if kept and all(objects.adopt(each) for info in kept for each in column_objects(info, objects.find)):
+        columns = {info.name: workspace.column(info).whole() for info in kept}
+        return Frame(columns, len(columns[kept[0].name]))
+    frame = metadata_frame(store, name)
+    workspace.save(file, [put_slices(objects, each, [cells]).info for each, cells in frame.columns.items()])
+    return frame

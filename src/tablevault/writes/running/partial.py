@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tablevault.engine import checkpoint
 from tablevault.engine.instance import Made, NewInstance
+from tablevault.store.ending import ClaimedOperation
 from tablevault.store.records import BuilderInfo, InstanceInfo
 from tablevault.store.staging import stage
 from tablevault.store.store import Store
@@ -15,7 +16,6 @@ from tablevault.values.column import Column, Frame
 from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
 from tablevault.writes.drafts import save_modules
-from tablevault.writes.ending import ClaimedOperation
 
 
 def _waiting(

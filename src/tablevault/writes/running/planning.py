@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.execute import execute
-from tablevault.engine.host import Host
-from tablevault.engine.inputs import PlannedTables
 from tablevault.engine.plan import BuilderPlan, Plan, plan_of
 from tablevault.engine.prepare import NotKnownYet, reads_pending_cells
 from tablevault.engine.progress import Bound, weakest
 from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError
+from tablevault.provenance.actor import Actor
+from tablevault.provenance.inputs import PlannedTables
 from tablevault.store import calls, names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table
@@ -23,26 +23,23 @@ from tablevault.store.records import TableInfo
 from tablevault.store.staging import stage
 from tablevault.store.store import writing
 from tablevault.store.workspace import Workspace
-from tablevault.writes.actor import Actor
 from tablevault.writes.protocol import operate
 from tablevault.writes.running.jobs import Request, make_job, open_run
 
 
-def plan_table(
-    actor: Actor, host: Host, name: str, version: str, stale_above: Callable[[Instance], list[str]]
-) -> Plan:
+def plan_table(actor: Actor, name: str, version: str, stale_above: Callable[[Instance], list[str]]) -> Plan:
     """Takes no lock and writes nothing, unless the index builder turns out to cost money."""
     table = find_table(actor.store, name)
-    with planning(actor, host) as planner:
+    with planning(actor) as planner:
         run = planner.dry_run(Request(name, version), table)
         stale = stale_above(Instance(actor.store.layout, table, run.info))
         return replace(plan_of(run), stale_sources=tuple(stale))
 
 
 @contextmanager
-def planning(actor: Actor, host: Host) -> Iterator["Planner"]:
+def planning(actor: Actor) -> Iterator["Planner"]:
     with writing(), ExitStack() as cleanup:
-        yield Planner(actor, host, cleanup)
+        yield Planner(actor, cleanup)
 
 
 @dataclass(frozen=True)
@@ -64,8 +61,8 @@ class _StagedInstance(Instance):
 class Planner:
     """Plans tables one after another. Each reads the earlier ones as they would be by then."""
 
-    def __init__(self, actor: Actor, host: Host, cleanup: ExitStack) -> None:
-        self._actor, self._host, self._cleanup = actor, host, cleanup
+    def __init__(self, actor: Actor, cleanup: ExitStack) -> None:
+        self._actor, self._cleanup = actor, cleanup
         self.tables = PlannedTables()
         self._bounds: dict[str, Bound | None] = {}
         """How the rows of each planned table err, by its id."""
@@ -87,7 +84,7 @@ class Planner:
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory())
         (workspace := Workspace(actor.store.layout, Path(folder).resolve())).create()
         job = make_job(actor, request, table)
-        run = open_run(actor, self._host, job, workspace, None, self._cleanup, Mode(dry=True), self.tables)
+        run = open_run(actor, job, workspace, None, self._cleanup, Mode(dry=True), self.tables)
         index = run.steps[0].builder
         if table.has_side_effects and not index.is_free:
             raise ArgumentError(

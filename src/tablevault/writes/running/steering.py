@@ -5,18 +5,17 @@ from typing import Literal
 
 from tablevault.builders.context import CURRENT
 from tablevault.engine.calls.provider_batches import cancel_own_batches
-from tablevault.engine.host import Host
 from tablevault.errors import LockError, TableVaultError
+from tablevault.provenance.actor import Actor
+from tablevault.reads.processes import find_operation, require_unfinished, wait_for
+from tablevault.store.ending import ClaimedOperation, claim_if_idle
 from tablevault.store.records import UNFINISHED, OperationInfo
 from tablevault.store.store import writing
 from tablevault.store.unfinished import JOB_FILE, Job
-from tablevault.writes.actor import Actor
-from tablevault.writes.ending import ClaimedOperation, claim_if_idle
 from tablevault.writes.protocol import Operation, begin, rolled_back_on_error
 from tablevault.writes.running.execution import load_job
 from tablevault.writes.running.jobs import open_run
 from tablevault.writes.running.partial import materialize
-from tablevault.writes.running.process import find_operation, require_unfinished, wait_for
 
 HALT_WAIT = 30.0
 """How long a pause or stop waits for the calls in flight. The request stands after that."""
@@ -29,7 +28,7 @@ def pause(actor: Actor, process_id: str) -> str:
     return process_id
 
 
-def stop(actor: Actor, host: Host, process_id: str, *, keep: bool) -> str:
+def stop(actor: Actor, process_id: str, *, keep: bool) -> str:
     info = _unfinished(actor, process_id, "stop")
     if (
         info.status == "running"
@@ -39,13 +38,13 @@ def stop(actor: Actor, host: Host, process_id: str, *, keep: bool) -> str:
     with writing(), claim_if_idle(actor.store, process_id, wait=5) as claimed:
         if claimed:
             claimed.info = claimed.info.but(decided_by=actor.author)
-            _cancel_batches(actor, host, claimed)
+            _cancel_batches(actor, claimed)
             if keep:
                 materialize(claimed, load_job(claimed), actor.author)
             else:
                 claimed.end("stopped", actor.author, error=None)
     if (info := find_operation(actor.store, process_id)).status == "running":  # resumed meanwhile
-        return stop(actor, host, process_id, keep=keep)
+        return stop(actor, process_id, keep=keep)
     if info.status in UNFINISHED:
         raise LockError(f"another process is resuming or stopping {process_id}; try again in a moment")
     return process_id
@@ -81,13 +80,13 @@ def _request(
     return wait_for(store, info.id, HALT_WAIT)
 
 
-def _cancel_batches(actor: Actor, host: Host, claimed: ClaimedOperation) -> None:
+def _cancel_batches(actor: Actor, claimed: ClaimedOperation) -> None:
     """Cancel what the operation left with a provider, and record what that had finished."""
     job = claimed.workspace.load(JOB_FILE, Job)
     if job is None or not actor.store.layout.all_batch_notes(job.table_id):
         return
     with ExitStack() as cleanup:
-        run = open_run(actor, host, job, claimed.workspace, Operation.over(claimed), cleanup)
+        run = open_run(actor, job, claimed.workspace, Operation.over(claimed), cleanup)
         run.control.halt("stop")
         for step in run.steps:
             cancel_own_batches(run.caller, step)

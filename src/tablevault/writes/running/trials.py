@@ -8,26 +8,25 @@ from pathlib import Path
 
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.execute import execute
-from tablevault.engine.host import Host
 from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError
-from tablevault.provenance.rows import sample_of
+from tablevault.provenance.actor import Actor
+from tablevault.provenance.keys import check_sample, sample_of
 from tablevault.store import disk, names
 from tablevault.store.lookup import find_table, last_instance
 from tablevault.store.records import Lock
 from tablevault.store.unfinished import Options
 from tablevault.values.column import Column, Frame, Rows, positions
-from tablevault.writes.actor import Actor
 from tablevault.writes.protocol import operate
 from tablevault.writes.running.execution import supervised
 from tablevault.writes.running.jobs import Request, make_job, open_run
 from tablevault.writes.running.score import Score
 from tablevault.writes.running.scoring import compared, score_of
-from tablevault.writes.running.truth import Gold, Truth, check_sample, gold_truth, verdict_truth
+from tablevault.writes.running.truth import Gold, Truth, gold_truth, verdict_truth
 
 
 @contextmanager
-def _trial(actor: Actor, host: Host, kind: str, request: Request, mode: Mode) -> Iterator[Run]:
+def _trial(actor: Actor, kind: str, request: Request, mode: Mode) -> Iterator[Run]:
     """Run some rows. Their calls are recorded and billed like any others."""
     with (
         operate(actor, kind, None, table=request.table, **request.options.to_dict()) as operation,
@@ -40,7 +39,7 @@ def _trial(actor: Actor, host: Host, kind: str, request: Request, mode: Mode) ->
                 f'"{table.name}" has side effects, so a {kind} would change the world outside; execute it'
             )
         job = make_job(actor, request, table)
-        run = open_run(actor, host, job, operation.workspace, operation, cleanup, mode)
+        run = open_run(actor, job, operation.workspace, operation, cleanup, mode)
         try:
             with supervised(actor, operation, run):
                 execute(run)
@@ -55,7 +54,6 @@ def _trial(actor: Actor, host: Host, kind: str, request: Request, mode: Mode) ->
 
 def preview(
     actor: Actor,
-    host: Host,
     name: str,
     version: str,
     rows: int,
@@ -76,7 +74,7 @@ def preview(
             )
         return chosen[0]
 
-    with _trial(actor, host, "preview", Request(name, version, options), Mode(choose_rows=first)) as run:
+    with _trial(actor, "preview", Request(name, version, options), Mode(choose_rows=first)) as run:
         columns = {info.name: run.workspace.column(info).take(first(run)) for info in run.info.schema}
         return Frame({name: _copied_out(run, column) for name, column in columns.items()}, len(first(run)))
 
@@ -93,7 +91,6 @@ def _copied_out(run: Run, column: Column) -> Column:
 
 def score(
     actor: Actor,
-    host: Host,
     name: str,
     version: str,
     options: Options,
@@ -119,7 +116,7 @@ def score(
 
         mode = Mode(choose_rows=lambda run: truth(run).rows, ignores_corrections=True)
         request = Request(name, version, options.but(on_error="continue"))
-        with _trial(actor, host, "score", request, mode) as run:
+        with _trial(actor, "score", request, mode) as run:
             result = score_of(run, truth(run), is_gold=gold is not None)
         if run.job.from_draft and last_instance(actor.store, run.table, version):
             note = f'The figures of "{version}" are those of its draft, and not of its committed instance'

@@ -14,7 +14,7 @@ from tablevault.engine.corrections import AppliedCorrections, placed
 from tablevault.engine.prepare import Step, computed_columns
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
-from tablevault.provenance.rows import sample_of
+from tablevault.provenance.keys import sample_of, unbroken_start
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.records import Correction
 from tablevault.values.column import Rows, positions
@@ -44,13 +44,6 @@ class Truth:
     def warn(self, run: Run, text: str) -> None:
         self.notes.append(text)
         warn(f"{run.table.name}: {text}")
-
-
-def check_sample(sample: object, seed: object) -> None:
-    if sample is not None and (type(sample) is not int or sample < 1):
-        raise ArgumentError(f"sample is a whole number of rows, from 1 up, not {shorten(sample)}")
-    if type(seed) is not int or not 0 <= seed < 2**63:
-        raise ArgumentError(f"seed is a whole number from 0 up, not {shorten(seed)}")
 
 
 def gold_truth(run: Run, gold: str | Mapping[str, str], sample: int | None, seed: int) -> Truth:
@@ -212,8 +205,3 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
             f"Only the first {checked:,} rows of the sample count, since row {next_key} is not checked yet"
         )
     return truth
-
-
-def unbroken_start(order: list[int], checked: Mapping[int, Any]) -> list[int]:
-    """Only these rows of the sample stand for the table: a row that was passed over may be a hard one."""
-    return order[: next((at for at, row in enumerate(order) if row not in checked), len(order))]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tablevault.builders.cascade_options import FEATURES_FIELD
 from tablevault.builders.references.resolved import Resolved
 from tablevault.builders.references.source import Source
-from tablevault.provenance.inputs import BuilderInputs
+from tablevault.provenance.stored_builder import BuilderInputs
 from tablevault.store.instances import Instance
 from tablevault.store.records import SELF, BuilderInfo, Edge
 from tablevault.values.column import positions

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError
-from tablevault.provenance.rows import find_row
+from tablevault.provenance.keys import find_row
 from tablevault.reads.export.selection import RunSql, positions_query
 from tablevault.store.erase import calls_used
 from tablevault.store.instances import Instance

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from tablevault.provenance.rows import rows_with_keys
+from tablevault.provenance.keys import rows_with_keys
 from tablevault.provenance.sources import source_of
 from tablevault.store.corrections import correction_history
 from tablevault.store.marks import Mark

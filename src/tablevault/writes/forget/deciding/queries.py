@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.provenance.inputs import QUERY_FIELD, BuilderInputs
+from tablevault.provenance.stored_builder import QUERY_FIELD, BuilderInputs
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, Edge, InstanceInfo
 from tablevault.store.traces import Read

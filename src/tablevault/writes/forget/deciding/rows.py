@@ -6,7 +6,7 @@ import numpy as np
 
 from tablevault.provenance.flows import passes_rows_on
 from tablevault.provenance.index_rows import has_source_order, source_columns, source_rows
-from tablevault.provenance.inputs import BuilderInputs
+from tablevault.provenance.stored_builder import BuilderInputs
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, Edge
 from tablevault.values.column import positions

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.engine.steps.shape import Shape
-from tablevault.provenance.rows import as_executed
+from tablevault.builders.shape import Shape
+from tablevault.provenance.keys import as_executed
 from tablevault.store import calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance

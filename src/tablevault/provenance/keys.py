@@ -1,6 +1,6 @@
 """Find rows by their keys, and name them by their keys."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -137,3 +137,15 @@ def moved_from(
         return rows
 
     return moved
+
+
+def check_sample(sample: object, seed: object) -> None:
+    if sample is not None and (type(sample) is not int or sample < 1):
+        raise ArgumentError(f"sample is a whole number of rows, from 1 up, not {shorten(sample)}")
+    if type(seed) is not int or not 0 <= seed < 2**63:
+        raise ArgumentError(f"seed is a whole number from 0 up, not {shorten(seed)}")
+
+
+def unbroken_start(order: list[int], checked: Mapping[int, Any]) -> list[int]:
+    """Only these rows of the sample stand for the table: a row that was passed over may be a hard one."""
+    return order[: next((at for at, row in enumerate(order) if row not in checked), len(order))]

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.store.ending import as_it_stands, recover, unfinished_operations
 from tablevault.store.notes import waiting_note
 from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store
@@ -13,7 +14,6 @@ from tablevault.store.unfinished import PROGRESS_FILE
 from tablevault.store.workspace import Workspace
 from tablevault.values.text import money
 from tablevault.values.wording import counted
-from tablevault.writes.ending import as_it_stands, recover, unfinished_operations
 
 
 @dataclass(frozen=True)
