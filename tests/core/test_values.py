@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from support import cells, column, draft, execute, module, write, write_docs
 
 from tablevault import ArgumentError, ExecutionError
-from tablevault.store.column_writer import put_column
-from tablevault.store.columns import Marked, StoredColumn
+from tablevault.store.column_writer import put_slices
+from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column
@@ -90,7 +90,7 @@ def test_a_stored_column_comes_back_exactly(tmp_path):
     @settings(max_examples=500)
     def check(values):
         values = tagged.decode(tagged.encode(values))
-        info = put_column(objects, "x", Marked(Column.of(values)))
+        info = put_slices(objects, "x", [Column.of(values)]).info
         loaded = StoredColumn(info, objects.path).whole()
         assert exactly(loaded.values()) == exactly(values)
         assert loaded.digest == info.digest

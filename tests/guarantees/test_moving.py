@@ -7,8 +7,8 @@ import pytest
 from support import cells, index_of
 
 from tablevault import TableVault
-from tablevault.store import staging
 from tablevault.writes.build.recipes import builder_text
+from tablevault.writes.running import execution
 
 
 def project(root, kind):
@@ -30,7 +30,7 @@ def project(root, kind):
 def test_a_source_that_moved_with_the_vault_is_found_there(tmp_path, monkeypatch, kind, how):
     with monkeypatch.context() as patch:
         if "first" in how:
-            patch.setattr(staging, "ways_from_vault", lambda layout, paths: {})
+            patch.setattr(execution, "ways_from_vault", lambda layout, info: {})
         original = project(tmp_path / "one", kind)
     (shutil.move if how == "move" else shutil.copytree)(tmp_path / "one", root := tmp_path / "deep" / "two")
     tv = TableVault(root / "vault", "bob")

@@ -4,7 +4,6 @@ import inspect
 from graphlib import TopologicalSorter
 
 import grimp
-import pytest
 from support import cells, column, execute, module, write_docs
 
 import tablevault
@@ -71,14 +70,9 @@ def test_every_public_object_is_captured_under_its_released_path():
             assert find_export(function, each.name).module == f"tablevault.builders.functions.{name}"
 
 
-@pytest.mark.parametrize("name", [name for name in vars(Reads) if not name.startswith("_")])
-def test_a_recorded_read_is_made_again_with_the_public_defaults(name):
-    def parameters(kind):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(getattr(kind, name)).parameters.values()
-        ]
-
-    assert parameters(Reads) == parameters(TableVault)
+def test_every_read_is_declared_once():
+    reads = {name for name in vars(Reads) if not name.startswith("_")}
+    assert "get_dataframe" in reads and reads.isdisjoint(vars(TableVault))
 
 
 def test_no_module_imports_itself_in_a_circle():

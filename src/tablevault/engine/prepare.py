@@ -17,14 +17,11 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.spec import Setup
 from tablevault.errors import BudgetError, BuilderError, NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file
+from tablevault.provenance.sources import NotKnownYet
 from tablevault.store.records import Correction, FormerName, Rename, renames_of
 from tablevault.values.column import Column
 
 Find = Callable[[str, str | None], Source]
-
-
-class NotKnownYet(Exception):
-    """From a `Find` or its sources, when builders are checked ahead of the tables that they read."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """One run over a job's builders."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tablevault.builders.builder import Builder
@@ -8,13 +8,15 @@ from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.source import Source
 from tablevault.engine.calls.caller import Caller
 from tablevault.engine.control import Control
-from tablevault.engine.corrections import CorrectionChecker
-from tablevault.engine.instance import NewInstance
-from tablevault.engine.prepare import Step
+from tablevault.engine.prepare import Step, renames_in
 from tablevault.engine.progress import RunProgress
-from tablevault.provenance.inputs import Inputs
+from tablevault.errors import warn
+from tablevault.provenance.sources import Inputs, edge_of, source_so_far
+from tablevault.provenance.verdicts import Case, Verdicts, VerdictSources
+from tablevault.store.building import InstanceBuilder
 from tablevault.store.instances import Instance
-from tablevault.store.records import Edge, InstanceInfo, TableInfo
+from tablevault.store.notes import Note
+from tablevault.store.records import Correction, Edge, InstanceInfo, TableInfo
 from tablevault.store.unfinished import Job
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Rows
@@ -36,6 +38,17 @@ class Mode:
         return not self.dry and self.choose_rows is None
 
 
+class NewInstance(InstanceBuilder):
+    """The instance that a run is making, one builder after another."""
+
+    carried: Mapping[int, int] = {}
+    """For each row that only `keep_old` keeps: its position in the previous instance."""
+    saved: InstanceInfo | None = None
+    """What the checkpoint has. A plan saves none."""
+
+    source = source_so_far
+
+
 @dataclass(frozen=True)
 class Run:
     """Its parts never change. `instance` and `progress` hold all that does."""
@@ -44,7 +57,8 @@ class Run:
     steps: list[Step]
     inputs: Inputs
     previous: Instance | None
-    corrections: CorrectionChecker
+    corrections: Sequence[Correction]
+    """Those that stand, under today's names of their columns."""
     caller: Caller
     instance: NewInstance
     progress: RunProgress
@@ -71,7 +85,19 @@ class Run:
         return self.instance.info
 
     def resolver(self, step: Step, own: Source | None) -> Resolver:
-        return Resolver(self.inputs.find, step.keywords, own, list(self.instance.columns))
+        return Resolver(self.inputs.find, step.keywords, own, list(self.info.columns))
 
     def edge(self, builder: Builder, place: str, use: Use) -> Edge:
-        return self.inputs.edge(builder.name, place, use, self.instance.digest)
+        return edge_of(builder.name, place, use, self.info.columns)
+
+    def check_verdicts(
+        self, step: Step, uses: Sequence[Use], own: Source, cases: Sequence[Case], into: Verdicts
+    ) -> Verdicts:
+        """Of computed cells, against the cells that this run reads."""
+        renames = renames_in(self.steps) if cases else ()
+        sources = VerdictSources(own, False, self.table.id, renames, uses, self.inputs.latest)
+        return into.check(cases, sources, step.builder.spec.dtypes, self.workspace.objects)
+
+    def warn(self, note: Note) -> None:
+        self.instance.note(note)
+        warn(f"{self.job.table}, {note}")

@@ -7,17 +7,20 @@ import numpy as np
 
 from tablevault.builders.shape import Shape
 from tablevault.provenance.keys import as_executed
+from tablevault.provenance.verdicts import BY_HAND
 from tablevault.store import calls
 from tablevault.store.columns import StoredColumn
+from tablevault.store.corrections import find_corrections
 from tablevault.store.instances import Instance
-from tablevault.store.marks import Mark
+from tablevault.store.marks import Fact, Mark
+from tablevault.store.objects import Objects
+from tablevault.store.patching import patched
 from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Column
 from tablevault.values.failure import Failure, FailureKind
-from tablevault.values.plain import UnstorableError
-from tablevault.writes.corrections.judging import BY_HAND
+from tablevault.values.plain import Artifact, UnstorableError
 
 NOT_COMPUTED = Failure(
     "its builder has not been asked for it; refresh the table to compute it", FailureKind.NOT_MADE
@@ -39,7 +42,7 @@ def computed_cells(
     store: Store, instance: Instance, column: str, under: Mapping[int, Correction]
 ) -> dict[int, Any]:
     """For each row of `under`: the value, or else the `Failure`, that the cell has without its correction."""
-    builder = instance.info.builder(instance.column_info(column).builder)
+    builder = instance.info.maker(column)
     has_calls = builder and not builder.index and (builder.segments or builder.type != "CopyBuilder")
     asked = [row for row, each in under.items() if has_calls and not is_by_hand(each)]
     recorded = _recorded(store, instance, builder, column, asked) if builder and asked else {}
@@ -90,3 +93,23 @@ def _whole_column(store: Store, instance: Instance, record: bytes, place: int) -
         raise FileNotFoundError(executed.info.origin)
     info = WholeResult.decode(record).columns[place]
     return StoredColumn(info, store.layout.objects.joinpath).take(rows)
+
+
+def without_verdicts(objects: Objects, previous: Instance, name: str) -> StoredColumn:
+    """A column as it was given, for an instance that keeps its rows and then checks the verdicts anew."""
+    if (column := previous.lend(objects, name)) is None:
+        raise previous.damage()
+    marks = {
+        r: each for r, each in column.marks.all().items() if isinstance(each, Mark) and each.kind.is_verdict
+    }
+    if not marks:
+        return column
+    held = {row: mark.note for row, mark in marks.items() if mark.state == "corrected"}
+    found = find_corrections(previous.layout, previous.table, list(held.values()))
+    cells: dict[int, Any] = {}
+    facts: dict[int, Fact | None] = dict.fromkeys(marks)
+    for row, correction in ((row, found[note]) for row, note in held.items()):
+        value = tagged.decode(correction.replaced.encode())
+        if type(value) is not Artifact or objects.adopt(value.checksum):
+            cells[row], facts[row] = value, Failure(correction.failure) if correction.failure else None
+    return patched(objects, column, cells, facts)

@@ -1,21 +1,19 @@
 """Find rows by their keys, and name them by their keys."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from tablevault.builders.references.source import Source
-from tablevault.errors import ArgumentError, FormatError, KeyLengthError, NotFoundError, suggest
-from tablevault.provenance.sources import source_of
-from tablevault.store.column_writer import Moved
+from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError, suggest
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.store import Store
 from tablevault.values import hashing, tagged
-from tablevault.values.column import AnyColumn, Column, Rows, chunks, positions
+from tablevault.values.column import Column, Rows, chunks, positions
 from tablevault.values.keys import find_rows, key_text
 from tablevault.values.plain import UnstorableError, named, plain
 from tablevault.values.text import as_text, shorten
@@ -59,7 +57,7 @@ def find_rows_by_key(instance: Instance, keys: Any) -> list[int]:
         return [find_row(instance, keys)]
     listed = list(keys)
     try:
-        rows = rows_with_keys(source_of(instance), [key_text(plain(key)) for key in listed]).tolist()
+        rows = rows_with_keys(InstanceSource(instance), [key_text(plain(key)) for key in listed]).tolist()
     except UnstorableError:
         rows = [-1 for _ in listed]
     return [row if row >= 0 else find_row(instance, key) for row, key in zip(rows, listed, strict=True)]
@@ -116,27 +114,6 @@ def as_executed(store: Store, instance: Instance, rows: Rows) -> tuple[Instance,
     if earlier is instance or earlier.archived:
         return instance, rows
     return earlier, find_rows(earlier.key(), [column.take(rows) for column in instance.stored_key()])
-
-
-def moved_from(
-    previous: Instance | None, names: Sequence[str], key: Sequence[AnyColumn], length: int
-) -> Moved:
-    """Where rows of `previous` are in a table of this key and length. With no key: from either end."""
-
-    def moved(rows: Rows) -> Rows:
-        assert previous is not None
-        if not key or tuple(names) != previous.info.primary_key:
-            return np.concatenate([rows, rows + length - previous.info.rows])
-        with suppress(FormatError, FileNotFoundError):
-            then = previous.stored_key()
-            if rows.max() < length and all(
-                a.identity(rows) == b.identity(rows) for a, b in zip(key, then, strict=True)
-            ):
-                return rows
-            return find_rows(key, [column.take(rows) for column in then]) if length else rows
-        return rows
-
-    return moved
 
 
 def check_sample(sample: object, seed: object) -> None:

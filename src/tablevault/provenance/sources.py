@@ -1,26 +1,76 @@
-"""Open finished instances as the sources that references read."""
+"""Open instances as the sources that references read, and record what was read of them."""
 
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
+from tablevault.errors import NotFoundError
+from tablevault.store import names
+from tablevault.store.building import InstanceBuilder
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.lookup import Snapshot, current_instance, find_selected, find_table, instance_by_id
+from tablevault.store.records import SELF, ColumnInfo, Edge, TableInfo
 from tablevault.store.store import Store
-from tablevault.values.column import Column
+from tablevault.values.column import Column, Frame
 
 
-def source_of(instance: Instance, name: str | None = None) -> Source:
+class InstanceSource(Source):
+    """A finished instance. `written` and `selector` are how a reference named it."""
+
+    def __init__(self, instance: Instance, written: str | None = None, selector: str | None = None) -> None:
+        info, name = instance.info, instance.table.name
+        artifacts = [column.name for column in instance.artifact_columns]
+        super().__init__(name, info.rows, list(info.columns), info.primary_key, instance.stored, artifacts)
+        self.instance, self.written, self.selector = instance, written or name, selector
+
+
+def instance_of(source: Source) -> Instance | None:
+    """None for a metadata table, and for the instance that is being made."""
+    return source.instance if isinstance(source, InstanceSource) else None
+
+
+def source_so_far(
+    instance: InstanceBuilder, more: Collection[str] = (), artifacts: Collection[str] = ()
+) -> Source:
+    """What `self` reads: the columns that an instance has so far, and `more` that are being made."""
     info = instance.info
-    artifacts = [column.name for column in info.schema if column.encoding == "artifact"]
+    with_files = [*(each.name for each in info.schema if each.encoding == "artifact"), *artifacts]
     return Source(
-        name or instance.table.name,
-        info.rows,
-        list(info.columns),
-        info.primary_key,
-        instance.stored,
-        artifacts,
+        info.table, info.rows, [*info.columns, *more], info.primary_key, instance.stored, with_files
     )
+
+
+def edge_of(builder: str | None, place: str, use: Use, own: Mapping[str, ColumnInfo] = {}) -> Edge:
+    """`own` has the columns of the instance being made. One that is not made yet is left out."""
+    source, key = use.source, tuple(use.source.primary_key)
+    edge = Edge(
+        builder=builder,
+        field=place,
+        reference=use.reference,
+        table=SELF,
+        columns={},
+        primary_key=key,
+        whole=use.whole,
+    )
+    if isinstance(source, InstanceSource):
+        info, own = source.instance.info, source.instance.info.columns
+        edge = edge.but(
+            table=source.written, table_id=info.table_id, selector=source.selector, instance_id=info.id
+        )
+    elif source.name.startswith("_"):
+        return edge.but(table=source.name, columns={name: source.column(name).digest for name in use.columns})
+    return edge.but(columns={name: own[name].digest for name in use.columns if name in own})
+
+
+def has_cells_read(instance: Instance, edge: Edge) -> bool:
+    """Whether an instance has the very cells that an edge read, in the same rows.
+
+    The instance that was read may not: `forget` in another vault can have revised it.
+    """
+    known = instance.info.columns
+    return all(name in known and known[name].digest == digest for name, digest in edge.columns.items())
 
 
 def row_columns(instance: Instance | None) -> dict[str, Column]:
@@ -39,7 +89,6 @@ class InstanceCache:
     store: Store
     _instances: dict[str, Instance | None] = field(default_factory=dict)
     _sources: dict[str, Source] = field(default_factory=dict)
-    _owners: dict[Source, Instance] = field(default_factory=dict)
 
     def instance(self, instance_id: str | None) -> Instance | None:
         if instance_id and instance_id not in self._instances:
@@ -48,9 +97,76 @@ class InstanceCache:
 
     def source(self, instance: Instance) -> Source:
         if instance.info.id not in self._sources:
-            source = self._sources[instance.info.id] = source_of(instance)
-            self._owners[source] = instance
+            self._sources[instance.info.id] = InstanceSource(instance)
         return self._sources[instance.info.id]
 
-    def owner(self, source: Source) -> Instance:
-        return self._owners[source]
+    def read_by(self, edge: Edge) -> Instance | None:
+        """The instance that an edge read, unless it is deleted or its rows have shifted since."""
+        found = self.instance(edge.instance_id)
+        return found if found and not found.archived and has_cells_read(found, edge) else None
+
+    def read_or_current(self, edge: Edge) -> Instance | None:
+        found = self.instance(edge.instance_id)
+        return current_instance(self.store, found.table) if found and found.archived else found
+
+
+@dataclass
+class PlannedTables:
+    """In a plan of several tables: what the earlier ones would commit, as far as that is known."""
+
+    instances: dict[tuple[str, str | None], Instance | None] = field(default_factory=dict)
+    """By normal table name and version, None being what readers get. None where the rows are unknown."""
+    new_tables: dict[str, TableInfo] = field(default_factory=dict)
+
+    def find(self, name: str, selector: str | None) -> Instance | None:
+        """None if the plan leaves that table as it is."""
+        if (place := (names.normal(name), selector)) not in self.instances:
+            return None
+        if (found := self.instances[place]) is None:
+            raise NotKnownYet
+        return found
+
+
+class Inputs:
+    def __init__(
+        self,
+        store: Store,
+        metadata: Callable[[str], Frame],
+        snapshot: Snapshot | None = None,
+        hold: Callable[[Instance], bool] = lambda instance: True,
+        planned: PlannedTables | None = None,
+    ) -> None:
+        """`hold` locks an instance against deletion, and says whether it was still there."""
+        self._store = store
+        self._metadata = metadata
+        self._snapshot = snapshot
+        self._hold = hold
+        self._planned = planned or PlannedTables()
+        self._sources: dict[tuple[str, str | None], Source] = {}
+
+    def find(self, name: str, selector: str | None) -> Source:
+        if (name, selector) not in self._sources:
+            if name.startswith("_"):
+                frame = self._metadata(name)
+                source = Source(name, frame.length, list(frame.columns), (), frame.columns.__getitem__)
+            else:
+                instance = self._planned.find(name, selector)
+                while instance is None or not self._hold(instance):
+                    table = find_table(self._store, name, self._snapshot)
+                    instance = find_selected(self._store, table, selector, self._snapshot)
+                self._store.finish_commit()
+                source = InstanceSource(instance, name, selector)
+            self._sources[name, selector] = source
+        return self._sources[name, selector]
+
+    def latest(self, table_id: str) -> list[Source]:
+        """The latest instance of the table with this id, if it has one."""
+        tables = self._snapshot.tables if self._snapshot else self._store.catalog.tables()
+        try:
+            return [self.find(table.name, None) for table in tables if table.id == table_id]
+        except NotFoundError:
+            return []
+
+
+class NotKnownYet(Exception):
+    """From a `Find` or its sources, when builders are checked ahead of the tables that they read."""

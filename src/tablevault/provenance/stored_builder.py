@@ -1,6 +1,6 @@
 """Find what a finished instance's builders read, by resolving their references again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from tablevault.builders.cascade_options import FEATURES, split_off
 from tablevault.builders.references import syntax
@@ -18,44 +19,29 @@ from tablevault.builders.references.source import Source
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
-from tablevault.provenance.sources import InstanceCache
+from tablevault.provenance.flows import passes_rows_on
+from tablevault.provenance.row_maps import (
+    QUERY_FIELD,
+    ReferenceMap,
+    RowMap,
+    SourceCells,
+    copy_maps,
+    query_edge,
+    query_maps,
+    whole_columns,
+)
+from tablevault.provenance.sources import InstanceCache, instance_of
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance
-from tablevault.store.records import READS_FIELD, SELF, BuilderInfo, Edge
-from tablevault.store.traces import sources_of
+from tablevault.store.records import CORRECTIONS_FIELD, READS_FIELD, SELF, BuilderInfo, Edge
+from tablevault.store.traces import Read
 from tablevault.values.column import Rows, positions
 from tablevault.values.wording import counted
 
-QUERY_FIELD, CONDITION_FIELD, WHEN_FIELD = "query", "condition", "when"
+WHEN_FIELD = "when"
+_TABLE_FIELD = "arguments.df"
 _ONE = positions(1)
 _MOST_CELLS = 1000
 """An argument made of more cells is described, and not made again."""
-
-
-@dataclass(frozen=True)
-class SourceCells:
-    """Some cells that one reference read."""
-
-    field: str
-    reference: str
-    table: str
-    columns: Sequence[str]
-    instance: Instance | None
-    """None for a metadata table."""
-    rows: Rows | None = None
-    """None if they can no longer be told."""
-
-    @property
-    def count(self) -> int:
-        return len(self.columns) * (1 if self.rows is None else len(self.rows))
-
-
-def whole_columns(cache: InstanceCache, edge: Edge) -> SourceCells:
-    """All that an edge may have read."""
-    found = cache.instance(edge.instance_id)
-    rows = positions(found.info.rows) if found and not found.archived else None
-    table = found.table.name if found else edge.table
-    return SourceCells(edge.field, edge.reference, table, list(edge.columns), found, rows)
 
 
 @dataclass(frozen=True)
@@ -70,25 +56,21 @@ class _Input:
     """One reference gives all the arguments, and this is one of them."""
 
 
-class BuilderInputs:
-    """What one builder of a finished instance read. With no builder, what its author declared.
-
-    References are resolved against the very instances that were read. Where one of those was deleted,
-    `latest_if_deleted` takes its table's latest instance in its place.
-    """
+class StoredBuilder:
+    """What one builder of a finished instance read. With no builder, what its author declared."""
 
     def __init__(
         self,
         cache: InstanceCache,
         instance: Instance,
         builder: BuilderInfo | None,
-        *,
-        latest_if_deleted: bool = False,
+        source_of: Callable[[Edge], Instance | None] | None = None,
     ) -> None:
+        """References are resolved against the very instances that were read, unless `source_of` gives others."""
         self._cache, self._instance, self._builder = cache, instance, builder
-        self._latest_if_deleted = latest_if_deleted
+        self._source_of, self._is_exact = source_of or cache.read_by, source_of is None
         name, info = builder.name if builder else None, instance.info
-        self._edges = [e for e in info.lineage if e.builder == name and e.field != READS_FIELD]
+        self._edges = [e for e in info.lineage if e.builder == name]
         self.text = instance.builder_texts()[name] if name else ""
         self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
         self.fields = dict(self.file.fields)
@@ -109,13 +91,13 @@ class BuilderInputs:
             )
 
     def _find(self, name: str, selector: str | None) -> Source:
-        edge = next((e for e in self._edges if (e.table, e.selector) == (name, selector)), None)
-        found = self._cache.instance(edge.instance_id) if edge else None
-        if found and found.archived:
-            found = current_instance(self._cache.store, found.table) if self._latest_if_deleted else None
-        if found is None:
+        edges = (
+            e for e in self._edges if (e.table, e.selector) == (name, selector) and e.field != READS_FIELD
+        )
+        found = list(map(self._source_of, edges))
+        if not found or not all(found) or found[0] is None:
             raise NotFoundError(f'what "{name}" held at the time is not kept')
-        return self._cache.source(found)
+        return self._cache.source(found[0])
 
     def _inputs(self) -> Iterator[_Input]:
         for place, is_text in self._builder.inputs.items() if self._builder else ():
@@ -126,23 +108,6 @@ class BuilderInputs:
                 value = value[argument]
             part = parse_text(value) if is_text and isinstance(value, str) else parse_value(value)
             yield _Input(argument or name, name if is_in_mapping else place, part, is_in_mapping)
-
-    def references(self, rows: Rows) -> Iterator[Resolved]:
-        """The inputs' values for `rows`. Of one that cannot be resolved, each reference that can."""
-        for each in self._inputs():
-            try:
-                yield self._resolver.resolve(each.part, rows)
-            except TableReferenceError:
-                for inner in syntax.walk(each.part):
-                    if isinstance(inner, syntax.Reference):
-                        with suppress(TableReferenceError):
-                            yield self._resolver.resolve(inner, rows)
-
-    def resolved_features(self, rows: Rows) -> Resolved | None:
-        """None if its cascade names none, or they can no longer be told."""
-        with suppress(TableReferenceError):
-            return self._resolver.resolve(self.features, rows) if self.features else None
-        return None
 
     @property
     def takes_position(self) -> bool:
@@ -155,25 +120,6 @@ class BuilderInputs:
 
         return any(has(each.part) for each in self._inputs())
 
-    @property
-    def resolved_references(self) -> set[str]:
-        """The text of each reference that has been resolved so far."""
-        return {use.reference for use in self._resolver.uses}
-
-    def is_input(self, edge: Edge) -> bool:
-        """Whether `references` covers an edge. Others come from fields, or from reads through the vault."""
-        return any(each.field == edge.field for each in self._inputs())
-
-    def rows_read(self, edge: Edge) -> Rows | None:
-        """The source rows of a reference that is the same for all rows. None if they cannot be told."""
-        if edge.field in (READS_FIELD, "dependencies", QUERY_FIELD):
-            return None
-        part = parse_value(edge.reference)
-        if syntax.varies(part) or (resolved := self._resolve(part, 0)) is None:
-            return None
-        source = self._find(edge.table, edge.selector)
-        return np.concatenate([positions(0), *(e.rows for e in resolved.reads(0) if e.source is source)])
-
     def uses(self) -> list[Use]:
         """The columns that each of the builder's references names. No cell is read."""
         for each in self._inputs():
@@ -181,76 +127,133 @@ class BuilderInputs:
                 self._resolver.check(each.part)
         return list(self._resolver.uses)
 
-    def of_row(self, row: int) -> tuple[dict[str, Any], list[SourceCells]]:
-        """A row's arguments, and the cells that they were made from."""
-        arguments, found = {}, list[SourceCells]()
+    def arguments(self, row: int, without: str = "") -> dict[str, Any]:
+        """Those of a row's call that can be made again."""
+        arguments, rows = {}, np.array([row], np.int64)
         for given in self._inputs():
-            name, part = given.name, given.part
-            cells = self.cells(given.field, part, row)
-            found += cells
-            if given.field == WHEN_FIELD:
+            if given.field in (WHEN_FIELD, without):
                 continue
+            cells = self.cells(given.field, given.part, row)
             if (count := sum(each.count for each in cells)) > _MOST_CELLS:
                 tables = ", ".join(dict.fromkeys(each.table for each in cells))
-                arguments[name] = f"<{counted(count, 'cell')} of {tables}>"
-            elif (resolved := self._resolve(part, row)) and not resolved.problems:
+                arguments[given.name] = f"<{counted(count, 'cell')} of {tables}>"
+            elif (resolved := self._resolve(given.part, rows)) and not resolved.problems:
                 if given.is_in_mapping:
-                    arguments[name] = self._resolver.constant(part, unwrap=True)[name]
+                    arguments[given.name] = self._resolver.constant(given.part, unwrap=True)[given.name]
                 else:
                     delivery = Delivery(operation=self._resolver.keywords.get("id", "~id~"))
-                    arguments[name] = _plain(next(iter(resolved.values(_ONE, delivery))))
-        return arguments, found + self.dependencies()
-
-    def traced(self, row: int, column: str | None) -> list[SourceCells]:
-        """For a query: the cells that one of its cells was made from, and those that let its row through.
-
-        With no `column`, only the latter.
-        """
-        builder, instance = self._builder, self._instance
-        if builder is None or builder.trace is None:
-            return []
-        rows = self._cache.source(instance).kept("source rows", lambda: instance.source_rows(builder))
-        found = []
-        # Once rows were added or dropped by hand, the stored rows are no longer the query's.
-        for read in sources_of(builder.trace, rows, None if instance.info.by_hand else row, column):
-            edge = next(
-                each for each in self._edges if (each.table, each.selector) == (read.table, read.selector)
-            )
-            field = QUERY_FIELD if read.role == "value" else CONDITION_FIELD
-            cells = replace(whole_columns(self._cache, edge), field=field, columns=read.columns)
-            is_known = read.rows is not None and cells.rows is not None
-            found.append(replace(cells, rows=np.array(read.rows, np.int64)) if is_known else cells)
-        return found
-
-    def dependencies(self) -> list[SourceCells]:
-        declared = {edge.reference for edge in self._edges if edge.field == "dependencies"}
-        return [
-            cells for text in sorted(declared) for cells in self.cells("dependencies", parse_value(text), 0)
-        ]
+                    arguments[given.name] = _plain(next(iter(resolved.values(_ONE, delivery))))
+        return arguments
 
     def cells(self, place: str, part: syntax.Part, row: int) -> list[SourceCells]:
-        """Each reference is resolved by itself, so that one deleted source hides no other."""
-        if isinstance(part, syntax.Text | syntax.Items | syntax.Entries):
-            return [cells for inner in syntax.children(part) for cells in self.cells(place, inner, row)]
-        text = part.text if isinstance(part, syntax.Reference) else "<<self.key>>"
-        if (resolved := self._resolve(part, row)) is None:
-            if not isinstance(part, syntax.Reference):
-                return []
-            nested = (each for each in syntax.children(part) if not isinstance(each, syntax.OwnKey))
-            return [*self._lost(place, part), *(c for each in nested for c in self.cells(place, each, row))]
-        reads = [(self._cache.owner(read.source), read) for read in resolved.reads(0)]
-        # The cell that a lookup found comes before the cells that it was looked up by.
+        """Those that one field read for one row."""
         return [
-            SourceCells(place, text, of.table.name, read.columns, of, read.rows) for of, read in reads[::-1]
+            cells for each in self._maps(place, part, np.array([row], np.int64)) for cells in each.sources(0)
         ]
 
-    def _resolve(self, part: syntax.Part, row: int) -> Resolved | None:
-        if self._has_changed(part):
-            return None
-        try:
-            return self._resolver.resolve(part, np.array([row], np.int64))
-        except TableReferenceError:
-            return None
+    def row_maps(self, rows: Rows) -> Iterator[RowMap]:
+        """A map for all that it read. What only a verdict looks at is left out."""
+        covered = {each.field for each in self._inputs()} | {CORRECTIONS_FIELD}
+        yield from self.input_maps(rows)
+        yield from (traced := list(self.query_maps(rows)))
+        for edge in self._edges:
+            if edge.field in covered or any(edge in each.edges for each in traced):
+                continue
+            if edge.field in (READS_FIELD, QUERY_FIELD):
+                yield RowMap(read=whole_columns(self._cache, edge), edges=[edge])
+            else:
+                yield from self._maps(edge.field, parse_value(edge.reference), rows)
+
+    def input_maps(self, rows: Rows) -> Iterator[RowMap]:
+        """For the inputs that are resolved for each call."""
+        for given in self._inputs():
+            maps = self._maps(given.field, given.part, rows)
+            is_table = given.field == _TABLE_FIELD and isinstance(given.part, syntax.Reference)
+            if is_table and self._builder and passes_rows_on(self._builder) and (table := next(maps, None)):
+                options = self.arguments(0, without=_TABLE_FIELD)
+                yield from copy_maps(self._cache, self._instance, self._builder, table, options, rows)
+                if isinstance(table, ReferenceMap):
+                    maps = self._inner_maps(given.field, given.part, rows)
+            yield from maps
+
+    def query_maps(self, rows: Rows) -> Iterator[RowMap]:
+        builder, instance = self._builder, self._instance
+        if builder is None or (trace := builder.trace) is None:
+            return iter(())
+        if trace.is_local_to_groups is None:
+            from tablevault.builders.sql.running import with_locality
+
+            trace = with_locality(trace, str(self.fields.get(QUERY_FIELD, "")))
+        numbers = self._cache.source(instance).kept("source rows", lambda: instance.source_rows(builder))
+        # Once rows were added or dropped by hand, or kept from earlier, the stored rows may not be the query's.
+        if instance.info.by_hand or builder.settings.get("keep_old") or len(numbers) != instance.info.rows:
+            numbers = pa.table({})
+
+        def whole(read: Read) -> tuple[Edge, SourceCells]:
+            edge = query_edge(instance.info, builder, read)
+            cells, found = whole_columns(self._cache, edge), self._source_of(edge)
+            return edge, replace(cells, instance=found, rows=positions(found.info.rows)) if found else cells
+
+        return query_maps(trace, instance.info, numbers.take(rows) if numbers.num_columns else numbers, whole)
+
+    def dependencies(self) -> list[SourceCells]:
+        declared = sorted({edge.reference for edge in self._edges if edge.field == "dependencies"})
+        return [cells for text in declared for cells in self.cells("dependencies", parse_value(text), 0)]
+
+    def _maps(self, place: str, part: syntax.Part, rows: Rows) -> Iterator[RowMap]:
+        """Each reference is resolved by itself, so that one deleted source hides no other."""
+        if not isinstance(part, syntax.Reference | syntax.OwnKey):
+            yield from self._inner_maps(place, part, rows)
+            return
+        instance, info = self._instance, self._instance.info
+        text = part.text if isinstance(part, syntax.Reference) else "<<self.key>>"
+        texts = [each.text for each in syntax.walk(part) if isinstance(each, syntax.Reference)]
+        edges = [
+            e
+            for name in dict.fromkeys([text, *texts])
+            for e in self._edges
+            if (e.field, e.reference) == (place, name)
+        ]
+        facts: dict[str, Any] = (
+            {"role": "value", "feeds": self._builder.columns} if self._builder and syntax.varies(part) else {}
+        )
+        is_there = all(edge.table == SELF or self._source_of(edge) for edge in edges)
+        if is_there and (resolved := self._resolve(part, rows)):
+            uses = (use for use in self._resolver.uses if use.by_position and use.reference in texts)
+            others = [of for use in uses if (of := instance_of(use.source)) and of.info.id != info.id]
+            read = SourceCells(place, text, instance.table.name, (), None)
+            has_moved = bool(info.unsettled or info.by_hand)
+            yield ReferenceMap(
+                read=read,
+                edges=edges,
+                resolved=resolved,
+                positional=others,
+                has_moved=has_moved,
+                is_local=not others,
+                **facts,
+            )
+        elif isinstance(part, syntax.Reference):
+            for edge in (each for each in edges if each.reference == text):
+                # An edge lists the columns that were asked for, and then those that found the row.
+                asked = list(edge.columns)[: len(part.columns or edge.columns)]
+                read = replace(whole_columns(self._cache, edge), columns=asked, rows=None)
+                read = (
+                    replace(read, table=instance.table.name, instance=instance)
+                    if edge.table == SELF
+                    else read
+                )
+                yield RowMap(read=read, edges=[edge], is_keyed=syntax.OwnKey() in part.conditions, **facts)
+            yield from self._inner_maps(place, part, rows)
+
+    def _inner_maps(self, place: str, part: syntax.Part, rows: Rows) -> Iterator[RowMap]:
+        for inner in syntax.children(part):
+            if not (isinstance(part, syntax.Reference) and isinstance(inner, syntax.OwnKey)):
+                yield from self._maps(place, inner, rows)
+
+    def _resolve(self, part: syntax.Part, rows: Rows) -> Resolved | None:
+        with suppress(TableReferenceError):
+            return None if self._is_exact and self._has_changed(part) else self._resolver.resolve(part, rows)
+        return None
 
     def _has_changed(self, part: syntax.Part) -> bool:
         """In an edit, own cells and positions may not be those that the builder saw."""
@@ -264,17 +267,6 @@ class BuilderInputs:
         now = {column.name: column.digest for column in info.schema}
         own = (edge for edge in self._edges if edge.table == SELF and edge.reference in texts)
         return any(now.get(name) != digest for edge in own for name, digest in edge.columns.items())
-
-    def _lost(self, place: str, reference: syntax.Reference) -> Iterator[SourceCells]:
-        """The columns of a reference whose rows can no longer be told."""
-        for edge in self._edges:
-            if (edge.field, edge.reference) == (place, reference.text):
-                # An edge lists the columns that were asked for, and then those that found the row.
-                asked = list(edge.columns)[: len(reference.columns or edge.columns)]
-                cells = replace(whole_columns(self._cache, edge), columns=asked, rows=None)
-                if edge.table == SELF:
-                    cells = replace(cells, table=self._instance.table.name, instance=self._instance)
-                yield cells
 
 
 def _plain(value: Any) -> Any:

@@ -14,10 +14,11 @@ from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.inputs import Inputs
+from tablevault.provenance.sources import Inputs, edge_of
 from tablevault.reads.metadata import metadata_frame
 from tablevault.reads.processes import find_operation
 from tablevault.reads.recorded import edge_to, edge_to_metadata, frame_content, saw
+from tablevault.reads.unfinished import partial_frame
 from tablevault.store import descriptions, names, tables
 from tablevault.store.artifacts import in_whole_folder, whole_folder
 from tablevault.store.instances import Instance
@@ -27,7 +28,6 @@ from tablevault.store.records import UNFINISHED
 from tablevault.store.scanning import read_span
 from tablevault.store.store import Store
 from tablevault.values.column import Frame, Rows, is_consecutive, positions
-from tablevault.writes.running.partial import partial_frame
 
 RowChoice = int | slice | Sequence[int] | None
 
@@ -123,7 +123,7 @@ def resolve(actor: Actor, reference: str) -> Any:
     inputs = Inputs(actor.store, partial(metadata_frame, actor.store), take_snapshot(actor.store))
     resolver = Resolver(inputs.find, {"author": actor.author})
     value = resolver.constant(part)
-    edges = (inputs.edge(None, "", use, lambda name: None) for use in list(resolver.uses))
+    edges = (edge_of(None, "", use) for use in list(resolver.uses))
     saw(edges, lambda: list(resolver.resolve(part, positions(1)).tokens(positions(1))))
     return value
 

@@ -78,7 +78,7 @@ def _pair(store: Store, table: TableInfo, old: str | None, new: str | None) -> t
 
 def _as_computed(store: Store, instance: Instance, name: str) -> dict[int, Any]:
     """What the builder gave where an author's value stands. A cell never asked for is not made."""
-    if not (ids := {row: mark.note for row, mark in instance.marks(name) if mark.holds}):
+    if not (ids := {row: mark.note for row, mark in instance.marks(name) if mark.kind.holds}):
         return {}
     history = {each.id: each for each in correction_history(instance.layout, instance.table)}
     return computed_cells(store, instance, name, {row: history[each] for row, each in ids.items()})

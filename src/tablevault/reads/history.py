@@ -42,7 +42,7 @@ def marks(store: Store, name: str, instance_id: str | None) -> pd.DataFrame:
         {
             "row": row,
             "column": column,
-            "state": "conflict" if mark.holds and mark.note in conflicts else mark.state,
+            "state": "conflict" if mark.kind.holds and mark.note in conflicts else mark.state,
             "note": mark.note,
         }
         for column in instance.info.columns

@@ -30,7 +30,7 @@ from tablevault.store import names, tables
 from tablevault.store.corrections import correction_history, open_conflicts
 from tablevault.store.ending import as_it_stands, recover
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, version_read
+from tablevault.store.lookup import all_instances, current_instance, version_read
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
@@ -174,18 +174,6 @@ def metadata_frame(store: Store, name: str, columns: Collection[str] | None = No
             column = frame.columns[each]
             frame.columns[each] = replace(column, array=pa.chunked_array([unquoted(column.flat)]))
     return frame
-
-
-def all_instances(store: Store) -> list[Instance]:
-    """Oldest first, the deleted ones too."""
-    with store.catalog.atomic(write=False):
-        known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
-        found = [
-            Instance(store.layout, known[info.table_id], info, archived)
-            for archived in (False, True)
-            for info in store.catalog.instances(archived=archived)
-        ]
-    return sorted(found, key=lambda instance: instance.info.sequence)
 
 
 def _table_names(store: Store) -> dict[str | None, str]:
@@ -374,7 +362,7 @@ def _states(instance: Instance) -> dict[str, str]:
         mark.note: "applied" if mark.state == "corrected" else mark.state
         for name in instance.info.columns
         for _, mark in instance.marks(name)
-        if mark.is_correction
+        if mark.kind.is_verdict
     }
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 
 from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.provenance.keys import check_sample, key_texts, rows_with_keys, sample_of, unbroken_start
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
@@ -38,7 +38,7 @@ class _Keys:
 
 @lru_cache(maxsize=8)
 def _sample(keys: _Keys, count: int, seed: int) -> Rows:
-    return sample_of(source_of(keys.instance), count, seed)
+    return sample_of(InstanceSource(keys.instance), count, seed)
 
 
 def verdicts(
@@ -56,7 +56,7 @@ def verdicts(
     instance = latest if instance_id is None else find_instance(store, table, instance_id)
     other = None if against is None else find_instance(store, table, against)
     instance.column_info(column)
-    states = {row: mark.state for row, mark in latest.marks(column) if mark.holds}
+    states = {row: mark.state for row, mark in latest.marks(column) if mark.kind.holds}
     if sample is None:
         rows = sorted(states)
     else:
@@ -110,7 +110,7 @@ def _is_skewed(
     own, builder = _rows_in(instance, latest, np.array(rows, np.int64)), instance.info.builder(info.builder)
     marks = map(as_mark, instance.stored(column).marks.at(own).values())
     count = sum(
-        mark.state == "predicted" or (mark.holds and bool(prediction_under(builder, history[mark.note])))
+        mark.state == "predicted" or (mark.kind.holds and bool(prediction_under(builder, history[mark.note])))
         for mark in marks
     )
     return statistics.is_too_few(count, len(rows), info.predicted / instance.info.rows)
@@ -121,7 +121,7 @@ def _rows_in(instance: Instance, latest: Instance, rows: Rows) -> Rows:
     return (
         rows
         if instance is latest
-        else rows_with_keys(source_of(instance), key_texts(source_of(latest), rows))
+        else rows_with_keys(InstanceSource(instance), key_texts(InstanceSource(latest), rows))
     )
 
 
@@ -141,7 +141,7 @@ def _answers(
     cells = dict(zip(present.tolist(), instance.stored(column).values(present), strict=True))
     marks = {row: marks[row] for row in cells if row in marks}
     cells |= {row: Failure(mark.note) for row, mark in marks.items() if mark.state == "failed"}
-    held = {row: history[mark.note] for row, mark in marks.items() if mark.holds}
+    held = {row: history[mark.note] for row, mark in marks.items() if mark.kind.holds}
     cells |= computed_cells(store, instance, column, held)
     pairs = zip(rows.tolist(), own.tolist(), strict=True)
     return {row: cells[at] for row, at in pairs if at >= 0 and cells[at] is not NOT_COMPUTED}

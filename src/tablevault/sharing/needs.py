@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tablevault.sharing.records import SharedInstance
+from tablevault.store.attachments import archived_files
 from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
-from tablevault.store.instances import Instance, archived_files
+from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
 from tablevault.store.records import SegmentInfo, TableInfo
 from tablevault.store.shared import Item

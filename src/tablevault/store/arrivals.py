@@ -10,12 +10,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tablevault.errors import FormatError
-from tablevault.store import packing, parts
+from tablevault.store import packing
+from tablevault.store.catalog import Catalog
 from tablevault.store.column_writer import ColumnWriter, put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
+from tablevault.store.patching import RowOrder, taken
 from tablevault.store.records import Arrivals, ColumnInfo, Record
 from tablevault.values.column import Column, Rows
 
@@ -96,17 +97,46 @@ def lend_arrivals(instance: Instance, objects: Objects) -> tuple[StoredColumn, S
     """Its `rows` and `deliveries`, whose files an operation may then share."""
     if not (arrivals := instance.info.arrivals):
         return None
-    files = (file for info in arrivals.columns for file in parts.own_files(info))
-    if not instance.pin(objects) or not all(objects.adopt(each, instance.path_of(each)) for each in files):
-        raise FormatError(
-            f'instance {instance.info.id} of "{instance.table.name}" is damaged; verify() names the files'
-        )
+    instance.require_linked(objects, instance.info.part(()).but(arrivals=arrivals))
     return StoredColumn(arrivals.rows, objects.find), StoredColumn(arrivals.deliveries, objects.find)
 
 
-def arrivals_at(instance: Instance, objects: Objects, rows: Rows | None) -> Arrivals | msgspec.UnsetType:
-    """For an instance that has these of its rows, or all for None. -1 stands for a row from elsewhere."""
-    if (lent := lend_arrivals(instance, objects)) is None or rows is None:
-        return instance.info.arrivals
-    numbers = put_slices(objects, "row", as_cells(_numbers(lent[0].take(rows))), lent[0])
-    return Arrivals(numbers.info, lent[1].info)
+def recorded_arrivals(catalog: Catalog, instance: Instance, objects: Objects) -> Arrivals:
+    """Among an operation's objects, also for an instance that has no record of them."""
+    if lent := lend_arrivals(instance, objects):
+        return Arrivals(lent[0].info, lent[1].info)
+    rows = put_slices(objects, "row", as_cells(np.zeros(instance.info.rows, np.int64)))
+    return Arrivals(rows.info, put_deliveries(objects, earlier_deliveries(catalog, instance)))
+
+
+def arrivals_at(objects: Objects, own: Arrivals, order: RowOrder, other: Arrivals | None) -> Arrivals:
+    """For rows that were taken from one instance, or from two. Their files are among the objects."""
+    rows, deliveries = (StoredColumn(each, objects.find) for each in own.columns)
+    if other is None:
+        return own.but(rows=taken(objects, rows, order).info)
+    numbers, theirs = (StoredColumn(each, objects.find).whole() for each in other.columns)
+    places = {text: at for at, text in enumerate(deliveries.whole().values())}
+    more = [text for text in dict.fromkeys(theirs.values()) if text not in places]
+    places |= {text: at for at, text in enumerate(more, len(deliveries))}
+    renumbered = np.array([*map(places.__getitem__, theirs.values()), -1], np.int64)[_numbers(numbers)]
+    added = put_slices(objects, "row", as_cells(renumbered))
+    return Arrivals(
+        taken(objects, rows, order, added).info, put_deliveries(objects, list(map(_decode, more)), deliveries)
+    )
+
+
+def earlier_deliveries(catalog: Catalog, previous: Instance) -> list[Delivery]:
+    """An instance with no record of them, such as the first release's, had one: the write that made it."""
+    if previous.info.arrivals:
+        return read_deliveries(previous)
+    made = previous.info.unedited or ""
+    info = catalog.instance(made) or catalog.instance(made, archived=True) or previous.info
+    for source in info.sources[:1]:
+        checksum = None if source.folder else source.checksum
+        return [Delivery(operation=info.operation, path=source.path, checksum=checksum, folder=source.folder)]
+    return [Delivery(operation=info.operation)]
+
+
+def earlier_numbers(previous: Instance, rows: Rows) -> Rows:
+    """The place of each row's among `earlier_deliveries`, or -1."""
+    return delivery_numbers(previous, rows) if previous.info.arrivals else np.zeros(len(rows), np.int64)

@@ -15,11 +15,12 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from tablevault.errors import FormatError
-from tablevault.store import disk, names, system
+from tablevault.store import disk, system
+from tablevault.store.attachments import file_stem
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance, added_folder
 from tablevault.store.layout import SHARED_FILES
-from tablevault.store.records import ColumnInfo, InstanceInfo, TableInfo
+from tablevault.store.records import InstanceInfo, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame, folded
@@ -27,10 +28,6 @@ from tablevault.values.column import Column, Frame, folded
 IN_EACH_INSTANCE = 12
 LINKED_AGAIN = 256
 """If a table of up to so many rows changes its artifacts, they all get a new folder."""
-
-
-def file_stem(number: int, column: ColumnInfo) -> str:
-    return f"{number:04}-{names.slug(column.name)}"
 
 
 @dataclass(frozen=True)
@@ -68,6 +65,15 @@ def stage_artifacts(
         system.sync(disk.folders_of(root))
     info = info.but(shared_files=msgspec.UNSET if is_own else name, added_files=msgspec.UNSET)
     return info, StagedArtifacts(set(files.values()), None if is_own else (root, name))
+
+
+def place_own_artifacts(workspace: Workspace, info: InstanceInfo, folder: Path) -> None:
+    """For a revision, which only loses files. The sweep takes those from the folders that are shared."""
+    if not info.shared_files:
+        (folder / "artifacts").mkdir()
+        for column in info.schema:
+            for files in workspace.column(column).artifacts() if column.encoding == "artifact" else ():
+                workspace.place(files, folder / "artifacts" / column.folder)
 
 
 def _sharing(

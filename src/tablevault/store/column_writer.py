@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tablevault.errors import FormatError
 from tablevault.store import packing
-from tablevault.store.columns import Marked, StoredColumn
+from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import Fact, Mark, with_marks
 from tablevault.store.objects import Objects
 from tablevault.store.parts import Part, PartList, Patch, put_part, schema_of
@@ -296,18 +296,3 @@ def put_slices(
         for cells in given:
             writer.add(cells)
         return writer.finish(marks)
-
-
-def put_column(
-    objects: Objects,
-    name: str,
-    marked: Marked,
-    like: StoredColumn | None = None,
-    *,
-    moved: Moved = lambda rows: rows,
-    is_key: bool = False,
-) -> ColumnInfo:
-    """Store a column that is in memory."""
-    return put_slices(
-        objects, name, [marked.column], like, marks=marked.marks, moved=moved, is_key=is_key
-    ).info

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
@@ -29,14 +29,6 @@ from tablevault.values.pieces import Pieces
 _READ_WHOLE = 8 << 20
 """A larger file, which only format 1 has, is read a row group at a time."""
 _NAMED = pa.struct({"name": pa.large_string(), "checksum": pa.large_string()})
-
-
-@dataclass(frozen=True)
-class Marked:
-    """A column with its marks. Failed cells are in the column itself."""
-
-    column: Column
-    marks: Mapping[int, Mark] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -222,10 +214,6 @@ class StoredColumn:
         with ThreadPoolExecutor(min(8, system.usable_cores())) as pool:
             arrays = list(pool.map(partial(self._load, self._layout), range(len(self._layout))))
         return replace(self.blank, array=pa.chunked_array(arrays), failed=self.failed)
-
-    def marked(self) -> Marked:
-        marks = {row: fact for row, fact in self.marks.all().items() if isinstance(fact, Mark)}
-        return Marked(self.whole(), marks)
 
     def values(self, rows: Rows) -> list[Any]:
         cells = self._bare(rows)

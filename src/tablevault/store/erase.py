@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from tablevault.errors import FormatError
 from tablevault.store import calls, disk
+from tablevault.store.attachments import archived_files
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.corrections import artifacts_of, standing_corrections
-from tablevault.store.instances import Instance, archived_files
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store

@@ -11,24 +11,17 @@ import pyarrow as pa
 
 from tablevault.errors import FormatError, NotFoundError, suggest
 from tablevault.store import disk, parts
-from tablevault.store.columns import Marked, StoredColumn
+from tablevault.store.attachments import DATA_FOLDERS, Attachment, attachments
+from tablevault.store.columns import StoredColumn
 from tablevault.store.layout import Layout
 from tablevault.store.marks import Mark, as_mark
 from tablevault.store.moving import locate
 from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins, read_origin, read_origins
-from tablevault.store.parquet import read_by_row
+from tablevault.store.parquet import read_rows_table
 from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, TableInfo
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
-
-DATA_FOLDERS = ("data", "artifacts", "manifests", "marks", "blocks", "arrivals", "cascades")
-"""What deleting an instance removes. The rest moves to the archive."""
-
-
-def archived_files(info: InstanceInfo) -> dict[str, str]:
-    """The checksum of each file that outlasts an instance's deletion, by its path."""
-    return {name: sum_ for name, sum_ in info.checksums.items() if name.partition("/")[0] not in DATA_FOLDERS}
 
 
 @dataclass(frozen=True)
@@ -88,9 +81,6 @@ class Instance:
         folders = {name: added_folder(root, name, checksum) for name, checksum in artifacts.items()}
         return {name: folder for name, folder in folders.items() if os.path.isdir(folder)}
 
-    def marked(self, name: str) -> Marked:
-        return self.stored(name).marked()
-
     def column(self, name: str) -> Column:
         return self.stored(name).whole()
 
@@ -129,7 +119,7 @@ class Instance:
     def source_rows(self, builder: BuilderInfo) -> pa.Table:
         """For each row that a query made, the numbers of its source rows."""
         checksum = builder.source_rows
-        return pa.concat_tables(read_by_row(checksum, self.path_of)[1]) if checksum else pa.table({})
+        return read_rows_table(checksum, self.path_of) if checksum else pa.table({})
 
     def _texts(self, folder: str) -> dict[str, str]:
         listed = (name for name in self.info.checksums if name.startswith(f"{folder}/"))
@@ -169,15 +159,27 @@ class Instance:
                 added = self._added(files)
                 yield from ((Path(added.get(name, folder), name), sum_) for name, sum_ in files.items())
 
+    def lists(self) -> Iterator[tuple[Attachment, Iterable[str]]]:
+        """Each of its files that lists others, and the files that it lists. Those are read on demand."""
+
+        def listed(file: Attachment) -> Iterator[str]:
+            path_of = self.path_of if self.path_of(file.checksum).exists() else self.listed_path
+            yield from file.listed(path_of)
+
+        for file in attachments(self.info) if self._lists else ():
+            if file.checksum in self._lists and (
+                file.kind.is_archived or self.is_pinned or not self.archived
+            ):
+                yield file, listed(file)
+
+    @cached_property
+    def _lists(self) -> set[str]:
+        files = self.info.checksums.items()
+        return {sum_ for name, sum_ in files if name.endswith(".json") and not name.startswith("manifests/")}
+
     def listed_files(self) -> Iterator[str]:
         """The objects that its own files list: the parts of what is too long for one file."""
-        files = self.info.checksums if self.is_pinned or not self.archived else archived_files(self.info)
-        for name, checksum in files.items():
-            if _is_list(name):
-                path_of = self.path_of if self.path_of(checksum).exists() else self.listed_path
-                is_column = name.startswith(("data/", "arrivals/"))
-                listed = parts.listed_parts if is_column else parts.listed_ranges
-                yield from listed(checksum, path_of)
+        return (checksum for _, listed in self.lists() for checksum in listed)
 
     def locate(self, stored_path: str) -> str:
         """Where a file or folder that it names is now."""
@@ -199,68 +201,55 @@ class Instance:
 
     def pin(self, objects: Objects) -> bool:
         """Keep the objects that its files list in the vault, for an operation. False if it was deleted."""
-        if self.info.shared_files or any(map(_is_list, self.info.checksums)):
+        if self.info.shared_files or self._lists:
             objects.pin(self.info.id)
         return self.folder.is_dir()
 
     def lend(self, objects: Objects, name: str) -> StoredColumn | None:
         """A column whose files an operation may share. None if there is no such column, or it is damaged."""
-        info = self.info.columns.get(name)
-        is_held = info and self.pin(objects) and self._adopt(objects, parts.own_files(info))
-        return StoredColumn(info, objects.find) if info and is_held else None
+        if (info := self.info.columns.get(name)) is None or not self.pin(objects):
+            return None
+        is_held = all(objects.adopt(each, self.path_of(each)) for each in parts.own_files(info))
+        return StoredColumn(info, objects.find) if is_held else None
 
-    def _adopt(self, objects: Objects, checksums: Iterable[str | None]) -> bool:
-        return all(objects.adopt(checksum, self.path_of(checksum)) for checksum in checksums if checksum)
-
-    def link_into(
-        self,
-        objects: Objects,
-        wanted: Sequence[ColumnInfo],
-        builders: Sequence[BuilderInfo] = (),
-        *,
-        checks_all: bool = True,
-    ) -> bool:
-        """Let an operation share some columns' and builders' files. False if one is damaged.
+    def link_into(self, objects: Objects, part: InstanceInfo, *, checks_all: bool = True) -> bool:
+        """Let an operation share the files of `part`, which is some of its `info`. False if one is damaged.
 
         Without `checks_all`, the files that are only listed, however many, are not looked at.
         """
-        tables = [checksum for each in builders for checksum in each.row_files.values()]
-        own = [*(file for info in wanted for file in parts.own_files(info)), *tables]
-        if not self.pin(objects) or not self._adopt(objects, [*own, *(each.blocks for each in builders)]):
+        files = list(attachments(part))
+        if not self.pin(objects) or not all(self._adopt(objects, each) for each in files):
             return False
-        if checks_all:
-            listed = [file for info in wanted for file in parts.listed_files(info, objects.find)]
-            listed += [file for each in tables for file in parts.listed_ranges(each, objects.find)]
-            if not all(map(objects.is_there, listed)):
-                return False
-        with_files = [info for info in wanted if info.encoding == "artifact"]
-        if self.info.shared_files:
-            stored = (StoredColumn(info, objects.find) for info in with_files if checks_all)
-            return all(
-                objects.is_there(sum_)
-                for each in stored
-                for files in each.artifacts()
-                for sum_ in files.values()
-            )
-        return all(
-            objects.adopt(checksum, f"{self.artifact_folder / info.folder}/{name}", quick=True)
-            for info in with_files
-            for files in StoredColumn(info, objects.find).artifacts()
-            for name, checksum in files.items()
+        if checks_all and not all(
+            objects.is_there(sum_) for each in files for sum_ in each.listed(objects.find)
+        ):
+            return False
+        artifacts = (
+            (f"{self.artifact_folder / info.folder}/{name}", checksum)
+            for info in part.schema
+            if info.encoding == "artifact"
+            for listed in StoredColumn(info, objects.find).artifacts()
+            for name, checksum in listed.items()
         )
+        if self.info.shared_files:
+            return not checks_all or all(objects.is_there(checksum) for _, checksum in artifacts)
+        return all(objects.adopt(checksum, path, quick=True) for path, checksum in artifacts)
 
-    def require_linked(
-        self, objects: Objects, wanted: Sequence[ColumnInfo], builders: Sequence[BuilderInfo] = ()
-    ) -> None:
-        if not self.link_into(objects, wanted, builders, checks_all=False):
-            raise FormatError(
-                f'instance {self.info.id} of "{self.table.name}" is damaged; verify() names the files'
-            )
+    def _adopt(self, objects: Objects, file: Attachment) -> bool:
+        if objects.adopt(file.checksum, self.path_of(file.checksum)):
+            return True
+        if file.kind.form == "text":  # git may have changed its line ends, which reading it undoes
+            objects.put_bytes(self.text(file.path(self.path_of)).encode())
+        return file.kind.form == "text"
 
+    def require_linked(self, objects: Objects, part: InstanceInfo) -> None:
+        if not self.link_into(objects, part, checks_all=False):
+            raise self.damage()
 
-def _is_list(name: str) -> bool:
-    """Whether a file of an instance lists objects that the instance has no link to."""
-    return name.endswith(".json") and not name.startswith("manifests/")
+    def damage(self) -> FormatError:
+        return FormatError(
+            f'instance {self.info.id} of "{self.table.name}" is damaged; verify() names the files'
+        )
 
 
 def added_folder(root: str, name: str, checksum: str) -> str:

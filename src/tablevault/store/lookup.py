@@ -164,3 +164,15 @@ def _why_none(store: Store, table: TableInfo, version: str | None) -> str:
             )
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
     return f'table "{table.name}" has no instance{which} yet; {way_out} first'
+
+
+def all_instances(store: Store) -> list[Instance]:
+    """Oldest first, the deleted ones too."""
+    with store.catalog.atomic(write=False):
+        known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
+        found = [
+            Instance(store.layout, known[info.table_id], info, archived)
+            for archived in (False, True)
+            for info in store.catalog.instances(archived=archived)
+        ]
+    return sorted(found, key=lambda instance: instance.info.sequence)

@@ -1,4 +1,4 @@
-"""The marks on a column's cells, in one file for each range of rows that has any."""
+"""The states that a cell can be in, and the marks that store them: one file for each range of rows."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -18,8 +18,41 @@ from tablevault.values.column import Rows
 from tablevault.values.failure import Failure, FailureKind
 from tablevault.values.text import printable
 
-State = Literal["failed", "corrected", "confirmed", "lapsed", "written", "predicted"]
-_COUNTED = ("failed", "corrected", "confirmed", "predicted")
+
+@dataclass(frozen=True, kw_only=True)
+class CellState:
+    """What a state means. Code asks this, and does not test the state's name."""
+
+    is_verdict: bool = False
+    """The mark's note is the id of a correction or a confirmation."""
+    holds: bool = False
+    """An author's verdict stands in the cell."""
+    is_answer: bool = False
+    """The value is what the cell's own call gave, so it counts as the model's."""
+    is_counted: bool = True
+    """An instance's description says how many of each column's cells have it."""
+    sign: str = ""
+    tone: Literal["bad", "edit", "good", "warn", "muted"] | None = "muted"
+    """Its colour on the review page. With none, the page does not set such cells apart."""
+    queue: Literal["always", "if any"] | None = None
+    """When the review page offers to go through such cells."""
+
+
+STATES = {
+    "failed": CellState(sign="✕", tone="bad", queue="always"),
+    "corrected": CellState(is_verdict=True, holds=True, sign="✎", tone="edit"),
+    "confirmed": CellState(is_verdict=True, holds=True, sign="✓", tone="good"),
+    "lapsed": CellState(
+        is_verdict=True, is_answer=True, is_counted=False, sign="↺", tone="warn", queue="always"
+    ),
+    "conflict": CellState(
+        is_verdict=True, holds=True, is_counted=False, sign="⇄", tone="warn", queue="if any"
+    ),
+    "predicted": CellState(sign="≈", queue="if any"),
+    "written": CellState(is_counted=False, tone=None),
+}
+"""The names are stored, except `conflict`, which reads give for a verdict that another one disputes."""
+COUNTED = tuple(name for name, state in STATES.items() if state.is_counted)
 RANGE = 8192
 _KINDS = b"tablevault.failures"
 """In a marks file: the kinds of its failed cells in row order, as `[kind, how many in a row]`."""
@@ -29,17 +62,12 @@ _KINDS = b"tablevault.failures"
 class Mark:
     """A fact about one cell. The note is a cause, a correction's or operation's id, or a prediction."""
 
-    state: State
+    state: str
     note: str
 
     @property
-    def holds(self) -> bool:
-        """Whether an author's value stands in the cell, by a correction or a confirmation."""
-        return self.state in ("corrected", "confirmed")
-
-    @property
-    def is_correction(self) -> bool:
-        return self.holds or self.state == "lapsed"
+    def kind(self) -> CellState:
+        return STATES[self.state]
 
     @staticmethod
     def of(correction: Correction) -> "Mark":
@@ -91,7 +119,7 @@ class StoredMarks:
 
 def with_marks(objects: Objects, info: ColumnInfo, facts: Mapping[int, Fact]) -> ColumnInfo:
     """The column with just these marks."""
-    bare = info.but(marks=None, **dict.fromkeys(_COUNTED, 0))
+    bare = info.but(marks=None).with_counts(dict.fromkeys(COUNTED, 0))
     return with_marks_changed(objects, bare, facts) if facts else bare
 
 
@@ -100,7 +128,7 @@ def with_marks_changed(objects: Objects, info: ColumnInfo, changes: Mapping[int,
     before = StoredMarks(info.marks, objects.find)
     is_split = before.ranges.rows == RANGE
     files = dict(before.ranges.files) if is_split else {}
-    counts = Counter({state: getattr(info, state) for state in _COUNTED})
+    counts = Counter({state: info.count(state) for state in COUNTED})
     counts.subtract(_states(before.at(np.fromiter(changes, np.int64, len(changes))).values()))
     counts.update(_states(filter(None, changes.values())))
     by_range: dict[int, dict[int, Fact | None]] = defaultdict(dict)
@@ -111,9 +139,8 @@ def with_marks_changed(objects: Objects, info: ColumnInfo, changes: Mapping[int,
         files.pop(number, None)
         if facts := {row: fact for row in sorted(both) if (fact := both[row])}:
             files[number] = put_table(objects, _table(facts))
-    return info.but(
-        marks=put_ranges(objects, RANGE, files),
-        **{state: counts[state] for state in _COUNTED},
+    return info.but(marks=put_ranges(objects, RANGE, files)).with_counts(
+        {name: counts[name] for name in COUNTED}
     )
 
 

@@ -1,7 +1,6 @@
 """Find the files that an instance read, after the project around its vault was moved or copied."""
 
 import os
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,9 +10,10 @@ from tablevault.store.layout import Layout, is_vault
 from tablevault.store.records import InstanceInfo, VaultInfo
 
 
-def ways_from_vault(layout: Layout, paths: Iterable[str]) -> dict[str, str]:
+def ways_from_vault(layout: Layout, info: InstanceInfo) -> dict[str, str]:
     """What an instance stores as `outside`."""
-    ways = {}
+    own_code = (path for each in info.builders if each.own_code for path in each.own_code.folders)
+    paths, ways = [info.working_directory or "", *(each.path for each in info.sources), *own_code], {}
     for path in filter(os.path.isabs, paths):
         with suppress(ValueError):  # on Windows, there is no way to another drive
             resolved = Path(path).parent.resolve() / Path(path).name

@@ -88,10 +88,13 @@ def read_by_row(checksum: str, path_of: PathOf, row: int | None = None) -> tuple
     return numbers[0] * ranges.rows, [read_table(path_of(ranges.files[n]), ranges.files[n]) for n in numbers]
 
 
-def put_source_rows(objects: Objects, rows: pa.Table) -> str:
-    options: dict[str, Any] = {
-        "use_dictionary": False,
-        "column_encoding": "DELTA_BINARY_PACKED",
-        "write_statistics": False,
-    }
+def put_rows(objects: Objects, rows: pa.Table) -> str:
+    """Store a table that has one entry for each row of an instance."""
+    options: dict[str, Any] = {"write_statistics": False}
+    if all(pa.types.is_integer(getattr(kind, "value_type", kind)) for kind in rows.schema.types):
+        options |= {"use_dictionary": False, "column_encoding": "DELTA_BINARY_PACKED"}
     return put_by_row(objects, len(rows), lambda start, stop: put_table(objects, rows[start:stop], **options))
+
+
+def read_rows_table(checksum: str, path_of: PathOf) -> pa.Table:
+    return pa.concat_tables(read_by_row(checksum, path_of)[1])

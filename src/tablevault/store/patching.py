@@ -1,6 +1,6 @@
-"""Set a few cells of a stored column, at a cost that does not depend on the cells around them."""
+"""Set a few cells of a stored column, or take some of its rows, without writing the rest again."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,13 +8,14 @@ import numpy as np
 import pyarrow.compute as pc
 
 from tablevault.store import packing
-from tablevault.store.column_writer import put_slices, sum_of
+from tablevault.store.column_writer import ColumnWriter, put_slices, sum_of
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import Fact, Mark, with_marks_changed
 from tablevault.store.objects import Objects
 from tablevault.store.parts import PartList, Patch, put_part
+from tablevault.store.scanning import batches_of
 from tablevault.values import digests, slices
-from tablevault.values.column import Column, Rows
+from tablevault.values.column import Column, Rows, failures_at, positions
 from tablevault.values.failure import Failure
 
 
@@ -94,3 +95,71 @@ def _digest(before: StoredColumn, after: StoredColumn, rows: Rows) -> str:
         digests.total_of(before.blank, before.info.digest) - sum_of(before, blocks) + sum_of(after, blocks)
     )
     return digests.digest_of(after.blank, total)
+
+
+class RowOrder:
+    """New rows, as positions among some stored ones. -1 gives an empty row."""
+
+    def __init__(self, rows: Rows, length: int) -> None:
+        """Positions from `length` on are those of another table's rows, which follow."""
+        self.rows, self.length = rows, length
+        is_break = (np.diff(rows) != 1) | (rows[1:] == 0) | (rows[1:] == length)
+        self._places = np.concatenate([[0], np.flatnonzero(is_break) + 1, [len(rows)]]) if len(rows) else rows
+        self.identity = (length, self._places.tobytes(), rows[self._places[:-1]].tobytes())
+
+    def whole_runs(self, starts: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+        """The place, start and stop of each run of consecutive rows that has all of some part."""
+        places = self._places[:-1]
+        first = self.rows[places]
+        last = first + np.diff(self._places)
+        has_part = np.searchsorted(starts, first) + 1 < np.searchsorted(starts, last, side="right")
+        return zip(*(each[has_part & (first >= 0)].tolist() for each in (places, first, last)), strict=True)
+
+
+def taken(
+    objects: Objects,
+    column: StoredColumn,
+    order: RowOrder,
+    other: StoredColumn | None = None,
+    *,
+    is_key: bool = False,
+) -> StoredColumn:
+    """The cells and marks at some rows. A part that stays whole is linked unread, and no other is."""
+    blank = slices.common_type(column.blank, other.blank) if other else column.blank
+
+    def sides(rows: Rows) -> list[tuple[StoredColumn, Rows]]:
+        own = (column, np.where(rows < order.length, rows, -1))
+        return [own, (other, np.maximum(rows - order.length, -1))] if other else [own]
+
+    def cells(rows: Rows) -> Column:
+        both = [slices.in_type(side.take(at), blank) for side, at in sides(rows)]
+        if len(both) == 1:
+            return both[0]
+        picks = positions(len(rows)) + len(rows) * (rows >= order.length)
+        if blank.encoding != "artifact":
+            return slices.joined(both).take(picks)
+        files = [*both[0].values(), *both[1].values()]  # their names may clash, which this settles
+        failed = {**both[0].failed, **{len(rows) + row: why for row, why in both[1].failed.items()}}
+        return replace(Column.of_artifacts([files[at] for at in picks]), failed=failures_at(failed, picks))
+
+    def add(rows: Rows) -> None:
+        for span in batches_of(sides(rows)):
+            writer.add(cells(rows[span]))
+
+    name, done = column.info.name, 0
+    with ColumnWriter(
+        objects, name, column, moved=lambda rows: np.full(len(rows), -1), is_key=is_key
+    ) as writer:
+        writer.add(blank)
+        if other and blank.encoding == "artifact":
+            writer.add(cells(order.rows))
+        else:
+            for place, start, stop in order.whole_runs(column.starts):
+                add(order.rows[done:place])
+                writer.keep(start, stop)
+                done = place + stop - start
+            add(order.rows[done:])
+        facts = (side.marks.at(at) for side, at in sides(order.rows) if side.info.marks)
+        return writer.finish(
+            {row: fact for each in facts for row, fact in each.items() if isinstance(fact, Mark)}
+        )

@@ -4,7 +4,7 @@ A field that is added to a record which users see as a dict is left out while it
 description of an old instance, which a call may have read, stays the same.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -124,12 +124,21 @@ class ColumnInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     folder: str = ""
     """The sub-folder of its artifacts, where another column uses the same names."""
     marks: str | None = None
-    """The checksum of the list of its failed, corrected, confirmed, lapsed, written and predicted cells."""
+    """The checksum of the list of its marked cells."""
     failed: int = 0
     corrected: int = 0
     confirmed: int = 0
     predicted: int = 0
+    other_counts: dict[str, int] = {}
+    """Of the cell states that have no field above."""
     former_names: tuple[FormerName, ...] = ()
+
+    def count(self, state: str) -> int:
+        return int(getattr(self, state, self.other_counts.get(state, 0)))
+
+    def with_counts(self, counts: Mapping[str, int]) -> Self:
+        own = {state: count for state, count in counts.items() if hasattr(self, state)}
+        return self.but(**own, other_counts={s: n for s, n in counts.items() if n and s not in own})
 
 
 class CodeInfo(Record, frozen=True, kw_only=True):
@@ -164,6 +173,11 @@ class Edge(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The digest of each column read."""
     primary_key: tuple[str, ...] = ()
     whole: bool = False
+
+    def following(self, then: Mapping[str, ColumnInfo], now: Mapping[str, ColumnInfo]) -> Self:
+        """After rows of the source were moved or dropped, which makes no reader stale."""
+        moved = (name for name in now if name in then and then[name].digest == self.columns.get(name))
+        return self.but(columns=self.columns | {name: now[name].digest for name in moved})
 
 
 class RecordedRead(Record, frozen=True):
@@ -264,15 +278,6 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     cascade: CascadeInfo | None = None
 
     @property
-    def row_files(self) -> dict[str, str | None]:
-        """Its files that may list others, by their folder in an instance."""
-        return {
-            "calls": self.calls,
-            "sources": self.source_rows,
-            "cascades": self.cascade.state if self.cascade else None,
-        }
-
-    @property
     def passes_failures_on(self) -> bool:
         """Whether it is a built-in row maker, which can take a failed cell and give a failed cell."""
         return bool(self.code and self.code.built_in and self.cache == "never")
@@ -336,9 +341,24 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     def columns(self) -> Mapping[str, ColumnInfo]:
         return {column.name: column for column in self.schema}
 
+    def count(self, state: str) -> int:
+        """How many of its cells are in a state that is counted."""
+        return sum(column.count(state) for column in self.schema)
+
     @property
     def failed(self) -> int:
-        return sum(column.failed for column in self.schema)
+        return self.count("failed")
+
+    @property
+    def index(self) -> BuilderInfo | None:
+        """The builder that made its rows."""
+        return next((builder for builder in self.builders if builder.index), None)
+
+    @property
+    def given_columns(self) -> tuple[str, ...]:
+        """The columns that came with its rows, and were not computed for them."""
+        makers = {builder.name for builder in self.builders if not builder.index}
+        return tuple(column.name for column in self.schema if column.builder not in makers)
 
     @property
     def cascades(self) -> dict[str, dict[str, Any]]:
@@ -360,6 +380,23 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
 
     def builder(self, name: str | None) -> BuilderInfo | None:
         return next((builder for builder in self.builders if builder.name == name), None)
+
+    def part(self, columns: Iterable[str], builder: BuilderInfo | None = None) -> Self:
+        """With only some columns, and only one builder's other files."""
+        own = {p: sum_ for p, sum_ in self.checksums.items() if builder and f"/{builder.name}." in p}
+        return self.but(
+            schema=tuple(self.columns[name] for name in columns),
+            builders=(builder,) if builder else (),
+            arrivals=self.arrivals if builder and builder.index else msgspec.UNSET,
+            checksums=own,
+        )
+
+    def with_builder(self, name: str | None, **changes: Any) -> Self:
+        return self.but(builders=tuple(b.but(**changes) if b.name == name else b for b in self.builders))
+
+    def maker(self, column: str) -> BuilderInfo | None:
+        """None for a column that an author wrote."""
+        return self.builder(self.columns[column].builder)
 
 
 class Lock(Record, frozen=True):

@@ -1,11 +1,8 @@
 """Which source cells made each cell of a query's result, as an instance stores it."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
-import numpy as np
-import pyarrow as pa
 
 Role = Literal["value", "condition"]
 
@@ -32,39 +29,6 @@ class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def by_cell(self) -> bool:
         return self.reason is None
-
-
-@dataclass(frozen=True)
-class SourceRows:
-    table: str
-    selector: str | None
-    columns: list[str]
-    rows: list[int] | None
-    """In ascending order, or None if traced only by column."""
-    role: Role
-
-
-def sources_of(trace: Trace, rows: pa.Table, row: int | None, column: str | None) -> list[SourceRows]:
-    """The source cells of one output cell: first its value's, then its row's conditions'.
-
-    With no `column`, only the latter. With no `row`, only by column.
-    """
-    found: list[SourceRows] = []
-    reads = [*(trace.columns[column] if column is not None else ()), *trace.conditions]
-    for read in sorted(reads, key=lambda each: each.role != "value"):
-        numbers = None if read.rows is None or row is None else _numbers(rows[read.rows][row])
-        source = SourceRows(read.table, read.selector, read.columns, numbers, read.role)
-        if numbers != [] and source not in found:
-            found.append(source)
-    return found
-
-
-def _numbers(cell: pa.Scalar) -> list[int]:
-    if not cell.is_valid:
-        return []
-    if pa.types.is_integer(cell.type):
-        return [cell.as_py()]
-    return list(np.unique(cell.values.drop_null().to_numpy()).tolist())
 
 
 def flows(trace: Trace) -> dict[str, list[tuple[str, str | None, str, Role]]]:

@@ -105,3 +105,7 @@ class Advance(Record, frozen=True):
     info: InstanceInfo
     """With only the columns, builders and edges that are new."""
     running: RunningBuilder | None
+
+
+GROWING_FIELDS = ("schema", "builders", "lineage")
+"""Those of which an `Advance` has only what is new."""

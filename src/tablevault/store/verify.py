@@ -1,19 +1,19 @@
 """Check a vault's files against their checksums, the catalog and the log."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tablevault.errors import FormatError
-from tablevault.store import descriptions, disk, log, parts, tables
+from tablevault.store import descriptions, disk, log, tables
+from tablevault.store.attachments import archived_files
 from tablevault.store.catalog import DamagedCatalogError
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import chained, read_corrections
-from tablevault.store.instances import Instance, archived_files
+from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.origins import read_origins
@@ -39,24 +39,6 @@ def verify(store: Store) -> list[str]:
     with suppress(DamagedCatalogError), store.commit_lock():
         return _Check(store, sound).problems()
     return problems
-
-
-def _lists(instance: Instance) -> Iterator[tuple[str, str, Callable[[], Iterable[str]]]]:
-    """Each file of an instance that may list others: its checksum, what it is for, and how to read it."""
-    ranged = [(each.calls, f'the origins of builder "{each.name}"') for each in instance.info.builders]
-    ranged += [
-        (each.source_rows, f'the source rows of builder "{each.name}"') for each in instance.info.builders
-    ]
-    for each in () if instance.archived else instance.info.builders:
-        ranged.append((each.cascade.state if each.cascade else None, f'the cascade of builder "{each.name}"'))
-    for info in () if instance.archived else instance.info.schema:
-        ranged.append((info.marks, f'the marks on column "{info.name}"'))
-        if info.parts:
-            files = partial(parts.listed_files, info.but(marks=None), instance.path_of)
-            yield info.checksum, f'column "{info.name}"', files
-    for checksum, role in ranged:
-        if checksum:
-            yield checksum, role, partial(parts.listed_ranges, checksum, instance.path_of)
 
 
 class _Check:
@@ -157,17 +139,18 @@ class _Check:
 
     def _listed_files(self, instance: Instance) -> Iterator[tuple[Path, str]]:
         """Their paths do not tell whose they are, so each is named with the first instance that uses it."""
-        for listing, role, files in _lists(instance):
-            if listing in self._lists:
+        for file, listed in instance.lists():
+            if file.checksum in self._lists:
                 continue
             with suppress(*_UNREADABLE):
-                for checksum in files():
+                for checksum in listed:
                     if checksum not in self._listed:
                         self._listed.add(checksum)
+                        role = file.kind.role.format(file.owner)
                         user = f'{role} of "{instance.table.name}", instance {instance.info.id}'
                         for path, problem in self._file(instance.listed_path(checksum), checksum):
                             yield path, f"{problem}; it belongs to {user}"
-                self._lists.add(listing)
+                self._lists.add(file.checksum)
 
     def _shared_artifacts(self, instance: Instance, column: StoredColumn) -> Iterator[tuple[Path, str]]:
         """Only those of the rows that differ from the last instance's."""

@@ -34,6 +34,8 @@ class Workspace:
         self.objects = Objects(folder / "objects", layout.objects)
         self.sealed: dict[str, SegmentInfo] = {}
         """Segments that are written and not yet in the catalog."""
+        self.taken: dict[tuple[object, ...], ColumnInfo] = {}
+        """The columns that `InstanceBuilder.take_rows` has written, by what they were made from."""
         self._journals: dict[Journal, calls.SegmentWriter] = {}
         self._names = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
 

@@ -1,7 +1,7 @@
 """Write a table that was made outside the vault."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,25 +9,22 @@ from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.inputs import Inputs
-from tablevault.provenance.keys import moved_from
+from tablevault.provenance.sources import Inputs, edge_of
 from tablevault.reads.metadata import metadata_frame
 from tablevault.store import names
-from tablevault.store.column_writer import put_column
-from tablevault.store.columns import Marked
+from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import add_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
 from tablevault.store.names import Names, as_names, check_text
 from tablevault.store.records import Edge, InstanceInfo, TableInfo
-from tablevault.store.staging import StagedInstance, stage
 from tablevault.store.store import Store
 from tablevault.values.wording import counted
-from tablevault.writes.corrections.comparing import compare, with_kept_marks
-from tablevault.writes.corrections.correcting import corrections_lock
+from tablevault.writes.committing import committing
+from tablevault.writes.corrections.comparing import compare, write_columns
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.ingest.incoming import admitted, frame_of, typed
-from tablevault.writes.protocol import Operation, operate
+from tablevault.writes.protocol import Operation, corrections_lock, operate
 from tablevault.writes.versions import warn_if_displacing
 
 
@@ -54,46 +51,34 @@ def write_instance(actor: Actor, write: Write, process_id: str | None) -> str:
         frame, key = typed(operation, write.table, frame, _key(write), write.dtypes, base)
         frame, left_out = admitted(operation, table, frame, key)
         operation.update(notes=tuple(map(str, left_out)))
-        facts = {
-            "version": write.version,
-            "description": check_text("description", write.description) or draft.description,
-        }
-        edges = _dependencies(operation, write)
-        edit = None
-        has_same_key = bool(base and key and tuple(key) == base.info.primary_key)
-        if base and base.info.builders and has_same_key:
-            edit, by_hand = compare(operation, base, frame, facts["description"])
-            staged = edit.stage(external=True, by_hand=(*base.info.by_hand, *by_hand), **facts)
-            staged = replace(staged, info=staged.info.but(lineage=(*staged.info.lineage, *edges)))
+        description = check_text("description", write.description) or draft.description
+        edges, edit = _dependencies(operation, write), None
+        if base and base.info.builders and key and tuple(key) == base.info.primary_key:
+            instance: InstanceBuilder = (edit := compare(operation, base, frame, description))
         else:
-            keys = [frame.columns[name] for name in key]
-            marked = {
-                name: with_kept_marks(base, name, column, keys) if base and has_same_key else Marked(column)
-                for name, column in frame.columns.items()
-            }
-            staged = _stage(
-                operation,
-                table,
-                marked,
-                key,
-                base,
-                origin=draft.origin or (base and base.info.id),
-                lineage=edges,
-                **facts,
-            )
-        warn_if_displacing(operation, staged.info)
-        with operation.commit() as transaction:
-            if edit and base:
-                _refuse_if_superseded(operation, base, write.version)
+            info = new_external(table, frame.length, key).but(origin=draft.origin or (base and base.info.id))
+            instance = InstanceBuilder(operation.workspace, info, base)
+            write_columns(instance, frame.columns, [frame.columns[name] for name in key])
+        instance.update(
+            version=write.version, description=description, lineage=(*instance.info.lineage, *edges)
+        )
+        warn_if_displacing(operation, instance.info)
+        with committing(operation, instance) as transaction:
+            if edit:
+                _refuse_if_superseded(operation, edit.base, write.version)
             if edit and edit.corrections:
                 add_corrections(transaction, operation.workspace, table.id, edit.corrections)
-                count = len(edit.corrections)
-                kept = f"{counted(count, 'changed cell')} kept as corrections"
+                kept = f"{counted(len(edit.corrections), 'changed cell')} kept as corrections"
                 operation.update(notes=(*operation.info.notes, kept))
-            operation.update(instance_id=staged.commit(transaction, operation.info).id)
-            operation.update(arguments={**operation.info.arguments, "description": facts["description"]})
+            operation.update(arguments={**operation.info.arguments, "description": description})
             transaction.move(store.layout.draft(table, write.version), operation.workspace.scratch())
     return operation.id
+
+
+def new_external(table: TableInfo, rows: int, key: Sequence[str]) -> InstanceInfo:
+    """The start of an instance that no builder makes."""
+    facts: dict[str, Any] = {"rows": rows, "primary_key": tuple(key), "corrections": table.corrections}
+    return InstanceInfo(table=table.name, table_id=table.id, version="base", external=True, **facts)
 
 
 def ingested_key(store: Store, write: Write) -> list[str]:
@@ -144,33 +129,4 @@ def _dependencies(operation: Operation, write: Write) -> tuple[Edge, ...]:
         if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):
             find_table(operation.store, name)
         resolver.check(parse_value(name if "<<" in name else f"<<{name}>>"))
-    return tuple(inputs.edge(None, "dependencies", use, lambda name: None) for use in resolver.uses)
-
-
-def _stage(
-    operation: Operation,
-    table: TableInfo,
-    columns: Mapping[str, Marked],
-    key: Sequence[str],
-    base: Instance | None,
-    **facts: Any,
-) -> StagedInstance:
-    objects, rows = operation.workspace.objects, len(next(iter(columns.values())).column)
-    moved = moved_from(base, key, [columns[name].column for name in key], rows)
-    schema = tuple(
-        put_column(
-            objects, name, marked, base.lend(objects, name) if base else None, moved=moved, is_key=name in key
-        )
-        for name, marked in columns.items()
-    )
-    info = InstanceInfo(
-        table=table.name,
-        table_id=table.id,
-        external=True,
-        rows=rows,
-        primary_key=tuple(key),
-        schema=schema,
-        corrections=table.corrections,
-        **facts,
-    )
-    return stage(operation.workspace, info, {}, {}, base)
+    return tuple(edge_of(None, "dependencies", use) for use in resolver.uses)

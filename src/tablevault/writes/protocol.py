@@ -267,3 +267,11 @@ def operate(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -
     with rolled_back_on_error(operation):
         yield operation
     operation.release()
+
+
+class Overtaken(Exception):
+    """Another write committed while this one was being staged, so it must be staged again."""
+
+
+def corrections_lock(table: TableInfo) -> Lock:
+    return Lock(table.id, "corrections")

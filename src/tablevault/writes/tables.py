@@ -3,11 +3,12 @@
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
-from tablevault.store.instances import DATA_FOLDERS, Instance
+from tablevault.store.attachments import DATA_FOLDERS
+from tablevault.store.building import stage_remains
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance
 from tablevault.store.names import check_text
 from tablevault.store.records import Lock, TableInfo
-from tablevault.store.staging import stage_remains
 from tablevault.store.store import Transaction
 from tablevault.writes.protocol import Operation, operate, table_lock
 

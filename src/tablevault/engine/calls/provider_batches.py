@@ -31,7 +31,9 @@ def cancel_earlier_batches(caller: Caller, step: Step, progress: RunProgress) ->
     For a builder that now makes its calls directly. The run pauses if a batch may still be running.
     """
     notes = _notes_path(caller, step.builder.pool(caller.records.table.id))
-    if not notes.exists() or step.setup is None or not (collect := step.builder.spec.collector(step.setup)):
+    if not notes.exists() or step.setup is None or step.builder.spec.remote(step.setup):
+        return
+    if not (collect := step.builder.spec.collector(step.setup)):
         return
     with closing(_collecting(caller, step)) as dispatcher:
         try:

@@ -15,7 +15,6 @@ from tablevault.engine.cascade.table import Settings, Table
 from tablevault.engine.cascade.walk import Walk
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
-from tablevault.engine.steps.cautions import note_and_warn
 from tablevault.errors import FormatError
 from tablevault.store import disk
 from tablevault.store.cascades import CascadeInfo, WalkInfo
@@ -114,7 +113,7 @@ class Keeper:
             state = replace(decode(first, State), walks=tuple(decode(each, Walk) for each in walks))
         except (FormatError, FileNotFoundError):
             if instance.folder.is_dir():  # or else it was deleted just now
-                note_and_warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
+                self._run.warn(Note(NoteKind.RUN, _DAMAGED, self._name))
             return None
         self.earlier.append(cascade)
         return state
@@ -130,7 +129,7 @@ class Keeper:
                 self.found_open = True
                 return found
         if path == self._path:
-            note_and_warn(self._run, Note(NoteKind.RUN, _DAMAGED, self._name))
+            self._run.warn(Note(NoteKind.RUN, _DAMAGED, self._name))
         return None
 
     def save(self, state: State) -> None:

@@ -12,8 +12,7 @@ from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Done
 from tablevault.engine.cascade.table import Settings
 from tablevault.engine.run import Run
-from tablevault.engine.steps.cautions import note_and_warn
-from tablevault.engine.steps.sorting import SortedRows
+from tablevault.engine.steps.classify import SortedRows
 from tablevault.store.cascades import CascadeInfo, LabelInfo, WalkInfo
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
@@ -100,9 +99,9 @@ def report(
             "first audit. To restore it with one new audit, raise the cascade's agreement or "
             "confidence a little"
         )
-        note_and_warn(run, note(text))
+        run.warn(note(text))
     if rare := result.rare_label_warning(choices):
-        note_and_warn(run, note(rare))
+        run.warn(note(rare))
 
 
 def _audits(info: CascadeInfo) -> str:

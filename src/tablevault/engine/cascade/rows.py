@@ -10,12 +10,12 @@ from tablevault.builders.cascading import Cascade
 from tablevault.builders.references import syntax
 from tablevault.engine.cascade.features import Features
 from tablevault.engine.cascade.table import Table
-from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
+from tablevault.engine.steps.classify import SortedRows, decoded
 from tablevault.engine.steps.keys import Repeats
-from tablevault.engine.steps.sorting import SortedRows, decoded
+from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.tombstones import key_part, keys_at
 from tablevault.values import hashing
 from tablevault.values.column import Rows, positions
@@ -29,7 +29,7 @@ class CascadeRows:
         cascade: Cascade,
         arguments: Arguments,
         rows: SortedRows,
-        applied: AppliedCorrections,
+        verdicts: Verdicts,
     ) -> None:
         self._run, self._sorted, column = run, rows, step.builder.columns[0]
         self.features = Features(run, step, cascade)
@@ -37,7 +37,7 @@ class CascadeRows:
         is_member = self.features.is_usable.copy()
         is_member[[*arguments.problems, *arguments.blank]] = False
         # A cell has one mark. The model answers a row whose correction has lapsed, which keeps that one.
-        is_member[[row for row, mark in applied.marks[column].items() if not mark.holds]] = False
+        is_member[[row for row, mark in verdicts.marks[column].items() if not mark.kind.holds]] = False
         self.members: Rows = np.flatnonzero(is_member)
         """The instance's rows that the cascade covers. Its own positions count among these."""
         self._keys = _identities(run, arguments, self.features, self.members)
@@ -46,7 +46,7 @@ class CascadeRows:
         self._places = np.where(is_member, np.cumsum(is_member) - 1, -1)
         self._corrections = {
             int(self._places[row]): self._label(value)
-            for row, value in applied.cells[column].items()
+            for row, value in verdicts.cells[column].items()
             if is_member[row]
         }
         self._answers: dict[int, int | None] = {}

@@ -1,12 +1,10 @@
 """Choose a builder's calls round by round, and give the other rows their predictions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from tablevault.builders.cascading import Cascade
 from tablevault.builders.shape import Shape
 from tablevault.engine.cascade.classifier import require_extra
 from tablevault.engine.cascade.keeping import Keeper
@@ -15,14 +13,12 @@ from tablevault.engine.cascade.result import Result
 from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Ask, advance, call_range, so_far
 from tablevault.engine.cascade.table import Settings
-from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
-from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import note_and_warn
-from tablevault.engine.steps.sorting import RowSorter, SortedRows
-from tablevault.store.cascades import CascadeInfo
+from tablevault.engine.steps.ask import Asking
+from tablevault.engine.steps.classify import Classified, SortedRows
+from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.values.column import Rows
@@ -33,54 +29,47 @@ from tablevault.values.wording import counted
 _LIKELY_SLIP = 0.5
 
 
-@dataclass
-class Predicted:
-    """Cells by row."""
-
-    values: dict[int, Any] = field(default_factory=dict)
-    marks: dict[int, Mark] = field(default_factory=dict)
-
-
-class CascadeRun:
-    def __init__(
-        self,
-        run: Run,
-        step: Step,
-        cascade: Cascade,
-        arguments: Arguments,
-        sorter: RowSorter,
-        rows: SortedRows,
-        applied: AppliedCorrections,
-    ) -> None:
-        self._run, self._builder, self._choices = run, step.builder, cascade.choices
+class CascadeRun(Asking):
+    def __init__(self, run: Run, step: Step, classified: Classified, verdicts: Verdicts) -> None:
+        super().__init__(run, step, classified, verdicts)
+        cascade, arguments, sorter, rows = (
+            step.builder.cascade,
+            classified.arguments,
+            classified.sorter,
+            classified.rows,
+        )
+        assert cascade is not None
+        self._builder, self._choices = step.builder, cascade.choices
         self._sorter, self._sorted, options = sorter, rows, cascade.options
         self._settings = Settings(options.agreement, options.confidence, options.seed)
-        self._rows = CascadeRows(run, step, cascade, arguments, rows, applied)
+        self._rows = CascadeRows(run, step, cascade, arguments, rows, verdicts)
         sorter.note_uses(self._rows.features.uses)
         self._keeper = Keeper(run, step, sorter.pools, self._rows.question, self._settings)
         self._state = self._keeper.load(self._rows.table())
         self._outside = np.setdiff1d(rows.missing, self._rows.members)
         """The missing rows that only the model can answer."""
-        self.predicted = Predicted()
-        self.info: CascadeInfo | None = None
         self._slips = [
             f"the cascade's {name} is only {share:g}, which promises little. It is the share that must "
             "hold, such as 0.95"
             for name, share in zip(("agreement", "confidence"), self._settings.terms, strict=True)
             if share < _LIKELY_SLIP
         ]
+        if not run.mode.is_execution:  # a plan, a preview or a score uses the predictions that stand
+            self._take(so_far(self._state, self._rows.table(), self._settings))
 
-    def rounds(self) -> Iterator[Rows]:
-        """The rows to ask, at least once. Their answers must be among the sorted rows before it goes on."""
-        run, rows, features = self._run, self._rows, self._rows.features
+    def rounds(self) -> Iterator[SortedRows]:
+        return map(self._sorted.only, self._rounds()) if self.run.mode.is_execution else super().rounds()
+
+    def _rounds(self) -> Iterator[Rows]:
+        run, rows, features = self.run, self._rows, self._rows.features
         for text in self._slips:
-            note_and_warn(run, Note(NoteKind.RUN, text, self._builder.name))
+            run.warn(Note(NoteKind.RUN, text, self._builder.name))
         if count := int((~features.is_usable[self._outside]).sum()):
             text = (
                 f"the cascade's features are null, failed or missing in {counted(count, 'row')}, which the "
                 "model must answer"
             )
-            note_and_warn(run, Note(NoteKind.RUN, text, self._builder.name))
+            run.warn(Note(NoteKind.RUN, text, self._builder.name))
         outside: list[Rows] = [self._outside]
         while isinstance(step := advance(self._state, rows.table(), self._settings), Ask):
             if step.purpose == "training":
@@ -94,12 +83,8 @@ class CascadeRun:
             outside = []
         yield from outside
         self._take(step.result)
-        self.info = describe(run, self._keeper, rows, self._sorted, step, self._choices)
-        report(run, self._builder.name, self.info, step.result, self._settings, self._choices)
-
-    def take_standing(self) -> None:
-        """For a plan, a preview or a score, which use the predictions that stand and make none."""
-        self._take(so_far(self._state, self._rows.table(), self._settings))
+        self.facts["cascade"] = info = describe(run, self._keeper, rows, self._sorted, step, self._choices)
+        report(run, self._builder.name, info, step.result, self._settings, self._choices)
 
     def _take(self, result: Result) -> None:
         shape, failed = Shape(self._builder.columns, self._builder.spec.dtypes), self._sorted.failed
@@ -119,10 +104,10 @@ class CascadeRun:
                     failed[row] = misfits[label]
                 else:
                     failed.pop(row, None)  # a preview or a score had left it out
-                    self.predicted.values[row] = self._choices[label]
-                    self.predicted.marks[row] = Mark.predicted(confidence, walk.id)
+                    self.values[row] = self._choices[label]
+                    self.marks[row] = Mark.predicted(confidence, walk.id)
 
-    def with_range(self, demand: Demand) -> Demand:
+    def planned(self, demand: Demand) -> Demand:
         """`demand` counts a call for each row that has no answer or prediction, which is the most."""
         features, table = self._rows.features, self._rows.table()
         fewest, most = call_range(self._state, table, self._settings)
@@ -136,6 +121,6 @@ class CascadeRun:
         return replace(
             demand,
             fewest=fewest,
-            predicted=len(self.predicted.values),
+            predicted=len(self.values),
             cautions=(*demand.cautions, *cautions, *self._slips),
         )

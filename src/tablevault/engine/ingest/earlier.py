@@ -2,33 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME
-from tablevault.store.arrivals import Delivery, delivery_numbers, read_deliveries
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import BuilderInfo
-from tablevault.store.store import Store
-from tablevault.values.column import Rows
 from tablevault.values.plain import UnstorableError
-
-
-def earlier_deliveries(store: Store, previous: Instance) -> list[Delivery]:
-    """An instance with no record of them, such as the first release's, had one: the write that made it."""
-    if previous.info.arrivals:
-        return read_deliveries(previous)
-    made = (instance_by_id(store, previous.info.unedited or "") or previous).info
-    for source in made.sources[:1]:
-        checksum = None if source.folder else source.checksum
-        return [Delivery(operation=made.operation, path=source.path, checksum=checksum, folder=source.folder)]
-    return [Delivery(operation=made.operation)]
-
-
-def earlier_numbers(previous: Instance, rows: Rows) -> Rows:
-    """The place of each row's among `earlier_deliveries`, or -1."""
-    return delivery_numbers(previous, rows) if previous.info.arrivals else np.zeros(len(rows), np.int64)
 
 
 def reads_files(builder: BuilderInfo) -> bool:

@@ -12,15 +12,24 @@ import numpy as np
 from tablevault.engine.ingest import comparing
 from tablevault.engine.ingest.admitting import Admitted, admit, only, slices_of, with_documents
 from tablevault.engine.ingest.comparing import Columns, Mask
-from tablevault.engine.ingest.earlier import check_can_join, earlier_deliveries, earlier_numbers, is_ingested
+from tablevault.engine.ingest.earlier import check_can_join, is_ingested
 from tablevault.engine.ingest.gathering import Gathered
 from tablevault.engine.ingest.lining_up import common_blank, lined_up, respelled
-from tablevault.engine.ingest.merging import Merge, as_ingested, in_type, merged
+from tablevault.engine.ingest.merging import Merge, in_type, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, warn
 from tablevault.formats.incoming import Batch, Incoming
-from tablevault.provenance.keys import moved_from
-from tablevault.store.arrivals import Delivery, as_cells, lend_arrivals, put_deliveries
+from tablevault.provenance.computed import without_verdicts
+from tablevault.store.arrivals import (
+    Delivery,
+    as_cells,
+    earlier_deliveries,
+    earlier_numbers,
+    lend_arrivals,
+    put_deliveries,
+    recorded_arrivals,
+)
+from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
@@ -57,12 +66,20 @@ class Intake:
     """The table that rows are coming into. Its methods raise `UnstorableError` for rows that cannot."""
 
     store: Store
-    objects: Objects
+    instance: InstanceBuilder
+    """It gets no column yet. The new ones share parts with its base."""
     table: TableInfo
-    previous: Instance | None
     key: Sequence[str]
     dtypes: Mapping[str, str]
     operation: str
+
+    @property
+    def previous(self) -> Instance | None:
+        return self.instance.base
+
+    @property
+    def objects(self) -> Objects:
+        return self.instance.objects
 
     def take(self, incoming: Incoming) -> Taken:
         previous = None if incoming.mode == "replace" else self.previous
@@ -90,7 +107,7 @@ class Intake:
 
     @cached_property
     def _deliveries(self) -> list[Delivery]:
-        return earlier_deliveries(self.store, self.previous) if self.previous else []
+        return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
 
     def _delivery(self, batch: Batch) -> Delivery:
         path = batch.path and (
@@ -124,19 +141,12 @@ class Intake:
             return lined_up(name, common_blank(name, old.get(name), batches), batches)
 
         key = {name: Unread(length, partial(cells, name)).whole() for name in self.key if batches}
-        previous = None if old else self.previous
-        moved = moved_from(previous, list(key), list(key.values()), length)
-        columns = {
-            name: put_slices(
-                self.objects,
-                name,
-                [key[name]] if name in key else cells(name),
-                previous.lend(self.objects, name) if previous else None,
-                moved=moved,
-                is_key=name in key and not old,
+        columns = {}
+        for name in dict.fromkeys(name for each in batches for name in each.columns):
+            given = [key[name]] if name in key else cells(name)
+            columns[name] = (
+                put_slices(self.objects, name, given) if old else self.instance.put(name, given, key, length)
             )
-            for name in dict.fromkeys(name for each in batches for name in each.columns)
-        }
         return Gathered(batches, columns, list(key.values()), last_wins)
 
     def _replace(self, batches: Sequence[Admitted], last_wins: bool) -> Taken:
@@ -164,9 +174,7 @@ class Intake:
 
     def _compare(self, previous: Instance, new: Columns) -> tuple[Rows, tuple[str, ...]]:
         """Where each row was in `previous`, if it is unchanged, else -1. And what the summary says."""
-        computed = {name for each in previous.info.builders if not each.index for name in each.columns}
-        names = [name for name in previous.info.columns if name not in computed]
-        old = {name: as_ingested(self.objects, previous, name) for name in names}
+        old = {name: without_verdicts(self.objects, previous, name) for name in previous.info.given_columns}
         if self.key and tuple(self.key) == previous.info.primary_key:
             found = _find(old, [new[name] for name in self.key], self.key)
         else:
@@ -210,9 +218,8 @@ class Intake:
 
     def _join(self, previous: Instance, batches: Sequence[Admitted], last_wins: bool) -> Taken:
         objects, count = self.objects, previous.info.rows
-        computed = {name for each in previous.info.builders if not each.index for name in each.columns}
-        old = {n: as_ingested(objects, previous, n) for n in previous.info.columns if n not in computed}
-        previous.require_linked(objects, [previous.column_info(name) for name in old])
+        old = {name: without_verdicts(objects, previous, name) for name in previous.info.given_columns}
+        previous.require_linked(objects, previous.info.part(old))
         for name in self.dtypes.keys() & old.keys():
             old[name] = self._declared(name, old[name])
         batches = (
@@ -236,7 +243,7 @@ class Intake:
             differs = self._changed_cells(previous, name, column, found, new, given)
             merge, is_changed = Merge.of(count, found, given, differs), is_changed | differs
             source = new.columns.get(name) or put_slices(objects, name, [column.blank])
-            columns[name] = merged(objects, name, column, source, merge, is_key=name in self.key)
+            columns[name] = merged(objects, column, source, merge, is_key=name in self.key)
         arrivals = self._joined_arrivals(previous, new, Merge.of(count, found, rows, is_changed))
         notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
         notes += _column_notes([name for name in columns if name not in old], lacking)
@@ -297,12 +304,11 @@ class Intake:
 
     def _joined_arrivals(self, previous: Instance, new: Gathered, merge: Merge) -> Arrivals:
         objects = self.objects
-        if (lent := lend_arrivals(previous, objects)) is None:
-            rows = put_slices(objects, "row", as_cells(np.zeros(previous.info.rows, np.int64)))
-            lent = rows, StoredColumn(put_deliveries(objects, self._deliveries), objects.find)
+        arrivals = recorded_arrivals(self.store.catalog, previous, objects)
+        lent = [StoredColumn(each, objects.find) for each in arrivals.columns]
         numbers = put_slices(objects, "row", as_cells(len(lent[1]) + new.batch_of))
         deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], lent[1])
-        return Arrivals(merged(objects, "row", lent[0], numbers, merge).info, deliveries)
+        return Arrivals(merged(objects, lent[0], numbers, merge).info, deliveries)
 
 
 def _find(old: Columns, wanted: Sequence[StoredColumn], key: Sequence[str]) -> Rows:

@@ -1,17 +1,21 @@
-"""Warn of what is likely to waste money, or to slip past its cap."""
+"""Warn of what is likely to waste money or to slip past its cap, and stop at cells that failed."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from tablevault.builders.builder import Builder
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import quote
 from tablevault.builders.references.source import Source
+from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
+from tablevault.engine.calls.recorder import Recorder
+from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.errors import warn
 from tablevault.store.notes import Note, NoteKind
+from tablevault.values.failure import Failure
 
 _WRITE = "For this row's cell, write"
 _PLACEHOLDER = re.compile(r"\{\{?\s*([^\W\d]\w*)\s*\}\}?")
@@ -23,7 +27,7 @@ def warn_of_prompts(run: Run, step: Step, arguments: Arguments) -> list[str]:
     if arguments.says_no:
         found.append('when holds text such as "no", which is not false, so those rows get calls too')
     for text in found:
-        note_and_warn(run, Note(NoteKind.RUN, text, step.builder.name))
+        run.warn(Note(NoteKind.RUN, text, step.builder.name))
     return found
 
 
@@ -68,9 +72,13 @@ def report_uncovered(run: Run, dispatcher: Dispatcher) -> None:
             "max_cost could not cover it, since its function reported no usage. If it calls a paid "
             "service, have it call tablevault.report_usage(cost=...)"
         )
-        note_and_warn(run, Note(NoteKind.RUN, text, dispatcher.builder.name))
+        run.warn(Note(NoteKind.RUN, text, dispatcher.builder.name))
 
 
-def note_and_warn(run: Run, note: Note) -> None:
-    run.instance.note(note)
-    warn(f"{run.job.table}, {note}")
+def fail_first(run: Run, builder: Builder, failed: Mapping[int, Failure]) -> None:
+    """Apply `on_error` to cells that failed outside a call. An inherited failure was dealt with upstream."""
+    if own := [row for row, why in failed.items() if not why.is_inherited]:
+        recorder = Recorder(run.caller, builder, 0, run.instance.source().key)
+        recorder.fail([min(own)], Fault(failed[min(own)].cause))
+    if run.control.reason:
+        raise HaltedRun

@@ -11,18 +11,17 @@ from tablevault.builders.copy_type import CopyBuilder
 from tablevault.builders.references.compound import Same
 from tablevault.builders.references.resolved import Cells, Delivery, Selection
 from tablevault.builders.references.source import Source
-from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.calls.recorder import Recorder
-from tablevault.engine.control import HaltedRun
-from tablevault.engine.corrections import AppliedCorrections
-from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.steps.cautions import fail_first
 from tablevault.errors import ArtifactError
 from tablevault.provenance.flows import COPY
+from tablevault.provenance.sources import instance_of
+from tablevault.provenance.verdicts import Verdicts
+from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import with_marks
 from tablevault.store.objects import Objects
@@ -33,7 +32,7 @@ from tablevault.values.column import Column, failures_at, positions
 from tablevault.values.failure import Failure
 
 
-def copy_cells(run: Run, step: Step, applied: AppliedCorrections) -> Made | None:
+def copy_cells(run: Run, step: Step, verdicts: Verdicts) -> Made | None:
     """None unless the builder copies just one cell for each row. Any other goes through calls."""
     builder, own = step.builder, run.instance.source()
     is_plain = len(builder.columns) == 1 and not (builder.spec.dtypes or builder.when)
@@ -47,18 +46,14 @@ def copy_cells(run: Run, step: Step, applied: AppliedCorrections) -> Made | None
     arguments = Arguments(step, run.resolver(step, own), positions(run.info.rows))
     if not isinstance(cells := arguments.resolved["value"], Cells):
         return None
-    corrected = applied.fully_corrected_rows(builder.columns)
+    corrected = verdicts.fully_corrected_rows(builder.columns)
     failed = {row: why for row, why in arguments.problems.items() if row not in corrected}
     column = _copy(run, builder.columns[0], cells, failed)
     lost = [row for row, why in failed.items() if not why.is_pending]
     run.progress.demands[builder.name] = Demand(skipped=len(lost), cost=0.0)
     if run.mode.is_execution:
         run.progress.add(Tally(failed=len(lost)))
-        if own_faults := [row for row in lost if not failed[row].is_inherited]:
-            first = min(own_faults)
-            Recorder(run.caller, builder, 0, own.key).fail([first], Fault(failed[first].cause))
-        if run.control.reason:
-            raise HaltedRun
+        fail_first(run, builder, {row: failed[row] for row in lost})
     edges = [run.edge(builder, *use) for use in arguments.uses]
     return Made({builder.columns[0]: column}, Origins.none(run.info.rows), edges)
 
@@ -83,12 +78,12 @@ def _copy(run: Run, name: str, cells: Cells, failed: dict[int, Failure]) -> Colu
 
 def _shared(run: Run, source: Source, name: str) -> StoredColumn | None:
     """A long column of another instance, in the very same files, with no marks."""
-    instance, objects = run.inputs.instance(source), run.workspace.objects
+    instance, objects = instance_of(source), run.workspace.objects
     info = instance and instance.column_info(name)
     if not instance or not info or info.failed or not (info.parts or source.length > digests.BLOCK):
         return None
     info = with_marks(objects, info, {}).but(builder=None, folder="", former_names=())
-    return run.workspace.column(info) if instance.link_into(objects, [info]) else None
+    return run.workspace.column(info) if instance.link_into(objects, instance.info.part([name])) else None
 
 
 def row_copier(

@@ -1,24 +1,24 @@
 """Run the index builder: the rows of an instance, and their keys."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from tablevault.builders.builder import Builder
-from tablevault.builders.references.source import Source
 from tablevault.engine.checkpoint import builder_info
-from tablevault.engine.corrections import check_given_cells
 from tablevault.engine.ingest.merging import Merge
-from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.run import Run
 from tablevault.engine.steps.query import run_query
-from tablevault.engine.steps.whole import fail_cells, run_whole
-from tablevault.errors import ExecutionError, suggest, warn
+from tablevault.engine.steps.whole import run_whole
+from tablevault.errors import ExecutionError, suggest
+from tablevault.provenance.computed import without_verdicts
 from tablevault.provenance.flows import EXPLODE
+from tablevault.provenance.sources import instance_of
+from tablevault.store.building import Made
+from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
+from tablevault.store.patching import RowOrder, taken
 from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
@@ -31,15 +31,8 @@ def run_index(run: Run, step: Step) -> Made:
         run.progress.rows_bound = "at least"
     _check(run, step, made)
     keeps_old = builder.spec.keep_old and run.previous and list(run.previous.info.primary_key) == key
-    carried = _keep_old(run, step, made, key) if keeps_old else {}
-    rows = len(made.origins.segment)
-    run.instance.set_rows(rows, key, carried)
-    own = Source(run.job.table, rows, list(made.columns), key, made.columns.__getitem__)
-    objects = run.workspace.objects
-    check_given_cells(run.corrections.standing, own, builder.spec.dtypes, objects, carried).apply(
-        made, objects
-    )
-    fail_cells(run, step, made, own.key)
+    run.instance.carried = _keep_old(run, step, made, key) if keeps_old else {}
+    run.instance.update(rows=len(made.origins.segment), primary_key=tuple(key))
     return made
 
 
@@ -59,8 +52,7 @@ def _run_function(run: Run, step: Step) -> Made:
     for table, count in () if is_pending else (resolver.left_out or {}).items():
         if count:
             text = f'left out {count:,} rows of "{table}" that have failed cells'
-            run.instance.note(note := Note(NoteKind.CELLS, text, builder.name))
-            warn(f"{run.job.table}, {note}")
+            run.warn(Note(NoteKind.CELLS, text, builder.name))
     return made
 
 
@@ -72,12 +64,12 @@ def _check(run: Run, step: Step, made: Made) -> None:
             raise file.error(message, "primary_key")
         for row, why in made.columns[name].failed.items():
             raise file.error(f"row {row} has no key: {why}", "primary_key", kind=ExecutionError)
-    if made.arrivals:
+    if run.info.arrivals:
         return  # an ingest has checked its key
     digests = [
         each.info.digest if isinstance(each, StoredColumn) else "" for each in map(made.columns.get, key)
     ]
-    for known in filter(None, (run.previous, *(run.inputs.instance(use.source) for _, use in step.uses))):
+    for known in filter(None, (run.previous, *(instance_of(use.source) for _, use in step.uses))):
         if digests == [known.column_info(name).digest for name in known.info.primary_key]:
             return  # these very cells are a key already
     try:
@@ -104,29 +96,27 @@ def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> dict[int, int
         if count and previous.info.rows
         else np.full(count, -1)
     )
-    order = Merge.of(previous.info.rows, found, positions(count)).order(count)
-    gone = np.flatnonzero(order >= count)
-    known = previous.info.columns
-    previous.require_linked(run.workspace.objects, [known[name] for name in made.columns if name in known])
-    for name, column in [(name, each.whole()) for name, each in made.columns.items()]:
-        old = previous.column(name) if name in known else Column.of([None] * previous.info.rows)
-        if not len(gone):
-            made.columns[name] = column.take(order)
-            continue
-        both = [*column.values(), *old.values()]
-        failed = {**column.failed, **{count + row: why for row, why in old.failed.items()}}
-        kept = Column.of([both[row] for row in order.tolist()])
-        if (
-            kept.encoding == column.encoding == old.encoding == "plain"
-            and column.array.type == old.array.type
-        ):
-            kept = Column(kept.array.cast(column.array.type), pandas=column.pandas.partition(":")[0])
-        hits = np.flatnonzero(np.isin(order, list(failed))).tolist()
-        made.columns[name] = replace(kept, failed={row: failed[int(order[row])] for row in hits})
-    maker = next((each for each in previous.info.builders if each.index), None)
-    earlier = previous.origins(maker) if maker else Origins.none(previous.info.rows)
-    made.origins = made.origins.followed_by(earlier).take(order)
-    return {row: row for row in gone.tolist()}
+    before, objects = previous.info.rows, run.workspace.objects
+    order = RowOrder(Merge.of(before, found, positions(count)).order(), before)
+    previous.require_linked(objects, previous.info.part(made.columns.keys() & previous.info.columns.keys()))
+    is_kept = order.rows < before
+    for name, cells in made.columns.items():
+        new = cells if isinstance(cells, StoredColumn) else put_slices(objects, name, [cells])
+        if name in previous.info.columns and is_kept.any():
+            made.columns[name] = taken(
+                objects, without_verdicts(objects, previous, name), order, new, is_key=name in key
+            )
+        else:
+            made.columns[name] = taken(
+                objects, new, RowOrder(np.maximum(order.rows - before, -1), count), is_key=name in key
+            )
+    index = previous.info.index
+    made.origins = (
+        (previous.origins(index) if index else Origins.none(before))
+        .followed_by(made.origins)
+        .take(order.rows)
+    )
+    return {row: row for row in np.flatnonzero(is_kept).tolist()}
 
 
 def earlier_cells(run: Run, builder: Builder) -> tuple[list[Column], Origins] | None:
@@ -134,8 +124,7 @@ def earlier_cells(run: Run, builder: Builder) -> tuple[list[Column], Origins] | 
     previous = run.previous
     if previous is None or not set(builder.columns) <= set(previous.info.columns):
         return None
-    infos = [previous.column_info(name) for name in builder.columns]
-    previous.require_linked(run.workspace.objects, infos)
-    maker = previous.info.builder(infos[0].builder)
+    previous.require_linked(run.workspace.objects, previous.info.part(builder.columns))
+    maker = previous.info.maker(builder.columns[0])
     origins = previous.origins(maker) if maker else Origins.none(previous.info.rows)
     return [previous.column(name) for name in builder.columns], origins

@@ -91,9 +91,8 @@ def _take(run: Run, builder: Builder, incoming: Incoming) -> WholeResult:
     objects, spec, records = run.workspace.objects, builder.spec, run.caller.records
     intake = Intake(
         records.store,
-        objects,
+        run.instance,
         run.table,
-        run.previous,
         spec.primary_key,
         spec.dtypes,
         records.operation or "",

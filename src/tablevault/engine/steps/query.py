@@ -11,17 +11,18 @@ from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
 from tablevault.builders.query_type import CheckedQuery
 from tablevault.builders.sql.copies import Copied
 from tablevault.builders.sql.records import Result
-from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.progress import Bound
 from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.engine.steps.tombstones import rows_to_leave_out
-from tablevault.errors import ExecutionError, warn
+from tablevault.errors import ExecutionError
+from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
+from tablevault.store.parquet import put_rows
 from tablevault.store.records import Tally
 from tablevault.store.tombstones import forgotten_keys, without_rows
 from tablevault.values.column import Column, failures_at
@@ -47,17 +48,16 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
             text = (
                 f'left out {counted(count, "row")} of "{table}", because a cell that decides on it is failed'
             )
-            run.instance.note(note := Note(NoteKind.LEFT_OUT, text, builder.name))
-            warn(f"{run.job.table}, {note}")
+            run.warn(Note(NoteKind.LEFT_OUT, text, builder.name))
     trace = msgspec.structs.replace(
         result.trace, columns={name: result.trace.columns[name] for name in columns}
     )
+    numbers = put_rows(run.workspace.objects, result.rows) if result.rows.num_columns else None
     return Made(
         dict(columns),
         Origins.none(len(columns[builder.columns[0]])),
         [run.edge(builder, *use) for use in step.uses],
-        trace=trace,
-        source_rows=result.rows if result.rows.num_columns else None,
+        facts={"trace": trace, "source_rows": numbers},
     )
 
 

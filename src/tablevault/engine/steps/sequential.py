@@ -13,14 +13,14 @@ from tablevault.builders.references.source import GrowingColumn
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.control import HaltedRun
-from tablevault.engine.corrections import AppliedCorrections, placed
-from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import warn_of_prompts
-from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
+from tablevault.engine.steps.classify import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.turns import Turn
+from tablevault.provenance.verdicts import Verdicts, placed
+from tablevault.store.building import Made
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
@@ -29,14 +29,14 @@ from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.plain import Artifact
 
 
-def run_sequential(run: Run, step: Step, applied: AppliedCorrections) -> Made:
+def run_sequential(run: Run, step: Step, verdicts: Verdicts) -> Made:
     if step.setup and step.builder.spec.remote(step.setup):
         raise step.builder.file.error(
             "a builder that reads its own earlier rows cannot send them off together", "provider_batch"
         )
     while not Turn(run, step).take(None):  # its keys are known only row by row
         pass
-    sequence = _Sequence(run, step, applied)
+    sequence = _Sequence(run, step, verdicts)
     with closing(sequence.dispatcher):
         if not run.mode.dry:
             run.progress.follow(sequence.tally)
@@ -50,9 +50,9 @@ def run_sequential(run: Run, step: Step, applied: AppliedCorrections) -> Made:
 
 
 class _Sequence:
-    def __init__(self, run: Run, step: Step, applied: AppliedCorrections) -> None:
+    def __init__(self, run: Run, step: Step, verdicts: Verdicts) -> None:
         builder = self._builder = step.builder
-        self._run, self._step, self._applied = run, step, applied
+        self._run, self._step, self._applied = run, step, verdicts
         self._own = run.instance.source(builder.columns, builder.artifact_columns)
         self._own.growing = {name: GrowingColumn("") for name in builder.columns}
         self._resolver = run.resolver(step, self._own)
@@ -61,7 +61,7 @@ class _Sequence:
         self._total = int(choose(run).max(initial=-1)) + 1 if choose else run.info.rows
         self._sorter = RowSorter(run, step, self._own, positions(self._total))
         self._cases = defaultdict(list)
-        for correction, row in placed(run.corrections.standing, builder.columns, self._own):
+        for correction, row in placed(run.corrections, builder.columns, self._own):
             self._cases[row].append((correction, row))
         self._origins = Origins.none(run.info.rows)
         self._shared: dict[bytes, tuple[bytes, tuple[str, int] | None]] = {}
@@ -82,7 +82,7 @@ class _Sequence:
         arguments = self._arguments = Arguments(self._step, self._resolver, np.array([row], np.int64))
         if row in self._cases:
             self._sorter.note_uses(arguments.uses)
-            run.corrections.check(builder, self._sorter.uses, self._own, self._cases[row], self._applied)
+            run.check_verdicts(self._step, self._sorter.uses, self._own, self._cases[row], self._applied)
         corrected = {
             name: cells[row] for name in builder.columns if row in (cells := self._applied.cells[name])
         }
@@ -149,7 +149,7 @@ class _Sequence:
 
     def made(self) -> Made:
         if is_dry := self._run.mode.dry:
-            self._sorter.estimate(None, self._cautions or ())
+            self._run.progress.demands[self._builder.name] = self._sorter.estimate(None, self._cautions or ())
         growing, dtypes = self._own.growing, self.dispatcher.shape.dtypes
         columns = {
             name: replace(dtype.column(grown.cells), failed=grown.failed)

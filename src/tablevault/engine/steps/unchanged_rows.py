@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tablevault.engine.corrections import AppliedCorrections
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import FormatError
+from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.origins import Origins, kept_origins
 from tablevault.store.parquet import put_table, read_table
 from tablevault.values import hashing
@@ -38,6 +38,8 @@ def block_hashes(run: Run, step: Step, arguments: Arguments) -> list[bytes | Non
     builder, info = step.builder, run.info
     has_scope = info.primary_key or builder.cache == "shared"
     if info.rows <= BLOCK_ROWS or builder.cache == "never" or not has_scope or run.table.has_side_effects:
+        return []
+    if builder.cascade:  # a prediction depends on the other rows
         return []
     basis = [
         builder.pool(run.table.id),
@@ -62,7 +64,7 @@ def put_block_hashes(run: Run, hashes: list[bytes | None]) -> str | None:
 
 
 def unchanged_rows(
-    run: Run, step: Step, arguments: Arguments, applied: AppliedCorrections, hashes: list[bytes | None]
+    run: Run, step: Step, arguments: Arguments, verdicts: Verdicts, hashes: list[bytes | None]
 ) -> UnchangedRows | None:
     builder, previous, objects = step.builder, run.previous, run.workspace.objects
     if not any(hashes) or previous is None or previous.info.unjoined or run.job.options.force_execute:
@@ -74,7 +76,7 @@ def unchanged_rows(
     if any(each is None or each.encoding == "artifact" for each in columns):
         return None  # an artifact's name depends on the other rows'
     with suppress(FormatError, FileNotFoundError):
-        if previous.link_into(objects, list(filter(None, columns)), [before]):
+        if previous.link_into(objects, previous.info.part(builder.columns, before)):
             then = read_table(objects.find(before.blocks), before.blocks)["inputs"].to_pylist()
             same = [now is not None and [now] == then[at : at + 1] for at, now in enumerate(hashes)]
             mask = np.repeat(same, BLOCK_ROWS)[: run.info.rows]
@@ -82,7 +84,7 @@ def unchanged_rows(
             others: list[Mapping[int, object]] = [
                 arguments.problems,
                 arguments.when.problems if arguments.when else {},
-                *applied.marks.values(),
+                *verdicts.marks.values(),
             ]
             mask[[row for rows in (*marks, *others) for row in rows if row < len(mask)]] = False
             if mask.any():

@@ -1,6 +1,6 @@
 """Run a builder that makes all its rows in one call: a dataframe, or a generator."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,14 +15,12 @@ from tablevault.builders.references.resolve import Resolver
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.control import HaltedRun
-from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import report_uncovered
+from tablevault.engine.steps.cautions import fail_first, report_uncovered
 from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.ingesting import ingester
@@ -30,6 +28,7 @@ from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dt
 from tablevault.engine.steps.tombstones import left_out, rows_to_leave_out
 from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError, FormatError
+from tablevault.store.building import Made
 from tablevault.store.calls import read_calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
@@ -175,7 +174,8 @@ def _made(run: Run, step: Step, outcome: _Outcome, edges: list[Edge]) -> Made:
         raise builder.file.error(str(error), "dtypes") from None
     made = Made(dict(stored), origins, edges, repeatable=outcome.repeatable, is_whole=True)
     if builder.code and builder.code.reads_files and origin:
-        made.watched, made.arrivals = _watched(run, builder, origin), result.arrivals
+        watched = _watched(run, builder, origin)
+        run.instance.update(sources=(watched,) if watched else (), arrivals=result.arrivals or msgspec.UNSET)
     for text in result.notes:
         run.instance.note(Note(NoteKind.RUN, text))
     return made
@@ -223,16 +223,11 @@ def _in_declared_types(
     return changed
 
 
-def fail_cells(run: Run, step: Step, made: Made, row_key: Callable[[int], Any]) -> None:
+def fail_cells(run: Run, step: Step, columns: Sequence[str]) -> None:
     """Apply `on_error` to single cells of a whole result that could not be stored."""
-    failed = {row: why for column in made.columns.values() for row, why in column.failed.items()}
-    if not failed or not made.is_whole or run.mode.dry:
-        return
+    failed = {row: why for name in columns for row, why in run.instance.stored(name).failed.items()}
     run.progress.add(Tally(failed=len(failed)))
-    if own := [row for row, why in failed.items() if not why.is_inherited]:
-        Recorder(run.caller, step.builder, 0, row_key).fail([min(own)], Fault(failed[min(own)].cause))
-    if run.control.reason:
-        raise HaltedRun
+    fail_first(run, step.builder, failed)
 
 
 def _keys(run: Run) -> tuple[str, ...]:

@@ -5,19 +5,27 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from tablevault.builders.cascade_options import FEATURES_FIELD
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
 from tablevault.errors import ArgumentError
 from tablevault.provenance.computed import prediction_under
-from tablevault.provenance.flows import passes_rows_on
-from tablevault.provenance.index_rows import delivered_file, source_cell, source_file
 from tablevault.provenance.keys import find_row
+from tablevault.provenance.row_maps import CONDITION_FIELD, SourceCells, whole_columns
 from tablevault.provenance.sources import InstanceCache
-from tablevault.provenance.stored_builder import WHEN_FIELD, BuilderInputs, SourceCells, whole_columns
+from tablevault.provenance.stored_builder import WHEN_FIELD, StoredBuilder
 from tablevault.reads.explain.attempts import Attempts, read_attempts
 from tablevault.reads.explain.explanation import CellCorrection, Code, Explanation, Setting
-from tablevault.reads.explain.made_by import MadeBy, find_made_by, same_row, unedited
+from tablevault.reads.explain.made_by import (
+    MadeBy,
+    delivered_file,
+    find_made_by,
+    same_row,
+    source_file,
+    unedited,
+)
 from tablevault.reads.explain.predictions import explain_prediction
 from tablevault.reads.listing import json_text
 from tablevault.reads.recorded import edge_to, saw
@@ -143,10 +151,10 @@ class _Explainer:
         source = self._cache.source(node.instance)
         return source.kept(("marks", node.column), lambda: node.instance.stored(node.column)).mark(node.row)
 
-    def _inputs(self, made_by: MadeBy) -> BuilderInputs:
+    def _inputs(self, made_by: MadeBy) -> StoredBuilder:
         name = made_by.builder.name if made_by.builder else None
         return self._cache.source(made_by.instance).kept(
-            ("inputs", name), lambda: BuilderInputs(self._cache, made_by.instance, made_by.builder)
+            ("inputs", name), lambda: StoredBuilder(self._cache, made_by.instance, made_by.builder)
         )
 
     def _describe(
@@ -189,7 +197,7 @@ class _Explainer:
         """The mark and the label of a cell's prediction, also of one under an author's value."""
         if mark.state == "predicted":
             return mark, self._cache.source(node.instance).stored(node.column).value(node.row)
-        if not (mark.holds and builder.cascade):
+        if not (mark.kind.holds and builder.cascade):
             return None
         correction = find_correction(node.instance.layout, node.instance.table, mark.note)
         under = prediction_under(builder, correction)
@@ -231,14 +239,11 @@ class _Explainer:
             self._inputs(made_by),
             unedited(self._cache, made_by.instance),
         )
-        arguments, reads = inputs.of_row(made_by.row)
-        if builder.index and passes_rows_on(builder):
-            place = next((at for at, read in enumerate(reads) if read.field == "arguments.df"), None)
-            if place is not None:
-                at = (made_by.row, cell.column)
-                reads[place] = source_cell(self._cache, instance, builder, at, arguments, reads[place])
+        rows = np.array([made_by.row], np.int64)
+        maps = (each for each in inputs.input_maps(rows) if not each.feeds or cell.column in each.feeds)
+        reads = [*(cells for each in maps for cells in each.sources(0)), *inputs.dependencies()]
         if builder.trace:
-            reads += inputs.traced(made_by.row, cell.column)
+            reads += self._traced(made_by, cell.column)
         elif WHEN_FIELD in builder.inputs and not attempts and cell.value is None and not is_marked:
             reads = [each for each in reads if each.field == WHEN_FIELD]  # that alone left it null
         if cell.field is None and not builder.index:
@@ -261,7 +266,7 @@ class _Explainer:
             traced_by_column=builder.trace.reason if builder.trace else None,
         )
         if attempts:
-            call = attempts.call(arguments, executed.info.operation)
+            call = attempts.call(inputs.arguments(made_by.row), executed.info.operation)
             cell = replace(cell, call=call, author=call.author, process_id=call.process_id, time=call.time)
             reads += [whole_columns(self._cache, edge) for read in attempts.reads for edge in read.edges]
         return cell, reads
@@ -272,7 +277,15 @@ class _Explainer:
         own = (each for each in reads if each.instance and each.instance.info.id == made_by.instance.info.id)
         if index is None or any(name in index.columns for each in own for name in each.columns):
             return []
-        return self._inputs(replace(made_by, builder=index)).traced(made_by.row, None)
+        return self._traced(replace(made_by, builder=index), None)
+
+    def _traced(self, made_by: MadeBy, column: str | None) -> list[SourceCells]:
+        """Of a query: the cells that gave a cell its value, and then those that let its row through."""
+        maps = self._inputs(made_by).query_maps(np.array([made_by.row], np.int64))
+        found = (
+            cells for each in maps if not each.feeds or column in each.feeds for cells in each.sources(0)
+        )
+        return sorted(found, key=lambda cells: cells.field == CONDITION_FIELD)
 
     def _code(self, instance: Instance, builder: BuilderInfo) -> Code | None:
         if (code := builder.code) is None:
@@ -287,7 +300,7 @@ class _Explainer:
         )
 
     def _settings(
-        self, executed: Instance, builder: BuilderInfo, inputs: BuilderInputs
+        self, executed: Instance, builder: BuilderInfo, inputs: StoredBuilder
     ) -> dict[str, Setting]:
         settings = {
             "cache": Setting(value=builder.cache, source="default"),
@@ -323,10 +336,6 @@ class _Explainer:
                 yield name, inputs.cells(name, parse_value(given), 0)
 
     def _marked(self, cell: Explanation, instance: Instance, mark: Mark) -> Explanation:
-        if mark.state == "failed":
-            return replace(cell, state="failed", error=mark.note)
-        if mark.state == "predicted":
-            return replace(cell, state="predicted")
         if mark.state == "written":
             if (write := self._store.catalog.operation(mark.note)) is None:
                 return cell
@@ -338,17 +347,17 @@ class _Explainer:
                 made_in=write.instance_id,
                 description=write.arguments.get("description", ""),
             )
+        if not mark.kind.is_verdict:
+            return replace(cell, state=mark.state, error=mark.note if mark.state == "failed" else None)
         found = find_correction(instance.layout, instance.table, mark.note)
         rivals = open_conflicts(instance.layout, instance.table).get(found.id, ())
         correction = replace(
-            _correction(found), lapsed=mark.state == "lapsed", rivals=tuple(map(_correction, rivals))
+            _correction(found), lapsed=not mark.kind.holds, rivals=tuple(map(_correction, rivals))
         )
         if correction.lapsed:
             return replace(cell, correction=correction)
         by: dict[str, Any] = {"author": found.author, "process_id": found.operation, "time": found.created}
-        return replace(
-            cell, state="confirmed" if found.confirmed else "corrected", correction=correction, **by
-        )
+        return replace(cell, state=mark.state, correction=correction, **by)
 
 
 def _correction(found: Correction) -> CellCorrection:

@@ -3,24 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from tablevault.reads.explain.replies import words_in
 from tablevault.values.text import as_json, money, printable, shorten
 from tablevault.values.wording import Branch, counted, draw
-
-State = Literal[
-    "computed",
-    "ingested",
-    "written",
-    "corrected",
-    "confirmed",
-    "failed",
-    "deleted",
-    "metadata",
-    "unknown",
-    "predicted",
-]
 
 _WIDTH = 100
 
@@ -147,7 +134,8 @@ class Explanation:
     row: int | None = None
     column: str
     value: Any = None
-    state: State
+    state: str
+    """`computed`, `ingested`, a state of a marked cell, or for a source `deleted`, `metadata` or `unknown`."""
     author: str | None = None
     """Of the correction that holds, else of the call or the write."""
     process_id: str | None = None

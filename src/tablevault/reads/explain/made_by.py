@@ -1,12 +1,18 @@
 """Find the instance in which a cell was executed or written, behind any edits since."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from tablevault.builders.references.resolved import Delivery
+from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.sources import InstanceCache
 from tablevault.reads.explain.attempts import Origin
+from tablevault.reads.explain.explanation import File
 from tablevault.store.instances import Instance
+from tablevault.store.locations import url_scheme
 from tablevault.store.marks import Mark
 from tablevault.store.records import BuilderInfo
 from tablevault.values.keys import find_rows
@@ -51,7 +57,7 @@ def same_row(cache: InstanceCache, instance: Instance, row: int, other: Instance
 
 
 def _executed(cache: InstanceCache, instance: Instance, row: int, column: str) -> MadeBy:
-    builder = instance.info.builder(instance.column_info(column).builder)
+    builder = instance.info.maker(column)
     if builder is None:
         return MadeBy(instance, row)
     return MadeBy(instance, row, builder, instance.origin(builder, row))
@@ -88,3 +94,38 @@ def _writer(cache: InstanceCache, instance: Instance, column: str) -> Instance:
             break
         instance = origin
     return instance
+
+
+def source_file(cache: InstanceCache, instance: Instance, builder: BuilderInfo, row: int) -> File | None:
+    """The file that a row was read from. Where a folder's file was not kept, the folder."""
+    watched = next((each for each in instance.info.sources if each.builder == builder.name), None)
+    if watched is None:
+        return None
+    return _file(
+        cache, instance, watched.path, watched.checksum, builder.columns if watched.folder else (), row
+    )
+
+
+def delivered_file(cache: InstanceCache, instance: Instance, delivery: Delivery, row: int) -> File | None:
+    if delivery.path is None:
+        return None
+    columns = [ARTIFACT_NAME] if delivery.folder else []
+    return _file(cache, instance, delivery.path, delivery.checksum, columns, row)
+
+
+def _file(
+    cache: InstanceCache,
+    instance: Instance,
+    place: str,
+    checksum: str | None,
+    columns: Sequence[str],
+    row: int,
+) -> File:
+    """`columns` may hold a folder's file."""
+    is_local = place != "-" and not url_scheme(place)
+    path, own = os.path.join(instance.layout.root, place) if is_local else place, cache.source(instance)
+    for name in columns:
+        if name in own.artifact_columns and (artifact := own.stored(name).value(row)):
+            inside = os.path.join(path, *artifact.name.split("/")) if is_local else f"{path}/{artifact.name}"
+            return File(path=inside, checksum=artifact.checksum)
+    return File(path=path, checksum=checksum)

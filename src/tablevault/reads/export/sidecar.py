@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from tablevault.builders.python.analysis.fingerprint import fingerprint
 from tablevault.provenance.keys import key_texts
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.reads.costs import calls_behind, no_calls, usage
 from tablevault.reads.export.ancestry import ancestry, models_of, predicted_sources, source_ids
 from tablevault.reads.export.cells import exact
@@ -127,7 +127,7 @@ def _marked_cells(selection: ExportedRows) -> tuple[list[dict[str, Any]], ...]:
 
 def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], Mark]]:
     """A `row` counts among the exported rows. A key that was left out of the data is left out here too."""
-    instance, own = selection.instance, source_of(selection.instance)
+    instance, own = selection.instance, InstanceSource(selection.instance)
     has_key = selection.primary_key == instance.info.primary_key
     for name in selection.columns:
         if marks := [(row, mark) for row, mark in instance.marks(name) if selection.chosen[row]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -16,29 +15,24 @@ from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.shared import Contest
-from tablevault.store.staging import StagedInstance
 from tablevault.store.store import Store
-from tablevault.writes.corrections.correcting import Overtaken, corrections_lock
+from tablevault.writes.committing import committing
 from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.protocol import Operation, operate
+from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
 
 
 def settle_contest(actor: Actor, contest: Contest) -> list[str]:
     """Gives what the user should know. It can be repeated."""
-    notes: list[str] = []
     while True:
         with suppress(Overtaken):
             if (sides := _sides(actor.store, contest)) is None:
-                return notes
+                return []
             base, ours, theirs = sides
             is_merged = ours.info.merged_with == theirs.info.id
             if not is_merged and _both_made(*sides) and _have_rows_of_their_own(ours, theirs):
-                notes += _commit(
-                    actor, ours, partial(merge_rows, base=base, ours=ours, theirs=theirs), theirs
-                )
-                continue
+                return _commit(actor, ours, partial(merge_rows, base=base, ours=ours, theirs=theirs), theirs)
             winner, more, is_unjoined = (ours, [], False) if is_merged else _choose(base, ours, theirs)
-            return notes + _commit(
+            return _commit(
                 actor, ours, partial(_corrected, winner=winner, notes=more, is_unjoined=is_unjoined), theirs
             )
 
@@ -98,26 +92,24 @@ def _choose(base: Instance | None, ours: Instance, theirs: Instance) -> tuple[In
     return ours if other == was != mine else theirs, [], cells[0] != cells[1]
 
 
-def _corrected(
-    operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool
-) -> StagedInstance | None:
+def _corrected(operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool) -> Edit | None:
     """None if `winner` is the latest instance already, and lacks nothing."""
     operation.require_held(winner)
     follow_corrections(edit := Edit(operation, winner))
     latest = last_instance(operation.store, winner.table, winner.info.version)
-    is_current = winner.info.corrections == winner.table.corrections and not edit.corrections
+    is_current = winner.info.corrections == winner.table.corrections and not edit.corrected
     if latest and latest.info.id == winner.info.id and is_current and not notes and not is_unjoined:
         return None
     is_unjoined = bool(winner.info.builders) and (is_unjoined or bool(winner.info.unjoined))
-    staged = edit.stage(
-        description="merged", corrections=winner.table.corrections, unjoined=is_unjoined or msgspec.UNSET
-    )
     kept = [each for each in winner.info.typed_notes if each.kind in (NoteKind.CONFLICT, NoteKind.LEFT_OUT)]
-    return replace(staged, info=staged.info.with_notes([*kept, *notes]))
+    edit.info = edit.info.with_notes([*kept, *notes]).but(
+        description="merged", unjoined=is_unjoined or msgspec.UNSET
+    )
+    return edit
 
 
 def _commit(
-    actor: Actor, ours: Instance, make: Callable[[Operation], StagedInstance | None], theirs: Instance
+    actor: Actor, ours: Instance, make: Callable[[Operation], Edit | None], theirs: Instance
 ) -> list[str]:
     """Raises `Overtaken` if the table changed meanwhile."""
     store, version = actor.store, ours.info.version
@@ -126,13 +118,11 @@ def _commit(
         operation.lock_table(ours.table.name, lambda table: [corrections_lock(table)])
         for each in (ours, theirs):
             operation.require_held(each)
-        staged = make(operation)
-        with operation.commit(version=version) as transaction:
+        if staged := make(operation):
+            staged.update(merged_with=theirs.info.id)
+        with committing(operation, staged, version=version) if staged else operation.commit(version=version):
             if (store.catalog.latest(ours.table.id, version), store.catalog.table(ours.table.id)) != before:
                 raise Overtaken
-            if staged:
-                staged = replace(staged, info=staged.info.but(merged_with=theirs.info.id))
-                operation.update(instance_id=staged.commit(transaction, operation.info).id)
     new = set(staged.info.typed_notes if staged else ()) - set(ours.info.typed_notes)
     said = [f'"{ours.table.name}": {each}' for each in new if each.kind is NoteKind.CONFLICT]
     return said + (

@@ -1,83 +1,58 @@
 """Bring an instance's cells in line with its table's corrections, without running any builder."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-import numpy as np
-
-from tablevault.engine.corrections import placed
-from tablevault.provenance.sources import source_of
-from tablevault.store.corrections import correction_history, standing_corrections
+from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
+from tablevault.provenance.sources import InstanceCache, edge_of, source_so_far
+from tablevault.provenance.stored_builder import StoredBuilder
+from tablevault.provenance.verdicts import Verdicts, VerdictSources, placed
+from tablevault.store.corrections import standing_corrections
+from tablevault.store.lookup import current_instance
 from tablevault.store.marks import Mark
-from tablevault.store.records import Correction
-from tablevault.values import tagged
-from tablevault.values.plain import Artifact
-from tablevault.writes.corrections.correcting import restore
+from tablevault.store.records import CORRECTIONS_FIELD, BuilderInfo
 from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.judging import judged_cells
 
 
 def follow_corrections(edit: Edit) -> None:
-    """`edit.corrections` gains those that took effect or ended. They are on record already."""
-    base = edit.base
+    base, cache = edit.base, InstanceCache(edit.operation.store)
     standing = standing_corrections(base.layout, base.table, None, base.info.renames)
-    history = {each.id: each for each in correction_history(base.layout, base.table, None, base.info.renames)}
-    order = [name for builder in base.info.builders for name in builder.columns if name in base.info.columns]
-    own = source_of(base)
-    for column in dict.fromkeys([*order, *base.info.columns]):
-        marks = {row: mark for row, mark in base.marks(column) if mark.is_correction}
-        predicted = base.predictions(column) if standing else {}
-        wanted = {row: each for each, row in placed(standing, [column], own)}
-        due = {row: each for row, each in wanted.items() if row not in marks or marks[row].note != each.id}
-        holding = dict(zip(due, _hold(edit, column, due, marks, history), strict=True))
-        for row, mark in marks.items():
-            if (row not in wanted or holding.get(row) is False) and mark.note in history:
-                edit.marks[column][row] = None
-                edit.corrections.append(history[mark.note])
-                if mark.holds:
-                    restore(edit, column, row, mark)
-        for row, correction in due.items():
-            edit.corrections.append(correction)
-            if holding[row]:
-                edit.cells[column][row], edit.marks[column][row] = _value(correction), Mark.of(correction)
-            elif (
-                not edit.marks[column].get(row)
-                and row not in base.stored(column).failed
-                and row not in predicted
-            ):
-                edit.marks[column][row] = Mark("lapsed", correction.id)
+    order = [name for builder in edit.info.builders for name in builder.columns if name in edit.info.columns]
+    for column in dict.fromkeys([*order, *edit.info.columns]):
+        facts = edit.stored(column).marks.all().items()
+        marks = {row: fact for row, fact in facts if isinstance(fact, Mark) and fact.kind.is_verdict}
+        cases = placed(standing, [column], source_so_far(edit))
+        shown = {row for each, row in cases if row in marks and marks[row].note == each.id}
+        if ended := {row: mark for row, mark in marks.items() if row not in shown}:
+            edit.withdraw(column, ended)
+        if due := [(each, row) for each, row in cases if row not in shown]:
+            builder = edit.info.maker(column)
+            dtypes = builder.settings.get("dtypes", {}) if builder else {}
+            verdicts = Verdicts().check(due, _sources(edit, builder, cache), dtypes, edit.objects)
+            verdicts.lay_over(edit)
+            edit.corrected.add(column)
+            _add_edges(edit, builder, verdicts.looked_at)
+    edit.update(corrections=base.table.corrections)
 
 
-def _value(correction: Correction) -> object:
-    return tagged.decode(correction.value.encode())
+def _sources(edit: Edit, builder: BuilderInfo | None, cache: InstanceCache) -> VerdictSources:
+    base, own = edit.base, source_so_far(edit)
+    if builder is None or builder.index:
+        return VerdictSources(own)
+
+    def current(table_id: str) -> list[Source]:
+        table = cache.store.catalog.table(table_id)
+        return [cache.source(found)] if table and (found := current_instance(cache.store, table)) else []
+
+    uses = StoredBuilder(cache, base, builder, cache.read_or_current).uses()
+    others = [use for use in uses if use.source is not cache.source(base)]
+    return VerdictSources(own, False, base.table.id, base.info.renames, others, current)
 
 
-def _hold(
-    edit: Edit,
-    column: str,
-    due: dict[int, Correction],
-    marks: dict[int, Mark],
-    history: dict[str, Correction],
-) -> Sequence[bool]:
-    """Whether the cells that each was based on are as they were."""
-    base, objects = edit.base, edit.operation.workspace.objects
-    if not due:
-        return []
-    rows, builder = np.array(list(due), np.int64), base.info.builder(base.column_info(column).builder)
-    if builder and not builder.index:
-        judged = judged_cells(edit.operation.store, base, column, rows, edit.source())
-        holds = [set(cells) == set(each.judged) for cells, each in zip(judged, due.values(), strict=True)]
-    else:
-        cells = dict(
-            zip(due, (tagged.encode(each).decode() for each in base.stored(column).values(rows)), strict=True)
-        )
-        cells |= {
-            row: history[mark.note].replaced
-            for row, mark in marks.items()
-            if mark.holds and mark.note in history
-        }
-        holds = [cells[row] == each.replaced for row, each in due.items()]
-    values = map(_value, due.values())
-    return [
-        ok and (type(value) is not Artifact or objects.adopt(value.checksum))
-        for ok, value in zip(holds, values, strict=True)
-    ]
+def _add_edges(edit: Edit, builder: BuilderInfo | None, looked_at: Iterable[Use]) -> None:
+    """A change to a cell that a verdict rests on makes the instance stale, also if no builder reads it."""
+    name = builder.name if builder else None
+    read = {(e.table_id, column) for e in edit.info.lineage if e.builder == name for column in e.columns}
+    edges = (edge_of(name, CORRECTIONS_FIELD, use, edit.info.columns) for use in looked_at)
+    more = [edge for edge in edges if any((edge.table_id, column) not in read for column in edge.columns)]
+    edit.update(lineage=(*edit.info.lineage, *more))

@@ -11,13 +11,13 @@ from tablevault.sharing.needs import LooseInstance, PathOf
 from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.sharing.records import SharedInstance, refused
-from tablevault.store import descriptions, disk, staging
-from tablevault.store.instances import Instance, archived_files
+from tablevault.store.attachments import archived_files, attachments
+from tablevault.store.building import InstanceBuilder, describe, stage_remains
+from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import InstanceInfo
 from tablevault.store.shared import Contest
-from tablevault.store.staging import StagedInstance
 from tablevault.store.store import Store, Transaction
 from tablevault.store.workspace import Workspace
 from tablevault.writes.protocol import Operation
@@ -41,7 +41,7 @@ class JoinedInstances:
     """The ids of all that go to the end of the vault's order, new ones included."""
     reordered_tables: set[str] = field(default_factory=set)
     contests: list[Contest] = field(default_factory=list)
-    _staged: dict[str, StagedInstance | Path] = field(default_factory=dict)
+    _staged: dict[str, InstanceBuilder | Path] = field(default_factory=dict)
     _listed: dict[str, list[str]] = field(default_factory=dict)
     """The objects that each deleted one still has."""
 
@@ -68,14 +68,14 @@ class JoinedInstances:
                 ),
             )
             if shared.deleted:
-                self._staged[name] = staging.stage_remains(workspace, info)
+                self._staged[name] = stage_remains(workspace, info)
                 self._listed[name] = list(LooseInstance.of(shared, loose.find).listed_files())
                 continue
             if info.table_id not in previous:
                 latest = store.catalog.latest(info.table_id)
                 previous[info.table_id] = instance_by_id(store, latest.id) if latest else None
-            texts = _texts(loose, "builders"), _texts(loose, "code")
-            staged = staging.stage(workspace, info, *texts, previous[info.table_id], is_received=True)
+            _check_texts(loose)
+            (staged := InstanceBuilder(workspace, info, previous[info.table_id])).stage()
             if staged.info.checksums != info.checksums:
                 raise refused(f"an instance, {name}, whose files are not those that it describes")
             self._staged[name] = staged
@@ -91,12 +91,12 @@ class JoinedInstances:
         catalog, layout = transaction.catalog, transaction.layout
         for name in self.renumbered:
             sequence, staged = catalog.last_sequence() + 1, self._staged.get(name)
-            if isinstance(staged, StagedInstance):
-                info = staged.info.but(sequence=sequence)
-                staged.enter(transaction, self.tables[info.table_id].after, info)
+            if isinstance(staged, InstanceBuilder):
+                info = staged.info
+                staged.enter(transaction, self.tables[info.table_id].after)
             elif staged:
                 info = self.new[name].info.but(sequence=sequence)
-                disk.write(staged / DESCRIPTION, descriptions.dump(info))
+                describe(staged / DESCRIPTION, info)
                 workspace.objects.publish([*archived_files(info).values(), *self._listed[name]])
                 catalog.add_instance(info, archived=True)
                 transaction.move(
@@ -107,7 +107,7 @@ class JoinedInstances:
                 known = catalog.instance(name)
                 assert known is not None
                 catalog.renumber_instance(info := known.but(sequence=sequence))
-                disk.seal(description := workspace.stage(descriptions.dump(info)))
+                description = describe(workspace.scratch(), info)
                 transaction.replace(
                     description, layout.instance(self.tables[info.table_id].after, name) / DESCRIPTION
                 )
@@ -120,12 +120,11 @@ def _finder(workspace: Workspace) -> PathOf:
     return lambda checksum: Path(workspace.objects.find(checksum))
 
 
-def _texts(instance: Instance, folder: str) -> dict[str, str]:
-    listed = {name: each for name, each in instance.info.checksums.items() if name.startswith(f"{folder}/")}
+def _check_texts(instance: Instance) -> None:
     try:
-        return {
-            Path(name).stem: instance.path_of(each).read_bytes().decode() for name, each in listed.items()
-        }
+        for each in attachments(instance.info):
+            if each.kind.form == "text":
+                instance.path_of(each.checksum).read_bytes().decode()
     except UnicodeError:
         raise refused(f"an instance, {instance.info.id}, with a file that is not text") from None
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor, ResourceKey
 from tablevault.provenance.readers import with_kept_reader
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store import names, tables
 from tablevault.store.lookup import find_selected, find_table, previous_instance
 from tablevault.store.store import Store
@@ -61,7 +61,7 @@ def build(
 
 
 def finder(store: Store) -> Find:
-    return lambda name, selector: source_of(find_selected(store, find_table(store, name), selector))
+    return lambda name, selector: InstanceSource(find_selected(store, find_table(store, name), selector))
 
 
 def _write_draft(actor: Actor, request: Request, builders: dict[str, str], process_id: str | None) -> str:

@@ -7,7 +7,7 @@ from tablevault.builders.references.source import Source
 from tablevault.engine.plan import Plan
 from tablevault.errors import ArgumentError, TableVaultError, warn
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.provenance.staleness import Inspector
 from tablevault.store.lookup import version_tried
 from tablevault.store.names import DefaultVersion
@@ -64,7 +64,7 @@ def _plan_run(actor: Actor, folder: str | os.PathLike[str], version: str) -> Pla
 
         def find(name: str, selector: str | None) -> Source:
             planned = planner.tables.find(name, selector)
-            return source_of(planned) if planned else finder(store)(name, selector)
+            return InstanceSource(planned) if planned else finder(store)(name, selector)
 
         def request(name: str) -> Request:
             builders = workflow.tables[name].builders(store, version, find)

@@ -6,8 +6,9 @@ from typing import NoReturn
 from tablevault.builders.python.analysis.names import uses_name
 from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.prepare import NotKnownYet, load_steps
+from tablevault.engine.prepare import load_steps
 from tablevault.provenance.actor import PLANNING, Actor
+from tablevault.provenance.sources import NotKnownYet
 from tablevault.store import names
 from tablevault.store.lookup import current_instance, find_selected, find_table
 from tablevault.writes.build.table_files import TableFiles

@@ -1,5 +1,6 @@
 """`refresh`: execute what is stale, upstream first."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,15 +11,16 @@ from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.staleness import Inspector
 from tablevault.store import names
+from tablevault.store.attachments import attachments
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
 from tablevault.writes.build.lost_sources import LostSources
+from tablevault.writes.committing import can_stand_in
 from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, spent_by
-from tablevault.writes.unchanged import can_stand_in
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,16 @@ class ExecutionSeries:
 
 def is_current(store: Store, instance: Instance, builders: Mapping[str, str], description: str = "") -> bool:
     """Whether executing these builders again would add nothing. No code runs."""
-    return store.reading(lambda: can_stand_in(instance, builders, description)) and not _is_stale(
-        store, instance
+    return (
+        can_stand_in(instance, description)
+        and _has_builders(instance, builders)
+        and not _is_stale(store, instance)
     )
+
+
+def _has_builders(instance: Instance, builders: Mapping[str, str]) -> bool:
+    stored = {each.owner: each.checksum for each in attachments(instance.info) if each.folder == "builders"}
+    return stored == {name: hashlib.sha256(text.encode()).hexdigest() for name, text in builders.items()}
 
 
 def _is_stale(store: Store, instance: Instance) -> bool:

@@ -1,12 +1,12 @@
 """Compare a written table with the computed instance that it goes over. Changed cells become corrections."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tablevault.errors import ArgumentError
-from tablevault.store.columns import Marked
+from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Mark
@@ -21,19 +21,23 @@ from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.protocol import Operation
 
 
-def compare(operation: Operation, base: Instance, frame: Frame, reason: str) -> tuple[Edit, list[str]]:
-    """Gives the edit, and what else than cells was changed by hand."""
+def compare(operation: Operation, base: Instance, frame: Frame, reason: str) -> Edit:
     known, key_names = base.info.columns, base.info.primary_key
     key = [frame.columns[name] for name in key_names]
     rows = find_rows(base.key(), key)
     has_same_rows = np.array_equal(rows, positions(base.info.rows))
-    edit = Edit(operation, base, None if has_same_rows else rows, list(frame.columns))
+    edit = Edit(operation, base)
+    edit.update(external=True, by_hand=(*base.info.by_hand, *_by_hand(base, frame, rows)))
+    written = {
+        name: cells for name, cells in frame.columns.items() if name not in known or not known[name].builder
+    }
+    edit.keep_columns([name for name in frame.columns if name not in written])
+    if not has_same_rows:
+        edit.take_rows(rows)
     changed: dict[str, dict[int, Any]] = {}
     for name, column in frame.columns.items():
-        if name not in known or known[name].builder is None:
-            edit.added[name] = with_kept_marks(base, name, column, key)
-        elif not has_same_rows or column.digest != known[name].digest:
-            old = base.column(name)
+        if name not in written and (not has_same_rows or column.digest != known[name].digest):
+            old, added = base.column(name), {}
             for row, (before, given) in enumerate(zip(old.values(rows), column.values(), strict=True)):
                 is_new = rows[row] < 0
                 if not is_new and (name in key_names or _is_same(before, given)):
@@ -44,27 +48,32 @@ def compare(operation: Operation, base: Instance, frame: Frame, reason: str) -> 
                     where = f'row {shorten(key_at(key, row))}, column "{name}"'
                     raise ArgumentError(f'cannot write "{base.table.name}": {where}: {error}') from None
                 if is_new:
-                    edit.cells[name][row] = value
-                    edit.marks[name][row] = Mark("written", operation.id)
+                    added[row] = value
                 elif not _is_same(before, value):
                     changed.setdefault(name, {})[row] = value
-    if changed:
-        edit.correct(changed, reason)
-    return edit, _by_hand(base, frame, rows)
+            edit.set_cells(name, added, dict.fromkeys(added, Mark("written", operation.id)))
+    write_columns(edit, written, key)
+    edit.keep_columns(list(frame.columns))
+    edit.correct(changed, reason, places=rows)
+    return edit
 
 
-def with_kept_marks(base: Instance, name: str, column: Column, key: Sequence[Column]) -> Marked:
-    """A written column, in which a cell that is as it was in `base` keeps its correction."""
-    marks = dict(base.marks(name)) if name in base.info.columns else {}
-    if marks:
-        standing = {each.id for each in standing_corrections(base.layout, base.table)}
-        marks = {row: mark for row, mark in marks.items() if mark.note in standing}
-    if not marks:
-        return Marked(column)
-    then = np.array(list(marks), np.int64)
-    now = find_rows(key, [each.take(then) for each in base.key()])
-    cells = zip(now.tolist(), marks.values(), base.column(name).values(then), column.values(now), strict=True)
-    return Marked(column, {row: mark for row, mark, old, new in cells if row >= 0 and _is_same(old, new)})
+def write_columns(instance: InstanceBuilder, columns: Mapping[str, Column], key: Sequence[Column]) -> None:
+    """A written cell that is as it was in the base keeps its correction."""
+    instance.set_columns(columns)
+    if (base := instance.base) is None or not key or base.info.primary_key != instance.info.primary_key:
+        return
+    marked = [name for name in columns if name in base.info.columns and base.column_info(name).marks]
+    standing = {each.id for each in standing_corrections(base.layout, base.table)} if marked else set()
+    for name in marked:
+        if marks := {row: mark for row, mark in base.marks(name) if mark.note in standing}:
+            then = np.array(list(marks), np.int64)
+            now = find_rows(key, [each.take(then) for each in base.key()])
+            before, after = base.stored(name).values(then), columns[name].values(now)
+            cells = zip(now.tolist(), marks.values(), before, after, strict=True)
+            instance.set_cells(
+                name, {}, {row: mark for row, mark, old, new in cells if row >= 0 and _is_same(old, new)}
+            )
 
 
 def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:

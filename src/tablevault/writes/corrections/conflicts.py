@@ -6,7 +6,7 @@ import numpy as np
 
 from tablevault.errors import ConflictError
 from tablevault.provenance.keys import key_texts, rows_with_keys
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store.corrections import correction_history, find_correction
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, instance_by_id
@@ -32,8 +32,8 @@ def check_unchanged(store: Store, base: Instance, seen: str | None, column: str,
     if then.info.id == base.info.id and not is_behind:
         return
     is_comparable = column in then.info.columns and then.info.primary_key == base.info.primary_key
-    keys = key_texts(source_of(base), np.array(rows, np.int64))
-    earlier = rows_with_keys(source_of(then), keys).tolist() if is_comparable else [-1] * len(rows)
+    keys = key_texts(InstanceSource(base), np.array(rows, np.int64))
+    earlier = rows_with_keys(InstanceSource(then), keys).tolist() if is_comparable else [-1] * len(rows)
     known, marked = _correction_ids(then, column) if is_comparable else {}, _correction_ids(base, column)
     recorded = _last_records(base, column) if is_behind else {}
     is_rebuilt = _built(store, then).info.id != _built(store, base).info.id
@@ -60,14 +60,14 @@ def check_unchanged(store: Store, base: Instance, seen: str | None, column: str,
 
 
 def _correction_ids(instance: Instance, column: str) -> dict[int, str]:
-    return {row: mark.note for row, mark in instance.marks(column) if mark.is_correction}
+    return {row: mark.note for row, mark in instance.marks(column) if mark.kind.is_verdict}
 
 
 def _last_records(base: Instance, column: str) -> dict[int, Correction]:
     """Each row's last correction or withdrawal, whichever version it was made on."""
     history = correction_history(base.layout, base.table, None, base.info.renames)
     own = [each for each in history if each.column == column and not each.lost_to]
-    rows = rows_with_keys(source_of(base), [each.key for each in own]).tolist() if own else []
+    rows = rows_with_keys(InstanceSource(base), [each.key for each in own]).tolist() if own else []
     return dict(zip(rows, own, strict=True))
 
 

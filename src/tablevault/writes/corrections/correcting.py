@@ -1,6 +1,7 @@
 """Correct one cell, confirm cells, and withdraw either."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,40 +9,29 @@ import numpy as np
 from tablevault.builders.folders import read_builders
 from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, warn
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, is_by_hand, prediction_under
 from tablevault.provenance.keys import find_row, find_rows_by_key, rows_with_keys
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store import names, tables
 from tablevault.store.corrections import (
     add_corrections,
-    find_correction,
     open_conflicts,
     standing_corrections,
 )
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table
-from tablevault.store.marks import Mark, as_mark
+from tablevault.store.marks import as_mark
 from tablevault.store.names import check_text
-from tablevault.store.records import Correction, Lock, TableInfo
-from tablevault.values.equality import same_cell
-from tablevault.values.failure import Failure
+from tablevault.store.records import Correction
 from tablevault.values.keys import key_at, key_text
-from tablevault.values.plain import Artifact, UnstorableError, plain
+from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.cell_values import fit_cell, take_file
+from tablevault.writes.committing import committing
 from tablevault.writes.corrections.checking import likely_slip, objection
 from tablevault.writes.corrections.conflicts import check_unchanged
 from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.protocol import Operation, operate
-
-
-class Overtaken(Exception):
-    """Another write committed while this one was being staged, so it must be staged again."""
-
-
-def corrections_lock(table: TableInfo) -> Lock:
-    return Lock(table.id, "corrections")
+from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
 
 
 def correct(
@@ -73,7 +63,7 @@ def correct(
                 raise ArgumentError(
                     f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
                 ) from None
-            maker = base.info.builder(base.column_info(column).builder)
+            maker = base.info.maker(column)
             if doubt := objection(maker, column, fitted):
                 if strict:
                     raise DoubtfulValueError(doubt)
@@ -116,7 +106,9 @@ def confirm(
                 _refuse_beside_a_draft(base)
             disputed = open_conflicts(base.layout, base.table)
             new = [
-                row for row in rows if row not in marks or not marks[row].holds or marks[row].note in disputed
+                row
+                for row in rows
+                if row not in marks or not marks[row].kind.holds or marks[row].note in disputed
             ]
             note = f"confirmed {counted(len(new), 'cell')}"
             if len(new) < len(rows):
@@ -172,10 +164,8 @@ def withdraw_correction(
                 each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
                 for each in found + _of_row(_under_former_names(base, column), base, key, row)
             ]
-            if row is not None and (mark := base.stored(column).mark(row)) and mark.is_correction:
-                edit.marks[column][row] = None
-                if mark.holds:
-                    restore(edit, column, row, mark)
+            if row is not None and (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
+                edit.withdraw(column, {row: mark})
 
         _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
     return operation.id
@@ -185,7 +175,7 @@ def _of_row(corrections: list[Correction], base: Instance, key: Any, row: int | 
     """Those of one row, whatever type its key had when they were made. `row` is None if it is gone."""
     if row is None or not corrections:
         return [each for each in corrections if each.key == key_text(key)]
-    rows = rows_with_keys(source_of(base), [each.key for each in corrections]).tolist()
+    rows = rows_with_keys(InstanceSource(base), [each.key for each in corrections]).tolist()
     return [each for each, place in zip(corrections, rows, strict=True) if place == row]
 
 
@@ -214,34 +204,12 @@ def _check_correctable(base: Instance, column: str) -> None:
         )
 
 
-def restore(edit: Edit, column: str, row: int, mark: Mark) -> None:
-    """Put back what today's builder gave. If it was never asked, the cell fails until the next execution."""
-    base, operation = edit.base, edit.operation
-    correction = find_correction(base.layout, base.table, mark.note)
-    builder = base.info.builder(base.column_info(column).builder)
-    value = computed_cells(operation.store, base, column, {row: correction})[row]
-    if type(value) is Artifact and not operation.workspace.objects.adopt(value.checksum):
-        value = NOT_COMPUTED
-    if value is NOT_COMPUTED:
-        value = Failure("its correction was withdrawn; refresh the table to compute it")
-    if isinstance(value, Failure):
-        edit.marks[column][row] = Mark("failed", value.cause)
-        value = None
-    elif is_by_hand(correction):
-        edit.marks[column][row] = Mark("written", operation.id)
-    elif builder and not base.origin(builder, row) and (predicted := prediction_under(builder, correction)):
-        edit.marks[column][row] = predicted
-    elif mark.state == "confirmed" and same_cell(value, base.stored(column).value(row)):
-        return
-    edit.cells[column][row] = value
-
-
 def _edit_latest(
     operation: Operation, name: str, version: str | None, description: str, change: Callable[[Edit], None]
 ) -> None:
     store = operation.store
     table = operation.lock_table(name, lambda table: [corrections_lock(table)])
-    while True:
+    while not operation.has_ended:
         base = find_instance(store, find_table(store, table.name), version=version)
         if not operation.hold(base):
             continue
@@ -250,14 +218,9 @@ def _edit_latest(
         if not edit.corrections:
             with operation.commit(version=base.info.version, instance_id=base.info.id):
                 return
-        staged = edit.stage(description=description)
-        try:
-            with operation.commit(version=base.info.version) as transaction:
-                latest = current_instance(store, store.catalog.table(table.id) or table, version)
-                if latest and latest.info.id != base.info.id:
-                    raise Overtaken
-                add_corrections(transaction, operation.workspace, table.id, edit.corrections)
-                operation.update(instance_id=staged.commit(transaction, operation.info).id)
-            return
-        except Overtaken:
-            continue
+        edit.update(description=description)
+        with suppress(Overtaken), committing(operation, edit, version=base.info.version) as transaction:
+            latest = current_instance(store, store.catalog.table(table.id) or table, version)
+            if latest and latest.info.id != base.info.id:
+                raise Overtaken
+            add_corrections(transaction, operation.workspace, table.id, edit.corrections)

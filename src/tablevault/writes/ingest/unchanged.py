@@ -12,7 +12,6 @@ from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out
 from tablevault.store.watching import Watch, list_files
 from tablevault.values.text import printable
 from tablevault.writes.protocol import operate
-from tablevault.writes.unchanged import unchanged_notes
 
 
 def log_unchanged(
@@ -30,7 +29,7 @@ def log_unchanged(
             table_id=current.table.id,
             version=current.info.version,
             instance_id=current.info.id,
-            notes=(*([left_out_text(count)] if count else []), *unchanged_notes(store, current.info)),
+            notes=(*([left_out_text(count)] if count else []), *_unchanged_notes(store, current.info)),
         ):
             pass
     actor.announce(operation.info)

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+import msgspec
+
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.watch import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
@@ -13,18 +15,19 @@ from tablevault.errors import ProcessError, StorageError, TableVaultError
 from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
 from tablevault.store.ending import ClaimedOperation, recover
+from tablevault.store.moving import ways_from_vault
 from tablevault.store.opening import upgrade
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
-from tablevault.store.staging import stage
 from tablevault.store.store import Transaction, storage_error, writing
 from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
+from tablevault.writes.committing import (
+    committing_news,
+)
 from tablevault.writes.drafts import save_modules
 from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.writes.running.partial import materialize
 from tablevault.writes.tables import new_table
-from tablevault.writes.unchanged import mend_earlier_files, unchanged_instance, unchanged_notes
-from tablevault.writes.versions import warn_if_displacing
 
 
 def start(actor: Actor, request: Request, process_id: str | None = None, *, background: bool = False) -> str:
@@ -250,23 +253,19 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
 
 
 def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
-    job = run.job
-    modules = {name: job.modules[name] for name in checkpoint.modules_used(run)}
-    mend_earlier_files(operation, info, job.builders, modules)
-    same = None
-    if job.only_if_changed:
-        given = {name: text for name, text in modules.items() if name in job.new_modules}
-        same = unchanged_instance(operation, info, job.builders, given, forced=job.options.force_execute)
-    if not same:
-        warn_if_displacing(operation, info)
-    staged = None if same else stage(operation.workspace, info, job.builders, modules, run.previous)
-    with operation.commit() as transaction:
+    job, instance = run.job, run.instance
+    instance.attach_texts(job.builders, {name: job.modules[name] for name in checkpoint.modules_used(run)})
+    instance.update(outside=ways_from_vault(operation.store.layout, info) or msgspec.UNSET)
+    with committing_news(
+        operation,
+        instance,
+        only_if_changed=job.only_if_changed,
+        forced=job.options.force_execute,
+        new_modules=job.new_modules,
+    ) as transaction:
         run.control.check_requests()
         if run.control.reason:
             raise HaltedRun
-        operation.update(instance_id=staged.commit(transaction, operation.info).id if staged else same)
-        if same:
-            operation.update(notes=(*operation.info.notes, *unchanged_notes(operation.store, info)))
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
         for builder in info.builders:
             if builder.cascade:

@@ -21,20 +21,17 @@ from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.dispatch import Parent
 from tablevault.engine.calls.records import CallRecords
 from tablevault.engine.control import Control
-from tablevault.engine.corrections import CorrectionChecker
 from tablevault.engine.executors.base import EXECUTORS, executor_class
-from tablevault.engine.instance import NewInstance
 from tablevault.engine.packages import package_versions
 from tablevault.engine.prepare import computed_columns, in_order, load_functions, load_steps, renames_in
 from tablevault.engine.progress import RunProgress
 from tablevault.engine.renames import with_pasts
-from tablevault.engine.run import Mode, Run
+from tablevault.engine.run import Mode, NewInstance, Run
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import builder_text
 from tablevault.provenance.actor import PLANNING, Actor, ResourceKey
-from tablevault.provenance.inputs import Inputs, PlannedTables
-from tablevault.provenance.sources import row_columns
+from tablevault.provenance.sources import Inputs, PlannedTables, row_columns
 from tablevault.reads.api import reread
 from tablevault.reads.metadata import metadata_frame
 from tablevault.store import names, tables
@@ -245,7 +242,6 @@ def open_run(
     )
     if mode.ignores_corrections:
         corrections = [each for each in corrections if each.column not in computed_columns(steps)]
-    instance = NewInstance(workspace, info, previous)
     operation_id = operation.id if operation else None
     only_from = job.inherited if job.options.force_execute else None
     control = Control(
@@ -264,11 +260,9 @@ def open_run(
         steps=steps,
         inputs=inputs,
         previous=previous,
-        corrections=CorrectionChecker(
-            corrections, renames_in(steps), table.id, inputs, instance, workspace.objects
-        ),
+        corrections=corrections,
         caller=Caller(job, records, control, budget, partial(is_running, store)),
-        instance=instance,
+        instance=NewInstance(workspace, info, previous),
         progress=RunProgress(),
     )
 

@@ -9,18 +9,17 @@ from pathlib import Path
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.execute import execute
 from tablevault.engine.plan import BuilderPlan, Plan, plan_of
-from tablevault.engine.prepare import NotKnownYet, reads_pending_cells
+from tablevault.engine.prepare import reads_pending_cells
 from tablevault.engine.progress import Bound, weakest
 from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.inputs import PlannedTables
+from tablevault.provenance.sources import NotKnownYet, PlannedTables
 from tablevault.store import calls, names
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table
 from tablevault.store.objects import Objects
 from tablevault.store.records import TableInfo
-from tablevault.store.staging import stage
 from tablevault.store.store import writing
 from tablevault.store.workspace import Workspace
 from tablevault.writes.protocol import operate
@@ -119,17 +118,11 @@ class Planner:
         upstream = weakest(*(self._bounds.get(edge.table_id or "") for edge in run.info.lineage))
         self._plans.append(plan_of(run, upstream))
         self._bounds[table.id] = weakest(upstream, run.progress.rows_bound)
-        staged = stage(
-            run.workspace, run.info.but(id=names.new_id(version)), run.job.builders, {}, is_planned=True
-        )
-        self._publish(
-            table,
-            version,
-            _StagedInstance(
-                store.layout, table, staged.info, place=staged.folder, objects=run.workspace.objects
-            ),
-            aside=asked.aside,
-        )
+        run.instance.update(id=names.new_id(version))
+        run.instance.attach_texts(run.job.builders, {})
+        folder = run.instance.stage(is_planned=True)
+        staged = _StagedInstance(store.layout, table, run.info, place=folder, objects=run.workspace.objects)
+        self._publish(table, version, staged, aside=asked.aside)
 
     def _new_table(self, name: str) -> TableInfo:
         table = TableInfo(

@@ -10,11 +10,11 @@ import numpy as np
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolved import Cells, Delivery
-from tablevault.engine.corrections import AppliedCorrections, placed
-from tablevault.engine.prepare import Step, computed_columns
+from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
 from tablevault.provenance.keys import sample_of, unbroken_start
+from tablevault.provenance.verdicts import Verdicts, placed
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.records import Correction
 from tablevault.values.column import Rows, positions
@@ -145,9 +145,7 @@ def _match_choices(run: Run, step: Step, column: str, truth: Truth) -> None:
 
 def verdicts(run: Run) -> list[Correction]:
     """The corrections and confirmations of computed cells. Raises `ArgumentError` if there are none."""
-    standing = standing_corrections(
-        run.caller.layout, run.table, run.job.corrections, run.corrections.renames
-    )
+    standing = standing_corrections(run.caller.layout, run.table, run.job.corrections, renames_in(run.steps))
     computed = computed_columns(run.steps)
     if not (found := [each for each in standing if each.column in computed]):
         raise ArgumentError(
@@ -161,7 +159,7 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
     """Lapsed ones are left out. The table's computed cells are being scored, so they make none lapse."""
     own, truth, given = run.instance.source(), Truth(), verdicts(run)
     truth.has_confirmations = any(each.confirmed for each in given)
-    computed = computed_columns(run.steps) | {each.old for each in run.corrections.renames}
+    computed = computed_columns(run.steps) | {each.old for each in renames_in(run.steps)}
     for step in run.steps[1:]:
         cases = [
             (
@@ -174,9 +172,7 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
             )
             for each, row in placed(given, step.builder.columns, own)
         ]
-        run.corrections.check(
-            step.builder, [use for _, use in step.uses], own, cases, applied := AppliedCorrections()
-        )
+        applied = run.check_verdicts(step, [use for _, use in step.uses], own, cases, Verdicts())
         truth.cells |= {name: dict(sorted(cells.items())) for name, cells in applied.cells.items() if cells}
     if not truth.cells:
         raise ArgumentError(

@@ -1,84 +1,182 @@
-"""Which cells of a column builder read a cell that is lost."""
+"""Which rows and cells of one builder are lost with those of its sources."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tablevault.builders.cascade_options import FEATURES_FIELD
-from tablevault.builders.references.resolved import Resolved
-from tablevault.builders.references.source import Source
-from tablevault.provenance.stored_builder import BuilderInputs
+from tablevault.provenance.row_maps import ReferenceMap, RowMap
+from tablevault.provenance.sources import InstanceCache, instance_of
+from tablevault.provenance.stored_builder import StoredBuilder
 from tablevault.store.instances import Instance
-from tablevault.store.records import SELF, BuilderInfo, Edge
-from tablevault.values.column import positions
-from tablevault.writes.forget.deciding.classifiers import lose_classifier
-from tablevault.writes.forget.deciding.losses import Losses
-from tablevault.writes.forget.deciding.rows import reads_harm
-
-_BY_OWN_KEY = "[self.key]>>"
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
+from tablevault.values.column import Rows, positions
+from tablevault.writes.forget.deciding.losses import Loss, Losses, union
 
 
-def follow_cells(losses: Losses, instance: Instance, builder: BuilderInfo, edges: Sequence[Edge]) -> None:
-    """`edges` are those to other tables that read a harmed column."""
-    info, loss, cache = instance.info, losses.of[instance.info.id], losses.cache_for(instance)
-    inputs, own = BuilderInputs(cache, instance, builder), cache.source(instance)
-    columns = [name for name in builder.columns if name in info.columns]
-    is_hit = np.zeros(info.rows, bool)
+def follow_builder(losses: Losses, instance: Instance, builder: BuilderInfo) -> None:
+    info, loss = instance.info, losses.of[instance.info.id]
+    edges = (
+        each for each in info.lineage if each.builder == builder.name and each.field != CORRECTIONS_FIELD
+    )
+    is_harmed = any(edge.table != SELF and losses.is_harmed(info, edge) for edge in edges)
+    if is_harmed or (loss.size and not builder.index):
+        stored = StoredBuilder(InstanceCache(losses.store), instance, builder, partial(losses.source, info))
+        if builder.index:
+            _follow_rows(losses, instance, builder, stored.row_maps(positions(info.rows)))
+        else:
+            _follow_cells(losses, instance, builder, stored, is_harmed)
+    follow_classifier(losses, instance, builder)
 
-    def marked(source: Source, names: Sequence[str]) -> NDArray[np.bool_] | None:
-        lost = losses.of.get(cache.owner(source).info.id)
-        if lost is None or not len(rows := lost.at(names)):
-            return None
-        mask = np.zeros(source.length, bool)
-        mask[rows] = True
-        return mask
 
-    is_unaligned = False
-    for use in inputs.uses():
-        if use.by_position and use.source is not own:
-            lost = losses.of.get(cache.owner(use.source).info.id)
-            is_unaligned |= not np.array_equal(lost.dropped if lost else [], loss.dropped)
-            if info.unsettled or info.by_hand:  # positions are no longer those that the builder saw
-                is_hit |= marked(use.source, use.columns) is not None
-    loss.unsettled |= is_unaligned or (len(loss.dropped) > 0 and inputs.takes_position)
+def _hits(
+    losses: Losses, instance: Instance, each: RowMap, *, only: bool = False, gone: bool = False
+) -> Rows | None:
+    """The rows that read a lost cell; with `only`, and no other; with `gone`, of a row that is dropped."""
 
-    references = list(inputs.references(positions(info.rows)))
-    for resolved in references:
-        is_hit |= resolved.reads_any(marked)
-    followed = inputs.resolved_references
-    for edge in edges:
-        if (
-            edge.field == FEATURES_FIELD
-            or (edge.reference in followed and inputs.is_input(edge))
-            or not reads_harm(losses, instance, inputs, edge)
-        ):
+    def lost(source: Instance, columns: Sequence[str]) -> Rows:
+        return losses.of.get(source.info.id, Loss()).at(() if gone else columns)
+
+    if (rows := each.emptied(lost) if only else each.affected(lost)) is not None:
+        return rows
+    columns = () if gone else each.read.columns if each.role != "shared" and each.read.columns else None
+    if not any(losses.is_harmed(instance.info, edge, columns) for edge in each.edges):
+        return positions(0)
+    return losses.by_name(instance, each.edges[0]) if each.is_keyed else None
+
+
+def _follow_rows(losses: Losses, instance: Instance, builder: BuilderInfo, maps: Iterable[RowMap]) -> None:
+    """For an index builder, which decides which rows there are."""
+    info, loss, untraced = instance.info, losses.of[instance.info.id], list[Edge]()
+    emptied: dict[str, Rows] = {}
+    for each in maps:
+        if each.role != "shared" and each.feeds and each.feeds[0] not in info.columns:
             continue
-        rows = losses.by_name(instance, edge) if edge.reference.endswith(_BY_OWN_KEY) else None
-        is_hit[positions(info.rows) if rows is None else rows] = True
-    for edge in info.lineage:  # one of its own columns, which was then dropped by hand
-        if edge.builder == builder.name and edge.table == SELF and not edge.columns.keys() <= set(own.names):
-            is_hit |= bool(edges) or loss.size > 0
+        hits, harmed = (
+            partial(_hits, losses, instance, each),
+            [e for e in each.edges if losses.is_harmed(info, e)],
+        )
+        some, gone = hits(), hits(only=True, gone=True)
+        loss.unsettled |= bool(harmed) and each.role != "shared" and not each.is_local
+        for name in each.feeds:
+            emptied[name] = union([emptied.get(name, positions(0)), positions(0) if gone is None else gone])
+        if each.role == "shared":
+            untraced += harmed if some is None or len(some) else []
+        elif each.role == "condition":
+            loss.drop(positions(0) if gone is None else gone)
+            loss.unsettled |= some is None or not np.array_equal(some, hits(gone=True))  # type: ignore[arg-type]
+        elif each.role == "value":
+            loss.erase(each.feeds, positions(info.rows) if some is None else some)
+            loss.by_column.update([builder.name] if some is None else [])
+        elif (risky := hits(only=True) if each.role == "group" else some) is None or gone is None:
+            untraced += harmed
+        else:
+            loss.unsettled |= len(np.setdiff1d(risky, gone)) > 0
+            loss.drop(risky)
+    if emptied and not info.primary_key:
+        loss.drop(reduce(np.intersect1d, emptied.values()))
+    loss.unsettled |= (
+        bool(builder.trace) and len(loss.dropped) == info.rows == 1
+    )  # a total over no rows is a row
+    if untraced:
+        _follow_by_column(losses, instance, builder, untraced)
+
+
+def _follow_by_column(
+    losses: Losses, instance: Instance, builder: BuilderInfo, edges: Sequence[Edge]
+) -> None:
+    """Any row may hold what was lost. Only those with a kept source row's key stay, and only that."""
+    info, loss = instance.info, losses.of[instance.info.id]
+    loss.unsettled = True
+    loss.by_column.add(builder.name)
+    kept = set(info.primary_key)
+    for edge in edges:
+        rows = losses.by_name(instance, edge)
+        loss.drop(positions(info.rows) if rows is None else rows)
+        kept.update(edge.primary_key)
+        for keys in losses.gone(edge.table_id):  # as where each row is a pair of source rows
+            others = set(info.primary_key) - set(edge.primary_key) if len(keys.columns) == 1 else ()
+            loss.drop(union(losses.matching(instance, keys, [name]) for name in others))
+    loss.erase([name for name in builder.columns if name not in kept], positions(info.rows))
+
+
+def _follow_cells(
+    losses: Losses, instance: Instance, builder: BuilderInfo, stored: StoredBuilder, is_harmed: bool
+) -> None:
+    info, loss = instance.info, losses.of[instance.info.id]
+    columns = [name for name in builder.columns if name in info.columns]
+    is_hit, own_reads = np.zeros(info.rows, bool), list[RowMap]()
+    loss.unsettled |= len(loss.dropped) > 0 and stored.takes_position
+    for each in stored.row_maps(positions(info.rows)):
+        rows = _hits(losses, instance, each)
+        if each.read.field == FEATURES_FIELD:
+            if rows is None or len(rows):
+                lose_classifier(losses, instance, builder)
+            continue
+        is_hit[slice(None) if rows is None else rows] = True
+        for source in each.positional if isinstance(each, ReferenceMap) else ():
+            loss.unsettled |= not np.array_equal(losses.of.get(source.info.id, Loss()).dropped, loss.dropped)
+        own = [edge for edge in each.edges if edge.table == SELF]
+        own_reads += [each] if own else []
+        if any(not edge.columns.keys() <= info.columns.keys() for edge in own):  # it was dropped by hand
+            is_hit |= is_harmed or loss.size > 0
     is_hit[loss.holding(columns)] = True
-    if any(use.source is own and not set(columns).isdisjoint(use.columns) for use in inputs.uses()):
-        _follow_earlier_rows(references, own, columns, is_hit)
+    if any(
+        instance_of(use.source) is instance and not set(columns).isdisjoint(use.columns)
+        for use in stored.uses()
+    ):
+        _follow_earlier_rows(own_reads, instance, columns, is_hit)
     if is_hit.all() and info.rows - len(loss.dropped) > 1:
         loss.by_column.add(builder.name)
     loss.erase(columns, np.setdiff1d(np.flatnonzero(is_hit), loss.dropped))
-    if inputs.features:
-        features = inputs.resolved_features(positions(info.rows))
-        if features.reads_any(marked).any() if features else any(e.field == FEATURES_FIELD for e in edges):
-            lose_classifier(losses, instance, builder)
 
 
 def _follow_earlier_rows(
-    references: Sequence[Resolved], own: Source, columns: Sequence[str], is_hit: NDArray[np.bool_]
+    maps: Sequence[RowMap], instance: Instance, columns: Sequence[str], is_hit: NDArray[np.bool_]
 ) -> None:
     """A builder that reads its own earlier rows passes a loss on from row to row."""
     first = int(is_hit.argmax()) if is_hit.any() else len(is_hit)
     for row in (first + np.flatnonzero(~is_hit[first:])).tolist():
         is_hit[row] = any(
-            read.source is own and not set(columns).isdisjoint(read.columns) and is_hit[read.rows].any()
-            for resolved in references
-            for read in resolved.reads(row)
+            read.instance is instance
+            and not set(columns).isdisjoint(read.columns)
+            and is_hit[read.rows].any()
+            for each in maps
+            for read in each.sources(row)
         )
+
+
+def follow_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) -> None:
+    """After the builder's other losses are known."""
+    info, cascade = instance.info, builder.cascade
+    predicted = sum(info.columns[name].predicted for name in builder.columns if name in info.columns)
+    if not (cascade or predicted):
+        return
+    # `keep_old` carries predicted cells along, without the state that made them.
+    has_lost_rows = not cascade or cascade.has_lost_rows or predicted > cascade.predicted or info.by_hand
+    if (
+        len(losses.of[info.id].holding(builder.columns))
+        or (cascade and cascade.has_untraced_rows)
+        or (has_lost_rows and _had_lost_rows(losses, instance))
+    ):
+        lose_classifier(losses, instance, builder)
+
+
+def _had_lost_rows(losses: Losses, instance: Instance) -> bool:
+    """Whether an earlier instance of the table did, or may have. Of a deleted one there is no telling."""
+    catalog, table_id = losses.store.catalog, instance.info.table_id
+    earlier = (
+        loss
+        for name, loss in losses.of.items()
+        if losses.live[name].info.table_id == table_id and name != instance.info.id
+    )
+    return any(
+        len(loss.dropped) or loss.erased or loss.predicted for loss in earlier
+    ) or not losses.reached.isdisjoint(catalog.instance_ids(table_id, archived=True))
+
+
+def lose_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) -> None:
+    for name in builder.columns:
+        losses.of[instance.info.id].predicted[name] = np.array(sorted(instance.predictions(name)), np.int64)

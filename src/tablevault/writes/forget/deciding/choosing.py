@@ -34,12 +34,6 @@ class Chosen:
     notes: list[str] = field(default_factory=list)
 
 
-def given_columns(instance: Instance) -> tuple[str, ...]:
-    """Those that came with its rows, and were not computed for them."""
-    makers = {each.name for each in instance.info.builders if not each.index}
-    return tuple(column.name for column in instance.info.schema if column.builder not in makers)
-
-
 def choose(store: Store, table: TableInfo, keys: Any, where: str | None, run_sql: RunSql) -> Chosen:
     if (keys is None) == (where is None):
         raise ArgumentError("forget takes either keys, a list, or where, an SQL condition")
@@ -178,14 +172,14 @@ def _by_content(
         raise ArgumentError(
             f'"{current.table.name}" has no primary key, and its rows come from "{source}"; forget them there'
         )
-    layouts = {given_columns(each) for each in instances}
+    layouts = {each.info.given_columns for each in instances}
     hashes: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for instance in instances if where is not None else [current]:
         if where is None:
             rows: Rows | None = np.array([find_row(current, key) for key in _listed(keys)], np.int64)
         else:
             rows = _rows_where(instance, where, run_sql, must_run=instance.info.id == current.info.id)
-        own = given_columns(instance)
+        own = instance.info.given_columns
         for names in layouts:
             if rows is not None and len(rows) and set(names) <= set(own):
                 cells = keys_at([instance.stored(name) for name in names], rows)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import numpy as np
 
 from tablevault.provenance.keys import rows_with_keys
-from tablevault.provenance.sources import source_of
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store.corrections import correction_history
 from tablevault.store.marks import Mark
 from tablevault.store.records import Correction, Judged, TableInfo
@@ -34,7 +34,7 @@ def _on_lost_cells(losses: Losses, table: TableInfo) -> Iterator[str]:
         for column in instance.info.schema if instance.table.id == table.id else ():
             if column.marks and len(rows := loss.holding([column.name])):
                 marks = instance.stored(column.name).marks.at(rows).values()
-                yield from (mark.note for mark in marks if isinstance(mark, Mark) and mark.is_correction)
+                yield from (mark.note for mark in marks if isinstance(mark, Mark) and mark.kind.is_verdict)
 
 
 def _made_on_lost_cells(losses: Losses, table: TableInfo, history: Sequence[Correction]) -> Iterator[str]:
@@ -48,7 +48,7 @@ def _made_on_lost_cells(losses: Losses, table: TableInfo, history: Sequence[Corr
     }
     for name, made in by_base.items():
         if name in losses.of:
-            rows = rows_with_keys(source_of(losses.live[name]), [each.key for each in made]).tolist()
+            rows = rows_with_keys(InstanceSource(losses.live[name]), [each.key for each in made]).tolist()
             lost = {column: losses.of[name].holding([column]) for column in {each.column for each in made}}
             yield from (each.id for each, row in zip(made, rows, strict=True) if row in lost[each.column])
         for each in made:

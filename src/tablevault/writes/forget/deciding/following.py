@@ -1,22 +1,23 @@
-"""Follow lineage from the chosen rows through every instance, oldest first."""
+"""Follow lineage from the chosen rows through every instance, sources first."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from tablevault.provenance.row_maps import in_lineage_order
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Mark
-from tablevault.store.records import CORRECTIONS_FIELD, SELF, InstanceInfo
+from tablevault.store.records import SELF, InstanceInfo
 from tablevault.store.tombstones import HashedKeys, key_part, keys_at
 from tablevault.values.column import Rows, positions
 from tablevault.values.keys import find_rows
-from tablevault.writes.forget.deciding.cells import follow_cells
-from tablevault.writes.forget.deciding.choosing import given_columns
-from tablevault.writes.forget.deciding.classifiers import follow_classifier, lose_classifier
+from tablevault.writes.forget.deciding.cells import (
+    follow_builder,
+    follow_classifier,
+    lose_classifier,
+)
 from tablevault.writes.forget.deciding.losses import Loss, Losses, quotes_rows, union
-from tablevault.writes.forget.deciding.queries import follow_query
-from tablevault.writes.forget.deciding.rows import follow_function
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def follow(losses: Losses, start: Start) -> None:
     for keys in start.keys:
         losses.add_gone(start.table_id, keys)
     deleted = losses.store.catalog.instances(archived=True)
-    for info in sorted([*deleted, *(each.info for each in losses.live.values())], key=lambda i: i.sequence):
+    for info in in_lineage_order([*deleted, *(each.info for each in losses.live.values())]):
         if not _is_reached(losses, start, info):
             continue
         losses.reached.add(info.id)
@@ -89,30 +90,13 @@ def _follow_instance(losses: Losses, start: Start, instance: Instance) -> None:
     if info.edited and (origin := losses.live.get(info.origin or "")):
         _inherit(losses, instance, origin)
     else:
-        _follow_builders(losses, instance)
+        for builder in info.builders:
+            follow_builder(losses, instance, builder)
     loss.erased = {name: rows for name, rows in loss.erased.items() if name in info.columns}
     losses.erased_columns[info.table_id].update(loss.columns)
     if len(loss.dropped) and (info.primary_key or not info.builders):
-        names = info.primary_key or given_columns(instance)
+        names = info.primary_key or instance.info.given_columns
         losses.add_gone(info.table_id, losses.hashed(instance, names, loss.dropped))
-
-
-def _follow_builders(losses: Losses, instance: Instance) -> None:
-    info = instance.info
-    for builder in info.builders:
-        edges = [
-            edge
-            for edge in info.lineage
-            if edge.builder == builder.name
-            and edge.table != SELF
-            and edge.field != CORRECTIONS_FIELD
-            and losses.is_harmed(info, edge)
-        ]
-        if builder.index and edges:
-            (follow_query if builder.trace else follow_function)(losses, instance, builder, edges)
-        elif not builder.index and (edges or losses.of[info.id].size):
-            follow_cells(losses, instance, builder, edges)
-        follow_classifier(losses, instance, builder)
 
 
 def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
@@ -145,7 +129,7 @@ def _erase_corrected(start: Start, instance: Instance, loss: Loss) -> None:
         rows = [
             row
             for row, mark in marks.items()
-            if isinstance(mark, Mark) and mark.holds and mark.note in start.corrections
+            if isinstance(mark, Mark) and mark.kind.holds and mark.note in start.corrections
         ]
         loss.erase([column.name], np.array(rows, np.int64))
 
@@ -154,7 +138,7 @@ def _written_rows(losses: Losses, start: Start, instance: Instance) -> Rows:
     """The rows that a call added or changed, by writing this instance."""
     info = instance.info
     before = losses.store.catalog.latest(info.table_id, info.version, until=info.sequence - 1)
-    rows, names = positions(info.rows), given_columns(instance)
+    rows, names = positions(info.rows), instance.info.given_columns
     if before and set(names) <= before.columns.keys():
         had = losses.hashed(losses.live[before.id], names, positions(before.rows))
         rows = np.flatnonzero(~had.among([instance.stored(name) for name in names], rows))

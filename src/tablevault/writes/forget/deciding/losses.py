@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tablevault.provenance.sources import InstanceCache
+from tablevault.provenance.sources import has_cells_read
 from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
 from tablevault.store.records import SELF, Edge, InstanceInfo
@@ -88,35 +88,27 @@ class Losses:
         self.erased_columns: dict[str, set[str]] = defaultdict(set)
         self.salt = secrets.token_hex(16)
         self._gone: dict[str, dict[HashedKeys, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self._stand_ins: dict[tuple[str, str], Instance | None] = {}
+        self._stand_ins: dict[tuple[str, str | None], Instance | None] = {}
         self._matched: dict[tuple[object, ...], Rows] = {}
 
     def source(self, reader: InstanceInfo, edge: Edge) -> Instance | None:
-        """The instance that an edge read. If that is deleted, any that has the very same cells."""
-        if edge.instance_id is None or edge.instance_id in self.live:
-            return self.live.get(edge.instance_id or "")
-        if (place := (reader.id, edge.instance_id)) not in self._stand_ins:
-            edges = (each for each in reader.lineage if each.instance_id == edge.instance_id)
-            read = {pair for each in edges for pair in each.columns.items()}
-            alike = (
+        """The instance that an edge read. If that is deleted or has shifted, any with the very same cells."""
+        if (found := self.live.get(edge.instance_id or "")) and has_cells_read(found, edge):
+            return found
+        if (place := (reader.id, edge.instance_id)) not in self._stand_ins and edge.instance_id:
+            edges = [each for each in reader.lineage if each.instance_id == edge.instance_id and each.columns]
+            others = (
                 each
                 for each in self.live.values()
-                if each.table.id == edge.table_id
-                and each.info.id != reader.id
-                and read <= {(column.name, column.digest) for column in each.info.schema}
+                if each.table.id == edge.table_id and each.info.id != reader.id
             )
-            self._stand_ins[place] = next(alike, None) if read else None
-        return self._stand_ins[place]
+            alike = (each for each in others if all(has_cells_read(each, read) for read in edges))
+            self._stand_ins[place] = next(alike, None) if edges else None
+        return self._stand_ins.get(place)
 
     @property
     def has_stand_ins(self) -> bool:
         return any(self._stand_ins.values())
-
-    def cache_for(self, reader: Instance) -> InstanceCache:
-        """A new one for each reader, so that its sources' keys do not stay in memory."""
-        edges = (each for each in reader.info.lineage if each.instance_id)
-        found = {edge.instance_id or "": self.source(reader.info, edge) for edge in edges}
-        return InstanceCache(self.store, {name: each for name, each in found.items() if each})
 
     def harmed(self, reader: InstanceInfo, edge: Edge, columns: Iterable[str] | None = None) -> Rows | None:
         """The source's rows that lose a cell which the edge read. None if any might, and none can be told."""

@@ -29,7 +29,7 @@ def erase(operation: Operation, plan: Plan, tombstone: Tombstone | None, summary
         for staged, target in files:
             transaction.replace(staged, target)
         for revision in revisions:
-            revision.commit(transaction, workspace)
+            revision.revise(transaction)
         for info, _ in segments:
             catalog.put_segment(info)
         for before, after, _ in staged_tables:

@@ -1,4 +1,4 @@
-"""Make a row-wise builder's columns from the recorded results of its rows' calls."""
+"""Assemble a row-wise builder's columns from the recorded results of its rows' calls."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.shape import Shape
+from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps import unchanged_rows
-from tablevault.engine.steps.sorting import decoded
-from tablevault.engine.steps.unchanged_rows import UnchangedRows
+from tablevault.engine.steps.ask import Asking
+from tablevault.engine.steps.classify import Classified, decoded
+from tablevault.engine.steps.unchanged_rows import UnchangedRows, put_block_hashes
+from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn
 from tablevault.store.origins import Origins
 from tablevault.values import slices
@@ -23,7 +26,34 @@ from tablevault.values.failure import Failure
 _INFERRED_AT_ONCE = 1024
 
 
-def whole_columns(
+def assemble(
+    run: Run, step: Step, classified: Classified, asking: Asking, dispatcher: Dispatcher | None
+) -> Made:
+    """A plan has no `dispatcher`."""
+    builder, sorter, rows, marks = step.builder, classified.sorter, classified.rows, asking.marks
+    origins, failed, carried = rows.origins, rows.failed, rows.carried
+    rows.release()
+    has_files = builder.artifact_columns or sorter.records.has_files or (dispatcher and dispatcher.has_files)
+    if has_files or carried or asking.values:
+        columns = _whole_columns(run, step, origins, failed, asking.values)
+        if carried and sorter.earlier and run.previous:
+            origins = _carry(columns, origins, carried, *sorter.earlier)
+            before = run.previous.predictions(builder.columns[0])
+            marks |= {row: before[then] for row, then in carried.items() if then in before}
+        made = sorter.made(columns, origins, dispatcher)
+    else:
+        made = sorter.made(
+            _stored_columns(run, step, origins, failed, classified.unchanged), origins, dispatcher
+        )
+    made.marks = dict.fromkeys(builder.columns, marks)
+    made.repeatable &= not carried
+    made.facts = asking.facts | {
+        "blocks": put_block_hashes(run, classified.hashes) if made.repeatable else None
+    }
+    return made
+
+
+def _whole_columns(
     run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure], given: Mapping[int, Any]
 ) -> dict[str, Column]:
     """In memory, as for artifacts, whose names depend on each other. `given` has results of no call."""
@@ -44,7 +74,7 @@ def _columns(
     return Shape(step.builder.columns, step.builder.spec.dtypes).columns_of(results, failed, absent)
 
 
-def stored_columns(
+def _stored_columns(
     run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure], unchanged: UnchangedRows | None
 ) -> dict[str, StoredColumn]:
     """Written a batch of rows at a time. Blocks of unchanged rows are taken from the previous instance."""
@@ -100,3 +130,19 @@ def _as_inferred(run: Run, column: StoredColumn, dtype: Dtype) -> StoredColumn:
         if slices.has_type_of(blank, column.blank) and blank.pandas == column.blank.pandas:
             return column
     return run.instance.put(column.info.name, map(inferred, batches))
+
+
+def _carry(
+    columns: dict[str, Column],
+    origins: Origins,
+    carried: dict[int, int],
+    before: list[Column],
+    earlier: Origins,
+) -> Origins:
+    """Rows that `keep_old` keeps, and whose sources are gone, keep their cells too."""
+    then = np.array(list(carried.values()), np.int64)
+    for (name, column), old in zip(columns.items(), (each.take(then) for each in before), strict=True):
+        kept = column.with_cells(dict(zip(carried, old.values(), strict=True)))
+        failed = {row: old.failed[at] for at, row in enumerate(carried) if at in old.failed}
+        columns[name] = replace(kept, failed={**kept.failed, **failed})
+    return origins.with_rows(np.array(list(carried), np.int64), earlier.take(then))

@@ -1,4 +1,4 @@
-"""Sort a row-wise builder's rows into corrected, kept, failed, reused and missing, and count each."""
+"""Classify a row-wise builder's rows: corrected, kept, failed, reused, or missing a call."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,6 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand, added
 from tablevault.engine.run import Run
@@ -24,7 +23,10 @@ from tablevault.engine.steps.cautions import report_uncovered
 from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.index import earlier_cells
 from tablevault.engine.steps.keys import CallKeys
-from tablevault.engine.steps.unchanged_rows import UnchangedRows
+from tablevault.engine.steps.unchanged_rows import UnchangedRows, block_hashes, unchanged_rows
+from tablevault.engine.turns import Turn
+from tablevault.provenance.verdicts import Verdicts
+from tablevault.store.building import Made
 from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
@@ -60,6 +62,10 @@ class SortedRows:
         """With just these rows missing, and those that share their calls. Answers to them reach both."""
         mask = np.isin(self.leaders, self.leaders[np.isin(self.missing, rows)])
         return replace(self, keys=self.keys[mask], missing=self.missing[mask], leaders=self.leaders[mask])
+
+    def release(self) -> None:
+        """Once the calls are made: free the keys, which are as large as all that is still needed."""
+        self.keys, self.missing, self.leaders = self.keys[:0].copy(), positions(0), positions(0)
 
     @property
     def calls(self) -> Rows:
@@ -204,7 +210,7 @@ class RowSorter:
             builder=self._builder.name,
         )
 
-    def estimate(self, arguments: Arguments | None, cautions: Sequence[str] = ()) -> None:
+    def estimate(self, arguments: Arguments | None, cautions: Sequence[str]) -> Demand:
         """For a plan. `arguments` are those of all rows, where they are known."""
         run, calls, waiting = self._run, np.concatenate(self._calls), self._waiting
         demand = Demand(
@@ -218,7 +224,7 @@ class RowSorter:
             skipped=len(self._skipped) - len(waiting),
         )
         rows = np.union1d(calls, np.array(waiting, np.int64))
-        run.progress.demands[self._builder.name] = estimate_calls(run, self._step, arguments, rows, demand)
+        return estimate_calls(run, self._step, arguments, rows, demand)
 
     def made(
         self, columns: Mapping[str, Column | StoredColumn], origins: Origins, dispatcher: Dispatcher | None
@@ -265,3 +271,31 @@ def _new_rows(run: Run, rows: Rows) -> int:
     return int(
         (find_rows(previous.stored_key(), [run.instance.stored(name).take(rows) for name in key]) < 0).sum()
     )
+
+
+@dataclass(frozen=True)
+class Classified:
+    """All the rows of an instance, for one builder."""
+
+    arguments: Arguments
+    sorter: RowSorter
+    rows: SortedRows
+    hashes: list[bytes | None]
+    """Of the inputs of each block of rows."""
+    unchanged: UnchangedRows | None
+
+
+def classify(run: Run, step: Step, verdicts: Verdicts) -> Classified:
+    """Waits for any other run that is making the missing calls, and then claims those that are left."""
+    builder, own = step.builder, run.instance.source()
+    arguments = Arguments(step, run.resolver(step, own), positions(run.info.rows))
+    corrected = verdicts.fully_corrected_rows(builder.columns)
+    hashes = block_hashes(run, step, arguments)
+    while True:
+        turn, unchanged = Turn(run, step), unchanged_rows(run, step, arguments, verdicts, hashes)
+        sorter = RowSorter(run, step, own, run.mode.choose_rows(run) if run.mode.choose_rows else None)
+        rows = sorter.sort(arguments, corrected, unchanged)
+        # A cascade learns only round by round which of the rows it will ask.
+        claimed = None if builder.cascade and run.mode.is_execution else rows.call_keys
+        if not len(rows.calls) or turn.take(claimed):
+            return Classified(arguments, sorter, rows, hashes, unchanged)

@@ -1,0 +1,152 @@
+"""Ask for the rows that are missing a call."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tablevault.builders.references.resolved import Delivery
+from tablevault.engine import checkpoint
+from tablevault.engine.calls.dispatch import Dispatcher, Task
+from tablevault.engine.calls.provider_batches import run_in_batches
+from tablevault.engine.control import HaltedRun
+from tablevault.engine.prepare import Step
+from tablevault.engine.progress import Demand
+from tablevault.engine.run import Run
+from tablevault.engine.steps.arguments import Arguments, key_bytes
+from tablevault.engine.steps.cautions import warn_of_prompts
+from tablevault.engine.steps.classify import Classified, SortedRows, fail_skipped
+from tablevault.formats.documents import is_plain_text
+from tablevault.provenance.verdicts import Verdicts
+from tablevault.store.calls import Keys, index_in, key_array, read_segment
+from tablevault.store.marks import Mark
+from tablevault.values.column import CHUNK, Rows, chunks
+from tablevault.values.failure import NOT_MADE
+
+
+class Asking:
+    """The plain way to fill the missing rows: a call for each. A cascade is another."""
+
+    def __init__(self, run: Run, step: Step, classified: Classified, verdicts: Verdicts) -> None:
+        self.run, self.step, self.classified, self.verdicts = run, step, classified, verdicts
+        self.values: dict[int, Any] = {}
+        """The results of the rows that it filled with no call."""
+        self.marks: dict[int, Mark] = {}
+        self.facts: dict[str, Any] = {}
+        """For the builder's description."""
+
+    def rounds(self) -> Iterator[SortedRows]:
+        """The rows to call for, at least once. Each round's answers are in before the next is chosen."""
+        yield self.classified.rows
+
+    def planned(self, demand: Demand) -> Demand:
+        """For a plan. `demand` counts a call for each missing row."""
+        return demand
+
+    def ask(self) -> Dispatcher | None:
+        """Add the answers to the classified rows. Gives the last round's dispatcher. A plan only counts."""
+        run, step, builder = self.run, self.step, self.step.builder
+        arguments, sorter, rows = self.classified.arguments, self.classified.sorter, self.classified.rows
+        has_calls = len(rows.calls) or any(why.is_pending for why in rows.skipped.values())
+        cautions = warn_of_prompts(run, step, arguments) if has_calls else []
+        if run.mode.dry:
+            run.progress.demands[builder.name] = self.planned(sorter.estimate(arguments, cautions))
+            rows.failed |= dict.fromkeys(rows.missing.tolist(), NOT_MADE)
+            return None
+        if len(rows.calls):
+            waiting = (rows.missing, rows.keys)
+            checkpoint.save_rows(
+                run, builder, rows.origins, waiting, rows.failed, arguments.blank, self.verdicts
+            )
+        done: list[Dispatcher] = []
+        for asked in self.rounds():
+            own = run.instance.source()
+            with closing(Dispatcher(run.caller, step, run.info.rows, arguments.of, own.key)) as dispatcher:
+                run.progress.follow(partial(sorter.tally, *done, dispatcher))
+                fail_skipped(dispatcher, arguments.rows, {} if done else rows.skipped)
+                _call(run, step, dispatcher, arguments, asked.call_keys, asked.calls)
+                run.workspace.seal(dispatcher.journal)
+            if run.control.reason:
+                raise HaltedRun
+            _add_answers(asked, dispatcher)
+            if asked is not rows:
+                _add_collected(run, rows, dispatcher)
+            done.append(dispatcher)
+        return done[-1]
+
+
+def _add_collected(run: Run, rows: SortedRows, dispatcher: Dispatcher) -> None:
+    """A provider's batch from an earlier run may have answered rows that this round did not ask."""
+    name = dispatcher.journal.info.id
+    if name in run.workspace.sealed:
+        calls = read_segment(run.workspace.segment_path(name), ["key", "error"])
+        answered = np.flatnonzero(calls["error"].is_null().to_numpy())
+        places = index_in(key_array(rows.keys), calls["key"].take(answered).combine_chunks())
+        is_new = (places >= 0) & (rows.origins.segment[rows.missing] < 0)
+        rows.origins.point(rows.missing[is_new], name, answered[places[is_new]])
+
+
+def _add_answers(rows: SortedRows, dispatcher: Dispatcher) -> None:
+    """Give the missing rows the records, or the failures, of the calls just made."""
+    missing, leaders = rows.missing, rows.leaders
+    if dispatcher.faults:
+        lost = np.isin(leaders, list(dispatcher.faults))
+        causes = (dispatcher.faults[leader] for leader in leaders[lost].tolist())
+        rows.failed.update(zip(missing[lost].tolist(), causes, strict=True))
+    for these, theirs in zip(chunks(missing), chunks(leaders), strict=True):
+        numbers = dispatcher.numbers[theirs]
+        rows.origins.point(these[numbers >= 0], dispatcher.journal.info.id, numbers[numbers >= 0])
+
+
+def _call(
+    run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, keys: Keys, calls: Rows
+) -> None:
+    builder = step.builder
+    dispatcher.has_paths = arguments.has_paths
+    assert step.setup is not None
+    # A preview or a score is for someone who is waiting, so its few calls are made directly.
+    if not run.mode.choose_rows and (remote := builder.spec.remote(step.setup)):
+        run_in_batches(
+            run.caller,
+            remote,
+            dispatcher,
+            arguments,
+            dict(zip(key_bytes(keys), calls.tolist(), strict=True)),
+        )
+    elif builder.return_type == "batch" and len(calls):
+        size = builder.spec.rows_per_call()
+        batches = (slice(start, start + size) for start in range(0, len(calls), size))
+        dispatcher.work(
+            ((calls[at].tolist(), key_bytes(keys[at]), None) for at in batches), -(-len(calls) // size)
+        )
+    elif len(calls):
+        # Threads that wait for no parser only take the interpreter from each other, at each system call.
+        if (is_plain := _plain_documents(step, arguments, calls)) is not None:
+            dispatcher.work(_row_tasks(dispatcher, arguments, keys[is_plain], calls[is_plain]), 1)
+            keys, calls = keys[~is_plain], calls[~is_plain]
+        if len(calls):
+            dispatcher.work(_row_tasks(dispatcher, arguments, keys, calls), len(calls))
+
+
+def _plain_documents(step: Step, arguments: Arguments, calls: Rows) -> NDArray[np.bool_] | None:
+    """Which calls of a built-in reader of documents are for plain text. None if there are none."""
+    code, documents = step.builder.code, arguments.resolved.get("document")
+    if not (code and code.threads and documents and documents.has_paths) or step.builder.spec.nthreads:
+        return None
+    names = documents.values(calls, Delivery(lambda artifact: artifact.name))
+    is_plain = np.array([type(name) is str and is_plain_text(name) for name in names], bool)
+    return is_plain if is_plain.any() else None
+
+
+def _row_tasks(dispatcher: Dispatcher, arguments: Arguments, keys: Keys, calls: Rows) -> Iterator[Task]:
+    def block(start: int) -> Iterator[Task]:
+        rows = calls[start : start + CHUNK]
+        # Arguments with paths in them are made when the call has its folder.
+        ready = [None] * len(rows) if arguments.has_paths else arguments.each(rows, dispatcher.delivery())
+        return zip(zip(rows.tolist()), zip(key_bytes(keys[start : start + CHUNK])), ready, strict=True)
+
+    return chain.from_iterable(map(block, range(0, len(calls), CHUNK)))

@@ -1,0 +1,265 @@
+"""Decide which corrections and confirmations apply to an instance, and lay them over its cells."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+
+from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
+from tablevault.builders.shape import Shape
+from tablevault.errors import warn
+from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
+from tablevault.provenance.sources import InstanceCache, InstanceSource, instance_of, source_so_far
+from tablevault.provenance.stored_builder import StoredBuilder
+from tablevault.store.building import InstanceBuilder
+from tablevault.store.instances import Instance
+from tablevault.store.marks import Mark
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.objects import Objects
+from tablevault.store.records import SELF, Correction, InstanceInfo, Judged, Rename
+from tablevault.store.store import Store
+from tablevault.values import hashing, tagged
+from tablevault.values.column import Rows
+from tablevault.values.equality import same_cell
+from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.wording import counted
+
+BY_HAND = "by hand"
+"""No cell has this digest, so the correction of a row added by hand lapses once a builder yields that row."""
+
+Case = tuple[Correction, int]
+"""A verdict, and its row in the instance."""
+
+
+def cell_digests(source: Source, column: str, rows: Rows) -> list[str | None]:
+    """What a correction keeps of each cell. None for a row that is not there."""
+    cells = source.cells(column)
+    values = chain.from_iterable(map(cells.values, cells.batches(rows)))
+    return [
+        None if row < 0 else "failed" if row in cells.failed else hashing.digest(value)
+        for row, value in zip(rows.tolist(), values, strict=True)
+    ]
+
+
+def placed(corrections: Sequence[Correction], columns: Collection[str], own: Source) -> list[Case]:
+    """The corrections of these columns, each with its row. One whose row is gone waits for its return.
+
+    After the key has changed type, `7` and `"7"` can both name a row. The later correction counts.
+    """
+    mine = [each for each in corrections if each.column in columns and each.column not in own.primary_key]
+    if not mine or not own.primary_key:
+        return []
+    rows = rows_with_keys(own, [each.key for each in mine]).tolist()
+    last = {(row, each.column): (each, row) for each, row in zip(mine, rows, strict=True) if row >= 0}
+    return list(last.values())
+
+
+@dataclass
+class VerdictSources:
+    """The cells that the verdicts on one builder's columns are compared with."""
+
+    own: Source
+    """The instance that is being made, with no verdict laid over those columns."""
+    is_given: bool = True
+    """The columns came with the rows, and were not computed for them. The rest is for computed ones."""
+    table_id: str = ""
+    renames: Sequence[Rename] = ()
+    uses: Sequence[Use] = ()
+    """What the builder reads."""
+    current: Callable[[str], list[Source]] = lambda table_id: []
+    """The instance that readers get of a table, for a cell that the builder no longer reads."""
+    looked_at: dict[Use, None] = field(default_factory=dict)
+    """The columns that were compared."""
+
+    def digests(self, table_id: str, column: str, keys: Sequence[str]) -> Iterator[tuple[str, str | None]]:
+        """Each key, with the digest of its cell in each column that stands for this one today."""
+        for source in self._sources(table_id):
+            for name in self._names_today(source, column):
+                rows = rows_with_keys(source, keys)
+                if growing := source.growing.get(name):
+                    rows[rows >= len(growing.cells)] = -1
+                yield from zip(keys, cell_digests(source, name, rows), strict=True)
+                table = SELF if source is self.own else source.name
+                self.looked_at[Use(f"<<{table}>>", source, (name,), False)] = None
+
+    def _sources(self, table_id: str) -> list[Source]:
+        sources = dict.fromkeys(use.source for use in self.uses)
+        read = [each for each in sources if (found := instance_of(each)) and found.table.id == table_id]
+        return [self.own, *read] if table_id == self.table_id else read or self.current(table_id)
+
+    def _names_today(self, source: Source, column: str) -> list[str]:
+        """The columns of a source that have, or once had, this name.
+
+        Nothing records a rename in ingested data. So if the name is gone from such a table, the columns that
+        the builder now reads there stand in for it.
+        """
+        found = instance_of(source)
+        renames = found.info.renames if found else self.renames
+        names = [column, *(each.new for each in renames if each.old == column)]
+        if (present := [name for name in names if name in source.names]) or not found:
+            return present
+        read = dict.fromkeys(name for use in self.uses if use.source is source for name in use.columns)
+        return [name for name in read if name in found.info.given_columns]
+
+
+def holds(cases: Sequence[Case], sources: VerdictSources) -> list[bool]:
+    """Whether each verdict applies. Executions, ingests, merges and scores all ask here.
+
+    One on a given cell applies while the value that it replaced is the same. One on a computed cell applies
+    while every cell that it was based on is as it was.
+    """
+    if sources.is_given:
+        cells = (sources.own.finished(verdict.column).value(row) for verdict, row in cases)
+        return [
+            tagged.encode(now).decode() == each.replaced for now, (each, _) in zip(cells, cases, strict=True)
+        ]
+    asked: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for cell in (cell for verdict, _ in cases for cell in verdict.judged):
+        asked[cell.table_id, cell.column].add(cell.key)
+    now = {
+        Judged(table_id, key, column, digest)
+        for (table_id, column), keys in asked.items()
+        for key, digest in sources.digests(table_id, column, sorted(keys))
+        if digest
+    }
+    return [now.issuperset(verdict.judged) for verdict, _ in cases]
+
+
+@dataclass
+class Verdicts:
+    """For some columns: the values that verdicts set, and the marks that they leave."""
+
+    cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    marks: dict[str, dict[int, Mark]] = field(default_factory=lambda: defaultdict(dict))
+    looked_at: dict[Use, None] = field(default_factory=dict)
+
+    def check(
+        self, cases: Sequence[Case], sources: VerdictSources, dtypes: Mapping[str, str], objects: Objects
+    ) -> Self:
+        """Add some verdicts. One whose value no longer fits its column lapses too."""
+        for (verdict, row), applies in zip(cases, holds(cases, sources), strict=True):
+            fits, value = _value(verdict, dtypes, objects)
+            if applies and fits:
+                self.cells[verdict.column][row] = value
+            self.marks[verdict.column][row] = (
+                Mark.of(verdict) if applies and fits else Mark("lapsed", verdict.id)
+            )
+        self.looked_at |= sources.looked_at
+        return self
+
+    def fully_corrected_rows(self, columns: Sequence[str]) -> set[int]:
+        """The rows that need no call, since a verdict stands in all their cells."""
+        return set.intersection(*(set(self.cells[name]) for name in columns))
+
+    @property
+    def lapsed(self) -> int:
+        return sum(not mark.kind.holds for column in self.marks.values() for mark in column.values())
+
+    def summary(self) -> list[Any]:
+        marks = self.marks.items()
+        return sorted(
+            [name, row, mark.state, mark.note] for name, each in marks for row, mark in each.items()
+        )
+
+    def lay_over(self, instance: InstanceBuilder) -> None:
+        """A cell has one mark, so a lapsed verdict does not show on one that has another, such as failed."""
+        for name, marks in self.marks.items():
+            if not marks:
+                continue
+            column, rows, cells = instance.stored(name), list(marks), dict(self.cells[name])
+            marked = {rows[at] for at in column.marks.at(np.array(rows, np.int64))}
+            # A confirmed cell that is as it was stays untouched, so that the column is the very same.
+            confirmed = [row for row in cells if marks[row].state == "confirmed" and row not in column.failed]
+            for row, value in zip(confirmed, column.values(np.array(confirmed, np.int64)), strict=True):
+                if same_cell(value, cells[row]):
+                    del cells[row]
+            shown = {row: mark for row, mark in marks.items() if mark.kind.holds or row not in marked}
+            instance.set_cells(name, cells, shown)
+
+
+def correct_given_cells(
+    instance: InstanceBuilder, standing: Sequence[Correction], dtypes: Mapping[str, str]
+) -> Verdicts:
+    """Lay verdicts over an instance that has only the columns which came with its rows."""
+    own = source_so_far(instance)
+    verdicts = Verdicts().check(
+        placed(standing, own.names, own), VerdictSources(own), dtypes, instance.objects
+    )
+    verdicts.lay_over(instance)
+    return verdicts
+
+
+def _value(correction: Correction, dtypes: Mapping[str, str], objects: Objects) -> tuple[bool, Any]:
+    """Whether a correction's value still fits its column, and that value."""
+    value = tagged.decode(correction.value.encode())
+    if type(value) is Artifact:
+        return objects.adopt(value.checksum), value
+    try:
+        (dtype,) = Shape([correction.column], dtypes).dtypes
+        return value is None or not dtype.is_artifact, dtype.fit(value)
+    except UnstorableError:
+        return False, None
+
+
+def report_orphans(
+    corrections: Sequence[Correction], previous: InstanceInfo | None, columns: Container[str]
+) -> list[Note]:
+    """Warn of the corrections whose column the previous instance had, and this one lacks."""
+    had = {each.old: each.new for each in previous.renames} if previous else {}
+    had |= {name: name for name in previous.columns} if previous else {}
+    counts = Counter(each.column for each in corrections if each.column in had and each.column not in columns)
+    notes = []
+    for name, count in counts.items():
+        which = "that name" if had[name] == name else f'its former name, "{name}",'
+        text = (
+            f'the column "{had[name]}" is gone, and with it {counted(count, "correction")}. They are kept in '
+            f"_corrections, and apply again if a column of {which} returns"
+        )
+        notes.append(Note(NoteKind.ORPHANED, text))
+        warn(f"{previous and previous.table}: {text}")
+    return notes
+
+
+def judged_cells(
+    store: Store, base: Instance, column: str, rows: Rows, edited: Source
+) -> list[tuple[Judged, ...]]:
+    """What a verdict on each of `rows` of `base` is based on: the cells that only that row's inputs read.
+
+    The table's own cells are taken from `edited`, the instance being made: an author who changes two
+    cells of a row at once has judged the second by the new value of the first.
+    """
+    if (builder := base.info.maker(column)) is None or builder.index:
+        return [()] * len(rows)
+    given, (executed, rows) = rows, as_executed(store, base, rows)
+    cache, computed = InstanceCache(store), np.flatnonzero(rows >= 0)
+    cells: list[list[tuple[Source, str, int]]] = [[] for _ in rows]
+    for each in StoredBuilder(cache, executed, builder, cache.read_or_current).input_maps(rows[computed]):
+        for at, place in enumerate(computed.tolist()):
+            for read in each.sources(at):
+                if read.varies and read.instance and read.rows is not None:
+                    source = cache.source(read.instance)
+                    cells[place] += [
+                        (source, name, row) for name in read.columns for row in read.rows.tolist()
+                    ]
+    wanted: dict[tuple[Source, str], set[int]] = defaultdict(set)
+    for source, name, row in (cell for listed in cells for cell in listed):
+        wanted[source, name].add(row)
+    records = {}
+    for (source, name), listed in wanted.items():
+        ordered = np.array(sorted(listed), np.int64)
+        keys, digests = key_texts(source, ordered), cell_digests(source, name, ordered)
+        if source is cache.source(executed) and name in edited.names:
+            now = cell_digests(edited, name, rows_with_keys(edited, keys))
+            digests = [new or old for new, old in zip(now, digests, strict=True)]
+        assert isinstance(source, InstanceSource)
+        for row, key, digest in zip(ordered.tolist(), keys, digests, strict=True):
+            records[source, name, row] = Judged(source.instance.table.id, key, name, digest or "")
+    judged = [tuple(dict.fromkeys(records[cell] for cell in listed)) for listed in cells]
+    if len(added := np.flatnonzero(rows < 0)):
+        for place, key in zip(added.tolist(), key_texts(cache.source(base), given[added]), strict=True):
+            judged[place] = (Judged(base.table.id, key, base.info.primary_key[0], BY_HAND),)
+    return judged
