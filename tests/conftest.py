@@ -30,7 +30,7 @@ TINY = {
     "store.key_hints": {"SHORTEST": 1},
     "engine.steps.unchanged_rows": {"BLOCK_ROWS": 2},
     "values.digests": {"BLOCK": 2},
-    "values.pieces": {"BATCH_BYTES": 40, "_CACHE_BYTES": 100, "_WHOLE_BYTES": 300},
+    "values.slices": {"BATCH_BYTES": 40, "_CACHE_BYTES": 100, "_WHOLE_BYTES": 300},
 }
 
 

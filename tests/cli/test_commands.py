@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
-from tablevault.builders.schema import builder_schema
+from tablevault.builders.registry import builder_schema
 from tablevault.writes.build.recipes import builder_text
 
 CODE = """

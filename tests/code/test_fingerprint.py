@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.errors import BuilderError
 
 

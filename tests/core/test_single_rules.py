@@ -14,8 +14,7 @@ from tablevault.store import first_release
 from tablevault.store.notes import Note, NoteKind
 from tablevault.values.column import Column
 from tablevault.values.equality import differing_cells, same_cell
-from tablevault.values.failure import FailureKind
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, FailureKind
 from tablevault.values.wording import one_line
 from tablevault.writes.build.recipes import builder_text
 

@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 from support import column, index_of
 
 from tablevault import call, embed, llm
-from tablevault.builders.schema import builder_schema
+from tablevault.builders.registry import builder_schema
 
 PUBLISHED = json.loads((Path(__file__).parents[2] / "docs" / "builder.schema.json").read_text())
 MODEL = {"builder_type": "LLMBuilder", "changed_columns": ["a"], "model": "openai/gpt-4o-mini", "prompt": "?"}

@@ -17,8 +17,8 @@ from tablevault.store.objects import Objects
 from tablevault.store.patching import patched
 from tablevault.values import digests, hashing
 from tablevault.values.column import Column
-from tablevault.values.failure import Failure
-from tablevault.values.pieces import Pieces
+from tablevault.values.plain import Failure
+from tablevault.values.slices import Pieces
 
 KINDS = [
     st.integers(-3, 3),

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import tablevault
-from tablevault.builders.schema import builder_schema
+from tablevault.builders.registry import builder_schema
 from tablevault.demo.story import SAMPLES
 from tablevault.formats import yaml_file
 

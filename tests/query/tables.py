@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.sql.rows import run
+from tablevault.builders.sql.running import run
 from tablevault.errors import NotFoundError
 from tablevault.values.column import Column
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 FAILED = Failure("the model refused")
 

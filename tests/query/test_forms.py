@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from query.tables import FAILED, finder, query, rows_of, source
 
-from tablevault.builders.sql.rows import outline
+from tablevault.builders.sql.running import outline
 from tablevault.errors import ExecutionError
 
 T = {

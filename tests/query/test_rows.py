@@ -12,13 +12,12 @@ from query.tables import FAILED, finder, query, rows_of, source
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql import sandbox
-from tablevault.builders.sql.records import TableUse
-from tablevault.builders.sql.rows import outline, tables_named
+from tablevault.builders.sql.query_result import TableUse
+from tablevault.builders.sql.running import outline, tables_named
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.store.traces import SourceRows, Trace, flows, sources_of
 from tablevault.values.column import Column
-from tablevault.values.failure import NOT_MADE, FailureKind
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import NOT_MADE, Artifact, FailureKind
 
 
 def never(name):
@@ -173,6 +172,6 @@ def test_the_time_limit_and_an_unknown_key():
         query("select 1 as one", key=["ones"])
 
 
-def test_records_do_not_load_duckdb():
-    code = "import sys, tablevault.builders.sql.records; assert 'duckdb' not in sys.modules"
+def test_results_do_not_load_duckdb():
+    code = "import sys, tablevault.builders.sql.query_result; assert 'duckdb' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

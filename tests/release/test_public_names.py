@@ -11,9 +11,9 @@ from pathlib import Path
 
 import tablevault
 from tablevault import plugins
-from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.builders.registry import builder_type
+from tablevault.builders.spec import CascadeOptions
 from tablevault.cli.main import COMMANDS, parser_of, root_parser
 from tablevault.engine.plan import BuilderPlan
 from tablevault.formats.options import ReadOptions

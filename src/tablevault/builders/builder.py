@@ -1,6 +1,6 @@
 """A builder file made ready to run: its fields resolved and checked, and its inputs parsed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,17 +9,25 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tablevault.builders.cascade_options import FEATURES, split_off
-from tablevault.builders.cascading import Cascade, load_cascade
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.python.own_packages import OwnPackages, find_own_packages
-from tablevault.builders.query_type import CheckedQuery, SQLBuilder
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import escape_all, parse_text, parse_value
 from tablevault.builders.references.resolve import NoMatchError, Resolver, Use
 from tablevault.builders.registry import builder_type
-from tablevault.builders.spec import ALL_COLUMNS, BuilderCode, BuilderSpec, Cache, FieldError, ReturnType
+from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
+from tablevault.builders.spec import (
+    ALL_COLUMNS,
+    FEATURES,
+    BuilderCode,
+    BuilderSpec,
+    Cache,
+    CascadeOptions,
+    FieldError,
+    ReturnType,
+    split_off,
+)
 from tablevault.errors import (
     ArgumentError,
     BuilderError,
@@ -32,6 +40,7 @@ from tablevault.errors import (
 from tablevault.formats.yaml_file import BuilderFile, Place
 from tablevault.values import hashing
 from tablevault.values.convert import check_column_names
+from tablevault.values.dtypes import parse_dtype
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import as_json, shorten
 
@@ -48,6 +57,14 @@ class Input:
     @property
     def field(self) -> str:
         return ".".join(self.place)
+
+
+@dataclass(frozen=True)
+class Cascade:
+    options: CascadeOptions
+    choices: Sequence[Any]
+    features: syntax.Part
+    """What the classifier sees of a row."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +89,10 @@ class Builder:
 
     @property
     def row_references(self) -> list[Input]:
-        """Those, and the features that its cascade names. No call reads these."""
-        return (
-            [*self.row_inputs, Input(FEATURES[-1], FEATURES, self.cascade.features)]
-            if self.cascade and self.cascade.options.features
-            else self.row_inputs
-        )
+        """`row_inputs`, and the features that its cascade names, which no call reads."""
+        if self.cascade and self.cascade.options.features:
+            return [*self.row_inputs, Input(FEATURES[-1], FEATURES, self.cascade.features)]
+        return self.row_inputs
 
     @property
     def name(self) -> str:
@@ -98,7 +113,7 @@ class Builder:
 
     @property
     def artifact_columns(self) -> list[str]:
-        return [name for name, dtype in self.spec.dtypes.items() if dtype.lower().startswith("artifact")]
+        return [name for name, dtype in self.spec.dtypes.items() if parse_dtype(dtype).is_artifact]
 
     @property
     def keywords(self) -> set[str]:
@@ -118,7 +133,7 @@ class Builder:
         return self._pool(table_id, columns or self.columns, plain(self.spec.fingerprint()))
 
     def equivalent_pools(self, table_id: str, columns: Sequence[str]) -> list[str]:
-        """Its pool, and those in which the very same calls lie under other spellings of its numbers."""
+        """Its pool, and the pools that it would have with `0` written as `0.0` or the reverse."""
         fields = plain(self.spec.fingerprint())
         spellings = [fields]
         if self.spec.json_fields:
@@ -224,7 +239,7 @@ def load_builder(
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
     with located(file, *FEATURES):
-        cascade = load_cascade(
+        cascade = _load_cascade(
             spec, (each.part for each in inputs if each.place[0] in spec.text_fields), cache
         )
     return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade)
@@ -348,7 +363,7 @@ def _check_columns(spec: BuilderSpec, is_index: bool) -> None:
     if len(set(spec.primary_key)) < len(spec.primary_key):
         raise FieldError("primary_key names a column twice", "primary_key")
     if is_index and columns == [ALL_COLUMNS]:
-        if any(dtype.lower().startswith("artifact") for dtype in spec.dtypes.values()):
+        if any(parse_dtype(dtype).is_artifact for dtype in spec.dtypes.values()):
             raise FieldError("a builder with artifacts must list its columns", "changed_columns")
         return
     for field in ("primary_key", "dtypes"):
@@ -384,3 +399,29 @@ def only_index(builders: list[Builder], label: str) -> Builder:
                     "changed_columns",
                 )
     return indexes[0]
+
+
+def _load_cascade(spec: BuilderSpec, texts: Iterable[syntax.Part], cache: Cache) -> Cascade | None:
+    """`texts` are the builder's prompts. Raises `FieldError`."""
+    if (found := spec.cascade_over()) is None:
+        return None
+    options, choices = found
+    if cache == "never":
+        raise FieldError("a cascade learns from recorded answers, so it cannot have cache: never", "cascade")
+    if options.features:
+        part = parse_value(options.features)
+        if not syntax.varies(part):
+            raise FieldError(
+                "features must give each row's own text or vector, as <<docs.text[self.key]>> does, "
+                f"but {shorten(options.features)} is the same for all rows"
+            )
+    else:
+        varying = [part for text in texts for part in syntax.pieces(text) if syntax.varies(part)]
+        if not varying:
+            raise FieldError(
+                "a cascade's classifier reads the row's text in the prompt, and this prompt has none. "
+                "Name a text or a vector in features, such as <<docs.text[self.key]>>",
+                "cascade",
+            )
+        part = syntax.Text(tuple(piece for each in varying for piece in (syntax.Literal("\n"), each))[1:])
+    return Cascade(options, choices, part)

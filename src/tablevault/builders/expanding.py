@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tablevault.builders.sql.copies import Copied
+from tablevault.builders.sql.query_result import Copied
 from tablevault.errors import ArgumentError
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 
 SAMPLE = "sample"
@@ -126,9 +126,8 @@ def _fields(name: str, cells: Sequence[Any]) -> list[str] | None:
 
 def _column(cells: list[Any]) -> Column:
     failed = {row: cell for row, cell in enumerate(cells) if isinstance(cell, Failure)}
-    return replace(
-        Column.of([None if row in failed else cell for row, cell in enumerate(cells)]), failed=failed
-    )
+    values = [None if row in failed else cell for row, cell in enumerate(cells)]
+    return replace(Column.of(values), failed=failed)
 
 
 def sampled(given: Expanded, count: int) -> Expanded:

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from tablevault.builders.context import CallError
 from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
-from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
@@ -52,18 +52,18 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
             f'there is no module "{module}".{suggest(module, [*modules, *BUILT_INS])}', "code_module"
         )
     try:
-        printed = fingerprint(modules, module, function)
+        traced = fingerprint(modules, module, function)
     except BuilderError as error:
         raise FieldError(str(error), "python_function") from None
     info = CodeInfo(
-        module=module, function=function, built_in=False, is_custom=is_custom, fingerprint=printed.digest
+        module=module, function=function, built_in=False, is_custom=is_custom, fingerprint=traced.digest
     )
     return BuilderCode(
         info,
-        printed.modules,
-        printed.imports,
-        printed.takes_any_keyword,
-        reached_imports=printed.reached_imports,
+        traced.modules,
+        traced.imports,
+        traced.takes_any_keyword,
+        reached_imports=traced.reached_imports,
     )
 
 

@@ -1,6 +1,7 @@
-"""Find builder types: the built-in ones, and those that installed packages add."""
+"""Find builder types, built in or added by installed packages, and give the JSON Schema of their files."""
 
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 from tablevault.builders.spec import BuilderSpec, FieldError
 from tablevault.errors import suggest
@@ -11,11 +12,12 @@ GROUP = "tablevault.builders"
 _BUILT_IN = {
     "IndexBuilder": "tablevault.builders.function_types:IndexBuilder",
     "ColumnBuilder": "tablevault.builders.function_types:ColumnBuilder",
-    "SQLBuilder": "tablevault.builders.query_type:SQLBuilder",
-    "CopyBuilder": "tablevault.builders.copy_type:CopyBuilder",
+    "SQLBuilder": "tablevault.builders.selecting_types:SQLBuilder",
+    "CopyBuilder": "tablevault.builders.selecting_types:CopyBuilder",
     "LLMBuilder": "tablevault.models.chat:LLMBuilder",
     "EmbeddingBuilder": "tablevault.models.embedding:EmbeddingBuilder",
 }
+_REFERENCE = {"type": "string", "pattern": "<<|~\\w+~"}
 
 
 def type_names() -> list[str]:
@@ -38,3 +40,37 @@ def builder_type(name: object) -> type[BuilderSpec]:
     if not (isinstance(kind, type) and issubclass(kind, BuilderSpec)):
         raise FieldError(f'the builder type "{name}" ({found[0].value}) is not a BuilderSpec', "builder_type")
     return kind
+
+
+def builder_schema() -> dict[str, Any]:
+    """The schema of every installed builder type."""
+    names = type_names()
+    cases, definitions = [], dict[str, Any]()
+    for name in names:
+        schema = builder_type(name).model_json_schema()
+        definitions |= schema.pop("$defs", {})
+        fields = {field: _as_written(part) for field, part in schema["properties"].items()}
+        schema["properties"] = {**fields, "n_threads": fields["nthreads"], "builder_type": {"const": name}}
+        cases.append(
+            {
+                "if": {"properties": {"builder_type": {"const": name}}, "required": ["builder_type"]},
+                "then": schema,
+            }
+        )
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "TableVault builder",
+        "type": "object",
+        "properties": {"builder_type": {"enum": names}},
+        "required": ["builder_type"],
+        "allOf": cases,
+        "$defs": definitions,
+    }
+
+
+def _as_written(part: dict[str, Any]) -> dict[str, Any]:
+    """A field may be a reference or left empty, and a list of names may be one name."""
+    notes = {key: value for key, value in part.items() if key in ("description", "default")}
+    rule = {key: value for key, value in part.items() if key not in (*notes, "title")}
+    single = [rule["items"]] if rule.get("type") == "array" and rule["items"].get("type") == "string" else []
+    return {**notes, "anyOf": [rule, *single, _REFERENCE, *([{"type": "null"}] if "default" in part else [])]}

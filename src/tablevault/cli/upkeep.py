@@ -81,7 +81,7 @@ def rebuild_catalog(session: Session) -> None:
 
 def schema() -> None:
     """Print the JSON Schema of builder files, for editors."""
-    from tablevault.builders.schema import builder_schema
+    from tablevault.builders.registry import builder_schema
 
     say_json(builder_schema())
 

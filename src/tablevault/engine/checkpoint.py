@@ -36,9 +36,8 @@ from tablevault.store.unfinished import (
 from tablevault.store.workspace import Workspace
 from tablevault.values import tagged
 from tablevault.values.column import Rows, positions
-from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.hashing import KEY_BYTES
-from tablevault.values.plain import UnstorableError
+from tablevault.values.plain import NOT_MADE, Failure, UnstorableError
 
 _GROWING = ("schema", "builders", "lineage")
 _NOT_MADE = "not made"

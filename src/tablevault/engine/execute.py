@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tablevault.builders.copy_type import CopyBuilder
 from tablevault.builders.references import syntax
+from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine import checkpoint
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.corrections import AppliedCorrections, count_lapsed, placed, report_orphans

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tablevault.builders.copy_type import CopyBuilder
+from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Bound, Demand, weakest
 from tablevault.engine.run import Run

@@ -8,7 +8,7 @@ from typing import Any
 
 from tablevault.builders.builder import Builder, load_builder, located, only_index
 from tablevault.builders.expanding import Earlier
-from tablevault.builders.python.outdated import drop_outdated, remember_imported
+from tablevault.builders.python.own_packages import drop_outdated, remember_imported
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import quote
 from tablevault.builders.references.resolve import Resolver, Use

@@ -9,9 +9,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from tablevault.builders.cascade_options import CascadeOptions
 from tablevault.builders.context import CallError
-from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
+from tablevault.builders.spec import CascadeOptions, Count, Estimate, FieldError, RemoteWork, Setup
 from tablevault.errors import suggest, warn
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tablevault.builders.cascade_options import FEATURES, split_off
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_text, parse_value
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.resolved import Delivery, Resolved
 from tablevault.builders.references.source import Source
+from tablevault.builders.spec import FEATURES, split_off
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile

@@ -11,9 +11,8 @@ from tablevault.store.instances import Instance
 from tablevault.store.scanning import batches_of, in_other_places
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.equality import Mask, differing_cells, renamed_artifacts
-from tablevault.values.failure import Failure
 from tablevault.values.keys import find_rows
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, Failure
 from tablevault.writes.corrections.computed import NOT_COMPUTED
 
 Instead = Callable[[Instance, str], Mapping[int, Any]]

@@ -23,7 +23,7 @@ from tablevault.store import calls
 from tablevault.store.records import SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
-from tablevault.values import pieces, slices, tagged
+from tablevault.values import slices, tagged
 from tablevault.values.column import CHUNK, Column, Frame, Rows
 from tablevault.values.text import printable
 
@@ -101,7 +101,7 @@ class Ledger:
         for number, count, table in self._groups():
             tables.append(table)
             owners.append(np.full(count, number, np.int64))
-            if (size := size + table.nbytes + _SHARED_BYTES * count) >= pieces.BATCH_BYTES:
+            if (size := size + table.nbytes + _SHARED_BYTES * count) >= slices.BATCH_BYTES:
                 yield self._frame(pa.concat_tables(tables), np.concatenate(owners))
                 tables, owners, size = [], [], 0
         if tables:

@@ -10,16 +10,19 @@ from functools import partial
 import pandas as pd
 import pyarrow as pa
 
-from tablevault.builders.sql.convert import Arrays, as_column, scannable, sql_names
-from tablevault.builders.sql.parse import Query, parse_query, split_name
 from tablevault.builders.sql.sandbox import (
+    Arrays,
     Parameters,
     Sandbox,
+    as_column,
     check_text,
     check_timeout,
     sandbox,
+    scannable,
+    sql_names,
     time_limit,
 )
+from tablevault.builders.sql.syntax import Query, parse_query, split_name
 from tablevault.errors import ArgumentError
 from tablevault.reads import metadata
 from tablevault.reads.ledger import Ledger

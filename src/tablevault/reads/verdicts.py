@@ -20,8 +20,7 @@ from tablevault.store.store import Store
 from tablevault.values import statistics
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell, same_number
-from tablevault.values.failure import Failure
-from tablevault.values.plain import named
+from tablevault.values.plain import Failure, named
 from tablevault.writes.corrections.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.writes.running.truth import check_sample, unbroken_start
 

@@ -21,7 +21,7 @@ from tablevault.store.parquet import readable
 from tablevault.store.records import SegmentInfo
 from tablevault.values.column import Rows
 from tablevault.values.hashing import KEY_BYTES
-from tablevault.values.pieces import Pieces
+from tablevault.values.slices import Pieces
 
 CONTENT = ("value", "error", "row", "detail", "reads", "objects")
 """The columns that may hold users' data."""

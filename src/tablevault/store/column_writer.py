@@ -21,7 +21,7 @@ from tablevault.store.records import ColumnInfo
 from tablevault.values import digests, slices
 from tablevault.values.column import Column, Rows
 from tablevault.values.equality import are_identical
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 Moved = Callable[[Rows], Rows]
 """Where some rows of an earlier column are likely to be now, or -1. Several guesses follow each other."""

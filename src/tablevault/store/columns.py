@@ -22,9 +22,9 @@ from tablevault.store.parts import Part, PartList
 from tablevault.store.records import ColumnInfo
 from tablevault.values import digests, hashing, slices
 from tablevault.values.column import Column, Rows, failures_at, is_consecutive, positions
-from tablevault.values.failure import Failure
 from tablevault.values.keys import in_type_of
-from tablevault.values.pieces import Pieces
+from tablevault.values.plain import Failure
+from tablevault.values.slices import Pieces
 
 _READ_WHOLE = 8 << 20
 """A larger file, which only format 1 has, is read a row group at a time."""

@@ -7,7 +7,7 @@ as they are when today's messages change.
 import re
 
 from tablevault.store.notes import Note, NoteKind
-from tablevault.values.failure import FailureKind
+from tablevault.values.plain import FailureKind
 
 _BUILDER_NOTE = re.compile(r"([\w-]+): (.*)", re.S)
 _LAPSED = re.compile(r"[\d,]+ corrections? lapsed, ")

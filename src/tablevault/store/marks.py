@@ -15,7 +15,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_ranges, put_table, read_ranges, read_table
 from tablevault.store.records import ColumnInfo, Correction
 from tablevault.values.column import Rows
-from tablevault.values.failure import Failure, FailureKind
+from tablevault.values.plain import Failure, FailureKind
 from tablevault.values.text import printable
 
 State = Literal["failed", "corrected", "confirmed", "lapsed", "written", "predicted"]

@@ -15,7 +15,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.parts import PartList, Patch, put_part
 from tablevault.values import digests, slices
 from tablevault.values.column import Column, Rows
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 
 def patched(

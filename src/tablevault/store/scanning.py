@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tablevault.store import packing
 from tablevault.store.columns import StoredColumn
-from tablevault.values import pieces, slices
+from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Frame, Rows
 
 _MOST_ROWS = 65_536
@@ -17,7 +17,7 @@ def spans(
     columns: Collection[AnyColumn], length: int, most_bytes: int | None = None
 ) -> Iterator[tuple[int, int]]:
     """The start and stop of each batch. The first ones are smaller, for a reader that stops early."""
-    most = min(pieces.BATCH_BYTES, most_bytes or pieces.BATCH_BYTES)
+    most = min(slices.BATCH_BYTES, most_bytes or slices.BATCH_BYTES)
     stored = [each for each in columns if isinstance(each, StoredColumn) and length]
     edges = np.unique(np.concatenate([[0, length], *(each.starts for each in stored)]))
     totals = edges.astype(np.float64)  # so that they rise even where the parts have no size

@@ -14,8 +14,8 @@ from tablevault.store.layout import Layout
 from tablevault.store.parquet import readable
 from tablevault.store.records import Record, TableInfo
 from tablevault.store.store import Store
-from tablevault.values.categories import categories, without_categories
 from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.dtypes import categories, without_categories
 from tablevault.values.plain import named
 from tablevault.values.slices import Unread
 from tablevault.values.text import as_text

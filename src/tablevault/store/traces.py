@@ -28,6 +28,17 @@ class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
     """What decided that a row is in the result, and in which group."""
     reason: str | None = None
     """Why some or all of the reads are traced only by column."""
+    is_local: bool | None = None
+    """Taking a source row away only takes away the result rows that name it, and adds or changes none.
+
+    None in a trace that 0.2.0 stored; `with_locality` works out both fields from the query's text.
+    """
+    is_local_to_groups: bool | None = None
+    """Taking a source row away may change or take away the result rows that name it, and affects no other.
+
+    No row is added or moved. It holds if `is_local` does, and also for a semi join, and for GROUP BY,
+    DISTINCT or UNION as the last step. A row may then name several rows of one source.
+    """
 
     @property
     def by_cell(self) -> bool:

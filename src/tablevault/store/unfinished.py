@@ -5,7 +5,7 @@ from typing import Literal
 from tablevault.store import first_release, names
 from tablevault.store.lookup import Snapshot
 from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Record
-from tablevault.values.failure import Failure, FailureKind
+from tablevault.values.plain import Failure, FailureKind
 
 OnError = Literal["fail", "pause", "continue"]
 

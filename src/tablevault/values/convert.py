@@ -13,9 +13,8 @@ import pyarrow as pa
 
 from tablevault.values import tagged
 from tablevault.values.column import Column, Frame
-from tablevault.values.failure import Failure
 from tablevault.values.hashing import is_list
-from tablevault.values.plain import Artifact, UnstorableError, plain
+from tablevault.values.plain import Artifact, Failure, UnstorableError, plain
 from tablevault.values.slices import Unread
 
 SLICE_BYTES = 8 << 20
@@ -87,11 +86,9 @@ def to_column(cells: Any) -> Column:
 
 def in_slices(cells: pd.Series) -> Unread | None:
     """A long column of numpy arrays, to be converted a slice at a time. None for any other."""
-    first = (
-        next((each for each in cells.array[:1000] if type(each) is np.ndarray), None)
-        if cells.dtype == object
-        else None
-    )
+    if cells.dtype != object:
+        return None
+    first = next((each for each in cells.array[:1000] if type(each) is np.ndarray), None)
     if first is None or len(cells) <= (step := max(1, SLICE_BYTES // max(first.nbytes, 8))):
         return None
     starts = range(0, len(cells), step)
@@ -175,7 +172,7 @@ def to_series(column: Column) -> pd.Series:
 
 def to_pandas(frame: Frame) -> pd.DataFrame:
     columns = {name: to_series(column) for name, column in frame.columns.items()}
-    return pd.DataFrame(columns, index=pd.RangeIndex(frame.length), copy=False)
+    return series_frame(columns, frame.length)
 
 
 def to_arrow(frame: Frame) -> pa.Table:
@@ -217,5 +214,5 @@ def argument_series(values: list[Any], locate: Callable[[Artifact], str], name: 
     return _objects(values).rename(name)
 
 
-def argument_frame(columns: Mapping[str, pd.Series], length: int) -> pd.DataFrame:
+def series_frame(columns: Mapping[str, pd.Series], length: int) -> pd.DataFrame:
     return pd.DataFrame(columns, index=pd.RangeIndex(length), copy=False)

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.values import hashing
-from tablevault.values.column import Column, Rows
+from tablevault.values.column import Column, Rows, offsets_of
 from tablevault.values.slices import cell_sizes, joined
 
 BLOCK = 1024
@@ -112,13 +112,13 @@ def _streams(array: pa.Array, cuts: Rows) -> Iterator[_Stream]:
     if array.null_count:
         valid = array.is_valid().to_numpy(zero_copy_only=False)
         yield _fixed(valid, cuts)
-        array, cuts = array.drop_null(), _totals(valid)[cuts]
+        array, cuts = array.drop_null(), offsets_of(valid)[cuts]
     else:
         yield _fixed(np.ones(len(array), bool), cuts)
     if hashing.is_list(kind):
         lengths = pc.list_value_length(array).to_numpy().astype(np.int64)
         yield _fixed(lengths, cuts)
-        yield from _streams(array.flatten(), _totals(lengths)[cuts])
+        yield from _streams(array.flatten(), offsets_of(lengths)[cuts])
     elif pa.types.is_struct(kind):
         for child in array.flatten():
             yield from _streams(child, cuts)
@@ -135,7 +135,3 @@ def _streams(array: pa.Array, cuts: Rows) -> Iterator[_Stream]:
 
 def _fixed(numbers: Any, cuts: Rows) -> _Stream:
     return memoryview(numbers.view(np.uint8)), (cuts * numbers.itemsize).tolist()
-
-
-def _totals(counts: Any) -> Rows:
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])

@@ -1,9 +1,9 @@
-"""Declared dtypes: their names, and fitting values to them without changing their meaning."""
+"""Declared dtypes: their names, fitting values to them without changing their meaning, and categories."""
 
 import datetime as dt
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.errors import suggest
+from tablevault.values import tagged
 from tablevault.values.column import Column
 from tablevault.values.hashing import is_list
 from tablevault.values.plain import Artifact, UnstorableError
@@ -35,6 +36,7 @@ _ALIASES = {
 }
 _ARTIFACT = ("artifact_string", "artifact")
 _TRUTH = {"true": True, "false": False}
+_LISTED = "category:"
 
 
 @dataclass(frozen=True)
@@ -181,3 +183,14 @@ def _convert_temporal(value: Any, kind: pa.DataType) -> Any:
     if kind.tz is not None and value.tzinfo is None:
         return value.replace(tzinfo=pa.scalar(0, kind).as_py().tzinfo)
     return value
+
+
+def categories(hint: str) -> list[Any]:
+    return tagged.decode(hint.removeprefix(_LISTED).encode())[0] if hint.startswith(_LISTED) else []
+
+
+def without_categories(hint: str, is_gone: Callable[[Any], bool]) -> str:
+    if not any(map(is_gone, categories(hint))):
+        return hint
+    listed, is_ordered = tagged.decode(hint.removeprefix(_LISTED).encode())
+    return _LISTED + tagged.encode([[each for each in listed if not is_gone(each)], is_ordered]).decode()

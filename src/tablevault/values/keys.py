@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.values import tagged
-from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.column import AnyColumn, Column, Rows, as_rows, positions
 from tablevault.values.dtypes import convert
 from tablevault.values.plain import UnstorableError, named
 from tablevault.values.text import shorten
 
 _FEW = 32
 FEW_KEYS = 8
-"""So many are looked for one by one, without reading all of a stored key."""
+"""Up to this many keys are looked up one by one, without reading the whole key column."""
 
 
 def comparable(column: Column) -> pa.Array:
@@ -68,7 +68,7 @@ class Groups:
         for number, column in enumerate(columns):
             encoded = comparable(column).dictionary_encode()
             self._distinct.append(encoded.dictionary)
-            codes = _as_rows(encoded.indices)
+            codes = as_rows(encoded.indices)
             if number:
                 paired = self._pair(self.codes, codes, number)
                 self._pairs.append(np.unique(paired[paired >= 0]))
@@ -91,14 +91,10 @@ class Groups:
     def _look_up(self, number: int, given: pa.Array) -> Rows:
         distinct = self._distinct[number]
         if len(given) > _FEW or self._probes <= _FEW:
-            return _as_rows(pc.index_in(given, value_set=distinct, skip_nulls=True))
+            return as_rows(pc.index_in(given, value_set=distinct, skip_nulls=True))
         if number not in self._small:  # asked row by row: Arrow would rebuild its hash table each time
             self._small[number] = {value: code for code, value in enumerate(distinct.to_pylist())}
         return np.array([self._small[number].get(value, -1) for value in given.to_pylist()], np.int64)
-
-
-def _as_rows(indices: pa.Array) -> Rows:
-    return np.asarray(indices.fill_null(-1).to_numpy(), np.int64)
 
 
 def _find(ordered: Rows, wanted: Rows) -> Rows:

@@ -16,7 +16,7 @@ from tablevault.errors import ArgumentError, suggest
 from tablevault.formats.options import ReadOptions
 from tablevault.formats.versions import check_reader
 from tablevault.store.watching import Watch, folder_patterns, list_files
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 from tablevault.values.text import printable, shorten
 
 

@@ -6,7 +6,6 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tablevault.builders.references.resolved import (
     FIRST,
@@ -16,9 +15,11 @@ from tablevault.builders.references.resolved import (
     Marked,
     Resolved,
     all_of,
+    any_of,
 )
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
+from tablevault.values.equality import Mask
 from tablevault.values.plain import IMMUTABLE
 
 
@@ -71,13 +72,13 @@ class Same(Resolved):
     def reads(self, at: int) -> Iterator[CellsRead]:
         return (CellsRead(read.source, read.rows, read.columns, False) for read in self.one.reads(0))
 
-    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+    def reads_any(self, marked: Marked) -> Mask:
         return np.full(self.count, self.one.reads_any(marked)[0])
 
-    def nulls(self) -> NDArray[np.bool_]:
+    def nulls(self) -> Mask:
         return np.full(self.count, self.one.nulls()[0])
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         return np.ones(self.count, bool)
 
 
@@ -88,13 +89,10 @@ class _Compound(Resolved):
         parts = [part.identity(at) for part in self.inner]
         return [type(self).__name__, hashing.token(self._keys), parts] if all(parts) else None
 
-    def nulls(self) -> NDArray[np.bool_]:
-        mask = np.zeros(self.count, bool)
-        for part in self.inner:
-            mask |= part.nulls()
-        return mask
+    def nulls(self) -> Mask:
+        return any_of(self.count, (part.nulls() for part in self.inner))
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         return all_of([np.ones(self.count, bool), *(part.blanks() for part in self.inner)])
 
 
@@ -180,16 +178,16 @@ class Switch(Resolved):
         if where := self._where[at]:
             yield from where[0].reads(int(where[1][0]))
 
-    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+    def reads_any(self, marked: Marked) -> Mask:
         return super().reads_any(marked) | self._by_case(
             {each: each.reads_any(marked) for each in self._cases}
         )
 
-    def nulls(self) -> NDArray[np.bool_]:
+    def nulls(self) -> Mask:
         return self._by_case({case: case.nulls() for case in self._cases})
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         return self._by_case({case: case.blanks() for case in self._cases})
 
-    def _by_case(self, masks: dict[Resolved, NDArray[np.bool_]]) -> NDArray[np.bool_]:
+    def _by_case(self, masks: dict[Resolved, Mask]) -> Mask:
         return np.fromiter(self._each(positions(self.count), lambda case, at: masks[case][at], False), bool)

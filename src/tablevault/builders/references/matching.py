@@ -19,12 +19,12 @@ from numpy.typing import NDArray
 
 from tablevault.builders.references.source import Source
 from tablevault.errors import TableReferenceError
-from tablevault.values.column import AnyColumn, Column, Rows, positions
+from tablevault.values.column import AnyColumn, Column, Rows, as_rows, positions
 from tablevault.values.keys import FEW_KEYS, comparable, find_rows, in_type_of
 from tablevault.values.text import shorten
 
 _SEARCHES = 32
-"""After so many, an index of all keys is quicker."""
+"""After this many searches by key, an index of all keys is quicker."""
 _COMPARED = 262_144
 
 POSITIONS = Column.of([0])
@@ -34,7 +34,7 @@ OWN_ROW = Column.of([])
 
 
 @dataclass(frozen=True)
-class Test:
+class RowTest:
     """One condition. Each operand has one cell for all rows, or one for each."""
 
     column: str | None
@@ -97,7 +97,7 @@ class Matches:
         return Matches(self.order, nearest, self.stops).only()
 
 
-def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
+def match(source: Source, tests: Sequence[RowTest], count: int) -> Matches:
     """The rows of `source` that pass all `tests`, for each of `count` rows."""
     equal = {test.column: test.equal for test in tests if test.column is not None and test.equal is not None}
     if len(tests) == len(equal) and (by_key := _match_by_key(source, equal, count)):
@@ -106,7 +106,7 @@ def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
         return by_position
     ranges = [test for test in tests if test.column is None or test.equal is None]
     ranges.sort(key=lambda test: (test.equal is None, not test.varies))  # search by the most selective
-    intervals = [_interval(source, test, count) for test in ranges or [Test(None)]]
+    intervals = [_interval(source, test, count) for test in ranges or [RowTest(None)]]
     main, others = intervals[0], intervals[1:]
     for other in [other for other in others if other.column == main.column]:
         low, high = np.maximum(main.low, other.low), np.minimum(main.high, other.high)
@@ -128,7 +128,7 @@ def match(source: Source, tests: Sequence[Test], count: int) -> Matches:
     return Matches(order, starts, stops, main.column is None, others)
 
 
-def _match_by_position(source: Source, test: Test, count: int) -> Matches | None:
+def _match_by_position(source: Source, test: RowTest, count: int) -> Matches | None:
     """For rows that each ask for their own position, as in `[index]`. None for any other."""
     given = test.equal
     if test.column is not None or given is None or given.array.type != pa.int64() or given.array.null_count:
@@ -171,7 +171,7 @@ def _sort(source: Source, names: Sequence[str], by: _Interval) -> tuple[Rows, Ro
     return rows[order], sort_keys[order]
 
 
-def _interval(source: Source, test: Test, count: int) -> _Interval:
+def _interval(source: Source, test: RowTest, count: int) -> _Interval:
     if test.column is None:
         like, ranks, distinct, size = POSITIONS, None, None, source.length
     else:
@@ -225,14 +225,18 @@ def range_bound(like: Column, bound: Column) -> Column:
 
 
 def _checked_bound(like: Column, name: str | None, bound: Column) -> pa.Array:
-    """Selecting nothing for a bound that cannot be compared would pass for an answer."""
+    """Raises for a bound that cannot be compared, which would otherwise silently select no row."""
     cells = in_type_of(like, range_bound(like, bound))
     if cells.null_count > bound.array.null_count and not pa.types.is_null(like.array.type):
         for value, cell in zip(bound.values(), cells.to_pylist(), strict=True):
             if cell is None and value is not None and value == value:
-                what = "a position" if name is None else f'column "{name}", which holds {like.type_name}'
-                raise TableReferenceError(f"the bound {shorten(value)} cannot be compared with {what}")
+                raise TableReferenceError(f"the bound {shorten(value)} {incomparable(name, like)}")
     return cells
+
+
+def incomparable(name: str | None, like: Column) -> str:
+    what = "a position" if name is None else f'column "{name}", which holds {like.type_name}'
+    return f"cannot be compared with {what}"
 
 
 def _rank(source: Source, name: str) -> tuple[Column, Rows, Any]:
@@ -246,5 +250,5 @@ def _rank(source: Source, name: str) -> tuple[Column, Rows, Any]:
         column = Column(column.array.cast(pa.int64()))  # a bound may lie outside a narrower type
     cells = comparable(column)
     distinct = pc.unique(cells.filter(pc.invert(cells.is_null(nan_is_null=True)))).sort()
-    ranks = pc.index_in(cells, value_set=distinct).fill_null(-1).to_numpy().astype(np.int64)
+    ranks = as_rows(pc.index_in(cells, value_set=distinct))
     return column, ranks, distinct.to_numpy(zero_copy_only=False)

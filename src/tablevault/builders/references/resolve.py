@@ -11,8 +11,17 @@ import pyarrow as pa
 
 from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Collection, Joined, Same, Switch
-from tablevault.builders.references.matching import OWN_ROW, POSITIONS, Matches, Test, match, range_bound
+from tablevault.builders.references.matching import (
+    OWN_ROW,
+    POSITIONS,
+    Matches,
+    RowTest,
+    incomparable,
+    match,
+    range_bound,
+)
 from tablevault.builders.references.resolved import (
+    FIRST,
     Cells,
     Delivered,
     Delivery,
@@ -34,11 +43,9 @@ from tablevault.builders.references.syntax import (
 )
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.failure import Failure
 from tablevault.values.keys import in_type_of
+from tablevault.values.plain import Failure
 from tablevault.values.text import as_text, shorten
-
-_NO_ROW = positions(1)
 
 
 class NoMatchError(TableReferenceError):
@@ -58,7 +65,7 @@ class Use:
 
 
 @dataclass(frozen=True)
-class _Target:
+class _NamedReference:
     """A reference whose names are known."""
 
     source: Source
@@ -94,7 +101,7 @@ class Resolver:
         of all the builder's `parts`, so that two columns of one table stay side by side.
         """
         for part in parts:
-            with suppress(TableReferenceError):  # resolving it says so
+            with suppress(TableReferenceError):  # raised later, when the part is resolved
                 self.check(part)
         for use in self.uses:
             self._read_together.setdefault(use.source, []).extend(use.columns)
@@ -113,7 +120,7 @@ class Resolver:
                 if any(reads_self(name) for name in inner.names):
                     known = False
                 else:
-                    self._target(inner, [self._name(name) for name in inner.names])
+                    self._target(inner)
         return known
 
     def check_values(self, part: Part) -> None:
@@ -122,11 +129,11 @@ class Resolver:
             if not isinstance(inner, Reference) or inner.table is None or not inner.conditions:
                 continue
             if not reads_self(inner):
-                self.resolve(inner, _NO_ROW)
+                self.resolve(inner, FIRST)
             elif not any(reads_self(name) for name in inner.names):
-                target = self._target(inner, [self._name(name) for name in inner.names])
+                target = self._target(inner)
                 for condition, head in zip(inner.conditions, target.heads, strict=True):
-                    for operand in Reference("", None, conditions=(condition,)).operands:
+                    for operand in syntax.operands_of(condition):
                         if isinstance(operand, Literal):
                             _literal(inner, operand, head, target.source, not isinstance(condition, Equal))
 
@@ -143,10 +150,10 @@ class Resolver:
             raise TableReferenceError(
                 "there is no current row here, so self.index and self.key have no meaning"
             )
-        resolved = self.resolve(part, _NO_ROW)
+        resolved = self.resolve(part, FIRST)
         if resolved.problems:
             raise TableReferenceError(resolved.problems[0].cause)
-        (value,) = resolved.values(_NO_ROW, self._delivery)
+        (value,) = resolved.values(FIRST, self._delivery)
         one = resolved.one if isinstance(resolved, Same) else resolved
         if not unwrap or not isinstance(one, Selection):
             return value
@@ -191,7 +198,7 @@ class Resolver:
         if part.text not in self._constants:
             outer, self.uses = self.uses, {}
             try:
-                self._constants[part.text] = self._reference(part, _NO_ROW), self.uses
+                self._constants[part.text] = self._reference(part, FIRST), self.uses
             finally:
                 self.uses = outer | self.uses
         one, uses = self._constants[part.text]
@@ -220,14 +227,15 @@ class Resolver:
     def _name(self, part: Part) -> str:
         if isinstance(part, Literal):
             return part.text
-        resolved = self.resolve(part, _NO_ROW)
+        resolved = self.resolve(part, FIRST)
         column = resolved.column(self._delivery)
         if resolved.problems:
             raise TableReferenceError(resolved.problems[0].cause)
         return as_text(column.value(0))
 
-    def _target(self, reference: Reference, given: Sequence[str]) -> _Target:
-        names = iter(given)
+    def _target(self, reference: Reference, given: Sequence[str] | None = None) -> _NamedReference:
+        """`given` has the text of each of the reference's names, where that depends on the row."""
+        names = iter(given or [self._name(name) for name in reference.names])
         if reference.table is None:
             source = self._own()
         else:
@@ -245,21 +253,18 @@ class Resolver:
         if OwnKey() in reference.conditions:
             key_columns = self._own_key()
             if source.primary_key and set(source.primary_key) <= set(key_columns):
-                key_columns = [
-                    name for name in key_columns if name in source.names
-                ]  # a chunk finds its document
+                # The source may have a shorter key, as a chunk's document does.
+                key_columns = [name for name in key_columns if name in source.names]
         read = list(dict.fromkeys([*columns, *filter(None, heads), *key_columns]))
         for name in read:
             source.require(name)
         by_position = any(not isinstance(c, OwnKey) and c.column is None for c in reference.conditions)
         self.uses[Use(reference.text, source, tuple(read), reference.columns is None, by_position)] = None
-        return _Target(source, list(dict.fromkeys(columns)), heads, key_columns)
+        return _NamedReference(source, list(dict.fromkeys(columns)), heads, key_columns)
 
     def _reference(self, reference: Reference, rows: Rows) -> Resolved:
         if not any(varies(name) for name in reference.names):
-            return self._select(
-                reference, self._target(reference, [self._name(n) for n in reference.names]), rows
-            )
+            return self._select(reference, self._target(reference), rows)
         parts = [self.resolve(name, rows) for name in reference.names]
         texts = [[as_text(value) for value in part.column(self._delivery).values()] for part in parts]
         members: dict[tuple[str, ...], list[int]] = {}
@@ -277,7 +282,7 @@ class Resolver:
             cases.append((np.array(group, np.int64), case))
         return Switch(len(rows), parts, cases)
 
-    def _select(self, reference: Reference, target: _Target, rows: Rows) -> Resolved:
+    def _select(self, reference: Reference, target: _NamedReference, rows: Rows) -> Resolved:
         source, inner = target.source, list[Resolved]()
         tests = self._tests(reference, target, rows, inner)
         matches = match(source, tests, len(rows))
@@ -303,7 +308,7 @@ class Resolver:
             hidden = [*(name for name in read if name not in shown), *tested]
             failed = [row for name in hidden for row in source.stored(name).failed]
             result.failures = {
-                name: {row: _failed_cell(source, name, row) for row in source.stored(name).failed}
+                name: {row: source.failure_of_reader(name, row) for row in source.stored(name).failed}
                 for name in shown
             }
             if failed:
@@ -330,7 +335,9 @@ class Resolver:
                     )
         return result
 
-    def _tests(self, reference: Reference, target: _Target, rows: Rows, inner: list[Resolved]) -> list[Test]:
+    def _tests(
+        self, reference: Reference, target: _NamedReference, rows: Rows, inner: list[Resolved]
+    ) -> list[RowTest]:
         def operand(part: Part | None, head: str | None, is_bound: bool) -> Column | None:
             if part is None:
                 return None
@@ -339,10 +346,10 @@ class Resolver:
             inner.append(self.resolve(part, rows))
             return inner[-1].column(self._delivery)
 
-        def equal(head: str | None, cells: Resolved) -> Test:
+        def equal(head: str | None, cells: Resolved) -> RowTest:
             if isinstance(cells, Cells) and cells.is_key_of(target.source, head):
-                return Test(head, OWN_ROW)
-            return Test(head, cells.column(self._delivery))
+                return RowTest(head, OWN_ROW)
+            return RowTest(head, cells.column(self._delivery))
 
         tests = []
         for condition, head in zip(reference.conditions, target.heads, strict=True):
@@ -352,17 +359,18 @@ class Resolver:
                 inner.append(self.resolve(condition.value, rows))
                 tests.append(equal(head, inner[-1]))
             elif isinstance(condition, Equal):
-                tests.append(Test(head, operand(condition.value, head, False)))
+                tests.append(RowTest(head, operand(condition.value, head, False)))
             else:
                 tests.append(
-                    Test(head, None, operand(condition.low, head, True), operand(condition.high, head, True))
+                    RowTest(
+                        head, None, operand(condition.low, head, True), operand(condition.high, head, True)
+                    )
                 )
-        if all(test.equal is OWN_ROW for test in tests) and {t.column for t in tests} == {
-            *target.source.primary_key
-        }:
+        is_whole_key = {test.column for test in tests} == set(target.source.primary_key)
+        if is_whole_key and all(test.equal is OWN_ROW for test in tests):
             return tests
         return [
-            Test(test.column, target.source.column(test.column))
+            RowTest(test.column, target.source.column(test.column))
             if test.column and test.equal is OWN_ROW
             else test
             for test in tests
@@ -379,8 +387,7 @@ def _literal(
     fitted = in_type_of(like, range_bound(like, given) if is_bound else given)
     is_number = pa.types.is_integer(like.array.type) and not isinstance(_number_or_text(literal.text), str)
     if fitted.null_count and not is_number and not pa.types.is_null(like.array.type):
-        what = "a position" if head is None else f'column "{head}", which holds {like.type_name}'
-        raise TableReferenceError(f"{reference.text}: {literal.text!r} cannot be compared with {what}")
+        raise TableReferenceError(f"{reference.text}: {literal.text!r} {incomparable(head, like)}")
     return given
 
 
@@ -390,14 +397,9 @@ def _number_or_text(text: str) -> Any:
     return int(text) if text.lstrip("-").isdigit() else float(text)
 
 
-def _describe(test: Test, at: int) -> str:
+def _describe(test: RowTest, at: int) -> str:
     assert test.equal is not None
     return f"{test.column or 'index'} = {shorten(test.equal.value(at % len(test.equal)))}"
-
-
-def _failed_cell(source: Source, name: str, row: int) -> Failure:
-    failure = source.cells(name).failed[row]
-    return failure.passed_on(f'"{name}" of "{source.name}", row {shorten(source.key(row))}')
 
 
 def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> None:
@@ -409,7 +411,7 @@ def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> N
     for at in np.flatnonzero(hits >= 0).tolist():
         row = int(hits[at])
         if row not in problems:
-            problems[row] = _failed_cell(source, name, row)
+            problems[row] = source.failure_of_reader(name, row)
         result.problems.setdefault(at, problems[row])
 
 
@@ -428,5 +430,5 @@ def _check_earlier(
             # Quote the first cause, or each row's message would hold all those before it.
             first = failed[bad[0]]
             result.problems.setdefault(
-                at, first if first.is_inherited else _failed_cell(source, name, bad[0])
+                at, first if first.is_inherited else source.failure_of_reader(name, bad[0])
             )

@@ -5,21 +5,21 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from tablevault.builders.references.matching import Matches
 from tablevault.builders.references.source import Source
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.convert import argument_frame, argument_series
-from tablevault.values.failure import Failure
-from tablevault.values.plain import IMMUTABLE, Artifact
+from tablevault.values.convert import argument_series, series_frame
+from tablevault.values.equality import Mask
+from tablevault.values.plain import IMMUTABLE, Artifact, Failure
 from tablevault.values.text import as_csv, as_lines, as_text
 
 FIRST = positions(1)
@@ -52,7 +52,7 @@ class CellsRead:
     varies: bool
 
 
-Marked = Callable[[Source, Sequence[str]], NDArray[np.bool_] | None]
+Marked = Callable[[Source, Sequence[str]], Mask | None]
 """Which rows of a source have a marked cell in some columns. None if none has."""
 
 
@@ -94,18 +94,15 @@ class Resolved(ABC):
         for part in self.inner:
             yield from part.reads(at)
 
-    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+    def reads_any(self, marked: Marked) -> Mask:
         """For all rows at once: whether `reads` has a marked cell."""
-        mask = np.zeros(self.count, bool)
-        for part in self.inner:
-            mask |= part.reads_any(marked)
-        return mask
+        return any_of(self.count, (part.reads_any(marked) for part in self.inner))
 
-    def nulls(self) -> NDArray[np.bool_]:
+    def nulls(self) -> Mask:
         """The rows whose value is null, or has a null cell in it."""
         return np.zeros(self.count, bool)
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         """The rows that put no text of their own into the value: only nulls, or white space."""
         return np.zeros(self.count, bool)
 
@@ -130,7 +127,7 @@ class Fixed(Resolved):
     def column(self, delivery: Delivery) -> Column:
         return Column.of([self.value])
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         return np.ones(self.count, bool)
 
 
@@ -225,12 +222,7 @@ class Cells(_Lookup):
 
     def is_key_of(self, source: Source, name: str | None) -> bool:
         """Whether these are all the cells of that key column, in order and from the same files."""
-        if (
-            name is None
-            or name not in source.primary_key
-            or self.count != source.length
-            or self.count < _MANY
-        ):
+        if name is None or name not in source.primary_key or not _MANY <= self.count == source.length:
             return False
         mine = None if self.names[0] in self.source.growing else self.identity(positions(self.count))
         return bool(mine == ["cells", source.stored(name).identity(positions(self.count))])
@@ -240,16 +232,16 @@ class Cells(_Lookup):
         if self.rows[at] >= 0:
             yield CellsRead(self.source, self.rows[at : at + 1], self.names, True)
 
-    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+    def reads_any(self, marked: Marked) -> Mask:
         mask, rows = super().reads_any(marked), marked(self.source, self.names)
         return mask if rows is None else mask | np.append(rows, False)[self.rows]
 
-    def nulls(self) -> NDArray[np.bool_]:
+    def nulls(self) -> Mask:
         if self.names[0] in self.source.growing:
             return np.array([value is None for value in self._cells.values(self.rows)], bool)
         return np.append(_null_mask(self.source, self.names), False)[self.rows]
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         if self.names[0] in self.source.growing:
             return self._cells.take(self.rows).blanks()
         return np.append(_blank_mask(self.source, self.names), True)[self.rows]
@@ -297,7 +289,7 @@ class Selection(_Lookup):
 
     def value_of(self, rows: Rows, delivery: Delivery) -> Any:
         columns = {name: self.series(name, rows, delivery) for name in self.names}
-        return argument_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
+        return series_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
 
     def series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
         if failures := self.failures.get(name):
@@ -325,11 +317,8 @@ class Selection(_Lookup):
         matches, names = self.matches, self.names
         found: dict[tuple[int, int], Any] = {}
         state, done = hashlib.sha256(), (-1, -1)
-        for row, span in zip(
-            at.tolist(),
-            zip(matches.starts[at].tolist(), matches.stops[at].tolist(), strict=True),
-            strict=True,
-        ):
+        spans = zip(matches.starts[at].tolist(), matches.stops[at].tolist(), strict=True)
+        for row, span in zip(at.tolist(), spans, strict=True):
             if matches.others or not matches.in_table_order:
                 whole = hashlib.sha256(self.source.row_digests(self.names, matches.rows(row)).tobytes())
                 yield hashing.rows_token(names, whole.digest(), self.as_frame)
@@ -381,33 +370,32 @@ class Selection(_Lookup):
         yield from super().reads(at)
         yield CellsRead(self.source, self.matches.rows(at), self.names, True)
 
-    def reads_any(self, marked: Marked) -> NDArray[np.bool_]:
+    def reads_any(self, marked: Marked) -> Mask:
         mask, rows = super().reads_any(marked), marked(self.source, self.names)
         return mask if rows is None else mask | (self.matches.first_among(rows) >= 0)
 
-    def nulls(self) -> NDArray[np.bool_]:
+    def nulls(self) -> Mask:
         names = [name for name in self.names if name not in self.source.growing]
         return self.matches.first_among(_null_mask(self.source, names)) >= 0
 
-    def blanks(self) -> NDArray[np.bool_]:
+    def blanks(self) -> Mask:
         if not self.source.growing.keys().isdisjoint(self.names):
             return super().blanks()
         return self.matches.first_among(~_blank_mask(self.source, self.names)) < 0
 
 
-def _blank_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
+def _blank_mask(source: Source, names: Sequence[str]) -> Mask:
     return source.kept(("blanks", *names), lambda: all_of(source.finished(name).blanks() for name in names))
 
 
-def all_of(masks: Iterable[NDArray[np.bool_]]) -> NDArray[np.bool_]:
+def all_of(masks: Iterable[Mask]) -> Mask:
     return np.logical_and.reduce(list(masks))  # type: ignore[no-any-return]
 
 
-def _null_mask(source: Source, names: Sequence[str]) -> NDArray[np.bool_]:
-    def make() -> NDArray[np.bool_]:
-        mask = np.zeros(source.length, bool)
-        for name in names:
-            mask |= source.finished(name).nulls()
-        return mask
+def any_of(count: int, masks: Iterable[Mask]) -> Mask:
+    return reduce(np.logical_or, masks, np.zeros(count, bool))
 
-    return source.kept(("nulls", *names), make)
+
+def _null_mask(source: Source, names: Sequence[str]) -> Mask:
+    masks = (source.finished(name).nulls() for name in names)
+    return source.kept(("nulls", *names), lambda: any_of(source.length, masks))

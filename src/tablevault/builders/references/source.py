@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from tablevault.errors import TableReferenceError, suggest
 from tablevault.values import hashing
 from tablevault.values.column import AnyColumn, Column, Rows, chunks, positions
-from tablevault.values.failure import Failure
 from tablevault.values.keys import Groups, key_at
+from tablevault.values.plain import Failure
+from tablevault.values.text import shorten
 
 T = TypeVar("T")
 
@@ -93,6 +94,11 @@ class Source:
 
     def key(self, row: int) -> Any:
         return key_at(self.key_columns, row)
+
+    def failure_of_reader(self, name: str, row: int) -> Failure:
+        """The failure of whatever reads this failed cell."""
+        cell = f'"{name}" of "{self.name}", row {shorten(self.key(row))}'
+        return self.cells(name).failed[row].passed_on(cell)
 
     def groups(self, names: Sequence[str]) -> Groups:
         return self.kept(("groups", *names), lambda: Groups([self.column(name) for name in names]))

@@ -74,15 +74,7 @@ class Reference:
     @property
     def operands(self) -> list["Part"]:
         """The values that conditions compare with."""
-        found: list[Part | None] = []
-        for condition in self.conditions:
-            if isinstance(condition, OwnKey):
-                found.append(condition)
-            else:
-                found += (
-                    [condition.value] if isinstance(condition, Equal) else [condition.low, condition.high]
-                )
-        return [part for part in found if part]
+        return [part for condition in self.conditions for part in operands_of(condition)]
 
 
 @dataclass(frozen=True)
@@ -107,6 +99,12 @@ class Entries:
 
 
 Part = Literal | Keyword | Position | OwnKey | Text | Reference | Value | Items | Entries
+
+
+def operands_of(condition: Equal | Range | OwnKey) -> list[Part]:
+    if isinstance(condition, Range):
+        return [part for part in (condition.low, condition.high) if part]
+    return [condition.value if isinstance(condition, Equal) else condition]
 
 
 def children(part: Part) -> list[Part]:

@@ -1,23 +1,33 @@
-"""Steps that combine two relations: joins and UNION ALL."""
+"""Steps that combine two relations: joins, UNION ALL, and subqueries inside expressions."""
 
 from dataclasses import replace
 
-from tablevault.builders.sql.keys import Dependencies
 from tablevault.builders.sql.relation import (
-    Cell,
+    Dependencies,
     Named,
+    QueryCell,
     Relation,
     Sort,
     as_conditions,
     cells_in,
+    gathered,
     least,
     uses_of,
 )
 from tablevault.builders.sql.sandbox import no_column
 from tablevault.builders.sql.scope import SelectScope, same_name
 from tablevault.builders.sql.steps import equalities, loosened
-from tablevault.builders.sql.syntax import Node, UntraceableError, conjuncts, find_all
+from tablevault.builders.sql.syntax import Node, UntraceableError, conjuncts, find_all, is_subquery
 from tablevault.errors import ArgumentError
+
+_OPERATORS = {
+    "COMPARE_EQUAL": "=",
+    "COMPARE_NOTEQUAL": "<>",
+    "COMPARE_LESSTHAN": "<",
+    "COMPARE_GREATERTHAN": ">",
+    "COMPARE_LESSTHANOREQUALTO": "<=",
+    "COMPARE_GREATERTHANOREQUALTO": ">=",
+}
 
 
 def join_condition(node: Node, left: Relation, right: Relation, outer: SelectScope) -> list[Node]:
@@ -28,7 +38,7 @@ def join_condition(node: Node, left: Relation, right: Relation, outer: SelectSco
     scope = outer.inner()
     scope.columns = left.columns + right.columns
     condition = scope.resolve(node["condition"])
-    if find_all(condition, lambda each: each["class"] == "SUBQUERY"):
+    if find_all(condition, is_subquery):
         raise UntraceableError("a subquery in a join's condition")
     return conjuncts(condition)
 
@@ -100,10 +110,10 @@ def _note_keys(rows: Relation, kind: str, left: Relation, right: Relation, parts
             rows.keys.add([kept, *(left if kind == "LEFT" else right).keys.identity], [padded])
 
 
-def _either(rows: Relation, one: Cell, other: Cell) -> Cell:
+def _either(rows: Relation, one: QueryCell, other: QueryCell) -> QueryCell:
     """The USING column of a full join."""
     both = one.origin and other.origin
-    cell = Cell(
+    cell = QueryCell(
         rows.add(f"coalesce({one.value}, {other.value})"),
         uses_of([one, other]),
         rows.add_failure([one.failed, other.failed]),
@@ -141,7 +151,7 @@ def union_all(branches: list[Relation], by_name: bool) -> Relation:
     for name, cells in zip(names, grid, strict=True):
         present = [cell for cell in cells if cell]
         copied = all(cell.origin for cell in present)
-        cell = Cell(
+        cell = QueryCell(
             str(select([cell.value if cell else None for cell in cells])),
             uses_of(present),
             select([cell.failed if cell else None for cell in cells]),
@@ -168,3 +178,57 @@ def union_all(branches: list[Relation], by_name: bool) -> Relation:
         doubt=doubt,
         keys=Dependencies([context.name()]),
     )
+
+
+def exists(rows: Relation, inner: Relation, *, by_cell: bool) -> QueryCell:
+    sure = f"{inner.sql} WHERE {inner.doubt} IS NULL" if inner.doubt else inner.sql
+    value = f"EXISTS (SELECT 1 FROM {sure})"
+    failure = inner.doubt and f"CASE WHEN NOT {value} THEN (SELECT min({inner.doubt}) FROM {inner.sql}) END"
+    cell = QueryCell(value, () if inner.conditions else tuple(inner.counted), failure)
+    return _as_column(rows, inner, cell, inner.sql if by_cell else None)
+
+
+def subquery(
+    rows: Relation, node: Node, inner: Relation, tested: QueryCell | None, is_correlated: bool
+) -> QueryCell:
+    """`tested` is the left side of IN or ANY."""
+    if node["subquery_type"] == "EXISTS":
+        return exists(rows, inner, by_cell=is_correlated)
+    if len(inner.columns) != 1:
+        raise UntraceableError("a subquery of several columns inside an expression")
+    given, source = inner.columns[0].cell, inner.sql
+    failure = least([inner.doubt, given.failed])
+    values = f"(SELECT {given.value} FROM {source}{f' WHERE {failure} IS NULL' if failure else ''})"
+    if tested is None:
+        cell = QueryCell(values, given.uses, failure and f"(SELECT min({failure}) FROM {source})")
+        return _as_column(rows, inner, cell, source if is_correlated else None)
+    operator = _OPERATORS[node["comparison_type"]]
+    value = f"({tested.value} {operator} ANY {values})"
+    matches = f"{source} WHERE {tested.value} {operator} {given.value}"
+    if failure:
+        # A null makes NOT IN unknown, so it counts like a match.
+        possible = f"{failure} IS NOT NULL AND ({tested.value} {operator} {given.value}) IS NOT false"
+        unknown = f" OR {given.failed} IS NOT NULL" if given.failed else ""
+        first = f"(SELECT min({failure}) FROM {source} WHERE {possible}{unknown})"
+        failure = f"CASE WHEN {value} IS NOT true THEN {first} END"
+    cell = QueryCell(value, tested.uses + given.uses, least([tested.failed, failure]))
+    return _as_column(rows, inner, cell, matches if operator == "=" else None)
+
+
+def _as_column(rows: Relation, inner: Relation, cell: QueryCell, read: str | None) -> QueryCell:
+    """`read` gives the inner rows that one outer row read. Without it, each reads them all."""
+    rows.step()
+    uses = [*cell.uses, *as_conditions(inner.conditions)]
+    uses += inner.unread_sources(uses)
+    links: dict[str | None, str | None] = {}
+    for link, many in inner.links.items():
+        if read is None:
+            links[link] = None
+            rows.context.reasons.append("a subquery that every row reads in full")
+        elif any(use.link == link for use in uses):
+            links[link] = name = rows.add(f"(SELECT {gathered(link, many)} FROM {read})")
+            rows.links[name] = True
+    relinked = tuple(use._replace(link=links.get(use.link, use.link)) for use in uses)
+    column = QueryCell(rows.add(cell.value), relinked, rows.add_failure([cell.failed]))
+    rows.step()
+    return column

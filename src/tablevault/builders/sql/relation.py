@@ -7,20 +7,57 @@ A row whose condition read a failed cell is *in doubt*. It stays until the last 
 and windows that it might belong to can be failed.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.sql.keys import Dependencies
-from tablevault.builders.sql.records import Table
+from tablevault.builders.sql.query_result import Table
 from tablevault.builders.sql.syntax import Node, Printer, find_all, reference
 from tablevault.store.traces import Role
 
 ROW_BITS = 40
 """A source cell's id is its column's number, shifted by this, plus its row number."""
 SourceColumn = tuple[Table, str]
+
+
+@dataclass
+class Dependencies:
+    """Which columns determine which others. A *row name* stands for one row of a source or a step."""
+
+    identity: list[str] = field(default_factory=list)
+    """The row names that together tell one row of the relation from another."""
+    rules: list[tuple[frozenset[str], frozenset[str]]] = field(default_factory=list)
+
+    def add(self, known: Iterable[str], determined: Iterable[str]) -> None:
+        self.rules.append((frozenset(known), frozenset(determined)))
+
+    def equate(self, one: str, other: str) -> None:
+        self.add([one], [other])
+        self.add([other], [one])
+
+    def joined(self, other: "Dependencies") -> "Dependencies":
+        return Dependencies(self.identity + other.identity, self.rules + other.rules)
+
+    def _is_unique(self, columns: Iterable[str]) -> bool:
+        known, size = set(columns), -1
+        while size < len(known):
+            size = len(known)
+            for given, determined in self.rules:
+                if given <= known:
+                    known |= determined
+        return known.issuperset(self.identity)
+
+    def key(self, columns: Sequence[str]) -> list[int] | None:
+        """The positions of some of `columns` that are unique, with none to spare. Earlier ones are kept."""
+        kept = [at for at, name in enumerate(columns) if any(name in given for given, _ in self.rules)]
+        if not self._is_unique(columns[at] for at in kept):
+            return None
+        for spare in reversed(kept.copy()):
+            if self._is_unique(columns[at] for at in kept if at != spare):
+                kept.remove(spare)
+        return kept
 
 
 class ColumnUse(NamedTuple):
@@ -34,7 +71,7 @@ class ColumnUse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cell:
+class QueryCell:
     """A column of the rewritten query."""
 
     value: str
@@ -55,7 +92,7 @@ class Named:
     """A column as the user's query sees it."""
 
     name: str
-    cell: Cell
+    cell: QueryCell
     table: str = ""
     hidden: bool = False
     """Only its table's name reaches it, as with the sides of a USING column."""
@@ -87,11 +124,11 @@ def least(failures: Iterable[str | None]) -> str | None:
     return f"least({', '.join(present)})" if len(present) > 1 else next(iter(present), None)
 
 
-def cells_in(tree: object) -> list[Cell]:
+def cells_in(tree: object) -> list[QueryCell]:
     return [node["cell"] for node in find_all(tree, lambda node: "cell" in node)]
 
 
-def uses_of(cells: Iterable[Cell]) -> tuple[ColumnUse, ...]:
+def uses_of(cells: Iterable[QueryCell]) -> tuple[ColumnUse, ...]:
     return tuple(dict.fromkeys(use for cell in cells for use in cell.uses))
 
 
@@ -105,13 +142,13 @@ def gathered(link: str, many: bool) -> str:
 
 
 @dataclass
-class Scan:
+class TableScan:
     """One mention of a source in the query."""
 
     name: str
     table: Table
     link: str
-    cells: dict[str, Cell]
+    cells: dict[str, QueryCell]
 
 
 @dataclass
@@ -121,7 +158,7 @@ class Context:
     printer: Printer
     source: Callable[[Table], Source]
     failing: Collection[SourceColumn] = ()
-    scans: list[Scan] = field(default_factory=list)
+    scans: list[TableScan] = field(default_factory=list)
     used: dict[SourceColumn, int] = field(default_factory=dict)
     """The source columns to load, each with its number."""
     left_out: list[str] = field(default_factory=list)
@@ -135,7 +172,7 @@ class Context:
     def name(self) -> str:
         return f"_q{next(self._numbers)}"
 
-    def use(self, cell: Cell) -> Cell:
+    def use(self, cell: QueryCell) -> QueryCell:
         for column in cell.copies:
             self.used.setdefault(column, len(self.used))
         return cell
@@ -155,7 +192,7 @@ class Relation:
     conditions: list[ColumnUse] = field(default_factory=list)
     sorts: list[Sort] = field(default_factory=list)
     """The order that the query asked for."""
-    sorted_by: list[Cell] = field(default_factory=list)
+    sorted_by: list[QueryCell] = field(default_factory=list)
     """The columns of `sorts`."""
     ties: list[Sort] = field(default_factory=list)
     """An order in which no two rows are equal."""
@@ -173,6 +210,11 @@ class Relation:
     @property
     def order(self) -> list[Sort]:
         return [*self.sorts, *self.ties]
+
+    def unread_sources(self, uses: Iterable[ColumnUse]) -> list[ColumnUse]:
+        """A condition for each source that none of `uses` reads, since its rows count by being there."""
+        read = {use.link for use in uses}
+        return as_conditions(use for use in self.counted if use.link not in read)
 
     def add(self, expression: str) -> str:
         """A new column, which other expressions can use after the next `step`."""

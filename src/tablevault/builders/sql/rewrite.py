@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tablevault.builders.sql import groups, joins, steps, subqueries
-from tablevault.builders.sql.convert import numbered, sql_names
-from tablevault.builders.sql.functions import is_aggregate, is_unnest
-from tablevault.builders.sql.keys import Dependencies
-from tablevault.builders.sql.parse import split_name
-from tablevault.builders.sql.relation import Cell, ColumnUse, Context, Named, Relation, Scan, Sort, cells_in
+from tablevault.builders.sql import joins, steps
+from tablevault.builders.sql.classify import is_aggregate, is_unnest
+from tablevault.builders.sql.relation import (
+    ColumnUse,
+    Context,
+    Dependencies,
+    Named,
+    QueryCell,
+    Relation,
+    Sort,
+    TableScan,
+    cells_in,
+)
+from tablevault.builders.sql.sandbox import numbered, sql_names
 from tablevault.builders.sql.scope import SelectScope, same_name
 from tablevault.builders.sql.syntax import (
     Node,
@@ -16,8 +24,11 @@ from tablevault.builders.sql.syntax import (
     arguments,
     conjuncts,
     find_all,
+    is_subquery,
+    modifier_of,
     rewrite,
     rewrite_inside,
+    split_name,
     walk,
     whole_number,
 )
@@ -40,7 +51,7 @@ def rewrite_query(node: Node, outer: SelectScope, key: Sequence[str] = ()) -> Re
     branches = [rewrite_query(child, scope) for child in node["children"]]
     rows = joins.union_all(branches, node["setop_type"] == "UNION_BY_NAME")
     if not node["setop_all"]:
-        groups.group(rows, [each.cell for each in rows.columns])
+        steps.group(rows, [each.cell for each in rows.columns])
     scope.columns = rows.columns
     outputs = [(each.name, each.cell.node) for each in rows.columns]
     orders = _orders(node, outputs)
@@ -68,7 +79,7 @@ def _select(node: Node, scope: SelectScope, key: Sequence[str]) -> Relation:
         return scope.resolve(tree, lambda cell: not is_grouped or cell.value in grouped)
 
     orders = _orders(node, outputs)
-    distinct = _modifier(node, "DISTINCT_MODIFIER")
+    distinct = modifier_of(node, "DISTINCT")
     targets = [each["expression"] for each in orders] + (distinct["distinct_on_targets"] if distinct else [])
     nodes = [tree for _, tree in outputs] + [_output(each, outputs) or resolve(each) for each in targets]
     having, qualify = (conjuncts(resolve(node[name])) if node[name] else [] for name in ("having", "qualify"))
@@ -79,21 +90,21 @@ def _select(node: Node, scope: SelectScope, key: Sequence[str]) -> Relation:
         )
         if find_all(keys, lambda each: each["class"] in ("SUBQUERY", "WINDOW") or is_unnest(each)):
             raise UntraceableError("a group whose key is a subquery or unnest")
-        lifted = iter(groups.lift_groups(rows, keys, everything))
+        lifted = iter(steps.lift_groups(rows, keys, everything))
         nodes, having, qualify = ([next(lifted) for _ in part] for part in (nodes, having, qualify))
     if having:
         steps.keep(rows, _lift_subqueries(rows, scope, having))
-    nodes = groups.lift_windows(rows, _lift_subqueries(rows, scope, nodes))
+    nodes = steps.lift_windows(rows, _lift_subqueries(rows, scope, nodes))
     if qualify:
-        steps.keep(rows, groups.lift_windows(rows, _lift_subqueries(rows, scope, qualify), own_row=True))
+        steps.keep(rows, steps.lift_windows(rows, _lift_subqueries(rows, scope, qualify), own_row=True))
     cells = steps.compute(rows, steps.lift_unnests(rows, nodes))
     shown, rest = cells[: len(outputs)], cells[len(outputs) :]
     sorted_by, distinct_on = rest[: len(orders)], rest[len(orders) :]
-    rows.columns = steps.named(numbered([name for name, _ in outputs]), shown)
+    rows.columns = list(map(Named, numbered([name for name, _ in outputs]), shown))
     if distinct and not distinct_on:
         if not {cell.value for cell in sorted_by} <= {cell.value for cell in shown}:
             raise UntraceableError("DISTINCT with an order by other columns")
-        groups.group(rows, shown)
+        steps.group(rows, shown)
     _finish(rows, node, orders, sorted_by, distinct_on, key)
     return rows
 
@@ -102,8 +113,8 @@ def _finish(
     rows: Relation,
     node: Node,
     orders: list[Node],
-    sorted_by: list[Cell],
-    distinct_on: list[Cell],
+    sorted_by: list[QueryCell],
+    distinct_on: list[QueryCell],
     key: Sequence[str],
 ) -> None:
     """ORDER BY, DISTINCT ON and LIMIT."""
@@ -112,19 +123,15 @@ def _finish(
         pairs = zip(sorted_by, orders, strict=True)
         rows.sorts = [Sort(cell.value, order["type"], order["null_order"]) for cell, order in pairs]
     if distinct_on:
-        steps.keep(rows, [groups.first_of_each(rows, distinct_on)])
+        steps.keep(rows, [steps.first_of_each(rows, distinct_on)])
     by_key = [Sort(each.cell.value) for name in key for each in rows.columns if each.name == name]
     rows.ties = [*by_key, *rows.ties]
-    if limit := _modifier(node, "LIMIT_MODIFIER"):
+    if limit := modifier_of(node, "LIMIT"):
         steps.limit(rows, limit)
 
 
-def _modifier(node: Node, kind: str) -> Node | None:
-    return next((each for each in node["modifiers"] if each["type"] == kind), None)
-
-
 def _orders(node: Node, outputs: Outputs) -> list[Node]:
-    modifier = _modifier(node, "ORDER_MODIFIER")
+    modifier = modifier_of(node, "ORDER")
     orders: list[Node] = modifier["orders"] if modifier else []
     if len(orders) == 1 and (all_ := orders[0]["expression"])["class"] == "STAR" and not all_["expr"]:
         return [{**orders[0], "expression": {"class": "OUTPUT", "tree": tree}} for _, tree in outputs]
@@ -175,7 +182,7 @@ def _group_keys(node: Node, scope: SelectScope, outputs: Outputs) -> list[Node]:
 
 def _lift_subqueries(rows: Relation, scope: SelectScope, nodes: list[Node]) -> list[Node]:
     def change(node: Node) -> Node | None:
-        if node["class"] != "SUBQUERY":
+        if not is_subquery(node):
             return None
         child = rewrite_inside(node, change)["child"]
         tested = steps.compute(rows, [child])[0] if child else None
@@ -183,7 +190,7 @@ def _lift_subqueries(rows: Relation, scope: SelectScope, nodes: list[Node]) -> l
         noted = len(rows.context.left_out)
         inner = rewrite_query(node["subquery"]["node"], seen)
         del rows.context.left_out[noted:]  # the failure is passed on to whatever reads the subquery
-        return subqueries.subquery(rows, node, inner, tested, seen.is_correlated).node
+        return joins.subquery(rows, node, inner, tested, seen.is_correlated).node
 
     return list(rewrite(nodes, change))
 
@@ -231,7 +238,7 @@ def _scan(name: str, context: Context) -> Relation:
     table, link = split_name(name), context.name()
     source = context.source(table)
     cells = {
-        column: Cell(
+        column: QueryCell(
             context.name(),
             (ColumnUse(table, column, link),),
             context.name() if (table, column) in context.failing else None,
@@ -240,7 +247,7 @@ def _scan(name: str, context: Context) -> Relation:
         )
         for column in source.names
     }
-    context.scans.append(scan := Scan(context.name(), table, link, cells))
+    context.scans.append(scan := TableScan(context.name(), table, link, cells))
     key = [context.use(cells[column]).value for column in source.primary_key]
     keys = Dependencies([link])
     keys.add([link], [cell.value for cell in cells.values()])
@@ -267,7 +274,7 @@ def _values(node: Node, scope: SelectScope) -> Relation:
     return Relation(
         context,
         f"(SELECT * FROM (VALUES {', '.join(lines)}) AS v({number}, {', '.join(names)}))",
-        [Named(f"col{at}", Cell(name), node["alias"]) for at, name in enumerate(names)],
+        [Named(f"col{at}", QueryCell(name), node["alias"]) for at, name in enumerate(names)],
         ties=[Sort(number)],
         keys=Dependencies([number]),
     )
@@ -305,7 +312,7 @@ def _join(node: Node, scope: SelectScope) -> Relation:
     if kind in ("SEMI", "ANTI"):
         steps.keep(right, parts)
         del context.left_out[noted:]
-        found = subqueries.exists(left, right, by_cell=True).node
+        found = joins.exists(left, right, by_cell=True).node
         negated = {**context.printer.parse("NOT found"), "children": [found]}
         steps.keep(left, [found if kind == "SEMI" else negated])
         return left

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tablevault.builders.sql.functions import expansion, is_aggregate, is_unnest
-from tablevault.builders.sql.relation import Cell, Context, Named
+from tablevault.builders.sql.classify import expansion, is_aggregate, is_unnest
+from tablevault.builders.sql.relation import Context, Named, QueryCell
 from tablevault.builders.sql.sandbox import no_column
 from tablevault.builders.sql.syntax import Node, UntraceableError, reference, rewrite, rewrite_inside, walk
 from tablevault.errors import ArgumentError, NotFoundError, suggest
@@ -43,11 +43,11 @@ class SelectScope:
             raise ArgumentError(f'the column "{name}" is ambiguous; write {options}')
         return found[0] if found else None
 
-    def resolve(self, tree: Node, is_usable: Callable[[Cell], bool] = lambda cell: True) -> Node:
+    def resolve(self, tree: Node, is_usable: Callable[[QueryCell], bool] = lambda cell: True) -> Node:
         """The expression with each name replaced. An alias wins over a column that is not usable."""
         return self._resolve(tree, is_usable, frozenset())
 
-    def _resolve(self, tree: Node, is_usable: Callable[[Cell], bool], bound: frozenset[str]) -> Node:
+    def _resolve(self, tree: Node, is_usable: Callable[[QueryCell], bool], bound: frozenset[str]) -> Node:
         def change(node: Node) -> Node | None:
             match node["class"]:
                 case "COLUMN_REF":
@@ -83,7 +83,7 @@ class SelectScope:
             ]
         return {**node, "arguments": given}
 
-    def _name(self, names: list[str], is_usable: Callable[[Cell], bool]) -> Node:
+    def _name(self, names: list[str], is_usable: Callable[[QueryCell], bool]) -> Node:
         scope: SelectScope | None = self
         while scope is not None:
             if (node := scope._own_name(names, is_usable)) is not None:
@@ -92,7 +92,7 @@ class SelectScope:
                 scope.is_correlated = True
         raise self._unknown(names)
 
-    def _own_name(self, names: list[str], is_usable: Callable[[Cell], bool]) -> Node | None:
+    def _own_name(self, names: list[str], is_usable: Callable[[QueryCell], bool]) -> Node | None:
         found, fields = self.column(names[1], names[0]) if len(names) > 1 else None, names[2:]
         if found is None:
             found, fields = self.column(names[0]), names[1:]

@@ -18,9 +18,8 @@ from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, Tabl
 from tablevault.store.journal import Extra, JournalEntry
 from tablevault.store.records import Edge, RecordedRead, Tally, WholeResult
 from tablevault.values import tagged
-from tablevault.values.failure import Failure
 from tablevault.values.keys import key_text
-from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.plain import Failure, UnstorableError, plain
 from tablevault.values.text import as_json, printable, shorten
 
 

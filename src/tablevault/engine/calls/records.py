@@ -23,7 +23,7 @@ from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, Tab
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Rows
-from tablevault.values.pieces import Pieces
+from tablevault.values.slices import Pieces
 
 
 @dataclass(frozen=True)

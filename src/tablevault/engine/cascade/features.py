@@ -7,11 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.builder import located
-from tablevault.builders.cascade_options import FEATURES, FEATURES_FIELD
-from tablevault.builders.cascading import Cascade
+from tablevault.builders.builder import Cascade, located
 from tablevault.builders.context import CallError
 from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.spec import FEATURES, FEATURES_FIELD
 from tablevault.engine.cascade.table import Floats
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step

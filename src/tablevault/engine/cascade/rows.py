@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.cascading import Cascade
+from tablevault.builders.builder import Cascade
 from tablevault.builders.references import syntax
 from tablevault.engine.cascade.features import Features
 from tablevault.engine.cascade.table import Table

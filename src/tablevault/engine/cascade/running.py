@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.cascading import Cascade
+from tablevault.builders.builder import Cascade
 from tablevault.engine.cascade.classifier import require_extra
 from tablevault.engine.cascade.keeping import Keeper
 from tablevault.engine.cascade.reporting import describe, report
@@ -26,8 +26,7 @@ from tablevault.store.cascades import CascadeInfo
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.values.column import Rows
-from tablevault.values.failure import Failure
-from tablevault.values.plain import UnstorableError
+from tablevault.values.plain import Failure, UnstorableError
 from tablevault.values.wording import counted
 
 _LIKELY_SLIP = 0.5

@@ -18,9 +18,8 @@ from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
 from tablevault.store.tombstones import without_rows_of
 from tablevault.values.column import Column, Rows
-from tablevault.values.failure import Failure
 from tablevault.values.keys import check_key
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import Artifact, Failure, UnstorableError
 from tablevault.values.slices import Unread
 
 Cells = Column | Unread

@@ -17,8 +17,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.patching import patched
 from tablevault.values import slices, tagged
 from tablevault.values.column import Column, Rows, failures_at, positions
-from tablevault.values.failure import Failure
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, Failure
 
 MOST_PATCHED = 256
 """If more cells of a column change, the parts that have them are written again."""

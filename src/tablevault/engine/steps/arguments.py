@@ -16,7 +16,7 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import Keys
 from tablevault.values import hashing
 from tablevault.values.column import CHUNK, AnyColumn, Rows, chunks, positions
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 
 class Arguments:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tablevault.builders.copy_type import CopyBuilder
 from tablevault.builders.references.compound import Same
 from tablevault.builders.references.resolved import Cells, Delivery, Selection
 from tablevault.builders.references.source import Source
+from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.recorder import Recorder
@@ -30,7 +30,7 @@ from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import digests
 from tablevault.values.column import Column, failures_at, positions
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 
 def copy_cells(run: Run, step: Step, applied: AppliedCorrections) -> Made | None:

@@ -8,9 +8,9 @@ import pyarrow as pa
 
 from tablevault.builders.builder import located_query
 from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
-from tablevault.builders.query_type import CheckedQuery
-from tablevault.builders.sql.copies import Copied
-from tablevault.builders.sql.records import Result
+from tablevault.builders.selecting_types import CheckedQuery
+from tablevault.builders.sql.query_result import Copied
+from tablevault.builders.sql.query_result import QueryResult as Result
 from tablevault.engine.instance import Made
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.progress import Bound

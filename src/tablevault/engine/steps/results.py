@@ -18,7 +18,7 @@ from tablevault.store.origins import Origins
 from tablevault.values import slices
 from tablevault.values.column import Column, Rows, failures_at, positions
 from tablevault.values.dtypes import Dtype
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 _INFERRED_AT_ONCE = 1024
 

@@ -30,7 +30,7 @@ from tablevault.formats.documents import is_plain_text
 from tablevault.store.calls import read_segment
 from tablevault.store.origins import Origins
 from tablevault.values.column import CHUNK, Column, Rows, chunks, positions
-from tablevault.values.failure import NOT_MADE
+from tablevault.values.plain import NOT_MADE
 
 
 def run_rowwise(run: Run, step: Step, applied: AppliedCorrections) -> Made:

@@ -25,8 +25,7 @@ from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
 from tablevault.values.column import positions
-from tablevault.values.failure import NOT_MADE, Failure
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import NOT_MADE, Artifact, Failure
 
 
 def run_sequential(run: Run, step: Step, applied: AppliedCorrections) -> Made:

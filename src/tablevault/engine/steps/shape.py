@@ -10,8 +10,7 @@ from tablevault.store import disk
 from tablevault.store.objects import Objects
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
-from tablevault.values.failure import Failure
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import Artifact, Failure, UnstorableError
 from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted

@@ -32,10 +32,9 @@ from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.keys import find_rows
-from tablevault.values.pieces import Pieces
-from tablevault.values.plain import UnstorableError
+from tablevault.values.plain import NOT_MADE, Failure, UnstorableError
+from tablevault.values.slices import Pieces
 
 
 @dataclass

@@ -15,9 +15,8 @@ from tablevault.store.columns import StoredColumn
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import check_column_names, is_table, table_columns, to_column
 from tablevault.values.dtypes import parse_dtype
-from tablevault.values.failure import Failure
 from tablevault.values.keys import find_rows, key_at
-from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.plain import Failure, UnstorableError, plain
 from tablevault.values.slices import Unread
 from tablevault.values.text import shorten
 

@@ -40,8 +40,7 @@ from tablevault.store.records import ColumnInfo, Edge, Tally, Watched, WholeResu
 from tablevault.values import tagged
 from tablevault.values.column import Column, positions
 from tablevault.values.convert import is_table
-from tablevault.values.failure import NOT_MADE, Failure
-from tablevault.values.plain import IMMUTABLE, Artifact, UnstorableError, plain
+from tablevault.values.plain import IMMUTABLE, NOT_MADE, Artifact, Failure, UnstorableError, plain
 from tablevault.values.slices import Unread, has_type_of
 from tablevault.values.text import shorten
 

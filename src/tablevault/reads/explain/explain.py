@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from tablevault.builders.cascade_options import FEATURES_FIELD
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
+from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.errors import ArgumentError
 from tablevault.provenance.flows import passes_rows_on
 from tablevault.provenance.index_rows import delivered_file, source_cell, source_file

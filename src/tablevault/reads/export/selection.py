@@ -9,7 +9,7 @@ import duckdb
 import numpy as np
 import pandas as pd
 
-from tablevault.builders.sql.parse import parse_query
+from tablevault.builders.sql.syntax import parse_query
 from tablevault.errors import ArgumentError, warn
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance

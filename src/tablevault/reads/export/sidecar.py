@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.builders.python.analysis.fingerprint import fingerprint
+from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.provenance.rows import key_texts
 from tablevault.provenance.sources import source_of
 from tablevault.reads.costs import calls_behind, no_calls, usage

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from tablevault.builders.python.analysis.names import uses_name
+from tablevault.builders.python.statements import uses_name
 from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.prepare import NotKnownYet, load_steps

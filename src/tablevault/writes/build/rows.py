@@ -67,7 +67,7 @@ class RowOptions:
 
 def tables_in_query(query: str) -> list[tuple[str, str | None]]:
     """The tables that it names. Any references in it are taken for plain values."""
-    from tablevault.builders.sql.rows import tables_named
+    from tablevault.builders.sql.running import tables_named
 
     parts = parse_text(query).parts
     text = "".join(part.text if isinstance(part, Literal) else "0" for part in parts)

@@ -15,8 +15,7 @@ from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Column
-from tablevault.values.failure import Failure, FailureKind
-from tablevault.values.plain import UnstorableError
+from tablevault.values.plain import Failure, FailureKind, UnstorableError
 from tablevault.writes.corrections.judging import BY_HAND
 
 NOT_COMPUTED = Failure(

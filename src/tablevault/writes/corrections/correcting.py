@@ -20,9 +20,8 @@ from tablevault.store.lookup import current_instance, find_instance, find_table
 from tablevault.store.marks import Mark, as_mark
 from tablevault.store.records import Correction, Lock, TableInfo
 from tablevault.values.equality import same_cell
-from tablevault.values.failure import Failure
 from tablevault.values.keys import key_at, key_text
-from tablevault.values.plain import Artifact, UnstorableError, plain
+from tablevault.values.plain import Artifact, Failure, UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.actor import Actor

@@ -25,7 +25,7 @@ from tablevault.store.records import SELF, Correction, Edge, InstanceInfo
 from tablevault.store.staging import StagedInstance, stage
 from tablevault.values import tagged
 from tablevault.values.column import AnyColumn, Rows
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 from tablevault.writes.corrections.judging import judged_cells
 from tablevault.writes.protocol import Operation
 

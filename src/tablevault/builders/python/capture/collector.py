@@ -10,8 +10,7 @@ from collections.abc import Hashable, Set
 from types import FunctionType, ModuleType
 
 from tablevault.builders.python.capture.compare import cell_values
-from tablevault.builders.python.capture.definition import DefinitionCopy
-from tablevault.builders.python.capture.environment import UNSET
+from tablevault.builders.python.capture.definition import UNSET, DefinitionCopy
 from tablevault.builders.python.capture.installed import (
     Export,
     find_export,
@@ -19,7 +18,7 @@ from tablevault.builders.python.capture.installed import (
     is_own_class,
     is_own_function,
 )
-from tablevault.builders.python.capture.layout import Item
+from tablevault.builders.python.capture.layout import ModuleItem
 from tablevault.builders.python.capture.literals import CONTAINERS, SCALARS, LiteralWriter, quote
 from tablevault.builders.python.capture.sources import SourceFinder, namespace_of, signatures
 from tablevault.errors import BuilderError
@@ -42,7 +41,7 @@ class Collector:
         self, sources: SourceFinder, function: str, *, keep_decorators: bool, postponed: bool
     ) -> None:
         self.postponed = postponed
-        self.items: list[Item] = []
+        self.items: list[ModuleItem] = []
         self.originals: dict[str, object] = {}
         """The live functions, classes and mutable constants, by the name that defines their copy."""
         self.declared: set[str] = set()
@@ -96,7 +95,7 @@ class Collector:
                 self.originals[name] = value
             label = f'"{wanted}", which "{user}" uses' if user else f'"{wanted}"'
             text = self._writer(label, wanted if user else "").write(value)
-            self.items.append(Item(name, f"{name} = {text}", "constant"))
+            self.items.append(ModuleItem(name, f"{name} = {text}", "constant"))
         return name
 
     def expression(self, value: object, label: str) -> str:
@@ -106,7 +105,7 @@ class Collector:
         top = path.partition(".")[0]
         package = sys.modules[top]
         if self._values.setdefault(top, package) is package:
-            self.items.append(Item(top, f"import {path}", "import"))
+            self.items.append(ModuleItem(top, f"import {path}", "import"))
         else:
             self.bind(sys.modules[path], path.replace(".", "_"))
 
@@ -118,7 +117,7 @@ class Collector:
         arguments = ", ".join([*positional, *(["**options"] if takes_more else [])])
         target = ".".join([bound, export.name, *export.attributes])
         self.items.append(
-            Item(name, f"def {name}({arguments}):\n    return {target}({arguments})", "definition")
+            ModuleItem(name, f"def {name}({arguments}):\n    return {target}({arguments})", "definition")
         )
         return name
 
@@ -148,7 +147,7 @@ class Collector:
         return name
 
     def _alias(self, name: str, target: str) -> str:
-        self.items.append(Item(name, f"{name} = {target}", "constant"))
+        self.items.append(ModuleItem(name, f"{name} = {target}", "constant"))
         return name
 
     def _name_of_copy(self, value: object) -> str | None:
@@ -190,7 +189,7 @@ class Collector:
             return True
         else:
             text, last = f"from {export.module} import {export.name}", export.name
-        self.items.append(Item(name, text if name == last else f"{text} as {name}", "import"))
+        self.items.append(ModuleItem(name, text if name == last else f"{text} as {name}", "import"))
         return True
 
     def _define(self, value: object, wanted: str) -> str | None:
@@ -216,7 +215,7 @@ class Collector:
         text = DefinitionCopy(self, owner, source, name, owner is not value or isinstance(owner, type)).text()
         if owner is value and isinstance(owner, FunctionType):
             text = "\n\n\n".join(filter(None, [text, "\n".join(self._attributes(owner, name))]))
-        self.items.append(Item(name, text, "definition"))
+        self.items.append(ModuleItem(name, text, "definition"))
         return name
 
     def _decorated_function(self, value: object, wanted: str) -> FunctionType | None:

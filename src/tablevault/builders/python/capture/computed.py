@@ -10,20 +10,22 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
-from tablevault.builders.python.analysis.scopes import Place, quoted_type, walk
-from tablevault.builders.python.capture import rewrite
 from tablevault.builders.python.capture.installed import find_export, is_installed
-from tablevault.builders.python.capture.layout import Item
-from tablevault.builders.python.capture.literals import LiteralWriter
-from tablevault.builders.python.capture.secrets import is_secret_name, refuse_secret
-from tablevault.builders.python.capture.trial import observe
+from tablevault.builders.python.capture.layout import ModuleItem, replace_nodes, write_module
+from tablevault.builders.python.capture.literals import (
+    LiteralWriter,
+    is_secret_name,
+    secret_in,
+)
+from tablevault.builders.python.loader import ModuleLoader
+from tablevault.builders.python.syntax import NodePlace, last_name, quoted_type, walk
 from tablevault.errors import BuilderError
 
 # What these give depends on their arguments alone, but for the names in `_READS`.
@@ -43,30 +45,51 @@ _VALUES = (
     *(ast.Compare, ast.IfExp, ast.ListComp, ast.SetComp, ast.DictComp),
 )
 _UNWRITABLE = object()
+_RELAY = """
+listeners = []
+def listen(listener): listeners.append(listener)
+def __seen__(number, value):
+    listeners[0](number, value)
+    return value
+"""
 
 
 @dataclass(frozen=True, slots=True)
 class Frozen:
-    items: list[Item]
+    items: list[ModuleItem]
     replaced: list[str]
     """For each expression that gave way to its value, the warning to give if that cannot be used."""
 
 
-class _Trial:
+class _TrialImport:
     """The definitions of a copy, and the values that their expressions take on import."""
 
-    def __init__(self, items: Sequence[Item], postponed: bool) -> None:
+    def __init__(self, items: Sequence[ModuleItem], postponed: bool) -> None:
         self.trees = {item: ast.parse(item.text) for item in items if item.kind == "definition"}
         self.places = {item: walk(tree) for item, tree in self.trees.items()}
         self.values: dict[ast.AST, Any] = {}
         self._snapshots: dict[ast.AST, object] = {}
         self._items, self._postponed = items, postponed
 
-    def run(self, is_chosen: Callable[[Place], bool]) -> None:
+    def run(self, is_chosen: Callable[[NodePlace], bool]) -> None:
+        """Import the copy once. If that fails, the values so far are kept, and a later import raises."""
         places = [place for places in self.places.values() for place in places]
         chosen = [place.node for place in places if _can_watch(place) and is_chosen(place)]
-        if any(not isinstance(node, ast.Name) for node in chosen) or (chosen and self._decorates(places)):
-            observe(self._items, self._postponed, self.trees, chosen, self._note)
+        calls_names = any(
+            getattr(each.node, field, 0) for each in places for field in ("decorator_list", "bases")
+        )
+        if not any(calls_names or not isinstance(node, ast.Name) for node in chosen):
+            return
+        numbers = {node: number for number, node in enumerate(chosen)}
+        watched = [ModuleItem("__seen__", "from _relay import __seen__", "import")]
+        for item in self._items:
+            tree = self.trees.get(item)
+            watched.append(replace(item, text=ast.unparse(_wrap(tree, numbers))) if tree else item)
+        modules = {"_relay": _RELAY, "_captured": write_module(watched, self._postponed)}
+        with closing(ModuleLoader(modules)) as loader:
+            loader.function("_relay", "listen")(lambda number, value: self._note(chosen[number], value))
+            with suppress(BuilderError):
+                loader.function("_captured", "__seen__")
 
     def snapshot(self, node: ast.AST) -> object:
         """The value before any later statement changed it, if it was computed once and can be written."""
@@ -81,25 +104,16 @@ class _Trial:
 
     def touches_secret(self, node: ast.AST) -> bool:
         for part in ast.walk(node):
-            text = part.value if isinstance(part, ast.Constant) else self.values.get(part)
-            if isinstance(text, str):
-                try:
-                    refuse_secret(text, "")
-                except BuilderError:
-                    return True
-                # A variable that is unset now may be set where the copy runs.
-                if (
-                    isinstance(part, ast.Constant)
-                    and re.fullmatch(r"[A-Z\d_]+", text)
-                    and is_secret_name(text)
-                ):
-                    return True
+            if not isinstance(text := self.value_of(part), str):
+                continue
+            # A variable that is unset now may be set where the copy runs.
+            is_variable = isinstance(part, ast.Constant) and re.fullmatch(r"[A-Z\d_]+", text)
+            if secret_in(text) or (is_variable and is_secret_name(text)):
+                return True
         return False
 
-    def _decorates(self, places: list[Place]) -> bool:
-        return any(
-            getattr(place.node, "decorator_list", 0) or getattr(place.node, "bases", 0) for place in places
-        )
+    def value_of(self, node: ast.AST) -> object:
+        return node.value if isinstance(node, ast.Constant) else self.values.get(node)
 
     def _note(self, node: ast.AST, value: object) -> None:
         is_first = node not in self.values and isinstance(node, _VALUES)
@@ -107,11 +121,11 @@ class _Trial:
         self.values[node] = value
 
 
-def freeze(items: Sequence[Item], postponed: bool, write: Callable[[object, str], str]) -> Frozen:
+def freeze(items: Sequence[ModuleItem], postponed: bool, write: Callable[[object, str], str]) -> Frozen:
     """`write` gives the text of a value, and may add the imports that it needs to `items`."""
-    trial = _Trial(items, postponed)
+    trial = _TrialImport(items, postponed)
     trial.run(lambda place: not place.scope.deferred)
-    texts: dict[Item, str] = {}
+    texts: dict[ModuleItem, str] = {}
     replaced: list[str] = []
     for item, places in trial.places.items():
         edits: dict[ast.AST, str] = {}
@@ -123,13 +137,13 @@ def freeze(items: Sequence[Item], postponed: bool, write: Callable[[object, str]
                 edits[place.node] = write(value, f'a value in "{item.name}"')
                 replaced.append(_warning(item, place.node))
         if edits:
-            texts[item] = rewrite.replace(item.text, trial.trees[item].body[0], edits)
+            texts[item] = replace_nodes(item.text, trial.trees[item].body[0], edits)
     return Frozen([replace(item, text=texts.get(item, item.text)) for item in items], replaced)
 
 
-def reads_on_import(items: Sequence[Item], postponed: bool) -> list[str]:
+def reads_on_import(items: Sequence[ModuleItem], postponed: bool) -> list[str]:
     """A warning for each read from outside that importing the copy still makes."""
-    trial = _Trial(items, postponed)
+    trial = _TrialImport(items, postponed)
     trial.run(lambda place: not place.scope.deferred or _is_read(place.node))
     return [
         _warning(item, node)
@@ -139,17 +153,17 @@ def reads_on_import(items: Sequence[Item], postponed: bool) -> list[str]:
     ]
 
 
-def _reads_in_quoted_types(places: list[Place], trial: _Trial) -> Iterator[ast.AST]:
+def _reads_in_quoted_types(places: list[NodePlace], trial: _TrialImport) -> Iterator[ast.AST]:
     """Pydantic evaluates the types of a class even when they are text, where a trial cannot watch them."""
     functions = {item.name for item, tree in trial.trees.items() if isinstance(tree.body[0], ast.FunctionDef)}
     for place in places:
         if place.scope.kind == "class" and not place.scope.deferred and (quoted := quoted_type(place)):
             for node in ast.walk(quoted):
-                if _is_read(node) or (isinstance(node, ast.Call) and _last_name(node.func) in functions):
+                if _is_read(node) or (isinstance(node, ast.Call) and last_name(node.func) in functions):
                     yield node
 
 
-def _outermost_reads(places: list[Place], trial: _Trial) -> Iterator[ast.AST]:
+def _outermost_reads(places: list[NodePlace], trial: _TrialImport) -> Iterator[ast.AST]:
     found: set[ast.AST] = set()
     for place in places:
         node = place.node
@@ -168,31 +182,27 @@ def _is_read(node: ast.AST) -> bool:
     if not isinstance(node, ast.Call | ast.Subscript):
         return False
     head = node.func if isinstance(node, ast.Call) else node.value
-    if _last_name(getattr(head, "value", head)) in ("environ", "argv"):
+    if last_name(getattr(head, "value", head)) in ("environ", "argv"):
         return True
-    name = _last_name(head)
+    name = last_name(head)
     return bool(_READS.fullmatch(name)) and (isinstance(node, ast.Call) or name in ("environ", "argv"))
 
 
-def _last_name(node: ast.AST) -> str:
-    return str(getattr(node, "attr", None) or getattr(node, "id", ""))
-
-
-def _is_given_a_file(call: ast.Call, trial: _Trial) -> bool:
+def _is_given_a_file(call: ast.Call, trial: _TrialImport) -> bool:
     given = [*call.args, *(keyword.value for keyword in call.keywords)]
-    values = (part.value if isinstance(part, ast.Constant) else trial.values.get(part) for part in given)
+    values = map(trial.value_of, given)
     return any(isinstance(value, str | PurePath) and os.path.isfile(value) for value in values)
 
 
-def _is_unused_file(place: Place, places: list[Place]) -> bool:
+def _is_unused_file(place: NodePlace, places: list[NodePlace]) -> bool:
     """In `with open(...) as file`, once all that was read from `file` has been taken by value."""
-    name = getattr(getattr(place.parent and place.parent.node, "optional_vars", None), "id", None)
+    name = getattr(getattr(place.parent_node, "optional_vars", None), "id", None)
     return name is not None and not any(
         isinstance(other.node, ast.Name) and other.node.id == name and not other.binds for other in places
     )
 
 
-def _warning(item: Item, node: ast.AST) -> str:
+def _warning(item: ModuleItem, node: ast.AST) -> str:
     return (
         f'"{item.name}" runs {ast.unparse(node)} on import, and call() cannot take the result by value, so a '
         "change to it leaves the old cells. Unless it is a secret, read it into a constant at the top of "
@@ -200,12 +210,11 @@ def _warning(item: Item, node: ast.AST) -> str:
     )
 
 
-def _can_watch(place: Place) -> bool:
+def _can_watch(place: NodePlace) -> bool:
     """Whether a call may stand where the node does, and nothing depends on its spelling."""
-    node, parent = place.node, place.parent.node if place.parent else None
-    if not isinstance(node, (ast.Name, *_VALUES)) or not isinstance(
-        getattr(node, "ctx", ast.Load()), ast.Load
-    ):
+    node, parent = place.node, place.parent_node
+    is_assigned = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+    if is_assigned or not isinstance(node, (ast.Name, *_VALUES)):
         return False
     around = [node, *place.ancestors()]
     if node is getattr(parent, "format_spec", None) or any(isinstance(each, ast.pattern) for each in around):
@@ -213,7 +222,7 @@ def _can_watch(place: Place) -> bool:
     return not place.in_annotation or any(isinstance(each, ast.Call) for each in around)
 
 
-def _can_replace(place: Place, trial: _Trial) -> bool:
+def _can_replace(place: NodePlace, trial: _TrialImport) -> bool:
     around = list(place.ancestors())
     statement = next(node for node in around if isinstance(node, ast.stmt))
     if place.scope.kind not in ("module", "class") or isinstance(around[0], ast.Expr):
@@ -224,7 +233,7 @@ def _can_replace(place: Place, trial: _Trial) -> bool:
         return False
     # A vault stores no secret, and one that is read from a file is known only by the name that it gets.
     names = [*getattr(statement, "targets", ()), getattr(statement, "target", statement)]
-    named = [*map(_last_name, names), *(node.arg or "" for node in around if isinstance(node, ast.keyword))]
+    named = [*map(last_name, names), *(node.arg or "" for node in around if isinstance(node, ast.keyword))]
     return not trial.touches_secret(place.node) and not any(map(is_secret_name, named))
 
 
@@ -256,3 +265,15 @@ def _snapshot(value: object) -> object:
             LiteralWriter("", refer).write(value)
             return copy.deepcopy(value)
     return _UNWRITABLE
+
+
+def _wrap(node: Any, numbers: Mapping[ast.AST, int]) -> Any:
+    """A copy of the tree, in which each numbered node passes its value through `__seen__`."""
+    if isinstance(node, list):
+        return [_wrap(each, numbers) for each in node]
+    if not isinstance(node, ast.AST):
+        return node
+    new: Any = copy.copy(node)
+    for name, value in ast.iter_fields(node):
+        setattr(new, name, _wrap(value, numbers))
+    return ast.Call(ast.Name("__seen__"), [ast.Constant(numbers[node]), new], []) if node in numbers else new

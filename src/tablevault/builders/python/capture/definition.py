@@ -1,27 +1,99 @@
 """Copies one `def` or `class` statement, pointing each outside name at its captured value."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Hashable, Set
-from types import FunctionType, ModuleType
-from typing import Protocol
+from collections.abc import Hashable, Iterable, Iterator, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CellType, FunctionType, ModuleType
+from typing import Protocol, get_args
 
-from tablevault.builders.python.analysis.scopes import Function, Place, quoted_type, walk
-from tablevault.builders.python.capture.environment import UNSET, Environment, Variable
-from tablevault.builders.python.capture.header import Header
+from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.installed import is_installed
+from tablevault.builders.python.capture.layout import extract, replace_nodes
 from tablevault.builders.python.capture.literals import quote
-from tablevault.builders.python.capture.rewrite import extract, replace
-from tablevault.builders.python.capture.sources import DefinitionSource
+from tablevault.builders.python.capture.sources import (
+    RUN_AGAIN,
+    DefinitionSource,
+    methods_of,
+    namespace_of,
+    running_frames,
+)
+from tablevault.builders.python.syntax import (
+    PANDAS_VARIABLE,
+    Function,
+    NodePlace,
+    last_name,
+    parameters,
+    quoted_type,
+    type_parameters,
+    walk,
+)
 from tablevault.errors import BuilderError
 
+UNSET = object()
 _IMPLICIT = frozenset({"__class__", "__module__", "__qualname__", "__annotations__", "__debug__"})
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    value: object
+    """`UNSET` when it has none yet."""
+    identity: Hashable
+    """Equal wherever the same variable is mentioned, since a function may assign to it."""
+
+
+class Environment:
+    """The live values of the names that a function or class takes from around it."""
+
+    def __init__(self, owner: FunctionType | type) -> None:
+        functions = [owner] if isinstance(owner, FunctionType) else methods_of(owner)
+        self.globals = owner.__globals__ if isinstance(owner, FunctionType) else namespace_of(owner)
+        self._cells: dict[str, CellType] = {
+            name: cell
+            for function in functions
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        }
+        # What a decorator line or a class body took from an enclosing function is in no closure.
+        self._enclosing: dict[str, object] = {}
+        qualified = owner.__code__.co_qualname if isinstance(owner, FunctionType) else owner.__qualname__
+        if "<locals>" in qualified:
+            self._enclosing = _running_locals(qualified, self.globals)
+            if isinstance(owner, type):
+                annotations = vars(owner).get("__annotations__", {}).values()
+                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations])
+
+    def find(self, name: str, *, eager: bool = False, declared_global: bool = False) -> Variable:
+        """`eager` is for a name that was evaluated when the definition ran."""
+        if name in self._cells and not declared_global:
+            try:
+                return Variable(self._cells[name].cell_contents, id(self._cells[name]))
+            except ValueError:
+                return Variable(UNSET, id(self._cells[name]))
+        if eager and name in self._enclosing:
+            return Variable(self._enclosing[name], (id(self._enclosing[name]), name))
+        return Variable(self.globals.get(name, vars(builtins).get(name, UNSET)), (id(self.globals), name))
+
+
+def _running_locals(qualified: str, namespace: dict[str, object]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for frame in running_frames():
+        if frame.f_globals is namespace and qualified.startswith(f"{frame.f_code.co_qualname}.<locals>."):
+            found = {**frame.f_locals, **found}
+    return found
+
+
+def _classes_in(types: Iterable[object]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for item in types:
+        if isinstance(item, type) and "<locals>" in item.__qualname__:
+            found[item.__name__] = item
+        found |= _classes_in(get_args(item))
+    return found
 
 
 class Namespace(Protocol):
@@ -71,19 +143,16 @@ class DefinitionCopy:
         self._locals = frozenset(
             place.binds for place in self._places if place.binds and place.scope.owner(place.binds)
         )
-        self._type_parameters = {
-            parameter.name for place in self._places for parameter in getattr(place.node, "type_params", ())
-        }
+        self._type_parameters = {each.name for place in self._places for each in type_parameters(place.node)}
         self._imported: dict[tuple[object, str], ModuleType] = {}
         self._edits: dict[ast.AST, str] = {}
 
     def text(self) -> str:
         if isinstance(self._owner, FunctionType) and isinstance(self._root, Function):
             self._check_standalone(self._owner)
-            header = Header(self._environment, self._namespace.expression, self._type_parameters)
-            self._edits |= header.defaults(self._owner, self._root)
+            self._edits |= self._defaults(self._owner, self._root)
             if not self._source.postponed:
-                self._edits |= header.annotations(self._owner, self._root)
+                self._edits |= self._annotations(self._owner, self._root)
         for place in self._places:
             if isinstance(place.node, ast.Import | ast.ImportFrom):
                 self._import(place, place.node)
@@ -99,13 +168,13 @@ class DefinitionCopy:
                 self._declaration(place, node)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 self._names_in_text(place, node.value)
-        return replace(self._text, self._root, self._edits)
+        return replace_nodes(self._text, self._root, self._edits)
 
     def _refuse(self, reason: str) -> BuilderError:
         return BuilderError(f'call() cannot copy "{self._owner.__name__}": {reason}')
 
     def _check_standalone(self, function: FunctionType) -> None:
-        names = (getattr(place.node, "attr", None) or getattr(place.node, "id", "") for place in self._places)
+        names = (last_name(place.node) for place in self._places)
         in_class = re.search(r"(^|\.)\w+\.(?!<locals>)", function.__code__.co_qualname)
         if in_class and (
             "__class__" in function.__code__.co_freevars
@@ -115,7 +184,54 @@ class DefinitionCopy:
                 "it uses super() or private names of its class. Call it from a plain function."
             )
 
-    def _import(self, place: Place, node: ast.Import | ast.ImportFrom) -> None:
+    def _defaults(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
+        """Edits that keep the values which the defaults got when the `def` ran."""
+        keywords = {
+            parameter.arg: default
+            for parameter, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+            if default
+        }
+        positional, live_keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
+        if len(positional) != len(node.args.defaults) or set(keywords) != set(live_keywords):
+            raise self._refuse(f"its defaults have changed. {RUN_AGAIN}")
+        names = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
+        for name, default, value in [
+            *zip(names[len(names) - len(positional) :], node.args.defaults, positional, strict=True),
+            *((name, default, live_keywords[name]) for name, default in keywords.items()),
+        ]:
+            # `os.environ["MODEL"]` may give another value wherever the copy is imported.
+            looks_up = any(isinstance(part, ast.Subscript) for part in ast.walk(default))
+            if looks_up or not self._still_gives(default, value):
+                yield default, self._namespace.expression(value, f'the default of "{name}"')
+
+    def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
+        written = {parameter.arg: parameter.annotation for parameter in parameters(node.args)}
+        for name, annotation in {**written, "return": node.returns}.items():
+            if annotation is None:
+                continue
+            if "__wrapped__" in vars(function):  # Its own annotations have been overwritten.
+                yield annotation, quote(ast.unparse(annotation))
+            elif name in function.__annotations__ and not _calls(annotation):
+                value = function.__annotations__[name]
+                if not self._still_gives(annotation, value):
+                    yield annotation, self._namespace.expression(value, f'the type of "{name}"')
+
+    def _still_gives(self, node: ast.expr, value: object) -> bool:
+        if _calls(node):
+            return False
+        names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+        if names & self._type_parameters:
+            return True
+        values = {name: self._environment.find(name, eager=True).value for name in names}
+        with suppress(Exception):
+            now = eval(compile(ast.Expression(node), "<capture>", "eval"), values)
+            # An equal copy of a mutable value is not enough: other code may change the original.
+            if isinstance(node, ast.Name) and isinstance(value, list | dict | set):
+                return now is value
+            return Comparison({}, set()).same(value, now)
+        return False
+
+    def _import(self, place: NodePlace, node: ast.Import | ast.ImportFrom) -> None:
         """Replaces an import of the user's own code, inside the definition, by that code."""
         statements: list[str] = []
         copied = False
@@ -158,7 +274,7 @@ class DefinitionCopy:
             getattr(module, name) if hasattr(module, name) else self._own_module(f"{module.__name__}.{name}")
         )
 
-    def _variable(self, place: Place, at: Place) -> dict[ast.AST, str]:
+    def _variable(self, place: NodePlace, at: NodePlace) -> dict[ast.AST, str]:
         """Binds the name at `place`, as seen from `at`. Gives the edit, if its spelling must change."""
         assert isinstance(place.node, ast.Name)
         name, scope = place.node.id, at.scope
@@ -195,7 +311,7 @@ class DefinitionCopy:
         )
         return {} if bound == getattr(place.node, "id", None) else {place.node: bound}
 
-    def _is_outside(self, name: str, at: Place, place: Place) -> bool:
+    def _is_outside(self, name: str, at: NodePlace, place: NodePlace) -> bool:
         owner = at.scope.owner(name)
         if owner is None or owner.kind != "class" or place.binds:
             return owner is None
@@ -205,13 +321,11 @@ class DefinitionCopy:
             other.binds == name
             and other.scope is owner
             and _position(other.node) < _position(statement)
-            and not (
-                other.parent and isinstance(other.parent.node, ast.AnnAssign) and not other.parent.node.value
-            )
+            and not (isinstance(other.parent_node, ast.AnnAssign) and not other.parent_node.value)
             for other in self._places
         )
 
-    def _import_submodules(self, module: ModuleType, place: Place) -> None:
+    def _import_submodules(self, module: ModuleType, place: NodePlace) -> None:
         """`import xml` alone does not give `xml.dom`."""
         path = module.__name__
         for node in place.ancestors():
@@ -226,11 +340,11 @@ class DefinitionCopy:
         if "." in path:
             self._namespace.import_submodule(path)
 
-    def _check_static(self, value: object, place: Place) -> None:
+    def _check_static(self, value: object, place: NodePlace) -> None:
         """Refuses code that finds names at run time, since the copy would lack them."""
         if value is importlib and place.parent and getattr(place.parent.node, "attr", "") == "import_module":
             value, place = importlib.import_module, place.parent
-        call = place.parent.node if place.parent else None
+        call = place.parent_node
         arguments = call.args if isinstance(call, ast.Call) and call.func is place.node else []
         if value is importlib.import_module or value is builtins.__import__:
             target = getattr(arguments[0], "value", None) if arguments else None
@@ -243,7 +357,7 @@ class DefinitionCopy:
                 "whole module with create_code_module()."
             )
 
-    def _declaration(self, place: Place, node: ast.Global | ast.Nonlocal) -> None:
+    def _declaration(self, place: NodePlace, node: ast.Global | ast.Nonlocal) -> None:
         """A variable of an enclosing function becomes one of the module."""
         is_global = isinstance(node, ast.Global)
         inner = [name for name in node.names if not is_global and place.scope.owner(name)]
@@ -263,12 +377,12 @@ class DefinitionCopy:
                 f"{kind} {', '.join(names)}" for kind, names in kinds.items() if names
             )
 
-    def _needs_quotes(self, place: Place) -> bool:
+    def _needs_quotes(self, place: NodePlace) -> bool:
         """An annotation that Python kept as text, going into a module that would evaluate it."""
         outermost = place.in_annotation and place.parent is not None and not place.parent.in_annotation
         return outermost and self._source.postponed and not self._namespace.postponed
 
-    def _forward_reference(self, text: str, at: Place) -> str:
+    def _forward_reference(self, text: str, at: NodePlace) -> str:
         root = ast.parse(text).body[0]
         edits: dict[ast.AST, str] = {}
         for place in walk(root):
@@ -277,21 +391,30 @@ class DefinitionCopy:
                 edits |= self._variable(place, at)
             elif inner := quoted_type(place):
                 edits[place.node] = repr(self._forward_reference(ast.unparse(inner), at))
-        return replace(text, root, edits)
+        return replace_nodes(text, root, edits)
 
-    def _names_in_text(self, place: Place, text: str) -> None:
+    def _names_in_text(self, place: NodePlace, text: str) -> None:
         if quoted := quoted_type(place):
-            optional = Place(place.node, place.parent, place.scope, in_annotation=True)
+            optional = NodePlace(place.node, place.parent, place.scope, in_annotation=True)
             if (respelled := self._forward_reference(ast.unparse(quoted), optional)) != ast.unparse(quoted):
                 self._edits[place.node] = quote(respelled)
             return
         methods = (getattr(node.func, "attr", "") for node in place.ancestors() if isinstance(node, ast.Call))
         if next(methods, "") in ("query", "eval"):  # pandas reads `@name` from the caller's variables.
-            for name in re.findall(r"(?<!\w)@([^\W\d]\w*)", text):
-                optional = Place(ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True)
+            for name in PANDAS_VARIABLE.findall(text):
+                optional = NodePlace(
+                    ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True
+                )
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
 
 
 def _position(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
+
+
+def _calls(node: ast.expr) -> bool:
+    """Evaluating it again could have an effect, or give another object."""
+    return any(
+        isinstance(part, ast.Call | ast.Lambda | ast.NamedExpr | ast.comprehension) for part in ast.walk(node)
+    )

@@ -5,18 +5,17 @@ import functools
 import inspect
 import keyword
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from tablevault.builders.python.capture.collector import Collector
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.computed import freeze, reads_on_import
 from tablevault.builders.python.capture.installed import find_export
-from tablevault.builders.python.capture.layout import Item, write_module
-from tablevault.builders.python.capture.lookups import hidden_lookups
-from tablevault.builders.python.capture.secrets import refuse_secret
-from tablevault.builders.python.capture.settings import library_changes
+from tablevault.builders.python.capture.layout import ModuleItem, write_module
+from tablevault.builders.python.capture.literals import refuse_secret
 from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder
+from tablevault.builders.python.capture.uncopied import hidden_lookups, library_changes
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import BuilderError, warn
 
@@ -119,7 +118,7 @@ def _collect(collector: Collector, function: Callable[..., object]) -> str:
     if export is None or not (positional := _positional_only(function)):
         name = collector.bind(function, name)
         if not collector.items:  # A builtin needs no statement, except as the module's own function.
-            collector.items.append(Item(name, f"from builtins import {name}", "import"))
+            collector.items.append(ModuleItem(name, f"from builtins import {name}", "import"))
         return name
     # A builder passes its arguments by keyword, which `len` and its like do not accept.
     takes_more = len(inspect.signature(function).parameters) > len(positional)
@@ -147,8 +146,7 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
     Comparing bytecode verifies only function bodies. This check also covers decorators and class bodies.
     """
     probe = "def __namespace__(): return __namespace__.__globals__"
-    loader = ModuleLoader({"_captured": f"{source}\n{probe}\n"})
-    try:
+    with closing(ModuleLoader({"_captured": f"{source}\n{probe}\n"})) as loader:
         try:
             copies = loader.function("_captured", "__namespace__")()
         except BuilderError as error:
@@ -161,5 +159,3 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
             if not Comparison(pairs, collector.verified_code).same_inside(live, copies[copy_name]):
                 return copy_name
         return None
-    finally:
-        loader.close()

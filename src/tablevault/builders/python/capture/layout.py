@@ -1,16 +1,25 @@
-"""Arranges the collected pieces as a module: imports, constants, then definitions."""
+"""Writes the text of a copy: cuts definitions out of their files, edits them, and arranges the module.
+
+Each edited text is parsed again and compared with the tree that was meant. Where they differ, as in
+`f"{x=}"`, the tree is written out instead: that loses the comments, never the meaning.
+"""
 
 import ast
+import copy
+import io
 import sys
-from collections.abc import Sequence
+import tokenize
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from tablevault.builders.python.analysis.scopes import walk
+from tablevault.builders.python.capture.sources import DefinitionSource
+from tablevault.builders.python.syntax import Function, walk
 
 
 @dataclass(frozen=True, slots=True)
-class Item:
+class ModuleItem:
     """The statements that give one top-level name its value."""
 
     name: str
@@ -18,7 +27,7 @@ class Item:
     kind: Literal["import", "constant", "definition"]
 
 
-def write_module(items: Sequence[Item], postponed: bool) -> str:
+def write_module(items: Sequence[ModuleItem], postponed: bool) -> str:
     text = "from __future__ import annotations\n\n" if postponed else ""
     text += "\n\n".join(_import_groups({item.text for item in items if item.kind == "import"}))
     previous = "import"
@@ -44,7 +53,7 @@ def _import_groups(lines: set[str]) -> list[str]:
     ]
 
 
-def _in_running_order(items: list[Item]) -> list[Item]:
+def _in_running_order(items: list[ModuleItem]) -> list[ModuleItem]:
     """Each item after those that it needs on import, and after what those may call then."""
     names = {item.name for item in items}
     needs: dict[str, set[str]] = {name: set() for name in names}
@@ -60,7 +69,7 @@ def _in_running_order(items: list[Item]) -> list[Item]:
     may_need = {name: _closure(needs[name], mentions) - {name} for name in names}
 
     waiting = sorted(items, key=lambda item: item.kind != "constant" or bool(needs[item.name]))
-    ordered: list[Item] = []
+    ordered: list[ModuleItem] = []
     done: set[str] = set()
     while waiting:
         ready = (item for wants in (may_need, needs) for item in waiting if wants[item.name] <= done)
@@ -78,3 +87,83 @@ def _closure(start: set[str], edges: dict[str, set[str]]) -> set[str]:
         found |= more
         pending += more
     return found
+
+
+def extract(source: DefinitionSource, name: str, *, decorated: bool) -> str:
+    """The definition as a top-level statement called `name`. A lambda becomes a `def`."""
+    original = source.node
+    if isinstance(original, ast.Lambda):
+        return f"def {name}({ast.unparse(original.args)}):\n    return {ast.unparse(original.body)}"
+    node = copy.copy(original)
+    node.name = name
+    node.decorator_list = original.decorator_list if decorated else []
+    lines = source.text.split("\n")
+    lines[node.lineno - 1] = _rename(lines[node.lineno - 1], original, name)
+    start = min(part.lineno for part in (node, *node.decorator_list)) - 1
+    end = node.end_lineno or node.lineno
+    margin = lines[node.lineno - 1][: node.col_offset]
+    while end < len(lines) and lines[end].lstrip().startswith("#") and lines[end].index("#") > len(margin):
+        end += 1
+    with suppress(tokenize.TokenError, SyntaxError):
+        return _checked(_dedent(lines[start:end], margin), node)
+    return ast.unparse(node)
+
+
+def replace_nodes(text: str, root: ast.stmt, edits: Mapping[ast.AST, str]) -> str:
+    """Puts new text in place of some nodes of `root`, which is `text` parsed. Modifies `root`."""
+    if not edits:
+        return text
+    data = text.encode()
+    starts = [0]
+    for line in data.split(b"\n"):
+        starts.append(starts[-1] + len(line) + 1)
+    nodes: list[Any] = list(edits)
+    for node in sorted(nodes, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        start = starts[node.lineno - 1] + node.col_offset
+        end = starts[node.end_lineno - 1] + node.end_col_offset
+        data = data[:start] + edits[node].encode() + data[end:]
+    return _checked(data.decode(errors="replace"), _Replacer(edits).visit(root))
+
+
+class _Replacer(ast.NodeTransformer):
+    def __init__(self, edits: Mapping[ast.AST, str]) -> None:
+        self._edits = edits
+
+    def visit(self, node: ast.AST) -> Any:
+        if node not in self._edits:
+            return self.generic_visit(node)
+        if isinstance(node, ast.stmt):
+            return ast.parse(self._edits[node]).body
+        new = ast.parse(self._edits[node], mode="eval").body
+        if isinstance(new, ast.Name) and isinstance(node, ast.Name):
+            new.ctx = node.ctx
+        return new
+
+
+def _checked(text: str, meant: ast.AST) -> str:
+    with suppress(SyntaxError, ValueError):
+        if [ast.dump(node) for node in ast.parse(text).body] == [ast.dump(meant)]:
+            return text
+    return ast.unparse(meant)
+
+
+def _rename(line: str, node: Function | ast.ClassDef, name: str) -> str:
+    keyword = "class" if isinstance(node, ast.ClassDef) else "def"
+    return line.replace(f"{keyword} {node.name}", f"{keyword} {name}", 1)
+
+
+def _dedent(lines: list[str], margin: str) -> str:
+    """Unlike `textwrap.dedent`, leaves the inside of a string of several lines alone."""
+    inside: set[int] = set()
+    opened: list[int] = []
+    for token in tokenize.generate_tokens(io.StringIO("\n".join(lines) + "\n").readline):
+        kind = tokenize.tok_name[token.type]
+        if kind.endswith("STRING_START"):
+            opened.append(token.start[0])
+        elif kind.endswith("STRING_END"):
+            inside.update(range(opened.pop(), token.end[0]))
+        elif kind == "STRING":
+            inside.update(range(token.start[0], token.end[0]))
+    return "\n".join(
+        line if index in inside else line.removeprefix(margin) for index, line in enumerate(lines)
+    )

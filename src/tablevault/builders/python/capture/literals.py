@@ -1,10 +1,11 @@
-"""Writes a live value as an expression, the same in every process."""
+"""Writes a live value as an expression, the same in every process, and refuses a secret's value."""
 
 import datetime
 import enum
 import functools
 import logging
 import math
+import os
 import re
 import types
 import typing
@@ -14,12 +15,16 @@ from keyword import iskeyword
 from pathlib import Path, PurePath
 from zoneinfo import ZoneInfo
 
-from tablevault.builders.python.capture.secrets import refuse_secret
 from tablevault.errors import BuilderError
 
 SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes)
 CONTAINERS = (list, tuple, dict, set, frozenset)
 _WIDTH = 80
+# By whole words, since MAX_TOKENS and TOKENIZERS_PARALLELISM are settings.
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|_PASS|_PWD)(_|\d|$)")
+_POINTER_NAME = re.compile(r"_(FILE|PATH|DIR|NAME|LIMIT|COUNT)$")
+_SHORTEST = 4
+_SHORTEST_INSIDE_TEXT = 12
 
 
 class LiteralWriter:
@@ -192,3 +197,24 @@ def _enclose(opening: str, items: list[str], closing: str, depth: int) -> str:
         return f"{opening}{line}{closing}"
     lines = "".join(f"{'    ' * depth}{item},\n" for item in items)
     return f"{opening}\n{lines}{'    ' * (depth - 1)}{closing}"
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name.upper())) and not _POINTER_NAME.search(name.upper())
+
+
+def secret_in(text: str) -> str | None:
+    """The secret environment variable whose value is `text`, or is in it and too long to be a coincidence."""
+    for variable, value in sorted(os.environ.items()):
+        found = value in text if len(value) >= _SHORTEST_INSIDE_TEXT else value == text
+        if found and len(value) >= _SHORTEST and is_secret_name(variable):
+            return variable
+    return None
+
+
+def refuse_secret(text: str, label: str) -> None:
+    if variable := secret_in(text):
+        raise BuilderError(
+            f"call() will not copy {label}: it holds the value of {variable}, and a vault stores no "
+            f'secret. Read it inside the function instead: os.environ["{variable}"].'
+        )

@@ -5,21 +5,28 @@ import __future__
 import ast
 import dis
 import io
+import linecache
+import os
+import re
 import sys
+import tokenize
+import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from tablevault.builders.python.analysis.scopes import Function
-from tablevault.builders.python.capture.texts import candidate_texts
+from tablevault.builders.python.loader import nested_code
+from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
 
 RUN_AGAIN = "Run its definition again (restart Python, or reload its module)."
 _POSTPONED = __future__.annotations.compiler_flag
 
 Definition = Function | ast.Lambda | ast.ClassDef
+_HISTORY_LINES = 5000
+_MAY_DEFINE = re.compile(r"@|(async\s+)?def\s|class\s|\S.*\blambda\b")
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,8 +111,7 @@ def signature(code: CodeType) -> Hashable:
 
 def signatures(code: CodeType) -> set[Hashable]:
     """The signatures of a code object and of all those nested in it."""
-    nested = (signatures(item) for item in code.co_consts if isinstance(item, CodeType))
-    return {signature(code)}.union(*nested)
+    return set(map(signature, nested_code(code)))
 
 
 def methods_of(cls: type) -> list[FunctionType]:
@@ -130,12 +136,15 @@ def namespace_of(cls: type) -> dict[str, Any]:
     """The globals under which the class was defined."""
     if methods := methods_of(cls):
         return methods[0].__globals__
-    frame: Any = sys._getframe()
-    while frame:
+    for frame in running_frames():
         if frame.f_globals.get("__name__") == cls.__module__ and frame.f_globals.get(cls.__name__) is cls:
-            return frame.f_globals  # type: ignore[no-any-return]
-        frame = frame.f_back
+            return frame.f_globals
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
+
+
+def running_frames() -> Iterator[FrameType]:
+    """The frames of this thread, innermost first."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _constant(value: object) -> Hashable:
@@ -187,3 +196,56 @@ def _missing(name: str, file: str) -> BuilderError:
         f'call() cannot copy "{name}": {file} does not hold the `def` or `class` statement that is '
         f"running. If the file was edited: {RUN_AGAIN}"
     )
+
+
+def candidate_texts(file: str | None, namespace: dict[str, object]) -> Iterator[str]:
+    """The texts that may hold a definition, likeliest first: the file, its cached lines, then typed input."""
+    if file:
+        with suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as stream:
+            yield stream.read()
+        yield "".join(linecache.getlines(file, namespace))
+    if file and os.path.isfile(file) and namespace.get("__name__") != "__main__":
+        return
+    yield from _cells()
+    yield from _command()
+    yield from _history()
+
+
+def _cells() -> Iterator[str]:
+    """IPython, and the REPL from Python 3.13, register each input with `linecache`."""
+    entries = [*linecache.cache.items(), *getattr(linecache, "_interactive_cache", {}).items()]
+    for key, entry in reversed(entries):
+        # The module loader's entries have keys of their own type, and hold earlier copies.
+        if type(key) in (str, tuple) and len(entry) == 4 and entry[1] is None:
+            yield "".join(entry[2])
+
+
+def _command() -> Iterator[str]:
+    """The program of `python -c`, or of `python < file`. A pipe cannot be read twice."""
+    position = len(sys.orig_argv) - len(sys.argv)
+    if sys.argv[:1] == ["-c"] and position > 0:
+        yield sys.orig_argv[position]
+    elif sys.argv[:1] in (["-"], [""]) and hasattr(os, "pread"):
+        with suppress(OSError, ValueError):
+            yield os.pread(0, os.fstat(0).st_size, 0).decode()
+
+
+def _history() -> Iterator[str]:
+    """The statements typed at the prompt, newest first. The history does not mark where one ends."""
+    readline = sys.modules.get("readline")
+    if readline is None:
+        return
+    length = readline.get_current_history_length()
+    items = (readline.get_history_item(index + 1) for index in range(max(0, length - _HISTORY_LINES), length))
+    lines = "\n".join(item or "" for item in items).split("\n")
+    starts = [index for index, line in enumerate(lines) if line[:1].strip()]
+    ends = [*starts[1:], len(lines)]
+    for position, start in reversed(list(enumerate(starts))):
+        if not _MAY_DEFINE.match(lines[start]) or (start and lines[start - 1].startswith("@")):
+            continue
+        for end in ends[position : position + 100]:
+            text = "\n".join(lines[start:end]) + "\n"
+            with suppress(SyntaxError, ValueError):
+                ast.parse(text)
+                yield text
+                break

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.builders.cascade_options import FEATURES_FIELD
 from tablevault.builders.references.resolved import Resolved
 from tablevault.builders.references.source import Source
+from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.provenance.inputs import BuilderInputs
 from tablevault.store.instances import Instance
 from tablevault.store.records import SELF, BuilderInfo, Edge

@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 
 from tablevault.store.instances import Instance
 from tablevault.store.tombstones import key_part, keys_at
-from tablevault.values.categories import categories
 from tablevault.values.column import Rows
+from tablevault.values.dtypes import categories
 from tablevault.values.plain import Artifact
 from tablevault.writes.forget.deciding.losses import Losses
 

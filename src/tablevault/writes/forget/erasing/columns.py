@@ -19,9 +19,9 @@ from tablevault.store.parts import Patch, put_part
 from tablevault.store.records import ColumnInfo
 from tablevault.store.tombstones import key_part
 from tablevault.values import slices
-from tablevault.values.categories import categories, without_categories
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.failure import Failure, FailureKind
+from tablevault.values.dtypes import categories, without_categories
+from tablevault.values.plain import Failure, FailureKind
 from tablevault.writes.forget.deciding.losses import Loss
 from tablevault.writes.forget.deciding.plan import Plan
 

@@ -11,15 +11,87 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tablevault.builders.python.analysis.effects import Effect, effect_of
-from tablevault.builders.python.analysis.names import imported_names
-from tablevault.builders.python.analysis.program import Program, Reach, Symbol, Tracer
-from tablevault.builders.python.analysis.scopes import Function
-from tablevault.builders.python.analysis.statements import NameUse, Statement
-from tablevault.builders.python.analysis.syntax import file_name, hash_syntax
+from tablevault.builders.python.program import Program, Reach, ReachFinder, Symbol
+from tablevault.builders.python.statements import DottedPath, NameUse, Statement
+from tablevault.builders.python.syntax import Function, file_name, hash_syntax, imported_names
 from tablevault.errors import BuilderError, suggest
 
+# Calls into these packages have no side effects, so `OTHER = re.compile(...)` is unrelated.
+_PURE_PACKAGES = frozenset({
+    "abc", "collections", "contextlib", "copy", "dataclasses", "datetime", "enum", "fractions", "functools",
+    "itertools", "json", "math", "operator", "pathlib", "pydantic", "re", "string", "textwrap", "time",
+    "types", "typing", "typing_extensions",
+})  # fmt: skip
+_PURE_PATHS = (
+    ("os", "getenv"),
+    ("os", "path"),
+    ("os", "environ", "get"),
+    ("logging", "getLogger"),
+    ("decimal", "Decimal"),
+)
+# These hold settings of the whole process, which any other package may read.
+_PROCESS_PACKAGES = frozenset({"builtins", "decimal", "dotenv", "locale", "os", "sys", "warnings"})
 _OUTSIDE: Symbol = ("", "")
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    """What one top-level statement may do when its module is imported."""
+
+    reach: Reach
+    packages: frozenset[str]
+    """Installed packages whose state it may change."""
+    unbounded: bool
+    """It may change anything."""
+
+    def matters_to(self, function: Reach) -> bool:
+        return (
+            self.unbounded
+            or not self.reach.mutable.isdisjoint(function.symbols)
+            or any(module in function.whole for module, _ in self.reach.mutable)
+            or any(path[0] in self.packages for path, _ in function.outside)
+        )
+
+
+def _effect_of(program: Program, statement: Statement) -> Effect | None:
+    """What the statement may do on import. None if it only binds names."""
+    if statement.is_import:
+        return None
+    # Whether this module is imported depends on the block around the import.
+    imports_conditionally = any(
+        imported.eager and imported.path[0] in program.sources for imported in statement.imports
+    )
+    if not (statement.runs or statement.probes or imports_conditionally):
+        return None
+    finder = ReachFinder(program)
+    reach = finder.reach
+    eager = (use for use in statement.uses if use.eager and not (use.in_annotation and use.how == "read"))
+    finder.add_uses(statement.module, eager)
+    if not (statement.runs or imports_conditionally or any(other.runs for other in reach.statements)):
+        return None
+    # A decorator or base class from the vault may call what it is given; installed ones do not.
+    if statement.runs_own_functions or not all(other.stateless for other in reach.statements):
+        finder.add_uses(statement.module, statement.uses)
+
+    packages: set[str] = set()
+    unbounded = imports_conditionally or bool(reach.whole) or statement.reads_frames
+    for path, how in reach.outside:
+        if path[0] == "builtins" and path[1:2] != ("open",) and how != "store":
+            continue
+        unbounded |= how == "store" or (statement.runs and not statement.is_definition)
+        if not _is_pure(path, how):
+            packages.add(path[0])
+            unbounded |= how == "command" or path[0] in _PROCESS_PACKAGES
+    unbounded |= any(not other.is_import and program.vault_imports(other) for other in reach.statements)
+    return Effect(reach, frozenset(packages), unbounded)
+
+
+def _is_pure(path: DottedPath, how: str) -> bool:
+    return (
+        path[0] in _PURE_PACKAGES
+        or any(path[: len(pure)] == pure for pure in _PURE_PATHS)
+        or (path, how) == (("os", "environ"), "read")
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,26 +144,26 @@ def _trace(program: Program, function: str) -> tuple[Reach, dict[Statement, Effe
     """What the function reaches, with the import-time statements that may change any of that."""
     while True:
         loaded = len(program.modules)
-        tracer = Tracer(program)
-        tracer.add_uses(program.entry, [NameUse((program.entry, function), "call", imported=True)])
+        finder = ReachFinder(program)
+        finder.add_uses(program.entry, [NameUse((program.entry, function), "call", imported=True)])
         effects = {
             statement: effect
             for statement in list(program.order)
-            if (effect := effect_of(program, statement))
+            if (effect := _effect_of(program, statement))
         }
         counted: set[Statement] = set()
-        while more := [s for s in effects if s not in counted and effects[s].matters_to(tracer.reach)]:
+        while more := [s for s in effects if s not in counted and effects[s].matters_to(finder.reach)]:
             counted.update(more)
             for statement in more:
-                tracer.add_statement(statement)
+                finder.add_statement(statement)
         # A module that a function imports may patch one that was already analysed.
         if len(program.modules) == loaded:
             break
-    for module in {statement.module: None for statement in tracer.reach.statements}:
+    for module in {statement.module: None for statement in finder.reach.statements}:
         for statement in program.modules[module].statements:
             if statement.imports and statement.imports[0].path[0] == "__future__":
-                tracer.add_statement(statement)
-    return tracer.reach, effects
+                finder.add_statement(statement)
+    return finder.reach, effects
 
 
 class _Digest:
@@ -197,16 +269,16 @@ class _Digest:
                     return {symbol for symbol in self._reach.symbols if symbol[0] == imported.path[0]}, writes
                 return {(imported.path[0], imported.path[1])}, writes
             return ({_OUTSIDE} if imported.path[1:] and self._patches(imported.path[0]) else set()), writes
-        tracer = Tracer(self._program)
-        tracer.add_uses(module, (use for use in statement.uses if use.eager and not use.in_annotation))
+        finder = ReachFinder(self._program)
+        finder.add_uses(module, (use for use in statement.uses if use.eager and not use.in_annotation))
         effect = self._effects.get(statement)
-        reads = tracer.reach.symbols | (effect.reach.symbols if effect else set())
+        reads = finder.reach.symbols | (effect.reach.symbols if effect else set())
         reads |= {(module, use.path[0]) for use in statement.uses if use.eager and not use.imported}
         if effect:
             writes |= effect.reach.mutable
             if effect.unbounded or effect.packages:
                 writes.add(_OUTSIDE)
-        if any(path[0] != "builtins" for path, _ in tracer.reach.outside):
+        if any(path[0] != "builtins" for path, _ in finder.reach.outside):
             reads.add(_OUTSIDE)
         return reads, writes
 

@@ -1,11 +1,14 @@
-"""What kind each SQL function is, from DuckDB's own catalog, and which ones a builder may not use."""
+"""Classify a query by its tree: which functions aggregate or vary between runs, and whether it is local."""
 
 from dataclasses import dataclass
 from functools import cache
 
+import msgspec
+
 from tablevault.builders.sql.sandbox import planning_sandbox
-from tablevault.builders.sql.syntax import Node, Printer, walk
+from tablevault.builders.sql.syntax import Node, Printer, Query, find_all, modifier_of, walk, whole_number
 from tablevault.errors import ArgumentError
+from tablevault.store.traces import Trace
 
 UNNEST = ("unnest", "unlist")
 ORDER_FREE = frozenset(
@@ -27,14 +30,14 @@ _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "lo
 
 
 @dataclass(frozen=True)
-class _Catalog:
+class _FunctionCatalog:
     aggregates: frozenset[str]
     varying: frozenset[str]
     macros: list[tuple[str, str]]
 
 
 @cache
-def _catalog() -> _Catalog:
+def _catalog() -> _FunctionCatalog:
     with planning_sandbox() as box:
         rows = box.connection.execute(
             "SELECT function_name, function_type, stability, len(parameters), macro_definition "
@@ -46,7 +49,7 @@ def _catalog() -> _Catalog:
         for name, _, stability, count, _ in rows
         if stability == "VOLATILE" or (stability == "CONSISTENT_WITHIN_QUERY" and not count)
     }
-    return _Catalog(
+    return _FunctionCatalog(
         frozenset(name for name, kind, *_ in rows if kind == "aggregate"),
         frozenset(varying - {"error"} | _VARYING),
         [(name, body) for name, kind, _, _, body in rows if kind == "macro"],
@@ -95,3 +98,85 @@ def _varies(node: Node) -> bool:
         return ".".join(node["column_names"]).lower() in _CLOCKS
     name = node.get("function_name", "").lower()
     return name in _catalog().varying or (name == "age" and len(node["arguments"]) < 2)
+
+
+def marked_local(trace: Trace, query: Query) -> Trace:
+    """The query's trace, with `is_local` and `is_local_to_groups` set."""
+    reads = [*trace.conditions, *(read for each in trace.columns.values() for read in each)]
+    is_complete = trace.by_cell and {(read.table, read.selector) for read in reads}.issuperset(query.sources)
+    nodes = list(walk(query.tree))
+    if not is_complete or any(map(_depends_on_other_rows, nodes)):
+        return msgspec.structs.replace(trace, is_local=False, is_local_to_groups=False)
+    grouping = list(filter(_groups_rows, nodes))
+    has_semi_join = any(node.get("join_type") == "SEMI" for node in nodes)
+    last = _last_steps(query.tree)
+    return msgspec.structs.replace(
+        trace,
+        is_local=not grouping and not has_semi_join,
+        is_local_to_groups=all(node in last and not _rearranges_groups(node) for node in grouping),
+    )
+
+
+def _depends_on_other_rows(node: Node) -> bool:
+    """Whether taking a source row away may add a result row, or change one that does not name it."""
+    match node.get("type"):
+        case "JOIN":
+            is_plain = node["ref_type"] in ("REGULAR", "CROSS", "NATURAL")
+            return not is_plain or node["join_type"] not in ("INNER", "SEMI")
+        case "SET_OPERATION_NODE":
+            return node["setop_type"] not in ("UNION", "UNION_BY_NAME")
+        case "DISTINCT_MODIFIER":
+            return bool(node["distinct_on_targets"])
+        case "LIMIT_MODIFIER":
+            return True
+    return node.get("class") in ("SUBQUERY", "WINDOW") or any(map(node.get, ("having", "qualify", "sample")))
+
+
+def _groups_rows(node: Node) -> bool:
+    match node.get("type"):
+        case "SET_OPERATION_NODE":
+            return not node["setop_all"]
+        case "SELECT_NODE":
+            has_group_by = node["group_sets"] or node["aggregate_handling"] == "FORCE_AGGREGATES"
+            return bool(has_group_by or _aggregates(node) or modifier_of(node, "DISTINCT"))
+    return False
+
+
+def _last_steps(query: Node) -> list[Node]:
+    """The query, and each branch of a UNION whose rows reach the result as they are."""
+    if query["type"] != "SET_OPERATION_NODE" or query["modifiers"]:
+        return [query]
+    inner = [step for child in query["children"] for step in _last_steps(child)]
+    return [query, *(step for step in inner if query["setop_all"] or not _aggregates(step))]
+
+
+def _aggregates(query: Node) -> list[Node]:
+    return find_all([query.get("select_list"), query["modifiers"]], is_aggregate)
+
+
+def _rearranges_groups(query: Node) -> bool:
+    """Whether an aggregate's value may decide how many rows there are, or their order."""
+    if not _aggregates(query):
+        return False
+    items = query["select_list"]
+    if modifier_of(query, "DISTINCT") or find_all(items, is_unnest):
+        return True
+    aliases: set[str] = set()
+
+    def is_aggregated(node: Node) -> bool:
+        is_alias = node["class"] == "COLUMN_REF" and node["column_names"][0].lower() in aliases
+        return is_alias or is_aggregate(node)
+
+    for item in items:
+        if find_all(item, is_aggregated):
+            aliases.add(item["alias"].lower())
+    order = modifier_of(query, "ORDER")
+    terms = [each["expression"] for each in order["orders"]] if order else []
+    for term in terms:
+        number = whole_number(term)
+        # `*` stands for several columns, so with one the positions cannot be told from the text.
+        if term["class"] == "STAR" or (number and any(item["class"] == "STAR" for item in items)):
+            return True
+        if find_all(items[number - 1] if number else term, is_aggregated):
+            return True
+    return False

@@ -1,4 +1,4 @@
-"""The builder type whose rows come from an SQL query."""
+"""The builder types that call no function: one runs an SQL query, and one copies cells."""
 
 import tempfile
 from collections.abc import Callable
@@ -8,18 +8,33 @@ from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 from pydantic import Field
 
 from tablevault.builders import expanding
 from tablevault.builders.expanding import SAMPLE, Earlier
 from tablevault.builders.references.resolve import Use
-from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, FieldError, Names, Setup
-from tablevault.builders.sql.records import Result
+from tablevault.builders.sql.query_result import Find, QueryResult
 from tablevault.errors import suggest
 
-Find = Callable[[str, str | None], Source]
+
+class CopyBuilder(BuilderSpec):
+    """Makes a column from a reference, with no function."""
+
+    input_fields: ClassVar[tuple[str, ...]] = ("value",)
+
+    value: str
+    """A reference to the cell, such as <<meta.party[self.key]>>, or text with references in it."""
+
+    def make_call(self, setup: Setup) -> Callable[..., Any]:
+        """For what cannot be copied in bulk, such as text or a selection."""
+        return lambda value: value.to_dict("records") if hasattr(value, "columns") else value
+
+    def uses_executor(self) -> bool:
+        return False
+
+    def is_free(self) -> bool:
+        return True
 
 
 class SQLBuilder(BuilderSpec):
@@ -57,7 +72,7 @@ class CheckedQuery:
     """An `SQLBuilder`, checked against the tables that it names. DuckDB loads when one is made."""
 
     def __init__(self, spec: SQLBuilder, find: Find, earlier: Earlier = dict) -> None:
-        from tablevault.builders.sql.rows import outline
+        from tablevault.builders.sql.running import outline
 
         self._spec, self._find, self._earlier = spec, find, earlier
         self.samples, self.explode = spec.samples, spec.explode
@@ -127,8 +142,8 @@ class CheckedQuery:
         return ""
 
     @cached_property
-    def result(self) -> Result:
-        from tablevault.builders.sql.rows import run
+    def result(self) -> QueryResult:
+        from tablevault.builders.sql.running import run
 
         spec = self._spec
         order = [name for name in self.key if name in self._outline.columns and name not in spec.explode]
@@ -143,18 +158,17 @@ class CheckedQuery:
         if spec.samples:
             expanded = expanding.sampled(expanded, spec.samples)
         if spec.explode or spec.samples:
-            result = _following(result, expanded)
+            result = _with_expanded_rows(result, expanded)
         return _without_failed_keys(result, [name for name in self.key if name in result.columns])
 
 
-def _following(result: Result, expanded: expanding.Expanded) -> Result:
+def _with_expanded_rows(result: QueryResult, expanded: expanding.Expanded) -> QueryResult:
     reads = {name: result.trace.columns[old] if old else [] for name, old in expanded.came_from.items()}
-    rows = result.rows.take(expanded.rows) if result.rows.num_columns else result.rows
     trace = msgspec.structs.replace(result.trace, columns=reads)
-    return replace(result, columns=expanded.columns, trace=trace, rows=rows)
+    return replace(result, columns=expanded.columns, trace=trace, rows=result.source_rows(expanded.rows))
 
 
-def _without_failed_keys(result: Result, key: list[str]) -> Result:
+def _without_failed_keys(result: QueryResult, key: list[str]) -> QueryResult:
     """A row whose key is failed cannot be told from the others, so it is left out and counted."""
     failed = {row: name for name in key for row in result.columns[name].failed}
     if not failed:
@@ -164,6 +178,6 @@ def _without_failed_keys(result: Result, key: list[str]) -> Result:
     return replace(
         result,
         columns={name: column.take(kept) for name, column in result.columns.items()},
-        rows=result.rows.take(pa.array(kept)) if result.rows.num_columns else result.rows,
+        rows=result.source_rows(kept),
         left_out=result.left_out | {table: result.left_out.get(table, 0) + len(failed)},
     )

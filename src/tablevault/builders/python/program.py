@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tablevault.builders.python.analysis.scopes import Function
-from tablevault.builders.python.analysis.statements import Module, NameUse, Path, Statement, read_module
+from tablevault.builders.python.statements import DottedPath, Module, NameUse, Statement, read_module
+from tablevault.builders.python.syntax import Function
 
 Symbol = tuple[str, str]
 """A module, and a name at its top level."""
@@ -19,7 +19,7 @@ class Reach:
     symbols: set[Symbol] = field(default_factory=set)
     mutable: set[Symbol] = field(default_factory=set)
     """The symbols that the code could change."""
-    outside: set[tuple[Path, str]] = field(default_factory=set)
+    outside: set[tuple[DottedPath, str]] = field(default_factory=set)
     """What it uses of builtins and installed packages, and how."""
     whole: set[str] = field(default_factory=set)
     """Modules of which it may use any part."""
@@ -71,14 +71,14 @@ class Program:
         return any(name in module.reassigned for module in self.modules.values())
 
 
-class Tracer:
+class ReachFinder:
     """Builds a `Reach` by following names transitively, until no new statement is found."""
 
     def __init__(self, program: Program) -> None:
         self.reach = Reach()
         self._program = program
         self._pending: list[Statement] = []
-        self._followed: set[tuple[str, Path, str, str | None]] = set()
+        self._followed: set[tuple[str, DottedPath, str, str | None]] = set()
 
     def add_uses(self, module: str, uses: Iterable[NameUse]) -> None:
         self._follow(module, uses)
@@ -114,7 +114,7 @@ class Tracer:
             else:
                 self._name(module, use.path, use)
 
-    def _name(self, module: str, path: Path, use: NameUse) -> None:
+    def _name(self, module: str, path: DottedPath, use: NameUse) -> None:
         name, rest = path[0], path[1:]
         key = (module, path, use.how, use.argument)
         # The length bounds a cycle of imports that adds an attribute on each round.
@@ -140,7 +140,7 @@ class Tracer:
         if name not in self._program.modules[module].binders:
             self._outside(module, ("builtins", *path), use)
 
-    def _import(self, module: str, path: Path, use: NameUse) -> None:
+    def _import(self, module: str, path: DottedPath, use: NameUse) -> None:
         target = path[0]
         if target not in self._program.sources:
             self._outside(module, path, use)
@@ -151,7 +151,7 @@ class Tracer:
             if "__getattr__" in self._program.modules[target].binders:
                 self._name(target, ("__getattr__",), NameUse(("__getattr__",)))
 
-    def _outside(self, module: str, path: Path, use: NameUse) -> None:
+    def _outside(self, module: str, path: DottedPath, use: NameUse) -> None:
         self.reach.outside.add((path, use.how))
         match path:
             case ("importlib", "metadata" | "resources", *_):

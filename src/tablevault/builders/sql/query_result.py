@@ -1,23 +1,29 @@
-"""Cells that a query copies from its sources. They never pass through DuckDB, so they stay as they are."""
+"""What a query reads and gives, with the cells that it only copies. Nothing here loads DuckDB."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tablevault.builders.references.source import Source
 from tablevault.store.columns import StoredColumn
 from tablevault.store.scanning import batches_of
-from tablevault.values import pieces
+from tablevault.store.traces import Trace
+from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Rows, failures_at, positions
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 from tablevault.values.slices import has_type_of
+
+Table = tuple[str, str | None]
+"""A table's name, and the version or instance that the query selects, if any."""
+Find = Callable[[str, str | None], Source]
 
 
 @dataclass(frozen=True, eq=False)
 class Copied:
-    """A column of such cells, none of which is read yet."""
+    """Cells that a query copies from its sources, not read yet. They bypass DuckDB, so they stay exact."""
 
     sources: list[tuple[AnyColumn, Rows]]
     """Each source column, and the row of it that each cell copies, or -1."""
@@ -46,7 +52,7 @@ class Copied:
         first, *others = (column.sliced(0, 0) for column, _ in self.sources)
         size = sum(column.size for column, _ in self.sources if isinstance(column, StoredColumn))
         is_uniform = first.encoding != "artifact" and all(has_type_of(each, first) for each in others)
-        return self if is_uniform and size > pieces.BATCH_BYTES else self.whole()
+        return self if is_uniform and size > slices.BATCH_BYTES else self.whole()
 
     def _read(self, batch: slice) -> Column:
         wanted = [(column, rows[batch]) for column, rows in self.sources]
@@ -62,14 +68,44 @@ class Copied:
 
 def _joined(parts: list[Column]) -> Column:
     first = parts[0]
+    if first.encoding != "artifact" and all(has_type_of(part, first) for part in parts):
+        pandas = first.pandas if all(part.pandas == first.pandas for part in parts) else ""
+        return Column(pa.chunked_array([part.flat for part in parts]), first.encoding, pandas)
     folder = first.folder if all(part.folder == first.folder for part in parts) else ""
-    kinds = {(part.array.type, part.encoding) for part in parts}
-    if len(kinds) > 1 or first.encoding == "artifact":
-        elsewhere = {name: each for part in parts for name, each in part.elsewhere.items()}
-        return replace(
-            Column.of([value for part in parts for value in part.values()]),
-            folder=folder,
-            elsewhere=elsewhere,
-        )
-    pandas = first.pandas if all(part.pandas == first.pandas for part in parts) else ""
-    return Column(pa.chunked_array([part.flat for part in parts]), first.encoding, pandas)
+    elsewhere = {name: each for part in parts for name, each in part.elsewhere.items()}
+    values = [value for part in parts for value in part.values()]
+    return replace(Column.of(values), folder=folder, elsewhere=elsewhere)
+
+
+@dataclass(frozen=True)
+class TableUse:
+    columns: list[str]
+    """In the table's order. The key is always among them, since it orders the rows."""
+    takes_all: bool
+    """A column that the table gains would change the result, as with `*`."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    columns: list[str]
+    reads: dict[Table, TableUse]
+    primary_key: list[str] | None
+    """None if it cannot be told, and empty if the query gives at most one row."""
+
+
+@dataclass(frozen=True)
+class QueryResult:
+    columns: Mapping[str, Column | Copied]
+    """Large columns that are only copied are still in their sources."""
+    trace: Trace
+    rows: pa.Table
+    """For each output row, its source rows: a number, a list of numbers, or null for none.
+
+    It has no columns, and so no rows, if nothing is traced by cell.
+    """
+    left_out: dict[str, int]
+    """By table, how many rows have a failed cell that a condition, a join or a grouping read."""
+
+    def source_rows(self, rows: Rows) -> pa.Table:
+        """The source rows of some output rows."""
+        return self.rows.take(rows) if self.rows.num_columns else self.rows

@@ -1,16 +1,23 @@
 """Splits a module into top-level statements, and notes what each one binds, uses and runs."""
 
 import ast
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
-from tablevault.builders.python.analysis.scopes import Function, Place, quoted_type, walk
-from tablevault.builders.python.analysis.syntax import parse
+from tablevault.builders.python.syntax import (
+    PANDAS_VARIABLE,
+    Function,
+    NodePlace,
+    literal_argument,
+    parse,
+    quoted_type,
+    walk,
+)
+from tablevault.errors import BuilderError
 
-Path = tuple[str, ...]
+DottedPath = tuple[str, ...]
 
 _FRAME_ATTRIBUTES = frozenset({"__globals__", "f_globals", "f_locals", "f_back", "f_code", "__builtins__"})
 _MAIN_GUARDS = frozenset({"__name__ == '__main__'", "'__main__' == __name__"})
@@ -21,7 +28,7 @@ _IMMUTABLE = (ast.Constant, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator, ast
 class NameUse:
     """One mention of a module-level name, with the attributes that follow it."""
 
-    path: Path
+    path: DottedPath
     how: Literal["read", "call", "command", "store"] = "read"
     """A command is a call whose result is dropped, so it is made for its effect."""
     eager: bool = False
@@ -37,7 +44,7 @@ class NameUse:
 class Import:
     name: str | None
     """The module-level name bound (`*` for all); None for an import inside a function or class."""
-    path: Path
+    path: DottedPath
     eager: bool
 
 
@@ -115,7 +122,7 @@ def _split(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 def _read(module: str, node: ast.stmt) -> Statement:
     statement = Statement(module, node)
     places = walk(node)
-    local_imports: dict[str, list[Path]] = {}
+    local_imports: dict[str, list[DottedPath]] = {}
     for place in places:
         if place.binds:
             _note_binding(statement, place, local_imports)
@@ -145,7 +152,7 @@ def _read(module: str, node: ast.stmt) -> Statement:
     return statement
 
 
-def _note_binding(statement: Statement, place: Place, local_imports: dict[str, list[Path]]) -> None:
+def _note_binding(statement: Statement, place: NodePlace, local_imports: dict[str, list[DottedPath]]) -> None:
     name, node, eager = place.binds, place.node, not place.scope.deferred
     assert name is not None
     top_level = place.scope.kind == "module"
@@ -154,10 +161,10 @@ def _note_binding(statement: Statement, place: Place, local_imports: dict[str, l
         statement.binds.append(name)
     elif is_global and not top_level:
         statement.uses.append(NameUse((name,), "store", eager))
-    if not (isinstance(node, ast.alias) and place.parent):
+    if not isinstance(node, ast.alias):
         statement.variables.add(name)
         return
-    source = place.parent.node
+    source = place.parent_node
     if isinstance(source, ast.ImportFrom):
         path = (*("." if source.level else source.module or "").split("."), node.name)
     else:
@@ -172,17 +179,16 @@ def _note_binding(statement: Statement, place: Place, local_imports: dict[str, l
             statement.uses.append(NameUse(path, eager=eager, imported=True))
 
 
-def _uses(place: Place, local_imports: Mapping[str, list[Path]]) -> Iterator[NameUse]:
+def _uses(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> Iterator[NameUse]:
     path, whole = place.chain()
-    node, parent = whole.node, whole.parent.node if whole.parent else None
+    node, parent = whole.node, whole.parent_node
     if place.binds and not isinstance(parent, ast.AugAssign):
         return
     how: Literal["read", "call", "command", "store"] = "read"
     argument = None
     if isinstance(parent, ast.Call) and parent.func is node and whole.parent:
-        how = "command" if isinstance(next(whole.parent.ancestors(), None), ast.Expr) else "call"
-        if parent.args and isinstance(first := parent.args[0], ast.Constant):
-            argument = first.value if isinstance(first.value, str) else None
+        how = "command" if isinstance(whole.parent.parent_node, ast.Expr) else "call"
+        argument = literal_argument(parent)
     elif node in getattr(parent, "decorator_list", ()):
         how = "call"
     elif _writes(node) or (isinstance(parent, ast.Subscript) and parent.value is node and _writes(parent)):
@@ -202,7 +208,7 @@ def _uses(place: Place, local_imports: Mapping[str, list[Path]]) -> Iterator[Nam
             yield NameUse(start + path[1:], how, eager, place.in_annotation, True, argument)
 
 
-def _uses_in_text(place: Place, local_imports: Mapping[str, list[Path]]) -> Iterator[NameUse]:
+def _uses_in_text(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> Iterator[NameUse]:
     """Names that libraries look up from text: forward references, and pandas' `@name`."""
     assert isinstance(place.node, ast.Constant)
     if not isinstance(text := place.node.value, str):
@@ -217,7 +223,7 @@ def _uses_in_text(place: Place, local_imports: Mapping[str, list[Path]]) -> Iter
             elif isinstance(inner.node, ast.Constant):
                 inner.in_annotation = True
                 yield from _uses_in_text(inner, local_imports)
-    yield from (NameUse((name,)) for name in re.findall(r"(?<!\w)@([^\W\d]\w*)", text))
+    yield from (NameUse((name,)) for name in PANDAS_VARIABLE.findall(text))
 
 
 def _writes(node: ast.AST) -> bool:
@@ -244,3 +250,14 @@ def _probes(node: ast.AST) -> bool:
 
 def _immutable(node: ast.expr | None) -> bool:
     return node is None or all(isinstance(part, _IMMUTABLE) for part in ast.walk(node))
+
+
+def uses_name(module: str, source: str, name: str) -> bool:
+    """Whether the module uses `name` as a variable, an attribute or an import. False if it does not parse."""
+    try:
+        statements = read_module(module, source).statements
+    except BuilderError:
+        return False
+    paths = [use.path for statement in statements for use in statement.uses]
+    paths += [imported.path for statement in statements for imported in statement.imports]
+    return any(name in path for path in paths)

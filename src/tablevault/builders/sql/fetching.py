@@ -8,23 +8,21 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from tablevault.builders.sql.convert import Arrays, as_column, scannable
-from tablevault.builders.sql.copies import Copied
-from tablevault.builders.sql.records import Result, Table
+from tablevault.builders.sql.query_result import Copied, QueryResult, Table
 from tablevault.builders.sql.relation import (
     ROW_BITS,
-    Cell,
     ColumnUse,
     Context,
+    QueryCell,
     Relation,
     SourceColumn,
     order_by,
+    uses_of,
 )
-from tablevault.builders.sql.sandbox import Sandbox
+from tablevault.builders.sql.sandbox import Arrays, Sandbox, as_column, scannable
 from tablevault.store.traces import Read, Role, Trace
-from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
-from tablevault.values.failure import Failure
-from tablevault.values.text import shorten
+from tablevault.values.column import AnyColumn, Column, Frame, Rows, as_rows, positions
+from tablevault.values.plain import Failure
 
 _ROW_MASK = (1 << ROW_BITS) - 1
 
@@ -46,7 +44,7 @@ def register_scans(box: Sandbox, context: Context) -> str:
 
 
 def _scanned(
-    link: str, cells: Mapping[str, Cell], firsts: Mapping[str, int], rows: Rows, frame: Frame
+    link: str, cells: Mapping[str, QueryCell], firsts: Mapping[str, int], rows: Rows, frame: Frame
 ) -> Arrays:
     """A batch of a source: its row numbers, its cells, and the ids of those that failed."""
     arrays = {link: pa.array(rows)}
@@ -59,10 +57,12 @@ def _scanned(
     return arrays
 
 
-def fetch_result(box: Sandbox, rows: Relation, scans: str) -> Result:
+def fetch_result(box: Sandbox, rows: Relation, scans: str) -> QueryResult:
     context = rows.context
     cells = {each.name: each.cell for each in rows.columns}
-    uses = [*(use for cell in cells.values() for use in cell.uses), *rows.conditions]
+    uses = [*uses_of(cells.values()), *rows.conditions]
+    unread = rows.unread_sources(uses)
+    uses += unread
     read = dict.fromkeys(use.link for use in uses if use.link)
     links = {link: f"rows_{at}" for at, link in enumerate(read)}
     copied = {name for name, cell in cells.items() if _is_copy(context, cell)}
@@ -74,29 +74,29 @@ def fetch_result(box: Sandbox, rows: Relation, scans: str) -> Result:
     kind_of = dict(zip(table.column_names, kinds, strict=True))
     columns: dict[str, Column | Copied] = {}
     for name, cell in cells.items():
-        failures = _numbers(table[cell.failed]) if cell.failed else None
+        failures = as_rows(table[cell.failed]) if cell.failed else None
         array = table[cell.origin if name in copied else cell.value]
         if failures is not None:
             array = array.take(pa.array(positions(len(array)), mask=failures >= 0))
         if name in copied:
-            column = _copy(context, cell, _numbers(array))
+            column = _copy(context, cell, as_rows(array))
         else:
             column = as_column(name, array, kind_of[cell.value])
         columns[name] = column if failures is None else _with_failures(context, column, failures)
     trace = Trace(
-        {name: reads(cell.uses, links) for name, cell in cells.items()},
-        reads(rows.conditions, links),
+        {name: _reads(cell.uses, links) for name, cell in cells.items()},
+        _reads([*rows.conditions, *unread], links),
         None if all(use.link for use in uses) else reason(context.reasons),
     )
     numbers = pa.table({name: table[link] for link, name in links.items()})
-    return Result(columns, trace, numbers, _left_out(box, context, scans))
+    return QueryResult(columns, trace, numbers, _left_out(box, context, scans))
 
 
 def reason(constructs: Iterable[str]) -> str:
     return f"the query uses {' and '.join(dict.fromkeys(constructs))}"
 
 
-def reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
+def _reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
     found: dict[tuple[Table, Role, str | None], list[str]] = {}
     for use in dict.fromkeys(uses):
         columns = found.setdefault((use.table, use.role, use.link and links[use.link]), [])
@@ -107,15 +107,11 @@ def reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
     ]
 
 
-def _numbers(array: pa.ChunkedArray) -> Rows:
-    return np.asarray(array.cast(pa.int64()).fill_null(-1).to_numpy(), np.int64)
-
-
 def _source(context: Context, column: SourceColumn) -> AnyColumn:
     return context.source(column[0]).finished(column[1])
 
 
-def _is_copy(context: Context, cell: Cell) -> bool:
+def _is_copy(context: Context, cell: QueryCell) -> bool:
     """Plain columns of different types take the type that SQL gives their union."""
     columns = [_source(context, each).sliced(0, 0) for each in cell.copies] if cell.origin else []
     return len({each.array.type for each in columns}) == 1 or any(
@@ -123,7 +119,7 @@ def _is_copy(context: Context, cell: Cell) -> bool:
     )
 
 
-def _copy(context: Context, cell: Cell, ids: Rows) -> Column | Copied:
+def _copy(context: Context, cell: QueryCell, ids: Rows) -> Column | Copied:
     """The source cells with these ids."""
     sources = [
         (_source(context, each), np.where(ids >> ROW_BITS == context.used[each], ids & _ROW_MASK, -1))
@@ -138,9 +134,7 @@ def _with_failures(context: Context, column: Column | Copied, ids: Rows) -> Colu
     why: dict[int, Failure] = {}
     for each in np.unique(ids[rows]).tolist():
         (table, name), row = by_number[each >> ROW_BITS], each & _ROW_MASK
-        source = context.source(table)
-        place = f'"{name}" of "{source.name}", row {shorten(source.key(row))}'
-        why[each] = source.finished(name).failed[row].passed_on(place)
+        why[each] = context.source(table).failure_of_reader(name, row)
     failed = {row: why[each] for row, each in zip(rows.tolist(), ids[rows].tolist(), strict=True)}
     return replace(column, failed={**column.failed, **failed})
 

@@ -1,1 +1,0 @@
-"""Work out what a function depends on, without running it."""

@@ -1,0 +1,266 @@
+"""Plan and run a query for the rows of a table. Importing this module loads DuckDB."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from tablevault.builders.references.source import Source
+from tablevault.builders.sql import fetching
+from tablevault.builders.sql.classify import marked_local, refuse_varying
+from tablevault.builders.sql.query_result import Find, Outline, QueryResult, Table, TableUse
+from tablevault.builders.sql.relation import Context, Relation
+from tablevault.builders.sql.rewrite import rewrite_query
+from tablevault.builders.sql.sandbox import (
+    Arrays,
+    Sandbox,
+    as_column,
+    check_text,
+    check_timeout,
+    numbered,
+    planning_sandbox,
+    sandbox,
+    scannable,
+    sql_names,
+    time_limit,
+)
+from tablevault.builders.sql.scope import SelectScope
+from tablevault.builders.sql.syntax import (
+    Printer,
+    Query,
+    UntraceableError,
+    modifier_of,
+    parse_query,
+    split_name,
+)
+from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, suggest
+from tablevault.store.scanning import batches_of
+from tablevault.store.traces import Read, Trace
+from tablevault.values.column import Frame, Rows
+from tablevault.values.text import shorten
+from tablevault.values.wording import counted
+
+
+def tables_named(text: str) -> list[Table]:
+    """Raises `ArgumentError` for bad SQL, a write, a file access, or a result that varies between runs."""
+    with _planning(text) as (_, query):
+        return query.sources
+
+
+def outline(text: str, find: Find) -> Outline:
+    """What `run` would read and give. Errors that depend on types may show only in `run`.
+
+    If the query is traced only by column or selects an `unnest`, this looks up the columns' types, and
+    goes by names alone where a column cannot be opened. It reads no part of a long column.
+    """
+    with _planning(text) as (box, query):
+        return _QueryPlan(box, query, text, find, None).outline
+
+
+def run(
+    text: str,
+    find: Find,
+    key: Sequence[str],
+    *,
+    timeout: float | None,
+    memory_limit: str,
+    spill_folder: str | Path | None,
+) -> QueryResult:
+    """Run the query. Equal sources give equal cells in equal order. `key` is not checked for uniqueness.
+
+    The limits apply to DuckDB's work and reading. The cells that it computes are held in memory besides.
+    """
+    check_timeout(timeout)
+    with _planning(text) as (box, query):
+        plan = _QueryPlan(box, query, text, find, key)
+    for name in key:
+        if name not in plan.outline.columns:
+            known = suggest(name, plan.outline.columns)
+            raise NotFoundError(f'the query gives no column "{name}" for the primary key.{known}')
+    one_thread = plan.rows is None or plan.rows.context.needs_one_thread
+    with (
+        sandbox(memory_limit, spill_folder, one_thread=one_thread) as box,
+        time_limit(box.connection, timeout),
+    ):
+        if plan.rows is None:
+            result = _run_by_column(box, query, plan, key)
+        else:
+            result = fetching.fetch_result(box, plan.rows, fetching.register_scans(box, plan.rows.context))
+    return replace(result, trace=marked_local(result.trace, query))
+
+
+def with_locality(trace: Trace, text: str) -> Trace:
+    """The trace of the query `text`, with `is_local` and `is_local_to_groups` set where it lacks them."""
+    if trace.is_local is not None:
+        return trace
+    with planning_sandbox() as box:
+        return marked_local(trace, parse_query(box.connection, text))
+
+
+@contextmanager
+def _planning(text: str) -> Iterator[tuple[Sandbox, Query]]:
+    check_text(text)
+    with planning_sandbox() as box:
+        query = parse_query(box.connection, text)
+        for name in query.tables:
+            if any(mark in split_name(name)[0] for mark in "./\\:"):
+                raise ArgumentError(
+                    f'a query reads only the vault\'s tables, not "{name}"; ingest a file first'
+                )
+        try:
+            refuse_varying(query.tree, Printer(box.connection))
+            yield box, query
+        except RecursionError:
+            raise ArgumentError("the query is nested too deeply; split it into two tables") from None
+
+
+class _QueryPlan:
+    """A query checked against its sources, and rewritten if it can be. With no `key`, it is not run."""
+
+    def __init__(self, box: Sandbox, query: Query, text: str, find: Find, key: Sequence[str] | None) -> None:
+        self._box, self._query, self._text = box, query, text
+        self.sources = {table: find(*table) for table in query.sources}
+        box.known = {name: source.names for (name, _), source in self.sources.items()}
+        self.rows: Relation | None = None
+        """The rewritten query, or None if it is traced only by column."""
+        self.reason: str | None = None
+        try:
+            self.rows, self.outline = self._rewritten(key)
+        except UntraceableError as error:
+            self.reason = fetching.reason([str(error)])
+            reads = {table: self._named_columns(table) for table in self.sources}
+            written = self._bind(reads, has_types=key is not None or self._can_load(reads))
+            self.outline = Outline(numbered(written.columns), reads, None)
+
+    def _rewritten(self, key: Sequence[str] | None) -> tuple[Relation, Outline]:
+        printer, sources, tree = Printer(self._box.connection), self.sources, self._query.tree
+        context = Context(printer, sources.__getitem__)
+        rows = rewrite_query(tree, SelectScope(context), key or ())
+        reads = {
+            table: TableUse(
+                [name for name in source.names if (table, name) in context.used], self._takes_all(table)
+            )
+            for table, source in sources.items()
+        }
+        if key is not None:
+            written = self._bind(reads)
+            if failing := {each for each in context.used if sources[each[0]].finished(each[1]).failed}:
+                rows = rewrite_query(tree, SelectScope(Context(printer, context.source, failing)), key)
+            self._check_same(rows, written)
+        elif context.needs_types and self._can_load(reads):
+            self._check_same(rows, self._bind(reads))
+        names = [each.name for each in rows.columns]
+        places = rows.keys.key([each.cell.value for each in rows.columns])
+        return rows, Outline(names, reads, None if places is None else [names[at] for at in places])
+
+    def _takes_all(self, table: Table) -> bool:
+        return any(self._query.takes_all(name) for name in self._query.tables if split_name(name) == table)
+
+    def _named_columns(self, table: Table) -> TableUse:
+        """Every column whose name the query mentions, whichever table it meant."""
+        source, everything = self.sources[table], self._takes_all(table)
+        used = [
+            own
+            for name, own in sql_names(source.names).items()
+            if everything or self._query.names(name) or own in source.primary_key
+        ]
+        return TableUse(used, everything)
+
+    def _check_same(self, rows: Relation, written: duckdb.DuckDBPyRelation) -> None:
+        """DuckDB must find the rewritten query valid, and of the same types as the original."""
+        types = list(map(str, written.types))
+        selected = ", ".join(each.cell.value for each in rows.columns)
+        with suppress(duckdb.BinderException, duckdb.ParserException, duckdb.NotImplementedException):
+            scans = fetching.register_scans(self._box, rows.context)
+            rewritten = self._box.connection.sql(f"{scans}SELECT {selected} FROM {rows.sql}")
+            if list(map(str, rewritten.types)) == types:
+                return
+        raise UntraceableError(
+            "a form that row numbers cannot be carried through, such as unnest of a record"
+        )
+
+    def _can_load(self, reads: dict[Table, TableUse]) -> bool:
+        try:
+            for table, use in reads.items():
+                for name in use.columns:
+                    self.sources[table].finished(name).sliced(0, 0)
+        except TableVaultError:
+            return False
+        return True
+
+    def _bind(self, reads: dict[Table, TableUse], has_types: bool = True) -> duckdb.DuckDBPyRelation:
+        """The query as written, over empty tables, so that DuckDB's errors speak of the user's own text."""
+        for name in self._query.tables:
+            source = self.sources[table := split_name(name)]
+            typed = reads[table].columns if has_types else ()
+            arrays = {
+                each: scannable(source.finished(own).sliced(0, 0)) if own in typed else pa.nulls(0)
+                for each, own in sql_names(source.names).items()
+            }
+            self._box.register(name, arrays)
+        return self._box.connection.sql(self._text)
+
+
+def _run_by_column(box: Sandbox, query: Query, plan: _QueryPlan, key: Sequence[str]) -> QueryResult:
+    """Run the query as written, over sources sorted by their keys. On one thread, that is repeatable."""
+    uses = plan.outline.reads
+    for name in query.tables:
+        table = split_name(name)
+        _refuse_failed(plan.sources[table], uses[table].columns, plan.reason)
+        _register_sorted(box, name, plan.sources[table], uses[table].columns)
+    printer = Printer(box.connection)
+    names = numbered(box.connection.sql(printer.statement(query.tree)).columns)
+    places = [*(names.index(name) for name in key), *range(len(names))]
+    ties = printer.modifiers(f"ORDER BY {', '.join(str(at + 1) for at in dict.fromkeys(places))}")[0]
+    modifiers = list(query.tree["modifiers"])
+    if (own := modifier_of(query.tree, "ORDER")) is None:
+        modifiers.insert(1 if modifier_of(query.tree, "DISTINCT") else 0, ties)
+    elif own["orders"][0]["expression"]["class"] != "STAR":
+        modifiers[modifiers.index(own)] = {**own, "orders": own["orders"] + ties["orders"]}
+    result, types = box.fetch(printer.statement({**query.tree, "modifiers": modifiers}))
+    columns = {name: as_column(name, *each) for name, *each in zip(names, result.columns, types, strict=True)}
+    reads = [Read(table, use.columns, selector) for (table, selector), use in uses.items()]
+    return QueryResult(
+        columns, Trace({name: list(reads) for name in names}, [], plan.reason), pa.table({}), {}
+    )
+
+
+def _refuse_failed(source: Source, names: Sequence[str], reason: str | None) -> None:
+    for name in names:
+        if failed := source.finished(name).failed:
+            row = min(failed)
+            raise ExecutionError(
+                f'column "{name}" of "{source.name}" has {counted(len(failed), "failed cell")}, as in row '
+                f"{shorten(source.key(row))}: {failed[row]}. Which results depend on them cannot be told, "
+                f"because {reason}. Mend those cells, or select the other rows into a table first."
+            )
+
+
+def _register_sorted(box: Sandbox, table: str, source: Source, names: Sequence[str]) -> None:
+    in_sql = {own: name for name, own in sql_names(source.names).items()}
+    columns = {in_sql[name]: source.finished(name) for name in names}
+
+    def arrays(rows: Rows, frame: Frame) -> Arrays:
+        return _scannable(frame) or {in_sql[source.names[0]]: pa.nulls(len(rows))}
+
+    if not source.primary_key:
+        box.register_columns(table, columns, source.length, arrays)
+        return
+    keys = {f"key{at}": column for at, column in enumerate(source.key_columns)}
+    box.register_columns(
+        "_keys", keys, source.length, lambda rows, frame: {**_scannable(frame), "position": rows}
+    )
+    order = box.fetch(f"SELECT position FROM _keys ORDER BY {', '.join(keys)}")[0].column(0).to_numpy()
+
+    def at(rows: Rows) -> Arrays:
+        return {name: scannable(column.take(rows)) for name, column in columns.items()}
+
+    wanted = [(column, order) for column in columns.values()]
+    box.register(table, at(order[:0]), lambda: (at(order[batch]) for batch in batches_of(wanted)))
+
+
+def _scannable(frame: Frame) -> Arrays:
+    return {name: scannable(column) for name, column in frame.columns.items()}
