@@ -7,8 +7,7 @@ from typing import Any
 from tablevault.errors import suggest
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
-from tablevault.values.failure import Failure
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import Artifact, Failure, UnstorableError
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 

@@ -29,7 +29,7 @@ from tablevault.store.unfinished import (
 )
 from tablevault.values import tagged
 from tablevault.values.column import Rows
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 
 def builder_facts(run: Run, step: Step) -> dict[str, Any]:

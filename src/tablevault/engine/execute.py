@@ -5,8 +5,8 @@ from dataclasses import replace
 import msgspec
 
 from tablevault.builders.builder import Builder
-from tablevault.builders.copy_type import CopyBuilder
 from tablevault.builders.references import syntax
+from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches
 from tablevault.engine.cascade.running import CascadeRun

@@ -19,8 +19,7 @@ from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Column
-from tablevault.values.failure import Failure, FailureKind
-from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.plain import Artifact, Failure, FailureKind, UnstorableError
 
 NOT_COMPUTED = Failure(
     "its builder has not been asked for it; refresh the table to compute it", FailureKind.NOT_MADE

@@ -222,7 +222,7 @@ def copy_maps(
     options: Mapping[str, Any],
     rows: Rows,
 ) -> list[RowMap]:
-    """For a built-in function that makes each row from one row of `table`. `options` are its other arguments."""
+    """For a built-in function that makes each row from one of `table`. `options` are its other arguments."""
     read, info = table.sources(0)[0], reader.info
     untold = [replace(table, role="key", feeds=builder.columns, is_local=True, is_keyed=True)]
     if not isinstance(table, ReferenceMap) or read.instance is None or read.rows is None:
@@ -298,7 +298,7 @@ def query_edge(info: InstanceInfo, builder: BuilderInfo, read: Read) -> Edge:
 
 
 def in_lineage_order(infos: Iterable[InstanceInfo]) -> list[InstanceInfo]:
-    """Each after those that it was made from. A pull can give a source a later `sequence` than its readers."""
+    """Each after its sources, to which a pull may have given a later `sequence`."""
     unseen = {info.id: info for info in sorted(infos, key=lambda info: info.sequence)}
     ordered, path = [], list[InstanceInfo]()
     for first in list(unseen):

@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tablevault.builders.cascade_options import FEATURES, split_off
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_text, parse_value
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.resolved import Delivery, Resolved
 from tablevault.builders.references.source import Source
+from tablevault.builders.spec import FEATURES, split_off
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
@@ -66,7 +66,7 @@ class StoredBuilder:
         builder: BuilderInfo | None,
         source_of: Callable[[Edge], Instance | None] | None = None,
     ) -> None:
-        """References are resolved against the very instances that were read, unless `source_of` gives others."""
+        """References are resolved against the instances that were read, unless `source_of` gives others."""
         self._cache, self._instance, self._builder = cache, instance, builder
         self._source_of, self._is_exact = source_of or cache.read_by, source_of is None
         name, info = builder.name if builder else None, instance.info
@@ -185,7 +185,7 @@ class StoredBuilder:
 
             trace = with_locality(trace, str(self.fields.get(QUERY_FIELD, "")))
         numbers = self._cache.source(instance).kept("source rows", lambda: instance.source_rows(builder))
-        # Once rows were added or dropped by hand, or kept from earlier, the stored rows may not be the query's.
+        # With rows added or dropped by hand, or kept from earlier, the stored rows may not be the query's.
         if instance.info.by_hand or builder.settings.get("keep_old") or len(numbers) != instance.info.rows:
             numbers = pa.table({})
 

@@ -248,7 +248,7 @@ def judged_cells(
     wanted: dict[tuple[Source, str], set[int]] = defaultdict(set)
     for source, name, row in (cell for listed in cells for cell in listed):
         wanted[source, name].add(row)
-    records = {}
+    records: dict[tuple[Source, str, int], Judged] = {}
     for (source, name), listed in wanted.items():
         ordered = np.array(sorted(listed), np.int64)
         keys, digests = key_texts(source, ordered), cell_digests(source, name, ordered)

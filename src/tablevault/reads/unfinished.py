@@ -22,9 +22,8 @@ from tablevault.store.unfinished import CHECKPOINT_FILE, GROWING_FIELDS, Advance
 from tablevault.store.workspace import Workspace
 from tablevault.values import tagged
 from tablevault.values.column import Column, Frame, Rows, positions
-from tablevault.values.failure import NOT_MADE, Failure
 from tablevault.values.hashing import KEY_BYTES
-from tablevault.values.plain import UnstorableError
+from tablevault.values.plain import NOT_MADE, Failure, UnstorableError
 
 
 def load_checkpoint(workspace: Workspace) -> Checkpoint | None:

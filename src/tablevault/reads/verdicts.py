@@ -21,8 +21,7 @@ from tablevault.store.store import Store
 from tablevault.values import statistics
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell, same_number
-from tablevault.values.failure import Failure
-from tablevault.values.plain import named
+from tablevault.values.plain import Failure, named
 
 _FEWEST_ORDERED = 10_000
 

@@ -16,7 +16,7 @@ from tablevault.store.parts import PartList, Patch, put_part
 from tablevault.store.scanning import batches_of
 from tablevault.values import digests, slices
 from tablevault.values.column import Column, Rows, failures_at, positions
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 
 def patched(

@@ -16,7 +16,7 @@ from tablevault.writes.protocol import Operation
 from tablevault.writes.versions import warn_if_displacing
 
 
-def _unchanged_notes(store: Store, info: InstanceInfo) -> tuple[str, ...]:
+def unchanged_notes(store: Store, info: InstanceInfo) -> tuple[str, ...]:
     """What a write says when it adds no instance. Its version does not become the latest by that."""
     notes = ["nothing changed, so no instance was added"]
     table = store.catalog.table(info.table_id)
@@ -68,7 +68,7 @@ def committing_news(
         with operation.commit() as transaction:
             yield transaction
             operation.update(
-                instance_id=before.info.id, notes=(*operation.info.notes, *_unchanged_notes(store, new))
+                instance_id=before.info.id, notes=(*operation.info.notes, *unchanged_notes(store, new))
             )
     else:
         warn_if_displacing(operation, new)

@@ -22,8 +22,7 @@ from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.values.column import Rows
-from tablevault.values.failure import Failure
-from tablevault.values.plain import UnstorableError
+from tablevault.values.plain import Failure, UnstorableError
 from tablevault.values.wording import counted
 
 _LIKELY_SLIP = 0.5

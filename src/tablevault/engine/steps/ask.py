@@ -25,7 +25,7 @@ from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark
 from tablevault.values.column import CHUNK, Rows, chunks
-from tablevault.values.failure import NOT_MADE
+from tablevault.values.plain import NOT_MADE
 
 
 class Asking:

@@ -15,7 +15,7 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.store.notes import Note, NoteKind
-from tablevault.values.failure import Failure
+from tablevault.values.plain import Failure
 
 _WRITE = "For this row's cell, write"
 _PLACEHOLDER = re.compile(r"\{\{?\s*([^\W\d]\w*)\s*\}\}?")

@@ -87,9 +87,9 @@ def _keep_old(run: Run, step: Step, made: Made, key: list[str]) -> dict[int, int
     assert previous is not None
     count = len(made.origins.segment)
     for name in key if count and previous.info.rows else ():
-        before, after = previous.column_info(name).type, made.columns[name].sliced(0, 0).type_name
-        if before != after and not ("int" in before and "int" in after):
-            message = f'keep_old cannot match the old rows: the key "{name}" was {before}, and is now {after}'
+        then, now = previous.column_info(name).type, made.columns[name].sliced(0, 0).type_name
+        if then != now and not ("int" in then and "int" in now):
+            message = f'keep_old cannot match the old rows: the key "{name}" was {then}, and is now {now}'
             raise step.builder.file.error(message, "keep_old", kind=ExecutionError)
     found = (
         find_rows(previous.key(), [made.columns[name].whole() for name in key])

@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from tablevault.builders.builder import located_query
 from tablevault.builders.expanding import SAMPLE, sampled, unexpanded
-from tablevault.builders.query_type import CheckedQuery
-from tablevault.builders.sql.copies import Copied
-from tablevault.builders.sql.records import Result
+from tablevault.builders.selecting_types import CheckedQuery
+from tablevault.builders.sql.query_result import Copied, QueryResult
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.progress import Bound
 from tablevault.engine.run import Run
@@ -61,7 +60,7 @@ def run_query(run: Run, step: Step, query: CheckedQuery) -> Made:
     )
 
 
-def _without_forgotten(run: Run, step: Step, result: Result) -> Result:
+def _without_forgotten(run: Run, step: Step, result: QueryResult) -> QueryResult:
     """Only for a table that was itself named in a `forget`, whose columns are then held whole."""
     if not forgotten_keys(run.caller.records.store, run.table):
         return result
@@ -74,7 +73,7 @@ def _without_forgotten(run: Run, step: Step, result: Result) -> Result:
     )
 
 
-def _columns(run: Run, step: Step, result: Result) -> dict[str, Column | StoredColumn]:
+def _columns(run: Run, step: Step, result: QueryResult) -> dict[str, Column | StoredColumn]:
     """Large copied columns go from their sources to the store a slice at a time."""
     spec, given = step.builder.spec, {name: result.columns[name] for name in step.builder.columns}
     unread = {
@@ -96,7 +95,7 @@ def _columns(run: Run, step: Step, result: Result) -> dict[str, Column | StoredC
     }
 
 
-def _with_undecided_rows(query: CheckedQuery, result: Result) -> tuple[Result, Bound]:
+def _with_undecided_rows(query: CheckedQuery, result: QueryResult) -> tuple[QueryResult, Bound]:
     """In a plan: a filter on cells that are not made yet may let all of their rows through."""
     source, reads = query.uses[0].source, result.trace.columns
     copied = [name for name in result.columns if name != SAMPLE or reads[name]]

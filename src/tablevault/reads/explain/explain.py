@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.cascade_options import FEATURES_FIELD
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
+from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.errors import ArgumentError
 from tablevault.provenance.computed import prediction_under
 from tablevault.provenance.keys import find_row

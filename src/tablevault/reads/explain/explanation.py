@@ -135,7 +135,7 @@ class Explanation:
     column: str
     value: Any = None
     state: str
-    """`computed`, `ingested`, a state of a marked cell, or for a source `deleted`, `metadata` or `unknown`."""
+    """`computed`, `ingested`, a marked cell's state, or for a source `deleted`, `metadata` or `unknown`."""
     author: str | None = None
     """Of the correction that holds, else of the call or the write."""
     process_id: str | None = None

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tablevault.builders.references.resolved import Delivery
 from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.sources import InstanceCache
 from tablevault.reads.explain.attempts import Origin
 from tablevault.reads.explain.explanation import File
+from tablevault.store.arrivals import Delivery
 from tablevault.store.instances import Instance
 from tablevault.store.locations import url_scheme
 from tablevault.store.marks import Mark

@@ -22,8 +22,7 @@ from tablevault.store.records import SELF, Correction
 from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell
-from tablevault.values.failure import Failure
-from tablevault.values.plain import Artifact
+from tablevault.values.plain import Artifact, Failure
 from tablevault.writes.protocol import Operation
 
 

@@ -11,6 +11,7 @@ from tablevault.store.store import Store
 from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text
 from tablevault.store.watching import Watch, list_files
 from tablevault.values.text import printable
+from tablevault.writes.committing import unchanged_notes
 from tablevault.writes.protocol import operate
 
 
@@ -29,7 +30,7 @@ def log_unchanged(
             table_id=current.table.id,
             version=current.info.version,
             instance_id=current.info.id,
-            notes=(*([left_out_text(count)] if count else []), *_unchanged_notes(store, current.info)),
+            notes=(*([left_out_text(count)] if count else []), *unchanged_notes(store, current.info)),
         ):
             pass
     actor.announce(operation.info)

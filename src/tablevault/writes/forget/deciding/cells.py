@@ -6,7 +6,7 @@ from functools import partial, reduce
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.builders.cascade_options import FEATURES_FIELD
+from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.provenance.row_maps import ReferenceMap, RowMap
 from tablevault.provenance.sources import InstanceCache, instance_of
 from tablevault.provenance.stored_builder import StoredBuilder

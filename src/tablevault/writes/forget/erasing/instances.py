@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 from tablevault.provenance.row_maps import query_edge
 from tablevault.store.attachments import attachments
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.erase import FORGOTTEN
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import all_instances
 from tablevault.store.parquet import put_rows, read_rows_table
@@ -22,7 +21,7 @@ from tablevault.store.workspace import Workspace
 from tablevault.values.column import Rows, positions
 from tablevault.writes.forget.deciding.losses import Losses
 from tablevault.writes.forget.deciding.plan import Plan
-from tablevault.writes.forget.erasing.columns import ColumnScrubber
+from tablevault.writes.forget.erasing.columns import FORGOTTEN, ColumnScrubber
 
 
 def stage_revisions(plan: Plan, workspace: Workspace) -> Iterator[InstanceBuilder]:
@@ -48,8 +47,7 @@ def _without_loss(
     for name in info.columns:
         new.set_cells(name, {}, scrubber.marks_changed(instance.stored(name)))
         if len(erased := loss.failed([name])):
-            column = taken(workspace.objects, new.stored(name), _all_but(erased, info.rows))
-            new.replace_column(column.info.but(name=name))
+            new.replace_column(taken(new.objects, new.stored(name), _all_but(erased, info.rows)).info)
             new.set_cells(name, {}, dict.fromkeys(erased.tolist(), FORGOTTEN))
     for file in attachments(new.info):
         columns = builder.columns if (builder := info.builder(file.owner)) else info.columns
