@@ -152,7 +152,6 @@ class TableVault:
         glob: str | Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         ocr: bool | None = None,
-        reader: int | None = None,
         mode: str = "replace",
         process_id: str | None = None,
         **options: Any,
@@ -169,14 +168,12 @@ class TableVault:
         values is an error; with `"upsert"` those values replace the earlier ones. Either waits for
         another ingest of the table to end.
 
-        `ocr` reads a folder's scans and pictures too. `reader` is the number of the rules for documents
-        and workbooks. By default a table keeps both; a new one has no OCR and the newest reader.
+        `ocr` reads a folder's scans and pictures too. For a folder, `encoding` is that of the plain text
+        and HTML files which are not UTF-8. By default a table keeps both.
         """
         version = versions.version_written(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes)
-        return ingest.ingest(
-            self._actor, self._host, write, glob, options, process_id, ocr=ocr, reader=reader, mode=mode
-        )
+        return ingest.ingest(self._actor, self._host, write, glob, options, process_id, ocr=ocr, mode=mode)
 
     def build(
         self,

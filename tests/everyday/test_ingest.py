@@ -135,7 +135,8 @@ def test_an_unreadable_document_fails_its_own_row_and_is_reported(tv, tmp_path):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_text_files_give_the_same_table(tv, tmp_path, name, content):
-    tv.ingest("people", folder(tmp_path, {name: content}) / name, primary_key="id")
+    options = {"encoding": "cp1252"} if name == "german.CSV" else {}  # one "ë" does not tell its code page
+    tv.ingest("people", folder(tmp_path, {name: content}) / name, primary_key="id", **options)
     assert cells(tv, "people") == PEOPLE
 
 

@@ -129,8 +129,8 @@ def test_what_is_read_in_slices_gives_the_table_that_is_read_whole(tv, tmp_path,
     pq.write_table(tv.get_arrow("t").drop_columns("v"), file := tmp_path / "a.parquet", row_group_size=30)
     tv.ingest("file", file)
     monkeypatch.setattr("tablevault.values.convert.SLICE_BYTES", 100)
-    monkeypatch.setattr("tablevault.formats.parquet.HELD_BYTES", 0)
-    monkeypatch.setattr("tablevault.formats.parquet._MOST_ROWS", 7)
+    monkeypatch.setattr("tablevault.formats.tables.parquet.HELD_BYTES", 0)
+    monkeypatch.setattr("tablevault.formats.tables.parquet._MOST_ROWS", 7)
     assert "nothing changed" in tv.get_process(tv.ingest("t", frame)).summary()
     tv.ingest("sliced", file)
     assert tv.get_arrow("sliced").equals(tv.get_arrow("file")) and frame["v"][8][0] == 8

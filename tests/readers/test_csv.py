@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from tablevault.errors import ArgumentError, TableVaultWarning
 from tablevault.formats import limits
-from tablevault.formats.options import ReadOptions
-from tablevault.formats.tables import read_table
+from tablevault.formats.tables.files import read_table
+from tablevault.formats.tables.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
 
@@ -205,11 +205,7 @@ def test_ragged_rows_stop_the_read_until_an_option_settles_them(read):
         ("a,b\n" + "1,x\n" * 99 + '1,"open\n2,x\n', "line 101: the quote"),
         ("text\nHello, world\nBye, all\n", "line 2: this row has 2 cells"),
         ("price\n1,5\n2,5\n", "line 2: .*delimiter="),
-        ("a,b\n1,Привет мир\n".encode("cp1251"), "line 2: .*encoding="),
-        ("a,b\n1,Zażółć gęślą, była\n".encode("cp1250"), "line 2: .*encoding="),
-        ("a,b\n1,café\n".encode("mac_roman"), "line 2: .*encoding="),
-        ("a,b\n1,é\n".encode() + b"2,\xe9\n", "line 3: a byte is not valid UTF-8"),
-        (b"PK\x03\x04rest", "zip archive"),
+        (b"PK\x03\x04\x14\0\0\0\xff", "binary"),
         (bytes(range(256)), "binary"),
     ],
 )

@@ -21,10 +21,15 @@ def docx(path, body, prolog=""):
     return str(path)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends_give_the_same_text(extract, encoding, line_end):
     assert extract("a.MD", TEXT.replace("\n", line_end).encode(encoding)) == TEXT
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_a_text_too_short_to_tell_its_code_page_is_read_in_the_one_that_is_given(extract, line_end):
+    assert extract("a.MD", TEXT.replace("\n", line_end).encode("cp1252"), encoding="cp1252") == TEXT
 
 
 def test_other_kinds_have_no_text(extract):
@@ -98,7 +103,6 @@ ENCRYPTION = f"/Encrypt<</Filter/Standard/V 1/R 2/P -1/O({'o' * 32})/U({'u' * 32
         ("a.docx", b"PK\x03\x04 cut short", "damaged"),
         ("a.docx", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "encrypted"),
         ("a.txt", bytes(range(256)), "binary"),
-        ("a.txt", "Привет, мир".encode("cp1251"), "Save it as UTF-8"),
         ("a.txt", "text".encode("utf-16")[:-1], "cut short"),
     ],
 )
@@ -119,8 +123,8 @@ def test_a_missing_document_or_a_folder_is_an_error(tmp_path):
 def test_importing_the_readers_loads_no_heavy_package():
     script = (
         "import sys, tablevault; before = set(sys.modules)\n"
-        "import tablevault.formats.tables, tablevault.formats.documents\n"
-        "heavy = {'pyarrow', 'pandas', 'pypdfium2', 'python_calamine', 'charset_normalizer'}\n"
+        "import tablevault.formats.tables.files, tablevault.formats.documents.files\n"
+        "heavy = {'pyarrow', 'pandas', 'pypdfium2', 'python_calamine', 'chardet'}\n"
         "print(sorted(heavy & (set(sys.modules) - before)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

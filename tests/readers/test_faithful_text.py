@@ -1,5 +1,7 @@
 """A document's text says what the document says."""
 
+import hashlib
+
 import pytest
 from readers import cases
 from readers.samples import archive, docx, epub, form, paragraph, pdf, rtf, run
@@ -44,33 +46,43 @@ def test_a_pdf_gives_its_form_values_and_whole_words(extract, name, content, tex
 
 
 @each("name, content, text", cases.KINDS)
-def test_the_kinds_that_the_first_reader_lacks(extract, name, content, text):
+def test_slides_books_mail_and_the_other_kinds(extract, name, content, text):
     assert extract(name, content) == text
-    assert extract(name, content, reader=1) is None
 
 
 @each(
-    "name, content",
+    "name, content, text",
     [
         (
             "a.html",
             "<p>H<sub>2</sub>O on the 1<sup>st</sup><sup>[2]</sup> <s>no</s> Acme<sup>®</sup><ul><li>a</ul>",
+            "H2O on the 1st[2] no Acme®\n\na",
         ),
-        ("a.html", "<table><tr><th colspan=2>Title<tr><td>a<br>b<td><table><tr><td>c<td>d</table></table>"),
+        (
+            "a.html",
+            "<table><tr><th colspan=2>Title<tr><td>a<br>b<td><table><tr><td>c<td>d</table></table>",
+            "Title\na\nb\n\nc\td",
+        ),
         (
             "a.docx",
             docx(
                 cases.item("bullet", 3) + paragraph(run("2") + run("nd", cases.UP)), numbering=cases.NUMBERING
             ),
+            "bullet\n\n2nd",
         ),
-        ("a.pdf", pdf(["2024 10", "20 3rd", "10-", "20"], "(12) Tj /F 8 Tf 0 -14 Td (34) Tj")),
-        ("a.pdf", pdf("0 1 -1 0 300 300 Tm (1234 56) Tj")),
-        ("a.pdf", form("/FT/Tx/T(Name)")),
-        ("a.html", "<nav><ol><li>Home<li>News</ol></nav>"),
+        (
+            "a.pdf",
+            pdf(["2024 10", "20 3rd", "10-", "20"], "(12) Tj /F 8 Tf 0 -14 Td (34) Tj"),
+            "2024 10\n20 3rd\n10-\n20\n\n12\n34",
+        ),
+        ("a.pdf", pdf("0 1 -1 0 300 300 Tm (1234 56) Tj"), "1234 56"),
+        ("a.pdf", form("/FT/Tx/T(Name)"), "Order"),
+        ("a.html", "<nav><ol><li>Home<li>News</ol></nav>", "Home\nNews"),
     ],
 )
-def test_a_document_that_was_right_has_the_very_same_text(extract, name, content):
-    assert extract(name, content) == extract(name, content, reader=1) != ""
+def test_a_document_that_was_right_has_the_very_same_text(extract, name, content, text):
+    """As the first release gave it, so that the calls made with it are reused."""
+    assert extract(name, content) == text
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r", "  \r\n"])
@@ -113,14 +125,24 @@ def test_a_bad_file_of_each_kind_names_its_cause(extract, name, content, cause):
         ("test.epub", "Chapter 1: Test Content\n\nThis is a test paragraph"),
         ("test.pptx", "\t2000\t2001\t2002\t2003"),
         ("test_outlook_msg.msg", "Subject: Test Email Message\n\nThis is the body"),
-        ("test.docx", None),
-        ("test_with_comment.docx", None),
-        ("SPARSE-2024-INV-1234_borderless_table.pdf", None),
     ],
 )
 def test_real_documents(name, passage):
     path = str(SHARED_DATA / "documents" / name)
-    assert passage in extract_text(path) if passage else extract_text(path) == extract_text(path, reader=1)
+    assert passage in extract_text(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"),
+    [
+        ("test.docx", "d600bfa9c24cac3b"),
+        ("test_with_comment.docx", "03bc9ffc90a30465"),
+        ("SPARSE-2024-INV-1234_borderless_table.pdf", "855e24a6eb8df736"),
+    ],
+)
+def test_real_documents_that_were_right_have_the_text_that_the_first_release_gave(name, digest):
+    text = extract_text(str(SHARED_DATA / "documents" / name))
+    assert hashlib.sha256(text.encode()).hexdigest().startswith(digest)
 
 
 @pytest.mark.parametrize(

@@ -16,11 +16,11 @@ from readers import cases
 from readers.samples import archive, xlsx
 
 from tablevault.errors import ArgumentError
-from tablevault.formats.documents import parse
-from tablevault.formats.options import ReadOptions
-from tablevault.formats.sheets import parse_sheet
-from tablevault.formats.tables import read_table
-from tablevault.formats.workbooks import sheet_columns
+from tablevault.formats.documents.files import parse
+from tablevault.formats.tables.files import read_table
+from tablevault.formats.tables.options import ReadOptions
+from tablevault.formats.tables.sheets import parse_sheet
+from tablevault.formats.tables.workbooks import sheet_columns
 
 pytestmark = pytest.mark.filterwarnings("ignore::tablevault.errors.TableVaultWarning")
 
@@ -67,11 +67,9 @@ def test_documents(kind):
     read = 0
     for seed, (name, content) in enumerate(cases.ALL):
         for data in damaged(content, seed) if name == kind else ():
-            for reader in (1, 2) if name in ("a.html", "a.docx", "a.pdf") else (2,):
-                with suppress(ArgumentError):
-                    pages = parse(data, name, name, reader)
-                    assert not re.search("[\ufdd0-\ufdd5]", "".join(pages))
-                    read += 1
+            with suppress(ArgumentError):
+                assert not re.search("[\ufdd0-\ufdd5]", "".join(parse(data, name, name)))
+                read += 1
     assert read
 
 
@@ -97,8 +95,6 @@ def test_sheets_with_any_merges():
         options = ReadOptions(header_row=chance.choice([None, None, 0, 1, 2, 9]))
         with suppress(ArgumentError):
             sheet = parse_sheet(xlsx(rows, merges), "a.xlsx", None)
-            assert (
-                len(set(map(len, sheet_columns(sheet, "a.xlsx", options, 2, {"a": "float"}).values()))) <= 1
-            )
+            assert len(set(map(len, sheet_columns(sheet, "a.xlsx", options, {"a": "float"}).values()))) <= 1
             read += 1
     assert read

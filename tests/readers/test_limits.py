@@ -19,10 +19,10 @@ from support import cells, wait_until
 
 from tablevault import ArgumentError, TableVaultError, TableVaultWarning
 from tablevault.formats import limits
-from tablevault.formats.documents import parse
+from tablevault.formats.documents.files import parse
 from tablevault.formats.isolation import run_isolated
-from tablevault.formats.options import ReadOptions
-from tablevault.formats.tables import read_table
+from tablevault.formats.tables.files import read_table
+from tablevault.formats.tables.options import ReadOptions
 
 ALLOWANCE = limits.for_parsing(0)
 _GAP = '<table:table-row table:number-rows-repeated="1048573"><table:table-cell/></table:table-row>'
@@ -107,18 +107,19 @@ def test_files_are_read_side_by_side_in_processes_that_then_end(tmp_path):
 def test_a_folder_is_read_by_a_thread_for_each_core(tv, saved, tmp_path, monkeypatch):
     together = threading.Barrier(3, timeout=60)
     monkeypatch.setattr("tablevault.builders.function_types.usable_cores", lambda: 3)
-    monkeypatch.setattr("tablevault.formats.documents.run_isolated", lambda *_: [str(together.wait())])
+    monkeypatch.setattr(
+        "tablevault.formats.documents.files.run_isolated", lambda *_: ([str(together.wait())], set())
+    )
     for name in "abc":
         saved(f"{name}.pdf", name)
     tv.ingest("docs", tmp_path / "in")
     assert sorted(cells(tv, "docs")["text"]) == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("reader", [1, 2])
-def test_deeply_nested_word_paragraphs_are_read(extract, reader):
+def test_deeply_nested_word_paragraphs_are_read(extract):
     depth = 30_000  # copying the text at each level would move 45 GB, and pass the time limit
     body = f"<w:p><w:t>{'x' * 100}</w:t>" * depth + "</w:p>" * depth
-    assert extract("a.docx", docx(body), reader=reader).split() == ["x" * 100] * depth
+    assert extract("a.docx", docx(body)).split() == ["x" * 100] * depth
 
 
 @pytest.mark.parametrize(
@@ -130,7 +131,7 @@ def test_deeply_nested_word_paragraphs_are_read(extract, reader):
     ],
 )
 def test_other_deep_nesting_needs_no_deep_stack(name, make, opening, closing):
-    assert parse(make(opening * 5000 + "x" + closing * 5000), name, name, 2) == ["x"]
+    assert parse(make(opening * 5000 + "x" + closing * 5000), name, name) == ["x"]
 
 
 def test_sparse_json_keys_take_memory_for_their_values_alone(tmp_path):

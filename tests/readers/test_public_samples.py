@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tablevault.formats.options import ReadOptions
-from tablevault.formats.tables import read_table
+from tablevault.formats.tables.files import read_table
+from tablevault.formats.tables.options import ReadOptions
 
 FORMATS = Path(__file__).resolve().parents[3] / "shared" / "data" / "formats"
 pytestmark = pytest.mark.skipif(not FORMATS.is_dir(), reason="../shared/data/formats is absent")

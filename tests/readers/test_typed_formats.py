@@ -10,8 +10,8 @@ import pytest
 
 from tablevault.errors import ArgumentError, TableVaultWarning
 from tablevault.formats import limits
-from tablevault.formats.options import ReadOptions
-from tablevault.formats.tables import read_table
+from tablevault.formats.tables.files import read_table
+from tablevault.formats.tables.options import ReadOptions
 
 pytestmark = pytest.mark.filterwarnings("error::tablevault.errors.TableVaultWarning")
 

@@ -27,7 +27,6 @@ def test_a_merged_value_is_in_each_cell_that_it_covers(ingest):
     rows = [["Report"], [], ["region", "a", "b"], ["North", 1, 2], [None, 3], ["South", 4, 5]]
     book = xlsx(rows, ["A1:C1", "A4:A5", "B5:C5", "A6:A7"])
     assert ingest(book) == {"region": ["North", "North", "South"], "a": [1, 3, 4], "b": [2, 3, 5]}
-    assert ingest(book, reader=1)["region"] == ["North", None, "South"]
 
 
 def test_an_opendocument_sheet_with_no_merges_is_read(ingest):
@@ -150,7 +149,7 @@ def test_an_ambiguous_date_is_not_guessed(ingest):
         ingest(xlsx([["v"], ["01/02/2024"]]), dtypes={"v": "date"})
 
 
-@pytest.mark.parametrize("options", [{"reader": 3}, {"reader": "2"}, {"ocr": True}])
+@pytest.mark.parametrize("options", [{"reader": 2}, {"ocr": True}])
 def test_a_bad_option_is_refused(ingest, options):
-    with pytest.raises(ArgumentError, match=f"^{next(iter(options))} "):
+    with pytest.raises(ArgumentError, match=f'^"?{next(iter(options))}"? '):
         ingest(xlsx([["v"], [1]]), **options)

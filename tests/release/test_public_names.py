@@ -16,7 +16,7 @@ from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.builders.registry import builder_type
 from tablevault.cli.main import COMMANDS, parser_of, root_parser
 from tablevault.engine.plan import BuilderPlan
-from tablevault.formats.options import ReadOptions
+from tablevault.formats.tables.options import ReadOptions
 from tablevault.mcp.reading import Reading
 from tablevault.mcp.writing import Writing
 from tablevault.reads.explain.explanation import Audit, Prediction, TrainingCalls

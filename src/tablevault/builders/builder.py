@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tablevault.builders import earlier_releases
 from tablevault.builders.cascade_options import FEATURES, split_off
 from tablevault.builders.cascading import Cascade, load_cascade
 from tablevault.builders.expanding import Earlier
@@ -197,6 +198,7 @@ def load_builder(
         raise _field_error(file, error) from None
     except TypeError as error:  # a plug-in that leaves out make_call
         raise file.error(str(error), "builder_type") from None
+    spec = earlier_releases.without_reader(spec, modules)
     inputs = []
     for place, value in spec.inputs().items():
         with located(file, *place):

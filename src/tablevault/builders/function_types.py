@@ -21,7 +21,7 @@ _BUILT_IN_BATCH = 4096
 """Enough rows that preparing the other arguments once for each batch is a small part of the work."""
 
 
-def _built_in(
+def find_built_in(
     modules: Mapping[str, str], module: str, function: str, is_custom: bool | None
 ) -> BuiltIn | None:
     return BUILT_INS.get(module, {}).get(function) if is_custom is False or module not in modules else None
@@ -29,7 +29,7 @@ def _built_in(
 
 def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> BuilderCode:
     """Locate and fingerprint a function, without running anything."""
-    if found := _built_in(modules, module, function, is_custom):
+    if found := find_built_in(modules, module, function, is_custom):
         digest = f"{module}.{function}@{found.revision}"
         info = CodeInfo(
             module=module, function=function, built_in=True, is_custom=is_custom, fingerprint=digest
@@ -107,7 +107,7 @@ class ColumnBuilder(BuilderSpec):
 
     def with_built_in_defaults(self, modules: Mapping[str, str]) -> Self:
         """This builder with batch calls, if its function is a built-in that asks for them."""
-        found = _built_in(modules, self.code_module, self.python_function, self.is_custom)
+        found = find_built_in(modules, self.code_module, self.python_function, self.is_custom)
         if found is None or found.batched is None or self.return_type not in (None, "batch"):
             return self
         varying = [name for name, value in self.arguments.items() if syntax.varies(parse_value(value))]
@@ -123,7 +123,7 @@ class ColumnBuilder(BuilderSpec):
         return self.batch_size
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        if found := _built_in(setup.modules, self.code_module, self.python_function, self.is_custom):
+        if found := find_built_in(setup.modules, self.code_module, self.python_function, self.is_custom):
             function = found.load(setup.working_directory)
         else:
             function = setup.loader.function(self.code_module, self.python_function)

@@ -86,9 +86,6 @@ def ingest(
         bool | None,
         Option("--ocr/--no-ocr", help="Read a folder's scans and pictures too. The table keeps this."),
     ] = None,
-    reader: Annotated[
-        int | None, Option(metavar="N", help="Read documents and workbooks by the rules with this number.")
-    ] = None,
     version: WrittenVersion = None,
     description: Description = "",
     process_id: ProcessId = None,
@@ -107,7 +104,6 @@ def ingest(
         glob=glob or None,
         dtypes=parse_dtypes(dtypes),
         ocr=ocr,
-        reader=reader,
         version=or_unnamed(version),
         description=description,
         process_id=process_id,

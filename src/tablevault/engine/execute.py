@@ -13,6 +13,7 @@ from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import copy_cells
 from tablevault.engine.steps.index import run_index
+from tablevault.engine.steps.ingesting import note_encodings_read
 from tablevault.engine.steps.rowwise import run_rowwise
 from tablevault.engine.steps.sequential import run_sequential
 from tablevault.engine.steps.whole import fail_cells, run_whole
@@ -90,6 +91,7 @@ def _make(run: Run, step: Step, applied: AppliedCorrections) -> Made:
         made = run_whole(run, step, run.resolver(step, run.instance.source()))
     else:
         made = (run_sequential if step.reads_own_rows else run_rowwise)(run, step, applied)
+    note_encodings_read(run, step.builder, made.origins)
     applied.apply(made, run.workspace.objects)
     fail_cells(run, step, made, run.instance.source().key)
     return made

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, cast, get_args
 
 from tablevault.errors import ArgumentError, suggest
-from tablevault.formats.options import ReadOptions
+from tablevault.formats.tables.options import ReadOptions
 from tablevault.store.records import Watched
 from tablevault.store.watching import Watch, survey
 from tablevault.values.text import printable
@@ -55,13 +55,13 @@ def check_mode(mode: object) -> IngestMode:
 
 
 def from_table_files(
-    watch: Watch, mode: IngestMode, options: ReadOptions, reader: int, dtypes: Mapping[str, str] | None
+    watch: Watch, mode: IngestMode, options: ReadOptions, dtypes: Mapping[str, str] | None
 ) -> Incoming:
-    from tablevault.formats.tables import read_table
+    from tablevault.formats.tables.files import read_table
 
     watched, files = survey(watch)
     batches = [
-        Batch(partial(read_table, Path(path), options, reader, dtypes, in_slices=True), printable(path), sum_)
+        Batch(partial(read_table, Path(path), options, dtypes, in_slices=True), printable(path), sum_)
         for path, sum_ in files.values()
     ]
     return Incoming(batches, mode, watched, only_new_files=mode != "replace" and watch.has_pattern)

@@ -1,8 +1,6 @@
 """Size limits, checked before the work that they bound."""
 
-import io
 import stat
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,35 +53,16 @@ class Allowance:
 
 
 def for_parsing(size: int) -> Allowance:
-    return Allowance("parsing", _grown(PARSER_MEMORY, size), _grown(PARSER_SECONDS, size), 200_000_000)
+    return Allowance("parsing", grown(PARSER_MEMORY, size), grown(PARSER_SECONDS, size), 200_000_000)
 
 
 def for_ocr(size: int) -> Allowance:
     """For one page."""
-    return Allowance("ocr", _grown(OCR_MEMORY, size), OCR_SECONDS, 1_500_000_000)
+    return Allowance("ocr", grown(OCR_MEMORY, size), OCR_SECONDS, 1_500_000_000)
 
 
-def most_characters(size: int) -> int:
-    return _grown(TEXT_CHARACTERS, size)
-
-
-def most_expanded_bytes(*, is_held: bool) -> int:
-    return MAX_PARQUET_EXPANDED_BYTES if is_held else MAX_PARQUET_STREAMED_BYTES
-
-
-def most_decoded_bytes(size: int, *, is_held: bool = True) -> int:
-    return min(_grown(PARQUET_DECODED_BYTES, size), most_expanded_bytes(is_held=is_held))
-
-
-def most_unpacked_bytes(size: int) -> int:
-    return min(_grown(UNPACKED_BYTES, size), MAX_TABLE_BYTES)
-
-
-def most_json_cells(values: int) -> int:
-    return _grown(JSON_CELLS, values)
-
-
-def _grown(limit: tuple[N, N], size: int) -> N:
+def grown(limit: tuple[N, N], size: int) -> N:
+    """One of the limits that grow, for a file of this size."""
     base, per_byte = limit
     return base + per_byte * size
 
@@ -125,11 +104,3 @@ def check_size(name: str, size: int, limit: int, unit: str) -> None:
 def check_shape(name: str, rows: int, columns: int) -> None:
     check_size(name, columns, MAX_COLUMNS, "columns")
     check_size(name, rows * columns, MAX_CELLS, "cells")
-
-
-def open_archive(name: str, data: bytes) -> zipfile.ZipFile:
-    """A zip archive of bounded size: `zipfile` reads no more of a member than the size it declares."""
-    archive = zipfile.ZipFile(io.BytesIO(data))
-    expanded = sum(member.file_size for member in archive.infolist())
-    check_size(name, expanded, MAX_EXPANDED_BYTES, "bytes when unzipped")
-    return archive

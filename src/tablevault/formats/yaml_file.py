@@ -11,6 +11,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.scalarstring import LiteralScalarString
 
 from tablevault.errors import BuilderError, TableVaultError
 from tablevault.values.tagged import is_utf8
@@ -81,6 +82,12 @@ def parse(name: str, label: str, text: str) -> BuilderFile:
             f"{label}, line 1: {found}; a builder needs builder_type and changed_columns at least"
         )
     return BuilderFile(name, label, fields, reader.lines)
+
+
+def stored_arguments(text: str) -> dict[str, Any]:
+    """The `arguments` of a builder that an instance stores, as they are written."""
+    arguments = parse("", "", text).fields.get("arguments")
+    return arguments if isinstance(arguments, dict) else {}
 
 
 def _explain(label: str, text: str, error: YAMLError) -> str:
@@ -223,9 +230,6 @@ class _Reader:
 
 def builder_text(fields: Mapping[str, Any]) -> str:
     """A builder file, as a person would write it."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.scalarstring import LiteralScalarString
-
     first = (
         "builder_type",
         "changed_columns",

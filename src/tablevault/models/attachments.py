@@ -12,13 +12,14 @@ from typing import Any
 from tablevault.builders.context import CURRENT, CallError
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import decode
-from tablevault.formats.documents import read_text
+from tablevault.formats.documents.files import joined, read_pages
 from tablevault.models.spec import likely_tokens, sendable
 from tablevault.values.text import shorten
 
 PDF = "application/pdf"
 TEXT = "text/plain"
 
+_SENDABLE = "Only PDF, PNG, JPEG, GIF, WebP and text can be sent."
 _SIGNATURES = {
     PDF: re.compile(rb"\s*%PDF-"),
     "image/png": re.compile(rb"\x89PNG"),
@@ -106,9 +107,11 @@ def _read(path: Path, most_bytes: int) -> Attachment:
         for media_type, signature in _SIGNATURES.items():
             if signature.match(data):
                 return Attachment(name, media_type, data)
-        text = read_text(path)
+        text = joined(read_pages(path, path.name))
         if text is None:
-            text = decode(data, name, remedy="Only PDF, PNG, JPEG, GIF, WebP and text can be sent.")
+            text = decode(data, name, remedy=_SENDABLE)
+            if "\0" in text:  # binary data may happen to be valid UTF-8
+                raise ArgumentError(f"{name} holds binary data. {_SENDABLE}")
     except OSError as error:
         raise CallError(f"files: {name} cannot be read: {error.strerror}", "fail_row") from None
     except ArgumentError as error:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pandas as pd
 
+from tablevault.builders.earlier_releases import find_misreading, had_readers
 from tablevault.builders.function_types import find_code
 from tablevault.builders.python.own_packages import find_own_packages
 from tablevault.builders.spec import FieldError
 from tablevault.errors import ArgumentError, FormatError, NotFoundError
-from tablevault.provenance.readers import newer_reader_notes
 from tablevault.store import tables
 from tablevault.store.corrections import open_conflicts
 from tablevault.store.first_seen import first_seen
@@ -134,6 +134,10 @@ class Inspector:
             now = find_code(self.modules, code.module, code.function, code.is_custom)
         except FieldError:
             now = None
+        if now and now.info.built_in and had_readers(code):
+            if found := find_misreading(self._store, instance, builder):
+                (staleness.reasons if found.refresh_mends else staleness.doubts).append(found.reason)
+            return
         if now is None or now.info.fingerprint != code.fingerprint:
             staleness.reasons.append(f"the code of {name} has changed")
             return
@@ -207,12 +211,11 @@ def status(store: Store) -> pd.DataFrame:
         conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
         cells = len(open_conflicts(store.layout, table))
         lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
-        readers = newer_reader_notes(instance) if instance else []
         rows.append(
             {
                 "table": table.name,
                 "stale": bool(found.reasons),
-                "reason": "; ".join([*found.reasons, *found.doubts, *lapses, *readers]),
+                "reason": "; ".join([*found.reasons, *found.doubts, *lapses]),
                 "stale_upstream": inspector.stale_above(instance) if instance else [],
                 "version": instance and instance.info.version,
                 "instance_id": instance and instance.info.id,

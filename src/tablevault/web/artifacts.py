@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from charset_normalizer import from_bytes
 from starlette.responses import FileResponse, Response
 
 from tablevault.errors import ArtifactError, NotFoundError
+from tablevault.formats.decoding import encoding_of
 from tablevault.web.instances import InstanceView
 from tablevault.web.pages import PageRequest
 from tablevault.web.pdf_page import pdf_page
@@ -70,13 +70,8 @@ def preview(path: Path, page: int) -> Preview:
 
 
 def _decode(data: bytes, *, is_cut: bool) -> str | None:
-    try:
-        text: str | None = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        if is_cut and error.start >= len(data) - 6:  # the cut fell inside a character
-            text = data.decode("utf-8-sig", "ignore")
-        else:
-            text = None if (guess := from_bytes(data).best()) is None else str(guess)
+    encoding = encoding_of(data)
+    text = encoding and data.decode(encoding, "ignore" if is_cut else "replace").removeprefix("\ufeff")
     return None if text is None or "\0" in text else text
 
 

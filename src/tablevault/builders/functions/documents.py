@@ -6,10 +6,10 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from tablevault.builders.context import CURRENT, wait
+from tablevault.builders.context import CURRENT, record_detail, wait
 from tablevault.errors import ArgumentError
-from tablevault.formats.documents import joined, read_pages
-from tablevault.formats.versions import FIRST_READER, check_reader
+from tablevault.formats.decoding import check_encoding, encodings_used
+from tablevault.formats.documents.files import joined, read_pages
 
 _Span = tuple[int, int]
 
@@ -24,34 +24,41 @@ _WORD_START = re.compile(r"(?<=\s)\S")
 _RANKED_CHARACTERS = 32
 
 
-def extract_text(document: str | None, ocr: bool = False, reader: int | None = None) -> str | None:
+def extract_text(document: str | None, ocr: bool = False, *, encoding: str | None = None) -> str | None:
     """A document's text; None for a kind of file that has none, or for None.
 
-    With `ocr`, pictures and a PDF's scanned pages are read too. `reader` is the number of the rules
-    to read by. Raises `ArgumentError` when the document is unreadable, encrypted or damaged.
+    With `ocr`, pictures and a PDF's scanned pages are read too. `encoding` is for plain text and HTML
+    that are not UTF-8. Raises `ArgumentError` when the document is unreadable, encrypted or damaged.
     """
-    return joined(extract_pages(document, ocr, reader))
+    return joined(extract_pages(document, ocr, encoding=encoding))
 
 
-def extract_pages(document: str | None, ocr: bool = False, reader: int | None = None) -> list[str] | None:
+def extract_pages(
+    document: str | None, ocr: bool = False, *, encoding: str | None = None
+) -> list[str] | None:
     """As `extract_text`, for each page, slide, sheet or chapter. Any other kind of document is one page."""
     if type(ocr) is not bool:
         raise ArgumentError(f"ocr must be true or false, not {ocr!r}.")
-    reader = check_reader(reader)
+    if encoding is not None:
+        check_encoding(encoding)
     if document is None:
         return None
     path = Path(document)
     is_call = CURRENT.get() is not None
     # One call may stand for several files with the same content, and each one's row names it.
     name = "the file" if is_call else path.name
-    if reader > FIRST_READER and not os.path.exists(document):
+    if not os.path.exists(document):
         raise ArgumentError(
             f"{name} cannot be read: No such file. document must be a path, such as a cell of "
             "artifact_name, and not a file_name or a text."
         )
     if not is_call:
-        return read_pages(path, name, reader, ocr=ocr)
-    return read_pages(path, name, reader, ocr=ocr, before_scan=lambda: wait(0))
+        return read_pages(path, name, encoding=encoding, ocr=ocr)
+    with encodings_used() as used:
+        pages = read_pages(path, name, encoding=encoding, ocr=ocr, before_scan=lambda: wait(0))
+    if used:
+        record_detail(encodings=sorted(used))
+    return pages
 
 
 def split_pages(pages: list[str] | None, size: int = 1000, overlap: int = 0) -> list[dict[str, Any]]:

@@ -8,7 +8,6 @@ from typing import Any
 
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.formats.incoming import Incoming, check_mode, from_folder, from_table_files
-from tablevault.formats.versions import check_reader
 from tablevault.store.watching import Watch, folder_patterns
 
 
@@ -17,14 +16,11 @@ def table_files(
     files: Sequence[str],
     mode: str = "replace",
     options: dict[str, Any] | None = None,
-    reader: int | None = None,
     dtypes: dict[str, str] | None = None,
 ) -> Incoming:
     """The rows of several table files. `files` are paths from the folder, or patterns such as `*.csv`."""
     watch = Watch(os.path.abspath(folder_dir), True, files=folder_patterns(None, files))
-    return from_table_files(
-        watch, check_mode(mode), read_options(options or {}), check_reader(reader), dtypes
-    )
+    return from_table_files(watch, check_mode(mode), read_options(options or {}), dtypes)
 
 
 def folder(folder_dir: str, glob: str | Sequence[str] | None = None, mode: str = "replace") -> Incoming:

@@ -26,8 +26,6 @@ class BuiltIn:
     """What it reads outside the vault, given that path and all of its arguments."""
     batched: str | None = None
     """If this argument alone depends on the row, calls are batches. That counts in call keys."""
-    first_reader: int | None = None
-    """The `reader` of a builder that names none: the newest when the function was first released."""
     reads_documents: bool = False
     """Each call keeps a core busy in a process of its own, and a bad file fails only its row."""
 
@@ -35,8 +33,8 @@ class BuiltIn:
         function: Callable[..., Any] = getattr(
             importlib.import_module(f"{__package__}.{self.module}"), self.name
         )
-        if self.first_reader is not None:
-            function = self._with_reader(function)
+        if self.reads_documents:
+            return _failing_its_row(function)
         if self.watch is None or self.path_argument is None:
             return function
         watch, argument = self.watch, self.path_argument
@@ -53,18 +51,17 @@ class BuiltIn:
         watched.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
         return watched
 
-    def _with_reader(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def reading(reader: int | None = None, **arguments: Any) -> Any:
-            try:
-                return function(**arguments, reader=self.first_reader if reader is None else reader)
-            except ArgumentError as error:
-                if self.reads_documents:
-                    raise CallError(str(error), "fail_row") from error
-                raise
 
-        reading.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        return reading
+def _failing_its_row(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def reading(**arguments: Any) -> Any:
+        try:
+            return function(**arguments)
+        except ArgumentError as error:
+            raise CallError(str(error), "fail_row") from error
+
+    reading.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+    return reading
 
 
 def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
@@ -82,17 +79,21 @@ def _file(path: str, arguments: Mapping[str, Any]) -> Watch:
 
 _ALL = [
     BuiltIn("table_generation", "create_paper_table_from_folder", path_argument="folder_dir", watch=_folder),
-    BuiltIn("table_generation", "create_data_table_from_csv", path_argument="csv_file_path", watch=_file),
     BuiltIn(
-        "table_generation", "create_data_table_from_file", path_argument="path", watch=_file, first_reader=1
+        "table_generation",
+        "create_data_table_from_csv",
+        path_argument="csv_file_path",
+        watch=_file,
+        revision=2,
     ),
+    BuiltIn("table_generation", "create_data_table_from_file", path_argument="path", watch=_file, revision=2),
     BuiltIn("table_generation", "create_data_table_from_table"),
     BuiltIn("table_generation", "create_data_table_from_list"),
     BuiltIn("table_generation", "explode"),
-    BuiltIn("ingesting", "table_files", path_argument="folder_dir", watch=_table_files, first_reader=2),
+    BuiltIn("ingesting", "table_files", path_argument="folder_dir", watch=_table_files, revision=2),
     BuiltIn("ingesting", "folder", path_argument="folder_dir", watch=_folder),
-    BuiltIn("documents", "extract_text", ignores_names=True, first_reader=1, reads_documents=True),
-    BuiltIn("documents", "extract_pages", ignores_names=True, first_reader=2, reads_documents=True),
+    BuiltIn("documents", "extract_text", ignores_names=True, revision=2, reads_documents=True),
+    BuiltIn("documents", "extract_pages", ignores_names=True, revision=2, reads_documents=True),
     BuiltIn("documents", "split_pages"),
     BuiltIn("documents", "split_text"),
     BuiltIn("vectors", "nearest"),

@@ -13,8 +13,7 @@ import pandas as pd
 
 from tablevault.builders.expanding import items_of
 from tablevault.errors import ArgumentError, suggest
-from tablevault.formats.options import ReadOptions
-from tablevault.formats.versions import check_reader
+from tablevault.formats.tables.options import ReadOptions
 from tablevault.store.watching import Watch, folder_patterns, list_files
 from tablevault.values.failure import Failure
 from tablevault.values.text import printable, shorten
@@ -91,13 +90,12 @@ def create_data_table_from_list(vals: Any) -> list[Any]:
 def create_data_table_from_file(
     path: str,
     options: dict[str, Any] | None = None,
-    reader: int | None = None,
     dtypes: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     """The table in a CSV, TSV, Excel, JSON, JSONL or Parquet file. The rest is as for `ingest`."""
-    from tablevault.formats.tables import read_table
+    from tablevault.formats.tables.files import read_table
 
-    return read_table(Path(path), read_options(options or {}), check_reader(reader), dtypes)
+    return read_table(Path(path), read_options(options or {}), dtypes)
 
 
 def create_data_table_from_csv(csv_file_path: str) -> dict[str, Any]:

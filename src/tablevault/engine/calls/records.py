@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from tablevault.builders.builder import Builder
+from tablevault.builders.earlier_releases import earlier_code
 from tablevault.engine.calls.written import may_share_calls, written_of
 from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import ReusableCalls, Segment, unsuperseded
@@ -75,6 +76,13 @@ class CallRecords:
             else ()
         )
         return [own, *(pool for pool in others if pool not in taken)]
+
+    def earlier_pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
+        """The pools in which earlier releases recorded a builder's calls to read documents."""
+        if (code := earlier_code(step.builder.code)) is None:
+            return []
+        pools = self.pools(replace(step, builder=replace(step.builder, code=code)), steps)
+        return list(filter(self.pool_size, pools))
 
     def reusable(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
         """The recorded calls that `builder` may reuse."""

@@ -18,6 +18,7 @@ from tablevault.engine.ingest.lining_up import common_blank, lined_up, respelled
 from tablevault.engine.ingest.merging import Merge, as_ingested, in_type, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, warn
+from tablevault.formats.decoding import encoding_note, encodings_used
 from tablevault.formats.incoming import Batch, Incoming
 from tablevault.provenance.rows import moved_from
 from tablevault.store.arrivals import Delivery, as_cells, lend_arrivals, put_deliveries
@@ -69,16 +70,19 @@ class Intake:
         if incoming.mode != "replace" and incoming.batches:
             is_folder = incoming.batches[0].documents is not None
             check_can_join(previous, self.key, incoming.mode, is_folder=is_folder)
-        batches = [
-            admit(each, self.key, self.dtypes, self.left_out, keeps_failed=incoming.keeps_failed)
-            for each in self._not_taken_before(incoming)
-        ]
+        batches, encodings = [], list[str]()
+        for batch in self._not_taken_before(incoming):
+            with encodings_used() as used:
+                batches.append(
+                    admit(batch, self.key, self.dtypes, self.left_out, keeps_failed=incoming.keeps_failed)
+                )
+            encodings += [encoding_note(batch.name, encoding) for encoding in used]
         batches = [with_documents(each, self.objects, self.previous) for each in batches]
         last_wins = incoming.mode == "upsert"
         taken = self._join(previous, batches, last_wins) if previous else self._replace(batches, last_wins)
         if count := sum(each.left_out for each in batches):
             taken = replace(taken, notes=(*taken.notes, left_out_text(count)))
-        return taken
+        return replace(taken, notes=(*taken.notes, *encodings))
 
     def left_out(self, columns: Mapping[str, Column | Unread]) -> Rows:
         """The incoming rows that were forgotten. Every row passes here before it is stored."""

@@ -1,7 +1,7 @@
 """A builder's inputs, resolved for some rows: the arguments and the key of each call."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -11,7 +11,7 @@ from tablevault.builders.builder import located
 from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Joined
 from tablevault.builders.references.resolve import Resolver, Use
-from tablevault.builders.references.resolved import Cells, Delivery, Resolved
+from tablevault.builders.references.resolved import Cells, Delivery, Fixed, Resolved
 from tablevault.engine.prepare import Step
 from tablevault.engine.steps.reuse import Keys
 from tablevault.values import hashing
@@ -55,9 +55,20 @@ class Arguments:
             self.says_no |= type(value) is str and value.lower() in ("no", "false", "0")
         self.problems = {at: why for at, why in self.problems.items() if at not in self.blank} | when.problems
 
-    def keys(self, pool: str, key_columns: Sequence[AnyColumn] = (), among: Rows | None = None) -> Keys:
-        """The call key of each row, or of those `among`. With `key_columns`, the row is part of the scope."""
-        names, among = self._names, positions(len(self.rows)) if among is None else among
+    def keys(
+        self,
+        pool: str,
+        key_columns: Sequence[AnyColumn] = (),
+        among: Rows | None = None,
+        more: Mapping[str, int] | None = None,
+    ) -> Keys:
+        """The call key of each row, or of those `among`. With `key_columns`, the row is part of the scope.
+
+        With `more`, the key that the call would have with those arguments too.
+        """
+        resolved = self.resolved | {name: Fixed(len(self.rows), each) for name, each in (more or {}).items()}
+        names = sorted(resolved) if more else self._names
+        among = positions(len(self.rows)) if among is None else among
         # In a batch, an argument that varies arrives as a list and one that does not as itself.
         lists = sorted(self._varying) if self._builder.return_type == "batch" else None
         head = bytes.fromhex(hashing.digest([pool, names, lists]))
@@ -65,7 +76,7 @@ class Arguments:
         for start in range(0, len(among), CHUNK):
             at = among[start : start + CHUNK]
             scope = [column.tokens(self.rows[at]) for column in key_columns]
-            tokens = [self._tokens(self.resolved[name], at) for name in names]
+            tokens = [self._tokens(resolved[name], at) for name in names]
             keys[start : start + CHUNK] = hashing.digest_each(
                 zip(repeat(head, len(at)), *tokens, *scope, strict=True)
             )

@@ -1,6 +1,7 @@
 """Run an index builder that reads files as an ingest: its rows go through `engine.intake`."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,15 +16,20 @@ from tablevault.engine.ingest.admitting import MissingKeyError
 from tablevault.engine.ingest.taking import Intake
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
+from tablevault.formats.decoding import encoding_note
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming, from_folder, from_table_files
-from tablevault.formats.versions import FIRST_READER, check_reader
+from tablevault.store.calls import read_calls
 from tablevault.store.column_writer import put_slices
 from tablevault.store.locations import url_scheme
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.origins import Origins
 from tablevault.store.parts import own_files
 from tablevault.store.records import WholeResult
 from tablevault.store.watching import GoneError, Watch, folder_patterns
+from tablevault.values import tagged
 from tablevault.values.column import Column
 from tablevault.values.plain import UnstorableError
+from tablevault.values.wording import counted
 
 
 def ingester(run: Run, builder: Builder, otherwise: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,10 +65,9 @@ def _incoming(run: Run, builder: Builder, given: dict[str, Any], cleanup: ExitSt
     has_all = builder.columns == [ALL_COLUMNS] and not builder.artifact_columns
     is_folder = builder.columns == [FILE_NAME, ARTIFACT_NAME] and builder.spec.primary_key == [FILE_NAME]
     if function == "create_data_table_from_file" and has_all:
-        reader = FIRST_READER if given.get("reader") is None else check_reader(given["reader"])
         options = read_options(given.get("options") or {})
         return replace(
-            from_table_files(Watch(path), "replace", options, reader, given.get("dtypes")), keeps_failed=True
+            from_table_files(Watch(path), "replace", options, given.get("dtypes")), keeps_failed=True
         )
     if (
         function == "create_paper_table_from_folder"
@@ -114,3 +119,17 @@ def _take(run: Run, builder: Builder, incoming: Incoming) -> WholeResult:
         arrivals=taken.arrivals,
         notes=taken.notes,
     )
+
+
+def note_encodings_read(run: Run, builder: Builder, origins: Origins) -> None:
+    """Say in the summary how many of the documents that this run read had each encoding but UTF-8."""
+    if not (builder.code and builder.code.info.built_in and builder.code.threads):
+        return
+    counts: Counter[str] = Counter()
+    for segment, rows in origins.rows_by_segment().items():
+        if segment in run.workspace.sealed:
+            calls = read_calls(run.workspace.segment_path(segment), origins.number[rows], ["detail"])
+            for detail in calls["detail"].drop_null().to_pylist():
+                counts.update(tagged.decode(detail.encode()).get("encodings", ()))
+    for encoding, count in counts.most_common():
+        run.instance.note(Note(NoteKind.RUN, encoding_note(counted(count, "document"), encoding)))

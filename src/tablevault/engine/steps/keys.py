@@ -1,12 +1,15 @@
 """The key of each row's call, and the other keys under which the same call may be on record."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import numpy as np
 
+from tablevault.builders.earlier_releases import has_misread_encoding, reader_2_arguments
+from tablevault.builders.references.resolved import Delivery
 from tablevault.builders.references.source import Source
 from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
@@ -50,6 +53,7 @@ class Repeats:
 class _Scope:
     pool: str
     row_key: Sequence[AnyColumn]
+    more_arguments: Mapping[str, int] = field(default_factory=dict)
     repeats: Repeats = field(default_factory=Repeats)
 
 
@@ -63,6 +67,14 @@ class CallKeys:
         key = [] if is_shared else own.key_columns
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
         self._scopes = [_Scope(pool, each) for pool in self.pools for each in spellings]
+        earlier, code = run.caller.records.earlier_pools(step, run.steps), step.builder.code
+        self._earlier_scopes = [
+            _Scope(pool, each, more)
+            for pool in earlier
+            for each in spellings
+            for more in (reader_2_arguments(code.info) if code else ())
+        ]
+        self.pools += earlier
 
     def look_up(self, arguments: Arguments, among: Rows, records: ReusableCalls) -> tuple[Keys, Rows]:
         """For some rows: each one's key, and the place of its newest call among `records`, or -1."""
@@ -70,10 +82,16 @@ class CallKeys:
         places = records.find(keys)
         for scope in self._scopes[1:]:
             places = np.maximum(places, records.find(self._keys(arguments, among, scope)))
+        for scope in self._earlier_scopes:
+            found = records.find(self._keys(arguments, among, scope))
+            if len(hits := np.flatnonzero((places < 0) & (found >= 0))):
+                paths = arguments.resolved["document"].values(among[hits], Delivery(attrgetter("path")))
+                sound = hits[[not has_misread_encoding(path) for path in paths]]
+                places[sound] = found[sound]
         return keys, places
 
     def _keys(self, arguments: Arguments, among: Rows, scope: _Scope) -> Keys:
-        keys = arguments.keys(scope.pool, scope.row_key, among)
+        keys = arguments.keys(scope.pool, scope.row_key, among, scope.more_arguments)
         return scope.repeats.numbered(keys) if self.counts_repeats else keys
 
 

@@ -26,7 +26,7 @@ from tablevault.engine.steps.reuse import Keys, index_in, key_array
 from tablevault.engine.steps.sorting import RowSorter, SortedRows, fail_skipped
 from tablevault.engine.steps.unchanged_rows import block_hashes, put_block_hashes, unchanged_rows
 from tablevault.engine.turns import Turn
-from tablevault.formats.documents import is_plain_text
+from tablevault.formats.documents.files import is_plain_text
 from tablevault.store.calls import read_segment
 from tablevault.store.origins import Origins
 from tablevault.values.column import CHUNK, Column, Rows, chunks, positions

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from tablevault.engine.host import Host
 from tablevault.errors import ArgumentError
-from tablevault.provenance.readers import with_kept_reader
 from tablevault.provenance.sources import source_of
 from tablevault.store import names, tables
 from tablevault.store.lookup import find_selected, find_table, previous_instance
@@ -44,7 +43,6 @@ def build(
             )
     previous = previous_instance(store, found, names.check_version(request.version)) if found else None
     written = Written(found.id if found else names.new_table_id(), request.version)
-    written.completed = lambda fields: with_kept_reader(fields, store, found, request.version)
     written.add_rows(rows, columns, finder(store), previous.info if previous else None)
     written.add_columns(columns or {})
     for (builder, argument), each in written.resources.items():

@@ -1,6 +1,6 @@
 """Write a table's builders and modules from its rows and its columns, as `build` takes them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +29,6 @@ class Written:
     modules: dict[str, str] = field(default_factory=dict)
     resources: dict[tuple[str, str], Resource] = field(default_factory=dict)
     """By builder and argument."""
-    completed: Callable[[dict[str, Any]], dict[str, Any]] = dict
-    """Adds to a column's fields what the table decides, such as its reader of documents."""
 
     def add_rows(
         self,
@@ -50,7 +48,7 @@ class Written:
         for key, given in columns.items():
             made, recipe = _checked(key, given)
             fields = {**recipe.fields, "changed_columns": [escape(each) for each in made]}
-            self._add(_builder_name(made, self.builders), self.completed(fields), recipe, made)
+            self._add(_builder_name(made, self.builders), fields, recipe, made)
 
     def _add(self, name: str, fields: dict[str, Any], recipe: Recipe, made: list[str]) -> None:
         if recipe.function:

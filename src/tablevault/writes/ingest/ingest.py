@@ -10,17 +10,17 @@ from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.references.parse import escape, escape_all
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.host import Host
-from tablevault.engine.ingest.earlier import check_can_join
+from tablevault.engine.ingest.earlier import check_can_join, reads_files
 from tablevault.errors import ArgumentError, TableVaultError
-from tablevault.formats.documents import is_document, require_ocr
+from tablevault.formats.documents.files import is_document, require_ocr
 from tablevault.formats.incoming import FILE_NAME, Incoming, IngestMode, check_mode, from_table_files
-from tablevault.formats.options import FORMATS
-from tablevault.formats.tables import format_of
-from tablevault.formats.versions import FIRST_READER, check_reader
-from tablevault.formats.yaml_file import builder_text
-from tablevault.provenance.readers import kept_ocr, kept_reader
+from tablevault.formats.tables.files import format_of
+from tablevault.formats.tables.options import FORMATS
+from tablevault.formats.yaml_file import builder_text, stored_arguments
 from tablevault.store import names
-from tablevault.store.lookup import instance_by_id, last_instance
+from tablevault.store.lookup import instance_by_id, last_instance, previous_instance
+from tablevault.store.records import TableInfo
+from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
 from tablevault.store.watching import Watch, folder_patterns, list_files
 from tablevault.values.convert import is_table
@@ -57,28 +57,30 @@ def ingest(
     process_id: str | None,
     *,
     ocr: bool | None = None,
-    reader: int | None = None,
     mode: str = "replace",
 ) -> str:
     source, store, merging = write.data, actor.store, check_mode(mode)
     reading = read_options(dict(options)).given()
     if is_table(source):
-        _refuse("a dataframe", glob=glob, ocr=ocr or None, reader=reader, **reading)
+        _refuse("a dataframe", glob=glob, ocr=ocr or None, **reading)
         warn_if_from_the_vault(store, write)
         return ingest_rows(actor, write, merging, process_id)
     sources, is_list = named_sources(source), isinstance(source, list | tuple)
     paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
     table = store.catalog.table_named(names.check_table_name(write.table))
     before = table and last_instance(store, table, names.check_version(write.version))
-    reader = kept_reader(store, table, write.version) if reader is None else check_reader(reader)
     is_folder = not is_list and (paths[0].is_dir() if paths else _is_bucket_folder(sources[0], reading))
     if is_folder:
+        encoding = reading.pop("encoding", None)
         _refuse("a folder", dtypes=write.dtypes, **reading)
         if as_names("primary_key", write.primary_key) not in ([], key := [FILE_NAME]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
-        ocr = kept_ocr(store, table, write.version) if ocr is None else ocr
+        kept = _kept_text_arguments(store, table, write.version)
+        ocr = kept.get("ocr") is True if ocr is None else ocr
         place = str(paths[0]) if paths else bucket_address(sources[0])
-        builders = _folder_builders(place, glob, merging, _text_arguments(ocr, reader))
+        builders = _folder_builders(
+            place, glob, merging, _text_arguments(ocr, encoding or kept.get("encoding"))
+        )
         documents = Watch(place, True, folder_patterns(None, glob), True)
         read = partial(file_names, documents)
         if paths and not before and not list_files(documents):
@@ -88,11 +90,11 @@ def ingest(
         _refuse_documents(list_files(watch).values() if watch else (), reading)
         _refuse("a file", glob=glob, ocr=ocr or None)
         if watch is None or len(paths) < len(sources) or not (merging == "replace" or watch.has_pattern):
-            return _ingest_once(actor, write, merging, sources, reading, reader, process_id)
+            return _ingest_once(actor, write, merging, sources, reading, process_id)
         key = ingested_key(store, write)
         files = watch if is_list or watch.has_pattern else paths[0]
-        builders = _file_builders(files, merging, key, dtypes := dtype_names(write.dtypes), reading, reader)
-        read = partial(from_table_files, watch, merging, read_options(dict(reading)), reader, dtypes)
+        builders = _file_builders(files, merging, key, dtypes := dtype_names(write.dtypes), reading)
+        read = partial(from_table_files, watch, merging, read_options(dict(reading)), dtypes)
     if merging != "replace":
         try:
             check_can_join(previous_of(store, write), key, merging, is_folder=is_folder)
@@ -149,7 +151,6 @@ def _ingest_once(
     mode: IngestMode,
     sources: Sequence[str],
     reading: Mapping[str, Any],
-    reader: int,
     process_id: str | None,
 ) -> str:
     """Table files that `refresh` will not read again."""
@@ -163,7 +164,7 @@ def _ingest_once(
     with fetched(actor.store.layout, sources) as files:
         for path, name in files.items():
             options = read_options({"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading))
-            (batch,) = from_table_files(Watch(path), mode, options, reader, dtypes).batches
+            (batch,) = from_table_files(Watch(path), mode, options, dtypes).batches
             batches.append(replace(batch, path=printable(name)))
         return ingest_rows(actor, write, mode, process_id, Incoming(batches, mode))
 
@@ -173,13 +174,26 @@ def _refuse(kind: str, **options: Any) -> None:
         raise ArgumentError(f"{given[0]} does not apply to {kind}; leave it out")
 
 
-def _text_arguments(ocr: bool, reader: int) -> dict[str, Any]:
-    """What the first release did is left unsaid, so that its builders and their calls stay the same."""
+def _kept_text_arguments(store: Store, table: TableInfo | None, version: str) -> dict[str, Any]:
+    """The arguments with which a table last read its documents. It keeps `ocr` and `encoding` by default."""
+
+    def kept() -> dict[str, Any]:
+        if table and (before := previous_instance(store, table, version)):
+            for builder in before.info.builders:
+                if not builder.index and reads_files(builder):
+                    return stored_arguments(before.builder_texts()[builder.name])
+        return {}
+
+    return store.reading(kept)
+
+
+def _text_arguments(ocr: bool, encoding: object) -> dict[str, Any]:
+    """Defaults are left out, as an argument counts in the key of each call."""
     if type(ocr) is not bool:
         raise ArgumentError(f"ocr must be True or False, not {ocr!r}")
     if ocr:
         require_ocr()
-    return ({"ocr": True} if ocr else {}) | ({"reader": reader} if reader > FIRST_READER else {})
+    return ({"ocr": True} if ocr else {}) | ({"encoding": encoding} if encoding else {})
 
 
 def _folder_builders(
@@ -217,7 +231,6 @@ def _file_builders(
     key: list[str],
     dtypes: dict[str, str],
     reading: Mapping[str, Any],
-    reader: int,
 ) -> dict[str, str]:
     fields: dict[str, Any] = {
         "builder_type": "IndexBuilder",
@@ -233,10 +246,8 @@ def _file_builders(
     else:
         where = {"path": escape(str(source))}
     fields["arguments"] = where | fields["arguments"]
-    if isinstance(source, Watch) or (
-        reader > FIRST_READER and format_of(source, reading.get("format")) == "excel"
-    ):
-        fields["arguments"] |= {"reader": reader} | ({"dtypes": escape_all(dtypes)} if dtypes else {})
+    if dtypes and (isinstance(source, Watch) or format_of(source, reading.get("format")) == "excel"):
+        fields["arguments"]["dtypes"] = escape_all(dtypes)
     if key:
         fields["primary_key"] = [escape(name) for name in key]
     if dtypes:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 import numpy as np
 
 from tablevault.errors import warn
-from tablevault.formats.documents import OCR_SUFFIXES
+from tablevault.formats.documents.files import OCR_SUFFIXES
 from tablevault.store.instances import Instance
 from tablevault.values.keys import key_at
 

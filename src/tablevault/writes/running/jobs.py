@@ -255,7 +255,9 @@ def open_run(
     )
     records = CallRecords(store, workspace, table, operation_id, actor.author, host.reread, only_from)
     if operation:
-        pools = (pool for step in steps for pool in records.pools(step, steps))
+        pools = (
+            pool for step in steps for pool in records.pools(step, steps) + records.earlier_pools(step, steps)
+        )
         operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
     return Run(
         mode=mode,

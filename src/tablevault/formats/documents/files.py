@@ -1,0 +1,139 @@
+"""Read the text of a document of any supported kind."""
+
+import os
+import threading
+from collections.abc import Callable
+from importlib.util import find_spec
+from itertools import count
+from pathlib import Path
+
+from tablevault.errors import ArgumentError
+from tablevault.formats import limits
+from tablevault.formats.decoding import decode_document, encodings_used, note_encodings, with_line_feeds
+from tablevault.formats.isolation import run_isolated
+from tablevault.formats.tables.files import WORKBOOK_SUFFIXES
+
+_PLAIN_SUFFIXES = frozenset(
+    """
+    .txt .text .log .md .markdown .mdx .qmd .rmd .rst .adoc .org .tex .bib .srt .vtt
+    .csv .tsv .json .jsonl .ndjson .xml .yaml .yml .toml .ini .cfg
+    .py .r .jl .sql .sh .js .jsx .tsx .css .java .kt .c .h .cpp .hpp .cs .go .rs .rb .php .swift
+    """.split()  # noqa: SIM905
+)
+HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+PARSED_SUFFIXES = frozenset(
+    {".pdf", ".docx", ".pptx", ".odt", ".rtf", ".epub", ".eml", ".msg", *HTML_SUFFIXES, *WORKBOOK_SUFFIXES}
+)
+_PICTURE_SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".webp"})
+OCR_SUFFIXES = _PICTURE_SUFFIXES | {".pdf"}
+
+_STAMP_CHARACTERS = 100  # a scanned page's text layer may hold a page number or a scanner's name
+_OCR = threading.Lock()  # the engine uses every core, and much memory, for one page
+
+
+def is_document(path: Path) -> bool:
+    return path.suffix.lower() in _PLAIN_SUFFIXES | PARSED_SUFFIXES | _PICTURE_SUFFIXES
+
+
+def joined(pages: list[str] | None) -> str | None:
+    return None if pages is None else "\n\n".join(filter(None, pages))
+
+
+def read_pages(
+    path: Path,
+    name: str,
+    *,
+    encoding: str | None = None,
+    ocr: bool = False,
+    before_scan: Callable[[], None] = lambda: None,
+) -> list[str] | None:
+    """The text of each page, slide, sheet or chapter, or None for a kind of file that has no text.
+
+    Any other kind of document is one page. Safe to call from several threads. Raises `ArgumentError`,
+    which calls the file `name`, when it is unreadable, encrypted, damaged or too large. `encoding` is
+    for plain text and HTML. `before_scan` is called ahead of each page's OCR, and may raise.
+    """
+    suffix, place = path.suffix.lower(), os.path.abspath(path)
+    if suffix in _PLAIN_SUFFIXES:
+        return [decode_document(limits.read_bytes(path, limits.MAX_DOCUMENT_BYTES, name), name, encoding)]
+    is_picture = ocr and suffix in _PICTURE_SUFFIXES
+    if not is_picture and suffix not in PARSED_SUFFIXES:
+        return None
+    size = limits.file_size(path, limits.MAX_DOCUMENT_BYTES, name)
+    pages: list[str] = []
+    if not is_picture:
+        pages, used = run_isolated(name, limits.for_parsing(size), _parse_file, place, name, encoding)
+        note_encodings(used)
+    if not ocr or suffix not in OCR_SUFFIXES:
+        return pages
+    require_ocr()
+
+    def scan(number: int) -> str | None:
+        with _OCR:
+            before_scan()
+            return run_isolated(name, limits.for_ocr(size), _scan, place, name, number, is_picture)
+
+    if is_picture:
+        numbers = count()
+        return list(iter(lambda: scan(next(numbers)), None))
+    return [
+        max(text, scan(number) or "", key=len) if len(text) < _STAMP_CHARACTERS else text
+        for number, text in enumerate(pages)
+    ]
+
+
+def is_plain_text(file_name: str) -> bool:
+    """Whether it is read in this process, with no parser."""
+    return os.path.splitext(file_name)[1].lower() in _PLAIN_SUFFIXES
+
+
+def require_ocr() -> None:
+    if not (find_spec("rapidocr") and find_spec("onnxruntime")):
+        raise ArgumentError('ocr needs the extra "ocr": run pip install ".[ocr]" in a clone of TableVault')
+
+
+def _scan(path: str, name: str, number: int, is_picture: bool) -> str | None:
+    from tablevault.formats.documents.ocr import picture_page, scanned_page
+
+    return picture_page(path, name, number) if is_picture else scanned_page(path, name, number)
+
+
+def _parse_file(path: str, name: str, encoding: str | None) -> tuple[list[str], set[str]]:
+    """The pages, and the encodings that were used for them."""
+    data = limits.read_bytes(Path(path), limits.MAX_DOCUMENT_BYTES, name)
+    with encodings_used() as used:
+        pages = parse(data, Path(path).name, name, encoding)
+    most = limits.grown(limits.TEXT_CHARACTERS, len(data))
+    limits.check_size(name, sum(map(len, pages)), most, "characters of text")
+    return pages, used
+
+
+def parse(data: bytes, file_name: str, name: str, encoding: str | None = None) -> list[str]:
+    """The pages of a document that is not plain text, read in this process and so without limits."""
+    suffix = Path(file_name).suffix.lower()
+    if suffix == ".pdf":
+        from tablevault.formats.documents.pdf import pdf_pages
+
+        return list(map(with_line_feeds, pdf_pages(data, name)))
+    if suffix in WORKBOOK_SUFFIXES:
+        from tablevault.formats.tables.sheets import sheet_texts
+
+        return sheet_texts(data, name, file_name)
+    from tablevault.formats.documents import html, opendocument, rtf, slides, word
+
+    match suffix:
+        case ".docx":
+            return [word.word_text(data, name)]
+        case ".pptx":
+            return slides.slides(data, name)
+        case ".odt":
+            return [opendocument.opendocument_text(data, name)]
+        case ".rtf":
+            return [rtf.rtf_text(data, name)]
+        case ".epub":
+            return html.epub_chapters(data, name)
+        case ".eml" | ".msg":
+            from tablevault.formats.documents.mail import eml_text, msg_text
+
+            return [(eml_text if suffix == ".eml" else msg_text)(data, name)]
+    return [html.page_text(data, name, encoding)]

@@ -1,0 +1,286 @@
+"""The text of an .rtf file, laid out as that of a .docx file is."""
+
+import codecs
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, field, replace
+from xml.etree.ElementTree import Element, SubElement
+
+from tablevault.errors import ArgumentError
+from tablevault.formats.documents.equations import office_equation
+from tablevault.formats.documents.layout import Grid, Notes, Style, marked, symbol, written_out
+
+_TOKEN = re.compile(
+    rb"\\(?P<word>[A-Za-z]{1,32})(?P<number>-?[0-9]{1,10})? ?"
+    rb"|\\'(?P<byte>[0-9A-Fa-f]{2})|\\(?P<sign>.)|(?P<brace>[{}])|(?P<text>[^\\{}\r\n\0]+)",
+    re.DOTALL,
+)
+_CHARACTERS = {
+    "tab": "\t",
+    "line": "\n",
+    "emdash": "—",
+    "endash": "–",
+    "bullet": "•",
+    "~": "\xa0",
+    "_": "-",
+    "lquote": "‘",
+    "rquote": "’",
+    "ldblquote": "“",
+    "rdblquote": "”",
+    **dict.fromkeys(("emspace", "enspace", "qmspace", "nestcell"), " "),
+}
+_PARAGRAPH_ENDS = frozenset({"par", "sect", "page", "\n", "\r"})
+_UNSEEN = frozenset(
+    """
+    colortbl stylesheet info pict objdata fldinst header headerl headerr headerf footer footerl footerr
+    footerf listtable listoverridetable revtbl nonshppict nonesttables xe tc pn annotation shprslt sp
+    mmathPict
+    """.split()  # noqa: SIM905
+)
+# A group that starts with \* is for readers that know its word, and others skip it.
+_KNOWN_OPTIONAL = frozenset({"footnote", "shpinst", "moMath", "moMathPara"})
+_STYLES = {"super": Style.RAISED, "up": Style.RAISED, "sub": Style.LOWERED, "dn": Style.LOWERED}
+_STYLES |= {"strike": Style.STRUCK, "striked": Style.STRUCK, "nosupersub": Style.PLAIN}
+_SYMBOL_FONT, _PICTURE_FONT = "symbol", "pictures"
+_CODE_PAGES = {77: 10000, 128: 932, 129: 949, 130: 1361, 134: 936, 136: 950, 161: 1253, 162: 1254}
+_CODE_PAGES |= {163: 1258, 177: 1255, 178: 1256, 186: 1257, 204: 1251, 222: 874, 238: 1250, 254: 437}
+_EQUATION_PARTS = frozenset(
+    """
+    oMath f num den sSup sSub sSubSup sPre e sub sup rad deg d nary func fName limLow limUpp lim acc bar
+    m mr eqArr fPr dPr naryPr accPr barPr radPr type chr begChr endChr sepChr pos ctrlPr
+    """.split()  # noqa: SIM905
+)
+_EQUATION_SETTINGS = frozenset({"type", "chr", "begChr", "endChr", "sepChr", "pos"})
+_SAME_EDGE = 20  # a point, in RTF's unit
+
+
+@dataclass
+class _Cell:
+    right_edge: int = 0
+    continues: bool = False
+
+
+@dataclass
+class _Flow:
+    """The body, a footnote, or a list item's number."""
+
+    blocks: list[str] = field(default_factory=list)
+    parts: list[str] = field(default_factory=list)
+    in_table: bool = False
+    texts: list[str] = field(default_factory=list)
+    cells: list[_Cell] = field(default_factory=lambda: [_Cell()])
+    """The row's cells, and one more, which is being defined."""
+    rows: list[tuple[list[str], list[_Cell]]] = field(default_factory=list)
+
+    def take(self) -> str:
+        text, self.parts = "".join(self.parts), []
+        return text
+
+    def end_paragraph(self) -> None:
+        if self.in_table:
+            self.parts.append(" ")
+            return
+        self._end_table()
+        self.blocks.append(self.take().strip("\n"))
+
+    def text(self, separator: str) -> str:
+        self.in_table = False
+        self.parts[:0] = [f"{text}\t" for text in self.texts]  # of a row that was never ended
+        self.end_paragraph()
+        return separator.join(filter(str.strip, self.blocks))
+
+    def _end_table(self) -> None:
+        """A cell that spans columns is only wider than the others, so columns are told by their edges."""
+        edges = sorted({cell.right_edge for _, cells in self.rows for cell in cells})
+        edges = [edge for at, edge in enumerate(edges) if not at or edge - edges[at - 1] > _SAME_EDGE]
+        is_even = len({len(texts) for texts, _ in self.rows}) == 1
+        grid, lines = Grid(), []
+        for texts, cells in self.rows:
+            column = 0
+            for at, text in enumerate(texts):
+                cell = cells[at] if at < len(cells) else _Cell()
+                span = 1 if is_even else max(1, bisect_right(edges, cell.right_edge) - column)
+                grid.add(text, span, continues=cell.continues)
+                column += span
+            lines.append(grid.end_row())
+        self.blocks.append("\n".join(filter(str.strip, lines)))
+        self.rows = []
+
+
+@dataclass
+class _Group:
+    flow: _Flow
+    role: str = ""
+    """The word that gave this group a flow or an equation of its own."""
+    is_unseen: bool = False
+    is_deleted: bool = False
+    in_fonts: bool = False
+    style: Style = Style.PLAIN
+    font: int | None = None
+    substitutes: int = 1
+    """How many characters follow a Unicode one, for readers that cannot show it."""
+    equation: Element | None = None
+
+
+def rtf_text(data: bytes, name: str) -> str:
+    data = data.removeprefix(codecs.BOM_UTF8).lstrip()
+    if not data.startswith(b"{\\rtf"):
+        raise ArgumentError(f"{name} is not an .rtf file. Give it the right suffix.")
+    if (text := _Parser().read(data)) is None:
+        raise ArgumentError(f"{name} is damaged: it seems to be cut short.")
+    # Characters past U+FFFF are written as two halves.
+    return written_out(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+
+
+class _Parser:
+    def __init__(self) -> None:
+        self._group = _Group(_Flow())
+        self._outer: list[_Group] = []
+        self._notes = Notes()
+        self._encoding = "cp1252"
+        self._fonts: dict[int | None, str] = {}
+        self._default_font: int | None = None
+        self._bytes = bytearray()
+        self._to_skip = 0
+        self._is_optional = False
+
+    def read(self, data: bytes) -> str | None:
+        """None if the outermost group never ends."""
+        position = 0
+        while token := _TOKEN.search(data, position):
+            position, sign = token.end(), token["sign"]
+            if token["text"] or token["byte"] or sign in (b"\\", b"{", b"}"):
+                text = token["text"] or sign or bytes.fromhex(token["byte"].decode())
+                self._bytes += text[self._to_skip :]
+                self._to_skip = max(0, self._to_skip - len(text))
+                continue
+            self._flush()
+            self._to_skip = 0
+            if token["brace"] == b"{":
+                self._outer.append(self._group)
+                self._group = replace(self._group, role="")
+            elif token["brace"]:
+                self._end_group()
+                if not self._outer:
+                    return self._notes.after(self._group.flow.text("\n\n"))
+            elif token["word"] == b"bin":
+                position += max(0, int(token["number"] or 0))
+            else:
+                number = int(token["number"]) if token["number"] else None
+                self._control((token["word"] or sign).decode("latin-1"), number)
+        return None
+
+    def _flush(self) -> None:
+        data, group = bytes(self._bytes), self._group
+        self._bytes.clear()
+        if not data or group.is_unseen:
+            return
+        encoding = self._fonts.get(self._default_font if group.font is None else group.font, self._encoding)
+        if group.in_fonts:
+            if data.strip().startswith(b"Symbol"):
+                self._fonts[group.font] = _SYMBOL_FONT
+        elif encoding == _SYMBOL_FONT:
+            self._write("".join(map(symbol, data)))
+        elif encoding != _PICTURE_FONT:
+            self._write(data.decode(encoding, "replace"))
+
+    def _write(self, text: str) -> None:
+        group = self._group
+        if group.is_deleted or group.in_fonts:
+            return
+        if group.equation is None:
+            group.flow.parts.append(text if text.isspace() else marked(text, group.style))
+        elif group.equation.tag in _EQUATION_SETTINGS:
+            group.equation.set("val", text.strip())
+        else:
+            SubElement(group.equation, "t").text = text
+
+    def _end_group(self) -> None:
+        ended, self._group = self._group, self._outer.pop()
+        parts = self._group.flow.parts
+        if ended.role == "footnote" and not ended.is_deleted:
+            parts.append(self._notes.add(ended.flow.text("\n")))
+        elif ended.role == "listtext":
+            label = ended.flow.take().strip()
+            if len(label) > 1 or label.isdigit():  # and not a bullet
+                parts.append(f"{label} ")
+        elif ended.role == "equation" and ended.equation is not None:
+            parts.append(office_equation(ended.equation))
+
+    def _control(self, word: str, number: int | None) -> None:
+        group, is_optional, self._is_optional = self._group, self._is_optional, word == "*"
+        if group.is_unseen:
+            return
+        if word in _UNSEEN or (is_optional and word not in _KNOWN_OPTIONAL):
+            group.is_unseen = True
+        elif word in _CHARACTERS:
+            self._write(_CHARACTERS[word])
+        elif word == "u" and number is not None:
+            code = number % 0x10000
+            self._write(symbol(code) if 0xF000 <= code <= 0xF0FF else chr(code))
+            self._to_skip = group.substitutes
+        elif word in _PARAGRAPH_ENDS:
+            group.flow.end_paragraph()
+        elif word in ("footnote", "listtext", "pntext"):
+            group.flow, group.style = _Flow(), Style.PLAIN
+            group.role = "footnote" if word == "footnote" else "listtext"
+        elif word == "moMath" and group.equation is None:
+            group.equation, group.role = Element("oMath"), "equation"
+        elif group.equation is not None and word[0] == "m" and word[1:] in _EQUATION_PARTS:
+            if group.role != "equation":
+                group.equation = SubElement(group.equation, word[1:])
+        else:
+            self._set_format(word, number)
+            self._set_table(word, number or 0)
+
+    def _set_format(self, word: str, number: int | None) -> None:
+        group = self._group
+        if word in _STYLES:
+            if number != 0:
+                group.style = _STYLES[word]
+            elif group.style is _STYLES[word]:
+                group.style = Style.PLAIN
+        elif word == "plain":
+            group.style, group.font, group.is_deleted = Style.PLAIN, None, False
+        elif word == "deleted":
+            group.is_deleted = number != 0
+        elif word == "uc":
+            group.substitutes = max(0, number or 0)
+        elif word == "f":
+            group.font = number
+        elif word == "deff":
+            self._default_font = number
+        elif word == "fonttbl":
+            group.in_fonts = True
+        elif word == "ansicpg":
+            self._encoding = _encoding(number, self._encoding)
+        elif word == "mac":
+            self._encoding = "mac_roman"
+        elif word == "fcharset" and number == 2:
+            self._fonts[group.font] = _PICTURE_FONT
+        elif word == "fcharset" and number in _CODE_PAGES:
+            self._fonts[group.font] = _encoding(_CODE_PAGES[number], self._encoding)
+
+    def _set_table(self, word: str, number: int) -> None:
+        flow = self._group.flow
+        if word in ("intbl", "pard"):
+            flow.in_table = word == "intbl"
+        elif word == "trowd":
+            flow.cells = [_Cell()]
+        elif word == "clvmrg":
+            flow.cells[-1].continues = True
+        elif word == "cellx":
+            flow.cells[-1].right_edge = number
+            flow.cells.append(_Cell())
+        elif word == "cell":
+            flow.texts.append(flow.take())
+        elif word == "row":
+            flow.rows.append((flow.texts, flow.cells[: min(len(flow.texts), len(flow.cells) - 1)]))
+            flow.texts, flow.in_table = [], False
+
+
+def _encoding(code_page: int | None, default: str) -> str:
+    try:
+        return "mac_roman" if code_page == 10000 else codecs.lookup(f"cp{code_page}").name
+    except LookupError:
+        return default

@@ -1,0 +1,130 @@
+"""Zip archives of XML parts, which is what Office, OpenDocument and EPUB files are."""
+
+import io
+import lzma
+import posixpath
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+from xml.parsers import expat
+
+from tablevault.errors import ArgumentError
+from tablevault.formats import limits
+
+ZIP_SIGNATURE = b"PK\x03\x04"
+OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # old Office files, and new ones with a password
+
+MAX_DEPTH = 60
+"""Structure that is nested more deeply is read as plain text, so that time stays in line with size."""
+
+DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    expat.ExpatError,
+    ElementTree.ParseError,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
+"""What reading a damaged archive raises."""
+
+
+@dataclass(frozen=True)
+class Relationship:
+    kind: str
+    part: str
+
+
+class Package:
+    def __init__(self, data: bytes, name: str) -> None:
+        """Its size is bounded, as `zipfile` reads no more of a member than the size that it declares."""
+        self.archive = zipfile.ZipFile(io.BytesIO(data))
+        expanded = sum(member.file_size for member in self.archive.infolist())
+        limits.check_size(name, expanded, limits.MAX_EXPANDED_BYTES, "bytes when unzipped")
+        self._names = {part.lower().replace("\\", "/"): part for part in self.archive.namelist()}
+
+    def has(self, part: str) -> bool:
+        return part.lower() in self._names
+
+    def member(self, part: str) -> str:
+        """The archive's own spelling of a part's name."""
+        if not self.has(part):
+            raise ValueError(f"its part {part!r} is missing")
+        return self._names[part.lower()]
+
+    def read(self, part: str) -> bytes:
+        return self.archive.read(self.member(part))
+
+    def tree(self, part: str) -> Element:
+        """The part's XML, with no namespaces in the names of elements."""
+        try:
+            root = ElementTree.fromstring(self.read(part))
+        except LookupError as error:  # it declares an unknown encoding
+            raise ValueError(str(error)) from None
+        for element in root.iter():
+            element.tag = element.tag.rpartition("}")[2]
+        return root
+
+    def optional_tree(self, part: str) -> Element:
+        return self.tree(part) if self.has(part) else Element("missing")
+
+    def links(self, part: str) -> dict[str, Relationship]:
+        """The parts that an Office part refers to, by their ids."""
+        folder, name = posixpath.split(part)
+        return {
+            link.get("Id", ""): Relationship(
+                link.get("Type", "").rpartition("/")[2], beside(part, link.get("Target", ""))
+            )
+            for link in self.optional_tree(posixpath.join(folder, "_rels", f"{name}.rels"))
+            if link.get("TargetMode") != "External"
+        }
+
+    def main_part(self, usual: str) -> str:
+        return next((link.part for link in self.links("").values() if link.kind == "officeDocument"), usual)
+
+
+@contextmanager
+def opened(data: bytes, name: str, suffix: str) -> Iterator[Package]:
+    """Damage that is found while it is open raises `ArgumentError`."""
+    if data.startswith(OLE_SIGNATURE):
+        raise ArgumentError(
+            f"{name} is encrypted, or is in an old Office format. "
+            f"Save a copy as {suffix}, without a password."
+        )
+    try:
+        yield Package(data, name)
+    except DAMAGE as error:
+        raise ArgumentError(f"{name} is damaged, or is not a {suffix} file: {error}.") from None
+
+
+def beside(part: str, address: str) -> str:
+    """The part that an address within `part` names."""
+    return posixpath.normpath(posixpath.join("/", posixpath.dirname(part), unquote(address))).lstrip("/")
+
+
+def attribute(element: Element | None, name: str) -> str | None:
+    """An attribute in any namespace. One that has a namespace comes first, as `r:id` does before `id`."""
+    if element is None:
+        return None
+    ending = "}" + name
+    return next((value for key, value in element.items() if key.endswith(ending)), element.get(name))
+
+
+def setting(element: Element | None, path: str) -> str | None:
+    """The `val` of a descendant, which is how Office stores most properties."""
+    return None if element is None else attribute(element.find(path), "val")
+
+
+def whole_number(text: str | None, default: int) -> int:
+    """A number from an attribute. Like the programs that show a document, this overlooks a bad one."""
+    try:
+        return int(text) if text and len(text) < 12 else default
+    except ValueError:
+        return default

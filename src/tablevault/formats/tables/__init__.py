@@ -1,0 +1,1 @@
+"""Read table files: CSV, TSV, workbooks, JSON and Parquet. Start at `files.py`."""

@@ -1,0 +1,121 @@
+"""Read a table file of any supported format into columns."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tablevault.errors import ArgumentError
+from tablevault.formats import limits
+from tablevault.formats.decoding import decode
+from tablevault.formats.tables.options import FORMATS, ReadOptions
+
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
+_FORMAT_OF_SUFFIX = {
+    ".csv": "csv",
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys(WORKBOOK_SUFFIXES, "excel"),
+    ".json": "json",
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+}
+CODECS = {".gz": "gzip", ".zst": "zstd"}
+_BLOCK = 1 << 20
+
+
+def format_of(path: str | Path, given: object = None) -> str | None:
+    return str(given) if given else _FORMAT_OF_SUFFIX.get(unpacked_name(path).suffix.lower())
+
+
+def read_table(
+    path: Path,
+    options: ReadOptions,
+    dtypes: Mapping[str, str] | None = None,
+    *,
+    in_slices: bool = False,
+) -> dict[str, Any]:
+    """Each column's cells, in file order: Arrow, or a list where Arrow cannot hold them exactly.
+
+    Raises `ArgumentError`, naming the file without its folder, when the file cannot be read or its
+    layout is ambiguous. A column whose type is ambiguous stays text, with a `TableVaultWarning`.
+    `dtypes` bears only on a workbook, whose numbers and dates may have been typed as text.
+    With `in_slices`, the columns of a long Parquet file are `Unread`.
+    """
+    name = path.name
+    format = format_of(path, options.format)
+    if format is None:
+        raise ArgumentError(
+            f"{name}: the suffix names no table format. Pass format= with one of {', '.join(FORMATS)}."
+        )
+    options.check_format(name, format)
+    most = limits.MAX_PARQUET_BYTES if in_slices and format == "parquet" else limits.MAX_TABLE_BYTES
+    with unpacked(path, format, limits.file_size(path, most, name)) as content:
+        if not (size := content.stat().st_size):
+            raise ArgumentError(f"{name} is empty: it has no header and no rows.")
+        if format == "excel":
+            from tablevault.formats.tables.workbooks import read_workbook
+
+            return read_workbook(content, size, options, dtypes or {})
+        if format == "parquet":
+            from tablevault.formats.tables.parquet import read_parquet
+
+            return read_parquet(content, name, size, in_slices=in_slices and content == path)
+        data = limits.read_bytes(content, limits.MAX_TABLE_BYTES, name)
+    text = decode(data, name, options.encoding, remedy="Pass the file's encoding=, or save it as UTF-8.")
+    del data  # as large as the text, and no longer needed
+    if format in ("json", "jsonl"):
+        from tablevault.formats.tables.json_rows import read_json, read_json_lines
+
+        return read_json(text, name, options.records_key) if format == "json" else read_json_lines(text, name)
+
+    from tablevault.formats.tables.delimited import read_delimited
+
+    return read_delimited(text, name, options, "\t" if format == "tsv" else ",")
+
+
+def unpacked_name(path: str | Path) -> Path:
+    return Path(path).with_suffix("") if Path(path).suffix.lower() in CODECS else Path(path)
+
+
+def _is_packed(path: Path, format: str) -> bool:
+    """`a.parquet.gz` often names plain Parquet whose pages are compressed."""
+    if unpacked_name(path) == path or format != "parquet":
+        return unpacked_name(path) != path
+    with limits.accessing(path.name), open(path, "rb") as file:
+        return file.read(4) != b"PAR1"
+
+
+@contextmanager
+def unpacked(path: Path, format: str, size: int) -> Iterator[Path]:
+    """The file itself, or a temporary one with its content if it is compressed with gzip or Zstandard.
+
+    The content is refused as soon as it passes the limit for the file's `size`.
+    """
+    if not size or not _is_packed(path, format):
+        yield path
+        return
+    limit = min(limits.grown(limits.UNPACKED_BYTES, size), limits.MAX_TABLE_BYTES)
+    with tempfile.TemporaryDirectory(prefix="tablevault-unpacked-") as folder:
+        with open(target := Path(folder, unpacked_name(path).name), "wb") as file:
+            for block in _blocks(path):
+                if file.tell() + len(block) > limit:
+                    raise ArgumentError(
+                        f"{path.name} has more than {limit:,} bytes when unpacked, which is the limit for "
+                        "a file of its size. If that is meant, unpack it and ingest the result."
+                    )
+                file.write(block)
+        yield target
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    import pyarrow as pa
+
+    codec = CODECS[path.suffix.lower()]
+    with limits.accessing(path.name), open(path, "rb") as file:
+        try:
+            stream = pa.CompressedInputStream(file, codec)
+            while block := stream.read(_BLOCK):
+                yield block
+        except (pa.ArrowException, OSError) as error:
+            raise ArgumentError(f"{path.name} is damaged, or is not a {codec} file: {error}") from None

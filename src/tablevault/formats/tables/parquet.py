@@ -1,0 +1,105 @@
+"""Read Parquet. Columns keep the types that the file gives them."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tablevault.errors import ArgumentError
+from tablevault.formats import limits
+from tablevault.formats.isolation import run_isolated
+from tablevault.formats.tables.header import quoted
+from tablevault.values.column import Column
+from tablevault.values.convert import to_column
+from tablevault.values.slices import Unread
+
+HELD_BYTES = 32 << 20
+"""A file that is larger when decoded is read a slice at a time, where the caller allows."""
+_SLICE_BYTES, _MOST_ROWS = 8 << 20, 65_536
+_BATCH_ROWS = 1024
+_WIDEST_NUMBER = 16
+
+
+def read_parquet(path: Path, name: str, size: int, *, in_slices: bool = False) -> dict[str, Any]:
+    stamp = _stamp(path, name)
+    with _opened(path, name) as file:
+        metadata, names = file.metadata, file.schema_arrow.names
+        limits.check_shape(name, metadata.num_rows, len(names))
+        expanded = sum(metadata.row_group(group).total_byte_size for group in range(metadata.num_row_groups))
+        most = limits.MAX_PARQUET_STREAMED_BYTES if in_slices else limits.MAX_PARQUET_EXPANDED_BYTES
+        limits.check_size(name, expanded, most, "bytes when decompressed")
+        if repeated := [column for column, count in Counter(names).items() if count > 1]:
+            raise ArgumentError(f"{name} has several columns named {quoted(repeated[0])}. Rename them.")
+        if not names:
+            raise ArgumentError(f"{name} is empty: it names no columns.")
+        if _most_decoded(metadata) > (limit := min(limits.grown(limits.PARQUET_DECODED_BYTES, size), most)):
+            run_isolated(name, limits.for_parsing(size), _measure, os.path.abspath(path), name, limit)
+        if in_slices and max(expanded, 8 * metadata.num_rows * len(names)) > HELD_BYTES:
+            rows = max(1, min(_MOST_ROWS, metadata.num_rows * _SLICE_BYTES // max(expanded, 1)))
+            read = partial(_slices, path, name, stamp, rows, metadata.num_rows)
+            return {column: Unread(metadata.num_rows, partial(read, column)) for column in names}
+        table = file.read(use_threads=False)
+        table.validate(full=True)
+    return dict(zip(names, map(_decoded, table.columns), strict=True))
+
+
+def _slices(path: Path, name: str, stamp: object, rows: int, total: int, column: str) -> Iterator[Column]:
+    with _opened(path, name) as file:
+        for batch in file.iter_batches(rows, columns=[column], use_threads=False):
+            batch.validate(full=True)
+            total -= len(batch)
+            yield to_column(_decoded(batch.column(column)))
+    if _stamp(path, name) != stamp:
+        raise ArgumentError(f"{name} changed while it was being read. Ingest it again.")
+    if total:
+        raise ArgumentError(f"{name} is damaged: column {quoted(column)} is not as long as the file says.")
+
+
+def _stamp(path: Path, name: str) -> tuple[int, ...]:
+    with limits.accessing(name):
+        status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextmanager
+def _opened(path: str | Path, name: str) -> Iterator[pq.ParquetFile]:
+    with limits.accessing(name), open(path, "rb", buffering=0) as source:
+        try:
+            yield pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        except ArgumentError:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            raise ArgumentError(f"{name} is damaged, or is not a Parquet file: {error}") from None
+
+
+def _decoded(cells: Any) -> Any:
+    return cells.cast(cells.type.value_type) if pa.types.is_dictionary(cells.type) else cells
+
+
+def _most_decoded(metadata: pq.FileMetaData) -> int:
+    """A bound on the decoded size. A text that is stored once may be the value of every cell."""
+    total = 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for chunk in map(group.column, range(group.num_columns)):
+            is_text = chunk.physical_type.endswith("BYTE_ARRAY")
+            total += chunk.num_values * (_WIDEST_NUMBER + (chunk.total_uncompressed_size if is_text else 0))
+    return total
+
+
+def _measure(path: str, name: str, limit: int) -> None:
+    """Decode the file a little at a time, and refuse it as soon as it passes the limit."""
+    total = 0
+    with _opened(path, name) as file:
+        for batch in file.iter_batches(_BATCH_ROWS, use_threads=False):
+            total += sum(max(_decoded(cells).nbytes, len(cells)) for cells in batch.columns)
+            if total > limit:
+                raise ArgumentError(
+                    f"{name} has more than {limit:,} bytes when decoded, which is the limit for a file of "
+                    "its size. If that is meant, read it with pyarrow and ingest the table."
+                )

@@ -1,0 +1,232 @@
+"""Read one sheet of an Excel or OpenDocument workbook. Cells keep the types that the workbook gives them."""
+
+import datetime
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from tablevault.errors import ArgumentError, warn
+from tablevault.formats import limits
+from tablevault.formats.isolation import run_isolated
+from tablevault.formats.tables.header import (
+    SAMPLE_ROWS,
+    Row,
+    cell_text,
+    could_be_name,
+    find_header,
+    is_blank,
+    name_columns,
+    quoted,
+    warn_of_totals,
+)
+from tablevault.formats.tables.inference import infer_types, looks_typed
+from tablevault.formats.tables.options import ReadOptions
+from tablevault.formats.tables.parsing import LARGEST_EXACT_INTEGER, Column, to_column
+from tablevault.formats.tables.sheets import MergedCell, Sheet, fill_merged, load_sheet
+from tablevault.values.dtypes import parse_dtype
+
+
+def read_workbook(
+    path: Path, size: int, options: ReadOptions, dtypes: Mapping[str, str]
+) -> dict[str, Column]:
+    name = path.name
+    sheet = run_isolated(
+        name, limits.for_parsing(size), load_sheet, os.path.abspath(path), name, options.sheet
+    )
+    return sheet_columns(sheet, name, options, dtypes)
+
+
+def sheet_columns(
+    sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str]
+) -> dict[str, Column]:
+    source = f"{name}, sheet {quoted(sheet.title)}"
+    rows = list(_numbered_rows(sheet.rows, options.header_row or 1))
+    if not rows and not options.header_row:
+        raise ArgumentError(f"{source} is empty: it has no header and no rows.")
+    if rows and sheet.blocks:
+        header, rows = _header_and_body(sheet, options.header_row, f"{source}, row")
+    else:
+        header = find_header(rows[:SAMPLE_ROWS], options.header_row, f"{source}, row")
+        rows = [row for row in rows if header is None or row.number > header.number]
+    body = [row.cells for row in rows]
+    cells = [[row[position] for row in body] for position in range(len(sheet.columns))]
+    has_values = [not all(map(is_blank, column)) for column in cells]
+    positions = name_columns(header, has_values, f"{source}, row", sheet.columns)
+    if len(body) > 1:
+        warn_of_totals(body[-1], source)
+    as_text = options.text_columns_among(source, list(positions))
+    nulls = {"", *(options.null_values or ())}
+    columns = {column: _column(cells[at], nulls, column in as_text) for column, at in positions.items()}
+    declared = {column for column, dtype in dtypes.items() if _is_spelled(dtype)}
+    columns |= _parsed({each: columns[each] for each in columns if each in declared}, source, options)
+    for column, values in columns.items():
+        if column in dtypes or column in as_text:
+            continue
+        if isinstance(values, list) and (texts := [cell for cell in values if isinstance(cell, str)]):
+            warn(
+                f"{source}: column {quoted(column)} mixes text, such as {quoted(texts[0])}, with other "
+                "types, and each cell keeps its own. Pass dtypes=, text_columns= or null_values= to give it "
+                "one type."
+            )
+        elif dtype := looks_typed(values):
+            kind = "numbers" if dtype in ("int", "float") else "dates"
+            warn(
+                f"{source}: column {quoted(column)} stays text, as its {kind} were typed as text. "
+                f'Pass dtypes={{{quoted(column)}: "{dtype}"}} to convert them, or put the column in '
+                "text_columns= if it is text."
+            )
+    return columns
+
+
+def _is_spelled(dtype: str) -> bool:
+    """Whether values of this type have several spellings."""
+    kind, types = parse_dtype(dtype).arrow, pa.types
+    tests = (types.is_integer, types.is_floating, types.is_decimal, types.is_date, types.is_timestamp)
+    return kind is not None and any(test(kind) for test in tests)
+
+
+def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) -> dict[str, Column]:
+    """The columns, with their cells of text read as those of a CSV file are."""
+    cells = {name: each if isinstance(each, list) else each.to_pylist() for name, each in columns.items()}
+    texts = {
+        name: pa.chunked_array([[cell if isinstance(cell, str) else None for cell in each]], pa.string())
+        for name, each in cells.items()
+    }
+    conventions = ReadOptions(decimal=options.decimal, date_order=options.date_order)
+    parsed = {}
+    for name, read in infer_types(texts, source, conventions, comma_separated=False).items():
+        pairs = zip(cells[name], read if isinstance(read, list) else read.to_pylist(), strict=True)
+        parsed[name] = [new if isinstance(old, str) else old for old, new in pairs]
+    return parsed
+
+
+def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
+    if len(nulls) > 1:
+        cells = [None if cell_text(cell).strip() in nulls else cell for cell in cells]
+    cells = [None if cell == "" else cell for cell in cells]
+    if as_text:
+        return to_column([None if cell is None else cell_text(cell) for cell in cells])
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds == {datetime.date, datetime.datetime}:
+        # The parser gives a time of midnight as a date.
+        midnight = datetime.time()
+        cells = [datetime.datetime.combine(c, midnight) if type(c) is datetime.date else c for c in cells]
+    elif float in kinds:
+        # A workbook has only one type of number.
+        cells = [int(cell) if _is_whole(cell) else cell for cell in cells]
+    return to_column(cells)
+
+
+def _is_whole(cell: object) -> bool:
+    return isinstance(cell, float) and cell.is_integer() and abs(cell) <= LARGEST_EXACT_INTEGER
+
+
+def _numbered_rows(rows: dict[int, list[Any]], first: int) -> Iterator[Row]:
+    """From the row `first` on. It and the rows' numbers count from 1."""
+    previous = first - 1
+    for place, cells in rows.items():
+        if (number := place + 1) >= first:
+            yield Row(number, cells, after_gap=number > previous + 1)
+            previous = number
+
+
+def _header_and_body(sheet: Sheet, header_row: int | None, place: str) -> tuple[Row | None, list[Row]]:
+    """As `find_header`, where a header of several rows is joined into one."""
+    filled = list(_numbered_rows(fill_merged(sheet), header_row or 1))
+    if header_row == 0:
+        return None, filled
+    # Titles are told by their few cells, so the header is looked for in the rows as they are stored.
+    sample = list(_numbered_rows(sheet.rows, header_row or 1))[:SAMPLE_ROWS]
+    tiers = _HeaderRows(sheet, sample, filled)
+    first, last = tiers.around(0 if header_row else tiers.first_wide_row())
+    if last > first:
+        sample = [*sample[:first], tiers.joined(first, last), *sample[last + 1 :]]
+    header = find_header(sample, header_row, place)
+    assert header is not None
+    if last == first or header is not sample[first]:
+        first = next(at for at, row in enumerate(filled) if row.number == header.number)
+        last = tiers.around(first)[1]
+    if last > first and not header_row and not tiers.is_tall(first):
+        warn(
+            f"{place}s {header.number} to {filled[last].number} are read as one header, because of their "
+            f"merged cells. Pass header_row={header.number} to confirm, or another row's number."
+        )
+    header = tiers.joined(first, last)
+    for block in tiers.wide(first):
+        if len({header.cells[at] for at in block.positions}) < len(block.positions):
+            raise ArgumentError(
+                f"{place} {header.number}: the merged cell {quoted(cell_text(block.value))} names several "
+                "columns. Give each a name of its own, or pass header_row= with a row that does (0 for none)."
+            )
+    return header, filled[last + 1 :]
+
+
+class _HeaderRows:
+    """Tells, by their merged cells, which of a sheet's first rows make one header.
+
+    Rows are given by their place among the first rows.
+    """
+
+    def __init__(self, sheet: Sheet, stored: Sequence[Row], filled: Sequence[Row]) -> None:
+        self._stored, self._filled = stored, filled
+        places = {row.number - 1: at for at, row in enumerate(stored)}
+        self._blocks: list[list[MergedCell]] = [[] for _ in stored]
+        for block in sheet.blocks:
+            for number in block.rows[:SAMPLE_ROWS]:
+                if number in places:
+                    self._blocks[places[number]].append(block)
+
+    def wide(self, at: int) -> list[MergedCell]:
+        return [block for block in self._blocks[at] if len(block.positions) > 1]
+
+    def is_tall(self, at: int) -> bool:
+        """Whether a merged cell goes on into the next row."""
+        return any(block.rows[-1] >= self._stored[at].number for block in self._blocks[at])
+
+    def first_wide_row(self) -> int:
+        counts = [
+            len(row.filled) + sum(block.rows[0] < row.number - 1 for block in blocks)
+            for row, blocks in zip(self._stored, self._blocks, strict=True)
+        ]
+        enough = min(max(counts), max(2, max(counts) - 1))
+        return next(at for at, count in enumerate(counts) if count >= enough)
+
+    def around(self, at: int) -> tuple[int, int]:
+        first = last = at
+        while first and self._goes_on(first - 1):
+            first -= 1
+        while self._goes_on(last):
+            last += 1
+        return first, last
+
+    def joined(self, first: int, last: int) -> Row:
+        tiers = zip(*(row.cells for row in self._filled[first : last + 1]), strict=True)
+        names = [dict.fromkeys(cell_text(cell).strip() for cell in cells) for cells in tiers]
+        top = self._stored[first]
+        return Row(top.number, [" ".join(filter(None, parts)) for parts in names], top.after_gap)
+
+    def _goes_on(self, at: int) -> bool:
+        if at + 1 >= len(self._stored) or self._stored[at + 1].after_gap or self._is_title(at):
+            return False
+        if self.is_tall(at):
+            return True
+        above, below, groups = self._filled[at], self._stored[at + 1], self.wide(at)
+        if not groups or not all(map(could_be_name, below.filled)):
+            return False
+        # Under groups of columns, a row of names has a gap above or below the other columns. Data has none.
+        grouped = {position for block in groups for position in block.positions}
+        pairs = enumerate(zip(above.cells, below.cells, strict=True))
+        others = [(is_blank(a), is_blank(b)) for position, (a, b) in pairs if position not in grouped]
+        return (False, False) not in others or (True, False) in others
+
+    def _is_title(self, at: int) -> bool:
+        """Whether the row's only cell starts where the next row does."""
+        own, below = self._stored[at], self._filled[at + 1]
+        return len(own.filled) == 1 and _indent(own) <= _indent(below) and len(self._blocks[at]) < 2
+
+
+def _indent(row: Row) -> int:
+    return next(at for at, cell in enumerate(row.cells) if not is_blank(cell))
