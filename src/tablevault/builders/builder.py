@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from tablevault.builders import earlier_releases
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.python.own_packages import OwnPackages, find_own_packages
@@ -212,6 +213,7 @@ def load_builder(
         raise _field_error(file, error) from None
     except TypeError as error:  # a plug-in that leaves out make_call
         raise file.error(str(error), "builder_type") from None
+    spec = earlier_releases.without_reader(spec, modules)
     inputs = []
     for place, value in spec.inputs().items():
         with located(file, *place):

@@ -19,6 +19,7 @@ from tablevault.engine.steps.assemble import assemble
 from tablevault.engine.steps.classify import classify
 from tablevault.engine.steps.copying import copy_cells
 from tablevault.engine.steps.index import run_index
+from tablevault.engine.steps.ingesting import note_encodings_read
 from tablevault.engine.steps.sequential import run_sequential
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.engine.turns import end_turn
@@ -83,6 +84,7 @@ def run_step(run: Run, step: Step) -> None:
     if not _link(run, step, signature, edges()):
         made = _make(run, step, verdicts)
         made.edges += edges()
+        note_encodings_read(run, builder, made.origins)
         instance.add(checkpoint.builder_info(run, step), made)
         if builder.is_index:
             verdicts = correct_given_cells(instance, run.corrections, builder.spec.dtypes)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tablevault.builders.earlier_releases import find_misreading, had_readers
 from tablevault.builders.folders import read_modules
 from tablevault.builders.function_types import find_code
 from tablevault.builders.python.own_packages import find_own_packages
@@ -107,6 +108,10 @@ class Inspector:
             now = find_code(self.modules, code.module, code.function, code.is_custom)
         except FieldError:
             now = None
+        if now and now.info.built_in and had_readers(code):
+            if found := find_misreading(self._store, instance, builder):
+                (staleness.reasons if found.refresh_mends else staleness.doubts).append(found.reason)
+            return
         if now is None or now.info.fingerprint != code.fingerprint:
             staleness.reasons.append(f"the code of {name} has changed")
             return

@@ -4,7 +4,6 @@ from typing import Any
 
 import pandas as pd
 
-from tablevault.provenance.readers import newer_reader_notes
 from tablevault.provenance.staleness import Inspector, Staleness
 from tablevault.store import tables
 from tablevault.store.corrections import open_conflicts
@@ -50,12 +49,11 @@ def status(store: Store) -> pd.DataFrame:
         conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
         cells = len(open_conflicts(store.layout, table))
         lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
-        readers = newer_reader_notes(instance) if instance else []
         rows.append(
             {
                 "table": table.name,
                 "stale": bool(found.reasons),
-                "reason": "; ".join([*found.reasons, *found.doubts, *lapses, *readers]),
+                "reason": "; ".join([*found.reasons, *found.doubts, *lapses]),
                 "stale_upstream": inspector.stale_above(instance) if instance else [],
                 "version": instance and instance.info.version,
                 "instance_id": instance and instance.info.id,

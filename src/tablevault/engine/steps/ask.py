@@ -20,7 +20,7 @@ from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
 from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.classify import Classified, SortedRows, fail_skipped
-from tablevault.formats.documents import is_plain_text
+from tablevault.formats.documents.files import is_plain_text
 from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark

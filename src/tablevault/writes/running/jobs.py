@@ -253,7 +253,9 @@ def open_run(
         store, workspace, table, operation_id, actor.author, partial(reread, actor), only_from
     )
     if operation:
-        pools = (pool for step in steps for pool in records.pools(step, steps))
+        pools = (
+            pool for step in steps for pool in records.pools(step, steps) + records.earlier_pools(step, steps)
+        )
         operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
     return Run(
         mode=mode,
