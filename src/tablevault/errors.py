@@ -4,12 +4,43 @@ import inspect
 import os
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Self
+from typing import Self, TypeVar
 
 _MOST_LISTED, _FEW_LISTED = 60, 8
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _GO_BETWEENS = ("contextlib", "functools")
+
+
+E = TypeVar("E", bound=BaseException)
+
+
+@dataclass(frozen=True)
+class Advice:
+    """What a message tells its reader to use. The command line names its own flags and commands for it."""
+
+    arguments: tuple[str, ...] = ()
+    """The names of keyword arguments."""
+    calls: dict[str, str] = field(default_factory=dict)
+    """The names of `TableVault` methods, each with the table or operation to call it on, or "" for none."""
+
+
+def advising(error: E, /, *arguments: str, **calls: str) -> E:
+    """Record the `Advice` that an error's or a warning's message gives, and return the error."""
+    vars(error)["advice"] = Advice(arguments, calls)
+    return error
+
+
+def advice_in(error: BaseException | None) -> Advice:
+    """An error's advice, or else that of the error which it was raised from."""
+    seen = []
+    while error is not None and error not in seen:
+        if isinstance(advice := vars(error).get("advice"), Advice):
+            return advice
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return Advice()
 
 
 class TableVaultError(Exception):
@@ -19,12 +50,21 @@ class TableVaultError(Exception):
     """Where the message starts with a place in a builder file: the rest of it."""
 
     @classmethod
-    def at(cls, place: str, message: str, *, row: str | None = None) -> Self:
-        """An error at a place in a builder file, and perhaps in one row."""
-        rest = message if row is None else f"row {row}: {message}"
+    def at(cls, place: str, message: str | Exception, *, row: str | None = None) -> Self:
+        """An error at a place in a builder file, and perhaps in one row.
+
+        A `message` that is itself an error passes on its advice.
+        """
+        rest = str(message) if row is None else f"row {row}: {message}"
         error = cls(f"{place}{':' if row is None else ','} {rest}")
         error.without_place = rest
+        if isinstance(message, Exception):
+            vars(error)["advice"] = advice_in(message)
         return error
+
+    def advising(self, *arguments: str, **calls: str) -> Self:
+        """The function `advising`, as a method to end a `raise` with."""
+        return advising(self, *arguments, **calls)
 
 
 class ArgumentError(TableVaultError):
@@ -93,14 +133,17 @@ class TableVaultWarning(UserWarning):
     """Something that did not stop the work, but that its author should know."""
 
 
-def warn(message: str) -> None:
-    """Give a `TableVaultWarning` at the line that called the package, however deep in it this is."""
+def warn(message: str, *arguments: str) -> None:
+    """Give a `TableVaultWarning` at the line that called the package, however deep in it this is.
+
+    `arguments` are the keyword arguments that the message advises.
+    """
     frame, level = inspect.currentframe(), 1
     while frame and (
         frame.f_code.co_filename.startswith(_PACKAGE) or frame.f_globals.get("__name__") in _GO_BETWEENS
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, TableVaultWarning, stacklevel=level)
+    warnings.warn(advising(TableVaultWarning(message), *arguments), stacklevel=level)
 
 
 def nearest(name: object, known: Iterable[str]) -> str | None:

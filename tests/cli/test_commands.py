@@ -379,3 +379,33 @@ def test_the_servers_and_the_demo_get_their_options(cli, tv, monkeypatch):
     assert given[2] == ("vault", {"author": "agent", "allow_write": True, "max_cost": 2})
     assert (given[3][0], given[3][1]["vault"], callable(given[4][1].pop("say"))) == (None, None, True)
     assert given[4] == ("in", {"vault": "new", "model": "m", "base_url": "u", "embedding_model": "e"})
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "hint"),
+    [
+        ("id,n\n1,1\n", ["--mode", "upsert"], "--primary-key"),
+        ("id,n\n1,2\n", ["--mode", "append", "--key", "id"], "--mode"),
+        ("id,n\n2,two\n", ["--mode", "append", "--key", "id"], "--dtype"),
+        ("1,2\n3,4\n", [], "--header-row"),
+    ],
+)
+def test_an_error_from_inside_an_ingest_names_its_flag(cli, tv, tmp_path, text, options, hint):
+    (tmp_path / "first.csv").write_text("id,n\n1,1\n")
+    (tmp_path / "second.csv").write_text(text)
+    if "--key" in options:
+        cli("ingest", "counts", "first.csv", "--key", "id")
+    assert cli.error("ingest", "counts", "second.csv", *options).endswith(f"\nOn the command line: {hint}\n")
+
+
+def test_a_lock_names_the_commands_that_release_it(cli, tv, docs, calls):
+    draft(tv, "out", copy=column("copy", "paid"))
+    cli.error("execute", "out", "--max-cost", 2, "--process-id", "mine", code=3)
+    message = cli.error("execute", "out", "--author", "bob", code=3)
+    assert message.endswith("\nOn the command line: tablevault resume mine, tablevault stop mine\n")
+
+
+def test_words_in_a_users_own_error_give_no_hint(cli, tv, docs):
+    module(tv, "def fail(text):\n    raise ValueError('see create_table and max_cost=1')\n")
+    draft(tv, "out", n=column("n", "fail"))
+    assert "On the command line" not in cli.error("execute", "out")

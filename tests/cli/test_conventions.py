@@ -32,9 +32,9 @@ def test_the_manual_has_every_command_with_exactly_its_flags():
     }
     assert set(rows) == set(COMMANDS)
     assert flags_of(root_parser()) <= flags_in(MANUAL.partition("\n## Commands")[0])
-    for name, command in COMMANDS.items():
+    for name in COMMANDS:
         listed = flags_in(rows[name]).union(*(groups[each] for each in groups if each.lower() in rows[name]))
-        assert listed - EVERYWHERE == flags_of(parser_of(command)) - EVERYWHERE, name
+        assert listed - EVERYWHERE == flags_of(parser_of(name)) - EVERYWHERE, name
 
 
 def test_every_method_of_the_vault_is_a_command(cli):
@@ -61,7 +61,7 @@ def test_importing_and_help_load_no_heavy_package(arguments):
 
 @pytest.mark.parametrize("name", sorted(set(COMMANDS) - {"init", "demo", "schema", "check-model"}))
 def test_no_other_command_creates_a_vault(cli, tmp_path, name):
-    needed = [each for each in parser_of(COMMANDS[name]).params if each.required]
+    needed = [each for each in parser_of(name).params if each.required]
     arguments = [word for each in needed for word in ([each.opts[0], "x"] if each.opts[0][0] == "-" else "x")]
     assert ("there is no remote" if name == "clone" else "tablevault init") in cli.error(name, *arguments)
     assert list(tmp_path.iterdir()) == []

@@ -17,7 +17,7 @@ from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, FieldError, Names, Setup
 from tablevault.builders.sql.records import Result
-from tablevault.errors import suggest
+from tablevault.errors import advising, suggest
 
 Find = Callable[[str, str | None], Source]
 
@@ -91,10 +91,14 @@ class CheckedQuery:
         if "primary_key" in spec.model_fields_set:
             key = list(spec.primary_key)
         elif found is None or not set(found).isdisjoint(spec.explode):
-            raise FieldError(
-                "the primary key of the query's rows cannot be told. Select the keys of its tables, or give "
-                f"primary_key: the columns that tell its rows apart, from {', '.join(self._outline.columns)}",
-                "query",
+            raise advising(
+                FieldError(
+                    "the primary key of the query's rows cannot be told. Select the keys of its tables, or "
+                    "give primary_key: the columns that tell its rows apart, from "
+                    f"{', '.join(self._outline.columns)}",
+                    "query",
+                ),
+                "primary_key",
             )
         else:
             key = [*found, self._position] if spec.explode else list(found)

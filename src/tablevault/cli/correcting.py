@@ -9,6 +9,7 @@ from typer import Argument, Option
 from tablevault.cli.options import (
     AnyVersion,
     ColumnName,
+    Commands,
     Json,
     JsonKey,
     Key,
@@ -16,9 +17,9 @@ from tablevault.cli.options import (
     ProcessId,
     Sample,
     Seed,
-    Session,
     Table,
     TriedVersion,
+    Vault,
     Yes,
     or_unnamed,
     parse_json,
@@ -26,18 +27,15 @@ from tablevault.cli.options import (
 )
 from tablevault.cli.options import confirm as ask
 from tablevault.cli.output import say_done, say_result
-from tablevault.cli.wiring import Command
 from tablevault.errors import ArgumentError, DoubtfulValueError
 
 
 def correct(
-    session: Session,
+    tv: Vault,
     table: Table,
     key: Key,
     column: ColumnName,
-    value: Annotated[
-        str, Argument(metavar="VALUE", help="Converted to the column's type.", show_default=False)
-    ],
+    value: Annotated[str, Argument(metavar="VALUE", help="Converted to the column's type.")],
     reason: Annotated[str, Option(metavar="TEXT", help="Why it is corrected.", show_default=False)] = "",
     json_key: JsonKey = False,
     json_value: Annotated[
@@ -52,7 +50,6 @@ def correct(
 
     Put -- before the arguments if one starts with a minus sign.
     """
-    tv = session.open()
     cell = parse_json("VALUE", value) if json_value else value
     correcting = partial(
         tv.correct, table, parse_key(key, json_key), column, cell, reason=reason, version=version
@@ -67,7 +64,7 @@ def correct(
 
 
 def withdraw_correction(
-    session: Session,
+    tv: Vault,
     table: Table,
     key: Key,
     column: ColumnName,
@@ -76,18 +73,15 @@ def withdraw_correction(
     as_json: Json = False,
 ) -> None:
     """End a correction, and bring the computed value back."""
-    tv = session.open()
     done = tv.withdraw_correction(table, parse_key(key, json_key), column, process_id=process_id)
     say_done(tv, done, f"Withdrew the correction of {column} of {key} in {table}", as_json)
 
 
 def confirm(
-    session: Session,
+    tv: Vault,
     table: Table,
     column: ColumnName,
-    keys: Annotated[
-        list[str], Argument(metavar="KEY...", help="The rows' primary keys.", show_default=False)
-    ],
+    keys: Annotated[list[str], Argument(metavar="KEY...", help="The rows' primary keys.")],
     reason: Annotated[str, Option(metavar="TEXT", help="How they were checked.", show_default=False)] = "",
     json_key: JsonKey = False,
     version: AnyVersion = None,
@@ -95,13 +89,13 @@ def confirm(
     as_json: Json = False,
 ) -> None:
     """Record that cells are right as they are."""
-    tv, rows = session.open(), [parse_key(key, json_key) for key in keys]
+    rows = [parse_key(key, json_key) for key in keys]
     done = tv.confirm(table, rows, column, reason=reason, version=version, process_id=process_id)
     say_done(tv, done, f"Checked {column} in {table}", as_json)
 
 
 def score(
-    session: Session,
+    tv: Vault,
     table: Table,
     version: TriedVersion = None,
     gold: Annotated[
@@ -118,7 +112,7 @@ def score(
     as_json: Json = False,
 ) -> None:
     """Measure a draft or version against gold labels or the corrections."""
-    result = session.open().score(
+    result = tv.score(
         table,
         or_unnamed(version),
         gold=_gold(gold or []),
@@ -142,26 +136,19 @@ def _gold(given: list[str]) -> str | dict[str, str] | None:
 
 
 def promote(
-    session: Session,
+    tv: Vault,
     table: Table,
-    version: Annotated[
-        str | None, Argument(metavar="[VERSION]", help="The version.", show_default=False)
-    ] = None,
+    version: Annotated[str | None, Argument(metavar="[VERSION]", help="The version.")] = None,
     none: Annotated[bool, Option("--none", help="Go back to whichever was committed last.")] = False,
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
     """Make a version the one that readers and other tables get."""
-    tv = session.open()
     if (version is None) != none:
         raise ArgumentError("give either a VERSION or --none")
     done = tv.promote(table, version, process_id=process_id)
-    say_done(
-        tv,
-        done,
-        f"{table} has no current version" if none else f"{version} is the current version of {table}",
-        as_json,
-    )
+    line = f"{table} has no current version" if none else f"{version} is the current version of {table}"
+    say_done(tv, done, line, as_json)
 
 
-COMMANDS = [Command(each) for each in (correct, confirm, withdraw_correction, score, promote)]
+COMMANDS: Commands = [correct, confirm, withdraw_correction, score, promote]

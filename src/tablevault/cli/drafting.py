@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from tablevault.cli.options import (
+    Commands,
     Description,
     Dtypes,
     Execution,
@@ -13,8 +14,8 @@ from tablevault.cli.options import (
     PrimaryKey,
     ProcessId,
     ReadFlags,
-    Session,
     Table,
+    Vault,
     Version,
     WrittenVersion,
     Yes,
@@ -24,20 +25,17 @@ from tablevault.cli.options import (
     read_input,
 )
 from tablevault.cli.output import say_done, say_executed
-from tablevault.cli.wiring import Command
 from tablevault.values.wording import counted
 
-Name = Annotated[str, Argument(metavar="NAME", help="The name, without a suffix.", show_default=False)]
-AnyName = Annotated[
-    str | None, Argument(metavar="[NAME]", help="Default: the source file's name.", show_default=False)
-]
+Name = Annotated[str, Argument(metavar="NAME", help="The name, without a suffix.")]
+AnyName = Annotated[str | None, Argument(metavar="[NAME]", help="Default: the source file's name.")]
 SourceOption = Annotated[
     str | None, Option(metavar="PATH", help="A file, a folder of them, or - for stdin. Default: a template.")
 ]
 
 
 def create_table(
-    session: Session,
+    tv: Vault,
     table: Table,
     description: Description = "",
     single_active: Annotated[
@@ -51,7 +49,6 @@ def create_table(
     as_json: Json = False,
 ) -> None:
     """Create an empty table."""
-    tv = session.open()
     done = tv.create_table(
         table,
         description=description,
@@ -64,7 +61,7 @@ def create_table(
 
 
 def create_instance(
-    session: Session,
+    tv: Vault,
     table: Table,
     version: Version = "base",
     external: Annotated[bool, Option("--external", help="Open the draft for write-instance.")] = False,
@@ -78,7 +75,6 @@ def create_instance(
     as_json: Json = False,
 ) -> None:
     """Open a draft. One that it replaces is archived."""
-    tv = session.open()
     done = tv.create_instance(
         table,
         version,
@@ -97,7 +93,7 @@ def _content(source: str | None) -> dict[str, Any]:
 
 
 def create_builder_file(
-    session: Session,
+    tv: Vault,
     table: Table,
     name: AnyName = None,
     source: SourceOption = None,
@@ -106,27 +102,25 @@ def create_builder_file(
     as_json: Json = False,
 ) -> None:
     """Create or replace builders of a draft."""
-    tv = session.open()
     done = tv.create_builder_file(table, name, version, process_id=process_id, **_content(source))
     names = ", ".join(tv.get_builders(table, version=version))
     say_done(tv, done, f"The draft of {table} ({version}) has the builders {names}", as_json)
 
 
 def create_code_module(
-    session: Session,
+    tv: Vault,
     name: AnyName = None,
     source: SourceOption = None,
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
     """Create or replace modules."""
-    tv = session.open()
     done = tv.create_code_module(name, process_id=process_id, **_content(source))
     say_done(tv, done, f"Saved {name or source} in {tv.path / 'code'}", as_json)
 
 
 def execute_instance(
-    session: Session,
+    tv: Vault,
     execution: Execution,
     table: Table,
     version: WrittenVersion = None,
@@ -134,19 +128,15 @@ def execute_instance(
     as_json: Json = False,
 ) -> None:
     """Run a draft, or else the latest builders, and commit an instance."""
-    tv = session.open()
-    say_executed(
-        tv,
-        tv.execute_instance(table, or_unnamed(version), process_id=process_id, **execution.given()),
-        as_json,
-    )
+    done = tv.execute_instance(table, or_unnamed(version), process_id=process_id, **execution.given())
+    say_executed(tv, done, as_json)
 
 
 def write_instance(
-    session: Session,
+    tv: Vault,
     read_flags: ReadFlags,
     table: Table,
-    file: Annotated[str, Argument(metavar="FILE", help="A table file.", show_default=False)],
+    file: Annotated[str, Argument(metavar="FILE", help="A table file.")],
     primary_key: PrimaryKey = None,
     dtypes: Dtypes = None,
     dependencies: Annotated[
@@ -166,7 +156,6 @@ def write_instance(
     from tablevault.builders.functions.table_generation import create_data_table_from_file
     from tablevault.values.convert import to_column, to_series
 
-    tv = session.open()
     cells = create_data_table_from_file(str(Path(file).expanduser()), read_flags.given())
     done = tv.write_instance(
         pd.DataFrame({name: to_series(to_column(column)) for name, column in cells.items()}),
@@ -182,24 +171,21 @@ def write_instance(
 
 
 def rename_table(
-    session: Session,
+    tv: Vault,
     table: Table,
-    new_name: Annotated[str, Argument(metavar="NEW_NAME", help="Its new name.", show_default=False)],
+    new_name: Annotated[str, Argument(metavar="NEW_NAME", help="Its new name.")],
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
     """Rename a table. The old name stays an alias."""
-    tv = session.open()
-    say_done(
-        tv, tv.rename_table(table, new_name, process_id=process_id), f"Renamed {table} to {new_name}", as_json
-    )
+    done = tv.rename_table(table, new_name, process_id=process_id)
+    say_done(tv, done, f"Renamed {table} to {new_name}", as_json)
 
 
 def delete_table(
-    session: Session, table: Table, yes: Yes = False, process_id: ProcessId = None, as_json: Json = False
+    tv: Vault, table: Table, yes: Yes = False, process_id: ProcessId = None, as_json: Json = False
 ) -> None:
     """Delete a table's data, artifacts and recorded results."""
-    tv = session.open()
     if not yes:
         name = tv.get_descriptions(table)["name"]
         held = counted(len(tv.get_table_instances(table)), "instance")
@@ -208,15 +194,14 @@ def delete_table(
 
 
 def delete_instance(
-    session: Session,
+    tv: Vault,
     table: Table,
-    instance_id: Annotated[str, Argument(metavar="ID", help="The instance.", show_default=False)],
+    instance_id: Annotated[str, Argument(metavar="ID", help="The instance.")],
     yes: Yes = False,
     process_id: ProcessId = None,
     as_json: Json = False,
 ) -> None:
     """Delete an instance's data and artifacts."""
-    tv = session.open()
     if not yes:
         rows = counted(tv.get_descriptions(table, instance_id)["rows"], "row")
         confirm(f'Delete the instance {instance_id} of "{table}", with {rows}, for good?')
@@ -225,7 +210,7 @@ def delete_instance(
 
 
 def delete_builder_file(
-    session: Session,
+    tv: Vault,
     table: Table,
     name: Name,
     version: Version = "base",
@@ -234,7 +219,6 @@ def delete_builder_file(
     as_json: Json = False,
 ) -> None:
     """Move one of a draft's builders to the archive."""
-    tv = session.open()
     if not yes:
         confirm(f'Delete the builder "{name}" from the draft of "{table}"?')
     done = tv.delete_builder_file(table, name, version, process_id=process_id)
@@ -242,26 +226,25 @@ def delete_builder_file(
 
 
 def delete_code_module(
-    session: Session, name: Name, yes: Yes = False, process_id: ProcessId = None, as_json: Json = False
+    tv: Vault, name: Name, yes: Yes = False, process_id: ProcessId = None, as_json: Json = False
 ) -> None:
     """Move a module to the archive."""
-    tv = session.open()
     if not yes:
         confirm(f'Delete the module "{name}"?')
     done = tv.delete_code_module(name, process_id=process_id)
     say_done(tv, done, f"Moved the module {name} to the archive", as_json)
 
 
-COMMANDS = [
-    Command(create_table),
-    Command(create_instance),
-    Command(create_builder_file),
-    Command(create_code_module),
-    Command(execute_instance, ("execute",)),
-    Command(write_instance, ("write",)),
-    Command(rename_table),
-    Command(delete_table),
-    Command(delete_instance),
-    Command(delete_builder_file),
-    Command(delete_code_module),
+COMMANDS: Commands = [
+    create_table,
+    create_instance,
+    create_builder_file,
+    create_code_module,
+    execute_instance,
+    write_instance,
+    rename_table,
+    delete_table,
+    delete_instance,
+    delete_builder_file,
+    delete_code_module,
 ]

@@ -1,16 +1,14 @@
 """The everyday commands: create a vault, ingest data, build tables and keep them current."""
 
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-from tablevault.cli.failures import FAILED
-from tablevault.cli.grid import say_frame
 from tablevault.cli.options import (
     AnyTable,
     AnyVersion,
+    Commands,
     Description,
     DryRun,
     Dtypes,
@@ -26,33 +24,41 @@ from tablevault.cli.options import (
     Session,
     Table,
     TriedVersion,
+    Vault,
     Version,
     WrittenVersion,
     or_unnamed,
     parse_dtypes,
     read_input,
 )
-from tablevault.cli.output import say, say_done, say_executed, say_json, say_result
-from tablevault.cli.wiring import Command
+from tablevault.cli.output import (
+    FAILED,
+    say,
+    say_all_executed,
+    say_done,
+    say_executed,
+    say_frame,
+    say_json,
+    say_result,
+)
 from tablevault.errors import NotFoundError
 from tablevault.values.wording import counted
 
 if TYPE_CHECKING:
-    from tablevault.vault import TableVault
     from tablevault.writes.build.short_file import ShortFile
+
+_NOTHING_CHANGED = "Nothing changed, so no instance was added."
 
 
 def init(
     session: Session,
-    folder: Annotated[
-        str | None, Argument(metavar="[DIR]", help="Where; by default as for --vault.", show_default=False)
-    ] = None,
+    folder: Annotated[str | None, Argument(metavar="[DIR]", help="Where; by default as for --vault.")] = None,
     description: Description = "",
 ) -> None:
     """Create a vault in a new or empty folder."""
     from tablevault.vault import TableVault
 
-    chosen = session if folder is None else replace(session, vault=folder)
+    chosen = Session(vault=folder).over(session)
     try:
         say(f"{chosen.open().path} is a vault already")
     except NotFoundError:
@@ -62,16 +68,11 @@ def init(
 
 
 def ingest(
-    session: Session,
+    tv: Vault,
     read_flags: ReadFlags,
     table: Table,
     source: Annotated[
-        list[str],
-        Argument(
-            metavar="SOURCE",
-            help="A folder, table files, a pattern or a URL; - for stdin.",
-            show_default=False,
-        ),
+        list[str], Argument(metavar="SOURCE", help="A folder, table files, a pattern or a URL; - for stdin.")
     ],
     mode: Annotated[
         str,
@@ -98,7 +99,6 @@ def ingest(
 
     A folder gives file_name, artifact_name and text. A file is CSV, TSV, Excel, JSON, JSONL or Parquet.
     """
-    tv = session.open()
     done = tv.ingest(
         table,
         source[0] if len(source) == 1 else source,
@@ -121,8 +121,7 @@ def build(
     execution: Execution,
     table: Table,
     columns: Annotated[
-        str | None,
-        Argument(metavar="[FILE]", help="YAML that describes the columns; - for stdin.", show_default=False),
+        str | None, Argument(metavar="[FILE]", help="YAML that describes the columns; - for stdin.")
     ] = None,
     rows: Annotated[
         str | None, Option(metavar="TABLE", help="The table whose keys it takes, or an SQL query.")
@@ -195,9 +194,9 @@ def _read_short_file(source: str) -> "ShortFile":
 
 
 def run(
-    session: Session,
+    tv: Vault,
     execution: Execution,
-    folder: Annotated[str, Argument(metavar="FOLDER", help="The workflow folder.", show_default=False)],
+    folder: Annotated[str, Argument(metavar="FOLDER", help="The workflow folder.")],
     version: Version = "base",
     dry_run: DryRun = False,
     as_json: Json = False,
@@ -206,15 +205,14 @@ def run(
 
     The folder holds *.py modules, and one sub-folder of builder files for each table.
     """
-    tv = session.open()
     if dry_run:
         _refuse_force(execution)
         return say_result(tv.plan(version=version, folder=folder), as_json)
-    _say_all(tv, tv.run(folder, version, **execution.given()), as_json)
+    say_all_executed(tv, tv.run(folder, version, **execution.given()), _NOTHING_CHANGED, as_json)
 
 
 def refresh(
-    session: Session,
+    tv: Vault,
     execution: Execution,
     table: AnyTable = None,
     version: AnyVersion = None,
@@ -225,11 +223,10 @@ def refresh(
 
     With TABLE, only that table and its sources.
     """
-    tv = session.open()
     if dry_run:
         _refuse_force(execution)
         return say_result(tv.plan(table, or_unnamed(version), upstream=True), as_json)
-    _say_all(tv, tv.refresh(table, version, **execution.given()), as_json)
+    say_all_executed(tv, tv.refresh(table, version, **execution.given()), _NOTHING_CHANGED, as_json)
 
 
 def _refuse_force(execution: Execution) -> None:
@@ -239,23 +236,13 @@ def _refuse_force(execution: Execution) -> None:
         )
 
 
-def _say_all(tv: "TableVault", process_ids: list[str], as_json: bool) -> None:
-    if as_json:
-        say_json([tv.get_process(each).to_dict() for each in process_ids])
-        return
-    for each in process_ids:
-        say_executed(tv, each, as_json)
-    if not process_ids:
-        say("Nothing changed, so no instance was added.")
-
-
 def status(
-    session: Session,
+    tv: Vault,
     check: Annotated[bool, Option("--check", help="Exit with 1 if any table is stale.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the tables, and say which are stale and why."""
-    frame = session.open().status()
+    frame = tv.status()
     if as_json:
         say_json(frame)
     elif frame.empty:
@@ -291,18 +278,16 @@ def _details(row: dict[str, Any]) -> str:
     return "; ".join(part for part in parts if isinstance(part, str) and part)
 
 
-def plan(
-    session: Session, table: AnyTable = None, version: TriedVersion = None, as_json: Json = False
-) -> None:
+def plan(tv: Vault, table: AnyTable = None, version: TriedVersion = None, as_json: Json = False) -> None:
     """Count the calls that an execution would make, and say why.
 
     With no TABLE, those of a whole refresh.
     """
-    say_result(session.open().plan(table, or_unnamed(version)), as_json)
+    say_result(tv.plan(table, or_unnamed(version)), as_json)
 
 
 def preview(
-    session: Session,
+    tv: Vault,
     table: Table,
     version: TriedVersion = None,
     rows: Annotated[int, Option("--rows", "-n", metavar="N", help="How many rows.")] = 5,
@@ -317,10 +302,10 @@ def preview(
 
     An execution reuses these calls.
     """
-    frame = session.open().preview(
+    frame = tv.preview(
         table, or_unnamed(version), rows=rows, sample=sample, seed=seed, on_error=on_error, max_cost=max_cost
     )
     say_frame(frame, as_json=as_json, full=full)
 
 
-COMMANDS = [Command(each) for each in (init, ingest, build, run, status, plan, preview, refresh)]
+COMMANDS: Commands = [init, ingest, build, run, status, plan, preview, refresh]

@@ -1,14 +1,14 @@
 """Commands that say where data came from, and who did what."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from tablevault.cli.grid import say_frame
 from tablevault.cli.options import (
     AnyTable,
     ColumnName,
+    Commands,
     Full,
     InstanceId,
     Json,
@@ -18,19 +18,16 @@ from tablevault.cli.options import (
     Seed,
     Session,
     Table,
+    Vault,
     parse_key,
 )
-from tablevault.cli.output import plain_data, say, say_json, say_result
+from tablevault.cli.output import plain_data, say, say_frame, say_json, say_result
 from tablevault.cli.reading import SCREENFUL
-from tablevault.cli.wiring import Command
 from tablevault.errors import ArgumentError, NotFoundError
-
-if TYPE_CHECKING:
-    from tablevault.vault import TableVault
 
 
 def explain(
-    session: Session,
+    tv: Vault,
     table: Table,
     key: Key,
     column: ColumnName,
@@ -42,14 +39,13 @@ def explain(
 ) -> None:
     """Say who or what made a cell, from which sources, at what cost."""
     row = parse_key(key, json_key)
-    say_result(session.open().explain(table, row, column, instance_id, depth=depth, width=width), as_json)
+    say_result(tv.explain(table, row, column, instance_id, depth=depth, width=width), as_json)
 
 
 def marks(
-    session: Session, table: Table, instance_id: InstanceId = None, full: Full = False, as_json: Json = False
+    tv: Vault, table: Table, instance_id: InstanceId = None, full: Full = False, as_json: Json = False
 ) -> None:
     """List the failed cells with their causes, and the corrected ones."""
-    tv = session.open()
     cells = tv.get_marks(table, instance_id)
     instance_id = cells.attrs["instance_id"]
     if cells.empty and not as_json:
@@ -62,7 +58,7 @@ def marks(
 
 
 def verdicts(
-    session: Session,
+    tv: Vault,
     table: Table,
     column: ColumnName,
     instance_id: InstanceId = None,
@@ -73,7 +69,7 @@ def verdicts(
     as_json: Json = False,
 ) -> None:
     """List a column's verdicts beside the builder's own answers."""
-    rows = session.open().get_verdicts(table, column, instance_id, sample=sample, seed=seed, against=against)
+    rows = tv.get_verdicts(table, column, instance_id, sample=sample, seed=seed, against=against)
     if as_json:
         say_json({**rows.attrs, "rows": plain_data(rows)})
         return
@@ -81,22 +77,22 @@ def verdicts(
     say(", ".join(f"{name}: {value}" for name, value in rows.attrs.items() if value is not None))
 
 
-def costs(session: Session, table: Table, instance_id: InstanceId = None, as_json: Json = False) -> None:
+def costs(tv: Vault, table: Table, instance_id: InstanceId = None, as_json: Json = False) -> None:
     """Give the cost of the calls behind each column."""
-    say_frame(session.open().get_costs(table, instance_id), as_json=as_json)
+    say_frame(tv.get_costs(table, instance_id), as_json=as_json)
 
 
 def diff(
-    session: Session,
+    tv: Vault,
     table: Table,
-    old: Annotated[str | None, Argument(metavar="[OLD]", help="An instance.", show_default=False)] = None,
-    new: Annotated[str | None, Argument(metavar="[NEW]", help="An instance.", show_default=False)] = None,
+    old: Annotated[str | None, Argument(metavar="[OLD]", help="An instance.")] = None,
+    new: Annotated[str | None, Argument(metavar="[NEW]", help="An instance.")] = None,
     computed: Annotated[bool, Option("--no-corrections", help="Compare what the builders gave.")] = False,
     full: Full = False,
     as_json: Json = False,
 ) -> None:
     """Compare two instances, by default the last two."""
-    cells = session.open().diff(table, old, new, corrections=not computed)
+    cells = tv.diff(table, old, new, corrections=not computed)
     files = {kind: cells.attrs[kind] for kind in ("builders", "code")}
     if as_json:
         say_json({**cells.attrs, "cells": plain_data(cells)})
@@ -113,9 +109,7 @@ def diff(
 def lineage(
     session: Session,
     table: AnyTable = None,
-    column: Annotated[
-        str | None, Argument(metavar="[COLUMN]", help="One column.", show_default=False)
-    ] = None,
+    column: Annotated[str | None, Argument(metavar="[COLUMN]", help="One column.")] = None,
     direction: Annotated[str, Option(metavar="WAY", help="upstream, downstream or both.")] = "both",
     instance_id: InstanceId = None,
     mermaid: Annotated[bool, Option("--mermaid", help="Print a Mermaid diagram.")] = False,
@@ -129,7 +123,7 @@ def lineage(
 
 
 def log(
-    session: Session,
+    tv: Vault,
     table: AnyTable = None,
     by: Annotated[str | None, Option(metavar="AUTHOR", help="Only this author's entries.")] = None,
     rows: Annotated[
@@ -140,7 +134,6 @@ def log(
     as_json: Json = False,
 ) -> None:
     """Print the log of operations, oldest first."""
-    tv = session.open()
     entries = tv.get_log()
     if table is not None:
         entries = entries[entries["table"].isin(_names_of(tv, table, set(entries["table"])))]
@@ -155,7 +148,7 @@ def log(
     say_frame(entries, as_json=as_json, full=full, whole=["time", "process_id"])
 
 
-def _names_of(tv: "TableVault", table: str, logged: set[str]) -> list[str]:
+def _names_of(tv: Vault, table: str, logged: set[str]) -> list[str]:
     """Every name under which the log may list a table, which may since have been renamed or deleted."""
     try:
         facts = tv.get_descriptions(table)
@@ -166,18 +159,9 @@ def _names_of(tv: "TableVault", table: str, logged: set[str]) -> list[str]:
     return [table, facts["name"], *facts["aliases"]]
 
 
-def audit(session: Session, as_json: Json = False) -> None:
+def audit(tv: Vault, as_json: Json = False) -> None:
     """Sum up spend and writes by author, and list unusual activity."""
-    say_result(session.open().audit(), as_json)
+    say_result(tv.audit(), as_json)
 
 
-COMMANDS = [
-    Command(explain),
-    Command(marks, ("get-marks",)),
-    Command(verdicts, ("get-verdicts",)),
-    Command(costs, ("get-costs",)),
-    Command(diff),
-    Command(lineage),
-    Command(log, ("get-log",)),
-    Command(audit),
-]
+COMMANDS: Commands = [explain, marks, verdicts, costs, diff, lineage, log, audit]

@@ -3,9 +3,10 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 from typer import Argument, Option
@@ -18,10 +19,14 @@ if TYPE_CHECKING:
 
 DEFAULT_VAULT = "vault"
 
-Table = Annotated[str, Argument(metavar="TABLE", help="A table's name.", show_default=False)]
-AnyTable = Annotated[str | None, Argument(metavar="[TABLE]", help="A table's name.", show_default=False)]
-ColumnName = Annotated[str, Argument(metavar="COLUMN", help="A column's name.", show_default=False)]
-Key = Annotated[str, Argument(metavar="KEY", help="The row's primary key.", show_default=False)]
+Commands = list[Callable[..., None]]
+Vault: TypeAlias = "TableVault"
+"""The type of a command's parameter `tv`, named without importing the vault."""
+
+Table = Annotated[str, Argument(metavar="TABLE", help="A table's name.")]
+AnyTable = Annotated[str | None, Argument(metavar="[TABLE]", help="A table's name.")]
+ColumnName = Annotated[str, Argument(metavar="COLUMN", help="A column's name.")]
+Key = Annotated[str, Argument(metavar="KEY", help="The row's primary key.")]
 JsonKey = Annotated[
     bool, Option("--json-key", help="KEY is JSON; a key of several columns is a list, as '[\"a.txt\", 0]'.")
 ]
@@ -107,10 +112,8 @@ class Execution:
     )
 
     def given(self) -> dict[str, Any]:
-        options = {
-            "force_execute" if name == "force" else name: value for name, value in asdict(self).items()
-        }
-        return {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in asdict(self).items() if value is not None}
+        return {"force_execute": options.pop("force"), **options}
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,29 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tablevault.cli.failures import BLOCKED, FAILED
-from tablevault.cli.grid import say_frame
-from tablevault.cli.options import Json, MaxCost, Session
-from tablevault.cli.output import say, say_executed, say_json, say_result
-from tablevault.cli.wiring import Command
+from tablevault.cli.options import Commands, Json, MaxCost, Session, Vault
+from tablevault.cli.output import (
+    BLOCKED,
+    FAILED,
+    say,
+    say_all_executed,
+    say_executed,
+    say_frame,
+    say_json,
+    say_result,
+)
 from tablevault.errors import ArgumentError
 
-Id = Annotated[str, Argument(metavar="ID", help="An operation's id, as `ps` lists it.", show_default=False)]
-AnyId = Annotated[str | None, Argument(metavar="[ID]", help="An operation's id.", show_default=False)]
+Id = Annotated[str, Argument(metavar="ID", help="An operation's id, as `ps` lists it.")]
+AnyId = Annotated[str | None, Argument(metavar="[ID]", help="An operation's id.")]
 
 
-def ps(session: Session, process_id: AnyId = None, as_json: Json = False) -> None:
+def ps(tv: Vault, process_id: AnyId = None, as_json: Json = False) -> None:
     """List the unfinished operations, or describe any one."""
     import pandas as pd
 
     from tablevault.values.text import money
 
-    tv = session.open()
     if process_id is not None:
         say_result(tv.get_process(process_id), as_json)
         return
@@ -47,9 +52,8 @@ def ps(session: Session, process_id: AnyId = None, as_json: Json = False) -> Non
         say_frame(pd.DataFrame(rows), whole=["id", "done"])
 
 
-def pause(session: Session, process_id: Id, as_json: Json = False) -> None:
+def pause(tv: Vault, process_id: Id, as_json: Json = False) -> None:
     """Pause an execution, once its calls in flight are recorded."""
-    tv = session.open()
     say_result(tv.get_process(tv.pause_process(process_id)), as_json)
 
 
@@ -72,17 +76,11 @@ def resume(
         raise ArgumentError("give an ID, which `tablevault ps` lists, or else --interrupted by itself")
     waiting = [each.id for each in tv.get_active_processes().values() if each.status == "interrupted"]
     session.open(restart=True)
-    if as_json:
-        say_json([tv.get_process(each).to_dict() for each in waiting])
-    elif not waiting:
-        say("No operation is interrupted.")
-    else:
-        for each in waiting:
-            say_executed(tv, each, as_json)
+    say_all_executed(tv, waiting, "No operation is interrupted.", as_json)
 
 
 def stop(
-    session: Session,
+    tv: Vault,
     process_id: Id,
     materialize: Annotated[
         bool, Option("--materialize", help="Commit what is done as a partial instance.")
@@ -90,12 +88,11 @@ def stop(
     as_json: Json = False,
 ) -> None:
     """End an unfinished operation. Its finished calls are kept."""
-    tv = session.open()
     say_result(tv.get_process(tv.stop_process(process_id, materialize=materialize)), as_json)
 
 
 def wait(
-    session: Session,
+    tv: Vault,
     process_id: Id,
     timeout: Annotated[
         float | None, Option(min=0, metavar="SECONDS", help="Give up after this long.")
@@ -106,22 +103,15 @@ def wait(
 
     Exits with 0 if it succeeded, 3 if it can be resumed, and otherwise 1.
     """
-    process = session.open().wait_process(process_id, timeout)
+    process = tv.wait_process(process_id, timeout)
     say_result(process, as_json)
     if process.status != "succeeded":
         raise typer.Exit(BLOCKED if process.status in ("paused", "interrupted") else FAILED)
 
 
-def generate_process_id(session: Session, as_json: Json = False) -> None:
+def generate_process_id(tv: Vault, as_json: Json = False) -> None:
     """Print a new id for a write's --process-id."""
-    (say_json if as_json else say)(session.open().generate_process_id())
+    (say_json if as_json else say)(tv.generate_process_id())
 
 
-COMMANDS = [
-    Command(ps, ("get-active-processes", "get-process")),
-    Command(pause, ("pause-process",)),
-    Command(resume, ("resume-process",)),
-    Command(stop, ("stop-process",)),
-    Command(wait, ("wait-process",)),
-    Command(generate_process_id),
-]
+COMMANDS: Commands = [ps, pause, resume, stop, wait, generate_process_id]

@@ -9,10 +9,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from tablevault.cli.grid import say_frame, say_frames
-from tablevault.cli.options import AnyTable, AnyVersion, Full, InstanceId, Json, Session, Table, read_input
-from tablevault.cli.output import plain_data, say, say_json, say_names, say_yaml
-from tablevault.cli.wiring import Command
+from tablevault.cli.options import (
+    AnyTable,
+    AnyVersion,
+    Commands,
+    Full,
+    InstanceId,
+    Json,
+    Session,
+    Table,
+    Vault,
+    read_input,
+)
+from tablevault.cli.output import plain_data, say, say_frame, say_frames, say_json, say_names, say_yaml
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.values.wording import counted
 
@@ -20,7 +29,6 @@ if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
-    from tablevault.vault import TableVault
 
 SCREENFUL = 20
 
@@ -32,7 +40,7 @@ Raw = Annotated[bool, Option("--raw", help="Do not make CSV safe for spreadsheet
 
 
 def show(
-    session: Session,
+    tv: Vault,
     table: Table,
     columns: Columns = None,
     rows: Annotated[
@@ -51,7 +59,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Print a table's rows."""
-    tv, is_screen = session.open(), sys.stdout.isatty() and not as_json
+    is_screen = sys.stdout.isatty() and not as_json
     limit = SCREENFUL if rows is None and is_screen else rows
     if limit is None and process_id is None:
         reader = tv.iter_batches(table, instance_id, version=version, columns=columns or None)
@@ -85,7 +93,7 @@ def _dataframes(reader: "pa.RecordBatchReader", offset: int) -> Iterator["pd.Dat
         offset = max(0, offset - len(batch))
 
 
-def _footer(tv: "TableVault", table: str, instance_id: str, shown: int) -> str:
+def _footer(tv: Vault, table: str, instance_id: str, shown: int) -> str:
     facts = tv.get_descriptions(table, instance_id)
     footer = f"{shown:,} of {counted(facts['rows'], 'row')} in {instance_id}"
     marked = [
@@ -125,23 +133,23 @@ def batches(
     writer.close()  # not after an error, since it writes the mark for the end of the table
 
 
-def tables(session: Session, as_json: Json = False) -> None:
+def tables(tv: Vault, as_json: Json = False) -> None:
     """List the names of the tables."""
-    say_names(session.open().get_tables(), as_json)
+    say_names(tv.get_tables(), as_json)
 
 
 def instances(
-    session: Session,
+    tv: Vault,
     table: Table,
     version: Annotated[str | None, Option(metavar="NAME", help="Only those of this version.")] = None,
     as_json: Json = False,
 ) -> None:
     """List the ids of a table's instances, oldest first."""
-    say_names(session.open().get_table_instances(table, version), as_json)
+    say_names(tv.get_table_instances(table, version), as_json)
 
 
 def describe(
-    session: Session,
+    tv: Vault,
     table: AnyTable = None,
     instance_id: Annotated[
         str | None, Option("--instance", metavar="ID", help="An instance of TABLE.")
@@ -149,11 +157,11 @@ def describe(
     as_json: Json = False,
 ) -> None:
     """Print the description of the vault, a table or an instance."""
-    (say_json if as_json else say_yaml)(session.open().get_descriptions(table, instance_id))
+    (say_json if as_json else say_yaml)(tv.get_descriptions(table, instance_id))
 
 
 def builders(
-    session: Session,
+    tv: Vault,
     table: Table,
     name: Name = None,
     instance_id: InstanceId = None,
@@ -161,11 +169,11 @@ def builders(
     as_json: Json = False,
 ) -> None:
     """Print the builders of a draft, or else of an instance."""
-    _say_files(session.open().get_builders(table, instance_id, version=version), name, ".yaml", as_json)
+    _say_files(tv.get_builders(table, instance_id, version=version), name, ".yaml", as_json)
 
 
 def code(
-    session: Session,
+    tv: Vault,
     table: AnyTable = None,
     name: Name = None,
     instance_id: InstanceId = None,
@@ -173,7 +181,7 @@ def code(
     as_json: Json = False,
 ) -> None:
     """Print the vault's modules, or those that a table ran."""
-    _say_files(session.open().get_code_modules(table, instance_id, version=version), name, ".py", as_json)
+    _say_files(tv.get_code_modules(table, instance_id, version=version), name, ".py", as_json)
 
 
 def _say_files(texts: dict[str, str], name: str | None, suffix: str, as_json: bool) -> None:
@@ -191,34 +199,30 @@ def _say_files(texts: dict[str, str], name: str | None, suffix: str, as_json: bo
 
 
 def artifacts(
-    session: Session,
+    tv: Vault,
     table: Table,
     instance_id: InstanceId = None,
     version: AnyVersion = None,
     as_json: Json = False,
 ) -> None:
     """Print the path of an instance's artifact folder."""
-    (say_json if as_json else say)(
-        str(session.open().get_artifact_folder(table, instance_id, version=version))
-    )
+    (say_json if as_json else say)(str(tv.get_artifact_folder(table, instance_id, version=version)))
 
 
 def tree(
-    session: Session,
+    tv: Vault,
     table: AnyTable = None,
     instance_id: InstanceId = None,
     version: AnyVersion = None,
     as_json: Json = False,
 ) -> None:
     """Draw the files of the vault, a table, a draft or an instance."""
-    (say_json if as_json else say)(str(session.open().get_file_tree(table, instance_id, version=version)))
+    (say_json if as_json else say)(str(tv.get_file_tree(table, instance_id, version=version)))
 
 
 def resolve(
-    session: Session,
-    reference: Annotated[
-        str, Argument(metavar="REFERENCE", help="Such as '<<docs.text[index::0]>>'.", show_default=False)
-    ],
+    tv: Vault,
+    reference: Annotated[str, Argument(metavar="REFERENCE", help="Such as '<<docs.text[index::0]>>'.")],
     full: Full = False,
     as_json: Json = False,
 ) -> None:
@@ -227,7 +231,7 @@ def resolve(
 
     from tablevault.values.text import as_text
 
-    value = session.open().resolve(reference)
+    value = tv.resolve(reference)
     if as_json:
         say_json(value)
     elif isinstance(value, pd.DataFrame | pd.Series):
@@ -237,8 +241,8 @@ def resolve(
 
 
 def sql(
-    session: Session,
-    query: Annotated[str, Argument(metavar="QUERY", help="A SELECT; - for stdin.", show_default=False)],
+    tv: Vault,
+    query: Annotated[str, Argument(metavar="QUERY", help="A SELECT; - for stdin.")],
     parameters: Annotated[
         list[str] | None, Option("--parameter", metavar="TEXT", help="The value of the next ?. Repeatable.")
     ] = None,
@@ -256,7 +260,7 @@ def sql(
     as_json: Json = False,
 ) -> None:
     """Query the tables and their metadata."""
-    tv, write = session.open(), None
+    write = None
     if output is not None or format is not None:
         from tablevault.reads.export.output import result_writer
 
@@ -280,7 +284,7 @@ def sql(
 def export(
     session: Session,
     table: Table,
-    path: Annotated[str, Argument(metavar="FILE", help="Where to write; - for stdout.", show_default=False)],
+    path: Annotated[str, Argument(metavar="FILE", help="Where to write; - for stdout.")],
     format: Annotated[
         str | None,
         Option(
@@ -321,17 +325,17 @@ def _check_json(path: str, as_json: bool) -> None:
         )
 
 
-COMMANDS = [
-    Command(show, ("get-dataframe",)),
-    Command(batches, ("iter-batches",)),
-    Command(tables, ("get-tables",)),
-    Command(instances, ("get-table-instances",)),
-    Command(describe, ("get-descriptions",)),
-    Command(builders, ("get-builders",)),
-    Command(code, ("get-code-modules",)),
-    Command(artifacts, ("get-artifact-folder",)),
-    Command(tree, ("get-file-tree",)),
-    Command(resolve),
-    Command(sql),
-    Command(export),
+COMMANDS: Commands = [
+    show,
+    batches,
+    tables,
+    instances,
+    describe,
+    builders,
+    code,
+    artifacts,
+    tree,
+    resolve,
+    sql,
+    export,
 ]

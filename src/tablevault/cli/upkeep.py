@@ -1,4 +1,4 @@
-"""Commands that check and tidy a vault."""
+"""Commands on the vault as a whole: check it, tidy it, and share it through a remote."""
 
 from dataclasses import asdict
 from functools import partial
@@ -7,19 +7,18 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tablevault.cli.failures import FAILED
-from tablevault.cli.options import Json, JsonKey, Session, Table, Yes, confirm, parse_key
-from tablevault.cli.output import say, say_json, say_result
-from tablevault.cli.wiring import Command
+from tablevault.cli.options import Commands, Json, JsonKey, Session, Table, Vault, Yes, confirm, parse_key
+from tablevault.cli.output import FAILED, say, say_executed, say_json, say_result
+from tablevault.errors import ArgumentError
 from tablevault.values.wording import counted, visible
 
 
-def verify(session: Session, as_json: Json = False) -> None:
+def verify(tv: Vault, as_json: Json = False) -> None:
     """Rehash every stored file, and check the log and the catalog.
 
     Exits with 1 if there is a problem.
     """
-    problems = session.open().verify()
+    problems = tv.verify()
     if as_json:
         say_json(problems)
     else:
@@ -29,7 +28,7 @@ def verify(session: Session, as_json: Json = False) -> None:
 
 
 def gc(
-    session: Session,
+    tv: Vault,
     dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be freed.")] = False,
     unused_calls: Annotated[
         bool, Option("--unused-calls", help="Also erase the recorded results that no instance uses.")
@@ -38,7 +37,6 @@ def gc(
     as_json: Json = False,
 ) -> None:
     """Free the files that nothing uses."""
-    tv = session.open()
     if unused_calls and not dry_run and not yes and (calls := tv.gc(True, unused_calls=True).calls):
         confirm(f"Erase the results of {counted(calls, 'call')}, which a later execution could have reused?")
     freed = tv.gc(dry_run, unused_calls=unused_calls)
@@ -50,11 +48,9 @@ def gc(
 
 
 def forget(
-    session: Session,
+    tv: Vault,
     table: Table,
-    keys: Annotated[
-        list[str] | None, Argument(metavar="[KEY]...", help="The rows' keys.", show_default=False)
-    ] = None,
+    keys: Annotated[list[str] | None, Argument(metavar="[KEY]...", help="The rows' keys.")] = None,
     where: Annotated[
         str | None, Option(metavar="SQL", help="A condition that chooses the rows.", show_default=False)
     ] = None,
@@ -66,16 +62,16 @@ def forget(
 ) -> None:
     """Erase rows, and all that was made from them, from every instance."""
     parsed = [parse_key(key, json_key) for key in keys] if keys else None
-    forgetting = partial(session.open().forget, table, parsed, where=where, reason=reason)
+    forgetting = partial(tv.forget, table, parsed, where=where, reason=reason)
     if not dry_run and not yes:
         typer.echo(visible(str(forgetting(dry_run=True))), err=True)
         confirm("Erase this? It cannot be undone.")
     say_result(forgetting(dry_run=dry_run), as_json)
 
 
-def rebuild_catalog(session: Session) -> None:
+def rebuild_catalog(tv: Vault) -> None:
     """Rebuild the catalog from the readable files."""
-    session.open().rebuild_catalog()
+    tv.rebuild_catalog()
     say("Rebuilt the catalog")
 
 
@@ -86,4 +82,64 @@ def schema() -> None:
     say_json(builder_schema())
 
 
-COMMANDS = [Command(verify), Command(gc), Command(forget), Command(rebuild_catalog), Command(schema)]
+COMMANDS: Commands = [verify, gc, forget, rebuild_catalog, schema]
+
+
+_PLACE = "A folder, or an s3://, gs:// or az:// URL"
+
+RemoteOrDefault = Annotated[
+    str | None,
+    Argument(metavar="[REMOTE]", help=f"{_PLACE}; by default the first one used."),
+]
+Tables = Annotated[
+    list[str] | None,
+    Option("--table", metavar="NAME", help="Only this table and what it rests on. Repeat it for more."),
+]
+
+
+def push(
+    tv: Vault,
+    remote: RemoteOrDefault = None,
+    tables: Tables = None,
+    reclaim: Annotated[
+        bool, Option("--reclaim", help="Also free the space there that nothing needs.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Send a remote what it lacks, after pulling what it has."""
+    say_executed(tv, tv.push(remote, tables=tables or None, reclaim=reclaim), as_json)
+
+
+def pull(
+    tv: Vault,
+    remote: RemoteOrDefault = None,
+    tables: Tables = None,
+    only: Annotated[
+        str | None, Option("--only", metavar="calls", help="Take just the recorded calls.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Take in what a remote, or another vault, has, and merge it."""
+    say_executed(tv, tv.pull(remote, tables=tables or None, only=only), as_json)
+
+
+def clone(
+    session: Session,
+    remote: Annotated[str, Argument(metavar="REMOTE", help=f"{_PLACE}.")],
+    folder: Annotated[
+        str | None, Argument(metavar="[FOLDER]", help="Where; by default as for --vault.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Create a vault, and pull a remote into it."""
+    from tablevault.sharing.pull import check_source
+    from tablevault.vault import TableVault
+
+    chosen = Session(vault=folder).over(session)
+    check_source(remote)
+    if (tv := TableVault(chosen.path, chosen.author)).get_tables():
+        raise ArgumentError(f"{tv.path} is a vault with tables already; pull into it, or name a new folder")
+    say_executed(tv, tv.pull(remote), as_json)
+
+
+SHARING_COMMANDS: Commands = [push, pull, clone]

@@ -157,6 +157,7 @@ def _build(tv: TableVault, builds: Builds, *, is_local: bool) -> str:
         ]
     except ExecutionError as error:
         if not is_local:
+            error.advising("model", "base_url")
             raise
         raise ExecutionError(
             f"{error}\nTo use a model that is on disk: tablevault demo --embedding-model FOLDER, where "

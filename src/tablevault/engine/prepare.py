@@ -91,7 +91,9 @@ def load_steps(
 ) -> list[Step]:
     """The builders in an order in which they can run. No code is imported."""
     if not texts:
-        raise BuilderError(f'the draft of "{table}" has no builders; add them with create_builder_file')
+        raise BuilderError(
+            f'the draft of "{table}" has no builders; add them with create_builder_file'
+        ).advising(create_builder_file=table)
     words = {name: {**keywords, "table": table, "builder": name} for name in texts}
     builders = [
         load_builder(

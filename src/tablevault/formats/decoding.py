@@ -52,9 +52,13 @@ def decode(data: bytes, name: str, encoding: str | None = None, *, remedy: str) 
             before = data[: getattr(error, "start", 0)].decode(known, "replace")
             line = before.count("\n") + 1
             advice = "The file is damaged or cut short." if marked else remedy
-            raise ArgumentError(f"{name}, line {line}: the text is not valid {known}. {advice}") from None
+            raise ArgumentError(f"{name}, line {line}: the text is not valid {known}. {advice}").advising(
+                "encoding"
+            ) from None
     if _is_binary(data[:_SAMPLE_BYTES]):
-        raise ArgumentError(f"{name} holds binary data, or text in an unknown encoding. {remedy}")
+        raise ArgumentError(f"{name} holds binary data, or text in an unknown encoding. {remedy}").advising(
+            "encoding"
+        )
     try:
         return data.decode("utf-8")
     except UnicodeDecodeError as error:
@@ -67,7 +71,7 @@ def decode(data: bytes, name: str, encoding: str | None = None, *, remedy: str) 
     else:
         cause = f"the text is neither UTF-8 nor Windows-1252{_likely_encoding(sample)}"
     line = data.count(b"\n", 0, start) + 1
-    raise ArgumentError(f"{name}, line {line}: {cause}. {remedy}")
+    raise ArgumentError(f"{name}, line {line}: {cause}. {remedy}").advising("encoding")
 
 
 def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:

@@ -146,4 +146,4 @@ def _ragged_error(row: Row, first: Row, name: str) -> ArgumentError:
         f"and line {first.number} has {len(first.cells)}. "
         'Pass ragged="pad" to keep such rows or ragged="skip" to leave them out; '
         "or pass header_row= or delimiter= if the header or the delimiter is another."
-    )
+    ).advising("ragged", "header_row", "delimiter")

@@ -90,7 +90,7 @@ class Scanner:
                 f"{self._name}, line {self.line}: the quote that opens {quoted(cell[1:])} is not closed "
                 'at the end of a cell. Close it and write quotes inside it twice (""), '
                 "or pass the right delimiter=."
-            )
+            ).advising("delimiter")
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
         match = pattern.match(self._text, self.offset)
@@ -116,7 +116,7 @@ def detect_delimiter(text: str, name: str, first_line: int, usual: str) -> str:
         raise ArgumentError(
             f"{name}, line {first_line}: both {quoted(first)} and {quoted(others[0])} could separate the "
             f"cells. Pass delimiter={quoted(first)} or delimiter={quoted(others[0])}."
-        )
+        ).advising("delimiter")
     return first
 
 

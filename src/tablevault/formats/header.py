@@ -58,7 +58,9 @@ def find_header(rows: Sequence[Row], header_row: int | None, place: str) -> Row 
         f"Pass header_row={header.number} if these are the column names, or header_row=0 if there are none."
     )
     if len(values) == len(header.filled):
-        raise ArgumentError(f"{place} {header.number}: the first row holds only numbers or dates. {choice}")
+        raise ArgumentError(
+            f"{place} {header.number}: the first row holds only numbers or dates. {choice}"
+        ).advising("header_row")
     if odd := [cell for cell in values if not _YEAR.fullmatch(cell_text(cell).strip())]:
         warn(f"{place} {header.number}: {quoted(cell_text(odd[0]))} is read as a column name. {choice}")
     return header
@@ -82,7 +84,7 @@ def name_columns(
                 f"{place} {header.number}: columns {numbers[positions[name]] + 1} and "
                 f"{numbers[position] + 1} are both named {quoted(name)}. "
                 "Rename one, or pass header_row= with the row of the names (0 for none)."
-            )
+            ).advising("header_row")
         if name:
             positions[name] = position
         elif used:
@@ -123,7 +125,7 @@ def _below_preamble(rows: Sequence[Row], place: str) -> Row | None:
             raise ArgumentError(
                 f"{place} {rows[0].number}: this row names few of the columns, so the header may be further "
                 f"down. Pass header_row={row.number} or header_row={rows[0].number}."
-            )
+            ).advising("header_row")
         return None
     return None
 

@@ -96,7 +96,7 @@ def header_and_body(sheet: Sheet, header_row: int | None, place: str) -> tuple[R
             raise ArgumentError(
                 f"{place} {header.number}: the merged cell {quoted(cell_text(block.value))} names several "
                 "columns. Give each a name of its own, or pass header_row= with a row that does (0 for none)."
-            )
+            ).advising("header_row")
     return header, filled[last + 1 :]
 
 

@@ -66,7 +66,9 @@ def read_json_lines(text: str, name: str) -> dict[str, Column]:
             f"{name}, line {_line(text, offsets[odd])}: this value is not an object, though others are."
         )
     if len(rows) == 1 and _is_records(rows[0]):
-        raise ArgumentError(f'{name} holds one list of objects, not one object a line. Pass format="json".')
+        raise ArgumentError(
+            f'{name} holds one list of objects, not one object a line. Pass format="json".'
+        ).advising("format")
     return _from_rows(rows, name)
 
 
@@ -135,7 +137,7 @@ def _from_object(top: dict[str, Any], name: str) -> dict[str, Column]:
         raise ArgumentError(
             f"{name} holds an object, and the rows may be under one of its keys. "
             f"Pass records_key={quoted(wrapping[0])} to read that list, or {one_row}."
-        )
+        ).advising("records_key", "format")
     values = list(top.values())
     if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         limits.check_shape(name, len(values[0]), len(values))

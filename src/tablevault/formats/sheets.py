@@ -40,7 +40,9 @@ def _chosen(data: bytes, name: str, wanted: str | int | None) -> Sheet:
         return filled[0]
     listed = ", ".join(map(quoted, names))
     if filled:
-        raise ArgumentError(f"{name} has several sheets with data. Pass sheet= with one of {listed}.")
+        raise ArgumentError(
+            f"{name} has several sheets with data. Pass sheet= with one of {listed}."
+        ).advising("sheet")
     raise ArgumentError(f"{name} is empty: no visible sheet has data. Its sheets are {listed}.")
 
 
@@ -82,7 +84,7 @@ def _opened(data: bytes, name: str) -> Iterator["_Workbook"]:
         raise ArgumentError(
             f"{name} is not a workbook. If it is text or HTML, give it the right suffix, "
             'or ingest a CSV file by itself with format="csv".'
-        )
+        ).advising("format")
     try:
         with ExitStack() as stack:
             is_zip = data.startswith(ZIP_SIGNATURE)

@@ -46,7 +46,7 @@ def read_table(
     if format is None:
         raise ArgumentError(
             f"{name}: the suffix names no table format. Pass format= with one of {', '.join(FORMATS)}."
-        )
+        ).advising("format")
     options.check_format(name, format)
     most = limits.MAX_PARQUET_BYTES if in_slices and format == "parquet" else limits.MAX_TABLE_BYTES
     if (size := limits.file_size(path, most, name)) and is_packed(path, format):

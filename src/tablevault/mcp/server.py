@@ -12,8 +12,7 @@ from mcp.types import ToolAnnotations
 from tablevault.engine.packages import DISTRIBUTION
 from tablevault.errors import BudgetError, TableVaultError, suggest
 from tablevault.mcp.agent import Agent
-from tablevault.mcp.reading import Reading
-from tablevault.mcp.writing import Writing
+from tablevault.mcp.tools import ReadingTools, WritingTools
 from tablevault.values.text import printable
 
 _MAX_ERROR = 4_000
@@ -45,7 +44,7 @@ def make_server(agent: Agent, *, allow_write: bool) -> MCPServer:
         instructions=f"{_INSTRUCTIONS}\n{mode}{cap}",
         log_level="WARNING",
     )
-    groups = [Reading(agent), Writing(agent)] if allow_write else [Reading(agent)]
+    groups = [ReadingTools(agent), WritingTools(agent)] if allow_write else [ReadingTools(agent)]
     for tools in groups:
         for name in vars(type(tools)):
             if not name.startswith("_"):
@@ -54,7 +53,9 @@ def make_server(agent: Agent, *, allow_write: bool) -> MCPServer:
                     _tool(agent, method),
                     name,
                     description=inspect.getdoc(method),
-                    annotations=ToolAnnotations(read_only_hint=isinstance(tools, Reading) and name != "plan"),
+                    annotations=ToolAnnotations(
+                        read_only_hint=isinstance(tools, ReadingTools) and name != "plan"
+                    ),
                     structured_output=False,
                 )
     return server

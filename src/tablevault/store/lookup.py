@@ -82,7 +82,7 @@ def find_instance(
                 raise NotFoundError(
                     f'instance {instance_id} of "{table.name}" was deleted. To build it again, '
                     f'use create_instance("{table.name}", origin_id="{instance_id}").'
-                )
+                ).advising("origin_id", create_instance=table.name)
             if version is not None and info.version != version:
                 raise NotFoundError(
                     f'instance {instance_id} has the version "{info.version}", not "{version}"'

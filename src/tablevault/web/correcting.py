@@ -16,7 +16,7 @@ from tablevault.reads.explain.explanation import Explanation
 from tablevault.values.text import shorten
 from tablevault.values.wording import type_wanted
 from tablevault.vault import TableVault
-from tablevault.web.contents import cell_data
+from tablevault.web.cells import cell_data, text_of
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.labels import obstacle
 from tablevault.web.pages import PageRequest
@@ -26,7 +26,9 @@ _ONE_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
-class _Target:
+class _SeenCell:
+    """The cell that a request names, in the instance in which the reviewer saw it."""
+
     tv: TableVault
     seen: InstanceView
     key: Any
@@ -48,79 +50,71 @@ class _Target:
         return self.tv.explain(self.seen.table, self.key, self.column.name, instance_id, depth=0)
 
     def data(self, instance_id: str) -> dict[str, Any]:
-        return cell_data(
-            self.tv, InstanceView.load(self.tv, self.seen.table, instance_id), self.explain(instance_id)
-        )
+        shown = InstanceView.load(self.tv, self.seen.table, instance_id)
+        return cell_data(self.tv, shown, self.explain(instance_id))
 
 
 def correct(visit: PageRequest) -> Response:
-    def write(target: _Target) -> str:
-        value = (
-            None if "null" in visit.given and not visit.given.get("value") else _parse(visit, target.column)
-        )
-        return target.write(
-            visit.tv.correct, value, reason=visit.given.get("reason", ""), strict="anyway" not in visit.given
-        )
+    tv, given = visit.tv, visit.given
+
+    def write(cell: _SeenCell) -> str:
+        value = None if "null" in given and not given.get("value") else _parse(visit, cell.column)
+        return cell.write(tv.correct, value, reason=given.get("reason", ""), strict="anyway" not in given)
 
     return _save(visit, write)
 
 
 def confirm(visit: PageRequest) -> Response:
-    return _save(visit, lambda target: target.write(visit.tv.confirm, reason=visit.given.get("reason", "")))
+    return _save(visit, lambda cell: cell.write(visit.tv.confirm, reason=visit.given.get("reason", "")))
 
 
 def withdraw(visit: PageRequest) -> Response:
-    return _save(visit, lambda target: target.write(visit.tv.withdraw_correction))
+    return _save(visit, lambda cell: cell.write(visit.tv.withdraw_correction))
 
 
 def undo(visit: PageRequest) -> Response:
     """Give the cell the verdict that it had in the instance `to`, or none if it had none."""
 
-    def write(target: _Target) -> str:
-        then, now = target.explain(visit.text("to")), target.explain(target.seen.id)
+    def write(cell: _SeenCell) -> str:
+        then, now = cell.explain(visit.text("to")), cell.explain(cell.seen.id)
         if then.state not in CHECKED:
-            return target.write(visit.tv.withdraw_correction)
+            return cell.write(visit.tv.withdraw_correction)
         reason = then.correction.reason if then.correction else ""
         is_same = then.correction and now.correction and then.correction.id == now.correction.id
-        if is_same or (
-            then.state == "confirmed" and now.state not in CHECKED and _texts_equal(target, then, now)
-        ):
-            return target.write(visit.tv.confirm, reason=reason)
-        return target.write(visit.tv.correct, then.value, reason=reason)
+        texts = {text_of(cell.tv, cell.column, each.value) for each in (then, now)}
+        if is_same or (then.state == "confirmed" and now.state not in CHECKED and len(texts) == 1):
+            return cell.write(visit.tv.confirm, reason=reason)
+        return cell.write(visit.tv.correct, then.value, reason=reason)
 
     return _save(visit, write)
 
 
-def _texts_equal(target: _Target, *cells: Explanation) -> bool:
-    return len({cell_data(target.tv, target.seen, each)["text"] for each in cells}) == 1
-
-
-def _save(visit: PageRequest, write: Callable[[_Target], str]) -> Response:
+def _save(visit: PageRequest, write: Callable[[_SeenCell], str]) -> Response:
     tv, seen = visit.tv, InstanceView.from_request(visit)
     column = seen.column(visit.text("column"))
     if reason := obstacle(seen, column):
         raise ArgumentError(reason)
-    target = _Target(tv, seen, seen.key_at(tv, visit.number("row")), column, visit.given.get("process_id"))
+    cell = _SeenCell(tv, seen, seen.key_at(tv, visit.number("row")), column, visit.given.get("process_id"))
     try:
-        done = tv.get_process(_write_once(target, write))
+        done = tv.get_process(_write_once(cell, write))
     except ConflictError as error:
         if "application/json" not in visit.request.headers.get("accept", ""):
             raise
-        return _json({"message": str(error), "cell": target.data(error.instance_id)}, 409)
+        return _json({"message": str(error), "cell": cell.data(error.instance_id)}, 409)
     assert done.instance_id is not None  # a verdict ends with one, even if it changed nothing
-    return _json({"process_id": done.id, "instance": done.instance_id, "cell": target.data(done.instance_id)})
+    return _json({"process_id": done.id, "instance": done.instance_id, "cell": cell.data(done.instance_id)})
 
 
-def _write_once(target: _Target, write: Callable[[_Target], str]) -> str:
+def _write_once(cell: _SeenCell, write: Callable[[_SeenCell], str]) -> str:
     """A page that was left while it was saving cannot know the outcome, so the next one sends it again."""
     with _ONE_AT_A_TIME:
         try:
-            earlier = target.tv.get_process(target.process_id) if target.process_id else None
+            earlier = cell.tv.get_process(cell.process_id) if cell.process_id else None
         except NotFoundError:
             earlier = None
         if earlier is None:
-            return write(target)
-        return earlier.id if earlier.status == "succeeded" else write(replace(target, process_id=None))
+            return write(cell)
+        return earlier.id if earlier.status == "succeeded" else write(replace(cell, process_id=None))
 
 
 def _json(content: dict[str, Any], status: int = 200) -> Response:

@@ -1,21 +1,63 @@
-"""A filter on one column: what the user typed, read in the column's type, as a condition in SQL."""
+"""Filters on a column, read in its type, and the SQL for them. A request's values are always bound."""
 
 import datetime as dt
 import re
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 from tablevault.errors import ArgumentError
 from tablevault.values.text import shorten
 from tablevault.values.wording import type_wanted
 from tablevault.vault import TableVault
 from tablevault.web.instances import GridColumn, InstanceView
-from tablevault.web.sqltext import Condition, cell_sql, local_sql, text_sql
 from tablevault.web.states import CHECKED, STATES, rows_in
 
 
 @dataclass(frozen=True)
-class Test:
+class Condition:
+    text: str
+    parameters: tuple[Any, ...] = ()
+
+    @classmethod
+    def joined(cls, word: str, parts: list["Condition"], otherwise: str) -> "Condition":
+        text = f" {word} ".join(f"({each.text})" for each in parts)
+        return cls(text or otherwise, tuple(value for each in parts for value in each.parameters))
+
+
+def table_sql(shown: InstanceView) -> str:
+    table = _quoted(f"{shown.table}({shown.id})")
+    if aliases := ", ".join(each.alias for each in shown.columns if each.alias):
+        return f"(SELECT row_number() OVER () - 1 AS _row, {aliases} FROM {table} AS stored({aliases}))"
+    return table
+
+
+def cell_sql(column: GridColumn) -> str:
+    return column.alias or _quoted(column.name)
+
+
+def _local_sql(column: GridColumn) -> str:
+    """The cell, and for a zoned time the time on its zone's clocks, which is what the grid shows."""
+    cell = cell_sql(column)
+    if not (zone := re.fullmatch(r"timestamp\[\w+, tz=([\w/+:-]+)\]", column.type)):
+        return cell
+    if offset := re.fullmatch(r"([+-])(\d\d):?(\d\d)", zone[1]):
+        return f"(timezone('UTC', {cell}) {offset[1]} INTERVAL {int(offset[2]) * 60 + int(offset[3])} MINUTE)"
+    return f"timezone('{zone[1]}', {cell})"
+
+
+def _text_sql(column: GridColumn) -> str:
+    return f"CAST({_local_sql(column)} AS VARCHAR)"
+
+
+def _quoted(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+@dataclass(frozen=True)
+class FilterKind:
+    """A way to test a cell, such as "contains"."""
+
     words: str
     takes_value: bool = True
     adds_up: bool = False
@@ -23,14 +65,14 @@ class Test:
     operator: str = ""
 
 
-TESTS = {
-    "is": Test("is", operator="="),
-    "not": Test("is not", adds_up=True, operator="IS DISTINCT FROM"),
-    "has": Test("contains", adds_up=True),
-    "min": Test("is at least", operator=">="),
-    "max": Test("is at most", operator="<="),
-    **{name: Test(f"is {name}", takes_value=False) for name in ("empty", *STATES, "unchecked")},
-    "filled": Test("is not empty", takes_value=False),
+FILTER_KINDS = {
+    "is": FilterKind("is", operator="="),
+    "not": FilterKind("is not", adds_up=True, operator="IS DISTINCT FROM"),
+    "has": FilterKind("contains", adds_up=True),
+    "min": FilterKind("is at least", operator=">="),
+    "max": FilterKind("is at most", operator="<="),
+    **{name: FilterKind(f"is {name}", takes_value=False) for name in ("empty", *STATES, "unchecked")},
+    "filled": FilterKind("is not empty", takes_value=False),
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -43,7 +85,7 @@ class Filter:
     value: str
 
     def __post_init__(self) -> None:
-        if TESTS[self.test].operator:
+        if FILTER_KINDS[self.test].operator:
             self._comparison()
 
     @property
@@ -52,11 +94,11 @@ class Filter:
 
     @property
     def words(self) -> str:
-        test = TESTS[self.test]
+        test = FILTER_KINDS[self.test]
         return f"{self.column.name} {test.words} {self.value if test.takes_value else ''}".strip()
 
     def condition(self, tv: TableVault, shown: InstanceView) -> Condition:
-        text = text_sql(self.column)
+        text = _text_sql(self.column)
         if self.test in STATES:
             return among(rows_in(tv, shown, (self.test,), self.column))
         if self.test == "unchecked":
@@ -77,7 +119,7 @@ class Filter:
             raise ArgumentError(
                 f'column "{self.column.name}" holds {wanted}, not {shorten(self.value)}'
             ) from None
-        return Condition(f"{cell} {TESTS[self.test].operator} TRY_CAST(? AS {kind})", (value,))
+        return Condition(f"{cell} {FILTER_KINDS[self.test].operator} TRY_CAST(? AS {kind})", (value,))
 
 
 def among(rows: list[int], word: str = "IN") -> Condition:
@@ -99,10 +141,10 @@ def _operands(column: GridColumn, given: str) -> tuple[str, str, str]:
     if column.type.startswith(("date", "timestamp")):
         time = dt.datetime.fromisoformat(text)
         if len(text) <= len("2020-05-06"):  # a day stands for all its moments
-            return f"CAST({local_sql(column)} AS DATE)", "DATE", str(time.date())
+            return f"CAST({_local_sql(column)} AS DATE)", "DATE", str(time.date())
         if time.tzinfo and "tz=" in column.type:
             return cell, "TIMESTAMPTZ", time.isoformat()
-        return local_sql(column), "TIMESTAMP", str(time.replace(tzinfo=None))
+        return _local_sql(column), "TIMESTAMP", str(time.replace(tzinfo=None))
     if column.type.startswith("time"):
         return cell, "TIME", str(dt.time.fromisoformat(text))
-    return text_sql(column), "VARCHAR", given
+    return _text_sql(column), "VARCHAR", given

@@ -10,8 +10,7 @@ from starlette.responses import Response
 
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.vault import TableVault
-from tablevault.web.display import moment, plainly
-from tablevault.web.pages import PageRequest, Paging, records
+from tablevault.web.pages import PageRequest, Paging, moment, plainly, records
 
 _MOST_CELLS = 5
 _OPERATIONS = """

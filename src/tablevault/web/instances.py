@@ -1,12 +1,11 @@
-"""An instance as the pages need it."""
+"""An instance as the pages need it, with the badges that say how it was made."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from tablevault.errors import NotFoundError, suggest
 from tablevault.vault import TableVault
-from tablevault.web.display import plainly
-from tablevault.web.pages import PageRequest, records
+from tablevault.web.pages import PageRequest, plainly, records
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
 _PICKER_SIZE, _EDITS_LISTED = 500, 10
@@ -61,8 +60,9 @@ class InstanceView:
     facts: dict[str, Any] = field(compare=False, repr=False)
 
     @classmethod
-    def load(cls, tv: TableVault, table: str, instance_id: str) -> "InstanceView":
-        facts = tv.get_descriptions(table, instance_id)
+    def load(cls, tv: TableVault, table: str, instance_id: str | None = None) -> "InstanceView":
+        """By default the instance that readers get."""
+        facts = tv.get_descriptions(table, instance_id or _latest_id(tv, table))
         schema, built = facts["schema"], facts
         while built["edited"] and built["origin"]:
             built = tv.get_descriptions(table, built.get("unedited") or built["origin"])
@@ -84,13 +84,8 @@ class InstanceView:
         )
 
     @classmethod
-    def latest(cls, tv: TableVault, table: str) -> "InstanceView":
-        return cls.load(tv, table, latest_id(tv, table))
-
-    @classmethod
     def from_request(cls, visit: PageRequest) -> "InstanceView":
-        table = visit.text("table")
-        return cls.load(visit.tv, table, visit.given.get("instance") or latest_id(visit.tv, table))
+        return cls.load(visit.tv, visit.text("table"), visit.given.get("instance"))
 
     def has_rows_of(self, other: "InstanceView") -> bool:
         """Whether each position holds the same row in both."""
@@ -123,8 +118,7 @@ class InstanceView:
         return parts[0] if len(parts) == 1 else tuple(parts)
 
 
-def latest_id(tv: TableVault, table: str) -> str:
-    """The instance that readers get."""
+def _latest_id(tv: TableVault, table: str) -> str:
     if not tv.get_table_instances(table):
         raise NoInstanceError(
             f'The table "{table}" has no instance yet, so there are no rows to show. Make one with ingest or '
@@ -141,3 +135,31 @@ def picker_choices(tv: TableVault, shown: InstanceView, *wanted: str) -> list[di
     is_listed = age < found["edited"].map({True: _EDITS_LISTED, False: _PICKER_SIZE})
     found = found[is_listed | found["latest"] | found["id"].isin([shown.id, *wanted])]
     return records(found[["id", "version", "created", "author", "edited", "latest"]])
+
+
+@dataclass(frozen=True)
+class Trait:
+    name: str
+    words: str
+    tone: str = ""
+    code: str = ""
+
+
+def traits_of(tv: TableVault, shown: InstanceView) -> list[Trait]:
+    traits = []
+    if shown.facts["status"] == "partial":
+        words = "Its run was stopped early, so the cells that it had not made count as failed."
+        traits.append(Trait("partial", words, "stale"))
+    if builder := next((each for each in shown.facts["builders"] if each.get("trace")), None):
+        reason = builder["trace"].get("reason")
+        traced = f"are traced only by column: {reason}" if reason else "are each traced to their source cells"
+        words = f"Its rows come from a query, and its cells {traced}.{_notes(tv, shown)}"
+        traits.append(Trait("query", words, code=tv.get_builders(shown.table, shown.id)[builder["name"]]))
+    if columns := [each["name"] for each in shown.facts["schema"] if each.get("predicted")]:
+        words = f"A classifier predicted the cells of {', '.join(columns)} that are marked ≈."
+        traits.append(Trait("cascade", words + _notes(tv, shown)))
+    return traits
+
+
+def _notes(tv: TableVault, shown: InstanceView) -> str:
+    return "".join(f" {note.rstrip('.')}." for note in tv.get_descriptions(shown.table, shown.built)["notes"])

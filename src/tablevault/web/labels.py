@@ -4,9 +4,8 @@ import threading
 from collections import defaultdict
 from typing import Any
 
-from tablevault.web.display import editable
 from tablevault.web.instances import GridColumn, InstanceView
-from tablevault.web.pages import PageRequest
+from tablevault.web.pages import PageRequest, editable
 from tablevault.web.spread import spread_of
 
 

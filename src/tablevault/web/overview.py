@@ -1,19 +1,23 @@
-"""The overview: operations, lineage, each table's versions and state, and spend."""
+"""The overview: lineage, each table's versions and state, unfinished and failed operations, and spend."""
 
-from starlette.responses import Response
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
 
+from starlette.responses import JSONResponse, Response
+
+from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.values.text import money, shorten
+from tablevault.vault import TableVault
 from tablevault.web import graph
-from tablevault.web.instances import InstanceView
-from tablevault.web.operations import watched
-from tablevault.web.pages import PageRequest, records
-from tablevault.web.spend import spend_of
-from tablevault.web.traits import traits_of
+from tablevault.web.instances import InstanceView, traits_of
+from tablevault.web.pages import PageRequest, records, rounded_to_add_up
 
 
 def show(visit: PageRequest) -> Response:
     tv = visit.tv
     # Read these first: an operation that ends meanwhile is still listed, so the page will refresh itself.
-    operations = watched(tv)
+    operations = _watched(tv)
     tables = records(tv.status())
     views = [
         InstanceView.load(tv, each["table"], each["instance_id"]) for each in tables if each["instance_id"]
@@ -39,5 +43,110 @@ def show(visit: PageRequest) -> Response:
         },
         drawing=graph.draw([each["table"] for each in tables], sorted(edges)),
         node_height=graph.NODE_HEIGHT,
-        spend=spend_of(tv),
+        spend=_spend(tv),
     )
+
+
+_RUNS = ["execute_instance", "build", "refresh", "run", "ingest"]
+_MOST_FAILURES = 5
+
+
+def show_operations(visit: PageRequest) -> Response:
+    return visit.render("operations.html", **_watched(visit.tv))
+
+
+def _watched(tv: TableVault) -> dict[str, Any]:
+    """The unfinished operations and the failed runs. A run is listed until its version is run again."""
+    active = list(tv.get_active_processes().values())
+    found = tv.get_dataframe("_operations")[::-1]
+    found = found[found["kind"].isin(_RUNS)]
+    places = found.assign(table=found["table"].str.lower(), version=found["version"].fillna("base"))
+    runs = records(found[~places.duplicated(["table", "version"])].drop(columns="notes"))
+    return {
+        "operations": active,
+        "failures": [each for each in runs if each["status"] == "failed"][:_MOST_FAILURES],
+        "last_run": f"{runs[0]['process_id']}:{runs[0]['status']}" if runs else "",
+    }
+
+
+def control(visit: PageRequest) -> Response:
+    tv, process_id = visit.tv, visit.text("process_id")
+    match visit.text("action"):
+        case "pause":
+            tv.pause_process(process_id)
+        case "stop":
+            tv.stop_process(process_id)
+        case "resume":
+            tv.resume_process(process_id, max_cost=_cap(visit.given.get("max_cost", "")), background=True)
+            visit.request.app.state.resumed.add(process_id)
+        case other:
+            raise NotFoundError(f"an operation can pause, resume or stop, not {shorten(other)}")
+    return JSONResponse(tv.get_process(process_id).to_dict())
+
+
+def _cap(text: str) -> float | None:
+    try:
+        return float(text.strip().removeprefix("$")) if text.strip() else None
+    except ValueError:
+        raise ArgumentError(f"the cap is a number of USD, such as 2.50, not {shorten(text)}") from None
+
+
+_WAYS = {
+    "table": '"table"',
+    "version": "\"table\" || ' (' || version || ')'",
+    "column": "\"table\" || '.' || array_to_string(\"columns\", ', ')",
+    "model": "coalesce(model, 'no model')",
+    "author": "root_author",
+}
+_MOST_SHARES = 12
+
+
+@dataclass(frozen=True)
+class SpendShare:
+    name: str
+    cost: str
+    share: float
+    unpriced: int
+
+
+@dataclass(frozen=True)
+class Spend:
+    total: str
+    unpriced: int
+    """Calls at an unknown price, which the total leaves out."""
+    ways: dict[str, list[SpendShare]]
+
+
+def show_spend(visit: PageRequest) -> Response:
+    return visit.render("spend.html", spend=_spend(visit.tv))
+
+
+def _spend(tv: TableVault) -> Spend:
+    """From one reading of the ledger, with unfinished runs. Each breakdown adds up to the same total."""
+    names = ", ".join(f"coalesce({text}, 'unknown') AS by_{way}" for way, text in _WAYS.items())
+    groups = records(
+        tv.sql(
+            f"SELECT {names}, coalesce(sum(cost), 0) AS known, count(*) FILTER (unpriced) AS unknown "
+            "FROM _calls WHERE cost <> 0 OR unpriced GROUP BY ALL"
+        )
+    )
+    total, ways = sum(each["known"] for each in groups), {}
+    for way in _WAYS if groups else ():
+        sums: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
+        for each in groups:
+            cost, unpriced = sums[each[f"by_{way}"]]
+            sums[each[f"by_{way}"]] = cost + each["known"], unpriced + each["unknown"]
+        ways[way] = _shares(sums, total)
+    return Spend(money(total), sum(each["unknown"] for each in groups), ways)
+
+
+def _shares(sums: dict[str, tuple[float, int]], total: float) -> list[SpendShare]:
+    listed = sorted(((name, *each) for name, each in sums.items()), key=lambda each: (-each[1], each[0]))
+    if len(rest := listed[_MOST_SHARES - 1 :]) > 1:
+        others = (f"{len(rest):,} others", sum(each[1] for each in rest), sum(each[2] for each in rest))
+        listed = [*listed[: _MOST_SHARES - 1], others]
+    texts = rounded_to_add_up([cost for _, cost, _ in listed], total)
+    return [
+        SpendShare(name, text, cost / total if total else 0, unpriced)
+        for (name, cost, unpriced), text in zip(listed, texts, strict=True)
+    ]

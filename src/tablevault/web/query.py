@@ -7,10 +7,9 @@ from typing import TypeVar
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError
 from tablevault.vault import TableVault
-from tablevault.web.filters import TESTS, Filter, among
+from tablevault.web.filters import FILTER_KINDS, Condition, Filter, among, cell_sql, table_sql
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.pages import PAGE_SIZE, PageRequest, Paging, one_of
-from tablevault.web.sqltext import Condition, cell_sql, table_sql
 from tablevault.web.states import STATES, rows_in
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ class GridQuery:
 
         def parse_filter(parameter: str, value: str) -> Filter:
             test, _, name = parameter.partition(".")
-            return Filter(shown.column(name), one_of("a filter", test, TESTS), value)
+            return Filter(shown.column(name), one_of("a filter", test, FILTER_KINDS), value)
 
         filters = [
             read(name, partial(parse_filter, name), value) for name, value in visit.query if "." in name
@@ -103,13 +102,14 @@ class GridQuery:
     def _place(self, tv: TableVault, row: int) -> int | None:
         if not self.is_narrowed and not self.sort:
             return row if row < self.shown.rows else None
+        place = f"row_number() OVER (ORDER BY {self.order_sql}) - 1"
+        return next(iter(self.select(tv, place, f"QUALIFY _row = {row:d}")), None)
+
+    def select(self, tv: TableVault, number: str, clauses: str = "") -> list[int]:
+        """The values of one whole-number SQL expression over the rows that are found."""
         where = self.where(tv)
-        found = tv.sql(
-            f"SELECT row_number() OVER (ORDER BY {self.order_sql}) - 1 FROM {table_sql(self.shown)} "
-            f"WHERE {where.text} QUALIFY _row = ?",
-            parameters=[*where.parameters, row],
-        )
-        return int(found.iloc[0, 0]) if len(found) else None
+        text = f"SELECT {number} FROM {table_sql(self.shown)} WHERE {where.text} {clauses}"
+        return [int(each) for each in tv.sql(text, parameters=where.parameters).iloc[:, 0]]
 
     @property
     def order_sql(self) -> str:
@@ -118,22 +118,11 @@ class GridQuery:
 
 @lru_cache(maxsize=16)
 def _count(tv: TableVault, query: GridQuery) -> int:
-    if len(first := _block(tv, query, 0)) < _BLOCK:
-        return len(first)
-    where = query.where(tv)
-    found = tv.sql(
-        f"SELECT count(*) FROM {table_sql(query.shown)} WHERE {where.text}", parameters=where.parameters
-    )
-    return int(found.iloc[0, 0])
+    first = _block(tv, query, 0)
+    return len(first) if len(first) < _BLOCK else query.select(tv, "count(*)")[0]
 
 
 @lru_cache(maxsize=16)
 def _block(tv: TableVault, query: GridQuery, number: int) -> list[int]:
     """Some pages' positions. They are kept, so that turning a page seldom searches or sorts again."""
-    where = query.where(tv)
-    found = tv.sql(
-        f"SELECT _row FROM {table_sql(query.shown)} WHERE {where.text} "
-        f"ORDER BY {query.order_sql} LIMIT {_BLOCK} OFFSET {number * _BLOCK}",
-        parameters=where.parameters,
-    )
-    return [int(row) for row in found["_row"]]
+    return query.select(tv, "_row", f"ORDER BY {query.order_sql} LIMIT {_BLOCK} OFFSET {number * _BLOCK}")

@@ -1,21 +1,49 @@
-"""The review view: one row at a time from a queue, with its source beside its answer."""
+"""The review view: one row at a time from a queue of rows, with its source beside its answer."""
 
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError
+from tablevault.vault import TableVault
 from tablevault.web import states
-from tablevault.web.contents import cell_data
-from tablevault.web.evidence import evidence
+from tablevault.web.cells import cell_data, evidence
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.labels import choices_of, form_for, obstacle
 from tablevault.web.pages import PageRequest, one_of
-from tablevault.web.queues import QUEUES
 from tablevault.web.spread import spread_of
+from tablevault.web.states import CHECKED, STATES, rows_in
 
+_SAMPLE_STEP = 200
 _MOST_CARDS = 25
+_QUEUES = {
+    "sample": "Random sample",
+    "unchecked": "Unchecked",
+    **{name: name.capitalize() for name, state in STATES.items() if state.has_queue},
+}
+"""Each queue's title. Every queue but the first two holds the rows in the state of its name."""
+
+
+def _waiting(
+    tv: TableVault, shown: InstanceView, column: GridColumn, queue: str, start: int
+) -> Iterator[tuple[int, int]]:
+    """From a place in a queue on: each waiting row's place in the queue, and its position in the instance."""
+    if queue in STATES:
+        yield from ((row, row) for row in rows_in(tv, shown, (queue,), column) if row >= start)
+        return
+    checked = set(rows_in(tv, shown, CHECKED, column))
+    if queue == "unchecked":
+        yield from ((row, row) for row in range(start, shown.rows) if row not in checked)
+        return
+    while start < shown.rows:
+        stop = start + len(checked) + _SAMPLE_STEP
+        order = tv.get_verdicts(shown.table, column.name, sample=stop)["row"].tolist()
+        for place, row in enumerate(order[start:], start):
+            if row not in checked and row < shown.rows:
+                yield place, row
+        start = stop
 
 
 def show(visit: PageRequest) -> Response:
@@ -32,7 +60,7 @@ def show_queue(visit: PageRequest) -> Response:
     """Some rows from a place in the queue on. The page asks for them before they are needed."""
     shown, column, queue = _chosen(visit)
     tv, count, cards = visit.tv, min(visit.number("count", 10), _MOST_CARDS), []
-    for place, row in islice(QUEUES[queue].entries(tv, shown, column, visit.number("start", 0)), count):
+    for place, row in islice(_waiting(tv, shown, column, queue, visit.number("start", 0)), count):
         cell = tv.explain(shown.table, shown.key_at(tv, row), column.name, shown.id, depth=1)
         passages = evidence(visit, shown, cell)
         cards.append({"place": place, "cell": cell, "data": cell_data(tv, shown, cell), "passages": passages})
@@ -45,7 +73,7 @@ def show_progress(visit: PageRequest) -> Response:
 
 def _progress(visit: PageRequest, shown: InstanceView, column: GridColumn, queue: str) -> dict[str, Any]:
     counts = states.counts(visit.tv, shown).get(column.name, {})
-    checked, accuracy = sum(counts.get(each, 0) for each in states.CHECKED), None
+    checked, accuracy = sum(counts.get(each, 0) for each in CHECKED), None
     if queue == "sample":
         sample = visit.tv.get_verdicts(shown.table, column.name, sample=checked + 1)
         rest = sample.iloc[sample.attrs["total"] :]
@@ -54,29 +82,28 @@ def _progress(visit: PageRequest, shown: InstanceView, column: GridColumn, queue
             "is_unasked": len(rest) > 0 and rest["state"].iloc[0] != "unchecked",
             "is_broken": bool((rest["state"] != "unchecked").any()),
         }
-    sizes = {name: each.size and each.size(shown, counts) for name, each in QUEUES.items()}
-    return {
-        "shown": shown,
-        "column": column,
-        "queue": queue,
-        "queues": QUEUES,
-        "sizes": sizes,
-        "accuracy": accuracy,
-    }
+    # The sample has no size: it is checked until it says enough.
+    sizes = {**counts, "sample": None, "unchecked": shown.rows - checked}
+    queues = [
+        (name, title, sizes.get(name, 0))
+        for name, title in _QUEUES.items()
+        if name in sizes or name == queue or not STATES[name].is_rare
+    ]
+    return {"shown": shown, "column": column, "queue": queue, "queues": queues, "accuracy": accuracy}
 
 
 def _chosen(visit: PageRequest) -> tuple[InstanceView, GridColumn, str]:
-    shown = InstanceView.latest(visit.tv, visit.text("table"))
+    shown = InstanceView.load(visit.tv, visit.text("table"))
     column = shown.column(visit.given["column"]) if "column" in visit.given else _likeliest(visit, shown)
     if reason := obstacle(shown, column):
         raise ArgumentError(reason)
-    return shown, column, one_of("queue", visit.given.get("queue", "sample"), QUEUES)
+    return shown, column, one_of("queue", visit.given.get("queue", "sample"), _QUEUES)
 
 
 def _likeliest(visit: PageRequest, shown: InstanceView) -> GridColumn:
     """The column that is most likely to be reviewed: labels that a builder gave."""
 
-    def promise(column: GridColumn) -> tuple[bool, ...]:
+    def rank(column: GridColumn) -> tuple[bool, ...]:
         builder, spread = shown.builder_of(column), spread_of(visit.tv, shown, column)
         is_computed = builder is not None and not builder.get("index")
         return (
@@ -88,4 +115,4 @@ def _likeliest(visit: PageRequest, shown: InstanceView) -> GridColumn:
 
     if not shown.columns:
         raise ArgumentError(f'table "{shown.table}" has no column to review')
-    return max(shown.columns, key=promise)
+    return max(shown.columns, key=rank)

@@ -5,10 +5,10 @@ from functools import lru_cache
 from typing import Any
 
 from tablevault.vault import TableVault
+from tablevault.web.filters import cell_sql, table_sql
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.pages import records
 from tablevault.web.query import GridQuery
-from tablevault.web.sqltext import cell_sql, table_sql
 
 _BINS = 14
 _MOST_LABELS = 30

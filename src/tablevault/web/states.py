@@ -10,7 +10,7 @@ from tablevault.web.instances import GridColumn, InstanceView
 
 
 @dataclass(frozen=True)
-class State:
+class ReviewState:
     """Its colour and its sign are in `static/states.css`."""
 
     is_checked: bool = False
@@ -21,12 +21,12 @@ class State:
 
 
 STATES = {
-    "failed": State(has_queue=True),
-    "corrected": State(is_checked=True),
-    "confirmed": State(is_checked=True),
-    "lapsed": State(has_queue=True),
-    "conflict": State(is_checked=True, has_queue=True, is_rare=True),
-    "predicted": State(has_queue=True, is_rare=True),
+    "failed": ReviewState(has_queue=True),
+    "corrected": ReviewState(is_checked=True),
+    "confirmed": ReviewState(is_checked=True),
+    "lapsed": ReviewState(has_queue=True),
+    "conflict": ReviewState(is_checked=True, has_queue=True, is_rare=True),
+    "predicted": ReviewState(has_queue=True, is_rare=True),
 }
 CHECKED = tuple(name for name, state in STATES.items() if state.is_checked)
 

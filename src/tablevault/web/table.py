@@ -1,19 +1,22 @@
-"""A table's page: its state, the instance picker and the grid."""
+"""A table's page: its state, the instance picker, the grid, and its sources' columns beside that."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
+from tablevault.errors import NotFoundError
+from tablevault.vault import TableVault
 from tablevault.web import states
-from tablevault.web.contents import place_of, texts
-from tablevault.web.filters import TESTS
-from tablevault.web.instances import InstanceView, picker_choices
+from tablevault.web.cells import place_of, texts
+from tablevault.web.filters import FILTER_KINDS, among, cell_sql, table_sql
+from tablevault.web.instances import GridColumn, InstanceView, picker_choices, traits_of
 from tablevault.web.labels import form_for
 from tablevault.web.pages import PageRequest, one_of, records
 from tablevault.web.query import GridQuery
-from tablevault.web.sources import source_columns
 from tablevault.web.spread import spreads
-from tablevault.web.traits import traits_of
 
 
 def show(visit: PageRequest) -> Response:
@@ -26,7 +29,7 @@ def show(visit: PageRequest) -> Response:
     query = GridQuery.from_request(visit, _listed(visit, shown))
     row = visit.number("row") if "row" in given else None
     paging, rows = query.page(tv, visit.number("page", 1), row)
-    sources = source_columns(tv, shown)
+    sources = _source_columns(tv, shown)
     return visit.render(
         "table.html",
         query.problems[0].status if query.problems else 200,
@@ -34,7 +37,7 @@ def show(visit: PageRequest) -> Response:
         place_of=place_of,
         instances=picker_choices(tv, shown),
         query=query,
-        tests=TESTS,
+        tests=FILTER_KINDS,
         paging=paging,
         rows=rows,
         texts=texts(tv, shown, shown.columns, rows),
@@ -59,7 +62,7 @@ def show_state(visit: PageRequest) -> Response:
 
 def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceView]:
     """The request, the instance that it names, and the latest. Links from the latest follow the latest."""
-    latest = InstanceView.latest(visit.tv, visit.text("table"))
+    latest = InstanceView.load(visit.tv, visit.text("table"))
     if visit.given.get("instance", latest.id) == latest.id:
         return visit.without("instance"), latest, latest
     return visit, InstanceView.from_request(visit), latest
@@ -96,8 +99,69 @@ def _state(visit: PageRequest, shown: InstanceView, latest: InstanceView) -> dic
 
 def _add_filter(visit: PageRequest) -> Response:
     """The form's three fields become one parameter, so that filters add up."""
-    name, value = one_of("a filter", visit.given.get("test", "is"), TESTS), visit.given.get("value")
-    test, parameter = TESTS[name], f"{name}.{visit.given['by']}"
+    name, value = one_of("a filter", visit.given.get("test", "is"), FILTER_KINDS), visit.given.get("value")
+    test, parameter = FILTER_KINDS[name], f"{name}.{visit.given['by']}"
     value = value if test.takes_value else "1"
     added = {parameter: [*visit.every(parameter), value] if test.adds_up else value} if value else {}
     return RedirectResponse(visit.again(by=None, test=None, value=None, **added), 303)
+
+
+@dataclass(frozen=True)
+class SourceColumn:
+    source: InstanceView
+    """The instance that was read, which need not be its table's latest."""
+    column: GridColumn
+
+    @property
+    def name(self) -> str:
+        return f"{self.source.table}.{self.column.name}"
+
+    def cells(
+        self, tv: TableVault, shown: InstanceView, rows: list[int]
+    ) -> list[tuple[int | None, str | None]]:
+        """For each of some rows of `shown`: the source's row with that key, if any, and its text."""
+        places = _places(tv, shown, self.source, tuple(rows))
+        found = sorted(set(places.values()))
+        by_row = dict(zip(found, texts(tv, self.source, [self.column], found)[self.column.name], strict=True))
+        return [(places[row], by_row[places[row]]) if row in places else (None, None) for row in rows]
+
+
+def _source_columns(tv: TableVault, shown: InstanceView) -> dict[str, SourceColumn]:
+    """The columns of each source whose key is part of this table's, so that a row has one match at most."""
+    read = {
+        (edge["table"], edge["instance_id"]): None
+        for edge in shown.facts["lineage"]
+        if edge.get("instance_id") and edge.get("table_id") != shown.table_id
+    }
+    found = []
+    for table, instance_id in read:
+        with suppress(NotFoundError):  # it was deleted
+            source = InstanceView.load(tv, table, instance_id)
+            tv.get_arrow(source.table, source.id, columns=[], rows=0)
+            if source.key and set(source.key) <= set(shown.key):
+                found += [
+                    SourceColumn(source, each) for each in source.columns if each.name not in source.key
+                ]
+    return {each.name: each for each in found}
+
+
+@lru_cache(maxsize=8)
+def _places(
+    tv: TableVault, shown: InstanceView, source: InstanceView, rows: tuple[int, ...]
+) -> dict[int, int]:
+    if shown.has_rows_of(source):
+        return {row: row for row in rows}
+
+    def keyed(view: InstanceView) -> str:
+        parts = (
+            f"CAST({cell_sql(view.column(name))} AS VARCHAR) AS k{at}" for at, name in enumerate(source.key)
+        )
+        return f"SELECT _row AS place, {', '.join(parts)} FROM {table_sql(view)}"
+
+    wanted, key = among(list(rows)), ", ".join(f"k{at}" for at in range(len(source.key)))
+    found = tv.sql(
+        f"SELECT own.place, other.place FROM ({keyed(shown)} WHERE {wanted.text}) AS own "
+        f"JOIN ({keyed(source)}) AS other USING ({key})",
+        parameters=wanted.parameters,
+    )
+    return dict(found.to_numpy().tolist())

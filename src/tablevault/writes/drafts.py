@@ -56,14 +56,14 @@ def require_draft(store: Store, table: TableInfo, version: str, *, external: boo
         raise NotFoundError(
             f'table "{table.name}" has no draft of version "{version}"; '
             f"open one with create_instance({arguments}).{also}"
-        )
+        ).advising(create_instance=table.name)
     if draft.external != external:
         takes = (
             "write_instance, and has no builders" if draft.external else "builders, and not write_instance"
         )
         raise ArgumentError(
             f'the draft of "{table.name}" takes {takes}; replace it with create_instance({arguments})'
-        )
+        ).advising(create_instance=table.name)
     return draft
 
 

@@ -93,7 +93,15 @@ class Operation(ClaimedOperation):
                 deadline = time.monotonic() + LOCK_WAIT
             is_ancestor = holder.id in self._ancestors()
             if is_ancestor or time.monotonic() > deadline or (is_idle and not replaces(holder)):
-                raise LockError(self._conflict(lock, holder, is_ancestor=is_ancestor))
+                raise LockError(self._conflict(lock, holder, is_ancestor=is_ancestor)).advising(
+                    **(
+                        {}
+                        if is_ancestor
+                        else dict.fromkeys(
+                            ["resume_process" if is_idle else "wait_process", "stop_process"], holder.id
+                        )
+                    )
+                )
             time.sleep(0.02)
 
     def _replace(self, holder: OperationInfo) -> bool:
@@ -194,7 +202,9 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
         _check_unused(actor, operation_id)
     # Only a process that is clearing leftovers can hold a new id, and it will let go.
     if (liveness := store.claim(operation_id, wait=-1 if process_id is None else LOCK_WAIT)) is None:
-        raise ProcessError(f"operation {operation_id} is running; wait for it with wait_process")
+        raise ProcessError(f"operation {operation_id} is running; wait for it with wait_process").advising(
+            wait_process=operation_id
+        )
     table = arguments.pop("table", None)
     info = OperationInfo(
         id=operation_id,

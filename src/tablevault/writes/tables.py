@@ -50,7 +50,9 @@ def create_table(
             if found is None or names.normal(found.name) != names.normal(name):
                 tables.create(transaction, operation.workspace, table)
             elif not exist_ok:
-                raise ArgumentError(f'table "{found.name}" exists already; pass exist_ok=True to use it')
+                raise ArgumentError(
+                    f'table "{found.name}" exists already; pass exist_ok=True to use it'
+                ).advising("exist_ok")
             elif missing := [flag for flag, wanted in flags.items() if wanted and not getattr(found, flag)]:
                 raise ArgumentError(
                     f'table "{found.name}" exists already, without {missing[0]}, which cannot change'

@@ -220,7 +220,7 @@ def _translated(error: Exception, known: Mapping[str, list[str]], memory_limit: 
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or "Out of Memory" in message:
         return ArgumentError(
             f"the query needs more than its memory limit of {memory_limit}; narrow it, or raise memory_limit"
-        )
+        ).advising("memory_limit")
     if isinstance(error, duckdb.BinderException) and known and (missing := _MISSING_COLUMN.search(message)):
         names = [name for columns in known.values() for name in columns]
         if missing[1].lower() not in map(str.lower, names) and ("not " in message.partition("\n")[0]):

@@ -171,7 +171,7 @@ class Recorder:
         code = self.builder.code
         is_built_in = bool(code and code.info.built_in)
         if is_built_in and self.builder.is_index and isinstance(fault.cause, ArgumentError):
-            return ArgumentError.at(self.builder.file.where("arguments"), str(fault.cause))
+            return ArgumentError.at(self.builder.file.where("arguments"), fault.cause)
         message = fault.message
         if fault.trace and not is_built_in:
             message += f"\n{fault.trace.rstrip()}"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tablevault.builders.functions.registry import BUILT_INS
+from tablevault.errors import advising
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME
 from tablevault.store.arrivals import Delivery, delivery_numbers, read_deliveries
 from tablevault.store.instances import Instance
@@ -45,7 +46,9 @@ def is_ingested(instance: Instance) -> bool:
 def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, is_folder: bool) -> None:
     """Raise `UnstorableError` unless rows with this key can be appended or upserted."""
     if mode == "upsert" and not key:
-        raise UnstorableError('mode="upsert" needs a primary_key, to tell which rows to change')
+        raise advising(
+            UnstorableError('mode="upsert" needs a primary_key, to tell which rows to change'), "primary_key"
+        )
     if previous is None:
         return
     info = previous.info

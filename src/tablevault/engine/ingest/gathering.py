@@ -8,6 +8,7 @@ import numpy as np
 
 from tablevault.engine.ingest.admitting import Admitted
 from tablevault.engine.ingest.comparing import differing
+from tablevault.errors import advising
 from tablevault.store.columns import StoredColumn
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import Groups, key_at
@@ -60,8 +61,11 @@ class Gathered:
 
     def clash(self, row: int, name: str, other: str, count: int = 1) -> UnstorableError:
         more = f" ({count:,} rows differ there)" if count > 1 else ""
-        return UnstorableError(
-            f"{self.batches[self.batch_of[row]].batch.name}: the key {shorten(key_at(self.key, row))} is in "
-            f'{other} already, with another value of "{name}"{more}. '
-            'To let the later row replace the earlier, pass mode="upsert".'
+        return advising(
+            UnstorableError(
+                f"{self.batches[self.batch_of[row]].batch.name}: the key {shorten(key_at(self.key, row))} "
+                f'is in {other} already, with another value of "{name}"{more}. '
+                'To let the later row replace the earlier, pass mode="upsert".'
+            ),
+            "mode",
         )

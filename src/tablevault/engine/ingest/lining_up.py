@@ -7,6 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from tablevault.engine.ingest.admitting import Admitted, Cells, slices_of
+from tablevault.errors import advising
 from tablevault.store import packing
 from tablevault.store.columns import StoredColumn
 from tablevault.values import slices
@@ -29,9 +30,12 @@ def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted
             both = own
         if both is None:
             assert blank is not None
-            raise UnstorableError(
-                f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
-                f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
+            raise advising(
+                UnstorableError(
+                    f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
+                    f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
+                ),
+                "dtypes",
             )
         blank, owner = both, owner or source
     return next(slices_of(given[0][1])).sliced(0, 0) if blank is None else blank
@@ -89,9 +93,12 @@ def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
         and _wider(cells.array.type, kind)
     ):
         if (cast := _exactly(cells, kind)) is None:
-            raise UnstorableError(
-                f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its values '
-                f'exactly. Give it one type with dtypes={{"{name}": ...}}.'
+            raise advising(
+                UnstorableError(
+                    f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
+                    f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
+                ),
+                "dtypes",
             )
         return replace(cells, array=cast, pandas=blank.pandas)
     is_held = cells.array.null_count == len(cells) or slices.has_type_of(

@@ -40,7 +40,7 @@ def ingester(run: Run, builder: Builder, otherwise: Callable[..., Any]) -> Calla
             try:
                 return _take(run, builder, incoming).to_dict()
             except UnstorableError as error:
-                raise CallError(str(error), "fail_row") from None
+                raise CallError(str(error), "fail_row") from error
             except OSError as error:  # the vault's disk is at fault, and not the function
                 run.control.halt("interrupt", error)
                 raise Halted from None

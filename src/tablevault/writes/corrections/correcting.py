@@ -141,7 +141,7 @@ def _refuse_beside_a_draft(base: Instance) -> None:
         raise ArgumentError(
             f'"{table.name}" has a draft of "{version}", whose answers a preview shows and which are not '
             f'committed. Execute it first, or pass version="{version}" to confirm the committed cells'
-        )
+        ).advising("version")
 
 
 def withdraw_correction(

@@ -71,7 +71,7 @@ def _forget(
         if dry_run:
             return replace(found, notes=(*found.notes, obstacle)) if obstacle else found
         if obstacle:
-            raise LockError(obstacle)
+            raise LockError(obstacle).advising(wait_process="ID", resume_process="ID", stop_process="ID")
         with operate(
             actor, "forget", None, table=table.name, reason=plan.quotes.without(reason)
         ) as operation:

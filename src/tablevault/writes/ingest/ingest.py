@@ -140,7 +140,7 @@ def _refuse_documents(files: Iterable[str], reading: Mapping[str, Any]) -> None:
                 f"{path.name}: the suffix names no table format. To read it as a document, ingest its "
                 f"folder with glob={path.name!r}. If it holds a table, pass format= with one of "
                 f"{', '.join(FORMATS)}."
-            )
+            ).advising("glob", "format")
 
 
 def _ingest_once(

@@ -10,7 +10,7 @@ from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.host import Host
 from tablevault.engine.run import Run
-from tablevault.errors import ProcessError, StorageError, TableVaultError
+from tablevault.errors import ProcessError, StorageError, TableVaultError, advising
 from tablevault.store import names, tables
 from tablevault.store.opening import upgrade
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
@@ -239,8 +239,9 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
             )
         if reason == "pause":
             operation.end("paused", author, error=control.error and str(control.error))
-            return control.error or ProcessError(
-                f"operation {operation.id} was paused by {author}; {resumes}"
+            return advising(
+                control.error or ProcessError(f"operation {operation.id} was paused by {author}; {resumes}"),
+                resume_process=operation.id,
             )
         if isinstance(error, StorageError) or not isinstance(error, Exception):
             operation.end("interrupted", author, error=str(error) or type(error).__name__)
@@ -248,7 +249,7 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
             keeps = isinstance(error, AlikeFailuresError)
             operation.end("failed", author, error=str(error) or type(error).__name__, keep_table=keeps)
     return (
-        ProcessError(f"operation {operation.id} was halted; {resumes}")
+        ProcessError(f"operation {operation.id} was halted; {resumes}").advising(resume_process=operation.id)
         if isinstance(error, HaltedRun)
         else error
     )

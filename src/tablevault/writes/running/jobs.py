@@ -143,7 +143,7 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             raise NotFoundError(
                 f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance.'
                 f"{suggest(version, sorted(known - {version}))}"
-            )
+            ).advising(create_instance=table.name)
         return Job(
             table_id=table.id,
             table=table.name,

@@ -91,7 +91,7 @@ def _by_column(run: Run, gold: str | Mapping[str, str]) -> Mapping[str, str]:
             example = f'{{"{(clear or ["COLUMN"])[0]}": {gold!r}}}'
             raise ArgumentError(
                 f"say which column the gold labels are for, as in gold={example}.{suggest('', computed)}"
-            )
+            ).advising("gold")
         return {clear[0]: gold}
     if not isinstance(gold, Mapping) or not gold:
         raise ArgumentError(
@@ -205,7 +205,7 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
         raise ArgumentError(
             f"the first row of the sample, {shorten(own.key(order[0]))}, is neither confirmed nor corrected. "
             f"Check the rows of preview(sample={sample}, seed={seed}) in their order, or leave sample out"
-        )
+        ).advising("sample", "seed")
     if (checked := min(map(len, truth.cells.values()))) < len(order):
         next_key = shorten(own.key(order[checked]))
         truth.notes.append(
