@@ -9,22 +9,32 @@ import pytest
 
 import tablevault
 from tablevault.builders.schema import builder_schema
+from tablevault.cli.main import root_parser
 from tablevault.demo.story import SAMPLES
 from tablevault.formats import yaml_file
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "examples/README.md"]
+RELEASED = ROOT / "tests/frozen/0.2.0"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
 
 
-def having(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
+def having(language, *others):
+    """The pages with blocks in a language: today's, and the last release's whose examples have changed."""
+
+    def examples(page):
+        return [blocks(page, each) for each in (language, *others)]
+
+    today = [examples(page) for page in PAGES]
+    changed = [page for page in sorted(RELEASED.rglob("*.md")) if examples(page) not in today]
+    pages = [page for page in (*PAGES, *changed) if blocks(page, language)]
+    return [pytest.param(page, id=str(page.relative_to(ROOT))) for page in pages]
 
 
-@pytest.mark.parametrize("page", having("python"))
+@pytest.mark.parametrize("page", having("python", "sh"))
 def test_the_code_on_each_page_runs(page, run, tmp_path):
     (tmp_path / "page.py").write_text(code := "\n".join(blocks(page, "python")))
     if '"stories/"' in code and "mkdir" not in code:
@@ -46,7 +56,22 @@ def test_the_builders_on_each_page_are_valid(page):
             jsonschema.validate(yaml_file.parse("example", page.name, text).fields, builder_schema())
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_each_command_line_is_accepted():
+    """Most of them name files or buckets that only the reader has, so they are parsed and not run."""
+    pages = [*PAGES, *RELEASED.rglob("*.md")]
+    text = "".join(block for page in pages for block in blocks(page, "(?:sh|console)"))
+    lines = set(re.findall(r"^(?:\$ |nohup |\w+=\$\()?tablevault (.*?)(?: &|\))?$", text, re.M))
+    assert len(lines) > 20
+    root = root_parser()
+    context = root.make_context("tablevault", ["status"])
+    for line in sorted(lines):
+        _, (name, *words), _ = root.make_parser(context).parse_args(shlex.split(line, comments=True))
+        assert root.get_command(context, name).make_context(name, words).args == [], line
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
     for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

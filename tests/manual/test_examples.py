@@ -1,33 +1,64 @@
 import itertools
 import json
+import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from model_server import Reply
 
 from tablevault import TableVault
 
+ROOT = Path(__file__).resolve().parents[2]
+TODAY, RELEASED = ROOT / "examples", ROOT / "tests/frozen/0.2.0/examples"
+TESTED = set()
 
-def test_the_case_study(run, root, server, tmp_path):
+
+def contents(example):
+    files = [example, *example.rglob("*")]
+    return {
+        path.relative_to(example): path.read_bytes()
+        for path in files
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+
+
+def on_example(name):
+    """Run a test on today's example, and also on the last release's if that differs."""
+    TESTED.add(name)
+    found = [path for path in (TODAY / name, RELEASED / name) if path.exists()]
+    if contents(found[0]) == contents(found[-1]):
+        found = found[:1]
+    return pytest.mark.parametrize("example", found, ids=lambda path: str(path.relative_to(ROOT)))
+
+
+def test_every_released_example_has_a_test():
+    assert {path.name for path in RELEASED.iterdir()} - {"__pycache__"} <= TESTED
+
+
+@on_example("case_study")
+def test_the_case_study(run, example, server, tmp_path):
     run("-m", "tablevault", "init", "vault")
     for _ in range(2):
-        run("-m", "tablevault", "--vault", "vault", "run", root / "examples/case_study")
+        run("-m", "tablevault", "--vault", "vault", "run", example)
     responses = TableVault(tmp_path / "vault").get_dataframe("openai-response")
     assert set(responses["model_response"]) <= {"fiction", "nonfiction"}
     assert len(responses) == len(server.requests) == 2
     assert any("iceberg" in request.prompt for request in server.requests)
 
 
-def test_comparing_two_prompts(run, root, server):
-    output = run(root / "examples/compare_prompts.py")
+@on_example("compare_prompts.py")
+def test_comparing_two_prompts(run, example, server):
+    output = run(example)
     assert "labels (short) agrees with 1 of 2" in output and "labels (careful) agrees with 1 of 2" in output
     assert len(server.requests) == 24  # scoring reused the answers
 
 
-def test_question_answering(run, root, server):
-    run(root / "examples/question_answering.py")
+@on_example("question_answering.py")
+def test_question_answering(run, example, server):
+    run(example)
     prompts = {
         request.prompt.splitlines()[-1]: request.prompt for request in server.requests if not request.texts
     }
@@ -35,8 +66,9 @@ def test_question_answering(run, root, server):
     assert len(prompts) == 2
 
 
-def test_the_category_tree(run, root, tmp_path):
-    run(root / "examples/category_tree.py")
+@on_example("category_tree.py")
+def test_the_category_tree(run, example, tmp_path):
+    run(example)
     tv = TableVault(tmp_path / "tree-vault")
     everything, *branches = tv.get_dataframe("tree")["documents"]
     assert everything == sum(branches) == 12
@@ -46,21 +78,23 @@ def test_the_category_tree(run, root, tmp_path):
     }
 
 
-def test_the_plug_in(run, root, tmp_path):
-    package = root / "examples/word_list_plugin"
+@on_example("word_list_plugin")
+def test_the_plug_in(run, example, tmp_path):
     subprocess.run(
-        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=package, check=True
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=example, check=True
     )
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
-    assert run(package / "try_it.py", PYTHONPATH=str(tmp_path / "site")).strip() == "['fox', 'wolf']"
+    path = os.pathsep.join([str(tmp_path / "site"), str(ROOT / "src")])
+    assert run(example / "try_it.py", PYTHONPATH=path).strip() == "['fox', 'wolf']"
 
 
 @pytest.mark.parametrize("name", ["screen_and_summarise", "best_of_four", "match_products"])
-def test_the_examples_of_rows_are_short(root, name):
-    assert len((root / f"examples/{name}.py").read_text().splitlines()) < 25
+def test_the_examples_of_rows_are_short(name):
+    assert len((TODAY / f"{name}.py").read_text().splitlines()) < 25
 
 
-def test_screening_and_summarising(run, root, server, tmp_path):
+@on_example("screen_and_summarise.py")
+def test_screening_and_summarising(run, example, server, tmp_path):
     def answer(request):
         if request.prompt.startswith("What is this about"):
             return Reply(json.dumps({"answer": "history" if "iceberg" in request.prompt else "fiction"}))
@@ -69,12 +103,13 @@ def test_screening_and_summarising(run, root, server, tmp_path):
         )
 
     server.answer = answer
-    output = run(root / "examples/screen_and_summarise.py")
+    output = run(example)
     assert len(server.requests) == 12 + 1 + 1 and server.requests[-1].prompt == 'Sum up:\n["It sank."]'
     assert "by_topic.summary['history'] = 'Sunk.'" in output and "titanic.txt" in output
 
 
-def test_keeping_the_best_of_four(run, root, server, tmp_path):
+@on_example("best_of_four.py")
+def test_keeping_the_best_of_four(run, example, server, tmp_path):
     numbers = itertools.count()
 
     def answer(request):
@@ -85,20 +120,21 @@ def test_keeping_the_best_of_four(run, root, server, tmp_path):
         )
 
     seen, server.answer = set(), answer
-    run(root / "examples/best_of_four.py")
+    run(example)
     lines = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
     assert len(server.requests) == 16 and [each["messages"][1]["content"] for each in lines] == ["good"] * 2
     assert lines[0]["messages"][0] == {"role": "user", "content": "Why is the sky blue?"}
 
 
-def test_matching_products(run, root, server, tmp_path):
+@on_example("match_products.py")
+def test_matching_products(run, example, server, tmp_path):
     def answer(request):
         return Reply(
             json.dumps({"answer": any(request.prompt.count(word) == 2 for word in ("kettle", "drill"))})
         )
 
     server.answer = answer
-    run(root / "examples/match_products.py")
+    run(example)
     found = TableVault(tmp_path / "products-vault").get_dataframe("products")
     groups = sorted(sorted(items) for _, items in found.groupby("cluster")["item"])
     assert groups == [["Acme kettle K2", "K2 kettle"], ["BOLT 18 V drill", "Bolt drill 18V"]]
