@@ -90,7 +90,9 @@ def parse_sheet(data: bytes, name: str, wanted: str | int | None) -> Sheet:
         return filled[0]
     listed = ", ".join(map(quoted, names))
     if filled:
-        raise ArgumentError(f"{name} has several sheets with data. Pass sheet= with one of {listed}.")
+        raise ArgumentError(
+            f"{name} has several sheets with data. Pass sheet= with one of {listed}."
+        ).advising("sheet")
     raise ArgumentError(f"{name} is empty: no visible sheet has data. Its sheets are {listed}.")
 
 
@@ -131,7 +133,7 @@ def _opened(data: bytes, name: str) -> Iterator["_Workbook"]:
         raise ArgumentError(
             f"{name} is not a workbook. If it is text or HTML, give it the right suffix, "
             'or ingest a CSV file by itself with format="csv".'
-        )
+        ).advising("format")
     try:
         package = Package(data, name) if data.startswith(ZIP_SIGNATURE) else None
         opendocument, closed_up = sheet_xml.inspect_opendocument(package) if package else ({}, None)

@@ -11,7 +11,7 @@ from tablevault.engine.calls.watch import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.run import Run
-from tablevault.errors import ProcessError, StorageError, TableVaultError
+from tablevault.errors import ProcessError, StorageError, TableVaultError, advising
 from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
 from tablevault.store.ending import ClaimedOperation, recover
@@ -237,8 +237,9 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
             )
         if reason == "pause":
             operation.end("paused", author, error=control.error and str(control.error))
-            return control.error or ProcessError(
-                f"operation {operation.id} was paused by {author}; {resumes}"
+            return advising(
+                control.error or ProcessError(f"operation {operation.id} was paused by {author}; {resumes}"),
+                resume_process=operation.id,
             )
         if isinstance(error, StorageError) or not isinstance(error, Exception):
             operation.end("interrupted", author, error=str(error) or type(error).__name__)
@@ -246,7 +247,7 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
             keeps = isinstance(error, AlikeFailuresError)
             operation.end("failed", author, error=str(error) or type(error).__name__, keep_table=keeps)
     return (
-        ProcessError(f"operation {operation.id} was halted; {resumes}")
+        ProcessError(f"operation {operation.id} was halted; {resumes}").advising(resume_process=operation.id)
         if isinstance(error, HaltedRun)
         else error
     )
