@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import xlsxwriter
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault.builders.schema import builder_schema
@@ -409,3 +410,10 @@ def test_words_in_a_users_own_error_give_no_hint(cli, tv, docs):
     module(tv, "def fail(text):\n    raise ValueError('see create_table and max_cost=1')\n")
     draft(tv, "out", n=column("n", "fail"))
     assert "On the command line" not in cli.error("execute", "out")
+
+
+def test_a_refusal_from_a_parsers_process_names_its_flag(cli, tv, tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "two.xlsx") as book:
+        for name in ("a", "b"):
+            book.add_worksheet(name).write_column(0, 0, ["id", 1])
+    assert cli.error("ingest", "counts", "two.xlsx").endswith("\nOn the command line: --sheet\n")

@@ -62,7 +62,10 @@ def find_header(rows: Sequence[Row], header_row: int | None, place: str) -> Row 
             f"{place} {header.number}: the first row holds only numbers or dates. {choice}"
         ).advising("header_row")
     if odd := [cell for cell in values if not _YEAR.fullmatch(cell_text(cell).strip())]:
-        warn(f"{place} {header.number}: {quoted(cell_text(odd[0]))} is read as a column name. {choice}")
+        warn(
+            f"{place} {header.number}: {quoted(cell_text(odd[0]))} is read as a column name. {choice}",
+            "header_row",
+        )
     return header
 
 
@@ -118,7 +121,8 @@ def _below_preamble(rows: Sequence[Row], place: str) -> Row | None:
         if row.after_gap or (above == 1 and _is_title(rows[0], row, counts[position:])):
             warn(
                 f"{place} {row.number} is read as the header, and what is above it as a title. "
-                f"Pass header_row={row.number} to confirm, or another row's number."
+                f"Pass header_row={row.number} to confirm, or another row's number.",
+                "header_row",
             )
             return row
         if 2 * counts[0] <= counts[position] and _is_padded(rows[0], row) and not _has_corner(rows[0]):

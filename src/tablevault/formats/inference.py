@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.errors import warn
+from tablevault.errors import advice_in, advising, warn
 from tablevault.formats import dates, numbers
 from tablevault.formats.columns import Column
 from tablevault.formats.notices import quoted
@@ -51,7 +51,7 @@ def infer_types(
         try:
             values = _parse(texts, conventions)
         except _Ambiguous as reason:
-            warn(f"{name}: column {quoted(column)} stays text, as {reason}")
+            warn(f"{name}: column {quoted(column)} stays text, as {reason}", *advice_in(reason).arguments)
             continue
         if values is not None:
             positions = pc.index_in(pc.utf8_trim_whitespace(columns[column]), texts)
@@ -118,13 +118,18 @@ def _parse(texts: pa.Array, conventions: _Conventions) -> "Column | None":
     others = texts.filter(pc.invert(missing))
     if any(all_match(others, pattern) for pattern in (numbers.NUMBER, _BOOLEAN, dates.DATE)):
         example = quoted(texts.filter(missing)[0].as_py())
-        raise _Ambiguous(f"it holds {example}. Pass null_values=[{example}] if that means null.")
+        raise advising(
+            _Ambiguous(f"it holds {example}. Pass null_values=[{example}] if that means null."), "null_values"
+        )
     is_number = matches(texts, numbers.NUMBER)
     # Digits with a leading zero or plus sign are codes, and their staying text is no surprise.
     odd = texts.filter(pc.invert(pc.or_(is_number, matches(texts, r"\+?[0-9]+"))))
     if len(odd) and _mostly(is_number):
         example = quoted(odd[0].as_py())
-        raise _Ambiguous(f"{example} is not a number. Put the column in text_columns= if it is text.")
+        raise advising(
+            _Ambiguous(f"{example} is not a number. Put the column in text_columns= if it is text."),
+            "text_columns",
+        )
     return None
 
 
@@ -165,7 +170,10 @@ def _decimal_mark(texts: pa.Array, conventions: _Conventions) -> str:
         return conventions.inferred_decimal
     example = quoted(texts.filter(pc.match_substring_regex(texts, "[0-9][^0-9eE]|^-?[.,]"))[0].as_py())
     choices = " or ".join(f'decimal="{mark}"' for mark in marks)
-    raise _Ambiguous(f"{example} can be read in more than one way. Pass {choices} to read it as numbers.")
+    raise advising(
+        _Ambiguous(f"{example} can be read in more than one way. Pass {choices} to read it as numbers."),
+        "decimal",
+    )
 
 
 def _check_distinct(texts: pa.Array, values: Column) -> None:
@@ -176,9 +184,12 @@ def _check_distinct(texts: pa.Array, values: Column) -> None:
     for text, value in zip(texts.to_pylist(), values.to_pylist(), strict=True):
         if (other := seen.setdefault(value, text)) != text:
             mark = next(iter(numbers.possible_marks(texts)))
-            raise _Ambiguous(
-                f"{quoted(other)} and {quoted(text)} would become one number. "
-                f'Pass decimal="{mark}" to read it as numbers.'
+            raise advising(
+                _Ambiguous(
+                    f"{quoted(other)} and {quoted(text)} would become one number. "
+                    f'Pass decimal="{mark}" to read it as numbers.'
+                ),
+                "decimal",
             )
 
 
@@ -190,7 +201,10 @@ def _year_last_dates(texts: pa.Array, order: str | None) -> pa.Array:
         raise _Ambiguous(f"not all of its dates exist when read {how}.")
     if not readings[0].equals(readings[-1]):
         example = quoted(texts.filter(pc.not_equal(*readings))[0].as_py())
-        raise _Ambiguous(
-            f'{example} may have the day or the month first. Pass date_order="dmy" or date_order="mdy".'
+        raise advising(
+            _Ambiguous(
+                f'{example} may have the day or the month first. Pass date_order="dmy" or date_order="mdy".'
+            ),
+            "date_order",
         )
     return readings[0]

@@ -44,7 +44,7 @@ def run_isolated(name: str, allowance: Allowance, function: Callable[..., T], *a
     for notice in notices:
         warn(notice)
     if refusal is not None:
-        raise ArgumentError(refusal)
+        raise refusal
     return result  # type: ignore[no-any-return]
 
 
@@ -65,9 +65,10 @@ def _answer(name: str, function: Callable[..., Any], arguments: tuple[Any, ...])
         try:
             result = function(*arguments)
         except ArgumentError as error:
-            refusal = str(error)
+            refusal = error
         except Exception as error:
-            refusal = f"{name} cannot be read: its parser failed with {type(error).__name__}: {error}"
+            cause = f"{type(error).__name__}: {error}"
+            refusal = ArgumentError(f"{name} cannot be read: its parser failed with {cause}")
     return result, [str(each.message) for each in caught if each.category is TableVaultWarning], refusal
 
 

@@ -88,7 +88,8 @@ def header_and_body(sheet: Sheet, header_row: int | None, place: str) -> tuple[R
     if last > first and not header_row and not tiers.is_tall(first):
         warn(
             f"{place}s {header.number} to {filled[last].number} are read as one header, because of their "
-            f"merged cells. Pass header_row={header.number} to confirm, or another row's number."
+            f"merged cells. Pass header_row={header.number} to confirm, or another row's number.",
+            "header_row",
         )
     header = tiers.joined(first, last)
     for block in tiers.wide(first):

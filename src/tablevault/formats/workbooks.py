@@ -69,14 +69,19 @@ def sheet_columns(
             warn(
                 f"{source}: column {quoted(column)} mixes text, such as {quoted(texts[0])}, with other "
                 "types, and each cell keeps its own. Pass dtypes=, text_columns= or null_values= to give it "
-                "one type."
+                "one type.",
+                "dtypes",
+                "text_columns",
+                "null_values",
             )
         elif reader > FIRST_READER and (dtype := looks_typed(values)):
             kind = "numbers" if dtype in ("int", "float") else "dates"
             warn(
                 f"{source}: column {quoted(column)} stays text, as its {kind} were typed as text. "
                 f'Pass dtypes={{{quoted(column)}: "{dtype}"}} to convert them, or put the column in '
-                "text_columns= if it is text."
+                "text_columns= if it is text.",
+                "dtypes",
+                "text_columns",
             )
     return columns
 

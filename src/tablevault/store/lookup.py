@@ -73,7 +73,7 @@ def find_instance(
             table.id, version and names.check_version(version), after=table.retired, **until
         ):
             return Instance(store.layout, table, info)
-        raise NotFoundError(_why_none(store, table, version))
+        raise _why_none(store, table, version)
     instance_id = str(instance_id).encode(errors="replace").decode()
     for archived in (False, True):
         info = catalog.instance(instance_id, archived=archived)
@@ -142,25 +142,27 @@ def instance_by_id(store: Store, instance_id: str) -> Instance | None:
     return None
 
 
-def _why_none(store: Store, table: TableInfo, version: str | None) -> str:
+def _why_none(store: Store, table: TableInfo, version: str | None) -> NotFoundError:
     which = f' of version "{version}"' if version else ""
     if store.catalog.latest(table.id, version, until=table.retired):
-        return (
+        return NotFoundError(
             f'table "{table.name}" has no active instance{which}; '
             "read an earlier one by its id, or execute it again"
         )
     if version and (versions := {info.version for info in store.catalog.instances(table.id)} - {version}):
         hint = " It is the current one; promote another." if version == table.current else ""
-        return f'table "{table.name}" has no instance{which}.{hint}{suggest(version, sorted(versions))}'
+        return NotFoundError(
+            f'table "{table.name}" has no instance{which}.{hint}{suggest(version, sorted(versions))}'
+        )
     for operation in store.catalog.unfinished():
         if (
             operation.table_id == table.id
             and operation.status == "paused"
             and version in (None, operation.version)
         ):
-            return (
+            return NotFoundError(
                 f'table "{table.name}" has no instance{which} yet, as its execution is paused; '
                 f'resume_process("{operation.id}") continues it'
-            )
+            ).advising(resume_process=operation.id)
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
-    return f'table "{table.name}" has no instance{which} yet; {way_out} first'
+    return NotFoundError(f'table "{table.name}" has no instance{which} yet; {way_out} first')

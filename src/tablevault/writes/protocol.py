@@ -93,15 +93,7 @@ class Operation(ClaimedOperation):
                 deadline = time.monotonic() + LOCK_WAIT
             is_ancestor = holder.id in self._ancestors()
             if is_ancestor or time.monotonic() > deadline or (is_idle and not replaces(holder)):
-                raise LockError(self._conflict(lock, holder, is_ancestor=is_ancestor)).advising(
-                    **(
-                        {}
-                        if is_ancestor
-                        else dict.fromkeys(
-                            ["resume_process" if is_idle else "wait_process", "stop_process"], holder.id
-                        )
-                    )
-                )
+                raise self._conflict(lock, holder, is_ancestor=is_ancestor)
             time.sleep(0.02)
 
     def _replace(self, holder: OperationInfo) -> bool:
@@ -119,20 +111,20 @@ class Operation(ClaimedOperation):
             parent = operation.parent
         return found
 
-    def _conflict(self, lock: Lock, holder: OperationInfo, *, is_ancestor: bool) -> str:
+    def _conflict(self, lock: Lock, holder: OperationInfo, *, is_ancestor: bool) -> LockError:
         table = self.store.catalog.table(lock.scope)
         thing = f'table "{table.name}"' if table else f'the {lock.scope} "{lock.resource}"'
         on = f' of "{holder.table}"' if holder.table else ""
         who = f"{holder.id} ({holder.kind}{on} by {holder.root_author}, {holder.status})"
         if is_ancestor:
-            return f"{thing} is held by {who}, which started this operation; write to another table"
-        way_out = (
-            f'wait_process("{holder.id}")' if holder.status == "running" else f'resume_process("{holder.id}")'
-        )
-        return (
+            return LockError(
+                f"{thing} is held by {who}, which started this operation; write to another table"
+            )
+        way_out = "wait_process" if holder.status == "running" else "resume_process"
+        return LockError(
             f"{thing} is held by {who}. "
-            f'Let it finish with {way_out}, or end it with stop_process("{holder.id}").'
-        )
+            f'Let it finish with {way_out}("{holder.id}"), or end it with stop_process("{holder.id}").'
+        ).advising(**{way_out: holder.id}, stop_process=holder.id)
 
     def lock_table(
         self, name: str, locks: Callable[[TableInfo], Iterable[Lock]], **options: Any

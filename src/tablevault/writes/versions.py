@@ -46,7 +46,7 @@ def version_written(store: Store, name: str, version: str) -> str:
     with suppress(TableVaultError):  # a new table, or a fault that the write itself reports
         if (current := find_table(store, name).current) and current != version:
             text = f'{name}: no version is named, so this goes to "{version}", but readers get "{current}"'
-            warn(f'{text}. To change that one, pass version="{current}"')
+            warn(f'{text}. To change that one, pass version="{current}"', "version")
     return str(version)
 
 

@@ -182,7 +182,7 @@ class Intake:
             )
             notes = (*notes, text)
             if removed >= _WORTH_A_WARNING:
-                warn(f'"{self.table.name}": {text}.')
+                warn(f'"{self.table.name}": {text}.', "mode")
         return found, notes
 
     def _with_earlier_arrivals(
@@ -241,7 +241,7 @@ class Intake:
         notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
         notes += _column_notes([name for name in columns if name not in old], lacking)
         for text in respelled(old, batches):
-            warn(f'"{self.table.name}": {text}')
+            warn(f'"{self.table.name}": {text}', "mode")
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
         return Taken(columns, arrivals, notes, is_same=not notes and is_alike)
 

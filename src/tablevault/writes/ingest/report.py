@@ -33,7 +33,9 @@ def report_files(instance: Instance, ocr: bool) -> None:
         examples = ", ".join(_some(names[:_SHOWN], len(names)))
         warn(
             f"{len(empty):,} {files} gave no text ({listed}): {examples}. "
-            f"A prompt would be paid for without it. {advice} them out with glob=."
+            f"A prompt would be paid for without it. {advice} them out with glob=.",
+            *(["ocr"] if may_be_scans else []),
+            "glob",
         )
 
 
