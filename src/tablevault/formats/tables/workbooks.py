@@ -69,14 +69,19 @@ def sheet_columns(
             warn(
                 f"{source}: column {quoted(column)} mixes text, such as {quoted(texts[0])}, with other "
                 "types, and each cell keeps its own. Pass dtypes=, text_columns= or null_values= to give it "
-                "one type."
+                "one type.",
+                "dtypes",
+                "text_columns",
+                "null_values",
             )
         elif dtype := looks_typed(values):
             kind = "numbers" if dtype in ("int", "float") else "dates"
             warn(
                 f"{source}: column {quoted(column)} stays text, as its {kind} were typed as text. "
                 f'Pass dtypes={{{quoted(column)}: "{dtype}"}} to convert them, or put the column in '
-                "text_columns= if it is text."
+                "text_columns= if it is text.",
+                "dtypes",
+                "text_columns",
             )
     return columns
 
@@ -152,7 +157,8 @@ def _header_and_body(sheet: Sheet, header_row: int | None, place: str) -> tuple[
     if last > first and not header_row and not tiers.is_tall(first):
         warn(
             f"{place}s {header.number} to {filled[last].number} are read as one header, because of their "
-            f"merged cells. Pass header_row={header.number} to confirm, or another row's number."
+            f"merged cells. Pass header_row={header.number} to confirm, or another row's number.",
+            "header_row",
         )
     header = tiers.joined(first, last)
     for block in tiers.wide(first):
