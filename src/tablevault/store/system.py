@@ -1,15 +1,11 @@
-"""Every call that differs between operating systems."""
+"""The calls that differ between operating systems. `workers.py` has those for worker processes."""
 
 import ctypes
 import os
-import signal
-import socket
 import stat
-import subprocess
 import sys
 from collections.abc import Collection
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
@@ -108,59 +104,3 @@ def sqlite_uri(path: PurePath) -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def start_python(program: str) -> "tuple[subprocess.Popen[bytes], Connection]":
-    """A worker, and the channel to it. Its arguments are the channel's descriptor, then our import path."""
-    near, far = socket.socketpair()
-    with near, far:
-        near.setblocking(True)
-        far.setblocking(True)
-        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-        child = _start_worker([sys.executable, "-c", program, str(far.fileno()), *path], far)
-        return child, Connection(near.detach())
-
-
-def _start_worker(command: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
-    """Start a process that takes `channel` with `join_driver`. Its standard input is its lifeline."""
-    child = subprocess.Popen(
-        command,
-        stdin=subprocess.PIPE,
-        pass_fds=() if sys.platform == "win32" else (channel.fileno(),),
-        start_new_session=True,  # out of reach of the terminal's Ctrl-C, from its first instruction
-    )
-    if sys.platform == "win32":
-        with child.stdin as pipe:
-            pipe.write(channel.share(child.pid))
-    return child
-
-
-def join_driver(descriptor: int) -> int:
-    """In a worker: give the channel's descriptor, and leave Ctrl-C to the driver.
-
-    On Linux the kernel ends this process and those it started when the lifeline closes, even while
-    C code holds the GIL.
-    """
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if sys.platform == "win32":
-        descriptor = socket.fromshare(sys.stdin.buffer.read()).detach()
-    else:
-        os.set_inheritable(descriptor, False)
-    if sys.platform == "linux":
-        import fcntl
-
-        lifeline = os.dup(0)
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-    return descriptor
-
-
-def kill_group(leader: int) -> None:
-    """End a worker, with the processes that its function started."""
-    if sys.platform == "win32":
-        os.kill(leader, signal.SIGTERM)
-    else:
-        os.killpg(leader, signal.SIGKILL)
