@@ -25,10 +25,10 @@ from peers.environments import Peer, run_script
 
 from tablevault import TableVault, TableVaultWarning, embed, llm
 from tablevault.engine.cascade import steps
-from tablevault.engine.cascade.bound import error_budget
 from tablevault.engine.cascade.classifier import require_extra
-from tablevault.engine.cascade.state import State
+from tablevault.engine.cascade.steps import State
 from tablevault.engine.cascade.table import Settings, Table
+from tablevault.engine.cascade.walk import error_budget
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS
 from tablevault.values.statistics import at_most
 

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 
 from tablevault.engine.cascade import walk as walks
-from tablevault.engine.cascade.bound import audit_rate, choose_tolerance, error_budget
 from tablevault.engine.cascade.classifier import Predictions
 from tablevault.engine.cascade.table import UNKNOWN, Settings, Table, no_ids
+from tablevault.engine.cascade.walk import audit_rate, choose_tolerance, error_budget
 
 ROWS, BUDGET, TOLERANCE, RUNS = 120, 20, 3, 1000
 IDS = Table([b"%d" % row for row in range(ROWS)], 2, None).ids

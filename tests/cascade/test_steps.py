@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from tablevault.engine.cascade.guarantee import Guarantee
-from tablevault.engine.cascade.state import State, decode, encode
-from tablevault.engine.cascade.steps import Ask, advance, call_range
+from tablevault.engine.cascade.result import Guarantee
+from tablevault.engine.cascade.steps import Ask, State, advance, call_range, decode, encode
 from tablevault.engine.cascade.table import Settings, Table
 from tablevault.errors import ArgumentError, FormatError
 

@@ -16,8 +16,7 @@ from python_calamine import CalamineWorkbook
 from support import write
 
 from tablevault import ArgumentError
-from tablevault.reads.export.cells import Cells
-from tablevault.reads.export.excel import write_workbook
+from tablevault.reads.export.formats import ExportedCells, write_workbook
 from tablevault.values.column import Column, Frame
 
 PARIS = dt.datetime(2026, 3, 1, 12, 0, 0, 5, ZoneInfo("Europe/Paris"))
@@ -137,4 +136,4 @@ def test_excels_limits_are_errors_and_leave_no_file(tv, tmp_path, cells, message
 def test_too_many_columns_for_excel(tmp_path):
     frame = Frame(dict.fromkeys(map(str, range(16_385)), Column.of([1])), 1)
     with pytest.raises(ArgumentError, match="16,385 columns, and Excel holds 16,384"):
-        write_workbook(Cells.of(frame), tmp_path / "out.xlsx", "wide")
+        write_workbook(ExportedCells.of(frame), tmp_path / "out.xlsx", "wide")

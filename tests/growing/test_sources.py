@@ -14,8 +14,9 @@ import pytest
 from support import cells
 
 from tablevault import ArgumentError, TableVaultError
+from tablevault.sharing.remote.remote import open_place
 from tablevault.store.objects import Objects
-from tablevault.store.places.copies import upload
+from tablevault.store.places.copies import files_in, upload_files
 
 
 def brought(tv, key, column="id"):
@@ -109,13 +110,13 @@ def test_standard_input_is_csv_unless_a_format_is_given(tv, monkeypatch):
 
 def test_files_patterns_and_folders_come_from_a_bucket(tv, drop, bucket):
     drop("a.csv", "id\n1\n"), drop("in/b.csv.gz", gzip.compress(b"id\n2\n")), drop("docs/a.txt", "a story")
-    upload(drop.folder, bucket.url)
+    upload_files(open_place(bucket.url), files_in(drop.folder))
     tv.ingest("t", f"{bucket.url}/a.csv", primary_key="id")
     tv.ingest("t", f"{bucket.url}/in/*.gz", mode="append")
     paths = [tv.explain("t", key, "id").file.path for key in (1, 2)]
     assert paths == [f"{bucket.url}/a.csv", f"{bucket.url}/in/b.csv.gz"]
     tv.ingest("docs", f"{bucket.url}/docs")
-    upload(drop("b.txt", "more"), f"{bucket.url}/docs/b.txt")
+    open_place(bucket.url).put("docs/b.txt", b"more")
     for _ in range(2):
         tv.ingest("docs", f"{bucket.url}/docs/")
     assert (cells(tv, "docs")["text"], len(tv.get_table_instances("docs"))) == (["a story", "more"], 2)

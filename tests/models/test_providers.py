@@ -14,8 +14,8 @@ from model_server import Error, Reply
 
 from tablevault import ArgumentError, ExecutionError, embed, llm
 from tablevault.models.address import Address
+from tablevault.models.openai_protocol import has_only_responses
 from tablevault.models.prices import Pricing, Usage
-from tablevault.models.responses_protocol import has_only_responses
 from tablevault.models.services import EXAMPLE_MODEL, SERVICES
 
 ROOT = Path(__file__).parents[2]

@@ -12,8 +12,8 @@ import pytest
 from model_server import Error
 
 from tablevault import ArgumentError, ExecutionError, TableVaultWarning, llm
-from tablevault.models.limits import RateLimiter, handle_refusal
 from tablevault.models.refusals import Refusal
+from tablevault.models.sender import RateLimiter, handle_refusal
 
 KEY = "sk-test-0123456789abcdefghijklmnop"
 

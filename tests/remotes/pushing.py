@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tablevault.store.places.errors import BehindError
+from tablevault.sharing.remote.log import BehindError
 
 every_kind = pytest.mark.parametrize("address", ["folder", "no links", "s3"], indirect=True)
 folder_only = pytest.mark.parametrize("address", ["folder"], indirect=True)

@@ -7,9 +7,8 @@ from support import write_docs
 from tablevault import ArgumentError, NotFoundError, StorageError, call
 from tablevault.reads.export.output import result_writer
 from tablevault.sharing.remote.remote import open_place
-from tablevault.store.places.copies import download_files, files_in, local_copy, upload
-from tablevault.store.places.errors import RemoteError
-from tablevault.store.places.place import Listed
+from tablevault.store.places.copies import download_files, files_in, local_copy, upload_files
+from tablevault.store.places.place import Listed, RemoteError
 
 NAMES = ["a.csv", "b é%41#.txt", "in/c.csv", "in/deep/d.csv"]
 
@@ -28,8 +27,8 @@ def test_a_file_a_folder_and_a_pattern_are_copied(bucket, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(name.encode())
     url = f"{bucket.url}/docs"
-    assert upload(tmp_path, url) == [f"{url}/{name}" for name in NAMES]
-    assert upload(tmp_path / "a.csv", f"{url}2.csv") == [f"{url}2.csv"]
+    upload_files(open_place(url), files_in(tmp_path))
+    upload_files(open_place(bucket.url), {"docs2.csv": tmp_path / "a.csv"})
     with local_copy(f"{url}/{NAMES[1]}") as file:
         assert (file.name, file.read_bytes()) == (NAMES[1], NAMES[1].encode())
     assert not file.exists()

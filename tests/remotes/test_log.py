@@ -5,9 +5,9 @@ import pytest
 from remotes.pushing import every_kind, fetched, folder_only, last, named, push
 
 from tablevault import ArgumentError, FormatError, NotFoundError
-from tablevault.sharing.remote.log import Entry
+from tablevault.sharing.remote.log import BehindError, LogEntry, ReplacedError
 from tablevault.sharing.remote.remote import Remote, open_place
-from tablevault.store.places.errors import BehindError, RemoteError, ReplacedError, TransientError
+from tablevault.store.places.place import RemoteError, TransientError
 
 FIRST, SECOND = "log/000000000001.json", "log/000000000002.json"
 
@@ -20,7 +20,7 @@ def test_entries_are_read_in_order_and_a_writer_that_is_behind_is_told(address, 
     one, two = history(remote, start, 2)
     other = Remote(address)
     assert other.start() == remote.start(create=True)
-    assert list(other.read(start)) == [Entry(one, {"n": 0}), Entry(two, {"n": 1})]
+    assert list(other.read(start)) == [LogEntry(one, {"n": 0}), LogEntry(two, {"n": 1})]
     with pytest.raises(BehindError):
         other.commit(one, {})
     assert last(other, one) == two
@@ -148,7 +148,7 @@ def test_a_commit_lands_once_whatever_became_of_its_request(bucket, fault):
     start = remote.start(create=True)[1]
     waiting = proxy.once(fault, "PUT", "/log/")
     position = remote.commit(start, {"n": 1})
-    assert not waiting and list(remote.read(start)) == [Entry(position, {"n": 1})]
+    assert not waiting and list(remote.read(start)) == [LogEntry(position, {"n": 1})]
 
 
 def test_an_equal_entry_of_another_writer_is_not_taken_for_ours(bucket):

@@ -7,9 +7,9 @@ import pytest
 from remotes.pushing import MB, fetched, folder_only, last, named, noise, push
 
 from tablevault import ArgumentError, FormatError
-from tablevault.sharing.remote import packs
+from tablevault.sharing.remote.objects import MissingObjectsError, list_files, new_index
 from tablevault.sharing.remote.remote import Remote, open_place
-from tablevault.store.places.errors import MissingObjectsError, TransientError
+from tablevault.store.places.place import TransientError
 
 
 def test_objects_come_back_as_they_went_with_progress(remote, start, place, tmp_path):
@@ -21,7 +21,7 @@ def test_objects_come_back_as_they_went_with_progress(remote, start, place, tmp_
     remote.commit(start, {}, sources, progress=lambda *seen: up.append(seen))
     remote.fetch(objects, tmp_path / "out", progress=lambda *seen: down.append(seen))
     assert {each.name: each.read_bytes() for each in (tmp_path / "out").iterdir()} == objects
-    assert sorted(file.packed for file in packs.list_files(place)) == [0, 0, 3]
+    assert sorted(file.packed for file in list_files(place)) == [0, 0, 3]
     total = sum(map(len, objects.values()))
     for seen in (up, down):
         assert len(seen) > 2 and seen == sorted(seen) and seen[-1] == (total, total)
@@ -63,14 +63,14 @@ def test_an_entry_cannot_rely_on_an_absent_object(remote, start):
 def test_a_source_that_does_not_match_its_name_is_not_sent(remote, start, place, size):
     with pytest.raises(FormatError, match="does not have the SHA-256"):
         remote.commit(start, {}, {"0" * 64: bytes(size)})
-    assert packs.list_files(place) == [] and last(remote) == start
+    assert list_files(place) == [] and last(remote) == start
 
 
 @pytest.mark.parametrize("size", [9, MB])
 @pytest.mark.parametrize("damage", ["flipped", "cut", "longer"])
 def test_a_damaged_object_never_arrives(address, remote, start, place, tmp_path, size, damage):
     position = push(remote, start, bad := named(noise(size)))
-    (file,) = packs.list_files(place)
+    (file,) = list_files(place)
     push(remote, position, good := named(b"good"))
     data = place.get(file.key, file.size)
     place.put(file.key, {"flipped": data[:-1] + b"!", "cut": data[:-1], "longer": data + b"!"}[damage])
@@ -85,7 +85,7 @@ def test_a_sound_copy_is_found_behind_a_forged_one(remote, start, place):
     push(remote, start, objects)
     place.put(f"objects/{hash}-{'0' * 32}", b"lies")
     for size in (4, 2**32 - 1):
-        key, index = packs.new_index({hash: size})
+        key, index = new_index({hash: size})
         place.put(key, index + b"lies")
     for name in (f"{'0' * 64}-9999.pack", f"{'0' * 64}-1.pack", "notes.txt"):
         place.put(f"objects/{name}", bytes(99))
@@ -118,7 +118,7 @@ def test_a_transfer_outlives_a_broken_connection(bucket, size, fault, sends):
     proxy.once(fault, "PUT", "/objects/")
     push(remote, start, objects)
     assert sum(method == "PUT" and "/objects/" in path for method, path in proxy.requests) == sends
-    assert len(packs.list_files(open_place(bucket.url))) == 1
+    assert len(list_files(open_place(bucket.url))) == 1
     waiting = proxy.once("cut reply", "GET", "/objects/")
     assert fetched(remote, objects) == objects and not waiting
 

@@ -10,9 +10,7 @@ from remotes.pushing import MB, every_kind, folder_only, named, noise
 
 from tablevault import ArgumentError, FormatError
 from tablevault.sharing.remote.remote import Remote, open_place
-from tablevault.store.places.errors import RemoteError
-from tablevault.store.places.parallel import Meter
-from tablevault.store.places.place import Listed, Traffic
+from tablevault.store.places.place import Listed, Meter, RemoteError, Traffic
 
 
 @every_kind
@@ -49,7 +47,7 @@ def test_a_large_file_goes_up_and_down_without_being_held(place, tmp_path):
     place.listing()
     tracemalloc.start()
     try:
-        place.upload("big", tmp_path / "in")
+        place.put("big", tmp_path / "in")
         assert place.download("big", tmp_path / "out", len(content)) == hash
         assert tracemalloc.get_traced_memory()[1] < 32 * MB  # three parts of an upload, and a few blocks
     finally:
@@ -64,14 +62,14 @@ def test_an_upload_that_is_stopped_leaves_no_file(place, tmp_path):
 
     (tmp_path / "in").write_bytes(bytes(21 * MB))
     with pytest.raises(KeyboardInterrupt):
-        place.upload("big", tmp_path / "in", Meter(21 * MB, stop_late))
+        place.put("big", tmp_path / "in", Meter(21 * MB, stop_late))
     assert place.listing() == []
 
 
 def test_the_requests_counted_are_those_that_the_server_saw(bucket, tmp_path):
     proxy, place = bucket.proxy(), open_place(bucket.url)
     (tmp_path / "in").write_bytes(bytes(21 * MB))
-    place.upload("big", tmp_path / "in")
+    place.put("big", tmp_path / "in")
     proxy.once(503, "PUT", "")
     place.put("a", b"12345")
     place.get("a", 5), place.get("b", 5), place.get_range("a", 1, 3), place.listing(), place.delete("a")

@@ -7,11 +7,11 @@ import pytest
 from remotes.pushing import MB, every_byte, fetched, folder_only, last, named, noise, push
 
 from tablevault import FormatError
-from tablevault.sharing.remote import packs, sweep
-from tablevault.sharing.remote.log import Log
+from tablevault.sharing.remote import sweep
+from tablevault.sharing.remote.log import BehindError, Log
+from tablevault.sharing.remote.objects import MissingObjectsError, list_files, new_index
 from tablevault.sharing.remote.remote import Remote
 from tablevault.store import system
-from tablevault.store.places.errors import BehindError, MissingObjectsError
 from tablevault.store.places.folder import FolderPlace
 from tablevault.store.places.place import Place
 
@@ -41,7 +41,7 @@ def kill():
 def test_no_byte_of_an_erased_object_is_left(address, remote, start, place):
     erased = PRIVATE | named(b"Ada's scan" * MB)
     position = push(remote, start, OTHERS | erased)
-    key, index = packs.new_index({hash: len(each) for hash, each in PRIVATE.items()})
+    key, index = new_index({hash: len(each) for hash, each in PRIVATE.items()})
     place.put(key, index + b"Ada's address")  # as from a push that never committed
     swept = remote.erase(position, erased)
     assert b"Ada" not in every_byte(place) and swept.deleted_files == 3 and swept.freed_bytes > 10 * MB
@@ -72,7 +72,7 @@ def test_erasing_removes_what_a_killed_upload_left(remote, start, tmp_path):
 @folder_only
 def test_erasing_says_so_when_a_damaged_pack_may_hold_the_object(address, remote, start, place):
     position = push(remote, start, PRIVATE)
-    (file,) = packs.list_files(place)
+    (file,) = list_files(place)
     place.put(file.key, place.get(file.key, 999) + b"!")
     with pytest.raises(FormatError, match="may still hold what was to be erased"):
         remote.erase(position, PRIVATE)
@@ -87,7 +87,7 @@ def test_reclaiming_keeps_just_what_is_needed_and_gathers_small_packs(remote, st
         position = push(remote, position, objects)
     swept = remote.reclaim(position, needed)
     assert b"unused" not in every_byte(place) and fetched(remote, needed) == needed
-    assert sorted(file.packed for file in packs.list_files(place)) == [0, 2]
+    assert sorted(file.packed for file in list_files(place)) == [0, 2]
     assert remote.reclaim(swept.position, needed) == sweep.Swept(swept.position, 0, 0)
 
 

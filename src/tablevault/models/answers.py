@@ -3,23 +3,30 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict
+
 from tablevault.builders.context import CallError
+from tablevault.builders.spec import FieldError
+from tablevault.errors import suggest
 from tablevault.models import schemas
-from tablevault.models.conform import Conformer
 from tablevault.models.schemas import ANSWER, Schema
-from tablevault.values.text import shorten
+from tablevault.values.plain import plain
+from tablevault.values.text import as_json, shorten
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 _EACH_FENCED = re.compile(r"```(?:json)?(.*?)```", re.DOTALL | re.IGNORECASE)
 _AFTER_PROSE = re.compile(r"\A(?:[^\[{]*[:\n])? *([\[{].*[\]}])", re.DOTALL)
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _AROUND_A_LABEL = " \t\r\n.\"'`*"
+
+_EXACT_IN_A_FLOAT = 2**53
+_KINDS = {dict: {"object"}, list: {"array"}, int: {"integer", "number"}, float: {"integer", "number"}}
 
 
 class AnswerFormat:
@@ -56,7 +63,7 @@ class AnswerFormat:
         )
 
     def typed(self, value: Any) -> Any:
-        return Conformer(self._schema, self._validator).conform(value, self._root)
+        return _Conformer(self._schema, self._validator).conform(value, self._root)
 
     @cached_property
     def _validator(self) -> Any:
@@ -112,7 +119,7 @@ class Choice(AnswerFormat):
         for each in self._choices:
             if each == value and isinstance(each, bool) == isinstance(value, bool):
                 return each
-        near = [each for each in self._choices if _folded(each) == _folded(written)]
+        near = [each for each in self._choices if _normal_label(each) == _normal_label(written)]
         if len(near) != 1 or value is None:
             raise CallError(
                 f"the answer {shorten(written, 200)} is not in choices {shorten(self._choices, 200)}"
@@ -120,7 +127,7 @@ class Choice(AnswerFormat):
         return near[0]
 
 
-def _folded(label: Any) -> str:
+def _normal_label(label: Any) -> str:
     text = str(label)
     # A leading point is part of a number.
     return text.rstrip(_AROUND_A_LABEL).lstrip(_AROUND_A_LABEL.replace(".", "")).casefold()
@@ -167,3 +174,133 @@ def _with_causes(errors: Iterable[Any]) -> Iterator[Any]:
     for error in errors:
         yield error
         yield from _with_causes(error.context)
+
+
+class _Conformer:
+    """Gives an answer its schema's types at every depth, so that all the rows of a column agree.
+
+    JSON does not tell 3 from 3.0, and a model may order a record's fields as it likes or leave optional
+    ones out. A column that held such differences could be stored only as text.
+    """
+
+    def __init__(self, schema: Schema, validator: Any) -> None:
+        self._schema, self._validator = schema, validator
+
+    def conform(self, value: Any, part: Any, fills: bool = True) -> Any:
+        """With `fills`, a record gains the properties that it lacks: their default, or null."""
+        if type(value) not in _KINDS:
+            return value
+        rules = list(self._rules(value, part))
+        if type(value) is dict:
+            return self._record(value, rules, fills)
+        if type(value) is list:
+            return [self.conform(each, _item_rule(rules, at), fills) for at, each in enumerate(value)]
+        kinds = [schemas.own_types(rule) for rule in rules]
+        if any("number" in each for each in kinds):
+            return float(value) if abs(value) <= _EXACT_IN_A_FLOAT else value
+        return int(value) if any("integer" in each for each in kinds) and value == int(value) else value
+
+    def _record(self, value: dict[str, Any], rules: list[Schema], fills: bool) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for rule in rules:
+            for name, part in rule.get("properties", {}).items():
+                if name in value:
+                    record[name] = self.conform(record.get(name, value[name]), part, fills)
+                elif fills and name not in record:
+                    default = part.get("default") if isinstance(part, dict) else None
+                    # A default is not filled in turn: in a recursive schema that would never end.
+                    record[name] = self.conform(default, part, fills=False)
+        others = {"allOf": [rule.get("additionalProperties") for rule in rules]}
+        return record | {
+            name: self.conform(item, others, fills) for name, item in value.items() if name not in record
+        }
+
+    def _rules(self, value: Any, part: Any) -> Iterator[Schema]:
+        """`part`, with what it refers to and the alternatives that `value` falls under."""
+        if not isinstance(part, dict):
+            return
+        yield part
+        inner = list(part.get("allOf", ()))
+        if "$ref" in part:
+            inner.append(schemas.target(self._schema, part["$ref"]))
+        options = [
+            each for name in ("anyOf", "oneOf") for each in part.get(name, ()) if _may_hold(each, value)
+        ]
+        if len(options) > 1 and type(value) in (dict, list):
+            options = [each for each in options if self._validator.evolve(schema=each).is_valid(value)][:1]
+        for each in (*inner, *options):
+            yield from self._rules(value, each)
+
+
+def _may_hold(part: Any, value: Any) -> bool:
+    return isinstance(part, dict) and (
+        "type" not in part or bool(schemas.own_types(part) & _KINDS[type(value)])
+    )
+
+
+def _item_rule(rules: list[Schema], at: int) -> Any:
+    for rule in rules:
+        items = rule.get("items")
+        leading = rule.get("prefixItems", items if isinstance(items, list) else ())
+        if at < len(leading):
+            return leading[at]
+        if isinstance(items, dict):
+            return items
+    return None
+
+
+class Example(BaseModel):
+    """A prompt, and the answer that it should get."""
+
+    model_config = ConfigDict(frozen=True)
+
+    input: str
+    output: Any
+
+
+def read_examples(rows: Any) -> Any:
+    """Each row's input and output as JSON data; a table's other columns are dropped. Raises `ValueError`."""
+    if rows is None:
+        return None
+    if not isinstance(rows, list) or not all(isinstance(row, Mapping) for row in rows):
+        raise ValueError("it is a list of {input: ..., output: ...}, or a table with those columns")
+    examples = []
+    for number, row in enumerate(rows, 1):
+        example = {}
+        for name in Example.model_fields:
+            if name not in row:
+                raise ValueError(f'example {number} has no "{name}".{suggest(name, map(str, row))}')
+            value = as_json(plain(row[name]))
+            if value is None or value != value or not str(value).strip():
+                raise ValueError(f"the {name} of example {number} is null or blank")
+            example[name] = value
+        examples.append({**example, "input": _example_text(example["input"])})
+    return examples or None
+
+
+def valid_examples(examples: Iterable[Example], form: AnswerFormat | None) -> tuple[tuple[str, Any], ...]:
+    """Each input with its output: text, or with a `form` a value that is checked as an answer is."""
+    valid = []
+    for number, each in enumerate(examples, 1):
+        try:
+            valid.append(
+                (each.input, _example_answer(each.output, form) if form else _example_text(each.output))
+            )
+        except CallError as error:
+            raise FieldError(f"examples: in example {number}, {error}", "examples") from None
+    return tuple(valid)
+
+
+def _example_answer(output: Any, form: AnswerFormat) -> Any:
+    """`output` is the answer, the JSON text of it, or the value of its only property."""
+    texts = [_example_text(output), json.dumps(output)]
+    if len(form.properties) == 1:
+        texts.append(json.dumps(dict.fromkeys(form.properties, output)))
+    for text in texts:
+        with suppress(CallError):
+            return form.read(text)
+    return form.read(texts[0])  # for its error
+
+
+def _example_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tablevault.builders.context import CallError
 from tablevault.models import schemas
-from tablevault.models.attachments import PDF, TEXT, Attachment
+from tablevault.models.attachments import PDF, Attachment
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.provider import (
@@ -14,30 +14,30 @@ from tablevault.models.provider import (
     Answer,
     BatchState,
     Json,
+    Provider,
     called_a_tool,
     cut_off,
     id_of,
-    listed,
     no_answer,
     refused,
     text_of,
+    thoughts_in,
 )
-from tablevault.models.reasoning import thoughts_in
 from tablevault.models.refusals import Refusal, RowError, status_of
 from tablevault.values.text import shorten
 
 _DEFAULT_MAX_TOKENS = 4096
 _STREAM_ABOVE = 8192
 """A longer answer may take so long that an idle connection would be dropped."""
-_BATCHES = "/v1/messages/batches"
 _MOST_UNIONS, _MOST_OPTIONAL = 16, 24
 
 
-class AnthropicProtocol:
+class AnthropicProtocol(Provider):
     request_bytes = 32_000_000
     batch_requests = 100_000
     batch_bytes = 256_000_000
     limit_name = "max_tokens"
+    batches_path = "/v1/messages/batches"
 
     def takes(self, schema: schemas.Schema) -> bool:
         return _structured(schema) is not None
@@ -52,14 +52,9 @@ class AnthropicProtocol:
     def output_limit(self, parameters: Mapping[str, Any]) -> int:
         return token_count(parameters, "max_tokens") or _DEFAULT_MAX_TOKENS
 
-    def part(self, file: Attachment) -> Json:
-        if file.media_type == TEXT:
-            return self.text_part(file.as_text())
+    def media_part(self, file: Attachment) -> Json:
         source = {"type": "base64", "media_type": file.media_type, "data": file.base64()}
         return {"type": "document" if file.media_type == PDF else "image", "source": source}
-
-    def text_part(self, text: str) -> Json:
-        return {"type": "text", "text": text}
 
     def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
         return {**settings, **({"system": system} if system else {}), "messages": messages}
@@ -117,12 +112,9 @@ class AnthropicProtocol:
     def batch_line(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "params": request}
 
-    def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
-        return None
-
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
         body = b'{"requests":[' + b",".join(lines) + b"]}"
-        reply = endpoint.send(lambda client: client.post(_BATCHES, cast_to=bytes, content=body))
+        reply = endpoint.send(lambda client: client.post(self.batches_path, cast_to=bytes, content=body))
         return id_of(endpoint.parse(reply)["id"])
 
     def find_batch(
@@ -130,7 +122,7 @@ class AnthropicProtocol:
     ) -> str | None:
         """A batch here has no label, so take the one of the right size that is nearest in time."""
         gaps: dict[str, float] = {}
-        for batch in listed(endpoint, _BATCHES, "after_id"):
+        for batch in self.list_batches(endpoint, "after_id"):
             gap = datetime.fromisoformat(batch["created_at"]).timestamp() - time
             if gap < -CLOCK_SKEW:
                 break
@@ -140,9 +132,9 @@ class AnthropicProtocol:
         return min(gaps, key=gaps.__getitem__, default=None)
 
     def batch_state(self, endpoint: Endpoint, batch: str) -> BatchState:
-        found = endpoint.get(f"{_BATCHES}/{batch}")
+        found = endpoint.get(f"{self.batches_path}/{batch}")
         # Not its results_url: the key goes to this endpoint and to no address that a reply names.
-        results = (f"{_BATCHES}/{batch}/results",)
+        results = (f"{self.batches_path}/{batch}/results",)
         return BatchState(
             found["processing_status"] == "ended", bool(found.get("cancel_initiated_at")), results
         )
@@ -152,12 +144,6 @@ class AnthropicProtocol:
         if result["type"] == "errored":
             return endpoint.refusal(status_of(result["error"]), result["error"])
         return dict(result["message"]) if result["type"] == "succeeded" else None
-
-    def cancel_batch(self, endpoint: Endpoint, batch: str) -> None:
-        endpoint.post(f"{_BATCHES}/{batch}/cancel")
-
-    def delete_file(self, endpoint: Endpoint, file: str) -> None:
-        """Its batches have no files."""
 
 
 def _structured(schema: schemas.Schema) -> schemas.Schema | None:

@@ -1,7 +1,7 @@
 """Make a builder's calls through the provider's batch API, so that none is paid for twice.
 
-A `Note` is saved before each batch is created, and deleted only after the batch's results are recorded.
-So whenever the process dies, the next one finds the batch and collects it.
+A note, a `PendingBatch`, is saved before each batch is created, and deleted only after its results are
+recorded. So whenever the process dies, the next one finds the batch and collects it.
 """
 
 import json
@@ -18,11 +18,10 @@ from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
 from tablevault.errors import ArtifactError, warn
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.limits import backoff, handle_refusal
 from tablevault.models.provider import BatchState, Json
 from tablevault.models.question import ChatCodec
 from tablevault.models.refusals import Refusal
-from tablevault.models.sender import record_refusal
+from tablevault.models.sender import backoff, handle_refusal, record_refusal
 
 T = TypeVar("T")
 
@@ -103,10 +102,9 @@ class Batches:
         except (CallError, Halted) as error:
             batches = ", ".join(note.id or "one with no id yet" for note in self._notes)
             why = str(error) or "the provider does not answer."
-            message = (
+            warn(
                 f"these batches may still run, and the next execution collects them: {batches}. Cause: {why}"
             )
-            warn(message)
 
     def _is_waiting(self) -> bool:
         pending = set(self._work.pending)
@@ -127,8 +125,7 @@ class Batches:
                 self._provider.delete_file(self._endpoint, file)
             except Refusal as refusal:
                 if refusal.status not in _NO_SUCH_ROUTE:
-                    message = f"the batch file {file} stays at the provider until it expires: {refusal}"
-                    warn(message)
+                    warn(f"the batch file {file} stays at the provider until it expires: {refusal}")
 
     def _request(self, request: Callable[[], T]) -> T:
         try:

@@ -14,16 +14,14 @@ from tablevault.builders.context import CallError
 from tablevault.builders.spec import Count, Estimate, FieldError, RemoteWork, Setup
 from tablevault.errors import suggest, warn
 from tablevault.models import schemas
-from tablevault.models.answers import AnswerFormat, Choice
+from tablevault.models.answers import AnswerFormat, Choice, Example, read_examples, valid_examples
 from tablevault.models.anthropic_protocol import AnthropicProtocol
 from tablevault.models.asking import ChatCaller
 from tablevault.models.batches import Batches
-from tablevault.models.examples import Example, read_examples, valid_examples
-from tablevault.models.openai_protocol import OpenAIProtocol
+from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
 from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider
 from tablevault.models.question import ChatCodec
-from tablevault.models.responses_protocol import ResponsesProtocol, has_only_responses
 from tablevault.models.sender import Sender
 from tablevault.models.services import SERVICES, Structure
 from tablevault.models.spec import ModelSpec

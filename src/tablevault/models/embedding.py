@@ -1,18 +1,22 @@
 """`EmbeddingBuilder`: a float32 vector for each row's text."""
 
+import base64
 import os
+import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, model_validator
 
-from tablevault.builders.context import CallError, record_detail, report_usage
+from tablevault.builders.context import CallError, Halted, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
 from tablevault.models.local import Encoder, ModelLocation, Pooling
-from tablevault.models.prices import Usage
+from tablevault.models.prices import Usage, reported_cost, token_count
+from tablevault.models.refusals import Refusal, RowRefusal, record_error_group
 from tablevault.models.sender import Sender
-from tablevault.models.served import Results, ServedEncoder
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
@@ -26,6 +30,11 @@ _SERVER_FIELDS = (
     "tokens_per_minute",
     "price",
 )
+
+Vectors = list[NDArray[np.float32] | CallError]
+
+_MOST_WAITS = 100
+_HARMLESS_TEXT = "test"
 
 
 class EmbeddingBuilder(ModelSpec):
@@ -52,8 +61,7 @@ class EmbeddingBuilder(ModelSpec):
     """Local only: the tokens read of each text. Default: the model's limit."""
 
     _start: str = PrivateAttr(default_factory=os.getcwd)
-    _checksums: dict[ModelLocation, Any] = PrivateAttr(default_factory=dict)
-    _named_poolings: dict[ModelLocation, Pooling | None] = PrivateAttr(default_factory=dict)
+    _files: dict[ModelLocation, tuple[Any, Pooling | None]] = PrivateAttr(default_factory=dict)
 
     @model_validator(mode="after")
     def _fits_its_model(self) -> Self:
@@ -76,12 +84,12 @@ class EmbeddingBuilder(ModelSpec):
         if not self.is_local:
             return super().fingerprint()
         location = self._location
-        if location not in self._checksums:
-            self._checksums[location] = location.checksums()
-            self._named_poolings[location] = location.named_pooling()
-        model = self._checksums[location] or [self.model, self.weights]
-        # The first release misread such a folder, so its vectors must not be reused.
-        pooling = self.pooling or self._named_poolings[location]
+        if location not in self._files:
+            self._files[location] = location.checksums(), location.named_pooling()
+        checksums, named_pooling = self._files[location]
+        model = checksums or [self.model, self.weights]
+        # The first release misread a folder that names its pooling, so those vectors must not be reused.
+        pooling = self.pooling or named_pooling
         return [("model", model), ("pooling", pooling), ("max_tokens", self.max_tokens)]
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
@@ -110,11 +118,11 @@ class EmbeddingBuilder(ModelSpec):
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         self._start = setup.working_directory
-        embed: Callable[[list[str]], Results]
+        embed: Callable[[list[str]], Vectors]
         if self.is_local:
             embed = partial(self._embed_locally, Encoder(self._location, self.pooling, self.max_tokens))
         else:
-            embed = ServedEncoder(self, Sender(self, setup)).embed
+            embed = _ServedEncoder(self, Sender(self, setup)).embed
 
         def call(text: str | list[str]) -> Any:
             texts = [sendable(each) for each in ([text] if isinstance(text, str) else text)]
@@ -130,9 +138,101 @@ class EmbeddingBuilder(ModelSpec):
 
         return call
 
-    def _embed_locally(self, encoder: Encoder, texts: list[str]) -> Results:
+    def _embed_locally(self, encoder: Encoder, texts: list[str]) -> Vectors:
         encoder.load()
         encoded = [encoder.encode(text) for text in texts]
         record_detail(model=self.model_name)
         report_usage(0.0, sum(tokens for _, tokens in encoded), 0)
         return [vector for vector, _ in encoded]
+
+
+class _ServedEncoder:
+    """Embeds texts on a server, and finds the text at fault in a refused request. Threads may share it."""
+
+    def __init__(self, spec: ModelSpec, sender: Sender) -> None:
+        self._spec, self._sender = spec, sender
+        self._lock = threading.Lock()
+        self._refuses_all: str | None = None
+
+    def embed(self, texts: list[str]) -> Vectors:
+        try:
+            return self._embed(texts)
+        except CallError as error:
+            record_error_group(error)
+            raise
+
+    def _embed(self, texts: list[str]) -> Vectors:
+        if self._refuses_all:
+            raise CallError(self._refuses_all, "fail_run")
+        try:
+            return self._request(texts)
+        except Refusal as refusal:
+            if refusal.then != "fail_row":
+                raise
+            if len(texts) == 1 or not isinstance(refusal, RowRefusal):
+                self._check_that_some_text_passes()
+            if len(texts) == 1:
+                return [refusal]
+        # One text that is too long gets the whole request refused; find it, and keep the others.
+        middle = len(texts) // 2
+        return self._embed_part(texts[:middle]) + self._embed_part(texts[middle:])
+
+    def _check_that_some_text_passes(self) -> None:
+        """Until the server has answered once, the fault may be in the request and not in any text."""
+        with self._lock:
+            if not self._sender.has_answered and not self._refuses_all:
+                try:
+                    self._request([_HARMLESS_TEXT])
+                except Refusal as refusal:
+                    if refusal.then != "fail_row":
+                        raise
+                    self._refuses_all = (
+                        f"{refusal} It refuses even a text of one word, so check model and parameters."
+                    )
+        if self._refuses_all:
+            raise CallError(self._refuses_all, "fail_run")
+
+    def _request(self, texts: list[str]) -> Vectors:
+        spec, sender = self._spec, self._sender
+        body = {"model": spec.model_name, "input": texts, **spec.parameters}
+        expected = sum(map(likely_tokens, texts))
+        record_detail(endpoint=spec.address.shown)
+        reply = sender.send(lambda endpoint: endpoint.ask("/embeddings", body), expected)
+        answered = reply["model"] if isinstance(reply.get("model"), str) else None
+        counts = reply.get("usage")
+        tokens = token_count(counts, "prompt_tokens")
+        tokens = token_count(counts, "total_tokens") if tokens is None else tokens
+        usage = None if tokens is None else Usage(tokens, reported_cost=reported_cost(counts))
+        kept = {name: value for name, value in reply.items() if name != "data"}
+        record_detail(model=answered, status=200, reply=kept)
+        spec.pricing.report(usage, answered)
+        sender.used(usage, expected)
+        return _read_vectors(reply, len(texts))
+
+    def _embed_part(self, texts: list[str]) -> Vectors:
+        """Retries by itself and never raises, as that would throw away the parts that are paid for."""
+        left = {"retry": self._spec.retries, "wait": _MOST_WAITS}
+        while True:
+            try:
+                return self._embed(texts)
+            except Halted:
+                return [CallError("the operation was paused or stopped first", "pause")] * len(texts)
+            except CallError as error:
+                if not left.get(error.then):
+                    return [error] * len(texts)
+                left[error.then] -= 1
+
+
+def _read_vectors(reply: dict[str, Any], count: int) -> Vectors:
+    try:
+        found = {item.get("index", at): item["embedding"] for at, item in enumerate(reply["data"])}
+        ordered = [found[at] for at in range(count)]
+        rows = [
+            np.frombuffer(base64.b64decode(row), "<f4") if isinstance(row, str) else row for row in ordered
+        ]
+        matrix = np.array(rows, np.float32)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        matrix = np.zeros(0, np.float32)
+    if matrix.ndim != 2 or not matrix.size or not np.isfinite(matrix).all():
+        raise CallError(f"the reply does not hold {count} vectors of numbers, all of one length")
+    return list(matrix)

@@ -1,15 +1,16 @@
-"""A server that speaks a provider's protocol: send it requests, and keep secrets out of its replies."""
+"""A provider's server: sign in, send it requests, and keep secrets out of its replies."""
 
 import importlib
 import json
+import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from tablevault.builders.context import CallError
 from tablevault.models.address import Address
-from tablevault.models.clients import is_sign_in_error, new_client, read_key, read_secret
 from tablevault.models.refusals import (
     Refusal,
     Unreachable,
@@ -29,6 +30,12 @@ _SECRET_HEADER = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 _SHORTEST_SECRET_IN_ANSWERS = 16
 
+_NO_KEY = "none"
+_CONNECT_SECONDS = 10.0
+_AZURE_SCOPE = "https://cognitiveservices.azure.com/.default"
+_SIGN_IN_PACKAGES = {"azure": "azure.identity", "bedrock": "boto3", "vertex": "google.auth"}
+"""What fetches each cloud's tokens, and fetches them again when they expire. Each has an extra."""
+
 
 class Endpoint:
     """Threads may share it. The SDK and the key are first needed by the first request."""
@@ -47,9 +54,9 @@ class Endpoint:
     def connect(self) -> Any:
         with self._lock:
             if self._client is None:
-                key = read_key(self.address)
+                key = _read_key(self.address)
                 headers = {
-                    name: read_secret(variable, f"value for the header {name}")
+                    name: _read_secret(variable, f"value for the header {name}")
                     for name, variable in self._headers_env.items()
                 }
                 # The last word, as a server may repeat a token without its "Bearer".
@@ -57,7 +64,7 @@ class Endpoint:
                 self._secrets = [key or "", *(words[name] for name in words if _SECRET_HEADER.search(name))]
                 self._header_values, self._signs_in = list(headers.values()), key is None
                 self._sdk = importlib.import_module(self.address.service.sdk)
-                self._client = new_client(self.address, key, headers, self._timeout)
+                self._client = _new_client(self._sdk, self.address, key, headers, self._timeout)
             return self._client
 
     def close(self) -> None:
@@ -80,11 +87,10 @@ class Endpoint:
             message = f"{self.address.shown} did not answer in time; timeout is {self._timeout:g} s."
             failure = Refusal(message, "retry")
         except Exception as error:  # a stream that breaks raises the HTTP library's own errors
-            if is_sign_in_error(self.address, error):
-                why = self._hidden_in_error(str(error.__cause__ or error))
-                failure = CallError(f"cannot sign in to {self.address.service.title}: {why}", "fail_run")
+            cause = self._hidden_in_error(str(error.__cause__ or error))
+            if _is_sign_in_error(self.address, error):
+                failure = CallError(f"cannot sign in to {self.address.service.title}: {cause}", "fail_run")
             else:
-                cause = self._hidden_in_error(str(error.__cause__ or error))
                 failure = Unreachable(f"the connection to {self.address.shown} failed: {cause}", "retry")
         raise failure  # out here, so that the SDK's error and its request headers are not its context
 
@@ -133,14 +139,7 @@ class Endpoint:
             hint = f"Check the key in {variable}."
         else:
             hint = "No key was sent: with base_url, name the key's environment variable in api_key_env."
-        return refusal(
-            status,
-            body,
-            who=self.address.shown,
-            key_hint=hint,
-            path_hint=self.address.path_hint,
-            retry_after=seconds,
-        )
+        return refusal(status, body, self.address, hint, seconds)
 
     def _hidden_in_error(self, text: str) -> str:
         return _hidden(text, [*self._header_values, *self._secrets], _SHORTEST_SECRET)
@@ -151,3 +150,133 @@ def _hidden(text: str, secrets: list[str], shortest: int) -> str:
         if len(secret) >= shortest:
             text = text.replace(secret, _HIDDEN)
     return text
+
+
+def _read_secret(variable: str, what: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not value:
+        raise CallError(f"there is no {what}: set the environment variable {variable}.", "fail_run")
+    if not (value.isascii() and value.isprintable()):
+        raise CallError(f"{variable} holds characters that no {what} has; set it again.", "fail_run")
+    return value
+
+
+def _read_key(address: Address) -> str | None:
+    """The key to send, or None to sign in with the cloud's own credentials."""
+    variable = address.key_variable
+    may_sign_in = address.provider in _SIGN_IN_PACKAGES and not address.is_third_party
+    if may_sign_in and variable == address.service.key_variable and not os.environ.get(variable or ""):
+        return None
+    return _NO_KEY if variable is None else _read_secret(variable, "API key")
+
+
+def _new_client(
+    sdk: Any, address: Address, key: str | None, headers: Mapping[str, str], timeout: float
+) -> Any:
+    """A client with only the credentials that may go to the address. A missing setting raises `CallError`."""
+    if address.provider == "azure" and not address.url:
+        raise CallError("there is no address: set AZURE_OPENAI_ENDPOINT, or give base_url.", "fail_run")
+    options = {
+        "base_url": address.url or None,
+        "max_retries": 0,  # the SDK's own retries would go unrecorded
+        "timeout": sdk.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+        "default_query": {"api-version": address.api_version} if address.api_version else None,
+    }
+    make = _openai_client if address.service.sdk == "openai" else _anthropic_client
+    try:
+        return make(sdk, address, key, headers, options)
+    except ValueError as error:  # such as a missing region
+        raise CallError(f"{address.service.title} is not set up: {error}", "fail_run") from None
+
+
+def _is_sign_in_error(address: Address, error: BaseException) -> bool:
+    """Whether a request failed for want of the cloud's credentials, and not on the way."""
+    if type(error).__module__.startswith("openai"):  # it wraps what goes wrong with Azure's token
+        error = error.__cause__ or error
+    package, kind = type(error).__module__.partition(".")[0], type(error)
+    is_from_sign_in = package in ("azure", "botocore", "google") or kind is RuntimeError
+    return address.provider in _SIGN_IN_PACKAGES and is_from_sign_in and kind.__name__ != "TransportError"
+
+
+def _openai_client(
+    sdk: Any, address: Address, key: str | None, headers: Mapping[str, str], options: dict[str, Any]
+) -> Any:
+    tokens = _azure_tokens(address) if key is None else None
+    if address.provider == "azure" and address.api_version and not address.url.endswith("/v1"):
+        given = _headers(sdk, address, {"api-key": key} if key else {}, headers)
+        credential = {"api_key": key} if key else {"azure_ad_token_provider": tokens}
+        client = sdk.AzureOpenAI(
+            **options, **credential, api_version=address.api_version, default_headers=given
+        )
+    else:
+        key = key or _NO_KEY
+        given = _headers(sdk, address, {"Authorization": f"Bearer {key}"}, headers)
+        # A token is put in last, for the same reason that a key is given as a header.
+        http = sdk.DefaultHttpxClient(auth=partial(_with_token, tokens)) if tokens else None
+        client = sdk.OpenAI(**options, api_key=key, default_headers=given, http_client=http)
+    client.admin_api_key = None
+    if not _gets_sdk_settings(address):
+        client.organization = client.project = None
+    return client
+
+
+def _anthropic_client(
+    sdk: Any, address: Address, key: str | None, headers: Mapping[str, str], options: dict[str, Any]
+) -> Any:
+    options = {**options, "open_telemetry": False}
+    if address.provider == "anthropic":
+        keys = {} if address.is_official else {"Authorization": f"Bearer {key}", "X-Api-Key": key or ""}
+        return sdk.Anthropic(**options, api_key=key, default_headers=_headers(sdk, address, keys, headers))
+    options["default_headers"] = _headers(sdk, address, {}, headers)
+    if key is None or address.provider == "bedrock":  # Bedrock's streams need its package too
+        _sign_in_package(address)
+    if address.provider == "bedrock":
+        return sdk.AnthropicBedrock(**options, api_key=key)
+    return sdk.AnthropicVertex(**options, access_token=key)
+
+
+def _gets_sdk_settings(address: Address) -> bool:
+    """Whether the SDK's other environment variables apply. They go where its key does."""
+    if address.service.sdk == "openai" and address.provider != "openai":
+        return False
+    has_default_key = address.key_variable and address.key_variable == address.service.key_variable
+    return (
+        address.is_official or bool(has_default_key) or not (address.is_third_party or address.key_variable)
+    )
+
+
+def _headers(sdk: Any, address: Address, keys: Mapping[str, str], named: Mapping[str, str]) -> dict[str, Any]:
+    """The key is given as a header too, so that none from the environment can take its place."""
+    lines = os.environ.get(f"{address.service.sdk.upper()}_CUSTOM_HEADERS", "").split("\n")
+    ambient = [line.partition(":")[0].strip() for line in lines if ":" in line]
+    withheld = [] if _gets_sdk_settings(address) else ambient
+    given = {name.lower(): value for name, value in (*keys.items(), *named.items())}
+    # Under the ambient spelling too, since the SDK merges these by exact name.
+    replaced = {name: given[name.lower()] for name in ambient if name.lower() in given}
+    return {**dict.fromkeys(withheld, sdk.Omit()), **replaced, **given}
+
+
+def _with_token(tokens: Callable[[], str], request: Any) -> Any:
+    request.headers["Authorization"] = f"Bearer {tokens()}"
+    return request
+
+
+def _azure_tokens(address: Address) -> Callable[[], str]:
+    identity = _sign_in_package(address)
+    tokens: Callable[[], str] = identity.get_bearer_token_provider(
+        identity.DefaultAzureCredential(), _AZURE_SCOPE
+    )
+    return tokens
+
+
+def _sign_in_package(address: Address) -> Any:
+    provider = address.provider
+    try:
+        return importlib.import_module(_SIGN_IN_PACKAGES[provider])
+    except ImportError:
+        other = f" Or set a key in {address.key_variable}." if provider == "azure" else ""
+        raise CallError(
+            f'signing in to {address.service.title} needs the extra "{provider}": run '
+            f'pip install ".[{provider}]" in a clone of TableVault.{other}',
+            "fail_run",
+        ) from None

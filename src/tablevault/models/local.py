@@ -1,6 +1,5 @@
 """Embed text on this machine, with ONNX weights from a folder or from Hugging Face."""
 
-import hashlib
 import importlib
 import json
 import os
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 
 from tablevault.builders.context import CallError
 from tablevault.errors import warn
+from tablevault.store import disk
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -63,7 +63,8 @@ class ModelLocation:
             return None
         # Large models keep their tensors in files beside the graph.
         tensors = sorted(each for each in weights.parent.iterdir() if each.name.startswith(weights.name))
-        return [_checksum(path) for path in (folder / _TOKENIZER, *map(folder.joinpath, _SETTINGS), *tensors)]
+        paths = (folder / _TOKENIZER, *map(folder.joinpath, _SETTINGS), *tensors)
+        return [disk.checksum(path) if path.is_file() else None for path in paths]
 
     def named_pooling(self) -> Pooling | None:
         """A pooling other than the mean, if the model is a local folder that gives it as `pooling_mode`."""
@@ -121,13 +122,6 @@ def _is_absent(error: BaseException | None) -> bool:
             return True
         error = error.__cause__
     return False
-
-
-def _checksum(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _require(package: str) -> Any:
@@ -198,8 +192,7 @@ class Encoder:
         elif _named_pooling(config) and self._location.folder is None:
             warning = f"pools by {chosen}, but any vectors on record from TableVault 0.1.0 are of the mean"
         if warning:
-            message = f'the model "{name}" {warning}. Set pooling to mean, cls or last, as its card says.'
-            warn(message)
+            warn(f'the model "{name}" {warning}. Set pooling to mean, cls or last, as its card says.')
         return chosen
 
     def encode(self, text: str) -> tuple[NDArray[np.float32], int]:

@@ -1,12 +1,13 @@
-"""OpenAI's chat completions and batches, which compatible servers speak too."""
+"""OpenAI's chat completions, Responses API and batches, which compatible servers speak too."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from tablevault.builders.context import CallError
 from tablevault.models import schemas
-from tablevault.models.attachments import PDF, TEXT, Attachment
+from tablevault.models.attachments import PDF, Attachment
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.provider import (
@@ -14,15 +15,15 @@ from tablevault.models.provider import (
     Answer,
     BatchState,
     Json,
+    Provider,
     called_a_tool,
     cut_off,
     id_of,
-    listed,
     no_answer,
     refused,
     text_of,
+    thoughts_in,
 )
-from tablevault.models.reasoning import thoughts_in
 from tablevault.models.refusals import Refusal
 from tablevault.models.services import Service
 from tablevault.values.text import shorten
@@ -35,13 +36,20 @@ _DAY = 86_400
 _REQUESTS_EXPIRE = {"anchor": "created_at", "seconds": 14 * _DAY}
 _RESULTS_EXPIRE = {"anchor": "created_at", "seconds": 30 * _DAY}
 
+_ONLY_RESPONSES = re.compile(
+    r"computer-use|codex-|(gpt|o\d)(-.*)?-"
+    r"(pro|codex|deep-research|cyber|daybreak|rosalind|law|healthcare)(-|$)"
+)
+_CALLS_FOR_THE_CLIENT = ("function_call", "custom_tool_call", "computer_call", "local_shell_call")
 
-class OpenAIProtocol:
+
+class OpenAIProtocol(Provider):
     request_bytes = 50_000_000
     batch_requests = 50_000
     batch_bytes = 200_000_000
     limit_name = "max_completion_tokens"
     path = "/chat/completions"
+    batches_path = "/batches"
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -54,7 +62,7 @@ class OpenAIProtocol:
         if self._service.knows_only_max_tokens and self.limit_name in settings:
             settings["max_tokens"] = settings.pop(self.limit_name)
         if schema is not None:
-            settings["response_format"] = {"type": "json_schema", "json_schema": named_schema(schema)}
+            settings["response_format"] = {"type": "json_schema", "json_schema": _named_schema(schema)}
         return settings
 
     def output_limit(self, parameters: Mapping[str, Any]) -> int | None:
@@ -65,15 +73,10 @@ class OpenAIProtocol:
         is_old = "max_tokens" in parameters and self.limit_name not in parameters
         return "max_tokens" if is_old else self.limit_name
 
-    def part(self, file: Attachment) -> Json:
-        if file.media_type == TEXT:
-            return self.text_part(file.as_text())
+    def media_part(self, file: Attachment) -> Json:
         if file.media_type == PDF:
             return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url()}}
         return {"type": "image_url", "image_url": {"url": file.data_url()}}
-
-    def text_part(self, text: str) -> Json:
-        return {"type": "text", "text": text}
 
     def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
         lead = [{"role": "system", "content": system}] if system else []
@@ -84,7 +87,7 @@ class OpenAIProtocol:
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
         model = text_of(reply.get("model"))
-        usage, has_reasoned = read_usage(reply, "prompt_tokens", "completion_tokens")
+        usage, has_reasoned = _read_usage(reply, "prompt_tokens", "completion_tokens")
         if usage and "web_search_options" in parameters:
             usage = replace(usage, web_searches=1)
         try:
@@ -126,12 +129,12 @@ class OpenAIProtocol:
             "completion_window": "24h",
             "output_expires_after": _RESULTS_EXPIRE,
         }
-        return id_of(endpoint.post("/batches", body)["id"])
+        return id_of(endpoint.post(self.batches_path, body)["id"])
 
     def find_batch(
         self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]
     ) -> str | None:
-        for batch in listed(endpoint, "/batches", "after"):
+        for batch in self.list_batches(endpoint, "after"):
             if batch["input_file_id"] == file:
                 return id_of(batch["id"])
             if batch["created_at"] < time - CLOCK_SKEW:
@@ -139,7 +142,7 @@ class OpenAIProtocol:
         return None
 
     def batch_state(self, endpoint: Endpoint, batch: str) -> BatchState:
-        found = endpoint.get(f"/batches/{batch}")
+        found = endpoint.get(f"{self.batches_path}/{batch}")
         status = found["status"]
         files = tuple(filter(None, (found.get("output_file_id"), found.get("error_file_id"))))
         errors = (found.get("errors") or {}).get("data") or [{}]
@@ -162,14 +165,11 @@ class OpenAIProtocol:
         never_ran = error.get("code") in ("batch_expired", "batch_cancelled")
         return None if never_ran else endpoint.refusal(500, error)
 
-    def cancel_batch(self, endpoint: Endpoint, batch: str) -> None:
-        endpoint.post(f"/batches/{batch}/cancel")
-
     def delete_file(self, endpoint: Endpoint, file: str) -> None:
         endpoint.delete(f"/files/{file}")
 
 
-def named_schema(schema: schemas.Schema) -> Json:
+def _named_schema(schema: schemas.Schema) -> Json:
     """The schema as a request carries it: strict, unless strict mode would refuse or change it."""
     is_strict = schemas.can_be_strict(schema) and _has_plain_enums(schema)
     return {"name": "answer", "strict": is_strict, "schema": schemas.strict(schema) if is_strict else schema}
@@ -187,7 +187,7 @@ def _has_plain_enums(schema: schemas.Schema) -> bool:
     return count <= _MOST_ENUM_VALUES
 
 
-def read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage | None, bool]:
+def _read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage | None, bool]:
     """All that was billed, and whether some of it was reasoning."""
     counts: Any = reply.get("usage")
     given, shown, total = (token_count(counts, name) for name in (input_name, output_name, "total_tokens"))
@@ -209,3 +209,81 @@ def read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage | 
         reported_cost=reported_cost(counts),
     )
     return usage, bool(reasoning) or made > shown
+
+
+def has_only_responses(model: str) -> bool:
+    """By its name, so that planning need not load the SDK. A test holds this to the SDK's list."""
+    return _ONLY_RESPONSES.match(model) is not None
+
+
+class ResponsesProtocol(OpenAIProtocol):
+    """The only API that some models have. Its batches are those of chat."""
+
+    limit_name = "max_output_tokens"
+    path = "/responses"
+
+    def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
+        # Unlike chat, this API keeps each request unless it is told not to.
+        settings = {"model": model, "store": False, **parameters}
+        if schema is not None:
+            form = {"type": "json_schema", **_named_schema(schema)}
+            settings["text"] = {**parameters.get("text", {}), "format": form}
+        return settings
+
+    def _limit_in(self, parameters: Mapping[str, Any]) -> str:
+        return self.limit_name
+
+    def media_part(self, file: Attachment) -> Json:
+        if file.media_type == PDF:
+            return {"type": "input_file", "filename": file.name, "file_data": file.data_url()}
+        return {"type": "input_image", "image_url": file.data_url(), "detail": "auto"}
+
+    def text_part(self, text: str) -> Json:
+        return {"type": "input_text", "text": text}
+
+    def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
+        items = [{"type": "message", **each} for each in messages]  # llama.cpp needs the type
+        return {**settings, **({"instructions": system} if system else {}), "input": items}
+
+    def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
+        model = text_of(reply.get("model"))
+        usage, has_reasoned = _read_usage(reply, "input_tokens", "output_tokens")
+        try:
+            items = reply["output"]
+            if usage:
+                files = sum(item["type"] == "file_search_call" for item in items)
+                usage = replace(usage, web_searches=sum(map(_is_web_search, items)), file_searches=files)
+            reasoning = thoughts_in(items) or ("" if has_reasoned else None)
+            return Answer(model, usage, self._output(reply, parameters), reasoning)
+        except (AttributeError, LookupError, TypeError):
+            return Answer(model, usage, no_answer(reply))
+
+    def _output(self, reply: Json, parameters: Mapping[str, Any]) -> str | CallError:
+        reason = (reply.get("incomplete_details") or {}).get("reason")
+        # Commentary is what a model says between its tool calls.
+        messages = [
+            item
+            for item in reply["output"]
+            if item["type"] == "message" and item.get("phase") != "commentary"
+        ]
+        parts = [part for message in messages for part in message["content"]]
+        refusal = next((part["refusal"] for part in parts if part["type"] == "refusal"), None)
+        if reason == "max_output_tokens":
+            return cut_off(self.limit_name, self.output_limit(parameters))
+        if refusal or reason == "content_filter":
+            return refused(refusal or reason)
+        if any(item["type"] in _CALLS_FOR_THE_CLIENT for item in reply["output"]):
+            return called_a_tool()
+        if reply.get("status") != "completed":
+            why = reason or reply.get("error") or reply.get("status")
+            return CallError(f"the answer is not complete: {shorten(why, 300)}")
+        if not messages:
+            return CallError("the answer holds no text")
+        return "".join(part["text"] for part in parts if part["type"] == "output_text")
+
+
+def _is_web_search(item: Json) -> bool:
+    """Opening a page and looking within it have no fee."""
+    return bool(
+        item["type"] == "web_search_call" and (item.get("action") or {}).get("type") in ("search", None)
+    )

@@ -1,5 +1,6 @@
-"""What a provider's protocol must supply, and the records that cross that boundary."""
+"""What a provider's protocol must supply, the records that cross that boundary, and how replies are read."""
 
+import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +14,13 @@ from tablevault.models.schemas import Schema
 from tablevault.values.text import shorten
 
 Json = dict[str, Any]
+
+CLOCK_SKEW = 900.0
+"""Seconds by which this machine's clock may differ from the provider's."""
+
+_LEADING = re.compile(r"\s*<(think|thought)>(.*?)(?:</\1>\s*|\Z)", re.DOTALL)
+_END_TAG = "</think>"
+_END_LINE = re.compile(rf"^{_END_TAG}[ \t]*$\s*", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -44,6 +52,7 @@ class Provider(Protocol):
     batch_bytes: int
     limit_name: str
     """The parameter that limits the output."""
+    batches_path: str
 
     def takes(self, schema: Schema) -> bool:
         """Whether a request can carry this schema in a field of its own."""
@@ -53,11 +62,13 @@ class Provider(Protocol):
 
     def output_limit(self, parameters: Mapping[str, Any]) -> int | None: ...
 
-    def part(self, file: Attachment) -> Json: ...
+    def media_part(self, file: Attachment) -> Json:
+        """A PDF or an image."""
 
     def request(self, settings: Json, system: str, messages: list[Json]) -> Json: ...
 
-    def text_part(self, text: str) -> Json: ...
+    def text_part(self, text: str) -> Json:
+        return {"type": "text", "text": text}
 
     def send(self, endpoint: Endpoint, request: Json) -> Json: ...
 
@@ -67,6 +78,7 @@ class Provider(Protocol):
 
     def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
         """Upload the requests, if the provider needs a file. It is free. Returns the file's id, if any."""
+        return None
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str: ...
 
@@ -80,23 +92,21 @@ class Provider(Protocol):
     def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
         """A request's reply, or its refusal, or None if it never ran."""
 
-    def cancel_batch(self, endpoint: Endpoint, batch: str) -> None: ...
+    def cancel_batch(self, endpoint: Endpoint, batch: str) -> None:
+        endpoint.post(f"{self.batches_path}/{batch}/cancel")
 
-    def delete_file(self, endpoint: Endpoint, file: str) -> None: ...
+    def delete_file(self, endpoint: Endpoint, file: str) -> None:
+        """Only for a provider whose batches have files."""
+        return None
 
-
-CLOCK_SKEW = 900.0
-"""Seconds by which this machine's clock may differ from the provider's."""
-
-
-def listed(endpoint: Endpoint, path: str, after: str) -> Iterator[Json]:
-    """Every item of a paged list, newest first. `after` is the name of its cursor."""
-    page = endpoint.get(f"{path}?limit=100")
-    while items := page.get("data"):
-        yield from items
-        if not page.get("has_more"):
-            return
-        page = endpoint.get(f"{path}?limit=100&{after}={items[-1]['id']}")
+    def list_batches(self, endpoint: Endpoint, cursor: str) -> Iterator[Json]:
+        """Every batch, newest first. `cursor` names the parameter that gives the next page."""
+        page = endpoint.get(f"{self.batches_path}?limit=100")
+        while items := page.get("data"):
+            yield from items
+            if not page.get("has_more"):
+                return
+            page = endpoint.get(f"{self.batches_path}?limit=100&{cursor}={items[-1]['id']}")
 
 
 def id_of(value: Any) -> str:
@@ -125,3 +135,30 @@ def cut_off(parameter: str, limit: int | None) -> CallError:
     """The error for a truncated answer. It is not retried: a repeat would be cut off and billed again."""
     at = "the server's own token limit" if limit is None else f"{limit} tokens"
     return CallError(f"the answer was cut off at {at}; raise {parameter} in parameters", "fail_row")
+
+
+def split_reasoning(text: str, prompt: str) -> tuple[str | None, str]:
+    """The reasoning that the text starts with, or None; and the rest."""
+    if found := _LEADING.match(text):
+        return found[2].strip(), text[found.end() :]
+    # Some chat templates write the opening tag themselves. A tag from the prompt is only being quoted.
+    if (end := _END_LINE.search(text)) and _END_TAG not in prompt and "<think>" not in text[: end.start()]:
+        return text[: end.start()].strip(), text[end.end() :]
+    return None, text
+
+
+def thoughts_in(parts: Any) -> str | None:
+    """The reasoning among a reply's parts: empty if its words are withheld, and None if there is none."""
+    thoughts = [
+        _words([part.get(name) for name in ("thinking", "text", "summary", "content")])
+        for part in (parts if isinstance(parts, list) else ())
+        if isinstance(part, dict) and part.get("type") in ("thinking", "redacted_thinking", "reasoning")
+    ]
+    return "\n".join(filter(None, thoughts)) if thoughts else None
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, list):
+        return "".join(map(_words, value))
+    text = value.get("text") if isinstance(value, dict) else value
+    return text if isinstance(text, str) else ""

@@ -11,8 +11,7 @@ from tablevault.builders.spec import Estimate
 from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.attachments import TEXT, Attachment, read_attachments
 from tablevault.models.prices import Pricing, token_count
-from tablevault.models.provider import Answer, Json, Provider
-from tablevault.models.reasoning import split_reasoning
+from tablevault.models.provider import Answer, Json, Provider, split_reasoning
 from tablevault.models.services import Structure
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
@@ -91,7 +90,11 @@ class ChatCodec:
         return Question(sendable(arguments["prompt"]), sendable(arguments.get("system", "")), files)
 
     def request(self, question: Question) -> Json:
-        return self._with_parts(question, [self.provider.part(file) for file in question.files])
+        return self._with_parts(question, list(map(self._part, question.files)))
+
+    def _part(self, file: Attachment) -> Json:
+        is_text = file.media_type == TEXT
+        return self.provider.text_part(file.as_text()) if is_text else self.provider.media_part(file)
 
     def _with_parts(self, question: Question, parts: list[Json]) -> Json:
         text = [self.provider.text_part(question.prompt)] if question.prompt.strip() else []

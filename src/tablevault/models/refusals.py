@@ -9,6 +9,7 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from tablevault.builders.context import CallError, Then, record_detail
+from tablevault.models.address import Address
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -156,9 +157,7 @@ def status_of(body: Any) -> int:
     return next((_STATUSES[name] for name in names if name in _STATUSES), 500)
 
 
-def refusal(
-    status: int, body: Any, *, who: str, key_hint: str, path_hint: str = "", retry_after: float | None = None
-) -> Refusal:
+def refusal(status: int, body: Any, address: Address, key_hint: str, retry_after: float | None) -> Refusal:
     """Read an error reply in any provider's format."""
     error = _error_of(body)
     fields = error if isinstance(error, dict) else {}
@@ -167,14 +166,14 @@ def refusal(
     codes = " ".join(code for code in named if isinstance(code, str))
     said = fields.get("message") or error or "no reason given"
     text = " ".join((said if isinstance(said, str) else json.dumps(said)).split())[:_LONGEST_MESSAGE]
-    kind, then, hint = _verdict(status, codes, text, fields.get("param"), key_hint)
-    if status == 404 and path_hint and "model" not in f"{codes} {text}".lower():
-        hint = f"{hint} {path_hint}"
-    message = f"{who} answered {status}: {text.rstrip('.')}. {hint}".rstrip()
+    kind, then, hint = _classify(status, codes, text, fields.get("param"), key_hint)
+    if status == 404 and address.path_hint and "model" not in f"{codes} {text}".lower():
+        hint = f"{hint} {address.path_hint}"
+    message = f"{address.shown} answered {status}: {text.rstrip('.')}. {hint}".rstrip()
     return kind(message, then, status, body, retry_after)
 
 
-def _verdict(
+def _classify(
     status: int, codes: str, text: str, param: Any, key_hint: str
 ) -> tuple[type[Refusal], Then, str]:
     said, is_bad_request = f"{codes} {text}", status in (400, 422)

@@ -2,10 +2,11 @@
 
 import copy
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from datetime import date
+from functools import partial
 from typing import Any
-
-from tablevault.models.formats import format_checker
 
 Schema = dict[str, Any]
 
@@ -19,8 +20,29 @@ _BEYOND_STRICT = frozenset(
     {"allOf", "not", "if", "patternProperties", "dependentSchemas", "dependentRequired", "prefixItems"}
 )
 _LOCAL_ONLY = ("default", "discriminator", "uniqueItems", "minProperties", "maxProperties", "contains")
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_STRICT_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 _DEFINED = "#/$defs/"
+
+# The offset is optional, as Pydantic gives these formats to naive times too.
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:([0-5]\d|60)(\.\d+)?([Zz]|[+-]([01]\d|2[0-3]):[0-5]\d)?"
+_AMOUNT = r"\d+([.,]\d+)?"
+_DURATION = r"-?P(?=.)(#Y)?(#M)?(#W)?(#D)?(T(?=.)(#H)?(#M)?(#S)?)?".replace("#", _AMOUNT)
+_SCHEME = r"[A-Za-z][A-Za-z\d+.-]*:"
+_URI = r"([\w.~:/?#\[\]@!$&'()*+,;=-]|%[\dA-Fa-f]{2})*"
+_IRI = r'[^\x00-\x20<>"{}|\\^`]*'
+_LABEL = r"[A-Za-z\d]([A-Za-z\d-]{0,61}[A-Za-z\d])?"
+_POINTER = r"(/([^/~]|~[01])*)*"
+_FORMAT_PATTERNS = {
+    "time": _TIME,
+    "duration": _DURATION,
+    "uri": _SCHEME + _URI,
+    "uri-reference": _URI,
+    "iri": _SCHEME + _IRI,
+    "iri-reference": _IRI,
+    "hostname": rf"(?=.{{1,254}}$){_LABEL}(\.{_LABEL})*\.?",
+    "json-pointer": _POINTER,
+    "relative-json-pointer": rf"(0|[1-9]\d*)(#|{_POINTER})",
+}
 
 
 def parts(schema: Any) -> Iterator[Schema]:
@@ -42,7 +64,7 @@ def validator_of(schema: Schema) -> Any:
     from referencing import Registry
 
     kind = validators.validator_for(schema, Draft202012Validator)
-    return kind(schema, format_checker=format_checker(), registry=Registry())  # it fetches nothing
+    return kind(schema, format_checker=_format_checker(), registry=Registry())  # it fetches nothing
 
 
 def check(schema: Schema) -> None:
@@ -156,7 +178,7 @@ def strict(schema: Schema) -> Schema:
     for part in list(parts(result)):
         for name in _LOCAL_ONLY:
             part.pop(name, None)
-        if part.get("format") not in _FORMATS:
+        if part.get("format") not in _STRICT_FORMATS:
             part.pop("format", None)
         if "oneOf" in part:
             part["anyOf"] = part.pop("oneOf")
@@ -175,5 +197,34 @@ def types_of(schema: Any) -> set[str]:
     """The types that a schema names, itself or in its alternatives."""
     if not isinstance(schema, dict):
         return set()
+    return own_types(schema).union(*map(types_of, schema.get("anyOf", ())))
+
+
+def own_types(schema: Schema) -> set[str]:
     kinds = schema.get("type", ())
-    return {*([kinds] if isinstance(kinds, str) else kinds)}.union(*map(types_of, schema.get("anyOf", ())))
+    return {kinds} if isinstance(kinds, str) else set(kinds)
+
+
+def _format_checker() -> Any:
+    """jsonschema passes any text for the formats whose optional packages are absent, so we check those."""
+    from jsonschema import Draft202012Validator, FormatChecker
+
+    checker = FormatChecker(())
+    checker.checkers.update(Draft202012Validator.FORMAT_CHECKER.checkers)
+    tests: dict[str, Callable[[str], bool]] = {"date-time": _is_date_time}
+    tests |= {name: partial(_matches, pattern) for name, pattern in _FORMAT_PATTERNS.items()}
+    for name, test in tests.items():
+        checker.checks(name, ValueError)(partial(_passes, test))
+    return checker
+
+
+def _passes(test: Callable[[str], bool], value: Any) -> bool:
+    return not isinstance(value, str) or test(value)
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return re.fullmatch(pattern, text, re.ASCII) is not None
+
+
+def _is_date_time(text: str) -> bool:
+    return _matches(rf"\d{{4}}-\d\d-\d\d[Tt ]{_TIME}", text) and bool(date.fromisoformat(text[:10]))

@@ -10,13 +10,13 @@ from tablevault.sharing.merging.merge import settle_contest
 from tablevault.sharing.receiving.delivery import Download, Parcel, Wanted
 from tablevault.sharing.receiving.receiving import receive
 from tablevault.sharing.records import encode
+from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sources import RemoteSource, Source, VaultSource
 from tablevault.sharing.transfer import Moved, Transfer, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
 from tablevault.store.locations import url_scheme
-from tablevault.store.places.errors import MissingObjectsError
 from tablevault.store.records import Lock
 from tablevault.store.shared import RemoteState
 from tablevault.values.text import shorten

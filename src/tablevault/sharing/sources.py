@@ -8,7 +8,7 @@ from typing import Protocol
 
 from tablevault.errors import ArgumentError, LockError
 from tablevault.sharing.records import check_items, hash_of, read_change, refused
-from tablevault.sharing.remote.log import Position
+from tablevault.sharing.remote.log import LogPosition
 from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.transfer import Transfer
@@ -40,7 +40,7 @@ class RemoteSource:
         self.address = Remote(address).address
         self.remote = Remote(self.address, cache=remote_folder(layout, self.address) / "indexes")
         self._transfer, self._create = transfer, create
-        self._start: tuple[str, Position] | None = None
+        self._start: tuple[str, LogPosition] | None = None
 
     def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
         remote_id, first = self._start = self._start or self.remote.start(create=self._create)
@@ -66,8 +66,8 @@ class RemoteSource:
             self.remote.fetch(checksums, folder, progress=self._transfer.show)
 
 
-def position_of(state: RemoteState) -> Position:
-    return Position(state.number, state.hash)
+def position_of(state: RemoteState) -> LogPosition:
+    return LogPosition(state.number, state.hash)
 
 
 def folded(before: Item | None, item: Item, entry: int) -> Item:

@@ -1,19 +1,40 @@
-"""Logistic regression on unit vectors, kept as plain arrays. Only fitting needs scikit-learn."""
+"""Train a classifier on answers bought in rounds, and forecast its errors. This affects only the savings.
 
+It is a logistic regression on unit vectors, kept as plain arrays. Only fitting needs scikit-learn.
+"""
+
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tablevault.engine.cascade.table import Floats, Labels
+from tablevault.engine.cascade.table import (
+    UNKNOWN,
+    Flags,
+    Floats,
+    Ids,
+    Labels,
+    Positions,
+    Table,
+    draws,
+    no_ids,
+)
 from tablevault.errors import ArgumentError, TableVaultError
 
 _INVERSE_PENALTY = 30
 _MOST_ITERATIONS = 200
+_ROUND_SHARE, _LEAST_ROUND = 0.02, 20
+_UNSURE_SHARE = 0.75
+_MOST_SHARE = 0.4
+_TRIALS_KEPT = 3
+_WORTHWHILE_GROWTH = 0.5
+_ROWS_AT_ONCE = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,3 +117,112 @@ def _unit(vectors: Floats, classifier: Classifier | None) -> Floats:
         )
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.asarray(vectors / np.where(lengths > 0, lengths, np.float32(1)), np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    """Rows to ask, and what the classifier, if there was one, said of them beforehand."""
+
+    ids: Ids
+    predicted: Labels | None = None
+    margins: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """How the predictions of one round turned out."""
+
+    margins: Floats
+    is_wrong: Flags
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    classifier: Classifier | None = None
+    trained_on: Ids = field(default_factory=no_ids)
+    trials: tuple[Trial, ...] = ()
+    rounds: tuple[Round, ...] = ()
+    """Those for the coming walk. The last is being asked, and the classifier has not seen it yet."""
+
+    @property
+    def bought(self) -> Ids:
+        return np.concatenate([no_ids(), *(each.ids for each in self.rounds)])
+
+    def least_rounds(self, table: Table, rows: int) -> int:
+        """How many rounds must be bought before so many new rows can be walked."""
+        if self.trials:
+            return 0
+        return 1 if self.can_predict(table, rows) else 2
+
+    def can_predict(self, table: Table, rows: int) -> bool:
+        """Whether a first round of random rows is needless."""
+        return self.classifier is not None or int((table.labels >= 0).sum()) >= round_size(rows)
+
+    def can_improve(self, table: Table, rows: int) -> bool:
+        """Whether answers that it has not seen, with those that these rows could add, would matter."""
+        unseen = int((table.labels >= 0).sum()) - len(table.present(self.trained_on)) + _MOST_SHARE * rows
+        return not self.trials or unseen >= _WORTHWHILE_GROWTH * len(self.trained_on)
+
+    def is_spent(self, rows: int) -> bool:
+        return len(self.bought) > _MOST_SHARE * rows
+
+    def with_trial(self, table: Table) -> "Training":
+        """Compare the last round's answers with what was predicted."""
+        last = self.rounds[-1]
+        answers = table.pick(table.answered, last.ids)
+        is_known = answers != UNKNOWN
+        if last.predicted is None or last.margins is None or not is_known.any():
+            return self
+        trial = Trial(last.margins[is_known], (answers != last.predicted)[is_known])
+        return replace(self, trials=(*self.trials, trial)[-_TRIALS_KEPT:])
+
+    def refitted(self, table: Table) -> "Training":
+        rows = table.where(table.labels >= 0)
+        if not len(rows):
+            return self
+        classifier = fit(table.vectors(rows), table.labels[rows], self.classifier)
+        return replace(self, classifier=classifier, trained_on=table.ids[rows])
+
+    def with_round(self, ids: Ids, predictions: Predictions | None, size: int, seed: int) -> "Training":
+        """Choose `size` of the rows: mostly those with the least sure predictions, and some at random."""
+        priority = draws(f"training {seed} {len(self.rounds)} ".encode(), ids)
+        if predictions is not None:
+            priority[np.lexsort((priority, predictions.margins))[: round(_UNSURE_SHARE * size)]] = -1
+        chosen = np.argsort(priority, kind="stable")[:size]
+        if predictions is None:
+            added = Round(ids[chosen])
+        else:
+            added = Round(ids[chosen], predictions.labels[chosen], predictions.margins[chosen])
+        return replace(self, rounds=(*self.rounds, added))
+
+    def forecast(self, margins: Floats) -> NDArray[np.float64]:
+        """The chance that a prediction with each margin is wrong."""
+        if not self.trials:
+            return np.full(len(margins), 0.5)
+        seen = np.concatenate([each.margins for each in self.trials]).astype(np.float64)
+        is_wrong = np.concatenate([each.is_wrong for each in self.trials])
+        # Half a right row and half a wrong one allow a fit when the trials hold only one kind.
+        with regression() as model:
+            model.fit(
+                np.append(seen, [seen.mean()] * 2)[:, None],
+                np.append(is_wrong, [False, True]),
+                sample_weight=np.append(np.ones(len(seen)), [0.5, 0.5]),
+            )
+            return np.asarray(model.predict_proba(margins.astype(np.float64)[:, None])[:, 1])
+
+
+def round_size(rows: int) -> int:
+    return max(_LEAST_ROUND, math.ceil(_ROUND_SHARE * rows))
+
+
+def predict_rows(classifier: Classifier, table: Table, rows: Positions) -> Predictions:
+    """Holds only some of the vectors at a time."""
+    parts = [
+        classifier.predict(table.vectors(rows[start : start + _ROWS_AT_ONCE]))
+        for start in range(0, len(rows), _ROWS_AT_ONCE)
+    ]
+    return Predictions(
+        np.concatenate([each.labels for each in parts]),
+        np.concatenate([each.confidences for each in parts]),
+        np.concatenate([each.margins for each in parts]),
+    )

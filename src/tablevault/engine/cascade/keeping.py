@@ -8,9 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from tablevault.engine.cascade.guarantee import guarantee
-from tablevault.engine.cascade.state import State, decode, encode
-from tablevault.engine.cascade.steps import joined
+from tablevault.engine.cascade.result import guarantee
+from tablevault.engine.cascade.steps import State, decode, encode, joined
 from tablevault.engine.cascade.table import Settings, Table
 from tablevault.engine.cascade.walk import Walk
 from tablevault.engine.prepare import Step

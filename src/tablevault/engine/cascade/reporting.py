@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.engine.cascade.keeping import Keeper
-from tablevault.engine.cascade.result import Result, WalkResult
+from tablevault.engine.cascade.result import CascadeResult, WalkResult
 from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Done
 from tablevault.engine.cascade.table import Settings
@@ -75,7 +75,12 @@ def describe(
 
 
 def report(
-    run: Run, builder: str, info: CascadeInfo, result: Result, settings: Settings, choices: Sequence[Any]
+    run: Run,
+    builder: str,
+    info: CascadeInfo,
+    result: CascadeResult,
+    settings: Settings,
+    choices: Sequence[Any],
 ) -> None:
     """These notes stay with the cells, so a run that reuses them says the same."""
 

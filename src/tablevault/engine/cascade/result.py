@@ -1,19 +1,66 @@
-"""What a finished cascade predicted, what it asked, and what its audits found."""
+"""What a finished cascade predicted and asked, what its audits found, and what it guarantees."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
-from tablevault.engine.cascade.bound import complement
-from tablevault.engine.cascade.guarantee import Guarantee, guarantee
-from tablevault.engine.cascade.state import State
-from tablevault.engine.cascade.table import UNKNOWN, Floats, Labels, Positions, Settings, Table
-from tablevault.engine.cascade.walk import Walk, standing
+from tablevault.engine.cascade.table import UNKNOWN, Floats, Ids, Labels, Positions, Settings, Table
+from tablevault.engine.cascade.walk import Walk, complement, error_budget, standing
 from tablevault.values.wording import counted
 
 _LABELS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """With this confidence, at most `most_wrong` rows hold a prediction that the model would not give."""
+
+    rows: int
+    most_wrong: int
+    confidence: float
+    failed: int = 0
+    """Rows that hold nothing, since their call failed. They do not count as agreeing."""
+
+    @property
+    def agreement(self) -> float:
+        return float(self._share)
+
+    @property
+    def _share(self) -> Fraction:
+        return Fraction(self.rows - self.most_wrong - self.failed, self.rows) if self.rows else Fraction(1)
+
+    def meets(self, settings: Settings) -> bool:
+        """Once the failed rows are answered."""
+        allowed = error_budget(settings.agreement, self.rows)
+        return self.most_wrong <= allowed and self.confidence >= settings.confidence
+
+    def __str__(self) -> str:
+        agreement = _percent(self._share)
+        confidence = _percent(1 - complement(self.confidence))
+        return f"agrees with the model on at least {agreement} of rows, with {confidence} confidence"
+
+
+def guarantee(walks: Sequence[Walk], table: Table) -> Guarantee:
+    """The walks' budgets add up, and so do their risks.
+
+    Removing rows does not shrink a walk's budget, since all its errors may be in the rows that remain.
+    But a walk with no more predictions left than its budget counts only those, and adds no risk.
+    """
+    most_wrong, risk = 0, Fraction(0)
+    for walk, places in zip(walks, standing(walks, table), strict=True):
+        most_wrong += min(len(places), walk.budget)
+        if len(places) > walk.budget:
+            risk += complement(walk.confidence)
+    return Guarantee(len(table.keys), most_wrong, max(float(1 - risk), 0.0), len(table.failed))
+
+
+def _percent(share: Fraction) -> str:
+    """Rounded down, so that it never claims too much."""
+    return f"{math.floor(share * 10_000) / 100:g}%"
 
 
 @dataclass(frozen=True)
@@ -63,7 +110,7 @@ class Counts:
 
 
 @dataclass(frozen=True, eq=False)
-class Result:
+class CascadeResult:
     walks: tuple[WalkResult, ...]
     counts: Counts
     by_label: tuple[LabelAudits, ...]
@@ -89,14 +136,17 @@ class Result:
         )
 
 
-def summarize(state: State, table: Table, settings: Settings) -> Result:
-    walks = tuple(map(partial(_walk_result, table), state.walks, standing(state.walks, table)))
-    return Result(
-        walks=walks,
-        counts=_counts(state, table, sum(len(walk.rows) for walk in walks)),
-        by_label=_by_label(state.walks, table.choices),
-        rare_labels=_rare_labels(walks, table, settings),
-        guarantee=guarantee(state.walks, table),
+def summarize(
+    walks: Sequence[Walk], bought: Ids, too_few: Ids, table: Table, settings: Settings
+) -> CascadeResult:
+    """`bought` are the rows that were asked for training, and `too_few` those asked in place of a walk."""
+    results = tuple(map(partial(_walk_result, table), walks, standing(walks, table)))
+    return CascadeResult(
+        walks=results,
+        counts=_counts(walks, bought, too_few, table, sum(len(each.rows) for each in results)),
+        by_label=_by_label(walks, table.choices),
+        rare_labels=_rare_labels(results, table, settings),
+        guarantee=guarantee(walks, table),
     )
 
 
@@ -122,22 +172,22 @@ def _walk_result(table: Table, walk: Walk, places: Positions) -> WalkResult:
     )
 
 
-def _counts(state: State, table: Table, predicted: int) -> Counts:
+def _counts(walks: Sequence[Walk], bought: Ids, too_few: Ids, table: Table, predicted: int) -> Counts:
     was_asked = table.answered != UNKNOWN
     was_asked[list(table.failed)] = True
     groups = (
-        [state.bought],
-        [walk.ids[walk.audits[walk.audits < walk.stop()]] for walk in state.walks],
-        [walk.ids[walk.stop() :] for walk in state.walks],
-        [state.too_few],
+        [bought],
+        [walk.ids[walk.audits[walk.audits < walk.stop()]] for walk in walks],
+        [walk.ids[walk.stop() :] for walk in walks],
+        [too_few],
     )
     asked = [0] * len(groups)
     for place, group in enumerate(groups):
         for rows in map(table.present, group):
             asked[place] += int(was_asked[rows].sum())
             was_asked[rows] = False  # a row that failed in one group may have been asked again in another
-    training, audits, after_stop, too_few = asked
-    return Counts(predicted, training, audits, after_stop, too_few, len(table.keys) - predicted - sum(asked))
+    training, audits, after_stop, unwalked = asked
+    return Counts(predicted, training, audits, after_stop, unwalked, len(table.keys) - predicted - sum(asked))
 
 
 def _by_label(walks: Sequence[Walk], choices: int) -> tuple[LabelAudits, ...]:

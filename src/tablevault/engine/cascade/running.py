@@ -10,7 +10,7 @@ from tablevault.builders.cascading import Cascade
 from tablevault.engine.cascade.classifier import require_extra
 from tablevault.engine.cascade.keeping import Keeper
 from tablevault.engine.cascade.reporting import describe, report
-from tablevault.engine.cascade.result import Result
+from tablevault.engine.cascade.result import CascadeResult
 from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Ask, advance, call_range, so_far
 from tablevault.engine.cascade.table import Settings
@@ -101,7 +101,7 @@ class CascadeRun:
         """For a plan, a preview or a score, which use the predictions that stand and make none."""
         self._take(so_far(self._state, self._rows.table(), self._settings))
 
-    def _take(self, result: Result) -> None:
+    def _take(self, result: CascadeResult) -> None:
         shape, failed = Shape(self._builder.columns, self._builder.spec.dtypes), self._sorted.failed
         misfits = {}
         for label, choice in enumerate(self._choices):

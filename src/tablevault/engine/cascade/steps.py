@@ -1,24 +1,79 @@
-"""Decide which rows to ask next."""
+"""Decide which rows to ask next, from a state that is kept between steps and runs as MessagePack."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
+import msgspec
 import numpy as np
 
-from tablevault.engine.cascade.bound import TOLERANCES, audit_rate, error_budget, passable_errors
-from tablevault.engine.cascade.classifier import require_extra
-from tablevault.engine.cascade.guarantee import guarantee
-from tablevault.engine.cascade.result import Result, summarize
-from tablevault.engine.cascade.state import State
-from tablevault.engine.cascade.table import UNKNOWN, Ids, Positions, Settings, Table
-from tablevault.engine.cascade.training import predict_rows, round_size
-from tablevault.engine.cascade.walk import Walk, standing, start_walk
+from tablevault.engine.cascade.classifier import Training, predict_rows, require_extra, round_size
+from tablevault.engine.cascade.result import CascadeResult, guarantee, summarize
+from tablevault.engine.cascade.table import UNKNOWN, Ids, Positions, Settings, Table, no_ids
+from tablevault.engine.cascade.walk import (
+    TOLERANCES,
+    Walk,
+    audit_rate,
+    error_budget,
+    passable_errors,
+    standing,
+    start_walk,
+)
+from tablevault.errors import FormatError
 
+T = TypeVar("T", "State", Walk)
 Purpose = Literal["training", "audit", "after_stop", "too_few", "retry"]
 
 _LEAST_GAIN = 50
 """Rows go straight to the model if a perfect classifier would be expected to avoid fewer calls than this."""
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """It belongs to one prompt, model, list of choices and kind of vector. For another, start a new one."""
+
+    training: Training = field(default_factory=Training)
+    walks: tuple[Walk, ...] = ()
+    """A row is in two of them only after a merge. The first that predicts it holds."""
+    walks_started: int = 0
+    terms: tuple[float, float] = (0.0, 0.0)
+    """The agreement and the confidence that were last asked for."""
+    bought: Ids = field(default_factory=no_ids)
+    """The rows that finished trainings asked for."""
+    too_few: Ids = field(default_factory=no_ids)
+    """The rows that were sent to the model because they were too few to gain from a walk."""
+    failed: Ids = field(default_factory=no_ids)
+    """The rows whose calls have failed. They are asked again, and never predicted."""
+
+    @property
+    def named_rows(self) -> Ids:
+        """Every row that it holds something of. Some come twice."""
+        walked = (ids for walk in self.walks for ids in (walk.ids, walk.trained_on))
+        return np.concatenate([self.training.trained_on, self.bought, self.too_few, self.failed, *walked])
+
+    def result(self, table: Table, settings: Settings) -> CascadeResult:
+        return summarize(self.walks, self.bought, self.too_few, table, settings)
+
+
+def encode(record: State | Walk) -> bytes:
+    return msgspec.msgpack.encode(record, enc_hook=_from_array)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    """Raises `FormatError` if the bytes are not of that kind."""
+    try:
+        return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
+    except msgspec.DecodeError as error:
+        raise FormatError(f"the stored state of a cascade is damaged: {error}") from None
+
+
+def _from_array(array: Any) -> tuple[str, tuple[int, ...], bytes]:
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def _to_array(_: type, stored: Any) -> Any:
+    dtype, shape, data = stored
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +87,7 @@ class Ask:
 @dataclass(frozen=True, eq=False)
 class Done:
     state: State
-    result: Result
+    result: CascadeResult
 
 
 def advance(state: State, table: Table, settings: Settings) -> Ask | Done:
@@ -53,7 +108,7 @@ def advance(state: State, table: Table, settings: Settings) -> Ask | Done:
                 return Ask(state, rows, purpose)
         if not len(rows := _new_rows(state, table)):
             state = _end_training(state)
-            return Done(state, summarize(state, table, settings))
+            return Done(state, state.result(table, settings))
         if not state.training.rounds and _are_too_few(state, table, settings, len(rows)):
             state = replace(state, too_few=np.union1d(state.too_few, table.ids[rows]))
         else:
@@ -78,9 +133,9 @@ def call_range(state: State, table: Table, settings: Settings) -> tuple[int, int
     return len(certain) + least, len(possible) + new
 
 
-def so_far(state: State, table: Table, settings: Settings) -> Result:
+def so_far(state: State, table: Table, settings: Settings) -> CascadeResult:
     """The result with only the predictions that stand, whatever the open audits turn out to say."""
-    return summarize(_up_to_date(state, table, settings), table, settings)
+    return _up_to_date(state, table, settings).result(table, settings)
 
 
 def joined(state: State, other: State, table: Table) -> State:

@@ -12,29 +12,25 @@ from typing import Any
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, ArtifactError, warn
-from tablevault.reads.export import formats, huggingface, output, placing
-from tablevault.reads.export.ancestry import predicted_sources
-from tablevault.reads.export.buckets import BucketTarget
-from tablevault.reads.export.cells import Cells
-from tablevault.reads.export.openlineage import run_events
-from tablevault.reads.export.placing import Places
+from tablevault.reads.export import formats, huggingface, output
+from tablevault.reads.export.formats import ExportedCells
+from tablevault.reads.export.lineage import predicted_sources, prov_document, run_events
+from tablevault.reads.export.output import DATASET, Destination
+from tablevault.reads.export.placing import DATASET_FILE, Places
 from tablevault.reads.export.selection import ExportedRows, RunSql, select
 from tablevault.reads.export.sidecar import provenance
-from tablevault.reads.export.w3c_prov import prov_document
 from tablevault.store import disk
 from tablevault.store.instances import Instance
-from tablevault.store.locations import url_scheme
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Frame
 from tablevault.values.wording import counted
 
-_DATASET = "huggingface"
 _LINEAGE: dict[str, Callable[[Store, Instance], str]] = {
     "prov": lambda store, instance: _json(prov_document(store, instance), indent=2),
     "openlineage": lambda store, instance: "".join(map(_json, run_events(store, instance))),
 }
-_FORMATS = (*output.DATA_FORMATS, _DATASET, *_LINEAGE)
+_FORMATS = (*output.DATA_FORMATS, DATASET, *_LINEAGE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,60 +51,22 @@ def export(
     store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
 ) -> list[Path] | list[str]:
     """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
-    if not url_scheme(path):
-        return _export_here(store, request, path, run_sql)
-    kind = output.named_format(request.format, _FORMATS)
-    bucket = BucketTarget(path, is_folder=kind == _DATASET)
-    kind = kind or output.implied_format(bucket.name, _FORMATS)
-    _check(request, kind, bucket.name)
-    places = None if kind in _LINEAGE else _dataset_places if kind == _DATASET else Places.beside
-    return bucket.publish(lambda local: _export_here(store, request, local, run_sql), places)
-
-
-def _export_here(
-    store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
-) -> list[Path]:
-    kind, target = output.named_format(request.format, _FORMATS), None
-    if path != output.STANDARD_OUTPUT:
-        target = placing.checked_target(path, store.layout.root, is_folder=kind == _DATASET)
-    kind = kind or output.implied_format(target, _FORMATS)
-    _check(request, kind, target)
-    writer = _Writer(store, request, kind, run_sql)
-    if target is None:
-        output.print_file(kind, lambda file: store.reading(lambda: writer.write_alone(file)))
-        return []
-    if kind in _LINEAGE:
-        with placing.staging(target) as staging:
-            store.reading(lambda: writer.write_alone(staging.emptied() / target.name))
-            return staging.publish([target])
-    places = _dataset_places(target) if kind == _DATASET else Places.beside(target)
-    with placing.staging(places.data) as staging:
-        places.check_replaceable()
-        store.reading(lambda: writer.write_all(staging.emptied(), places))
-        return [each for each in staging.publish(places.paths) if each != places.listing]
+    destination = Destination(path, store.layout.root, request.format, _FORMATS, request.raw)
+    _check(request, destination.kind, destination.target)
+    writer = _Writer(store, request, destination.kind, run_sql)
+    return destination.publish(lambda path, places: store.reading(lambda: writer.write(path, places)))
 
 
 def _check(request: ExportRequest, kind: str, target: Path | None) -> None:
-    output.check_raw(request.raw, kind)
     if type(request.provenance) is not bool:
         raise ArgumentError(f"provenance is True or False, not {request.provenance!r}")
-    if kind == _DATASET and target is None:
+    if kind == DATASET and target is None:
         raise ArgumentError(f"{kind} is a folder, so it cannot go to standard output; name a folder")
     is_narrowed = request.columns is not None or request.where is not None or not request.provenance
     if kind in _LINEAGE and is_narrowed:
         raise ArgumentError(
             f"{kind} is the lineage of a whole instance; columns, where and provenance apply only to data"
         )
-
-
-def _dataset_places(folder: Path) -> Places:
-    return Places(
-        data=folder / huggingface.DATA,
-        card=folder / huggingface.CARD,
-        provenance=folder / huggingface.PROVENANCE,
-        artifacts=folder / huggingface.ARTIFACTS,
-        listing=folder / ".tablevault-files.json",
-    )
 
 
 @dataclass(frozen=True)
@@ -118,7 +76,15 @@ class _Writer:
     kind: str
     run_sql: RunSql
 
-    def write_alone(self, path: Path) -> None:
+    def write(self, path: Path, places: Places | None) -> None:
+        if places is None:
+            self._write_alone(path)
+            return
+        disk.remove(folder := path.parent)  # `Store.reading` may try again
+        folder.mkdir()
+        self._write_all(folder, places)
+
+    def _write_alone(self, path: Path) -> None:
         """One file, with nothing beside it."""
         if self.kind in _LINEAGE:
             _save(path, _LINEAGE[self.kind](self.store, self._instance()))
@@ -132,16 +98,13 @@ class _Writer:
         self._write_data(selection, path, "", note_files)
         _warn_of_marked_cells(self.store, selection)
         if names := ", ".join(f'"{name}"' for name in selection.columns if name in with_files):
-            message = (
-                f"standard output has only the names of the files in {names}; export to a file to copy them"
-            )
-            warn(message)
+            warn(f"standard output has only the names of the files in {names}; export to a file to copy them")
 
-    def write_all(self, folder: Path, places: Places) -> None:
+    def _write_all(self, folder: Path, places: Places) -> None:
         selection = self._selection()
         if places.card and not selection.count:
             raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
-        data = huggingface.DATA_FILE if places.card else places.data.name
+        data = DATASET_FILE if places.card else places.data.name
         (folder / data).parent.mkdir(exist_ok=True)
         copied: dict[str, str] = {}
         copy = partial(_copy_artifacts, selection.instance, folder, places.artifacts.name, copied)
@@ -170,7 +133,7 @@ class _Writer:
         self, selection: ExportedRows, path: Path, artifacts: str, on_batch: Callable[[Frame], None]
     ) -> None:
         """`artifacts` is the folder that the cells name. `on_batch` sees each batch before it is written."""
-        instance, kind = selection.instance, "parquet" if self.kind == _DATASET else self.kind
+        instance, kind = selection.instance, "parquet" if self.kind == DATASET else self.kind
 
         def frames() -> Iterator[Frame]:
             for frame in selection.frames():
@@ -178,7 +141,7 @@ class _Writer:
                 yield _with_relative_paths(instance, frame, artifacts)
 
         blank = Frame({name: column.blank for name, column in selection.stored.items()}, 0)
-        cells = Cells(
+        cells = ExportedCells(
             _with_relative_paths(instance, blank, artifacts), selection.count, frames(), selection.has_null
         )
         output.write_data(cells, path, kind, instance.table.name, raw=self.request.raw)
@@ -187,19 +150,17 @@ class _Writer:
 def _warn_of_marked_cells(store: Store, selection: ExportedRows) -> None:
     """With no provenance file to list them, nothing else would tell them from nulls and answers."""
     if count := selection.count_predicted():
-        message = (
+        warn(
             f"the export does not tell the model's answers from {counted(count, 'cell')} that a classifier "
             "predicted; a provenance file would"
         )
-        warn(message)
     elif columns := predicted_sources(store, selection.instance, selection.lineage):
         warn(
             f"the export does not say that it rests on cells of {', '.join(columns)} that a classifier "
             "predicted; a provenance file would"
         )
     if count := selection.count_failed():
-        message = f"the export has null in place of {counted(count, 'failed cell')}"
-        warn(message)
+        warn(f"the export has null in place of {counted(count, 'failed cell')}")
 
 
 def _relative_path(instance: Instance, column: str, folder: str, name: str) -> str:

@@ -1,26 +1,98 @@
-"""Write cells as Parquet, CSV and JSON Lines."""
+"""Write cells as Parquet, CSV, JSON Lines and Excel, with no digit, byte or zone lost."""
 
+import base64
 import codecs
+import datetime as dt
 import json
+import math
 import re
 import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tablevault.reads.export.cells import Cells, exact, exact_text
+from tablevault.errors import ArgumentError
 from tablevault.values import slices
-from tablevault.values.column import Column, Frame
+from tablevault.values.column import Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow
+from tablevault.values.plain import Artifact
+from tablevault.values.text import printable
 
 _GROUP_BYTES = 24 << 20
 # Text that begins with apostrophes gains one more, so that taking one off always gives the original.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
+
+_EXCEL_ROWS = 1_048_575
+"""Below the header."""
+_EXCEL_COLUMNS = 16_384
+_EXCEL_CHARACTERS = 32_767
+_EXCEL_DIGITS = 15
+_EXCEL_FIRST_DAY = dt.date(1900, 3, 1)
+"""Excel counts a 29 February 1900, so programs disagree on earlier dates."""
+_OTHER_FORMATS = "export it as Parquet, CSV or JSONL"
+
+
+@dataclass(frozen=True)
+class ExportedCells:
+    """What goes into a data file."""
+
+    blank: Frame
+    """The columns, with no rows."""
+    length: int
+    frames: Iterable[Frame]
+    """The rows, a batch at a time. They can be read once."""
+    has_null: Callable[[str], bool]
+    """Whether a column has a null in any batch."""
+
+    @staticmethod
+    def of(frame: Frame) -> "ExportedCells":
+        blank = Frame({name: column.sliced(0, 0) for name, column in frame.columns.items()}, 0)
+        return ExportedCells(
+            blank, frame.length, [frame], lambda name: bool(frame.columns[name].array.null_count)
+        )
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.blank.columns)
+
+    def rows(self) -> Iterator[tuple[Any, ...]]:
+        for frame in self.frames:
+            for rows in chunks(positions(frame.length)):
+                yield from zip(*(column.values(rows) for column in frame.columns.values()), strict=True)
+
+
+def exact(value: Any) -> Any:
+    """What JSON has stays as it is, and the rest becomes text."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, list | tuple | np.ndarray):
+        return [exact(item) for item in (value.tolist() if isinstance(value, np.ndarray) else value)]
+    if isinstance(value, dict):
+        return {exact_text(key): exact(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, dt.timedelta):
+        seconds = Decimal(value // dt.timedelta(microseconds=1)).scaleb(-6).normalize()
+        return f"{'-' if seconds < 0 else ''}PT{abs(seconds):f}S"
+    if isinstance(value, dt.date | dt.time):
+        return value.isoformat()
+    return value.name if type(value) is Artifact else str(value)
+
+
+def exact_text(value: Any) -> str:
+    """Text as it is, and anything else as JSON."""
+    value = exact(value)
+    return value if type(value) is str else json.dumps(value, ensure_ascii=False)
 
 
 def encoded(text: str) -> bytes:
@@ -28,7 +100,7 @@ def encoded(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def write_parquet(cells: Cells, path: Path) -> None:
+def write_parquet(cells: ExportedCells, path: Path) -> None:
     # Not every Parquet reader takes a null fixed-size list.
     vectors = [name for name, column in cells.blank.columns.items() if column.encoding == "vector"]
     as_lists = list(filter(cells.has_null, vectors))
@@ -51,19 +123,19 @@ def write_parquet(cells: Cells, path: Path) -> None:
             writer.write_table(pa.concat_tables(waiting))
 
 
-def write_jsonl(cells: Cells, path: Path) -> None:
+def write_jsonl(cells: ExportedCells, path: Path) -> None:
     encode, names = json.JSONEncoder(ensure_ascii=False).encode, cells.names
     with path.open("wb") as file:
         for row in cells.rows():
             file.write(encoded(encode(dict(zip(names, map(exact, row), strict=True))) + "\n"))
 
 
-def write_csv(cells: Cells, path: Path, *, raw: bool) -> None:
+def write_csv(cells: ExportedCells, path: Path, *, raw: bool) -> None:
     """The `csv` module cannot write null as nothing and empty text as `""`, so this does not use it."""
     is_ascii = True
     with path.open("wb") as file:
         for row in chain([cells.names], cells.rows()):
-            line = ",".join([_field(value, raw) for value in row]) or '""'  # readers skip a blank line
+            line = ",".join([_csv_field(value, raw) for value in row]) or '""'  # readers skip a blank line
             is_ascii &= line.isascii()
             file.write(encoded(line + "\r\n"))
     if not raw and not is_ascii:  # without the mark, Excel assumes a legacy encoding
@@ -74,7 +146,7 @@ def write_csv(cells: Cells, path: Path, *, raw: bool) -> None:
         body.unlink()
 
 
-def _field(value: Any, raw: bool) -> str:
+def _csv_field(value: Any, raw: bool) -> str:
     if value is None:
         return ""
     if type(value) in (int, Decimal) or (type(value) is float and value - value == 0):
@@ -83,3 +155,85 @@ def _field(value: Any, raw: bool) -> str:
     if not raw and _FORMULA.match(text):
         text = f"'{text}"
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+
+
+class _Unrounded(float):
+    """XlsxWriter formats numbers with 16 digits, and some floats need 17."""
+
+    def __format__(self, specification: str) -> str:
+        return float.__repr__(self)
+
+
+def write_workbook(cells: ExportedCells, path: Path, table: str) -> None:
+    """Text is never a formula, and what Excel would round is text."""
+    import xlsxwriter
+
+    sizes = ((cells.length, _EXCEL_ROWS, "rows"), (len(cells.names), _EXCEL_COLUMNS, "columns"))
+    for count, limit, what in sizes:
+        if count > limit:
+            raise ArgumentError(
+                f'"{table}" has {count:,} {what}, and Excel holds {limit:,}; {_OTHER_FORMATS}'
+            )
+    options = {"constant_memory": True, "tmpdir": str(path.parent), "use_zip64": True}
+    try:
+        with xlsxwriter.Workbook(str(path), options) as workbook:
+            _fill_sheet(workbook, cells, table)
+    except xlsxwriter.exceptions.FileCreateError as error:
+        raise error.args[0] from None
+
+
+def _sheet_name(table: str) -> str:
+    """Excel takes 31 characters, and keeps the name History for itself."""
+    return f"{table}_" if table.lower() == "history" else table[:31]
+
+
+def _fill_sheet(workbook: Any, cells: ExportedCells, table: str) -> None:
+    sheet, names = workbook.add_worksheet(_sheet_name(table)), cells.names
+    sheet.freeze_panes(1, 0)
+    styles = {
+        dt.date: workbook.add_format({"num_format": "yyyy-mm-dd"}),
+        dt.datetime: workbook.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"}),
+    }
+    for row, values in enumerate(chain([names], cells.rows())):
+        for place, value in enumerate(values):
+            if value is None:
+                continue
+            if type(value) is bool:
+                sheet.write_boolean(row, place, value)
+            elif _is_excel_number(value):
+                sheet.write_number(row, place, value if type(value) is int else _Unrounded(value))
+            elif _is_excel_date(value):
+                sheet.write_datetime(row, place, value, styles[type(value)])
+            else:
+                text = printable(exact_text(value))
+                if (length := len(text.encode("utf-16-le")) // 2) > _EXCEL_CHARACTERS:
+                    where = (
+                        f'row {row - 1}, column "{names[place]}"' if row else f"the name of column {place}"
+                    )
+                    raise ArgumentError(
+                        f'"{table}", {where} has {length:,} characters, and an Excel cell holds '
+                        f"{_EXCEL_CHARACTERS:,}; {_OTHER_FORMATS}"
+                    )
+                _write_text(sheet, row, place, text)
+
+
+def _write_text(sheet: Any, row: int, place: int, text: str) -> None:
+    if text.startswith("<r>") and text.endswith("</r>"):  # XlsxWriter would take it for its own markup
+        sheet.write_rich_string(row, place, text[0], text[1], text[2:])
+    else:
+        sheet.write_string(row, place, text)
+
+
+def _is_excel_number(value: Any) -> bool:
+    if type(value) is Decimal:
+        is_short = value.is_finite() and len(value.as_tuple().digits) <= _EXCEL_DIGITS
+        return is_short and Decimal(repr(float(value))) == value
+    return (type(value) is int and abs(value) < 10**_EXCEL_DIGITS) or (
+        type(value) is float and math.isfinite(value)
+    )
+
+
+def _is_excel_date(value: Any) -> bool:
+    if type(value) is dt.datetime:
+        return value.tzinfo is None and not value.microsecond and value.date() >= _EXCEL_FIRST_DAY
+    return type(value) is dt.date and value >= _EXCEL_FIRST_DAY

@@ -2,11 +2,9 @@
 
 from typing import Any
 
+from tablevault.reads.export.placing import DATASET_FILE, DATASET_PROVENANCE
 from tablevault.reads.export.selection import ExportedRows
 from tablevault.values.wording import counted, one_line
-
-CARD, DATA, PROVENANCE, ARTIFACTS = "README.md", "data", "provenance.json", "artifacts"
-DATA_FILE = f"{DATA}/train-00000-of-00001.parquet"
 
 # The card names the data file, so that `datasets` takes no other file in the folder for data.
 _HEADER = """\
@@ -26,7 +24,7 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
     """Without `record`, the provenance, it tells only the table's name and shape."""
     instance = selection.instance
     name = instance.table.name
-    lines = [_HEADER.format(name=name, path=DATA_FILE), f"# {name}", ""]
+    lines = [_HEADER.format(name=name, path=DATASET_FILE), f"# {name}", ""]
     if record and instance.table.description:
         lines += [instance.table.description, ""]
     lines += [f"{counted(selection.count, 'row')}.", "", "| column | type |", "| --- | --- |"]
@@ -40,6 +38,7 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
 def _history(record: dict[str, Any]) -> list[str]:
     sources = dict.fromkeys(each["table"] for each in record["sources"])
     models = {model for each in (record, *record["sources"]) for model in each["requested_models"]}
+    link = f"[{DATASET_PROVENANCE}]({DATASET_PROVENANCE})"
     facts = {
         "Instance": record["instance_id"],
         "Rows where": record["where"],
@@ -54,7 +53,7 @@ def _history(record: dict[str, Any]) -> list[str]:
     return [
         *(f"- {label}: {_escaped(str(fact))}" for label, fact in facts.items() if fact),
         "",
-        f"Exported from TableVault. [{PROVENANCE}]({PROVENANCE}) has the prompts, code and cost.",
+        f"Exported from TableVault. {link} has the prompts, code and cost.",
     ]
 
 

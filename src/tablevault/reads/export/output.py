@@ -1,24 +1,25 @@
-"""Choose a format, and write it to one file or to standard output."""
+"""Choose a format, and send its files to a path, a bucket or standard output."""
 
 import os
 import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
 from tablevault.errors import ArgumentError, suggest
-from tablevault.reads.export import excel, formats, placing
-from tablevault.reads.export.buckets import BucketTarget
-from tablevault.reads.export.cells import Cells
+from tablevault.reads.export import formats, placing
+from tablevault.reads.export.formats import ExportedCells
+from tablevault.reads.export.placing import BucketTarget, Places
 from tablevault.store.locations import url_scheme
 from tablevault.values.convert import to_frame
 from tablevault.values.wording import visible
 
-STANDARD_OUTPUT = "-"
 DATA_FORMATS = ("parquet", "csv", "jsonl", "excel")
+DATASET = "huggingface"
 _BINARY = ("parquet", "excel")
 _SUFFIXES = {
     ".prov.json": "prov",
@@ -31,7 +32,59 @@ _SUFFIXES = {
 }
 
 
-def named_format(given: str | None, known: Sequence[str]) -> str | None:
+Write = Callable[[Path, Places | None], None]
+"""Writes the data at a path in an empty folder. With `Places`, the export's other files go beside it."""
+
+
+class Destination:
+    """Where an export goes, and in which of the `known` formats. Raises `ArgumentError` before any work."""
+
+    def __init__(
+        self, path: str | os.PathLike[str], vault: Path, format: str | None, known: Sequence[str], raw: bool
+    ) -> None:
+        kind = _named_format(format, known)
+        self._vault, self._is_folder = vault, kind == DATASET
+        self._bucket = BucketTarget(path, is_folder=self._is_folder) if url_scheme(path) else None
+        self.target: Path | None = None
+        """None for standard output."""
+        if self._bucket:
+            self.target = self._bucket.name
+        elif path != "-":
+            self.target = placing.checked_target(path, vault, is_folder=self._is_folder)
+        self.kind = kind or _implied_format(self.target, known)
+        if raw and self.kind != "csv":
+            raise ArgumentError(f"raw applies to CSV only, and this export is {self.kind}")
+
+    def publish(self, write: Write) -> list[Path] | list[str]:
+        """The paths or URLs written."""
+        if self.target is None:
+            _print_file(self.kind, lambda file: write(file, None))
+            return []
+        if self._bucket:
+            return self._bucket.publish(partial(self._publish_mirror, write), self._places)
+        return self._publish_locally(write, self.target)
+
+    def _places(self, target: Path) -> Places | None:
+        """None for a format that is one file with nothing beside it."""
+        if self._is_folder:
+            return Places.of_dataset(target)
+        return Places.beside(target) if self.kind in DATA_FORMATS else None
+
+    def _publish_mirror(self, write: Write, local: Path) -> list[Path]:
+        target = placing.checked_target(local, self._vault, is_folder=self._is_folder)
+        return self._publish_locally(write, target)
+
+    def _publish_locally(self, write: Write, target: Path) -> list[Path]:
+        places = self._places(target)
+        paths = places.paths if places else [target]
+        with placing.staging(paths[0]) as staging:
+            if places:
+                places.check_replaceable()
+            write(staging.new / paths[0].name, places)
+            return [each for each in staging.publish(paths) if not (places and each == places.listing)]
+
+
+def _named_format(given: str | None, known: Sequence[str]) -> str | None:
     if given is None:
         return None
     kind = _SUFFIXES.get(f".{given}".lower(), str(given).lower())
@@ -40,7 +93,7 @@ def named_format(given: str | None, known: Sequence[str]) -> str | None:
     return kind
 
 
-def implied_format(target: Path | None, known: Sequence[str]) -> str:
+def _implied_format(target: Path | None, known: Sequence[str]) -> str:
     """That of a file's suffix, or JSONL for standard output."""
     if target is None:
         return "jsonl"
@@ -54,22 +107,17 @@ def implied_format(target: Path | None, known: Sequence[str]) -> str:
     )
 
 
-def check_raw(raw: bool, kind: str) -> None:
-    if raw and kind != "csv":
-        raise ArgumentError(f"raw applies to CSV only, and this export is {kind}")
-
-
-def write_data(cells: Cells, path: Path, kind: str, name: str, *, raw: bool) -> None:
+def write_data(cells: ExportedCells, path: Path, kind: str, name: str, *, raw: bool) -> None:
     """`name` is the table's, for a sheet and for errors."""
     if kind == "excel":
-        excel.write_workbook(cells, path, name)
+        formats.write_workbook(cells, path, name)
     elif kind == "csv":
         formats.write_csv(cells, path, raw=raw)
     else:
         (formats.write_parquet if kind == "parquet" else formats.write_jsonl)(cells, path)
 
 
-def print_file(kind: str, write: Callable[[Path], None]) -> None:
+def _print_file(kind: str, write: Callable[[Path], None]) -> None:
     """Have `write` make a whole file first, so that nothing is printed before an error."""
     stream = getattr(sys.stdout, "buffer", None)  # a notebook has none
     is_screen = stream is None or sys.stdout.isatty()
@@ -91,32 +139,9 @@ def result_writer(
     path: str | os.PathLike[str], vault: Path, format: str | None, raw: bool
 ) -> Callable[[pd.DataFrame], list[Path] | list[str]]:
     """Check where a query's result is to go, before the query runs. Gives the function that writes it."""
-    if not url_scheme(path):
-        return _local_writer(path, vault, format, raw)
-    bucket = BucketTarget(path)
-    kind = named_format(format, DATA_FORMATS) or implied_format(bucket.name, DATA_FORMATS)
-    check_raw(raw, kind)
-    return lambda result: bucket.publish(
-        lambda local: _local_writer(local, vault, kind, raw)(result), placing.Places.beside
-    )
+    destination = Destination(path, vault, format, DATA_FORMATS, raw)
 
+    def write(result: pd.DataFrame, file: Path, _: Places | None) -> None:
+        write_data(ExportedCells.of(to_frame(result)), file, destination.kind, "result", raw=raw)
 
-def _local_writer(
-    path: str | os.PathLike[str], vault: Path, format: str | None, raw: bool
-) -> Callable[[pd.DataFrame], list[Path]]:
-    target = None if path == STANDARD_OUTPUT else placing.checked_target(path, vault)
-    kind = named_format(format, DATA_FORMATS) or implied_format(target, DATA_FORMATS)
-    check_raw(raw, kind)
-
-    def write(result: pd.DataFrame) -> list[Path]:
-        cells = Cells.of(to_frame(result))
-        if target is None:
-            print_file(kind, lambda file: write_data(cells, file, kind, "result", raw=raw))
-            return []
-        places = placing.Places.beside(target)
-        with placing.staging(target) as staging:
-            places.check_replaceable()
-            write_data(cells, staging.emptied() / target.name, kind, "result", raw=raw)
-            return staging.publish(places.paths)
-
-    return write
+    return lambda result: destination.publish(partial(write, result))

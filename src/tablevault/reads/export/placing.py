@@ -1,15 +1,20 @@
-"""Put an export's files in place, all or none, and never in the vault or over what no export made."""
+"""Put an export's files in a folder or a bucket, and never in the vault or over what no export made."""
 
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from tablevault.errors import ArgumentError, StorageError
 from tablevault.store import disk, system
+from tablevault.store.places import copies
+from tablevault.store.places.bucket import BucketPlace, Url
+from tablevault.store.places.place import Listed, for_each
+
+DATASET_FILE, DATASET_PROVENANCE = "data/train-00000-of-00001.parquet", "provenance.json"
 
 
 def checked_target(path: object, vault: Path, *, is_folder: bool = False) -> Path:
@@ -53,6 +58,16 @@ class Places:
             listing=file.with_name(f".{file.name}.files.json"),
         )
 
+    @staticmethod
+    def of_dataset(folder: Path) -> "Places":
+        return Places(
+            data=(folder / DATASET_FILE).parent,
+            card=folder / "README.md",
+            provenance=folder / DATASET_PROVENANCE,
+            artifacts=folder / "artifacts",
+            listing=folder / ".tablevault-files.json",
+        )
+
     @property
     def paths(self) -> list[Path]:
         return [
@@ -89,15 +104,10 @@ def _listed_in(record: Path) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Staging:
-    """A hidden folder on the target's file system, so that a rename is enough to publish."""
+    """A hidden folder on the target's file system, so that renames publish all the files or none."""
 
-    folder: Path
-
-    def emptied(self) -> Path:
-        """The folder to write the new files in."""
-        disk.remove(new := self.folder / "new")
-        new.mkdir()
-        return new
+    new: Path
+    """The folder to write the new files in."""
 
     def publish(self, paths: Sequence[Path]) -> list[Path]:
         """Replace `paths` with the files of those names. One that was not written is removed.
@@ -105,7 +115,7 @@ class Staging:
         The first is the data. It leaves first and arrives last, so that even a kill never leaves it
         beside another export's provenance or artifacts.
         """
-        new, old = self.folder / "new", self.folder / "old"
+        new, old = self.new, self.new.with_name("old")
         old.mkdir()
         system.sync([each for each in new.rglob("*") if each.is_file()])
         paths[0].parent.mkdir(parents=True, exist_ok=True)
@@ -142,4 +152,69 @@ def staging(target: Path) -> Iterator[Staging]:
     with writing_to(target):
         nearest = next(each for each in target.parents if os.path.exists(each))
         with tempfile.TemporaryDirectory(prefix=".tablevault-export-", dir=nearest) as folder:
-            yield Staging(Path(folder))
+            (new := Path(folder, "new")).mkdir()
+            yield Staging(new)
+
+
+class BucketTarget:
+    """The URL of an export's file, or with `is_folder` of its folder.
+
+    The export is made in a temporary folder that mirrors the bucket, and the difference is uploaded.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], *, is_folder: bool = False) -> None:
+        address = Url.parse(url)
+        if not is_folder and (not address.key or os.fspath(url).endswith("/")):
+            raise ArgumentError(f"{address} is not a file; name the file to write, such as table.csv")
+        self.name = Path("" if is_folder else address.name)
+        self._place = BucketPlace(address if is_folder else address.parent)
+
+    def publish(
+        self, write: Callable[[Path], list[Path]], places: Callable[[Path], Places | None]
+    ) -> list[str]:
+        """Have `write` export to a local path, and upload that. `places` gives None for a lone file."""
+        with writing_to(self._place.name), tempfile.TemporaryDirectory(prefix="tablevault-") as name:
+            folder = Path(os.path.realpath(name))
+            local = places(folder / self.name)
+            old = self._mirror(local, folder) if local else set()
+            written = write(folder / self.name)
+            self._replace(old, copies.files_in(folder), local)
+            return [f"{self._place.name}/{each.relative_to(folder).as_posix()}" for each in written]
+
+    def _mirror(self, places: Places, folder: Path) -> set[str]:
+        """Stand in for what the export would replace, so that a folder's rules apply. Gives the keys."""
+        found = []
+        for path in places.paths:
+            if path == places.artifacts or (path == places.data and places.card):
+                found += copies.files_below(self._place, path.name)
+            elif (size := self._place.size(path.name)) is not None:
+                found.append(Listed(path.name, size))
+        read = {each.name for each in (places.provenance, places.listing, places.card) if each}
+        copies.download_files(self._place, [each for each in found if each.key in read], folder)
+        for each in found:
+            if each.key not in read:
+                copies.reserved(self._place, each.key, folder)
+        places.check_replaceable(lambda path: self._place.name_of(path.relative_to(folder).as_posix()))
+        return {each.key for each in found}
+
+    def _replace(self, old: set[str], new: dict[str, Path], places: Places | None) -> None:
+        """The data leaves first and arrives last, so it is never beside another export's provenance.
+
+        Each other file is at all times in a list of files there, so that the next try may replace it.
+        """
+        if places is None or len(old | new.keys()) == 1:
+            copies.upload_files(self._place, new)
+            return
+        lists = {places.provenance.name, places.listing.name}
+        data = {key for key in old | new.keys() if key.partition("/")[0] == places.data.name}
+
+        def send(keys: Collection[str]) -> None:
+            copies.upload_files(self._place, {key: path for key, path in new.items() if key in keys})
+
+        for_each(self._place.delete, old & data)
+        card = {places.card.name} if places.card else set()
+        for_each(self._place.delete, (old - data - lists - new.keys()) | (old & card))
+        send(lists)
+        for_each(self._place.delete, (old & lists) - new.keys())
+        send(new.keys() - lists - data)
+        send(data)

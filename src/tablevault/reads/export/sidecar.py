@@ -13,8 +13,8 @@ from tablevault.builders.python.analysis.fingerprint import fingerprint
 from tablevault.provenance.rows import key_texts
 from tablevault.provenance.sources import source_of
 from tablevault.reads.costs import calls_behind, no_calls, usage
-from tablevault.reads.export.ancestry import ancestry, models_of, predicted_sources, source_ids
-from tablevault.reads.export.cells import exact
+from tablevault.reads.export.formats import exact
+from tablevault.reads.export.lineage import ancestry, models_of, predicted_sources, source_ids
 from tablevault.reads.export.selection import ExportedRows
 from tablevault.store import names
 from tablevault.store.arrivals import ingested_files

@@ -11,10 +11,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from tablevault.errors import ArgumentError, FormatError, NotFoundError
-from tablevault.store.places.errors import BehindError, RemoteError, ReplacedError, TransientError
-from tablevault.store.places.parallel import in_parallel
-from tablevault.store.places.place import Place
+from tablevault.errors import ArgumentError, FormatError, NotFoundError, TableVaultError
+from tablevault.store.places.place import Place, RemoteError, TransientError, in_parallel
 
 FORMAT = 1
 MOST_DROPPED = 10_000
@@ -28,7 +26,15 @@ _Number = Annotated[int, msgspec.Meta(ge=0, lt=10**12)]
 _Record = TypeVar("_Record")
 
 
-class Position(msgspec.Struct, frozen=True):
+class BehindError(TableVaultError):
+    """The log has entries that the writer has not read, so nothing was committed. Read them and try again."""
+
+
+class ReplacedError(FormatError):
+    """The remote no longer has the entry that was last read from it."""
+
+
+class LogPosition(msgspec.Struct, frozen=True):
     """An entry of one remote's log. Number 0 is the marker, so each hash depends on the remote's id."""
 
     number: _Number
@@ -36,24 +42,24 @@ class Position(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Entry:
-    position: Position
+class LogEntry:
+    position: LogPosition
     payload: dict[str, Any] | None
     """None in a sweep: an entry that only announces which files are to be deleted."""
 
 
-class _Versioned(msgspec.Struct, frozen=True):
+class _FormatHeader(msgspec.Struct, frozen=True):
     format: Annotated[int, msgspec.Meta(ge=1, lt=10**6)]
 
 
-class _Marker(_Versioned, frozen=True):
+class _Marker(_FormatHeader, frozen=True):
     id: _Hex
 
 
 class _Stored(_Marker, frozen=True):
     number: _Number
     previous: _Hex
-    last_sweep: Position | None
+    last_sweep: LogPosition | None
     drop: list[_Hex]
     payload: dict[str, Any] | None
 
@@ -62,8 +68,8 @@ class _Stored(_Marker, frozen=True):
 class Base:
     """An entry to append to, as checked just now."""
 
-    position: Position
-    last_sweep: Position | None
+    position: LogPosition
+    last_sweep: LogPosition | None
     dropped: frozenset[str]
     """The files of the last sweep, which may not all be deleted yet. Those of earlier sweeps are gone."""
 
@@ -73,7 +79,7 @@ class Log:
         self._place = place
         self._is_probed = False
 
-    def start(self, *, create: bool) -> tuple[str, Position]:
+    def start(self, *, create: bool) -> tuple[str, LogPosition]:
         """The remote's id, and the position before its first entry."""
         data = self._place.get(_MARKER, _MOST_ENTRY)
         if data is None and not create:
@@ -90,14 +96,14 @@ class Log:
             return self._place.size(_MARKER) is not None
         return False
 
-    def read(self, after: Position) -> Iterator[Entry]:
+    def read(self, after: LogPosition) -> Iterator[LogEntry]:
         """The entries that follow `after`. Finding that there is none takes two requests."""
         self._stored_at(after)
         # A listing, unlike asking for the next number, also shows entries beyond a gap.
         keys = (_KEY.fullmatch(each.key) for each in self._place.listing("log", after=_key(after.number)))
         return self._following(after, max((int(found[1]) for found in keys if found), default=0))
 
-    def base(self, after: Position) -> Base:
+    def base(self, after: LogPosition) -> Base:
         """Check that an entry may follow `after`. Raises `BehindError` if one does already."""
         stored = self._stored_at(after)
         self.check_is_last(after)
@@ -109,7 +115,7 @@ class Log:
         sweep = self._stored_at(stored.last_sweep)
         return Base(after, stored.last_sweep, frozenset(sweep.drop if sweep else ()))
 
-    def check_is_last(self, position: Position) -> None:
+    def check_is_last(self, position: LogPosition) -> None:
         if any(_KEY.fullmatch(each.key) for each in self._place.listing("log", after=_key(position.number))):
             raise self._behind()
 
@@ -167,7 +173,7 @@ class Log:
             f"The cause: {failure or 'the store says that it exists, and does not give it'}"
         )
 
-    def _following(self, last: Position, end: int) -> Iterator[Entry]:
+    def _following(self, last: LogPosition, end: int) -> Iterator[LogEntry]:
         keys = map(_key, range(last.number + 1, end + 1))
         for data in in_parallel(lambda key: self._place.get(key, _MOST_ENTRY), keys):
             key = _key(last.number + 1)
@@ -178,9 +184,9 @@ class Log:
                 raise self._damaged(key, "it does not follow from the entry before it")
             if not _is_textless(stored.payload):
                 raise self._damaged(key, "it holds more than hashes and numbers")
-            yield Entry(last := _position(stored.number, data), stored.payload)
+            yield LogEntry(last := _position(stored.number, data), stored.payload)
 
-    def _stored_at(self, position: Position) -> _Stored | None:
+    def _stored_at(self, position: LogPosition) -> _Stored | None:
         key = _key(position.number) if position.number else _MARKER
         data = self._place.get(key, _MOST_ENTRY)
         if data is None or _position(position.number, data) != position:
@@ -193,7 +199,7 @@ class Log:
 
     def _decoded(self, key: str, data: bytes, kind: type[_Record]) -> _Record:
         try:
-            if (found := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+            if (found := msgspec.json.decode(data, type=_FormatHeader).format) > FORMAT:
                 raise FormatError(
                     f"{self._place.name} has remote format {found}, and this release reads up to {FORMAT}; "
                     "upgrade TableVault"
@@ -239,5 +245,5 @@ def _key(number: int) -> str:
     return f"log/{number:012}.json"
 
 
-def _position(number: int, data: bytes) -> Position:
-    return Position(number, hashlib.sha256(data).hexdigest())
+def _position(number: int, data: bytes) -> LogPosition:
+    return LogPosition(number, hashlib.sha256(data).hexdigest())

@@ -1,41 +1,166 @@
-"""Upload and download hashed objects, checking every hash."""
+"""Upload and download a remote's objects, checking every hash. Small objects go together in packs.
 
+No file's name is ever used twice, so deleting a file can never remove a later upload of the same content.
+"""
+
+import hashlib
+import re
 import secrets
+import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from tablevault.errors import ArgumentError, FormatError
-from tablevault.sharing.remote import packs
-from tablevault.sharing.remote.packs import ObjectFile, Slot
 from tablevault.store import disk, system
-from tablevault.store.places.errors import MissingObjectsError
-from tablevault.store.places.parallel import Meter, OnProgress, for_each, in_parallel
-from tablevault.store.places.place import Place
+from tablevault.store.places.place import Meter, OnProgress, Place, for_each, in_parallel
 from tablevault.values.wording import counted
 
+LARGE, MOST_BYTES, MOST_OBJECTS = 1 << 20, 16 << 20, 4096
+HASH = re.compile(r"[0-9a-f]{64}")
+_NAME = re.compile(r"objects/([0-9a-f]{64})-(?:([1-9][0-9]{0,3})\.pack|[0-9a-f]{32})")
+_RECORD, _SALT = struct.Struct(">32sI"), 16
 Source = Path | bytes
 _REQUEST_COST = 256 << 10
 """Reading through this many unwanted bytes is taken to cost as much as one more request."""
 _MOST_LISTINGS = 20
 
 
+class Slot(NamedTuple):
+    """Where an object is in its file."""
+
+    hash: str
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectFile:
+    key: str
+    size: int
+    hash: str
+    """That of a pack's index, or of the one large object."""
+    packed: int
+    """The number of objects in a pack, and 0 for a large object."""
+
+    @property
+    def id(self) -> str:
+        """What the log calls it."""
+        return sha256(self.key.encode())
+
+
+def sha256(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def list_files(place: Place) -> list[ObjectFile]:
+    """A file with any other name is not ours, and is left alone."""
+    named = ((each, _NAME.fullmatch(each.key)) for each in place.listing("objects"))
+    return [ObjectFile(each.key, each.size, name[1], int(name[2] or 0)) for each, name in named if name]
+
+
+def new_large_key(hash: str) -> str:
+    return f"objects/{hash}-{secrets.token_hex(16)}"
+
+
+def new_index(sizes: Mapping[str, int]) -> tuple[str, bytes]:
+    """A pack's key, and the index that its objects follow in this order."""
+    records = (_RECORD.pack(bytes.fromhex(hash), size) for hash, size in sizes.items())
+    index = secrets.token_bytes(_SALT) + b"".join(records)
+    return f"objects/{sha256(index)}-{len(sizes)}.pack", index
+
+
+def grouped(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    """What goes in each file. The order is kept, so that objects used together are near each other."""
+    pack: dict[str, int] = {}
+    total = 0
+    for hash, size in sizes.items():
+        if size >= LARGE:
+            yield {hash: size}
+            continue
+        if total + size > MOST_BYTES or len(pack) == MOST_OBJECTS:
+            yield pack
+            pack, total = {}, 0
+        pack[hash] = size
+        total += size
+    if pack:
+        yield pack
+
+
+class Indexes:
+    """Reads what files hold. An index never changes, so one kept in `cache` is not asked for again."""
+
+    def __init__(self, place: Place, cache: Path | None) -> None:
+        self._place, self._cache = place, cache
+
+    def of(self, files: Sequence[ObjectFile]) -> Iterator[tuple[ObjectFile, list[Slot] | None]]:
+        """Each file with its objects, or with None if it is damaged or gone."""
+        for file, index in zip(files, in_parallel(self._index, files), strict=True):
+            yield file, _slots(file, index) if file.packed else [Slot(file.hash, 0, file.size)]
+
+    def remember(self, index: bytes) -> None:
+        if self._cache:
+            with suppress(OSError):  # it only saves requests
+                disk.write(self._cache / sha256(index), index, durable=False)
+
+    def keep_only(self, files: Iterable[ObjectFile]) -> None:
+        if self._cache:
+            kept = {file.hash for file in files}
+            with suppress(OSError):
+                for path in self._cache.iterdir():
+                    if path.name not in kept and HASH.fullmatch(path.name):
+                        system.unlink(path)
+
+    def _index(self, file: ObjectFile) -> bytes | None:
+        length = _SALT + file.packed * _RECORD.size
+        if not 0 < file.packed <= MOST_OBJECTS or not length <= file.size <= length + MOST_BYTES:
+            return None
+        with suppress(OSError):
+            if self._cache and sha256(kept := (self._cache / file.hash).read_bytes()) == file.hash:
+                return kept if len(kept) == length else None
+        index = self._place.get_range(file.key, 0, length)
+        if index is None or len(index) != length or sha256(index) != file.hash:
+            return None
+        self.remember(index)
+        return index
+
+
+def _slots(file: ObjectFile, index: bytes | None) -> list[Slot] | None:
+    if index is None:
+        return None
+    slots, end = [], len(index)
+    for digest, size in _RECORD.iter_unpack(index[_SALT:]):
+        slots.append(Slot(digest.hex(), end, end := end + size))
+    return slots if end == file.size else None
+
+
+class MissingObjectsError(FormatError):
+    """The remote has no sound copy of the objects in `hashes`."""
+
+    def __init__(self, message: str, hashes: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.hashes = frozenset(hashes)
+
+
 def checked_hashes(hashes: Iterable[str]) -> set[str]:
     """A hash becomes a file's name, and may have come from the remote."""
     found = set()
     for each in hashes:
-        if not isinstance(each, str) or not packs.HASH.fullmatch(each):
+        if not isinstance(each, str) or not HASH.fullmatch(each):
             raise ArgumentError(f"an object's name is a SHA-256 in lower-case hex, not {ascii(each)[:80]}")
         found.add(each)
     return found
 
 
-class Objects:
+class RemoteObjects:
     def __init__(self, place: Place, cache: Path | None) -> None:
         self.place = place
-        self.indexes = packs.Indexes(place, cache)
+        self.indexes = Indexes(place, cache)
 
     def files(self) -> list[ObjectFile]:
-        self.indexes.keep_only(files := packs.list_files(self.place))
+        self.indexes.keep_only(files := list_files(self.place))
         return files
 
     def absent(self, hashes: Collection[str], files: Sequence[ObjectFile]) -> set[str]:
@@ -52,14 +177,14 @@ class Objects:
 
         def send(group: dict[str, int]) -> None:
             hash, size = next(iter(group.items()))
-            if size >= packs.LARGE:
+            if size >= LARGE:
                 _check_source(hash, sources[hash], sources[hash])
-                self.place.retrying(lambda: self.place.add(packs.new_large_key(hash), sources[hash], meter))
+                self.place.retrying(lambda: self.place.add(new_large_key(hash), sources[hash], meter))
             else:
                 self.place.retrying(lambda: self._send_pack(group, sources))
                 meter.add(sum(group.values()))
 
-        for_each(send, packs.grouped(sizes), meter)
+        for_each(send, grouped(sizes), meter)
 
     def fetch(self, hashes: Collection[str], folder: Path, progress: OnProgress | None) -> None:
         """Raises `MissingObjectsError` once all that can be had has arrived."""
@@ -92,7 +217,7 @@ class Objects:
         )
 
     def _send_pack(self, sizes: Mapping[str, int], sources: Mapping[str, Source]) -> None:
-        key, index = packs.new_index(sizes)
+        key, index = new_index(sizes)
         parts = [index]
         for hash in sizes:
             source = sources[hash]
@@ -143,7 +268,7 @@ class Objects:
         first, arrived = slots[0].start, []
         data = memoryview(self.place.get_range(file.key, first, slots[-1].end) or b"")
         for hash, start, end in slots:
-            if packs.sha256(content := data[start - first : end - first]) == hash:
+            if sha256(content := data[start - first : end - first]) == hash:
                 partial.write_bytes(content)
                 system.replace(partial, partial.with_name(hash))
                 arrived.append(hash)
@@ -166,6 +291,6 @@ def _is_there(path: Path, hash: str) -> bool:
 
 
 def _check_source(hash: str, content: Source, source: Source) -> None:
-    if (packs.sha256(content) if isinstance(content, bytes) else disk.checksum(content)) != hash:
+    if (sha256(content) if isinstance(content, bytes) else disk.checksum(content)) != hash:
         what = "the content given" if isinstance(source, bytes) else source
         raise FormatError(f"{what} does not have the SHA-256 {hash}, so it was not uploaded")

@@ -6,15 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tablevault.errors import ArgumentError
-from tablevault.sharing.remote.log import LOG_NAMES, Entry, Log, Position, check_payload
-from tablevault.sharing.remote.objects import Objects, Source, checked_hashes
+from tablevault.sharing.remote.log import LOG_NAMES, Log, LogEntry, LogPosition, check_payload
+from tablevault.sharing.remote.objects import RemoteObjects, Source, checked_hashes
 from tablevault.sharing.remote.sweep import Sweep, Swept
 from tablevault.store.locations import url_scheme
-from tablevault.store.places.address import Url
-from tablevault.store.places.bucket import BucketPlace
+from tablevault.store.places.bucket import BucketPlace, Url
 from tablevault.store.places.folder import UNFINISHED, FolderPlace
-from tablevault.store.places.parallel import OnProgress
-from tablevault.store.places.place import Place, Traffic
+from tablevault.store.places.place import OnProgress, Place, Traffic
 
 _OWN_NAMES = (*LOG_NAMES, "objects", UNFINISHED)
 
@@ -29,7 +27,7 @@ def open_place(address: str | os.PathLike[str]) -> Place:
     return FolderPlace(Path(os.path.realpath(os.path.expanduser(text))))
 
 
-def _refuse_among_anothers_files(address: str) -> None:
+def _refuse_inside_another_remote(address: str) -> None:
     """A remote lists, writes and clears only its own few names, so anywhere else inside it is harmless."""
     inner: Url | Path = Url.parse(address) if url_scheme(address) else Path(address)
     while inner.name:
@@ -51,7 +49,7 @@ class Remote:
     def __init__(self, address: str | os.PathLike[str], *, cache: Path | None = None) -> None:
         self._place = open_place(address)
         self._log = Log(self._place)
-        self._objects = Objects(self._place, cache)
+        self._objects = RemoteObjects(self._place, cache)
 
     @property
     def address(self) -> str:
@@ -62,25 +60,25 @@ class Remote:
     def traffic(self) -> Traffic:
         return self._place.traffic
 
-    def start(self, *, create: bool = False) -> tuple[str, Position]:
+    def start(self, *, create: bool = False) -> tuple[str, LogPosition]:
         """The remote's id, and the position before its first entry. `create` makes one in an empty place."""
         if create:
-            _refuse_among_anothers_files(self.address)
+            _refuse_inside_another_remote(self.address)
         return self._log.start(create=create)
 
-    def read(self, after: Position) -> Iterator[Entry]:
+    def read(self, after: LogPosition) -> Iterator[LogEntry]:
         """The entries that follow `after`. Raises `ReplacedError` if the log no longer has `after`."""
         return self._log.read(after)
 
     def commit(
         self,
-        after: Position,
+        after: LogPosition,
         payload: dict[str, Any],
         objects: Mapping[str, Source] | None = None,
         *,
         needs: Iterable[str] = (),
         progress: OnProgress | None = None,
-    ) -> Position:
+    ) -> LogPosition:
         """Upload those of `objects` that the remote lacks, then append an entry.
 
         `needs` are objects that the entry relies on and that the caller does not supply. If one is absent,
@@ -104,12 +102,16 @@ class Remote:
         """Put each object at `folder / hash`, checked and flushed, unless it is there already."""
         self._objects.fetch(checked_hashes(hashes), folder, progress)
 
-    def erase(self, after: Position, hashes: Iterable[str], *, progress: OnProgress | None = None) -> Swept:
+    def erase(
+        self, after: LogPosition, hashes: Iterable[str], *, progress: OnProgress | None = None
+    ) -> Swept:
         """Delete every copy of these objects, and keep all others. A later commit may upload them again."""
         erased = checked_hashes(hashes)
         return Sweep(self._log, self._objects, after, progress).erase(erased)
 
-    def reclaim(self, after: Position, needed: Iterable[str], *, progress: OnProgress | None = None) -> Swept:
+    def reclaim(
+        self, after: LogPosition, needed: Iterable[str], *, progress: OnProgress | None = None
+    ) -> Swept:
         """Delete every object but `needed`, which is all that the log up to `after` still relies on."""
         kept = checked_hashes(needed)
         return Sweep(self._log, self._objects, after, progress).reclaim(kept)

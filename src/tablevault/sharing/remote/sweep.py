@@ -11,16 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tablevault.errors import FormatError
-from tablevault.sharing.remote import packs
-from tablevault.sharing.remote.log import MOST_DROPPED, Base, Log, Position
-from tablevault.sharing.remote.objects import Objects
-from tablevault.sharing.remote.packs import ObjectFile
-from tablevault.store.places.parallel import OnProgress, for_each
+from tablevault.sharing.remote.log import MOST_DROPPED, Base, Log, LogPosition
+from tablevault.sharing.remote.objects import LARGE, MOST_OBJECTS, ObjectFile, RemoteObjects
+from tablevault.store.places.place import OnProgress, for_each
 
 
 @dataclass(frozen=True)
 class Swept:
-    position: Position
+    position: LogPosition
     """The last entry: the sweep's own, or the one given if there was nothing to remove."""
     deleted_files: int
     freed_bytes: int
@@ -28,7 +26,9 @@ class Swept:
 
 
 class Sweep:
-    def __init__(self, log: Log, objects: Objects, after: Position, progress: OnProgress | None) -> None:
+    def __init__(
+        self, log: Log, objects: RemoteObjects, after: LogPosition, progress: OnProgress | None
+    ) -> None:
         self._log, self._objects, self._progress = log, objects, progress
         self._base: Base = log.base(after)
         self._deleted = self._freed = 0
@@ -38,14 +38,14 @@ class Sweep:
         self._files = [file for file in files if file.id not in self._base.dropped]
 
     def erase(self, hashes: Collection[str]) -> Swept:
-        doomed, unreadable = [], []
+        to_delete, unreadable = [], []
         for file, slots in self._objects.indexes.of(self._files):
             if slots is None:
                 unreadable.append(file)
             elif any(slot.hash in hashes for slot in slots):
-                doomed.append(file)
-        self._move(self._others_in(doomed, hashes), doomed, spare=self._files)
-        swept = self._finish(doomed)
+                to_delete.append(file)
+        self._move(self._others_in(to_delete, hashes), to_delete, spare=self._files)
+        swept = self._finish(to_delete)
         if unreadable:
             self._log.check_is_last(swept.position)
             raise FormatError(
@@ -55,28 +55,33 @@ class Sweep:
         return swept
 
     def reclaim(self, needed: Collection[str]) -> Swept:
-        kept, doomed, unreadable = [], [], []
+        kept, to_delete, unreadable = [], [], []
         in_kept: set[str] = set()
-        in_doomed: set[str] = set()
-        is_gathering = sum(map(_is_slight, self._files)) > 1  # each pack costs every clone two requests
+        to_copy: set[str] = set()
+        # Each pack costs every clone two requests.
+        merges_small_packs = sum(map(_is_small_pack, self._files)) > 1
         for file, slots in self._objects.indexes.of(self._files):
             held = {slot.hash for slot in slots or ()}
             wanted = {each for each in held if each in needed}
             if slots is None:
                 unreadable.append(file)
-            elif wanted == held and in_kept.isdisjoint(held) and not (is_gathering and _is_slight(file)):
+            elif (
+                wanted == held
+                and in_kept.isdisjoint(held)
+                and not (merges_small_packs and _is_small_pack(file))
+            ):
                 kept.append(file)
                 in_kept |= held
             else:
-                doomed.append(file)
-                in_doomed |= wanted
+                to_delete.append(file)
+                to_copy |= wanted
         # A second copy is given up only for one that is known to be sound.
         with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
-            unsound = self._objects.fetch_from(kept, in_doomed & in_kept, Path(folder), None)
-        self._move([in_doomed - in_kept | unsound], doomed)
-        if all(each in in_kept or each in in_doomed for each in needed):  # else they may be the only copy
-            doomed += unreadable
-        return self._finish(doomed)
+            unsound = self._objects.fetch_from(kept, to_copy & in_kept, Path(folder), None)
+        self._move([to_copy - in_kept | unsound], to_delete)
+        if all(each in in_kept or each in to_copy for each in needed):  # else they may be the only copy
+            to_delete += unreadable
+        return self._finish(to_delete)
 
     def _others_in(self, files: Sequence[ObjectFile], hashes: Collection[str]) -> Iterable[set[str]]:
         """What shares these files with `hashes`, a bounded number at a time."""
@@ -86,7 +91,7 @@ class Sweep:
                 self._log.check_is_last(self._base.position)
                 raise FormatError(f"{self._objects.place.name_of(file.key)} changed while it was read")
             batch.update(slot.hash for slot in slots if slot.hash not in hashes)
-            if len(batch) >= 16 * packs.MOST_OBJECTS:
+            if len(batch) >= 16 * MOST_OBJECTS:
                 yield batch
                 batch = set()
         yield batch
@@ -104,13 +109,13 @@ class Sweep:
                 self._objects.upload({each: folder / each for each in sorted(hashes)}, self._progress)
                 self._freed -= sum((folder / each).stat().st_size for each in hashes)
 
-    def _finish(self, doomed: Sequence[ObjectFile]) -> Swept:
-        for start in range(0, len(doomed), MOST_DROPPED):
-            files = doomed[start : start + MOST_DROPPED]
+    def _finish(self, to_delete: Sequence[ObjectFile]) -> Swept:
+        for start in range(0, len(to_delete), MOST_DROPPED):
+            files = to_delete[start : start + MOST_DROPPED]
             self._base = self._log.append(self._base, None, [file.id for file in files])
             self._delete(files)
         self._objects.place.discard_unfinished()
-        if doomed:
+        if to_delete:
             self._objects.files()  # which takes the deleted packs' indexes out of the cache
         else:  # another sweep may have been moving the objects while we looked for them
             self._log.check_is_last(self._base.position)
@@ -122,5 +127,5 @@ class Sweep:
         self._freed += sum(file.size for file in files)
 
 
-def _is_slight(file: ObjectFile) -> bool:
-    return 0 < file.packed < packs.MOST_OBJECTS // 4 and file.size < packs.LARGE
+def _is_small_pack(file: ObjectFile) -> bool:
+    return 0 < file.packed < MOST_OBJECTS // 4 and file.size < LARGE

@@ -7,22 +7,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.store.places.address import Url
-from tablevault.store.places.bucket import BucketPlace
-from tablevault.store.places.errors import RemoteError
-from tablevault.store.places.parallel import Meter, OnProgress, for_each
-from tablevault.store.places.place import Listed, Place, is_safe_key
+from tablevault.errors import NotFoundError
+from tablevault.store.places.bucket import BucketPlace, Url
+from tablevault.store.places.place import Listed, Meter, Place, RemoteError, for_each, is_safe_key
 from tablevault.store.watching import any_glob
 
 
 @contextmanager
-def local_copy(
-    url: str | os.PathLike[str],
-    *,
-    patterns: Sequence[str] = (),
-    progress: OnProgress | None = None,
-) -> Iterator[Path]:
+def local_copy(url: str | os.PathLike[str], *, patterns: Sequence[str] = ()) -> Iterator[Path]:
     """A temporary copy of a file, or of a folder, under its own name.
 
     Of a folder, only the files that match one of `patterns` are copied, if any is given. A URL with `*` in
@@ -47,23 +39,8 @@ def local_copy(
         raise NotFoundError(f"there is no file to read at {given}{matching}")
     with tempfile.TemporaryDirectory(prefix="tablevault-copy-") as temporary:
         folder = Path(temporary) if address.key else Path(temporary, address.bucket)
-        download_files(place, files, folder, progress)
+        download_files(place, files, folder)
         yield folder / address.name
-
-
-def upload(source: Path, url: str | os.PathLike[str], *, progress: OnProgress | None = None) -> list[str]:
-    """Copy a file to `url`, or a folder's files to below it, over any of those names. Gives their URLs."""
-    address = Url.parse(url)
-    if not source.exists():
-        raise NotFoundError(f"there is no file or folder at {source}")
-    if source.is_dir():
-        place, files = BucketPlace(address), files_in(source)
-    elif address.key and not os.fspath(url).endswith("/"):
-        place, files = BucketPlace(address.parent), {address.name: source}
-    else:
-        raise ArgumentError(f"{address} is a folder; name the file to write, such as {address}/{source.name}")
-    upload_files(place, files, progress)
-    return [f"{place.name}/{key}" for key in files]
 
 
 def files_in(folder: Path) -> dict[str, Path]:
@@ -71,15 +48,13 @@ def files_in(folder: Path) -> dict[str, Path]:
     return {each.relative_to(folder).as_posix(): each for each in sorted(folder.rglob("*")) if each.is_file()}
 
 
-def upload_files(place: Place, files: dict[str, Path], progress: OnProgress | None = None) -> None:
-    meter = Meter(sum(each.stat().st_size for each in files.values()), progress)
-    for_each(lambda key: place.upload(key, files[key], meter), files, meter)
+def upload_files(place: Place, files: dict[str, Path]) -> None:
+    meter = Meter()
+    for_each(lambda key: place.put(key, files[key], meter), files, meter)
 
 
-def download_files(
-    place: Place, files: Sequence[Listed], folder: Path, progress: OnProgress | None = None
-) -> None:
-    meter = Meter(sum(each.size for each in files), progress)
+def download_files(place: Place, files: Sequence[Listed], folder: Path) -> None:
+    meter = Meter()
 
     def receive(file: Listed) -> None:
         if place.download(file.key, reserved(place, file.key, folder), file.size, meter) is None:

@@ -10,8 +10,15 @@ from pathlib import Path
 
 from tablevault.errors import FormatError
 from tablevault.store import disk, system
-from tablevault.store.places.errors import RemoteError, TransientError
-from tablevault.store.places.place import BLOCK, AbsentKeyError, Listed, Place, Span
+from tablevault.store.places.place import (
+    BLOCK,
+    AbsentKeyError,
+    Listed,
+    Place,
+    RemoteError,
+    Span,
+    TransientError,
+)
 
 UNFINISHED = ".unfinished"
 # With no hard links, put-if-absent renames a folder that holds the content under this name. That is

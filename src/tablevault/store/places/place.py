@@ -1,4 +1,4 @@
-"""A place that holds files by key: what a folder and a bucket have in common."""
+"""A place that holds files by key: what a folder and a bucket have in common, and transfers in parallel."""
 
 import hashlib
 import random
@@ -7,16 +7,16 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from tablevault.errors import ArgumentError, FormatError
-from tablevault.store.places.errors import RemoteError, TransientError
-from tablevault.store.places.parallel import Meter
+from tablevault.errors import ArgumentError, FormatError, StorageError
 from tablevault.values.wording import one_line
 
 BLOCK = 1 << 20
@@ -25,10 +25,22 @@ PAUSES = (0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 4.0)
 MOST_LISTED = 1_000_000
 _TRIES_UNANSWERED, _SECONDS_UNANSWERED = 3, 10
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f\\:]|[. ]$" if sys.platform == "win32" else r"[\x00-\x1f\x7f\\]")
+_THREADS = 8
+_Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 Span = tuple[int, int]
 """The first byte, and the one after the last."""
+OnProgress = Callable[[int, int], object]
+"""Takes the bytes done and the bytes in all. It is called from any thread, one call at a time."""
+
+
+class RemoteError(StorageError):
+    """A folder or a bucket cannot be reached, or refuses a request."""
+
+
+class TransientError(RemoteError):
+    """A request failed in a way that may pass. It may have taken effect all the same."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,50 @@ class Listed:
 
 class AbsentKeyError(Exception):
     """How a kind of place tells `Place` that a key has no file."""
+
+
+class Meter:
+    """The progress of one transfer. Once stopped, it ends each thread that reports to it."""
+
+    def __init__(self, total: int = 0, report: OnProgress | None = None) -> None:
+        self._done, self._total, self._report = 0, total, report
+        self._lock, self._is_stopped = threading.Lock(), False
+
+    def add(self, count: int) -> None:
+        """A negative count takes back the bytes of a try that failed."""
+        if self._is_stopped:
+            raise CancelledError
+        with self._lock:
+            self._done += count
+            if self._report:
+                self._report(min(self._done, self._total), self._total)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+
+
+def in_parallel(
+    work: Callable[[_Item], _Result], items: Iterable[_Item], meter: Meter | None = None
+) -> Iterator[_Result]:
+    """The results in order, with only a few held at once. No thread outlives an error."""
+    running: deque[Future[_Result]] = deque()
+    with ThreadPoolExecutor(_THREADS, "tablevault-remote") as pool:
+        try:
+            for item in items:
+                running.append(pool.submit(work, item))
+                if len(running) >= 4 * _THREADS:
+                    yield running.popleft().result()
+            while running:
+                yield running.popleft().result()
+        except BaseException:
+            if meter:
+                meter.stop()
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+def for_each(work: Callable[[_Item], object], items: Iterable[_Item], meter: Meter | None = None) -> None:
+    deque(in_parallel(work, items, meter), maxlen=0)
 
 
 def is_safe_key(key: str) -> bool:
@@ -92,16 +148,13 @@ class Place(ABC):
 
         return self._unless_absent(attempt)
 
-    def put(self, key: str, data: bytes) -> None:
-        self.retrying(lambda: self._write(self._checked(key), [data], len(data)))
+    def put(self, key: str, source: Path | bytes, meter: Meter | None = None) -> None:
+        """Store bytes, or a file of any size in bounded memory."""
+        self.retrying(lambda: self._send(key, source, meter))
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         """False if the store said that the key is taken, which may be by an earlier try of this very call."""
         return self.retrying(lambda: self._create(self._checked(key), data))
-
-    def upload(self, key: str, source: Path, meter: Meter | None = None) -> None:
-        """Store a file of any size in bounded memory."""
-        self.retrying(lambda: self._send(key, source, meter))
 
     def add(self, key: str, source: Path | bytes, meter: Meter | None = None) -> None:
         """Make one try at a key that was never used. If the reply is lost, look whether the file arrived."""

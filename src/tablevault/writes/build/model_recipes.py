@@ -8,9 +8,9 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
 from tablevault.builders.references.parse import escape_all
 from tablevault.errors import ArgumentError, suggest
+from tablevault.models.answers import read_examples
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.embedding import EmbeddingBuilder
-from tablevault.models.examples import read_examples
 from tablevault.models.spec import ModelSpec, check_base_url, check_headers, check_key_variable, model_forms
 from tablevault.values.text import shorten
 from tablevault.writes.build.recipes import Recipe

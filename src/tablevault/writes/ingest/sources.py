@@ -59,7 +59,7 @@ def watch_over(paths: Sequence[Path]) -> Watch:
 
 
 def bucket_address(source: str) -> str:
-    from tablevault.store.places.address import Url
+    from tablevault.store.places.bucket import Url
 
     return str(Url.parse(source))
 
