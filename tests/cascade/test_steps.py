@@ -1,7 +1,5 @@
 """Whole cascades, on made-up vectors whose labels play the model."""
 
-from dataclasses import asdict
-
 import numpy as np
 import pytest
 from scipy import stats
@@ -99,10 +97,10 @@ def job(first):
 
 def test_it_avoids_most_calls_and_accounts_for_each_row(first):
     job, result = first
-    counts, (walk,) = result.counts, result.walks
-    assert counts.predicted == len(job.predicted) > 600 and job.wrong() <= 100
-    assert counts.asked == len(job.asked) == 1000 - counts.predicted and not result.is_too_small
-    assert counts.training == len(job.asked_for("training")) and counts.audits == walk.audits
+    (walk,) = result.walks
+    assert result.predicted == len(job.predicted) > 600 and job.wrong() <= 100
+    assert len(job.asked) == 1000 - result.predicted and not result.is_too_small
+    assert 0 < walk.audits <= len(job.asked_for("audit"))
     assert set(walk.trained_on) == job.asked_for("training")
     assert ((walk.confidences > 1 / 3) & (walk.confidences <= 1)).all()
     assert sum(each.audits for each in result.by_label) == walk.audits
@@ -160,9 +158,10 @@ def test_answers_and_corrections_on_record_train_for_free_and_are_no_audits():
     job.answers = {row: TRUTH[row] for row in range(200)} | {200: None}
     job.corrections = {row: TRUTH[row] for row in range(300, 350)} | {0: 3}
     result = job.run()
-    assert result.counts.free == 251 and result.counts.audits <= len(job.asked_for("audit"))
+    assert result.predicted + len(job.asked) == 1000 - 251
+    assert result.walks[0].audits <= len(job.asked_for("audit"))
     assert set(result.walks[0].trained_on) == {*range(200), *range(300, 350), *job.asked_for("training")}
-    assert len(job.state.walks[0].ids) == 1000 - 251 - result.counts.training
+    assert len(job.state.walks[0].ids) == 1000 - 251 - len(job.asked_for("training"))
     assert 3 in job.state.training.classifier.labels
 
 
@@ -174,7 +173,7 @@ def test_a_classifier_that_is_sure_and_wrong_is_stopped_by_the_audits():
         job.run(until="audit")
         job.truth = np.full(300, 3)
         result = job.run()
-        assert job.wrong() == result.counts.predicted and result.counts.after_stop > 0
+        assert job.wrong() == result.predicted and job.asked_for("after_stop")
         assert result.by_label[3].missed == job.state.walks[0].tolerance + 1
         misses += job.wrong() > 30
     assert misses <= stats.binom.ppf(0.99, runs, 0.05)
@@ -217,7 +216,7 @@ def test_a_small_table_goes_to_the_model_and_says_so(size):
     job = Job(range(size))
     assert job.range() == (size, size)
     result = job.run()
-    assert result.counts.too_few == len(job.asked) == size and result.is_too_small == (size > 0)
+    assert len(job.asked_for("too_few")) == len(job.asked) == size and result.is_too_small == (size > 0)
     assert not job.embedded and result.rare_label_warning(CHOICES) is None
     assert result.guarantee == Guarantee(size, 0, 1.0)
 
@@ -225,19 +224,20 @@ def test_a_small_table_goes_to_the_model_and_says_so(size):
 def test_with_no_usable_answer_each_row_is_asked_once():
     for job, failing in ((Job(range(300), truth=[None] * 300), ()), (Job(range(300)), ["training"])):
         result = job.run(failing=failing)
-        assert result.counts.training == len(job.asked) == 300 and not result.walks
+        assert len(job.asked_for("training")) == len(job.asked) == 300 and not result.walks
 
 
 def test_a_table_with_one_label_is_predicted():
     job = Job(range(500), truth=[2] * 500)
-    assert job.run().counts.training == 40 and set(job.predicted.values()) == {2}
+    job.run()
+    assert len(job.asked_for("training")) == 40 and set(job.predicted.values()) == {2}
 
 
 def test_a_few_new_rows_go_to_the_model_and_leave_the_rest_alone(job):
     job.rows, before = job.rows + list(range(1000, 1020)), job.predicted
     assert job.range() == (20, 20)
     result = job.run()
-    assert job.predicted == before and result.counts.too_few == 20 and not result.is_too_small
+    assert job.predicted == before and len(job.asked_for("too_few")) == 20 and not result.is_too_small
     assert result.guarantee == Guarantee(1020, 100, 0.95)
 
 
@@ -283,7 +283,7 @@ def test_raising_the_agreement_walks_again_and_lowering_it_asks_nothing(job):
     result = job.run()
     assert least <= len(job.asked) < most == 1000 - answered and job.state.walks[0].salt != salt
     assert result.guarantee == Guarantee(1000, 30, 0.95) and job.wrong() <= 30
-    assert sum(asdict(result.counts).values()) == 1000
+    assert result.predicted + len(job.answers) == 1000
 
 
 def test_a_stated_guarantee_is_rounded_down():

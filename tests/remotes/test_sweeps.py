@@ -6,7 +6,6 @@ from contextlib import suppress
 import pytest
 from remotes.pushing import MB, every_byte, fetched, folder_only, last, named, noise, push
 
-from tablevault import FormatError
 from tablevault.sharing.remote import sweep
 from tablevault.sharing.remote.log import BehindError, Log
 from tablevault.sharing.remote.objects import MissingObjectsError, list_files, new_index
@@ -43,39 +42,37 @@ def test_no_byte_of_an_erased_object_is_left(address, remote, start, place):
     position = push(remote, start, OTHERS | erased)
     key, index = new_index({hash: len(each) for hash, each in PRIVATE.items()})
     place.put(key, index + b"Ada's address")  # as from a push that never committed
-    swept = remote.erase(position, erased)
+    swept = remote.reclaim(position, OTHERS)
     assert b"Ada" not in every_byte(place) and swept.deleted_files == 3 and swept.freed_bytes > 10 * MB
     assert fetched(Remote(address), OTHERS) == OTHERS
     assert [(each.position, each.payload) for each in remote.read(position)] == [(swept.position, None)]
-    assert remote.erase(swept.position, erased) == sweep.Swept(swept.position, 0, 0)
+    assert remote.reclaim(swept.position, OTHERS) == sweep.Swept(swept.position, 0, 0)
 
 
 def test_a_push_that_an_erasure_overtook_can_repeat_it(address, remote, start, place, monkeypatch):
     def forget():
         other = Remote(address)
-        other.erase(other.commit(start, {}), PRIVATE)
+        other.reclaim(other.commit(start, {}), [])
 
     before_next(monkeypatch, Place, "add", forget)
     with pytest.raises(BehindError):
         remote.commit(start, {}, PRIVATE | OTHERS)
-    remote.erase(last(remote), PRIVATE)
+    remote.reclaim(last(remote), OTHERS)
     assert b"Ada" not in every_byte(place) and fetched(remote, OTHERS) == OTHERS
 
 
 @folder_only
 def test_erasing_removes_what_a_killed_upload_left(remote, start, tmp_path):
     (left := tmp_path / "remote" / ".unfinished" / "0123").write_bytes(b"Ada's address")
-    remote.erase(start, PRIVATE)
+    remote.reclaim(start, [])
     assert list(left.parent.iterdir()) == []
 
 
 @folder_only
-def test_erasing_says_so_when_a_damaged_pack_may_hold_the_object(address, remote, start, place):
+def test_a_damaged_pack_stays_only_while_it_may_hold_a_needed_object(address, remote, start, place):
     position = push(remote, start, PRIVATE)
     (file,) = list_files(place)
     place.put(file.key, place.get(file.key, 999) + b"!")
-    with pytest.raises(FormatError, match="may still hold what was to be erased"):
-        remote.erase(position, PRIVATE)
     assert remote.reclaim(position, PRIVATE).deleted_files == 0
     assert remote.reclaim(position, []).deleted_files == 1
 
@@ -122,7 +119,7 @@ def test_no_push_relies_on_a_file_that_a_slow_sweep_will_delete(address, remote,
 
 def test_a_fetch_follows_objects_that_a_sweep_moves(address, remote, start, monkeypatch):
     position = push(remote, start, OTHERS | PRIVATE)
-    before_next(monkeypatch, Place, "get_range", lambda: Remote(address).erase(position, PRIVATE))
+    before_next(monkeypatch, Place, "get_range", lambda: Remote(address).reclaim(position, OTHERS))
     assert fetched(remote, OTHERS) == OTHERS and last(remote).number == 2
 
 
@@ -130,9 +127,9 @@ def test_the_next_sweep_finishes_one_that_was_killed(remote, start, place, monke
     position = push(remote, start, OTHERS | PRIVATE)
     before_next(monkeypatch, Place, "delete", kill)
     with pytest.raises(Killed):
-        remote.erase(position, PRIVATE)
+        remote.reclaim(position, OTHERS)
     assert b"Ada" in every_byte(place)
-    remote.erase(push(remote, position, named(b"later")), [])
+    remote.reclaim(push(remote, position, later := named(b"later")), OTHERS | PRIVATE | later)
     assert b"Ada" not in every_byte(place) and fetched(remote, OTHERS) == OTHERS
 
 
@@ -140,7 +137,7 @@ def test_a_kill_before_any_request_leaves_the_remote_whole(tmp_path, monkeypatch
     def work(remote):
         remote.start(create=True)
         position = push(remote, last(remote), OTHERS | PRIVATE | named(b"unused"))
-        remote.reclaim(remote.erase(position, PRIVATE).position, OTHERS)
+        remote.reclaim(remote.reclaim(position, OTHERS | named(b"unused")).position, OTHERS)
 
     monkeypatch.setattr(system, "sync", lambda paths: None)  # only a power cut needs it, and it is slow
     request = FolderPlace._request

@@ -46,7 +46,7 @@ def describe(
         }
         return WalkInfo(predicted=len(walk.rows), trained_on=count, training_calls=calls, **facts)
 
-    walks, predicted = tuple(map(of_walk, result.walks)), result.counts.predicted
+    walks, predicted = tuple(map(of_walk, result.walks)), result.predicted
     asked = np.flatnonzero(origins.segment >= 0)
     answered = origins.take(np.setdiff1d(asked, list(done.failed)))
     calls = len(np.unique(np.stack([answered.segment, answered.number]), axis=1).T)

@@ -91,38 +91,20 @@ class WalkResult:
     confidence: float
 
 
-@dataclass(frozen=True)
-class Counts:
-    """Each of the table's rows is in one of these, whichever run asked it."""
-
-    predicted: int
-    training: int
-    audits: int
-    after_stop: int
-    too_few: int
-    """Sent to the model, because they came in a number too small to gain from a walk."""
-    free: int
-    """Answered, corrected or failed without the cascade's asking."""
-
-    @property
-    def asked(self) -> int:
-        return self.training + self.audits + self.after_stop + self.too_few
-
-
 @dataclass(frozen=True, eq=False)
 class CascadeResult:
     walks: tuple[WalkResult, ...]
-    counts: Counts
     by_label: tuple[LabelAudits, ...]
     """One for each choice."""
     rare_labels: tuple[int, ...]
     """Those on a smaller share of the rows than may disagree. Empty if nothing is predicted."""
     guarantee: Guarantee
+    is_too_small: bool
+    """Whether the table went to the model because it has too few rows to gain from a walk."""
 
     @property
-    def is_too_small(self) -> bool:
-        """Whether the table went to the model for that reason."""
-        return self.counts.too_few > 0 and not self.walks
+    def predicted(self) -> int:
+        return sum(len(walk.rows) for walk in self.walks)
 
     def rare_label_warning(self, choices: Sequence[object]) -> str | None:
         if not self.rare_labels:
@@ -136,17 +118,17 @@ class CascadeResult:
         )
 
 
-def summarize(
-    walks: Sequence[Walk], bought: Ids, too_few: Ids, table: Table, settings: Settings
-) -> CascadeResult:
-    """`bought` are the rows that were asked for training, and `too_few` those asked in place of a walk."""
+def summarize(walks: Sequence[Walk], too_few: Ids, table: Table, settings: Settings) -> CascadeResult:
+    """`too_few` are the rows that were sent to the model in place of a walk."""
+    was_asked = table.answered != UNKNOWN
+    was_asked[list(table.failed)] = True
     results = tuple(map(partial(_walk_result, table), walks, standing(walks, table)))
     return CascadeResult(
         walks=results,
-        counts=_counts(walks, bought, too_few, table, sum(len(each.rows) for each in results)),
         by_label=_by_label(walks, table.choices),
         rare_labels=_rare_labels(results, table, settings),
         guarantee=guarantee(walks, table),
+        is_too_small=not walks and bool(was_asked[table.present(too_few)].any()),
     )
 
 
@@ -170,24 +152,6 @@ def _walk_result(table: Table, walk: Walk, places: Positions) -> WalkResult:
         budget=walk.budget,
         confidence=walk.confidence,
     )
-
-
-def _counts(walks: Sequence[Walk], bought: Ids, too_few: Ids, table: Table, predicted: int) -> Counts:
-    was_asked = table.answered != UNKNOWN
-    was_asked[list(table.failed)] = True
-    groups = (
-        [bought],
-        [walk.ids[walk.audits[walk.audits < walk.stop()]] for walk in walks],
-        [walk.ids[walk.stop() :] for walk in walks],
-        [too_few],
-    )
-    asked = [0] * len(groups)
-    for place, group in enumerate(groups):
-        for rows in map(table.present, group):
-            asked[place] += int(was_asked[rows].sum())
-            was_asked[rows] = False  # a row that failed in one group may have been asked again in another
-    training, audits, after_stop, unwalked = asked
-    return Counts(predicted, training, audits, after_stop, unwalked, len(table.keys) - predicted - sum(asked))
 
 
 def _by_label(walks: Sequence[Walk], choices: int) -> tuple[LabelAudits, ...]:

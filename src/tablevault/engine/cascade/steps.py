@@ -52,7 +52,7 @@ class State:
         return np.concatenate([self.training.trained_on, self.bought, self.too_few, self.failed, *walked])
 
     def result(self, table: Table, settings: Settings) -> CascadeResult:
-        return summarize(self.walks, self.bought, self.too_few, table, settings)
+        return summarize(self.walks, np.setdiff1d(self.too_few, self.bought), table, settings)
 
 
 def encode(record: State | Walk) -> bytes:

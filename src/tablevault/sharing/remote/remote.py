@@ -102,13 +102,6 @@ class Remote:
         """Put each object at `folder / hash`, checked and flushed, unless it is there already."""
         self._objects.fetch(checked_hashes(hashes), folder, progress)
 
-    def erase(
-        self, after: LogPosition, hashes: Iterable[str], *, progress: OnProgress | None = None
-    ) -> Swept:
-        """Delete every copy of these objects, and keep all others. A later commit may upload them again."""
-        erased = checked_hashes(hashes)
-        return Sweep(self._log, self._objects, after, progress).erase(erased)
-
     def reclaim(
         self, after: LogPosition, needed: Iterable[str], *, progress: OnProgress | None = None
     ) -> Swept:

@@ -6,11 +6,10 @@ is first, and the sweep is behind and deletes nothing; or the sweep is, and the 
 """
 
 import tempfile
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tablevault.errors import FormatError
 from tablevault.sharing.remote.log import MOST_DROPPED, Base, Log, LogPosition
 from tablevault.sharing.remote.objects import LARGE, MOST_OBJECTS, ObjectFile, RemoteObjects
 from tablevault.store.places.place import OnProgress, for_each
@@ -37,23 +36,6 @@ class Sweep:
         self._delete([file for file in files if file.id in self._base.dropped])
         self._files = [file for file in files if file.id not in self._base.dropped]
 
-    def erase(self, hashes: Collection[str]) -> Swept:
-        to_delete, unreadable = [], []
-        for file, slots in self._objects.indexes.of(self._files):
-            if slots is None:
-                unreadable.append(file)
-            elif any(slot.hash in hashes for slot in slots):
-                to_delete.append(file)
-        self._move(self._others_in(to_delete, hashes), to_delete, spare=self._files)
-        swept = self._finish(to_delete)
-        if unreadable:
-            self._log.check_is_last(swept.position)
-            raise FormatError(
-                f"{self._objects.place.name_of(unreadable[0].key)} is damaged, so it may still hold what was "
-                "to be erased; reclaim the remote's space, which removes it"
-            )
-        return swept
-
     def reclaim(self, needed: Collection[str]) -> Swept:
         kept, to_delete, unreadable = [], [], []
         in_kept: set[str] = set()
@@ -78,36 +60,19 @@ class Sweep:
         # A second copy is given up only for one that is known to be sound.
         with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
             unsound = self._objects.fetch_from(kept, to_copy & in_kept, Path(folder), None)
-        self._move([to_copy - in_kept | unsound], to_delete)
+        self._copy(to_copy - in_kept | unsound, to_delete)
         if all(each in in_kept or each in to_copy for each in needed):  # else they may be the only copy
             to_delete += unreadable
         return self._finish(to_delete)
 
-    def _others_in(self, files: Sequence[ObjectFile], hashes: Collection[str]) -> Iterable[set[str]]:
-        """What shares these files with `hashes`, a bounded number at a time."""
-        batch: set[str] = set()
-        for file, slots in self._objects.indexes.of(files):
-            if slots is None:
+    def _copy(self, hashes: set[str], files: Sequence[ObjectFile]) -> None:
+        with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as name:
+            folder = Path(name)
+            if left := self._objects.fetch_from(files, hashes, folder, self._progress):
                 self._log.check_is_last(self._base.position)
-                raise FormatError(f"{self._objects.place.name_of(file.key)} changed while it was read")
-            batch.update(slot.hash for slot in slots if slot.hash not in hashes)
-            if len(batch) >= 16 * MOST_OBJECTS:
-                yield batch
-                batch = set()
-        yield batch
-
-    def _move(
-        self, batches: Iterable[set[str]], files: Sequence[ObjectFile], spare: Sequence[ObjectFile] = ()
-    ) -> None:
-        for hashes in filter(None, batches):
-            with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as name:
-                folder = Path(name)
-                left = self._objects.fetch_from(files, hashes, folder, self._progress)
-                if left := self._objects.fetch_from(spare, left, folder, self._progress):
-                    self._log.check_is_last(self._base.position)
-                    raise self._objects.missing(left)
-                self._objects.upload({each: folder / each for each in sorted(hashes)}, self._progress)
-                self._freed -= sum((folder / each).stat().st_size for each in hashes)
+                raise self._objects.missing(left)
+            self._objects.upload({each: folder / each for each in sorted(hashes)}, self._progress)
+            self._freed -= sum((folder / each).stat().st_size for each in hashes)
 
     def _finish(self, to_delete: Sequence[ObjectFile]) -> Swept:
         for start in range(0, len(to_delete), MOST_DROPPED):
