@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.engine.cascade.keeping import Keeper
-from tablevault.engine.cascade.result import Result, WalkResult
+from tablevault.engine.cascade.result import CascadeResult, WalkResult
 from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Done
 from tablevault.engine.cascade.table import Settings
@@ -45,7 +45,7 @@ def describe(
         }
         return WalkInfo(predicted=len(walk.rows), trained_on=count, training_calls=calls, **facts)
 
-    walks, predicted = tuple(map(of_walk, result.walks)), result.counts.predicted
+    walks, predicted = tuple(map(of_walk, result.walks)), result.predicted
     asked = np.flatnonzero(origins.segment >= 0)
     answered = origins.take(np.setdiff1d(asked, list(done.failed)))
     calls = len(np.unique(np.stack([answered.segment, answered.number]), axis=1).T)
@@ -74,7 +74,12 @@ def describe(
 
 
 def report(
-    run: Run, builder: str, info: CascadeInfo, result: Result, settings: Settings, choices: Sequence[Any]
+    run: Run,
+    builder: str,
+    info: CascadeInfo,
+    result: CascadeResult,
+    settings: Settings,
+    choices: Sequence[Any],
 ) -> None:
     """These notes stay with the cells, so a run that reuses them says the same."""
 

@@ -1,19 +1,66 @@
-"""What a finished cascade predicted, what it asked, and what its audits found."""
+"""What a finished cascade predicted and asked, what its audits found, and what it guarantees."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import partial
 
 import numpy as np
 
-from tablevault.engine.cascade.bound import complement
-from tablevault.engine.cascade.guarantee import Guarantee, guarantee
-from tablevault.engine.cascade.state import State
-from tablevault.engine.cascade.table import UNKNOWN, Floats, Labels, Positions, Settings, Table
-from tablevault.engine.cascade.walk import Walk, standing
+from tablevault.engine.cascade.table import UNKNOWN, Floats, Ids, Labels, Positions, Settings, Table
+from tablevault.engine.cascade.walk import Walk, complement, error_budget, standing
 from tablevault.values.wording import counted
 
 _LABELS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """With this confidence, at most `most_wrong` rows hold a prediction that the model would not give."""
+
+    rows: int
+    most_wrong: int
+    confidence: float
+    failed: int = 0
+    """Rows that hold nothing, since their call failed. They do not count as agreeing."""
+
+    @property
+    def agreement(self) -> float:
+        return float(self._share)
+
+    @property
+    def _share(self) -> Fraction:
+        return Fraction(self.rows - self.most_wrong - self.failed, self.rows) if self.rows else Fraction(1)
+
+    def meets(self, settings: Settings) -> bool:
+        """Once the failed rows are answered."""
+        allowed = error_budget(settings.agreement, self.rows)
+        return self.most_wrong <= allowed and self.confidence >= settings.confidence
+
+    def __str__(self) -> str:
+        agreement = _percent(self._share)
+        confidence = _percent(1 - complement(self.confidence))
+        return f"agrees with the model on at least {agreement} of rows, with {confidence} confidence"
+
+
+def guarantee(walks: Sequence[Walk], table: Table) -> Guarantee:
+    """The walks' budgets add up, and so do their risks.
+
+    Removing rows does not shrink a walk's budget, since all its errors may be in the rows that remain.
+    But a walk with no more predictions left than its budget counts only those, and adds no risk.
+    """
+    most_wrong, risk = 0, Fraction(0)
+    for walk, places in zip(walks, standing(walks, table), strict=True):
+        most_wrong += min(len(places), walk.budget)
+        if len(places) > walk.budget:
+            risk += complement(walk.confidence)
+    return Guarantee(len(table.keys), most_wrong, max(float(1 - risk), 0.0), len(table.failed))
+
+
+def _percent(share: Fraction) -> str:
+    """Rounded down, so that it never claims too much."""
+    return f"{math.floor(share * 10_000) / 100:g}%"
 
 
 @dataclass(frozen=True)
@@ -44,38 +91,20 @@ class WalkResult:
     confidence: float
 
 
-@dataclass(frozen=True)
-class Counts:
-    """Each of the table's rows is in one of these, whichever run asked it."""
-
-    predicted: int
-    training: int
-    audits: int
-    after_stop: int
-    too_few: int
-    """Sent to the model, because they came in a number too small to gain from a walk."""
-    free: int
-    """Answered, corrected or failed without the cascade's asking."""
-
-    @property
-    def asked(self) -> int:
-        return self.training + self.audits + self.after_stop + self.too_few
-
-
 @dataclass(frozen=True, eq=False)
-class Result:
+class CascadeResult:
     walks: tuple[WalkResult, ...]
-    counts: Counts
     by_label: tuple[LabelAudits, ...]
     """One for each choice."""
     rare_labels: tuple[int, ...]
     """Those on a smaller share of the rows than may disagree. Empty if nothing is predicted."""
     guarantee: Guarantee
+    is_too_small: bool
+    """Whether the table went to the model because it has too few rows to gain from a walk."""
 
     @property
-    def is_too_small(self) -> bool:
-        """Whether the table went to the model for that reason."""
-        return self.counts.too_few > 0 and not self.walks
+    def predicted(self) -> int:
+        return sum(len(walk.rows) for walk in self.walks)
 
     def rare_label_warning(self, choices: Sequence[object]) -> str | None:
         if not self.rare_labels:
@@ -89,14 +118,17 @@ class Result:
         )
 
 
-def summarize(state: State, table: Table, settings: Settings) -> Result:
-    walks = tuple(map(partial(_walk_result, table), state.walks, standing(state.walks, table)))
-    return Result(
-        walks=walks,
-        counts=_counts(state, table, sum(len(walk.rows) for walk in walks)),
-        by_label=_by_label(state.walks, table.choices),
-        rare_labels=_rare_labels(walks, table, settings),
-        guarantee=guarantee(state.walks, table),
+def summarize(walks: Sequence[Walk], too_few: Ids, table: Table, settings: Settings) -> CascadeResult:
+    """`too_few` are the rows that were sent to the model in place of a walk."""
+    was_asked = table.answered != UNKNOWN
+    was_asked[list(table.failed)] = True
+    results = tuple(map(partial(_walk_result, table), walks, standing(walks, table)))
+    return CascadeResult(
+        walks=results,
+        by_label=_by_label(walks, table.choices),
+        rare_labels=_rare_labels(results, table, settings),
+        guarantee=guarantee(walks, table),
+        is_too_small=not walks and bool(was_asked[table.present(too_few)].any()),
     )
 
 
@@ -120,24 +152,6 @@ def _walk_result(table: Table, walk: Walk, places: Positions) -> WalkResult:
         budget=walk.budget,
         confidence=walk.confidence,
     )
-
-
-def _counts(state: State, table: Table, predicted: int) -> Counts:
-    was_asked = table.answered != UNKNOWN
-    was_asked[list(table.failed)] = True
-    groups = (
-        [state.bought],
-        [walk.ids[walk.audits[walk.audits < walk.stop()]] for walk in state.walks],
-        [walk.ids[walk.stop() :] for walk in state.walks],
-        [state.too_few],
-    )
-    asked = [0] * len(groups)
-    for place, group in enumerate(groups):
-        for rows in map(table.present, group):
-            asked[place] += int(was_asked[rows].sum())
-            was_asked[rows] = False  # a row that failed in one group may have been asked again in another
-    training, audits, after_stop, too_few = asked
-    return Counts(predicted, training, audits, after_stop, too_few, len(table.keys) - predicted - sum(asked))
 
 
 def _by_label(walks: Sequence[Walk], choices: int) -> tuple[LabelAudits, ...]:

@@ -9,7 +9,7 @@ from tablevault.builders.shape import Shape
 from tablevault.engine.cascade.classifier import require_extra
 from tablevault.engine.cascade.keeping import Keeper
 from tablevault.engine.cascade.reporting import describe, report
-from tablevault.engine.cascade.result import Result
+from tablevault.engine.cascade.result import CascadeResult
 from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Ask, advance, call_range, so_far
 from tablevault.engine.cascade.table import Settings
@@ -85,7 +85,7 @@ class CascadeRun(Asking):
         self.facts["cascade"] = info = describe(run, self._keeper, rows, self._sorted, step, self._choices)
         report(run, self._builder.name, info, step.result, self._settings, self._choices)
 
-    def _take(self, result: Result) -> None:
+    def _take(self, result: CascadeResult) -> None:
         shape, failed = Shape(self._builder.columns, self._builder.spec.dtypes), self._sorted.failed
         misfits = {}
         for label, choice in enumerate(self._choices):

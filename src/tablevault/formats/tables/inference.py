@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.errors import advice_in, advising, warn
-from tablevault.formats.columns import Column
 from tablevault.formats.tables import parsing
 from tablevault.formats.tables.header import quoted
 from tablevault.formats.tables.options import ReadOptions
