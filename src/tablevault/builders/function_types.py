@@ -36,8 +36,8 @@ def find_code(modules: Mapping[str, str], module: str, function: str, is_custom:
         )
         return BuilderCode(
             info,
-            pure=found.watch is None,
-            reads_files=found.watch is not None,
+            pure=found.path_argument is None,
+            reads_files=found.path_argument is not None,
             ignores_names=found.ignores_names,
             pairs_columns=found.pairs_columns,
             threads=usable_cores() if found.reads_documents else None,

@@ -94,12 +94,14 @@ def _dataframes(reader: "pa.RecordBatchReader", offset: int) -> Iterator["pd.Dat
 
 
 def _footer(tv: Vault, table: str, instance_id: str, shown: int) -> str:
+    from tablevault.store.marks import COUNTED
+
     facts = tv.get_descriptions(table, instance_id)
     footer = f"{shown:,} of {counted(facts['rows'], 'row')} in {instance_id}"
     marked = [
         counted(cells, f"{state} cell")
-        for state in ("failed", "corrected", "confirmed", "predicted")
-        if (cells := sum(column.get(state, 0) for column in facts["schema"]))
+        for state in COUNTED
+        if (cells := sum((each | each.get("other_counts", {})).get(state, 0) for each in facts["schema"]))
     ]
     return f"{footer}\n{' and '.join(marked)}: see `tablevault marks {table}`" if marked else footer
 

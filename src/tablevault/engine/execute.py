@@ -19,7 +19,7 @@ from tablevault.engine.steps.assemble import assemble
 from tablevault.engine.steps.classify import classify
 from tablevault.engine.steps.copying import copy_cells
 from tablevault.engine.steps.index import run_index
-from tablevault.engine.steps.ingesting import note_encodings_read
+from tablevault.engine.steps.ingesting import has_same_files, note_encodings_read
 from tablevault.engine.steps.sequential import run_sequential
 from tablevault.engine.steps.whole import fail_cells, run_whole
 from tablevault.engine.turns import end_turn
@@ -135,7 +135,7 @@ def _run_rowwise(run: Run, step: Step, verdicts: Verdicts) -> Made:
 def _signature(run: Run, step: Step, verdicts: Verdicts) -> str | None:
     """A hash of all that a builder's cells follow from, or None if that is not known before it runs."""
     builder = step.builder
-    is_pure = builder.query or (builder.code and builder.code.pure)
+    is_pure = builder.query or (builder.code and (builder.code.pure or builder.code.reads_files))
     is_corrected = any(each.column in builder.columns for each in run.corrections)
     if (
         not step.uses_are_all
@@ -179,6 +179,12 @@ def _link(run: Run, step: Step, signature: str | None, edges: list[Edge]) -> boo
         return False
     before = next((each for each in previous.info.builders if each.signature == signature), None)
     if before is None or (builder.cache != "never" and run.caller.records.has_newer(builder, before)):
+        return False
+    if (
+        builder.code
+        and builder.code.reads_files
+        and not (builder.is_index and has_same_files(run, builder, previous.info))
+    ):
         return False
     edges = [*(run.edge(builder, *use) for use in step.uses), *edges]
     if not run.instance.carry(before, checkpoint.builder_facts(run, step), edges):

@@ -2,15 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
 from tablevault.errors import ArgumentError, suggest
-from tablevault.formats.tables.options import ReadOptions
 from tablevault.store.records import Watched
-from tablevault.store.watching import Watch, survey
+from tablevault.store.watching import GoneError
 from tablevault.values.text import printable
 
 IngestMode = Literal["replace", "append", "upsert"]
@@ -46,30 +44,13 @@ class Incoming:
     """A file that was taken in before, and has not changed since, is passed over."""
     keeps_failed: bool = False
     """A cell that cannot be stored is failed, and not an error."""
+    gone: GoneError | None = None
+    """The files whose rows were to join a table are no longer there. The rows that they gave it stay."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """Removes the files that were downloaded."""
 
 
 def check_mode(mode: object) -> IngestMode:
     if mode not in (modes := get_args(IngestMode)):
         raise ArgumentError(f"mode is replace, append or upsert, not {mode!r}.{suggest(mode, modes)}")
     return cast(IngestMode, mode)
-
-
-def from_table_files(
-    watch: Watch, mode: IngestMode, options: ReadOptions, dtypes: Mapping[str, str] | None
-) -> Incoming:
-    from tablevault.formats.tables.files import read_table
-
-    watched, files = survey(watch)
-    batches = [
-        Batch(partial(read_table, Path(path), options, dtypes, in_slices=True), printable(path), sum_)
-        for path, sum_ in files.values()
-    ]
-    return Incoming(batches, mode, watched, only_new_files=mode != "replace" and watch.has_pattern)
-
-
-def from_folder(watch: Watch, mode: IngestMode) -> Incoming:
-    watched, files = survey(watch)
-    documents = {printable(name): file for name, file in files.items()}
-    names = [printable(name) for name in files]
-    batch = Batch(lambda: {FILE_NAME: names}, printable(watch.path), documents=documents)
-    return Incoming([batch], mode, watched, keeps_failed=True)

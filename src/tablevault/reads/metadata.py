@@ -31,6 +31,7 @@ from tablevault.store.corrections import correction_history, open_conflicts
 from tablevault.store.ending import as_it_stands, recover
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import all_instances, current_instance, version_read
+from tablevault.store.marks import COUNTED
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
@@ -75,8 +76,7 @@ TYPES: dict[str, Types] = {
         "failed": COUNT,
         "corrected": COUNT,
         "notes": NAMES,
-        "confirmed": COUNT,
-        "predicted": COUNT,
+        **dict.fromkeys(COUNTED, COUNT),
     },
     "_operations": {
         "process_id": TEXT,
@@ -220,15 +220,13 @@ def _instances(store: Store) -> Iterator[Row]:
         yield {
             **_of_instance(instance),
             **_fields(info, "description", "author", "created", "status", "external", "edited", "origin"),
-            **_fields(info, "rows", "primary_key", "failed", "notes"),
+            **_fields(info, "rows", "primary_key", "notes"),
             "process_id": info.operation,
             "active": info.id in active_ids,
             "latest": latest.get(info.table_id) == info.id,
             "columns": [column.name for column in info.schema],
             "types": [column.type for column in info.schema],
-            "corrected": sum(column.corrected for column in info.schema),
-            "confirmed": sum(column.confirmed for column in info.schema),
-            "predicted": sum(column.predicted for column in info.schema),
+            **{state: info.count(state) for state in COUNTED},
         }
 
 

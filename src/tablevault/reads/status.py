@@ -9,6 +9,7 @@ from tablevault.store import tables
 from tablevault.store.corrections import open_conflicts
 from tablevault.store.ending import unfinished_operations
 from tablevault.store.lookup import current_instance
+from tablevault.store.marks import COUNTED
 from tablevault.store.notes import NoteKind
 from tablevault.store.shared import default_remote, remote_state
 from tablevault.store.store import Store
@@ -58,10 +59,8 @@ def status(store: Store) -> pd.DataFrame:
                 "version": instance and instance.info.version,
                 "instance_id": instance and instance.info.id,
                 "rows": instance and instance.info.rows,
-                "failed": instance.info.failed if instance else 0,
-                "corrected": sum(column.corrected for column in instance.info.schema) if instance else 0,
+                **{state: instance.info.count(state) if instance else 0 for state in COUNTED},
                 "drafts": tables.draft_versions(store.layout, table),
-                "confirmed": sum(column.confirmed for column in instance.info.schema) if instance else 0,
                 "current": table.current or None,
                 "other_versions": [
                     each
@@ -76,6 +75,6 @@ def status(store: Store) -> pd.DataFrame:
                 "operation": operation and f"{operation.id} ({operation.status})",
             }
         )
-    return pd.DataFrame(rows, columns=_STATUS_COLUMNS).astype(
+    return pd.DataFrame(rows, columns=list(dict.fromkeys([*_STATUS_COLUMNS, *COUNTED]))).astype(
         {"stale": bool, "rows": "Int64", "unpushed": "Int64"}
     )

@@ -109,7 +109,7 @@ def _is_skewed(
     own, builder = _rows_in(instance, latest, np.array(rows, np.int64)), instance.info.builder(info.builder)
     marks = map(as_mark, instance.stored(column).marks.at(own).values())
     count = sum(
-        mark.state == "predicted" or (mark.kind.holds and bool(prediction_under(builder, history[mark.note])))
+        bool(prediction_under(builder, history[mark.note])) if mark.kind.holds else mark.state == "predicted"
         for mark in marks
     )
     return statistics.is_too_few(count, len(rows), info.predicted / instance.info.rows)

@@ -1,10 +1,10 @@
 """The states that a cell can be in, and the marks that store them: one file for each range of rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -31,6 +31,8 @@ class CellState:
     """The value is what the cell's own call gave, so it counts as the model's."""
     is_counted: bool = True
     """An instance's description says how many of each column's cells have it."""
+    facts: Callable[[str], dict[str, Any]] = lambda note: {"note": note}
+    """What an export says of such a cell, given its mark's note."""
     sign: str = ""
     tone: Literal["bad", "edit", "good", "warn", "muted"] | None = "muted"
     """Its colour on the review page. With none, the page does not set such cells apart."""
@@ -39,7 +41,7 @@ class CellState:
 
 
 STATES = {
-    "failed": CellState(sign="✕", tone="bad", queue="always"),
+    "failed": CellState(facts=lambda note: {"error": note}, sign="✕", tone="bad", queue="always"),
     "corrected": CellState(is_verdict=True, holds=True, sign="✎", tone="edit"),
     "confirmed": CellState(is_verdict=True, holds=True, sign="✓", tone="good"),
     "lapsed": CellState(
@@ -48,7 +50,9 @@ STATES = {
     "conflict": CellState(
         is_verdict=True, holds=True, is_counted=False, sign="⇄", tone="warn", queue="if any"
     ),
-    "predicted": CellState(sign="≈", queue="if any"),
+    "predicted": CellState(
+        facts=lambda note: {"confidence": float(note.split()[0])}, sign="≈", queue="if any"
+    ),
     "written": CellState(is_counted=False, tone=None),
 }
 """The names are stored, except `conflict`, which reads give for a verdict that another one disputes."""

@@ -29,6 +29,7 @@ from tablevault.web import artifacts, cells, compare, correcting, history, overv
 from tablevault.web.instances import NoInstanceError
 from tablevault.web.labels import LabelKeys
 from tablevault.web.pages import PageRequest
+from tablevault.web.states import stylesheet
 
 ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/", overview.show),
@@ -59,6 +60,7 @@ def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool
     app = Starlette(
         routes=[
             *(_route(*each) for each in ROUTES),
+            _route("GET", "/tones.css", lambda request: Response(stylesheet(), media_type="text/css")),
             Mount("/static", StaticFiles(packages=[("tablevault.web", "static")])),
         ],
         exception_handlers={TableVaultError: _explain, HTTPException: _explain, Exception: _explain},

@@ -20,6 +20,7 @@ from tablevault.errors import ArgumentError, suggest
 from tablevault.values.text import as_json, as_text, money, printable, shorten
 from tablevault.values.wording import counted, type_label
 from tablevault.vault import TableVault
+from tablevault.web.states import STATES
 
 _ARTIFACTS = re.compile(r"^/tables/[^/]+/[^/]+/artifacts/(?:\.[0-9a-f]{16,}/)?")
 """An instance's own folder, one that instances share, or that of a file which was added to a shared one."""
@@ -216,4 +217,5 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.filters.update(_FILTERS)
+    templates.globals["STATES"] = STATES
     return templates

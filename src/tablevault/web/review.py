@@ -21,7 +21,7 @@ _MOST_CARDS = 25
 _QUEUES = {
     "sample": "Random sample",
     "unchecked": "Unchecked",
-    **{name: name.capitalize() for name, state in STATES.items() if state.has_queue},
+    **{name: name.capitalize() for name, state in STATES.items() if state.queue},
 }
 """Each queue's title. Every queue but the first two holds the rows in the state of its name."""
 
@@ -87,7 +87,7 @@ def _progress(visit: PageRequest, shown: InstanceView, column: GridColumn, queue
     queues = [
         (name, title, sizes.get(name, 0))
         for name, title in _QUEUES.items()
-        if name in sizes or name == queue or not STATES[name].is_rare
+        if name in sizes or name == queue or STATES[name].queue == "always"
     ]
     return {"shown": shown, "column": column, "queue": queue, "queues": queues, "accuracy": accuracy}
 

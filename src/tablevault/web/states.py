@@ -1,34 +1,24 @@
-"""The states that set a cell apart. A line here gives a state its filter, its count and its queue."""
+"""Which cells of an instance are in the states that the page sets apart."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 
 import pandas as pd
 
+from tablevault.store import marks as stored_marks
 from tablevault.vault import TableVault
 from tablevault.web.instances import GridColumn, InstanceView
 
-
-@dataclass(frozen=True)
-class ReviewState:
-    """Its colour and its sign are in `static/states.css`."""
-
-    is_checked: bool = False
-    """An author's verdict holds in the cell."""
-    has_queue: bool = False
-    is_rare: bool = False
-    """Its queue is offered only while it has rows."""
+STATES = {name: state for name, state in stored_marks.STATES.items() if state.tone}
+CHECKED = tuple(name for name, state in STATES.items() if state.holds)
 
 
-STATES = {
-    "failed": ReviewState(has_queue=True),
-    "corrected": ReviewState(is_checked=True),
-    "confirmed": ReviewState(is_checked=True),
-    "lapsed": ReviewState(has_queue=True),
-    "conflict": ReviewState(is_checked=True, has_queue=True, is_rare=True),
-    "predicted": ReviewState(has_queue=True, is_rare=True),
-}
-CHECKED = tuple(name for name, state in STATES.items() if state.is_checked)
+def stylesheet() -> str:
+    """Colour alone does not reach everyone, so each state has a sign too."""
+    return "".join(
+        f".{name} {{ --tone: var(--{each.tone}); --tone-soft: var(--{each.tone}-soft, var(--sunken)); "
+        f'--sign: "{each.sign} "; }}\n'
+        for name, each in STATES.items()
+    )
 
 
 @lru_cache(maxsize=4)

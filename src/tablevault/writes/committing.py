@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, last_instance
 from tablevault.store.mend import mend
 from tablevault.store.notes import NoteKind
@@ -16,7 +15,7 @@ from tablevault.writes.protocol import Operation
 from tablevault.writes.versions import warn_if_displacing
 
 
-def unchanged_notes(store: Store, info: InstanceInfo) -> tuple[str, ...]:
+def _unchanged_notes(store: Store, info: InstanceInfo) -> tuple[str, ...]:
     """What a write says when it adds no instance. Its version does not become the latest by that."""
     notes = ["nothing changed, so no instance was added"]
     table = store.catalog.table(info.table_id)
@@ -27,11 +26,6 @@ def unchanged_notes(store: Store, info: InstanceInfo) -> tuple[str, ...]:
             f'To give them this one: promote("{read.table.name}", "{info.version}")'
         )
     return tuple(notes)
-
-
-def can_stand_in(before: Instance, description: str = "") -> bool:
-    """Whether `before` is active, and has this description. An empty one asks for none."""
-    return before.info.sequence > before.table.retired and description in ("", before.info.description)
 
 
 @contextmanager
@@ -62,13 +56,14 @@ def committing_news(
         before
         and only_if_changed
         and _content(before.info, forced, new_modules) == _content(new, forced, new_modules)
-        and can_stand_in(before, new.description)
+        and before.info.sequence > before.table.retired
+        and new.description in ("", before.info.description)
         and not before.damaged_files(objects.is_sound)
     ):
         with operation.commit() as transaction:
             yield transaction
             operation.update(
-                instance_id=before.info.id, notes=(*operation.info.notes, *unchanged_notes(store, new))
+                instance_id=before.info.id, notes=(*operation.info.notes, *_unchanged_notes(store, new))
             )
     else:
         warn_if_displacing(operation, new)

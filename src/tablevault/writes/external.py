@@ -49,8 +49,7 @@ def write_instance(actor: Actor, write: Write, process_id: str | None) -> str:
         draft = require_draft(store, table, write.version, external=True)
         base = _base(operation, write, table)
         frame, key = typed(operation, write.table, frame, _key(write), write.dtypes, base)
-        frame, left_out = admitted(operation, table, frame, key)
-        operation.update(notes=tuple(map(str, left_out)))
+        frame = admitted(operation, table, frame, key)
         description = check_text("description", write.description) or draft.description
         edges, edit = _dependencies(operation, write), None
         if base and base.info.builders and key and tuple(key) == base.info.primary_key:

@@ -1,14 +1,27 @@
-"""The built-in module `ingesting`: index functions whose rows may join those that a table has."""
+"""The built-in module `ingesting`: the index functions that `ingest` writes into a table's builders."""
 
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tablevault.builders.functions.table_generation import read_options
-from tablevault.formats.incoming import Incoming, check_mode, from_folder, from_table_files
-from tablevault.store.watching import Watch, folder_patterns
+from tablevault.formats.incoming import FILE_NAME, Batch, Incoming, IngestMode, check_mode
+from tablevault.store.locations import url_scheme
+from tablevault.store.watching import GoneError, Watch, folder_patterns, survey
+from tablevault.values.text import printable
+
+
+def table_file(
+    path: str, options: dict[str, Any] | None = None, dtypes: dict[str, str] | None = None
+) -> Incoming:
+    """The rows of one table file. A cell that does not fit its type is failed."""
+    return replace(
+        _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes), keeps_failed=True
+    )
 
 
 def table_files(
@@ -20,21 +33,47 @@ def table_files(
 ) -> Incoming:
     """The rows of several table files. `files` are paths from the folder, or patterns such as `*.csv`."""
     watch = Watch(os.path.abspath(folder_dir), True, files=folder_patterns(None, files))
-    return from_table_files(watch, check_mode(mode), read_options(options or {}), dtypes)
+    try:
+        return _from_table_files(watch, check_mode(mode), options, dtypes)
+    except GoneError as error:
+        return Incoming([], check_mode(mode), gone=error)
+
+
+def _from_table_files(
+    watch: Watch, mode: IngestMode, options: dict[str, Any] | None, dtypes: dict[str, str] | None
+) -> Incoming:
+    from tablevault.formats.tables.files import read_table
+
+    read = partial(read_table, options=read_options(options or {}), dtypes=dtypes, in_slices=True)
+    watched, files = survey(watch)
+    batches = [
+        Batch(partial(read, Path(path)), printable(path), checksum) for path, checksum in files.values()
+    ]
+    return Incoming(batches, mode, watched, only_new_files=mode != "replace" and watch.has_pattern)
 
 
 def folder(folder_dir: str, glob: str | Sequence[str] | None = None, mode: str = "replace") -> Incoming:
     """A row for each file in a folder, at any depth: `file_name` and `artifact_name`."""
-    watch = Watch(os.path.abspath(folder_dir), True, folder_patterns(None, glob), recursive=True)
-    return from_folder(watch, check_mode(mode))
+    patterns, is_local = folder_patterns(None, glob), not url_scheme(folder_dir)
+    with ExitStack() as cleanup:
+        if is_local:
+            folder_dir = place = os.path.abspath(folder_dir)
+        else:
+            from tablevault.store.places.copies import local_copy
 
-
-def bucket_folder(
-    cleanup: ExitStack, folder_dir: str, glob: str | Sequence[str] | None = None, mode: str = "replace"
-) -> Incoming:
-    """As `folder`, for a URL. The files are there until `cleanup` closes, and nothing watches them."""
-    from tablevault.store.places.copies import local_copy
-
-    copy = cleanup.enter_context(local_copy(f"{folder_dir}/", patterns=folder_patterns(None, glob)))
-    incoming = folder(str(copy), glob, mode)
-    return replace(incoming, batches=[replace(incoming.batches[0], path=folder_dir)], watched=None)
+            place = str(cleanup.enter_context(local_copy(f"{folder_dir}/", patterns=patterns)))
+        try:
+            watched, files = survey(Watch(place, True, patterns, recursive=True))
+        except GoneError as error:
+            return Incoming([], check_mode(mode), gone=error)
+        documents = {printable(name): file for name, file in files.items()}
+        batch = Batch(
+            lambda: {FILE_NAME: list(map(printable, files))}, printable(folder_dir), documents=documents
+        )
+        return Incoming(
+            [batch],
+            check_mode(mode),
+            watched if is_local else None,
+            keeps_failed=True,
+            cleanup=cleanup.pop_all(),
+        )

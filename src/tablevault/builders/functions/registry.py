@@ -10,6 +10,7 @@ from typing import Any
 
 from tablevault.builders.context import CallError, record_detail
 from tablevault.errors import ArgumentError
+from tablevault.store.locations import url_scheme
 from tablevault.store.watching import Watch, folder_patterns, observe
 
 
@@ -22,8 +23,9 @@ class BuiltIn:
     ignores_names: bool = False
     pairs_columns: bool = False
     path_argument: str | None = None
+    """Of a function that reads files outside the vault."""
     watch: Callable[[str, Mapping[str, Any]], Watch] | None = None
-    """What it reads outside the vault, given that path and all of its arguments."""
+    """Those files, given that path and all of its arguments. With none, its result says which it read."""
     batched: str | None = None
     """If this argument alone depends on the row, calls are batches. That counts in call keys."""
     reads_documents: bool = False
@@ -35,17 +37,17 @@ class BuiltIn:
         )
         if self.reads_documents:
             return _failing_its_row(function)
-        if self.watch is None or self.path_argument is None:
+        if self.path_argument is None:
             return function
         watch, argument = self.watch, self.path_argument
 
         @functools.wraps(function)
         def watched(**arguments: Any) -> Any:
-            path = os.path.normpath(
-                os.path.join(working_directory, os.path.expanduser(str(arguments[argument])))
-            )
-            # Looked at first, so that an edit during the reading leaves the table stale.
-            record_detail(watched=observe(watch(path, arguments)).to_dict())
+            path = str(arguments[argument])
+            if watch or not url_scheme(path):
+                path = os.path.normpath(os.path.join(working_directory, os.path.expanduser(path)))
+            if watch:  # looked at first, so that an edit during the reading leaves the table stale
+                record_detail(watched=observe(watch(path, arguments)).to_dict())
             return function(**{**arguments, argument: path})
 
         watched.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
@@ -69,10 +71,6 @@ def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
     return Watch(path, folder=True, patterns=patterns, recursive=bool(arguments.get("recursive")))
 
 
-def _table_files(path: str, arguments: Mapping[str, Any]) -> Watch:
-    return Watch(path, folder=True, files=folder_patterns(None, arguments.get("files")))
-
-
 def _file(path: str, arguments: Mapping[str, Any]) -> Watch:
     return Watch(path)
 
@@ -90,8 +88,9 @@ _ALL = [
     BuiltIn("table_generation", "create_data_table_from_table"),
     BuiltIn("table_generation", "create_data_table_from_list"),
     BuiltIn("table_generation", "explode"),
-    BuiltIn("ingesting", "table_files", path_argument="folder_dir", watch=_table_files, revision=2),
-    BuiltIn("ingesting", "folder", path_argument="folder_dir", watch=_folder),
+    BuiltIn("ingesting", "table_files", path_argument="folder_dir", revision=2),
+    BuiltIn("ingesting", "table_file", path_argument="path"),
+    BuiltIn("ingesting", "folder", path_argument="folder_dir"),
     BuiltIn("documents", "extract_text", ignores_names=True, revision=2, reads_documents=True),
     BuiltIn("documents", "extract_pages", ignores_names=True, revision=2, reads_documents=True),
     BuiltIn("documents", "split_pages"),

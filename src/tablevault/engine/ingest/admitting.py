@@ -27,14 +27,6 @@ LeaveOut = Callable[[Mapping[str, Cells]], Rows]
 """Given the columns of some incoming rows: those of the rows that must not enter."""
 
 
-class MissingKeyError(UnstorableError):
-    """A batch has no column of a name that the key has. `columns` are those that it does have."""
-
-    def __init__(self, name: str, batch: Batch, columns: Sequence[str]) -> None:
-        super().__init__(f'{batch.name}: the primary key column "{name}" is missing.{suggest(name, columns)}')
-        self.columns = columns
-
-
 @dataclass(frozen=True)
 class Admitted:
     batch: Batch
@@ -64,7 +56,9 @@ def admit(
         columns[name] = typed if isinstance(cells, Unread) and name not in key else typed.whole()
     for name in key:
         if name not in columns:
-            raise MissingKeyError(name, batch, list(columns))
+            raise UnstorableError(
+                f'{batch.name}: the primary key column "{name}" is missing.{suggest(name, columns)}'
+            )
     # An error is logged, so the rows that are left out are not checked: it would quote them.
     length, unwanted = len(next(iter(columns.values()), ())), leave_out(columns)
     for name, cells in columns.items():

@@ -13,7 +13,7 @@ from tablevault.values.plain import UnstorableError
 def reads_files(builder: BuilderInfo) -> bool:
     code = builder.code
     built_in = BUILT_INS.get(code.module, {}).get(code.function) if code and code.built_in else None
-    return bool(built_in and (built_in.watch or built_in.reads_documents))
+    return bool(built_in and (built_in.path_argument or built_in.reads_documents))
 
 
 def is_ingested(instance: Instance) -> bool:

@@ -1,7 +1,7 @@
 """Run a builder that makes all its rows in one call: a dataframe, or a generator."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -23,11 +23,12 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import fail_first, report_uncovered
 from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.estimate import estimate_calls
-from tablevault.engine.steps.ingesting import ingester
+from tablevault.engine.steps.ingesting import take_in
 from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dtypes
 from tablevault.engine.steps.tombstones import left_out, rows_to_leave_out
 from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError, FormatError
+from tablevault.formats.incoming import Incoming
 from tablevault.store.building import Made
 from tablevault.store.calls import read_calls
 from tablevault.store.columns import StoredColumn
@@ -125,8 +126,7 @@ def _recorded(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
 def _call(run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, key: bytes) -> _Outcome:
     dispatcher.has_paths = arguments.has_paths
     copy = row_copier(run, step, arguments, dispatcher)
-    storing = _storing(run, step, dispatcher, copy or dispatcher.function)
-    dispatcher.function = ingester(run, step.builder, storing)
+    dispatcher.function = _storing(run, step, dispatcher, copy or dispatcher.function)
     dispatcher.work(iter([([0], [key], {} if copy else None)]), 1)
     return _Outcome(
         WholeResult.decode(dispatcher.last_result) if dispatcher.last_result else None,
@@ -250,12 +250,15 @@ def _storing(
 
     def call(**arguments: Any) -> dict[str, Any]:
         result = function(**arguments)
+        if isinstance(result, Incoming):
+            with result.cleanup, _own_faults(run):
+                return take_in(run, builder, result).to_dict()
         folder = current_call("a builder").folder
         if builder.return_type == "generator":
             result = list(_streamed(run, step, dispatcher, result, folder))
         elif isinstance(result, Iterator):
             result = list(result)
-        try:
+        with _own_faults(run):
             columns = dict(tabulate(result, builder.columns))
             if builder.is_index and len(gone := rows_to_leave_out(run, columns, builder.spec.primary_key)):
                 columns = {name: left_out(cells, gone) for name, cells in columns.items()}
@@ -275,13 +278,7 @@ def _storing(
                     columns[name] = _with_artifacts(
                         dispatcher, name, column, folder, name in builder.artifact_columns
                     )
-        except (UnstorableError, ArtifactError) as error:
-            raise CallError(str(error), "fail_row") from (error if isinstance(error, ArtifactError) else None)
-        try:
             infos = _stored(run, builder, columns, rows)
-        except OSError as error:  # the vault's disk is at fault, and not the function
-            run.control.halt("interrupt", error)
-            raise Halted from None
         # The record of a call that no other operation can reuse need not keep its files in the vault.
         kept = [
             checksum
@@ -296,6 +293,18 @@ def _storing(
         ).to_dict()
 
     return call
+
+
+@contextmanager
+def _own_faults(run: Run) -> Iterator[None]:
+    """While a result is stored: a second try would not help, and a full disk is no fault of the call."""
+    try:
+        yield
+    except (UnstorableError, ArtifactError) as error:
+        raise CallError(str(error), "fail_row") from error
+    except OSError as error:
+        run.control.halt("interrupt", error)
+        raise Halted from None
 
 
 def _is_unnamed(result: Any) -> bool:

@@ -20,7 +20,7 @@ from tablevault.store import names
 from tablevault.store.arrivals import ingested_files
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
-from tablevault.store.marks import Mark
+from tablevault.store.marks import COUNTED, STATES, Mark
 from tablevault.store.store import Store
 from tablevault.values import tagged
 
@@ -41,7 +41,6 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     everything = pa.concat_tables([no_calls(), *used.values()])
     models = sorted(everything["model"].drop_null().unique().to_pylist())
     sources = ancestry(store, exported, with_edited=False).values()
-    corrections, confirmations, failures, predictions = _marked_cells(selection)
     return {
         "exported": names.now(),
         **_described(store, exported),
@@ -67,10 +66,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
             for model in models
         ],
         "cost": usage(everything)["cost"],
-        "corrections": corrections,
-        "confirmations": confirmations,
-        "failed": failures,
-        "predicted": predictions,
+        **_marked_cells(selection),
         "predicted_sources": predicted_sources(store, instance, selection.lineage),
     }
 
@@ -104,25 +100,22 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
     }
 
 
-def _marked_cells(selection: ExportedRows) -> tuple[list[dict[str, Any]], ...]:
-    """The corrections and the confirmations that hold or have lapsed, and the failed and predicted cells."""
-    instance = selection.instance
-    history = {each.id: each for each in correction_history(instance.layout, instance.table)}
-    corrections, confirmations, failures, predictions = [], [], [], []
+def _marked_cells(selection: ExportedRows) -> dict[str, list[dict[str, Any]]]:
+    """The corrections and the confirmations that hold or have lapsed, and the cells of each other state."""
+    history = {
+        each.id: each for each in correction_history(selection.instance.layout, selection.instance.table)
+    }
+    others = (name for name in COUNTED if not STATES[name].is_verdict)
+    listed: dict[str, list[dict[str, Any]]] = {name: [] for name in ("corrections", "confirmations", *others)}
     for cell, mark in _marks(selection):
-        if mark.state == "failed":
-            failures.append({**cell, "error": mark.note})
-        elif mark.state == "predicted":
-            predictions.append({**cell, "confidence": mark.prediction[0]})
+        if mark.state in listed:
+            listed[mark.state].append(cell | mark.kind.facts(mark.note))
         elif found := history.get(mark.note):
             values = {"value": _read(found.value), "replaced": _read(found.replaced)}
             by = {"author": found.author, "reason": found.reason, "created": found.created}
-            record = {**cell, "lapsed": mark.state == "lapsed", **values, **by}
-            if found.confirmed:
-                confirmations.append(record)
-            else:
-                corrections.append(record)
-    return corrections, confirmations, failures, predictions
+            record = {**cell, "lapsed": not mark.kind.holds, **values, **by}
+            listed["confirmations" if found.confirmed else "corrections"].append(record)
+    return listed
 
 
 def _marks(selection: ExportedRows) -> Iterator[tuple[dict[str, Any], Mark]]:

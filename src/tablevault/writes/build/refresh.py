@@ -17,7 +17,6 @@ from tablevault.store.lookup import current_instance, find_instance, find_table,
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
 from tablevault.writes.build.lost_sources import LostSources
-from tablevault.writes.committing import can_stand_in
 from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, spent_by
@@ -104,18 +103,11 @@ class ExecutionSeries:
         )
 
 
-def is_current(store: Store, instance: Instance, builders: Mapping[str, str], description: str = "") -> bool:
-    """Whether executing these builders again would add nothing. No code runs."""
-    return (
-        can_stand_in(instance, description)
-        and _has_builders(instance, builders)
-        and not _is_stale(store, instance)
-    )
-
-
-def _has_builders(instance: Instance, builders: Mapping[str, str]) -> bool:
+def is_current(store: Store, instance: Instance, builders: Mapping[str, str]) -> bool:
+    """Whether an instance has these builders, and is neither retired nor stale. No code runs."""
     stored = {each.owner: each.checksum for each in attachments(instance.info) if each.folder == "builders"}
-    return stored == {name: hashlib.sha256(text.encode()).hexdigest() for name, text in builders.items()}
+    is_same = stored == {name: hashlib.sha256(text.encode()).hexdigest() for name, text in builders.items()}
+    return is_same and instance.info.sequence > instance.table.retired and not _is_stale(store, instance)
 
 
 def _is_stale(store: Store, instance: Instance) -> bool:

@@ -1,18 +1,19 @@
 """Check a table that an author hands in, and copy in the files that it points to."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from tablevault.engine.ingest.admitting import admit
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ArgumentError, ArtifactError, suggest
+from tablevault.formats.incoming import Batch
 from tablevault.store.instances import Instance
-from tablevault.store.notes import Note, NoteKind
 from tablevault.store.records import TableInfo
-from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text, without_rows
+from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text
 from tablevault.values.column import Column, Frame
 from tablevault.values.convert import is_table, to_frame
 from tablevault.values.dtypes import parse_dtype
-from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
 from tablevault.writes.cell_values import take_file
 from tablevault.writes.protocol import Operation
@@ -77,26 +78,15 @@ def typed(
     return Frame(columns, frame.length), key
 
 
-def admitted(
-    operation: Operation, table: TableInfo, frame: Frame, key: list[str]
-) -> tuple[Frame, list[Note]]:
-    """The rows that were not forgotten, checked. An error is logged, so it must quote none of the others.
-
-    Call it once the table is locked, so that no `forget` can come between this and the commit.
-    """
-    rows = forgotten_rows(forgotten_keys(operation.store, table), frame.columns, key)
+def admitted(operation: Operation, table: TableInfo, frame: Frame, key: list[str]) -> Frame:
+    """The rows that were not forgotten, checked. Call it once the table is locked against a `forget`."""
+    leave_out = partial(forgotten_rows, forgotten_keys(operation.store, table), primary_key=key)
     try:
-        for name, column in frame.columns.items():
-            for row, why in column.failed.items():
-                if row not in rows:
-                    raise UnstorableError(f'column "{name}", row {row}: {why}')
-        check_key(key, [frame.columns[name] for name in key], rows)
+        rows = admit(Batch(lambda: frame.columns, is_typed=True), key, {}, leave_out, keeps_failed=False)
     except UnstorableError as error:
         raise ArgumentError(f'cannot write "{table.name}": {error}') from None
-    if not len(rows):
-        return frame, []
-    columns = {name: without_rows(column, rows) for name, column in frame.columns.items()}
-    return Frame(columns, frame.length - len(rows)), [Note(NoteKind.RUN, left_out_text(len(rows)))]
+    operation.update(notes=(left_out_text(rows.left_out),) if rows.left_out else ())
+    return Frame({name: cells.whole() for name, cells in rows.columns.items()}, rows.length)
 
 
 def _has_stored_paths(operation: Operation, column: Column) -> bool:

@@ -2,17 +2,23 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tablevault.builders.functions.ingesting import table_file
 from tablevault.builders.functions.table_generation import read_options
-from tablevault.builders.references.parse import escape, escape_all
+from tablevault.builders.references.parse import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.earlier import check_can_join, reads_files
 from tablevault.errors import ArgumentError, TableVaultError
 from tablevault.formats.documents.files import is_document, require_ocr
-from tablevault.formats.incoming import FILE_NAME, Incoming, IngestMode, check_mode, from_table_files
+from tablevault.formats.incoming import (
+    ARTIFACT_NAME,
+    FILE_NAME,
+    Incoming,
+    IngestMode,
+    check_mode,
+)
 from tablevault.formats.tables.files import format_of
 from tablevault.formats.tables.options import FORMATS
 from tablevault.formats.yaml_file import builder_text, stored_arguments
@@ -28,7 +34,6 @@ from tablevault.values.convert import is_table
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.plain import UnstorableError
 from tablevault.values.text import printable
-from tablevault.writes.build.refresh import is_current
 from tablevault.writes.external import Write, ingested_key, previous_of
 from tablevault.writes.ingest.incoming import dtype_names
 from tablevault.writes.ingest.ingesting import ingest_rows
@@ -43,7 +48,6 @@ from tablevault.writes.ingest.sources import (
     named_sources,
     watch_over,
 )
-from tablevault.writes.ingest.unchanged import file_names, log_unchanged
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request
 
@@ -81,7 +85,6 @@ def ingest(
             place, glob, merging, _text_arguments(ocr, encoding or kept.get("encoding"))
         )
         documents = Watch(place, True, folder_patterns(None, glob), True)
-        read = partial(file_names, documents)
         if paths and not before and not list_files(documents):
             raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
     else:
@@ -92,20 +95,12 @@ def ingest(
             return _ingest_once(actor, write, merging, sources, reading, process_id)
         key = ingested_key(store, write)
         files = watch if is_list or watch.has_pattern else paths[0]
-        builders = _file_builders(files, merging, key, dtypes := dtype_names(write.dtypes), reading)
-        read = partial(from_table_files, watch, merging, read_options(dict(reading)), dtypes)
+        builders = _file_builders(files, merging, key, dtype_names(write.dtypes), reading)
     if merging != "replace":
         try:
             check_can_join(previous_of(store, write), key, merging, is_folder=is_folder)
         except UnstorableError as error:
             raise ArgumentError(f'cannot write "{write.table}": {error}') from None
-    if (
-        paths
-        and before
-        and not before.info.by_hand
-        and is_current(store, before, builders, write.description)
-    ):
-        return log_unchanged(actor, before, process_id, read, dtype_names(write.dtypes))
     request = Request(
         write.table,
         write.version,
@@ -124,7 +119,7 @@ def ingest(
             error.args = (f'cannot ingest "{write.table}": {error.without_place}',)
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
-    if instance and is_folder:
+    if instance and is_folder and (instance.info.operation == operation_id or instance.info.failed):
         report_files(instance, bool(ocr))
     return operation_id
 
@@ -162,8 +157,8 @@ def _ingest_once(
             raise ArgumentError(f"dtypes: {error}") from None
     with fetched(actor.store.layout, sources) as files:
         for path, name in files.items():
-            options = read_options({"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading))
-            (batch,) = from_table_files(Watch(path), mode, options, dtypes).batches
+            options = {"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading)
+            (batch,) = table_file(path, options, dtypes).batches
             batches.append(replace(batch, path=printable(name)))
         return ingest_rows(actor, write, mode, process_id, Incoming(batches, mode))
 
@@ -195,23 +190,28 @@ def _text_arguments(ocr: bool, encoding: object) -> dict[str, Any]:
     return ({"ocr": True} if ocr else {}) | ({"encoding": encoding} if encoding else {})
 
 
+def _index_builder(function: str, arguments: Mapping[str, Any], **more: Any) -> str:
+    """Arguments and fields that are empty are left out."""
+    given = escape_all({name: value for name, value in arguments.items() if value})
+    fields: dict[str, Any] = {
+        "builder_type": "IndexBuilder",
+        "changed_columns": [ALL_COLUMNS],
+        "arguments": given,
+    }
+    fields |= {"code_module": "ingesting", "python_function": function, "is_custom": False}
+    return builder_text(fields | {name: value for name, value in more.items() if value})
+
+
 def _folder_builders(
     place: str, glob: str | Sequence[str] | None, mode: IngestMode, text_arguments: Mapping[str, Any]
 ) -> dict[str, str]:
-    is_plain = mode == "replace" and is_local(place)  # as the first release wrote it
-    more = {"artifact_folder": "~artifact_folder~", "recursive": True} if is_plain else {"mode": mode}
-    arguments = {"folder_dir": escape(place), **more}
-    files = {
-        "builder_type": "IndexBuilder",
-        "changed_columns": ["file_name", "artifact_name"],
-        "primary_key": ["file_name"],
-        "code_module": "table_generation" if is_plain else "ingesting",
-        "python_function": "create_paper_table_from_folder" if is_plain else "folder",
-        "is_custom": False,
-        "arguments": arguments
-        | ({"glob": [escape(each) for each in as_names("glob", glob)]} if glob else {}),
-        "dtypes": {"artifact_name": "artifact_string"},
-    }
+    files = _index_builder(
+        "folder",
+        {"folder_dir": place, "mode": mode, "glob": glob and as_names("glob", glob)},
+        changed_columns=[FILE_NAME, ARTIFACT_NAME],
+        primary_key=[FILE_NAME],
+        dtypes={ARTIFACT_NAME: "artifact_string"},
+    )
     text = {
         "builder_type": "ColumnBuilder",
         "changed_columns": ["text"],
@@ -221,34 +221,17 @@ def _folder_builders(
         "arguments": {"document": "<<self.artifact_name[index]>>", **text_arguments},
         "cache": "shared",
     }
-    return {"files": builder_text(files), "text": builder_text(text)}
+    return {"files": files, "text": builder_text(text)}
 
 
 def _file_builders(
-    source: Path | Watch,
-    mode: IngestMode,
-    key: list[str],
-    dtypes: dict[str, str],
-    reading: Mapping[str, Any],
+    source: Path | Watch, mode: IngestMode, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any]
 ) -> dict[str, str]:
-    fields: dict[str, Any] = {
-        "builder_type": "IndexBuilder",
-        "changed_columns": [ALL_COLUMNS],
-        "code_module": "table_generation",
-        "python_function": "create_data_table_from_file",
-        "is_custom": False,
-        "arguments": {"options": escape_all(reading)} if reading else {},
-    }
+    function, place = "table_file", dict[str, Any](path=str(source))
     if isinstance(source, Watch):
-        fields |= {"code_module": "ingesting", "python_function": "table_files"}
-        where = {"folder_dir": escape(source.path), "files": list(map(escape, source.files)), "mode": mode}
-    else:
-        where = {"path": escape(str(source))}
-    fields["arguments"] = where | fields["arguments"]
-    if dtypes and (isinstance(source, Watch) or format_of(source, reading.get("format")) == "excel"):
-        fields["arguments"]["dtypes"] = escape_all(dtypes)
-    if key:
-        fields["primary_key"] = [escape(name) for name in key]
-    if dtypes:
-        fields["dtypes"] = dtypes
-    return {"file": builder_text(fields)}
+        function, place = (
+            "table_files",
+            {"folder_dir": source.path, "files": list(source.files), "mode": mode},
+        )
+    arguments = place | {"options": dict(reading), "dtypes": dtypes}
+    return {"file": _index_builder(function, arguments, primary_key=escape_all(key), dtypes=dtypes)}

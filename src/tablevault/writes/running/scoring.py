@@ -8,6 +8,7 @@ import numpy as np
 
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
+from tablevault.store.marks import as_mark
 from tablevault.store.origins import Origins, cost_of, read_origins
 from tablevault.store.records import BuilderInfo
 from tablevault.values import statistics
@@ -38,7 +39,11 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
                     "agrees": error is None
                     and (same_cell(got, expected[row]) or same_number(got, expected[row])),
                     "error": error.cause if error else None,
-                    **({"predicted": row in marks and not error} if has_cascade else {}),
+                    **(
+                        {"predicted": not (error or row not in marks or as_mark(marks[row]).kind.is_answer)}
+                        if has_cascade
+                        else {}
+                    ),
                 }
             )
     near = [
