@@ -23,12 +23,12 @@ from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.values import convert
 from tablevault.values.wording import counted
-from tablevault.writes import drafts, external, tables, upkeep, versions
+from tablevault.writes import drafts, external, tables, versions
 from tablevault.writes.build import build, dry_run, refresh
+from tablevault.writes.build.build import Columns
 from tablevault.writes.build.folder import run as run_folder
+from tablevault.writes.build.index_builder import RowOptions
 from tablevault.writes.build.recipes import Recipe
-from tablevault.writes.build.rows import RowOptions
-from tablevault.writes.build.writing import Columns
 from tablevault.writes.corrections import correcting
 from tablevault.writes.ingest import ingest
 from tablevault.writes.running import execution, steering, trials
@@ -644,7 +644,7 @@ class TableVault(Reads):
 
         Recorded results that no instance uses could still be reused, so they go only with `unused_calls`.
         """
-        return upkeep.gc(self._actor, dry_run=dry_run, unused_calls=unused_calls)
+        return tables.gc(self._actor, dry_run=dry_run, unused_calls=unused_calls)
 
     def forget(
         self,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault import BudgetError, ExecutionError, TableReferenceError, TableVault, call
-from tablevault.store import first_release
+from tablevault.store import earlier_releases
 from tablevault.store.notes import Note, NoteKind
 from tablevault.values.column import Column
 from tablevault.values.equality import differing_cells, same_cell
@@ -140,12 +140,12 @@ def test_the_first_releases_text_is_given_its_kind():
     inherited = 'it reads the failed cell "a" of "t", row 1: '
     causes = ["not made yet", "ValueError: not made yet", f"{inherited}boom", f"{inherited}not made yet"]
     kinds = [FailureKind.NOT_MADE, FailureKind.ERROR, FailureKind.INHERITED, FailureKind.WAITING]
-    assert [first_release.failure_kind(cause) for cause in causes] == kinds
+    assert [earlier_releases.failure_kind(cause) for cause in causes] == kinds
     notes = {
         "elapsed: 1 of 2 rows had a null in their prompt, written as nothing": NoteKind.CELLS,
         "label: 1,200 corrections lapsed, as a judged cell changed": NoteKind.LAPSED,
         "changes by hand belonged to base_1 only: 1 row added": NoteKind.RUN,
     }
     for text, kind in notes.items():
-        parsed: Note = first_release.note(text)
+        parsed: Note = earlier_releases.note(text)
         assert (parsed.kind, str(parsed)) == (kind, text)

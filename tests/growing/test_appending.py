@@ -13,7 +13,7 @@ import pytest
 from support import cells, wait_until
 
 from tablevault import ArgumentError, TableVault, TableVaultWarning
-from tablevault.engine.ingest.taking import Intake
+from tablevault.engine.ingest.intake import Intake
 from tablevault.store import columns
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.source import Source
-from tablevault.engine.calls.caller import Caller
+from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.control import Control
 from tablevault.engine.prepare import Step, renames_in
 from tablevault.engine.progress import RunProgress

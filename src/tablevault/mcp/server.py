@@ -9,11 +9,11 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
-from tablevault.engine.packages import DISTRIBUTION
 from tablevault.errors import BudgetError, TableVaultError, suggest
 from tablevault.mcp.agent import Agent
 from tablevault.mcp.tools import ReadingTools, WritingTools
 from tablevault.values.text import printable
+from tablevault.writes.running.jobs import DISTRIBUTION
 
 _MAX_ERROR = 4_000
 _INSTRUCTIONS = """\

@@ -11,7 +11,7 @@ from tablevault.builders.function_types import find_code
 from tablevault.builders.python.own_packages import find_own_packages
 from tablevault.builders.spec import FieldError
 from tablevault.errors import ArgumentError, FormatError, NotFoundError
-from tablevault.store.first_seen import first_seen
+from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, instance_by_id
 from tablevault.store.notes import NoteKind
@@ -123,7 +123,9 @@ class Inspector:
             return
         layout, digest = self._store.layout, packages.digest
         if digest != (
-            then.digest if then else first_seen(layout, code.fingerprint, digest, remember=self._may_write)
+            then.digest
+            if then
+            else first_seen(layout.first_seen(code.fingerprint), digest, remember=self._may_write)
         ):
             staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
 

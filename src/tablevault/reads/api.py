@@ -192,7 +192,7 @@ class Reads:
         It has `row`, `column`, `state` and `note`. `row` is a position. The note is a failure's cause, a
         correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
         """
-        from tablevault.reads.history import marks
+        from tablevault.reads.contents import marks
 
         return marks(self._store, table_name, instance_id)
 
@@ -224,14 +224,14 @@ class Reads:
 
         A reused call counts like a new one. `cost` is null if a call had no known price.
         """
-        from tablevault.reads.costs import costs
+        from tablevault.reads.ledger import costs
 
         return costs(self._store, table_name, instance_id)
 
     @_read
     def get_log(self) -> pd.DataFrame:
         """Every line of the operation log, oldest first. A changed one has the event `altered`."""
-        from tablevault.reads.history import log_lines
+        from tablevault.reads.contents import log_lines
 
         return log_lines(self._store)
 

@@ -1,4 +1,4 @@
-"""Read a vault's tables, descriptions and files. Nothing here imports or runs the vault's code."""
+"""Read a vault's tables, descriptions, marks, files and log."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.references.parse import parse_value
@@ -15,12 +16,14 @@ from tablevault.builders.references.resolve import Resolver
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import Inputs, edge_of
+from tablevault.reads.listing import COUNT, NUMBER, TEXT, TIME, Row, Types, frame_of
 from tablevault.reads.metadata import metadata_frame
 from tablevault.reads.processes import find_operation
 from tablevault.reads.recorded import edge_to, edge_to_metadata, frame_content, saw
 from tablevault.reads.unfinished import partial_frame
-from tablevault.store import descriptions, names, tables
+from tablevault.store import descriptions, log, names, tables
 from tablevault.store.artifacts import in_whole_folder, whole_folder
+from tablevault.store.corrections import open_conflicts
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_kept, find_table, take_snapshot
 from tablevault.store.names import as_names
@@ -28,6 +31,7 @@ from tablevault.store.records import UNFINISHED
 from tablevault.store.scanning import read_span
 from tablevault.store.store import Store
 from tablevault.values.column import Frame, Rows, is_consecutive, positions
+from tablevault.values.convert import to_pandas
 
 RowChoice = int | slice | Sequence[int] | None
 
@@ -219,3 +223,72 @@ def _branches(folder: Path, indent: str, internal: set[Path]) -> Iterator[str]:
             yield from _branches(Path(entry.path), indent + ("    " if is_last else "│   "), internal)
     if hidden:
         yield f"{indent}└── ... and {hidden:,} more"
+
+
+_MARKS: Types = {"row": COUNT, "column": TEXT, "state": TEXT, "note": TEXT}
+_LOG: Types = {
+    "line": COUNT,
+    "time": TIME,
+    "event": TEXT,
+    "author": TEXT,
+    "process_id": TEXT,
+    "kind": TEXT,
+    "table": TEXT,
+    "version": TEXT,
+    "status": TEXT,
+    "error": TEXT,
+    "started_by": TEXT,
+    "parent": TEXT,
+    "instance_id": TEXT,
+    "computed": COUNT,
+    "reused": COUNT,
+    "failed": COUNT,
+    "cost": NUMBER,
+    "hash": TEXT,
+}
+
+
+def marks(store: Store, name: str, instance_id: str | None) -> pd.DataFrame:
+    instance = find_instance(store, find_table(store, name), instance_id)
+    conflicts = open_conflicts(store.layout, instance.table)
+    rows: list[Row] = [
+        {
+            "row": row,
+            "column": column,
+            "state": "conflict" if mark.kind.holds and mark.note in conflicts else mark.state,
+            "note": mark.note,
+        }
+        for column in instance.info.columns
+        for row, mark in instance.marks(column)
+    ]
+    frame = frame_of(_MARKS, sorted(rows, key=lambda each: each["row"]))
+    saw([edge_to(instance, None, instance_id)], lambda: frame_content(frame))
+    result = to_pandas(frame)
+    result.attrs["instance_id"] = instance.info.id
+    return result
+
+
+def log_lines(store: Store) -> pd.DataFrame:
+    entries = store.between_commits(lambda: list(log.read(store.layout.log)))  # so no line is half written
+    return to_pandas(frame_of(_LOG, _log_rows(entries)))
+
+
+def _log_rows(entries: list[tuple[log.Entry | None, str]]) -> Iterator[Row]:
+    for number, (entry, digest) in enumerate(entries, 1):
+        if entry is None:
+            yield {"line": number, "event": "altered", "error": "the line does not match its hash"}
+            continue
+        operation, tally = entry.operation, entry.operation.tally
+        same = ("kind", "table", "version", "status", "error", "parent", "instance_id")
+        yield {
+            **{name: getattr(operation, name) for name in same},
+            **{name: getattr(tally, name) for name in ("computed", "reused", "failed")},
+            "line": number,
+            "time": entry.time,
+            "event": entry.event,
+            "author": entry.author,
+            "process_id": operation.id,
+            "started_by": operation.author,
+            "cost": None if tally.unpriced else tally.cost,
+            "hash": digest,
+        }

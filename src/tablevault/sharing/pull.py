@@ -7,18 +7,16 @@ from dataclasses import dataclass
 
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
+from tablevault.sharing.items import encode
 from tablevault.sharing.merging.merge import settle_contest
 from tablevault.sharing.receiving.delivery import Download, Parcel, Wanted
 from tablevault.sharing.receiving.receiving import receive
-from tablevault.sharing.records import encode
 from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.remote.remote import Remote
-from tablevault.sharing.sources import RemoteSource, Source, VaultSource
-from tablevault.sharing.transfer import Moved, Transfer, listed
+from tablevault.sharing.sources import Moved, RemoteSource, Source, Transfer, VaultSource, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
-from tablevault.store.locations import url_scheme
-from tablevault.store.names import as_names
+from tablevault.store.names import as_names, url_scheme
 from tablevault.store.records import Lock
 from tablevault.store.shared import RemoteState
 from tablevault.values.text import shorten

@@ -2,21 +2,58 @@
 
 import os
 import shutil
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from tablevault.errors import ArgumentError, LockError
-from tablevault.sharing.records import check_items, hash_of, read_change, refused
+from tablevault.sharing.items import check_items, hash_of, read_change, refused
 from tablevault.sharing.remote.log import LogPosition
 from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sending.offer import Offer
-from tablevault.sharing.transfer import Transfer
 from tablevault.store import disk, system
 from tablevault.store.layout import Layout
 from tablevault.store.opening import checked_format
+from tablevault.store.records import Tally
 from tablevault.store.shared import Item, RemoteState, remote_folder
 from tablevault.store.store import Store
+from tablevault.values.wording import counted
+
+_WORDS = {"instance": "instance", "segment": "call", "corrections": "correction", "tombstone": "forgetting"}
+
+
+@dataclass
+class Transfer:
+    display: Callable[[Tally], None]
+    notes: list[str] = field(default_factory=list)
+    """What the user should know besides the counts."""
+
+    def show(self, done: int, total: int) -> None:
+        self.display(Tally(moved=(done, total)))
+
+
+@dataclass
+class Moved:
+    """What went one way."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    """By kind of item, and `deleted` for instances."""
+    tables: set[str] = field(default_factory=set)
+    modules: set[str] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.counts.total() or self.tables or self.modules)
+
+    def __str__(self) -> str:
+        parts = [counted(self.counts[kind], word) for kind, word in _WORDS.items() if self.counts[kind]]
+        parts += [counted(self.counts["deleted"], "deletion")] if self.counts["deleted"] else []
+        return " of ".join(filter(None, (", ".join(parts) or "the records", listed(self.tables))))
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names))
 
 
 class Source(Protocol):

@@ -15,11 +15,11 @@ from tablevault.store.attachments import DATA_FOLDERS, Attachment, attachments
 from tablevault.store.columns import StoredColumn
 from tablevault.store.layout import Layout
 from tablevault.store.marks import Mark, as_mark
-from tablevault.store.moving import locate
 from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins, read_origin, read_origins
 from tablevault.store.parquet import read_rows_table
 from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, TableInfo
+from tablevault.store.watching import locate
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
 

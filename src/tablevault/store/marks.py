@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tablevault.store import first_release
+from tablevault.store import earlier_releases
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_ranges, put_table, read_ranges, read_table
 from tablevault.store.records import ColumnInfo, Correction
@@ -169,6 +169,6 @@ def _facts(table: pa.Table) -> dict[int, Fact]:
     return {
         row: Mark(state, note)
         if state != "failed"
-        else Failure(note, next(kinds, None) or first_release.failure_kind(note))
+        else Failure(note, next(kinds, None) or earlier_releases.failure_kind(note))
         for row, state, note in zip(*table.to_pydict().values(), strict=True)
     }

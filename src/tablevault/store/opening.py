@@ -7,10 +7,9 @@ from pathlib import Path
 from tablevault.errors import ArgumentError, FormatError, NotFoundError
 from tablevault.store import descriptions, disk, names, system
 from tablevault.store.catalog import Catalog, DamagedCatalogError
-from tablevault.store.catching_up import catch_up
 from tablevault.store.layout import Layout
-from tablevault.store.locations import refuse_url
-from tablevault.store.rebuild import rebuild_catalog
+from tablevault.store.names import refuse_url
+from tablevault.store.rebuild import catch_up, rebuild_catalog
 from tablevault.store.records import FORMAT, VaultInfo
 from tablevault.store.store import Store, writing
 

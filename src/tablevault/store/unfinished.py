@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from tablevault.store import first_release, names
+from tablevault.store import earlier_releases, names
 from tablevault.store.lookup import Snapshot
 from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Record
 from tablevault.values.plain import Failure, FailureKind
@@ -82,7 +82,7 @@ class RunningBuilder(Record, frozen=True, kw_only=True):
 
     def failures(self) -> dict[int, Failure]:
         return {
-            row: Failure(cause, self.failure_kinds.get(row) or first_release.failure_kind(cause))
+            row: Failure(cause, self.failure_kinds.get(row) or earlier_releases.failure_kind(cause))
             for row, cause in self.failed.items()
         }
 

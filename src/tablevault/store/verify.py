@@ -1,4 +1,4 @@
-"""Check a vault's files against their checksums, the catalog and the log."""
+"""Check a vault's files against their checksums, the catalog and the log, and mend what can be."""
 
 import os
 from collections.abc import Iterator
@@ -13,9 +13,11 @@ from tablevault.store.attachments import archived_files
 from tablevault.store.catalog import DamagedCatalogError
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import chained, read_corrections
+from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
+from tablevault.store.objects import Objects
 from tablevault.store.origins import read_origins
 from tablevault.store.parquet import read_ranges
 from tablevault.store.records import Record, TableInfo
@@ -211,3 +213,36 @@ class _Check:
             if folder.is_dir()
             else []
         )
+
+
+def mend(store: Store, objects: Objects, previous: Instance | None) -> int:
+    """Give every instance good copies of what was found damaged, and count the files.
+
+    Each file is replaced in one step by the content that it should have, so this needs no transaction.
+    """
+    suspects = objects.damaged | set(previous.damaged_files(objects.is_sound).values() if previous else ())
+    if not (good := {checksum for checksum in suspects if objects.adopt(checksum)}):
+        return 0
+    objects.sync()
+    with store.commit_lock():  # so that no instance is deleted or renamed meanwhile
+        shared = [
+            checksum for checksum in good if not disk.is_intact(store.layout.objects / checksum, checksum)
+        ]
+        objects.publish(good)
+        count, parts = 0, set[str]()
+        for instance in live_instances(store):
+            if not instance.folder.is_dir():
+                continue
+            own = ((instance.folder / name, checksum) for name, checksum in instance.info.checksums.items())
+            for files in (
+                own,
+                instance.artifacts(),
+            ):  # in this order, since the first has the artifacts' list
+                with suppress(FormatError, FileNotFoundError):
+                    for path, checksum in files:
+                        if checksum in good and not objects.is_sound(path, checksum):
+                            disk.replace_with_link(objects.path(checksum), path)
+                            count += 1
+            with suppress(FormatError, FileNotFoundError):
+                parts.update(instance.listed_files() if shared else ())
+    return count + len(parts.intersection(shared))

@@ -8,8 +8,7 @@ from typing import Any
 from starlette.responses import Response
 
 from tablevault.errors import ArtifactError, NotFoundError
-from tablevault.reads.explain.explanation import Explanation
-from tablevault.reads.explain.replies import words_in
+from tablevault.reads.explain.explanation import Explanation, words_in
 from tablevault.vault import TableVault
 from tablevault.web import artifacts
 from tablevault.web.instances import GridColumn, InstanceView

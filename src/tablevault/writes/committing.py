@@ -6,10 +6,10 @@ from typing import Any
 
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.lookup import current_instance, last_instance
-from tablevault.store.mend import mend
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import InstanceInfo
 from tablevault.store.store import Store, Transaction
+from tablevault.store.verify import mend
 from tablevault.values.wording import counted
 from tablevault.writes.protocol import Operation
 from tablevault.writes.versions import warn_if_displacing

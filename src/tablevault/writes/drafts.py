@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tablevault.builders import templates
 from tablevault.builders.builder import INDEX_PREFIX
 from tablevault.builders.folders import builder_label
 from tablevault.errors import ArgumentError, BuilderError, NotFoundError, suggest
@@ -104,11 +103,7 @@ def create_builder_file(
         table = find_table(actor.store, name)
 
         def template(file: str) -> str:
-            return (
-                templates.INDEX
-                if "index" in file.lower() or file.startswith(INDEX_PREFIX)
-                else templates.COLUMN
-            )
+            return INDEX if "index" in file.lower() or file.startswith(INDEX_PREFIX) else COLUMN
 
         default = f"{table.name[:94]}_index" if text is None else None
         texts = _given("builder_name", builder, default, text, source, tables.BUILDER_SUFFIXES, template)
@@ -148,7 +143,7 @@ def create_code_module(
     with operate(actor, "create_code_module", process_id, module_name=name) as operation:
         _commit_modules(
             operation,
-            _given("module_name", name, None, text, source, (".py",), lambda file: templates.MODULE),
+            _given("module_name", name, None, text, source, (".py",), lambda file: MODULE),
         )
     return operation.id
 
@@ -230,3 +225,38 @@ def _given(
     if name is not None and path.is_dir():
         raise ArgumentError(f"source is a folder, whose files keep their names; leave {argument} out")
     return {name or Path(file).stem: yaml_file.decode(data, file) for file, data in files.items()}
+
+
+INDEX = """\
+# The index builder makes the rows. Edit the values, then execute the draft.
+builder_type: IndexBuilder
+changed_columns: [file_name, artifact_name]   # the columns that the function gives
+primary_key: [file_name]                      # unique and never null
+code_module: table_generation                 # a built-in module, or one in the vault's code folder
+python_function: create_paper_table_from_folder
+arguments:
+  folder_dir: path/to/documents
+  artifact_folder: ~artifact_folder~
+dtypes:
+  artifact_name: artifact_string
+"""
+
+COLUMN = """\
+# A column builder makes columns for the index builder's rows. Edit the values, then execute the draft.
+builder_type: ColumnBuilder
+changed_columns: [my_column]
+code_module: my_module                        # a file in the vault's code folder
+python_function: my_function
+arguments:
+  text: <<docs.text[self.key]>>               # the cell of "docs" with this row's key
+# nthreads: 4                                 # calls in flight
+# retries: 2                                  # more tries after an exception
+"""
+
+MODULE = """\
+# Functions for builders. A builder's arguments arrive by name.
+
+
+def my_function(text):
+    return len(text.split())
+"""

@@ -1,15 +1,21 @@
-"""Create, rename and delete tables, and delete instances."""
+"""Create, rename and delete tables, delete instances, and free what nothing uses."""
+
+from dataclasses import replace
 
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
 from tablevault.store import names, tables
 from tablevault.store.attachments import DATA_FOLDERS
 from tablevault.store.building import stage_remains
+from tablevault.store.ending import clear_leftovers, recover
+from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance
 from tablevault.store.names import check_text
+from tablevault.store.rebuild import catch_up
 from tablevault.store.records import Lock, TableInfo
-from tablevault.store.store import Transaction
+from tablevault.store.store import Store, Transaction
+from tablevault.store.workspace import Workspace
 from tablevault.writes.protocol import Operation, operate, table_lock
 
 
@@ -107,3 +113,33 @@ def archive_instance(operation: Operation, transaction: Transaction, instance: I
     transaction.move(folder, archived)
     for name in DATA_FOLDERS:
         transaction.move(archived / name, operation.workspace.scratch())
+
+
+def gc(actor: Actor, *, dry_run: bool, unused_calls: bool) -> Freed:
+    store = actor.store
+    catch_up(store, actor.author)  # what the catalog does not know would look unused
+    if dry_run:
+        with store.commit_lock():
+            return _collect(
+                store, Workspace.of(store.layout, "unused"), dry_run=True, unused_calls=unused_calls
+            )
+    recover(store)
+    clear_leftovers(store)
+    with operate(actor, "gc", None, unused_calls=unused_calls) as operation:
+        operation.lock([])
+        with store.exclusive():
+            store.finish_commit()
+            freed = _collect(store, operation.workspace, dry_run=False, unused_calls=unused_calls)
+            erase_deleted(store, operation.workspace)
+        with operation.commit(
+            notes=(f"freed {freed.files:,} files ({freed.bytes:,} bytes) and {freed.calls:,} calls",)
+        ):
+            pass
+    return freed
+
+
+def _collect(store: Store, workspace: Workspace, *, dry_run: bool, unused_calls: bool) -> Freed:
+    count, erased = (
+        erase_calls(store, workspace, idle_calls(store), dry_run=dry_run) if unused_calls else (0, {})
+    )
+    return replace(sweep(store, dry_run=dry_run, erased=erased), calls=count)

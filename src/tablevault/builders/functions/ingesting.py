@@ -10,7 +10,7 @@ from typing import Any
 
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.formats.incoming import FILE_NAME, Batch, Incoming, IngestMode, check_mode
-from tablevault.store.locations import url_scheme
+from tablevault.store.names import url_scheme
 from tablevault.store.watching import GoneError, Watch, folder_patterns, survey
 from tablevault.values.text import printable
 

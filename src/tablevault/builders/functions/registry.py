@@ -10,7 +10,7 @@ from typing import Any
 
 from tablevault.builders.context import CallError, record_detail
 from tablevault.errors import ArgumentError
-from tablevault.store.locations import url_scheme
+from tablevault.store.names import url_scheme
 from tablevault.store.watching import Watch, folder_patterns, observe
 
 

@@ -12,7 +12,7 @@ from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.references.resolved import Delivery
 from tablevault.engine.calls.attempt import Fault, Loop, Outcome, attempt, encode_result
 from tablevault.engine.calls.budget import Budget, CostPredictor, Reservation
-from tablevault.engine.calls.caller import Caller
+from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class

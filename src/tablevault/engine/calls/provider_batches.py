@@ -12,8 +12,8 @@ import msgspec
 from tablevault.builders.context import CURRENT, CallError, Halted
 from tablevault.builders.spec import RemoteWork
 from tablevault.engine.calls.attempt import attempt, fault_of
-from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.dispatch import Dispatcher
+from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import RunProgress

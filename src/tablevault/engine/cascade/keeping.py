@@ -16,10 +16,10 @@ from tablevault.engine.prepare import Step
 from tablevault.engine.run import Run
 from tablevault.errors import FormatError
 from tablevault.store import disk
-from tablevault.store.cascades import CascadeInfo, WalkInfo
 from tablevault.store.instances import Instance
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.parquet import Ranges, read_ranges
+from tablevault.store.records import CascadeInfo, WalkInfo
 
 _DAMAGED = "the stored state of its cascade is damaged, so rows that it had predicted are audited again"
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from tablevault.engine.cascade.keeping import Keeper
+from tablevault.engine.cascade.members import CascadeRows
 from tablevault.engine.cascade.result import CascadeResult, WalkResult
-from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Done
 from tablevault.engine.cascade.table import Settings
 from tablevault.engine.run import Run
 from tablevault.engine.steps.classify import SortedRows
-from tablevault.store.cascades import CascadeInfo, LabelInfo, WalkInfo
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
+from tablevault.store.records import CascadeInfo, LabelInfo, WalkInfo
 from tablevault.values.text import money, shorten
 from tablevault.values.wording import counted
 

@@ -8,9 +8,9 @@ import numpy as np
 from tablevault.builders.shape import Shape
 from tablevault.engine.cascade.classifier import require_extra
 from tablevault.engine.cascade.keeping import Keeper
+from tablevault.engine.cascade.members import CascadeRows
 from tablevault.engine.cascade.reporting import describe, report
 from tablevault.engine.cascade.result import CascadeResult
-from tablevault.engine.cascade.rows import CascadeRows
 from tablevault.engine.cascade.steps import Ask, advance, call_range, so_far
 from tablevault.engine.cascade.table import Settings
 from tablevault.engine.prepare import Step

@@ -15,14 +15,13 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
+from tablevault.engine.plan import estimate_calls
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand, added
 from tablevault.engine.run import Run
-from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.steps.arguments import Arguments, CallKeys
 from tablevault.engine.steps.cautions import report_uncovered
-from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.index import earlier_cells
-from tablevault.engine.steps.keys import CallKeys
 from tablevault.engine.steps.unchanged_rows import UnchangedRows, block_hashes, unchanged_rows
 from tablevault.engine.turns import Turn
 from tablevault.provenance.verdicts import Verdicts

@@ -4,7 +4,7 @@ import numpy as np
 
 from tablevault.builders.builder import Builder
 from tablevault.engine.checkpoint import builder_info
-from tablevault.engine.ingest.merging import Merge
+from tablevault.engine.ingest.upsert import Merge
 from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.run import Run
 from tablevault.engine.steps.query import run_query

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import record_detail
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.ingest.taking import Intake
+from tablevault.engine.ingest.intake import Intake
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import encoding_note

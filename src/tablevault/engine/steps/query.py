@@ -14,8 +14,7 @@ from tablevault.engine.prepare import Step, reads_pending_cells
 from tablevault.engine.progress import Bound
 from tablevault.engine.run import Run
 from tablevault.engine.steps.copying import hold_artifacts
-from tablevault.engine.steps.tabulate import with_dtypes
-from tablevault.engine.steps.tombstones import rows_to_leave_out
+from tablevault.engine.steps.tabulate import rows_to_leave_out, with_dtypes
 from tablevault.errors import ExecutionError
 from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn

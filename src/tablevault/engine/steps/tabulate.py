@@ -10,8 +10,16 @@ import pyarrow as pa
 
 from tablevault.builders.shape import Shape, match_names
 from tablevault.builders.spec import ALL_COLUMNS
+from tablevault.engine.run import Run
 from tablevault.errors import suggest
 from tablevault.store.columns import StoredColumn
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.tombstones import (
+    forgotten_keys,
+    forgotten_rows,
+    left_out_text,
+    without_rows_of,
+)
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import check_column_names, is_table, table_columns, to_column
 from tablevault.values.dtypes import parse_dtype
@@ -141,3 +149,18 @@ def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dic
                 values[row], failed[row] = None, Failure(f'{error}, declared for "{name}"')
         typed[name] = replace(dtype.column(values), failed=failed)
     return typed
+
+
+def rows_to_leave_out(run: Run, columns: Mapping[str, Given], key: list[str]) -> Rows:
+    """Notes their number on the instance."""
+    present = key if columns.keys() >= set(key) else []  # a missing column is reported later
+    rows = forgotten_rows(forgotten_keys(run.caller.records.store, run.table), columns, present)
+    if len(rows):
+        run.instance.note(Note(NoteKind.RUN, left_out_text(len(rows))))
+    return rows
+
+
+def left_out(cells: Given, rows: Rows) -> Given:
+    if isinstance(cells, StoredColumn):
+        cells = Unread(len(cells), cells.slices)
+    return without_rows_of(cells, rows)

@@ -16,16 +16,22 @@ from tablevault.engine import checkpoint
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.control import HaltedRun
+from tablevault.engine.plan import estimate_calls
 from tablevault.engine.prepare import Step
 from tablevault.engine.progress import Demand
 from tablevault.engine.run import Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.cautions import fail_first, report_uncovered
 from tablevault.engine.steps.copying import row_copier
-from tablevault.engine.steps.estimate import estimate_calls
 from tablevault.engine.steps.ingesting import take_in
-from tablevault.engine.steps.tabulate import Given, row_order, tabulate, with_dtypes
-from tablevault.engine.steps.tombstones import left_out, rows_to_leave_out
+from tablevault.engine.steps.tabulate import (
+    Given,
+    left_out,
+    row_order,
+    rows_to_leave_out,
+    tabulate,
+    with_dtypes,
+)
 from tablevault.engine.turns import Turn
 from tablevault.errors import ArtifactError, FormatError
 from tablevault.formats.incoming import Incoming

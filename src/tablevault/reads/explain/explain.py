@@ -16,7 +16,7 @@ from tablevault.provenance.keys import find_row
 from tablevault.provenance.row_maps import CONDITION_FIELD, SourceCells, whole_columns
 from tablevault.provenance.sources import InstanceCache
 from tablevault.provenance.stored_builder import WHEN_FIELD, StoredBuilder
-from tablevault.reads.explain.attempts import Attempts, read_attempts
+from tablevault.reads.explain.calls import Attempts, explain_prediction, read_attempts
 from tablevault.reads.explain.explanation import CellCorrection, Code, Explanation, Setting
 from tablevault.reads.explain.made_by import (
     MadeBy,
@@ -26,7 +26,6 @@ from tablevault.reads.explain.made_by import (
     source_file,
     unedited,
 )
-from tablevault.reads.explain.predictions import explain_prediction
 from tablevault.reads.listing import json_text
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store.arrivals import delivery_of

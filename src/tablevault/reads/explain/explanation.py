@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tablevault.reads.explain.replies import words_in
 from tablevault.values.text import as_json, money, printable, shorten
 from tablevault.values.wording import Branch, counted, draw
 
@@ -345,3 +344,32 @@ def _training(each: TrainingCalls) -> Branch:
     cost = "cost unknown" if each.cost is None else money(each.cost)
     keys = f", for rows {shorten(list(each.keys), 60)}" if each.keys else ""
     return Branch(f"{counted(each.calls, 'call')} by {each.author} in {each.process_id}, {cost}{keys}")
+
+
+def words_in(reply: Any) -> str | None:
+    """None if the reply holds no text, or is in no known format."""
+    match reply:
+        case {"choices": [{"message": {"content": str(text)}}, *_]}:
+            return text
+        case {"choices": [{"message": {"content": list(parts)}}, *_]} | {"content": list(parts)}:
+            return _text_of(parts)
+        case {"output": list(items)}:
+            return _text_of([part for item in items for part in _message_parts(item)])
+    return None
+
+
+def _message_parts(item: Any) -> list[Any]:
+    """Commentary is what a model says between its tool calls."""
+    match item:
+        case {"type": "message", "content": list(parts)} if item.get("phase") != "commentary":
+            return parts
+    return []
+
+
+def _text_of(parts: list[Any]) -> str | None:
+    texts = []
+    for part in parts:
+        match part:
+            case {"text": str(text)} if part.get("type", "text") in ("text", "output_text"):
+                texts.append(text)
+    return "".join(texts) if texts else None

@@ -8,12 +8,12 @@ import numpy as np
 
 from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.sources import InstanceCache
-from tablevault.reads.explain.attempts import Origin
+from tablevault.reads.explain.calls import Origin
 from tablevault.reads.explain.explanation import File
 from tablevault.store.arrivals import Delivery
 from tablevault.store.instances import Instance
-from tablevault.store.locations import url_scheme
 from tablevault.store.marks import Mark
+from tablevault.store.names import url_scheme
 from tablevault.store.records import BuilderInfo
 from tablevault.values.keys import find_rows
 

@@ -14,7 +14,7 @@ from tablevault.errors import ArgumentError, suggest
 from tablevault.reads.export import formats, placing
 from tablevault.reads.export.formats import ExportedCells
 from tablevault.reads.export.placing import BucketTarget, Places
-from tablevault.store.locations import url_scheme
+from tablevault.store.names import url_scheme
 from tablevault.values.convert import to_frame
 from tablevault.values.wording import visible
 

@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.provenance.keys import key_texts
 from tablevault.provenance.sources import InstanceSource
-from tablevault.reads.costs import calls_behind, no_calls, usage
 from tablevault.reads.export.formats import exact
 from tablevault.reads.export.lineage import ancestry, models_of, predicted_sources, source_ids
 from tablevault.reads.export.selection import ExportedRows
+from tablevault.reads.ledger import calls_behind, no_calls, usage
 from tablevault.store import names
 from tablevault.store.arrivals import ingested_files
 from tablevault.store.corrections import correction_history

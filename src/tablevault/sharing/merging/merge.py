@@ -6,10 +6,10 @@ from functools import partial
 
 import msgspec
 
-from tablevault.engine.ingest.earlier import is_ingested, reads_files
+from tablevault.engine.ingest.intake import is_ingested, reads_files
 from tablevault.provenance.actor import Actor
-from tablevault.sharing.merging.rows import merge_rows
-from tablevault.sharing.merging.verdicts import follow_corrections
+from tablevault.sharing.merging.corrections import follow_corrections
+from tablevault.sharing.merging.three_way import merge_rows
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.names import CAPTURED_ENDING

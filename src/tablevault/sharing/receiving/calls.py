@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tablevault.sharing.items import refused
 from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
-from tablevault.sharing.records import refused
 from tablevault.sharing.sending.choosing import FULLER
 from tablevault.store import calls, disk
 from tablevault.store.erase import calls_used, is_claimed

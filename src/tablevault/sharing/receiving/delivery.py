@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import NotFoundError, suggest
-from tablevault.sharing import records
-from tablevault.sharing.needs import needed_objects
-from tablevault.sharing.records import SharedInstance
+from tablevault.sharing import items as records
+from tablevault.sharing.items import SharedInstance, needed_objects
 from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.sources import Source
 from tablevault.store import names

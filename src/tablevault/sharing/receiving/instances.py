@@ -7,10 +7,9 @@ from pathlib import Path
 
 import msgspec
 
-from tablevault.sharing.needs import LooseInstance, PathOf
+from tablevault.sharing.items import LooseInstance, PathOf, SharedInstance, refused
 from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
-from tablevault.sharing.records import SharedInstance, refused
 from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.building import InstanceBuilder, describe, stage_remains
 from tablevault.store.instances import Instance

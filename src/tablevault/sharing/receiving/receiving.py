@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from tablevault.sharing.items import encode, hash_of
 from tablevault.sharing.receiving.calls import join_calls
 from tablevault.sharing.receiving.corrections import join_corrections
 from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.instances import join_instances
 from tablevault.sharing.receiving.tables import TableMatch
-from tablevault.sharing.records import encode, hash_of
 from tablevault.sharing.sending.offer import instance_stamp, operation_stamp, table_stamp
-from tablevault.sharing.transfer import Moved
+from tablevault.sharing.sources import Moved
 from tablevault.store import shared, tables, tombstones
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.lookup import instance_by_id

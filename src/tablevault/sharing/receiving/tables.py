@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import msgspec
 
 from tablevault.errors import ArgumentError
+from tablevault.sharing.items import refused
 from tablevault.sharing.receiving.delivery import Parcel
-from tablevault.sharing.records import refused
 from tablevault.store import names, tables
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store

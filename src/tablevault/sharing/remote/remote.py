@@ -9,7 +9,7 @@ from tablevault.errors import ArgumentError
 from tablevault.sharing.remote.log import LOG_NAMES, Log, LogEntry, LogPosition, check_payload
 from tablevault.sharing.remote.objects import RemoteObjects, Source, checked_hashes
 from tablevault.sharing.remote.sweep import Sweep, Swept
-from tablevault.store.locations import url_scheme
+from tablevault.store.names import url_scheme
 from tablevault.store.places.bucket import BucketPlace, Url
 from tablevault.store.places.folder import UNFINISHED, FolderPlace
 from tablevault.store.places.place import OnProgress, Place, Traffic

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from tablevault.sharing.records import SharedInstance
+from tablevault.sharing.items import SharedInstance
 from tablevault.sharing.sending.offer import Offer, Offered
 from tablevault.store import calls
 from tablevault.store.erase import calls_used, live_instances

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from tablevault.errors import FormatError
-from tablevault.sharing.records import SharedInstance, encode, hash_of
+from tablevault.sharing.items import SharedInstance, encode, hash_of
 from tablevault.store import disk, tombstones
 from tablevault.store.corrections import file_id
 from tablevault.store.erase import live_instances

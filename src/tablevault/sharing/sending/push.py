@@ -7,17 +7,15 @@ from pathlib import Path
 
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
-from tablevault.sharing import records
-from tablevault.sharing.needs import needed_objects
+from tablevault.sharing import items as records
+from tablevault.sharing.items import Change, SharedInstance, encode, hash_of, needed_objects
 from tablevault.sharing.pull import Address, Sync, address_of, is_other_vault, syncing, table_names
 from tablevault.sharing.receiving.delivery import Wanted
-from tablevault.sharing.records import Change, SharedInstance, encode, hash_of
 from tablevault.sharing.remote.log import BehindError
 from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.sending.choosing import News, choose_news
 from tablevault.sharing.sending.offer import Offer
-from tablevault.sharing.sources import RemoteSource, folded, position_of
-from tablevault.sharing.transfer import Moved, listed
+from tablevault.sharing.sources import Moved, RemoteSource, folded, listed, position_of
 from tablevault.store import disk, tombstones
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import RemoteState, Taken

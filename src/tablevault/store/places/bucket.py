@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tablevault.errors import ArgumentError
-from tablevault.store.locations import url_scheme
+from tablevault.store.names import url_scheme
 from tablevault.store.places.place import (
     BLOCK,
     AbsentKeyError,

@@ -1,20 +1,121 @@
 """`build`: write the builders and modules for a table, and execute them."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from tablevault.errors import ArgumentError
+from tablevault.builders.builder import INDEX_PREFIX
+from tablevault.builders.references.parse import escape, parse_value
+from tablevault.builders.references.syntax import Reference
+from tablevault.builders.spec import ALL_COLUMNS
+from tablevault.errors import ArgumentError, TableReferenceError
+from tablevault.formats.yaml_file import builder_text
 from tablevault.provenance.actor import Actor, ResourceKey
 from tablevault.provenance.sources import InstanceSource
 from tablevault.store import names, tables
 from tablevault.store.lookup import find_selected, find_table, previous_instance
+from tablevault.store.records import InstanceInfo
 from tablevault.store.store import Store
-from tablevault.writes.build.rows import Find, RowOptions
-from tablevault.writes.build.writing import Columns, Written
+from tablevault.values import hashing
+from tablevault.values.text import shorten
+from tablevault.writes.build.index_builder import Find, RowOptions, index_fields
+from tablevault.writes.build.recipes import Recipe, Resource
 from tablevault.writes.drafts import check_builders, new_draft, save_modules
 from tablevault.writes.protocol import operate
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request
+
+INDEX_BUILDER = "rows"
+Columns = Mapping[Any, Recipe | Mapping[str, Any] | str]
+
+
+@dataclass
+class Written:
+    table_id: str
+    version: str
+    builders: dict[str, str] = field(default_factory=dict)
+    modules: dict[str, str] = field(default_factory=dict)
+    resources: dict[tuple[str, str], Resource] = field(default_factory=dict)
+    """By builder and argument."""
+
+    def add_rows(
+        self,
+        rows: RowOptions,
+        columns: Columns | None,
+        find: Find,
+        previous: InstanceInfo | None,
+        *,
+        alone: bool = True,
+    ) -> None:
+        fields = index_fields(rows, find, all_columns=columns is None, alone=alone)
+        given = [name for key, each in (columns or {}).items() for name in _checked(key, each)[0]]
+        recipe = rows.rows if isinstance(rows.rows, Recipe) else Recipe({})
+        self._add(INDEX_BUILDER, _with_order(fields, given, previous), recipe, [ALL_COLUMNS])
+
+    def add_columns(self, columns: Columns) -> None:
+        for key, given in columns.items():
+            made, recipe = _checked(key, given)
+            fields = {**recipe.fields, "changed_columns": [escape(each) for each in made]}
+            self._add(_builder_name(made, self.builders), fields, recipe, made)
+
+    def _add(self, name: str, fields: dict[str, Any], recipe: Recipe, made: list[str]) -> None:
+        if recipe.function:
+            # Named for the table's id, so that no other table or version can ever overwrite it.
+            module = f"{name}_{hashing.digest([self.table_id, self.version, made])[:8]}"
+            fields["code_module"] = module = module if module.isidentifier() else f"column_{module}"
+            self.modules[module] = recipe.function.source
+        self.builders[name] = builder_text(fields)
+        self.resources |= {(name, argument): each for argument, each in recipe.resources.items()}
+
+
+def _with_order(index: dict[str, Any], given: list[str], previous: InstanceInfo | None) -> dict[str, Any]:
+    """The index builder, with the columns in the order given. Those that the table has keep theirs."""
+    if previous:
+        had = [name for each in previous.builders if not each.index for name in each.columns]
+        was_ordered = any("column_order" in each.settings for each in previous.builders)
+        if not was_ordered and sorted(had) == sorted(given):
+            return index  # as it was, so that building it again adds no instance
+        kept = iter([name for name in previous.columns if name in given])
+        given = [next(kept, name) if name in previous.columns else name for name in given]
+    return {**index, "column_order": [escape(name) for name in given]} if len(given) > 1 else index
+
+
+def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
+    made = list(key) if isinstance(key, tuple) else [key]
+    if not made or not all(isinstance(name, str) for name in made):
+        raise ArgumentError(f"a key of columns is a name or a tuple of names, not {key!r}")
+    if isinstance(recipe, Mapping):
+        return made, Recipe(recipe)
+    if isinstance(recipe, str) and "<<" in recipe:
+        if _is_whole_column(recipe):
+            cell = f"{recipe.strip().removesuffix('>>')}[self.key]>>"
+            raise ArgumentError(
+                f'column "{made[0]}" would hold all of {recipe.strip()} in every row. For this row\'s cell, '
+                f"write {cell}; for the whole list, add [index::0:]"
+            )
+        return made, Recipe({"builder_type": "CopyBuilder", "value": recipe})
+    if not isinstance(recipe, Recipe):
+        given = shorten(recipe) if isinstance(recipe, str) else type(recipe).__name__
+        raise ArgumentError(
+            f'column "{made[0]}" needs call(function, ...), llm(...) or embed(...), or a reference to '
+            f'copy, such as "<<docs.text[self.key]>>", not {given}'
+        )
+    return made, recipe
+
+
+def _is_whole_column(text: str) -> bool:
+    try:
+        part = parse_value(text)
+    except TableReferenceError:  # checking the builder says what is wrong, and where
+        return False
+    return isinstance(part, Reference) and bool(part.columns) and not (part.conditions or part.braces)
+
+
+def _builder_name(columns: list[str], taken: Collection[str]) -> str:
+    """The columns' own names, unless that file name is taken or means something else."""
+    name = names.slug("_".join(columns))
+    is_free = name.lower() not in map(str.lower, taken) and not name.startswith(INDEX_PREFIX)
+    return name if is_free and names.is_legal(name) else f"column{len(taken)}_{name}"
 
 
 def build(

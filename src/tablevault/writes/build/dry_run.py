@@ -13,8 +13,7 @@ from tablevault.store.lookup import version_tried
 from tablevault.store.names import DefaultVersion
 from tablevault.writes.build.build import finder
 from tablevault.writes.build.folder import read_folder
-from tablevault.writes.build.lost_sources import LostSources
-from tablevault.writes.build.refresh import refresh_requests, upstream_first
+from tablevault.writes.build.refresh import LostSources, refresh_requests, upstream_first
 from tablevault.writes.running.jobs import Request
 from tablevault.writes.running.planning import plan_table, planning
 

@@ -2,12 +2,19 @@
 
 import hashlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.errors import (
+    ArgumentError,
+    BuilderError,
+    ExecutionError,
+    NotFoundError,
+    TableReferenceError,
+    TableVaultError,
+)
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.staleness import Inspector
 from tablevault.store import names
@@ -16,10 +23,45 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
-from tablevault.writes.build.lost_sources import LostSources
 from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, spent_by
+
+_FROM_A_SOURCE = (ArgumentError, BuilderError, ExecutionError, NotFoundError, TableReferenceError)
+"""What a missing table or file can raise. A cap, a lock or a request to stop is never passed over."""
+
+
+class LostSources:
+    """A table is tried before it counts as one of these, since its code may no longer read the source."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lines: list[str] = []
+        self._first: TableVaultError | None = None
+
+    def explains(self, request: Request, error: TableVaultError) -> bool:
+        """Whether the table that failed has lost a source. If so, it is kept for the report."""
+        table = self._store.catalog.table_named(request.table)
+        instance = last_instance(self._store, table, request.version) if table else None
+        if instance is None or not isinstance(error, _FROM_A_SOURCE):
+            return False
+        if not (gone := Inspector(self._store).inspect(instance).doubts):
+            return False
+        self._lines.append(f'"{request.table}" cannot be refreshed: {"; ".join(gone)} ({error}).')
+        self._first = self._first or error
+        return True
+
+    def text(self) -> str:
+        """Empty if no table was passed over."""
+        way_out = "Bring the source back, make the table from another one, or delete the table."
+        return "\n".join([*self._lines, way_out]) if self._lines else ""
+
+    def raise_any(self, added: Sequence[str]) -> None:
+        """`added` are the other tables that got a new instance. The error has the first failure's type."""
+        if self._first:
+            listed = ", ".join(f'"{name}"' for name in dict.fromkeys(added))
+            rest = f"The rest were refreshed: {listed}." if added else "No other table changed."
+            raise type(self._first)(f"{self.text()} {rest}") from self._first
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from tablevault.builders.folders import builder_label, read_builders
 from tablevault.builders.references import syntax
 from tablevault.builders.references.parse import parse_value
-from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, warn
+from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, suggest, warn
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.store import disk, names
@@ -19,9 +19,67 @@ from tablevault.store.lookup import previous_instance
 from tablevault.store.store import Store
 from tablevault.store.tables import BUILDER_SUFFIXES
 from tablevault.writes import drafts
-from tablevault.writes.build.rows import Find, RowOptions, tables_in_query
-from tablevault.writes.build.short_file import ShortFile, has_columns, has_rows, read_short_file
-from tablevault.writes.build.writing import Written
+from tablevault.writes.build.build import Written
+from tablevault.writes.build.index_builder import LIMITS, Find, RowOptions, is_query, tables_in_query
+
+OPTIONS = tuple(each.name for each in fields(RowOptions))
+
+
+@dataclass(frozen=True)
+class ShortFile:
+    file: BuilderFile
+    options: dict[str, Any]
+    """Those of `RowOptions` that it gives."""
+    columns: dict[str | tuple[str, ...], Any] | None
+
+
+def _is_column(value: Any) -> bool:
+    return (
+        "builder_type" in value
+        if isinstance(value, dict)
+        else isinstance(value, str) and value.lstrip().startswith("<<")
+    )
+
+
+def has_columns(file: BuilderFile) -> bool:
+    """Whether it is a short file, and not one builder or some other YAML."""
+    nested = file.fields.get("columns")
+    values = [*file.fields.values(), *(nested.values() if isinstance(nested, dict) else ())]
+    return (
+        "builder_type" not in file.fields
+        and "changed_columns" not in file.fields
+        and any(map(_is_column, values))
+    )
+
+
+def has_rows(file: BuilderFile) -> bool:
+    rows = file.fields.get("rows")
+    has_more = has_columns(file) or any(name in file.fields for name in OPTIONS[1:] if name not in LIMITS)
+    return "builder_type" not in file.fields and isinstance(rows, str) and (has_more or is_query(rows))
+
+
+def read_short_file(file: BuilderFile) -> ShortFile:
+    """Columns stand at the top, beside `rows` and its options, or else under `columns`."""
+    options, given = {}, dict[tuple[str, ...], Any]()
+    for name, value in file.fields.items():
+        if name in OPTIONS and not isinstance(value, dict) and not _is_column(value):
+            options[name] = value
+        elif name == "columns" and isinstance(value, dict) and not _is_column(value):
+            given |= {("columns", inner): each for inner, each in value.items()}
+        else:
+            given[(name,)] = value
+    columns: dict[str | tuple[str, ...], Any] = {}
+    for place, value in given.items():
+        name = place[-1]
+        if not isinstance(value, dict) and not (isinstance(value, str) and "<<" in value):
+            message = (
+                f'"{name}" must be a column, with the fields of its builder below it or a reference to copy.'
+            )
+            raise file.error(message + suggest(name, OPTIONS), *place)
+        made = value.get("changed_columns", name) if isinstance(value, dict) else name
+        columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = value
+    return ShortFile(file, options, columns if given or "columns" in file.fields else None)
+
 
 _OURS = re.compile(r"builder_type|changed_columns|^rows\s*:", re.M)
 """Other YAML may lie in the folder too, and need not even parse."""

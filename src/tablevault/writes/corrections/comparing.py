@@ -16,7 +16,7 @@ from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.cell_values import fit_cell
+from tablevault.writes.corrections.cell_values import fit_cell
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.protocol import Operation
 

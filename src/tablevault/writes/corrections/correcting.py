@@ -26,9 +26,8 @@ from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.cell_values import fit_cell, take_file
 from tablevault.writes.committing import committing
-from tablevault.writes.corrections.checking import likely_slip, objection
+from tablevault.writes.corrections.cell_values import fit_cell, likely_slip, objection, take_file
 from tablevault.writes.corrections.conflicts import check_unchanged
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate

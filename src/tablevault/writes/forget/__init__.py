@@ -1,1 +1,1 @@
-"""`forget`: `deciding/` finds all that holds some rows, and `erasing/` removes it in one commit."""
+"""`forget`: `plan.py` finds all that holds some rows, and `erasing.py` removes it in one commit."""

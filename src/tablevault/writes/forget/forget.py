@@ -8,19 +8,19 @@ from tablevault.errors import LockError, warn
 from tablevault.provenance.actor import Actor
 from tablevault.reads.export.selection import RunSql
 from tablevault.store import names
-from tablevault.store.catching_up import catch_up
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import FORGOTTEN
 from tablevault.store.lookup import find_table
 from tablevault.store.names import check_text
+from tablevault.store.rebuild import catch_up
 from tablevault.store.records import OperationInfo, TableInfo
 from tablevault.store.tombstones import Tombstone
 from tablevault.store.unfinished import metadata_file
 from tablevault.store.workspace import Workspace, pinned_instances
 from tablevault.values.wording import counted
-from tablevault.writes.forget.deciding.choosing import Chosen, choose
-from tablevault.writes.forget.deciding.plan import Plan, make_plan
-from tablevault.writes.forget.erasing.commit import erase
+from tablevault.writes.forget.choosing import Chosen, choose
+from tablevault.writes.forget.erasing import erase
+from tablevault.writes.forget.plan import Plan, make_plan
 from tablevault.writes.forget.report import Forgotten, report
 from tablevault.writes.protocol import operate
 

@@ -11,7 +11,7 @@ from tablevault.store.records import TableInfo
 from tablevault.values.column import positions
 from tablevault.values.text import money
 from tablevault.values.wording import Branch, counted, draw
-from tablevault.writes.forget.deciding.plan import Plan
+from tablevault.writes.forget.plan import Plan
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """`ingest`: bring in a folder of documents, table files, or a dataframe."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+import numpy as np
 
 from tablevault.builders.functions.ingesting import table_file
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.references.parse import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.ingest.earlier import check_can_join, reads_files
-from tablevault.errors import ArgumentError, TableVaultError
-from tablevault.formats.documents.files import is_document, require_ocr
+from tablevault.engine.ingest.intake import check_can_join, reads_files
+from tablevault.errors import ArgumentError, TableVaultError, warn
+from tablevault.formats.documents.files import OCR_SUFFIXES, is_document, require_ocr
 from tablevault.formats.incoming import (
     ARTIFACT_NAME,
     FILE_NAME,
@@ -24,6 +27,7 @@ from tablevault.formats.tables.options import FORMATS
 from tablevault.formats.yaml_file import builder_text, stored_arguments
 from tablevault.provenance.actor import Actor
 from tablevault.store import names
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance, previous_instance
 from tablevault.store.names import as_names
 from tablevault.store.records import TableInfo
@@ -32,13 +36,11 @@ from tablevault.store.unfinished import Options
 from tablevault.store.watching import Watch, folder_patterns, list_files
 from tablevault.values.convert import is_table
 from tablevault.values.dtypes import parse_dtype
+from tablevault.values.keys import key_at
 from tablevault.values.plain import UnstorableError
 from tablevault.values.text import printable
-from tablevault.writes.external import Write, ingested_key, previous_of
-from tablevault.writes.ingest.incoming import dtype_names
-from tablevault.writes.ingest.ingesting import ingest_rows
-from tablevault.writes.ingest.report import report_files
-from tablevault.writes.ingest.snapshots import warn_if_from_the_vault
+from tablevault.writes.external import Write, dtype_names, ingested_key, previous_of
+from tablevault.writes.ingest.once import ingest_rows
 from tablevault.writes.ingest.sources import (
     STANDARD_INPUT,
     bucket_address,
@@ -235,3 +237,54 @@ def _file_builders(
         )
     arguments = place | {"options": dict(reading), "dtypes": dtypes}
     return {"file": _index_builder(function, arguments, primary_key=escape_all(key), dtypes=dtypes)}
+
+
+def warn_if_from_the_vault(store: Store, write: Write) -> None:
+    facts = getattr(write.data, "attrs", {})
+    query, instance_id = facts.get("query"), facts.get("instance_id")
+    source = instance_by_id(store, instance_id) if isinstance(instance_id, str) else None
+    own = store.catalog.table_named(str(write.table))
+    if isinstance(query, str):
+        what, rows = "a query", repr(query)
+    elif source and (own is None or own.id != source.table.id):
+        what, rows = f'"{source.table.name}"', f'"{source.table.name}", where="..."'
+    else:
+        return
+    warn(
+        f'"{write.table}" is ingested from {what} as it is now, so it will not follow its source, and '
+        f'explain will stop at it. For a table that does: build("{write.table}", rows={rows}). '
+        "To keep a snapshot with no warning, call df.attrs.clear() first."
+    )
+
+
+_SHOWN = 5
+
+
+def report_files(instance: Instance, ocr: bool) -> None:
+    failed: dict[int, str] = {}
+    for name in instance.info.columns if instance.info.failed else ():
+        failed = {row: mark.note for row, mark in instance.marks(name) if mark.state == "failed"} | failed
+    empty = [row for row in np.flatnonzero(instance.stored("text").blanks()).tolist() if row not in failed]
+    if not failed and not empty:
+        return
+    key, files = instance.key(), f'of {instance.info.rows:,} files in "{instance.table.name}"'
+    if failed:
+        causes = _some([f"{key_at(key, row)}: {failed[row]}" for row in sorted(failed)[:_SHOWN]], len(failed))
+        warn("\n  ".join([f"{len(failed):,} {files} could not be read, so their text is failed:", *causes]))
+    if empty:
+        names = key[0].values(np.array(empty, np.int64))
+        kinds = Counter(PurePosixPath(name).suffix.lower() for name in names)
+        listed = ", ".join(f"{count:,} {kind or 'with no suffix'}" for kind, count in kinds.most_common())
+        may_be_scans = not ocr and not OCR_SUFFIXES.isdisjoint(kinds)
+        advice = "Pass ocr=True to read scans and pictures, or leave" if may_be_scans else "You can leave"
+        examples = ", ".join(_some(names[:_SHOWN], len(names)))
+        warn(
+            f"{len(empty):,} {files} gave no text ({listed}): {examples}. "
+            f"A prompt would be paid for without it. {advice} them out with glob=.",
+            *(["ocr"] if may_be_scans else []),
+            "glob",
+        )
+
+
+def _some(shown: list[str], total: int) -> list[str]:
+    return [*shown, f"and {total - len(shown):,} more"] if total > len(shown) else shown

@@ -11,7 +11,7 @@ from typing import Any
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
 from tablevault.store.layout import Layout
-from tablevault.store.locations import url_scheme
+from tablevault.store.names import url_scheme
 from tablevault.store.watching import Watch, is_pattern, list_files, split_pattern
 
 STANDARD_INPUT = "-"

@@ -7,26 +7,29 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from tablevault.engine import checkpoint
-from tablevault.engine.calls.watch import AlikeFailuresError
+from tablevault.engine.calls.recorder import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.run import Run
 from tablevault.errors import ProcessError, StorageError, TableVaultError, advising
 from tablevault.provenance.actor import Actor
+from tablevault.reads.unfinished import load_checkpoint, split_checkpoint
 from tablevault.store import names, tables
+from tablevault.store.building import InstanceBuilder
 from tablevault.store.ending import ClaimedOperation, recover
-from tablevault.store.moving import ways_from_vault
 from tablevault.store.opening import upgrade
 from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.store import Transaction, storage_error, writing
 from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
+from tablevault.store.watching import ways_from_vault
+from tablevault.values.keys import check_key
+from tablevault.values.plain import UnstorableError
 from tablevault.writes.committing import (
     committing_news,
 )
 from tablevault.writes.drafts import save_modules
 from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
-from tablevault.writes.running.partial import materialize
 from tablevault.writes.tables import new_table
 
 
@@ -283,3 +286,30 @@ def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> 
     """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
     if is_drafted(operation.store, run.table, run.job.version, run.job.builders):
         transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())
+
+
+def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
+    """Stop an operation, and commit what it has made. Its draft stays, to be executed again."""
+    store, workspace = claimed.store, claimed.workspace
+    workspace.seal_all(store.catalog)
+    point = load_checkpoint(workspace)
+    info, rest = split_checkpoint(store, workspace, point) if point else (None, [])
+    if point is None or info is None or not info.rows:
+        claimed.end("stopped", author, notes=("it had made no rows yet, so no instance was added",))
+        return
+    instance = InstanceBuilder(workspace, info)
+    for builder, made in rest:
+        if builder.index:
+            try:
+                check_key(info.primary_key, [made.columns[name].whole() for name in info.primary_key])
+            except UnstorableError as error:
+                claimed.end("stopped", author, error=f"no instance was added: {error}")
+                return
+        instance.add(builder, made)
+    instance.attach_texts(job.builders, {name: job.modules[name] for name in point.modules})
+    instance.update(status="partial", outside=ways_from_vault(store.layout, instance.info) or msgspec.UNSET)
+    instance.stage()
+    claimed.stop_children(author)
+    with claimed.ending("stopped", author) as transaction:
+        claimed.info = claimed.info.but(instance_id=instance.commit(transaction, claimed.info))
+        save_modules(claimed, transaction, {name: job.modules[name] for name in job.new_modules})

@@ -2,10 +2,12 @@
 
 import math
 import os
-from collections.abc import Mapping
+import platform
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from importlib import metadata
 from numbers import Real
 from typing import cast
 
@@ -17,13 +19,11 @@ from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.references.parse import escape
 from tablevault.builders.spec import Setup
 from tablevault.engine.calls.budget import Budget
-from tablevault.engine.calls.caller import Caller
 from tablevault.engine.calls.dispatch import Parent
-from tablevault.engine.calls.records import CallRecords
+from tablevault.engine.calls.on_record import Caller, CallRecords
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import EXECUTORS, executor_class
-from tablevault.engine.packages import package_versions
-from tablevault.engine.prepare import computed_columns, in_order, load_functions, load_steps, renames_in
+from tablevault.engine.prepare import Step, computed_columns, in_order, load_functions, load_steps, renames_in
 from tablevault.engine.progress import RunProgress
 from tablevault.engine.renames import with_pasts
 from tablevault.engine.run import Mode, NewInstance, Run
@@ -302,3 +302,26 @@ def _pinned_metadata(store: Store, workspace: Workspace, name: str) -> Frame:
     frame = metadata_frame(store, name)
     workspace.save(file, [put_slices(objects, each, [cells]).info for each, cells in frame.columns.items()])
     return frame
+
+
+DISTRIBUTION = "tablevault-engine"
+
+
+def package_versions(steps: Sequence[Step]) -> dict[str, str]:
+    """Of Python, TableVault, and what the builders' code imports. They are recorded, and count in no key."""
+    imports = {name for step in steps if step.builder.code for name in step.builder.code.imports} - {
+        "tablevault"
+    }
+    imports |= {type(step.builder.spec).__module__.partition(".")[0] for step in steps} - {"tablevault"}
+    versions = [_version(name) for name in (DISTRIBUTION, *sorted(imports))]
+    return {"python": platform.python_version(), **dict(filter(None, versions))}
+
+
+@cache
+def _version(name: str) -> tuple[str, str] | None:
+    try:
+        return name, metadata.version(name)
+    except metadata.PackageNotFoundError:  # looking through every package is slow, so it comes second
+        return next(
+            ((each, metadata.version(each)) for each in metadata.packages_distributions().get(name, ())), None
+        )

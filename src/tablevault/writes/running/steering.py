@@ -13,9 +13,8 @@ from tablevault.store.records import UNFINISHED, OperationInfo
 from tablevault.store.store import writing
 from tablevault.store.unfinished import JOB_FILE, Job
 from tablevault.writes.protocol import Operation, begin, rolled_back_on_error
-from tablevault.writes.running.execution import load_job
+from tablevault.writes.running.execution import load_job, materialize
 from tablevault.writes.running.jobs import open_run
-from tablevault.writes.running.partial import materialize
 
 HALT_WAIT = 30.0
 """How long a pause or stop waits for the calls in flight. The request stands after that."""

@@ -20,8 +20,7 @@ from tablevault.values.column import Column, Frame, Rows, positions
 from tablevault.writes.protocol import operate
 from tablevault.writes.running.execution import supervised
 from tablevault.writes.running.jobs import Request, make_job, open_run
-from tablevault.writes.running.score import Score
-from tablevault.writes.running.scoring import compared, score_of
+from tablevault.writes.running.score import Score, compared, score_of
 from tablevault.writes.running.truth import Gold, Truth, gold_truth, verdict_truth
 
 

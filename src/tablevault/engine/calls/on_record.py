@@ -1,0 +1,247 @@
+"""The call records that one operation reads and adds to."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tablevault.builders.builder import Builder
+from tablevault.builders.earlier_releases import earlier_code
+from tablevault.builders.references import syntax
+from tablevault.engine.calls.budget import Budget
+from tablevault.engine.control import Control
+from tablevault.engine.prepare import Step
+from tablevault.engine.steps.reuse import ReusableCalls, Segment, unsuperseded
+from tablevault.errors import FormatError
+from tablevault.store import disk, names
+from tablevault.store.calls import Results
+from tablevault.store.earlier_releases import first_seen
+from tablevault.store.journal import Journal
+from tablevault.store.layout import Layout
+from tablevault.store.lookup import last_instance
+from tablevault.store.origins import Origins
+from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, TableInfo
+from tablevault.store.store import Store
+from tablevault.store.unfinished import Job
+from tablevault.store.workspace import Workspace
+from tablevault.values import hashing
+from tablevault.values.column import Rows
+from tablevault.values.slices import Pieces
+from tablevault.values.text import printable
+
+
+@dataclass(frozen=True)
+class CallRecords:
+    store: Store
+    workspace: Workspace
+    table: TableInfo
+    operation: str | None
+    """None while only planning."""
+    author: str
+    reread: Callable[[RecordedRead], RecordedRead | None]
+    only_from: tuple[str, ...] | None = None
+    """With `force_execute`: the only other operations whose calls may be reused."""
+    _sound: set[str] = field(default_factory=set)
+
+    def _segments(self, **which: str) -> list[tuple[SegmentInfo, Path]]:
+        ((name, value),) = which.items()
+        fresh = [info for info in self.workspace.sealed.values() if getattr(info, name) == value]
+        sealed = self.store.catalog.segments(**which)
+        self.store.finish_commit()  # another operation may have committed one, and not yet moved its file
+        return [(info, self.workspace.segment_path(info.id)) for info in [*sealed, *fresh]]
+
+    def pool_size(self, pool: str) -> int:
+        return self.store.catalog.pool_size(pool) + sum(
+            info.pool == pool for info in self.workspace.sealed.values()
+        )
+
+    def with_errors(self, builder: Builder) -> list[Path]:
+        """The segments in which some call of `builder` failed."""
+        return [path for info, path in self._segments(pool=builder.pool(self.table.id)) if info.errors]
+
+    def pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
+        """A builder's pool, then the others that hold its calls: under other ids, names or spellings."""
+        builder, table_id = step.builder, self.table.id
+        own = builder.pool(table_id)
+        if self.table.has_side_effects or builder.cache == "never":
+            return [own]
+        found = (
+            pool
+            for each in self.table.ids
+            for columns in (builder.columns, *step.past.columns)
+            for pool in builder.equivalent_pools(each, columns)
+        )
+        others = [pool for pool in dict.fromkeys(found) if pool != own and self.pool_size(pool)]
+        # A new column that took a former name is asked anew, as any two columns are.
+        taken = (
+            {each.builder.pool(name) for each in steps if each is not step for name in self.table.ids}
+            if others and builder.cache == "row"
+            else ()
+        )
+        return [own, *(pool for pool in others if pool not in taken)]
+
+    def earlier_pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
+        """The pools in which earlier releases recorded a builder's calls to read documents."""
+        if (code := earlier_code(step.builder.code)) is None:
+            return []
+        pools = self.pools(replace(step, builder=replace(step.builder, code=code)), steps)
+        return list(filter(self.pool_size, pools))
+
+    def reusable(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
+        """The recorded calls that `builder` may reuse."""
+        own = {self.operation or ""}
+        segments = [each for pool in pools for each in self._segments(pool=pool)]
+        segments.sort(key=lambda each: each[0].sequence or math.inf)
+        if builder.cache == "never":
+            segments = [each for each in segments if each[0].operation in own]
+        elif self.only_from is not None:
+            segments = [each for each in segments if each[0].operation in {*own, *self.only_from}]
+        segments = [each for each in segments if each[0].reusable or each[0].operation in own]
+        segments = [each for each in segments if self._has_same_packages(builder, each[0])]
+        written = written_of(builder)
+        segments = [each for each in segments if may_share_calls(written, each[0].written)]
+        standing = None
+        if self.table.has_side_effects:
+            standing = unsuperseded(self._segments(table_id=self.table.id), builder.columns, self._in_force())
+        # Columns are read next, so damage must show now. An artifact is checked when a call is given it.
+        adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
+        found = [
+            Segment(
+                info,
+                path,
+                info.operation in own,
+                standing(info) if standing and info.operation not in own else None,
+            )
+            for info, path in segments
+        ]
+        return ReusableCalls(found, self.reread, adopt, self._check)
+
+    def has_newer(self, builder: Builder, before: BuilderInfo) -> bool:
+        """Whether calls that `builder` might reuse were recorded since it ran as `before`."""
+        newer, written = self._segments(pool=before.pool)[before.pool_size :], written_of(builder)
+        return any(may_share_calls(written, info.written) for info, _ in newer)
+
+    def results(self, origins: Origins) -> tuple[Pieces, Rows]:
+        """The results of some rows' calls, and each row's place among them, or -1."""
+        used = {name: at for at, name in enumerate(origins.used())}
+        paths = [self.workspace.segment_path(name) for name in used]
+        for name, path in zip(used, paths, strict=True):
+            if name not in self.workspace.sealed and (info := self.store.catalog.segment(name)):
+                self._check(info, path)
+        results = Results(paths)
+        starts = [results.starts[used[name]] if name in used else -1 for name in origins.segments]
+        places = np.array([*starts, -1], np.int64)[origins.segment]
+        np.add(places, origins.number, out=places, where=places >= 0)
+        return results.pieces, places
+
+    def _has_same_packages(self, builder: Builder, segment: SegmentInfo) -> bool:
+        if builder.code is None or builder.own_packages is None:
+            return True
+        fingerprint, digest = builder.code.info.fingerprint, builder.own_packages.digest
+        may_write = self.operation is not None
+        return digest == (
+            segment.own_code
+            or first_seen(self.store.layout.first_seen(fingerprint), digest, remember=may_write)
+        )
+
+    def _check(self, info: SegmentInfo, path: Path) -> None:
+        """A changed bit in a recorded result would be served as the answer."""
+        is_sound = info.checksum in self._sound or disk.checksum(path) == info.checksum
+        self._sound.update([info.checksum] if is_sound else ())
+        # An erasure rewrites a segment, and holds no lock against a plan.
+        if not is_sound and (self.store.catalog.segment(info.id) or info).checksum == info.checksum:
+            raise FormatError(
+                f"the call records {path} are damaged. Restore the file from a backup, or call "
+                "rebuild_catalog(), after which those calls are made again."
+            )
+
+    def publish(self) -> None:
+        """Let other operations reuse the calls that are sealed so far."""
+        if self.operation and any(each.reusable for each in self.workspace.sealed.values()):
+            self.workspace.objects.sync()
+            with self.store.transaction() as transaction:
+                self.workspace.commit_segments(transaction)
+            self.workspace.sealed.clear()
+
+    def _in_force(self) -> Callable[[SegmentInfo], Rows | None]:
+        last = last_instance(self.store, self.table)
+        used: dict[str, Rows] = {}
+        for origins in (last.origins(builder) for builder in last.info.builders) if last else ():
+            used |= {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
+
+        def in_force(info: SegmentInfo) -> Rows | None:
+            if last is None or self.store.catalog.began_after(info.operation, last.info.operation):
+                return None
+            return used.get(info.id, Origins.none(0).number)
+
+        return in_force
+
+    def open_journal(self, builder: Builder) -> Journal:
+        info = SegmentInfo(
+            id=names.new_id("calls"),
+            pool=builder.pool(self.table.id),
+            table_id=self.table.id,
+            builder=builder.name,
+            columns=tuple(builder.columns),
+            operation=self.operation or "",
+            author=self.author,
+            created=names.now(),
+            reusable=builder.cache != "never",
+            index=builder.is_index,
+            own_code=builder.own_packages.digest if builder.own_packages else "",
+            written=written_of(builder) if builder.cache != "never" else {},
+        )
+        return self.workspace.open_journal(info)
+
+
+Written = Mapping[str, tuple[str, str]]
+"""How each argument starts and ends in every row. It holds nothing of any table's cells."""
+
+_START, _END = 2000, 500
+
+
+def written_of(builder: Builder) -> dict[str, tuple[str, str]]:
+    ends = {each.name: _ends(each.part) for each in builder.inputs}
+    return {name: (printable(a)[:_START], printable(b)[-_END:]) for name, (a, b) in ends.items() if a or b}
+
+
+def _ends(part: syntax.Part) -> tuple[str, str]:
+    match part:
+        case syntax.Value(str(text)) | syntax.Literal(text):
+            return text, text
+        case syntax.Value(value):
+            return (f"\0{hashing.digest(value)}",) * 2
+        case syntax.Text(parts) if parts:
+            first, last = (
+                each.text if isinstance(each, syntax.Literal) else "" for each in (parts[0], parts[-1])
+            )
+            return first, last
+    return "", ""
+
+
+def may_share_calls(one: Written, other: Written) -> bool:
+    pairs = ((one[name], other[name]) for name in one.keys() & other.keys())
+    return all(
+        (a.startswith(b) or b.startswith(a)) and (y.endswith(z) or z.endswith(y)) for (a, y), (b, z) in pairs
+    )
+
+
+@dataclass(frozen=True)
+class Caller:
+    job: Job
+    records: CallRecords
+    control: Control
+    budget: Budget
+    is_running: Callable[[str], bool]
+    """Whether another operation is. If its process has died, this recovers its calls."""
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.records.workspace
+
+    @property
+    def layout(self) -> Layout:
+        return self.records.store.layout

@@ -1,0 +1,390 @@
+"""Take incoming rows into a table: in place of its rows, or merged with them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain
+
+import numpy as np
+
+from tablevault.builders.functions.registry import BUILT_INS
+from tablevault.engine.ingest import upsert
+from tablevault.engine.ingest.batches import Admitted, Gathered, admit, only, slices_of, with_documents
+from tablevault.engine.ingest.schema import common_blank, lined_up, respelled
+from tablevault.engine.ingest.upsert import Columns, Mask, Merge, in_type, merged
+from tablevault.engine.steps.tabulate import with_dtypes
+from tablevault.errors import FormatError, advising, warn
+from tablevault.formats.decoding import encoding_note, encodings_used
+from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch, Incoming
+from tablevault.provenance.computed import without_verdicts
+from tablevault.store.arrivals import (
+    Delivery,
+    as_cells,
+    earlier_deliveries,
+    earlier_numbers,
+    lend_arrivals,
+    put_deliveries,
+    recorded_arrivals,
+)
+from tablevault.store.building import InstanceBuilder
+from tablevault.store.column_writer import put_slices
+from tablevault.store.columns import StoredColumn
+from tablevault.store.instances import Instance
+from tablevault.store.objects import Objects
+from tablevault.store.records import Arrivals, BuilderInfo, TableInfo
+from tablevault.store.store import Store
+from tablevault.store.tombstones import HashedKeys, forgotten_keys, forgotten_rows, left_out_text
+from tablevault.values.column import Column, Rows, positions
+from tablevault.values.keys import find_rows
+from tablevault.values.plain import UnstorableError
+from tablevault.values.slices import Unread, has_type_of
+from tablevault.values.wording import counted
+
+_WORTH_A_WARNING = 10
+"""A replace that removes most rows always says so in its summary. From so many, it warns as well."""
+
+
+@dataclass(frozen=True)
+class Taken:
+    """All the table's rows, among the operation's objects. No correction is applied yet."""
+
+    columns: Mapping[str, StoredColumn]
+    arrivals: Arrivals
+    notes: tuple[str, ...] = ()
+    is_same: bool = False
+    """Rows were to join the table's, and it had them all."""
+
+    @property
+    def length(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The table that rows are coming into. Its methods raise `UnstorableError` for rows that cannot."""
+
+    store: Store
+    instance: InstanceBuilder
+    """It gets no column yet. The new ones share parts with its base."""
+    table: TableInfo
+    key: Sequence[str]
+    dtypes: Mapping[str, str]
+    operation: str
+
+    @property
+    def previous(self) -> Instance | None:
+        return self.instance.base
+
+    @property
+    def objects(self) -> Objects:
+        return self.instance.objects
+
+    def take(self, incoming: Incoming) -> Taken:
+        previous = None if incoming.mode == "replace" else self.previous
+        if incoming.mode != "replace" and incoming.batches:
+            is_folder = incoming.batches[0].documents is not None
+            check_can_join(previous, self.key, incoming.mode, is_folder=is_folder)
+        batches, encodings = [], list[str]()
+        for batch in self._not_taken_before(incoming):
+            with encodings_used() as used:
+                batches.append(
+                    admit(batch, self.key, self.dtypes, self.left_out, keeps_failed=incoming.keeps_failed)
+                )
+            encodings += [encoding_note(batch.name, encoding) for encoding in used]
+        batches = [with_documents(each, self.objects, self.previous) for each in batches]
+        last_wins = incoming.mode == "upsert"
+        taken = self._join(previous, batches, last_wins) if previous else self._replace(batches, last_wins)
+        if count := sum(each.left_out for each in batches):
+            taken = replace(taken, notes=(*taken.notes, left_out_text(count)))
+        return replace(taken, notes=(*taken.notes, *encodings))
+
+    def left_out(self, columns: Mapping[str, Column | Unread]) -> Rows:
+        """The incoming rows that were forgotten. Every row passes here before it is stored."""
+        return forgotten_rows(self._forgotten, columns, self.key)
+
+    @cached_property
+    def _forgotten(self) -> list[HashedKeys]:
+        return forgotten_keys(self.store, self.table)
+
+    @cached_property
+    def _deliveries(self) -> list[Delivery]:
+        return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
+
+    def _delivery(self, batch: Batch) -> Delivery:
+        path = batch.path and (
+            self.store.layout.stored_path(batch.path) if os.path.isabs(batch.path) else batch.path
+        )
+        return Delivery(
+            operation=self.operation, path=path, checksum=batch.checksum, folder=batch.documents is not None
+        )
+
+    def _not_taken_before(self, incoming: Incoming) -> Iterable[Batch]:
+        """With no key, only its content tells that a file has come before."""
+        if incoming.mode == "replace" or (self.key and not incoming.only_new_files):
+            return incoming.batches
+        if self.key:
+            last = {each.path: each.checksum for each in self._deliveries}
+            return [each for each in incoming.batches if last.get(self._delivery(each).path) != each.checksum]
+        seen, new = {each.checksum for each in self._deliveries}, []
+        for each in incoming.batches:
+            if each.checksum is None or each.checksum not in seen:
+                seen.add(each.checksum)
+                new.append(each)
+        return new
+
+    def _gather(self, batches: Sequence[Admitted], old: Columns, last_wins: bool) -> Gathered:
+        """With no `old` columns to join, these will be the table's, and share the previous one's parts."""
+        is_alone, length = len(batches) == 1 and not old, sum(each.length for each in batches)
+
+        def cells(name: str) -> Iterable[Column]:
+            if is_alone:
+                return slices_of(batches[0].columns[name])
+            return lined_up(name, common_blank(name, old.get(name), batches), batches)
+
+        key = {name: Unread(length, partial(cells, name)).whole() for name in self.key if batches}
+        columns = {}
+        for name in dict.fromkeys(name for each in batches for name in each.columns):
+            given = [key[name]] if name in key else cells(name)
+            columns[name] = (
+                put_slices(self.objects, name, given) if old else self.instance.put(name, given, key, length)
+            )
+        return Gathered(batches, columns, list(key.values()), last_wins)
+
+    def _replace(self, batches: Sequence[Admitted], last_wins: bool) -> Taken:
+        new = self._gather(batches, {}, last_wins)
+        columns, numbers = dict(new.columns), new.batch_of
+        if new.has_repeats:
+            numbers = numbers[new.rows()]
+            for name, column in columns.items():
+                cells = map(column.take, column.batches(new.rows(name)))
+                like = self.previous.lend(self.objects, name) if self.previous else None
+                columns[name] = put_slices(self.objects, name, cells, like, is_key=name in self.key)
+        deliveries, notes = [self._delivery(each.batch) for each in batches], tuple[str, ...]()
+        rows = earlier = None
+        if self.previous and is_ingested(self.previous):
+            with suppress(FormatError, FileNotFoundError):  # a replace is how a damaged table is mended
+                then, notes = self._compare(self.previous, columns)
+                deliveries, numbers, is_longer = self._with_earlier_arrivals(deliveries, numbers, then)
+                rows, earlier = lend_arrivals(self.previous, self.objects) or (None, None)
+                earlier = earlier if is_longer else None
+        arrivals = Arrivals(
+            put_slices(self.objects, "row", as_cells(numbers), rows).info,
+            put_deliveries(self.objects, deliveries[len(earlier or ()) :], earlier),
+        )
+        return Taken(columns, arrivals, notes)
+
+    def _compare(self, previous: Instance, new: Columns) -> tuple[Rows, tuple[str, ...]]:
+        """Where each row was in `previous`, if it is unchanged, else -1. And what the summary says."""
+        old = {name: without_verdicts(self.objects, previous, name) for name in previous.info.given_columns}
+        if self.key and tuple(self.key) == previous.info.primary_key:
+            found = _find(old, [new[name] for name in self.key], self.key)
+        else:
+            found = upsert.match_by_content(old, new)
+        now = np.flatnonzero(found >= 0)
+        changed = now[~upsert.same_rows(old, found[now], new, now)]
+        found[changed], removed = -1, previous.info.rows - len(now)
+        notes = _counts(len(found) - len(now), len(changed), removed)
+        if 2 * removed > previous.info.rows:
+            text = (
+                f"this replaces most of the table: {removed:,} of its {counted(previous.info.rows, 'row')} "
+                f'are left only in {previous.info.id}. To add rows, pass mode="append" or mode="upsert"'
+            )
+            notes = (*notes, text)
+            if removed >= _WORTH_A_WARNING:
+                warn(f'"{self.table.name}": {text}.', "mode")
+        return found, notes
+
+    def _with_earlier_arrivals(
+        self, deliveries: list[Delivery], numbers: Rows, then: Rows
+    ) -> tuple[list[Delivery], Rows, bool]:
+        """An unchanged row that comes from the same file again keeps the operation that first brought it.
+
+        Gives the deliveries, each row's number, and whether the earlier deliveries are among them.
+        """
+        assert self.previous is not None
+        kinds = {each.but(operation=""): at for at, each in enumerate(deliveries)}
+        again = np.array(
+            [*(kinds.get(each.but(operation=""), -1) for each in self._deliveries), -1], np.int64
+        )
+        kept = np.flatnonzero(then >= 0) if again.max() >= 0 else positions(0)
+        before = earlier_numbers(self.previous, then[kept])
+        if not (is_same := again[before] == numbers[kept]).any():
+            return deliveries, numbers, False
+        is_new = np.ones(len(numbers), bool)
+        is_new[kept[is_same]] = False
+        used, places = np.unique(numbers[is_new], return_inverse=True)
+        merged_numbers = np.empty(len(numbers), np.int64)
+        merged_numbers[is_new], merged_numbers[~is_new] = len(self._deliveries) + places, before[is_same]
+        return [*self._deliveries, *(deliveries[at] for at in used)], merged_numbers, True
+
+    def _join(self, previous: Instance, batches: Sequence[Admitted], last_wins: bool) -> Taken:
+        objects, count = self.objects, previous.info.rows
+        old = {name: without_verdicts(objects, previous, name) for name in previous.info.given_columns}
+        previous.require_linked(objects, previous.info.part(old))
+        for name in self.dtypes.keys() & old.keys():
+            old[name] = self._declared(name, old[name])
+        batches = (
+            batches if self.key else [self._without_known_start(previous, old, each) for each in batches]
+        )
+        new = self._gather(batches, old, last_wins)
+        columns = dict(old)
+        for name, column in new.columns.items():
+            columns[name] = in_type(
+                objects, name, old.get(name), column.blank, count, is_key=name in self.key
+            )
+        rows = new.rows()
+        found = np.full(len(rows), -1, np.int64)
+        if self.key and len(rows) and count:
+            found = find_rows([columns[name] for name in self.key], [each.take(rows) for each in new.key])
+        is_changed, lacking = np.zeros(len(rows), bool), dict[str, int]()
+        for name, column in columns.items():
+            given = new.rows(name) if name in new.columns else np.full(len(rows), -1, np.int64)
+            if name in old and (blank := int(((found < 0) & (given < 0)).sum())):
+                lacking[name] = blank
+            differs = self._changed_cells(previous, name, column, found, new, given)
+            merge, is_changed = Merge.of(count, found, given, differs), is_changed | differs
+            source = new.columns.get(name) or put_slices(objects, name, [column.blank])
+            columns[name] = merged(objects, column, source, merge, is_key=name in self.key)
+        arrivals = self._joined_arrivals(previous, new, Merge.of(count, found, rows, is_changed))
+        notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
+        notes += _column_notes([name for name in columns if name not in old], lacking)
+        for text in respelled(old, batches):
+            warn(f'"{self.table.name}": {text}', "mode")
+        is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
+        return Taken(columns, arrivals, notes, is_same=not notes and is_alike)
+
+    def _declared(self, name: str, column: StoredColumn) -> StoredColumn:
+        """A type that is declared holds for the table's earlier rows too."""
+        dtype = {name: self.dtypes[name]}
+        if (
+            has_type_of(with_dtypes({name: column.blank}, dtype)[name], column.blank)
+            or dtype[name] == "category"
+        ):
+            return column
+        table = Batch(lambda: {name: Unread(len(column), lambda: chain([column.blank], column.slices()))})
+        # These rows are in the table already, so none is left out.
+        cells = admit(replace(table, path="the table"), [], dtype, lambda _: positions(0), keeps_failed=False)
+        return put_slices(self.objects, name, slices_of(cells.columns[name]), is_key=name in self.key)
+
+    def _changed_cells(
+        self, previous: Instance, name: str, old: StoredColumn, found: Rows, new: Gathered, given: Rows
+    ) -> Mask:
+        """Which distinct rows give an earlier row another value. That is an error unless they may."""
+        differs, pairs = np.zeros(len(found), bool), np.flatnonzero((found >= 0) & (given >= 0))
+        if name in self.key or not len(pairs):
+            return differs
+        column = new.columns[name]
+        pairs = pairs[~np.isin(given[pairs], list(column.failed))]
+        pairs = pairs[upsert.differing(old, found[pairs], column, given[pairs])]
+        if name in previous.info.columns and previous.column_info(name).corrected:
+            # The corrected value, read from the table and handed back, is no news either.
+            pairs = pairs[upsert.differing(previous.stored(name), found[pairs], column, given[pairs])]
+        if not new.last_wins and len(clashes := pairs[~np.isin(found[pairs], list(old.failed))]):
+            raise new.clash(int(given[clashes[0]]), name, "the table", len(clashes))
+        differs[pairs] = True
+        return differs
+
+    def _without_known_start(self, previous: Instance, old: Columns, admitted: Admitted) -> Admitted:
+        """With no key: a file that has grown, as a log does, starts with the rows that it last brought."""
+        path = self._delivery(admitted.batch).path
+        same = [at for at, each in enumerate(self._deliveries) if each.path == path]
+        if not same or path in (None, "-"):
+            return admitted
+        numbers, new = earlier_numbers(previous, positions(previous.info.rows)), None
+        counts = np.bincount(numbers + 1, minlength=len(self._deliveries) + 1)[1:][same]
+        for first in np.flatnonzero((tails := np.cumsum(counts[::-1])[::-1]) <= admitted.length).tolist():
+            if tails[first] and counts[first]:
+                new = new or self._gather([admitted], old, False)
+                head = np.flatnonzero(numbers == same[first])[:1]
+                if not upsert.same_rows(old, head, new.columns, positions(1)).all():
+                    continue
+                then = np.flatnonzero(np.isin(numbers, same[first:]))
+                if upsert.same_rows(old, then, new.columns, positions(len(then))).all():
+                    return only(admitted, positions(admitted.length) >= len(then))
+        return admitted
+
+    def _joined_arrivals(self, previous: Instance, new: Gathered, merge: Merge) -> Arrivals:
+        objects = self.objects
+        arrivals = recorded_arrivals(self.store.catalog, previous, objects)
+        lent = [StoredColumn(each, objects.find) for each in arrivals.columns]
+        numbers = put_slices(objects, "row", as_cells(len(lent[1]) + new.batch_of))
+        deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], lent[1])
+        return Arrivals(merged(objects, lent[0], numbers, merge).info, deliveries)
+
+
+def _find(old: Columns, wanted: Sequence[StoredColumn], key: Sequence[str]) -> Rows:
+    before, count = [old[name] for name in key], len(wanted[0])
+    if [each.info.digest for each in before] == [each.info.digest for each in wanted]:
+        return positions(count)
+    if not count or not len(before[0]):
+        return np.full(count, -1, np.int64)
+    return find_rows(before, [each.whole() for each in wanted])
+
+
+def _column_notes(added: Sequence[str], lacking: Mapping[str, int]) -> tuple[str, ...]:
+    """`lacking` has, for each of the table's columns, how many new rows came without it."""
+    notes = [f"{counted(len(added), 'column')} added: {', '.join(added)}"] if added else []
+    for count in dict.fromkeys(lacking.values()):
+        names = ", ".join(name for name in lacking if lacking[name] == count)
+        notes.append(f"null in {counted(count, 'new row')}, as the source has no such column: {names}")
+    return tuple(notes)
+
+
+def _counts(added: int, changed: int, removed: int) -> tuple[str, ...]:
+    if not (added or changed or removed):
+        return ()
+    return (f"{counted(added, 'row')} added, {changed:,} changed, {removed:,} removed",)
+
+
+def reads_files(builder: BuilderInfo) -> bool:
+    code = builder.code
+    built_in = BUILT_INS.get(code.module, {}).get(code.function) if code and code.built_in else None
+    return bool(built_in and (built_in.path_argument or built_in.reads_documents))
+
+
+def is_ingested(instance: Instance) -> bool:
+    """Whether its rows came from outside, and not from a query or a function."""
+    return all(reads_files(each) for each in instance.info.builders if each.index)
+
+
+def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, is_folder: bool) -> None:
+    """Raise `UnstorableError` unless rows with this key can be appended or upserted."""
+    if mode == "upsert" and not key:
+        raise advising(
+            UnstorableError('mode="upsert" needs a primary_key, to tell which rows to change'), "primary_key"
+        )
+    if previous is None:
+        return
+    info = previous.info
+    if not is_ingested(previous):
+        raise UnstorableError(
+            f"its rows are made by a builder, which would undo the {mode}. "
+            "Add the rows to the table that it is built from, then refresh."
+        )
+    has_documents = info.primary_key == (FILE_NAME,) and set(info.columns) == {
+        FILE_NAME,
+        ARTIFACT_NAME,
+        "text",
+    }
+    has_documents &= len(info.builders) == 2 and all(map(reads_files, info.builders))
+    if is_folder != has_documents:
+        kinds = ("rows of a table", "a folder of documents")
+        raise UnstorableError(
+            f"it holds {kinds[has_documents]}, which {kinds[is_folder]} cannot join. "
+            "Ingest into another table."
+        )
+    if computed := [
+        name for each in info.builders if not each.index for name in each.columns if not is_folder
+    ]:
+        raise UnstorableError(
+            f'its column "{computed[0]}" is computed, and an ingest would not compute it for the new rows. '
+            "Keep the rows in a table of their own, and build the computed columns on that."
+        )
+    if tuple(key) != info.primary_key:
+        has = f"the primary key ({', '.join(info.primary_key)})" if info.primary_key else "no primary key"
+        raise UnstorableError(
+            f'it has {has}, which mode="{mode}" cannot change. Leave primary_key out, or ingest all the '
+            "rows again with the new one."
+        )

@@ -1,0 +1,141 @@
+"""Give a column one type, across the files that have it and the table that they join."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import pyarrow as pa
+
+from tablevault.engine.ingest.batches import Admitted, Cells, slices_of
+from tablevault.errors import advising
+from tablevault.store import packing
+from tablevault.store.columns import StoredColumn
+from tablevault.values import slices
+from tablevault.values.column import Column
+from tablevault.values.equality import differing_cells
+from tablevault.values.plain import UnstorableError
+
+_UNITS = ("s", "ms", "us", "ns")
+
+
+def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted]) -> Column:
+    """The column's type, as a column with no rows. Cells that are all null fit any type."""
+    blank, owner = (old.blank, "the table") if old else (None, "")
+    given = [(each.batch.name, each.columns[name]) for each in batches if name in each.columns]
+    for source, cells in given:
+        if (own := _blank_of(cells)) is None:
+            continue
+        both = own if blank is None else _reconciled(blank, own, cells)
+        if both is None and old and blank is old.blank and old.nulls().all():
+            both = own
+        if both is None:
+            assert blank is not None
+            raise advising(
+                UnstorableError(
+                    f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
+                    f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
+                ),
+                "dtypes",
+            )
+        blank, owner = both, owner or source
+    return next(slices_of(given[0][1])).sliced(0, 0) if blank is None else blank
+
+
+def _blank_of(cells: Cells) -> Column | None:
+    return next((each.sliced(0, 0) for each in slices_of(cells) if each.array.null_count < len(each)), None)
+
+
+def _reconciled(blank: Column, own: Column, cells: Cells) -> Column | None:
+    """The earlier type where it holds the new cells, since then nothing that is stored need change."""
+    one, other = blank.array.type, own.array.type
+    if slices.has_type_of(blank, own):
+        return slices.common_type(blank, own) if blank.pandas.startswith("category") else blank
+    if blank.encoding == own.encoding == "plain" and (wide := _wider(one, other)):
+        fits = all(_exactly(each, one) is not None for each in slices_of(cells))
+        return blank if fits and not blank.pandas.startswith("category") else _empty(one if fits else wide)
+    both = slices.common_type(blank, own)
+    is_open = "json" in (blank.encoding, own.encoding) or all(
+        each.encoding == "plain" and pa.types.is_nested(each.array.type) for each in (blank, own)
+    )
+    is_mixed = both.encoding == "json" and (not is_open or "artifact" in (blank.encoding, own.encoding))
+    return None if is_mixed else both
+
+
+def _empty(kind: pa.DataType) -> Column:
+    return Column(pa.chunked_array([pa.array([], kind)]))
+
+
+def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """For two kinds of number, or two units of time."""
+    if all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in (one, other)):
+        return pa.int64() if pa.types.is_integer(one) and pa.types.is_integer(other) else pa.float64()
+    if pa.types.is_timestamp(one) and pa.types.is_timestamp(other) and bool(one.tz) == bool(other.tz):
+        return pa.timestamp(max(one.unit, other.unit, key=_UNITS.index), one.tz)
+    if pa.types.is_duration(one) and pa.types.is_duration(other):
+        return pa.duration(max(one.unit, other.unit, key=_UNITS.index))
+    return None
+
+
+def _exactly(cells: Column, kind: pa.DataType) -> pa.ChunkedArray | None:
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        cast = cells.array.cast(kind)
+        if not differing_cells(cells, Column(cast.cast(cells.array.type))).any():
+            return cast
+    return None
+
+
+def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
+    """The cells in the type that `common_blank` gave."""
+    kind = blank.array.type
+    if (
+        cells.encoding == blank.encoding == "plain"
+        and cells.array.type != kind
+        and _wider(cells.array.type, kind)
+    ):
+        if (cast := _exactly(cells, kind)) is None:
+            raise advising(
+                UnstorableError(
+                    f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
+                    f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
+                ),
+                "dtypes",
+            )
+        return replace(cells, array=cast, pandas=blank.pandas)
+    is_held = cells.array.null_count == len(cells) or slices.has_type_of(
+        slices.common_type(blank, cells), blank
+    )
+    return slices.in_type(cells, blank) if is_held else cells
+
+
+def nulls(blank: Column, count: int) -> Iterator[Column]:
+    step = packing.PART_ROWS // (64 if blank.encoding == "vector" else 1) or 1
+    for start in range(0, count, step):
+        yield replace(blank, array=pa.chunked_array([pa.nulls(min(step, count - start), blank.array.type)]))
+
+
+def lined_up(name: str, blank: Column, batches: Sequence[Admitted]) -> Iterator[Column]:
+    """One column of all the batches, end to end, with nulls for those that lack it."""
+    yield blank
+    for each in batches:
+        if name not in each.columns:
+            yield from nulls(blank, each.length)
+        else:
+            yield from (
+                fitted(cells, blank, name, each.batch.name) for cells in slices_of(each.columns[name])
+            )
+
+
+def respelled(known: Collection[str], batches: Sequence[Admitted]) -> Iterator[str]:
+    """A warning for each new column that stands in for a known one, but for letter case and punctuation."""
+
+    def letters(name: str) -> str:
+        return "".join(filter(str.isalnum, name.casefold()))
+
+    for each in batches:
+        lacking = {letters(name): name for name in known if name not in each.columns}
+        for name in each.columns:
+            if name not in known and (meant := lacking.get(letters(name))):
+                yield (
+                    f'{each.batch.name} has a column "{name}" and no "{meant}", so "{name}" is added as '
+                    f'another column. If they are one, rename it there and ingest with mode="upsert".'
+                )

@@ -1,0 +1,187 @@
+"""The objects that describe shared things, the files that they need, and the checks that they must pass."""
+
+import hashlib
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tablevault.errors import ArgumentError, FormatError
+from tablevault.store import names
+from tablevault.store.attachments import archived_files
+from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
+from tablevault.store.instances import Instance
+from tablevault.store.layout import Layout
+from tablevault.store.records import FORMAT, InstanceInfo, Record, SegmentInfo, TableInfo
+from tablevault.store.shared import Item
+from tablevault.store.workspace import segment_objects
+
+R = TypeVar("R")
+
+_FILE = re.compile(r"[a-z]+/[\w-]{1,200}\.(yaml|py|json|parquet)")
+_FOLDER = re.compile(r"(\.[\w-]+)?")
+
+
+class Change(Record, frozen=True, kw_only=True):
+    """What one push changed. An entry of the remote's log names it."""
+
+    format: int = FORMAT
+    items: tuple[Item, ...]
+    erases: bool = False
+    """It takes the place of objects that must then be removed."""
+
+
+class SharedInstance(Record, frozen=True):
+    info: InstanceInfo
+    deleted: bool
+
+
+class _Versioned(Record, frozen=True):
+    format: int
+
+
+def encode(record: object) -> bytes:
+    return msgspec.json.encode(record)
+
+
+def hash_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def decode(path: Path, kind: type[R]) -> R:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise refused(f"a record that cannot be read ({error})") from None
+
+
+def refused(what: str) -> FormatError:
+    return FormatError(f"the remote has {what}, so nothing was taken from it")
+
+
+def read_change(path: Path) -> Change:
+    if (found := decode(path, _Versioned).format) > FORMAT:
+        raise FormatError(
+            f"the remote has changes in format {found}, but this release reads up to format {FORMAT}; "
+            "upgrade TableVault"
+        )
+    change = decode(path, Change)
+    check_items(change.items)
+    return change
+
+
+def check_items(items: Iterable[Item]) -> None:
+    for item in items:
+        _check(item.id.isidentifier() if item.kind == "module" else _is_name(item.id), item.id)
+        _check(not item.table or _is_name(item.table), item.table)
+
+
+def checked_checksums(checksums: Iterable[str]) -> set[str]:
+    for each in (found := set(checksums)):
+        _check(re.fullmatch("[0-9a-f]{64}", each), each)
+    return found
+
+
+def _is_name(text: str) -> bool:
+    """An id holds a version, and so can be longer than a name."""
+    return names.is_legal(text[:100]) and bool(re.fullmatch(r"[\w-]{1,150}", text, re.ASCII))
+
+
+def _check(is_fine: object, text: str) -> None:
+    """Whatever becomes part of a path must stay in its folder."""
+    if not is_fine:
+        raise refused(f"the name {text[:80]!r}, which a vault cannot hold")
+
+
+def checked_table(table: TableInfo) -> TableInfo:
+    try:
+        for name in (table.name, *table.aliases):
+            names.check_table_name(name)
+        names.check_version(table.current or "base")
+    except ArgumentError as error:
+        raise refused(f"a table of which {error}") from None
+    for each in table.ids:
+        _check(_is_name(each), each)
+    return table
+
+
+def checked_instance(item: Item, shared: SharedInstance) -> SharedInstance:
+    info = shared.info
+    _check(info.id == item.id and names.is_id(info.id), info.id)
+    for name in (info.version, *(builder.name for builder in info.builders)):
+        _check(names.is_legal(name), name)
+    for name in info.checksums:
+        _check(_FILE.fullmatch(name), name)
+    for column in info.schema:
+        _check(_FOLDER.fullmatch(column.folder), column.folder)
+    return shared
+
+
+def checked_segment(item: Item, info: SegmentInfo) -> SegmentInfo:
+    _check(info.id == item.id, info.id)
+    return info
+
+
+PathOf = Callable[[str], Path]
+
+_NO_TABLE = TableInfo(id="", name="", author="", operation="", created="")
+
+
+@dataclass(frozen=True)
+class LooseInstance(Instance):
+    """An instance that has no folder. Its files are found by their checksums."""
+
+    find: PathOf = Path
+
+    @staticmethod
+    def of(shared: SharedInstance, find: PathOf) -> "LooseInstance":
+        return LooseInstance(Layout(Path()), _NO_TABLE, shared.info, shared.deleted, find=find)
+
+    def path_of(self, checksum: str) -> Path:
+        return self.find(checksum)
+
+    listed_path = path_of
+
+
+def needed_objects(
+    instances: Sequence[SharedInstance],
+    segments: Sequence[SegmentInfo],
+    corrections: Sequence[Item],
+    find: PathOf,
+    prepare: Callable[[Collection[str]], None] = lambda checksums: None,
+) -> set[str]:
+    """`prepare` is told of objects before any is opened."""
+    needed: set[str] = set()
+
+    def add(checksums: Iterable[str]) -> None:
+        prepare(more := set(checksums) - needed)
+        needed.update(more)
+
+    loose = [LooseInstance.of(each, find) for each in instances]
+    own = ((archived_files(each.info) if each.archived else each.info.checksums).values() for each in loose)
+    add(
+        [
+            *(checksum for files in own for checksum in files),
+            *(each.checksum for each in segments),
+            *(each.record for each in corrections if each.record),
+        ]
+    )
+    add(checksum for each in loose for checksum in each.listed_files())
+    columns = {
+        (column.checksum, column.manifest): each.stored(column.name)
+        for each in loose
+        if not each.archived
+        for column in each.artifact_columns
+    }
+    named = [
+        checksum for column in columns.values() for files in column.artifacts() for checksum in files.values()
+    ]
+    named += [name for each in segments if each.has_objects for name in segment_objects(find(each.checksum))]
+    for table in {each.table for each in corrections}:  # those of earlier corrections may have been freed
+        files = (find(each.record) for each in corrections if each.table == table and each.record)
+        named += artifacts_of(standing_among(each for path in files for each in read_corrections(path)))
+    add(named)
+    return needed

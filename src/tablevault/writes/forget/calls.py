@@ -1,0 +1,178 @@
+"""Which recorded calls hold a lost row."""
+
+import datetime as dt
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tablevault.store import calls, log
+from tablevault.store.erase import outcomes
+from tablevault.store.records import BuilderInfo, SegmentInfo
+from tablevault.writes.forget.losses import Loss, Losses
+from tablevault.writes.forget.quotes import Quotes
+
+Mask = NDArray[np.bool_]
+_WHOLE = ("dataframe", "generator")
+
+
+@dataclass(frozen=True)
+class SegmentLoss:
+    info: SegmentInfo
+    erased: Mask
+    """These lose all their content."""
+    unused: int
+    """How many of them no instance used."""
+    trimmed: dict[str, Mask]
+    """By column: what goes of calls that other rows still use."""
+
+
+@dataclass
+class CallLosses:
+    segments: list[SegmentLoss] = field(default_factory=list)
+    writes: dict[str, list[tuple[int, int, bool]]] = field(default_factory=lambda: defaultdict(list))
+    """By operation: the start and end of each call that wrote, and whether it held a lost row."""
+    errors: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Uses:
+    """Of one segment's calls."""
+
+    kept: Mask
+    lost: Mask
+    whole: Mask
+    """One call made both lost and kept cells, and its record names them all."""
+    is_shared: bool = False
+    is_batched: bool = False
+
+
+def find_calls(losses: Losses, quotes: Quotes) -> CallLosses:
+    store, found = losses.store, CallLosses()
+    uses, pools = _uses(losses), set[str]()
+    for made in (*store.catalog.instances(archived=True), *(each.info for each in losses.live.values())):
+        pools.update(builder.pool for builder in made.builders)
+    held = {e.operation.id: e.tables for e, _ in log.read(store.layout.log) if e and e.tables}
+    unfinished = {each.id for each in store.catalog.unfinished()}
+    for info in store.catalog.segments():
+        use = uses.get(info.id) or _no_uses(info)
+        if not (is_reached := info.table_id in losses.tables) and use.kept.all():
+            continue
+        # The first release did not log what a run read, so one with no instance may have read anything.
+        may_have_read = (
+            not losses.tables.isdisjoint(held[info.operation])
+            if info.operation in held
+            else info.pool not in pools and info.operation not in unfinished
+        )
+        if loss := _of_segment(losses, quotes, info, use, is_reached or may_have_read, found):
+            found.segments.append(loss)
+    return found
+
+
+def _no_uses(info: SegmentInfo) -> _Uses:
+    kept, lost, whole = np.zeros((3, info.calls), bool)
+    return _Uses(kept, lost, whole)
+
+
+def _uses(losses: Losses) -> dict[str, _Uses]:
+    uses: dict[str, _Uses] = {}
+    seen = set()
+    for name, instance in losses.live.items():
+        for builder in instance.info.builders:
+            rows = losses.of.get(name, Loss()).at(builder.columns)
+            if (state := (builder.calls, rows.tobytes())) in seen:
+                continue
+            seen.add(state)
+            origins, is_lost = instance.origins(builder), np.zeros(instance.info.rows, bool)
+            is_lost[rows] = not _holds_no_cells(builder)
+            for segment, made in origins.rows_by_segment().items():
+                if segment not in uses and (info := losses.store.catalog.segment(segment)):
+                    uses[segment] = _no_uses(info)
+                if use := uses.get(segment):
+                    numbers = origins.number[made]
+                    use.is_shared |= builder.cache == "shared"
+                    use.is_batched |= builder.return_type == "batch"
+                    use.kept[numbers[~is_lost[made]]] = use.lost[numbers[is_lost[made]]] = True
+                    use.whole[numbers[is_lost[made]]] |= builder.index or builder.return_type in _WHOLE
+    return uses
+
+
+def _holds_no_cells(builder: BuilderInfo) -> bool:
+    """The record of a built-in row maker has only checksums, and keeps no file in the vault."""
+    return builder.index and builder.passes_failures_on
+
+
+def _of_segment(
+    losses: Losses, quotes: Quotes, info: SegmentInfo, use: _Uses, may_have_read: bool, found: CallLosses
+) -> SegmentLoss | None:
+    path, kept = losses.store.layout.segment(info.id), use.kept & ~use.whole
+    keys, has_failed, has_content = outcomes(path)
+    kept |= has_failed & ~use.lost & _tries_of(info, keys, kept, has_failed)
+    lost, unused = use.lost & ~kept, ~use.lost & ~kept & has_content
+    names_gone, is_gone = np.zeros(info.calls, bool), losses.key_test(info.table_id)
+    times = np.zeros(info.calls, np.int64)
+    for at, table in _groups(losses, info, every=bool(unused.any() and not may_have_read)):
+        times[at] = table["time"].cast(pa.int64()).to_numpy()
+        if not may_have_read and unused[at].any():
+            unused[at] &= _holding(losses, quotes, table, unused[at])
+        has_written = table["wrote"].is_valid().to_numpy()
+        asked = np.flatnonzero((has_written | use.is_shared) & table["row"].is_valid().to_numpy())
+        names_gone[at[asked]] = list(map(is_gone, table["row"].take(asked).to_pylist()))
+        for place in np.flatnonzero(has_written).tolist():
+            start, is_lost = int(times[at[place]]), bool(lost[at[place]] or names_gone[at[place]])
+            found.writes[info.operation].append((start, start + table["duration"][place].as_py(), is_lost))
+        found.errors.update(table["error"].filter(lost[at]).drop_null().to_pylist())
+        found.errors.difference_update(table["error"].filter(kept[at]).drop_null().to_pylist())
+    erased = (lost | unused) & has_content
+    trimmed = {"row": kept & (names_gone | (use.lost & use.is_shared))}
+    if use.is_batched:  # its rows share one request and one reply
+        mates = kept & np.isin(times, times[erased])
+        trimmed["detail"] = mates
+        erased |= mates & has_failed
+    trimmed = {name: mask for name, mask in trimmed.items() if mask.any()}
+    return SegmentLoss(info, erased, int(unused.sum()), trimmed) if erased.any() or trimmed else None
+
+
+def _tries_of(info: SegmentInfo, keys: pa.Array, kept: Mask, has_failed: Mask) -> Mask:
+    """The calls with the very inputs of one that stays. A key is blank where inputs were not hashed."""
+    if not has_failed.any() or not info.reusable:
+        return np.zeros(info.calls, bool)
+    return np.asarray(pc.is_in(keys, keys.filter(kept)).to_numpy(zero_copy_only=False))
+
+
+def _groups(losses: Losses, info: SegmentInfo, *, every: bool) -> Iterator[tuple[np.ndarray, pa.Table]]:
+    columns, start = ["time", "duration", "wrote", "row", "error"], 0
+    columns += ["value", "detail", "reads"] if every else []
+    for table in calls.read_groups(losses.store.layout.segment(info.id), columns):
+        yield np.arange(start, start := start + len(table)), table
+
+
+def _holding(losses: Losses, quotes: Quotes, table: pa.Table, among: Mask) -> Mask:
+    """Of an unrelated run's calls: those that read a reached table through the vault, or quote a row."""
+    found = np.zeros(len(table), bool)
+    for at in np.flatnonzero(among).tolist():
+        texts = [table[name][at].as_py() or "" for name in ("reads", "value", "error", "row", "detail")]
+        found[at] = any(name in texts[0] for name in losses.tables) or any(map(quotes.has_key, texts))
+    return found
+
+
+def written_instances(losses: Losses, found: CallLosses) -> tuple[dict[str, bool], set[str]]:
+    """What lost calls wrote: instances, with whether no kept call ran at that time; and operations."""
+    catalog, instances, operations = losses.store.catalog, {}, set()
+    for parent, writes in found.writes.items():
+        for child in catalog.descendants(parent):
+            started = dt.datetime.fromisoformat(child.started).timestamp() * 1e6
+            during = [is_lost for start, end, is_lost in writes if start <= started <= end]
+            if not any(during):
+                continue
+            operations.update([child.id] if all(during) else [])
+            made = losses.live.get(child.instance_id or "")
+            if made and made.info.operation == child.id and not made.info.edited:
+                index = {each.name for each in made.info.builders if each.index}
+                if not any(edge.builder in index for edge in made.info.lineage):
+                    instances[made.info.id] = all(during)
+    return instances, operations

@@ -1,1 +1,0 @@
-"""Find the rows, cells, calls and texts that hold some rows. Nothing here writes."""

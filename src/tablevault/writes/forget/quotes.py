@@ -1,0 +1,154 @@
+"""Tell whether free text, such as an error or a reason, quotes a forgotten row."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tablevault.store.instances import Instance
+from tablevault.store.tombstones import key_part, keys_at
+from tablevault.values.column import Rows
+from tablevault.values.dtypes import categories
+from tablevault.values.plain import Artifact
+from tablevault.writes.forget.losses import Losses
+
+ERASED = "[erased by forget]"
+_WIDTHS = (32, 70, 400)
+"""A message may quote only the start of a value. The shortest start that no kept row shares is looked for."""
+_SHORTEST_TEXT, _SHORTEST_NUMBER = 4, 6
+
+
+@dataclass
+class Quotes:
+    keys: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    """Values, or their starts, that only the lost rows have."""
+    short: set[str] = field(default_factory=set)
+    """Keys and positions that are too short to mean the row anywhere but in an error."""
+    values: set[str] = field(default_factory=set)
+    """Every short value of a lost cell, which a list of categories may still have."""
+
+    @cached_property
+    def _patterns(self) -> list[re.Pattern[str]]:
+        return [_pattern(each) for each in (self.keys, self.keys | self.texts, self.short)]
+
+    def has_key(self, text: str) -> bool:
+        return bool(self._patterns[0].search(text))
+
+    def has_text(self, text: str) -> bool:
+        return bool(self._patterns[1].search(text))
+
+    def in_error(self, text: str) -> bool:
+        return self.has_text(text) or bool(self._patterns[2].search(text))
+
+    def has_value(self, text: str) -> bool:
+        return text[: _WIDTHS[-1]] in self.values or text in self.values
+
+    def without(self, text: str) -> str:
+        """With each quote, and any word that it runs into, replaced."""
+        return re.sub(f"(?:{self._patterns[1].pattern})\\w*", lambda _: ERASED, text, flags=re.IGNORECASE)
+
+    def add_key(self, key: Sequence[Any]) -> None:
+        if len(key) > 1:
+            self.keys.add(repr(tuple(key))[: _WIDTHS[1]])
+        elif _is_telling(text := key_part(key[0])):
+            self.keys.update([text, text[: _WIDTHS[1]]])
+        elif text:
+            self.short.add(text)
+        self.values.update(map(key_part, key))
+
+    def add_message(self, text: str) -> None:
+        self.texts.update([text[: _WIDTHS[-1]]] if len(text) >= _WIDTHS[0] else [])
+
+
+def _is_telling(text: str) -> bool:
+    has_letters = any(map(str.isalpha, text))
+    return len(text.strip()) >= (_SHORTEST_TEXT if has_letters else _SHORTEST_NUMBER)
+
+
+def _pattern(texts: Iterable[str]) -> re.Pattern[str]:
+    """Each as it is, and as Python and JSON write it. One that was not cut short must be whole words."""
+    forms = {
+        (form, len(text) in _WIDTHS)
+        for text in texts
+        for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1])
+    }
+    choices = (
+        re.escape(form) + ("" if is_cut else "(?![A-Za-z0-9])")
+        for form, is_cut in sorted(forms, key=lambda each: -len(each[0]))
+    )
+    return re.compile(f"(?<![A-Za-z0-9])(?:{'|'.join(choices) or '(?!)'})", re.IGNORECASE)
+
+
+def find_quotes(losses: Losses, table_id: str, keys: Iterable[Sequence[Any]]) -> Quotes:
+    quotes, seen = Quotes(), set[tuple[str, bytes]]()
+    texts: dict[tuple[str, str], set[str]] = defaultdict(set)
+    newest: dict[tuple[str, str], Instance] = {}
+    for key in keys:
+        quotes.add_key(key)
+    for name, loss in losses.of.items():
+        instance = losses.live[name]
+        info, rows = instance.info, loss.dropped
+        for column in info.schema:
+            if column.name in loss.erased and categories(
+                (cells := instance.stored(column.name)).blank.pandas
+            ):
+                quotes.values.update(key_part(cell) for (cell,) in keys_at([cells], loss.erased[column.name]))
+        if not len(rows) or (len(rows) == info.rows and loss.by_column and info.table_id != table_id):
+            continue
+        if not info.primary_key:
+            quotes.short.update(map(str, rows.tolist()))
+        for key in keys_at(instance.stored_key(), rows) if info.primary_key else ():
+            if info.table_id == table_id or len(key) > 1:
+                quotes.add_key(key)
+        for column in info.schema:
+            newest[place := (info.table_id, column.name)] = instance
+            if column.encoding != "vector" and (state := (column.checksum, rows.tobytes())) not in seen:
+                seen.add(state)
+                for (cell,) in keys_at([instance.stored(column.name)], rows):
+                    texts[place].update(text[: _WIDTHS[-1]] for text in _texts_in(cell))
+    found = set().union(*texts.values())
+    quotes.values |= found
+    starts = {text[:width] for text in found if _is_telling(text) for width in _WIDTHS}
+    for place, instance in newest.items():
+        if any(map(_is_telling, texts[place])):
+            starts -= _shared(instance, place[1], losses.of[instance.info.id].dropped, starts)
+    for text in found:
+        quotes.texts.update([text[:width] for width in _WIDTHS if text[:width] in starts][:1])
+    return quotes
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    elif type(value) is Artifact:
+        yield value.name
+    elif value is not None and not isinstance(value, bool | np.ndarray):
+        yield key_part(value)
+
+
+def _shared(instance: Instance, name: str, dropped: Rows, starts: set[str]) -> set[str]:
+    """The starts that a kept row has too, such as a label."""
+    column, found, first = instance.stored(name), set[str](), 0
+    if column.info.encoding == "vector":
+        return found
+    wanted = pa.array([each.encode(errors="replace").decode() for each in starts], pa.large_string())
+    for cells in column.slices():
+        kept = cells.take(np.flatnonzero(~np.isin(first + np.arange(len(cells)), dropped)))
+        first += len(cells)
+        if kept.encoding == "plain" and kept.array.type in (pa.large_string(), pa.int64()):
+            for width in _WIDTHS:
+                cut = pc.utf8_slice_codeunits(kept.array.cast(pa.large_string()), 0, width)
+                found.update(cut.filter(pc.is_in(cut, wanted)).unique().to_pylist())
+        else:
+            texts = (text for value in kept.values() for text in _texts_in(value))
+            found |= starts.intersection(text[:width] for text in texts for width in _WIDTHS)
+    return found
