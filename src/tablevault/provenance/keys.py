@@ -21,32 +21,19 @@ from tablevault.values.text import as_text, shorten
 
 def find_row(instance: Instance, key: Any) -> int:
     """The position of the row with a key: one value, or a tuple. In a table with no key, its position."""
-    names, table = instance.info.primary_key, instance.table.name
-    try:
-        value = plain(key)
-    except UnstorableError as error:
-        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None
+    names, table, count = instance.info.primary_key, instance.table.name, instance.info.rows
     if not names:
+        value = _plain_key(key)
         place = int(value) if type(value) is str and value.isdecimal() and len(value) < 19 else value
-        if type(place) is not int or not 0 <= place < instance.info.rows:
+        if type(place) is not int or not 0 <= place < count:
             raise NotFoundError(
                 f'table "{table}" has no primary key, so give a position '
-                f"from 0 to {instance.info.rows - 1}, not {shorten(key)}"
+                f"from 0 to {count - 1}, not {shorten(key)}"
             )
         return place
-    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
-    if len(parts) != len(names):
-        raise KeyLengthError(
-            f'the key of "{table}" is ({", ".join(names)}), '
-            f"so it takes {len(names)} value(s), not {shorten(key)}"
-        )
-    columns = instance.stored_key()
-    if (row := int(find_rows(columns, [Column.of([part]) for part in parts])[0])) < 0:
-        known = (
-            map(as_text, columns[0].values(positions(min(instance.info.rows, 5000))))
-            if len(names) == 1
-            else ()
-        )
+    columns, wanted = instance.stored_key(), [Column.of([part]) for part in key_parts(table, names, key)]
+    if (row := int(find_rows(columns, wanted)[0])) < 0:
+        known = map(as_text, columns[0].values(positions(min(count, 5000)))) if len(names) == 1 else ()
         raise NotFoundError(f'table "{table}" has no row with the key {shorten(key)}.{suggest(key, known)}')
     return row
 
@@ -126,3 +113,22 @@ def check_sample(sample: object, seed: object) -> None:
 def unbroken_start(order: list[int], checked: Mapping[int, Any]) -> list[int]:
     """Only these rows of the sample stand for the table: a row that was passed over may be a hard one."""
     return order[: next((at for at, row in enumerate(order) if row not in checked), len(order))]
+
+
+def key_parts(table: str, names: Sequence[str], key: Any) -> list[Any]:
+    """A key as a user gives it, as one value for each of the key's columns."""
+    value = _plain_key(key)
+    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
+    if len(parts) != len(names):
+        raise KeyLengthError(
+            f'the key of "{table}" is ({", ".join(names)}), '
+            f"so it takes {len(names)} value(s), not {shorten(key)}"
+        )
+    return list(parts)
+
+
+def _plain_key(key: Any) -> Any:
+    try:
+        return plain(key)
+    except UnstorableError as error:
+        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None

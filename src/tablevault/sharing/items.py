@@ -108,9 +108,9 @@ def checked_table(table: TableInfo) -> TableInfo:
     return table
 
 
-def checked_instance(item: Item, shared: SharedInstance) -> SharedInstance:
+def checked_instance(instance_id: str, shared: SharedInstance) -> SharedInstance:
     info = shared.info
-    _check(info.id == item.id and names.is_id(info.id), info.id)
+    _check(info.id == instance_id and names.is_id(info.id), info.id)
     for name in (info.version, *(builder.name for builder in info.builders)):
         _check(names.is_legal(name), name)
     for name in info.checksums:
@@ -120,13 +120,13 @@ def checked_instance(item: Item, shared: SharedInstance) -> SharedInstance:
     return shared
 
 
-def checked_segment(item: Item, info: SegmentInfo) -> SegmentInfo:
-    _check(info.id == item.id, info.id)
+def checked_segment(segment_id: str, info: SegmentInfo) -> SegmentInfo:
+    _check(info.id == segment_id, info.id)
     return info
 
 
-PathOf = Callable[[str], Path]
-
+Find = Callable[[str], Path]
+"""Gives the file with a checksum."""
 _NO_TABLE = TableInfo(id="", name="", author="", operation="", created="")
 
 
@@ -134,10 +134,10 @@ _NO_TABLE = TableInfo(id="", name="", author="", operation="", created="")
 class LooseInstance(Instance):
     """An instance that has no folder. Its files are found by their checksums."""
 
-    find: PathOf = Path
+    find: Find = Path
 
     @staticmethod
-    def of(shared: SharedInstance, find: PathOf) -> "LooseInstance":
+    def of(shared: SharedInstance, find: Find) -> "LooseInstance":
         return LooseInstance(Layout(Path()), _NO_TABLE, shared.info, shared.deleted, find=find)
 
     def path_of(self, checksum: str) -> Path:
@@ -150,7 +150,7 @@ def needed_objects(
     instances: Sequence[SharedInstance],
     segments: Sequence[SegmentInfo],
     corrections: Sequence[Item],
-    find: PathOf,
+    find: Find,
     prepare: Callable[[Collection[str]], None] = lambda checksums: None,
 ) -> set[str]:
     """`prepare` is told of objects before any is opened."""

@@ -9,11 +9,11 @@ from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.items import encode
 from tablevault.sharing.merging.merge import settle_contest
-from tablevault.sharing.receiving.delivery import Download, Parcel, Wanted
+from tablevault.sharing.receiving.download import Download, Parcel, Wanted
 from tablevault.sharing.receiving.receiving import receive
 from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.remote.remote import Remote
-from tablevault.sharing.sources import Moved, RemoteSource, Source, Transfer, VaultSource, listed
+from tablevault.sharing.sources import Moved, PullSource, RemoteSource, Transfer, VaultSource, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
 from tablevault.store.names import as_names, url_scheme
@@ -41,7 +41,7 @@ class Sync:
         disk.write(shared.state_file(self.actor.store.layout, state.address), encode(state))
         return state
 
-    def pull(self, source: Source, wanted: Wanted) -> RemoteState:
+    def pull(self, source: PullSource, wanted: Wanted) -> RemoteState:
         """Bring the vault up to date with `source`, and merge. Gives what is then known of it."""
         store = self.actor.store
         self.operation.workspace.objects.unpin()  # of a push that was behind
@@ -62,7 +62,7 @@ class Sync:
         self.settle()
         return state
 
-    def _download(self, source: Source, known: RemoteState, wanted: Wanted) -> Parcel:
+    def _download(self, source: PullSource, known: RemoteState, wanted: Wanted) -> Parcel:
         """Again, if someone removed objects from the remote meanwhile."""
         workspace = self.operation.workspace
         (folder := workspace.scratch()).mkdir()
@@ -183,7 +183,7 @@ def pull(
     address, wanted = address_of(actor, remote), Wanted(table_names(tables), only is not None)
     with syncing(actor, "pull", process_id, tables=wanted.tables, only=only) as sync:
         layout = actor.store.layout
-        source: Source = (
+        source: PullSource = (
             VaultSource(layout, address)
             if is_other_vault(address)
             else RemoteSource(layout, address, sync.transfer, create=False)

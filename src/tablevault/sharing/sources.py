@@ -56,7 +56,7 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(sorted(names))
 
 
-class Source(Protocol):
+class PullSource(Protocol):
     address: str
     has_order: bool
     """All vaults put its instances in its order."""

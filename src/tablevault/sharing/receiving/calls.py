@@ -7,15 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.sharing.items import refused
-from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.sharing.sending.choosing import FULLER
 from tablevault.store import calls, disk
-from tablevault.store.erase import calls_used, is_claimed
+from tablevault.store.erase import calls_used, is_claimed, outcomes
 from tablevault.store.instances import Instance
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Item, RemoteState
@@ -95,7 +94,7 @@ def _reconcile(
     own, other = store.layout.segment(ours.id), _staged(workspace, theirs)
     if ours.calls != theirs.calls:
         raise refused(f"other calls under the name {ours.id}")
-    here, there = _have_content(own), _have_content(other)
+    here, there = outcomes(own)[2], outcomes(other)[2]
     kept = (here & there) | (needed & (here | there)) | (here & is_claimed(store, ours))
     if (needed & here & ~there).any():
         joined.stamps[f"segment/{ours.id}"] = FULLER
@@ -108,13 +107,6 @@ def _reconcile(
         path = workspace.scratch()
         info = calls.write_segment(path, ours, _mixed(own, other, kept & here, kept & ~here)) or ours
     joined.infos[ours.id], joined.files[ours.id] = info.but(sequence=ours.sequence), path
-
-
-def _have_content(path: Path) -> Mask:
-    groups = calls.read_groups(path, ["value", "error"])
-    return np.concatenate(
-        [pc.or_(*(each.is_valid() for each in group.columns)).to_numpy() for group in groups]
-    )
 
 
 def _mixed(own: Path, other: Path, from_own: Mask, from_other: Mask) -> Iterator[pa.Table]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from tablevault.sharing.items import hash_of, refused
-from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import Matched, TableMatch
 from tablevault.store import disk
 from tablevault.store.corrections import artifacts_of, chained, file_id, read_corrections, standing_among

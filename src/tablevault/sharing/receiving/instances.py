@@ -7,11 +7,12 @@ from pathlib import Path
 
 import msgspec
 
-from tablevault.sharing.items import LooseInstance, PathOf, SharedInstance, refused
-from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.items import Find, LooseInstance, SharedInstance, refused
+from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.building import InstanceBuilder, describe, stage_remains
+from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
 from tablevault.store.lookup import instance_by_id
@@ -46,26 +47,15 @@ class JoinedInstances:
 
     def live(self, store: Store, workspace: Workspace) -> Iterator[Instance]:
         """All that the vault will have."""
-        gone = {each.info.id for each in self.deleted}
-        for info in store.catalog.instances():
-            if info.id not in gone and (table := self.tables[info.table_id].before):
-                yield Instance(store.layout, table, info)
-        yield from (
-            LooseInstance.of(each, _finder(workspace)) for each in self.new.values() if not each.deleted
-        )
+        gone, find = {each.info.id for each in self.deleted}, _finder(workspace)
+        yield from (each for each in live_instances(store) if each.info.id not in gone)
+        yield from (LooseInstance.of(each, find) for each in self.new.values() if not each.deleted)
 
     def stage(self, store: Store, workspace: Workspace) -> None:
         previous: dict[str, Instance | None] = {}
         for name, shared in self.new.items():
-            info, loose = (
-                shared.info,
-                _Arriving(
-                    store.layout,
-                    self.tables[shared.info.table_id].after,
-                    shared.info,
-                    find=_finder(workspace),
-                ),
-            )
+            info = shared.info
+            loose = _Arriving(store.layout, self.tables[info.table_id].after, info, find=_finder(workspace))
             if shared.deleted:
                 self._staged[name] = stage_remains(workspace, info)
                 self._listed[name] = list(LooseInstance.of(shared, loose.find).listed_files())
@@ -85,37 +75,30 @@ class JoinedInstances:
             archive_instance(operation, transaction, instance)
             transaction.catalog.add_erasure(instance.table.id, instance.info.id)
 
-    def commit(self, store: Store, transaction: Transaction, workspace: Workspace) -> None:
+    def commit(self, transaction: Transaction, workspace: Workspace) -> None:
         """After the tables' folders have their new names. It sets what `tables` have retired."""
         catalog, layout = transaction.catalog, transaction.layout
         for name in self.renumbered:
-            sequence, staged = catalog.last_sequence() + 1, self._staged.get(name)
-            if isinstance(staged, InstanceBuilder):
-                info = staged.info
-                staged.enter(transaction, self.tables[info.table_id].after)
-            elif staged:
-                info = self.new[name].info.but(sequence=sequence)
+            known = self.new[name].info if name in self.new else catalog.instance(name)
+            assert known is not None
+            info, match = known.but(sequence=catalog.last_sequence() + 1), self.tables[known.table_id]
+            if isinstance(staged := self._staged.get(name), Path):
                 describe(staged / DESCRIPTION, info)
                 workspace.objects.publish([*archived_files(info).values(), *self._listed[name]])
                 catalog.add_instance(info, archived=True)
-                transaction.move(
-                    staged, layout.instance(self.tables[info.table_id].after, name, archived=True)
-                )
+                transaction.move(staged, layout.instance(match.after, name, archived=True))
                 continue
+            if staged:
+                staged.enter(transaction, match.after)
             else:
-                known = catalog.instance(name)
-                assert known is not None
-                catalog.renumber_instance(info := known.but(sequence=sequence))
+                catalog.renumber_instance(info)
                 description = describe(workspace.scratch(), info)
-                transaction.replace(
-                    description, layout.instance(self.tables[info.table_id].after, name) / DESCRIPTION
-                )
-            match = self.tables[info.table_id]
+                transaction.replace(description, layout.instance(match.after, name) / DESCRIPTION)
             if match.after.single_active or match.after.has_side_effects:
-                match.after = match.after.but(retired=sequence - 1)
+                match.after = match.after.but(retired=info.sequence - 1)
 
 
-def _finder(workspace: Workspace) -> PathOf:
+def _finder(workspace: Workspace) -> Find:
     return lambda checksum: Path(workspace.objects.find(checksum))
 
 

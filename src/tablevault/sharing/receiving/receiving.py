@@ -5,7 +5,7 @@ from pathlib import Path
 from tablevault.sharing.items import encode, hash_of
 from tablevault.sharing.receiving.calls import join_calls
 from tablevault.sharing.receiving.corrections import join_corrections
-from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.instances import join_instances
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.sharing.sending.offer import instance_stamp, operation_stamp, table_stamp
@@ -72,7 +72,7 @@ class _Reception:
         with store.transaction() as transaction:
             instances.delete(self._operation, transaction)
             self._move_tables(transaction)
-            instances.commit(store, transaction, workspace)
+            instances.commit(transaction, workspace)
             calls.commit(transaction, workspace)
             self._stamps |= calls.stamps
             for corrections in self._corrections:

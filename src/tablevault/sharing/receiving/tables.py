@@ -7,7 +7,7 @@ import msgspec
 
 from tablevault.errors import ArgumentError
 from tablevault.sharing.items import refused
-from tablevault.sharing.receiving.delivery import Parcel
+from tablevault.sharing.receiving.download import Parcel
 from tablevault.store import names, tables
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store

@@ -1,14 +1,13 @@
 """Decide what a push sends."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-
-import pyarrow as pa
 
 from tablevault.sharing.items import SharedInstance
 from tablevault.sharing.sending.offer import Offer, Offered
 from tablevault.store import calls
-from tablevault.store.erase import calls_used, live_instances
+from tablevault.store.erase import blanked, calls_used, live_instances
+from tablevault.store.journal import SCHEMA
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Item, RemoteState, Taken
 from tablevault.store.store import Store
@@ -99,18 +98,10 @@ def _borrowed_calls(
             continue
         user, builder = next((i, b) for i in instances for b in i.info.builders if name in i.segments(b))
         info = info.but(table_id=user.table.id, builder=builder.name, columns=builder.columns, errors=0)
-        only_used = _only(calls.read_groups(store.layout.segment(name)), mask.tolist())
+        others = [each for each in SCHEMA.names if each not in ("key", "time", "duration")]
+        only_used = blanked(store.layout.segment(name), dict.fromkeys(others, ~mask))
         written: SegmentInfo = calls.write_segment(path := workspace.scratch(), info, only_used) or info
         offer.add_file(written.checksum, path)
         offered = Offered("segment", name, user.table.id, FULLER, written)
         if taken is None or taken.record != offered.item().record:
             yield offered
-
-
-def _only(groups: Iterable[pa.Table], kept: list[bool]) -> Iterator[pa.Table]:
-    start = 0
-    for group in groups:
-        rows = pa.array([at if kept[start + at] else None for at in range(len(group))], pa.int64())
-        always = ("key", "time", "duration")
-        yield pa.table({n: group[n] if n in always else group[n].take(rows) for n in group.column_names})
-        start += len(group)

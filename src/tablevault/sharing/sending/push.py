@@ -4,13 +4,13 @@ import random
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
-from tablevault.sharing import items as records
-from tablevault.sharing.items import Change, SharedInstance, encode, hash_of, needed_objects
+from tablevault.sharing.items import Change, SharedInstance, decode, encode, hash_of, needed_objects
 from tablevault.sharing.pull import Address, Sync, address_of, is_other_vault, syncing, table_names
-from tablevault.sharing.receiving.delivery import Wanted
+from tablevault.sharing.receiving.download import Wanted
 from tablevault.sharing.remote.log import BehindError
 from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.sending.choosing import News, choose_news
@@ -18,8 +18,10 @@ from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.sources import Moved, RemoteSource, folded, listed, position_of
 from tablevault.store import disk, tombstones
 from tablevault.store.records import SegmentInfo
-from tablevault.store.shared import RemoteState, Taken
+from tablevault.store.shared import Kind, RemoteState, Taken
 from tablevault.values.wording import counted
+
+R = TypeVar("R")
 
 
 def push(
@@ -49,12 +51,8 @@ def push(
                 time.sleep(random.uniform(0, min(0.02 * 2 ** (tries := tries + 1), 2)))
         size = f" ({source.remote.traffic.sent / 1e6:,.1f} MB)"
         modules = f", with the modules {listed(pushed.modules)}" if pushed.modules else ""
-        summary.insert(
-            0,
-            f"pushed {pushed}{modules}{size} to {source.address}"
-            if pushed
-            else f"nothing new for {source.address}",
-        )
+        news = f"pushed {pushed}{modules}{size} to" if pushed else "nothing new for"
+        summary.insert(0, f"{news} {source.address}")
         summary += [f"first pulled {sync.pulled}"] if sync.pulled else []
         sync.finish(summary, source.address if names is None else None)
     return sync.operation.id
@@ -63,12 +61,8 @@ def push(
 def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed: Moved) -> RemoteState:
     store = sync.actor.store
     offer = Offer(store, {})
-    wanted = (
-        Wanted()
-        if names is None
-        else Wanted([offer.tables[each].name for each in offer.resting_on(names)], may_lack=True)
-    )
-    state = sync.pull(source, wanted)
+    needed = names and [offer.tables[each].name for each in offer.resting_on(names)]
+    state = sync.pull(source, Wanted(needed, may_lack=names is not None))
     if not state.items:
         sync.transfer.notes.append("that remote is new: nothing was there before")
     if names and any(
@@ -163,24 +157,15 @@ def _reclaim(sync: Sync, source: RemoteSource, state: RemoteState) -> str:
             source.fetch([checksum], folder)
         return path or folder / checksum
 
+    def read(kind: Kind, record: type[R]) -> list[R]:
+        source.fetch(named := [each for each in described if described[each] == kind], folder)
+        return [decode(folder / each, record) for each in named]
+
+    corrections = [each for each in state.items.values() if each.kind == "corrections"]
     try:
-        source.fetch(
-            [each for each, kind in described.items() if kind in ("instance", "segment", "corrections")],
-            folder,
-        )
+        source.fetch([each.record for each in corrections if each.record], folder)
         needed = needed_objects(
-            [
-                records.decode(folder / each, SharedInstance)
-                for each, kind in described.items()
-                if kind == "instance"
-            ],
-            [
-                records.decode(folder / each, SegmentInfo)
-                for each, kind in described.items()
-                if kind == "segment"
-            ],
-            [each for each in state.items.values() if each.kind == "corrections"],
-            find,
+            read("instance", SharedInstance), read("segment", SegmentInfo), corrections, find
         )
     except MissingObjectsError:
         if any(source.remote.read(position_of(state))):

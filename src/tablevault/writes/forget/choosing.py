@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.errors import ArgumentError, KeyLengthError, NotFoundError
-from tablevault.provenance.keys import find_row
+from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.provenance.keys import find_row, key_parts
 from tablevault.reads.export.selection import RunSql, positions_query
 from tablevault.store.erase import calls_used
 from tablevault.store.instances import Instance
@@ -19,7 +19,6 @@ from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, forgotten_keys, key_hash, key_part, keys_at
 from tablevault.values.column import Column, Rows
 from tablevault.values.keys import find_rows
-from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 
@@ -83,7 +82,9 @@ def _known_keys(
     listed: list[Any],
     notes: list[str],
 ) -> list[Key]:
-    keys = [_parts(table, names, key) for key in listed]
+    keys = [tuple(key_parts(table.name, names, key)) for key in listed]
+    if any(part is None for key in keys for part in key):
+        raise ArgumentError("a key cannot be null")
     found: list[Key] = []
     for instance in instances:
         stored = _stored_keys(instance, names, keys)
@@ -106,22 +107,6 @@ def _may_have_had_others(store: Store, table: TableInfo, instances: Sequence[Ins
         return True
     used = calls_used(store, instances)
     return any(each.reusable and each.id not in used for each in store.catalog.segments(table_id=table.id))
-
-
-def _parts(table: TableInfo, names: tuple[str, ...], key: Any) -> Key:
-    try:
-        value = plain(key)
-    except UnstorableError as error:
-        raise ArgumentError(f"{shorten(key)} cannot be a key: {error}") from None
-    parts = value if isinstance(key, tuple) or (len(names) > 1 and type(value) is list) else [value]
-    if len(parts) != len(names):
-        raise KeyLengthError(
-            f'the key of "{table.name}" is ({", ".join(names)}), '
-            f"so it takes {len(names)} value(s), not {shorten(key)}"
-        )
-    if any(part is None for part in parts):
-        raise ArgumentError("a key cannot be null")
-    return tuple(parts)
 
 
 def _rows_where(instance: Instance, where: str, run_sql: RunSql, *, must_run: bool) -> Rows | None:

@@ -1,7 +1,6 @@
 """Carry out a plan, in one transaction."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -14,12 +13,12 @@ from tablevault.store.records import DraftInfo, SegmentInfo, TableInfo
 from tablevault.store.tables import is_draft
 from tablevault.store.tombstones import Tombstone
 from tablevault.store.workspace import Workspace
-from tablevault.writes.forget.plan import Plan, as_kept
+from tablevault.writes.forget.plan import ForgetPlan, as_kept
 from tablevault.writes.forget.revising import stage_revisions
 from tablevault.writes.protocol import Operation
 
 
-def erase(operation: Operation, plan: Plan, tombstone: Tombstone | None, summary: str) -> None:
+def erase(operation: Operation, plan: ForgetPlan, tombstone: Tombstone | None, summary: str) -> None:
     """The caller blocks other commits. Files that are then unused go as the operation is released."""
     workspace, layout, catalog = operation.workspace, operation.store.layout, operation.store.catalog
     revisions = list(stage_revisions(plan, workspace))
@@ -30,12 +29,12 @@ def erase(operation: Operation, plan: Plan, tombstone: Tombstone | None, summary
         files.append(
             (workspace.stage(tombstones.encode(tombstone)), layout.tombstones / f"{tombstone.id}.json")
         )
-    staged_log = stage_log(plan, workspace)
+    staged_log, head, is_chained_anew = stage_log(plan, workspace)
     notes = [summary]
-    if staged_log.is_chained_anew:
+    if is_chained_anew:
         notes.append("the log was chained anew, with its free text outside the hashes")
     with operation.commit(notes=tuple(notes)) as transaction:
-        transaction.replace_log(staged_log.path, staged_log.head)
+        transaction.replace_log(staged_log, head)
         for staged, target in files:
             transaction.replace(staged, target)
         for revision in revisions:
@@ -58,14 +57,16 @@ Replacement = tuple[Path, Path]
 """A staged file, and the one whose place it takes."""
 
 
-def stage_segments(plan: Plan, workspace: Workspace) -> Iterator[tuple[SegmentInfo, Replacement]]:
+def stage_segments(plan: ForgetPlan, workspace: Workspace) -> Iterator[tuple[SegmentInfo, Replacement]]:
     for each in plan.segments:
         path, staged = workspace.layout.segment(each.info.id), workspace.scratch()
         masks = {name: each.erased | each.trimmed.get(name, False) for name in calls.CONTENT}
         yield calls.write_segment(staged, each.info, blanked(path, masks)) or each.info, (staged, path)
 
 
-def stage_table(plan: Plan, workspace: Workspace, table: TableInfo) -> tuple[TableInfo, list[Replacement]]:
+def stage_table(
+    plan: ForgetPlan, workspace: Workspace, table: TableInfo
+) -> tuple[TableInfo, list[Replacement]]:
     """Its record, and its files of corrections and descriptions of drafts that change."""
     layout, files, checksum = workspace.layout, [], ""
     for number in range(1, 1 if table.deleted else table.corrections + 1):
@@ -84,15 +85,11 @@ def stage_table(plan: Plan, workspace: Workspace, table: TableInfo) -> tuple[Tab
     return table.but(description=plan.text(table.description, table.id, table.operation)), files
 
 
-@dataclass(frozen=True)
-class StagedLog:
-    path: Path
-    head: str
-    is_chained_anew: bool
+def stage_log(plan: ForgetPlan, workspace: Workspace) -> tuple[Path, str, bool]:
+    """Gives the file, the hash of its last line, and whether it was chained anew.
 
-
-def stage_log(plan: Plan, workspace: Workspace) -> StagedLog:
-    """Only lines of format 1 change their hashes, and those after them. A break in the chain stays one."""
+    Only lines of format 1 change their hashes, and those after them. A break in the chain stays one.
+    """
     hashes: dict[str, str] = {}
     with open(workspace.layout.log, "rb") as old, open(path := workspace.scratch(), "wb") as new:
         for line in old:
@@ -113,4 +110,4 @@ def stage_log(plan: Plan, workspace: Workspace) -> StagedLog:
             new.write(text.encode())
     system.sync([path, path.parent])
     head = plan.losses.store.catalog.fact("log_head", "")
-    return StagedLog(path, hashes.get(head, head), bool(hashes))
+    return path, hashes.get(head, head), bool(hashes)

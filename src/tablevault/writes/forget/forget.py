@@ -20,7 +20,7 @@ from tablevault.store.workspace import Workspace, pinned_instances
 from tablevault.values.wording import counted
 from tablevault.writes.forget.choosing import Chosen, choose
 from tablevault.writes.forget.erasing import erase
-from tablevault.writes.forget.plan import Plan, make_plan
+from tablevault.writes.forget.plan import ForgetPlan, make_plan
 from tablevault.writes.forget.report import Forgotten, report
 from tablevault.writes.protocol import operate
 
@@ -94,7 +94,7 @@ def _forget(
     return replace(found, process_id=operation.id)
 
 
-def _obstacle(plan: Plan) -> str | None:
+def _obstacle(plan: ForgetPlan) -> str | None:
     for each in plan.losses.store.catalog.unfinished():
         if _holds_rows(plan, each):
             on = f' of "{each.table}"' if each.table else ""
@@ -106,7 +106,7 @@ def _obstacle(plan: Plan) -> str | None:
     return None
 
 
-def _holds_rows(plan: Plan, operation: OperationInfo) -> bool:
+def _holds_rows(plan: ForgetPlan, operation: OperationInfo) -> bool:
     store, tables = plan.losses.store, plan.tables
     workspace = Workspace.of(store.layout, operation.id)
     return (

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import pairwise
@@ -172,20 +172,17 @@ class Losses:
             return None
         return union(self.matching(instance, each, each.columns) for each in known)
 
-    def key_test(self, table_id: str) -> "KeyTest":
-        return KeyTest([each for each in self.gone(table_id) if each.is_key])
+    def key_test(self, table_id: str) -> Callable[[str], bool]:
+        """Tells whether a key, as records name a row, is gone."""
+        gone = [each for each in self.gone(table_id) if each.is_key]
 
+        def is_gone(text: str) -> bool:
+            key = tagged.decode(text.encode())
+            return any(
+                each.has(key if len(each.columns) > 1 and type(key) is list else [key]) for each in gone
+            )
 
-@dataclass(frozen=True)
-class KeyTest:
-    gone: Sequence[HashedKeys]
-
-    def __call__(self, text: str) -> bool:
-        """Whether a key, as records name a row, is gone."""
-        key = tagged.decode(text.encode())
-        return any(
-            each.has(key if len(each.columns) > 1 and type(key) is list else [key]) for each in self.gone
-        )
+        return is_gone
 
 
 def quotes_rows(edge: Edge) -> bool:

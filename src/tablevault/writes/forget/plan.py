@@ -21,7 +21,7 @@ from tablevault.writes.forget.quotes import ERASED, Quotes, find_quotes
 
 
 @dataclass(frozen=True)
-class Plan:
+class ForgetPlan:
     table: TableInfo
     chosen: Chosen
     losses: Losses
@@ -59,7 +59,7 @@ class Plan:
         )
 
 
-def make_plan(store: Store, table: TableInfo, chosen: Chosen) -> Plan:
+def make_plan(store: Store, table: TableInfo, chosen: Chosen) -> ForgetPlan:
     """A lost correction, or what a lost call wrote, may lead to more, so this goes on until none does."""
     losses, start = Losses(store), Start(table.id, chosen.hashed)
     while True:
@@ -79,7 +79,7 @@ def make_plan(store: Store, table: TableInfo, chosen: Chosen) -> Plan:
     for message in calls.errors:
         quotes.add_message(message)
     operations |= _only_about(store, corrections)
-    return Plan(table, chosen, losses, quotes, calls.segments, corrections, operations, written)
+    return ForgetPlan(table, chosen, losses, quotes, calls.segments, corrections, operations, written)
 
 
 def _only_about(store: Store, lost: Mapping[str, Correction]) -> set[str]:

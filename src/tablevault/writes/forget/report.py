@@ -11,7 +11,7 @@ from tablevault.store.records import TableInfo
 from tablevault.values.column import positions
 from tablevault.values.text import money
 from tablevault.values.wording import Branch, counted, draw
-from tablevault.writes.forget.plan import Plan
+from tablevault.writes.forget.plan import ForgetPlan
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _details(loss: TableLoss) -> Iterator[str]:
         yield f"refresh makes the cells again, {price}"
 
 
-def report(plan: Plan, *, dry_run: bool) -> Forgotten:
+def report(plan: ForgetPlan, *, dry_run: bool) -> Forgotten:
     known = plan.losses.store.catalog.tables(deleted_too=True)
     tables = sorted((each for each in known if each.id in plan.tables), key=lambda t: t.id != plan.table.id)
     found = {f"{t.name} (deleted)" if t.deleted else t.name: _table_loss(plan, t) for t in tables}
@@ -100,7 +100,7 @@ def report(plan: Plan, *, dry_run: bool) -> Forgotten:
     )
 
 
-def _table_loss(plan: Plan, table: TableInfo) -> TableLoss:
+def _table_loss(plan: ForgetPlan, table: TableInfo) -> TableLoss:
     live = plan.losses.live
     own = [loss for name, loss in plan.losses.of.items() if live[name].table.id == table.id and loss.size]
     segments = [each for each in plan.segments if each.info.table_id == table.id]
@@ -124,7 +124,7 @@ def _table_loss(plan: Plan, table: TableInfo) -> TableLoss:
     )
 
 
-def _cost(plan: Plan, instance: Instance) -> float | None:
+def _cost(plan: ForgetPlan, instance: Instance) -> float | None:
     info, loss, total = instance.info, plan.losses.of[instance.info.id], 0.0
     will_return = loss.unsettled and len(loss.dropped) == info.rows and instance.table.id != plan.table.id
     for builder in info.builders:
@@ -142,7 +142,7 @@ def _cost(plan: Plan, instance: Instance) -> float | None:
     return total
 
 
-def _limits(plan: Plan) -> Iterator[str]:
+def _limits(plan: ForgetPlan) -> Iterator[str]:
     """What is left, and may still hold the rows."""
     losses, layout, said = plan.losses, plan.losses.store.layout, set[str]()
     for name, loss in losses.of.items():

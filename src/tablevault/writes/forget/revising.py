@@ -33,7 +33,7 @@ from tablevault.values.column import Rows, positions
 from tablevault.values.dtypes import categories, without_categories
 from tablevault.values.plain import Failure, FailureKind
 from tablevault.writes.forget.losses import Losses
-from tablevault.writes.forget.plan import Plan
+from tablevault.writes.forget.plan import ForgetPlan
 
 FORGOTTEN = Failure(
     "erased, as it was made from a forgotten row; refresh makes it again", FailureKind.NOT_MADE
@@ -44,7 +44,7 @@ _UNQUOTED = "it reads a cell that was erased by forget; refresh makes it again"
 class ColumnScrubber:
     """Instances share columns, so each is worked out once."""
 
-    def __init__(self, plan: Plan, objects: Objects) -> None:
+    def __init__(self, plan: ForgetPlan, objects: Objects) -> None:
         self._plan, self._objects = plan, objects
         self._done: dict[tuple[str, ...], ColumnInfo] = {}
         self._hint = cache(self._read_hint)
@@ -101,7 +101,7 @@ class ColumnScrubber:
         return packing.with_listing(self._objects, column.info, listing, is_plain=False)
 
 
-def stage_revisions(plan: Plan, workspace: Workspace) -> Iterator[InstanceBuilder]:
+def stage_revisions(plan: ForgetPlan, workspace: Workspace) -> Iterator[InstanceBuilder]:
     losses, scrubber = plan.losses, ColumnScrubber(plan, workspace.objects)
     revised = {name: _without_loss(losses, losses.live[name], scrubber, workspace) for name in losses.of}
     for instance in all_instances(losses.store):
@@ -179,7 +179,7 @@ def _renumber_sources(losses: Losses, new: InstanceBuilder, builder: BuilderInfo
         new.attach("sources", builder.name, put_rows(new.objects, pa.table(columns)))
 
 
-def _without_quotes(plan: Plan, info: InstanceInfo) -> InstanceInfo:
+def _without_quotes(plan: ForgetPlan, info: InstanceInfo) -> InstanceInfo:
     table_id = info.table_id
     notes = [replace(note, text=plan.text(note.text, table_id)) for note in info.typed_notes]
     return (info if tuple(notes) == info.typed_notes else info.with_notes(notes)).but(

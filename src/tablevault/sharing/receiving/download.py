@@ -6,10 +6,17 @@ from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import NotFoundError, suggest
-from tablevault.sharing import items as records
-from tablevault.sharing.items import SharedInstance, needed_objects
+from tablevault.sharing.items import (
+    SharedInstance,
+    checked_checksums,
+    checked_instance,
+    checked_segment,
+    checked_table,
+    decode,
+    needed_objects,
+)
 from tablevault.sharing.sending.offer import Offer
-from tablevault.sharing.sources import Source
+from tablevault.sharing.sources import PullSource
 from tablevault.store import names
 from tablevault.store.records import OperationInfo, SegmentInfo, TableInfo
 from tablevault.store.shared import Item, Kind, RemoteState
@@ -49,15 +56,13 @@ class Parcel:
 
 
 class Download:
-    def __init__(self, store: Store, source: Source, workspace: Workspace, state: RemoteState) -> None:
+    def __init__(self, store: Store, source: PullSource, workspace: Workspace, state: RemoteState) -> None:
         self._store, self._source, self._objects, self._state = store, source, workspace.objects, state
         self._folder = workspace.folder / "incoming"
 
     def get(self, checksums: Collection[str]) -> None:
         """Take hold of objects, from this vault where it has them."""
-        missing = [
-            each for each in records.checked_checksums(checksums) if not self._objects.adopt(each, quick=True)
-        ]
+        missing = [each for each in checked_checksums(checksums) if not self._objects.adopt(each, quick=True)]
         self._folder.mkdir(exist_ok=True)
         self._source.fetch(missing, self._folder)
         for checksum in missing:
@@ -70,7 +75,7 @@ class Download:
     def _read(self, items: Iterable[Item], kind: type[R]) -> dict[str, R]:
         named = {item.id: item.record for item in items if item.record}
         self.get(named.values())
-        return {name: records.decode(Path(self._objects.path(each)), kind) for name, each in named.items()}
+        return {name: decode(Path(self._objects.path(each)), kind) for name, each in named.items()}
 
     def parcel(self, wanted: Wanted) -> Parcel:
         state, every = self._state, self._state.items.values()
@@ -84,7 +89,7 @@ class Download:
         if not items and (wanted.tables is None or wanted.may_lack):
             return Parcel(state)
         tables = self._read((item for item in every if item.kind == "table"), TableInfo)
-        parcel = Parcel(state, items, {name: records.checked_table(each) for name, each in tables.items()})
+        parcel = Parcel(state, items, {name: checked_table(each) for name, each in tables.items()})
         if wanted.tables is not None:
             self._narrow(parcel, wanted)
         if any(item.kind == "instance" for item in parcel.items):
@@ -104,19 +109,14 @@ class Download:
 
     def _read_records(self, parcel: Parcel) -> None:
         self.get([item.record for item in parcel.items if item.record])
-        by_id = {(item.kind, item.id): item for item in parcel.items}
-        instances = self._read(parcel.of_kind("instance"), SharedInstance).items()
-        segments = self._read(parcel.of_kind("segment"), SegmentInfo).items()
-        parcel.instances = {
-            name: records.checked_instance(by_id["instance", name], each) for name, each in instances
-        }
-        parcel.segments = {
-            name: records.checked_segment(by_id["segment", name], each) for name, each in segments
-        }
-        operations = self._read(parcel.of_kind("operation"), OperationInfo).items()
-        parcel.operations = {name: each.but(id=name) for name, each in operations}
-        tombstones = self._read(parcel.of_kind("tombstone"), Tombstone).items()
-        parcel.tombstones = {name: each.but(id=name) for name, each in tombstones}
+        for name, shared in self._read(parcel.of_kind("instance"), SharedInstance).items():
+            parcel.instances[name] = checked_instance(name, shared)
+        for name, segment in self._read(parcel.of_kind("segment"), SegmentInfo).items():
+            parcel.segments[name] = checked_segment(name, segment)
+        for name, operation in self._read(parcel.of_kind("operation"), OperationInfo).items():
+            parcel.operations[name] = operation.but(id=name)
+        for name, tombstone in self._read(parcel.of_kind("tombstone"), Tombstone).items():
+            parcel.tombstones[name] = tombstone.but(id=name)
 
     def _narrow(self, parcel: Parcel, wanted: Wanted) -> None:
         every = list(self._state.items.values())
