@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import pandas as pd
 from guarantees.faults import skip_flushes
+from support import wait_until
 
 from tablevault import ExecutionError, LockError, NotFoundError, TableVault, call
 
@@ -106,13 +107,14 @@ def other_writes(tv, own, commit):
     tv.build(f"{own}-some", rows=own, where="id > 1")
     tv.delete_table(f"{own}-some")
     commit(tv.ingest(f"{own}-people", stamped(7), primary_key="id"))
-    assert tv.forget(f"{own}-people", [2]).rows <= 1  # in a later round, the ingest has left it out
+    report = wait_until(lambda: attempt(lambda: tv.forget(f"{own}-people", [2])))  # a push may hold the rows
+    assert report.rows <= 1  # in a later round, the ingest has left it out
     assert list(tv.get_dataframe(f"{own}-people")["id"]) == [1, 3]
 
 
 def attempt(action):
     try:
-        action()
+        return action()
     except LockError:
         pass
     except NotFoundError as error:  # another worker may delete the chosen instance first

@@ -20,7 +20,7 @@ from tablevault import FormatError, StorageError, TableVault, TableVaultWarning,
 from tablevault.store import names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
-from tablevault.writes.ingest import once as ingesting
+from tablevault.writes.ingest import once
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 TEXT = "<<docs.text[self.key]>>"
@@ -197,14 +197,17 @@ def test_a_rebuild_orders_answers_by_their_commits_and_not_by_the_clock(tv, monk
 
 
 def test_a_correction_made_during_an_ingest_is_in_the_new_instance(tv, monkeypatch):
-    stage, pending = ingesting.stage, [lambda: TableVault(tv.path, "bob").correct("docs", 1, "text", "fixed")]
+    commit, pending = (
+        once.committing_news,
+        [lambda: TableVault(tv.path, "bob").correct("docs", 1, "text", "fixed")],
+    )
 
     def overtaken(*arguments, **options):
         while pending:
             pending.pop()()
-        return stage(*arguments, **options)
+        return commit(*arguments, **options)
 
-    monkeypatch.setattr(ingesting, "stage", overtaken)
+    monkeypatch.setattr(once, "committing_news", overtaken)
     tv.ingest("docs", pd.DataFrame({"id": [1, 5], "text": ["text 1", "new"]}))
     assert cells(tv, "docs") == {"id": [1, 5], "text": ["fixed", "new"]}
 

@@ -1,5 +1,6 @@
 """Sources made from Python rows, for the tests of queries."""
 
+from collections import namedtuple
 from dataclasses import replace
 
 from tablevault.builders.references.source import Source
@@ -48,3 +49,20 @@ def rows_of(result):
         for column in result.columns.values()
     ]
     return list(zip(*columns, strict=True))
+
+
+SourceRows = namedtuple("SourceRows", "table selector columns rows role")
+
+
+def sources_of(trace, rows, row, column):
+    """What a trace says that one cell was made from: first its value, then its row's conditions."""
+    found = []
+    for read in sorted([*trace.columns[column], *trace.conditions], key=lambda each: each.role != "value"):
+        numbers = None
+        if read.rows is not None:
+            cell = rows[read.rows][row].as_py()
+            numbers = sorted(set(cell if isinstance(cell, list) else [cell]) - {None})
+        source = SourceRows(read.table, read.selector, read.columns, numbers, read.role)
+        if numbers != [] and source not in found:
+            found.append(source)
+    return found

@@ -4,9 +4,7 @@ import random
 from dataclasses import dataclass, field, replace
 
 import pytest
-from query.tables import FAILED, query, rows_of, source
-
-from tablevault.store.traces import sources_of
+from query.tables import FAILED, query, rows_of, source, sources_of
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pytest
-from query.tables import FAILED, finder, query, rows_of, source
+from query.tables import FAILED, SourceRows, finder, query, rows_of, source, sources_of
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql import sandbox
 from tablevault.builders.sql.query_result import TableUse
 from tablevault.builders.sql.running import outline, tables_named
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.store.traces import SourceRows, Trace, flows, sources_of
+from tablevault.store.traces import Trace, flows
 from tablevault.values.column import Column
 from tablevault.values.plain import NOT_MADE, Artifact, FailureKind
 
