@@ -4,19 +4,18 @@ A run saves the instance so far before each builder. For the builder that is run
 the rows' keys, to be matched with the journal, or each row as it is made.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolve import Use
-from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Run
+from tablevault.engine.steps.classify import SortedRows
 from tablevault.provenance.sources import edge_of
 from tablevault.provenance.verdicts import Verdicts
-from tablevault.store.calls import Keys
-from tablevault.store.origins import Origins, put_origins
+from tablevault.store.origins import put_origins
 from tablevault.store.records import SELF, BuilderInfo, Edge, OwnCode
 from tablevault.store.unfinished import (
     CHECKPOINT_FILE,
@@ -28,13 +27,11 @@ from tablevault.store.unfinished import (
     keys_file,
 )
 from tablevault.values import tagged
-from tablevault.values.column import Rows
-from tablevault.values.plain import Failure
 
 
-def builder_facts(run: Run, step: Step) -> dict[str, Any]:
+def builder_facts(run: BuilderRun) -> dict[str, Any]:
     """The fields of its `BuilderInfo` that are known before it runs."""
-    builder = step.builder
+    builder, step = run.builder, run.step
     return {
         "name": builder.name,
         "type": builder.spec.builder_type,
@@ -45,20 +42,19 @@ def builder_facts(run: Run, step: Step) -> dict[str, Any]:
         "settings": builder.settings(),
         "inputs": {each.field: each.place[0] in builder.spec.text_fields for each in builder.row_inputs},
         "keywords": {word: step.keywords[word] for word in sorted(builder.keywords) if word in step.keywords},
-        "pool": builder.pool(run.table.id),
+        "pool": run.pool,
         "former_columns": step.past.columns,
         "own_code": OwnCode(own.digest, own.folders) if (own := builder.own_packages) else None,
     }
 
 
-def builder_info(run: Run, step: Step) -> BuilderInfo:
-    return BuilderInfo(columns=tuple(step.builder.columns), **builder_facts(run, step))
+def builder_info(run: BuilderRun) -> BuilderInfo:
+    return BuilderInfo(columns=tuple(run.builder.columns), **builder_facts(run))
 
 
 def modules_used(run: Run) -> tuple[str, ...]:
-    return tuple(
-        sorted({name for step in run.steps if step.builder.code for name in step.builder.code.modules})
-    )
+    codes = [step.builder.code for step in run.steps]
+    return tuple(sorted({name for code in codes if code for name in code.modules}))
 
 
 def start(run: Run) -> None:
@@ -70,7 +66,7 @@ def start(run: Run) -> None:
     uses = [(step.builder, use) for step in waiting for use in (*step.builder.field_uses, *step.uses)]
     point = Checkpoint(
         info=run.info,
-        waiting=tuple(builder_info(run, step) for step in waiting),
+        waiting=tuple(builder_info(BuilderRun.of(run, step)) for step in waiting),
         edges=tuple(_edge_so_far(builder, *use) for builder, use in uses),
         modules=modules_used(run),
     )
@@ -93,48 +89,37 @@ def save(run: Run, running: RunningBuilder | None = None) -> None:
     run.workspace.append_bytes(CHECKPOINT_FILE, msgspec.json.encode(Advance(more, running)) + b"\n")
 
 
-def save_rows(
-    run: Run,
-    builder: Builder,
-    origins: Origins,
-    asked: tuple[Rows, Keys],
-    failed: Mapping[int, Failure],
-    blank: Collection[int],
-    applied: Verdicts,
-) -> None:
-    """`asked` has the rows that wait for a call, and their keys."""
-    run.workspace.save_bytes(file := keys_file(builder.name), [each.reshape(-1).data for each in asked])
+def save_rows(run: BuilderRun, rows: SortedRows, blank: Collection[int], verdicts: Verdicts) -> None:
+    """Save what is known of each row, and the keys of those that wait for a call."""
+    file = keys_file(run.builder.name)
+    run.workspace.save_bytes(file, [each.reshape(-1).data for each in (rows.missing, rows.keys)])
     corrected = [
-        (name, row, applied.marks[name][row].note, tagged.encode(value).decode())
-        for name, cells in applied.cells.items()
+        (name, row, verdicts.marks[name][row].note, tagged.encode(value).decode())
+        for name, cells in verdicts.cells.items()
         for row, value in cells.items()
     ]
-    reused = put_origins(run.workspace.objects, origins)
+    marks = (mark for column in verdicts.marks.values() for mark in column.values())
     running = RunningBuilder(
-        name=builder.name,
-        dtypes=builder.spec.dtypes,
+        name=run.builder.name,
+        dtypes=run.builder.spec.dtypes,
         file=file,
-        origins=reused,
-        asked=len(asked[0]),
-        failed={row: why.cause for row, why in failed.items()},
-        failure_kinds={row: why.kind for row, why in failed.items()},
+        origins=put_origins(run.workspace.objects, rows.origins),
+        asked=len(rows.missing),
+        failed={row: why.cause for row, why in rows.failed.items()},
+        failure_kinds={row: why.kind for row, why in rows.failed.items()},
         blank=sorted(blank),
         corrected=corrected,
-        confirmed=[
-            mark.note
-            for marks in applied.marks.values()
-            for mark in marks.values()
-            if mark.state == "confirmed"
-        ],
+        confirmed=[mark.note for mark in marks if mark.state == "confirmed"],
     )
     save(run, running)
 
 
-def start_stream(run: Run, builder: Builder) -> None:
+def start_stream(run: BuilderRun) -> None:
     run.workspace.save_bytes(STREAM_FILE, b"")
-    key = tuple(builder.spec.primary_key)
+    name, spec = run.builder.name, run.builder.spec
     save(
-        run, RunningBuilder(name=builder.name, dtypes=builder.spec.dtypes, primary_key=key, file=STREAM_FILE)
+        run,
+        RunningBuilder(name=name, dtypes=spec.dtypes, primary_key=tuple(spec.primary_key), file=STREAM_FILE),
     )
 
 

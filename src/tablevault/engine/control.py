@@ -31,6 +31,7 @@ class Control:
         self.reason: Reason | None = None
         self.error: BaseException | None = None
         self.parent = parent
+        self.chain: list[Control] = [self, *(parent.chain if parent else ())]
         self._read_request = read_request
 
     def check_requests(self) -> None:
@@ -52,6 +53,10 @@ class Control:
 
     def is_halting(self) -> bool:
         return self.reason is not None
+
+    def raise_if_halted(self) -> None:
+        if self.reason:
+            raise HaltedRun
 
     def sleep(self, seconds: float) -> None:
         reason, deadline = self.reason, time.monotonic() + seconds

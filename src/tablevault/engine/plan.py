@@ -7,13 +7,13 @@ import numpy as np
 
 from tablevault.builders.references.resolved import Delivery
 from tablevault.builders.selecting_types import CopyBuilder
-from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Bound, Demand, weakest
-from tablevault.engine.run import Run
+from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.values.column import Rows
 from tablevault.values.text import money
 from tablevault.values.wording import counted
+
+_TOTALS = ("calls", "reused", "cost", "fewest_calls", "least_cost", "bound")
 
 
 @dataclass(frozen=True)
@@ -88,33 +88,21 @@ class Plan:
             {**asdict(each), "columns": list(each.columns), "least_cost": each.least_cost}
             for each in self.builders
         ]
-        return {
-            **asdict(self),
-            "builders": builders,
-            "stale_sources": list(self.stale_sources),
-            "calls": self.calls,
-            "reused": self.reused,
-            "cost": self.cost,
-            "fewest_calls": self.fewest_calls,
-            "least_cost": self.least_cost,
-            "bound": self.bound,
-        }
+        totals = {name: getattr(self, name) for name in _TOTALS}
+        return {**asdict(self), "builders": builders, "stale_sources": list(self.stale_sources), **totals}
 
     def __repr__(self) -> str:
         if self.table is not None:
             lines = [f"Plan for {self.table} ({self.version}): {self.rows:,} rows, {_counts(self)}"]
         elif self.builders:
-            lines = [
-                f"Plan for {counted(len({each.table for each in self.builders}), 'table')}: {_counts(self)}"
-            ]
+            tables = counted(len({each.table for each in self.builders}), "table")
+            lines = [f"Plan for {tables}: {_counts(self)}"]
         else:
             lines = ["No table needs a call."]
         for each in self.builders:
-            tokens = (
-                f", about {each.input_tokens:,} tokens in and {each.output_tokens:,} out"
-                if each.input_tokens
-                else ""
-            )
+            tokens = ""
+            if each.input_tokens:
+                tokens = f", about {each.input_tokens:,} tokens in and {each.output_tokens:,} out"
             name = each.builder if self.table else f"{each.table}.{each.builder}"
             lines.append(f"  {name}: {_counts(each)}{tokens} ({each.reason})")
         if self.stale_sources:
@@ -123,15 +111,11 @@ class Plan:
 
 
 def _counts(plan: Plan | BuilderPlan) -> str:
-    cost = (
-        "cost unknown"
-        if plan.cost is None
-        else f"about {money(plan.cost)}"
-        if plan.cost
-        else "no cost expected"
-    )
-    if plan.cost is None and (known := sum(each.cost or 0 for each in getattr(plan, "builders", ()))):
-        cost = f"about {money(known)} and an unknown cost"
+    if plan.cost is None:
+        known = sum(each.cost or 0 for each in getattr(plan, "builders", ()))
+        cost = f"about {money(known)} and an unknown cost" if known else "cost unknown"
+    else:
+        cost = f"about {money(plan.cost)}" if plan.cost else "no cost expected"
     calls = " ".join(filter(None, (plan.bound, counted(plan.calls, "call"))))
     if plan.fewest_calls is not None and plan.fewest_calls < plan.calls and plan.bound != "at least":
         calls = f"{plan.fewest_calls:,} to {counted(plan.calls, 'call')}"
@@ -159,7 +143,9 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
                 tuple(builder.columns),
                 demand.make,
                 demand.reuse,
-                "; ".join(filter(None, (_why(run, step, demand), rows_bound and _ROWS[rows_bound]))),
+                "; ".join(
+                    filter(None, (_why(BuilderRun.of(run, step), demand), rows_bound and _ROWS[rows_bound]))
+                ),
                 *estimates,
                 run.job.table,
                 run.job.version,
@@ -170,8 +156,8 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
     return Plan(run.job.table, run.job.version, run.info.rows, tuple(plans))
 
 
-def _why(run: Run, step: Step, demand: Demand) -> str:
-    builder, previous = step.builder, run.previous
+def _why(run: BuilderRun, demand: Demand) -> str:
+    builder, previous = run.builder, run.previous
     maker = previous and previous.info.columns.get(builder.columns[0])
     before = previous.info.builder(maker.builder) if previous and maker else None
     ready = demand.make - demand.waiting
@@ -189,7 +175,7 @@ def _why(run: Run, step: Step, demand: Demand) -> str:
         reasons = ["its code changed"]
     elif before.own_code and builder.own_packages and before.own_code.digest != builder.own_packages.digest:
         reasons = [f"{' or '.join(builder.own_packages.names)}, which its code imports, changed"]
-    elif before.pool != builder.pool(run.table.id):
+    elif before.pool != run.pool:
         now = builder.settings()
         fields = [name for name in {**before.settings, **now} if before.settings.get(name) != now.get(name)]
         reasons = [f"{', '.join(fields) or 'its columns or type'} changed"]
@@ -218,20 +204,21 @@ SAMPLE = 500
 """More calls than this are estimated from an even sample."""
 
 
-def estimate_calls(run: Run, step: Step, arguments: Arguments | None, rows: Rows, demand: Demand) -> Demand:
+def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, demand: Demand) -> Demand:
     """From the builder type's own estimate, or else from what this builder's calls cost before.
 
     Cells that are not made yet count as empty.
     """
-    builder = step.builder
+    builder = run.builder
     if not demand.make or builder.is_free:
         return replace(demand, cost=0.0)
     sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLE)).astype(np.int64)].tolist()
     estimates = []
-    for row in sample if arguments else ():
-        if (estimate := builder.spec.estimate(arguments.of([row], Delivery()))) is None:  # type: ignore[union-attr]
-            break
-        estimates.append(estimate)
+    if arguments:
+        for row in sample:
+            if (estimate := builder.spec.estimate(arguments.of([row], Delivery()))) is None:
+                break
+            estimates.append(estimate)
     if estimates:
         scale = demand.make / len(estimates)
         costs = [each.cost for each in estimates if each.cost is not None]
@@ -241,11 +228,8 @@ def estimate_calls(run: Run, step: Step, arguments: Arguments | None, rows: Rows
             output_tokens=round(scale * sum(each.output_tokens for each in estimates)),
             cost=scale * sum(costs) if len(costs) == len(estimates) else None,
         )
-    earlier = [
-        each
-        for each in run.caller.records.store.catalog.segments(table_id=run.table.id)
-        if each.builder == builder.name
-    ]
+    segments = run.records.store.catalog.segments(table_id=run.table.id)
+    earlier = [each for each in segments if each.builder == builder.name]
     if not earlier or earlier[-1].unpriced or (not earlier[-1].cost and not builder.code):
         return demand
     return replace(demand, cost=demand.make * earlier[-1].cost / earlier[-1].calls)

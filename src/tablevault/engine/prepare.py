@@ -42,8 +42,8 @@ class Step:
     keywords: dict[str, str]
     uses: list[tuple[str, Use]]
     """What its inputs read, as far as that is known before the rows are."""
-    uses_are_all: bool
-    needs: set[str]
+    uses_are_all: bool = True
+    needs: set[str] = field(default_factory=set)
     """The columns of this table that it reads."""
     function: Callable[..., Any] | None = None
     setup: Setup | None = None
@@ -89,30 +89,17 @@ def load_steps(
             f'the draft of "{table}" has no builders; add them with create_builder_file'
         ).advising(create_builder_file=table)
     words = {name: {**keywords, "table": table, "builder": name} for name in texts}
-    builders = [
-        load_builder(
-            yaml_file.parse(name, builder_label(table, name), text),
-            Resolver(find, words[name]),
-            modules,
-            earlier,
-        )
-        for name, text in sorted(texts.items())
-    ]
+    builders = []
+    for name, text in sorted(texts.items()):
+        file = yaml_file.parse(name, builder_label(table, name), text)
+        builders.append(load_builder(file, Resolver(find, words[name]), modules, earlier))
     index = only_index(builders, f"{table}/builders")
     names = [name for builder in builders for name in builder.columns]
     own = _OwnTable(table, names, index)
     first = _check(index, find, words[index.name], own, index.columns)
     own.row_sources = sources = [use.source for _, use in first.uses]
-    others = (each for each in builders if each is not index)
-    return in_order(
-        [
-            first,
-            *(
-                _check(each, _hinting(find, sources, own), words[each.name], own, index.columns)
-                for each in others
-            ),
-        ]
-    )
+    others, find = (each for each in builders if each is not index), _hinting(find, sources, own)
+    return in_order([first, *(_check(each, find, words[each.name], own, index.columns) for each in others)])
 
 
 class _OwnTable(Source):
@@ -127,11 +114,8 @@ class _OwnTable(Source):
         if name not in self.names:
             missing = f'table "{self.name}" has no column "{name}".'
             for source in self.row_sources:
-                if (
-                    name in source.names
-                    and source.primary_key
-                    and {*source.primary_key} <= {*self.primary_key}
-                ):
+                has_same_key = source.primary_key and {*source.primary_key} <= {*self.primary_key}
+                if name in source.names and has_same_key:
                     reference = f"<<{source.name}.{quote(name)}[self.key]>>"
                     raise TableReferenceError(f"{missing} For its source's, write {reference}.")
             if self._no_fields:
@@ -172,13 +156,8 @@ def in_order(steps: Sequence[Step], corrections: Sequence[Correction] = (), tabl
 
 
 def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, first: Sequence[str]) -> Step:
-    step = Step(
-        builder,
-        keywords,
-        [("query", use) for use in builder.query.uses] if builder.query else [],
-        True,
-        set(),
-    )
+    uses = [("query", use) for use in builder.query.uses] if builder.query else []
+    step = Step(builder, keywords, uses)
     for each in builder.row_references:
         with located(builder.file, *each.place), suppress(NotKnownYet):
             resolver = Resolver(find, keywords, None if builder.is_index else own, first)
@@ -223,9 +202,8 @@ def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step
     for name, other in wishes:
         if name not in _reached(after, other):
             after[name].add(other)
-    return [
-        steps[name] for name in TopologicalSorter({n: sorted(a) for n, a in after.items()}).static_order()
-    ]
+    sorter = TopologicalSorter({name: sorted(before) for name, before in after.items()})
+    return [steps[name] for name in sorter.static_order()]
 
 
 def _reads_any_column(step: Step) -> bool:
@@ -250,14 +228,10 @@ def load_functions(steps: Sequence[Step], new_setup: Callable[[Builder], Setup],
         if capped and (why := builder.spec.unpriced()):
             raise BudgetError(f"{builder.file.where('model')}: max_cost cannot be enforced: {why}")
         with located(builder.file, "python_function"):
-            step.setup = new_setup(
-                builder
-            )  # one each, so that no builder sees state that another's calls left
-            if builder.own_packages:
-                drop_outdated(builder.own_packages)
+            step.setup = new_setup(builder)  # one each, so that no builder sees what another's calls left
+            if packages := builder.own_packages:
+                drop_outdated(packages)
             step.function = builder.spec.make_call(step.setup)
-            if builder.own_packages:
-                remember_imported(builder.own_packages)
-                step.setup.cleanup.callback(
-                    remember_imported, builder.own_packages
-                )  # those that calls import
+            if packages:
+                remember_imported(packages)
+                step.setup.cleanup.callback(remember_imported, packages)  # those that calls import

@@ -1,6 +1,6 @@
 """Recognise the columns that were only renamed since the previous instance."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -116,20 +116,13 @@ def _meaning(part: Any, changes: dict[str, str]) -> Any:
 
 def _selects_a_field(previous: Instance, builder: BuilderInfo, names: set[str]) -> bool:
     """Whether one of the names picks its value out of a result, so that another name means another cell."""
-    is_whole = builder.return_type in ("dataframe", "generator")
-    for text in _dict_results(previous, builder):
-        if not WholeResult.decode(text).unnamed if is_whole else not names.isdisjoint(_keys(text)):
-            return True
-    return False
-
-
-def _keys(text: bytes) -> list[Any]:
-    result = tagged.decode(text)
-    return list(result) if type(result) is dict else []
-
-
-def _dict_results(previous: Instance, builder: BuilderInfo) -> Iterator[bytes]:
     origins = previous.origins(builder)
-    for name, rows in origins.rows_by_segment().items():
-        values = calls.read_calls(previous.layout.segment(name), origins.number[rows], ["value"])["value"]
-        yield from (text.encode() for text in values.filter(pc.starts_with(values, "{")).unique().to_pylist())
+    for segment, rows in origins.rows_by_segment().items():
+        values = calls.read_calls(previous.layout.segment(segment), origins.number[rows], ["value"])["value"]
+        for text in values.filter(pc.starts_with(values, "{")).unique().to_pylist():
+            if builder.return_type in ("dataframe", "generator"):
+                if not WholeResult.decode(text.encode()).unnamed:
+                    return True
+            elif type(result := tagged.decode(text.encode())) is dict and not names.isdisjoint(result):
+                return True
+    return False

@@ -1,25 +1,107 @@
-"""One run over a job's builders."""
+"""One run over a job's builders: its parts, and the count of its calls, made so far or only planned."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.source import Source
-from tablevault.engine.calls.on_record import Caller
+from tablevault.engine.calls.on_record import Caller, CallRecords
 from tablevault.engine.control import Control
 from tablevault.engine.prepare import Step, renames_in
-from tablevault.engine.progress import RunProgress
 from tablevault.errors import warn
 from tablevault.provenance.sources import Inputs, edge_of, source_so_far
 from tablevault.provenance.verdicts import Case, Verdicts, VerdictSources
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.instances import Instance
-from tablevault.store.notes import Note
-from tablevault.store.records import Correction, Edge, InstanceInfo, TableInfo
+from tablevault.store.notes import Note, NoteKind
+from tablevault.store.records import Correction, Edge, InstanceInfo, TableInfo, Tally
 from tablevault.store.unfinished import Job
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Rows
+
+Bound = Literal["at most", "at least"]
+
+
+def weakest(*bounds: Bound | None) -> Bound | None:
+    """Of a count that rests on counts with these bounds. One that may be too low spoils every upper bound."""
+    return "at least" if "at least" in bounds else "at most" if "at most" in bounds else None
+
+
+_SUMMED = ("computed", "reused", "failed", "total", "cost", "unpriced")
+
+
+@dataclass
+class Demand:
+    """The calls that one builder needs, as a plan reports them."""
+
+    make: int = 0
+    reuse: int = 0
+    waiting: int = 0
+    """Among `make`: calls whose inputs are not made yet."""
+    new_rows: int = 0
+    corrected: int = 0
+    blank: int = 0
+    skipped: int = 0
+    predicted: int = 0
+    fewest: int | None = None
+    """With a cascade, for which `make` is the most calls that it can be."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    cautions: tuple[str, ...] = ()
+
+
+class RunProgress:
+    """Other threads read `tally` while the run goes on."""
+
+    def __init__(self) -> None:
+        self.demands: dict[str, Demand] = {}
+        """By builder. Only a plan fills in all of them."""
+        self.rows_bound: Bound | None = None
+        """In a plan, where the rows depend on cells that are not made yet: how their count errs."""
+        self._expected: dict[str, int] = {}
+        """The calls of each builder that has not begun to count for itself."""
+        self._state: tuple[Tally, Callable[[], Tally]] = (Tally(), Tally)
+
+    def expect(self, calls: dict[str, int]) -> None:
+        """Count the builders to come in the total, once the rows are known."""
+        self._expected = calls
+
+    def follow(self, current: Callable[[], Tally]) -> None:
+        """`current` gives the counts of the builder that is running."""
+        self._state = (self._state[0], current)
+
+    def add(self, more: Tally) -> None:
+        """Count what lies outside the running builder's own counts."""
+        self._state = (added(self._state[0], more), self._state[1])
+
+    @contextmanager
+    def waiting(self, builder: str, other: str) -> Iterator[None]:
+        """Show that the run waits for another operation."""
+        before = self._state[1]
+        self.follow(lambda: Tally(builder=builder, waiting_for=other))
+        try:
+            yield
+        finally:
+            self.follow(before)
+
+    def finish_builder(self, name: str) -> None:
+        self._expected = {each: count for each, count in self._expected.items() if each != name}
+        self._state = (added(self._state[0], self._state[1]()), Tally)
+
+    def tally(self) -> Tally:
+        finished, current = self._state
+        now = current()
+        coming = (count for name, count in self._expected.items() if name != now.builder or now.waiting_for)
+        return added(finished, now.but(total=now.total + sum(coming)))
+
+
+def added(before: Tally, now: Tally) -> Tally:
+    return now.but(**{name: getattr(before, name) + getattr(now, name) for name in _SUMMED})
 
 
 @dataclass(frozen=True)
@@ -68,8 +150,12 @@ class Run:
         return self.caller.job
 
     @property
+    def records(self) -> CallRecords:
+        return self.caller.records
+
+    @property
     def table(self) -> TableInfo:
-        return self.caller.records.table
+        return self.records.table
 
     @property
     def control(self) -> Control:
@@ -77,7 +163,7 @@ class Run:
 
     @property
     def workspace(self) -> Workspace:
-        return self.caller.workspace
+        return self.records.workspace
 
     @property
     def info(self) -> InstanceInfo:
@@ -87,8 +173,9 @@ class Run:
     def resolver(self, step: Step, own: Source | None) -> Resolver:
         return Resolver(self.inputs.find, step.keywords, own, list(self.info.columns))
 
-    def edge(self, builder: Builder, place: str, use: Use) -> Edge:
-        return edge_of(builder.name, place, use, self.info.columns)
+    def chosen_rows(self) -> Rows | None:
+        """The only rows to make calls for, or None for every row."""
+        return self.mode.choose_rows(self) if self.mode.choose_rows else None
 
     def check_verdicts(
         self, step: Step, uses: Sequence[Use], own: Source, cases: Sequence[Case], into: Verdicts
@@ -98,6 +185,30 @@ class Run:
         sources = VerdictSources(own, False, self.table.id, renames, uses, self.inputs.latest)
         return into.check(cases, sources, step.builder.spec.dtypes, self.workspace.objects)
 
-    def warn(self, note: Note) -> None:
-        self.instance.note(note)
+
+@dataclass(frozen=True)
+class BuilderRun(Run):
+    """A run, at one of its builders."""
+
+    step: Step
+
+    @staticmethod
+    def of(run: Run, step: Step) -> "BuilderRun":
+        return BuilderRun(**vars(run), step=step)
+
+    @property
+    def builder(self) -> Builder:
+        return self.step.builder
+
+    @cached_property
+    def pool(self) -> str:
+        return self.builder.pool(self.table.id)
+
+    def edges(self, uses: Iterable[tuple[str, Use]], reads: Iterable[Edge] = ()) -> list[Edge]:
+        """The lineage of the builder's references, and of what its calls read through the vault."""
+        edges = [edge_of(self.builder.name, *use, self.info.columns) for use in uses]
+        return edges + [edge.but(builder=self.builder.name) for edge in reads]
+
+    def warn(self, text: str, kind: NoteKind = NoteKind.RUN) -> None:
+        self.instance.note(note := Note(kind, text, self.builder.name))
         warn(f"{self.job.table}, {note}")

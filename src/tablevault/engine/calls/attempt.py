@@ -22,6 +22,8 @@ from tablevault.values.text import printable, shorten
 _dump = msgspec.json.Encoder().encode
 _ENGINE = str(Path(engine.__file__).parent)
 """Frames in this folder are left out of a function's traceback."""
+CALL_ERRORS = (Halted, Exception, SystemExit, asyncio.CancelledError)
+"""What ends only the call that raises it. Anything else, such as Ctrl-C, ends the run."""
 
 
 @dataclass(slots=True)
@@ -57,36 +59,40 @@ def encode_result(result: Any) -> bytes | Fault:
         return Fault(f"its result cannot be stored: {error!r}", cause=error)
 
 
+def now() -> int:
+    return time.time_ns() // 1000
+
+
 def attempt(
     function: Callable[..., Any], arguments: dict[str, Any], batch: int | None, context: CallContext
 ) -> Outcome | None:
     """One try. `batch` is the number of results due, or None for a single one. None if it was given up."""
-    start = time.time_ns() // 1000
-    results: list[bytes | Fault] = []
-    fault = None
+    start = now()
     try:
         result = function(**arguments)
         results = [encode_result(result)] if batch is None else _encode_batch(result, batch)
-    except Halted:
-        if context.pending is None or context.pending.cost is None:
-            context.pending = None
-            return None
-        fault = Fault("it was given up as the operation halted")
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        fault = fault_of(error)
+    except CALL_ERRORS as error:
+        return outcome_of(error, start, batch, context)
     report, context.pending = context.pending, None
-    return Outcome(
-        start, time.time_ns() // 1000 - start, [fault] * (batch or 1) if fault else results, report, fault
-    )
+    return Outcome(start, now() - start, results, report)
+
+
+def outcome_of(error: BaseException, start: int, batch: int | None, context: CallContext) -> Outcome | None:
+    """Of a call that raised. None if it was given up before it reported a cost."""
+    duration, report, context.pending = now() - start, context.pending, None
+    is_given_up = isinstance(error, Halted)
+    if is_given_up and (report is None or report.cost is None):
+        return None
+    fault = Fault("it was given up as the operation halted") if is_given_up else fault_of(error)
+    return Outcome(start, duration, [fault] * (batch or 1), report, fault)
 
 
 def _encode_batch(result: Any, count: int) -> list[bytes | Fault]:
     if hasattr(result, "to_dict") and hasattr(result, "columns"):
         result = result.to_dict("records")
     if isinstance(result, str | bytes | dict) or not hasattr(result, "__iter__"):
-        raise CallError(
-            f"a batch must give a list of {count} results, but it gave {shorten(result)}", "fail_row"
-        )
+        message = f"a batch must give a list of {count} results, but it gave {shorten(result)}"
+        raise CallError(message, "fail_row")
     results = list(result)
     if len(results) != count:
         raise CallError(f"it gave {len(results)} results for a batch of {count} rows", "fail_row")
@@ -157,16 +163,13 @@ class Loop:
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
-                threading.Thread(
-                    target=_serve, args=(self._loop,), name="tablevault-async", daemon=True
-                ).start()
+                threading.Thread(target=self._serve, name="tablevault-async", daemon=True).start()
             return self._loop
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=self._started) as runner:
+            runner.get_loop().run_forever()
 
     def close(self) -> None:
         if self._loop is not None:
             self._loop.call_soon_threadsafe(self._loop.stop)
-
-
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        runner.get_loop().run_forever()

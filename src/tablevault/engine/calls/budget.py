@@ -74,14 +74,14 @@ class CostPredictor:
     """Learns what one builder's calls cost."""
 
     def __init__(self, budget: Budget) -> None:
-        self._purse = budget
+        self._budget = budget
         self._dearest: float | None = None
         self._free_calls = 0
         self._over_estimate = 0.0
 
     def reserve(self, estimate: Estimate | None, is_halting: Callable[[], bool]) -> Reservation | None:
         """Wait until a call may start. None at the cap, or if the run is halting."""
-        budget = self._purse
+        budget = self._budget
         with budget.changed:
             while not budget.has_room(self._most_unknown()) and not is_halting():
                 budget.changed.wait(0.025)
@@ -102,7 +102,7 @@ class CostPredictor:
         return _MARGIN * max(self._dearest, self._over_estimate * (estimate.cost or 0.0) if estimate else 0.0)
 
     def learn(self, cost: float, estimate: Estimate | None) -> None:
-        with self._purse.changed:
+        with self._budget.changed:
             if not cost:
                 self._free_calls += 1
                 return

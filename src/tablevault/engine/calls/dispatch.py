@@ -10,13 +10,22 @@ from typing import Any
 
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.references.resolved import Delivery
-from tablevault.engine.calls.attempt import Fault, Loop, Outcome, attempt, encode_result
-from tablevault.engine.calls.budget import Budget, CostPredictor, Reservation
+from tablevault.engine.calls.attempt import (
+    CALL_ERRORS,
+    Fault,
+    Loop,
+    Outcome,
+    encode_result,
+    outcome_of,
+)
+from tablevault.engine.calls.budget import Budget, CostPredictor
 from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
 from tablevault.engine.prepare import Step
+from tablevault.engine.run import BuilderRun
+from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import ArtifactError, BudgetError, TableVaultError
 from tablevault.store import disk
 from tablevault.values.plain import Artifact
@@ -38,20 +47,12 @@ class Parent:
 
 
 class Dispatcher(Recorder):
-    def __init__(
-        self,
-        caller: Caller,
-        step: Step,
-        count: int,
-        arguments: Callable[[Sequence[int], Delivery], dict[str, Any]],
-        row_key: Callable[[int], Any] | None,
-    ) -> None:
-        """`arguments` makes one call's arguments afresh."""
+    def __init__(self, caller: Caller, step: Step, count: int, row_key: Callable[[int], Any] | None) -> None:
         super().__init__(caller, builder := step.builder, count, row_key)
         self.loop = Loop()
         assert step.function is not None
         self.function = self.loop.blocking(step.function)
-        self._step, self._arguments = step, arguments
+        self._step, self._parent = step, Parent(self.control, caller.budget)
         self._makes_files = "artifact_folder" in builder.keywords
         is_capped = caller.budget.left is not None and not builder.is_free
         self._predictor = (
@@ -60,35 +61,38 @@ class Dispatcher(Recorder):
         self._has_usage = False
         self._executor: Executor | None = None
 
+    def use(self, arguments: Arguments) -> None:
+        """Make the calls that follow with these arguments."""
+        self.arguments, self.has_paths = arguments, arguments.has_paths
+
     def close(self) -> None:
         self.loop.close()
         if self._executor:
             self._executor.close()
 
-    @property
-    def escaped_the_cap(self) -> bool:
-        """Whether a function made calls under `max_cost`, and none of them reported any usage."""
-        return bool(self._predictor and self.builder.code and self.tally().computed and not self._has_usage)
+    def warn_if_cap_was_escaped(self, run: BuilderRun) -> None:
+        """Once the calls are made: say so if there was a cap, and none of them reported any usage."""
+        if self._predictor and self.builder.code and self.tally().computed and not self._has_usage:
+            run.warn(
+                "max_cost could not cover it, since its function reported no usage. If it calls a paid "
+                "service, have it call tablevault.report_usage(cost=...)"
+            )
 
     @property
     def executor(self) -> Executor:
         if self._executor is None:
-            spec, caller = self.builder.spec, self.caller
-            if (name := caller.job.options.executor) and self._row_key and spec.uses_executor():
-                fields = spec.model_dump(exclude_unset=True, by_alias=True)
-                place = (
-                    caller.layout.working_directory(caller.job.working_directory),
-                    str(caller.layout.root),
-                    caller.records.operation,
-                )
-                assignment = Assignment(
-                    fields, caller.job.modules, *place, spec.nthreads, spec.cpus, spec.gpus
-                )
-                self._executor = executor_class(name)(assignment)
-            else:
-                usual = (self.builder.code and self.builder.code.threads) or spec.default_threads()
-                self._executor = LocalExecutor(self.function, spec.nthreads or usual)
+            self._executor = self._new_executor()
         return self._executor
+
+    def _new_executor(self) -> Executor:
+        spec, job, layout = self.builder.spec, self.caller.job, self.caller.layout
+        if (name := job.options.executor) and self._row_key and spec.uses_executor():
+            fields = spec.model_dump(exclude_unset=True, by_alias=True)
+            place = layout.working_directory(job.working_directory), str(layout.root), self.records.operation
+            size = spec.nthreads, spec.cpus, spec.gpus
+            return executor_class(name)(Assignment(fields, job.modules, *place, *size))
+        usual = (self.builder.code and self.builder.code.threads) or spec.default_threads()
+        return LocalExecutor(self.function, spec.nthreads or usual)
 
     def delivery(self, folder: str = "") -> Delivery:
         return Delivery(self._locate, folder, self._step.keywords["id"])
@@ -100,13 +104,14 @@ class Dispatcher(Recorder):
         return path
 
     def new_context(self) -> CallContext:
-        parent = Parent(self.control, self.caller.budget)
-        return CallContext(
-            str(self.caller.layout.root),
-            self.caller.records.operation,
-            self.control.is_halting,
-            lambda: parent,
-        )
+        vault = str(self.caller.layout.root)
+        return CallContext(vault, self.records.operation, self.control.is_halting, lambda: self._parent)
+
+    def call_one(self, row: int, key: bytes, arguments: dict[str, Any] | None = None) -> bytes | None:
+        """Gives the result as tagged JSON, or None if the call failed or the run halted."""
+        self.last_result = None
+        self.work(iter([([row], [key], arguments)]), 1)
+        return self.last_result
 
     def work(self, tasks: Iterator[Task], count: int) -> None:
         """Do the tasks, or as many as start before the run halts. Returns once none is in flight."""
@@ -158,16 +163,11 @@ class Dispatcher(Recorder):
             CURRENT.reset(token)
 
     def _is_simple(self) -> bool:
+        needs_checks = self.has_paths or self.shape.can_misfit or self.records.table.has_side_effects
         return (
             isinstance(self.executor, LocalExecutor)
             and self.builder.return_type == "row-wise"
-            and not self._step.reads_own_rows
-            and not (
-                self._predictor
-                or self.has_paths
-                or self.shape.can_misfit
-                or self.caller.records.table.has_side_effects
-            )
+            and not (self._step.reads_own_rows or self._predictor or needs_checks)
         )
 
     def _serve_simply(self, tasks: Iterator[Task], context: CallContext) -> None:
@@ -186,8 +186,9 @@ class Dispatcher(Recorder):
                 result = function(**arguments)
                 is_small = type(result) is int and -_SMALL < result < _SMALL
                 encoded: Any = result if is_small else encode_result(awaited(result))
-            except BaseException as error:
-                self.perform((rows, keys, None), context, _Raised(start, error))
+            except CALL_ERRORS as error:
+                if outcome := outcome_of(error, start, None, context):
+                    self.perform((rows, keys, None), context, outcome)
                 continue
             duration = clock() // 1000 - start
             if context.pending is None and (is_small or type(encoded) is bytes):
@@ -197,25 +198,23 @@ class Dispatcher(Recorder):
                 report, context.pending = context.pending, None
                 self.record(rows, keys, Outcome(start, duration, [encoded], report), "", 0)
 
-    def perform(self, task: Task, context: CallContext, first: "_Raised | None" = None) -> None:
-        """Try one call until it has a result, has failed for good, or the run halts."""
+    def perform(self, task: Task, context: CallContext, first: Outcome | None = None) -> None:
+        """Try one call until it has a result, has failed for good, or the run halts.
+
+        `first` is the outcome of a try that was made already.
+        """
         rows, keys, arguments = task
         failures = waits = 0
         while first or not self.control.reason:
-            folder = context.folder = (
-                self.executor.folder(str(self.caller.workspace.scratch())) if self._makes_files else ""
-            )
+            folder = self.executor.folder(str(self.records.workspace.scratch())) if self._makes_files else ""
+            context.folder = folder
             try:
                 if folder:
                     os.makedirs(folder)
-                outcome = first.outcome(context) if first else self._attempt(rows, arguments, context)
+                outcome = first or self._attempt(rows, arguments, context)
+                so_far = failures if waits < _MAX_WAITS else None
                 then = outcome and self.record(
-                    rows,
-                    keys,
-                    outcome,
-                    folder,
-                    failures if waits < _MAX_WAITS else None,
-                    paid=bool(self._predictor),
+                    rows, keys, outcome, folder, so_far, paid=bool(self._predictor)
                 )
             finally:
                 if folder:
@@ -233,9 +232,8 @@ class Dispatcher(Recorder):
     ) -> Outcome | None:
         batch = len(rows) if self.builder.return_type == "batch" else None
         try:
-            arguments = (
-                self._arguments(rows, self.delivery(context.folder)) if arguments is None else arguments
-            )
+            if arguments is None:
+                arguments = self.arguments.of(rows, self.delivery(context.folder))
         except ArtifactError as error:
             self.fail(rows, Fault(str(error), cause=error))
             return None
@@ -246,7 +244,13 @@ class Dispatcher(Recorder):
         if reservation is None:
             self.halt_at_cap()
             return None
-        context.start_child = lambda: self._start_child(reservation)
+
+        def start_child() -> Parent:
+            """A child's calls reserve for themselves, and would wait for ever on this one."""
+            reservation.release()
+            return self._parent
+
+        context.start_child = start_child
         try:
             outcome = self.executor.attempt(arguments, batch, context)
             report = outcome and outcome.report
@@ -267,17 +271,11 @@ class Dispatcher(Recorder):
         finally:
             reservation.release()
 
-    def _start_child(self, reservation: Reservation) -> Parent:
-        """A child's calls reserve for themselves, and would wait for ever on the call that started them."""
-        reservation.release()
-        return Parent(self.control, self.caller.budget)
-
     def halt_at_cap(self) -> None:
-        budget = min(
-            (each for each in self.caller.budget.chain if each.cap is not None),
-            key=lambda p: (p.cap or 0) - p.spent,
-        )
-        controls = (self.control, *_ancestors(self.control))[: self.caller.budget.chain.index(budget) + 1]
+        chain = self.caller.budget.chain
+        capped = (each for each in chain if each.cap is not None)
+        budget = min(capped, key=lambda each: (each.cap or 0) - each.spent)
+        controls = self.control.chain[: chain.index(budget) + 1]
         message = f"max_cost of ${budget.cap:g} is reached, with ${budget.spent:.6g} spent."
         if resume_id := controls[-1].resume_id:
             message += (
@@ -288,25 +286,3 @@ class Dispatcher(Recorder):
         error.process_id = resume_id
         for each in controls:
             each.halt("pause", error)
-
-
-def _ancestors(control: Control) -> Iterator[Control]:
-    while control.parent:
-        yield (control := control.parent)
-
-
-@dataclass(frozen=True)
-class _Raised:
-    """An exception that the simple path met, for the general one to deal with."""
-
-    start: int
-    error: BaseException
-
-    def outcome(self, context: CallContext) -> Outcome | None:
-        def again() -> None:
-            raise self.error
-
-        outcome = attempt(again, {}, None, context)
-        if outcome:
-            outcome.start, outcome.duration = self.start, outcome.start - self.start
-        return outcome

@@ -13,8 +13,6 @@ from tablevault.values.text import shorten
 
 
 class Files:
-    """The artifacts that a builder's calls are given, and those that they make."""
-
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
         self.given: dict[str, Artifact] = {}
@@ -76,9 +74,9 @@ class Files:
         path = os.path.normpath(os.path.join(folder, value))
         is_inside = path.startswith(folder + os.sep)
         is_plain = is_inside and os.path.dirname(path) == folder and not os.path.islink(path)
-        if not is_inside or not (
-            is_plain or os.path.realpath(path).startswith(os.path.realpath(folder) + os.sep)
-        ):
+        if is_inside and not is_plain:
+            is_inside = os.path.realpath(path).startswith(os.path.realpath(folder) + os.sep)
+        if not is_inside:
             raise ArtifactError(
                 f"the artifact {shorten(value)} lies outside ~artifact_folder~; copy the file there"
             )

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.earlier_releases import earlier_code
@@ -14,10 +16,10 @@ from tablevault.builders.references import syntax
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.control import Control
 from tablevault.engine.prepare import Step
-from tablevault.engine.steps.reuse import ReusableCalls, Segment, unsuperseded
+from tablevault.engine.steps.reuse import ReusableCalls, Segment
 from tablevault.errors import FormatError
 from tablevault.store import disk, names
-from tablevault.store.calls import Results
+from tablevault.store.calls import Results, read_segment
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.journal import Journal
 from tablevault.store.layout import Layout
@@ -28,7 +30,7 @@ from tablevault.store.store import Store
 from tablevault.store.unfinished import Job
 from tablevault.store.workspace import Workspace
 from tablevault.values import hashing
-from tablevault.values.column import Rows
+from tablevault.values.column import Rows, positions
 from tablevault.values.slices import Pieces
 from tablevault.values.text import printable
 
@@ -58,14 +60,18 @@ class CallRecords:
             info.pool == pool for info in self.workspace.sealed.values()
         )
 
-    def with_errors(self, builder: Builder) -> list[Path]:
-        """The segments in which some call of `builder` failed."""
-        return [path for info, path in self._segments(pool=builder.pool(self.table.id)) if info.errors]
+    def failed_keys(self, builder: Builder) -> set[bytes]:
+        """Of the recorded calls of `builder` that failed."""
+        keys = set[bytes]()
+        for info, path in self._segments(pool=builder.pool(self.table.id)):
+            if info.errors:
+                calls = read_segment(path, ["key", "error"])
+                keys.update(calls["key"].filter(calls["error"].is_valid()).to_pylist())
+        return keys
 
     def pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
         """A builder's pool, then the others that hold its calls: under other ids, names or spellings."""
-        builder, table_id = step.builder, self.table.id
-        own = builder.pool(table_id)
+        builder, own = step.builder, step.builder.pool(self.table.id)
         if self.table.has_side_effects or builder.cache == "never":
             return [own]
         found = (
@@ -75,13 +81,11 @@ class CallRecords:
             for pool in builder.equivalent_pools(each, columns)
         )
         others = [pool for pool in dict.fromkeys(found) if pool != own and self.pool_size(pool)]
-        # A new column that took a former name is asked anew, as any two columns are.
-        taken = (
-            {each.builder.pool(name) for each in steps if each is not step for name in self.table.ids}
-            if others and builder.cache == "row"
-            else ()
-        )
-        return [own, *(pool for pool in others if pool not in taken)]
+        if others and builder.cache == "row":
+            # A new column that took a former name is asked anew, as any two columns are.
+            taken = {each.builder.pool(name) for each in steps if each is not step for name in self.table.ids}
+            others = [pool for pool in others if pool not in taken]
+        return [own, *others]
 
     def earlier_pools(self, step: Step, steps: Sequence[Step]) -> list[str]:
         """The pools in which earlier releases recorded a builder's calls to read documents."""
@@ -92,31 +96,25 @@ class CallRecords:
 
     def reusable(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
         """The recorded calls that `builder` may reuse."""
-        own = {self.operation or ""}
         segments = [each for pool in pools for each in self._segments(pool=pool)]
         segments.sort(key=lambda each: each[0].sequence or math.inf)
-        if builder.cache == "never":
-            segments = [each for each in segments if each[0].operation in own]
-        elif self.only_from is not None:
-            segments = [each for each in segments if each[0].operation in {*own, *self.only_from}]
-        segments = [each for each in segments if each[0].reusable or each[0].operation in own]
-        segments = [each for each in segments if self._has_same_packages(builder, each[0])]
-        written = written_of(builder)
-        segments = [each for each in segments if may_share_calls(written, each[0].written)]
-        standing = None
-        if self.table.has_side_effects:
-            standing = unsuperseded(self._segments(table_id=self.table.id), builder.columns, self._in_force())
+        only_from = () if builder.cache == "never" else self.only_from
+        standing = self._unsuperseded(builder.columns) if self.table.has_side_effects else None
+        found, written = [], written_of(builder)
+        for info, path in segments:
+            is_own = info.operation == (self.operation or "")
+            is_allowed = is_own or (info.reusable and (only_from is None or info.operation in only_from))
+            if (
+                is_allowed
+                and self._has_same_packages(builder, info)
+                and may_share_calls(written, info.written)
+            ):
+                mask = (
+                    None if standing is None or is_own else standing.get(info.id, np.zeros(info.calls, bool))
+                )
+                found.append(Segment(info, path, is_own, mask))
         # Columns are read next, so damage must show now. An artifact is checked when a call is given it.
         adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
-        found = [
-            Segment(
-                info,
-                path,
-                info.operation in own,
-                standing(info) if standing and info.operation not in own else None,
-            )
-            for info, path in segments
-        ]
         return ReusableCalls(found, self.reread, adopt, self._check)
 
     def has_newer(self, builder: Builder, before: BuilderInfo) -> bool:
@@ -141,18 +139,15 @@ class CallRecords:
         if builder.code is None or builder.own_packages is None:
             return True
         fingerprint, digest = builder.code.info.fingerprint, builder.own_packages.digest
-        may_write = self.operation is not None
-        return digest == (
-            segment.own_code
-            or first_seen(self.store.layout.first_seen(fingerprint), digest, remember=may_write)
-        )
+        path, may_write = self.store.layout.first_seen(fingerprint), self.operation is not None
+        return digest == (segment.own_code or first_seen(path, digest, remember=may_write))
 
     def _check(self, info: SegmentInfo, path: Path) -> None:
         """A changed bit in a recorded result would be served as the answer."""
-        is_sound = info.checksum in self._sound or disk.checksum(path) == info.checksum
-        self._sound.update([info.checksum] if is_sound else ())
+        if info.checksum in self._sound or disk.checksum(path) == info.checksum:
+            self._sound.add(info.checksum)
         # An erasure rewrites a segment, and holds no lock against a plan.
-        if not is_sound and (self.store.catalog.segment(info.id) or info).checksum == info.checksum:
+        elif (self.store.catalog.segment(info.id) or info).checksum == info.checksum:
             raise FormatError(
                 f"the call records {path} are damaged. Restore the file from a backup, or call "
                 "rebuild_catalog(), after which those calls are made again."
@@ -166,18 +161,31 @@ class CallRecords:
                 self.workspace.commit_segments(transaction)
             self.workspace.sealed.clear()
 
-    def _in_force(self) -> Callable[[SegmentInfo], Rows | None]:
-        last = last_instance(self.store, self.table)
+    def _unsuperseded(self, columns: Sequence[str]) -> dict[str, NDArray[np.bool_]]:
+        """For a table with side effects: a call stands only if no later one was made for its row and columns.
+
+        Gives the calls that stand, by segment. Of those up to the last instance, only the ones that it uses.
+        """
+        segments, last = self._segments(table_id=self.table.id), last_instance(self.store, self.table)
         used: dict[str, Rows] = {}
-        for origins in (last.origins(builder) for builder in last.info.builders) if last else ():
+        for origins in map(last.origins, last.info.builders) if last else ():
             used |= {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
-
-        def in_force(info: SegmentInfo) -> Rows | None:
-            if last is None or self.store.catalog.began_after(info.operation, last.info.operation):
-                return None
-            return used.get(info.id, Origins.none(0).number)
-
-        return in_force
+        masks, later = {}, set[str | None]()
+        for info, path in reversed(segments):
+            if set(columns).isdisjoint(info.columns) or None in later:
+                continue
+            mask = masks[info.id] = np.zeros(info.calls, bool)
+            is_newer = last is None or self.store.catalog.began_after(info.operation, last.info.operation)
+            calls = read_segment(path, ["row", "value", "error"])
+            rows = calls["row"].to_pylist()
+            is_kept = pc.or_(calls["value"].is_valid(), calls["error"].is_valid()).to_numpy()
+            # An erased call no longer names its row. The last instance's run has weighed those before it.
+            for number in np.flatnonzero(is_kept | is_newer)[::-1].tolist():
+                mask[number] = rows[number] not in later and (rows[number] is not None or not later)
+                later.add(rows[number])
+            if not is_newer:
+                mask &= np.isin(positions(info.calls), used.get(info.id, ()))
+        return masks
 
     def open_journal(self, builder: Builder) -> Journal:
         info = SegmentInfo(
@@ -237,10 +245,6 @@ class Caller:
     budget: Budget
     is_running: Callable[[str], bool]
     """Whether another operation is. If its process has died, this recovers its calls."""
-
-    @property
-    def workspace(self) -> Workspace:
-        return self.records.workspace
 
     @property
     def layout(self) -> Layout:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
@@ -14,10 +13,8 @@ from tablevault.builders.spec import RemoteWork
 from tablevault.engine.calls.attempt import attempt, fault_of
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.on_record import Caller
-from tablevault.engine.control import HaltedRun
 from tablevault.engine.prepare import Step
-from tablevault.engine.progress import RunProgress
-from tablevault.engine.steps.arguments import Arguments
+from tablevault.engine.run import BuilderRun
 from tablevault.errors import ExecutionError
 from tablevault.store import disk, system
 from tablevault.store.calls import read_segment
@@ -25,92 +22,69 @@ from tablevault.store.records import Tally
 from tablevault.values import tagged
 
 
-def cancel_earlier_batches(caller: Caller, step: Step, progress: RunProgress) -> None:
+def cancel_earlier_batches(run: BuilderRun) -> None:
     """Cancel the batches of an earlier run, and record what they finished, so that it is not paid for twice.
 
     For a builder that now makes its calls directly. The run pauses if a batch may still be running.
     """
-    notes = _notes_path(caller, step.builder.pool(caller.records.table.id))
-    if not notes.exists() or step.setup is None or step.builder.spec.remote(step.setup):
+    notes, spec, setup = (
+        run.caller.layout.batch_notes(run.table.id, run.pool),
+        run.builder.spec,
+        run.step.setup,
+    )
+    if not notes.exists() or setup is None or spec.remote(setup) or not (collect := spec.collector(setup)):
         return
-    if not (collect := step.builder.spec.collector(step.setup)):
-        return
-    with closing(_collecting(caller, step)) as dispatcher:
+    with closing(Dispatcher(run.caller, run.step, 0, lambda row: row)) as dispatcher:
         try:
-            _hand_over(caller, collect, dispatcher, _CancelledWork(caller, dispatcher, None, {}))
+            BatchWork(dispatcher, {}, is_cancelled=True).hand_over(collect)
         finally:
             spent = dispatcher.tally()
-            progress.add(Tally(cost=spent.cost, unpriced=spent.unpriced))
-        caller.workspace.seal(dispatcher.journal)
+            run.progress.add(Tally(cost=spent.cost, unpriced=spent.unpriced))
+        run.workspace.seal(dispatcher.journal)
     if notes.exists():
         risk = "an earlier batch may still run, so its calls could be paid for twice."
-        message = caller.control.with_resume_hint(risk, "tries again to cancel it")
-        caller.control.halt("pause", ExecutionError.at(step.builder.file.label, message))
-    if caller.control.reason:
-        raise HaltedRun
+        message = run.control.with_resume_hint(risk, "tries again to cancel it")
+        run.control.halt("pause", ExecutionError.at(run.builder.file.label, message))
+    run.control.raise_if_halted()
 
 
 def cancel_own_batches(caller: Caller, step: Step) -> None:
     """For an operation that is being stopped: cancel its batches, and record what they finished."""
     if step.setup and (remote := step.builder.spec.remote(step.setup)):
-        with closing(_collecting(caller, step)) as dispatcher:
-            run_in_batches(caller, remote, dispatcher, None, {})
+        with closing(Dispatcher(caller, step, 0, lambda row: row)) as dispatcher:
+            BatchWork(dispatcher, {}).hand_over(remote)
 
 
-def run_in_batches(
-    caller: Caller,
-    remote: Callable[[RemoteWork], None],
-    dispatcher: Dispatcher,
-    arguments: Arguments | None,
-    rows: dict[bytes, int],
-) -> None:
-    """`rows` holds the row of each missing call, by its key."""
-    work = _Work(caller, dispatcher, arguments, {key.hex(): row for key, row in rows.items()})
-    if not rows and work.load_notes() is None:
-        return
-    _hand_over(caller, remote, dispatcher, work)
+class BatchWork:
+    """The engine's side of `RemoteWork`."""
 
-
-def _collecting(caller: Caller, step: Step) -> Dispatcher:
-    """A dispatcher that only records answers, and has no rows of its own."""
-    return Dispatcher(caller, step, 0, lambda rows, delivery: {}, lambda row: row)
-
-
-def _notes_path(caller: Caller, pool: str) -> Path:
-    return caller.layout.batch_notes(caller.records.table.id, pool)
-
-
-def _hand_over(
-    caller: Caller, remote: Callable[[RemoteWork], None], dispatcher: Dispatcher, work: "_Work"
-) -> None:
-    token = CURRENT.set(work.context)
-    try:
-        remote(work)
-    except Halted:
-        pass
-    except CallError as error:
-        pauses = error.then != "fail_run" or caller.control.is_resumed  # what is out may be collected
-        failure = ExecutionError(f"{dispatcher.builder.file.label}: {fault_of(error).message}")
-        caller.control.halt("pause" if pauses else "failure", failure)
-    finally:
-        CURRENT.reset(token)
-    if work.pending and not caller.control.reason:
-        if caller.budget.left is None:
-            raise ExecutionError(
-                f"{dispatcher.builder.file.label}: {len(work.pending)} calls were left unanswered"
-            )
-        dispatcher.halt_at_cap()
-
-
-class _Work:
-    def __init__(
-        self, caller: Caller, dispatcher: Dispatcher, arguments: Arguments | None, rows: dict[str, int]
-    ) -> None:
-        self._caller, self._dispatcher, self._arguments, self._rows = caller, dispatcher, arguments, rows
+    def __init__(self, dispatcher: Dispatcher, rows: dict[bytes, int], *, is_cancelled: bool = False) -> None:
+        """`rows` has the row of each missing call, by its key. Cancelled work stops, but not the run."""
+        self._dispatcher, self._records, self._control = dispatcher, dispatcher.records, dispatcher.control
+        self._rows, self._is_cancelled = {key.hex(): row for key, row in rows.items()}, is_cancelled
         self._failures: Counter[str] = Counter()
         self._pool = dispatcher.journal.info.pool
-        self._notes = _notes_path(caller, self._pool)
-        self.context = dispatcher.new_context()
+        self._notes = dispatcher.caller.layout.batch_notes(self._records.table.id, self._pool)
+        self._context = dispatcher.new_context()
+
+    def hand_over(self, remote: Callable[[RemoteWork], None]) -> None:
+        if not self._rows and self.load_notes() is None:
+            return
+        label, token = self._dispatcher.builder.file.label, CURRENT.set(self._context)
+        try:
+            remote(self)
+        except Halted:
+            pass
+        except CallError as error:
+            pauses = error.then != "fail_run" or self._control.is_resumed  # what is out may be collected
+            failure = ExecutionError(f"{label}: {fault_of(error).message}")
+            self._control.halt("pause" if pauses else "failure", failure)
+        finally:
+            CURRENT.reset(token)
+        if self._rows and not self._control.reason:
+            if self.budget is None:
+                raise ExecutionError(f"{label}: {len(self._rows)} calls were left unanswered")
+            self._dispatcher.halt_at_cap()
 
     @property
     def pending(self) -> list[str]:
@@ -118,19 +92,19 @@ class _Work:
 
     @property
     def halting(self) -> Literal["stop", "pause"] | None:
-        reason = self._caller.control.reason
-        return None if reason is None else "stop" if reason in ("stop", "materialize") else "pause"
+        if (reason := self._control.reason) is None:
+            return "stop" if self._is_cancelled else None
+        return "stop" if reason in ("stop", "materialize") else "pause"
 
     @property
     def budget(self) -> float | None:
-        return self._caller.budget.left
+        return self._dispatcher.caller.budget.left
 
     def arguments(self, call_id: str) -> dict[str, Any]:
-        assert self._arguments is not None
-        return self._arguments.of([self._rows[call_id]], self._dispatcher.delivery())
+        return self._dispatcher.arguments.of([self._rows[call_id]], self._dispatcher.delivery())
 
     def settle(self, call_id: str, finish: Callable[[], Any]) -> None:
-        if (outcome := attempt(finish, {}, None, self.context)) is None:
+        if (outcome := attempt(finish, {}, None, self._context)) is None:
             return
         row, key = self._rows.get(call_id, -1), bytes.fromhex(call_id)
         then = self._dispatcher.record([row], [key], outcome, "", self._failures[call_id])
@@ -142,11 +116,9 @@ class _Work:
 
     @cached_property
     def _receipts(self) -> set[str]:
-        segments = self._caller.records.store.catalog.segments(pool=self._pool)
-        details = (
-            read_segment(self._caller.workspace.segment_path(each.id), ["detail"])["detail"]
-            for each in segments
-        )
+        segments = self._records.store.catalog.segments(pool=self._pool)
+        paths = (self._records.workspace.segment_path(each.id) for each in segments)
+        details = (read_segment(path, ["detail"])["detail"] for path in paths)
         texts = (text for column in details for text in column.drop_null().to_pylist() if '"receipt"' in text)
         return {tagged.decode(text.encode()).get("receipt") for text in texts}
 
@@ -157,19 +129,11 @@ class _Work:
         return msgspec.json.decode(self._notes.read_bytes()) if self._notes.exists() else None
 
     def save_notes(self, notes: Any) -> None:
-        self._caller.workspace.sync()  # what the old notes point to must be on record before they go
+        self._records.workspace.sync()  # what the old notes point to must be on record before they go
         if notes is None:
             system.unlink(self._notes)
         else:
             disk.write(self._notes, msgspec.json.encode(notes))
 
     def sleep(self, seconds: float) -> None:
-        self._caller.control.sleep(seconds)
-
-
-class _CancelledWork(_Work):
-    """Work that is stopping, within a run that goes on."""
-
-    @property
-    def halting(self) -> Literal["stop", "pause"]:
-        return super().halting or "stop"
+        self._control.sleep(seconds)

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,16 +15,13 @@ from tablevault.builders.shape import Shape
 from tablevault.engine.calls.attempt import Fault, Outcome
 from tablevault.engine.calls.files import Files
 from tablevault.engine.calls.on_record import Caller
-from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError, warn
-from tablevault.store.calls import read_segment
+from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
 from tablevault.store.journal import Extra, JournalEntry
-from tablevault.store.notes import Note, NoteKind
 from tablevault.store.records import Edge, RecordedRead, Tally, WholeResult
 from tablevault.values import tagged
 from tablevault.values.keys import key_text
 from tablevault.values.plain import Failure, UnstorableError, plain
 from tablevault.values.text import as_json, printable, shorten
-from tablevault.values.wording import counted
 
 Task = TypeVar("Task", bound=tuple[Sequence[int], Sequence[bytes], Any])
 
@@ -44,7 +41,7 @@ class CallWatch:
     """
 
     def __init__(self, caller: Caller, builder: Builder) -> None:
-        self._caller, self._builder = caller, builder
+        self._records, self._builder = caller.records, builder
         self._lock = threading.Lock()
         self._is_watching = builder.code is None and caller.job.options.on_error == "continue"
         self._failed_before: set[bytes] | None = None
@@ -53,13 +50,13 @@ class CallWatch:
         self._ended: dict[int, str | None] = {}
         self._alike: Counter[str] = Counter()
         self._messages: dict[str, str] = {}
-        self._empty = 0
+        self.empty_answers = 0
 
     def follow(self, tasks: Iterator[Task]) -> Iterator[Task]:
         if not self._is_watching:
             return tasks
         if self._failed_before is None:
-            self._failed_before = self._read_failed_keys()
+            self._failed_before = self._records.failed_keys(self._builder)
         return map(self._start, tasks)
 
     def _start(self, task: Task) -> Task:
@@ -67,20 +64,13 @@ class CallWatch:
             self._started.append(task[0][0])
         return task
 
-    def _read_failed_keys(self) -> set[bytes]:
-        records, keys = self._caller.records, set[bytes]()
-        for path in records.with_errors(self._builder):
-            calls = read_segment(path, ["key", "error"])
-            keys.update(calls["key"].filter(calls["error"].is_valid()).to_pylist())
-        return keys
-
     def settle(self, row: int, key: bytes, outcome: Outcome) -> str | None:
         """Count a call's last attempt, by its first row. Says why, if the run is to stop."""
         detail = outcome.report.detail if outcome.report else {}
         if not (self._is_watching or "empty" in detail):
             return None
         with self._lock:
-            self._empty += bool(detail.get("empty"))
+            self.empty_answers += bool(detail.get("empty"))
             if not all(isinstance(result, Fault) for result in outcome.results):
                 self._is_watching = False
             if not self._is_watching or self._failed_before is None:
@@ -99,23 +89,20 @@ class CallWatch:
                         )
         return None
 
-    def warn_of_empty_answers(self) -> Note | None:
-        if not self._empty:
-            return None
-        text = f"the model gave {counted(self._empty, 'empty answer')}, kept as empty text"
-        note = Note(NoteKind.RUN, text, self._builder.name)
-        warn(f"{self._caller.job.table}, {note}")
-        return note
-
 
 class Recorder:
     def __init__(
         self, caller: Caller, builder: Builder, count: int, row_key: Callable[[int], Any] | None
     ) -> None:
         """A call for all rows has no `row_key`."""
-        self.caller, self.builder, self.control = caller, builder, caller.control
+        self.caller, self.builder, self.control, self.records = (
+            caller,
+            builder,
+            caller.control,
+            caller.records,
+        )
         self.shape = Shape(builder.columns, builder.spec.dtypes)
-        self.files = Files(caller.workspace.objects)
+        self.files = Files(caller.records.workspace.objects)
         self.journal = caller.records.open_journal(builder)
         self.numbers = np.full(count, -1, np.int64)
         """The record of each row's last attempt."""
@@ -161,7 +148,7 @@ class Recorder:
         for place, (row, key, result) in enumerate(zip(rows, keys, outcome.results, strict=True)):
             value, fault, objects = self._checked(result, folder)
             extra = None
-            if report or fault or objects or self.caller.records.table.has_side_effects:
+            if report or fault or objects or self.records.table.has_side_effects:
                 extra = self._extra(report, fault, place, share)
                 extra.row = key_text(self._row_key(row)) if self._row_key and row >= 0 else None
                 extra.objects = objects or None
@@ -240,9 +227,8 @@ class Recorder:
     def fail(self, rows: Sequence[int], fault: Fault) -> None:
         """Rows have failed for good. Whether the run goes on is up to `on_error`."""
         if fault.then != "pause":
-            self.faults.update(
-                dict.fromkeys(rows, Failure(self.caller.layout.scrub(printable(fault.message))))
-            )
+            failure = Failure(self.caller.layout.scrub(printable(fault.message)))
+            self.faults.update(dict.fromkeys(rows, failure))
         on_error = self.caller.job.options.on_error
         if on_error == "continue" and self.builder.is_index and not self._row_key:
             on_error = "fail"  # with no rows there is nothing to go on with
@@ -250,6 +236,12 @@ class Recorder:
             return
         pauses = self.control.is_resumed if fault.then == "fail_run" else "pause" in (fault.then, on_error)
         self.control.halt("pause" if pauses else "failure", self.error(rows[0], fault, pauses=pauses))
+
+    def fail_without_call(self, failed: Mapping[int, Failure]) -> None:
+        """Apply `on_error` to rows whose lookups failed. An inherited failure was dealt with upstream."""
+        for row, why in failed.items():
+            if not why.is_inherited:
+                self.fail([row], Fault(why.cause))
 
     def error(self, row: int, fault: Fault, *, pauses: bool) -> TableVaultError:
         code = self.builder.code

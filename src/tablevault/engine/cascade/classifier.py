@@ -217,10 +217,8 @@ def round_size(rows: int) -> int:
 
 def predict_rows(classifier: Classifier, table: Table, rows: Positions) -> Predictions:
     """Holds only some of the vectors at a time."""
-    parts = [
-        classifier.predict(table.vectors(rows[start : start + _ROWS_AT_ONCE]))
-        for start in range(0, len(rows), _ROWS_AT_ONCE)
-    ]
+    starts = range(0, len(rows), _ROWS_AT_ONCE)
+    parts = [classifier.predict(table.vectors(rows[start : start + _ROWS_AT_ONCE])) for start in starts]
     return Predictions(
         np.concatenate([each.labels for each in parts]),
         np.concatenate([each.confidences for each in parts]),

@@ -12,14 +12,12 @@ from tablevault.engine.cascade.result import guarantee
 from tablevault.engine.cascade.steps import State, decode, encode, joined
 from tablevault.engine.cascade.table import Settings, Table
 from tablevault.engine.cascade.walk import Walk
-from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun
 from tablevault.errors import FormatError
 from tablevault.store import disk
 from tablevault.store.instances import Instance
-from tablevault.store.notes import Note, NoteKind
 from tablevault.store.parquet import Ranges, read_ranges
-from tablevault.store.records import CascadeInfo, WalkInfo
+from tablevault.store.records import CascadeInfo
 
 _DAMAGED = "the stored state of its cascade is damaged, so rows that it had predicted are audited again"
 
@@ -39,29 +37,24 @@ class _Open:
 
 
 class Keeper:
-    def __init__(self, run: Run, step: Step, pools: Sequence[str], question: str, settings: Settings) -> None:
-        self._run, self._name, self._pools = run, step.builder.name, pools
-        self._question, self._settings = question, settings
-        self._terms = settings.terms
+    def __init__(self, run: BuilderRun, pools: Sequence[str], question: str, settings: Settings) -> None:
+        self._run, self._pools, self._question, self._settings = run, pools, question, settings
         self._path = run.caller.layout.open_cascade(run.table.id, run.job.version, pools[0], question)
         self.earlier: list[CascadeInfo] = []
         """Of the instances whose states were read."""
         self.found_open = False
         """Whether an unfinished run had left a state."""
 
-    def earlier_walk(self, walk_id: str) -> WalkInfo | None:
-        return next(filter(None, (each.walk(walk_id) for each in self.earlier)), None)
-
     def load(self, table: Table) -> State:
         """The version's own state if it has one, or else another version's."""
         run = self._run
         own = self._read_open(self._path)
-        if (only_from := run.caller.records.only_from) is not None:  # earlier answers are not to count
-            is_ours = own and own.operation in (run.caller.records.operation, *only_from)
+        if (only_from := run.records.only_from) is not None:  # earlier answers are not to count
+            is_ours = own and own.operation in (run.records.operation, *only_from)
             return decode(own.state, State) if own and is_ours else State()
         finished = self._finished(run.job.version)
         state = next(finished, None)
-        if own and own.terms == self._terms:
+        if own and own.terms == self._settings.terms:
             return decode(own.state, State)
         if state:
             for other in finished if run.previous and run.previous.info.unjoined else ():
@@ -73,12 +66,9 @@ class Keeper:
 
     def _borrowed(self, table: Table) -> State:
         """Another version may have other rows, for which its audits promise too little."""
+        wanted = self._pools[0], self._question, self._settings.terms
         for other in map(self._read_open, self._run.caller.layout.open_cascades(self._run.table.id)):
-            if other and (other.pool, other.question, other.terms) == (
-                self._pools[0],
-                self._question,
-                self._terms,
-            ):
+            if other and (other.pool, other.question, other.terms) == wanted:
                 state = decode(other.state, State)
                 break
         else:
@@ -87,32 +77,24 @@ class Keeper:
 
     def _finished(self, version: str | None) -> Iterator[State]:
         """The states in the table's instances, newest first."""
-        store, table, seen = self._run.caller.records.store, self._run.table, set[str]()
-        for name in reversed(store.catalog.instance_ids(table.id, version)):
-            info = store.catalog.instance(name)
-            for builder in info.builders if info else ():
-                cascade = builder.cascade
-                if (
-                    info
-                    and cascade
-                    and cascade.question == self._question
-                    and builder.pool in self._pools
-                    and cascade.state not in seen
-                ):
+        store, table, seen = self._run.records.store, self._run.table, set[str]()
+        names = reversed(store.catalog.instance_ids(table.id, version))
+        for info in filter(None, map(store.catalog.instance, names)):
+            for cascade in (each.cascade for each in info.builders if each.pool in self._pools):
+                if cascade and cascade.question == self._question and cascade.state not in seen:
                     seen.add(cascade.state)
                     if state := self._read(Instance(store.layout, table, info), cascade):
                         yield state
 
     def _read(self, instance: Instance, cascade: CascadeInfo) -> State | None:
         try:
-            files = list(read_ranges(cascade.state, instance.path_of).files.values())
-            first, *walks = (
-                disk.read_checked(instance.path_of(each), each) for each in files[: 1 + len(cascade.walks)]
-            )
+            named = read_ranges(cascade.state, instance.path_of).files
+            files = list(named.values())[: 1 + len(cascade.walks)]
+            first, *walks = (disk.read_checked(instance.path_of(each), each) for each in files)
             state = replace(decode(first, State), walks=tuple(decode(each, Walk) for each in walks))
         except (FormatError, FileNotFoundError):
             if instance.folder.is_dir():  # or else it was deleted just now
-                self._run.warn(Note(NoteKind.RUN, _DAMAGED, self._name))
+                self._run.warn(_DAMAGED)
             return None
         self.earlier.append(cascade)
         return state
@@ -128,17 +110,15 @@ class Keeper:
                 self.found_open = True
                 return found
         if path == self._path:
-            self._run.warn(Note(NoteKind.RUN, _DAMAGED, self._name))
+            self._run.warn(_DAMAGED)
         return None
 
     def save(self, state: State) -> None:
         """Durably, so that it is on disk before any of its audits is."""
         run, data = self._run, encode(state)
-        operation, checksum = run.caller.records.operation or "", hashlib.sha256(data).hexdigest()
-        record = _Open(
-            run.job.version, self._pools[0], self._question, self._terms, operation, checksum, data
-        )
-        disk.write(self._path, msgspec.msgpack.encode(record))
+        operation, checksum = run.records.operation or "", hashlib.sha256(data).hexdigest()
+        subject = run.job.version, self._pools[0], self._question, self._settings.terms
+        disk.write(self._path, msgspec.msgpack.encode(_Open(*subject, operation, checksum, data)))
 
     def put(self, state: State, training_calls: Sequence[str]) -> str:
         """For the instance. Each walk is a file of its own, which later instances share."""

@@ -13,15 +13,12 @@ from tablevault.builders.references import syntax
 from tablevault.builders.references.resolved import Delivery
 from tablevault.builders.spec import FEATURES, FEATURES_FIELD
 from tablevault.engine.cascade.table import Floats, Table
-from tablevault.engine.control import HaltedRun
-from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.arguments import Arguments, Repeats, key_bytes
-from tablevault.engine.steps.classify import SortedRows, decoded
+from tablevault.engine.steps.classify import Classified, decoded
 from tablevault.errors import ExecutionError
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS, Encoder, ModelLocation
 from tablevault.models.spec import sendable
-from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.tombstones import key_part, keys_at
 from tablevault.values import hashing
 from tablevault.values.column import Rows, chunks, positions
@@ -37,9 +34,9 @@ _OWN_VECTORS = (
 class Features:
     """Raises `BuilderError` for cells that are neither all text nor all vectors of one length."""
 
-    def __init__(self, run: Run, step: Step, cascade: Cascade) -> None:
-        self._run, self._file, count = run, step.builder.file, run.info.rows
-        resolver = run.resolver(step, run.instance.source())
+    def __init__(self, run: BuilderRun, cascade: Cascade) -> None:
+        self._run, self._file, count = run, run.builder.file, run.info.rows
+        resolver = run.resolver(run.step, run.instance.source())
         with located(self._file, *FEATURES):
             self._resolved = resolver.resolve(cascade.features, positions(count))
         self.uses = [(FEATURES_FIELD, use) for use in resolver.uses if cascade.options.features]
@@ -94,8 +91,7 @@ class Features:
         """Each row's is made once in a run."""
         new = np.sort(rows[~self._is_read[rows]])
         for row, value in zip(new.tolist(), self._values(new, _BY_NAME), strict=True):
-            if self._run.control.reason:
-                raise HaltedRun
+            self._run.control.raise_if_halted()
             vector = value if self.width else self._encoder.encode(sendable(value))[0]
             if not self._vectors.size:
                 self._vectors = np.zeros((len(self._is_read), len(vector)), np.float32)
@@ -115,18 +111,11 @@ def _width(value: Any) -> int | None:
 
 
 class CascadeRows:
-    def __init__(
-        self,
-        run: Run,
-        step: Step,
-        cascade: Cascade,
-        arguments: Arguments,
-        rows: SortedRows,
-        verdicts: Verdicts,
-    ) -> None:
-        self._run, self._sorted, column = run, rows, step.builder.columns[0]
-        self.features = Features(run, step, cascade)
-        self.question = _question(run, step, self.features)
+    def __init__(self, run: BuilderRun, cascade: Cascade, classified: Classified) -> None:
+        arguments, verdicts, column = classified.arguments, classified.verdicts, run.builder.columns[0]
+        self._run, self._sorted = run, classified.rows
+        self.features = Features(run, cascade)
+        self.question = _question(run, self.features)
         is_member = self.features.is_usable.copy()
         is_member[[*arguments.problems, *arguments.blank]] = False
         # A cell has one mark. The model answers a row whose correction has lapsed, which keeps that one.
@@ -149,27 +138,20 @@ class CascadeRows:
 
     def table(self) -> Table:
         """With the answers and the failures so far."""
-        origins, failed = self._sorted.origins, self._sorted.failed
-        lost = [int(self._places[row]) for row in failed if self._places[row] >= 0 and self._has_failed(row)]
+        origins, places = self._sorted.origins, self._places
+        # A preview or a score leaves rows out, which is no failure.
+        failed = (row for row, why in self._sorted.failed.items() if not why.is_pending)
+        lost = [int(places[row]) for row in failed if places[row] >= 0]
         is_new = origins.segment[self.members] >= 0
         is_new[[*self._answers, *lost]] = False
         new = np.flatnonzero(is_new)
-        results = chain.from_iterable(
-            decoded(*self._run.caller.records.results(origins.take(self.members[new])))
-        )
+        recorded = self._run.records.results(origins.take(self.members[new]))
+        results = chain.from_iterable(decoded(*recorded))
         self._answers = self._answers | dict(zip(new.tolist(), map(self._label, results), strict=True))
-        return Table(
-            self._keys,
-            self._choices,
-            lambda places: self.features.vectors(self.members[places]),
-            self._answers,
-            self._corrections,
-            lost,
-        )
+        return Table(self._keys, self._choices, self._vectors, self._answers, self._corrections, lost)
 
-    def _has_failed(self, row: int) -> bool:
-        """A preview or a score leaves rows out, which is no failure."""
-        return not self._sorted.failed[row].is_pending
+    def _vectors(self, places: Rows) -> Floats:
+        return self.features.vectors(self.members[places])
 
 
 def _hashable(value: Any) -> Any:
@@ -186,13 +168,13 @@ def _identities(run: Run, arguments: Arguments, features: Features, rows: Rows) 
     return key_bytes(Repeats().numbered(hashing.digest_each(facts))) if len(rows) else []
 
 
-def _question(run: Run, step: Step, features: Features) -> str:
+def _question(run: BuilderRun, features: Features) -> str:
     """A hash of the inputs without the row's part. A classifier serves only the question that it learnt."""
-    resolver, first = run.resolver(step, run.instance.source()), positions(1)
+    resolver, first = run.resolver(run.step, run.instance.source()), positions(1)
 
     def shared(part: syntax.Part) -> Any:
         pieces = (syntax.Literal("\0") if syntax.varies(each) else each for each in syntax.pieces(part))
         resolved = resolver.resolve(syntax.Text(tuple(pieces)), first)
         return None if resolved.problems else list(resolved.tokens(first))
 
-    return hashing.digest([[[each.name, shared(each.part)] for each in step.builder.inputs], features.width])
+    return hashing.digest([[[each.name, shared(each.part)] for each in run.builder.inputs], features.width])

@@ -164,13 +164,11 @@ def _up_to_date(state: State, table: Table, settings: Settings) -> State:
 def _promised(state: State, *, hopeful: bool = False) -> list[tuple[Purpose, Ids]]:
     """The rows that the state sends to the model. Where a walk stops is known once its audits are in."""
     promised: list[tuple[Purpose, Ids]] = [("audit", walk.ids[walk.audits]) for walk in state.walks]
-    promised += [("after_stop", _after_stop(walk, hopeful)) for walk in state.walks]
+    for walk in state.walks:
+        stop = walk.stop(walk.disagrees & (walk.answers != UNKNOWN) if hopeful else None)
+        promised.append(("after_stop", walk.ids[stop:]))
     promised += [("training", each.ids) for each in state.training.rounds[-1:]]
     return [*promised, ("too_few", state.too_few), ("retry", state.failed)]
-
-
-def _after_stop(walk: Walk, hopeful: bool) -> Ids:
-    return walk.ids[walk.stop(walk.disagrees & (walk.answers != UNKNOWN) if hopeful else None) :]
 
 
 def _new_rows(state: State, table: Table) -> Positions:
@@ -214,9 +212,8 @@ def _train_or_walk(state: State, table: Table, settings: Settings, rows: Positio
         return replace(state, training=training)
 
     # With the rows in it, a salt never serves again once one of its audits has been answered.
-    salt = blake2b(
-        b"walk %d %d " % (settings.seed, state.walks_started) + ids.tobytes(), digest_size=16
-    ).digest()
+    seed = b"walk %d %d " % (settings.seed, state.walks_started)
+    salt = blake2b(seed + ids.tobytes(), digest_size=16).digest()
     walk = start_walk(
         ids, predictions, chances, trained_on=training.trained_on, budget=budget, settings=settings, salt=salt
     )

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from tablevault.builders.context import CallContext
-from tablevault.builders.registry import builder_type
-from tablevault.builders.spec import Setup
-from tablevault.engine.calls.attempt import Loop, Outcome, attempt
+from tablevault.builders.context import CallContext, CallError
+from tablevault.engine.calls.attempt import Fault, Outcome, attempt, now
 from tablevault.values.plain import Artifact
+from tablevault.values.text import printable
 
 EXECUTORS = {"processes": "process_pool:ProcessExecutor", "ray": "ray_cluster:RayExecutor"}
 
@@ -29,23 +28,24 @@ class Assignment:
     cpus: float
     gpus: float
 
-    def load(self) -> tuple[Callable[..., Any], Setup]:
-        """The function that makes one call, and the set-up to clean up afterwards."""
-        setup = Setup(self.modules, self.working_directory)
-        loop = Loop()
-        setup.cleanup.callback(loop.close)
-        spec = builder_type(self.fields["builder_type"]).model_validate(self.fields)
-        return loop.blocking(spec.make_call(setup)), setup
-
 
 class Executor(ABC):
     """Makes one builder's calls. `workers` threads each call `attempt`, one call at a time."""
 
     workers: int
 
-    @abstractmethod
     def attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
         """As `attempt.attempt`, wherever the call runs. Files that it wrote are then in `context.folder`."""
+        start = now()
+        try:
+            return self._attempt(arguments, batch, context)
+        except CallError as error:
+            fault = Fault(printable(str(error)), error.then)
+            return Outcome(start, now() - start, [fault] * (batch or 1), None, fault)
+
+    @abstractmethod
+    def _attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
+        """Raises `CallError` if the worker gives no outcome."""
 
     def locate(self, artifact: Artifact) -> str:
         """The path at which a call will find an artifact."""
@@ -66,7 +66,7 @@ class LocalExecutor(Executor):
         self.function = function
         self.workers = workers
 
-    def attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
+    def _attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
         return attempt(self.function, arguments, batch, context)
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tablevault.builders.context import CallContext
+from tablevault.builders.context import CallContext, CallError
 from tablevault.engine.calls.attempt import Outcome
 from tablevault.engine.executors.base import Assignment, Executor
-from tablevault.engine.executors.worker import POLL, Worker, failure, now, pack, unpack_outcome
+from tablevault.engine.executors.worker import POLL, Worker, pack, unpack_outcome
 from tablevault.store import system
 from tablevault.store.workers import Driver, WorkerEndedError, WorkerPool
 
@@ -18,22 +18,18 @@ class ProcessExecutor(Executor):
         self._assignment = assignment
         self._pool = WorkerPool(__name__)
 
-    def attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
-        start = now()
+    def _attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
         try:
             process = self._pool.take()
         except OSError as error:
-            return failure(
-                f"a worker process could not start: {error}; try a lower nthreads", "fail_run", start, batch
-            )
+            message = f"a worker process could not start: {error}; try a lower nthreads"
+            raise CallError(message, "fail_run") from None
         if process is None:
             return None
         is_reusable = False
         try:
             if not process.replies and (why := process.ask(self._assignment, POLL, context.is_halting)):
-                return failure(
-                    f"a worker process could not load the function: {why}", "fail_run", start, batch
-                )
+                raise CallError(f"a worker process could not load the function: {why}", "fail_run")
             request = pack(arguments), batch, context.folder
             reply = None if context.is_halting() else process.ask(request, POLL, context.is_halting)
             is_reusable = True
@@ -42,8 +38,8 @@ class ProcessExecutor(Executor):
             if self._pool.is_closed:
                 return None
             if not process.replies:
-                return failure(f"a worker process ended with {how} as it started", "fail_run", start, batch)
-            return failure(f"its worker process ended with {how}", "retry", start, batch)
+                raise CallError(f"a worker process ended with {how} as it started", "fail_run") from None
+            raise CallError(f"its worker process ended with {how}", "retry") from None
         finally:
             self._pool.put_back(process, is_reusable)
 

@@ -21,7 +21,7 @@ from tablevault.builders.spec import MAX_THREADS
 from tablevault.engine.calls.attempt import Outcome
 from tablevault.engine.executors.base import Assignment, Executor
 from tablevault.engine.executors.ray_session import capacity, connect, ray
-from tablevault.engine.executors.worker import POLL, RayWorker, failure, now, pack, unpack_outcome
+from tablevault.engine.executors.worker import POLL, RayWorker, pack, unpack_outcome
 from tablevault.store.workers import GRACE
 from tablevault.values.plain import Artifact
 
@@ -138,9 +138,8 @@ class _ActorPool:
             self.is_closed = True
             actors = list(self._all)
         try:
-            if ray.is_initialized() and (
-                done := [each.handle.close.remote() for each in actors if each.node]
-            ):
+            if ray.is_initialized() and (loaded := [each for each in actors if each.node]):
+                done = [each.handle.close.remote() for each in loaded]
                 ray.wait(done, num_returns=len(done), timeout=GRACE if not self._wanted else 4 * POLL)
         finally:
             for actor in actors:
@@ -152,9 +151,7 @@ class RayExecutor(Executor):
 
     def __init__(self, assignment: Assignment) -> None:
         connect()
-        self.workers = assignment.workers or min(
-            max(capacity(assignment.cpus, assignment.gpus), 1), MAX_THREADS
-        )
+        self.workers = assignment.workers or min(capacity(assignment.cpus, assignment.gpus) or 1, MAX_THREADS)
         # Paths are written into arguments before a node is chosen, so they must suit every node.
         name = f"tablevault-{secrets.token_hex(12)}"
         self._root = os.path.join("/tmp" if os.name == "posix" else tempfile.gettempdir(), name)
@@ -172,14 +169,10 @@ class RayExecutor(Executor):
         os.makedirs(self._root, 0o700, exist_ok=True)
         return os.path.join(self._root, "made", os.path.basename(local))
 
-    def attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
-        start, packed = now(), pack(arguments)
+    def _attempt(self, arguments: dict[str, Any], batch: int | None, context: CallContext) -> Outcome | None:
+        packed = pack(arguments)
         for _ in range(MAX_LOSSES):
-            try:
-                actor = self._actors.take(context.is_halting)
-            except CallError as error:
-                return failure(str(error), error.then, start, batch)
-            if actor is None:
+            if (actor := self._actors.take(context.is_halting)) is None:
                 return None
             is_reusable = False
             try:
@@ -187,27 +180,24 @@ class RayExecutor(Executor):
                 is_reusable = True
                 return outcome
             except ray.exceptions.RayTaskError as error:
-                return failure(f"its Ray worker failed: {error.cause!r}", "retry", start, batch)
+                raise CallError(f"its Ray worker failed: {error.cause!r}", "retry") from None
             except ray.exceptions.RayError as error:
                 if not self._is_node_lost(actor, context):
-                    return failure(f"its worker process ended. Ray says: {error}", "retry", start, batch)
+                    raise CallError(f"its worker process ended. Ray says: {error}", "retry") from None
                 if context.is_halting():
                     return None
                 self._actors.forget_node(actor.node)
             finally:
                 self._actors.put_back(actor, is_reusable)
-        return failure(f"its Ray node was lost {MAX_LOSSES} times", "retry", start, batch)
+        raise CallError(f"its Ray node was lost {MAX_LOSSES} times", "retry")
 
     def _call(
         self, actor: _Actor, arguments: bytes, batch: int | None, context: CallContext
     ) -> Outcome | None:
         # A path may be anywhere in the arguments: in a prompt, a list or a dataframe.
-        needed = dict(
-            self._given[label] for label in self._mention.findall(arguments) if label in self._given
-        )
-        given = {
-            path: Path(each.path).read_bytes() for path, each in needed.items() if path not in actor.holds
-        }
+        needed = (self._given[label] for label in self._mention.findall(arguments) if label in self._given)
+        lacking = {path: artifact for path, artifact in needed if path not in actor.holds}
+        given = {path: Path(artifact.path).read_bytes() for path, artifact in lacking.items()}
         if context.is_halting():
             return None
         reply, is_told = actor.handle.call.remote(arguments, batch, context.folder, given), False

@@ -119,12 +119,6 @@ def capacity(cpus: float, gpus: float) -> int:
     """How many workers of this size the live nodes hold. One that asks for nothing counts as one CPU."""
     nodes: list[dict[str, Any]] = ray.nodes()  # type: ignore[no-untyped-call]
     needs = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
-    fits = sum(
-        min(
-            int(node["Resources"].get(name, 0) / amount + 1e-9)
-            for name, amount in (needs or {"CPU": 1}).items()
-        )
-        for node in nodes
-        if node["Alive"]
-    )
+    size, live = needs or {"CPU": 1}, (node["Resources"] for node in nodes if node["Alive"])
+    fits = sum(min(int(has.get(name, 0) / amount + 1e-9) for name, amount in size.items()) for has in live)
     return fits if needs else max(fits, 1)

@@ -17,12 +17,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tablevault.builders.context import CURRENT, CallContext, Then
+from tablevault.builders.context import CURRENT, CallContext
+from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import Setup
-from tablevault.engine.calls.attempt import Fault, Outcome, attempt, fault_of
+from tablevault.engine.calls.attempt import Fault, Loop, Outcome, attempt, fault_of
 from tablevault.engine.executors.base import Assignment
 from tablevault.values.plain import UnstorableError, plain
-from tablevault.values.text import printable
 
 POLL = 0.025
 """How soon a waiting driver notices that the operation is halting, in seconds."""
@@ -34,12 +34,15 @@ class Worker:
     def __init__(self, assignment: Assignment, vault: str | None, is_halting: Callable[[], bool]) -> None:
         self._assignment = assignment
         self._context = CallContext(vault, assignment.operation, is_halting)
-        self._setup: Setup | None = None
+        self._setup = Setup(assignment.modules, assignment.working_directory)
 
     def load(self) -> str | None:
         """Gives the reason, if the function cannot be loaded here."""
+        fields, loop = self._assignment.fields, Loop()
+        self._setup.cleanup.callback(loop.close)
         try:
-            self._function, self._setup = self._assignment.load()
+            spec = builder_type(fields["builder_type"]).model_validate(fields)
+            self._function = loop.blocking(spec.make_call(self._setup))
         except Exception as error:
             return fault_of(error).message
         return None
@@ -64,8 +67,7 @@ class Worker:
         return pack((outcome, causes))
 
     def close(self) -> None:
-        if self._setup:
-            self._setup.cleanup.close()
+        self._setup.cleanup.close()
 
 
 def pack(value: Any) -> bytes:
@@ -78,16 +80,6 @@ def unpack_outcome(data: bytes) -> Outcome | None:
     for fault, cause in zip(_faults(outcome), causes, strict=True):
         fault.cause = cause.rebuilt() if cause else None
     return outcome
-
-
-def now() -> int:
-    return time.time_ns() // 1000
-
-
-def failure(message: str, then: Then, start: int, batch: int | None) -> Outcome:
-    """The outcome of a call whose worker gave none."""
-    fault = Fault(printable(message), then)
-    return Outcome(start, now() - start, [fault] * (batch or 1), None, fault)
 
 
 def _faults(outcome: Outcome | None) -> list[Fault]:

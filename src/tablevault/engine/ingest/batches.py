@@ -188,11 +188,9 @@ class Gathered:
 
     def clash(self, row: int, name: str, other: str, count: int = 1) -> UnstorableError:
         more = f" ({count:,} rows differ there)" if count > 1 else ""
-        return advising(
-            UnstorableError(
-                f"{self.batches[self.batch_of[row]].batch.name}: the key {shorten(key_at(self.key, row))} "
-                f'is in {other} already, with another value of "{name}"{more}. '
-                'To let the later row replace the earlier, pass mode="upsert".'
-            ),
-            "mode",
+        message = (
+            f"{self.batches[self.batch_of[row]].batch.name}: the key {shorten(key_at(self.key, row))} "
+            f'is in {other} already, with another value of "{name}"{more}. '
+            'To let the later row replace the earlier, pass mode="upsert".'
         )
+        return advising(UnstorableError(message), "mode")

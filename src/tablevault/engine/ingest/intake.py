@@ -47,7 +47,7 @@ _WORTH_A_WARNING = 10
 
 
 @dataclass(frozen=True)
-class Taken:
+class IngestedRows:
     """All the table's rows, among the operation's objects. No correction is applied yet."""
 
     columns: Mapping[str, StoredColumn]
@@ -81,7 +81,7 @@ class Intake:
     def objects(self) -> Objects:
         return self.instance.objects
 
-    def take(self, incoming: Incoming) -> Taken:
+    def take(self, incoming: Incoming) -> IngestedRows:
         previous = None if incoming.mode == "replace" else self.previous
         if incoming.mode != "replace" and incoming.batches:
             is_folder = incoming.batches[0].documents is not None
@@ -96,9 +96,8 @@ class Intake:
         batches = [with_documents(each, self.objects, self.previous) for each in batches]
         last_wins = incoming.mode == "upsert"
         taken = self._join(previous, batches, last_wins) if previous else self._replace(batches, last_wins)
-        if count := sum(each.left_out for each in batches):
-            taken = replace(taken, notes=(*taken.notes, left_out_text(count)))
-        return replace(taken, notes=(*taken.notes, *encodings))
+        forgotten = [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
+        return replace(taken, notes=(*taken.notes, *forgotten, *encodings))
 
     def left_out(self, columns: Mapping[str, Column | Unread]) -> Rows:
         """The incoming rows that were forgotten. Every row passes here before it is stored."""
@@ -113,12 +112,10 @@ class Intake:
         return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
 
     def _delivery(self, batch: Batch) -> Delivery:
-        path = batch.path and (
-            self.store.layout.stored_path(batch.path) if os.path.isabs(batch.path) else batch.path
-        )
-        return Delivery(
-            operation=self.operation, path=path, checksum=batch.checksum, folder=batch.documents is not None
-        )
+        path, is_folder = batch.path, batch.documents is not None
+        if path and os.path.isabs(path):
+            path = self.store.layout.stored_path(path)
+        return Delivery(operation=self.operation, path=path, checksum=batch.checksum, folder=is_folder)
 
     def _not_taken_before(self, incoming: Incoming) -> Iterable[Batch]:
         """With no key, only its content tells that a file has come before."""
@@ -152,7 +149,7 @@ class Intake:
             )
         return Gathered(batches, columns, list(key.values()), last_wins)
 
-    def _replace(self, batches: Sequence[Admitted], last_wins: bool) -> Taken:
+    def _replace(self, batches: Sequence[Admitted], last_wins: bool) -> IngestedRows:
         new = self._gather(batches, {}, last_wins)
         columns, numbers = dict(new.columns), new.batch_of
         if new.has_repeats:
@@ -173,7 +170,7 @@ class Intake:
             put_slices(self.objects, "row", as_cells(numbers), rows).info,
             put_deliveries(self.objects, deliveries[len(earlier or ()) :], earlier),
         )
-        return Taken(columns, arrivals, notes)
+        return IngestedRows(columns, arrivals, notes)
 
     def _compare(self, previous: Instance, new: Columns) -> tuple[Rows, tuple[str, ...]]:
         """Where each row was in `previous`, if it is unchanged, else -1. And what the summary says."""
@@ -205,9 +202,7 @@ class Intake:
         """
         assert self.previous is not None
         kinds = {each.but(operation=""): at for at, each in enumerate(deliveries)}
-        again = np.array(
-            [*(kinds.get(each.but(operation=""), -1) for each in self._deliveries), -1], np.int64
-        )
+        again = np.array([*(kinds.get(each.but(operation=""), -1) for each in self._deliveries), -1])
         kept = np.flatnonzero(then >= 0) if again.max() >= 0 else positions(0)
         before = earlier_numbers(self.previous, then[kept])
         if not (is_same := again[before] == numbers[kept]).any():
@@ -219,21 +214,19 @@ class Intake:
         merged_numbers[is_new], merged_numbers[~is_new] = len(self._deliveries) + places, before[is_same]
         return [*self._deliveries, *(deliveries[at] for at in used)], merged_numbers, True
 
-    def _join(self, previous: Instance, batches: Sequence[Admitted], last_wins: bool) -> Taken:
+    def _join(self, previous: Instance, batches: Sequence[Admitted], last_wins: bool) -> IngestedRows:
         objects, count = self.objects, previous.info.rows
         old = {name: without_verdicts(objects, previous, name) for name in previous.info.given_columns}
         previous.require_linked(objects, previous.info.part(old))
         for name in self.dtypes.keys() & old.keys():
             old[name] = self._declared(name, old[name])
-        batches = (
-            batches if self.key else [self._without_known_start(previous, old, each) for each in batches]
-        )
+        if not self.key:
+            batches = [self._without_known_start(previous, old, each) for each in batches]
         new = self._gather(batches, old, last_wins)
         columns = dict(old)
         for name, column in new.columns.items():
-            columns[name] = in_type(
-                objects, name, old.get(name), column.blank, count, is_key=name in self.key
-            )
+            is_key = name in self.key
+            columns[name] = in_type(objects, name, old.get(name), column.blank, count, is_key=is_key)
         rows = new.rows()
         found = np.full(len(rows), -1, np.int64)
         if self.key and len(rows) and count:
@@ -253,15 +246,13 @@ class Intake:
         for text in respelled(old, batches):
             warn(f'"{self.table.name}": {text}', "mode")
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
-        return Taken(columns, arrivals, notes, is_same=not notes and is_alike)
+        return IngestedRows(columns, arrivals, notes, is_same=not notes and is_alike)
 
     def _declared(self, name: str, column: StoredColumn) -> StoredColumn:
         """A type that is declared holds for the table's earlier rows too."""
         dtype = {name: self.dtypes[name]}
-        if (
-            has_type_of(with_dtypes({name: column.blank}, dtype)[name], column.blank)
-            or dtype[name] == "category"
-        ):
+        declared = with_dtypes({name: column.blank}, dtype)[name]
+        if has_type_of(declared, column.blank) or dtype[name] == "category":
             return column
         table = Batch(lambda: {name: Unread(len(column), lambda: chain([column.blank], column.slices()))})
         # These rows are in the table already, so none is left out.
@@ -352,9 +343,8 @@ def is_ingested(instance: Instance) -> bool:
 def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, is_folder: bool) -> None:
     """Raise `UnstorableError` unless rows with this key can be appended or upserted."""
     if mode == "upsert" and not key:
-        raise advising(
-            UnstorableError('mode="upsert" needs a primary_key, to tell which rows to change'), "primary_key"
-        )
+        message = 'mode="upsert" needs a primary_key, to tell which rows to change'
+        raise advising(UnstorableError(message), "primary_key")
     if previous is None:
         return
     info = previous.info
@@ -363,21 +353,19 @@ def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, 
             f"its rows are made by a builder, which would undo the {mode}. "
             "Add the rows to the table that it is built from, then refresh."
         )
-    has_documents = info.primary_key == (FILE_NAME,) and set(info.columns) == {
-        FILE_NAME,
-        ARTIFACT_NAME,
-        "text",
-    }
-    has_documents &= len(info.builders) == 2 and all(map(reads_files, info.builders))
+    has_documents = (
+        info.primary_key == (FILE_NAME,)
+        and set(info.columns) == {FILE_NAME, ARTIFACT_NAME, "text"}
+        and list(map(reads_files, info.builders)) == [True, True]
+    )
     if is_folder != has_documents:
         kinds = ("rows of a table", "a folder of documents")
         raise UnstorableError(
             f"it holds {kinds[has_documents]}, which {kinds[is_folder]} cannot join. "
             "Ingest into another table."
         )
-    if computed := [
-        name for each in info.builders if not each.index for name in each.columns if not is_folder
-    ]:
+    computed = [name for each in info.builders if not each.index for name in each.columns]
+    if computed and not is_folder:
         raise UnstorableError(
             f'its column "{computed[0]}" is computed, and an ingest would not compute it for the new rows. '
             "Keep the rows in a table of their own, and build the computed columns on that."

@@ -30,13 +30,11 @@ def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted
             both = own
         if both is None:
             assert blank is not None
-            raise advising(
-                UnstorableError(
-                    f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
-                    f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
-                ),
-                "dtypes",
+            message = (
+                f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
+                f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
             )
+            raise advising(UnstorableError(message), "dtypes")
         blank, owner = both, owner or source
     return next(slices_of(given[0][1])).sliced(0, 0) if blank is None else blank
 
@@ -52,17 +50,15 @@ def _reconciled(blank: Column, own: Column, cells: Cells) -> Column | None:
         return slices.common_type(blank, own) if blank.pandas.startswith("category") else blank
     if blank.encoding == own.encoding == "plain" and (wide := _wider(one, other)):
         fits = all(_exactly(each, one) is not None for each in slices_of(cells))
-        return blank if fits and not blank.pandas.startswith("category") else _empty(one if fits else wide)
+        if fits and not blank.pandas.startswith("category"):
+            return blank
+        return Column(pa.chunked_array([pa.array([], one if fits else wide)]))
     both = slices.common_type(blank, own)
     is_open = "json" in (blank.encoding, own.encoding) or all(
         each.encoding == "plain" and pa.types.is_nested(each.array.type) for each in (blank, own)
     )
     is_mixed = both.encoding == "json" and (not is_open or "artifact" in (blank.encoding, own.encoding))
     return None if is_mixed else both
-
-
-def _empty(kind: pa.DataType) -> Column:
-    return Column(pa.chunked_array([pa.array([], kind)]))
 
 
 def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
@@ -87,24 +83,18 @@ def _exactly(cells: Column, kind: pa.DataType) -> pa.ChunkedArray | None:
 def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
     """The cells in the type that `common_blank` gave."""
     kind = blank.array.type
-    if (
-        cells.encoding == blank.encoding == "plain"
-        and cells.array.type != kind
-        and _wider(cells.array.type, kind)
-    ):
+    is_plain = cells.encoding == blank.encoding == "plain"
+    if is_plain and cells.array.type != kind and _wider(cells.array.type, kind):
         if (cast := _exactly(cells, kind)) is None:
-            raise advising(
-                UnstorableError(
-                    f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
-                    f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
-                ),
-                "dtypes",
+            message = (
+                f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
+                f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
             )
+            raise advising(UnstorableError(message), "dtypes")
         return replace(cells, array=cast, pandas=blank.pandas)
-    is_held = cells.array.null_count == len(cells) or slices.has_type_of(
-        slices.common_type(blank, cells), blank
-    )
-    return slices.in_type(cells, blank) if is_held else cells
+    if cells.array.null_count == len(cells) or slices.has_type_of(slices.common_type(blank, cells), blank):
+        return slices.in_type(cells, blank)
+    return cells
 
 
 def nulls(blank: Column, count: int) -> Iterator[Column]:
@@ -120,9 +110,8 @@ def lined_up(name: str, blank: Column, batches: Sequence[Admitted]) -> Iterator[
         if name not in each.columns:
             yield from nulls(blank, each.length)
         else:
-            yield from (
-                fitted(cells, blank, name, each.batch.name) for cells in slices_of(each.columns[name])
-            )
+            for cells in slices_of(each.columns[name]):
+                yield fitted(cells, blank, name, each.batch.name)
 
 
 def respelled(known: Collection[str], batches: Sequence[Admitted]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Compare incoming rows with a table's, and merge them: earlier rows keep their places, new ones follow."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -15,6 +15,7 @@ from tablevault.store.column_writer import ColumnWriter, put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
 from tablevault.store.patching import RowOrder, patched, taken
+from tablevault.store.scanning import batches_of
 from tablevault.values import hashing, slices
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.equality import differing_cells
@@ -25,18 +26,10 @@ Columns = Mapping[str, StoredColumn]
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
-def _spans(one: StoredColumn, rows: Rows, other: StoredColumn, others: Rows) -> Iterator[slice]:
-    """Runs of the pairs, each small enough to be held on both sides."""
-    start = 0
-    for outer in one.batches(rows):
-        for inner in other.batches(others[start : start + len(outer)]):
-            yield slice(start, start := start + len(inner))
-
-
 def differing(old: StoredColumn, then: Rows, new: StoredColumn, now: Rows) -> Mask:
     """For pairs of rows. Cells that lie in the same place of the same file are not read."""
     differs = np.zeros(len(then), bool)
-    for span in _spans(old, then, new, now) if len(then) else ():
+    for span in batches_of([(old, then), (new, now)]):
         if old.identity(then[span]) != new.identity(now[span]):
             differs[span] = differing_cells(old.take(then[span]), new.take(now[span]))
     return differs
@@ -121,8 +114,9 @@ def merged(
         return taken(objects, old, RowOrder(merge.order(), len(old)), new, is_key=is_key)
     with ColumnWriter(objects, old.info.name, old, is_key=is_key) as writer:
         writer.keep(0, len(old))
-        for rows in new.batches(merge.added) if len(merge.added) else ():
-            writer.add(new.take(rows))
+        if len(merge.added):
+            for rows in new.batches(merge.added):
+                writer.add(new.take(rows))
         column = writer.finish()
     if not len(merge.places):
         return column

@@ -11,15 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.builder import located
+from tablevault.builders.builder import Builder, located
 from tablevault.builders.earlier_releases import has_misread_encoding, reader_2_arguments
 from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Joined
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.resolved import Cells, Delivery, Fixed, Resolved
 from tablevault.builders.references.source import Source
-from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.reuse import ReusableCalls
 from tablevault.errors import FormatError
 from tablevault.store.calls import Keys, key_array
@@ -31,9 +30,9 @@ from tablevault.values.plain import Failure
 
 
 class Arguments:
-    def __init__(self, step: Step, resolver: Resolver, rows: Rows) -> None:
-        builder = self._builder = step.builder
-        self.rows = rows
+    def __init__(self, builder: Builder, resolver: Resolver, rows: Rows) -> None:
+        """`rows` are consecutive."""
+        self._builder, self.rows = builder, rows
         self.resolved: dict[str, Resolved] = {}
         self.uses: list[tuple[str, Use]] = []
         self.problems: dict[int, Failure] = {}
@@ -88,9 +87,8 @@ class Arguments:
             at = among[start : start + CHUNK]
             scope = [column.tokens(self.rows[at]) for column in key_columns]
             tokens = [self._tokens(resolved[name], at) for name in names]
-            keys[start : start + CHUNK] = hashing.digest_each(
-                zip(repeat(head, len(at)), *tokens, *scope, strict=True)
-            )
+            facts = zip(repeat(head, len(at)), *tokens, *scope, strict=True)
+            keys[start : start + CHUNK] = hashing.digest_each(facts)
         return keys
 
     @property
@@ -105,15 +103,9 @@ class Arguments:
         return [self._names, sorted(self._varying), parts] if all(parts) else None
 
     def _tokens(self, resolved: Resolved, at: Rows) -> Iterable[Any]:
-        if (
-            isinstance(resolved, Cells)
-            and resolved.has_paths
-            and self._builder.code
-            and self._builder.code.ignores_names
-        ):
-            by_content = Delivery(
-                lambda artifact: artifact.checksum + os.path.splitext(artifact.name)[1].lower()
-            )
+        code = self._builder.code
+        if isinstance(resolved, Cells) and resolved.has_paths and code and code.ignores_names:
+            by_content = Delivery(lambda file: file.checksum + os.path.splitext(file.name)[1].lower())
             return map(hashing.opaque_token, resolved.values(at, by_content))
         return resolved.tokens(at)
 
@@ -128,9 +120,9 @@ class Arguments:
             return ({} for _ in at)
         return (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
 
-    def of(self, places: Sequence[int], delivery: Delivery) -> dict[str, Any]:
-        """The arguments of one call: for one row, or for a batch of them."""
-        at = np.array(places, np.int64)
+    def of(self, rows: Sequence[int], delivery: Delivery) -> dict[str, Any]:
+        """The arguments of one call: for one of the instance's rows, or for a batch of them."""
+        at = np.array(rows, np.int64) - self.rows[0]
         if self._builder.return_type != "batch":
             return next(iter(self.each(at, delivery)))
         return {
@@ -179,9 +171,8 @@ class Repeats:
         places = self._places(keys)
         keys = keys.copy()
         if len(later := np.flatnonzero(places)):
-            keys[later] = hashing.digest_each(
-                zip(key_bytes(keys[later]), places[later].tolist(), strict=True)
-            )
+            pairs = zip(key_bytes(keys[later]), places[later].tolist(), strict=True)
+            keys[later] = hashing.digest_each(pairs)
         return keys
 
     def _places(self, keys: Keys) -> Rows:
@@ -206,14 +197,14 @@ class _Scope:
 class CallKeys:
     """Stored keys never change. So after a rename, or a key in a new type, the old keys are tried too."""
 
-    def __init__(self, run: Run, step: Step, own: Source) -> None:
-        self.pools = run.caller.records.pools(step, run.steps)
-        is_shared = step.builder.cache == "shared"
+    def __init__(self, run: BuilderRun, own: Source) -> None:
+        self.pools = run.records.pools(run.step, run.steps)
+        is_shared = run.builder.cache == "shared"
         self.counts_repeats = not is_shared and not own.primary_key
         key = [] if is_shared else own.key_columns
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
         self._scopes = [_Scope(pool, each) for pool in self.pools for each in spellings]
-        earlier, code = run.caller.records.earlier_pools(step, run.steps), step.builder.code
+        earlier, code = run.records.earlier_pools(run.step, run.steps), run.builder.code
         self._earlier_scopes = [
             _Scope(pool, each, more)
             for pool in earlier
@@ -244,7 +235,7 @@ class CallKeys:
 def _former_keys(run: Run, key: Sequence[AnyColumn]) -> Iterator[Sequence[AnyColumn]]:
     """Each row's key as an earlier instance had it, matched as a correction is; null for a new row."""
     for instance_id in run.info.former_keys or ():
-        earlier = instance_by_id(run.caller.records.store, instance_id)
+        earlier = instance_by_id(run.records.store, instance_id)
         if earlier is None or earlier.archived or not earlier.info.rows or not run.info.rows:
             continue
         with suppress(FormatError, FileNotFoundError):

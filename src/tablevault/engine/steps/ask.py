@@ -9,19 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolved import Delivery
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher, Task
-from tablevault.engine.calls.provider_batches import run_in_batches
-from tablevault.engine.control import HaltedRun
-from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Demand
-from tablevault.engine.run import Run
+from tablevault.engine.calls.provider_batches import BatchWork
+from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
 from tablevault.engine.steps.cautions import warn_of_prompts
-from tablevault.engine.steps.classify import Classified, SortedRows, fail_skipped
+from tablevault.engine.steps.classify import Classified, SortedRows
 from tablevault.formats.documents.files import is_plain_text
-from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark
 from tablevault.values.column import CHUNK, Rows, chunks
@@ -31,8 +28,13 @@ from tablevault.values.plain import NOT_MADE
 class Asking:
     """The plain way to fill the missing rows: a call for each. A cascade is another."""
 
-    def __init__(self, run: Run, step: Step, classified: Classified, verdicts: Verdicts) -> None:
-        self.run, self.step, self.classified, self.verdicts = run, step, classified, verdicts
+    def __init__(self, run: BuilderRun, classified: Classified) -> None:
+        self.run, self.classified, self.sorter, self.rows = (
+            run,
+            classified,
+            classified.sorter,
+            classified.rows,
+        )
         self.values: dict[int, Any] = {}
         """The results of the rows that it filled with no call."""
         self.marks: dict[int, Mark] = {}
@@ -41,7 +43,7 @@ class Asking:
 
     def rounds(self) -> Iterator[SortedRows]:
         """The rows to call for, at least once. Each round's answers are in before the next is chosen."""
-        yield self.classified.rows
+        yield self.rows
 
     def planned(self, demand: Demand) -> Demand:
         """For a plan. `demand` counts a call for each missing row."""
@@ -49,29 +51,25 @@ class Asking:
 
     def ask(self) -> Dispatcher | None:
         """Add the answers to the classified rows. Gives the last round's dispatcher. A plan only counts."""
-        run, step, builder = self.run, self.step, self.step.builder
-        arguments, sorter, rows = self.classified.arguments, self.classified.sorter, self.classified.rows
+        run, rows, arguments = self.run, self.rows, self.classified.arguments
         has_calls = len(rows.calls) or any(why.is_pending for why in rows.skipped.values())
-        cautions = warn_of_prompts(run, step, arguments) if has_calls else []
+        cautions = warn_of_prompts(run, arguments) if has_calls else []
         if run.mode.dry:
-            run.progress.demands[builder.name] = self.planned(sorter.estimate(arguments, cautions))
+            run.progress.demands[run.builder.name] = self.planned(self.sorter.estimate(arguments, cautions))
             rows.failed |= dict.fromkeys(rows.missing.tolist(), NOT_MADE)
             return None
         if len(rows.calls):
-            waiting = (rows.missing, rows.keys)
-            checkpoint.save_rows(
-                run, builder, rows.origins, waiting, rows.failed, arguments.blank, self.verdicts
-            )
+            checkpoint.save_rows(run, rows, arguments.blank, self.classified.verdicts)
         done: list[Dispatcher] = []
         for asked in self.rounds():
             own = run.instance.source()
-            with closing(Dispatcher(run.caller, step, run.info.rows, arguments.of, own.key)) as dispatcher:
-                run.progress.follow(partial(sorter.tally, *done, dispatcher))
-                fail_skipped(dispatcher, arguments.rows, {} if done else rows.skipped)
-                _call(run, step, dispatcher, arguments, asked.call_keys, asked.calls)
+            with closing(Dispatcher(run.caller, run.step, run.info.rows, own.key)) as dispatcher:
+                run.progress.follow(partial(self.sorter.tally, *done, dispatcher))
+                dispatcher.fail_without_call({} if done else rows.skipped)
+                dispatcher.use(arguments)
+                _call(run, dispatcher, asked.call_keys, asked.calls)
                 run.workspace.seal(dispatcher.journal)
-            if run.control.reason:
-                raise HaltedRun
+            run.control.raise_if_halted()
             _add_answers(asked, dispatcher)
             if asked is not rows:
                 _add_collected(run, rows, dispatcher)
@@ -102,49 +100,39 @@ def _add_answers(rows: SortedRows, dispatcher: Dispatcher) -> None:
         rows.origins.point(these[numbers >= 0], dispatcher.journal.info.id, numbers[numbers >= 0])
 
 
-def _call(
-    run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, keys: Keys, calls: Rows
-) -> None:
-    builder = step.builder
-    dispatcher.has_paths = arguments.has_paths
-    assert step.setup is not None
+def _call(run: BuilderRun, dispatcher: Dispatcher, keys: Keys, calls: Rows) -> None:
+    builder = run.builder
+    assert run.step.setup is not None
     # A preview or a score is for someone who is waiting, so its few calls are made directly.
-    if not run.mode.choose_rows and (remote := builder.spec.remote(step.setup)):
-        run_in_batches(
-            run.caller,
-            remote,
-            dispatcher,
-            arguments,
-            dict(zip(key_bytes(keys), calls.tolist(), strict=True)),
-        )
+    if not run.mode.choose_rows and (remote := builder.spec.remote(run.step.setup)):
+        BatchWork(dispatcher, dict(zip(key_bytes(keys), calls.tolist(), strict=True))).hand_over(remote)
     elif builder.return_type == "batch" and len(calls):
         size = builder.spec.rows_per_call()
-        batches = (slice(start, start + size) for start in range(0, len(calls), size))
-        dispatcher.work(
-            ((calls[at].tolist(), key_bytes(keys[at]), None) for at in batches), -(-len(calls) // size)
-        )
+        starts = range(0, len(calls), size)
+        batches = (slice(start, start + size) for start in starts)
+        dispatcher.work(((calls[at].tolist(), key_bytes(keys[at]), None) for at in batches), len(starts))
     elif len(calls):
         # Threads that wait for no parser only take the interpreter from each other, at each system call.
-        if (is_plain := _plain_documents(step, arguments, calls)) is not None:
-            dispatcher.work(_row_tasks(dispatcher, arguments, keys[is_plain], calls[is_plain]), 1)
+        if (is_plain := _plain_documents(builder, dispatcher.arguments, calls)) is not None:
+            dispatcher.work(_row_tasks(dispatcher, keys[is_plain], calls[is_plain]), 1)
             keys, calls = keys[~is_plain], calls[~is_plain]
         if len(calls):
-            dispatcher.work(_row_tasks(dispatcher, arguments, keys, calls), len(calls))
+            dispatcher.work(_row_tasks(dispatcher, keys, calls), len(calls))
 
 
-def _plain_documents(step: Step, arguments: Arguments, calls: Rows) -> NDArray[np.bool_] | None:
+def _plain_documents(builder: Builder, arguments: Arguments, calls: Rows) -> NDArray[np.bool_] | None:
     """Which calls of a built-in reader of documents are for plain text. None if there are none."""
-    code, documents = step.builder.code, arguments.resolved.get("document")
-    if not (code and code.threads and documents and documents.has_paths) or step.builder.spec.nthreads:
+    code, documents = builder.code, arguments.resolved.get("document")
+    if not (code and code.threads and documents and documents.has_paths) or builder.spec.nthreads:
         return None
     names = documents.values(calls, Delivery(lambda artifact: artifact.name))
     is_plain = np.array([type(name) is str and is_plain_text(name) for name in names], bool)
     return is_plain if is_plain.any() else None
 
 
-def _row_tasks(dispatcher: Dispatcher, arguments: Arguments, keys: Keys, calls: Rows) -> Iterator[Task]:
+def _row_tasks(dispatcher: Dispatcher, keys: Keys, calls: Rows) -> Iterator[Task]:
     def block(start: int) -> Iterator[Task]:
-        rows = calls[start : start + CHUNK]
+        rows, arguments = calls[start : start + CHUNK], dispatcher.arguments
         # Arguments with paths in them are made when the call has its folder.
         ready = [None] * len(rows) if arguments.has_paths else arguments.each(rows, dispatcher.delivery())
         return zip(zip(rows.tolist()), zip(key_bytes(keys[start : start + CHUNK])), ready, strict=True)

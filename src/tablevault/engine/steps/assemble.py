@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.builders.builder import Builder
 from tablevault.builders.shape import Shape
 from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps import unchanged_rows
 from tablevault.engine.steps.ask import Asking
-from tablevault.engine.steps.classify import Classified, decoded
+from tablevault.engine.steps.classify import Classified, SortedRows, decoded
 from tablevault.engine.steps.unchanged_rows import UnchangedRows, put_block_hashes
 from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn
@@ -26,90 +26,84 @@ from tablevault.values.plain import Failure
 _INFERRED_AT_ONCE = 1024
 
 
-def assemble(
-    run: Run, step: Step, classified: Classified, asking: Asking, dispatcher: Dispatcher | None
-) -> Made:
+def assemble(run: BuilderRun, classified: Classified, asking: Asking, dispatcher: Dispatcher | None) -> Made:
     """A plan has no `dispatcher`."""
-    builder, sorter, rows, marks = step.builder, classified.sorter, classified.rows, asking.marks
+    builder, sorter, rows, marks = run.builder, classified.sorter, classified.rows, asking.marks
     origins, failed, carried = rows.origins, rows.failed, rows.carried
     rows.release()
     has_files = builder.artifact_columns or sorter.records.has_files or (dispatcher and dispatcher.has_files)
     if has_files or carried or asking.values:
-        columns = _whole_columns(run, step, origins, failed, asking.values)
+        columns = _whole_columns(run, origins, failed, asking.values)
         if carried and sorter.earlier and run.previous:
-            origins = _carry(columns, origins, carried, *sorter.earlier)
+            origins = _carry(columns, rows, *sorter.earlier)
             before = run.previous.predictions(builder.columns[0])
             marks |= {row: before[then] for row, then in carried.items() if then in before}
         made = sorter.made(columns, origins, dispatcher)
     else:
-        made = sorter.made(
-            _stored_columns(run, step, origins, failed, classified.unchanged), origins, dispatcher
-        )
+        made = sorter.made(_stored_columns(run, origins, failed, classified.unchanged), origins, dispatcher)
     made.marks = dict.fromkeys(builder.columns, marks)
     made.repeatable &= not carried
-    made.facts = asking.facts | {
-        "blocks": put_block_hashes(run, classified.hashes) if made.repeatable else None
-    }
+    blocks = put_block_hashes(run, classified.hashes) if made.repeatable else None
+    made.facts = asking.facts | {"blocks": blocks}
     return made
 
 
 def _whole_columns(
-    run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure], given: Mapping[int, Any]
+    run: BuilderRun, origins: Origins, failed: dict[int, Failure], given: Mapping[int, Any]
 ) -> dict[str, Column]:
     """In memory, as for artifacts, whose names depend on each other. `given` has results of no call."""
-    recorded, places = run.caller.records.results(origins)
+    recorded, places = run.records.results(origins)
     places[list(failed)] = -1
     results = [each for batch in decoded(recorded, places) for each in batch]
     for row, result in given.items():
         results[row], places[row] = result, 0
-    return _columns(step, results, places, failed)
+    return _columns(run.builder, results, places, failed)
 
 
 def _columns(
-    step: Step, results: list[Any], places: Rows, failed: Mapping[int, Failure]
+    builder: Builder, results: list[Any], places: Rows, failed: dict[int, Failure]
 ) -> dict[str, Column]:
-    if convert := step.builder.spec.result_converter():
+    if convert := builder.spec.result_converter():
         results = [each if each is None else convert(each) for each in results]
     absent = set(np.flatnonzero(places < 0).tolist())
-    return Shape(step.builder.columns, step.builder.spec.dtypes).columns_of(results, failed, absent)
+    return Shape(builder.columns, builder.spec.dtypes).columns_of(results, failed, absent)
 
 
 def _stored_columns(
-    run: Run, step: Step, origins: Origins, failed: Mapping[int, Failure], unchanged: UnchangedRows | None
+    run: BuilderRun, origins: Origins, failed: dict[int, Failure], unchanged: UnchangedRows | None
 ) -> dict[str, StoredColumn]:
     """Written a batch of rows at a time. Blocks of unchanged rows are taken from the previous instance."""
-    builder, count = step.builder, run.info.rows
+    builder, count = run.builder, run.info.rows
     is_kept = np.zeros(count, bool)
     if unchanged:
         size = unchanged_rows.BLOCK_ROWS
         is_kept = np.repeat(np.logical_and.reduceat(unchanged.mask, np.arange(0, count, size)), size)[:count]
     others = np.flatnonzero(~is_kept) if unchanged else None
-    results, places = run.caller.records.results(origins if others is None else origins.take(others))
+    results, places = run.records.results(origins if others is None else origins.take(others))
     places[list(failed) if others is None else np.searchsorted(others, list(failed))] = -1
 
     def batches(start: int, stop: int) -> Iterator[dict[str, Column]]:
         first = start if others is None else int(np.searchsorted(others, start))
         for batch in decoded(results, places[first : first + stop - start]) if count else [[]]:
             rows = positions(len(batch))
-            yield _columns(step, batch, places[first + rows], failures_at(failed, start + rows))
+            yield _columns(builder, batch, places[first + rows], failures_at(failed, start + rows))
             start, first = start + len(batch), first + len(batch)
 
     with ExitStack() as stack:
         writers = {name: stack.enter_context(run.instance.writer(name)) for name in builder.columns}
         for start, stop, keeps in slices.runs(is_kept) if count else [(0, 0, False)]:
-            for writer in writers.values() if keeps else ():
-                writer.keep(start, stop)
-            for columns in () if keeps else batches(start, stop):
+            if keeps:
+                for writer in writers.values():
+                    writer.keep(start, stop)
+                continue
+            for columns in batches(start, stop):
                 for name, writer in writers.items():
                     writer.add(columns[name])
         stored = {name: writer.finish() for name, writer in writers.items()}
     if not is_kept.any():
         return stored
-    dtypes = Shape(builder.columns, builder.spec.dtypes).dtypes
-    return {
-        name: _as_inferred(run, each, dtype)
-        for (name, each), dtype in zip(stored.items(), dtypes, strict=True)
-    }
+    dtypes = dict(zip(builder.columns, Shape(builder.columns, builder.spec.dtypes).dtypes, strict=True))
+    return {name: _as_inferred(run, each, dtypes[name]) for name, each in stored.items()}
 
 
 def _as_inferred(run: Run, column: StoredColumn, dtype: Dtype) -> StoredColumn:
@@ -132,17 +126,11 @@ def _as_inferred(run: Run, column: StoredColumn, dtype: Dtype) -> StoredColumn:
     return run.instance.put(column.info.name, map(inferred, batches))
 
 
-def _carry(
-    columns: dict[str, Column],
-    origins: Origins,
-    carried: dict[int, int],
-    before: list[Column],
-    earlier: Origins,
-) -> Origins:
+def _carry(columns: dict[str, Column], rows: SortedRows, before: list[Column], earlier: Origins) -> Origins:
     """Rows that `keep_old` keeps, and whose sources are gone, keep their cells too."""
-    then = np.array(list(carried.values()), np.int64)
+    carried, then = rows.carried, np.array(list(rows.carried.values()), np.int64)
     for (name, column), old in zip(columns.items(), (each.take(then) for each in before), strict=True):
         kept = column.with_cells(dict(zip(carried, old.values(), strict=True)))
         failed = {row: old.failed[at] for at, row in enumerate(carried) if at in old.failed}
         columns[name] = replace(kept, failed={**kept.failed, **failed})
-    return origins.with_rows(np.array(list(carried), np.int64), earlier.take(then))
+    return rows.origins.with_rows(np.array(list(carried), np.int64), earlier.take(then))

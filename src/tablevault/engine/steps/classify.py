@@ -8,22 +8,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
-from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.plan import estimate_calls
-from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Demand, added
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Demand, Run, added
 from tablevault.engine.steps.arguments import Arguments, CallKeys
-from tablevault.engine.steps.cautions import report_uncovered
-from tablevault.engine.steps.index import earlier_cells
 from tablevault.engine.steps.unchanged_rows import UnchangedRows, block_hashes, unchanged_rows
-from tablevault.engine.turns import Turn
+from tablevault.engine.turns import claim
 from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.building import Made
 from tablevault.store.calls import Keys, index_in, key_array
@@ -36,6 +30,7 @@ from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import NOT_MADE, Failure, UnstorableError
 from tablevault.values.slices import Pieces
+from tablevault.values.wording import counted
 
 
 @dataclass
@@ -45,7 +40,6 @@ class SortedRows:
     keys: Keys
     """Of the `missing` rows."""
     origins: Origins
-    found: NDArray[np.bool_]
     carried: dict[int, int]
     """Rows that `keep_old` keeps and whose sources are gone, with their earlier positions."""
     skipped: dict[int, Failure]
@@ -77,34 +71,29 @@ class SortedRows:
 class RowSorter:
     """Sorts all of a builder's rows at once, or one after another."""
 
-    def __init__(self, run: Run, step: Step, own: Source, chosen: Rows | None) -> None:
+    def __init__(self, run: BuilderRun, own: Source, chosen: Rows | None) -> None:
         """`chosen` are the only rows to make calls for."""
-        builder = self._builder = step.builder
-        self._run, self._step, self._own = run, step, own
-        self._keys = CallKeys(run, step, own)
-        self._shape = Shape(builder.columns, builder.spec.dtypes)
-        self.pools = self._keys.pools
-        self.records = run.caller.records.reusable(builder, self.pools)
+        self._run, self._builder, self.keys = run, run.builder, CallKeys(run, own)
+        self._shape = Shape(run.builder.columns, run.builder.spec.dtypes)
+        self.records = run.records.reusable(run.builder, self.keys.pools)
         self._is_chosen = np.full(run.info.rows, chosen is None)
         self._is_chosen[positions(0) if chosen is None else chosen] = True
-        self._uses: dict[tuple[str, Use], None] = {}
+        self.uses: dict[tuple[str, Use], None] = {}
+        self.counts = Demand()
         self._calls: list[Rows] = [positions(0)]
-        self._waiting: list[int] = []
-        self._skipped: set[int] = set()
-        self._reused = self._made_before = self._to_make = self._corrected = self._blank = 0
-        self._null_prompts = self._empty_prompts = 0
+        self._skipped: dict[int, Failure] = {}
+        self._made_before = self._null_prompts = self._empty_prompts = 0
 
     @cached_property
     def earlier(self) -> tuple[list[Column], Origins] | None:
         """The builder's cells in the previous instance, for the carried rows."""
-        return earlier_cells(self._run, self._builder)
-
-    @property
-    def uses(self) -> list[Use]:
-        return [use for _, use in self._uses]
-
-    def note_uses(self, uses: Iterable[tuple[str, Use]]) -> None:
-        self._uses.update(dict.fromkeys(uses))
+        previous, names = self._run.previous, self._builder.columns
+        if previous is None or not set(names) <= set(previous.info.columns):
+            return None
+        previous.require_linked(self._run.workspace.objects, previous.info.part(names))
+        maker = previous.info.maker(names[0])
+        origins = previous.origins(maker) if maker else Origins.none(previous.info.rows)
+        return [previous.column(name) for name in names], origins
 
     def sort(
         self, arguments: Arguments, corrected: Collection[int], unchanged: UnchangedRows | None = None
@@ -113,7 +102,7 @@ class RowSorter:
         rows = arguments.rows
         among = positions(len(rows)) if unchanged is None else np.flatnonzero(~unchanged.mask)
         arguments.apply_when(among)
-        self.note_uses(arguments.uses)
+        self.uses |= dict.fromkeys(arguments.uses)
         problems = {at: why for at, why in arguments.problems.items() if at not in corrected}
         carried = self._carried(rows, problems)
         failed = {at: why for at, why in problems.items() if at not in carried}
@@ -131,16 +120,15 @@ class RowSorter:
         needed &= chosen[among]
         missing, keys = (among, keys) if needed.all() else (among[needed], keys[needed])
         leaders = self._leaders(missing, keys)
-        result = SortedRows(keys, origins, found, carried, skipped, failed, missing, leaders)
+        result = SortedRows(keys, origins, carried, skipped, failed, missing, leaders)
         self._made_before += made_before
-        self._reused += int((found & chosen).sum()) - made_before + len(missing) - len(result.calls)
-        self._to_make += len(result.calls)
+        self.counts.reuse += int((found & chosen).sum()) - made_before + len(missing) - len(result.calls)
+        self.counts.make += len(result.calls)
         if self._run.mode.dry:
             self._calls.append(rows[result.calls])
-        self._waiting += [int(rows[at]) for at, why in skipped.items() if why.is_pending]
-        self._skipped.update(int(rows[at]) for at in skipped)
-        self._corrected += len(corrected)
-        self._blank += len(arguments.blank)
+        self._skipped |= {int(rows[at]): why for at, why in skipped.items()}
+        self.counts.corrected += len(corrected)
+        self.counts.blank += len(arguments.blank)
         nulls, empty = arguments.null_prompts()
         self._null_prompts += nulls
         self._empty_prompts += empty
@@ -156,7 +144,7 @@ class RowSorter:
         return kept if kept and self.earlier else {}
 
     def _look_up(self, arguments: Arguments, among: Rows) -> tuple[Keys, Origins]:
-        keys, places = self._keys.look_up(arguments, among, self.records)
+        keys, places = self.keys.look_up(arguments, among, self.records)
         places[np.isin(among, [*arguments.problems, *arguments.blank])] = -1
         if self._shape.can_misfit and (places >= 0).any():
             places[self._misfits(self.records.origins_at(places))] = -1
@@ -168,7 +156,7 @@ class RowSorter:
         if len(origins.segment) == 1:
             results: Iterable[Any] = [tagged.decode(self.records.value(origins))]
         else:
-            results = chain.from_iterable(decoded(*self._run.caller.records.results(origins.take(found))))
+            results = chain.from_iterable(decoded(*self._run.records.results(origins.take(found))))
         for row, result in zip(found.tolist(), results, strict=True):
             try:
                 self._shape.split(result)
@@ -176,23 +164,14 @@ class RowSorter:
                 rows.append(row)
         return rows
 
-    def count_as_reused(self) -> None:
-        """A missing row turned out to be answered by a call that this run made for another."""
-        self._to_make -= 1
-        self._reused += 1
-
     def leave_out(self, rows: SortedRows, predicted: Rows) -> None:
         """Some of all the instance's rows turned out to need no call. Any that shared theirs still does."""
-        stays, calls, followers = (
-            ~np.isin(rows.missing, predicted),
-            len(rows.calls),
-            len(rows.missing) - len(rows.calls),
-        )
+        stays, calls = ~np.isin(rows.missing, predicted), len(rows.calls)
         rows.keys, rows.missing = rows.keys[stays], rows.missing[stays]
         rows.leaders = self._leaders(rows.missing, rows.keys)
-        self._to_make -= calls - len(rows.calls)
-        self._reused -= followers - len(rows.missing) + len(rows.calls)
-        self._calls = [rows.calls]
+        spared, self._calls = calls - len(rows.calls), [rows.calls]
+        self.counts.make -= spared
+        self.counts.reuse -= int((~stays).sum()) - spared
 
     def _leaders(self, missing: Rows, keys: Keys) -> Rows:
         return missing[index_in(*[key_array(keys)] * 2)] if self._builder.cache == "shared" else missing
@@ -202,55 +181,41 @@ class RowSorter:
         faults = {row for each in dispatchers for row in list(each.faults)}
         return now.but(
             computed=now.computed + self._made_before,
-            reused=self._reused,
-            failed=len(self._skipped | faults),
-            total=self._made_before + self._reused + self._to_make + len(self._skipped),
+            reused=self.counts.reuse,
+            failed=len(faults.union(self._skipped)),
+            total=self._made_before + self.counts.reuse + self.counts.make + len(self._skipped),
             builder=self._builder.name,
         )
 
     def estimate(self, arguments: Arguments | None, cautions: Sequence[str]) -> Demand:
         """For a plan. `arguments` are those of all rows, where they are known."""
-        run, calls, waiting = self._run, np.concatenate(self._calls), self._waiting
-        demand = Demand(
+        calls = np.concatenate(self._calls)
+        waiting = np.array([row for row, why in self._skipped.items() if why.is_pending], np.int64)
+        demand = replace(
+            self.counts,
             make=len(calls) + len(waiting),
-            reuse=self._reused,
             waiting=len(waiting),
-            new_rows=_new_rows(run, calls),
-            corrected=self._corrected,
-            blank=self._blank,
+            new_rows=_new_rows(self._run, calls),
             cautions=tuple(cautions),
             skipped=len(self._skipped) - len(waiting),
         )
-        rows = np.union1d(calls, np.array(waiting, np.int64))
-        return estimate_calls(run, self._step, arguments, rows, demand)
+        return estimate_calls(self._run, arguments, np.union1d(calls, waiting), demand)
 
     def made(
         self, columns: Mapping[str, Column | StoredColumn], origins: Origins, dispatcher: Dispatcher | None
     ) -> Made:
         """The builder's result, with the lineage of all its rows. A plan has no `dispatcher`."""
-        run, builder = self._run, self._builder
-        if dispatcher and (count := self._null_prompts + self._empty_prompts):
-            empty = " or only empty text," if self._empty_prompts else ""
-            text = (
-                f"{count:,} of {run.info.rows:,} rows had a null in their prompt,{empty} written as nothing"
-            )
-            run.instance.note(Note(NoteKind.CELLS, text, builder.name))
+        run, reads, repeatable = self._run, self.records.edges, self.records.repeatable
         if dispatcher:
-            report_uncovered(run, dispatcher)
-        if dispatcher and (note := dispatcher.watch.warn_of_empty_answers()):
-            run.instance.note(note)
-        reads = self.records.edges | (dispatcher.edges if dispatcher else {})
-        edges = [run.edge(builder, *use) for use in self._uses]
-        edges += [edge.but(builder=builder.name) for edge in reads.values()]
-        repeatable = not self.records.used_the_vault and (dispatcher is None or dispatcher.repeatable)
-        return Made(dict(columns), origins, edges, repeatable=repeatable)
-
-
-def fail_skipped(dispatcher: Dispatcher, rows: Rows, skipped: dict[int, Failure]) -> None:
-    """Apply `on_error` to the rows whose own lookups failed. An inherited failure was dealt with upstream."""
-    for at, why in skipped.items():
-        if not why.is_inherited:
-            dispatcher.fail([int(rows[at])], Fault(why.cause))
+            if count := self._null_prompts + self._empty_prompts:
+                empty = " or only empty text," if self._empty_prompts else ""
+                text = f"{count:,} of {run.info.rows:,} rows had a null in their prompt,{empty}"
+                run.instance.note(Note(NoteKind.CELLS, f"{text} written as nothing", run.builder.name))
+            dispatcher.warn_if_cap_was_escaped(run)
+            if count := dispatcher.watch.empty_answers:
+                run.warn(f"the model gave {counted(count, 'empty answer')}, kept as empty text")
+            reads, repeatable = reads | dispatcher.edges, repeatable and dispatcher.repeatable
+        return Made(dict(columns), origins, run.edges(self.uses, reads.values()), repeatable=repeatable)
 
 
 def decoded(results: Pieces, places: Rows) -> Iterator[list[Any]]:
@@ -266,9 +231,8 @@ def _new_rows(run: Run, rows: Rows) -> int:
         return len(rows)
     if not key or previous.info.primary_key != key:
         return int((rows >= previous.info.rows).sum())
-    return int(
-        (find_rows(previous.stored_key(), [run.instance.stored(name).take(rows) for name in key]) < 0).sum()
-    )
+    wanted = [run.instance.stored(name).take(rows) for name in key]
+    return int((find_rows(previous.stored_key(), wanted) < 0).sum())
 
 
 @dataclass(frozen=True)
@@ -276,6 +240,7 @@ class Classified:
     """All the rows of an instance, for one builder."""
 
     arguments: Arguments
+    verdicts: Verdicts
     sorter: RowSorter
     rows: SortedRows
     hashes: list[bytes | None]
@@ -283,17 +248,18 @@ class Classified:
     unchanged: UnchangedRows | None
 
 
-def classify(run: Run, step: Step, verdicts: Verdicts) -> Classified:
+def classify(run: BuilderRun, verdicts: Verdicts) -> Classified:
     """Waits for any other run that is making the missing calls, and then claims those that are left."""
-    builder, own = step.builder, run.instance.source()
-    arguments = Arguments(step, run.resolver(step, own), positions(run.info.rows))
+    builder, own = run.builder, run.instance.source()
+    arguments = Arguments(run.builder, run.resolver(run.step, own), positions(run.info.rows))
     corrected = verdicts.fully_corrected_rows(builder.columns)
-    hashes = block_hashes(run, step, arguments)
+    hashes = block_hashes(run, arguments)
     while True:
-        turn, unchanged = Turn(run, step), unchanged_rows(run, step, arguments, verdicts, hashes)
-        sorter = RowSorter(run, step, own, run.mode.choose_rows(run) if run.mode.choose_rows else None)
+        pool_size = run.records.pool_size(run.pool)
+        unchanged = unchanged_rows(run, arguments, verdicts, hashes)
+        sorter = RowSorter(run, own, run.chosen_rows())
         rows = sorter.sort(arguments, corrected, unchanged)
         # A cascade learns only round by round which of the rows it will ask.
         claimed = None if builder.cascade and run.mode.is_execution else rows.call_keys
-        if not len(rows.calls) or turn.take(claimed):
-            return Classified(arguments, sorter, rows, hashes, unchanged)
+        if not len(rows.calls) or claim(run, claimed, pool_size):
+            return Classified(arguments, verdicts, sorter, rows, hashes, unchanged)

@@ -12,11 +12,9 @@ from tablevault.builders.references.resolved import Cells, Delivery, Selection
 from tablevault.builders.references.source import Source
 from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Demand
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import fail_first
+from tablevault.engine.steps.cautions import fail_cells
 from tablevault.errors import ArtifactError
 from tablevault.provenance.flows import COPY
 from tablevault.provenance.sources import instance_of
@@ -26,36 +24,28 @@ from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import with_marks
 from tablevault.store.objects import Objects
 from tablevault.store.origins import Origins
-from tablevault.store.records import Tally
 from tablevault.values import digests
 from tablevault.values.column import Column, failures_at, positions
 from tablevault.values.plain import Failure
 
 
-def copy_cells(run: Run, step: Step, verdicts: Verdicts) -> Made | None:
+def copy_cells(run: BuilderRun, verdicts: Verdicts) -> Made | None:
     """None unless the builder copies just one cell for each row. Any other goes through calls."""
-    builder, own = step.builder, run.instance.source()
-    is_plain = len(builder.columns) == 1 and not (builder.spec.dtypes or builder.when)
-    if (
-        not isinstance(builder.spec, CopyBuilder)
-        or not is_plain
-        or step.reads_own_rows
-        or run.instance.carried
-    ):
+    builder, own = run.builder, run.instance.source()
+    is_plain = len(builder.columns) == 1 and not (builder.spec.dtypes or builder.when or run.instance.carried)
+    if not isinstance(builder.spec, CopyBuilder) or not is_plain or run.step.reads_own_rows:
         return None
-    arguments = Arguments(step, run.resolver(step, own), positions(run.info.rows))
+    arguments = Arguments(run.builder, run.resolver(run.step, own), positions(run.info.rows))
     if not isinstance(cells := arguments.resolved["value"], Cells):
         return None
     corrected = verdicts.fully_corrected_rows(builder.columns)
     failed = {row: why for row, why in arguments.problems.items() if row not in corrected}
     column = _copy(run, builder.columns[0], cells, failed)
-    lost = [row for row, why in failed.items() if not why.is_pending]
+    lost = {row: why for row, why in failed.items() if not why.is_pending}
     run.progress.demands[builder.name] = Demand(skipped=len(lost), cost=0.0)
     if run.mode.is_execution:
-        run.progress.add(Tally(failed=len(lost)))
-        fail_first(run, builder, {row: failed[row] for row in lost})
-    edges = [run.edge(builder, *use) for use in arguments.uses]
-    return Made({builder.columns[0]: column}, Origins.none(run.info.rows), edges)
+        fail_cells(run, lost)
+    return Made({builder.columns[0]: column}, Origins.none(run.info.rows), run.edges(arguments.uses))
 
 
 def _copy(run: Run, name: str, cells: Cells, failed: dict[int, Failure]) -> Column | StoredColumn:
@@ -86,17 +76,15 @@ def _shared(run: Run, source: Source, name: str) -> StoredColumn | None:
     return run.workspace.column(info) if instance.link_into(objects, instance.info.part([name])) else None
 
 
-def row_copier(
-    run: Run, step: Step, arguments: Arguments, dispatcher: Dispatcher
-) -> Callable[[], dict[str, Any]] | None:
+def row_copier(run: BuilderRun, dispatcher: Dispatcher) -> Callable[[], dict[str, Any]] | None:
     """For the built-in function that copies a table's rows: one that gives the same, and shares long columns.
 
     That holds for the types that pandas gives back as they are. Other columns still go through it.
     """
-    code, given = step.builder.code, arguments.resolved.get("df")
-    selection = given.one if isinstance(given, Same) else None
-    is_copy = code and code.info.built_in and code.info.function == COPY and len(arguments.resolved) == 1
-    if not is_copy or not step.builder.is_index or not isinstance(selection, Selection):
+    code, resolved = run.builder.code, dispatcher.arguments.resolved
+    selection = given.one if isinstance(given := resolved.get("df"), Same) else None
+    is_copy = code and code.info.built_in and code.info.function == COPY and len(resolved) == 1
+    if not is_copy or not run.builder.is_index or not isinstance(selection, Selection):
         return None
     source, rows = selection.source, selection.matches.rows(0)
     if len(rows) != source.length or any(source.stored(name).failed for name in selection.names):

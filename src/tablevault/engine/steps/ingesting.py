@@ -4,11 +4,10 @@ import os
 from collections import Counter
 from contextlib import suppress
 
-from tablevault.builders.builder import Builder
 from tablevault.builders.context import record_detail
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.intake import Intake
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import encoding_note
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming
@@ -24,20 +23,14 @@ from tablevault.values.plain import UnstorableError
 from tablevault.values.wording import counted
 
 
-def take_in(run: Run, builder: Builder, incoming: Incoming) -> WholeResult:
+def take_in(run: BuilderRun, incoming: Incoming) -> WholeResult:
     """Store the rows that a function of `ingesting` gave. Raises `UnstorableError`."""
-    before, spec, records = (
-        run.previous.info.sources if run.previous else (),
-        builder.spec,
-        run.caller.records,
-    )
+    builder, spec = run.builder, run.builder.spec
+    before = run.previous.info.sources if run.previous else ()
     if incoming.gone and (incoming.mode == "replace" or not before):
         raise incoming.gone
-    if (
-        not builder.is_index
-        or spec.keep_old
-        or builder.columns not in ([ALL_COLUMNS], [FILE_NAME, ARTIFACT_NAME])
-    ):
+    takes_all = builder.columns in ([ALL_COLUMNS], [FILE_NAME, ARTIFACT_NAME])
+    if not builder.is_index or spec.keep_old or not takes_all:
         raise UnstorableError(
             f'it needs an index builder with changed_columns "{ALL_COLUMNS}", and no keep_old'
         )
@@ -45,10 +38,8 @@ def take_in(run: Run, builder: Builder, incoming: Incoming) -> WholeResult:
         raise ArgumentError(f"instance {run.job.previous}, which the rows were to join, was deleted")
     if watched := before[0] if incoming.gone else incoming.watched:
         record_detail(watched=watched.to_dict())
-    intake = Intake(
-        records.store, run.instance, run.table, spec.primary_key, spec.dtypes, records.operation or ""
-    )
-    taken = intake.take(incoming)
+    store, operation = run.records.store, run.records.operation or ""
+    taken = Intake(store, run.instance, run.table, spec.primary_key, spec.dtypes, operation).take(incoming)
     infos = tuple(column.info.but(name=name) for name, column in taken.columns.items())
     objects = tuple(checksum for info in infos for checksum in own_files(info))
     return WholeResult(
@@ -56,24 +47,22 @@ def take_in(run: Run, builder: Builder, incoming: Incoming) -> WholeResult:
     )
 
 
-def has_same_files(run: Run, builder: Builder, previous: InstanceInfo) -> bool:
+def has_same_files(run: BuilderRun, previous: InstanceInfo) -> bool:
     """For a builder that reads files, and is as it was. Rows that were forgotten since are counted again."""
-    if not previous.sources or forgotten_keys(run.caller.records.store, run.table):
+    if not run.builder.is_index or not previous.sources or forgotten_keys(run.records.store, run.table):
         return False
     (source,) = previous.sources
-    if (
-        previous.working_directory != run.job.working_directory
-        and source.path not in builder.spec.inputs().values()
-    ):
+    is_elsewhere = previous.working_directory != run.job.working_directory
+    if is_elsewhere and source.path not in run.builder.spec.inputs().values():
         return False  # a relative path now means another file
     with suppress(ArgumentError):
         return not has_changed(source, os.path.normpath(run.caller.layout.root / source.path))
     return False
 
 
-def note_encodings_read(run: Run, builder: Builder, origins: Origins) -> None:
+def note_encodings_read(run: BuilderRun, origins: Origins) -> None:
     """Say in the summary how many of the documents that this run read had each encoding but UTF-8."""
-    if not (builder.code and builder.code.info.built_in and builder.code.threads):
+    if not ((code := run.builder.code) and code.info.built_in and code.threads):
         return
     counts: Counter[str] = Counter()
     for segment, rows in origins.rows_by_segment().items():

@@ -7,10 +7,9 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tablevault.store.calls import Keys, Results, read_groups, read_segment
+from tablevault.store.calls import Keys, Results, read_groups
 from tablevault.store.origins import Origins
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
@@ -29,7 +28,7 @@ class Segment:
     is_own: bool
     """The operation that is asking made them."""
     standing: NDArray[np.bool_] | None = None
-    """Which of them, if not all."""
+    """Which of the calls may be reused, or None for all."""
 
 
 class ReusableCalls:
@@ -47,8 +46,9 @@ class ReusableCalls:
         self._starts = np.cumsum([0, *(each.info.calls for each in segments)])
         self.edges: dict[str, Edge] = {}
         """The lineage of what reused calls read."""
-        self.used_the_vault = self.has_files = False
-        """Whether that is so of any call that was found."""
+        self.repeatable = True
+        """False once a call was found that read or wrote through the vault."""
+        self.has_files = False
         self._checked: dict[str, RecordedRead | None] = {}
         self._single_searches = 0
         self._places: dict[bytes, list[tuple[int, pa.Table, int]]] | None = None
@@ -72,14 +72,9 @@ class ReusableCalls:
         for start, segment in zip(self._starts[-2::-1].tolist(), reversed(self._segments), strict=True):
             self._check(segment.info, segment.path)
             groups, first = list[tuple[int, pa.Table, Rows]](), 0
-            for table in read_groups(
-                segment.path, _COLUMNS if segment.info.all_answered else [*_COLUMNS, "value"]
-            ):
-                usable = (
-                    np.ones(len(table), bool)
-                    if segment.info.all_answered
-                    else table["value"].is_valid().to_numpy()
-                )
+            is_full = segment.info.all_answered
+            for table in read_groups(segment.path, _COLUMNS if is_full else [*_COLUMNS, "value"]):
+                usable = np.ones(len(table), bool) if is_full else table["value"].is_valid().to_numpy()
                 if not segment.is_own:
                     usable = usable & table["wrote"].is_null().to_numpy()
                 if segment.standing is not None:
@@ -119,9 +114,9 @@ class ReusableCalls:
         if self._places is None:
             self._places = {}
             for start, table, usable in self._groups():
-                table = table.select(_COLUMNS)
+                table, newest = table.select(_COLUMNS), usable[::-1]
                 for number, recorded in zip(
-                    usable[::-1].tolist(), table["key"].take(usable[::-1]).to_pylist(), strict=True
+                    newest.tolist(), table["key"].take(newest).to_pylist(), strict=True
                 ):
                     self._places.setdefault(recorded, []).append((start, table, number))
         found = (start + at for start, table, at in self._places.get(key, ()) if self._holds(table, at))
@@ -130,7 +125,7 @@ class ReusableCalls:
     def _holds(self, table: pa.Table, number: int) -> bool:
         """Whether its files are still there, and what it read through the vault is still the same."""
         files, text, wrote = (table[name][number].as_py() for name in ("objects", "reads", "wrote"))
-        self.used_the_vault |= bool(text or wrote)
+        self.repeatable &= not (text or wrote)
         if not all(map(self._adopt, files or ())):
             return False
         self.has_files |= bool(files)
@@ -185,32 +180,3 @@ class _Wanted:
         rows = self._order[np.repeat(low - (np.cumsum(counts) - counts), counts) + positions(len(numbers))]
         is_equal = self._halves[rows, 1] == halves[numbers, 1]
         return numbers[is_equal], rows[is_equal]
-
-
-def unsuperseded(
-    segments: Sequence[tuple[SegmentInfo, Path]],
-    columns: Sequence[str],
-    in_force: Callable[[SegmentInfo], Rows | None],
-) -> Callable[[SegmentInfo], NDArray[np.bool_]]:
-    """For a table with side effects: a call stands only if no later one was made for its row and columns.
-
-    `segments` are all of the table's, oldest first. `in_force` gives the calls of a segment that the
-    last instance uses, or None for a segment that is newer than that instance.
-    """
-    masks, later = {}, set[str | None]()
-    for info, path in reversed(segments):
-        mask = masks[info.id] = np.zeros(info.calls, bool)
-        if set(columns).isdisjoint(info.columns):
-            continue
-        if None in later:
-            continue
-        calls, used = read_segment(path, ["row", "value", "error"]), in_force(info)
-        rows = calls["row"].to_pylist()
-        is_kept = pc.or_(calls["value"].is_valid(), calls["error"].is_valid()).to_numpy()
-        # An erased call no longer names its row. The last instance's run has weighed those before it.
-        for number in np.flatnonzero(is_kept | (used is None))[::-1].tolist():
-            mask[number] = rows[number] not in later and (rows[number] is not None or not later)
-            later.add(rows[number])
-        if used is not None:
-            mask &= np.isin(positions(info.calls), used)
-    return lambda info: masks.get(info.id, np.zeros(info.calls, bool))

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from tablevault.builders.shape import Shape, match_names
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun
 from tablevault.errors import suggest
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
@@ -28,18 +28,8 @@ from tablevault.values.plain import Failure, UnstorableError, plain
 from tablevault.values.slices import Unread
 from tablevault.values.text import shorten
 
-_SEQUENCES = (
-    list,
-    tuple,
-    range,
-    np.ndarray,
-    pd.Series,
-    pd.Index,
-    pa.Array,
-    pa.ChunkedArray,
-    StoredColumn,
-    Unread,
-)
+_ARRAYS = (np.ndarray, pd.Series, pd.Index, pa.Array, pa.ChunkedArray)
+_SEQUENCES = (list, tuple, range, *_ARRAYS, StoredColumn, Unread)
 
 Given = Column | StoredColumn | Unread
 """Only built-in functions give the last two."""
@@ -93,13 +83,10 @@ def row_order(result: Any, key: Mapping[str, Column], count: int) -> tuple[Rows 
                 f"its result has no row with the key {shorten(key_at(list(key.values()), int(lost[0])))}"
             )
         return order, True
-    if (
-        isinstance(table, pd.DataFrame)
-        and table.index.dtype.kind in "iu"
-        and not table.index.is_monotonic_increasing
-    ):
-        order = np.argsort(table.index.to_numpy()).astype(np.int64)
-        if np.array_equal(table.index.to_numpy()[order], positions(count)):
+    index = table.index if isinstance(table, pd.DataFrame) else None
+    if index is not None and index.dtype.kind in "iu" and not index.is_monotonic_increasing:
+        order = np.argsort(index.to_numpy()).astype(np.int64)
+        if np.array_equal(index.to_numpy()[order], positions(count)):
             return order, False
     return None, False
 
@@ -151,16 +138,14 @@ def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dic
     return typed
 
 
-def rows_to_leave_out(run: Run, columns: Mapping[str, Given], key: list[str]) -> Rows:
-    """Notes their number on the instance."""
+def leave_out_forgotten(run: BuilderRun, columns: dict[str, Any]) -> Rows:
+    """Take the forgotten rows out of an index builder's columns, and note their number. Gives those rows."""
+    key = run.builder.spec.primary_key
     present = key if columns.keys() >= set(key) else []  # a missing column is reported later
-    rows = forgotten_rows(forgotten_keys(run.caller.records.store, run.table), columns, present)
+    rows = forgotten_rows(forgotten_keys(run.records.store, run.table), columns, present)
     if len(rows):
         run.instance.note(Note(NoteKind.RUN, left_out_text(len(rows))))
+        for name, cells in columns.items():
+            cells = Unread(len(cells), cells.slices) if isinstance(cells, StoredColumn) else cells
+            columns[name] = without_rows_of(cells, rows)
     return rows
-
-
-def left_out(cells: Given, rows: Rows) -> Given:
-    if isinstance(cells, StoredColumn):
-        cells = Unread(len(cells), cells.slices)
-    return without_rows_of(cells, rows)

@@ -5,16 +5,15 @@ came from. Where that is the same again, the rows have the same calls, and need 
 """
 
 import hashlib
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tablevault.engine.prepare import Step
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import FormatError
 from tablevault.provenance.verdicts import Verdicts
@@ -33,16 +32,16 @@ class UnchangedRows:
     """Of all this instance's rows; the others have none."""
 
 
-def block_hashes(run: Run, step: Step, arguments: Arguments) -> list[bytes | None]:
+def block_hashes(run: BuilderRun, arguments: Arguments) -> list[bytes | None]:
     """None for a block whose inputs cannot be told. With no key, a call depends on the rows before it."""
-    builder, info = step.builder, run.info
+    builder, info = run.builder, run.info
     has_scope = info.primary_key or builder.cache == "shared"
     if info.rows <= BLOCK_ROWS or builder.cache == "never" or not has_scope or run.table.has_side_effects:
         return []
     if builder.cascade:  # a prediction depends on the other rows
         return []
     basis = [
-        builder.pool(run.table.id),
+        run.pool,
         [builder.columns, sorted(builder.spec.dtypes.items()), bool(builder.spec.result_converter())],
         builder.own_packages and builder.own_packages.digest,
     ]
@@ -64,13 +63,13 @@ def put_block_hashes(run: Run, hashes: list[bytes | None]) -> str | None:
 
 
 def unchanged_rows(
-    run: Run, step: Step, arguments: Arguments, verdicts: Verdicts, hashes: list[bytes | None]
+    run: BuilderRun, arguments: Arguments, verdicts: Verdicts, hashes: list[bytes | None]
 ) -> UnchangedRows | None:
-    builder, previous, objects = step.builder, run.previous, run.workspace.objects
+    builder, previous, objects = run.builder, run.previous, run.workspace.objects
     if not any(hashes) or previous is None or previous.info.unjoined or run.job.options.force_execute:
         return None
     before = next((each for each in previous.info.builders if list(each.columns) == builder.columns), None)
-    if before is None or not before.blocks or run.caller.records.has_newer(builder, before):
+    if before is None or not before.blocks or run.records.has_newer(builder, before):
         return None
     columns = [previous.info.columns.get(name) for name in builder.columns]
     if any(each is None or each.encoding == "artifact" for each in columns):
@@ -81,12 +80,9 @@ def unchanged_rows(
             same = [now is not None and [now] == then[at : at + 1] for at, now in enumerate(hashes)]
             mask = np.repeat(same, BLOCK_ROWS)[: run.info.rows]
             marks = [run.workspace.column(each).marks.all() for each in columns if each]
-            others: list[Mapping[int, object]] = [
-                arguments.problems,
-                arguments.when.problems if arguments.when else {},
-                *verdicts.marks.values(),
-            ]
-            mask[[row for rows in (*marks, *others) for row in rows if row < len(mask)]] = False
+            problems = arguments.problems | (arguments.when.problems if arguments.when else {})
+            others = chain(problems, *marks, *verdicts.marks.values())
+            mask[[row for row in others if row < len(mask)]] = False
             if mask.any():
                 return UnchangedRows(mask, kept_origins(before.calls or "", objects.find, mask))
     return None

@@ -1,9 +1,10 @@
 """Run a builder that makes all its rows in one call: a dataframe, or a generator."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -15,28 +16,25 @@ from tablevault.builders.references.resolve import Resolver
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
-from tablevault.engine.control import HaltedRun
+from tablevault.engine.ingest.batches import slices_of
 from tablevault.engine.plan import estimate_calls
-from tablevault.engine.prepare import Step
-from tablevault.engine.progress import Demand
-from tablevault.engine.run import Run
+from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import fail_first, report_uncovered
 from tablevault.engine.steps.copying import row_copier
 from tablevault.engine.steps.ingesting import take_in
+from tablevault.engine.steps.reuse import ReusableCalls
 from tablevault.engine.steps.tabulate import (
     Given,
-    left_out,
+    leave_out_forgotten,
     row_order,
-    rows_to_leave_out,
     tabulate,
     with_dtypes,
 )
-from tablevault.engine.turns import Turn
+from tablevault.engine.turns import claim
 from tablevault.errors import ArtifactError, FormatError
 from tablevault.formats.incoming import Incoming
 from tablevault.store.building import Made
-from tablevault.store.calls import read_calls
+from tablevault.store.calls import Keys, read_calls
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
@@ -46,151 +44,127 @@ from tablevault.store.records import ColumnInfo, Edge, Tally, Watched, WholeResu
 from tablevault.values import tagged
 from tablevault.values.column import Column, positions
 from tablevault.values.convert import is_table
-from tablevault.values.plain import IMMUTABLE, NOT_MADE, Artifact, Failure, UnstorableError, plain
+from tablevault.values.plain import IMMUTABLE, NOT_MADE, Artifact, UnstorableError, plain
 from tablevault.values.slices import Unread, has_type_of
 from tablevault.values.text import shorten
 
 
-@dataclass
-class _Outcome:
-    """What came of the one call: reused, made, or neither."""
-
-    result: WholeResult | None = None
-    origin: tuple[str, int] | None = None
-    failure: Failure = NOT_MADE
-    """Why there is no result."""
-    repeatable: bool = True
-    edges: list[Edge] = field(default_factory=list)
+@dataclass(frozen=True)
+class _Answer:
+    result: WholeResult
+    origin: tuple[str, int] | None
+    calls: ReusableCalls | Dispatcher
+    """Where the call was found, or what made it."""
     counts: Tally = field(default_factory=Tally)
 
 
-def run_whole(run: Run, step: Step, resolver: Resolver) -> Made:
+def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
     """Columns for the run's rows; for the index builder, the rows themselves."""
-    builder = step.builder
-    arguments = Arguments(step, resolver, positions(1))
+    builder, pools = run.builder, run.records.pools(run.step, run.steps)
+    arguments = Arguments(builder, resolver, positions(1))
     arguments.apply_when(arguments.rows)
-    edges = [run.edge(builder, *use) for use in arguments.uses]
+    problem = arguments.problems.get(0)
     # Its inputs are not hashed where no other operation could reuse the call.
     is_hashed = builder.cache != "never"
-    pools = run.caller.records.pools(step, run.steps)
-    keys = [arguments.keys(pool).tobytes() for pool in pools] if is_hashed else [bytes(16)]
-    with closing(Dispatcher(run.caller, step, 1, arguments.of, None)) as dispatcher:
-        if problem := arguments.problems.get(0):
-            outcome = _Outcome(failure=problem, counts=Tally(failed=1))
-            if builder.is_index or not (problem.is_inherited or run.mode.dry):
-                dispatcher.fail([0], Fault(problem.cause))
-        else:
-            outcome = _look_up(run, step, keys)
-        run.progress.follow(partial(_tally, step, outcome.counts, dispatcher))
+    keys = np.vstack([arguments.keys(pool) for pool in pools]) if is_hashed else np.zeros((1, 16), np.uint8)
+    with closing(Dispatcher(run.caller, run.step, 1, None)) as dispatcher:
+        dispatcher.use(arguments)
+        if problem and (builder.is_index or not (problem.is_inherited or run.mode.dry)):
+            dispatcher.fail([0], Fault(problem.cause))
+        answer = None if problem else _look_up(run, keys)
+        counts = answer.counts if answer else Tally(failed=1 if problem else 0)
+        run.progress.follow(partial(_tally, counts, dispatcher))
         if run.mode.dry and not builder.is_index:
-            _estimate(run, step, arguments, outcome)
-        elif outcome.result is None and not problem:
-            outcome = _call(run, step, dispatcher, arguments, keys[0])
+            _estimate(run, arguments, answer)
+        elif not (answer or problem):
+            answer = _call(run, dispatcher, keys[0].tobytes())
         run.workspace.seal(dispatcher.journal)
-        report_uncovered(run, dispatcher)
-    if run.control.reason and not outcome.result:
-        raise HaltedRun
-    return _made(run, step, outcome, [*edges, *(edge.but(builder=builder.name) for edge in outcome.edges)])
+        dispatcher.warn_if_cap_was_escaped(run)
+    if answer:
+        return _made(run, answer, run.edges(arguments.uses, answer.calls.edges.values()))
+    run.control.raise_if_halted()
+    count, failure = run.info.rows, problem or dispatcher.faults.get(0, NOT_MADE)
+    blank = replace(Column.of([None] * count), failed=dict.fromkeys(range(count), failure))
+    edges = run.edges(arguments.uses, dispatcher.edges.values())
+    return Made(dict.fromkeys(builder.columns, blank), _all_from(dispatcher.origin(0), count), edges)
 
 
-def _look_up(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
+def _look_up(run: BuilderRun, keys: Keys) -> _Answer | None:
     """`keys` has the call's key, and then those under which it may have been recorded before."""
     while True:
-        turn = Turn(run, step)
-        outcome = _recorded(run, step, keys)
-        if outcome.result or turn.take(np.frombuffer(keys[0], np.uint8).reshape(1, -1)):
-            return outcome
+        pool_size = run.records.pool_size(run.pool)
+        records = run.records.reusable(run.builder, run.records.pools(run.step, run.steps))
+        origins = records.origins_at(records.find(keys).max(keepdims=True))
+        if origins.at(0) and _fits(run, result := WholeResult.decode(records.value(origins))):
+            counts = Tally(computed=1) if records.count_own(origins) else Tally(reused=1)
+            return _Answer(result, origins.at(0), records, counts)
+        if claim(run, keys[:1], pool_size):
+            return None
 
 
-def _recorded(run: Run, step: Step, keys: list[bytes]) -> _Outcome:
-    records = run.caller.records.reusable(step.builder, run.caller.records.pools(step, run.steps))
-    places = records.find(np.frombuffer(b"".join(keys), np.uint8).reshape(len(keys), -1))
-    if (origins := records.origins_at(places.max(keepdims=True))).at(0) is None:
-        return _Outcome()
-    found = WholeResult.decode(records.value(origins))
-    if (
-        not found.unnamed
-        and step.past.columns
-        and [each.name for each in found.columns] != step.builder.columns
-    ):
-        return _Outcome()
-    if not step.builder.is_index and (
-        found.rows != run.info.rows or (found.keys and found.keys != _keys(run))
-    ):
-        return _Outcome()
-    if step.builder.cache == "never" and not _is_whole(run.workspace.objects, found):
-        return _Outcome()
-    return _Outcome(
-        found,
-        origins.at(0),
-        repeatable=not records.used_the_vault,
-        edges=list(records.edges.values()),
-        counts=Tally(computed=1) if records.count_own(origins) else Tally(reused=1),
-    )
+def _fits(run: BuilderRun, result: WholeResult) -> bool:
+    """Whether a recorded result suits today's column names and rows, and still has its files."""
+    builder, names = run.builder, [each.name for each in result.columns]
+    if not result.unnamed and run.step.past.columns and names != builder.columns:
+        return False
+    if not builder.is_index and (result.rows != run.info.rows or (result.keys and result.keys != _keys(run))):
+        return False
+    return builder.cache != "never" or _has_all_files(run.workspace.objects, result)
 
 
-def _call(run: Run, step: Step, dispatcher: Dispatcher, arguments: Arguments, key: bytes) -> _Outcome:
-    dispatcher.has_paths = arguments.has_paths
-    copy = row_copier(run, step, arguments, dispatcher)
-    dispatcher.function = _storing(run, step, dispatcher, copy or dispatcher.function)
-    dispatcher.work(iter([([0], [key], {} if copy else None)]), 1)
-    return _Outcome(
-        WholeResult.decode(dispatcher.last_result) if dispatcher.last_result else None,
-        dispatcher.origin(0),
-        dispatcher.faults.get(0, NOT_MADE),
-        dispatcher.repeatable,
-        list(dispatcher.edges.values()),
-    )
+def _call(run: BuilderRun, dispatcher: Dispatcher, key: bytes) -> _Answer | None:
+    copy = row_copier(run, dispatcher)
+    function = copy or dispatcher.function
+    dispatcher.function = lambda **arguments: _store(run, dispatcher, function(**arguments)).to_dict()
+    result = dispatcher.call_one(0, key, {} if copy else None)
+    return _Answer(WholeResult.decode(result), dispatcher.origin(0), dispatcher) if result else None
 
 
-def _tally(step: Step, counts: Tally, dispatcher: Dispatcher) -> Tally:
-    now = dispatcher.tally().but(builder=step.builder.name)
-    if step.builder.is_index:
+def _tally(counts: Tally, dispatcher: Dispatcher) -> Tally:
+    now = dispatcher.tally().but(builder=dispatcher.builder.name)
+    if dispatcher.builder.is_index:
         return now.but(computed=0)
     failed = counts.failed or len(dispatcher.faults)
     return now.but(computed=counts.computed + now.computed, reused=counts.reused, failed=failed, total=1)
 
 
-def _estimate(run: Run, step: Step, arguments: Arguments, outcome: _Outcome) -> None:
-    if outcome.result:
+def _estimate(run: BuilderRun, arguments: Arguments, answer: _Answer | None) -> None:
+    if answer:
         demand = Demand(reuse=1)
-    elif outcome.failure.is_pending:
+    elif arguments.problems.get(0, NOT_MADE).is_pending:
         demand = Demand(make=1, waiting=len(arguments.problems))
     else:
         demand = Demand(skipped=1)
     ready = positions(demand.make - demand.waiting)
-    run.progress.demands[step.builder.name] = estimate_calls(run, step, arguments, ready, demand)
+    run.progress.demands[run.builder.name] = estimate_calls(run, arguments, ready, demand)
 
 
-def _made(run: Run, step: Step, outcome: _Outcome, edges: list[Edge]) -> Made:
-    builder, result, origin = step.builder, outcome.result, outcome.origin
-    count = result.rows if result else run.info.rows
+def _all_from(origin: tuple[str, int] | None, count: int) -> Origins:
     origins = Origins.none(count)
     if origin:
         origins.point(positions(count), *origin)
-    if not result:
-        blank = replace(Column.of([None] * count), failed=dict.fromkeys(range(count), outcome.failure))
-        return Made(dict.fromkeys(builder.columns, blank), origins, edges)
+    return origins
+
+
+def _made(run: BuilderRun, answer: _Answer, edges: list[Edge]) -> Made:
+    builder, result = run.builder, answer.result
     names = builder.columns if result.unnamed else [info.name for info in result.columns]
     stored = {name: run.workspace.column(info) for name, info in zip(names, result.columns, strict=True)}
     try:
-        stored |= _in_declared_types(run, builder, stored)
+        stored |= _in_declared_types(run, stored)
     except UnstorableError as error:
         raise builder.file.error(str(error), "dtypes") from None
-    made = Made(dict(stored), origins, edges, repeatable=outcome.repeatable, is_whole=True)
-    if builder.code and builder.code.reads_files and origin:
-        watched = _watched(run, builder, origin)
-        run.instance.update(sources=(watched,) if watched else (), arrivals=result.arrivals or msgspec.UNSET)
+    if builder.code and builder.code.reads_files and answer.origin:
+        run.instance.update(sources=_watched(run, *answer.origin), arrivals=result.arrivals or msgspec.UNSET)
     for text in result.notes:
         run.instance.note(Note(NoteKind.RUN, text))
-    return made
+    origins = _all_from(answer.origin, result.rows)
+    return Made(dict(stored), origins, edges, repeatable=answer.calls.repeatable, is_whole=True)
 
 
-def _is_whole(objects: Objects, result: WholeResult) -> bool:
+def _has_all_files(objects: Objects, result: WholeResult) -> bool:
     with suppress(FormatError, FileNotFoundError):
-        return all(
-            objects.is_there(each) for info in result.columns for each in column_objects(info, objects.find)
-        )
+        return all(all(map(objects.is_there, column_objects(info, objects.find))) for info in result.columns)
     return False
 
 
@@ -200,39 +174,16 @@ def _new_key(builder: Builder, columns: Mapping[str, Any]) -> dict[str, Any] | N
     return {name: columns[name] for name in names} if builder.is_index else None
 
 
-def _stored(run: Run, builder: Builder, given: Mapping[str, Given], rows: int) -> list[ColumnInfo]:
-    """Raises `ArgumentError` if a file that is read only now turns out to be damaged."""
-    is_held = set(builder.spec.primary_key).__contains__
-    columns = {
-        n: each.whole() if isinstance(each, Unread) and is_held(n) else each for n, each in given.items()
-    }
-    key, infos = _new_key(builder, columns), []
-    for name, each in columns.items():
-        if not isinstance(each, StoredColumn):
-            each = run.instance.put(name, each.read() if isinstance(each, Unread) else [each], key, rows)
-        infos.append(each.info.but(name=name))
-    return infos
-
-
-def _in_declared_types(
-    run: Run, builder: Builder, columns: Mapping[str, StoredColumn]
-) -> dict[str, StoredColumn]:
+def _in_declared_types(run: BuilderRun, columns: Mapping[str, StoredColumn]) -> dict[str, StoredColumn]:
     """The columns that `dtypes` changes."""
-    dtypes, changed = builder.spec.dtypes, {}
+    dtypes, changed = run.builder.spec.dtypes, {}
     for name, blank in with_dtypes({name: each.blank for name, each in columns.items()}, dtypes).items():
         column = columns[name]
         if not has_type_of(blank, column.blank) or blank.pandas != column.blank.pandas:
             cells = column.slices() if len(column) else [column.blank]
             typed = (with_dtypes({name: each}, {name: dtypes[name]})[name] for each in cells)
-            changed[name] = run.instance.put(name, typed, _new_key(builder, columns), len(column))
+            changed[name] = run.instance.put(name, typed, _new_key(run.builder, columns), len(column))
     return changed
-
-
-def fail_cells(run: Run, step: Step, columns: Sequence[str]) -> None:
-    """Apply `on_error` to single cells of a whole result that could not be stored."""
-    failed = {row: why for name in columns for row, why in run.instance.stored(name).failed.items()}
-    run.progress.add(Tally(failed=len(failed)))
-    fail_first(run, step.builder, failed)
 
 
 def _keys(run: Run) -> tuple[str, ...]:
@@ -240,65 +191,59 @@ def _keys(run: Run) -> tuple[str, ...]:
     return tuple(run.instance.stored(name).whole_digest for name in run.info.primary_key)
 
 
-def _watched(run: Run, builder: Builder, origin: tuple[str, int]) -> Watched | None:
-    detail = read_calls(run.workspace.segment_path(origin[0]), np.array([origin[1]]), ["detail"])["detail"][0]
+def _watched(run: BuilderRun, segment: str, number: int) -> tuple[Watched, ...]:
+    detail = read_calls(run.workspace.segment_path(segment), np.array([number]), ["detail"])["detail"][0]
     if (found := tagged.decode((detail.as_py() or "{}").encode()).get("watched")) is None:
-        return None  # it read a bucket
-    watched = msgspec.convert(found, Watched).but(builder=builder.name)
-    return watched.but(path=run.caller.layout.stored_path(run.caller.layout.unscrub(watched.path)))
+        return ()  # it read a bucket
+    watched, layout = msgspec.convert(found, Watched), run.caller.layout
+    return (watched.but(builder=run.builder.name, path=layout.stored_path(layout.unscrub(watched.path))),)
 
 
-def _storing(
-    run: Run, step: Step, dispatcher: Dispatcher, function: Callable[..., Any]
-) -> Callable[..., Any]:
-    """The builder's function, made to store its columns and give a short description of them."""
-    builder, objects = step.builder, run.workspace.objects
-
-    def call(**arguments: Any) -> dict[str, Any]:
-        result = function(**arguments)
-        if isinstance(result, Incoming):
-            with result.cleanup, _own_faults(run):
-                return take_in(run, builder, result).to_dict()
-        folder = current_call("a builder").folder
-        if builder.return_type == "generator":
-            result = list(_streamed(run, step, dispatcher, result, folder))
-        elif isinstance(result, Iterator):
-            result = list(result)
-        with _own_faults(run):
-            columns = dict(tabulate(result, builder.columns))
-            if builder.is_index and len(gone := rows_to_leave_out(run, columns, builder.spec.primary_key)):
-                columns = {name: left_out(cells, gone) for name, cells in columns.items()}
-            rows = len(next(iter(columns.values()))) if columns else 0
-            if not builder.is_index and rows != run.info.rows:
+def _store(run: BuilderRun, dispatcher: Dispatcher, result: Any) -> WholeResult:
+    """Within the call: store the columns that the function gave. Only their description is recorded."""
+    if isinstance(result, Incoming):
+        with result.cleanup, _own_faults(run):
+            return take_in(run, result)
+    builder, folder = run.builder, current_call("a builder").folder
+    if builder.return_type == "generator":
+        result = _streamed(run, dispatcher, result, folder)
+    if isinstance(result, Iterator):
+        result = list(result)
+    with _own_faults(run):
+        columns, by_key = dict(tabulate(result, builder.columns)), False
+        if builder.is_index:
+            leave_out_forgotten(run, columns)
+        rows = len(next(iter(columns.values()), ()))
+        if not builder.is_index:
+            if rows != run.info.rows:
                 raise UnstorableError(f"it gave {rows:,} results for the table's {run.info.rows:,} rows")
-            key = (
-                {}
-                if builder.is_index
-                else {name: run.instance.stored(name).whole() for name in run.info.primary_key}
-            )
-            order, by_key = (None, False) if builder.is_index else row_order(result, key, rows)
+            key = {name: run.instance.stored(name).whole() for name in run.info.primary_key}
+            order, by_key = row_order(result, key, rows)
             if order is not None:
                 columns = {name: column.whole().take(order) for name, column in columns.items()}
-            for name, column in columns.items():
-                if isinstance(column, Column) and (name in builder.artifact_columns or dispatcher.has_paths):
-                    columns[name] = _with_artifacts(
-                        dispatcher, name, column, folder, name in builder.artifact_columns
-                    )
-            infos = _stored(run, builder, columns, rows)
-        # The record of a call that no other operation can reuse need not keep its files in the vault.
-        kept = [
-            checksum
-            for info in infos
-            for checksum in (
-                own_files(info) if builder.cache == "never" else column_objects(info, objects.find)
-            )
-        ]
-        keys = _keys(run) if by_key else None
-        return WholeResult(
-            rows=rows, columns=tuple(infos), objects=tuple(kept), keys=keys, unnamed=_is_unnamed(result)
-        ).to_dict()
+        for name, column in columns.items():
+            if isinstance(column, Column) and (name in builder.artifact_columns or dispatcher.has_paths):
+                columns[name] = _with_artifacts(dispatcher, name, column, folder)
+        infos = _put(run, columns, rows)
+    # The record of a call that no other operation can reuse need not keep its files in the vault.
+    find = run.workspace.objects.find
+    files = (own_files(info) if builder.cache == "never" else column_objects(info, find) for info in infos)
+    kept = tuple(chain.from_iterable(files))
+    keys = _keys(run) if by_key else None
+    return WholeResult(rows=rows, columns=tuple(infos), objects=kept, keys=keys, unnamed=_is_unnamed(result))
 
-    return call
+
+def _put(run: BuilderRun, columns: dict[str, Given], rows: int) -> list[ColumnInfo]:
+    """Raises `ArgumentError` if a file that is read only now turns out to be damaged."""
+    for name, each in columns.items():
+        if isinstance(each, Unread) and name in run.builder.spec.primary_key:
+            columns[name] = each.whole()
+    key, infos = _new_key(run.builder, columns), []
+    for name, each in columns.items():
+        if not isinstance(each, StoredColumn):
+            each = run.instance.put(name, slices_of(each), key, rows)
+        infos.append(each.info.but(name=name))
+    return infos
 
 
 @contextmanager
@@ -320,7 +265,8 @@ def _is_unnamed(result: Any) -> bool:
     return is_flat or all(type(row) in IMMUTABLE or type(row) in (list, tuple) for row in result)
 
 
-def _with_artifacts(dispatcher: Dispatcher, name: str, column: Column, folder: str, declared: bool) -> Column:
+def _with_artifacts(dispatcher: Dispatcher, name: str, column: Column, folder: str) -> Column:
+    declared = name in dispatcher.builder.artifact_columns
     if not declared and "string" not in column.type_name and column.encoding != "json":
         return column
     values = column.values()
@@ -334,13 +280,12 @@ def _with_artifacts(dispatcher: Dispatcher, name: str, column: Column, folder: s
     return replace(Column.of_artifacts(values) if declared else Column.of(values), failed=column.failed)
 
 
-def _streamed(run: Run, step: Step, dispatcher: Dispatcher, rows: Any, folder: str) -> Iterator[Any]:
+def _streamed(run: BuilderRun, dispatcher: Dispatcher, rows: Any, folder: str) -> Iterator[Any]:
     """A generator's rows, each shown to the author as it comes. It is given up when the run halts."""
     if not isinstance(rows, Iterable) or isinstance(rows, str | bytes | dict):
-        raise CallError(
-            f"with return_type generator it must yield rows, but it gave {shorten(rows)}", "fail_row"
-        )
-    checkpoint.start_stream(run, step.builder)
+        message = f"with return_type generator it must yield rows, but it gave {shorten(rows)}"
+        raise CallError(message, "fail_row")
+    checkpoint.start_stream(run)
     shape = dispatcher.shape
     for number, row in enumerate(rows):
         row = row[0] if type(row) is tuple and len(row) == len(shape.columns) == 1 else row

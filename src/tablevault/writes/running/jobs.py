@@ -24,9 +24,8 @@ from tablevault.engine.calls.on_record import Caller, CallRecords
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import EXECUTORS, executor_class
 from tablevault.engine.prepare import Step, computed_columns, in_order, load_functions, load_steps, renames_in
-from tablevault.engine.progress import RunProgress
 from tablevault.engine.renames import with_pasts
-from tablevault.engine.run import Mode, NewInstance, Run
+from tablevault.engine.run import Mode, NewInstance, Run, RunProgress
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import builder_text

@@ -10,8 +10,7 @@ from tablevault.engine.control import HaltedRun
 from tablevault.engine.execute import execute
 from tablevault.engine.plan import BuilderPlan, Plan, plan_of
 from tablevault.engine.prepare import reads_pending_cells
-from tablevault.engine.progress import Bound, weakest
-from tablevault.engine.run import Mode, Run
+from tablevault.engine.run import Bound, Mode, Run, weakest
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import NotKnownYet, PlannedTables
