@@ -12,8 +12,8 @@ import numpy as np
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.engine.ingest import upsert
 from tablevault.engine.ingest.batches import Admitted, Gathered, admit, only, slices_of, with_documents
-from tablevault.engine.ingest.schema import common_blank, lined_up, respelled
-from tablevault.engine.ingest.upsert import Columns, Mask, Merge, in_type, merged
+from tablevault.engine.ingest.schema import common_blank, in_type, lined_up, respelled
+from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, advising, warn
 from tablevault.formats.decoding import encoding_note, encodings_used

@@ -3,13 +3,16 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 import pyarrow as pa
 
 from tablevault.engine.ingest.batches import Admitted, Cells, slices_of
 from tablevault.errors import advising
 from tablevault.store import packing
+from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
+from tablevault.store.objects import Objects
 from tablevault.values import slices
 from tablevault.values.column import Column
 from tablevault.values.equality import differing_cells
@@ -128,3 +131,13 @@ def respelled(known: Collection[str], batches: Sequence[Admitted]) -> Iterator[s
                     f'{each.batch.name} has a column "{name}" and no "{meant}", so "{name}" is added as '
                     f'another column. If they are one, rename it there and ingest with mode="upsert".'
                 )
+
+
+def in_type(
+    objects: Objects, name: str, old: StoredColumn | None, blank: Column, count: int, *, is_key: bool
+) -> StoredColumn:
+    """A column of the table in the type that it is to have; all null, if the table lacks it."""
+    if old and slices.has_type_of(old.blank, blank):
+        return old
+    cells = (fitted(each, blank, name, "the table") for each in old.slices()) if old else nulls(blank, count)
+    return put_slices(objects, name, chain([blank], cells), is_key=is_key)

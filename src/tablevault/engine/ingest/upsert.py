@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,12 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tablevault.engine.ingest.schema import fitted, nulls
-from tablevault.store.column_writer import ColumnWriter, put_slices
+from tablevault.store.column_writer import ColumnWriter
 from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
 from tablevault.store.patching import RowOrder, patched, taken
 from tablevault.store.scanning import batches_of
-from tablevault.values import hashing, slices
+from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.equality import differing_cells
 from tablevault.values.keys import find_rows
@@ -122,13 +120,3 @@ def merged(
         return column
     cells = dict(zip(merge.places.tolist(), new.values(merge.replacing), strict=True))
     return patched(objects, column, cells, dict.fromkeys(cells) if column.info.marks else {})
-
-
-def in_type(
-    objects: Objects, name: str, old: StoredColumn | None, blank: Column, count: int, *, is_key: bool
-) -> StoredColumn:
-    """A column of the table in the type that it is to have; all null, if the table lacks it."""
-    if old and slices.has_type_of(old.blank, blank):
-        return old
-    cells = (fitted(each, blank, name, "the table") for each in old.slices()) if old else nulls(blank, count)
-    return put_slices(objects, name, chain([blank], cells), is_key=is_key)
