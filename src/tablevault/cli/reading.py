@@ -86,7 +86,7 @@ def show(
 
 
 def _dataframes(reader: "pa.RecordBatchReader", offset: int) -> Iterator["pd.DataFrame"]:
-    from tablevault.reads.batches import as_dataframe
+    from tablevault.reads.contents import as_dataframe
 
     for batch in reader:
         yield as_dataframe(batch[offset:])

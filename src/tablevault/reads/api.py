@@ -9,22 +9,35 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+from tablevault.builders.folders import read_builders, read_modules
+from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.resolve import Resolver
+from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
-from tablevault.reads import contents, recorded
+from tablevault.provenance.keys import check_sample
+from tablevault.provenance.sources import Inputs, edge_of
+from tablevault.reads import contents, diff, ledger, overview, processes, recorded, verdicts
+from tablevault.reads.audit import Audit, audit
+from tablevault.reads.lineage import Lineage, lineage
+from tablevault.reads.metadata import metadata_frame
+from tablevault.reads.recorded import edge_to, saw
+from tablevault.store import descriptions, names, tables
+from tablevault.store.artifacts import whole_folder
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import find_instance, find_kept, find_table, take_snapshot
 from tablevault.store.records import RecordedRead
 from tablevault.values import convert
+from tablevault.values.column import Frame, positions
 
 if TYPE_CHECKING:
     import pandas as pd
     import pyarrow as pa
 
-    from tablevault.reads.audit import Audit
     from tablevault.reads.explain.explanation import Explanation
-    from tablevault.reads.lineage import Lineage
 
 
 P = ParamSpec("P")
@@ -65,17 +78,27 @@ def reread(actor: Actor, read: RecordedRead) -> RecordedRead | None:
 
 
 class Reads:
-    """The heavier reads are imported on first use."""
+    """`explain` and `sql` are heavy, so they are imported on first use."""
 
     def __init__(self, actor: Actor) -> None:
         self._actor, self._store = actor, actor.store
 
+    def _instance(self, name: str, instance_id: str | None = None, version: str | None = None) -> Instance:
+        return find_instance(self._store, find_table(self._store, name), instance_id, version)
+
+    def _instance_or_draft(self, name: str, instance_id: str | None, version: str | None) -> Instance | Path:
+        """The instance with that id, else the folder of the version's draft, else the latest instance."""
+        if instance_id is not None:
+            return find_kept(self._store, name, instance_id)
+        layout, table = self._store.layout, find_table(self._store, name)
+        if tables.read_draft(layout, table, names.check_version(version or "base")):
+            return layout.draft(table, version or "base")
+        return find_instance(self._store, table, version=version)
+
     @_read
     def status(self) -> pd.DataFrame:
         """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
-        from tablevault.reads.status import status
-
-        return status(self._store)
+        return overview.status(self._store)
 
     @_read
     def get_dataframe(
@@ -131,59 +154,101 @@ class Reads:
         All are of the instance that this call chose, whatever is committed or renamed meanwhile.
         If it is deleted, the next batch raises `NotFoundError`. An empty table gives one empty batch.
         """
-        from tablevault.reads.batches import read_batches
-
-        return read_batches(self._store, table_name, instance_id, version, columns)
+        return contents.read_batches(self._store, table_name, instance_id, version, columns)
 
     @_read
     def get_tables(self) -> list[str]:
         """The names of the tables."""
-        return contents.table_names(self._store)
+        return [table.name for table in self._store.catalog.tables()]
 
     @_read
     def get_table_instances(self, table_name: str, version: str | None = None) -> list[str]:
         """The ids of a table's instances, oldest first."""
-        return contents.instance_ids(self._store, table_name, version)
+        return self._store.catalog.instance_ids(find_table(self._store, table_name).id, version)
 
     @_read
     def get_descriptions(
         self, table_name: str | None = None, instance_id: str | None = None
     ) -> dict[str, Any]:
         """The `description.yaml` of the vault, a table, or an instance (even a deleted one)."""
-        return contents.description(self._store, table_name, instance_id)
+        if table_name is None:
+            if instance_id is not None:
+                raise ArgumentError("an instance_id needs its table_name")
+            return dict(descriptions.load_raw(self._store.layout.description))
+        if instance_id is None:
+            return find_table(self._store, table_name).to_dict()
+        return find_kept(self._store, table_name, instance_id).info.to_dict()
 
     @_read
     def get_builders(
         self, table_name: str, instance_id: str | None = None, *, version: str | None = None
     ) -> dict[str, str]:
         """Each builder's text, by name: of that instance, else of the draft, else of the latest instance."""
-        return contents.builder_texts(self._store, table_name, instance_id, version)
+
+        def read() -> dict[str, str]:
+            if isinstance(chosen := self._instance_or_draft(table_name, instance_id, version), Path):
+                return read_builders(chosen / "builders", table_name)
+            return chosen.builder_texts()
+
+        return self._store.between_commits(read)
 
     @_read
     def get_code_modules(
         self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
     ) -> dict[str, str]:
         """Each module's text, by name: the vault's editable ones, or those that an instance ran."""
-        return contents.module_texts(self._store, table_name, instance_id, version)
+
+        def read() -> dict[str, str]:
+            chosen = None if table_name is None else self._instance_or_draft(table_name, instance_id, version)
+            if isinstance(chosen, Instance):
+                return chosen.module_texts()
+            return read_modules(self._store.layout.code)
+
+        return self._store.between_commits(read)
 
     @_read
     def get_artifact_folder(
         self, table_name: str, instance_id: str | None = None, *, version: str | None = None
     ) -> Path:
         """The folder of an instance's artifacts, which must not be changed."""
-        return contents.artifact_folder(self._store, table_name, instance_id, version)
+        instance = self._instance(table_name, instance_id, version)
+        saw(
+            [edge_to(instance, None, instance_id or version)],
+            lambda: [each.digest for each in instance.info.schema],
+            lambda: [instance.stored(name).whole_digest for name in instance.info.columns],
+        )
+        return whole_folder(instance)
 
     @_read
     def get_file_tree(
         self, table_name: str | None = None, instance_id: str | None = None, *, version: str | None = None
     ) -> str:
         """The files of the vault, a table, a draft or an instance, as a printable tree."""
-        return contents.file_tree(self._store, table_name, instance_id, version)
+        layout = self._store.layout
+
+        def folder() -> Path:
+            if table_name is None:
+                return layout.root
+            table = find_table(self._store, table_name)
+            if not instance_id and not version:
+                return layout.table(table)
+            chosen = self._instance_or_draft(table_name, instance_id, version)
+            return chosen if isinstance(chosen, Path) else chosen.folder
+
+        return self._store.between_commits(lambda: overview.file_tree(layout, folder()))
 
     @_read
     def resolve(self, reference: str) -> Any:
         """The value of a reference, as a function would receive it."""
-        return contents.resolve(self._actor, reference)
+        if not isinstance(reference, str):
+            raise ArgumentError(f"a reference is text, such as <<docs.text>>, not {reference!r}")
+        part = parse_value(reference)
+        inputs = Inputs(self._store, partial(metadata_frame, self._store), take_snapshot(self._store))
+        resolver = Resolver(inputs.find, {"author": self._actor.author})
+        value = resolver.constant(part)
+        edges = (edge_of(None, "", use) for use in list(resolver.uses))
+        saw(edges, lambda: list(resolver.resolve(part, positions(1)).tokens(positions(1))))
+        return value
 
     @_read
     def get_marks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
@@ -192,9 +257,10 @@ class Reads:
         It has `row`, `column`, `state` and `note`. `row` is a position. The note is a failure's cause, a
         correction's id, a write's `process_id`, or a prediction's confidence and the id of its audit.
         """
-        from tablevault.reads.contents import marks
-
-        return marks(self._store, table_name, instance_id)
+        instance = self._instance(table_name, instance_id)
+        result = _report_on(instance, instance_id, overview.marks(instance))
+        result.attrs["instance_id"] = instance.info.id
+        return result
 
     @_read
     def get_verdicts(
@@ -214,9 +280,11 @@ class Reads:
         another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
         `agrees` is null where the builder was never asked.
         """
-        from tablevault.reads.verdicts import verdicts
-
-        return verdicts(self._store, table_name, column, instance_id, sample, seed, against)
+        check_sample(sample, seed)
+        latest = self._instance(table_name)
+        instance = latest if instance_id is None else self._instance(table_name, instance_id)
+        other = None if against is None else self._instance(table_name, against)
+        return verdicts.Verdicts(self._store, latest, column).beside(instance, other, sample, seed)
 
     @_read
     def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
@@ -224,16 +292,13 @@ class Reads:
 
         A reused call counts like a new one. `cost` is null if a call had no known price.
         """
-        from tablevault.reads.ledger import costs
-
-        return costs(self._store, table_name, instance_id)
+        instance = self._instance(table_name, instance_id)
+        return _report_on(instance, instance_id, ledger.costs(instance))
 
     @_read
     def get_log(self) -> pd.DataFrame:
         """Every line of the operation log, oldest first. A changed one has the event `altered`."""
-        from tablevault.reads.contents import log_lines
-
-        return log_lines(self._store)
+        return convert.to_pandas(processes.log_frame(self._store))
 
     @_read
     def explain(
@@ -265,9 +330,7 @@ class Reads:
         `new`, and in `builders` and `code` a unified diff of each file that changed. With
         `corrections=False` it compares what the builders gave, and not the corrections over that.
         """
-        from tablevault.reads.diff import diff
-
-        return diff(self._store, table_name, old, new, corrections=corrections)
+        return diff.diff(self._store, table_name, old, new, corrections=corrections)
 
     @_read
     def lineage(
@@ -282,15 +345,11 @@ class Reads:
 
         With no table, the whole vault. The graph prints as a tree, and has `to_dict` and `to_mermaid`.
         """
-        from tablevault.reads.lineage import lineage
-
         return lineage(self._store, table_name, column, direction, instance_id)
 
     @_read
     def audit(self) -> Audit:
         """Spend and writes by author, and the entries that are worth a look, each with its reason."""
-        from tablevault.reads.audit import audit
-
         return audit(self._store)
 
     @_read
@@ -311,6 +370,10 @@ class Reads:
         """
         from tablevault.reads.sql import run_sql
 
-        result = run_sql(self._store, query, parameters, timeout, memory_limit)
-        result.attrs["query"] = query
-        return result
+        return run_sql(self._store, query, parameters, timeout, memory_limit)
+
+
+def _report_on(instance: Instance, selector: str | None, report: Frame) -> pd.DataFrame:
+    """Record a report as a read of the whole instance."""
+    saw([edge_to(instance, None, selector)], lambda: recorded.frame_content(report))
+    return convert.to_pandas(report)

@@ -26,6 +26,7 @@ Kind = Literal[
 Operations = Mapping[str, OperationInfo]
 
 _NOT_WRITES = ("preview", "score", "plan")
+_TOTALS = ("calls", "errors", "cost", "unpriced")
 
 
 @dataclass(frozen=True)
@@ -95,9 +96,8 @@ def audit(store: Store) -> Audit:
         *_jumps(segments, operations),
     ]
     broken = [Finding("log", f"in operations.jsonl, {problem}") for problem in problems]
-    return Audit(
-        tuple(_activity(operations, segments)), (*broken, *sorted(found, key=lambda f: f.time or ""))
-    )
+    found.sort(key=lambda each: each.time or "")
+    return Audit(tuple(_activity(operations, segments)), (*broken, *found))
 
 
 def _root(author: str, operations: Operations) -> str:
@@ -116,12 +116,11 @@ def _activity(operations: Operations, segments: Sequence[SegmentInfo]) -> Iterat
     for segment in segments:
         paid[_root(segment.author, operations)].append(segment)
     for author in sorted(started.keys() | paid.keys()):
+        own = started[author]
         yield Activity(
             author,
-            writes=sum(
-                each.status == "succeeded" and each.kind not in _NOT_WRITES for each in started[author]
-            ),
-            failed=sum(each.status == "failed" for each in started[author]),
+            writes=sum(each.status == "succeeded" and each.kind not in _NOT_WRITES for each in own),
+            failed=sum(each.status == "failed" for each in own),
             calls=sum(each.calls for each in paid[author] if not each.index),
             cost=sum((each.cost for each in paid[author]), 0.0),
             unpriced=sum(each.unpriced for each in paid[author]),
@@ -153,12 +152,14 @@ def _stops(entries: Sequence[log.Entry], operations: Operations) -> Iterator[Fin
 def _mass_deletes(operations: Operations) -> Iterator[Finding]:
     """A spree is one author's deletes, each within an hour of the one before."""
     sprees: dict[str, list[list[OperationInfo]]] = defaultdict(list)
+    last: dict[str, dt.datetime] = {}
     for each in operations.values():
         if each.status == "succeeded" and each.kind in ("delete_instance", "delete_table"):
-            own = sprees[each.root_author]
-            if not own or _started(each) - _started(own[-1][-1]) > MASS_WINDOW:
-                own.append([])
-            own[-1].append(each)
+            author, time = each.root_author, dt.datetime.fromisoformat(each.started)
+            if author not in last or time - last[author] > MASS_WINDOW:
+                sprees[author].append([])
+            sprees[author][-1].append(each)
+            last[author] = time
     for author, spree in ((author, spree) for author, own in sprees.items() for spree in own):
         whole = [each for each in spree if each.kind == "delete_table"]
         instances = len(spree) - len(whole) + sum(each.arguments.get("instances", 0) for each in whole)
@@ -168,43 +169,29 @@ def _mass_deletes(operations: Operations) -> Iterator[Finding]:
             yield _about(spree[0], "mass delete", f"{author} deleted {what} in a short time ({where})")
 
 
-def _started(operation: OperationInfo) -> dt.datetime:
-    return dt.datetime.fromisoformat(operation.started)
-
-
-@dataclass
-class _Run:
-    """One builder's calls in one operation."""
-
-    operation: OperationInfo
-    calls: int = 0
-    errors: int = 0
-    cost: float = 0.0
-    unpriced: int = 0
-
-    @property
-    def failure_rate(self) -> float:
-        return self.errors / self.calls
-
-    @property
-    def price(self) -> float:
-        """What each answer cost, or 0 if that is not known."""
-        return 0.0 if self.unpriced or self.errors == self.calls else self.cost / (self.calls - self.errors)
+def _price(run: SegmentInfo) -> float:
+    """What each answer cost, or 0 if that is not known."""
+    return 0.0 if run.unpriced or run.errors == run.calls else run.cost / (run.calls - run.errors)
 
 
 def _jumps(segments: Sequence[SegmentInfo], operations: Operations) -> Iterator[Finding]:
-    runs: dict[tuple[str, str], dict[str, _Run]] = defaultdict(dict)
+    """A run is one builder's segments in one operation, with their totals added up."""
+    runs: dict[tuple[str, str], dict[str, SegmentInfo]] = defaultdict(dict)
     for each in segments:
-        if operation := operations.get(each.operation):
-            run = runs[each.table_id, each.builder].setdefault(operation.id, _Run(operation))
-            run.calls, run.errors = run.calls + each.calls, run.errors + each.errors
-            run.cost, run.unpriced = run.cost + each.cost, run.unpriced + each.unpriced
-    for (_, builder), own in runs.items():
+        own = runs[each.table_id, each.builder]
+        if run := own.get(each.operation):
+            own[each.operation] = run.but(**{n: getattr(run, n) + getattr(each, n) for n in _TOTALS})
+        elif each.operation in operations:
+            own[each.operation] = each
+    for own in runs.values():
         for before, run in pairwise(run for run in own.values() if run.calls >= FEWEST_CALLS):
-            what = f'builder {builder} of "{run.operation.table}"'
-            if round(run.failure_rate - before.failure_rate, 9) >= FAILURE_JUMP:
-                rates = f"{run.failure_rate:.0%} of its calls, up from {before.failure_rate:.0%}"
-                yield _about(run.operation, "failure rate", f"{what} failed in {rates}")
-            if before.price and round(run.price / before.price, 9) >= COST_JUMP:
-                prices = f"{money(run.price)} a call, up from {money(before.price)}"
-                yield _about(run.operation, "cost per call", f"{what} cost {prices}")
+            operation = operations[run.operation]
+            what = f'builder {run.builder} of "{operation.table}"'
+            then, now = before.errors / before.calls, run.errors / run.calls
+            if round(now - then, 9) >= FAILURE_JUMP:
+                rates = f"{now:.0%} of its calls, up from {then:.0%}"
+                yield _about(operation, "failure rate", f"{what} failed in {rates}")
+            then, now = _price(before), _price(run)
+            if then and round(now / then, 9) >= COST_JUMP:
+                prices = f"{money(now)} a call, up from {money(then)}"
+                yield _about(operation, "cost per call", f"{what} cost {prices}")

@@ -1,9 +1,8 @@
 """Compare two instances of a table: their rows, their cells, their builders and their code."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,9 @@ from tablevault.values.plain import Artifact, Failure
 from tablevault.values.text import shorten
 
 _OWN = ("column", "old", "new", "change")
+_NO_ROW = np.array([-1], np.int64)
+_WINDOW = 1 << 18
+"""How many rows' positions are worked on at a time."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,10 @@ class Lines:
     new: list[Any] | None = None
 
 
-def diff(
-    store: Store, name: str, old: str | None, new: str | None, *, corrections: bool = True
-) -> pd.DataFrame:
+def diff(store: Store, name: str, old: str | None, new: str | None, *, corrections: bool) -> pd.DataFrame:
     before, after = _pair(store, find_table(store, name), old, new)
     key = after.info.primary_key if set(after.info.primary_key) == set(before.info.primary_key) else ()
-    instead: Instead = (lambda instance, name: {}) if corrections else partial(_as_computed, store)
-    result = _table(before, after, key, list(changes(before, after, key, instead)))
+    result = _table(before, after, key, list(_changes(store, before, after, key, corrections)))
     builders, modules = _with_modules_named_as(before, after)
     result.attrs.update(
         old=before.info.id,
@@ -93,44 +92,31 @@ def _pair(store: Store, table: TableInfo, old: str | None, new: str | None) -> t
     return Instance(store.layout, table, info), after
 
 
-def _as_computed(store: Store, instance: Instance, name: str) -> dict[int, Any]:
-    """What the builder gave where an author's value stands. A cell never asked for is not made."""
-    if not (ids := {row: mark.note for row, mark in instance.marks(name) if mark.kind.holds}):
-        return {}
-    history = {each.id: each for each in correction_history(instance.layout, instance.table)}
-    return computed_cells(store, instance, name, {row: history[each] for row, each in ids.items()})
-
-
 def _table(before: Instance, after: Instance, key: tuple[str, ...], parts: list[Lines]) -> pd.DataFrame:
     """Changes of columns come first, then the new instance's rows in order, then the removed rows."""
     old_rows = np.concatenate([part.old_rows for part in parts])
     new_rows = np.concatenate([part.new_rows for part in parts])
-    order = np.argsort(
-        np.where((new_rows < 0) & (old_rows >= 0), after.info.rows + old_rows, new_rows), kind="stable"
-    )
+    is_removed = (new_rows < 0) & (old_rows >= 0)
+    order = np.argsort(np.where(is_removed, after.info.rows + old_rows, new_rows), kind="stable")
     old_rows, new_rows = old_rows[order], new_rows[order]
     owner = np.repeat(positions(len(parts)), [len(part.new_rows) for part in parts])[order]
-    columns = {
-        f"key_{name}" if name in _OWN else name: to_series(_keys(before, after, name, old_rows, new_rows))
-        for name in key
-    }
+    columns, gone = {}, np.flatnonzero(is_removed[order])
+    for name in key:
+        cells = after.stored(name).take(new_rows)
+        if len(gone):
+            values = before.stored(name).values(old_rows[gone])
+            cells = cells.with_cells(dict(zip(gone.tolist(), values, strict=True)))
+        columns[f"key_{name}" if name in _OWN else name] = to_series(cells)
     if not key:
         rows = np.maximum(old_rows, new_rows)
         columns["_row"] = to_series(Column(pa.chunked_array([pa.array(rows, mask=rows < 0)])))
     for name in _OWN:
         if name in ("old", "new"):
-            values = (value for part in parts for value in getattr(part, name) or [None] * len(part.new_rows))
-            columns[name] = pd.Series(np.fromiter(values, object, len(order))[order], dtype=object)
+            listed = (value for part in parts for value in getattr(part, name) or [None] * len(part.new_rows))
+            columns[name] = pd.Series(np.fromiter(listed, object, len(order))[order], dtype=object)
         else:
             columns[name] = pa.array([getattr(part, name) for part in parts], TEXT).take(owner).to_pandas()
     return pd.DataFrame(columns)
-
-
-def _keys(before: Instance, after: Instance, name: str, old_rows: Rows, new_rows: Rows) -> Column:
-    new = after.stored(name).take(new_rows)
-    if not len(gone := np.flatnonzero((new_rows < 0) & (old_rows >= 0))):
-        return new
-    return new.with_cells(dict(zip(gone.tolist(), before.stored(name).values(old_rows[gone]), strict=True)))
 
 
 def _text_diffs(old: Mapping[str, str], new: Mapping[str, str], suffix: str) -> dict[str, str]:
@@ -148,15 +134,9 @@ def _text_diffs(old: Mapping[str, str], new: Mapping[str, str], suffix: str) -> 
     return diffs
 
 
-Instead = Callable[[Instance, str], Mapping[int, Any]]
-"""For a column: the values, or failures, to compare in place of some rows' own."""
-
-_NO_ROW = np.array([-1], np.int64)
-_WINDOW = 1 << 18
-"""How many rows' positions are worked on at a time."""
-
-
-def changes(before: Instance, after: Instance, key: Sequence[str], instead: Instead) -> Iterator[Lines]:
+def _changes(
+    store: Store, before: Instance, after: Instance, key: Sequence[str], corrections: bool
+) -> Iterator[Lines]:
     was, now = before.info.columns, after.info.columns
     is_aligned = all(was[name].digest == now[name].digest for name in key)
     if is_aligned:
@@ -172,7 +152,7 @@ def changes(before: Instance, after: Instance, key: Sequence[str], instead: Inst
     yield Lines("added", np.full(len(added), -1), added)
     for name in now:
         if name in was and name not in key:
-            old, new = (_Side(each.stored(name), instead(each, name)) for each in (before, after))
+            old, new = (_Side(store, each, name, corrections) for each in (before, after))
             if old.instead or new.instead or not is_aligned or was[name].digest != now[name].digest:
                 yield from _changed_cells(name, old, new, matched)
     removed = _unmatched(matched, before.info.rows)
@@ -213,10 +193,16 @@ def _match(old: Sequence[StoredColumn], new: Sequence[StoredColumn]) -> Rows:
 class _Side:
     """One instance's cells in a column."""
 
-    def __init__(self, stored: StoredColumn, instead: Mapping[int, Any]) -> None:
-        self.stored, self.instead = stored, instead
-        self.marked: Rows = np.array([*stored.failed, *instead], np.int64)
-        """The rows about which the parts do not tell everything."""
+    def __init__(self, store: Store, instance: Instance, name: str, corrections: bool) -> None:
+        self.stored = instance.stored(name)
+        self.instead: dict[int, Any] = {}
+        """Without `corrections`: the builder's value, or failure, where an author's value stands."""
+        marks = [] if corrections else instance.marks(name)
+        if ids := {row: mark.note for row, mark in marks if mark.kind.holds}:
+            history = {each.id: each for each in correction_history(instance.layout, instance.table)}
+            self.instead = computed_cells(store, instance, name, {row: history[ids[row]] for row in ids})
+        self.marked: Rows = np.array([*self.stored.failed, *self.instead], np.int64)
+        """The rows that may differ though their stored cells are the same."""
 
     def take(self, rows: Rows) -> Column:
         column = self.stored.take(rows)

@@ -1,10 +1,10 @@
 """The ledger: every attempt at a call, whether it is sealed, erased, or still in a journal."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,15 +16,14 @@ from tablevault.reads.listing import (
     TEXT,
     TIME,
     Types,
+    fields_of,
     frame_of,
     json_text,
     unquoted,
 )
-from tablevault.reads.recorded import edge_to, frame_content, saw
 from tablevault.store import calls
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
-from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.origins import read_origins
 from tablevault.store.parquet import read_ranges
 from tablevault.store.records import BuilderInfo, SegmentInfo
@@ -32,10 +31,11 @@ from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
 from tablevault.values import slices, tagged
 from tablevault.values.column import CHUNK, Column, Frame, Rows
-from tablevault.values.convert import to_pandas
 from tablevault.values.equality import Mask
 from tablevault.values.text import printable
 
+_SPEND: Types = {"input_tokens": COUNT, "output_tokens": COUNT, "cost": NUMBER}
+_USAGE = ["model", *_SPEND, "unpriced"]
 TYPES: Types = {
     "table": TEXT,
     "table_id": TEXT,
@@ -49,9 +49,7 @@ TYPES: Types = {
     "latency": NUMBER,
     "requested_model": TEXT,
     "model": TEXT,
-    "input_tokens": COUNT,
-    "output_tokens": COUNT,
-    "cost": NUMBER,
+    **_SPEND,
     "unpriced": FLAG,
     "error": TEXT,
     "result": TEXT,
@@ -74,10 +72,7 @@ _STORED_AS = {
     "result": ("value",),
     "erased": ("value", "error"),
     **dict.fromkeys(_IN_DETAIL, ("detail",)),
-    **{
-        name: (name,)
-        for name in ("time", "model", "input_tokens", "output_tokens", "cost", "unpriced", "error", "reads")
-    },
+    **{name: (name,) for name in ("time", *_USAGE, "error", "reads")},
 }
 
 
@@ -102,7 +97,7 @@ class Ledger:
         self._stored = sorted({each for name in self._names for each in _STORED_AS.get(name, ())})
         self._segments = segments(store)
         infos = [info for info, _ in self._segments]
-        self._shared = frame_of(TYPES, _shared(store, infos), self._names).columns
+        self._shared = frame_of(TYPES, _shared(store, infos), set(self._names) - set(_STORED_AS)).columns
 
     def frames(self) -> Iterator[Frame]:
         """About a row group of calls at a time. Small segments come together."""
@@ -117,7 +112,7 @@ class Ledger:
             yield self._frame(pa.concat_tables(tables), np.concatenate(owners))
 
     def _groups(self) -> Iterator[tuple[int, int, pa.Table]]:
-        """Each with its segment's number and its length, which a table with no columns cannot tell."""
+        """Each row group, after its segment's number and its length: a table with no columns has none."""
         for number, (info, table) in enumerate(self._segments):
             if not self._stored:
                 starts = range(0, info.calls, CHUNK)
@@ -151,28 +146,21 @@ class Ledger:
         return Frame({name: Column(cells(name)) for name in self._names}, len(owner))
 
 
-def ledger_frame(store: Store, wanted: Collection[str] | None) -> Frame:
-    frames = list(Ledger(store, wanted).frames()) or [frame_of(TYPES, (), wanted)]
-    columns = {name: slices.joined([each.columns[name] for each in frames]) for name in frames[0].columns}
-    return Frame(columns, sum(each.length for each in frames))
+def table_names(store: Store) -> dict[str | None, str]:
+    """Today's name of each table, by its id. Deleted tables are among them."""
+    return {table.id: table.name for table in store.catalog.tables(deleted_too=True)}
 
 
 def _shared(store: Store, infos: Sequence[SegmentInfo]) -> Iterator[dict[str, Any]]:
     """What all the calls of a segment have in common."""
-    tables = {table.id: table.name for table in store.catalog.tables(deleted_too=True)}
-    named = {name for info in infos for name in (info.author, info.operation)}
-    operations = {name: store.catalog.operation(name) for name in named}
+    tables, operation = table_names(store), cache(store.catalog.operation)
     for info in infos:
-        parent, own = operations[info.author], operations[info.operation]
+        parent, own = operation(info.author), operation(info.operation)
         yield {
+            **fields_of(info),
             "table": tables.get(info.table_id),
-            "table_id": info.table_id,
-            "builder": info.builder,
             "is_index": info.index,
             "version": own and own.version,
-            "columns": info.columns,
-            "process_id": info.operation,
-            "author": info.author,
             "root_author": parent.root_author if parent else info.author,
         }
 
@@ -197,30 +185,17 @@ def _text(value: Any) -> str | None:
         return tagged.encode(value).decode()
 
 
-_USAGE = ["model", "input_tokens", "output_tokens", "cost", "unpriced"]
 _CALLS_AT_ONCE = 1 << 18
-_COSTS: Types = {
-    "builder": TEXT,
-    "columns": NAMES,
-    "calls": COUNT,
-    "input_tokens": COUNT,
-    "output_tokens": COUNT,
-    "cost": NUMBER,
-}
+_COSTS: Types = {"builder": TEXT, "columns": NAMES, "calls": COUNT, **_SPEND}
 
 
-def costs(store: Store, name: str, instance_id: str | None) -> pd.DataFrame:
-    instance = find_instance(store, find_table(store, name), instance_id)
-    rows = np.ones(instance.info.rows, bool)
-    frame = frame_of(
-        _COSTS,
-        (
-            {"builder": each.name, "columns": each.columns, **usage(calls_behind(instance, each, rows))}
-            for each in instance.info.builders
-        ),
+def costs(instance: Instance) -> Frame:
+    every_row = np.ones(instance.info.rows, bool)
+    rows = (
+        {"builder": each.name, "columns": each.columns, **usage(calls_behind(instance, each, every_row))}
+        for each in instance.info.builders
     )
-    saw([edge_to(instance, None, instance_id)], lambda: frame_content(frame))
-    return to_pandas(frame)
+    return frame_of(_COSTS, rows)
 
 
 def _by_model(records: pa.Table) -> pa.Table:

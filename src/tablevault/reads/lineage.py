@@ -83,9 +83,8 @@ class Lineage:
         lines = []
         for table, box in boxes.items():
             if columns:
-                inside = [
-                    f"  {ids[node]}[{_label(node.label)}]" for node in self.nodes if node.table == table
-                ]
+                own = (node for node in self.nodes if node.table == table)
+                inside = [f"  {ids[node]}[{_label(node.label)}]" for node in own]
                 lines += [f"subgraph {box}[{_label(table)}]", *inside, "end"]
             else:
                 lines.append(f"{box}[{_label(table)}]")
@@ -106,12 +105,9 @@ class Lineage:
             sides = [side for side in ("upstream", "downstream") if table in getattr(self, side)]
             role = f" ({' and '.join(sides)})" if sides and table != self.table else ""
             lines = [f"read from {each.path}" for each in self.files if each.table == table]
-            lines += [node.label + _made_from(sources[node]) for node in self.nodes if node.table == table]
+            for node in (each for each in self.nodes if each.table == table):
+                lines.append(f"{node.label} <- {', '.join(sources[node])}" if sources[node] else node.label)
             yield Branch(table + role, [Branch(line) for line in lines])
-
-
-def _made_from(sources: Iterable[str]) -> str:
-    return f" <- {listed}" if (listed := ", ".join(sources)) else ""
 
 
 def _label(text: str) -> str:
@@ -166,53 +162,57 @@ def _current(store: Store) -> Iterator[Instance]:
                 yield Instance(store.layout, table, info)
 
 
+def _live(store: Store) -> Iterator[Instance]:
+    for table in store.catalog.tables():
+        yield from (Instance(store.layout, table, info) for info in store.catalog.instances(table.id))
+
+
 class _Tracer:
     def __init__(self, store: Store) -> None:
         self._store, self._cache = store, InstanceCache(store)
         self._nodes: dict[Node, None] = {}
         self._links: dict[Link, None] = {}
         self._files: dict[Ingested, None] = {}
-        self._flows: dict[str, dict[str, list[Flow]]] = {}
 
     def upstream(self, start: list[Place]) -> list[Node]:
         """Through the very instances that were read."""
-        found = []
+        found, flows_into = [], dict[str, dict[str, list[Flow]]]()
         queue, seen = list(start), {(instance.info.id, column) for instance, column in start}
         for instance, column in queue:
             self._node(instance, column)
-            builder = instance.info.columns[column].builder
             info = instance.info
-            is_ingested = builder in [each.builder for each in info.sources] or not info.builders
-            for path, checksum in ingested_files(instance) if is_ingested else ():
-                self._files[Ingested(instance.table.name, printable(path), checksum or "")] = None
-            for flow in self._into(instance)[column]:
-                found.append(self._link(instance, flow).source)
-                source, place = (
-                    self._cache.instance(flow.instance_id),
-                    (flow.instance_id or "", flow.source_column),
-                )
-                if source is None or place in seen or flow.source_column not in source.info.columns:
+            if not info.builders or info.columns[column].builder in [each.builder for each in info.sources]:
+                for path, checksum in ingested_files(instance):
+                    self._files[Ingested(instance.table.name, printable(path), checksum or "")] = None
+            if info.id not in flows_into:
+                flows_into[info.id] = defaultdict(list)
+                for flow in flows(info):
+                    flows_into[info.id][flow.column].append(flow)
+            for flow in flows_into[info.id][column]:
+                source, name = self._cache.instance(flow.instance_id), flow.source_column
+                found.append(node := self._node(source, name) if source else Node(flow.edge.table, name))
+                self._link(node, instance, flow)
+                if source is None or (source.info.id, name) in seen or name not in source.info.columns:
                     continue
                 # A table that reads its own last instance would lead through all its history.
-                if source.table.id != instance.table.id or source.info.id == instance.info.id:
-                    seen.add(place)
-                    queue.append((source, flow.source_column))
+                if source.table.id != instance.table.id or source.info.id == info.id:
+                    seen.add((source.info.id, name))
+                    queue.append((source, name))
         return found
 
     def downstream(self, start: list[Place], *, by_instance: bool) -> list[Node]:
         """To all that read this instance; or else to what now rests on any instance of the table."""
         readers: dict[tuple[str | None, str], list[tuple[Instance, Flow]]] = defaultdict(list)
-        for instance in self._live() if by_instance else _current(self._store):
+        for instance in _live(self._store) if by_instance else _current(self._store):
             for flow in flows(instance.info):
                 source_id = flow.instance_id if by_instance else flow.table_id
                 readers[source_id, flow.source_column].append((instance, flow))
         found, queue = [], list(start)
         for instance, column in queue:
-            self._node(instance, column)
-            for reader, flow in readers.pop(
-                (instance.info.id if by_instance else instance.table.id, column), ()
-            ):
-                found.append(self._link(reader, flow, self._node(instance, column)).target)
+            node = self._node(instance, column)
+            source_id = instance.info.id if by_instance else instance.table.id
+            for reader, flow in readers.pop((source_id, column), ()):
+                found.append(self._link(node, reader, flow))
                 queue.append((reader, flow.column))
         return found
 
@@ -224,32 +224,14 @@ class _Tracer:
         nodes = sorted(self._nodes, key=lambda node: rank.get(node.table, len(rank)))
         return Lineage(table, column, tuple(nodes), tuple(self._links), tuple(self._files), above, below)
 
-    def _live(self) -> Iterator[Instance]:
-        for table in self._store.catalog.tables():
-            for info in self._store.catalog.instances(table.id):
-                yield Instance(self._store.layout, table, info)
-
-    def _into(self, instance: Instance) -> dict[str, list[Flow]]:
-        if instance.info.id not in self._flows:
-            by_column = self._flows[instance.info.id] = defaultdict(list)
-            for flow in flows(instance.info):
-                by_column[flow.column].append(flow)
-        return self._flows[instance.info.id]
-
     def _node(self, instance: Instance, column: str) -> Node:
         self._nodes[node := Node(instance.table.name, column, instance.archived)] = None
         return node
 
-    def _link(self, instance: Instance, flow: Flow, source: Node | None = None) -> Link:
-        if source is None:
-            read = self._cache.instance(flow.instance_id)
-            source = (
-                self._node(read, flow.source_column) if read else Node(flow.edge.table, flow.source_column)
-            )
-            self._nodes[source] = None
-        edge, target = flow.edge, self._node(instance, flow.column)
-        link = Link(
-            source, target, edge.builder, edge.field, edge.reference, flow.instance_id, instance.info.id
-        )
-        self._links[link] = None
-        return link
+    def _link(self, source: Node, reader: Instance, flow: Flow) -> Node:
+        """Add the link from `source` to a column of `reader`, and give the node of that column."""
+        self._nodes[source] = None
+        edge, target = flow.edge, self._node(reader, flow.column)
+        ids = flow.instance_id, reader.info.id
+        self._links[Link(source, target, edge.builder, edge.field, edge.reference, *ids)] = None
+        return target

@@ -1,8 +1,9 @@
-"""Turn records into frames whose columns keep their types, also when there are no rows."""
+"""Turn stored records into what reads give: frames whose columns keep their types, and dataclasses."""
 
+import dataclasses
 import datetime as dt
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import pyarrow as pa
@@ -20,10 +21,23 @@ TIME = pa.timestamp("us", "UTC")
 
 Types = Mapping[str, pa.DataType]
 Row = Mapping[str, Any]
+T = TypeVar("T")
+
+
+def fields_of(record: msgspec.Struct) -> dict[str, Any]:
+    """A record's fields by name. Its `operation` is what users know as `process_id`."""
+    fields = msgspec.structs.asdict(record)
+    return {"process_id" if name == "operation" else name: value for name, value in fields.items()}
+
+
+def shown_as(kind: type[T], row: Row, **given: Any) -> T:
+    """A dataclass with the `given` fields, and the others of the same name from `row`."""
+    names = {each.name for each in dataclasses.fields(cast(Any, kind))}
+    return kind(**{name: row[name] for name in names & row.keys()} | given)
 
 
 def frame_of(types: Types, rows: Iterable[Row], wanted: Collection[str] | None = None) -> Frame:
-    """A field that a row lacks is null. Times are given as ISO text."""
+    """A field that a row lacks is null, and one with no column is left out. Times are given as ISO text."""
     listed = list(rows)
     columns = {
         name: Column(pa.chunked_array([_array([row.get(name) for row in listed], kind)]))

@@ -21,11 +21,12 @@ from tablevault.reads.listing import (
     TIME,
     Row,
     Types,
+    fields_of,
     frame_of,
     json_text,
     unquoted,
 )
-from tablevault.reads.processes import live_tally
+from tablevault.reads.processes import TALLY, live_tally, operation_row
 from tablevault.store import names, tables
 from tablevault.store.corrections import correction_history, open_conflicts
 from tablevault.store.ending import as_it_stands, recover
@@ -34,19 +35,18 @@ from tablevault.store.lookup import all_instances, current_instance, version_rea
 from tablevault.store.marks import COUNTED
 from tablevault.store.records import Correction, TableInfo
 from tablevault.store.store import Store
+from tablevault.values import slices
 from tablevault.values.column import Frame
 from tablevault.values.keys import in_type_of
 
 _TABLE = {"table": TEXT, "table_id": TEXT}
+_MADE = {"description": TEXT, "author": TEXT, "process_id": TEXT, "created": TIME}
 _INSTANCE = {**_TABLE, "instance_id": TEXT, "version": TEXT, "deleted": FLAG}
 
 TYPES: dict[str, Types] = {
     "_tables": {
         **_TABLE,
-        "description": TEXT,
-        "author": TEXT,
-        "process_id": TEXT,
-        "created": TIME,
+        **_MADE,
         "single_active": FLAG,
         "has_side_effects": FLAG,
         "aliases": NAMES,
@@ -59,10 +59,7 @@ TYPES: dict[str, Types] = {
     },
     "_instances": {
         **_INSTANCE,
-        "description": TEXT,
-        "author": TEXT,
-        "process_id": TEXT,
-        "created": TIME,
+        **_MADE,
         "status": TEXT,
         "active": FLAG,
         "latest": FLAG,
@@ -90,9 +87,7 @@ TYPES: dict[str, Types] = {
         "instance_id": TEXT,
         "started": TIME,
         "ended": TIME,
-        "computed": COUNT,
-        "reused": COUNT,
-        "failed": COUNT,
+        **TALLY,
         "total": COUNT,
         "cost": NUMBER,
         "error": TEXT,
@@ -158,26 +153,20 @@ def metadata_name(name: str) -> str:
     raise NotFoundError(f'there is no metadata table "{name}".{suggest(name, TYPES)}')
 
 
-def blank_frame(name: str, columns: Collection[str] | None = None) -> Frame:
-    """A metadata table's columns, with no rows."""
-    return frame_of(TYPES[name], (), columns)
-
-
 def metadata_frame(store: Store, name: str, columns: Collection[str] | None = None) -> Frame:
     """A metadata table as it is now, or just some of its columns."""
     name = metadata_name(name)
     if name == "_calls":
-        return store.reading(lambda: ledger.ledger_frame(store, columns))
+        frames = store.reading(lambda: list(ledger.Ledger(store, columns).frames()))
+        frames = frames or [frame_of(TYPES[name], (), columns)]
+        cells = {each: slices.joined([part.columns[each] for part in frames]) for each in frames[0].columns}
+        return Frame(cells, sum(part.length for part in frames))
     frame = store.reading(lambda: frame_of(TYPES[name], _ROWS[name](store), columns))
     if name == "_corrections":
         for each in {"key", "value", "replaced"} & frame.columns.keys():
             column = frame.columns[each]
             frame.columns[each] = replace(column, array=pa.chunked_array([unquoted(column.flat)]))
     return frame
-
-
-def _table_names(store: Store) -> dict[str | None, str]:
-    return {table.id: table.name for table in store.catalog.tables(deleted_too=True)}
 
 
 def _of_table(table: TableInfo) -> dict[str, Any]:
@@ -189,18 +178,12 @@ def _of_instance(instance: Instance) -> dict[str, Any]:
     return _of_table(instance.table) | own
 
 
-def _fields(record: object, *wanted: str) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in wanted}
-
-
 def _tables(store: Store) -> Iterator[Row]:
     for table in store.catalog.tables(deleted_too=True):
         latest = store.catalog.latest(table.id, version_read(table), after=table.retired)
         yield {
+            **fields_of(table),
             **_of_table(table),
-            **_fields(table, "description", "author", "created", "single_active", "has_side_effects"),
-            **_fields(table, "aliases", "deleted"),
-            "process_id": table.operation,
             "instances": len(store.catalog.instance_ids(table.id)),
             "latest": latest and latest.id,
             "rows": latest and latest.rows,
@@ -211,19 +194,16 @@ def _tables(store: Store) -> Iterator[Row]:
 
 def _instances(store: Store) -> Iterator[Row]:
     found = all_instances(store)
-    active = [each for each in found if not each.archived and each.info.sequence > each.table.retired]
-    active_ids = {each.info.id for each in active}
     current = (current_instance(store, table) for table in store.catalog.tables())
-    latest = {each.table.id: each.info.id for each in current if each and each.info.id in active_ids}
+    latest = {each.info.id for each in current if each}
     for instance in found:
         info = instance.info
+        is_active = not instance.archived and info.sequence > instance.table.retired
         yield {
+            **fields_of(info),
             **_of_instance(instance),
-            **_fields(info, "description", "author", "created", "status", "external", "edited", "origin"),
-            **_fields(info, "rows", "primary_key", "notes"),
-            "process_id": info.operation,
-            "active": info.id in active_ids,
-            "latest": latest.get(info.table_id) == info.id,
+            "active": is_active,
+            "latest": is_active and info.id in latest,
             "columns": [column.name for column in info.schema],
             "types": [column.type for column in info.schema],
             **{state: info.count(state) for state in COUNTED},
@@ -232,31 +212,27 @@ def _instances(store: Store) -> Iterator[Row]:
 
 def _operations(store: Store) -> Iterator[Row]:
     recover(store)
-    known = _table_names(store)
+    known = ledger.table_names(store)
     for info in (as_it_stands(store, each) for each in store.catalog.operations()):
-        tally = live_tally(store, info)
         said = info.arguments.get("description") or info.arguments.get("reason")
         yield {
-            **_fields(info, "kind", "status", "author", "root_author", "parent", "table_id", "version"),
-            **_fields(info, "instance_id", "started", "ended", "error", "decided_by", "notes"),
-            **_fields(tally, "computed", "reused", "failed", "total"),
-            "process_id": info.id,
+            **operation_row(info, live_tally(store, info)),
             "table": known.get(info.table_id, info.table),
-            "cost": None if tally.unpriced else tally.cost,
             "description": str(said or ""),
             "arguments": json_text(info.arguments),
         }
 
 
 def _lineage(store: Store) -> Iterator[Row]:
-    known = _table_names(store)
+    known = ledger.table_names(store)
     for instance in all_instances(store):
         own = _of_instance(instance)
         for flow in flows(instance.info):
             yield {
+                **fields_of(flow.edge),
                 **own,
-                **_fields(flow.edge, "builder", "field", "reference"),
-                **_fields(flow, "column", "source_column"),
+                "column": flow.column,
+                "source_column": flow.source_column,
                 "source_table": known.get(flow.table_id, flow.edge.table),
                 "source_table_id": flow.table_id,
                 "source_instance_id": flow.instance_id,
@@ -282,8 +258,8 @@ def _builders(store: Store) -> Iterator[Row]:
             model = builder.settings.get("model")
             yield {
                 **_of_instance(instance),
-                **_fields(builder, "type", "columns", "return_type", "cache"),
-                **(_fields(builder.code, "module", "function", "fingerprint") if builder.code else {}),
+                **fields_of(builder),
+                **(fields_of(builder.code) if builder.code else {}),
                 "builder": builder.name,
                 "is_index": builder.index,
                 "model": model if isinstance(model, str) else None,
@@ -313,34 +289,23 @@ def _corrections(store: Store) -> Iterator[Row]:
         states = _states(instance) if instance and history else {}
         conflicts = open_conflicts(store.layout, table)
         states |= {each.id: "superseded" for each in history if each.lost_to}
-        states |= dict.fromkeys(
-            [*conflicts, *(each.id for lost in conflicts.values() for each in lost)], "conflict"
-        )
+        for standing, lost in conflicts.items():
+            states |= dict.fromkeys([standing, *(each.id for each in lost)], "conflict")
         keys = _in_todays_types(instance, [each.key for each in history])
         rows, later = [], dict[tuple[object, str], Correction]()
         for each, key in zip(reversed(history), reversed(keys), strict=True):
             cell = (key, each.column)
             ender = later.get(cell)
-            later |= {} if each.lost_to else {cell: each}
+            if not each.lost_to:
+                later[cell] = each
             if each.withdrawn:
                 continue
-            row = {
-                **_of_table(table),
-                **_fields(each, "key", "column", "value", "replaced", "reason", "author", "instance_id"),
-                "confirmed": each.confirmed,
-                "correction_id": each.id,
-                "process_id": each.operation,
-                "time": each.created,
-                "state": states.get(each.id, "waiting"),
-            }
+            row = {**fields_of(each), **_of_table(table), "correction_id": each.id, "time": each.created}
             if ender:
-                state = "withdrawn" if ender.withdrawn else "superseded"
-                row |= {
-                    "state": state,
-                    "ended_by": ender.author,
-                    "ended": ender.created,
-                    "ended_in": ender.operation,
-                }
+                row["state"] = "withdrawn" if ender.withdrawn else "superseded"
+                row.update(ended_by=ender.author, ended=ender.created, ended_in=ender.operation)
+            else:
+                row["state"] = states.get(each.id, "waiting")
             rows.append(row)
         yield from reversed(rows)
 
@@ -364,12 +329,8 @@ def _states(instance: Instance) -> dict[str, str]:
     }
 
 
-_ROWS: dict[str, Callable[[Store], Iterator[Row]]] = {
-    "_tables": _tables,
-    "_instances": _instances,
-    "_operations": _operations,
-    "_lineage": _lineage,
-    "_builders": _builders,
-    "_code": _code,
-    "_corrections": _corrections,
+_ROWS = {
+    rows.__name__: rows
+    for rows in (_tables, _instances, _operations, _lineage, _builders, _code, _corrections)
 }
+"""Each function is named for its table."""

@@ -1,4 +1,4 @@
-"""An operation as users see it."""
+"""Operations as users see them: one at a time as a `Process`, and all their events as the log."""
 
 import time
 from dataclasses import asdict, dataclass, field
@@ -6,12 +6,15 @@ from numbers import Real
 from typing import Any
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.reads.listing import COUNT, NUMBER, TEXT, TIME, Row, Types, fields_of, frame_of, shown_as
+from tablevault.store import log
 from tablevault.store.ending import as_it_stands, recover, unfinished_operations
 from tablevault.store.notes import waiting_note
 from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
 from tablevault.store.store import Store
 from tablevault.store.unfinished import PROGRESS_FILE
 from tablevault.store.workspace import Workspace
+from tablevault.values.column import Frame
 from tablevault.values.text import money
 from tablevault.values.wording import counted
 
@@ -69,35 +72,26 @@ def process_of(store: Store, info: OperationInfo) -> Process:
     family = [live_tally(store, each) for each in (info, *store.catalog.descendants(info.id))]
     tally = family[0]
     instance = store.catalog.instance(info.instance_id) if info.instance_id else None
-    return Process(
-        id=info.id,
-        kind=info.kind,
-        status=info.status,
-        author=info.author,
-        parent=info.parent,
-        table=info.table,
-        version=info.version,
-        instance_id=info.instance_id,
-        computed=tally.computed,
-        reused=tally.reused,
-        failed=tally.failed,
-        total=tally.total,
+    return shown_as(
+        Process,
+        operation_row(info, tally),
         cost=None if any(each.unpriced for each in family) else sum(each.cost for each in family),
-        error=info.error,
         notes=(*info.notes, waiting_note(tally.waiting_for)) if tally.waiting_for else info.notes,
-        started=info.started,
-        ended=info.ended,
         rows=instance.rows if instance else None,
         request="stop" if info.request == "materialize" else info.request,
         cascades=instance.cascades if instance else {},
     )
 
 
+def operation_row(info: OperationInfo, tally: Tally) -> dict[str, Any]:
+    cost = None if tally.unpriced else tally.cost
+    return {**fields_of(info), **fields_of(tally), "process_id": info.id, "cost": cost}
+
+
 def live_tally(store: Store, info: OperationInfo) -> Tally:
-    live = (
-        Workspace.of(store.layout, info.id).load(PROGRESS_FILE, Tally) if info.status == "running" else None
-    )
-    return live or info.tally
+    if info.status != "running":
+        return info.tally
+    return Workspace.of(store.layout, info.id).load(PROGRESS_FILE, Tally) or info.tally
 
 
 def find_operation(store: Store, process_id: object) -> OperationInfo:
@@ -138,3 +132,36 @@ def wait_process(store: Store, process_id: str, timeout: float | None) -> Proces
 def require_unfinished(info: OperationInfo, verb: str) -> None:
     if info.status not in UNFINISHED:
         raise ProcessError(f"operation {info.id} has {info.status}, so there is nothing to {verb}")
+
+
+TALLY: Types = {"computed": COUNT, "reused": COUNT, "failed": COUNT}
+_LOG: Types = {
+    "line": COUNT,
+    "time": TIME,
+    "event": TEXT,
+    "author": TEXT,
+    "process_id": TEXT,
+    "kind": TEXT,
+    "table": TEXT,
+    "version": TEXT,
+    "status": TEXT,
+    "error": TEXT,
+    "started_by": TEXT,
+    "parent": TEXT,
+    "instance_id": TEXT,
+    **TALLY,
+    "cost": NUMBER,
+    "hash": TEXT,
+}
+
+
+def log_frame(store: Store) -> Frame:
+    entries = store.between_commits(lambda: list(log.read(store.layout.log)))  # so no line is half written
+    return frame_of(_LOG, ({"line": number, **_log_row(*each)} for number, each in enumerate(entries, 1)))
+
+
+def _log_row(entry: log.Entry | None, digest: str) -> Row:
+    if entry is None:
+        return {"event": "altered", "error": "the line does not match its hash"}
+    info, event = entry.operation, {"time": entry.time, "event": entry.event, "author": entry.author}
+    return {**operation_row(info, info.tally), **event, "started_by": info.author, "hash": digest}

@@ -26,6 +26,7 @@ from tablevault.builders.sql.syntax import Query, parse_query, split_name
 from tablevault.errors import ArgumentError
 from tablevault.reads import metadata
 from tablevault.reads.ledger import Ledger
+from tablevault.reads.listing import frame_of
 from tablevault.reads.recorded import edge_to, edge_to_metadata, frame_content, is_recording, saw
 from tablevault.store import names
 from tablevault.store.lookup import Snapshot, find_instance, find_selected, find_table, take_snapshot
@@ -56,22 +57,20 @@ def run_sql(
     if not isinstance(parameters, list | tuple | Mapping | None):
         raise ArgumentError(f"parameters takes a list for ?, or a dict for $name, not {shorten(parameters)}")
     check_timeout(timeout)
-
-    def run() -> tuple[dict[str, _Loaded], pa.Table, list[str]]:
-        with sandbox(memory_limit) as box:
-            query = parse_query(box.connection, text)
-            with box.reading():
-                loaded = _load(store, query)
-            for name, each in loaded.items():
-                box.known.setdefault(each.edge.table, []).extend(each.known)
-                _register(box, name, each, query)
-            with time_limit(box.connection, timeout):
-                return loaded, *box.fetch(text, parameters, max_bytes=box.memory)
-
-    loaded, table, kinds = store.reading(run)
-    result = _as_frame(table, kinds)
-    saw([each.edge for each in loaded.values()], lambda: frame_content(result))
-    return convert.to_pandas(result)
+    with sandbox(memory_limit) as box:
+        query = parse_query(box.connection, text)
+        with box.reading():
+            loaded = _load(store, query)
+        for name, each in loaded.items():
+            box.known.setdefault(each.edge.table, []).extend(each.known)
+            _register(box, name, each, query)
+        with time_limit(box.connection, timeout):
+            table, kinds = box.fetch(text, parameters, max_bytes=box.memory)
+    frame = _as_frame(table, kinds)
+    saw([each.edge for each in loaded.values()], lambda: frame_content(frame))
+    result = convert.to_pandas(frame)
+    result.attrs["query"] = text
+    return result
 
 
 def _load(store: Store, query: Query) -> dict[str, _Loaded]:
@@ -97,7 +96,7 @@ def _load_table(store: Store, snapshot: Snapshot, query: Query, name: str) -> _L
     if name.startswith("_"):
         known = list(metadata.TYPES[own := metadata.metadata_name(name)])
         if own == "_calls" and not is_recording():  # a record needs a digest of each whole column
-            blank = metadata.blank_frame(own, used(known))
+            blank = frame_of(metadata.TYPES[own], (), used(known))
             return _Loaded(blank.columns, 0, known, edge_to_metadata(own, blank), Ledger(store, used(known)))
         frame = metadata.metadata_frame(store, own, used(known))
         return _Loaded(frame.columns, frame.length, known, edge_to_metadata(own, frame))

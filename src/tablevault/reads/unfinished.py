@@ -1,7 +1,6 @@
 """What an unfinished execution has made so far, from its checkpoint and its journals."""
 
 import secrets
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,7 @@ from tablevault.store.store import Store
 from tablevault.store.unfinished import CHECKPOINT_FILE, GROWING_FIELDS, Advance, Checkpoint, RunningBuilder
 from tablevault.store.workspace import Workspace
 from tablevault.values import tagged
-from tablevault.values.column import Column, Frame, Rows, positions
+from tablevault.values.column import Frame, Rows, positions
 from tablevault.values.hashing import KEY_BYTES
 from tablevault.values.plain import NOT_MADE, Failure, UnstorableError
 
@@ -76,18 +75,13 @@ def partial_frame(store: Store, operation_id: str) -> Frame:
     info, rest = split_checkpoint(store, workspace, point)
     columns = {column.name: workspace.column(column, placed=True).whole() for column in info.schema}
     for _, made in rest:
-        columns |= _placed(workspace, {name: each.whole() for name, each in made.columns.items()})
+        for name, cells in made.columns.items():
+            column = columns[name] = cells.whole()
+            if column.artifacts:
+                folder = workspace.view(secrets.token_hex(8))
+                workspace.place(column.artifacts, folder)
+                columns[name] = replace(column, folder=str(folder))
     return Frame(columns, info.rows)
-
-
-def _placed(workspace: Workspace, columns: Mapping[str, Column]) -> dict[str, Column]:
-    placed = dict(columns)
-    for name, column in columns.items():
-        if column.artifacts:
-            folder = workspace.view(secrets.token_hex(8))
-            workspace.place(column.artifacts, folder)
-            placed[name] = replace(column, folder=str(folder))
-    return placed
 
 
 def _made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder: BuilderInfo) -> Made:
@@ -98,7 +92,12 @@ def _made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder:
     origins, failed = Origins.none(point.info.rows), running.failures() if running else {}
     if running and running.origins:
         origins = read_origins(running.origins, workspace.objects.find)
-        rows = _recorded(store, workspace, running, builder, origins, shape, failed)
+        texts, failed = _recorded(store, workspace, running, builder.pool, origins)
+        for row, result in zip(texts, tagged.decode_all(texts.values()), strict=True):
+            try:
+                rows[row] = shape.split(result)
+            except (UnstorableError, msgspec.DecodeError) as error:
+                failed[row] = Failure(str(error))
         rows |= {row: [None for _ in shape.columns] for row in running.blank}
     elif running:
         lines = workspace.load_bytes(running.file).split(b"\n")[:-1]
@@ -112,13 +111,11 @@ def _made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder:
     failed = {row: failed.get(row, NOT_MADE) for row in range(count) if row not in rows}
     made = Made({}, origins, [edge for edge in point.edges if edge.builder == builder.name])
     for at, (name, dtype) in enumerate(zip(shape.columns, shape.dtypes, strict=True)):
-        column = replace(
-            dtype.column([rows[row][at] if row in rows else None for row in range(count)]), failed=failed
-        )
+        cells = [rows[row][at] if row in rows else None for row in range(count)]
+        column = replace(dtype.column(cells), failed=failed)
         mine = [each for each in running.corrected if each[0] == name] if running else []
-        made.columns[name] = (
-            column.with_cells({r: tagged.decode(v.encode()) for _, r, _, v in mine}) if mine else column
-        )
+        corrected = {row: tagged.decode(value.encode()) for _, row, _, value in mine}
+        made.columns[name] = column.with_cells(corrected) if corrected else column
         confirmed = set(running.confirmed if running else ())
         made.marks[name] = {
             row: Mark("confirmed" if note in confirmed else "corrected", note) for _, row, note, _ in mine
@@ -127,7 +124,7 @@ def _made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder:
 
 
 def _asked(workspace: Workspace, running: RunningBuilder, count: int) -> tuple[Rows, Keys]:
-    """No row, if a power cut tore the file."""
+    """The rows that the builder is asking for, and their call keys. Empty if a power cut tore the file."""
     data = workspace.load_bytes(running.file)
     start = 0 if running.asked is None else 8 * running.asked
     if len(data) != start + KEY_BYTES * (count if running.asked is None else running.asked):
@@ -137,16 +134,11 @@ def _asked(workspace: Workspace, running: RunningBuilder, count: int) -> tuple[R
 
 
 def _recorded(
-    store: Store,
-    workspace: Workspace,
-    running: RunningBuilder,
-    builder: BuilderInfo,
-    origins: Origins,
-    shape: Shape,
-    failed: dict[int, Failure],
-) -> dict[int, list[Any]]:
+    store: Store, workspace: Workspace, running: RunningBuilder, pool: str, origins: Origins
+) -> tuple[dict[int, bytes], dict[int, Failure]]:
+    """The results and the errors of a builder's calls, by row. `origins` gains the calls made since."""
     asked, keys = _asked(workspace, running, len(origins.segment))
-    texts: dict[int, bytes] = {}
+    texts, failed = dict[int, bytes](), running.failures()
     for name, members in origins.rows_by_segment().items():
         path = workspace.segment_path(name, staged=not store.catalog.segment(name))
         values = calls.read_calls(path, origins.number[members], ["value"])["value"].cast(pa.large_binary())
@@ -154,13 +146,9 @@ def _recorded(
             row: value for row, value in zip(members.tolist(), values.to_pylist(), strict=True) if value
         }
     sealed = [*store.catalog.segments(operation=workspace.folder.name), *workspace.sealed.values()]
-    own = [
-        (info, calls.read_segment(workspace.segment_path(info.id)))
-        for info in sealed
-        if info.pool == builder.pool
-    ]
+    own = [(one, calls.read_segment(workspace.segment_path(one.id))) for one in sealed if one.pool == pool]
     for info, table in [*own, *workspace.unsealed(store.catalog)]:
-        if info.pool != builder.pool or not len(keys):
+        if info.pool != pool or not len(keys):
             continue
         from_end = index_in(key_array(keys), table["key"].combine_chunks()[::-1])
         members = np.flatnonzero(from_end >= 0)
@@ -175,10 +163,4 @@ def _recorded(
                     texts[row] = value.encode()
                 elif error is not None:
                     failed[row] = Failure(error)
-    rows = {}
-    for row, result in zip(texts, tagged.decode_all(texts.values()), strict=True):
-        try:
-            rows[row] = shape.split(result)
-        except (UnstorableError, msgspec.DecodeError) as error:
-            failed[row] = Failure(str(error))
-    return rows
+    return texts, failed

@@ -52,7 +52,7 @@ class TrainingCalls:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audit:
+class PredictionAudit:
     """The random check of the rows that one classifier labelled together."""
 
     predicted: int
@@ -77,7 +77,7 @@ class Prediction:
     trained_on: int | None = None
     """How many answers and corrections. None, like `audit`, if the instance that predicted it is deleted."""
     training: tuple[TrainingCalls, ...] = ()
-    audit: Audit | None = None
+    audit: PredictionAudit | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,7 +167,7 @@ class Explanation:
 
     def to_dict(self) -> dict[str, Any]:
         """In JSON's own types."""
-        fields = {**_fields(self), "deleted": self.deleted}
+        fields: dict[str, Any] = _jsonable({**vars(self), "deleted": self.deleted})
         for name in ("traced_by_column", "prediction"):
             if fields[name] is None:  # a call may have read this dict before there was such a field
                 del fields[name]
@@ -177,15 +177,11 @@ class Explanation:
         return draw(_branch(self, set(), is_root=True))
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    return {each.name: _jsonable(getattr(record, each.name)) for each in dataclasses.fields(record)}
-
-
 def _jsonable(value: Any) -> Any:
     if isinstance(value, Explanation):
         return value.to_dict()
-    if isinstance(value, Call | Code | Setting | CellCorrection | File | Prediction | TrainingCalls | Audit):
-        return _fields(value)
+    if type(value).__module__ == __name__:  # one of the other records above
+        return _jsonable(vars(value))
     if isinstance(value, Mapping):
         return {printable(str(as_json(key))): _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -198,12 +194,9 @@ def _shown(value: Any) -> str:
     return shorten(value[:_WIDTH] if isinstance(value, str) else as_json(value), _WIDTH)
 
 
-def _quoted(remark: str) -> str:
-    return f": {remark[: 3 * _WIDTH]}" if remark else ""
-
-
-def _when(time: str | None) -> str:
-    return f"{(time or '')[:19].replace('T', ' ')} UTC"
+def _by(author: str | None, time: str | None, remark: str = "") -> str:
+    text = f"by {author}, {(time or '')[:19].replace('T', ' ')} UTC"
+    return f"{text}: {remark[: 3 * _WIDTH]}" if remark else text
 
 
 def _branch(cell: Explanation, drawn: set[tuple[Any, ...]], *, is_root: bool = False) -> Branch:
@@ -245,7 +238,7 @@ def _facts(cell: Explanation) -> Iterator[str]:
     if cell.error:
         yield f"error: {cell.error[: 3 * _WIDTH]}"
     if fix := cell.correction:
-        by = f"by {fix.author}, {_when(fix.time)}{_quoted(fix.reason)}"
+        by = _by(fix.author, fix.time, fix.reason)
         if fix.lapsed:
             yield f"lapsed correction to {_shown(fix.value)} {by}"
         elif cell.state == "confirmed":
@@ -253,12 +246,11 @@ def _facts(cell: Explanation) -> Iterator[str]:
         else:
             yield f"corrected from {_shown(fix.replaced)} {by}"
         for rival in fix.rivals:
-            by = f"by {rival.author}, {_when(rival.time)}{_quoted(rival.reason)}"
-            yield f"in conflict with {_shown(rival.value)} {by}"
+            yield f"in conflict with {_shown(rival.value)} {_by(rival.author, rival.time, rival.reason)}"
     if cell.builder:
         call, how = cell.call, cell.builder_type
         how = f"{cell.code.module}.{cell.code.function}" if cell.code else (call and call.model) or how
-        made = f", called by {call.author}, {_when(call.time)}" if call else ""
+        made = f", called {_by(call.author, call.time)}" if call else ""
         if call and call.reused:
             made += ", reused"
         yield f"builder {cell.builder} ({how}){made}"
@@ -270,7 +262,7 @@ def _facts(cell: Explanation) -> Iterator[str]:
                 f"with confidence {cell.prediction.confidence:.2f}"
             )
     elif cell.state == "written":
-        yield f"written by {cell.author}, {_when(cell.time)}{_quoted(cell.description)}"
+        yield f"written {_by(cell.author, cell.time, cell.description)}"
     if cell.traced_by_column:
         yield f"traced by column, and not by cell: {cell.traced_by_column}"
     if cell.file:
@@ -321,12 +313,14 @@ def _prediction(prediction: Prediction) -> Iterator[Branch]:
     if (audit := prediction.audit) is None or prediction.trained_on is None:
         return
     calls = sum(each.calls for each in prediction.training)
-    others = (
-        f" and {counted(prediction.trained_on - calls, 'correction')}"
-        if prediction.trained_on > calls
-        else ""
-    )
-    yield Branch(f"trained on {counted(calls, 'call')}{others}", list(map(_training, prediction.training)))
+    corrections = prediction.trained_on - calls
+    others = f" and {counted(corrections, 'correction')}" if corrections > 0 else ""
+    groups = []
+    for each in prediction.training:
+        keys = f", for rows {shorten(list(each.keys), 60)}" if each.keys else ""
+        made = f"{counted(each.calls, 'call')} by {each.author} in {each.process_id}"
+        groups.append(Branch(f"{made}, {'cost unknown' if each.cost is None else money(each.cost)}{keys}"))
+    yield Branch(f"trained on {counted(calls, 'call')}{others}", groups)
     failed = f", counting {audit.unanswered:,} that failed" if audit.unanswered else ""
     yield Branch(
         f"audit: {audit.disagreements:,} of {audit.audits:,} disagreed{failed}",
@@ -338,12 +332,6 @@ def _prediction(prediction: Prediction) -> Iterator[Branch]:
             Branch(f"of this label: {audit.label_disagreements:,} of {audit.label_audits:,} disagreed"),
         ],
     )
-
-
-def _training(each: TrainingCalls) -> Branch:
-    cost = "cost unknown" if each.cost is None else money(each.cost)
-    keys = f", for rows {shorten(list(each.keys), 60)}" if each.keys else ""
-    return Branch(f"{counted(each.calls, 'call')} by {each.author} in {each.process_id}, {cost}{keys}")
 
 
 def words_in(reply: Any) -> str | None:

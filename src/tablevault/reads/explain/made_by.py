@@ -1,21 +1,40 @@
-"""Find the instance in which a cell was executed or written, behind any edits since."""
+"""Find what made a cell: the instance in which it was executed or written, behind any edits since, and
+the call, the file or the classifier that gave its value.
+"""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.sources import InstanceCache
-from tablevault.reads.explain.calls import Origin
-from tablevault.reads.explain.explanation import File
+from tablevault.reads.explain.explanation import Call, File, Prediction, PredictionAudit, TrainingCalls
+from tablevault.reads.listing import fields_of, shown_as
+from tablevault.reads.recorded import arguments_of
+from tablevault.store import calls
 from tablevault.store.arrivals import Delivery
 from tablevault.store.instances import Instance
+from tablevault.store.journal import SCHEMA
 from tablevault.store.marks import Mark
 from tablevault.store.names import url_scheme
-from tablevault.store.records import BuilderInfo
+from tablevault.store.origins import cost_of, read_origins
+from tablevault.store.records import BuilderInfo, RecordedRead, SegmentInfo, WalkInfo, Watched
+from tablevault.store.store import Store
+from tablevault.values import tagged
+from tablevault.values.column import Rows
 from tablevault.values.keys import find_rows
+
+Origin = tuple[str, int]
+"""A segment, and a call's number in it."""
+_IN_DETAIL = ("prompt", "request", "reply", "requested_model", "traceback")
+_COLUMNS = [name for name in SCHEMA.names if name not in ("value", "objects")]
 
 
 @dataclass(frozen=True)
@@ -39,7 +58,7 @@ def find_made_by(
         if (then := same_row(cache, instance, row, executed)) < 0:  # added by hand, and corrected since
             return MadeBy(instance, row)
         instance, row = executed, then
-    made_by = _executed(cache, instance, row, column)
+    made_by = _executed(instance, row, column)
     return _kept_from(cache, made_by, column) or made_by
 
 
@@ -56,20 +75,17 @@ def same_row(cache: InstanceCache, instance: Instance, row: int, other: Instance
     return int(find_rows(source.key_columns, wanted)[0])
 
 
-def _executed(cache: InstanceCache, instance: Instance, row: int, column: str) -> MadeBy:
+def _executed(instance: Instance, row: int, column: str) -> MadeBy:
     builder = instance.info.maker(column)
-    if builder is None:
-        return MadeBy(instance, row)
-    return MadeBy(instance, row, builder, instance.origin(builder, row))
+    return MadeBy(instance, row, builder, instance.origin(builder, row) if builder else None)
 
 
 def _kept_from(cache: InstanceCache, made_by: MadeBy, column: str) -> MadeBy | None:
     """A row that only `keep_old` keeps has its sources in the last execution that yielded it."""
     instance, catalog = made_by.instance, cache.store.catalog
-    index = next((each for each in instance.info.builders if each.index), None)
-    if index is None or not index.settings.get("keep_old"):
+    if (index := instance.info.index) is None or not index.settings.get("keep_old"):
         return None
-    yielded = _executed(cache, instance, made_by.row, instance.info.primary_key[0]).origin
+    yielded = _executed(instance, made_by.row, instance.info.primary_key[0]).origin
     segment = catalog.segment(yielded[0]) if yielded else None
     operation = catalog.operation(segment.operation) if segment else None
     earlier = cache.instance(operation.instance_id) if operation else None
@@ -78,7 +94,7 @@ def _kept_from(cache: InstanceCache, made_by: MadeBy, column: str) -> MadeBy | N
     if column not in earlier.info.columns or earlier.info.primary_key != instance.info.primary_key:
         return None
     row = same_row(cache, instance, made_by.row, earlier)
-    then = _executed(cache, earlier, row, column) if row >= 0 else None
+    then = _executed(earlier, row, column) if row >= 0 else None
     return then if then and then.origin == made_by.origin else None
 
 
@@ -96,36 +112,126 @@ def _writer(cache: InstanceCache, instance: Instance, column: str) -> Instance:
     return instance
 
 
-def source_file(cache: InstanceCache, instance: Instance, builder: BuilderInfo, row: int) -> File | None:
-    """The file that a row was read from. Where a folder's file was not kept, the folder."""
-    watched = next((each for each in instance.info.sources if each.builder == builder.name), None)
-    if watched is None:
+def source_file(cache: InstanceCache, cell: MadeBy, origin: Watched | Delivery) -> File | None:
+    """The file that a cell's row was read from. Where a folder's file was not kept, the folder."""
+    if (place := origin.path) is None:
         return None
-    return _file(
-        cache, instance, watched.path, watched.checksum, builder.columns if watched.folder else (), row
+    is_local, own = place != "-" and not url_scheme(place), cache.source(cell.instance)
+    path = os.path.join(cell.instance.layout.root, place) if is_local else place
+    if origin.folder:
+        for name in cell.builder.columns if cell.builder else [ARTIFACT_NAME]:
+            if name in own.artifact_columns and (file := own.stored(name).value(cell.row)):
+                inside = os.path.join(path, *file.name.split("/")) if is_local else f"{path}/{file.name}"
+                return File(path=inside, checksum=file.checksum)
+    return File(path=path, checksum=origin.checksum)
+
+
+@dataclass(frozen=True)
+class Attempts:
+    """A call's record, after those of the failed tries that led to it."""
+
+    segment: SegmentInfo
+    records: list[dict[str, Any]]
+
+    @property
+    def reads(self) -> list[RecordedRead]:
+        return msgspec.json.decode(self.records[-1]["reads"] or "[]", type=list[RecordedRead])
+
+    def call(self, arguments: dict[str, Any], executed_by: str) -> Call:
+        last = self.records[-1]
+        detail = tagged.decode((last["detail"] or "{}").encode())
+        return Call(
+            **{name: detail.get(name) for name in _IN_DETAIL},
+            author=self.segment.author,
+            process_id=self.segment.operation,
+            time=last["time"].isoformat(timespec="microseconds"),
+            latency=last["duration"] / 1e6,
+            reused=self.segment.operation != executed_by,
+            arguments=arguments,
+            model=last["model"],
+            input_tokens=self._total("input_tokens"),
+            output_tokens=self._total("output_tokens"),
+            cost=None if any(each["unpriced"] for each in self.records) else self._total("cost"),
+            attempts=len(self.records),
+            errors=tuple(each["error"] for each in self.records if each["error"]),
+            reads=tuple({"method": each.method, "arguments": arguments_of(each)} for each in self.reads),
+        )
+
+    def _total(self, name: str) -> Any:
+        known = [each[name] for each in self.records if each[name] is not None]
+        return sum(known) if known else None
+
+
+def read_attempts(store: Store, origins: Iterable[Origin]) -> dict[Origin, Attempts]:
+    """Each segment is opened once, however many of its calls are wanted."""
+    wanted: dict[str, set[int]] = defaultdict(set)
+    for name, number in origins:
+        wanted[name].add(number)
+    found = {}
+    for name, numbers in wanted.items():
+        if segment := store.catalog.segment(name):
+            tries = dict(_tries(store, segment, sorted(numbers)))
+            every = sorted({each for listed in tries.values() for each in listed})
+            table = calls.read_calls(store.layout.segment(name), np.array(every, np.int64), _COLUMNS)
+            records = dict(zip(every, table.to_pylist(), strict=True))
+            for number, listed in tries.items():
+                found[name, number] = Attempts(segment, [records[each] for each in listed])
+    return found
+
+
+def _tries(store: Store, segment: SegmentInfo, numbers: list[int]) -> Iterator[tuple[int, list[int]]]:
+    if not segment.errors:
+        yield from ((number, [number]) for number in numbers)
+        return
+    table = calls.read_segment(store.layout.segment(segment.id), ["key", "error"])
+    failed = pc.indices_nonzero(table["error"].is_valid()).cast(pa.int64())
+    keys = table["key"].take(failed)
+    for number in numbers:
+        same = failed.filter(pc.equal(keys, table["key"][number])).to_pylist()
+        yield number, [*(each for each in same if each < number), number]
+
+
+def explain_prediction(
+    cache: InstanceCache, made_by: MadeBy, mark: Mark, label: Any, *, lists_keys: bool
+) -> Prediction:
+    (confidence, walk_id), cascade = mark.prediction, made_by.builder.cascade if made_by.builder else None
+    if cascade is None or (walk := cascade.walk(walk_id)) is None:
+        return Prediction(confidence=confidence)
+    own = [each for each in cascade.labels if each.label == label]
+    return Prediction(
+        confidence=confidence,
+        trained_on=walk.trained_on,
+        training=cache.source(made_by.instance).kept(
+            ("training", walk_id, lists_keys),
+            lambda: tuple(_training(cache.store, made_by.instance, walk, lists_keys)),
+        ),
+        audit=shown_as(
+            PredictionAudit,
+            fields_of(walk),
+            most_wrong=min(walk.budget, walk.predicted),
+            label_audits=sum(each.audits for each in own),
+            label_disagreements=sum(each.disagreements for each in own),
+        ),
     )
 
 
-def delivered_file(cache: InstanceCache, instance: Instance, delivery: Delivery, row: int) -> File | None:
-    if delivery.path is None:
-        return None
-    columns = [ARTIFACT_NAME] if delivery.folder else []
-    return _file(cache, instance, delivery.path, delivery.checksum, columns, row)
-
-
-def _file(
-    cache: InstanceCache,
-    instance: Instance,
-    place: str,
-    checksum: str | None,
-    columns: Sequence[str],
-    row: int,
-) -> File:
-    """`columns` may hold a folder's file."""
-    is_local = place != "-" and not url_scheme(place)
-    path, own = os.path.join(instance.layout.root, place) if is_local else place, cache.source(instance)
-    for name in columns:
-        if name in own.artifact_columns and (artifact := own.stored(name).value(row)):
-            inside = os.path.join(path, *artifact.name.split("/")) if is_local else f"{path}/{artifact.name}"
-            return File(path=inside, checksum=artifact.checksum)
-    return File(path=path, checksum=checksum)
+def _training(store: Store, instance: Instance, walk: WalkInfo, lists_keys: bool) -> Iterator[TrainingCalls]:
+    origins = read_origins(walk.training_calls, instance.path_of)
+    made: dict[tuple[str, str], list[Rows]] = defaultdict(list)
+    by_segment = origins.rows_by_segment()
+    segments = filter(None, map(store.catalog.segment, by_segment))
+    for segment in sorted(segments, key=lambda each: each.sequence):
+        made[segment.operation, segment.author].append(by_segment[segment.id])
+    for (operation, author), groups in made.items():
+        own, keys = origins.take(np.concatenate(groups)), list[str]()
+        if lists_keys:
+            for name, rows in own.rows_by_segment().items():
+                records = calls.read_calls(store.layout.segment(name), np.unique(own.number[rows]), ["row"])
+                keys += records["row"].drop_null().to_pylist()
+        yield TrainingCalls(
+            process_id=operation,
+            author=author,
+            calls=len(own.number),
+            cost=cost_of(own, store.layout.segment),
+            keys=tuple(tagged.decode_all(key.encode() for key in keys)),
+        )

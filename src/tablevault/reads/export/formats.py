@@ -182,13 +182,10 @@ def write_workbook(cells: ExportedCells, path: Path, table: str) -> None:
         raise error.args[0] from None
 
 
-def _sheet_name(table: str) -> str:
-    """Excel takes 31 characters, and keeps the name History for itself."""
-    return f"{table}_" if table.lower() == "history" else table[:31]
-
-
 def _fill_sheet(workbook: Any, cells: ExportedCells, table: str) -> None:
-    sheet, names = workbook.add_worksheet(_sheet_name(table)), cells.names
+    # Excel takes 31 characters, and keeps the name History for itself.
+    title = f"{table}_" if table.lower() == "history" else table[:31]
+    sheet, names = workbook.add_worksheet(title), cells.names
     sheet.freeze_panes(1, 0)
     styles = {
         dt.date: workbook.add_format({"num_format": "yyyy-mm-dd"}),

@@ -24,8 +24,10 @@ _FACETS = {
 }
 
 
-def source_ids(info: InstanceInfo) -> list[str]:
-    return list(dict.fromkeys(edge.instance_id for edge in info.lineage if edge.instance_id))
+def source_ids(info: InstanceInfo, *, with_edited: bool = False) -> list[str]:
+    """The instances that were read. `with_edited` adds the one that an edit by hand changed."""
+    origin = info.origin if with_edited and info.edited else None
+    return list(dict.fromkeys(filter(None, [*(edge.instance_id for edge in info.lineage), origin])))
 
 
 def ancestry(store: Store, instance: Instance, *, with_edited: bool) -> dict[str, Instance]:
@@ -35,9 +37,7 @@ def ancestry(store: Store, instance: Instance, *, with_edited: bool) -> dict[str
     """
     found, waiting = {instance.info.id: instance}, [instance.info]
     while waiting:
-        info = waiting.pop()
-        origin = [info.origin] if with_edited and info.edited and info.origin else []
-        for instance_id in [*source_ids(info), *origin]:
+        for instance_id in source_ids(waiting.pop(), with_edited=with_edited):
             if instance_id not in found and (source := instance_by_id(store, instance_id)):
                 found[instance_id] = source
                 waiting.append(source.info)
@@ -61,11 +61,8 @@ def predicted_sources(store: Store, instance: Instance, edges: Iterable[Edge]) -
             continue
         read = [each for each in source.info.schema if each.name in edge.columns]
         found |= {f"{source.table.name}.{each.name}" for each in read if each.predicted}
-        makers = {
-            None,
-            *(each.builder for each in read),
-            *(each.name for each in source.info.builders if each.index),
-        }
+        index = source.info.index
+        makers = {None, index.name if index else None, *(each.builder for each in read)}
         new = {(source.info.id, name) for name in makers} - seen
         seen |= new
         waiting += [(source, each) for each in source.info.lineage if (source.info.id, each.builder) in new]
@@ -172,7 +169,7 @@ def run_events(store: Store, instance: Instance) -> Iterator[dict[str, Any]]:
     known = ancestry(store, instance, with_edited=True)
     for each in known.values():
         info, operation = each.info, store.catalog.operation(each.info.operation)
-        read = dict.fromkeys([*source_ids(info), *([info.origin] if info.edited and info.origin else [])])
+        read = source_ids(info, with_edited=True)
         inputs = [_dataset(namespace, known[source]) for source in read if source in known]
         inputs += [{"namespace": "file", "name": path, "facets": {}} for path in dict(ingested_files(each))]
         output = _dataset(namespace, each)
@@ -203,9 +200,8 @@ def _facet(name: str, **body: Any) -> dict[str, Any]:
 def _field(column: ColumnInfo) -> dict[str, str]:
     field = {"name": column.name, "type": column.type}
     if column.predicted:
-        field["description"] = (
-            f"A classifier predicted {counted(column.predicted, 'cell')} in the model's place."
-        )
+        cells = counted(column.predicted, "cell")
+        field["description"] = f"A classifier predicted {cells} in the model's place."
     return field
 
 

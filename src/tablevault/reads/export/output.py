@@ -1,25 +1,35 @@
-"""Choose a format, and send its files to a path, a bucket or standard output."""
+"""Where an export goes, and in which format: a folder, a bucket or standard output.
 
+It never goes into the vault, or over files that the user did not name and no export made.
+"""
+
+import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from tablevault.errors import ArgumentError, suggest
-from tablevault.reads.export import formats, placing
+from tablevault.errors import ArgumentError, StorageError, suggest
+from tablevault.reads.export import formats
 from tablevault.reads.export.formats import ExportedCells
-from tablevault.reads.export.placing import BucketTarget, Places
+from tablevault.store import disk, system
 from tablevault.store.names import url_scheme
+from tablevault.store.places import copies
+from tablevault.store.places.bucket import BucketPlace, Url
+from tablevault.store.places.place import Listed, for_each
 from tablevault.values.convert import to_frame
 from tablevault.values.wording import visible
 
 DATA_FORMATS = ("parquet", "csv", "jsonl", "excel")
 DATASET = "huggingface"
+DATASET_FILE, DATASET_PROVENANCE = "data/train-00000-of-00001.parquet", "provenance.json"
 _BINARY = ("parquet", "excel")
 _SUFFIXES = {
     ".prov.json": "prov",
@@ -32,6 +42,52 @@ _SUFFIXES = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class Places:
+    """All that an export may write or replace. They share one folder."""
+
+    data: Path
+    card: Path | None = None
+    """Only a dataset has one, and then `data` is a folder."""
+    provenance: Path
+    artifacts: Path
+    listing: Path
+    """A hidden list of the files written, where there are several and no provenance file lists them."""
+
+    @property
+    def paths(self) -> list[Path]:
+        return [
+            each for each in (self.data, self.card, self.provenance, self.artifacts, self.listing) if each
+        ]
+
+    def check_replaceable(self, shown: Callable[[Path], str] = str) -> None:
+        """What the user did not name is replaced only if an earlier export lists it."""
+        for each in (self.provenance, self.listing):
+            if each.is_dir():
+                raise ArgumentError(f"the folder {shown(each)} is in the way of the provenance file; move it")
+        listed, guarded = _listed_in(self.provenance) | _listed_in(self.listing), [self.artifacts]
+        if self.card:
+            guarded += [self.data, self.card, *([] if _listed_in(self.provenance) else [self.provenance])]
+        for top in filter(os.path.lexists, guarded):
+            for each in (top, *top.rglob("*")):
+                is_file = each.is_symlink() or not each.is_dir()
+                if is_file and each.relative_to(top.parent).as_posix() not in listed:
+                    raise ArgumentError(
+                        f"{shown(each)} is in the way, and no export wrote it; move it, or use another name"
+                    )
+        if self.card and self.card.is_file() and disk.checksum(self.card) != listed[self.card.name]:
+            raise ArgumentError(
+                f"{shown(self.card)} was edited after its export; move it, or use another name"
+            )
+
+
+def _listed_in(record: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(record.read_bytes())["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
+
+
 Write = Callable[[Path, Places | None], None]
 """Writes the data at a path in an empty folder. With `Places`, the export's other files go beside it."""
 
@@ -42,15 +98,19 @@ class Destination:
     def __init__(
         self, path: str | os.PathLike[str], vault: Path, format: str | None, known: Sequence[str], raw: bool
     ) -> None:
-        kind = _named_format(format, known)
-        self._vault, self._is_folder = vault, kind == DATASET
-        self._bucket = BucketTarget(path, is_folder=self._is_folder) if url_scheme(path) else None
+        kind = None if format is None else _SUFFIXES.get(f".{format}".lower(), str(format).lower())
+        if kind is not None and kind not in known:
+            raise ArgumentError(
+                f"format is one of {', '.join(known)}, not {format!r}.{suggest(format, known)}"
+            )
+        self._vault, self._is_folder, self.raw = vault, kind == DATASET, raw
+        self._bucket = _BucketTarget(path, is_folder=self._is_folder) if url_scheme(path) else None
         self.target: Path | None = None
         """None for standard output."""
         if self._bucket:
             self.target = self._bucket.name
         elif path != "-":
-            self.target = placing.checked_target(path, vault, is_folder=self._is_folder)
+            self.target = _checked_target(path, vault, is_folder=self._is_folder)
         self.kind = kind or _implied_format(self.target, known)
         if raw and self.kind != "csv":
             raise ArgumentError(f"raw applies to CSV only, and this export is {self.kind}")
@@ -60,37 +120,54 @@ class Destination:
         if self.target is None:
             _print_file(self.kind, lambda file: write(file, None))
             return []
-        if self._bucket:
-            return self._bucket.publish(partial(self._publish_mirror, write), self._places)
-        return self._publish_locally(write, self.target)
+        if self._bucket is None:
+            return _publish_locally(self.target, self._places(self.target), write)
+
+        def write_mirror(local: Path) -> list[Path]:
+            target = _checked_target(local, self._vault, is_folder=self._is_folder)
+            return _publish_locally(target, self._places(target), write)
+
+        return self._bucket.publish(write_mirror, self._places)
+
+    def write_data(self, cells: ExportedCells, path: Path, name: str) -> None:
+        """`name` is the table's, for a sheet and for errors."""
+        if self.kind == "excel":
+            formats.write_workbook(cells, path, name)
+        elif self.kind == "csv":
+            formats.write_csv(cells, path, raw=self.raw)
+        else:
+            (formats.write_jsonl if self.kind == "jsonl" else formats.write_parquet)(cells, path)
 
     def _places(self, target: Path) -> Places | None:
         """None for a format that is one file with nothing beside it."""
         if self._is_folder:
-            return Places.of_dataset(target)
-        return Places.beside(target) if self.kind in DATA_FORMATS else None
+            return Places(
+                data=(target / DATASET_FILE).parent,
+                card=target / "README.md",
+                provenance=target / DATASET_PROVENANCE,
+                artifacts=target / "artifacts",
+                listing=target / ".tablevault-files.json",
+            )
+        if self.kind not in DATA_FORMATS:
+            return None
+        return Places(
+            data=target,
+            provenance=target.with_name(f"{target.name}.provenance.json"),
+            artifacts=target.with_name(f"{target.name}.artifacts"),
+            listing=target.with_name(f".{target.name}.files.json"),
+        )
 
-    def _publish_mirror(self, write: Write, local: Path) -> list[Path]:
-        target = placing.checked_target(local, self._vault, is_folder=self._is_folder)
-        return self._publish_locally(write, target)
 
-    def _publish_locally(self, write: Write, target: Path) -> list[Path]:
-        places = self._places(target)
-        paths = places.paths if places else [target]
-        with placing.staging(paths[0]) as staging:
-            if places:
-                places.check_replaceable()
-            write(staging.new / paths[0].name, places)
-            return [each for each in staging.publish(paths) if not (places and each == places.listing)]
+def result_writer(
+    path: str | os.PathLike[str], vault: Path, format: str | None, raw: bool
+) -> Callable[[pd.DataFrame], list[Path] | list[str]]:
+    """Check where a query's result is to go, before the query runs. Gives the function that writes it."""
+    destination = Destination(path, vault, format, DATA_FORMATS, raw)
 
+    def write(result: pd.DataFrame, file: Path, _: Places | None) -> None:
+        destination.write_data(ExportedCells.of(to_frame(result)), file, "result")
 
-def _named_format(given: str | None, known: Sequence[str]) -> str | None:
-    if given is None:
-        return None
-    kind = _SUFFIXES.get(f".{given}".lower(), str(given).lower())
-    if kind not in known:
-        raise ArgumentError(f"format is one of {', '.join(known)}, not {given!r}.{suggest(given, known)}")
-    return kind
+    return lambda result: destination.publish(partial(write, result))
 
 
 def _implied_format(target: Path | None, known: Sequence[str]) -> str:
@@ -107,16 +184,6 @@ def _implied_format(target: Path | None, known: Sequence[str]) -> str:
     )
 
 
-def write_data(cells: ExportedCells, path: Path, kind: str, name: str, *, raw: bool) -> None:
-    """`name` is the table's, for a sheet and for errors."""
-    if kind == "excel":
-        formats.write_workbook(cells, path, name)
-    elif kind == "csv":
-        formats.write_csv(cells, path, raw=raw)
-    else:
-        (formats.write_parquet if kind == "parquet" else formats.write_jsonl)(cells, path)
-
-
 def _print_file(kind: str, write: Callable[[Path], None]) -> None:
     """Have `write` make a whole file first, so that nothing is printed before an error."""
     stream = getattr(sys.stdout, "buffer", None)  # a notebook has none
@@ -124,7 +191,7 @@ def _print_file(kind: str, write: Callable[[Path], None]) -> None:
     if is_screen and kind in _BINARY:
         raise ArgumentError(f"{kind} is not text, so it cannot be shown; name a file, or redirect the output")
     with tempfile.TemporaryDirectory(prefix="tablevault-export-") as folder:
-        with placing.writing_to("standard output"):
+        with _writing_to("standard output"):
             write(path := Path(folder, "data"))
         sys.stdout.flush()
         with path.open("rb") as file:
@@ -135,13 +202,135 @@ def _print_file(kind: str, write: Callable[[Path], None]) -> None:
         sys.stdout.flush()
 
 
-def result_writer(
-    path: str | os.PathLike[str], vault: Path, format: str | None, raw: bool
-) -> Callable[[pd.DataFrame], list[Path] | list[str]]:
-    """Check where a query's result is to go, before the query runs. Gives the function that writes it."""
-    destination = Destination(path, vault, format, DATA_FORMATS, raw)
+def _checked_target(path: object, vault: Path, *, is_folder: bool) -> Path:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ArgumentError(f"export takes the path of a file to write, not {path!r}")
+    given = os.path.expanduser(text)
+    try:
+        # Links are followed, so that the file checked is the file written.
+        target = Path(os.path.realpath(given))
+    except UnicodeEncodeError:
+        raise ArgumentError(f"the file system cannot spell the path {text!r}") from None
+    if any(os.path.exists(each) and each.samefile(vault) for each in (target, *target.parents)):
+        raise ArgumentError(f"{text} is inside the vault, which only operations change; export elsewhere")
+    if is_folder:
+        if os.path.exists(target) and not os.path.isdir(target):
+            raise ArgumentError(f"{text} is a file, and this format is a folder; use another name")
+    elif given.endswith(("/", os.sep)) or (os.path.exists(target) and not os.path.isfile(target)):
+        raise ArgumentError(f"{text} is not a file; name the file to write, such as table.csv")
+    return target
 
-    def write(result: pd.DataFrame, file: Path, _: Places | None) -> None:
-        write_data(ExportedCells.of(to_frame(result)), file, destination.kind, "result", raw=raw)
 
-    return lambda result: destination.publish(partial(write, result))
+def _publish_locally(target: Path, places: Places | None, write: Write) -> list[Path]:
+    """Write in a hidden folder on the target's file system, so that renames publish all the files or none."""
+    paths = places.paths if places else [target]
+    with _writing_to(paths[0]):
+        nearest = next(each for each in paths[0].parents if os.path.exists(each))
+        with tempfile.TemporaryDirectory(prefix=".tablevault-export-", dir=nearest) as folder:
+            (new := Path(folder, "new")).mkdir()
+            if places:
+                places.check_replaceable()
+            write(new / paths[0].name, places)
+            return [each for each in _replace_all(paths, new) if not (places and each == places.listing)]
+
+
+def _replace_all(paths: Sequence[Path], new: Path) -> list[Path]:
+    """Replace `paths` with the files of those names in `new`. One that was not written is removed.
+
+    The first is the data. It leaves first and arrives last, so that even a kill never leaves it
+    beside another export's provenance or artifacts.
+    """
+    (old := new.with_name("old")).mkdir()
+    system.sync([each for each in new.rglob("*") if each.is_file()])
+    paths[0].parent.mkdir(parents=True, exist_ok=True)
+    written = [path for path in paths if (new / path.name).exists()]
+    moves = [(path, old / path.name) for path in paths if len(paths) > 1 and os.path.lexists(path)]
+    moves += [(new / path.name, path) for path in reversed(written)]
+    done = []
+    try:
+        for source, target in moves:
+            done.append((source, target))
+            os.replace(source, target)
+    except BaseException:
+        for source, target in reversed(done):
+            if not os.path.lexists(source):
+                os.replace(target, source)
+        raise
+    system.sync([paths[0].parent])
+    return written
+
+
+@contextmanager
+def _writing_to(target: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"cannot export to {target}: {error.strerror or error}. "
+            "Check the path, its free space and its permissions, then try again."
+        ) from error
+
+
+class _BucketTarget:
+    """The URL of an export's file, or with `is_folder` of its folder.
+
+    The export is made in a temporary folder that mirrors the bucket, and the difference is uploaded.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], *, is_folder: bool) -> None:
+        address = Url.parse(url)
+        if not is_folder and (not address.key or os.fspath(url).endswith("/")):
+            raise ArgumentError(f"{address} is not a file; name the file to write, such as table.csv")
+        self.name = Path("" if is_folder else address.name)
+        self._place = BucketPlace(address if is_folder else address.parent)
+
+    def publish(
+        self, write: Callable[[Path], list[Path]], places: Callable[[Path], Places | None]
+    ) -> list[str]:
+        """Have `write` export to a local path, and upload that. `places` gives None for a lone file."""
+        with _writing_to(self._place.name), tempfile.TemporaryDirectory(prefix="tablevault-") as name:
+            folder = Path(os.path.realpath(name))
+            local = places(folder / self.name)
+            old = self._mirror(local, folder) if local else set()
+            written = write(folder / self.name)
+            self._replace(old, copies.files_in(folder), local)
+            return [f"{self._place.name}/{each.relative_to(folder).as_posix()}" for each in written]
+
+    def _mirror(self, places: Places, folder: Path) -> set[str]:
+        """Stand in for what the export would replace, so that a folder's rules apply. Gives the keys."""
+        found = []
+        for path in places.paths:
+            if path == places.artifacts or (path == places.data and places.card):
+                found += copies.files_below(self._place, path.name)
+            elif (size := self._place.size(path.name)) is not None:
+                found.append(Listed(path.name, size))
+        read = {each.name for each in (places.provenance, places.listing, places.card) if each}
+        copies.download_files(self._place, [each for each in found if each.key in read], folder)
+        for each in found:
+            if each.key not in read:
+                copies.reserved(self._place, each.key, folder)
+        places.check_replaceable(lambda path: self._place.name_of(path.relative_to(folder).as_posix()))
+        return {each.key for each in found}
+
+    def _replace(self, old: set[str], new: dict[str, Path], places: Places | None) -> None:
+        """The data leaves first and arrives last, so it is never beside another export's provenance.
+
+        Each other file is at all times in a list of files there, so that the next try may replace it.
+        """
+        if places is None or len(old | new.keys()) == 1:
+            copies.upload_files(self._place, new)
+            return
+        lists = {places.provenance.name, places.listing.name}
+        data = {key for key in old | new.keys() if key.partition("/")[0] == places.data.name}
+
+        def send(keys: Collection[str]) -> None:
+            copies.upload_files(self._place, {key: path for key, path in new.items() if key in keys})
+
+        for_each(self._place.delete, old & data)
+        card = {places.card.name} if places.card else set()
+        for_each(self._place.delete, (old - data - lists - new.keys()) | (old & card))
+        send(lists)
+        for_each(self._place.delete, (old & lists) - new.keys())
+        send(new.keys() - lists - data)
+        send(data)

@@ -1,6 +1,6 @@
 """The rows and columns of an instance that an export takes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +15,6 @@ from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.names import as_names
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
-from tablevault.store.scanning import scan
-from tablevault.values.column import Frame
 from tablevault.values.equality import Mask
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
@@ -40,25 +38,12 @@ class ExportedRows:
     def stored(self) -> dict[str, StoredColumn]:
         return {name: self.instance.stored(name) for name in self.columns}
 
-    def frames(self) -> Iterator[Frame]:
-        return (frame for _, frame in scan(self.stored, len(self.chosen), self.chosen))
-
     def has_null(self, name: str) -> bool:
         return bool((self.instance.stored(name).nulls() & self.chosen).any())
-
-    def count_failed(self) -> int:
-        return sum(int(self.chosen[list(column.failed)].sum()) for column in self.stored.values())
-
-    def count_predicted(self) -> int:
-        return sum(int(self.chosen[list(self.instance.predictions(name))].sum()) for name in self.columns)
 
     @property
     def has_all_columns(self) -> bool:
         return len(self.columns) == len(self.instance.info.schema)
-
-    @property
-    def is_whole(self) -> bool:
-        return self.has_all_columns and self.count == self.instance.info.rows
 
     @property
     def primary_key(self) -> tuple[str, ...]:
@@ -91,20 +76,15 @@ class ExportedRows:
 def select(
     instance: Instance, columns: str | Sequence[str] | None, where: str | None, run_sql: RunSql
 ) -> ExportedRows:
-    names = list(instance.info.columns) if columns is None else _checked_columns(instance, columns)
-    chosen = np.ones(instance.info.rows, bool) if where is None else _rows_where(instance, where, run_sql)
-    return ExportedRows(instance, names, chosen, where)
-
-
-def _checked_columns(instance: Instance, columns: str | Sequence[str]) -> list[str]:
-    names = as_names("columns", columns)
-    if not names:
+    names = list(instance.info.columns) if columns is None else as_names("columns", columns)
+    if columns is not None and not names:
         raise ArgumentError("columns is empty; name some, or leave it out to export them all")
     for name in names:
         instance.column_info(name)
-        if names.count(name) > 1:
+        if columns is not None and names.count(name) > 1:
             raise ArgumentError(f'columns names "{name}" twice')
-    return names
+    chosen = np.ones(instance.info.rows, bool) if where is None else _rows_where(instance, where, run_sql)
+    return ExportedRows(instance, names, chosen, where)
 
 
 def positions_query(instance: Instance, where: str) -> tuple[str, str]:

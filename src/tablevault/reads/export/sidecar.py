@@ -1,4 +1,6 @@
-"""What the provenance file says of the exported cells: sources, builders, models, corrections and cost."""
+"""What is written beside the exported cells: the provenance file, with their sources, builders, models,
+corrections and cost, and the card that makes a folder a Hugging Face dataset.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +16,7 @@ from tablevault.provenance.keys import key_texts
 from tablevault.provenance.sources import InstanceSource
 from tablevault.reads.export.formats import exact
 from tablevault.reads.export.lineage import ancestry, models_of, predicted_sources, source_ids
+from tablevault.reads.export.output import DATASET_FILE, DATASET_PROVENANCE
 from tablevault.reads.export.selection import ExportedRows
 from tablevault.reads.ledger import calls_behind, no_calls, usage
 from tablevault.store import names
@@ -23,6 +26,20 @@ from tablevault.store.instances import Instance
 from tablevault.store.marks import COUNTED, STATES, Mark
 from tablevault.store.store import Store
 from tablevault.values import tagged
+from tablevault.values.wording import counted, one_line
+
+# The card names the data file, so that `datasets` takes no other file in the folder for data.
+_CARD_HEADER = """\
+---
+pretty_name: "{name}"
+configs:
+- config_name: default
+  data_files:
+  - split: train
+    path: {path}
+---
+"""
+_KINDS = {"artifact": "path of a file in this folder", "json": "mixed values, as JSON text"}
 
 
 def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
@@ -34,7 +51,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
         builders=tuple(selection.builders),
         lineage=selection.lineage,
     )
-    if info.edited and not selection.is_whole:
+    if info.edited and not (selection.has_all_columns and selection.count == instance.info.rows):
         info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
     exported = replace(instance, info=info)
     used = {builder.name: calls_behind(instance, builder, selection.chosen) for builder in info.builders}
@@ -102,9 +119,8 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
 
 def _marked_cells(selection: ExportedRows) -> dict[str, list[dict[str, Any]]]:
     """The corrections and the confirmations that hold or have lapsed, and the cells of each other state."""
-    history = {
-        each.id: each for each in correction_history(selection.instance.layout, selection.instance.table)
-    }
+    instance = selection.instance
+    history = {each.id: each for each in correction_history(instance.layout, instance.table)}
     others = (name for name in COUNTED if not STATES[name].is_verdict)
     listed: dict[str, list[dict[str, Any]]] = {name: [] for name in ("corrections", "confirmations", *others)}
     for cell, mark in _marks(selection):
@@ -144,3 +160,44 @@ def _modules(selection: ExportedRows) -> dict[str, str]:
 
 def _read(text: str) -> Any:
     return exact(tagged.decode(text.encode()))
+
+
+def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
+    """Without `record`, the provenance, it tells only the table's name and shape."""
+    instance = selection.instance
+    name = instance.table.name
+    lines = [_CARD_HEADER.format(name=name, path=DATASET_FILE), f"# {name}", ""]
+    if record and instance.table.description:
+        lines += [instance.table.description, ""]
+    lines += [f"{counted(selection.count, 'row')}.", "", "| column | type |", "| --- | --- |"]
+    for column in map(instance.column_info, selection.columns):
+        lines.append(f"| {_escaped(column.name)} | {_escaped(_KINDS.get(column.encoding, column.type))} |")
+    if record:
+        lines += ["", "## How it was made", "", *_history(record)]
+    return "\n".join(lines) + "\n"
+
+
+def _history(record: dict[str, Any]) -> list[str]:
+    sources = dict.fromkeys(each["table"] for each in record["sources"])
+    models = {model for each in (record, *record["sources"]) for model in each["requested_models"]}
+    link = f"[{DATASET_PROVENANCE}]({DATASET_PROVENANCE})"
+    facts = {
+        "Instance": record["instance_id"],
+        "Rows where": record["where"],
+        "Made from": ", ".join(sources),
+        "Models, here and upstream": ", ".join(sorted(models)),
+        "Cells corrected by hand": sum(not each["lapsed"] for each in record["corrections"]),
+        "Cells confirmed by hand": sum(not each["lapsed"] for each in record["confirmations"]),
+        "Cells predicted by a classifier, and not answered by the model": len(record["predicted"]),
+        "Made from columns that have predicted cells": ", ".join(record["predicted_sources"]),
+        "Failed cells, which are null": len(record["failed"]),
+    }
+    return [
+        *(f"- {label}: {_escaped(str(fact))}" for label, fact in facts.items() if fact),
+        "",
+        f"Exported from TableVault. {link} has the prompts, code and cost.",
+    ]
+
+
+def _escaped(text: str) -> str:
+    return one_line(text).replace("|", "\\|").replace("<", "\\<")

@@ -1,0 +1,103 @@
+"""Reports on the state of a vault: a line for each table, an instance's marked cells, a folder's files."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from tablevault.provenance.staleness import Inspector, Staleness
+from tablevault.reads.listing import COUNT, TEXT, Row, Types, frame_of
+from tablevault.store import tables
+from tablevault.store.corrections import open_conflicts
+from tablevault.store.ending import unfinished_operations
+from tablevault.store.instances import Instance
+from tablevault.store.layout import Layout
+from tablevault.store.lookup import current_instance
+from tablevault.store.marks import COUNTED
+from tablevault.store.notes import NoteKind
+from tablevault.store.records import TableInfo
+from tablevault.store.shared import default_remote, remote_state
+from tablevault.store.store import Store
+from tablevault.values.column import Frame
+from tablevault.values.wording import Branch, counted, draw
+
+_MARKS: Types = {"row": COUNT, "column": TEXT, "state": TEXT, "note": TEXT}
+_TREE_WIDTH = 20
+
+
+def status(store: Store) -> pd.DataFrame:
+    """One row for each table, about the instance that readers get."""
+    inspector = Inspector(store)
+    pushed = remote_state(store.layout, address) if (address := default_remote(store.layout)) else None
+    running = {each.table_id: f"{each.id} ({each.status})" for each in unfinished_operations(store)}
+
+    def row(table: TableInfo, instance: Instance | None) -> Row:
+        info = instance.info if instance else None
+        found = inspector.staleness(instance) if instance else Staleness(doubts=["it has no instance yet"])
+        notes = info.typed_notes if info else ()
+        lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
+        conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
+        cells = len(open_conflicts(store.layout, table))
+        lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
+        counts = {state: info.count(state) if info else 0 for state in COUNTED}
+        versions = store.catalog.versions(table.id)
+        items = (f"instance/{each}" for each in store.catalog.instance_ids(table.id))
+        return {
+            "table": table.name,
+            "stale": bool(found.reasons),
+            "reason": "; ".join([*found.reasons, *found.doubts, *lapses]),
+            "stale_upstream": inspector.stale_above(instance) if instance else [],
+            "version": info and info.version,
+            "instance_id": info and info.id,
+            "rows": info and info.rows,
+            "failed": counts["failed"],
+            "corrected": counts["corrected"],
+            "drafts": tables.draft_versions(store.layout, table),
+            "operation": running.get(table.id),
+            "confirmed": counts["confirmed"],
+            "current": table.current or None,
+            "other_versions": [each for each in versions if info and each != info.version],
+            "conflicts": cells + len(conflicts),
+            "unpushed": pushed and sum(each not in pushed.items for each in items),
+            **counts,
+        }
+
+    rows = [row(table, current_instance(store, table)) for table in store.catalog.tables()]
+    # The row of a made-up table names the columns, so that a vault with no table has them too.
+    columns = list(row(TableInfo(id="-", name="-", author="", operation="", created=""), None))
+    return pd.DataFrame(rows, columns=columns).astype({"stale": bool, "rows": "Int64", "unpushed": "Int64"})
+
+
+def marks(instance: Instance) -> Frame:
+    conflicts = open_conflicts(instance.layout, instance.table)
+    rows: list[Row] = []
+    for column in instance.info.columns:
+        for row, mark in instance.marks(column):
+            state = "conflict" if mark.kind.holds and mark.note in conflicts else mark.state
+            rows.append({"row": row, "column": column, "state": state, "note": mark.note})
+    return frame_of(_MARKS, sorted(rows, key=lambda each: each["row"]))
+
+
+class FileTree(str):
+    """Text that a notebook shows as it is, and not in quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def file_tree(layout: Layout, root: Path) -> FileTree:
+    """A long list is cut short, unless all the rest are folders. Internal folders are not opened."""
+    internal = {layout.objects, layout.calls, layout.work, layout.locks}
+
+    def branches(folder: Path) -> Iterator[Branch]:
+        entries = sorted(os.scandir(folder), key=lambda entry: (entry.is_dir(), entry.name))
+        is_cut = not all(entry.is_dir() for entry in entries[_TREE_WIDTH:])
+        for entry in entries[:_TREE_WIDTH] if is_cut else entries:
+            is_opened = entry.is_dir(follow_symlinks=False) and Path(entry) not in internal
+            name = f"{entry.name}/" if entry.is_dir() else entry.name
+            yield Branch(name, list(branches(Path(entry))) if is_opened else ())
+        if is_cut:
+            yield Branch(f"... and {len(entries) - _TREE_WIDTH:,} more")
+
+    return FileTree(draw(Branch(f"{root.name}/", list(branches(root)))))
