@@ -1,4 +1,4 @@
-"""The public facade."""
+"""The public class. It inherits the reads, and the writes that are declared beside their code."""
 
 from __future__ import annotations
 
@@ -16,38 +16,33 @@ from tablevault.reads import processes
 from tablevault.reads.api import Reads
 from tablevault.store import names
 from tablevault.store.ending import clear_leftovers, recover
-from tablevault.store.lookup import version_tried
 from tablevault.store.names import UNNAMED
 from tablevault.store.opening import open_store
 from tablevault.store.rebuild import rebuild_catalog
 from tablevault.store.verify import verify
-from tablevault.values import convert
 from tablevault.values.wording import counted
-from tablevault.writes import drafts, external, tables, versions
-from tablevault.writes.build import build, dry_run, refresh
-from tablevault.writes.build.build import Columns
+from tablevault.writes import external
+from tablevault.writes.build import planning, refresh
+from tablevault.writes.build.build import Building
 from tablevault.writes.build.folder import run as run_folder
-from tablevault.writes.build.index_builder import RowOptions
-from tablevault.writes.build.recipes import Recipe
-from tablevault.writes.corrections import correcting
+from tablevault.writes.committing import version_written
+from tablevault.writes.corrections.correcting import CorrectionWrites
+from tablevault.writes.drafts import DraftWrites
 from tablevault.writes.ingest import ingest
-from tablevault.writes.running import execution, steering, trials
+from tablevault.writes.protocol import AnyPath
+from tablevault.writes.running import execution, steering
 from tablevault.writes.running.jobs import Request, check_cap, make_options
+from tablevault.writes.running.trials import Trials
+from tablevault.writes.tables import TableWrites
 
 if TYPE_CHECKING:
-    import pandas as pd
-
     from tablevault.engine.plan import Plan
     from tablevault.reads.processes import Process
-    from tablevault.store.erase import Freed
     from tablevault.store.records import OperationInfo
     from tablevault.writes.forget.report import Forgotten
-    from tablevault.writes.running.score import Score
-
-AnyPath = str | os.PathLike[str]
 
 
-class TableVault(Reads):
+class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Trials):
     """A vault, opened as one author. Threads may share the object.
 
     Each write is all or nothing, is logged under the author, and returns its `process_id`. Giving a
@@ -138,59 +133,9 @@ class TableVault(Reads):
         `ocr` reads a folder's scans and pictures too. For a folder, `encoding` is that of the plain text
         and HTML files which are not UTF-8. By default a table keeps both.
         """
-        version = versions.version_written(self._store, table_name, version)
-        write = external.Write(source, table_name, version, description, primary_key, dtypes)
-        return ingest.ingest(self._actor, write, glob, options, process_id, ocr=ocr, mode=mode)
-
-    def build(
-        self,
-        table_name: str,
-        *,
-        rows: str | Recipe,
-        columns: Columns | None = None,
-        version: str = UNNAMED,
-        where: str | None = None,
-        primary_key: str | Sequence[str] | None = None,
-        explode: str | Sequence[str] | None = None,
-        spread: bool = False,
-        samples: int | None = None,
-        timeout: float | None = None,
-        memory_limit: str | None = None,
-        description: str = "",
-        execute: bool = True,
-        force_execute: bool = False,
-        background: bool = False,
-        on_error: str = "fail",
-        max_cost: float | None = None,
-        executor: str | None = None,
-        process_id: str | None = None,
-    ) -> str:
-        """Make a table from the rows of a table or an SQL query, with more columns.
-
-        `where` is an SQL condition on the table `rows`. `explode` names columns of lists, and gives a row
-        for each item; with `spread`, a column for each field of the items. `samples` gives that many rows
-        for each. `primary_key` defaults to the source's key, a group's columns, or a join's keys.
-        `timeout` and `memory_limit` replace a query's limits of 3,600 seconds and 2GB.
-
-        A key of `columns` is a name, or a tuple of names for a builder that makes several. A value is a
-        `call`, `llm` or `embed`, or a reference to the cell to copy. With no `columns`, the table has all
-        of its source's. With `execute=False` the builders become the version's draft, to plan or preview.
-        The other options are those of `execute_instance`. Adds no instance if nothing changed.
-        """
-        options = make_options(force_execute, on_error, max_cost, executor)
-        version = versions.version_written(self._store, table_name, version)
-        request = Request(
-            table_name, version, options, description=names.check_text("description", description)
-        )
-        return build.build(
-            self._actor,
-            request,
-            RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit),
-            columns,
-            execute=execute,
-            background=background,
-            process_id=process_id,
-        )
+        version = version_written(self._store, table_name, version)
+        write = external.Write(source, table_name, version, description, primary_key, dtypes, process_id)
+        return ingest.ingest(self._actor, write, mode, glob, ocr, options)
 
     def refresh(
         self,
@@ -211,8 +156,8 @@ class TableVault(Reads):
         whose children they are. With no table named, one whose source is gone raises after the rest are done.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
-        series = refresh.ExecutionSeries(self._actor, options, on_error is None)
-        return refresh.refresh(series, table_name, version, background=background)
+        series = refresh.ExecutionSeries(self._actor, options, on_error is None, background)
+        return refresh.refresh(series, table_name, version)
 
     def run(
         self,
@@ -231,87 +176,10 @@ class TableVault(Reads):
         built-in functions start at the folder.
         """
         options = make_options(force_execute, on_error or "fail", max_cost, executor)
-        series = refresh.ExecutionSeries(self._actor, options, on_error is None)
-        return run_folder(series, folder, version, background=background)
+        series = refresh.ExecutionSeries(self._actor, options, on_error is None, background)
+        return run_folder(series, folder, version)
 
-    # Tables, drafts and instances
-
-    def create_table(
-        self,
-        table_name: str,
-        *,
-        description: str = "",
-        single_active: bool = False,
-        has_side_effects: bool = False,
-        exist_ok: bool = False,
-        process_id: str | None = None,
-    ) -> str:
-        """Create an empty table.
-
-        With `single_active`, only its newest instance can be referenced. `has_side_effects` is for
-        builders that change the world outside: an execution retires the earlier instances as it begins.
-        """
-        return tables.create_table(
-            self._actor, table_name, description, single_active, has_side_effects, exist_ok, process_id
-        )
-
-    def create_instance(
-        self,
-        table_name: str,
-        version: str = "base",
-        *,
-        external: bool = False,
-        copy: bool = False,
-        origin_id: str | None = None,
-        origin_table: str | None = None,
-        description: str = "",
-        process_id: str | None = None,
-    ) -> str:
-        """Open a draft: for builders, or with `external` for `write_instance`. A replaced one is archived.
-
-        `copy` starts from the latest instance's builders, and `origin_id` from that instance's, even a
-        deleted one; `origin_table` names the table that they come from.
-        """
-        return drafts.create_instance(
-            self._actor,
-            table_name,
-            version,
-            external=external,
-            copy=copy,
-            origin_id=origin_id,
-            origin_table=origin_table,
-            description=description,
-            process_id=process_id,
-        )
-
-    def create_builder_file(
-        self,
-        table_name: str,
-        builder_name: str | None = None,
-        version: str = "base",
-        *,
-        text: str | None = None,
-        source: AnyPath | None = None,
-        process_id: str | None = None,
-    ) -> str:
-        """Create or replace builders of a draft: from `text`, from a file or folder, or as a template.
-
-        Broken YAML raises `BuilderError` now; the fields are checked when the draft is planned or executed.
-        """
-        return drafts.create_builder_file(
-            self._actor, table_name, builder_name, version, text, source, process_id
-        )
-
-    def create_code_module(
-        self,
-        module_name: str | None = None,
-        *,
-        text: str | None = None,
-        source: AnyPath | None = None,
-        process_id: str | None = None,
-    ) -> str:
-        """Create or replace modules: from `text`, from a file or folder, or as a template."""
-        return drafts.create_code_module(self._actor, module_name, text, source, process_id)
+    # Instances
 
     def execute_instance(
         self,
@@ -333,7 +201,7 @@ class TableVault(Reads):
         commits with the cell failed. At `max_cost` (USD) it pauses and raises `BudgetError`. If someone
         pauses or stops it, it raises `ProcessError`. `executor` is `"processes"` or `"ray"`.
         """
-        version = versions.version_written(self._store, table_name, version)
+        version = version_written(self._store, table_name, version)
         request = Request(table_name, version, make_options(force_execute, on_error, max_cost, executor))
         return execution.start(self._actor, request, process_id, background=background)
 
@@ -355,134 +223,8 @@ class TableVault(Reads):
         corrections and the rest keep their provenance. A dataframe that was read from an instance
         which has since been superseded raises `ArgumentError`.
         """
-        write = external.Write(df, table_name, version, description, primary_key, dtypes, dependencies)
-        return external.write_instance(self._actor, write, process_id)
-
-    def rename_table(self, table_name: str, new_table_name: str, *, process_id: str | None = None) -> str:
-        """Rename a table. The old name stays an alias until a new table takes it."""
-        return tables.rename_table(self._actor, table_name, new_table_name, process_id)
-
-    def delete_table(self, table_name: str, *, process_id: str | None = None) -> str:
-        """Delete a table's data, artifacts, corrections and recorded results. The rest is archived."""
-        return tables.delete_table(self._actor, table_name, process_id)
-
-    def delete_instance(self, table_name: str, instance_id: str, *, process_id: str | None = None) -> str:
-        """Delete an instance's data and artifacts, and the recorded results that only it used."""
-        return tables.delete_instance(self._actor, table_name, instance_id, process_id)
-
-    def delete_builder_file(
-        self, table_name: str, builder_name: str, version: str = "base", *, process_id: str | None = None
-    ) -> str:
-        """Move one of a draft's builders to the archive."""
-        return drafts.delete_builder_file(self._actor, table_name, builder_name, version, process_id)
-
-    def delete_code_module(self, module_name: str, *, process_id: str | None = None) -> str:
-        """Move a module to the archive. Instances keep their own copies."""
-        return drafts.delete_code_module(self._actor, module_name, process_id)
-
-    # Corrections
-
-    def correct(
-        self,
-        table_name: str,
-        key: Any,
-        column: str,
-        value: Any,
-        *,
-        reason: str = "",
-        version: str | None = None,
-        strict: bool = False,
-        seen: str | None = None,
-        process_id: str | None = None,
-    ) -> str:
-        """Commit a new instance with one cell set. It makes no call, and leaves what read that cell stale.
-
-        The correction survives new prompts, models and code, and lapses when a source cell that it
-        judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
-        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`. `strict` also
-        refuses a blank text, and one that looks like a misspelling of a label in use.
-
-        `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
-        since, or the table was built again, this raises `ConflictError`, which says who did what.
-        """
-        return correcting.correct(
-            self._actor, table_name, key, column, value, reason, version, process_id, strict=strict, seen=seen
-        )
-
-    def withdraw_correction(
-        self,
-        table_name: str,
-        key: Any,
-        column: str,
-        *,
-        seen: str | None = None,
-        process_id: str | None = None,
-    ) -> str:
-        """End a correction, and commit an instance with the computed value back.
-
-        If today's builder was never asked for that cell, the cell is failed until a `refresh`. `seen` is
-        as for `correct`.
-        """
-        return correcting.withdraw_correction(self._actor, table_name, key, column, process_id, seen=seen)
-
-    def confirm(
-        self,
-        table_name: str,
-        keys: Any,
-        column: str,
-        *,
-        reason: str = "",
-        version: str | None = None,
-        seen: str | None = None,
-        process_id: str | None = None,
-    ) -> str:
-        """Record that cells are right as they are, in one operation. `keys` is one key, or a list of them.
-
-        A confirmed cell keeps its value, and lapses, as a corrected one does. Nothing downstream becomes
-        stale. Cells that are corrected or confirmed already stay as they are; a failed one is refused.
-        `seen` is as for `correct`.
-        """
-        return correcting.confirm(
-            self._actor, table_name, keys, column, reason, version, process_id, seen=seen
-        )
-
-    def score(
-        self,
-        table_name: str,
-        version: str = UNNAMED,
-        *,
-        gold: str | Mapping[str, str] | None = None,
-        sample: int | None = None,
-        seed: int = 0,
-        against: str | None = None,
-        max_cost: float | None = None,
-    ) -> Score:
-        """Measure a draft's or version's own answers, by default the current version's.
-
-        `gold` is a reference to each row's right value, or a dict of them by column. Without it, the truth
-        is the corrections and confirmations. `sample` takes that many rows of the seeded sample, and
-        `against` compares with another version on the same rows. It pays only for the rows that it scores,
-        commits no instance, and its calls are reused like any others.
-        """
-        version, options = version_tried(self._store, table_name, version), make_options(max_cost=max_cost)
-        return trials.score(
-            self._actor,
-            table_name,
-            version,
-            options,
-            gold=gold,
-            sample=sample,
-            seed=seed,
-            against=against,
-        )
-
-    def promote(self, table_name: str, version: str | None, *, process_id: str | None = None) -> str:
-        """Make a version the current one: what reads, references and `refresh` take where none is named.
-
-        It makes no call, and leaves the tables that read this one stale. `None` goes back to whichever
-        instance was committed last. Raises `NotFoundError` for a version that has no instance.
-        """
-        return versions.promote(self._actor, table_name, version, process_id)
+        write = external.Write(df, table_name, version, description, primary_key, dtypes, process_id)
+        return external.write_instance(self._actor, write, dependencies)
 
     # Operations
 
@@ -538,28 +280,7 @@ class TableVault(Reads):
         With no table, those of `refresh()`, or with `folder` of `run(folder)`. With `upstream`, those of
         `refresh(table_name)`. It runs index builders, and makes no column call.
         """
-        return dry_run.plan(self._actor, table_name, version, folder, upstream=upstream)
-
-    def preview(
-        self,
-        table_name: str,
-        version: str = UNNAMED,
-        *,
-        rows: int = 5,
-        sample: int | None = None,
-        seed: int = 0,
-        on_error: str = "fail",
-        max_cost: float | None = None,
-    ) -> pd.DataFrame:
-        """Compute the first `rows`, or else `sample` rows of the seeded sample, in its order.
-
-        It commits no instance, and an execution reuses its calls.
-        """
-        version = version_tried(self._store, table_name, version)
-        options = make_options(on_error=on_error, max_cost=max_cost)
-        return convert.to_pandas(
-            trials.preview(self._actor, table_name, version, rows, sample, seed, options)
-        )
+        return planning.plan(self._actor, table_name, version, folder, upstream=upstream)
 
     # Exporting
 
@@ -638,13 +359,6 @@ class TableVault(Reads):
         from tablevault.sharing.pull import pull
 
         return pull(self._actor, remote, tables, only, process_id)
-
-    def gc(self, dry_run: bool = False, *, unused_calls: bool = False) -> Freed:
-        """Free the files that nothing uses.
-
-        Recorded results that no instance uses could still be reused, so they go only with `unused_calls`.
-        """
-        return tables.gc(self._actor, dry_run=dry_run, unused_calls=unused_calls)
 
     def forget(
         self,

@@ -45,7 +45,7 @@ from tablevault.errors import NotFoundError
 from tablevault.values.wording import counted
 
 if TYPE_CHECKING:
-    from tablevault.writes.build.table_files import ShortFile
+    from tablevault.writes.build.folder import ShortFile
 
 _NOTHING_CHANGED = "Nothing changed, so no instance was added."
 
@@ -183,7 +183,7 @@ def build(
 
 def _read_short_file(source: str) -> "ShortFile":
     from tablevault.formats import yaml_file
-    from tablevault.writes.build.table_files import read_short_file
+    from tablevault.writes.build.folder import read_short_file
 
     label = "the input" if source == "-" else source
     return read_short_file(yaml_file.parse("columns", label, read_input(source)))

@@ -1,32 +1,137 @@
 """Open drafts, and write the builders and modules that users edit."""
 
+from __future__ import annotations
+
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from tablevault.builders.builder import INDEX_PREFIX
 from tablevault.builders.folders import builder_label
 from tablevault.errors import ArgumentError, BuilderError, NotFoundError, suggest
 from tablevault.formats import yaml_file
-from tablevault.provenance.actor import Actor
 from tablevault.store import disk, names, tables
 from tablevault.store.ending import ClaimedOperation
 from tablevault.store.lookup import find_kept, find_table, previous_instance
 from tablevault.store.names import check_text
 from tablevault.store.records import DraftInfo, Lock, TableInfo
 from tablevault.store.store import Store, Transaction
-from tablevault.writes.protocol import Operation, operate
+from tablevault.writes.protocol import AnyPath, Operation, Writes
 
-AnyPath = str | os.PathLike[str]
+FileKind = Literal["builder", "module"]
+
+_SUFFIXES = {"builder": tables.BUILDER_SUFFIXES, "module": (".py",)}
+
+
+class DraftWrites(Writes):
+    def create_instance(
+        self,
+        table_name: str,
+        version: str = "base",
+        *,
+        external: bool = False,
+        copy: bool = False,
+        origin_id: str | None = None,
+        origin_table: str | None = None,
+        description: str = "",
+        process_id: str | None = None,
+    ) -> str:
+        """Open a draft: for builders, or with `external` for `write_instance`. A replaced one is archived.
+
+        `copy` starts from the latest instance's builders, and `origin_id` from that instance's, even a
+        deleted one; `origin_table` names the table that they come from.
+        """
+        store = self._store
+        logged = {"external": external, "copy": copy, "origin_id": origin_id, "origin_table": origin_table}
+        with self._operate(
+            "create_instance", process_id, table=table_name, description=description, **logged
+        ) as operation:
+            check_text("description", description)
+            origin = None
+            if origin_id is not None:
+                origin = find_kept(store, origin_table or table_name, check_text("origin_id", origin_id))
+            elif copy or origin_table is not None:
+                source = find_table(store, origin_table or table_name)
+                origin = previous_instance(store, source, names.check_version(version))
+                if origin is None:
+                    raise NotFoundError(f'table "{source.name}" has no instance to copy builders from')
+            builders = store.reading(origin.builder_texts) if origin and not external else {}
+            table = operation.lock_draft(table_name, version)
+            draft = DraftInfo(version=version, description=description, **operation.stamp())
+            draft = draft.but(external=bool(external), origin=origin and origin.info.id)
+            with operation.commit() as transaction:
+                tables.save_draft(transaction, operation.workspace, table, draft, builders)
+        return operation.id
+
+    def create_builder_file(
+        self,
+        table_name: str,
+        builder_name: str | None = None,
+        version: str = "base",
+        *,
+        text: str | None = None,
+        source: AnyPath | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Create or replace builders of a draft: from `text`, from a file or folder, or as a template.
+
+        Broken YAML raises `BuilderError` now; the fields are checked when the draft is planned or executed.
+        """
+        logged = {"table": table_name, "builder_name": builder_name}
+        with self._operate("create_builder_file", process_id, **logged) as operation:
+            table = find_table(self._store, table_name)
+            if builder_name is None and text is None and source is None:
+                builder_name = f"{table.name[:94]}_index"
+            texts = _given("builder", builder_name, text, source)
+            check_builders(table.name, texts)
+            _, folder = _lock_builders(operation, table_name, version)
+            staged = {name: operation.workspace.stage(each.encode()) for name, each in texts.items()}
+            with operation.commit(arguments={"builders": list(texts)}) as transaction:
+                for name, path in staged.items():
+                    other = folder / f"{name}.yml"
+                    transaction.replace(path, other if other.exists() else folder / f"{name}.yaml")
+        return operation.id
+
+    def delete_builder_file(
+        self, table_name: str, builder_name: str, version: str = "base", *, process_id: str | None = None
+    ) -> str:
+        """Move one of a draft's builders to the archive."""
+        logged = {"table": table_name, "builder_name": builder_name}
+        with self._operate("delete_builder_file", process_id, **logged) as operation:
+            table, folder = _lock_builders(operation, table_name, version)
+            path = _existing("builder", folder, builder_name, f'the draft of "{table.name}" has no builder')
+            with operation.commit() as transaction:
+                transaction.move(path, transaction.layout.archived_builder(table, path.stem))
+        return operation.id
+
+    def create_code_module(
+        self,
+        module_name: str | None = None,
+        *,
+        text: str | None = None,
+        source: AnyPath | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Create or replace modules: from `text`, from a file or folder, or as a template."""
+        with self._operate("create_code_module", process_id, module_name=module_name) as operation:
+            commit_modules(operation, _given("module", module_name, text, source))
+        return operation.id
+
+    def delete_code_module(self, module_name: str, *, process_id: str | None = None) -> str:
+        """Move a module to the archive. Instances keep their own copies."""
+        with self._operate("delete_code_module", process_id, module_name=module_name) as operation:
+            operation.lock([Lock("module", check_text("module_name", module_name).removesuffix(".py"))])
+            path = _existing("module", self._store.layout.code, module_name, "there is no module")
+            with operation.commit() as transaction:
+                transaction.move(path, transaction.layout.archived_module(path.stem))
+        return operation.id
 
 
 def require_draft(store: Store, table: TableInfo, version: str, *, external: bool) -> DraftInfo:
     draft = tables.read_draft(store.layout, table, version)
-    arguments = (
-        f'"{table.name}"'
-        + (f', "{version}"' if version != "base" else "")
-        + (", external=True" if external else "")
-    )
+    named = f'"{table.name}"' if version == "base" else f'"{table.name}", "{version}"'
+    arguments = f"{named}, external=True" if external else named
     if draft is None:
         others = tables.draft_versions(store.layout, table)
         also = f" It has drafts of: {', '.join(others)}." if others else ""
@@ -35,88 +140,18 @@ def require_draft(store: Store, table: TableInfo, version: str, *, external: boo
             f"open one with create_instance({arguments}).{also}"
         ).advising(create_instance=table.name)
     if draft.external != external:
-        takes = (
-            "write_instance, and has no builders" if draft.external else "builders, and not write_instance"
-        )
+        takes = "builders, and not write_instance" if external else "write_instance, and has no builders"
         raise ArgumentError(
             f'the draft of "{table.name}" takes {takes}; replace it with create_instance({arguments})'
         ).advising(create_instance=table.name)
     return draft
 
 
-def new_draft(operation: Operation, version: str, description: str) -> DraftInfo:
-    text = check_text("description", description)
-    return DraftInfo(
-        version=version,
-        description=text,
-        author=operation.info.author,
-        operation=operation.id,
-        created=names.now(),
-    )
-
-
-def create_instance(
-    actor: Actor,
-    name: str,
-    version: str,
-    *,
-    external: bool,
-    copy: bool,
-    origin_id: str | None,
-    origin_table: str | None,
-    description: str,
-    process_id: str | None,
-) -> str:
-    store = actor.store
-    logged = {"external": external, "copy": copy, "origin_id": origin_id, "origin_table": origin_table}
-    with operate(
-        actor, "create_instance", process_id, table=name, description=description, **logged
-    ) as operation:
-        draft = new_draft(operation, version, description).but(external=bool(external))
-        origin = None
-        if origin_id is not None:
-            origin = find_kept(store, origin_table or name, check_text("origin_id", origin_id))
-        elif copy or origin_table is not None:
-            source = find_table(store, origin_table or name)
-            origin = previous_instance(store, source, names.check_version(version))
-            if origin is None:
-                raise NotFoundError(f'table "{source.name}" has no instance to copy builders from')
-        builders = store.reading(origin.builder_texts) if origin and not external else {}
-        table = operation.lock_draft(name, version)
-        with operation.commit() as transaction:
-            tables.save_draft(
-                transaction, operation.workspace, table, draft.but(origin=origin and origin.info.id), builders
-            )
-    return operation.id
-
-
-def create_builder_file(
-    actor: Actor,
-    name: str,
-    builder: str | None,
-    version: str,
-    text: str | None,
-    source: AnyPath | None,
-    process_id: str | None,
-) -> str:
-    with operate(actor, "create_builder_file", process_id, table=name, builder_name=builder) as operation:
-        table = find_table(actor.store, name)
-
-        def template(file: str) -> str:
-            return INDEX if "index" in file.lower() or file.startswith(INDEX_PREFIX) else COLUMN
-
-        default = f"{table.name[:94]}_index" if text is None else None
-        texts = _given("builder_name", builder, default, text, source, tables.BUILDER_SUFFIXES, template)
-        check_builders(table.name, texts)
-        table = operation.lock_draft(name, version)
-        require_draft(actor.store, table, version, external=False)
-        folder = tables.draft_builders(actor.store.layout, table, version)
-        staged = {file: operation.workspace.stage(text.encode()) for file, text in texts.items()}
-        with operation.commit(arguments={"builders": list(texts)}) as transaction:
-            for file, path in staged.items():
-                other = folder / f"{file}.yml"
-                transaction.replace(path, other if other.exists() else folder / f"{file}.yaml")
-    return operation.id
+def _lock_builders(operation: Operation, name: str, version: str) -> tuple[TableInfo, Path]:
+    """Lock a draft that takes builders. Gives its table, and the folder of its builders."""
+    table = operation.lock_draft(name, version)
+    require_draft(operation.store, table, version, external=False)
+    return table, tables.draft_builders(operation.store.layout, table, version)
 
 
 def check_builders(table: str, texts: Mapping[str, str]) -> None:
@@ -124,36 +159,7 @@ def check_builders(table: str, texts: Mapping[str, str]) -> None:
         yaml_file.parse(names.check_name("builder name", name), builder_label(table, name), text)
 
 
-def delete_builder_file(actor: Actor, name: str, builder: str, version: str, process_id: str | None) -> str:
-    with operate(actor, "delete_builder_file", process_id, table=name, builder_name=builder) as operation:
-        table = operation.lock_draft(name, version)
-        require_draft(actor.store, table, version, external=False)
-        folder = tables.draft_builders(actor.store.layout, table, version)
-        path = _existing(
-            folder, builder, tables.BUILDER_SUFFIXES, f'the draft of "{table.name}" has no builder'
-        )
-        with operation.commit() as transaction:
-            transaction.move(path, actor.store.layout.archived_builder(table, path.stem))
-    return operation.id
-
-
-def create_code_module(
-    actor: Actor, name: str | None, text: str | None, source: AnyPath | None, process_id: str | None
-) -> str:
-    with operate(actor, "create_code_module", process_id, module_name=name) as operation:
-        _commit_modules(
-            operation,
-            _given("module_name", name, None, text, source, (".py",), lambda file: MODULE),
-        )
-    return operation.id
-
-
-def write_modules(actor: Actor, texts: Mapping[str, str]) -> None:
-    with operate(actor, "create_code_module", None) as operation:
-        _commit_modules(operation, texts)
-
-
-def _commit_modules(operation: Operation, texts: Mapping[str, str]) -> None:
+def commit_modules(operation: Operation, texts: Mapping[str, str]) -> None:
     check_modules(texts)
     operation.lock(Lock("module", each) for each in texts)
     with operation.commit(arguments={"modules": list(texts)}) as transaction:
@@ -177,42 +183,28 @@ def save_modules(operation: ClaimedOperation, transaction: Transaction, texts: M
             transaction.replace(operation.workspace.stage(text.encode()), path)
 
 
-def delete_code_module(actor: Actor, name: str, process_id: str | None) -> str:
-    layout = actor.store.layout
-    with operate(actor, "delete_code_module", process_id, module_name=name) as operation:
-        operation.lock([Lock("module", check_text("module_name", name).removesuffix(".py"))])
-        path = _existing(layout.code, name, (".py",), "there is no module")
-        with operation.commit() as transaction:
-            transaction.move(path, layout.archived_module(path.stem))
-    return operation.id
-
-
-def _existing(folder: Path, name: str, suffixes: Sequence[str], missing: str) -> Path:
-    files = [folder / file for file in disk.read_texts(folder, *suffixes)]
+def _existing(kind: FileKind, folder: Path, name: str, missing: str) -> Path:
+    files = [folder / file for file in disk.read_texts(folder, *_SUFFIXES[kind])]
     if path := next((path for path in files if name in (path.stem, path.name)), None):
         return path
     raise NotFoundError(f'{missing} "{name}".{suggest(name, [path.stem for path in files])}')
 
 
-def _given(
-    argument: str,
-    name: str | None,
-    default: str | None,
-    text: str | None,
-    source: AnyPath | None,
-    suffixes: Sequence[str],
-    template: Callable[[str], str],
-) -> dict[str, str]:
+def _given(kind: FileKind, name: str | None, text: str | None, source: AnyPath | None) -> dict[str, str]:
     """The files that a write is to create, by name."""
+    argument, suffixes = f"{kind}_name", _SUFFIXES[kind]
     if text is not None and source is not None:
         raise ArgumentError("give either text or source")
     if name is not None:
         name = check_text(argument, name)
         name = next((name.removesuffix(suffix) for suffix in suffixes if name.endswith(suffix)), name)
     if source is None:
-        if (name := default if name is None else name) is None:
+        if name is None:
             raise ArgumentError(f"{argument} is needed, unless source names a file or folder")
-        return {name: template(name) if text is None else check_text("text", text).removeprefix("\ufeff")}
+        if text is None:
+            is_index = "index" in name.lower() or name.startswith(INDEX_PREFIX)
+            text = MODULE if kind == "module" else INDEX if is_index else COLUMN
+        return {name: check_text("text", text).removeprefix("\ufeff")}
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"source is the path of a file or folder, not {source!r}")
     path = Path(source).expanduser()

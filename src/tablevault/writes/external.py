@@ -1,9 +1,12 @@
-"""Write a table that was made outside the vault, with the files that its cells point to."""
+"""Write a table that was made outside the vault. Over a computed one, changed cells become corrections."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
@@ -16,56 +19,94 @@ from tablevault.provenance.sources import Inputs, edge_of
 from tablevault.reads.metadata import metadata_frame
 from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.corrections import add_corrections
+from tablevault.store.corrections import add_corrections, standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
+from tablevault.store.marks import Mark
 from tablevault.store.names import Names, as_names, check_text
 from tablevault.store.records import Edge, InstanceInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text
-from tablevault.values.column import Column, Frame
+from tablevault.values.column import Column, Frame, Rows, positions
 from tablevault.values.convert import is_table, to_frame
 from tablevault.values.dtypes import parse_dtype
-from tablevault.values.plain import UnstorableError
+from tablevault.values.equality import same_cell, same_number
+from tablevault.values.keys import find_rows, key_at
+from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.committing import committing
-from tablevault.writes.corrections.cell_values import take_file
-from tablevault.writes.corrections.comparing import compare, write_columns
+from tablevault.writes.committing import committing, warn_if_displacing
+from tablevault.writes.corrections.cell_values import fit_cell, take_file
+from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation, corrections_lock, operate
-from tablevault.writes.versions import warn_if_displacing
 
 
 @dataclass(frozen=True)
 class Write:
+    """The arguments that `ingest` and `write_instance` share."""
+
     data: Any
     table: str
-    version: str = "base"
-    description: str = ""
-    primary_key: Names = None
-    dtypes: Mapping[str, Any] | None = None
-    dependencies: Names = None
+    version: str
+    description: str
+    primary_key: Names
+    dtypes: Mapping[str, Any] | None
+    process_id: str | None
+
+    def dtype_names(self) -> dict[str, str]:
+        """The types, which may be given as classes such as `str`, as names."""
+        if self.dtypes is None:
+            return {}
+        if not hasattr(self.dtypes, "items"):
+            raise ArgumentError(f"dtypes takes a dict from column names to types, not {self.dtypes!r}")
+        return {name: getattr(kind, "__name__", str(kind)) for name, kind in self.dtypes.items()}
+
+    def artifact_columns(self) -> set[str]:
+        """Those that `dtypes` declares. Raises for a type that is unknown."""
+        try:
+            return {name for name, kind in self.dtype_names().items() if parse_dtype(kind).is_artifact}
+        except (ValueError, TypeError) as error:
+            raise ArgumentError(f"dtypes: {error}") from None
+
+    def key(self, base: Instance | None) -> list[str]:
+        """The primary key that is given, or else that of the instance which the write goes over."""
+        if self.primary_key is not None:
+            return as_names("primary_key", self.primary_key)
+        return list(base.info.primary_key) if base else []
+
+    def previous(self, store: Store) -> Instance | None:
+        """The instance that the write follows on from."""
+        table = store.catalog.table_named(names.check_table_name(self.table))
+        return previous_instance(store, table, names.check_version(self.version)) if table else None
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Name the table in an error about its data."""
+        try:
+            yield
+        except (UnstorableError, ArtifactError) as error:
+            kind = ArtifactError if isinstance(error, ArtifactError) else ArgumentError
+            raise kind(f'cannot write "{self.table}": {error}') from None
 
 
-def write_instance(actor: Actor, write: Write, process_id: str | None) -> str:
-    store = actor.store
-    with operate(
-        actor, "write_instance", process_id, table=write.table, description=write.description
-    ) as operation:
-        frame = frame_of(write.data, write.table)
+def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
+    store, logged = actor.store, {"table": write.table, "description": write.description}
+    with operate(actor, "write_instance", write.process_id, **logged) as operation, write.naming_errors():
+        frame = frame_of(write.data)
         table = operation.lock_draft(write.table, write.version, lambda table: [corrections_lock(table)])
         draft = require_draft(store, table, write.version, external=True)
         base = _base(operation, write, table)
-        frame, key = typed(operation, write.table, frame, _key(write), write.dtypes, base)
-        frame = admitted(operation, table, frame, key)
+        key = write.key(base)
+        frame = _admitted(operation, table, typed(operation, write, frame, base), key)
         description = check_text("description", write.description) or draft.description
-        edges, edit = _dependencies(operation, write), None
+        edges, edit = _dependencies(operation, dependencies), None
         if base and base.info.builders and key and tuple(key) == base.info.primary_key:
-            instance: InstanceBuilder = (edit := compare(operation, base, frame, description))
+            instance: InstanceBuilder = (edit := _compared(operation, base, frame, description))
         else:
             info = new_external(table, frame.length, key).but(origin=draft.origin or (base and base.info.id))
             instance = InstanceBuilder(operation.workspace, info, base)
-            write_columns(instance, frame.columns, [frame.columns[name] for name in key])
+            _write_columns(instance, frame.columns, [frame.columns[name] for name in key])
         instance.update(
             version=write.version, description=description, lineage=(*instance.info.lineage, *edges)
         )
@@ -75,8 +116,7 @@ def write_instance(actor: Actor, write: Write, process_id: str | None) -> str:
                 _refuse_if_superseded(operation, edit.base, write.version)
             if edit and edit.corrections:
                 add_corrections(transaction, operation.workspace, table.id, edit.corrections)
-                kept = f"{counted(len(edit.corrections), 'changed cell')} kept as corrections"
-                operation.update(notes=(*operation.info.notes, kept))
+                operation.note(f"{counted(len(edit.corrections), 'changed cell')} kept as corrections")
             operation.update(arguments={**operation.info.arguments, "description": description})
             transaction.move(store.layout.draft(table, write.version), operation.workspace.scratch())
     return operation.id
@@ -86,20 +126,6 @@ def new_external(table: TableInfo, rows: int, key: Sequence[str]) -> InstanceInf
     """The start of an instance that no builder makes."""
     facts: dict[str, Any] = {"rows": rows, "primary_key": tuple(key), "corrections": table.corrections}
     return InstanceInfo(table=table.name, table_id=table.id, version="base", external=True, **facts)
-
-
-def ingested_key(store: Store, write: Write) -> list[str]:
-    """The primary key of an ingest: the one given, or else that of the instance that it follows on from."""
-    if (given := _key(write)) is not None:
-        return given
-    previous = previous_of(store, write)
-    return list(previous.info.primary_key) if previous else []
-
-
-def previous_of(store: Store, write: Write) -> Instance | None:
-    """The instance that an ingest follows on from."""
-    table = store.catalog.table_named(names.check_table_name(write.table))
-    return previous_instance(store, table, names.check_version(write.version)) if table else None
 
 
 def _base(operation: Operation, write: Write, table: TableInfo) -> Instance | None:
@@ -125,86 +151,50 @@ def _refuse_if_superseded(operation: Operation, base: Instance, version: str) ->
             )
 
 
-def _key(write: Write) -> list[str] | None:
-    return None if write.primary_key is None else as_names("primary_key", write.primary_key)
-
-
-def _dependencies(operation: Operation, write: Write) -> tuple[Edge, ...]:
+def _dependencies(operation: Operation, dependencies: Names) -> tuple[Edge, ...]:
     inputs = Inputs(operation.store, partial(metadata_frame, operation.store), hold=operation.hold)
     resolver = Resolver(inputs.find)
-    for name in as_names("dependencies", write.dependencies):
+    for name in as_names("dependencies", dependencies):
         if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):
             find_table(operation.store, name)
         resolver.check(parse_value(name if "<<" in name else f"<<{name}>>"))
     return tuple(edge_of(None, "dependencies", use) for use in resolver.uses)
 
 
-def frame_of(data: Any, table: str) -> Frame:
+def frame_of(data: Any) -> Frame:
     if not is_table(data):
         raise ArgumentError(f"the data must be a pandas, Polars or Arrow table, not {type(data).__name__}")
-    try:
-        frame = to_frame(data)
-    except UnstorableError as error:
-        raise ArgumentError(f'cannot write "{table}": {error}') from None
-    if not frame.columns:
-        raise ArgumentError(f'cannot write "{table}": the table has no columns')
+    if not (frame := to_frame(data)).columns:
+        raise UnstorableError("the table has no columns")
     return frame
 
 
-def dtype_names(dtypes: Mapping[str, Any] | None) -> dict[str, str]:
-    """Types given as names, or as classes such as `str`, as names."""
-    if not isinstance(dtypes, Mapping | None) and not hasattr(dtypes, "items"):
-        raise ArgumentError(f"dtypes takes a dict from column names to types, not {dtypes!r}")
-    given = () if dtypes is None else dtypes.items()
-    return {name: getattr(kind, "__name__", str(kind)) for name, kind in given}
-
-
-def typed(
-    operation: Operation,
-    table: str,
-    frame: Frame,
-    primary_key: list[str] | None,
-    dtypes: Mapping[str, Any] | None,
-    base: Instance | None,
-) -> tuple[Frame, list[str]]:
-    """The frame with its artifacts copied in and its dtypes applied, and its key: by default, the base's.
+def typed(operation: Operation, write: Write, frame: Frame, base: Instance | None) -> dict[str, Column]:
+    """The frame's columns, with their artifacts copied in and their dtypes applied.
 
     Its cells and keys are checked later, once it is known which rows were forgotten.
     """
-    kinds = dtype_names(dtypes)
-    try:
-        with_files = {name for name, kind in kinds.items() if parse_dtype(kind).is_artifact}
-    except (ValueError, TypeError) as error:
-        raise ArgumentError(f"dtypes: {error}") from None
+    key, kinds, with_files = write.key(base), write.dtype_names(), write.artifact_columns()
     before = base.info.schema if base else ()
     with_files |= {info.name for info in before if info.encoding == "artifact" and info.name not in kinds}
-    key = list(base.info.primary_key if base else ()) if primary_key is None else primary_key
-    try:
-        columns = {
-            name: _artifacts(operation, name, column)
-            if name in with_files or _has_stored_paths(operation, column)
-            else column
-            for name, column in frame.columns.items()
-        }
-        columns = with_dtypes(columns, kinds)
-        for name in key:
-            if name not in columns:
-                way_out = " Pass primary_key=[] for none." if primary_key is None else suggest(name, columns)
-                raise UnstorableError(f'the primary key column "{name}" is missing.{way_out}')
-    except UnstorableError as error:
-        raise ArgumentError(f'cannot write "{table}": {error}') from None
-    except ArtifactError as error:
-        raise ArtifactError(f'cannot write "{table}": {error}') from None
-    return Frame(columns, frame.length), key
+    columns = dict(frame.columns)
+    for name, column in frame.columns.items():
+        if name in with_files or _has_stored_paths(operation, column):
+            columns[name] = _artifacts(operation, name, column)
+    columns = with_dtypes(columns, kinds)
+    for name in key:
+        if name not in columns:
+            way_out = (
+                " Pass primary_key=[] for none." if write.primary_key is None else suggest(name, columns)
+            )
+            raise UnstorableError(f'the primary key column "{name}" is missing.{way_out}')
+    return columns
 
 
-def admitted(operation: Operation, table: TableInfo, frame: Frame, key: list[str]) -> Frame:
+def _admitted(operation: Operation, table: TableInfo, columns: dict[str, Column], key: list[str]) -> Frame:
     """The rows that were not forgotten, checked. Call it once the table is locked against a `forget`."""
     leave_out = partial(forgotten_rows, forgotten_keys(operation.store, table), primary_key=key)
-    try:
-        rows = admit(Batch(lambda: frame.columns, is_typed=True), key, {}, leave_out, keeps_failed=False)
-    except UnstorableError as error:
-        raise ArgumentError(f'cannot write "{table.name}": {error}') from None
+    rows = admit(Batch(lambda: columns, is_typed=True), key, {}, leave_out, keeps_failed=False)
     operation.update(notes=(left_out_text(rows.left_out),) if rows.left_out else ())
     return Frame({name: cells.whole() for name, cells in rows.columns.items()}, rows.length)
 
@@ -223,3 +213,91 @@ def _artifacts(operation: Operation, name: str, column: Column) -> Column:
         except ArtifactError as error:
             raise ArtifactError(f'column "{name}", row {row}: {error}') from None
     return Column.of_artifacts(files)
+
+
+def _compared(operation: Operation, base: Instance, frame: Frame, reason: str) -> Edit:
+    """The edit that turns a computed instance into the written table. Changed cells become corrections."""
+    known, key_names = base.info.columns, base.info.primary_key
+    key = [frame.columns[name] for name in key_names]
+    rows = find_rows(base.key(), key)
+    has_same_rows = np.array_equal(rows, positions(base.info.rows))
+    edit = Edit(operation, base)
+    edit.update(external=True, by_hand=(*base.info.by_hand, *_by_hand(base, frame, rows)))
+    written = {
+        name: cells for name, cells in frame.columns.items() if name not in known or not known[name].builder
+    }
+    edit.keep_columns([name for name in frame.columns if name not in written])
+    if not has_same_rows:
+        edit.take_rows(rows)
+    changed: dict[str, dict[int, Any]] = {}
+    for name, column in frame.columns.items():
+        if name not in written and (not has_same_rows or column.digest != known[name].digest):
+            old, added = base.column(name), {}
+            for row, (before, given) in enumerate(zip(old.values(rows), column.values(), strict=True)):
+                is_new = rows[row] < 0
+                if not is_new and (name in key_names or _is_same(before, given)):
+                    continue
+                try:
+                    value = _in_stored_type(old, column, given)
+                except UnstorableError as error:
+                    cell = f'row {shorten(key_at(key, row))}, column "{name}"'
+                    raise UnstorableError(f"{cell}: {error}") from None
+                if is_new:
+                    added[row] = value
+                elif not _is_same(before, value):
+                    changed.setdefault(name, {})[row] = value
+            edit.set_cells(name, added, dict.fromkeys(added, Mark("written", operation.id)))
+    _write_columns(edit, written, key)
+    edit.keep_columns(list(frame.columns))
+    edit.correct(changed, reason, places=rows)
+    return edit
+
+
+def _write_columns(instance: InstanceBuilder, columns: Mapping[str, Column], key: Sequence[Column]) -> None:
+    """A written cell that is as it was in the base keeps its correction."""
+    instance.set_columns(columns)
+    if (base := instance.base) is None or not key or base.info.primary_key != instance.info.primary_key:
+        return
+    marked = [name for name in columns if name in base.info.columns and base.column_info(name).marks]
+    standing = {each.id for each in standing_corrections(base.layout, base.table)} if marked else set()
+    for name in marked:
+        if marks := {row: mark for row, mark in base.marks(name) if mark.note in standing}:
+            then = np.array(list(marks), np.int64)
+            now = find_rows(key, [each.take(then) for each in base.key()])
+            before, after = base.stored(name).values(then), columns[name].values(now)
+            cells = zip(now.tolist(), marks.values(), before, after, strict=True)
+            instance.set_cells(
+                name, {}, {row: mark for row, mark, old, new in cells if row >= 0 and _is_same(old, new)}
+            )
+
+
+def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:
+    kept = rows[rows >= 0]
+    counts = {"added": len(rows) - len(kept), "dropped": base.info.rows - len(kept)}
+    changes = [f"{counted(count, 'row')} {verb}" for verb, count in counts.items() if count]
+    if (np.diff(kept) < 0).any():
+        changes.append("rows reordered")
+    changes += [f'column "{name}" added' for name in frame.columns if name not in base.info.columns]
+    return changes + [f'column "{name}" dropped' for name in base.info.columns if name not in frame.columns]
+
+
+def _in_stored_type(stored: Column, given: Column, value: Any) -> Any:
+    """pandas changes types by itself, as when a null makes whole numbers floats.
+
+    A whole column of another type was meant to be so. A stray cell of another type is a mistake.
+    """
+    try:
+        return value if type(value) is Artifact else fit_cell(stored, value)
+    except UnstorableError:
+        if given.encoding == "json":
+            raise
+        return value
+
+
+def _is_same(stored: Any, given: Any) -> bool:
+    """Equal, or changed only as a trip through pandas or a CSV file changes a value."""
+    if type(stored) is float and stored != stored and given is None:
+        return True
+    if type(stored) is str and type(given) in (int, float, bool):
+        return stored == str(given)
+    return (type(stored) is int and same_number(stored, given)) or same_cell(stored, given)

@@ -1,8 +1,9 @@
 """The one way to write: record intent, lock, stage, commit in one transaction, finish."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from tablevault.errors import LockError, NotFoundError, ProcessError, StorageError, TableVaultError
@@ -16,8 +17,10 @@ from tablevault.store.lookup import find_table
 from tablevault.store.opening import protect_from_git, upgrade
 from tablevault.store.rebuild import catch_up
 from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
-from tablevault.store.store import Transaction, storage_error
+from tablevault.store.store import Store, Transaction, storage_error
 from tablevault.values.text import as_json, printable
+
+AnyPath = str | os.PathLike[str]
 
 LOCK_WAIT = 3.0
 MAX_DEPTH = 16
@@ -32,13 +35,12 @@ def table_lock(table: TableInfo) -> Lock:
     return Lock(table.id, EVERYTHING)
 
 
+def corrections_lock(table: TableInfo) -> Lock:
+    return Lock(table.id, "corrections")
+
+
 class Operation(ClaimedOperation):
     """An operation that this process is running for an actor."""
-
-    @staticmethod
-    def over(claimed: ClaimedOperation) -> "Operation":
-        """The same operation, able to take locks. `claimed` still ends and releases it."""
-        return Operation(claimed.store, claimed.info, claimed.liveness)
 
     def lock(
         self,
@@ -91,7 +93,7 @@ class Operation(ClaimedOperation):
                 continue
             if not is_idle and waits_for(holder):
                 deadline = time.monotonic() + LOCK_WAIT
-            is_ancestor = holder.id in self._ancestors()
+            is_ancestor = any(each.id == holder.id for each in ancestors(self.store, self.info.parent))
             if is_ancestor or time.monotonic() > deadline or (is_idle and not replaces(holder)):
                 raise self._conflict(lock, holder, is_ancestor=is_ancestor)
             time.sleep(0.02)
@@ -103,13 +105,6 @@ class Operation(ClaimedOperation):
             claimed.end("stopped", self.info.author, error=f"replaced by {self.id}", keep_table=True)
         self.update(replaces=(*self.info.replaces, *holder.replaces, holder.id))
         return True
-
-    def _ancestors(self) -> list[str]:
-        found, parent = [], self.info.parent
-        while parent and (operation := self.store.catalog.operation(parent)):
-            found.append(parent)
-            parent = operation.parent
-        return found
 
     def _conflict(self, lock: Lock, holder: OperationInfo, *, is_ancestor: bool) -> LockError:
         table = self.store.catalog.table(lock.scope)
@@ -173,6 +168,20 @@ class Operation(ClaimedOperation):
 
     def update(self, **changes: Any) -> None:
         self.info = self.info.but(**changes)
+
+    def note(self, *texts: str) -> None:
+        self.update(notes=(*self.info.notes, *texts))
+
+    def stamp(self) -> dict[str, Any]:
+        """The fields by which a new record says who made it, and when."""
+        return {"author": self.info.author, "operation": self.id, "created": names.now()}
+
+
+def ancestors(store: Store, parent_id: str | None) -> Iterator[OperationInfo]:
+    """The operation with this id, the one that started it, and so on."""
+    while parent_id and (parent := store.catalog.operation(parent_id)):
+        yield parent
+        parent_id = parent.parent
 
 
 def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> Operation:
@@ -271,9 +280,15 @@ def operate(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -
     operation.release()
 
 
+class Writes:
+    """The base of the classes that declare `TableVault`'s writes, each beside the code that it needs."""
+
+    _actor: Actor
+    _store: Store
+
+    def _operate(self, kind: str, process_id: str | None, **logged: Any) -> AbstractContextManager[Operation]:
+        return operate(self._actor, kind, process_id, **logged)
+
+
 class Overtaken(Exception):
     """Another write committed while this one was being staged, so it must be staged again."""
-
-
-def corrections_lock(table: TableInfo) -> Lock:
-    return Lock(table.id, "corrections")

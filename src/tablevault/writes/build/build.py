@@ -1,6 +1,8 @@
 """`build`: write the builders and modules for a table, and execute them."""
 
-from collections.abc import Collection, Mapping
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,47 +12,115 @@ from tablevault.builders.references.syntax import Reference
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.errors import ArgumentError, TableReferenceError
 from tablevault.formats.yaml_file import builder_text
-from tablevault.provenance.actor import Actor, ResourceKey
+from tablevault.provenance.actor import ResourceKey
 from tablevault.provenance.sources import InstanceSource
 from tablevault.store import names, tables
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, previous_instance
-from tablevault.store.records import InstanceInfo
+from tablevault.store.names import UNNAMED
+from tablevault.store.records import DraftInfo
 from tablevault.store.store import Store
 from tablevault.values import hashing
 from tablevault.values.text import shorten
 from tablevault.writes.build.index_builder import Find, RowOptions, index_fields
-from tablevault.writes.build.recipes import Recipe, Resource
-from tablevault.writes.drafts import check_builders, new_draft, save_modules
-from tablevault.writes.protocol import operate
+from tablevault.writes.build.recipes import Recipe
+from tablevault.writes.committing import version_written
+from tablevault.writes.drafts import check_builders, save_modules
+from tablevault.writes.protocol import Writes
 from tablevault.writes.running import execution
-from tablevault.writes.running.jobs import Request
+from tablevault.writes.running.jobs import Request, make_options
 
 INDEX_BUILDER = "rows"
 Columns = Mapping[Any, Recipe | Mapping[str, Any] | str]
+
+
+class Building(Writes):
+    def build(
+        self,
+        table_name: str,
+        *,
+        rows: str | Recipe,
+        columns: Columns | None = None,
+        version: str = UNNAMED,
+        where: str | None = None,
+        primary_key: str | Sequence[str] | None = None,
+        explode: str | Sequence[str] | None = None,
+        spread: bool = False,
+        samples: int | None = None,
+        timeout: float | None = None,
+        memory_limit: str | None = None,
+        description: str = "",
+        execute: bool = True,
+        force_execute: bool = False,
+        background: bool = False,
+        on_error: str = "fail",
+        max_cost: float | None = None,
+        executor: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Make a table from the rows of a table or an SQL query, with more columns.
+
+        `where` is an SQL condition on the table `rows`. `explode` names columns of lists, and gives a row
+        for each item; with `spread`, a column for each field of the items. `samples` gives that many rows
+        for each. `primary_key` defaults to the source's key, a group's columns, or a join's keys.
+        `timeout` and `memory_limit` replace a query's limits of 3,600 seconds and 2GB.
+
+        A key of `columns` is a name, or a tuple of names for a builder that makes several. A value is a
+        `call`, `llm` or `embed`, or a reference to the cell to copy. With no `columns`, the table has all
+        of its source's. With `execute=False` the builders become the version's draft, to plan or preview.
+        The other options are those of `execute_instance`. Adds no instance if nothing changed.
+        """
+        store, options = self._store, make_options(force_execute, on_error, max_cost, executor)
+        version = version_written(store, table_name, version)
+        names.check_text("description", description)
+        index = RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit)
+        found = store.catalog.table_named(names.check_table_name(table_name))
+        if not isinstance(columns, Mapping | None):
+            raise ArgumentError(
+                "columns takes a dict from each column's name to call(...), llm(...), embed(...) "
+                "or a reference"
+            )
+        for name, selector in index.tables_read():
+            if found and selector is None and store.catalog.table_named(name) == found:
+                raise ArgumentError(
+                    f'"{found.name}" cannot take its rows from itself, as the new columns would replace '
+                    "its own; build a table with another name"
+                )
+        previous = previous_instance(store, found, names.check_version(version)) if found else None
+        written = Written(found.id if found else names.new_table_id(), version, previous)
+        written.add_rows(index, columns, finder(store), alone=True)
+        written.add_columns(columns or {})
+        self._actor.resources.update(written.resources)
+        request = Request(table_name, version, options, "build", written.builders, written.modules)
+        request = replace(request, description=description, new_table_id=written.table_id)
+        if execute:
+            return execution.start(self._actor, request, process_id, background=background)
+        with self._operate(
+            "create_instance", process_id, table=table_name, description=description
+        ) as operation:
+            check_builders(table_name, written.builders)
+            table = execution.lock_version(operation, request)
+            draft = DraftInfo(version=version, description=description, **operation.stamp())
+            with operation.commit() as transaction:
+                tables.save_draft(transaction, operation.workspace, table, draft, written.builders)
+                save_modules(operation, transaction, written.modules)
+        return operation.id
 
 
 @dataclass
 class Written:
     table_id: str
     version: str
+    previous: Instance | None
     builders: dict[str, str] = field(default_factory=dict)
     modules: dict[str, str] = field(default_factory=dict)
-    resources: dict[tuple[str, str], Resource] = field(default_factory=dict)
-    """By builder and argument."""
+    resources: dict[ResourceKey, Any] = field(default_factory=dict)
 
-    def add_rows(
-        self,
-        rows: RowOptions,
-        columns: Columns | None,
-        find: Find,
-        previous: InstanceInfo | None,
-        *,
-        alone: bool = True,
-    ) -> None:
+    def add_rows(self, rows: RowOptions, columns: Columns | None, find: Find, *, alone: bool) -> None:
         fields = index_fields(rows, find, all_columns=columns is None, alone=alone)
         given = [name for key, each in (columns or {}).items() for name in _checked(key, each)[0]]
         recipe = rows.rows if isinstance(rows.rows, Recipe) else Recipe({})
-        self._add(INDEX_BUILDER, _with_order(fields, given, previous), recipe, [ALL_COLUMNS])
+        self._add(INDEX_BUILDER, _with_order(fields, given, self.previous), recipe, [ALL_COLUMNS])
 
     def add_columns(self, columns: Columns) -> None:
         for key, given in columns.items():
@@ -65,18 +135,19 @@ class Written:
             fields["code_module"] = module = module if module.isidentifier() else f"column_{module}"
             self.modules[module] = recipe.function.source
         self.builders[name] = builder_text(fields)
-        self.resources |= {(name, argument): each for argument, each in recipe.resources.items()}
+        for argument, each in recipe.resources.items():
+            self.resources[ResourceKey(self.table_id, name, argument, each.version)] = each.live
 
 
-def _with_order(index: dict[str, Any], given: list[str], previous: InstanceInfo | None) -> dict[str, Any]:
+def _with_order(index: dict[str, Any], given: list[str], previous: Instance | None) -> dict[str, Any]:
     """The index builder, with the columns in the order given. Those that the table has keep theirs."""
     if previous:
-        had = [name for each in previous.builders if not each.index for name in each.columns]
-        was_ordered = any("column_order" in each.settings for each in previous.builders)
+        had = [name for each in previous.info.builders if not each.index for name in each.columns]
+        was_ordered = any("column_order" in each.settings for each in previous.info.builders)
         if not was_ordered and sorted(had) == sorted(given):
             return index  # as it was, so that building it again adds no instance
-        kept = iter([name for name in previous.columns if name in given])
-        given = [next(kept, name) if name in previous.columns else name for name in given]
+        kept = iter([name for name in previous.info.columns if name in given])
+        given = [next(kept, name) if name in previous.info.columns else name for name in given]
     return {**index, "column_order": [escape(name) for name in given]} if len(given) > 1 else index
 
 
@@ -118,64 +189,5 @@ def _builder_name(columns: list[str], taken: Collection[str]) -> str:
     return name if is_free and names.is_legal(name) else f"column{len(taken)}_{name}"
 
 
-def build(
-    actor: Actor,
-    request: Request,
-    rows: RowOptions,
-    columns: Columns | None,
-    *,
-    execute: bool,
-    background: bool,
-    process_id: str | None,
-) -> str:
-    store = actor.store
-    found = store.catalog.table_named(names.check_table_name(request.table))
-    if not isinstance(columns, Mapping | None):
-        raise ArgumentError(
-            "columns takes a dict from each column's name to call(...), llm(...), embed(...) or a reference"
-        )
-    for name, selector in rows.tables_read():
-        if found and selector is None and store.catalog.table_named(name) == found:
-            raise ArgumentError(
-                f'"{found.name}" cannot take its rows from itself, as the new columns would replace its own; '
-                "build a table with another name"
-            )
-    previous = previous_instance(store, found, names.check_version(request.version)) if found else None
-    written = Written(found.id if found else names.new_table_id(), request.version)
-    written.add_rows(rows, columns, finder(store), previous.info if previous else None)
-    written.add_columns(columns or {})
-    for (builder, argument), each in written.resources.items():
-        actor.resources[ResourceKey(written.table_id, builder, argument, each.version)] = each.live
-    request = replace(
-        request,
-        kind="build",
-        builders=written.builders,
-        modules=written.modules,
-        only_if_changed=True,
-        new_table_id=written.table_id,
-    )
-    if execute:
-        return execution.start(actor, request, process_id, background=background)
-    return _write_draft(actor, request, written.builders, process_id)
-
-
 def finder(store: Store) -> Find:
     return lambda name, selector: InstanceSource(find_selected(store, find_table(store, name), selector))
-
-
-def _write_draft(actor: Actor, request: Request, builders: dict[str, str], process_id: str | None) -> str:
-    with operate(
-        actor, "create_instance", process_id, table=request.table, description=request.description
-    ) as operation:
-        check_builders(request.table, builders)
-        table = execution.lock_version(operation, request)
-        with operation.commit() as transaction:
-            tables.save_draft(
-                transaction,
-                operation.workspace,
-                table,
-                new_draft(operation, request.version, request.description),
-                builders,
-            )
-            save_modules(operation, transaction, request.modules)
-    return operation.id

@@ -1,40 +1,240 @@
-"""`run`: bring a vault up to date with a workflow folder."""
+"""`run`: read and check a workflow folder, and bring a vault up to date with it."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tablevault.builders.folders import read_modules
+from tablevault.builders.folders import builder_label, read_builders, read_modules
 from tablevault.builders.python.statements import uses_name
+from tablevault.builders.references import syntax
+from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.source import Source
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.prepare import load_steps
-from tablevault.errors import ArgumentError, BuilderError
+from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, suggest, warn
+from tablevault.formats import yaml_file
+from tablevault.formats.yaml_file import BuilderFile
 from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.provenance.sources import NotKnownYet
 from tablevault.provenance.staleness import Inspector
-from tablevault.store import names
-from tablevault.store.lookup import current_instance, find_selected, find_table, last_instance
+from tablevault.store import disk, names
+from tablevault.store.layout import is_vault
+from tablevault.store.lookup import (
+    current_instance,
+    find_selected,
+    find_table,
+    last_instance,
+    previous_instance,
+)
 from tablevault.store.names import refuse_url
+from tablevault.store.store import Store
+from tablevault.store.tables import BUILDER_SUFFIXES
 from tablevault.writes import drafts
-from tablevault.writes.build.build import finder
+from tablevault.writes.build.build import Written, finder
+from tablevault.writes.build.index_builder import LIMITS, Find, RowOptions, is_query, tables_in_query
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
-from tablevault.writes.build.table_files import TableFiles, read_workflow
+from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request
+
+OPTIONS = tuple(each.name for each in fields(RowOptions))
+
+
+@dataclass(frozen=True)
+class ShortFile:
+    file: BuilderFile
+    options: dict[str, Any]
+    """Those of `RowOptions` that it gives."""
+    columns: dict[str | tuple[str, ...], Any] | None
+
+
+def _is_column(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "builder_type" in value
+    return isinstance(value, str) and value.lstrip().startswith("<<")
+
+
+def has_columns(file: BuilderFile) -> bool:
+    """Whether it is a short file, and not one builder or some other YAML."""
+    nested = file.fields.get("columns")
+    values = [*file.fields.values(), *(nested.values() if isinstance(nested, dict) else ())]
+    return file.fields.keys().isdisjoint(("builder_type", "changed_columns")) and any(map(_is_column, values))
+
+
+def has_rows(file: BuilderFile) -> bool:
+    rows = file.fields.get("rows")
+    has_more = has_columns(file) or any(name in file.fields for name in OPTIONS[1:] if name not in LIMITS)
+    return "builder_type" not in file.fields and isinstance(rows, str) and (has_more or is_query(rows))
+
+
+def read_short_file(file: BuilderFile) -> ShortFile:
+    """Columns stand at the top, beside `rows` and its options, or else under `columns`."""
+    options, given = {}, dict[tuple[str, ...], Any]()
+    for name, value in file.fields.items():
+        if name in OPTIONS and not isinstance(value, dict) and not _is_column(value):
+            options[name] = value
+        elif name == "columns" and isinstance(value, dict) and not _is_column(value):
+            given |= {("columns", inner): each for inner, each in value.items()}
+        else:
+            given[(name,)] = value
+    columns: dict[str | tuple[str, ...], Any] = {}
+    for place, value in given.items():
+        name = place[-1]
+        if not isinstance(value, dict) and not (isinstance(value, str) and "<<" in value):
+            message = (
+                f'"{name}" must be a column, with the fields of its builder below it or a reference to copy.'
+            )
+            raise file.error(message + suggest(name, OPTIONS), *place)
+        made = value.get("changed_columns", name) if isinstance(value, dict) else name
+        columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = value
+    return ShortFile(file, options, columns if given or "columns" in file.fields else None)
+
+
+_OURS = re.compile(r"builder_type|changed_columns|^rows\s*:", re.M)
+"""Other YAML may lie in the folder too, and need not even parse."""
+
+
+@dataclass
+class TableFiles:
+    name: str
+    texts: dict[str, str] = field(default_factory=dict)
+    """Its ordinary builder files."""
+    short: list[ShortFile] = field(default_factory=list)
+
+    def builders(self, store: Store, version: str, find: Find) -> dict[str, str]:
+        """A short file's index builder depends on its source's key, so it is written when that is known."""
+        table = store.catalog.table_named(self.name)
+        previous = previous_instance(store, table, version) if table else None
+        written = Written("", version, previous, dict(self.texts))
+        alone = len(self.texts) + len(self.short) == 1
+        for each in self.short:
+            try:
+                if each.options:
+                    written.add_rows(_rows(each), each.columns, find, alone=alone)
+                written.add_columns(each.columns or {})
+            except ArgumentError as error:
+                raise each.file.error(str(error), "rows", kind=ArgumentError) from None
+        return written.builders
+
+    def tables_read(self) -> Iterator[str]:
+        for name, text in self.texts.items():
+            file = yaml_file.parse(name, builder_label(self.name, name), text)
+            yield from _tables_in(file, file.fields)
+        for each in self.short:
+            if each.options:
+                yield from (name for name, _ in _rows(each).tables_read())
+            if isinstance(where := each.options.get("where"), str):
+                yield from (name for name, _ in tables_in_query(f"select 1 where {where}"))
+            yield from _tables_in(each.file, each.options)
+            for value in (each.columns or {}).values():
+                yield from _tables_in(each.file, value if isinstance(value, dict) else {"value": value})
+
+
+def _rows(short: ShortFile) -> RowOptions:
+    if "rows" not in short.options:
+        raise short.file.error(
+            "rows is missing: name the table that the rows come from", *list(short.options)[:1]
+        )
+    try:
+        return RowOptions(**short.options)
+    except ArgumentError as error:
+        raise short.file.error(str(error), "rows", kind=ArgumentError) from None
+
+
+def _tables_in(file: BuilderFile, fields: dict[str, Any]) -> Iterator[str]:
+    """The tables that one builder's fields name."""
+    for name, value in fields.items():
+        try:
+            parts = list(syntax.walk(parse_value(value)))
+        except TableReferenceError as error:
+            raise file.error(str(error), name, kind=TableReferenceError) from None
+        for part in parts:
+            if isinstance(part, syntax.Reference) and isinstance(part.table, syntax.Literal):
+                yield part.table.text
+        if name == "dependencies":
+            listed = value if isinstance(value, list) else [value]
+            yield from (str(each).partition("(")[0] for each in listed)
+        if name == "query" and isinstance(value, str) and fields.get("builder_type") == "SQLBuilder":
+            yield from (table for table, _ in tables_in_query(value))
+
+
+def read_workflow(root: Path, is_table: Callable[[str], bool]) -> dict[str, TableFiles]:
+    """A table is a sub-folder of builders, or one short file. Vaults and other files are passed over."""
+    if not os.path.isdir(root):
+        raise ArgumentError(f"there is no workflow folder {root}")
+    folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not is_vault(path))
+    found = [_read_folder(path) for path in folders if not path.name.startswith((".", "_"))]
+    in_folders = {names.normal(each.name) for each in found if each}
+    found += _read_top(root, lambda name: names.normal(name) in in_folders or is_table(name))
+    known: dict[str, TableFiles] = {}
+    for table in filter(None, found):
+        if (other := known.setdefault(names.normal(names.check_table_name(table.name)), table)) is not table:
+            raise ArgumentError(f'"{other.name}" and "{table.name}" name one table; rename or merge them')
+    if not known:
+        raise ArgumentError(
+            f"{root} is not a workflow folder: it needs one sub-folder of builder files for each table, "
+            "or a file TABLE.yaml with its rows and columns"
+        )
+    return {table.name: table for table in known.values()}
+
+
+def _read_folder(folder: Path) -> TableFiles | None:
+    texts = read_builders(folder, folder.name)
+    if not any(_OURS.search(text) for text in texts.values()):
+        return None
+    drafts.check_builders(folder.name, texts)
+    table = TableFiles(folder.name)
+    for name, text in texts.items():
+        file = yaml_file.parse(name, f"{folder.name}/{name}.yaml", text)
+        is_only_rows = len(texts) == len(file.fields) == 1 and isinstance(file.fields.get("rows"), str)
+        if has_rows(file) or has_columns(file) or is_only_rows:
+            table.short.append(read_short_file(file))
+        else:
+            table.texts[name] = text
+    with_rows = [each for each in table.short if each.options]
+    if len(with_rows) > 1 or (with_rows and "rows" in table.texts):
+        raise BuilderError(f"{folder.name}: more than one file gives the table's rows; keep one")
+    table.short.sort(key=lambda each: not each.options)
+    has_builders = any("builder_type" in text or "changed_columns" in text for text in table.texts.values())
+    return table if table.short or has_builders else None
+
+
+def _read_top(root: Path, is_table: Callable[[str], bool]) -> Iterator[TableFiles]:
+    """Other YAML may have a field `rows` too, so a file with no other sign must name a table there."""
+    files = [
+        yaml_file.parse(Path(name).stem, name, yaml_file.decode(data, name))
+        for name, data in disk.read_texts(root, *BUILDER_SUFFIXES).items()
+        if not name.startswith("_") and re.search(rb"^(\xef\xbb\xbf)?rows\s*:", data, re.M)
+    ]
+    beside = {names.normal(file.name) for file in files}
+    for file in files:
+        rows = file.fields.get("rows")
+        if has_rows(file):
+            yield TableFiles(file.name, short=[read_short_file(file)])
+        elif isinstance(rows, str) and "builder_type" not in file.fields:
+            source = rows.partition("(")[0]
+            if not (is_table(source) or names.normal(source) in beside):
+                continue
+            try:
+                short = read_short_file(file)
+            except BuilderError as error:
+                warn(f'no table "{file.name}" is made. {error}')
+            else:
+                yield TableFiles(file.name, short=[short])
 
 
 @dataclass(frozen=True)
 class Workflow:
-    root: Path
+    root: str
     modules: dict[str, str]
     tables: dict[str, TableFiles]
     """Upstream first."""
 
 
-def read_folder(actor: Actor, folder: str | os.PathLike[str], version: str) -> Workflow:
+def read_folder(actor: Actor, folder: AnyPath, version: str) -> Workflow:
     """Raises for whatever can be told to be wrong before any table runs."""
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
@@ -43,37 +243,32 @@ def read_folder(actor: Actor, folder: str | os.PathLike[str], version: str) -> W
     workflow = read_workflow(root, lambda name: store.catalog.table_named(name) is not None)
     modules = {name: text for name, text in read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
-    order = _upstream_first(workflow)
-    names.check_version(version)
-    check(actor, {name: workflow[name] for name in order}, Inspector(store).modules | modules, version)
-    return Workflow(root, modules, {name: workflow[name] for name in order})
+    workflow = {name: workflow[name] for name in _upstream_first(workflow)}
+    _check(actor, workflow, Inspector(store).modules | modules, names.check_version(version))
+    return Workflow(str(root), modules, workflow)
 
 
-def run(
-    series: ExecutionSeries, folder: str | os.PathLike[str], version: str, *, background: bool
-) -> list[str]:
-    store, found = series.actor.store, read_folder(series.actor, folder, version)
-    root, modules, workflow = found.root, found.modules, found.tables
+def run(series: ExecutionSeries, folder: AnyPath, version: str) -> list[str]:
+    store, workflow = series.actor.store, read_folder(series.actor, folder, version)
 
-    def requests(series: ExecutionSeries) -> Iterator[Request]:
-        if not modules.items() <= Inspector(store).modules.items():
-            drafts.write_modules(series.actor, modules)
-        for name in workflow:
+    def requests(actor: Actor) -> Iterator[Request]:
+        if not workflow.modules.items() <= Inspector(store).modules.items():
+            with operate(actor, "create_code_module", None) as operation:
+                drafts.commit_modules(operation, workflow.modules)
+        for name, files in workflow.tables.items():
             table = store.catalog.table_named(name)
             instance = last_instance(store, table, version) if table else None
-            builders = workflow[name].builders(store, version, finder(store))
+            builders = files.builders(store, version, finder(store))
             is_same = (
                 instance
-                and instance.info.working_directory == store.layout.stored_path(str(root))
+                and instance.info.working_directory == store.layout.stored_path(workflow.root)
                 and is_current(store, instance, builders)
             )
             if series.options.force_execute or not is_same:
-                request = Request(
-                    name, version, series.options_for(instance), "run", builders, only_if_changed=True
-                )
-                yield replace(request, working_directory=str(root), new_table_id=names.new_table_id())
+                request = Request(name, version, series.options_for(instance), "run", builders)
+                yield replace(request, working_directory=workflow.root, new_table_id=names.new_table_id())
 
-    return series.carry_out("run", requests, background=background)
+    return series.carry_out("run", requests)
 
 
 def _upstream_first(workflow: Mapping[str, TableFiles]) -> list[str]:
@@ -90,7 +285,9 @@ def _upstream_first(workflow: Mapping[str, TableFiles]) -> list[str]:
         ) from None
 
 
-def check(actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str, str], version: str) -> None:
+def _check(
+    actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str, str], version: str
+) -> None:
     """Raise for a fault that no earlier table's rows could mend. `workflow` is upstream first."""
     store = actor.store
     coming: dict[str, Source | None] = {}
@@ -119,11 +316,8 @@ def check(actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str
         own, latest = (current_instance(store, table, each) if table else None for each in (version, None))
         if own and latest and store.reading(own.builder_texts) == texts:
             columns += latest.info.columns  # it may not run, and then its latest instance is what is read
-        coming[names.normal(name)] = (
-            None
-            if ALL_COLUMNS in columns
-            else _outline(name, list(dict.fromkeys(columns)), steps[0].builder.spec.primary_key)
-        )
+        outline = _outline(name, list(dict.fromkeys(columns)), steps[0].builder.spec.primary_key)
+        coming[names.normal(name)] = None if ALL_COLUMNS in columns else outline
 
 
 def _outline(name: str, columns: Sequence[str], primary_key: Sequence[str]) -> Source:

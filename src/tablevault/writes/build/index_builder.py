@@ -40,10 +40,6 @@ class RowOptions:
             raise ArgumentError("spread needs explode, which names the column of records")
 
     @property
-    def limits(self) -> dict[str, Any]:
-        return {name: value for name in LIMITS if (value := getattr(self, name)) is not None}
-
-    @property
     def exploded(self) -> list[str]:
         return list(dict.fromkeys(as_names("explode", self.explode)))
 
@@ -60,9 +56,9 @@ class RowOptions:
         return name, selector or None
 
     def tables_read(self) -> list[tuple[str, str | None]]:
-        if self.table or not isinstance(self.rows, str):
-            return [self.table] if self.table else []
-        return tables_in_query(self.rows)
+        if self.table:
+            return [self.table]
+        return tables_in_query(self.rows) if isinstance(self.rows, str) else []
 
 
 def tables_in_query(query: str) -> list[tuple[str, str | None]]:
@@ -91,19 +87,17 @@ def index_fields(options: RowOptions, find: Find, *, all_columns: bool, alone: b
         return _from_function(options, options.rows)
     if options.table is None:
         query = options.rows.strip().rstrip(";")
-        return _from_query(
-            options,
-            _filtered(f"select * from (\n{query}\n)", options.where) if options.where else query,
-            options.key,
-        )
+        if options.where:
+            query = _filtered(f"select * from (\n{query}\n)", options.where)
+        return _from_query(options, query, options.key)
     source, name = find(*options.table), options.table[0]
     key, exploded = list(source.primary_key), options.exploded
     for each in exploded:
         if each not in source.names or each in key:
             others = [column for column in source.names if column not in key]
             raise ArgumentError(f'table "{name}" has no column of lists "{each}".{suggest(each, others)}')
-    for each in [] if exploded or options.samples else options.key or ():
-        if each not in source.names:
+    for each in options.key or ():
+        if each not in source.names and not (exploded or options.samples):  # these two add columns
             raise ArgumentError(
                 f'primary_key: table "{name}" has no column "{each}".{suggest(each, source.names)}'
             )
@@ -157,18 +151,14 @@ def _from_query(options: RowOptions, query: str, key: list[str] | None) -> dict[
         "explode": [escape(each) for each in options.exploded] or None,
         "spread": True if options.spread else None,
         "samples": options.samples,
-        **options.limits,
+        **{name: getattr(options, name) for name in LIMITS},
     }
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def _from_function(options: RowOptions, recipe: Recipe) -> dict[str, Any]:
-    if (
-        options.where
-        or options.exploded
-        or options.samples
-        or recipe.fields["builder_type"] != "ColumnBuilder"
-    ):
+    is_call = recipe.fields["builder_type"] == "ColumnBuilder"
+    if options.where or options.exploded or options.samples or not is_call:
         raise ArgumentError("rows takes a call(...) only by itself; build that table, then another from it")
     key = {"primary_key": [escape(each) for each in options.key]} if options.key else {}
     return {"changed_columns": [ALL_COLUMNS], **recipe.fields, "builder_type": "IndexBuilder", **key}

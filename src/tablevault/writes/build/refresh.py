@@ -1,10 +1,9 @@
 """`refresh`: execute what is stale, upstream first."""
 
 import hashlib
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from tablevault.errors import (
@@ -27,12 +26,15 @@ from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, spent_by
 
+Requests = Callable[[Actor], Iterator[Request]]
+"""Gives each request when its turn comes. It may write as the actor that will execute them."""
+
 _FROM_A_SOURCE = (ArgumentError, BuilderError, ExecutionError, NotFoundError, TableReferenceError)
 """What a missing table or file can raise. A cap, a lock or a request to stop is never passed over."""
 
 
 class LostSources:
-    """A table is tried before it counts as one of these, since its code may no longer read the source."""
+    """The tables whose source is gone. Each is tried first, since its code may no longer read the source."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -72,54 +74,26 @@ class ExecutionSeries:
     options: Options
     keeps_on_error: bool
     """No `on_error` was given, so each table has the one that it was last executed with."""
-    passes_lost_sources: bool = False
-    """A table that fails because its source is gone does not stop the others, and is reported after them."""
+    background: bool
 
-    def carry_out(
-        self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]], *, background: bool
-    ) -> list[str]:
-        if background:
-            return [self._in_background(kind, requests)]
-        ids, added, options, lost = [], [], self.options, LostSources(self.actor.store)
-        for request in requests(self):
-            before = self.actor.store.catalog.last_sequence()
-            request = replace(request, options=request.options.but(max_cost=options.max_cost))
-            operation_id = names.new_id("op")
-            try:
-                execution.start(self.actor, request, operation_id)
-            except TableVaultError as error:
-                if not (self.passes_lost_sources and lost.explains(request, error)):
-                    raise
-            done = self.actor.store.catalog.operation(operation_id)
-            assert done is not None
-            if (
-                made := instance_by_id(self.actor.store, done.instance_id or "")
-            ) and made.info.sequence > before:
-                ids.append(done.id)
-                added.append(request.table)
-            if options.max_cost is not None:
-                options = options.but(max_cost=max(0.0, options.max_cost - spent_by(self.actor, done.id)))
-        lost.raise_any(added)
-        return ids
+    def carry_out(self, kind: str, requests: Requests, *, passes_lost_sources: bool = False) -> list[str]:
+        """Gives the ids of the operations that added an instance, or in the background, of their parent.
 
-    def _in_background(self, kind: str, requests: Callable[["ExecutionSeries"], Iterator[Request]]) -> str:
-        """One operation, whose children are the executions."""
+        With `passes_lost_sources`, a table that fails because its source is gone does not stop the others,
+        and is reported after them.
+        """
+        if not self.background:
+            return self._execute(self.actor, requests(self.actor), passes_lost_sources)
         operation = begin(self.actor, kind, None)
         with rolled_back_on_error(operation):
             operation.lock([])
-
-        def until_halted(series: ExecutionSeries) -> Iterator[Request]:
-            for request in requests(series):
-                if operation.current().request:
-                    return
-                yield request
+        actor = Actor(self.actor.store, operation.id, resources=self.actor.resources)
 
         def work() -> None:
-            with suppress(TableVaultError), rolled_back_on_error(operation):  # get_process has the outcome
+            with rolled_back_on_error(operation):
+                until_halted = takewhile(lambda _: not operation.current().request, requests(actor))
                 try:
-                    replace(
-                        self, actor=Actor(self.actor.store, operation.id, resources=self.actor.resources)
-                    ).carry_out(kind, until_halted, background=False)
+                    self._execute(actor, until_halted, passes_lost_sources)
                 except TableVaultError:
                     if not operation.current().request:
                         raise
@@ -130,19 +104,37 @@ class ExecutionSeries:
                     pass
             operation.release()
 
-        threading.Thread(target=work, name=f"tablevault-{operation.id}").start()
-        return operation.id
+        execution.in_background(operation, work)
+        return [operation.id]
+
+    def _execute(self, actor: Actor, requests: Iterable[Request], passes_lost_sources: bool) -> list[str]:
+        store, left, lost = actor.store, self.options.max_cost, LostSources(actor.store)
+        added: dict[str, str] = {}
+        for request in requests:
+            before, operation_id = store.catalog.last_sequence(), names.new_id("op")
+            try:
+                execution.start(
+                    actor, replace(request, options=request.options.but(max_cost=left)), operation_id
+                )
+            except TableVaultError as error:
+                if not (passes_lost_sources and lost.explains(request, error)):
+                    raise
+            done = store.catalog.operation(operation_id)
+            assert done is not None
+            if (made := instance_by_id(store, done.instance_id or "")) and made.info.sequence > before:
+                added[done.id] = request.table
+            if left is not None:
+                left = max(0.0, left - spent_by(actor, done.id))
+        lost.raise_any(list(added.values()))
+        return list(added)
 
     def options_for(self, instance: Instance | None) -> Options:
         store = self.actor.store
         while instance and instance.info.edited and instance.info.origin:
             instance = instance_by_id(store, instance.info.origin)
-        made_by = (
-            store.catalog.operation(instance.info.operation) if instance and self.keeps_on_error else None
-        )
-        return (
-            self.options.but(on_error=made_by.arguments.get("on_error", "fail")) if made_by else self.options
-        )
+        if instance and self.keeps_on_error and (made_by := store.catalog.operation(instance.info.operation)):
+            return self.options.but(on_error=made_by.arguments.get("on_error", "fail"))
+        return self.options
 
 
 def is_current(store: Store, instance: Instance, builders: Mapping[str, str]) -> bool:
@@ -153,21 +145,20 @@ def is_current(store: Store, instance: Instance, builders: Mapping[str, str]) ->
 
 
 def _is_stale(store: Store, instance: Instance) -> bool:
-    """Or damaged, which executing it again mends."""
+    """A damaged instance counts too, since executing it again mends it."""
     return bool(Inspector(store, may_write=True).inspect(instance).reasons or instance.damaged_files())
 
 
-def refresh(series: ExecutionSeries, name: str | None, version: str | None, *, background: bool) -> list[str]:
+def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> list[str]:
     store = series.actor.store
     order = upstream_first(store, name, version)
 
-    def requests(series: ExecutionSeries) -> Iterator[Request]:
+    def requests(actor: Actor) -> Iterator[Request]:
         for instance, request in refresh_requests(store, order):
             if series.options.force_execute or _is_stale(store, instance):
                 yield replace(request, options=series.options_for(instance))
 
-    series = replace(series, passes_lost_sources=name is None)
-    return series.carry_out("refresh", requests, background=background)
+    return series.carry_out("refresh", requests, passes_lost_sources=name is None)
 
 
 class RefreshTarget(NamedTuple):
@@ -211,9 +202,4 @@ def refresh_requests(store: Store, order: Iterable[RefreshTarget]) -> Iterator[t
         read = current_instance(store, table)
         has_others = not (table.single_active or table.has_side_effects)
         aside = has_others and not place.is_named and read is not None and read.info.version != place.version
-        yield (
-            instance,
-            Request(
-                table.name, place.version, kind="refresh", use_draft=False, only_if_changed=True, aside=aside
-            ),
-        )
+        yield instance, Request(table.name, place.version, kind="refresh", aside=aside)

@@ -1,67 +1,80 @@
-"""Correct one cell, confirm cells, and withdraw either."""
+"""Correct one cell, confirm cells, and withdraw either, unless they changed since their author saw them."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from tablevault.builders.folders import read_builders
-from tablevault.errors import ArgumentError, DoubtfulValueError, NotFoundError, warn
-from tablevault.provenance.actor import Actor
-from tablevault.provenance.keys import find_row, find_rows_by_key, rows_with_keys
+from tablevault.errors import ArgumentError, ConflictError, DoubtfulValueError, NotFoundError, warn
+from tablevault.provenance.keys import find_row, find_rows_by_key, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceSource
 from tablevault.store import names, tables
 from tablevault.store.corrections import (
     add_corrections,
+    correction_history,
+    find_correction,
     open_conflicts,
     standing_corrections,
 )
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, find_instance, find_table
+from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id
 from tablevault.store.marks import as_mark
 from tablevault.store.names import check_text
 from tablevault.store.records import Correction
+from tablevault.store.store import Store
+from tablevault.values import tagged
+from tablevault.values.equality import same_cell
 from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
 from tablevault.writes.corrections.cell_values import fit_cell, likely_slip, objection, take_file
-from tablevault.writes.corrections.conflicts import check_unchanged
 from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
+from tablevault.writes.protocol import Overtaken, Writes, corrections_lock
 
 
-def correct(
-    actor: Actor,
-    name: str,
-    key: Any,
-    column: str,
-    value: Any,
-    reason: str,
-    version: str | None,
-    process_id: str | None,
-    *,
-    strict: bool = False,
-    seen: str | None = None,
-) -> str:
-    with operate(actor, "correct", process_id, table=name, column=column, reason=reason) as operation:
-        check_text("reason", reason)
+class CorrectionWrites(Writes):
+    def correct(
+        self,
+        table_name: str,
+        key: Any,
+        column: str,
+        value: Any,
+        *,
+        reason: str = "",
+        version: str | None = None,
+        strict: bool = False,
+        seen: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Commit a new instance with one cell set. It makes no call, and leaves what read that cell stale.
+
+        The correction survives new prompts, models and code, and lapses when a source cell that it
+        judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
+        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`. `strict` also
+        refuses a blank text, and one that looks like a misspelling of a label in use.
+
+        `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
+        since, or the table was built again, this raises `ConflictError`, which says who did what.
+        """
 
         def change(edit: Edit) -> None:
             base = edit.base
-            row = _correctable(base, key, column)
-            check_unchanged(actor.store, base, seen, column, [row])
+            _check_correctable(base, column)
+            row = find_row(base, key)
+            _check_unchanged(self._store, base, seen, column, [row])
             try:
                 if base.column_info(column).encoding == "artifact":
-                    fitted = take_file(actor.store.layout, operation.workspace.objects, plain(value))
+                    fitted = take_file(self._store.layout, edit.objects, plain(value))
                 else:
                     fitted = fit_cell(base.stored(column).blank, plain(value))
             except UnstorableError as error:
-                raise ArgumentError(
-                    f'"{base.table.name}", row {shorten(key)}, column "{column}": {error}'
-                ) from None
+                raise ArgumentError(f"{_cell_name(base, key, column)}: {error}") from None
             maker = base.info.maker(column)
             if doubt := objection(maker, column, fitted):
                 if strict:
@@ -71,36 +84,35 @@ def correct(
                 raise DoubtfulValueError(doubt)
             edit.correct({column: {row: fitted}}, reason)
 
-        _edit_latest(operation, name, version, reason, change)
-    return operation.id
+        return self._edit_latest("correct", table_name, column, change, process_id, version, reason)
 
+    def confirm(
+        self,
+        table_name: str,
+        keys: Any,
+        column: str,
+        *,
+        reason: str = "",
+        version: str | None = None,
+        seen: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """Record that cells are right as they are, in one operation. `keys` is one key, or a list of them.
 
-def confirm(
-    actor: Actor,
-    name: str,
-    keys: Any,
-    column: str,
-    reason: str,
-    version: str | None,
-    process_id: str | None,
-    *,
-    seen: str | None = None,
-) -> str:
-    with operate(actor, "confirm", process_id, table=name, column=column, reason=reason) as operation:
-        check_text("reason", reason)
+        A confirmed cell keeps its value, and lapses, as a corrected one does. Nothing downstream becomes
+        stale. Cells that are corrected or confirmed already stay as they are; a failed one is refused.
+        `seen` is as for `correct`.
+        """
 
         def change(edit: Edit) -> None:
             base = edit.base
             _check_correctable(base, column)
             rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.stored(column)
-            check_unchanged(actor.store, base, seen, column, rows)
+            _check_unchanged(self._store, base, seen, column, rows)
             marks = {rows[at]: as_mark(fact) for at, fact in cells.marks.at(np.array(rows, np.int64)).items()}
-            for row in (row for row, mark in marks.items() if mark.state == "failed"):
-                raise ArgumentError(
-                    f'"{base.table.name}", row {shorten(key_at(base.stored_key(), row))}, '
-                    f'column "{column}" is failed, '
-                    "so it has no value to confirm; correct it"
-                )
+            if failed := [row for row, mark in marks.items() if mark.state == "failed"]:
+                cell = _cell_name(base, key_at(base.stored_key(), failed[0]), column)
+                raise ArgumentError(f"{cell} is failed, so it has no value to confirm; correct it")
             if version is None and seen is None:
                 _refuse_beside_a_draft(base)
             disputed = open_conflicts(base.layout, base.table)
@@ -112,7 +124,7 @@ def confirm(
             note = f"confirmed {counted(len(new), 'cell')}"
             if len(new) < len(rows):
                 note += f"; {len(rows) - len(new):,} had been corrected or confirmed already"
-            operation.update(notes=(note,))
+            edit.operation.update(notes=(note,))
             values = dict(zip(new, cells.values(np.array(new, np.int64)), strict=True))
             # To settle a conflict for a corrected value is to correct the cell to it once more.
             again = {row: values.pop(row) for row in new if row in marks and marks[row].state == "corrected"}
@@ -120,8 +132,72 @@ def confirm(
                 if chosen:
                     edit.correct({column: chosen}, reason, confirms=confirms)
 
-        _edit_latest(operation, name, version, reason, change)
-    return operation.id
+        return self._edit_latest("confirm", table_name, column, change, process_id, version, reason)
+
+    def withdraw_correction(
+        self,
+        table_name: str,
+        key: Any,
+        column: str,
+        *,
+        seen: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
+        """End a correction, and commit an instance with the computed value back.
+
+        If today's builder was never asked for that cell, the cell is failed until a `refresh`. `seen` is
+        as for `correct`.
+        """
+
+        def change(edit: Edit) -> None:
+            base = edit.base
+            standing = standing_corrections(base.layout, base.table, None, base.info.renames)
+            standing = [each for each in standing if each.column == column]
+            try:
+                _check_correctable(base, column)
+                row: int | None = find_row(base, key)
+            except NotFoundError:  # a correction outlives its row and its column
+                if not any(each.key == key_text(key) for each in standing):
+                    raise
+                row = None
+            _check_unchanged(self._store, base, seen, column, [] if row is None else [row])
+            if not (found := _of_row(standing, base, key, row)):
+                raise NotFoundError(f"{_cell_name(base, key, column)} has no correction")
+            edit.update(description=f'withdrew a correction of "{column}"')
+            stamp = edit.operation.stamp()
+            edit.corrections += [
+                each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **stamp)
+                for each in found + _of_row(_under_former_names(base, column), base, key, row)
+            ]
+            if row is not None and (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
+                edit.withdraw(column, {row: mark})
+
+        return self._edit_latest("withdraw_correction", table_name, column, change, process_id)
+
+    def _edit_latest(
+        self,
+        kind: str,
+        name: str,
+        column: str,
+        change: Callable[[Edit], None],
+        process_id: str | None,
+        version: str | None = None,
+        reason: str = "",
+    ) -> str:
+        """Commit a change to the latest instance. It is made again if another is committed meanwhile."""
+        store = self._store
+        with self._operate(kind, process_id, table=name, column=column, reason=reason) as operation:
+            check_text("reason", reason)
+            table = operation.lock_table(name, lambda table: [corrections_lock(table)])
+            while not operation.has_ended:
+                base = find_instance(store, find_table(store, table.name), version=version)
+                if operation.hold(base):
+                    store.finish_commit()
+                    edit = Edit(operation, base)
+                    edit.update(description=reason)
+                    change(edit)
+                    _commit(edit, version)
+        return operation.id
 
 
 def _refuse_beside_a_draft(base: Instance) -> None:
@@ -133,41 +209,6 @@ def _refuse_beside_a_draft(base: Instance) -> None:
             f'"{table.name}" has a draft of "{version}", whose answers a preview shows and which are not '
             f'committed. Execute it first, or pass version="{version}" to confirm the committed cells'
         ).advising("version")
-
-
-def withdraw_correction(
-    actor: Actor, name: str, key: Any, column: str, process_id: str | None, *, seen: str | None = None
-) -> str:
-    with operate(actor, "withdraw_correction", process_id, table=name, column=column) as operation:
-
-        def change(edit: Edit) -> None:
-            base = edit.base
-            standing = [
-                each
-                for each in standing_corrections(actor.store.layout, base.table, None, base.info.renames)
-                if each.column == column
-            ]
-            try:
-                row: int | None = _correctable(base, key, column)
-            except NotFoundError:  # a correction outlives its row and its column
-                if not any(each.key == key_text(key) for each in standing):
-                    raise
-                row = None
-            check_unchanged(actor.store, base, seen, column, [] if row is None else [row])
-            if not (found := _of_row(standing, base, key, row)):
-                raise NotFoundError(
-                    f'"{base.table.name}", row {shorten(key)}, column "{column}" has no correction'
-                )
-            by = {"author": operation.info.author, "operation": operation.id, "created": names.now()}
-            edit.corrections += [
-                each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **by)
-                for each in found + _of_row(_under_former_names(base, column), base, key, row)
-            ]
-            if row is not None and (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
-                edit.withdraw(column, {row: mark})
-
-        _edit_latest(operation, name, None, f'withdrew a correction of "{column}"', change)
-    return operation.id
 
 
 def _of_row(corrections: list[Correction], base: Instance, key: Any, row: int | None) -> list[Correction]:
@@ -185,11 +226,6 @@ def _under_former_names(base: Instance, column: str) -> list[Correction]:
     return [each for each in standing if each.column in former]
 
 
-def _correctable(base: Instance, key: Any, column: str) -> int:
-    _check_correctable(base, column)
-    return find_row(base, key)
-
-
 def _check_correctable(base: Instance, column: str) -> None:
     base.column_info(check_text("column", column))
     if not base.info.primary_key:
@@ -203,23 +239,106 @@ def _check_correctable(base: Instance, column: str) -> None:
         )
 
 
-def _edit_latest(
-    operation: Operation, name: str, version: str | None, description: str, change: Callable[[Edit], None]
+def _commit(edit: Edit, version: str | None) -> None:
+    """Commits nothing, and leaves the operation running, if the base is no longer the latest instance."""
+    operation, store, base = edit.operation, edit.operation.store, edit.base
+    if not edit.corrections:
+        with operation.commit(version=base.info.version, instance_id=base.info.id):
+            return
+    with suppress(Overtaken), committing(operation, edit, version=base.info.version) as transaction:
+        latest = current_instance(store, store.catalog.table(base.table.id) or base.table, version)
+        if latest and latest.info.id != base.info.id:
+            raise Overtaken
+        add_corrections(transaction, operation.workspace, base.table.id, edit.corrections)
+
+
+def _check_unchanged(
+    store: Store, base: Instance, seen: str | None, column: str, rows: Sequence[int]
 ) -> None:
-    store = operation.store
-    table = operation.lock_table(name, lambda table: [corrections_lock(table)])
-    while not operation.has_ended:
-        base = find_instance(store, find_table(store, table.name), version=version)
-        if not operation.hold(base):
-            continue
-        store.finish_commit()
-        change(edit := Edit(operation, base))
-        if not edit.corrections:
-            with operation.commit(version=base.info.version, instance_id=base.info.id):
-                return
-        edit.update(description=description)
-        with suppress(Overtaken), committing(operation, edit, version=base.info.version) as transaction:
-            latest = current_instance(store, store.catalog.table(table.id) or table, version)
-            if latest and latest.info.id != base.info.id:
-                raise Overtaken
-            add_corrections(transaction, operation.workspace, table.id, edit.corrections)
+    """Raise `ConflictError` unless these cells of `base` are as they were in the instance `seen`.
+
+    The caller holds the table's lock on corrections. A correction counts by its id and not by its value,
+    so a newer verdict of an equal value is a change too.
+    """
+    if seen is None or not rows:
+        return
+    then = find_instance(store, base.table, check_text("seen", seen))
+    is_behind = base.info.corrections != base.table.corrections  # then its marks may lack a newer verdict
+    if then.info.id == base.info.id and not is_behind:
+        return
+    is_comparable = column in then.info.columns and then.info.primary_key == base.info.primary_key
+    keys = key_texts(InstanceSource(base), np.array(rows, np.int64))
+    earlier = rows_with_keys(InstanceSource(then), keys).tolist() if is_comparable else [-1] * len(rows)
+    known, marked = _correction_ids(then, column) if is_comparable else {}, _correction_ids(base, column)
+    recorded = _last_records(base, column) if is_behind else {}
+    is_rebuilt = _built(store, then).info.id != _built(store, base).info.id
+    for row, before in zip(rows, earlier, strict=True):
+        last, mine = recorded.get(row), known.get(before)
+        if last and not last.withdrawn:
+            if last.id != mine:
+                raise _overruled(store, base, row, last)
+            if last.operation == then.info.operation and then.info.version != base.info.version:
+                continue  # the caller has been shown that very verdict, on another version
+        elif marked.get(row) != mine:
+            if row in marked:
+                raise _overruled(store, base, row, find_correction(base.layout, base.table, marked[row]))
+            if last := last or _last_records(base, column).get(row):
+                raise _overruled(store, base, row, last)
+        if (
+            is_rebuilt
+            or before < 0
+            or not same_cell(then.stored(column).value(before), base.stored(column).value(row))
+        ):
+            maker = _built(store, base) if is_rebuilt else base
+            change = f"{maker.info.author} made a newer instance, in which it is {_shown(base, column, row)}"
+            raise _conflict(base, column, row, change, base.info.id)
+
+
+def _correction_ids(instance: Instance, column: str) -> dict[int, str]:
+    return {row: mark.note for row, mark in instance.marks(column) if mark.kind.is_verdict}
+
+
+def _last_records(base: Instance, column: str) -> dict[int, Correction]:
+    """Each row's last correction or withdrawal, whichever version it was made on."""
+    history = correction_history(base.layout, base.table, None, base.info.renames)
+    own = [each for each in history if each.column == column and not each.lost_to]
+    rows = rows_with_keys(InstanceSource(base), [each.key for each in own]).tolist() if own else []
+    return dict(zip(rows, own, strict=True))
+
+
+def _built(store: Store, instance: Instance) -> Instance:
+    """The executed or written instance that this one is an edit of, or else itself."""
+    while instance.info.edited and (
+        origin := instance_by_id(store, instance.info.unedited or instance.info.origin or "")
+    ):
+        instance = origin
+    return instance
+
+
+def _overruled(store: Store, base: Instance, row: int, by: Correction) -> ConflictError:
+    value, shows_it = shorten(tagged.decode(by.value.encode()), 200), base.info.id
+    if by.withdrawn:
+        change = f"withdrew its correction, and it is {_shown(base, by.column, row)}"
+    else:
+        change = f"confirmed it as {value}" if by.confirmed else f"changed it to {value}"
+        made = store.catalog.operation(by.operation)
+        if made and _correction_ids(base, by.column).get(row) != by.id:
+            change, shows_it = f'{change} in version "{made.version}"', made.instance_id or shows_it
+    reason = f" (reason: {by.reason[:200]})" if by.reason else ""
+    return _conflict(base, by.column, row, f"{by.author} {change}{reason}", shows_it)
+
+
+def _shown(base: Instance, column: str, row: int) -> str:
+    cells = base.stored(column)
+    return "failed" if row in cells.failed else shorten(cells.value(row), 200)
+
+
+def _conflict(base: Instance, column: str, row: int, change: str, instance_id: str) -> ConflictError:
+    cell = _cell_name(base, key_at(base.stored_key(), row), column)
+    error = ConflictError(f"{cell}: since you saw it, {change}. Nothing was changed.")
+    error.instance_id = instance_id
+    return error
+
+
+def _cell_name(instance: Instance, key: object, column: str) -> str:
+    return f'"{instance.table.name}", row {shorten(key)}, column "{column}"'

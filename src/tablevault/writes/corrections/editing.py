@@ -27,7 +27,7 @@ from tablevault.writes.protocol import Operation
 
 
 class Edit(InstanceBuilder):
-    """Rows count in the new instance."""
+    """Row positions are those of the new instance, and not of its base."""
 
     base: Instance
 
@@ -56,33 +56,30 @@ class Edit(InstanceBuilder):
         If the rows have moved, `places` has each one's position in the base.
         """
         base, operation = self.base, self.operation
-        for column, cells in () if confirms else values.items():
-            self.set_cells(column, cells, {})
-        edited, created = source_so_far(self), names.now()
-        stamp = self.corrections[0].id.rpartition("-")[0] if self.corrections else names.new_id("fix")
+        if not confirms:
+            for column, cells in values.items():
+                self.set_cells(column, cells, {})
+        edited, stamp = source_so_far(self), operation.stamp()
+        batch = self.corrections[0].id.rpartition("-")[0] if self.corrections else names.new_id("fix")
         for column, cells in values.items():
             rows, stored, marks = np.array(list(cells), np.int64), base.stored(column), {}
             then = rows if places is None else places[rows]
             had = {at: as_mark(fact) for at, fact in stored.marks.at(then).items()}
-            earlier = find_corrections(
-                base.layout, base.table, [m.note for m in had.values() if m.kind.holds]
-            )
+            held = [mark.note for mark in had.values() if mark.kind.holds]
+            earlier = find_corrections(base.layout, base.table, held)
             judged = judged_cells(operation.store, base, column, then, edited)
-            for at, (row, key, old) in enumerate(
-                zip(cells, key_texts(edited, rows), stored.values(then), strict=True)
-            ):
+            changes = zip(cells, key_texts(edited, rows), stored.values(then), strict=True)
+            for at, (row, key, old) in enumerate(changes):
                 correction = Correction(
-                    id=f"{stamp}-{len(self.corrections)}",
+                    id=f"{batch}-{len(self.corrections)}",
                     key=key,
                     column=column,
                     value=tagged.encode(cells[row]).decode(),
-                    author=operation.info.author,
                     reason=reason,
-                    created=created,
-                    operation=operation.id,
                     instance_id=base.info.id,
                     judged=judged[at],
                     confirmed=confirms,
+                    **stamp,
                     **_replaced(old, had.get(at), earlier),
                 )
                 self.corrections.append(correction)
@@ -98,10 +95,8 @@ class Edit(InstanceBuilder):
         base, cells = self.base, {}
         facts: dict[int, Fact | None] = dict.fromkeys(marks)
         held = {row: mark.note for row, mark in marks.items() if mark.kind.holds}
-        found, builder = (
-            find_corrections(base.layout, base.table, list(held.values())),
-            base.info.maker(column),
-        )
+        found = find_corrections(base.layout, base.table, list(held.values()))
+        builder = base.info.maker(column)
         under = {row: found[note] for row, note in held.items()}
         for row, value in computed_cells(self.operation.store, base, column, under).items():
             if value is NOT_COMPUTED or (type(value) is Artifact and not self.objects.adopt(value.checksum)):
@@ -146,12 +141,12 @@ class Edit(InstanceBuilder):
         base, cache = self.base, InstanceCache(self.operation.store)
         found: dict[tuple[str | None, str], dict[str, str]] = defaultdict(dict)
         for builder in base.info.builders:
-            if not builder.index and (
-                mine := self.corrected.intersection(builder.columns, base.info.columns)
-            ):
+            mine = self.corrected.intersection(builder.columns, base.info.columns)
+            if mine and not builder.index:
                 for use in StoredBuilder(cache, base, builder, cache.read_or_current).uses():
-                    for name in mine.intersection(use.columns) if use.source is cache.source(base) else ():
-                        found[builder.name, use.reference][name] = base.column_info(name).digest
+                    if use.source is cache.source(base):
+                        for name in mine.intersection(use.columns):
+                            found[builder.name, use.reference][name] = base.column_info(name).digest
         return found
 
 

@@ -1,8 +1,9 @@
 """Execute an instance, and resume an execution: from its locks to its commit."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import msgspec
 
@@ -24,38 +25,35 @@ from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 from tablevault.store.watching import ways_from_vault
 from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
-from tablevault.writes.committing import (
-    committing_news,
-)
+from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.drafts import save_modules
 from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.writes.tables import new_table
+
+_RESUMABLE = ("paused", "interrupted")
 
 
 def start(actor: Actor, request: Request, process_id: str | None = None, *, background: bool = False) -> str:
     """Execute a request. Whatever can be checked is checked before this returns, even in the background."""
     if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
         return resume(actor, process_id, request.options.max_cost, background=background)
-    logged = request.options.to_dict() | {"description": request.description}
-    logged |= {} if request.mode == "replace" else {"mode": request.mode}
+    catalog, mode = actor.store.catalog, None if request.mode == "replace" else request.mode
+    logged = request.options.to_dict() | {"description": request.description, "mode": mode}
     operation = begin(actor, request.kind, process_id, table=request.table, **logged)
     with rolled_back_on_error(operation), ExitStack() as cleanup:
         table = lock_version(operation, request)
         job = make_job(actor, request, table)
-        replaced = (actor.store.catalog.operation(each) for each in operation.info.replaces)
-        job = job.but(
-            inherited=tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
-        )
+        replaced = map(catalog.operation, operation.info.replaces)
+        forced = tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
+        job = job.but(inherited=forced)
         run = open_run(actor, job, operation.workspace, operation, cleanup)
         operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
         with actor.store.transaction() as transaction:
             transaction.record(operation.current(), "started", actor.author)
             if table.has_side_effects:  # earlier instances will no longer describe what is outside the vault
-                now = actor.store.catalog.table(table.id) or table
-                tables.save(
-                    transaction, operation.workspace, now.but(retired=actor.store.catalog.last_sequence())
-                )
+                now = catalog.table(table.id) or table
+                tables.save(transaction, operation.workspace, now.but(retired=catalog.last_sequence()))
         operation.workspace.save(JOB_FILE, job)
         kept = cleanup.pop_all()
     return _launch(actor, operation, run, kept, background=background)
@@ -66,7 +64,7 @@ def lock_version(operation: Operation, request: Request) -> TableInfo:
     catalog = operation.store.catalog
     operation.update(version=names.check_version(request.version))
     if request.new_table_id and catalog.table_named(names.check_table_name(request.table)) is None:
-        table = new_table(operation, request.table, table_id=request.new_table_id)
+        table = new_table(operation, request.table, request.new_table_id)
 
         def make(transaction: Transaction) -> None:
             if catalog.table_named(table.name) is None:
@@ -96,7 +94,7 @@ def _is_resumable(actor: Actor, request: Request, process_id: str) -> bool:
     found = actor.store.catalog.operation(names.check_name("process_id", process_id))
     table = actor.store.catalog.table_named(str(request.table))
     is_same = found and table and (found.table_id, found.version) == (table.id, request.version)
-    return bool(is_same and found and found.status in ("paused", "interrupted"))
+    return bool(is_same and found and found.status in _RESUMABLE)
 
 
 def resume(actor: Actor, process_id: str, max_cost: float | None, *, background: bool = False) -> str:
@@ -104,25 +102,22 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
     store = actor.store
     recover(store)
     found = store.catalog.operation(process_id)
-    liveness = (
-        store.claim(process_id, wait=5) if found and found.status in ("paused", "interrupted") else None
-    )
+    liveness = store.claim(process_id, wait=5) if found and found.status in _RESUMABLE else None
     found = store.catalog.operation(process_id)
-    if liveness is None or found is None or found.status not in ("paused", "interrupted"):
+    if liveness is None or found is None or found.status not in _RESUMABLE:
         if liveness:
             liveness.release()
         state = "is running" if found is None or found.status == "running" else f"has {found.status}"
         raise ProcessError(f"operation {process_id} {state}; only a paused or interrupted one can be resumed")
     operation = Operation(store, found, liveness)
-    with writing(), ExitStack() as cleanup:
-        cleanup.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
+    with writing(), ExitStack() as undo, ExitStack() as cleanup:
+        undo.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
         job = load_job(operation)
         upgrade(store)
         if max_cost is not None:
             job = job.but(options=job.options.but(max_cost=max_cost))
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
-        inner = cleanup.enter_context(ExitStack())
-        run = open_run(actor, job, operation.workspace, operation, inner)
+        run = open_run(actor, job, operation.workspace, operation, cleanup)
         run.control.is_resumed = True
         run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
@@ -130,8 +125,8 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
         with store.transaction() as transaction:
             operation.update(status="running", error=None, request=None, decided_by=actor.author)
             transaction.record(operation.info, "resumed", actor.author)
-        kept = inner.pop_all()
-        cleanup.pop_all()
+        kept = cleanup.pop_all()
+        undo.pop_all()
     return _launch(actor, operation, run, kept, background=background)
 
 
@@ -159,62 +154,57 @@ def load_job(operation: ClaimedOperation) -> Job:
 
 
 def _launch(actor: Actor, operation: Operation, run: Run, cleanup: ExitStack, *, background: bool) -> str:
-    def carry_out() -> None:
+    def carry_out(shown_to: Actor) -> None:
         try:
             with cleanup:
-                _carry_out(actor, operation, run, quiet=background)
+                _carry_out(shown_to, operation, run)
         finally:
             operation.release()
 
-    def quietly() -> None:
-        with suppress(TableVaultError, KeyboardInterrupt):  # get_process has the outcome
-            carry_out()
-
-    if background:
-        threading.Thread(target=quietly, name=f"tablevault-{operation.id}").start()
+    if background:  # as an actor that shows no progress, and announces nothing
+        in_background(operation, partial(carry_out, Actor(actor.store, actor.author)))
     else:
-        carry_out()
+        carry_out(actor)
     return operation.id
 
 
-@contextmanager
-def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = False) -> Iterator[None]:
-    """While the block runs: watch for requests and Ctrl-C, show progress, and flush the journal."""
+def in_background(operation: Operation, work: Callable[[], None]) -> None:
+    def quietly() -> None:
+        with suppress(TableVaultError, KeyboardInterrupt):  # get_process has the outcome
+            work()
 
-    def report(show: Callable[[Tally], None]) -> None:
+    threading.Thread(target=quietly, name=f"tablevault-{operation.id}").start()
+
+
+def execute_supervised(actor: Actor, operation: Operation, run: Run) -> InstanceInfo:
+    """Execute a run, and meanwhile watch for requests and Ctrl-C, show progress, and flush the journal."""
+
+    def report() -> None:
         tally = run.progress.tally()
         operation.workspace.save(PROGRESS_FILE, tally, durable=False)
         show(tally)
 
-    with ExitStack() as stack:
-        show = (lambda tally: None) if quiet else stack.enter_context(actor.progress(run.job.table))
-        stack.callback(lambda: operation.update(tally=run.progress.tally(), notes=run.info.notes))
-        stack.enter_context(catching_interrupts(run.control))
-        duties: list[tuple[float, Callable[[], None]]] = [
-            (0.0, run.control.check_requests),
-            (0.2, lambda: report(show)),
-            (0.9, operation.workspace.sync),
-        ]
-        stack.enter_context(watching(run.control, *duties))
-        yield
+    duties = (0.0, run.control.check_requests), (0.2, report), (0.9, operation.workspace.sync)
+    with actor.progress(run.job.table) as show:
+        try:
+            with catching_interrupts(run.control), watching(run.control, *duties):
+                return execute(run)
+        finally:
+            operation.update(tally=run.progress.tally(), notes=run.info.notes)
 
 
-def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> None:
+def _carry_out(actor: Actor, operation: Operation, run: Run) -> None:
     try:
-        with supervised(actor, operation, run, quiet=quiet):
-            info = execute(run)
-        _commit(operation, run, info)
+        _commit(operation, run, execute_supervised(actor, operation, run))
     except BaseException as error:
         if operation.has_ended:
             raise
         raised = _end_early(operation, run, error)
-        if not quiet:
-            actor.announce(operation.info)
+        actor.announce(operation.info)
         if raised is error:
             raise
         raise raised from raised.__cause__
-    if not quiet:
-        actor.announce(operation.info)
+    actor.announce(operation.info)
 
 
 def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
@@ -240,33 +230,25 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
             )
         if reason == "pause":
             operation.end("paused", author, error=control.error and str(control.error))
-            return advising(
-                control.error or ProcessError(f"operation {operation.id} was paused by {author}; {resumes}"),
-                resume_process=operation.id,
-            )
+            paused = ProcessError(f"operation {operation.id} was paused by {author}; {resumes}")
+            return advising(control.error or paused, resume_process=operation.id)
+        cause = str(error) or type(error).__name__
         if isinstance(error, StorageError) or not isinstance(error, Exception):
-            operation.end("interrupted", author, error=str(error) or type(error).__name__)
+            operation.end("interrupted", author, error=cause)
         else:
-            keeps = isinstance(error, AlikeFailuresError)
-            operation.end("failed", author, error=str(error) or type(error).__name__, keep_table=keeps)
-    return (
-        ProcessError(f"operation {operation.id} was halted; {resumes}").advising(resume_process=operation.id)
-        if isinstance(error, HaltedRun)
-        else error
-    )
+            operation.end("failed", author, error=cause, keep_table=isinstance(error, AlikeFailuresError))
+    if isinstance(error, HaltedRun):
+        return ProcessError(f"operation {operation.id} was halted; {resumes}").advising(
+            resume_process=operation.id
+        )
+    return error
 
 
 def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     job, instance = run.job, run.instance
     instance.attach_texts(job.builders, {name: job.modules[name] for name in checkpoint.modules_used(run)})
     instance.update(outside=ways_from_vault(operation.store.layout, info) or msgspec.UNSET)
-    with committing_news(
-        operation,
-        instance,
-        only_if_changed=job.only_if_changed,
-        forced=job.options.force_execute,
-        new_modules=job.new_modules,
-    ) as transaction:
+    with committing_if_changed(operation, instance, job) as transaction:
         run.control.check_requests()
         if run.control.reason:
             raise HaltedRun
@@ -278,14 +260,9 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
                 )
                 if path.exists():
                     transaction.replace(path, operation.workspace.scratch())
-        if job.from_draft:
-            _consume_draft(operation, transaction, run)
-
-
-def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> None:
-    """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
-    if is_drafted(operation.store, run.table, run.job.version, run.job.builders):
-        transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())
+        # A draft that was edited by hand during the run is kept, so that the edit is not lost.
+        if job.from_draft and is_drafted(operation.store, run.table, job.version, job.builders):
+            transaction.move(transaction.layout.draft(run.table, job.version), operation.workspace.scratch())
 
 
 def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:

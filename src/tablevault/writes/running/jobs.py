@@ -48,7 +48,7 @@ from tablevault.store.unfinished import Job, OnError, Options, metadata_file
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
 from tablevault.writes.drafts import require_draft
-from tablevault.writes.protocol import Operation
+from tablevault.writes.protocol import Operation, ancestors
 
 _EXECUTION = Mode()
 
@@ -61,11 +61,10 @@ class Request:
     version: str = "base"
     options: Options = field(default_factory=Options)
     kind: str = "execute_instance"
+    """The public method. `refresh` uses no draft; only `execute_instance` commits what has not changed."""
     builders: Mapping[str, str] | None = None
     modules: Mapping[str, str] = field(default_factory=dict)
     """Modules to use, and to save with the instance."""
-    use_draft: bool = True
-    only_if_changed: bool = False
     aside: bool = False
     """The new instance is not to become the table's latest."""
     description: str = ""
@@ -113,19 +112,11 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
         snapshot = take_snapshot(store)
         same = last_instance(store, table, version)
         previous = previous_instance(store, table, version)
-        directory, origin, description = (
-            store.layout.stored_path(request.working_directory or os.getcwd()),
-            None,
-            request.description,
-        )
-        draft = (
-            tables.read_draft(store.layout, table, version)
-            if request.use_draft and request.builders is None
-            else None
-        )
+        directory = store.layout.stored_path(request.working_directory or os.getcwd())
+        origin, description, draft = None, request.description, None
         if request.builders is not None:
             builders = dict(request.builders)
-        elif draft:
+        elif request.kind != "refresh" and (draft := tables.read_draft(store.layout, table, version)):
             require_draft(store, table, version, external=False)
             builders = read_builders(tables.draft_builders(store.layout, table, version), table.name)
             origin, description = draft.origin, draft.description
@@ -158,7 +149,7 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             origin=origin,
             from_draft=draft is not None
             or (request.kind == "build" and is_drafted(store, table, version, builders)),
-            only_if_changed=request.only_if_changed,
+            only_if_changed=request.kind != "execute_instance",
             aside=request.aside,
             new_modules=tuple(request.modules),
         )
@@ -170,9 +161,11 @@ def _with_moved_sources(instance: Instance, builders: dict[str, str]) -> dict[st
         if os.path.isabs(source.path) and (now := instance.locate(source.path)) != source.path:
             fields = yaml_file.parse(source.builder, source.builder, builders[source.builder]).fields
             arguments = fields.get("arguments")
-            for name, value in arguments.items() if isinstance(arguments, dict) else ():
+            if not isinstance(arguments, dict):
+                continue
+            for name, value in arguments.items():
                 if isinstance(value, str) and os.path.normpath(value) == escape(source.path):
-                    moved = {**fields, "arguments": {**fields["arguments"], name: escape(now)}}
+                    moved = {**fields, "arguments": {**arguments, name: escape(now)}}
                     builders = {**builders, source.builder: builder_text(moved)}
     return builders
 
@@ -198,11 +191,10 @@ def open_run(
     store = actor.store
     table = store.catalog.table(job.table_id) or (planned.new_tables[job.table_id] if planned else None)
     assert table is not None
-    metadata = partial(_pinned_metadata, store, workspace)
-    inputs = Inputs(
-        store, metadata, job.snapshot, operation.hold if operation else lambda instance: True, planned
-    )
-    keywords = {"id": operation.id if operation else PLANNING, "author": job.author}
+    hold = operation.hold if operation else lambda instance: True
+    inputs = Inputs(store, partial(_pinned_metadata, store, workspace), job.snapshot, hold, planned)
+    operation_id = operation.id if operation else None
+    keywords = {"id": operation_id or PLANNING, "author": job.author}
     previous = instance_by_id(store, job.previous) if job.previous else None
     steps = load_steps(
         job.table, job.builders, job.modules, inputs.find, keywords, lambda: row_columns(previous)
@@ -215,11 +207,8 @@ def open_run(
     corrections = standing_corrections(store.layout, table, job.corrections, renames_in(steps))
     steps = in_order(steps, corrections, table.id)
     parent = _parent(actor, operation)
-    budget = Budget(
-        job.options.max_cost,
-        spent_by(actor, operation.id) if operation else 0.0,
-        parent.budget if parent else None,
-    )
+    spent = spent_by(actor, operation.id) if operation else 0.0
+    budget = Budget(job.options.max_cost, spent, parent.budget if parent else None)
     directory = store.layout.working_directory(job.working_directory)
 
     def setup(builder: Builder) -> Setup:
@@ -242,7 +231,6 @@ def open_run(
     )
     if mode.ignores_corrections:
         corrections = [each for each in corrections if each.column not in computed_columns(steps)]
-    operation_id = operation.id if operation else None
     only_from = job.inherited if job.options.force_execute else None
     control = Control(
         parent.control if parent else None,
@@ -274,14 +262,12 @@ def _parent(actor: Actor, operation: Operation | None) -> Parent | None:
         return None
     if (call := actor.call) and (parent := call.start_child()):
         return parent  # type: ignore[no-any-return]
-    above = actor.parent
-    while above:
+    for above in ancestors(actor.store, actor.author if actor.parent else None):
         if above.arguments.get("max_cost") is not None:
             raise BudgetError(
                 f"{above.id} has a max_cost, which cannot reach an execution "
                 "started outside its own calls' threads"
             )
-        above = actor.store.catalog.operation(above.parent) if above.parent else None
     return None
 
 
@@ -309,11 +295,9 @@ DISTRIBUTION = "tablevault-engine"
 
 def package_versions(steps: Sequence[Step]) -> dict[str, str]:
     """Of Python, TableVault, and what the builders' code imports. They are recorded, and count in no key."""
-    imports = {name for step in steps if step.builder.code for name in step.builder.code.imports} - {
-        "tablevault"
-    }
-    imports |= {type(step.builder.spec).__module__.partition(".")[0] for step in steps} - {"tablevault"}
-    versions = [_version(name) for name in (DISTRIBUTION, *sorted(imports))]
+    imports = {name for step in steps if step.builder.code for name in step.builder.code.imports}
+    imports |= {type(step.builder.spec).__module__.partition(".")[0] for step in steps}
+    versions = [_version(name) for name in (DISTRIBUTION, *sorted(imports - {"tablevault"}))]
     return {"python": platform.python_version(), **dict(filter(None, versions))}
 
 
@@ -322,6 +306,5 @@ def _version(name: str) -> tuple[str, str] | None:
     try:
         return name, metadata.version(name)
     except metadata.PackageNotFoundError:  # looking through every package is slow, so it comes second
-        return next(
-            ((each, metadata.version(each)) for each in metadata.packages_distributions().get(name, ())), None
-        )
+        providers = metadata.packages_distributions().get(name)
+        return (providers[0], metadata.version(providers[0])) if providers else None

@@ -1,8 +1,8 @@
 """Measure a trial's cells against the truth, and one version against another."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,25 +58,16 @@ class Score:
     """Far fewer of these cells are predicted than of the column's, so there is no `interval`."""
 
     @property
-    def total(self) -> int:
-        return len(self.cells)
-
-    @property
     def agreed(self) -> int:
         return sum(cell["agrees"] for cell in self.cells)
 
     @property
+    def total(self) -> int:
+        return len(self.cells)
+
+    @property
     def agreement(self) -> float:
         return self.agreed / self.total
-
-    @property
-    def predicted(self) -> int:
-        """How many of the cells a cascade's classifier made."""
-        return sum(cell.get("predicted", False) for cell in self.cells)
-
-    @property
-    def predicted_agreed(self) -> int:
-        return sum(cell["agrees"] for cell in self.cells if cell.get("predicted"))
 
     @property
     def table_cost(self) -> float | None:
@@ -90,21 +81,10 @@ class Score:
         )
 
     @property
-    def confusion(self) -> dict[Any, dict[Any, int]]:
-        """For each expected label, how often each answer was given. A failed call's answer is None."""
-        found: dict[Any, Counter[Any]] = defaultdict(Counter)
-        for expected, got in self._pairs():
-            found[expected][got] += 1
-        return {label: dict(counts.most_common()) for label, counts in found.items()}
-
-    @property
     def labels(self) -> dict[Any, dict[str, Any]]:
         """For each label: its `precision`, its `recall`, and the `count` of cells that should have it."""
-        pairs = list(self._pairs())
-        due, given = Counter(each for each, _ in pairs), Counter(got for _, got in pairs)
-        right = Counter(
-            expected for (expected, _), cell in zip(pairs, self.cells, strict=True) if cell["agrees"]
-        )
+        due, given = Counter(each for each, _ in self._pairs()), Counter(got for _, got in self._pairs())
+        right = Counter(each for each, _ in self._pairs(lambda cell: cell["agrees"]))
         return {
             label: {
                 "precision": right[label] / given[label] if given[label] else None,
@@ -114,8 +94,25 @@ class Score:
             for label in dict.fromkeys([*due, *(each for each in given if each is not None)])
         }
 
-    def _pairs(self) -> Iterator[tuple[Any, Any]]:
-        """Where several columns are scored, a label is `column=value`."""
+    @property
+    def confusion(self) -> dict[Any, dict[Any, int]]:
+        """For each expected label, how often each answer was given. A failed call's answer is None."""
+        found: dict[Any, Counter[Any]] = defaultdict(Counter)
+        for expected, got in self._pairs():
+            found[expected][got] += 1
+        return {label: dict(counts.most_common()) for label, counts in found.items()}
+
+    @property
+    def predicted(self) -> int:
+        """How many of the cells a cascade's classifier made."""
+        return sum(cell.get("predicted", False) for cell in self.cells)
+
+    @property
+    def predicted_agreed(self) -> int:
+        return sum(cell["agrees"] for cell in self.cells if cell.get("predicted"))
+
+    def _pairs(self, where: Callable[[dict[str, Any]], bool] | None = None) -> list[tuple[Any, Any]]:
+        """Each cell's expected label and answer. If several columns are scored, these are `column=value`."""
         has_several = len({cell["column"] for cell in self.cells}) > 1
 
         def label(cell: dict[str, Any], value: Any) -> Any:
@@ -123,35 +120,21 @@ class Score:
                 return f"{cell['column']}={as_text(value)}"
             return value if isinstance(value, str | int | float | None) else as_text(value)
 
-        return ((label(cell, cell["expected"]), label(cell, cell["got"])) for cell in self.cells)
+        return [
+            (label(each, each["expected"]), label(each, each["got"])) for each in filter(where, self.cells)
+        ]
 
     def to_dict(self) -> dict[str, Any]:
-        derived = (
-            "agreed",
-            "total",
-            "agreement",
-            "table_cost",
-            "p_value",
-            "labels",
-            "confusion",
-            "predicted",
-            "predicted_agreed",
-        )
-        names = (*(each.name for each in fields(self)), *derived)
-        return {name: as_json(getattr(self, name)) for name in names}
+        derived = [name for name, each in vars(Score).items() if isinstance(each, property)]
+        return {name: as_json(getattr(self, name)) for name in (*vars(self), *derived)}
 
     def __repr__(self) -> str:
         return "\n  ".join(map(one_line, _report(self)))
 
 
 def _report(score: Score) -> Iterator[str]:
-    truth = (
-        "gold labels"
-        if score.is_gold
-        else "confirmations and corrections"
-        if score.confirmed
-        else "corrections"
-    )
+    verdicts = "confirmations and corrections" if score.confirmed else "corrections"
+    truth = "gold labels" if score.is_gold else verdicts
     yield (
         f"{score.table} ({score.version}) agrees with {score.agreed:,} of {score.total:,} {truth} "
         f"({score.agreement:.0%})"
@@ -179,20 +162,15 @@ def _report(score: Score) -> Iterator[str]:
         yield "These are all the model's own answers: the cascade has predicted none of these rows"
     if score.against is not None:
         yield _comparison(score)
-    if failed := sum(cell["error"] is not None for cell in score.cells):
-        first = next(cell["error"] for cell in score.cells if cell["error"] is not None)
-        yield f"{counted(failed, 'failed cell')} counted as wrong, the first with: {first[:200]}"
+    if errors := [cell["error"] for cell in score.cells if cell["error"] is not None]:
+        yield f"{counted(len(errors), 'failed cell')} counted as wrong, the first with: {errors[0][:200]}"
     missed = [(label, each) for label, each in score.labels.items() if each["count"] and each["recall"] < 1]
     if worst := sorted(missed, key=lambda pair: (pair[1]["recall"], -pair[1]["count"]))[:_SHOWN]:
         parts = (
             f"{_name(label)} (recall {each['recall']:.0%} of {each['count']:,})" for label, each in worst
         )
         yield f"Worst labels: {', '.join(parts)}"
-    wrong = (
-        pair
-        for pair, cell in zip(score._pairs(), score.cells, strict=True)
-        if not cell["agrees"] and not cell["error"]
-    )
+    wrong = score._pairs(lambda cell: not cell["agrees"] and not cell["error"])
     if mixed := Counter(wrong).most_common(_SHOWN):
         parts = (f"{_name(due)} taken for {_name(got)} ({count:,})" for (due, got), count in mixed)
         yield f"Confusions: {', '.join(parts)}"
@@ -214,10 +192,8 @@ def _comparison(score: Score) -> str:
     if score.p_value >= CHANCE:
         words = "The difference could be chance" if score.wins != score.losses else "Neither is ahead"
     else:
-        words = (
-            f"{score.version if score.wins > score.losses else score.against} is better, "
-            "by more than chance explains"
-        )
+        better = score.version if score.wins > score.losses else score.against
+        words = f"{better} is better, by more than chance explains"
     where = "" if score.interval else ", on these rows"
     return f"Against {score.against} ({score.against_agreement:.0%}): {facts}. {words}{where}."
 
@@ -226,36 +202,26 @@ def _name(label: Any) -> str:
     return label[:60] if isinstance(label, str) and label.strip() else shorten(label, 60)
 
 
-def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
+def _scored_cells(run: Run, name: str, expected: dict[int, Any]) -> Iterator[dict[str, Any]]:
+    own = run.instance.source()
+    column, marks = own.column(name), run.instance.stored(name).marks.all()
+    has_cascade = any(each.builder.cascade and name in each.builder.columns for each in run.steps)
+    for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
+        due, error = expected[row], column.failed.get(row)
+        cell = {"key": own.key(row), "column": name, "expected": named(due), "got": named(got)}
+        cell["agrees"] = error is None and (same_cell(got, due) or same_number(got, due))
+        cell["error"] = error.cause if error else None
+        if has_cascade:
+            cell["predicted"] = not error and row in marks and not as_mark(marks[row]).kind.is_answer
+        yield cell
+
+
+def score_of(run: Run, truth: Truth) -> Score:
     """`run` ignored the corrections, so these are its builders' own answers."""
-    own, cells = run.instance.source(), []
-    for name, expected in truth.cells.items():
-        column, marks = own.column(name), run.instance.stored(name).marks.all()
-        has_cascade = any(each.builder.cascade and name in each.builder.columns for each in run.steps)
-        for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
-            error = column.failed.get(row)
-            cells.append(
-                {
-                    "key": own.key(row),
-                    "column": name,
-                    "expected": named(expected[row]),
-                    "got": named(got),
-                    "agrees": error is None
-                    and (same_cell(got, expected[row]) or same_number(got, expected[row])),
-                    "error": error.cause if error else None,
-                    **(
-                        {"predicted": not (error or row not in marks or as_mark(marks[row]).kind.is_answer)}
-                        if has_cascade
-                        else {}
-                    ),
-                }
-            )
-    near = [
-        each
-        for each in cells
-        if not each["agrees"] and not each["error"] and loosely(each["got"]) == loosely(each["expected"])
-    ]
-    if is_gold and near:
+    cells = [cell for name, expected in truth.cells.items() for cell in _scored_cells(run, name, expected)]
+    wrong = (each for each in cells if not each["agrees"] and not each["error"])
+    near = [each for each in wrong if loosely(each["got"]) == loosely(each["expected"])]
+    if truth.gold is not None and near:
         example = f"{shorten(near[0]['got'])} for {shorten(near[0]['expected'])}"
         truth.warn(
             run,
@@ -289,10 +255,10 @@ def score_of(run: Run, truth: Truth, *, is_gold: bool) -> Score:
         if truth.is_random and not is_skewed
         else None,
         skewed=is_skewed,
-        is_gold=is_gold,
+        is_gold=truth.gold is not None,
         confirmed=truth.has_confirmations,
         left_out=truth.left_out,
-        rows=own.length,
+        rows=run.instance.source().length,
         cost_per_1000=_cost_per_1000(run, rows),
         notes=tuple(truth.notes),
     )

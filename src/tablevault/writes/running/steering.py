@@ -12,7 +12,7 @@ from tablevault.store.ending import ClaimedOperation, claim_if_idle
 from tablevault.store.records import UNFINISHED, OperationInfo
 from tablevault.store.store import writing
 from tablevault.store.unfinished import JOB_FILE, Job
-from tablevault.writes.protocol import Operation, begin, rolled_back_on_error
+from tablevault.writes.protocol import Operation, operate
 from tablevault.writes.running.execution import load_job, materialize
 from tablevault.writes.running.jobs import open_run
 
@@ -29,10 +29,9 @@ def pause(actor: Actor, process_id: str) -> str:
 
 def stop(actor: Actor, process_id: str, *, keep: bool) -> str:
     info = _unfinished(actor, process_id, "stop")
-    if (
-        info.status == "running"
-        and _request(actor, info, "materialize" if keep else "stop").status == "running"
-    ):
+    if info.status == "running":
+        info = _request(actor, info, "materialize" if keep else "stop")
+    if info.status == "running":
         return process_id
     with writing(), claim_if_idle(actor.store, process_id, wait=5) as claimed:
         if claimed:
@@ -54,9 +53,7 @@ def _unfinished(actor: Actor, process_id: str, verb: str) -> OperationInfo:
         info = find_operation(actor.store, process_id)
         require_unfinished(info, verb)
     except TableVaultError:
-        with rolled_back_on_error(
-            begin(actor, f"{verb}_process", None, target=process_id)
-        ):  # log the refusal
+        with operate(actor, f"{verb}_process", None, target=process_id):  # log the refusal
             raise
     return info
 
@@ -85,7 +82,8 @@ def _cancel_batches(actor: Actor, claimed: ClaimedOperation) -> None:
     if job is None or not actor.store.layout.all_batch_notes(job.table_id):
         return
     with ExitStack() as cleanup:
-        run = open_run(actor, job, claimed.workspace, Operation.over(claimed), cleanup)
+        operation = Operation(actor.store, claimed.info, claimed.liveness)  # `claimed` still ends it
+        run = open_run(actor, job, claimed.workspace, operation, cleanup)
         run.control.halt("stop")
         for step in run.steps:
             cancel_own_batches(run.caller, step)

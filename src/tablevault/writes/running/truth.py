@@ -16,12 +16,9 @@ from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
 from tablevault.provenance.keys import sample_of, unbroken_start
 from tablevault.provenance.verdicts import Verdicts, placed
 from tablevault.store.corrections import standing_corrections
-from tablevault.store.records import Correction
 from tablevault.values.column import Rows, positions
 from tablevault.values.text import as_text, shorten
 from tablevault.values.wording import counted
-
-Gold = str | Mapping[str, str] | None
 
 _FEWEST_UNASKED = 10
 """Fewer verdicts than this may lie at the start of the sample by accident."""
@@ -29,6 +26,9 @@ _FEWEST_UNASKED = 10
 
 @dataclass
 class Truth:
+    gold: str | Mapping[str, str] | None
+    sample: int | None
+    seed: int
     cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     """The expected values, by column and row."""
     is_random: bool = True
@@ -41,14 +41,23 @@ class Truth:
     def rows(self) -> Rows:
         return np.array(sorted({row for cells in self.cells.values() for row in cells}), np.int64)
 
+    def find(self, run: Run) -> Rows:
+        """The rows to score. The first call, once the run has its rows, fills in the expected values."""
+        if not self.cells:
+            if self.gold is None:
+                _read_verdicts(run, self)
+            else:
+                _read_gold(run, self, self.gold)
+        return self.rows
+
     def warn(self, run: Run, text: str) -> None:
         self.notes.append(text)
         warn(f"{run.table.name}: {text}")
 
 
-def gold_truth(run: Run, gold: str | Mapping[str, str], sample: int | None, seed: int) -> Truth:
-    own, truth = run.instance.source(), Truth()
-    rows = positions(own.length) if sample is None else sample_of(own, sample, seed)
+def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
+    own = run.instance.source()
+    rows = positions(own.length) if truth.sample is None else sample_of(own, truth.sample, truth.seed)
     for column, reference in _by_column(run, gold).items():
         step = next(step for step in run.steps if column in step.builder.columns)
         try:
@@ -73,7 +82,6 @@ def gold_truth(run: Run, gold: str | Mapping[str, str], sample: int | None, seed
         )
     if truth.left_out:
         truth.notes.append(f"Left out: {counted(truth.left_out, 'row')} with no gold label")
-    return truth
 
 
 def _by_column(run: Run, gold: str | Mapping[str, str]) -> Mapping[str, str]:
@@ -118,60 +126,39 @@ def _match_choices(run: Run, step: Step, column: str, truth: Truth) -> None:
         spelt[loosely(choice)].append(choice)
     cells, respelt, unknown = truth.cells[column], [], []
     for row, value in cells.items():
-        if not any(
-            type(value) is type(choice) and value == choice for choice in spelt.get(loosely(value), ())
-        ):
-            if len(near := spelt.get(loosely(value), [])) == 1:
-                respelt.append((value, near[0]))
-                cells[row] = near[0]
-            else:
-                unknown.append(value)
-    if respelt := [(given, choice) for given, choice in respelt if given != choice]:
-        given, choice = map(shorten, respelt[0])
-        count = counted(len(respelt), "gold label")
-        truth.warn(
-            run,
-            f'{count} of "{column}" differed from a choice only in case, spaces or type, '
-            f"and counted as it: {given} as {choice}",
-        )
-    if unknown:
-        count = counted(len(unknown), "gold label")
-        truth.warn(
-            run,
-            f'{count} of "{column}" matched no choice, and so counted as wrong, '
-            f"such as {shorten(unknown[0])}",
-        )
+        near = spelt.get(loosely(value), [])
+        if len(near) == 1:
+            cells[row] = near[0]
+            if value != near[0]:
+                respelt.append(f"{shorten(value)} as {shorten(near[0])}")
+        elif not any(type(value) is type(choice) and value == choice for choice in near):
+            unknown.append(shorten(value))
+    for examples, outcome in (
+        (respelt, "differed from a choice only in case, spaces or type, and counted as it:"),
+        (unknown, "matched no choice, and so counted as wrong, such as"),
+    ):
+        if examples:
+            truth.warn(run, f'{counted(len(examples), "gold label")} of "{column}" {outcome} {examples[0]}')
 
 
-def verdicts(run: Run) -> list[Correction]:
-    """The corrections and confirmations of computed cells. Raises `ArgumentError` if there are none."""
-    standing = standing_corrections(run.caller.layout, run.table, run.job.corrections, renames_in(run.steps))
-    computed = computed_columns(run.steps)
-    if not (found := [each for each in standing if each.column in computed]):
+def _read_verdicts(run: Run, truth: Truth) -> None:
+    """Lapsed ones are left out. The table's computed cells are being scored, so they make none lapse."""
+    own, sample, seed = run.instance.source(), truth.sample, truth.seed
+    computed, renames = computed_columns(run.steps), renames_in(run.steps)
+    standing = standing_corrections(run.caller.layout, run.table, run.job.corrections, renames)
+    if not (given := [each for each in standing if each.column in computed]):
         raise ArgumentError(
             f'table "{run.table.name}" has no corrections of computed cells to score against; '
             "add some with correct or confirm, or pass gold"
         )
-    return found
-
-
-def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
-    """Lapsed ones are left out. The table's computed cells are being scored, so they make none lapse."""
-    own, truth, given = run.instance.source(), Truth(), verdicts(run)
     truth.has_confirmations = any(each.confirmed for each in given)
-    computed = computed_columns(run.steps) | {each.old for each in renames_in(run.steps)}
+    scored = {(run.table.id, name) for name in computed | {each.old for each in renames}}
+    given = [
+        each.but(judged=tuple(c for c in each.judged if (c.table_id, c.column) not in scored))
+        for each in given
+    ]
     for step in run.steps[1:]:
-        cases = [
-            (
-                each.but(
-                    judged=tuple(
-                        c for c in each.judged if c.table_id != run.table.id or c.column not in computed
-                    )
-                ),
-                row,
-            )
-            for each, row in placed(given, step.builder.columns, own)
-        ]
+        cases = list(placed(given, step.builder.columns, own))
         applied = run.check_verdicts(step, [use for _, use in step.uses], own, cases, Verdicts())
         truth.cells |= {name: dict(sorted(cells.items())) for name, cells in applied.cells.items() if cells}
     if not truth.cells:
@@ -186,7 +173,7 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
             len(start) == len(truth.cells[name]) >= min(_FEWEST_UNASKED, own.length)
             for name, start in starts.items()
         )
-        return truth
+        return
     truth.cells = {
         name: {row: truth.cells[name][row] for row in start} for name, start in starts.items() if start
     }
@@ -200,4 +187,3 @@ def verdict_truth(run: Run, sample: int | None, seed: int) -> Truth:
         truth.notes.append(
             f"Only the first {checked:,} rows of the sample count, since row {next_key} is not checked yet"
         )
-    return truth

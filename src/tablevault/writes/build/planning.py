@@ -1,44 +1,71 @@
-"""Plan executions: the same runs, with no column call made and nothing committed."""
+"""Plan an execution, a `refresh` or a `run`: the same runs, with no column call and nothing committed."""
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tablevault.builders.references.source import Source
 from tablevault.engine.control import HaltedRun
 from tablevault.engine.execute import execute
 from tablevault.engine.plan import BuilderPlan, Plan, plan_of
 from tablevault.engine.prepare import reads_pending_cells
 from tablevault.engine.progress import Bound, weakest
 from tablevault.engine.run import Mode, Run
-from tablevault.errors import ArgumentError, ProcessError, TableVaultError
+from tablevault.errors import ArgumentError, ProcessError, TableVaultError, warn
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.sources import NotKnownYet, PlannedTables
+from tablevault.provenance.sources import InstanceSource, NotKnownYet, PlannedTables
+from tablevault.provenance.staleness import Inspector
 from tablevault.store import calls, names
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_table
+from tablevault.store.lookup import find_table, version_tried
 from tablevault.store.objects import Objects
 from tablevault.store.records import TableInfo
-from tablevault.store.store import writing
+from tablevault.store.store import Store, writing
 from tablevault.store.workspace import Workspace
-from tablevault.writes.protocol import operate
+from tablevault.writes.build.build import finder
+from tablevault.writes.build.folder import TableFiles, read_folder
+from tablevault.writes.build.refresh import LostSources, refresh_requests, upstream_first
+from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request, make_job, open_run
 
 
-def plan_table(actor: Actor, name: str, version: str, stale_above: Callable[[Instance], list[str]]) -> Plan:
-    """Takes no lock and writes nothing, unless the index builder turns out to cost money."""
-    table = find_table(actor.store, name)
-    with planning(actor) as planner:
-        run = planner.dry_run(Request(name, version), table)
-        stale = stale_above(Instance(actor.store.layout, table, run.info))
-        return replace(plan_of(run), stale_sources=tuple(stale))
-
-
-@contextmanager
-def planning(actor: Actor) -> Iterator["Planner"]:
+def plan(actor: Actor, name: str | None, version: str, folder: AnyPath | None, *, upstream: bool) -> Plan:
+    """Takes no lock and writes nothing, unless an index builder turns out to cost money."""
+    if folder is not None and name is not None:
+        raise ArgumentError("give either table_name or folder")
+    store = actor.store
     with writing(), ExitStack() as cleanup:
-        yield Planner(actor, cleanup)
+        planner = Planner(actor, cleanup)
+        if folder is not None:
+            workflow = read_folder(actor, folder, str(version))
+            for each, files in workflow.tables.items():
+                request = Request(
+                    each, str(version), modules=workflow.modules, working_directory=workflow.root
+                )
+                planner.add(request, files)
+        elif name is None or upstream:
+            _add_stale(planner, store, name, None if isinstance(version, names.DefaultVersion) else version)
+        else:
+            request, table = Request(name, version_tried(store, name, version)), find_table(store, name)
+            run = planner.dry_run(request, table)
+            stale = Inspector(store).stale_above(Instance(store.layout, table, run.info))
+            return replace(plan_of(run), stale_sources=tuple(stale))
+        return planner.whole()
+
+
+def _add_stale(planner: "Planner", store: Store, name: str | None, version: str | None) -> None:
+    """Plan what a `refresh` would execute."""
+    inspector, lost = Inspector(store), LostSources(store)
+    for instance, request in refresh_requests(store, upstream_first(store, name, version)):
+        if planner.reads_planned(instance) or inspector.staleness(instance).reasons:
+            try:
+                planner.add(request)
+            except TableVaultError as error:
+                if name is not None or not lost.explains(request, error):
+                    raise
+    if text := lost.text():
+        warn(f"{text} The plan is for the other tables.")
 
 
 @dataclass(frozen=True)
@@ -99,12 +126,14 @@ class Planner:
             _keep_spend(actor, run)
         return run
 
-    def add(self, name: str, version: str, request: Callable[[], Request]) -> None:
-        """Plan one more table. `request` may raise `NotKnownYet` too."""
-        store = self._actor.store
+    def add(self, request: Request, files: TableFiles | None = None) -> None:
+        """Plan one more table: with the builders of a workflow's `files`, if they are given."""
+        store, name, version = self._actor.store, request.table, request.version
         table = store.catalog.table_named(name) or self._new_table(name)
         try:
-            run = self.dry_run(asked := request(), table)
+            if files:
+                request = replace(request, builders=files.builders(store, version, self._find))
+            run = self.dry_run(request, table)
         except (NotKnownYet, TableVaultError) as error:
             # With rows missing upstream, a column that they would bring may be missing too.
             if not isinstance(error, NotKnownYet) and "at least" not in self._bounds.values():
@@ -122,7 +151,11 @@ class Planner:
         run.instance.attach_texts(run.job.builders, {})
         folder = run.instance.stage(is_planned=True)
         staged = _StagedInstance(store.layout, table, run.info, place=folder, objects=run.workspace.objects)
-        self._publish(table, version, staged, aside=asked.aside)
+        self._publish(table, version, staged, aside=request.aside)
+
+    def _find(self, name: str, selector: str | None) -> Source:
+        planned = self.tables.find(name, selector)
+        return InstanceSource(planned) if planned else finder(self._actor.store)(name, selector)
 
     def _new_table(self, name: str) -> TableInfo:
         table = TableInfo(
