@@ -30,7 +30,7 @@ from tablevault.writes.corrections.correcting import CorrectionWrites
 from tablevault.writes.drafts import DraftWrites
 from tablevault.writes.ingest import ingest
 from tablevault.writes.protocol import AnyPath
-from tablevault.writes.running import execution, steering
+from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, check_cap, make_options
 from tablevault.writes.running.trials import Trials
 from tablevault.writes.tables import TableWrites
@@ -70,12 +70,10 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         if not author.strip():
             raise ArgumentError("author must not be empty")
         store = open_store(path, author, names.check_text("description", description), create)
-        is_shown = (
-            display.is_watched() and not store.catalog.operation(author) if progress is None else progress
-        )
-        super().__init__(
-            Actor(store, author, display.showing, self._announce) if is_shown else Actor(store, author)
-        )
+        if progress is None:
+            progress = display.is_watched() and not store.catalog.operation(author)
+        actor = Actor(store, author, display.showing, self._announce) if progress else Actor(store, author)
+        super().__init__(actor)
         recover(store)
         clear_leftovers(store)
         if restart:
@@ -249,7 +247,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
 
         No new call starts. This waits up to 30 seconds for those in flight; `wait_process` waits longer.
         """
-        return steering.pause(self._actor, process_id)
+        return execution.pause(self._actor, process_id)
 
     def resume_process(
         self, process_id: str, *, max_cost: float | None = None, background: bool = False
@@ -263,7 +261,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
 
         `materialize` commits what is done as a partial instance, whose other cells count as failed.
         """
-        return steering.stop(self._actor, process_id, keep=materialize)
+        return execution.stop(self._actor, process_id, keep=materialize)
 
     # Before running
 

@@ -282,7 +282,7 @@ def test_a_torn_record_is_dropped_and_the_rest_reused(tv, calls, python, tear, a
 
 
 def test_a_run_that_dies_after_being_asked_to_halt_is_not_restarted(tv, calls, python, monkeypatch):
-    monkeypatch.setattr("tablevault.writes.running.steering.HALT_WAIT", 0)
+    monkeypatch.setattr("tablevault.writes.running.execution.HALT_WAIT", 0)
     prepare(tv)
     flag("stuck").touch()
     child = in_flight(python, calls)

@@ -20,7 +20,7 @@ from tablevault import FormatError, StorageError, TableVault, TableVaultWarning,
 from tablevault.store import names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
-from tablevault.writes.ingest import once as ingesting
+from tablevault.writes.ingest import ingest as ingesting
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 TEXT = "<<docs.text[self.key]>>"

@@ -85,9 +85,8 @@ class Write:
         """Name the table in an error about its data."""
         try:
             yield
-        except (UnstorableError, ArtifactError) as error:
-            kind = ArtifactError if isinstance(error, ArtifactError) else ArgumentError
-            raise kind(f'cannot write "{self.table}": {error}') from None
+        except UnstorableError as error:
+            raise ArgumentError(f'cannot write "{self.table}": {error}') from None
 
 
 def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
@@ -180,7 +179,7 @@ def typed(operation: Operation, write: Write, frame: Frame, base: Instance | Non
     columns = dict(frame.columns)
     for name, column in frame.columns.items():
         if name in with_files or _has_stored_paths(operation, column):
-            columns[name] = _artifacts(operation, name, column)
+            columns[name] = _artifacts(operation, write.table, name, column)
     columns = with_dtypes(columns, kinds)
     for name in key:
         if name not in columns:
@@ -205,13 +204,13 @@ def _has_stored_paths(operation: Operation, column: Column) -> bool:
     return bool(first and operation.store.layout.artifact_name(first[0]))
 
 
-def _artifacts(operation: Operation, name: str, column: Column) -> Column:
+def _artifacts(operation: Operation, table: str, name: str, column: Column) -> Column:
     files = []
     for row, value in enumerate(column.values()):
         try:
             files.append(take_file(operation.store.layout, operation.workspace.objects, value))
         except ArtifactError as error:
-            raise ArtifactError(f'column "{name}", row {row}: {error}') from None
+            raise ArtifactError(f'cannot write "{table}": column "{name}", row {row}: {error}') from None
     return Column.of_artifacts(files)
 
 
@@ -223,31 +222,34 @@ def _compared(operation: Operation, base: Instance, frame: Frame, reason: str) -
     has_same_rows = np.array_equal(rows, positions(base.info.rows))
     edit = Edit(operation, base)
     edit.update(external=True, by_hand=(*base.info.by_hand, *_by_hand(base, frame, rows)))
-    written = {
-        name: cells for name, cells in frame.columns.items() if name not in known or not known[name].builder
-    }
-    edit.keep_columns([name for name in frame.columns if name not in written])
+    computed = [name for name in frame.columns if name in known and known[name].builder]
+    edit.keep_columns(computed)
     if not has_same_rows:
         edit.take_rows(rows)
     changed: dict[str, dict[int, Any]] = {}
-    for name, column in frame.columns.items():
-        if name not in written and (not has_same_rows or column.digest != known[name].digest):
+    for name in computed:
+        column = frame.columns[name]
+        if not has_same_rows or column.digest != known[name].digest:
             old, added = base.column(name), {}
             for row, (before, given) in enumerate(zip(old.values(rows), column.values(), strict=True)):
                 is_new = rows[row] < 0
                 if not is_new and (name in key_names or _is_same(before, given)):
                     continue
                 try:
-                    value = _in_stored_type(old, column, given)
+                    value = given if type(given) is Artifact else fit_cell(old, given)
                 except UnstorableError as error:
-                    cell = f'row {shorten(key_at(key, row))}, column "{name}"'
-                    raise UnstorableError(f"{cell}: {error}") from None
+                    # pandas changes types by itself, as when a null makes whole numbers floats. A whole
+                    # column of another type was meant to be so. A stray cell of another type is a mistake.
+                    if column.encoding == "json":
+                        cell = f'row {shorten(key_at(key, row))}, column "{name}"'
+                        raise UnstorableError(f"{cell}: {error}") from None
+                    value = given
                 if is_new:
                     added[row] = value
                 elif not _is_same(before, value):
                     changed.setdefault(name, {})[row] = value
             edit.set_cells(name, added, dict.fromkeys(added, Mark("written", operation.id)))
-    _write_columns(edit, written, key)
+    _write_columns(edit, {name: cells for name, cells in frame.columns.items() if name not in computed}, key)
     edit.keep_columns(list(frame.columns))
     edit.correct(changed, reason, places=rows)
     return edit
@@ -279,19 +281,6 @@ def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:
         changes.append("rows reordered")
     changes += [f'column "{name}" added' for name in frame.columns if name not in base.info.columns]
     return changes + [f'column "{name}" dropped' for name in base.info.columns if name not in frame.columns]
-
-
-def _in_stored_type(stored: Column, given: Column, value: Any) -> Any:
-    """pandas changes types by itself, as when a null makes whole numbers floats.
-
-    A whole column of another type was meant to be so. A stray cell of another type is a mistake.
-    """
-    try:
-        return value if type(value) is Artifact else fit_cell(stored, value)
-    except UnstorableError:
-        if given.encoding == "json":
-            raise
-        return value
 
 
 def _is_same(stored: Any, given: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
@@ -74,22 +74,14 @@ class Operation(ClaimedOperation):
             holder = catalog.operation(holder_id)
             if holder is None or holder.status not in UNFINISHED:
                 continue
-            if (
-                holder.status == "running"
-                and not is_recovered
-                and as_it_stands(self.store, holder).status == "interrupted"
-            ):
+            is_idle = holder.status != "running"
+            if not (is_idle or is_recovered) and as_it_stands(self.store, holder).status == "interrupted":
                 raise StorageError(
                     f"{holder.id} has ended, but the vault's disk is too full to record that, or read-only. "
                     "Free some space, then try again; its finished calls are kept."
                 )
-            is_idle = holder.status != "running"
-            if (
-                is_idle
-                and holder.root_author == self.info.root_author
-                and replaces(holder)
-                and self._replace(holder)
-            ):
+            is_own = holder.root_author == self.info.root_author
+            if is_idle and is_own and replaces(holder) and self._replace(holder):
                 continue
             if not is_idle and waits_for(holder):
                 deadline = time.monotonic() + LOCK_WAIT
@@ -216,7 +208,7 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
         parent=parent.id if parent else None,
         depth=parent.depth + 1 if parent else 0,
         table=printable(table)[:200] if isinstance(table, str) else None,
-        arguments={name: _logged(actor, value) for name, value in arguments.items() if _is_given(value)},
+        arguments=dict(_logged(store, arguments)),
         started=names.now(),
     )
     operation = Operation(store, info, liveness)
@@ -233,13 +225,12 @@ def begin(actor: Actor, kind: str, process_id: str | None, **arguments: Any) -> 
     return operation
 
 
-def _is_given(value: Any) -> bool:
-    return value is not None and value is not False and not (isinstance(value, str) and not value)
-
-
-def _logged(actor: Actor, value: Any) -> Any:
-    value = as_json(value)
-    return actor.store.layout.scrub(printable(value)) if isinstance(value, str) else value
+def _logged(store: Store, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The arguments that were given, as the log keeps them."""
+    for name, given in arguments.items():
+        if given is not None and given is not False and not (isinstance(given, str) and not given):
+            value = as_json(given)
+            yield name, store.layout.scrub(printable(value)) if isinstance(value, str) else value
 
 
 def _check_unused(actor: Actor, operation_id: str) -> None:

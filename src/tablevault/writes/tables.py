@@ -52,14 +52,13 @@ class TableWrites(Writes):
                     raise ArgumentError(
                         f'table "{found.name}" exists already; pass exist_ok=True to use it'
                     ).advising("exist_ok")
-                elif missing := [
-                    flag for flag, wanted in flags.items() if wanted and not getattr(found, flag)
-                ]:
-                    raise ArgumentError(
-                        f'table "{found.name}" exists already, without {missing[0]}, which cannot change'
-                    )
                 else:
                     table = found
+                    for flag, wanted in flags.items():
+                        if wanted and not getattr(found, flag):
+                            raise ArgumentError(
+                                f'table "{found.name}" exists already, without {flag}, which cannot change'
+                            )
                 operation.update(table=table.name, table_id=table.id)
         return operation.id
 

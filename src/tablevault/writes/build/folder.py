@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -57,16 +57,16 @@ def _is_column(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith("<<")
 
 
-def has_columns(file: BuilderFile) -> bool:
+def _has_columns(file: BuilderFile) -> bool:
     """Whether it is a short file, and not one builder or some other YAML."""
     nested = file.fields.get("columns")
     values = [*file.fields.values(), *(nested.values() if isinstance(nested, dict) else ())]
     return file.fields.keys().isdisjoint(("builder_type", "changed_columns")) and any(map(_is_column, values))
 
 
-def has_rows(file: BuilderFile) -> bool:
+def _has_rows(file: BuilderFile) -> bool:
     rows = file.fields.get("rows")
-    has_more = has_columns(file) or any(name in file.fields for name in OPTIONS[1:] if name not in LIMITS)
+    has_more = _has_columns(file) or any(name in file.fields for name in OPTIONS[1:] if name not in LIMITS)
     return "builder_type" not in file.fields and isinstance(rows, str) and (has_more or is_query(rows))
 
 
@@ -84,10 +84,8 @@ def read_short_file(file: BuilderFile) -> ShortFile:
     for place, value in given.items():
         name = place[-1]
         if not isinstance(value, dict) and not (isinstance(value, str) and "<<" in value):
-            message = (
-                f'"{name}" must be a column, with the fields of its builder below it or a reference to copy.'
-            )
-            raise file.error(message + suggest(name, OPTIONS), *place)
+            wanted = "a column, with the fields of its builder below it or a reference to copy"
+            raise file.error(f'"{name}" must be {wanted}.{suggest(name, OPTIONS)}', *place)
         made = value.get("changed_columns", name) if isinstance(value, dict) else name
         columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = value
     return ShortFile(file, options, columns if given or "columns" in file.fields else None)
@@ -161,26 +159,6 @@ def _tables_in(file: BuilderFile, fields: dict[str, Any]) -> Iterator[str]:
             yield from (table for table, _ in tables_in_query(value))
 
 
-def read_workflow(root: Path, is_table: Callable[[str], bool]) -> dict[str, TableFiles]:
-    """A table is a sub-folder of builders, or one short file. Vaults and other files are passed over."""
-    if not os.path.isdir(root):
-        raise ArgumentError(f"there is no workflow folder {root}")
-    folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not is_vault(path))
-    found = [_read_folder(path) for path in folders if not path.name.startswith((".", "_"))]
-    in_folders = {names.normal(each.name) for each in found if each}
-    found += _read_top(root, lambda name: names.normal(name) in in_folders or is_table(name))
-    known: dict[str, TableFiles] = {}
-    for table in filter(None, found):
-        if (other := known.setdefault(names.normal(names.check_table_name(table.name)), table)) is not table:
-            raise ArgumentError(f'"{other.name}" and "{table.name}" name one table; rename or merge them')
-    if not known:
-        raise ArgumentError(
-            f"{root} is not a workflow folder: it needs one sub-folder of builder files for each table, "
-            "or a file TABLE.yaml with its rows and columns"
-        )
-    return {table.name: table for table in known.values()}
-
-
 def _read_folder(folder: Path) -> TableFiles | None:
     texts = read_builders(folder, folder.name)
     if not any(_OURS.search(text) for text in texts.values()):
@@ -190,7 +168,7 @@ def _read_folder(folder: Path) -> TableFiles | None:
     for name, text in texts.items():
         file = yaml_file.parse(name, f"{folder.name}/{name}.yaml", text)
         is_only_rows = len(texts) == len(file.fields) == 1 and isinstance(file.fields.get("rows"), str)
-        if has_rows(file) or has_columns(file) or is_only_rows:
+        if _has_rows(file) or _has_columns(file) or is_only_rows:
             table.short.append(read_short_file(file))
         else:
             table.texts[name] = text
@@ -202,28 +180,25 @@ def _read_folder(folder: Path) -> TableFiles | None:
     return table if table.short or has_builders else None
 
 
-def _read_top(root: Path, is_table: Callable[[str], bool]) -> Iterator[TableFiles]:
+def _read_top(root: Path, store: Store, in_folders: set[str]) -> Iterator[TableFiles]:
     """Other YAML may have a field `rows` too, so a file with no other sign must name a table there."""
     files = [
         yaml_file.parse(Path(name).stem, name, yaml_file.decode(data, name))
         for name, data in disk.read_texts(root, *BUILDER_SUFFIXES).items()
         if not name.startswith("_") and re.search(rb"^(\xef\xbb\xbf)?rows\s*:", data, re.M)
     ]
-    beside = {names.normal(file.name) for file in files}
+    beside = in_folders | {names.normal(file.name) for file in files}
     for file in files:
         rows = file.fields.get("rows")
-        if has_rows(file):
+        if _has_rows(file):
             yield TableFiles(file.name, short=[read_short_file(file)])
         elif isinstance(rows, str) and "builder_type" not in file.fields:
             source = rows.partition("(")[0]
-            if not (is_table(source) or names.normal(source) in beside):
-                continue
-            try:
-                short = read_short_file(file)
-            except BuilderError as error:
-                warn(f'no table "{file.name}" is made. {error}')
-            else:
-                yield TableFiles(file.name, short=[short])
+            if names.normal(source) in beside or store.catalog.table_named(source):
+                try:
+                    yield TableFiles(file.name, short=[read_short_file(file)])
+                except BuilderError as error:
+                    warn(f'no table "{file.name}" is made. {error}')
 
 
 @dataclass(frozen=True)
@@ -235,15 +210,32 @@ class Workflow:
 
 
 def read_folder(actor: Actor, folder: AnyPath, version: str) -> Workflow:
-    """Raises for whatever can be told to be wrong before any table runs."""
+    """A table is a sub-folder of builders, or one short file. Vaults and other files are passed over.
+
+    Raises for whatever can be told to be wrong before any table runs.
+    """
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"folder is the path of a workflow folder, not {type(folder).__name__}")
     refuse_url(folder, "the workflow folder")
     store, root = actor.store, Path(os.path.abspath(os.path.expanduser(folder)))
-    workflow = read_workflow(root, lambda name: store.catalog.table_named(name) is not None)
+    if not os.path.isdir(root):
+        raise ArgumentError(f"there is no workflow folder {root}")
+    folders = (path for path in sorted(root.iterdir()) if path.is_dir() and not is_vault(path))
+    found = [_read_folder(path) for path in folders if not path.name.startswith((".", "_"))]
+    in_folders = {names.normal(each.name) for each in found if each}
+    found += _read_top(root, store, in_folders)
+    known: dict[str, TableFiles] = {}
+    for table in filter(None, found):
+        if (other := known.setdefault(names.normal(names.check_table_name(table.name)), table)) is not table:
+            raise ArgumentError(f'"{other.name}" and "{table.name}" name one table; rename or merge them')
+    if not known:
+        raise ArgumentError(
+            f"{root} is not a workflow folder: it needs one sub-folder of builder files for each table, "
+            "or a file TABLE.yaml with its rows and columns"
+        )
     modules = {name: text for name, text in read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
-    workflow = {name: workflow[name] for name in _upstream_first(workflow)}
+    workflow = _upstream_first(known)
     _check(actor, workflow, Inspector(store).modules | modules, names.check_version(version))
     return Workflow(str(root), modules, workflow)
 
@@ -271,18 +263,17 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str) -> list[str]:
     return series.carry_out("run", requests)
 
 
-def _upstream_first(workflow: Mapping[str, TableFiles]) -> list[str]:
-    known = {names.normal(name): name for name in workflow}
+def _upstream_first(known: Mapping[str, TableFiles]) -> dict[str, TableFiles]:
+    """The tables by name. `known` has them by the form in which names are compared."""
     after: dict[str, list[str]] = {}
-    for table, files in workflow.items():
+    for files in known.values():
         read = set(map(names.normal, files.tables_read()))
-        after[table] = [name for normal, name in known.items() if normal in read and name != table]
+        after[files.name] = [each.name for name, each in known.items() if name in read and each is not files]
     try:
-        return list(TopologicalSorter(after).static_order())
+        return {name: known[names.normal(name)] for name in TopologicalSorter(after).static_order()}
     except CycleError as error:
-        raise BuilderError(
-            f"the workflow's tables make a cycle: {' -> '.join(error.args[1][::-1])}"
-        ) from None
+        cycle = " -> ".join(error.args[1][::-1])
+        raise BuilderError(f"the workflow's tables make a cycle: {cycle}") from None
 
 
 def _check(

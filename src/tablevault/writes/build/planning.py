@@ -25,7 +25,7 @@ from tablevault.store.store import Store, writing
 from tablevault.store.workspace import Workspace
 from tablevault.writes.build.build import finder
 from tablevault.writes.build.folder import TableFiles, read_folder
-from tablevault.writes.build.refresh import LostSources, refresh_requests, upstream_first
+from tablevault.writes.build.refresh import LostSources, refresh_requests
 from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request, make_job, open_run
 
@@ -34,22 +34,18 @@ def plan(actor: Actor, name: str | None, version: str, folder: AnyPath | None, *
     """Takes no lock and writes nothing, unless an index builder turns out to cost money."""
     if folder is not None and name is not None:
         raise ArgumentError("give either table_name or folder")
-    store = actor.store
+    store, workflow = actor.store, None if folder is None else read_folder(actor, folder, str(version))
     with writing(), ExitStack() as cleanup:
         planner = Planner(actor, cleanup)
-        if folder is not None:
-            workflow = read_folder(actor, folder, str(version))
+        if workflow:
+            shared = Request("", str(version), modules=workflow.modules, working_directory=workflow.root)
             for each, files in workflow.tables.items():
-                request = Request(
-                    each, str(version), modules=workflow.modules, working_directory=workflow.root
-                )
-                planner.add(request, files)
+                planner.add(replace(shared, table=each), files)
         elif name is None or upstream:
             _add_stale(planner, store, name, None if isinstance(version, names.DefaultVersion) else version)
         else:
-            request, table = Request(name, version_tried(store, name, version)), find_table(store, name)
-            run = planner.dry_run(request, table)
-            stale = Inspector(store).stale_above(Instance(store.layout, table, run.info))
+            run = planner.dry_run(Request(name, version_tried(store, name, version)), find_table(store, name))
+            stale = Inspector(store).stale_above(Instance(store.layout, run.table, run.info))
             return replace(plan_of(run), stale_sources=tuple(stale))
         return planner.whole()
 
@@ -57,7 +53,7 @@ def plan(actor: Actor, name: str | None, version: str, folder: AnyPath | None, *
 def _add_stale(planner: "Planner", store: Store, name: str | None, version: str | None) -> None:
     """Plan what a `refresh` would execute."""
     inspector, lost = Inspector(store), LostSources(store)
-    for instance, request in refresh_requests(store, upstream_first(store, name, version)):
+    for instance, request in refresh_requests(store, name, version):
         if planner.reads_planned(instance) or inspector.staleness(instance).reasons:
             try:
                 planner.add(request)

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import NamedTuple
 
 from tablevault.errors import (
     ArgumentError,
@@ -151,25 +150,23 @@ def _is_stale(store: Store, instance: Instance) -> bool:
 
 def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> list[str]:
     store = series.actor.store
-    order = upstream_first(store, name, version)
+    candidates = refresh_requests(store, name, version)
 
     def requests(actor: Actor) -> Iterator[Request]:
-        for instance, request in refresh_requests(store, order):
+        for instance, request in candidates:
             if series.options.force_execute or _is_stale(store, instance):
                 yield replace(request, options=series.options_for(instance))
 
     return series.carry_out("refresh", requests, passes_lost_sources=name is None)
 
 
-class RefreshTarget(NamedTuple):
-    table_id: str
-    version: str
-    is_named: bool
-    """The caller asked for this version."""
+def refresh_requests(
+    store: Store, name: str | None, version: str | None
+) -> Iterator[tuple[Instance, Request]]:
+    """What a refresh looks at, upstream first: all tables, or one and its sources. The order is fixed now.
 
-
-def upstream_first(store: Store, name: str | None, version: str | None) -> list[RefreshTarget]:
-    """The versions that a refresh looks at: of all tables, or of one and its sources."""
+    Gives each version's last instance, as it is when its turn comes, and the request that executes it again.
+    """
     if name is None and version is not None:
         raise ArgumentError("a version needs its table_name")
     tables = [find_table(store, name)] if name is not None else store.catalog.tables()
@@ -184,22 +181,18 @@ def upstream_first(store: Store, name: str | None, version: str | None) -> list[
             for edge, source in inspector.upstream(instance):
                 if isinstance(source, Instance) and edge.selector != source.info.id:
                     visit(source)
-            order.append(RefreshTarget(*place, is_named=place == (tables[0].id, version)))
+            order.append(place)
+
+    def in_turn() -> Iterator[tuple[Instance, Request]]:
+        for table_id, each in order:
+            table = store.catalog.table(table_id)
+            if table and (instance := last_instance(store, table, each)) and instance.info.builders:
+                # A version that is refreshed only because another table names it must not become the latest.
+                read, is_named = current_instance(store, table), (table_id, each) == (tables[0].id, version)
+                has_others = not (table.single_active or table.has_side_effects)
+                aside = has_others and not is_named and read is not None and read.info.version != each
+                yield instance, Request(table.name, each, kind="refresh", aside=aside)
 
     for target in filter(None, targets):
         visit(target)
-    return order
-
-
-def refresh_requests(store: Store, order: Iterable[RefreshTarget]) -> Iterator[tuple[Instance, Request]]:
-    """Each one's last instance, as it is when its turn comes, and the request that executes it again."""
-    for place in order:
-        table = store.catalog.table(place.table_id)
-        instance = last_instance(store, table, place.version) if table else None
-        if table is None or instance is None or not instance.info.builders:
-            continue
-        # A version that is refreshed only because another table names it must not become the latest.
-        read = current_instance(store, table)
-        has_others = not (table.single_active or table.has_side_effects)
-        aside = has_others and not place.is_named and read is not None and read.info.version != place.version
-        yield instance, Request(table.name, place.version, kind="refresh", aside=aside)
+    return in_turn()

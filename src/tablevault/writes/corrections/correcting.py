@@ -116,11 +116,8 @@ class CorrectionWrites(Writes):
             if version is None and seen is None:
                 _refuse_beside_a_draft(base)
             disputed = open_conflicts(base.layout, base.table)
-            new = [
-                row
-                for row in rows
-                if row not in marks or not marks[row].kind.holds or marks[row].note in disputed
-            ]
+            settled = {row for row, mark in marks.items() if mark.kind.holds and mark.note not in disputed}
+            new = [row for row in rows if row not in settled]
             note = f"confirmed {counted(len(new), 'cell')}"
             if len(new) < len(rows):
                 note += f"; {len(rows) - len(new):,} had been corrected or confirmed already"
@@ -284,11 +281,8 @@ def _check_unchanged(
                 raise _overruled(store, base, row, find_correction(base.layout, base.table, marked[row]))
             if last := last or _last_records(base, column).get(row):
                 raise _overruled(store, base, row, last)
-        if (
-            is_rebuilt
-            or before < 0
-            or not same_cell(then.stored(column).value(before), base.stored(column).value(row))
-        ):
+        is_kept = not is_rebuilt and before >= 0
+        if not (is_kept and same_cell(then.stored(column).value(before), base.stored(column).value(row))):
             maker = _built(store, base) if is_rebuilt else base
             change = f"{maker.info.author} made a newer instance, in which it is {_shown(base, column, row)}"
             raise _conflict(base, column, row, change, base.info.id)

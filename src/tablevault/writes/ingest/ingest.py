@@ -2,42 +2,57 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from tablevault.builders.functions.ingesting import table_file
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.references.parse import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.ingest.intake import check_can_join, reads_files
-from tablevault.errors import ArgumentError, TableVaultError, warn
+from tablevault.engine.ingest.intake import Intake, check_can_join, reads_files
+from tablevault.errors import ArgumentError, TableVaultError, suggest, warn
 from tablevault.formats.documents.files import OCR_SUFFIXES, is_document, require_ocr
-from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, IngestMode, check_mode
+from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch, Incoming, IngestMode, check_mode
 from tablevault.formats.tables.files import format_of
 from tablevault.formats.tables.options import FORMATS
 from tablevault.formats.yaml_file import builder_text, stored_arguments
 from tablevault.provenance.actor import Actor
+from tablevault.provenance.verdicts import correct_given_cells, report_orphans
 from tablevault.store import names
+from tablevault.store.building import InstanceBuilder
+from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
-from tablevault.store.names import Names, as_names
+from tablevault.store.names import Names, as_names, check_text
+from tablevault.store.notes import lapse_note
+from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
 from tablevault.store.watching import Watch, folder_patterns, list_files
-from tablevault.values.convert import is_table
+from tablevault.values.convert import in_slices, is_table
 from tablevault.values.keys import key_at
-from tablevault.writes.external import Write
-from tablevault.writes.ingest.once import ingest_files, ingest_rows
+from tablevault.values.plain import UnstorableError
+from tablevault.values.text import printable
+from tablevault.writes.committing import committing_if_changed
+from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.external import Write, frame_of, new_external, typed
 from tablevault.writes.ingest.sources import (
     STANDARD_INPUT,
     bucket_address,
     existing_path,
+    fetched,
     is_local,
     named_sources,
     watch_over,
 )
+from tablevault.writes.protocol import Operation, Overtaken, operate
 from tablevault.writes.running import execution
+from tablevault.writes.running.execution import lock_version
 from tablevault.writes.running.jobs import Request
 
 
@@ -49,7 +64,7 @@ def ingest(
     if is_table(source):
         _refuse("a dataframe", glob=glob, ocr=ocr or None, **reading)
         _warn_if_from_the_vault(store, write)
-        return ingest_rows(actor, write, merging)
+        return _ingest_rows(actor, write, merging)
     sources, is_list = named_sources(source), isinstance(source, list | tuple)
     paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
     previous = write.previous(store)
@@ -59,10 +74,8 @@ def ingest(
         _refuse("a folder", dtypes=write.dtypes, **reading)
         if as_names("primary_key", write.primary_key) not in ([], key := [FILE_NAME]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
-        kept = store.reading(lambda: _kept_text_arguments(write.previous(store)))
-        ocr = kept.get("ocr") is True if ocr is None else ocr
         place = str(paths[0]) if paths else bucket_address(sources[0])
-        text_arguments = _text_arguments(ocr, encoding or kept.get("encoding"))
+        text_arguments = store.reading(lambda: _text_arguments(write.previous(store), ocr, encoding))
         builders = _folder_builders(place, glob, merging, text_arguments)
         documents = Watch(place, True, folder_patterns(None, glob), True)
         is_new = previous is None or previous.info.version != write.version
@@ -73,7 +86,7 @@ def ingest(
         _refuse_documents(list_files(watch).values() if watch else (), reading)
         _refuse("a file", glob=glob, ocr=ocr or None)
         if watch is None or len(paths) < len(sources) or not (merging == "replace" or watch.has_pattern):
-            return ingest_files(actor, write, merging, reading)
+            return _ingest_files(actor, write, merging, reading)
         key = write.key(previous)
         files = watch if is_list or watch.has_pattern else paths[0]
         builders = _file_builders(files, merging, key, write.dtype_names(), reading)
@@ -98,7 +111,7 @@ def ingest(
         raise
     instance = instance_by_id(store, done.instance_id) if done and done.instance_id else None
     if instance and is_folder and (instance.info.operation == operation_id or instance.info.failed):
-        _report_files(instance, bool(ocr))
+        _report_files(instance, "ocr" in text_arguments)
     return operation_id
 
 
@@ -122,17 +135,13 @@ def _refuse(kind: str, **options: Any) -> None:
         raise ArgumentError(f"{given[0]} does not apply to {kind}; leave it out")
 
 
-def _kept_text_arguments(previous: Instance | None) -> dict[str, Any]:
-    """The arguments with which a table last read its documents. It keeps `ocr` and `encoding` by default."""
-    if previous:
-        for builder in previous.info.builders:
-            if not builder.index and reads_files(builder):
-                return stored_arguments(previous.builder_texts()[builder.name])
-    return {}
-
-
-def _text_arguments(ocr: bool, encoding: object) -> dict[str, Any]:
-    """Defaults are left out, as an argument counts in the key of each call."""
+def _text_arguments(previous: Instance | None, ocr: bool | None, encoding: object) -> dict[str, Any]:
+    """How to read documents: by default, as the table last did. Defaults stay out of the call keys."""
+    readers = (
+        [each for each in previous.info.builders if not each.index and reads_files(each)] if previous else []
+    )
+    kept = stored_arguments(previous.builder_texts()[readers[0].name]) if previous and readers else {}
+    ocr, encoding = kept.get("ocr") is True if ocr is None else ocr, encoding or kept.get("encoding")
     if type(ocr) is not bool:
         raise ArgumentError(f"ocr must be True or False, not {ocr!r}")
     if ocr:
@@ -172,10 +181,8 @@ def _file_builders(
     source: Path | Watch, mode: IngestMode, key: list[str], dtypes: dict[str, str], reading: Mapping[str, Any]
 ) -> dict[str, str]:
     if isinstance(source, Watch):
-        function, place = (
-            "table_files",
-            {"folder_dir": source.path, "files": list(source.files), "mode": mode},
-        )
+        function = "table_files"
+        place = {"folder_dir": source.path, "files": list(source.files), "mode": mode}
     else:
         function, place = "table_file", {"path": str(source)}
     arguments = {**place, "options": dict(reading), "dtypes": dtypes}
@@ -232,3 +239,81 @@ def _report_files(instance: Instance, ocr: bool) -> None:
 
 def _some(shown: list[str], total: int) -> list[str]:
     return [*shown, f"and {total - len(shown):,} more"] if total > len(shown) else shown
+
+
+def _ingest_rows(actor: Actor, write: Write, mode: IngestMode, files: Incoming | None = None) -> str:
+    """Write rows that no builder will read again: `files`, or else a dataframe. Corrections carry on."""
+    store, joins = actor.store, mode != "replace"
+    logged = {"table": write.table, "description": write.description, "mode": mode if joins else None}
+    with operate(actor, "ingest", write.process_id, **logged) as operation, write.naming_errors():
+        check_text("description", write.description)
+        incoming = files or Incoming([_dataframe(operation, write, joins)], mode)
+        request = Request(write.table, write.version, new_table_id=names.new_table_id(), mode=mode)
+        table = lock_version(operation, request)
+        while not operation.has_ended:
+            table = store.catalog.table(table.id) or table
+            store.finish_commit()
+            previous = write.previous(store)
+            if not (joins and previous and not operation.hold(previous)):
+                _attempt(operation, table, previous, write, incoming)
+    actor.announce(operation.info)
+    return operation.id
+
+
+def _ingest_files(actor: Actor, write: Write, mode: IngestMode, reading: Mapping[str, Any]) -> str:
+    """Table files that `refresh` will not read again."""
+    if write.artifact_columns():
+        raise ArgumentError("dtypes: a table file cannot bring artifacts; ingest it as a dataframe")
+    with fetched(actor.store.layout, named_sources(write.data)) as files:
+        batches = []
+        for path, name in files.items():
+            options = {"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading)
+            (batch,) = table_file(path, options, write.dtype_names()).batches
+            batches.append(replace(batch, path=printable(name)))
+        return _ingest_rows(actor, write, mode, Incoming(batches, mode))
+
+
+def _dataframe(operation: Operation, write: Write, joins: bool) -> Batch:
+    """A long column of vectors is left in the dataframe, and converted as it is stored."""
+    data, previous = write.data, write.previous(operation.store)
+    key = write.key(previous)
+    declared = {*write.dtype_names(), *key}
+    pairs = list(data.items()) if isinstance(data, pd.DataFrame) and data.columns.is_unique else []
+    unread = {name: long for name, cells in pairs if name not in declared and (long := in_slices(cells))}
+    if unread:
+        data = data.copy(deep=False)
+        for name in unread:
+            data[name] = np.zeros(len(data), bool)
+    if joins:  # the table's key must stay, so no error is to suggest going without one
+        write = replace(write, primary_key=key)
+    columns = typed(operation, write, frame_of(data), previous)
+    return Batch(lambda: {**columns, **unread}, is_typed=True)
+
+
+def _attempt(
+    operation: Operation, table: TableInfo, previous: Instance | None, write: Write, incoming: Incoming
+) -> None:
+    """Commits, unless a correction was made meanwhile: that belongs in this instance."""
+    store, dtypes, key = operation.store, write.dtype_names(), write.key(previous)
+    instance = InstanceBuilder(operation.workspace, new_external(table, 0, key), previous)
+    taken = Intake(store, instance, table, key, dtypes, operation.id).take(incoming)
+    if unknown := [name for name in dtypes if name not in taken.columns]:
+        hint = suggest(unknown[0], taken.columns)
+        raise UnstorableError(f'dtypes names "{unknown[0]}", which is not a column.{hint}')
+    if previous and taken.is_same and previous.info.corrections == table.corrections:
+        instance, notes = Edit(operation, previous), []  # so that it goes on following whatever it followed
+    else:
+        instance.update(rows=taken.length, arrivals=taken.arrivals)
+        instance.set_columns(taken.columns)
+        standing = standing_corrections(store.layout, table)
+        if lapsed := correct_given_cells(instance, standing, dtypes).lapsed:
+            instance.note(lapse_note(table.name, lapsed))
+        for note in report_orphans(standing, previous.info if previous else None, taken.columns):
+            instance.note(note)
+        sources = previous.info.sources if previous and incoming.mode != "replace" else ()
+        notes = [f"refresh no longer reads {each.path}; its rows stay" for each in sources]
+    instance.update(version=write.version, description=write.description)
+    with suppress(Overtaken), committing_if_changed(operation, instance):
+        if (store.catalog.table(table.id) or table).corrections != table.corrections:
+            raise Overtaken
+        operation.update(notes=(*taken.notes, *instance.info.notes, *operation.info.notes, *notes))

@@ -1,25 +1,28 @@
-"""Execute an instance, and resume an execution: from its locks to its commit."""
+"""An execution from its locks to its commit: start it, and pause, resume or stop it from any process."""
 
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
+from typing import Literal
 
 import msgspec
 
+from tablevault.builders.context import CURRENT
 from tablevault.engine import checkpoint
+from tablevault.engine.calls.provider_batches import cancel_own_batches
 from tablevault.engine.calls.recorder import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.run import Run
-from tablevault.errors import ProcessError, StorageError, TableVaultError, advising
+from tablevault.errors import LockError, ProcessError, StorageError, TableVaultError, advising
 from tablevault.provenance.actor import Actor
+from tablevault.reads.processes import find_operation, require_unfinished, wait_for
 from tablevault.reads.unfinished import load_checkpoint, split_checkpoint
 from tablevault.store import names, tables
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.ending import ClaimedOperation, recover
+from tablevault.store.ending import ClaimedOperation, claim_if_idle, recover
 from tablevault.store.opening import upgrade
-from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
+from tablevault.store.records import UNFINISHED, InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.store import Transaction, storage_error, writing
 from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 from tablevault.store.watching import ways_from_vault
@@ -27,7 +30,7 @@ from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
 from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.drafts import save_modules
-from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
+from tablevault.writes.protocol import Operation, begin, draft_lock, operate, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.writes.tables import new_table
 
@@ -55,7 +58,9 @@ def start(actor: Actor, request: Request, process_id: str | None = None, *, back
                 now = catalog.table(table.id) or table
                 tables.save(transaction, operation.workspace, now.but(retired=catalog.last_sequence()))
         operation.workspace.save(JOB_FILE, job)
-        kept = cleanup.pop_all()
+        kept = ExitStack()
+        kept.callback(operation.release)
+        kept.push(cleanup.pop_all())
     return _launch(actor, operation, run, kept, background=background)
 
 
@@ -76,9 +81,8 @@ def lock_version(operation: Operation, request: Request) -> TableInfo:
         operation.lock([], then=make)
 
     def replaces(holder: OperationInfo) -> bool:
-        return operation.is_on_same_draft(holder) and (
-            request.kind != "refresh" or not holder.arguments.get("draft")
-        )
+        is_spared = request.kind == "refresh" and holder.arguments.get("draft")  # a refresh touches no draft
+        return operation.is_on_same_draft(holder) and not is_spared
 
     return operation.lock_draft(
         request.table,
@@ -110,8 +114,8 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
         state = "is running" if found is None or found.status == "running" else f"has {found.status}"
         raise ProcessError(f"operation {process_id} {state}; only a paused or interrupted one can be resumed")
     operation = Operation(store, found, liveness)
-    with writing(), ExitStack() as undo, ExitStack() as cleanup:
-        undo.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
+    with writing(), ExitStack() as cleanup:
+        cleanup.callback(operation.release)  # a resume that cannot begin leaves the operation as it was
         job = load_job(operation)
         upgrade(store)
         if max_cost is not None:
@@ -126,7 +130,6 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
             operation.update(status="running", error=None, request=None, decided_by=actor.author)
             transaction.record(operation.info, "resumed", actor.author)
         kept = cleanup.pop_all()
-        undo.pop_all()
     return _launch(actor, operation, run, kept, background=background)
 
 
@@ -154,17 +157,27 @@ def load_job(operation: ClaimedOperation) -> Job:
 
 
 def _launch(actor: Actor, operation: Operation, run: Run, cleanup: ExitStack, *, background: bool) -> str:
-    def carry_out(shown_to: Actor) -> None:
-        try:
-            with cleanup:
-                _carry_out(shown_to, operation, run)
-        finally:
-            operation.release()
+    """Carry out the run, and then close `cleanup`, which releases the operation last."""
+    shown_to = Actor(actor.store, actor.author) if background else actor  # a plain actor shows nothing
 
-    if background:  # as an actor that shows no progress, and announces nothing
-        in_background(operation, partial(carry_out, Actor(actor.store, actor.author)))
+    def carry_out() -> None:
+        with cleanup:
+            try:
+                _commit(operation, run, execute_supervised(shown_to, operation, run))
+            except BaseException as error:
+                if operation.has_ended:
+                    raise
+                raised = _end_early(operation, run, error)
+                shown_to.announce(operation.info)
+                if raised is error:
+                    raise
+                raise raised from raised.__cause__
+            shown_to.announce(operation.info)
+
+    if background:
+        in_background(operation, carry_out)
     else:
-        carry_out(actor)
+        carry_out()
     return operation.id
 
 
@@ -193,20 +206,6 @@ def execute_supervised(actor: Actor, operation: Operation, run: Run) -> Instance
             operation.update(tally=run.progress.tally(), notes=run.info.notes)
 
 
-def _carry_out(actor: Actor, operation: Operation, run: Run) -> None:
-    try:
-        _commit(operation, run, execute_supervised(actor, operation, run))
-    except BaseException as error:
-        if operation.has_ended:
-            raise
-        raised = _end_early(operation, run, error)
-        actor.announce(operation.info)
-        if raised is error:
-            raise
-        raise raised from raised.__cause__
-    actor.announce(operation.info)
-
-
 def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
     """Give the operation the state that its early end calls for. Gives what its caller is to see."""
     control = run.control
@@ -218,16 +217,15 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
     control.halt("interrupt")
     by = operation.current().decided_by if operation.current().request else None
     author = by or run.caller.records.author
+    stopped = f"operation {operation.id} was stopped by {author}; its finished calls are kept"
     resumes = f'resume_process("{operation.id}") goes on from here'
     with suppress(StorageError, OSError):  # then it is found dead, and its journals are sealed, later
-        if reason in ("stop", "materialize"):
-            if reason == "materialize":
-                materialize(operation, run.job, author)
-            else:
-                operation.end("stopped", author)
-            return ProcessError(
-                f"operation {operation.id} was stopped by {author}; its finished calls are kept"
-            )
+        if reason == "materialize":
+            materialize(operation, run.job, author)
+            return ProcessError(stopped)
+        if reason == "stop":
+            operation.end("stopped", author)
+            return ProcessError(stopped)
         if reason == "pause":
             operation.end("paused", author, error=control.error and str(control.error))
             paused = ProcessError(f"operation {operation.id} was paused by {author}; {resumes}")
@@ -254,9 +252,9 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
             raise HaltedRun
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
         for builder in info.builders:
-            if builder.cascade:
+            if cascade := builder.cascade:
                 path = transaction.layout.open_cascade(
-                    job.table_id, job.version, builder.pool, builder.cascade.question
+                    job.table_id, job.version, builder.pool, cascade.question
                 )
                 if path.exists():
                     transaction.replace(path, operation.workspace.scratch())
@@ -290,3 +288,76 @@ def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
     with claimed.ending("stopped", author) as transaction:
         claimed.info = claimed.info.but(instance_id=instance.commit(transaction, claimed.info))
         save_modules(claimed, transaction, {name: job.modules[name] for name in job.new_modules})
+
+
+HALT_WAIT = 30.0
+"""How long a pause or stop waits for the calls in flight. The request stands after that."""
+
+
+def pause(actor: Actor, process_id: str) -> str:
+    info = _unfinished(actor, process_id, "pause")
+    if info.status == "running":
+        _request(actor, info, "pause")
+    return process_id
+
+
+def stop(actor: Actor, process_id: str, *, keep: bool) -> str:
+    info = _unfinished(actor, process_id, "stop")
+    if info.status == "running":
+        info = _request(actor, info, "materialize" if keep else "stop")
+    if info.status == "running":
+        return process_id
+    with writing(), claim_if_idle(actor.store, process_id, wait=5) as claimed:
+        if claimed:
+            claimed.info = claimed.info.but(decided_by=actor.author)
+            _cancel_batches(actor, claimed)
+            if keep:
+                materialize(claimed, load_job(claimed), actor.author)
+            else:
+                claimed.end("stopped", actor.author, error=None)
+    if (info := find_operation(actor.store, process_id)).status == "running":  # resumed meanwhile
+        return stop(actor, process_id, keep=keep)
+    if info.status in UNFINISHED:
+        raise LockError(f"another process is resuming or stopping {process_id}; try again in a moment")
+    return process_id
+
+
+def _unfinished(actor: Actor, process_id: str, verb: str) -> OperationInfo:
+    try:
+        info = find_operation(actor.store, process_id)
+        require_unfinished(info, verb)
+    except TableVaultError:
+        with operate(actor, f"{verb}_process", None, target=process_id):  # log the refusal
+            raise
+    return info
+
+
+def _request(
+    actor: Actor, info: OperationInfo, request: Literal["pause", "stop", "materialize"]
+) -> OperationInfo:
+    """Ask a running operation and its running children to halt, and wait until it has."""
+    store = actor.store
+    with store.transaction() as transaction:
+        family = [store.catalog.operation(info.id) or info, *store.catalog.descendants(info.id)]
+        for each in family:
+            if each.status == "running" and each.request in (None, "pause"):
+                asked = "stop" if request == "materialize" and each.id != info.id else request
+                event = "pause requested" if asked == "pause" else "stop requested"
+                transaction.record(each.but(request=asked, decided_by=actor.author), event, actor.author)
+    call = CURRENT.get()
+    if call and call.operation in [each.id for each in family]:
+        return info  # asked from inside one of its calls, which would wait for itself
+    return wait_for(store, info.id, HALT_WAIT)
+
+
+def _cancel_batches(actor: Actor, claimed: ClaimedOperation) -> None:
+    """Cancel what the operation left with a provider, and record what that had finished."""
+    job = claimed.workspace.load(JOB_FILE, Job)
+    if job is None or not actor.store.layout.all_batch_notes(job.table_id):
+        return
+    with ExitStack() as cleanup:
+        operation = Operation(actor.store, claimed.info, claimed.liveness)  # `claimed` still ends it
+        run = open_run(actor, job, claimed.workspace, operation, cleanup)
+        run.control.halt("stop")
+        for step in run.steps:
+            cancel_own_batches(run.caller, step)

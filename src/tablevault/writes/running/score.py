@@ -236,24 +236,20 @@ def score_of(run: Run, truth: Truth) -> Score:
         if name in truth.cells
     ]
     share = sum(cell["agrees"] for cell in cells) / len(cells)
+    predicted = Counter(cell["column"] for cell in cells if cell.get("predicted"))
     is_skewed = any(
-        statistics.is_too_few(
-            sum(cell.get("predicted", False) for cell in cells if cell["column"] == name),
-            len(expected),
-            _predicted_share(run, name),
-        )
+        statistics.is_too_few(predicted[name], len(expected), _predicted_share(run, name))
         for name, expected in truth.cells.items()
     )
+    # The cells of one row are not independent, so it is the rows that count as trials.
+    interval = statistics.interval(round(share * len(rows)), len(rows))
     return Score(
         run.table.name,
         run.job.version,
         tuple(cells),
         _cost(run, scored),
         run.progress.tally().computed,
-        # The cells of one row are not independent, so it is the rows that count as trials.
-        interval=statistics.interval(round(share * len(rows)), len(rows))
-        if truth.is_random and not is_skewed
-        else None,
+        interval=interval if truth.is_random and not is_skewed else None,
         skewed=is_skewed,
         is_gold=truth.gold is not None,
         confirmed=truth.has_confirmations,
