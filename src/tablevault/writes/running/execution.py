@@ -1,63 +1,66 @@
-"""Execute an instance, and resume an execution: from its locks to its commit."""
+"""An execution from its locks to its commit: start it, and pause, resume or stop it from any process."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Literal
 
 import msgspec
 
+from tablevault.builders.context import CURRENT
 from tablevault.engine import checkpoint
+from tablevault.engine.calls.provider_batches import cancel_own_batches
 from tablevault.engine.calls.recorder import AlikeFailuresError
 from tablevault.engine.control import HaltedRun, catching_interrupts, watching
 from tablevault.engine.execute import execute
 from tablevault.engine.run import Run
-from tablevault.errors import ProcessError, StorageError, TableVaultError, advising
+from tablevault.errors import LockError, ProcessError, StorageError, TableVaultError, advising
 from tablevault.provenance.actor import Actor
+from tablevault.reads.processes import find_operation, require_unfinished, wait_for
 from tablevault.reads.unfinished import load_checkpoint, split_checkpoint
 from tablevault.store import names, tables
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.ending import ClaimedOperation, recover
+from tablevault.store.ending import ClaimedOperation, claim_if_idle, recover
 from tablevault.store.opening import upgrade
-from tablevault.store.records import InstanceInfo, OperationInfo, TableInfo, Tally
+from tablevault.store.records import UNFINISHED, InstanceInfo, OperationInfo, TableInfo, Tally
 from tablevault.store.store import Transaction, storage_error, writing
 from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 from tablevault.store.watching import ways_from_vault
 from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
-from tablevault.writes.committing import (
-    committing_news,
-)
+from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.drafts import save_modules
-from tablevault.writes.protocol import Operation, begin, draft_lock, rolled_back_on_error, table_lock
+from tablevault.writes.protocol import Operation, begin, draft_lock, operate, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run
 from tablevault.writes.tables import new_table
+
+_RESUMABLE = ("paused", "interrupted")
 
 
 def start(actor: Actor, request: Request, process_id: str | None = None, *, background: bool = False) -> str:
     """Execute a request. Whatever can be checked is checked before this returns, even in the background."""
     if isinstance(process_id, str) and _is_resumable(actor, request, process_id):
         return resume(actor, process_id, request.options.max_cost, background=background)
-    logged = request.options.to_dict() | {"description": request.description}
-    logged |= {} if request.mode == "replace" else {"mode": request.mode}
+    catalog, mode = actor.store.catalog, None if request.mode == "replace" else request.mode
+    logged = request.options.to_dict() | {"description": request.description, "mode": mode}
     operation = begin(actor, request.kind, process_id, table=request.table, **logged)
     with rolled_back_on_error(operation), ExitStack() as cleanup:
         table = lock_version(operation, request)
         job = make_job(actor, request, table)
-        replaced = (actor.store.catalog.operation(each) for each in operation.info.replaces)
-        job = job.but(
-            inherited=tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
-        )
+        replaced = map(catalog.operation, operation.info.replaces)
+        forced = tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
+        job = job.but(inherited=forced)
         run = open_run(actor, job, operation.workspace, operation, cleanup)
         operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
         with actor.store.transaction() as transaction:
             transaction.record(operation.current(), "started", actor.author)
             if table.has_side_effects:  # earlier instances will no longer describe what is outside the vault
-                now = actor.store.catalog.table(table.id) or table
-                tables.save(
-                    transaction, operation.workspace, now.but(retired=actor.store.catalog.last_sequence())
-                )
+                now = catalog.table(table.id) or table
+                tables.save(transaction, operation.workspace, now.but(retired=catalog.last_sequence()))
         operation.workspace.save(JOB_FILE, job)
-        kept = cleanup.pop_all()
+        kept = ExitStack()
+        kept.callback(operation.release)
+        kept.push(cleanup.pop_all())
     return _launch(actor, operation, run, kept, background=background)
 
 
@@ -66,7 +69,7 @@ def lock_version(operation: Operation, request: Request) -> TableInfo:
     catalog = operation.store.catalog
     operation.update(version=names.check_version(request.version))
     if request.new_table_id and catalog.table_named(names.check_table_name(request.table)) is None:
-        table = new_table(operation, request.table, table_id=request.new_table_id)
+        table = new_table(operation, request.table, request.new_table_id)
 
         def make(transaction: Transaction) -> None:
             if catalog.table_named(table.name) is None:
@@ -78,9 +81,8 @@ def lock_version(operation: Operation, request: Request) -> TableInfo:
         operation.lock([], then=make)
 
     def replaces(holder: OperationInfo) -> bool:
-        return operation.is_on_same_draft(holder) and (
-            request.kind != "refresh" or not holder.arguments.get("draft")
-        )
+        is_spared = request.kind == "refresh" and holder.arguments.get("draft")  # a refresh touches no draft
+        return operation.is_on_same_draft(holder) and not is_spared
 
     return operation.lock_draft(
         request.table,
@@ -96,7 +98,7 @@ def _is_resumable(actor: Actor, request: Request, process_id: str) -> bool:
     found = actor.store.catalog.operation(names.check_name("process_id", process_id))
     table = actor.store.catalog.table_named(str(request.table))
     is_same = found and table and (found.table_id, found.version) == (table.id, request.version)
-    return bool(is_same and found and found.status in ("paused", "interrupted"))
+    return bool(is_same and found and found.status in _RESUMABLE)
 
 
 def resume(actor: Actor, process_id: str, max_cost: float | None, *, background: bool = False) -> str:
@@ -104,11 +106,9 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
     store = actor.store
     recover(store)
     found = store.catalog.operation(process_id)
-    liveness = (
-        store.claim(process_id, wait=5) if found and found.status in ("paused", "interrupted") else None
-    )
+    liveness = store.claim(process_id, wait=5) if found and found.status in _RESUMABLE else None
     found = store.catalog.operation(process_id)
-    if liveness is None or found is None or found.status not in ("paused", "interrupted"):
+    if liveness is None or found is None or found.status not in _RESUMABLE:
         if liveness:
             liveness.release()
         state = "is running" if found is None or found.status == "running" else f"has {found.status}"
@@ -121,8 +121,7 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
         if max_cost is not None:
             job = job.but(options=job.options.but(max_cost=max_cost))
             operation.update(arguments={**found.arguments, "max_cost": max_cost})
-        inner = cleanup.enter_context(ExitStack())
-        run = open_run(actor, job, operation.workspace, operation, inner)
+        run = open_run(actor, job, operation.workspace, operation, cleanup)
         run.control.is_resumed = True
         run.progress.add(Tally(cost=found.tally.cost, unpriced=found.tally.unpriced))
         operation.workspace.save(JOB_FILE, job)
@@ -130,8 +129,7 @@ def resume(actor: Actor, process_id: str, max_cost: float | None, *, background:
         with store.transaction() as transaction:
             operation.update(status="running", error=None, request=None, decided_by=actor.author)
             transaction.record(operation.info, "resumed", actor.author)
-        kept = inner.pop_all()
-        cleanup.pop_all()
+        kept = cleanup.pop_all()
     return _launch(actor, operation, run, kept, background=background)
 
 
@@ -159,62 +157,53 @@ def load_job(operation: ClaimedOperation) -> Job:
 
 
 def _launch(actor: Actor, operation: Operation, run: Run, cleanup: ExitStack, *, background: bool) -> str:
-    def carry_out() -> None:
-        try:
-            with cleanup:
-                _carry_out(actor, operation, run, quiet=background)
-        finally:
-            operation.release()
+    """Carry out the run, and then close `cleanup`, which releases the operation last."""
+    shown_to = Actor(actor.store, actor.author) if background else actor  # a plain actor shows nothing
 
-    def quietly() -> None:
-        with suppress(TableVaultError, KeyboardInterrupt):  # get_process has the outcome
-            carry_out()
+    def carry_out() -> None:
+        with cleanup:
+            try:
+                _commit(operation, run, execute_supervised(shown_to, operation, run))
+            except BaseException as error:
+                if operation.has_ended:
+                    raise
+                raised = _end_early(operation, run, error)
+                shown_to.announce(operation.info)
+                if raised is error:
+                    raise
+                raise raised from raised.__cause__
+            shown_to.announce(operation.info)
 
     if background:
-        threading.Thread(target=quietly, name=f"tablevault-{operation.id}").start()
+        in_background(operation, carry_out)
     else:
         carry_out()
     return operation.id
 
 
-@contextmanager
-def supervised(actor: Actor, operation: Operation, run: Run, *, quiet: bool = False) -> Iterator[None]:
-    """While the block runs: watch for requests and Ctrl-C, show progress, and flush the journal."""
+def in_background(operation: Operation, work: Callable[[], None]) -> None:
+    def quietly() -> None:
+        with suppress(TableVaultError, KeyboardInterrupt):  # get_process has the outcome
+            work()
 
-    def report(show: Callable[[Tally], None]) -> None:
+    threading.Thread(target=quietly, name=f"tablevault-{operation.id}").start()
+
+
+def execute_supervised(actor: Actor, operation: Operation, run: Run) -> InstanceInfo:
+    """Execute a run, and meanwhile watch for requests and Ctrl-C, show progress, and flush the journal."""
+
+    def report() -> None:
         tally = run.progress.tally()
         operation.workspace.save(PROGRESS_FILE, tally, durable=False)
         show(tally)
 
-    with ExitStack() as stack:
-        show = (lambda tally: None) if quiet else stack.enter_context(actor.progress(run.job.table))
-        stack.callback(lambda: operation.update(tally=run.progress.tally(), notes=run.info.notes))
-        stack.enter_context(catching_interrupts(run.control))
-        duties: list[tuple[float, Callable[[], None]]] = [
-            (0.0, run.control.check_requests),
-            (0.2, lambda: report(show)),
-            (0.9, operation.workspace.sync),
-        ]
-        stack.enter_context(watching(run.control, *duties))
-        yield
-
-
-def _carry_out(actor: Actor, operation: Operation, run: Run, *, quiet: bool) -> None:
-    try:
-        with supervised(actor, operation, run, quiet=quiet):
-            info = execute(run)
-        _commit(operation, run, info)
-    except BaseException as error:
-        if operation.has_ended:
-            raise
-        raised = _end_early(operation, run, error)
-        if not quiet:
-            actor.announce(operation.info)
-        if raised is error:
-            raise
-        raise raised from raised.__cause__
-    if not quiet:
-        actor.announce(operation.info)
+    duties = (0.0, run.control.check_requests), (0.2, report), (0.9, operation.workspace.sync)
+    with actor.progress(run.job.table) as show:
+        try:
+            with catching_interrupts(run.control), watching(run.control, *duties):
+                return execute(run)
+        finally:
+            operation.update(tally=run.progress.tally(), notes=run.info.notes)
 
 
 def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseException:
@@ -228,64 +217,50 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
     control.halt("interrupt")
     by = operation.current().decided_by if operation.current().request else None
     author = by or run.caller.records.author
+    stopped = f"operation {operation.id} was stopped by {author}; its finished calls are kept"
     resumes = f'resume_process("{operation.id}") goes on from here'
     with suppress(StorageError, OSError):  # then it is found dead, and its journals are sealed, later
-        if reason in ("stop", "materialize"):
-            if reason == "materialize":
-                materialize(operation, run.job, author)
-            else:
-                operation.end("stopped", author)
-            return ProcessError(
-                f"operation {operation.id} was stopped by {author}; its finished calls are kept"
-            )
+        if reason == "materialize":
+            materialize(operation, run.job, author)
+            return ProcessError(stopped)
+        if reason == "stop":
+            operation.end("stopped", author)
+            return ProcessError(stopped)
         if reason == "pause":
             operation.end("paused", author, error=control.error and str(control.error))
-            return advising(
-                control.error or ProcessError(f"operation {operation.id} was paused by {author}; {resumes}"),
-                resume_process=operation.id,
-            )
+            paused = ProcessError(f"operation {operation.id} was paused by {author}; {resumes}")
+            return advising(control.error or paused, resume_process=operation.id)
+        cause = str(error) or type(error).__name__
         if isinstance(error, StorageError) or not isinstance(error, Exception):
-            operation.end("interrupted", author, error=str(error) or type(error).__name__)
+            operation.end("interrupted", author, error=cause)
         else:
-            keeps = isinstance(error, AlikeFailuresError)
-            operation.end("failed", author, error=str(error) or type(error).__name__, keep_table=keeps)
-    return (
-        ProcessError(f"operation {operation.id} was halted; {resumes}").advising(resume_process=operation.id)
-        if isinstance(error, HaltedRun)
-        else error
-    )
+            operation.end("failed", author, error=cause, keep_table=isinstance(error, AlikeFailuresError))
+    if isinstance(error, HaltedRun):
+        return ProcessError(f"operation {operation.id} was halted; {resumes}").advising(
+            resume_process=operation.id
+        )
+    return error
 
 
 def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     job, instance = run.job, run.instance
     instance.attach_texts(job.builders, {name: job.modules[name] for name in checkpoint.modules_used(run)})
     instance.update(outside=ways_from_vault(operation.store.layout, info) or msgspec.UNSET)
-    with committing_news(
-        operation,
-        instance,
-        only_if_changed=job.only_if_changed,
-        forced=job.options.force_execute,
-        new_modules=job.new_modules,
-    ) as transaction:
+    with committing_if_changed(operation, instance, job) as transaction:
         run.control.check_requests()
         if run.control.reason:
             raise HaltedRun
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
         for builder in info.builders:
-            if builder.cascade:
+            if cascade := builder.cascade:
                 path = transaction.layout.open_cascade(
-                    job.table_id, job.version, builder.pool, builder.cascade.question
+                    job.table_id, job.version, builder.pool, cascade.question
                 )
                 if path.exists():
                     transaction.replace(path, operation.workspace.scratch())
-        if job.from_draft:
-            _consume_draft(operation, transaction, run)
-
-
-def _consume_draft(operation: Operation, transaction: Transaction, run: Run) -> None:
-    """A draft that was edited by hand during the run is kept, so that the edit is not lost."""
-    if is_drafted(operation.store, run.table, run.job.version, run.job.builders):
-        transaction.move(transaction.layout.draft(run.table, run.job.version), operation.workspace.scratch())
+        # A draft that was edited by hand during the run is kept, so that the edit is not lost.
+        if job.from_draft and is_drafted(operation.store, run.table, job.version, job.builders):
+            transaction.move(transaction.layout.draft(run.table, job.version), operation.workspace.scratch())
 
 
 def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
@@ -313,3 +288,76 @@ def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
     with claimed.ending("stopped", author) as transaction:
         claimed.info = claimed.info.but(instance_id=instance.commit(transaction, claimed.info))
         save_modules(claimed, transaction, {name: job.modules[name] for name in job.new_modules})
+
+
+HALT_WAIT = 30.0
+"""How long a pause or stop waits for the calls in flight. The request stands after that."""
+
+
+def pause(actor: Actor, process_id: str) -> str:
+    info = _unfinished(actor, process_id, "pause")
+    if info.status == "running":
+        _request(actor, info, "pause")
+    return process_id
+
+
+def stop(actor: Actor, process_id: str, *, keep: bool) -> str:
+    info = _unfinished(actor, process_id, "stop")
+    if info.status == "running":
+        info = _request(actor, info, "materialize" if keep else "stop")
+    if info.status == "running":
+        return process_id
+    with writing(), claim_if_idle(actor.store, process_id, wait=5) as claimed:
+        if claimed:
+            claimed.info = claimed.info.but(decided_by=actor.author)
+            _cancel_batches(actor, claimed)
+            if keep:
+                materialize(claimed, load_job(claimed), actor.author)
+            else:
+                claimed.end("stopped", actor.author, error=None)
+    if (info := find_operation(actor.store, process_id)).status == "running":  # resumed meanwhile
+        return stop(actor, process_id, keep=keep)
+    if info.status in UNFINISHED:
+        raise LockError(f"another process is resuming or stopping {process_id}; try again in a moment")
+    return process_id
+
+
+def _unfinished(actor: Actor, process_id: str, verb: str) -> OperationInfo:
+    try:
+        info = find_operation(actor.store, process_id)
+        require_unfinished(info, verb)
+    except TableVaultError:
+        with operate(actor, f"{verb}_process", None, target=process_id):  # log the refusal
+            raise
+    return info
+
+
+def _request(
+    actor: Actor, info: OperationInfo, request: Literal["pause", "stop", "materialize"]
+) -> OperationInfo:
+    """Ask a running operation and its running children to halt, and wait until it has."""
+    store = actor.store
+    with store.transaction() as transaction:
+        family = [store.catalog.operation(info.id) or info, *store.catalog.descendants(info.id)]
+        for each in family:
+            if each.status == "running" and each.request in (None, "pause"):
+                asked = "stop" if request == "materialize" and each.id != info.id else request
+                event = "pause requested" if asked == "pause" else "stop requested"
+                transaction.record(each.but(request=asked, decided_by=actor.author), event, actor.author)
+    call = CURRENT.get()
+    if call and call.operation in [each.id for each in family]:
+        return info  # asked from inside one of its calls, which would wait for itself
+    return wait_for(store, info.id, HALT_WAIT)
+
+
+def _cancel_batches(actor: Actor, claimed: ClaimedOperation) -> None:
+    """Cancel what the operation left with a provider, and record what that had finished."""
+    job = claimed.workspace.load(JOB_FILE, Job)
+    if job is None or not actor.store.layout.all_batch_notes(job.table_id):
+        return
+    with ExitStack() as cleanup:
+        operation = Operation(actor.store, claimed.info, claimed.liveness)  # `claimed` still ends it
+        run = open_run(actor, job, claimed.workspace, operation, cleanup)
+        run.control.halt("stop")
+        for step in run.steps:
+            cancel_own_batches(run.caller, step)
