@@ -12,12 +12,12 @@ import msgspec
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.store import names
 from tablevault.store.attachments import archived_files
+from tablevault.store.calls import segment_objects
 from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
 from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
 from tablevault.store.records import FORMAT, InstanceInfo, Record, SegmentInfo, TableInfo
 from tablevault.store.shared import Item
-from tablevault.store.workspace import segment_objects
 
 R = TypeVar("R")
 

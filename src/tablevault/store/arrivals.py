@@ -16,9 +16,10 @@ from tablevault.store.column_writer import ColumnWriter, put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
+from tablevault.store.parquet import PathOf
 from tablevault.store.patching import RowOrder, taken
 from tablevault.store.records import Arrivals, ColumnInfo, Record
-from tablevault.values.column import Column, Rows
+from tablevault.values.column import Column, Rows, as_rows
 
 
 class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -33,47 +34,34 @@ class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
 _decode = msgspec.json.Decoder(Delivery).decode
 
 
-def read_deliveries(instance: Instance) -> list[Delivery]:
+def _read_deliveries(arrivals: Arrivals, path_of: PathOf) -> list[Delivery]:
     """In the order in which they came. Later ones may have replaced all the rows of some."""
-    if not (arrivals := instance.info.arrivals):
-        return []
-    return [_decode(each) for each in StoredColumn(arrivals.deliveries, instance.path_of).whole().values()]
-
-
-def delivery_numbers(instance: Instance, rows: Rows) -> Rows:
-    """The place in `read_deliveries` of each row's; -1 for a row that an author added by hand."""
-    assert instance.info.arrivals
-    return _numbers(StoredColumn(instance.info.arrivals.rows, instance.path_of).take(rows))
+    return [_decode(each) for each in StoredColumn(arrivals.deliveries, path_of).whole().values()]
 
 
 def delivery_of(instance: Instance, row: int) -> Delivery | None:
     """None if the instance was not ingested, or was by the first release."""
     arrivals = instance.info.arrivals
-    if not arrivals or (number := int(delivery_numbers(instance, np.array([row], np.int64))[0])) < 0:
+    if not arrivals or (number := int(earlier_numbers(instance, np.array([row], np.int64))[0])) < 0:
         return None
     return _decode(StoredColumn(arrivals.deliveries, instance.path_of).value(number))
 
 
 def ingested_files(instance: Instance) -> list[tuple[str, str | None]]:
-    """The path and checksum of each file or folder that it follows, or that brought one of its rows."""
-    found: dict[tuple[str, str | None], None] = {
-        (each.path, each.checksum): None for each in instance.info.sources if not each.files
-    }
+    """The path and checksum of each file or folder that an instance follows, or that brought it a row."""
+    sources = instance.info.sources
+    found: list[tuple[str, str | None]] = [(each.path, each.checksum) for each in sources if not each.files]
     if (arrivals := instance.info.arrivals) and not instance.archived:
-        followed, deliveries = {path for path, _ in found}, read_deliveries(instance)
+        followed = {path for path, _ in found}
         others = {
-            n: (each.path, each.checksum)
-            for n, each in enumerate(deliveries)
+            number: (each.path, each.checksum)
+            for number, each in enumerate(_read_deliveries(arrivals, instance.path_of))
             if each.path and each.path not in followed
         }
         cells = StoredColumn(arrivals.rows, instance.path_of).slices() if others else ()
-        used = {number for each in cells for number in np.unique(_numbers(each)).tolist()}
-        found |= dict.fromkeys(file for number, file in others.items() if number in used)
-    return list(found) or [(each.path, each.checksum) for each in instance.info.sources]
-
-
-def _numbers(cells: Column) -> Rows:
-    return np.asarray(cells.array.cast(pa.int64()).fill_null(-1).to_numpy(), np.int64)
+        used = {number for each in cells for number in np.unique(as_rows(each.array)).tolist()}
+        found += [file for number, file in others.items() if number in used]
+    return list(dict.fromkeys(found)) or [(each.path, each.checksum) for each in sources]
 
 
 def as_cells(numbers: Rows) -> Iterator[Column]:
@@ -94,7 +82,7 @@ def put_deliveries(
 
 
 def lend_arrivals(instance: Instance, objects: Objects) -> tuple[StoredColumn, StoredColumn] | None:
-    """Its `rows` and `deliveries`, whose files an operation may then share."""
+    """An instance's `rows` and `deliveries`, whose files an operation may then share."""
     if not (arrivals := instance.info.arrivals):
         return None
     instance.require_linked(objects, instance.info.part(()).but(arrivals=arrivals))
@@ -118,17 +106,15 @@ def arrivals_at(objects: Objects, own: Arrivals, order: RowOrder, other: Arrival
     places = {text: at for at, text in enumerate(deliveries.whole().values())}
     more = [text for text in dict.fromkeys(theirs.values()) if text not in places]
     places |= {text: at for at, text in enumerate(more, len(deliveries))}
-    renumbered = np.array([*map(places.__getitem__, theirs.values()), -1], np.int64)[_numbers(numbers)]
-    added = put_slices(objects, "row", as_cells(renumbered))
-    return Arrivals(
-        taken(objects, rows, order, added).info, put_deliveries(objects, list(map(_decode, more)), deliveries)
-    )
+    renumbered = np.array([*map(places.__getitem__, theirs.values()), -1], np.int64)[as_rows(numbers.array)]
+    rows = taken(objects, rows, order, put_slices(objects, "row", as_cells(renumbered)))
+    return Arrivals(rows.info, put_deliveries(objects, list(map(_decode, more)), deliveries))
 
 
 def earlier_deliveries(catalog: Catalog, previous: Instance) -> list[Delivery]:
     """An instance with no record of them, such as the first release's, had one: the write that made it."""
     if previous.info.arrivals:
-        return read_deliveries(previous)
+        return _read_deliveries(previous.info.arrivals, previous.path_of)
     made = previous.info.unedited or ""
     info = catalog.instance(made) or catalog.instance(made, archived=True) or previous.info
     for source in info.sources[:1]:
@@ -138,5 +124,7 @@ def earlier_deliveries(catalog: Catalog, previous: Instance) -> list[Delivery]:
 
 
 def earlier_numbers(previous: Instance, rows: Rows) -> Rows:
-    """The place of each row's among `earlier_deliveries`, or -1."""
-    return delivery_numbers(previous, rows) if previous.info.arrivals else np.zeros(len(rows), np.int64)
+    """The place of each row's delivery in `earlier_deliveries`; -1 for a row that an author added by hand."""
+    if not previous.info.arrivals:
+        return np.zeros(len(rows), np.int64)
+    return as_rows(StoredColumn(previous.info.arrivals.rows, previous.path_of).take(rows).array)

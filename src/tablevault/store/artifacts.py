@@ -14,7 +14,6 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from tablevault.errors import FormatError
 from tablevault.store import disk, system
 from tablevault.store.attachments import file_stem
 from tablevault.store.columns import StoredColumn
@@ -53,7 +52,7 @@ def stage_artifacts(
     """`folder` is the new instance's. Gives `info` with the places of its artifacts."""
     columns = {each.name: workspace.column(each) for each in info.schema if each.encoding == "artifact"}
     if previous and previous.info.shared_files and previous.pin(workspace.objects):
-        with suppress(FormatError, FileNotFoundError):
+        with suppress(*disk.DAMAGE):
             if shared := _sharing(workspace, info, columns, previous):
                 return shared
     info, files = _with_subfolders(info, columns)
@@ -91,9 +90,7 @@ def _sharing(
             added, differs = added | (has.items() - had.items()), differs or has != had
     if differs and (info.rows <= LINKED_AGAIN or 2 * len(added) > info.rows):
         return None
-    kept = tuple(
-        each.but(folder=before[each.name].folder) if each.name in before else each for each in info.schema
-    )
+    kept = tuple(each.but(folder=before.get(each.name, each).folder) for each in info.schema)
     if differs and len(columns) > 1 and _with_subfolders(info, columns)[0].schema != kept:
         return None
     added_files = differs or previous.info.added_files
@@ -147,11 +144,10 @@ def in_whole_folder(instance: Instance, frame: Frame) -> Frame:
     if instance.info.added_files and columns:
         with suppress(PermissionError):
             root = _gather(instance, columns, instance.folder / "artifacts")
-            folders = {name: str(root / instance.column_info(name).folder) for name in columns}
-            placed = {
-                name: replace(each, folder=folders[name], elsewhere={}) for name, each in columns.items()
-            }
-            return replace(frame, columns=frame.columns | placed)
+            for name, column in columns.items():
+                folder = root / instance.column_info(name).folder
+                columns[name] = replace(column, folder=str(folder), elsewhere={})
+            return replace(frame, columns=frame.columns | columns)
     return frame
 
 

@@ -6,7 +6,8 @@ changes: erasing a call blanks its content and keeps its spend.
 
 import datetime as dt
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -64,10 +65,8 @@ class SegmentWriter:
     def add(self, calls: pa.Table) -> None:
         self._info = _with_more(self._info, calls)
         self._waiting.append(calls)
-        if (
-            sum(map(len, self._waiting)) >= _ROW_GROUP
-            or sum(each.nbytes for each in self._waiting) >= GROUP_BYTES
-        ):
+        size = sum(each.nbytes for each in self._waiting)
+        if sum(map(len, self._waiting)) >= _ROW_GROUP or size >= GROUP_BYTES:
             self._write(SCHEMA.names)
 
     def _write(self, names: Sequence[str]) -> None:
@@ -119,12 +118,30 @@ def blank_calls(info: SegmentInfo) -> pa.Table:
     """What stands for calls whose file is beyond reading: their number, and their spend on the first."""
     time = int(dt.datetime.fromisoformat(info.created).timestamp() * 1e6)
     spend = Extra(cost=info.cost or None, unpriced=bool(info.unpriced) or None)
-    return to_table([(bytes(KEY_BYTES), time, 0, None, None if at else spend) for at in range(info.calls)])
+    entries = ((bytes(KEY_BYTES), time, 0, None, None if at else spend) for at in range(info.calls))
+    return to_table(list(chain.from_iterable(entries)))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+        yield file
+
+
+def _read(file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str], *, threads: bool) -> pa.Table:
+    """Some row groups. Columns that were left out of the file, because they were all null, are filled in."""
+    present = [name for name in columns if name in file.schema_arrow.names]
+    table = file.read_row_groups(groups, present, use_threads=threads)
+    length = sum(file.metadata.row_group(group).num_rows for group in groups)
+    kinds = {name: SCHEMA.field(name).type for name in columns}
+    return pa.table(
+        {n: table[n].cast(kind) if n in present else pa.nulls(length, kind) for n, kind in kinds.items()}
+    )
 
 
 def segment_info(path: Path) -> SegmentInfo:
     """Raises `FormatError` if any of the file cannot be read."""
-    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+    with _opened(path) as file:
         for group in range(file.num_row_groups):
             file.read_row_group(group)
         info = msgspec.json.decode((file.metadata.metadata or {}).get(_INFO, b""), type=SegmentInfo)
@@ -137,71 +154,58 @@ def count_in(path: Path) -> int:
 
 
 def read_segment(path: Path, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
-    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
-        return _filled(file.read(_present(file, columns)), columns, file.metadata.num_rows)
+    with _opened(path) as file:
+        return _read(file, range(file.num_row_groups), columns, threads=True)
 
 
 def read_groups(path: Path, columns: Sequence[str] = SCHEMA.names) -> Iterator[pa.Table]:
     """All the calls, a row group at a time."""
-    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+    with _opened(path) as file:
         for group in range(file.num_row_groups):
-            table = file.read_row_group(group, _present(file, columns), use_threads=False)
-            yield _filled(table, columns, file.metadata.row_group(group).num_rows)
+            yield _read(file, [group], columns, threads=False)
 
 
 def read_calls(path: Path, numbers: Rows, columns: Sequence[str] = SCHEMA.names) -> pa.Table:
     """The calls with these numbers, in that order. Only their row groups are read."""
-    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
+    with _opened(path) as file:
         sizes = np.array([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
-        ends = np.cumsum(sizes)
-        group_of = np.searchsorted(ends, numbers, side="right")
+        group_of = np.searchsorted(np.cumsum(sizes), numbers, side="right")
         wanted = np.bincount(group_of, minlength=len(sizes)) > 0
-        table = file.read_row_groups(np.flatnonzero(wanted).tolist(), _present(file, columns))
+        table = _read(file, np.flatnonzero(wanted).tolist(), columns, threads=True)
     skipped = np.cumsum(np.where(wanted, 0, sizes))
-    return _filled(
-        table.take(numbers - skipped[group_of]) if table.num_columns else table, columns, len(numbers)
-    )
+    return table.take(numbers - skipped[group_of])
 
 
-def _present(file: pq.ParquetFile, columns: Sequence[str]) -> list[str]:
-    return [name for name in columns if name in file.schema_arrow.names]
-
-
-def _filled(table: pa.Table, columns: Sequence[str], length: int) -> pa.Table:
-    """With the columns that were left out of the file because they were all null."""
-    kinds = {name: SCHEMA.field(name).type for name in columns}
-    present = table.column_names
-    return pa.table(
-        {n: table[n].cast(kind) if n in present else pa.nulls(length, kind) for n, kind in kinds.items()}
-    )
+def segment_objects(path: Path, skipped: NDArray[np.bool_] | None = None) -> list[str]:
+    """The checksums of the objects that a segment's calls name, leaving out the `skipped` calls."""
+    named = read_segment(path, ["objects"])["objects"]
+    return list(pc.list_flatten(named if skipped is None else named.filter(~skipped)).unique().to_pylist())
 
 
 class Results:
     """The recorded results in some segments, as tagged JSON. They are read as they are needed."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        groups: list[tuple[Path, pq.FileMetaData, int]] = []
-        counts, sizes, starts = [], [], [0]
+        self.starts = [0]
+        """Where among `pieces` each segment's first call is."""
+        groups, counts, sizes = [], [], []
         for path in paths:
             with readable(path):
                 metadata = pq.read_metadata(path)
-            starts.append(starts[-1] + metadata.num_rows)
+            self.starts.append(self.starts[-1] + metadata.num_rows)
             for number in range(metadata.num_row_groups):
                 group = metadata.row_group(number)
                 columns = map(group.column, range(group.num_columns))
                 size = sum(each.total_uncompressed_size for each in columns if each.path_in_schema == "value")
-                groups.append((path, metadata, number))
+                groups.append((path, number))
                 counts.append(group.num_rows)
                 sizes.append(size + 8 * group.num_rows)
-        self.starts = starts
-        """Where among `pieces` each segment's first call is."""
         self.pieces = Pieces(pa.large_string(), counts, sizes, lambda at: _values(*groups[at]))
 
 
-def _values(path: Path, metadata: pq.FileMetaData, group: int) -> pa.Array:
-    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
-        table = file.read_row_group(group, _present(file, ["value"]), use_threads=False)
-    return _filled(table, ["value"], metadata.row_group(group).num_rows)["value"].combine_chunks()
+def _values(path: Path, group: int) -> pa.Array:
+    with _opened(path) as file:
+        return _read(file, [group], ["value"], threads=False)["value"].combine_chunks()
 
 
 Keys = NDArray[np.uint8]

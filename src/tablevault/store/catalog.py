@@ -5,6 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -62,8 +63,11 @@ class Catalog:
 
     @staticmethod
     def create(path: Path) -> "Catalog":
-        with _translated(), closing(sqlite3.connect(path)) as connection:
-            connection.executescript(_SCHEMA)
+        try:
+            with closing(sqlite3.connect(path)) as connection:
+                connection.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            raise _explained(error) from None
         return Catalog(path)
 
     def _connection(self) -> sqlite3.Connection:
@@ -71,9 +75,8 @@ class Catalog:
         try:  # a forked process needs its own connection, and a rebuilt catalog is a new file
             identity = (os.getpid(), os.stat(self._path).st_ino)
         except FileNotFoundError:
-            raise DamagedCatalogError(
-                f"{self._path} is missing; open the vault again to rebuild it"
-            ) from None
+            message = f"{self._path} is missing; open the vault again to rebuild it"
+            raise DamagedCatalogError(message) from None
         if opened is None or opened.identity != identity:
             uri = f"{system.sqlite_uri(self._path)}?mode=rw"
             connection = sqlite3.connect(
@@ -90,17 +93,24 @@ class Catalog:
         self._local.opened = None
 
     def _run(self, sql: str, *parameters: Any) -> list[Any]:
-        with _translated():
-            return self._connection().execute(sql, parameters).fetchall()
-
-    def _records(self, kind: type[T], sql: str, *parameters: Any) -> list[T]:
         try:
-            return [msgspec.json.decode(row[0], type=kind) for row in self._run(sql, *parameters)]
+            return self._connection().execute(sql, parameters).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise _explained(error) from None
+
+    def _column(self, sql: str, *parameters: Any) -> list[Any]:
+        return [row[0] for row in self._run(sql, *parameters)]
+
+    def _records(self, kind: type[T], source: str, *parameters: Any) -> list[T]:
+        """`source` is the rest of the query, after FROM."""
+        try:
+            records = self._column(f"SELECT record FROM {source}", *parameters)
+            return [msgspec.json.decode(each, type=kind) for each in records]
         except (msgspec.DecodeError, UnicodeError, TypeError) as error:
             raise _damaged(error) from None
 
-    def _record(self, kind: type[T], sql: str, *parameters: Any) -> T | None:
-        return next(iter(self._records(kind, sql, *parameters)), None)
+    def _record(self, kind: type[T], source: str, *parameters: Any) -> T | None:
+        return next(iter(self._records(kind, source, *parameters)), None)
 
     @contextmanager
     def atomic(self, *, write: bool) -> Iterator[None]:
@@ -121,7 +131,7 @@ class Catalog:
         self.unfinished()
 
     def damage(self) -> list[str]:
-        return [row[0] for row in self._run("PRAGMA integrity_check") if row[0] != "ok"]
+        return [problem for problem in self._column("PRAGMA integrity_check") if problem != "ok"]
 
     def compact(self) -> None:
         """Write the file anew, so that no page keeps a copy of an earlier record."""
@@ -135,29 +145,24 @@ class Catalog:
         self._run("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, value)
 
     def table_named(self, name: str) -> TableInfo | None:
-        sql = "SELECT record FROM names JOIN tables ON table_id = id WHERE name = ?"
-        return self._record(TableInfo, sql, normal(name))
+        return self._record(TableInfo, "names JOIN tables ON table_id = id WHERE name = ?", normal(name))
 
     def table(self, table_id: str) -> TableInfo | None:
-        return self._record(TableInfo, "SELECT record FROM tables WHERE id = ?", table_id)
+        return self._record(TableInfo, "tables WHERE id = ?", table_id)
 
     def tables(self, *, deleted_too: bool = False) -> list[TableInfo]:
-        tables = self._records(TableInfo, "SELECT record FROM tables WHERE deleted <= ?", deleted_too)
+        tables = self._records(TableInfo, "tables WHERE deleted <= ?", deleted_too)
         return sorted(tables, key=lambda table: normal(table.name))
 
     def put_table(self, table: TableInfo) -> None:
-        self.forget_table(table.id)
-        self._run("INSERT INTO tables VALUES (?, ?, ?)", table.id, table.deleted, msgspec.json.encode(table))
-        for name in () if table.deleted else (table.name, *table.aliases):
-            self._run("INSERT OR REPLACE INTO names VALUES (?, ?)", normal(name), table.id)
-
-    def forget_table(self, table_id: str) -> None:
-        self._run("DELETE FROM names WHERE table_id = ?", table_id)
-        self._run("DELETE FROM tables WHERE id = ?", table_id)
+        self._run("DELETE FROM names WHERE table_id = ?", table.id)
+        self._run("REPLACE INTO tables VALUES (?, ?, ?)", table.id, table.deleted, msgspec.json.encode(table))
+        if not table.deleted:
+            for name in (table.name, *table.aliases):
+                self._run("REPLACE INTO names VALUES (?, ?)", normal(name), table.id)
 
     def instance(self, instance_id: str, *, archived: bool = False) -> InstanceInfo | None:
-        sql = "SELECT record FROM instances WHERE id = ? AND archived = ?"
-        return self._record(InstanceInfo, sql, instance_id, archived)
+        return self._record(InstanceInfo, "instances WHERE id = ? AND archived = ?", instance_id, archived)
 
     def latest(
         self, table_id: str, version: str | None = None, *, after: int = 0, until: int = _LAST
@@ -166,18 +171,17 @@ class Catalog:
 
         With no `version`, one that was refreshed aside counts only if there is no other.
         """
-        sql = (
-            "SELECT record FROM instances WHERE table_id = ? AND archived = 0 "
-            "AND sequence > ? AND sequence <= ?"
-        )
-        order = " ORDER BY sequence DESC LIMIT 1"
-        if version is None:
-            last = self._record(InstanceInfo, sql + order, table_id, after, until)
-            if last is None or not last.aside:
-                return last
-            other = f"{sql} AND json_extract(CAST(record AS TEXT), '$.aside') IS NULL{order}"
-            return self._record(InstanceInfo, other, table_id, after, until) or last
-        return self._record(InstanceInfo, f"{sql} AND version = ?{order}", table_id, after, until, version)
+        among = "instances WHERE table_id = ? AND archived = 0 AND sequence > ? AND sequence <= ?"
+
+        def last(test: str, *values: str) -> InstanceInfo | None:
+            source = f"{among} AND {test} ORDER BY sequence DESC LIMIT 1"
+            return self._record(InstanceInfo, source, table_id, after, until, *values)
+
+        if version is not None:
+            return last("version = ?", version)
+        if (found := last("1")) and found.aside:
+            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or found
+        return found
 
     def instance_ids(self, table_id: str, version: str | None = None, *, archived: bool = False) -> list[str]:
         sql = "SELECT id, version FROM instances WHERE table_id = ? AND archived = ? ORDER BY sequence"
@@ -185,7 +189,7 @@ class Catalog:
 
     def versions(self, table_id: str) -> list[str]:
         sql = "SELECT DISTINCT version FROM instances WHERE table_id = ? AND archived = 0 ORDER BY version"
-        return [row[0] for row in self._run(sql, table_id)]
+        return self._column(sql, table_id)
 
     def all_instance_ids(self) -> set[str]:
         """Of all tables, and in one row: SQLite then reads only the index of ids, and no record."""
@@ -193,10 +197,8 @@ class Catalog:
         return set((joined or "").split())
 
     def instances(self, table_id: str | None = None, *, archived: bool = False) -> list[InstanceInfo]:
-        sql = (
-            "SELECT record FROM instances WHERE archived = ? AND coalesce(table_id = ?, 1) ORDER BY sequence"
-        )
-        return self._records(InstanceInfo, sql, archived, table_id)
+        source = "instances WHERE archived = ? AND coalesce(table_id = ?, 1) ORDER BY sequence"
+        return self._records(InstanceInfo, source, archived, table_id)
 
     def last_sequence(self) -> int:
         return int(self._run("SELECT coalesce(max(sequence), 0) FROM instances")[0][0])
@@ -219,27 +221,21 @@ class Catalog:
         self._run("UPDATE instances SET archived = 1 WHERE id = ?", instance_id)
 
     def operation(self, operation_id: str) -> OperationInfo | None:
-        return self._record(OperationInfo, "SELECT record FROM operations WHERE id = ?", operation_id)
+        return self._record(OperationInfo, "operations WHERE id = ?", operation_id)
 
     def operations(self) -> list[OperationInfo]:
-        return self._records(OperationInfo, "SELECT record FROM operations ORDER BY rowid")
+        return self._records(OperationInfo, "operations ORDER BY rowid")
 
     def began_after(self, operation_id: str, other_id: str) -> bool:
-        sql = (
-            "SELECT (SELECT rowid FROM operations WHERE id = ?) > (SELECT rowid FROM operations WHERE id = ?)"
-        )
-        return bool(self._run(sql, operation_id, other_id)[0][0])
+        place = "(SELECT rowid FROM operations WHERE id = ?)"
+        return bool(self._run(f"SELECT {place} > {place}", operation_id, other_id)[0][0])
 
     def unfinished(self) -> list[OperationInfo]:
-        return self._records(
-            OperationInfo, "SELECT record FROM operations WHERE unfinished = 1 ORDER BY rowid"
-        )
+        return self._records(OperationInfo, "operations WHERE unfinished = 1 ORDER BY rowid")
 
     def descendants(self, operation_id: str) -> list[OperationInfo]:
         """Children and theirs, each before its own children."""
-        children = self._records(
-            OperationInfo, "SELECT record FROM operations WHERE parent = ?", operation_id
-        )
+        children = self._records(OperationInfo, "operations WHERE parent = ?", operation_id)
         return [each for child in children for each in (child, *self.descendants(child.id))]
 
     def put_operation(self, operation: OperationInfo) -> None:
@@ -254,12 +250,11 @@ class Catalog:
 
     def holders(self, lock: Lock) -> list[str]:
         """The operations that hold a lock which `lock` conflicts with."""
-        rows = self._run(
+        return self._column(
             "SELECT DISTINCT operation FROM locks WHERE scope = ? AND (exclusive OR ?) "
             "AND (resource IN (?, ?) OR ?)",
             *(lock.scope, lock.exclusive, lock.resource, EVERYTHING, lock.resource == EVERYTHING),
         )
-        return [row[0] for row in rows]
 
     def locks(self, operation_id: str) -> list[Lock]:
         rows = self._run("SELECT scope, resource, exclusive FROM locks WHERE operation = ?", operation_id)
@@ -276,7 +271,7 @@ class Catalog:
             self._run(sql, operation_id, lock.scope, lock.resource)
 
     def segment(self, segment_id: str) -> SegmentInfo | None:
-        return self._record(SegmentInfo, "SELECT record FROM segments WHERE id = ?", segment_id)
+        return self._record(SegmentInfo, "segments WHERE id = ?", segment_id)
 
     def segments(
         self, *, pool: str | None = None, table_id: str | None = None, operation: str | None = None
@@ -285,8 +280,7 @@ class Catalog:
         given = {"pool": pool, "table_id": table_id, "operation": operation}
         tests = {column: value for column, value in given.items() if value is not None}
         where = " AND ".join(f"{column} = ?" for column in tests) or "1"
-        sql = f"SELECT record FROM segments WHERE {where} ORDER BY sequence"
-        return self._records(SegmentInfo, sql, *tests.values())
+        return self._records(SegmentInfo, f"segments WHERE {where} ORDER BY sequence", *tests.values())
 
     def pool_size(self, pool: str) -> int:
         return int(self._run("SELECT count(*) FROM segments WHERE pool = ?", pool)[0][0])
@@ -308,12 +302,12 @@ class Catalog:
         self._run("DELETE FROM erasures WHERE table_id = ? AND instance_id = ?", table_id, instance_id)
 
 
+@dataclass
 class _Connection:
     """A thread's connection, closed when the thread or the catalog goes away."""
 
-    def __init__(self, identity: tuple[int, int], connection: sqlite3.Connection) -> None:
-        self.identity = identity
-        self.connection = connection
+    identity: tuple[int, int]
+    connection: sqlite3.Connection
 
     def __del__(self) -> None:
         self.connection.close()
@@ -326,20 +320,10 @@ def _damaged(error: Exception) -> TableVaultError:
     )
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.DatabaseError as error:
-        name = getattr(error, "sqlite_errorname", "")
-        if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
-            raise LockError(
-                "another program has kept the vault's catalog busy for a minute; close it"
-            ) from None
-        if name.startswith(
-            ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_READONLY", "SQLITE_CANTOPEN", "SQLITE_PERM")
-        ):
-            raise StorageError(
-                f"cannot write the vault's catalog: {error}. Is the disk full or read-only?"
-            ) from None
-        raise _damaged(error) from None
+def _explained(error: sqlite3.DatabaseError) -> TableVaultError:
+    name = getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_")
+    if name.startswith(("BUSY", "LOCKED")):
+        return LockError("another program has kept the vault's catalog busy for a minute; close it")
+    if name.startswith(("FULL", "IOERR", "READONLY", "CANTOPEN", "PERM")):
+        return StorageError(f"cannot write the vault's catalog: {error}. Is the disk full or read-only?")
+    return _damaged(error)

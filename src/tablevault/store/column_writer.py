@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tablevault.errors import FormatError
-from tablevault.store import packing
+from tablevault.store import disk, packing
 from tablevault.store.columns import StoredColumn
 from tablevault.store.marks import Fact, Mark, with_marks
 from tablevault.store.objects import Objects
@@ -49,7 +49,7 @@ class ColumnWriter:
         self._objects, self._name, self._is_key = objects, name, is_key
         self._like, self._moved = _if_readable(like), moved
         self._field = self._like.listing.field if self._like is not None and self._like.info.parts else name
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool = ThreadPoolExecutor(_THREADS, "tablevault-write")
         self._facts: dict[int, Fact] = {}
         self._start(Column.of([]))
 
@@ -67,8 +67,7 @@ class ColumnWriter:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
 
     def __len__(self) -> int:
         return self._stored + len(self._waiting) - self._used
@@ -90,9 +89,9 @@ class ColumnWriter:
             raise FormatError(f'the earlier column "{self._name}" is damaged; verify() names the files')
         self._widen(like.blank)
         for number, (first, last) in enumerate(pairwise(like.starts)):
-            if start <= first < last <= stop and self._can_link(number):
+            if start <= first < last <= stop and self._can_link(like, number):
                 self._flush(is_last=True)
-                self._link(number)
+                self._link(like.listing.parts[number], number)
             elif first < stop and start < last:
                 for cells in like.slices(max(first, start), min(last, stop)):
                     self.add(cells)
@@ -120,18 +119,17 @@ class ColumnWriter:
 
     def _flush(self, *, is_last: bool) -> None:
         """Store the waiting cells, but for a rest that later ones may join."""
-        edges = (
-            list(self._expected) if self._like and slices.has_type_of(self._like.blank, self._blank) else []
-        )
+        has_same_type = self._like and slices.has_type_of(self._like.blank, self._blank)
+        edges = list(self._expected) if has_same_type else []
         while left := len(self._waiting) - self._used:
             totals, at = self._totals[self._used :], bisect_right(edges, self._stored)
             if self._like and at and edges[at - 1] == self._stored:
                 part = self._like.listing.parts[number := self._expected[self._stored]]
                 if left < part.rows and not is_last and totals[-1] - totals[0] <= 2 * part.size:
                     return
-                if left >= part.rows and self._has_cells_of(number):
+                if left >= part.rows and self._has_cells_of(self._like, number):
                     self._next(part.rows)
-                    self._link(number)
+                    self._link(part, number)
                     continue
             count = min(left, edges[at] - self._stored) if at < len(edges) else left
             if totals[count] - totals[0] > packing.PART_BYTES * 3 // 2 or count > packing.PART_ROWS:
@@ -151,22 +149,18 @@ class ColumnWriter:
             self._hasher.add(self._stored, cells)
         return cells
 
-    def _has_cells_of(self, number: int) -> bool:
-        assert self._like is not None
-        with suppress(FormatError, FileNotFoundError):
-            then = self._like.sliced(*self._like.starts[number : number + 2])
-            return are_identical(then, self._peek(len(then))) and self._can_link(number)
+    def _has_cells_of(self, like: StoredColumn, number: int) -> bool:
+        with suppress(*disk.DAMAGE):
+            then = like.sliced(*like.starts[number : number + 2])
+            return are_identical(then, self._peek(len(then))) and self._can_link(like, number)
         return False
 
-    def _can_link(self, number: int) -> bool:
-        like = self._like
-        assert like is not None
+    def _can_link(self, like: StoredColumn, number: int) -> bool:
         is_there = all(map(self._objects.is_there, like.listing.parts[number].files))
         return is_there and number not in self._links and slices.has_type_of(like.blank, self._blank)
 
-    def _link(self, number: int) -> None:
-        assert self._like is not None
-        self._parts.append(part := self._like.listing.parts[number])
+    def _link(self, part: Part, number: int) -> None:
+        self._parts.append(part)
         self._links[number] = self._stored
         self._stored += part.rows
 
@@ -176,7 +170,6 @@ class ColumnWriter:
         else:
             for earlier in self._parts[-2 * _THREADS : 1 - 2 * _THREADS]:
                 _ready(earlier)
-            self._pool = self._pool or ThreadPoolExecutor(_THREADS, "tablevault-write")
             arguments = self._objects, self._field, cells, size
             self._parts.append(self._pool.submit(put_part, *arguments, is_key=self._is_key))
         self._stored += len(cells)
@@ -199,8 +192,10 @@ class ColumnWriter:
 
     def _patches(self) -> Iterator[Patch]:
         """Those of the linked parts."""
-        starts = self._like.starts if self._like else []
-        for patch in self._like.listing.patches if self._like else ():
+        if self._like is None:
+            return
+        starts = self._like.starts
+        for patch in self._like.listing.patches:
             owners = [bisect_right(starts, row) - 1 for row in patch.rows]
             rows = [
                 row - starts[owner] + self._links[owner] if owner in self._links else -1
@@ -217,24 +212,18 @@ class ColumnWriter:
             self._write(self._blank, 0)
         column = self._so_far(marks)
         if like and _is_same(column, like):
-            info = like.info
-            info = column.info.but(
-                digest=info.digest, checksum=info.checksum, manifest=info.manifest, parts=info.parts
-            )
-            return StoredColumn(info, self._objects.find)
-        is_short = len(column) <= digests.BLOCK
-        digest = (
-            digests.digest_of_few([everything] if everything is not None else column.slices(), column.blank)
-            if is_short
-            else None
-        )
+            files = {name: getattr(like.info, name) for name in ("digest", "checksum", "manifest", "parts")}
+            return StoredColumn(column.info.but(**files), self._objects.find)
+        if len(column) <= digests.BLOCK:
+            cells = column.slices() if everything is None else [everything]
+            digest = digests.digest_of_few(cells, column.blank)
+        else:
+            digest = self._long_digest(column)
         listing = packing.packed(self._objects, column, is_key=self._is_key)
         is_plain = not self._links or listing.parts[0] != column.listing.parts[0]
         is_plain |= bool(like and not like.info.parts and like.listing.pandas == listing.pandas)
-        info = column.info.but(digest=digest or self._long_digest(column))
-        return StoredColumn(
-            packing.with_listing(self._objects, info, listing, is_plain=is_plain), self._objects.find
-        )
+        info = packing.with_listing(self._objects, column.info.but(digest=digest), listing, is_plain=is_plain)
+        return StoredColumn(info, self._objects.find)
 
     def _long_digest(self, column: StoredColumn) -> str:
         """Blocks that were kept in their places are in the earlier digest, and are not read."""
@@ -271,7 +260,7 @@ def _ready(part: Part | Future[Part]) -> Part:
 
 
 def _if_readable(column: StoredColumn | None) -> StoredColumn | None:
-    with suppress(FormatError, FileNotFoundError):
+    with suppress(*disk.DAMAGE):
         return column if column is not None and column.listing and column.failed is not None else None
     return None
 
@@ -289,10 +278,9 @@ def put_slices(
     like: StoredColumn | None = None,
     *,
     marks: Mapping[int, Mark] | None = None,
-    moved: Moved = lambda rows: rows,
     is_key: bool = False,
 ) -> StoredColumn:
-    with ColumnWriter(objects, name, like, moved=moved, is_key=is_key) as writer:
+    with ColumnWriter(objects, name, like, is_key=is_key) as writer:
         for cells in given:
             writer.add(cells)
         return writer.finish(marks)

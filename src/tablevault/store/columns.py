@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from tablevault.store import disk, key_hints, parts, system
 from tablevault.store.marks import Fact, Mark, StoredMarks, as_mark
-from tablevault.store.parquet import PathOf, read_table, readable
+from tablevault.store.parquet import PathOf, read_stored, read_table, readable
 from tablevault.store.parts import Part, PartList
 from tablevault.store.records import ColumnInfo
 from tablevault.values import digests, hashing, slices
@@ -63,7 +63,7 @@ class StoredColumn:
     def listing(self) -> PartList:
         """A column that is one file has no list of its own, so this one is made from that file."""
         if self.info.parts:
-            return parts.read_list(self.info.checksum, self.path_of)
+            return read_stored(self.info.checksum, self.path_of, PartList)
         checksum = self.info.checksum
         if os.path.getsize(path := self.path_of(checksum)) <= _READ_WHOLE:
             table = self._small = read_table(path, checksum)
@@ -103,7 +103,7 @@ class StoredColumn:
     @cached_property
     def starts(self) -> list[int]:
         """The first row of each part, and then the length."""
-        return np.cumsum([0, *(part.rows for part in self.listing.parts)]).tolist()  # type: ignore[no-any-return]
+        return [0, *accumulate(part.rows for part in self.listing.parts)]
 
     def __len__(self) -> int:
         return self.starts[-1]
@@ -189,9 +189,8 @@ class StoredColumn:
         cells = self._bare(rows)
         if self.info.failed:
             is_read = "failed" in self.__dict__
-            cells = replace(
-                cells, failed=failures_at(self.failed, rows) if is_read else _failures(self.marks.at(rows))
-            )
+            failed = failures_at(self.failed, rows) if is_read else _failures(self.marks.at(rows))
+            cells = replace(cells, failed=failed)
         return self._place(cells) if cells.artifacts else cells
 
     def sliced(self, start: int, stop: int) -> Column:
@@ -253,9 +252,8 @@ class StoredColumn:
             numbers, ranks = np.unique(owners, return_inverse=True)
             offsets = np.where(owners < 0, -1, addresses - pieces.starts[owners])
             used, places = numbers[numbers >= 0].tolist(), [ranks.tobytes(), offsets.tobytes()]  # type: ignore[list-item]
-        files = [
-            (each.part.file, each.part.manifest, each.group) for each in map(self._layout.__getitem__, used)
-        ]
+        held = [self._layout[at] for at in used]
+        files = [(each.part.file, each.part.manifest, each.group) for each in held]
         return hashlib.sha256(hashing.pack([files, places])).digest()
 
     def locations(self, rows: Rows, files: dict[tuple[str, str | None], int]) -> Rows:
@@ -276,10 +274,8 @@ class StoredColumn:
         with suppress(OSError):
             answers = key_hints.may_hold([self.path_of(each) for each in filters.values()], wanted)
             absent = {at for at, may_hold in zip(filters, answers, strict=True) if not may_hold}
-            spans = enumerate(pairwise(self.starts))
-            return np.concatenate(
-                [positions(0), *(np.arange(*span) for at, span in spans if at not in absent)]
-            )
+            spans = (span for at, span in enumerate(pairwise(self.starts)) if at not in absent)
+            return np.concatenate([positions(0), *(np.arange(*span) for span in spans)])
         return None
 
     def artifacts(self) -> Iterator[Mapping[str, str]]:

@@ -110,13 +110,10 @@ def open_conflicts(layout: Layout, table: TableInfo) -> dict[str, list[Correctio
             rivals.setdefault(cell, {})[each.author] = each
         else:
             last[cell], rivals[cell] = each, {}
-    found = {
-        last[cell].id: [
-            each for each in lost.values() if not each.withdrawn and each.value != last[cell].value
-        ]
-        for cell, lost in rivals.items()
-        if cell in last and not last[cell].withdrawn
-    }
+    found = {}
+    for cell, by_author in rivals.items():
+        if (winner := last.get(cell)) and not winner.withdrawn:
+            found[winner.id] = [e for e in by_author.values() if not e.withdrawn and e.value != winner.value]
     return {name: lost for name, lost in found.items() if lost}
 
 
@@ -137,8 +134,7 @@ def add_corrections(
     table = transaction.catalog.table(table_id)
     assert table is not None  # the operation's lock keeps it
     data = msgspec.json.Encoder().encode_lines(more)
-    table = table.but(
-        corrections=table.corrections + 1, corrections_checksum=chained(table.corrections_checksum, data)
-    )
+    checksum = chained(table.corrections_checksum, data)
+    table = table.but(corrections=table.corrections + 1, corrections_checksum=checksum)
     transaction.move(workspace.stage(data), transaction.layout.correction_file(table, table.corrections))
     tables.save(transaction, workspace, table)

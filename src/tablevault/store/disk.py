@@ -4,8 +4,8 @@ import hashlib
 import os
 import secrets
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tablevault.errors import FormatError
@@ -15,13 +15,13 @@ from tablevault.store import system
 # can no longer be trusted without hashing it.
 _SEALED_TIME = 946_684_800
 
+DAMAGE = (FormatError, FileNotFoundError)
+"""What reading a damaged or missing file raises."""
+
 
 def checksum(path: str | Path) -> str:
     with open(path, "rb", buffering=0) as file:
-        state = hashlib.sha256()
-        while block := file.read(1 << 20):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def seal(path: str | Path) -> None:
@@ -82,6 +82,17 @@ def damaged(path: str | Path, why: object) -> FormatError:
     )
 
 
+@contextmanager
+def _replacing(target: Path) -> Iterator[Path]:
+    """A temporary path beside `target`. If the block succeeds, the file there is renamed to `target`."""
+    partial = target.with_name(f".{secrets.token_hex(8)}")
+    try:
+        yield partial
+        system.replace(partial, target)
+    finally:
+        system.unlink(partial)
+
+
 def link(source: str | Path, target: str | Path) -> None:
     """Give a stored file a second name, or copy it where the file system has no hard links."""
     try:
@@ -89,39 +100,33 @@ def link(source: str | Path, target: str | Path) -> None:
     except (FileNotFoundError, FileExistsError):
         raise
     except OSError:
-        partial = Path(target).with_name(f".{secrets.token_hex(8)}")
-        try:
+        with _replacing(Path(target)) as partial:
             shutil.copy2(source, partial)
             system.sync([partial])
-            os.replace(partial, target)
-        finally:
-            system.unlink(partial)
 
 
 def replace_with_link(source: str | Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    link(source, partial := target.with_name(f".{secrets.token_hex(8)}"))
-    try:
-        system.replace(partial, target)
-    finally:
-        system.unlink(partial)
+    with _replacing(target) as partial:
+        link(source, partial)
     system.sync([target.parent])
 
 
 def write(path: Path, data: bytes | Sequence[bytes | memoryview], *, durable: bool = True) -> None:
     """Replace a file's content in one step."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}")
-    try:
+    with _replacing(path) as partial:
         with partial.open("wb") as file:
             file.writelines([data] if isinstance(data, bytes) else data)
         if durable:
             system.sync([partial])
-        os.replace(partial, path)
-    finally:
-        system.unlink(partial)
     if durable:
         system.sync([path.parent])
+
+
+def names_in(folder: str | Path) -> list[str]:
+    """The names of a folder's entries. A missing folder has none."""
+    return os.listdir(folder) if os.path.isdir(folder) else []
 
 
 def folders_of(root: Path) -> list[str]:
@@ -142,7 +147,5 @@ def remove(path: str | Path) -> None:
 
 def read_texts(folder: Path, *suffixes: str) -> dict[str, bytes]:
     """The content of each file in `folder` with one of the suffixes, by file name."""
-    if not folder.is_dir():
-        return {}
-    paths = (path for path in sorted(folder.iterdir()) if path.suffix in suffixes and path.is_file())
-    return {path.name: path.read_bytes() for path in paths if not path.name.startswith(".")}
+    paths = sorted(folder / name for name in names_in(folder) if not name.startswith("."))
+    return {path.name: path.read_bytes() for path in paths if path.suffix in suffixes and path.is_file()}

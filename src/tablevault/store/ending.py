@@ -19,6 +19,7 @@ from tablevault.values.text import printable
 from tablevault.values.wording import counted
 
 _ERROR_LENGTH = 4000
+_DIED = "its process died"
 
 
 class ClaimedOperation:
@@ -52,9 +53,8 @@ class ClaimedOperation:
         """The transaction that gives the operation a new state. Its calls are kept, whichever that is."""
         self.workspace.create()
         if lost := self.workspace.seal_all(self.store.catalog):
-            note = (
-                f"the records of {counted(lost, 'finished call')} were damaged, so those will be made again"
-            )
+            calls = counted(lost, "finished call")
+            note = f"the records of {calls} were damaged, so those will be made again"
             changes["notes"] = (*changes.get("notes", self.info.notes), note)
             warn(f"operation {self.id}: {note}")
         self.workspace.objects.sync()
@@ -78,7 +78,21 @@ class ClaimedOperation:
             self.stop_children(author)
         with self.ending(status, author, **changes) as transaction:
             if status not in UNFINISHED and self.info.made_table and not keep_table:
-                self.unmake_table(transaction)
+                self._unmake_table(transaction)
+
+    def end_after_death(self) -> None:
+        """An execution waits to be resumed. Anything else had committed nothing, and is rolled back."""
+        self.workspace.objects.drop_torn()
+        self.info = self.info.but(tally=self.workspace.load(PROGRESS_FILE, Tally) or self.info.tally)
+        if self.workspace.has(JOB_FILE):
+            # One that was asked to halt must not be restarted as if nobody had asked.
+            self.end("paused" if self.info.request else "interrupted", self.info.author, error=_DIED)
+            return
+        error = f"{_DIED}, so it was rolled back"
+        with self.ending("failed", self.info.author, error=error, abandoned=True) as transaction:
+            if self.info.made_table:
+                self._unmake_table(transaction)
+            self.store.catalog.add_erasure("", EVERYTHING)  # for any object that it had published
 
     def stop_children(self, author: str) -> None:
         """Stop those that are paused or interrupted. Running ones see the request and stop by themselves."""
@@ -87,22 +101,20 @@ class ClaimedOperation:
                 if claimed:
                     claimed.end("stopped", author, error=f"stopped with {self.id}")
 
-    def unmake_table(self, transaction: Transaction) -> None:
+    def _unmake_table(self, transaction: Transaction) -> None:
         """A table that was made for this operation goes with it, unless it has calls worth keeping."""
         catalog = self.store.catalog
         table = catalog.table(self.info.table_id or "")
-        if (
-            table is None
-            or table.deleted
-            or catalog.latest(table.id)
+        if table is None or table.deleted:
+            return
+        is_in_use = (
+            catalog.latest(table.id)
             or tables.draft_versions(self.store.layout, table)
-        ):
-            return
-        if any(each.reusable and each.calls > each.errors for each in catalog.segments(table_id=table.id)):
-            return
-        if any(each.table_id == table.id and each.id != self.id for each in catalog.unfinished()):
-            return
-        tables.archive(transaction, self.workspace, table)
+            or any(each.reusable and each.calls > each.errors for each in catalog.segments(table_id=table.id))
+            or any(each.table_id == table.id and each.id != self.id for each in catalog.unfinished())
+        )
+        if not is_in_use:
+            tables.archive(transaction, self.workspace, table)
 
     def _tally(self) -> Tally:
         """Counted from the call records, which survive whatever happened."""
@@ -145,27 +157,10 @@ def claim_if_idle(store: Store, operation_id: str, wait: float = 0) -> Iterator[
     claimed = ClaimedOperation(store, found, liveness)
     try:
         if found.status == "running":
-            _end_dead(claimed)
+            claimed.end_after_death()
         yield claimed if claimed.info.status in UNFINISHED else None
     finally:
         claimed.release()
-
-
-def _end_dead(claimed: ClaimedOperation) -> None:
-    """An execution waits to be resumed. Anything else had committed nothing, and is rolled back."""
-    workspace, author = claimed.workspace, claimed.info.author
-    workspace.objects.drop_torn()
-    claimed.info = claimed.info.but(tally=workspace.load(PROGRESS_FILE, Tally) or claimed.info.tally)
-    if workspace.has(JOB_FILE):
-        # One that was asked to halt must not be restarted as if nobody had asked.
-        claimed.end("paused" if claimed.info.request else "interrupted", author, error="its process died")
-        return
-    with claimed.ending(
-        "failed", author, error="its process died, so it was rolled back", abandoned=True
-    ) as transaction:
-        if claimed.info.made_table:
-            claimed.unmake_table(transaction)
-        claimed.store.catalog.add_erasure("", EVERYTHING)  # for any object that it had published
 
 
 def recover(store: Store) -> bool:
@@ -191,9 +186,7 @@ def as_it_stands(store: Store, info: OperationInfo) -> OperationInfo:
             finally:
                 liveness.release()
             if info.status == "running":
-                return info.but(
-                    status="interrupted", error="its process died, or the disk had no room to say why"
-                )
+                return info.but(status="interrupted", error=f"{_DIED}, or the disk had no room to say why")
     return store.catalog.operation(info.id) or info
 
 
@@ -211,11 +204,9 @@ def is_running(store: Store, operation_id: str) -> bool:
 
 def clear_leftovers(store: Store) -> None:
     """Remove the work folders of operations that are over, and finish erasing what they deleted."""
+    blank = OperationInfo(id="", kind="", status="failed", author="", root_author="", started="")
     with suppress(StorageError, OSError):
         left = operations_on_disk(store.layout)
         for name in sorted(left - {operation.id for operation in store.catalog.unfinished()}):
             if liveness := store.claim(name):
-                blank = OperationInfo(
-                    id=name, kind="", status="failed", author="", root_author="", started=""
-                )
-                ClaimedOperation(store, blank, liveness).release()
+                ClaimedOperation(store, blank.but(id=name), liveness).release()

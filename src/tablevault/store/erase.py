@@ -1,9 +1,12 @@
-"""Remove from disk what was deleted, and what nothing uses."""
+"""Remove from disk what was deleted, and what nothing uses.
+
+One damaged file must not keep every deletion from reaching the disk, so damage is passed over here.
+"""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +14,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tablevault.errors import FormatError
 from tablevault.store import calls, disk
 from tablevault.store.attachments import archived_files
+from tablevault.store.calls import segment_objects
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.corrections import artifacts_of, standing_corrections
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import instance_by_id
+from tablevault.store.lookup import all_instances, instance_by_id
 from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
-from tablevault.store.workspace import Workspace, pinned_instances, segment_objects
+from tablevault.store.workspace import Workspace, pinned_instances
 from tablevault.values.column import Rows
 
 POOLS = "pools"
@@ -28,8 +31,6 @@ POOLS = "pools"
 
 FORGOTTEN = ("", "forgotten")
 """The erasure that a `forget` leaves: its unused files, and the catalog's old pages."""
-_DAMAGE = (FormatError, FileNotFoundError)
-"""One damaged file must not keep every deletion from reaching the disk."""
 
 Chosen = dict[str, NDArray[np.bool_]]
 """Some calls: a mask for each segment."""
@@ -54,18 +55,17 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
         chosen: Chosen = {}
         finished, pinned = [], _pinned(store)
         for table_id, instance_id in erasures:
-            ids = (
-                catalog.instance_ids(table_id, archived=True) if instance_id == EVERYTHING else [instance_id]
-            )
+            is_table = instance_id == EVERYTHING
+            ids = catalog.instance_ids(table_id, archived=True) if is_table else [instance_id]
             mine = calls_used(store, filter(None, (instance_by_id(store, each) for each in ids)))
-            if instance_id == EVERYTHING:
+            if is_table:
                 mine |= {info.id: np.ones(info.calls, bool) for info in catalog.segments(table_id=table_id)}
+                for notes in store.layout.unfinished_work(table_id):
+                    disk.remove(notes)
             free = {name: mask for name, mask in mine.items() if not is_claimed(store, catalog.segment(name))}
             chosen |= {name: mask | chosen.get(name, False) for name, mask in free.items()}
             if len(free) == len(mine) and pinned.isdisjoint(ids):
                 finished.append((table_id, instance_id))
-            for notes in store.layout.unfinished_work(table_id) if instance_id == EVERYTHING else ():
-                disk.remove(notes)
         erase_calls(store, workspace, chosen)
         sweep(store)
         if FORGOTTEN in finished:
@@ -79,9 +79,8 @@ def erase_deleted(store: Store, workspace: Workspace) -> None:
 
 def idle_calls(store: Store) -> Chosen:
     """All calls that no unfinished operation may reuse."""
-    return {
-        info.id: np.ones(info.calls, bool) for info in store.catalog.segments() if not is_claimed(store, info)
-    }
+    idle = (info for info in store.catalog.segments() if not is_claimed(store, info))
+    return {info.id: np.ones(info.calls, bool) for info in idle}
 
 
 def is_claimed(store: Store, info: SegmentInfo | None) -> bool:
@@ -96,21 +95,20 @@ def live_instances(store: Store) -> list[Instance]:
 def calls_used(
     store: Store, instances: Iterable[Instance], among: Mapping[str, object] | None = None
 ) -> Chosen:
+    """The calls that made the instances' cells. With `among`, only those segments need be covered."""
     used: Chosen = {}
     seen = set()
     for instance in instances:
         for builder in instance.info.builders:
-            is_apart = (
-                among is not None and not builder.more_segments and among.keys().isdisjoint(builder.segments)
-            )
-            if builder.calls in seen or is_apart:
+            is_wanted = among is None or builder.more_segments or among.keys() & builder.segments
+            if builder.calls in seen or not is_wanted:
                 continue
             seen.add(builder.calls)
             numbers: Mapping[str, Rows | slice]
             try:
                 origins = instance.origins(builder)
                 numbers = {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
-            except _DAMAGE:
+            except disk.DAMAGE:
                 others = store.catalog.segments(pool=builder.pool) if builder.more_segments else []
                 numbers = dict.fromkeys([*builder.segments, *(each.id for each in others)], slice(None))
             for name, which in numbers.items():
@@ -132,7 +130,7 @@ def erase_calls(
             continue
         try:
             mask = _with_content(path, mask, kept.get(name, np.zeros(info.calls, bool)))
-        except _DAMAGE:
+        except disk.DAMAGE:
             if mask.all():
                 count, erased[name] = count + info.calls, mask
                 if not dry_run:
@@ -183,52 +181,37 @@ def _replace(store: Store, workspace: Workspace, info: SegmentInfo, batches: Ite
 def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) -> Freed:
     """Remove the objects that nothing uses. A dry run takes the calls in `erased` as gone."""
     layout = store.layout
-    used, paths = _held_by_instances(store)
+    used, shared_paths, unlisted_tables = _held_by_instances(store)
     for info in store.catalog.segments():
-        with suppress(*_DAMAGE):
-            if info.has_objects and erased and info.id in erased:
-                objects = calls.read_segment(layout.segment(info.id), ["objects"])["objects"]
-                used.update(pc.list_flatten(objects.filter(~erased[info.id])).to_pylist())
-            elif info.has_objects:
-                used.update(segment_objects(layout.segment(info.id)))
+        with suppress(*disk.DAMAGE):
+            if info.has_objects:
+                used.update(segment_objects(layout.segment(info.id), (erased or {}).get(info.id)))
     for table in store.catalog.tables():
-        with suppress(*_DAMAGE):
+        with suppress(*disk.DAMAGE):
             used.update(artifacts_of(standing_corrections(layout, table)))
-    unused = (
-        [entry for entry in os.scandir(layout.objects) if entry.name not in used]
-        if layout.objects.is_dir()
-        else []
-    )
-    freed = Freed(files=len(unused), bytes=sum(entry.stat().st_size for entry in unused))
-    for entry in () if dry_run else unused:
-        disk.remove(entry.path)
-    for table in () if dry_run else store.catalog.tables():
-        for folder in layout.shared_folders(table) if table.id not in paths.unknown else ():
-            _remove_unused(str(folder), paths.used)
+    unused = [layout.objects / name for name in disk.names_in(layout.objects) if name not in used]
+    freed = Freed(files=len(unused), bytes=sum(path.stat().st_size for path in unused))
+    if not dry_run:
+        for path in unused:
+            disk.remove(path)
+        for table in store.catalog.tables():
+            if table.id not in unlisted_tables:
+                for folder in layout.shared_folders(table):
+                    _remove_unused(str(folder), shared_paths)
     return freed
 
 
-@dataclass
-class _SharedArtifacts:
-    used: set[str] = field(default_factory=set)
-    unknown: set[str] = field(default_factory=set)
-    """The ids of the tables with an instance whose artifacts cannot be listed."""
-
-
-def _held_by_instances(store: Store) -> tuple[set[str], _SharedArtifacts]:
-    """The objects, and the paths in shared folders, that instances need."""
-    used, paths, seen, pinned = set[str](), _SharedArtifacts(), set(), _pinned(store)
-    known = {table.id: table for table in store.catalog.tables(deleted_too=True)}
-    archived = (
-        Instance(store.layout, known[info.table_id], info, archived=True, is_pinned=info.id in pinned)
-        for info in store.catalog.instances(archived=True)
-    )
-    for instance in (*live_instances(store), *archived):
+def _held_by_instances(store: Store) -> tuple[set[str], set[str], set[str]]:
+    """The objects and the paths in shared folders that instances need, and the ids of the tables that have
+    an instance whose artifacts cannot be listed."""
+    used, paths, unlisted_tables = set[str](), set[str](), set[str]()
+    seen, pinned = set(), _pinned(store)
+    for instance in (replace(each, is_pinned=each.info.id in pinned) for each in all_instances(store)):
         has_data = not instance.archived or instance.is_pinned
         used.update((instance.info.checksums if has_data else archived_files(instance.info)).values())
         try:
             used.update(instance.listed_files())
-        except _DAMAGE:
+        except disk.DAMAGE:
             if has_data:  # its parts cannot be told from unused files, and restoring its list would need them
                 used.update(os.listdir(store.layout.objects))
         if has_data and instance.artifacts_key not in seen:
@@ -236,10 +219,10 @@ def _held_by_instances(store: Store) -> tuple[set[str], _SharedArtifacts]:
             try:
                 for path, checksum in instance.artifacts():
                     used.add(checksum)
-                    paths.used.update([str(path)] if instance.info.shared_files else ())
-            except _DAMAGE:  # its folder has a copy of each
-                paths.unknown.add(instance.table.id)
-    return used, paths
+                    paths.update([str(path)] if instance.info.shared_files else ())
+            except disk.DAMAGE:  # its folder has a copy of each
+                unlisted_tables.add(instance.table.id)
+    return used, paths, unlisted_tables
 
 
 def _remove_unused(folder: str, used: set[str]) -> None:

@@ -60,9 +60,8 @@ class Instance:
 
     def column_info(self, name: str) -> ColumnInfo:
         if (info := self.info.columns.get(name)) is None:
-            raise NotFoundError(
-                f'table "{self.table.name}" has no column "{name}".{suggest(name, self.info.columns)}'
-            )
+            hint = suggest(name, self.info.columns)
+            raise NotFoundError(f'table "{self.table.name}" has no column "{name}".{hint}')
         return info
 
     def stored(self, name: str) -> StoredColumn:
@@ -130,7 +129,7 @@ class Instance:
         checksum = self.info.checksums[name]
         try:
             return disk.read_checked(self.folder / name, checksum).decode()
-        except (FormatError, FileNotFoundError):
+        except disk.DAMAGE:
             if not disk.is_sound(shared := self.layout.objects / checksum, checksum):
                 raise
             return disk.read_checked(shared, checksum).decode()
@@ -166,10 +165,9 @@ class Instance:
             path_of = self.path_of if self.path_of(file.checksum).exists() else self.listed_path
             yield from file.listed(path_of)
 
+        has_data = not self.archived or self.is_pinned
         for file in attachments(self.info) if self._lists else ():
-            if file.checksum in self._lists and (
-                file.kind.is_archived or self.is_pinned or not self.archived
-            ):
+            if file.checksum in self._lists and (has_data or file.kind.is_archived):
                 yield file, listed(file)
 
     @cached_property
@@ -193,7 +191,7 @@ class Instance:
         """
         own = {self.folder / name: checksum for name, checksum in self.info.checksums.items()}
         found = {path: checksum for path, checksum in own.items() if not is_sound(path, checksum)}
-        with suppress(FormatError, FileNotFoundError):  # then a list is among those found
+        with suppress(*disk.DAMAGE):  # then a list is among those found
             listed = ((self.listed_path(checksum), checksum) for checksum in self.listed_files())
             found |= {path: sum_ for path, sum_ in listed if not disk.is_intact(path, sum_)}
             found |= {path: sum_ for path, sum_ in self.artifacts() if not disk.is_intact(path, sum_)}
@@ -220,9 +218,8 @@ class Instance:
         files = list(attachments(part))
         if not self.pin(objects) or not all(self._adopt(objects, each) for each in files):
             return False
-        if checks_all and not all(
-            objects.is_there(sum_) for each in files for sum_ in each.listed(objects.find)
-        ):
+        parts_and_ranges = (checksum for each in files for checksum in each.listed(objects.find))
+        if checks_all and not all(map(objects.is_there, parts_and_ranges)):
             return False
         artifacts = (
             (f"{self.artifact_folder / info.folder}/{name}", checksum)

@@ -24,6 +24,7 @@ _BATCH = 8_192
 GROUP_BYTES = 4 << 20
 """About how much of the calls is held in memory, and lies in one row group of a segment."""
 _FIELDS = 5
+_HEADER_COPY = ".header"
 _LINE_START = re.compile(rb'[0-9a-f]{8} \["')
 _Raw = msgspec.Raw
 _encode = msgspec.json.Encoder().encode
@@ -48,19 +49,14 @@ class Extra(msgspec.Struct, omit_defaults=True):
     objects: list[str] | None = None
 
 
-EXTRA_TYPES = {
-    "error": pa.large_string(),
-    "row": pa.large_string(),
-    "model": pa.large_string(),
-    "input_tokens": pa.int64(),
-    "output_tokens": pa.int64(),
-    "cost": pa.float64(),
-    "unpriced": pa.bool_(),
-    "detail": pa.large_string(),
-    "reads": pa.large_string(),
-    "wrote": pa.bool_(),
-    "objects": pa.list_(pa.string()),
+_ARROW_TYPES: dict[Any, pa.DataType] = {
+    str | None: pa.large_string(),
+    int | None: pa.int64(),
+    float | None: pa.float64(),
+    bool | None: pa.bool_(),
+    list[str] | None: pa.list_(pa.string()),
 }
+EXTRA_TYPES = {each.name: _ARROW_TYPES[each.type] for each in msgspec.structs.fields(Extra)}
 SCHEMA = pa.schema(
     {
         "key": pa.binary(KEY_BYTES),
@@ -137,13 +133,13 @@ class Journal:
         if self._file is None:
             if self._closed:
                 raise OSError("the journal is closed")
-            _header_copy(self._path).write_bytes(_line(_encode(self.info)))
+            header = _line(_encode(self.info))
+            self._path.with_suffix(_HEADER_COPY).write_bytes(header)
             self._file = system.open_for_append(self._path)
-            data = _line(_encode(self.info)) + data
+            data = header + data
         try:
-            written = os.write(self._file, data)
-            while written < len(data):
-                written += os.write(self._file, data[written:])
+            while data:
+                data = data[os.write(self._file, data) :]
         except OSError:  # a later line would run into the torn one
             self._close()
             raise
@@ -151,7 +147,7 @@ class Journal:
     def _batch(self) -> None:
         recent, self._recent, self._recent_bytes = self._recent, [], 0
         if recent:
-            self._keep(_to_table(recent))
+            self._keep(to_table(recent))
 
     def sync(self) -> None:
         count = self.count
@@ -173,17 +169,11 @@ class Journal:
                 self._batch()
 
 
-def to_table(calls: Sequence[JournalEntry]) -> pa.Table:
-    return _to_table(list(chain.from_iterable(calls)))
-
-
-def _to_table(fields: list[Any]) -> pa.Table:
+def to_table(fields: list[Any]) -> pa.Table:
     """From the fields of calls laid end to end, which spares the garbage collector a tuple for each."""
     keys, times, durations, values, extras = (fields[at::_FIELDS] for at in range(_FIELDS))
     columns: list[Any] = [
-        pa.FixedSizeBinaryArray.from_buffers(
-            pa.binary(KEY_BYTES), len(keys), [None, pa.py_buffer(b"".join(keys))]
-        ),
+        pa.Array.from_buffers(pa.binary(KEY_BYTES), len(keys), [None, pa.py_buffer(b"".join(keys))]),
         pa.array(times, pa.int64()).cast(SCHEMA.field("time").type),
         pa.array(durations, pa.int64()),
         _texts(values),
@@ -210,8 +200,8 @@ class JournalReader:
     def __init__(self, path: Path) -> None:
         self._bodies = _bodies(path)
         header = next(self._bodies, None)
-        if header is None and _header_copy(path).exists():
-            header = next(_bodies(_header_copy(path)), None)
+        if header is None and (copy := path.with_suffix(_HEADER_COPY)).exists():
+            header = next(_bodies(copy), None)
         self.info = None if header is None else msgspec.json.decode(header, type=SegmentInfo)
         """None if both copies of the description are damaged, which loses every call."""
         self.lost = 0
@@ -230,14 +220,10 @@ class JournalReader:
                 fields += (key, time, duration, bytes(value[0]) if value else None, more)
                 size += len(body)
             if len(fields) >= _BATCH * _FIELDS or size > GROUP_BYTES:
-                yield _to_table(fields)
+                yield to_table(fields)
                 fields, size = [], 0
         if fields:
-            yield _to_table(fields)
-
-
-def _header_copy(path: Path) -> Path:
-    return path.with_suffix(".header")
+            yield to_table(fields)
 
 
 def _bodies(path: Path) -> Iterator[bytes | None]:

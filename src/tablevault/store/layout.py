@@ -2,7 +2,6 @@
 
 import os
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from tablevault.store import names
@@ -14,82 +13,28 @@ DRAFT_PREFIX = "draft-"
 SHARED_FILES = "files"
 
 
-@dataclass(frozen=True)
 class Layout:
-    root: Path
-
-    @property
-    def description(self) -> Path:
-        return self.root / DESCRIPTION
-
-    @property
-    def git_attributes(self) -> Path:
-        return self.root / ".gitattributes"
-
-    @property
-    def code(self) -> Path:
-        return self.root / "code"
-
-    @property
-    def tables(self) -> Path:
-        return self.root / "tables"
-
-    @property
-    def metadata(self) -> Path:
-        return self.root / "metadata"
-
-    @property
-    def catalog(self) -> Path:
-        return self.metadata / "catalog.sqlite"
-
-    @property
-    def log(self) -> Path:
-        return self.metadata / "operations.jsonl"
-
-    @property
-    def objects(self) -> Path:
-        return self.metadata / "objects"
-
-    @property
-    def calls(self) -> Path:
-        return self.metadata / "calls"
-
-    @property
-    def archive(self) -> Path:
-        return self.metadata / "archive"
-
-    @property
-    def tombstones(self) -> Path:
-        return self.metadata / "forgotten"
-
-    @property
-    def damaged_catalog(self) -> Path:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.description = root / DESCRIPTION
+        self.git_attributes = root / ".gitattributes"
+        self.code = root / "code"
+        self.tables = root / "tables"
+        self.metadata = root / "metadata"
+        self.catalog = self.metadata / "catalog.sqlite"
+        self.damaged_catalog = self.metadata / "catalog.damaged"
         """The catalog that the last rebuild replaced."""
-        return self.catalog.with_suffix(".damaged")
-
-    @property
-    def work(self) -> Path:
-        return self.metadata / "work"
-
-    @property
-    def locks(self) -> Path:
-        return self.metadata / "locks"
-
-    @property
-    def remotes(self) -> Path:
-        return self.metadata / "remotes"
-
-    @property
-    def default_remote(self) -> Path:
-        return self.remotes / "default"
-
-    @property
-    def unsettled(self) -> Path:
-        return self.remotes / "unsettled.json"
-
-    @property
-    def folders(self) -> list[Path]:
-        return [self.code, self.tables, self.objects, self.calls, self.archive, self.work, self.locks]
+        self.log = self.metadata / "operations.jsonl"
+        self.objects = self.metadata / "objects"
+        self.calls = self.metadata / "calls"
+        self.archive = self.metadata / "archive"
+        self.tombstones = self.metadata / "forgotten"
+        self.work = self.metadata / "work"
+        self.locks = self.metadata / "locks"
+        self.remotes = self.metadata / "remotes"
+        self.default_remote = self.remotes / "default"
+        self.unsettled = self.remotes / "unsettled.json"
+        self.folders = (self.code, self.tables, self.objects, self.calls, self.archive, self.work, self.locks)
 
     def table(self, table: TableInfo) -> Path:
         return self.archive / table.id if table.deleted else self.tables / table.name
@@ -177,5 +122,4 @@ class Layout:
 
 
 def is_vault(folder: str | os.PathLike[str]) -> bool:
-    layout = Layout(Path(folder))
-    return os.path.isfile(layout.description) and os.path.isdir(layout.metadata)
+    return os.path.isfile(Path(folder, DESCRIPTION)) and os.path.isdir(Layout(Path(folder)).metadata)

@@ -123,11 +123,9 @@ def parse(line: bytes) -> tuple[Entry | None, str]:
         return None if entry.text_hash else entry, digest
     if not said.erased and hashlib.sha256(text).hexdigest() != entry.text_hash:
         return None, digest
-    arguments = {name: value for name, value in said.arguments.items() if name in TEXT_ARGUMENTS}
-    arguments = entry.operation.arguments | arguments
-    return entry.but(
-        operation=entry.operation.but(error=said.error, notes=said.notes, arguments=arguments)
-    ), digest
+    texts = {name: value for name, value in said.arguments.items() if name in TEXT_ARGUMENTS}
+    operation = entry.operation.but(error=said.error, notes=said.notes)
+    return entry.but(operation=operation.but(arguments=operation.arguments | texts)), digest
 
 
 def chain_problems(path: Path, head: str) -> list[str]:

@@ -1,5 +1,7 @@
 """Find tables and instances by the names that users give, now or as of a past moment."""
 
+from dataclasses import replace
+
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.store import names, tables
 from tablevault.store.instances import Instance
@@ -26,12 +28,9 @@ def find_table(store: Store, name: object, snapshot: Snapshot | None = None) -> 
     if snapshot is None:
         table = store.catalog.table_named(name) if name.isascii() else None
     else:
-        wanted = names.normal(name)
-        then = next((t for t in snapshot.tables if wanted in map(names.normal, (t.name, *t.aliases))), None)
-        now = then and store.catalog.table(then.id)
-        table = (
-            now.but(retired=then.retired, current=then.current) if then and now and not now.deleted else None
-        )
+        table, then = None, next((each for each in snapshot.tables if each.is_named(name)), None)
+        if then and (now := store.catalog.table(then.id)) and not now.deleted:
+            table = now.but(retired=then.retired, current=then.current)
     if table is None:
         known = [each.name for each in (snapshot.tables if snapshot else store.catalog.tables())]
         raise NotFoundError(f'there is no table "{name}".{suggest(name, known)}')
@@ -65,44 +64,34 @@ def find_instance(
     snapshot: Snapshot | None = None,
 ) -> Instance:
     """The instance with that id, else the latest of that version, else the one that readers get."""
-    catalog = store.catalog
     if instance_id is None:
         version = version_read(table, version)
+        version = version and names.check_version(version)
         until = {"until": snapshot.sequence} if snapshot else {}
-        if info := catalog.latest(
-            table.id, version and names.check_version(version), after=table.retired, **until
-        ):
+        if info := store.catalog.latest(table.id, version, after=table.retired, **until):
             return Instance(store.layout, table, info)
         raise _why_none(store, table, version)
     instance_id = str(instance_id).encode(errors="replace").decode()
-    for archived in (False, True):
-        info = catalog.instance(instance_id, archived=archived)
-        if info and info.table_id == table.id and not (snapshot and info.sequence > snapshot.sequence):
-            if archived and not archived_too:
-                raise NotFoundError(
-                    f'instance {instance_id} of "{table.name}" was deleted. To build it again, '
-                    f'use create_instance("{table.name}", origin_id="{instance_id}").'
-                ).advising("origin_id", create_instance=table.name)
-            if version is not None and info.version != version:
-                raise NotFoundError(
-                    f'instance {instance_id} has the version "{info.version}", not "{version}"'
-                )
-            return Instance(store.layout, table, info, archived)
-    known = catalog.instance_ids(table.id)[::-1]
-    raise NotFoundError(f'table "{table.name}" has no instance "{instance_id}".{suggest(instance_id, known)}')
+    found = instance_by_id(store, instance_id)
+    if not found or found.table.id != table.id or (snapshot and found.info.sequence > snapshot.sequence):
+        hint = suggest(instance_id, store.catalog.instance_ids(table.id)[::-1])
+        raise NotFoundError(f'table "{table.name}" has no instance "{instance_id}".{hint}')
+    if found.archived and not archived_too:
+        raise NotFoundError(
+            f'instance {instance_id} of "{table.name}" was deleted. To build it again, '
+            f'use create_instance("{table.name}", origin_id="{instance_id}").'
+        ).advising("origin_id", create_instance=table.name)
+    if version is not None and found.info.version != version:
+        raise NotFoundError(f'instance {instance_id} has the version "{found.info.version}", not "{version}"')
+    return replace(found, table=table)
 
 
 def find_kept(store: Store, table_name: str, instance_id: str) -> Instance:
     """An instance by its id, even if it, or the table of that name, was deleted."""
-    found = (
-        instance_by_id(store, instance_id) if isinstance(instance_id, str) and instance_id.isascii() else None
-    )
-    if (
-        found
-        and found.table.deleted
-        and names.normal(str(table_name)) in map(names.normal, (found.table.name, *found.table.aliases))
-    ):
-        return found
+    if isinstance(instance_id, str) and instance_id.isascii():
+        found = instance_by_id(store, instance_id)
+        if found and found.table.deleted and found.table.is_named(str(table_name)):
+            return found
     return find_instance(store, find_table(store, table_name), instance_id, archived_too=True)
 
 
@@ -135,9 +124,8 @@ def previous_instance(store: Store, table: TableInfo, version: str) -> Instance 
 def instance_by_id(store: Store, instance_id: str) -> Instance | None:
     """An instance of any table, even a deleted one."""
     for archived in (False, True):
-        if (info := store.catalog.instance(instance_id, archived=archived)) and (
-            table := store.catalog.table(info.table_id)
-        ):
+        info = store.catalog.instance(instance_id, archived=archived)
+        if info and (table := store.catalog.table(info.table_id)):
             return Instance(store.layout, table, info, archived)
     return None
 
@@ -149,23 +137,17 @@ def _why_none(store: Store, table: TableInfo, version: str | None) -> NotFoundEr
             f'table "{table.name}" has no active instance{which}; '
             "read an earlier one by its id, or execute it again"
         )
-    if version and (versions := {info.version for info in store.catalog.instances(table.id)} - {version}):
+    has_none = f'table "{table.name}" has no instance{which}'
+    if version and (others := [each for each in store.catalog.versions(table.id) if each != version]):
         hint = " It is the current one; promote another." if version == table.current else ""
-        return NotFoundError(
-            f'table "{table.name}" has no instance{which}.{hint}{suggest(version, sorted(versions))}'
-        )
-    for operation in store.catalog.unfinished():
-        if (
-            operation.table_id == table.id
-            and operation.status == "paused"
-            and version in (None, operation.version)
-        ):
+        return NotFoundError(f"{has_none}.{hint}{suggest(version, others)}")
+    for each in store.catalog.unfinished():
+        if each.table_id == table.id and each.status == "paused" and version in (None, each.version):
             return NotFoundError(
-                f'table "{table.name}" has no instance{which} yet, as its execution is paused; '
-                f'resume_process("{operation.id}") continues it'
-            ).advising(resume_process=operation.id)
+                f'{has_none} yet, as its execution is paused; resume_process("{each.id}") continues it'
+            ).advising(resume_process=each.id)
     way_out = "execute or write its draft" if tables.draft_versions(store.layout, table) else "create one"
-    return NotFoundError(f'table "{table.name}" has no instance{which} yet; {way_out} first')
+    return NotFoundError(f"{has_none} yet; {way_out} first")
 
 
 def all_instances(store: Store) -> list[Instance]:

@@ -143,9 +143,8 @@ def with_marks_changed(objects: Objects, info: ColumnInfo, changes: Mapping[int,
         files.pop(number, None)
         if facts := {row: fact for row in sorted(both) if (fact := both[row])}:
             files[number] = put_table(objects, _table(facts))
-    return info.but(marks=put_ranges(objects, RANGE, files)).with_counts(
-        {name: counts[name] for name in COUNTED}
-    )
+    info = info.but(marks=put_ranges(objects, RANGE, files))
+    return info.with_counts({name: counts[name] for name in COUNTED})
 
 
 def _states(facts: Iterable[Fact]) -> Iterable[str]:

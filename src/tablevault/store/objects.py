@@ -10,7 +10,7 @@ import itertools
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,8 +26,7 @@ class Objects:
     def __init__(self, own: Path, shared: Path) -> None:
         self._own = str(own)
         self._shared = str(shared)
-        self._temporary = (f"{self._own}{os.sep}.{secrets.token_hex(4)}-{{}}").format
-        self._count = itertools.count()
+        self._temporary_paths = map(f"{own}{os.sep}.{secrets.token_hex(4)}-{{}}".format, itertools.count())
         self._unsynced: list[str] = []
         self._sound: set[tuple[object, ...]] = set()
         self.damaged: set[str] = set()
@@ -49,13 +48,6 @@ class Objects:
     def unpin(self) -> None:
         disk.remove(Path(self._own).with_name(PINS))
 
-    def take_in(self, path: Path, checksum: str) -> None:
-        """Move in a file that is known to have this checksum."""
-        self._move_in(str(path), checksum)
-
-    def own(self) -> set[str]:
-        return set(os.listdir(self._own))
-
     def is_there(self, checksum: str) -> bool:
         """Whether `find` gives a file that nothing has touched."""
         if not (is_intact := disk.is_intact(self.find(checksum), checksum)):
@@ -65,26 +57,21 @@ class Objects:
     def put_bytes(self, data: bytes | memoryview) -> str:
         checksum = hashlib.sha256(data).hexdigest()
         if not self.adopt(checksum):
-            self._keep(checksum, lambda path: Path(path).write_bytes(data))
-        return checksum
-
-    def put_written(self, write: Callable[[str], object]) -> str:
-        """Store what `write` puts at the path that it is given."""
-        path = self._temporary(next(self._count))
-        write(path)
-        checksum = disk.checksum(path)
-        if self.adopt(checksum):
-            os.unlink(path)
-        else:
-            self._move_in(path, checksum)
+            Path(path := next(self._temporary_paths)).write_bytes(data)
+            self.take_in(path, checksum)
         return checksum
 
     def put_file(self, source: str) -> str:
         """Store a copy of a file, so that nothing its owner does later can reach the vault."""
-        if os.path.getsize(source) > _LARGE:
-            return self.put_written(lambda path: shutil.copyfile(source, path))
-        with open(source, "rb", buffering=0) as file:
-            return self.put_bytes(file.read())
+        if os.path.getsize(source) <= _LARGE:
+            with open(source, "rb", buffering=0) as file:
+                return self.put_bytes(file.read())
+        path = shutil.copyfile(source, next(self._temporary_paths))
+        if self.adopt(checksum := disk.checksum(path)):
+            os.unlink(path)
+        else:
+            self.take_in(path, checksum)
+        return checksum
 
     def adopt(self, checksum: str, also: str | Path | None = None, *, quick: bool = False) -> bool:
         """Take hold of a stored object, from the vault or from the path `also`. False if no copy is sound.
@@ -118,12 +105,8 @@ class Objects:
             self._sound.add(identity)
         return True
 
-    def _keep(self, checksum: str, write: Callable[[str], object]) -> None:
-        path = self._temporary(next(self._count))
-        write(path)
-        self._move_in(path, checksum)
-
-    def _move_in(self, path: str, checksum: str) -> None:
+    def take_in(self, path: str | Path, checksum: str) -> None:
+        """Move in a file that is known to have this checksum."""
         disk.seal(path)
         system.replace(path, self.path(checksum))
         self._sound.add(_identity(self.path(checksum), checksum))
@@ -137,7 +120,7 @@ class Objects:
 
     def drop_torn(self) -> None:
         """Remove what a power cut may have left half written."""
-        for name in os.listdir(self._own) if os.path.isdir(self._own) else ():
+        for name in disk.names_in(self._own):
             path = self.path(name)
             if os.stat(path).st_nlink > 1 and os.path.exists(f"{self._shared}{os.sep}{name}"):
                 continue

@@ -73,9 +73,8 @@ def _create(store: Store, info: VaultInfo) -> None:
 def protect_from_git(layout: Layout) -> None:
     """Keep git from changing line ends, which would change the files' checksums."""
     if not layout.git_attributes.exists():
-        disk.write(
-            staged := layout.metadata / f".attributes-{secrets.token_hex(4)}", b"* -text\n", durable=False
-        )
+        staged = layout.metadata / f".attributes-{secrets.token_hex(4)}"
+        disk.write(staged, b"* -text\n", durable=False)
         os.replace(staged, layout.git_attributes)
 
 
@@ -101,8 +100,7 @@ def upgrade(store: Store) -> None:
         with writing(), store.exclusive():
             layout = store.layout
             if checked_format(layout) < FORMAT:
-                info = descriptions.load(layout.description, VaultInfo).but(format=FORMAT)
-                _describe(layout, info)
+                _describe(layout, descriptions.load(layout.description, VaultInfo).but(format=FORMAT))
         store.format = FORMAT
 
 

@@ -13,7 +13,7 @@ from tablevault.store import calls, parquet
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_by_row, put_table, read_by_row
 from tablevault.store.records import BuilderInfo
-from tablevault.values.column import Rows
+from tablevault.values.column import Rows, positions
 
 _LISTED = 8
 """A table that grows has a segment for each refresh, and its description must not grow with it."""
@@ -66,10 +66,9 @@ class Origins:
         return both
 
     def followed_by(self, other: "Origins") -> "Origins":
-        both = Origins(list(self.segments), self.segment, np.concatenate([self.number, other.number]))
-        renumbered = np.array([*map(both.index_of, other.segments), -1], np.int64)
-        both.segment = np.concatenate([self.segment, renumbered[other.segment]])
-        return both
+        count, more = len(self.segment), len(other.segment)
+        longer = self.take(np.pad(positions(count), (0, more), constant_values=-1))
+        return longer.with_rows(count + positions(more), other)
 
     def rows_by_segment(self) -> dict[str, Rows]:
         order = np.argsort(self.segment, kind="stable")
@@ -94,21 +93,17 @@ def cost_of(origins: Origins, segment_path: Callable[[str], Path]) -> float | No
 
 
 def put_origins(objects: Objects, origins: Origins) -> str:
-    last: tuple[Rows, Rows, str] | None = None
+    last: tuple[Rows, Rows] | None = None
+    checksum = ""
 
     def put(start: int, stop: int) -> str:
-        nonlocal last
+        nonlocal last, checksum
         if (number := start // parquet.BY_ROW) not in origins.files:
             rows = origins.segment[start:stop], origins.number[start:stop]
             # One call for a whole column makes every range the same.
-            is_same = (
-                last is not None and np.array_equal(rows[0], last[0]) and np.array_equal(rows[1], last[1])
-            )
-            last = (
-                *rows,
-                last[2] if last and is_same else put_origins_file(objects, Origins(origins.segments, *rows)),
-            )
-            origins.files[number] = last[2]
+            if last is None or not all(map(np.array_equal, rows, last)):
+                last, checksum = rows, put_origins_file(objects, Origins(origins.segments, *rows))
+            origins.files[number] = checksum
         return origins.files[number]
 
     return put_by_row(objects, len(origins.segment), put)
@@ -162,6 +157,5 @@ def _origins(tables: list[pa.Table]) -> Origins:
     table = pa.concat_tables(tables)
     segment = table["segment"].unify_dictionaries().combine_chunks()
     indices = segment.indices.fill_null(-1).to_numpy().astype(np.int64)
-    return Origins(
-        segment.dictionary.to_pylist(), indices, np.require(table["call"].to_numpy(), requirements="W")
-    )
+    numbers = np.require(table["call"].to_numpy(), requirements="W")
+    return Origins(segment.dictionary.to_pylist(), indices, numbers)

@@ -1,10 +1,9 @@
 """Parquet files among the objects, and tables that are stored as one such file for each range of rows."""
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -14,6 +13,7 @@ from tablevault.store import disk
 from tablevault.store.objects import Objects
 from tablevault.store.records import Record
 
+T = TypeVar("T")
 PathOf = Callable[[str], str | Path]
 """Gives the file with a checksum."""
 BY_ROW = 65_536
@@ -38,11 +38,15 @@ def put_table(objects: Objects, table: pa.Table, compression: str = "zstd", **op
 
 def read_table(path: str | Path, checksum: str) -> pa.Table:
     """Raises `FormatError` unless the file has this checksum. It is checked before anything parses it."""
-    data = Path(path).read_bytes()
-    if hashlib.sha256(data).hexdigest() != checksum:
-        raise disk.found_damaged(path)
+    data = disk.read_checked(path, checksum)
     with readable(path):
         return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+
+
+def read_stored(checksum: str, path_of: PathOf, kind: type[T]) -> T:
+    """A stored JSON file, checked against its checksum."""
+    with readable(path := path_of(checksum)):
+        return msgspec.json.decode(disk.read_checked(path, checksum), type=kind)
 
 
 class Ranges(Record, frozen=True):
@@ -68,10 +72,9 @@ def is_list(path: str | Path) -> bool:
 
 def read_ranges(checksum: str | None, path_of: PathOf) -> Ranges:
     """A file with no list may hold any rows, as in format 1."""
-    if checksum is None or not is_list(path := path_of(checksum)):
+    if checksum is None or not is_list(path_of(checksum)):
         return Ranges(_ALL_ROWS, {0: checksum} if checksum else {})
-    with readable(path):
-        return msgspec.json.decode(disk.read_checked(path, checksum), type=Ranges)
+    return read_stored(checksum, path_of, Ranges)
 
 
 def put_by_row(objects: Objects, count: int, put: Callable[[int, int], str]) -> str:

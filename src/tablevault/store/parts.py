@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import msgspec
 import pyarrow as pa
 
-from tablevault.store import disk, key_hints
+from tablevault.store import key_hints
 from tablevault.store.objects import Objects
-from tablevault.store.parquet import PathOf, put_table, read_ranges, readable
+from tablevault.store.parquet import PathOf, put_table, read_ranges, read_stored
 from tablevault.store.records import ColumnInfo, Record
 from tablevault.values import slices
 from tablevault.values.column import Column
@@ -82,9 +82,8 @@ def put_part(objects: Objects, field: str, cells: Column, size: int, *, is_key: 
     )
     manifest = None
     if cells.encoding == "artifact":
-        manifest = objects.put_bytes(
-            msgspec.json.format(msgspec.json.encode(cells.artifacts, order="sorted"))
-        )
+        listed = msgspec.json.encode(cells.artifacts, order="sorted")
+        manifest = objects.put_bytes(msgspec.json.format(listed))
     hashes = key_hints.hashes_of(cells.flat) if is_key and len(cells) >= key_hints.SHORTEST else None
     return Part(
         file=file,
@@ -112,15 +111,9 @@ def cells_in(table: pa.Table) -> pa.Array:
     return slices.as_vectors(array, int(size)) if (size := facts.get(b"tablevault.size")) else array
 
 
-def read_list(checksum: str, path_of: PathOf) -> PartList:
-    with readable(path := path_of(checksum)):
-        return msgspec.json.decode(disk.read_checked(path, checksum), type=PartList)
-
-
 def read_manifest(checksum: str, path_of: PathOf) -> dict[str, str]:
     """The checksum of each of a part's artifacts, by name."""
-    with readable(path := path_of(checksum)):
-        return msgspec.json.decode(disk.read_checked(path, checksum), type=dict[str, str])
+    return read_stored(checksum, path_of, dict[str, str])
 
 
 def own_files(info: ColumnInfo) -> Iterator[str]:
@@ -128,14 +121,8 @@ def own_files(info: ColumnInfo) -> Iterator[str]:
     return filter(None, (info.checksum, info.manifest, info.marks))
 
 
-def listed_files(info: ColumnInfo, path_of: PathOf) -> Iterator[str]:
-    """Those that they list, which lie only among the objects. Artifacts are left out."""
-    yield from listed_parts(info.checksum, path_of) if info.parts else ()
-    yield from listed_ranges(info.marks, path_of)
-
-
 def listed_parts(checksum: str, path_of: PathOf) -> Iterator[str]:
-    return (file for part in read_list(checksum, path_of).pieces for file in part.files)
+    return (file for part in read_stored(checksum, path_of, PartList).pieces for file in part.files)
 
 
 def listed_ranges(checksum: str | None, path_of: PathOf) -> Iterator[str]:
@@ -144,13 +131,17 @@ def listed_ranges(checksum: str | None, path_of: PathOf) -> Iterator[str]:
 
 def manifests(info: ColumnInfo, path_of: PathOf) -> list[str]:
     if info.parts and info.encoding == "artifact":
-        return [part.manifest for part in read_list(info.checksum, path_of).pieces if part.manifest]
+        return [
+            part.manifest for part in read_stored(info.checksum, path_of, PartList).pieces if part.manifest
+        ]
     return [info.manifest] if info.manifest else []
 
 
 def column_objects(info: ColumnInfo, path_of: PathOf) -> Iterator[str]:
     """Every object that a column is made of. Each comes after the file that lists it."""
     yield from own_files(info)
-    yield from listed_files(info, path_of)
+    if info.parts:
+        yield from listed_parts(info.checksum, path_of)
+    yield from listed_ranges(info.marks, path_of)
     for manifest in manifests(info, path_of):
         yield from read_manifest(manifest, path_of).values()

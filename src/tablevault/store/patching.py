@@ -24,16 +24,13 @@ def patched(
 ) -> StoredColumn:
     """`column` with these cells set, which are then no longer failed, and these marks set or removed."""
     touched = np.array(sorted({*cells, *facts}), np.int64)
-    had_failed = {
-        int(touched[at]) for at, fact in column.marks.at(touched).items() if isinstance(fact, Failure)
-    }
+    before = column.marks.at(touched)
+    had_failed = {int(touched[at]) for at, fact in before.items() if isinstance(fact, Failure)}
     facts = {**dict.fromkeys(had_failed.intersection(cells)), **facts}
     info = with_marks_changed(objects, column.info, facts)
     marked = StoredColumn.listed(column.listing, info, objects.find)
-    changed = {
-        *cells,
-        *(row for row, fact in facts.items() if isinstance(fact, Failure) != (row in had_failed)),
-    }
+    flipped = (row for row, fact in facts.items() if isinstance(fact, Failure) != (row in had_failed))
+    changed = {*cells, *flipped}
     if not changed:
         return StoredColumn(info, objects.find)
     patch = _patch(marked, cells) if column.size > packing.TINY_BYTES else None
@@ -41,9 +38,8 @@ def patched(
         whole = replace(marked.whole().with_cells(cells) if cells else marked.whole(), failed=marked.failed)
         marks = {row: fact for row, fact in marked.marks.all().items() if isinstance(fact, Mark)}
         info = put_slices(objects, info.name, [whole], column, marks=marks).info
-        return StoredColumn(
-            info.but(builder=column.info.builder, former_names=column.info.former_names), objects.find
-        )
+        info = info.but(builder=column.info.builder, former_names=column.info.former_names)
+        return StoredColumn(info, objects.find)
     result = StoredColumn.listed(_with_patch(objects, column, *patch), info, objects.find)
     info = info.but(digest=_digest(column, result, np.union1d(list(changed), patch[0]).astype(np.int64)))
     info = packing.with_listing(objects, info, packing.packed(objects, result), is_plain=False)
@@ -64,11 +60,8 @@ def _patch(column: StoredColumn, cells: Mapping[int, Any]) -> tuple[Rows, Column
     patch = column.take(rows).with_cells({at: cells[row] for at, row in enumerate(rows.tolist())})
     if slices.has_type_of(patch, blank):
         return rows, patch
-    return (
-        (rows, slices.in_type(patch, blank))
-        if slices.has_type_of(slices.common_type(blank, patch), blank)
-        else None
-    )
+    fits = slices.has_type_of(slices.common_type(blank, patch), blank)
+    return (rows, slices.in_type(patch, blank)) if fits else None
 
 
 def _with_patch(objects: Objects, column: StoredColumn, rows: Rows, cells: Column) -> PartList:
@@ -91,10 +84,8 @@ def _digest(before: StoredColumn, after: StoredColumn, rows: Rows) -> str:
     if not digests.is_sum(before.info.digest):
         return digests.digest_of(after.blank, digests.sum_of_blocks(after.slices()))
     blocks = np.bincount(rows // digests.BLOCK) > 0
-    total = (
-        digests.total_of(before.blank, before.info.digest) - sum_of(before, blocks) + sum_of(after, blocks)
-    )
-    return digests.digest_of(after.blank, total)
+    unchanged = digests.total_of(before.blank, before.info.digest) - sum_of(before, blocks)
+    return digests.digest_of(after.blank, unchanged + sum_of(after, blocks))
 
 
 class RowOrder:
@@ -160,6 +151,5 @@ def taken(
                 done = place + stop - start
             add(order.rows[done:])
         facts = (side.marks.at(at) for side, at in sides(order.rows) if side.info.marks)
-        return writer.finish(
-            {row: fact for each in facts for row, fact in each.items() if isinstance(fact, Mark)}
-        )
+        marks = {row: fact for each in facts for row, fact in each.items() if isinstance(fact, Mark)}
+        return writer.finish(marks)

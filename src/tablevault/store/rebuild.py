@@ -100,13 +100,12 @@ def _with_later_corrections(layout: Layout, described: TableInfo) -> TableInfo:
 def _add_operations(layout: Layout, catalog: Catalog) -> list[log.Entry]:
     """Gives the log's entries."""
     entries = []
-    last: dict[str, log.Entry] = {}
     for entry, digest in log.read(layout.log):
         catalog.set_fact("log_head", digest)
         if entry:
-            last[entry.operation.id] = entry
             entries.append(entry)
-    for entry in last.values():
+    last_entries = {entry.operation.id: entry for entry in entries}
+    for entry in last_entries.values():
         catalog.put_operation(entry.operation)
         if entry.operation.status in UNFINISHED:
             catalog.add_locks(entry.operation.id, entry.locks)
@@ -132,16 +131,14 @@ def _add_segments(
 
     found = (info for _, info in _readable(layout.calls.glob("*.parquet"), calls.segment_info))
     tables = sorted(catalog.tables(deleted_too=True), key=lambda table: not table.deleted)
-    owners = {each: table.id for table in tables for each in table.ids} | {
-        table.id: table.id for table in tables
-    }
+    owners = {each: table.id for table in tables for each in table.ids}
+    owners |= {table.id: table.id for table in tables}
     sequence = 0
     for info in sorted(found, key=place):
         if checksums.get(info.id, info.checksum) == info.checksum:
             sequence = max(sequence + 1, sequences.get(info.id, 0))
-            catalog.put_segment(
-                info.but(sequence=sequence, table_id=owners.get(info.table_id, info.table_id))
-            )
+            owner = owners.get(info.table_id, info.table_id)
+            catalog.put_segment(info.but(sequence=sequence, table_id=owner))
 
 
 def catch_up(store: Store, author: str, *, only_by_log: bool = False) -> None:
@@ -161,10 +158,7 @@ def catch_up(store: Store, author: str, *, only_by_log: bool = False) -> None:
             outcome = "It has been rebuilt from them; verify() lists anything else that is missing."
         except StorageError:
             outcome = "It cannot be rebuilt without writing, so reads show the vault as it was earlier."
-    message = (
-        f"the catalog of {store.layout.root} was behind the vault's files: it lacked {missing}. {outcome}"
-    )
-    warn(message)
+    warn(f"the catalog of {store.layout.root} was behind the vault's files: it lacked {missing}. {outcome}")
 
 
 def _behind_the_log(store: Store) -> str | None:
@@ -180,7 +174,7 @@ def _behind_the_folders(store: Store) -> str | None:
     layout = store.layout
     known = {table.name: table for table in store.catalog.tables()}
     ids = store.catalog.all_instance_ids()
-    for name in os.listdir(layout.tables) if layout.tables.is_dir() else ():
+    for name in disk.names_in(layout.tables):
         table = known.get(name)
         if (stored := _newer_table(layout.tables / name, table)) is not None:
             return f'the table "{stored.name}" as it is now'

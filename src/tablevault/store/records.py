@@ -17,73 +17,6 @@ from tablevault.store.traces import Trace
 from tablevault.values import tagged
 from tablevault.values.column import Encoding
 
-
-class WalkInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """Some rows that one classifier labelled, and their audit."""
-
-    id: str
-    predicted: int
-    audits: int
-    disagreements: int
-    unanswered: int
-    """Audits whose call failed. They are among the disagreements."""
-    budget: int
-    """With `confidence`, no more of its predictions than this differ from the model's answers."""
-    confidence: float
-    trained_on: int
-    """How many answers and corrections trained the classifier."""
-    training_calls: str
-    """The checksum of the file that names the calls among those."""
-
-
-class LabelInfo(msgspec.Struct, frozen=True):
-    label: Any
-    audits: int
-    """Of rows that were predicted to have it."""
-    disagreements: int
-    missed: int
-    """Audits in which the model gave it and the classifier another."""
-    rare: bool
-    """It is on fewer rows than may disagree."""
-
-
-class CascadeInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """What a builder's cascade did, as of its execution."""
-
-    rows: int
-    asked: int
-    """The rows that went to the model, in this run or an earlier one."""
-    predicted: int
-    saved: float | None
-    """USD that the predicted rows would have cost, at the mean cost of the others. None if unknown."""
-    agreement: float
-    """The least share of the rows that agrees with the model, with `confidence`."""
-    confidence: float
-    walks: tuple[WalkInfo, ...]
-    labels: tuple[LabelInfo, ...]
-    question: str
-    """A hash of the text that all rows' prompts share, and of the kind of features."""
-    state: str
-    """The checksum of the list of its files."""
-    has_lost_rows: bool
-    """It has learnt from rows that have since been edited or removed."""
-    has_untraced_rows: bool
-    """Some of those may have been in no instance, since the run that had them did not finish."""
-
-    def shown(self) -> dict[str, Any]:
-        facts = {
-            name: value
-            for name, value in msgspec.json.decode(msgspec.json.encode(self)).items()
-            if name not in ("question", "state", "has_lost_rows", "has_untraced_rows")
-        }
-        for walk in facts["walks"]:
-            del walk["training_calls"]
-        return facts
-
-    def walk(self, walk_id: str) -> WalkInfo | None:
-        return next((each for each in self.walks if each.id == walk_id), None)
-
-
 FORMAT = 2
 
 Status = Literal["running", "paused", "interrupted", "succeeded", "failed", "stopped"]
@@ -133,11 +66,14 @@ class TableInfo(Record, frozen=True, kw_only=True):
     def ids(self) -> tuple[str, ...]:
         return (self.id, *(self.other_ids or ()))
 
+    def is_named(self, name: str) -> bool:
+        """Whether `name` is the table's name or one of its aliases."""
+        return normal(name) in map(normal, (self.name, *self.aliases))
+
     def renamed(self, name: str) -> Self:
         """The old name stays an alias."""
-        return self.but(
-            name=name, aliases=tuple(a for a in (*self.aliases, self.name) if normal(a) != normal(name))
-        )
+        aliases = tuple(each for each in (*self.aliases, self.name) if normal(each) != normal(name))
+        return self.but(name=name, aliases=aliases)
 
 
 class DraftInfo(Record, frozen=True, kw_only=True):
@@ -168,9 +104,8 @@ class Rename(Record, frozen=True):
 
 def renames_of(former: Mapping[str, Sequence[FormerName]], in_use: Collection[str]) -> list[Rename]:
     """From each column's former names. The earliest rename comes first."""
-    pairs = sorted(
-        ((each, new) for new, names in former.items() for each in names), key=lambda p: p[0].corrections
-    )
+    pairs = [(each, new) for new, names in former.items() for each in names]
+    pairs.sort(key=lambda pair: pair[0].corrections)
     return [Rename(each.name, new, each.corrections if each.name in in_use else None) for each, new in pairs]
 
 
@@ -307,6 +242,70 @@ class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
     checksum: str
     stamp: str
     """A hash of names, sizes and times. While it holds, no file need be read."""
+
+
+class WalkInfo(Record, frozen=True, kw_only=True):
+    """Some rows that one classifier labelled, and their audit."""
+
+    id: str
+    predicted: int
+    audits: int
+    disagreements: int
+    unanswered: int
+    """Audits whose call failed. They are among the disagreements."""
+    budget: int
+    """With `confidence`, no more of its predictions than this differ from the model's answers."""
+    confidence: float
+    trained_on: int
+    """How many answers and corrections trained the classifier."""
+    training_calls: str
+    """The checksum of the file that names the calls among those."""
+
+
+class LabelInfo(Record, frozen=True):
+    label: Any
+    audits: int
+    """Of rows that were predicted to have it."""
+    disagreements: int
+    missed: int
+    """Audits in which the model gave it and the classifier another."""
+    rare: bool
+    """It is on fewer rows than may disagree."""
+
+
+class CascadeInfo(Record, frozen=True, kw_only=True):
+    """What a builder's cascade did, as of its execution."""
+
+    rows: int
+    asked: int
+    """The rows that went to the model, in this run or an earlier one."""
+    predicted: int
+    saved: float | None
+    """USD that the predicted rows would have cost, at the mean cost of the others. None if unknown."""
+    agreement: float
+    """The least share of the rows that agrees with the model, with `confidence`."""
+    confidence: float
+    walks: tuple[WalkInfo, ...]
+    labels: tuple[LabelInfo, ...]
+    question: str
+    """A hash of the text that all rows' prompts share, and of the kind of features."""
+    state: str
+    """The checksum of the list of its files."""
+    has_lost_rows: bool
+    """It has learnt from rows that have since been edited or removed."""
+    has_untraced_rows: bool
+    """Some of those may have been in no instance, since the run that had them did not finish."""
+
+    def shown(self) -> dict[str, Any]:
+        facts = self.to_dict()
+        for name in ("question", "state", "has_lost_rows", "has_untraced_rows"):
+            del facts[name]
+        for walk in facts["walks"]:
+            del walk["training_calls"]
+        return facts
+
+    def walk(self, walk_id: str) -> WalkInfo | None:
+        return next((each for each in self.walks if each.id == walk_id), None)
 
 
 class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):

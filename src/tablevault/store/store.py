@@ -49,7 +49,8 @@ class Transaction:
 
         A move may be tried again after later ones were made, so each target must stay in place.
         """
-        if self.is_taken(target) and not _is_same_file(source, target):
+        # They are one file if a table's new name differs only in case, and the file system ignores case.
+        if self.is_taken(target) and not (source.exists() and target.exists() and source.samefile(target)):
             raise FormatError(
                 f"{target} is there already, though the catalog does not know it. Nothing was changed. "
                 "Open the vault again, or call rebuild_catalog(), so that the catalog catches up."
@@ -78,27 +79,20 @@ class Transaction:
         """Store an operation's new state, and log it. `placed` has the segments that it put in order."""
         scopes = {lock.scope for lock in self.catalog.locks(operation.id)}
         self.catalog.put_operation(operation)
+        made = {each.id: each.sequence for each in self.catalog.segments(operation=operation.id)}
         entry = log.Entry(
             time=names.now(),
             event=event,
             author=author,
             operation=operation,
             locks=tuple(self.catalog.locks(operation.id)),
-            segments={
-                **(made := {e.id: e.sequence for e in self.catalog.segments(operation=operation.id)}),
-                **placed,
-            },
+            segments={**made, **placed},
             tables=tuple(sorted(filter(self.catalog.table, scopes))) if made else (),
             previous=self.catalog.fact("log_head", ""),
         )
         line, digest = log.line_of(entry, is_text_apart=self._format > 1)
         self.finish.log_lines += line
         self.catalog.set_fact("log_head", digest)
-
-
-def _is_same_file(one: Path, other: Path) -> bool:
-    """As when a table's new name differs only in case, on a file system that ignores it."""
-    return one.exists() and other.exists() and one.samefile(other)
 
 
 class Store:
@@ -222,9 +216,7 @@ class Store:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 system.replace(source, target)
             touched |= {source.parent, target.parent, target.parent.parent}
-        system.sync(
-            [folder for folder in touched if folder.is_dir() and folder.is_relative_to(self.layout.root)]
-        )
+        system.sync([each for each in touched if each.is_dir() and each.is_relative_to(self.layout.root)])
         if finish.log_lines:
             log.append(self.layout.log, finish.log_offset, finish.log_lines)
         with self.catalog.atomic(write=True):

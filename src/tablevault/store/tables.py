@@ -16,9 +16,8 @@ BUILDER_SUFFIXES = (".yaml", ".yml")
 
 def save(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
     transaction.catalog.put_table(table)
-    transaction.replace(
-        workspace.stage(descriptions.dump(table)), transaction.layout.table(table) / DESCRIPTION
-    )
+    staged = workspace.stage(descriptions.dump(table))
+    transaction.replace(staged, transaction.layout.table(table) / DESCRIPTION)
 
 
 def create(transaction: Transaction, workspace: Workspace, table: TableInfo) -> None:
@@ -54,11 +53,8 @@ def read_draft(layout: Layout, table: TableInfo, version: str) -> DraftInfo | No
 
 
 def draft_versions(layout: Layout, table: TableInfo) -> list[str]:
-    return sorted(
-        path.name.removeprefix(DRAFT_PREFIX)
-        for path in layout.table(table).glob(f"{DRAFT_PREFIX}*/")
-        if is_draft(path)
-    )
+    folders = filter(is_draft, layout.table(table).glob(f"{DRAFT_PREFIX}*/"))
+    return sorted(folder.name.removeprefix(DRAFT_PREFIX) for folder in folders)
 
 
 def is_draft(folder: Path) -> bool:
@@ -89,8 +85,5 @@ def save_draft(
 
 
 def archive_draft(transaction: Transaction, table: TableInfo, version: str) -> None:
-    layout = transaction.layout
-    if layout.draft(table, version).exists():
-        transaction.move(
-            layout.draft(table, version), layout.archive / table.id / "drafts" / names.new_id(version)
-        )
+    if (draft := transaction.layout.draft(table, version)).exists():
+        transaction.move(draft, transaction.layout.archive / table.id / "drafts" / names.new_id(version))

@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import translate
 from functools import lru_cache
 from pathlib import Path
@@ -30,9 +30,8 @@ class Watch:
 
     @property
     def has_pattern(self) -> bool:
-        return any(
-            is_pattern(each) and not os.path.exists(os.path.join(self.path, each)) for each in self.files
-        )
+        patterns = filter(is_pattern, self.files)
+        return any(not os.path.exists(os.path.join(self.path, each)) for each in patterns)
 
 
 class GoneError(ArgumentError):
@@ -66,11 +65,11 @@ def folder_patterns(
 
 def list_files(watch: Watch) -> dict[str, str]:
     """The path of each file, by its name relative to the folder, in order of those names."""
+    kind = "folder" if watch.folder else "file"
     if not os.path.exists(watch.path):
-        kind = "folder" if watch.folder else "file"
         raise GoneError(f"there is no {kind} {watch.path}; if it has moved, give its new place")
     if os.path.isdir(watch.path) != watch.folder:
-        raise ArgumentError(f"{watch.path} is not a {'folder' if watch.folder else 'file'}")
+        raise ArgumentError(f"{watch.path} is not a {kind}")
     if not watch.folder:
         return {"": watch.path}
     if watch.files:
@@ -146,17 +145,8 @@ def _surveyed(watch: Watch, stamp: str, newest: int) -> tuple[Watched, Mapping[s
     files = _hashed(watch, stamp)
     # One file's SHA-256, or for a folder that of its names and their files' checksums.
     listing = os.fsencode("".join(f"{sum_}  {name}\n" for name, (_, sum_) in files.items()))
-    watched = Watched(
-        builder="",
-        path=watch.path,
-        folder=watch.folder,
-        patterns=watch.patterns,
-        recursive=watch.recursive,
-        files=watch.files,
-        checksum=files[""][1] if "" in files else hashlib.sha256(listing).hexdigest(),
-        stamp=stamp,
-    )
-    return watched, files
+    checksum = files[""][1] if "" in files else hashlib.sha256(listing).hexdigest()
+    return Watched(builder="", checksum=checksum, stamp=stamp, **asdict(watch)), files
 
 
 def observe(watch: Watch) -> Watched:

@@ -11,10 +11,10 @@ from typing import TypeVar
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.errors import ArtifactError
 from tablevault.store import calls, disk
+from tablevault.store.calls import segment_objects
 from tablevault.store.catalog import Catalog
 from tablevault.store.columns import StoredColumn
 from tablevault.store.journal import Journal, JournalReader
@@ -92,6 +92,8 @@ class Workspace:
 
     def column(self, info: ColumnInfo, *, placed: bool = False) -> StoredColumn:
         """A column from this operation's objects. With `placed`, the artifacts that are read get paths."""
+        if not placed:
+            return StoredColumn(info, self.objects.find)
         folder, done = self.view(info.checksum), set[str]()
 
         def place(cells: Column) -> Column:
@@ -99,9 +101,7 @@ class Workspace:
             done.update(cells.artifacts)
             return replace(cells, folder=str(folder))
 
-        return (
-            StoredColumn(info, self.objects.find, place) if placed else StoredColumn(info, self.objects.find)
-        )
+        return StoredColumn(info, self.objects.find, place)
 
     def view(self, name: str) -> Path:
         """A folder in which artifacts that belong to no instance yet can be given their names."""
@@ -111,7 +111,9 @@ class Workspace:
         """Give objects their names in a folder."""
         made = set()
         for name, checksum in artifacts.items():
-            if not _stays_inside(name) or not checksum.isalnum():  # as a pulled record could have it
+            is_rooted = os.path.isabs(name) or os.path.splitdrive(name)[0]
+            goes_up = ".." in name.replace(os.sep, "/").split("/")
+            if is_rooted or goes_up or not checksum.isalnum():  # as a pulled record could have it
                 raise ArtifactError(f"{name[:200]!r} is not a name that an artifact can have")
             target = os.path.join(folder, name)
             if (parent := os.path.dirname(target)) not in made:
@@ -128,9 +130,8 @@ class Workspace:
 
     def open_journal(self, info: SegmentInfo) -> Journal:
         writer = calls.SegmentWriter(self.segment_path(info.id, staged=True), info)
-        self._journals[journal := Journal(self.folder / "journals" / f"{info.id}.log", info, writer.add)] = (
-            writer
-        )
+        journal = Journal(self.folder / "journals" / f"{info.id}.log", info, writer.add)
+        self._journals[journal] = writer
         return journal
 
     def sync(self) -> None:
@@ -194,20 +195,10 @@ class Workspace:
             transaction.move(path, self.layout.segment(info.id))
 
 
-def _stays_inside(name: str) -> bool:
-    return not (
-        os.path.isabs(name) or os.path.splitdrive(name)[0] or ".." in name.replace(os.sep, "/").split("/")
-    )
-
-
-def segment_objects(path: Path) -> Iterable[str]:
-    return pc.unique(pc.list_flatten(calls.read_segment(path, ["objects"])["objects"])).to_pylist()  # type: ignore[no-any-return]
-
-
 def operations_on_disk(layout: Layout) -> set[str]:
     """The ids of the operations that have a work folder or a lock file. Stray files there are removed."""
     found = {path.stem for path in layout.locks.glob("*.lock") if not path.name.startswith(".")}
-    for name in os.listdir(layout.work) if layout.work.is_dir() else ():
+    for name in disk.names_in(layout.work):
         if name.startswith(".") or (layout.work / name).is_file():  # left by a file browser, say
             disk.remove(layout.work / name)
         else:
@@ -217,5 +208,4 @@ def operations_on_disk(layout: Layout) -> set[str]:
 
 def pinned_instances(layout: Layout, operation_id: str) -> list[str]:
     """The ids of the instances whose files an operation shares."""
-    folder = layout.work / operation_id / PINS
-    return os.listdir(folder) if folder.is_dir() else []
+    return disk.names_in(layout.work / operation_id / PINS)

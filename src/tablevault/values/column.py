@@ -264,9 +264,8 @@ class Column:
 
     def _of(self, array: pa.ChunkedArray, failed: Mapping[int, Failure]) -> "Column":
         names = array.drop_null().to_pylist() if self.artifacts else ()
-        return replace(
-            self, array=array, artifacts={name: self.artifacts[name] for name in names}, failed=failed
-        )
+        artifacts = {name: self.artifacts[name] for name in names}
+        return replace(self, array=array, artifacts=artifacts, failed=failed)
 
     def with_cells(self, cells: Mapping[int, Any]) -> "Column":
         """This column with some cells set, which are then no longer failed."""

@@ -74,11 +74,8 @@ def to_column(cells: Any) -> Column:
         return column
     # Arrow would turn periods into numbers, and intervals into dicts.
     if dtype != np.dtype(object) and not isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype):
-        try:
+        with suppress(pa.ArrowException, UnicodeError, TypeError):
             column = _from_arrow(pa.array(cells))
-        except (pa.ArrowException, UnicodeError, TypeError):
-            pass
-        else:
             named = isinstance(cells.array, _MASKED) or str(dtype) == "string"
             return replace(column, pandas=str(dtype)) if named else column
     return _from_objects(cells.astype(object).where(cells.notna(), None).tolist())
@@ -117,10 +114,8 @@ def _from_arrow(cells: Any) -> Column:
             return Column(array, "vector")
     stored = _stored_type(kind)
     if stored is not None:
-        try:
+        with suppress(pa.ArrowNotImplementedError):
             return Column(array if stored == kind else array.cast(stored))
-        except pa.ArrowNotImplementedError:
-            pass
     return _from_objects(array.to_pylist())
 
 
@@ -207,10 +202,8 @@ def argument_series(values: list[Any], locate: Callable[[Artifact], str], name: 
     if Artifact in kinds:
         values = [value and locate(value) for value in values]
     if len(kinds) == 1 and kinds <= {bool, int, float, str, Artifact, dt.datetime, dt.timedelta}:
-        try:
+        with suppress(UnicodeError, OverflowError):
             return pd.Series(values, name=name)
-        except (UnicodeError, OverflowError):
-            pass
     return _objects(values).rename(name)
 
 

@@ -68,15 +68,13 @@ class Dtype:
         if self.name.lower() == "json":
             return Column.of_json(values)
         if self.arrow is None:
-            return _categorical(Column.of(values)) if self.name.lower() == "category" else Column.of(values)
+            column = Column.of(values)
+            is_simple = column.encoding == "plain" and not pa.types.is_nested(column.array.type)
+            is_category = is_simple and self.name.lower() == "category"
+            return replace(column, pandas="category") if is_category else column
         column = Column(pa.chunked_array([pa.array(values, self.arrow)]))
         keeps_name = re.fullmatch(r"string|boolean|U?Int\d+|Float(32|64)", self.name)
         return replace(column, pandas=self.name) if keeps_name else column
-
-
-def _categorical(column: Column) -> Column:
-    can_be = column.encoding == "plain" and not pa.types.is_nested(column.array.type)
-    return replace(column, pandas="category") if can_be else column
 
 
 def _unchanged(value: Any, fitted: Any, kind: pa.DataType) -> Any:

@@ -42,9 +42,8 @@ def in_type_of(target: Column, given: Column) -> pa.Array:
 
 def _as_json(column: Column) -> pa.Array:
     """Among mixed values, 2.0 equals 2."""
-    return Column.of_json(
-        [int(v) if type(v) is float and v.is_integer() else v for v in column.values()]
-    ).flat
+    values = [int(v) if type(v) is float and v.is_integer() else v for v in column.values()]
+    return Column.of_json(values).flat
 
 
 def _or_null(value: Any, kind: pa.DataType) -> Any:

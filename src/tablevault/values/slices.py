@@ -118,11 +118,10 @@ def joined(slices: Sequence[Column]) -> Column:
     for each in slices:
         failed.update({start + row: why for row, why in each.failed.items()})
         start += len(each)
+    arrays = [chunk for each in slices for chunk in each.array.chunks]
     return replace(
         slices[-1],
-        array=pa.chunked_array(
-            [chunk for each in slices for chunk in each.array.chunks], slices[-1].array.type
-        ),
+        array=pa.chunked_array(arrays, slices[-1].array.type),
         artifacts={name: checksum for each in slices for name, checksum in each.artifacts.items()},
         folder=next((each.folder for each in slices if each.folder), ""),
         elsewhere={name: folder for each in slices for name, folder in each.elsewhere.items()},

@@ -32,9 +32,8 @@ def _upper_bound(successes: int, trials: int) -> float:
     low, high = successes / trials, 1.0
     for _ in range(50):
         middle = (low + high) / 2
-        low, high = (
-            (middle, high) if at_most(successes, trials, middle) > (1 - _CONFIDENCE) / 2 else (low, middle)
-        )
+        is_plausible = at_most(successes, trials, middle) > (1 - _CONFIDENCE) / 2
+        low, high = (middle, high) if is_plausible else (low, middle)
     return high
 
 

@@ -66,7 +66,8 @@ def tag(value: Any) -> Any:
         if all(type(key) is str and not key.startswith("$") and is_utf8(key) for key in value):
             return {key: tag(item) for key, item in value.items()}
         return {"$dict": [[tag(key), tag(item)] for key, item in value.items()]}
-    return _TAGGERS.get(kind, _tag_timestamp)(value)
+    name, write = _TAGGERS.get(kind, ("$timestamp", _moment_text))
+    return {name: write(value)}
 
 
 def untag(value: Any) -> Any:
@@ -91,10 +92,6 @@ def _moment_text(value: dt.datetime) -> str:
     return value.isoformat() + (f"[{name}]" if name else "")
 
 
-def _tag_timestamp(value: Any) -> Any:
-    return {"$timestamp": _moment_text(value)}
-
-
 def _untag_datetime(text: str) -> dt.datetime:
     moment, _, zone = text.rstrip("]").partition("[")
     value = dt.datetime.fromisoformat(moment)
@@ -113,7 +110,7 @@ def _untag_timestamp(text: str) -> Any:
 
 def _tag_array(value: Any) -> Any:
     little = value.astype(value.dtype.newbyteorder("<"), copy=False)
-    return {"$array": [value.dtype.name, list(value.shape), _base64(little.tobytes())]}
+    return [value.dtype.name, list(value.shape), _base64(little.tobytes())]
 
 
 def _untag_array(body: list[Any]) -> Any:
@@ -121,31 +118,24 @@ def _untag_array(body: list[Any]) -> Any:
     return np.frombuffer(base64.b64decode(data), np.dtype(name).newbyteorder("<")).astype(name).reshape(shape)
 
 
-_TAGGERS: dict[type, Callable[[Any], Any]] = {
-    bytes: lambda value: {"$bytes": _base64(value)},
-    dt.date: lambda value: {"$date": value.isoformat()},
-    dt.datetime: lambda value: {"$datetime": _moment_text(value)},
-    dt.time: lambda value: {"$time": value.isoformat()},
-    dt.timedelta: lambda value: {"$duration": [value.days, value.seconds, value.microseconds]},
-    Decimal: lambda value: {"$decimal": str(value)},
-    UUID: lambda value: {"$uuid": str(value)},
-    np.ndarray: _tag_array,
-    Artifact: lambda value: {"$artifact": [tag(value.name), value.checksum]},
-}
-
+_TAGS: list[tuple[type, str, Callable[[Any], Any], Callable[[Any], Any]]] = [
+    (bytes, "$bytes", _base64, base64.b64decode),
+    (dt.date, "$date", dt.date.isoformat, dt.date.fromisoformat),
+    (dt.datetime, "$datetime", _moment_text, _untag_datetime),
+    (dt.time, "$time", dt.time.isoformat, dt.time.fromisoformat),
+    (dt.timedelta, "$duration", lambda v: [v.days, v.seconds, v.microseconds], lambda v: dt.timedelta(*v)),
+    (Decimal, "$decimal", str, Decimal),
+    (UUID, "$uuid", str, UUID),
+    (np.ndarray, "$array", _tag_array, _untag_array),
+    (Artifact, "$artifact", lambda v: [tag(v.name), v.checksum], lambda v: Artifact(untag(v[0]), v[1])),
+]
+"""The types that are always tagged: each with its tag, and how the tag's value is written and read."""
+_TAGGERS = {kind: (name, write) for kind, name, write, _ in _TAGS}
 _UNTAGGERS: dict[str, Callable[[Any], Any]] = {
+    **{name: read for _, name, _, read in _TAGS},
     "$text": lambda body: base64.b64decode(body).decode("utf-8", "surrogatepass"),
     "$int": lambda body: int(body, 16),
     "$float": float,
     "$dict": lambda body: {untag(key): untag(item) for key, item in body},
-    "$bytes": base64.b64decode,
-    "$date": dt.date.fromisoformat,
-    "$datetime": _untag_datetime,
     "$timestamp": _untag_timestamp,
-    "$time": dt.time.fromisoformat,
-    "$duration": lambda body: dt.timedelta(*body),
-    "$decimal": Decimal,
-    "$uuid": UUID,
-    "$array": _untag_array,
-    "$artifact": lambda body: Artifact(untag(body[0]), body[1]),
 }

@@ -15,12 +15,13 @@ from tablevault.sharing.receiving.delivery import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.sharing.sending.choosing import FULLER
 from tablevault.store import calls, disk
+from tablevault.store.calls import segment_objects
 from tablevault.store.erase import calls_used, is_claimed
 from tablevault.store.instances import Instance
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Item, RemoteState
 from tablevault.store.store import Store, Transaction
-from tablevault.store.workspace import Workspace, segment_objects
+from tablevault.store.workspace import Workspace
 
 Mask = NDArray[np.bool_]
 _UNPUSHED = 2**62

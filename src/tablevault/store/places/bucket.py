@@ -119,6 +119,7 @@ class BucketPlace(Place):
         self._url, self._cloud = url, _CLOUDS[url.scheme]
         self._prefix = f"{url.key}/" if url.key else ""
         self._endpoint = _endpoint(self._cloud)
+        self._at = f" at {urlsplit(self._endpoint).netloc}" if self._endpoint else ""
         self._stores: dict[str, Any] = {}
 
     def discard_unfinished(self) -> None:
@@ -136,10 +137,7 @@ class BucketPlace(Place):
 
     def _write(self, key: str, blocks: Iterable[bytes], size: int) -> None:
         if size <= _ONE_REQUEST:
-            data = b"".join(blocks)
-            with self._request("write") as store:
-                self._count(sent=len(data))
-                self._obstore.put(store, self._prefix + key, data, use_multipart=False)
+            self._put(key, b"".join(blocks), "overwrite")
             return
 
         def counted() -> Iterator[bytes]:
@@ -154,12 +152,15 @@ class BucketPlace(Place):
 
     def _create(self, key: str, data: bytes) -> bool:
         try:
-            with self._request("write") as store:
-                self._count(sent=len(data))
-                self._obstore.put(store, self._prefix + key, data, mode="create", use_multipart=False)
+            self._put(key, data, "create")
         except _TakenError:
             return False
         return True
+
+    def _put(self, key: str, data: bytes, mode: str) -> None:
+        with self._request("write") as store:
+            self._count(sent=len(data))
+            self._obstore.put(store, self._prefix + key, data, mode=mode, use_multipart=False)
 
     def _list(self, folder: str, after: str) -> Iterator[Listed]:
         prefix, offset = (self._prefix + folder).removesuffix("/"), self._prefix + after if after else None
@@ -208,16 +209,15 @@ class BucketPlace(Place):
         status = int(found[1]) if (found := _STATUS.search(text)) else None
         self._has_answered |= status is not None
         if _NO_BUCKET.search(text):
-            return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at()}; create it first')
+            return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at}; create it first')
         if isinstance(error, kinds.AlreadyExistsError | kinds.PreconditionError):
             return _TakenError()
         if isinstance(error, FileNotFoundError) and use == "read":
             return AbsentKeyError()
-        if status in (401, 403) or isinstance(
-            error, kinds.PermissionDeniedError | kinds.UnauthenticatedError
-        ):
+        is_denied = isinstance(error, kinds.PermissionDeniedError | kinds.UnauthenticatedError)
+        if is_denied or status in (401, 403):
             return RemoteError(
-                f"access to {self.name} was denied{self._at()}. Check {self._cloud.credentials}, "
+                f"access to {self.name} was denied{self._at}. Check {self._cloud.credentials}, "
                 f"and that they may {'read and list' if use == 'read' else 'write to'} the bucket."
             )
         if _WRONG_REGION.search(text):
@@ -226,15 +226,12 @@ class BucketPlace(Place):
             return RemoteError(f"{self.name} has a file whose name cannot be a path")
         if status is None:
             return TransientError(
-                f"cannot reach {self.name}{self._at()}. Check the network and the endpoint, "
+                f"cannot reach {self.name}{self._at}. Check the network and the endpoint, "
                 f"and that credentials are set, such as {self._cloud.credentials}."
             )
         may_pass = status in (404, 408, 409, 429) or (status >= 500 and status != 501)
         kind = TransientError if may_pass or "<Code>RequestTimeout<" in text else RemoteError
-        return kind(f"{self.name} answered a request with HTTP status {status}{self._at()}")
-
-    def _at(self) -> str:
-        return f" at {urlsplit(self._endpoint).netloc}" if self._endpoint else ""
+        return kind(f"{self.name} answered a request with HTTP status {status}{self._at}")
 
 
 def _endpoint(cloud: _Cloud) -> str | None:
