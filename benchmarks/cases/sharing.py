@@ -10,7 +10,7 @@ import pytest
 import workload
 from measure import Result, expect, scaled, timed
 
-from tablevault.store.places.copies import local_copy
+from tablevault.store.places.bucket import local_copy
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from object_store import Bucket, Proxy, running_minio

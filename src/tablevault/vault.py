@@ -18,8 +18,7 @@ from tablevault.store import names
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.lookup import version_tried
 from tablevault.store.names import UNNAMED
-from tablevault.store.opening import open_store
-from tablevault.store.rebuild import rebuild_catalog
+from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.values import convert
 from tablevault.values.wording import counted

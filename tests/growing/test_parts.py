@@ -11,10 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tablevault.store import packing
-from tablevault.store.column_writer import ColumnWriter, put_slices
+from tablevault.store.column_writer import ColumnWriter, patched, put_slices
 from tablevault.store.marks import Mark
 from tablevault.store.objects import Objects
-from tablevault.store.patching import patched
 from tablevault.values import digests, hashing
 from tablevault.values.column import Column
 from tablevault.values.plain import Failure

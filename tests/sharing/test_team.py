@@ -11,7 +11,7 @@ from support import cells, module
 from support import column as fields_of
 
 from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, call
-from tablevault.store.places.copies import local_copy
+from tablevault.store.places.bucket import local_copy
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ from tablevault.builders.shape import Shape
 from tablevault.provenance.keys import as_executed
 from tablevault.provenance.verdicts import BY_HAND
 from tablevault.store import calls
+from tablevault.store.column_writer import patched
 from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import find_corrections
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Fact, Mark
 from tablevault.store.objects import Objects
-from tablevault.store.patching import patched
 from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
 from tablevault.values import tagged

@@ -12,12 +12,11 @@ import pyarrow as pa
 
 from tablevault.store import packing
 from tablevault.store.catalog import Catalog
-from tablevault.store.column_writer import ColumnWriter, put_slices
+from tablevault.store.column_writer import ColumnWriter, RowOrder, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf
-from tablevault.store.patching import RowOrder, taken
 from tablevault.store.records import Arrivals, ColumnInfo, Record
 from tablevault.values.column import Column, Rows, as_rows
 

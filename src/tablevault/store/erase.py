@@ -122,7 +122,7 @@ def erase_calls(
 ) -> tuple[int, Chosen]:
     """Erase the chosen calls that no instance uses. Gives how many had content, and which they are."""
     kept = calls_used(store, live_instances(store), chosen)
-    count, erased = 0, {}
+    erased: Chosen = {}
     for name, mask in chosen.items():
         info, path = store.catalog.segment(name), store.layout.segment(name)
         mask = mask & ~kept[name] if name in kept else mask
@@ -130,17 +130,18 @@ def erase_calls(
             continue
         try:
             mask = _with_content(path, mask, kept.get(name, np.zeros(info.calls, bool)))
+            batches = blanked(path, dict.fromkeys(calls.CONTENT, mask))
         except disk.DAMAGE:
-            if mask.all():
-                count, erased[name] = count + info.calls, mask
-                if not dry_run:
-                    _replace(store, workspace, info, [calls.blank_calls(info)])
-            continue
-        count += int(mask.sum())
+            if not mask.all():
+                continue
+            batches = iter([calls.blank_calls(info)])
         erased[name] = mask
         if mask.any() and not dry_run:
-            _replace(store, workspace, info, blanked(path, dict.fromkeys(calls.CONTENT, mask)))
-    return count, erased
+            info = calls.write_segment(staged := workspace.scratch(), info, batches) or info
+            with store.transaction() as transaction:
+                store.catalog.put_segment(info)
+                transaction.replace(staged, path)
+    return sum(int(mask.sum()) for mask in erased.values()), erased
 
 
 def _with_content(path: Path, mask: NDArray[np.bool_], kept: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -169,13 +170,6 @@ def blanked(path: Path, masks: Mapping[str, NDArray[np.bool_]]) -> Iterator[pa.T
             columns[name] = table[name].take(pa.array(np.arange(len(table)), mask=mask[start:stop]))
         yield pa.table(columns)
         start = stop
-
-
-def _replace(store: Store, workspace: Workspace, info: SegmentInfo, batches: Iterable[pa.Table]) -> None:
-    info = calls.write_segment(staged := workspace.scratch(), info, batches) or info
-    with store.transaction() as transaction:
-        store.catalog.put_segment(info)
-        transaction.replace(staged, store.layout.segment(info.id))
 
 
 def sweep(store: Store, *, dry_run: bool = False, erased: Chosen | None = None) -> Freed:

@@ -1,16 +1,30 @@
-"""Open a vault, or create one."""
+"""Make a vault ready for use: create it, upgrade it, or rebuild its catalog from its files.
+
+The catalog is rebuilt when it is lost, damaged or older than those files.
+"""
 
 import os
 import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
-from tablevault.errors import ArgumentError, FormatError, NotFoundError
-from tablevault.store import descriptions, disk, names, system
-from tablevault.store.catalog import Catalog, DamagedCatalogError
-from tablevault.store.layout import Layout
+from tablevault.errors import ArgumentError, FormatError, NotFoundError, StorageError, warn
+from tablevault.store import calls, descriptions, disk, log, names, system, tables
+from tablevault.store.catalog import EVERYTHING, Catalog, DamagedCatalogError
+from tablevault.store.corrections import chained
+from tablevault.store.layout import DESCRIPTION, Layout
 from tablevault.store.names import refuse_url
-from tablevault.store.rebuild import catch_up, rebuild_catalog
-from tablevault.store.records import FORMAT, VaultInfo
+from tablevault.store.records import (
+    FORMAT,
+    UNFINISHED,
+    InstanceInfo,
+    OperationInfo,
+    SegmentInfo,
+    TableInfo,
+    VaultInfo,
+)
 from tablevault.store.store import Store, writing
 
 _SYSTEM_FILES = (".DS_Store", "Thumbs.db", "lost+found")
@@ -108,3 +122,194 @@ def _describe(layout: Layout, info: VaultInfo) -> None:
     disk.write(staged := layout.metadata / ".description", descriptions.dump(info))
     os.replace(staged, layout.description)
     system.sync([layout.root])
+
+
+T = TypeVar("T")
+
+
+def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False) -> str | None:
+    """Replace the catalog in one step, keeping the old file beside it. Gives the operation's id."""
+    layout = store.layout
+    with writing(), store.exclusive():
+        checksums: dict[str, str] = {}
+        with suppress(DamagedCatalogError):
+            store.finish_commit()
+            store.catalog.probe()
+            if only_if_damaged:  # another process was quicker
+                return None
+            checksums = {info.id: info.checksum for info in store.catalog.segments()}
+        fresh = layout.metadata / ".catalog"
+        journals = [path.with_name(f"{path.name}-journal") for path in (fresh, layout.catalog)]
+        system.unlink(fresh)
+        system.unlink(journals[0])
+        log.end_line(layout.log)
+        catalog = Catalog.create(fresh)
+        with catalog.atomic(write=True):
+            _add_tables(layout, catalog)
+            _add_segments(layout, catalog, _add_operations(layout, catalog), checksums)
+        catalog.close()
+        store.catalog.close()
+        if layout.catalog.exists():
+            system.unlink(kept := layout.damaged_catalog)
+            disk.link(layout.catalog, kept)  # not moved: readers must never find the catalog missing
+        system.unlink(journals[1])  # it would be played into the new file
+        os.replace(fresh, layout.catalog)
+        system.sync([layout.metadata])
+        operation = OperationInfo(
+            id=names.new_id("op"),
+            kind="rebuild_catalog",
+            status="succeeded",
+            author=author,
+            root_author=author,
+            started=names.now(),
+            ended=names.now(),
+        )
+        with store.transaction() as transaction:
+            transaction.record(operation, "succeeded", author)
+        return operation.id
+
+
+def _readable(paths: Iterable[Path], read: Callable[[Path], T]) -> Iterator[tuple[Path, T]]:
+    """One damaged file must not keep the rest shut away. It stays on disk, where `verify` names it."""
+    for path in sorted(paths):
+        with suppress(FormatError):
+            yield path, read(path)
+
+
+def _add_tables(layout: Layout, catalog: Catalog) -> None:
+    """A folder that someone copied has another's description, so each must lie where that says."""
+    paths = [*layout.tables.glob(f"*/{DESCRIPTION}"), *layout.archive.glob(f"*/{DESCRIPTION}")]
+    for path, table in _readable(paths, lambda path: descriptions.load(path, TableInfo)):
+        if path.parent == layout.table(table):
+            catalog.put_table(_with_later_corrections(layout, table))
+            if table.deleted:
+                catalog.add_erasure(table.id, EVERYTHING)
+    for archived, root in ((False, layout.tables), (True, layout.archive)):
+        paths = [path for path in root.glob(f"*/*/{DESCRIPTION}") if not tables.is_draft(path.parent)]
+        for path, info in _readable(paths, lambda path: descriptions.load(path, InstanceInfo)):
+            owner = catalog.table(info.table_id)
+            if owner and path.parent == layout.instance(owner, info.id, archived=archived):
+                # An instance that was left out of an earlier rebuild may have lost its place to a newer one.
+                if not catalog.has_sequence(info.sequence):
+                    catalog.add_instance(info, archived=archived)
+                if archived and not owner.deleted:
+                    catalog.add_erasure(owner.id, info.id)
+
+
+def _with_later_corrections(layout: Layout, described: TableInfo) -> TableInfo:
+    """A copy made during a write can have a file of corrections that its description does not count."""
+    table = described
+    while (path := layout.correction_file(table, table.corrections + 1)).exists():
+        checksum = chained(table.corrections_checksum, path.read_bytes())
+        table = table.but(corrections=table.corrections + 1, corrections_checksum=checksum)
+    if table is not described:
+        disk.write(layout.table(table) / DESCRIPTION, descriptions.dump(table))
+    return table
+
+
+def _add_operations(layout: Layout, catalog: Catalog) -> list[log.Entry]:
+    """Gives the log's entries."""
+    entries = []
+    for entry, digest in log.read(layout.log):
+        catalog.set_fact("log_head", digest)
+        if entry:
+            entries.append(entry)
+    last_entries = {entry.operation.id: entry for entry in entries}
+    for entry in last_entries.values():
+        catalog.put_operation(entry.operation)
+        if entry.operation.status in UNFINISHED:
+            catalog.add_locks(entry.operation.id, entry.locks)
+    return entries
+
+
+def _add_segments(
+    layout: Layout, catalog: Catalog, entries: Sequence[log.Entry], checksums: Mapping[str, str]
+) -> None:
+    """In the order of their commits, since the newest answer to a call is the one that is reused.
+
+    The log gives that order. The first release logged no sequences, so its segments come first, in the
+    order in which their operations ended. Those of an operation that is still running come last.
+    """
+    sequences = {name: sequence for entry in entries for name, sequence in entry.segments.items()}
+    ended = {e.operation.id: at for at, e in enumerate(entries) if e.operation.status != "running"}
+    running = {each.id for each in catalog.unfinished() if each.status == "running"}
+
+    def place(info: SegmentInfo) -> tuple[int, int, str]:
+        if info.id in sequences:
+            return 1, sequences[info.id], ""
+        return 2 if info.operation in running else 0, ended.get(info.operation, 0), info.created
+
+    found = (info for _, info in _readable(layout.calls.glob("*.parquet"), calls.segment_info))
+    tables = sorted(catalog.tables(deleted_too=True), key=lambda table: not table.deleted)
+    owners = {each: table.id for table in tables for each in table.ids}
+    owners |= {table.id: table.id for table in tables}
+    sequence = 0
+    for info in sorted(found, key=place):
+        if checksums.get(info.id, info.checksum) == info.checksum:
+            sequence = max(sequence + 1, sequences.get(info.id, 0))
+            owner = owners.get(info.table_id, info.table_id)
+            catalog.put_segment(info.but(sequence=sequence, table_id=owner))
+
+
+def catch_up(store: Store, author: str, *, only_by_log: bool = False) -> None:
+    """Rebuild the catalog if it is behind. The check lists the tables' folders, and reads no data."""
+
+    def find() -> str | None:
+        return _behind_the_log(store) or (None if only_by_log else _behind_the_folders(store))
+
+    with suppress(FileNotFoundError):  # a commit is moving things, so the check below decides
+        if not find():
+            return
+    with store.commit_lock():
+        if not (missing := find()):
+            return
+        try:
+            rebuild_catalog(store, author)
+            outcome = "It has been rebuilt from them; verify() lists anything else that is missing."
+        except StorageError:
+            outcome = "It cannot be rebuilt without writing, so reads show the vault as it was earlier."
+    warn(f"the catalog of {store.layout.root} was behind the vault's files: it lacked {missing}. {outcome}")
+
+
+def _behind_the_log(store: Store) -> str | None:
+    last = log.last_hash(store.layout.log)
+    if last == (head := store.catalog.fact("log_head", "")) or not store.is_commit_finished:
+        return None
+    is_continued = any(entry and entry.previous == head for entry, _ in log.read(store.layout.log))
+    return "the last operations in the log" if is_continued else None
+
+
+def _behind_the_folders(store: Store) -> str | None:
+    """Only what a rebuild would take in counts. A folder that someone copied or damaged is left to verify."""
+    layout = store.layout
+    known = {table.name: table for table in store.catalog.tables()}
+    ids = store.catalog.all_instance_ids()
+    for name in disk.names_in(layout.tables):
+        table = known.get(name)
+        if (stored := _newer_table(layout.tables / name, table)) is not None:
+            return f'the table "{stored.name}" as it is now'
+        if table is None:
+            continue
+        if layout.correction_file(table, table.corrections + 1).exists():
+            return f'corrections of "{name}"'
+        for folder in sorted(set(os.listdir(layout.table(table))) - ids):
+            if names.is_id(folder) and _is_new_instance(store, table, folder):
+                return f'the instance {folder} of "{name}"'
+    return None
+
+
+def _newer_table(folder: Path, known: TableInfo | None) -> TableInfo | None:
+    with suppress(FormatError, OSError):
+        if known is None or (folder / DESCRIPTION).read_bytes() != descriptions.dump(known):
+            stored = descriptions.load(folder / DESCRIPTION, TableInfo)
+            is_newer = known is None or stored.id != known.id or stored.retired > known.retired
+            return stored if stored.name == folder.name and is_newer else None
+    return None
+
+
+def _is_new_instance(store: Store, table: TableInfo, instance_id: str) -> bool:
+    with suppress(FormatError, OSError):
+        info = descriptions.load(store.layout.instance(table, instance_id) / DESCRIPTION, InstanceInfo)
+        is_in_place = (info.id, info.table_id) == (instance_id, table.id)
+        return is_in_place and not store.catalog.has_sequence(info.sequence)
+    return False

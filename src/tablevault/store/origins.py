@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from tablevault.store import calls, parquet
 from tablevault.store.objects import Objects
-from tablevault.store.parquet import PathOf, put_by_row, put_table, read_by_row
+from tablevault.store.parquet import PathOf, put_by_row, put_table
 from tablevault.store.records import BuilderInfo
 from tablevault.values.column import Rows, positions
 
@@ -132,7 +132,7 @@ def with_origins(objects: Objects, builder: BuilderInfo, origins: Origins) -> Bu
 
 
 def read_origins(checksum: str, path_of: PathOf) -> Origins:
-    return _origins(read_by_row(checksum, path_of)[1])
+    return _origins(parquet.read_rows_table(checksum, path_of))
 
 
 def kept_origins(checksum: str, path_of: PathOf, mask: NDArray[np.bool_]) -> Origins:
@@ -149,12 +149,13 @@ def kept_origins(checksum: str, path_of: PathOf, mask: NDArray[np.bool_]) -> Ori
 
 
 def read_origin(checksum: str, path_of: PathOf, row: int) -> tuple[str, int] | None:
-    start, tables = read_by_row(checksum, path_of, row)
-    return _origins([tables[0].slice(row - start, 1)]).at(0)
+    """Only the file that has the row is read."""
+    ranges = parquet.read_ranges(checksum, path_of)
+    file = ranges.files[row // ranges.rows]
+    return _origins(parquet.read_table(path_of(file), file).slice(row % ranges.rows, 1)).at(0)
 
 
-def _origins(tables: list[pa.Table]) -> Origins:
-    table = pa.concat_tables(tables)
+def _origins(table: pa.Table) -> Origins:
     segment = table["segment"].unify_dictionaries().combine_chunks()
     indices = segment.indices.fill_null(-1).to_numpy().astype(np.int64)
     numbers = np.require(table["call"].to_numpy(), requirements="W")

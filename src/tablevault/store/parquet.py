@@ -84,13 +84,6 @@ def put_by_row(objects: Objects, count: int, put: Callable[[int, int], str]) -> 
     return put_ranges(objects, BY_ROW, files) or ""
 
 
-def read_by_row(checksum: str, path_of: PathOf, row: int | None = None) -> tuple[int, list[pa.Table]]:
-    """The files of such a table, or only the one that has `row`; and the first row of the first."""
-    ranges = read_ranges(checksum, path_of)
-    numbers = list(ranges.files) if row is None else [row // ranges.rows]
-    return numbers[0] * ranges.rows, [read_table(path_of(ranges.files[n]), ranges.files[n]) for n in numbers]
-
-
 def put_rows(objects: Objects, rows: pa.Table) -> str:
     """Store a table that has one entry for each row of an instance."""
     options: dict[str, Any] = {"write_statistics": False}
@@ -100,4 +93,5 @@ def put_rows(objects: Objects, rows: pa.Table) -> str:
 
 
 def read_rows_table(checksum: str, path_of: PathOf) -> pa.Table:
-    return pa.concat_tables(read_by_row(checksum, path_of)[1])
+    files = read_ranges(checksum, path_of).files.values()
+    return pa.concat_tables(read_table(path_of(file), file) for file in files)

@@ -18,16 +18,19 @@ def open_for_append(path: Path) -> int:
 
 def sync(paths: Collection[str | Path]) -> None:
     """Make these files, and these folders' entries, survive a power cut."""
-    for number, path in enumerate(paths):
+    if sys.platform == "linux" and len(paths) > _MANY_FILES:
+        descriptor = os.open(next(iter(paths)), os.O_RDONLY)
+        try:  # one flush of the file system is far quicker than one for each file
+            if ctypes.CDLL(None).syncfs(descriptor) == 0:
+                return
+        finally:
+            os.close(descriptor)
+    for path in paths:
         if sys.platform == "win32":
             _sync_on_windows(path)
             continue
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            # One flush of the file system is far quicker than one for each file.
-            tries_all = sys.platform == "linux" and number == 0 and len(paths) > _MANY_FILES
-            if tries_all and ctypes.CDLL(None).syncfs(descriptor) == 0:
-                return
             _flush(descriptor)
         finally:
             os.close(descriptor)

@@ -13,8 +13,7 @@ from tablevault.store.ending import ClaimedOperation, as_it_stands, claim_if_idl
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DRAFT_PREFIX
 from tablevault.store.lookup import find_table
-from tablevault.store.opening import protect_from_git, upgrade
-from tablevault.store.rebuild import catch_up
+from tablevault.store.opening import catch_up, protect_from_git, upgrade
 from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
 from tablevault.store.store import Transaction, storage_error
 from tablevault.values.text import as_json, printable

@@ -12,7 +12,7 @@ from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance
 from tablevault.store.names import check_text
-from tablevault.store.rebuild import catch_up
+from tablevault.store.opening import catch_up
 from tablevault.store.records import Lock, TableInfo
 from tablevault.store.store import Store, Transaction
 from tablevault.store.workspace import Workspace

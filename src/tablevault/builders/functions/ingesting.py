@@ -59,7 +59,7 @@ def folder(folder_dir: str, glob: str | Sequence[str] | None = None, mode: str =
         if is_local:
             folder_dir = place = os.path.abspath(folder_dir)
         else:
-            from tablevault.store.places.copies import local_copy
+            from tablevault.store.places.bucket import local_copy
 
             place = str(cleanup.enter_context(local_copy(f"{folder_dir}/", patterns=patterns)))
         try:

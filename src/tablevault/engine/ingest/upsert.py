@@ -11,10 +11,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tablevault.engine.ingest.schema import fitted, nulls
-from tablevault.store.column_writer import ColumnWriter, put_slices
+from tablevault.store.column_writer import ColumnWriter, RowOrder, patched, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
-from tablevault.store.patching import RowOrder, patched, taken
 from tablevault.values import hashing, slices
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.equality import differing_cells

@@ -14,11 +14,10 @@ from tablevault.provenance.computed import without_verdicts
 from tablevault.provenance.flows import EXPLODE
 from tablevault.provenance.sources import instance_of
 from tablevault.store.building import Made
-from tablevault.store.column_writer import put_slices
+from tablevault.store.column_writer import RowOrder, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
-from tablevault.store.patching import RowOrder, taken
 from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError

@@ -12,7 +12,7 @@ from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import FORGOTTEN
 from tablevault.store.lookup import find_table
 from tablevault.store.names import check_text
-from tablevault.store.rebuild import catch_up
+from tablevault.store.opening import catch_up
 from tablevault.store.records import OperationInfo, TableInfo
 from tablevault.store.tombstones import Tombstone
 from tablevault.store.unfinished import metadata_file

@@ -15,7 +15,7 @@ from tablevault.provenance.row_maps import query_edge
 from tablevault.store import packing
 from tablevault.store.attachments import attachments
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.column_writer import put_slices
+from tablevault.store.column_writer import RowOrder, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import all_instances
@@ -23,7 +23,6 @@ from tablevault.store.marks import Fact, Mark
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import put_rows, read_rows_table, readable
 from tablevault.store.parts import Patch, own_files, put_part
-from tablevault.store.patching import RowOrder, taken
 from tablevault.store.records import SELF, BuilderInfo, ColumnInfo, Edge, InstanceInfo
 from tablevault.store.tombstones import key_part
 from tablevault.store.traces import Trace

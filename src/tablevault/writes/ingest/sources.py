@@ -94,7 +94,7 @@ def _read_standard_input(path: str) -> str:
 
 
 def _download(source: str, cleanup: ExitStack) -> dict[str, str]:
-    from tablevault.store.places.copies import files_in, local_copy
+    from tablevault.store.places.bucket import files_in, local_copy
 
     address, copy = bucket_address(source), cleanup.enter_context(local_copy(source))
     if copy.is_file():
