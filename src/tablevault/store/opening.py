@@ -27,6 +27,8 @@ from tablevault.store.records import (
 )
 from tablevault.store.store import Store, writing
 
+T = TypeVar("T")
+
 _SYSTEM_FILES = (".DS_Store", "Thumbs.db", "lost+found")
 
 
@@ -122,9 +124,6 @@ def _describe(layout: Layout, info: VaultInfo) -> None:
     disk.write(staged := layout.metadata / ".description", descriptions.dump(info))
     os.replace(staged, layout.description)
     system.sync([layout.root])
-
-
-T = TypeVar("T")
 
 
 def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False) -> str | None:
