@@ -17,8 +17,7 @@ from tablevault.reads.api import Reads
 from tablevault.store import names
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.names import UNNAMED
-from tablevault.store.opening import open_store
-from tablevault.store.rebuild import rebuild_catalog
+from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.values.wording import counted
 from tablevault.writes import external

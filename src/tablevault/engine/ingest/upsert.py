@@ -15,6 +15,11 @@ from tablevault.store.objects import Objects
 from tablevault.store.patching import RowOrder, patched, taken
 from tablevault.store.scanning import batches_of
 from tablevault.values import hashing
+from tablevault.engine.ingest.schema import fitted, nulls
+from tablevault.store.column_writer import ColumnWriter, RowOrder, patched, put_slices, taken
+from tablevault.store.columns import StoredColumn
+from tablevault.store.objects import Objects
+from tablevault.values import hashing, slices
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.equality import differing_cells
 from tablevault.values.keys import find_rows

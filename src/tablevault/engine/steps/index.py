@@ -22,7 +22,7 @@ from tablevault.provenance.computed import without_verdicts
 from tablevault.provenance.flows import EXPLODE
 from tablevault.provenance.sources import instance_of
 from tablevault.store.building import Made
-from tablevault.store.column_writer import put_slices
+from tablevault.store.column_writer import RowOrder, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.notes import NoteKind
@@ -32,6 +32,7 @@ from tablevault.store.patching import RowOrder, taken
 from tablevault.store.records import Tally
 from tablevault.store.tombstones import forgotten_keys
 from tablevault.values.column import Column, failures_at, positions
+from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
 from tablevault.values.wording import counted

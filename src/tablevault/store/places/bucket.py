@@ -1,8 +1,9 @@
-"""A place that is a bucket on S3, Google Cloud Storage or Azure, reached through obstore, and its URLs."""
+"""Buckets on S3, Google Cloud Storage or Azure, through obstore: their URLs, requests and local copies."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -11,18 +12,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.store.names import url_scheme
 from tablevault.store.places.place import (
     BLOCK,
     AbsentKeyError,
     Listed,
+    Meter,
     Place,
     RemoteError,
     Span,
     TransientError,
+    for_each,
     is_safe_key,
 )
+from tablevault.store.watching import any_glob
 
 _ONE_REQUEST, _PART, _MOST_PARTS, _PAGE = 20 << 20, 8 << 20, 10_000, 1_000
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
@@ -119,6 +123,7 @@ class BucketPlace(Place):
         self._url, self._cloud = url, _CLOUDS[url.scheme]
         self._prefix = f"{url.key}/" if url.key else ""
         self._endpoint = _endpoint(self._cloud)
+        self._at = f" at {urlsplit(self._endpoint).netloc}" if self._endpoint else ""
         self._stores: dict[str, Any] = {}
 
     def discard_unfinished(self) -> None:
@@ -136,10 +141,7 @@ class BucketPlace(Place):
 
     def _write(self, key: str, blocks: Iterable[bytes], size: int) -> None:
         if size <= _ONE_REQUEST:
-            data = b"".join(blocks)
-            with self._request("write") as store:
-                self._count(sent=len(data))
-                self._obstore.put(store, self._prefix + key, data, use_multipart=False)
+            self._put(key, b"".join(blocks), "overwrite")
             return
 
         def counted() -> Iterator[bytes]:
@@ -154,12 +156,15 @@ class BucketPlace(Place):
 
     def _create(self, key: str, data: bytes) -> bool:
         try:
-            with self._request("write") as store:
-                self._count(sent=len(data))
-                self._obstore.put(store, self._prefix + key, data, mode="create", use_multipart=False)
+            self._put(key, data, "create")
         except _TakenError:
             return False
         return True
+
+    def _put(self, key: str, data: bytes, mode: str) -> None:
+        with self._request("write") as store:
+            self._count(sent=len(data))
+            self._obstore.put(store, self._prefix + key, data, mode=mode, use_multipart=False)
 
     def _list(self, folder: str, after: str) -> Iterator[Listed]:
         prefix, offset = (self._prefix + folder).removesuffix("/"), self._prefix + after if after else None
@@ -208,16 +213,15 @@ class BucketPlace(Place):
         status = int(found[1]) if (found := _STATUS.search(text)) else None
         self._has_answered |= status is not None
         if _NO_BUCKET.search(text):
-            return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at()}; create it first')
+            return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at}; create it first')
         if isinstance(error, kinds.AlreadyExistsError | kinds.PreconditionError):
             return _TakenError()
         if isinstance(error, FileNotFoundError) and use == "read":
             return AbsentKeyError()
-        if status in (401, 403) or isinstance(
-            error, kinds.PermissionDeniedError | kinds.UnauthenticatedError
-        ):
+        is_denied = isinstance(error, kinds.PermissionDeniedError | kinds.UnauthenticatedError)
+        if is_denied or status in (401, 403):
             return RemoteError(
-                f"access to {self.name} was denied{self._at()}. Check {self._cloud.credentials}, "
+                f"access to {self.name} was denied{self._at}. Check {self._cloud.credentials}, "
                 f"and that they may {'read and list' if use == 'read' else 'write to'} the bucket."
             )
         if _WRONG_REGION.search(text):
@@ -226,15 +230,12 @@ class BucketPlace(Place):
             return RemoteError(f"{self.name} has a file whose name cannot be a path")
         if status is None:
             return TransientError(
-                f"cannot reach {self.name}{self._at()}. Check the network and the endpoint, "
+                f"cannot reach {self.name}{self._at}. Check the network and the endpoint, "
                 f"and that credentials are set, such as {self._cloud.credentials}."
             )
         may_pass = status in (404, 408, 409, 429) or (status >= 500 and status != 501)
         kind = TransientError if may_pass or "<Code>RequestTimeout<" in text else RemoteError
-        return kind(f"{self.name} answered a request with HTTP status {status}{self._at()}")
-
-    def _at(self) -> str:
-        return f" at {urlsplit(self._endpoint).netloc}" if self._endpoint else ""
+        return kind(f"{self.name} answered a request with HTTP status {status}{self._at}")
 
 
 def _endpoint(cloud: _Cloud) -> str | None:
@@ -249,3 +250,72 @@ def _endpoint(cloud: _Cloud) -> str | None:
     if not found or int(found[1] or 0) > 65_535:
         raise ArgumentError(f"{name} must be like https://HOST or http://HOST:PORT, with no login in it")
     return os.environ[name]
+
+
+@contextmanager
+def local_copy(url: str | os.PathLike[str], *, patterns: Sequence[str] = ()) -> Iterator[Path]:
+    """A temporary copy of a file, or of a folder, under its own name.
+
+    Of a folder, only the files that match one of `patterns` are copied, if any is given. A URL with `*` in
+    it stands for the folder above that part, with the rest as a pattern that the files must match too.
+    """
+    given = address = Url.parse(url)
+    filters = [any_glob(patterns)] if patterns else []
+    if "*" in given.key:
+        top, _, _ = given.key.partition("*")[0].rpartition("/")
+        address = replace(given, key=top)
+        filters.append(any_glob([f"./{given.key.removeprefix(top).lstrip('/')}"]))
+    place = BucketPlace(address.parent)
+    may_be_file = given.key and given == address and not os.fspath(url).endswith("/")
+    if may_be_file and (size := place.size(address.name)) is not None:
+        files = [Listed(address.name, size)]
+    else:
+        inside = f"{address.name}/" if address.key else ""
+        named = ((file, file.key.removeprefix(inside)) for file in files_below(place, address.name))
+        files = [file for file, name in named if all(each.fullmatch(name) for each in filters)]
+    if not files:
+        matching = f" that matches {' or '.join(patterns)}" if patterns else ""
+        raise NotFoundError(f"there is no file to read at {given}{matching}")
+    with tempfile.TemporaryDirectory(prefix="tablevault-copy-") as temporary:
+        folder = Path(temporary) if address.key else Path(temporary, address.bucket)
+        download_files(place, files, folder)
+        yield folder / address.name
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    """Each file at any depth, by its key."""
+    return {each.relative_to(folder).as_posix(): each for each in sorted(folder.rglob("*")) if each.is_file()}
+
+
+def upload_files(place: Place, files: dict[str, Path]) -> None:
+    meter = Meter()
+    for_each(lambda key: place.put(key, files[key], meter), files, meter)
+
+
+def download_files(place: Place, files: Sequence[Listed], folder: Path) -> None:
+    meter = Meter()
+
+    def receive(file: Listed) -> None:
+        if place.download(file.key, reserved(place, file.key, folder), file.size, meter) is None:
+            raise NotFoundError(f"{place.name_of(file.key)} was deleted while it was being copied")
+
+    for_each(receive, files, meter)
+
+
+def reserved(place: Place, key: str, folder: Path) -> Path:
+    """A new, empty file in `folder` for a key, which must neither leave it nor take another key's file."""
+    if not is_safe_key(key):
+        raise RemoteError(f"{place.name_of(key)} has a name that cannot be a path on this machine")
+    try:
+        (path := folder / key).parent.mkdir(parents=True, exist_ok=True)
+        path.touch(exist_ok=False)
+    except OSError as error:
+        raise RemoteError(f"cannot make a copy of {place.name_of(key)}: {error.strerror}") from error
+    return path
+
+
+def files_below(place: Place, folder: str) -> list[Listed]:
+    """Without the empty keys by which some tools mark a folder."""
+    listed = place.listing(folder)
+    folders = {folder} | {each.key[:at] for each in listed for at, sign in enumerate(each.key) if sign == "/"}
+    return [each for each in listed if each.size or each.key not in folders]
