@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from tablevault.builders.python.capture import capture
+from tablevault.builders.python.capture.function import capture
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import BuilderError

@@ -26,7 +26,7 @@ def f(text):
 
 """
 SAVE = """\
-from tablevault.builders.python.capture import capture
+from tablevault.builders.python.capture.function import capture
 _ = open("captured.py", "w").write(capture(f).source)
 """
 NOTEBOOK = """\

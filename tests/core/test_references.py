@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from support import column, draft, execute, index_of, module, write
 
 from tablevault import ExecutionError, TableReferenceError
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
 from tablevault.builders.references.resolved import Delivery
 from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import parse_value
 from tablevault.values.column import Column
 
 # Against a naive evaluator, which scans the table for every row.

@@ -9,7 +9,7 @@ import pytest
 from support import SHARED_DATA, cells, column, draft, module, needs_real_data, write, write_docs
 
 from tablevault import ArgumentError, TableVaultError, call
-from tablevault.builders.functions import trigrams
+from tablevault.builders.functions import matching
 from tablevault.builders.functions.matching import clusters, similar
 
 TEXTS = pd.Series(["Sony PS-LX350H", None, "Bose speaker", "bose  SPEAKER", "C#", "C++", "Café"])
@@ -26,7 +26,7 @@ def test_best_first_with_ties_in_order_and_nulls_skipped():
 
 
 def test_scores_are_those_of_plain_tf_idf_whatever_the_batch(monkeypatch):
-    monkeypatch.setattr(trigrams, "_TEXTS_AT_ONCE", 7)
+    monkeypatch.setattr(matching, "_TEXTS_AT_ONCE", 7)
     draw = random.Random(0)
     texts = ["".join(draw.choices("abcd ", k=draw.randrange(20))) for _ in range(80)]
     queries, texts = [f"{each} z" for each in texts[:20]], texts[20:]
@@ -56,8 +56,8 @@ def lists(tv):
 
 
 def test_a_plain_call_prepares_the_texts_once_and_is_reused_by_row(lists, monkeypatch):
-    made, init = [], trigrams.TrigramIndex.__init__
-    monkeypatch.setattr(trigrams.TrigramIndex, "__init__", lambda *given: made.append(init(*given)))
+    made, init = [], matching.TrigramIndex.__init__
+    monkeypatch.setattr(matching.TrigramIndex, "__init__", lambda *given: made.append(init(*given)))
     recipe = call("matching.similar", **LOOKUP, k=1)
     wanted = [[100 + n] for n in range(50)]
     lists.build("out", rows="a", columns={"near": recipe})

@@ -1,6 +1,6 @@
 """A builder file made ready to run: its fields resolved and checked, and its inputs parsed."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,8 +14,8 @@ from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.python.own_packages import OwnPackages, find_own_packages
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import escape_all, parse_text, parse_value
 from tablevault.builders.references.resolve import NoMatchError, Resolver, Use
+from tablevault.builders.references.syntax import escape_all, parse_text, parse_value
 from tablevault.builders.registry import builder_type
 from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
 from tablevault.builders.spec import (
@@ -201,9 +201,8 @@ def load_builder(
     """Raises `BuilderError` or `TableReferenceError`, with the file and line."""
     if "builder_type" not in file.fields:
         typo = next((key for key in file.fields if nearest(key, ["builder_type"])), None)
-        raise file.error(
-            'the field "builder_type" is missing' + (f' (is "{typo}" meant?)' if typo else ""), typo or ""
-        )
+        hint = f' (is "{typo}" meant?)' if typo else ""
+        raise file.error(f'the field "builder_type" is missing{hint}', typo or "")
     with located(file):
         kind = builder_type(file.fields["builder_type"])
     fields, uses = _resolve_fields(file, kind, resolver)
@@ -241,9 +240,7 @@ def load_builder(
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
     with located(file, *FEATURES):
-        cascade = _load_cascade(
-            spec, (each.part for each in inputs if each.place[0] in spec.text_fields), cache
-        )
+        cascade = _load_cascade(spec, inputs, cache)
     return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade)
 
 
@@ -279,8 +276,7 @@ def _resolve_fields(
             except NoMatchError as error:
                 if name != "nthreads":
                     raise
-                message = f"{file.where(written)}: {error}, so nthreads has its default"
-                warn(message)
+                warn(f"{file.where(written)}: {error}, so nthreads has its default")
             uses += [(name, use) for use in resolver.uses]
     return {name: value for name, value in fields.items() if value is not None}, uses
 
@@ -289,12 +285,9 @@ def _without_brackets(names: Any) -> Any:
     """`<<docs>>` in `dependencies` names the table, as `docs` does."""
     if isinstance(names, list):
         return [_without_brackets(name) for name in names]
-    if (
-        isinstance(names, str)
-        and isinstance(part := parse_value(names), syntax.Reference)
-        and not part.columns
-    ):
-        return part.text[2:-2] if "<<" not in part.text[2:] else names
+    part = parse_value(names)
+    if isinstance(part, syntax.Reference) and not part.columns and "<<" not in part.text[2:]:
+        return part.text[2:-2]
     return names
 
 
@@ -371,11 +364,8 @@ def _check_columns(spec: BuilderSpec, is_index: bool) -> None:
     for field in ("primary_key", "dtypes"):
         for name in getattr(spec, field):
             if name not in columns:
-                raise FieldError(
-                    f'{field} names "{name}", which is not in changed_columns.{suggest(name, columns)}',
-                    field,
-                    name,
-                )
+                message = f'{field} names "{name}", which is not in changed_columns.'
+                raise FieldError(message + suggest(name, columns), field, name)
 
 
 def only_index(builders: list[Builder], label: str) -> Builder:
@@ -403,8 +393,7 @@ def only_index(builders: list[Builder], label: str) -> Builder:
     return indexes[0]
 
 
-def _load_cascade(spec: BuilderSpec, texts: Iterable[syntax.Part], cache: Cache) -> Cascade | None:
-    """`texts` are the builder's prompts. Raises `FieldError`."""
+def _load_cascade(spec: BuilderSpec, inputs: list[Input], cache: Cache) -> Cascade | None:
     if (found := spec.cascade_over()) is None:
         return None
     options, choices = found
@@ -418,6 +407,7 @@ def _load_cascade(spec: BuilderSpec, texts: Iterable[syntax.Part], cache: Cache)
                 f"but {shorten(options.features)} is the same for all rows"
             )
     else:
+        texts = (each.part for each in inputs if each.place[0] in spec.text_fields)
         varying = [part for text in texts for part in syntax.pieces(text) if syntax.varies(part)]
         if not varying:
             raise FieldError(

@@ -84,7 +84,9 @@ def find_misreading(store: Store, instance: Instance, builder: BuilderInfo) -> M
     is_reader_1 = (arguments.get("reader") or _DEFAULT_READERS[builder.code.fingerprint]) != 2
     try:
         if builder.code.module == "documents":
-            causes = _in_documents(_documents(store, instance, builder), is_reader_1)
+            causes = _in_documents(
+                _documents(store, instance, builder, arguments.get("document")), is_reader_1
+            )
         else:
             causes = _in_table_files(instance, builder, arguments.get("options"), is_reader_1)
         cause = next(causes, None)
@@ -99,7 +101,7 @@ def find_misreading(store: Store, instance: Instance, builder: BuilderInfo) -> M
     return Misreading(f'{reason}: to read it again, ingest with mode="replace"', refresh_mends=False)
 
 
-def _documents(store: Store, instance: Instance, builder: BuilderInfo) -> Iterator[Any]:
+def _documents(store: Store, instance: Instance, builder: BuilderInfo, written: Any) -> Iterator[Any]:
     """The cells of the columns that its `document` read, with artifacts as their paths."""
     field = (builder.name, "arguments.document")
     edges = [edge for edge in instance.info.lineage if (edge.builder, edge.field) == field]
@@ -114,7 +116,7 @@ def _documents(store: Store, instance: Instance, builder: BuilderInfo) -> Iterat
                 cell.path if type(cell) is Artifact else cell for cell in source.column(name).values()
             )
     if not edges:
-        yield yaml_file.stored_arguments(instance.builder_texts()[builder.name]).get("document")
+        yield written
 
 
 def _in_documents(paths: Iterator[Any], is_reader_1: bool) -> Iterator[str]:
@@ -137,11 +139,10 @@ def _in_table_files(
             paths = list(source.files or [source.path])
         for path in map(Path, paths):
             format = format_of(path, given.get("format")) or "csv"
+            is_decoded = format not in ("excel", "parquet") and not given.get("encoding")
             if format == "excel" and is_reader_1:
                 yield f"the merged cells of {path.name}"
-            elif (
-                format not in ("excel", "parquet") and not given.get("encoding") and _has_other_encoding(path)
-            ):
+            elif is_decoded and _has_other_encoding(path):
                 yield f"the encoding of {path.name}"
 
 

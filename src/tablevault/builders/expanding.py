@@ -18,18 +18,10 @@ Earlier = Callable[[], Mapping[str, Column]]
 """Gives the columns that a table's rows had last time, with no cells."""
 
 
-@dataclass(frozen=True)
-class Expansion:
-    rows: Rows
-    """The row that each item comes from."""
-    places: list[int]
-    """Its place in its list, from 0."""
-    cells: dict[str, list[Any]]
-
-
-def items_of(lists: Mapping[str, Sequence[Any]]) -> Expansion:
+def items_of(lists: Mapping[str, Sequence[Any]]) -> tuple[Rows, list[int], dict[str, list[Any]]]:
     """The items of some columns of lists, side by side. Null and empty lists give none.
 
+    Gives the row that each item comes from, its place in its list from 0, and the items by column.
     A failed list, given as a `Failure`, fails its items, and gives one if its length cannot be told.
     """
     counts: list[int] = []
@@ -55,7 +47,7 @@ def items_of(lists: Mapping[str, Sequence[Any]]) -> Expansion:
             else:
                 cells[name] += list(cell) if count else [None] * counts[-1]
     places = [place for count in counts for place in range(count)]
-    return Expansion(np.repeat(positions(len(counts)), counts), places, cells)
+    return np.repeat(positions(len(counts)), counts), places, cells
 
 
 @dataclass(frozen=True)
@@ -83,11 +75,11 @@ def exploded(
     for name in names:
         column = given.columns[name]
         lists[name] = [column.failed.get(row, cell) for row, cell in enumerate(column.values())]
-    items = items_of(lists)
-    columns = {name: column.take(items.rows) for name, column in given.columns.items() if name not in names}
+    rows, places, items = items_of(lists)
+    columns = {name: column.take(rows) for name, column in given.columns.items() if name not in names}
     came_from = {name: given.came_from[name] for name in columns} | {position: given.came_from[names[0]]}
-    columns[position] = Column(pa.chunked_array([pa.array(items.places, pa.int64())]))
-    found = {name: _fields(name, cells) if spread else None for name, cells in items.cells.items()}
+    columns[position] = Column(pa.chunked_array([pa.array(places, pa.int64())]))
+    found = {name: _fields(name, cells) if spread else None for name, cells in items.items()}
     unknown = [name for name, fields in found.items() if fields == []]
     had = earlier() if unknown else {}
     if position in had:
@@ -95,22 +87,21 @@ def exploded(
         had_items = list(had)[list(had).index(position) + 1 :]
         first = next((name for name in unknown if name not in had), unknown[0])
         found[first] = [field for field in had_items if field not in taken]
-    for name, cells in items.cells.items():
+    for name, cells in items.items():
         for field in found[name] or [""]:
             if (new := field or name) in columns:
                 raise ArgumentError(
                     f'the field "{new}" of "{name}" has the name of another column; rename one'
                 )
-            columns[new] = _column(
-                [cell.get(field) if field and type(cell) is dict else cell for cell in cells]
-            )
+            values = [cell.get(field) if field and type(cell) is dict else cell for cell in cells]
+            columns[new] = _column(values)
             if name in unknown and new in had:
                 nulls = had[new].take(np.full(len(cells), -1))
                 columns[new] = replace(nulls, failed=columns[new].failed)
             came_from[new] = given.came_from[name]
-    if spread and all(fields is None for fields in found.values()) and len(items.rows):
+    if spread and all(fields is None for fields in found.values()) and len(rows):
         raise ArgumentError(f'spread needs lists of records, but "{names[0]}" has none; leave spread out')
-    return Expanded(columns, given.rows[items.rows], came_from)
+    return Expanded(columns, given.rows[rows], came_from)
 
 
 def _fields(name: str, cells: Sequence[Any]) -> list[str] | None:

@@ -11,7 +11,7 @@ from tablevault.builders.context import CallError
 from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.syntax import parse_value
 from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
 from tablevault.errors import BuilderError, suggest
 from tablevault.store.records import CodeInfo
@@ -29,37 +29,28 @@ def find_built_in(
 
 def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> BuilderCode:
     """Locate and fingerprint a function, without running anything."""
+    info = partial(CodeInfo, module=module, function=function, is_custom=is_custom)
     if found := find_built_in(modules, module, function, is_custom):
-        digest = f"{module}.{function}@{found.revision}"
-        info = CodeInfo(
-            module=module, function=function, built_in=True, is_custom=is_custom, fingerprint=digest
-        )
         return BuilderCode(
-            info,
+            info(built_in=True, fingerprint=f"{module}.{function}@{found.revision}"),
             pure=found.path_argument is None,
             reads_files=found.path_argument is not None,
             ignores_names=found.ignores_names,
             pairs_columns=found.pairs_columns,
             threads=usable_cores() if found.reads_documents else None,
         )
+    if module not in modules and module in BUILT_INS:
+        message = f'the built-in module "{module}" has no function "{function}".'
+        raise FieldError(message + suggest(function, BUILT_INS[module]), "python_function")
     if module not in modules:
-        if built_in := BUILT_INS.get(module):
-            message = (
-                f'the built-in module "{module}" has no function "{function}".{suggest(function, built_in)}'
-            )
-            raise FieldError(message, "python_function")
-        raise FieldError(
-            f'there is no module "{module}".{suggest(module, [*modules, *BUILT_INS])}', "code_module"
-        )
+        hint = suggest(module, [*modules, *BUILT_INS])
+        raise FieldError(f'there is no module "{module}".{hint}', "code_module")
     try:
         traced = fingerprint(modules, module, function)
     except BuilderError as error:
         raise FieldError(str(error), "python_function") from None
-    info = CodeInfo(
-        module=module, function=function, built_in=False, is_custom=is_custom, fingerprint=traced.digest
-    )
     return BuilderCode(
-        info,
+        info(built_in=False, fingerprint=traced.digest),
         traced.modules,
         traced.imports,
         traced.takes_any_keyword,

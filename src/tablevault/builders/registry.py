@@ -51,12 +51,8 @@ def builder_schema() -> dict[str, Any]:
         definitions |= schema.pop("$defs", {})
         fields = {field: _as_written(part) for field, part in schema["properties"].items()}
         schema["properties"] = {**fields, "n_threads": fields["nthreads"], "builder_type": {"const": name}}
-        cases.append(
-            {
-                "if": {"properties": {"builder_type": {"const": name}}, "required": ["builder_type"]},
-                "then": schema,
-            }
-        )
+        is_this_type = {"properties": {"builder_type": {"const": name}}, "required": ["builder_type"]}
+        cases.append({"if": is_this_type, "then": schema})
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "TableVault builder",

@@ -77,15 +77,10 @@ class CheckedQuery:
         self._spec, self._find, self._earlier = spec, find, earlier
         self.samples, self.explode = spec.samples, spec.explode
         self._outline = outline(spec.query, find)
-        self.uses = [
-            Use(
-                f"<<{name}({selector})>>" if selector else f"<<{name}>>",
-                find(name, selector),
-                tuple(use.columns),
-                use.takes_all,
-            )
-            for (name, selector), use in self._outline.reads.items()
-        ]
+        self.uses: list[Use] = []
+        for (name, selector), use in self._outline.reads.items():
+            reference = f"<<{name}({selector})>>" if selector else f"<<{name}>>"
+            self.uses.append(Use(reference, find(name, selector), tuple(use.columns), use.takes_all))
         if spec.keep_old:
             raise FieldError("a query gives just today's rows, so it cannot have keep_old", "keep_old")
         if spec.spread and not spec.explode:
@@ -106,15 +101,11 @@ class CheckedQuery:
         if "primary_key" in spec.model_fields_set:
             key = list(spec.primary_key)
         elif found is None or not set(found).isdisjoint(spec.explode):
-            raise advising(
-                FieldError(
-                    "the primary key of the query's rows cannot be told. Select the keys of its tables, or "
-                    "give primary_key: the columns that tell its rows apart, from "
-                    f"{', '.join(self._outline.columns)}",
-                    "query",
-                ),
-                "primary_key",
+            message = (
+                "the primary key of the query's rows cannot be told. Select the keys of its tables, or give "
+                f"primary_key: the columns that tell its rows apart, from {', '.join(self._outline.columns)}"
             )
+            raise advising(FieldError(message, "query"), "primary_key")
         else:
             key = [*found, self._position] if spec.explode else list(found)
         return [*key, SAMPLE] if spec.samples and SAMPLE not in key else key
@@ -162,14 +153,10 @@ class CheckedQuery:
         if spec.samples:
             expanded = expanding.sampled(expanded, spec.samples)
         if spec.explode or spec.samples:
-            result = _with_expanded_rows(result, expanded)
+            reads = {new: result.trace.columns[old] if old else [] for new, old in expanded.came_from.items()}
+            trace = msgspec.structs.replace(result.trace, columns=reads)
+            result = QueryResult(expanded.columns, trace, result.source_rows(expanded.rows), result.left_out)
         return _without_failed_keys(result, [name for name in self.key if name in result.columns])
-
-
-def _with_expanded_rows(result: QueryResult, expanded: expanding.Expanded) -> QueryResult:
-    reads = {name: result.trace.columns[old] if old else [] for name, old in expanded.came_from.items()}
-    trace = msgspec.structs.replace(result.trace, columns=reads)
-    return replace(result, columns=expanded.columns, trace=trace, rows=result.source_rows(expanded.rows))
 
 
 def _without_failed_keys(result: QueryResult, key: list[str]) -> QueryResult:

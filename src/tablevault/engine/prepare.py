@@ -11,9 +11,9 @@ from tablevault.builders.expanding import Earlier
 from tablevault.builders.folders import builder_label
 from tablevault.builders.python.own_packages import drop_outdated, remember_imported
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import quote
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import quote
 from tablevault.builders.spec import Setup
 from tablevault.errors import BudgetError, BuilderError, NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file

@@ -8,8 +8,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from tablevault.builders.builder import Builder
-from tablevault.builders.references.parse import parse_value
-from tablevault.builders.references.syntax import Literal, OwnKey, Reference
+from tablevault.builders.references.syntax import Literal, OwnKey, Reference, parse_value
 from tablevault.engine.prepare import Past, Step
 from tablevault.errors import TableReferenceError
 from tablevault.formats import yaml_file

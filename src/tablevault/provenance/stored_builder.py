@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_text, parse_value
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.resolved import Delivery, Resolved
 from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import parse_text, parse_value
 from tablevault.builders.spec import FEATURES, split_off
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from tablevault.builders.folders import read_builders, read_modules
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
+from tablevault.builders.references.syntax import parse_value
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import Inputs, edge_of

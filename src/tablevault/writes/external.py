@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
+from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.ingest.batches import admit
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import ArgumentError, ArtifactError, suggest

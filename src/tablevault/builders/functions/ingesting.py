@@ -19,9 +19,8 @@ def table_file(
     path: str, options: dict[str, Any] | None = None, dtypes: dict[str, str] | None = None
 ) -> Incoming:
     """The rows of one table file. A cell that does not fit its type is failed."""
-    return replace(
-        _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes), keeps_failed=True
-    )
+    incoming = _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes)
+    return replace(incoming, keeps_failed=True)
 
 
 def table_files(
@@ -67,13 +66,7 @@ def folder(folder_dir: str, glob: str | Sequence[str] | None = None, mode: str =
         except GoneError as error:
             return Incoming([], check_mode(mode), gone=error)
         documents = {printable(name): file for name, file in files.items()}
-        batch = Batch(
-            lambda: {FILE_NAME: list(map(printable, files))}, printable(folder_dir), documents=documents
-        )
-        return Incoming(
-            [batch],
-            check_mode(mode),
-            watched if is_local else None,
-            keeps_failed=True,
-            cleanup=cleanup.pop_all(),
-        )
+        names = {FILE_NAME: list(map(printable, files))}
+        batch = Batch(lambda: dict(names), printable(folder_dir), documents=documents)
+        local = watched if is_local else None
+        return Incoming([batch], check_mode(mode), local, keeps_failed=True, cleanup=cleanup.pop_all())

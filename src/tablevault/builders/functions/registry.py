@@ -32,38 +32,27 @@ class BuiltIn:
     """Each call keeps a core busy in a process of its own, and a bad file fails only its row."""
 
     def load(self, working_directory: str) -> Callable[..., Any]:
-        function: Callable[..., Any] = getattr(
-            importlib.import_module(f"{__package__}.{self.module}"), self.name
-        )
-        if self.reads_documents:
-            return _failing_its_row(function)
-        if self.path_argument is None:
+        module = importlib.import_module(f"{__package__}.{self.module}")
+        function: Callable[..., Any] = getattr(module, self.name)
+        if self.path_argument is None and not self.reads_documents:
             return function
-        watch, argument = self.watch, self.path_argument
 
         @functools.wraps(function)
-        def watched(**arguments: Any) -> Any:
-            path = str(arguments[argument])
-            if watch or not url_scheme(path):
-                path = os.path.normpath(os.path.join(working_directory, os.path.expanduser(path)))
-            if watch:  # looked at first, so that an edit during the reading leaves the table stale
-                record_detail(watched=observe(watch(path, arguments)).to_dict())
-            return function(**{**arguments, argument: path})
+        def reading(**arguments: Any) -> Any:
+            if self.path_argument:
+                path = str(arguments[self.path_argument])
+                if self.watch or not url_scheme(path):
+                    path = os.path.normpath(os.path.join(working_directory, os.path.expanduser(path)))
+                if self.watch:  # looked at first, so that an edit during the reading leaves the table stale
+                    record_detail(watched=observe(self.watch(path, arguments)).to_dict())
+                return function(**{**arguments, self.path_argument: path})
+            try:
+                return function(**arguments)
+            except ArgumentError as error:
+                raise CallError(str(error), "fail_row") from error
 
-        watched.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        return watched
-
-
-def _failing_its_row(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def reading(**arguments: Any) -> Any:
-        try:
-            return function(**arguments)
-        except ArgumentError as error:
-            raise CallError(str(error), "fail_row") from error
-
-    reading.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-    return reading
+        reading.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        return reading
 
 
 def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
@@ -71,20 +60,11 @@ def _folder(path: str, arguments: Mapping[str, Any]) -> Watch:
     return Watch(path, folder=True, patterns=patterns, recursive=bool(arguments.get("recursive")))
 
 
-def _file(path: str, arguments: Mapping[str, Any]) -> Watch:
-    return Watch(path)
-
-
+_table_file = functools.partial(BuiltIn, "table_generation", revision=2, watch=lambda path, _: Watch(path))
 _ALL = [
     BuiltIn("table_generation", "create_paper_table_from_folder", path_argument="folder_dir", watch=_folder),
-    BuiltIn(
-        "table_generation",
-        "create_data_table_from_csv",
-        path_argument="csv_file_path",
-        watch=_file,
-        revision=2,
-    ),
-    BuiltIn("table_generation", "create_data_table_from_file", path_argument="path", watch=_file, revision=2),
+    _table_file("create_data_table_from_csv", path_argument="csv_file_path"),
+    _table_file("create_data_table_from_file", path_argument="path"),
     BuiltIn("table_generation", "create_data_table_from_table"),
     BuiltIn("table_generation", "create_data_table_from_list"),
     BuiltIn("table_generation", "explode"),

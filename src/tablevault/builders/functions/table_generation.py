@@ -38,15 +38,11 @@ def create_paper_table_from_folder(
     for found, path in list_files(watch).items():
         name = printable(found)
         artifact = _copy(path, os.path.join(artifact_folder, name), name)
-        for number in range(1, copies + 1):
-            numbered = (
-                name
-                if number == 1
-                else str(PurePosixPath(name).with_stem(f"{PurePosixPath(name).stem}_{number}"))
-            )
-            table["file_name"].append(numbered)
-            table["artifact_name"].append(artifact)
-            table["original_path"].append(printable(path))
+        first = PurePosixPath(name)
+        others = [str(first.with_stem(f"{first.stem}_{number}")) for number in range(2, copies + 1)]
+        table["file_name"] += [name, *others]
+        table["artifact_name"] += [artifact] * copies
+        table["original_path"] += [printable(path)] * copies
     return table
 
 
@@ -124,9 +120,9 @@ def explode(df: Any, column: str | None = None, position: str = "position") -> A
         raise ArgumentError(f'there is no column "{column}" to explode.{suggest(column, frame.columns)}')
     if position in frame.columns:
         raise ArgumentError(f'there is a column "{position}" already; pass another name as position')
-    items = items_of({column: list(frame[column])})
-    repeated = frame.drop(columns=column).iloc[items.rows]
-    return {**dict(repeated.items()), position: items.places, **items.cells}
+    rows, places, items = items_of({column: list(frame[column])})
+    repeated = frame.drop(columns=column).iloc[rows]
+    return {**dict(repeated.items()), position: places, **items}
 
 
 def _as_frame(df: Any) -> Any:

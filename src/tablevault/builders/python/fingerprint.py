@@ -58,9 +58,7 @@ def _effect_of(program: Program, statement: Statement) -> Effect | None:
     if statement.is_import:
         return None
     # Whether this module is imported depends on the block around the import.
-    imports_conditionally = any(
-        imported.eager and imported.path[0] in program.sources for imported in statement.imports
-    )
+    imports_conditionally = bool(program.vault_imports(statement, eager=True))
     if not (statement.runs or statement.probes or imports_conditionally):
         return None
     finder = ReachFinder(program)
@@ -118,7 +116,8 @@ def fingerprint(modules: Mapping[str, str], module: str, function: str) -> CodeP
     program = Program(modules, module)
     reach, effects = _trace(program, function)
     binders = program.binders(module, function)
-    if not (binders or module in reach.whole or program.is_reassigned(function) or _is_lazy(program)):
+    is_lazy = "__getattr__" in program.modules[module].binders
+    if not (binders or module in reach.whole or program.is_reassigned(function) or is_lazy):
         statements = program.modules[module].statements
         known = [name for statement in statements if not statement.stateless for name in statement.binds]
         raise BuilderError(f'{file_name(module)} has no function "{function}".{suggest(function, known)}')
@@ -136,21 +135,13 @@ def fingerprint(modules: Mapping[str, str], module: str, function: str) -> CodeP
     )
 
 
-def _is_lazy(program: Program) -> bool:
-    return "__getattr__" in program.modules[program.entry].binders
-
-
 def _trace(program: Program, function: str) -> tuple[Reach, dict[Statement, Effect]]:
     """What the function reaches, with the import-time statements that may change any of that."""
     while True:
         loaded = len(program.modules)
         finder = ReachFinder(program)
         finder.add_uses(program.entry, [NameUse((program.entry, function), "call", imported=True)])
-        effects = {
-            statement: effect
-            for statement in list(program.order)
-            if (effect := _effect_of(program, statement))
-        }
+        effects = {each: effect for each in list(program.order) if (effect := _effect_of(program, each))}
         counted: set[Statement] = set()
         while more := [s for s in effects if s not in counted and effects[s].matters_to(finder.reach)]:
             counted.update(more)
@@ -166,61 +157,55 @@ def _trace(program: Program, function: str) -> tuple[Reach, dict[Statement, Effe
     return finder.reach, effects
 
 
+@dataclass
 class _Digest:
     """Hashes the counted statements as a set, and their order only where it can matter.
 
     Modules are numbered as they are met, so that their names do not count.
     """
 
-    def __init__(
-        self,
-        program: Program,
-        reach: Reach,
-        effects: Mapping[Statement, Effect],
-        function: str,
-        definition: Function | None,
-    ) -> None:
-        self._program = program
-        self._reach = reach
-        self._effects = effects
-        self._function = function
-        self._numbers = {program.entry: "<0>"}
-        self._anonymous = definition if definition and self._name_is_irrelevant(definition) else None
-        self._hashes = {statement: self._hash(statement) for statement in reach.statements}
+    program: Program
+    reach: Reach
+    effects: Mapping[Statement, Effect]
+    function: str
+    definition: Function | None
+
+    def __post_init__(self) -> None:
+        self._numbers = {self.program.entry: "<0>"}
+        self._anonymous = self.definition if self._name_is_irrelevant() else None
+        self._hashes = {statement: self._hash(statement) for statement in self.reach.statements}
 
     def hexdigest(self) -> str:
-        counted = [statement for statement in self._program.order if statement in self._hashes]
+        counted = [statement for statement in self.program.order if statement in self._hashes]
         content = {
-            "function": None if self._anonymous else self._function,
+            "function": None if self._anonymous else self.function,
             "statements": sorted(set(self._hashes.values())),
             "order": self._dependent_order(counted),
-            "whole": [self._hashes[s] for s in counted if s.module in self._reach.whole],
-            "named": sorted((name, self._number(name)) for name in sorted(self._reach.named)),
+            "whole": [self._hashes[s] for s in counted if s.module in self.reach.whole],
+            "named": sorted((name, self._number(name)) for name in sorted(self.reach.named)),
         }
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
     def _number(self, module: str) -> str:
         return self._numbers.setdefault(module, f"<{len(self._numbers)}>")
 
-    def _name_is_irrelevant(self, definition: Function) -> bool:
+    def _name_is_irrelevant(self) -> bool:
         """Whether the function's name cannot affect its result: only its own recursive calls mention it."""
-        if self._reach.whole:
+        if self.definition is None or self.reach.whole:
             return False
-        for statement in self._reach.statements:
-            own = statement.node is definition
-            if any(self._function in imported.path for imported in statement.imports):
+        for statement in self.reach.statements:
+            own = statement.node is self.definition
+            if any(self.function in imported.path for imported in statement.imports):
                 return False
             for use in statement.uses:
-                recurses = own and use.path == (self._function,) and use.how in ("call", "command")
-                if self._function in use.path[: 1 if own else None] and not recurses:
+                recurses = own and use.path == (self.function,) and use.how in ("call", "command")
+                if self.function in use.path[: 1 if own else None] and not recurses:
                     return False
         # A parameter or local of the same name would be renamed along with it.
-        return not any(
-            isinstance(node, ast.arg) and node.arg == self._function for node in ast.walk(definition)
-        )
+        return self.function not in (node.arg for node in ast.walk(self.definition) if type(node) is ast.arg)
 
     def _hash(self, statement: Statement) -> str:
-        program, module = self._program, self._program.modules[statement.module]
+        program, module = self.program, self.program.modules[statement.module]
         prefix = self._number(statement.module)
         modules = {name: self._number(name) for name in program.vault_imports(statement)}
         names: dict[str, str] = {}
@@ -233,8 +218,8 @@ class _Digest:
             ):
                 names[name] = self._number(name)
         if statement.node is self._anonymous:
-            names[self._function] = "<function>"
-        late = statement in self._effects and statement.module not in program.loaded_first
+            names[self.function] = "<function>"
+        late = statement in self.effects and statement.module not in program.loaded_first
         return f"{prefix}{'late' if late else ''}{hash_syntax(statement.node, names, modules)}"
 
     def _dependent_order(self, counted: list[Statement]) -> list[list[list[str]]]:
@@ -254,24 +239,24 @@ class _Digest:
     def _footprint(self, statement: Statement) -> tuple[set[Symbol], set[Symbol]]:
         """The symbols that the statement reads and writes on import."""
         module = statement.module
-        binders = self._program.modules[module].binders
+        binders = self.program.modules[module].binders
         names = list(statement.binds)
         if "*" in names:
-            shadowed = (name for name in binders if (module, name) in self._reach.symbols)
-            names += [name for name in shadowed if statement in self._program.binders(module, name)]
+            shadowed = (name for name in binders if (module, name) in self.reach.symbols)
+            names += [name for name in shadowed if statement in self.program.binders(module, name)]
         writes = {(module, name) for name in names}
         if statement.is_import:
             (imported,) = statement.imports
             if all(other.is_import and not other.variables for name in names for other in binders[name]):
                 return writes, set()  # `import a.b` and `import a.c` bind one object in either order.
-            if len(imported.path) > 1 and imported.path[0] in self._program.sources:
+            if len(imported.path) > 1 and imported.path[0] in self.program.sources:
                 if imported.name == "*":
-                    return {symbol for symbol in self._reach.symbols if symbol[0] == imported.path[0]}, writes
+                    return {symbol for symbol in self.reach.symbols if symbol[0] == imported.path[0]}, writes
                 return {(imported.path[0], imported.path[1])}, writes
             return ({_OUTSIDE} if imported.path[1:] and self._patches(imported.path[0]) else set()), writes
-        finder = ReachFinder(self._program)
+        finder = ReachFinder(self.program)
         finder.add_uses(module, (use for use in statement.uses if use.eager and not use.in_annotation))
-        effect = self._effects.get(statement)
+        effect = self.effects.get(statement)
         reads = finder.reach.symbols | (effect.reach.symbols if effect else set())
         reads |= {(module, use.path[0]) for use in statement.uses if use.eager and not use.imported}
         if effect:
@@ -284,4 +269,4 @@ class _Digest:
 
     def _patches(self, package: str) -> bool:
         """Some statement sets an attribute of the package, so it matters when a name is taken from it."""
-        return any(path[0] == package and how == "store" for path, how in self._reach.outside)
+        return any(path[0] == package and how == "store" for path, how in self.reach.outside)

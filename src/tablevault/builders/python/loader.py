@@ -40,27 +40,25 @@ class ModuleLoader:
             __getattr__=lambda name: getattr(importlib, name),
         )
 
-    def function(self, module: str, name: str) -> Callable[..., Any]:
-        """Imports `module` and returns its callable `name`.
-
-        Raises `BuilderError` when either is missing, or when the import fails; the module's own
-        exception is then the cause.
-        """
-        if module not in self._sources:
-            raise BuilderError(f'there is no code module "{module}".{suggest(module, sorted(self._sources))}')
+    def module(self, name: str) -> ModuleType:
+        """Raises `BuilderError` when the module is missing, or its import fails, with that error as cause."""
+        if name not in self._sources:
+            raise BuilderError(f'there is no code module "{name}".{suggest(name, sorted(self._sources))}')
         if self._closed:
-            raise BuilderError(f"{file_name(module)} cannot be used: its loader is closed.")
+            raise BuilderError(f"{file_name(name)} cannot be used: its loader is closed.")
         try:
-            loaded = self._load(module)
+            return self._load(name)
         except (Exception, SystemExit) as error:
-            raise self._import_failure(module, error) from error
+            raise self._import_failure(name, error) from error
+
+    def function(self, module: str, name: str) -> Callable[..., Any]:
+        """Imports `module` and returns its callable `name`. Raises `BuilderError`."""
+        loaded = self.module(module)
         try:
             found: object = getattr(loaded, name)
         except AttributeError:
-            known = [key for key, value in vars(loaded).items() if callable(value)]
-            raise BuilderError(
-                f'{file_name(module)} has no function "{name}".{suggest(name, known)}'
-            ) from None
+            hint = suggest(name, (key for key, value in vars(loaded).items() if callable(value)))
+            raise BuilderError(f'{file_name(module)} has no function "{name}".{hint}') from None
         if not callable(found):
             raise BuilderError(f'{file_name(module)}: "{name}" is {type(found).__name__}, not a function.')
         return found
@@ -183,7 +181,5 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _with_file_name(code: CodeType, path: str) -> CodeType:
-    constants = (
-        _with_file_name(item, path) if isinstance(item, CodeType) else item for item in code.co_consts
-    )
-    return code.replace(co_filename=path, co_consts=tuple(constants))
+    inner = (_with_file_name(item, path) if isinstance(item, CodeType) else item for item in code.co_consts)
+    return code.replace(co_filename=path, co_consts=tuple(inner))

@@ -9,6 +9,7 @@ from tablevault.builders.python.syntax import Function
 
 Symbol = tuple[str, str]
 """A module, and a name at its top level."""
+_READ_VARIABLES = (("pandas", "eval"), ("polars", "sql"), ("polars", "SQLContext"))
 
 
 @dataclass(slots=True)
@@ -43,14 +44,15 @@ class Program:
         if name not in self.modules:
             self.modules[name] = read_module(name, self.sources[name])
             for statement in self.modules[name].statements:
-                for imported in statement.imports:
-                    if imported.eager and imported.path[0] in self.sources:
-                        self.load(imported.path[0])
+                for imported in self.vault_imports(statement, eager=True):
+                    self.load(imported)
                 self.order.append(statement)
         return self.modules[name]
 
-    def vault_imports(self, statement: Statement) -> list[str]:
-        return [imported.path[0] for imported in statement.imports if imported.path[0] in self.sources]
+    def vault_imports(self, statement: Statement, *, eager: bool = False) -> list[str]:
+        """The vault modules that a statement imports; with `eager`, only those outside its functions."""
+        names = (imported.path[0] for imported in statement.imports if imported.eager or not eager)
+        return [name for name in names if name in self.sources]
 
     def binders(self, module: str, name: str, seen: frozenset[str] = frozenset()) -> list[Statement]:
         """The statements that may bind the name, star imports included."""
@@ -96,9 +98,8 @@ class ReachFinder:
             self._follow(statement.module, statement.uses)
             if len(statement.binds) > 1 or not (statement.stateless or statement.plain_function):
                 # Names bound together may be one object: `A = B = []`.
-                names = (name for name in statement.binds if name != "*")
-                imported = {imported.name for imported in statement.imports}
-                self._follow(statement.module, (NameUse((name,)) for name in names if name not in imported))
+                skipped = {"*", *(imported.name for imported in statement.imports)}
+                self._read(statement.module, *(name for name in statement.binds if name not in skipped))
             if statement.reads_frames:
                 self._everything_loaded(statement.module)
 
@@ -109,10 +110,11 @@ class ReachFinder:
 
     def _follow(self, module: str, uses: Iterable[NameUse]) -> None:
         for use in uses:
-            if use.imported:
-                self._import(module, use.path, use)
-            else:
-                self._name(module, use.path, use)
+            follow = self._import if use.imported else self._name
+            follow(module, use.path, use)
+
+    def _read(self, module: str, *names: str) -> None:
+        self._follow(module, [NameUse((name,)) for name in names])
 
     def _name(self, module: str, path: DottedPath, use: NameUse) -> None:
         name, rest = path[0], path[1:]
@@ -136,7 +138,7 @@ class ReachFinder:
                 elif imported.name == "*":
                     self._import(module, imported.path[:-1] + path, use)
                     if imported.path[0] in self._program.sources:
-                        self._name(imported.path[0], ("__all__",), NameUse(("__all__",)))
+                        self._read(imported.path[0], "__all__")
         if name not in self._program.modules[module].binders:
             self._outside(module, ("builtins", *path), use)
 
@@ -149,7 +151,7 @@ class ReachFinder:
         else:
             self._name(target, path[1:], use)
             if "__getattr__" in self._program.modules[target].binders:
-                self._name(target, ("__getattr__",), NameUse(("__getattr__",)))
+                self._read(target, "__getattr__")
 
     def _outside(self, module: str, path: DottedPath, use: NameUse) -> None:
         self.reach.outside.add((path, use.how))
@@ -175,11 +177,7 @@ class ReachFinder:
                 pass
             case ("sys", "modules" | "_getframe", *_) | ("sys",) | ("inspect", *_):
                 self._everything_loaded(module)
-            case (
-                ("duckdb" | "numexpr" | "pandasql", *_)
-                | ("pandas", "eval")
-                | ("polars", "sql" | "SQLContext")
-            ):
+            case _ if path[0] in ("duckdb", "numexpr", "pandasql") or path in _READ_VARIABLES:
                 self._variables(module)
                 self._variables(self._program.entry)
 
@@ -188,15 +186,15 @@ class ReachFinder:
         for statement in self._program.load(module).statements:
             if isinstance(statement.node, Function | ast.ClassDef):
                 stored = (use.path[0] for use in statement.uses if use.how == "store" and not use.imported)
-                self._follow(module, [NameUse((name,)) for name in stored])
+                self._read(module, *stored)
             elif not statement.is_import:
-                self._follow(module, [NameUse((name,)) for name in statement.binds if name != "*"])
+                self._read(module, *(name for name in statement.binds if name != "*"))
             elif (imported := statement.imports[0]).path[0] in self._program.sources and imported.path[1:]:
                 if imported.name == "*":
                     self._include(statement)
                     self._whole(imported.path[0])
                 else:
-                    self._follow(module, [NameUse((name,)) for name in statement.binds])
+                    self._read(module, *statement.binds)
 
     def _everything_loaded(self, module: str) -> None:
         self._whole(module)

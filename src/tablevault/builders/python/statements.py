@@ -10,6 +10,7 @@ from tablevault.builders.python.syntax import (
     PANDAS_VARIABLE,
     Function,
     NodePlace,
+    is_assigned,
     literal_argument,
     parse,
     quoted_type,
@@ -78,9 +79,8 @@ class Statement:
     def is_definition(self) -> bool:
         """Written to give a name a value, rather than for an effect."""
         if isinstance(self.node, ast.Assign | ast.AnnAssign):
-            return self.binds not in ([], ["_"]) and not any(
-                use.how == "store" and use.eager for use in self.uses
-            )
+            stores = any(use.how == "store" and use.eager for use in self.uses)
+            return self.binds not in ([], ["_"]) and not stores
         return isinstance(self.node, Function | ast.ClassDef)
 
 
@@ -191,7 +191,9 @@ def _uses(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> It
         argument = literal_argument(parent)
     elif node in getattr(parent, "decorator_list", ()):
         how = "call"
-    elif _writes(node) or (isinstance(parent, ast.Subscript) and parent.value is node and _writes(parent)):
+    elif is_assigned(node) or (
+        isinstance(parent, ast.Subscript) and parent.value is node and is_assigned(parent)
+    ):
         how = "store"
     if path == ("__name__",) and isinstance(parent, ast.Call) and "getLogger" in ast.unparse(parent.func):
         return
@@ -226,25 +228,21 @@ def _uses_in_text(place: NodePlace, local_imports: Mapping[str, list[DottedPath]
     yield from (NameUse((name,)) for name in PANDAS_VARIABLE.findall(text))
 
 
-def _writes(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
-
-
 def _runs(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute | ast.Subscript):
-        return _writes(node)
+        return is_assigned(node)
     if isinstance(node, ast.ClassDef):
         return bool(node.bases or node.keywords or node.decorator_list)
     if isinstance(node, Function):
         return bool(node.decorator_list)
-    return isinstance(node, ast.Call | ast.AugAssign | ast.With) or (
-        isinstance(node, ast.Expr) and not isinstance(node.value, ast.Constant)
-    )
+    if isinstance(node, ast.Expr):
+        return not isinstance(node.value, ast.Constant)
+    return isinstance(node, ast.Call | ast.AugAssign | ast.With)
 
 
 def _probes(node: ast.AST) -> bool:
     if isinstance(node, ast.Tuple | ast.List):
-        return _writes(node)
+        return is_assigned(node)
     return isinstance(node, ast.Subscript | ast.For | ast.Starred | ast.ListComp | ast.SetComp | ast.DictComp)
 
 

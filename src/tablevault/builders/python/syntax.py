@@ -173,6 +173,10 @@ def last_name(node: ast.AST) -> str:
     return str(getattr(node, "attr", None) or getattr(node, "id", ""))
 
 
+def is_assigned(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
+
+
 def literal_argument(call: ast.Call) -> str | None:
     """The call's first argument, if that is literal text."""
     match call.args:

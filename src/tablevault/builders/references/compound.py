@@ -179,15 +179,14 @@ class Switch(Resolved):
             yield from where[0].reads(int(where[1][0]))
 
     def reads_any(self, marked: Marked) -> Mask:
-        return super().reads_any(marked) | self._by_case(
-            {each: each.reads_any(marked) for each in self._cases}
-        )
+        return super().reads_any(marked) | self._by_case(lambda case: case.reads_any(marked))
 
     def nulls(self) -> Mask:
-        return self._by_case({case: case.nulls() for case in self._cases})
+        return self._by_case(lambda case: case.nulls())
 
     def blanks(self) -> Mask:
-        return self._by_case({case: case.blanks() for case in self._cases})
+        return self._by_case(lambda case: case.blanks())
 
-    def _by_case(self, masks: dict[Resolved, Mask]) -> Mask:
+    def _by_case(self, mask_of: Callable[[Resolved], Mask]) -> Mask:
+        masks = {case: mask_of(case) for case in self._cases}
         return np.fromiter(self._each(positions(self.count), lambda case, at: masks[case][at], False), bool)

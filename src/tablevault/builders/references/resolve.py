@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,6 @@ import pyarrow as pa
 
 from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Collection, Joined, Same, Switch
-from tablevault.builders.references.matching import (
-    OWN_ROW,
-    POSITIONS,
-    Matches,
-    RowTest,
-    incomparable,
-    match,
-    range_bound,
-)
 from tablevault.builders.references.resolved import (
     FIRST,
     Cells,
@@ -30,17 +22,17 @@ from tablevault.builders.references.resolved import (
     Resolved,
     Selection,
 )
-from tablevault.builders.references.source import Source
-from tablevault.builders.references.syntax import (
-    Equal,
-    Keyword,
-    Literal,
-    OwnKey,
-    Part,
-    Reference,
-    reads_self,
-    varies,
+from tablevault.builders.references.source import (
+    OWN_ROW,
+    POSITIONS,
+    Matches,
+    RowTest,
+    Source,
+    incomparable,
+    match,
+    range_bound,
 )
+from tablevault.builders.references.syntax import Equal, Keyword, Literal, OwnKey, Part, Reference
 from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import in_type_of
@@ -68,6 +60,7 @@ class Use:
 class _NamedReference:
     """A reference whose names are known."""
 
+    reference: Reference
     source: Source
     columns: list[str]
     heads: list[str | None]
@@ -117,7 +110,7 @@ class Resolver:
             if isinstance(inner, OwnKey):
                 self._own_key()
             elif isinstance(inner, Reference):
-                if any(reads_self(name) for name in inner.names):
+                if any(syntax.reads_self(name) for name in inner.names):
                     known = False
                 else:
                     self._target(inner)
@@ -128,14 +121,14 @@ class Resolver:
         for inner in syntax.walk(part):
             if not isinstance(inner, Reference) or inner.table is None or not inner.conditions:
                 continue
-            if not reads_self(inner):
+            if not syntax.reads_self(inner):
                 self.resolve(inner, FIRST)
-            elif not any(reads_self(name) for name in inner.names):
+            elif not any(syntax.reads_self(name) for name in inner.names):
                 target = self._target(inner)
                 for condition, head in zip(inner.conditions, target.heads, strict=True):
                     for operand in syntax.operands_of(condition):
                         if isinstance(operand, Literal):
-                            _literal(inner, operand, head, target.source, not isinstance(condition, Equal))
+                            _literal(target, operand, head, is_bound=not isinstance(condition, Equal))
 
     def constant(self, part: Part, *, unwrap: bool = False) -> Any:
         """The value of a part that does not depend on a row.
@@ -143,10 +136,8 @@ class Resolver:
         With `unwrap`, it is plain: one cell is its value, a Series a list, a dataframe a list of dicts.
         """
         if unwrap and isinstance(part, syntax.Items):
-            return [self.constant(item, unwrap=True) for item in part.items]
-        if unwrap and isinstance(part, syntax.Entries):
-            return {key: self.constant(item, unwrap=True) for key, item in part.entries}
-        if varies(part):
+            return part.holding([self.constant(item, unwrap=True) for item in part.items])
+        if syntax.varies(part):
             raise TableReferenceError(
                 "there is no current row here, so self.index and self.key have no meaning"
             )
@@ -158,9 +149,7 @@ class Resolver:
         if not unwrap or not isinstance(one, Selection):
             return value
         if not len(value):
-            raise NoMatchError(
-                f"{part.text if isinstance(part, Reference) else 'the reference'} matches no row"
-            )
+            raise NoMatchError(f"{getattr(part, 'text', 'the reference')} matches no row")
         cells = {name: (value[name] if one.as_frame else value).tolist() for name in one.names}
         if one.as_frame and value.size > 1:
             return [dict(zip(cells, row, strict=True)) for row in zip(*cells.values(), strict=True)]
@@ -186,14 +175,10 @@ class Resolver:
                 return cells[0] if len(cells) == 1 else Collection(count, cells)
             case syntax.Text(parts):
                 return Joined(count, [self.resolve(inner, rows) for inner in parts])
-            case syntax.Items(items):
-                return Collection(count, [self.resolve(item, rows) for item in items])
-            case syntax.Entries(entries):
-                return Collection(
-                    count, [self.resolve(item, rows) for _, item in entries], [k for k, _ in entries]
-                )
+            case syntax.Items(items, keys):
+                return Collection(count, [self.resolve(item, rows) for item in items], keys)
         assert isinstance(part, Reference)
-        if varies(part):
+        if syntax.varies(part):
             return self._reference(part, rows)
         if part.text not in self._constants:
             outer, self.uses = self.uses, {}
@@ -260,11 +245,11 @@ class Resolver:
             source.require(name)
         by_position = any(not isinstance(c, OwnKey) and c.column is None for c in reference.conditions)
         self.uses[Use(reference.text, source, tuple(read), reference.columns is None, by_position)] = None
-        return _NamedReference(source, list(dict.fromkeys(columns)), heads, key_columns)
+        return _NamedReference(reference, source, list(dict.fromkeys(columns)), heads, key_columns)
 
     def _reference(self, reference: Reference, rows: Rows) -> Resolved:
-        if not any(varies(name) for name in reference.names):
-            return self._select(reference, self._target(reference), rows)
+        if not any(syntax.varies(name) for name in reference.names):
+            return self._select(self._target(reference), rows)
         parts = [self.resolve(name, rows) for name in reference.names]
         texts = [[as_text(value) for value in part.column(self._delivery).values()] for part in parts]
         members: dict[tuple[str, ...], list[int]] = {}
@@ -275,31 +260,25 @@ class Resolver:
         for names, group in members.items():
             case: Resolved
             try:
-                case = self._select(reference, self._target(reference, names), rows[group])
+                case = self._select(self._target(reference, names), rows[group])
             except TableReferenceError as error:  # the data named it, so only those rows fail
                 case = Fixed(len(group), None)
                 case.problems = dict.fromkeys(range(len(group)), Failure(f"{reference.text}: {error}"))
             cases.append((np.array(group, np.int64), case))
         return Switch(len(rows), parts, cases)
 
-    def _select(self, reference: Reference, target: _NamedReference, rows: Rows) -> Resolved:
-        source, inner = target.source, list[Resolved]()
-        tests = self._tests(reference, target, rows, inner)
+    def _select(self, target: _NamedReference, rows: Rows) -> Resolved:
+        reference, source = target.reference, target.source
+        tests, inner = self._tests(target, rows)
         matches = match(source, tests, len(rows))
         tested = list(dict.fromkeys(test.column for test in tests if test.column is not None))
+        as_frame = not reference.columns or reference.braces
+        is_lookup = not as_frame and tests and all(test.equal is not None for test in tests)
         result: Resolved
-        if (
-            reference.columns is not None
-            and not reference.braces
-            and tests
-            and all(test.equal is not None for test in tests)
-            and (any(test.column is None for test in tests) or source.is_unique(tested))
-        ):
+        if is_lookup and (any(test.column is None for test in tests) or source.is_unique(tested)):
             result = Cells(source, target.columns[0], matches.only(), inner)
         else:
-            result = Selection(
-                source, target.columns, matches, not reference.columns or reference.braces, inner
-            )
+            result = Selection(source, target.columns, matches, as_frame, inner)
 
         if self.left_out is not None and isinstance(result, Selection):
             selected = matches.rows(0)
@@ -318,7 +297,7 @@ class Resolver:
             return result
         for name in target.columns:
             if name in source.growing:
-                _check_earlier(reference, name, result, matches, rows, source)
+                _check_earlier(target, name, result, matches, rows)
             else:
                 _inherit(result, source, name, matches)
         if doubtful := [name for name in tested if source.stored(name).failed]:
@@ -330,64 +309,55 @@ class Resolver:
             for at in np.flatnonzero(result.rows < 0).tolist():
                 if at not in result.problems:
                     wanted = ", ".join(_describe(test, at) for test in tests)
-                    result.problems[at] = Failure(
-                        f'{reference.text}: table "{source.name}" has no row with {wanted}'
-                    )
+                    message = f'{reference.text}: table "{source.name}" has no row with {wanted}'
+                    result.problems[at] = Failure(message)
         return result
 
-    def _tests(
-        self, reference: Reference, target: _NamedReference, rows: Rows, inner: list[Resolved]
-    ) -> list[RowTest]:
-        def operand(part: Part | None, head: str | None, is_bound: bool) -> Column | None:
+    def _tests(self, target: _NamedReference, rows: Rows) -> tuple[list[RowTest], list[Resolved]]:
+        """The reference's conditions, and the values nested in them."""
+        source, inner = target.source, list[Resolved]()
+
+        def bound(part: Part | None, head: str | None) -> Column | None:
             if part is None:
                 return None
             if isinstance(part, Literal):
-                return _literal(reference, part, head, target.source, is_bound)
+                return _literal(target, part, head, is_bound=True)
             inner.append(self.resolve(part, rows))
             return inner[-1].column(self._delivery)
 
         def equal(head: str | None, cells: Resolved) -> RowTest:
-            if isinstance(cells, Cells) and cells.is_key_of(target.source, head):
-                return RowTest(head, OWN_ROW)
-            return RowTest(head, cells.column(self._delivery))
+            is_own_row = isinstance(cells, Cells) and cells.is_key_of(source, head)
+            return RowTest(head, OWN_ROW if is_own_row else cells.column(self._delivery))
 
         tests = []
-        for condition, head in zip(reference.conditions, target.heads, strict=True):
-            if isinstance(condition, OwnKey):
-                tests += [equal(name, Cells(self._own(), name, rows)) for name in target.key_columns]
-            elif isinstance(condition, Equal) and not isinstance(condition.value, Literal):
-                inner.append(self.resolve(condition.value, rows))
-                tests.append(equal(head, inner[-1]))
-            elif isinstance(condition, Equal):
-                tests.append(RowTest(head, operand(condition.value, head, False)))
-            else:
-                tests.append(
-                    RowTest(
-                        head, None, operand(condition.low, head, True), operand(condition.high, head, True)
-                    )
-                )
-        is_whole_key = {test.column for test in tests} == set(target.source.primary_key)
-        if is_whole_key and all(test.equal is OWN_ROW for test in tests):
-            return tests
-        return [
-            RowTest(test.column, target.source.column(test.column))
-            if test.column and test.equal is OWN_ROW
-            else test
-            for test in tests
-        ]
+        for condition, head in zip(target.reference.conditions, target.heads, strict=True):
+            match condition:
+                case OwnKey():
+                    tests += [equal(name, Cells(self._own(), name, rows)) for name in target.key_columns]
+                case Equal(_, Literal() as literal):
+                    tests.append(RowTest(head, _literal(target, literal, head, is_bound=False)))
+                case Equal(_, value):
+                    inner.append(self.resolve(value, rows))
+                    tests.append(equal(head, inner[-1]))
+                case syntax.Range(_, low, high):
+                    tests.append(RowTest(head, None, bound(low, head), bound(high, head)))
+        is_whole_key = {test.column for test in tests} == set(source.primary_key)
+        if not (is_whole_key and all(test.equal is OWN_ROW for test in tests)):
+            for at, test in enumerate(tests):
+                if test.column and test.equal is OWN_ROW:
+                    tests[at] = RowTest(test.column, source.column(test.column))
+        return tests, inner
 
 
-def _literal(
-    reference: Reference, literal: Literal, head: str | None, source: Source, is_bound: bool
-) -> Column:
-    like = POSITIONS if head is None else source.stored(head).sliced(0, 0)
+def _literal(target: _NamedReference, literal: Literal, head: str | None, is_bound: bool) -> Column:
+    like = POSITIONS if head is None else target.source.stored(head).sliced(0, 0)
     given = Column.of([literal.text])
     if like.encoding == "json":
         return given if literal.quoted else Column.of([_number_or_text(literal.text)])
     fitted = in_type_of(like, range_bound(like, given) if is_bound else given)
     is_number = pa.types.is_integer(like.array.type) and not isinstance(_number_or_text(literal.text), str)
     if fitted.null_count and not is_number and not pa.types.is_null(like.array.type):
-        raise TableReferenceError(f"{reference.text}: {literal.text!r} {incomparable(head, like)}")
+        raise TableReferenceError(f"{target.reference.text}: {literal.text!r} {incomparable(head, like)}")
     return given
 
 
@@ -407,17 +377,13 @@ def _inherit(result: Resolved, source: Source, name: str, matches: Matches) -> N
         return
     marked = source.kept(("failed", name), lambda: np.isin(positions(source.length), list(failed)))
     hits = matches.first_among(marked)
-    problems: dict[int, Failure] = {}
+    failure_of = cache(lambda row: source.failure_of_reader(name, row))
     for at in np.flatnonzero(hits >= 0).tolist():
-        row = int(hits[at])
-        if row not in problems:
-            problems[row] = source.failure_of_reader(name, row)
-        result.problems.setdefault(at, problems[row])
+        result.problems.setdefault(at, failure_of(int(hits[at])))
 
 
-def _check_earlier(
-    reference: Reference, name: str, result: Resolved, matches: Matches, rows: Rows, source: Source
-) -> None:
+def _check_earlier(target: _NamedReference, name: str, into: Resolved, matches: Matches, rows: Rows) -> None:
+    reference, source = target.reference, target.source
     failed = source.growing[name].failed
     for at, row in enumerate(rows.tolist()):
         selected = matches.rows(at).tolist()
@@ -428,7 +394,5 @@ def _check_earlier(
             )
         if bad := [earlier for earlier in selected if earlier in failed]:
             # Quote the first cause, or each row's message would hold all those before it.
-            first = failed[bad[0]]
-            result.problems.setdefault(
-                at, first if first.is_inherited else source.failure_of_reader(name, bad[0])
-            )
+            first = failed[bad[0]] if failed[bad[0]].is_inherited else source.failure_of_reader(name, bad[0])
+            into.problems.setdefault(at, first)

@@ -13,8 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tablevault.builders.references.matching import Matches
-from tablevault.builders.references.source import Source
+from tablevault.builders.references.source import Matches, Source
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import argument_series, series_frame
@@ -264,10 +263,9 @@ class Selection(_Lookup):
         self.failures: dict[str, dict[int, Failure]] = {}
 
     def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
-        matches, name = self.matches, self.names[0]
-        if self.as_frame or name in self.source.growing or len(at) < _MANY:
-            return (self.value_of(matches.rows(row), delivery) for row in at.tolist())
-        return self._each_series(at, name, delivery)
+        if self.as_frame or self.names[0] in self.source.growing or len(at) < _MANY:
+            return (self.value_of(self.matches.rows(row), delivery) for row in at.tolist())
+        return self._each_series(at, self.names[0], delivery)
 
     def _each_series(self, at: Rows, name: str, delivery: Delivery) -> Iterator[Any]:
         """Slicing one Series costs a fraction of making one for each row."""
@@ -292,16 +290,15 @@ class Selection(_Lookup):
         return series_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
 
     def series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
-        if failures := self.failures.get(name):
-            values = [
-                delivery.locate(v) if type(v) is Artifact else v for v in self.source.cells(name).values(rows)
-            ]
-            cells = [failures.get(row, value) for row, value in zip(rows.tolist(), values, strict=True)]
-            return argument_series(cells, delivery.locate, name)
-        direct = self._direct(name, rows) if len(rows) > _MANY else None
+        failures = self.failures.get(name)
+        direct = self._direct(name, rows) if len(rows) > _MANY and not failures else None
         if direct is not None:
             return direct
-        return argument_series(self.source.cells(name).values(rows), delivery.locate, name)
+        cells = self.source.cells(name).values(rows)
+        if failures:
+            located = (delivery.locate(cell) if type(cell) is Artifact else cell for cell in cells)
+            cells = [failures.get(row, cell) for row, cell in zip(rows.tolist(), located, strict=True)]
+        return argument_series(cells, delivery.locate, name)
 
     def _direct(self, name: str, rows: Rows) -> Any:
         """What `argument_series` would give, made by Arrow; None where that might differ."""
@@ -346,14 +343,10 @@ class Selection(_Lookup):
         return ["selection", how, cells] if all(cells) else None
 
     def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
-        for row in at.tolist():
-            rows = self.matches.rows(row)
+        first, locate = self.names[0], delivery.locate
+        for rows in map(self.matches.rows, at.tolist()):
             cells = {name: self.source.cells(name).values(rows) for name in self.names}
-            yield (
-                as_csv(cells, delivery.locate)
-                if self.as_frame
-                else as_lines(cells[self.names[0]], delivery.locate)
-            )
+            yield as_csv(cells, locate) if self.as_frame else as_lines(cells[first], locate)
 
     def column(self, delivery: Delivery) -> Column:
         rows = np.full(self.count, -1, np.int64)

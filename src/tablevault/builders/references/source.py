@@ -1,23 +1,38 @@
-"""A table as references see it: columns loaded on demand, and the indexes built over them."""
+"""A table as references see it: columns loaded on demand, and the search for rows that conditions select."""
 
 import copy
+import datetime as dt
+import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, Decimal
 from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.errors import TableReferenceError, suggest
 from tablevault.values import hashing
-from tablevault.values.column import AnyColumn, Column, Rows, chunks, positions
-from tablevault.values.keys import Groups, key_at
+from tablevault.values.column import AnyColumn, Column, Rows, as_rows, chunks, positions
+from tablevault.values.keys import FEW_KEYS, Groups, comparable, find_rows, in_type_of, key_at
 from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 
 T = TypeVar("T")
+
+
+_SEARCHES = 32
+"""After this many searches by key, an index of all keys is quicker."""
+_COMPARED = 262_144
+
+POSITIONS = Column.of([0])
+"""Stands for the column of row positions, where a value must be put into its type."""
+OWN_ROW = Column.of([])
+"""Stands for an operand that is known to be the source's own key column, and so need not be read."""
 
 
 @dataclass
@@ -78,8 +93,11 @@ class Source:
         return self.kept(("stored", name), lambda: self._load(name))
 
     def column(self, name: str) -> Column:
-        """All of a column, which then stays in memory."""
-        return self.kept(("column", name), lambda: _in_one_piece(self.stored(name).whole()))
+        """All of a column, which then stays in memory: in one piece, so that taking rows makes no copy."""
+        if ("column", name) not in self._kept:
+            whole = self.stored(name).whole()
+            self._kept["column", name] = replace(whole, array=pa.chunked_array([whole.flat]))
+        return self._kept["column", name]  # type: ignore[no-any-return]
 
     def finished(self, name: str) -> AnyColumn:
         """As `stored`, or the column in memory if it is there already."""
@@ -120,13 +138,10 @@ class Source:
         def tokens(name: str, chunk: Rows) -> Iterator[Any]:
             return chain.from_iterable(map((cells := self.cells(name)).tokens, cells.batches(chunk)))
 
-        parts = [
-            hashing.digest_each(zip(*(tokens(name, chunk) for name in names), strict=True))
-            for chunk in chunks(rows)
-        ]
-        return (
-            np.concatenate(parts) if parts and names else np.zeros((len(rows), hashing.KEY_BYTES), np.uint8)
-        )
+        if not (len(rows) and names):
+            return np.zeros((len(rows), hashing.KEY_BYTES), np.uint8)
+        each_chunk = (zip(*(tokens(name, chunk) for name in names), strict=True) for chunk in chunks(rows))
+        return np.concatenate([hashing.digest_each(each) for each in each_chunk])
 
     def kept(self, key: Any, make: Callable[[], T]) -> T:
         """Something derived from this source, made once."""
@@ -135,6 +150,223 @@ class Source:
         return self._kept[key]  # type: ignore[no-any-return]
 
 
-def _in_one_piece(column: Column) -> Column:
-    """So that taking rows does not keep it in memory twice."""
-    return replace(column, array=pa.chunked_array([column.flat]))
+@dataclass(frozen=True)
+class RowTest:
+    """One condition. Each operand has one cell for all rows, or one for each."""
+
+    column: str | None
+    equal: Column | None = None
+    low: Column | None = None
+    high: Column | None = None
+
+    @property
+    def varies(self) -> bool:
+        return any(operand is not None and len(operand) > 1 for operand in (self.equal, self.low, self.high))
+
+
+@dataclass(frozen=True)
+class _Interval:
+    """A range as bounds on each source row's rank. With no ranks, the rank is the position."""
+
+    column: str | None
+    ranks: Rows | None
+    size: int
+    low: Rows
+    high: Rows
+
+
+@dataclass(frozen=True)
+class Matches:
+    """For each row, the source rows `order[start:stop]` that also lie within `others`."""
+
+    order: Rows | None
+    starts: Rows
+    stops: Rows
+    in_table_order: bool = True
+    others: Sequence[_Interval] = ()
+    is_aligned: bool = False
+    """Each row selects just the source row at its own position."""
+
+    def rows(self, at: int) -> Rows:
+        start, stop = self.starts[at], self.stops[at]
+        rows = np.arange(start, stop, dtype=np.int64) if self.order is None else self.order[start:stop]
+        for other in self.others:
+            ranks = rows if other.ranks is None else other.ranks[rows]
+            rows = rows[(ranks >= other.low[at]) & (ranks < other.high[at])]
+        return rows if self.in_table_order else np.sort(rows)
+
+    def only(self) -> Rows:
+        """Each row's one match, or -1."""
+        if self.is_aligned:
+            return self.starts
+        found = self.stops > self.starts
+        if self.order is None or not found.any():
+            return np.where(found, self.starts, -1)
+        return np.where(found, self.order[np.where(found, self.starts, 0)], -1)
+
+    def first_among(self, marked: NDArray[np.bool_]) -> Rows:
+        """For each row, a source row that it selects and that is marked, or -1."""
+        if self.others or len(self.starts) == 1:
+            hits = (rows[marked[rows]] for rows in map(self.rows, range(len(self.starts))))
+            return np.array([hit[0] if len(hit) else -1 for hit in hits], np.int64)
+        places = np.flatnonzero(marked if self.order is None else marked[self.order])
+        nearest = np.append(places, len(marked))[np.searchsorted(places, self.starts)]
+        return Matches(self.order, nearest, self.stops).only()
+
+
+def match(source: Source, tests: Sequence[RowTest], count: int) -> Matches:
+    """The rows of `source` that pass all `tests`, for each of `count` rows.
+
+    The source is sorted once, by the equality columns and one range column. What each row selects is
+    then one slice of that order, found by binary search.
+    """
+    equal = {test.column: test.equal for test in tests if test.column is not None and test.equal is not None}
+    if len(tests) == len(equal) and (by_key := _match_by_key(source, equal, count)):
+        return by_key
+    if len(tests) == 1 and (by_position := _match_by_position(source, tests[0], count)):
+        return by_position
+    ranges = [test for test in tests if test.column is None or test.equal is None]
+    ranges.sort(key=lambda test: (test.equal is None, not test.varies))  # search by the most selective
+    intervals = [_interval(source, test, count) for test in ranges or [RowTest(None)]]
+    main, others = intervals[0], intervals[1:]
+    for other in [other for other in others if other.column == main.column]:
+        low, high = np.maximum(main.low, other.low), np.minimum(main.high, other.high)
+        main = _Interval(main.column, main.ranks, main.size, low, high)
+    others = [other for other in others if other.column != main.column]
+    high = np.maximum(main.low, main.high)
+    if not equal and main.column is None:
+        return Matches(None, main.low, high, others=others)
+
+    names = list(equal)
+    group = source.groups(names).find(list(equal.values())) if equal else np.zeros(1, np.int64)
+    for test in tests:  # a column that is tested twice must equal both values
+        if test.column is not None and test.equal is not None and test.equal is not equal[test.column]:
+            again = source.groups(names).find(list({**equal, test.column: test.equal}.values()))
+            group = np.where(group == again, group, -1)
+    order, sort_keys = source.kept(("order", main.column, *names), lambda: _sort(source, names, main))
+    base = group * (main.size + 1)
+    starts, stops = np.searchsorted(sort_keys, base + main.low), np.searchsorted(sort_keys, base + high)
+    return Matches(order, starts, stops, main.column is None, others)
+
+
+def _match_by_position(source: Source, test: RowTest, count: int) -> Matches | None:
+    """For rows that each ask for their own position, as in `[index]`. None for any other."""
+    given = test.equal
+    if test.column is not None or given is None or given.array.type != pa.int64() or given.array.null_count:
+        return None
+    rows = positions(count + 1)
+    is_own = len(given) == count <= source.length and np.array_equal(given.flat.to_numpy(), rows[:-1])
+    return Matches(None, rows[:-1], rows[1:], is_aligned=True) if is_own else None
+
+
+def _match_by_key(source: Source, equal: dict[str, Column], count: int) -> Matches | None:
+    """Lookups by the primary key that need no index of it. None for any other."""
+    if not equal or set(equal) != set(source.primary_key):
+        return None
+    if count == source.length and all(
+        each is OWN_ROW or _is_same(source.finished(name), each) for name, each in equal.items()
+    ):
+        rows = positions(count + 1)  # the source's own keys in the source's order, as they often are
+        return Matches(None, rows[:-1], rows[1:], is_aligned=True)
+    source.searches += 1
+    if count > FEW_KEYS or source.searches > _SEARCHES or any(len(each) != count for each in equal.values()):
+        return None
+    rows = find_rows(source.key_columns, [equal[name] for name in source.primary_key])
+    return Matches(None, np.maximum(rows, 0), rows + 1)
+
+
+def _is_same(cells: AnyColumn, given: Column) -> bool:
+    spans = ((start, start + _COMPARED) for start in range(0, len(cells), _COMPARED))
+    pairs = ((cells.sliced(*span), given.sliced(*span)) for span in spans)
+    return len(given) == len(cells) and all(
+        a.encoding == b.encoding and a.array.equals(b.array) for a, b in pairs
+    )
+
+
+def _sort(source: Source, names: Sequence[str], by: _Interval) -> tuple[Rows, Rows]:
+    codes = source.groups(names).codes if names else np.zeros(source.length, np.int64)
+    ranks = positions(source.length) if by.ranks is None else by.ranks
+    rows = np.flatnonzero((codes >= 0) & (ranks >= 0))
+    sort_keys = codes[rows] * (by.size + 1) + ranks[rows]
+    order = np.argsort(sort_keys, kind="stable")
+    return rows[order], sort_keys[order]
+
+
+def _interval(source: Source, test: RowTest, count: int) -> _Interval:
+    if test.column is None:
+        like, ranks, distinct, size = POSITIONS, None, None, source.length
+    else:
+        name = test.column
+        like, ranks, distinct = source.kept(("ranks", name), lambda: _rank(source, name))
+        size = len(distinct)
+
+    exact = test.equal is not None
+
+    def place(bound: Column | None, default: int, step: int = 0) -> tuple[Any, Any]:
+        if bound is None:
+            return default, True
+        cells = in_type_of(like, bound) if exact else _checked_bound(like, test.column, bound)
+        known = cells.is_valid().to_numpy(zero_copy_only=False)
+        given = cells.drop_null().to_numpy(zero_copy_only=False)
+        places = np.zeros(len(cells), np.int64)
+        places[known] = np.clip(given, -1, size) + step if distinct is None else distinct.searchsorted(given)
+        return np.clip(places, 0, size), known
+
+    low, low_known = place(test.equal if exact else test.low, 0)
+    high, high_known = place(test.equal, size, 1) if exact else place(test.high, size)
+    high = np.where(low_known & high_known, high, 0)
+    return _Interval(test.column, ranks, size, np.broadcast_to(low, count), np.broadcast_to(high, count))
+
+
+def range_bound(like: Column, bound: Column) -> Column:
+    """Bounds that are finer than the column's type, rounded up: both ends then select the same rows."""
+    kind = like.array.type
+    if kind == bound.array.type or (pa.types.is_integer(kind) and pa.types.is_integer(bound.array.type)):
+        return bound
+
+    def rounded(value: Any) -> Any:
+        if pa.types.is_date(kind):
+            moment = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
+            if isinstance(moment, dt.datetime):
+                return moment.date() + dt.timedelta(days=moment.time() != dt.time())
+        if pa.types.is_decimal(kind):
+            return Decimal(str(value)).quantize(Decimal(1).scaleb(-kind.scale), ROUND_CEILING)
+        if pa.types.is_integer(kind):
+            return math.ceil(min(max(Decimal(value), Decimal(-(2**63))), Decimal(2**63 - 1)))
+        return value
+
+    values = bound.values()
+    for row, value in enumerate(values):
+        with suppress(ArithmeticError, TypeError, ValueError):
+            values[row] = rounded(value)
+    return Column.of(values)
+
+
+def _checked_bound(like: Column, name: str | None, bound: Column) -> pa.Array:
+    """Raises for a bound that cannot be compared, which would otherwise silently select no row."""
+    cells = in_type_of(like, range_bound(like, bound))
+    if cells.null_count > bound.array.null_count and not pa.types.is_null(like.array.type):
+        for value, cell in zip(bound.values(), cells.to_pylist(), strict=True):
+            if cell is None and value is not None and value == value:
+                raise TableReferenceError(f"the bound {shorten(value)} {incomparable(name, like)}")
+    return cells
+
+
+def incomparable(name: str | None, like: Column) -> str:
+    what = "a position" if name is None else f'column "{name}", which holds {like.type_name}'
+    return f"cannot be compared with {what}"
+
+
+def _rank(source: Source, name: str) -> tuple[Column, Rows, Any]:
+    column = source.column(name)
+    if column.encoding == "json" or pa.types.is_nested(column.array.type):
+        values = column.values()
+        if not all(value is None or type(value) in (int, float) for value in values):
+            raise TableReferenceError(f'column "{name}" holds {column.type_name} values, which have no order')
+        column = Column.of([None if value is None else float(value) for value in values])
+    elif pa.types.is_integer(column.array.type) and column.array.type != pa.uint64():
+        column = Column(column.array.cast(pa.int64()))  # a bound may lie outside a narrower type
+    cells = comparable(column)
+    distinct = pc.unique(cells.filter(pc.invert(cells.is_null(nan_is_null=True)))).sort()
+    ranks = as_rows(pc.index_in(cells, value_set=distinct))
+    return column, ranks, distinct.to_numpy(zero_copy_only=False)

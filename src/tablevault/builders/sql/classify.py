@@ -1,7 +1,7 @@
 """Classify a query by its tree: which functions aggregate or vary between runs, and whether it is local."""
 
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,7 +10,6 @@ from tablevault.builders.sql.syntax import Node, Printer, Query, find_all, modif
 from tablevault.errors import ArgumentError
 from tablevault.store.traces import Trace
 
-UNNEST = ("unnest", "unlist")
 ORDER_FREE = frozenset(
     {"count", "count_star", "count_if", "countif", "min", "max", "bool_and", "bool_or", "bit_and", "bit_or"}
     | {"bit_xor", "median", "mad", "quantile", "quantile_cont", "quantile_disc", "histogram"}
@@ -29,8 +28,7 @@ _VARYING = {"current_setting", "reservoir_quantile", "version"}
 _CLOCKS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 
 
-@dataclass(frozen=True)
-class _FunctionCatalog:
+class _FunctionCatalog(NamedTuple):
     aggregates: frozenset[str]
     varying: frozenset[str]
     macros: list[tuple[str, str]]
@@ -61,7 +59,7 @@ def is_aggregate(node: Node) -> bool:
 
 
 def is_unnest(node: Node) -> bool:
-    return node["class"] == "FUNCTION" and node["function_name"].lower() in UNNEST
+    return node["class"] == "FUNCTION" and node["function_name"].lower() in ("unnest", "unlist")
 
 
 def expansion(call: Node, printer: Printer, seen: frozenset[str] = frozenset()) -> list[Node]:
@@ -75,16 +73,14 @@ def expansion(call: Node, printer: Printer, seen: frozenset[str] = frozenset()) 
 
 def refuse_varying(tree: Node, printer: Printer) -> None:
     for node in walk(tree):
-        what = None
+        what, kind = None, node.get("class")
         if node.get("sample"):
             what = "sampling"
-        elif node.get("class") == "PARAMETER":
+        elif kind == "PARAMETER":
             raise ArgumentError("a table's query takes no parameters; write the value into it")
-        elif node.get("class") == "COLUMN_REF" and _varies(node):
+        elif kind == "COLUMN_REF" and _varies(node):
             what = node["column_names"][0]
-        elif node.get("class") in ("FUNCTION", "WINDOW") and any(
-            map(_varies, [node, *expansion(node, printer)])
-        ):
+        elif kind in ("FUNCTION", "WINDOW") and any(map(_varies, [node, *expansion(node, printer)])):
             what = f"{node['function_name']}()"
         if what:
             raise ArgumentError(

@@ -71,7 +71,7 @@ def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Rela
         counted=left.counted + right.counted,
         conditions=[*left.conditions, *right.conditions, *as_conditions(uses_of(cells_in(parts)))],
         ties=left.order + right.order,
-        keys=left.keys.joined(right.keys),
+        keys=Dependencies(left.keys.identity + right.keys.identity, left.keys.rules + right.keys.rules),
     )
     rows.doubt = rows.add_failure([left.doubt, right.doubt])
     rows.put_in_doubt(failures)
@@ -86,11 +86,8 @@ def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Rela
     merged = {}
     for here, there in places:
         one, other = sides[0][here], sides[1][there]
-        cell = (
-            _either(rows, one.cell, other.cell)
-            if kind == "FULL"
-            else (other if kind == "RIGHT" else one).cell
-        )
+        kept = other if kind == "RIGHT" else one
+        cell = _either(rows, one.cell, other.cell) if kind == "FULL" else kept.cell
         merged[here] = replace(one, cell=cell, merged=True)
         sides[0][here], sides[1][there] = replace(one, hidden=True), replace(other, hidden=True)
     for at, each in enumerate(sides[0]):

@@ -16,6 +16,7 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.sql.query_result import Table
 from tablevault.builders.sql.syntax import Node, Printer, find_all, reference
 from tablevault.store.traces import Role
+from tablevault.values.column import AnyColumn
 
 ROW_BITS = 40
 """A source cell's id is its column's number, shifted by this, plus its row number."""
@@ -36,9 +37,6 @@ class Dependencies:
     def equate(self, one: str, other: str) -> None:
         self.add([one], [other])
         self.add([other], [one])
-
-    def joined(self, other: "Dependencies") -> "Dependencies":
-        return Dependencies(self.identity + other.identity, self.rules + other.rules)
 
     def _is_unique(self, columns: Iterable[str]) -> bool:
         known, size = set(columns), -1
@@ -171,6 +169,9 @@ class Context:
 
     def name(self) -> str:
         return f"_q{next(self._numbers)}"
+
+    def column(self, column: SourceColumn) -> AnyColumn:
+        return self.source(column[0]).finished(column[1])
 
     def use(self, cell: QueryCell) -> QueryCell:
         for column in cell.copies:

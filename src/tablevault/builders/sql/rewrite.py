@@ -42,8 +42,15 @@ def rewrite_query(node: Node, outer: SelectScope, key: Sequence[str] = ()) -> Re
     scope = outer.inner()
     for entry in node["cte_map"]["map"]:
         scope.tables = {**scope.tables, entry["key"].lower(): {**entry["value"], "tables": scope.tables}}
-    if node["type"] == "SELECT_NODE":
-        return _select(node, scope, key)
+    rows = _select(node, scope) if node["type"] == "SELECT_NODE" else _union(node, scope)
+    by_key = [Sort(each.cell.value) for name in key for each in rows.columns if each.name == name]
+    rows.ties = [*by_key, *rows.ties]
+    if limit := modifier_of(node, "LIMIT"):
+        steps.limit(rows, limit)
+    return rows
+
+
+def _union(node: Node, scope: SelectScope) -> Relation:
     if node["type"] != "SET_OPERATION_NODE":
         raise UntraceableError("a recursive query")
     if node["setop_type"] not in ("UNION", "UNION_BY_NAME"):
@@ -58,11 +65,11 @@ def rewrite_query(node: Node, outer: SelectScope, key: Sequence[str] = ()) -> Re
     by = [_output(each["expression"], outputs) for each in orders]
     if not all(by):
         raise UntraceableError("a UNION that is ordered by something other than its columns")
-    _finish(rows, node, orders, cells_in(by), [], key)
+    _sort(rows, orders, cells_in(by))
     return rows
 
 
-def _select(node: Node, scope: SelectScope, key: Sequence[str]) -> Relation:
+def _select(node: Node, scope: SelectScope) -> Relation:
     if len(node["group_sets"]) > 1:
         raise UntraceableError("ROLLUP, CUBE or GROUPING SETS")
     rows = _from(node["from_table"], scope)
@@ -105,29 +112,17 @@ def _select(node: Node, scope: SelectScope, key: Sequence[str]) -> Relation:
         if not {cell.value for cell in sorted_by} <= {cell.value for cell in shown}:
             raise UntraceableError("DISTINCT with an order by other columns")
         steps.group(rows, shown)
-    _finish(rows, node, orders, sorted_by, distinct_on, key)
+    _sort(rows, orders, sorted_by)
+    if distinct_on:
+        steps.keep(rows, [steps.first_of_each(rows, distinct_on)])
     return rows
 
 
-def _finish(
-    rows: Relation,
-    node: Node,
-    orders: list[Node],
-    sorted_by: list[QueryCell],
-    distinct_on: list[QueryCell],
-    key: Sequence[str],
-) -> None:
-    """ORDER BY, DISTINCT ON and LIMIT."""
+def _sort(rows: Relation, orders: list[Node], sorted_by: list[QueryCell]) -> None:
     if orders:
         rows.ties, rows.sorted_by = rows.order, sorted_by
         pairs = zip(sorted_by, orders, strict=True)
         rows.sorts = [Sort(cell.value, order["type"], order["null_order"]) for cell, order in pairs]
-    if distinct_on:
-        steps.keep(rows, [steps.first_of_each(rows, distinct_on)])
-    by_key = [Sort(each.cell.value) for name in key for each in rows.columns if each.name == name]
-    rows.ties = [*by_key, *rows.ties]
-    if limit := modifier_of(node, "LIMIT"):
-        steps.limit(rows, limit)
 
 
 def _orders(node: Node, outputs: Outputs) -> list[Node]:
@@ -201,16 +196,15 @@ def _from(node: Node, scope: SelectScope) -> Relation:
             return _one_row(scope.context)
         case "BASE_TABLE" if not node["at_clause"]:
             name = ".".join(node["qualified_name"]["path"])
-            if (entry := scope.tables.get(name.lower())) is None:
-                return _aliased(_scan(name, scope.context), node, name)
-            rows = rewrite_query(
-                entry["query_node"], SelectScope(scope.context, [], scope.outer, entry["tables"])
-            )
-            return _aliased(
-                _aliased(rows, {"alias": "", "column_name_alias": entry["aliases"]}, ""), node, name
-            )
+            if entry := scope.tables.get(name.lower()):
+                around = SelectScope(scope.context, [], scope.outer, entry["tables"])
+                rows = _aliased(rewrite_query(entry["query_node"], around), name, entry["aliases"])
+            else:
+                rows = _scan(name, scope.context)
+            return _aliased(rows, node["alias"] or name, node["column_name_alias"])
         case "SUBQUERY":
-            return _aliased(rewrite_query(node["subquery"]["node"], scope), node, "unnamed_subquery")
+            rows = rewrite_query(node["subquery"]["node"], scope)
+            return _aliased(rows, node["alias"] or "unnamed_subquery", node["column_name_alias"])
         case "EXPRESSION_LIST":
             return _values(node, scope)
         case "TABLE_FUNCTION":
@@ -224,13 +218,10 @@ def _one_row(context: Context) -> Relation:
     return Relation(context, f"(SELECT 0 AS {context.name()})")
 
 
-def _aliased(rows: Relation, node: Node, default: str) -> Relation:
-    names = [
-        *node["column_name_alias"],
-        *(each.name for each in rows.columns[len(node["column_name_alias"]) :]),
-    ]
-    pairs = zip(names, rows.columns, strict=False)
-    rows.columns = [Named(name, each.cell, node["alias"] or default) for name, each in pairs]
+def _aliased(rows: Relation, table: str, names: Sequence[str]) -> Relation:
+    """The relation under the name `table`, with `names` for its first columns."""
+    pairs = zip([*names, *(each.name for each in rows.columns[len(names) :])], rows.columns, strict=False)
+    rows.columns = [Named(name, each.cell, table) for name, each in pairs]
     return rows
 
 
@@ -295,7 +286,7 @@ def _items(rows: Relation, node: Node, scope: SelectScope) -> Relation:
         rows.keys.add([item.value], [place.value])
     if node["alias"] and not node["column_name_alias"]:
         rows.columns[0] = Named(node["alias"], item)
-    rows.columns = before + _aliased(rows, node, name).columns
+    rows.columns = before + _aliased(rows, node["alias"] or name, node["column_name_alias"]).columns
     return rows
 
 

@@ -1,18 +1,28 @@
-"""Plan and run a query for the rows of a table. Importing this module loads DuckDB."""
+"""Plan a query, run it, and turn what it gives into columns and a trace. Importing this loads DuckDB."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.sql import fetching
 from tablevault.builders.sql.classify import marked_local, refuse_varying
-from tablevault.builders.sql.query_result import Find, Outline, QueryResult, Table, TableUse
-from tablevault.builders.sql.relation import Context, Relation
+from tablevault.builders.sql.query_result import Copied, Find, Outline, QueryResult, Table, TableUse
+from tablevault.builders.sql.relation import (
+    ROW_BITS,
+    ColumnUse,
+    Context,
+    QueryCell,
+    Relation,
+    TableScan,
+    order_by,
+    uses_of,
+)
 from tablevault.builders.sql.rewrite import rewrite_query
 from tablevault.builders.sql.sandbox import (
     Arrays,
@@ -38,10 +48,13 @@ from tablevault.builders.sql.syntax import (
 )
 from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, suggest
 from tablevault.store.scanning import batches_of
-from tablevault.store.traces import Read, Trace
-from tablevault.values.column import Frame, Rows
+from tablevault.store.traces import Read, Role, Trace
+from tablevault.values.column import Column, Frame, Rows, as_rows, positions
+from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
+
+_ROW_MASK = (1 << ROW_BITS) - 1
 
 
 def tables_named(text: str) -> list[Table]:
@@ -88,7 +101,7 @@ def run(
         if plan.rows is None:
             result = _run_by_column(box, query, plan, key)
         else:
-            result = fetching.fetch_result(box, plan.rows, fetching.register_scans(box, plan.rows.context))
+            result = _run_rewritten(box, plan.rows)
     return replace(result, trace=marked_local(result.trace, query))
 
 
@@ -130,7 +143,7 @@ class _QueryPlan:
         try:
             self.rows, self.outline = self._rewritten(key)
         except UntraceableError as error:
-            self.reason = fetching.reason([str(error)])
+            self.reason = _reason([str(error)])
             reads = {table: self._named_columns(table) for table in self.sources}
             written = self._bind(reads, has_types=key is not None or self._can_load(reads))
             self.outline = Outline(numbered(written.columns), reads, None)
@@ -139,15 +152,13 @@ class _QueryPlan:
         printer, sources, tree = Printer(self._box.connection), self.sources, self._query.tree
         context = Context(printer, sources.__getitem__)
         rows = rewrite_query(tree, SelectScope(context), key or ())
-        reads = {
-            table: TableUse(
-                [name for name in source.names if (table, name) in context.used], self._takes_all(table)
-            )
-            for table, source in sources.items()
-        }
+        reads = {}
+        for table, source in sources.items():
+            used = [name for name in source.names if (table, name) in context.used]
+            reads[table] = TableUse(used, self._takes_all(table))
         if key is not None:
             written = self._bind(reads)
-            if failing := {each for each in context.used if sources[each[0]].finished(each[1]).failed}:
+            if failing := {each for each in context.used if context.column(each).failed}:
                 rows = rewrite_query(tree, SelectScope(Context(printer, context.source, failing)), key)
             self._check_same(rows, written)
         elif context.needs_types and self._can_load(reads):
@@ -174,7 +185,7 @@ class _QueryPlan:
         types = list(map(str, written.types))
         selected = ", ".join(each.cell.value for each in rows.columns)
         with suppress(duckdb.BinderException, duckdb.ParserException, duckdb.NotImplementedException):
-            scans = fetching.register_scans(self._box, rows.context)
+            scans = _register_scans(self._box, rows.context)
             rewritten = self._box.connection.sql(f"{scans}SELECT {selected} FROM {rows.sql}")
             if list(map(str, rewritten.types)) == types:
                 return
@@ -223,9 +234,8 @@ def _run_by_column(box: Sandbox, query: Query, plan: _QueryPlan, key: Sequence[s
     result, types = box.fetch(printer.statement({**query.tree, "modifiers": modifiers}))
     columns = {name: as_column(name, *each) for name, *each in zip(names, result.columns, types, strict=True)}
     reads = [Read(table, use.columns, selector) for (table, selector), use in uses.items()]
-    return QueryResult(
-        columns, Trace({name: list(reads) for name in names}, [], plan.reason), pa.table({}), {}
-    )
+    trace = Trace({name: list(reads) for name in names}, [], plan.reason)
+    return QueryResult(columns, trace, pa.table({}), {})
 
 
 def _refuse_failed(source: Source, names: Sequence[str], reason: str | None) -> None:
@@ -260,6 +270,120 @@ def _register_sorted(box: Sandbox, table: str, source: Source, names: Sequence[s
 
     wanted = [(column, order) for column in columns.values()]
     box.register(table, at(order[:0]), lambda: (at(order[batch]) for batch in batches_of(wanted)))
+
+
+def _register_scans(box: Sandbox, context: Context) -> str:
+    """Hand the sources to DuckDB. Gives the WITH clause that names them."""
+    entries = [_register_scan(box, context, scan) for scan in context.scans]
+    return f"WITH {', '.join(entries)} " if entries else ""
+
+
+def _register_scan(box: Sandbox, context: Context, scan: TableScan) -> str:
+    source = context.source(scan.table)
+    cells = {name: cell for name, cell in scan.cells.items() if (scan.table, name) in context.used}
+    firsts = {name: context.used[scan.table, name] << ROW_BITS for name in cells}
+
+    def arrays(rows: Rows, frame: Frame) -> Arrays:
+        """A batch of the source: its row numbers, its cells, and the ids of those that failed."""
+        batch = {scan.link: pa.array(rows)}
+        for name, cell in cells.items():
+            batch[cell.value] = scannable(column := frame.columns[name])
+            if cell.failed:
+                fine = np.ones(len(rows), bool)
+                fine[list(column.failed)] = False
+                batch[cell.failed] = pa.array(rows + firsts[name], mask=fine)
+        return batch
+
+    columns = {name: source.finished(name) for name in cells}
+    box.register_columns(f"{scan.name}_rows", columns, source.length, arrays)
+    origins = ["*", *(f"{scan.link} + {firsts[name]} AS {cell.origin}" for name, cell in cells.items())]
+    return f"{scan.name} AS NOT MATERIALIZED (SELECT {', '.join(origins)} FROM {scan.name}_rows)"
+
+
+def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
+    context, scans = rows.context, _register_scans(box, rows.context)
+    cells = {each.name: each.cell for each in rows.columns}
+    uses = [*uses_of(cells.values()), *rows.conditions]
+    unread = rows.unread_sources(uses)
+    uses += unread
+    read = dict.fromkeys(use.link for use in uses if use.link)
+    links = {link: f"rows_{at}" for at, link in enumerate(read)}
+    copied = {name for name, cell in cells.items() if _is_copy(context, cell)}
+    wanted = [cell.origin if name in copied else cell.value for name, cell in cells.items()]
+    wanted += [*(cell.failed for cell in cells.values()), *links]
+    sure = f" WHERE {rows.doubt} IS NULL" if rows.doubt else ""
+    selected = ", ".join(dict.fromkeys(filter(None, wanted)))
+    table, kinds = box.fetch(f"{scans}SELECT {selected} FROM {rows.sql}{sure}{order_by(rows.order)}")
+    kind_of = dict(zip(table.column_names, kinds, strict=True))
+    columns: dict[str, Column | Copied] = {}
+    for name, cell in cells.items():
+        failures = as_rows(table[cell.failed]) if cell.failed else None
+        array = table[cell.origin if name in copied else cell.value]
+        if failures is not None:
+            array = array.take(pa.array(positions(len(array)), mask=failures >= 0))
+        if name in copied:
+            column = _copy(context, cell, as_rows(array))
+        else:
+            column = as_column(name, array, kind_of[cell.value])
+        columns[name] = column if failures is None else _with_failures(context, column, failures)
+    trace = Trace(
+        {name: _reads(cell.uses, links) for name, cell in cells.items()},
+        _reads([*rows.conditions, *unread], links),
+        None if all(use.link for use in uses) else _reason(context.reasons),
+    )
+    numbers = pa.table({name: table[link] for link, name in links.items()})
+    return QueryResult(columns, trace, numbers, _left_out(box, context, scans))
+
+
+def _reason(constructs: Iterable[str]) -> str:
+    return f"the query uses {' and '.join(dict.fromkeys(constructs))}"
+
+
+def _reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
+    found: dict[tuple[Table, Role, str | None], list[str]] = {}
+    for use in dict.fromkeys(uses):
+        columns = found.setdefault((use.table, use.role, use.link and links[use.link]), [])
+        if use.column is not None:
+            columns.append(use.column)
+    return [
+        Read(table, names, selector, role, rows) for ((table, selector), role, rows), names in found.items()
+    ]
+
+
+def _is_copy(context: Context, cell: QueryCell) -> bool:
+    """Plain columns of different types take the type that SQL gives their union."""
+    columns = [context.column(each).sliced(0, 0) for each in cell.copies] if cell.origin else []
+    has_one_type = len({each.array.type for each in columns}) == 1
+    return has_one_type or any(each.encoding != "plain" for each in columns)
+
+
+def _copy(context: Context, cell: QueryCell, ids: Rows) -> Column | Copied:
+    """The source cells with these ids."""
+    sources = [
+        (context.column(each), np.where(ids >> ROW_BITS == context.used[each], ids & _ROW_MASK, -1))
+        for each in cell.copies
+    ]
+    return Copied(sources).whole_unless_large()
+
+
+def _with_failures(context: Context, column: Column | Copied, ids: Rows) -> Column | Copied:
+    by_number = list(context.used)
+    rows = np.flatnonzero(ids >= 0)
+    why: dict[int, Failure] = {}
+    for each in np.unique(ids[rows]).tolist():
+        (table, name), row = by_number[each >> ROW_BITS], each & _ROW_MASK
+        why[each] = context.source(table).failure_of_reader(name, row)
+    failed = {row: why[each] for row, each in zip(rows.tolist(), ids[rows].tolist(), strict=True)}
+    return replace(column, failed={**column.failed, **failed})
+
+
+def _left_out(box: Sandbox, context: Context, scans: str) -> dict[str, int]:
+    by_number = list(context.used)
+    found: set[tuple[Table, int]] = set()
+    for select in context.left_out:
+        ids = box.fetch(scans + select)[0].column(0).drop_null().to_pylist()
+        found |= {(by_number[each >> ROW_BITS][0], each & _ROW_MASK) for each in ids}
+    return dict(sorted(Counter(name for (name, _), _ in found).items()))
 
 
 def _scannable(frame: Frame) -> Arrays:

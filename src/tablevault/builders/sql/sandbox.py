@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import starmap
 from pathlib import Path
@@ -72,6 +73,7 @@ def scannable(column: Column) -> pa.ChunkedArray:
     return array.cast(pa.float32()) if pa.types.is_float16(kind) else array
 
 
+@dataclass(eq=False)
 class Stream:
     """A table as a bare stream. Given the table itself, DuckDB would leave filters to Arrow's own rules.
 
@@ -79,23 +81,22 @@ class Stream:
     raises, so the error itself is added to `errors`.
     """
 
-    def __init__(
-        self, blank: Arrays, read: Callable[[], Iterable[Arrays]], errors: list[BaseException]
-    ) -> None:
-        self._schema, self._read, self._errors = pa.table(blank).schema, read, errors
+    schema: pa.Schema
+    read: Callable[[], Iterable[Arrays]]
+    errors: list[BaseException]
 
     def __arrow_c_schema__(self) -> object:
-        return self._schema.__arrow_c_schema__()
+        return self.schema.__arrow_c_schema__()
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return pa.RecordBatchReader.from_batches(self._schema, self._batches()).__arrow_c_stream__()
+        return pa.RecordBatchReader.from_batches(self.schema, self._batches()).__arrow_c_stream__()
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
         try:
-            for arrays in self._read():
-                yield from pa.table(arrays, self._schema).to_batches()
+            for arrays in self.read():
+                yield from pa.table(arrays, self.schema).to_batches()
         except (Exception, KeyboardInterrupt) as error:
-            self._errors.append(error)
+            self.errors.append(error)
             raise
 
 
@@ -148,7 +149,6 @@ class Sandbox:
         """The columns of each table, from which an error suggests a near name."""
         self.read_errors: list[BaseException] = []
         """What went wrong while DuckDB was being given a table's cells."""
-        self.batch_bytes = memory // _BATCHES_IN_LIMIT
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -161,7 +161,7 @@ class Sandbox:
 
     def register(self, name: str, blank: Arrays, read: Callable[[], Iterable[Arrays]] = tuple) -> None:
         """`blank` has the types. `read` gives the cells, a batch at a time, as often as they are scanned."""
-        self.connection.register(name, Stream(blank, read, self.read_errors))
+        self.connection.register(name, Stream(pa.table(blank).schema, read, self.read_errors))
 
     def register_columns(
         self,
@@ -175,7 +175,7 @@ class Sandbox:
             blank = Frame({each: column.sliced(0, 0) for each, column in columns.items()}, 0)
         if scanning.least_memory(columns.values()) > self.memory:
             raise MemoryError
-        read = partial(scanning.scan, columns, length, most_bytes=self.batch_bytes)
+        read = partial(scanning.scan, columns, length, most_bytes=self.memory // _BATCHES_IN_LIMIT)
         self.register(name, arrays(positions(0), blank), lambda: starmap(arrays, read()))
 
     def fetch(
@@ -270,9 +270,8 @@ def check_text(text: object) -> None:
 
 
 def check_timeout(timeout: object) -> None:
-    if timeout is not None and (
-        isinstance(timeout, bool) or not isinstance(timeout, int | float) or not timeout > 0
-    ):
+    is_positive = isinstance(timeout, int | float) and not isinstance(timeout, bool) and timeout > 0
+    if timeout is not None and not is_positive:
         raise ArgumentError(f"timeout is a number of seconds above 0, or None, not {shorten(timeout)}")
 
 

@@ -9,6 +9,9 @@ from tablevault.builders.sql.sandbox import no_column
 from tablevault.builders.sql.syntax import Node, UntraceableError, reference, rewrite, rewrite_inside, walk
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 
+Usable = Callable[[QueryCell], bool] | None
+"""Which columns may be used, if not all. An alias wins over a column that may not."""
+
 
 def same_name(one: str, other: str) -> bool:
     """SQL ignores the case of ASCII letters only."""
@@ -31,36 +34,34 @@ class SelectScope:
     def inner(self) -> "SelectScope":
         return SelectScope(self.context, outer=self, tables=self.tables)
 
+    def visible(self, table: str | None) -> list[Named]:
+        """The columns that a name with this table in front, or with none, can reach."""
+        if table is None:
+            return [each for each in self.columns if not each.hidden]
+        return [each for each in self.columns if same_name(each.table, table) and not each.merged]
+
     def column(self, name: str, table: str | None = None) -> Named | None:
-        found = [
-            each
-            for each in self.columns
-            if same_name(each.name, name)
-            and (not each.hidden if table is None else same_name(each.table, table) and not each.merged)
-        ]
+        found = [each for each in self.visible(table) if same_name(each.name, name)]
         if len(found) > 1:
             options = " or ".join(f"{each.table}.{each.name}" for each in found)
             raise ArgumentError(f'the column "{name}" is ambiguous; write {options}')
         return found[0] if found else None
 
-    def resolve(self, tree: Node, is_usable: Callable[[QueryCell], bool] = lambda cell: True) -> Node:
-        """The expression with each name replaced. An alias wins over a column that is not usable."""
-        return self._resolve(tree, is_usable, frozenset())
+    def resolve(self, tree: Node, is_usable: Usable = None, bound: frozenset[str] = frozenset()) -> Node:
+        """The expression with each name replaced, but for a lambda's parameters, which are in `bound`."""
 
-    def _resolve(self, tree: Node, is_usable: Callable[[QueryCell], bool], bound: frozenset[str]) -> Node:
         def change(node: Node) -> Node | None:
             match node["class"]:
                 case "COLUMN_REF":
                     names = node["column_names"]
                     return node if names[0].lower() in bound else self._name(names, is_usable)
                 case "LAMBDA" if node["syntax_type"] == "LAMBDA_KEYWORD":
-                    own = {
-                        name.lower() for each in walk(node["lhs"]) for name in each.get("column_names", ())
-                    }
-                    return {**node, "expr": self._resolve(node["expr"], is_usable, bound | own)}
+                    names = [name for each in walk(node["lhs"]) for name in each.get("column_names", ())]
+                    own = set(map(str.lower, names))
+                    return {**node, "expr": self.resolve(node["expr"], is_usable, bound | own)}
                 case "FUNCTION":
-                    usable = (lambda cell: True) if is_aggregate(node) else is_usable
-                    return rewrite_inside(self._call(node), lambda each: self._resolve(each, usable, bound))
+                    usable = None if is_aggregate(node) else is_usable
+                    return rewrite_inside(self._call(node), lambda each: self.resolve(each, usable, bound))
                 case "STAR" | "POSITIONAL_REFERENCE":
                     raise UntraceableError("COLUMNS, * or a column's position inside an expression")
             return None
@@ -83,7 +84,7 @@ class SelectScope:
             ]
         return {**node, "arguments": given}
 
-    def _name(self, names: list[str], is_usable: Callable[[QueryCell], bool]) -> Node:
+    def _name(self, names: list[str], is_usable: Usable) -> Node:
         scope: SelectScope | None = self
         while scope is not None:
             if (node := scope._own_name(names, is_usable)) is not None:
@@ -92,12 +93,12 @@ class SelectScope:
                 scope.is_correlated = True
         raise self._unknown(names)
 
-    def _own_name(self, names: list[str], is_usable: Callable[[QueryCell], bool]) -> Node | None:
+    def _own_name(self, names: list[str], is_usable: Usable) -> Node | None:
         found, fields = self.column(names[1], names[0]) if len(names) > 1 else None, names[2:]
         if found is None:
             found, fields = self.column(names[0]), names[1:]
             alias = self.aliases.get(names[0].lower())
-            if alias is not None and (found is None or not is_usable(found.cell)):
+            if alias is not None and (found is None or (is_usable and not is_usable(found.cell))):
                 if fields:
                     raise UntraceableError("a field of an alias")
                 return alias
@@ -121,14 +122,9 @@ class SelectScope:
 
     def star(self, star: Node) -> list[tuple[str, Node]]:
         """The name and expression of each column that a `*` stands for."""
-        table = star["relation_name"]
         if star["columns"] or star["expr"] or star["qualified_exclude_list"]:
             raise UntraceableError("COLUMNS, or EXCLUDE with a table's name")
-        columns = [
-            each
-            for each in self.columns
-            if (same_name(each.table, table) and not each.merged if table else not each.hidden)
-        ]
+        columns = self.visible(star["relation_name"] or None)
         if not columns or any(each["key"]["table"] for each in star["rename_list"]):
             raise UntraceableError("* of a record, or RENAME with a table's name")
         replaced = {each["key"].lower(): each["value"] for each in star["replace_list"]}
@@ -136,13 +132,10 @@ class SelectScope:
         for name in [*star["exclude_list"], *replaced, *renamed]:
             if not any(same_name(each.name, name) for each in columns):
                 raise self._unknown([name])
-        return [
-            (
-                renamed.get(each.name.lower(), each.name),
-                self.resolve(replaced[each.name.lower()])
-                if each.name.lower() in replaced
-                else self.context.use(each.cell).node,
-            )
-            for each in columns
-            if not any(same_name(each.name, name) for name in star["exclude_list"])
-        ]
+        outputs = []
+        for each in columns:
+            if not any(same_name(each.name, name) for name in star["exclude_list"]):
+                own = each.name.lower()
+                tree = self.resolve(replaced[own]) if own in replaced else self.context.use(each.cell).node
+                outputs.append((renamed.get(own, each.name), tree))
+        return outputs

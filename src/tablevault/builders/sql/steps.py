@@ -142,7 +142,8 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
     """One row for each group, and a column for each aggregate. The keys keep their names."""
     context = rows.context
     rows.put_in_doubt(key.failed for key in keys)
-    calls = _with_plain_arguments(rows, calls)
+    if rows.doubt:
+        calls = [_with_plain_arguments(rows, call) for call in calls]
     source = rows.sql
     # Rows with a failed key form groups of their own, which stay in doubt.
     grouped = list(dict.fromkeys(name for key in keys for name in (key.value, key.failed) if name))
@@ -184,18 +185,12 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
     return cells
 
 
-def _with_plain_arguments(rows: Relation, calls: Sequence[Node]) -> list[Node]:
+def _with_plain_arguments(rows: Relation, call: Node) -> Node:
     """Where rows are in doubt, `compute` keeps them from raising an error in an aggregate's argument."""
-    if rows.doubt is None:
-        return list(calls)
-
-    def plain(call: Node) -> Node:
-        if call["filter"] or call["distinct"]:
-            return call
-        given = [compute(rows, [each])[0].node if cells_in(each) else each for each in arguments(call)]
-        return with_arguments(call, given)
-
-    return [plain(call) for call in calls]
+    if call["filter"] or call["distinct"]:
+        return call
+    given = [compute(rows, [each])[0].node if cells_in(each) else each for each in arguments(call)]
+    return with_arguments(call, given)
 
 
 def _ungrouped_failure(rows: Relation, source: str, keys: Sequence[QueryCell]) -> str | None:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import quote
 from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import quote
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.recorder import Recorder

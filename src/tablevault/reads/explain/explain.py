@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.syntax import parse_value
 from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.errors import ArgumentError
 from tablevault.provenance.computed import prediction_under

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tablevault.builders.builder import INDEX_PREFIX
-from tablevault.builders.references.parse import escape, parse_value
-from tablevault.builders.references.syntax import Reference
+from tablevault.builders.references.syntax import Reference, escape, parse_value
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.errors import ArgumentError, TableReferenceError
 from tablevault.formats.yaml_file import builder_text

@@ -5,9 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tablevault.builders.references.parse import escape, parse_text, quote
 from tablevault.builders.references.source import Source
-from tablevault.builders.references.syntax import Literal
+from tablevault.builders.references.syntax import Literal, escape, parse_text, quote
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.errors import ArgumentError, suggest
 from tablevault.store.names import as_names

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter
 
-from tablevault.builders.references.parse import escape_all
+from tablevault.builders.references.syntax import escape_all
 from tablevault.errors import ArgumentError, suggest
 from tablevault.models.answers import read_examples
 from tablevault.models.chat import LLMBuilder

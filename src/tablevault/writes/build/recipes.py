@@ -56,7 +56,7 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
     their text may hold references. Raises `BuilderError` for what cannot be copied.
     """
     from tablevault.builders.python.capture.function import capture
-    from tablevault.builders.references.parse import escape
+    from tablevault.builders.references.syntax import escape
 
     if by_position:
         raise BuilderError(

@@ -9,7 +9,7 @@ from typing import Any
 
 from tablevault.builders.folders import builder_label, read_builders
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_value
+from tablevault.builders.references.syntax import parse_value
 from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, suggest, warn
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile

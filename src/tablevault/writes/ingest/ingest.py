@@ -10,7 +10,7 @@ import numpy as np
 
 from tablevault.builders.functions.ingesting import table_file
 from tablevault.builders.functions.table_generation import read_options
-from tablevault.builders.references.parse import escape_all
+from tablevault.builders.references.syntax import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.intake import check_can_join, reads_files
 from tablevault.errors import ArgumentError, TableVaultError, warn

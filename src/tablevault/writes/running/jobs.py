@@ -16,7 +16,7 @@ import msgspec
 from tablevault.builders.builder import Builder
 from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.function_types import ColumnBuilder
-from tablevault.builders.references.parse import escape
+from tablevault.builders.references.syntax import escape
 from tablevault.builders.spec import Setup
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.calls.dispatch import Parent

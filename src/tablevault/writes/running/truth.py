@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolved import Cells, Delivery
+from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn

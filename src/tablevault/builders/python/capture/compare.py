@@ -5,11 +5,12 @@ import functools
 import re
 from collections.abc import Hashable, Mapping, Set
 from contextlib import suppress
+from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, ForwardRef, cast, get_args, get_origin
 
 from tablevault.builders.python.capture.installed import is_own_class, is_own_function
-from tablevault.builders.python.capture.literals import SCALARS
+from tablevault.builders.python.capture.layout import SCALARS
 from tablevault.builders.python.capture.sources import signature
 
 # Where an object was defined, and what libraries derive from its other attributes or fill in later.
@@ -22,17 +23,17 @@ _INCIDENTAL = re.compile(
 _RESPELLED = re.compile(r"\w+\.|_\d+\b|['\" ]")
 
 
+@dataclass
 class Comparison:
     """`copies` maps the id of each captured object to its copy; `verified` holds the captured code."""
 
-    def __init__(self, copies: Mapping[int, object], verified: Set[Hashable]) -> None:
-        self._copies = copies
-        self._verified = verified
-        self._assumed: dict[tuple[int, int], object] = {}
-        self._inside_library = False
+    copies: Mapping[int, object]
+    verified: Set[Hashable]
+    _assumed: dict[tuple[int, int], object] = field(default_factory=dict)
+    _inside_library: bool = False
 
     def same(self, live: object, copy: object) -> bool:
-        if live is copy or (id(live) in self._copies and self._copies[id(live)] is copy):
+        if live is copy or (id(live) in self.copies and self.copies[id(live)] is copy):
             return True
         if (id(live), id(copy)) in self._assumed:
             return True
@@ -63,7 +64,7 @@ class Comparison:
         if isinstance(live, set | frozenset):
             unmatched = copy - live
             return len(live) == len(copy) and all(
-                any(Comparison(self._copies, self._verified).same(item, other) for other in unmatched)
+                any(Comparison(self.copies, self.verified).same(item, other) for other in unmatched)
                 for item in live - copy
             )
         return self.same(_state(live), _state(copy))
@@ -77,30 +78,26 @@ class Comparison:
         for each in (attributes, copied):
             if "__dataclass_fields__" in each and str(each.get("__doc__")).startswith(f"{live.__name__}("):
                 del each["__doc__"]  # Generated, with the names of modules in it.
+        annotations = attributes.pop("__annotations__", {}), copied.pop("__annotations__", {})
         return (
             live.__name__ == copy.__name__
             and self.same(live.__bases__, copy.__bases__)
-            and self._same_annotations(
-                attributes.pop("__annotations__", {}), copied.pop("__annotations__", {})
-            )
+            and self._same_annotations(*annotations)
             and self.same(attributes, copied)
         )
 
     def _same_function(self, live: FunctionType, copy: FunctionType) -> bool:
         code, copied = live.__code__, copy.__code__
         # Captured code compiles differently once its variables are the module's, or are renamed.
-        respelled = id(live) in self._copies or copied.co_name.startswith(code.co_name)
-        if signature(code) != signature(copied) and not (respelled and signature(code) in self._verified):
+        respelled = id(live) in self.copies or copied.co_name.startswith(code.co_name)
+        if signature(code) != signature(copied) and not (respelled and signature(code) in self.verified):
             return False
         cells, copied_cells = cell_values(live), cell_values(copy)
         shared = [name for name in cells if name in copied_cells]
         outer, self._inside_library = self._inside_library, not is_own_function(live)
         try:
             return (
-                self.same(
-                    (live.__defaults__, live.__kwdefaults__, live.__doc__, _attributes(live)),
-                    (copy.__defaults__, copy.__kwdefaults__, copy.__doc__, _attributes(copy)),
-                )
+                self.same(_state(live), _state(copy))
                 and self._same_annotations(live.__annotations__, copy.__annotations__)
                 and all(self.same(cells[name], copied_cells[name]) for name in shared)
             )
@@ -131,6 +128,8 @@ def _attributes(value: object) -> dict[str, Any]:
 
 
 def _state(value: Any) -> object:
+    if isinstance(value, FunctionType):
+        return value.__defaults__, value.__kwdefaults__, value.__doc__, _attributes(value)
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, classmethod | staticmethod):

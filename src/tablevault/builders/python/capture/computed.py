@@ -12,20 +12,22 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
 from tablevault.builders.python.capture.installed import find_export, is_installed
-from tablevault.builders.python.capture.layout import ModuleItem, replace_nodes, write_module
-from tablevault.builders.python.capture.literals import (
+from tablevault.builders.python.capture.layout import (
     LiteralWriter,
+    ModuleItem,
     is_secret_name,
+    replace_nodes,
     secret_in,
+    write_module,
 )
 from tablevault.builders.python.loader import ModuleLoader
-from tablevault.builders.python.syntax import NodePlace, last_name, quoted_type, walk
+from tablevault.builders.python.syntax import NodePlace, is_assigned, last_name, quoted_type, walk
 from tablevault.errors import BuilderError
 
 # What these give depends on their arguments alone, but for the names in `_READS`.
@@ -45,34 +47,20 @@ _VALUES = (
     *(ast.Compare, ast.IfExp, ast.ListComp, ast.SetComp, ast.DictComp),
 )
 _UNWRITABLE = object()
-_RELAY = """
-listeners = []
-def listen(listener): listeners.append(listener)
-def __seen__(number, value):
-    listeners[0](number, value)
-    return value
-"""
-
-
-@dataclass(frozen=True, slots=True)
-class Frozen:
-    items: list[ModuleItem]
-    replaced: list[str]
-    """For each expression that gave way to its value, the warning to give if that cannot be used."""
 
 
 class _TrialImport:
-    """The definitions of a copy, and the values that their expressions take on import."""
+    """Imports a copy once, and notes the values that the chosen expressions in its definitions take.
 
-    def __init__(self, items: Sequence[ModuleItem], postponed: bool) -> None:
+    If the import fails, the values so far are kept, and a later import raises.
+    """
+
+    def __init__(self, items: Sequence[ModuleItem], postponed: bool, is_chosen: Callable[[NodePlace], bool]):
         self.trees = {item: ast.parse(item.text) for item in items if item.kind == "definition"}
         self.places = {item: walk(tree) for item, tree in self.trees.items()}
         self.values: dict[ast.AST, Any] = {}
-        self._snapshots: dict[ast.AST, object] = {}
-        self._items, self._postponed = items, postponed
-
-    def run(self, is_chosen: Callable[[NodePlace], bool]) -> None:
-        """Import the copy once. If that fails, the values so far are kept, and a later import raises."""
+        self.snapshots: dict[ast.AST, object] = {}
+        """Each value before any later statement changed it, if it was computed once and can be written."""
         places = [place for places in self.places.values() for place in places]
         chosen = [place.node for place in places if _can_watch(place) and is_chosen(place)]
         calls_names = any(
@@ -82,18 +70,21 @@ class _TrialImport:
             return
         numbers = {node: number for number, node in enumerate(chosen)}
         watched = [ModuleItem("__seen__", "from _relay import __seen__", "import")]
-        for item in self._items:
+        for item in items:
             tree = self.trees.get(item)
             watched.append(replace(item, text=ast.unparse(_wrap(tree, numbers))) if tree else item)
-        modules = {"_relay": _RELAY, "_captured": write_module(watched, self._postponed)}
-        with closing(ModuleLoader(modules)) as loader:
-            loader.function("_relay", "listen")(lambda number, value: self._note(chosen[number], value))
-            with suppress(BuilderError):
-                loader.function("_captured", "__seen__")
 
-    def snapshot(self, node: ast.AST) -> object:
-        """The value before any later statement changed it, if it was computed once and can be written."""
-        return self._snapshots.get(node, _UNWRITABLE)
+        def seen(number: int, value: object) -> object:
+            node = chosen[number]
+            is_first = node not in self.values and isinstance(node, _VALUES)
+            self.snapshots[node] = _snapshot(value) if is_first else _UNWRITABLE
+            self.values[node] = value
+            return value
+
+        modules = {"_relay": "", "_captured": write_module(watched, postponed)}
+        with closing(ModuleLoader(modules)) as loader, suppress(BuilderError):
+            vars(loader.module("_relay"))["__seen__"] = seen
+            loader.module("_captured")
 
     def is_unsettled(self, node: ast.AST) -> bool:
         """Whether the node itself, leaving its parts aside, may give another value on another import."""
@@ -101,6 +92,12 @@ class _TrialImport:
             given = [node.func, *node.args, *(keyword.value for keyword in node.keywords)]
             return any(callable(value := self.values.get(part)) and not _is_settled(value) for part in given)
         return self.values.get(node) is os.environ or self.values.get(node) is sys.argv
+
+    def may_read_a_file(self, node: ast.AST) -> bool:
+        if not (isinstance(node, ast.Call) and self.is_unsettled(node)):
+            return False
+        values = map(self.value_of, [*node.args, *(keyword.value for keyword in node.keywords)])
+        return any(isinstance(value, str | PurePath) and os.path.isfile(value) for value in values)
 
     def touches_secret(self, node: ast.AST) -> bool:
         for part in ast.walk(node):
@@ -115,22 +112,21 @@ class _TrialImport:
     def value_of(self, node: ast.AST) -> object:
         return node.value if isinstance(node, ast.Constant) else self.values.get(node)
 
-    def _note(self, node: ast.AST, value: object) -> None:
-        is_first = node not in self.values and isinstance(node, _VALUES)
-        self._snapshots[node] = _snapshot(value) if is_first else _UNWRITABLE
-        self.values[node] = value
 
+def freeze(
+    items: Sequence[ModuleItem], postponed: bool, write: Callable[[object, str], str]
+) -> tuple[list[ModuleItem], list[str]]:
+    """The items with values in place of expressions, and for each the warning to give if it cannot be used.
 
-def freeze(items: Sequence[ModuleItem], postponed: bool, write: Callable[[object, str], str]) -> Frozen:
-    """`write` gives the text of a value, and may add the imports that it needs to `items`."""
-    trial = _TrialImport(items, postponed)
-    trial.run(lambda place: not place.scope.deferred)
+    `write` gives the text of a value, and may add the imports that it needs to `items`.
+    """
+    trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred)
     texts: dict[ModuleItem, str] = {}
     replaced: list[str] = []
     for item, places in trial.places.items():
         edits: dict[ast.AST, str] = {}
         for place in places:
-            value = trial.snapshot(place.node)
+            value = trial.snapshots.get(place.node, _UNWRITABLE)
             if value is _UNWRITABLE or any(node in edits for node in place.ancestors()):
                 continue
             if _can_replace(place, trial) and any(map(trial.is_unsettled, ast.walk(place.node))):
@@ -138,13 +134,12 @@ def freeze(items: Sequence[ModuleItem], postponed: bool, write: Callable[[object
                 replaced.append(_warning(item, place.node))
         if edits:
             texts[item] = replace_nodes(item.text, trial.trees[item].body[0], edits)
-    return Frozen([replace(item, text=texts.get(item, item.text)) for item in items], replaced)
+    return [replace(item, text=texts.get(item, item.text)) for item in items], replaced
 
 
 def reads_on_import(items: Sequence[ModuleItem], postponed: bool) -> list[str]:
     """A warning for each read from outside that importing the copy still makes."""
-    trial = _TrialImport(items, postponed)
-    trial.run(lambda place: not place.scope.deferred or _is_read(place.node))
+    trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred or _is_read(place.node))
     return [
         _warning(item, node)
         for item, places in trial.places.items()
@@ -169,9 +164,7 @@ def _outermost_reads(places: list[NodePlace], trial: _TrialImport) -> Iterator[a
         node = place.node
         if node not in trial.values or found.intersection(place.ancestors()):
             continue
-        if _is_read(node) or (
-            isinstance(node, ast.Call) and trial.is_unsettled(node) and _is_given_a_file(node, trial)
-        ):
+        if _is_read(node) or trial.may_read_a_file(node):
             found.add(node)
             if not _is_unused_file(place, places):
                 yield node
@@ -186,12 +179,6 @@ def _is_read(node: ast.AST) -> bool:
         return True
     name = last_name(head)
     return bool(_READS.fullmatch(name)) and (isinstance(node, ast.Call) or name in ("environ", "argv"))
-
-
-def _is_given_a_file(call: ast.Call, trial: _TrialImport) -> bool:
-    given = [*call.args, *(keyword.value for keyword in call.keywords)]
-    values = map(trial.value_of, given)
-    return any(isinstance(value, str | PurePath) and os.path.isfile(value) for value in values)
 
 
 def _is_unused_file(place: NodePlace, places: list[NodePlace]) -> bool:
@@ -213,8 +200,7 @@ def _warning(item: ModuleItem, node: ast.AST) -> str:
 def _can_watch(place: NodePlace) -> bool:
     """Whether a call may stand where the node does, and nothing depends on its spelling."""
     node, parent = place.node, place.parent_node
-    is_assigned = isinstance(getattr(node, "ctx", None), ast.Store | ast.Del)
-    if is_assigned or not isinstance(node, (ast.Name, *_VALUES)):
+    if is_assigned(node) or not isinstance(node, (ast.Name, *_VALUES)):
         return False
     around = [node, *place.ancestors()]
     if node is getattr(parent, "format_spec", None) or any(isinstance(each, ast.pattern) for each in around):
@@ -227,9 +213,8 @@ def _can_replace(place: NodePlace, trial: _TrialImport) -> bool:
     statement = next(node for node in around if isinstance(node, ast.stmt))
     if place.scope.kind not in ("module", "class") or isinstance(around[0], ast.Expr):
         return False
-    if any(isinstance(node, ast.JoinedStr) for node in around) or any(
-        isinstance(node, ast.NamedExpr) for node in ast.walk(place.node)
-    ):
+    assigns = any(isinstance(node, ast.NamedExpr) for node in ast.walk(place.node))
+    if assigns or any(isinstance(node, ast.JoinedStr) for node in around):
         return False
     # A vault stores no secret, and one that is read from a file is known only by the name that it gets.
     names = [*getattr(statement, "targets", ()), getattr(statement, "target", statement)]

@@ -8,17 +8,15 @@ import re
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from types import CellType, FunctionType, ModuleType
-from typing import Protocol, get_args
+from typing import NamedTuple, Protocol, get_args
 
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.installed import is_installed
-from tablevault.builders.python.capture.layout import extract, replace_nodes
-from tablevault.builders.python.capture.literals import quote
+from tablevault.builders.python.capture.layout import quote, replace_nodes
 from tablevault.builders.python.capture.sources import (
     RUN_AGAIN,
-    DefinitionSource,
     methods_of,
     namespace_of,
     running_frames,
@@ -27,6 +25,7 @@ from tablevault.builders.python.syntax import (
     PANDAS_VARIABLE,
     Function,
     NodePlace,
+    is_assigned,
     last_name,
     parameters,
     quoted_type,
@@ -39,11 +38,10 @@ UNSET = object()
 _IMPLICIT = frozenset({"__class__", "__module__", "__qualname__", "__annotations__", "__debug__"})
 
 
-@dataclass(frozen=True, slots=True)
-class Variable:
+class Variable(NamedTuple):
     value: object
     """`UNSET` when it has none yet."""
-    identity: Hashable
+    identity: Hashable = None
     """Equal wherever the same variable is mentioned, since a function may assign to it."""
 
 
@@ -52,7 +50,7 @@ class Environment:
 
     def __init__(self, owner: FunctionType | type) -> None:
         functions = [owner] if isinstance(owner, FunctionType) else methods_of(owner)
-        self.globals = owner.__globals__ if isinstance(owner, FunctionType) else namespace_of(owner)
+        self.globals = namespace_of(owner)
         self._cells: dict[str, CellType] = {
             name: cell
             for function in functions
@@ -104,15 +102,8 @@ class Namespace(Protocol):
     declared: set[str]
     """The variables that some function declares `global` or `nonlocal`. A definition adds its own."""
 
-    def bind(
-        self,
-        value: object,
-        wanted: str,
-        identity: Hashable = None,
-        avoid: Set[str] = frozenset(),
-        user: str | None = None,
-    ) -> str:
-        """Adds `value` to the module, and returns its top-level name."""
+    def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
+        """Adds the variable to the module, and returns its top-level name."""
 
     def expression(self, value: object, label: str) -> str:
         """Source code that evaluates to `value`. `label` names the value in errors."""
@@ -124,20 +115,12 @@ class Namespace(Protocol):
 class DefinitionCopy:
     """The text of one function or class, rewritten to use the names that `namespace` assigns."""
 
-    def __init__(
-        self,
-        namespace: Namespace,
-        owner: FunctionType | type,
-        source: DefinitionSource,
-        name: str,
-        decorated: bool,
-    ) -> None:
+    def __init__(self, namespace: Namespace, owner: FunctionType | type, text: str, postponed: bool) -> None:
         self._namespace = namespace
         self._owner = owner
-        self._source = source
-        self._name = name
+        self._is_postponed = postponed
         self._environment = Environment(owner)
-        self._text = extract(source, name, decorated=decorated)
+        self._text = text
         self._root = ast.parse(self._text).body[0]
         self._places = walk(self._root)
         self._locals = frozenset(
@@ -151,7 +134,7 @@ class DefinitionCopy:
         if isinstance(self._owner, FunctionType) and isinstance(self._root, Function):
             self._check_standalone(self._owner)
             self._edits |= self._defaults(self._owner, self._root)
-            if not self._source.postponed:
+            if not self._is_postponed:
                 self._edits |= self._annotations(self._owner, self._root)
         for place in self._places:
             if isinstance(place.node, ast.Import | ast.ImportFrom):
@@ -243,7 +226,9 @@ class DefinitionCopy:
             else:
                 module = self._own_module("." * node.level + (node.module or ""))
                 kept = ast.unparse(ast.ImportFrom(node.module, [alias], node.level))
-                value = module and self._member(module, alias.name)
+                value = getattr(module, alias.name, UNSET)
+                if module and value is UNSET:
+                    value = self._own_module(f"{module.__name__}.{alias.name}")
             if module is None:
                 statements.append(kept)
                 continue
@@ -254,8 +239,7 @@ class DefinitionCopy:
                 self._imported[place.scope.owner(bound), bound] = value
             else:
                 variable = Variable(value, (id(vars(module)), alias.name))
-                name = self._namespace.bind(variable.value, alias.name, variable.identity, self._locals)
-                statements.append(f"{bound} = {name}")
+                statements.append(f"{bound} = {self._namespace.bind(variable, alias.name, self._locals)}")
         if copied:
             self._edits[node] = "; ".join(statements) or "pass"
 
@@ -269,32 +253,23 @@ class DefinitionCopy:
         except Exception as error:
             raise self._refuse(f'importing "{name}" raised {error!r}.') from error
 
-    def _member(self, module: ModuleType, name: str) -> object:
-        return (
-            getattr(module, name) if hasattr(module, name) else self._own_module(f"{module.__name__}.{name}")
-        )
-
     def _variable(self, place: NodePlace, at: NodePlace) -> dict[ast.AST, str]:
         """Binds the name at `place`, as seen from `at`. Gives the edit, if its spelling must change."""
         assert isinstance(place.node, ast.Name)
         name, scope = place.node.id, at.scope
         owner = scope.owner(name)
         if (owner, name) in self._imported:
-            variable = Variable(self._imported[owner, name], None)
+            variable = Variable(self._imported[owner, name])
         elif name in _IMPLICIT or name in self._type_parameters or not self._is_outside(name, at, place):
             return {}
         else:
-            eager = not scope.deferred
-            variable = self._environment.find(
-                name, eager=eager, declared_global=name in scope.declared_global
-            )
+            is_global = name in scope.declared_global
+            variable = self._environment.find(name, eager=not scope.deferred, declared_global=is_global)
 
         avoid = self._locals - {name}
         while isinstance(module := variable.value, ModuleType) and not is_installed(module.__name__):
             parent = place.parent
-            if not (
-                parent and isinstance(parent.node, ast.Attribute) and isinstance(parent.node.ctx, ast.Load)
-            ):
+            if parent is None or not isinstance(parent.node, ast.Attribute) or is_assigned(parent.node):
                 raise self._refuse(
                     f'it passes on or changes your module "{name}". Use its contents by name: {name}.f().'
                 )
@@ -306,9 +281,7 @@ class DefinitionCopy:
         if isinstance(variable.value, ModuleType):
             self._import_submodules(variable.value, place)
         self._check_static(variable.value, place)
-        bound = self._namespace.bind(
-            variable.value, name, variable.identity, avoid, user=self._owner.__name__
-        )
+        bound = self._namespace.bind(variable, name, avoid, user=self._owner.__name__)
         return {} if bound == getattr(place.node, "id", None) else {place.node: bound}
 
     def _is_outside(self, name: str, at: NodePlace, place: NodePlace) -> bool:
@@ -327,18 +300,13 @@ class DefinitionCopy:
 
     def _import_submodules(self, module: ModuleType, place: NodePlace) -> None:
         """`import xml` alone does not give `xml.dom`."""
-        path = module.__name__
         for node in place.ancestors():
-            if not (
-                isinstance(node, ast.Attribute) and isinstance(getattr(module, node.attr, None), ModuleType)
-            ):
+            inner = getattr(module, node.attr, None) if isinstance(node, ast.Attribute) else None
+            if not isinstance(inner, ModuleType) or inner.__name__ != f"{module.__name__}.{last_name(node)}":
                 break
-            module = getattr(module, node.attr)
-            if module.__name__ != f"{path}.{node.attr}":
-                break
-            path = module.__name__
-        if "." in path:
-            self._namespace.import_submodule(path)
+            module = inner
+        if "." in module.__name__:
+            self._namespace.import_submodule(module.__name__)
 
     def _check_static(self, value: object, place: NodePlace) -> None:
         """Refuses code that finds names at run time, since the copy would lack them."""
@@ -364,7 +332,7 @@ class DefinitionCopy:
         outer = []
         for name in (name for name in node.names if name not in inner):
             variable = self._environment.find(name, declared_global=is_global)
-            bound = self._namespace.bind(variable.value, name, variable.identity, self._locals - {name})
+            bound = self._namespace.bind(variable, name, self._locals - {name})
             self._namespace.declared.add(bound)
             outer.append(bound)
             if bound != name and any(
@@ -372,15 +340,13 @@ class DefinitionCopy:
             ):
                 raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
         if outer and (not is_global or outer != node.names):
-            kinds = {"global": outer, "nonlocal": inner}
-            self._edits[node] = "; ".join(
-                f"{kind} {', '.join(names)}" for kind, names in kinds.items() if names
-            )
+            statement = f"global {', '.join(outer)}"
+            self._edits[node] = f"{statement}; nonlocal {', '.join(inner)}" if inner else statement
 
     def _needs_quotes(self, place: NodePlace) -> bool:
         """An annotation that Python kept as text, going into a module that would evaluate it."""
         outermost = place.in_annotation and place.parent is not None and not place.parent.in_annotation
-        return outermost and self._source.postponed and not self._namespace.postponed
+        return outermost and self._is_postponed and not self._namespace.postponed
 
     def _forward_reference(self, text: str, at: NodePlace) -> str:
         root = ast.parse(text).body[0]
@@ -395,16 +361,14 @@ class DefinitionCopy:
 
     def _names_in_text(self, place: NodePlace, text: str) -> None:
         if quoted := quoted_type(place):
-            optional = NodePlace(place.node, place.parent, place.scope, in_annotation=True)
+            optional = replace(place, in_annotation=True)
             if (respelled := self._forward_reference(ast.unparse(quoted), optional)) != ast.unparse(quoted):
                 self._edits[place.node] = quote(respelled)
             return
         methods = (getattr(node.func, "attr", "") for node in place.ancestors() if isinstance(node, ast.Call))
         if next(methods, "") in ("query", "eval"):  # pandas reads `@name` from the caller's variables.
             for name in PANDAS_VARIABLE.findall(text):
-                optional = NodePlace(
-                    ast.Name(name, ast.Load()), place.parent, place.scope, in_annotation=True
-                )
+                optional = replace(place, node=ast.Name(name, ast.Load()), in_annotation=True)
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
 

@@ -1,12 +1,16 @@
 """Tells installed code, which stays an import, from the user's own, which is copied."""
 
 import importlib.util
+import itertools
 import sys
 import sysconfig
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from types import FunctionType
+from typing import TypeGuard
 
 # The portable names of platform-specific modules.
 _PUBLIC_NAMES = {
@@ -43,7 +47,7 @@ def is_installed(module: str) -> bool:
     return all(map(_in_library, places)) if places else top in sys.stdlib_module_names
 
 
-def is_own_function(value: object) -> bool:
+def is_own_function(value: object) -> TypeGuard[FunctionType]:
     if not isinstance(value, FunctionType):
         return False
     module = str(value.__globals__.get("__name__", "__main__"))
@@ -63,10 +67,10 @@ def find_export(value: object, hint: str) -> Export | None:
     owners = (getattr(value, "__module__", None), type(value).__module__, "sys")
     modules = [name for owner in owners if isinstance(owner, str) for name in _importable_as(owner)]
     names = (getattr(value, "__name__", None), getattr(value, "__qualname__", None), hint)
-    paths = [name.split(".") for name in names if isinstance(name, str)]
-    for module in modules:
-        for first, *rest in paths:
-            if _follow(sys.modules[module], [first, *rest]) is value:
+    for module, path in itertools.product(modules, [name for name in names if isinstance(name, str)]):
+        with suppress(Exception):  # Lazy modules raise all kinds of errors for a name that they lack.
+            if attrgetter(path)(sys.modules[module]) is value:
+                first, *rest = path.split(".")
                 return Export(module, first, tuple(rest))
     for module in modules:
         if module not in ("builtins", "sys"):
@@ -74,15 +78,6 @@ def find_export(value: object, hint: str) -> Export | None:
                 if exported is value and not name.startswith("_"):
                     return Export(module, name)
     return None
-
-
-def _follow(value: object, path: list[str]) -> object:
-    try:
-        for attribute in path:
-            value = getattr(value, attribute)
-    except Exception:  # Lazy modules raise all kinds of errors for a name that they lack.
-        return object()
-    return value
 
 
 def _importable_as(module: str) -> list[str]:

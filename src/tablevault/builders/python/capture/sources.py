@@ -53,12 +53,8 @@ class SourceFinder:
         code = function.__code__
         wanted = signature(code)
         for text in candidate_texts(code.co_filename, function.__globals__):
-            matches = [
-                source
-                for source in self._named(text, code.co_name, code.co_flags & _POSTPONED)
-                if signature(source.code) == wanted
-            ]
-            if matches:
+            named = self._named(text, code.co_name, code.co_flags & _POSTPONED)
+            if matches := [source for source in named if signature(source.code) == wanted]:
                 return min(matches, key=lambda source: abs(source.code.co_firstlineno - code.co_firstlineno))
         raise _missing(code.co_name, code.co_filename)
 
@@ -132,14 +128,15 @@ def methods_of(cls: type) -> list[FunctionType]:
     return found
 
 
-def namespace_of(cls: type) -> dict[str, Any]:
-    """The globals under which the class was defined."""
-    if methods := methods_of(cls):
-        return methods[0].__globals__
-    for frame in running_frames():
-        if frame.f_globals.get("__name__") == cls.__module__ and frame.f_globals.get(cls.__name__) is cls:
-            return frame.f_globals
-    return getattr(sys.modules.get(cls.__module__), "__dict__", {})
+def namespace_of(owner: FunctionType | type) -> dict[str, Any]:
+    """The globals under which the function or class was defined."""
+    functions = [owner] if isinstance(owner, FunctionType) else methods_of(owner)
+    if functions:
+        return functions[0].__globals__
+    for names in (frame.f_globals for frame in running_frames()):
+        if names.get("__name__") == owner.__module__ and names.get(owner.__name__) is owner:
+            return names
+    return getattr(sys.modules.get(owner.__module__), "__dict__", {})
 
 
 def running_frames() -> Iterator[FrameType]:

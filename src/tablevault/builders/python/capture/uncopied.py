@@ -16,10 +16,10 @@ from types import FrameType, FunctionType
 from typing import Any
 
 from tablevault.builders.python.capture.installed import is_installed
-from tablevault.builders.python.capture.literals import is_secret_name
+from tablevault.builders.python.capture.layout import is_secret_name
 from tablevault.builders.python.capture.sources import candidate_texts, running_frames
 from tablevault.builders.python.statements import DottedPath
-from tablevault.builders.python.syntax import Function
+from tablevault.builders.python.syntax import Function, is_assigned
 
 Globals = dict[str, Any]
 _SETTER = re.compile(r"(set|(un)?register|install|configure)\w*|add_\w+|(manual_)?seed")
@@ -111,9 +111,8 @@ def _warning(path: DottedPath, where: str) -> str:
 def _changes(nodes: Iterable[ast.AST], names: ImportedNames) -> Iterator[tuple[DottedPath, ast.expr]]:
     for node in nodes:
         match node:
-            case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-                if path := names.path_of(node):
-                    yield path, node
+            case ast.Attribute() | ast.Subscript() if is_assigned(node) and (path := names.path_of(node)):
+                yield path, node
             case ast.Expr(ast.Call(ast.Name("setattr"), [owner, ast.Constant(str(name)), _]) as call):
                 if path := names.path_of(owner):
                     yield (*path, name), call
@@ -134,11 +133,8 @@ def _variable_set_by(node: ast.expr) -> str | None:
 
 
 def _matters(path: DottedPath, node: ast.expr, used: set[DottedPath]) -> bool:
-    if (
-        path[0] in _HARMLESS_PACKAGES
-        or is_secret_name(path[-1])
-        or _HARMLESS_SETTING.search(ast.unparse(node))
-    ):
+    is_harmless = path[0] in _HARMLESS_PACKAGES or _HARMLESS_SETTING.search(ast.unparse(node))
+    if is_harmless or is_secret_name(path[-1]):
         return False
     if path[-1].endswith("seed"):
         drawn = (each for each in used if each[: len(path) - 1] == path[:-1] and len(each) >= len(path))
