@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import quote
 from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import quote
 from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.run import BuilderRun
