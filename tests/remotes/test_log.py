@@ -194,4 +194,4 @@ def test_a_remote_elsewhere_inside_another_harms_neither(address, remote, start)
     assert inner.reclaim(inner_end, []).deleted_files == 1
     inner_end = inner.commit(last(inner), {}, theirs)
     assert remote.reclaim(end, []).deleted_files == 1
-    assert inner.commit(inner_end, {}, needs=theirs).number == 4
+    assert inner.commit(inner_end, {}).number == 4 and fetched(inner, theirs) == theirs

@@ -6,10 +6,9 @@ from contextlib import suppress
 import pytest
 from remotes.pushing import MB, every_byte, fetched, folder_only, last, named, noise, push
 
-from tablevault.sharing.remote import sweep
 from tablevault.sharing.remote.log import BehindError, Log
 from tablevault.sharing.remote.objects import MissingObjectsError, list_files, new_index
-from tablevault.sharing.remote.remote import Remote
+from tablevault.sharing.remote.remote import Remote, Swept, open_place
 from tablevault.store import system
 from tablevault.store.places.folder import FolderPlace
 from tablevault.store.places.place import Place
@@ -46,7 +45,7 @@ def test_no_byte_of_an_erased_object_is_left(address, remote, start, place):
     assert b"Ada" not in every_byte(place) and swept.deleted_files == 3 and swept.freed_bytes > 10 * MB
     assert fetched(Remote(address), OTHERS) == OTHERS
     assert [(each.position, each.payload) for each in remote.read(position)] == [(swept.position, None)]
-    assert remote.reclaim(swept.position, OTHERS) == sweep.Swept(swept.position, 0, 0)
+    assert remote.reclaim(swept.position, OTHERS) == Swept(swept.position, 0, 0)
 
 
 def test_a_push_that_an_erasure_overtook_can_repeat_it(address, remote, start, place, monkeypatch):
@@ -78,14 +77,14 @@ def test_a_damaged_pack_stays_only_while_it_may_hold_a_needed_object(address, re
 
 
 def test_reclaiming_keeps_just_what_is_needed_and_gathers_small_packs(remote, start, place, monkeypatch):
-    monkeypatch.setattr(sweep, "MOST_DROPPED", 3)
+    monkeypatch.setattr("tablevault.sharing.remote.remote.MOST_DROPPED", 3)
     needed, position = OTHERS | named(noise(MB)), start
     for objects in (named(b"one", b"unused"), named(b"two"), named(noise(MB), b"unused" * MB), PRIVATE):
         position = push(remote, position, objects)
     swept = remote.reclaim(position, needed)
     assert b"unused" not in every_byte(place) and fetched(remote, needed) == needed
     assert sorted(file.packed for file in list_files(place)) == [0, 2]
-    assert remote.reclaim(swept.position, needed) == sweep.Swept(swept.position, 0, 0)
+    assert remote.reclaim(swept.position, needed) == Swept(swept.position, 0, 0)
 
 
 def test_a_push_in_flight_sends_again_what_a_sweep_took(address, remote, start, monkeypatch):
@@ -97,7 +96,7 @@ def test_a_push_in_flight_sends_again_what_a_sweep_took(address, remote, start, 
 
 def test_a_sweep_that_a_push_overtakes_deletes_nothing(address, remote, start, monkeypatch):
     position = push(remote, start, OTHERS)
-    before_next(monkeypatch, Log, "append", lambda: Remote(address).commit(position, {}, needs=OTHERS))
+    before_next(monkeypatch, Log, "append", lambda: Remote(address).commit(position, {}, OTHERS))
     with pytest.raises(BehindError):
         remote.reclaim(position, [])
     assert fetched(remote, OTHERS) == OTHERS
@@ -107,9 +106,8 @@ def test_no_push_relies_on_a_file_that_a_slow_sweep_will_delete(address, remote,
     def meanwhile():
         other = Remote(address)
         position = other.commit(last(other), {})
-        with pytest.raises(MissingObjectsError):
-            other.commit(position, {}, needs=OTHERS)
         push(other, position, OTHERS)
+        assert len(list_files(open_place(address))) == 2  # the doomed pack, and a new copy
 
     position = push(remote, start, OTHERS)
     before_next(monkeypatch, Place, "delete", meanwhile)

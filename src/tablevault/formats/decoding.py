@@ -41,17 +41,15 @@ def decode(data: bytes, name: str, encoding: str | None = None, *, remedy: str) 
     """Only a byte-order mark overrides `encoding`. `remedy` is the sentence that ends an error."""
     is_marked = data.startswith(_BYTE_ORDER_MARKS)
     if (encoding := encoding if encoding and not is_marked else encoding_of(data)) is None:
-        raise ArgumentError(f"{name} holds binary data, or text in an unknown encoding. {remedy}").advising(
-            "encoding"
-        )
+        message = f"{name} holds binary data, or text in an unknown encoding. {remedy}"
+        raise ArgumentError(message).advising("encoding")
     try:
         text = data.decode(encoding)
     except UnicodeError as error:
         line = data[: getattr(error, "start", 0)].decode(encoding, "replace").count("\n") + 1
         advice = "The file is damaged or cut short." if is_marked else remedy
-        raise ArgumentError(f"{name}, line {line}: the text is not valid {encoding}. {advice}").advising(
-            "encoding"
-        ) from None
+        message = f"{name}, line {line}: the text is not valid {encoding}. {advice}"
+        raise ArgumentError(message).advising("encoding") from None
     note_encodings([codecs.lookup(encoding).name])
     return text.lstrip("\ufeff")
 

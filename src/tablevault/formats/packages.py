@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -36,8 +36,7 @@ DAMAGE = (
 """What reading a damaged archive raises."""
 
 
-@dataclass(frozen=True)
-class Relationship:
+class Relationship(NamedTuple):
     kind: str
     part: str
 

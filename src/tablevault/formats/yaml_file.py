@@ -1,4 +1,4 @@
-"""Read a builder file: YAML 1.2's core schema, with the line of every value."""
+"""Read and write builder files: YAML 1.2's core schema, with the line of every value."""
 
 import codecs
 import io
@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -96,22 +97,18 @@ def _explain(label: str, text: str, error: YAMLError) -> str:
     lines = text.splitlines()[min(number, start.line if start else number) : number + 1]
     problem = getattr(error, "problem", None) or str(error).splitlines()[0]
     context = getattr(error, "context", None) or ""
-    if (
-        start
-        and start.line != number
-        and ("quoted" in context or "flow" in context or "simple key" in context)
-    ):
+    if start and start.line != number and re.search("quoted|flow|simple key", context):
         problem = f"{problem}, {context} that starts on line {start.line + 1}"
-    hint = ""
-    if "\\t" in problem or (lines and "\t" in lines[-1]):
+    hint, last = "", lines[-1] if lines else ""
+    if "\\t" in problem or "\t" in last:
         hint = " The line has a tab; YAML needs spaces."
     elif any("\u00a0" in line for line in text.splitlines()[max(number - 1, 0) : number + 1]):
         hint = " This line or the one before has a no-break space; use ordinary spaces."
-    elif lines and lines[-1].startswith("```"):
+    elif last.startswith("```"):
         hint = " Remove the Markdown code fence."
-    elif lines and any(quote in lines[-1] for quote in _CURLY):
+    elif any(quote in last for quote in _CURLY):
         hint = " The line has typographic quotes; use straight ones (' or \")."
-    elif lines and "<<" in lines[-1]:
+    elif "<<" in last:
         hint = " Put text that holds a reference in quotes, or in a | block."
     elif "mapping values" in problem:
         hint = " Check the indentation, and put text that holds ': ' in quotes."
@@ -239,10 +236,7 @@ def builder_text(fields: Mapping[str, Any]) -> str:
         "python_function",
         "model",
     )
-    data = {
-        name: _written(fields[name], name)
-        for name in dict.fromkeys([*(each for each in first if each in fields), *fields])
-    }
+    data = {name: _written(fields[name], name) for name in dict.fromkeys([*first, *fields]) if name in fields}
 
     def styled(value: Any) -> Any:
         if isinstance(value, dict):
@@ -253,11 +247,9 @@ def builder_text(fields: Mapping[str, Any]) -> str:
     yaml.width = 1_000_000
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.dump(styled(data), out)
-    try:
+    with suppress(BuilderError):
         if repr(parse("", "", out.getvalue()).fields) == repr(data):
             return out.getvalue()
-    except BuilderError:
-        pass
     return _quoted(data) + "\n"  # for text that the plain styles would change
 
 

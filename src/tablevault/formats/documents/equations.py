@@ -13,7 +13,6 @@ _OFFICE_UNSEEN = frozenset({"del", "moveFrom"})
 _MATHML_UNSEEN = frozenset({"annotation", "annotation-xml", "mphantom", "none", "mprescripts"})
 _MATHML_TOKENS = frozenset({"mi", "mn", "mo", "mtext", "ms"})
 _INVISIBLE = {0x2061: " ", 0x2062: None, 0x2063: ",", 0x2064: " "}  # apply, times, separator and plus
-_OFF = ("0", "off", "false")
 
 
 class _NeedsSpace(str):
@@ -110,12 +109,14 @@ def _office(element: Element, depth: int) -> str:
         case "d":
             return option("begChr", "(") + option("sepChr", "|").join(each("e")) + option("endChr", ")")
         case "func":
-            return _NeedsSpace(f"{_tidy(part('fName'))}{_in_parentheses(part('e'))}")
+            argument = _tidy(part("e"))
+            is_enclosed = argument.startswith("(") and argument.find(")") == len(argument) - 1
+            return _NeedsSpace(_tidy(part("fName")) + (argument if is_enclosed else f"({argument})"))
         case "acc":
             return _term(part("e")) + option("chr", "\u0302")
         case "bar":
             return _term(part("e")) + ("\u0305" if option("pos", "bot") == "top" else "\u0332")
-        case "phant" if option("show", "1") in _OFF:
+        case "phant" if option("show", "1") in ("0", "off", "false"):
             return ""
         case "m":
             return "; ".join(each("mr"))
@@ -124,11 +125,6 @@ def _office(element: Element, depth: int) -> str:
         case "eqArr":
             return "; ".join(each("e"))
     return _row(_office(child, depth + 1) for child in element)
-
-
-def _in_parentheses(text: str) -> str:
-    text = _tidy(text)
-    return text if text.startswith("(") and text.find(")") == len(text) - 1 else f"({text})"
 
 
 def _mathml(element: Element, depth: int) -> str:

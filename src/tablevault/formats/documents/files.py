@@ -10,6 +10,7 @@ from pathlib import Path
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
 from tablevault.formats.decoding import decode_document, encodings_used, note_encodings, with_line_feeds
+from tablevault.formats.documents.ocr import picture_page, scanned_page
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.files import WORKBOOK_SUFFIXES
 
@@ -67,11 +68,12 @@ def read_pages(
     if not ocr or suffix not in OCR_SUFFIXES:
         return pages
     require_ocr()
+    read_scan: Callable[..., str | None] = picture_page if is_picture else scanned_page
 
     def scan(number: int) -> str | None:
         with _OCR:
             before_scan()
-            return run_isolated(name, limits.for_ocr(size), _scan, place, name, number, is_picture)
+            return run_isolated(name, limits.for_ocr(size), read_scan, place, name, number)
 
     if is_picture:
         numbers = count()
@@ -90,12 +92,6 @@ def is_plain_text(file_name: str) -> bool:
 def require_ocr() -> None:
     if not (find_spec("rapidocr") and find_spec("onnxruntime")):
         raise ArgumentError('ocr needs the extra "ocr": run pip install ".[ocr]" in a clone of TableVault')
-
-
-def _scan(path: str, name: str, number: int, is_picture: bool) -> str | None:
-    from tablevault.formats.documents.ocr import picture_page, scanned_page
-
-    return picture_page(path, name, number) if is_picture else scanned_page(path, name, number)
 
 
 def _parse_file(path: str, name: str, encoding: str | None) -> tuple[list[str], set[str]]:
@@ -119,21 +115,16 @@ def parse(data: bytes, file_name: str, name: str, encoding: str | None = None) -
         from tablevault.formats.tables.sheets import sheet_texts
 
         return sheet_texts(data, name, file_name)
-    from tablevault.formats.documents import html, opendocument, rtf, slides, word
+    from tablevault.formats.documents import html, mail, opendocument, rtf, slides, word
 
-    match suffix:
-        case ".docx":
-            return [word.word_text(data, name)]
-        case ".pptx":
-            return slides.slides(data, name)
-        case ".odt":
-            return [opendocument.opendocument_text(data, name)]
-        case ".rtf":
-            return [rtf.rtf_text(data, name)]
-        case ".epub":
-            return html.epub_chapters(data, name)
-        case ".eml" | ".msg":
-            from tablevault.formats.documents.mail import eml_text, msg_text
-
-            return [(eml_text if suffix == ".eml" else msg_text)(data, name)]
-    return [html.page_text(data, name, encoding)]
+    paged = {".pptx": slides.slides, ".epub": html.epub_chapters}
+    unpaged = {
+        ".docx": word.word_text,
+        ".odt": opendocument.opendocument_text,
+        ".rtf": rtf.rtf_text,
+        ".eml": mail.eml_text,
+        ".msg": mail.msg_text,
+    }
+    if suffix in paged:
+        return paged[suffix](data, name)
+    return [unpaged[suffix](data, name) if suffix in unpaged else html.page_text(data, name, encoding)]

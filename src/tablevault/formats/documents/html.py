@@ -9,16 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import check_encoding, decode_document, encoding_of
 from tablevault.formats.documents.equations import mathml_equation
-from tablevault.formats.documents.layout import (
-    MAX_SPAN,
-    NUMERALS_BY_EXAMPLE,
-    Numerals,
-    Style,
-    marked,
-    numeral,
-    repeated,
-    written_out,
-)
+from tablevault.formats.documents.layout import MAX_SPAN, Style, marked, numeral, repeated, written_out
 from tablevault.formats.packages import MAX_DEPTH, beside, opened, whole_number
 
 _HEAD_BYTES = 16_384
@@ -91,7 +82,11 @@ def html_text(markup: str) -> str:
     parser = _PageParser()
     # The last tag flushes pending text. `close()` would too, but in quadratic time on unclosed tags.
     parser.feed(markup + "<p>")
-    return parser.text()
+    # The tabs before the first text stand for a table's empty corner.
+    corner = parser.parts[0].strip("\n ") if parser.parts else ""
+    text = written_out("".join(parser.parts)).strip()
+    has_columns = any("\t" in line for line in text.split("\n", 3)[:3])
+    return corner + text if has_columns else text
 
 
 @dataclass
@@ -117,9 +112,9 @@ class _Table:
 
 @dataclass
 class _HtmlList:
-    numerals: Numerals | None
-    next: int = 1
-    step: int = 1
+    numerals: str | None
+    next: int
+    step: int
 
 
 class _PageParser(HTMLParser):
@@ -143,19 +138,12 @@ class _PageParser(HTMLParser):
         """A `nav` lists its links in order, and hides their numbers."""
         self._equation: list[Element] = []
 
-    def text(self) -> str:
-        # The tabs before the first text stand for a table's empty corner.
-        corner = self.parts[0].strip("\n ") if self.parts else ""
-        text = written_out("".join(self.parts)).strip()
-        has_columns = any("\t" in line for line in text.split("\n", 3)[:3])
-        return corner + text if has_columns else text
-
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if self._equation and tag in _LINE_BREAKS:  # it was never closed
             self._end_equation()
-        if self._unseen or (tag in _UNSEEN and not self._equation):
-            if tag in _UNSEEN:
-                self._unseen.append(tag)
+        if tag in _UNSEEN and (self._unseen or not self._equation):
+            self._unseen.append(tag)
+        if self._unseen:
             return
         given = {name: value or "" for name, value in attrs}
         if self._equation:
@@ -246,19 +234,14 @@ class _PageParser(HTMLParser):
         elif tag == "nav":
             self._in_menu = True
         elif tag in ("ol", "ul"):
-            is_numbered = (
-                tag == "ol" and not self._in_menu and not _CSS_UNNUMBERED.search(given.get("style", ""))
-            )
-            kind = NUMERALS_BY_EXAMPLE.get(given.get("type", ""), Numerals.DECIMAL)
-            start, is_reversed = whole_number(given.get("start"), 1), "reversed" in given
-            is_known = is_numbered and (not is_reversed or "start" in given)
-            self._lists.append(_HtmlList(kind if is_known else None, start, -1 if is_reversed else 1))
+            is_hidden = tag == "ul" or self._in_menu or _CSS_UNNUMBERED.search(given.get("style", ""))
+            step = -1 if "reversed" in given else 1
+            numerals = None if is_hidden or (step < 0 and "start" not in given) else given.get("type") or "1"
+            self._lists.append(_HtmlList(numerals, whole_number(given.get("start"), 1), step))
         elif tag == "li" and self._lists and (numerals := self._lists[-1].numerals):
             number = whole_number(given.get("value"), self._lists[-1].next)
-            self._label, self._lists[-1].next = (
-                f"{numeral(number, numerals)}. ",
-                number + self._lists[-1].step,
-            )
+            self._label = f"{numeral(number, numerals)}. "
+            self._lists[-1].next = number + self._lists[-1].step
         if tag in ("p", "li", "tr"):
             self._styles.clear()  # of elements that were left open
 
@@ -322,9 +305,8 @@ class _PageParser(HTMLParser):
         self._end_cell()
         if table.column:
             table.spans = {at: span for at, span in table.spans.items() if span.last_row >= table.row}
-            self._pass_covered_columns(
-                max((at + 1 for at, span in table.spans.items() if span.text), default=0)
-            )
+            ends = [at + 1 for at, span in table.spans.items() if span.text]
+            self._pass_covered_columns(max(ends, default=0))
         if table.column > 1 and table.row_start is not None:
             self._put_on_one_line(table.row_start)
         table.column = table.owed = 0

@@ -5,7 +5,7 @@ into a number beside it, which depends on the text on both sides, so `written_ou
 """
 
 import re
-from enum import Enum, StrEnum, auto
+from enum import StrEnum
 
 
 class Style(StrEnum):
@@ -39,17 +39,15 @@ def written_out(text: str) -> str:
     if _END not in text:
         return text
     for style in _SPLIT_STYLES:
-        text = re.sub(f"{style}[^\ufdd0-\ufdd5]*(?:{_END}{style}[^\ufdd0-\ufdd5]*)+", _as_one_piece, text)
-    return _MARKS.sub("", _PIECE.sub(_piece, _FRACTION.sub(_fraction, text)))
+        runs = f"{style}[^\ufdd0-\ufdd5]*(?:{_END}{style}[^\ufdd0-\ufdd5]*)+"
+        text = re.sub(runs, lambda match: match[0][0] + _MARKS.sub("", match[0]), text)
+    text = _FRACTION.sub(lambda match: _apart(match, "".join(match.groups())), text)
+    return _MARKS.sub("", _PIECE.sub(_piece, text))
 
 
 def grouped(text: str) -> str:
     """The text in parentheses, unless it is one number or one word."""
     return text if _ONE_TERM.fullmatch(text) else f"({text})"
-
-
-def _as_one_piece(match: re.Match[str]) -> str:
-    return match[0][0] + _MARKS.sub("", match[0])
 
 
 def _neighbours(match: re.Match[str]) -> tuple[str, str]:
@@ -58,12 +56,9 @@ def _neighbours(match: re.Match[str]) -> tuple[str, str]:
     return before[-1:], match.string[match.end() : match.end() + 1]
 
 
-def _fraction(match: re.Match[str]) -> str:
+def _apart(match: re.Match[str], text: str) -> str:
+    """The text that replaces a match, with a space on each side where it would run into a number."""
     before, after = _neighbours(match)
-    return _apart(before, "".join(match.groups()), after)
-
-
-def _apart(before: str, text: str, after: str) -> str:
     left = " " if before.isdigit() and text[:1].isdigit() else ""
     right = " " if text[-1:].isdigit() and after.isdigit() else ""
     return left + text + right
@@ -71,12 +66,12 @@ def _apart(before: str, text: str, after: str) -> str:
 
 def _piece(match: re.Match[str]) -> str:
     style, whole = match.groups()
-    before, after = _neighbours(match)
     if style in (Style.STRUCK, Style.EQUATION):
-        return _apart(before, whole, after)
+        return _apart(match, whole)
     if not (text := whole.strip()):
         return whole
     left, _, right = whole.partition(text)
+    before, after = _neighbours(match)
     before, after = left[-1:] or before, right[:1] or after
     if text[-1].isdigit() and after.isdigit():
         needs_sign = True
@@ -112,41 +107,20 @@ def symbol(code: int) -> str:
     return _SYMBOLS.get(code & 0xFF, "")
 
 
-class Numerals(Enum):
-    DECIMAL = auto()
-    TWO_DIGITS = auto()
-    ORDINAL = auto()
-    LOWER_LETTER = auto()
-    UPPER_LETTER = auto()
-    LOWER_ROMAN = auto()
-    UPPER_ROMAN = auto()
-
-
-NUMERALS_BY_EXAMPLE = {
-    "1": Numerals.DECIMAL,
-    "a": Numerals.LOWER_LETTER,
-    "A": Numerals.UPPER_LETTER,
-    "i": Numerals.LOWER_ROMAN,
-    "I": Numerals.UPPER_ROMAN,
-}
-"""As HTML and OpenDocument name them."""
-
 _ROMAN = {1000: "m", 900: "cm", 500: "d", 400: "cd", 100: "c", 90: "xc", 50: "l", 40: "xl"}
 _ROMAN |= {10: "x", 9: "ix", 5: "v", 4: "iv", 1: "i"}
-_LARGEST_SPELLED = 3999
+LARGEST_SPELLED = 3999
 
 
-def numeral(number: int, kind: Numerals, *, repeats_letters: bool = False) -> str:
-    """After z come aa and ab, or with `repeats_letters`, as in Word, aa and bb."""
-    if kind is Numerals.DECIMAL or not 0 < number <= _LARGEST_SPELLED:
+def numeral(number: int, first: str, *, repeats_letters: bool = False) -> str:
+    """`first` is how the list writes 1: a, A, i or I. Any other gives digits.
+
+    After z come aa and ab, or with `repeats_letters`, as in Word, aa and bb.
+    """
+    if first not in ("a", "A", "i", "I") or not 0 < number <= LARGEST_SPELLED:
         return str(number)
-    if kind is Numerals.TWO_DIGITS:
-        return f"{number:02}"
-    if kind is Numerals.ORDINAL:
-        ending = "th" if 10 < number % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
-        return f"{number}{ending}"
     text = ""
-    if kind in (Numerals.LOWER_ROMAN, Numerals.UPPER_ROMAN):
+    if first in ("i", "I"):
         for value, letters in _ROMAN.items():
             times, number = divmod(number, value)
             text += letters * times
@@ -156,7 +130,7 @@ def numeral(number: int, kind: Numerals, *, repeats_letters: bool = False) -> st
             text = chr(ord("a") + place) + text
             if repeats_letters:
                 text, number = text * (number + 1), 0
-    return text.upper() if kind in (Numerals.UPPER_LETTER, Numerals.UPPER_ROMAN) else text
+    return text.upper() if first.isupper() else text
 
 
 class Notes:
@@ -169,9 +143,7 @@ class Notes:
     def add(self, text: str, *, is_endnote: bool = False, label: str = "") -> str:
         """Gives the mark to put in the text."""
         self._counts[is_endnote] += 1
-        label = label or numeral(
-            self._counts[is_endnote], Numerals.LOWER_ROMAN if is_endnote else Numerals.DECIMAL
-        )
+        label = label or numeral(self._counts[is_endnote], "i" if is_endnote else "1")
         self._notes.append(f"[^{label}]: {text.strip()}")
         return f"[^{label}]"
 

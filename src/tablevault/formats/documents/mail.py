@@ -5,7 +5,7 @@ import email
 import email.utils
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from email.errors import MessageError
 from email.header import decode_header
@@ -46,7 +46,7 @@ class _Mail:
         raw = {key.title(): value for key, value in reversed(list(message.raw_items()))}
         headers = {key: self.header(raw[key]) for key in _HEADERS if key in raw}
         attachments: list[str] = []
-        body = "\n\n".join(filter(None, self._bodies(message, attachments, depth)))
+        body = self._body(message, attachments, depth)
         return _laid_out(headers, attachments, body)
 
     def header(self, value: str) -> str:
@@ -59,32 +59,29 @@ class _Mail:
             for part, charset in decode_header(match[0])
         )
 
-    def _bodies(self, part: Message, attachments: list[str], depth: int) -> Iterator[str]:
+    def _body(self, part: Message, attachments: list[str], depth: int) -> str:
         kind = part.get_content_type()
         if kind in _ENCRYPTED:
             raise ArgumentError(f"{self._name} is encrypted. Save a decrypted copy.")
         if depth > MAX_DEPTH:
             raise ValueError(f"its parts are nested more than {MAX_DEPTH} deep")
-        inner = (
-            [each for each in part.get_payload() if isinstance(each, Message)] if part.is_multipart() else []
-        )
+        payload = part.get_payload() if part.is_multipart() else []
+        inner = [each for each in payload if isinstance(each, Message)]
         if kind == "message/rfc822":
-            yield from (self.text(each, depth + 1) for each in inner)
-        elif kind == "multipart/alternative":
-            copies = ["\n\n".join(filter(None, self._bodies(each, attachments, depth + 1))) for each in inner]
+            return "\n\n".join(filter(None, (self.text(each, depth + 1) for each in inner)))
+        texts = [self._body(each, attachments, depth + 1) for each in inner]
+        if kind == "multipart/alternative":
             pages = (self._content(each) for each in part.walk() if each.get_content_type() == "text/html")
-            yield next(filter(None, copies[::-1] if any(map(_LOST_IN_PLAIN.search, pages)) else copies), "")
-        elif inner:
-            for each in inner:
-                yield from self._bodies(each, attachments, depth + 1)
-        elif part.get_content_disposition() == "attachment" or kind not in ("text/plain", "text/html"):
-            if file_name := part.get_filename():
-                attachments.append(self.header(file_name))
-            elif kind.startswith("multipart/"):
-                raise ValueError("its parts cannot be told apart")
-        else:
-            content = self._content(part)
-            yield html_text(content) if kind == "text/html" else content.strip()
+            return next(filter(None, texts[::-1] if any(map(_LOST_IN_PLAIN.search, pages)) else texts), "")
+        if inner:
+            return "\n\n".join(filter(None, texts))
+        if part.get_content_disposition() != "attachment" and kind in ("text/plain", "text/html"):
+            return html_text(self._content(part)) if kind == "text/html" else self._content(part).strip()
+        if file_name := part.get_filename():
+            attachments.append(self.header(file_name))
+        elif kind.startswith("multipart/"):
+            raise ValueError("its parts cannot be told apart")
+        return ""
 
     def _content(self, part: Message) -> str:
         is_quoted = str(part.get("Content-Transfer-Encoding")).strip().lower() == "quoted-printable"
@@ -136,7 +133,6 @@ def msg_text(data: bytes, name: str) -> str:
 
 def _laid_out(headers: Mapping[str, str], attachments: list[str], body: str) -> str:
     fields = {**headers, "Attachments": ", ".join(attachments)}
-    lines = [
-        f"{key}: {text}" for key, value in fields.items() if (text := " ".join(value.strip("\0").split()))
-    ]
+    texts = {key: " ".join(value.strip("\0").split()) for key, value in fields.items()}
+    lines = [f"{key}: {text}" for key, text in texts.items() if text]
     return "\n\n".join(filter(None, ["\n".join(lines), body]))

@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from tablevault.errors import ArgumentError
-from tablevault.formats.documents.pdf import opened_pdf
 
 _LONGEST_SIDE = 2000  # pixels; the engine shrinks a larger picture to this
 
 
 def scanned_page(path: str, name: str, number: int) -> str:
     """Empty if the page is blank, or has a text layer and is not mostly a picture."""
-    import pypdfium2 as pdfium
+    from pypdfium2 import raw
+
+    from tablevault.formats.documents.pdf import opened_pdf
 
     with opened_pdf(Path(path).read_bytes(), name) as document, closing(document[number]) as page:
         width, height = page.get_size()
         with closing(page.get_textpage()) as layer:
             has_text = bool(layer.get_text_range().strip())
-        pictures = (each.get_bounds() for each in page.get_objects([pdfium.raw.FPDF_PAGEOBJ_IMAGE]))
+        pictures = (each.get_bounds() for each in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
         area = sum((right - left) * (top - bottom) for left, bottom, right, top in pictures)
-        if (has_text and 2 * area < width * height) or not pdfium.raw.FPDFPage_CountObjects(page):
+        if (has_text and 2 * area < width * height) or not raw.FPDFPage_CountObjects(page):
             return ""
         return _text(page.render(scale=_LONGEST_SIDE / max(width, height, 1)).to_pil())
 
@@ -56,9 +57,11 @@ def _engine() -> Any:
 def _text(picture: Any) -> str:
     """The engine finds pieces of text from the top down. Those that lie side by side share a line."""
     found = _engine()(picture.convert("RGB"))
+    if not getattr(found, "txts", None):
+        return ""
     lines: list[list[tuple[float, str]]] = []
     bottom = 0.0
-    for box, text in zip(found.boxes, found.txts, strict=True) if getattr(found, "txts", None) else ():
+    for box, text in zip(found.boxes, found.txts, strict=True):
         if not lines or box[:, 1].mean() > bottom:
             lines.append([])
             bottom = box[:, 1].max()

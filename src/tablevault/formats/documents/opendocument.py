@@ -1,22 +1,12 @@
 """The text of an .odt file, laid out as that of a .docx file is."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from xml.etree.ElementTree import Element
 
 from tablevault.errors import ArgumentError
 from tablevault.formats.documents.equations import mathml_equation
-from tablevault.formats.documents.layout import (
-    MAX_SPAN,
-    NUMERALS_BY_EXAMPLE,
-    Grid,
-    Notes,
-    Numerals,
-    Style,
-    marked,
-    numeral,
-    written_out,
-)
+from tablevault.formats.documents.layout import MAX_SPAN, Grid, Notes, Style, marked, numeral, written_out
 from tablevault.formats.packages import MAX_DEPTH, Package, attribute, beside, opened, whole_number
 
 # Deleted text, comments, descriptions of pictures, and copies of what is worked out here.
@@ -42,8 +32,7 @@ def opendocument_text(data: bytes, name: str) -> str:
 class _Counter:
     """The numbers of one list, or of the headings."""
 
-    def __init__(self, style: Element | None) -> None:
-        levels = () if style is None else style
+    def __init__(self, levels: Iterable[Element]) -> None:
         self._levels = {whole_number(attribute(each, "level"), 1): each for each in levels}
         self.counts: dict[int, int] = {}
 
@@ -57,14 +46,12 @@ class _Counter:
             return ""
         first = max(1, level + 1 - whole_number(attribute(own, "display-levels"), 1))
         numbers = [
-            numeral(self.counts[shown], NUMERALS_BY_EXAMPLE.get(example, Numerals.DECIMAL))
+            numeral(self.counts[shown], example)
             for shown in range(first, level + 1)
             if (example := attribute(self._levels.get(shown), "num-format"))
         ]
-        label = (
-            (attribute(own, "num-prefix") or "") + ".".join(numbers) + (attribute(own, "num-suffix") or "")
-        )
-        return label.strip() + " "
+        prefix, suffix = attribute(own, "num-prefix") or "", attribute(own, "num-suffix") or ""
+        return (prefix + ".".join(numbers) + suffix).strip() + " "
 
     def _start(self, level: int) -> int:
         return whole_number(attribute(self._levels.get(level), "start-value"), 1)
@@ -77,7 +64,7 @@ class _OpenDocumentBody:
 
         self._package = package
         self._styles, self._list_styles = named("style"), named("list-style")
-        self._headings = _Counter(next(iter(named("outline-style").values()), None))
+        self._headings = _Counter(next(iter(named("outline-style").values()), ()))
         self._last_of_style: dict[str | None, _Counter] = {}
         self._lists_by_id: dict[str | None, _Counter] = {}
         self._label: str | None = None
@@ -124,7 +111,7 @@ class _OpenDocumentBody:
         counter = self._lists_by_id.get(attribute(element, "continue-list") or "")
         if counter is None and attribute(element, "continue-numbering") == "true":
             counter = self._last_of_style.get(style)
-        counter = counter or _Counter(self._list_styles.get(style))
+        counter = counter or _Counter(self._list_styles.get(style, ()))
         self._last_of_style[style] = self._lists_by_id[attribute(element, "id")] = counter
         return counter
 
@@ -152,9 +139,8 @@ class _OpenDocumentBody:
             elif element.tag == "s":
                 yield " " * _times(element, "c")
             elif element.tag == "note":
-                text = "\n".join(
-                    block for body in element.findall("note-body") for block in self.blocks(body, depth + 1)
-                )
+                bodies = element.findall("note-body")
+                text = "\n".join(block for body in bodies for block in self.blocks(body, depth + 1))
                 yield self.notes.add(text, label=element.findtext("note-citation", "").strip())
             elif element.tag == "object":
                 yield self._equation(element)

@@ -24,7 +24,7 @@ _PASSWORD_FLAG = 1 << 13
 _BOXES = (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON)
 _CHOICES = (raw.FPDF_FORMFIELD_COMBOBOX, raw.FPDF_FORMFIELD_LISTBOX)
 
-_HYPHEN_MARKS = ("\x02", "\ufffe")
+_HYPHEN_MARK = re.compile("[\x02\ufffe]")
 """PDFium joins the lines of a word that is hyphenated across them, and leaves one of these for the hyphen."""
 
 _Edit = tuple[int, int, str]
@@ -37,7 +37,7 @@ _ALEF_LAM = re.compile("[آأإا]ل")
 _LAM_ALEF = re.compile("ل[آأإا]")
 _ARABIC_WORD = re.compile("[\u0621-\u064a\u0671-\u06d3]{2,}")
 _SPACE_BEFORE_VOWEL = re.compile("(?<=[\u0621-\u064a]) (?=[\u064b-\u0652])")
-_WORD_END = re.compile(r"[\w-]{0,40}")
+_NOT_IN_WORD = re.compile(r"[^\w-]")
 _COMPOUND_STARTS = frozenset({"self", "well", "half", "cross", "non"})
 
 
@@ -162,10 +162,7 @@ def _scripts(characters: _Characters) -> Iterator[_Edit]:
                 continue
             at = word.start()
             while at < word.end():
-                style = (
-                    _script_style(characters, base, at) if at > base and text[base].isdigit() else Style.PLAIN
-                )
-                if style:
+                if at > base and text[base].isdigit() and (style := _script_style(characters, base, at)):
                     level, end = characters.origin(at)[1], at + 1
                     while text[end : end + 1].strip() and abs(characters.origin(end)[1] - level) < 0.01:
                         end += 1
@@ -205,33 +202,25 @@ def _ligatures(characters: _Characters) -> list[_Edit]:
     for word in _ARABIC_WORD.finditer(text):
         for _, group in groupby(range(*word.span()), origin):
             start, *rest = group
-            letters = text[start : start + len(rest) + 1]
-            if rest and not _LAM_ALEF.fullmatch(letters):
-                edits.append((start, start + len(letters), letters[::-1]))
+            if rest and not _LAM_ALEF.fullmatch(letters := text[start : rest[-1] + 1]):
+                edits.append((start, rest[-1] + 1, letters[::-1]))
     return edits
 
 
 def _with_whole_words(pages: list[str]) -> list[str]:
     """Drop the hyphen that divides a word at a line's end, and keep one that belongs to the word."""
-    first, second = _HYPHEN_MARKS
-    pages = [page.replace(first, second) for page in pages]
-    if not any(second in page for page in pages):
+    if not any(map(_HYPHEN_MARK.search, pages)):
         return pages
     spellings = {word.strip(".,;:!?()[]\"'“”‘’") for word in set(" ".join(pages).lower().split())}
     joined = []
     for page in pages:
-        parts = page.split(second)
+        parts = _HYPHEN_MARK.split(page)
         for at in range(1, len(parts)):
-            left, right = _word_end(parts[at - 1][:-41:-1])[::-1], _word_end(parts[at])
+            left, right = _NOT_IN_WORD.split(parts[at - 1][-40:])[-1], _NOT_IN_WORD.split(parts[at][:40])[0]
             if _has_own_hyphen(left, right, spellings):
                 parts[at - 1] += "-"
         joined.append("".join(parts))
     return joined
-
-
-def _word_end(text: str) -> str:
-    match = _WORD_END.match(text)
-    return match[0] if match else ""
 
 
 def _has_own_hyphen(left: str, right: str, spellings: set[str]) -> bool:

@@ -83,6 +83,22 @@ class _Flow:
         self._end_table()
         self.blocks.append(self.take().strip("\n"))
 
+    def set_table(self, word: str, number: int) -> None:
+        if word in ("intbl", "pard"):
+            self.in_table = word == "intbl"
+        elif word == "trowd":
+            self.cells = [_Cell()]
+        elif word == "clvmrg":
+            self.cells[-1].continues = True
+        elif word == "cellx":
+            self.cells[-1].right_edge = number
+            self.cells.append(_Cell())
+        elif word == "cell":
+            self.texts.append(self.take())
+        elif word == "row":
+            self.rows.append((self.texts, self.cells[: min(len(self.texts), len(self.cells) - 1)]))
+            self.texts, self.in_table = [], False
+
     def text(self, separator: str) -> str:
         self.in_table = False
         self.parts[:0] = [f"{text}\t" for text in self.texts]  # of a row that was never ended
@@ -126,8 +142,7 @@ def rtf_text(data: bytes, name: str) -> str:
     data = data.removeprefix(codecs.BOM_UTF8).lstrip()
     if not data.startswith(b"{\\rtf"):
         raise ArgumentError(f"{name} is not an .rtf file. Give it the right suffix.")
-    if (text := _Parser().read(data)) is None:
-        raise ArgumentError(f"{name} is damaged: it seems to be cut short.")
+    text = _Parser().read(data, name)
     # Characters past U+FFFF are written as two halves.
     return written_out(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
@@ -144,8 +159,7 @@ class _Parser:
         self._to_skip = 0
         self._is_optional = False
 
-    def read(self, data: bytes) -> str | None:
-        """None if the outermost group never ends."""
+    def read(self, data: bytes, name: str) -> str:
         position = 0
         while token := _TOKEN.search(data, position):
             position, sign = token.end(), token["sign"]
@@ -168,7 +182,7 @@ class _Parser:
             else:
                 number = int(token["number"]) if token["number"] else None
                 self._control((token["word"] or sign).decode("latin-1"), number)
-        return None
+        raise ArgumentError(f"{name} is damaged: it seems to be cut short.")
 
     def _flush(self) -> None:
         data, group = bytes(self._bytes), self._group
@@ -231,7 +245,7 @@ class _Parser:
                 group.equation = SubElement(group.equation, word[1:])
         else:
             self._set_format(word, number)
-            self._set_table(word, number or 0)
+            group.flow.set_table(word, number or 0)
 
     def _set_format(self, word: str, number: int | None) -> None:
         group = self._group
@@ -260,23 +274,6 @@ class _Parser:
             self._fonts[group.font] = _PICTURE_FONT
         elif word == "fcharset" and number in _CODE_PAGES:
             self._fonts[group.font] = _encoding(_CODE_PAGES[number], self._encoding)
-
-    def _set_table(self, word: str, number: int) -> None:
-        flow = self._group.flow
-        if word in ("intbl", "pard"):
-            flow.in_table = word == "intbl"
-        elif word == "trowd":
-            flow.cells = [_Cell()]
-        elif word == "clvmrg":
-            flow.cells[-1].continues = True
-        elif word == "cellx":
-            flow.cells[-1].right_edge = number
-            flow.cells.append(_Cell())
-        elif word == "cell":
-            flow.texts.append(flow.take())
-        elif word == "row":
-            flow.rows.append((flow.texts, flow.cells[: min(len(flow.texts), len(flow.cells) - 1)]))
-            flow.texts, flow.in_table = [], False
 
 
 def _encoding(code_page: int | None, default: str) -> str:

@@ -4,22 +4,10 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from tablevault.formats.documents.equations import office_equation
-from tablevault.formats.documents.layout import (
-    Grid,
-    Numerals,
-    Style,
-    marked,
-    numeral,
-    written_out,
-)
+from tablevault.formats.documents.layout import Grid, Style, marked, numeral, written_out
 from tablevault.formats.packages import Package, Relationship, attribute, opened, whole_number
 
-_NUMERALS = {
-    "alphaLc": Numerals.LOWER_LETTER,
-    "alphaUc": Numerals.UPPER_LETTER,
-    "romanLc": Numerals.LOWER_ROMAN,
-    "romanUc": Numerals.UPPER_ROMAN,
-}
+_NUMERALS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
 _LABELS = {"ParenBoth": "({}) ", "ParenR": "{}) ", "Plain": "{} "}
 _ON_EVERY_SLIDE = frozenset({"sldNum", "dt", "ftr", "hdr", "sldImg"})
 _TITLES = ("title", "ctrTitle")
@@ -90,7 +78,7 @@ def _paragraphs(body: Element) -> str:
             number = last[2] + 1 if last and last[:2] == (scheme, start) else start
             counts[level] = scheme, start, number
             label = next((label for ending, label in _LABELS.items() if scheme.endswith(ending)), "{}. ")
-            kind = _NUMERALS.get(scheme[: len("alphaLc")], Numerals.DECIMAL)
+            kind = _NUMERALS.get(scheme[: len("alphaLc")], "1")
             text = label.format(numeral(number, kind, repeats_letters=True)) + text
         lines.append(text)
     return "\n".join(lines)
@@ -104,10 +92,9 @@ def _run(run: Element) -> str:
     properties = run.find("rPr")
     rise = whole_number((attribute(properties, "baseline") or "").rstrip("%"), 0)
     is_struck = attribute(properties, "strike") not in (None, "noStrike")
-    style = (
-        Style.RAISED if rise > 0 else Style.LOWERED if rise else Style.STRUCK if is_struck else Style.PLAIN
-    )
-    return marked(run.findtext("t", ""), style)
+    if rise:
+        return marked(run.findtext("t", ""), Style.RAISED if rise > 0 else Style.LOWERED)
+    return marked(run.findtext("t", ""), Style.STRUCK if is_struck else Style.PLAIN)
 
 
 def _table(table: Element) -> str:

@@ -1,34 +1,17 @@
 """The text of a .docx file: its paragraphs and tables, with tracked changes accepted."""
 
-import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
+from tablevault.formats.documents import layout
 from tablevault.formats.documents.equations import office_equation
-from tablevault.formats.documents.layout import (
-    Grid,
-    Notes,
-    Numerals,
-    Style,
-    marked,
-    numeral,
-    symbol,
-    written_out,
-)
+from tablevault.formats.documents.layout import Grid, Notes, Style, marked, numeral, symbol, written_out
 from tablevault.formats.packages import MAX_DEPTH, Package, attribute, opened, setting, whole_number
 
-_NUMERALS = {
-    "decimalZero": Numerals.TWO_DIGITS,
-    "ordinal": Numerals.ORDINAL,
-    "lowerLetter": Numerals.LOWER_LETTER,
-    "upperLetter": Numerals.UPPER_LETTER,
-    "lowerRoman": Numerals.LOWER_ROMAN,
-    "upperRoman": Numerals.UPPER_ROMAN,
-}
+_NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
 _POSITIONS = {"superscript": Style.RAISED, "subscript": Style.LOWERED}
 _LEVELS = 9
 _PLACEHOLDER = re.compile(r"%([1-9])")
@@ -38,6 +21,9 @@ _CHARACTERS = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
 _UNSEEN = frozenset({"del", "moveFrom", "Fallback"})
 _SEPARATORS = {"p": "", "tc": " ", "tr": "\t", "tbl": "\n"}
 _NOTE_KINDS = ("footnote", "endnote")
+# These elements are small, and are gathered into a tree before they are looked at.
+_GATHERED = frozenset({"pPr", "rPr", "trPr", "tcPr", "oMath", "sym", "footnoteReference", "endnoteReference"})
+_NoteTexts = dict[tuple[str, str | None], str]  # by the kind and id of each note
 _HEXADECIMAL = re.compile(r"[0-9A-Fa-f]{1,4}")
 
 
@@ -48,17 +34,13 @@ def word_text(data: bytes, name: str) -> str:
         if part is None:
             raise ValueError("it has no document part")
         linked = {link.kind: link.part for link in package.links(part).values()}
-
-        def part_of(kind: str) -> str:
-            return linked.get(kind, posixpath.join("word", f"{kind}.xml"))
-
-        styles = _WordStyles(package.optional_tree(part_of("styles")))
-        lists = _Numbering(package.optional_tree(part_of("numbering")), styles)
-        note_texts: dict[tuple[str, str | None], str] = {}
+        styles = _WordStyles(package.optional_tree(linked.get("styles", "word/styles.xml")))
+        lists = _Numbering(package.optional_tree(linked.get("numbering", "word/numbering.xml")), styles)
+        note_texts: _NoteTexts = {}
         for kind in _NOTE_KINDS:
-            if package.has(part_of(f"{kind}s")):
-                _parse(package, part_of(f"{kind}s"), _WordBody(styles, lists, note_texts))
-        return written_out(_parse(package, part, _WordBody(styles, lists, note_texts)).text())
+            if package.has(notes := linked.get(f"{kind}s", f"word/{kind}s.xml")):
+                _WordBody(styles, lists, note_texts).read(package, notes)
+        return written_out(_WordBody(styles, lists, note_texts).read(package, part))
 
 
 class _WordStyles:
@@ -66,11 +48,7 @@ class _WordStyles:
         self._styles = {attribute(style, "styleId"): style for style in root.findall("style")}
 
     def inherited(self, name: str | None, path: str) -> str | None:
-        return next((value for style in self._chain(name) if (value := setting(style, path))), None)
-
-    def names(self, name: str | None) -> list[str | None]:
-        """A style, and those that it is based on."""
-        return [attribute(style, "styleId") for style in self._chain(name)]
+        return next((value for style in self.chain(name) if (value := setting(style, path))), None)
 
     def of_run(self, properties: Element) -> Style:
         position = setting(properties, "vertAlign")
@@ -81,7 +59,8 @@ class _WordStyles:
         is_struck = _is_on(properties.find("strike")) or _is_on(properties.find("dstrike"))
         return Style.STRUCK if is_struck else Style.PLAIN
 
-    def _chain(self, name: str | None) -> Iterator[Element]:
+    def chain(self, name: str | None) -> Iterator[Element]:
+        """A style, and those that it is based on."""
         for _ in range(MAX_DEPTH):  # styles may be based on each other in a circle
             if name is None or (style := self._styles.get(name)) is None:
                 return
@@ -104,6 +83,32 @@ class _WordList:
     def start(self, level: int) -> int:
         return whole_number(setting(self.levels.get(level), "start"), 0)
 
+    def next_label(self, level: int) -> str:
+        """Count one more paragraph at this level, and give its number."""
+        counts, own = self.counts, self.levels[level]
+        for above in range(level):
+            if above not in counts:
+                counts[above] = self.restarts.pop(above, self.start(above))
+        counts[level] = self.restarts.pop(level, counts[level] + 1 if level in counts else self.start(level))
+        for below in range(level + 1, _LEVELS):
+            if level < whole_number(setting(self.levels.get(below), "lvlRestart"), below):
+                counts.pop(below, None)
+        pattern = "" if setting(own, "numFmt") == "bullet" else setting(own, "lvlText") or ""
+        return _PLACEHOLDER.sub(lambda match: self._numeral(int(match[1]) - 1, own), pattern).strip()
+
+    def _numeral(self, level: int, shown_in: Element) -> str:
+        kind, number = setting(self.levels.get(level), "numFmt"), self.counts.get(level, self.start(level))
+        if kind in ("none", "bullet"):
+            return ""
+        if not kind or _is_on(shown_in.find("isLgl")) or not 0 < number <= layout.LARGEST_SPELLED:
+            return str(number)
+        if kind == "decimalZero":
+            return f"{number:02}"
+        if kind == "ordinal":
+            ending = "th" if 10 < number % 100 < 14 else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+            return f"{number}{ending}"
+        return numeral(number, _NUMERALS.get(kind, "1"), repeats_letters=True)
+
 
 class _Numbering:
     """Counts the numbered paragraphs, in the order of the document."""
@@ -119,15 +124,13 @@ class _Numbering:
             if link := setting(definitions.get(key), "numStyleLink"):
                 key = by_style.get(link, key)
             levels = [*definitions.get(key, each).findall("lvl"), *each.findall("lvlOverride/lvl")]
-            self._lists[attribute(each, "numId")] = _WordList(
-                {_level_of(level): level for level in levels},
-                counts.setdefault(key, {}),
-                {
-                    _level_of(override): whole_number(start, 1)
-                    for override in each.findall("lvlOverride")
-                    if (start := setting(override, "startOverride"))
-                },
-            )
+            restarts = {
+                _level_of(override): whole_number(start, 1)
+                for override in each.findall("lvlOverride")
+                if (start := setting(override, "startOverride"))
+            }
+            by_level = {_level_of(level): level for level in levels}
+            self._lists[attribute(each, "numId")] = _WordList(by_level, counts.setdefault(key, {}), restarts)
 
     def next_label(self, properties: Element) -> str:
         """The number of the paragraph with these properties, such as `1.2`. A bullet has none."""
@@ -136,66 +139,18 @@ class _Numbering:
         is_deleted = properties.find("rPr/del") is not None or properties.find("rPr/moveFrom") is not None
         if key is None or is_deleted or (found := self._lists.get(key)) is None:
             return ""
-        level = self._level(found, properties, style)
-        if level not in found.levels or not 0 <= level < _LEVELS:
-            return ""
-        _count(found, level)
-        return _label(found, level)
-
-    def _level(self, found: _WordList, properties: Element, style: str | None) -> int:
         if given := setting(properties, "numPr/ilvl"):
-            return whole_number(given, 0)
-        linked = {setting(each, "pStyle"): level for level, each in found.levels.items()}
-        level = next((linked[name] for name in self._styles.names(style) if name in linked), 0)
-        return whole_number(self._styles.inherited(style, "pPr/numPr/ilvl"), level)
+            level = whole_number(given, 0)
+        else:
+            linked = {setting(each, "pStyle"): level for level, each in found.levels.items()}
+            names = (attribute(each, "styleId") for each in self._styles.chain(style))
+            level = next((linked[name] for name in names if name in linked), 0)
+            level = whole_number(self._styles.inherited(style, "pPr/numPr/ilvl"), level)
+        return found.next_label(level) if level in found.levels and 0 <= level < _LEVELS else ""
 
 
 def _level_of(element: Element) -> int:
     return whole_number(attribute(element, "ilvl"), 0)
-
-
-def _count(found: _WordList, level: int) -> None:
-    counts = found.counts
-    for above in range(level):
-        if above not in counts:
-            counts[above] = found.restarts.pop(above, found.start(above))
-    counts[level] = found.restarts.pop(level, counts[level] + 1 if level in counts else found.start(level))
-    for below in range(level + 1, _LEVELS):
-        if level < whole_number(setting(found.levels.get(below), "lvlRestart"), below):
-            counts.pop(below, None)
-
-
-def _label(found: _WordList, level: int) -> str:
-    own = found.levels[level]
-    if setting(own, "numFmt") == "bullet":
-        return ""
-
-    def number(match: re.Match[str]) -> str:
-        shown = int(match[1]) - 1
-        name = setting(found.levels.get(shown), "numFmt") or ""
-        if name in ("none", "bullet"):
-            return ""
-        kind = Numerals.DECIMAL if _is_on(own.find("isLgl")) else _NUMERALS.get(name, Numerals.DECIMAL)
-        return numeral(found.counts.get(shown, found.start(shown)), kind, repeats_letters=True)
-
-    return _PLACEHOLDER.sub(number, setting(own, "lvlText") or "").strip()
-
-
-def _parse(package: Package, part: str, body: "_WordBody") -> "_WordBody":
-    parser = expat.ParserCreate(namespace_separator="}")
-    parser.buffer_text = True
-    parser.StartElementHandler = body.start
-    parser.EndElementHandler = body.end
-    parser.CharacterDataHandler = body.characters
-    parser.StartDoctypeDeclHandler = _refuse_doctype
-    with package.archive.open(package.member(part)) as stream:
-        try:
-            parser.ParseFile(stream)
-        except LookupError as error:
-            if type(error) is not LookupError:
-                raise
-            raise ValueError(str(error)) from None  # it declares an unknown encoding
-    return body
 
 
 def _refuse_doctype(*_: object) -> None:
@@ -207,10 +162,8 @@ def _refuse_doctype(*_: object) -> None:
 class _WordBody:
     """Collects XML events. Each open paragraph, cell, row and table has a list of parts."""
 
-    def __init__(
-        self, styles: _WordStyles, lists: _Numbering, note_texts: dict[tuple[str, str | None], str]
-    ) -> None:
-        """Reading a part that holds notes fills `note_texts`, by their kind and id."""
+    def __init__(self, styles: _WordStyles, lists: _Numbering, note_texts: _NoteTexts) -> None:
+        """Reading a part that holds notes fills `note_texts`."""
         self._open: list[tuple[str, list[str]]] = [("body", [])]
         self._unseen = self._too_deep = 0
         self._in_text = False
@@ -222,26 +175,28 @@ class _WordBody:
         self._properties: dict[int, Element] = {}
         """Of the open cells. Like `_labels`, which are the open paragraphs', they are kept by depth."""
         self._grids = [Grid()]
-        # These elements are small, and are gathered into a tree before they are looked at.
-        self._gathered: dict[str, Callable[[Element], Any]] = {
-            "pPr": self._number,
-            "rPr": self._set_style,
-            "trPr": lambda row: self._grids[-1].skip(whole_number(setting(row, "gridBefore"), 0)),
-            "tcPr": lambda cell: self._properties.update({len(self._open): cell}),
-            "oMath": self._write_equation,
-            "sym": self._write_symbol,
-            "footnoteReference": lambda mark: self._refer("footnote", mark),
-            "endnoteReference": lambda mark: self._refer("endnote", mark),
-        }
         self._tree = TreeBuilder()
         self._tree_depth = 0
 
-    def text(self) -> str:
+    def read(self, package: Package, part: str) -> str:
+        parser = expat.ParserCreate(namespace_separator="}")
+        parser.buffer_text = True
+        parser.StartElementHandler = self.start
+        parser.EndElementHandler = self.end
+        parser.CharacterDataHandler = self.characters
+        parser.StartDoctypeDeclHandler = _refuse_doctype
+        with package.archive.open(package.member(part)) as stream:
+            try:
+                parser.ParseFile(stream)
+            except LookupError as error:
+                if type(error) is not LookupError:
+                    raise
+                raise ValueError(str(error)) from None  # it declares an unknown encoding
         return self._notes.after("\n\n".join(self._open[0][1]))
 
     def start(self, element: str, attributes: dict[str, str]) -> None:
         tag = element.rpartition("}")[2]
-        if self._tree_depth or (tag in self._gathered and not self._unseen):
+        if self._tree_depth or (tag in _GATHERED and not self._unseen):
             self._tree_depth += 1
             self._tree.start(tag, attributes)
             return
@@ -275,7 +230,7 @@ class _WordBody:
             gathered = self._tree.end(tag)
             if not self._tree_depth:
                 self._tree = TreeBuilder()
-                self._gathered[tag](gathered)
+                self._apply(gathered)
             return
         self._in_text = False
         if self._unseen:
@@ -313,20 +268,22 @@ class _WordBody:
             return f"{label} {text.lstrip()}"
         return text
 
-    def _number(self, properties: Element) -> None:
-        self._labels[len(self._open)] = self._lists.next_label(properties)
-
-    def _set_style(self, properties: Element) -> None:
-        self._style = self._styles.of_run(properties)
-
-    def _write_equation(self, equation: Element) -> None:
-        self._open[-1][1].append(office_equation(equation))
-
-    def _write_symbol(self, mark: Element) -> None:
-        code = attribute(mark, "char") or ""
-        if attribute(mark, "font") == "Symbol" and _HEXADECIMAL.fullmatch(code):
-            self._write(symbol(int(code, 16)))
-
-    def _refer(self, kind: str, mark: Element) -> None:
-        if (text := self._note_texts.get((kind, attribute(mark, "id")))) is not None:
-            self._open[-1][1].append(self._notes.add(text, is_endnote=kind == "endnote"))
+    def _apply(self, element: Element) -> None:
+        """Act on one of the `_GATHERED` elements."""
+        tag, parts = element.tag, self._open[-1][1]
+        if tag == "pPr":
+            self._labels[len(self._open)] = self._lists.next_label(element)
+        elif tag == "rPr":
+            self._style = self._styles.of_run(element)
+        elif tag == "trPr":
+            self._grids[-1].skip(whole_number(setting(element, "gridBefore"), 0))
+        elif tag == "tcPr":
+            self._properties[len(self._open)] = element
+        elif tag == "oMath":
+            parts.append(office_equation(element))
+        elif tag == "sym":
+            code = attribute(element, "char") or ""
+            if attribute(element, "font") == "Symbol" and _HEXADECIMAL.fullmatch(code):
+                self._write(symbol(int(code, 16)))
+        elif (note := (tag.removesuffix("Reference"), attribute(element, "id"))) in self._note_texts:
+            parts.append(self._notes.add(self._note_texts[note], is_endnote=tag == "endnoteReference"))

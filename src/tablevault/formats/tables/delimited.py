@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 import pyarrow as pa
@@ -26,8 +26,12 @@ from tablevault.formats.tables.parsing import Column
 from tablevault.values.wording import counted
 
 _DELIMITERS = (",", ";", "\t", "|")
+# A first line such as `sep=;`, which Excel reads and writes.
 _SEP_LINE = re.compile(r'"?sep=([^"\r\n])"?[,;\t]*(?:\r\n?|\n)', re.IGNORECASE)
 _LINE = re.compile(r"([^\r\n]*)(?:\r\n?|\n|\Z)")
+_BATCH_ROWS = 20_000
+_BLOCK_BYTES = 1 << 24
+_LARGEST_BLOCK_BYTES = (1 << 31) - 2
 
 
 @dataclass(frozen=True)
@@ -40,35 +44,26 @@ class Dialect:
 class Scanner:
     """Reads the rows that are not empty. An empty cell is None. `offset` and `line` say what comes next."""
 
-    def __init__(self, text: str, dialect: Dialect, name: str, offset: int = 0, line: int = 1) -> None:
-        self.offset = offset
-        self.line = line
-        self.row_offset = offset  # where the row read last begins
-        self._text = text
-        self._dialect = dialect
-        self._name = name
+    def __init__(self, text: str, dialect: Dialect, name: str, first_line: int) -> None:
+        self._text, self._dialect, self._name = text, dialect, name
         delimiter = re.escape(dialect.delimiter)
         spaces = "" if dialect.delimiter == " " else " *+"
         self._cell = re.compile(
             rf'(?:{spaces}"((?:[^"]++|"")*+)"{spaces}|([^{delimiter}\r\n]*+))({delimiter}|\r\n?|\n|\Z)'
         )
+        self.offset, self.line = 0, 1
+        # Earlier lines are not parsed, as a preamble need not be valid CSV.
+        while self.line < first_line and self.offset < len(text):
+            self.offset = self._match(_LINE).end()
+            self.line += 1
 
     def __iter__(self) -> Iterator[Row]:
         after_gap = False
         while self.offset < len(self._text):
-            number, self.row_offset = self.line, self.offset
-            cells = self._next_cells()
-            if any(cell and not cell.isspace() for cell in cells):
+            number, cells = self.line, self._next_cells()
+            if is_filled := any(cell and not cell.isspace() for cell in cells):
                 yield Row(number, cells, after_gap)
-                after_gap = False
-            else:
-                after_gap = True
-
-    def skip_to(self, line: int) -> None:
-        """Pass over lines without parsing them, as a preamble need not be valid CSV."""
-        while self.line < line and self.offset < len(self._text):
-            self.offset = self._match(_LINE).end()
-            self.line += 1
+            after_gap = not is_filled
 
     def _next_cells(self) -> list[str | None]:
         line = self._match(_LINE)
@@ -88,35 +83,26 @@ class Scanner:
         while end == dialect.delimiter:
             match = self._match(self._cell)
             inside, plain, end = match.groups()
-            if inside is None:
-                self._check_unquoted(plain)
-                cells.append((plain.strip(" ") if dialect.padded else plain) or None)
-            else:
+            if inside is not None:
                 self.line += inside.count("\n") + inside.count("\r") - inside.count("\r\n")
                 cells.append(inside.replace('""', '"') if inside or not dialect.quotes_everything else None)
+            # Many programs write tab-separated text with no quoting at all, so there a stray quote is text.
+            elif plain.startswith('"') and plain.count('"') % 2 and dialect.delimiter != "\t":
+                raise ArgumentError(
+                    f"{self._name}, line {self.line}: the quote that opens {quoted(plain[1:])} is not closed "
+                    'at the end of a cell. Close it and write quotes inside it twice (""), '
+                    "or pass the right delimiter=."
+                ).advising("delimiter")
+            else:
+                cells.append((plain.strip(" ") if dialect.padded else plain) or None)
             self.offset = match.end()
         self.line += 1
         return cells
-
-    def _check_unquoted(self, cell: str) -> None:
-        # Many programs write tab-separated text with no quoting at all, so there a stray quote is text.
-        if cell.startswith('"') and cell.count('"') % 2 and self._dialect.delimiter != "\t":
-            raise ArgumentError(
-                f"{self._name}, line {self.line}: the quote that opens {quoted(cell[1:])} is not closed "
-                'at the end of a cell. Close it and write quotes inside it twice (""), '
-                "or pass the right delimiter=."
-            ).advising("delimiter")
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
         match = pattern.match(self._text, self.offset)
         assert match is not None, "both patterns match at any offset"
         return match
-
-
-def declared_delimiter(text: str) -> str | None:
-    """The delimiter of a first line such as `sep=;`, which Excel reads and writes."""
-    match = _SEP_LINE.match(text)
-    return match[1] if match else None
 
 
 def detect_delimiter(text: str, name: str, first_line: int, usual: str) -> str:
@@ -137,8 +123,7 @@ def detect_delimiter(text: str, name: str, first_line: int, usual: str) -> str:
 
 def _fit(text: str, name: str, first_line: int, delimiter: str) -> tuple[float, ...]:
     """The share of rows that have the commonest width, then of those in an unbroken run to the end."""
-    scanner = Scanner(text, Dialect(delimiter), name)
-    scanner.skip_to(first_line)
+    scanner = Scanner(text, Dialect(delimiter), name, first_line)
     widths: list[int] = []
     try:
         widths.extend(len(row.cells) for row in islice(scanner, SAMPLE_ROWS))
@@ -154,47 +139,35 @@ def _fit(text: str, name: str, first_line: int, delimiter: str) -> tuple[float, 
     return count / len(widths), run / len(widths)
 
 
-_BATCH_ROWS = 20_000
-_BLOCK_BYTES = 1 << 24
-_LARGEST_BLOCK_BYTES = (1 << 31) - 2
-
-
 def read_delimited(text: str, name: str, options: ReadOptions, usual_delimiter: str) -> dict[str, Column]:
-    declared = declared_delimiter(text)
+    declared = match[1] if (match := _SEP_LINE.match(text)) else None
     first_line = options.header_row or (2 if declared else 1)
     delimiter = options.delimiter or declared or detect_delimiter(text, name, first_line, usual_delimiter)
     place = f"{name}, line"
 
-    scanner = Scanner(text, Dialect(delimiter), name)
-    scanner.skip_to(first_line)
-    rows: list[Row] = []
-    spans: dict[int, tuple[int, int, int]] = {}
-    for row in islice(scanner, SAMPLE_ROWS):
-        rows.append(row)
-        spans[row.number] = (scanner.row_offset, scanner.offset, scanner.line)
+    rows = list(islice(Scanner(text, Dialect(delimiter), name, first_line), SAMPLE_ROWS))
     if not rows and not options.header_row:
         raise ArgumentError(f"{name} is empty: it has no header and no rows.")
     header = find_header(rows, options.header_row, place)
     first = header or rows[0]
-    start, end, next_line = spans[first.number]
-    dialect = _dialect_of(text[start:end], delimiter)
-    offset, line = (end, next_line) if header else (start, first.number)
 
-    cells = _parse_regular(text[offset:], dialect, len(first.cells), name)
+    # The file's quoting and padding are told from its first row, as that is written.
+    scanner = Scanner(text, Dialect(delimiter), name, first.number)
+    start = scanner.offset
+    next(iter(scanner))
+    head, *rest = text[start : scanner.offset].rstrip("\r\n").split(delimiter)
+    padded = bool(rest) and all(cell.startswith(" ") for cell in rest)
+    dialect = Dialect(delimiter, padded, quotes_everything=head.startswith('"'))
+
+    body = Scanner(text, dialect, name, scanner.line if header else first.number)
+    cells = _parse_regular(text[body.offset :], dialect, len(first.cells), name)
     if cells is None:
-        cells = _parse_any(Scanner(text, dialect, name, offset, line), first, name, options.ragged)
+        cells = _parse_any(body, first, name, options.ragged)
     positions = name_columns(header, [column.null_count < len(column) for column in cells], place)
     if len(cells[0]) > 1:
         warn_of_totals([column[-1].as_py() for column in cells], name)
     columns = {column: cells[position] for column, position in positions.items()}
     return infer_types(columns, name, options, comma_separated=delimiter == "," and len(cells) > 1)
-
-
-def _dialect_of(first_row: str, delimiter: str) -> Dialect:
-    """Infer the file's quoting and padding from its first row."""
-    cells = first_row.rstrip("\r\n").split(delimiter)
-    dialect = Dialect(delimiter, quotes_everything=cells[0].startswith('"'))
-    return replace(dialect, padded=len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]))
 
 
 def _parse_regular(body: str, dialect: Dialect, width: int, name: str) -> list[pa.ChunkedArray] | None:
@@ -265,7 +238,12 @@ def _parse_any(scanner: Scanner, first: Row, name: str, ragged: str | None) -> l
             elif ragged == "skip":
                 skipped.append(row.number)
             else:
-                raise _ragged_error(row, first, name)
+                raise ArgumentError(
+                    f"{name}, line {row.number}: this row has {counted(len(cells), 'cell')}, "
+                    f"and line {first.number} has {width}. "
+                    'Pass ragged="pad" to keep such rows or ragged="skip" to leave them out; '
+                    "or pass header_row= or delimiter= if the header or the delimiter is another."
+                ).advising("ragged", "header_row", "delimiter")
         widest = max([len(chunks), *map(len, kept)])
         check_shape(name, total + len(kept), widest)
         chunks += [[pa.nulls(total, pa.string())] for _ in range(widest - len(chunks))]
@@ -276,12 +254,3 @@ def _parse_any(scanner: Scanner, first: Row, name: str, ragged: str | None) -> l
     if skipped:
         warn(f"{name}: ragged rows skipped: {len(skipped):,}, the first at line {skipped[0]}.")
     return [pa.chunked_array(column, pa.string()) for column in chunks]
-
-
-def _ragged_error(row: Row, first: Row, name: str) -> ArgumentError:
-    return ArgumentError(
-        f"{name}, line {row.number}: this row has {counted(len(row.cells), 'cell')}, "
-        f"and line {first.number} has {len(first.cells)}. "
-        'Pass ragged="pad" to keep such rows or ragged="skip" to leave them out; '
-        "or pass header_row= or delimiter= if the header or the delimiter is another."
-    ).advising("ragged", "header_row", "delimiter")

@@ -1,5 +1,6 @@
 """Read a table file of any supported format into columns."""
 
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
 from tablevault.formats.decoding import decode
+from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.options import FORMATS, ReadOptions
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
@@ -54,9 +56,11 @@ def read_table(
         if not (size := content.stat().st_size):
             raise ArgumentError(f"{name} is empty: it has no header and no rows.")
         if format == "excel":
-            from tablevault.formats.tables.workbooks import read_workbook
+            from tablevault.formats.tables import sheets, workbooks
 
-            return read_workbook(content, size, options, dtypes or {})
+            arguments = (os.path.abspath(content), content.name, options.sheet)
+            sheet = run_isolated(content.name, limits.for_parsing(size), sheets.load_sheet, *arguments)
+            return workbooks.sheet_columns(sheet, content.name, options, dtypes or {})
         if format == "parquet":
             from tablevault.formats.tables.parquet import read_parquet
 
@@ -78,21 +82,17 @@ def unpacked_name(path: str | Path) -> Path:
     return Path(path).with_suffix("") if Path(path).suffix.lower() in CODECS else Path(path)
 
 
-def _is_packed(path: Path, format: str) -> bool:
-    """`a.parquet.gz` often names plain Parquet whose pages are compressed."""
-    if unpacked_name(path) == path or format != "parquet":
-        return unpacked_name(path) != path
-    with limits.accessing(path.name), open(path, "rb") as file:
-        return file.read(4) != b"PAR1"
-
-
 @contextmanager
 def unpacked(path: Path, format: str, size: int) -> Iterator[Path]:
     """The file itself, or a temporary one with its content if it is compressed with gzip or Zstandard.
 
     The content is refused as soon as it passes the limit for the file's `size`.
     """
-    if not size or not _is_packed(path, format):
+    is_packed = size > 0 and unpacked_name(path) != path
+    if is_packed and format == "parquet":  # `a.parquet.gz` is often plain Parquet with compressed pages
+        with limits.accessing(path.name), open(path, "rb") as source:
+            is_packed = source.read(4) != b"PAR1"
+    if not is_packed:
         yield path
         return
     limit = min(limits.grown(limits.UNPACKED_BYTES, size), limits.MAX_TABLE_BYTES)

@@ -62,7 +62,7 @@ def find_header(rows: Sequence[Row], header_row: int | None, place: str) -> Row 
         raise ArgumentError(
             f"{place} {header.number}: the first row holds only numbers or dates. {choice}"
         ).advising("header_row")
-    if odd := [cell for cell in values if not _YEAR.fullmatch(cell_text(cell).strip())]:
+    if odd := [cell for cell in values if not could_be_name(cell)]:
         warn(
             f"{place} {header.number}: {quoted(cell_text(odd[0]))} is read as a column name. {choice}",
             "header_row",

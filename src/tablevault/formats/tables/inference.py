@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tablevault.errors import advice_in, advising, warn
+from tablevault.errors import warn
 from tablevault.formats.tables import parsing
 from tablevault.formats.tables.header import quoted
 from tablevault.formats.tables.options import ReadOptions
@@ -19,15 +19,14 @@ _SAMPLE_CELLS = 100
 
 
 class _Ambiguous(Exception):
-    """Why a column that looks typed stays text, and which option would resolve that."""
+    """Its arguments are why a column that looks typed stays text, and any option that would resolve that."""
 
 
 @dataclass(frozen=True)
 class _Conventions:
-    decimal: str | None  # given by the user
-    inferred_decimal: str | None  # inferred from the file's unambiguous columns
+    options: ReadOptions
+    inferred_decimal: str | None  # from the file's unambiguous columns
     comma_separated: bool
-    date_order: str | None
 
 
 def infer_types(
@@ -35,22 +34,25 @@ def infer_types(
 ) -> dict[str, Column]:
     as_text = options.text_columns_among(name, list(columns))
     if options.null_values:
-        columns = {column: _with_nulls(cells, options) for column, cells in columns.items()}
+        nulls, null = pa.array(options.null_values, pa.string()), pa.scalar(None, pa.string())
+        columns = {
+            column: pc.if_else(pc.is_in(pc.utf8_trim_whitespace(cells), nulls), null, cells)
+            for column, cells in columns.items()
+        }
     candidates = {
         column: texts
         for column, cells in columns.items()
         if column not in as_text and (texts := _distinct_if_typed(cells)) is not None
     }
     inferred = {_inferred_decimal(texts, comma_separated) for texts in candidates.values()} - {None}
-    conventions = _Conventions(
-        options.decimal, inferred.pop() if len(inferred) == 1 else None, comma_separated, options.date_order
-    )
+    conventions = _Conventions(options, inferred.pop() if len(inferred) == 1 else None, comma_separated)
     result: dict[str, Column] = dict(columns)
     for column, texts in candidates.items():
         try:
             values = _parse(texts, conventions)
-        except _Ambiguous as reason:
-            warn(f"{name}: column {quoted(column)} stays text, as {reason}", *advice_in(reason).arguments)
+        except _Ambiguous as ambiguity:
+            reason, *advised = ambiguity.args
+            warn(f"{name}: column {quoted(column)} stays text, as {reason}", *advised)
             continue
         if values is not None:
             positions = pc.index_in(pc.utf8_trim_whitespace(columns[column]), texts)
@@ -71,11 +73,6 @@ def looks_typed(cells: Column) -> str | None:
     if all_match(texts, parsing.DATE):
         return "datetime" if parsing.contains(texts, ":") else "date"
     return None
-
-
-def _with_nulls(cells: pa.ChunkedArray, options: ReadOptions) -> pa.ChunkedArray:
-    is_null = pc.is_in(pc.utf8_trim_whitespace(cells), pa.array(options.null_values, pa.string()))
-    return pc.if_else(is_null, pa.scalar(None, pa.string()), cells)
 
 
 def _distinct_if_typed(cells: pa.ChunkedArray) -> "pa.Array | None":
@@ -108,7 +105,7 @@ def _parse(texts: pa.Array, conventions: _Conventions) -> "Column | None":
     if all_match(texts, _BOOLEAN):
         return pc.equal(pc.utf8_lower(texts), "true")
     if all_match(texts, parsing.YEAR_LAST):
-        return _year_last_dates(texts, conventions.date_order)
+        return _year_last_dates(texts, conventions.options.date_order)
     if all_match(texts, parsing.DATE):
         if (values := parsing.parse_dates(texts)) is None:
             raise _Ambiguous("its dates differ in layout or time zone, or one of them does not exist.")
@@ -117,17 +114,16 @@ def _parse(texts: pa.Array, conventions: _Conventions) -> "Column | None":
     others = texts.filter(pc.invert(missing))
     if any(all_match(others, pattern) for pattern in (parsing.NUMBER, _BOOLEAN, parsing.DATE)):
         example = quoted(texts.filter(missing)[0].as_py())
-        raise advising(
-            _Ambiguous(f"it holds {example}. Pass null_values=[{example}] if that means null."), "null_values"
+        raise _Ambiguous(
+            f"it holds {example}. Pass null_values=[{example}] if that means null.", "null_values"
         )
     is_number = matches(texts, parsing.NUMBER)
     # Digits with a leading zero or plus sign are codes, and their staying text is no surprise.
     odd = texts.filter(pc.invert(pc.or_(is_number, matches(texts, r"\+?[0-9]+"))))
     if len(odd) and _mostly(is_number):
         example = quoted(odd[0].as_py())
-        raise advising(
-            _Ambiguous(f"{example} is not a number. Put the column in text_columns= if it is text."),
-            "text_columns",
+        raise _Ambiguous(
+            f"{example} is not a number. Put the column in text_columns= if it is text.", "text_columns"
         )
     return None
 
@@ -145,7 +141,7 @@ def _numbers(texts: pa.Array, conventions: _Conventions) -> "Column | None":
         values = parsing.parse_numbers(texts, _decimal_mark(texts, conventions))
     if values is None:
         raise _Ambiguous("it has numbers with more digits than a float keeps.")
-    if conventions.decimal is None:
+    if conventions.options.decimal is None:
         _check_distinct(texts, values)
     return values
 
@@ -154,24 +150,22 @@ def _decimal_mark(texts: pa.Array, conventions: _Conventions) -> str:
     marks = parsing.possible_marks(texts)
     if not marks:
         raise _Ambiguous("it mixes decimal points and decimal commas.")
-    if conventions.decimal:
-        if conventions.decimal not in marks:
-            raise _Ambiguous(f'its numbers do not fit decimal="{conventions.decimal}".')
-        return conventions.decimal
+    if given := conventions.options.decimal:
+        if given not in marks:
+            raise _Ambiguous(f'its numbers do not fit decimal="{given}".')
+        return given
     if inferred := _inferred_decimal(texts, conventions.comma_separated):
         return inferred
-    if not parsing.has_groups(texts, ".") and (
-        conventions.comma_separated or not parsing.contains(texts, ".")
-    ):
+    points_are_decimal = conventions.comma_separated or not parsing.contains(texts, ".")
+    if points_are_decimal and not parsing.has_groups(texts, "."):
         return "."
     # Digits grouped by spaces alone may be phone numbers, whatever the other columns hold.
     if conventions.inferred_decimal in marks and not parsing.contains(texts, " "):
         return conventions.inferred_decimal
     example = quoted(texts.filter(pc.match_substring_regex(texts, "[0-9][^0-9eE]|^-?[.,]"))[0].as_py())
     choices = " or ".join(f'decimal="{mark}"' for mark in marks)
-    raise advising(
-        _Ambiguous(f"{example} can be read in more than one way. Pass {choices} to read it as numbers."),
-        "decimal",
+    raise _Ambiguous(
+        f"{example} can be read in more than one way. Pass {choices} to read it as numbers.", "decimal"
     )
 
 
@@ -182,28 +176,24 @@ def _check_distinct(texts: pa.Array, values: Column) -> None:
     seen: dict[float, str] = {}
     for text, value in zip(texts.to_pylist(), values.to_pylist(), strict=True):
         if (other := seen.setdefault(value, text)) != text:
-            mark = next(iter(parsing.possible_marks(texts)))
-            raise advising(
-                _Ambiguous(
-                    f"{quoted(other)} and {quoted(text)} would become one number. "
-                    f'Pass decimal="{mark}" to read it as numbers.'
-                ),
+            mark = parsing.possible_marks(texts)[0]
+            raise _Ambiguous(
+                f"{quoted(other)} and {quoted(text)} would become one number. "
+                f'Pass decimal="{mark}" to read it as numbers.',
                 "decimal",
             )
 
 
 def _year_last_dates(texts: pa.Array, order: str | None) -> pa.Array:
-    orders = [order] if order else ["dmy", "mdy"]
-    readings = [values for each in orders if (values := parsing.parse_year_last(texts, each)) is not None]
+    layouts = [layout for each, layout in parsing.YEAR_LAST_LAYOUTS.items() if order in (None, each)]
+    readings = [values for layout in layouts if (values := parsing.parse_layout(texts, layout)) is not None]
     if not readings:
         how = f'with date_order="{order}"' if order else "either day first or month first"
         raise _Ambiguous(f"not all of its dates exist when read {how}.")
     if not readings[0].equals(readings[-1]):
         example = quoted(texts.filter(pc.not_equal(*readings))[0].as_py())
-        raise advising(
-            _Ambiguous(
-                f'{example} may have the day or the month first. Pass date_order="dmy" or date_order="mdy".'
-            ),
+        raise _Ambiguous(
+            f'{example} may have the day or the month first. Pass date_order="dmy" or date_order="mdy".',
             "date_order",
         )
     return readings[0]

@@ -17,7 +17,7 @@ from tablevault.formats.tables.parsing import Column, is_exact, to_column
 
 _SPARSE = 10  # cells for each value that the file holds
 _CHUNK_COST = 100  # cells that take as long to make as one more chunk of a column
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _LIKELY_CAUSES = (
     (re.compile(r"//|/\*|#"), "JSON has no comments"),
     (re.compile(r"```"), "remove the Markdown fence"),
@@ -28,24 +28,17 @@ _LIKELY_CAUSES = (
 )
 
 
-class _Refused(Exception):
-    """Valid syntax that cannot be read without loss."""
-
-
 def read_json(text: str, name: str, records_key: str | None) -> dict[str, Column]:
-    values = [value for _, value in _values(text, name)]
-    if len(values) > 1 and records_key is None:
+    top, *others = (value for _, value in _values(text, name))
+    if others and records_key is None:
         return read_json_lines(text, name)
-    if len(values) > 1:
+    if others:
         raise ArgumentError(f"{name} holds several JSON values, each of them a row. Leave records_key out.")
-    top = values[0]
     if records_key is not None:
-        keys = list(top) if isinstance(top, dict) else []
-        if records_key not in keys or not isinstance(top[records_key], list):
-            raise ArgumentError(
-                f"{name} has no list under the key {quoted(records_key)}."
-                + suggest(records_key, [key for key in keys if isinstance(top[key], list)])
-            )
+        keys = [key for key in top if isinstance(top[key], list)] if isinstance(top, dict) else []
+        if records_key not in keys:
+            hint = suggest(records_key, keys)
+            raise ArgumentError(f"{name} has no list under the key {quoted(records_key)}.{hint}")
         top = top[records_key]
     if isinstance(top, dict):
         return _from_object(top, name)
@@ -56,14 +49,10 @@ def read_json(text: str, name: str, records_key: str | None) -> dict[str, Column
 
 
 def read_json_lines(text: str, name: str) -> dict[str, Column]:
-    offsets, rows = [], []
-    for offset, row in _values(text, name):
-        offsets.append(offset)
-        rows.append(row)
+    rows = [row for _, row in _values(text, name)]
     if (odd := _odd_row(rows)) is not None:
-        raise ArgumentError(
-            f"{name}, line {_line(text, offsets[odd])}: this value is not an object, though others are."
-        )
+        line = _line(text, [offset for offset, _ in _values(text, name)][odd])
+        raise ArgumentError(f"{name}, line {line}: this value is not an object, though others are.")
     if len(rows) == 1 and _is_records(rows[0]):
         raise ArgumentError(
             f'{name} holds one list of objects, not one object a line. Pass format="json".'
@@ -75,10 +64,10 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value with its offset; at least one. A value may span lines."""
     # Not strict: a raw tab or line break inside a string has only one reading.
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_fraction, strict=False)
-    offset = _skip_space(text, 0)
-    if offset == len(text):
+    if not (start := _NOT_SPACE.search(text)):
         raise ArgumentError(f"{name} is empty: it has no rows.")
-    while offset < len(text):
+    while start:
+        offset = start.start()
         try:
             value, end = decoder.raw_decode(text, offset)
         except json.JSONDecodeError as error:
@@ -89,16 +78,11 @@ def _values(text: str, name: str) -> Iterator[tuple[int, Any]]:
             ) from None
         except RecursionError:
             raise _too_deep(name) from None
-        except (_Refused, ValueError, InvalidOperation) as error:
-            cause = str(error) if isinstance(error, _Refused) else "a number is too long. Write it as text."
-            raise ArgumentError(f"{name}, in the value from line {_line(text, offset)}: {cause}") from None
+        except (ArgumentError, ValueError, InvalidOperation) as error:
+            why = error if isinstance(error, ArgumentError) else "a number is too long. Write it as text."
+            raise ArgumentError(f"{name}, in the value from line {_line(text, offset)}: {why}") from None
         yield offset, value
-        offset = _skip_space(text, end)
-
-
-def _skip_space(text: str, offset: int) -> int:
-    match = _SPACE.match(text, offset)
-    return match.end() if match else offset
+        start = _NOT_SPACE.search(text, end)
 
 
 def _line(text: str, offset: int) -> int:
@@ -109,7 +93,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = dict(pairs)
     if len(result) < len(pairs):
         key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
-        raise _Refused(f"an object has the key {quoted(key)} twice. Remove or rename one.")
+        raise ArgumentError(f"an object has the key {quoted(key)} twice. Remove or rename one.")
     return result
 
 

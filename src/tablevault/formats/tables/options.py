@@ -1,7 +1,8 @@
 """The options for reading a table file whose format or layout is ambiguous."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from tablevault.errors import ArgumentError, suggest
 from tablevault.formats.decoding import check_encoding
@@ -11,64 +12,53 @@ _GRIDS = (*_DELIMITED, "excel")
 _JSON = ("json", "jsonl")
 FORMATS = (*_GRIDS, *_JSON, "parquet")
 
-_CHOICES = {
-    "format": FORMATS,
-    "decimal": (".", ","),
-    "date_order": ("dmy", "mdy"),
-    "ragged": ("error", "pad", "skip"),
-}
-_APPLIES_TO = {
-    "format": FORMATS,
-    "encoding": (*_DELIMITED, *_JSON),
-    "delimiter": _DELIMITED,
-    "decimal": _GRIDS,
-    "date_order": _GRIDS,
-    "ragged": _DELIMITED,
-    "header_row": _GRIDS,
-    "text_columns": _GRIDS,
-    "null_values": _GRIDS,
-    "sheet": ("excel",),
-    "records_key": ("json",),
-}
+
+def _option(formats: tuple[str, ...], choices: tuple[str, ...] = ()) -> Any:
+    """A field that applies to these formats. With `choices`, its value must be one of them."""
+    return field(default=None, metadata={"formats": formats, "choices": choices})
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     """How to read a table file. `None` means detect it from the file; a bad value raises `ArgumentError`."""
 
-    format: str | None = None
+    format: str | None = _option(FORMATS, FORMATS)
     """csv, tsv, excel, json, jsonl or parquet, where the suffix does not say."""
-    encoding: str | None = None
+    encoding: str | None = _option((*_DELIMITED, *_JSON))
     """The text encoding, such as cp1251. A byte-order mark overrides it."""
-    delimiter: str | None = None
+    delimiter: str | None = _option(_DELIMITED)
     """The character between cells, or "tab"."""
-    decimal: str | None = None
+    decimal: str | None = _option(_GRIDS, (".", ","))
     """The decimal mark, "." or ",". The other one then separates thousands."""
-    date_order: str | None = None
+    date_order: str | None = _option(_GRIDS, ("dmy", "mdy"))
     """dmy or mdy: how to read 01/02/2024."""
-    ragged: str | None = None
+    ragged: str | None = _option(_DELIMITED, ("error", "pad", "skip"))
     """error, pad or skip: what to do with a row that is shorter or longer than the header."""
-    header_row: int | None = None
+    header_row: int | None = _option(_GRIDS)
     """The line or row that holds the column names, from 1; 0 if there is none."""
-    text_columns: Sequence[str] | None = None
+    text_columns: Sequence[str] | None = _option(_GRIDS)
     """Columns to keep as text; "*" stands for all."""
-    null_values: Sequence[str] | None = None
+    null_values: Sequence[str] | None = _option(_GRIDS)
     """Cell texts, such as NA, that mean null."""
-    sheet: str | int | None = None
+    sheet: str | int | None = _option(("excel",))
     """A sheet's name, or its position from 1."""
-    records_key: str | None = None
+    records_key: str | None = _option(("json",))
     """The key of a JSON object that holds the list of rows."""
 
     def __post_init__(self) -> None:
-        for option, choices in _CHOICES.items():
-            value = getattr(self, option)
-            if value is not None and value not in choices:
+        for each in fields(self):
+            value, choices = getattr(self, each.name), each.metadata["choices"]
+            if choices and value is not None and value not in choices:
                 listed = ", ".join(f'"{choice}"' for choice in choices)
-                raise ArgumentError(f"{option} must be one of {listed}, not {value!r}.")
+                raise ArgumentError(f"{each.name} must be one of {listed}, not {value!r}.")
         if self.encoding is not None:
             check_encoding(self.encoding)
-        if self.delimiter is not None:
-            object.__setattr__(self, "delimiter", _delimiter(self.delimiter))
+        if (value := self.delimiter) in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        elif value is not None and (not isinstance(value, str) or len(value) != 1 or value in '"\r\n\0'):
+            raise ArgumentError(
+                f'delimiter must be "tab" or one character other than a quote or a line break, not {value!r}.'
+            )
         if self.header_row is not None and not _is_count(self.header_row, least=0):
             raise ArgumentError(
                 f"header_row must be a line number from 1, or 0 for no header, not {self.header_row!r}."
@@ -79,23 +69,25 @@ class ReadOptions:
             raise ArgumentError(f"records_key must be text, not {self.records_key!r}.")
         for option in ("text_columns", "null_values"):
             if (value := getattr(self, option)) is not None:
-                object.__setattr__(self, option, _texts(option, value))
+                items = [value] if isinstance(value, str) else value
+                if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+                    raise ArgumentError(f"{option} must be a list of texts, not {value!r}.")
+                object.__setattr__(self, option, tuple(items))
 
     def given(self) -> dict[str, str | int | list[str]]:
         """The options that are set, as plain values: `ReadOptions(**options.given()) == options`."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {
             option: list(value) if isinstance(value, tuple) else value
-            for option, value in values.items()
+            for option, value in vars(self).items()
             if value is not None
         }
 
     def check_format(self, name: str, format: str) -> None:
         """Refuse an option that the format would ignore."""
-        for option in self.given():
-            if format not in _APPLIES_TO[option]:
+        for each in fields(self):
+            if getattr(self, each.name) is not None and format not in each.metadata["formats"]:
                 raise ArgumentError(
-                    f"{name}: {option} applies to {', '.join(_APPLIES_TO[option])} files, "
+                    f"{name}: {each.name} applies to {', '.join(each.metadata['formats'])} files, "
                     f"and this one is read as {format}. Leave the option out."
                 )
 
@@ -114,20 +106,3 @@ class ReadOptions:
 
 def _is_count(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def _delimiter(value: object) -> str:
-    if value in ("tab", "\\t"):
-        return "\t"
-    if not isinstance(value, str) or len(value) != 1 or value in '"\r\n\0':
-        raise ArgumentError(
-            f'delimiter must be "tab" or one character other than a quote or a line break, not {value!r}.'
-        )
-    return value
-
-
-def _texts(option: str, value: object) -> tuple[str, ...]:
-    items = [value] if isinstance(value, str) else value
-    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
-        raise ArgumentError(f"{option} must be a list of texts, not {value!r}.")
-    return tuple(items)

@@ -95,7 +95,14 @@ def parse_numbers(texts: pa.Array, mark: str) -> "Column | None":
     if has_groups(texts, mark):
         texts = pc.replace_substring_regex(texts, f"[{_OTHER_MARK[mark]}{_GAPS}]", "")
     texts = pc.replace_substring(pc.replace_substring(texts, mark, "."), "−", "-")
-    return _floats(texts) if contains(texts, ".eE") else _integers(texts)
+    if contains(texts, ".eE"):
+        return _floats(texts)
+    try:
+        return texts.cast(pa.int64())
+    except pa.ArrowInvalid:
+        if pc.max(pc.binary_length(texts)).as_py() > MAX_INTEGER_DIGITS:
+            return None
+        return [int(text) for text in texts.to_pylist()]
 
 
 def is_exact(text: str, number: float) -> bool:
@@ -109,15 +116,6 @@ def is_exact(text: str, number: float) -> bool:
         return False
     digits = len(written.as_tuple().digits)
     return written in (Decimal(shortest), Decimal(f"{number:.{digits - 1}e}"))
-
-
-def _integers(texts: pa.Array) -> "Column | None":
-    try:
-        return texts.cast(pa.int64())
-    except pa.ArrowInvalid:
-        if pc.max(pc.binary_length(texts)).as_py() > MAX_INTEGER_DIGITS:
-            return None
-        return [int(text) for text in texts.to_pylist()]
 
 
 def _floats(texts: pa.Array) -> "pa.Array | None":
@@ -152,32 +150,26 @@ _PLAIN_LAYOUTS = (
     rf"(?P<day>{_PART})\.?[- ](?P<month>{_NAME})\.?,?[- ](?P<year>{_YEAR})",
     rf"(?P<month>{_NAME})\.? (?P<day>{_PART}),? (?P<year>{_YEAR})",
 )
-_ORDERED_LAYOUTS = {
+YEAR_LAST_LAYOUTS = {
     "dmy": f"(?P<day>{_PART})[-/.](?P<month>{_PART})[-/.](?P<year>{_YEAR})",
     "mdy": f"(?P<month>{_PART})[-/.](?P<day>{_PART})[-/.](?P<year>{_YEAR})",
 }
-_UNNAMED_TIME = re.sub(r"\?P<\w+>", "?:", _TIME)
+_GROUP_NAME = re.compile(r"\?P<\w+>")
 
-YEAR_LAST = f"{_PART}[-/.]{_PART}[-/.]{_YEAR}{_UNNAMED_TIME}"
-DATE = "|".join(
-    [_ISO, YEAR_LAST, *(re.sub(r"\?P<\w+>", "?:", layout) + _UNNAMED_TIME for layout in _PLAIN_LAYOUTS)]
-)
+YEAR_LAST = _GROUP_NAME.sub("?:", YEAR_LAST_LAYOUTS["dmy"] + _TIME)
+DATE = "|".join([_ISO, YEAR_LAST, *(_GROUP_NAME.sub("?:", layout + _TIME) for layout in _PLAIN_LAYOUTS)])
 
 
 def parse_dates(texts: pa.Array) -> "pa.Array | None":
     """Dates that start with the year or name the month; None unless all are real and of one layout."""
     if all_match(texts, _ISO):
         return _from_iso(texts)
-    readings = (_from_layout(texts, layout) for layout in _PLAIN_LAYOUTS)
+    readings = (parse_layout(texts, layout) for layout in _PLAIN_LAYOUTS)
     return next((dates for dates in readings if dates is not None), None)
 
 
-def parse_year_last(texts: pa.Array, order: str) -> "pa.Array | None":
-    """Dates such as 01/02/2024, read day first (dmy) or month first (mdy); None unless all are real."""
-    return _from_layout(texts, _ORDERED_LAYOUTS[order])
-
-
-def _from_layout(texts: pa.Array, layout: str) -> "pa.Array | None":
+def parse_layout(texts: pa.Array, layout: str) -> "pa.Array | None":
+    """Dates in this layout, each perhaps with a time; None unless all are real."""
     pattern = re.compile(layout + _TIME)
     if not pattern.fullmatch(texts[0].as_py()):
         return None

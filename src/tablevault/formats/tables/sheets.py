@@ -1,27 +1,62 @@
-"""Load the cells of a workbook's sheets. The parser may take any amount of memory, so run this isolated."""
+"""Load the cells of a workbook's sheets. The parser may take any amount of memory, so run this isolated.
+
+What the parser misses or handles badly in an .xlsx or .ods file is looked up in the file's XML.
+"""
 
 import io
+import re
+import shutil
+import zipfile
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from xml.etree.ElementTree import Element, iterparse
 
 from python_calamine import CalamineError, CalamineWorkbook, PasswordError, SheetTypeEnum, SheetVisibleEnum
 
 from tablevault.errors import ArgumentError, suggest, warn
 from tablevault.formats import limits
-from tablevault.formats.packages import DAMAGE, OLE_SIGNATURE, ZIP_SIGNATURE, Package
-from tablevault.formats.tables import sheet_xml
+from tablevault.formats.packages import DAMAGE, OLE_SIGNATURE, ZIP_SIGNATURE, Package, attribute, whole_number
 from tablevault.formats.tables.header import cell_text, is_blank, quoted
-from tablevault.formats.tables.sheet_xml import Findings, Merge
+
+Merge = tuple[tuple[int, int], tuple[int, int]]
+"""The first and the last cell, each as a row and a column from 0."""
+
+_SCAN_BYTES = 1 << 22
+_ROW_END = re.compile(rb".*</(?:\w+:)?row>", re.DOTALL)
+_FAR_CELL = re.compile(rb""" r=["'](?:[A-Z]{2,7}[0-9]|[A-Z][0-9]{6})""")
+# The cells that have content: their tag does not close itself.
+_FILLED_CELL = re.compile(rb""" r=["']([A-Z]{1,7})([0-9]{1,10})["'][^<>/]*>""")
+_ADDRESS = re.compile(rb"""(<(?:\w+:)?(?:c|row)\b[^<>]*? r=["'])([A-Z]{0,7})([0-9]{1,10})""")
+_ERROR_CELL = b' t="e"'
+_FORMULA = re.compile(
+    rb"<(?:\w+:)?c\b([^<>]*)>\s*<(?:\w+:)?f\b[^<>]*(?:/>|>[^<>]*</(?:\w+:)?f>)\s*(?:<(?:\w+:)?(v|is)\b[^<>]*>([^<]*))?"
+)
+_FORMULA_SIGN = re.compile(rb"</(?:\w+:)?f>")
+_SMALL_RECTANGLE = 1_000_000
+_OPENDOCUMENT_ROW = re.compile(rb"<table:table-row(?=[\s/>])[^<>]*>")
+_REPEATS = re.compile(rb"""\stable:number-rows-repeated=["'][0-9]+["']""")
+_LONG_GAP = 100
 
 
-@dataclass(frozen=True)
-class MergedCell:
+@dataclass
+class Findings:
+    """What a sheet's XML shows, and the parser misses."""
+
+    has_errors: bool = False
+    has_unsaved_formulas: bool = False
+    merges: list[Merge] = field(default_factory=list)
+    """Only for an .ods file, as the parser gives those of other workbooks."""
+    rows: list[int] = field(default_factory=list)
+    """For an .ods file: where each row that the parser gives was, from 0."""
+
+
+class MergedCell(NamedTuple):
     """A merged cell that has a value, and the rows and positions with data that it covers."""
 
     value: Any
@@ -61,16 +96,25 @@ class Sheet:
                 blocks.append(MergedCell(value, covered, positions))
         return blocks
 
+    def with_merges_filled(self) -> dict[int, list[Any]]:
+        rows = dict(self.rows)
+        for block in self.blocks:
+            for number in block.rows:
+                if rows[number] is self.rows[number]:
+                    rows[number] = rows[number].copy()
+                for position in block.positions:
+                    rows[number][position] = block.value
+        return rows
 
-def fill_merged(sheet: Sheet) -> dict[int, list[Any]]:
-    rows = dict(sheet.rows)
-    for block in sheet.blocks:
-        for number in block.rows:
-            if rows[number] is sheet.rows[number]:
-                rows[number] = rows[number].copy()
-            for position in block.positions:
-                rows[number][position] = block.value
-    return rows
+    def warn_of_formulas(self, name: str) -> None:
+        source = f"{name}, sheet {quoted(self.title)}"
+        if self.findings.has_errors:
+            warn(f"{source} has cells with formula errors, such as #DIV/0! or #N/A. They are read as null.")
+        if self.findings.has_unsaved_formulas:
+            warn(
+                f"{source} has formulas with no saved result, which are read as null or 0. "
+                "Open the workbook in a spreadsheet program and save it, so that they are worked out."
+            )
 
 
 def load_sheet(path: str, name: str, wanted: str | int | None) -> Sheet:
@@ -80,13 +124,13 @@ def load_sheet(path: str, name: str, wanted: str | int | None) -> Sheet:
 def parse_sheet(data: bytes, name: str, wanted: str | int | None) -> Sheet:
     """The sheet with this name or position, or else the only visible one that has data."""
     with _opened(data, name) as workbook:
-        names = workbook.names
+        names = workbook.parser.sheet_names
         if wanted is not None:
             filled = [workbook.sheet(_title(names, name, wanted))]
         else:
             filled = list(islice(filter(lambda sheet: sheet.rows, map(workbook.sheet, workbook.visible)), 2))
     if len(filled) == 1:
-        _warn(filled[0], name)
+        filled[0].warn_of_formulas(name)
         return filled[0]
     listed = ", ".join(map(quoted, names))
     if filled:
@@ -104,8 +148,8 @@ def sheet_texts(data: bytes, name: str, file_name: str) -> list[str]:
     texts = []
     with _opened(data, name) as workbook:
         for sheet in map(workbook.sheet, workbook.visible):
-            _warn(sheet, file_name)
-            rows = fill_merged(sheet).values()
+            sheet.warn_of_formulas(file_name)
+            rows = sheet.with_merges_filled().values()
             lines = ["\t".join(_shown(row[at]) for at in sheet.used).rstrip("\t") for row in rows]
             texts.append("\n".join([sheet.title, *lines]) if lines else "")
     return texts
@@ -135,10 +179,9 @@ def _opened(data: bytes, name: str) -> Iterator["_Workbook"]:
             'or ingest a CSV file by itself with format="csv".'
         ).advising("format")
     try:
-        package = Package(data, name) if data.startswith(ZIP_SIGNATURE) else None
-        opendocument, closed_up = sheet_xml.inspect_opendocument(package) if package else ({}, None)
-        with CalamineWorkbook.from_filelike(io.BytesIO(closed_up or data)) as parser:
-            yield _Workbook(name, parser, package, opendocument)
+        workbook = _Workbook(data, name)
+        with workbook.parser:
+            yield workbook
     except BaseException as error:
         # A panic in the Rust parser is no `Exception`, and its class cannot be imported.
         if not isinstance(error, (CalamineError, *DAMAGE)) and type(error).__name__ != "PanicException":
@@ -148,42 +191,38 @@ def _opened(data: bytes, name: str) -> Iterator["_Workbook"]:
         raise ArgumentError(f"{name} is damaged, or is not a workbook: {error}.") from None
 
 
-@dataclass
 class _Workbook:
-    name: str
-    parser: CalamineWorkbook
-    package: Package | None
-    opendocument: dict[str, sheet_xml.OpenDocumentSheet]
-
-    def __post_init__(self) -> None:
-        self.names = self.parser.sheet_names
+    def __init__(self, data: bytes, name: str) -> None:
+        self.name = name
+        self.package = package = Package(data, name) if data.startswith(ZIP_SIGNATURE) else None
+        self.opendocument, closed_up = _inspect_opendocument(package) if package else ({}, None)
+        self.parser = CalamineWorkbook.from_filelike(io.BytesIO(closed_up or data))
         self.visible = [
             sheet.name
             for sheet in self.parser.sheets_metadata
             if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
         ]
-        self._parts = sheet_xml.sheet_parts(self.package) if self.package else {}
+        self._parts = _sheet_parts(self.package) if self.package else {}
         # The parser has no merges for .ods. Only some of its versions have them for .xlsb, and a file
         # must give the same cells with each.
         is_binary = self.package is not None and self.package.has("xl/workbook.bin")
         self._uses_parser_merges = not self.opendocument and not is_binary
 
     def sheet(self, title: str) -> Sheet:
-        known = self.opendocument.get(title, sheet_xml.OpenDocumentSheet())
-        findings, packed, parser = known.findings, None, self.parser
+        findings = self.opendocument.get(title, Findings())
+        parser, old_rows, old_columns = self.parser, findings.rows, None
         if self.package and title in self._parts:
-            findings = sheet_xml.inspect_sheet(self.package, self._parts[title])
-            packed = sheet_xml.packed(self.package, self._parts[title])
-        if packed:
-            self._check_cells(len(packed.rows), len(packed.columns))
-            parser = CalamineWorkbook.from_filelike(io.BytesIO(packed.data))
+            findings = _inspect_sheet(self.package, self._parts[title])
+            if packed := _packed(self.package, self._parts[title]):
+                data, old_rows, old_columns = packed
+                self._check_cells(len(old_rows), len(old_columns))
+                parser = CalamineWorkbook.from_filelike(io.BytesIO(data))
         loaded = parser.get_sheet_by_name(title)
         if loaded.start is None or loaded.end is None:
             return Sheet(title, {}, [], [], findings)
         height, width = (last + 1 for last in loaded.end)
         self._check_cells(height, width)
-        numbers = packed.rows if packed else known.rows or range(height)
-        columns = packed.columns[:width] if packed else list(range(width))
+        numbers, columns = old_rows or range(height), list(old_columns or range(width))[:width]
         if height > len(numbers) or width > len(columns):
             raise ValueError("the places of its cells are unclear")
         margin = [""] * loaded.start[1]  # the parser's rows start at the first row, but not the first column
@@ -192,7 +231,7 @@ class _Workbook:
             for number, cells in enumerate(loaded.iter_rows())
             if cells.count("") < len(cells) and not all(map(is_blank, cells))
         }
-        merges = loaded.merged_cell_ranges if self._uses_parser_merges else known.merges
+        merges = loaded.merged_cell_ranges if self._uses_parser_merges else findings.merges
         return Sheet(title, rows, columns, merges or [], findings)
 
     def _check_cells(self, rows: int, columns: int) -> None:
@@ -203,12 +242,143 @@ class _Workbook:
             )
 
 
-def _warn(sheet: Sheet, name: str) -> None:
-    source = f"{name}, sheet {quoted(sheet.title)}"
-    if sheet.findings.has_errors:
-        warn(f"{source} has cells with formula errors, such as #DIV/0! or #N/A. They are read as null.")
-    if sheet.findings.has_unsaved_formulas:
-        warn(
-            f"{source} has formulas with no saved result, which are read as null or 0. "
-            "Open the workbook in a spreadsheet program and save it, so that they are worked out."
-        )
+def _sheet_parts(package: Package) -> dict[str, str]:
+    """The part of each sheet of an .xlsx file, by the sheet's name. Other workbooks have none."""
+    main = package.main_part("xl/workbook.xml")
+    if not main.endswith(".xml") or not package.has(main):
+        return {}
+    links = package.links(main)
+    return {
+        sheet.get("name", ""): link.part
+        for sheet in package.tree(main).iterfind("sheets/sheet")
+        if (link := links.get(attribute(sheet, "id") or "")) and package.has(link.part)
+    }
+
+
+def _inspect_sheet(package: Package, part: str) -> Findings:
+    """The parser gives an empty cell for an error, and for a formula that was never worked out."""
+    findings, results = Findings(), set[bytes]()
+    for block in _blocks(package, part):
+        findings.has_errors |= _ERROR_CELL in block
+        if not _FORMULA_SIGN.search(block):
+            continue
+        for attributes, kind, result in _FORMULA.findall(block):
+            is_text = kind == b"is" or (kind and b't="str"' in attributes)  # which may well be empty
+            findings.has_unsaved_formulas |= not is_text and not result.strip()
+            if len(results) < 2:
+                results.add(result)
+    if results == {b"0"}:  # some libraries save 0 for every formula, and ask for them all to be worked out
+        settings = package.tree(package.main_part("xl/workbook.xml")).find("calcPr")
+        findings.has_unsaved_formulas |= attribute(settings, "fullCalcOnLoad") in ("1", "true")
+    return findings
+
+
+def _packed(package: Package, part: str) -> tuple[bytes, list[int], list[int]] | None:
+    """The workbook with this sheet's gaps closed up, and where each row and each column was, from 0.
+
+    None unless the sheet is large and mostly empty. The parser takes memory for its whole rectangle.
+    """
+    if not any(_FAR_CELL.search(block) for block in _blocks(package, part)):
+        return None
+    letters, digits = set[bytes](), set[bytes]()
+    for block in _blocks(package, part):
+        cells = _FILLED_CELL.findall(block)
+        letters.update(column for column, _ in cells)
+        digits.update(row for _, row in cells)
+    rows, used = sorted({int(row) - 1 for row in digits}), set(map(_column_number, letters))
+    # An empty column stays in each gap, as the layout of a header is judged by them.
+    columns = sorted(used | {column - 1 for column in used if column})
+    worth_packing = min(max(_SMALL_RECTANGLE, 2 * len(rows) * len(columns)), limits.MAX_SHEET_CELLS)
+    if not rows or (rows[-1] + 1) * (columns[-1] + 1) <= worth_packing:
+        return None
+    new_rows = {b"%d" % (row + 1): b"%d" % number for number, row in enumerate(rows, 1)}
+    places = {column: place for place, column in enumerate(columns)}
+    new_columns = {b"": b"", **{each: _letters(places[_column_number(each)]) for each in letters}}
+
+    def moved(address: re.Match[bytes]) -> bytes:  # a cell with no content may go anywhere
+        return address[1] + new_columns.get(address[2], b"A") + new_rows.get(address[3], b"1")
+
+    blocks = (_ADDRESS.sub(moved, block) for block in _blocks(package, part))
+    return _with_part(package, part, blocks), rows, columns
+
+
+def _with_part(package: Package, part: str, blocks: Iterable[bytes]) -> bytes:
+    """A copy of the archive, in which one part has other content."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for member in dict.fromkeys(package.archive.namelist()):
+            with archive.open(member, "w", force_zip64=True) as target:
+                if member == package.member(part):
+                    target.writelines(blocks)
+                else:
+                    with package.archive.open(member) as source:
+                        shutil.copyfileobj(source, target)
+    return data.getvalue()
+
+
+def _blocks(package: Package, part: str) -> Iterator[bytes]:
+    """The part in pieces of whole rows."""
+    pending: list[bytes] = []
+    with package.archive.open(package.member(part)) as stream:
+        while more := stream.read(_SCAN_BYTES):
+            if rows := _ROW_END.match(more):
+                yield b"".join([*pending, rows[0]])
+                pending, more = [], more[rows.end() :]
+            pending.append(more)
+    yield b"".join(pending)
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters))) - 1
+
+
+def _letters(column: int) -> bytes:
+    before, last = divmod(column, 26)
+    return (_letters(before - 1) if before else b"") + bytes([ord("A") + last])
+
+
+def _inspect_opendocument(package: Package) -> tuple[dict[str, Findings], bytes | None]:
+    """The sheets of an .ods file by their names, and a copy of it if long gaps had to be closed up."""
+    if not package.has("content.xml"):
+        return {}, None
+    sheets: dict[str, Findings] = {}
+    sheet, row, gaps, inner_gaps = Findings(), 0, set[int](), 0
+    places = count()
+    with package.archive.open(package.member("content.xml")) as stream:
+        for _, element in iterparse(stream):
+            if element.tag.endswith("}table"):
+                sheets[attribute(element, "name") or ""] = sheet
+                sheet, row = Findings(), 0
+            elif element.tag.endswith("}table-row"):
+                times, place = whole_number(attribute(element, "number-rows-repeated"), 1), next(places)
+                is_filled = _inspect_row(element, row, sheet)
+                if is_gap := not is_filled and times > _LONG_GAP:
+                    gaps.add(place)
+                inner_gaps += is_filled and row > len(sheet.rows)
+                sheet.rows += range(row, row + (1 if is_gap else times))
+                row += times
+                element.clear()
+    if not inner_gaps:  # most sheets end in a long gap, which the parser leaves out
+        return sheets, None
+    places = count()
+    content = _OPENDOCUMENT_ROW.sub(
+        lambda tag: _REPEATS.sub(b"", tag[0]) if next(places) in gaps else tag[0], package.read("content.xml")
+    )
+    return sheets, _with_part(package, "content.xml", [content])
+
+
+def _inspect_row(cells: Element, row: int, sheet: Findings) -> bool:
+    """Whether it has any content."""
+    column, is_filled = 0, False
+    for cell in cells:
+        given = {key.rpartition("}")[2]: value for key, value in cell.items()}
+        down = whole_number(given.get("number-rows-spanned"), 1) - 1
+        across = whole_number(given.get("number-columns-spanned"), 1) - 1
+        if down > 0 or across > 0:
+            sheet.merges.append(((row, column), (row + down, column + across)))
+        has_value = "value-type" in given or len(cell) > 0
+        sheet.has_errors |= given.get("value-type") == "error"
+        sheet.has_unsaved_formulas |= "formula" in given and not has_value
+        is_filled |= has_value
+        column += whole_number(given.get("number-columns-repeated"), 1)
+    return is_filled

@@ -1,16 +1,12 @@
-"""Read one sheet of an Excel or OpenDocument workbook. Cells keep the types that the workbook gives them."""
+"""Make columns of a workbook's sheet. Cells keep the types that the workbook gives them."""
 
 import datetime
-import os
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, warn
-from tablevault.formats import limits
-from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
@@ -25,25 +21,15 @@ from tablevault.formats.tables.header import (
 from tablevault.formats.tables.inference import infer_types, looks_typed
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.formats.tables.parsing import LARGEST_EXACT_INTEGER, Column, to_column
-from tablevault.formats.tables.sheets import MergedCell, Sheet, fill_merged, load_sheet
+from tablevault.formats.tables.sheets import MergedCell, Sheet
 from tablevault.values.dtypes import parse_dtype
-
-
-def read_workbook(
-    path: Path, size: int, options: ReadOptions, dtypes: Mapping[str, str]
-) -> dict[str, Column]:
-    name = path.name
-    sheet = run_isolated(
-        name, limits.for_parsing(size), load_sheet, os.path.abspath(path), name, options.sheet
-    )
-    return sheet_columns(sheet, name, options, dtypes)
 
 
 def sheet_columns(
     sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str]
 ) -> dict[str, Column]:
     source = f"{name}, sheet {quoted(sheet.title)}"
-    rows = list(_numbered_rows(sheet.rows, options.header_row or 1))
+    rows = _numbered_rows(sheet.rows, options.header_row or 1)
     if not rows and not options.header_row:
         raise ArgumentError(f"{source} is empty: it has no header and no rows.")
     if rows and sheet.blocks:
@@ -51,12 +37,11 @@ def sheet_columns(
     else:
         header = find_header(rows[:SAMPLE_ROWS], options.header_row, f"{source}, row")
         rows = [row for row in rows if header is None or row.number > header.number]
-    body = [row.cells for row in rows]
-    cells = [[row[position] for row in body] for position in range(len(sheet.columns))]
+    cells = [[row.cells[position] for row in rows] for position in range(len(sheet.columns))]
     has_values = [not all(map(is_blank, column)) for column in cells]
     positions = name_columns(header, has_values, f"{source}, row", sheet.columns)
-    if len(body) > 1:
-        warn_of_totals(body[-1], source)
+    if len(rows) > 1:
+        warn_of_totals(rows[-1].cells, source)
     as_text = options.text_columns_among(source, list(positions))
     nulls = {"", *(options.null_values or ())}
     columns = {column: _column(cells[at], nulls, column in as_text) for column, at in positions.items()}
@@ -129,22 +114,19 @@ def _is_whole(cell: object) -> bool:
     return isinstance(cell, float) and cell.is_integer() and abs(cell) <= LARGEST_EXACT_INTEGER
 
 
-def _numbered_rows(rows: dict[int, list[Any]], first: int) -> Iterator[Row]:
+def _numbered_rows(rows: dict[int, list[Any]], first: int) -> list[Row]:
     """From the row `first` on. It and the rows' numbers count from 1."""
-    previous = first - 1
-    for place, cells in rows.items():
-        if (number := place + 1) >= first:
-            yield Row(number, cells, after_gap=number > previous + 1)
-            previous = number
+    kept = ((at, cells) for at, cells in rows.items() if at + 1 >= first)
+    return [Row(at + 1, cells, after_gap=at >= first and at - 1 not in rows) for at, cells in kept]
 
 
 def _header_and_body(sheet: Sheet, header_row: int | None, place: str) -> tuple[Row | None, list[Row]]:
     """As `find_header`, where a header of several rows is joined into one."""
-    filled = list(_numbered_rows(fill_merged(sheet), header_row or 1))
+    filled = _numbered_rows(sheet.with_merges_filled(), header_row or 1)
     if header_row == 0:
         return None, filled
     # Titles are told by their few cells, so the header is looked for in the rows as they are stored.
-    sample = list(_numbered_rows(sheet.rows, header_row or 1))[:SAMPLE_ROWS]
+    sample = _numbered_rows(sheet.rows, header_row or 1)[:SAMPLE_ROWS]
     tiers = _HeaderRows(sheet, sample, filled)
     first, last = tiers.around(0 if header_row else tiers.first_wide_row())
     if last > first:

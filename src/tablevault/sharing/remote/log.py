@@ -6,7 +6,7 @@ import re
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -86,8 +86,14 @@ class Log:
             raise NotFoundError(
                 f"there is no remote at {self._place.name}; check the address, or push to it by name first"
             )
-        if data is None:
-            data = self._create_marker()
+        if data is None and all(each.key == _PROBE for each in self._place.listing(first=2)):
+            self.probe()
+            data = self._create(_MARKER, msgspec.json.encode(_Marker(FORMAT, secrets.token_hex(16))))
+        # Other files are there. They are a remote's only if another writer has just made it.
+        if data is None and (data := self._place.get(_MARKER, _MOST_ENTRY)) is None:
+            raise ArgumentError(
+                f"{self._place.name} has other files and is not a remote; name a new or empty folder"
+            )
         return self._decoded(_MARKER, data, _Marker).id, _position(0, data)
 
     def exists(self) -> bool:
@@ -108,10 +114,10 @@ class Log:
         stored = self._stored_at(after)
         self.check_is_last(after)
         self.probe()
-        if stored is None or not (stored.drop or stored.last_sweep):
-            return Base(after, None, frozenset())
-        if stored.drop or stored.last_sweep is None:
+        if stored and stored.drop:
             return Base(after, after, frozenset(stored.drop))
+        if stored is None or stored.last_sweep is None:
+            return Base(after, None, frozenset())
         sweep = self._stored_at(stored.last_sweep)
         return Base(after, stored.last_sweep, frozenset(sweep.drop if sweep else ()))
 
@@ -127,11 +133,7 @@ class Log:
         if self._create(_key(number), data) != data:
             raise self._behind()
         position = _position(number, data)
-        return (
-            Base(position, position, frozenset(drop))
-            if drop
-            else Base(position, base.last_sweep, base.dropped)
-        )
+        return Base(position, position, frozenset(drop)) if drop else replace(base, position=position)
 
     def probe(self) -> None:
         """Refuse a store that lets one key be created twice: writers would overwrite each other's commits."""
@@ -141,16 +143,6 @@ class Log:
                 "Use a store that has conditional writes, or a folder."
             )
         self._is_probed = True
-
-    def _create_marker(self) -> bytes:
-        if any(each.key != _PROBE for each in self._place.listing(first=2)):
-            if (data := self._place.get(_MARKER, _MOST_ENTRY)) is None:  # else another writer just made it
-                raise ArgumentError(
-                    f"{self._place.name} has other files and is not a remote; name a new or empty folder"
-                )
-            return data
-        self.probe()
-        return self._create(_MARKER, msgspec.json.encode(_Marker(FORMAT, secrets.token_hex(16))))
 
     def _create(self, key: str, data: bytes) -> bytes:
         """What the key holds in the end. Neither an error nor a refusal proves that our write failed."""

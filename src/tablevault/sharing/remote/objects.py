@@ -25,7 +25,6 @@ _RECORD, _SALT = struct.Struct(">32sI"), 16
 Source = Path | bytes
 _REQUEST_COST = 256 << 10
 """Reading through this many unwanted bytes is taken to cost as much as one more request."""
-_MOST_LISTINGS = 20
 
 
 class Slot(NamedTuple):
@@ -50,6 +49,13 @@ class ObjectFile:
         """What the log calls it."""
         return sha256(self.key.encode())
 
+    @property
+    def is_small_pack(self) -> bool:
+        return 0 < self.packed < MOST_OBJECTS // 4 and self.size < LARGE
+
+
+_Plan = dict[ObjectFile, list[Slot]]
+
 
 def sha256(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
@@ -59,10 +65,6 @@ def list_files(place: Place) -> list[ObjectFile]:
     """A file with any other name is not ours, and is left alone."""
     named = ((each, _NAME.fullmatch(each.key)) for each in place.listing("objects"))
     return [ObjectFile(each.key, each.size, name[1], int(name[2] or 0)) for each, name in named if name]
-
-
-def new_large_key(hash: str) -> str:
-    return f"objects/{hash}-{secrets.token_hex(16)}"
 
 
 def new_index(sizes: Mapping[str, int]) -> tuple[str, bytes]:
@@ -89,59 +91,8 @@ def grouped(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
         yield pack
 
 
-class Indexes:
-    """Reads what files hold. An index never changes, so one kept in `cache` is not asked for again."""
-
-    def __init__(self, place: Place, cache: Path | None) -> None:
-        self._place, self._cache = place, cache
-
-    def of(self, files: Sequence[ObjectFile]) -> Iterator[tuple[ObjectFile, list[Slot] | None]]:
-        """Each file with its objects, or with None if it is damaged or gone."""
-        for file, index in zip(files, in_parallel(self._index, files), strict=True):
-            yield file, _slots(file, index) if file.packed else [Slot(file.hash, 0, file.size)]
-
-    def remember(self, index: bytes) -> None:
-        if self._cache:
-            with suppress(OSError):  # it only saves requests
-                disk.write(self._cache / sha256(index), index, durable=False)
-
-    def keep_only(self, files: Iterable[ObjectFile]) -> None:
-        if self._cache:
-            kept = {file.hash for file in files}
-            with suppress(OSError):
-                for path in self._cache.iterdir():
-                    if path.name not in kept and HASH.fullmatch(path.name):
-                        system.unlink(path)
-
-    def _index(self, file: ObjectFile) -> bytes | None:
-        length = _SALT + file.packed * _RECORD.size
-        if not 0 < file.packed <= MOST_OBJECTS or not length <= file.size <= length + MOST_BYTES:
-            return None
-        with suppress(OSError):
-            if self._cache and sha256(kept := (self._cache / file.hash).read_bytes()) == file.hash:
-                return kept if len(kept) == length else None
-        index = self._place.get_range(file.key, 0, length)
-        if index is None or len(index) != length or sha256(index) != file.hash:
-            return None
-        self.remember(index)
-        return index
-
-
-def _slots(file: ObjectFile, index: bytes | None) -> list[Slot] | None:
-    if index is None:
-        return None
-    slots, end = [], len(index)
-    for digest, size in _RECORD.iter_unpack(index[_SALT:]):
-        slots.append(Slot(digest.hex(), end, end := end + size))
-    return slots if end == file.size else None
-
-
 class MissingObjectsError(FormatError):
-    """The remote has no sound copy of the objects in `hashes`."""
-
-    def __init__(self, message: str, hashes: Iterable[str] = ()) -> None:
-        super().__init__(message)
-        self.hashes = frozenset(hashes)
+    """The remote has no sound copy of some objects."""
 
 
 def checked_hashes(hashes: Iterable[str]) -> set[str]:
@@ -156,18 +107,48 @@ def checked_hashes(hashes: Iterable[str]) -> set[str]:
 
 class RemoteObjects:
     def __init__(self, place: Place, cache: Path | None) -> None:
-        self.place = place
-        self.indexes = Indexes(place, cache)
+        """A pack's index never changes, so one kept in `cache` is not asked for again."""
+        self._place, self._cache = place, cache
 
     def files(self) -> list[ObjectFile]:
-        self.indexes.keep_only(files := list_files(self.place))
+        """List the files, and take the indexes of all other packs out of the cache."""
+        files = list_files(self._place)
+        if self._cache:
+            kept = {file.hash for file in files}
+            with suppress(OSError):
+                for path in self._cache.iterdir():
+                    if path.name not in kept and HASH.fullmatch(path.name):
+                        system.unlink(path)
         return files
 
-    def absent(self, hashes: Collection[str], files: Sequence[ObjectFile]) -> set[str]:
-        left = set(hashes)
-        for _, slots in self.indexes.of(files):
-            left.difference_update(slot.hash for slot in slots or ())
-        return left
+    def contents(self, files: Sequence[ObjectFile]) -> Iterator[tuple[ObjectFile, list[Slot] | None]]:
+        """Each file with its objects, or with None if it is damaged or gone."""
+        for file, index in zip(files, in_parallel(self._index, files), strict=True):
+            if index is None:
+                yield file, None if file.packed else [Slot(file.hash, 0, file.size)]
+                continue
+            slots, end = [], len(index)
+            for digest, size in _RECORD.iter_unpack(index[_SALT:]):
+                slots.append(Slot(digest.hex(), end, end := end + size))
+            yield file, slots if end == file.size else None
+
+    def _remember(self, index: bytes) -> None:
+        if self._cache:
+            with suppress(OSError):  # it only saves requests
+                disk.write(self._cache / sha256(index), index, durable=False)
+
+    def _index(self, file: ObjectFile) -> bytes | None:
+        length = _SALT + file.packed * _RECORD.size
+        if not 0 < file.packed <= MOST_OBJECTS or not length <= file.size <= length + MOST_BYTES:
+            return None
+        with suppress(OSError):
+            if self._cache and sha256(kept := (self._cache / file.hash).read_bytes()) == file.hash:
+                return kept if len(kept) == length else None
+        index = self._place.get_range(file.key, 0, length)
+        if index is None or len(index) != length or sha256(index) != file.hash:
+            return None
+        self._remember(index)
+        return index
 
     def upload(self, sources: Mapping[str, Source], progress: OnProgress | None) -> None:
         sizes = {
@@ -179,25 +160,14 @@ class RemoteObjects:
             hash, size = next(iter(group.items()))
             if size >= LARGE:
                 _check_source(hash, sources[hash], sources[hash])
-                self.place.retrying(lambda: self.place.add(new_large_key(hash), sources[hash], meter))
+                self._place.retrying(
+                    lambda: self._place.add(f"objects/{hash}-{secrets.token_hex(16)}", sources[hash], meter)
+                )
             else:
-                self.place.retrying(lambda: self._send_pack(group, sources))
+                self._place.retrying(lambda: self._send_pack(group, sources))
                 meter.add(sum(group.values()))
 
         for_each(send, grouped(sizes), meter)
-
-    def fetch(self, hashes: Collection[str], folder: Path, progress: OnProgress | None) -> None:
-        """Raises `MissingObjectsError` once all that can be had has arrived."""
-        folder.mkdir(parents=True, exist_ok=True)
-        left = {each for each in hashes if not _is_there(folder / each, each)}
-        earlier = None
-        for _ in range(_MOST_LISTINGS):  # a sweep may move objects to new packs while we read
-            if not left or (files := self.files()) == earlier:
-                break
-            left, earlier = self.fetch_from(files, left, folder, progress), files
-        system.sync([folder, *(folder / each for each in hashes if each not in left)])
-        if left:
-            raise self.missing(left)
 
     def fetch_from(
         self, files: Sequence[ObjectFile], hashes: Collection[str], folder: Path, progress: OnProgress | None
@@ -211,9 +181,8 @@ class RemoteObjects:
 
     def missing(self, hashes: Collection[str]) -> MissingObjectsError:
         return MissingObjectsError(
-            f"{self.place.name} has no sound copy of {counted(len(hashes), 'object')}, "
-            f"such as {min(hashes)}: erased, or damaged there",
-            hashes,
+            f"{self._place.name} has no sound copy of {counted(len(hashes), 'object')}, "
+            f"such as {min(hashes)}: erased, or damaged there"
         )
 
     def _send_pack(self, sizes: Mapping[str, int], sources: Mapping[str, Source]) -> None:
@@ -225,25 +194,21 @@ class RemoteObjects:
             _check_source(hash, parts[-1], source)
         pack = b"".join(parts)
         parts.clear()
-        self.place.add(key, pack)
-        self.indexes.remember(index)
+        self._place.add(key, pack)
+        self._remember(index)
 
-    def _plan(
-        self, files: Sequence[ObjectFile], hashes: Collection[str], tried: Collection[tuple[str, str]]
-    ) -> dict[ObjectFile, list[Slot]]:
+    def _plan(self, files: Sequence[ObjectFile], hashes: set[str], tried: set[tuple[str, str]]) -> _Plan:
         """One copy of each object. Only what is wanted is held, however much the remote has."""
-        plan: dict[ObjectFile, list[Slot]] = {}
+        plan: _Plan = {}
         left = set(hashes)
-        for file, slots in self.indexes.of(files):
+        for file, slots in self.contents(files):
             for slot in slots or ():
                 if slot.hash in left and (file.key, slot.hash) not in tried:
                     left.remove(slot.hash)
                     plan.setdefault(file, []).append(slot)
         return plan
 
-    def _download(
-        self, plan: Mapping[ObjectFile, list[Slot]], folder: Path, progress: OnProgress | None
-    ) -> set[str]:
+    def _download(self, plan: _Plan, folder: Path, progress: OnProgress | None) -> set[str]:
         meter = Meter(sum(slot.end - slot.start for slots in plan.values() for slot in slots), progress)
 
         def receive(work: tuple[ObjectFile, list[Slot]]) -> list[str]:
@@ -254,7 +219,7 @@ class RemoteObjects:
                     arrived = self._unpack(file, slots, partial)
                     meter.add(sum(slot.end - slot.start for slot in slots))
                     return arrived
-                if self.place.download(file.key, partial, file.size, meter) != file.hash:
+                if self._place.download(file.key, partial, file.size, meter) != file.hash:
                     return []
                 system.replace(partial, folder / file.hash)
                 return [file.hash]
@@ -266,7 +231,7 @@ class RemoteObjects:
 
     def _unpack(self, file: ObjectFile, slots: list[Slot], partial: Path) -> list[str]:
         first, arrived = slots[0].start, []
-        data = memoryview(self.place.get_range(file.key, first, slots[-1].end) or b"")
+        data = memoryview(self._place.get_range(file.key, first, slots[-1].end) or b"")
         for hash, start, end in slots:
             if sha256(content := data[start - first : end - first]) == hash:
                 partial.write_bytes(content)
@@ -284,10 +249,6 @@ def _runs(slots: list[Slot]) -> Iterator[list[Slot]]:
             run = []
         run.append(slot)
     yield run
-
-
-def _is_there(path: Path, hash: str) -> bool:
-    return path.is_file() and disk.checksum(path) == hash
 
 
 def _check_source(hash: str, content: Source, source: Source) -> None:

@@ -1,20 +1,38 @@
-"""A remote: hashed objects and a numbered log, in a folder or a bucket."""
+"""A remote: hashed objects and a numbered log, in a folder or a bucket.
+
+Objects can be removed while others push. A sweep copies what must stay into new packs, commits a log entry
+that names the old files, and only then deletes them. A push commits only right after the entry at which it
+checked its objects. So either the push is first, and the sweep is behind and deletes nothing; or the sweep
+is, and the push checks again.
+"""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tablevault.errors import ArgumentError
-from tablevault.sharing.remote.log import LOG_NAMES, Log, LogEntry, LogPosition, check_payload
-from tablevault.sharing.remote.objects import RemoteObjects, Source, checked_hashes
-from tablevault.sharing.remote.sweep import Sweep, Swept
+from tablevault.sharing.remote.log import LOG_NAMES, MOST_DROPPED, Log, LogEntry, LogPosition, check_payload
+from tablevault.sharing.remote.objects import ObjectFile, RemoteObjects, Source, checked_hashes
+from tablevault.store import disk, system
 from tablevault.store.names import url_scheme
 from tablevault.store.places.bucket import BucketPlace, Url
 from tablevault.store.places.folder import UNFINISHED, FolderPlace
-from tablevault.store.places.place import OnProgress, Place, Traffic
+from tablevault.store.places.place import OnProgress, Place, Traffic, for_each
 
 _OWN_NAMES = (*LOG_NAMES, "objects", UNFINISHED)
+_MOST_LISTINGS = 20
+
+
+@dataclass(frozen=True)
+class Swept:
+    position: LogPosition
+    """The last entry: the sweep's own, or the one given if there was nothing to remove."""
+    deleted_files: int
+    freed_bytes: int
+    """The bytes deleted, less those of the objects that were copied to new packs."""
 
 
 def open_place(address: str | os.PathLike[str]) -> Place:
@@ -48,13 +66,9 @@ class Remote:
 
     def __init__(self, address: str | os.PathLike[str], *, cache: Path | None = None) -> None:
         self._place = open_place(address)
+        self.address = self._place.name  # an absolute path or a URL, safe to store and to show
         self._log = Log(self._place)
         self._objects = RemoteObjects(self._place, cache)
-
-    @property
-    def address(self) -> str:
-        """An absolute path or a URL, safe to store and to show."""
-        return self._place.name
 
     @property
     def traffic(self) -> Traffic:
@@ -76,35 +90,92 @@ class Remote:
         payload: dict[str, Any],
         objects: Mapping[str, Source] | None = None,
         *,
-        needs: Iterable[str] = (),
         progress: OnProgress | None = None,
     ) -> LogPosition:
         """Upload those of `objects` that the remote lacks, then append an entry.
 
-        `needs` are objects that the entry relies on and that the caller does not supply. If one is absent,
-        this raises `MissingObjectsError`. After a `TransientError` the entry may have landed: read the log.
+        After a `TransientError` the entry may have landed: read the log.
         """
         check_payload(payload)
-        objects = objects or {}
-        absent = checked_hashes(objects) | checked_hashes(needs)
+        absent = checked_hashes(objects or ())
         base = self._log.base(after)
-        if absent:
+        if objects:
             # Listed after the log was read, so each file here is either safe to rely on or in `dropped`.
             files = [file for file in self._objects.files() if file.id not in base.dropped]
-            absent = self._objects.absent(absent, files)
-            if lacking := absent - objects.keys():
-                self._log.check_is_last(after)
-                raise self._objects.missing(lacking)
+            for _, slots in self._objects.contents(files):
+                absent.difference_update(slot.hash for slot in slots or ())
             self._objects.upload({hash: each for hash, each in objects.items() if hash in absent}, progress)
         return self._log.append(base, payload).position
 
     def fetch(self, hashes: Iterable[str], folder: Path, *, progress: OnProgress | None = None) -> None:
-        """Put each object at `folder / hash`, checked and flushed, unless it is there already."""
-        self._objects.fetch(checked_hashes(hashes), folder, progress)
+        """Put each object at `folder / hash`, checked and flushed, unless it is there already.
+
+        Raises `MissingObjectsError` once all that can be had has arrived.
+        """
+        paths = {each: folder / each for each in checked_hashes(hashes)}
+        folder.mkdir(parents=True, exist_ok=True)
+        left = {each for each, path in paths.items() if not path.is_file() or disk.checksum(path) != each}
+        earlier = None
+        for _ in range(_MOST_LISTINGS):  # a sweep may move objects to new packs while we read
+            if not left or (files := self._objects.files()) == earlier:
+                break
+            left, earlier = self._objects.fetch_from(files, left, folder, progress), files
+        system.sync([folder, *(path for each, path in paths.items() if each not in left)])
+        if left:
+            raise self._objects.missing(left)
 
     def reclaim(
         self, after: LogPosition, needed: Iterable[str], *, progress: OnProgress | None = None
     ) -> Swept:
         """Delete every object but `needed`, which is all that the log up to `after` still relies on."""
-        kept = checked_hashes(needed)
-        return Sweep(self._log, self._objects, after, progress).reclaim(kept)
+        hashes = checked_hashes(needed)
+        base = self._log.base(after)
+        # The last sweep is finished first, so that a writer need know only the newest one's files.
+        files = self._objects.files()
+        left_over = [file for file in files if file.id in base.dropped]
+        for_each(self._place.delete, [file.key for file in left_over])
+        files = [file for file in files if file.id not in base.dropped]
+        to_delete, to_copy, unreadable = self._plan_sweep(files, hashes)
+        with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
+            if missing := self._objects.fetch_from(to_delete, to_copy, Path(folder), progress):
+                self._log.check_is_last(after)
+                raise self._objects.missing(missing)
+            copies = {each: Path(folder, each) for each in sorted(to_copy)}
+            self._objects.upload(copies, progress)
+            copied_bytes = sum(path.stat().st_size for path in copies.values())
+        to_delete += unreadable
+        for start in range(0, len(to_delete), MOST_DROPPED):
+            batch = to_delete[start : start + MOST_DROPPED]
+            base = self._log.append(base, None, [file.id for file in batch])
+            for_each(self._place.delete, [file.key for file in batch])
+        self._place.discard_unfinished()
+        if to_delete:
+            self._objects.files()  # which takes the deleted packs' indexes out of the cache
+        else:  # another sweep may have been moving the objects while we looked for them
+            self._log.check_is_last(after)
+        sizes = [file.size for file in left_over + to_delete]
+        return Swept(base.position, len(sizes), max(sum(sizes) - copied_bytes, 0))
+
+    def _plan_sweep(
+        self, files: Sequence[ObjectFile], needed: set[str]
+    ) -> tuple[list[ObjectFile], set[str], list[ObjectFile]]:
+        """The files to delete, the objects to copy out of them first, and the unreadable files to delete."""
+        kept, to_delete, unreadable = [], [], []
+        in_kept, to_copy = set[str](), set[str]()
+        # Each pack costs every clone two requests, so several small ones are merged.
+        small = {file for file in files if file.is_small_pack}
+        for file, slots in self._objects.contents(files):
+            held = {slot.hash for slot in slots or ()}
+            if slots is None:
+                unreadable.append(file)
+            elif held <= needed and in_kept.isdisjoint(held) and not (file in small and len(small) > 1):
+                kept.append(file)
+                in_kept |= held
+            else:
+                to_delete.append(file)
+                to_copy |= held & needed
+        # A second copy is given up only for one that is known to be sound.
+        with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
+            unsound = self._objects.fetch_from(kept, to_copy & in_kept, Path(folder), None)
+        all_found = needed <= in_kept | to_copy  # else an unreadable file may hold the only copy
+        return to_delete, to_copy - in_kept | unsound, unreadable if all_found else []
