@@ -10,15 +10,14 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import is_dataclass
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
-from tablevault.cli import correcting, drafting, everyday, history, processes, reading, serving, upkeep
-from tablevault.cli.options import Session
-from tablevault.cli.output import BLOCKED, FAILED, INTERRUPTED
+from tablevault.cli import editing, everyday, reading, serving, upkeep
+from tablevault.cli.command import Command, Session
+from tablevault.cli.output import BLOCKED, FAILED, INTERRUPTED, say_error
 from tablevault.errors import (
     BudgetError,
     KeyLengthError,
@@ -28,22 +27,22 @@ from tablevault.errors import (
     advice_in,
     suggest,
 )
-from tablevault.values.wording import one_line, visible
+from tablevault.values.wording import one_line
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
-_SECTIONS = {
-    "Everyday": everyday.COMMANDS,
-    "Reading": reading.COMMANDS,
-    "History": history.COMMANDS,
-    "Corrections": correcting.COMMANDS,
-    "Operations": processes.COMMANDS,
-    "Tables and drafts": drafting.COMMANDS,
-    "Sharing": upkeep.SHARING_COMMANDS,
-    "Models": serving.MODEL_COMMANDS,
-    "Upkeep": upkeep.COMMANDS,
-    "Servers and the demo": serving.COMMANDS,
-}
-COMMANDS = {each.__name__.replace("_", "-"): each for section in _SECTIONS.values() for each in section}
+_SECTIONS = [
+    everyday.EVERYDAY,
+    reading.READING,
+    reading.HISTORY,
+    editing.CORRECTIONS,
+    upkeep.OPERATIONS,
+    editing.DRAFTS,
+    upkeep.SHARING,
+    serving.MODELS,
+    upkeep.UPKEEP,
+    serving.SERVERS,
+]
+COMMANDS = {name: each for section in _SECTIONS for name, each in section.commands.items()}
 _NAMES = {name: name for name in COMMANDS} | {
     "execute": "execute-instance",
     "write": "write-instance",
@@ -75,7 +74,7 @@ def _app(**settings: Any) -> typer.Typer:
 
 def parser_of(name: str) -> Any:
     app = _app()
-    app.command(name)(_expanded(COMMANDS[name]))
+    app.command(name)(_for_typer(COMMANDS[name]))
     return typer.main.get_command(app)
 
 
@@ -92,31 +91,14 @@ class _Commands(TyperGroup):
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, COMMANDS))
-        for title, commands in _SECTIONS.items():
-            with formatter.section(title):
-                formatter.write_dl(
-                    [
-                        (name.ljust(width), (each.__doc__ or "").partition("\n")[0])
-                        for name, each in COMMANDS.items()
-                        if each in commands
-                    ]
-                )
+        for section in _SECTIONS:
+            helps = {name: each.function.__doc__ or "" for name, each in section.commands.items()}
+            rows = [(name.ljust(width), text.partition("\n")[0]) for name, text in helps.items()]
+            with formatter.section(section.title):
+                formatter.write_dl(rows)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        from importlib.metadata import version
-
-        print(f"tablevault {version('tablevault-engine')}")
-        raise typer.Exit
-
-
-def _tablevault(
-    session: Session,
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the release.", is_eager=True, callback=_print_version)
-    ] = False,
-) -> None:
+def _tablevault(session: Session, release: bool) -> None:
     """Versioned, auditable tables for datasets made with language models.
 
     Start with `tablevault demo`, or with `tablevault init` and `tablevault ingest`. Each command has
@@ -126,54 +108,50 @@ def _tablevault(
 
 def root_parser() -> Any:
     app = _app(cls=_Commands, no_args_is_help=True)
-    app.callback()(_expanded(_tablevault))
+    app.callback()(_for_typer(Command(_tablevault, "release")))
     return typer.main.get_command(app)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command, and exit with its code."""
+    """Run one command, and exit with its code. Even an unexpected error is a short message."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    with _unexpected_errors():
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
         if words[1:] in (["-h"], ["--help"]) and words[0] in COMMANDS:
             # Typer would first parse the program's own options, which takes longer than all the rest.
             parser_of(words[0]).main(args=words[1:], prog_name=f"tablevault {words[0]}")
         else:
             root_parser().main(args=words, prog_name="tablevault", windows_expand_args=False)
+    except Exception as error:
+        if os.environ.get("TABLEVAULT_DEBUG"):
+            raise
+        if isinstance(error, OSError):
+            text = f"{error.strerror or error}{f': {error.filename}' if error.filename else ''}"
+        else:
+            text = f"unexpected {type(error).__name__}: {error}\nTABLEVAULT_DEBUG=1 shows where."
+        say_error(f"error: {text}")
+        sys.exit(FAILED)
 
 
-def _expanded(function: Callable[..., None]) -> Callable[..., None]:
-    """A command's function as Typer takes it.
+def _for_typer(command: Command) -> Callable[..., None]:
+    """A function that runs the command, with a signature from which Typer builds the command's parser."""
 
-    A parameter that is a dataclass becomes one option for each field. The parameter `tv` becomes the
-    options of a `Session`, and is given the vault that they name.
-    """
-    own = inspect.signature(function).parameters
-    kinds = {name: Session if name == "tv" else each.annotation for name, each in own.items()}
-    groups: dict[str, Any] = {name: kind for name, kind in kinds.items() if is_dataclass(kind)}
-    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
-    flat = [each for name, each in own.items() if name not in groups]
-    flat += [field for group in reversed(fields.values()) for field in group.values()]
-
-    def run(context: typer.Context, **given: Any) -> None:
-        for name, group in groups.items():
-            given[name] = group(**{field: given.pop(field) for field in fields[name]})
-            if group is Session:
-                given[name] = context.obj = given[name].over(context.obj or Session())
+    def run(
+        context: typer.Context, vault: str | None = None, author: str | None = None, **typed: Any
+    ) -> None:
+        context.obj = (context.obj or Session()).overridden(vault=vault, author=author)
         options = (each for each in context.command.params if each.param_type_name == "option")
         with _command_errors({str(each.name): each.opts[0] for each in options}):
-            if "tv" in given:
-                given["tv"] = given["tv"].open()
-            function(**given)
+            command.run(context.obj, typed)
 
-    flat.insert(0, inspect.Parameter("context", _KEYWORD, annotation=typer.Context))
-    run.__doc__ = function.__doc__
-    run.__annotations__ = {each.name: each.annotation for each in flat}
-    run.__signature__ = inspect.Signature([each.replace(kind=_KEYWORD) for each in flat])  # type: ignore[attr-defined]
+    parameters = [inspect.Parameter("context", _KEYWORD, annotation=typer.Context)]
+    for name, each in command.parameters.items():
+        parameters.append(inspect.Parameter(name, _KEYWORD, default=each.info, annotation=each.kind))
+    run.__doc__ = command.function.__doc__
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return run
-
-
-def _print_error(text: str) -> None:
-    print(visible(text), file=sys.stderr, flush=True)
 
 
 def _hint(problem: BaseException, flags: Mapping[str, str]) -> str:
@@ -197,7 +175,7 @@ def _command_errors(flags: Mapping[str, str]) -> Iterator[None]:
 
     def show_warning(message: Any, *place: Any, **more: Any) -> None:
         text = " ".join(line.strip() for line in str(message).splitlines())
-        _print_error(one_line(f"warning: {text} {_hint(message, flags)}".strip()))
+        say_error(one_line(f"warning: {text} {_hint(message, flags)}".strip()))
 
     try:
         with warnings.catch_warnings():
@@ -208,27 +186,8 @@ def _command_errors(flags: Mapping[str, str]) -> Iterator[None]:
     except TableVaultError as error:
         if os.environ.get("TABLEVAULT_DEBUG"):
             raise
-        _print_error(f"error: {error}\n{_hint(error, flags)}".strip())
+        say_error(f"error: {error}\n{_hint(error, flags)}".strip())
         raise typer.Exit(BLOCKED if isinstance(error, BudgetError | LockError) else FAILED) from None
     except KeyboardInterrupt:
-        _print_error("Interrupted. Any finished calls are kept, and the same command continues from them.")
+        say_error("Interrupted. Any finished calls are kept, and the same command continues from them.")
         raise typer.Exit(INTERRUPTED) from None
-
-
-@contextmanager
-def _unexpected_errors() -> Iterator[None]:
-    """Print any other exception as a short message, so that the program never ends in a traceback."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        yield
-    except Exception as error:
-        if os.environ.get("TABLEVAULT_DEBUG"):
-            raise
-        if isinstance(error, OSError):
-            _print_error(f"error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}")
-        else:
-            _print_error(
-                f"error: unexpected {type(error).__name__}: {error}\nTABLEVAULT_DEBUG=1 shows where."
-            )
-        sys.exit(FAILED)

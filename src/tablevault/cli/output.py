@@ -4,18 +4,42 @@ import io
 import json
 import sys
 import textwrap
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tablevault.cli.options import Vault
+import typer
+
+from tablevault.errors import ArgumentError
 from tablevault.values.wording import UNSAFE, one_line, visible
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FAILED, BLOCKED, INTERRUPTED = 1, 3, 130
 """The exit codes."""
+SCREENFUL = 20
+"""The rows that a terminal shows by default."""
+
+_GAP = 2
+_NARROWEST = 12
+_LONGEST = 1000
+"""No terminal is wider, so no more of a cell need be measured."""
 
 
 def say(text: object) -> None:
     print(visible(str(text)), flush=True)
+
+
+def say_error(text: str) -> None:
+    print(visible(text), file=sys.stderr, flush=True)
+
+
+def ask_to_confirm(question: str) -> None:
+    """Go on only if a person agrees."""
+    if not sys.stdin.isatty():
+        raise ArgumentError(f"{question} There is no terminal to ask in; pass --yes to agree.")
+    typer.confirm(visible(question), abort=True, err=True)
 
 
 def plain_data(value: Any) -> Any:
@@ -51,102 +75,87 @@ def _json_text(value: Any) -> str:
     return UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def say_yaml(value: Any) -> None:
-    from ruamel.yaml import YAML
+@dataclass(frozen=True)
+class Output:
+    """Prints a command's result in the form that --json and --full ask for."""
 
-    yaml, out = YAML(), io.StringIO()
-    yaml.width = 1_000_000
-    yaml.dump(value, out)
-    say(out.getvalue().rstrip("\n"))
+    as_json: bool
+    full: bool
+    get_process: Callable[[str], Any]
 
+    def value(self, value: Any, text: str | None = None) -> None:
+        """Print a value as JSON, or else as `text`, which is by default its `str`."""
+        if self.as_json:
+            say_json(value)
+        else:
+            say(value if text is None else text)
 
-def say_result(result: Any, as_json: bool) -> None:
-    """Print a result object: its `str`, or its `to_dict()` as JSON."""
-    if as_json:
-        say_json(result.to_dict())
-    else:
-        say(result)
+    def result(self, result: Any) -> None:
+        """Print a result object: its `str`, or its `to_dict()` as JSON."""
+        self.value(result.to_dict() if self.as_json else result)
 
+    def names(self, names: Sequence[object]) -> None:
+        if names or self.as_json:
+            self.value(names, "\n".join(map(str, names)))
 
-def say_names(names: Sequence[str], as_json: bool) -> None:
-    if as_json:
-        say_json(names)
-    elif names:
-        say("\n".join(names))
+    def yaml(self, value: Any) -> None:
+        if self.as_json:
+            say_json(value)
+            return
+        from ruamel.yaml import YAML
 
+        yaml, text = YAML(), io.StringIO()
+        yaml.width = 1_000_000
+        yaml.dump(value, text)
+        say(text.getvalue().rstrip("\n"))
 
-def say_done(tv: Vault, process_id: str, line: str, as_json: bool) -> None:
-    """The outcome of a write that makes no call."""
-    if as_json:
-        say_json(tv.get_process(process_id).to_dict())
-    else:
-        say("; ".join([line, *tv.get_process(process_id).notes]))
+    def process(self, process_id: str) -> None:
+        self.result(self.get_process(process_id))
 
+    def done(self, process_id: str, line: str) -> None:
+        """The outcome of a write that makes no call."""
+        process = self.get_process(process_id)
+        self.value(process.to_dict(), "; ".join([line, *process.notes]))
 
-def say_all_executed(tv: Vault, process_ids: list[str], if_none: str, as_json: bool) -> None:
-    if as_json:
-        say_json([tv.get_process(each).to_dict() for each in process_ids])
-    elif not process_ids:
-        say(if_none)
-    else:
-        for each in process_ids:
-            say_executed(tv, each, as_json)
+    def executed(self, process_id: str) -> None:
+        """The summary of an execution, unless the vault has just shown it on the same screen."""
+        from tablevault.progress import is_watched
 
+        if self.as_json or not (is_watched() and sys.stdout.isatty()):
+            process = self.get_process(process_id)
+            self.value(process.to_dict(), process.summary())
 
-def say_executed(tv: Vault, process_id: str, as_json: bool) -> None:
-    """The summary of an execution, unless the vault has just shown it on the same screen."""
-    from tablevault.progress import is_watched
+    def all_executed(self, process_ids: list[str], if_none: str) -> None:
+        if self.as_json or not process_ids:
+            self.value([self.get_process(each).to_dict() for each in process_ids], if_none)
+        else:
+            for each in process_ids:
+                self.executed(each)
 
-    process = tv.get_process(process_id)
-    if as_json:
-        say_json(process.to_dict())
-    elif not (is_watched() and sys.stdout.isatty()):
-        say(process.summary())
+    def frame(
+        self, frame: "pd.DataFrame", whole: Collection[str] = (), wrapped: Collection[str] = ()
+    ) -> None:
+        """Print a dataframe: whole and tab-separated in a pipe, or fitted to a terminal.
 
+        In a terminal, the columns in `whole` keep their width, those in `wrapped` wrap, and others are cut.
+        """
+        if self.as_json or self.full or not sys.stdout.isatty():
+            self.frames([frame])
+        else:
+            _say_fitted(frame, whole, wrapped)
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-_GAP = 2
-_NARROWEST = 12
-_LONGEST = 1000
-"""No terminal is wider, so no more of a cell need be measured."""
-
-
-def say_frame(
-    frame: "pd.DataFrame",
-    *,
-    as_json: bool = False,
-    full: bool = False,
-    whole: Collection[str] = (),
-    wrapped: Collection[str] = (),
-) -> None:
-    """Print a dataframe: whole and tab-separated in a pipe, or fitted to a terminal.
-
-    In a terminal, the columns in `whole` keep their width, those in `wrapped` wrap, and others are cut.
-    """
-    if as_json or full or not sys.stdout.isatty():
-        say_frames([frame], as_json=as_json, full=full)
-        return
-    numeric = [dtype.kind in "iuf" for dtype in frame.dtypes]
-    _say_fitted(*_texts(frame), numeric, whole, wrapped)
-
-
-def say_frames(frames: Iterable["pd.DataFrame"], *, as_json: bool = False, full: bool = False) -> None:
-    """One table that comes in pieces, as it is printed in a pipe."""
-    if as_json:
-        _say_json_list(frames)
-        return
-    has_rows = False
-    for number, (names, columns) in enumerate(map(_texts, frames)):
-        if full:
-            _say_records(names, columns, follows=has_rows)
-            has_rows = has_rows or any(columns)
-            continue
-        if not number:
-            print("\t".join(names))
-        for row in zip(*columns, strict=True):
-            print("\t".join(one_line(cell.replace("\\", "\\\\")) for cell in row))
+    def frames(self, frames: Iterable["pd.DataFrame"]) -> None:
+        """One table that comes in pieces, as it is printed in a pipe."""
+        if self.as_json:
+            _say_json_list(frames)
+        elif self.full:
+            _say_records(frames)
+        else:
+            for number, (names, columns) in enumerate(map(_texts, frames)):
+                if not number:
+                    print("\t".join(names))
+                for row in zip(*columns, strict=True):
+                    print("\t".join(one_line(cell.replace("\\", "\\\\")) for cell in row))
 
 
 def _texts(frame: "pd.DataFrame") -> tuple[list[str], list[list[str]]]:
@@ -156,16 +165,18 @@ def _texts(frame: "pd.DataFrame") -> tuple[list[str], list[list[str]]]:
     return names, [[as_text(cell) for cell in plain_data(series)] for _, series in frame.items()]
 
 
-def _say_records(names: list[str], columns: list[list[str]], *, follows: bool) -> None:
-    width = max(map(len, names), default=0) + _GAP
-    for number, row in enumerate(zip(*columns, strict=True)):
-        lines = [
-            f"{name:<{width}}{textwrap.indent(visible(cell), ' ' * width).lstrip(' ')}".rstrip()
-            for name, cell in zip(names, row, strict=True)
-        ]
-        if number or follows:
-            say("")
-        say("\n".join(lines))
+def _say_records(frames: Iterable["pd.DataFrame"]) -> None:
+    """Each cell whole, after its column's name, with an empty line between rows."""
+    separator = ""
+    for names, columns in map(_texts, frames):
+        width = max(map(len, names), default=0) + _GAP
+        for row in zip(*columns, strict=True):
+            lines = [
+                f"{name:<{width}}{textwrap.indent(visible(cell), ' ' * width).lstrip(' ')}".rstrip()
+                for name, cell in zip(names, row, strict=True)
+            ]
+            say(separator + "\n".join(lines))
+            separator = "\n"
 
 
 def _fit(wanted: list[int], least: list[int], room: int) -> list[int]:
@@ -179,19 +190,15 @@ def _fit(wanted: list[int], least: list[int], room: int) -> list[int]:
     return [room] * len(least)
 
 
-def _say_fitted(
-    names: list[str],
-    columns: list[list[str]],
-    numeric: list[bool],
-    whole: Collection[str],
-    wrapped: Collection[str],
-) -> None:
+def _say_fitted(frame: "pd.DataFrame", whole: Collection[str], wrapped: Collection[str]) -> None:
     from rich.cells import cell_len
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     console = Console(markup=False, emoji=False, highlight=False)
+    names, columns = _texts(frame)
+    numeric = [dtype.kind in "iuf" for dtype in frame.dtypes]
     columns = [
         [one_line(" ".join((cell if name in wrapped else cell[:_LONGEST]).split())) for cell in cells]
         for name, cells in zip(names, columns, strict=True)

@@ -1,80 +1,64 @@
-"""Commands on the vault as a whole: check it, tidy it, and share it through a remote."""
+"""Commands on the vault as a whole: control its operations, check and tidy it, and share it."""
 
-from dataclasses import asdict
-from functools import partial
-from typing import Annotated
+from dataclasses import asdict, replace
+from typing import Any
 
 import typer
-from typer import Argument, Option
 
-from tablevault.cli.options import Commands, Json, JsonKey, Session, Table, Vault, Yes, confirm, parse_key
-from tablevault.cli.output import FAILED, say, say_executed, say_json, say_result
+from tablevault.cli.command import Section, Session, Vault
+from tablevault.cli.output import BLOCKED, FAILED, Output, ask_to_confirm, say, say_error, say_json
+from tablevault.cli.parameters import parse_key
 from tablevault.errors import ArgumentError
-from tablevault.values.wording import counted, visible
+from tablevault.values.wording import counted
+
+UPKEEP = Section("Upkeep")
+SHARING = Section("Sharing")
+OPERATIONS = Section("Operations")
 
 
-def verify(tv: Vault, as_json: Json = False) -> None:
+@UPKEEP.command("as_json")
+def verify(tv: Vault, out: Output) -> None:
     """Rehash every stored file, and check the log and the catalog.
 
     Exits with 1 if there is a problem.
     """
     problems = tv.verify()
-    if as_json:
-        say_json(problems)
-    else:
-        say("\n".join(problems) or "The vault is sound.")
+    out.value(problems, "\n".join(problems) or "The vault is sound.")
     if problems:
         raise typer.Exit(FAILED)
 
 
-def gc(
-    tv: Vault,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be freed.")] = False,
-    unused_calls: Annotated[
-        bool, Option("--unused-calls", help="Also erase the recorded results that no instance uses.")
-    ] = False,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
+@UPKEEP.command("dry_run.gc unused_calls yes as_json")
+def gc(tv: Vault, dry_run: bool, unused_calls: bool, yes: bool, out: Output) -> None:
     """Free the files that nothing uses."""
     if unused_calls and not dry_run and not yes and (calls := tv.gc(True, unused_calls=True).calls):
-        confirm(f"Erase the results of {counted(calls, 'call')}, which a later execution could have reused?")
+        results = f"the results of {counted(calls, 'call')}"
+        ask_to_confirm(f"Erase {results}, which a later execution could have reused?")
     freed = tv.gc(dry_run, unused_calls=unused_calls)
-    if as_json:
-        say_json(asdict(freed))
-    else:
-        files = f"{counted(freed.files, 'file')} ({counted(freed.bytes, 'byte')})"
-        say(f"{'Would free' if dry_run else 'Freed'} {files} and {counted(freed.calls, 'call')}")
+    files = f"{counted(freed.files, 'file')} ({counted(freed.bytes, 'byte')})"
+    line = f"{'Would free' if dry_run else 'Freed'} {files} and {counted(freed.calls, 'call')}"
+    out.value(asdict(freed), line)
 
 
-def forget(
-    tv: Vault,
-    table: Table,
-    keys: Annotated[list[str] | None, Argument(metavar="[KEY]...", help="The rows' keys.")] = None,
-    where: Annotated[
-        str | None, Option(metavar="SQL", help="A condition that chooses the rows.", show_default=False)
-    ] = None,
-    reason: Annotated[str, Option(metavar="TEXT", help="Why, for the log.", show_default=False)] = "",
-    json_key: JsonKey = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what would be erased.")] = False,
-    yes: Yes = False,
-    as_json: Json = False,
-) -> None:
+@UPKEEP.command("table_name keys.optional where.forget reason.forget json_key dry_run.forget yes as_json")
+def forget(tv: Vault, json_key: bool, dry_run: bool, yes: bool, out: Output, **given: Any) -> None:
     """Erase rows, and all that was made from them, from every instance."""
-    parsed = [parse_key(key, json_key) for key in keys] if keys else None
-    forgetting = partial(tv.forget, table, parsed, where=where, reason=reason)
+    if "keys" in given:
+        given["keys"] = [parse_key(key, json_key) for key in given["keys"]]
     if not dry_run and not yes:
-        typer.echo(visible(str(forgetting(dry_run=True))), err=True)
-        confirm("Erase this? It cannot be undone.")
-    say_result(forgetting(dry_run=dry_run), as_json)
+        say_error(str(tv.forget(**given, dry_run=True)))
+        ask_to_confirm("Erase this? It cannot be undone.")
+    out.result(tv.forget(**given, dry_run=dry_run))
 
 
+@UPKEEP.command()
 def rebuild_catalog(tv: Vault) -> None:
     """Rebuild the catalog from the readable files."""
     tv.rebuild_catalog()
     say("Rebuilt the catalog")
 
 
+@UPKEEP.command()
 def schema() -> None:
     """Print the JSON Schema of builder files, for editors."""
     from tablevault.builders.registry import builder_schema
@@ -82,64 +66,101 @@ def schema() -> None:
     say_json(builder_schema())
 
 
-COMMANDS: Commands = [verify, gc, forget, rebuild_catalog, schema]
-
-
-_PLACE = "A folder, or an s3://, gs:// or az:// URL"
-
-RemoteOrDefault = Annotated[
-    str | None,
-    Argument(metavar="[REMOTE]", help=f"{_PLACE}; by default the first one used."),
-]
-Tables = Annotated[
-    list[str] | None,
-    Option("--table", metavar="NAME", help="Only this table and what it rests on. Repeat it for more."),
-]
-
-
-def push(
-    tv: Vault,
-    remote: RemoteOrDefault = None,
-    tables: Tables = None,
-    reclaim: Annotated[
-        bool, Option("--reclaim", help="Also free the space there that nothing needs.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+@SHARING.command("remote.optional tables reclaim as_json")
+def push(tv: Vault, out: Output, **given: Any) -> None:
     """Send a remote what it lacks, after pulling what it has."""
-    say_executed(tv, tv.push(remote, tables=tables or None, reclaim=reclaim), as_json)
+    out.executed(tv.push(**given))
 
 
-def pull(
-    tv: Vault,
-    remote: RemoteOrDefault = None,
-    tables: Tables = None,
-    only: Annotated[
-        str | None, Option("--only", metavar="calls", help="Take just the recorded calls.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
+@SHARING.command("remote.optional tables only as_json")
+def pull(tv: Vault, out: Output, **given: Any) -> None:
     """Take in what a remote, or another vault, has, and merge it."""
-    say_executed(tv, tv.pull(remote, tables=tables or None, only=only), as_json)
+    out.executed(tv.pull(**given))
 
 
-def clone(
-    session: Session,
-    remote: Annotated[str, Argument(metavar="REMOTE", help=f"{_PLACE}.")],
-    folder: Annotated[
-        str | None, Argument(metavar="[FOLDER]", help="Where; by default as for --vault.")
-    ] = None,
-    as_json: Json = False,
-) -> None:
+@SHARING.command("remote folder.clone as_json")
+def clone(session: Session, remote: str, folder: str | None, out: Output) -> None:
     """Create a vault, and pull a remote into it."""
     from tablevault.sharing.pull import check_source
     from tablevault.vault import TableVault
 
-    chosen = Session(vault=folder).over(session)
+    chosen = session.overridden(vault=folder)
     check_source(remote)
     if (tv := TableVault(chosen.path, chosen.author)).get_tables():
         raise ArgumentError(f"{tv.path} is a vault with tables already; pull into it, or name a new folder")
-    say_executed(tv, tv.pull(remote), as_json)
+    replace(out, get_process=tv.get_process).executed(tv.pull(remote))
 
 
-SHARING_COMMANDS: Commands = [push, pull, clone]
+@OPERATIONS.command("process_id.optional as_json")
+def ps(tv: Vault, process_id: str | None, out: Output) -> None:
+    """List the unfinished operations, or describe any one."""
+    import pandas as pd
+
+    from tablevault.values.text import money
+
+    if process_id is not None:
+        out.process(process_id)
+        return
+    active = tv.get_active_processes().values()
+    if out.as_json or not active:
+        out.value([each.to_dict() for each in active], "No operation is running, paused or interrupted.")
+    else:
+        rows = [
+            {
+                "id": each.id,
+                "table": each.table,
+                "status": each.status,
+                "done": f"{each.computed + each.reused + each.failed:,}/{each.total:,}",
+                "cost": "unknown" if each.cost is None else money(each.cost),
+                "author": each.author,
+                "failed": each.failed,
+            }
+            for each in active
+        ]
+        out.frame(pd.DataFrame(rows), whole=["id", "done"])
+
+
+@OPERATIONS.command("process_id.required as_json")
+def pause(tv: Vault, out: Output, **given: Any) -> None:
+    """Pause an execution, once its calls in flight are recorded."""
+    out.process(tv.pause_process(**given))
+
+
+@OPERATIONS.command("process_id.optional interrupted max_cost as_json")
+def resume(tv: Vault, session: Session, interrupted: bool, out: Output, **given: Any) -> None:
+    """Continue a paused or interrupted execution.
+
+    --max-cost replaces its cap, and counts what it has spent already.
+    """
+    if "process_id" in given and not interrupted:
+        out.executed(tv.resume_process(**given))
+        return
+    if given or not interrupted:
+        raise ArgumentError("give an ID, which `tablevault ps` lists, or else --interrupted by itself")
+    waiting = [each.id for each in tv.get_active_processes().values() if each.status == "interrupted"]
+    session.open(restart=True)
+    out.all_executed(waiting, "No operation is interrupted.")
+
+
+@OPERATIONS.command("process_id.required materialize as_json")
+def stop(tv: Vault, out: Output, **given: Any) -> None:
+    """End an unfinished operation. Its finished calls are kept."""
+    out.process(tv.stop_process(**given))
+
+
+@OPERATIONS.command("process_id.required timeout.wait as_json")
+def wait(tv: Vault, out: Output, **given: Any) -> None:
+    """Wait until an operation is no longer running.
+
+    Exits with 0 if it succeeded, 3 if it can be resumed, and otherwise 1.
+    """
+    process = tv.wait_process(**given)
+    out.result(process)
+    if process.status != "succeeded":
+        raise typer.Exit(BLOCKED if process.status in ("paused", "interrupted") else FAILED)
+
+
+@OPERATIONS.command("as_json")
+def generate_process_id(tv: Vault, out: Output) -> None:
+    """Print a new id for a write's --process-id."""
+    out.value(tv.generate_process_id())

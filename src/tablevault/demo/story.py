@@ -4,7 +4,8 @@ import itertools
 import os
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import pandas as pd
 from tablevault.errors import ArgumentError, ExecutionError, TableVaultError
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS
 from tablevault.store import disk
-from tablevault.vault import TableVault
+from tablevault.vault import AnyPath, TableVault
 from tablevault.writes.build.model_recipes import embed, llm
 from tablevault.writes.build.recipes import call
 
@@ -30,9 +31,9 @@ _TRICKY_SAMPLE = "the-mayors-address.txt"
 
 
 def run_demo(
-    folder: str | os.PathLike[str] | None = None,
+    folder: AnyPath | None = None,
     *,
-    vault: str | os.PathLike[str] | None = None,
+    vault: AnyPath | None = None,
     model: str | None = None,
     base_url: str | None = None,
     embedding_model: str | None = None,
@@ -43,46 +44,48 @@ def run_demo(
         raise ArgumentError(f"there is no folder {folder}; leave it out to use the sample texts")
     if base_url and not model:
         raise ArgumentError("--base-url needs --model, such as openai/NAME for a compatible server")
-    if vault is not None and Path(vault).exists() and any(Path(vault).iterdir()):
-        raise ArgumentError(f"the demo makes a new vault, but {vault} is not empty")
-    path = Path(vault or _free_name())
-    is_new = not path.exists()
-    tv = TableVault(path, description="Fiction or non-fiction?", progress=False)
-    try:
-        _run_steps(tv, folder, model, base_url, embedding_model, say)
-    except TableVaultError:
-        if is_new and not model:  # with a chat model, it may hold answers that were paid for
-            disk.remove(tv.path)
-        raise
+    with _new_vault(vault, may_cost_money=bool(model)) as tv:
+        started = time.monotonic()
+
+        say(f"1. Importing {folder or 'twelve model-written sample texts'} into {tv.path.name}/")
+        tv.ingest("documents", folder or SAMPLES)
+        say(f"   {len(tv.get_dataframe('documents', columns=['file_name']))} documents")
+
+        say(f"2. Sorting them with {model or embedding_model or f'{SMALL_MODEL}, on this machine'}")
+        builds = _with_chat_model(tv, model, base_url) if model else _with_embeddings(tv, embedding_model)
+        say(f"   {_build(tv, builds, is_local=not model)}")
+
+        say("3. Doing it all again")
+        tv.ingest("documents", folder or SAMPLES)
+        say(f"   {_build(tv, builds, is_local=not model)}")
+
+        key = _override(tv, say, _TRICKY_SAMPLE if folder is None else None)
+        _show_result(tv, key, time.monotonic() - started, say)
     return tv.path
 
 
-def _run_steps(
-    tv: TableVault,
-    folder: str | os.PathLike[str] | None,
-    model: str | None,
-    base_url: str | None,
-    embedding_model: str | None,
-    say: Callable[[str], None],
-) -> None:
-    started = time.monotonic()
+@contextmanager
+def _new_vault(folder: AnyPath | None, *, may_cost_money: bool) -> Iterator[TableVault]:
+    """A new vault, which an error removes again, unless it may hold answers that were paid for."""
+    if folder is not None and Path(folder).exists() and any(Path(folder).iterdir()):
+        raise ArgumentError(f"the demo makes a new vault, but {folder} is not empty")
+    numbered = (f"tablevault-demo-{number}" for number in itertools.count(2))
+    free = (name for name in itertools.chain(["tablevault-demo"], numbered) if not os.path.lexists(name))
+    path = Path(folder or next(free))
+    is_new = not path.exists()
+    tv = TableVault(path, description="Fiction or non-fiction?", progress=False)
+    try:
+        yield tv
+    except TableVaultError:
+        if is_new and not may_cost_money:
+            disk.remove(tv.path)
+        raise
 
-    say(f"1. Importing {folder or 'twelve model-written sample texts'} into {tv.path.name}/")
-    tv.ingest("documents", folder or SAMPLES)
-    say(f"   {len(tv.get_dataframe('documents', columns=['file_name']))} documents")
 
-    say(f"2. Sorting them with {model or embedding_model or f'{SMALL_MODEL}, on this machine'}")
-    builds = _with_chat_model(tv, model, base_url) if model else _with_embeddings(tv, embedding_model)
-    say(f"   {_build(tv, builds, is_local=not model)}")
-
-    say("3. Doing it all again")
-    tv.ingest("documents", folder or SAMPLES)
-    say(f"   {_build(tv, builds, is_local=not model)}")
-
-    key = _override(tv, say, _TRICKY_SAMPLE if folder is None else None)
+def _show_result(tv: TableVault, key: str, seconds: float, say: Callable[[str], None]) -> None:
     labels = tv.get_dataframe("labels", columns=["file_name", "genre"])
     counts = ", ".join(f"{count} {genre}" for genre, count in labels["genre"].value_counts().items())
-    say(f"\nThe result, after {time.monotonic() - started:.1f} s: {counts}\n")
+    say(f"\nThe result, after {seconds:.1f} s: {counts}\n")
     for name, genre in labels.head(_ROWS_SHOWN).itertuples(index=False):
         say(f"  {genre if isinstance(genre, str) else 'failed':<11} {name}")
     if len(labels) > _ROWS_SHOWN:
@@ -94,21 +97,13 @@ def _run_steps(
         say(line if len(line) <= 100 else f"{line[:97]}...")
     if len(lines) > _LINES_SHOWN:
         say(f"... and {len(lines) - _LINES_SHOWN} more lines")
-    command = f"tablevault --vault {shlex.quote(os.path.relpath(tv.path))}"
+    folder = Path(os.path.relpath(tv.path))
+    command = f"tablevault --vault {shlex.quote(str(folder))}"
     say("\nWhere to look:")
-    say(
-        f"  {os.path.relpath(tv.path / 'tables' / 'labels')}/   each instance: its data, builders and lineage"
-    )
+    say(f"  {folder / 'tables' / 'labels'}/   each instance: its data, builders and lineage")
     say(f"  {command} show labels")
     say(f"  {command} explain labels {shlex.quote(key)} genre")
     say(f"  {command} log")
-
-
-def _free_name() -> str:
-    names = itertools.chain(
-        ["tablevault-demo"], (f"tablevault-demo-{number}" for number in itertools.count(2))
-    )
-    return next(name for name in names if not os.path.lexists(name))
 
 
 Builds = list[tuple[str, str, dict[str, Any]]]
@@ -123,19 +118,15 @@ def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
     tv.ingest(
         "genres", pd.DataFrame({"genre": list(GENRES), "text": list(GENRES.values())}), primary_key="genre"
     )
-    nearest = {
-        "query": "<<self.vector[index]>>",
-        "vectors": "<<anchors.vector>>",
-        "values": "<<anchors.genre>>",
-    }
-    labels = {
-        "vector": embed("<<documents.text[self.key]>>", **fields),
-        "genre": call("vectors.nearest", **nearest),
-    }
-    return [
-        ("anchors", "genres", {"vector": embed("<<genres.text[self.key]>>", **fields)}),
-        ("labels", "documents", labels),
-    ]
+    anchors = {"vector": embed("<<genres.text[self.key]>>", **fields)}
+    genre = call(
+        "vectors.nearest",
+        query="<<self.vector[index]>>",
+        vectors="<<anchors.vector>>",
+        values="<<anchors.genre>>",
+    )
+    labels = {"vector": embed("<<documents.text[self.key]>>", **fields), "genre": genre}
+    return [("anchors", "genres", anchors), ("labels", "documents", labels)]
 
 
 def _with_chat_model(tv: TableVault, model: str, base_url: str | None) -> Builds:

@@ -57,10 +57,11 @@ class Agent:
                 raise BudgetError(f"this server's max_cost of ${self.max_cost:g} is used up.")
             yield left
 
-    def start(self, run: Callable[[float | None], str], wait: float) -> dict[str, Any]:
+    def start(self, run: Callable[..., str], wait: float) -> dict[str, Any]:
         """Start an operation in the background, so that a long one outlasts the client's time limit."""
         with self.spending() as cap:
-            self._started.add(process_id := run(cap))
+            process_id = run(background=True, max_cost=cap)
+            self._started.add(process_id)
         return self.process(process_id, wait)
 
     def process(self, process_id: str, wait: float = 0) -> dict[str, Any]:

@@ -1,10 +1,10 @@
 """Run the MCP server on stdin and stdout."""
 
-import math
 import os
 from importlib.util import find_spec
 
-from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.errors import TableVaultError
+from tablevault.writes.running.jobs import check_cap
 
 
 def serve(
@@ -20,12 +20,10 @@ def serve(
     """
     if find_spec("mcp") is None:
         raise TableVaultError('the MCP server needs the "mcp" extra: in a clone, run pip install ".[mcp]"')
-    if max_cost is not None and (type(max_cost) not in (int, float) or not 0 <= max_cost < math.inf):
-        raise ArgumentError(f"max_cost is USD, from 0 up, not {max_cost!r}")
     from tablevault.mcp.agent import Agent
     from tablevault.mcp.server import make_server
 
-    agent = Agent(path, author, max_cost)
+    agent = Agent(path, author, check_cap(max_cost))
     try:
         make_server(agent, allow_write=allow_write).run("stdio")
     finally:

@@ -1,5 +1,6 @@
 """The tools, whose docstrings the agent reads. Each answer has a bounded size, and names the next page."""
 
+import inspect
 import json
 from collections.abc import Callable
 from functools import partial
@@ -18,9 +19,94 @@ from tablevault.vault import TableVault
 
 MAX_CHARACTERS = 20_000
 MAX_CELL = 1_000
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_SHOWN = ("id", "version", "description", "author", "created", "status", "rows", "primary_key", "notes")
+"""What describe_table tells of an instance."""
 
 Offset = Annotated[int, Field(ge=0, lt=2**62, description="The next_offset of the page before.")]
 Limit = Annotated[int, Field(ge=1, le=200, description="The most rows to give.")]
+Key = Annotated[
+    Any,
+    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}, {"type": "array", "items": {}}]}),
+    Field(description="The row's primary key: one value, or a list for a key of several columns."),
+]
+Wait = Annotated[float, Field(ge=0, le=50, description="Seconds to wait for the operation to end.")]
+Reason = Annotated[str, Field(min_length=1)]
+
+
+def _parameter(kind: Any, default: Any = ..., description: str | None = None, **bounds: Any) -> Any:
+    """A tool's parameter, which is required unless it has a default."""
+    field = Field(description=description, **bounds) if description else Field(**bounds)
+    default = inspect.Parameter.empty if default is ... else default
+    return partial(inspect.Parameter, kind=_KEYWORD, default=default, annotation=Annotated[kind, field])
+
+
+_PARAMETERS = {
+    "table": _parameter(str),
+    "table.optional": _parameter(str | None, None),
+    "column": _parameter(str),
+    "column.optional": _parameter(str | None, None),
+    "key": _parameter(Key),
+    "instance_id": _parameter(str | None, None),
+    "version": _parameter(str, UNNAMED),
+    "offset": _parameter(Offset, 0),
+    "limit": _parameter(Limit, 50),
+    "limit.rows": _parameter(Limit, 20),
+    "wait": _parameter(Wait, 30),
+    "columns": _parameter(list[str] | None, None),
+    "depth": _parameter(int, 3, "How many steps upstream to follow.", ge=0, le=12),
+    "old": _parameter(str | None, None),
+    "new": _parameter(str | None, None),
+    "corrections": _parameter(bool, True),
+    "direction": _parameter(Literal["upstream", "downstream", "both"], "both"),
+    "rows.ingest": _parameter(list[dict[str, Any]], min_length=1),
+    "description.ingest": _parameter(str, description="Where the rows come from.", min_length=1),
+    "primary_key": _parameter(list[str] | None, None),
+    "mode": _parameter(
+        Literal["replace", "append", "upsert"],
+        "replace",
+        "replace drops other rows; append adds; upsert also changes rows.",
+    ),
+    "rows.build": _parameter(str, description="A table's name, or an SQL SELECT over the tables."),
+    "columns.build": _parameter(
+        dict[str, dict[str, Any] | str] | None,
+        None,
+        "By name: a builder's fields, or a reference to copy. Default: all of the rows'.",
+    ),
+    "where": _parameter(str | None, None, "An SQL condition on the table `rows`."),
+    "explode": _parameter(list[str] | None, None, "Columns of lists: a row for each item."),
+    "spread": _parameter(bool, False, "With explode: a column for each field."),
+    "samples": _parameter(int | None, None, "This many rows for each source row."),
+    "description": _parameter(str, ""),
+    "execute": _parameter(bool, True, "With false, only write the draft, to plan."),
+    "on_error": _parameter(Literal["fail", "continue"], "fail"),
+    "rows.preview": _parameter(Limit, 5),
+    "sample.preview": _parameter(Limit | None, None),
+    "sample": _parameter(int | None, None, "Score only this many random rows."),
+    "seed": _parameter(int, 0),
+    "gold": _parameter(
+        str | dict[str, str] | None,
+        None,
+        "A reference to each row's right value, such as <<bank.label[self.key]>>.",
+    ),
+    "against": _parameter(str | None, None, "Another version to compare with."),
+    "value": _parameter(Any),
+    "reason": _parameter(Reason),
+    "anyway": _parameter(bool, False, "Set a value outside the column's choices or schema."),
+}
+"""By the name of the argument. A suffix tells variants apart: `rows.build` is offered as `rows`."""
+
+
+def _offers(names: str) -> Callable[[Callable[..., str]], Callable[..., str]]:
+    """Give a tool that passes `**given` on to the library these `_PARAMETERS` as its signature."""
+
+    def sign(method: Callable[..., str]) -> Callable[..., str]:
+        own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        offered = [_PARAMETERS[name](name.partition(".")[0]) for name in names.split()]
+        method.__signature__ = inspect.Signature([own, *offered])  # type: ignore[attr-defined]
+        return method
+
+    return sign
 
 
 def _json(value: Any) -> str:
@@ -63,14 +149,6 @@ def _cut(cell: Any, width: int) -> Any:
     return value if len(text) <= width else {"begins": text[:width], "length": len(text)}
 
 
-Key = Annotated[
-    Any,
-    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}, {"type": "array", "items": {}}]}),
-    Field(description="The row's primary key: one value, or a list for a key of several columns."),
-]
-Wait = Annotated[float, Field(ge=0, le=50, description="Seconds to wait for the operation to end.")]
-
-
 def _without_end(sql: str) -> str:
     """A statement without its closing semicolons, which a comment may follow."""
     data = sql.encode(errors="replace")  # tokens are placed by byte
@@ -104,36 +182,18 @@ class ReadingTools(_Tools):
         facts = {"table": tv.get_descriptions(table), "recent_instances": instances[-10:]}
         if chosen := instance_id or (instances[-1] if instances else None):
             info = tv.get_descriptions(table, chosen)
-            shown = (
-                "id",
-                "version",
-                "description",
-                "author",
-                "created",
-                "status",
-                "rows",
-                "primary_key",
-                "notes",
-            )
             facts |= {
-                "instance": {name: info[name] for name in shown},
+                "instance": {name: info[name] for name in _SHOWN},
                 "columns": {each["name"]: each["type"] for each in info["schema"]},
                 "builders": tv.get_builders(table, chosen),
                 "code": tv.get_code_modules(table, chosen),
             }
         return _document(facts, offset)
 
-    def read_rows(
-        self,
-        table: str,
-        columns: list[str] | None = None,
-        instance_id: str | None = None,
-        offset: Offset = 0,
-        limit: Limit = 20,
-    ) -> str:
+    @_offers("table columns instance_id offset limit.rows")
+    def read_rows(self, table: str, offset: int, limit: int, **given: Any) -> str:
         """Rows of a table's latest instance. Pass the answer's instance_id when asking for further pages."""
-        wanted = slice(offset, offset + limit + 1)
-        frame = self._tv.get_dataframe(table, instance_id, columns=columns, rows=wanted)
+        frame = self._tv.get_dataframe(table, rows=slice(offset, offset + limit + 1), **given)
         return _page(frame, offset, limit, instance_id=frame.attrs.get("instance_id"))
 
     def query(self, sql: str, offset: Offset = 0, limit: Limit = 50) -> str:
@@ -145,43 +205,23 @@ class ReadingTools(_Tools):
         paged = f"SELECT * FROM (\n{_without_end(sql)}\n) LIMIT {limit + 1} OFFSET {offset}"
         return _page(self._tv.sql(paged), offset, limit)
 
-    def explain(
-        self,
-        table: str,
-        key: Key,
-        column: str,
-        instance_id: str | None = None,
-        depth: Annotated[int, Field(ge=0, le=12, description="How many steps upstream to follow.")] = 3,
-        offset: Offset = 0,
-    ) -> str:
+    @_offers("table key column instance_id depth offset")
+    def explain(self, table: str, offset: int, **given: Any) -> str:
         """Who or what made one cell, with which code, prompt and source cells, when, and at what cost."""
-        explanation = self._tv.explain(table, key, column, instance_id, depth=depth)
-        return _document(explanation.to_dict(), offset)
+        return _document(self._tv.explain(table, **given).to_dict(), offset)
 
-    def diff(
-        self,
-        table: str,
-        old: str | None = None,
-        new: str | None = None,
-        offset: Offset = 0,
-        limit: Limit = 50,
-        corrections: bool = True,
-    ) -> str:
+    @_offers("table old new offset limit corrections")
+    def diff(self, table: str, offset: int, limit: int, **given: Any) -> str:
         """The rows and cells that differ between two instances (ids or versions), by default the last two."""
-        frame = self._tv.diff(table, old, new, corrections=corrections)
+        frame = self._tv.diff(table, **given)
         ids = {name: frame.attrs[name] for name in ("old", "new")}
         files = {f"changed_{name}": list(frame.attrs[name]) for name in ("builders", "code")}
         return _page(frame.iloc[offset:], offset, limit, **ids, **files, total=len(frame))
 
-    def lineage(
-        self,
-        table: str | None = None,
-        column: str | None = None,
-        direction: Literal["upstream", "downstream", "both"] = "both",
-        offset: Offset = 0,
-    ) -> str:
+    @_offers("table.optional column.optional direction offset")
+    def lineage(self, table: str | None, offset: int, **given: Any) -> str:
         """What a table or column was made from, and what is made from it. With no table, the whole vault."""
-        return _document(self._tv.lineage(table, column, direction=direction).to_dict(), offset)
+        return _document(self._tv.lineage(table, **given).to_dict(), offset)
 
     def audit(self, offset: Offset = 0) -> str:
         """Spend and writes by author, and unusual log entries."""
@@ -207,69 +247,26 @@ class WritingTools(_Tools):
         return _document(self._tv.get_process(process_id).to_dict())
 
     def _start(self, run: Callable[..., str], wait: float) -> str:
-        return _document(self._agent.start(lambda cap: run(background=True, max_cost=cap), wait))
+        return _document(self._agent.start(run, wait))
 
     def create_table(self, table: str, description: str) -> str:
         """Create an empty table."""
         return self._done(self._tv.create_table(table, description=description))
 
-    def ingest_rows(
-        self,
-        table: str,
-        rows: Annotated[list[dict[str, Any]], Field(min_length=1)],
-        description: Annotated[str, Field(min_length=1, description="Where the rows come from.")],
-        primary_key: list[str] | None = None,
-        mode: Annotated[
-            Literal["replace", "append", "upsert"],
-            Field(description="replace drops other rows; append adds; upsert also changes rows."),
-        ] = "replace",
-    ) -> str:
+    @_offers("table rows.ingest description.ingest primary_key mode")
+    def ingest_rows(self, table: str, rows: list[dict[str, Any]], **given: Any) -> str:
         """Commit these rows as the next instance of a table, which is made if need be."""
-        frame = pd.DataFrame(rows, dtype=object)
-        return self._done(
-            self._tv.ingest(table, frame, primary_key=primary_key, description=description, mode=mode)
-        )
+        return self._done(self._tv.ingest(table, pd.DataFrame(rows, dtype=object), **given))
 
-    def build(
-        self,
-        table: str,
-        rows: Annotated[str, Field(description="A table's name, or an SQL SELECT over the tables.")],
-        columns: Annotated[
-            dict[str, dict[str, Any] | str] | None,
-            Field(
-                description="By name: a builder's fields, or a reference to copy. Default: all of the rows'."
-            ),
-        ] = None,
-        where: Annotated[str | None, Field(description="An SQL condition on the table `rows`.")] = None,
-        primary_key: list[str] | None = None,
-        explode: Annotated[
-            list[str] | None, Field(description="Columns of lists: a row for each item.")
-        ] = None,
-        spread: Annotated[bool, Field(description="With explode: a column for each field.")] = False,
-        samples: Annotated[int | None, Field(description="This many rows for each source row.")] = None,
-        version: str = UNNAMED,
-        description: str = "",
-        execute: Annotated[bool, Field(description="With false, only write the draft, to plan.")] = True,
-        on_error: Literal["fail", "continue"] = "fail",
-        wait: Wait = 30,
-    ) -> str:
+    @_offers(
+        "table rows.build columns.build where primary_key explode spread samples version description execute "
+        "on_error wait"
+    )
+    def build(self, table: str, execute: bool, on_error: str, wait: float, **given: Any) -> str:
         """Make a table that follows its sources: filter, join, group or explode them, and add columns."""
-        build = partial(
-            self._tv.build,
-            table,
-            rows=rows,
-            columns=columns,
-            where=where,
-            primary_key=primary_key,
-            explode=explode,
-            spread=spread,
-            samples=samples,
-            version=version,
-            description=description,
-        )
         if not execute:
-            return self._done(build(execute=False))
-        return self._start(partial(build, on_error=on_error), wait)
+            return self._done(self._tv.build(table, execute=False, **given))
+        return self._start(partial(self._tv.build, table, on_error=on_error, **given), wait)
 
     def create_draft(
         self, table: str, version: str = "base", copy: bool = False, description: str = ""
@@ -285,56 +282,30 @@ class WritingTools(_Tools):
         """Create or replace a Python module that builders can name as their code_module."""
         return self._done(self._tv.create_code_module(name, text=text))
 
-    def preview(
-        self,
-        table: str,
-        version: str = UNNAMED,
-        rows: Limit = 5,
-        sample: Limit | None = None,
-        seed: int = 0,
-    ) -> str:
+    @_offers("table version rows.preview sample.preview seed")
+    def preview(self, table: str, **given: Any) -> str:
         """Compute a draft's first rows, or a sample. It commits nothing, and executions reuse its calls."""
         with self._agent.spending() as cap:
-            frame = self._tv.preview(table, version, rows=rows, sample=sample, seed=seed, max_cost=cap)
-            return _page(frame, 0, sample or rows)
+            return _page(self._tv.preview(table, max_cost=cap, **given), 0, given["sample"] or given["rows"])
 
-    def score(
-        self,
-        table: str,
-        version: str = UNNAMED,
-        offset: Offset = 0,
-        gold: Annotated[
-            str | dict[str, str] | None,
-            Field(description="A reference to each row's right value, such as <<bank.label[self.key]>>."),
-        ] = None,
-        sample: Annotated[int | None, Field(description="Score only this many random rows.")] = None,
-        seed: int = 0,
-        against: Annotated[str | None, Field(description="Another version to compare with.")] = None,
-    ) -> str:
+    @_offers("table version offset gold sample seed against")
+    def score(self, table: str, offset: int, **given: Any) -> str:
         """Measure a draft or version against gold labels, or else against the corrections."""
         with self._agent.spending() as cap:
-            score = self._tv.score(
-                table, version, gold=gold, sample=sample, seed=seed, against=against, max_cost=cap
-            )
-            return _document(score.to_dict(), offset)
+            return _document(self._tv.score(table, max_cost=cap, **given).to_dict(), offset)
 
     def promote(self, table: str, version: str | None) -> str:
         """Make a version the one that readers and other tables get. With null, the last committed is."""
         return self._done(self._tv.promote(table, version))
 
-    def execute(
-        self,
-        table: str,
-        version: str = UNNAMED,
-        on_error: Literal["fail", "continue"] = "fail",
-        wait: Wait = 30,
-    ) -> str:
+    @_offers("table version on_error wait")
+    def execute(self, table: str, wait: float, **given: Any) -> str:
         """Run a draft, or else the version's latest builders, and commit an instance.
 
         If the answer says running, follow it with get_process. To go on after a failure or a pause,
         execute again: finished calls are never paid for twice.
         """
-        return self._start(partial(self._tv.execute_instance, table, version, on_error=on_error), wait)
+        return self._start(partial(self._tv.execute_instance, table, **given), wait)
 
     def refresh(self, table: str | None = None, wait: Wait = 30) -> str:
         """Execute what is stale, upstream first: all tables, or one and its sources."""
@@ -348,28 +319,16 @@ class WritingTools(_Tools):
         """End an unfinished operation and its children. Its finished calls are kept."""
         return self._done(self._tv.stop_process(process_id))
 
-    def correct(
-        self,
-        table: str,
-        key: Key,
-        column: str,
-        value: Any,
-        reason: Annotated[str, Field(min_length=1)],
-        anyway: Annotated[
-            bool, Field(description="Set a value outside the column's choices or schema.")
-        ] = False,
-    ) -> str:
+    @_offers("table key column value reason anyway")
+    def correct(self, table: str, anyway: bool, **given: Any) -> str:
         """Set one cell. It survives new prompts and code, and lapses if its source cells change."""
         try:
-            return self._done(self._tv.correct(table, key, column, value, reason=reason, strict=not anyway))
+            return self._done(self._tv.correct(table, strict=not anyway, **given))
         except DoubtfulValueError as doubt:
-            raise ArgumentError(
-                f"{doubt} Nothing was changed. If you mean it, call again with anyway."
-            ) from None
+            advice = "Nothing was changed. If you mean it, call again with anyway."
+            raise ArgumentError(f"{doubt} {advice}") from None
 
-    def confirm(
-        self, table: str, keys: list[Key], column: str, reason: Annotated[str, Field(min_length=1)]
-    ) -> str:
+    def confirm(self, table: str, keys: list[Key], column: str, reason: Reason) -> str:
         """Record that cells are right as they are. They then keep their values, as corrected cells do."""
         return self._done(self._tv.confirm(table, keys, column, reason=reason))
 
