@@ -21,7 +21,6 @@ from tablevault.store import names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
 from tablevault.writes.ingest import once
-from tablevault.writes.ingest import ingest as ingesting
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 TEXT = "<<docs.text[self.key]>>"

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from tablevault.builders.folders import read_builders, read_modules
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
+from tablevault.builders.references.syntax import parse_value
 from tablevault.errors import ArgumentError
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.keys import check_sample

@@ -9,9 +9,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from tablevault.builders.folders import read_builders, read_modules
-from tablevault.builders.references.resolve import Resolver
-from tablevault.builders.references.syntax import parse_value
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.provenance.actor import Actor
 from tablevault.reads import ledger, metadata

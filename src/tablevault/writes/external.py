@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.resolve import Resolver
 from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.ingest.batches import admit

@@ -28,11 +28,9 @@ from tablevault.store.instances import Instance
 from tablevault.store.notes import NoteKind
 from tablevault.store.origins import Origins
 from tablevault.store.parquet import put_rows
-from tablevault.store.patching import RowOrder, taken
 from tablevault.store.records import Tally
 from tablevault.store.tombstones import forgotten_keys
 from tablevault.values.column import Column, failures_at, positions
-from tablevault.values.column import Column, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
 from tablevault.values.wording import counted

@@ -14,9 +14,8 @@ from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.sharing.sending.choosing import FULLER
 from tablevault.store import calls, disk
-from tablevault.store.erase import calls_used, is_claimed, outcomes
 from tablevault.store.calls import segment_objects
-from tablevault.store.erase import calls_used, is_claimed
+from tablevault.store.erase import calls_used, is_claimed, outcomes
 from tablevault.store.instances import Instance
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Item, RemoteState

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 from tablevault.builders.folders import builder_label, read_builders, read_modules
 from tablevault.builders.python.statements import uses_name
 from tablevault.builders.references import syntax
-from tablevault.builders.references.parse import parse_value
 from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import parse_value
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.prepare import load_steps
 from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, suggest, warn

@@ -11,9 +11,6 @@ from tablevault.engine.execute import execute
 from tablevault.engine.plan import BuilderPlan, Plan, plan_of
 from tablevault.engine.prepare import reads_pending_cells
 from tablevault.engine.run import Bound, Mode, Run, weakest
-from tablevault.errors import ArgumentError, ProcessError, TableVaultError
-from tablevault.engine.progress import Bound, weakest
-from tablevault.engine.run import Mode, Run
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError, warn
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import InstanceSource, NotKnownYet, PlannedTables
