@@ -13,10 +13,9 @@ import pytest
 from model_server import Error, Reply
 
 from tablevault import ArgumentError, ExecutionError, embed, llm
-from tablevault.models.address import Address
 from tablevault.models.openai_protocol import has_only_responses
 from tablevault.models.prices import Pricing, Usage
-from tablevault.models.services import EXAMPLE_MODEL, SERVICES
+from tablevault.models.services import EXAMPLE_MODEL, SERVICES, Address
 
 ROOT = Path(__file__).parents[2]
 KEY = "made-up-key-0123456789"

@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain
+from operator import getitem
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -63,7 +64,12 @@ class AnswerFormat:
         )
 
     def typed(self, value: Any) -> Any:
-        return _Conformer(self._schema, self._validator).conform(value, self._root)
+        """An answer in its schema's types at every depth, so that all the rows of a column agree.
+
+        JSON does not tell 3 from 3.0, and a model may order a record's fields as it likes or leave optional
+        ones out. A column that held such differences could be stored only as text.
+        """
+        return self._conform(value, self._root)
 
     @cached_property
     def _validator(self) -> Any:
@@ -86,6 +92,51 @@ class AnswerFormat:
             error = best_match(errors)
             raise CallError(f"the answer does not fit the schema at {error.json_path}: {error.message[:300]}")
         return self.typed(value)
+
+    def _conform(self, value: Any, part: Any, fills: bool = True) -> Any:
+        """With `fills`, a record gains the properties that it lacks: their default, or null."""
+        if type(value) not in _KINDS:
+            return value
+        rules = list(self._rules(value, part))
+        if type(value) is dict:
+            return self._record(value, rules, fills)
+        if type(value) is list:
+            return [self._conform(each, _item_rule(rules, at), fills) for at, each in enumerate(value)]
+        kinds = [schemas.own_types(rule) for rule in rules]
+        if any("number" in each for each in kinds):
+            return float(value) if abs(value) <= _EXACT_IN_A_FLOAT else value
+        return int(value) if any("integer" in each for each in kinds) and value == int(value) else value
+
+    def _record(self, value: dict[str, Any], rules: list[Schema], fills: bool) -> dict[str, Any]:
+        record: dict[str, Any] = {}
+        for rule in rules:
+            for name, part in rule.get("properties", {}).items():
+                if name in value:
+                    record[name] = self._conform(record.get(name, value[name]), part, fills)
+                elif fills and name not in record:
+                    default = part.get("default") if isinstance(part, dict) else None
+                    # A default is not filled in turn: in a recursive schema that would never end.
+                    record[name] = self._conform(default, part, fills=False)
+        others = {"allOf": [rule.get("additionalProperties") for rule in rules]}
+        return record | {
+            name: self._conform(item, others, fills) for name, item in value.items() if name not in record
+        }
+
+    def _rules(self, value: Any, part: Any) -> Iterator[Schema]:
+        """`part`, with what it refers to and the alternatives that `value` falls under."""
+        if not isinstance(part, dict):
+            return
+        yield part
+        inner = list(part.get("allOf", ()))
+        if "$ref" in part:
+            inner.append(schemas.target(self._schema, part["$ref"]))
+        kinds, listed = _KINDS[type(value)], [*part.get("anyOf", ()), *part.get("oneOf", ())]
+        options = [each for each in listed if isinstance(each, dict)]
+        options = [each for each in options if "type" not in each or schemas.own_types(each) & kinds]
+        if len(options) > 1 and type(value) in (dict, list):
+            options = [each for each in options if self._validator.evolve(schema=each).is_valid(value)][:1]
+        for each in (*inner, *options):
+            yield from self._rules(value, each)
 
 
 class Choice(AnswerFormat):
@@ -163,10 +214,7 @@ def _drop_nulls(value: Any, errors: Iterable[Any]) -> bool:
     paths = {tuple(error.absolute_path) for error in _with_causes(errors) if error.instance is None}
     paths = {path for path in paths if path and isinstance(path[-1], str)}
     for *steps, name in paths:
-        holder = value
-        for step in steps:
-            holder = holder[step]
-        del holder[name]
+        del reduce(getitem, steps, value)[name]
     return bool(paths)
 
 
@@ -174,68 +222,6 @@ def _with_causes(errors: Iterable[Any]) -> Iterator[Any]:
     for error in errors:
         yield error
         yield from _with_causes(error.context)
-
-
-class _Conformer:
-    """Gives an answer its schema's types at every depth, so that all the rows of a column agree.
-
-    JSON does not tell 3 from 3.0, and a model may order a record's fields as it likes or leave optional
-    ones out. A column that held such differences could be stored only as text.
-    """
-
-    def __init__(self, schema: Schema, validator: Any) -> None:
-        self._schema, self._validator = schema, validator
-
-    def conform(self, value: Any, part: Any, fills: bool = True) -> Any:
-        """With `fills`, a record gains the properties that it lacks: their default, or null."""
-        if type(value) not in _KINDS:
-            return value
-        rules = list(self._rules(value, part))
-        if type(value) is dict:
-            return self._record(value, rules, fills)
-        if type(value) is list:
-            return [self.conform(each, _item_rule(rules, at), fills) for at, each in enumerate(value)]
-        kinds = [schemas.own_types(rule) for rule in rules]
-        if any("number" in each for each in kinds):
-            return float(value) if abs(value) <= _EXACT_IN_A_FLOAT else value
-        return int(value) if any("integer" in each for each in kinds) and value == int(value) else value
-
-    def _record(self, value: dict[str, Any], rules: list[Schema], fills: bool) -> dict[str, Any]:
-        record: dict[str, Any] = {}
-        for rule in rules:
-            for name, part in rule.get("properties", {}).items():
-                if name in value:
-                    record[name] = self.conform(record.get(name, value[name]), part, fills)
-                elif fills and name not in record:
-                    default = part.get("default") if isinstance(part, dict) else None
-                    # A default is not filled in turn: in a recursive schema that would never end.
-                    record[name] = self.conform(default, part, fills=False)
-        others = {"allOf": [rule.get("additionalProperties") for rule in rules]}
-        return record | {
-            name: self.conform(item, others, fills) for name, item in value.items() if name not in record
-        }
-
-    def _rules(self, value: Any, part: Any) -> Iterator[Schema]:
-        """`part`, with what it refers to and the alternatives that `value` falls under."""
-        if not isinstance(part, dict):
-            return
-        yield part
-        inner = list(part.get("allOf", ()))
-        if "$ref" in part:
-            inner.append(schemas.target(self._schema, part["$ref"]))
-        options = [
-            each for name in ("anyOf", "oneOf") for each in part.get(name, ()) if _may_hold(each, value)
-        ]
-        if len(options) > 1 and type(value) in (dict, list):
-            options = [each for each in options if self._validator.evolve(schema=each).is_valid(value)][:1]
-        for each in (*inner, *options):
-            yield from self._rules(value, each)
-
-
-def _may_hold(part: Any, value: Any) -> bool:
-    return isinstance(part, dict) and (
-        "type" not in part or bool(schemas.own_types(part) & _KINDS[type(value)])
-    )
 
 
 def _item_rule(rules: list[Schema], at: int) -> Any:
@@ -283,11 +269,10 @@ def valid_examples(examples: Iterable[Example], form: AnswerFormat | None) -> tu
     valid = []
     for number, each in enumerate(examples, 1):
         try:
-            valid.append(
-                (each.input, _example_answer(each.output, form) if form else _example_text(each.output))
-            )
+            output = _example_answer(each.output, form) if form else _example_text(each.output)
         except CallError as error:
             raise FieldError(f"examples: in example {number}, {error}", "examples") from None
+        valid.append((each.input, output))
     return tuple(valid)
 
 

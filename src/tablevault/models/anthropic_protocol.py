@@ -5,24 +5,11 @@ from datetime import datetime
 from typing import Any
 
 from tablevault.builders.context import CallError
-from tablevault.models import schemas
-from tablevault.models.attachments import PDF, Attachment
+from tablevault.models import provider, schemas
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
-from tablevault.models.provider import (
-    CLOCK_SKEW,
-    Answer,
-    BatchState,
-    Json,
-    Provider,
-    called_a_tool,
-    cut_off,
-    id_of,
-    no_answer,
-    refused,
-    text_of,
-    thoughts_in,
-)
+from tablevault.models.prompt_files import PDF, PromptFile
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, PendingBatch, Provider
 from tablevault.models.refusals import Refusal, RowError, status_of
 from tablevault.values.text import shorten
 
@@ -37,6 +24,7 @@ class AnthropicProtocol(Provider):
     batch_requests = 100_000
     batch_bytes = 256_000_000
     limit_name = "max_tokens"
+    path = "/v1/messages"
     batches_path = "/v1/messages/batches"
 
     def takes(self, schema: schemas.Schema) -> bool:
@@ -52,7 +40,7 @@ class AnthropicProtocol(Provider):
     def output_limit(self, parameters: Mapping[str, Any]) -> int:
         return token_count(parameters, "max_tokens") or _DEFAULT_MAX_TOKENS
 
-    def media_part(self, file: Attachment) -> Json:
+    def media_part(self, file: PromptFile) -> Json:
         source = {"type": "base64", "media_type": file.media_type, "data": file.base64()}
         return {"type": "document" if file.media_type == PDF else "image", "source": source}
 
@@ -61,7 +49,7 @@ class AnthropicProtocol(Provider):
 
     def send(self, endpoint: Endpoint, request: Json) -> Json:
         if self.output_limit(request) <= _STREAM_ABOVE:
-            return endpoint.ask("/v1/messages", request)
+            return super().send(endpoint, request)
         named = {name: request[name] for name in ("model", "max_tokens", "messages")}
         others = {name: value for name, value in request.items() if name not in named}
 
@@ -88,26 +76,26 @@ class AnthropicProtocol(Provider):
                 web_searches=token_count(counts.get("server_tool_use"), "web_search_requests") or 0,
                 reported_cost=reported_cost(counts),
             )
-        reasoning = thoughts_in(reply.get("content"))
-        return Answer(text_of(reply.get("model")), usage, self._text(reply, parameters), reasoning)
+        reasoning = provider.thoughts_in(reply.get("content"))
+        return Answer(provider.text_of(reply.get("model")), usage, self._text(reply, parameters), reasoning)
 
     def _text(self, reply: Json, parameters: Mapping[str, Any]) -> str | CallError:
         reason = reply.get("stop_reason")
         if reason == "max_tokens":
-            return cut_off("max_tokens", self.output_limit(parameters))
+            return provider.cut_off("max_tokens", self.output_limit(parameters))
         if reason == "model_context_window_exceeded":
             return RowError("the answer was cut off by the context window; shorten the prompt")
         if reason == "refusal":
-            return refused()
+            return provider.refused()
         if reason in ("tool_use", "pause_turn"):
-            return called_a_tool()
+            return provider.called_a_tool()
         if reason not in ("end_turn", "stop_sequence"):
             return CallError(f"the answer is not complete: its stop_reason is {shorten(reason)}")
         try:
             texts = [block["text"] for block in reply["content"] if block["type"] == "text"]
             return "".join(texts) if texts else CallError("the answer holds no text")
         except (KeyError, TypeError):
-            return no_answer(reply)
+            return provider.no_answer(reply)
 
     def batch_line(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "params": request}
@@ -115,18 +103,16 @@ class AnthropicProtocol(Provider):
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
         body = b'{"requests":[' + b",".join(lines) + b"]}"
         reply = endpoint.send(lambda client: client.post(self.batches_path, cast_to=bytes, content=body))
-        return id_of(endpoint.parse(reply)["id"])
+        return provider.id_of(endpoint.parse(reply)["id"])
 
-    def find_batch(
-        self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]
-    ) -> str | None:
+    def find_batch(self, endpoint: Endpoint, note: PendingBatch, others: Collection[str]) -> str | None:
         """A batch here has no label, so take the one of the right size that is nearest in time."""
         gaps: dict[str, float] = {}
         for batch in self.list_batches(endpoint, "after_id"):
-            gap = datetime.fromisoformat(batch["created_at"]).timestamp() - time
+            gap = datetime.fromisoformat(batch["created_at"]).timestamp() - note.time
             if gap < -CLOCK_SKEW:
                 break
-            fits = gap < 2 * CLOCK_SKEW and sum(batch["request_counts"].values()) == count
+            fits = gap < 2 * CLOCK_SKEW and sum(batch["request_counts"].values()) == len(note.calls)
             if fits and batch["id"] not in others:
                 gaps[batch["id"]] = abs(gap)
         return min(gaps, key=gaps.__getitem__, default=None)
@@ -135,9 +121,8 @@ class AnthropicProtocol(Provider):
         found = endpoint.get(f"{self.batches_path}/{batch}")
         # Not its results_url: the key goes to this endpoint and to no address that a reply names.
         results = (f"{self.batches_path}/{batch}/results",)
-        return BatchState(
-            found["processing_status"] == "ended", bool(found.get("cancel_initiated_at")), results
-        )
+        is_over = found["processing_status"] == "ended"
+        return BatchState(is_over, bool(found.get("cancel_initiated_at")), results)
 
     def batch_result(self, endpoint: Endpoint, line: Json) -> Json | Refusal | None:
         result = line["result"]

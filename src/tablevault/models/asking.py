@@ -1,19 +1,182 @@
-"""Ask a chat model directly, learn how its server takes a schema, and check that the prompt fitted."""
+"""Ask a chat model one row's question: build, size and send the request, and read and record the answer."""
 
+import json
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from tablevault.builders.context import CallError
+from tablevault.builders.context import CallError, record_detail
+from tablevault.builders.spec import Estimate
 from tablevault.errors import warn
+from tablevault.models.answers import AnswerFormat, Choice
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.prices import Usage, token_count
-from tablevault.models.provider import Json
-from tablevault.models.question import ChatCodec, Question
+from tablevault.models.prices import Pricing, Usage, token_count
+from tablevault.models.prompt_files import TEXT, PromptFile, read_files
+from tablevault.models.provider import Answer, Json, Provider, split_reasoning
 from tablevault.models.refusals import FormatRefusal, Refusal, RowError, RowRefusal, record_error_group
 from tablevault.models.sender import Sender
 from tablevault.models.services import Structure
-from tablevault.models.spec import likely_tokens, most_tokens
+from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
+
+_FRAMING_TOKENS = 8
+_MOST_FRAMING_TOKENS = 500
+"""Room for the text that a provider adds, such as its instructions for structured output."""
+_LIKELY_LABEL, _LIKELY_PROPERTY, _LIKELY_TEXT = 10, 30, 250
+_ASSUMED_OUTPUT_LIMIT = 16_384
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str
+    system: str
+    files: list[PromptFile]
+
+
+@dataclass(frozen=True)
+class ChatCodec:
+    """Turns a builder's rows into chat requests, and the replies into cell values."""
+
+    spec: ModelSpec
+    provider: Provider
+    form: AnswerFormat | None
+    pricing: Pricing
+    structure: Structure
+    examples: tuple[tuple[str, Any], ...]
+    """Each input, with its valid output."""
+
+    @cached_property
+    def sends_schema(self) -> bool:
+        if self.form is None or self.structure == "prompt":
+            return False
+        return self.provider.takes(self.form.sent)
+
+    @property
+    def _uses_json_mode(self) -> bool:
+        return self.form is not None and not self.sends_schema and self.spec.service.has_json_mode
+
+    @cached_property
+    def _settings(self) -> Json:
+        schema = self.form.sent if self.form and self.sends_schema else None
+        mode = {"response_format": {"type": "json_object"}} if self._uses_json_mode else {}
+        return self.provider.settings(self.spec.model_name, {**self.spec.parameters, **mode}, schema)
+
+    @cached_property
+    def _instruction(self) -> str:
+        if self.form is None or (self.sends_schema and self.structure == "native"):
+            return ""
+        return sendable(self.form.instruction(self.sends_schema or self._uses_json_mode))
+
+    @cached_property
+    def _earlier_turns(self) -> list[Json]:
+        turns, as_json = [], self.sends_schema or self._uses_json_mode
+        for given, output in self.examples:
+            said = self.form.written(output, as_json) if self.form else output
+            turns.append({"role": "user", "content": sendable(given)})
+            turns.append({"role": "assistant", "content": sendable(said)})
+        return turns
+
+    @cached_property
+    def _fixed_text(self) -> str:
+        """What every request adds to the prompt, tools among the parameters included."""
+        schema = self.form and self.form.sent
+        repeated = schema if self.structure == "both" else None
+        given = [schema, repeated, self.examples, self.spec.parameters.get("tools")]
+        return "".join(json.dumps(each) for each in given if each)
+
+    def question(self, arguments: Mapping[str, Any]) -> Question:
+        """Raises `CallError` for a row that cannot be sent."""
+        files = read_files(arguments.get("files"), self.provider.request_bytes)
+        if not files and not arguments["prompt"].strip():
+            raise CallError("the prompt is empty, as the cells in it are null or blank", "fail_row")
+        return Question(sendable(arguments["prompt"]), sendable(arguments.get("system", "")), files)
+
+    def request(self, question: Question) -> Json:
+        return self._with_parts(question, list(map(self.provider.file_part, question.files)))
+
+    def _with_parts(self, question: Question, parts: list[Json]) -> Json:
+        text = [self.provider.text_part(question.prompt)] if question.prompt.strip() else []
+        last = {"role": "user", "content": [*parts, *text] if parts else question.prompt}
+        return self.provider.request(self._settings, self._system(question), [*self._earlier_turns, last])
+
+    def _system(self, question: Question) -> str:
+        return "\n\n".join(filter(None, (question.system, self._instruction)))
+
+    def text_messages(self, question: Question) -> list[Json]:
+        """The request's messages, with text alone."""
+        texts = [*(file.as_text() for file in question.files if file.media_type == TEXT), question.prompt]
+        lead = [{"role": "system", "content": system}] if (system := self._system(question)) else []
+        return [*lead, *self._earlier_turns, {"role": "user", "content": "\n".join(texts)}]
+
+    def estimate(self, question: Question) -> Estimate:
+        parameters, text = self.spec.parameters, question.system + question.prompt + self._fixed_text
+        given = _FRAMING_TOKENS + likely_tokens(text) + sum(file.likely_tokens() for file in question.files)
+        limit = self.provider.output_limit(parameters)
+        if isinstance(self.form, Choice):
+            likely = _LIKELY_LABEL
+        else:
+            likely = (_LIKELY_PROPERTY * len(self.form.properties) if self.form else 0) or _LIKELY_TEXT
+        made = min(likely, limit or likely)
+        cost = self.pricing.expected(given, made, parameters)
+        if cost is None:
+            return Estimate(given, made, cost)
+        framing = _MOST_FRAMING_TOKENS + 2 * _FRAMING_TOKENS * len(self.examples)
+        most_given = framing + most_tokens(text) + sum(file.most_tokens() for file in question.files)
+        if limit and self.spec.service.limit_omits_reasoning:
+            limit += _ASSUMED_OUTPUT_LIMIT
+        # Even a label may follow any amount of reasoning.
+        most_made = (limit or _ASSUMED_OUTPUT_LIMIT) * (token_count(parameters, "n") or 1)
+        return Estimate(given, made, cost, self.pricing.ceiling(most_given, most_made, parameters))
+
+    def record_question(self, question: Question | None) -> None:
+        record_detail(requested_model=self.spec.model, endpoint=self.spec.address.shown)
+        if question is not None:
+            request = self._with_parts(question, [file.summary() for file in question.files])
+            record_detail(prompt=question.prompt, request=request)
+
+    def record_reply(self, reply: Json, question: Question | None) -> Answer:
+        """Enter the reply in the ledger. It was paid for, whether or not it is valid."""
+        answer = self.provider.read(reply, self.spec.parameters)
+        if isinstance(answer.text, str):
+            thought, text = split_reasoning(answer.text, question.prompt if question else "")
+            if thought is not None:
+                answer = replace(answer, text=text, reasoning=thought or answer.reasoning)
+        record_detail(model=answer.model, reply=reply)
+        if answer.reasoning:
+            record_detail(reasoning=answer.reasoning)
+        self.pricing.report(answer.usage, answer.model)
+        return answer
+
+    def value(self, answer: Answer) -> Any:
+        """Raises `CallError` for an answer that must not be served."""
+        if isinstance(answer.text, CallError):
+            raise answer.text
+        is_empty = not answer.text.strip()
+        if is_empty and answer.reasoning is not None:
+            raise CallError("the model reasoned, and then gave no answer")
+        if self.form is not None:
+            return self._result(self.form, self.form.read(answer.text))
+        if is_empty:
+            record_detail(empty=True)
+        return answer.text
+
+    def _result(self, form: AnswerFormat, value: Any) -> Any:
+        if len(form.properties) != 1:
+            return value
+        # A lone property fills the column whatever its name. The engine would look inside a dict for it.
+        (name,), column = form.properties, self.spec.changed_columns[0]
+        cell = value[name]
+        return {column: cell} if isinstance(cell, dict) and column in cell else cell
+
+    def retyped(self, result: Any) -> Any:
+        """A recorded result in the schema's types, which the first release gave only to its top level."""
+        assert self.form is not None
+        if len(self.form.properties) == 1:
+            (name,), column = self.form.properties, self.spec.changed_columns[0]
+            result = {name: result[column] if isinstance(result, dict) and column in result else result}
+        return self._result(self.form, self.form.typed(result))
+
 
 _CONTEXT_STEP = 256
 """Contexts, and their halves, are nearly always a multiple of this."""
@@ -41,13 +204,21 @@ class ChatCaller:
             return self._ask(codec, question)
         except CallError as error:
             if isinstance(error, FormatRefusal) and self._may_adapt and codec.sends_schema:
-                self._stop_sending_the_schema(codec)
+                if self._codec.structure != "prompt":  # another thread may have been first
+                    self._codec = replace(codec, structure="prompt")
+                    warn(
+                        f"{codec.spec.model} refused the labels or the schema as structured output, so they "
+                        "go in the system message. Each answer is still checked."
+                    )
                 raise CallError(str(error), "wait") from None  # it cost nothing, so it uses no retry
             record_error_group(error)
             raise
 
     def _ask(self, codec: ChatCodec, question: Question) -> Any:
-        request, expected = codec.request(question), codec.expected_tokens(question)
+        request, expected = codec.request(question), 0
+        if codec.spec.tokens_per_minute:
+            estimate = codec.estimate(question)
+            expected = estimate.input_tokens + estimate.output_tokens
         codec.record_question(question)
         reply = self._sender.send(lambda endpoint: codec.provider.send(endpoint, request), expected)
         answer = codec.record_reply(reply, question)
@@ -59,17 +230,9 @@ class ChatCaller:
         except CallError:
             was_ignored = isinstance(answer.text, str) and bool(answer.text.strip()) and codec.sends_schema
             may_repeat_it = self._may_adapt and not self._keeps_to_schemas
-            if was_ignored and may_repeat_it and self._codec.structure is Structure.NATIVE:
-                self._codec = replace(codec, structure=Structure.BOTH)
+            if was_ignored and may_repeat_it and self._codec.structure == "native":
+                self._codec = replace(codec, structure="both")
             raise
-
-    def _stop_sending_the_schema(self, codec: ChatCodec) -> None:
-        if self._codec.structure is not Structure.PROMPT:
-            self._codec = replace(codec, structure=Structure.PROMPT)
-            warn(
-                f"{codec.spec.model} refused the labels or the schema as structured output, so they go in "
-                "the system message. Each answer is still checked."
-            )
 
 
 class _OverflowCheck:
@@ -89,14 +252,10 @@ class _OverflowCheck:
         text = "\n".join(message["content"] for message in messages)
         is_round = usage.input >= _CONTEXT_STEP and usage.input % _CONTEXT_STEP <= _KEPT_TOKENS
         is_short = is_round and usage.input < len(text.split())  # a word takes at least one token
-        if self._endpoint.address.provider == "ollama" or reply.get("system_fingerprint") == "fp_ollama":
-            self._check_ollama(messages, text, usage, is_round, is_short)
-        elif is_short:
-            raise _overflow_error(text, usage, None, "Shorten it, or give the server a larger context.")
-
-    def _check_ollama(
-        self, messages: list[Json], text: str, usage: Usage, is_round: bool, is_short: bool
-    ) -> None:
+        if self._endpoint.address.provider != "ollama" and reply.get("system_fingerprint") != "fp_ollama":
+            if is_short:
+                raise _overflow_error(text, usage, None, "Shorten it, or give the server a larger context.")
+            return
         most = most_tokens(text) + _TEMPLATE_TOKENS
         if most + usage.output <= (self._context or _CONTEXT_STEP):
             return
@@ -104,7 +263,7 @@ class _OverflowCheck:
             self._context = self._read_context()
         context = self._context
         if is_short or (context and usage.input >= context):
-            raise _overflow_error(text, usage, context, _OLLAMA_REMEDY)
+            raise _overflow_error(text, usage, context)
         if context and usage.input + usage.output > context:
             raise RowError(
                 f"the prompt and the answer took {usage.input + usage.output:,} tokens, and the context "
@@ -115,7 +274,7 @@ class _OverflowCheck:
         if is_doubtful and most > (context or 0):
             fits = self._fits(messages)
             if fits is False or (fits is None and is_round and 5 * usage.input < 4 * likely_tokens(text)):
-                raise _overflow_error(text, usage, context, _OLLAMA_REMEDY)
+                raise _overflow_error(text, usage, context)
 
     def _read_context(self) -> int | None:
         names = (self._model.lower(), f"{self._model.lower()}:latest")
@@ -140,7 +299,7 @@ class _OverflowCheck:
         return True
 
 
-def _overflow_error(text: str, usage: Usage, context: int | None, remedy: str) -> RowError:
+def _overflow_error(text: str, usage: Usage, context: int | None, remedy: str = _OLLAMA_REMEDY) -> RowError:
     size = f"of {context:,} tokens" if context else f"of about {usage.input:,} tokens"
     return RowError(
         f"the prompt does not fit the model's context {size}: the server dropped part of it, and read "

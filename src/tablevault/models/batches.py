@@ -17,9 +17,9 @@ import msgspec
 from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
 from tablevault.errors import ArtifactError, warn
+from tablevault.models.asking import ChatCodec
 from tablevault.models.endpoint import Endpoint
-from tablevault.models.provider import BatchState, Json
-from tablevault.models.question import ChatCodec
+from tablevault.models.provider import BatchState, Json, PendingBatch
 from tablevault.models.refusals import Refusal
 from tablevault.models.sender import backoff, handle_refusal, record_refusal
 
@@ -37,21 +37,6 @@ _MALFORMED_REPLY = (AttributeError, LookupError, TypeError, ValueError)
 """What a protocol raises on a reply of another shape."""
 _NO_SUCH_ROUTE = (404, 405, 501)
 _NO_BATCH_API = "This server may have no batch API; check base_url, or turn provider_batch off."
-
-
-class PendingBatch(msgspec.Struct):
-    """The saved record of a batch that may exist at the provider."""
-
-    tag: str
-    """Starts each request's id, and tells this batch's results from any other's."""
-    calls: list[str]
-    time: float
-    file: str | None
-    id: str | None = None
-    is_guess: bool = False
-    """The id was found after a crash, and only the results can confirm it."""
-    wrong_guesses: list[str] = []
-    is_cancelled: bool = False
 
 
 class Batches:
@@ -116,11 +101,8 @@ class Batches:
     def _drop(self, note: PendingBatch, results: tuple[str, ...] = ()) -> None:
         self._notes.remove(note)
         self._save()
-        self._delete_files([*filter(None, [note.file]), *results])
-
-    def _delete_files(self, files: list[str]) -> None:
-        """Only once their note is gone. If this fails, or the process dies first, they expire."""
-        for file in files:
+        # Files go only after their note. If this fails, or the process dies first, they expire.
+        for file in filter(None, [note.file, *results]):
             try:
                 self._provider.delete_file(self._endpoint, file)
             except Refusal as refusal:
@@ -160,8 +142,7 @@ class Batches:
         is_needed = self._work.halting == "stop" or self._work.pending
         if not refusal.is_transient or tries >= _MOST_TRIES or not is_needed:
             raise refusal
-        if pause := handle_refusal(refusal):
-            raise pause
+        handle_refusal(refusal)
         self._work.sleep(backoff(tries - 1) if refusal.retry_after is None else refusal.retry_after)
         if self._work.halting == "pause" or (self._work.halting and tries > 2):
             raise Halted
@@ -186,14 +167,13 @@ class Batches:
                 break
             try:
                 question = self._codec.question(self._work.arguments(call))
+                request = self._codec.request(question)
+                line = self._line(tag, call, request)
+                if _ENVELOPE_BYTES + len(line) + 1 > self._most_bytes:
+                    most = self._most_bytes
+                    raise CallError(f"its request has {len(line):,} bytes, and a batch holds {most:,}")
             except (CallError, ArtifactError) as error:
                 self._work.settle(call, partial(_fail, str(error)))
-                continue
-            request = self._codec.request(question)
-            line = self._line(tag, call, request)
-            if _ENVELOPE_BYTES + len(line) + 1 > self._most_bytes:
-                why = f"its request has {len(line):,} bytes, and a batch holds {self._most_bytes:,}"
-                self._work.settle(call, partial(_fail, why))
                 continue
             if len(lines) == self._most_requests or size + len(line) + 1 > self._most_bytes:
                 yield tag, lines
@@ -234,8 +214,8 @@ class Batches:
         """The batch's id. If it was never created, its note is dropped."""
         if note.id is None:
             others = [*note.wrong_guesses, *(each.id for each in self._notes if each.id)]
-            find = partial(self._provider.find_batch, self._endpoint, note.file, len(note.calls), note.time)
-            note.id, note.is_guess = self._with_retries(lambda: find(others)), note.file is None
+            note.id = self._with_retries(partial(self._provider.find_batch, self._endpoint, note, others))
+            note.is_guess = note.file is None
             if note.id is None:
                 self._drop(note)
             else:
@@ -298,13 +278,11 @@ class Batches:
             for text in self._with_retries(partial(self._endpoint.download, path)).splitlines():
                 line = self._endpoint.parse(text) if text.strip() else {}
                 if call := calls.get(str(line.get("custom_id"))):
-                    yield call, self._result(line)
-
-    def _result(self, line: Json) -> Json | Refusal | None:
-        try:
-            return self._provider.batch_result(self._endpoint, line)
-        except _MALFORMED_REPLY:
-            return Refusal("its result in the batch cannot be read", "retry", body=line)
+                    try:
+                        result = self._provider.batch_result(self._endpoint, line)
+                    except _MALFORMED_REPLY:
+                        result = Refusal("its result in the batch cannot be read", "retry", body=line)
+                    yield call, result
 
     def _answer(self, is_pending: bool, call: str, batch: str, receipt: str, result: Json | Refusal) -> Any:
         record_detail(batch=batch, receipt=receipt)
@@ -318,9 +296,8 @@ class Batches:
             raise CallError(str(result), "retry" if result.is_transient else result.then)
         answer = self._codec.record_reply(result, question)
         if answer.usage and self._budget is not None:
-            self._highest_cost = max(
-                self._highest_cost, self._codec.pricing.cost(answer.usage, answer.model) or 0.0
-            )
+            cost = self._codec.pricing.cost(answer.usage, answer.model)
+            self._highest_cost = max(self._highest_cost, cost or 0.0)
         return self._codec.value(answer)
 
     def _cancel(self) -> None:

@@ -5,9 +5,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import CascadeOptions, Count, Estimate, FieldError, RemoteWork, Setup
@@ -15,15 +15,14 @@ from tablevault.errors import suggest, warn
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice, Example, read_examples, valid_examples
 from tablevault.models.anthropic_protocol import AnthropicProtocol
-from tablevault.models.asking import ChatCaller
+from tablevault.models.asking import ChatCaller, ChatCodec
 from tablevault.models.batches import Batches
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
 from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider
-from tablevault.models.question import ChatCodec
 from tablevault.models.sender import Sender
-from tablevault.models.services import SERVICES, Structure
-from tablevault.models.spec import ModelSpec
+from tablevault.models.services import SERVICES
+from tablevault.models.spec import ModelSpec, checked_by
 
 
 class LLMBuilder(ModelSpec):
@@ -52,11 +51,11 @@ class LLMBuilder(ModelSpec):
     """The labels that the answer must be one of."""
     cascade: CascadeOptions | None = None
     """With choices: a local classifier labels the easy rows, and audits bound its disagreement."""
-    answer_schema: dict[str, Any] | None = Field(None, alias="schema")
+    answer_schema: Annotated[dict[str, Any] | None, checked_by(schemas.check)] = Field(None, alias="schema")
     """A JSON Schema that the answer must fit. Its properties fill changed_columns."""
     structured: Literal["native", "prompt"] | None = None
     """How the model is told choices or schema: in the request's own field, or in the system message."""
-    examples: list[Example] | None = None
+    examples: Annotated[list[Example] | None, BeforeValidator(read_examples)] = None
     """Inputs with their outputs, sent as earlier turns. It may be a reference to a table of them."""
     api: Literal["chat", "responses"] | None = None
     """Which of OpenAI's APIs to use. Default: the one that the model has."""
@@ -91,18 +90,6 @@ class LLMBuilder(ModelSpec):
             if not isinstance(each, str | int | float) or (type(each) is float and not math.isfinite(each)):
                 raise ValueError(f"each must be text, a number, true or false, and {each!r} is not")
         return list({(type(each), each): each for each in choices}.values())
-
-    @field_validator("answer_schema")
-    @classmethod
-    def _is_schema(cls, schema: schemas.Schema | None) -> schemas.Schema | None:
-        if schema is not None:
-            schemas.check(schema)
-        return schema
-
-    @field_validator("examples", mode="before")
-    @classmethod
-    def _are_examples(cls, examples: Any) -> Any:
-        return read_examples(examples)
 
     @field_validator("price")
     @classmethod
@@ -142,8 +129,8 @@ class LLMBuilder(ModelSpec):
         if self.provider_batch and not self.service.has_batches:
             able = ", ".join(f"{name}/" for name, service in SERVICES.items() if service.has_batches)
             raise FieldError(f"provider_batch works only with {able} models", "provider_batch")
-        for name in ("input", "instructions") if self._uses_responses else ():
-            if name in self.parameters:
+        for name in ("input", "instructions"):
+            if name in self.parameters and self._uses_responses:
                 raise FieldError(f'"{name}" is set by the builder, and cannot be a parameter', "parameters")
         valid_examples(self.examples or (), self._form)
         return self
@@ -164,7 +151,7 @@ class LLMBuilder(ModelSpec):
 
     @cached_property
     def _codec(self) -> ChatCodec:
-        structure = Structure[self.structured.upper()] if self.structured else self.service.structure
+        structure = self.structured or self.service.structure
         pricing = replace(self.pricing, is_batch=self.provider_batch)
         examples = valid_examples(self.examples or (), self._form)
         return ChatCodec(self, self.protocol, self._form, pricing, structure, examples)

@@ -35,9 +35,9 @@ _QUESTIONS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class CheckResult:
     name: str
-    works: bool | None
+    works: bool | None = None
     """None if it could not be tried."""
-    text: str
+    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ def check_model(fields: Mapping[str, Any], *, is_embedding: bool = False) -> Mod
     findings: list[CheckResult] = []
     for name, spec in specs.items():
         # Only a server that has answered can say more.
-        findings.append(_try(name, spec, reports) if reports or not findings else CheckResult(name, None, ""))
+        findings.append(_try(name, spec, reports) if reports or not findings else CheckResult(name))
     first = specs["key"]
-    is_local = isinstance(first, EmbeddingBuilder) and first.is_local
-    findings += [_usage(reports), _price(reports, first)]
-    return ModelCheck(first.model, "this machine" if is_local else first.address.shown, findings)
+    findings.append(CheckResult("usage", *_usage(reports)) if reports else CheckResult("usage"))
+    findings.append(CheckResult("price", *_price(reports, first)) if reports else CheckResult("price"))
+    return ModelCheck(first.model, "this machine" if first.is_local else first.address.shown, findings)
 
 
 def _chat(fields: Mapping[str, Any]) -> dict[str, ModelSpec]:
@@ -112,44 +112,31 @@ def _try(name: str, spec: ModelSpec, reports: list[Report]) -> CheckResult:
             tries += 1
             context.pending = None
             try:
-                value, failure = call(**arguments), None
+                value = call(**arguments)
+                break
             except CallError as error:
-                value, failure = None, error
-            report = context.report
-            if report.model or report.input_tokens is not None or failure is None:
-                reports.append(report)
-            if failure is None:
-                shown = f"a vector of {len(value)} numbers" if hasattr(value, "shape") else shorten(value)
-                return CheckResult(
-                    name, True, f"it gave {shown}" + (f", at try {tries}" if tries > 1 else "")
-                )
-            if tries == _MOST_TRIES or failure.then not in ("retry", "wait"):
-                return CheckResult(name, False, str(failure))
+                if context.report.model or context.report.input_tokens is not None:
+                    reports.append(context.report)
+                if tries == _MOST_TRIES or error.then not in ("retry", "wait"):
+                    return CheckResult(name, False, str(error))
+    reports.append(context.report)
+    shown = f"a vector of {len(value)} numbers" if hasattr(value, "shape") else shorten(value)
+    return CheckResult(name, True, f"it gave {shown}" + (f", at try {tries}" if tries > 1 else ""))
 
 
-def _usage(reports: list[Report]) -> CheckResult:
-    if not reports:
-        return CheckResult("usage", None, "")
+def _usage(reports: list[Report]) -> tuple[bool, str]:
     if not all(each.input_tokens for each in reports):
-        return CheckResult(
-            "usage", False, "the server does not report its tokens, so the ledger will have none"
-        )
+        return False, "the server does not report its tokens, so the ledger will have none"
     given = sum(each.input_tokens or 0 for each in reports)
     made = sum(each.output_tokens or 0 for each in reports)
-    return CheckResult(
-        "usage", True, f"{given:,} tokens in and {made:,} out, in {counted(len(reports), 'call')}"
-    )
+    return True, f"{given:,} tokens in and {made:,} out, in {counted(len(reports), 'call')}"
 
 
-def _price(reports: list[Report], spec: ModelSpec) -> CheckResult:
-    if not reports:
-        return CheckResult("price", None, "")
+def _price(reports: list[Report], spec: ModelSpec) -> tuple[bool, str]:
     why = spec.unpriced()
     if any(each.unpriced for each in reports):
-        return CheckResult(
-            "price", False, f"max_cost will not work: {why or 'these calls had no known cost'}"
-        )
+        return False, f"max_cost will not work: {why or 'these calls had no known cost'}"
     cost = f"this check cost ${sum(each.cost or 0.0 for each in reports):.6f}"
     if why:  # as with an Azure deployment, whose model only the reply names
-        return CheckResult("price", True, f"{cost}; but before a call, for plan and max_cost, {why}")
-    return CheckResult("price", True, cost)
+        return True, f"{cost}; but before a call, for plan and max_cost, {why}"
+    return True, cost

@@ -1,8 +1,8 @@
 """`EmbeddingBuilder`: a float32 vector for each row's text."""
 
-import base64
 import os
 import threading
+from base64 import b64decode
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -73,10 +73,6 @@ class EmbeddingBuilder(ModelSpec):
         return self
 
     @property
-    def is_local(self) -> bool:
-        return self.provider == "local"
-
-    @property
     def _location(self) -> ModelLocation:
         return ModelLocation(self.model_name, self.weights, self._start)
 
@@ -101,19 +97,10 @@ class EmbeddingBuilder(ModelSpec):
     def default_threads(self) -> int:
         return 1 if self.is_local else 4
 
-    def is_free(self) -> bool:
-        return self.is_local or super().is_free()
-
-    def unpriced(self) -> str | None:
-        return None if self.is_local else super().unpriced()
-
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         text = arguments["text"]
         texts = [text] if isinstance(text, str) else text
-        tokens = sum(map(likely_tokens, texts))
-        if self.is_local:
-            return Estimate(tokens, 0, 0.0, 0.0)
-        most = sum(map(most_tokens, texts))
+        tokens, most = sum(map(likely_tokens, texts)), sum(map(most_tokens, texts))
         return Estimate(tokens, 0, self.pricing.cost(Usage(tokens)), self.pricing.cost(Usage(most)))
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
@@ -227,9 +214,7 @@ def _read_vectors(reply: dict[str, Any], count: int) -> Vectors:
     try:
         found = {item.get("index", at): item["embedding"] for at, item in enumerate(reply["data"])}
         ordered = [found[at] for at in range(count)]
-        rows = [
-            np.frombuffer(base64.b64decode(row), "<f4") if isinstance(row, str) else row for row in ordered
-        ]
+        rows = [np.frombuffer(b64decode(row), "<f4") if isinstance(row, str) else row for row in ordered]
         matrix = np.array(rows, np.float32)
     except (AttributeError, KeyError, TypeError, ValueError):
         matrix = np.zeros(0, np.float32)

@@ -10,16 +10,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from tablevault.builders.context import CallError
-from tablevault.models.address import Address
-from tablevault.models.refusals import (
-    Refusal,
-    Unreachable,
-    WebPage,
-    error_in,
-    refusal,
-    retry_after,
-    status_of,
-)
+from tablevault.models.refusals import Refusal, error_in, refusal, retry_after, status_of
+from tablevault.models.services import Address
 
 T = TypeVar("T")
 
@@ -45,26 +37,20 @@ class Endpoint:
         self._lock = threading.Lock()
         self._client: Any = None
         self._sdk: Any = None
-        self._signs_in = False
+        self._key: str | None = _NO_KEY
+        """None to sign in with the cloud's own credentials."""
         self._secrets: list[str] = []
         """Hidden wherever a server repeats them."""
-        self._header_values: list[str] = []
-        """Hidden in errors. An answer may well hold the value of a header such as X-Title."""
+        self._headers: dict[str, str] = {}
+        """Their values are hidden only in errors. An answer may well hold that of one such as X-Title."""
 
     def connect(self) -> Any:
+        """The SDK's client, with only the credentials that may go to the address. Raises `CallError`."""
         with self._lock:
             if self._client is None:
-                key = _read_key(self.address)
-                headers = {
-                    name: _read_secret(variable, f"value for the header {name}")
-                    for name, variable in self._headers_env.items()
-                }
-                # The last word, as a server may repeat a token without its "Bearer".
-                words = {name: value.split()[-1] for name, value in headers.items()}
-                self._secrets = [key or "", *(words[name] for name in words if _SECRET_HEADER.search(name))]
-                self._header_values, self._signs_in = list(headers.values()), key is None
+                self._read_credentials()
                 self._sdk = importlib.import_module(self.address.service.sdk)
-                self._client = _new_client(self._sdk, self.address, key, headers, self._timeout)
+                self._client = self._new_client()
             return self._client
 
     def close(self) -> None:
@@ -91,7 +77,9 @@ class Endpoint:
             if _is_sign_in_error(self.address, error):
                 failure = CallError(f"cannot sign in to {self.address.service.title}: {cause}", "fail_run")
             else:
-                failure = Unreachable(f"the connection to {self.address.shown} failed: {cause}", "retry")
+                message = f"the connection to {self.address.shown} failed: {cause}"
+                advice = f"{message}. Check base_url, and that the server is running."
+                failure = Refusal(message, "retry", wrong_address=advice)
         raise failure  # out here, so that the SDK's error and its request headers are not its context
 
     def ask(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
@@ -105,9 +93,6 @@ class Endpoint:
         if (error := error_in(reply)) is None:
             return None
         return self.refusal(status_of(error), json.loads(self._hidden_in_error(json.dumps(error))))
-
-    def delete(self, path: str) -> None:
-        self.send(lambda client: client.delete(path, cast_to=bytes))
 
     def get(self, path: str) -> dict[str, Any]:
         return self.parse(self.download(path))
@@ -126,14 +111,15 @@ class Endpoint:
         except (ValueError, RecursionError):
             reply = None
         if not isinstance(reply, dict):
-            kind = WebPage if text.lstrip().startswith("<") else Refusal
-            what = "answered with a web page" if kind is WebPage else "did not answer with a JSON object"
+            is_page = text.lstrip().startswith("<")  # as from a site that has its API under another path
+            what = "answered with a web page" if is_page else "did not answer with a JSON object"
             message = f"{self.address.shown} {what}; check base_url. {self.address.path_hint}".rstrip()
-            raise kind(message, "retry", body=self._hidden_in_error(text)[:2000])
+            body = self._hidden_in_error(text)[:2000]
+            raise Refusal(message, "retry", body=body, wrong_address=message if is_page else None)
         return reply
 
     def refusal(self, status: int, body: Any, seconds: float | None = None) -> Refusal:
-        if self._signs_in:
+        if self._key is None:
             hint = f"Check your credentials for {self.address.service.title}, and their access to this model."
         elif variable := self.address.key_variable:
             hint = f"Check the key in {variable}."
@@ -142,7 +128,98 @@ class Endpoint:
         return refusal(status, body, self.address, hint, seconds)
 
     def _hidden_in_error(self, text: str) -> str:
-        return _hidden(text, [*self._header_values, *self._secrets], _SHORTEST_SECRET)
+        return _hidden(text, [*self._headers.values(), *self._secrets], _SHORTEST_SECRET)
+
+    def _read_credentials(self) -> None:
+        address, variable = self.address, self.address.key_variable
+        may_sign_in = address.provider in _SIGN_IN_PACKAGES and not address.is_third_party
+        if may_sign_in and variable == address.service.key_variable and not os.environ.get(variable or ""):
+            self._key = None
+        else:
+            self._key = _NO_KEY if variable is None else _read_secret(variable, "API key")
+        self._secrets = [self._key or ""]
+        for name, variable in self._headers_env.items():
+            value = self._headers[name] = _read_secret(variable, f"value for the header {name}")
+            if _SECRET_HEADER.search(name):  # a server may repeat a token without its "Bearer"
+                self._secrets.append(value.split()[-1])
+
+    def _new_client(self) -> Any:
+        address = self.address
+        if address.provider == "azure" and not address.url:
+            raise CallError("there is no address: set AZURE_OPENAI_ENDPOINT, or give base_url.", "fail_run")
+        make = self._openai_client if address.service.sdk == "openai" else self._anthropic_client
+        try:
+            return make(
+                base_url=address.url or None,
+                max_retries=0,  # the SDK's own retries would go unrecorded
+                timeout=self._sdk.Timeout(self._timeout, connect=min(self._timeout, _CONNECT_SECONDS)),
+                default_query={"api-version": address.api_version} if address.api_version else None,
+            )
+        except ValueError as error:  # such as a missing region
+            raise CallError(f"{address.service.title} is not set up: {error}", "fail_run") from None
+
+    def _openai_client(self, **options: Any) -> Any:
+        sdk, address, key, tokens = self._sdk, self.address, self._key, None
+        if key is None:
+            identity = self._sign_in_package()
+            tokens = identity.get_bearer_token_provider(identity.DefaultAzureCredential(), _AZURE_SCOPE)
+        if address.provider == "azure" and address.api_version and not address.url.endswith("/v1"):
+            headers = self._all_headers({"api-key": key} if key else {})
+            options |= {"api_key": key} if key else {"azure_ad_token_provider": tokens}
+            client = sdk.AzureOpenAI(**options, api_version=address.api_version, default_headers=headers)
+        else:
+            key = key or _NO_KEY
+            headers = self._all_headers({"Authorization": f"Bearer {key}"})
+            # A token is put in last, for the same reason that a key is given as a header.
+            http = sdk.DefaultHttpxClient(auth=partial(_with_token, tokens)) if tokens else None
+            client = sdk.OpenAI(**options, api_key=key, default_headers=headers, http_client=http)
+        client.admin_api_key = None
+        if not self._gets_sdk_settings():
+            client.organization = client.project = None
+        return client
+
+    def _anthropic_client(self, **options: Any) -> Any:
+        sdk, address, key = self._sdk, self.address, self._key
+        options["open_telemetry"] = False
+        if address.provider == "anthropic":
+            keys = {} if address.is_official else {"Authorization": f"Bearer {key}", "X-Api-Key": key or ""}
+            return sdk.Anthropic(**options, api_key=key, default_headers=self._all_headers(keys))
+        options["default_headers"] = self._all_headers({})
+        if key is None or address.provider == "bedrock":  # Bedrock's streams need its package too
+            self._sign_in_package()
+        if address.provider == "bedrock":
+            return sdk.AnthropicBedrock(**options, api_key=key)
+        return sdk.AnthropicVertex(**options, access_token=key)
+
+    def _gets_sdk_settings(self) -> bool:
+        """Whether the SDK's other environment variables apply. They go where its key does."""
+        address, variable = self.address, self.address.key_variable
+        if address.service.sdk == "openai" and address.provider != "openai":
+            return False
+        has_usual_key = variable == address.service.key_variable if variable else not address.is_third_party
+        return address.is_official or has_usual_key
+
+    def _all_headers(self, keys: Mapping[str, str]) -> dict[str, Any]:
+        """The key is given as a header too, so that none from the environment can take its place."""
+        lines = os.environ.get(f"{self.address.service.sdk.upper()}_CUSTOM_HEADERS", "").split("\n")
+        ambient = [line.partition(":")[0].strip() for line in lines if ":" in line]
+        withheld = [] if self._gets_sdk_settings() else ambient
+        given = {name.lower(): value for name, value in (*keys.items(), *self._headers.items())}
+        # Under the ambient spelling too, since the SDK merges these by exact name.
+        replaced = {name: given[name.lower()] for name in ambient if name.lower() in given}
+        return {**dict.fromkeys(withheld, self._sdk.Omit()), **replaced, **given}
+
+    def _sign_in_package(self) -> Any:
+        address, provider = self.address, self.address.provider
+        try:
+            return importlib.import_module(_SIGN_IN_PACKAGES[provider])
+        except ImportError:
+            other = f" Or set a key in {address.key_variable}." if provider == "azure" else ""
+            raise CallError(
+                f'signing in to {address.service.title} needs the extra "{provider}": run '
+                f'pip install ".[{provider}]" in a clone of TableVault.{other}',
+                "fail_run",
+            ) from None
 
 
 def _hidden(text: str, secrets: list[str], shortest: int) -> str:
@@ -161,34 +238,6 @@ def _read_secret(variable: str, what: str) -> str:
     return value
 
 
-def _read_key(address: Address) -> str | None:
-    """The key to send, or None to sign in with the cloud's own credentials."""
-    variable = address.key_variable
-    may_sign_in = address.provider in _SIGN_IN_PACKAGES and not address.is_third_party
-    if may_sign_in and variable == address.service.key_variable and not os.environ.get(variable or ""):
-        return None
-    return _NO_KEY if variable is None else _read_secret(variable, "API key")
-
-
-def _new_client(
-    sdk: Any, address: Address, key: str | None, headers: Mapping[str, str], timeout: float
-) -> Any:
-    """A client with only the credentials that may go to the address. A missing setting raises `CallError`."""
-    if address.provider == "azure" and not address.url:
-        raise CallError("there is no address: set AZURE_OPENAI_ENDPOINT, or give base_url.", "fail_run")
-    options = {
-        "base_url": address.url or None,
-        "max_retries": 0,  # the SDK's own retries would go unrecorded
-        "timeout": sdk.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
-        "default_query": {"api-version": address.api_version} if address.api_version else None,
-    }
-    make = _openai_client if address.service.sdk == "openai" else _anthropic_client
-    try:
-        return make(sdk, address, key, headers, options)
-    except ValueError as error:  # such as a missing region
-        raise CallError(f"{address.service.title} is not set up: {error}", "fail_run") from None
-
-
 def _is_sign_in_error(address: Address, error: BaseException) -> bool:
     """Whether a request failed for want of the cloud's credentials, and not on the way."""
     if type(error).__module__.startswith("openai"):  # it wraps what goes wrong with Azure's token
@@ -198,85 +247,6 @@ def _is_sign_in_error(address: Address, error: BaseException) -> bool:
     return address.provider in _SIGN_IN_PACKAGES and is_from_sign_in and kind.__name__ != "TransportError"
 
 
-def _openai_client(
-    sdk: Any, address: Address, key: str | None, headers: Mapping[str, str], options: dict[str, Any]
-) -> Any:
-    tokens = _azure_tokens(address) if key is None else None
-    if address.provider == "azure" and address.api_version and not address.url.endswith("/v1"):
-        given = _headers(sdk, address, {"api-key": key} if key else {}, headers)
-        credential = {"api_key": key} if key else {"azure_ad_token_provider": tokens}
-        client = sdk.AzureOpenAI(
-            **options, **credential, api_version=address.api_version, default_headers=given
-        )
-    else:
-        key = key or _NO_KEY
-        given = _headers(sdk, address, {"Authorization": f"Bearer {key}"}, headers)
-        # A token is put in last, for the same reason that a key is given as a header.
-        http = sdk.DefaultHttpxClient(auth=partial(_with_token, tokens)) if tokens else None
-        client = sdk.OpenAI(**options, api_key=key, default_headers=given, http_client=http)
-    client.admin_api_key = None
-    if not _gets_sdk_settings(address):
-        client.organization = client.project = None
-    return client
-
-
-def _anthropic_client(
-    sdk: Any, address: Address, key: str | None, headers: Mapping[str, str], options: dict[str, Any]
-) -> Any:
-    options = {**options, "open_telemetry": False}
-    if address.provider == "anthropic":
-        keys = {} if address.is_official else {"Authorization": f"Bearer {key}", "X-Api-Key": key or ""}
-        return sdk.Anthropic(**options, api_key=key, default_headers=_headers(sdk, address, keys, headers))
-    options["default_headers"] = _headers(sdk, address, {}, headers)
-    if key is None or address.provider == "bedrock":  # Bedrock's streams need its package too
-        _sign_in_package(address)
-    if address.provider == "bedrock":
-        return sdk.AnthropicBedrock(**options, api_key=key)
-    return sdk.AnthropicVertex(**options, access_token=key)
-
-
-def _gets_sdk_settings(address: Address) -> bool:
-    """Whether the SDK's other environment variables apply. They go where its key does."""
-    if address.service.sdk == "openai" and address.provider != "openai":
-        return False
-    has_default_key = address.key_variable and address.key_variable == address.service.key_variable
-    return (
-        address.is_official or bool(has_default_key) or not (address.is_third_party or address.key_variable)
-    )
-
-
-def _headers(sdk: Any, address: Address, keys: Mapping[str, str], named: Mapping[str, str]) -> dict[str, Any]:
-    """The key is given as a header too, so that none from the environment can take its place."""
-    lines = os.environ.get(f"{address.service.sdk.upper()}_CUSTOM_HEADERS", "").split("\n")
-    ambient = [line.partition(":")[0].strip() for line in lines if ":" in line]
-    withheld = [] if _gets_sdk_settings(address) else ambient
-    given = {name.lower(): value for name, value in (*keys.items(), *named.items())}
-    # Under the ambient spelling too, since the SDK merges these by exact name.
-    replaced = {name: given[name.lower()] for name in ambient if name.lower() in given}
-    return {**dict.fromkeys(withheld, sdk.Omit()), **replaced, **given}
-
-
 def _with_token(tokens: Callable[[], str], request: Any) -> Any:
     request.headers["Authorization"] = f"Bearer {tokens()}"
     return request
-
-
-def _azure_tokens(address: Address) -> Callable[[], str]:
-    identity = _sign_in_package(address)
-    tokens: Callable[[], str] = identity.get_bearer_token_provider(
-        identity.DefaultAzureCredential(), _AZURE_SCOPE
-    )
-    return tokens
-
-
-def _sign_in_package(address: Address) -> Any:
-    provider = address.provider
-    try:
-        return importlib.import_module(_SIGN_IN_PACKAGES[provider])
-    except ImportError:
-        other = f" Or set a key in {address.key_variable}." if provider == "azure" else ""
-        raise CallError(
-            f'signing in to {address.service.title} needs the extra "{provider}": run '
-            f'pip install ".[{provider}]" in a clone of TableVault.{other}',
-            "fail_run",
-        ) from None

@@ -6,24 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from tablevault.builders.context import CallError
-from tablevault.models import schemas
-from tablevault.models.attachments import PDF, Attachment
+from tablevault.models import provider, schemas
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
-from tablevault.models.provider import (
-    CLOCK_SKEW,
-    Answer,
-    BatchState,
-    Json,
-    Provider,
-    called_a_tool,
-    cut_off,
-    id_of,
-    no_answer,
-    refused,
-    text_of,
-    thoughts_in,
-)
+from tablevault.models.prompt_files import PDF, PromptFile
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, PendingBatch, Provider
 from tablevault.models.refusals import Refusal
 from tablevault.models.services import Service
 from tablevault.values.text import shorten
@@ -54,9 +41,6 @@ class OpenAIProtocol(Provider):
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    def takes(self, schema: schemas.Schema) -> bool:
-        return True
-
     def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
         settings = {"model": model, **parameters}
         if self._service.knows_only_max_tokens and self.limit_name in settings:
@@ -73,7 +57,7 @@ class OpenAIProtocol(Provider):
         is_old = "max_tokens" in parameters and self.limit_name not in parameters
         return "max_tokens" if is_old else self.limit_name
 
-    def media_part(self, file: Attachment) -> Json:
+    def media_part(self, file: PromptFile) -> Json:
         if file.media_type == PDF:
             return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url()}}
         return {"type": "image_url", "image_url": {"url": file.data_url()}}
@@ -82,31 +66,30 @@ class OpenAIProtocol(Provider):
         lead = [{"role": "system", "content": system}] if system else []
         return {**settings, "messages": [*lead, *messages]}
 
-    def send(self, endpoint: Endpoint, request: Json) -> Json:
-        return endpoint.ask(self.path, request)
-
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
-        model = text_of(reply.get("model"))
+        model = provider.text_of(reply.get("model"))
         usage, has_reasoned = _read_usage(reply, "prompt_tokens", "completion_tokens")
         if usage and "web_search_options" in parameters:
             usage = replace(usage, web_searches=1)
         try:
             choice = reply["choices"][0]
             reason, message = choice.get("finish_reason"), choice["message"]
-            said = text_of(message.get("reasoning_content")) or text_of(message.get("reasoning"))
-            reasoning = said or thoughts_in(message.get("content")) or ("" if has_reasoned else None)
+            said = provider.text_of(message.get("reasoning_content")) or provider.text_of(
+                message.get("reasoning")
+            )
+            reasoning = said or provider.thoughts_in(message.get("content")) or ("" if has_reasoned else None)
             return Answer(model, usage, self._text(reason, message, parameters), reasoning)
         except (AttributeError, LookupError, TypeError):
-            return Answer(model, usage, no_answer(reply))
+            return Answer(model, usage, provider.no_answer(reply))
 
     def _text(self, reason: Any, message: Json, parameters: Mapping[str, Any]) -> str | CallError:
         content, refusal = message.get("content"), message.get("refusal")
         if reason == "length":
-            return cut_off(self._limit_in(parameters), self.output_limit(parameters))
+            return provider.cut_off(self._limit_in(parameters), self.output_limit(parameters))
         if refusal or str(reason).startswith("content_filter"):  # Gemini adds the category
-            return refused(refusal or reason)
+            return provider.refused(refusal or reason)
         if reason in ("tool_calls", "function_call"):
-            return called_a_tool()
+            return provider.called_a_tool()
         if reason not in _COMPLETE:
             return CallError(f"the answer is not complete: its finish_reason is {shorten(reason)}")
         if isinstance(content, list):
@@ -120,7 +103,7 @@ class OpenAIProtocol(Provider):
         file = ("batch.jsonl", b"\n".join([*lines, b""]))
         fields = {"file": file, "purpose": "batch", "expires_after": _REQUESTS_EXPIRE}
         reply = endpoint.send(lambda client: client.files.with_raw_response.create(**fields).http_response)
-        return id_of(endpoint.parse(reply.content)["id"])
+        return provider.id_of(endpoint.parse(reply.content)["id"])
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str:
         body = {
@@ -129,15 +112,13 @@ class OpenAIProtocol(Provider):
             "completion_window": "24h",
             "output_expires_after": _RESULTS_EXPIRE,
         }
-        return id_of(endpoint.post(self.batches_path, body)["id"])
+        return provider.id_of(endpoint.post(self.batches_path, body)["id"])
 
-    def find_batch(
-        self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]
-    ) -> str | None:
+    def find_batch(self, endpoint: Endpoint, note: PendingBatch, others: Collection[str]) -> str | None:
         for batch in self.list_batches(endpoint, "after"):
-            if batch["input_file_id"] == file:
-                return id_of(batch["id"])
-            if batch["created_at"] < time - CLOCK_SKEW:
+            if batch["input_file_id"] == note.file:
+                return provider.id_of(batch["id"])
+            if batch["created_at"] < note.time - CLOCK_SKEW:
                 break
         return None
 
@@ -164,9 +145,6 @@ class OpenAIProtocol(Provider):
         error = line.get("error") or {}
         never_ran = error.get("code") in ("batch_expired", "batch_cancelled")
         return None if never_ran else endpoint.refusal(500, error)
-
-    def delete_file(self, endpoint: Endpoint, file: str) -> None:
-        endpoint.delete(f"/files/{file}")
 
 
 def _named_schema(schema: schemas.Schema) -> Json:
@@ -205,7 +183,7 @@ def _read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage |
         made,
         token_count(details, "cached_tokens") or token_count(counts, "prompt_cache_hit_tokens") or 0,
         token_count(details, "cache_write_tokens") or 0,
-        tier=text_of(reply.get("service_tier")),
+        tier=provider.text_of(reply.get("service_tier")),
         reported_cost=reported_cost(counts),
     )
     return usage, bool(reasoning) or made > shown
@@ -233,7 +211,7 @@ class ResponsesProtocol(OpenAIProtocol):
     def _limit_in(self, parameters: Mapping[str, Any]) -> str:
         return self.limit_name
 
-    def media_part(self, file: Attachment) -> Json:
+    def media_part(self, file: PromptFile) -> Json:
         if file.media_type == PDF:
             return {"type": "input_file", "filename": file.name, "file_data": file.data_url()}
         return {"type": "input_image", "image_url": file.data_url(), "detail": "auto"}
@@ -246,34 +224,30 @@ class ResponsesProtocol(OpenAIProtocol):
         return {**settings, **({"instructions": system} if system else {}), "input": items}
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
-        model = text_of(reply.get("model"))
+        model = provider.text_of(reply.get("model"))
         usage, has_reasoned = _read_usage(reply, "input_tokens", "output_tokens")
         try:
             items = reply["output"]
             if usage:
                 files = sum(item["type"] == "file_search_call" for item in items)
                 usage = replace(usage, web_searches=sum(map(_is_web_search, items)), file_searches=files)
-            reasoning = thoughts_in(items) or ("" if has_reasoned else None)
+            reasoning = provider.thoughts_in(items) or ("" if has_reasoned else None)
             return Answer(model, usage, self._output(reply, parameters), reasoning)
         except (AttributeError, LookupError, TypeError):
-            return Answer(model, usage, no_answer(reply))
+            return Answer(model, usage, provider.no_answer(reply))
 
     def _output(self, reply: Json, parameters: Mapping[str, Any]) -> str | CallError:
-        reason = (reply.get("incomplete_details") or {}).get("reason")
+        items, reason = reply["output"], (reply.get("incomplete_details") or {}).get("reason")
         # Commentary is what a model says between its tool calls.
-        messages = [
-            item
-            for item in reply["output"]
-            if item["type"] == "message" and item.get("phase") != "commentary"
-        ]
+        messages = [item for item in items if item["type"] == "message" and item.get("phase") != "commentary"]
         parts = [part for message in messages for part in message["content"]]
         refusal = next((part["refusal"] for part in parts if part["type"] == "refusal"), None)
         if reason == "max_output_tokens":
-            return cut_off(self.limit_name, self.output_limit(parameters))
+            return provider.cut_off(self.limit_name, self.output_limit(parameters))
         if refusal or reason == "content_filter":
-            return refused(refusal or reason)
-        if any(item["type"] in _CALLS_FOR_THE_CLIENT for item in reply["output"]):
-            return called_a_tool()
+            return provider.refused(refusal or reason)
+        if any(item["type"] in _CALLS_FOR_THE_CLIENT for item in items):
+            return provider.called_a_tool()
         if reply.get("status") != "completed":
             why = reason or reply.get("error") or reply.get("status")
             return CallError(f"the answer is not complete: {shorten(why, 300)}")
@@ -284,6 +258,4 @@ class ResponsesProtocol(OpenAIProtocol):
 
 def _is_web_search(item: Json) -> bool:
     """Opening a page and looking within it have no fee."""
-    return bool(
-        item["type"] == "web_search_call" and (item.get("action") or {}).get("type") in ("search", None)
-    )
+    return item["type"] == "web_search_call" and (item.get("action") or {}).get("type") in ("search", None)

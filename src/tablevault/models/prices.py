@@ -101,7 +101,7 @@ class Pricing:
         return self.cost(Usage(given, made, tier=tier if isinstance(tier, str) else None, is_fast=is_fast))
 
     def ceiling(self, given: int, made: int, parameters: Mapping[str, Any]) -> float | None:
-        """The same if all its input is written to the provider's cache, which some do unasked."""
+        """As `expected`, if all the input is written to the provider's cache, which some do unasked."""
         return self.expected(given if self.price else math.ceil(given * _CACHE_WRITE_SHARE), made, parameters)
 
     def report(self, usage: Usage | None, answered: str | None) -> None:

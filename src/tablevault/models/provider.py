@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import msgspec
+
 from tablevault.builders.context import CallError
-from tablevault.models.attachments import Attachment
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage
+from tablevault.models.prompt_files import TEXT, PromptFile
 from tablevault.models.refusals import Refusal, RowError
 from tablevault.models.schemas import Schema
 from tablevault.values.text import shorten
@@ -33,6 +35,21 @@ class Answer:
     """Empty if the model reasoned and its words are withheld; None if it did not."""
 
 
+class PendingBatch(msgspec.Struct):
+    """The saved record of a batch that may exist at the provider."""
+
+    tag: str
+    """Starts each request's id, and tells this batch's results from any other's."""
+    calls: list[str]
+    time: float
+    file: str | None
+    id: str | None = None
+    is_guess: bool = False
+    """The id was found after a crash, and only the results can confirm it."""
+    wrong_guesses: list[str] = []
+    is_cancelled: bool = False
+
+
 @dataclass(frozen=True)
 class BatchState:
     is_over: bool
@@ -52,17 +69,19 @@ class Provider(Protocol):
     batch_bytes: int
     limit_name: str
     """The parameter that limits the output."""
+    path: str
     batches_path: str
 
     def takes(self, schema: Schema) -> bool:
         """Whether a request can carry this schema in a field of its own."""
+        return True
 
     def settings(self, model: str, parameters: Mapping[str, Any], schema: Schema | None) -> Json:
         """The part of a request that is the same for every row."""
 
     def output_limit(self, parameters: Mapping[str, Any]) -> int | None: ...
 
-    def media_part(self, file: Attachment) -> Json:
+    def media_part(self, file: PromptFile) -> Json:
         """A PDF or an image."""
 
     def request(self, settings: Json, system: str, messages: list[Json]) -> Json: ...
@@ -70,7 +89,11 @@ class Provider(Protocol):
     def text_part(self, text: str) -> Json:
         return {"type": "text", "text": text}
 
-    def send(self, endpoint: Endpoint, request: Json) -> Json: ...
+    def file_part(self, file: PromptFile) -> Json:
+        return self.text_part(file.as_text()) if file.media_type == TEXT else self.media_part(file)
+
+    def send(self, endpoint: Endpoint, request: Json) -> Json:
+        return endpoint.ask(self.path, request)
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer: ...
 
@@ -82,10 +105,8 @@ class Provider(Protocol):
 
     def create_batch(self, endpoint: Endpoint, lines: list[bytes], file: str | None) -> str: ...
 
-    def find_batch(
-        self, endpoint: Endpoint, file: str | None, count: int, time: float, others: Collection[str]
-    ) -> str | None:
-        """The batch that was being created at `time`, if it was. With no `file` this is only a guess."""
+    def find_batch(self, endpoint: Endpoint, note: PendingBatch, others: Collection[str]) -> str | None:
+        """The id of the note's batch, if that was created. If the note has no file, this is only a guess."""
 
     def batch_state(self, endpoint: Endpoint, batch: str) -> BatchState: ...
 
@@ -97,7 +118,7 @@ class Provider(Protocol):
 
     def delete_file(self, endpoint: Endpoint, file: str) -> None:
         """Only for a provider whose batches have files."""
-        return None
+        endpoint.send(lambda client: client.delete(f"/files/{file}", cast_to=bytes))
 
     def list_batches(self, endpoint: Endpoint, cursor: str) -> Iterator[Json]:
         """Every batch, newest first. `cursor` names the parameter that gives the next page."""

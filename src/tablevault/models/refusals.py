@@ -5,11 +5,12 @@ import math
 import re
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 from tablevault.builders.context import CallError, Then, record_detail
-from tablevault.models.address import Address
+from tablevault.models.services import Address
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
@@ -89,31 +90,24 @@ class RowError(CallError):
         super().__init__(message, "fail_row")
 
 
+@dataclass(eq=False)
 class Refusal(CallError):
     """A request that got no answer. With no `status` it may have reached the server all the same."""
 
-    def __init__(
-        self,
-        message: str,
-        then: Then,
-        status: int | None = None,
-        body: Any = None,
-        retry_after: float | None = None,
-    ) -> None:
-        super().__init__(message, then)
-        self.status, self.body, self.retry_after = status, body, retry_after
+    message: str
+    then: Then
+    status: int | None = None
+    body: Any = None
+    retry_after: float | None = None
+    wrong_address: str | None = None
+    """Set if the address may be at fault: the message that fails the run if no request has been answered."""
+
+    def __str__(self) -> str:
+        return self.message
 
     @property
     def is_transient(self) -> bool:
         return self.then in ("retry", "wait")
-
-
-class Unreachable(Refusal):
-    """The connection failed."""
-
-
-class WebPage(Refusal):
-    """A page came with status 200, as it does from a site that has its API under another path."""
 
 
 class RowRefusal(Refusal):
@@ -179,11 +173,8 @@ def _classify(
     said, is_bad_request = f"{codes} {text}", status in (400, 422)
     if status in (400, 403) and _FLAGGED.search(said) and not _BAD_PARAMETER.search(said):
         return RowRefusal, "fail_row", ""
-    if (
-        status == 402
-        or _NO_MONEY_CODE.search(codes)
-        or (status in (400, 403, 422) and _NO_MONEY.search(text))
-    ):
+    says_no_money = status in (400, 403, 422) and _NO_MONEY.search(text)
+    if status == 402 or says_no_money or _NO_MONEY_CODE.search(codes):
         hint = "The account is out of credit or at its spending limit; raise it, then resume."
         return Refusal, "pause", hint
     if is_bad_request and _BAD_JSON.search(said):

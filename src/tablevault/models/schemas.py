@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import date
 from functools import partial
 from typing import Any
@@ -33,6 +33,7 @@ _IRI = r'[^\x00-\x20<>"{}|\\^`]*'
 _LABEL = r"[A-Za-z\d]([A-Za-z\d-]{0,61}[A-Za-z\d])?"
 _POINTER = r"(/([^/~]|~[01])*)*"
 _FORMAT_PATTERNS = {
+    "date-time": rf"\d{{4}}-\d\d-\d\d[Tt ]{_TIME}",
     "time": _TIME,
     "duration": _DURATION,
     "uri": _SCHEME + _URI,
@@ -60,11 +61,24 @@ def parts(schema: Any) -> Iterator[Schema]:
 
 
 def validator_of(schema: Schema) -> Any:
-    from jsonschema import Draft202012Validator, validators
+    from jsonschema import Draft202012Validator, FormatChecker, validators
     from referencing import Registry
 
+    checker = FormatChecker(())
+    checker.checkers.update(Draft202012Validator.FORMAT_CHECKER.checkers)
+    # jsonschema passes any text for the formats whose optional packages are absent, so we check those.
+    for name in _FORMAT_PATTERNS:
+        checker.checks(name, ValueError)(partial(_has_format, name))
     kind = validators.validator_for(schema, Draft202012Validator)
-    return kind(schema, format_checker=_format_checker(), registry=Registry())  # it fetches nothing
+    return kind(schema, format_checker=checker, registry=Registry())  # it fetches nothing
+
+
+def _has_format(name: str, value: Any) -> bool:
+    if not isinstance(value, str):
+        return True
+    if not re.fullmatch(_FORMAT_PATTERNS[name], value, re.ASCII):
+        return False
+    return name != "date-time" or bool(date.fromisoformat(value[:10]))
 
 
 def check(schema: Schema) -> None:
@@ -203,28 +217,3 @@ def types_of(schema: Any) -> set[str]:
 def own_types(schema: Schema) -> set[str]:
     kinds = schema.get("type", ())
     return {kinds} if isinstance(kinds, str) else set(kinds)
-
-
-def _format_checker() -> Any:
-    """jsonschema passes any text for the formats whose optional packages are absent, so we check those."""
-    from jsonschema import Draft202012Validator, FormatChecker
-
-    checker = FormatChecker(())
-    checker.checkers.update(Draft202012Validator.FORMAT_CHECKER.checkers)
-    tests: dict[str, Callable[[str], bool]] = {"date-time": _is_date_time}
-    tests |= {name: partial(_matches, pattern) for name, pattern in _FORMAT_PATTERNS.items()}
-    for name, test in tests.items():
-        checker.checks(name, ValueError)(partial(_passes, test))
-    return checker
-
-
-def _passes(test: Callable[[str], bool], value: Any) -> bool:
-    return not isinstance(value, str) or test(value)
-
-
-def _matches(pattern: str, text: str) -> bool:
-    return re.fullmatch(pattern, text, re.ASCII) is not None
-
-
-def _is_date_time(text: str) -> bool:
-    return _matches(rf"\d{{4}}-\d\d-\d\d[Tt ]{_TIME}", text) and bool(date.fromisoformat(text[:10]))

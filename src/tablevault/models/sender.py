@@ -12,7 +12,7 @@ from tablevault.builders.spec import Setup
 from tablevault.errors import warn
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage
-from tablevault.models.refusals import Refusal, Unreachable, WebPage
+from tablevault.models.refusals import Refusal
 from tablevault.models.spec import ModelSpec
 
 _FIRST_BACKOFF = 0.5
@@ -33,27 +33,25 @@ class RateLimiter:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._blocked_until = self._next_request = self._next_tokens = 0.0
+        self.blocked_until = self._next_request = self._next_tokens = 0.0
         self.backoffs = 0
         """Backoffs since the last answer."""
 
-    def acquire(
-        self, tokens: int, requests_per_minute: float | None, tokens_per_minute: float | None
-    ) -> None:
+    def acquire(self, tokens: int, spec: ModelSpec) -> None:
         """Wait for this request's turn. A pause or a stop ends the wait, by raising `Halted`."""
         while True:
             with self._lock:
                 now = time.monotonic()
                 due = max(
-                    self._blocked_until,
-                    self._next_request if requests_per_minute else 0.0,
-                    self._next_tokens if tokens_per_minute else 0.0,
+                    self.blocked_until,
+                    self._next_request if spec.requests_per_minute else 0.0,
+                    self._next_tokens if spec.tokens_per_minute else 0.0,
                 )
                 if due <= now:
-                    if requests_per_minute:
-                        self._next_request = now + 60 / requests_per_minute
-                    if tokens_per_minute:
-                        self._next_tokens = now + 60 * tokens / tokens_per_minute
+                    if spec.requests_per_minute:
+                        self._next_request = now + 60 / spec.requests_per_minute
+                    if spec.tokens_per_minute:
+                        self._next_tokens = now + 60 * tokens / spec.tokens_per_minute
                     return
             wait(min(due - now, _RECHECK))
 
@@ -62,33 +60,25 @@ class RateLimiter:
         with self._lock:
             self._next_tokens += 60 * tokens / tokens_per_minute
 
-    @property
-    def seconds_blocked(self) -> float:
-        return max(self._blocked_until - time.monotonic(), 0.0)
-
     def block_for(self, seconds: float | None) -> None:
         """Block all requests for `seconds`, or with None for an exponential backoff."""
         with self._lock:
             now = time.monotonic()
             if seconds is None:
-                if now < self._blocked_until:  # calls that were in flight together count once
+                if now < self.blocked_until:  # calls that were in flight together count once
                     return
                 seconds = backoff(self.backoffs)
                 self.backoffs += 1
-            self._blocked_until = max(self._blocked_until, now + seconds)
+            self.blocked_until = max(self.blocked_until, now + seconds)
 
 
-def handle_refusal(refusal: Refusal, already_waiting: float = 0.0) -> CallError | None:
-    """Check a refusal's `Retry-After`. If it is too long to wait, return an error that pauses the run.
-
-    Otherwise return None, with a warning if it adds a long wait to the current one, `already_waiting`.
-    """
+def handle_refusal(refusal: Refusal, already_waiting: float = 0.0) -> None:
+    """Pause the run if `Retry-After` is too long, and warn if it adds a long wait to `already_waiting`."""
     seconds = refusal.retry_after or 0.0
     if seconds > _LONGEST_WAIT:
-        return CallError(f"{refusal} It asks for a wait of {seconds / 3600:,.1f} hours.", "pause")
+        raise CallError(f"{refusal} It asks for a wait of {seconds / 3600:,.1f} hours.", "pause") from None
     if seconds - already_waiting > _LONGEST_SILENT_WAIT:
         warn(f"{refusal} Waiting {seconds:,.0f} s, as it asks.")
-    return None
 
 
 def backoff(backoffs: int) -> float:
@@ -124,19 +114,18 @@ class Sender:
 
     def send(self, request: Callable[[Endpoint], dict[str, Any]], tokens: int) -> dict[str, Any]:
         """The server's reply. `tokens` is what the request is expected to use. Raises `CallError`."""
-        spec, retry = self._spec, self._retry
+        retry = self._retry
         self.endpoint.connect()
         delay, retry.delay = retry.delay, 0.0
         wait(delay)
-        self._limiter.acquire(tokens, spec.requests_per_minute, spec.tokens_per_minute)
+        self._limiter.acquire(tokens, self._spec)
         start = time.monotonic()
         try:
             reply = request(self.endpoint)
         except Refusal as refusal:
-            error = self._error_for(refusal)
             record_refusal(refusal)
             self.used(Usage(0), tokens)
-            raise error from None
+            raise self._error_for(refusal) from None
         finally:
             record_detail(latency=round(time.monotonic() - start, 4))
         self._limiter.backoffs = retry.failures = 0
@@ -150,18 +139,15 @@ class Sender:
     def _error_for(self, refusal: Refusal) -> CallError:
         retry = self._retry
         if refusal.then == "wait" or (refusal.then == "retry" and refusal.retry_after is not None):
-            if pause := handle_refusal(refusal, self._limiter.seconds_blocked):
-                return pause
+            handle_refusal(refusal, max(self._limiter.blocked_until - time.monotonic(), 0.0))
             self._limiter.block_for(refusal.retry_after)
             if self._limiter.backoffs > _MOST_BACKOFFS:
                 return CallError(f"{refusal} It has refused every request for minutes.", "pause")
         elif refusal.then == "retry" and retry.failures < self._spec.retries:
             retry.delay = backoff(retry.failures)
             retry.failures += 1
-        elif isinstance(refusal, Unreachable) and not self.has_answered:  # so it is not this row's fault
-            return CallError(f"{refusal}. Check base_url, and that the server is running.", "fail_run")
-        elif isinstance(refusal, WebPage) and not self.has_answered:
-            return CallError(str(refusal), "fail_run")
+        elif refusal.wrong_address and not self.has_answered:  # so it is not this row's fault
+            return CallError(refusal.wrong_address, "fail_run")
         else:
             retry.failures = 0
         return refusal

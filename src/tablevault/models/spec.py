@@ -2,19 +2,18 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 from urllib.parse import urlsplit
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from tablevault.builders.spec import BuilderSpec, Count
-from tablevault.models.address import API_VERSION, Address
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Price, Pricing
-from tablevault.models.services import SERVICES, Service
+from tablevault.models.services import API_VERSION, SERVICES, Address, Service
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -66,6 +65,17 @@ def check_headers(headers: Mapping[str, Any]) -> None:
             raise ValueError(f"for {name}, {error}") from None
 
 
+def checked_by(check: Callable[[Any], None]) -> AfterValidator:
+    """A field's validator, from a function that raises `ValueError`. None is not checked."""
+
+    def validate(value: Any) -> Any:
+        if value is not None:
+            check(value)
+        return value
+
+    return AfterValidator(validate)
+
+
 def model_forms(providers: tuple[str, ...]) -> str:
     return f"PROVIDER/NAME, where PROVIDER is one of {', '.join(providers)}"
 
@@ -97,11 +107,11 @@ class ModelSpec(BuilderSpec):
 
     model: str
     """The provider, a slash, and the model's name."""
-    base_url: str | None = None
+    base_url: Annotated[str | None, checked_by(check_base_url)] = None
     """A compatible server. No key is sent to it unless api_key_env names one."""
-    api_key_env: str | None = None
+    api_key_env: Annotated[str | None, checked_by(check_key_variable)] = None
     """The name of the environment variable that holds the key."""
-    headers_env: dict[str, str] = Field(default_factory=dict)
+    headers_env: Annotated[dict[str, str], checked_by(check_headers)] = Field(default_factory=dict)
     """More headers, each with the name of the environment variable that holds its value."""
     parameters: dict[str, Any] = Field(default_factory=dict)
     """Added to each request as given."""
@@ -127,26 +137,6 @@ class ModelSpec(BuilderSpec):
             )
         return model
 
-    @field_validator("base_url")
-    @classmethod
-    def _is_address(cls, url: str | None) -> str | None:
-        if url is not None:
-            check_base_url(url)
-        return url
-
-    @field_validator("api_key_env")
-    @classmethod
-    def _is_variable(cls, name: str | None) -> str | None:
-        if name is not None:
-            check_key_variable(name)
-        return name
-
-    @field_validator("headers_env")
-    @classmethod
-    def _are_variables(cls, headers: dict[str, str]) -> dict[str, str]:
-        check_headers(headers)
-        return headers
-
     @field_validator("parameters")
     @classmethod
     def _can_be_sent(cls, parameters: dict[str, Any]) -> dict[str, Any]:
@@ -168,6 +158,10 @@ class ModelSpec(BuilderSpec):
         return self.model.partition("/")[2]
 
     @property
+    def is_local(self) -> bool:
+        return self.provider == "local"
+
+    @property
     def service(self) -> Service:
         return SERVICES[self.provider]
 
@@ -177,8 +171,9 @@ class ModelSpec(BuilderSpec):
 
     @cached_property
     def pricing(self) -> Pricing:
-        price = self.price or (None if self.service.price_list else Price(input=0, output=0))
-        return Pricing(self.provider, self.model_name, self.address.url, price)
+        is_listed = not self.is_local and self.service.price_list
+        price = self.price or (None if is_listed else Price(input=0, output=0))
+        return Pricing(self.provider, self.model_name, "" if self.is_local else self.address.url, price)
 
     def new_endpoint(self) -> Endpoint:
         return Endpoint(self.address, self.timeout, self.headers_env)
@@ -189,13 +184,17 @@ class ModelSpec(BuilderSpec):
         return fields if self.address.is_official else [*fields, ("base_url", self.address.server)]
 
     def uses_executor(self) -> bool:
-        return self.provider == "local"  # rate limits and keys belong to one process
+        return self.is_local  # rate limits and keys belong to one process
 
     def is_free(self) -> bool:
         return self.pricing.price is not None and self.pricing.price.is_zero
 
     def unpriced(self) -> str | None:
-        if self.service.reports_cost or self.pricing.expected(1, 0, self.parameters) is not None:
+        if (
+            self.is_local
+            or self.service.reports_cost
+            or self.pricing.expected(1, 0, self.parameters) is not None
+        ):
             return None
         return (
             f'the price of "{self.model}" is not known; add price: {{input: ..., output: ...}} '

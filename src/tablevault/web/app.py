@@ -4,6 +4,7 @@ import mimetypes
 import re
 import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -15,21 +16,12 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tablevault.errors import (
-    ConflictError,
-    DoubtfulValueError,
-    LockError,
-    NotFoundError,
-    ProcessError,
-    TableVaultError,
-)
+from tablevault import errors
 from tablevault.values.text import printable
 from tablevault.vault import TableVault
 from tablevault.web import artifacts, cells, compare, correcting, history, overview, review, table
 from tablevault.web.instances import NoInstanceError
-from tablevault.web.labels import LabelKeys
-from tablevault.web.pages import PageRequest
-from tablevault.web.states import stylesheet
+from tablevault.web.pages import STATES, PageRequest
 
 ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/", overview.show),
@@ -60,13 +52,13 @@ def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool
     app = Starlette(
         routes=[
             *(_route(*each) for each in ROUTES),
-            _route("GET", "/tones.css", lambda request: Response(stylesheet(), media_type="text/css")),
+            _route("GET", "/tones.css", _stylesheet),
             Mount("/static", StaticFiles(packages=[("tablevault.web", "static")])),
         ],
-        exception_handlers={TableVaultError: _explain, HTTPException: _explain, Exception: _explain},
+        exception_handlers=dict.fromkeys((errors.TableVaultError, HTTPException, Exception), _explain),
     )
     app.state.tv, app.state.resumed, app.state.read_only = tv, resumed, read_only
-    app.state.label_keys = LabelKeys()
+    app.state.labels = {}  # those offered so far, for each column that declares none
     return _Guard(app, token, read_only=read_only)
 
 
@@ -77,26 +69,36 @@ def _route(method: str, path: str, handle: Callable[[PageRequest], Response]) ->
     return Route(path, endpoint, methods=[method])
 
 
+def _stylesheet(visit: PageRequest) -> Response:
+    """Colour alone does not reach everyone, so each state has a sign too."""
+    rules = (
+        f".{name} {{ --tone: var(--{each.tone}); --tone-soft: var(--{each.tone}-soft, var(--sunken)); "
+        f'--sign: "{each.sign} "; }}\n'
+        for name, each in STATES.items()
+    )
+    return Response("".join(rules), media_type="text/css")
+
+
 def _explain(request: Request, error: Exception) -> Response:
-    message = str(error)
+    tv, message = request.app.state.tv, str(error)
     if isinstance(error, HTTPException):
         status, title, message = error.status_code, error.detail, "This address leads to no page."
     elif isinstance(error, NoInstanceError):
         status, title = 404, "No instance yet"
-    elif isinstance(error, NotFoundError):
-        deleted = history.deletion_of(request.app.state.tv, request.path_params.get("table"))
+    elif isinstance(error, errors.NotFoundError):
+        deleted = history.deletion_of(tv, request.path_params.get("table"))
         status, title, message = 404, "Deleted" if deleted else "Not found", deleted or message
-    elif isinstance(error, LockError | ProcessError | ConflictError):
+    elif isinstance(error, errors.LockError | errors.ProcessError | errors.ConflictError):
         status, title = 409, "Conflict"
-    elif isinstance(error, DoubtfulValueError):
+    elif isinstance(error, errors.DoubtfulValueError):
         status, title = 422, "That value may not be meant"
-    elif isinstance(error, TableVaultError):
+    elif isinstance(error, errors.TableVaultError):
         status, title = 400, "That cannot be done"
     else:
         status, title = 500, "Something went wrong"
         message = f"{type(error).__name__}: {error}. The terminal that serves this page has the details."
     if "text/html" in request.headers.get("accept", ""):
-        return PageRequest(request, {}).render("error.html", status, title=title, message=message)
+        return PageRequest(request, tv, {}).render("error.html", status, title=title, message=message)
     return PlainTextResponse(printable(message), status)
 
 
@@ -117,6 +119,7 @@ _HEADERS = {
 }
 
 
+@dataclass(frozen=True)
 class _Guard:
     """Decides which requests reach the page, and what a browser may do with the responses.
 
@@ -124,24 +127,23 @@ class _Guard:
     loopback, whatever its port.
     """
 
-    def __init__(self, app: ASGIApp, token: str, *, read_only: bool) -> None:
-        self._app = app
-        self._token = token
-        self._read_only = read_only
+    app: ASGIApp
+    token: str
+    read_only: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                if scope["path"].startswith(f"/{self._token}/static/"):  # a new start has new addresses
+                if scope["path"].startswith(f"/{self.token}/static/"):  # a new start has new addresses
                     headers["Cache-Control"] = "private, max-age=86400"
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
 
         refusal = self._refusal(scope)
-        app = PlainTextResponse(refusal, 403) if refusal else self._app
-        await app({**scope, "root_path": f"/{self._token}"}, receive, send_guarded)
+        app = PlainTextResponse(refusal, 403) if refusal else self.app
+        await app({**scope, "root_path": f"/{self.token}"}, receive, send_guarded)
 
     def _refusal(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
@@ -151,8 +153,8 @@ class _Guard:
         if any(origin != f"http://{host}" for origin in headers.getlist("origin")):
             return "The review page refuses requests from another Origin."
         given = scope["path"].removeprefix("/").partition("/")[0]
-        if not secrets.compare_digest(given.encode(errors="replace"), self._token.encode()):
+        if not secrets.compare_digest(given.encode(errors="replace"), self.token.encode()):
             return "The token is missing or out of date. Open the whole URL that `tablevault ui` printed."
-        if self._read_only and scope["method"] not in ("GET", "HEAD"):
+        if self.read_only and scope["method"] not in ("GET", "HEAD"):
             return "This page is read-only. Start it without --read-only to make changes."
         return None

@@ -1,5 +1,6 @@
-"""Cells as the pages show them: their texts, what a reviewer judges one by, and the panel on one."""
+"""Cells as the pages show them: their texts, their evidence, the panel on one, and the form to correct it."""
 
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,55 +10,41 @@ from starlette.responses import Response
 
 from tablevault.errors import ArtifactError, NotFoundError
 from tablevault.reads.explain.explanation import Explanation, words_in
-from tablevault.vault import TableVault
 from tablevault.web import artifacts
 from tablevault.web.instances import GridColumn, InstanceView
-from tablevault.web.labels import obstacle
-from tablevault.web.pages import PageRequest, editable, plainly, records
-from tablevault.web.states import STATES
+from tablevault.web.pages import STATES, PageRequest, editable, plainly, records
+from tablevault.web.spread import spread_of
 
 _UNREAD = "[…]"
+_SHORT, _LONG = 20_000, 5_000_000
+_LABELS_LOCK = threading.Lock()
 
 
-def texts(
-    tv: TableVault, shown: InstanceView, columns: Sequence[GridColumn], rows: list[int]
-) -> dict[str, list[str | None]]:
+def texts(shown: InstanceView, columns: Sequence[GridColumn], rows: list[int]) -> dict[str, list[str | None]]:
     """Some cells by column, with None for null. Vectors, which may fill gigabytes, are not read."""
+    found: dict[str, list[str | None]] = {each.name: [_UNREAD] * len(rows) for each in columns}
     values: dict[str, list[Any]] = {}
     if rows and (plain := [each.name for each in columns if not each.is_vector and each.type != "json"]):
-        values |= tv.get_arrow(shown.table, shown.id, columns=plain, rows=rows).to_pydict()
+        values |= shown.tv.get_arrow(shown.table, shown.id, columns=plain, rows=rows).to_pydict()
     if rows and (mixed := [each.name for each in columns if each.type == "json"]):  # Arrow has these tagged
-        found = records(tv.get_dataframe(shown.table, shown.id, columns=mixed, rows=rows))
-        values |= {name: [each[name] for each in found] for name in mixed}
-    return {
-        each.name: [text_of(tv, each, value) for value in values[each.name]]
-        if each.name in values
-        else [_UNREAD] * len(rows)
-        for each in columns
-    }
+        cells = records(shown.tv.get_dataframe(shown.table, shown.id, columns=mixed, rows=rows))
+        values |= {name: [each[name] for each in cells] for name in mixed}
+    for each in columns:
+        if each.name in values:
+            found[each.name] = [shown.text_of(each, value) for value in values[each.name]]
+    return found
 
 
-def text_of(tv: TableVault, column: GridColumn, value: Any) -> str | None:
-    if value is None:
-        return None
-    return plainly(tv, value) if column.is_artifact else editable(value, column.is_nested)
-
-
-def place_of(shown: InstanceView) -> dict[str, Any]:
-    """What the page's script needs to know of the instance that a cell was seen in."""
-    return {"table": shown.table, "instance": shown.id, "sequence": shown.sequence}
-
-
-def cell_data(tv: TableVault, shown: InstanceView, cell: Explanation) -> dict[str, Any]:
+def cell_data(shown: InstanceView, cell: Explanation) -> dict[str, Any]:
     """A cell as the page's script takes it: see `static/cells.js`."""
     parts = cell.key if len(shown.key) > 1 else [cell.key]
     is_lapsed = cell.correction is not None and cell.correction.lapsed and cell.state != "failed"
     state = "conflict" if cell.correction and cell.correction.rivals else cell.state
-    return place_of(shown) | {
+    return shown.place | {
         "row": cell.row,
-        "key": [text_of(tv, shown.column(name), part) for name, part in zip(shown.key, parts, strict=False)],
+        "key": list(map(shown.text_of, map(shown.column, shown.key), parts)),
         "column": cell.column,
-        "text": text_of(tv, shown.column(cell.column), cell.value),
+        "text": shown.text_of(shown.column(cell.column), cell.value),
         "isWhole": True,
         "state": "lapsed" if is_lapsed else state if state in STATES else "",
     }
@@ -80,12 +67,11 @@ def evidence(visit: PageRequest, shown: InstanceView, cell: Explanation) -> list
         read.sort(key=lambda each: each.key != cell.key)  # the row's own text before a shared prompt
         return [_source(visit, each) for each in read]
     assert cell.row is not None
-    others = [
-        each for each in shown.columns if each.name not in (*shown.key, cell.column) and not each.is_vector
-    ]
+    left_out = (*shown.key, cell.column)
+    others = [each for each in shown.columns if each.name not in left_out and not each.is_vector]
     return [
         Passage(name, text, visit.link("tables", shown.table, instance=shown.id, row=cell.row, column=name))
-        for name, (text,) in texts(visit.tv, shown, others, [cell.row]).items()
+        for name, (text,) in texts(shown, others, [cell.row]).items()
     ]
 
 
@@ -96,27 +82,59 @@ def _source(visit: PageRequest, cell: Explanation) -> Passage:
     if isinstance(cell.value, str) and text != cell.value and cell.instance_id and cell.row is not None:
         with suppress(ArtifactError, NotFoundError):  # then its name is all that there is to show
             source = InstanceView.load(visit.tv, cell.table, cell.instance_id)
-            if path := artifacts.locate(visit, source, cell.row, cell.column):
+            if path := artifacts.locate(source, cell.row, cell.column):
                 seen = artifacts.preview(path, 1)
-                picture = visit.link(
-                    "tables", cell.table, "artifact", **place, pdf_page=1 if seen.kind == "pdf" else None
-                )
-                return Passage(
-                    f"{title}: {text}", seen.text, link, picture if seen.kind in ("image", "pdf") else None
-                )
+                page, has_picture = 1 if seen.kind == "pdf" else None, seen.kind in ("image", "pdf")
+                picture = visit.link("tables", cell.table, "artifact", **place, pdf_page=page)
+                return Passage(f"{title}: {text}", seen.text, link, picture if has_picture else None)
     return Passage(title, text, link)
 
 
-_SHORT, _LONG = 20_000, 5_000_000
+def obstacle(shown: InstanceView, column: GridColumn) -> str | None:
+    """Why the page offers no correction for this column."""
+    if not shown.key:
+        return "This table has no primary key, which a correction needs."
+    if column.name in shown.key:
+        return "A key cannot be corrected; fix its source."
+    if column.is_artifact:  # its value is a path, and a request must not make the server read one
+        return "To correct an artifact, give tv.correct() the path of a file."
+    if column.type.startswith(("binary", "duration")):
+        return "To correct bytes or a duration, use tv.correct()."
+    return None
+
+
+def form_for(visit: PageRequest, shown: InstanceView, column: GridColumn) -> dict[str, Any]:
+    """What the correction form offers for a column, as the page's script takes it."""
+    why = obstacle(shown, column)
+    labels = [] if why else _labels(visit, shown, column)
+    return {"obstacle": why, "isJson": column.is_nested, "labels": labels}
+
+
+def choices_of(shown: InstanceView, column: GridColumn) -> list[Any]:
+    choices = (shown.builder_of(column) or {}).get("settings", {}).get("choices")
+    return choices if isinstance(choices, list) and not column.is_nested else []
+
+
+def _labels(visit: PageRequest, shown: InstanceView, column: GridColumn) -> list[str]:
+    if column.type == "bool":
+        return ["true", "false"]
+    if choices := choices_of(shown, column):
+        return [editable(each) for each in choices]
+    spread = spread_of(shown, column) if column.type == "string" else None
+    in_use = {label for label, _ in spread.labels if label.strip()} if spread else set()
+    with _LABELS_LOCK:  # the list only grows, so that a number key keeps its meaning
+        known = visit.request.app.state.labels.setdefault((shown.table_id, column.name), [])
+        known += sorted(in_use - set(known))
+        return list(known)
 
 
 def show_panel(visit: PageRequest) -> Response:
-    tv, shown, row = visit.tv, InstanceView.from_request(visit), visit.number("row")
+    shown, row = InstanceView.from_request(visit), visit.number("row")
     column = shown.column(visit.text("column"))
-    cell = tv.explain(shown.table, shown.key_at(tv, row), column.name, shown.id, depth=1)
+    cell = shown.explain(shown.key_at(row), column.name)
     preview = damage = None
     try:
-        if path := artifacts.locate(visit, shown, row, column.name):
+        if path := artifacts.locate(shown, row, column.name):
             preview = artifacts.preview(path, max(1, visit.number("pdf_page", 1)))
     except ArtifactError as error:
         damage = str(error)
@@ -124,7 +142,7 @@ def show_panel(visit: PageRequest) -> Response:
         "cell.html",
         shown=shown,
         cell=cell,
-        data=cell_data(tv, shown, cell),
+        data=cell_data(shown, cell),
         place={"instance": shown.id, "row": row, "column": column.name},
         answer=words_in(cell.call.reply) if cell.call else None,
         preview=preview,

@@ -1,9 +1,11 @@
 """Two instances side by side: their builders, answers and costs, which is right, and which readers get."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import pandas as pd
 from starlette.responses import JSONResponse, RedirectResponse, Response
@@ -11,15 +13,14 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from tablevault.errors import NotFoundError
 from tablevault.reads.explain.explanation import Explanation
 from tablevault.reads.processes import Process
-from tablevault.vault import TableVault
-from tablevault.web.cells import Passage, cell_data, evidence, text_of
-from tablevault.web.highlight import Piece, highlighted
+from tablevault.web.cells import Passage, cell_data, evidence, obstacle
 from tablevault.web.instances import InstanceView, picker_choices
-from tablevault.web.labels import obstacle
 from tablevault.web.pages import PageRequest, Paging, cost_text, records, rounded_to_add_up
 from tablevault.writes.running.score import CHANCE
 
 _CELL_CHANGES = ("changed", "failed", "renamed", "not computed")
+_PAGE_SIZE = 25
+_CONTEXT, _LONGEST_CHANGE, _MOST_WORDS = 70, 1200, 3000
 
 
 @dataclass(frozen=True)
@@ -42,22 +43,13 @@ class DiffLine:
             for number, each, old, new in zip(lines.index, rest, lines["old"], lines["new"], strict=True)
         ]
 
-    def explain(
-        self, tv: TableVault, old: InstanceView, new: InstanceView, shown: InstanceView, depth: int = 0
-    ) -> Explanation:
-        """Its cell in `shown`. Raises `NotFoundError` if that has no such cell."""
-        is_keyed = bool(new.key) and set(old.key) == set(new.key)
-        if (
-            self.change not in _CELL_CHANGES
-            or self.column is None
-            or (is_keyed and set(shown.key) != set(new.key))
-        ):
-            raise NotFoundError(f"change {self.number} of this comparison is not a cell")
-        if not is_keyed:
-            key = shown.key_at(tv, self.key[0])
-        else:
-            key = new.key_of(tv, dict(zip(new.key, self.key, strict=True)), shown.key)
-        return tv.explain(shown.table, key, self.column, shown.id, depth=depth)
+
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of an answer, or a gap in place of a long one."""
+
+    kind: Literal["same", "changed", "gap"]
+    text: str
 
 
 @dataclass
@@ -77,32 +69,78 @@ class ComparedCell:
     """The cell in the latest instance, if a verdict can be given on it."""
 
 
-def _compared(
-    visit: PageRequest, change: DiffLine, old: InstanceView, new: InstanceView, latest: InstanceView
-) -> ComparedCell | None:
-    if change.change not in _CELL_CHANGES or change.column is None:
-        return None
-    tv, answers = visit.tv, {}
-    for name, side, value in (("old", old, change.old), ("new", new, change.new)):
-        answer = answers[name] = SideAnswer(text_of(tv, side.column(change.column), value))
-        if value is None:  # a null, a failure, or no answer at all
-            cell = change.explain(tv, old, new, side)
-            call, is_own = cell.call, "corrections" not in visit.given
-            has_failed = call and len(call.errors) == call.attempts
-            answer.error = cell.error or (call.errors[-1] if call and has_failed and is_own else None)
-            answer.is_unasked = change.change == "not computed" and call is None and not answer.error
-    answers["old"].pieces, answers["new"].pieces = highlighted(
-        *(each.text or "" for each in answers.values())
-    )
-    if set(old.key) == set(new.key):
-        with suppress(NotFoundError):  # its row or its column has gone since
-            if not obstacle(latest, latest.column(change.column)):
-                cell = change.explain(tv, old, new, latest, depth=1)
-                return ComparedCell(answers, evidence(visit, latest, cell), cell_data(tv, latest, cell))
-    return ComparedCell(answers, evidence(visit, new, change.explain(tv, old, new, new, depth=1)), None)
+class _Comparison:
+    """The two instances that a request names, their differences, and the latest, which takes verdicts."""
 
+    def __init__(self, visit: PageRequest) -> None:
+        tv, table = visit.tv, visit.text("table")
+        self.visit, self.latest = visit, InstanceView.load(tv, table)
+        self.new = InstanceView.load(tv, table, visit.given.get("new") or self.latest.id)
+        self.old = InstanceView.load(tv, table, visit.given.get("old") or _rival(self.new))
+        self.lines = _diff(self.old, self.new, "corrections" in visit.given)
 
-_PAGE_SIZE = 25
+    def explain(self, line: DiffLine, shown: InstanceView, depth: int = 0) -> Explanation:
+        """The line's cell in `shown`. Raises `NotFoundError` if that has no such cell."""
+        names = self.new.key
+        is_keyed = bool(names) and set(self.old.key) == set(names)
+        has_other_key = is_keyed and set(shown.key) != set(names)
+        if line.change not in _CELL_CHANGES or line.column is None or has_other_key:
+            raise NotFoundError(f"change {line.number} of this comparison is not a cell")
+        if is_keyed:
+            key = self.new.key_of(dict(zip(names, line.key, strict=True)), shown.key)
+        else:
+            key = shown.key_at(line.key[0])
+        return shown.explain(key, line.column, depth)
+
+    def compared(self, line: DiffLine) -> ComparedCell | None:
+        if line.change not in _CELL_CHANGES or line.column is None:
+            return None
+        visit, latest, answers = self.visit, self.latest, {}
+        for name, side, value in (("old", self.old, line.old), ("new", self.new, line.new)):
+            answer = answers[name] = SideAnswer(side.text_of(side.column(line.column), value))
+            if value is None:  # a null, a failure, or no answer at all
+                cell = self.explain(line, side)
+                call, is_own = cell.call, "corrections" not in visit.given
+                has_failed = call and len(call.errors) == call.attempts
+                answer.error = cell.error or (call.errors[-1] if call and has_failed and is_own else None)
+                answer.is_unasked = line.change == "not computed" and call is None and not answer.error
+        old, new = answers.values()
+        old.pieces, new.pieces = highlighted(old.text or "", new.text or "")
+        if set(self.old.key) == set(self.new.key):
+            with suppress(NotFoundError):  # its row or its column has gone since
+                if not obstacle(latest, latest.column(line.column)):
+                    cell = self.explain(line, latest, depth=1)
+                    return ComparedCell(answers, evidence(visit, latest, cell), cell_data(latest, cell))
+        return ComparedCell(answers, evidence(visit, self.new, self.explain(line, self.new, depth=1)), None)
+
+    def paired(self) -> dict[str, Any]:
+        """For each column that differs: how the verdicts so far fall between the two sides."""
+        old, new, latest, results = self.old, self.new, self.latest, {}
+        can_pair = old.built != new.built and old.key == new.key == latest.key
+        for name, changes in self.lines.groupby("column", sort=False)["change"]:
+            with suppress(NotFoundError):  # one of the three lacks the column
+                if can_pair and not obstacle(latest, latest.column(name)):
+                    figures = new.tv.get_verdicts(new.table, name, new.id, against=old.id).attrs
+                    unasked = int((changes == "not computed").sum())
+                    results[name] = {
+                        **figures,
+                        "differ": len(changes) - unasked,
+                        "unasked": unasked,
+                        "waiting": _waiting(latest, str(name)),
+                        "is_clear": figures["p_value"] < CHANCE,
+                    }
+        titles = ("Old", "New") if old.version == new.version else (old.version, new.version)
+        names = {"old": titles[0], "new": titles[1]}
+        return {"table": new.table, "results": results, "names": names, "latest_version": latest.version}
+
+    def open_cell(self, number: int) -> Response:
+        """Go to a changed cell in the grid. Its position is found only now, since that takes a scan."""
+        shown = self.old if self.visit.given.get("side") == "old" else self.new
+        if not (found := DiffLine.listed(self.lines.iloc[number : number + 1])):
+            raise NotFoundError(f"this comparison has no change {number}")
+        cell = self.explain(found[0], shown)
+        link = self.visit.link("tables", shown.table, instance=shown.id, row=cell.row, column=cell.column)
+        return RedirectResponse(link, 303)
 
 
 @dataclass(frozen=True)
@@ -114,11 +152,14 @@ class ComparedInstance:
     """USD spent on its version up to that run, which includes the calls of previews and stopped runs."""
     costs: list[dict[str, Any]]
     """Of the calls behind each column, reused ones included."""
+    cost: float | None
+    cost_texts: list[str]
     is_newest: bool
     """Its version has not been built again, so promoting that gives readers these answers."""
 
     @classmethod
-    def of(cls, tv: TableVault, shown: InstanceView) -> "ComparedInstance":
+    def of(cls, shown: InstanceView) -> "ComparedInstance":
+        tv = shown.tv
         run = tv.get_process(tv.get_descriptions(shown.table, shown.built)["operation"])
         spend = tv.sql(
             "SELECT CASE WHEN count(earlier.cost) = count(*) THEN sum(earlier.cost) END AS spent "
@@ -127,127 +168,119 @@ class ComparedInstance:
             parameters=[run.id],
         )
         indexes = {each["name"] for each in shown.facts["builders"] if each.get("index")}
-        costs = [each for each in _costs(tv, shown) if each["builder"] not in indexes or each["cost"] != 0]
+        costs = [each for each in _costs(shown) if each["builder"] not in indexes or each["cost"] != 0]
         newest = InstanceView.load(tv, shown.table, tv.get_table_instances(shown.table, shown.version)[-1])
-        return cls(shown, run, records(spend)[0]["spent"], costs, newest.built == shown.built)
-
-    @property
-    def cost(self) -> float | None:
-        costs = [each["cost"] for each in self.costs]
-        return None if None in costs else sum(costs, 0.0)
-
-    @property
-    def cost_texts(self) -> list[str]:
-        costs = [each["cost"] for each in self.costs]
-        return list(map(cost_text, costs)) if self.cost is None else rounded_to_add_up(costs, self.cost)
+        amounts = [each["cost"] for each in costs]
+        total = None if None in amounts else sum(amounts, 0.0)
+        texts = list(map(cost_text, amounts)) if total is None else rounded_to_add_up(amounts, total)
+        return cls(shown, run, records(spend)[0]["spent"], costs, total, texts, newest.built == shown.built)
 
 
 def show(visit: PageRequest) -> Response:
-    tv, (old, new, latest) = visit.tv, _instances(visit)
-    changes = found = _diff(tv, old, new, "corrections" in visit.given)
+    both = _Comparison(visit)
     if "change" in visit.given:
-        return _open_cell(visit, found, old, new)
+        return both.open_cell(visit.number("change"))
+    old, new, changes = both.old, both.new, both.lines
     if "only" in visit.given:
         changes = changes[changes["column"] == visit.given["only"]]
-    paging = Paging.nearest(visit.number("page", 1), len(changes), _PAGE_SIZE)
+    paging = Paging(visit.number("page", 1), len(changes), _PAGE_SIZE)
     lines = DiffLine.listed(changes.iloc[paging.start : paging.stop])
     return visit.pinned(old=old.id, new=new.id).render(
         "compare.html",
-        **_paired(tv, found, old, new, latest),
-        latest=latest,
-        current=tv.get_descriptions(new.table).get("current"),
-        instances=picker_choices(tv, new, old.id),
-        sides={"old": ComparedInstance.of(tv, old), "new": ComparedInstance.of(tv, new)},
+        **both.paired(),
+        latest=both.latest,
+        current=visit.tv.get_descriptions(new.table).get("current"),
+        instances=picker_choices(new, old.id),
+        sides={"old": ComparedInstance.of(old), "new": ComparedInstance.of(new)},
         patches={
             f"{name}{suffix}": patch
             for kind, suffix in (("builders", ".yaml"), ("code", ".py"))
-            for name, patch in found.attrs[kind].items()
+            for name, patch in both.lines.attrs[kind].items()
         },
-        counts=found["column"].value_counts(sort=False).to_dict(),
+        counts=both.lines["column"].value_counts(sort=False).to_dict(),
         paging=paging,
-        changes=[(each, _compared(visit, each, old, new, latest)) for each in lines],
+        changes=[(each, both.compared(each)) for each in lines],
     )
 
 
 def show_paired(visit: PageRequest) -> Response:
-    old, new, latest = _instances(visit)
-    found = _diff(visit.tv, old, new, "corrections" in visit.given)
-    return visit.render("paired.html", **_paired(visit.tv, found, old, new, latest))
+    return visit.render("paired.html", **_Comparison(visit).paired())
 
 
 def promote(visit: PageRequest) -> Response:
     return JSONResponse({"process_id": visit.tv.promote(visit.text("table"), visit.text("version"))})
 
 
-def _instances(visit: PageRequest) -> tuple[InstanceView, InstanceView, InstanceView]:
-    tv, table = visit.tv, visit.text("table")
-    latest = InstanceView.load(tv, table)
-    new = InstanceView.load(tv, table, visit.given.get("new") or latest.id)
-    return InstanceView.load(tv, table, visit.given.get("old") or _rival(tv, new)), new, latest
-
-
-def _paired(
-    tv: TableVault, lines: pd.DataFrame, old: InstanceView, new: InstanceView, latest: InstanceView
-) -> dict[str, Any]:
-    """For each column that differs: how the verdicts so far fall between the two sides."""
-    results = {}
-    for name, changes in lines.groupby("column", sort=False)["change"]:
-        with suppress(NotFoundError):  # one of the three lacks the column
-            if (
-                old.built != new.built
-                and old.key == new.key == latest.key
-                and not obstacle(latest, latest.column(name))
-            ):
-                figures = tv.get_verdicts(new.table, name, new.id, against=old.id).attrs
-                unasked = int((changes == "not computed").sum())
-                results[name] = {
-                    **figures,
-                    "differ": len(changes) - unasked,
-                    "unasked": unasked,
-                    "waiting": _waiting(tv, latest, str(name)),
-                    "is_clear": figures["p_value"] < CHANCE,
-                }
-    is_by_version = old.version != new.version
-    names = {"old": old.version if is_by_version else "Old", "new": new.version if is_by_version else "New"}
-    return {"table": new.table, "results": results, "names": names, "latest_version": latest.version}
-
-
-def _waiting(tv: TableVault, latest: InstanceView, column: str) -> int:
+def _waiting(latest: InstanceView, column: str) -> int:
     """How many verdicts stand but are not in the latest instance, as after another version is promoted."""
-    found = tv.sql(
+    found = latest.tv.sql(
         "SELECT count(*) FROM _corrections WHERE table_id = ? AND \"column\" = ? AND state = 'waiting'",
         parameters=[latest.table_id, column],
     )
     return int(found.iloc[0, 0])
 
 
-def _open_cell(visit: PageRequest, lines: pd.DataFrame, old: InstanceView, new: InstanceView) -> Response:
-    """Go to a changed cell in the grid. Its position is found only now, since that takes a scan."""
-    number, shown = visit.number("change"), old if visit.given.get("side") == "old" else new
-    if not (found := DiffLine.listed(lines.iloc[number : number + 1])):
-        raise NotFoundError(f"this comparison has no change {number}")
-    cell = found[0].explain(visit.tv, old, new, shown)
-    return RedirectResponse(
-        visit.link("tables", shown.table, instance=shown.id, row=cell.row, column=cell.column), 303
-    )
-
-
 @lru_cache(maxsize=2)
-def _diff(tv: TableVault, old: InstanceView, new: InstanceView, corrections: bool) -> pd.DataFrame:
-    return tv.diff(new.table, old.id, new.id, corrections=corrections)
+def _diff(old: InstanceView, new: InstanceView, corrections: bool) -> pd.DataFrame:
+    return new.tv.diff(new.table, old.id, new.id, corrections=corrections)
 
 
 @lru_cache(maxsize=8)
-def _costs(tv: TableVault, shown: InstanceView) -> list[dict[str, Any]]:
-    return records(tv.get_costs(shown.table, shown.id))
+def _costs(shown: InstanceView) -> list[dict[str, Any]]:
+    return records(shown.tv.get_costs(shown.table, shown.id))
 
 
-def _rival(tv: TableVault, new: InstanceView) -> str:
+def _rival(new: InstanceView) -> str:
     """The instance before the run that made `new`, else the last of another run, else the oldest."""
-    ids = tv.get_table_instances(new.table)
+    ids = new.tv.get_table_instances(new.table)
     if len(ids) < 2:
         raise NotFoundError(f'table "{new.table}" has just one instance, so there is nothing to compare yet.')
     if new.built in ids[1:]:
         return ids[ids.index(new.built) - 1]
-    others = (each for each in picker_choices(tv, new) if not each["edited"] and each["id"] != new.built)
+    others = (each for each in picker_choices(new) if not each["edited"] and each["id"] != new.built)
     return str(next(others, {"id": ids[0]})["id"])
+
+
+def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
+    """Mark where two texts differ, unless they have little in common, as two labels have."""
+    one, other = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
+    start = _shared_start(one, other)
+    end = _shared_start(one[start:][::-1], other[start:][::-1])
+    left, right = one[start : len(one) - end], other[start : len(other) - end]
+    middle = [("replace", 0, len(left), 0, len(right))]
+    if max(len(left), len(right)) <= _MOST_WORDS:  # the search takes quadratic time
+        middle = list(SequenceMatcher(None, left, right).get_opcodes())
+    head, tail = "".join(one[:start]), "".join(one[len(one) - end :])
+    runs = [
+        (True, head, head),
+        *((tag == "equal", "".join(left[a:b]), "".join(right[c:d])) for tag, a, b, c, d in middle),
+        (True, tail, tail),
+    ]
+    if not any(is_same and text.strip() for is_same, text, _ in runs):
+        return _cut("same", old, _LONGEST_CHANGE, 0), _cut("same", new, _LONGEST_CHANGE, 0)
+    sides: tuple[list[Piece], list[Piece]] = ([], [])
+    for number, (is_same, *pair) in enumerate(runs):
+        for pieces, text in zip(sides, pair, strict=True):
+            if is_same:
+                first, last = _CONTEXT if number else 0, _CONTEXT if number < len(runs) - 1 else 0
+                pieces += _cut("same", text, first, last)
+            else:
+                pieces += _cut("changed", text, _LONGEST_CHANGE // 2, _LONGEST_CHANGE // 2)
+    return sides
+
+
+def _shared_start(one: list[str], other: list[str]) -> int:
+    differing = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(one), len(other)))
+
+
+def _cut(kind: Literal["same", "changed"], text: str, first: int, last: int) -> list[Piece]:
+    """The text's first and last characters, where that saves enough to be worth a gap."""
+    if (hidden := len(text) - first - last) <= _CONTEXT:
+        return [Piece(kind, text)] if text else []
+    pieces = [
+        Piece(kind, text[:first]),
+        Piece("gap", f"{hidden:,} characters"),
+        Piece(kind, text[first + hidden :]),
+    ]
+    return [each for each in pieces if each.text]

@@ -43,7 +43,8 @@ def draw(tables: Sequence[str], edges: Iterable[tuple[str, str]]) -> Drawing:
                 for depth, (before, slot) in enumerate(pairwise(route), depths[source] + 1):
                     layers[depth].setdefault(slot, []).append(before)
     middles, height = _stack(layers)
-    widths = [max([NODE_WIDTH, *(_width(slot[0]) for slot in layer if len(slot) == 1)]) for layer in layers]
+    longest_names = [max((len(slot[0]) for slot in layer if len(slot) == 1), default=0) for layer in layers]
+    widths = [max(NODE_WIDTH, int(letters * _LETTER_WIDTH) + _PADDING) for letters in longest_names]
     lefts = list(accumulate((width + _GAP_X for width in widths), initial=_MARGIN))
     paths = {}
     for (source, target), route in routes.items():
@@ -86,15 +87,11 @@ def _stack(layers: list[dict[_Slot, list[_Slot]]]) -> tuple[list[dict[_Slot, int
     return middles, height
 
 
-def _width(name: str) -> int:
-    return int(len(name) * _LETTER_WIDTH) + _PADDING
-
-
 def _path(stops: list[tuple[int, int, int]]) -> str:
     """Each stop is a slot's left edge, width and middle."""
-    parts = [f"M{stops[0][0]},{stops[0][2]}"]
+    parts: list[str] = []
     for (left, width, y), (next_left, _, next_y) in pairwise(stops):
         right = left + width
-        parts.append(f"{'M' if len(parts) == 1 else 'L'}{right},{y}")
+        parts.append(f"{'L' if parts else 'M'}{right},{y}")
         parts.append(f"C{right + _GAP_X // 2},{y} {next_left - _GAP_X // 2},{next_y} {next_left},{next_y}")
-    return " ".join(parts[1:])
+    return " ".join(parts)

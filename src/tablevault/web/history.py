@@ -5,7 +5,6 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-import pandas as pd
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError, NotFoundError
@@ -54,10 +53,14 @@ def show(visit: PageRequest) -> Response:
         given = given | {"table": _name_now(tv, given["table"], options["table"])}
     for name in {"table", "status", "process_id"} & given.keys():
         found = found[found[name] == given[name]]
-    paging = Paging.nearest(visit.number("page", 1), len(found))
+    paging = Paging(visit.number("page", 1), len(found))
     lines = records(found.iloc[paging.start : paging.stop])
     for line in lines:
         line["arguments"] = json.loads(line["arguments"])
+    # What happened to each operation between its start and its end, and the name that its table had then.
+    events = defaultdict(list)
+    for each in records(log[log["process_id"].isin([line["process_id"] for line in lines])]):
+        events[each["process_id"]].append(each)
     return visit.render(
         "history.html",
         options=options,
@@ -67,7 +70,7 @@ def show(visit: PageRequest) -> Response:
         total=float(found["cost"].sum()),
         unpriced=int(found["unpriced"].sum()),
         cells=_cells(tv, lines, 1000 if "process_id" in given else _MOST_CELLS),
-        events=_events(log, lines),
+        events=events,
         altered=log.loc[log["event"] == "altered", "line"].tolist(),
     )
 
@@ -113,11 +116,3 @@ def _cells(tv: TableVault, lines: list[dict[str, Any]], most: int) -> dict[str, 
                 cell["new"] = None if value is None else plainly(tv, value)
         cells[cell["process_id"]].append(cell)
     return cells
-
-
-def _events(log: pd.DataFrame, lines: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    """What happened to each operation between its start and its end, and the name that its table had then."""
-    events = defaultdict(list)
-    for each in records(log[log["process_id"].isin([line["process_id"] for line in lines])]):
-        events[each["process_id"]].append(each)
-    return events

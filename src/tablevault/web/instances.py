@@ -1,11 +1,15 @@
-"""An instance as the pages need it, with the badges that say how it was made."""
+"""An instance as the pages need it: its columns, keys and cell states, and how it was made."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
+import pandas as pd
+
 from tablevault.errors import NotFoundError, suggest
+from tablevault.reads.explain.explanation import Explanation
 from tablevault.vault import TableVault
-from tablevault.web.pages import PageRequest, plainly, records
+from tablevault.web.pages import STATES, PageRequest, editable, plainly, records
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
 _PICKER_SIZE, _EDITS_LISTED = 500, 10
@@ -47,6 +51,7 @@ class GridColumn:
 class InstanceView:
     """The instance that a page shows. It never changes, so results computed from it may be cached."""
 
+    tv: TableVault = field(repr=False)
     table: str
     table_id: str
     id: str
@@ -68,12 +73,9 @@ class InstanceView:
             built = tv.get_descriptions(table, built.get("unedited") or built["origin"])
         has_clash = len({"_row", *(each["name"].lower() for each in schema)}) <= len(schema)
         return cls(
+            tv=tv,
             table=tv.get_descriptions(table)["name"],
-            table_id=facts["table_id"],
-            id=facts["id"],
-            sequence=facts["sequence"],
-            version=facts["version"],
-            rows=facts["rows"],
+            **{name: facts[name] for name in ("table_id", "id", "sequence", "version", "rows")},
             columns=tuple(
                 GridColumn(each["name"], each["type"], each["digest"], f"c{number}" if has_clash else None)
                 for number, each in enumerate(schema)
@@ -103,19 +105,60 @@ class InstanceView:
         names = [column.name for column in self.columns]
         raise NotFoundError(f'table "{self.table}" has no column "{name}".{suggest(name, names)}')
 
-    def key_at(self, tv: TableVault, row: int) -> Any:
+    def key_at(self, row: int) -> Any:
         """A row's key, as `explain` and `correct` take it."""
         if not 0 <= row < self.rows:
             raise NotFoundError(f'table "{self.table}" has {self.rows:,} rows, so there is no row {row:,}')
         if not self.key:
             return row
-        cells = records(tv.get_dataframe(self.table, self.id, columns=self.key, rows=[row]))[0]
-        return self.key_of(tv, cells, self.key)
+        cells = records(self.tv.get_dataframe(self.table, self.id, columns=self.key, rows=[row]))[0]
+        return self.key_of(cells, self.key)
 
-    def key_of(self, tv: TableVault, cells: dict[str, Any], order: tuple[str, ...]) -> Any:
+    def key_of(self, cells: dict[str, Any], order: tuple[str, ...]) -> Any:
         """The key of a row with these cells. Reads give an artifact's path, but a key holds its name."""
-        parts = [plainly(tv, cells[name]) if self.column(name).is_artifact else cells[name] for name in order]
+        artifacts = {name for name in order if self.column(name).is_artifact}
+        parts = [plainly(self.tv, cells[name]) if name in artifacts else cells[name] for name in order]
         return parts[0] if len(parts) == 1 else tuple(parts)
+
+    def explain(self, key: Any, column: str, depth: int = 1) -> Explanation:
+        return self.tv.explain(self.table, key, column, self.id, depth=depth)
+
+    def text_of(self, column: GridColumn, value: Any) -> str | None:
+        if value is None:
+            return None
+        return plainly(self.tv, value) if column.is_artifact else editable(value, column.is_nested)
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """What the page's script needs to know of the instance that a cell was seen in."""
+        return {"table": self.table, "instance": self.id, "sequence": self.sequence}
+
+    def rows_in(self, states: tuple[str, ...], column: GridColumn | None = None) -> list[int]:
+        """In order. With no column, the rows in which any cell is in one of the states."""
+        found = _marks(self)
+        found = found[found["state"].isin(states)]
+        if column is not None:
+            found = found[found["column"] == column.name]
+        return list(found["row"].unique().tolist())
+
+    def state_counts(self) -> dict[str, dict[str, int]]:
+        """For each column that has marked cells, how many are in each state."""
+        sizes = _marks(self).groupby(["column", "state"]).size().to_dict()
+        found = {
+            each.name: {state: sizes[each.name, state] for state in STATES if (each.name, state) in sizes}
+            for each in self.columns
+        }
+        return {name: states for name, states in found.items() if states}
+
+    def states_at(self, rows: list[int]) -> dict[tuple[int, str], str]:
+        found = _marks(self)
+        return {(row, name): state for row, name, state in found[found["row"].isin(rows)].to_numpy().tolist()}
+
+
+@lru_cache(maxsize=4)
+def _marks(shown: InstanceView) -> pd.DataFrame:
+    found = shown.tv.get_marks(shown.table, shown.id)
+    return found.loc[found["state"].isin(STATES), ["row", "column", "state"]]
 
 
 def _latest_id(tv: TableVault, table: str) -> str:
@@ -127,9 +170,9 @@ def _latest_id(tv: TableVault, table: str) -> str:
     return str(tv.get_dataframe(table, columns=[], rows=0).attrs["instance_id"])
 
 
-def picker_choices(tv: TableVault, shown: InstanceView, *wanted: str) -> list[dict[str, Any]]:
+def picker_choices(shown: InstanceView, *wanted: str) -> list[dict[str, Any]]:
     """Newest first. Each verdict makes an instance, so of those only the last few are listed."""
-    found = tv.get_dataframe("_instances").rename(columns={"instance_id": "id"})[::-1]
+    found = shown.tv.get_dataframe("_instances").rename(columns={"instance_id": "id"})[::-1]
     found = found[(found["table_id"] == shown.table_id) & ~found["deleted"]]
     age = found.groupby(["version", "edited"]).cumcount()
     is_listed = age < found["edited"].map({True: _EDITS_LISTED, False: _PICKER_SIZE})
@@ -145,21 +188,22 @@ class Trait:
     code: str = ""
 
 
-def traits_of(tv: TableVault, shown: InstanceView) -> list[Trait]:
-    traits = []
+def traits_of(shown: InstanceView) -> list[Trait]:
+    tv, traits = shown.tv, []
     if shown.facts["status"] == "partial":
         words = "Its run was stopped early, so the cells that it had not made count as failed."
         traits.append(Trait("partial", words, "stale"))
     if builder := next((each for each in shown.facts["builders"] if each.get("trace")), None):
         reason = builder["trace"].get("reason")
         traced = f"are traced only by column: {reason}" if reason else "are each traced to their source cells"
-        words = f"Its rows come from a query, and its cells {traced}.{_notes(tv, shown)}"
+        words = f"Its rows come from a query, and its cells {traced}.{_notes(shown)}"
         traits.append(Trait("query", words, code=tv.get_builders(shown.table, shown.id)[builder["name"]]))
     if columns := [each["name"] for each in shown.facts["schema"] if each.get("predicted")]:
         words = f"A classifier predicted the cells of {', '.join(columns)} that are marked ≈."
-        traits.append(Trait("cascade", words + _notes(tv, shown)))
+        traits.append(Trait("cascade", words + _notes(shown)))
     return traits
 
 
-def _notes(tv: TableVault, shown: InstanceView) -> str:
-    return "".join(f" {note.rstrip('.')}." for note in tv.get_descriptions(shown.table, shown.built)["notes"])
+def _notes(shown: InstanceView) -> str:
+    notes = shown.tv.get_descriptions(shown.table, shown.built)["notes"]
+    return "".join(f" {note.rstrip('.')}." for note in notes)

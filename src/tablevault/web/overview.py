@@ -1,6 +1,5 @@
 """The overview: lineage, each table's versions and state, unfinished and failed operations, and spend."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +33,7 @@ def show(visit: PageRequest) -> Response:
         **operations,
         description=tv.get_descriptions().get("description"),
         tables=tables,
-        traits={each.table: traits_of(tv, each) for each in views},
+        traits={each.table: traits_of(each) for each in views},
         versions={
             each["table"]: {
                 name: tv.get_table_instances(each["table"], name)[-1] for name in each["other_versions"]
@@ -109,38 +108,29 @@ class SpendShare:
     unpriced: int
 
 
-@dataclass(frozen=True)
-class Spend:
-    total: str
-    unpriced: int
-    """Calls at an unknown price, which the total leaves out."""
-    ways: dict[str, list[SpendShare]]
-
-
 def show_spend(visit: PageRequest) -> Response:
     return visit.render("spend.html", spend=_spend(visit.tv))
 
 
-def _spend(tv: TableVault) -> Spend:
+def _spend(tv: TableVault) -> dict[str, Any]:
     """From one reading of the ledger, with unfinished runs. Each breakdown adds up to the same total."""
     names = ", ".join(f"coalesce({text}, 'unknown') AS by_{way}" for way, text in _WAYS.items())
-    groups = records(
-        tv.sql(
-            f"SELECT {names}, coalesce(sum(cost), 0) AS known, count(*) FILTER (unpriced) AS unknown "
-            "FROM _calls WHERE cost <> 0 OR unpriced GROUP BY ALL"
-        )
+    found = tv.sql(
+        f"SELECT {names}, coalesce(sum(cost), 0) AS known, count(*) FILTER (unpriced) AS unknown "
+        "FROM _calls WHERE cost <> 0 OR unpriced GROUP BY ALL"
     )
-    total, ways = sum(each["known"] for each in groups), {}
-    for way in _WAYS if groups else ():
-        sums: dict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
-        for each in groups:
-            cost, unpriced = sums[each[f"by_{way}"]]
-            sums[each[f"by_{way}"]] = cost + each["known"], unpriced + each["unknown"]
-        ways[way] = _shares(sums, total)
-    return Spend(money(total), sum(each["unknown"] for each in groups), ways)
+    groups = records(found)
+    total = sum(each["known"] for each in groups)
+    ways = {way: _shares(groups, f"by_{way}", total) for way in _WAYS} if groups else {}
+    unpriced = sum(each["unknown"] for each in groups)  # calls that the total leaves out
+    return {"total": money(total), "unpriced": unpriced, "ways": ways}
 
 
-def _shares(sums: dict[str, tuple[float, int]], total: float) -> list[SpendShare]:
+def _shares(groups: list[dict[str, Any]], by: str, total: float) -> list[SpendShare]:
+    sums: dict[str, tuple[float, int]] = {}
+    for each in groups:
+        cost, unpriced = sums.get(each[by], (0.0, 0))
+        sums[each[by]] = cost + each["known"], unpriced + each["unknown"]
     listed = sorted(((name, *each) for name, each in sums.items()), key=lambda each: (-each[1], each[0]))
     if len(rest := listed[_MOST_SHARES - 1 :]) > 1:
         others = (f"{len(rest):,} others", sum(each[1] for each in rest), sum(each[2] for each in rest))

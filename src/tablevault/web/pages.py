@@ -5,9 +5,8 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -17,10 +16,14 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from tablevault.errors import ArgumentError, suggest
+from tablevault.store import marks
 from tablevault.values.text import as_json, as_text, money, printable, shorten
 from tablevault.values.wording import counted, type_label
 from tablevault.vault import TableVault
-from tablevault.web.states import STATES
+
+STATES = {name: state for name, state in marks.STATES.items() if state.tone}
+"""The cell states that the pages set apart."""
+CHECKED = tuple(name for name, state in STATES.items() if state.holds)
 
 _ARTIFACTS = re.compile(r"^/tables/[^/]+/[^/]+/artifacts/(?:\.[0-9a-f]{16,}/)?")
 """An instance's own folder, one that instances share, or that of a file which was added to a shared one."""
@@ -67,7 +70,15 @@ def _indented(value: Any) -> str:
     )
 
 
-_FILTERS: dict[str, Callable[..., Any]] = {
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("tablevault.web"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals["STATES"] = STATES
+_TEMPLATES.filters |= {
     "clip": lambda text, width: text if len(text) <= width else f"{text[: width - 1]}…",
     "cost": cost_text,
     "counted": counted,
@@ -84,28 +95,14 @@ PAGE_SIZE = 50
 _PLACE = ("page", "row", "column", "listed")
 
 
-@dataclass(frozen=True)
 class Paging:
-    number: int
-    total: int
-    """Rows, on all pages."""
-    size: int = PAGE_SIZE
+    """The page nearest to `number`, among those that `total` rows fill."""
 
-    @classmethod
-    def nearest(cls, number: int, total: int, size: int = PAGE_SIZE) -> "Paging":
-        return cls(max(1, min(number, cls(1, total, size).last)), total, size)
-
-    @property
-    def last(self) -> int:
-        return -(-self.total // self.size)
-
-    @property
-    def start(self) -> int:
-        return (self.number - 1) * self.size
-
-    @property
-    def stop(self) -> int:
-        return min(self.total, self.start + self.size)
+    def __init__(self, number: int, total: int, size: int = PAGE_SIZE) -> None:
+        self.total, self.last = total, -(-total // size)
+        self.number = max(1, min(number, self.last))
+        self.start = (self.number - 1) * size
+        self.stop = min(total, self.start + size)
 
 
 @dataclass(frozen=True)
@@ -113,6 +110,7 @@ class PageRequest:
     """One HTTP request, with helpers to read its parameters, make links and render a template."""
 
     request: Request
+    tv: TableVault
     given: dict[str, str]
     """The parameters of the path, the query and the form. Empty ones are left out of the query."""
     query: tuple[tuple[str, str], ...] = ()
@@ -124,16 +122,7 @@ class PageRequest:
     async def of(cls, request: Request) -> "PageRequest":
         query = tuple(dict.fromkeys(pair for pair in request.query_params.multi_items() if pair[1]))
         form = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
-        return cls(request, {**dict(query), **dict(form), **request.path_params}, query)
-
-    @property
-    def tv(self) -> TableVault:
-        vault: TableVault = self.request.app.state.tv
-        return vault
-
-    @property
-    def read_only(self) -> bool:
-        return bool(self.request.app.state.read_only)
+        return cls(request, request.app.state.tv, {**dict(query), **dict(form), **request.path_params}, query)
 
     def text(self, name: str) -> str:
         if name not in self.given:
@@ -158,9 +147,6 @@ class PageRequest:
         """With parameters that its links are to keep."""
         return replace(self, query=(*self.without(*values).query, *values.items()))
 
-    def at(self, *page: str) -> "PageRequest":
-        return replace(self, page=page)
-
     def kept(self, *but: str) -> list[tuple[str, str]]:
         """The parameters that say which rows are shown, and not where among them the user is."""
         return list(self.without(*_PLACE, *but).query)
@@ -170,7 +156,8 @@ class PageRequest:
 
     def again(self, /, **changes: Any) -> str:
         """This page's link, with other parameters and no cell chosen. None removes a parameter."""
-        return self._link(self._parts, [*self.kept(*changes), *changes.items()])
+        parts = self.page or self.request.scope["path"].split("/")[2:]
+        return self._link(parts, [*self.kept(*changes), *changes.items()])
 
     def toggled(self, name: str, value: str) -> str:
         """As `again`, with one value of a parameter added, or taken away if it is there."""
@@ -178,21 +165,15 @@ class PageRequest:
         values = [each for each in values if each != value] if value in values else [*values, value]
         return self.again(**{name: values})
 
-    @property
-    def _parts(self) -> list[str]:
-        return list(self.page) or str(self.request.scope["path"]).split("/")[2:]
-
     def _link(self, parts: Iterable[str], query: Iterable[tuple[str, Any]]) -> str:
         path = "/".join([self.request.scope["root_path"], *(quote(part, safe="") for part in parts or [""])])
         text = urlencode([pair for pair in query if pair[1] is not None], doseq=True, errors="replace")
         return f"{path}?{text}" if text else path
 
     def render(self, template: str, /, status: int = 200, **values: Any) -> HTMLResponse:
-        shared = {
-            name: getattr(self, name)
-            for name in ("tv", "given", "read_only", "link", "again", "toggled", "kept")
-        }
-        return HTMLResponse(printable(_templates().get_template(template).render(**shared, **values)), status)
+        shared = {name: getattr(self, name) for name in ("tv", "given", "link", "again", "toggled", "kept")}
+        shared["read_only"] = self.request.app.state.read_only
+        return HTMLResponse(printable(_TEMPLATES.get_template(template).render(**shared, **values)), status)
 
 
 def one_of(name: str, given: str, known: Iterable[str]) -> str:
@@ -205,17 +186,3 @@ def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """A dataframe's rows, with None for each kind of null."""
     rows: list[dict[str, Any]] = frame.astype(object).where(frame.notna(), None).to_dict("records")
     return rows
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("tablevault.web"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(_FILTERS)
-    templates.globals["STATES"] = STATES
-    return templates

@@ -7,14 +7,10 @@ from typing import Any
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError
-from tablevault.vault import TableVault
-from tablevault.web import states
-from tablevault.web.cells import cell_data, evidence
+from tablevault.web.cells import cell_data, choices_of, evidence, form_for, obstacle
 from tablevault.web.instances import GridColumn, InstanceView
-from tablevault.web.labels import choices_of, form_for, obstacle
-from tablevault.web.pages import PageRequest, one_of
+from tablevault.web.pages import CHECKED, STATES, PageRequest, one_of
 from tablevault.web.spread import spread_of
-from tablevault.web.states import CHECKED, STATES, rows_in
 
 _SAMPLE_STEP = 200
 _MOST_CARDS = 25
@@ -26,20 +22,18 @@ _QUEUES = {
 """Each queue's title. Every queue but the first two holds the rows in the state of its name."""
 
 
-def _waiting(
-    tv: TableVault, shown: InstanceView, column: GridColumn, queue: str, start: int
-) -> Iterator[tuple[int, int]]:
+def _waiting(shown: InstanceView, column: GridColumn, queue: str, start: int) -> Iterator[tuple[int, int]]:
     """From a place in a queue on: each waiting row's place in the queue, and its position in the instance."""
     if queue in STATES:
-        yield from ((row, row) for row in rows_in(tv, shown, (queue,), column) if row >= start)
+        yield from ((row, row) for row in shown.rows_in((queue,), column) if row >= start)
         return
-    checked = set(rows_in(tv, shown, CHECKED, column))
+    checked = set(shown.rows_in(CHECKED, column))
     if queue == "unchecked":
         yield from ((row, row) for row in range(start, shown.rows) if row not in checked)
         return
     while start < shown.rows:
         stop = start + len(checked) + _SAMPLE_STEP
-        order = tv.get_verdicts(shown.table, column.name, sample=stop)["row"].tolist()
+        order = shown.tv.get_verdicts(shown.table, column.name, sample=stop)["row"].tolist()
         for place, row in enumerate(order[start:], start):
             if row not in checked and row < shown.rows:
                 yield place, row
@@ -50,7 +44,7 @@ def show(visit: PageRequest) -> Response:
     shown, column, queue = _chosen(visit)
     return visit.render(
         "review.html",
-        **_progress(visit, shown, column, queue),
+        **_progress(shown, column, queue),
         columns=[each for each in shown.columns if not obstacle(shown, each)],
         form=form_for(visit, shown, column),
     )
@@ -59,23 +53,23 @@ def show(visit: PageRequest) -> Response:
 def show_queue(visit: PageRequest) -> Response:
     """Some rows from a place in the queue on. The page asks for them before they are needed."""
     shown, column, queue = _chosen(visit)
-    tv, count, cards = visit.tv, min(visit.number("count", 10), _MOST_CARDS), []
-    for place, row in islice(_waiting(tv, shown, column, queue, visit.number("start", 0)), count):
-        cell = tv.explain(shown.table, shown.key_at(tv, row), column.name, shown.id, depth=1)
+    count, cards = min(visit.number("count", 10), _MOST_CARDS), []
+    for place, row in islice(_waiting(shown, column, queue, visit.number("start", 0)), count):
+        cell = shown.explain(shown.key_at(row), column.name)
         passages = evidence(visit, shown, cell)
-        cards.append({"place": place, "cell": cell, "data": cell_data(tv, shown, cell), "passages": passages})
+        cards.append({"place": place, "cell": cell, "data": cell_data(shown, cell), "passages": passages})
     return visit.render("cards.html", shown=shown, cards=cards)
 
 
 def show_progress(visit: PageRequest) -> Response:
-    return visit.render("progress.html", **_progress(visit, *_chosen(visit)))
+    return visit.render("progress.html", **_progress(*_chosen(visit)))
 
 
-def _progress(visit: PageRequest, shown: InstanceView, column: GridColumn, queue: str) -> dict[str, Any]:
-    counts = states.counts(visit.tv, shown).get(column.name, {})
+def _progress(shown: InstanceView, column: GridColumn, queue: str) -> dict[str, Any]:
+    counts = shown.state_counts().get(column.name, {})
     checked, accuracy = sum(counts.get(each, 0) for each in CHECKED), None
     if queue == "sample":
-        sample = visit.tv.get_verdicts(shown.table, column.name, sample=checked + 1)
+        sample = shown.tv.get_verdicts(shown.table, column.name, sample=checked + 1)
         rest = sample.iloc[sample.attrs["total"] :]
         accuracy = {
             **sample.attrs,
@@ -94,24 +88,20 @@ def _progress(visit: PageRequest, shown: InstanceView, column: GridColumn, queue
 
 def _chosen(visit: PageRequest) -> tuple[InstanceView, GridColumn, str]:
     shown = InstanceView.load(visit.tv, visit.text("table"))
-    column = shown.column(visit.given["column"]) if "column" in visit.given else _likeliest(visit, shown)
+    column = shown.column(visit.given["column"]) if "column" in visit.given else _likeliest(shown)
     if reason := obstacle(shown, column):
         raise ArgumentError(reason)
     return shown, column, one_of("queue", visit.given.get("queue", "sample"), _QUEUES)
 
 
-def _likeliest(visit: PageRequest, shown: InstanceView) -> GridColumn:
+def _likeliest(shown: InstanceView) -> GridColumn:
     """The column that is most likely to be reviewed: labels that a builder gave."""
 
     def rank(column: GridColumn) -> tuple[bool, ...]:
-        builder, spread = shown.builder_of(column), spread_of(visit.tv, shown, column)
+        builder, spread = shown.builder_of(column), spread_of(shown, column)
         is_computed = builder is not None and not builder.get("index")
-        return (
-            not obstacle(shown, column),
-            bool(choices_of(shown, column)),
-            is_computed,
-            bool(spread and spread.labels),
-        )
+        has_labels = bool(spread and spread.labels)
+        return not obstacle(shown, column), bool(choices_of(shown, column)), is_computed, has_labels
 
     if not shown.columns:
         raise ArgumentError(f'table "{shown.table}" has no column to review')

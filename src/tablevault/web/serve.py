@@ -1,7 +1,5 @@
 """Serve one vault's review page on loopback."""
 
-from __future__ import annotations
-
 import errno
 import os
 import secrets
@@ -9,15 +7,11 @@ import signal
 import socket
 import threading
 import webbrowser
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError
-
-if TYPE_CHECKING:
-    from tablevault.vault import TableVault
+from tablevault.vault import TableVault
 
 _LOOPBACK = "127.0.0.1"
 _EXTRA = ("starlette", "jinja2", "uvicorn")
@@ -30,25 +24,16 @@ def serve(tv: TableVault, port: int = 0, open_browser: bool = True, read_only: b
     """
     server = ReviewServer(tv, port, read_only=read_only)
     mode = " (read-only)" if read_only else ""
-    with suppress(KeyboardInterrupt), _sigterm_as_ctrl_c():
+    is_main = threading.current_thread() is threading.main_thread()
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        # Uvicorn raises SIGTERM again once it has stopped, and by default that ends the process at once.
+        if is_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            cleanup.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(f"Review page{mode}: {server.url}\nPress Ctrl-C to stop.", flush=True)
         if open_browser:  # some browsers keep the caller waiting until they close
             threading.Thread(target=webbrowser.open, args=[server.url], daemon=True).start()
         server.run()
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """Uvicorn raises the signal again once it has stopped, and by default that ends the process at once."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class ReviewServer:
@@ -102,11 +87,8 @@ def _listen(port: int) -> socket.socket:
     try:
         listener = socket.create_server((_LOOPBACK, port))
     except OSError as error:
-        cause = (
-            "is taken"
-            if error.errno == errno.EADDRINUSE
-            else f"cannot be used ({os.strerror(error.errno or 0)})"
-        )
+        code = error.errno or 0
+        cause = "is taken" if code == errno.EADDRINUSE else f"cannot be used ({os.strerror(code)})"
         raise ArgumentError(f"port {port} {cause}; choose another, or leave it out for a free one") from None
     # Connections inherit this. Without it, each small response waits for a delayed acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -4,11 +4,9 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from tablevault.vault import TableVault
-from tablevault.web.filters import cell_sql, table_sql
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.pages import records
-from tablevault.web.query import GridQuery
+from tablevault.web.query import GridQuery, cell_sql, table_sql
 
 _BINS = 14
 _MOST_LABELS = 30
@@ -56,49 +54,46 @@ class _Cells:
     shown: InstanceView = field(compare=False)
 
 
-def spreads(tv: TableVault, query: GridQuery) -> dict[GridColumn, Spread]:
+def spreads(query: GridQuery) -> dict[GridColumn, Spread]:
     shown = query.shown
-    whole = {each: spread for each in shown.columns if (spread := spread_of(tv, shown, each))}
+    whole = {each: spread for each in shown.columns if (spread := spread_of(shown, each))}
     if not query.is_narrowed or not whole:
         return whole
-    return _narrowed(tv, replace(query, sort=None, order="asc"), tuple(whole))
+    return _narrowed(replace(query, sort=None, order="asc"), tuple(whole))
 
 
-def spread_of(tv: TableVault, shown: InstanceView, column: GridColumn) -> Spread | None:
+def spread_of(shown: InstanceView, column: GridColumn) -> Spread | None:
     """Over all rows."""
     if shown.key == (column.name,) or not (column.is_number or column.type in ("string", "bool")):
         return None
-    return _whole(tv, _Cells(column.digest, column, shown))
+    return _whole(_Cells(column.digest, column, shown))
 
 
 @lru_cache(maxsize=1024)
-def _whole(tv: TableVault, cells: _Cells) -> Spread | None:
+def _whole(cells: _Cells) -> Spread | None:
     shown, column = cells.shown, cells.column
     if column.type == "string":  # the first rows rule out most free text, which would be slow to count
-        first = tv.get_arrow(shown.table, shown.id, columns=[column.name], rows=_FIRST_ROWS).column(0)
+        first = shown.tv.get_arrow(shown.table, shown.id, columns=[column.name], rows=_FIRST_ROWS).column(0)
         if not _are_labels(first.drop_null().unique().to_pylist()):
             return None
-    return _count(tv, GridQuery(shown), (column,)).get(column)
+    return _count(GridQuery(shown), (column,)).get(column)
 
 
 def _are_labels(texts: list[str]) -> bool:
-    return len(texts) <= _MOST_LABELS and all(
-        len(text) <= _LONGEST_LABEL and "\n" not in text for text in texts
-    )
+    are_short = all(len(text) <= _LONGEST_LABEL and "\n" not in text for text in texts)
+    return are_short and len(texts) <= _MOST_LABELS
 
 
-def _count(tv: TableVault, query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn, Spread]:
+def _count(query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn, Spread]:
     """In one query, so that the rows are searched once."""
-    where, parts = query.where(tv), (_groups_sql(number, each) for number, each in enumerate(columns))
-    cells = ", ".join(f"{cell_sql(each)} AS v{number}" for number, each in enumerate(columns))
-    groups = records(
-        tv.sql(
-            f"WITH found AS (SELECT {cells} FROM {table_sql(query.shown)} WHERE {where.text}) "
-            + " UNION ALL BY NAME ".join(f"({part})" for part in parts),
-            parameters=where.parameters,
-        )
-    )
-    found = {}
+    where, cells, parts = query.where(), [], []
+    for number, column in enumerate(columns):
+        bins = "max(near) - min(near) + 1" if column.type.startswith(("int", "uint")) else _BINS
+        cells.append(f"{cell_sql(column)} AS v{number}")
+        parts.append(f"({_BINS_SQL if column.is_number else _LABELS_SQL})".format(number=number, bins=bins))
+    rows = f"SELECT {', '.join(cells)} FROM {table_sql(query.shown)} WHERE {where.text}"
+    text = f"WITH found AS ({rows}) {' UNION ALL BY NAME '.join(parts)}"
+    groups, found = records(query.shown.tv.sql(text, parameters=where.parameters)), {}
     for number, column in enumerate(columns):
         own = [each for each in groups if each["part"] == number]
         if own and (spread := _histogram(own) if column.is_number else _labels(own)):
@@ -107,11 +102,6 @@ def _count(tv: TableVault, query: GridQuery, columns: tuple[GridColumn, ...]) ->
 
 
 _narrowed = lru_cache(maxsize=16)(_count)
-
-
-def _groups_sql(number: int, column: GridColumn) -> str:
-    bins = "max(near) - min(near) + 1" if column.type.startswith(("int", "uint")) else _BINS
-    return (_BINS_SQL if column.is_number else _LABELS_SQL).format(number=number, bins=bins)
 
 
 def _labels(groups: list[dict[str, Any]]) -> Spread | None:

@@ -1,55 +1,47 @@
 """A table's page: its state, the instance picker, the grid, and its sources' columns beside that."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
 from tablevault.errors import NotFoundError
-from tablevault.vault import TableVault
-from tablevault.web import states
-from tablevault.web.cells import place_of, texts
-from tablevault.web.filters import FILTER_KINDS, among, cell_sql, table_sql
+from tablevault.web.cells import form_for, texts
 from tablevault.web.instances import GridColumn, InstanceView, picker_choices, traits_of
-from tablevault.web.labels import form_for
 from tablevault.web.pages import PageRequest, one_of, records
-from tablevault.web.query import GridQuery
+from tablevault.web.query import FILTER_KINDS, GridQuery, among, cell_sql, table_sql
 from tablevault.web.spread import spreads
 
 
 def show(visit: PageRequest) -> Response:
     if "by" in visit.given:
         return _add_filter(visit)
-    tv, given = visit.tv, visit.given
+    given = visit.given
     visit, shown, latest = _instances(visit)
     if "follow" in given:
         return _follow(visit, shown, latest)
     query = GridQuery.from_request(visit, _listed(visit, shown))
     row = visit.number("row") if "row" in given else None
-    paging, rows = query.page(tv, visit.number("page", 1), row)
-    sources = _source_columns(tv, shown)
+    paging, rows = query.page(visit.number("page", 1), row)
+    sources = _source_columns(shown)
+    beside = [sources[name] for name in visit.every("source") if name in sources]
     return visit.render(
         "table.html",
         query.problems[0].status if query.problems else 200,
         **_state(visit, shown, latest),
-        place_of=place_of,
-        instances=picker_choices(tv, shown),
+        instances=picker_choices(shown),
         query=query,
         tests=FILTER_KINDS,
         paging=paging,
         rows=rows,
-        texts=texts(tv, shown, shown.columns, rows),
-        states=states.states_at(tv, shown, rows),
-        spreads=spreads(tv, query),
+        texts=texts(shown, shown.columns, rows),
+        states=shown.states_at(rows),
+        spreads=spreads(query),
         forms={each.name: form_for(visit, shown, each) for each in shown.columns},
         sources=sources,
-        beside={
-            sources[name]: sources[name].cells(tv, shown, rows)
-            for name in visit.every("source")
-            if name in sources
-        },
+        beside={each: each.cells(shown, rows) for each in beside},
         chosen=(row, given.get("column") or next((each.name for each in shown.columns), None)),
     )
 
@@ -57,7 +49,7 @@ def show(visit: PageRequest) -> Response:
 def show_state(visit: PageRequest) -> Response:
     """The counts and the staleness alone, which the page asks for again after a save."""
     visit, shown, latest = _instances(visit)
-    return visit.at("tables", shown.table).render("state.html", **_state(visit, shown, latest))
+    return replace(visit, page=("tables", shown.table)).render("state.html", **_state(visit, shown, latest))
 
 
 def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceView]:
@@ -92,8 +84,8 @@ def _state(visit: PageRequest, shown: InstanceView, latest: InstanceView) -> dic
         "shown": shown,
         "latest": latest,
         "status_now": next((each for each in statuses if each["table"] == shown.table), None),
-        "marked": states.counts(visit.tv, shown),
-        "traits": traits_of(visit.tv, shown),
+        "marked": shown.state_counts(),
+        "traits": traits_of(shown),
     }
 
 
@@ -116,17 +108,15 @@ class SourceColumn:
     def name(self) -> str:
         return f"{self.source.table}.{self.column.name}"
 
-    def cells(
-        self, tv: TableVault, shown: InstanceView, rows: list[int]
-    ) -> list[tuple[int | None, str | None]]:
+    def cells(self, shown: InstanceView, rows: list[int]) -> list[tuple[int | None, str | None]]:
         """For each of some rows of `shown`: the source's row with that key, if any, and its text."""
-        places = _places(tv, shown, self.source, tuple(rows))
+        places = _places(shown, self.source, tuple(rows))
         found = sorted(set(places.values()))
-        by_row = dict(zip(found, texts(tv, self.source, [self.column], found)[self.column.name], strict=True))
+        by_row = dict(zip(found, texts(self.source, [self.column], found)[self.column.name], strict=True))
         return [(places[row], by_row[places[row]]) if row in places else (None, None) for row in rows]
 
 
-def _source_columns(tv: TableVault, shown: InstanceView) -> dict[str, SourceColumn]:
+def _source_columns(shown: InstanceView) -> dict[str, SourceColumn]:
     """The columns of each source whose key is part of this table's, so that a row has one match at most."""
     read = {
         (edge["table"], edge["instance_id"]): None
@@ -136,19 +126,16 @@ def _source_columns(tv: TableVault, shown: InstanceView) -> dict[str, SourceColu
     found = []
     for table, instance_id in read:
         with suppress(NotFoundError):  # it was deleted
-            source = InstanceView.load(tv, table, instance_id)
-            tv.get_arrow(source.table, source.id, columns=[], rows=0)
-            if source.key and set(source.key) <= set(shown.key):
-                found += [
-                    SourceColumn(source, each) for each in source.columns if each.name not in source.key
-                ]
+            source = InstanceView.load(shown.tv, table, instance_id)
+            shown.tv.get_arrow(source.table, source.id, columns=[], rows=0)
+            key = source.key
+            if key and set(key) <= set(shown.key):
+                found += [SourceColumn(source, each) for each in source.columns if each.name not in key]
     return {each.name: each for each in found}
 
 
 @lru_cache(maxsize=8)
-def _places(
-    tv: TableVault, shown: InstanceView, source: InstanceView, rows: tuple[int, ...]
-) -> dict[int, int]:
+def _places(shown: InstanceView, source: InstanceView, rows: tuple[int, ...]) -> dict[int, int]:
     if shown.has_rows_of(source):
         return {row: row for row in rows}
 
@@ -159,7 +146,7 @@ def _places(
         return f"SELECT _row AS place, {', '.join(parts)} FROM {table_sql(view)}"
 
     wanted, key = among(list(rows)), ", ".join(f"k{at}" for at in range(len(source.key)))
-    found = tv.sql(
+    found = shown.tv.sql(
         f"SELECT own.place, other.place FROM ({keyed(shown)} WHERE {wanted.text}) AS own "
         f"JOIN ({keyed(source)}) AS other USING ({key})",
         parameters=wanted.parameters,

@@ -13,7 +13,7 @@ from tablevault.builders.context import CURRENT, CallError
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import decode
 from tablevault.formats.documents.files import joined, read_pages
-from tablevault.models.spec import likely_tokens, sendable
+from tablevault.models.spec import likely_tokens, most_tokens, sendable
 from tablevault.values.text import shorten
 
 PDF = "application/pdf"
@@ -31,10 +31,12 @@ _PAGE = re.compile(rb"/Type\s*/Page\b")
 _TOKENS_PER_IMAGE = 1500
 _TOKENS_PER_PAGE = 2000
 _BYTES_PER_PAGE = 30_000
+_MEDIA_MARGIN = 5
+"""A PDF or image is taken to use at most this many times its likely tokens."""
 
 
 @dataclass(frozen=True)
-class Attachment:
+class PromptFile:
     name: str
     media_type: str
     data: bytes = field(repr=False)
@@ -65,14 +67,20 @@ class Attachment:
             return pages * _TOKENS_PER_PAGE
         return likely_tokens(self.as_text()) if self.media_type == TEXT else _TOKENS_PER_IMAGE
 
+    def most_tokens(self) -> int:
+        is_text = self.media_type == TEXT
+        return most_tokens(self.as_text()) if is_text else _MEDIA_MARGIN * self.likely_tokens()
 
-def read_attachments(files: Any, most_bytes: int) -> list[Attachment]:
-    """`files` is a path, or any nesting of lists and Series of paths. Nulls are left out."""
-    attachments = [_read(path, most_bytes) for path in _paths(files)]
-    size = sum(len(each.text) or len(each.data) * 4 // 3 for each in attachments)
-    if size > most_bytes:
-        raise _too_large(", ".join(each.name for each in attachments), most_bytes)
-    return attachments
+
+def read_files(given: Any, most_bytes: int) -> list[PromptFile]:
+    """`given` is a path, or any nesting of lists and Series of paths. Nulls are left out."""
+    try:
+        files = [_read(path, most_bytes) for path in _paths(given)]
+        size = sum(len(each.text) or len(each.data) * 4 // 3 for each in files)
+        _check_size(", ".join(each.name for each in files), size, most_bytes)
+    except ArgumentError as error:
+        raise CallError(f"files: {error}", "fail_row") from None
+    return files
 
 
 def _paths(files: Any) -> list[Path]:
@@ -82,10 +90,9 @@ def _paths(files: Any) -> list[Path]:
         cells = files.to_numpy().ravel() if hasattr(files, "to_numpy") else files
         return [path for each in cells for path in _paths(each)]
     if not (isinstance(files, str) and os.path.isabs(files) and _is_in_vault(files)):
-        raise CallError(
-            f"files: {shorten(files)} is not an artifact; refer to an artifact column, such as "
-            "<<docs.artifact_name[self.key]>>",
-            "fail_row",
+        raise ArgumentError(
+            f"{shorten(files)} is not an artifact; refer to an artifact column, such as "
+            "<<docs.artifact_name[self.key]>>"
         )
     return [Path(files)]
 
@@ -98,30 +105,27 @@ def _is_in_vault(path: str) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(context.vault))
 
 
-def _read(path: Path, most_bytes: int) -> Attachment:
+def _read(path: Path, most_bytes: int) -> PromptFile:
     name = sendable(path.name)
     try:
-        if path.stat().st_size > most_bytes:
-            raise _too_large(name, most_bytes)
+        _check_size(name, path.stat().st_size, most_bytes)
         data = path.read_bytes()
         for media_type, signature in _SIGNATURES.items():
             if signature.match(data):
-                return Attachment(name, media_type, data)
+                return PromptFile(name, media_type, data)
         text = joined(read_pages(path, path.name))
         if text is None:
             text = decode(data, name, remedy=_SENDABLE)
             if "\0" in text:  # binary data may happen to be valid UTF-8
                 raise ArgumentError(f"{name} holds binary data. {_SENDABLE}")
     except OSError as error:
-        raise CallError(f"files: {name} cannot be read: {error.strerror}", "fail_row") from None
-    except ArgumentError as error:
-        raise CallError(f"files: {error}", "fail_row") from None
-    return Attachment(name, TEXT, data, sendable(text))
+        raise ArgumentError(f"{name} cannot be read: {error.strerror}") from None
+    return PromptFile(name, TEXT, data, sendable(text))
 
 
-def _too_large(names: str, most_bytes: int) -> CallError:
-    return CallError(
-        f"files: {names} would exceed the {most_bytes // 10**6} MB that one request may hold; "
-        "send the extracted text, or split the file",
-        "fail_row",
-    )
+def _check_size(names: str, size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise ArgumentError(
+            f"{names} would exceed the {most_bytes // 10**6} MB that one request may hold; "
+            "send the extracted text, or split the file"
+        )
