@@ -21,7 +21,7 @@ from tablevault.reads.export import formats
 from tablevault.reads.export.formats import ExportedCells
 from tablevault.store import disk, system
 from tablevault.store.names import url_scheme
-from tablevault.store.places import copies
+from tablevault.store.places import bucket
 from tablevault.store.places.bucket import BucketPlace, Url
 from tablevault.store.places.place import Listed, for_each
 from tablevault.values.convert import to_frame
@@ -294,7 +294,7 @@ class _BucketTarget:
             local = places(folder / self.name)
             old = self._mirror(local, folder) if local else set()
             written = write(folder / self.name)
-            self._replace(old, copies.files_in(folder), local)
+            self._replace(old, bucket.files_in(folder), local)
             return [f"{self._place.name}/{each.relative_to(folder).as_posix()}" for each in written]
 
     def _mirror(self, places: Places, folder: Path) -> set[str]:
@@ -302,14 +302,14 @@ class _BucketTarget:
         found = []
         for path in places.paths:
             if path == places.artifacts or (path == places.data and places.card):
-                found += copies.files_below(self._place, path.name)
+                found += bucket.files_below(self._place, path.name)
             elif (size := self._place.size(path.name)) is not None:
                 found.append(Listed(path.name, size))
         read = {each.name for each in (places.provenance, places.listing, places.card) if each}
-        copies.download_files(self._place, [each for each in found if each.key in read], folder)
+        bucket.download_files(self._place, [each for each in found if each.key in read], folder)
         for each in found:
             if each.key not in read:
-                copies.reserved(self._place, each.key, folder)
+                bucket.reserved(self._place, each.key, folder)
         places.check_replaceable(lambda path: self._place.name_of(path.relative_to(folder).as_posix()))
         return {each.key for each in found}
 
@@ -319,13 +319,13 @@ class _BucketTarget:
         Each other file is at all times in a list of files there, so that the next try may replace it.
         """
         if places is None or len(old | new.keys()) == 1:
-            copies.upload_files(self._place, new)
+            bucket.upload_files(self._place, new)
             return
         lists = {places.provenance.name, places.listing.name}
         data = {key for key in old | new.keys() if key.partition("/")[0] == places.data.name}
 
         def send(keys: Collection[str]) -> None:
-            copies.upload_files(self._place, {key: path for key, path in new.items() if key in keys})
+            bucket.upload_files(self._place, {key: path for key, path in new.items() if key in keys})
 
         for_each(self._place.delete, old & data)
         card = {places.card.name} if places.card else set()
