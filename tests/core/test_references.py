@@ -10,7 +10,7 @@ from support import column, draft, execute, index_of, module, write
 
 from tablevault import ExecutionError, TableReferenceError
 from tablevault.builders.references.resolve import Resolver
-from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import parse_value
 from tablevault.values.column import Column
@@ -80,7 +80,7 @@ def test_bulk_resolution_agrees_with_a_scan(table, own, tests, columns):
         return
     names = {".c": ["c"], ".{c, b}": ["c", "b"], "": ["id", *VALUES]}[columns]
     wanted = [[[row[name] for name in names] for row in matches] for matches in expected]
-    for position, value in enumerate(resolved.values(rows, Delivery())):
+    for position, value in enumerate(resolved.values(rows, CallPlace())):
         assert (position in resolved.problems) == bool(is_one and not wanted[position])
         if is_one:
             assert value == (wanted[position] or [[None]])[0][0]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments
@@ -216,7 +216,7 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
     estimates = []
     if arguments:
         for row in sample:
-            if (estimate := builder.spec.estimate(arguments.of([row], Delivery()))) is None:
+            if (estimate := builder.spec.estimate(arguments.of([row], CallPlace()))) is None:
                 break
             estimates.append(estimate)
     if estimates:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Resolver, Use
-from tablevault.builders.references.resolved import Delivery, Resolved
+from tablevault.builders.references.resolved import CallPlace, Resolved
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import parse_text, parse_value
 from tablevault.builders.spec import FEATURES, split_off
@@ -141,7 +141,7 @@ class StoredBuilder:
                 if given.is_in_mapping:
                     arguments[given.name] = self._resolver.constant(given.part, unwrap=True)[given.name]
                 else:
-                    delivery = Delivery(operation=self._resolver.keywords.get("id", "~id~"))
+                    delivery = CallPlace(operation=self._resolver.keywords.get("id", "~id~"))
                     arguments[given.name] = _plain(next(iter(resolved.values(_ONE, delivery))))
         return arguments
 

@@ -39,7 +39,7 @@ def _sample(keys: _Keys, count: int, seed: int) -> Rows:
     return sample_of(InstanceSource(keys.instance), count, seed)
 
 
-class Verdicts:
+class ColumnVerdicts:
     """The verdicts on a column in a table's latest instance. All `rows` here are rows of that instance."""
 
     def __init__(self, store: Store, latest: Instance, column: str) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from tablevault.builders.references.resolved import (
     FIRST,
     FOR_HASH,
+    CallPlace,
     CellsRead,
-    Delivery,
     Marked,
     Resolved,
     all_of,
@@ -43,7 +43,7 @@ class Same(Resolved):
     def _token(self) -> Any:
         return next(iter(self.one.tokens(FIRST)))
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         if not len(at):
             return
         (first,) = self.one.values(FIRST, delivery)
@@ -61,10 +61,10 @@ class Same(Resolved):
     def identity(self, at: Rows) -> Any:
         return self._identity and ["same", self._identity]
 
-    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+    def texts(self, at: Rows, delivery: CallPlace) -> Iterable[str]:
         return repeat(next(iter(self.one.texts(FIRST, delivery))), len(at))
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         column = self.one.column(delivery)
         self._spread_problem()
         return column
@@ -99,7 +99,7 @@ class _Compound(Resolved):
 class Joined(_Compound):
     """Text with values written into it."""
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         if not self.inner:
             return repeat("", len(at))
         return map("".join, zip(*(part.texts(at, delivery) for part in self.inner), strict=True))
@@ -110,8 +110,8 @@ class Joined(_Compound):
         tokens = map(hashing.token, self.values(at, FOR_HASH))
         return map(hashing.opaque_token, tokens) if self.has_paths else tokens
 
-    def column(self, delivery: Delivery) -> Column:
-        return super().column(Delivery(lambda artifact: artifact.name, operation=delivery.operation))
+    def column(self, delivery: CallPlace) -> Column:
+        return super().column(CallPlace(lambda artifact: artifact.name, operation=delivery.operation))
 
 
 class Collection(_Compound):
@@ -125,7 +125,7 @@ class Collection(_Compound):
         for row in zip(*parts, strict=True):
             yield list(row) if self._keys is None else dict(zip(self._keys, row, strict=True))
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         return self._gather(part.values(at, delivery) for part in self.inner)
 
     def tokens(self, at: Rows) -> Iterable[Any]:
@@ -156,16 +156,16 @@ class Switch(Resolved):
             where = self._where[row]
             yield blank if where is None else next(iter(get(*where)))
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         return self._each(at, lambda case, place: case.values(place, delivery))
 
     def tokens(self, at: Rows) -> Iterable[Any]:
         return self._each(at, lambda case, place: case.tokens(place))
 
-    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+    def texts(self, at: Rows, delivery: CallPlace) -> Iterable[str]:
         return self._each(at, lambda case, place: case.texts(place, delivery), "")
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         cells = {case: case.column(delivery).values() for case in self._cases}
         for row, where in enumerate(self._where):
             if where and (problem := where[0].problems.get(int(where[1][0]))):

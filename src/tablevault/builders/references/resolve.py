@@ -14,9 +14,9 @@ from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Collection, Joined, Same, Switch
 from tablevault.builders.references.resolved import (
     FIRST,
+    CallPlace,
     Cells,
     Delivered,
-    Delivery,
     Fixed,
     Numbers,
     Resolved,
@@ -193,8 +193,8 @@ class Resolver:
         return Same(count, one)
 
     @property
-    def _delivery(self) -> Delivery:
-        return Delivery(operation=self.keywords.get("id", "~id~"))
+    def _delivery(self) -> CallPlace:
+        return CallPlace(operation=self.keywords.get("id", "~id~"))
 
     def _own(self) -> Source:
         if self.own is None:

@@ -29,7 +29,7 @@ _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
 
 
 @dataclass(frozen=True)
-class Delivery:
+class CallPlace:
     """What differs from one call to the next without counting in its key."""
 
     locate: Callable[[Artifact], str] = lambda artifact: artifact.path
@@ -38,7 +38,7 @@ class Delivery:
 
 
 # Stands in for paths while text is hashed. The NUL keeps it apart from ordinary text.
-FOR_HASH = Delivery(lambda artifact: f"\0{artifact.checksum}/{artifact.name}", "\0folder", "\0id")
+FOR_HASH = CallPlace(lambda artifact: f"\0{artifact.checksum}/{artifact.name}", "\0folder", "\0id")
 
 
 @dataclass(frozen=True)
@@ -67,25 +67,25 @@ class Resolved(ABC):
 
     @property
     def has_paths(self) -> bool:
-        """Whether a value holds a path, or anything else that a `Delivery` gives."""
+        """Whether a value holds a path, or anything else that a `CallPlace` gives."""
         return any(part.has_paths for part in self.inner)
 
     @abstractmethod
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         """The values as a function receives them. No two rows share anything mutable."""
 
     @abstractmethod
     def tokens(self, at: Rows) -> Iterable[Any]:
         """What stands for each value in a call key."""
 
-    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+    def texts(self, at: Rows, delivery: CallPlace) -> Iterable[str]:
         return map(as_text, self.values(at, delivery))
 
     def identity(self, at: Rows) -> Any:
         """What the values of these rows follow from, found without reading them. None if that is unknown."""
         return None
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         """One value for each row (or one for all), as a nested part needs it. May add problems."""
         return Column.of(list(self.values(positions(self.count), delivery)))
 
@@ -113,7 +113,7 @@ class Fixed(Resolved):
         super().__init__(count)
         self.value = value
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         copies = repeat(self.value, len(at))
         return copies if type(self.value) in IMMUTABLE else map(copy.deepcopy, copies)
 
@@ -123,7 +123,7 @@ class Fixed(Resolved):
     def identity(self, at: Rows) -> Any:
         return ["fixed", hashing.token(self.value)]
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         return Column.of([self.value])
 
     def blanks(self) -> Mask:
@@ -139,7 +139,7 @@ class Delivered(Resolved):
         super().__init__(count)
         self.name = name
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         return repeat(delivery.operation if self.name == "id" else delivery.artifact_folder, len(at))
 
     def tokens(self, at: Rows) -> Iterable[Any]:
@@ -148,7 +148,7 @@ class Delivered(Resolved):
     def identity(self, at: Rows) -> Any:
         return self.name
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         return Column.of(list(self.values(FIRST, delivery)))
 
 
@@ -159,7 +159,7 @@ class Numbers(Resolved):
         super().__init__(len(numbers))
         self.numbers = numbers
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         return self.tokens(at)
 
     def tokens(self, at: Rows) -> Iterable[Any]:
@@ -168,7 +168,7 @@ class Numbers(Resolved):
     def identity(self, at: Rows) -> Any:
         return ["numbers", self.numbers[at].tobytes()]
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         return Column(pa.chunked_array([pa.array(self.numbers)]))
 
 
@@ -203,7 +203,7 @@ class Cells(_Lookup):
             self._ahead = start, held = place, self._cells.values(self.rows[place : place + count])
         return held[place - start]
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         if len(at) == 1 and self.has_paths:
             return [(artifact := self._artifact(int(at[0]))) and delivery.locate(artifact)]
         values = chain.from_iterable(map(self._cells.values, self._cells.batches(self.rows[at])))
@@ -216,7 +216,7 @@ class Cells(_Lookup):
         found = self.source.stored(self.names[0]).identity(self.rows[at])
         return found and ["cells", found]
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         return self._cells.take(self.rows)
 
     def is_key_of(self, source: Source, name: str | None) -> bool:
@@ -262,12 +262,12 @@ class Selection(_Lookup):
         self.as_frame = as_frame
         self.failures: dict[str, dict[int, Failure]] = {}
 
-    def values(self, at: Rows, delivery: Delivery) -> Iterable[Any]:
+    def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         if self.as_frame or self.names[0] in self.source.growing or len(at) < _MANY:
             return (self.value_of(self.matches.rows(row), delivery) for row in at.tolist())
         return self._each_series(at, self.names[0], delivery)
 
-    def _each_series(self, at: Rows, name: str, delivery: Delivery) -> Iterator[Any]:
+    def _each_series(self, at: Rows, name: str, delivery: CallPlace) -> Iterator[Any]:
         """Slicing one Series costs a fraction of making one for each row."""
         for start in range(0, len(at), _MANY):
             block = at[start : start + _MANY]
@@ -285,11 +285,11 @@ class Selection(_Lookup):
                     pd.Series(part, name=name, copy=False) if len(rows) else self.series(name, rows, delivery)
                 )
 
-    def value_of(self, rows: Rows, delivery: Delivery) -> Any:
+    def value_of(self, rows: Rows, delivery: CallPlace) -> Any:
         columns = {name: self.series(name, rows, delivery) for name in self.names}
         return series_frame(columns, len(rows)) if self.as_frame else columns[self.names[0]]
 
-    def series(self, name: str, rows: Rows, delivery: Delivery) -> Any:
+    def series(self, name: str, rows: Rows, delivery: CallPlace) -> Any:
         failures = self.failures.get(name)
         direct = self._direct(name, rows) if len(rows) > _MANY and not failures else None
         if direct is not None:
@@ -342,13 +342,13 @@ class Selection(_Lookup):
         how = [list(self.names), self.as_frame, matches.in_table_order, counts.tobytes()]
         return ["selection", how, cells] if all(cells) else None
 
-    def texts(self, at: Rows, delivery: Delivery) -> Iterable[str]:
+    def texts(self, at: Rows, delivery: CallPlace) -> Iterable[str]:
         first, locate = self.names[0], delivery.locate
         for rows in map(self.matches.rows, at.tolist()):
             cells = {name: self.source.cells(name).values(rows) for name in self.names}
             yield as_csv(cells, locate) if self.as_frame else as_lines(cells[first], locate)
 
-    def column(self, delivery: Delivery) -> Column:
+    def column(self, delivery: CallPlace) -> Column:
         rows = np.full(self.count, -1, np.int64)
         for at in range(self.count):
             found = self.matches.rows(at)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tablevault.builders.context import CURRENT, CallContext
-from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine.calls.attempt import (
     CALL_ERRORS,
     Fault,
@@ -94,8 +94,8 @@ class Dispatcher(Recorder):
         usual = (self.builder.code and self.builder.code.threads) or spec.default_threads()
         return LocalExecutor(self.function, spec.nthreads or usual)
 
-    def delivery(self, folder: str = "") -> Delivery:
-        return Delivery(self._locate, folder, self._step.keywords["id"])
+    def delivery(self, folder: str = "") -> CallPlace:
+        return CallPlace(self._locate, folder, self._step.keywords["id"])
 
     def _locate(self, artifact: Artifact) -> str:
         self.files.check(artifact)

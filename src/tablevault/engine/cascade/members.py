@@ -10,7 +10,7 @@ import numpy as np
 from tablevault.builders.builder import Cascade, located
 from tablevault.builders.context import CallError
 from tablevault.builders.references import syntax
-from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.spec import FEATURES, FEATURES_FIELD
 from tablevault.engine.cascade.table import Floats, Table
 from tablevault.engine.run import BuilderRun, Run
@@ -25,7 +25,7 @@ from tablevault.values.column import Rows, chunks, positions
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
 
-_BY_NAME = Delivery(lambda artifact: artifact.name)
+_BY_NAME = CallPlace(lambda artifact: artifact.name)
 _OWN_VECTORS = (
     "A cascade can also use vectors of your own: make a column with embed(), and name it in features."
 )
@@ -55,7 +55,7 @@ class Features:
 
     def _check(self, rows: Rows) -> None:
         widths = set[int]()
-        for row, value in zip(rows.tolist(), self._values(rows, Delivery(lambda each: each)), strict=True):  # type: ignore[arg-type,return-value]
+        for row, value in zip(rows.tolist(), self._values(rows, CallPlace(lambda each: each)), strict=True):  # type: ignore[arg-type,return-value]
             if value is None:
                 self.is_usable[row] = False
             elif (width := _width(value)) is None or len(widths := widths | {width}) > 1:
@@ -67,7 +67,7 @@ class Features:
                 )
         self.width = max(widths, default=0)
 
-    def _values(self, rows: Rows, delivery: Delivery) -> Iterator[Any]:
+    def _values(self, rows: Rows, delivery: CallPlace) -> Iterator[Any]:
         return chain.from_iterable(self._resolved.values(at, delivery) for at in chunks(rows))
 
     def tokens(self, rows: Rows) -> Iterable[Any]:

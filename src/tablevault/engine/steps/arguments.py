@@ -16,7 +16,7 @@ from tablevault.builders.earlier_releases import has_misread_encoding, reader_2_
 from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Joined
 from tablevault.builders.references.resolve import Resolver, Use
-from tablevault.builders.references.resolved import Cells, Delivery, Fixed, Resolved
+from tablevault.builders.references.resolved import CallPlace, Cells, Fixed, Resolved
 from tablevault.builders.references.source import Source
 from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.reuse import ReusableCalls
@@ -105,11 +105,11 @@ class Arguments:
     def _tokens(self, resolved: Resolved, at: Rows) -> Iterable[Any]:
         code = self._builder.code
         if isinstance(resolved, Cells) and resolved.has_paths and code and code.ignores_names:
-            by_content = Delivery(lambda file: file.checksum + os.path.splitext(file.name)[1].lower())
+            by_content = CallPlace(lambda file: file.checksum + os.path.splitext(file.name)[1].lower())
             return map(hashing.opaque_token, resolved.values(at, by_content))
         return resolved.tokens(at)
 
-    def each(self, at: Rows, delivery: Delivery) -> Iterable[dict[str, Any]]:
+    def each(self, at: Rows, delivery: CallPlace) -> Iterable[dict[str, Any]]:
         """The arguments of one call for each of these rows."""
         names = list(self.resolved)
         values = [resolved.values(at, delivery) for resolved in self.resolved.values()]
@@ -120,7 +120,7 @@ class Arguments:
             return ({} for _ in at)
         return (dict(zip(names, row, strict=True)) for row in zip(*values, strict=True))
 
-    def of(self, rows: Sequence[int], delivery: Delivery) -> dict[str, Any]:
+    def of(self, rows: Sequence[int], delivery: CallPlace) -> dict[str, Any]:
         """The arguments of one call: for one of the instance's rows, or for a batch of them."""
         at = np.array(rows, np.int64) - self.rows[0]
         if self._builder.return_type != "batch":
@@ -150,9 +150,9 @@ class Arguments:
 
 def _conditions(when: Resolved, among: Rows) -> Iterator[tuple[int, Any]]:
     if isinstance(when, Cells):
-        values = (value for at in chunks(among) for value in when.values(at, Delivery()))
+        values = (value for at in chunks(among) for value in when.values(at, CallPlace()))
         return zip(among.tolist(), values, strict=True)
-    every = when.column(Delivery()).values()
+    every = when.column(CallPlace()).values()
     return ((at, every[at % len(every)]) for at in among.tolist())
 
 
@@ -222,7 +222,7 @@ class CallKeys:
         for scope in self._earlier_scopes:
             found = records.find(self._keys(arguments, among, scope))
             if len(hits := np.flatnonzero((places < 0) & (found >= 0))):
-                paths = arguments.resolved["document"].values(among[hits], Delivery(attrgetter("path")))
+                paths = arguments.resolved["document"].values(among[hits], CallPlace(attrgetter("path")))
                 sound = hits[[not has_misread_encoding(path) for path in paths]]
                 places[sound] = found[sound]
         return keys, places

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tablevault.builders.builder import Builder
-from tablevault.builders.references.resolved import Delivery
+from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher, Task
 from tablevault.engine.calls.provider_batches import BatchWork
@@ -125,7 +125,7 @@ def _plain_documents(builder: Builder, arguments: Arguments, calls: Rows) -> NDA
     code, documents = builder.code, arguments.resolved.get("document")
     if not (code and code.threads and documents and documents.has_paths) or builder.spec.nthreads:
         return None
-    names = documents.values(calls, Delivery(lambda artifact: artifact.name))
+    names = documents.values(calls, CallPlace(lambda artifact: artifact.name))
     is_plain = np.array([type(name) is str and is_plain_text(name) for name in names], bool)
     return is_plain if is_plain.any() else None
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.compound import Same
-from tablevault.builders.references.resolved import Cells, Delivery, Selection
+from tablevault.builders.references.resolved import CallPlace, Cells, Selection
 from tablevault.builders.references.source import Source
 from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine.calls.dispatch import Dispatcher
@@ -54,7 +54,7 @@ def _copy(run: Run, name: str, cells: Cells, failed: dict[int, Failure]) -> Colu
     if is_all and (shared := _shared(run, cells.source, cells.names[0])):
         return shared
     if cells.has_paths or not len(cells.rows):
-        hold_artifacts(run.workspace.objects, column := replace(cells.column(Delivery()), failed=failed))
+        hold_artifacts(run.workspace.objects, column := replace(cells.column(CallPlace()), failed=failed))
         return column
 
     def slices() -> Iterator[Column]:

@@ -55,7 +55,7 @@ _SAME_EDGE = 20  # a point, in RTF's unit
 
 
 @dataclass
-class _Cell:
+class _RtfCell:
     right_edge: int = 0
     continues: bool = False
 
@@ -68,9 +68,9 @@ class _Flow:
     parts: list[str] = field(default_factory=list)
     in_table: bool = False
     texts: list[str] = field(default_factory=list)
-    cells: list[_Cell] = field(default_factory=lambda: [_Cell()])
+    cells: list[_RtfCell] = field(default_factory=lambda: [_RtfCell()])
     """The row's cells, and one more, which is being defined."""
-    rows: list[tuple[list[str], list[_Cell]]] = field(default_factory=list)
+    rows: list[tuple[list[str], list[_RtfCell]]] = field(default_factory=list)
 
     def take(self) -> str:
         text, self.parts = "".join(self.parts), []
@@ -87,12 +87,12 @@ class _Flow:
         if word in ("intbl", "pard"):
             self.in_table = word == "intbl"
         elif word == "trowd":
-            self.cells = [_Cell()]
+            self.cells = [_RtfCell()]
         elif word == "clvmrg":
             self.cells[-1].continues = True
         elif word == "cellx":
             self.cells[-1].right_edge = number
-            self.cells.append(_Cell())
+            self.cells.append(_RtfCell())
         elif word == "cell":
             self.texts.append(self.take())
         elif word == "row":
@@ -114,7 +114,7 @@ class _Flow:
         for texts, cells in self.rows:
             column = 0
             for at, text in enumerate(texts):
-                cell = cells[at] if at < len(cells) else _Cell()
+                cell = cells[at] if at < len(cells) else _RtfCell()
                 span = 1 if is_even else max(1, bisect_right(edges, cell.right_edge) - column)
                 grid.add(text, span, continues=cell.continues)
                 column += span

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.references import syntax
-from tablevault.builders.references.resolved import Cells, Delivery
+from tablevault.builders.references.resolved import CallPlace, Cells
 from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
@@ -70,7 +70,7 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
                 "gold must be a reference to one cell for each row, "
                 f'such as "<<bank.label[self.key]>>", not {shorten(reference)}'
             )
-        values = resolved.column(Delivery()).values()
+        values = resolved.column(CallPlace()).values()
         truth.cells[column] = {
             row: value for row, value in zip(rows.tolist(), values, strict=True) if as_text(value).strip()
         }
