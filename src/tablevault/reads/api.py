@@ -284,7 +284,7 @@ class Reads:
         latest = self._instance(table_name)
         instance = latest if instance_id is None else self._instance(table_name, instance_id)
         other = None if against is None else self._instance(table_name, against)
-        return verdicts.Verdicts(self._store, latest, column).beside(instance, other, sample, seed)
+        return verdicts.ColumnVerdicts(self._store, latest, column).beside(instance, other, sample, seed)
 
     @_read
     def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
