@@ -5,6 +5,7 @@ from __future__ import annotations
 import getpass
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -321,8 +322,10 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
     # Upkeep
 
     def verify(self) -> list[str]:
-        """Rehash every stored file, and check the log and the catalog. Gives the problems, if any."""
-        return verify(self._store)
+        """Rehash every file, check the log and the catalog, and look for forgotten rows. Gives problems."""
+        from tablevault.writes.forget.forget import covered_rows
+
+        return verify(self._store) or covered_rows(self._store)
 
     def push(
         self,
@@ -372,9 +375,16 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         fed become failed, until `refresh`. Later writes leave the rows out. It is all or nothing, and
         raises `LockError` while an unfinished operation holds the rows. Gives what was or would be erased.
         """
+        from tablevault.sharing.pull import pull_for_condition
         from tablevault.writes.forget.forget import forget
 
-        return forget(self._actor, table_name, keys, where, reason, self.sql, dry_run=dry_run)
+        notes = (
+            []
+            if where is None or keys is not None
+            else pull_for_condition(self._actor, table_name, dry_run=dry_run)
+        )
+        found = forget(self._actor, table_name, keys, where, reason, self.sql, dry_run=dry_run)
+        return replace(found, notes=(*notes, *found.notes))
 
     def rebuild_catalog(self) -> str:
         """Make the catalog anew from the readable files. Opening a vault does so if it is unreadable."""

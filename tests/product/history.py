@@ -220,7 +220,7 @@ class History:
         column = call("work.tag", **arguments)
         if name == "cards":
             column = call("work.card", **arguments, folder="~artifact_folder~").options(
-                dtype="artifact_string"
+                dtypes={"u": "artifact_string"}
             )
         elif table.shared:
             tv.build("shots", rows=SHOTS, primary_key="email")

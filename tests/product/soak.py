@@ -1,16 +1,12 @@
-"""`python tests/product/soak.py FIRST STOP` runs the histories with those seeds, and prints each that fails."""
+"""In `tests/`, `python -m product.soak FIRST STOP` runs those seeds, and prints each history that fails."""
 
 import logging
 import sys
 import tempfile
 import traceback
 import warnings
-from pathlib import Path
 
 import pytest
-
-sys.path[0] = str(Path(__file__).parents[1])
-
 from conftest import TINY
 from guarantees.faults import skip_flushes
 from product.history import History, model_server

@@ -15,7 +15,7 @@ from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, instance_by_id
 from tablevault.store.notes import NoteKind
-from tablevault.store.records import SELF, BuilderInfo, Edge
+from tablevault.store.records import COPY_FIELD, SELF, BuilderInfo, Edge
 from tablevault.store.store import Store
 from tablevault.store.watching import has_changed
 from tablevault.values.wording import counted
@@ -42,7 +42,7 @@ class Inspector:
     def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
         """What each reference to another table would read now."""
         for edge in instance.info.lineage:
-            if edge.table_id and edge.table_id != instance.table.id:
+            if edge.table_id and edge.table_id != instance.table.id and edge.field != COPY_FIELD:
                 try:
                     yield edge, find_selected(self._store, find_table(self._store, edge.table), edge.selector)
                 except NotFoundError as error:

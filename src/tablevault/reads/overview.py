@@ -10,12 +10,13 @@ from tablevault.provenance.staleness import Inspector, Staleness
 from tablevault.reads.listing import COUNT, TEXT, Row, Types, frame_of
 from tablevault.store import tables
 from tablevault.store.corrections import open_conflicts
+from tablevault.store.disputes import conflicts_text
 from tablevault.store.ending import unfinished_operations
 from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
 from tablevault.store.lookup import current_instance
 from tablevault.store.marks import COUNTED
-from tablevault.store.notes import NoteKind
+from tablevault.store.notes import NoteKind, lapse_note
 from tablevault.store.records import TableInfo
 from tablevault.store.shared import default_remote, remote_state
 from tablevault.store.store import Store
@@ -39,8 +40,11 @@ def status(store: Store) -> pd.DataFrame:
         lapses = [str(note) for note in notes if note.kind in (NoteKind.LAPSED, NoteKind.ORPHANED)]
         conflicts = [str(note) for note in notes if note.kind is NoteKind.CONFLICT]
         cells = len(open_conflicts(store.layout, table))
-        lapses += [*conflicts, f"{counted(cells, 'cell')} in conflict"] if cells else conflicts
         counts = {state: info.count(state) if info else 0 for state in COUNTED}
+        if counts["lapsed"] and all(note.kind is not NoteKind.LAPSED for note in notes):
+            lapses.append(lapse_note(table.name, counts["lapsed"]).text)
+        lapses += [*conflicts, *(conflicts_text(instance) if instance else ())]
+        lapses += [f"{counted(cells, 'cell')} in conflict"] if cells else []
         versions = store.catalog.versions(table.id)
         items = (f"instance/{each}" for each in store.catalog.instance_ids(table.id))
         return {
@@ -58,7 +62,7 @@ def status(store: Store) -> pd.DataFrame:
             "confirmed": counts["confirmed"],
             "current": table.current or None,
             "other_versions": [each for each in versions if info and each != info.version],
-            "conflicts": cells + len(conflicts),
+            "conflicts": cells + len(conflicts) + counts["disputed"],
             "unpushed": pushed and sum(each not in pushed.items for each in items),
             **counts,
         }

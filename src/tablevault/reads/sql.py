@@ -69,7 +69,8 @@ def run_sql(
     frame = _as_frame(table, kinds)
     saw([each.edge for each in loaded.values()], lambda: frame_content(frame))
     result = convert.to_pandas(frame)
-    result.attrs["query"] = text
+    read = [each.edge.instance_id for each in loaded.values() if each.edge.instance_id]
+    result.attrs.update(query=text, instance_ids=read)
     return result
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, NotFoundError, StorageError
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.items import encode
 from tablevault.sharing.merging.merge import settle_contest
@@ -16,13 +16,16 @@ from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sources import Moved, PullSource, RemoteSource, Transfer, VaultSource, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
-from tablevault.store.names import as_names, url_scheme
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.names import as_names, check_text, url_scheme
 from tablevault.store.records import Lock
 from tablevault.store.shared import RemoteState
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.forget.forget import apply_tombstone
+from tablevault.writes.forget.forget import apply_tombstones, finish_forgetting
+from tablevault.writes.forget.losses import ForgetScope
 from tablevault.writes.protocol import Operation, operate
+from tablevault.writes.tables import archive_instance
 
 Address = str | os.PathLike[str]
 _ALONE = Lock("vault's", "push and pull")
@@ -46,7 +49,8 @@ class Sync:
         store = self.actor.store
         self.operation.workspace.objects.unpin()  # of a push that was behind
         known = shared.remote_state(store.layout, source.address)
-        parcel = self._download(source, known, wanted)
+        download, parcel = self._download(source, known, wanted)
+        self.settle(download)
         state = parcel.state
         if state.number != known.number or not source.has_order:
             unpushed = (
@@ -59,10 +63,10 @@ class Sync:
             return state if state == known else self.save(state)
         self._forget_first(parcel, wanted)
         state = receive(self.operation, parcel, self.pulled, self.transfer.notes, has_order=source.has_order)
-        self.settle()
+        self.settle(download)
         return state
 
-    def _download(self, source: PullSource, known: RemoteState, wanted: Wanted) -> Parcel:
+    def _download(self, source: PullSource, known: RemoteState, wanted: Wanted) -> tuple[Download, Parcel]:
         """Again, if someone removed objects from the remote meanwhile."""
         workspace = self.operation.workspace
         (folder := workspace.scratch()).mkdir()
@@ -71,56 +75,61 @@ class Sync:
             download = Download(self.actor.store, source, workspace, state)
             try:
                 download.get_files(parcel := download.parcel(wanted))
-                return parcel
+                return download, parcel
             except MissingObjectsError:
                 if (state := source.catch_up(before := state, folder)) == before:
                     raise
 
     def _forget_first(self, parcel: Parcel, wanted: Wanted) -> None:
         """What arrives is without the rows already, so it fits the vault only once that is too."""
-        layout, live = self.actor.store.layout, self.actor.store.catalog.tables()
+        store, new = self.actor.store, []
+        tables = store.catalog.tables(deleted_too=True)
         for name, tombstone in parcel.tombstones.items():
-            if (layout.tombstones / f"{name}.json").exists():
+            if (store.layout.tombstones / f"{name}.json").exists():
                 continue
-            self.pulled.counts["tombstone"] += 1
             theirs = next((each for each in parcel.tables.values() if tombstone.table_id in each.ids), None)
             ids = set(theirs.ids if theirs else [tombstone.table_id])
-            table = next((each for each in live if not ids.isdisjoint(each.ids)), None)
-            if (
-                not table
-                and theirs
-                and (table := self.actor.store.catalog.table_named(theirs.name))
-                and wanted.only_calls
-            ):
-                self._refuse_to_erase(tombstone, table.name)
-            if table and (rows := apply_tombstone(self.actor, tombstone, table.name).rows):
-                self.transfer.notes.append(
-                    f'erased {counted(rows, "row")} of "{table.name}", as {tombstone.author} did'
-                )
-            if parcel.state.is_uploading:  # that push may have brought the rows after the remote was cleared
-                parcel.state = parcel.state.but(must_reclaim=True)
+            own = [each for each in tables if not ids.isdisjoint(each.ids)]
+            if own and tombstone.table_id not in own[0].ids:
+                tombstone = tombstone.but(table_id=own[0].id)
+            elif theirs and not own:
+                tombstone = tombstone.but(table=theirs.name)
+                if wanted.only_calls:
+                    self._refuse_to_erase(tombstone)
+            new.append(tombstone)
+        if not new:
+            return
+        self.pulled.counts["tombstone"] += len(new)
+        if (found := apply_tombstones(self.actor, new, ForgetScope())).rows:
+            authors = listed({each.author for each in new})
+            self.transfer.notes.append(
+                f'erased {counted(found.rows, "row")} of "{found.table}", as {authors} did'
+            )
+        if parcel.state.is_uploading:  # that push may have brought the rows after the remote was cleared
+            parcel.state = parcel.state.but(must_reclaim=True)
 
-    def _refuse_to_erase(self, tombstone: tombstones.Tombstone, name: str) -> None:
+    def _refuse_to_erase(self, tombstone: tombstones.Tombstone) -> None:
         """Someone who asks only for calls does not expect to lose rows of a table that they made apart."""
-        if rows := apply_tombstone(self.actor, tombstone, name, dry_run=True).rows:
+        if rows := apply_tombstones(self.actor, [tombstone], ForgetScope(), dry_run=True).rows:
             raise ArgumentError(
                 f"{tombstone.author} has forgotten the keys of {counted(rows, 'row')} that your own "
-                f'"{name}" has. If yours are other rows, rename your table first. If they are the same, '
-                "a whole pull erases them."
+                f'"{tombstone.table}" has. If yours are other rows, rename your table first. '
+                "If they are the same, a whole pull erases them."
             )
 
-    def settle(self) -> None:
+    def settle(self, download: Download) -> None:
+        """Do what follows a pull's commit: this one's, or that of one which was killed."""
         store = self.actor.store
         store.finish_commit()
+        self.transfer.notes += finish_forgetting(self.actor, download.rested_on)
         left = shared.unsettled(store.layout)
-        for tombstone in tombstones.all_tombstones(store.layout) if left.tombstones else ():
-            table = next(
-                (each for each in store.catalog.tables() if tombstones.applies(store, tombstone, each)), None
-            )
-            if table and tombstone.id in left.tombstones:
-                apply_tombstone(self.actor, tombstone, table.name)
         for contest in left.contests:
-            self.transfer.notes += settle_contest(self.actor, contest)
+            self.transfer.notes += settle_contest(self.actor, contest, download.borrow)
+        for instance in filter(None, (instance_by_id(store, each) for each in left.deletions)):
+            if not instance.archived:
+                with store.transaction() as transaction:
+                    archive_instance(self.operation, transaction, instance)
+                    transaction.catalog.add_erasure(instance.table.id, instance.info.id)
         disk.remove(store.layout.unsettled)
 
     def finish(self, summary: list[str], default: str | None) -> None:
@@ -139,9 +148,7 @@ class Sync:
 def syncing(actor: Actor, kind: str, process_id: str | None, **logged: object) -> Iterator[Sync]:
     with operate(actor, kind, process_id, **logged) as operation, actor.progress(kind) as display:
         operation.lock([_ALONE])
-        sync = Sync(actor, operation, Transfer(display), Moved())
-        sync.settle()
-        yield sync
+        yield Sync(actor, operation, Transfer(display), Moved())
     actor.announce(operation.info)
 
 
@@ -195,3 +202,27 @@ def pull(
             source.address if source.has_order and wanted == Wanted() else None,
         )
     return sync.operation.id
+
+
+def pull_for_condition(actor: Actor, name: str, *, dry_run: bool) -> list[str]:
+    """A `forget`'s condition is never stored, so the rows that others have pushed must be here to meet it."""
+    layout, table = actor.store.layout, actor.store.catalog.table_named(check_text("table_name", name))
+    default, keys = shared.default_remote(layout), [f"table/{each}" for each in table.ids] if table else []
+    sharing = (
+        e.address for e in shared.known_remotes(layout) if e.id and any(key in e.items for key in keys)
+    )
+    addresses = [default] if default else list(sharing)
+    if dry_run or not table:
+        return [
+            f"forget pulls from {each} first, so rows that others have pushed may go too"
+            for each in addresses
+        ]
+    for address in addresses:
+        try:
+            pull(actor, address, None if default else name, None, None)
+        except (NotFoundError, StorageError) as error:
+            raise type(error)(
+                f"nothing was forgotten: where= must see the rows that others have pushed, and {error}. "
+                "Try again, or give the rows' keys."
+            ) from None
+    return []

@@ -19,6 +19,7 @@ from tablevault.store.opening import checked_format
 from tablevault.store.records import Tally
 from tablevault.store.shared import Item, RemoteState, remote_folder
 from tablevault.store.store import Store
+from tablevault.store.tombstones import unapplied
 from tablevault.values.wording import counted
 
 _WORDS = {"instance": "instance", "segment": "call", "corrections": "correction", "tombstone": "forgetting"}
@@ -86,17 +87,24 @@ class RemoteSource:
         entries = list(self.remote.read(position_of(state)))
         named = {entry.position.number: entry.payload.get("change") for entry in entries if entry.payload}
         self.fetch([each for each in named.values() if each], folder)
-        items, must_reclaim = dict(state.items), state.must_reclaim
+        items, must_reclaim, is_thorough = dict(state.items), state.must_reclaim, state.is_thorough
         for number, checksum in named.items():
             if checksum is None:
                 must_reclaim = state.is_uploading and must_reclaim
                 continue
             change = read_change(folder / checksum)
             must_reclaim |= change.erases
+            is_thorough |= change.format > 2  # that push cleaned it, and earlier releases can no longer push
             for item in change.items:
                 items[item.key] = folded(items.get(item.key), item, number)
         last = entries[-1].position if entries else position_of(state)
-        return state.but(items=items, number=last.number, hash=last.hash, must_reclaim=must_reclaim)
+        return state.but(
+            items=items,
+            number=last.number,
+            hash=last.hash,
+            must_reclaim=must_reclaim,
+            is_thorough=is_thorough,
+        )
 
     def fetch(self, checksums: Collection[str], folder: Path) -> None:
         if checksums:
@@ -137,7 +145,8 @@ class VaultSource:
         items = {each.key: each.item().but(entry=1) for each in offered}
         check_items(items.values())
         gone = {key: item.but(record=None) for key, item in state.items.items() if key not in items}
-        return state.but(items=items | gone)
+        layout = self._store.layout
+        return state.but(items=items | gone, is_thorough=not (unapplied(layout) or layout.unsettled.exists()))
 
     def fetch(self, checksums: Collection[str], folder: Path) -> None:
         paths = []

@@ -209,6 +209,12 @@ class InstanceBuilder:
     def _origins(self, builder: BuilderInfo, length: int) -> Origins:
         return read_origins(builder.calls, self.objects.find) if builder.calls else Origins.none(length)
 
+    def take_origins(self, name: str, rows: Rows) -> None:
+        """Give each row of a builder the call of another of its rows. -1 gives none."""
+        if (builder := self.info.builder(name)) and builder.calls:
+            changed = with_origins(self.objects, builder, self._origins(builder, self.info.rows).take(rows))
+            self.update(builders=tuple(changed if each is builder else each for each in self.info.builders))
+
     def take_entries(self, file: Attachment, order: RowOrder, other: Attachment | None = None) -> None:
         """Of a table with an entry for each row. One that is out of line with the rows is dropped."""
         tables = [read_rows_table(each.checksum, self.objects.find) for each in (file, other) if each]

@@ -31,6 +31,7 @@ class Layout:
         self.tombstones = self.metadata / "forgotten"
         self.work = self.metadata / "work"
         self.locks = self.metadata / "locks"
+        self.applied_tombstones = self.tombstones / "applied.txt"
         self.remotes = self.metadata / "remotes"
         self.default_remote = self.remotes / "default"
         self.unsettled = self.remotes / "unsettled.json"

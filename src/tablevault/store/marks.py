@@ -44,18 +44,20 @@ STATES = {
     "failed": CellState(facts=lambda note: {"error": note}, sign="✕", tone="bad", queue="always"),
     "corrected": CellState(is_verdict=True, holds=True, sign="✎", tone="edit"),
     "confirmed": CellState(is_verdict=True, holds=True, sign="✓", tone="good"),
-    "lapsed": CellState(
-        is_verdict=True, is_answer=True, is_counted=False, sign="↺", tone="warn", queue="always"
-    ),
+    "lapsed": CellState(is_verdict=True, is_answer=True, sign="↺", tone="warn", queue="always"),
     "conflict": CellState(
         is_verdict=True, holds=True, is_counted=False, sign="⇄", tone="warn", queue="if any"
     ),
+    "disputed": CellState(sign="⇄", tone="warn"),
     "predicted": CellState(
         facts=lambda note: {"confidence": float(note.split()[0])}, sign="≈", queue="if any"
     ),
     "written": CellState(is_counted=False, tone=None),
 }
-"""The names are stored, except `conflict`, which reads give for a verdict that another one disputes."""
+"""The names are stored, except `conflict`, which reads give for a verdict that has a rival.
+
+`disputed` is on the key of a row that two vaults both changed. Its note is the instance with the other row.
+"""
 COUNTED = tuple(name for name, state in STATES.items() if state.is_counted)
 RANGE = 8192
 _KINDS = b"tablevault.failures"

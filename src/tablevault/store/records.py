@@ -17,7 +17,7 @@ from tablevault.store.traces import Trace
 from tablevault.values import tagged
 from tablevault.values.column import Encoding
 
-FORMAT = 2
+FORMAT = 3
 
 Status = Literal["running", "paused", "interrupted", "succeeded", "failed", "stopped"]
 UNFINISHED = ("running", "paused", "interrupted")
@@ -154,6 +154,8 @@ SELF = "self"
 """The `table` of an edge that reads the instance's own columns."""
 CORRECTIONS_FIELD = "corrections"
 """The `field` of an edge to cells that only a correction looks at."""
+COPY_FIELD = "copied"
+"""The `field` of an edge to what a written dataframe was read from. The copy does not follow its source."""
 READS_FIELD = "current_vault()"
 """The `field` of an edge to what a function read through the vault."""
 

@@ -56,6 +56,8 @@ class RemoteState(Record, frozen=True, kw_only=True):
     """A push may have uploaded objects that no entry names."""
     must_reclaim: bool = False
     """The remote may still hold something that was deleted or forgotten."""
+    is_thorough: bool = False
+    """Nothing that it holds is covered by one of its tombstones. Release 0.2.0 did not see to that."""
 
 
 class Contest(Record, frozen=True, kw_only=True):
@@ -64,16 +66,25 @@ class Contest(Record, frozen=True, kw_only=True):
     table_id: str
     version: str
     base: str | None
-    """The last instance that both had."""
+    """The last instance that both had. It may be deleted."""
     ours: str
     theirs: str
+    operations: tuple[str, ...] = ()
+    """Those that made either side's instances since."""
 
 
 class Unsettled(Record, frozen=True, kw_only=True):
     """What a pull does after its commit. If it is killed first, the next push or pull does."""
 
+    arrived: tuple[str, ...] = ()
+    """The ids of the instances, segments and operations that came."""
     tombstones: tuple[str, ...] = ()
+    """Those that their source lacked."""
+    checks: tuple[str, ...] = ()
+    """The tombstones that it had, and may have applied only in part."""
     contests: tuple[Contest, ...] = ()
+    deletions: tuple[str, ...] = ()
+    """Instances that the other side deleted, and that the merges still need."""
 
 
 def remote_folder(layout: Layout, address: str) -> Path:
@@ -101,3 +112,7 @@ def unsettled(layout: Layout) -> Unsettled:
 
 def default_remote(layout: Layout) -> str | None:
     return layout.default_remote.read_text("utf-8") if layout.default_remote.exists() else None
+
+
+def known_remotes(layout: Layout) -> list[RemoteState]:
+    return [_load(path, RemoteState(address="")) for path in sorted(layout.remotes.glob("*/state.json"))]

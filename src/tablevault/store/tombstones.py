@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -83,18 +84,34 @@ def all_tombstones(layout: Layout) -> list[Tombstone]:
     return found
 
 
-def applies(store: Store, tombstone: Tombstone, table: TableInfo) -> bool:
-    """To its own table, or once that is deleted, to any that has its name."""
-    then = store.catalog.table(tombstone.table_id)
-    if tombstone.table_id in table.ids or (then and not then.deleted):
-        return tombstone.table_id in table.ids
-    return names.normal(then.name if then else tombstone.table) == names.normal(table.name)
+def covered_tables(tables: Sequence[TableInfo], tombstone: Tombstone) -> list[TableInfo]:
+    """Its own table, and each of that name if one of the two is deleted. `tables` includes those."""
+    own = sorted((each for each in tables if tombstone.table_id in each.ids), key=lambda each: each.deleted)
+    name, is_gone = (own[0].name, own[0].deleted) if own else (tombstone.table, True)
+    namesakes = (each for each in tables if names.normal(each.name) == names.normal(name))
+    return [*own, *(each for each in namesakes if each not in own and (is_gone or each.deleted))]
 
 
 def forgotten_keys(store: Store, table: TableInfo) -> list[HashedKeys]:
-    return [
-        keys for each in all_tombstones(store.layout) if applies(store, each, table) for keys in each.keys
-    ]
+    if not (tombstones := all_tombstones(store.layout)):
+        return []
+    tables = [table, *(each for each in store.catalog.tables(deleted_too=True) if each.id != table.id)]
+    return [keys for each in tombstones if table in covered_tables(tables, each) for keys in each.keys]
+
+
+def unapplied(layout: Layout) -> list[Tombstone]:
+    """Those that an earlier release applied, which may have missed rows, or that were copied in by hand."""
+    path = layout.applied_tombstones
+    applied = set(path.read_text("utf-8").split()) if path.exists() else set()
+    return [each for each in all_tombstones(layout) if each.id not in applied]
+
+
+def files_when_applied(layout: Layout, tombstones: Sequence[Tombstone]) -> dict[Path, bytes]:
+    """What to write, in this order, once the vault has nothing that they cover."""
+    left = {each.id for each in unapplied(layout)} - {each.id for each in tombstones}
+    applied = {each.id for each in (*all_tombstones(layout), *tombstones)} - left
+    files = {layout.tombstones / f"{each.id}.json": encode(each) for each in tombstones}
+    return files | {layout.applied_tombstones: "".join(f"{each}\n" for each in sorted(applied)).encode()}
 
 
 def forgotten_rows(

@@ -38,6 +38,13 @@ def committing_if_changed(
     store, new, objects = operation.store, instance.info, operation.workspace.objects
     table = store.catalog.table(new.table_id)
     before = last_instance(store, table, new.version) if table else None
+    if before and (
+        operation.info.kind == "refresh" or operation.info.arguments.get("mode") in ("append", "upsert")
+    ):
+        for note in before.info.typed_notes:  # only writing the whole version again settles a conflict
+            if note.kind is NoteKind.CONFLICT and note not in new.typed_notes:
+                instance.note(note)
+        new = instance.info
     if count := mend(store, objects, before):
         operation.note(f"mended {counted(count, 'damaged or missing file')}")
     if (

@@ -1,6 +1,6 @@
 """Write a table that was made outside the vault. Over a computed one, changed cells become corrections."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from tablevault.formats.incoming import Batch
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import Inputs, edge_of
 from tablevault.reads.metadata import metadata_frame
+from tablevault.reads.recorded import edge_to
 from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import add_corrections, standing_corrections
@@ -24,7 +25,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_table, instance_by_id, previous_instance
 from tablevault.store.marks import Mark
 from tablevault.store.names import Names, as_names, check_text
-from tablevault.store.records import Edge, InstanceInfo, TableInfo
+from tablevault.store.records import COPY_FIELD, Edge, InstanceInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import forgotten_keys, forgotten_rows, left_out_text
 from tablevault.values.column import Column, Frame, Rows, positions
@@ -100,6 +101,7 @@ def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
         frame = _admitted(operation, table, typed(operation, write, frame, base), key)
         description = check_text("description", write.description) or draft.description
         edges, edit = _dependencies(operation, dependencies), None
+        edges += copied_from(store, write.data, {table.id, *(edge.table_id for edge in edges)})
         if base and base.info.builders and key and tuple(key) == base.info.primary_key:
             instance: InstanceBuilder = (edit := _compared(operation, base, frame, description))
         else:
@@ -148,6 +150,16 @@ def _refuse_if_superseded(operation: Operation, base: Instance, version: str) ->
                 f"which {newer.author} has superseded with {newer.id}, so this write would undo newer work. "
                 "Read the table again and redo the edit, or call df.attrs.clear() to write it anyway."
             )
+
+
+def copied_from(store: Store, data: Any, known: Collection[str | None]) -> tuple[Edge, ...]:
+    """The instances that a dataframe says it was read from, for `forget`. Not of the `known` tables."""
+    facts = getattr(data, "attrs", {})
+    ids = [
+        each for each in (facts.get("instance_id"), *facts.get("instance_ids", ())) if isinstance(each, str)
+    ]
+    sources = filter(None, (instance_by_id(store, each) for each in ids))
+    return tuple(edge_to(each).but(field=COPY_FIELD) for each in sources if each.table.id not in known)
 
 
 def _dependencies(operation: Operation, dependencies: Names) -> tuple[Edge, ...]:

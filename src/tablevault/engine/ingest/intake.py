@@ -31,6 +31,7 @@ from tablevault.store.arrivals import (
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
+from tablevault.store.disputes import settled
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
 from tablevault.store.records import Arrivals, BuilderInfo, TableInfo
@@ -242,6 +243,10 @@ class Intake:
             columns[name] = merged(objects, column, source, merge, is_key=name in self.key)
         arrivals = self._joined_arrivals(previous, new, Merge.of(count, found, rows, is_changed))
         notes = _counts(int((found < 0).sum()), int(is_changed.sum()), 0)
+        if last_wins and (disputed := columns[first := self.key[0]].info.count("disputed")):
+            columns[first] = settled(objects, columns[first], found.tolist())
+            if ended := disputed - columns[first].info.count("disputed"):
+                notes += (f"{counted(ended, 'conflict')} settled",)
         notes += _column_notes([name for name in columns if name not in old], lacking)
         for text in respelled(old, batches):
             warn(f'"{self.table.name}": {text}', "mode")

@@ -14,7 +14,7 @@ from tablevault.store.columns import StoredColumn
 from tablevault.store.objects import Objects
 from tablevault.store.scanning import batches_of
 from tablevault.values import hashing
-from tablevault.values.column import Column, Rows, positions
+from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.equality import differing_cells
 from tablevault.values.keys import find_rows
 
@@ -55,17 +55,18 @@ def match_by_content(old: Columns, new: Columns) -> Rows:
     found[unmoved] = unmoved
     then, now = np.delete(positions(before), unmoved), np.flatnonzero(found < 0)
     if len(then) and len(now):
-        hashes = [_hashes(list(each.values()), rows) for each, rows in ((old, then), (new, now))]
+        hashes = [row_hashes(list(each.values()), rows) for each, rows in ((old, then), (new, now))]
         found[now] = np.append(then, -1)[find_rows(hashes[:1], hashes[1:])]
     return found
 
 
-def _hashes(columns: Sequence[StoredColumn], rows: Rows) -> Column:
+def row_hashes(columns: Sequence[AnyColumn], rows: Rows) -> Column:
     """One for each row. Equal rows are told apart by how many came before."""
     total = np.zeros(len(rows), np.uint64)
     for column in columns:
         parts = [hashing.digest_each((each,) for each in column.tokens(run)) for run in column.batches(rows)]
-        total = total * _ODD + np.ascontiguousarray(np.concatenate(parts)[:, :8]).view(np.uint64).ravel()
+        if parts:
+            total = total * _ODD + np.ascontiguousarray(np.concatenate(parts)[:, :8]).view(np.uint64).ravel()
     ranks = pd.Series(total).groupby(total, sort=False).cumcount().to_numpy(np.uint64)
     return Column(pa.chunked_array([(total * _ODD + ranks).view(np.int64)]))
 

@@ -6,10 +6,11 @@ from functools import partial
 
 import msgspec
 
-from tablevault.engine.ingest.intake import is_ingested, reads_files
+from tablevault.engine.ingest.intake import reads_files
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.merging.corrections import follow_corrections
 from tablevault.sharing.merging.three_way import merge_rows
+from tablevault.store.disputes import conflicts_text
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.names import CAPTURED_ENDING
@@ -21,8 +22,8 @@ from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
 
 
-def settle_contest(actor: Actor, contest: Contest) -> list[str]:
-    """Gives what the user should know. It can be repeated."""
+def settle_contest(actor: Actor, contest: Contest, borrow: Callable[[str], Instance | None]) -> list[str]:
+    """Gives what the user should know. It can be repeated. `borrow` gives the source's instances."""
     while True:
         with suppress(Overtaken):
             if (sides := _sides(actor.store, contest)) is None:
@@ -30,11 +31,11 @@ def settle_contest(actor: Actor, contest: Contest) -> list[str]:
             base, ours, theirs = sides
             is_merged = ours.info.merged_with == theirs.info.id
             if not is_merged and _both_made(*sides) and _have_rows_of_their_own(ours, theirs):
-                return _commit(actor, ours, partial(merge_rows, base=base, ours=ours, theirs=theirs), theirs)
+                base = (borrow(base.info.id) or base) if base and base.archived else base
+                since = {*contest.operations, ours.info.operation}
+                return _commit(actor, ours, partial(merge_rows, base, ours, theirs, since), theirs)
             winner, more, is_unjoined = (ours, [], False) if is_merged else _choose(base, ours, theirs)
-            return _commit(
-                actor, ours, partial(_corrected, winner=winner, notes=more, is_unjoined=is_unjoined), theirs
-            )
+            return _commit(actor, ours, partial(_corrected, winner, more, is_unjoined), theirs)
 
 
 def _sides(store: Store, contest: Contest) -> tuple[Instance | None, Instance, Instance] | None:
@@ -48,7 +49,7 @@ def _sides(store: Store, contest: Contest) -> tuple[Instance | None, Instance, I
     ours = ours if latest is None or latest.info.id == theirs.info.id else latest
     if ours is None or ours.archived:
         return None
-    return None if base is None or base.archived else base, ours, theirs
+    return base, ours, theirs
 
 
 def _made_in(instance: Instance) -> tuple[object, ...]:
@@ -62,8 +63,7 @@ def _both_made(base: Instance | None, ours: Instance, theirs: Instance) -> bool:
 
 
 def _have_rows_of_their_own(ours: Instance, theirs: Instance) -> bool:
-    is_plain = all(is_ingested(each) and all(map(reads_files, each.info.builders)) for each in (ours, theirs))
-    return is_plain and ours.info.primary_key == theirs.info.primary_key
+    return all(reads_files(builder) for each in (ours, theirs) for builder in each.info.builders)
 
 
 def _recipe(instance: Instance) -> object:
@@ -92,7 +92,7 @@ def _choose(base: Instance | None, ours: Instance, theirs: Instance) -> tuple[In
     return ours if other == was != mine else theirs, [], cells[0] != cells[1]
 
 
-def _corrected(operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool) -> Edit | None:
+def _corrected(winner: Instance, notes: list[Note], is_unjoined: bool, operation: Operation) -> Edit | None:
     """None if `winner` is the latest instance already, and lacks nothing."""
     operation.require_held(winner)
     follow_corrections(edit := Edit(operation, winner))
@@ -119,14 +119,21 @@ def _commit(
         for each in (ours, theirs):
             operation.require_held(each)
         if staged := make(operation):
-            staged.update(merged_with=theirs.info.id)
+            latest = store.catalog.latest(ours.table.id)  # readers stay with the version that they get
+            is_aside = latest is not None and latest.version != version
+            staged.update(merged_with=theirs.info.id, aside=is_aside or msgspec.UNSET)
         with committing(operation, staged, version=version) if staged else operation.commit(version=version):
             if (store.catalog.latest(ours.table.id, version), store.catalog.table(ours.table.id)) != before:
                 raise Overtaken
-    new = set(staged.info.typed_notes if staged else ()) - set(ours.info.typed_notes)
-    said = [f'"{ours.table.name}": {each}' for each in new if each.kind is NoteKind.CONFLICT]
-    return said + (
-        [f'both sides executed "{ours.table.name}"; refresh joins their calls']
-        if staged and staged.info.unjoined
-        else []
-    )
+    merged = last_instance(store, ours.table, version)
+    if staged is None or merged is None:
+        return []
+    new = [
+        e.text
+        for e in merged.info.typed_notes
+        if e.kind is NoteKind.CONFLICT and e not in ours.info.typed_notes
+    ]
+    said = [f'"{ours.table.name}": {each}' for each in (*new, *conflicts_text(merged))]
+    if merged.info.unjoined:
+        said.append(f'both sides executed "{ours.table.name}"; refresh joins their calls')
+    return said

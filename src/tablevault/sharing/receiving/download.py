@@ -1,12 +1,14 @@
 """Choose what a pull takes, download it, and check it."""
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import NotFoundError, suggest
 from tablevault.sharing.items import (
+    LooseInstance,
     SharedInstance,
     checked_checksums,
     checked_instance,
@@ -15,10 +17,13 @@ from tablevault.sharing.items import (
     decode,
     needed_objects,
 )
+from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.sources import PullSource
 from tablevault.store import names
-from tablevault.store.records import OperationInfo, SegmentInfo, TableInfo
+from tablevault.store.instances import Instance
+from tablevault.store.lookup import instance_by_id
+from tablevault.store.records import COPY_FIELD, OperationInfo, SegmentInfo, TableInfo
 from tablevault.store.shared import Item, Kind, RemoteState
 from tablevault.store.store import Store
 from tablevault.store.tombstones import Tombstone
@@ -138,7 +143,7 @@ class Download:
             chosen |= new
             own = (item for item in every if item.kind == "instance" and owners.get(item.table) in new)
             instances += [each for each in self._read(own, SharedInstance).values() if not each.deleted]
-            edges = (edge for each in instances for edge in each.info.lineage)
+            edges = (edge for each in instances for edge in each.info.lineage if edge.field != COPY_FIELD)
             waiting = [owners[edge.table_id] for edge in edges if edge.table_id in owners]
         pools = {builder.pool for each in instances for builder in each.info.builders}
         files = {name for each in instances for name in each.info.checksums}
@@ -175,3 +180,38 @@ class Download:
             if (catalog.segment(each.id) or each.but(checksum="")).checksum != each.checksum
         ]
         needed_objects(instances, segments, parcel.of_kind("corrections"), self.path, self.get)
+
+    def borrow(self, name: str) -> Instance | None:
+        """An instance as the source has it, if this vault has since erased or deleted some of that."""
+        own, item = instance_by_id(self._store, name), self._state.items.get(f"instance/{name}")
+        if own is None or item is None or not item.record or not (own.archived or own.info.revision):
+            return None
+        with suppress(MissingObjectsError):
+            shared = checked_instance(name, self._read([item], SharedInstance)[name])
+            if not shared.deleted and (own.archived or shared.info.schema != own.info.schema):
+                needed_objects([shared], [], [], self.path, self.get)
+                pairs = zip(shared.info.lineage, own.info.lineage, strict=True)
+                lineage = tuple(edge.but(table_id=local.table_id) for edge, local in pairs)
+                info = shared.info.but(table_id=own.table.id, sequence=own.info.sequence, lineage=lineage)
+                return LooseInstance(self._store.layout, own.table, info, find=self.path)
+        return None
+
+    def rested_on(self, arrived: Collection[str]) -> list[Instance]:
+        """Borrow what some instances were made from, however far up, and their tables' last before them."""
+        catalog, found, seen = self._store.catalog, [], set(arrived)
+        waiting = list(filter(None, map(catalog.instance, arrived)))
+        earlier = {
+            e.table: e.id for e in self._state.items.values() if e.kind == "instance" and e.id not in seen
+        }
+        tables = [table for name in {info.table_id for info in waiting} if (table := catalog.table(name))]
+        named = [earlier.get(name) for table in tables for name in table.ids]
+        while waiting or named:
+            if waiting:
+                info = waiting.pop()
+                named += [info.origin, *(edge.instance_id for edge in info.lineage)]
+            elif (name := named.pop()) and name not in seen:
+                seen.add(name)
+                if borrowed := self.borrow(name):
+                    found.append(borrowed)
+                    waiting.append(borrowed.info)
+        return found

@@ -1,7 +1,7 @@
 """Lay out a source's instances, and put each table's in the order on which all vaults agree."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.building import InstanceBuilder, describe, stage_remains
+from tablevault.store.catalog import Catalog
 from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
@@ -37,6 +38,10 @@ class JoinedInstances:
     tables: TableMatch
     new: dict[str, SharedInstance] = field(default_factory=dict)
     deleted: list[Instance] = field(default_factory=list)
+    deleted_later: list[str] = field(default_factory=list)
+    """The ids of those that are deleted only once they have served as the base of a merge."""
+    shared: Collection[str] = ()
+    """The ids of all that the source has."""
     renumbered: list[str] = field(default_factory=list)
     """The ids of all that go to the end of the vault's order, new ones included."""
     reordered_tables: set[str] = field(default_factory=set)
@@ -91,11 +96,20 @@ class JoinedInstances:
             if staged:
                 staged.enter(transaction, match.after)
             else:
+                if name not in self.shared and _would_displace(catalog, info):
+                    info = info.but(aside=True)
                 catalog.renumber_instance(info)
                 description = describe(workspace.scratch(), info)
                 transaction.replace(description, layout.instance(match.after, name) / DESCRIPTION)
             if match.after.single_active or match.after.has_side_effects:
                 match.after = match.after.but(retired=info.sequence - 1)
+
+
+def _would_displace(catalog: Catalog, info: InstanceInfo) -> bool:
+    """A correction or a refresh was not meant to take readers back from a version that it did not know of."""
+    latest, operation = catalog.latest(info.table_id), catalog.operation(info.operation)
+    is_upkeep = info.edited or bool(info.merged_with) or bool(operation and operation.kind == "refresh")
+    return is_upkeep and latest is not None and latest.version != info.version
 
 
 def _finder(workspace: Workspace) -> Find:
@@ -127,11 +141,12 @@ def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_orde
             joined.deleted += filter(None, (instance_by_id(store, each) for each in sorted(left)))
     gone = {each.info.id for each in joined.deleted}
     places = {item.id: at for at, item in enumerate(parcel.state.items.values()) if item.kind == "instance"}
+    joined.shared = places
     moving = [name for name, each in joined.new.items() if each.deleted]
     last: list[str] = []
     for table_id, new in by_table.items():
         had = {info.id: info for info in catalog.instances(table_id) if info.id not in gone}
-        joined.contests += _contests(table_id, had, [joined.new[name].info for name in new], places)
+        joined.contests += _contests(store, had, joined, table_id, places)
         order = (
             sorted([*had, *new], key=lambda name: places.get(name, len(parcel.state.items)))
             if has_order
@@ -141,18 +156,27 @@ def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_orde
         moving += [name for name in order[same:] if name in places]
         last += [name for name in order[same:] if name not in places]
         joined.reordered_tables |= {table_id} if same < len(had) else set()
+    bases = {each.base for each in joined.contests}
+    joined.deleted_later = [each.info.id for each in joined.deleted if each.info.id in bases]
+    joined.deleted = [each for each in joined.deleted if each.info.id not in bases]
     joined.renumbered = [*sorted(moving, key=places.__getitem__), *last]
     return joined
 
 
 def _contests(
-    table_id: str, had: dict[str, InstanceInfo], new: list[InstanceInfo], shared: dict[str, int]
+    store: Store, had: dict[str, InstanceInfo], joined: JoinedInstances, table_id: str, shared: dict[str, int]
 ) -> Iterator[Contest]:
-    for version, theirs in {info.version: info.id for info in new}.items():
+    new = [each.info for each in joined.new.values() if each.info.table_id == table_id]
+    for version, theirs in {each.version: each.id for each in new if not joined.new[each.id].deleted}.items():
         own = [name for name, info in had.items() if info.version == version]
         if own and own[-1] not in shared:
-            base = next((name for name in reversed(own) if name in shared), None)
-            yield Contest(table_id=table_id, version=version, base=base, ours=own[-1], theirs=theirs)
+            known = [*store.catalog.instances(table_id), *store.catalog.instances(table_id, archived=True)]
+            both = [each.id for each in known if each.version == version and each.id in shared]
+            since = tuple(each.operation for each in (*new, *(e for e in known if e.id not in shared)))
+            base = max(both, key=shared.__getitem__, default=None)
+            yield Contest(
+                table_id=table_id, version=version, base=base, ours=own[-1], theirs=theirs, operations=since
+            )
 
 
 def _with_local_ids(info: InstanceInfo, tables: TableMatch) -> InstanceInfo:

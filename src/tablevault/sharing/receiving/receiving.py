@@ -158,18 +158,20 @@ class _Reception:
             own = instance_by_id(self._store, name)
             stamps[f"instance/{name}"] = instance_stamp(own.info if own else each.info, each.deleted)
         stamps |= {f"table/{name}": table_stamp(each) for name, each in parcel.tables.items()}
-        for name, tombstone in parcel.tombstones.items():
-            stamps[f"tombstone/{name}"] = ""
-            if not (path := layout.tombstones / f"{name}.json").exists():
-                tombstone = tombstone.but(table_id=self._tables.local_id(tombstone.table_id))
-                transaction.move(self._workspace.stage(tombstones.encode(tombstone)), path)
+        stamps |= {f"tombstone/{name}": "" for name in parcel.tombstones}
         taken = {item.key: Taken(item.record, stamps.get(item.key)) for item in parcel.items}
         state = parcel.state.but(taken=parcel.state.taken | taken)
         transaction.replace(self._workspace.stage(encode(state)), shared.state_file(layout, state.address))
-        missed = [
-            each.id for each in tombstones.all_tombstones(layout) if f"tombstone/{each.id}" not in state.items
-        ]
-        left = Unsettled(tombstones=tuple(missed), contests=tuple(self._instances.contests))
+        known = [each.id for each in tombstones.all_tombstones(layout)]
+        arrived = (*self._instances.new, *parcel.segments, *parcel.operations) if known else ()
+        shared_ones = [each for each in known if f"tombstone/{each}" in state.items]
+        left = Unsettled(
+            arrived=arrived,
+            tombstones=tuple(each for each in known if arrived and each not in shared_ones),
+            checks=tuple(shared_ones) if arrived and not state.is_thorough else (),
+            contests=tuple(self._instances.contests),
+            deletions=tuple(self._instances.deleted_later),
+        )
         if left != Unsettled():
             transaction.replace(self._workspace.stage(encode(left)), layout.unsettled)
         return state

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tablevault.sharing.items import SharedInstance
 from tablevault.sharing.sending.offer import Offer, Offered
-from tablevault.store import calls
+from tablevault.store import calls, tombstones
 from tablevault.store.erase import blanked, calls_used, live_instances
 from tablevault.store.journal import SCHEMA
 from tablevault.store.records import SegmentInfo
@@ -29,8 +29,9 @@ def choose_news(
 ) -> News:
     """`tables` are ids. Call it after a pull of them, while no commit can happen."""
     everything = list(offer.everything())
-    chosen = everything if tables is None else list(_of_tables(everything, tables, state))
-    forgets = any(each.kind == "tombstone" and each.key not in state.items for each in chosen)
+    due = _tombstones_for(offer, state, tables)
+    chosen = everything if tables is None else list(_of_tables(everything, tables, due))
+    forgets = must_clean(offer, state, tables)
     if forgets:  # whatever the remote holds may hold the rows
         keys = {each.key for each in chosen} | state.taken.keys()
         chosen = [
@@ -57,19 +58,39 @@ def choose_news(
     return News(sent, removed, forgets or replaces or any(each.kind != "module" for each in removed))
 
 
+def must_clean(offer: Offer, state: RemoteState, tables: Collection[str] | None) -> bool:
+    """Whether the remote may hold rows that a tombstone covers."""
+    return any(
+        key not in state.items or not state.is_thorough for key in _tombstones_for(offer, state, tables)
+    )
+
+
+def _tombstones_for(offer: Offer, state: RemoteState, tables: Collection[str] | None) -> set[str]:
+    """The keys of those that concern these tables, what the remote holds, or what either was made from."""
+    found, catalog = tombstones.all_tombstones(offer.store.layout), offer.store.catalog
+    if found and tables is not None:
+        held = {item.table for item in state.items.values()}
+        ids = {*tables, *(each.id for each in offer.tables.values() if not held.isdisjoint(each.ids))}
+        ids, known = offer.sources_of(ids, copies_too=True), catalog.tables(deleted_too=True)
+        found = [each for each in found if any(t.id in ids for t in tombstones.covered_tables(known, each))]
+    return {f"tombstone/{each.id}" for each in found}
+
+
 def _is_deleted(offered: Offered) -> bool:
     return isinstance(offered.record, SharedInstance) and offered.record.deleted
 
 
-def _of_tables(everything: list[Offered], tables: Collection[str], state: RemoteState) -> Iterator[Offered]:
+def _of_tables(everything: list[Offered], tables: Collection[str], due: Collection[str]) -> Iterator[Offered]:
     instances = (
         each.record for each in everything if each.table in tables and isinstance(each.record, SharedInstance)
     )
     files = {name for each in instances if not each.deleted for name in each.info.checksums}
-    held = {item.table for item in state.items.values()}
     for each in everything:
-        is_held = each.kind == "tombstone" and each.table in held
-        if each.table in tables or is_held or (each.kind == "module" and f"code/{each.id}.py" in files):
+        if (
+            each.table in tables
+            or each.key in due
+            or (each.kind == "module" and f"code/{each.id}.py" in files)
+        ):
             yield each
 
 

@@ -13,7 +13,14 @@ from tablevault.store import disk, tombstones
 from tablevault.store.corrections import file_id
 from tablevault.store.erase import live_instances
 from tablevault.store.lookup import find_table
-from tablevault.store.records import UNFINISHED, InstanceInfo, OperationInfo, SegmentInfo, TableInfo
+from tablevault.store.records import (
+    COPY_FIELD,
+    UNFINISHED,
+    InstanceInfo,
+    OperationInfo,
+    SegmentInfo,
+    TableInfo,
+)
 from tablevault.store.shared import Item, Kind
 from tablevault.store.store import Store
 
@@ -65,23 +72,26 @@ class Offer:
 
     def __init__(self, store: Store, known: Mapping[str, Item]) -> None:
         """`known` is what the remote holds."""
-        self._store, self._known = store, known
+        self.store, self._known = store, known
         self.tables = {table.id: table for table in store.catalog.tables(deleted_too=True)}
         self._files: dict[str, Path] = {}
 
     def resting_on(self, names: Collection[str]) -> set[str]:
+        return self.sources_of([find_table(self.store, name).id for name in names])
+
+    def sources_of(self, table_ids: Collection[str], *, copies_too: bool = False) -> set[str]:
         """The ids of these tables, and of all that any of their instances read, however far up."""
-        waiting, found = [find_table(self._store, name).id for name in names], set()
+        waiting, found = list(table_ids), set()
         while waiting:
             if (table_id := waiting.pop()) not in found and table_id in self.tables:
                 found.add(table_id)
-                instances = self._store.catalog.instances(table_id)
-                waiting += [edge.table_id for each in instances for edge in each.lineage if edge.table_id]
+                edges = (edge for each in self.store.catalog.instances(table_id) for edge in each.lineage)
+                waiting += [e.table_id for e in edges if e.table_id and (copies_too or e.field != COPY_FIELD)]
         return found
 
     def everything(self) -> Iterator[Offered]:
         """Instances, segments and files of corrections come in this vault's order."""
-        catalog, layout = self._store.catalog, self._store.layout
+        catalog, layout = self.store.catalog, self.store.layout
         carried_on = {each for table in self.tables.values() if not table.deleted for each in table.ids}
         for table in self.tables.values():
             if not (table.deleted and table.id in carried_on):
@@ -118,18 +128,18 @@ class Offer:
         if path := self.look_for(checksum):
             return path
         raise FormatError(
-            f"the file {checksum} of {self._store.layout.root} is missing; verify() lists the damage"
+            f"the file {checksum} of {self.store.layout.root} is missing; verify() lists the damage"
         )
 
     def look_for(self, checksum: str) -> Path | None:
-        path = self._files.get(checksum) or self._store.layout.objects / checksum
+        path = self._files.get(checksum) or self.store.layout.objects / checksum
         return path if path.exists() else self._links.get(checksum)
 
     @cached_property
     def _links(self) -> dict[str, Path]:
         """Instances have their own links, which serve where the objects were not copied along."""
         found: dict[str, Path] = {}
-        for instance in live_instances(self._store):
+        for instance in live_instances(self.store):
             found |= {checksum: instance.folder / name for name, checksum in instance.info.checksums.items()}
             if not instance.info.shared_files:
                 found |= {checksum: path for path, checksum in instance.artifacts()}

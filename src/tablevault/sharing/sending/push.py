@@ -13,10 +13,10 @@ from tablevault.sharing.pull import Address, Sync, address_of, is_other_vault, s
 from tablevault.sharing.receiving.download import Wanted
 from tablevault.sharing.remote.log import BehindError
 from tablevault.sharing.remote.objects import MissingObjectsError
-from tablevault.sharing.sending.choosing import News, choose_news
+from tablevault.sharing.sending.choosing import News, choose_news, must_clean
 from tablevault.sharing.sending.offer import Offer
 from tablevault.sharing.sources import Moved, RemoteSource, folded, listed, position_of
-from tablevault.store import disk, tombstones
+from tablevault.store import disk
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Kind, RemoteState, Taken
 from tablevault.values.wording import counted
@@ -65,15 +65,9 @@ def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed
     state = sync.pull(source, Wanted(needed, may_lack=names is not None))
     if not state.items:
         sync.transfer.notes.append("that remote is new: nothing was there before")
-    if names and any(
-        f"tombstone/{each.id}" not in state.items for each in tombstones.all_tombstones(store.layout)
-    ):
-        held = (
-            each.name
-            for each in offer.tables.values()
-            if any(f"table/{name}" in state.taken for name in each.ids)
-        )
-        state = sync.pull(source, Wanted(list(held), may_lack=True))
+    if names and must_clean(Offer(store, state.items), state, offer.resting_on(names)):
+        sync.transfer.notes.append("it pulled all tables, since any of them may hold the forgotten rows")
+        state = sync.pull(source, Wanted())
     with store.commit_lock():
         offer = Offer(store, state.items)
         news = choose_news(store, offer, state, names and offer.resting_on(names), sync.operation.workspace)
@@ -103,6 +97,7 @@ def _push_once(sync: Sync, source: RemoteSource, names: list[str] | None, pushed
             taken=state.taken | {key: Taken(each.record, stamps.get(key)) for key, each in items.items()},
             seen={name: each for name, each in state.seen.items() if f"segment/{name}" not in items},
             is_uploading=False,
+            is_thorough=True,
             must_reclaim=state.must_reclaim or news.erases,
         )
     )

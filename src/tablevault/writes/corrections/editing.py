@@ -16,8 +16,10 @@ from tablevault.provenance.verdicts import judged_cells
 from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import find_corrections
+from tablevault.store.disputes import settled
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Fact, Mark, as_mark
+from tablevault.store.notes import NoteKind
 from tablevault.store.records import SELF, Correction
 from tablevault.values import tagged
 from tablevault.values.column import Rows
@@ -35,7 +37,8 @@ class Edit(InstanceBuilder):
         info = base.info
         base.require_linked(operation.workspace.objects, info)
         unedited = info.unedited or (None if info.edited else info.id)
-        info = info.but(origin=info.id, edited=True, aside=msgspec.UNSET, unedited=unedited).with_notes([])
+        info = info.but(origin=info.id, edited=True, aside=msgspec.UNSET, unedited=unedited)
+        info = info.with_notes([each for each in info.typed_notes if each.kind is NoteKind.CONFLICT])
         super().__init__(operation.workspace, info, base)
         self.operation = operation
         self.corrections: list[Correction] = []
@@ -85,6 +88,8 @@ class Edit(InstanceBuilder):
                 self.corrections.append(correction)
                 marks[row] = Mark.of(correction)
             self.set_cells(column, {}, marks)
+            if self.info.count("disputed"):
+                self.replace_column(settled(self.objects, self.stored(self.info.primary_key[0]), cells).info)
             self.corrected.add(column)
 
     def withdraw(self, column: str, marks: Mapping[int, Mark]) -> None:

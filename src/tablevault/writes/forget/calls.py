@@ -2,7 +2,7 @@
 
 import datetime as dt
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tablevault.store import calls, log
 from tablevault.store.erase import outcomes
 from tablevault.store.records import BuilderInfo, SegmentInfo
+from tablevault.values.plain import FailureKind
 from tablevault.writes.forget.losses import Loss, Losses
 from tablevault.writes.forget.quotes import Quotes
 
@@ -68,7 +69,10 @@ def find_calls(losses: Losses, quotes: Quotes) -> CallLosses:
             if info.operation in held
             else info.pool not in pools and info.operation not in unfinished
         )
-        if loss := _of_segment(losses, quotes, info, use, is_reached or may_have_read, found):
+        if not losses.scope.has(info.id):  # its unused calls were made since, or looked at then
+            use.kept |= ~use.lost
+        doubts_unused = (is_reached or may_have_read) and not losses.scope.is_check
+        if loss := _of_segment(losses, quotes, info, use, doubts_unused, found):
             found.segments.append(loss)
     return found
 
@@ -83,12 +87,16 @@ def _uses(losses: Losses) -> dict[str, _Uses]:
     seen = set()
     for name, instance in losses.live.items():
         for builder in instance.info.builders:
-            rows = losses.of.get(name, Loss()).at(builder.columns)
+            rows = losses.of.get(name, Loss()).with_spared(builder.columns)
             if (state := (builder.calls, rows.tobytes())) in seen:
                 continue
             seen.add(state)
             origins, is_lost = instance.origins(builder), np.zeros(instance.info.rows, bool)
             is_lost[rows] = not _holds_no_cells(builder)
+            for column in builder.columns if instance.info.revision and not builder.index else ():
+                if column in instance.info.columns and instance.column_info(column).failed:
+                    failed = instance.stored(column).failed.items()  # 0.2.0 left them their erased calls
+                    is_lost[[row for row, why in failed if why.kind is FailureKind.NOT_MADE]] = True
             for segment, made in origins.rows_by_segment().items():
                 if segment not in uses and (info := losses.store.catalog.segment(segment)):
                     uses[segment] = _no_uses(info)
@@ -118,7 +126,7 @@ def _of_segment(
     for at, table in _groups(losses, info, every=bool(unused.any() and not may_have_read)):
         times[at] = table["time"].cast(pa.int64()).to_numpy()
         if not may_have_read and unused[at].any():
-            unused[at] &= _holding(losses, quotes, table, unused[at])
+            unused[at] &= _holding(losses, quotes, table, unused[at], is_gone)
         has_written = table["wrote"].is_valid().to_numpy()
         asked = np.flatnonzero((has_written | use.is_shared) & table["row"].is_valid().to_numpy())
         names_gone[at[asked]] = list(map(is_gone, table["row"].take(asked).to_pylist()))
@@ -151,12 +159,15 @@ def _groups(losses: Losses, info: SegmentInfo, *, every: bool) -> Iterator[tuple
         yield np.arange(start, start := start + len(table)), table
 
 
-def _holding(losses: Losses, quotes: Quotes, table: pa.Table, among: Mask) -> Mask:
-    """Of an unrelated run's calls: those that read a reached table through the vault, or quote a row."""
+def _holding(
+    losses: Losses, quotes: Quotes, table: pa.Table, among: Mask, is_gone: Callable[[str], bool]
+) -> Mask:
+    """Those that are for a lost row, quote one, or read a reached table through the vault."""
     found = np.zeros(len(table), bool)
     for at in np.flatnonzero(among).tolist():
         texts = [table[name][at].as_py() or "" for name in ("reads", "value", "error", "row", "detail")]
-        found[at] = any(name in texts[0] for name in losses.tables) or any(map(quotes.has_key, texts))
+        has_read = not losses.scope.is_check and any(name in texts[0] for name in losses.tables)
+        found[at] = has_read or any(map(quotes.has_key, texts)) or bool(texts[3] and is_gone(texts[3]))
     return found
 
 

@@ -11,9 +11,11 @@ import numpy as np
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.provenance.keys import find_row, key_parts
 from tablevault.reads.export.selection import RunSql, positions_query
+from tablevault.store.columns import StoredColumn
 from tablevault.store.erase import calls_used
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance
+from tablevault.store.names import normal
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, forgotten_keys, key_hash, key_part, keys_at
@@ -21,6 +23,7 @@ from tablevault.values.column import Column, Rows
 from tablevault.values.keys import find_rows
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
+from tablevault.writes.forget.identity import key_columns
 
 Key = tuple[Any, ...]
 
@@ -60,15 +63,16 @@ def _listed(keys: Any) -> list[Any]:
     return list(keys)
 
 
-def _key_columns(instance: Instance, names: tuple[str, ...]) -> Sequence[str]:
+def _key_columns(
+    instance: Instance, names: tuple[str, ...], others: Sequence[Instance]
+) -> list[StoredColumn]:
     probe = HashedKeys(columns=names, salt="", hashes=frozenset())
-    return probe.columns_in(instance.info.columns, instance.info.primary_key) or ()
+    return [instance.stored(name) for name in key_columns(probe, instance, others)]
 
 
-def _stored_keys(instance: Instance, names: tuple[str, ...], keys: Sequence[Key]) -> dict[int, Key]:
+def _stored_keys(columns: Sequence[StoredColumn], keys: Sequence[Key]) -> dict[int, Key]:
     """Those of `keys` that an instance has, as it has them, by their place in the list."""
-    columns = [instance.stored(name) for name in _key_columns(instance, names)]
-    if not (columns and keys and instance.info.rows):
+    if not (columns and keys and len(columns[0])):
         return {}
     rows = find_rows(columns, [Column.of(list(parts)) for parts in zip(*keys, strict=True)])
     return dict(zip(np.flatnonzero(rows >= 0).tolist(), keys_at(columns, rows[rows >= 0]), strict=True))
@@ -87,7 +91,7 @@ def _known_keys(
         raise ArgumentError("a key cannot be null")
     found: list[Key] = []
     for instance in instances:
-        stored = _stored_keys(instance, names, keys)
+        stored = _stored_keys(_key_columns(instance, names, instances), keys) if keys else {}
         found += stored.values()
         keys = [key for at, key in enumerate(keys) if at not in stored]
     earlier = forgotten_keys(store, table)
@@ -103,7 +107,9 @@ def _known_keys(
 
 
 def _may_have_had_others(store: Store, table: TableInfo, instances: Sequence[Instance]) -> bool:
-    if store.catalog.instance_ids(table.id, archived=True):
+    tables = store.catalog.tables(deleted_too=True)
+    namesakes = (each for each in tables if normal(each.name) == normal(table.name))
+    if any(store.catalog.instance_ids(each.id, archived=True) for each in (table, *namesakes)):
         return True
     used = calls_used(store, instances)
     return any(each.reusable and each.id not in used for each in store.catalog.segments(table_id=table.id))
@@ -123,11 +129,11 @@ def _keys_where(
     current: Instance, instances: Sequence[Instance], where: str, run_sql: RunSql, notes: list[str]
 ) -> list[Key]:
     """Each row is judged as it last stood, so that `not consent` spares one who has since agreed."""
-    names, judges = current.info.primary_key, list[Instance]()
+    names, judges = current.info.primary_key, list[list[StoredColumn]]()
     found: dict[tuple[str, ...], Key] = {}
     spared = set[tuple[str, ...]]()
     for instance in [current, *(each for each in instances if each.info.id != current.info.id)]:
-        columns = [instance.stored(name) for name in _key_columns(instance, names)]
+        columns = _key_columns(instance, names, instances)
         rows = _rows_where(instance, where, run_sql, must_run=instance is current) if columns else None
         if rows is None:
             continue
@@ -135,11 +141,11 @@ def _keys_where(
         new = {text: key for text, key in met.items() if text not in found and text not in spared}
         for newer in judges:
             texts = list(new)
-            for at in _stored_keys(newer, names, list(new.values())):
+            for at in _stored_keys(newer, list(new.values())):
                 spared.add(texts[at])
                 del new[texts[at]]
         found |= new
-        judges.append(instance)
+        judges.append(columns)
     if spared:
         notes.append(
             f"kept {counted(len(spared), 'row')} that met the condition only in an earlier instance; "

@@ -1,34 +1,31 @@
 """Carry out a plan, in one transaction."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
-from tablevault.store import calls, descriptions, log, system, tables, tombstones
+from tablevault.store import calls, descriptions, log, system, tables
 from tablevault.store.corrections import chained, read_corrections
 from tablevault.store.erase import FORGOTTEN, blanked
 from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX
 from tablevault.store.records import DraftInfo, SegmentInfo, TableInfo
 from tablevault.store.tables import is_draft
-from tablevault.store.tombstones import Tombstone
+from tablevault.store.tombstones import Tombstone, files_when_applied
 from tablevault.store.workspace import Workspace
-from tablevault.writes.forget.plan import ForgetPlan, as_kept
+from tablevault.writes.forget.plan import ForgetPlan
 from tablevault.writes.forget.revising import stage_revisions
 from tablevault.writes.protocol import Operation
 
 
-def erase(operation: Operation, plan: ForgetPlan, tombstone: Tombstone | None, summary: str) -> None:
+def erase(operation: Operation, plan: ForgetPlan, applied: Sequence[Tombstone], summary: str) -> None:
     """The caller blocks other commits. Files that are then unused go as the operation is released."""
     workspace, layout, catalog = operation.workspace, operation.store.layout, operation.store.catalog
     revisions = list(stage_revisions(plan, workspace))
     segments = list(stage_segments(plan, workspace))
     staged_tables = [(each, *stage_table(plan, workspace, each)) for each in catalog.tables(deleted_too=True)]
     files = [*(pair for _, pair in segments), *(pair for _, _, pairs in staged_tables for pair in pairs)]
-    if tombstone:
-        files.append(
-            (workspace.stage(tombstones.encode(tombstone)), layout.tombstones / f"{tombstone.id}.json")
-        )
+    files += [(workspace.stage(data), path) for path, data in files_when_applied(layout, applied).items()]
     staged_log, head, is_chained_anew = stage_log(plan, workspace)
     notes = [summary]
     if is_chained_anew:
@@ -47,7 +44,8 @@ def erase(operation: Operation, plan: ForgetPlan, tombstone: Tombstone | None, s
         for each in catalog.operations():
             if (kept := plan.operation(each)) != each:
                 catalog.put_operation(kept)
-        for table_id in plan.tables:  # a batch would bring the rows' answers back, and a classifier has them
+        # A batch would bring the rows' answers back, and a classifier has them.
+        for table_id in plan.tables if plan.losses.scope.only is None else ():
             for path in layout.unfinished_work(table_id):
                 transaction.replace(path, workspace.scratch())
         catalog.add_erasure(*FORGOTTEN)
@@ -71,7 +69,7 @@ def stage_table(
     layout, files, checksum = workspace.layout, [], ""
     for number in range(1, 1 if table.deleted else table.corrections + 1):
         before = read_corrections(path := layout.correction_file(table, number))
-        after = [as_kept(plan.losses, plan.quotes, plan.corrections, each) for each in before]
+        after = list(map(plan.correction, before))
         data = path.read_bytes() if after == before else msgspec.json.Encoder().encode_lines(after)
         files += [] if after == before else [(workspace.stage(data), path)]
         checksum = chained(checksum, data)

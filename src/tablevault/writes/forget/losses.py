@@ -2,12 +2,12 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from tablevault.provenance.sources import has_cells_read
 from tablevault.store.erase import live_instances
@@ -28,7 +28,23 @@ _QUOTING = {
 
 
 def union(rows: Iterable[Rows]) -> Rows:
-    return reduce(np.union1d, rows, positions(0))
+    some = [each for each in rows if len(each)]
+    return np.unique(np.concatenate(some)) if some else positions(0)
+
+
+@dataclass(frozen=True)
+class ForgetScope:
+    """Where tombstones are applied. By default, to all that the vault holds."""
+
+    only: Collection[str] | None = None
+    """The ids of some instances, segments and operations. The rest has passed through them already."""
+    borrowed: Sequence[Instance] = ()
+    """Instances as they were before this vault forgot the rows, which is how those in `only` read them."""
+    is_check: bool = False
+    """It may all be clean. So only what can be shown to hold the rows goes, and nothing for a doubt."""
+
+    def has(self, name: str) -> bool:
+        return self.only is None or name in self.only or any(name == e.info.id for e in self.borrowed)
 
 
 @dataclass
@@ -40,12 +56,16 @@ class Loss:
     """By column: the cells that become failed. Some may be in dropped rows."""
     predicted: dict[str, Rows] = field(default_factory=dict)
     """By column: cells that become failed since their cascade learnt from a lost row. They quote none."""
+    spared: dict[str, Rows] = field(default_factory=dict)
+    """By column: cells that lose their calls, and keep the verdict that stands in them."""
+    source_rows: pa.Table | None = None
+    """For a query whose sources have shifted: its rows' sources, as running it again gave them."""
     by_column: set[str] = field(default_factory=set)
     """The builders that may have read the rows for any of their cells."""
     unsettled: bool = False
 
     def drop(self, rows: Rows) -> None:
-        self.dropped = np.union1d(self.dropped, rows)
+        self.dropped = union([self.dropped, rows])
 
     def erase(self, columns: Iterable[str], rows: Rows) -> None:
         for name in columns if len(rows) else ():
@@ -62,13 +82,18 @@ class Loss:
         """Those of them whose cells may hold something of a lost row."""
         return union([self.dropped, *(self.erased[name] for name in columns if name in self.erased)])
 
+    def with_spared(self, columns: Sequence[str]) -> Rows:
+        """The rows that lose what was computed for these columns."""
+        return union([self.at(columns), *(self.spared[name] for name in columns if name in self.spared)])
+
     def failed(self, columns: Iterable[str]) -> Rows:
         """Those of them that stay."""
         return np.setdiff1d(self.at(columns), self.dropped)
 
     @property
     def size(self) -> int:
-        return len(self.dropped) + sum(map(len, [*self.erased.values(), *self.predicted.values()]))
+        cells = [*self.erased.values(), *self.predicted.values(), *self.spared.values()]
+        return len(self.dropped) + sum(map(len, cells))
 
     @property
     def columns(self) -> set[str]:
@@ -77,9 +102,21 @@ class Loss:
 
 
 class Losses:
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.live = {each.info.id: each for each in live_instances(store)}
+    def __init__(self, store: Store, scope: ForgetScope, kept: Collection[str] | None = None) -> None:
+        """With no `kept`, only the cells that are known to come from a lost row by their own inputs are lost.
+
+        Those decide which verdicts go. Given the ids of those that stay, all that may hold a row is lost.
+        """
+        self.store, self.scope, self.kept = store, scope, kept
+        self.live = {each.info.id: each for each in (*live_instances(store), *scope.borrowed)}
+        self.deleted = [each for each in store.catalog.instances(archived=True) if each.id not in self.live]
+        self.has_doubts = False
+        """With no `kept`: some cells were passed over, as only a shared or unknown input may hold a row."""
+        self.covered: set[str] = set()
+        """The ids of the tables that the rows were forgotten in."""
+        self.altered_corrections: set[str] = set()
+        self.has_stand_ins = False
+        """Some instance was judged by another than the one that it read, which may come later in the walk."""
         self.of: dict[str, Loss] = {}
         """For each live instance that lineage leads to from the table, even if it loses nothing."""
         self.reached: set[str] = set()
@@ -104,22 +141,32 @@ class Losses:
             )
             alike = (each for each in others if all(has_cells_read(each, read) for read in edges))
             self._stand_ins[place] = next(alike, None) if edges else None
+            self.has_stand_ins |= bool(self._stand_ins[place])
         return self._stand_ins.get(place)
 
-    @property
-    def has_stand_ins(self) -> bool:
-        return any(self._stand_ins.values())
+    def shifted(self, reader: InstanceInfo, edge: Edge) -> Instance | None:
+        """The instance that an edge read, if it has lost rows or cells that the reader does not know of."""
+        return None if self.source(reader, edge) else self.live.get(edge.instance_id or "")
+
+    def of_table(self, table_ids: Collection[str]) -> list[Instance]:
+        """Oldest first."""
+        found = (each for each in self.live.values() if each.info.table_id in table_ids)
+        return sorted(found, key=lambda each: each.info.sequence)
 
     def harmed(self, reader: InstanceInfo, edge: Edge, columns: Iterable[str] | None = None) -> Rows | None:
         """The source's rows that lose a cell which the edge read. None if any might, and none can be told."""
-        columns = edge.columns if columns is None else columns
+        columns = list(edge.columns if columns is None else columns)
         if edge.table == SELF:
-            return self.of[reader.id].at(columns)
+            return self.of[reader.id].with_spared(columns)
         if edge.instance_id is None:
-            return None if quotes_rows(edge) else positions(0)
-        if (source := self.source(reader, edge)) is None:
-            return None if edge.instance_id in self.reached else positions(0)
-        return self.of[source.info.id].at(columns) if source.info.id in self.of else positions(0)
+            is_altered = bool(self.altered_corrections) or edge.table.lower() != "_corrections"
+            is_unknown = quotes_rows(edge) and is_altered and not self.scope.is_check
+        elif source := self.source(reader, edge):
+            return self.of[source.info.id].at(columns) if source.info.id in self.of else positions(0)
+        else:
+            is_reached = edge.instance_id in self.reached or edge.table_id in self.covered
+            is_unknown = is_reached and (edge.instance_id in self.live or not self.scope.is_check)
+        return None if is_unknown else positions(0)
 
     def is_harmed(self, reader: InstanceInfo, edge: Edge, columns: Iterable[str] | None = None) -> bool:
         return (rows := self.harmed(reader, edge, columns)) is None or len(rows) > 0
@@ -147,6 +194,9 @@ class Losses:
 
     def matching(self, instance: Instance, keys: HashedKeys, names: Sequence[str]) -> Rows:
         """The rows whose cells in `names` are among `keys`. Parts that instances share are hashed once."""
+        whole = (keys, *(instance.column_info(name).digest for name in names))
+        if whole in self._matched:
+            return self._matched[whole]
         columns = [instance.stored(name) for name in names]
 
         def of_parts() -> Iterator[Rows]:
@@ -157,7 +207,8 @@ class Losses:
                     self._matched[place] = np.flatnonzero(keys.among(columns, rows))
                 yield start + self._matched[place]
 
-        return np.concatenate([positions(0), *of_parts()])
+        self._matched[whole] = np.concatenate([positions(0), *of_parts()])
+        return self._matched[whole]
 
     def by_name(self, instance: Instance, edge: Edge) -> Rows | None:
         """The rows that have the key of a harmed source row. None unless it has that key's columns."""
@@ -170,6 +221,11 @@ class Losses:
             known.append(self.hashed(source, key, rows))
         elif not known or not self.erased_columns[edge.table_id or ""].isdisjoint(edge.columns):
             return None
+        return union(self.matching(instance, each, each.columns) for each in known)
+
+    def with_gone_keys(self, instance: Instance, table_id: str | None) -> Rows:
+        """The rows that have the key of one that a table has lost."""
+        known = (each for each in self.gone(table_id) if set(each.columns) <= instance.info.columns.keys())
         return union(self.matching(instance, each, each.columns) for each in known)
 
     def key_test(self, table_id: str) -> Callable[[str], bool]:

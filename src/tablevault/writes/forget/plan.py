@@ -1,36 +1,43 @@
 """All that one `forget` removes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
-from tablevault.provenance.keys import rows_with_keys
-from tablevault.provenance.sources import InstanceSource
+from tablevault.builders.spec import FEATURES_FIELD
+from tablevault.provenance.row_maps import QUERY_FIELD
 from tablevault.store import log
 from tablevault.store.corrections import correction_history
-from tablevault.store.marks import Mark
-from tablevault.store.records import Correction, Judged, OperationInfo, TableInfo
+from tablevault.store.instances import Instance
+from tablevault.store.records import Correction, InstanceInfo, OperationInfo
 from tablevault.store.store import Store
+from tablevault.store.tombstones import HashedKeys, Tombstone, covered_tables, forgotten_keys
+from tablevault.values.column import Rows
 from tablevault.writes.forget.calls import SegmentLoss, find_calls, written_instances
-from tablevault.writes.forget.choosing import Chosen
+from tablevault.writes.forget.choosing import Key
+from tablevault.writes.forget.corrections import lost_corrections, moved_cell, quoting_corrections
 from tablevault.writes.forget.following import Start, follow
-from tablevault.writes.forget.losses import Losses
+from tablevault.writes.forget.identity import other_keys, rows_named
+from tablevault.writes.forget.losses import ForgetScope, Losses, quotes_rows, union
 from tablevault.writes.forget.quotes import ERASED, Quotes, find_quotes
 
 
 @dataclass(frozen=True)
 class ForgetPlan:
-    table: TableInfo
-    chosen: Chosen
     losses: Losses
     quotes: Quotes
     segments: list[SegmentLoss]
     corrections: Mapping[str, Correction]
+    emptied: set[str]
+    """The ids of the corrections that stay, without the answer that they replaced."""
     operations: set[str]
     """Those that were about lost rows alone, so that all their free text goes."""
     written: Mapping[str, bool]
+    more_keys: Mapping[str, list[HashedKeys]]
+    """By tombstone: other keys that its rows have had, which no tombstone has yet."""
 
     @property
     def tables(self) -> set[str]:
@@ -48,7 +55,7 @@ class ForgetPlan:
     def operation(self, info: OperationInfo) -> OperationInfo:
         table_id = info.table_id
         if any(each.info.operation == info.id for each in self.segments):
-            table_id = self.table.id
+            table_id = min(self.losses.covered)
         return info.but(
             error=info.error and self.text(info.error, table_id, info.id, is_error=True),
             notes=tuple(self.text(note, table_id) for note in info.notes),
@@ -58,28 +65,126 @@ class ForgetPlan:
             },
         )
 
+    def correction(self, each: Correction) -> Correction:
+        """As it is kept."""
+        if each.id in self.corrections:
+            facts = {n: getattr(each, n) for n in ("id", "author", "created", "operation", "instance_id")}
+            return Correction(key="null", column=each.column, withdrawn=True, erased=True, **facts)
+        if each.id in self.emptied and not each.withdrawn:
+            each = each.but(replaced="null", failure=ERASED, prediction=None)
+        return each.but(
+            reason=ERASED if self.quotes.has_text(each.reason) else each.reason,
+            failure=ERASED if self.quotes.in_error(each.failure or "") else each.failure,
+            judged=tuple(moved_cell(self.losses, each, cell) for cell in each.judged),
+        )
 
-def make_plan(store: Store, table: TableInfo, chosen: Chosen) -> ForgetPlan:
+    def altered_corrections(self) -> set[str]:
+        store = self.losses.store
+        history = (e for table in store.catalog.tables() for e in correction_history(store.layout, table))
+        return {each.id for each in history if self.correction(each) != each}
+
+    def lost_settings(self, info: InstanceInfo) -> dict[str, set[str]]:
+        """By builder: the fields that were resolved from lost cells, as `examples` and `choices` can be."""
+        losses, found = self.losses, defaultdict[str, set[str]](set)
+        for edge in info.lineage if info.id in losses.reached and losses.scope.has(info.id) else ():
+            builder, name = info.builder(edge.builder), edge.field.partition(".")[0]
+            if builder and name in builder.settings and edge.field not in (QUERY_FIELD, FEATURES_FIELD):
+                source = losses.live.get(edge.instance_id or "")
+                was_missed = (source is None or source.info.revision) and (
+                    info.revision or info.id not in losses.live
+                )
+                if losses.is_harmed(info, edge) or (losses.scope.is_check and was_missed):
+                    found[builder.name].add(name)
+        return found
+
+
+def make_plan(
+    store: Store, tombstones: Sequence[Tombstone], scope: ForgetScope, keys: Sequence[Key] = ()
+) -> ForgetPlan:
+    """`keys` are those of the first tombstone, where they are known."""
+    losses, all_ids = Losses(store, scope), set[str]()
+    rows, found = _find_rows(losses, tombstones)
+    plan = _spread(losses, Start(rows), keys, found)
+    if losses.has_doubts:
+        for table in store.catalog.tables():
+            all_ids.update(each.id for each in correction_history(store.layout, table))
+        wider = Losses(store, scope, all_ids - plan.corrections.keys())
+        wider.salt = losses.salt
+        _find_rows(wider, tombstones)
+        plan = _spread(wider, Start(rows, plan.corrections), keys, found)
+    return plan
+
+
+def _find_rows(
+    losses: Losses, tombstones: Sequence[Tombstone]
+) -> tuple[dict[str, Rows], dict[str, list[HashedKeys]]]:
+    """The rows of each covered instance, and for each tombstone the other keys that they have had."""
+    tables, rows, more = losses.store.catalog.tables(deleted_too=True), dict[str, Rows](), {}
+    for tombstone in tombstones:
+        covered = covered_tables(tables, tombstone)
+        ids = {tombstone.table_id, *(each.id for each in covered)}
+        instances, stored = (
+            losses.of_table(ids),
+            [k for each in covered for k in forgotten_keys(losses.store, each)],
+        )
+        found = other_keys(losses, instances, tombstone.keys)
+        more[tombstone.id] = [each for each in found if not _are_among(losses, instances, each, stored)]
+        for name, some in rows_named(losses, instances, [*tombstone.keys, *found]).items():
+            rows[name] = union([some, rows.get(name, some)])
+        layouts = {
+            info.primary_key
+            for info in (*losses.deleted, *(e.info for e in instances))
+            if info.table_id in ids
+        }
+        for table_id, keys in product(ids, [*tombstone.keys, *found]):
+            losses.add_gone(table_id, keys.but(is_key=keys.is_key or keys.columns in layouts))
+        losses.covered |= ids
+    losses.tables |= losses.covered
+    return rows, more
+
+
+def _are_among(
+    losses: Losses, instances: Sequence[Instance], keys: HashedKeys, stored: Sequence[HashedKeys]
+) -> bool:
+    """Whether the tombstones that the vault has name these rows in this way already."""
+    alike = [each for each in stored if each.columns == keys.columns]
+    named, known = (rows_named(losses, instances, each) for each in ([keys], alike))
+    return all(np.isin(rows, known[name]).all() for name, rows in named.items())
+
+
+def _spread(
+    losses: Losses, start: Start, keys: Sequence[Key], more_keys: Mapping[str, list[HashedKeys]]
+) -> ForgetPlan:
     """A lost correction, or what a lost call wrote, may lead to more, so this goes on until none does."""
-    losses, start = Losses(store), Start(table.id, chosen.hashed)
+    corrections: dict[str, Correction] = {}
     while True:
-        before = sum(each.size for each in losses.of.values())
+        before = sum(each.size for each in losses.of.values()), len(losses.altered_corrections)
         follow(losses, start)
-        quotes = find_quotes(losses, table.id, chosen.keys)
+        quotes = find_quotes(losses, keys)
         calls = find_calls(losses, quotes)
         written, operations = written_instances(losses, calls)
-        corrections = lost_corrections(losses, operations)
-        has_grown = sum(each.size for each in losses.of.values()) > before
-        has_declared = any(e.builder is None for n in losses.of for e in losses.live[n].info.lineage)
-        is_same = written == start.written and set(corrections) == set(start.corrections)
-        if is_same and not (has_grown and (losses.has_stand_ins or has_declared)):
+        corrections |= lost_corrections(losses, operations) if losses.kept is None else {}
+        quoting, emptied = quoting_corrections(losses, quotes)
+        corrections = {**start.corrections, **corrections, **quoting}
+        plan = ForgetPlan(
+            losses, quotes, calls.segments, corrections, emptied, operations, written, more_keys
+        )
+        losses.altered_corrections = plan.altered_corrections()
+        has_grown = sum(each.size for each in losses.of.values()) > before[0]
+        edges = [edge for name in losses.of for edge in losses.live[name].info.lineage]
+        is_unsure = has_grown and (losses.has_stand_ins or any(edge.builder is None for edge in edges))
+        is_read = len(losses.altered_corrections) > before[1] and any(map(quotes_rows, edges))
+        if (
+            written == start.written
+            and corrections.keys() == start.corrections.keys()
+            and not (is_unsure or is_read)
+        ):
             break
-        start = Start(table.id, chosen.hashed, corrections, written, quotes.has_text)
+        start = Start(start.rows, corrections, written, quotes.has_text)
     quotes = Quotes(quotes.keys, quotes.texts, quotes.short, quotes.values)
     for message in calls.errors:
         quotes.add_message(message)
-    operations |= _only_about(store, corrections)
-    return ForgetPlan(table, chosen, losses, quotes, calls.segments, corrections, operations, written)
+    return replace(plan, quotes=quotes, operations=operations | _only_about(losses.store, corrections))
 
 
 def _only_about(store: Store, lost: Mapping[str, Correction]) -> set[str]:
@@ -89,72 +194,3 @@ def _only_about(store: Store, lost: Mapping[str, Correction]) -> set[str]:
         history = correction_history(store.layout, table)
         made -= {each.operation for each in history if each.id not in lost}
     return made
-
-
-def lost_corrections(losses: Losses, operations: Collection[str]) -> dict[str, Correction]:
-    """By id. If one of a cell's goes they all do, as each has the value that the one before it replaced."""
-    found: dict[str, Correction] = {}
-    for table in losses.store.catalog.tables():
-        history = correction_history(losses.store.layout, table)
-        lost = {each.id for each in history if each.operation in operations}
-        if history and table.id in losses.tables:
-            lost |= {*_on_lost_cells(losses, table), *_made_on_lost_cells(losses, table, history)}
-        cells = {(each.key, each.column) for each in history if each.id in lost}
-        found |= {each.id: each for each in history if (each.key, each.column) in cells}
-        losses.tables.update([table.id] if cells else [])
-    return found
-
-
-def _on_lost_cells(losses: Losses, table: TableInfo) -> Iterator[str]:
-    for name, loss in losses.of.items():
-        instance = losses.live[name]
-        for column in instance.info.schema if instance.table.id == table.id else ():
-            if column.marks and len(rows := loss.holding([column.name])):
-                marks = instance.stored(column.name).marks.at(rows).values()
-                yield from (mark.note for mark in marks if isinstance(mark, Mark) and mark.kind.is_verdict)
-
-
-def _made_on_lost_cells(losses: Losses, table: TableInfo, history: Sequence[Correction]) -> Iterator[str]:
-    by_base: dict[str, list[Correction]] = defaultdict(list)
-    for each in history:
-        by_base[each.instance_id].append(each)
-    tests = {name: losses.key_test(name) for name in losses.tables}
-    own = (loss for name, loss in losses.of.items() if losses.live[name].table.id == table.id)
-    erased = {
-        name for loss in own for name, rows in loss.erased.items() if len(np.setdiff1d(rows, loss.dropped))
-    }
-    for name, made in by_base.items():
-        if name in losses.of:
-            rows = rows_with_keys(InstanceSource(losses.live[name]), [each.key for each in made]).tolist()
-            lost = {column: losses.of[name].holding([column]) for column in {each.column for each in made}}
-            yield from (each.id for each, row in zip(made, rows, strict=True) if row in lost[each.column])
-        for each in made:
-            is_unknown = name not in losses.live
-            if any(cell.table_id in tests and tests[cell.table_id](cell.key) for cell in each.judged) or (
-                is_unknown and (tests[table.id](each.key) or each.column in erased)
-            ):
-                yield each.id
-
-
-def as_kept(losses: Losses, quotes: Quotes, lost: Mapping[str, Correction], each: Correction) -> Correction:
-    if each.id in lost:
-        facts = {
-            name: getattr(each, name) for name in ("id", "author", "created", "operation", "instance_id")
-        }
-        return Correction(key="null", column=each.column, withdrawn=True, erased=True, **facts)
-    return each.but(
-        reason=ERASED if quotes.has_text(each.reason) else each.reason,
-        failure=ERASED if quotes.in_error(each.failure or "") else each.failure,
-        judged=tuple(_moved(losses, each, cell) for cell in each.judged),
-    )
-
-
-def _moved(losses: Losses, correction: Correction, cell: Judged) -> Judged:
-    """A row of a table with no key is named by its position, which the dropped rows change."""
-    base = losses.live.get(correction.instance_id)
-    info = base.info if base else losses.store.catalog.instance(correction.instance_id, archived=True)
-    edge = next((each for each in info.lineage if each.table_id == cell.table_id), None) if info else None
-    if info is None or edge is None or edge.primary_key or not cell.key.isdecimal():
-        return cell
-    row = int(cell.key)
-    return cell.but(key=str(row - int(np.searchsorted(losses.dropped(info, edge), row))))

@@ -87,8 +87,8 @@ def _pattern(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"(?<![A-Za-z0-9])(?:{'|'.join(choices) or '(?!)'})", re.IGNORECASE)
 
 
-def find_quotes(losses: Losses, table_id: str, keys: Iterable[Sequence[Any]]) -> Quotes:
-    quotes, seen = Quotes(), set[tuple[str, bytes]]()
+def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
+    quotes, seen = Quotes(), set[tuple[object, ...]]()
     texts: dict[tuple[str, str], set[str]] = defaultdict(set)
     newest: dict[tuple[str, str], Instance] = {}
     for key in keys:
@@ -101,12 +101,17 @@ def find_quotes(losses: Losses, table_id: str, keys: Iterable[Sequence[Any]]) ->
                 (cells := instance.stored(column.name)).blank.pandas
             ):
                 quotes.values.update(key_part(cell) for (cell,) in keys_at([cells], loss.erased[column.name]))
-        if not len(rows) or (len(rows) == info.rows and loss.by_column and info.table_id != table_id):
+        if not len(rows) or (
+            len(rows) == info.rows and loss.by_column and info.table_id not in losses.covered
+        ):
             continue
+        if (whole := (*(each.checksum for each in info.schema), rows.tobytes())) in seen:
+            continue
+        seen.add(whole)
         if not info.primary_key:
             quotes.short.update(map(str, rows.tolist()))
         for key in keys_at(instance.stored_key(), rows) if info.primary_key else ():
-            if info.table_id == table_id or len(key) > 1:
+            if info.table_id in losses.covered or len(key) > 1:
                 quotes.add_key(key)
         for column in info.schema:
             newest[place := (info.table_id, column.name)] = instance

@@ -1,16 +1,23 @@
 """What a `forget` erased, or would erase, by table."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import compress
 from typing import Any
 
+import numpy as np
+
+from tablevault.provenance.keys import rows_with_keys
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance
 from tablevault.store.origins import cost_of
-from tablevault.store.records import TableInfo
+from tablevault.store.records import Correction, TableInfo
+from tablevault.values import tagged
 from tablevault.values.column import positions
-from tablevault.values.text import money
+from tablevault.values.text import money, shorten
 from tablevault.values.wording import Branch, counted, draw
+from tablevault.writes.forget.losses import Loss
 from tablevault.writes.forget.plan import ForgetPlan
 
 
@@ -32,6 +39,8 @@ class TableLoss:
     """USD that the current instance's failed cells cost to make. None if that is unknown."""
     classifiers: tuple[str, ...] = ()
     """The columns whose cascade may have learnt from the rows."""
+    other_verdicts: tuple[tuple[Any, str], ...] = ()
+    """The key and the column of each of `corrections` that is on a row which stays."""
 
     def __str__(self) -> str:
         counts = {
@@ -83,6 +92,9 @@ def _details(loss: TableLoss) -> Iterator[str]:
             f"the cascade of {', '.join(loss.classifiers)} may have learnt from the rows, so its classifier "
             "and all its predicted cells are erased, and need a new audit"
         )
+    if loss.other_verdicts:
+        cells = ", ".join(f"{shorten(key)} ({column})" for key, column in loss.other_verdicts)
+        yield f"these rows stay, and lose a verdict that rested on the rows or quotes them: {cells}"
     if loss.unused_calls:
         yield f"no instance uses {loss.unused_calls:,} of the calls, so they cannot be told apart by row"
     if loss.cost != 0:
@@ -90,32 +102,32 @@ def _details(loss: TableLoss) -> Iterator[str]:
         yield f"refresh makes the cells again, {price}"
 
 
-def report(plan: ForgetPlan, *, dry_run: bool) -> Forgotten:
-    known = plan.losses.store.catalog.tables(deleted_too=True)
-    tables = sorted((each for each in known if each.id in plan.tables), key=lambda t: t.id != plan.table.id)
+def report(plan: ForgetPlan, name: str, notes: Sequence[str] = (), *, dry_run: bool) -> Forgotten:
+    known, covered = plan.losses.store.catalog.tables(deleted_too=True), plan.losses.covered
+    tables = sorted((each for each in known if each.id in plan.tables), key=lambda t: t.id not in covered)
     found = {f"{t.name} (deleted)" if t.deleted else t.name: _table_loss(plan, t) for t in tables}
-    notes = (*plan.chosen.notes, *_limits(plan))
-    return Forgotten(
-        plan.table.name, dry_run, {name: each for name, each in found.items() if str(each)}, notes
-    )
+    found = {table: each for table, each in found.items() if str(each)}
+    return Forgotten(name, dry_run, found, (*notes, *_limits(plan)))
 
 
 def _table_loss(plan: ForgetPlan, table: TableInfo) -> TableLoss:
     live = plan.losses.live
-    own = [loss for name, loss in plan.losses.of.items() if live[name].table.id == table.id and loss.size]
+    borrowed = {each.info.id for each in plan.losses.scope.borrowed}
+    of_table = (name for name in plan.losses.of if live[name].table.id == table.id and name not in borrowed)
+    own = [loss for name in of_table if (loss := plan.losses.of[name]).size]
     segments = [each for each in plan.segments if each.info.table_id == table.id]
     bases = {*plan.losses.store.catalog.instance_ids(table.id, archived=True)}
     bases.update(plan.losses.store.catalog.instance_ids(table.id))
     current = current_instance(plan.losses.store, table)
+    verdicts = [e for e in plan.corrections.values() if e.instance_id in bases and not e.withdrawn]
     return TableLoss(
         instances=len(own),
         rows=max((len(loss.dropped) for loss in own), default=0),
         cells=max((sum(len(loss.failed([name])) for name in loss.columns) for loss in own), default=0),
         calls=sum(int(each.erased.sum()) for each in segments),
         unused_calls=sum(each.unused for each in segments),
-        corrections=sum(
-            each.instance_id in bases and not each.withdrawn for each in plan.corrections.values()
-        ),
+        corrections=len(verdicts),
+        other_verdicts=_on_kept_rows(plan, current, verdicts) if current else (),
         by_column=tuple(sorted({name for loss in own for name in loss.by_column})),
         cost=_cost(plan, current) if current and current.info.id in plan.losses.of else 0.0,
         classifiers=tuple(
@@ -124,9 +136,20 @@ def _table_loss(plan: ForgetPlan, table: TableInfo) -> TableLoss:
     )
 
 
+def _on_kept_rows(
+    plan: ForgetPlan, instance: Instance, verdicts: Sequence[Correction]
+) -> tuple[tuple[Any, str], ...]:
+    cells = list(dict.fromkeys((each.key, each.column) for each in verdicts))
+    rows = rows_with_keys(InstanceSource(instance), [key for key, _ in cells]) if cells else positions(0)
+    stays = (rows >= 0) & ~np.isin(rows, plan.losses.of.get(instance.info.id, Loss()).dropped)
+    return tuple((tagged.decode(key.encode()), column) for key, column in compress(cells, stays))
+
+
 def _cost(plan: ForgetPlan, instance: Instance) -> float | None:
     info, loss, total = instance.info, plan.losses.of[instance.info.id], 0.0
-    will_return = loss.unsettled and len(loss.dropped) == info.rows and instance.table.id != plan.table.id
+    will_return = (
+        loss.unsettled and len(loss.dropped) == info.rows and instance.table.id not in plan.losses.covered
+    )
     for builder in info.builders:
         rows = positions(info.rows) if will_return else loss.failed(builder.columns)
         origins, cascade = instance.origins(builder) if len(rows) else None, builder.cascade
@@ -148,8 +171,10 @@ def _limits(plan: ForgetPlan) -> Iterator[str]:
     for name, loss in losses.of.items():
         instance = losses.live[name]
         info, table = instance.info, instance.table.name
-        if info.table_id == plan.table.id:
-            if not any(keys.columns_in(info.columns, info.primary_key) for keys in plan.chosen.hashed):
+        if info.table_id in losses.covered:
+            if not any(
+                keys.columns_in(info.columns, info.primary_key) for keys in losses.gone(info.table_id)
+            ):
                 said.add(f'instance {info.id} of "{table}" lacks the columns that tell the rows; delete it')
             index = {each.name for each in info.builders if each.index and len(loss.dropped)}
             said.update(

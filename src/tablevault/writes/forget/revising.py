@@ -103,11 +103,18 @@ class ColumnScrubber:
 def stage_revisions(plan: ForgetPlan, workspace: Workspace) -> Iterator[InstanceBuilder]:
     losses, scrubber = plan.losses, ColumnScrubber(plan, workspace.objects)
     revised = {name: _without_loss(losses, losses.live[name], scrubber, workspace) for name in losses.of}
+    borrowed = {each.info.id for each in losses.scope.borrowed}
     for instance in all_instances(losses.store):
-        before = instance.info
-        new = revised.get(before.id) or InstanceBuilder(workspace, before, instance)
+        before, new = instance.info, InstanceBuilder(workspace, instance.info, instance)
+        if before.id in borrowed:
+            continue
         if before.id in revised:
+            new = revised[before.id]
             new.update(lineage=tuple(_followed(losses, before, edge, revised) for edge in before.lineage))
+        for name, fields in plan.lost_settings(before).items():
+            builder = before.builder(name)
+            kept = {k: v for k, v in builder.settings.items() if k not in fields} if builder else {}
+            new.info = new.info.with_builder(name, settings=kept)
         if (info := _without_quotes(plan, new.info)) != before:
             new.info = info.but(revision=(before.revision or 0) + 1)
             if list(attachments(info)) != list(attachments(before)):
@@ -135,8 +142,12 @@ def _without_loss(
             len(loss.at(columns)) or not loss.predicted.keys().isdisjoint(columns)
         ):
             new.attach(file.folder, file.owner, None)
+    for builder in info.builders:
+        if not builder.index and len(rows := np.setdiff1d(loss.with_spared(builder.columns), loss.dropped)):
+            new.take_origins(builder.name, _all_but(rows, info.rows).rows)
     if (index := info.index) and index.trace and index.source_rows:
         _renumber_sources(losses, new, index, index.trace)
+    loss.unsettled |= any(losses.shifted(info, edge) for edge in info.lineage)
     if len(loss.dropped):
         new.take_rows(np.delete(positions(info.rows), loss.dropped))
     for column in new.info.schema:
@@ -161,6 +172,11 @@ def _followed(
     losses: Losses, reader: InstanceInfo, edge: Edge, revised: Mapping[str, InstanceBuilder]
 ) -> Edge:
     source = losses.live[reader.id] if edge.table == SELF else losses.source(reader, edge)
+    if source is None and (shifted := losses.shifted(reader, edge)):
+        now = revised[shifted.info.id].info.columns if shifted.info.id in revised else shifted.info.columns
+        return edge.but(
+            columns=edge.columns | {name: now[name].digest for name in edge.columns if name in now}
+        )
     if source is None or source.info.id not in revised:
         return edge
     return edge.following(source.info.columns, revised[source.info.id].info.columns)
@@ -169,7 +185,11 @@ def _followed(
 def _renumber_sources(losses: Losses, new: InstanceBuilder, builder: BuilderInfo, trace: Trace) -> None:
     reads = [*trace.conditions, *(read for each in trace.columns.values() for read in each)]
     dropped = {read.rows: losses.dropped(new.info, query_edge(new.info, builder, read)) for read in reads}
-    if any(map(len, dropped.values())):
+    if any(losses.shifted(new.info, query_edge(new.info, builder, read)) for read in reads):
+        numbers = losses.of[new.info.id].source_rows
+        is_known = numbers is not None and {read.rows for read in reads} - {None} == set(numbers.column_names)
+        new.attach("sources", builder.name, put_rows(new.objects, numbers) if is_known else None)
+    elif any(map(len, dropped.values())):
         numbers = read_rows_table(builder.source_rows or "", new.objects.find)
         columns = {
             name: _renumbered(numbers[name].combine_chunks(), dropped.get(name, positions(0)))

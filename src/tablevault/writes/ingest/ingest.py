@@ -40,7 +40,7 @@ from tablevault.values.plain import UnstorableError
 from tablevault.values.text import printable
 from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.external import Write, frame_of, new_external, typed
+from tablevault.writes.external import Write, copied_from, frame_of, new_external, typed
 from tablevault.writes.ingest.sources import (
     STANDARD_INPUT,
     bucket_address,
@@ -303,7 +303,9 @@ def _attempt(
     if previous and taken.is_same and previous.info.corrections == table.corrections:
         instance, notes = Edit(operation, previous), []  # so that it goes on following whatever it followed
     else:
-        instance.update(rows=taken.length, arrivals=taken.arrivals)
+        instance.update(
+            rows=taken.length, arrivals=taken.arrivals, lineage=copied_from(store, write.data, [table.id])
+        )
         instance.set_columns(taken.columns)
         standing = standing_corrections(store.layout, table)
         if lapsed := correct_given_cells(instance, standing, dtypes).lapsed:
