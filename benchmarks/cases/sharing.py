@@ -1,5 +1,7 @@
 """What a push and a pull cost, against a real S3 server on loopback."""
 
+import itertools
+import statistics
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -87,3 +89,36 @@ def _artifacts(folder: Path, bucket: Bucket, count: int) -> list[Result]:
         )
     expect("problems in the clone", clone.verify(), [])
     return results
+
+
+def pulls(folder: Path, scale: float) -> list[Result]:
+    """A pull of one row from a folder, early and late in the remote's history."""
+    tv, clone = (
+        workload.new_vault(folder / "vault", workload.documents(100)),
+        workload.open_vault(folder / "clone"),
+    )
+    remote, costs, pushes = folder / "remote", {}, itertools.count(1)
+
+    def push_a_row() -> int:
+        number = next(pushes)
+        tv.ingest("docs", pd.DataFrame({"id": [-number], "group": [0], "text": ["a row"]}), mode="append")
+        tv.push(remote)
+        return number
+
+    for stop in (scaled(50, scale, 5), scaled(500, scale, 20)):
+        while push_a_row() < stop:
+            pass
+        clone.pull(remote)
+        spans = []
+        for _ in range(9):
+            last = push_a_row()
+            with timed() as span:
+                clone.pull(remote)
+            spans.append(span.cpu)
+        expect("the last key", clone.get_dataframe("docs")["id"].iloc[-1], -last)
+        costs[stop] = statistics.median(spans)
+    (few, early), (many, late) = costs.items()
+    measured = f"{late * 1e3:.0f} ms against {early * 1e3:.0f} ms of CPU"
+    return [
+        Result(f"a pull of one row after {many} pushes, against {few}", measured, late / early, at_most=1.3)
+    ]

@@ -129,3 +129,21 @@ def folder(place: Path, scale: float) -> list[Result]:
     measured = f"{again.seconds:.2f} s against {first.seconds:.2f} s to ingest"
     work = f"`refresh` of {len(texts):,} unchanged files"
     return [Result(work, measured, 100 * again.seconds / first.seconds, "%", at_most=15)]
+
+
+def forget(folder: Path, scale: float) -> list[Result]:
+    """Each single correction makes an instance, and each instance must lose the row."""
+    rows, costs = scaled(100_000, scale, 2000), {}
+    for count in (10, scaled(1000, scale, 20)):
+        tv = workload.new_vault(folder / str(count), workload.documents(rows))
+        workload.draft(tv, "counts", answer=workload.column("count"))
+        workload.execute(tv, "counts", rows)
+        for key in range(count):
+            tv.correct("counts", key, "answer", -1)
+        with timed() as span:
+            report = tv.forget("docs", [rows - 1])
+        expect("the instances that lost the row", report.tables["counts"].instances, count + 1)
+        costs[count] = span.cpu
+    (few, early), (many, late) = costs.items()
+    work = f"forget 1 of {rows:,} rows after {many:,} single corrections, against {few}"
+    return [Result(work, f"{late:.1f} s against {early:.1f} s of CPU", late / early, at_most=3)]

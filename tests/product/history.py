@@ -59,6 +59,11 @@ class Member:
         self.people = {}
         """The rows that it shows, by number."""
 
+    def state(self):
+        """It differs after any step that gave the vault, or its model, something new."""
+        files = (each for each in self.tv.path.glob("tables/**/*.*") if each.is_file())
+        return set(self.knows.events), {(each, each.stat().st_ino) for each in files}
+
 
 class History:
     def __init__(self, folder, seed, server, kills=0):
@@ -95,8 +100,10 @@ class History:
 
     def take(self, step, member):
         self.log.append(f"{member.name}.{step.__name__}")
+        before = member.state()
         step(member)
-        self.check(member)
+        if member.state() != before:
+            self.check(member)
 
     def said(self, *facts):
         self.log[-1] += " " + " ".join(map(str, facts))
@@ -356,4 +363,5 @@ class History:
     def check_erased(self, folder, knows):
         secrets = [each for number in knows.forgotten for each in model.secrets_of(number)]
         secrets += [each.value[0] for each in knows.erased_verdicts()]
-        assert not secrets or traces(folder, *secrets) == {}
+        found = traces(folder, *secrets) if secrets else {}
+        assert not found, found

@@ -1,4 +1,4 @@
-"""In `tests/`, `python -m product.soak FIRST STOP` runs those seeds, and prints each history that fails."""
+"""In `tests/`, `python -m product.soak 0-1999` runs those seeds, and prints each history that fails."""
 
 import logging
 import sys
@@ -26,11 +26,17 @@ def passes(seed, server):
     return True
 
 
+def _span(text):
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     logging.disable()
     skip_flushes()
+    seeds = [seed for each in sys.argv[1:] for seed in _span(each)]
     with model_server() as server:
-        results = [passes(seed, server) for seed in range(*map(int, sys.argv[1:]))]
+        results = [passes(seed, server) for seed in seeds]
     print(f"{sum(results)} of {len(results)} histories passed")
     sys.exit(not all(results))

@@ -16,6 +16,7 @@ from tablevault.store.calls import segment_objects
 from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
 from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
+from tablevault.store.objects import Objects
 from tablevault.store.records import FORMAT, InstanceInfo, Record, SegmentInfo, TableInfo
 from tablevault.store.shared import Item
 
@@ -135,6 +136,8 @@ class LooseInstance(Instance):
     """An instance that has no folder. Its files are found by their checksums."""
 
     find: Find = Path
+    needs: Collection[str] = ()
+    """Objects that the vault may lack, which an operation that uses it must take hold of."""
 
     @staticmethod
     def of(shared: SharedInstance, find: Find) -> "LooseInstance":
@@ -144,6 +147,9 @@ class LooseInstance(Instance):
         return self.find(checksum)
 
     listed_path = path_of
+
+    def pin(self, objects: Objects) -> bool:
+        return all(objects.adopt(each, self.find(each), quick=True) for each in self.needs)
 
 
 def needed_objects(

@@ -189,11 +189,11 @@ class Download:
         with suppress(MissingObjectsError):
             shared = checked_instance(name, self._read([item], SharedInstance)[name])
             if not shared.deleted and (own.archived or shared.info.schema != own.info.schema):
-                needed_objects([shared], [], [], self.path, self.get)
+                needs = needed_objects([shared], [], [], self.path, self.get)
                 pairs = zip(shared.info.lineage, own.info.lineage, strict=True)
                 lineage = tuple(edge.but(table_id=local.table_id) for edge, local in pairs)
                 info = shared.info.but(table_id=own.table.id, sequence=own.info.sequence, lineage=lineage)
-                return LooseInstance(self._store.layout, own.table, info, find=self.path)
+                return LooseInstance(self._store.layout, own.table, info, find=self.path, needs=needs)
         return None
 
     def rested_on(self, arrived: Collection[str]) -> list[Instance]:

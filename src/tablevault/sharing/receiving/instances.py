@@ -25,14 +25,6 @@ from tablevault.writes.protocol import Operation
 from tablevault.writes.tables import archive_instance
 
 
-@dataclass(frozen=True)
-class _Arriving(LooseInstance):
-    """One that is staged, and whose artifact folder the next may share."""
-
-    def pin(self, objects: object) -> bool:
-        return True
-
-
 @dataclass
 class JoinedInstances:
     tables: TableMatch
@@ -60,7 +52,9 @@ class JoinedInstances:
         previous: dict[str, Instance | None] = {}
         for name, shared in self.new.items():
             info = shared.info
-            loose = _Arriving(store.layout, self.tables[info.table_id].after, info, find=_finder(workspace))
+            loose = LooseInstance(
+                store.layout, self.tables[info.table_id].after, info, find=_finder(workspace)
+            )
             if shared.deleted:
                 self._staged[name] = stage_remains(workspace, info)
                 self._listed[name] = list(LooseInstance.of(shared, loose.find).listed_files())
@@ -73,7 +67,7 @@ class JoinedInstances:
             if staged.info.checksums != info.checksums:
                 raise refused(f"an instance, {name}, whose files are not those that it describes")
             self._staged[name] = staged
-            previous[info.table_id] = _Arriving(store.layout, loose.table, staged.info, find=loose.find)
+            previous[info.table_id] = LooseInstance(store.layout, loose.table, staged.info, find=loose.find)
 
     def delete(self, operation: Operation, transaction: Transaction) -> None:
         for instance in self.deleted:

@@ -129,9 +129,8 @@ def _without_loss(
     new = InstanceBuilder.copy_of(workspace, instance)
     for name in info.columns:
         new.set_cells(name, {}, scrubber.marks_changed(instance.stored(name)))
-        if len(erased := loss.failed([name])):
-            new.replace_column(taken(new.objects, new.stored(name), _all_but(erased, info.rows)).info)
-            new.set_cells(name, {}, dict.fromkeys(erased.tolist(), FORGOTTEN))
+        if len(rows := np.setdiff1d(loss.with_spared([name]), loss.dropped)):
+            _erase_cells(new, name, rows, np.setdiff1d(rows, loss.at([name])))
     for file in attachments(new.info):
         columns = builder.columns if (builder := info.builder(file.owner)) else info.columns
         if not file.kind.has_data or (file.kind.rows == "follows" and file.kind.form != "rows"):
@@ -159,6 +158,15 @@ def _without_loss(
             unsettled=info.unsettled or (loss.unsettled and bool(builders)) or msgspec.UNSET,
         )
     return new
+
+
+def _erase_cells(new: InstanceBuilder, name: str, rows: Rows, spared: Rows) -> None:
+    """A spared cell is written anew too, since the answer under its verdict may still lie in a part."""
+    column = new.stored(name)
+    verdicts = dict(zip(spared.tolist(), column.values(spared), strict=True))
+    marks = {int(spared[at]): mark for at, mark in column.marks.at(spared).items()}
+    new.replace_column(taken(new.objects, column, _all_but(rows, new.info.rows)).info)
+    new.set_cells(name, verdicts, dict.fromkeys(rows.tolist(), FORGOTTEN) | marks)
 
 
 def _all_but(rows: Rows, count: int) -> RowOrder:
