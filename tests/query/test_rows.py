@@ -75,6 +75,15 @@ def test_refusals(text, message):
         ("select file, v from meta, unnest(party) u(v)", None),
         ("from meta union all from meta", None),
         ("select count(*) from meta", []),
+        (
+            "select party from meta qualify row_number() over (partition by party order by year) = 1",
+            ["party"],
+        ),
+        ("select year, row_number() over (partition by year) n from meta qualify n <= 1", ["year"]),
+        ("from (select year, row_number() over (partition by year) n from meta) where 1 = n", ["year"]),
+        ("from meta qualify row_number() over (partition by party) = 1", ["file"]),
+        ("select party from meta qualify row_number() over (partition by party) <= 2", None),
+        ("select party from meta qualify rank() over (partition by party order by year) = 1", None),
     ],
 )
 def test_the_default_key_is_told_without_reading_a_cell(text, key):

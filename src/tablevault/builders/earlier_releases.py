@@ -5,6 +5,8 @@ Reader 1 misread documents and merged cells. Reader 2 gave today's text, except 
 took most text that is not Unicode for Windows-1252.
 """
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -99,6 +101,25 @@ def find_misreading(store: Store, instance: Instance, builder: BuilderInfo) -> M
         return Misreading(reason, refresh_mends=True)
     # Files whose rows were added to the table are not read a second time.
     return Misreading(f'{reason}: to read it again, ingest with mode="replace"', refresh_mends=False)
+
+
+def query_mentions(builder: BuilderInfo, name: str) -> bool:
+    """Whether the name is a word of the builder's query."""
+    word = re.escape(name.replace('"', '""'))
+    return bool(re.search(rf"(?<!\w){word}(?!\w)", builder.settings.get("query", ""), re.IGNORECASE))
+
+
+def misread_by_query(builder: BuilderInfo, source: Instance) -> list[str]:
+    """The columns of `source` that an earlier release's query may have taken for text, or for each other."""
+    if builder.trace is None or builder.trace.revision:
+        return []
+    spellings = Counter(name.lower() for name in source.info.columns)
+    return [
+        column.name
+        for column in source.info.schema
+        if (column.encoding == "json" or spellings[column.name.lower()] > 1)
+        and query_mentions(builder, column.name)
+    ]
 
 
 def _documents(store: Store, instance: Instance, builder: BuilderInfo, written: Any) -> Iterator[Any]:

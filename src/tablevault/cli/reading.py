@@ -15,7 +15,6 @@ from tablevault.values.wording import counted
 
 if TYPE_CHECKING:
     import pandas as pd
-    import pyarrow as pa
 
 READING = Section("Reading")
 HISTORY = Section("History")
@@ -27,7 +26,7 @@ def show(tv: Vault, rows: int | None, offset: int, out: Output, **given: Any) ->
     is_screen = sys.stdout.isatty() and not out.as_json
     limit = SCREENFUL if rows is None and is_screen else rows
     if limit is None and "process_id" not in given:
-        out.frames(_dataframes(tv.iter_batches(**given), offset))
+        out.frames(_from_row(tv._iter_dataframes(**given), offset))
         return
     frame = tv.get_dataframe(**given, rows=slice(offset, None if limit is None else offset + limit))
     if not is_screen:
@@ -42,12 +41,10 @@ def show(tv: Vault, rows: int | None, offset: int, out: Output, **given: Any) ->
         say(footer)
 
 
-def _dataframes(reader: "pa.RecordBatchReader", offset: int) -> Iterator["pd.DataFrame"]:
-    from tablevault.reads.contents import as_dataframe
-
-    for batch in reader:
-        yield as_dataframe(batch[offset:])
-        offset = max(0, offset - len(batch))
+def _from_row(frames: Iterator["pd.DataFrame"], offset: int) -> Iterator["pd.DataFrame"]:
+    for frame in frames:
+        yield frame.iloc[offset:].reset_index(drop=True)
+        offset = max(0, offset - len(frame))
 
 
 def _footer(tv: Vault, table: str, instance_id: str, shown: int) -> str:

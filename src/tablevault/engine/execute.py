@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import msgspec
 
+from tablevault.builders.earlier_releases import misread_by_query
 from tablevault.builders.references import syntax
 from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine import checkpoint
@@ -20,6 +21,7 @@ from tablevault.engine.steps.ingesting import has_same_files, note_encodings_rea
 from tablevault.engine.steps.sequential import run_sequential
 from tablevault.engine.steps.whole import run_whole
 from tablevault.engine.turns import end_turn
+from tablevault.provenance.sources import instance_of
 from tablevault.provenance.verdicts import Verdicts, correct_given_cells, placed, report_orphans
 from tablevault.store.building import Made
 from tablevault.store.instances import Instance
@@ -168,6 +170,9 @@ def _link(run: BuilderRun, signature: str | None, edges: list[Edge]) -> bool:
     if before is None or (builder.cache != "never" and run.records.has_newer(builder, before)):
         return False
     if builder.code and builder.code.reads_files and not has_same_files(run, previous.info):
+        return False
+    sources = filter(None, (instance_of(use.source) for _, use in run.step.uses))
+    if any(misread_by_query(before, source) for source in sources):
         return False
     edges = run.edges(run.step.uses) + edges
     if not run.instance.carry(before, checkpoint.builder_facts(run), edges):

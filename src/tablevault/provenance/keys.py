@@ -1,6 +1,7 @@
 """Find rows by their keys, and name them by their keys."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -15,7 +16,7 @@ from tablevault.store.store import Store
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows, chunks, positions
 from tablevault.values.keys import find_rows, key_text
-from tablevault.values.plain import UnstorableError, named, plain
+from tablevault.values.plain import NOT_MADE, UnstorableError, named, plain
 from tablevault.values.text import as_text, shorten
 
 
@@ -73,12 +74,12 @@ def rows_with_keys(source: Source, keys: Sequence[str]) -> Rows:
 
 
 def key_cells(keys: Sequence[str], width: int) -> list[Column]:
-    """Keys, given as tagged JSON, as `width` columns. One of another width is null."""
+    """Keys, given as tagged JSON, as `width` columns. One of another width is failed, so it finds no row."""
     values = tagged.decode_all(key.encode() for key in keys)
-    parts = [
-        [v] if width == 1 else v if type(v) is list and len(v) == width else [None] * width for v in values
-    ]
-    return [Column.of([part[number] for part in parts]) for number in range(width)]
+    keyed = [[value] if width == 1 else value for value in values]
+    failed = {at: NOT_MADE for at, each in enumerate(keyed) if type(each) is not list or len(each) != width}
+    parts = [[None] * width if at in failed else each for at, each in enumerate(keyed)]
+    return [replace(Column.of([part[number] for part in parts]), failed=failed) for number in range(width)]
 
 
 def key_texts(source: Source, rows: Rows) -> list[str]:
@@ -124,7 +125,7 @@ def key_parts(table: str, names: Sequence[str], key: Any) -> list[Any]:
             f'the key of "{table}" is ({", ".join(names)}), '
             f"so it takes {len(names)} value(s), not {shorten(key)}"
         )
-    return list(parts)
+    return [None if type(part) is float and part != part else part for part in parts]  # pandas' null is NaN
 
 
 def _plain_key(key: Any) -> Any:

@@ -3,14 +3,23 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import NoReturn
 
-from tablevault.builders.earlier_releases import find_misreading, had_readers
+from tablevault.builders.earlier_releases import (
+    find_misreading,
+    had_readers,
+    misread_by_query,
+    query_mentions,
+)
 from tablevault.builders.folders import read_modules
 from tablevault.builders.function_types import find_code
 from tablevault.builders.python.own_packages import find_own_packages
+from tablevault.builders.references.source import Source
 from tablevault.builders.spec import FieldError
-from tablevault.errors import ArgumentError, FormatError, NotFoundError
+from tablevault.errors import ArgumentError, FormatError, NotFoundError, TableVaultError
+from tablevault.provenance.row_maps import QUERY_FIELD
+from tablevault.provenance.sources import InstanceSource
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, instance_by_id
@@ -70,6 +79,8 @@ class Inspector:
         staleness.reasons += _own_corrected_inputs(instance)
         for builder in info.builders:
             self._check_code(instance, builder, staleness)
+            if builder.trace:
+                staleness.reasons += self._query_changes(instance, builder)
         self._check_files(instance, staleness)
         if info.builders and info.corrections != instance.table.corrections:
             staleness.reasons.append("its corrections have changed")
@@ -93,6 +104,45 @@ class Inspector:
                 changed.setdefault(now.table.name, []).extend(columns)
         for name, columns in changed.items():
             staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
+
+    def _query_changes(self, instance: Instance, builder: BuilderInfo) -> Iterator[str]:
+        """Why a query may mean something else now, though the columns that it read are the same."""
+        gained = []
+        for edge, now in self.upstream(instance):
+            if (edge.builder, edge.field) == (builder.name, QUERY_FIELD) and isinstance(now, Instance):
+                if names := misread_by_query(builder, now):
+                    yield f'an earlier release may have misread "{edge.table}" ({", ".join(names)})'
+                if now.info.id != edge.instance_id:
+                    unread = (name for name in now.info.columns if name not in edge.columns)
+                    gained += [
+                        ((edge.table, edge.selector), name)
+                        for name in unread
+                        if query_mentions(builder, name)
+                    ]
+        if gained:
+            from tablevault.builders.sql.running import outline
+
+            try:
+                reads = outline(builder.settings[QUERY_FIELD], partial(self._find, instance)).reads
+            except TableVaultError as error:
+                yield f"its query no longer runs: {error}"
+                return
+            for table, name in gained:
+                if name in reads[table].columns:
+                    yield f'"{table[0]}" has gained the column "{name}", which changes what its query reads'
+
+    def _find(self, instance: Instance, name: str, selector: str | None) -> Source:
+        """What the instance's query would read now. Of a metadata table, just the names that it read."""
+        if not name.startswith("_"):
+            return InstanceSource(find_selected(self._store, find_table(self._store, name), selector))
+
+        def unread(column: str) -> NoReturn:
+            raise NotFoundError(f'"{name}" is not read to tell whether a table is stale')
+
+        names = {
+            column: None for edge in instance.info.lineage if edge.table == name for column in edge.columns
+        }
+        return Source(name, 0, list(names), (), unread)
 
     def _is_resized(self, edge: Edge, now: Instance) -> bool:
         then = (

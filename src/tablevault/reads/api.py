@@ -8,7 +8,7 @@ defaults are a stored format: none may change.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -134,11 +134,11 @@ class Reads:
         rows: contents.RowChoice = None,
         process_id: str | None = None,
     ) -> pa.Table:
-        """As `get_dataframe`, in Arrow. A column of mixed values is tagged JSON text."""
-        frame, _ = contents.read_frame(
+        """As `get_dataframe`, in Arrow. A key that a record lacks is null, and mixed types are JSON text."""
+        frame, facts = contents.read_frame(
             self._actor, table_name, instance_id, version, columns, rows, process_id
         )
-        return convert.to_arrow(frame)
+        return contents.as_arrow(self._store, frame, facts.get("instance_id"))
 
     @_read
     def iter_batches(
@@ -154,7 +154,20 @@ class Reads:
         All are of the instance that this call chose, whatever is committed or renamed meanwhile.
         If it is deleted, the next batch raises `NotFoundError`. An empty table gives one empty batch.
         """
-        return contents.read_batches(self._store, table_name, instance_id, version, columns)
+        return contents.as_batches(
+            *contents.read_frames(self._store, table_name, instance_id, version, columns)
+        )
+
+    def _iter_dataframes(
+        self,
+        table_name: str,
+        instance_id: str | None = None,
+        version: str | None = None,
+        columns: str | Sequence[str] | None = None,
+    ) -> Iterator[pd.DataFrame]:
+        """For the command line: as `iter_batches`, with the exact values that `get_dataframe` gives."""
+        read = partial(contents.read_frames, self._store, table_name, instance_id, version, columns)
+        return map(convert.to_pandas, contents.at_least_one(*self._store.reading(read)))
 
     @_read
     def get_tables(self) -> list[str]:

@@ -1,12 +1,11 @@
 """Read the cells of a table: all at once, or as Arrow record batches, a few parts at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
@@ -25,7 +24,7 @@ from tablevault.store.names import as_names
 from tablevault.store.records import UNFINISHED
 from tablevault.store.store import Store
 from tablevault.values import convert
-from tablevault.values.column import Column, Frame, Rows, is_consecutive, positions
+from tablevault.values.column import AnyColumn, Frame, Rows, is_consecutive, positions
 
 RowChoice = int | slice | Sequence[int] | None
 
@@ -64,6 +63,15 @@ def read_frame(
     frame = in_whole_folder(instance, _cells(instance, wanted, rows))
     saw([edge_to(instance, wanted, instance_id or version)], lambda: frame_content(frame))
     return frame, {"instance_id": instance.info.id}
+
+
+def as_arrow(store: Store, frame: Frame, instance_id: str | None) -> pa.Table:
+    """What `read_frame` gave. Some of an instance's rows have the types that all of them have."""
+    whole: dict[str, AnyColumn] = dict(frame.columns)
+    mixed = [name for name, column in frame.columns.items() if column.encoding == "json"]
+    if mixed and (instance := instance_by_id(store, instance_id or "")):
+        whole |= {name: instance.stored(name) for name in mixed}
+    return convert.to_arrow(frame, whole)
 
 
 def _wanted_columns(columns: str | Sequence[str] | None) -> list[str] | None:
@@ -110,27 +118,26 @@ def _positions(rows: Any, length: int) -> Rows:
     return given.astype(np.int64)
 
 
-def read_batches(
+def read_frames(
     store: Store, name: str, instance_id: str | None, version: str | None, columns: str | Sequence[str] | None
-) -> pa.RecordBatchReader:
-    """The instance is chosen, and the read is recorded, before the first batch is asked for."""
+) -> tuple[Mapping[str, AnyColumn], Iterator[Frame]]:
+    """The columns, and their cells in batches. The instance is chosen, and the read recorded, at once."""
     wanted = _wanted_columns(columns)
     if isinstance(name, str) and name.startswith("_"):
         _check_no_instance(name, instance_id or version)
         name = metadata.metadata_name(name)
         blank = _columns_of(frame_of(metadata.TYPES[name], ()), name, wanted)
         if name == "_calls" and not is_recording():
-            return _reader(blank, ledger.Ledger(store, blank.columns).frames())
+            return blank.columns, ledger.Ledger(store, blank.columns).frames()
         frame = _columns_of(metadata.metadata_frame(store, name, wanted), name, wanted)
         saw([edge_to_metadata(name, frame)], lambda: frame_content(frame))
-        return _reader(blank, (cells for _, cells in scanning.scan(frame.columns, frame.length)))
+        return blank.columns, (cells for _, cells in scanning.scan(frame.columns, frame.length))
     instance = find_instance(store, find_table(store, name), instance_id, version)
     stored = {each: instance.stored(each) for each in (instance.info.columns if wanted is None else wanted)}
-    blank = Frame({each: column.blank for each, column in stored.items()}, 0)
     frames = _scan(store, instance, stored)
     digests = [[each, column.info.digest] for each, column in stored.items()]
     saw([edge_to(instance, wanted, instance_id or version)], lambda: digests)
-    return _reader(blank, frames)
+    return stored, frames
 
 
 def _scan(store: Store, instance: Instance, columns: dict[str, StoredColumn]) -> Iterator[Frame]:
@@ -152,28 +159,23 @@ def _scan(store: Store, instance: Instance, columns: dict[str, StoredColumn]) ->
     return (store.reading(partial(read, np.arange(*span))) for span in spans)
 
 
-def _reader(blank: Frame, frames: Iterator[Frame]) -> pa.RecordBatchReader:
-    schema = convert.to_arrow(blank).schema
+def at_least_one(columns: Mapping[str, AnyColumn], frames: Iterator[Frame]) -> Iterator[Frame]:
+    """The batches that `read_frames` gave, or one with no rows."""
+    yield next(frames, None) or _blank(columns)
+    yield from frames
+
+
+def _blank(columns: Mapping[str, AnyColumn]) -> Frame:
+    return Frame({name: column.sliced(0, 0) for name, column in columns.items()}, 0)
+
+
+def as_batches(columns: Mapping[str, AnyColumn], frames: Iterator[Frame]) -> pa.RecordBatchReader:
+    schema = convert.to_arrow(_blank(columns), columns).schema
 
     def batch(frame: Frame) -> pa.RecordBatch:
-        table = convert.to_arrow(frame)
+        table = convert.to_arrow(frame, columns)
         arrays = [table[name] for name in schema.names]
         arrays = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in arrays]
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
-    def batches() -> Iterator[pa.RecordBatch]:
-        yield batch(next(frames, blank))
-        yield from map(batch, frames)
-
-    return pa.RecordBatchReader.from_batches(schema, batches())
-
-
-def as_dataframe(batch: pa.RecordBatch) -> pd.DataFrame:
-    """One of these batches, with the values that `get_dataframe` gives."""
-    columns = {
-        field.name: Column(pa.chunked_array([array.cast(pa.large_string())]), "json")
-        if field.metadata[b"tablevault.encoding"] == b"json"
-        else convert.to_column(array)
-        for field, array in zip(batch.schema, batch.columns, strict=True)
-    }
-    return convert.to_pandas(Frame(columns, len(batch)))
+    return pa.RecordBatchReader.from_batches(schema, map(batch, at_least_one(columns, frames)))

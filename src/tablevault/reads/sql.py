@@ -9,7 +9,9 @@ from functools import partial
 
 import pandas as pd
 import pyarrow as pa
+from duckdb.sqltypes import DuckDBPyType
 
+from tablevault.builders.sql.ambiguity import refuse_mixed_as_text, refuse_other_spellings
 from tablevault.builders.sql.sandbox import (
     Arrays,
     Parameters,
@@ -62,8 +64,9 @@ def run_sql(
         with box.reading():
             loaded = _load(store, query)
         for name, each in loaded.items():
-            box.known.setdefault(each.edge.table, []).extend(each.known)
+            box.known.setdefault(each.edge.table, []).extend(sql_names(each.known))
             _register(box, name, each, query)
+        refuse_mixed_as_text(box, query, text)
         with time_limit(box.connection, timeout):
             table, kinds = box.fetch(text, parameters, max_bytes=box.memory)
     frame = _as_frame(table, kinds)
@@ -76,6 +79,7 @@ def run_sql(
 def _load(store: Store, query: Query) -> dict[str, _Loaded]:
     snapshot = take_snapshot(store)
     loaded = {name: _load_table(store, snapshot, query, name) for name in query.tables}
+    refuse_other_spellings(query, {name: each.known for name, each in loaded.items()})
     # To DuckDB, names that differ only in case are one table.
     merged: dict[str, _Loaded] = {}
     for name, each in loaded.items():
@@ -110,7 +114,7 @@ def _load_table(store: Store, snapshot: Snapshot, query: Query, name: str) -> _L
     wanted = {each: stored[each] for each in used(list(stored))}
     edge = edge_to(instance, None if query.takes_all(name) else wanted.values(), selector)
     columns = {each: instance.stored(column) for each, column in wanted.items()}
-    return _Loaded(columns, instance.info.rows, list(stored), edge)
+    return _Loaded(columns, instance.info.rows, list(stored.values()), edge)
 
 
 def _register(box: Sandbox, name: str, loaded: _Loaded, query: Query) -> None:
@@ -118,7 +122,7 @@ def _register(box: Sandbox, name: str, loaded: _Loaded, query: Query) -> None:
     has_row = not loaded.columns or (query.names(ROW) and ROW not in map(str.lower, loaded.columns))
 
     def arrays(rows: Rows, frame: Frame) -> Arrays:
-        cells = {each: scannable(column) for each, column in frame.columns.items()}
+        cells = {each: scannable(column, loaded.columns[each]) for each, column in frame.columns.items()}
         return {**cells, ROW: pa.array(rows)} if has_row else cells
 
     def calls(ledger: Ledger) -> Iterator[Arrays]:
@@ -134,7 +138,7 @@ def _register(box: Sandbox, name: str, loaded: _Loaded, query: Query) -> None:
         box.register_columns(name, loaded.columns, loaded.length, arrays)
 
 
-def _as_frame(table: pa.Table, kinds: Sequence[str]) -> Frame:
+def _as_frame(table: pa.Table, kinds: Sequence[DuckDBPyType]) -> Frame:
     columns: dict[str, Column] = {}
     for name, array, kind in zip(table.column_names, table.columns, kinds, strict=True):
         if name == ROW and name in columns and columns[name].array.equals(array):

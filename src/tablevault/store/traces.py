@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 Role = Literal["value", "condition"]
+REVISION = 1
 
 
 class Read(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -36,6 +37,9 @@ class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
     No row is added or moved. It holds if `is_local` does, and also for a semi join, and for GROUP BY,
     DISTINCT or UNION as the last step. A row may then name several rows of one source.
     """
+
+    revision: int = 0
+    """Of what queries mean. In 0, every JSON column was text, and `score` could stand for `Score`."""
 
     @property
     def by_cell(self) -> bool:

@@ -12,10 +12,11 @@ import pandas as pd
 import pyarrow as pa
 
 from tablevault.values import tagged
-from tablevault.values.column import Column, Frame
+from tablevault.values.column import AnyColumn, Column, Frame
 from tablevault.values.hashing import is_list
 from tablevault.values.plain import Artifact, Failure, UnstorableError, plain
 from tablevault.values.slices import Unread
+from tablevault.values.typed import is_mixed, typed
 
 SLICE_BYTES = 8 << 20
 _MASKED = (pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray)
@@ -170,15 +171,18 @@ def to_pandas(frame: Frame) -> pd.DataFrame:
     return series_frame(columns, frame.length)
 
 
-def to_arrow(frame: Frame) -> pa.Table:
-    """A frame for a reader: artifacts as paths, and mixed columns as tagged JSON text."""
+def to_arrow(frame: Frame, whole: Mapping[str, AnyColumn]) -> pa.Table:
+    """Some rows of the columns `whole`, for a reader: artifacts as paths, and JSON columns typed."""
     fields, arrays = [], []
     for name, column in frame.columns.items():
-        array = _paths(column) if column.encoding == "artifact" else column.array
+        array, encoding = _paths(column) if column.encoding == "artifact" else column.array, column.encoding
+        if encoding == "json":
+            array = typed(column, whole[name])
+            encoding = "json" if is_mixed(whole[name]) else "plain"
         narrow = {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}.get(array.type)
         if narrow is not None and array.get_total_buffer_size() < 2**31:
             array = array.cast(narrow)
-        fields.append(pa.field(name, array.type, metadata={"tablevault.encoding": column.encoding}))
+        fields.append(pa.field(name, array.type, metadata={"tablevault.encoding": encoding}))
         arrays.append(array)
     return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 

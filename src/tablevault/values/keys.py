@@ -1,6 +1,6 @@
 """Primary keys: check them, and find rows by them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def _or_null(value: Any, kind: pa.DataType) -> Any:
 
 
 class Groups:
-    """The rows of a table, grouped by their values in some columns. Null equals nothing."""
+    """The rows of a table, grouped by their values in some columns. Null is a value like any other."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
@@ -63,14 +63,14 @@ class Groups:
         self._small: dict[int, dict[Any, int]] = {}
         self._probes = 0
         self.codes: Rows = positions(0)
-        """Each row's group, or -1."""
+        """Each row's group."""
         for number, column in enumerate(columns):
-            encoded = comparable(column).dictionary_encode()
+            encoded = comparable(column).dictionary_encode(null_encoding="encode")
             self._distinct.append(encoded.dictionary)
             codes = as_rows(encoded.indices)
             if number:
                 paired = self._pair(self.codes, codes, number)
-                self._pairs.append(np.unique(paired[paired >= 0]))
+                self._pairs.append(np.unique(paired))
                 codes = _find(self._pairs[-1], paired)
             self.codes = codes
         self.count = len(self._pairs[-1]) if self._pairs else len(self._distinct[0])
@@ -80,7 +80,11 @@ class Groups:
         found = positions(0)
         self._probes += 1
         for number, (column, given) in enumerate(zip(self._columns, values, strict=True)):
-            codes = self._look_up(number, in_type_of(column, given))
+            codes = self._look_up(number, cells := in_type_of(column, given))
+            if cells.null_count:  # neither a value that the type cannot hold, nor a failed cell, is null
+                is_value = cells.is_null().to_numpy(zero_copy_only=False) & ~given.nulls()
+                is_value[list(given.failed)] = True
+                codes = np.where(is_value, -1, codes)
             found = _find(self._pairs[number - 1], self._pair(found, codes, number)) if number else codes
         return found
 
@@ -90,7 +94,7 @@ class Groups:
     def _look_up(self, number: int, given: pa.Array) -> Rows:
         distinct = self._distinct[number]
         if len(given) > _FEW or self._probes <= _FEW:
-            return as_rows(pc.index_in(given, value_set=distinct, skip_nulls=True))
+            return as_rows(pc.index_in(given, value_set=distinct))
         if number not in self._small:  # asked row by row: Arrow would rebuild its hash table each time
             self._small[number] = {value: code for code, value in enumerate(distinct.to_pylist())}
         return np.array([self._small[number].get(value, -1) for value in given.to_pylist()], np.int64)
@@ -104,7 +108,7 @@ def _find(ordered: Rows, wanted: Rows) -> Rows:
 
 
 def find_rows(key: Sequence[AnyColumn], wanted: Sequence[Column]) -> Rows:
-    """The position of each wanted key among the unique keys `key`, or -1."""
+    """The position of each wanted key among the unique keys `key`, or -1. Null matches null."""
     count = len(wanted[0])
     if count <= FEW_KEYS < len(key[0]) and (found := _find_by_hints(key, wanted)) is not None:
         return found
@@ -114,7 +118,7 @@ def find_rows(key: Sequence[AnyColumn], wanted: Sequence[Column]) -> Rows:
     # One scan costs far less than a hash table of every key.
     among = np.ones(len(whole[0]), bool)
     for column, given in zip(whole, wanted, strict=True):
-        is_wanted = pc.is_in(comparable(column), value_set=in_type_of(column, given), skip_nulls=True)
+        is_wanted = pc.is_in(comparable(column), value_set=in_type_of(column, given))
         among &= is_wanted.to_numpy(zero_copy_only=False)
     return _find_among(whole, wanted, np.flatnonzero(among))
 
@@ -141,7 +145,6 @@ def _find_all(key: Sequence[Column], wanted: Sequence[Column]) -> Rows:
     groups = Groups(key)
     row_of = np.full(groups.count + 1, -1, np.int64)
     row_of[groups.codes] = positions(len(groups.codes))
-    row_of[-1] = -1
     return row_of[groups.find(wanted)]
 
 
@@ -156,20 +159,31 @@ def key_text(key: Any) -> str:
     return tagged.encode(key).decode()
 
 
-def check_key(names: Sequence[str], key: Sequence[Column], ignored: Rows | None = None) -> None:
-    """Raise `UnstorableError` unless every row but the `ignored` has a key of its own with no null in it."""
+def check_key(
+    names: Sequence[str],
+    key: Sequence[Column],
+    ignored: Rows | None = None,
+    *,
+    nullable: Collection[str] = (),
+) -> None:
+    """Raise `UnstorableError` unless every row but the `ignored` has a key of its own.
+
+    Only the `nullable` columns may hold null, as a query's key does for a group or an unmatched row.
+    """
     numbers: Rows | range = range(len(key[0]) if key else 0)
     if key and ignored is not None and len(ignored):
         numbers = kept = np.delete(np.arange(len(numbers)), ignored)
         key = [column.take(kept) for column in key]
     for name, column in zip(names, key, strict=True):
         blank = column.array.is_null(nan_is_null=True)
+        if name in nullable:
+            blank = pc.and_(blank, column.array.is_valid())  # NaN does not equal itself
         if pc.any(blank).as_py():
-            row = numbers[pc.index(blank, True).as_py()]
+            row, what = numbers[pc.index(blank, True).as_py()], "NaN" if name in nullable else "null"
             raise UnstorableError(
-                f'the primary key column "{name}" is null in row {row}; every row needs a key'
+                f'the primary key column "{name}" is {what} in row {row}; every row needs a key'
             )
-    cells = comparable(key[0]) if len(key) == 1 else pa.array([])
+    cells = comparable(key[0]) if len(key) == 1 and not key[0].array.null_count else pa.array([])
     if pa.types.is_integer(cells.type):
         cells = pa.array(np.sort(cells.to_numpy()))
     if len(cells) > 1 and pc.all(pc.less(cells[:-1], cells[1:])).as_py():

@@ -47,6 +47,8 @@ def cell_sql(column: GridColumn) -> str:
 def _local_sql(column: GridColumn) -> str:
     """The cell, and for a zoned time the time on its zone's clocks, which is what the grid shows."""
     cell = cell_sql(column)
+    if column.type == "json":  # whichever type SQL gives it
+        return f"to_json({cell})"
     if not (zone := re.fullmatch(r"timestamp\[\w+, tz=([\w/+:-]+)\]", column.type)):
         return cell
     if offset := re.fullmatch(r"([+-])(\d\d):?(\d\d)", zone[1]):
@@ -135,6 +137,8 @@ def among(rows: list[int], word: str = "IN") -> Condition:
 def _operands(column: GridColumn, given: str) -> tuple[str, str, str]:
     """What to compare, the SQL type to compare it in, and the value in that type's spelling."""
     cell, text = cell_sql(column), given.strip()
+    if column.type == "json" and re.fullmatch(r"-?\d+(\.\d+)?", text):
+        return f"TRY_CAST({_text_sql(column)} AS DOUBLE)", "DOUBLE", text
     if column.is_number:
         number = Decimal(text.replace(",", "") if _THOUSANDS.fullmatch(text) else text)
         is_whole = abs(number) < 2**64 and number == int(number)
@@ -247,7 +251,10 @@ class GridQuery:
 
     @property
     def order_sql(self) -> str:
-        return f"{cell_sql(self.sort)} {self.order} NULLS LAST, _row" if self.sort else "_row"
+        terms = [cell_sql(self.sort)] if self.sort else []
+        if self.sort and self.sort.type == "json":  # numbers by value, and then the rest by their text
+            terms = [f"TRY_CAST({_text_sql(self.sort)} AS DOUBLE)", _text_sql(self.sort)]
+        return ", ".join([*(f"{term} {self.order} NULLS LAST" for term in terms), "_row"])
 
 
 @lru_cache(maxsize=16)

@@ -86,6 +86,7 @@ def _content(info: InstanceInfo, job: Job | None) -> Any:
                 builder.own_code and builder.own_code.digest,
                 builder.calls if job and job.options.force_execute else None,
                 builder.cascade and builder.cascade.state,
+                builder.trace and builder.trace.revision,
             )
             for builder in info.builders
         ],

@@ -97,7 +97,7 @@ def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
         draft = require_draft(store, table, write.version, external=True)
         base = _base(operation, write, table)
         key = write.key(base)
-        frame = _admitted(operation, table, typed(operation, write, frame, base), key)
+        frame = _admitted(operation, table, typed(operation, write, frame, base), key, base)
         description = check_text("description", write.description) or draft.description
         edges, edit = _dependencies(operation, dependencies), None
         if base and base.info.builders and key and tuple(key) == base.info.primary_key:
@@ -190,10 +190,19 @@ def typed(operation: Operation, write: Write, frame: Frame, base: Instance | Non
     return columns
 
 
-def _admitted(operation: Operation, table: TableInfo, columns: dict[str, Column], key: list[str]) -> Frame:
+def _admitted(
+    operation: Operation, table: TableInfo, columns: dict[str, Column], key: list[str], base: Instance | None
+) -> Frame:
     """The rows that were not forgotten, checked. Call it once the table is locked against a `forget`."""
     leave_out = partial(forgotten_rows, forgotten_keys(operation.store, table), primary_key=key)
-    rows = admit(Batch(lambda: columns, is_typed=True), key, {}, leave_out, keeps_failed=False)
+    nullable = (
+        [name for name in base.info.primary_key if base.stored(name).nulls().any()]
+        if base and base.info.builders
+        else []
+    )
+    rows = admit(
+        Batch(lambda: columns, is_typed=True), key, {}, leave_out, keeps_failed=False, nullable=nullable
+    )
     operation.update(notes=(left_out_text(rows.left_out),) if rows.left_out else ())
     return Frame({name: cells.whole() for name, cells in rows.columns.items()}, rows.length)
 

@@ -125,8 +125,12 @@ class Source:
         """Whether equality on these columns can match at most one row."""
         if self.primary_key:
             return set(self.primary_key) <= set(names)
-        groups = self.groups(names)
-        return self.kept(("unique", *names), lambda: groups.count == int((groups.codes >= 0).sum()))
+
+        def find_out() -> bool:
+            has_null = np.any([self.column(name).nulls() for name in names], axis=0)
+            return bool(np.bincount(self.groups(names).codes[~has_null]).max(initial=0) <= 1)
+
+        return self.kept(("unique", *names), find_out)
 
     def row_digests(self, names: Sequence[str], rows: Rows | slice) -> NDArray[np.uint8]:
         """The hash of each of `rows`, over the columns `names`."""
@@ -158,6 +162,8 @@ class RowTest:
     equal: Column | None = None
     low: Column | None = None
     high: Column | None = None
+    is_own_key: bool = False
+    """`equal` is of the current row's key."""
 
     @property
     def varies(self) -> bool:
@@ -243,9 +249,23 @@ def match(source: Source, tests: Sequence[RowTest], count: int) -> Matches:
         if test.column is not None and test.equal is not None and test.equal is not equal[test.column]:
             again = source.groups(names).find(list({**equal, test.column: test.equal}.values()))
             group = np.where(group == again, group, -1)
+        if (
+            test.column
+            and test.equal is not None
+            and test.column not in source.primary_key
+            and not test.is_own_key
+        ):
+            group = np.where(test.equal.nulls(), -1, group)  # null equals null only in a key
     order, sort_keys = source.kept(("order", main.column, *names), lambda: _sort(source, names, main))
     base = group * (main.size + 1)
     starts, stops = np.searchsorted(sort_keys, base + main.low), np.searchsorted(sort_keys, base + high)
+    if (
+        names
+        and not source.primary_key
+        and any(test.is_own_key for test in tests)
+        and source.is_unique(names)
+    ):
+        stops = np.where(stops - starts > 1, starts, stops)  # one row is expected, and several have null
     return Matches(order, starts, stops, main.column is None, others)
 
 
@@ -286,7 +306,7 @@ def _is_same(cells: AnyColumn, given: Column) -> bool:
 def _sort(source: Source, names: Sequence[str], by: _Interval) -> tuple[Rows, Rows]:
     codes = source.groups(names).codes if names else np.zeros(source.length, np.int64)
     ranks = positions(source.length) if by.ranks is None else by.ranks
-    rows = np.flatnonzero((codes >= 0) & (ranks >= 0))
+    rows = np.flatnonzero(ranks >= 0)
     sort_keys = codes[rows] * (by.size + 1) + ranks[rows]
     order = np.argsort(sort_keys, kind="stable")
     return rows[order], sort_keys[order]

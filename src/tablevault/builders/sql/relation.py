@@ -162,6 +162,10 @@ class Context:
     left_out: list[str] = field(default_factory=list)
     """Queries for the ids of the failed cells that put rows in doubt."""
     reasons: list[str] = field(default_factory=list)
+    numberings: dict[str, tuple[list[str], list[str]]] = field(default_factory=dict)
+    """For each column of `row_number()`: its partition's columns, and the row names of the rows numbered."""
+    firsts: Dependencies = field(default_factory=Dependencies)
+    """What follows from keeping one row of each partition."""
     needs_one_thread: bool = False
     needs_types: bool = False
     """The names of the output columns are a guess until the types are known."""

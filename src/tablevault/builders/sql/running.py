@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
+from tablevault.builders.sql.ambiguity import refuse_mixed_as_text, refuse_other_spellings
 from tablevault.builders.sql.classify import marked_local, refuse_varying
 from tablevault.builders.sql.query_result import Copied, Find, Outline, QueryResult, Table, TableUse
 from tablevault.builders.sql.relation import (
@@ -48,8 +49,8 @@ from tablevault.builders.sql.syntax import (
 )
 from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, suggest
 from tablevault.store.scanning import batches_of
-from tablevault.store.traces import Read, Role, Trace
-from tablevault.values.column import Column, Frame, Rows, as_rows, positions
+from tablevault.store.traces import REVISION, Read, Role, Trace
+from tablevault.values.column import AnyColumn, Column, Frame, Rows, as_rows, positions
 from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
@@ -137,6 +138,7 @@ class _QueryPlan:
         self._box, self._query, self._text = box, query, text
         self.sources = {table: find(*table) for table in query.sources}
         box.known = {name: source.names for (name, _), source in self.sources.items()}
+        refuse_other_spellings(query, {name: self.sources[split_name(name)].names for name in query.tables})
         self.rows: Relation | None = None
         """The rewritten query, or None if it is traced only by column."""
         self.reason: str | None = None
@@ -164,7 +166,9 @@ class _QueryPlan:
         elif context.needs_types and self._can_load(reads):
             self._check_same(rows, self._bind(reads))
         names = [each.name for each in rows.columns]
-        places = rows.keys.key([each.cell.value for each in rows.columns])
+        values = [each.cell.value for each in rows.columns]
+        if (places := rows.keys.key(values)) is None:  # only then, as stored tables must keep their keys
+            places = replace(rows.keys, rules=rows.keys.rules + context.firsts.rules).key(values)
         return rows, Outline(names, reads, None if places is None else [names[at] for at in places])
 
     def _takes_all(self, table: Table) -> bool:
@@ -206,13 +210,15 @@ class _QueryPlan:
         """The query as written, over empty tables, so that DuckDB's errors speak of the user's own text."""
         for name in self._query.tables:
             source = self.sources[table := split_name(name)]
-            typed = reads[table].columns if has_types else ()
+            typed = {own: source.finished(own) for own in reads[table].columns} if has_types else {}
             arrays = {
-                each: scannable(source.finished(own).sliced(0, 0)) if own in typed else pa.nulls(0)
+                each: scannable(typed[own].sliced(0, 0), typed[own]) if own in typed else pa.nulls(0)
                 for each, own in sql_names(source.names).items()
             }
             self._box.register(name, arrays)
-        return self._box.connection.sql(self._text)
+        bound = self._box.connection.sql(self._text)
+        refuse_mixed_as_text(self._box, self._query, self._text)
+        return bound
 
 
 def _run_by_column(box: Sandbox, query: Query, plan: _QueryPlan, key: Sequence[str]) -> QueryResult:
@@ -234,7 +240,7 @@ def _run_by_column(box: Sandbox, query: Query, plan: _QueryPlan, key: Sequence[s
     result, types = box.fetch(printer.statement({**query.tree, "modifiers": modifiers}))
     columns = {name: as_column(name, *each) for name, *each in zip(names, result.columns, types, strict=True)}
     reads = [Read(table, use.columns, selector) for (table, selector), use in uses.items()]
-    trace = Trace({name: list(reads) for name in names}, [], plan.reason)
+    trace = Trace({name: list(reads) for name in names}, [], plan.reason, revision=REVISION)
     return QueryResult(columns, trace, pa.table({}), {})
 
 
@@ -254,19 +260,19 @@ def _register_sorted(box: Sandbox, table: str, source: Source, names: Sequence[s
     columns = {in_sql[name]: source.finished(name) for name in names}
 
     def arrays(rows: Rows, frame: Frame) -> Arrays:
-        return _scannable(frame) or {in_sql[source.names[0]]: pa.nulls(len(rows))}
+        return _scannable(frame, columns) or {in_sql[source.names[0]]: pa.nulls(len(rows))}
 
     if not source.primary_key:
         box.register_columns(table, columns, source.length, arrays)
         return
     keys = {f"key{at}": column for at, column in enumerate(source.key_columns)}
     box.register_columns(
-        "_keys", keys, source.length, lambda rows, frame: {**_scannable(frame), "position": rows}
+        "_keys", keys, source.length, lambda rows, frame: {**_scannable(frame, keys), "position": rows}
     )
     order = box.fetch(f"SELECT position FROM _keys ORDER BY {', '.join(keys)}")[0].column(0).to_numpy()
 
     def at(rows: Rows) -> Arrays:
-        return {name: scannable(column.take(rows)) for name, column in columns.items()}
+        return {name: scannable(column.take(rows), column) for name, column in columns.items()}
 
     wanted = [(column, order) for column in columns.values()]
     box.register(table, at(order[:0]), lambda: (at(order[batch]) for batch in batches_of(wanted)))
@@ -287,7 +293,7 @@ def _register_scan(box: Sandbox, context: Context, scan: TableScan) -> str:
         """A batch of the source: its row numbers, its cells, and the ids of those that failed."""
         batch = {scan.link: pa.array(rows)}
         for name, cell in cells.items():
-            batch[cell.value] = scannable(column := frame.columns[name])
+            batch[cell.value] = scannable(column := frame.columns[name], columns[name])
             if cell.failed:
                 fine = np.ones(len(rows), bool)
                 fine[list(column.failed)] = False
@@ -330,6 +336,7 @@ def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
         {name: _reads(cell.uses, links) for name, cell in cells.items()},
         _reads([*rows.conditions, *unread], links),
         None if all(use.link for use in uses) else _reason(context.reasons),
+        revision=REVISION,
     )
     numbers = pa.table({name: table[link] for link, name in links.items()})
     return QueryResult(columns, trace, numbers, _left_out(box, context, scans))
@@ -386,5 +393,5 @@ def _left_out(box: Sandbox, context: Context, scans: str) -> dict[str, int]:
     return dict(sorted(Counter(name for (name, _), _ in found).items()))
 
 
-def _scannable(frame: Frame) -> Arrays:
-    return {name: scannable(column) for name, column in frame.columns.items()}
+def _scannable(frame: Frame, whole: Mapping[str, AnyColumn]) -> Arrays:
+    return {name: scannable(column, whole[name]) for name, column in frame.columns.items()}

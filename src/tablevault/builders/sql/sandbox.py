@@ -17,12 +17,14 @@ from typing import Any
 import duckdb
 import numpy as np
 import pyarrow as pa
+from duckdb.sqltypes import DuckDBPyType
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
 from tablevault.store import scanning
 from tablevault.values import convert, tagged
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
 from tablevault.values.text import printable, shorten
+from tablevault.values.typed import typed
 
 Arrays = Mapping[str, pa.Array | pa.ChunkedArray]
 Parameters = Sequence[Any] | Mapping[str, Any] | None
@@ -32,11 +34,13 @@ _SEALED: dict[str, Any] = {
     "allow_community_extensions": False,
     "python_enable_replacements": False,
     "arrow_large_buffer_size": True,
+    "disabled_optimizers": "join_elimination",  # it crashes on a correlated count whose rows are traced
 }
 _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", re.I)
 _MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "(.+?)"', re.S)
 _REWRITTEN = re.compile(r" when casting from source column _q\d+|\s+LINE \d+: [^\n]*\b_q\d+\b.*", re.S)
 """The parts of an error that speak of the rewritten query, which the user never saw."""
+_JSON = pa.json_(pa.large_string())
 _DEFAULT_MEMORY = "1GB"
 _BATCH = 2048
 _BATCHES_IN_LIMIT = 32
@@ -62,15 +66,24 @@ def numbered(names: list[str], reserved: Iterable[str] = ()) -> list[str]:
     return unique
 
 
-def scannable(column: Column) -> pa.ChunkedArray:
+def scannable(column: Column, whole: AnyColumn) -> pa.ChunkedArray:
+    """Some cells of the column `whole`, as DuckDB takes them."""
     array, kind = column.array, column.array.type
     if column.encoding == "json":
-        return array.cast(pa.json_(pa.large_string()))
+        return typed(column, whole, _JSON)
+    if _has_clashing_fields(kind):  # in JSON, the case of a key counts
+        return Column.of_json(column.values()).array.cast(_JSON)
     if pa.types.is_decimal256(kind):
         return array.cast(pa.decimal128(kind.precision, kind.scale) if kind.precision <= 38 else pa.string())
     if column.encoding == "vector" and pa.types.is_float16(kind.value_type):
         return array.cast(pa.list_(pa.float32(), kind.list_size))
     return array.cast(pa.float32()) if pa.types.is_float16(kind) else array
+
+
+def _has_clashing_fields(kind: pa.DataType) -> bool:
+    fields = [kind.field(at) for at in range(kind.num_fields)]
+    is_clash = len({each.name.lower() for each in fields}) < len(fields)
+    return is_clash or any(_has_clashing_fields(each.type) for each in fields)
 
 
 @dataclass(eq=False)
@@ -100,7 +113,7 @@ class Stream:
             raise
 
 
-def as_column(name: str, array: pa.ChunkedArray, kind: str) -> Column:
+def as_column(name: str, array: pa.ChunkedArray, kind: DuckDBPyType) -> Column:
     """One column of a result, whose SQL type is `kind`."""
     try:
         return _exact(array, kind)
@@ -108,14 +121,15 @@ def as_column(name: str, array: pa.ChunkedArray, kind: str) -> Column:
         raise ArgumentError(f'column "{name}" has no Python value ({error}); cast it to text') from None
 
 
-def _exact(array: pa.ChunkedArray, kind: str) -> Column:
+def _exact(array: pa.ChunkedArray, sql_type: DuckDBPyType) -> Column:
+    kind = str(sql_type)
     if kind in ("HUGEINT", "UHUGEINT"):  # the type of every sum of whole numbers
         with suppress(pa.ArrowInvalid):
             return Column(array.cast(pa.int64()))
         return Column.of([None if each is None else int(each) for each in array.to_pylist()])
-    if kind == "JSON":
+    if "JSON" in kind:
         with suppress(ValueError, TypeError, LookupError, ArithmeticError):  # its $ keys are not our tags
-            return Column.of([each and tagged.decode(each.encode()) for each in array.to_pylist()])
+            return convert.to_column(list(map(_decoder(sql_type), array.to_pylist(maps_as_pydicts="lossy"))))
     if kind == "INTERVAL":
         return Column.of([each and _duration(*each) for each in array.to_pylist()])
     if "MAP(" in kind:
@@ -124,6 +138,19 @@ def _exact(array: pa.ChunkedArray, kind: str) -> Column:
     if "DATE" in kind or "TIME" in kind:
         _check_range(column)
     return column
+
+
+def _decoder(kind: DuckDBPyType) -> Callable[[Any], Any]:
+    """What turns the JSON texts in a value of this type into plain values."""
+    if str(kind) == "JSON":
+        return lambda text: text and tagged.decode(text.encode())
+    if kind.id not in ("list", "array", "struct", "map"):
+        return lambda value: value
+    inner = {name: _decoder(each) for name, each in kind.children if isinstance(each, DuckDBPyType)}
+    if kind.id in ("list", "array"):
+        return lambda items: items and list(map(inner["child"], items))
+    is_map = kind.id == "map"
+    return lambda cell: cell and {key: inner["value" if is_map else key](each) for key, each in cell.items()}
 
 
 def _duration(months: int, days: int, nanoseconds: int) -> dt.timedelta:
@@ -147,6 +174,8 @@ class Sandbox:
         """The memory limit, in bytes."""
         self.known: dict[str, list[str]] = {}
         """The columns of each table, from which an error suggests a near name."""
+        self.blanks: dict[str, Arrays] = {}
+        """Each table that is registered, with no rows."""
         self.read_errors: list[BaseException] = []
         """What went wrong while DuckDB was being given a table's cells."""
 
@@ -161,6 +190,7 @@ class Sandbox:
 
     def register(self, name: str, blank: Arrays, read: Callable[[], Iterable[Arrays]] = tuple) -> None:
         """`blank` has the types. `read` gives the cells, a batch at a time, as often as they are scanned."""
+        self.blanks[name] = blank
         self.connection.register(name, Stream(pa.table(blank).schema, read, self.read_errors))
 
     def register_columns(
@@ -172,22 +202,24 @@ class Sandbox:
     ) -> None:
         """`arrays` makes what DuckDB sees of a batch. No part is read until a scan comes to it."""
         with self.reading():
-            blank = Frame({each: column.sliced(0, 0) for each, column in columns.items()}, 0)
+            blank = arrays(
+                positions(0), Frame({each: cells.sliced(0, 0) for each, cells in columns.items()}, 0)
+            )
         if scanning.least_memory(columns.values()) > self.memory:
             raise MemoryError
         read = partial(scanning.scan, columns, length, most_bytes=self.memory // _BATCHES_IN_LIMIT)
-        self.register(name, arrays(positions(0), blank), lambda: starmap(arrays, read()))
+        self.register(name, blank, lambda: starmap(arrays, read()))
 
     def fetch(
         self, text: str, parameters: Parameters = None, *, max_bytes: float = math.inf
-    ) -> tuple[pa.Table, list[str]]:
+    ) -> tuple[pa.Table, list[DuckDBPyType]]:
         """The result and its SQL types. It comes in pieces, since DuckDB's limit does not cover it."""
         try:
             given = dict(parameters) if isinstance(parameters, Mapping) else parameters
             relation = self.connection.sql(text, params=given)
         except (TypeError, ValueError, UnicodeError) as error:
             raise ArgumentError(f"the query's parameters cannot be used: {error}") from None
-        kinds = [str(each) for each in relation.types]
+        kinds = relation.types
         reader = relation.to_arrow_reader(_BATCH)
         batches, size = [], 0
         for batch in reader:
@@ -311,7 +343,7 @@ def time_limit(connection: duckdb.DuckDBPyConnection, timeout: float | None) -> 
 
 
 def _translated(error: Exception, known: Mapping[str, list[str]], memory_limit: str) -> TableVaultError:
-    message = printable(str(error)).strip()
+    message = printable(str(error)).partition("\nStack Trace:")[0].strip()
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or "Out of Memory" in message:
         return ArgumentError(
             f"the query needs more than its memory limit of {memory_limit}; narrow it, or raise memory_limit"

@@ -26,6 +26,7 @@ from tablevault.builders.sql.syntax import (
     find_all,
     rewrite,
     shape,
+    whole_number,
     with_arguments,
 )
 
@@ -86,6 +87,19 @@ def keep(rows: Relation, parts: Sequence[Node]) -> None:
     rows.put_in_doubt(failures)
     for one, other in equalities(parts):
         rows.keys.equate(one, other)
+    for cell in filter(None, map(_held_to_one_number, parts)):
+        if numbering := rows.context.numberings.get(cell.value):
+            rows.context.firsts.add(*numbering)
+
+
+def _held_to_one_number(part: Node) -> QueryCell | None:
+    """The column in a condition that only one row number can meet, such as `n = 1` or `n < 2`."""
+    if part["type"] == "COMPARE_EQUAL" and whole_number(part["left"]) is not None:
+        return plain_cell(part["right"])
+    number = whole_number(part["right"]) if part["class"] == "COMPARISON" else None
+    is_first = (part["type"], number) in (("COMPARE_LESSTHANOREQUALTO", 1), ("COMPARE_LESSTHAN", 2))
+    is_equal = part["type"] == "COMPARE_EQUAL" and number is not None
+    return plain_cell(part["left"]) if is_first or is_equal else None
 
 
 def unnest(rows: Relation, lists: Sequence[Node]) -> list[tuple[QueryCell, QueryCell]]:
@@ -272,6 +286,8 @@ def _window(rows: Relation, node: Node) -> QueryCell:
     ungrouped = _ungrouped_failure(rows, rows.sql, keys)
     node = _ordered_window(rows, {**node, "partitions": [key.node for key in keys]})
     value = rows.add(rows.context.printer.text(node))
+    if node["function_name"].lower() == "row_number":
+        rows.context.numberings[value] = [key.value for key in keys], rows.keys.identity
     failure = least([rows.doubt, ungrouped, *(cell.failed for cell in read)])
     partition = f"PARTITION BY {', '.join(key.value for key in keys)}" if keys else ""
     failed = failure and rows.add(f"min({failure}) OVER ({partition})")

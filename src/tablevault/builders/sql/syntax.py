@@ -149,13 +149,14 @@ class _Select:
 
 @dataclass
 class Query:
-    """Names of columns are in lower case, since SQL ignores case."""
+    """A parsed query, with the tables and the names that it uses."""
 
     tree: Node
     _uses: dict[str, list[tuple[_Select, str]]] = field(default_factory=dict)
-    _words: set[str] = field(default_factory=set)
+    _written: set[tuple[str, ...]] = field(default_factory=set)
+    """Each name as it is spelled, in its parts."""
     _whole: set[str] = field(default_factory=set)
-    """Names that may stand for a table's whole row."""
+    """Names that may stand for a table's whole row, in lower case."""
     _with_clauses: int = 0
 
     @property
@@ -168,7 +169,14 @@ class Query:
         return list(dict.fromkeys(map(split_name, self._uses)))
 
     def names(self, column: str) -> bool:
-        return column.lower() in self._words
+        return any(part.lower() == column.lower() for name in self._written for part in name)
+
+    def spellings(self, column: str, table: str) -> set[str]:
+        """How the query spells a column's name, except where another table's name stands before it."""
+        others = {alias for name, uses in self._uses.items() if name != table for _, alias in uses}
+        others -= {alias for _, alias in self._uses[table]}
+        parts = (part for name in self._written if name[0].lower() not in others for part in name)
+        return {part for part in parts if part.lower() == column.lower()}
 
     def takes_all(self, table: str) -> bool:
         return any(scope.takes_all or alias in self._whole for scope, alias in self._uses[table])
@@ -205,10 +213,12 @@ class Query:
                     self._uses.setdefault(name, []).append((scope, (node["alias"] or name).lower()))
                     scope.takes_all |= bool(node["column_name_alias"])
             case "COLUMN_REF":
-                self._words.update(name.lower() for name in node["column_names"])
+                self._written.add(tuple(node["column_names"]))
                 self._whole.add(node["column_names"][-1].lower())
             case "STAR":
-                self._words.update(name.lower() for name in node["exclude_list"] if isinstance(name, str))
+                self._written.update((name,) for name in node["exclude_list"] if isinstance(name, str))
+                self._written.update((each["key"],) for each in node["replace_list"])
+                self._written.update((each["key"]["column"],) for each in node["rename_list"])
                 if node["relation_name"]:
                     self._whole.add(node["relation_name"].lower())
                 else:
@@ -216,7 +226,7 @@ class Query:
             case "POSITIONAL_REFERENCE" | "PIVOT":
                 scope.takes_all = True
             case "JOIN":
-                self._words.update(name.lower() for name in node["using_columns"])
+                self._written.update((name,) for name in node["using_columns"])
                 scope.takes_all |= node["ref_type"] == "NATURAL" or bool(node["alias"])
             case "SHOW_REF" if node["query"] is None:
                 raise ArgumentError("to list the tables, use SELECT * FROM _tables")

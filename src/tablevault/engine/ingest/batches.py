@@ -44,7 +44,13 @@ def slices_of(cells: Cells) -> Iterator[Column]:
 
 
 def admit(
-    batch: Batch, key: Sequence[str], dtypes: Mapping[str, str], leave_out: LeaveOut, *, keeps_failed: bool
+    batch: Batch,
+    key: Sequence[str],
+    dtypes: Mapping[str, str],
+    leave_out: LeaveOut,
+    *,
+    keeps_failed: bool,
+    nullable: Sequence[str] = (),
 ) -> Admitted:
     """Nothing is stored yet, and a folder's files are not copied. Raises `UnstorableError`."""
     given = batch.read()
@@ -69,7 +75,7 @@ def admit(
             sound = Unread(len(cells), partial(_refusing_failed, batch, name, cells, unwanted))
             columns[name] = sound if isinstance(cells, Unread) else sound.whole()
     try:
-        check_key(key, [columns[name].whole() for name in key], unwanted)
+        check_key(key, [columns[name].whole() for name in key], unwanted, nullable=nullable)
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
     if not len(unwanted):

@@ -80,8 +80,15 @@ def _check(run: BuilderRun, made: Made) -> None:
     for known in filter(None, (run.previous, *(instance_of(use.source) for _, use in run.step.uses))):
         if digests == [known.column_info(name).digest for name in known.info.primary_key]:
             return  # these very cells are a key already
+    sources = [use.source for _, use in run.step.uses]
+    inherited = {
+        name
+        for each in sources
+        for name in each.primary_key
+        if name in key and each.finished(name).nulls().any()
+    }
     try:
-        check_key(key, [each.whole() for each in cells])
+        check_key(key, [each.whole() for each in cells], nullable=key if run.builder.query else inherited)
     except UnstorableError as error:
         raise file.error(str(error), "primary_key", kind=ExecutionError) from None
 

@@ -143,7 +143,9 @@ class _Writer:
         frames = (
             with_paths(frame) for _, frame in scan(selection.stored, instance.info.rows, selection.chosen)
         )
-        cells = ExportedCells(with_paths(blank), selection.count, frames, selection.has_null)
+        cells = ExportedCells(
+            with_paths(blank), selection.count, frames, selection.has_null, selection.stored
+        )
         self.destination.write_data(cells, path, instance.table.name)
 
 

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain
@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError
 from tablevault.values import slices
-from tablevault.values.column import Column, Frame, chunks, positions
+from tablevault.values.column import AnyColumn, Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow
 from tablevault.values.plain import Artifact
 from tablevault.values.text import printable
@@ -51,12 +51,18 @@ class ExportedCells:
     """The rows, a batch at a time. They can be read once."""
     has_null: Callable[[str], bool]
     """Whether a column has a null in any batch."""
+    whole: Mapping[str, AnyColumn]
+    """The columns that the rows are taken from."""
 
     @staticmethod
     def of(frame: Frame) -> "ExportedCells":
         blank = Frame({name: column.sliced(0, 0) for name, column in frame.columns.items()}, 0)
         return ExportedCells(
-            blank, frame.length, [frame], lambda name: bool(frame.columns[name].array.null_count)
+            blank,
+            frame.length,
+            [frame],
+            lambda name: bool(frame.columns[name].array.null_count),
+            frame.columns,
         )
 
     @property
@@ -109,7 +115,7 @@ def write_parquet(cells: ExportedCells, path: Path) -> None:
         lists = {
             name: Column(pa.chunked_array([slices.as_lists(frame.columns[name].flat)])) for name in as_lists
         }
-        return to_arrow(Frame(frame.columns | lists, frame.length))
+        return to_arrow(Frame(frame.columns | lists, frame.length), cells.whole)
 
     schema = table_of(cells.blank).schema
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:

@@ -26,6 +26,8 @@ from tablevault.store.instances import Instance
 from tablevault.store.marks import COUNTED, STATES, Mark
 from tablevault.store.store import Store
 from tablevault.values import tagged
+from tablevault.values.column import Column
+from tablevault.values.typed import is_mixed, typed
 from tablevault.values.wording import counted, one_line
 
 # The card names the data file, so that `datasets` takes no other file in the folder for data.
@@ -171,7 +173,10 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
         lines += [instance.table.description, ""]
     lines += [f"{counted(selection.count, 'row')}.", "", "| column | type |", "| --- | --- |"]
     for column in map(instance.column_info, selection.columns):
-        lines.append(f"| {_escaped(column.name)} | {_escaped(_KINDS.get(column.encoding, column.type))} |")
+        kind, cells = _KINDS.get(column.encoding, column.type), selection.stored[column.name]
+        if column.encoding == "json" and not is_mixed(cells):
+            kind = Column(typed(cells.blank, cells)).type_name
+        lines.append(f"| {_escaped(column.name)} | {_escaped(kind)} |")
     if record:
         lines += ["", "## How it was made", "", *_history(record)]
     return "\n".join(lines) + "\n"
