@@ -34,7 +34,7 @@ NODES = {
     "CONSTANT": ("select 1", "literal"),
     "INTEGER": ("select 1", "text"),
     "PARAMETER": ("select ?", ""),
-    "CAST": ("select a::int", "query_location"),
+    "CAST": ("select a::int", "query_location query_location_length"),
     "FUNCTION": ("select sum(a)", CALL),
     "WINDOW": ("select sum(a) over ()", WINDOW),
     "LAMBDA": ("select f(lambda x: x)", "lhs expr syntax_type"),

@@ -144,6 +144,7 @@ MIXED = {"id": [1, 2, 3], "x": [9, "n/a", 100], "m": [chat(1), chat(2, PARTS), [
         "select id from t where x = s",
         "select id from t where x like '%a'",
         "select len(x) from t",
+        "select len(x -> 'a') from t",
         "select x[1] from t",
         "select upper(m[1].content) from t",
         "select m[1].content || '?' from t",
@@ -164,6 +165,8 @@ def test_mixed_values_are_never_taken_for_text(text):
         ("select len(x::varchar) from t where x is not null", [1, 5, 3]),
         ("select a.x from t a join t b using (x) order by a.id", [9, "n/a", 100]),
         ("select x from t where id = 1 union all select x from t where id = 2", [9, "n/a"]),
+        ("select json_group_array(x) from t where id = 1", [[9]]),
+        ("select json_extract(x, '$[0]') from t where id = 1", [None]),
         ("select count(distinct x) from t", [3]),
         ("select arg_max(x, id) from t", [100]),
         ("select list(x order by id) from t", [[9, "n/a", 100]]),
@@ -177,10 +180,15 @@ def test_mixed_values_can_be_passed_on_matched_and_converted(text, expected):
     assert [value for (value,) in rows_of(query(text, source("t", ["id"], **MIXED)))] == expected
 
 
+def test_a_column_that_a_filter_emptied_can_still_be_queried():
+    t = source("t", [], m=Column.of_json([None]), r=[{"a": 1}])
+    assert rows_of(query("select m[1].content, len(m), r.* from t", t)) == [(None, None, 1)]
+
+
 def test_sql_refuses_likewise(tv):
     write(tv, "t", MIXED, "id")
     for text, parameters in (("select max(x), max(_row) from t", None), ("from t where x > ?", ["5"])):
-        with pytest.raises(ArgumentError, match=r'"x" has values of mixed types.*try_cast\(x AS double\)'):
+        with pytest.raises(ArgumentError, match=r'mixed types as text, in "x".*try_cast'):
             tv.sql(text, parameters=parameters)
     assert tv.sql("select m from t")["m"].tolist() == MIXED["m"]
 

@@ -46,6 +46,14 @@ def test_numbers_are_filtered_exactly(tv, site):
     assert rows(site, **{"is.small": 0.1}) == [0]
 
 
+def test_mixed_columns_are_sorted_and_filtered_by_their_numbers(tv, site):
+    write(tv, "t", {"n": np.array([100, 9, 10.5, None], object), "x": ["n/a", 100, 9, None]})
+    assert rows(site, sort="n") == [1, 2, 0, 3]
+    assert rows(site, sort="x") == [2, 1, 0, 3]
+    assert rows(site, **{"is.n": 9}) == rows(site, **{"min.x": 10}) == [1]
+    assert (rows(site, q="n/a"), rows(site, **{"empty.x": 1})) == ([0], [3])
+
+
 def test_each_bar_of_a_distribution_leads_to_the_rows_that_it_counts(tv, site):
     write(tv, "t", {"score": [0.1, 0.1, 0.35, 7.0, float("inf"), None], "kind": [*"aaabb", None]})
     text = html.unescape(site.get("tables/t").text)

@@ -41,6 +41,8 @@ _MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named
 _REWRITTEN = re.compile(r" when casting from source column _q\d+|\s+LINE \d+: [^\n]*\b_q\d+\b.*", re.S)
 """The parts of an error that speak of the rewritten query, which the user never saw."""
 _JSON = pa.json_(pa.large_string())
+NO_VALUES = pa.json_(pa.string())
+"""For a JSON column with only nulls, as after a filter. SQL can take any field or item of it."""
 _DEFAULT_MEMORY = "1GB"
 _BATCH = 2048
 _BATCHES_IN_LIMIT = 32
@@ -70,7 +72,8 @@ def scannable(column: Column, whole: AnyColumn) -> pa.ChunkedArray:
     """Some cells of the column `whole`, as DuckDB takes them."""
     array, kind = column.array, column.array.type
     if column.encoding == "json":
-        return typed(column, whole, _JSON)
+        array = typed(column, whole, _JSON)
+        return array.cast(pa.string()).cast(NO_VALUES) if pa.types.is_null(array.type) else array
     if _has_clashing_fields(kind):  # in JSON, the case of a key counts
         return Column.of_json(column.values()).array.cast(_JSON)
     if pa.types.is_decimal256(kind):

@@ -221,6 +221,7 @@ class Query:
                 self._written.update((each["key"]["column"],) for each in node["rename_list"])
                 if node["relation_name"]:
                     self._whole.add(node["relation_name"].lower())
+                    self._written.add((node["relation_name"],))  # it may be a column of records
                 else:
                     scope.takes_all = True
             case "POSITIONAL_REFERENCE" | "PIVOT":
