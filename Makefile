@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Many tests start a process, which would compile pandas anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-servers minio lint bench
+.PHONY: demo test test-lowest test-servers minio postgres lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
@@ -34,6 +34,12 @@ minio: $(SERVERS)/minio/bin/minio
 
 $(SERVERS)/minio/bin/minio:
 	micromamba create -y -q -p $(abspath $(SERVERS))/minio -c conda-forge minio-server
+
+# The tests of databases use it, or else one on the PATH.
+postgres: $(SERVERS)/postgres/bin/postgres
+
+$(SERVERS)/postgres/bin/postgres:
+	micromamba create -y -q -p $(abspath $(SERVERS))/postgres -c conda-forge postgresql
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -105,6 +105,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         table_name: str,
         source: Any,
         *,
+        query: str | None = None,
         primary_key: str | Sequence[str] | None = None,
         version: str = UNNAMED,
         description: str = "",
@@ -125,14 +126,17 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         `source` may also be a pattern such as `"drop/*.csv"`, a list of files, a bucket's URL, or `"-"` for
         standard input. With `mode="append"` the rows join the table's, and a key that is there with other
         values is an error; with `"upsert"` those values replace the earlier ones. Either waits for
-        another ingest of the table to end.
+        another ingest of the table to end. A table remembers its `dtypes`; `{}` forgets them.
+
+        A zip file, or a pattern such as `"pdfs/*.pdf"`, gives documents as a folder does. A list of dicts
+        gives rows. With `query`, `source` is `sqlite:///shop.db` or a `postgresql://` URL with no password.
 
         `ocr` reads a folder's scans and pictures too. For a folder, `encoding` is that of the plain text
         and HTML files which are not UTF-8. By default a table keeps both.
         """
         version = version_written(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes, process_id)
-        return ingest.ingest(self._actor, write, mode, glob, ocr, options)
+        return ingest.ingest(self._actor, write, mode, glob, ocr, query, options)
 
     def refresh(
         self,

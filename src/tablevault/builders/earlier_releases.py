@@ -5,7 +5,9 @@ Reader 1 misread documents and merged cells. Reader 2 gave today's text, except 
 took most text that is not Unicode for Windows-1252.
 """
 
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,10 @@ _DEFAULT_READERS = {
     "ingesting.table_files@1": 2,
 }
 """The reader of a builder that named none, by the fingerprint that its function had."""
+_MISREAD_MARKUP = re.compile(
+    rb"<\w[^<>]{0,999}\shidden[\s=/>]|display\s*:\s*none|8859-8-i|windows-874|gb2312|ks_c_5601|s(?:hift_)?jis",
+    re.I,
+)
 
 
 def without_reader(spec: BuilderSpec, modules: Mapping[str, str]) -> BuilderSpec:
@@ -69,6 +75,15 @@ def has_misread_encoding(document: object) -> bool:
         return False
     is_decoded = is_plain_text(document) or document.lower().endswith((*HTML_SUFFIXES, ".eml"))
     return is_decoded and _has_other_encoding(Path(document))
+
+
+def has_misread_markup(document: object) -> bool:
+    """Whether this page or email has hidden text, or a charset that an earlier release may have ignored."""
+    if not isinstance(document, str) or not document.lower().endswith((*HTML_SUFFIXES, ".eml")):
+        return False
+    with suppress(OSError):
+        return bool(_MISREAD_MARKUP.search(Path(document).read_bytes()))
+    return False
 
 
 @dataclass(frozen=True)
@@ -125,6 +140,8 @@ def _in_documents(paths: Iterator[Any], is_reader_1: bool) -> Iterator[str]:
             yield f"documents such as {path.name} (it read 10³ as 103, and slides as null)"
         elif has_misread_encoding(str(path)):
             yield f"the encoding of {path.name}"
+        elif has_misread_markup(str(path)):
+            yield f"the hidden text or the charset of {path.name}"
 
 
 def _in_table_files(

@@ -29,13 +29,14 @@ def init(session: Session, folder: str | None, **given: Any) -> None:
 
 
 @EVERYDAY.command(
-    "table_name source mode primary_key glob dtypes ocr version.written description process_id as_json "
-    f"{READ_OPTIONS}"
+    "table_name source query.ingest mode primary_key glob dtypes ocr version.written description process_id "
+    f"as_json {READ_OPTIONS}"
 )
 def ingest(tv: Vault, source: list[str], out: Output, **given: Any) -> None:
-    """Bring in a folder of documents, or table files.
+    """Bring in documents, table files, or the rows of a database.
 
-    A folder gives file_name, artifact_name and text. A file is CSV, TSV, Excel, JSON, JSONL or Parquet.
+    A folder or zip gives file_name, artifact_name and text.
+    A table file is CSV, TSV, Excel, JSON, JSONL or Parquet.
     """
     options = pop_read_options(given)
     out.executed(tv.ingest(source=source[0] if len(source) == 1 else source, **given, **options))

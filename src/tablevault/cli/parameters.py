@@ -126,7 +126,12 @@ PARAMETERS = {
     "records_key": _option("--records-key KEY", "The key of the JSON object that holds the rows."),
     # The everyday commands
     "folder.init": _argument("[DIR]", "Where; by default as for --vault."),
-    "source": _argument("SOURCE", "A folder, table files, a pattern or a URL; - for stdin.", list[str]),
+    "source": _argument(
+        "SOURCE", "A folder, a zip, table files, a pattern or a URL; - for stdin.", list[str]
+    ),
+    "query.ingest": _option(
+        "--query SQL", "The rows to take, where SOURCE is sqlite:///FILE or postgresql://."
+    ),
     "mode": _option(
         "--mode MODE", "replace the table's rows, append to them, or upsert by key.", default="replace"
     ),

@@ -1,12 +1,15 @@
-"""Zip archives of XML parts, which is what Office, OpenDocument and EPUB files are."""
+"""Zip archives: of XML parts, which is what Office, OpenDocument and EPUB files are, or of documents."""
 
 import io
 import lzma
 import posixpath
+import shutil
+import stat
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 from urllib.parse import unquote
 from xml.etree import ElementTree
@@ -15,6 +18,7 @@ from xml.parsers import expat
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
+from tablevault.store.watching import any_glob
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # old Office files, and new ones with a password
@@ -101,6 +105,46 @@ def opened(data: bytes, name: str, suffix: str) -> Iterator[Package]:
         yield Package(data, name)
     except DAMAGE as error:
         raise ArgumentError(f"{name} is damaged, or is not a {suffix} file: {error}.") from None
+
+
+def unzip(path: Path, folder: Path, patterns: Sequence[str]) -> None:
+    """Write a zip file's regular files into an empty folder: those that match a pattern, if any is given."""
+    size, wanted = limits.file_size(path, limits.MAX_EXPANDED_BYTES, path.name), any_glob(patterns or ["*"])
+    try:
+        with zipfile.ZipFile(path) as archive:
+            files = (each for each in archive.infolist() if not stat.S_ISLNK(each.external_attr >> 16))
+            members = [
+                (name, each) for each in files if wanted.fullmatch(name := _member_name(each, path.name))
+            ]
+            most = min(limits.grown(limits.UNPACKED_BYTES, size), limits.MAX_EXPANDED_BYTES)
+            limits.check_size(
+                path.name, sum(each.file_size for _, each in members), most, "bytes when unzipped"
+            )
+            for name, member in members:
+                if member.flag_bits & 1:
+                    raise ArgumentError(f"{path.name} is encrypted. Unzip it, and ingest the folder.")
+                if name and not name.endswith("/"):
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    with archive.open(member) as source, open(folder / name, "xb") as target:
+                        shutil.copyfileobj(source, target)
+    except ArgumentError:
+        raise
+    except (FileExistsError, NotADirectoryError):
+        raise ArgumentError(f"{path.name} has two files in the place of {name!r}.") from None
+    except DAMAGE as error:
+        raise ArgumentError(
+            f"{path.name} cannot be unzipped: {getattr(error, 'strerror', None) or error}."
+        ) from None
+
+
+def _member_name(member: zipfile.ZipInfo, archive: str) -> str:
+    name = member.filename.replace("\\", "/")
+    if not member.flag_bits & 0x800:  # macOS writes UTF-8 without this flag
+        with suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    if PureWindowsPath(name).anchor or ".." in name.split("/"):
+        raise ArgumentError(f"{archive} has a file named {name!r}, which would lie outside its folder.")
+    return name.removeprefix("./")
 
 
 def beside(part: str, address: str) -> str:

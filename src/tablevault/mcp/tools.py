@@ -256,7 +256,7 @@ class WritingTools(_Tools):
     @_offers("table rows.ingest description.ingest primary_key mode")
     def ingest_rows(self, table: str, rows: list[dict[str, Any]], **given: Any) -> str:
         """Commit these rows as the next instance of a table, which is made if need be."""
-        return self._done(self._tv.ingest(table, pd.DataFrame(rows, dtype=object), **given))
+        return self._done(self._tv.ingest(table, rows or pd.DataFrame(), **given))
 
     @_offers(
         "table rows.build columns.build where primary_key explode spread samples version description execute "

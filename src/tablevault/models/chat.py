@@ -46,7 +46,7 @@ class LLMBuilder(ModelSpec):
     system: str | None = None
     """The system text, with references."""
     files: str | list[str] | None = None
-    """References to artifacts that go with the prompt: PDF, image or text."""
+    """References to artifacts or bytes that go with the prompt: PDF, image or text."""
     choices: list[Any] | None = Field(None, min_length=1)
     """The labels that the answer must be one of."""
     cascade: CascadeOptions | None = None

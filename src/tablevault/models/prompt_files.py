@@ -1,24 +1,26 @@
-"""Read the artifacts that go with a prompt."""
+"""Read the artifacts and bytes that go with a prompt."""
 
 import base64
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from tablevault.builders.context import CURRENT, CallError
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import decode
-from tablevault.formats.documents.files import joined, read_pages
+from tablevault.formats.documents.files import is_document, joined, read_pages
 from tablevault.models.spec import likely_tokens, most_tokens, sendable
 from tablevault.values.text import shorten
 
 PDF = "application/pdf"
 TEXT = "text/plain"
 
+_UNNAMED = "file"
 _SENDABLE = "Only PDF, PNG, JPEG, GIF, WebP and text can be sent."
 _SIGNATURES = {
     PDF: re.compile(rb"\s*%PDF-"),
@@ -73,9 +75,9 @@ class PromptFile:
 
 
 def read_files(given: Any, most_bytes: int) -> list[PromptFile]:
-    """`given` is a path, or any nesting of lists and Series of paths. Nulls are left out."""
+    """`given` is a path, bytes, `{bytes, path}`, or nested lists and Series of them. Nulls are left out."""
     try:
-        files = [_read(path, most_bytes) for path in _paths(given)]
+        files = [_read(path, data, most_bytes) for path, data in _files(given)]
         size = sum(len(each.text) or len(each.data) * 4 // 3 for each in files)
         _check_size(", ".join(each.name for each in files), size, most_bytes)
     except ArgumentError as error:
@@ -83,18 +85,25 @@ def read_files(given: Any, most_bytes: int) -> list[PromptFile]:
     return files
 
 
-def _paths(files: Any) -> list[Path]:
+def _files(files: Any) -> list[tuple[Path, bytes | None]]:
+    """Each artifact's path, or the name and content of a file that is held in a cell."""
+    if isinstance(files, dict) and "bytes" in files and files.keys() <= {"bytes", "path"}:
+        if isinstance(files["bytes"], bytes):
+            return [(Path(PureWindowsPath(str(files.get("path") or "")).name or _UNNAMED), files["bytes"])]
+        files = files.get("path") if files["bytes"] is None else files
+    if isinstance(files, bytes):
+        return [(Path(_UNNAMED), files)]
     if files is None:
         return []
-    if isinstance(files, Iterable) and not isinstance(files, str | bytes | dict):
+    if isinstance(files, Iterable) and not isinstance(files, str | dict):
         cells = files.to_numpy().ravel() if hasattr(files, "to_numpy") else files
-        return [path for each in cells for path in _paths(each)]
+        return [file for each in cells for file in _files(each)]
     if not (isinstance(files, str) and os.path.isabs(files) and _is_in_vault(files)):
         raise ArgumentError(
-            f"{shorten(files)} is not an artifact; refer to an artifact column, such as "
+            f"{shorten(files)} is not an artifact; refer to a column of bytes or of artifacts, such as "
             "<<docs.artifact_name[self.key]>>"
         )
-    return [Path(files)]
+    return [(Path(files), None)]
 
 
 def _is_in_vault(path: str) -> bool:
@@ -105,15 +114,16 @@ def _is_in_vault(path: str) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(context.vault))
 
 
-def _read(path: Path, most_bytes: int) -> PromptFile:
+def _read(path: Path, held: bytes | None, most_bytes: int) -> PromptFile:
     name = sendable(path.name)
     try:
-        _check_size(name, path.stat().st_size, most_bytes)
-        data = path.read_bytes()
+        _check_size(name, path.stat().st_size if held is None else len(held), most_bytes)
+        data = path.read_bytes() if held is None else held
         for media_type, signature in _SIGNATURES.items():
             if signature.match(data):
-                return PromptFile(name, media_type, data)
-        text = joined(read_pages(path, path.name))
+                suffix = "" if held is None or path.suffix else f".{media_type.partition('/')[2]}"
+                return PromptFile(name + suffix, media_type, data)
+        text = joined(read_pages(path, path.name)) if held is None else _text_of(held, path.suffix, name)
         if text is None:
             text = decode(data, name, remedy=_SENDABLE)
             if "\0" in text:  # binary data may happen to be valid UTF-8
@@ -121,6 +131,14 @@ def _read(path: Path, most_bytes: int) -> PromptFile:
     except OSError as error:
         raise ArgumentError(f"{name} cannot be read: {error.strerror}") from None
     return PromptFile(name, TEXT, data, sendable(text))
+
+
+def _text_of(data: bytes, suffix: str, name: str) -> str | None:
+    if not is_document(Path(name)):
+        return None
+    with tempfile.TemporaryDirectory(prefix="tablevault-") as folder:
+        (path := Path(folder, _UNNAMED + suffix)).write_bytes(data)
+        return joined(read_pages(path, name))
 
 
 def _check_size(names: str, size: int, most_bytes: int) -> None:

@@ -16,7 +16,7 @@ from tablevault.store.layout import Layout
 from tablevault.store.lookup import current_instance
 from tablevault.store.marks import COUNTED
 from tablevault.store.notes import NoteKind
-from tablevault.store.records import TableInfo
+from tablevault.store.records import InstanceInfo, TableInfo
 from tablevault.store.shared import default_remote, remote_state
 from tablevault.store.store import Store
 from tablevault.values.column import Frame
@@ -24,6 +24,7 @@ from tablevault.values.wording import Branch, counted, draw
 
 _MARKS: Types = {"row": COUNT, "column": TEXT, "state": TEXT, "note": TEXT}
 _TREE_WIDTH = 20
+_EXECUTIONS = ("ingest", "refresh", "run", "execute_instance")
 
 
 def status(store: Store) -> pd.DataFrame:
@@ -46,7 +47,7 @@ def status(store: Store) -> pd.DataFrame:
         return {
             "table": table.name,
             "stale": bool(found.reasons),
-            "reason": "; ".join([*found.reasons, *found.doubts, *lapses]),
+            "reason": "; ".join([*found.reasons, *found.doubts, *_last_read(store, info), *lapses]),
             "stale_upstream": inspector.stale_above(instance) if instance else [],
             "version": info and info.version,
             "instance_id": info and info.id,
@@ -67,6 +68,18 @@ def status(store: Store) -> pd.DataFrame:
     # The row of a made-up table names the columns, so that a vault with no table has them too.
     columns = list(row(TableInfo(id="-", name="-", author="", operation="", created=""), None))
     return pd.DataFrame(rows, columns=columns).astype({"stale": bool, "rows": "Int64", "unpushed": "Int64"})
+
+
+def _last_read(store: Store, info: InstanceInfo | None) -> list[str]:
+    """When its database was last queried. A query that finds no change adds no instance."""
+    if info is None or not info.reads_database:
+        return []
+    made = (info.id, info.unedited or info.id)
+    reads = (
+        each for each in store.catalog.operations() if each.kind in _EXECUTIONS and each.instance_id in made
+    )
+    time = max((each.started for each in reads if each.status == "succeeded"), default=info.created)
+    return [f"its database was last read at {time}, and refresh reads it again"]
 
 
 def marks(instance: Instance) -> Frame:

@@ -4,7 +4,9 @@ Two columns say so, stored as any other, so that a change costs what it changed.
 for each file, folder or dataframe that was taken in. `rows` has the number of each row's entry.
 """
 
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 import msgspec
 import numpy as np
@@ -15,6 +17,7 @@ from tablevault.store.catalog import Catalog
 from tablevault.store.column_writer import ColumnWriter, RowOrder, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
+from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf
 from tablevault.store.records import Arrivals, ColumnInfo, Record
@@ -24,10 +27,44 @@ from tablevault.values.column import Column, Rows, as_rows
 class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
     operation: str
     path: str | None = None
-    """A file, a folder, a URL, or `-` for standard input. None for a dataframe."""
+    """A file, a folder, a database, a URL, or `-` for standard input. None for a dataframe."""
     checksum: str | None = None
     """Of a file. Each row of a folder has its file's checksum in its artifact."""
     folder: bool = False
+    query: str | None = None
+    """Of a database."""
+    way: str | None = None
+    """In a table with no key: the file's path from the vault, which holds when both move together."""
+    modified: int | None = None
+    """In a table with no key: the file's time of modification, which holds when the file is renamed."""
+
+    @property
+    def source(self) -> tuple[object, ...]:
+        return self.path, self.checksum, self.folder, self.query
+
+    def placed(self, layout: Layout, *, is_tracked: bool) -> "Delivery":
+        """With its path as the vault keeps it. A tracked file can be known again after a move."""
+        if not self.path or not os.path.isabs(self.path):
+            return self
+        placed = self.but(path=layout.stored_path(self.path))
+        if is_tracked and self.checksum:
+            with suppress(OSError, ValueError):  # on Windows, there is no way to another drive
+                placed = placed.but(modified=os.stat(self.path).st_mtime_ns)
+                placed = placed.but(way=os.path.relpath(self.path, layout.root).replace(os.sep, "/"))
+        return placed
+
+    def has_place_of(self, earlier: "Delivery") -> bool:
+        return self.path == earlier.path or (self.way is not None and self.way == earlier.way)
+
+    def is_same_file(self, earlier: "Delivery") -> bool:
+        """For two with equal content: whether this is that file again, and not another day's."""
+        if self.has_place_of(earlier):
+            return True
+        if not (self.path and earlier.path and os.path.isabs(earlier.path)):
+            return False
+        if earlier.modified is None:  # an earlier release recorded only the path
+            return os.path.basename(self.path) == os.path.basename(earlier.path)
+        return self.modified == earlier.modified and not os.path.exists(earlier.path)
 
 
 _decode = msgspec.json.Decoder(Delivery).decode
@@ -49,7 +86,9 @@ def delivery_of(instance: Instance, row: int) -> Delivery | None:
 def ingested_files(instance: Instance) -> list[tuple[str, str | None]]:
     """The path and checksum of each file or folder that an instance follows, or that brought it a row."""
     sources = instance.info.sources
-    found: list[tuple[str, str | None]] = [(each.path, each.checksum) for each in sources if not each.files]
+    found: list[tuple[str, str | None]] = [
+        (each.path, each.checksum or None) for each in sources if not each.files
+    ]
     if (arrivals := instance.info.arrivals) and not instance.archived:
         followed = {path for path, _ in found}
         others = {
@@ -91,7 +130,7 @@ def lend_arrivals(instance: Instance, objects: Objects) -> tuple[StoredColumn, S
 def recorded_arrivals(catalog: Catalog, instance: Instance, objects: Objects) -> Arrivals:
     """Among an operation's objects, also for an instance that has no record of them."""
     if lent := lend_arrivals(instance, objects):
-        return Arrivals(lent[0].info, lent[1].info)
+        return Arrivals(lent[0].info, lent[1].info, remembered_dtypes(instance))
     rows = put_slices(objects, "row", as_cells(np.zeros(instance.info.rows, np.int64)))
     return Arrivals(rows.info, put_deliveries(objects, earlier_deliveries(catalog, instance)))
 
@@ -107,7 +146,14 @@ def arrivals_at(objects: Objects, own: Arrivals, order: RowOrder, other: Arrival
     places |= {text: at for at, text in enumerate(more, len(deliveries))}
     renumbered = np.array([*map(places.__getitem__, theirs.values()), -1], np.int64)[as_rows(numbers.array)]
     rows = taken(objects, rows, order, put_slices(objects, "row", as_cells(renumbered)))
-    return Arrivals(rows.info, put_deliveries(objects, list(map(_decode, more)), deliveries))
+    return Arrivals(
+        rows.info, put_deliveries(objects, list(map(_decode, more)), deliveries), other.dtypes | own.dtypes
+    )
+
+
+def remembered_dtypes(instance: Instance | None) -> dict[str, str]:
+    """The types that earlier ingests declared. They hold for the next, which need not have those columns."""
+    return instance.info.arrivals.dtypes if instance and instance.info.arrivals else {}
 
 
 def earlier_deliveries(catalog: Catalog, previous: Instance) -> list[Delivery]:

@@ -191,11 +191,13 @@ class RecordedRead(Record, frozen=True):
     edges: tuple[Edge, ...] = ()
 
 
-class Arrivals(Record, frozen=True):
+class Arrivals(Record, frozen=True, omit_defaults=True):
     """Which file and operation brought each row: see `store/arrivals.py`."""
 
     rows: ColumnInfo
     deliveries: ColumnInfo
+    dtypes: dict[str, str] = {}
+    """The types that were declared for the rows."""
 
     @property
     def columns(self) -> tuple[ColumnInfo, ColumnInfo]:
@@ -242,6 +244,8 @@ class Watched(Record, frozen=True, kw_only=True, omit_defaults=True):
     checksum: str
     stamp: str
     """A hash of names, sizes and times. While it holds, no file need be read."""
+    query: str | None = None
+    """Of a database, which has no checksum or stamp: only running this again tells whether it changed."""
 
 
 class WalkInfo(Record, frozen=True, kw_only=True):
@@ -418,6 +422,10 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     def index(self) -> BuilderInfo | None:
         """The builder that made its rows."""
         return next((builder for builder in self.builders if builder.index), None)
+
+    @property
+    def reads_database(self) -> bool:
+        return any(each.query for each in self.sources)
 
     @property
     def given_columns(self) -> tuple[str, ...]:

@@ -42,6 +42,11 @@ def is_pattern(path: str) -> bool:
     return not set(path).isdisjoint("*?[")
 
 
+def is_deep(pattern: str) -> bool:
+    """Whether a pattern that starts at a folder reaches into its sub-folders."""
+    return "/" in pattern or "**" in pattern
+
+
 def split_pattern(path: str) -> tuple[str, str]:
     """The folder in which a pattern starts, and the rest. A folder that is there is never a pattern."""
     top, rest = os.path.split(path)
@@ -86,7 +91,7 @@ def _matches(folder: str, name: str) -> Iterable[str]:
     if os.path.exists(path := os.path.normpath(os.path.join(folder, name))) or not is_pattern(name):
         return list_files(Watch(path)).values()
     top, rest = split_pattern(path)
-    if not (found := list_files(Watch(top, True, (f"./{rest}",), "/" in rest or "**" in rest))):
+    if not (found := list_files(Watch(top, True, (f"./{rest}",), is_deep(rest)))):
         raise GoneError(f"no file matches {path}")
     return found.values()
 
@@ -155,6 +160,8 @@ def observe(watch: Watch) -> Watched:
 
 def has_changed(then: Watched, path: str) -> bool:
     """Whether the content at `path` differs now. Raises `ArgumentError` if it is gone."""
+    if then.query:  # a database is asked only by an execution
+        return False
     watch = Watch(path, then.folder, then.patterns, then.recursive, then.files)
     stamp, newest = _stamp(list_files(watch))
     return stamp != then.stamp and _surveyed(watch, stamp, newest)[0].checksum != then.checksum

@@ -1,6 +1,7 @@
 """The built-in module `ingesting`: the index functions that `ingest` writes into a table's builders."""
 
 import os
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,9 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from tablevault.builders.functions.table_generation import read_options
+from tablevault.errors import ArgumentError
+from tablevault.formats.databases import database_address, read_query
 from tablevault.formats.incoming import FILE_NAME, Batch, Incoming, IngestMode, check_mode
+from tablevault.formats.packages import unzip
 from tablevault.store.names import url_scheme
-from tablevault.store.watching import GoneError, Watch, folder_patterns, survey
+from tablevault.store.records import Watched
+from tablevault.store.watching import GoneError, Watch, folder_patterns, is_deep, survey
 from tablevault.values.text import printable
 
 
@@ -46,27 +51,49 @@ def _from_table_files(
     read = partial(read_table, options=read_options(options or {}), dtypes=dtypes, in_slices=True)
     watched, files = survey(watch)
     batches = [
-        Batch(partial(read, Path(path)), printable(path), checksum) for path, checksum in files.values()
+        Batch(partial(read, Path(path)), printable(path), checksum, takes_as_text=True)
+        for path, checksum in files.values()
     ]
     return Incoming(batches, mode, watched, only_new_files=mode != "replace" and watch.has_pattern)
 
 
 def folder(folder_dir: str, glob: str | Sequence[str] | None = None, mode: str = "replace") -> Incoming:
-    """A row for each file in a folder, at any depth: `file_name` and `artifact_name`."""
+    """A row for each file in a folder or a zip file, at any depth: `file_name` and `artifact_name`."""
     patterns, is_local = folder_patterns(None, glob), not url_scheme(folder_dir)
+    is_zip = folder_dir.lower().endswith(".zip") and not os.path.isdir(folder_dir)
+    is_shallow = bool(patterns) and all(each.startswith("./") and not is_deep(each[2:]) for each in patterns)
     with ExitStack() as cleanup:
         if is_local:
             folder_dir = place = os.path.abspath(folder_dir)
         else:
             from tablevault.store.places.bucket import local_copy
 
-            place = str(cleanup.enter_context(local_copy(f"{folder_dir}/", patterns=patterns)))
+            copy = local_copy(folder_dir) if is_zip else local_copy(f"{folder_dir}/", patterns=patterns)
+            place = str(cleanup.enter_context(copy))
+        documents_in = partial(Watch, folder=True, patterns=patterns, recursive=not is_shallow)
         try:
-            watched, files = survey(Watch(place, True, patterns, recursive=True))
+            watched, files = survey(Watch(place) if is_zip else documents_in(place))
         except GoneError as error:
             return Incoming([], check_mode(mode), gone=error)
+        if is_zip:
+            unzipped = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tablevault-unzipped-"))
+            unzip(Path(place), Path(unzipped), patterns)
+            if not (files := survey(documents_in(unzipped))[1]):
+                raise ArgumentError(f"{folder_dir} holds no file{f' that matches {glob}' if glob else ''}")
         documents = {printable(name): file for name, file in files.items()}
         names = {FILE_NAME: list(map(printable, files))}
         batch = Batch(lambda: dict(names), printable(folder_dir), documents=documents)
         local = watched if is_local else None
         return Incoming([batch], check_mode(mode), local, keeps_failed=True, cleanup=cleanup.pop_all())
+
+
+def database(address: str, query: str, mode: str = "replace") -> Incoming:
+    """The rows that a query gives. `address` is a `postgresql://` URL, or the path of an SQLite file."""
+    address = database_address(address)
+    watched = Watched(builder="", path=address, checksum="", stamp="", query=query)
+    with ExitStack() as cleanup:
+        columns = read_query(
+            address, query, cleanup.enter_context(tempfile.TemporaryFile(prefix="tablevault-"))
+        )
+        batch = Batch(lambda: columns, address, query=query)
+        return Incoming([batch], check_mode(mode), watched, cleanup=cleanup.pop_all())

@@ -71,6 +71,7 @@ _ALL = [
     BuiltIn("ingesting", "table_files", path_argument="folder_dir", revision=2),
     BuiltIn("ingesting", "table_file", path_argument="path"),
     BuiltIn("ingesting", "folder", path_argument="folder_dir"),
+    BuiltIn("ingesting", "database", path_argument="address"),
     BuiltIn("documents", "extract_text", ignores_names=True, revision=2, reads_documents=True),
     BuiltIn("documents", "extract_pages", ignores_names=True, revision=2, reads_documents=True),
     BuiltIn("documents", "split_pages"),

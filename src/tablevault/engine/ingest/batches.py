@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.upsert import differing
 from tablevault.engine.steps.tabulate import tabulate, with_dtypes
 from tablevault.errors import FormatError, advising, suggest
-from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch
+from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, UNSAVED_FORMULA, Batch, ColumnsWithGaps
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
@@ -37,6 +37,15 @@ class Admitted:
     """Those of the key are in memory."""
     length: int
     left_out: int = 0
+    given: Mapping[str, Rows] = field(default_factory=dict)
+    """With a key: for each column that only some of the rows have, those rows."""
+
+    def has(self, name: str | None) -> NDArray[np.bool_]:
+        """Which rows have a column. With None, all."""
+        mask = np.full(self.length, name is None or (name in self.columns and name not in self.given))
+        if name and name in self.given:
+            mask[self.given[name]] = True
+        return mask
 
 
 def slices_of(cells: Cells) -> Iterator[Column]:
@@ -66,16 +75,19 @@ def admit(
     length, unwanted = len(next(iter(columns.values()), ())), leave_out(columns)
     for name, cells in columns.items():
         if name in key or not keeps_failed:
-            sound = Unread(len(cells), partial(_refusing_failed, batch, name, cells, unwanted))
+            sound = Unread(len(cells), partial(_refusing_failed, batch, name, cells, unwanted, name in key))
             columns[name] = sound if isinstance(cells, Unread) else sound.whole()
     try:
         check_key(key, [columns[name].whole() for name in key], unwanted)
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
+    present = given.given if key and isinstance(given, ColumnsWithGaps) else {}
     if not len(unwanted):
-        return Admitted(batch, columns, length)
+        return Admitted(batch, columns, length, given=present)
+    staying = np.delete(positions(length), unwanted)
+    present = {name: np.flatnonzero(np.isin(staying, rows)) for name, rows in present.items()}
     kept = {name: without_rows_of(cells, unwanted) for name, cells in columns.items()}
-    return Admitted(batch, kept, length - len(unwanted), len(unwanted))
+    return Admitted(batch, kept, len(staying), len(unwanted), present)
 
 
 def only(admitted: Admitted, wanted: NDArray[np.bool_]) -> Admitted:
@@ -96,11 +108,11 @@ def _typed(name: str, cells: Cells, dtype: str | None) -> Iterator[Column]:
         yield with_dtypes({name: each}, {name: dtype})[name] if dtype else each
 
 
-def _refusing_failed(batch: Batch, name: str, cells: Cells, ignored: Rows) -> Iterator[Column]:
+def _refusing_failed(batch: Batch, name: str, cells: Cells, ignored: Rows, is_key: bool) -> Iterator[Column]:
     start = 0
     for each in slices_of(cells):
         for row, why in each.failed.items():
-            if start + row not in ignored:
+            if start + row not in ignored and (is_key or why != UNSAVED_FORMULA):
                 raise UnstorableError(f'{batch.name}: column "{name}", row {start + row}: {why}')
         start += len(each)
         yield each
@@ -169,11 +181,11 @@ class Gathered:
         return self._groups is not None
 
     def rows(self, name: str | None = None) -> Rows:
-        """For each distinct row, the row that counts. With `name`, among the batches that have that column.
+        """For each distinct row, the row that counts. With `name`, among the rows that have that column.
 
         -1 where none has. Raises `UnstorableError` if two differ, unless the last wins.
         """
-        has = np.array([name is None or name in each.columns for each in self.batches], bool)[self.batch_of]
+        has = np.concatenate([np.zeros(0, bool), *(each.has(name) for each in self.batches)])
         if (groups := self._groups) is None:
             return np.where(has, positions(len(has)), -1)
         rows = np.flatnonzero(has)[:: -1 if self.last_wins else 1]

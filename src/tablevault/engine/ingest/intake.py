@@ -1,7 +1,7 @@
 """Take incoming rows into a table: in place of its rows, or merged with them."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,7 +12,7 @@ import numpy as np
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.engine.ingest import upsert
 from tablevault.engine.ingest.batches import Admitted, Gathered, admit, only, slices_of, with_documents
-from tablevault.engine.ingest.schema import common_blank, in_type, lined_up, respelled
+from tablevault.engine.ingest.schema import common_blank, has_text, in_type, lined_up, respelled, text_columns
 from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, advising, warn
@@ -37,6 +37,7 @@ from tablevault.store.records import Arrivals, BuilderInfo, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, forgotten_keys, forgotten_rows, left_out_text
 from tablevault.values.column import Column, Rows, positions
+from tablevault.values.dtypes import parse_dtype
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import UnstorableError
 from tablevault.values.slices import Unread, has_type_of
@@ -84,20 +85,36 @@ class Intake:
     def take(self, incoming: Incoming) -> IngestedRows:
         previous = None if incoming.mode == "replace" else self.previous
         if incoming.mode != "replace" and incoming.batches:
-            is_folder = incoming.batches[0].documents is not None
-            check_can_join(previous, self.key, incoming.mode, is_folder=is_folder)
-        batches, encodings = [], list[str]()
-        for batch in self._not_taken_before(incoming):
+            is_folder, query = incoming.batches[0].documents is not None, incoming.batches[0].query
+            check_can_join(previous, self.key, incoming.mode, is_folder=is_folder, is_query=bool(query))
+        batches, encodings, new = [], list[str](), self._not_taken_before(incoming)
+        given = previous.info.given_columns if previous and any(each.takes_as_text for each in new) else ()
+        old = {name: previous.stored(name) for name in given} if previous else {}
+        as_text = {name for name, column in old.items() if has_text(column)}
+        for batch in new:
             with encodings_used() as used:
-                batches.append(
-                    admit(batch, self.key, self.dtypes, self.left_out, keeps_failed=incoming.keeps_failed)
-                )
+                batches.append(self._admit(batch, incoming, as_text))
             encodings += [encoding_note(batch.name, encoding) for encoding in used]
+        if more := text_columns(old, batches):
+            batches = [self._admit(each, incoming, as_text | more) for each in new]
         batches = [with_documents(each, self.objects, self.previous) for each in batches]
-        last_wins = incoming.mode == "upsert"
-        taken = self._join(previous, batches, last_wins) if previous else self._replace(batches, last_wins)
-        forgotten = [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
-        return replace(taken, notes=(*taken.notes, *forgotten, *encodings))
+        last_wins, widened = incoming.mode == "upsert", sorted(more & old.keys())
+        if previous:
+            intake = replace(self, dtypes={**dict.fromkeys(widened, "text"), **self.dtypes})
+            taken = intake._join(previous, batches, last_wins)
+        else:
+            taken = self._replace(batches, last_wins)
+        notes = [f'column "{name}" is now text, as some of the new cells are' for name in widened]
+        notes += [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
+        kept = {name: dtype for name, dtype in self.dtypes.items() if not parse_dtype(dtype).is_artifact}
+        return replace(
+            taken, arrivals=taken.arrivals.but(dtypes=kept), notes=(*taken.notes, *notes, *encodings)
+        )
+
+    def _admit(self, batch: Batch, incoming: Incoming, as_text: Collection[str]) -> Admitted:
+        if batch.takes_as_text:
+            batch = replace(batch, read=partial(batch.read, as_text=set(as_text) - self.dtypes.keys()))
+        return admit(batch, self.key, self.dtypes, self.left_out, keeps_failed=incoming.keeps_failed)
 
     def left_out(self, columns: Mapping[str, Column | Unread]) -> Rows:
         """The incoming rows that were forgotten. Every row passes here before it is stored."""
@@ -112,24 +129,31 @@ class Intake:
         return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
 
     def _delivery(self, batch: Batch) -> Delivery:
-        path, is_folder = batch.path, batch.documents is not None
-        if path and os.path.isabs(path):
-            path = self.store.layout.stored_path(path)
-        return Delivery(operation=self.operation, path=path, checksum=batch.checksum, folder=is_folder)
+        is_folder = batch.documents is not None
+        delivery = Delivery(
+            operation=self.operation,
+            path=batch.path,
+            checksum=batch.checksum,
+            folder=is_folder,
+            query=batch.query,
+        )
+        return delivery.placed(self.store.layout, is_tracked=not self.key)
 
-    def _not_taken_before(self, incoming: Incoming) -> Iterable[Batch]:
-        """With no key, only its content tells that a file has come before."""
+    def _not_taken_before(self, incoming: Incoming) -> Sequence[Batch]:
+        """With no key, a file that comes again adds nothing, and another file with equal content does."""
         if incoming.mode == "replace" or (self.key and not incoming.only_new_files):
             return incoming.batches
         if self.key:
             last = {each.path: each.checksum for each in self._deliveries}
             return [each for each in incoming.batches if last.get(self._delivery(each).path) != each.checksum]
-        seen, new = {each.checksum for each in self._deliveries}, []
-        for each in incoming.batches:
-            if each.checksum is None or each.checksum not in seen:
-                seen.add(each.checksum)
-                new.append(each)
-        return new
+        equal = defaultdict(list)
+        for each in self._deliveries:
+            equal[each.checksum].append(each)
+        return [
+            batch
+            for batch in incoming.batches
+            if not (batch.checksum and any(map(self._delivery(batch).is_same_file, equal[batch.checksum])))
+        ]
 
     def _gather(self, batches: Sequence[Admitted], old: Columns, last_wins: bool) -> Gathered:
         """With no `old` columns to join, these will be the table's, and share the previous one's parts."""
@@ -201,8 +225,8 @@ class Intake:
         Gives the deliveries, each row's number, and whether the earlier deliveries are among them.
         """
         assert self.previous is not None
-        kinds = {each.but(operation=""): at for at, each in enumerate(deliveries)}
-        again = np.array([*(kinds.get(each.but(operation=""), -1) for each in self._deliveries), -1])
+        kinds = {each.source: at for at, each in enumerate(deliveries)}
+        again = np.array([*(kinds.get(each.source, -1) for each in self._deliveries), -1])
         kept = np.flatnonzero(then >= 0) if again.max() >= 0 else positions(0)
         before = earlier_numbers(self.previous, then[kept])
         if not (is_same := again[before] == numbers[kept]).any():
@@ -234,7 +258,8 @@ class Intake:
         is_changed, lacking = np.zeros(len(rows), bool), dict[str, int]()
         for name, column in columns.items():
             given = new.rows(name) if name in new.columns else np.full(len(rows), -1, np.int64)
-            if name in old and (blank := int(((found < 0) & (given < 0)).sum())):
+            is_optional = any(name in each.given for each in batches)
+            if name in old and not is_optional and (blank := int(((found < 0) & (given < 0)).sum())):
                 lacking[name] = blank
             differs = self._changed_cells(previous, name, column, found, new, given)
             merge, is_changed = Merge.of(count, found, given, differs), is_changed | differs
@@ -279,9 +304,9 @@ class Intake:
 
     def _without_known_start(self, previous: Instance, old: Columns, admitted: Admitted) -> Admitted:
         """With no key: a file that has grown, as a log does, starts with the rows that it last brought."""
-        path = self._delivery(admitted.batch).path
-        same = [at for at, each in enumerate(self._deliveries) if each.path == path]
-        if not same or path in (None, "-"):
+        delivery = self._delivery(admitted.batch)
+        same = [at for at, each in enumerate(self._deliveries) if delivery.has_place_of(each)]
+        if not same or delivery.path in (None, "-"):
             return admitted
         numbers, new = earlier_numbers(previous, positions(previous.info.rows)), None
         counts = np.bincount(numbers + 1, minlength=len(self._deliveries) + 1)[1:][same]
@@ -340,10 +365,12 @@ def is_ingested(instance: Instance) -> bool:
     return all(reads_files(each) for each in instance.info.builders if each.index)
 
 
-def check_can_join(previous: Instance | None, key: Sequence[str], mode: str, *, is_folder: bool) -> None:
+def check_can_join(
+    previous: Instance | None, key: Sequence[str], mode: str, *, is_folder: bool, is_query: bool
+) -> None:
     """Raise `UnstorableError` unless rows with this key can be appended or upserted."""
-    if mode == "upsert" and not key:
-        message = 'mode="upsert" needs a primary_key, to tell which rows to change'
+    if not key and (mode == "upsert" or is_query):
+        message = f'mode="{mode}" needs a primary_key, to tell which rows the table has already'
         raise advising(UnstorableError(message), "primary_key")
     if previous is None:
         return

@@ -1,11 +1,12 @@
 """Give a column one type, across the files that have it and the table that they join."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tablevault.engine.ingest.batches import Admitted, Cells, slices_of
 from tablevault.errors import advising
@@ -19,6 +20,41 @@ from tablevault.values.equality import differing_cells
 from tablevault.values.plain import UnstorableError
 
 _UNITS = ("s", "ms", "us", "ns")
+_CODE = "^[+]?[0-9A-Z -]*[0-9][0-9A-Z -]*$"
+_INTEGER_DIGITS = 20
+
+
+def has_text(column: StoredColumn) -> bool:
+    return column.blank.type_name == "string" and not column.nulls().all()
+
+
+def text_columns(old: Mapping[str, StoredColumn], batches: Sequence[Admitted]) -> set[str]:
+    """The columns to which the files, or the table and a file, give types that only text can hold together.
+
+    A table's column becomes text only for codes, such as 02134 after 94110, and not for a stray `n/a`.
+    """
+    found = set()
+    for name in {name for each in batches if each.batch.takes_as_text for name in each.columns}:
+        given = [each.columns[name] for each in batches if name in each.columns]
+        if name in old and not old[name].nulls().all():
+            if pa.types.is_integer(old[name].blank.array.type) and _are_codes(given):
+                found.add(name)
+        elif len(given) > 1:
+            try:
+                common_blank(name, None, batches)
+            except UnstorableError:
+                found.add(name)
+    return found
+
+
+def _are_codes(given: Sequence[Cells]) -> bool:
+    texts = [
+        cells for cells in given if (blank := _blank_of(cells)) is not None and blank.type_name == "string"
+    ]
+    arrays = (each.array for cells in texts for each in slices_of(cells))
+    return bool(texts) and all(
+        pc.all(pc.match_substring_regex(each, _CODE), min_count=0).as_py() for each in arrays
+    )
 
 
 def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted]) -> Column:
@@ -66,8 +102,20 @@ def _reconciled(blank: Column, own: Column, cells: Cells) -> Column | None:
 
 def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     """For two kinds of number, or two units of time."""
-    if all(pa.types.is_integer(each) or pa.types.is_floating(each) for each in (one, other)):
-        return pa.int64() if pa.types.is_integer(one) and pa.types.is_integer(other) else pa.float64()
+    both = (one, other)
+    if all(map(pa.types.is_integer, both)):
+        return pa.int64()
+    if all(pa.types.is_integer(each) or pa.types.is_decimal(each) for each in both):
+        shapes = [(getattr(each, "precision", _INTEGER_DIGITS), getattr(each, "scale", 0)) for each in both]
+        scale = max(scale for _, scale in shapes)
+        digits = scale + max(precision - scale for precision, scale in shapes)
+        return pa.decimal128(min(digits, 38), scale)  # `fitted` refuses a value that needs more
+    if all(
+        pa.types.is_integer(each) or pa.types.is_floating(each) or pa.types.is_decimal(each) for each in both
+    ):
+        return pa.float64()
+    if pa.date32() in both and pa.types.is_timestamp(moment := other if one == pa.date32() else one):
+        return None if moment.tz else moment
     if pa.types.is_timestamp(one) and pa.types.is_timestamp(other) and bool(one.tz) == bool(other.tz):
         return pa.timestamp(max(one.unit, other.unit, key=_UNITS.index), one.tz)
     if pa.types.is_duration(one) and pa.types.is_duration(other):

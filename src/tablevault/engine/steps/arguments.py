@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.builder import Builder, located
-from tablevault.builders.earlier_releases import has_misread_encoding, reader_2_arguments
+from tablevault.builders.earlier_releases import has_misread_encoding, has_misread_markup, reader_2_arguments
 from tablevault.builders.references import syntax
 from tablevault.builders.references.compound import Joined
 from tablevault.builders.references.resolve import Resolver, Use
@@ -223,7 +223,7 @@ class CallKeys:
             found = records.find(self._keys(arguments, among, scope))
             if len(hits := np.flatnonzero((places < 0) & (found >= 0))):
                 paths = arguments.resolved["document"].values(among[hits], CallPlace(attrgetter("path")))
-                sound = hits[[not has_misread_encoding(path) for path in paths]]
+                sound = hits[[not (has_misread_encoding(path) or has_misread_markup(path)) for path in paths]]
                 places[sound] = found[sound]
         return keys, places
 

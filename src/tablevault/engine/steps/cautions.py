@@ -62,9 +62,9 @@ def _has_own_key(source: Source, own: Source) -> bool:
 
 
 def fail_cells(run: BuilderRun, failed: Mapping[int, Failure]) -> None:
-    """Count cells that failed outside a call, and apply `on_error` to the first that is not inherited."""
+    """Count cells that failed outside a call, and apply `on_error` to the first that this run caused."""
     run.progress.add(Tally(failed=len(failed)))
-    if own := [row for row, why in failed.items() if not why.is_inherited]:
+    if own := [row for row, why in failed.items() if not why.is_inherited and why != UNSAVED_FORMULA]:
         recorder = Recorder(run.caller, run.builder, 0, run.instance.source().key)
         recorder.fail([min(own)], Fault(failed[min(own)].cause))
     run.control.raise_if_halted()

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 
 from tablevault.builders.context import record_detail
@@ -11,6 +12,7 @@ from tablevault.engine.run import BuilderRun
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import encoding_note
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming
+from tablevault.store.arrivals import remembered_dtypes
 from tablevault.store.calls import read_calls
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
@@ -47,9 +49,22 @@ def take_in(run: BuilderRun, incoming: Incoming) -> WholeResult:
     )
 
 
+def declared_dtypes(run: BuilderRun, columns: Collection[str]) -> dict[str, str]:
+    """A builder's `dtypes`, without those that an ingest remembers for columns which it lacks this time."""
+    code = run.builder.code
+    optional = remembered_dtypes(run.previous) if code and code.reads_files else {}
+    return {
+        name: dtype
+        for name, dtype in run.builder.spec.dtypes.items()
+        if name in columns or name not in optional
+    }
+
+
 def has_same_files(run: BuilderRun, previous: InstanceInfo) -> bool:
     """For a builder that reads files, and is as it was. Rows that were forgotten since are counted again."""
     if not run.builder.is_index or not previous.sources or forgotten_keys(run.records.store, run.table):
+        return False
+    if previous.reads_database:
         return False
     (source,) = previous.sources
     is_elsewhere = previous.working_directory != run.job.working_directory

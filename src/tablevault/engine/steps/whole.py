@@ -21,7 +21,7 @@ from tablevault.engine.plan import estimate_calls
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.copying import row_copier
-from tablevault.engine.steps.ingesting import take_in
+from tablevault.engine.steps.ingesting import declared_dtypes, take_in
 from tablevault.engine.steps.reuse import ReusableCalls
 from tablevault.engine.steps.tabulate import (
     Given,
@@ -176,7 +176,7 @@ def _new_key(builder: Builder, columns: Mapping[str, Any]) -> dict[str, Any] | N
 
 def _in_declared_types(run: BuilderRun, columns: Mapping[str, StoredColumn]) -> dict[str, StoredColumn]:
     """The columns that `dtypes` changes."""
-    dtypes, changed = run.builder.spec.dtypes, {}
+    dtypes, changed = declared_dtypes(run, columns), {}
     for name, blank in with_dtypes({name: each.blank for name, each in columns.items()}, dtypes).items():
         column = columns[name]
         if not has_type_of(blank, column.blank) or blank.pandas != column.blank.pandas:

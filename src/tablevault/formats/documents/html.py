@@ -2,9 +2,12 @@
 
 import codecs
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from xml.etree.ElementTree import Element, SubElement
+
+import webencodings
 
 from tablevault.errors import ArgumentError
 from tablevault.formats.decoding import check_encoding, decode_document, encoding_of
@@ -15,9 +18,6 @@ from tablevault.formats.packages import MAX_DEPTH, beside, opened, whole_number
 _HEAD_BYTES = 16_384
 _COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
 _CHARSET = re.compile(rb"""<(?:meta\s[^<>]*?charset|\?xml\s[^<>]*?encoding)\s*=\s*["']?\s*([\w:.-]+)""", re.I)
-# Browsers read these labels as a larger encoding, and pages rely on it.
-_SUPERSETS = {"shift_jis": "cp932", "gb2312": "gb18030", "gbk": "gb18030", "euc_kr": "cp949"}
-_SUPERSETS |= {"ascii": "cp1252", "iso8859-1": "cp1252"}
 
 _UNSEEN = frozenset({"script", "style", "template", "noscript", "iframe", "svg"})
 _BLOCKS = (
@@ -28,6 +28,18 @@ _LINES = "div li dt dd tr caption figcaption summary legend option"
 _LINE_BREAKS = dict.fromkeys(_BLOCKS.split(), 2) | dict.fromkeys(_LINES.split(), 1)
 _LONGEST_ROW = 2000  # a longer one is a page's layout, and keeps its paragraphs
 _SPACES = re.compile(r"[ \t\n\f]+")
+
+_CSS_HIDDEN = re.compile(r"(?:^|;)\s*display\s*:\s*none", re.I)
+_VOID = frozenset("area base br col embed hr img input link meta source track wbr".split())  # noqa: SIM905
+_CONTAINERS = ("ul", "ol", "dl", "table", "select")
+# Elements that need no end tag, and the start tags that end each.
+_ENDED_BY = {
+    "p": (*_LINE_BREAKS, "td", "th"),
+    **dict.fromkeys(("dt", "dd"), ("dt", "dd")),
+    **dict.fromkeys(("td", "th"), ("td", "th", "tr")),
+    **dict.fromkeys(("thead", "tbody"), ("tbody", "tfoot")),
+    **{tag: (tag,) for tag in ("li", "tr", "option")},
+}
 
 _STYLES = {"sup": Style.RAISED, "sub": Style.LOWERED, **dict.fromkeys(("s", "del", "strike"), Style.STRUCK)}
 _STYLED = frozenset({*_STYLES, "span", "a", "small", "font", "i", "em"})
@@ -49,12 +61,14 @@ def page_text(data: bytes, name: str, encoding: str | None = None) -> str:
 
 def labelled_encoding(label: str | None) -> str | None:
     """The encoding that a page or an email means by its `charset`, or None for an unknown label."""
+    web = webencodings.lookup(label or "")
+    # Browsers have dropped some encodings that mail still has, such as UTF-7 and ISO-2022-KR.
+    name = web.codec_info.name if web and web.name != "replacement" else label or ""
     try:
-        encoding = codecs.lookup(label or "").name
-        check_encoding(encoding)
-    except (LookupError, ValueError, ArgumentError):
+        check_encoding(name)
+    except ArgumentError:
         return None
-    return _SUPERSETS.get(encoding, encoding)
+    return "gb18030" if name == "gbk" else codecs.lookup(name).name  # the web's GBK is Python's GB18030
 
 
 def epub_chapters(data: bytes, name: str) -> list[str]:
@@ -117,11 +131,51 @@ class _HtmlList:
     step: int
 
 
+class _Visibility:
+    """Follows the tags of a page, to tell which lie in an element that is marked as hidden."""
+
+    def __init__(self) -> None:
+        self.hidden: str | None = None
+        """The tag of the hidden element that is open."""
+        self._outside, self._inside = Counter[str](), Counter[str]()
+
+    def shows_start(self, tag: str, given: dict[str, str]) -> bool:
+        if self.hidden and self._ends_by_itself and tag in _ENDED_BY[self.hidden]:
+            self.hidden = None
+        # A reader can unfold what is `until-found`, and only a script would hide a whole page.
+        is_marked = given.get("hidden", "until-found") != "until-found" or _CSS_HIDDEN.search(
+            given.get("style", "")
+        )
+        if tag in _VOID:
+            return not (self.hidden or is_marked)
+        if is_marked and not self.hidden and tag not in ("html", "body"):
+            self.hidden, self._inside = tag, Counter()
+        else:
+            (self._inside if self.hidden else self._outside)[tag] += 1
+        return not self.hidden
+
+    def shows_end(self, tag: str) -> bool:
+        if tag == self.hidden and (self._ends_by_itself or not self._inside[tag]):
+            self.hidden = None
+            return False
+        if self.hidden and self._inside[tag]:
+            self._inside[tag] -= 1
+        elif self._outside[tag]:  # its end is also that of a hidden element which was left open
+            self._outside[tag] -= 1
+            self.hidden = None
+        return not self.hidden
+
+    @property
+    def _ends_by_itself(self) -> bool:
+        return self.hidden in _ENDED_BY and not any(self._inside[tag] for tag in _CONTAINERS)
+
+
 class _PageParser(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.parts: list[str] = []
         self._unseen: list[str] = []
+        self._visibility = _Visibility()
         self._preformatted = 0
         self._cells_in_row = 0
         self._at_cell_start = False
@@ -143,9 +197,9 @@ class _PageParser(HTMLParser):
             self._end_equation()
         if tag in _UNSEEN and (self._unseen or not self._equation):
             self._unseen.append(tag)
-        if self._unseen:
-            return
         given = {name: value or "" for name, value in attrs}
+        if self._unseen or not (self._equation or self._visibility.shows_start(tag, given)):
+            return
         if self._equation:
             self._equation.append(SubElement(self._equation[-1], tag.rpartition(":")[2], given))
         elif tag.rpartition(":")[2] == "math":
@@ -165,8 +219,9 @@ class _PageParser(HTMLParser):
             else:
                 self._end_equation()
         elif not self._unseen:
-            self._end_structure(tag)
-            self._break_at(tag)
+            if self._visibility.shows_end(tag):
+                self._end_structure(tag)
+                self._break_at(tag)
         elif tag == self._unseen[-1]:
             self._unseen.pop()
 
@@ -175,7 +230,7 @@ class _PageParser(HTMLParser):
             self._equation[-1].text = (self._equation[-1].text or "") + data
         elif self._unseen[-1:] == ["style"]:
             self._read_style_sheet(data)
-        elif not self._unseen and self._write(data):
+        elif not (self._unseen or self._visibility.hidden) and self._write(data):
             text = self.parts[-1]
             self.parts[-1] = self._label + (text if text.isspace() else marked(text, self._style))
             self._label = ""

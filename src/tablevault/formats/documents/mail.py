@@ -12,7 +12,7 @@ from email.header import decode_header
 from email.message import Message
 
 from tablevault.errors import ArgumentError
-from tablevault.formats.decoding import decode_document, with_line_feeds
+from tablevault.formats.decoding import decode, decode_document, with_line_feeds
 from tablevault.formats.documents.html import html_text, labelled_encoding
 from tablevault.formats.documents.rtf import rtf_text
 from tablevault.formats.packages import MAX_DEPTH, OLE_SIGNATURE
@@ -44,13 +44,16 @@ class _Mail:
 
     def text(self, message: Message, depth: int) -> str:
         raw = {key.title(): value for key, value in reversed(list(message.raw_items()))}
-        headers = {key: self.header(raw[key]) for key in _HEADERS if key in raw}
+        charset = next(filter(None, message.get_charsets()), None)
+        headers = {key: self.header(raw[key], charset) for key in _HEADERS if key in raw}
         attachments: list[str] = []
         body = self._body(message, attachments, depth)
         return _laid_out(headers, attachments, body)
 
-    def header(self, value: str) -> str:
-        value = self._decoded(value.encode("utf-8", "surrogateescape"), None)
+    def header(self, value: str, charset: str | None = None) -> str:
+        """`charset` is the body's, and holds for a header's bytes too, unless those are UTF-8."""
+        data = value.encode("utf-8", "surrogateescape")
+        value = self._decoded(data, "utf-8" if data.decode(errors="ignore").encode() == data else charset)
         return re.sub(r"=\?[^?\s]+\?[BbQq]\?[^?]*\?=(?:\s+=\?[^?\s]+\?[BbQq]\?[^?]*\?=)*", self._words, value)
 
     def _words(self, match: re.Match[str]) -> str:
@@ -77,7 +80,10 @@ class _Mail:
             return "\n\n".join(filter(None, texts))
         if part.get_content_disposition() != "attachment" and kind in ("text/plain", "text/html"):
             return html_text(self._content(part)) if kind == "text/html" else self._content(part).strip()
-        if file_name := part.get_filename():
+        given = part.get_param("filename", header="content-disposition") or part.get_param("name")
+        if isinstance(given, tuple):  # a charset, a language and the name's bytes
+            attachments.append(self._decoded(given[2].encode("latin-1", "replace"), given[0]))
+        elif file_name := part.get_filename():
             attachments.append(self.header(file_name))
         elif kind.startswith("multipart/"):
             raise ValueError("its parts cannot be told apart")
@@ -92,8 +98,11 @@ class _Mail:
 
     def _decoded(self, data: bytes, charset: str | None) -> str:
         """Mail is often labelled wrongly, so a label that does not fit the bytes is passed over."""
+        # Programs write ASCII or Latin-1 by default, also over UTF-8. Any other label was chosen.
         with suppress(ArgumentError):
-            return decode_document(data, self._name, labelled_encoding(charset))
+            if (encoding := labelled_encoding(charset)) == "cp1252":
+                return decode_document(data, self._name, encoding)
+            return with_line_feeds(decode(data, self._name, encoding, remedy=""))
         return decode_document(data, self._name)
 
 

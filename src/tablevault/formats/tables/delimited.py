@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,6 +12,7 @@ import pyarrow.csv as arrow_csv
 
 from tablevault.errors import ArgumentError, warn
 from tablevault.formats.limits import check_shape
+from tablevault.formats.tables.apostrophes import has_added_apostrophes, without_apostrophes
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
@@ -139,7 +140,9 @@ def _fit(text: str, name: str, first_line: int, delimiter: str) -> tuple[float, 
     return count / len(widths), run / len(widths)
 
 
-def read_delimited(text: str, name: str, options: ReadOptions, usual_delimiter: str) -> dict[str, Column]:
+def read_delimited(
+    text: str, name: str, options: ReadOptions, usual_delimiter: str, as_text: Collection[str]
+) -> dict[str, Column]:
     declared = match[1] if (match := _SEP_LINE.match(text)) else None
     first_line = options.header_row or (2 if declared else 1)
     delimiter = options.delimiter or declared or detect_delimiter(text, name, first_line, usual_delimiter)
@@ -156,8 +159,9 @@ def read_delimited(text: str, name: str, options: ReadOptions, usual_delimiter: 
     start = scanner.offset
     next(iter(scanner))
     head, *rest = text[start : scanner.offset].rstrip("\r\n").split(delimiter)
+    is_exported = delimiter == "," and has_added_apostrophes(text)
     padded = bool(rest) and all(cell.startswith(" ") for cell in rest)
-    dialect = Dialect(delimiter, padded, quotes_everything=head.startswith('"'))
+    dialect = Dialect(delimiter, padded, quotes_everything=head.startswith('"') and not is_exported)
 
     body = Scanner(text, dialect, name, scanner.line if header else first.number)
     cells = _parse_regular(text[body.offset :], dialect, len(first.cells), name)
@@ -167,7 +171,8 @@ def read_delimited(text: str, name: str, options: ReadOptions, usual_delimiter: 
     if len(cells[0]) > 1:
         warn_of_totals([column[-1].as_py() for column in cells], name)
     columns = {column: cells[position] for column, position in positions.items()}
-    return infer_types(columns, name, options, comma_separated=delimiter == "," and len(cells) > 1)
+    typed = infer_types(columns, name, options, as_text, comma_separated=delimiter == "," and len(cells) > 1)
+    return without_apostrophes(typed) if is_exported else typed
 
 
 def _parse_regular(body: str, dialect: Dialect, width: int, name: str) -> list[pa.ChunkedArray] | None:

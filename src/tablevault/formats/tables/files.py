@@ -2,16 +2,19 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
 from tablevault.formats.decoding import decode
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.options import FORMATS, ReadOptions
+from tablevault.values.dtypes import parse_dtype
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 _FORMAT_OF_SUFFIX = {
@@ -35,16 +38,19 @@ def read_table(
     options: ReadOptions,
     dtypes: Mapping[str, str] | None = None,
     *,
+    as_text: Collection[str] = (),
     in_slices: bool = False,
+    place: str | None = None,
 ) -> dict[str, Any]:
     """Each column's cells, in file order: Arrow, or a list where Arrow cannot hold them exactly.
 
     Raises `ArgumentError`, naming the file without its folder, when the file cannot be read or its
     layout is ambiguous. A column whose type is ambiguous stays text, with a `TableVaultWarning`.
-    `dtypes` bears only on a workbook, whose numbers and dates may have been typed as text.
-    With `in_slices`, the columns of a long Parquet file are `Unread`.
+    No type is inferred for the columns in `as_text`, or those that `dtypes` declares as text.
+    With `in_slices`, the columns of a long Parquet file are `Unread`. `place` is where a copy came from.
     """
-    name = path.name
+    name, dtypes = path.name, dtypes or {}
+    as_text = {*as_text, *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == pa.large_string())}
     format = format_of(path, options.format)
     if format is None:
         raise ArgumentError(
@@ -60,11 +66,12 @@ def read_table(
 
             arguments = (os.path.abspath(content), content.name, options.sheet)
             sheet = run_isolated(content.name, limits.for_parsing(size), sheets.load_sheet, *arguments)
-            return workbooks.sheet_columns(sheet, content.name, options, dtypes or {})
+            return workbooks.sheet_columns(sheet, content.name, options, dtypes, as_text)
         if format == "parquet":
-            from tablevault.formats.tables.parquet import read_parquet
+            from tablevault.formats.tables.parquet import partition_values, read_parquet
 
-            return read_parquet(content, name, size, in_slices=in_slices and content == path)
+            constants = partition_values(place or path, as_text)
+            return read_parquet(content, name, size, constants, in_slices=in_slices and content == path)
         data = limits.read_bytes(content, limits.MAX_TABLE_BYTES, name)
     text = decode(data, name, options.encoding, remedy="Pass the file's encoding=, or save it as UTF-8.")
     del data  # as large as the text, and no longer needed
@@ -75,7 +82,7 @@ def read_table(
 
     from tablevault.formats.tables.delimited import read_delimited
 
-    return read_delimited(text, name, options, "\t" if format == "tsv" else ",")
+    return read_delimited(text, name, options, "\t" if format == "tsv" else ",", as_text)
 
 
 def unpacked_name(path: str | Path) -> Path:
@@ -109,8 +116,6 @@ def unpacked(path: Path, format: str, size: int) -> Iterator[Path]:
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
-    import pyarrow as pa
-
     codec = CODECS[path.suffix.lower()]
     with limits.accessing(path.name), open(path, "rb") as file:
         try:

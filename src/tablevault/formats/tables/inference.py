@@ -1,6 +1,6 @@
 """Decide the type of each column of text. Where that would lose or guess something, it stays text."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -30,9 +30,14 @@ class _Conventions:
 
 
 def infer_types(
-    columns: Mapping[str, pa.ChunkedArray], name: str, options: ReadOptions, *, comma_separated: bool
+    columns: Mapping[str, pa.ChunkedArray],
+    name: str,
+    options: ReadOptions,
+    as_text: Collection[str] = (),
+    *,
+    comma_separated: bool,
 ) -> dict[str, Column]:
-    as_text = options.text_columns_among(name, list(columns))
+    as_text = options.text_columns_among(name, list(columns)).union(as_text)
     if options.null_values:
         nulls, null = pa.array(options.null_values, pa.string()), pa.scalar(None, pa.string())
         columns = {

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError, suggest
 from tablevault.formats import limits
+from tablevault.formats.incoming import ColumnsWithGaps
 from tablevault.formats.tables.header import quoted
 from tablevault.formats.tables.parsing import Column, is_exact, to_column
 
@@ -147,13 +148,15 @@ def _from_rows(rows: list[Any], name: str) -> dict[str, Column]:
             f"the limit for so few values is {most:,}. Put the keys that vary into an object under one key."
         )
     if size <= _SPARSE * filled:
-        return {column: _column([row.get(column) for row in rows], name) for column in columns}
+        return ColumnsWithGaps(
+            {each: _column([row.get(each) for row in rows], name) for each in columns}, rows
+        )
     present: dict[str, dict[int, Any]] = {column: {} for column in columns}
     for number, row in enumerate(rows):
         for column, cell in row.items():
             present[column][number] = cell
     nulls = cache(lambda kind: pa.nulls(len(rows), kind))
-    return {column: _spread(present[column], len(rows), name, nulls) for column in columns}
+    return ColumnsWithGaps({each: _spread(present[each], len(rows), name, nulls) for each in columns}, rows)
 
 
 def _spread(cells: dict[int, Any], count: int, name: str, nulls: Callable[[pa.DataType], pa.Array]) -> Column:

@@ -2,19 +2,24 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, warn
 from tablevault.formats import limits
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.header import quoted
+from tablevault.formats.tables.inference import infer_types
+from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.column import Column
 from tablevault.values.convert import to_column
 from tablevault.values.slices import Unread
@@ -26,7 +31,19 @@ _BATCH_ROWS = 1024
 _WIDEST_NUMBER = 16
 
 
-def read_parquet(path: Path, name: str, size: int, *, in_slices: bool = False) -> dict[str, Any]:
+def partition_values(path: str | Path, as_text: Collection[str] = ()) -> dict[str, Any]:
+    """What the folders just above a file say, as in `label=pos/year=2024/`. It is typed as in CSV."""
+    folders = takewhile(lambda folder: folder.find("=") > 0, reversed(Path(path).parent.parts))
+    pairs = [map(unquote, folder.split("=", 1)) for folder in folders][::-1]
+    texts = {column: pa.chunked_array([[value]]) for column, value in pairs}
+    options = ReadOptions(null_values=["__HIVE_DEFAULT_PARTITION__"])
+    return infer_types(texts, Path(path).name, options, as_text, comma_separated=True)
+
+
+def read_parquet(
+    path: Path, name: str, size: int, constants: Mapping[str, Any], *, in_slices: bool = False
+) -> dict[str, Any]:
+    """`constants` are columns of one cell, which every row gets unless the file has such a column."""
     stamp = _stamp(path, name)
     with _opened(path, name) as file:
         metadata, names = file.metadata, file.schema_arrow.names
@@ -40,13 +57,37 @@ def read_parquet(path: Path, name: str, size: int, *, in_slices: bool = False) -
             raise ArgumentError(f"{name} is empty: it names no columns.")
         if _most_decoded(metadata) > (limit := min(limits.grown(limits.PARQUET_DECODED_BYTES, size), most)):
             run_isolated(name, limits.for_parsing(size), _measure, os.path.abspath(path), name, limit)
+        index = _range_index(file, name)
         if in_slices and max(expanded, 8 * metadata.num_rows * len(names)) > HELD_BYTES:
             rows = max(1, min(_MOST_ROWS, metadata.num_rows * _SLICE_BYTES // max(expanded, 1)))
             read = partial(_slices, path, name, stamp, rows, metadata.num_rows)
-            return {column: Unread(metadata.num_rows, partial(read, column)) for column in names}
-        table = file.read(use_threads=False)
-        table.validate(full=True)
-    return dict(zip(names, map(_decoded, table.columns), strict=True))
+            columns = index | {column: Unread(metadata.num_rows, partial(read, column)) for column in names}
+        else:
+            table = file.read(use_threads=False)
+            table.validate(full=True)
+            columns = index | dict(zip(names, map(_decoded, table.columns), strict=True))
+    for column, cell in constants.items():
+        columns.setdefault(column, Unread(metadata.num_rows, partial(_repeated, cell, metadata.num_rows)))
+    return columns
+
+
+def _repeated(cell: Any, count: int) -> Iterator[Column]:
+    for start in range(0, count or 1, _MOST_ROWS):
+        yield to_column(cell).take(np.zeros(min(_MOST_ROWS, count - start), np.int64))
+
+
+def _range_index(file: pq.ParquetFile, name: str) -> dict[str, Any]:
+    """pandas stores a named index of evenly spaced numbers only as its start, stop and step."""
+    match (file.schema_arrow.pandas_metadata or {}).get("index_columns"):
+        case [{"name": str(column), "start": int(start), "stop": int(stop), "step": int(step)}]:
+            if column in file.schema_arrow.names:
+                return {}
+            if len(range(start, stop, step)) == file.metadata.num_rows:
+                return {column: pa.array(np.arange(start, stop, step))}
+            warn(
+                f"{name} does not hold its index {quoted(column)}. Write it again with index=True in pandas."
+            )
+    return {}
 
 
 def _slices(path: Path, name: str, stamp: object, rows: int, total: int, column: str) -> Iterator[Column]:

@@ -10,9 +10,9 @@ import zipfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, iterparse
@@ -21,6 +21,7 @@ from python_calamine import CalamineError, CalamineWorkbook, PasswordError, Shee
 
 from tablevault.errors import ArgumentError, suggest, warn
 from tablevault.formats import limits
+from tablevault.formats.incoming import UNSAVED_FORMULA
 from tablevault.formats.packages import DAMAGE, OLE_SIGNATURE, ZIP_SIGNATURE, Package, attribute, whole_number
 from tablevault.formats.tables.header import cell_text, is_blank, quoted
 
@@ -37,6 +38,7 @@ _ERROR_CELL = b' t="e"'
 _FORMULA = re.compile(
     rb"<(?:\w+:)?c\b([^<>]*)>\s*<(?:\w+:)?f\b[^<>]*(?:/>|>[^<>]*</(?:\w+:)?f>)\s*(?:<(?:\w+:)?(v|is)\b[^<>]*>([^<]*))?"
 )
+_PLACE = re.compile(rb"""\br=["']([A-Z]{1,3})([0-9]{1,7})["']""")
 _FORMULA_SIGN = re.compile(rb"</(?:\w+:)?f>")
 _SMALL_RECTANGLE = 1_000_000
 _OPENDOCUMENT_ROW = re.compile(rb"<table:table-row(?=[\s/>])[^<>]*>")
@@ -49,7 +51,8 @@ class Findings:
     """What a sheet's XML shows, and the parser misses."""
 
     has_errors: bool = False
-    has_unsaved_formulas: bool = False
+    unsaved: list[tuple[int, int]] = field(default_factory=list)
+    """The row and column, from 0, of each formula that has no saved result."""
     merges: list[Merge] = field(default_factory=list)
     """Only for an .ods file, as the parser gives those of other workbooks."""
     rows: list[int] = field(default_factory=list)
@@ -106,13 +109,24 @@ class Sheet:
                     rows[number][position] = block.value
         return rows
 
+    def with_unsaved_failed(self) -> "Sheet":
+        """The parser gives 0 or nothing for a formula with no saved result, and may leave its row out."""
+        if not self.findings.unsaved:
+            return self
+        added = sorted({column for _, column in self.findings.unsaved}.difference(self.columns))
+        places = {column: at for at, column in enumerate([*self.columns, *added])}
+        rows = {number: cells + [""] * len(added) for number, cells in self.rows.items()}
+        for row, column in self.findings.unsaved:
+            rows.setdefault(row, [""] * len(places))[places[column]] = UNSAVED_FORMULA
+        return replace(self, rows=dict(sorted(rows.items())), columns=list(places))
+
     def warn_of_formulas(self, name: str) -> None:
         source = f"{name}, sheet {quoted(self.title)}"
         if self.findings.has_errors:
             warn(f"{source} has cells with formula errors, such as #DIV/0! or #N/A. They are read as null.")
-        if self.findings.has_unsaved_formulas:
+        if self.findings.unsaved:
             warn(
-                f"{source} has formulas with no saved result, which are read as null or 0. "
+                f"{source} has formulas with no saved result, so their cells have no value. "
                 "Open the workbook in a spreadsheet program and save it, so that they are worked out."
             )
 
@@ -158,7 +172,7 @@ def sheet_texts(data: bytes, name: str, file_name: str) -> list[str]:
 def _shown(cell: Any) -> str:
     if isinstance(cell, float):  # a spreadsheet shows 15 digits, and so 0.3 for 0.1 + 0.2
         cell = float(f"{cell:.15g}")
-    return " ".join(cell_text(cell).split())
+    return "" if cell is UNSAVED_FORMULA else " ".join(cell_text(cell).split())
 
 
 def _title(names: list[str], name: str, wanted: str | int) -> str:
@@ -219,7 +233,7 @@ class _Workbook:
                 parser = CalamineWorkbook.from_filelike(io.BytesIO(data))
         loaded = parser.get_sheet_by_name(title)
         if loaded.start is None or loaded.end is None:
-            return Sheet(title, {}, [], [], findings)
+            return Sheet(title, {}, [], [], findings).with_unsaved_failed()
         height, width = (last + 1 for last in loaded.end)
         self._check_cells(height, width)
         numbers, columns = old_rows or range(height), list(old_columns or range(width))[:width]
@@ -232,7 +246,7 @@ class _Workbook:
             if cells.count("") < len(cells) and not all(map(is_blank, cells))
         }
         merges = loaded.merged_cell_ranges if self._uses_parser_merges else findings.merges
-        return Sheet(title, rows, columns, merges or [], findings)
+        return Sheet(title, rows, columns, merges or [], findings).with_unsaved_failed()
 
     def _check_cells(self, rows: int, columns: int) -> None:
         if rows * columns > limits.MAX_SHEET_CELLS:
@@ -258,18 +272,25 @@ def _sheet_parts(package: Package) -> dict[str, str]:
 def _inspect_sheet(package: Package, part: str) -> Findings:
     """The parser gives an empty cell for an error, and for a formula that was never worked out."""
     findings, results = Findings(), set[bytes]()
+    unsaved, zeros = list[bytes](), list[bytes]()
     for block in _blocks(package, part):
         findings.has_errors |= _ERROR_CELL in block
         if not _FORMULA_SIGN.search(block):
             continue
         for attributes, kind, result in _FORMULA.findall(block):
             is_text = kind == b"is" or (kind and b't="str"' in attributes)  # which may well be empty
-            findings.has_unsaved_formulas |= not is_text and not result.strip()
-            if len(results) < 2:
+            if not is_text and not result.strip():
+                unsaved.append(attributes)
+            elif len(results) < 2:
                 results.add(result)
+                zeros.append(attributes)
     if results == {b"0"}:  # some libraries save 0 for every formula, and ask for them all to be worked out
         settings = package.tree(package.main_part("xl/workbook.xml")).find("calcPr")
-        findings.has_unsaved_formulas |= attribute(settings, "fullCalcOnLoad") in ("1", "true")
+        unsaved += zeros if attribute(settings, "fullCalcOnLoad") in ("1", "true") else []
+    for attributes in unsaved:
+        if not (place := _PLACE.search(attributes)):
+            raise ValueError("a formula has neither a saved result nor an address")
+        findings.unsaved.append((int(place[2]) - 1, _column_number(place[1])))
     return findings
 
 
@@ -351,7 +372,7 @@ def _inspect_opendocument(package: Package) -> tuple[dict[str, Findings], bytes 
                 sheet, row = Findings(), 0
             elif element.tag.endswith("}table-row"):
                 times, place = whole_number(attribute(element, "number-rows-repeated"), 1), next(places)
-                is_filled = _inspect_row(element, row, sheet)
+                is_filled = _inspect_row(element, row, times, sheet)
                 if is_gap := not is_filled and times > _LONG_GAP:
                     gaps.add(place)
                 inner_gaps += is_filled and row > len(sheet.rows)
@@ -367,7 +388,7 @@ def _inspect_opendocument(package: Package) -> tuple[dict[str, Findings], bytes 
     return sheets, _with_part(package, "content.xml", [content])
 
 
-def _inspect_row(cells: Element, row: int, sheet: Findings) -> bool:
+def _inspect_row(cells: Element, row: int, times: int, sheet: Findings) -> bool:
     """Whether it has any content."""
     column, is_filled = 0, False
     for cell in cells:
@@ -378,7 +399,9 @@ def _inspect_row(cells: Element, row: int, sheet: Findings) -> bool:
             sheet.merges.append(((row, column), (row + down, column + across)))
         has_value = "value-type" in given or len(cell) > 0
         sheet.has_errors |= given.get("value-type") == "error"
-        sheet.has_unsaved_formulas |= "formula" in given and not has_value
+        repeats = whole_number(given.get("number-columns-repeated"), 1)
+        if "formula" in given and not has_value:
+            sheet.unsaved += product(range(row, row + times), range(column, column + repeats))
         is_filled |= has_value
-        column += whole_number(given.get("number-columns-repeated"), 1)
+        column += repeats
     return is_filled

@@ -1,12 +1,13 @@
 """Make columns of a workbook's sheet. Cells keep the types that the workbook gives them."""
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, warn
+from tablevault.formats.incoming import UNSAVED_FORMULA
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
@@ -23,10 +24,11 @@ from tablevault.formats.tables.options import ReadOptions
 from tablevault.formats.tables.parsing import LARGEST_EXACT_INTEGER, Column, to_column
 from tablevault.formats.tables.sheets import MergedCell, Sheet
 from tablevault.values.dtypes import parse_dtype
+from tablevault.values.plain import Failure
 
 
 def sheet_columns(
-    sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str]
+    sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str], as_text: Collection[str]
 ) -> dict[str, Column]:
     source = f"{name}, sheet {quoted(sheet.title)}"
     rows = _numbered_rows(sheet.rows, options.header_row or 1)
@@ -37,12 +39,14 @@ def sheet_columns(
     else:
         header = find_header(rows[:SAMPLE_ROWS], options.header_row, f"{source}, row")
         rows = [row for row in rows if header is None or row.number > header.number]
+    if header and UNSAVED_FORMULA in header.cells:
+        raise ArgumentError(f"{source}, row {header.number}: a column has no name, as {UNSAVED_FORMULA}.")
     cells = [[row.cells[position] for row in rows] for position in range(len(sheet.columns))]
     has_values = [not all(map(is_blank, column)) for column in cells]
     positions = name_columns(header, has_values, f"{source}, row", sheet.columns)
     if len(rows) > 1:
         warn_of_totals(rows[-1].cells, source)
-    as_text = options.text_columns_among(source, list(positions))
+    as_text = options.text_columns_among(source, list(positions)).union(as_text)
     nulls = {"", *(options.null_values or ())}
     columns = {column: _column(cells[at], nulls, column in as_text) for column, at in positions.items()}
     declared = {column for column, dtype in dtypes.items() if _is_spelled(dtype)}
@@ -68,6 +72,12 @@ def sheet_columns(
                 "dtypes",
                 "text_columns",
             )
+    for column, at in positions.items():
+        if sheet.findings.unsaved and UNSAVED_FORMULA in cells[at]:
+            typed = values if isinstance(values := columns[column], list) else values.to_pylist()
+            columns[column] = [
+                old if type(old) is Failure else new for old, new in zip(cells[at], typed, strict=True)
+            ]
     return columns
 
 
@@ -96,7 +106,7 @@ def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) ->
 def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
     if len(nulls) > 1:
         cells = [None if cell_text(cell).strip() in nulls else cell for cell in cells]
-    cells = [None if cell == "" else cell for cell in cells]
+    cells = [None if cell == "" or type(cell) is Failure else cell for cell in cells]
     if as_text:
         return to_column([None if cell is None else cell_text(cell) for cell in cells])
     kinds = set(map(type, cells)) - {type(None)}

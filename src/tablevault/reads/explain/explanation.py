@@ -117,10 +117,11 @@ class CellCorrection:
 
 @dataclass(frozen=True, kw_only=True)
 class File:
-    """A file outside the vault, with its SHA-256 when it was read."""
+    """A file outside the vault, with its SHA-256 when it was read. Or a database, and its query."""
 
     path: str
     checksum: str | None
+    query: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -265,7 +266,9 @@ def _facts(cell: Explanation) -> Iterator[str]:
         yield f"written {_by(cell.author, cell.time, cell.description)}"
     if cell.traced_by_column:
         yield f"traced by column, and not by cell: {cell.traced_by_column}"
-    if cell.file:
+    if cell.file and cell.file.query:
+        yield f"database {cell.file.path}, query: {' '.join(cell.file.query.split())}"
+    elif cell.file:
         yield f"file {cell.file.path}" + (f" (sha256 {cell.file.checksum})" if cell.file.checksum else "")
 
 

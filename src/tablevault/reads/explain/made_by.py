@@ -123,7 +123,7 @@ def source_file(cache: InstanceCache, cell: MadeBy, origin: Watched | Delivery) 
             if name in own.artifact_columns and (file := own.stored(name).value(cell.row)):
                 inside = os.path.join(path, *file.name.split("/")) if is_local else f"{path}/{file.name}"
                 return File(path=inside, checksum=file.checksum)
-    return File(path=path, checksum=origin.checksum)
+    return File(path=path, checksum=origin.checksum or None, query=origin.query)
 
 
 @dataclass(frozen=True)

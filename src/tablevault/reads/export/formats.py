@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError
+from tablevault.formats.tables.apostrophes import FORMULA
 from tablevault.values import slices
 from tablevault.values.column import Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow
@@ -26,8 +27,6 @@ from tablevault.values.plain import Artifact
 from tablevault.values.text import printable
 
 _GROUP_BYTES = 24 << 20
-# Text that begins with apostrophes gains one more, so that taking one off always gives the original.
-_FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]|^\s|\s$|^$')
 
 _EXCEL_ROWS = 1_048_575
@@ -152,8 +151,8 @@ def _csv_field(value: Any, raw: bool) -> str:
     if type(value) in (int, Decimal) or (type(value) is float and value - value == 0):
         return str(value)
     text = exact_text(value)
-    if not raw and _FORMULA.match(text):
-        text = f"'{text}"
+    if not raw and FORMULA.match(text):  # the quotes tell `ingest` that the apostrophe was added
+        return "\"'" + text.replace('"', '""') + '"'
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
 
 

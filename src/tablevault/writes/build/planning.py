@@ -53,7 +53,11 @@ def _add_stale(planner: "Planner", store: Store, name: str | None, version: str 
     """Plan what a `refresh` would execute."""
     inspector, lost = Inspector(store), LostSources(store)
     for instance, request in refresh_requests(store, name, version):
-        if planner.reads_planned(instance) or inspector.staleness(instance).reasons:
+        if (
+            planner.reads_planned(instance)
+            or instance.info.reads_database
+            or inspector.staleness(instance).reasons
+        ):
             try:
                 planner.add(request)
             except TableVaultError as error:

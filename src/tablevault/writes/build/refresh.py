@@ -46,7 +46,8 @@ class LostSources:
         instance = last_instance(self._store, table, request.version) if table else None
         if instance is None or not isinstance(error, _FROM_A_SOURCE):
             return False
-        if not (gone := Inspector(self._store).inspect(instance).doubts):
+        unread = ["its database could not be read"] if instance.info.reads_database else []
+        if not (gone := Inspector(self._store).inspect(instance).doubts or unread):
             return False
         self._lines.append(f'"{request.table}" cannot be refreshed: {"; ".join(gone)} ({error}).')
         self._first = self._first or error
@@ -145,6 +146,8 @@ def is_current(store: Store, instance: Instance, builders: Mapping[str, str]) ->
 
 def _is_stale(store: Store, instance: Instance) -> bool:
     """A damaged instance counts too, since executing it again mends it."""
+    if instance.info.reads_database:  # only running the query tells
+        return True
     return bool(Inspector(store, may_write=True).inspect(instance).reasons or instance.damaged_files())
 
 

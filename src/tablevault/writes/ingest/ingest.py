@@ -1,9 +1,10 @@
-"""`ingest`: bring in a folder of documents, table files, or a dataframe."""
+"""`ingest`: bring in documents, table files, a database's rows, or a dataframe."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,14 +17,24 @@ from tablevault.builders.references.syntax import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.intake import Intake, check_can_join, reads_files
 from tablevault.errors import ArgumentError, TableVaultError, suggest, warn
+from tablevault.formats.databases import database_address, is_database
 from tablevault.formats.documents.files import OCR_SUFFIXES, is_document, require_ocr
-from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch, Incoming, IngestMode, check_mode
+from tablevault.formats.incoming import (
+    ARTIFACT_NAME,
+    FILE_NAME,
+    Batch,
+    ColumnsWithGaps,
+    Incoming,
+    IngestMode,
+    check_mode,
+)
 from tablevault.formats.tables.files import format_of
 from tablevault.formats.tables.options import FORMATS
 from tablevault.formats.yaml_file import builder_text, stored_arguments
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.verdicts import correct_given_cells, report_orphans
 from tablevault.store import names
+from tablevault.store.arrivals import remembered_dtypes
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
@@ -43,11 +54,12 @@ from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.external import Write, frame_of, new_external, typed
 from tablevault.writes.ingest.sources import (
     STANDARD_INPUT,
-    bucket_address,
+    documents_in,
     existing_path,
     fetched,
     is_local,
     named_sources,
+    parquet_pattern,
     watch_over,
 )
 from tablevault.writes.protocol import Operation, Overtaken, operate
@@ -57,29 +69,43 @@ from tablevault.writes.running.jobs import Request
 
 
 def ingest(
-    actor: Actor, write: Write, mode: str, glob: Names, ocr: bool | None, options: Mapping[str, Any]
+    actor: Actor,
+    write: Write,
+    mode: str,
+    glob: Names,
+    ocr: bool | None,
+    query: str | None,
+    options: Mapping[str, Any],
 ) -> str:
     source, store, merging = write.data, actor.store, check_mode(mode)
     reading = read_options(dict(options)).given()
-    if is_table(source):
+    if query is not None and not is_database(source):
+        raise ArgumentError("query needs a database as the source: sqlite:///shop.db, or a postgresql:// URL")
+    if is_table(source) or _is_records(source):
         _refuse("a dataframe", glob=glob, ocr=ocr or None, **reading)
         _warn_if_from_the_vault(store, write)
         return _ingest_rows(actor, write, merging)
     sources, is_list = named_sources(source), isinstance(source, list | tuple)
     paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
-    previous = write.previous(store)
-    is_folder = not is_list and (paths[0].is_dir() if paths else _is_bucket_folder(sources[0], reading))
-    if is_folder:
-        encoding = reading.pop("encoding", None)
+    previous, is_single = write.previous(store), not is_list and not is_database(source)
+    if is_single and paths and glob is None and (parts := parquet_pattern(paths[0])):
+        paths = [parts]
+    found = documents_in(sources[0], paths[0] if paths else None, reading) if is_single else None
+    if is_database(source):
+        _refuse("a database", glob=glob, ocr=ocr or None, **reading)
+        key, dtypes = write.key(previous), _dtypes(write, previous)
+        builders = _database_builders(store, sources[0], query, merging, key, dtypes)
+    elif found:
+        (place, pattern), encoding = found, reading.pop("encoding", None)
         _refuse("a folder", dtypes=write.dtypes, **reading)
+        _refuse("a pattern", glob=pattern and glob)
         if as_names("primary_key", write.primary_key) not in ([], key := [FILE_NAME]):
             raise ArgumentError("the primary key of a folder is file_name; leave primary_key out")
-        place = str(paths[0]) if paths else bucket_address(sources[0])
         text_arguments = store.reading(lambda: _text_arguments(write.previous(store), ocr, encoding))
-        builders = _folder_builders(place, glob, merging, text_arguments)
+        builders = _folder_builders(place, pattern or glob, merging, text_arguments)
         documents = Watch(place, True, folder_patterns(None, glob), True)
         is_new = previous is None or previous.info.version != write.version
-        if paths and is_new and not list_files(documents):
+        if paths and paths[0].is_dir() and is_new and not list_files(documents):
             raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
     else:
         watch = watch_over(paths) if paths else None
@@ -89,10 +115,11 @@ def ingest(
             return _ingest_files(actor, write, merging, reading)
         key = write.key(previous)
         files = watch if is_list or watch.has_pattern else paths[0]
-        builders = _file_builders(files, merging, key, write.dtype_names(), reading)
+        builders = _file_builders(files, merging, key, _dtypes(write, previous), reading)
+    is_folder = found is not None
     if merging != "replace":
         with write.naming_errors():
-            check_can_join(previous, key, merging, is_folder=is_folder)
+            check_can_join(previous, key, merging, is_folder=is_folder, is_query=bool(query))
     request = Request(
         write.table,
         write.version,
@@ -115,9 +142,15 @@ def ingest(
     return operation_id
 
 
-def _is_bucket_folder(source: str, reading: Mapping[str, Any]) -> bool:
-    names_a_table = "*" in source or format_of(source, reading.get("format"))
-    return source != STANDARD_INPUT and (source.endswith("/") or not names_a_table)
+def _is_records(source: object) -> bool:
+    return isinstance(source, list) and bool(source) and all(isinstance(each, dict) for each in source)
+
+
+def _dtypes(write: Write, previous: Instance | None) -> dict[str, str]:
+    """The types that are given, over those that the table remembers. An empty dict forgets those."""
+    given = write.dtype_names()
+    write.artifact_columns()  # refuses an unknown type
+    return remembered_dtypes(previous) | given if given or write.dtypes is None else {}
 
 
 def _refuse_documents(files: Iterable[str], reading: Mapping[str, Any]) -> None:
@@ -187,6 +220,19 @@ def _file_builders(
         function, place = "table_file", {"path": str(source)}
     arguments = {**place, "options": dict(reading), "dtypes": dtypes}
     return {"file": _index_builder(function, arguments, primary_key=escape_all(key), dtypes=dtypes)}
+
+
+def _database_builders(
+    store: Store, url: str, query: str | None, mode: IngestMode, key: list[str], dtypes: dict[str, str]
+) -> dict[str, str]:
+    if is_local(address := database_address(url)):
+        existing_path(store.layout, address)
+    if not isinstance(query, str) or not query.strip():
+        raise ArgumentError('a database needs a query, such as query="select * from orders"').advising(
+            "query"
+        )
+    arguments = {"address": address, "query": query, "mode": mode}
+    return {"database": _index_builder("database", arguments, primary_key=escape_all(key), dtypes=dtypes)}
 
 
 def _warn_if_from_the_vault(store: Store, write: Write) -> None:
@@ -265,19 +311,20 @@ def _ingest_files(actor: Actor, write: Write, mode: IngestMode, reading: Mapping
     if write.artifact_columns():
         raise ArgumentError("dtypes: a table file cannot bring artifacts; ingest it as a dataframe")
     with fetched(actor.store.layout, named_sources(write.data)) as files:
-        batches = []
+        batches, dtypes = [], _dtypes(write, write.previous(actor.store))
         for path, name in files.items():
             options = {"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading)
-            (batch,) = table_file(path, options, write.dtype_names()).batches
-            batches.append(replace(batch, path=printable(name)))
+            (batch,) = table_file(path, options, dtypes).batches
+            batches.append(replace(batch, read=partial(batch.read, place=name), path=printable(name)))
         return _ingest_rows(actor, write, mode, Incoming(batches, mode))
 
 
 def _dataframe(operation: Operation, write: Write, joins: bool) -> Batch:
     """A long column of vectors is left in the dataframe, and converted as it is stored."""
     data, previous = write.data, write.previous(operation.store)
-    key = write.key(previous)
-    declared = {*write.dtype_names(), *key}
+    key, dtypes, records = write.key(previous), _dtypes(write, previous), data if _is_records(data) else []
+    data = pd.DataFrame(records, dtype=object) if records else data
+    declared = {*dtypes, *key}
     pairs = list(data.items()) if isinstance(data, pd.DataFrame) and data.columns.is_unique else []
     unread = {name: long for name, cells in pairs if name not in declared and (long := in_slices(cells))}
     if unread:
@@ -286,18 +333,20 @@ def _dataframe(operation: Operation, write: Write, joins: bool) -> Batch:
             data[name] = np.zeros(len(data), bool)
     if joins:  # the table's key must stay, so no error is to suggest going without one
         write = replace(write, primary_key=key)
-    columns = typed(operation, write, frame_of(data), previous)
-    return Batch(lambda: {**columns, **unread}, is_typed=True)
+    frame = frame_of(data)
+    present = {name: dtype for name, dtype in dtypes.items() if name in frame.columns}
+    columns = typed(operation, replace(write, dtypes=present | write.dtype_names()), frame, previous)
+    return Batch(lambda: ColumnsWithGaps({**columns, **unread}, records), is_typed=True)
 
 
 def _attempt(
     operation: Operation, table: TableInfo, previous: Instance | None, write: Write, incoming: Incoming
 ) -> None:
     """Commits, unless a correction was made meanwhile: that belongs in this instance."""
-    store, dtypes, key = operation.store, write.dtype_names(), write.key(previous)
+    store, dtypes, key = operation.store, _dtypes(write, previous), write.key(previous)
     instance = InstanceBuilder(operation.workspace, new_external(table, 0, key), previous)
     taken = Intake(store, instance, table, key, dtypes, operation.id).take(incoming)
-    if unknown := [name for name in dtypes if name not in taken.columns]:
+    if unknown := [name for name in write.dtype_names() if name not in taken.columns]:
         hint = suggest(unknown[0], taken.columns)
         raise UnstorableError(f'dtypes names "{unknown[0]}", which is not a column.{hint}')
     if previous and taken.is_same and previous.info.corrections == table.corrections:

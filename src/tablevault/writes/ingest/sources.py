@@ -3,13 +3,15 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
+from tablevault.formats.documents.files import is_document
+from tablevault.formats.tables.files import format_of
 from tablevault.store.layout import Layout
 from tablevault.store.names import url_scheme
 from tablevault.store.watching import Watch, is_pattern, list_files, split_pattern
@@ -56,6 +58,37 @@ def watch_over(paths: Sequence[Path]) -> Watch:
     tops = [str(each.parent) if each.exists() else split_pattern(str(each))[0] for each in paths]
     folder = os.path.commonpath(tops)
     return Watch(folder, True, files=tuple(each.relative_to(folder).as_posix() for each in paths))
+
+
+def documents_in(source: str, path: Path | None, reading: Mapping[str, Any]) -> tuple[str, str | None] | None:
+    """For a source of documents: the folder or zip file, and any pattern. A URL has no `path`."""
+    if source == STANDARD_INPUT:
+        return None
+    place, names_format = str(path) if path else bucket_address(source), "format" in reading
+    if path.is_dir() if path else source.endswith("/"):
+        return place, None
+    if path and not path.exists():
+        files = [Path(each) for each in list_files(watch_over([path])).values()]
+        top, rest = split_pattern(place)
+    elif not path and "*" in place:
+        top = place.partition("*")[0].rpartition("/")[0]
+        files, rest = [Path(place)], place.removeprefix(f"{top}/")
+    else:
+        is_folder = place.lower().endswith(".zip") or not (path or format_of(place))
+        return (place, None) if is_folder and not names_format else None
+    has_documents = any(is_document(each) and not format_of(each) for each in files)
+    return (top, f"./{rest}") if has_documents and reading.keys() <= {"encoding"} else None
+
+
+def parquet_pattern(folder: Path) -> Path | None:
+    """The pattern for a folder that is one table, as pandas and Spark write it. None for any other folder."""
+    is_named = folder.suffix == ".parquet"
+    if not folder.is_dir() or not (is_named or any(folder.glob("?*=*"))):
+        return None
+    files = [Path(name) for name in list_files(Watch(str(folder), True, recursive=True))]
+    parts = [each for each in files if not each.name.startswith("_")]  # such as _SUCCESS
+    is_table = all(each.suffix == ".parquet" and (is_named or "=" in each.parent.name) for each in parts)
+    return folder / "**" / "*.parquet" if parts and is_table else None
 
 
 def bucket_address(source: str) -> str:
