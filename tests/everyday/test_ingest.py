@@ -204,7 +204,9 @@ def test_options_that_look_like_references_are_only_text(tv, tmp_path):
     ("source", "options", "message"),
     [
         ("missing.csv", {}, "there is no file or folder"),
-        ("in/*.txt", {}, "folder with glob="),
+        ("in/*.txt", {"delimiter": ";"}, "folder with glob="),
+        ("in/*.txt", {"glob": "a*"}, "glob does not apply"),
+        ("p.csv", {"query": "select 1"}, "query needs a database"),
         ("ragged.csv", {}, "ragged"),
         ("sheets.xlsx", {}, "sheet"),
         ("empty.csv", {}, "is empty"),

@@ -43,8 +43,11 @@ def test_files_that_disagree_are_named_and_with_upsert_the_later_wins(tv, drop):
     files = [drop("b.csv", "id,x,y\n1,5,y\n"), drop("more/a.jsonl", '{"id": 1, "x": 6}')]
     with pytest.raises(TableVaultError, match=r'a\.jsonl: the key 1 is in b\.csv already.* "x"'):
         tv.ingest("t", files, primary_key="id")
-    with pytest.raises(TableVaultError, match=r'c\.csv: column "x" is string, but int64 in b\.csv'):
-        tv.ingest("t", [files[0], drop("c.csv", "id,x\n2,many\n")])
+    with pytest.raises(TableVaultError, match=r'a\.jsonl: column "x" is int64, but string in c\.csv'):
+        tv.ingest("t", [drop("c.csv", "id,x\n2,many\n"), files[1]])
+    done = tv.ingest("text", [files[0], drop.folder / "c.csv"])
+    assert cells(tv, "text")["x"] == ["5", "many"]
+    assert 'column "x" is read as text' in tv.get_process(done).summary()
     with pytest.raises(ArgumentError, match="no file matches"):
         tv.ingest("t", drop.folder / "*.tsv")
     tv.ingest("t", files, primary_key="id", mode="upsert")

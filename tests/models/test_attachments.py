@@ -3,6 +3,7 @@
 import base64
 import hashlib
 
+import pandas as pd
 import pytest
 
 from tablevault import ExecutionError
@@ -47,6 +48,28 @@ def test_each_kind_of_file_is_sent_in_the_providers_format(both, provider):
     parts = [*expected[provider], {"type": "text", "text": '<file name="c.txt">\nGrüße\n</file>'}]
     contents = [request.body["messages"][0]["content"] for request in both.server.requests]
     assert contents == [[part, {"type": "text", "text": "What is it?"}] for part in parts]
+
+
+@pytest.mark.parametrize("column", ["content", "record"])
+def test_cells_of_bytes_are_sent_as_files(lab, column):
+    files = {"scans/a.pdf": PDF, None: PNG, "c.html": b"<p>10<sup>3</sup>"}
+    records = [{"bytes": data, "path": name} for name, data in files.items()]
+    rows = pd.DataFrame({"id": [1, 2, 3], "content": list(files.values()), "record": records})
+    lab.tv.ingest("docs", rows, primary_key="id")
+    lab.build(**ASK | {"files": f"<<docs.{column}[self.key]>>"})
+    pdf, png, page = (request.body["messages"][0]["content"][0] for request in lab.server.requests)
+    assert pdf["file"]["filename"] == ("a.pdf" if column == "record" else "file.pdf")
+    assert png["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
+    assert ("10^3" if column == "record" else "<sup>") in page["text"]
+    assert "base64" not in str(lab.ledger()["detail"].tolist())
+
+
+def test_a_path_beside_no_bytes_is_not_uploaded(lab, tmp_path):
+    (private := tmp_path / "private.txt").write_text("private")
+    lab.tv.ingest("docs", [{"id": 1, "image": {"bytes": None, "path": str(private)}}], primary_key="id")
+    with pytest.raises(ExecutionError, match="is not an artifact"):
+        lab.build(**ASK | {"files": "<<docs.image[self.key]>>"})
+    assert not lab.server.requests
 
 
 def test_a_file_is_recorded_by_name_size_and_hash(lab):

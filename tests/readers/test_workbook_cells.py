@@ -102,6 +102,7 @@ def _with_formula():
 def test_a_formula_with_no_saved_result_is_reported(tv, ingest, tmp_path, name, content):
     with pytest.warns(TableVaultWarning, match=f"{name}, sheet.*spreadsheet program and save it"):
         ingest(content, name)
+    assert tv.get_marks("t")[["row", "column", "state"]].values.tolist() == [[0, "b", "failed"]]
     with pytest.warns(TableVaultWarning, match=f"{name}, sheet.*spreadsheet program and save it"):
         tv.ingest("docs", tmp_path / "in")
 

@@ -3,11 +3,12 @@
 import io
 import lzma
 import posixpath
+import re
 import shutil
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
@@ -18,7 +19,6 @@ from xml.parsers import expat
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
-from tablevault.store.watching import any_glob
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 OLE_SIGNATURE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # old Office files, and new ones with a password
@@ -107,9 +107,9 @@ def opened(data: bytes, name: str, suffix: str) -> Iterator[Package]:
         raise ArgumentError(f"{name} is damaged, or is not a {suffix} file: {error}.") from None
 
 
-def unzip(path: Path, folder: Path, patterns: Sequence[str]) -> None:
-    """Write a zip file's regular files into an empty folder: those that match a pattern, if any is given."""
-    size, wanted = limits.file_size(path, limits.MAX_EXPANDED_BYTES, path.name), any_glob(patterns or ["*"])
+def unzip(path: Path, folder: Path, wanted: re.Pattern[str]) -> None:
+    """Write a zip file's regular files whose names are `wanted` into an empty folder."""
+    size = limits.file_size(path, limits.MAX_EXPANDED_BYTES, path.name)
     try:
         with zipfile.ZipFile(path) as archive:
             files = (each for each in archive.infolist() if not stat.S_ISLNK(each.external_attr >> 16))

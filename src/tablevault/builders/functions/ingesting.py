@@ -16,7 +16,7 @@ from tablevault.formats.incoming import FILE_NAME, Batch, Incoming, IngestMode, 
 from tablevault.formats.packages import unzip
 from tablevault.store.names import url_scheme
 from tablevault.store.records import Watched
-from tablevault.store.watching import GoneError, Watch, folder_patterns, is_deep, survey
+from tablevault.store.watching import GoneError, Watch, any_glob, folder_patterns, is_deep, survey
 from tablevault.values.text import printable
 
 
@@ -77,7 +77,7 @@ def folder(folder_dir: str, glob: str | Sequence[str] | None = None, mode: str =
             return Incoming([], check_mode(mode), gone=error)
         if is_zip:
             unzipped = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tablevault-unzipped-"))
-            unzip(Path(place), Path(unzipped), patterns)
+            unzip(Path(place), Path(unzipped), any_glob(patterns or ["*"]))
             if not (files := survey(documents_in(unzipped))[1]):
                 raise ArgumentError(f"{folder_dir} holds no file{f' that matches {glob}' if glob else ''}")
         documents = {printable(name): file for name, file in files.items()}

@@ -98,13 +98,16 @@ class Intake:
         if more := text_columns(old, batches):
             batches = [self._admit(each, incoming, as_text | more) for each in new]
         batches = [with_documents(each, self.objects, self.previous) for each in batches]
-        last_wins, widened = incoming.mode == "upsert", sorted(more & old.keys())
+        last_wins = incoming.mode == "upsert"
         if previous:
-            intake = replace(self, dtypes={**dict.fromkeys(widened, "text"), **self.dtypes})
+            intake = replace(self, dtypes={**dict.fromkeys(more & old.keys(), "text"), **self.dtypes})
             taken = intake._join(previous, batches, last_wins)
         else:
             taken = self._replace(batches, last_wins)
-        notes = [f'column "{name}" is now text, as some of the new cells are' for name in widened]
+        notes = [
+            f'column "{name}" is read as text, as its cells have no other type in common'
+            for name in sorted(more)
+        ]
         notes += [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
         kept = {name: dtype for name, dtype in self.dtypes.items() if not parse_dtype(dtype).is_artifact}
         return replace(

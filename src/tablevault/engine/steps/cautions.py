@@ -10,6 +10,7 @@ from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.run import BuilderRun
 from tablevault.engine.steps.arguments import Arguments
+from tablevault.formats.incoming import UNSAVED_FORMULA
 from tablevault.store.records import Tally
 from tablevault.values.plain import Failure
 

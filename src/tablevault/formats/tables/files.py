@@ -7,14 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
 from tablevault.formats.decoding import decode
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.options import FORMATS, ReadOptions
-from tablevault.values.dtypes import parse_dtype
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 _FORMAT_OF_SUFFIX = {
@@ -49,8 +46,13 @@ def read_table(
     No type is inferred for the columns in `as_text`, or those that `dtypes` declares as text.
     With `in_slices`, the columns of a long Parquet file are `Unread`. `place` is where a copy came from.
     """
+    from tablevault.values.dtypes import parse_dtype
+
     name, dtypes = path.name, dtypes or {}
-    as_text = {*as_text, *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == pa.large_string())}
+    as_text = {
+        *as_text,
+        *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == parse_dtype("text").arrow),
+    }
     format = format_of(path, options.format)
     if format is None:
         raise ArgumentError(
@@ -116,6 +118,8 @@ def unpacked(path: Path, format: str, size: int) -> Iterator[Path]:
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
+    import pyarrow as pa
+
     codec = CODECS[path.suffix.lower()]
     with limits.accessing(path.name), open(path, "rb") as file:
         try:

@@ -21,12 +21,13 @@ from python_calamine import CalamineError, CalamineWorkbook, PasswordError, Shee
 
 from tablevault.errors import ArgumentError, suggest, warn
 from tablevault.formats import limits
-from tablevault.formats.incoming import UNSAVED_FORMULA
 from tablevault.formats.packages import DAMAGE, OLE_SIGNATURE, ZIP_SIGNATURE, Package, attribute, whole_number
 from tablevault.formats.tables.header import cell_text, is_blank, quoted
 
 Merge = tuple[tuple[int, int], tuple[int, int]]
 """The first and the last cell, each as a row and a column from 0."""
+NO_RESULT = ...
+"""The cell of a formula that has no saved result."""
 
 _SCAN_BYTES = 1 << 22
 _ROW_END = re.compile(rb".*</(?:\w+:)?row>", re.DOTALL)
@@ -117,7 +118,7 @@ class Sheet:
         places = {column: at for at, column in enumerate([*self.columns, *added])}
         rows = {number: cells + [""] * len(added) for number, cells in self.rows.items()}
         for row, column in self.findings.unsaved:
-            rows.setdefault(row, [""] * len(places))[places[column]] = UNSAVED_FORMULA
+            rows.setdefault(row, [""] * len(places))[places[column]] = NO_RESULT
         return replace(self, rows=dict(sorted(rows.items())), columns=list(places))
 
     def warn_of_formulas(self, name: str) -> None:
@@ -172,7 +173,7 @@ def sheet_texts(data: bytes, name: str, file_name: str) -> list[str]:
 def _shown(cell: Any) -> str:
     if isinstance(cell, float):  # a spreadsheet shows 15 digits, and so 0.3 for 0.1 + 0.2
         cell = float(f"{cell:.15g}")
-    return "" if cell is UNSAVED_FORMULA else " ".join(cell_text(cell).split())
+    return "" if cell is NO_RESULT else " ".join(cell_text(cell).split())
 
 
 def _title(names: list[str], name: str, wanted: str | int) -> str:

@@ -22,13 +22,12 @@ from tablevault.formats.tables.header import (
 from tablevault.formats.tables.inference import infer_types, looks_typed
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.formats.tables.parsing import LARGEST_EXACT_INTEGER, Column, to_column
-from tablevault.formats.tables.sheets import MergedCell, Sheet
+from tablevault.formats.tables.sheets import NO_RESULT, MergedCell, Sheet
 from tablevault.values.dtypes import parse_dtype
-from tablevault.values.plain import Failure
 
 
 def sheet_columns(
-    sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str], as_text: Collection[str]
+    sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str], as_text: Collection[str] = ()
 ) -> dict[str, Column]:
     source = f"{name}, sheet {quoted(sheet.title)}"
     rows = _numbered_rows(sheet.rows, options.header_row or 1)
@@ -39,7 +38,7 @@ def sheet_columns(
     else:
         header = find_header(rows[:SAMPLE_ROWS], options.header_row, f"{source}, row")
         rows = [row for row in rows if header is None or row.number > header.number]
-    if header and UNSAVED_FORMULA in header.cells:
+    if header and NO_RESULT in header.cells:
         raise ArgumentError(f"{source}, row {header.number}: a column has no name, as {UNSAVED_FORMULA}.")
     cells = [[row.cells[position] for row in rows] for position in range(len(sheet.columns))]
     has_values = [not all(map(is_blank, column)) for column in cells]
@@ -73,10 +72,11 @@ def sheet_columns(
                 "text_columns",
             )
     for column, at in positions.items():
-        if sheet.findings.unsaved and UNSAVED_FORMULA in cells[at]:
+        if sheet.findings.unsaved and NO_RESULT in cells[at]:
             typed = values if isinstance(values := columns[column], list) else values.to_pylist()
             columns[column] = [
-                old if type(old) is Failure else new for old, new in zip(cells[at], typed, strict=True)
+                UNSAVED_FORMULA if old is NO_RESULT else new
+                for old, new in zip(cells[at], typed, strict=True)
             ]
     return columns
 
@@ -106,7 +106,7 @@ def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) ->
 def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
     if len(nulls) > 1:
         cells = [None if cell_text(cell).strip() in nulls else cell for cell in cells]
-    cells = [None if cell == "" or type(cell) is Failure else cell for cell in cells]
+    cells = [None if cell == "" or cell is NO_RESULT else cell for cell in cells]
     if as_text:
         return to_column([None if cell is None else cell_text(cell) for cell in cells])
     kinds = set(map(type, cells)) - {type(None)}

@@ -78,7 +78,7 @@ def ingest(
     options: Mapping[str, Any],
 ) -> str:
     source, store, merging = write.data, actor.store, check_mode(mode)
-    reading = read_options(dict(options)).given()
+    reading: dict[str, Any] = read_options(dict(options)).given()
     if query is not None and not is_database(source):
         raise ArgumentError("query needs a database as the source: sqlite:///shop.db, or a postgresql:// URL")
     if is_table(source) or _is_records(source):
@@ -90,6 +90,8 @@ def ingest(
     previous, is_single = write.previous(store), not is_list and not is_database(source)
     if is_single and paths and glob is None and (parts := parquet_pattern(paths[0])):
         paths = [parts]
+    if kept := [name for name in reading.get("text_columns", ()) if name in remembered_dtypes(previous)]:
+        write = replace(write, dtypes=dict.fromkeys(kept, "text") | write.dtype_names())
     found = documents_in(sources[0], paths[0] if paths else None, reading) if is_single else None
     if is_database(source):
         _refuse("a database", glob=glob, ocr=ocr or None, **reading)
