@@ -5,7 +5,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -16,14 +16,19 @@ USER, PASSWORD = "reader", "made-up-password"
 _INSTALLED = Path(__file__).resolve().parents[1] / ".venv-servers" / "postgres" / "bin"
 
 
+def _programs(user):
+    for program in filter(None, (shutil.which("postgres", path=_INSTALLED), shutil.which("postgres"))):
+        with suppress(PermissionError):
+            subprocess.run([program, "--version"], user=user, cwd="/", check=True, stdout=subprocess.DEVNULL)
+            return Path(program).resolve().parent
+    pytest.skip("PostgreSQL is not installed where its user may run it; run make postgres")
+
+
 @contextmanager
 def running_postgres():
     """Gives the server's URL, which has no password in it."""
-    program = shutil.which("postgres", path=_INSTALLED) or shutil.which("postgres")
-    if program is None:
-        pytest.skip("PostgreSQL is not installed; run make postgres")
-    programs, port = Path(program).resolve().parent, free_port()
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL does not run as root
+    programs, port = _programs(user), free_port()
     with tempfile.TemporaryDirectory(prefix="tablevault-postgres-") as name:
         (folder := Path(name)).joinpath("password").write_text(PASSWORD)
         if user:

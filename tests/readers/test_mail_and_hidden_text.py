@@ -29,7 +29,7 @@ def test_mail_is_read_by_its_charset(label, codec, text, transfer):
         f"Subject: =?{label}?B?{base64.b64encode(data).decode()}?=\n"
         "Content-Type: multipart/mixed; boundary=b\n\n"
         f"--b\nContent-Disposition: attachment; filename*={label}''{quote(data)}\n\nx\n"
-        f"--b\nContent-Type: text/plain; charset={label}\nContent-Transfer-Encoding: {transfer}\n\n"
+        f"--b\nContent-Type: text/plain; charset={label}\nContent-Transfer-Encoding: {transfer} \n\n"
     )
     read = eml_text(head.encode() + body[transfer] + b"\n--b--\n", "a.eml")
     assert read == f"Subject: {text}\nAttachments: {text}\n\n{text}"

@@ -25,7 +25,12 @@ _INTEGER_DIGITS = 20
 
 
 def has_text(column: StoredColumn) -> bool:
-    return column.blank.type_name == "string" and not column.nulls().all()
+    return column.blank.type_name == "string" and _has_values(column)
+
+
+def _has_values(column: StoredColumn) -> bool:
+    """Only as much is read as it takes to find one."""
+    return any(each.array.null_count < len(each) for each in column.slices())
 
 
 def text_columns(old: Mapping[str, StoredColumn], batches: Sequence[Admitted]) -> set[str]:
@@ -36,10 +41,9 @@ def text_columns(old: Mapping[str, StoredColumn], batches: Sequence[Admitted]) -
     found = set()
     for name in {name for each in batches if each.batch.takes_as_text for name in each.columns}:
         given = [each.columns[name] for each in batches if name in each.columns]
-        if name in old and not old[name].nulls().all():
-            if pa.types.is_integer(old[name].blank.array.type) and _are_codes(given):
-                found.add(name)
-        elif len(given) > 1:
+        if name in old and pa.types.is_integer(old[name].blank.array.type) and _are_codes(given):
+            found.add(name)
+        elif len(given) > 1 and not (name in old and _has_values(old[name])):
             try:
                 common_blank(name, None, batches)
             except UnstorableError:

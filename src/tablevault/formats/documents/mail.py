@@ -90,7 +90,9 @@ class _Mail:
         return ""
 
     def _content(self, part: Message) -> str:
-        is_quoted = str(part.get("Content-Transfer-Encoding")).strip().lower() == "quoted-printable"
+        if transfer := str(part.get("Content-Transfer-Encoding", "")).strip().lower():
+            part.replace_header("Content-Transfer-Encoding", transfer)  # the library does not trim it
+        is_quoted = transfer == "quoted-printable"
         if is_quoted and isinstance(encoded := part.get_payload(), str) and encoded.isascii():
             part.set_payload(_SOFT_BREAK.sub("", encoded))
         data = part.get_payload(decode=True)
