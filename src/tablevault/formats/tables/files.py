@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,16 +35,24 @@ def read_table(
     options: ReadOptions,
     dtypes: Mapping[str, str] | None = None,
     *,
+    as_text: Collection[str] = (),
     in_slices: bool = False,
+    place: str | None = None,
 ) -> dict[str, Any]:
     """Each column's cells, in file order: Arrow, or a list where Arrow cannot hold them exactly.
 
     Raises `ArgumentError`, naming the file without its folder, when the file cannot be read or its
     layout is ambiguous. A column whose type is ambiguous stays text, with a `TableVaultWarning`.
-    `dtypes` bears only on a workbook, whose numbers and dates may have been typed as text.
-    With `in_slices`, the columns of a long Parquet file are `Unread`.
+    No type is inferred for the columns in `as_text`, or those that `dtypes` declares as text.
+    With `in_slices`, the columns of a long Parquet file are `Unread`. `place` is where a copy came from.
     """
-    name = path.name
+    from tablevault.values.dtypes import parse_dtype
+
+    name, dtypes = path.name, dtypes or {}
+    as_text = {
+        *as_text,
+        *(each for each in dtypes if parse_dtype(dtypes[each]).arrow == parse_dtype("text").arrow),
+    }
     format = format_of(path, options.format)
     if format is None:
         raise ArgumentError(
@@ -60,11 +68,12 @@ def read_table(
 
             arguments = (os.path.abspath(content), content.name, options.sheet)
             sheet = run_isolated(content.name, limits.for_parsing(size), sheets.load_sheet, *arguments)
-            return workbooks.sheet_columns(sheet, content.name, options, dtypes or {})
+            return workbooks.sheet_columns(sheet, content.name, options, dtypes, as_text)
         if format == "parquet":
-            from tablevault.formats.tables.parquet import read_parquet
+            from tablevault.formats.tables.parquet import partition_values, read_parquet
 
-            return read_parquet(content, name, size, in_slices=in_slices and content == path)
+            constants = partition_values(place or path, as_text)
+            return read_parquet(content, name, size, constants, in_slices=in_slices and content == path)
         data = limits.read_bytes(content, limits.MAX_TABLE_BYTES, name)
     text = decode(data, name, options.encoding, remedy="Pass the file's encoding=, or save it as UTF-8.")
     del data  # as large as the text, and no longer needed
@@ -75,7 +84,7 @@ def read_table(
 
     from tablevault.formats.tables.delimited import read_delimited
 
-    return read_delimited(text, name, options, "\t" if format == "tsv" else ",")
+    return read_delimited(text, name, options, "\t" if format == "tsv" else ",", as_text)
 
 
 def unpacked_name(path: str | Path) -> Path:
