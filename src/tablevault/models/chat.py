@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import CascadeOptions, Count, Estimate, FieldError, RemoteWork, Setup
@@ -17,6 +18,8 @@ from tablevault.models.answers import AnswerFormat, Choice, Example, read_exampl
 from tablevault.models.anthropic_protocol import AnthropicProtocol
 from tablevault.models.asking import ChatCaller, ChatCodec
 from tablevault.models.batches import Batches
+from tablevault.models.local import ModelLocation
+from tablevault.models.local_chat import LocalChat, chat_checksums
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
 from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider
@@ -65,6 +68,8 @@ class LLMBuilder(ModelSpec):
     """Requests in one provider batch. Default: the provider's limit."""
     max_batch_bytes: Count | None = Field(None, ge=1)
     """Bytes in one provider batch. Default: the provider's limit."""
+
+    _start: str = PrivateAttr(default_factory=os.getcwd)
 
     @field_validator("files")
     @classmethod
@@ -124,6 +129,9 @@ class LLMBuilder(ModelSpec):
 
     @model_validator(mode="after")
     def _fits_its_provider(self) -> Self:
+        for name in ("api", "base_url", "api_key_env", "headers_env") if self.is_local else ():
+            if getattr(self, name):
+                raise FieldError(f"{name} does not apply to a local/ model", name)
         if self.api and self.service.sdk != "openai":
             raise FieldError(f"api does not apply to a {self.provider}/ model", "api")
         if self.provider_batch and not self.service.has_batches:
@@ -165,6 +173,8 @@ class LLMBuilder(ModelSpec):
     def fingerprint(self) -> Any:
         # As text, so that the order of properties counts: a model writes them in that order.
         fields = super().fingerprint()
+        if self.is_local and (files := chat_checksums(ModelLocation(self.model_name, None, self._start))):
+            fields = [(name, files if name == "model" else value) for name, value in fields]
         return [(name, json.dumps(value) if name == "schema" else value) for name, value in fields]
 
     def result_converter(self) -> Callable[[Any], Any] | None:
@@ -174,7 +184,7 @@ class LLMBuilder(ModelSpec):
         return (self.cascade, self.choices) if self.cascade and self.choices else None
 
     def default_threads(self) -> int:
-        return 8
+        return 1 if self.is_local else 8
 
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         try:
@@ -190,6 +200,11 @@ class LLMBuilder(ModelSpec):
                 f"pass samples={count} to build."
             )
         codec = replace(self._codec, pricing=self.pricing)
+        if self.is_local:
+            self._start = setup.working_directory
+            local = LocalChat(codec, ModelLocation(self.model_name, None, self._start))
+            setup.cleanup.callback(local.close)
+            return local.ask
         return ChatCaller(codec, Sender(self, setup), may_adapt=self.structured is None).ask
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:

@@ -1,7 +1,9 @@
 """Embed text on this machine, with ONNX weights from a folder or from Hugging Face."""
 
+import functools
 import importlib
 import json
+import math
 import os
 import threading
 from dataclasses import dataclass
@@ -51,10 +53,10 @@ class ModelLocation:
 
     @property
     def folder(self) -> Path | None:
-        """None for a name on Hugging Face."""
+        """The folder, or a chat model's file. None for a name on Hugging Face."""
         path = Path(self.start, os.path.expanduser(self.name))
         is_path = self.name.startswith((".", "~")) or os.path.isabs(self.name)
-        return path if is_path or path.is_dir() else None
+        return path if is_path or path.exists() else None
 
     def checksums(self) -> list[str | None] | None:
         """The checksums of the files that affect the vectors, or None if the model is not a local folder."""
@@ -64,12 +66,12 @@ class ModelLocation:
         # Large models keep their tensors in files beside the graph.
         tensors = sorted(each for each in weights.parent.iterdir() if each.name.startswith(weights.name))
         paths = (folder / _TOKENIZER, *map(folder.joinpath, _SETTINGS), *tensors)
-        return [disk.checksum(path) if path.is_file() else None for path in paths]
+        return [checksum(path) if path.is_file() else None for path in paths]
 
     def named_pooling(self) -> Pooling | None:
         """A pooling other than the mean, if the model is a local folder that gives it as `pooling_mode`."""
         try:
-            return _named_pooling(_read_json(self.folder / _SETTINGS[0])) if self.folder else None
+            return _named_pooling(read_json(self.folder / _SETTINGS[0])) if self.folder else None
         except (TypeError, ValueError):  # loading the model reports it
             return None
 
@@ -90,7 +92,7 @@ class ModelLocation:
         return next((path for path in paths if path.is_file()), None)
 
     def _download(self) -> tuple[Path, Path]:
-        hub = _require("huggingface_hub")
+        hub = require("huggingface_hub")
         repository, _, revision = self.name.partition("@")
         weights = self.weights or _WEIGHTS[0]
         options = {"repo_id": repository, "revision": revision or None}
@@ -115,6 +117,17 @@ class ModelLocation:
         return path.parents[weights.count("/")], path
 
 
+def checksum(path: Path) -> str:
+    """Weights are large, and each plan asks several times, so a file is read once for each change."""
+    status = path.stat()
+    return _checksum_at(path, status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns)
+
+
+@functools.cache
+def _checksum_at(path: Path, *state: int) -> str:
+    return disk.checksum(path)
+
+
 def _is_absent(error: BaseException | None) -> bool:
     """Whether the hub said that there is no such file. Mirrors say so with 403."""
     while error is not None:
@@ -124,15 +137,16 @@ def _is_absent(error: BaseException | None) -> bool:
     return False
 
 
-def _require(package: str) -> Any:
+def require(package: str, extra: str = "local") -> Any:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     try:
         return importlib.import_module(package)
     except ImportError:
+        hint = _FOLDER_HINT if extra == "local" else ""
         raise CallError(
-            f'local models need the "local" extra, and {package} is not installed. In a clone of '
-            f'TableVault, run: pip install ".[local]". {_FOLDER_HINT}',
+            f'local models need the "{extra}" extra, and {package} is not installed. In a clone of '
+            f'TableVault, run: pip install ".[{extra}]". {hint}'.strip(),
             "fail_run",
         ) from None
 
@@ -159,17 +173,19 @@ class Encoder:
             raise CallError(self._failure, "fail_run")
 
     def _load(self) -> None:
-        runtime, tokenizers = _require("onnxruntime"), _require("tokenizers")
+        runtime, tokenizers = require("onnxruntime"), require("tokenizers")
         runtime.disable_telemetry_events()
         folder, weights = self._location.fetch()
-        pooling, sentence, words = (_read_json(folder / name) for name in _SETTINGS)
+        pooling, sentence, words = (read_json(folder / name) for name in _SETTINGS)
         limits = (self._max_tokens, sentence.get("max_seq_length"), words.get("model_max_length"))
         # A tokenizer with no limit of its own gives a huge number.
         limit = next((each for each in limits if each and each < 2**20), _DEFAULT_MAX_TOKENS)
         truncation = {"direction": "Right", "max_length": limit, "strategy": "LongestFirst", "stride": 0}
-        definition = {**_read_json(folder / _TOKENIZER), "padding": None, "truncation": truncation}
+        definition = {**read_json(folder / _TOKENIZER), "padding": None}
+        definition["truncation"] = truncation if self._max_tokens else None
         tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        self._limit = limit
         options = runtime.SessionOptions()
         options.log_severity_level = 3
         # Spinning threads starve each other on a machine that is shared.
@@ -196,12 +212,27 @@ class Encoder:
         return chosen
 
     def encode(self, text: str) -> tuple[NDArray[np.float32], int]:
-        """A unit vector, and the tokens read.
+        """A unit vector, and the tokens read. A long text gets the mean of its windows' vectors."""
+        windows = self._windows(text)
+        states = [self._pooled(np.array([window], np.int64)) for window in windows]
+        mean = np.mean(states, axis=0)
+        return (mean / (np.linalg.norm(mean) or 1)).astype(np.float32), sum(map(len, windows))
 
-        Each text runs alone: padding, and the scales of quantized weights, would make a vector depend
+    def _windows(self, text: str) -> list[list[int]]:
+        """The text's tokens in equal parts that fit the model, each between the model's special tokens."""
+        ids = list(self._tokenizer.encode(text).ids)
+        if len(ids) <= self._limit:
+            return [ids]
+        words = list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        start = next(at for at in range(len(ids)) if ids[at : at + len(words)] == words)
+        before, after = ids[:start], ids[start + len(words) :]
+        count = math.ceil(len(words) / (self._limit - len(before) - len(after)))
+        return [[*before, *part, *after] for part in np.array_split(words, count)]
+
+    def _pooled(self, ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        """Each window runs alone: padding, and the scales of quantized weights, would make a vector depend
         on the other texts of its batch.
         """
-        ids = np.array([self._tokenizer.encode(text).ids], np.int64)
         known = {
             "input_ids": ids,
             "attention_mask": np.ones_like(ids),
@@ -216,7 +247,7 @@ class Encoder:
         if states.ndim == 2:
             token = -1 if self._pooling == "last" else 0
             states = states[token] if self._pooling in ("cls", "last") else states.mean(axis=0)
-        return (states / (np.linalg.norm(states) or 1)).astype(np.float32), ids.size
+        return states
 
 
 def _modes(config: dict[str, Any]) -> list[str]:
@@ -237,5 +268,5 @@ def _named_pooling(config: dict[str, Any]) -> Pooling | None:
     return chosen if config.get("pooling_mode") and chosen != "mean" else None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.is_file() else {}

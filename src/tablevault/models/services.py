@@ -132,6 +132,7 @@ SERVICES = {
     "vertex": Service(
         "Vertex AI", "", None, "google", sdk="anthropic", url_variable="ANTHROPIC_VERTEX_BASE_URL"
     ),
+    "local": Service("this machine", "", None, None, structure="both"),
 }
 
 

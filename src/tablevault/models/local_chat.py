@@ -1,0 +1,163 @@
+"""Answer chat requests in this process with llama.cpp, from a model on disk or on Hugging Face."""
+
+import os
+import re
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tablevault.builders.context import CallError, current_call, wait
+from tablevault.models.answers import Choice
+from tablevault.models.asking import ChatCodec
+from tablevault.models.gguf_conversion import EXTRA, Conversion
+from tablevault.models.local import ModelLocation, checksum, require
+from tablevault.models.prompt_files import TEXT
+from tablevault.models.provider import Json
+from tablevault.models.refusals import RowError
+from tablevault.values import hashing
+
+_CONTEXT = 8192
+"""Its memory is taken at once, and a model's own limit can need tens of gigabytes."""
+_SETTINGS = ["*.json", "chat_template.jinja"]
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
+
+def chat_checksums(location: ModelLocation) -> list[str] | None:
+    """The checksums of the files that affect the answers, or None if the model is not on disk."""
+    if (path := location.folder) is None or not path.exists():
+        return None
+    if path.is_file():
+        files = [each for each in path.parent.iterdir() if _unsharded(each.name) == _unsharded(path.name)]
+    else:
+        files = [each for pattern in ("*.gguf", "*.safetensors", *_SETTINGS) for each in path.glob(pattern)]
+    return [checksum(each) for each in sorted(files)]
+
+
+def _unsharded(name: str) -> str:
+    return _SHARD.sub(".gguf", name)
+
+
+def _weights_among(names: list[str], wanted: str = "") -> list[str]:
+    """The files of one GGUF model, or else the safetensors. Raises `ValueError`."""
+    models = sorted({_unsharded(name) for name in names if name.endswith(".gguf") and "mmproj" not in name})
+    usual = [name for size in ("q4_k_m", "q8_0") for name in models if size in name.lower()]
+    if chosen := _unsharded(wanted) or next(iter(models if len(models) == 1 else usual), None):
+        found = [name for name in names if _unsharded(name) == chosen]
+    else:
+        found = [name for name in names if re.fullmatch(r"model[^/]*\.safetensors", name)]
+    if not found:
+        choice = f"add a slash and one of its files to the name: {', '.join(models)}"
+        raise ValueError(choice if models else "it has no GGUF file, and no model.safetensors")
+    return sorted(found)
+
+
+def _gguf_file(location: ModelLocation) -> Path:
+    """Downloads and converts only the first time, so later runs need no network."""
+    folder = location.folder
+    if folder and folder.is_file():
+        return folder
+    hub = require("huggingface_hub", EXTRA)
+    identity = hashing.digest([str(folder), chat_checksums(location)] if folder else location.name)
+    cache = Path(hub.cached_assets_path("tablevault", identity))
+    note = cache / "path.txt"  # written last, so that a killed download or conversion is done again
+    with FileLock(cache / "lock"):
+        if note.is_file() and (ready := Path(note.read_text("utf-8"))).is_file():
+            return ready
+        name, _, revision = location.name.partition("@")
+        repository, wanted = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
+        source = {"repo_id": repository, "revision": revision or None}
+
+        def fetch(patterns: list[str]) -> Path:
+            return folder or Path(hub.snapshot_download(allow_patterns=patterns, **source))
+
+        names = os.listdir(folder) if folder else hub.list_repo_files(**source)
+        weights = _weights_among(names, "" if folder else wanted)
+        if weights[0].endswith(".gguf"):
+            ready = fetch(weights) / weights[0]
+        else:
+            conversion, root, ready = Conversion(fetch(_SETTINGS)), fetch(weights), cache / "model.gguf"
+            conversion.write([root / each for each in weights], ready)
+        note.write_text(str(ready), "utf-8")
+        return ready
+
+
+def _load(path: Path, context: int) -> Any:
+    llama = require("xllamacpp", EXTRA)
+    settings = llama.CommonParams()
+    settings.model.path, settings.n_ctx = str(path), context
+    # With one slot, each row finds the previous row's prompt there, and computes only what differs.
+    settings.n_parallel, settings.cache_ram_mib = 1, 0
+    settings.n_batch = 128  # a pause is noticed between batches
+    settings.verbosity, settings.warmup = 0, False
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        settings.cpuparams.n_threads = settings.cpuparams_batch.n_threads = int(threads)
+    # The bindings must listen somewhere. Nothing can connect to a socket file once it is removed.
+    with tempfile.TemporaryDirectory() as private:
+        settings.hostnames = [os.path.join(private, "s.sock")]
+        return llama.Server(settings)
+
+
+class LocalChat:
+    """Threads may share it, and take turns. The model is loaded for the first row."""
+
+    def __init__(self, codec: ChatCodec, location: ModelLocation) -> None:
+        self._codec, self._location = codec, location
+        self._lock = threading.Lock()
+        self._model: Any = None
+
+    def close(self) -> None:
+        self._model = None
+
+    def ask(self, **arguments: Any) -> Any:
+        codec = self._codec
+        question = codec.question(arguments)
+        if any(file.media_type != TEXT for file in question.files):
+            raise RowError("a local model reads no PDF or image; put the file's text in the prompt")
+        codec.record_question(question)
+        # Sampling would give a small model's second-best label in many rows.
+        defaults = {"temperature": 0} if isinstance(codec.form, Choice) else {}
+        with self._lock:
+            try:
+                reply = self._answer(defaults | codec.request(question))
+            except CallError:
+                raise
+            except Exception as error:  # the hub, the converter and llama.cpp raise many kinds
+                cause = str(error).strip().partition("\n")[0]
+                raise CallError(
+                    f'the model "{self._location.name}" cannot be run: {cause}', "fail_run"
+                ) from None
+        return codec.value(codec.record_reply(reply, question))
+
+    def _answer(self, request: Json) -> Json:
+        """The reply is streamed, because only a stream can be ended by a pause or a time-out."""
+        if self._model is None:
+            require("xllamacpp", EXTRA)  # before any download
+            self._model = _load(_gguf_file(self._location), request.get("n_ctx", _CONTEXT))
+        timeout, is_halting = self._codec.spec.timeout, current_call("llm").is_halting
+        deadline, chunks = time.monotonic() + timeout, list[Json]()
+
+        def should_end(chunk: Json) -> bool:
+            chunks.append(chunk)
+            return is_halting() or time.monotonic() > deadline
+
+        stream = {"stream": True, "stream_options": {"include_usage": True}, "return_progress": True}
+        self._model.handle_chat_completions(request | stream, should_end)
+        if error := chunks[-1].get("error"):
+            if error["type"] == "exceed_context_size_error":
+                raise RowError(
+                    f"the prompt has {error['n_prompt_tokens']:,} tokens, and the context holds "
+                    f"{error['n_ctx']:,}. Shorten it, or raise n_ctx in parameters if the model takes more."
+                )
+            raise CallError(error["message"], "fail_run" if error["code"] == 400 else "retry")
+        if "usage" not in chunks[-1]:
+            wait(0)  # raises if the run is halting
+            raise CallError(f"the answer was not finished in {timeout:g} s; raise timeout")
+        parts = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == 0]
+        fields = ("content", "reasoning_content")
+        message = {name: "".join(part["delta"].get(name) or "" for part in parts) for name in fields}
+        choice = {"message": message, "finish_reason": parts[-1]["finish_reason"]}
+        return {"model": self._location.name, "choices": [choice], "usage": chunks[-1]["usage"]}
