@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Many tests start a process, which would compile pandas anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-servers minio lint bench
+.PHONY: demo test test-model test-lowest test-servers minio lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
@@ -15,6 +15,10 @@ demo: $(VENV)/installed-demo
 # Three workers keep two cores busy, as many tests wait for a server or a signal.
 test: $(VENV)/installed-dev
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder $(TESTS)
+
+# It downloads SmolLM2-360M-Instruct, 730 MB, the first time.
+test-model: $(VENV)/installed-dev
+	TABLEVAULT_TEST_DOWNLOADS=1 $(BIN)/pytest tests/manual/test_real_model.py
 
 test-lowest:
 	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct

@@ -34,7 +34,8 @@ def having(language, *others):
     return [pytest.param(page, id=str(page.relative_to(ROOT))) for page in pages]
 
 
-@pytest.mark.parametrize("page", having("python", "sh"))
+# The README needs a real model, so test_real_model.py runs it.
+@pytest.mark.parametrize("page", [page for page in having("python", "sh") if page.id != "README.md"])
 def test_the_code_on_each_page_runs(page, run, tmp_path):
     (tmp_path / "page.py").write_text(code := "\n".join(blocks(page, "python")))
     if '"stories/"' in code and "mkdir" not in code:

@@ -113,6 +113,18 @@ def write_model(folder, table):
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
+def write_short_sighted_model(folder):
+    """It reads three tokens at once, and the first is always [UNK]."""
+    write_model(folder, np.eye(4))
+    (folder / "tokenizer_config.json").write_text('{"model_max_length": 3}')
+    single = [{"SpecialToken": {"id": "[UNK]", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    template = {"single": single, "pair": [*single, {"Sequence": {"id": "B", "type_id": 0}}]}
+    template["special_tokens"] = {"[UNK]": {"id": "[UNK]", "ids": [0], "tokens": ["[UNK]"]}}
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["post_processor"] = {"type": "TemplateProcessing", **template}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
 def test_local_vectors_are_pooled_cut_and_of_unit_length(lab, tmp_path):
     write_model(tmp_path / "model", np.eye(4))
     lab.docs(["cat", "dog cat", "fish fish fish cat"])
@@ -123,6 +135,15 @@ def test_local_vectors_are_pooled_cut_and_of_unit_length(lab, tmp_path):
     (tmp_path / "model/1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
     build(lab, model=f"local/{tmp_path}/model", max_tokens=3)
     assert lab.answers("v")[1] == [0, 0, 1, 0]
+
+
+@pytest.mark.parametrize(("pooling", "vector"), [("mean", [3, 2, 2, 2]), ("cls", [1, 0, 0, 0])])
+def test_the_whole_of_a_long_text_counts_in_windows_with_special_tokens(lab, tmp_path, pooling, vector):
+    write_short_sighted_model(tmp_path / "model")
+    lab.docs(["cat cat dog dog fish fish"])
+    build(lab, model=f"local/{tmp_path}/model", pooling=pooling)
+    assert np.allclose(lab.answers("v"), [vector / np.linalg.norm(vector)])
+    assert lab.ledger()["input_tokens"].sum() == 9
 
 
 def test_a_folders_weights_count_by_content_and_not_by_place(lab, tmp_path, monkeypatch):

@@ -113,9 +113,9 @@ Builds = list[tuple[str, str, dict[str, Any]]]
 
 def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
     """A document gets the genre whose description lies nearer to it."""
-    fields = {"model": f"local/{(name or SMALL_MODEL).removeprefix('local/')}"}
+    fields: dict[str, Any] = {"model": f"local/{(name or SMALL_MODEL).removeprefix('local/')}"}
     if name is None or (Path(name) / SMALL_WEIGHTS).is_file():
-        fields["weights"] = SMALL_WEIGHTS
+        fields |= {"weights": SMALL_WEIGHTS, "max_tokens": 512}  # the opening tells the genre, and is quick
     tv.ingest(
         "genres", pd.DataFrame({"genre": list(GENRES), "text": list(GENRES.values())}), primary_key="genre"
     )

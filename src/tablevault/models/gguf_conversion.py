@@ -50,17 +50,12 @@ class Conversion:
     def _add_tokenizer(self, tokenizer: dict[str, Any]) -> None:
         writer, kinds = self._writer, self._gguf.TokenType
         special = self._gguf.SpecialVocab(self._folder, load_merges="model" in tokenizer)
-        first = tokenizer.get("pre_tokenizer") or {}
-        steps = (
-            each.get("pattern", {}).get("Regex", each["type"]) for each in first.get("pretokenizers", ())
-        )
-        splitter = _SPLITTERS.get(tuple(steps))
+        steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", ())
+        splitter = _SPLITTERS.get(tuple(each.get("pattern", {}).get("Regex", each["type"]) for each in steps))
         if not special.chat_template:
             raise ValueError("it has no chat template; name its Instruct or Chat version")
         if not splitter and not tokenizer.get("model", {}).get("byte_fallback"):
-            raise ValueError(
-                "its tokenizer.json is not that of Llama 2, Llama 3 or SmolLM; name a GGUF of it"
-            )
+            raise ValueError("its tokenizer.json is not like Llama's or SmolLM's; name a GGUF of it")
         tokens = [(f"[PAD{at}]", kinds.UNUSED) for at in range(self._config["vocab_size"])]
         for text, at in tokenizer["model"]["vocab"].items():
             tokens[at] = text, kinds.BYTE if not splitter and text.startswith("<0x") else kinds.NORMAL
@@ -74,19 +69,19 @@ class Conversion:
             writer.add_token_scores([-float(at) for at in range(len(tokens))])
         special.add_to_gguf(writer, quiet=True)
 
-    def write(self, weights: list[Path], target: Path) -> None:
+    def write(self, weights: list[Path], target: Path, progress: Any) -> None:
+        """`progress` is a tqdm class."""
         gguf, writer = self._gguf, self._writer
         require("ml_dtypes", EXTRA)  # it teaches NumPy bfloat16
         files = [require("safetensors", EXTRA).safe_open(path, "numpy") for path in weights]
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, self._config["num_hidden_layers"])
         tensors = [(file, name) for file in files for name in file.offset_keys() if "inv_freq" not in name]
-        for file, name in require("tqdm", EXTRA).tqdm(tensors, "Converting to GGUF", disable=None):
+        for file, name in progress(tensors, desc="Converting to GGUF"):
             tensor = file.get_tensor(name).astype(np.float32)
             if heads := self._heads.get(name.split(".")[-2]):
                 # llama.cpp rotates neighbouring dimensions, and Transformers those half a head apart.
-                tensor = (
-                    tensor.reshape(heads, 2, self._head_size // 2, -1).swapaxes(1, 2).reshape(tensor.shape)
-                )
+                halves = tensor.reshape(heads, 2, self._head_size // 2, -1)
+                tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
             kind = gguf.GGMLQuantizationType["F32" if tensor.ndim < 2 or tensor.shape[1] % _BLOCK else "Q8_0"]
             stored_as = names.get_name(name, try_suffixes=(".weight", ".bias")) or name
             writer.add_tensor(stored_as, gguf.quantize(tensor, kind), raw_dtype=kind)
@@ -102,7 +97,5 @@ class Conversion:
         rope = self._rope
         frequencies = rope["rope_theta"] ** -(np.arange(0, self._head_size, 2) / self._head_size)
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        speeds = np.interp(
-            turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
-        )
-        return np.asarray(1 / speeds, np.float32)
+        blended = [rope["low_freq_factor"], rope["high_freq_factor"]]
+        return np.asarray(1 / np.interp(turns, blended, [1 / rope["factor"], 1]), np.float32)

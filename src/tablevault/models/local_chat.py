@@ -2,15 +2,17 @@
 
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
-from tablevault.builders.context import CallError, current_call, wait
+from tablevault.builders.context import CallError, Halted, current_call, wait
 from tablevault.models.answers import Choice
 from tablevault.models.asking import ChatCodec
 from tablevault.models.gguf_conversion import EXTRA, Conversion
@@ -22,7 +24,8 @@ from tablevault.values import hashing
 
 _CONTEXT = 8192
 """Its memory is taken at once, and a model's own limit can need tens of gigabytes."""
-_SETTINGS = ["*.json", "chat_template.jinja"]
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_EVERY_FEW_SECONDS = {"disable": False, "delay": 1, "mininterval": 3, "ncols": 80, "leave": False}
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
@@ -33,7 +36,8 @@ def chat_checksums(location: ModelLocation) -> list[str] | None:
     if path.is_file():
         files = [each for each in path.parent.iterdir() if _unsharded(each.name) == _unsharded(path.name)]
     else:
-        files = [each for pattern in ("*.gguf", "*.safetensors", *_SETTINGS) for each in path.glob(pattern)]
+        patterns = ("*.gguf", "*.safetensors", "config.json", *_TOKENIZER)
+        files = [each for pattern in patterns for each in path.glob(pattern)]
     return [checksum(each) for each in sorted(files)]
 
 
@@ -55,6 +59,26 @@ def _weights_among(names: list[str], wanted: str = "") -> list[str]:
     return sorted(found)
 
 
+def _progress_lines(hub: Any) -> Any:
+    """A tqdm class that ends on a pause. It prints whole lines, as a bar would overwrite the run's own."""
+    is_halting = current_call("llm").is_halting
+
+    class ProgressLines(hub.utils.tqdm):  # type: ignore[misc]
+        def __init__(self, *items: Any, **options: Any) -> None:
+            super().__init__(*items, **options | _EVERY_FEW_SECONDS)
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if msg is None:
+                print(self, file=sys.stderr)
+
+        def update(self, n: float = 1) -> None:
+            if is_halting():
+                raise Halted
+            super().update(n)
+
+    return ProgressLines
+
+
 def _gguf_file(location: ModelLocation) -> Path:
     """Downloads and converts only the first time, so later runs need no network."""
     folder = location.folder
@@ -62,7 +86,7 @@ def _gguf_file(location: ModelLocation) -> Path:
         return folder
     hub = require("huggingface_hub", EXTRA)
     identity = hashing.digest([str(folder), chat_checksums(location)] if folder else location.name)
-    cache = Path(hub.cached_assets_path("tablevault", identity))
+    cache, progress = Path(hub.cached_assets_path("tablevault", identity)), _progress_lines(hub)
     note = cache / "path.txt"  # written last, so that a killed download or conversion is done again
     with FileLock(cache / "lock"):
         if note.is_file() and (ready := Path(note.read_text("utf-8"))).is_file():
@@ -71,24 +95,25 @@ def _gguf_file(location: ModelLocation) -> Path:
         repository, wanted = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
         source = {"repo_id": repository, "revision": revision or None}
 
-        def fetch(patterns: list[str]) -> Path:
-            return folder or Path(hub.snapshot_download(allow_patterns=patterns, **source))
+        def fetch(files: list[str]) -> list[Path]:
+            download = partial(hub.hf_hub_download, **source, tqdm_class=progress)
+            return [folder / each if folder else Path(download(filename=each)) for each in files]
 
         names = os.listdir(folder) if folder else hub.list_repo_files(**source)
         weights = _weights_among(names, "" if folder else wanted)
         if weights[0].endswith(".gguf"):
-            ready = fetch(weights) / weights[0]
+            ready = fetch(weights)[0]
         else:
-            conversion, root, ready = Conversion(fetch(_SETTINGS)), fetch(weights), cache / "model.gguf"
-            conversion.write([root / each for each in weights], ready)
+            settings = fetch(["config.json", *(each for each in _TOKENIZER if each in names)])
+            Conversion(settings[0].parent).write(fetch(weights), ready := cache / "model.gguf", progress)
         note.write_text(str(ready), "utf-8")
         return ready
 
 
-def _load(path: Path, context: int) -> Any:
-    llama = require("xllamacpp", EXTRA)
+def _load(location: ModelLocation, context: int) -> Any:
+    llama = require("xllamacpp", EXTRA)  # before any download
     settings = llama.CommonParams()
-    settings.model.path, settings.n_ctx = str(path), context
+    settings.model.path, settings.n_ctx = str(_gguf_file(location)), context
     # With one slot, each row finds the previous row's prompt there, and computes only what differs.
     settings.n_parallel, settings.cache_ram_mib = 1, 0
     settings.n_batch = 128  # a pause is noticed between batches
@@ -98,7 +123,10 @@ def _load(path: Path, context: int) -> Any:
     # The bindings must listen somewhere. Nothing can connect to a socket file once it is removed.
     with tempfile.TemporaryDirectory() as private:
         settings.hostnames = [os.path.join(private, "s.sock")]
-        return llama.Server(settings)
+        try:
+            return llama.Server(settings)
+        except RuntimeError:
+            raise ValueError("llama.cpp could not load it as a chat model in GGUF format") from None
 
 
 class LocalChat:
@@ -127,16 +155,13 @@ class LocalChat:
                 raise
             except Exception as error:  # the hub, the converter and llama.cpp raise many kinds
                 cause = str(error).strip().partition("\n")[0]
-                raise CallError(
-                    f'the model "{self._location.name}" cannot be run: {cause}', "fail_run"
-                ) from None
+                raise CallError(f"{codec.spec.model} cannot be run: {cause}", "fail_run") from None
         return codec.value(codec.record_reply(reply, question))
 
     def _answer(self, request: Json) -> Json:
         """The reply is streamed, because only a stream can be ended by a pause or a time-out."""
         if self._model is None:
-            require("xllamacpp", EXTRA)  # before any download
-            self._model = _load(_gguf_file(self._location), request.get("n_ctx", _CONTEXT))
+            self._model = _load(self._location, request.get("n_ctx", _CONTEXT))
         timeout, is_halting = self._codec.spec.timeout, current_call("llm").is_halting
         deadline, chunks = time.monotonic() + timeout, list[Json]()
 
