@@ -25,7 +25,7 @@ from tablevault.values import hashing
 _CONTEXT = 8192
 """Its memory is taken at once, and a model's own limit can need tens of gigabytes."""
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-_EVERY_FEW_SECONDS = {"disable": False, "delay": 1, "mininterval": 3, "ncols": 80, "leave": False}
+_EVERY_FEW_SECONDS = {"disable": False, "delay": 1, "mininterval": 3, "ncols": 0, "leave": False}
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
 
 
