@@ -11,6 +11,8 @@ import pytest
 from model_server import DIMENSIONS, Error, Reply, vector_of
 
 from tablevault import BuilderError, ExecutionError, TableVaultWarning, embed
+from tablevault.models.embedding import EmbeddingBuilder
+from tablevault.models.local import ModelLocation
 
 WORDS = ["[UNK]", "cat", "dog", "fish"]
 
@@ -144,6 +146,29 @@ def test_the_whole_of_a_long_text_counts_in_windows_with_special_tokens(lab, tmp
     build(lab, model=f"local/{tmp_path}/model", pooling=pooling)
     assert np.allclose(lab.answers("v"), [vector / np.linalg.norm(vector)])
     assert lab.ledger()["input_tokens"].sum() == 9
+
+
+@pytest.mark.parametrize(
+    ("is_on_hub", "fields", "made_again"),
+    [(False, {}, 1), (False, {"max_tokens": 3}, 0), (True, {}, 2), (True, {"pooling": "cls"}, 1)],
+)
+def test_only_the_right_vectors_of_earlier_releases_are_reused(
+    lab, tmp_path, monkeypatch, is_on_hub, fields, made_again
+):
+    folder = tmp_path / "model"
+    write_short_sighted_model(folder)
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    monkeypatch.setattr(ModelLocation, "_download", lambda self: (folder, folder / "onnx/model.onnx"))
+    fields = fields | {"model": "local/maker/model" if is_on_hub else f"local/{folder}"}
+    lab.docs(["cat dog", "cat dog fish"])
+    with monkeypatch.context() as patch:
+        today = EmbeddingBuilder.fingerprint
+        patch.setattr(EmbeddingBuilder, "fingerprint", lambda self: today(self)[:3])
+        build(lab, **fields)
+    assert build(lab, **fields).computed == made_again
+    lab.docs(["cat dog", "cat dog fish", "fish"])
+    assert build(lab, **fields).computed == 1
 
 
 def test_a_folders_weights_count_by_content_and_not_by_place(lab, tmp_path, monkeypatch):

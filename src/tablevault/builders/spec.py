@@ -256,6 +256,12 @@ class BuilderSpec(BaseModel):
         fields = self.model_dump(exclude=skipped, exclude_defaults=True, by_alias=True)
         return sorted(fields.items(), key=lambda item: item[0])
 
+    def earlier_calls(self) -> "tuple[BuilderSpec, str, Callable[[Any], bool]] | None":
+        """If only some calls of an earlier release are still right: the spec with that release's
+        fingerprint, the name of an input, and whether the call for a value of that input is right.
+        """
+        return None
+
     def code(self, modules: Mapping[str, str]) -> BuilderCode | None:
         """The vault's or built-in function that the calls run, if any."""
         return None

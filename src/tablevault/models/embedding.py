@@ -61,7 +61,7 @@ class EmbeddingBuilder(ModelSpec):
     """Local only: the tokens read of each text. Default: the model's limit."""
 
     _start: str = PrivateAttr(default_factory=os.getcwd)
-    _files: dict[ModelLocation, tuple[Any, Pooling | None]] = PrivateAttr(default_factory=dict)
+    _is_earlier_release: bool = PrivateAttr(False)
 
     @model_validator(mode="after")
     def _fits_its_model(self) -> Self:
@@ -80,13 +80,18 @@ class EmbeddingBuilder(ModelSpec):
         if not self.is_local:
             return super().fingerprint()
         location = self._location
-        if location not in self._files:
-            self._files[location] = location.checksums(), location.named_pooling()
-        checksums, named_pooling = self._files[location]
-        model = checksums or [self.model, self.weights]
+        model = location.checksums() or [self.model, self.weights]
         # The first release misread a folder that names its pooling, so those vectors must not be reused.
-        pooling = self.pooling or named_pooling
-        return [("model", model), ("pooling", pooling), ("max_tokens", self.max_tokens)]
+        pooling = self.pooling or location.named_pooling()
+        fields = [("model", model), ("pooling", pooling), ("max_tokens", self.max_tokens)]
+        return fields if self._is_earlier_release else [*fields, ("revision", 2)]
+
+    def earlier_calls(self) -> tuple[Self, str, Callable[[Any], bool]] | None:
+        if not self.is_local:
+            return None
+        earlier, encoder = self.model_copy(), Encoder(self._location, self.pooling, self.max_tokens)
+        earlier._is_earlier_release = True
+        return earlier, "text", lambda text: encoder.agrees_with_earlier_releases(sendable(text))
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
         return "batch" if inputs_vary else "row-wise"

@@ -159,6 +159,7 @@ class Encoder:
         self._lock = threading.Lock()
         self._session: Any = None
         self._failure: str | None = None
+        self._was_mispooled = False
 
     def load(self) -> None:
         with self._lock:
@@ -196,6 +197,7 @@ class Encoder:
         self._inputs = [each.name for each in session.get_inputs()]
         if self._pooling is None and self._output != "sentence_embedding":
             self._pooling = self._pooling_from(pooling)
+            self._was_mispooled = self._location.folder is None and bool(_named_pooling(pooling))
         self._session = session
 
     def _pooling_from(self, config: dict[str, Any]) -> Pooling:
@@ -205,8 +207,6 @@ class Encoder:
             warning = f"pools by {' and '.join(modes)}, which is not supported; {chosen} is used in its place"
         elif not modes and name.partition("@")[0] not in _KNOWN_TO_USE_MEAN:
             warning = "does not say how it pools, so the mean is used, and may give the wrong vectors"
-        elif _named_pooling(config) and self._location.folder is None:
-            warning = f"pools by {chosen}, but any vectors on record from TableVault 0.1.0 are of the mean"
         if warning:
             warn(f'the model "{name}" {warning}. Set pooling to mean, cls or last, as its card says.')
         return chosen
@@ -217,6 +217,14 @@ class Encoder:
         states = [self._pooled(np.array([window], np.int64)) for window in windows]
         mean = np.mean(states, axis=0)
         return (mean / (np.linalg.norm(mean) or 1)).astype(np.float32), sum(map(len, windows))
+
+    def agrees_with_earlier_releases(self, text: str) -> bool:
+        """0.1 and 0.2.0 cut a long text, and 0.1 took the mean where a hub model names another pooling."""
+        try:
+            self.load()
+        except CallError:  # the new call reports it
+            return False
+        return not self._was_mispooled and len(self._windows(text)) == 1
 
     def _windows(self, text: str) -> list[list[int]]:
         """The text's tokens in equal parts that fit the model, each between the model's special tokens."""

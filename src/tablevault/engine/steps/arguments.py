@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -205,11 +205,14 @@ class CallKeys:
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
         self._scopes = [_Scope(pool, each) for pool in self.pools for each in spellings]
         earlier, code = run.records.earlier_pools(run.step, run.steps), run.builder.code
+        self._tested_input, self._is_sound = "document", _was_read_rightly
+        more_arguments = reader_2_arguments(code.info) if code and earlier else [{}]
+        if calls := run.builder.spec.earlier_calls():
+            spec, self._tested_input, self._is_sound = calls
+            step = replace(run.step, builder=replace(run.builder, spec=spec))
+            earlier = list(filter(run.records.pool_size, run.records.pools(step, run.steps)))
         self._earlier_scopes = [
-            _Scope(pool, each, more)
-            for pool in earlier
-            for each in spellings
-            for more in (reader_2_arguments(code.info) if code else ())
+            _Scope(pool, each, more) for pool in earlier for each in spellings for more in more_arguments
         ]
         self.pools += earlier
 
@@ -222,8 +225,10 @@ class CallKeys:
         for scope in self._earlier_scopes:
             found = records.find(self._keys(arguments, among, scope))
             if len(hits := np.flatnonzero((places < 0) & (found >= 0))):
-                paths = arguments.resolved["document"].values(among[hits], CallPlace(attrgetter("path")))
-                sound = hits[[not (has_misread_encoding(path) or has_misread_markup(path)) for path in paths]]
+                given = arguments.resolved[self._tested_input]
+                sound = hits[
+                    list(map(self._is_sound, given.values(among[hits], CallPlace(attrgetter("path")))))
+                ]
                 places[sound] = found[sound]
         return keys, places
 
@@ -244,3 +249,7 @@ def _former_keys(run: Run, key: Sequence[AnyColumn]) -> Iterator[Sequence[AnyCol
             places = np.full(run.info.rows, -1, np.int64)
             places[now[now >= 0]] = np.flatnonzero(now >= 0)
             yield [column.take(places) for column in then]
+
+
+def _was_read_rightly(path: object) -> bool:
+    return not (has_misread_encoding(path) or has_misread_markup(path))
