@@ -272,19 +272,22 @@ class Reads:
         sample: int | None = None,
         seed: int = 0,
         against: str | None = None,
+        set_aside: Sequence[int] = (),
     ) -> pd.DataFrame:
         """The latest instance's verdicts on a column, beside the answers of `instance_id`'s builder.
 
         Gives `row`, `state`, `verdict`, `answer` and `agrees`: for the checked rows, or for `sample` rows
         of the seeded sample in its order. `attrs` has `agreed`, `total` and `interval`, and with `against`,
         another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
-        `agrees` is null where the builder was never asked.
+        `agrees` is null where the builder was never asked, or was given other source cells. The estimate
+        goes on past the rows in `set_aside`, and its interval allows for each being right or wrong.
         """
         check_sample(sample, seed)
         latest = self._instance(table_name)
         instance = latest if instance_id is None else self._instance(table_name, instance_id)
         other = None if against is None else self._instance(table_name, against)
-        return verdicts.ColumnVerdicts(self._store, latest, column).beside(instance, other, sample, seed)
+        found = verdicts.ColumnVerdicts(self._store, latest, column)
+        return found.beside(instance, other, sample, seed, set_aside)
 
     @_read
     def get_costs(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:

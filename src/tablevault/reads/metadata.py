@@ -301,9 +301,10 @@ def _corrections(store: Store) -> Iterator[Row]:
             if each.withdrawn:
                 continue
             row = {**fields_of(each), **_of_table(table), "correction_id": each.id, "time": each.created}
-            if ender:
+            if ender and states.get(each.id) != "conflict":  # an undo can open a settled conflict again
+                act = ender.restored or ender
                 row["state"] = "withdrawn" if ender.withdrawn else "superseded"
-                row.update(ended_by=ender.author, ended=ender.created, ended_in=ender.operation)
+                row.update(ended_by=act.author, ended=act.created, ended_in=ender.operation)
             else:
                 row["state"] = states.get(each.id, "waiting")
             rows.append(row)

@@ -61,6 +61,7 @@ def status(store: Store) -> pd.DataFrame:
             "conflicts": cells + len(conflicts),
             "unpushed": pushed and sum(each not in pushed.items for each in items),
             **counts,
+            "doubts": found.doubts,
         }
 
     rows = [row(table, current_instance(store, table)) for table in store.catalog.tables()]

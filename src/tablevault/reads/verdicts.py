@@ -1,6 +1,6 @@
 """Set a column's corrections and confirmations beside the answers on record. No code runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from tablevault.builders.references.source import Source
 from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.provenance.keys import key_texts, rows_with_keys, sample_of, unbroken_start
-from tablevault.provenance.sources import InstanceSource
+from tablevault.provenance.sources import InstanceCache, InstanceSource
+from tablevault.provenance.stored_builder import StoredBuilder
+from tablevault.provenance.verdicts import VerdictSources, holds
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance
 from tablevault.store.marks import as_mark
-from tablevault.store.records import Correction
+from tablevault.store.records import BuilderInfo, Correction
 from tablevault.store.store import Store
 from tablevault.values import statistics
 from tablevault.values.column import Rows
-from tablevault.values.equality import same_cell, same_number
+from tablevault.values.equality import Mask, same_cell, same_number
 from tablevault.values.plain import Failure, named
 
 _FEWEST_ORDERED = 10_000
@@ -39,6 +43,22 @@ def _sample(keys: _Keys, count: int, seed: int) -> Rows:
     return sample_of(InstanceSource(keys.instance), count, seed)
 
 
+def verdict_sources(
+    cache: InstanceCache, instance: Instance, builder: BuilderInfo | None, own: Source
+) -> VerdictSources:
+    """What a stored instance's builder read. `own` has the cells of the instance, or of an edit of it."""
+    if builder is None or builder.index:
+        return VerdictSources(own)
+
+    def current(table_id: str) -> list[Source]:
+        table = cache.store.catalog.table(table_id)
+        return [cache.source(found)] if table and (found := current_instance(cache.store, table)) else []
+
+    uses = StoredBuilder(cache, instance, builder, cache.read_or_current).uses()
+    others = [use for use in uses if use.source is not cache.source(instance)]
+    return VerdictSources(own, False, instance.table.id, instance.info.renames, others, current)
+
+
 class ColumnVerdicts:
     """The verdicts on a column in a table's latest instance. All `rows` here are rows of that instance."""
 
@@ -50,7 +70,12 @@ class ColumnVerdicts:
         return {each.id: each for each in correction_history(self._store.layout, self._latest.table)}
 
     def beside(
-        self, instance: Instance, other: Instance | None, sample: int | None, seed: int
+        self,
+        instance: Instance,
+        other: Instance | None,
+        sample: int | None,
+        seed: int,
+        aside: Collection[int],
     ) -> pd.DataFrame:
         """As `get_verdicts` gives them: beside the answers of `instance`, compared with those of `other`."""
         latest, column = self._latest, self._column
@@ -66,7 +91,8 @@ class ColumnVerdicts:
         truth = dict(zip(checked.tolist(), latest.stored(column).values(checked), strict=True))
         answers = self._answers(instance, checked)
         agrees = _agreement(answers, truth)
-        counted = list(agrees) if sample is None else unbroken_start(rows, agrees)
+        reached = list(agrees) if sample is None else unbroken_start(rows, dict.fromkeys([*agrees, *aside]))
+        counted = [row for row in reached if row in agrees]
         agreed = sum(agrees[row] for row in counted)
         result = pd.DataFrame(
             {
@@ -77,7 +103,12 @@ class ColumnVerdicts:
                 "agrees": pd.array([agrees.get(row) for row in rows], dtype="boolean"),
             }
         )
-        interval = statistics.interval(agreed, len(counted)) if sample is not None and counted else None
+        interval, unread = None, len(reached) - len(counted)
+        if sample is not None and counted:  # the rows set aside may all be wrong, or all be right
+            low, high = (statistics.interval(right, len(reached)) for right in (agreed, agreed + unread))
+            interval = low[0], high[1]
+        if aside:
+            result.attrs.update(set_aside=unread)
         result.attrs.update(instance_id=latest.info.id, agreed=agreed, total=len(counted), interval=interval)
         if interval and self._is_skewed(instance, np.array(counted, np.int64)):
             result.attrs.update(interval=None, skewed=True)
@@ -108,11 +139,23 @@ class ColumnVerdicts:
             return rows
         return rows_with_keys(InstanceSource(instance), key_texts(InstanceSource(self._latest), rows))
 
+    def _has_same_sources(self, instance: Instance, rows: Rows) -> Mask:
+        """Whether `instance` read, for each of `rows`, the source cells on which its verdict was given."""
+        cache, marks = InstanceCache(self._store), dict(self._latest.marks(self._column))
+        sources = verdict_sources(cache, instance, instance.info.maker(self._column), cache.source(instance))
+        cases = [(self._history[marks[row].note], row) for row in rows.tolist()]
+        return np.ones(len(rows), bool) if sources.is_given else np.array(holds(cases, sources))
+
     def _answers(self, instance: Instance, rows: Rows) -> dict[int, Any]:
-        """What the builder of `instance` gave for `rows`. A row that it never saw is left out."""
+        """What the builder of `instance` gave for `rows`.
+
+        A row is left out if the builder never saw it, or read other source cells than its verdict judged.
+        """
         if not len(rows):
             return {}
         own = self._rows_in(instance, rows)
+        if instance is not self._latest:
+            own[~self._has_same_sources(instance, rows)] = -1
         present = own[own >= 0]
         cells = dict(zip(present.tolist(), instance.stored(self._column).values(present), strict=True))
         marks = {row: mark for row, mark in instance.marks(self._column) if row in cells}

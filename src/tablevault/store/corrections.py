@@ -103,17 +103,19 @@ def artifacts_of(corrections: Iterable[Correction]) -> set[str]:
 def open_conflicts(layout: Layout, table: TableInfo) -> dict[str, list[Correction]]:
     """By the id of a correction that stands: the others that lost to it, until the cell is settled."""
     last: dict[tuple[str, str], Correction] = {}
-    rivals: dict[tuple[str, str], dict[str, Correction]] = {}
+    rivals: dict[str, dict[str, Correction]] = {}
     for each in correction_history(layout, table) if table.has_rivals else ():
         cell = (each.key, each.column)
-        if each.lost_to:
-            rivals.setdefault(cell, {})[each.author] = each
-        else:
-            last[cell], rivals[cell] = each, {}
-    found = {}
-    for cell, by_author in rivals.items():
-        if (winner := last.get(cell)) and not winner.withdrawn:
-            found[winner.id] = [e for e in by_author.values() if not e.withdrawn and e.value != winner.value]
+        if not each.lost_to:
+            last[cell] = each
+            rivals[each.id] = dict(rivals.get(each.restored.of, {})) if each.restored else {}
+        elif cell in last:
+            rivals[last[cell].id][(each.restored or each).author] = each
+    found = {
+        winner.id: [e for e in rivals[winner.id].values() if not e.withdrawn and e.value != winner.value]
+        for winner in last.values()
+        if not winner.withdrawn
+    }
     return {name: lost for name, lost in found.items() if lost}
 
 

@@ -554,6 +554,14 @@ class Judged(Record, frozen=True):
     digest: str
 
 
+class Restoration(Record, frozen=True):
+    """Which earlier correction an undo brought back, and who did that when."""
+
+    of: str
+    author: str
+    created: str
+
+
 class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
     """Keys and values are tagged JSON. With `withdrawn`, it ends the cell's correction."""
 
@@ -579,3 +587,5 @@ class Correction(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The note of the mark on the cell that it replaced, if that was predicted."""
     erased: bool = False
     """`forget` emptied it. It only keeps the place of the lines after it."""
+    restored: Restoration | None = None
+    """Set on the copy that an undo makes, which keeps the first one's author, time and reason."""

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from starlette.responses import Response
@@ -11,7 +11,7 @@ from starlette.responses import Response
 from tablevault.errors import ArtifactError, NotFoundError
 from tablevault.reads.explain.explanation import Explanation, words_in
 from tablevault.web import artifacts
-from tablevault.web.instances import GridColumn, InstanceView
+from tablevault.web.instances import WIDTH, GridColumn, InstanceView
 from tablevault.web.pages import STATES, PageRequest, editable, plainly, records
 from tablevault.web.spread import spread_of
 
@@ -54,18 +54,25 @@ def cell_data(shown: InstanceView, cell: Explanation) -> dict[str, Any]:
 class Passage:
     title: str
     text: str | None
-    link: str
+    link: str = field(compare=False)
     """To the cell in its table's grid."""
-    picture: str | None = None
+    picture: str | None = field(default=None, compare=False)
+    row_name: str = ""
+    """Its row's key, if that is not the key of the cell that is judged."""
+
+
+def is_answer(shown: InstanceView, column: str) -> bool:
+    """Whether a builder computed the column, and did not just copy it or bring it with the rows."""
+    builder = shown.builder_of(shown.column(column))
+    return builder is not None and not builder.get("index") and builder["type"] != "CopyBuilder"
 
 
 def evidence(visit: PageRequest, shown: InstanceView, cell: Explanation) -> list[Passage]:
     """What a reviewer reads to judge a cell: the cells that it was made from, or else the rest of its row."""
     read = [each for each in cell.inputs if each.row is not None]
-    builder = shown.builder_of(shown.column(cell.column))
-    if read and builder and not builder.get("index") and builder["type"] != "CopyBuilder":
+    if read and is_answer(shown, cell.column):
         read.sort(key=lambda each: each.key != cell.key)  # the row's own text before a shared prompt
-        return [_source(visit, each) for each in read]
+        return [_source(visit, each, cell.key) for each in read]
     assert cell.row is not None
     left_out = (*shown.key, cell.column)
     others = [each for each in shown.columns if each.name not in left_out and not each.is_vector]
@@ -75,9 +82,10 @@ def evidence(visit: PageRequest, shown: InstanceView, cell: Explanation) -> list
     ]
 
 
-def _source(visit: PageRequest, cell: Explanation) -> Passage:
+def _source(visit: PageRequest, cell: Explanation, own_key: Any) -> Passage:
     place = {"instance": cell.instance_id, "row": cell.row, "column": cell.column}
     title, link = f"{cell.table}.{cell.column}", visit.link("tables", cell.table, **place)
+    row_name = "" if cell.key == own_key else plainly(visit.tv, cell.key)
     text = None if cell.value is None else plainly(visit.tv, cell.value)
     if isinstance(cell.value, str) and text != cell.value and cell.instance_id and cell.row is not None:
         with suppress(ArtifactError, NotFoundError):  # then its name is all that there is to show
@@ -86,8 +94,10 @@ def _source(visit: PageRequest, cell: Explanation) -> Passage:
                 seen = artifacts.preview(path, 1)
                 page, has_picture = 1 if seen.kind == "pdf" else None, seen.kind in ("image", "pdf")
                 picture = visit.link("tables", cell.table, "artifact", **place, pdf_page=page)
-                return Passage(f"{title}: {text}", seen.text, link, picture if has_picture else None)
-    return Passage(title, text, link)
+                return Passage(
+                    f"{title}: {text}", seen.text, link, picture if has_picture else None, row_name
+                )
+    return Passage(title, text, link, None, row_name)
 
 
 def obstacle(shown: InstanceView, column: GridColumn) -> str | None:
@@ -131,7 +141,7 @@ def _labels(visit: PageRequest, shown: InstanceView, column: GridColumn) -> list
 def show_panel(visit: PageRequest) -> Response:
     shown, row = InstanceView.from_request(visit), visit.number("row")
     column = shown.column(visit.text("column"))
-    cell = shown.explain(shown.key_at(row), column.name)
+    cell = shown.explain(shown.key_at(row), column.name, width=visit.number("width", WIDTH))
     preview = damage = None
     try:
         if path := artifacts.locate(shown, row, column.name):

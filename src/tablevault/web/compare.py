@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from tablevault.errors import NotFoundError
 from tablevault.reads.explain.explanation import Explanation
 from tablevault.reads.processes import Process
-from tablevault.web.cells import Passage, cell_data, evidence, obstacle
+from tablevault.web.cells import Passage, cell_data, evidence, is_answer, obstacle
 from tablevault.web.instances import InstanceView, picker_choices
 from tablevault.web.pages import PageRequest, Paging, cost_text, records, rounded_to_add_up
 from tablevault.writes.running.score import CHANCE
@@ -59,6 +59,10 @@ class SideAnswer:
     is_unasked: bool = False
     """A verdict stood in the cell when this side ran, so its builder was not called."""
     pieces: list[Piece] = field(default_factory=list)
+    passages: list[Passage] = field(default_factory=list)
+    """What it was made from, if that may not be what the latest instance read."""
+    is_outdated: bool = False
+    """A cell that it was made from is another in the latest instance, on which a verdict would be given."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,13 @@ class _Comparison:
         self.visit, self.latest = visit, InstanceView.load(tv, table)
         self.new = InstanceView.load(tv, table, visit.given.get("new") or self.latest.id)
         self.old = InstanceView.load(tv, table, visit.given.get("old") or _rival(self.new))
-        self.lines = _diff(self.old, self.new, "corrections" in visit.given)
+        if "follow" in visit.given:  # to the verdicts that were given since the page was loaded
+            self.old = _with_verdicts(self.old) if self.old.built != self.new.built else self.old
+            self.new = _with_verdicts(self.new)
+        # Where the builders' own answers are the same, only corrections can tell the two apart.
+        wanted = visit.given.get("corrections")
+        self.is_corrected = wanted != "0" if wanted else _diff(self.old, self.new, False).empty
+        self.lines = _diff(self.old, self.new, self.is_corrected)
 
     def explain(self, line: DiffLine, shown: InstanceView, depth: int = 0) -> Explanation:
         """The line's cell in `shown`. Raises `NotFoundError` if that has no such cell."""
@@ -95,23 +105,32 @@ class _Comparison:
     def compared(self, line: DiffLine) -> ComparedCell | None:
         if line.change not in _CELL_CHANGES or line.column is None:
             return None
-        visit, latest, answers = self.visit, self.latest, {}
+        latest, answers = self.latest, {}
         for name, side, value in (("old", self.old, line.old), ("new", self.new, line.new)):
             answer = answers[name] = SideAnswer(side.text_of(side.column(line.column), value))
             if value is None:  # a null, a failure, or no answer at all
                 cell = self.explain(line, side)
-                call, is_own = cell.call, "corrections" not in visit.given
+                call, is_own = cell.call, not self.is_corrected
                 has_failed = call and len(call.errors) == call.attempts
                 answer.error = cell.error or (call.errors[-1] if call and has_failed and is_own else None)
                 answer.is_unasked = line.change == "not computed" and call is None and not answer.error
         old, new = answers.values()
         old.pieces, new.pieces = highlighted(old.text or "", new.text or "")
+        judged, data = self.new, None
         if set(self.old.key) == set(self.new.key):
             with suppress(NotFoundError):  # its row or its column has gone since
                 if not obstacle(latest, latest.column(line.column)):
-                    cell = self.explain(line, latest, depth=1)
-                    return ComparedCell(answers, evidence(visit, latest, cell), cell_data(latest, cell))
-        return ComparedCell(answers, evidence(visit, self.new, self.explain(line, self.new, depth=1)), None)
+                    judged, data = latest, cell_data(latest, self.explain(line, latest))
+        passages = self.evidence(line, judged)
+        for answer, side in ((old, self.old), (new, self.new)):
+            if is_answer(side, line.column) and _inputs(side) != _inputs(judged):
+                answer.passages = self.evidence(line, side)
+                titles = {each.title for each in passages} & {each.title for each in answer.passages}
+                answer.is_outdated = any(each.title in titles for each in {*passages} ^ {*answer.passages})
+        return ComparedCell(answers, passages, data)
+
+    def evidence(self, line: DiffLine, shown: InstanceView) -> list[Passage]:
+        return evidence(self.visit, shown, self.explain(line, shown, depth=1))
 
     def paired(self) -> dict[str, Any]:
         """For each column that differs: how the verdicts so far fall between the two sides."""
@@ -169,11 +188,12 @@ class ComparedInstance:
         )
         indexes = {each["name"] for each in shown.facts["builders"] if each.get("index")}
         costs = [each for each in _costs(shown) if each["builder"] not in indexes or each["cost"] != 0]
-        newest = InstanceView.load(tv, shown.table, tv.get_table_instances(shown.table, shown.version)[-1])
         amounts = [each["cost"] for each in costs]
         total = None if None in amounts else sum(amounts, 0.0)
         texts = list(map(cost_text, amounts)) if total is None else rounded_to_add_up(amounts, total)
-        return cls(shown, run, records(spend)[0]["spent"], costs, total, texts, newest.built == shown.built)
+        return cls(
+            shown, run, records(spend)[0]["spent"], costs, total, texts, _newest(shown).built == shown.built
+        )
 
 
 def show(visit: PageRequest) -> Response:
@@ -185,21 +205,26 @@ def show(visit: PageRequest) -> Response:
         changes = changes[changes["column"] == visit.given["only"]]
     paging = Paging(visit.number("page", 1), len(changes), _PAGE_SIZE)
     lines = DiffLine.listed(changes.iloc[paging.start : paging.stop])
-    return visit.pinned(old=old.id, new=new.id).render(
-        "compare.html",
-        **both.paired(),
-        latest=both.latest,
-        current=visit.tv.get_descriptions(new.table).get("current"),
-        instances=picker_choices(new, old.id),
-        sides={"old": ComparedInstance.of(old), "new": ComparedInstance.of(new)},
-        patches={
-            f"{name}{suffix}": patch
-            for kind, suffix in (("builders", ".yaml"), ("code", ".py"))
-            for name, patch in both.lines.attrs[kind].items()
-        },
-        counts=both.lines["column"].value_counts(sort=False).to_dict(),
-        paging=paging,
-        changes=[(each, both.compared(each)) for each in lines],
+    return (
+        visit.without("follow")
+        .pinned(old=old.id, new=new.id)
+        .render(
+            "compare.html",
+            **both.paired(),
+            latest=both.latest,
+            is_corrected=both.is_corrected,
+            current=visit.tv.get_descriptions(new.table).get("current"),
+            instances=picker_choices(new, old.id),
+            sides={"old": ComparedInstance.of(old), "new": ComparedInstance.of(new)},
+            patches={
+                f"{name}{suffix}": patch
+                for kind, suffix in (("builders", ".yaml"), ("code", ".py"))
+                for name, patch in both.lines.attrs[kind].items()
+            },
+            counts=both.lines["column"].value_counts(sort=False).to_dict(),
+            paging=paging,
+            changes=[(each, both.compared(each)) for each in lines],
+        )
     )
 
 
@@ -230,15 +255,38 @@ def _costs(shown: InstanceView) -> list[dict[str, Any]]:
     return records(shown.tv.get_costs(shown.table, shown.id))
 
 
+def _inputs(shown: InstanceView) -> list[Any]:
+    """Equal for two instances whose builders read the same cells."""
+    return [(edge["reference"], edge["columns"]) for edge in shown.facts["lineage"]]
+
+
+def _newest(shown: InstanceView) -> InstanceView:
+    """The last instance of the same version."""
+    return InstanceView.load(
+        shown.tv, shown.table, shown.tv.get_table_instances(shown.table, shown.version)[-1]
+    )
+
+
+def _with_verdicts(shown: InstanceView) -> InstanceView:
+    return newest if (newest := _newest(shown)).built == shown.built else shown
+
+
 def _rival(new: InstanceView) -> str:
-    """The instance before the run that made `new`, else the last of another run, else the oldest."""
-    ids = new.tv.get_table_instances(new.table)
+    """The instance that `new` is compared with by default.
+
+    That is the one before its run, if the run changed its version's builders. Else it is the last instance
+    of another version, else the one before its run, else the last of another run, else the oldest.
+    """
+    tv, ids = new.tv, new.tv.get_table_instances(new.table)
     if len(ids) < 2:
         raise NotFoundError(f'table "{new.table}" has just one instance, so there is nothing to compare yet.')
-    if new.built in ids[1:]:
-        return ids[ids.index(new.built) - 1]
-    others = (each for each in picker_choices(new) if not each["edited"] and each["id"] != new.built)
-    return str(next(others, {"id": ids[0]})["id"])
+    own = tv.get_table_instances(new.table, new.version)
+    before = [own[own.index(new.built) - 1]] if new.built in own[1:] else []
+    if before and tv.get_builders(new.table, before[0]) != tv.get_builders(new.table, new.id):
+        return before[0]
+    others = [each for each in picker_choices(new) if each["id"] != new.built]
+    versions = (each["id"] for each in others if each["version"] != new.version)
+    return str([*versions, *before, *(each["id"] for each in others if not each["edited"]), ids[0]][0])
 
 
 def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:

@@ -12,12 +12,11 @@ from typing import Any
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError, ConflictError, NotFoundError
-from tablevault.reads.explain.explanation import Explanation
 from tablevault.values.text import shorten
 from tablevault.values.wording import type_wanted
 from tablevault.web.cells import cell_data, obstacle
 from tablevault.web.instances import GridColumn, InstanceView
-from tablevault.web.pages import CHECKED, PageRequest
+from tablevault.web.pages import PageRequest
 
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -37,11 +36,9 @@ class _SeenCell:
         place = self.seen.table, self.key, self.column.name
         return method(*place, *value, seen=self.seen.id, process_id=self.process_id, **options)
 
-    def explain(self, instance_id: str) -> Explanation:
-        return self.tv.explain(self.seen.table, self.key, self.column.name, instance_id, depth=0)
-
     def data(self, instance_id: str) -> dict[str, Any]:
-        return cell_data(InstanceView.load(self.tv, self.seen.table, instance_id), self.explain(instance_id))
+        shown = InstanceView.load(self.tv, self.seen.table, instance_id)
+        return cell_data(shown, shown.explain(self.key, self.column.name, depth=0))
 
 
 def _saving(write: Callable[[PageRequest, _SeenCell], str]) -> Callable[[PageRequest], Response]:
@@ -91,16 +88,7 @@ def withdraw(visit: PageRequest, cell: _SeenCell) -> str:
 
 @_saving
 def undo(visit: PageRequest, cell: _SeenCell) -> str:
-    """Give the cell the verdict that it had in the instance `to`, or none if it had none."""
-    then, now = cell.explain(visit.text("to")), cell.explain(cell.seen.id)
-    if then.state not in CHECKED:
-        return cell.write(visit.tv.withdraw_correction)
-    reason = then.correction.reason if then.correction else ""
-    is_same = then.correction and now.correction and then.correction.id == now.correction.id
-    texts = {cell.seen.text_of(cell.column, each.value) for each in (then, now)}
-    if is_same or (then.state == "confirmed" and now.state not in CHECKED and len(texts) == 1):
-        return cell.write(visit.tv.confirm, reason=reason)
-    return cell.write(visit.tv.correct, then.value, reason=reason)
+    return cell.write(visit.tv.withdraw_correction, undoing=visit.text("undoing"))
 
 
 def _json(status: int, **content: Any) -> Response:

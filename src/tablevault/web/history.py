@@ -5,35 +5,49 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.values import tagged
+from tablevault.values.plain import named
 from tablevault.vault import TableVault
-from tablevault.web.pages import PageRequest, Paging, moment, plainly, records
+from tablevault.web.pages import PageRequest, Paging, moment, records
 
 _MOST_CELLS = 5
 _OPERATIONS = """
+WITH paid AS (
+    SELECT process_id, root_author AS payer, coalesce(sum(cost), 0) AS known,
+        count(*) FILTER (unpriced) AS unknown
+    FROM _calls WHERE root_author = coalesce(?, root_author) GROUP BY ALL
+)
 SELECT process_id, kind, status, operation.root_author AS author, operation."table", version, started,
     computed, reused, failed, error, operation.description, arguments, notes,
-    coalesce(known, 0) AS cost, coalesce(unknown, 0) AS unpriced,
+    coalesce(known, 0) AS cost, coalesce(unknown, 0) AS unpriced, coalesce(payers, '[]') AS payers,
     if(instance_id IN (SELECT instance_id FROM _instances WHERE NOT deleted), instance_id, NULL) AS kept
 FROM _operations AS operation LEFT JOIN (
-    SELECT process_id, sum(cost) AS known, count(*) FILTER (unpriced) AS unknown FROM _calls GROUP BY ALL
+    SELECT process_id, sum(known) AS known, sum(unknown)::BIGINT AS unknown,
+        to_json(list({'name': payer, 'cost': known} ORDER BY payer))::VARCHAR AS payers FROM paid GROUP BY ALL
 ) USING (process_id)
 ORDER BY operation._row DESC
 """
 _CELLS = """
 WITH verdicts AS (
-    SELECT key, "column", value, replaced, confirmed, process_id, state, ended_in, _row AS place,
+    SELECT key, "column", value, replaced, confirmed, process_id, state, ended_in, verdict._row AS place,
+        types[list_position("columns", "column")] AS type,
+        if(len(primary_key) = 1, types[list_position("columns", primary_key[1])], NULL) AS key_type,
         lag(state) OVER cell = 'superseded' AS is_again, lag(value) OVER cell AS earlier
-    FROM _corrections WINDOW cell AS (PARTITION BY table_id, key, "column" ORDER BY _row)
+    FROM _corrections AS verdict
+    LEFT JOIN (SELECT instance_id, "columns", types, primary_key FROM _instances) USING (instance_id)
+    WINDOW cell AS (PARTITION BY table_id, key, "column" ORDER BY verdict._row)
 ), changes AS (
-    SELECT process_id, place, key, "column", if(confirmed, 'confirmed', 'corrected') AS change,
-        if(is_again, earlier, replaced) AS old, value AS new FROM verdicts
-    UNION ALL SELECT ended_in, place, key, "column", 'withdrawn', value, replaced
+    SELECT process_id, place, key, "column", key_type, type,
+        if(confirmed, 'confirmed', 'corrected') AS change, if(is_again, earlier, replaced) AS old,
+        value AS new FROM verdicts
+    UNION ALL SELECT ended_in, place, key, "column", key_type, type, 'withdrawn', value, replaced
     FROM verdicts WHERE state = 'withdrawn'
 )
-SELECT process_id, key, "column", change, old, new, count(*) OVER (PARTITION BY process_id) AS cells
+SELECT *, count(*) OVER (PARTITION BY process_id) AS cells
 FROM changes WHERE list_contains(?, process_id)
 QUALIFY row_number() OVER (PARTITION BY process_id ORDER BY place) <= ? ORDER BY place
 """
@@ -41,14 +55,16 @@ QUALIFY row_number() OVER (PARTITION BY process_id ORDER BY place) <= ? ORDER BY
 
 def show(visit: PageRequest) -> Response:
     tv, given = visit.tv, visit.given
-    found, log = tv.sql(_OPERATIONS), tv.get_log()
+    found, log = tv.sql(_OPERATIONS, parameters=[given.get("author")]), tv.get_log()
     options = {
         "author": sorted({*found["author"], *log["author"].dropna()} - {*found["process_id"]}),
         **{name: sorted(found[name].dropna().unique()) for name in ("table", "status")},
     }
-    if "author" in given:  # also what they paused, resumed or stopped
+    if "author" in given:  # also what they paused, resumed, stopped or paid for
         acted = log.loc[log["author"] == given["author"], "process_id"]
-        found = found[(found["author"] == given["author"]) | found["process_id"].isin(acted)]
+        found = found[
+            (found["author"] == given["author"]) | found["process_id"].isin(acted) | (found["cost"] > 0)
+        ]
     if "table" in given:
         given = given | {"table": _name_now(tv, given["table"], options["table"])}
     for name in {"table", "status", "process_id"} & given.keys():
@@ -56,7 +72,7 @@ def show(visit: PageRequest) -> Response:
     paging = Paging(visit.number("page", 1), len(found))
     lines = records(found.iloc[paging.start : paging.stop])
     for line in lines:
-        line["arguments"] = json.loads(line["arguments"])
+        line.update({name: json.loads(line[name]) for name in ("arguments", "payers")})
     # What happened to each operation between its start and its end, and the name that its table had then.
     events = defaultdict(list)
     for each in records(log[log["process_id"].isin([line["process_id"] for line in lines])]):
@@ -107,12 +123,20 @@ def _cells(tv: TableVault, lines: list[dict[str, Any]], most: int) -> dict[str, 
     by_id, cells = {each["process_id"]: each for each in lines}, defaultdict(list)
     for cell in records(tv.sql(_CELLS, parameters=[list(by_id) or [""], most])):
         line = by_id[cell["process_id"]]
+        key = _value(cell["key"], cell["key_type"])
+        key = tuple(key) if type(key) is list else key
+        old, new = (_value(cell[name], cell["type"]) for name in ("old", "new"))
         # The answer that came back may be newer than the one that the correction replaced.
         if cell["change"] == "withdrawn" and line["kept"]:
-            with suppress(ArgumentError, NotFoundError, ValueError):
-                is_list = len(tv.get_descriptions(line["table"], line["kept"])["primary_key"]) > 1
-                key = tuple(json.loads(cell["key"])) if is_list else cell["key"]
-                value = tv.explain(line["table"], key, cell["column"], line["kept"], depth=0).value
-                cell["new"] = None if value is None else plainly(tv, value)
-        cells[cell["process_id"]].append(cell)
+            with suppress(ArgumentError, NotFoundError):
+                new = tv.explain(line["table"], key, cell["column"], line["kept"], depth=0).value
+        cells[cell["process_id"]].append(cell | {"key": key, "old": old, "new": new})
     return cells
+
+
+def _value(text: str | None, column_type: str | None) -> Any:
+    """`_corrections` gives a text as it is, and any other value as tagged JSON."""
+    if text is not None and column_type != "string":
+        with suppress(ValueError, msgspec.DecodeError):  # a text in a column of mixed values
+            return named(tagged.decode(text.encode()))
+    return text

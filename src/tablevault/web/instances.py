@@ -13,6 +13,8 @@ from tablevault.web.pages import STATES, PageRequest, editable, plainly, records
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
 _PICKER_SIZE, _EDITS_LISTED = 500, 10
+WIDTH = 20
+"""How many cells of each reference are shown at first."""
 
 
 class NoInstanceError(NotFoundError):
@@ -120,8 +122,8 @@ class InstanceView:
         parts = [plainly(self.tv, cells[name]) if name in artifacts else cells[name] for name in order]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
-    def explain(self, key: Any, column: str, depth: int = 1) -> Explanation:
-        return self.tv.explain(self.table, key, column, self.id, depth=depth)
+    def explain(self, key: Any, column: str, depth: int = 1, width: int = WIDTH) -> Explanation:
+        return self.tv.explain(self.table, key, column, self.id, depth=depth, width=width)
 
     def text_of(self, column: GridColumn, value: Any) -> str | None:
         if value is None:

@@ -58,13 +58,13 @@ def _watched(tv: TableVault) -> dict[str, Any]:
     """The unfinished operations and the failed runs. A run is listed until its version is run again."""
     active = list(tv.get_active_processes().values())
     found = tv.get_dataframe("_operations")[::-1]
-    found = found[found["kind"].isin(_RUNS)]
+    ended, found = found["ended"].count(), found[found["kind"].isin(_RUNS)]
     places = found.assign(table=found["table"].str.lower(), version=found["version"].fillna("base"))
     runs = records(found[~places.duplicated(["table", "version"])].drop(columns="notes"))
     return {
         "operations": active,
         "failures": [each for each in runs if each["status"] == "failed"][:_MOST_FAILURES],
-        "last_run": f"{runs[0]['process_id']}:{runs[0]['status']}" if runs else "",
+        "ended": ended,
     }
 
 

@@ -44,6 +44,11 @@ def cell_sql(column: GridColumn) -> str:
     return column.alias or _quoted(column.name)
 
 
+def key_sql(shown: InstanceView, names: tuple[str, ...]) -> str:
+    """Some key columns as a list of texts, which is equal for the same key in another table."""
+    return f"[{', '.join(f'CAST({cell_sql(shown.column(name))} AS VARCHAR)' for name in names)}]"
+
+
 def _local_sql(column: GridColumn) -> str:
     """The cell, and for a zoned time the time on its zone's clocks, which is what the grid shows."""
     cell = cell_sql(column)
@@ -79,7 +84,10 @@ FILTER_KINDS = {
     "has": FilterKind("contains", adds_up=True),
     "min": FilterKind("is at least", operator=">="),
     "max": FilterKind("is at most", operator="<="),
-    **{name: FilterKind(f"is {name}", takes_value=False) for name in ("empty", *STATES, "unchecked")},
+    **{
+        name: FilterKind(f"is {name}", takes_value=False)
+        for name in ("empty", *STATES, "checked", "unchecked")
+    },
     "filled": FilterKind("is not empty", takes_value=False),
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -109,8 +117,8 @@ class Filter:
         text = _text_sql(self.column)
         if self.test in STATES:
             return among(shown.rows_in((self.test,), self.column))
-        if self.test == "unchecked":
-            return among(shown.rows_in(CHECKED, self.column), "NOT IN")
+        if self.test in ("checked", "unchecked"):
+            return among(shown.rows_in(CHECKED, self.column), "IN" if self.test == "checked" else "NOT IN")
         if self.test in ("empty", "filled"):
             return Condition(f"coalesce({text}, '') {'=' if self.test == 'empty' else '<>'} ''")
         if self.test == "has":
@@ -176,6 +184,8 @@ class GridQuery:
     sort: GridColumn | None = None
     order: str = "asc"
     problems: tuple[Problem, ...] = field(default=(), compare=False)
+    beside: tuple[tuple[InstanceView, GridColumn], ...] = ()
+    """The columns of source tables that are on show, which the search covers too."""
 
     @classmethod
     def from_request(cls, visit: PageRequest, shown: InstanceView) -> "GridQuery":
@@ -220,10 +230,18 @@ class GridQuery:
                 for each in self.shown.columns
                 if not each.is_vector and (may_be_number or not each.is_number)
             ]
+            searched += [
+                self._found_in(source, column) for source, column in self.beside if not column.is_vector
+            ]
             parts.append(Condition.joined("OR", searched, "false"))
         if self.state:
             parts.append(among(self.shown.rows_in((self.state,))))
         return Condition.joined("AND", parts, "true")
+
+    def _found_in(self, source: InstanceView, column: GridColumn) -> Condition:
+        found = Filter(column, "has", self.search).condition(source)
+        keys = f"SELECT {key_sql(source, source.key)} FROM {table_sql(source)} WHERE {found.text}"
+        return Condition(f"{key_sql(self.shown, source.key)} IN ({keys})", found.parameters)
 
     def page(self, number: int, row: int | None) -> tuple[Paging, list[int]]:
         """The positions on a page: the one that holds `row` if the query finds that, else `number`."""

@@ -1,6 +1,6 @@
 """The review view: one row at a time from a queue of rows, with its source beside its answer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from tablevault.errors import ArgumentError
 from tablevault.web.cells import cell_data, choices_of, evidence, form_for, obstacle
-from tablevault.web.instances import GridColumn, InstanceView
+from tablevault.web.instances import WIDTH, GridColumn, InstanceView
 from tablevault.web.pages import CHECKED, STATES, PageRequest, one_of
 from tablevault.web.spread import spread_of
 
@@ -45,7 +45,7 @@ def show(visit: PageRequest) -> Response:
     return visit.render(
         "review.html",
         **_progress(shown, column, queue),
-        columns=[each for each in shown.columns if not obstacle(shown, each)],
+        key_digests=[shown.column(name).digest for name in shown.key],
         form=form_for(visit, shown, column),
     )
 
@@ -53,24 +53,43 @@ def show(visit: PageRequest) -> Response:
 def show_queue(visit: PageRequest) -> Response:
     """Some rows from a place in the queue on. The page asks for them before they are needed."""
     shown, column, queue = _chosen(visit)
-    count, cards = min(visit.number("count", 10), _MOST_CARDS), []
-    for place, row in islice(_waiting(shown, column, queue, visit.number("start", 0)), count):
-        cell = shown.explain(shown.key_at(row), column.name)
+    count = min(visit.number("count", 10), _MOST_CARDS)
+    rows = islice(_waiting(shown, column, queue, visit.number("start", 0)), count)
+    return _cards(visit, shown, column, rows)
+
+
+def show_card(visit: PageRequest) -> Response:
+    """One row as it was in some instance, whether or not it is in a queue."""
+    shown = InstanceView.from_request(visit)
+    return _cards(visit, shown, shown.column(visit.text("column")), [(0, visit.number("row"))])
+
+
+def _cards(
+    visit: PageRequest, shown: InstanceView, column: GridColumn, rows: Iterable[tuple[int, int]]
+) -> Response:
+    cards = []
+    for place, row in rows:
+        cell = shown.explain(shown.key_at(row), column.name, width=visit.number("width", WIDTH))
         passages = evidence(visit, shown, cell)
         cards.append({"place": place, "cell": cell, "data": cell_data(shown, cell), "passages": passages})
     return visit.render("cards.html", shown=shown, cards=cards)
 
 
 def show_progress(visit: PageRequest) -> Response:
-    return visit.render("progress.html", **_progress(*_chosen(visit)))
+    aside = [int(each) for each in visit.every("aside") if each.isdecimal() and len(each) < 19]
+    return visit.render("progress.html", **_progress(*_chosen(visit), aside))
 
 
-def _progress(shown: InstanceView, column: GridColumn, queue: str) -> dict[str, Any]:
+def _progress(
+    shown: InstanceView, column: GridColumn, queue: str, aside: Sequence[int] = ()
+) -> dict[str, Any]:
     counts = shown.state_counts().get(column.name, {})
     checked, accuracy = sum(counts.get(each, 0) for each in CHECKED), None
     if queue == "sample":
-        sample = shown.tv.get_verdicts(shown.table, column.name, sample=checked + 1)
-        rest = sample.iloc[sample.attrs["total"] :]
+        sample = shown.tv.get_verdicts(
+            shown.table, column.name, sample=checked + len(aside) + 1, set_aside=aside
+        )
+        rest = sample.iloc[sample.attrs["total"] + sample.attrs.get("set_aside", 0) :]
         accuracy = {
             **sample.attrs,
             "is_unasked": len(rest) > 0 and rest["state"].iloc[0] != "unchecked",
@@ -83,7 +102,9 @@ def _progress(shown: InstanceView, column: GridColumn, queue: str) -> dict[str, 
         for name, title in _QUEUES.items()
         if name in sizes or name == queue or STATES[name].queue == "always"
     ]
-    return {"shown": shown, "column": column, "queue": queue, "queues": queues, "accuracy": accuracy}
+    columns = [each for each in shown.columns if not obstacle(shown, each)]
+    chosen = {"shown": shown, "column": column, "queue": queue}
+    return chosen | {"columns": columns, "queues": queues, "accuracy": accuracy}
 
 
 def _chosen(visit: PageRequest) -> tuple[InstanceView, GridColumn, str]:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
@@ -11,7 +12,7 @@ from tablevault.errors import NotFoundError
 from tablevault.web.cells import form_for, texts
 from tablevault.web.instances import GridColumn, InstanceView, picker_choices, traits_of
 from tablevault.web.pages import PageRequest, one_of, records
-from tablevault.web.query import FILTER_KINDS, GridQuery, among, cell_sql, table_sql
+from tablevault.web.query import FILTER_KINDS, GridQuery, among, key_sql, table_sql
 from tablevault.web.spread import spreads
 
 
@@ -22,11 +23,9 @@ def show(visit: PageRequest) -> Response:
     visit, shown, latest = _instances(visit)
     if "follow" in given:
         return _follow(visit, shown, latest)
-    query = GridQuery.from_request(visit, _listed(visit, shown))
+    query = _query(visit, _listed(visit, shown))
     row = visit.number("row") if "row" in given else None
     paging, rows = query.page(visit.number("page", 1), row)
-    sources = _source_columns(shown)
-    beside = [sources[name] for name in visit.every("source") if name in sources]
     return visit.render(
         "table.html",
         query.problems[0].status if query.problems else 200,
@@ -38,18 +37,17 @@ def show(visit: PageRequest) -> Response:
         rows=rows,
         texts=texts(shown, shown.columns, rows),
         states=shown.states_at(rows),
-        spreads=spreads(query),
         forms={each.name: form_for(visit, shown, each) for each in shown.columns},
-        sources=sources,
-        beside={each: each.cells(shown, rows) for each in beside},
+        sources=_source_columns(shown),
+        beside={each: each.cells(shown, rows) for each in starmap(SourceColumn, query.beside)},
         chosen=(row, given.get("column") or next((each.name for each in shown.columns), None)),
     )
 
 
 def show_state(visit: PageRequest) -> Response:
-    """The counts and the staleness alone, which the page asks for again after a save."""
+    """The counts, distributions and staleness alone, which the page asks for again after a save."""
     visit, shown, latest = _instances(visit)
-    return replace(visit, page=("tables", shown.table)).render("state.html", **_state(visit, shown, latest))
+    return replace(visit, page=("tables", shown.table)).render("recount.html", **_state(visit, shown, latest))
 
 
 def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceView]:
@@ -58,6 +56,12 @@ def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceV
     if visit.given.get("instance", latest.id) == latest.id:
         return visit.without("instance"), latest, latest
     return visit, InstanceView.from_request(visit), latest
+
+
+def _query(visit: PageRequest, shown: InstanceView) -> GridQuery:
+    sources = _source_columns(shown) if "source" in visit.given else {}
+    beside = (sources[name] for name in visit.every("source") if name in sources)
+    return replace(GridQuery.from_request(visit, shown), beside=tuple((e.source, e.column) for e in beside))
 
 
 def _follow(visit: PageRequest, seen: InstanceView, latest: InstanceView) -> Response:
@@ -85,6 +89,7 @@ def _state(visit: PageRequest, shown: InstanceView, latest: InstanceView) -> dic
         "latest": latest,
         "status_now": next((each for each in statuses if each["table"] == shown.table), None),
         "marked": shown.state_counts(),
+        "spreads": spreads(_query(visit, shown)),
         "traits": traits_of(shown),
     }
 
@@ -140,15 +145,12 @@ def _places(shown: InstanceView, source: InstanceView, rows: tuple[int, ...]) ->
         return {row: row for row in rows}
 
     def keyed(view: InstanceView) -> str:
-        parts = (
-            f"CAST({cell_sql(view.column(name))} AS VARCHAR) AS k{at}" for at, name in enumerate(source.key)
-        )
-        return f"SELECT _row AS place, {', '.join(parts)} FROM {table_sql(view)}"
+        return f"SELECT _row AS place, {key_sql(view, source.key)} AS parts FROM {table_sql(view)}"
 
-    wanted, key = among(list(rows)), ", ".join(f"k{at}" for at in range(len(source.key)))
+    wanted = among(list(rows))
     found = shown.tv.sql(
         f"SELECT own.place, other.place FROM ({keyed(shown)} WHERE {wanted.text}) AS own "
-        f"JOIN ({keyed(source)}) AS other USING ({key})",
+        f"JOIN ({keyed(source)}) AS other USING (parts)",
         parameters=wanted.parameters,
     )
     return dict(found.to_numpy().tolist())

@@ -8,7 +8,6 @@ import msgspec
 
 from tablevault.engine.ingest.intake import is_ingested, reads_files
 from tablevault.provenance.actor import Actor
-from tablevault.sharing.merging.corrections import follow_corrections
 from tablevault.sharing.merging.three_way import merge_rows
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
@@ -18,6 +17,7 @@ from tablevault.store.shared import Contest
 from tablevault.store.store import Store
 from tablevault.writes.committing import committing
 from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.corrections.following import follow_corrections
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
 
 

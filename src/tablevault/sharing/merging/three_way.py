@@ -5,7 +5,6 @@ import numpy as np
 
 from tablevault.engine.ingest import upsert
 from tablevault.provenance.computed import without_verdicts
-from tablevault.sharing.merging.corrections import follow_corrections
 from tablevault.store.arrivals import (
     recorded_arrivals,
 )
@@ -18,6 +17,7 @@ from tablevault.values.keys import find_rows, key_at
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.corrections.following import follow_corrections
 from tablevault.writes.external import new_external
 from tablevault.writes.protocol import Operation
 

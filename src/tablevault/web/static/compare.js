@@ -2,7 +2,7 @@
 
 import { isChecked, onceConfirmed } from "./cells.js";
 import { $, $$, say } from "./dom.js";
-import { current, outbox } from "./outbox.js";
+import { current, outbox, settled } from "./outbox.js";
 import { oneAtATime, post, reload } from "./requests.js";
 import { give, undo } from "./undo.js";
 
@@ -37,12 +37,16 @@ document.addEventListener("click", ({ target }) => {
   else if (target.matches("[data-undo]")) undo();
 });
 
-document.addEventListener("click", async ({ target }) => {
-  if (!target.matches("[data-promote]")) return;
+// Promoting, and applying corrections, must take in every verdict that was given here.
+document.addEventListener("click", async (event) => {
+  const { target } = event;
+  if (!target.matches("[data-promote], [data-apply]")) return;
+  event.preventDefault();
   target.disabled = true;
   try {
-    await post(target.dataset.promote, { version: target.value });
-    location.assign($("#paired").dataset.page);
+    if (!(await settled())) throw new Error("Some verdicts are not saved. Save or discard them first.");
+    if (target.dataset.promote) await post(target.dataset.promote, { version: target.value });
+    location.assign(target.href ?? $("#paired").dataset.page);
   } catch (error) {
     say(error.message);
     target.disabled = false;

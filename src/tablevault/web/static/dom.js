@@ -10,6 +10,12 @@ export function make(tag, properties = {}, ...children) {
   return element;
 }
 
+/** Give `parent` these children. Those that it has already are left alone, so that none loses its focus or a click. */
+export function arrange(parent, wanted) {
+  for (const each of [...parent.children]) if (!wanted.includes(each)) each.remove();
+  wanted.forEach((each, at) => each === parent.children[at] || parent.insertBefore(each, parent.children[at] ?? null));
+}
+
 export const clip = (text, width) => (text.length > width ? `${text.slice(0, width - 1)}…` : text);
 
 let fading;

@@ -1,23 +1,28 @@
 // The form in which a verdict is given. It needs nothing from the server, so it is ready for the very next key.
 
 import { idOf, isChecked, onceConfirmed } from "./cells.js";
-import { $, make, say, unsay } from "./dom.js";
+import { $, say, unsay } from "./dom.js";
+import { isLong, meantBy, offered, showLabels, toggleAll } from "./labels.js";
 import { current, outbox } from "./outbox.js";
 import { give } from "./undo.js";
 
-const MOST_BUTTONS = 12;
-
-/** Fires `given` after a verdict, `left` when the user leaves a field, and `draft` when what is typed has changed. */
+/**
+ * Fires `given` after a verdict, `picked` after a click on a label, `left` when the user leaves a field, `draft` when
+ * what is typed has changed, and `cut` when the user starts on a value of which only the start is known.
+ */
 export const form = $("#editor");
 const { value, reason, null: isNull } = form?.elements ?? {};
 
-/** What was typed for a cell and not saved yet: { text, reason, sought }. `sought` is what the arrows replaced. */
+/** The value that was typed or chosen for a cell, and not saved yet: { text, sought }. `sought` is what was typed. */
 const drafts = new Map();
+/** The reason that was typed for a cell. One that was only offered is not among them. */
+const reasons = new Map();
 let cell = null;
 let column = null;
 
-export const hasDraft = (each) => drafts.has(idOf(each));
+export const hasDraft = (each) => drafts.has(idOf(each)) || reasons.has(idOf(each));
 const draft = () => drafts.get(idOf(cell));
+const typedReason = () => reasons.get(idOf(cell)) ?? "";
 const tell = (name) => form.dispatchEvent(new Event(name));
 /** A text area has only one kind of line break. */
 const isSame = (one, other) => one?.replace(/\r\n?/g, "\n") === other?.replace(/\r\n?/g, "\n");
@@ -27,8 +32,9 @@ export function show(chosen, setup) {
   if (!form) return;
   [cell, column] = [setup?.obstacle ? null : chosen, setup];
   form.hidden = !cell;
+  document.body.classList.toggle("finding", takesLetters());
   if (!cell) return;
-  reason.value = draft()?.reason ?? "";
+  reason.value = typedReason();
   fill();
 }
 
@@ -39,6 +45,7 @@ function fill() {
     value.value = text ?? "";
     if (document.activeElement === value) value.select();
   }
+  value.readOnly = !now.isWhole && !draft();
   isNull.checked = Boolean(draft()) && text === null;
   value.placeholder = !now.isWhole ? "Loading the whole value…" : isNull.checked ? "null" : column.isJson ? "New value, as JSON" : "New value";
   decorate();
@@ -48,51 +55,21 @@ function decorate() {
   const now = current(cell);
   $("[data-save]", form).textContent = `${isChange() || now.state === "failed" ? "Correct" : "Confirm"} and go on`;
   $("[data-withdraw]", form).hidden = !isChecked(now) && now.state !== "lapsed";
-  $("[data-discard]", form).hidden = !draft();
-  const offered = offeredLabels();
-  $("[data-hint]", form).textContent = hint(offered);
-  const box = $(".choices", form);
-  if (box.dataset.offered !== JSON.stringify(offered)) {
-    box.dataset.offered = JSON.stringify(offered);
-    box.replaceChildren(...offered.map(button));
-  }
-  for (const each of box.children) each.setAttribute("aria-pressed", each.value === value.value);
+  $("[data-discard]", form).hidden = !hasDraft(cell);
+  showLabels(form, column.labels, sought(), value.value);
 }
 
-const isLongList = () => column.labels.length > MOST_BUTTONS;
-const sought = () => (isLongList() && (draft()?.sought ?? draft()?.text)) || "";
+/** Beside a long list of labels, a letter starts a search for one, and is no command. */
+export const takesLetters = () => Boolean(cell) && isLong(column.labels);
+const sought = () => (takesLetters() && draft()?.sought) || "";
 
-/** The labels that hold each word that is typed, in any order, so that "card declined" finds "declined_card". */
-function matchingLabels() {
-  const words = sought().toLowerCase().split(/[\s_-]+/);
-  return column.labels.filter((label) => words.every((word) => label.toLowerCase().includes(word)));
-}
-
-/** Of a long list: the nine that have keys, or while typing, the first that match. */
-const offeredLabels = () => matchingLabels().slice(0, isLongList() && !sought() ? 9 : MOST_BUTTONS);
-
-function hint(offered) {
-  const more = matchingLabels().length - offered.length;
-  if (!sought()) return more ? `and ${more} more: type part of a label to find it` : "";
-  if (!offered.length) return "No label matches.";
-  return `${more ? `and ${more} more. ` : ""}↓ and ↑ put a label in the field.`;
-}
-
-/** Put the next offered label in the field. Enter never guesses one, since a part of a label may be meant as it is. */
+/** Put the next offered label in the field. */
 function step(event) {
-  const [typed, offered, by] = [sought(), offeredLabels(), event.detail];
-  if (!typed || !offered.length || typed.includes("\n")) return;
+  const [typed, labels, by] = [sought(), offered(column.labels, sought()), event.detail];
+  if (!typed || !labels.length || typed.includes("\n")) return;
   event.preventDefault();
-  const at = offered.indexOf(draft().text);
-  setDraft(offered.at(at < 0 ? Math.min(by, 0) : (at + by) % offered.length), typed);
-  fill();
-}
-
-function button(label) {
-  const key = column.labels.indexOf(label) + 1;
-  const made = make("button", { type: "button", value: label, title: label }, key <= 9 && make("kbd", {}, `${key}`), key <= 9 && " ", label);
-  made.dataset.choice = "";
-  return made;
+  const at = labels.indexOf(draft().text);
+  setDraft(labels.at(at < 0 ? Math.min(by, 0) : (at + by) % labels.length), typed);
 }
 
 function isChange() {
@@ -101,22 +78,28 @@ function isChange() {
 }
 
 function setDraft(text, sought) {
-  drafts.set(idOf(cell), { text, reason: reason.value, sought });
+  drafts.set(idOf(cell), { text, sought });
+  fill();
   tell("draft");
 }
 
 export function restore(text, why) {
   if (!cell) return;
-  reason.value = why ?? "";
+  if (why) reasons.set(idOf(cell), why);
+  reason.value = typedReason();
   setDraft(text);
-  fill();
   edit();
 }
 
-function dropDraft() {
-  drafts.delete(idOf(cell));
+/** Forget what was typed for the cell. Gives whether there was anything. */
+export function discard() {
+  if (!cell || !hasDraft(cell)) return false;
+  for (const each of [drafts, reasons]) each.delete(idOf(cell));
+  reason.value = "";
+  unsay("plain");
   fill();
   tell("draft");
+  return true;
 }
 
 function refuse(message) {
@@ -130,6 +113,7 @@ export function edit(field = value) {
   if (!cell) return whyNot();
   field.focus();
   field.select();
+  if (field.readOnly) tell("cut");
 }
 
 export const editReason = () => edit(reason);
@@ -139,31 +123,32 @@ export function pick(number) {
   if (!cell) return whyNot();
   if (number > column.labels.length) return refuse(`This column has no label ${number}.`);
   setDraft(column.labels[number - 1]);
-  fill();
   return true;
 }
 
+/** The last correction's reason is offered for another correction, and never for the value that the cell has. */
 export function offerLastReason() {
-  reason.value ||= sessionStorage.reason ?? "";
-  if (draft()) draft().reason = reason.value;
+  reason.value = typedReason() || (isChange() && sessionStorage.reason) || "";
   editReason();
 }
 
 /** Save what the form shows: a changed value as a correction, and an unchanged one as a confirmation. */
 export function save() {
   if (!cell) return whyNot();
+  const meant = sought().trim() ? meantBy(column.labels, draft().text) : [];
+  if (meant.length > 1) return refuse(`${meant.length} labels match. Type more, or choose one with ↓ and ↑.`);
+  if (meant.length) setDraft(meant[0]);
   const now = current(cell);
-  const why = reason.value;
+  const why = isChange() ? reason.value : typedReason();
   if (isChange() || (why && now.state === "corrected" && now.isWhole)) {
     const text = isChange() ? draft().text : now.text;
     give("correct", cell, { value: text, reason: why, shows: { text, isWhole: true, state: "corrected" } });
+    sessionStorage.reason = why;
   } else if (now.state === "failed") return refuse("A failed cell has no value to confirm. Type or choose one.");
   else if (!now.isWhole) return refuse("The whole value has not loaded yet.");
   else give("confirm", cell, { reason: why, shows: { text: now.text, isWhole: true, state: onceConfirmed(now) } });
   unsay("warn"); // it was about this cell, and would be read as about the next
-  sessionStorage.reason = why;
-  reason.value = "";
-  dropDraft();
+  discard();
   tell("given");
 }
 
@@ -175,20 +160,27 @@ export function refresh() {
 }
 
 function onInput({ target }) {
-  if (target === reason) return draft() && (draft().reason = reason.value);
-  if (target === isNull && !isNull.checked) return dropDraft();
-  setDraft(target === isNull ? null : value.value); // whichever was given last counts
+  if (target === value) setDraft(value.value, value.value);
+  else if (target === isNull && isNull.checked) setDraft(null); // whichever was given last counts
+  else if (target === isNull) drafts.delete(idOf(cell));
+  else if (reason.value) reasons.set(idOf(cell), reason.value);
+  else reasons.delete(idOf(cell));
   fill();
+  tell("draft");
 }
 
 function onClick({ target }) {
-  const choice = target.closest("[data-choice]");
+  const choice = target.closest("[data-choice], [data-literal]");
   if (choice) {
-    pick(column.labels.indexOf(choice.value) + 1);
+    setDraft(choice.matches("[data-literal]") ? value.value : choice.value);
     tell("picked");
+  } else if (target.matches("[data-all]")) {
+    toggleAll();
+    decorate();
+    tell("left");
   } else if (target.matches("[data-withdraw], [data-discard]")) {
     if (target.matches("[data-withdraw]")) give("withdraw", cell, { shows: { state: "" } });
-    dropDraft();
+    discard();
     tell("left");
   }
 }
@@ -197,14 +189,15 @@ if (form) {
   form.addEventListener("input", onInput);
   form.addEventListener("click", onClick);
   value.addEventListener("step", step);
+  value.addEventListener("focus", () => value.readOnly && tell("cut"));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     save();
   });
   form.addEventListener("escape", () => {
-    dropDraft();
+    if (hasDraft(cell)) say("What you typed is kept, and not saved. Esc again discards it.", "plain");
     tell("left");
   });
   outbox.addEventListener("change", refresh);
-  addEventListener("beforeunload", (event) => drafts.size && event.preventDefault());
+  addEventListener("beforeunload", (event) => drafts.size + reasons.size && event.preventDefault());
 }

@@ -4,23 +4,28 @@ import { $, $$, say } from "./dom.js";
 import * as editor from "./editor.js";
 import { bind, holdKeysUntil } from "./keys.js";
 import { failed, outbox, waiting } from "./outbox.js";
-import { explain, panel } from "./panel.js";
-import { oneAtATime, reload } from "./requests.js";
-import { cellOf, chosen, find, followLatest, noteAddress, paint, rows, setupOf, swap } from "./sheet.js";
+import { explain, explained, panel } from "./panel.js";
+import { oneAtATime } from "./requests.js";
+import { cellOf, chosen, find, followed, followLatest, noteAddress, paint, recount, rows, setupOf, swap } from "./sheet.js";
 import { undo } from "./undo.js";
 
 /** The last row has had its verdict. Keys that were meant for a next row must not land on it. */
 let isPastEnd = false;
+let turning = null;
 
-function choose(td) {
-  if (!td?.matches("td[role]")) return;
+function select(td) {
   for (const each of $$("#grid td[tabindex]")) {
     each.removeAttribute("aria-selected");
     each.removeAttribute("tabindex");
   }
-  isPastEnd = false;
   td.setAttribute("aria-selected", "true");
   td.tabIndex = 0;
+}
+
+function choose(td) {
+  if (!td?.matches("td[role]")) return;
+  select(td);
+  isPastEnd = false;
   td.focus({ preventScroll: true });
   keepInView();
   if (panel.hidden) return;
@@ -40,6 +45,7 @@ function open(td = chosen() ?? $("#grid td[role]")) {
 
 function close() {
   panel.hidden = true;
+  editor.show(null);
   noteAddress(null);
   chosen()?.focus();
 }
@@ -50,10 +56,10 @@ function turn(direction, end = 0) {
   if (!url) return false;
   const index = chosen()?.cellIndex ?? 1;
   const arrive = () => {
-    history.pushState(null, "", url);
+    history.pushState(null, "", followed(url));
     choose(rows().at(end)?.cells[index]);
   };
-  holdKeysUntil(swap(url).then(arrive));
+  holdKeysUntil((turning = swap(url, arrive)));
   return true;
 }
 
@@ -99,7 +105,7 @@ bind(
     { keys: ["ArrowRight", "l"], says: "Right", run: () => move(0, 1) },
     { keys: ["[", "]"], says: "Previous and next page", run: (key) => void turn(key === "]" ? "next" : "prev") },
     { keys: ["Enter"], says: "Explain the cell", run: () => isPastEnd || open() },
-    { keys: ["e"], says: "Type a new value. Enter saves it, and goes to the next row", writes: true, run: () => inForm(editor.edit) },
+    { keys: ["e", "F2"], says: "Type a new value. Enter saves it, and goes to the next row", writes: true, run: () => inForm(editor.edit) },
     {
       keys: DIGITS,
       shown: ["1", "…", "9"],
@@ -107,11 +113,11 @@ bind(
       writes: true,
       run: (key) => inForm(() => editor.pick(Number(key)) && editor.offerLastReason()),
     },
-    { keys: ["u"], says: "Undo the last verdict", writes: true, run: () => void revisit(undo()) },
+    { keys: ["u", "Ctrl+Z"], says: "Undo the last verdict", writes: true, run: () => void revisit(undo()) },
     { keys: ["/"], says: "Search", run: () => $("[name=q]").select() },
-    { keys: ["Escape"], says: "Leave the field, or close the explanation", run: close },
+    { keys: ["Escape"], says: "Leave the field, then discard what you typed, then close the explanation", run: () => editor.discard() || close() },
   ],
-  { canWrite: Boolean(editor.form) },
+  { canWrite: Boolean(editor.form), edit: () => inForm(editor.edit), takesLetters: editor.takesLetters },
 );
 
 document.addEventListener("click", (event) => {
@@ -134,11 +140,21 @@ editor.form?.addEventListener("given", goOn);
 editor.form?.addEventListener("picked", editor.offerLastReason);
 editor.form?.addEventListener("left", () => chosen().focus());
 editor.form?.addEventListener("draft", paint);
+editor.form?.addEventListener("cut", () => holdKeysUntil(explained(), Infinity));
 
-const recount = oneAtATime(() => reload("#state"));
+/** Bring the counts up to date, or the whole sheet if it is an earlier instance's. The form is left as it is. */
+const catchUp = oneAtATime(async () => {
+  await turning?.catch(() => {});
+  if ("latest" in $("#grid").dataset) return recount();
+  const arrive = (td) => {
+    if (td) select(td);
+    if (document.activeElement === document.body) td?.focus();
+  };
+  await swap(location.href, arrive).catch(() => {});
+});
 outbox.addEventListener("saved", () => {
   followLatest();
-  if (!waiting().length) recount();
+  if (!waiting().length) catchUp();
 });
 outbox.addEventListener("change", () => {
   paint();
@@ -147,11 +163,12 @@ outbox.addEventListener("change", () => {
 
 function openAsAddressed() {
   panel.hidden = !chosen();
+  editor.show(null);
   chosen()?.scrollIntoView({ block: "center", inline: "nearest" });
   choose(chosen());
 }
 
-addEventListener("popstate", () => holdKeysUntil(swap(location.href).then(openAsAddressed)));
+addEventListener("popstate", () => holdKeysUntil((turning = swap(location.href, openAsAddressed))));
 // A failed save, a notice or a narrower window takes room from the grid.
 new ResizeObserver(keepInView).observe($(".review"));
 paint();

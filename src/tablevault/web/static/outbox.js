@@ -1,17 +1,18 @@
 // Verdicts on their way to the vault. Each is bound to its cell and value when it is given, and they are sent in order.
 //
-// A verdict is { id, action, cell, value, reason, anyway, shows, to, undoes, problem }. `action` is the route, and `shows`
-// is how the cell looks until it is saved. The list outlives a move to another page of this tab.
+// A verdict is { id, operation, action, cell, value, reason, anyway, shows, undoes, problem }. `action` is the route, and
+// `shows` is how the cell looks until it is saved. The list outlives a move to another page of this tab.
 
 import { idOf, newest, remember } from "./cells.js";
 import { link, oneAtATime, post } from "./requests.js";
+import { keep, recall } from "./storage.js";
 
-const STORAGE = `verdicts ${document.body.dataset.vault}`;
 const RETRY_MS = 2000;
+const MOST_SAVES = 500;
 
-let verdicts = stored();
-let sending = null;
-const ownSaves = new Map();
+let verdicts = recall("verdicts");
+/** What an undo needs of each verdict that was saved: { id, operation, cell }, with the cell as it was then. */
+const saves = recall("saves");
 
 /** Fires `change` when the list has changed, and `saved` after each save. */
 export const outbox = new EventTarget();
@@ -21,7 +22,7 @@ export let stall = null;
 export const waiting = () => verdicts.filter((each) => !each.problem);
 export const failed = () => verdicts.filter((each) => each.problem);
 const isOn = (cell) => (verdict) => idOf(verdict.cell) === idOf(cell);
-/** It is the operation's id too, so a verdict that is sent twice is saved once. */
+/** The page names each operation, so a verdict that is sent twice is saved once. */
 const newId = () => `page-${crypto.randomUUID()}`;
 
 /** The cell as the user should see it: with their last verdict, saved or not. */
@@ -32,19 +33,26 @@ export function current(cell) {
 }
 
 export function send(action, cell, fields) {
-  const verdict = { id: newId(), action, cell: newest(cell), ...fields };
+  const verdict = { id: newId(), operation: newId(), action, cell: newest(cell), ...fields };
   verdicts = [...verdicts.filter((each) => !(each.problem && isOn(cell)(each))), verdict];
   changed();
   return verdict;
 }
 
 /** Drop a verdict that has not been sent. Of one that has, send the reverse, which makes the cell look like `shows`. */
-export function takeBack(verdict, shows) {
-  if (verdict !== sending && verdicts.includes(verdict)) return discard(verdict);
-  if (verdict !== sending && !verdict.isSaved) return;
-  const cell = verdict.isSaved ? ownSaves.get(idOf(verdict.cell)) : verdict.cell;
-  verdicts.push({ id: newId(), action: "undo", cell, to: verdict.cell.instance, undoes: verdict.id, shows });
+export function takeBack(id, shows) {
+  const [verdict, save] = [verdicts, saves].map((list) => list.find((each) => each.id === id));
+  if (verdict && (verdict.problem || !verdict.isSent)) return discard(verdict);
+  if (!verdict && !save) return;
+  const { cell } = verdict ?? saves.findLast(isOn(save.cell));
+  verdicts.push({ id: newId(), operation: newId(), action: "undo", cell, undoes: id, shows });
   changed();
+}
+
+/** Wait until no verdict is on its way. Gives whether all were saved. */
+export async function settled() {
+  while (waiting().length && !stall) await new Promise((done) => outbox.addEventListener("change", done, { once: true }));
+  return !verdicts.length;
 }
 
 export function discard(verdict) {
@@ -55,7 +63,7 @@ export function discard(verdict) {
 /** Send it again, past the doubt or the conflict that the user has now read. */
 export function insist(verdict) {
   const { status, cell } = verdict.problem;
-  Object.assign(verdict, { id: newId(), problem: null, cell: cell ?? verdict.cell, anyway: verdict.anyway || status === 422 });
+  Object.assign(verdict, { operation: newId(), isSent: false, problem: null, cell: cell ?? verdict.cell, anyway: verdict.anyway || status === 422 });
   // A confirmation would leave the other author's value standing, so say which value is meant.
   if (cell && verdict.action === "confirm" && cell.text !== verdict.shows.text) {
     Object.assign(verdict, { action: "correct", value: verdict.shows.text, anyway: true });
@@ -65,13 +73,15 @@ export function insist(verdict) {
 }
 
 const flush = oneAtATime(async () => {
-  while ((sending = waiting()[0])) {
-    const verdict = sending;
+  for (let verdict; (verdict = waiting()[0]); ) {
+    verdict.isSent = true;
+    announce();
     try {
       saved(verdict, await post(link(["tables", verdict.cell.table, verdict.action]), fieldsOf(verdict)));
       stall = null;
     } catch (error) {
-      stall = error.status ? null : error.message;
+      // 403 is about the server, such as one that was started again with a new token, and not about the verdict.
+      stall = error.status && error.status !== 403 ? null : error.message;
       if (!stall) refused(verdict, error);
     }
     announce();
@@ -79,17 +89,18 @@ const flush = oneAtATime(async () => {
   }
 });
 
-function fieldsOf({ id, cell, value, reason, anyway, to }) {
-  const fields = { process_id: id, instance: cell.instance, row: cell.row, column: cell.column, exact: "on" };
-  const given = { value: value ?? undefined, null: value === null ? "on" : undefined, anyway: anyway ? "on" : undefined, reason, to };
+function fieldsOf({ operation, cell, value, reason, anyway, undoes }) {
+  const undoing = saves.find((each) => each.id === undoes)?.operation;
+  const fields = { process_id: operation, instance: cell.instance, row: cell.row, column: cell.column, exact: "on" };
+  const given = { value: value ?? undefined, null: value === null ? "on" : undefined, anyway: anyway ? "on" : undefined, reason, undoing };
   return [...Object.entries(fields), ...Object.entries(given).filter(([, each]) => each !== undefined)];
 }
 
 function saved(verdict, outcome) {
   const cell = { ...outcome.cell, table: verdict.cell.table, key: verdict.cell.key };
-  verdict.isSaved = true;
   remember(cell);
-  ownSaves.set(idOf(cell), cell);
+  saves.push({ id: verdict.id, operation: outcome.process_id, cell: { ...cell, text: "", isWhole: false } });
+  keep("saves", saves.slice(-MOST_SAVES));
   const place = verdicts.indexOf(verdict);
   // Earlier failures on this cell are settled. Later verdicts on it were given over this one.
   verdicts = verdicts.filter((each, at) => at > place || !isOn(cell)(each));
@@ -104,22 +115,12 @@ function refused(verdict, { message, status, cell }) {
   if (reverse) verdicts = verdicts.filter((each) => each !== verdict && each !== reverse);
 }
 
-function stored() {
-  return JSON.parse(sessionStorage.getItem(STORAGE) ?? "[]");
-}
-
 /** Whether the list will survive a move to another page. A very long value may not fit. */
 export let isStored = true;
 
 function announce() {
   if (isLeft) return;
-  try {
-    sessionStorage.setItem(STORAGE, JSON.stringify(verdicts));
-    isStored = true;
-  } catch {
-    sessionStorage.removeItem(STORAGE);
-    isStored = false;
-  }
+  isStored = keep("verdicts", verdicts);
   outbox.dispatchEvent(new Event("change"));
 }
 

@@ -1,21 +1,31 @@
 // Live progress and spend, and the pause, resume and stop buttons.
 
-import { $, $$, say } from "./dom.js";
+import { $, $$, arrange, say } from "./dom.js";
 import { load, oneAtATime, post, reload } from "./requests.js";
 
 const operations = $("#operations");
 const states = (within) => $("[data-states]", within).dataset.states;
 const SHORTEST_WAIT_MS = 700;
 
+/** The element on the page, if its operation is in the same state. A cap that was typed is kept either way. */
+function kept(fresh) {
+  const shown = document.getElementById(fresh.id);
+  if (shown && shown.dataset.state === fresh.dataset.state) return shown;
+  const [typed, field] = [shown, fresh].map((each) => each && $("[name=max_cost]", each));
+  if (typed && field) field.value = typed.value;
+  return fresh;
+}
+
 const update = oneAtATime(async () => {
   const fresh = await load(operations.dataset.source);
+  for (const each of $$("[data-progress]", fresh)) document.getElementById(each.id)?.replaceChildren(...each.cloneNode(true).children);
   if (states(fresh) !== states(operations)) {
-    operations.replaceChildren(...fresh.body.children);
+    const list = $("[data-states]", operations);
+    arrange(list, [...$("[data-states]", fresh).children].map(kept));
     const page = await load(location.href);
     for (const id of ["#figures", "#tables", "#spending"]) $(id).replaceWith($(id, page));
+    list.dataset.states = states(fresh);
   } else if ($(".badge.running", operations)) {
-    // The buttons stay, so that none loses its focus or a click.
-    for (const each of $$("[data-progress]", fresh)) document.getElementById(each.id)?.replaceWith(each);
     await reload("#spending");
     $("#spend").textContent = $("#spending [data-total]").dataset.total;
   }

@@ -6,6 +6,16 @@ document.addEventListener("change", ({ target }) => {
   if (target.matches("[data-submits]")) target.form.requestSubmit();
 });
 
+// The first click of a double click may bring up the next row, which the second must not reach.
+for (const type of ["mousedown", "click"]) {
+  const ignoreRepeat = (event) => {
+    if (event.detail < 2 || !event.target.closest("button, label")) return;
+    event.preventDefault();
+    event.stopPropagation();
+  };
+  addEventListener(type, ignoreRepeat, { capture: true });
+}
+
 // After Back, a browser fills in what was last picked or typed, which is what led away from this page.
 addEventListener("pageshow", () => {
   for (const form of document.querySelectorAll("form[autocomplete=off]:not(#editor)")) form.reset();

@@ -11,6 +11,7 @@ const body = $("#explanation");
 let shown = null;
 let address = null;
 let wanted = null;
+let filling = Promise.resolve();
 
 export function explain(cell) {
   const now = cell && current(cell);
@@ -24,8 +25,11 @@ export function explain(cell) {
   // At once, so that the last row's text is never read as this row's.
   body.replaceChildren(url ? make("p", { className: "muted" }, "Loading…") : "");
   panel.scrollTop = 0;
-  fill();
+  filling = fill();
 }
+
+/** Resolves once the chosen cell's explanation, and with it its whole value, has come or failed to. */
+export const explained = () => filling;
 
 /** One request at a time, and only for the cell chosen last: a held arrow key must not flood the server. */
 const fill = oneAtATime(async () => {

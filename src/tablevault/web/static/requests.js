@@ -31,27 +31,21 @@ export async function load(url) {
   return new DOMParser().parseFromString(await request(url), "text/html");
 }
 
-/** A function that runs `job`, but never twice at once: calls made meanwhile become one more run. */
+/** A function that runs `job`, but never twice at once: calls made meanwhile become one more run, and wait for it. */
 export function oneAtATime(job) {
-  let isRunning = false;
-  let isWanted = false;
-  return async () => {
-    isWanted = true;
-    if (isRunning) return;
-    isRunning = true;
-    try {
-      while (isWanted) {
-        isWanted = false;
-        await job();
-      }
-    } finally {
-      isRunning = false;
-    }
-  };
+  let running = Promise.resolve();
+  let next = null;
+  function start() {
+    next = null;
+    return job();
+  }
+  return () => (next ??= running = running.then(start, start));
 }
 
 /** Load a part of the page again from its `data-source`. A failure leaves it as it was: the tray tells of a lost server. */
-export async function reload(selector) {
-  const fresh = await load(document.querySelector(selector).dataset.source).catch(() => null);
+export async function reload(selector, more = []) {
+  const url = new URL(document.querySelector(selector).dataset.source, location);
+  for (const [name, value] of more) url.searchParams.append(name, value);
+  const fresh = await load(url).catch(() => null);
   if (fresh) document.querySelector(selector).replaceChildren(...fresh.body.children);
 }

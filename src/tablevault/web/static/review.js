@@ -1,13 +1,13 @@
 // The review view: one key gives a verdict and shows the next row.
 
-import { idOf, isChecked } from "./cells.js";
-import { cards, isComplete, loadAhead, reach } from "./deck.js";
+import { isChecked } from "./cells.js";
+import { aside, cards, insert, isComplete, loadAhead, loadCard, placeOf, reach, setAside } from "./deck.js";
 import { $, say } from "./dom.js";
 import * as editor from "./editor.js";
 import { bind, holdKeysUntil } from "./keys.js";
 import { current, outbox, waiting } from "./outbox.js";
 import { oneAtATime, reload } from "./requests.js";
-import { noteSkip, undo } from "./undo.js";
+import { noteStep, undo } from "./undo.js";
 
 const setup = JSON.parse($("#deck").dataset.form);
 const source = $("#source");
@@ -37,9 +37,10 @@ function render() {
 }
 
 function paint() {
-  const skipped = cards.slice(0, index).filter((each) => !isChecked(current(each.cell))).length;
+  const skipped = cards.slice(0, index).filter((each) => !isChecked(current(each.cell)) && !aside.has(each.cell.row)).length;
   $("#skipped").textContent = skipped ? `${skipped} ${skipped === 1 ? "row has" : "rows have"} no verdict yet.` : "";
   $("#again").hidden = !skipped;
+  Object.assign($("#aside"), { hidden: !aside.size, textContent: `Bring back the ${aside.size} set aside` });
   if (!cards[index]) return;
   const cell = current(cards[index].cell);
   const isFailed = cell.state === "failed";
@@ -51,14 +52,40 @@ function paint() {
 
 function skip() {
   if (!cards[index]) return;
-  noteSkip(cards[index].cell);
+  noteStep(cards[index].cell, "the skip of");
+  go(index + 1);
+}
+
+function putAside() {
+  if (!cards[index]) return;
+  const { cell } = cards[index];
+  const mark = (isAside) => {
+    setAside([cell.row], isAside);
+    recount();
+  };
+  mark(true);
+  noteStep(cell, "setting aside", () => mark(false));
   go(index + 1);
 }
 
 function revisit(cell) {
-  const place = cell ? cards.findIndex((each) => idOf(each.cell) === idOf(cell)) : -1;
-  if (place >= 0) go(place);
-  return place >= 0;
+  if (placeOf(cell) >= 0) go(placeOf(cell));
+  return placeOf(cell) >= 0;
+}
+
+/** After a reload, the queue no longer has the row whose verdict is undone. */
+function goBack() {
+  const cell = undo();
+  if (!cell || revisit(cell) || cell.column !== $("[name=column]").value) return;
+  holdKeysUntil(loadCard(cell).then((card) => go(insert(card, index))));
+}
+
+/** List more of the cells that a row was made from. */
+async function widen(width) {
+  const card = cards[index];
+  const { source: wider } = await loadCard(card.cell, { width });
+  card.source.replaceChildren(...wider.children);
+  source.focus({ preventScroll: true });
 }
 
 function onCard(action) {
@@ -80,20 +107,25 @@ bind(
       writes: true,
       run: (key) => onCard(() => editor.pick(Number(key)) && editor.save()),
     },
-    { keys: ["e"], says: "Type the right value. Enter saves it", writes: true, run: () => onCard(editor.edit) },
+    { keys: ["e", "F2"], says: "Type the right value. Enter saves it", writes: true, run: () => onCard(editor.edit) },
     { keys: ["r"], says: "Type a reason. Enter then confirms, and Esc goes back to choose a label", writes: true, run: () => onCard(editor.editReason) },
-    { keys: ["u"], says: "Undo the last verdict or skip", writes: true, run: () => void revisit(undo()) },
+    { keys: ["Escape"], says: "Leave the field, and then discard what you typed", writes: true, run: () => void editor.discard() },
+    { keys: ["u", "Ctrl+Z"], says: "Undo the last verdict or skip", writes: true, run: goBack },
     { keys: ["s", "ArrowRight"], says: "Skip this row", run: skip },
+    { keys: ["x", "Delete"], says: "Set this row aside as unreadable, so that the estimate goes on past it", run: putAside },
     { keys: ["ArrowLeft"], says: "Look at the row before", run: () => go(index - 1) },
     { keys: ["ArrowDown", "j"], says: "Scroll the source down", run: () => scroll(LINE) },
     { keys: ["ArrowUp", "k"], says: "Scroll the source up", run: () => scroll(-LINE) },
     { keys: [" "], says: "Scroll a screenful down, or with Shift up", run: (_, isUp) => scroll(isUp ? -screenful() : screenful()) },
   ],
-  { canWrite: Boolean(editor.form) },
+  { canWrite: Boolean(editor.form), edit: () => Boolean(cards[index]) && editor.edit(), takesLetters: editor.takesLetters },
 );
 
 $("[data-skip]").addEventListener("click", skip);
-$("[data-undo]")?.addEventListener("click", () => revisit(undo()));
+$("[data-aside]").addEventListener("click", putAside);
+$("[data-undo]")?.addEventListener("click", goBack);
+$("#aside").addEventListener("click", () => setAside([...aside], false));
+source.addEventListener("click", ({ target }) => target.dataset.width && widen(target.dataset.width).catch((error) => say(error.message)));
 editor.form?.addEventListener("given", () => go(index + 1));
 editor.form?.addEventListener("picked", editor.save);
 editor.form?.addEventListener("left", () => source.focus());
@@ -105,9 +137,10 @@ document.addEventListener("revisit", (event) => {
 });
 
 const recount = oneAtATime(async () => {
-  await reload("#progress");
+  await reload("#progress", [...aside].map((row) => ["aside", row]));
   if (waiting().length) await new Promise((done) => setTimeout(done, RECOUNT_MS)); // saves come first
 });
 outbox.addEventListener("saved", recount);
 outbox.addEventListener("change", paint);
+if (aside.size) recount();
 go(0);

@@ -8,6 +8,8 @@ import { load } from "./requests.js";
 
 const CELL_WIDTH = 120;
 const asLoaded = new WeakMap();
+let asked = null;
+let hasSaved = false;
 
 export const rows = () => $$("#grid tbody tr");
 export const chosen = () => $("#grid td[aria-selected]");
@@ -42,20 +44,38 @@ export function paint() {
   }
 }
 
-/** Show the rows at another address, in place. */
-export async function swap(url) {
-  const address = new URL(url, location);
+/**
+ * Show the rows at another address, in place, and then call `arrive`. If another address is asked for meanwhile, this
+ * one is dropped. `arrive` is given the element that the chosen cell has among the new rows, if any.
+ */
+export async function swap(url, arrive) {
+  const address = (asked = followed(url));
   address.searchParams.set("listed", $("#grid").dataset.listed);
-  const { scrollLeft } = $(".rows");
-  const sheet = $("#sheet", await load(address));
-  $("#sheet").replaceWith(sheet);
-  $(".rows").scrollLeft = scrollLeft;
+  const page = await load(address).catch((error) => (asked === address ? Promise.reject(error) : null));
+  if (asked !== address) return;
+  const [{ scrollLeft, scrollTop }, cell] = [$(".rows"), chosen() && cellOf(chosen())];
+  $("#sheet").replaceWith($("#sheet", page));
+  const same = cell && find(cell);
+  $(".rows").scrollTo(scrollLeft, same ? scrollTop : 0);
   paint();
+  arrive(same);
+}
+
+/** Load the counts above the grid and in its header again. A failure leaves them: the tray tells of a lost server. */
+export async function recount() {
+  const state = $("#state");
+  const fresh = await load(followed(state.dataset.source)).catch(() => null);
+  if (!fresh || !state.isConnected) return;
+  state.replaceChildren(...$("#state", fresh).children);
+  for (const head of $$("#grid th[data-column]:not(.beside)")) {
+    $(".spread", head)?.remove();
+    head.append(...($$("[data-column]", fresh).find((each) => each.dataset.column === head.dataset.column)?.children ?? []));
+  }
 }
 
 /** Put the page and the open cell in the address, for a reload or a link. */
 export function noteAddress(td) {
-  const address = new URL(location);
+  const address = followed(location);
   address.hash = ""; // a refused verdict, which is put in the form just once
   const { page } = $("#grid").dataset;
   const own = td && !td.matches(".beside");
@@ -64,11 +84,16 @@ export function noteAddress(td) {
   replaceAddress(address);
 }
 
-/** The address of the latest instance would name an earlier one after the first save. */
+/** A verdict goes to the latest instance, whichever was on show. From the first, the page follows the latest. */
 export function followLatest() {
-  const address = new URL(location);
-  if ("latest" in $("#grid").dataset) address.searchParams.delete("instance");
-  replaceAddress(address);
+  hasSaved = true;
+  replaceAddress(followed(location));
+}
+
+export function followed(url) {
+  const address = new URL(url, location);
+  if (hasSaved) address.searchParams.delete("instance");
+  return address;
 }
 
 function replaceAddress(address) {

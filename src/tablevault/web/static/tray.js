@@ -1,10 +1,15 @@
 // Keep pending and failed saves in view, on every page, and warn before they would be lost.
 
 import { nameOf } from "./cells.js";
-import { $, clip, make } from "./dom.js";
+import { $, arrange, clip, make } from "./dom.js";
 import { discard, failed, insist, isStored, outbox, stall, waiting } from "./outbox.js";
 import { link } from "./requests.js";
 
+const HOW_TO_SEND =
+  "Your verdicts are kept in this tab, so do not close it. If the server has ended, run " +
+  `\`tablevault ui --port ${location.port} --no-open\` and open the address that it prints in this tab, which sends them.`;
+
+const stalled = make("p", { className: "problem" });
 const lines = new WeakMap();
 let hasSaved = false;
 
@@ -13,11 +18,9 @@ function render() {
   const words = [pending && `Saving ${pending}…`, problems.length && `${problems.length} not saved`].filter(Boolean);
   $("#saving").textContent = words.join(" · ") || (hasSaved ? "All saved" : "");
   $("#saving").className = `badge ${problems.length || stall ? "failed" : pending ? "running" : "succeeded"}`;
-  const wanted = problems.map(lineFor);
-  if (stall) wanted.unshift(make("p", { className: "problem" }, `${stall} Your verdicts are kept, and will be sent when it does.`));
-  // Lines that stay are left alone, so that none loses a click.
-  for (const each of [...$("#problems").children]) if (!wanted.includes(each)) each.remove();
-  $("#problems").append(...wanted.filter((each) => !each.isConnected));
+  const how = `${stall} ${isStored ? HOW_TO_SEND : "Your verdicts are too long to be kept once this page is left."}`;
+  if (stalled.textContent !== how) stalled.textContent = how; // a selection in it must last, so that it can be copied
+  arrange($("#problems"), [...(stall ? [stalled] : []), ...problems.map(lineFor)]);
 }
 
 function lineFor(verdict) {

@@ -12,6 +12,7 @@ from tablevault.builders.folders import read_builders
 from tablevault.errors import ArgumentError, ConflictError, DoubtfulValueError, NotFoundError, warn
 from tablevault.provenance.keys import find_row, find_rows_by_key, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceSource
+from tablevault.reads.processes import find_operation
 from tablevault.store import names, tables
 from tablevault.store.corrections import (
     add_corrections,
@@ -24,7 +25,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id
 from tablevault.store.marks import as_mark
 from tablevault.store.names import check_text
-from tablevault.store.records import Correction
+from tablevault.store.records import Correction, OperationInfo, Restoration
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.equality import same_cell
@@ -35,6 +36,7 @@ from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
 from tablevault.writes.corrections.cell_values import fit_cell, likely_slip, objection, take_file
 from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.corrections.following import apply_verdicts
 from tablevault.writes.protocol import Overtaken, Writes, corrections_lock
 
 
@@ -60,14 +62,14 @@ class CorrectionWrites(Writes):
         refuses a blank text, and one that looks like a misspelling of a label in use.
 
         `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
-        since, or the table was built again, this raises `ConflictError`, which says who did what.
+        since, or the table was built again, this raises `ConflictError`, which says who did what. An
+        equal verdict is no conflict: it stays, and nothing is changed.
         """
 
         def change(edit: Edit) -> None:
             base = edit.base
             _check_correctable(base, column)
             row = find_row(base, key)
-            _check_unchanged(self._store, base, seen, column, [row])
             try:
                 if base.column_info(column).encoding == "artifact":
                     fitted = take_file(self._store.layout, edit.objects, plain(value))
@@ -75,6 +77,9 @@ class CorrectionWrites(Writes):
                     fitted = fit_cell(base.stored(column).blank, plain(value))
             except UnstorableError as error:
                 raise ArgumentError(f"{_cell_name(base, key, column)}: {error}") from None
+            if _check_unchanged(self._store, base, seen, column, [row], meant=lambda shown: fitted):
+                edit.operation.note("the cell had been given an equal verdict already")
+                return
             maker = base.info.maker(column)
             if doubt := objection(maker, column, fitted):
                 if strict:
@@ -108,7 +113,7 @@ class CorrectionWrites(Writes):
             base = edit.base
             _check_correctable(base, column)
             rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.stored(column)
-            _check_unchanged(self._store, base, seen, column, rows)
+            _check_unchanged(self._store, base, seen, column, rows, meant=lambda shown: shown)
             marks = {rows[at]: as_mark(fact) for at, fact in cells.marks.at(np.array(rows, np.int64)).items()}
             if failed := [row for row, mark in marks.items() if mark.state == "failed"]:
                 cell = _cell_name(base, key_at(base.stored_key(), failed[0]), column)
@@ -137,6 +142,7 @@ class CorrectionWrites(Writes):
         key: Any,
         column: str,
         *,
+        undoing: str | None = None,
         seen: str | None = None,
         process_id: str | None = None,
     ) -> str:
@@ -144,9 +150,15 @@ class CorrectionWrites(Writes):
 
         If today's builder was never asked for that cell, the cell is failed until a `refresh`. `seen` is
         as for `correct`.
+
+        `undoing` is the id of an operation that corrected, confirmed or withdrew this cell. The cell then
+        goes back to how it was before that: an earlier verdict returns with its author, reason and conflict.
+        If the cell has had another verdict since, this raises `ConflictError`, unless `seen` shows it.
         """
 
         def change(edit: Edit) -> None:
+            if undoing is not None:
+                return _undo(edit, key, column, find_operation(self._store, undoing), seen)
             base = edit.base
             standing = standing_corrections(base.layout, base.table, None, base.info.renames)
             standing = [each for each in standing if each.column == column]
@@ -160,16 +172,11 @@ class CorrectionWrites(Writes):
             _check_unchanged(self._store, base, seen, column, [] if row is None else [row])
             if not (found := _of_row(standing, base, key, row)):
                 raise NotFoundError(f"{_cell_name(base, key, column)} has no correction")
-            edit.update(description=f'withdrew a correction of "{column}"')
-            stamp = edit.operation.stamp()
-            edit.corrections += [
-                each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", **stamp)
-                for each in found + _of_row(_under_former_names(base, column), base, key, row)
-            ]
-            if row is not None and (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
-                edit.withdraw(column, {row: mark})
+            _withdraw(edit, found, key, column, row)
 
-        return self._edit_latest("withdraw_correction", table_name, column, change, process_id)
+        return self._edit_latest(
+            "withdraw_correction", table_name, column, change, process_id, undoing=undoing
+        )
 
     def _edit_latest(
         self,
@@ -180,10 +187,11 @@ class CorrectionWrites(Writes):
         process_id: str | None,
         version: str | None = None,
         reason: str = "",
+        **logged: Any,
     ) -> str:
         """Commit a change to the latest instance. It is made again if another is committed meanwhile."""
         store = self._store
-        with self._operate(kind, process_id, table=name, column=column, reason=reason) as operation:
+        with self._operate(kind, process_id, table=name, column=column, reason=reason, **logged) as operation:
             check_text("reason", reason)
             table = operation.lock_table(name, lambda table: [corrections_lock(table)])
             while not operation.has_ended:
@@ -195,6 +203,44 @@ class CorrectionWrites(Writes):
                     change(edit)
                     _commit(edit, version)
         return operation.id
+
+
+def _withdraw(edit: Edit, found: list[Correction], key: Any, column: str, row: int | None) -> None:
+    base, stamp = edit.base, edit.operation.stamp()
+    edit.update(description=f'withdrew a correction of "{column}"')
+    edit.corrections += [
+        each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", restored=None, **stamp)
+        for each in found + _of_row(_under_former_names(base, column), base, key, row)
+    ]
+    if row is not None and (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
+        edit.withdraw(column, {row: mark})
+
+
+def _undo(edit: Edit, key: Any, column: str, undone: OperationInfo, seen: str | None) -> None:
+    """Corrections are only ever added to, so the verdict that `undone` replaced is recorded once more."""
+    base, operation = edit.base, edit.operation
+    _check_correctable(base, column)
+    row = find_row(base, key)
+    history = _of_row(_history_of(base, column), base, key, row)
+    at = next((at for at, each in enumerate(history) if each.operation == undone.id), None)
+    if at is None:
+        operation.note(f"{undone.id} left no verdict on this cell, so there was nothing to undo")
+        return
+    last = history[-1]
+    if history[at].id not in (last.id, last.restored and last.restored.of):
+        _check_unchanged(operation.store, base, seen or undone.instance_id, column, [row])
+    if at == 0 or history[at - 1].withdrawn:
+        _withdraw(edit, [last], key, column, row)
+        return
+    before = history[at - 1]
+    restored = Restoration(before.id, operation.info.author, names.now())
+    copy = before.but(id=f"{names.new_id('fix')}-0", key=last.key, operation=operation.id, restored=restored)
+    edit.corrections.append(copy)
+    if (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
+        edit.withdraw(column, {row: mark})
+    apply_verdicts(edit, column, [(copy, row)])
+    edit.update(description=f'restored a verdict of {before.author} on "{column}"')
+    operation.note(edit.info.description)
 
 
 def _refuse_beside_a_draft(base: Instance) -> None:
@@ -250,27 +296,39 @@ def _commit(edit: Edit, version: str | None) -> None:
 
 
 def _check_unchanged(
-    store: Store, base: Instance, seen: str | None, column: str, rows: Sequence[int]
-) -> None:
+    store: Store,
+    base: Instance,
+    seen: str | None,
+    column: str,
+    rows: Sequence[int],
+    meant: Callable[[Any], Any] | None = None,
+) -> list[int]:
     """Raise `ConflictError` unless these cells of `base` are as they were in the instance `seen`.
 
     The caller holds the table's lock on corrections. A correction counts by its id and not by its value,
-    so a newer verdict of an equal value is a change too.
+    so one that repeats the value which was seen is a change too. `meant` gives the caller's verdict from
+    the value that they saw. The rows that have had just that verdict since are no conflict, and are returned.
     """
     if seen is None or not rows:
-        return
+        return []
     then = find_instance(store, base.table, check_text("seen", seen))
     is_behind = base.info.corrections != base.table.corrections  # then its marks may lack a newer verdict
     if then.info.id == base.info.id and not is_behind:
-        return
+        return []
     is_comparable = column in then.info.columns and then.info.primary_key == base.info.primary_key
     keys = key_texts(InstanceSource(base), np.array(rows, np.int64))
     earlier = rows_with_keys(InstanceSource(then), keys).tolist() if is_comparable else [-1] * len(rows)
     known, marked = _correction_ids(then, column) if is_comparable else {}, _correction_ids(base, column)
     recorded = _last_records(base, column) if is_behind else {}
     is_rebuilt = _built(store, then).info.id != _built(store, base).info.id
+    cells, disputed, agreed = base.stored(column), open_conflicts(base.layout, base.table), []
     for row, before in zip(rows, earlier, strict=True):
-        last, mine = recorded.get(row), known.get(before)
+        last, mine, mark = recorded.get(row), known.get(before), cells.mark(row)
+        standing = mark.note if mark and mark.kind.holds and (last is None or last.id == mark.note) else None
+        is_new = standing not in (None, mine) and standing not in disputed and before >= 0
+        if meant and is_new and same_cell(meant(then.stored(column).value(before)), cells.value(row)):
+            agreed.append(row)
+            continue
         if last and not last.withdrawn:
             if last.id != mine:
                 raise _overruled(store, base, row, last)
@@ -282,20 +340,35 @@ def _check_unchanged(
             if last := last or _last_records(base, column).get(row):
                 raise _overruled(store, base, row, last)
         is_kept = not is_rebuilt and before >= 0
-        if not (is_kept and same_cell(then.stored(column).value(before), base.stored(column).value(row))):
-            maker = _built(store, base) if is_rebuilt else base
-            change = f"{maker.info.author} made a newer instance, in which it is {_shown(base, column, row)}"
+        if not (is_kept and same_cell(then.stored(column).value(before), cells.value(row))):
+            change = _replacement(store, then, _built(store, base) if is_rebuilt else base)
+            change += f", in which it is {_shown(base, column, row)}"
             raise _conflict(base, column, row, change, base.info.id)
+    return agreed
+
+
+def _replacement(store: Store, then: Instance, now: Instance) -> str:
+    """Who made `now` the latest instance in place of `then`, and how."""
+    if then.info.version != now.info.version:
+        for each in reversed(store.catalog.operations()):
+            is_promotion = (each.kind, each.status, each.table_id) == ("promote", "succeeded", now.table.id)
+            if is_promotion and each.started > then.info.created and each.version in (None, now.info.version):
+                return f'{each.author} promoted version "{now.info.version}"'
+    return f"{now.info.author} made a newer instance"
 
 
 def _correction_ids(instance: Instance, column: str) -> dict[int, str]:
     return {row: mark.note for row, mark in instance.marks(column) if mark.kind.is_verdict}
 
 
+def _history_of(base: Instance, column: str) -> list[Correction]:
+    history = correction_history(base.layout, base.table, None, base.info.renames)
+    return [each for each in history if each.column == column and not each.lost_to]
+
+
 def _last_records(base: Instance, column: str) -> dict[int, Correction]:
     """Each row's last correction or withdrawal, whichever version it was made on."""
-    history = correction_history(base.layout, base.table, None, base.info.renames)
-    own = [each for each in history if each.column == column and not each.lost_to]
+    own = _history_of(base, column)
     rows = rows_with_keys(InstanceSource(base), [each.key for each in own]).tolist() if own else []
     return dict(zip(rows, own, strict=True))
 
@@ -319,7 +392,8 @@ def _overruled(store: Store, base: Instance, row: int, by: Correction) -> Confli
         if made and _correction_ids(base, by.column).get(row) != by.id:
             change, shows_it = f'{change} in version "{made.version}"', made.instance_id or shows_it
     reason = f" (reason: {by.reason[:200]})" if by.reason else ""
-    return _conflict(base, by.column, row, f"{by.author} {change}{reason}", shows_it)
+    undo = f"{by.restored.author} restored the verdict in which " if by.restored else ""
+    return _conflict(base, by.column, row, f"{undo}{by.author} {change}{reason}", shows_it)
 
 
 def _shown(base: Instance, column: str, row: int) -> str:
