@@ -34,3 +34,15 @@ def verdicts(tv):
         "WHERE ended IS NULL AND \"table\" = 'labels'"
     )
     return [tuple(each) for each in frame.astype(object).where(frame.notna(), None).to_numpy().tolist()]
+
+
+def paste(page, text):
+    """Press Ctrl+V with this text on the clipboard."""
+    page.evaluate(
+        """(text) => addEventListener("copy", (event) => {
+            event.clipboardData.setData("text/plain", text);
+            event.preventDefault();
+        }, { once: true }) || document.execCommand("copy")""",
+        text,
+    )
+    press(page, "ControlOrMeta+v")

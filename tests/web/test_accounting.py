@@ -1,5 +1,6 @@
 """Spend, the history, and the state of each table."""
 
+import datetime as dt
 import html
 import re
 from decimal import Decimal
@@ -62,7 +63,21 @@ def test_the_history_counts_a_resumed_run_once_and_says_what_changed_across_a_re
             "resumed by bob",
         ):
             assert fact in words(page)
+    assert "paused by" not in page and re.search(r"paused, [^<]*: [^<]*\$1", page)
     assert "1 operation" in words(site.get("history", author="bob").text)
+    for author, cost in spend(site)["author"].items():
+        assert f'id="total">${cost}<' in site.get("history", author=author).text
+        assert f"{author} ${cost}" in words(page)
+
+
+def test_the_history_shows_values_as_the_grid_does(tv, site):
+    day, noon, tag = dt.date(2024, 5, 6), dt.datetime(2024, 5, 6, 12), '{"$date":"2020-01-01"}'
+    write(tv, "t", {"day": [day], "time": [noon], "text": ["plain"]}, "day")
+    tv.correct("t", day, "time", noon.replace(hour=13))
+    tv.correct("t", day, "text", tag)
+    page = words(site.get("history").text)
+    assert "time of 2024-05-06 : “2024-05-06 12:00:00” → “2024-05-06 13:00:00”" in page
+    assert f"“plain” → “{tag}”" in page
 
 
 def test_a_failed_run_stays_on_the_overview_with_its_error_until_it_is_run_again(tv, build, site):

@@ -62,6 +62,25 @@ def test_an_operation_is_watched_paused_resumed_and_stopped(tv, open_site, open_
     assert site.post(f"operations/{process_id}/resume").status == 409
 
 
+def test_an_open_overview_follows_the_vault_and_keeps_the_cap_that_is_typed(tv, bob, build, site, page):
+    build(10, version="short")
+    write_docs(tv, 1, "spare")
+    with pytest.raises(BudgetError):
+        build(start=1, version="long", max_cost=0.5)
+    (process_id,) = tv.get_active_processes()
+    page.goto(site.url)
+    page.get_by_label("New cap").fill("1")
+    bob.promote("labels", "short")
+    expect(page.locator("#tables .badge.on")).to_have_text("current")
+    bob.build("copy", rows="spare")
+    expect(page.locator(".graph .name")).to_have_count(4)
+    bob.delete_table("spare")
+    expect(page.locator("tr", has_text="copy").locator(".wide .badge")).to_have_text("cannot be checked")
+    page.keyboard.type(".25\n")
+    expect(page.locator("#operations .notice")).to_contain_text("$1.25")
+    assert tv.get_process(process_id).status == "paused"
+
+
 def test_closing_the_page_pauses_what_it_resumed(tv, open_site, gate):
     site = open_site()
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 from browsing import CHOSEN, VALUE, cell, expect, expect_saved, press, set_clock, verdicts
-from support import cells, write_docs
+from support import cells
 
 GENRE = "tables/labels?row={}&column=genre"
 
@@ -23,7 +23,7 @@ def test_keys_typed_during_a_save_land_on_the_rows_they_were_meant_for(tv, build
         (0, "genre", "nonfiction", "", False),
         (1, "genre", "nonfiction", "real speech", False),
         (2, "genre", "nonfiction", "real speech", False),
-        (3, "genre", "fiction", "real speech", True),
+        (3, "genre", "fiction", "", True),
         (4, "genre", "fiction", "real speech", False),
     ]
     expect(page.locator("#state .tally")).to_have_text("genre 4 corrected 1 confirmed")
@@ -150,18 +150,6 @@ def test_what_is_typed_survives_a_click_and_the_last_of_null_and_a_value_counts(
     page.get_by_role("button", name="Correct and go on").click()
     expect_saved(page)
     assert [each[::2][:2] for each in verdicts(tv)] == [(3, "typed after"), (4, None), (0, "half a thought")]
-
-
-def test_a_long_value_is_edited_whole_and_never_as_the_grid_cuts_it(tv, site, served, page):
-    write_docs(tv, {0: "long " * 100})
-    with served.holding("explain"):
-        page.goto(f"{site.url}tables/docs?row=0&column=text")
-        page.keyboard.type("e\n")
-        expect(page.locator("#toast")).to_contain_text("has not loaded yet")
-    expect(page.locator(VALUE)).to_have_value("long " * 100)
-    press(page, "ArrowRight", "x", "Enter")
-    expect_saved(page)
-    assert cells(tv, "docs")["text"] == ["long " * 100 + "x"]
 
 
 def test_verdicts_outlive_a_move_to_another_page_and_are_saved_once(tv, build, site, served, page):

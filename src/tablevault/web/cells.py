@@ -70,7 +70,8 @@ def is_answer(shown: InstanceView, column: str) -> bool:
 def evidence(visit: PageRequest, shown: InstanceView, cell: Explanation) -> list[Passage]:
     """What a reviewer reads to judge a cell: the cells that it was made from, or else the rest of its row."""
     read = [each for each in cell.inputs if each.row is not None]
-    if read and is_answer(shown, cell.column):
+    is_group = len({(each.table, each.row) for each in read}) > 1
+    if is_group or (read and is_answer(shown, cell.column)):
         read.sort(key=lambda each: each.key != cell.key)  # the row's own text before a shared prompt
         return [_source(visit, each, cell.key) for each in read]
     assert cell.row is not None

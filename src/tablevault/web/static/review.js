@@ -5,7 +5,7 @@ import { aside, cards, insert, isComplete, loadAhead, loadCard, placeOf, reach, 
 import { $, say } from "./dom.js";
 import * as editor from "./editor.js";
 import { bind, holdKeysUntil } from "./keys.js";
-import { current, outbox, waiting } from "./outbox.js";
+import { current, outbox, settled, waiting } from "./outbox.js";
 import { oneAtATime, reload } from "./requests.js";
 import { noteStep, undo } from "./undo.js";
 
@@ -77,7 +77,8 @@ function revisit(cell) {
 function goBack() {
   const cell = undo();
   if (!cell || revisit(cell) || cell.column !== $("[name=column]").value) return;
-  holdKeysUntil(loadCard(cell).then((card) => go(insert(card, index))));
+  const loading = settled().then(() => loadCard(current(cell)));
+  holdKeysUntil(loading.then((card) => go(insert(card, index))));
 }
 
 /** List more of the cells that a row was made from. */
