@@ -38,7 +38,6 @@ ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("POST", "/tables/{table}/promote", compare.promote),
     ("GET", "/tables/{table}/review", review.show),
     ("GET", "/tables/{table}/queue", review.show_queue),
-    ("GET", "/tables/{table}/card", review.show_card),
     ("GET", "/tables/{table}/progress", review.show_progress),
     ("POST", "/tables/{table}/correct", correcting.correct),
     ("POST", "/tables/{table}/confirm", correcting.confirm),

@@ -191,9 +191,8 @@ class ComparedInstance:
         amounts = [each["cost"] for each in costs]
         total = None if None in amounts else sum(amounts, 0.0)
         texts = list(map(cost_text, amounts)) if total is None else rounded_to_add_up(amounts, total)
-        return cls(
-            shown, run, records(spend)[0]["spent"], costs, total, texts, _newest(shown).built == shown.built
-        )
+        is_newest = _newest(shown).built == shown.built
+        return cls(shown, run, records(spend)[0]["spent"], costs, total, texts, is_newest)
 
 
 def show(visit: PageRequest) -> Response:
@@ -262,9 +261,8 @@ def _inputs(shown: InstanceView) -> list[Any]:
 
 def _newest(shown: InstanceView) -> InstanceView:
     """The last instance of the same version."""
-    return InstanceView.load(
-        shown.tv, shown.table, shown.tv.get_table_instances(shown.table, shown.version)[-1]
-    )
+    ids = shown.tv.get_table_instances(shown.table, shown.version)
+    return InstanceView.load(shown.tv, shown.table, ids[-1])
 
 
 def _with_verdicts(shown: InstanceView) -> InstanceView:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 from starlette.responses import JSONResponse, Response
 
 from tablevault.errors import ArgumentError, NotFoundError
@@ -119,19 +120,15 @@ def _spend(tv: TableVault) -> dict[str, Any]:
         f"SELECT {names}, coalesce(sum(cost), 0) AS known, count(*) FILTER (unpriced) AS unknown "
         "FROM _calls WHERE cost <> 0 OR unpriced GROUP BY ALL"
     )
-    groups = records(found)
-    total = sum(each["known"] for each in groups)
-    ways = {way: _shares(groups, f"by_{way}", total) for way in _WAYS} if groups else {}
-    unpriced = sum(each["unknown"] for each in groups)  # calls that the total leaves out
+    total = float(found["known"].sum())
+    ways = {way: _shares(found, f"by_{way}", total) for way in _WAYS} if len(found) else {}
+    unpriced = int(found["unknown"].sum())  # calls that the total leaves out
     return {"total": money(total), "unpriced": unpriced, "ways": ways}
 
 
-def _shares(groups: list[dict[str, Any]], by: str, total: float) -> list[SpendShare]:
-    sums: dict[str, tuple[float, int]] = {}
-    for each in groups:
-        cost, unpriced = sums.get(each[by], (0.0, 0))
-        sums[each[by]] = cost + each["known"], unpriced + each["unknown"]
-    listed = sorted(((name, *each) for name, each in sums.items()), key=lambda each: (-each[1], each[0]))
+def _shares(found: pd.DataFrame, by: str, total: float) -> list[SpendShare]:
+    sums = found.groupby(by)[["known", "unknown"]].sum()
+    listed = list(sums.sort_values("known", ascending=False, kind="stable").itertuples(name=None))
     if len(rest := listed[_MOST_SHARES - 1 :]) > 1:
         others = (f"{len(rest):,} others", sum(each[1] for each in rest), sum(each[2] for each in rest))
         listed = [*listed[: _MOST_SHARES - 1], others]

@@ -53,21 +53,10 @@ def show(visit: PageRequest) -> Response:
 def show_queue(visit: PageRequest) -> Response:
     """Some rows from a place in the queue on. The page asks for them before they are needed."""
     shown, column, queue = _chosen(visit)
-    count = min(visit.number("count", 10), _MOST_CARDS)
-    rows = islice(_waiting(shown, column, queue, visit.number("start", 0)), count)
-    return _cards(visit, shown, column, rows)
-
-
-def show_card(visit: PageRequest) -> Response:
-    """One row as it was in some instance, whether or not it is in a queue."""
-    shown = InstanceView.from_request(visit)
-    return _cards(visit, shown, shown.column(visit.text("column")), [(0, visit.number("row"))])
-
-
-def _cards(
-    visit: PageRequest, shown: InstanceView, column: GridColumn, rows: Iterable[tuple[int, int]]
-) -> Response:
-    cards = []
+    count, cards = min(visit.number("count", 10), _MOST_CARDS), []
+    rows: Iterable[tuple[int, int]] = islice(_waiting(shown, column, queue, visit.number("start", 0)), count)
+    if "row" in visit.given:  # just that one, as it was in some instance, whether or not it is waiting
+        shown, rows = InstanceView.from_request(visit), [(0, visit.number("row"))]
     for place, row in rows:
         cell = shown.explain(shown.key_at(row), column.name, width=visit.number("width", WIDTH))
         passages = evidence(visit, shown, cell)

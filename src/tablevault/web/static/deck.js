@@ -32,7 +32,7 @@ function cardOf(article) {
 
 /** A cell's card, as it was in the instance in which the cell was seen. */
 export async function loadCard({ table, instance, row, column }, more) {
-  return cardOf($("article", await load(link(["tables", table, "card"], { instance, row, column, ...more }))));
+  return cardOf($("article", await load(link(["tables", table, "queue"], { instance, row, column, ...more }))));
 }
 
 /** Put in a card that the queue did not give, such as one that had a verdict when the page was loaded. Gives its place. */

@@ -135,9 +135,11 @@ export function offerLastReason() {
 /** Save what the form shows: a changed value as a correction, and an unchanged one as a confirmation. */
 export function save() {
   if (!cell) return whyNot();
-  const meant = sought().trim() ? meantBy(column.labels, draft().text) : [];
-  if (meant.length > 1) return refuse(`${meant.length} labels match. Type more, or choose one with ↓ and ↑.`);
-  if (meant.length) setDraft(meant[0]);
+  if (sought() && isChange()) {
+    const label = meantBy(column.labels, draft().text);
+    if (label === null) return refuse("That names no single label. Type more, choose one with ↓ and ↑, or click “Use as typed”.");
+    setDraft(label);
+  }
   const now = current(cell);
   const why = isChange() ? reason.value : typedReason();
   if (isChange() || (why && now.state === "corrected" && now.isWhole)) {

@@ -11,7 +11,8 @@ import numpy as np
 from tablevault.builders.folders import read_builders
 from tablevault.errors import ArgumentError, ConflictError, DoubtfulValueError, NotFoundError, warn
 from tablevault.provenance.keys import find_row, find_rows_by_key, key_texts, rows_with_keys
-from tablevault.provenance.sources import InstanceSource
+from tablevault.provenance.sources import InstanceCache, InstanceSource
+from tablevault.reads.explain.made_by import unedited
 from tablevault.reads.processes import find_operation
 from tablevault.store import names, tables
 from tablevault.store.corrections import (
@@ -22,7 +23,7 @@ from tablevault.store.corrections import (
     standing_corrections,
 )
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id
+from tablevault.store.lookup import current_instance, find_instance, find_table
 from tablevault.store.marks import as_mark
 from tablevault.store.names import check_text
 from tablevault.store.records import Correction, OperationInfo, Restoration
@@ -320,7 +321,8 @@ def _check_unchanged(
     earlier = rows_with_keys(InstanceSource(then), keys).tolist() if is_comparable else [-1] * len(rows)
     known, marked = _correction_ids(then, column) if is_comparable else {}, _correction_ids(base, column)
     recorded = _last_records(base, column) if is_behind else {}
-    is_rebuilt = _built(store, then).info.id != _built(store, base).info.id
+    built_then, built = (unedited(InstanceCache(store), each) for each in (then, base))
+    is_rebuilt = built_then.info.id != built.info.id
     cells, disputed, agreed = base.stored(column), open_conflicts(base.layout, base.table), []
     for row, before in zip(rows, earlier, strict=True):
         last, mine, mark = recorded.get(row), known.get(before), cells.mark(row)
@@ -341,7 +343,7 @@ def _check_unchanged(
                 raise _overruled(store, base, row, last)
         is_kept = not is_rebuilt and before >= 0
         if not (is_kept and same_cell(then.stored(column).value(before), cells.value(row))):
-            change = _replacement(store, then, _built(store, base) if is_rebuilt else base)
+            change = _replacement(store, then, built if is_rebuilt else base)
             change += f", in which it is {_shown(base, column, row)}"
             raise _conflict(base, column, row, change, base.info.id)
     return agreed
@@ -371,15 +373,6 @@ def _last_records(base: Instance, column: str) -> dict[int, Correction]:
     own = _history_of(base, column)
     rows = rows_with_keys(InstanceSource(base), [each.key for each in own]).tolist() if own else []
     return dict(zip(rows, own, strict=True))
-
-
-def _built(store: Store, instance: Instance) -> Instance:
-    """The executed or written instance that this one is an edit of, or else itself."""
-    while instance.info.edited and (
-        origin := instance_by_id(store, instance.info.unedited or instance.info.origin or "")
-    ):
-        instance = origin
-    return instance
 
 
 def _overruled(store: Store, base: Instance, row: int, by: Correction) -> ConflictError:
