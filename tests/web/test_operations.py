@@ -62,7 +62,11 @@ def test_an_operation_is_watched_paused_resumed_and_stopped(tv, open_site, open_
     assert site.post(f"operations/{process_id}/resume").status == 409
 
 
-def test_an_open_overview_follows_the_vault_and_keeps_the_cap_that_is_typed(tv, bob, build, site, page):
+def test_an_open_overview_follows_the_vault_and_keeps_the_cap_that_is_typed(
+    tv, bob, build, open_site, open_tab
+):
+    site = open_site()
+    page = open_tab(site.url)
     build(10, version="short")
     write_docs(tv, 1, "spare")
     with pytest.raises(BudgetError):
