@@ -66,6 +66,7 @@ def status(store: Store) -> pd.DataFrame:
             "conflicts": cells + len(conflicts) + counts["disputed"],
             "unpushed": pushed and sum(each not in pushed.items for each in items),
             **counts,
+            "doubts": found.doubts,
         }
 
     rows = [row(table, current_instance(store, table)) for table in store.catalog.tables()]

@@ -8,7 +8,6 @@ import msgspec
 
 from tablevault.engine.ingest.intake import reads_files
 from tablevault.provenance.actor import Actor
-from tablevault.sharing.merging.corrections import follow_corrections
 from tablevault.sharing.merging.three_way import merge_rows
 from tablevault.store.disputes import conflicts_text
 from tablevault.store.instances import Instance
@@ -19,6 +18,7 @@ from tablevault.store.shared import Contest
 from tablevault.store.store import Store
 from tablevault.writes.committing import committing
 from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.corrections.following import follow_corrections
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
 
 

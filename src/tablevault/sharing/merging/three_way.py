@@ -10,6 +10,10 @@ from tablevault.engine.ingest import upsert
 from tablevault.sharing.merging.corrections import follow_corrections
 from tablevault.sharing.merging.shapes import MergeSide, give_one_type, is_key, renames
 from tablevault.store.arrivals import Delivery
+from tablevault.provenance.computed import without_verdicts
+from tablevault.store.arrivals import (
+    recorded_arrivals,
+)
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import RowOrder, taken
 from tablevault.store.instances import Instance
@@ -19,6 +23,7 @@ from tablevault.store.records import SELF
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows
 from tablevault.writes.corrections.editing import Edit
+from tablevault.writes.corrections.following import follow_corrections
 from tablevault.writes.external import new_external
 from tablevault.writes.protocol import Operation
 
