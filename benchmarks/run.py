@@ -15,9 +15,9 @@ from pathlib import Path
 from measure import Result, in_fresh_process
 
 CASES = {
+    "llm": "model_calls",
     "rows": "throughput",
     "waiting": "concurrency",
-    "llm": "concurrency",
     "processes": "concurrency",
     "reuse": "scale",
     "key": "scale",

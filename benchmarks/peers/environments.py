@@ -19,6 +19,8 @@ class Peer:
     title: str
     requirement: str
     rows: int
+    has_loopback: bool = False
+    """Its script starts a server, and switches loopback on if it is given `--confined`."""
 
 
 PEERS = [
@@ -44,10 +46,10 @@ def _interpreter(peer: Peer) -> Path:
     return python
 
 
-def _confinement() -> list[str]:
+def _confinement(peer: Peer) -> list[str]:
     """Where the system allows it, a peer has no network, and is not root, which Postgres refuses."""
     user = "--map-current-user" if os.getuid() else "--map-user=nobody"
-    command = ["unshare", user, "--net"]
+    command = ["unshare", "--map-root-user" if peer.has_loopback else user, "--net"]
     works = (
         shutil.which("unshare") and subprocess.run([*command, "true"], capture_output=True).returncode == 0
     )
@@ -74,7 +76,9 @@ def run_script(peer: Peer, folder: Path, script: str, *arguments: str) -> None:
         "DATACHAIN_NO_ANALYTICS": "1",
         "OTEL_SDK_DISABLED": "true",
     }
-    command = [*_confinement(), _interpreter(peer), Path(__file__).with_name(script), *arguments]
+    confinement = _confinement(peer)
+    command = [*confinement, _interpreter(peer), Path(__file__).with_name(script), *arguments]
+    command += ["--confined"] if confinement and peer.has_loopback else []
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"{peer.title} failed:\n{done.stdout[-2000:]}{done.stderr[-4000:]}")

@@ -101,6 +101,10 @@ class Setup:
     """Closed when the calls are over."""
     resources: Mapping[str, Any] = field(default_factory=dict)
     """The live objects that `resource()` gave for this builder's arguments, where this process has them."""
+    sample: Callable[[], Sequence[Mapping[str, Any]]] = tuple
+    """Gives the arguments of an even sample of the calls to come. The engine sets it before the first."""
+    most_in_flight: Callable[[], int] | None = None
+    """`make_call` may set it, for an async function whose number of calls in flight changes as it runs."""
 
     @cached_property
     def loader(self) -> ModuleLoader:

@@ -1,7 +1,9 @@
 """Anthropic's messages and message batches."""
 
+import asyncio
 from collections.abc import Collection, Mapping
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from tablevault.builders.context import CallError
@@ -47,17 +49,11 @@ class AnthropicProtocol(Provider):
     def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
         return {**settings, **({"system": system} if system else {}), "messages": messages}
 
-    def send(self, endpoint: Endpoint, request: Json) -> Json:
+    async def send(self, endpoint: Endpoint, request: Json) -> Json:
         if self.output_limit(request) <= _STREAM_ABOVE:
-            return super().send(endpoint, request)
-        named = {name: request[name] for name in ("model", "max_tokens", "messages")}
-        others = {name: value for name, value in request.items() if name not in named}
-
-        def stream(client: Any) -> bytes:
-            with client.messages.stream(**named, extra_body=others) as events:
-                return str(events.get_final_message().to_json(warnings=False)).encode()
-
-        return endpoint.parse(endpoint.send(stream))
+            return await endpoint.ask(self.path, request)
+        events = await endpoint.exchange(self.path, {**request, "stream": True})
+        return endpoint.parse(await asyncio.to_thread(endpoint.send, partial(_final_message, events)))
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
         counts, usage = reply.get("usage"), None
@@ -129,6 +125,19 @@ class AnthropicProtocol(Provider):
         if result["type"] == "errored":
             return endpoint.refusal(status_of(result["error"]), result["error"])
         return dict(result["message"]) if result["type"] == "succeeded" else None
+
+
+def _final_message(events: bytes, client: Any) -> bytes:
+    """The message that a whole stream adds up to. The client knows how its cloud frames the events."""
+    import httpx2
+    from anthropic import NOT_GIVEN, Stream
+    from anthropic.lib.streaming import MessageStream
+    from anthropic.types import RawMessageStreamEvent
+
+    response = httpx2.Response(200, content=events, request=httpx2.Request("POST", client.base_url))
+    kind: Any = RawMessageStreamEvent
+    stream: Any = MessageStream(Stream(cast_to=kind, response=response, client=client), NOT_GIVEN)
+    return str(stream.get_final_message().to_json(warnings=False)).encode()
 
 
 def _structured(schema: schemas.Schema) -> schemas.Schema | None:

@@ -1,5 +1,6 @@
 """Ask a chat model one row's question: build, size and send the request, and read and record the answer."""
 
+import asyncio
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -197,14 +198,17 @@ class ChatCaller:
         self._overflow = None if is_hosted else _OverflowCheck(sender.endpoint, spec.model_name)
         self._keeps_to_schemas = is_hosted and spec.provider in ("openai", "anthropic")
 
-    def ask(self, **arguments: Any) -> Any:
+    async def ask(self, **arguments: Any) -> Any:
         codec = self._codec
-        question = codec.question(arguments)
+        if arguments.get("files"):  # reading a document would hold up the other calls
+            question = await asyncio.to_thread(codec.question, arguments)
+        else:
+            question = codec.question(arguments)
         try:
-            return self._ask(codec, question)
+            return await self._ask(codec, question)
         except CallError as error:
             if isinstance(error, FormatRefusal) and self._may_adapt and codec.sends_schema:
-                if self._codec.structure != "prompt":  # another thread may have been first
+                if self._codec.structure != "prompt":  # another call may have been first
                     self._codec = replace(codec, structure="prompt")
                     warn(
                         f"{codec.spec.model} refused the labels or the schema as structured output, so they "
@@ -214,17 +218,17 @@ class ChatCaller:
             record_error_group(error)
             raise
 
-    def _ask(self, codec: ChatCodec, question: Question) -> Any:
+    async def _ask(self, codec: ChatCodec, question: Question) -> Any:
         request, expected = codec.request(question), 0
         if codec.spec.tokens_per_minute:
             estimate = codec.estimate(question)
             expected = estimate.input_tokens + estimate.output_tokens
         codec.record_question(question)
-        reply = self._sender.send(lambda endpoint: codec.provider.send(endpoint, request), expected)
+        reply = await self._sender.send(lambda endpoint: codec.provider.send(endpoint, request), expected)
         answer = codec.record_reply(reply, question)
         self._sender.used(answer.usage, expected)
         if self._overflow and answer.usage:
-            self._overflow.check(codec.text_messages(question), reply, answer.usage)
+            await self._overflow.check(codec.text_messages(question), reply, answer.usage)
         try:
             return codec.value(answer)
         except CallError:
@@ -247,7 +251,7 @@ class _OverflowCheck:
         self._root = endpoint.address.url.removesuffix("/v1")
         self._context: int | None = None
 
-    def check(self, messages: list[Json], reply: Json, usage: Usage) -> None:
+    async def check(self, messages: list[Json], reply: Json, usage: Usage) -> None:
         """Raises `RowError` if the model did not have all of `messages` before it."""
         text = "\n".join(message["content"] for message in messages)
         is_round = usage.input >= _CONTEXT_STEP and usage.input % _CONTEXT_STEP <= _KEPT_TOKENS
@@ -260,7 +264,7 @@ class _OverflowCheck:
         if most + usage.output <= (self._context or _CONTEXT_STEP):
             return
         if self._context is None or usage.input + usage.output > self._context:  # it may have been raised
-            self._context = self._read_context()
+            self._context = await asyncio.to_thread(self._read_context)
         context = self._context
         if is_short or (context and usage.input >= context):
             raise _overflow_error(text, usage, context)
@@ -272,7 +276,7 @@ class _OverflowCheck:
         has_turns = any(message["role"] == "assistant" for message in messages)
         is_doubtful = is_round or has_turns or 2 * usage.input < likely_tokens(text)
         if is_doubtful and most > (context or 0):
-            fits = self._fits(messages)
+            fits = await self._fits(messages)
             if fits is False or (fits is None and is_round and 5 * usage.input < 4 * likely_tokens(text)):
                 raise _overflow_error(text, usage, context)
 
@@ -284,12 +288,12 @@ class _OverflowCheck:
                     return token_count(each, "context_length")
         return None
 
-    def _fits(self, messages: list[Json]) -> bool | None:
+    async def _fits(self, messages: list[Json]) -> bool | None:
         """Ask for one token, in a request that may not be cut. None where Ollama's API cannot be reached."""
         body: Json = {"model": self._model, "messages": messages, "options": {"num_predict": 1}}
         body |= {"stream": False, "truncate": False, "shift": False}
         try:
-            self._endpoint.post(f"{self._root}/api/chat", body)
+            self._endpoint.parse(await self._endpoint.exchange(f"{self._root}/api/chat", body))
         except RowRefusal:
             return False
         except Refusal as refusal:

@@ -176,6 +176,9 @@ class LLMBuilder(ModelSpec):
     def default_threads(self) -> int:
         return 8
 
+    def most_in_flight(self) -> int:
+        return super().most_in_flight() if self.files else 1000
+
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         try:
             return self._codec.estimate(self._codec.question(arguments))

@@ -1,5 +1,6 @@
 """Try a model with a few tiny calls, made just as a builder makes them, and say what works."""
 
+import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -8,10 +9,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from tablevault.builders.context import CURRENT, CallContext, CallError, Report
+from tablevault.builders.loop import Loop
 from tablevault.builders.spec import Setup
 from tablevault.errors import ArgumentError
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.embedding import EmbeddingBuilder
+from tablevault.models.sender import with_retries
 from tablevault.models.spec import ModelSpec
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
@@ -104,27 +107,37 @@ def _try(name: str, spec: ModelSpec, reports: list[Report]) -> CheckResult:
     """`reports` gains the report of each attempt that the model answered."""
     setup, context = Setup({}, os.getcwd()), CallContext(None, None, lambda: False)
     arguments = {place[0]: value for place, value in spec.inputs().items()}
-    token = CURRENT.set(context)
+    token, loop, tries = CURRENT.set(context), Loop(), 0
+
+    async def attempt() -> Any:
+        nonlocal tries
+        tries, context.pending = tries + 1, None
+        try:
+            result = call(**arguments)
+            return await result if inspect.isawaitable(result) else result
+        except CallError as error:
+            if context.report.model or context.report.input_tokens is not None:
+                reports.append(context.report)
+            if tries == _MOST_TRIES:  # waits count too, as someone is watching
+                raise CallError(str(error), "fail_row") from None
+            raise
+
     with setup.cleanup:
         setup.cleanup.callback(CURRENT.reset, token)
-        call, tries = spec.make_call(setup), 0
-        while True:
-            tries += 1
-            context.pending = None
-            try:
-                value = call(**arguments)
-                break
-            except CallError as error:
-                if context.report.model or context.report.input_tokens is not None:
-                    reports.append(context.report)
-                if tries == _MOST_TRIES or error.then not in ("retry", "wait"):
-                    return CheckResult(name, False, str(error))
+        setup.cleanup.callback(loop.close)
+        call = spec.make_call(setup)
+        try:
+            value = loop.awaited(with_retries(attempt, _MOST_TRIES))
+        except CallError as error:
+            return CheckResult(name, False, str(error))
     reports.append(context.report)
     shown = f"a vector of {len(value)} numbers" if hasattr(value, "shape") else shorten(value)
     return CheckResult(name, True, f"it gave {shown}" + (f", at try {tries}" if tries > 1 else ""))
 
 
 def _usage(reports: list[Report]) -> tuple[bool, str]:
+    if any(each.detail.get("usage_estimated") for each in reports):
+        return True, "the server does not report its tokens, so they are estimated"
     if not all(each.input_tokens for each in reports):
         return False, "the server does not report its tokens, so the ledger will have none"
     given = sum(each.input_tokens or 0 for each in reports)

@@ -1,7 +1,7 @@
 """`EmbeddingBuilder`: a float32 vector for each row's text."""
 
+import asyncio
 import os
-import threading
 from base64 import b64decode
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -13,10 +13,11 @@ from pydantic import Field, PrivateAttr, model_validator
 
 from tablevault.builders.context import CallError, Halted, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
+from tablevault.errors import warn
 from tablevault.models.local import Encoder, ModelLocation, Pooling
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.refusals import Refusal, RowRefusal, record_error_group
-from tablevault.models.sender import Sender
+from tablevault.models.sender import Sender, with_retries
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
@@ -33,7 +34,6 @@ _SERVER_FIELDS = (
 
 Vectors = list[NDArray[np.float32] | CallError]
 
-_MOST_WAITS = 100
 _HARMLESS_TEXT = "test"
 
 
@@ -105,27 +105,27 @@ class EmbeddingBuilder(ModelSpec):
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         self._start = setup.working_directory
-        embed: Callable[[list[str]], Vectors]
         if self.is_local:
-            embed = partial(self._embed_locally, Encoder(self._location, self.pooling, self.max_tokens))
-        else:
-            embed = _ServedEncoder(self, Sender(self, setup)).embed
+            encoder = Encoder(self._location, self.pooling, self.max_tokens)
+            return lambda text: _results(text, self._embed_locally(encoder, self._wanted(text)))
+        served = _ServedEncoder(self, Sender(self, setup))
 
-        def call(text: str | list[str]) -> Any:
-            texts = [sendable(each) for each in ([text] if isinstance(text, str) else text)]
-            wanted = [each for each in texts if each.strip()]
-            # The texts stay out: a row's record must not keep the texts of the rows beside it.
-            request = {"model": self.model_name, "texts": len(wanted), **self.parameters}
-            record_detail(requested_model=self.model, request=request)
-            vectors = iter(embed(wanted) if wanted else ())
-            results = [next(vectors) if each.strip() else None for each in texts]
-            if isinstance(text, str) and isinstance(results[0], CallError):
-                raise results[0]
-            return results[0] if isinstance(text, str) else results
+        async def call(text: str | list[str]) -> Any:
+            return _results(text, await served.embed(self._wanted(text)))
 
         return call
 
+    def _wanted(self, text: str | list[str]) -> list[str]:
+        """The texts of a call that are not blank."""
+        wanted = [sendable(each) for each in ([text] if isinstance(text, str) else text) if each.strip()]
+        # The texts stay out: a row's record must not keep the texts of the rows beside it.
+        request = {"model": self.model_name, "texts": len(wanted), **self.parameters}
+        record_detail(requested_model=self.model, request=request)
+        return wanted
+
     def _embed_locally(self, encoder: Encoder, texts: list[str]) -> Vectors:
+        if not texts:
+            return []
         encoder.load()
         encoded = [encoder.encode(text) for text in texts]
         record_detail(model=self.model_name)
@@ -133,43 +133,57 @@ class EmbeddingBuilder(ModelSpec):
         return [vector for vector, _ in encoded]
 
 
+def _results(text: str | list[str], vectors: Vectors) -> Any:
+    """A call's result, from the vectors of its texts that are not blank."""
+    if not isinstance(text, str):
+        rest = iter(vectors)
+        return [next(rest) if each.strip() else None for each in text]
+    if vectors and isinstance(vectors[0], CallError):
+        raise vectors[0]
+    return vectors[0] if vectors else None
+
+
 class _ServedEncoder:
-    """Embeds texts on a server, and finds the text at fault in a refused request. Threads may share it."""
+    """Embeds texts on a server, and finds the text at fault in a refused request."""
 
     def __init__(self, spec: ModelSpec, sender: Sender) -> None:
         self._spec, self._sender = spec, sender
-        self._lock = threading.Lock()
+        self._lock = asyncio.Lock()
+        self._has_warned = False
         self._refuses_all: str | None = None
 
-    def embed(self, texts: list[str]) -> Vectors:
+    async def embed(self, texts: list[str]) -> Vectors:
         try:
-            return self._embed(texts)
+            return await self._embed(texts) if texts else []
         except CallError as error:
             record_error_group(error)
             raise
 
-    def _embed(self, texts: list[str]) -> Vectors:
+    async def _embed(self, texts: list[str]) -> Vectors:
         if self._refuses_all:
             raise CallError(self._refuses_all, "fail_run")
         try:
-            return self._request(texts)
+            return await self._request(texts)
         except Refusal as refusal:
-            if refusal.then != "fail_row":
+            is_server_error = (refusal.status or 0) >= 500 and refusal.retry_after is None
+            if refusal.then == "retry" and is_server_error and len(texts) > 1:
+                await self._request([_HARMLESS_TEXT])  # if this fails too, no text is at fault
+            elif refusal.then != "fail_row":
                 raise
-            if len(texts) == 1 or not isinstance(refusal, RowRefusal):
-                self._check_that_some_text_passes()
+            elif len(texts) == 1 or not isinstance(refusal, RowRefusal):
+                await self._check_that_some_text_passes()
             if len(texts) == 1:
                 return [refusal]
-        # One text that is too long gets the whole request refused; find it, and keep the others.
+        # One bad text gets the whole request refused; find it, and keep the others.
         middle = len(texts) // 2
-        return self._embed_part(texts[:middle]) + self._embed_part(texts[middle:])
+        return await self._embed_part(texts[:middle]) + await self._embed_part(texts[middle:])
 
-    def _check_that_some_text_passes(self) -> None:
+    async def _check_that_some_text_passes(self) -> None:
         """Until the server has answered once, the fault may be in the request and not in any text."""
-        with self._lock:
+        async with self._lock:
             if not self._sender.has_answered and not self._refuses_all:
                 try:
-                    self._request([_HARMLESS_TEXT])
+                    await self._request([_HARMLESS_TEXT])
                 except Refusal as refusal:
                     if refusal.then != "fail_row":
                         raise
@@ -179,35 +193,36 @@ class _ServedEncoder:
         if self._refuses_all:
             raise CallError(self._refuses_all, "fail_run")
 
-    def _request(self, texts: list[str]) -> Vectors:
+    async def _request(self, texts: list[str]) -> Vectors:
         spec, sender = self._spec, self._sender
         body = {"model": spec.model_name, "input": texts, **spec.parameters}
         expected = sum(map(likely_tokens, texts))
         record_detail(endpoint=spec.address.shown)
-        reply = sender.send(lambda endpoint: endpoint.ask("/embeddings", body), expected)
+        reply = await sender.send(lambda endpoint: endpoint.ask("/embeddings", body), expected)
         answered = reply["model"] if isinstance(reply.get("model"), str) else None
         counts = reply.get("usage")
         tokens = token_count(counts, "prompt_tokens")
         tokens = token_count(counts, "total_tokens") if tokens is None else tokens
-        usage = None if tokens is None else Usage(tokens, reported_cost=reported_cost(counts))
+        if tokens is None:
+            record_detail(usage_estimated=True)
+            if not (self._has_warned or spec.is_free()):
+                warn(f"{spec.model} reports no usage, so its tokens and cost are estimated from the texts.")
+            self._has_warned = True
+        usage = Usage(expected if tokens is None else tokens, reported_cost=reported_cost(counts))
         kept = {name: value for name, value in reply.items() if name != "data"}
         record_detail(model=answered, status=200, reply=kept)
         spec.pricing.report(usage, answered)
         sender.used(usage, expected)
         return _read_vectors(reply, len(texts))
 
-    def _embed_part(self, texts: list[str]) -> Vectors:
+    async def _embed_part(self, texts: list[str]) -> Vectors:
         """Retries by itself and never raises, as that would throw away the parts that are paid for."""
-        left = {"retry": self._spec.retries, "wait": _MOST_WAITS}
-        while True:
-            try:
-                return self._embed(texts)
-            except Halted:
-                return [CallError("the operation was paused or stopped first", "pause")] * len(texts)
-            except CallError as error:
-                if not left.get(error.then):
-                    return [error] * len(texts)
-                left[error.then] -= 1
+        try:
+            return await with_retries(partial(self._embed, texts), self._spec.retries)
+        except Halted:
+            return [CallError("the operation was paused or stopped first", "pause")] * len(texts)
+        except CallError as error:
+            return [error] * len(texts)
 
 
 def _read_vectors(reply: dict[str, Any], count: int) -> Vectors:

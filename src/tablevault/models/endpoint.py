@@ -1,15 +1,18 @@
 """A provider's server: sign in, send it requests, and keep secrets out of its replies."""
 
+import asyncio
 import importlib
 import json
 import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
 from tablevault.builders.context import CallError
+from tablevault.models.connections import Connections, connect_seconds
 from tablevault.models.refusals import Refusal, error_in, refusal, retry_after, status_of
 from tablevault.models.services import Address
 
@@ -23,14 +26,30 @@ _SHORTEST_SECRET = 8
 _SHORTEST_SECRET_IN_ANSWERS = 16
 
 _NO_KEY = "none"
-_CONNECT_SECONDS = 10.0
 _AZURE_SCOPE = "https://cognitiveservices.azure.com/.default"
 _SIGN_IN_PACKAGES = {"azure": "azure.identity", "bedrock": "boto3", "vertex": "google.auth"}
 """What fetches each cloud's tokens, and fetches them again when they expire. Each has an extra."""
+_HEADERS_OF_THE_SDK = ("host", "content-length", "connection", "accept-encoding", "x-stainless-")
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_is_preparing = ContextVar("is_preparing", default=False)
+
+
+class _Prepared(BaseException):
+    """Carries a request out of the SDK, which has addressed and signed it and was about to send it."""
+
+
+def _intercept(request: Any) -> None:
+    if _is_preparing.get():
+        raise _Prepared(request)
 
 
 class Endpoint:
-    """Threads may share it. The SDK and the key are first needed by the first request."""
+    """Threads and event loops may share it. The SDK and the key are first needed by the first request.
+
+    The SDK addresses and signs a request to a model, and `Connections` carries it. The SDK itself sends
+    the few other requests, such as those about batches.
+    """
 
     def __init__(self, address: Address, timeout: float, headers_env: Mapping[str, str]) -> None:
         self.address, self._timeout, self._headers_env = address, timeout, headers_env
@@ -43,6 +62,9 @@ class Endpoint:
         """Hidden wherever a server repeats them."""
         self._headers: dict[str, str] = {}
         """Their values are hidden only in errors. An answer may well hold that of one such as X-Title."""
+        self._connections = Connections(timeout)
+        self._routes: dict[str, tuple[Any, dict[str, str]]] = {}
+        """The URL and the headers for each path, where they are the same for every request."""
 
     def connect(self) -> Any:
         """The SDK's client, with only the credentials that may go to the address. Raises `CallError`."""
@@ -53,41 +75,84 @@ class Endpoint:
                 self._client = self._new_client()
             return self._client
 
+    async def connect_async(self) -> None:
+        if self._client is None:
+            await asyncio.to_thread(self.connect)
+
     def close(self) -> None:
+        self._connections.close()
         if self._client is not None:
             self._client.close()
 
     def send(self, request: Callable[[Any], T]) -> T:
         """Run `request` with the SDK's client. Raises `CallError`, which never holds the key."""
         client = self.connect()
-        failure: CallError
         try:
             return request(client)
-        except self._sdk.APIStatusError as error:
-            # An error inside a stream comes under the status of its successful start.
-            status = error.status_code if error.status_code >= 300 else status_of(error.body)
-            body = self._hidden_in_error(json.dumps(error.body))
-            body = _MASKED_KEY.sub(_HIDDEN, body) if status in (400, 401) else body
-            failure = self.refusal(status, json.loads(body), retry_after(error.response.headers))
-        except self._sdk.APITimeoutError:
-            message = f"{self.address.shown} did not answer in time; timeout is {self._timeout:g} s."
-            failure = Refusal(message, "retry")
-        except Exception as error:  # a stream that breaks raises the HTTP library's own errors
-            cause = self._hidden_in_error(str(error.__cause__ or error))
-            if _is_sign_in_error(self.address, error):
-                failure = CallError(f"cannot sign in to {self.address.service.title}: {cause}", "fail_run")
-            else:
-                message = f"the connection to {self.address.shown} failed: {cause}"
-                advice = f"{message}. Check base_url, and that the server is running."
-                failure = Refusal(message, "retry", wrong_address=advice)
+        except Exception as error:
+            failure = self._failure(error)
         raise failure  # out here, so that the SDK's error and its request headers are not its context
 
-    def ask(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
+    def _failure(self, error: Exception) -> CallError:
+        if isinstance(error, self._sdk.APIStatusError):
+            # An error inside a stream comes under the status of its successful start.
+            status = error.status_code if error.status_code >= 300 else status_of(error.body)
+            return self._refusal_in(status, error.body, error.response.headers)
+        if isinstance(error, self._sdk.APITimeoutError | TimeoutError):
+            message = f"{self.address.shown} did not answer in time; timeout is {self._timeout:g} s."
+            return Refusal(message, "retry")
+        cause = self._hidden_in_error(str(error.__cause__ or error) or type(error).__name__)
+        if _is_sign_in_error(self.address, error):
+            return CallError(f"cannot sign in to {self.address.service.title}: {cause}", "fail_run")
+        message = f"the connection to {self.address.shown} failed: {cause}"
+        advice = f"{message}. Check base_url, and that the server is running."
+        return Refusal(message, "retry", wrong_address=advice)
+
+    def _refusal_in(self, status: int, body: Any, headers: Mapping[str, str]) -> Refusal:
+        text = self._hidden_in_error(json.dumps(body))
+        text = _MASKED_KEY.sub(_HIDDEN, text) if status in (400, 401) else text
+        return self.refusal(status, json.loads(text), retry_after(headers))
+
+    async def ask(self, path: str, body: dict[str, Any]) -> dict[str, Any]:
         """Post a request to a model. An error that comes with status 200 is raised like any other."""
-        reply = self.post(path, body)
+        reply = self.parse(await self.exchange(path, body))
         if refused := self.refusal_within(reply):
             raise refused
         return reply
+
+    async def exchange(self, path: str, body: dict[str, Any]) -> bytes:
+        """Post a request to a model, and give the reply's bytes. Raises `CallError`, as `send` does."""
+        if route := self._routes.get(path):
+            content = _to_json(body).encode(errors="backslashreplace")
+        else:
+            route, content = await asyncio.to_thread(self._prepare, path, body)
+        try:
+            status, headers, data = await self._connections.post(*route, content)
+        except Exception as error:
+            failure = self._failure(error)
+        else:
+            if status < 300:
+                return data
+            failure = self._refusal_in(status, _error_body(data, self.address), headers)
+        raise failure
+
+    def _prepare(self, path: str, body: dict[str, Any]) -> tuple[tuple[Any, dict[str, str]], bytes]:
+        """The URL, the headers and the content that the SDK would send. It may have to fetch a token."""
+        from yarl import URL
+
+        _is_preparing.set(True)  # only in this thread's copy of the context
+        try:
+            self.post(path, body)
+        except _Prepared as prepared:
+            (request,) = prepared.args
+        url, headers = URL(str(request.url), encoded=True).with_user(None), dict(request.headers)
+        # A cloud's token expires, and Bedrock and Vertex take another form of the request.
+        if self._key is not None and self.address.provider not in ("bedrock", "vertex"):
+            headers = {
+                name: each for name, each in headers.items() if not name.startswith(_HEADERS_OF_THE_SDK)
+            }
+            self._routes[path] = url, headers
+        return (url, headers), request.content
 
     def refusal_within(self, reply: dict[str, Any]) -> Refusal | None:
         if (error := error_in(reply)) is None:
@@ -150,9 +215,10 @@ class Endpoint:
         make = self._openai_client if address.service.sdk == "openai" else self._anthropic_client
         try:
             return make(
+                http_client=self._sdk.DefaultHttpxClient(event_hooks={"request": [_intercept]}),
                 base_url=address.url or None,
                 max_retries=0,  # the SDK's own retries would go unrecorded
-                timeout=self._sdk.Timeout(self._timeout, connect=min(self._timeout, _CONNECT_SECONDS)),
+                timeout=self._sdk.Timeout(self._timeout, connect=connect_seconds(self._timeout)),
                 default_query={"api-version": address.api_version} if address.api_version else None,
             )
         except ValueError as error:  # such as a missing region
@@ -170,9 +236,9 @@ class Endpoint:
         else:
             key = key or _NO_KEY
             headers = self._all_headers({"Authorization": f"Bearer {key}"})
-            # A token is put in last, for the same reason that a key is given as a header.
-            http = sdk.DefaultHttpxClient(auth=partial(_with_token, tokens)) if tokens else None
-            client = sdk.OpenAI(**options, api_key=key, default_headers=headers, http_client=http)
+            if tokens:  # a token is put in last, for the same reason that a key is given as a header
+                options["http_client"].auth = partial(_with_token, tokens)
+            client = sdk.OpenAI(**options, api_key=key, default_headers=headers)
         client.admin_api_key = None
         if not self._gets_sdk_settings():
             client.organization = client.project = None
@@ -220,6 +286,16 @@ class Endpoint:
                 f'pip install ".[{provider}]" in a clone of TableVault.{other}',
                 "fail_run",
             ) from None
+
+
+def _error_body(data: bytes, address: Address) -> Any:
+    """As the SDK gives it, so that the record of a refusal has one form."""
+    text = data.decode(errors="replace").strip()
+    try:
+        body = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return body.get("error", body) if isinstance(body, dict) and address.service.sdk == "openai" else body
 
 
 def _hidden(text: str, secrets: list[str], shortest: int) -> str:

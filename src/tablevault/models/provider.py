@@ -92,8 +92,8 @@ class Provider(Protocol):
     def file_part(self, file: PromptFile) -> Json:
         return self.text_part(file.as_text()) if file.media_type == TEXT else self.media_part(file)
 
-    def send(self, endpoint: Endpoint, request: Json) -> Json:
-        return endpoint.ask(self.path, request)
+    async def send(self, endpoint: Endpoint, request: Json) -> Json:
+        return await endpoint.ask(self.path, request)
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer: ...
 

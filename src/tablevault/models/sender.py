@@ -1,23 +1,35 @@
-"""Send one builder's requests: rate-limited, recorded, and with a backoff after a refusal."""
+"""Send requests to a model: within its limits, recorded, and with a backoff after a refusal.
+
+A `Sender` needs a running call's context and no builder. It works on any event loop, and plain code reaches
+it through `builders.loop.Loop`.
+"""
 
 import random
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from tablevault.builders.context import CallError, record_detail, report_usage, wait
+from tablevault.builders.context import CallError, record_detail, report_usage
+from tablevault.builders.loop import wait_async
 from tablevault.builders.spec import Setup
 from tablevault.errors import warn
+from tablevault.models.concurrency import Concurrency
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage
 from tablevault.models.refusals import Refusal
 from tablevault.models.spec import ModelSpec
 
+T = TypeVar("T")
+
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 60.0
 _RECHECK = 0.25
+_RECHECK_FOR_ROOM = 0.05
+_MOST_WAITS = 100
+_OVERLOADED = (None, 408, 429, 502, 503, 504, 529)
 _LONGEST_SILENT_WAIT = 30.0
 _LONGEST_WAIT = 3600.0
 
@@ -37,23 +49,22 @@ class RateLimiter:
         self.backoffs = 0
         """Backoffs since the last answer."""
 
-    def acquire(self, tokens: int, spec: ModelSpec) -> None:
-        """Wait for this request's turn. A pause or a stop ends the wait, by raising `Halted`."""
-        while True:
-            with self._lock:
-                now = time.monotonic()
-                due = max(
-                    self.blocked_until,
-                    self._next_request if spec.requests_per_minute else 0.0,
-                    self._next_tokens if spec.tokens_per_minute else 0.0,
-                )
-                if due <= now:
-                    if spec.requests_per_minute:
-                        self._next_request = now + 60 / spec.requests_per_minute
-                    if spec.tokens_per_minute:
-                        self._next_tokens = now + 60 * tokens / spec.tokens_per_minute
-                    return
-            wait(min(due - now, _RECHECK))
+    def acquire(self, tokens: int, spec: ModelSpec) -> float:
+        """Take a request's turn and give 0, or else give the seconds until there is one."""
+        with self._lock:
+            now = time.monotonic()
+            due = max(
+                self.blocked_until,
+                self._next_request if spec.requests_per_minute else 0.0,
+                self._next_tokens if spec.tokens_per_minute else 0.0,
+            )
+            if due > now:
+                return due - now
+            if spec.requests_per_minute:
+                self._next_request = now + 60 / spec.requests_per_minute
+            if spec.tokens_per_minute:
+                self._next_tokens = now + 60 * tokens / spec.tokens_per_minute
+            return 0.0
 
     def adjust_tokens(self, tokens: int, tokens_per_minute: float) -> None:
         """Account for a request that used `tokens` more than its estimate (fewer, if negative)."""
@@ -90,11 +101,8 @@ _LIMITERS: WeakValueDictionary[str, RateLimiter] = WeakValueDictionary()
 _LOCK = threading.Lock()
 
 
-class _RetryState(threading.local):
-    """The retries of the current row. A row's retries all run on one thread, so this is thread-local."""
-
-    failures = 0
-    delay = 0.0
+_RETRY: ContextVar[tuple[int, float]] = ContextVar("retry", default=(0, 0.0))
+"""A call's failures in a row, and the delay before its next request. A call's retries run in one task."""
 
 
 class Sender:
@@ -103,8 +111,10 @@ class Sender:
         self.endpoint = spec.new_endpoint()
         with _LOCK:
             self._limiter = _LIMITERS.setdefault(spec.address.url or spec.provider, RateLimiter())
-        self._retry = _RetryState()
+        first, most = spec.nthreads or spec.default_threads(), spec.nthreads or spec.most_in_flight()
+        self._concurrency = concurrency = Concurrency(first, most, is_fixed=bool(spec.nthreads))
         self.has_answered = False
+        setup.most_in_flight = lambda: concurrency.limit
         setup.cleanup.callback(self._close)
 
     def _close(self) -> None:
@@ -112,45 +122,80 @@ class Sender:
         # A traceback may keep this object, and must not keep the shared limiter.
         self._limiter = RateLimiter()
 
-    def send(self, request: Callable[[Endpoint], dict[str, Any]], tokens: int) -> dict[str, Any]:
-        """The server's reply. `tokens` is what the request is expected to use. Raises `CallError`."""
-        retry = self._retry
-        self.endpoint.connect()
-        delay, retry.delay = retry.delay, 0.0
-        wait(delay)
-        self._limiter.acquire(tokens, self._spec)
-        start = time.monotonic()
+    async def send(
+        self, request: Callable[[Endpoint], Awaitable[T]], tokens: int, *, fills_cache: bool = False
+    ) -> T:
+        """The server's reply. `tokens` is what the request is expected to use. Raises `CallError`.
+
+        With `fills_cache`, requests go one at a time until one is answered, so that the rest read the
+        provider's prompt cache and do not all pay to write it.
+        """
+        failures, delay = _RETRY.get()
+        await self.endpoint.connect_async()
+        await wait_async(delay)
+        while seconds := self._take_turn(tokens, fills_cache):
+            await wait_async(min(seconds, _RECHECK))
+        concurrency, start, latency, is_overloaded = self._concurrency, time.monotonic(), None, False
+        load = concurrency.in_flight
         try:
-            reply = request(self.endpoint)
+            reply = await request(self.endpoint)
+            latency = time.monotonic() - start
         except Refusal as refusal:
+            is_overloaded = refusal.is_transient and refusal.status in _OVERLOADED
             record_refusal(refusal)
             self.used(Usage(0), tokens)
-            raise self._error_for(refusal) from None
+            raise self._error_for(refusal, failures) from None
         finally:
+            with _LOCK:
+                concurrency.finish(start, load, latency, is_overloaded=is_overloaded)
             record_detail(latency=round(time.monotonic() - start, 4))
-        self._limiter.backoffs = retry.failures = 0
+        if failures:
+            _RETRY.set((0, 0.0))
+        self._limiter.backoffs = 0
         self.has_answered = True
         return reply
+
+    def _take_turn(self, tokens: int, fills_cache: bool) -> float:
+        """0 if the request may go now, and else the seconds after which to try again."""
+        concurrency = self._concurrency
+        with _LOCK:
+            if concurrency.in_flight >= (1 if fills_cache and not self.has_answered else concurrency.limit):
+                return _RECHECK_FOR_ROOM
+            seconds = self._limiter.acquire(tokens, self._spec)
+            if not seconds:
+                concurrency.in_flight += 1
+            return seconds
 
     def used(self, usage: Usage | None, expected: int) -> None:
         if usage and self._spec.tokens_per_minute:
             self._limiter.adjust_tokens(usage.input + usage.output - expected, self._spec.tokens_per_minute)
 
-    def _error_for(self, refusal: Refusal) -> CallError:
-        retry = self._retry
+    def _error_for(self, refusal: Refusal, failures: int) -> CallError:
+        _RETRY.set((failures, 0.0))
         if refusal.then == "wait" or (refusal.then == "retry" and refusal.retry_after is not None):
             handle_refusal(refusal, max(self._limiter.blocked_until - time.monotonic(), 0.0))
             self._limiter.block_for(refusal.retry_after)
             if self._limiter.backoffs > _MOST_BACKOFFS:
                 return CallError(f"{refusal} It has refused every request for minutes.", "pause")
-        elif refusal.then == "retry" and retry.failures < self._spec.retries:
-            retry.delay = backoff(retry.failures)
-            retry.failures += 1
+        elif refusal.then == "retry" and failures < self._spec.retries:
+            _RETRY.set((failures + 1, backoff(failures)))
         elif refusal.wrong_address and not self.has_answered:  # so it is not this row's fault
             return CallError(refusal.wrong_address, "fail_run")
         else:
-            retry.failures = 0
+            _RETRY.set((0, 0.0))
         return refusal
+
+
+async def with_retries(call: Callable[[], Awaitable[T]], retries: int) -> T:
+    """Try again as the engine would, for a call that it does not retry. The `Sender` does the waiting."""
+    left = {"retry": retries, "wait": _MOST_WAITS}
+    while True:
+        try:
+            return await call()
+        except CallError as error:
+            if not left.get(error.then):
+                raise
+            left[error.then] -= 1
 
 
 def record_refusal(refusal: Refusal) -> None:

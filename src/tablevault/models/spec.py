@@ -19,6 +19,8 @@ Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTES_PER_TOKEN = 4
+_MOST_LARGE_IN_FLIGHT = 32
+"""For requests with files or many texts, which take memory."""
 _OTHER_NAMES = {"google": "gemini", "claude": "anthropic", "grok": "xai", "aws": "bedrock"}
 
 
@@ -182,6 +184,10 @@ class ModelSpec(BuilderSpec):
         # The address counts even when the environment sets it: another server may hold another model.
         fields = [item for item in super().fingerprint() if item[0] != "base_url"]
         return fields if self.address.is_official else [*fields, ("base_url", self.address.server)]
+
+    def most_in_flight(self) -> int:
+        """With no `nthreads`, the calls in flight start at `default_threads` and may rise to this."""
+        return _MOST_LARGE_IN_FLIGHT
 
     def uses_executor(self) -> bool:
         return self.is_local  # rate limits and keys belong to one process

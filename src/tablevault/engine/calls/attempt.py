@@ -1,11 +1,9 @@
 """Make one call and say how it went. This is all that a worker does, wherever it runs."""
 
 import asyncio
-import inspect
-import threading
 import time
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,10 +67,24 @@ def attempt(
     """One try. `batch` is the number of results due, or None for a single one. None if it was given up."""
     start = now()
     try:
-        result = function(**arguments)
-        results = [encode_result(result)] if batch is None else _encode_batch(result, batch)
+        return _success(function(**arguments), start, batch, context)
     except CALL_ERRORS as error:
         return outcome_of(error, start, batch, context)
+
+
+async def attempt_async(
+    function: Callable[..., Any], arguments: dict[str, Any], batch: int | None, context: CallContext
+) -> Outcome | None:
+    """As `attempt`, for an `async def` function."""
+    start = now()
+    try:
+        return _success(await function(**arguments), start, batch, context)
+    except CALL_ERRORS as error:
+        return outcome_of(error, start, batch, context)
+
+
+def _success(result: Any, start: int, batch: int | None, context: CallContext) -> Outcome:
+    results = [encode_result(result)] if batch is None else _encode_batch(result, batch)
     report, context.pending = context.pending, None
     return Outcome(start, now() - start, results, report)
 
@@ -109,67 +121,3 @@ def fault_of(error: BaseException) -> Fault:
     if isinstance(error, TableVaultError):
         message = f"{type(error).__name__}: {error}"
     return Fault(printable(message), "retry", printable("".join(traceback.format_list(frames))), error)
-
-
-class Loop:
-    """An event loop on its own thread, so that `async def` works whatever loop the caller is in."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` with any awaitable that it gives awaited, and any async generator made plain."""
-
-        def call(**arguments: Any) -> Any:
-            return self.awaited(function(**arguments))
-
-        return call
-
-    def awaited(self, result: Any) -> Any:
-        if type(result) is str:
-            return result
-        if inspect.isasyncgen(result):
-            return self._items(result)
-        return self._await(result) if hasattr(result, "__await__") else result
-
-    def _await(self, awaitable: Awaitable[Any]) -> Any:
-        # A bare lock wakes the caller sooner than a future, whose result takes another turn of the loop.
-        done, ending = threading.Lock(), list[Any]()
-
-        async def guarded() -> None:
-            try:
-                ending.extend((await awaitable, None))
-            except BaseException as error:  # SystemExit and its like would end the loop
-                ending.extend((None, error))
-            done.release()
-
-        done.acquire()
-        loop = self._loop or self._started()
-        tasks = list[Any]()  # the loop keeps only a weak reference to a task
-        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(guarded())))
-        done.acquire()
-        result, error = ending
-        if error is not None:
-            raise error
-        return result
-
-    def _items(self, items: AsyncIterator[Any]) -> Iterator[Any]:
-        end = object()
-        while (item := self._await(anext(items, end))) is not end:
-            yield item
-
-    def _started(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                threading.Thread(target=self._serve, name="tablevault-async", daemon=True).start()
-            return self._loop
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=self._started) as runner:
-            runner.get_loop().run_forever()
-
-    def close(self) -> None:
-        if self._loop is not None:
-            self._loop.call_soon_threadsafe(self._loop.stop)

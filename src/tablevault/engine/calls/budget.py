@@ -5,6 +5,7 @@ cap. Until a builder has reported a cost, no more of its calls are in flight tha
 one at first: a few calls that cost nothing do not show that the next are free.
 """
 
+import asyncio
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,6 +79,7 @@ class CostPredictor:
         self._dearest: float | None = None
         self._free_calls = 0
         self._over_estimate = 0.0
+        self._first_in_line = asyncio.Lock()
 
     def reserve(self, estimate: Estimate | None, is_halting: Callable[[], bool]) -> Reservation | None:
         """Wait until a call may start. None at the cap, or if the run is halting."""
@@ -90,6 +92,17 @@ class CostPredictor:
             reservation = Reservation(budget, self._worst(estimate))
             reservation.count(1)
             return reservation
+
+    async def wait_for_room(
+        self, estimate: Estimate | None, is_halting: Callable[[], bool]
+    ) -> Reservation | None:
+        """As `reserve`, but it does not block the event loop, where the calls in flight have to finish."""
+        async with self._first_in_line:
+            while True:
+                with self._budget.changed:
+                    if self._budget.has_room(self._most_unknown()) or is_halting():
+                        return self.reserve(estimate, is_halting)
+                await asyncio.sleep(0.005)
 
     def _most_unknown(self) -> int:
         return max(1, self._free_calls) if self._dearest is None else 1

@@ -1,20 +1,23 @@
 """Make one builder's missing calls: in parallel, with retries, and within the budget."""
 
 import asyncio
+import inspect
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tablevault.builders.context import CURRENT, CallContext
+from tablevault.builders.context import CURRENT, CallContext, Halted
+from tablevault.builders.loop import Loop, wait_async
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine.calls.attempt import (
     CALL_ERRORS,
     Fault,
-    Loop,
     Outcome,
+    attempt_async,
     encode_result,
     outcome_of,
 )
@@ -60,6 +63,8 @@ class Dispatcher(Recorder):
         )
         self._has_usage = False
         self._executor: Executor | None = None
+        self._is_on_loop = False
+        """Whether the calls are tasks of the event loop. Otherwise each has a thread, which may block."""
 
     def use(self, arguments: Arguments) -> None:
         """Make the calls that follow with these arguments."""
@@ -116,6 +121,15 @@ class Dispatcher(Recorder):
     def work(self, tasks: Iterator[Task], count: int) -> None:
         """Do the tasks, or as many as start before the run halts. Returns once none is in flight."""
         workers, tasks = min(self.executor.workers, count), self.watch.follow(tasks)
+        is_async = inspect.iscoroutinefunction(self._step.function)
+        if is_async and self._row_key and isinstance(self.executor, LocalExecutor):
+            self._is_on_loop = True
+            try:
+                self.loop.awaited(self._serve_on_loop(tasks))
+            except BaseException as error:
+                self._halt_for(error)
+                raise
+            return
         # In a notebook this thread runs an event loop, under which a function could start none of its own.
         if workers == 1 and asyncio._get_running_loop() is None:
             self._serve(tasks)
@@ -134,7 +148,7 @@ class Dispatcher(Recorder):
             try:
                 self._serve(shared())
             except BaseException as error:
-                self.control.halt("failure" if isinstance(error, TableVaultError) else "interrupt", error)
+                self._halt_for(error)
 
         threads = [
             threading.Thread(target=serve, name="tablevault-call", daemon=True) for _ in range(workers)
@@ -148,6 +162,42 @@ class Dispatcher(Recorder):
         except BaseException as error:
             self.control.halt("interrupt", error)
             raise
+
+    def _halt_for(self, error: BaseException) -> None:
+        self.control.halt("failure" if isinstance(error, TableVaultError) else "interrupt", error)
+
+    async def _serve_on_loop(self, tasks: Iterator[Task]) -> None:
+        setup, workers = self._step.setup, self.executor.workers
+        most = (setup and setup.most_in_flight) or (lambda: workers)
+        running: dict[int, asyncio.Task[None]] = {}
+        idle: list[CallContext] = []
+        ended = asyncio.Event()
+
+        async def call(number: int, task: Task) -> None:
+            context = idle.pop() if idle else self.new_context()
+            CURRENT.set(context)
+            try:
+                await self._perform(task, context)
+            except BaseException as error:
+                self._halt_for(error)
+            idle.append(context)
+            del running[number]
+            ended.set()
+
+        async def until_below(limit: Callable[[], int]) -> None:
+            while len(running) >= limit():
+                ended.clear()
+                await ended.wait()
+
+        try:
+            for number, task in enumerate(tasks):
+                await until_below(most)
+                if self.control.reason:
+                    break
+                running[number] = asyncio.create_task(call(number, task))
+        except Exception as error:  # in making arguments. The calls in flight are still to be recorded
+            self._halt_for(error)
+        await until_below(lambda: 1)
 
     def _serve(self, tasks: Iterator[Task]) -> None:
         context = self.new_context()
@@ -199,6 +249,11 @@ class Dispatcher(Recorder):
                 self.record(rows, keys, Outcome(start, duration, [encoded], report), "", 0)
 
     def perform(self, task: Task, context: CallContext, first: Outcome | None = None) -> None:
+        """`_perform` on this thread, where it blocks and is never suspended."""
+        with suppress(StopIteration):
+            self._perform(task, context, first).send(None)
+
+    async def _perform(self, task: Task, context: CallContext, first: Outcome | None = None) -> None:
         """Try one call until it has a result, has failed for good, or the run halts.
 
         `first` is the outcome of a try that was made already.
@@ -211,7 +266,9 @@ class Dispatcher(Recorder):
             try:
                 if folder:
                     os.makedirs(folder)
-                outcome = first or self._attempt(rows, arguments, context)
+                outcome = first or await self._attempt(rows, arguments, context)
+                if self.loop.is_closed:  # a second Ctrl-C cancelled the call
+                    return
                 so_far = failures if waits < _MAX_WAITS else None
                 then = outcome and self.record(
                     rows, keys, outcome, folder, so_far, paid=bool(self._predictor)
@@ -224,10 +281,24 @@ class Dispatcher(Recorder):
             first = arguments = None
             waits += then == "wait"
             if then == "retry":
-                self.control.sleep(min(0.05 * 2**failures, 5.0))
+                await self._sleep(min(0.05 * 2**failures, 5.0))
                 failures += 1
 
-    def _attempt(
+    async def _sleep(self, seconds: float) -> None:
+        if not self._is_on_loop:
+            self.control.sleep(seconds)
+            return
+        with suppress(Halted):
+            await wait_async(seconds)
+
+    async def _call(
+        self, arguments: dict[str, Any], batch: int | None, context: CallContext
+    ) -> Outcome | None:
+        if self._is_on_loop and (function := self._step.function):
+            return await attempt_async(function, arguments, batch, context)
+        return self.executor.attempt(arguments, batch, context)
+
+    async def _attempt(
         self, rows: Sequence[int], arguments: dict[str, Any] | None, context: CallContext
     ) -> Outcome | None:
         batch = len(rows) if self.builder.return_type == "batch" else None
@@ -238,9 +309,12 @@ class Dispatcher(Recorder):
             self.fail(rows, Fault(str(error), cause=error))
             return None
         if self._predictor is None:
-            return self.executor.attempt(arguments, batch, context)
+            return await self._call(arguments, batch, context)
         estimate = self.builder.spec.estimate(arguments)
-        reservation = self._predictor.reserve(estimate, self.control.is_halting)
+        if self._is_on_loop:
+            reservation = await self._predictor.wait_for_room(estimate, self.control.is_halting)
+        else:
+            reservation = self._predictor.reserve(estimate, self.control.is_halting)
         if reservation is None:
             self.halt_at_cap()
             return None
@@ -252,7 +326,7 @@ class Dispatcher(Recorder):
 
         context.start_child = start_child
         try:
-            outcome = self.executor.attempt(arguments, batch, context)
+            outcome = await self._call(arguments, batch, context)
             report = outcome and outcome.report
             cost = report.cost if report else None
             if report and (cost is not None or report.unpriced or report.wrote):

@@ -60,7 +60,7 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    """Calls in this process: inline, on threads, or for `async def` on one event loop."""
+    """Calls in this process: inline or on threads. The dispatcher itself awaits an `async def` function."""
 
     def __init__(self, function: Callable[..., Any], workers: int) -> None:
         self.function = function

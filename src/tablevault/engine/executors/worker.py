@@ -18,9 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from tablevault.builders.context import CURRENT, CallContext
+from tablevault.builders.loop import Loop
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import Setup
-from tablevault.engine.calls.attempt import Fault, Loop, Outcome, attempt, fault_of
+from tablevault.engine.calls.attempt import Fault, Outcome, attempt, fault_of
 from tablevault.engine.executors.base import Assignment
 from tablevault.values.plain import UnstorableError, plain
 

@@ -1,0 +1,93 @@
+"""Run async calls from plain code, and wait inside them."""
+
+import asyncio
+import inspect
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import Any
+
+from tablevault.builders.context import Halted, current_call
+
+_POLL = 0.05
+
+
+async def wait_async(seconds: float) -> None:
+    """As `context.wait`, for an async call."""
+    is_halting = current_call("wait").is_halting
+    deadline = time.monotonic() + seconds
+    while not is_halting():
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+        await asyncio.sleep(min(left, _POLL))
+    raise Halted
+
+
+class Loop:
+    """An event loop on its own thread, so that `async def` works whatever loop the caller is in."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._serve, name="tablevault-async", daemon=True)
+        self.is_closed = False
+
+    def blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` with any awaitable that it gives awaited, and any async generator made plain."""
+
+        def call(**arguments: Any) -> Any:
+            return self.awaited(function(**arguments))
+
+        return call
+
+    def awaited(self, result: Any) -> Any:
+        if type(result) is str:
+            return result
+        if inspect.isasyncgen(result):
+            return self._items(result)
+        return self._await(result) if hasattr(result, "__await__") else result
+
+    def _await(self, awaitable: Awaitable[Any]) -> Any:
+        # A bare lock wakes the caller sooner than a future, whose result takes another turn of the loop.
+        done, ending = threading.Lock(), list[Any]()
+
+        async def guarded() -> None:
+            try:
+                ending.extend((await awaitable, None))
+            except BaseException as error:  # SystemExit and its like would end the loop
+                ending.extend((None, error))
+            done.release()
+
+        done.acquire()
+        loop = self._loop or self._started()
+        tasks = list[Any]()  # the loop keeps only a weak reference to a task
+        loop.call_soon_threadsafe(lambda: tasks.append(loop.create_task(guarded())))
+        while not done.acquire(timeout=0.1):  # on Windows, Ctrl-C does not end a wait for a lock
+            pass
+        result, error = ending
+        if error is not None:
+            raise error
+        return result
+
+    def _items(self, items: AsyncIterator[Any]) -> Iterator[Any]:
+        end = object()
+        while (item := self._await(anext(items, end))) is not end:
+            yield item
+
+    def _started(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread.start()
+            return self._loop
+
+    def _serve(self) -> None:
+        with asyncio.Runner(loop_factory=self._started) as runner:
+            runner.get_loop().run_forever()
+
+    def close(self) -> None:
+        """Cancel the tasks that are left, and give them a moment to close their connections."""
+        was_closed, self.is_closed = self.is_closed, True
+        if self._loop is not None and not was_closed:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join(0.25)
