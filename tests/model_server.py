@@ -11,6 +11,8 @@ the schema, else an echo of the prompt, and for embeddings `vector_of` each text
 `server.requests` lists what arrived, `server.billed` the (input, output) tokens of each answer, and
 `server.peak` the most in flight. A batch is answered at once, in shuffled order, unless
 `server.on_batch` is replaced; then it waits in `server.batches` for `finish()` or a cancel.
+
+With `server.cache = PromptCache()`, a request is billed for all its text, by its provider's cache rules.
 """
 
 import json
@@ -20,9 +22,10 @@ import socket
 import threading
 import time
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 DIMENSIONS = 256
 
@@ -44,8 +47,17 @@ class Request:
 
     @property
     def system(self):
-        lead = [each["content"] for each in self.body.get("messages", ()) if each["role"] == "system"]
-        return self.body.get("system") or self.body.get("instructions") or "".join(lead)
+        return "".join(part["text"] for role, part in self.parts if role == "system")
+
+    @property
+    def parts(self):
+        """The role and the part, for all that the model reads."""
+        lead = {"role": "system", "content": self.body.get("system") or self.body.get("instructions") or []}
+        found = []
+        for message in [lead, *self.body.get("input" if self.is_responses else "messages", ())]:
+            role, content = message["role"].replace("developer", "system"), message["content"]
+            found += [(role, part) for part in ([{"text": content}] if isinstance(content, str) else content)]
+        return found
 
     @property
     def texts(self):
@@ -60,7 +72,8 @@ class Request:
         content = self.body["input" if self.is_responses else "messages"][-1]["content"]
         if isinstance(content, str):
             return content
-        return "\n".join(part["text"] for part in content if "text" in part)
+        texts = (part["text"] + ("" if _is_marked(part) else "\n") for part in content if "text" in part)
+        return "".join(texts).removesuffix("\n")
 
     @property
     def schema(self):
@@ -69,6 +82,48 @@ class Request:
         if self.provider == "openai":
             return self.body.get("response_format", {}).get("json_schema", {}).get("schema")
         return self.body.get("output_config", {}).get("format", {}).get("schema")
+
+
+def _is_marked(part):
+    return "cache_control" in part or "prompt_cache_breakpoint" in part
+
+
+class PromptCache:
+    """Each provider's rules, at four characters a token. A write can be read once it is answered.
+
+    Claude caches only up to a marker. GPT-5.6 and later do so too, and unless the mode is explicit they put
+    one at the end of the request. Earlier GPT models cache any start, in steps of 128 tokens, for nothing.
+    """
+
+    def __init__(self):
+        self._starts = set()
+
+    def look_up(self, request):
+        """The tokens in all, those read, those written, and a function that does the writing."""
+        model, text, ends = request.body["model"], "", []
+        has_breakpoints = model.startswith(("gpt-5.6", "gpt-6"))
+        marker = "cache_control" if "claude" in model else "prompt_cache_breakpoint"
+        for role, part in request.parts:
+            text += part.get("text") or json.dumps({**part, marker: None}, sort_keys=True)
+            assert part.get("text", "a file").strip(), "a blank part is refused"
+            assert not (request.is_responses and role == "assistant" and marker in part)
+            ends += [len(text)] if marker in part else []
+        is_automatic = "claude" not in model and not has_breakpoints
+        if is_automatic:
+            ends = range(0, len(text), 4 * 128)
+        elif has_breakpoints and request.body.get("prompt_cache_options", {}).get("mode") != "explicit":
+            ends.append(len(text))
+        fewest = 4096 if "haiku-4-5" in model else 1024
+        starts = {(model, text[:end]) for end in ends if end >= 4 * fewest}
+        read, longest = (
+            max((len(s) // 4 for _, s in each), default=0) for each in (starts & self._starts, starts)
+        )
+        return (
+            len(text) // 4,
+            read,
+            0 if is_automatic else longest - read,
+            lambda: self._starts.update(starts),
+        )
 
 
 @dataclass
@@ -80,6 +135,7 @@ class Reply:
     """Default: one for each four characters. Cached tokens are among them."""
     output_tokens: int | None = None
     cached_tokens: int = 0
+    cache_writes: int = 0
     model: str | None = None
     raw: bytes | None = None
     """Sent with status 200 in place of all the rest."""
@@ -219,8 +275,11 @@ class Batch:
 
 
 class ModelServer:
-    def __init__(self, answer=None, *, delay=0.0, key=None, port=0):
-        """`delay` is the seconds that each answer takes. With `key`, any other key gets 401."""
+    def __init__(self, answer=None, *, delay=0.0, key=None, port=0, tls=None):
+        """`delay` is the seconds that each answer takes. With `key`, any other key gets 401.
+
+        `tls` is an `SSLContext` with the server's certificate.
+        """
         self.answer, self.delay, self.key = answer or (lambda request: None), delay, key
         self.on_batch = lambda batch: batch.finish()
         """Runs before the reply to a batch's creation. An `Error` that it gives becomes that reply."""
@@ -229,11 +288,14 @@ class ModelServer:
         """The whole form of each upload."""
         self.other_routes = {}
         """For a path, a function from the request's body to the status and body of the reply."""
+        self.cache = None
         self.in_flight = self.peak = 0
         self._changed = threading.Condition()
         self._http = _Http(("127.0.0.1", port), _Handler)
         self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}/v1"
+        if tls:
+            self._http.socket = tls.wrap_socket(self._http.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._http.server_port}/v1"
         """The `base_url` for both providers."""
 
     def __enter__(self):
@@ -259,6 +321,7 @@ class ModelServer:
             self.in_flight += 1
             self.peak = max(self.peak, self.in_flight)
             self._changed.notify_all()
+        cached = self.cache and self.cache.look_up(request)
         try:
             time.sleep(self.delay if request.headers else 0)
             given = self.refusal(request.headers) if request.headers else None
@@ -274,6 +337,10 @@ class ModelServer:
             given = Reply(given if isinstance(given, str) else json.dumps(given))
         if given.raw is not None:
             return 200, given.raw, {}
+        if cached:
+            total, read, written, write = cached
+            given = replace(given, input_tokens=total, cached_tokens=read, cache_writes=written)
+            write()
         body = self._bill(request, given)
         return 200, {**body, "usage": body["usage"] | given.usage, **given.extra}, {}
 
@@ -298,10 +365,15 @@ class ModelServer:
         if request.provider == "anthropic":
             reason = {"stop": "end_turn", "length": "max_tokens"}.get(reply.finish, reply.finish)
             usage = {"input_tokens": given - cached, "output_tokens": made, "cache_read_input_tokens": cached}
+            if written := reply.cache_writes:
+                usage |= {"input_tokens": given - cached - written, "cache_creation_input_tokens": written}
+                if any(part.get("cache_control", {}).get("ttl") == "1h" for _, part in request.parts):
+                    usage["cache_creation"] = {"ephemeral_1h_input_tokens": written}
             content = [] if reply.text is None else [{"type": "text", "text": reply.text}]
             head = {"id": "msg_1", "type": "message", "role": "assistant", "model": model}
             return {**head, "content": content, "stop_reason": reason, "stop_sequence": None, "usage": usage}
         refused = reply.finish == "refusal"
+        details = {"cached_tokens": cached, "cache_write_tokens": reply.cache_writes}
         if request.is_responses:
             part = (
                 {"type": "refusal", "refusal": reply.text}
@@ -316,7 +388,7 @@ class ModelServer:
                 "error": None,
             }
             usage = {"input_tokens": given, "output_tokens": made, "total_tokens": given + made}
-            usage["input_tokens_details"] = {"cached_tokens": cached}
+            usage["input_tokens_details"] = details
             return {
                 "id": "resp_1",
                 "object": "response",
@@ -333,12 +405,12 @@ class ModelServer:
             "finish_reason": "stop" if refused else reply.finish,
         }
         usage = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
-        usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        usage["prompt_tokens_details"] = details
         head = {"id": "chatcmpl-1", "object": "chat.completion", "created": int(time.time()), "model": model}
         return {**head, "choices": [choice], "usage": usage}
 
     def route(self, method, target, headers, data):
-        path = target.partition("?")[0]
+        path = urlsplit(target).path  # as a proxy, it gets the whole URL
         if path in self.other_routes:
             return *self.other_routes[path](json.loads(data or "null")), {}
         path = re.sub("^/openai(/v1|/deployments/[^/]+)?", "/v1", path)  # Azure

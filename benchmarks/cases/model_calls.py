@@ -29,14 +29,12 @@ def llm(folder: Path, scale: float) -> list[Result]:
         for client in (_tablevault, _sdk, _aiohttp):
             client(folder / "warm-up", url, docs.head(10), 2)
         for in_flight, curator in zip(IN_FLIGHT, curator_seconds, strict=True):
-            turns = [
-                [
-                    client(folder / f"{in_flight}-{n}", url, docs, in_flight)
-                    for client in (_tablevault, _sdk, _aiohttp)
-                ]
-                for n in range(REPEATS)
-            ]
-            ours, sdk, bare = map(median, zip(*turns, strict=True))
+            # The fast clients take a few seconds, in which a busy machine's speed varies more.
+            ours, bare = (
+                median(client(folder / f"{in_flight}-{n}", url, docs, in_flight) for n in range(REPEATS))
+                for client in (_tablevault, _aiohttp)
+            )
+            sdk = _sdk(folder, url, docs, in_flight)
             others = (
                 ("OpenAI's SDK", sdk, 4),
                 (f"Curator {version}", curator, 5),

@@ -4,6 +4,7 @@ import base64
 import hashlib
 
 import pytest
+from model_server import Error
 
 from tablevault import ExecutionError
 
@@ -47,6 +48,28 @@ def test_each_kind_of_file_is_sent_in_the_providers_format(both, provider):
     parts = [*expected[provider], {"type": "text", "text": '<file name="c.txt">\nGrüße\n</file>'}]
     contents = [request.body["messages"][0]["content"] for request in both.server.requests]
     assert contents == [[part, {"type": "text", "text": "What is it?"}] for part in parts]
+
+
+def test_gemini_gets_a_pdf_as_an_image_url(lab):
+    ingest(lab, {"a.pdf": PDF})
+    lab.build(**ASK, model="gemini/gemini-2.5-flash")
+    url = f"data:application/pdf;base64,{base64.b64encode(PDF).decode()}"
+    assert lab.server.requests[0].parts[0][1] == {"type": "image_url", "image_url": {"url": url}}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "At least one of the image dimensions exceed max allowed size: 8000 pixels",
+        "A maximum of 100 PDF pages may be provided.",
+        "messages.0.content.0.image.source.base64.data: Image does not match the provided media type",
+    ],
+)
+def test_anthropics_refusal_of_a_file_fails_only_its_row(lab, message):
+    ingest(lab, {f"{n}.png": PNG + bytes([n]) for n in range(7)})
+    lab.server.answer = lambda request: Error(400, message) if len(lab.server.requests) < 7 else None
+    process = lab.build(**ASK, model="anthropic/claude-haiku-4-5", on_error="continue")
+    assert (process.failed, process.computed) == (6, 1)
 
 
 def test_a_file_is_recorded_by_name_size_and_hash(lab):

@@ -71,6 +71,36 @@ def test_the_paid_half_of_a_split_request_is_kept(lab, is_paused):
     assert (lab.answers("v"), len(lab.server.billed)) == ([vector_of(f"doc {n}") for n in range(4)], 2)
 
 
+def test_a_text_that_always_gets_a_500_fails_only_its_row(lab):
+    lab.docs(4)
+    lab.server.answer = lambda request: Error(500) if "doc 2" in request.texts else None
+    process = build(lab, "continue", retries=1)
+    assert (process.computed, process.failed) == (3, 1)
+    lab.server.requests.clear()
+    assert build(lab, "continue", retries=0).reused == 3
+    assert lab.prompts() == ["doc 2"]
+
+
+def test_a_server_that_is_down_is_not_searched_for_a_bad_text(lab):
+    lab.docs(32)
+    lab.server.answer = lambda request: Error(500)
+    assert build(lab, "continue", retries=0).failed == 32
+    assert len(lab.server.requests) == 2
+
+
+def test_usage_that_a_server_leaves_out_is_estimated_under_a_cap(lab):
+    lab.docs(["x" * 400] * 3)
+    lab.server.answer = lambda request: Reply(extra={"usage": None})
+    recipe = embed(
+        "<<docs.text[self.key]>>", model="gemini/gemini-embedding-001", base_url=lab.server.url, batch_size=1
+    )
+    with pytest.warns(TableVaultWarning, match="estimated") as caught:
+        process = lab.tv.get_process(lab.tv.build("out", rows="docs", columns={"v": recipe}, max_cost=1))
+    assert (process.computed, len(caught)) == (3, 1) and process.cost > 0
+    calls = lab.ledger()
+    assert calls["input_tokens"].tolist() == [100] * 3 and calls["detail"][0]["usage_estimated"]
+
+
 def test_a_reply_with_too_few_vectors_is_retried(lab):
     replies = [Reply(raw=b'{"data": [{"index": 0, "embedding": [1.0]}]}'), None]
     lab.docs(2)

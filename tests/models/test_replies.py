@@ -15,6 +15,14 @@ PARTS = [
 REASONED = [
     Reply(f"<think>\n{THOUGHT}\n</think>\n\nfiction"),
     Reply(f"{THOUGHT}\n</think>\n\nfiction"),
+    Reply(f"[THINK]{THOUGHT}[/THINK]fiction"),
+    Reply(
+        f"<|channel|>analysis<|message|>{THOUGHT}<|end|><|start|>assistant<|channel|>final<|message|>fiction"
+    ),
+    Reply(
+        f"<|channel|>analysis<|message|>{THOUGHT}<|channel|>final <|constrain|>x<|message|>fiction<|return|>"
+    ),
+    Reply(f"analysis{THOUGHT}assistantfinalfiction"),
     Reply(message={"content": PARTS}),
     Reply("fiction", message={"reasoning_content": THOUGHT}),
 ]
@@ -31,12 +39,12 @@ def in_rows(lab, replies):
 def test_the_answer_is_the_cell_and_the_reasoning_is_in_the_record(lab, fields):
     in_rows(lab, REASONED)
     lab.build(**fields)
-    assert lab.answers() == ["fiction"] * 4
-    assert [detail["reasoning"] for detail in lab.ledger()["detail"]] == [THOUGHT] * 4
+    assert lab.answers() == ["fiction"] * len(REASONED)
+    assert [detail["reasoning"] for detail in lab.ledger()["detail"]] == [THOUGHT] * len(REASONED)
 
 
 def test_text_that_only_quotes_a_tag_is_kept_whole(lab):
-    texts = ["It ends with\n</think>\nas a rule.", "Use <think>this</think> tag."]
+    texts = ["It ends with\n</think>\nas a rule.", "Use <think>this</think> tag.", "analysis of [THINK]"]
     lab.docs(texts)
     lab.server.answer = lambda request: request.prompt
     lab.build()
@@ -53,6 +61,17 @@ def test_json_is_found_within_prose_unless_there_are_two_answers(lab):
     in_rows(lab, replies)
     lab.build(schema={"properties": {"n": {"type": "integer"}}}, retries=0, on_error="continue")
     assert lab.answers() == [1, 1, 1, None]
+
+
+def test_json_whose_backslashes_became_control_characters_is_asked_again(lab):
+    wrong = [r"$\frac{1}{2}$", r"\beta", r"$2 \times 3$", r"$\rho$", r"$a \neq b$", r"\u0000"]
+    meant = [r"$\\frac{1}{2}$", r"$5\tan\t$6\nnext", r"page\ftwo"]
+    texts = {f"page\ftwo {at}": text for at, text in enumerate([*wrong, *meant])}
+    lab.docs(list(texts))
+    lab.server.answer = lambda request: f'{{"v": ["{texts[request.prompt]}"]}}'
+    lab.build(schema={"properties": {"v": {"type": "array"}}}, retries=1, on_error="continue", nthreads=1)
+    assert lab.answers() == [None] * 6 + [[r"$\frac{1}{2}$"], ["$5\tan\t$6\nnext"], ["page\ftwo"]]
+    assert lab.ledger()["error"].str.contains("control character").sum() == 12
 
 
 def test_reasoning_with_no_answer_is_retried_and_then_failed(lab):

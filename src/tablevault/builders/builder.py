@@ -134,15 +134,17 @@ class Builder:
         return self._pool(table_id, columns or self.columns, plain(self.spec.fingerprint()))
 
     def equivalent_pools(self, table_id: str, columns: Sequence[str]) -> list[str]:
-        """Its pool, and the pools that it would have with `0` written as `0.0` or the reverse."""
-        fields = plain(self.spec.fingerprint())
-        spellings = [fields]
-        if self.spec.json_fields:
+        """Its pool, its earlier ones, and those with `0` written as `0.0` or the reverse."""
+        spellings = [plain(each) for each in (self.spec.fingerprint(), *self.spec.earlier_fingerprints())]
+        if loose := self.spec.json_fields:
             options = (
-                [[name, each] for each in (_spellings(value) if name in self.spec.json_fields else [value])]
-                for name, value in fields
+                [
+                    [[name, each] for each in (_spellings(value) if name in loose else [value])]
+                    for name, value in fields
+                ]
+                for fields in spellings
             )
-            spellings = [list(each) for each in product(*options)]
+            spellings = [list(each) for choices in options for each in product(*choices)]
         return [self._pool(table_id, columns, each) for each in spellings]
 
     def _pool(self, table_id: str, columns: Sequence[str], fields: Any) -> str:

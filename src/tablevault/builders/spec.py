@@ -260,6 +260,10 @@ class BuilderSpec(BaseModel):
         fields = self.model_dump(exclude=skipped, exclude_defaults=True, by_alias=True)
         return sorted(fields.items(), key=lambda item: item[0])
 
+    def earlier_fingerprints(self) -> list[Any]:
+        """Other fingerprints under which earlier releases recorded calls that are equal to this builder's."""
+        return []
+
     def code(self, modules: Mapping[str, str]) -> BuilderCode | None:
         """The vault's or built-in function that the calls run, if any."""
         return None
@@ -298,6 +302,10 @@ class BuilderSpec(BaseModel):
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate | None:
         """What one call would use, found without making it."""
         return None
+
+    def saving(self, sample: Sequence[Mapping[str, Any]], calls: int, *, has_all_cells: bool) -> float:
+        """USD by which `calls` calls like the sample's cost less together than their estimates add up to."""
+        return 0.0
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         """A function that makes all the missing calls together, in place of `make_call`'s."""

@@ -1,5 +1,6 @@
 """What an execution would do: the same run, with no column call made."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -204,6 +205,12 @@ SAMPLE = 500
 """More calls than this are estimated from an even sample."""
 
 
+def even_sample(arguments: Arguments, rows: Rows, size: int) -> Iterator[dict[str, Any]]:
+    """The arguments of at most `size` of these rows' calls."""
+    places = np.linspace(0, len(rows) - 1, min(len(rows), size)).astype(np.int64)
+    return (arguments.of([row], CallPlace()) for row in rows[places].tolist())
+
+
 def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, demand: Demand) -> Demand:
     """From the builder type's own estimate, or else from what this builder's calls cost before.
 
@@ -212,21 +219,25 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
     builder = run.builder
     if not demand.make or builder.is_free:
         return replace(demand, cost=0.0)
-    sample = rows[np.linspace(0, len(rows) - 1, min(len(rows), SAMPLE)).astype(np.int64)].tolist()
-    estimates = []
-    if arguments:
-        for row in sample:
-            if (estimate := builder.spec.estimate(arguments.of([row], CallPlace()))) is None:
-                break
-            estimates.append(estimate)
+    sample, estimates = [], []
+    for each in even_sample(arguments, rows, SAMPLE) if arguments else ():
+        if (estimate := builder.spec.estimate(each)) is None:
+            break
+        sample.append(each)
+        estimates.append(estimate)
     if estimates:
         scale = demand.make / len(estimates)
         costs = [each.cost for each in estimates if each.cost is not None]
+        saving = builder.spec.saving(sample, demand.make, has_all_cells=not demand.waiting)
         return replace(
             demand,
             input_tokens=round(scale * sum(each.input_tokens for each in estimates)),
             output_tokens=round(scale * sum(each.output_tokens for each in estimates)),
-            cost=scale * sum(costs) if len(costs) == len(estimates) else None,
+            cost=scale * sum(costs) - saving if len(costs) == len(estimates) else None,
+            cautions=(
+                *demand.cautions,
+                *([f"the prompt cache saves about {money(saving)}"] if saving else []),
+            ),
         )
     segments = run.records.store.catalog.segments(table_id=run.table.id)
     earlier = [each for each in segments if each.builder == builder.name]

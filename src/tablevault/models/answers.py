@@ -26,6 +26,13 @@ _AFTER_PROSE = re.compile(r"\A(?:[^\[{]*[:\n])? *([\[{].*[\]}])", re.DOTALL)
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 _AROUND_A_LABEL = " \t\r\n.\"'`*"
 
+# In JSON, the single backslash of LaTeX's \frac or \beta makes a control character of the next letter.
+# A tab or a line break is usually meant, so those count only as the start of a command between dollar signs.
+_MISREAD_BACKSLASH = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f]\w{0,3}"
+    r"|\$[^$\n]*?(\t(heta|imes|ext[a-z]*|au|ilde|frac)|\r(ho|ight[a-z]*|angle)|\n(eq|abla))(?![a-z])(?=[^$]*\$)"
+)
+
 _EXACT_IN_A_FLOAT = 2**53
 _KINDS = {dict: {"object"}, list: {"array"}, int: {"integer", "number"}, float: {"integer", "number"}}
 
@@ -176,6 +183,20 @@ class Choice(AnswerFormat):
                 f"the answer {shorten(written, 200)} is not in choices {shorten(self._choices, 200)}"
             )
         return near[0]
+
+
+def check_backslashes(value: Any, prompt: str) -> None:
+    """Raises `CallError` for control characters in a JSON answer, unless it quotes them from the prompt."""
+    if isinstance(value, dict | list):
+        for each in [*value, *value.values()] if isinstance(value, dict) else value:
+            check_backslashes(each, prompt)
+    elif isinstance(value, str) and not value.isprintable():
+        for found in _MISREAD_BACKSLASH.finditer(value):
+            if found[0] not in prompt:
+                raise CallError(
+                    f"the answer holds a control character, in {found[0][-40:]!r}: "
+                    "in JSON, a backslash must be written twice"
+                )
 
 
 def _normal_label(label: Any) -> str:

@@ -11,7 +11,7 @@ from tablevault.models import provider, schemas
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.prompt_files import PDF, PromptFile
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, PendingBatch, Provider
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Content, Json, PendingBatch, Provider
 from tablevault.models.refusals import Refusal, RowError, status_of
 from tablevault.values.text import shorten
 
@@ -46,7 +46,7 @@ class AnthropicProtocol(Provider):
         source = {"type": "base64", "media_type": file.media_type, "data": file.base64()}
         return {"type": "document" if file.media_type == PDF else "image", "source": source}
 
-    def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
+    def request(self, settings: Json, system: Content, messages: list[Json]) -> Json:
         return {**settings, **({"system": system} if system else {}), "messages": messages}
 
     async def send(self, endpoint: Endpoint, request: Json) -> Json:

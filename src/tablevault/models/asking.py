@@ -2,21 +2,36 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tablevault.builders.context import CallError, record_detail
 from tablevault.builders.spec import Estimate
 from tablevault.errors import warn
-from tablevault.models.answers import AnswerFormat, Choice
+from tablevault.models.answers import AnswerFormat, Choice, check_backslashes
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Pricing, Usage, token_count
+from tablevault.models.prompt_cache import (
+    SHORTEST_MARKED,
+    SharedStart,
+    Style,
+    cache_style,
+    common_start,
+    fewest_cached,
+)
 from tablevault.models.prompt_files import TEXT, PromptFile, read_files
-from tablevault.models.provider import Answer, Json, Provider, split_reasoning
-from tablevault.models.refusals import FormatRefusal, Refusal, RowError, RowRefusal, record_error_group
+from tablevault.models.provider import Answer, Content, Json, Provider, split_reasoning
+from tablevault.models.refusals import (
+    FormatRefusal,
+    MarkerRefusal,
+    Refusal,
+    RowError,
+    RowRefusal,
+    record_error_group,
+)
 from tablevault.models.sender import Sender
 from tablevault.models.services import Structure
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
@@ -46,6 +61,8 @@ class ChatCodec:
     structure: Structure
     examples: tuple[tuple[str, Any], ...]
     """Each input, with its valid output."""
+    cache: Style | None = None
+    shared: SharedStart | None = None
 
     @cached_property
     def sends_schema(self) -> bool:
@@ -88,18 +105,76 @@ class ChatCodec:
 
     def question(self, arguments: Mapping[str, Any]) -> Question:
         """Raises `CallError` for a row that cannot be sent."""
-        files = read_files(arguments.get("files"), self.provider.request_bytes)
+        files = read_files(arguments["files"], self.provider.request_bytes) if "files" in arguments else []
         if not files and not arguments["prompt"].strip():
             raise CallError("the prompt is empty, as the cells in it are null or blank", "fail_row")
         return Question(sendable(arguments["prompt"]), sendable(arguments.get("system", "")), files)
 
-    def request(self, question: Question) -> Json:
-        return self._with_parts(question, list(map(self.provider.file_part, question.files)))
+    def sharing(self, sample: Sequence[Mapping[str, Any]]) -> "ChatCodec":
+        """A codec that uses the provider's prompt cache, for calls with arguments like these."""
+        if (style := cache_style(self.spec)) is None:
+            return self
+        start = self._shared_start(sample) if len(sample) > 1 else None
+        return replace(self, cache=style, shared=start if start and start.tokens >= SHORTEST_MARKED else None)
 
-    def _with_parts(self, question: Question, parts: list[Json]) -> Json:
+    def _shared_start(self, sample: Sequence[Mapping[str, Any]]) -> SharedStart:
+        systems = [self._system(Question("", sendable(each.get("system", "")), [])) for each in sample]
+        system = common_start(systems)
+        if len(set(systems)) > 1:
+            return SharedStart("system", system, likely_tokens(system))
+        tokens = likely_tokens(system + self._fixed_text)
+        start = SharedStart("examples" if self.examples else "system", system, tokens)
+        if len({repr(each.get("files")) for each in sample}) == 1:
+            with suppress(CallError):  # those rows fail unsent
+                if files := read_files(sample[0].get("files"), self.provider.request_bytes):
+                    start = SharedStart("files", "", tokens + sum(file.likely_tokens() for file in files))
+                if prompt := common_start([sendable(each["prompt"]) for each in sample]):
+                    start = SharedStart("prompt", prompt, start.tokens + likely_tokens(prompt))
+        return start
+
+    def saving(self, calls: int) -> float:
+        """USD that the prompt cache should save: one call writes the shared start, and the others read it."""
+        if self.shared is None or (tokens := self.shared.tokens) < fewest_cached(self.spec.model_name):
+            return 0.0
+        cost = partial(self.pricing.expected, tokens, 0, self.spec.parameters)
+        plain, read, written = (each or 0.0 for each in (cost(), cost(read=tokens), cost(written=tokens)))
+        return max(calls * plain - written - (calls - 1) * read, 0.0)
+
+    @cached_property
+    def _marker(self) -> Json:
+        if self.cache == "breakpoint":
+            return {"prompt_cache_breakpoint": {"mode": "explicit"}}
+        # A batch's requests may run further apart than the usual five minutes.
+        usual = {"type": "ephemeral", **({"ttl": "1h"} if self.pricing.is_batch else {})}
+        return {"cache_control": self.spec.parameters.get("cache_control") or usual}
+
+    @property
+    def sends_markers(self) -> bool:
+        return self.cache == "breakpoint" or (self.cache == "cache_control" and self.shared is not None)
+
+    def request(self, question: Question) -> Json:
+        text, settings = self._system(question), self._settings
+        system: Content = text
+        messages = self._messages(question, list(map(self.provider.file_part, question.files)))
+        if self.shared and self.sends_markers:
+            system, messages = self.shared.marked(self.provider, self._marker, text, messages)
+        if self.cache == "breakpoint" and (self.shared or self._is_long(question)):
+            # Otherwise each whole request is written to the cache, at a higher price, and never read.
+            own = settings.get("prompt_cache_options")
+            options = {"mode": "explicit", **own} if isinstance(own, dict) else own or {"mode": "explicit"}
+            settings = {**settings, "prompt_cache_options": options}
+        return self.provider.request(settings, system, messages)
+
+    def _is_long(self, question: Question) -> bool:
+        text = question.system + question.prompt + self._fixed_text
+        return bool(question.files) or likely_tokens(text) >= SHORTEST_MARKED
+
+    def _messages(self, question: Question, parts: list[Json]) -> list[Json]:
         text = [self.provider.text_part(question.prompt)] if question.prompt.strip() else []
-        last = {"role": "user", "content": [*parts, *text] if parts else question.prompt}
-        return self.provider.request(self._settings, self._system(question), [*self._earlier_turns, last])
+        return [
+            *self._earlier_turns,
+            {"role": "user", "content": [*parts, *text] if parts else question.prompt},
+        ]
 
     def _system(self, question: Question) -> str:
         return "\n\n".join(filter(None, (question.system, self._instruction)))
@@ -133,7 +208,8 @@ class ChatCodec:
     def record_question(self, question: Question | None) -> None:
         record_detail(requested_model=self.spec.model, endpoint=self.spec.address.shown)
         if question is not None:
-            request = self._with_parts(question, [file.summary() for file in question.files])
+            messages = self._messages(question, [file.summary() for file in question.files])
+            request = self.provider.request(self._settings, self._system(question), messages)
             record_detail(prompt=question.prompt, request=request)
 
     def record_reply(self, reply: Json, question: Question | None) -> Answer:
@@ -149,7 +225,7 @@ class ChatCodec:
         self.pricing.report(answer.usage, answer.model)
         return answer
 
-    def value(self, answer: Answer) -> Any:
+    def value(self, answer: Answer, question: Question | None = None) -> Any:
         """Raises `CallError` for an answer that must not be served."""
         if isinstance(answer.text, CallError):
             raise answer.text
@@ -157,7 +233,11 @@ class ChatCodec:
         if is_empty and answer.reasoning is not None:
             raise CallError("the model reasoned, and then gave no answer")
         if self.form is not None:
-            return self._result(self.form, self.form.read(answer.text))
+            value = self.form.read(answer.text)
+            if "\\" in answer.text and not isinstance(self.form, Choice):
+                messages = self.text_messages(question) if question else []
+                check_backslashes(value, "\n".join(message["content"] for message in messages))
+            return self._result(self.form, value)
         if is_empty:
             record_detail(empty=True)
         return answer.text
@@ -179,6 +259,13 @@ class ChatCodec:
         return self._result(self.form, self.form.typed(result))
 
 
+def without_markers(codec: ChatCodec) -> ChatCodec:
+    """For the rest of a run whose server has refused them."""
+    if codec.sends_markers:
+        warn(f"{codec.spec.address.shown} refused the markers of a prompt cache, so they are left out.")
+    return replace(codec, cache=None, shared=None)
+
+
 _CONTEXT_STEP = 256
 """Contexts, and their halves, are nearly always a multiple of this."""
 _KEPT_TOKENS = 4
@@ -189,9 +276,17 @@ _OLLAMA_REMEDY = "Shorten it, or start Ollama with a larger OLLAMA_CONTEXT_LENGT
 
 
 class ChatCaller:
-    """Threads may share it."""
+    """Asks the questions of one builder. `sample` gives the arguments of some of its calls."""
 
-    def __init__(self, codec: ChatCodec, sender: Sender, *, may_adapt: bool) -> None:
+    def __init__(
+        self,
+        codec: ChatCodec,
+        sender: Sender,
+        sample: Callable[[], Sequence[Mapping[str, Any]]],
+        *,
+        may_adapt: bool,
+    ) -> None:
+        self._sample: Callable[[], Sequence[Mapping[str, Any]]] | None = sample
         self._codec, self._sender, self._may_adapt = codec, sender, may_adapt
         spec = codec.spec
         is_hosted = spec.address.is_official and spec.provider != "ollama"
@@ -199,17 +294,22 @@ class ChatCaller:
         self._keeps_to_schemas = is_hosted and spec.provider in ("openai", "anthropic")
 
     async def ask(self, **arguments: Any) -> Any:
+        if self._sample:
+            self._codec, self._sample = self._codec.sharing(self._sample()), None
         codec = self._codec
-        if arguments.get("files"):  # reading a document would hold up the other calls
+        if "files" in arguments:  # reading a document would hold up the other calls
             question = await asyncio.to_thread(codec.question, arguments)
         else:
             question = codec.question(arguments)
         try:
             return await self._ask(codec, question)
         except CallError as error:
+            if isinstance(error, MarkerRefusal) and codec.sends_markers:
+                self._codec = without_markers(self._codec)
+                raise CallError(str(error), "wait") from None
             if isinstance(error, FormatRefusal) and self._may_adapt and codec.sends_schema:
                 if self._codec.structure != "prompt":  # another call may have been first
-                    self._codec = replace(codec, structure="prompt")
+                    self._codec = replace(self._codec, structure="prompt")
                     warn(
                         f"{codec.spec.model} refused the labels or the schema as structured output, so they "
                         "go in the system message. Each answer is still checked."
@@ -224,18 +324,19 @@ class ChatCaller:
             estimate = codec.estimate(question)
             expected = estimate.input_tokens + estimate.output_tokens
         codec.record_question(question)
-        reply = await self._sender.send(lambda endpoint: codec.provider.send(endpoint, request), expected)
+        send = partial(codec.provider.send, request=request)
+        reply = await self._sender.send(send, expected, fills_cache=codec.shared is not None)
         answer = codec.record_reply(reply, question)
         self._sender.used(answer.usage, expected)
         if self._overflow and answer.usage:
             await self._overflow.check(codec.text_messages(question), reply, answer.usage)
         try:
-            return codec.value(answer)
+            return codec.value(answer, question)
         except CallError:
             was_ignored = isinstance(answer.text, str) and bool(answer.text.strip()) and codec.sends_schema
             may_repeat_it = self._may_adapt and not self._keeps_to_schemas
             if was_ignored and may_repeat_it and self._codec.structure == "native":
-                self._codec = replace(codec, structure="both")
+                self._codec = replace(self._codec, structure="both")
             raise
 
 

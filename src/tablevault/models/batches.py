@@ -17,10 +17,10 @@ import msgspec
 from tablevault.builders.context import CallError, Halted, record_detail
 from tablevault.builders.spec import RemoteWork
 from tablevault.errors import ArtifactError, warn
-from tablevault.models.asking import ChatCodec
+from tablevault.models.asking import ChatCodec, without_markers
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.provider import BatchState, Json, PendingBatch
-from tablevault.models.refusals import Refusal
+from tablevault.models.refusals import MarkerRefusal, Refusal
 from tablevault.models.sender import backoff, handle_refusal, record_refusal
 
 T = TypeVar("T")
@@ -47,8 +47,11 @@ class Batches:
         self._most_requests, self._most_bytes = most_requests, most_bytes
         self._notes = msgspec.convert(work.load_notes() or [], list[PendingBatch])
         self._one_at_a_time = False
+        self._fills_cache = codec.shared is not None and all(len(note.calls) == 1 for note in self._notes)
+        """Until one request has run, each batch holds one, so that the rest read the prompt cache."""
         self._empty_batches = self._failed_creations = 0
         self._highest_cost = 0.0
+        self._had_markers = codec.sends_markers
 
     @property
     def _budget(self) -> float | None:
@@ -150,10 +153,11 @@ class Batches:
     def _submit(self) -> None:
         work = self._work
         # The cost of an unfinished batch is unknown, so under a cap the next round waits for it.
-        if self._is_waiting() and (self._budget is not None or self._one_at_a_time):
+        if self._is_waiting() and (self._budget is not None or self._one_at_a_time or self._fills_cache):
             return
         submitted = {call for note in self._notes for call in note.calls}
-        for tag, lines in self._groups([call for call in work.pending if call not in submitted]):
+        calls = [call for call in work.pending if call not in submitted]
+        for tag, lines in self._groups(calls[:1] if self._fills_cache else calls):
             if work.halting or not self._create(tag, lines) or self._one_at_a_time:
                 return
 
@@ -249,6 +253,7 @@ class Batches:
         for call, result in self._results(note, state):
             seen += 1
             ran += result is not None
+            self._fills_cache &= result is None
             receipt = f"{batch}/{call}"
             if result is not None and not work.is_recorded(receipt):
                 work.settle(call, partial(self._answer, call in pending, call, batch, receipt, result))
@@ -293,12 +298,15 @@ class Batches:
         self._codec.record_question(question)
         if isinstance(result, Refusal):
             record_refusal(result)
+            if isinstance(result, MarkerRefusal) and self._had_markers:
+                self._codec = without_markers(self._codec)
+                raise CallError(str(result), "retry")
             raise CallError(str(result), "retry" if result.is_transient else result.then)
         answer = self._codec.record_reply(result, question)
         if answer.usage and self._budget is not None:
             cost = self._codec.pricing.cost(answer.usage, answer.model)
             self._highest_cost = max(self._highest_cost, cost or 0.0)
-        return self._codec.value(answer)
+        return self._codec.value(answer, question)
 
     def _cancel(self) -> None:
         for note in list(self._notes):

@@ -185,6 +185,11 @@ class LLMBuilder(ModelSpec):
         except CallError:  # the row will fail unsent, or its files are on a worker's machine
             return Estimate(0, 0, 0.0)
 
+    def saving(self, sample: Sequence[Mapping[str, Any]], calls: int, *, has_all_cells: bool) -> float:
+        # Prompts whose cells are not made yet only look alike.
+        sample = sample if has_all_cells else [{**each, "prompt": "", "files": None} for each in sample]
+        return self._codec.sharing(sample).saving(calls)
+
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         if (count := token_count(self.parameters, "n") or 1) > 1:
             warn(
@@ -193,7 +198,8 @@ class LLMBuilder(ModelSpec):
                 f"pass samples={count} to build."
             )
         codec = replace(self._codec, pricing=self.pricing)
-        return ChatCaller(codec, Sender(self, setup), may_adapt=self.structured is None).ask
+        sender = Sender(self, setup)
+        return ChatCaller(codec, sender, lambda: setup.sample(), may_adapt=self.structured is None).ask
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         return self.collector(setup) if self.provider_batch else None
@@ -204,4 +210,4 @@ class LLMBuilder(ModelSpec):
         setup.cleanup.callback(endpoint.close)
         requests = min(self.max_batch_requests or provider.batch_requests, provider.batch_requests)
         size = min(self.max_batch_bytes or provider.batch_bytes, provider.batch_bytes)
-        return lambda work: Batches(work, codec, endpoint, requests, size).run()
+        return lambda work: Batches(work, codec.sharing(setup.sample()), endpoint, requests, size).run()

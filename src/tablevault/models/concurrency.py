@@ -31,7 +31,7 @@ class Concurrency:
     def __init__(self, first: int, most: int, *, is_fixed: bool) -> None:
         self.limit, self.in_flight = first, 0
         self._most, self._is_fixed = min(most, most_connections()), is_fixed
-        self._step = _FIRST_STEP
+        self._step, self._has_fallen = _FIRST_STEP, False
         self._before: tuple[float, float] | None = None
         """The mean load and latency of the last round."""
         self._start_round(first)
@@ -42,7 +42,7 @@ class Concurrency:
         self._seconds = 0.0
 
     def finish(self, start: float, load: int, latency: float | None, *, is_overloaded: bool) -> None:
-        """Count a request that was sent at `start` as one of `load`. With no answer it has no `latency`."""
+        """Count a request that was sent at `start` as one of `load`. `latency` is None if it says nothing."""
         self.in_flight -= 1
         if self._is_fixed or start < self._since:  # it says nothing about the present limit
             return
@@ -60,8 +60,10 @@ class Concurrency:
         before, self._before = self._before, (load, latency)
         change = math.log(load / before[0]) if before else 0.0
         if before and abs(change) > 0.1 and math.log(latency / before[1]) / change > _QUEUEING:
-            step, self._step = self._step, _LATER_STEP
-            return max(int(self.limit / step), 1)
+            self._has_fallen = True
+            return max(int(self.limit / self._step), 1)
+        if self._has_fallen:  # so the best limit is near
+            self._step = _LATER_STEP
         if max(self._loads) < self.limit:  # a rate limit or the cap holds the requests back
             return self.limit
         return min(math.ceil(self.limit * self._step), self._most)

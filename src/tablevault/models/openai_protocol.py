@@ -10,7 +10,7 @@ from tablevault.models import provider, schemas
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.prompt_files import PDF, PromptFile
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Json, PendingBatch, Provider
+from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Content, Json, PendingBatch, Provider
 from tablevault.models.refusals import Refusal
 from tablevault.models.services import Service
 from tablevault.values.text import shorten
@@ -58,11 +58,11 @@ class OpenAIProtocol(Provider):
         return "max_tokens" if is_old else self.limit_name
 
     def media_part(self, file: PromptFile) -> Json:
-        if file.media_type == PDF:
+        if file.media_type == PDF and not self._service.takes_pdf_as_image:
             return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url()}}
         return {"type": "image_url", "image_url": {"url": file.data_url()}}
 
-    def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
+    def request(self, settings: Json, system: Content, messages: list[Json]) -> Json:
         lead = [{"role": "system", "content": system}] if system else []
         return {**settings, "messages": [*lead, *messages]}
 
@@ -199,6 +199,7 @@ class ResponsesProtocol(OpenAIProtocol):
 
     limit_name = "max_output_tokens"
     path = "/responses"
+    can_mark_answers = False
 
     def settings(self, model: str, parameters: Mapping[str, Any], schema: schemas.Schema | None) -> Json:
         # Unlike chat, this API keeps each request unless it is told not to.
@@ -219,7 +220,9 @@ class ResponsesProtocol(OpenAIProtocol):
     def text_part(self, text: str) -> Json:
         return {"type": "input_text", "text": text}
 
-    def request(self, settings: Json, system: str, messages: list[Json]) -> Json:
+    def request(self, settings: Json, system: Content, messages: list[Json]) -> Json:
+        if isinstance(system, list):  # `instructions` is plain text, and can hold no cache marker
+            system, messages = "", [{"role": "developer", "content": system}, *messages]
         items = [{"type": "message", **each} for each in messages]  # llama.cpp needs the type
         return {**settings, **({"instructions": system} if system else {}), "input": items}
 

@@ -17,6 +17,7 @@ BATCH_SHARE = 0.5
 """The part of the list price that a batch costs, for a model that has no batch prices listed."""
 _CACHE_WRITE_SHARE = 1.25
 _TICKS_PER_USD = 10**10
+_SHORT_PROMPT = 2**14
 
 
 class Price(BaseModel):
@@ -95,10 +96,13 @@ class Pricing:
                 return cost
         return None
 
-    def expected(self, given: int, made: int, parameters: Mapping[str, Any]) -> float | None:
+    def expected(
+        self, given: int, made: int, parameters: Mapping[str, Any], read: int = 0, written: int = 0
+    ) -> float | None:
         """USD for a call that is yet to be made, at the tier and speed that its parameters ask for."""
         tier, is_fast = parameters.get("service_tier"), parameters.get("speed") == "fast"
-        return self.cost(Usage(given, made, tier=tier if isinstance(tier, str) else None, is_fast=is_fast))
+        tier = tier if isinstance(tier, str) else None
+        return self.cost(Usage(given, made, read, written, tier=tier, is_fast=is_fast))
 
     def ceiling(self, given: int, made: int, parameters: Mapping[str, Any]) -> float | None:
         """As `expected`, if all the input is written to the provider's cache, which some do unasked."""
@@ -134,10 +138,14 @@ class Pricing:
             if not _has_variant(self, model, "speed", "fast", minute):
                 return None  # it is several times the usual price
             context["speed"] = "fast"
-        # Looking a price up takes a fifth as long as the request does, so flat rates are kept for a minute.
-        is_plain = not (usage.cache_read or usage.cache_write or usage.web_searches or usage.file_searches)
-        if is_plain and (rates := _flat_rates(self, model, tuple(context.items()), minute)):
-            return share * float(usage.input * rates[0] + usage.output * rates[1])
+        # Looking a price up takes as long as the request does, so flat rates are kept for a minute.
+        uncached = usage.input - usage.cache_read - usage.cache_write
+        is_plain = uncached >= 0 and not (usage.cache_write_1h or usage.web_searches or usage.file_searches)
+        most = max(_SHORT_PROMPT, 2 ** usage.input.bit_length())
+        if is_plain and (rates := _flat_rates(self, model, tuple(context.items()), most, minute)):
+            given, made, read, written = rates
+            cached = usage.cache_read * read + usage.cache_write * written
+            return share * float(uncached * given + usage.output * made + cached)
         cost = self.looked_up(usage, model, context)
         return None if cost is None else share * float(cost)
 
@@ -177,12 +185,22 @@ def _has_variant(pricing: Pricing, model: str, name: str, value: str, minute: in
 
 @lru_cache(maxsize=64)
 def _flat_rates(
-    pricing: Pricing, model: str, context: tuple[tuple[str, str], ...], minute: int
-) -> tuple[Decimal, Decimal] | None:
-    """USD for one input and one output token, unless there is a fee or long prompts cost more."""
-    many = 10**8
-    probes = (Usage(1, 0), Usage(0, 1), Usage(many, many))
-    one_in, one_out, both = (pricing.looked_up(usage, model, dict(context)) for usage in probes)
-    if one_in is None or one_out is None or both != many * (one_in + one_out):
+    pricing: Pricing, model: str, context: tuple[tuple[str, str], ...], most: int, minute: int
+) -> list[Decimal] | None:
+    """USD for a token of input, output, cache read and cache write.
+
+    None if there is a fee, or if the rates change for prompts of up to `most` tokens.
+    """
+    quarter = most // 4
+    probes = (
+        Usage(1, 0),
+        Usage(0, 1),
+        Usage(1, 0, 1),
+        Usage(1, 0, 0, 1),
+        Usage(most, most, quarter, quarter),
+    )
+    costs = [cost for usage in probes if (cost := pricing.looked_up(usage, model, dict(context))) is not None]
+    if len(costs) < len(probes):
         return None
-    return one_in, one_out
+    given, made, read, written, total = costs
+    return costs[:4] if total == quarter * (2 * given + 4 * made + read + written) else None

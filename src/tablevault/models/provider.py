@@ -16,11 +16,27 @@ from tablevault.models.schemas import Schema
 from tablevault.values.text import shorten
 
 Json = dict[str, Any]
+Content = str | list[Json]
+"""Of a message: text, or parts."""
 
 CLOCK_SKEW = 900.0
 """Seconds by which this machine's clock may differ from the provider's."""
 
-_LEADING = re.compile(r"\s*<(think|thought)>(.*?)(?:</\1>\s*|\Z)", re.DOTALL)
+_LEADING = [
+    re.compile(rf"\s*{start}(.*?)(?:{end}\s*|\Z)", re.DOTALL)
+    for start, end in (
+        ("<think>", "</think>"),
+        ("<thought>", "</thought>"),
+        (r"\[THINK\]", r"\[/THINK\]"),
+    )
+]
+# gpt-oss writes each message in a channel. Some servers drop the special tokens, and leave only the names.
+_CHANNEL = re.compile(
+    r"(?:<\|start\|>\w*)?<\|channel\|>(\w+).*?<\|message\|>(.*?)(?=<\|(?:end|return|call|start|channel)\|>|\Z)",
+    re.DOTALL,
+)
+_STARTS_CHANNEL = re.compile(r"\s*(<\|start\|>\w*)?<\|channel\|>")
+_BARE_CHANNELS = re.compile(r"analysis(.*?)assistantfinal(.*)", re.DOTALL)
 _END_TAG = "</think>"
 _END_LINE = re.compile(rf"^{_END_TAG}[ \t]*$\s*", re.MULTILINE)
 
@@ -71,6 +87,8 @@ class Provider(Protocol):
     """The parameter that limits the output."""
     path: str
     batches_path: str
+    can_mark_answers: bool = True
+    """Whether an assistant's turn can hold a cache marker."""
 
     def takes(self, schema: Schema) -> bool:
         """Whether a request can carry this schema in a field of its own."""
@@ -84,7 +102,7 @@ class Provider(Protocol):
     def media_part(self, file: PromptFile) -> Json:
         """A PDF or an image."""
 
-    def request(self, settings: Json, system: str, messages: list[Json]) -> Json: ...
+    def request(self, settings: Json, system: Content, messages: list[Json]) -> Json: ...
 
     def text_part(self, text: str) -> Json:
         return {"type": "text", "text": text}
@@ -160,8 +178,15 @@ def cut_off(parameter: str, limit: int | None) -> CallError:
 
 def split_reasoning(text: str, prompt: str) -> tuple[str | None, str]:
     """The reasoning that the text starts with, or None; and the rest."""
-    if found := _LEADING.match(text):
-        return found[2].strip(), text[found.end() :]
+    for leading in _LEADING:
+        if found := leading.match(text):
+            return found[1].strip(), text[found.end() :]
+    if _STARTS_CHANNEL.match(text):
+        said = _CHANNEL.findall(text)
+        thought = "\n".join(words for channel, words in said if channel != "final")
+        return thought.strip(), "".join(words for channel, words in said if channel == "final")
+    if found := _BARE_CHANNELS.match(text):
+        return found[1].strip(), found[2]
     # Some chat templates write the opening tag themselves. A tag from the prompt is only being quoted.
     if (end := _END_LINE.search(text)) and _END_TAG not in prompt and "<think>" not in text[: end.start()]:
         return text[: end.start()].strip(), text[end.end() :]

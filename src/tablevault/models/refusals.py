@@ -63,7 +63,17 @@ _TOO_LONG = _any_of(
     "too many (input )?tokens",
     "maximum number of tokens",
 )
-_BAD_FILE = _any_of("invalid.(image|pdf|file)", "could not process (image|pdf)", "image_parse_error")
+_BAD_FILE = _any_of(
+    "invalid.(image|pdf|file)",
+    "could not process (image|pdf)",
+    "image_parse_error",
+    r"\b(image|pdf|document)s?\b.{0,40}\b(exceeds?|too large|not valid|corrupt|password)",
+    r"maximum of \d+ (pdf pages|images)",
+    "too (many (images|pages)|much media)",
+    # Anthropic names the part that it cannot read.
+    r"content\.\d+\.(image|pdf|document)\.source(?!\S*: extra inputs)",
+)
+_BAD_CACHE_MARKER = _any_of("cache_control", "prompt_cache_(breakpoint|options)", "prompt caching")
 _ONLY_RESPONSES = _any_of("(supported in|use the) v1/responses", "not a chat model")
 _STATUSES = {
     "invalid_request_error": 400,
@@ -116,6 +126,10 @@ class RowRefusal(Refusal):
 
 class FormatRefusal(Refusal):
     """The server does not take structured output, or not this schema."""
+
+
+class MarkerRefusal(Refusal):
+    """The server does not take the markers of a prompt cache."""
 
 
 def record_error_group(error: CallError) -> None:
@@ -177,6 +191,8 @@ def _classify(
     if status == 402 or says_no_money or _NO_MONEY_CODE.search(codes):
         hint = "The account is out of credit or at its spending limit; raise it, then resume."
         return Refusal, "pause", hint
+    if is_bad_request and _BAD_CACHE_MARKER.search(f"{said} {param}"):
+        return MarkerRefusal, "fail_run", "Check parameters."
     if is_bad_request and _BAD_JSON.search(said):
         return Refusal, "retry", ""
     is_about_input = (_TOO_LONG.search(said) or _BAD_FILE.search(said)) and not _BAD_FORMAT.search(str(param))

@@ -136,10 +136,10 @@ class Sender:
         while seconds := self._take_turn(tokens, fills_cache):
             await wait_async(min(seconds, _RECHECK))
         concurrency, start, latency, is_overloaded = self._concurrency, time.monotonic(), None, False
-        load = concurrency.in_flight
+        load, is_warm = concurrency.in_flight, self.has_answered
         try:
             reply = await request(self.endpoint)
-            latency = time.monotonic() - start
+            latency = time.monotonic() - start if is_warm else None  # a server may first load its model
         except Refusal as refusal:
             is_overloaded = refusal.is_transient and refusal.status in _OVERLOADED
             record_refusal(refusal)

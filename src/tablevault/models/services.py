@@ -35,6 +35,8 @@ class Service:
     """It refuses or ignores `max_completion_tokens`."""
     limit_omits_reasoning: bool = False
     reports_cost: bool = False
+    takes_pdf_as_image: bool = False
+    """It refuses a `file` part, and reads a PDF in an `image_url`."""
 
 
 SERVICES = {
@@ -62,6 +64,7 @@ SERVICES = {
         "GEMINI_API_KEY",
         "google",
         has_embeddings=True,
+        takes_pdf_as_image=True,
     ),
     "azure": Service(
         "Azure OpenAI",

@@ -21,6 +21,13 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _BYTES_PER_TOKEN = 4
 _MOST_LARGE_IN_FLIGHT = 32
 """For requests with files or many texts, which take memory."""
+_NEUTRAL_PARAMETERS = (
+    *("service_tier", "speed", "inference_geo"),
+    *("store", "metadata", "user", "safety_identifier"),
+    *("cache_control", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+)
+"""They decide the price, the speed or what the provider keeps, and never the answer."""
+_TIERS = ("auto", "default", "flex", "priority", "scale", "standard_only")
 _OTHER_NAMES = {"google": "gemini", "claude": "anthropic", "grok": "xai", "aws": "bedrock"}
 
 
@@ -92,6 +99,12 @@ def _provider_hint(written: str, providers: tuple[str, ...]) -> str:
         meant.append("groq")
     prefixes = [f"{each}/" for each in meant if each in providers and each != written]
     return f"Did you mean {' or '.join(prefixes)}? " if prefixes else ""
+
+
+def _with_parameters(fields: Mapping[str, Any], parameters: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """A fingerprint in its stored order: by name, with the address last."""
+    fields = {**fields, "parameters": dict(sorted(parameters.items()))} if parameters else fields
+    return sorted(fields.items(), key=lambda item: (item[0] == "base_url", item[0]))
 
 
 class ModelSpec(BuilderSpec):
@@ -181,9 +194,24 @@ class ModelSpec(BuilderSpec):
         return Endpoint(self.address, self.timeout, self.headers_env)
 
     def fingerprint(self) -> Any:
+        fields = {
+            name: each for name, each in super().fingerprint() if name not in ("base_url", "parameters")
+        }
         # The address counts even when the environment sets it: another server may hold another model.
-        fields = [item for item in super().fingerprint() if item[0] != "base_url"]
-        return fields if self.address.is_official else [*fields, ("base_url", self.address.server)]
+        fields |= {} if self.address.is_official else {"base_url": self.address.server}
+        return _with_parameters(fields, self._deciding_parameters)
+
+    @property
+    def _deciding_parameters(self) -> dict[str, Any]:
+        return {name: each for name, each in self.parameters.items() if name not in _NEUTRAL_PARAMETERS}
+
+    def earlier_fingerprints(self) -> list[Any]:
+        if self.is_local:
+            return []
+        # Up to release 0.2.0 every parameter counted.
+        tiers = ({**self._deciding_parameters, "service_tier": tier} for tier in _TIERS)
+        fields = {name: each for name, each in self.fingerprint() if name != "parameters"}
+        return [_with_parameters(fields, each) for each in (self.parameters, *tiers)]
 
     def most_in_flight(self) -> int:
         """With no `nthreads`, the calls in flight start at `default_threads` and may rise to this."""

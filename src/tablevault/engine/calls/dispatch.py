@@ -1,12 +1,13 @@
 """Make one builder's missing calls: in parallel, with retries, and within the budget."""
 
 import asyncio
+import gc
 import inspect
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,7 @@ from tablevault.store import disk
 from tablevault.values.plain import Artifact
 
 _SMALL = 2**30 - 1
+_YOUNG_OBJECTS = 50_000
 _MAX_WAITS = 100
 """How often one call may be told to wait before it fails."""
 
@@ -47,6 +49,20 @@ class Parent:
 
     control: Control
     budget: Budget
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Calls in flight hold many objects but leave no cycles. Searching them took a third of the CPU time."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _YOUNG_OBJECTS:
+        yield
+        return
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class Dispatcher(Recorder):
@@ -125,7 +141,9 @@ class Dispatcher(Recorder):
         if is_async and self._row_key and isinstance(self.executor, LocalExecutor):
             self._is_on_loop = True
             try:
-                self.loop.awaited(self._serve_on_loop(tasks))
+                sends_text = self.builder.code is None and not self.has_paths
+                with _fewer_collections() if sends_text else nullcontext():
+                    self.loop.awaited(self._serve_on_loop(tasks))
             except BaseException as error:
                 self._halt_for(error)
                 raise

@@ -4,6 +4,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +12,7 @@ import numpy as np
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import Report
+from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
 from tablevault.engine.calls.attempt import Fault, Outcome
 from tablevault.engine.calls.files import Files
@@ -20,11 +22,12 @@ from tablevault.store.journal import Extra, JournalEntry
 from tablevault.store.records import Edge, RecordedRead, Tally, WholeResult
 from tablevault.values import tagged
 from tablevault.values.keys import key_text
-from tablevault.values.plain import Failure, UnstorableError, plain
+from tablevault.values.plain import Failure, UnstorableError, named, plain
 from tablevault.values.text import as_json, printable, shorten
 
 Task = TypeVar("Task", bound=tuple[Sequence[int], Sequence[bytes], Any])
 
+_KEYS_IN_A_BLOCK = 256
 MOST_ALIKE = 5
 """This many of the first calls that fail alike, with no success, stop the run."""
 
@@ -88,6 +91,22 @@ class CallWatch:
                             f"The error: {self._messages.get(group, group)}"
                         )
         return None
+
+
+def row_keys(own: Source) -> Callable[[int], Any]:
+    """As `own.key`, read in blocks: one cell alone takes half as long as a request to a model."""
+
+    @lru_cache(maxsize=16)
+    def block(start: int) -> list[Any]:
+        rows = np.arange(start, min(start + _KEYS_IN_A_BLOCK, own.length), dtype=np.int64)
+        parts = [list(map(named, column.take(rows).values())) for column in own.key_columns]
+        return parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
+
+    def key(row: int) -> Any:
+        place = row % _KEYS_IN_A_BLOCK
+        return block(row - place)[place]
+
+    return key if own.primary_key else own.key
 
 
 class Recorder:

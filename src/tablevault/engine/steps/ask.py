@@ -14,6 +14,8 @@ from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher, Task
 from tablevault.engine.calls.provider_batches import BatchWork
+from tablevault.engine.calls.recorder import row_keys
+from tablevault.engine.plan import even_sample
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
 from tablevault.engine.steps.cautions import warn_of_prompts
@@ -23,6 +25,8 @@ from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark
 from tablevault.values.column import CHUNK, Rows, chunks
 from tablevault.values.plain import NOT_MADE
+
+_SAMPLE = 64
 
 
 class Asking:
@@ -63,7 +67,7 @@ class Asking:
         done: list[Dispatcher] = []
         for asked in self.rounds():
             own = run.instance.source()
-            with closing(Dispatcher(run.caller, run.step, run.info.rows, own.key)) as dispatcher:
+            with closing(Dispatcher(run.caller, run.step, run.info.rows, row_keys(own))) as dispatcher:
                 run.progress.follow(partial(self.sorter.tally, *done, dispatcher))
                 dispatcher.fail_without_call({} if done else rows.skipped)
                 dispatcher.use(arguments)
@@ -103,6 +107,7 @@ def _add_answers(rows: SortedRows, dispatcher: Dispatcher) -> None:
 def _call(run: BuilderRun, dispatcher: Dispatcher, keys: Keys, calls: Rows) -> None:
     builder = run.builder
     assert run.step.setup is not None
+    run.step.setup.sample = lambda: list(even_sample(dispatcher.arguments, calls, _SAMPLE))
     # A preview or a score is for someone who is waiting, so its few calls are made directly.
     if not run.mode.choose_rows and (remote := builder.spec.remote(run.step.setup)):
         BatchWork(dispatcher, dict(zip(key_bytes(keys), calls.tolist(), strict=True))).hand_over(remote)
