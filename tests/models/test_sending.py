@@ -136,6 +136,15 @@ def test_a_proxy_is_used_unless_the_host_is_exempt(lab, no_proxies, monkeypatch,
         assert request.path == f"{lab.server.url}/chat/completions" and request.headers["proxy-authorization"]
 
 
+def test_a_proxys_refusal_does_not_show_its_password(lab, no_proxies, monkeypatch):
+    lab.docs(1)
+    with ModelServer() as proxy:  # it has no CONNECT
+        monkeypatch.setenv("HTTPS_PROXY", proxy.url.removesuffix("/v1").replace("//", "//ada:made-up@"))
+        with pytest.raises(ExecutionError, match="501") as caught:
+            lab.build(base_url=lab.server.url.replace("http:", "https:"), retries=0)
+    assert "made-up" not in str(caught.value)
+
+
 def test_a_socks_proxy_is_used(lab, no_proxies, monkeypatch):
     def serve():
         with listener.accept()[0] as client:

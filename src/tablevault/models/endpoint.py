@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 _HIDDEN = "[API key]"
 _MASKED_KEY = re.compile(r"[\w-]+\*{3,}[\w-]*")
+_USER_IN_URL = re.compile(r"//[^/\s]*@")
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie", re.IGNORECASE)
 # A shorter key is a placeholder such as "ollama", and hiding it would garble ordinary text.
 _SHORTEST_SECRET = 8
@@ -102,6 +103,7 @@ class Endpoint:
             message = f"{self.address.shown} did not answer in time; timeout is {self._timeout:g} s."
             return Refusal(message, "retry")
         cause = self._hidden_in_error(str(error.__cause__ or error) or type(error).__name__)
+        cause = _USER_IN_URL.sub("//", cause)  # a proxy's address may hold a password
         if _is_sign_in_error(self.address, error):
             return CallError(f"cannot sign in to {self.address.service.title}: {cause}", "fail_run")
         message = f"the connection to {self.address.shown} failed: {cause}"
