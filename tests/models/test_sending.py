@@ -6,10 +6,13 @@ import heapq
 import ipaddress
 import os
 import random
+import signal
 import socket
 import ssl
+import subprocess
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 from model_server import Error, ModelServer
@@ -89,6 +92,21 @@ def test_calls_in_flight_need_no_thread_each(lab):
     lab.server.answer = answer
     assert lab.build(nthreads=100).computed == 100
     assert len(names) - before < 40
+
+
+def test_a_second_ctrl_c_leaves_the_calls_in_flight_and_keeps_the_finished_ones(lab, capfd):
+    over = threading.Event()
+    lab.docs(6)
+    lab.server.answer = lambda request: str(request.prompt < "doc 4" or over.wait(120))
+    child = lab.spawn(nthreads=2)
+    lab.server.wait_until(lambda: len(lab.server.requests) == 6)
+    while child.poll() is None:
+        child.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(5)
+    over.set()
+    assert "Unclosed" not in capfd.readouterr().err
+    assert lab.build().reused == 4
 
 
 def test_a_sender_works_without_a_builder_from_plain_and_async_code(server):
