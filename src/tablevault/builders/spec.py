@@ -101,6 +101,10 @@ class Setup:
     """Closed when the calls are over."""
     resources: Mapping[str, Any] = field(default_factory=dict)
     """The live objects that `resource()` gave for this builder's arguments, where this process has them."""
+    sample: Callable[[], Sequence[Mapping[str, Any]]] = tuple
+    """Gives the arguments of an even sample of the calls to come. The engine sets it before the first."""
+    most_in_flight: Callable[[], int] | None = None
+    """`make_call` may set it, for an async function whose number of calls in flight changes as it runs."""
 
     @cached_property
     def loader(self) -> ModuleLoader:
@@ -262,6 +266,10 @@ class BuilderSpec(BaseModel):
         """
         return None
 
+    def earlier_fingerprints(self) -> list[Any]:
+        """Other fingerprints under which earlier releases recorded calls that are equal to this builder's."""
+        return []
+
     def code(self, modules: Mapping[str, str]) -> BuilderCode | None:
         """The vault's or built-in function that the calls run, if any."""
         return None
@@ -300,6 +308,10 @@ class BuilderSpec(BaseModel):
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate | None:
         """What one call would use, found without making it."""
         return None
+
+    def saving(self, sample: Sequence[Mapping[str, Any]], calls: int, *, has_all_cells: bool) -> float:
+        """USD by which `calls` calls like the sample's cost less together than their estimates add up to."""
+        return 0.0
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         """A function that makes all the missing calls together, in place of `make_call`'s."""

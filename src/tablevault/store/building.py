@@ -179,10 +179,7 @@ class InstanceBuilder:
         schema = tuple(self._taken(each, order, theirs.columns.get(each.name)) for each in before.schema)
         builders = []
         for builder in before.builders:
-            origins = self._origins(builder, before.rows)
-            if builder.name in twins:
-                origins = origins.followed_by(self._origins(twins[builder.name], theirs.rows))
-            builders.append(with_origins(objects, builder.but(signature=None), origins.take(rows)))
+            builders.append(self._with_origins_taken(builder, order, twins.get(builder.name), theirs.rows))
         self.update(rows=len(rows), schema=schema, builders=tuple(builders))
         if before.arrivals:
             self.update(arrivals=arrivals_at(objects, before.arrivals, order, theirs.arrivals or None))
@@ -209,11 +206,24 @@ class InstanceBuilder:
     def _origins(self, builder: BuilderInfo, length: int) -> Origins:
         return read_origins(builder.calls, self.objects.find) if builder.calls else Origins.none(length)
 
-    def take_origins(self, name: str, rows: Rows) -> None:
-        """Give each row of a builder the call of another of its rows. -1 gives none."""
-        if (builder := self.info.builder(name)) and builder.calls:
-            changed = with_origins(self.objects, builder, self._origins(builder, self.info.rows).take(rows))
-            self.update(builders=tuple(changed if each is builder else each for each in self.info.builders))
+    def take_origins(self, name: str, order: RowOrder) -> None:
+        """Give each row of a builder the call of another of its rows, or none."""
+        builders = self.info.builders
+        self.update(
+            builders=tuple(self._with_origins_taken(b, order) if b.name == name else b for b in builders)
+        )
+
+    def _with_origins_taken(
+        self, builder: BuilderInfo, order: RowOrder, twin: BuilderInfo | None = None, length: int = 0
+    ) -> BuilderInfo:
+        """`twin` made the `length` rows that follow its own. As with columns, the work is done once."""
+        work, done = (builder.calls, twin and twin.calls, order.identity), self.workspace.origins_taken
+        if work not in done:
+            origins = self._origins(builder, order.length)
+            origins = origins.followed_by(self._origins(twin, length)) if twin else origins
+            done[work] = with_origins(self.objects, builder, origins.take(order.rows))
+        same = ("calls", "segments", "more_segments")
+        return builder.but(signature=None, **{name: getattr(done[work], name) for name in same})
 
     def take_entries(self, file: Attachment, order: RowOrder, other: Attachment | None = None) -> None:
         """Of a table with an entry for each row. One that is out of line with the rows is dropped."""

@@ -119,6 +119,9 @@ class StoredMarks:
         """Those of `rows`, by their place among these."""
         numbers = rows // self.ranges.rows
         places = np.flatnonzero(np.isin(numbers, list(self.ranges.files)))
+        if len(places) > RANGE:  # most rows have no mark
+            marked = [row for number in np.unique(numbers[places]).tolist() for row in self.of_range(number)]
+            places = places[np.isin(rows[places], marked)]
         asked = zip(places.tolist(), numbers[places].tolist(), rows[places].tolist(), strict=True)
         return {at: fact for at, number, row in asked if (fact := self.of_range(number).get(row))}
 

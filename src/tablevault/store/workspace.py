@@ -20,7 +20,7 @@ from tablevault.store.columns import StoredColumn
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.layout import Layout
 from tablevault.store.objects import PINS, Objects
-from tablevault.store.records import ColumnInfo, SegmentInfo
+from tablevault.store.records import BuilderInfo, ColumnInfo, SegmentInfo
 from tablevault.store.store import Transaction
 from tablevault.values.column import Column
 
@@ -36,6 +36,7 @@ class Workspace:
         """Segments that are written and not yet in the catalog."""
         self.taken: dict[tuple[object, ...], ColumnInfo] = {}
         """The columns that `InstanceBuilder.take_rows` has written, by what they were made from."""
+        self.origins_taken: dict[object, BuilderInfo] = {}
         self._journals: dict[Journal, calls.SegmentWriter] = {}
         self._names = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
 

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import repeat
@@ -205,7 +205,8 @@ class CallKeys:
         spellings = [key, *(_former_keys(run, key) if key and not run.table.has_side_effects else ())]
         self._scopes = [_Scope(pool, each) for pool in self.pools for each in spellings]
         earlier, code = run.records.earlier_pools(run.step, run.steps), run.builder.code
-        self._tested_input, self._is_sound = "document", _was_read_rightly
+        self._tested_input = "document"
+        self._is_sound: Callable[[Any], bool] = _was_read_rightly
         more_arguments = reader_2_arguments(code.info) if code and earlier else [{}]
         if calls := run.builder.spec.earlier_calls():
             spec, self._tested_input, self._is_sound = calls

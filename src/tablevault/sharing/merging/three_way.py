@@ -7,12 +7,9 @@ import msgspec
 import numpy as np
 
 from tablevault.engine.ingest import upsert
-from tablevault.sharing.merging.corrections import follow_corrections
 from tablevault.sharing.merging.shapes import MergeSide, give_one_type, is_key, renames
-from tablevault.store.arrivals import Delivery
-from tablevault.provenance.computed import without_verdicts
 from tablevault.store.arrivals import (
-    recorded_arrivals,
+    Delivery,
 )
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.column_writer import RowOrder, taken
@@ -127,7 +124,9 @@ class _RowMerge:
     def _is_own_append(self, other: MergeSide, delivery: Delivery) -> bool:
         """In one vault, it would have added its rows whatever the other side had written."""
         operation = self._catalog.operation(delivery.operation) if delivery.operation in self._since else None
-        is_repeat = delivery.checksum and any(each.checksum == delivery.checksum for each in other.deliveries)
+        is_repeat = delivery.checksum and any(
+            each.checksum == delivery.checksum and delivery.is_same_file(each) for each in other.deliveries
+        )
         return bool(operation and operation.arguments.get("mode") == "append" and not is_repeat)
 
     def _share_new_columns(self, had: Collection[str], key: Sequence[str]) -> None:

@@ -161,11 +161,14 @@ class Download:
     def _lost_here(self, coming: Collection[str]) -> list[Item]:
         """What was taken before, and has since been erased here, though new instances may need it."""
         with self._store.commit_lock():
-            stamps = {each.key: each.stamp for each in Offer(self._store, {}).everything()}
+            offer = Offer(self._store, {})
+            stamps = {e.key: e.stamp for table in offer.tables.values() for e in offer.corrections(table)}
+            stamps |= {f"segment/{each.id}": each.checksum for each in self._store.catalog.segments()}
         return [
             item
             for key, item in self._state.items.items()
-            if item.record and key not in coming and key in self._state.taken
+            if item.kind in ("segment", "corrections") and item.record
+            if key not in coming and key in self._state.taken
             if (item.kind == "segment" and stamps.get(key) != self._state.taken[key].stamp)
             or (item.kind == "corrections" and key not in stamps)
         ]

@@ -109,16 +109,19 @@ class RemoteObjects:
     def __init__(self, place: Place, cache: Path | None) -> None:
         """A pack's index never changes, so one kept in `cache` is not asked for again."""
         self._place, self._cache = place, cache
+        self._earlier: set[str] | None = None
+        """The packs whose indexes were in the cache when the files were first listed."""
 
     def files(self) -> list[ObjectFile]:
         """List the files, and take the indexes of all other packs out of the cache."""
         files = list_files(self._place)
         if self._cache:
             kept = {file.hash for file in files}
+            cached = set(filter(HASH.fullmatch, disk.names_in(self._cache)))
+            self._earlier = cached if self._earlier is None else self._earlier
             with suppress(OSError):
-                for path in self._cache.iterdir():
-                    if path.name not in kept and HASH.fullmatch(path.name):
-                        system.unlink(path)
+                for name in cached - kept:
+                    system.unlink(self._cache / name)
         return files
 
     def contents(self, files: Sequence[ObjectFile]) -> Iterator[tuple[ObjectFile, list[Slot] | None]]:
@@ -200,12 +203,15 @@ class RemoteObjects:
     def _plan(self, files: Sequence[ObjectFile], hashes: set[str], tried: set[tuple[str, str]]) -> _Plan:
         """One copy of each object. Only what is wanted is held, however much the remote has."""
         plan: _Plan = {}
-        left = set(hashes)
-        for file, slots in self.contents(files):
-            for slot in slots or ():
-                if slot.hash in left and (file.key, slot.hash) not in tried:
-                    left.remove(slot.hash)
-                    plan.setdefault(file, []).append(slot)
+        left, earlier = set(hashes), self._earlier or ()
+        # What a pull lacks is nearly always in the files that it has not seen before.
+        for is_old in (False, True):
+            some = [file for file in files if (file.hash in earlier) == is_old] if left else []
+            for file, slots in self.contents(some):
+                for slot in slots or ():
+                    if slot.hash in left and (file.key, slot.hash) not in tried:
+                        left.remove(slot.hash)
+                        plan.setdefault(file, []).append(slot)
         return plan
 
     def _download(self, plan: _Plan, folder: Path, progress: OnProgress | None) -> set[str]:

@@ -69,6 +69,8 @@ class Remote:
         self.address = self._place.name  # an absolute path or a URL, safe to store and to show
         self._log = Log(self._place)
         self._objects = RemoteObjects(self._place, cache)
+        self._listed: list[ObjectFile] = []
+        """The files of objects, as `fetch` last listed them."""
 
     @property
     def traffic(self) -> Traffic:
@@ -115,11 +117,11 @@ class Remote:
         paths = {each: folder / each for each in checked_hashes(hashes)}
         folder.mkdir(parents=True, exist_ok=True)
         left = {each for each, path in paths.items() if not path.is_file() or disk.checksum(path) != each}
-        earlier = None
-        for _ in range(_MOST_LISTINGS):  # a sweep may move objects to new packs while we read
-            if not left or (files := self._objects.files()) == earlier:
+        left = self._objects.fetch_from(self._listed, left, folder, progress)
+        for _ in range(_MOST_LISTINGS):  # a push may have come since, and a sweep may move objects as we read
+            if not left or (files := self._objects.files()) == self._listed:
                 break
-            left, earlier = self._objects.fetch_from(files, left, folder, progress), files
+            left, self._listed = self._objects.fetch_from(files, left, folder, progress), files
         system.sync([folder, *(path for each, path in paths.items() if each not in left)])
         if left:
             raise self._objects.missing(left)

@@ -97,9 +97,7 @@ class Offer:
             if not (table.deleted and table.id in carried_on):
                 name = next((each for each in table.ids if f"table/{each}" in self._known), table.id)
                 yield Offered("table", name, table.id, table_stamp(table), encode(shared_table(table)))
-            for number in () if table.deleted else range(1, table.corrections + 1):
-                data = disk.without_git_line_ends(layout.correction_file(table, number).read_bytes())
-                yield Offered("corrections", file_id(data), table.id, hash_of(data), data)
+            yield from self.corrections(table)
         instances = [
             SharedInstance(info, each) for each in (False, True) for info in catalog.instances(archived=each)
         ]
@@ -119,6 +117,11 @@ class Offer:
                 yield Offered("module", name, "", hash_of(data), data)
         for tombstone in tombstones.all_tombstones(layout):
             yield Offered("tombstone", tombstone.id, tombstone.table_id, "", tombstones.encode(tombstone))
+
+    def corrections(self, table: TableInfo) -> Iterator[Offered]:
+        for number in () if table.deleted else range(1, table.corrections + 1):
+            data = disk.without_git_line_ends(self.store.layout.correction_file(table, number).read_bytes())
+            yield Offered("corrections", file_id(data), table.id, hash_of(data), data)
 
     def add_file(self, checksum: str, path: Path) -> None:
         self._files[checksum] = path

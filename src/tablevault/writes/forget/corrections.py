@@ -89,6 +89,8 @@ class TableVerdicts:
     def with_earlier(self, lost: Iterable[Correction]) -> dict[str, Correction]:
         """An earlier one of the same cell would otherwise stand again."""
         ids, cells, found = {each.id for each in lost}, set(), {}
+        for each in self.history:  # an undo copies the line that it restores
+            ids.update([each.id] if each.restored and each.restored.of in ids else [])
         for each in reversed(self.history):
             if each.id in ids or (each.key, each.column) in cells:
                 cells.add((each.key, each.column))

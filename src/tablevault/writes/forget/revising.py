@@ -143,7 +143,7 @@ def _without_loss(
             new.attach(file.folder, file.owner, None)
     for builder in info.builders:
         if not builder.index and len(rows := np.setdiff1d(loss.with_spared(builder.columns), loss.dropped)):
-            new.take_origins(builder.name, _all_but(rows, info.rows).rows)
+            new.take_origins(builder.name, _all_but(rows, info.rows))
     if (index := info.index) and index.trace and index.source_rows:
         _renumber_sources(losses, new, index, index.trace)
     loss.unsettled |= any(losses.shifted(info, edge) for edge in info.lineage)
