@@ -15,7 +15,8 @@ from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, 
 from tablevault.provenance.actor import Actor
 from tablevault.store.opening import open_store
 from tablevault.store.tombstones import all_tombstones
-from tablevault.writes.forget.forget import apply_tombstone
+from tablevault.writes.forget.forget import apply_tombstones
+from tablevault.writes.forget.losses import ForgetScope
 
 pytestmark = pytest.mark.usefixtures("calls")
 
@@ -298,7 +299,7 @@ def test_a_tombstone_from_elsewhere_erases_the_same_rows(tv, tmp_path):
     tv.forget("docs", [2])
     (tombstone,) = all_tombstones(open_store(tv.path, "bob", "", False).layout)
     actor = Actor(open_store(other.path, "bob", "", False), "bob")
-    assert [apply_tombstone(actor, tombstone, "docs").rows for _ in range(2)] == [1, 0]
+    assert [apply_tombstones(actor, [tombstone], ForgetScope()).rows for _ in range(2)] == [1, 0]
     assert cells(other, "out") == cells(tv, "out") and all_tombstones(actor.store.layout) == [tombstone]
     assert other.get_descriptions("out", other.get_table_instances("out")[0])["revision"] == 1
     assert_gone(other)

@@ -157,7 +157,7 @@ def grown(tv):
 
 def in_format_1(tv):
     docs(tv)
-    (path := tv.path / "description.yaml").write_text(path.read_text().replace("format: 2", "format: 1"))
+    (path := tv.path / "description.yaml").write_text(path.read_text().replace("format: 3", "format: 1"))
 
 
 def beside_a_remote(tv):

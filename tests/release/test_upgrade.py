@@ -1,4 +1,4 @@
-"""A format 1 vault with long tables becomes format 2 at its first write, and nothing is paid for again."""
+"""A format 1 vault with long tables becomes format 3 at its first write, and nothing is paid for again."""
 
 import io
 import os
@@ -60,7 +60,7 @@ def test_reading_changes_nothing(tv, monkeypatch):
 def test_equal_cells_are_not_stale_and_cost_nothing_in_either_format(tv, calls, made):
     first = tv.get_table_instances("docs")
     tv.ingest("docs", made.texts())
-    assert tv.get_table_instances("docs") == first and tv.get_descriptions()["format"] == 2
+    assert tv.get_table_instances("docs") == first and tv.get_descriptions()["format"] == 3
     tv.correct("docs", 3, "text", "other")
     assert stale(tv) == ["out", "seen"]
     tv.withdraw_correction("docs", 3, "text")  # the same cells, with the new kind of digest
@@ -87,7 +87,7 @@ def test_it_takes_new_rows_and_corrections(tv, calls, made, tmp_path):
     assert tv.verify() == []
 
 
-def test_the_first_release_refuses_format_2_by_name(tv, tmp_path):
+def test_the_first_release_refuses_todays_format_by_name(tv, tmp_path):
     try:
         source = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=HERE.parents[1])
     except (OSError, subprocess.CalledProcessError):
@@ -98,4 +98,4 @@ def test_the_first_release_refuses_format_2_by_name(tv, tmp_path):
     done = subprocess.run(
         command, env={**os.environ, "PYTHONPATH": str(tmp_path / "src")}, capture_output=True, text=True
     )
-    assert "is in format 2, but this release reads up to format 1" in done.stderr
+    assert "is in format 3, but this release reads up to format 1" in done.stderr

@@ -159,7 +159,7 @@ def _in_documents(paths: Iterator[Any], is_reader_1: bool) -> Iterator[str]:
         if is_reader_1 and path.suffix.lower() in PARSED_SUFFIXES:
             yield f"documents such as {path.name} (it read 10³ as 103, and slides as null)"
         elif has_misread_encoding(str(path)):
-            yield f"the encoding of {path.name}"
+            yield _encoding_doubt(path)
         elif has_misread_markup(str(path)):
             yield f"the hidden text or the charset of {path.name}"
 
@@ -180,7 +180,7 @@ def _in_table_files(
             if format == "excel" and is_reader_1:
                 yield f"the merged cells of {path.name}"
             elif is_decoded and _has_other_encoding(path):
-                yield f"the encoding of {path.name}"
+                yield _encoding_doubt(path)
 
 
 def _has_other_encoding(path: Path) -> bool:
@@ -191,3 +191,9 @@ def _has_other_encoding(path: Path) -> bool:
     except ArgumentError:
         return False
     return encoding is not None and not encoding.startswith(("utf", "cp1252"))
+
+
+def _encoding_doubt(path: Path) -> str:
+    return (
+        f'the encoding of {path.name} (if its stored text is right, ingest it with encoding="cp1252" first)'
+    )

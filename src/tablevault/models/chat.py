@@ -187,7 +187,7 @@ class LLMBuilder(ModelSpec):
         return 1 if self.is_local else 8
 
     def most_in_flight(self) -> int:
-        return super().most_in_flight() if self.files else 1000
+        return 1 if self.is_local else super().most_in_flight() if self.files else 1000
 
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         try:

@@ -42,7 +42,7 @@ class Transaction:
         self.catalog = store.catalog
         self._format = store.format
         self.finish = _Finish(log_offset=log.size(store.layout.log))
-        self._vacated: list[Path] = []
+        self._vacated: set[Path] = set()
 
     def move(self, source: Path, target: Path) -> None:
         """Move a file or folder, once this commits, to where there is none.
@@ -57,11 +57,11 @@ class Transaction:
             )
         self.replace(source, target)
         if source.is_dir():
-            self._vacated.append(source)
+            self._vacated.add(source)
 
     def is_taken(self, path: Path) -> bool:
         """Whether something will lie there, once the moves so far are made."""
-        return os.path.lexists(path) and not any(path.is_relative_to(each) for each in self._vacated)
+        return os.path.lexists(path) and self._vacated.isdisjoint([path, *path.parents])
 
     def replace(self, source: Path, target: Path) -> None:
         """As `move`, for a new version of a file that is meant to change, such as a module."""

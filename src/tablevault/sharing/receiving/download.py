@@ -15,10 +15,11 @@ from tablevault.sharing.items import (
     checked_segment,
     checked_table,
     decode,
+    encode,
     needed_objects,
 )
 from tablevault.sharing.remote.objects import MissingObjectsError
-from tablevault.sharing.sending.offer import Offer
+from tablevault.sharing.sending.offer import Offer, shared_table
 from tablevault.sharing.sources import PullSource
 from tablevault.store import names
 from tablevault.store.instances import Instance
@@ -93,6 +94,8 @@ class Download:
             items = [item for item in items if item.kind in ("table", "segment", "tombstone")]
         if not items and (wanted.tables is None or wanted.may_lack):
             return Parcel(state)
+        for table in self._store.catalog.tables(deleted_too=True):  # so that an unchanged one is not fetched
+            self._objects.put_bytes(encode(shared_table(table)))
         tables = self._read((item for item in every if item.kind == "table"), TableInfo)
         parcel = Parcel(state, items, {name: checked_table(each) for name, each in tables.items()})
         if wanted.tables is not None:

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,13 +48,15 @@ def choose(store: Store, table: TableInfo, keys: Any, where: str | None, run_sql
     salt, notes = secrets.token_hex(16), list[str]()
     if current and not names:
         return _by_content(current, instances, keys, where, run_sql, salt)
+    others = list[HashedKeys]()
     if where is not None:
         assert current is not None
         found = _keys_where(current, instances, where, run_sql, notes)
+        others += _under_earlier_keys(current, instances, where, run_sql, salt)
     else:
         found = _known_keys(store, table, instances, names, _listed(keys), notes)
     hashed = HashedKeys(columns=names, salt=salt, hashes=frozenset(key_hash(salt, key) for key in found))
-    return Chosen((hashed,) if found else (), found, notes)
+    return Chosen((hashed, *others) if found else tuple(others), found, notes)
 
 
 def _listed(keys: Any) -> list[Any]:
@@ -87,7 +89,8 @@ def _known_keys(
     notes: list[str],
 ) -> list[Key]:
     keys = [tuple(key_parts(table.name, names, key)) for key in listed]
-    if any(part is None for key in keys for part in key):
+    may_be_null = any(each.info.index and each.info.index.trace for each in instances)  # as a query's can
+    if not may_be_null and any(part is None for key in keys for part in key):
         raise ArgumentError("a key cannot be null")
     found: list[Key] = []
     for instance in instances:
@@ -126,10 +129,15 @@ def _rows_where(instance: Instance, where: str, run_sql: RunSql, *, must_run: bo
 
 
 def _keys_where(
-    current: Instance, instances: Sequence[Instance], where: str, run_sql: RunSql, notes: list[str]
+    current: Instance,
+    instances: Sequence[Instance],
+    where: str,
+    run_sql: RunSql,
+    notes: list[str],
+    key: tuple[str, ...] = (),
 ) -> list[Key]:
     """Each row is judged as it last stood, so that `not consent` spares one who has since agreed."""
-    names, judges = current.info.primary_key, list[list[StoredColumn]]()
+    names, judges = key or current.info.primary_key, list[list[StoredColumn]]()
     found: dict[tuple[str, ...], Key] = {}
     spared = set[tuple[str, ...]]()
     for instance in [current, *(each for each in instances if each.info.id != current.info.id)]:
@@ -137,8 +145,8 @@ def _keys_where(
         rows = _rows_where(instance, where, run_sql, must_run=instance is current) if columns else None
         if rows is None:
             continue
-        met = {tuple(map(key_part, key)): key for key in keys_at(columns, rows)}
-        new = {text: key for text, key in met.items() if text not in found and text not in spared}
+        met = {tuple(map(key_part, each)): each for each in keys_at(columns, rows)}
+        new = {text: each for text, each in met.items() if text not in found and text not in spared}
         for newer in judges:
             texts = list(new)
             for at in _stored_keys(newer, list(new.values())):
@@ -152,6 +160,21 @@ def _keys_where(
             "to forget such rows, give their keys"
         )
     return list(found.values())
+
+
+def _under_earlier_keys(
+    current: Instance, instances: Sequence[Instance], where: str, run_sql: RunSql, salt: str
+) -> Iterator[HashedKeys]:
+    """The rows that meet the condition, and that the table had lost by the time that its key changed."""
+    for names in {each.info.primary_key for each in instances} - {current.info.primary_key, ()}:
+        last = next(each for each in instances if each.info.primary_key == names)
+        if (
+            not _key_columns(last, current.info.primary_key, instances)
+            and set(names) <= current.info.columns.keys()
+        ):
+            found = _keys_where(current, instances, where, run_sql, [], names)
+            if hashes := frozenset(key_hash(salt, key) for key in found):
+                yield HashedKeys(columns=names, is_key=False, salt=salt, hashes=hashes)
 
 
 def _by_content(

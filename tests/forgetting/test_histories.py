@@ -1,0 +1,229 @@
+"""A person is followed through what happened to their table, and nobody else's work goes with them."""
+
+import shutil
+
+import pandas as pd
+import pytest
+from guarantees.bytes_held import traces
+from model_server import ModelServer
+from sharing.team import unpack
+from support import cells, note
+
+from tablevault import NotFoundError, TableVault, call, llm
+
+ZELDA = "zelda@example.org"
+PEOPLE = pd.DataFrame(
+    {
+        "email": [ZELDA, "bob@example.org", "cy@example.org"],
+        "name": ["Zelda Quux", "Bob Brown", "Cy Clark"],
+        "city": ["Oslo", "Oslo", "Rome"],
+        "age": [77, 30, 40],
+    }
+)
+
+
+def shout(text):
+    note(str(text))
+    return str(text).upper()
+
+
+def build(tv, name, rows="people", reads="<<people.name[self.key]>>", **options):
+    tv.build(name, rows=rows, columns={"u": call(shout, text=reads)}, **options)
+
+
+def assert_gone(*vaults):
+    for tv in vaults:
+        assert traces(tv.path, "zelda", "quux") == {} and tv.verify() == []
+
+
+def assert_gone_from(remote):
+    unpack(remote, remote.with_name("unpacked"))
+    assert traces(remote.with_name("unpacked"), "zelda", "quux") == {}
+
+
+@pytest.fixture(autouse=True)
+def people(tv, calls):
+    tv.ingest("people", PEOPLE, primary_key="email")
+
+
+@pytest.fixture
+def remote(tv, tmp_path):
+    tv.push(tmp_path / "remote")
+    return tmp_path / "remote"
+
+
+@pytest.fixture
+def bob(tmp_path, remote):
+    (bob := TableVault(tmp_path / "bob", "bob")).pull(remote)
+    return bob
+
+
+def test_work_that_a_colleague_had_pushed_loses_the_row_and_keeps_its_lineage(
+    tv, bob, calls, remote, any_size
+):
+    build(bob, "ages", "select age, name n from people", "<<self.n[index]>>", primary_key="age")
+    build(bob, "towns", "select distinct city from people", "<<people.name[city::<<self.key>>]>>")
+    bob.correct("towns", "Rome", "u", "checked")
+    bob.push()
+    tv.forget("people", [ZELDA])
+    tv.push()
+    bob.pull()
+    assert_gone(tv, bob)
+    assert_gone_from(remote)
+    assert [tv.explain("ages", age, "n").inputs[0].value for age in (30, 40)] == ["Bob Brown", "Cy Clark"]
+    calls.take()
+    tv.refresh()
+    assert len(calls.take()) == 1 and cells(tv, "towns")["u"][1] == "checked"
+    tv.forget("people", ["cy@example.org"])
+    assert cells(tv, "ages")["u"] == ["BOB BROWN"]
+
+
+def test_a_vault_with_only_some_tables_takes_in_the_rest_before_it_pushes_a_forget(tv, tmp_path, remote):
+    build(tv, "loud")
+    tv.push()
+    (part := TableVault(tmp_path / "part", "pat")).pull(remote, tables="people")
+    part.forget("people", [ZELDA])
+    part.push(remote, tables="people")
+    assert_gone_from(remote)
+
+
+def test_a_condition_meets_the_rows_that_others_have_pushed(tv, bob, remote):
+    bob.ingest("people", PEOPLE[:1].assign(email="zelda@example.net"), mode="append")
+    bob.push()
+    assert "pulls from" in tv.forget("people", where="age = 77", dry_run=True).notes[0]
+    shutil.move(remote, away := remote.with_name("away"))
+    with pytest.raises(NotFoundError, match="nothing was forgotten"):
+        tv.forget("people", where="age = 77")
+    shutil.move(away, remote)
+    assert tv.forget("people", where="age = 77").rows == 2
+    tv.push()
+    bob.pull()
+    assert_gone(tv, bob)
+
+
+@pytest.mark.parametrize("who", ["here", "a colleague", "and ingested again"])
+def test_what_was_built_from_a_deleted_table_is_reached(tv, bob, who):
+    build(tv, "loud")
+    tv.push()
+    bob.pull()
+    (bob if who == "a colleague" else tv).delete_table("people")
+    if who == "and ingested again":
+        tv.ingest("people", PEOPLE, primary_key="email")
+    bob.push()
+    tv.forget("people", [ZELDA])
+    tv.push()
+    bob.pull()
+    assert_gone(tv, bob)
+    assert cells(bob, "loud")["u"] == ["BOB BROWN", "CY CLARK"]
+
+
+@pytest.mark.parametrize("keeps_email", [True, False])
+def test_a_person_is_followed_through_a_change_of_key(tv, keeps_email):
+    build(tv, "loud")
+    numbered = PEOPLE.assign(id=[1, 2, 3])
+    tv.ingest("people", numbered if keeps_email else numbered.drop(columns="email"), primary_key="id")
+    tv.forget("people", [1])
+    assert_gone(tv)
+    tv.ingest("people", PEOPLE, primary_key="email")
+    assert cells(tv, "people")["name"] == ["Bob Brown", "Cy Clark"]
+
+
+def test_an_equal_number_under_an_earlier_key_is_someone_else(tv):
+    for key, numbers in {"row": [3, 2, 1], "id": [1, 2, 3]}.items():
+        tv.ingest("t", PEOPLE.assign(**{key: numbers}), primary_key=key)
+    tv.forget("t", [1])
+    assert cells(tv, "t", instance_id=tv.get_table_instances("t")[0])["name"] == ["Bob Brown", "Cy Clark"]
+
+
+@pytest.mark.parametrize("named", ["first.txt", "second.txt"])
+def test_a_file_is_followed_through_a_rename(tv, tmp_path, named):
+    (folder := tmp_path / "letters").mkdir()
+    (folder / "first.txt").write_text("Dear Quillon")
+    (folder / "other.txt").write_text("Dear all")
+    tv.ingest("letters", folder)
+    (folder / "first.txt").rename(folder / "second.txt")
+    tv.refresh()
+    tv.forget("letters", [named])
+    tv.refresh(force_execute=True)
+    assert traces(tv.path, "quillon") == {} and cells(tv, "letters")["file_name"] == ["other.txt"]
+
+
+def test_a_copy_whose_source_is_known_is_reached_and_is_neither_stale_nor_pushed_with_it(tv, tmp_path):
+    tv.create_table("clean")
+    tv.create_instance("clean", external=True)
+    tv.write_instance(tv.get_dataframe("people").query("age > 35"), "clean", primary_key="email")
+    tv.ingest("names", tv.sql("select upper(name) who from people"))
+    tv.ingest("ages", tv.sql("select age from people"))
+    tv.ingest("people", PEOPLE[1:2].assign(age=31), mode="upsert")
+    assert not tv.status()["stale"].any()
+    tv.push(tmp_path / "audit", tables="clean")
+    (auditor := TableVault(tmp_path / "auditor", "audrey")).pull(tmp_path / "audit")
+    assert auditor.get_tables() == ["clean"]
+    tv.forget("people", [ZELDA])
+    tv.push(tmp_path / "audit", tables="clean")
+    auditor.pull()
+    assert_gone(tv, auditor)
+    assert (cells(tv, "names")["who"], cells(tv, "ages")["age"]) == (["BOB BROWN", "CY CLARK"], [30, 40])
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select email, name from people except select email, name from people where age < 18",
+        "select columns('email|name') from people",
+        "select name, min(email) email from people group by name having count(*) <= (select count(*) from people)",
+    ],
+)
+def test_under_any_query_the_other_rows_keep_their_calls_and_verdicts(tv, calls, query):
+    build(tv, "some", query, "<<self.name[index]>>", primary_key="email")
+    tv.correct("some", "cy@example.org", "u", "checked")
+    calls.take()
+    tv.forget("people", [ZELDA])
+    assert_gone(tv)
+    tv.refresh()
+    assert calls.take() == [] and sorted(cells(tv, "some")["u"]) == ["BOB BROWN", "checked"]
+
+
+@pytest.mark.parametrize("tidies", [False, True])
+def test_only_her_own_group_loses_its_verdict_and_the_dry_run_names_it(tv, tidies):
+    build(tv, "towns", "select city, list(name) names from people group by city", "<<self.names[index]>>")
+    for city in ("Oslo", "Rome"):
+        tv.correct("towns", city, "u", f"about {city}")
+    for each in tv.get_table_instances("towns")[:-1] if tidies else ():
+        tv.delete_instance("towns", each)
+    report = tv.forget("people", [ZELDA], dry_run=True)
+    assert report.tables["towns"].other_verdicts == (("Oslo", "u"),) and "'Oslo' (u)" in str(report)
+    tv.forget("people", [ZELDA])
+    assert_gone(tv)
+    tv.refresh()
+    assert cells(tv, "towns")["u"] == ["['BOB BROWN']", "about Rome"]
+
+
+@pytest.mark.parametrize("field", ["examples", "choices"])
+def test_a_shared_input_is_erased_everywhere_and_takes_only_the_verdicts_that_quote_it(tv, remote, field):
+    tv.build("shots", rows="select email, name as input, 'a' as output from people")
+    shared = {"examples": "<<shots>>"} if field == "examples" else {"choices": "<<shots.input>>"}
+    with ModelServer(lambda request: None if request.schema else "like Zelda Quux") as server:
+        column = llm("<<people.city[self.key]>>", model="openai/gpt-4o-mini", base_url=server.url, **shared)
+        tv.build("asked", rows="people", columns={"u": column})
+    tv.correct("asked", "bob@example.org", "u", "Cy Clark")
+    tv.correct("asked", "cy@example.org", "u", "Zelda Quux" if field == "choices" else "ask Zelda Quux")
+    tv.push()
+    tv.forget("people", [ZELDA])
+    tv.push()
+    assert_gone(tv)
+    assert_gone_from(remote)
+    assert cells(tv, "asked")["u"] == ["Cy Clark", None]
+
+
+def test_examples_drawn_from_corrections_lose_only_hers(tv):
+    build(tv, "loud")
+    for email in PEOPLE["email"][:2]:
+        tv.correct("loud", email, "u", f"fixed {len(email)}")
+    query = "select email, name, c.value from _corrections c join people on c.key = email"
+    build(tv, "shots", query, "<<self.name[index]>>", primary_key="email")
+    tv.forget("people", ["cy@example.org"])
+    assert len(tv.sql("from _corrections")) == len(cells(tv, "shots")["u"]) == 2
+    tv.forget("people", [ZELDA])
+    assert_gone(tv)
+    assert (cells(tv, "loud")["u"], cells(tv, "shots")["u"]) == (["fixed 15"], ["BOB BROWN"])
