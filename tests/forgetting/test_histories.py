@@ -171,7 +171,7 @@ def test_a_copy_whose_source_is_known_is_reached_and_is_neither_stale_nor_pushed
     [
         "select email, name from people except select email, name from people where age < 18",
         "select columns('email|name') from people",
-        "select name, min(email) email from people group by name having count(*) <= (select count(*) from people)",
+        "select name, min(email) email from people group by 1 having 0 < (select count(*) from people)",
     ],
 )
 def test_under_any_query_the_other_rows_keep_their_calls_and_verdicts(tv, calls, query):

@@ -20,7 +20,7 @@ from tablevault import FormatError, StorageError, TableVault, TableVaultWarning,
 from tablevault.store import names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
-from tablevault.writes.ingest import once
+from tablevault.writes.ingest import ingest as ingesting
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 TEXT = "<<docs.text[self.key]>>"
@@ -198,7 +198,7 @@ def test_a_rebuild_orders_answers_by_their_commits_and_not_by_the_clock(tv, monk
 
 def test_a_correction_made_during_an_ingest_is_in_the_new_instance(tv, monkeypatch):
     commit, pending = (
-        once.committing_news,
+        ingesting.committing_if_changed,
         [lambda: TableVault(tv.path, "bob").correct("docs", 1, "text", "fixed")],
     )
 
@@ -207,7 +207,7 @@ def test_a_correction_made_during_an_ingest_is_in_the_new_instance(tv, monkeypat
             pending.pop()()
         return commit(*arguments, **options)
 
-    monkeypatch.setattr(once, "committing_news", overtaken)
+    monkeypatch.setattr(ingesting, "committing_if_changed", overtaken)
     tv.ingest("docs", pd.DataFrame({"id": [1, 5], "text": ["text 1", "new"]}))
     assert cells(tv, "docs") == {"id": [1, 5], "text": ["fixed", "new"]}
 

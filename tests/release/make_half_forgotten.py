@@ -1,6 +1,6 @@
 """How `half-forgotten.tar.gz` was made, by release 0.2.0: vaults and remotes in which `forget` missed Zelda.
 
-Run as `python make_half_forgotten.py FOLDER` with `tests/` on the path. FOLDER's path is stored in the vaults.
+Run as `python make_half_forgotten.py FOLDER` with `tests/` on the path. The vaults store FOLDER's path.
 """
 
 import os

@@ -156,7 +156,7 @@ class LocalChat:
             except Exception as error:  # the hub, the converter and llama.cpp raise many kinds
                 cause = str(error).strip().partition("\n")[0]
                 raise CallError(f"{codec.spec.model} cannot be run: {cause}", "fail_run") from None
-        return codec.value(codec.record_reply(reply, question))
+        return codec.value(codec.record_reply(reply, question), question)
 
     def _answer(self, request: Json) -> Json:
         """The reply is streamed, because only a stream can be ended by a pause or a time-out."""

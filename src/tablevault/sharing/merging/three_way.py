@@ -75,8 +75,8 @@ class _RowMerge:
         self._lay_out(self._columns(had))
         edit.take_rows(order, other.copy)
         self._set_key(key, by, key_then)
-        self._mark_disputes(order, there, clashes)
         follow_corrections(edit)
+        self._mark_disputes(order, there, clashes)
         edit.corrected.clear()  # the calls of both sides were made with these verdicts in place
         places = f"The sides' own rows are in {mine.instance.info.id} and {other.instance.info.id}"
         notes = [Note(NoteKind.CONFLICT, f"{text}. {places}") for text in self._conflicts]

@@ -1,7 +1,7 @@
 """Make a new instance from a finished one, with some cells set by an author. No builder runs."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +88,13 @@ class Edit(InstanceBuilder):
                 self.corrections.append(correction)
                 marks[row] = Mark.of(correction)
             self.set_cells(column, {}, marks)
-            if self.info.count("disputed"):
-                self.replace_column(settled(self.objects, self.stored(self.info.primary_key[0]), cells).info)
+            self.settle_rows(cells)
             self.corrected.add(column)
+
+    def settle_rows(self, rows: Iterable[int]) -> None:
+        """A verdict on a row that two vaults both changed settles that conflict."""
+        if self.info.count("disputed"):
+            self.replace_column(settled(self.objects, self.stored(self.info.primary_key[0]), rows).info)
 
     def withdraw(self, column: str, marks: Mapping[int, Mark]) -> None:
         """Take off the marks of some verdicts, and put back what today's builder gave under them.

@@ -36,6 +36,7 @@ def apply_verdicts(edit: Edit, column: str, cases: Sequence[Case]) -> None:
     verdicts = Verdicts().check(cases, sources, dtypes, edit.objects)
     verdicts.lay_over(edit)
     edit.corrected.add(column)
+    edit.settle_rows(row for _, row in cases)
     _add_edges(edit, builder, verdicts.looked_at)
 
 

@@ -122,9 +122,15 @@ def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
     found = set().union(*texts.values())
     quotes.values |= found
     starts = {text[:width] for text in found if _is_telling(text) for width in _WIDTHS}
+    own = {
+        t[:width] for place in texts if place[0] in losses.covered for t in texts[place] for width in _WIDTHS
+    }
     for place, instance in newest.items():
         if any(map(_is_telling, texts[place])):
-            starts -= _shared(instance, place[1], losses.of[instance.info.id].dropped, starts)
+            loss = losses.of[instance.info.id]
+            # A lost cell that repeats the rows' own text does not show that it is anyone else's.
+            for rows, some in ((loss.with_spared(place[1:]), own), (loss.dropped, starts - own)):
+                starts -= _shared(instance, place[1], rows, some & starts) if some & starts else set()
     for text in found:
         quotes.texts.update([text[:width] for width in _WIDTHS if text[:width] in starts][:1])
     return quotes
