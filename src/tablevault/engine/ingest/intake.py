@@ -109,6 +109,8 @@ class Intake:
             f'column "{name}" is read as text, as its cells have no other type in common'
             for name in sorted(more)
         ]
+        if not new and self._forgotten:  # files that were taken before may still have forgotten rows
+            batches = [self._admit(each, incoming, as_text) for each in incoming.batches]
         notes += [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
         kept = {name: dtype for name, dtype in self.dtypes.items() if not parse_dtype(dtype).is_artifact}
         return replace(
