@@ -98,7 +98,8 @@ def test_usage_that_a_server_leaves_out_is_estimated_under_a_cap(lab):
     )
     with pytest.warns(TableVaultWarning, match="estimated") as caught:
         process = lab.tv.get_process(lab.tv.build("out", rows="docs", columns={"v": recipe}, max_cost=1))
-    assert (process.computed, len(caught)) == (3, 1) and process.cost > 0
+    ours = [each for each in caught if each.category is TableVaultWarning]
+    assert (process.computed, len(ours)) == (3, 1) and process.cost > 0
     calls = lab.ledger()
     assert calls["input_tokens"].tolist() == [100] * 3 and calls["detail"][0]["usage_estimated"]
 

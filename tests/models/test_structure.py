@@ -161,7 +161,7 @@ def test_the_schema_gives_the_type_at_any_depth(lab, monkeypatch, schema, name, 
             first_release.setattr(AnswerFormat, "typed", lambda self, value: value)
             first_release.setattr(LLMBuilder, "result_converter", lambda self: None)
             lab.build(schema=schema)
-        assert isinstance(lab.answers()[0], str)
+        assert repr(lab.answers()[0]) == repr([{"price": 3.0, "count": 2.0, "note": None}])
     lab.build(schema=schema)
     assert (repr(lab.answers()), len(lab.server.requests)) == (repr(TYPED), 2)
 

@@ -86,10 +86,11 @@ def test_plain_text_in_utf_8_is_not_stale(stored, name, table):
 
 def test_of_release_0_2_only_what_it_may_have_misread_is_stale(stored):
     tv = stored("reader-2")
+    way_out = '(if its stored text is right, ingest it with encoding="cp1252" first)'
     assert stale(tv) == {
-        "czech": "an earlier release may have misread the encoding of czech.csv",
+        "czech": f"an earlier release may have misread the encoding of czech.csv {way_out}",
         "first": "an earlier release may have misread the merged cells of sales.xlsx",
-        "mixed": "an earlier release may have misread the encoding of czech.txt",
+        "mixed": f"an earlier release may have misread the encoding of czech.txt {way_out}",
     }
     assert 'ingest with mode="replace"' in tv.status().set_index("table")["reason"]["added"]
     assert cells(tv, "czech")["city"] == ["Plzeò", "Èeské Budìjovice"]

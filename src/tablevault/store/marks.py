@@ -44,14 +44,14 @@ STATES = {
     "failed": CellState(facts=lambda note: {"error": note}, sign="✕", tone="bad", queue="always"),
     "corrected": CellState(is_verdict=True, holds=True, sign="✎", tone="edit"),
     "confirmed": CellState(is_verdict=True, holds=True, sign="✓", tone="good"),
+    "predicted": CellState(
+        facts=lambda note: {"confidence": float(note.split()[0])}, sign="≈", queue="if any"
+    ),
     "lapsed": CellState(is_verdict=True, is_answer=True, sign="↺", tone="warn", queue="always"),
     "conflict": CellState(
         is_verdict=True, holds=True, is_counted=False, sign="⇄", tone="warn", queue="if any"
     ),
     "disputed": CellState(sign="⇄", tone="warn"),
-    "predicted": CellState(
-        facts=lambda note: {"confidence": float(note.split()[0])}, sign="≈", queue="if any"
-    ),
     "written": CellState(is_counted=False, tone=None),
 }
 """The names are stored, except `conflict`, which reads give for a verdict that has a rival.
@@ -124,6 +124,18 @@ class StoredMarks:
             places = places[np.isin(rows[places], marked)]
         asked = zip(places.tolist(), numbers[places].tolist(), rows[places].tolist(), strict=True)
         return {at: fact for at, number, row in asked if (fact := self.of_range(number).get(row))}
+
+    def differing(self, other: "StoredMarks") -> Rows:
+        """The rows whose marks are not those of `other`. Files that both have are not read."""
+        found: set[int] = set()
+        for one, two in ((self, other), (other, self)):
+            for number, file in one.ranges.files.items():
+                if two.ranges.files.get(number) != file:
+                    found.update(row for row, fact in one.of_range(number).items() if two._fact(row) != fact)
+        return np.array(sorted(found), np.int64)
+
+    def _fact(self, row: int) -> Fact | None:
+        return self.of_range(row // self.ranges.rows).get(row)
 
 
 def with_marks(objects: Objects, info: ColumnInfo, facts: Mapping[int, Fact]) -> ColumnInfo:

@@ -126,6 +126,7 @@ class Losses:
         self.salt = secrets.token_hex(16)
         self._gone: dict[str, dict[HashedKeys, set[str]]] = defaultdict(lambda: defaultdict(set))
         self._stand_ins: dict[tuple[str, str | None], Instance | None] = {}
+        self._hashes: dict[tuple[object, ...], frozenset[str]] = {}
         self._matched: dict[tuple[object, ...], Rows] = {}
 
     def source(self, reader: InstanceInfo, edge: Edge) -> Instance | None:
@@ -184,13 +185,13 @@ class Losses:
         return [keys.but(hashes=frozenset(hashes)) for keys, hashes in found.items()]
 
     def hashed(self, instance: Instance, names: Sequence[str], rows: Rows) -> HashedKeys:
-        cells = keys_at([instance.stored(name) for name in names], rows)
-        return HashedKeys(
-            columns=tuple(names),
-            is_key=tuple(names) == instance.info.primary_key,
-            salt=self.salt,
-            hashes=frozenset(key_hash(self.salt, each) for each in cells),
-        )
+        if (
+            place := (rows.tobytes(), *(instance.column_info(name).digest for name in names))
+        ) not in self._hashes:
+            cells = keys_at([instance.stored(name) for name in names], rows)
+            self._hashes[place] = frozenset(key_hash(self.salt, each) for each in cells)
+        is_key = tuple(names) == instance.info.primary_key
+        return HashedKeys(columns=tuple(names), is_key=is_key, salt=self.salt, hashes=self._hashes[place])
 
     def matching(self, instance: Instance, keys: HashedKeys, names: Sequence[str]) -> Rows:
         """The rows whose cells in `names` are among `keys`. Parts that instances share are hashed once."""

@@ -115,9 +115,10 @@ def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
                 quotes.add_key(key)
         for column in info.schema:
             newest[place := (info.table_id, column.name)] = instance
-            if column.encoding != "vector" and (state := (column.checksum, rows.tobytes())) not in seen:
+            cells = instance.stored(column.name)
+            if column.encoding != "vector" and (state := (place, cells.identity(rows))) not in seen:
                 seen.add(state)
-                for (cell,) in keys_at([instance.stored(column.name)], rows):
+                for (cell,) in keys_at([cells], rows):
                     texts[place].update(text[: _WIDTHS[-1]] for text in _texts_in(cell))
     found = set().union(*texts.values())
     quotes.values |= found

@@ -15,7 +15,7 @@ from tablevault.provenance.row_maps import query_edge
 from tablevault.store import packing
 from tablevault.store.attachments import attachments
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.column_writer import RowOrder, put_slices, taken
+from tablevault.store.column_writer import RowOrder, patched, put_slices, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import all_instances
@@ -31,7 +31,7 @@ from tablevault.values import slices
 from tablevault.values.column import Rows, positions
 from tablevault.values.dtypes import categories, without_categories
 from tablevault.values.plain import Failure, FailureKind
-from tablevault.writes.forget.losses import Losses
+from tablevault.writes.forget.losses import Losses, union
 from tablevault.writes.forget.plan import ForgetPlan
 
 FORGOTTEN = Failure(
@@ -59,10 +59,10 @@ class ColumnScrubber:
             self._done[files] = self._without_dead_patches(column)
         return self._done[files].but(name=info.name)
 
-    def marks_changed(self, column: StoredColumn) -> dict[int, Fact | None]:
+    def marks_changed(self, facts: Mapping[int, Fact]) -> dict[int, Fact | None]:
         """Those that quote a lost row, or name a lost correction."""
         changes: dict[int, Fact | None] = {}
-        for row, fact in column.marks.all().items():
+        for row, fact in facts.items():
             if isinstance(fact, Mark):
                 changes |= {row: None} if fact.note in self._plan.corrections else {}
             elif fact.is_inherited and self._plan.quotes.in_error(fact.cause):
@@ -102,7 +102,12 @@ class ColumnScrubber:
 
 def stage_revisions(plan: ForgetPlan, workspace: Workspace) -> Iterator[InstanceBuilder]:
     losses, scrubber = plan.losses, ColumnScrubber(plan, workspace.objects)
-    revised = {name: _without_loss(losses, losses.live[name], scrubber, workspace) for name in losses.of}
+    revised: dict[str, InstanceBuilder] = {}
+    for name in losses.of:  # each after its origin
+        instance = losses.live[name]
+        revised[name] = _without_loss(
+            losses, instance, scrubber, workspace, revised.get(instance.info.origin or "")
+        )
     borrowed = {each.info.id for each in losses.scope.borrowed}
     for instance in all_instances(losses.store):
         before, new = instance.info, InstanceBuilder(workspace, instance.info, instance)
@@ -123,12 +128,18 @@ def stage_revisions(plan: ForgetPlan, workspace: Workspace) -> Iterator[Instance
 
 
 def _without_loss(
-    losses: Losses, instance: Instance, scrubber: ColumnScrubber, workspace: Workspace
+    losses: Losses,
+    instance: Instance,
+    scrubber: ColumnScrubber,
+    workspace: Workspace,
+    origin: InstanceBuilder | None,
 ) -> InstanceBuilder:
     info, loss = instance.info, losses.of[instance.info.id]
     new = InstanceBuilder.copy_of(workspace, instance)
-    for name in info.columns:
-        new.set_cells(name, {}, scrubber.marks_changed(instance.stored(name)))
+    ready = dict(_from_origin(losses, instance, origin, scrubber)) if origin and info.edited else {}
+    new.update(schema=tuple(each for each in info.schema if each.name not in ready))
+    for name in new.info.columns:
+        new.set_cells(name, {}, scrubber.marks_changed(instance.stored(name).marks.all()))
         if len(rows := np.setdiff1d(loss.with_spared([name]), loss.dropped)):
             _erase_cells(new, name, rows, np.setdiff1d(rows, loss.at([name])))
     for file in attachments(new.info):
@@ -151,6 +162,7 @@ def _without_loss(
         new.take_rows(np.delete(positions(info.rows), loss.dropped))
     for column in new.info.schema:
         new.replace_column(scrubber.scrubbed(column, is_key=column.name in info.primary_key))
+    new.update(schema=tuple(ready.get(name) or new.info.columns[name] for name in info.columns))
     if new.info != info or loss.unsettled:
         builders = tuple(each.but(signature=None, blocks=None) for each in new.info.builders)
         new.update(
@@ -158,6 +170,44 @@ def _without_loss(
             unsettled=info.unsettled or (loss.unsettled and bool(builders)) or msgspec.UNSET,
         )
     return new
+
+
+def _from_origin(
+    losses: Losses, edit: Instance, revised: InstanceBuilder, scrubber: ColumnScrubber
+) -> Iterator[tuple[str, ColumnInfo]]:
+    """An edit's columns, made by editing its revised origin again, which costs only what the edit changed."""
+    origin, info = losses.live[revised.info.id], edit.info
+    loss, then = losses.of[info.id], losses.of[origin.info.id]
+    keys = [[each.column_info(name).digest for name in each.info.primary_key] for each in (edit, origin)]
+    if (
+        info.by_hand != origin.info.by_hand
+        or keys[0] != keys[1]
+        or not np.array_equal(loss.dropped, then.dropped)
+    ):
+        return
+    for name, own in info.columns.items():
+        before = origin.info.columns.get(name)
+        if (
+            before is None
+            or own.encoding != "plain"
+            or (own.type, own.builder) != (before.type, before.builder)
+        ):
+            continue
+        column, lost = edit.stored(name), loss.at([name])
+        rows = union([column.marks.differing(origin.stored(name).marks), np.setxor1d(lost, then.at([name]))])
+        if not len(rows) and own.digest != before.digest:
+            continue
+        rows = np.setdiff1d(rows, loss.dropped)
+        is_lost, found = np.isin(rows, lost), column.marks.at(rows)
+        places = (rows - np.searchsorted(loss.dropped, rows)).tolist()
+        marks = found | scrubber.marks_changed(found)
+        facts = {place: FORGOTTEN if is_lost[at] else marks.get(at) for at, place in enumerate(places)}
+        cells = dict(zip(places, column.values(np.where(is_lost, -1, rows)), strict=True)) if places else {}
+        result = patched(revised.objects, revised.stored(name), cells, facts).info
+        yield (
+            name,
+            result.but(name=name, builder=own.builder, folder=own.folder, former_names=own.former_names),
+        )
 
 
 def _erase_cells(new: InstanceBuilder, name: str, rows: Rows, spared: Rows) -> None:
