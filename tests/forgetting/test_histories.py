@@ -9,7 +9,7 @@ from model_server import ModelServer
 from sharing.team import unpack
 from support import cells, note
 
-from tablevault import NotFoundError, TableVault, call, llm
+from tablevault import ArgumentError, NotFoundError, TableVault, call, llm
 
 ZELDA = "zelda@example.org"
 PEOPLE = pd.DataFrame(
@@ -227,3 +227,36 @@ def test_examples_drawn_from_corrections_lose_only_hers(tv):
     tv.forget("people", [ZELDA])
     assert_gone(tv)
     assert (cells(tv, "loud")["u"], cells(tv, "shots")["u"]) == (["fixed 15"], ["BOB BROWN"])
+
+
+@pytest.mark.parametrize("columns", [["email", "name"], ["name"]])
+def test_a_row_with_no_key_is_followed_through_a_colleagues_rename(tv, bob, columns):
+    tv.ingest("log", PEOPLE[columns])
+    tv.push()
+    bob.pull()
+    bob.ingest("log", PEOPLE[columns].rename(columns={"name": "who"}))
+    tv.forget("log", [0])
+    tv.forget("people", [ZELDA])
+    tv.push()
+    bob.push()
+    tv.pull()
+    assert_gone(tv, bob)
+    assert cells(tv, "log")["who"] == ["Bob Brown", "Cy Clark"]
+
+
+def test_a_condition_can_name_a_column_that_only_earlier_instances_have(tv):
+    tv.ingest("people", PEOPLE[1:].rename(columns={"name": "who"}))
+    assert (
+        "does not fit the columns of 1 instance" in tv.forget("people", where="who = 'Zelda Quux'").notes[0]
+    )
+    assert tv.forget("people", where="name = 'Zelda Quux'").rows == 1
+    assert_gone(tv)
+
+
+@pytest.mark.parametrize("name", ["Dee", "Eve"])
+def test_a_condition_that_meets_one_side_of_a_conflict_is_refused(tv, bob, name):
+    for vault, each in ((tv, "Dee"), (bob, "Eve")):
+        vault.ingest("people", PEOPLE[:1].assign(email="info@example.org", name=each), mode="append")
+        vault.push()
+    with pytest.raises(ArgumentError, match="only one meets the condition"):
+        tv.forget("people", where=f"name = '{name}'")

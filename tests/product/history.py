@@ -32,6 +32,8 @@ def card(table, key, x, folder):
     return f"{x}.txt"
 """
 SHOTS = "select email, name as input, 'tag' as output from people where id in (0, 1)"
+BY_EMAIL = {"loud", "owned"}
+"""The tables whose calls look a person up in `people`, by its first key."""
 KILLED = """
 import sys
 from guarantees.faults import Faults, skip_flushes
@@ -177,7 +179,7 @@ class History:
         self.write(member, [person], "upsert")
 
     def spare(self, member):
-        """Someone who can go. The first two stay, one of them at least, as the examples."""
+        """Those who can go. The first person stays, so that there is always an example."""
         return [number for number in sorted(member.people) if number != 0]
 
     def remove(self, member):
@@ -188,7 +190,7 @@ class History:
 
     def reshape(self, member):
         """Rename a column, or change the primary key. Each happens once in a history."""
-        kind = self.dice.choice(["column"] if "loud" in self.tables else ["column", "key"])
+        kind = self.dice.choice(["column", "key"] if BY_EMAIL.isdisjoint(self.tables) else ["column"])
         if not any(each.knows.of(kind) for each in self.team):
             self.said(kind)
             self.record(member, kind, None, "remark" if kind == "column" else "id")
@@ -197,7 +199,7 @@ class History:
 
     def ingest_again(self, member):
         """Once all are in step. A verdict that rested on the deleted table's cells would lapse."""
-        if {"loud", "owned"}.isdisjoint(self.tables):
+        if BY_EMAIL.isdisjoint(self.tables):
             self.meet()
             member.tv.delete_table("people")
             key = member.knows.setting("key", "email")

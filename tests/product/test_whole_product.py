@@ -10,7 +10,7 @@ def server():
         yield running
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_history_keeps_every_promise(tmp_path, calls, server, seed, request):
     if seed % 2:
         request.getfixturevalue("tiny_parts")

@@ -152,3 +152,15 @@ def test_a_correction_of_one_version_does_not_take_readers_from_another(tv, bob,
     meet()
     assert cells(tv, "u")["u"][1] == cells(bob, "u")["u"][1] == "bv2"
     assert cells(bob, "u", version="base")["u"][0] == "fix"
+
+
+def test_a_new_type_of_key_costs_the_other_side_no_call(tv, bob, meet):
+    tv.build("u", rows="t", columns={"u": call(marked, x="<<t.x[self.key]>>", mark="!")})
+    meet()
+    put(tv, id=["1", "2"], x=["a", "b"])
+    put(bob, "append", id=[3], x=["c"])
+    tv.refresh()
+    bob.refresh()
+    meet()
+    assert [tv.get_process(each).computed for each in tv.refresh()] == [0]
+    assert cells(tv, "u") == {"id": ["1", "2", "3"], "u": ["a!", "b!", "c!"]}

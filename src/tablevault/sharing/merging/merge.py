@@ -14,6 +14,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.notes import Note, NoteKind
+from tablevault.store.records import InstanceInfo
 from tablevault.store.shared import Contest
 from tablevault.store.store import Store
 from tablevault.writes.committing import committing
@@ -121,6 +122,7 @@ def _commit(
         if staged := make(operation):
             latest = store.catalog.latest(ours.table.id)  # readers stay with the version that they get
             is_aside = latest is not None and latest.version != version
+            staged.update(former_keys=_former_keys(staged.info, ours.info, theirs.info) or msgspec.UNSET)
             staged.update(merged_with=theirs.info.id, aside=is_aside or msgspec.UNSET)
         with committing(operation, staged, version=version) if staged else operation.commit(version=version):
             if (store.catalog.latest(ours.table.id, version), store.catalog.table(ours.table.id)) != before:
@@ -137,3 +139,17 @@ def _commit(
     if merged.info.unjoined:
         said.append(f'both sides executed "{ours.table.name}"; refresh joins their calls')
     return said
+
+
+def _former_keys(merged: InstanceInfo, *sides: InstanceInfo) -> tuple[str, ...]:
+    """The calls that a side made while the key had other types are still reused."""
+
+    def types(info: InstanceInfo) -> list[str]:
+        return [info.columns[name].type for name in info.primary_key]
+
+    retyped = (
+        e.id
+        for e in sides
+        if e.builders and e.primary_key == merged.primary_key and types(e) != types(merged)
+    )
+    return tuple(dict.fromkeys([*(name for each in sides for name in each.former_keys or ()), *retyped]))

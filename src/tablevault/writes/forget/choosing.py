@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.provenance.keys import find_row, key_parts
 from tablevault.reads.export.selection import RunSql, positions_query
 from tablevault.store.columns import StoredColumn
+from tablevault.store.disputes import disputes
 from tablevault.store.erase import calls_used
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance
@@ -20,7 +21,7 @@ from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, forgotten_keys, key_hash, key_part, keys_at
 from tablevault.values.column import Column, Rows
-from tablevault.values.keys import find_rows
+from tablevault.values.keys import find_rows, key_at
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.forget.identity import key_columns
@@ -140,12 +141,14 @@ def _keys_where(
     names, judges = key or current.info.primary_key, list[list[StoredColumn]]()
     found: dict[tuple[str, ...], Key] = {}
     spared = set[tuple[str, ...]]()
+    matches: dict[str, Collection[tuple[str, ...]]] = {}
     for instance in [current, *(each for each in instances if each.info.id != current.info.id)]:
         columns = _key_columns(instance, names, instances)
-        rows = _rows_where(instance, where, run_sql, must_run=instance is current) if columns else None
-        if rows is None:
+        if not columns or (rows := _rows_where(instance, where, run_sql, must_run=False)) is None:
             continue
-        met = {tuple(map(key_part, each)): each for each in keys_at(columns, rows)}
+        matches[instance.info.id] = met = {
+            tuple(map(key_part, each)): each for each in keys_at(columns, rows)
+        }
         new = {text: each for text, each in met.items() if text not in found and text not in spared}
         for newer in judges:
             texts = list(new)
@@ -154,12 +157,34 @@ def _keys_where(
                 del new[texts[at]]
         found |= new
         judges.append(columns)
+    if not matches:
+        _rows_where(current, where, run_sql, must_run=True)
+    if unfit := len(instances) - len(matches):
+        notes.append(
+            f"the condition does not fit the columns of {counted(unfit, 'instance')}; for rows that "
+            "only those have, forget again with the columns as they are named there"
+        )
+    _refuse_split_conflicts(current, matches)
     if spared:
         notes.append(
             f"kept {counted(len(spared), 'row')} that met the condition only in an earlier instance; "
             "to forget such rows, give their keys"
         )
     return list(found.values())
+
+
+def _refuse_split_conflicts(current: Instance, matches: Mapping[str, Collection[tuple[str, ...]]]) -> None:
+    """Rows are erased by key, and the two sides of a conflict may be two people with one key."""
+    key = current.stored_key()
+    for row, mark in disputes(key[0]).items():
+        (value,) = keys_at(key, np.array([row], np.int64))
+        sides = [matches[name] for name in (current.info.id, mark.note) if name in matches]
+        if len({tuple(map(key_part, value)) in each for each in sides}) > 1:
+            raise ArgumentError(
+                f"two vaults wrote different rows with the key {shorten(key_at(key, row))}, and "
+                f"only one meets the condition. The other side's is in {mark.note}. Both would be erased, "
+                "so first append the one that should stay under a new key, and then forget this key."
+            )
 
 
 def _under_earlier_keys(

@@ -1,6 +1,6 @@
 """Find the same rows in a table's other instances, where their key or their file's name was another."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -37,21 +37,28 @@ def _shared_columns(one: Instance, other: Instance) -> list[str]:
     return [name for name in names if one.column_info(name).encoding != "vector"]
 
 
+def _columns_alike(one: Instance, other: Instance) -> dict[str, str]:
+    """Those that both have, or else those that have the same place under other names."""
+    own, theirs = one.info.given_columns, other.info.given_columns
+    renamed = {a: b for a, b in zip(own, theirs, strict=False) if a not in theirs and b not in own}
+    return {name: name for name in _shared_columns(one, other)} or renamed
+
+
 def _contents(instance: Instance, names: Sequence[str]) -> list[tuple[str, ...]]:
     """Of each row. A file counts by what it holds, and not by its name."""
     rows = keys_at([instance.stored(name) for name in names], positions(instance.info.rows))
     return [tuple(v.checksum if type(v) is Artifact else key_part(v) for v in row) for row in rows]
 
 
-def twins(one: Instance, lost: Rows, other: Instance, names: Sequence[str] | None = None) -> Rows:
+def twins(one: Instance, lost: Rows, other: Instance, names: Iterable[str] | None = None) -> Rows:
     """The rows of `other` that have the cells of lost rows of `one`, and of no row that stays there."""
-    names = _shared_columns(one, other) if names is None else names
-    if not names or not len(lost):
+    pairs = _columns_alike(one, other) if names is None else {name: name for name in names}
+    if not pairs or not len(lost):
         return positions(0)
-    contents, is_lost = _contents(one, names), set(lost.tolist())
+    contents, is_lost = _contents(one, list(pairs)), set(lost.tolist())
     wanted = {contents[row] for row in is_lost}
     wanted.difference_update(each for row, each in enumerate(contents) if row not in is_lost)
-    return np.flatnonzero([each in wanted for each in _contents(other, names)])
+    return np.flatnonzero([each in wanted for each in _contents(other, list(pairs.values()))])
 
 
 def rows_named(losses: Losses, instances: Sequence[Instance], keys: Sequence[HashedKeys]) -> dict[str, Rows]:
@@ -92,7 +99,11 @@ def _same_rows(
     for pair in pairwise(instances):
         for one, other in (pair, pair[::-1]):
             rows, key = lost[one.info.id], other.info.primary_key
-            if not len(rows) or not key:
+            if not len(rows):
+                continue
+            if not key:  # its rows are known by all their cells, so other columns make another key
+                if (names := other.info.given_columns) != one.info.given_columns:
+                    yield other, names, twins(one, rows, other)
                 continue
             files = [
                 name for name in _shared_columns(one, other) if one.column_info(name).encoding == "artifact"
