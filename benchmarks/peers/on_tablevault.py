@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import pandas as pd
-
-from tablevault.vault import TableVault
+from tablevault.core import TableVault
 
 FILES = {
     "work.py": "def count(text):\n    return text.count('a')\n",
