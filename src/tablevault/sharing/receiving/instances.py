@@ -139,8 +139,8 @@ def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_orde
     moving = [name for name, each in joined.new.items() if each.deleted]
     last: list[str] = []
     for table_id, new in by_table.items():
-        had = {info.id: info for info in catalog.instances(table_id) if info.id not in gone}
-        joined.contests += _contests(store, had, joined, table_id, places)
+        had = [name for name in catalog.instance_ids(table_id) if name not in gone]
+        joined.contests += _contests(store, gone, joined, table_id, places)
         order = (
             sorted([*had, *new], key=lambda name: places.get(name, len(parcel.state.items)))
             if has_order
@@ -158,11 +158,11 @@ def join_instances(store: Store, parcel: Parcel, tables: TableMatch, *, has_orde
 
 
 def _contests(
-    store: Store, had: dict[str, InstanceInfo], joined: JoinedInstances, table_id: str, shared: dict[str, int]
+    store: Store, gone: Collection[str], joined: JoinedInstances, table_id: str, shared: dict[str, int]
 ) -> Iterator[Contest]:
     new = [each.info for each in joined.new.values() if each.info.table_id == table_id]
     for version, theirs in {each.version: each.id for each in new if not joined.new[each.id].deleted}.items():
-        own = [name for name, info in had.items() if info.version == version]
+        own = [name for name in store.catalog.instance_ids(table_id, version) if name not in gone]
         if own and own[-1] not in shared:
             known = [*store.catalog.instances(table_id), *store.catalog.instances(table_id, archived=True)]
             both = [each.id for each in known if each.version == version and each.id in shared]

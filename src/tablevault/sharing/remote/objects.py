@@ -117,10 +117,10 @@ class RemoteObjects:
         files = list_files(self._place)
         if self._cache:
             kept = {file.hash for file in files}
-            cached = set(filter(HASH.fullmatch, disk.names_in(self._cache)))
+            cached = set(disk.names_in(self._cache))
             self._earlier = cached if self._earlier is None else self._earlier
             with suppress(OSError):
-                for name in cached - kept:
+                for name in filter(HASH.fullmatch, cached - kept):
                     system.unlink(self._cache / name)
         return files
 
