@@ -21,7 +21,7 @@ def disputes(column: StoredColumn) -> dict[int, Mark]:
 
 def settled(objects: Objects, column: StoredColumn, rows: Iterable[int]) -> StoredColumn:
     """The column with no dispute on these rows."""
-    ended = disputes(column).keys() & rows if column.info.count("disputed") else ()
+    ended = disputes(column).keys() & rows
     return patched(objects, column, {}, dict.fromkeys(ended)) if ended else column
 
 

@@ -106,11 +106,11 @@ class TableVerdicts:
             if base := losses.live.get(each.instance_id):
                 return each.id in suspects and self._is_lost_in(base, each)
             is_doubt = losses.scope.has(each.operation) and not losses.scope.is_check
-            return is_doubt and each.instance_id in losses.reached and not self._is_by_row(each)
+            return is_doubt and each.instance_id in losses.reached and not self._is_known_clean(each)
 
         return list(filter(may_hold, self.history))
 
-    def _is_by_row(self, each: Correction) -> bool:
+    def _is_known_clean(self, each: Correction) -> bool:
         """Whether a kept instance shows that the answer under it came from no lost row."""
         return each not in self.on_lost_cells and any(True for _ in self._stands_in(each))
 

@@ -1,7 +1,7 @@
 """All that one `forget` removes."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -79,9 +79,7 @@ class ForgetPlan:
         )
 
     def altered_corrections(self) -> set[str]:
-        store = self.losses.store
-        history = (e for table in store.catalog.tables() for e in correction_history(store.layout, table))
-        return {each.id for each in history if self.correction(each) != each}
+        return {each.id for each in _all_corrections(self.losses.store) if self.correction(each) != each}
 
     def lost_settings(self, info: InstanceInfo) -> dict[str, set[str]]:
         """By builder: the fields that were resolved from lost cells, as `examples` and `choices` can be."""
@@ -102,17 +100,21 @@ def make_plan(
     store: Store, tombstones: Sequence[Tombstone], scope: ForgetScope, keys: Sequence[Key] = ()
 ) -> ForgetPlan:
     """`keys` are those of the first tombstone, where they are known."""
-    losses, all_ids = Losses(store, scope), set[str]()
+    losses = Losses(store, scope)
     rows, found = _find_rows(losses, tombstones)
     plan = _spread(losses, Start(rows), keys, found)
     if losses.has_doubts:
-        for table in store.catalog.tables():
-            all_ids.update(each.id for each in correction_history(store.layout, table))
-        wider = Losses(store, scope, all_ids - plan.corrections.keys())
+        kept = {each.id for each in _all_corrections(store)} - plan.corrections.keys()
+        wider = Losses(store, scope, kept)
         wider.salt = losses.salt
         _find_rows(wider, tombstones)
         plan = _spread(wider, Start(rows, plan.corrections), keys, found)
     return plan
+
+
+def _all_corrections(store: Store) -> Iterator[Correction]:
+    for table in store.catalog.tables():
+        yield from correction_history(store.layout, table)
 
 
 def _find_rows(
@@ -156,16 +158,15 @@ def _spread(
     losses: Losses, start: Start, keys: Sequence[Key], more_keys: Mapping[str, list[HashedKeys]]
 ) -> ForgetPlan:
     """A lost correction, or what a lost call wrote, may lead to more, so this goes on until none does."""
-    corrections: dict[str, Correction] = {}
     while True:
         before = sum(each.size for each in losses.of.values()), len(losses.altered_corrections)
         follow(losses, start)
         quotes = find_quotes(losses, keys)
         calls = find_calls(losses, quotes)
         written, operations = written_instances(losses, calls)
-        corrections |= lost_corrections(losses, operations) if losses.kept is None else {}
+        lost = lost_corrections(losses, operations) if losses.kept is None else {}
         quoting, emptied = quoting_corrections(losses, quotes)
-        corrections = {**start.corrections, **corrections, **quoting}
+        corrections = {**start.corrections, **lost, **quoting}
         plan = ForgetPlan(
             losses, quotes, calls.segments, corrections, emptied, operations, written, more_keys
         )
