@@ -260,3 +260,15 @@ def test_a_condition_that_meets_one_side_of_a_conflict_is_refused(tv, bob, name)
         vault.push()
     with pytest.raises(ArgumentError, match="only one meets the condition"):
         tv.forget("people", where=f"name = '{name}'")
+
+
+def test_a_group_that_the_person_joined_later_keeps_its_call_after_its_source_was_made_again(tv, calls):
+    tv.ingest("people", PEOPLE[1:], primary_key="email")
+    build(
+        tv, "groups", "select city, string_agg(name) names from people group by city", "<<self.names[index]>>"
+    )
+    tv.delete_table("people")
+    tv.ingest("people", PEOPLE, primary_key="email")
+    tv.forget("people", [ZELDA])
+    assert_gone(tv)
+    assert cells(tv, "groups")["u"] == ["BOB BROWN", "CY CLARK"]

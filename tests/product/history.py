@@ -219,7 +219,7 @@ class History:
                 self.build(member.tv, name)
         member.tv.refresh()
         made = {tuple(each) for each in self.calls.take()}
-        assert not made & member.knows.calls, "a call on record was made again"
+        assert not (again := made & member.knows.calls), f"calls on record were made again: {again}"
         member.knows.calls |= made
         self.check_tables(member)
 

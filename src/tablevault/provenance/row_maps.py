@@ -4,7 +4,7 @@ A map is made only against an instance that has the very cells which were read, 
 against shifted rows. Without one, it knows the columns and not the rows.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -295,19 +295,3 @@ def _counts(column: AnyColumn, rows: Rows) -> Rows:
 def query_edge(info: InstanceInfo, builder: BuilderInfo, read: Read) -> Edge:
     place = (builder.name, read.table, read.selector)
     return next(each for each in info.lineage if (each.builder, each.table, each.selector) == place)
-
-
-def in_lineage_order(infos: Iterable[InstanceInfo]) -> list[InstanceInfo]:
-    """Each after its sources, to which a pull may have given a later `sequence`."""
-    unseen = {info.id: info for info in sorted(infos, key=lambda info: info.sequence)}
-    ordered, path = [], list[InstanceInfo]()
-    for first in list(unseen):
-        path += [unseen.pop(first)] if first in unseen else []
-        while path:
-            info = path[-1]
-            sources = (info.origin, info.merged_with, *(edge.instance_id for edge in info.lineage))
-            if source := next((each for each in sources if each and each in unseen), None):
-                path.append(unseen.pop(source))
-            else:
-                ordered.append(path.pop())
-    return ordered

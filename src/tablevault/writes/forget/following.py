@@ -1,13 +1,12 @@
 """Follow lineage from the chosen rows through every instance, sources first."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
 
-from tablevault.provenance.row_maps import in_lineage_order
 from tablevault.store.instances import Instance
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, InstanceInfo
 from tablevault.store.tombstones import key_part, keys_at
@@ -21,6 +20,7 @@ from tablevault.writes.forget.builders import (
 )
 from tablevault.writes.forget.identity import twins
 from tablevault.writes.forget.losses import Loss, Losses, quotes_rows, union
+from tablevault.writes.forget.rerunning import successors
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Start:
 def follow(losses: Losses, start: Start) -> None:
     """Add to `losses`. What is there already stays."""
     declared: dict[str, list[Edge]] = defaultdict(list)  # by table: the sources of its deleted instances
-    for info in in_lineage_order([*losses.deleted, *(each.info for each in losses.live.values())]):
+    for info in _in_lineage_order(losses):
         if not _is_reached(losses, start, info):
             continue
         losses.reached.add(info.id)
@@ -163,3 +163,29 @@ def _quoting_rows(start: Start, instance: Instance, rows: Rows) -> Rows:
         return np.compress([start.is_quoted(key_part(cell)) for (cell,) in cells], rows)
 
     return union(map(of_column, instance.info.columns))
+
+
+def _in_lineage_order(losses: Losses) -> list[InstanceInfo]:
+    """Each after its sources, to which a pull may have given a later `sequence`.
+
+    One whose source was deleted is judged by that table's other instances, so it comes after those too.
+    """
+    infos = [*losses.deleted, *(each.info for each in losses.live.values())]
+    unseen = {info.id: info for info in sorted(infos, key=lambda info: info.sequence)}
+
+    def sources(info: InstanceInfo) -> Iterator[str | None]:
+        yield from (info.origin, info.merged_with or None)
+        for edge in info.lineage:
+            yield edge.instance_id
+            if edge.instance_id and edge.instance_id not in losses.live:
+                yield from (each.info.id for each in successors(losses, edge))
+
+    ordered, path = [], list[InstanceInfo]()
+    for first in list(unseen):
+        path += [unseen.pop(first)] if first in unseen else []
+        while path:
+            if source := next((each for each in sources(path[-1]) if each and each in unseen), None):
+                path.append(unseen.pop(source))
+            else:
+                ordered.append(path.pop())
+    return ordered

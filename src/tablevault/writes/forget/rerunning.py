@@ -99,13 +99,16 @@ def _without_losses(losses: Losses, reader: InstanceInfo, edge: Edge, keeps_fail
     return Source(edge.table, len(rows), names, info.primary_key, load, files)
 
 
-def _successor(losses: Losses, edge: Edge) -> Instance:
-    """For a deleted instance: the next of its table, or of one that has since had the table's name."""
-    losses.has_stand_ins = True
-    catalog = losses.store.catalog
-    then, named = catalog.instance(edge.instance_id or "", archived=True), catalog.table_named(edge.table)
+def successors(losses: Losses, edge: Edge) -> list[Instance]:
+    """For a deleted instance: the others of its table, or of one that has since had the table's name."""
+    named = losses.store.catalog.table_named(edge.table)
     others = losses.of_table([edge.table_id or ""]) or losses.of_table([named.id] if named else [])
-    others = [each for each in others if edge.columns.keys() <= each.info.columns.keys()]
-    if not others:
+    return [each for each in others if edge.columns.keys() <= each.info.columns.keys()]
+
+
+def _successor(losses: Losses, edge: Edge) -> Instance:
+    losses.has_stand_ins = True
+    then = losses.store.catalog.instance(edge.instance_id or "", archived=True)
+    if not (others := successors(losses, edge)):
         raise NotFoundError(f'what "{edge.table}" held at the time is not kept')
     return next((each for each in others if then and each.info.sequence > then.sequence), others[-1])
