@@ -17,7 +17,7 @@ from tablevault.reads import processes
 from tablevault.reads.api import Reads
 from tablevault.store import names
 from tablevault.store.ending import clear_leftovers, recover
-from tablevault.store.names import UNNAMED
+from tablevault.store.lookup import version_meant
 from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.values.wording import counted
@@ -25,7 +25,6 @@ from tablevault.writes import external
 from tablevault.writes.build import planning, refresh
 from tablevault.writes.build.build import Building
 from tablevault.writes.build.folder import run as run_folder
-from tablevault.writes.committing import version_written
 from tablevault.writes.corrections.correcting import CorrectionWrites
 from tablevault.writes.drafts import DraftWrites
 from tablevault.writes.ingest import ingest
@@ -108,7 +107,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         *,
         query: str | None = None,
         primary_key: str | Sequence[str] | None = None,
-        version: str = UNNAMED,
+        version: str | None = None,
         description: str = "",
         glob: str | Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
@@ -135,7 +134,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         `ocr` reads a folder's scans and pictures too. For a folder, `encoding` is that of the plain text
         and HTML files which are not UTF-8. By default a table keeps both.
         """
-        version = version_written(self._store, table_name, version)
+        version = version_meant(self._store, table_name, version)
         write = external.Write(source, table_name, version, description, primary_key, dtypes, process_id)
         return ingest.ingest(self._actor, write, mode, glob, ocr, query, options)
 
@@ -152,7 +151,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
     ) -> list[str]:
         """Execute what is stale, upstream first: all tables, or one and its sources.
 
-        It uses each table's committed builders with today's modules, and touches no draft. Each table
+        It uses each table's committed builders with today's modules. With only a `version`, it covers every
+        table that has that version, and executes its drafts too; otherwise it touches no draft. Each table
         commits by itself, and `max_cost` covers them all. `on_error` defaults to what each table last
         ran with. Returns the ids of the operations that added an instance; in the background, one id
         whose children they are. With no table named, one whose source is gone raises after the rest are done.
@@ -164,7 +164,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
     def run(
         self,
         folder: AnyPath,
-        version: str = "base",
+        version: str | None = None,
         *,
         force_execute: bool = False,
         background: bool = False,
@@ -186,7 +186,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
     def execute_instance(
         self,
         table_name: str,
-        version: str = UNNAMED,
+        version: str | None = None,
         *,
         force_execute: bool = False,
         background: bool = False,
@@ -203,7 +203,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         commits with the cell failed. At `max_cost` (USD) it pauses and raises `BudgetError`. If someone
         pauses or stops it, it raises `ProcessError`. `executor` is `"processes"` or `"ray"`.
         """
-        version = version_written(self._store, table_name, version)
+        version = version_meant(self._store, table_name, version)
         request = Request(table_name, version, make_options(force_execute, on_error, max_cost, executor))
         return execution.start(self._actor, request, process_id, background=background)
 
@@ -211,7 +211,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         self,
         df: Any,
         table_name: str,
-        version: str = "base",
+        version: str | None = None,
         *,
         description: str = "",
         primary_key: str | Sequence[str] | None = None,
@@ -225,6 +225,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         corrections and the rest keep their provenance. A dataframe that was read from an instance
         which has since been superseded raises `ArgumentError`.
         """
+        version = version_meant(self._store, table_name, version)
         write = external.Write(df, table_name, version, description, primary_key, dtypes, process_id)
         return external.write_instance(self._actor, write, dependencies)
 
@@ -272,7 +273,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
     def plan(
         self,
         table_name: str | None = None,
-        version: str = UNNAMED,
+        version: str | None = None,
         *,
         folder: AnyPath | None = None,
         upstream: bool = False,
@@ -408,6 +409,7 @@ def current_vault() -> TableVault:
         )
     if call.opened is None:
         call.opened = TableVault(call.vault, call.operation or PLANNING, create=False, progress=False)
+        call.opened._store.reader = (parent := call.opened._actor.parent) and parent.version
     return call.opened  # type: ignore[no-any-return]
 
 

@@ -113,6 +113,10 @@ class Builder:
         return self.spec.is_free() or bool(self.code and self.code.info.built_in)
 
     @property
+    def has_users_code(self) -> bool:
+        return bool(self.code and not self.code.info.built_in)
+
+    @property
     def artifact_columns(self) -> list[str]:
         return [name for name, dtype in self.spec.dtypes.items() if parse_dtype(dtype).is_artifact]
 
@@ -197,6 +201,12 @@ def located_query(file: BuilderFile) -> Iterator[None]:
         raise file.error(str(error), "query", kind=type(error)) from None
 
 
+def is_index_file(file: BuilderFile) -> bool:
+    with located(file):
+        kind = builder_type(file.fields["builder_type"]) if "builder_type" in file.fields else BuilderSpec
+    return issubclass(kind, IndexBuilder | SQLBuilder) or file.name.startswith(INDEX_PREFIX)
+
+
 def load_builder(
     file: BuilderFile, resolver: Resolver, modules: Mapping[str, str], earlier: Earlier = dict
 ) -> Builder:
@@ -233,7 +243,7 @@ def load_builder(
             spec = spec.model_copy(update={"changed_columns": query.columns, "primary_key": query.key})
     with located(file, "when"):
         when = None if spec.when is None else Input("when", ("when",), parse_value(spec.when))
-    is_index = isinstance(spec, IndexBuilder | SQLBuilder) or file.name.startswith(INDEX_PREFIX)
+    is_index = is_index_file(file)
     if isinstance(spec, ColumnBuilder) and not is_index:
         spec = spec.with_built_in_defaults(modules)
     with located(file):
@@ -319,7 +329,7 @@ def _return_type(spec: BuilderSpec, inputs: list[Input], when: Input | None, is_
         raise FieldError("an index builder cannot have when; filter its rows with a query", "when")
     if when and isinstance(spec.when, str) and not isinstance(when.part, syntax.Reference):
         raise FieldError(
-            f"when is one reference to a true or false cell, such as <<screen.keep[self.key]>>, not "
+            f"when is one reference to a true or false cell, such as {{keep}}, not "
             f"{shorten(spec.when)}. For a comparison, make a column of it, or filter with where",
             "when",
         )

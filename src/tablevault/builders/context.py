@@ -2,13 +2,17 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tablevault.errors import ArgumentError, ProcessError
+
+if TYPE_CHECKING:
+    from tablevault.builders.outside import OutsideReads
 
 Then = Literal["retry", "wait", "fail_row", "fail_run", "pause"]
 
@@ -42,7 +46,13 @@ class Report:
     model: str | None = None
     detail: dict[str, Any] = field(default_factory=dict)
     reads: list[Any] = field(default_factory=list)
+    sites: Counter[Any] | None = None
+    """How often each line of its code read a file or an environment variable."""
     wrote: bool = False
+    timed_out: bool = False
+    """A request got no answer in time, and may have been billed all the same."""
+    reserved: float | None = None
+    """USD that the budget counts for such a request."""
 
 
 @dataclass
@@ -59,6 +69,10 @@ class CallContext:
     opened: Any = None
     """What `current_vault()` gives, once it has been asked."""
     pending: Report | None = None
+    outside: "OutsideReads | None" = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    began: int = 0
+    """Of the running call, in microseconds."""
 
     @property
     def report(self) -> Report:
@@ -66,16 +80,22 @@ class CallContext:
             self.pending = Report()
         return self.pending
 
+    def take_report(self) -> Report | None:
+        """Of the call that has just ended."""
+        if self.outside and self.outside.sites:
+            self.outside.finish(self)
+        report, self.pending = self.pending, None
+        if report:
+            report.sites = None
+        return report
+
 
 CURRENT: ContextVar[CallContext | None] = ContextVar("tablevault_call", default=None)
 
 
 def current_call(name: str) -> CallContext:
     if (context := CURRENT.get()) is None:
-        raise ProcessError(
-            f"{name}() works only inside a function that a builder is running. In a thread that the "
-            "function starts, run it through contextvars.copy_context().run."
-        )
+        raise ProcessError(f"{name}() works only inside a function that a builder is running")
     return context
 
 

@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import pyarrow.compute as pc
+
 from tablevault.builders.function_types import ColumnBuilder, find_built_in
 from tablevault.builders.spec import BuilderCode, BuilderSpec
 from tablevault.errors import ArgumentError, FormatError
@@ -35,6 +37,7 @@ _DEFAULT_READERS = {
     "ingesting.table_files@1": 2,
 }
 """The reader of a builder that named none, by the fingerprint that its function had."""
+_REASONING = r"^\s*(<think>|<thought>|\[THINK\]|<\|channel\|>)"
 _MISREAD_MARKUP = re.compile(
     rb"<\w[^<>]{0,999}\shidden[\s=/>]|display\s*:\s*none|8859-8-i|windows-874|gb2312|ks_c_5601|s(?:hift_)?jis",
     re.I,
@@ -197,3 +200,26 @@ def _encoding_doubt(path: Path) -> str:
     return (
         f'the encoding of {path.name} (if its stored text is right, ingest it with encoding="cp1252" first)'
     )
+
+
+def wrong_answers(store: Store, instance: Instance, builder: BuilderInfo) -> Iterator[str]:
+    """Why a model's cells that an earlier release made may be wrong. A refresh mends each."""
+    if not instance.info.packages.get("tablevault-engine", "").startswith(("0.1.", "0.2.")):
+        return
+    if builder.type == "EmbeddingBuilder" and str(builder.settings.get("model")).startswith("local/"):
+        yield f"an earlier release may have cut long texts, or pooled wrongly, in {builder.name}"
+    if builder.type != "LLMBuilder":
+        return
+    for edge in instance.info.lineage:
+        if edge.builder == builder.name and edge.field in ("prompt", "system"):
+            source = instance_by_id(store, edge.instance_id or instance.info.id)
+            files = [each.name for each in source.artifact_columns] if source else []
+            if not edge.columns.keys().isdisjoint(files):
+                yield f"an earlier release sent the path of {edge.reference}, and not the file"
+    info = instance.info.columns.get(builder.columns[0])
+    if info and "string" in info.type and not builder.settings.keys() & {"choices", "schema"}:
+        starts = (
+            pc.match_substring_regex(each.array, _REASONING) for each in instance.stored(info.name).slices()
+        )
+        if any(pc.any(each).as_py() for each in starts):
+            yield f"an earlier release left a model's reasoning in {info.name}"

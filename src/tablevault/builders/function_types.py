@@ -1,7 +1,7 @@
 """The builder types that call a Python function."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -68,6 +68,7 @@ class ColumnBuilder(BuilderSpec):
         "is_custom",
         "return_type",  # the engine counts the type that it works out
         "batch_size",
+        "cells",
     )
 
     python_function: str
@@ -78,6 +79,8 @@ class ColumnBuilder(BuilderSpec):
     """With false, a built-in function is preferred to a vault module's of the same name."""
     arguments: dict[str, Any] = {}
     """The function's keyword arguments."""
+    cells: list[str] = []
+    """The parameters that get this row's cell of their name. Default: those with no argument or default."""
     resources: dict[str, str] = {}
     """The version of each argument that is a live object, given to `build` with `resource`."""
     return_type: ReturnType | None = None
@@ -118,7 +121,7 @@ class ColumnBuilder(BuilderSpec):
             function = found.load(setup.working_directory)
         else:
             function = setup.loader.function(self.code_module, self.python_function)
-        return self._with_resources(self._fitted(function), setup.resources)
+        return self._with_resources(self._fitted(function, setup.row_columns), setup.resources)
 
     def uses_executor(self) -> bool:
         return not self.resources  # a live object stays in its own process
@@ -136,7 +139,7 @@ class ColumnBuilder(BuilderSpec):
 
         return refuse
 
-    def _fitted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _fitted(self, function: Callable[..., Any], columns: Sequence[str]) -> Callable[..., Any]:
         """Check the arguments against the signature. Give a function that takes them all by name."""
         try:
             signature = inspect.signature(function, follow_wrapped=False)
@@ -157,7 +160,9 @@ class ColumnBuilder(BuilderSpec):
         for each in parameters if inner is signature else ():  # a decorator may supply arguments
             if each.name in named and each.default is each.empty and each.name not in given:
                 raise FieldError(
-                    f'{shown} needs the argument "{each.name}"; add it to arguments', "arguments"
+                    f'{shown} needs the argument "{each.name}"; add it to arguments, or name it '
+                    f"for a column of this row.{suggest(each.name, columns)}",
+                    "arguments",
                 )
         leading = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_ONLY]
         if not leading:

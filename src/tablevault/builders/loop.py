@@ -1,13 +1,15 @@
-"""Run async calls from plain code, and wait inside them."""
+"""Run async calls from plain code, wait inside them, and follow a call into its threads."""
 
 import asyncio
 import inspect
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
-from tablevault.builders.context import Halted, current_call
+from tablevault.builders.context import CURRENT, CallContext, Halted, current_call
 
 _POLL = 0.05
 
@@ -91,3 +93,26 @@ class Loop:
         if self._loop is not None and not was_closed:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join(0.25)
+
+
+def carry_calls_into_threads() -> None:
+    """Make the threads that a function starts, and the work that it gives to a pool, a part of its call."""
+    start, submit = threading.Thread.start, ThreadPoolExecutor.submit
+
+    def start_in_call(thread: threading.Thread) -> None:
+        if (context := CURRENT.get()) and not thread.name.startswith(("tablevault", "ThreadPoolExecutor")):
+            thread.run = partial(in_call, context, thread.run)  # type: ignore[method-assign]
+        start(thread)
+
+    def submit_in_call(pool: ThreadPoolExecutor, function: Any, /, *items: Any, **named: Any) -> Any:
+        return submit(pool, in_call, CURRENT.get(), partial(function, *items, **named))
+
+    threading.Thread.start, ThreadPoolExecutor.submit = start_in_call, submit_in_call  # type: ignore[method-assign,assignment]
+
+
+def in_call(context: CallContext | None, work: Callable[[], Any]) -> Any:
+    token = CURRENT.set(context)
+    try:
+        return work()
+    finally:
+        CURRENT.reset(token)

@@ -22,6 +22,7 @@ class CopyBuilder(BuilderSpec):
     """Makes a column from a reference, with no function."""
 
     input_fields: ClassVar[tuple[str, ...]] = ("value",)
+    shorthand_fields: ClassVar[tuple[str, ...]] = input_fields
 
     value: str
     """A reference to the cell, such as <<meta.party[self.key]>>, or text with references in it."""

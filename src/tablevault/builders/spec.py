@@ -2,13 +2,14 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from tablevault.builders.outside import OutsideReads
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import suggest
 from tablevault.store.records import CodeInfo
@@ -101,6 +102,10 @@ class Setup:
     """Closed when the calls are over."""
     resources: Mapping[str, Any] = field(default_factory=dict)
     """The live objects that `resource()` gave for this builder's arguments, where this process has them."""
+    row_columns: Sequence[str] = ()
+    """The names of this row's cells, for messages."""
+    outside: OutsideReads | None = None
+    """Watches what the user's code reads by itself."""
     sample: Callable[[], Sequence[Mapping[str, Any]]] = tuple
     """Gives the arguments of an even sample of the calls to come. The engine sets it before the first."""
     most_in_flight: Callable[[], int] | None = None
@@ -111,6 +116,11 @@ class Setup:
         loader = ModuleLoader(self.modules)
         self.cleanup.callback(loader.close)
         return loader
+
+    def watched(self, vault: str | None) -> AbstractContextManager[None]:
+        """Load users' code in this block. From then on, what it reads by itself is recorded."""
+        self.outside = OutsideReads(self.working_directory, vault)
+        return self.outside.importing()
 
 
 @dataclass(frozen=True)
@@ -194,6 +204,10 @@ class BuilderSpec(BaseModel):
     input_fields: ClassVar[tuple[str, ...]] = ()
     text_fields: ClassVar[tuple[str, ...]] = ()
     """The input fields that are always text, even when they are one reference."""
+    shorthand_fields: ClassVar[tuple[str, ...]] = ()
+    """The input fields in which `{name}` is this row's cell."""
+    file_field: ClassVar[str | None] = None
+    """The input that is given each artifact of a text field. The text then has the file's name."""
     neutral_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that cannot change a result, such as a time-out."""
     json_fields: ClassVar[tuple[str, ...]] = ()

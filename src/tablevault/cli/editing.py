@@ -29,10 +29,10 @@ def create_table(tv: Vault, table_name: str, out: Output, **given: Any) -> None:
 
 
 @DRAFTS.command("table_name version external copy origin_id origin_table description process_id as_json")
-def create_instance(tv: Vault, table_name: str, version: str, out: Output, **given: Any) -> None:
+def create_instance(tv: Vault, table_name: str, version: str | None, out: Output, **given: Any) -> None:
     """Open a draft. One that it replaces is archived."""
     done = tv.create_instance(table_name, version, **given)
-    out.done(done, f"Opened a draft of {table_name} ({version})")
+    out.done(done, f"Opened a draft of {table_name} ({tv.get_process(done).version})")
 
 
 def _content(source: str | None) -> dict[str, Any]:
@@ -41,12 +41,18 @@ def _content(source: str | None) -> dict[str, Any]:
 
 @DRAFTS.command("table_name name.optional source.file version process_id as_json")
 def create_builder_file(
-    tv: Vault, table_name: str, name: str | None, source: str | None, version: str, out: Output, **given: Any
+    tv: Vault,
+    table_name: str,
+    name: str | None,
+    source: str | None,
+    version: str | None,
+    out: Output,
+    **given: Any,
 ) -> None:
     """Create or replace builders of a draft."""
     done = tv.create_builder_file(table_name, name, version, **given, **_content(source))
     names = ", ".join(tv.get_builders(table_name, version=version))
-    out.done(done, f"The draft of {table_name} ({version}) has the builders {names}")
+    out.done(done, f"The draft of {table_name} ({tv.get_process(done).version}) has the builders {names}")
 
 
 @DRAFTS.command("name.optional source.file process_id as_json")
@@ -56,7 +62,7 @@ def create_code_module(tv: Vault, name: str | None, source: str | None, out: Out
     out.done(done, f"Saved {name or source} in {tv.path / 'code'}")
 
 
-@DRAFTS.command(f"table_name version.written process_id as_json {EXECUTION_OPTIONS}")
+@DRAFTS.command(f"table_name version process_id as_json {EXECUTION_OPTIONS}")
 def execute_instance(tv: Vault, out: Output, **given: Any) -> None:
     """Run a draft, or else the latest builders, and commit an instance."""
     out.executed(tv.execute_instance(**given))
@@ -165,19 +171,20 @@ def withdraw_correction(tv: Vault, key: str, column: str, json_key: bool, out: O
     out.done(done, f"Withdrew the correction of {column} of {key} in {given['table_name']}")
 
 
-@CORRECTIONS.command("table_name version.tried gold sample seed against.score max_cost as_json")
+@CORRECTIONS.command("table_name version gold sample seed against.score max_cost as_json")
 def score(tv: Vault, out: Output, **given: Any) -> None:
     """Measure a draft or version against gold labels or the corrections."""
     out.result(tv.score(**given))
 
 
-@CORRECTIONS.command("table_name version.promote none process_id as_json")
-def promote(tv: Vault, table_name: str, version: str | None, none: bool, out: Output, **given: Any) -> None:
+@CORRECTIONS.command("table_name version.promote all_tables process_id as_json")
+def promote(
+    tv: Vault, table_name: str, version: str | None, all_tables: bool, out: Output, **given: Any
+) -> None:
     """Make a version the one that readers and other tables get."""
-    if (version is None) != none:
-        raise ArgumentError("give either a VERSION or --none")
-    done = tv.promote(table_name, version, **given)
-    if none:
-        out.done(done, f"{table_name} has no current version")
-    else:
-        out.done(done, f"{version} is the current version of {table_name}")
+    if (version is None) != all_tables:
+        raise ArgumentError("give either TABLE VERSION, or --all VERSION")
+    done = tv.promote(None if all_tables else table_name, version := version or table_name, **given)
+    out.done(
+        done, f"{version} is the current version of {'every table that has it' if all_tables else table_name}"
+    )

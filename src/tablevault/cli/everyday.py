@@ -29,7 +29,7 @@ def init(session: Session, folder: str | None, **given: Any) -> None:
 
 
 @EVERYDAY.command(
-    "table_name source query.ingest mode primary_key glob dtypes ocr version.written description process_id "
+    "table_name source query.ingest mode primary_key glob dtypes ocr version description process_id "
     f"as_json {READ_OPTIONS}"
 )
 def ingest(tv: Vault, source: list[str], out: Output, **given: Any) -> None:
@@ -44,7 +44,7 @@ def ingest(tv: Vault, source: list[str], out: Output, **given: Any) -> None:
 
 @EVERYDAY.command(
     "table_name file.build rows.build where.build primary_key.build explode spread samples execute "
-    f"version.written description process_id as_json {EXECUTION_OPTIONS}"
+    f"version description process_id as_json {EXECUTION_OPTIONS}"
 )
 def build(session: Session, table_name: str, file: str | None, out: Output, **given: Any) -> None:
     """Make a table from another's rows, or a query's, with some new columns.
@@ -72,7 +72,7 @@ def build(session: Session, table_name: str, file: str | None, out: Output, **gi
     if given["execute"]:
         out.executed(done)
     else:
-        out.done(done, f"Wrote the draft of {table_name} ({given.get('version', 'base')})")
+        out.done(done, f"Wrote the draft of {table_name} ({tv.get_process(done).version})")
 
 
 @EVERYDAY.command(f"folder.run version dry_run as_json {EXECUTION_OPTIONS}")
@@ -124,7 +124,6 @@ def _details(row: dict[str, Any]) -> str:
         row["corrected"] and f"{row['corrected']:,} corrected",
         row["unpushed"] and f"{counted(row['unpushed'], 'instance')} not pushed",
         row["confirmed"] and f"{row['confirmed']:,} confirmed",
-        isinstance(row["current"], str) and "promoted",
         row["other_versions"] and f"other versions: {', '.join(row['other_versions'])}",
         row["drafts"] and f"draft: {', '.join(row['drafts'])}",
         row["operation"],
@@ -132,7 +131,7 @@ def _details(row: dict[str, Any]) -> str:
     return "; ".join(part for part in parts if isinstance(part, str) and part)
 
 
-@EVERYDAY.command("table_name.optional version.tried as_json")
+@EVERYDAY.command("table_name.optional version as_json")
 def plan(tv: Vault, out: Output, **given: Any) -> None:
     """Count the calls that an execution would make, and say why.
 
@@ -141,7 +140,7 @@ def plan(tv: Vault, out: Output, **given: Any) -> None:
     out.result(tv.plan(**given))
 
 
-@EVERYDAY.command("table_name version.tried rows.preview sample seed on_error.preview max_cost full as_json")
+@EVERYDAY.command("table_name version rows.preview sample seed on_error.preview max_cost full as_json")
 def preview(tv: Vault, out: Output, **given: Any) -> None:
     """Compute the first rows, and commit nothing.
 
@@ -150,11 +149,11 @@ def preview(tv: Vault, out: Output, **given: Any) -> None:
     out.frame(tv.preview(**given))
 
 
-@EVERYDAY.command(f"table_name.optional version.read dry_run as_json {EXECUTION_OPTIONS}")
+@EVERYDAY.command(f"table_name.optional version dry_run as_json {EXECUTION_OPTIONS}")
 def refresh(tv: Vault, dry_run: bool, out: Output, **given: Any) -> None:
     """Execute what is stale, upstream first.
 
-    With TABLE, only that table and its sources.
+    With TABLE, only that table and its sources. With only --version, every table that has it, drafts too.
     """
     if dry_run:
         out.result(tv.plan(**_for_plan(given), upstream=True))

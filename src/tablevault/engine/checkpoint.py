@@ -41,6 +41,7 @@ def builder_facts(run: BuilderRun) -> dict[str, Any]:
         "code": builder.code.info if builder.code else None,
         "settings": builder.settings(),
         "inputs": {each.field: each.place[0] in builder.spec.text_fields for each in builder.row_inputs},
+        "written_out": builder.file.written_out,
         "keywords": {word: step.keywords[word] for word in sorted(builder.keywords) if word in step.keywords},
         "pool": run.pool,
         "former_columns": step.past.columns,

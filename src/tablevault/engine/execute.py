@@ -5,15 +5,17 @@ from dataclasses import replace
 import msgspec
 
 from tablevault.builders.earlier_releases import misread_by_query
+from tablevault.builders.outside import outside_reads
 from tablevault.builders.references import syntax
 from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches
 from tablevault.engine.cascade.running import CascadeRun
+from tablevault.engine.mistakes import refuse_mistakes
+from tablevault.engine.prepare import Step
 from tablevault.engine.run import BuilderRun, Demand, Run
-from tablevault.engine.steps.ask import Asking
+from tablevault.engine.steps.ask import Asking, fail_cells
 from tablevault.engine.steps.assemble import assemble
-from tablevault.engine.steps.cautions import fail_cells
 from tablevault.engine.steps.classify import classify
 from tablevault.engine.steps.copying import copy_cells
 from tablevault.engine.steps.index import run_index
@@ -40,6 +42,8 @@ def execute(run: Run) -> InstanceInfo:
         run_step(BuilderRun.of(run, step))
         run.progress.finish_builder(step.builder.name)
         if step.builder.is_index:
+            for each in run.steps[1:]:
+                refuse_mistakes(BuilderRun.of(run, each))
             rows = run.info.rows if (chosen := run.chosen_rows()) is None else len(chosen)
             later = (each.builder for each in run.steps[1:] if not isinstance(each.builder.spec, CopyBuilder))
             run.progress.expect({each.name: 1 if each.is_whole else rows for each in later})
@@ -82,6 +86,8 @@ def run_step(run: BuilderRun) -> None:
         made = _make(run, verdicts)
         made.edges += edges()
         note_encodings_read(run, made.origins)
+        if not made.repeatable and (reads := outside_reads(made.origins, run.workspace.segment_path)):
+            made.facts["outside"] = hashing.digest(sorted([each.arguments, each.digest] for each in reads))
         instance.add(checkpoint.builder_info(run), made)
         if builder.is_index:
             verdicts = correct_given_cells(instance, run.corrections, builder.spec.dtypes)
@@ -154,9 +160,14 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
             *([builder.own_packages.digest] if builder.own_packages else []),
             *([["when", builder.spec.when]] if builder.when else []),
             *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
+            *(["files sent"] if builder.spec.file_field and _has_artifacts(step) else []),
             *(["converted"] if builder.spec.result_converter() else []),
         ]
     )
+
+
+def _has_artifacts(step: Step) -> bool:
+    return any(not use.source.artifact_columns.isdisjoint(use.columns) for _, use in step.uses)
 
 
 def _link(run: BuilderRun, signature: str | None, edges: list[Edge]) -> bool:

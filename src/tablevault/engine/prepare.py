@@ -1,23 +1,27 @@
 """Load a job's builders, check all that can be checked without a call, and put them in order."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from itertools import chain
 from typing import Any
 
-from tablevault.builders.builder import Builder, load_builder, located, only_index
+from tablevault.builders.builder import Builder, is_index_file, load_builder, located, only_index
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.folders import builder_label
 from tablevault.builders.python.own_packages import drop_outdated, remember_imported
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.source import Source
-from tablevault.builders.references.syntax import quote
-from tablevault.builders.spec import Setup
+from tablevault.builders.references.syntax import parse_value, quote
+from tablevault.builders.spec import ALL_COLUMNS, Setup
+from tablevault.builders.this_row import ThisRow, with_references
 from tablevault.errors import BudgetError, BuilderError, NotFoundError, TableReferenceError
 from tablevault.formats import yaml_file
-from tablevault.provenance.sources import NotKnownYet
+from tablevault.formats.yaml_file import BuilderFile
+from tablevault.provenance.flows import COPY
+from tablevault.provenance.sources import NotKnownYet, written_name
 from tablevault.store.records import Correction, FormerName, Rename, renames_of
 from tablevault.values.column import Column
 
@@ -48,6 +52,7 @@ class Step:
     function: Callable[..., Any] | None = None
     setup: Setup | None = None
     past: Past = field(default_factory=Past)
+    row: ThisRow | None = None
 
     @property
     def reads_own_rows(self) -> bool:
@@ -89,17 +94,45 @@ def load_steps(
             f'the draft of "{table}" has no builders; add them with create_builder_file'
         ).advising(create_builder_file=table)
     words = {name: {**keywords, "table": table, "builder": name} for name in texts}
-    builders = []
-    for name, text in sorted(texts.items()):
-        file = yaml_file.parse(name, builder_label(table, name), text)
-        builders.append(load_builder(file, Resolver(find, words[name]), modules, earlier))
-    index = only_index(builders, f"{table}/builders")
-    names = [name for builder in builders for name in builder.columns]
-    own = _OwnTable(table, names, index)
-    first = _check(index, find, words[index.name], own, index.columns)
-    own.row_sources = sources = [use.source for _, use in first.uses]
-    others, find = (each for each in builders if each is not index), _hinting(find, sources, own)
-    return in_order([first, *(_check(each, find, words[each.name], own, index.columns) for each in others)])
+    files = [yaml_file.parse(name, builder_label(table, name), text) for name, text in sorted(texts.items())]
+
+    def load(file: BuilderFile) -> Builder:
+        return load_builder(file, Resolver(find, words[file.name]), modules, earlier)
+
+    makers = [load(file) for file in files if is_index_file(file)]
+    index = only_index(makers or list(map(load, files)), f"{table}/builders")
+    files = [file for file in files if file is not index.file]
+    made = {file.name: _columns_of(file, Resolver(find, words[file.name])) for file in files}
+    own = _OwnTable(table, [*index.columns, *chain(*made.values())], index)
+    steps = [_check(index, find, words[index.name], own, index.columns)]
+    own.row_sources = sources = [use.source for _, use in steps[0].uses]
+    rows, builders = _with_this_row(index, sources), []
+    for file in files:
+        others = [name for name in own.names if name not in made[file.name] and name != ALL_COLUMNS]
+        row = ThisRow(others, rows, "self.key" if own.primary_key else "index", find)
+        builders.append((load(with_references(file, row, modules)), row))
+    only_index([index, *(builder for builder, _ in builders)], f"{table}/builders")
+    for builder, row in builders:
+        steps.append(_check(builder, _hinting(find, sources, own), words[builder.name], own, index.columns))
+        steps[-1].row = row
+    return in_order(steps)
+
+
+def _columns_of(file: BuilderFile, resolver: Resolver) -> list[str]:
+    with suppress(TableReferenceError):  # loading the builder says what is wrong, and where
+        given = resolver.constant(parse_value(file.fields.get("changed_columns")), unwrap=True)
+        return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, str)]
+    return []
+
+
+def _with_this_row(index: Builder, sources: Sequence[Source]) -> dict[str, Source]:
+    """The tables in which the index builder's rows can be found: by key, or by position in a plain copy."""
+    key, is_copy = set(index.spec.primary_key), index.code is not None and index.code.info.function == COPY
+    return {
+        written_name(each): each
+        for each in sources
+        if (key <= {*each.names} or (each.primary_key and {*each.primary_key} <= key) if key else is_copy)
+    }
 
 
 class _OwnTable(Source):
@@ -221,7 +254,9 @@ def _reached(after: Mapping[str, set[str]], start: str) -> set[str]:
     return seen
 
 
-def load_functions(steps: Sequence[Step], new_setup: Callable[[Builder], Setup], *, capped: bool) -> None:
+def load_functions(
+    steps: Sequence[Step], new_setup: Callable[[Builder], Setup], vault: str, *, capped: bool
+) -> None:
     """Import each builder's code and check its arguments."""
     for step in steps:
         builder = step.builder
@@ -231,7 +266,9 @@ def load_functions(steps: Sequence[Step], new_setup: Callable[[Builder], Setup],
             step.setup = new_setup(builder)  # one each, so that no builder sees what another's calls left
             if packages := builder.own_packages:
                 drop_outdated(packages)
-            step.function = builder.spec.make_call(step.setup)
+            step.setup.row_columns = step.row.names if step.row else ()
+            with step.setup.watched(vault) if builder.has_users_code else nullcontext():
+                step.function = builder.spec.make_call(step.setup)
             if packages:
                 remember_imported(packages)
                 step.setup.cleanup.callback(remember_imported, packages)  # those that calls import

@@ -1,4 +1,4 @@
-"""Recognise the columns that were only renamed since the previous instance."""
+"""Recognise the builders that differ from earlier ones only in names, or in the order of their choices."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,9 @@ from tablevault.builders.references.syntax import Literal, OwnKey, Reference, pa
 from tablevault.engine.prepare import Past, Step
 from tablevault.errors import TableReferenceError
 from tablevault.formats import yaml_file
+from tablevault.models.chat import LLMBuilder
 from tablevault.store import calls
+from tablevault.store.catalog import Catalog
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, FormerName, WholeResult
 from tablevault.values import tagged
@@ -39,6 +41,17 @@ def with_pasts(steps: Sequence[Step], previous: Instance | None, table_id: str, 
         past = Past(tuple(dict.fromkeys(each for each in columns if each != tuple(now))), names)
         found.append(replace(step, past=past))
     return found
+
+
+def with_recorded_choices(step: Step, catalog: Catalog, table_id: str) -> Step:
+    """The step, in the pool that an earlier release gave it with its choices in some order."""
+    spec = step.builder.spec
+    if isinstance(spec, LLMBuilder) and spec.choices:
+        for pool, choices in catalog.choices_used(table_id):
+            builder = replace(step.builder, spec=spec.as_recorded(choices) or spec)
+            if builder.pool(table_id) == pool:
+                return replace(step, builder=builder)
+    return step
 
 
 def _renamed(steps: Sequence[Step], previous: Instance, table_id: str) -> dict[str, BuilderInfo]:
@@ -70,6 +83,7 @@ def _is_same(
     if len(before.columns) != len(builder.columns) or builder.pool(table_id, before.columns) != before.pool:
         return False
     then = yaml_file.parse(before.name, before.name, previous.text(f"builders/{before.name}.yaml")).fields
+    then = then | before.written_out
     changes = changes | dict(zip(before.columns, builder.columns, strict=True))
     return all(
         _with_new_names(then.get(name), changes) == _with_new_names(builder.file.fields.get(name), {})

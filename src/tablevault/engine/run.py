@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal
 
 from tablevault.builders.builder import Builder
@@ -14,6 +14,7 @@ from tablevault.engine.control import Control
 from tablevault.engine.prepare import Step, renames_in
 from tablevault.errors import warn
 from tablevault.provenance.sources import Inputs, edge_of, source_so_far
+from tablevault.provenance.stored_builder import selections_in
 from tablevault.provenance.verdicts import Case, Verdicts, VerdictSources
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.instances import Instance
@@ -182,7 +183,11 @@ class Run:
     ) -> Verdicts:
         """Of computed cells, against the cells that this run reads."""
         renames = renames_in(self.steps) if cases else ()
-        sources = VerdictSources(own, False, self.table.id, renames, uses, self.inputs.latest)
+        parts = [each.part for each in step.builder.row_inputs]
+        groups, catalog = partial(selections_in, parts, self.resolver(step, own)), self.records.store.catalog
+        sources = VerdictSources(
+            own, False, self.table.id, renames, uses, self.inputs.latest, groups, catalog
+        )
         return into.check(cases, sources, step.builder.spec.dtypes, self.workspace.objects)
 
 

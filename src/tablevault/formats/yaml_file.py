@@ -1,6 +1,7 @@
 """Read and write builder files: YAML 1.2's core schema, with the line of every value."""
 
 import codecs
+import dataclasses
 import io
 import json
 import os
@@ -43,6 +44,8 @@ class BuilderFile:
     """How messages name the file."""
     fields: dict[str, Any]
     lines: dict[Place, int]
+    written_out: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Those of `fields` in which shorthand for this row's cells was replaced with references."""
 
     def where(self, *place: str | int) -> str:
         while place and place not in self.lines:

@@ -12,7 +12,6 @@ from pydantic import Field, WithJsonSchema
 
 from tablevault.errors import ArgumentError, DoubtfulValueError
 from tablevault.mcp.agent import Agent
-from tablevault.store.names import UNNAMED
 from tablevault.values.plain import plain
 from tablevault.values.text import as_json, printable
 from tablevault.vault import TableVault
@@ -48,7 +47,7 @@ _PARAMETERS = {
     "column.optional": _parameter(str | None, None),
     "key": _parameter(Key),
     "instance_id": _parameter(str | None, None),
-    "version": _parameter(str, UNNAMED),
+    "version": _parameter(str | None, None),
     "offset": _parameter(Offset, 0),
     "limit": _parameter(Limit, 50),
     "limit.rows": _parameter(Limit, 20),
@@ -231,7 +230,7 @@ class ReadingTools(_Tools):
         """An operation's status, counts, cost and error."""
         return _document(self._agent.process(process_id, wait), offset)
 
-    def plan(self, table: str | None = None, version: str = UNNAMED, offset: Offset = 0) -> str:
+    def plan(self, table: str | None = None, version: str | None = None, offset: Offset = 0) -> str:
         """The calls that executing would make and reuse, and their likely cost. Runs the index builder.
 
         With no table, those of a whole refresh.
@@ -269,12 +268,12 @@ class WritingTools(_Tools):
         return self._start(partial(self._tv.build, table, on_error=on_error, **given), wait)
 
     def create_draft(
-        self, table: str, version: str = "base", copy: bool = False, description: str = ""
+        self, table: str, version: str | None = None, copy: bool = False, description: str = ""
     ) -> str:
         """Open a draft for builders, replacing an open one. `copy` starts from the latest instance's."""
         return self._done(self._tv.create_instance(table, version, copy=copy, description=description))
 
-    def write_builder(self, table: str, name: str, text: str, version: str = "base") -> str:
+    def write_builder(self, table: str, name: str, text: str, version: str | None = None) -> str:
         """Create or replace one of a draft's builders, as YAML. describe_table shows examples."""
         return self._done(self._tv.create_builder_file(table, name, version, text=text))
 
@@ -294,8 +293,8 @@ class WritingTools(_Tools):
         with self._agent.spending() as cap:
             return _document(self._tv.score(table, max_cost=cap, **given).to_dict(), offset)
 
-    def promote(self, table: str, version: str | None) -> str:
-        """Make a version the one that readers and other tables get. With null, the last committed is."""
+    def promote(self, table: str | None, version: str) -> str:
+        """Make a version the one that readers and other tables get. With no table, in all that have it."""
         return self._done(self._tv.promote(table, version))
 
     @_offers("table version on_error wait")
@@ -307,9 +306,9 @@ class WritingTools(_Tools):
         """
         return self._start(partial(self._tv.execute_instance, table, **given), wait)
 
-    def refresh(self, table: str | None = None, wait: Wait = 30) -> str:
+    def refresh(self, table: str | None = None, version: str | None = None, wait: Wait = 30) -> str:
         """Execute what is stale, upstream first: all tables, or one and its sources."""
-        return self._start(lambda **options: self._tv.refresh(table, **options)[0], wait)
+        return self._start(lambda **options: self._tv.refresh(table, version, **options)[0], wait)
 
     def pull(self) -> str:
         """Take in what the vault's default remote has, and merge it. No call is made."""

@@ -202,7 +202,7 @@ class ChatCodec:
         if limit and self.spec.service.limit_omits_reasoning:
             limit += _ASSUMED_OUTPUT_LIMIT
         # Even a label may follow any amount of reasoning.
-        most_made = (limit or _ASSUMED_OUTPUT_LIMIT) * (token_count(parameters, "n") or 1)
+        most_made = limit or _ASSUMED_OUTPUT_LIMIT
         return Estimate(given, made, cost, self.pricing.ceiling(most_given, most_made, parameters))
 
     def record_question(self, question: Question | None) -> None:

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model
 
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import CascadeOptions, Count, Estimate, FieldError, RemoteWork, Setup
-from tablevault.errors import suggest, warn
+from tablevault.errors import suggest
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice, Example, read_examples, valid_examples
 from tablevault.models.anthropic_protocol import AnthropicProtocol
@@ -22,7 +22,7 @@ from tablevault.models.local import ModelLocation
 from tablevault.models.local_chat import LocalChat, chat_checksums
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
 from tablevault.models.prices import Price, token_count
-from tablevault.models.provider import Provider
+from tablevault.models.provider import Provider, without_reasoning
 from tablevault.models.sender import Sender
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, checked_by
@@ -35,6 +35,8 @@ class LLMBuilder(ModelSpec):
     reserved_parameters: ClassVar[tuple[str, ...]] = ("messages", "system", "stream")
     input_fields: ClassVar[tuple[str, ...]] = ("prompt", "system", "files")
     text_fields: ClassVar[tuple[str, ...]] = ("prompt", "system")
+    shorthand_fields: ClassVar[tuple[str, ...]] = input_fields
+    file_field: ClassVar[str | None] = "files"
     neutral_fields: ClassVar[tuple[str, ...]] = (
         *ModelSpec.neutral_fields,
         "provider_batch",
@@ -70,6 +72,7 @@ class LLMBuilder(ModelSpec):
     """Bytes in one provider batch. Default: the provider's limit."""
 
     _start: str = PrivateAttr(default_factory=os.getcwd)
+    _order: list[Any] | None = PrivateAttr(None)
 
     @field_validator("files")
     @classmethod
@@ -140,6 +143,12 @@ class LLMBuilder(ModelSpec):
         for name in ("input", "instructions"):
             if name in self.parameters and self._uses_responses:
                 raise FieldError(f'"{name}" is set by the builder, and cannot be a parameter', "parameters")
+        if (count := token_count(self.parameters, "n") or 1) > 1:
+            raise FieldError(
+                f"with n: {count}, each call would pay for {count} answers, and only the first is kept. "
+                f"For a row for each answer, leave n out and pass samples={count} to build",
+                "parameters",
+            )
         valid_examples(self.examples or (), self._form)
         return self
 
@@ -175,10 +184,28 @@ class LLMBuilder(ModelSpec):
         fields = super().fingerprint()
         if self.is_local and (files := chat_checksums(ModelLocation(self.model_name, None, self._start))):
             fields = [(name, files if name == "model" else value) for name, value in fields]
-        return [(name, json.dumps(value) if name == "schema" else value) for name, value in fields]
+        known = {"choices": self._order or sorted(self.choices or (), key=repr)}
+        return [
+            (name, json.dumps(each) if name == "schema" else known.get(name, each)) for name, each in fields
+        ]
+
+    def as_recorded(self, choices: list[Any]) -> Self | None:
+        """Up to release 0.2.0 the order of `choices` counted. None unless these are the same labels."""
+        if sorted(map(repr, choices)) != sorted(map(repr, self.choices or ())):
+            return None
+        recorded = self.model_copy()
+        recorded._order = choices
+        return recorded
+
+    def earlier_fingerprints(self) -> list[Any]:
+        written = self.choices and self.as_recorded(self.choices)
+        found = [written.fingerprint(), *ModelSpec.earlier_fingerprints(written)] if written else []
+        return [*found, *super().earlier_fingerprints()]
 
     def result_converter(self) -> Callable[[Any], Any] | None:
-        return self._codec.retyped if self._form and self._form.has_nested_types else None
+        if self._form is None:
+            return without_reasoning
+        return self._codec.retyped if self._form.has_nested_types else None
 
     def cascade_over(self) -> tuple[CascadeOptions, Sequence[Any]] | None:
         return (self.cascade, self.choices) if self.cascade and self.choices else None
@@ -201,12 +228,6 @@ class LLMBuilder(ModelSpec):
         return self._codec.sharing(sample).saving(calls)
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        if (count := token_count(self.parameters, "n") or 1) > 1:
-            warn(
-                f"{', '.join(self.changed_columns)}: with n: {count} in parameters, each call pays for "
-                f"{count} answers and only the first is kept. For a row for each answer, leave n out and "
-                f"pass samples={count} to build."
-            )
         codec = replace(self._codec, pricing=self.pricing)
         if self.is_local:
             self._start = setup.working_directory

@@ -47,6 +47,7 @@ class EmbeddingBuilder(ModelSpec):
     reserved_parameters: ClassVar[tuple[str, ...]] = ("input",)
     input_fields: ClassVar[tuple[str, ...]] = ("text",)
     text_fields: ClassVar[tuple[str, ...]] = ("text",)
+    shorthand_fields: ClassVar[tuple[str, ...]] = ("text",)
     neutral_fields: ClassVar[tuple[str, ...]] = (*ModelSpec.neutral_fields, "batch_size")
 
     text: str

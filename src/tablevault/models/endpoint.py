@@ -101,7 +101,7 @@ class Endpoint:
             return self._refusal_in(status, error.body, error.response.headers)
         if isinstance(error, self._sdk.APITimeoutError | TimeoutError):
             message = f"{self.address.shown} did not answer in time; timeout is {self._timeout:g} s."
-            return Refusal(message, "retry")
+            return Refusal(message, "retry", timed_out=True)
         cause = self._hidden_in_error(str(error.__cause__ or error) or type(error).__name__)
         cause = _USER_IN_URL.sub("//", cause)  # a proxy's address may hold a password
         if _is_sign_in_error(self.address, error):

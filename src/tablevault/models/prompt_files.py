@@ -96,9 +96,13 @@ def _files(files: Any) -> list[tuple[Path, bytes | None]]:
     if files is None:
         return []
     if isinstance(files, Iterable) and not isinstance(files, str | dict):
-        cells = files.to_numpy().ravel() if hasattr(files, "to_numpy") else files
+        cells: Any = files
+        if hasattr(cells, "columns"):  # whole rows, whose other cells are no files
+            cells = [
+                each for each in cells.to_numpy().ravel() if isinstance(each, bytes) or _is_artifact(each)
+            ]
         return [file for each in cells for file in _files(each)]
-    if not (isinstance(files, str) and os.path.isabs(files) and _is_in_vault(files)):
+    if not _is_artifact(files):
         raise ArgumentError(
             f"{shorten(files)} is not an artifact; refer to a column of bytes or of artifacts, such as "
             "<<docs.artifact_name[self.key]>>"
@@ -106,8 +110,10 @@ def _files(files: Any) -> list[tuple[Path, bytes | None]]:
     return [(Path(files), None)]
 
 
-def _is_in_vault(path: str) -> bool:
+def _is_artifact(path: Any) -> bool:
     """Only vault files are sent: others may change unnoticed, and text must not trigger an upload."""
+    if not isinstance(path, str) or not os.path.isabs(path):
+        return False
     context = CURRENT.get()
     if context is None or context.vault is None:
         return True

@@ -193,6 +193,11 @@ def split_reasoning(text: str, prompt: str) -> tuple[str | None, str]:
     return None, text
 
 
+def without_reasoning(text: str) -> str:
+    """For answers on record, in which earlier releases left some forms of reasoning."""
+    return split_reasoning(text, _END_TAG)[1]
+
+
 def thoughts_in(parts: Any) -> str | None:
     """The reasoning among a reply's parts: empty if its words are withheld, and None if there is none."""
     thoughts = [

@@ -109,6 +109,7 @@ class Refusal(CallError):
     status: int | None = None
     body: Any = None
     retry_after: float | None = None
+    timed_out: bool = False
     wrong_address: str | None = None
     """Set if the address may be at fault: the message that fails the run if no request has been answered."""
 

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from tablevault.builders.context import CallError, record_detail, report_usage
+from tablevault.builders.context import CallError, current_call, record_detail, report_usage
 from tablevault.builders.loop import wait_async
 from tablevault.builders.spec import Setup
 from tablevault.errors import warn
@@ -203,3 +203,5 @@ def record_refusal(refusal: Refusal) -> None:
     record_detail(status=refusal.status, reply=refusal.body)
     if refusal.status is not None:
         report_usage(0.0)
+    elif refusal.timed_out:
+        current_call("a request").report.timed_out = True

@@ -1,12 +1,14 @@
 """Find what a builder gave for a cell that an author's value stands over."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tablevault.builders.shape import Shape
-from tablevault.provenance.keys import as_executed
+from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
+from tablevault.provenance.sources import InstanceCache
 from tablevault.provenance.verdicts import BY_HAND
 from tablevault.store import calls
 from tablevault.store.column_writer import patched
@@ -18,7 +20,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.records import BuilderInfo, Correction, WholeResult
 from tablevault.store.store import Store
 from tablevault.values import tagged
-from tablevault.values.column import Column
+from tablevault.values.column import Column, Rows
 from tablevault.values.plain import Artifact, Failure, FailureKind, UnstorableError
 
 NOT_COMPUTED = Failure(
@@ -112,3 +114,28 @@ def without_verdicts(objects: Objects, previous: Instance, name: str) -> StoredC
         if type(value) is not Artifact or objects.adopt(value.checksum):
             cells[row], facts[row] = value, Failure(correction.failure) if correction.failure else None
     return patched(objects, column, cells, facts)
+
+
+def answered_in(
+    cache: InstanceCache, instance: Instance, column: str, rows: Rows
+) -> Iterator[tuple[Instance, Rows]]:
+    """The instances whose builders gave these cells, each with the rows there.
+
+    A confirmed or kept cell outlasts its prompt and model. It is left out if its instance was deleted.
+    """
+    marks = instance.stored(column).marks.at(rows)
+    older = {at: mark for at, mark in marks.items() if isinstance(mark, Mark) and mark.kind.is_older}
+    verdicts = [mark.note for mark in older.values() if mark.kind.is_verdict]
+    found, places = find_corrections(instance.layout, instance.table, verdicts), defaultdict(list)
+    for at, mark in older.items():
+        places[found[mark.note].instance_id if mark.kind.is_verdict else mark.note].append(at)
+    yield instance, np.delete(rows, list(older))
+    for name, some in places.items():
+        then = cache.instance(name)
+        if then is None or then.archived or column not in then.info.columns:
+            own = instance.info.maker(column)
+            if then and own and any(e.calls == own.calls or e.pool == own.pool for e in then.info.builders):
+                yield instance, rows[some]
+        else:
+            there = rows_with_keys(cache.source(then), key_texts(cache.source(instance), rows[some]))
+            yield from answered_in(cache, then, column, there[there >= 0])

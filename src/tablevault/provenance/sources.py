@@ -7,12 +7,19 @@ from dataclasses import dataclass, field
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
 from tablevault.errors import NotFoundError
-from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import Snapshot, current_instance, find_selected, find_table, instance_by_id
+from tablevault.store.lookup import (
+    Snapshot,
+    current_instance,
+    find_selected,
+    find_table,
+    instance_by_id,
+    version_read,
+)
 from tablevault.store.records import SELF, ColumnInfo, Edge, TableInfo
 from tablevault.store.store import Store
+from tablevault.store.tables import current_version
 from tablevault.values.column import Column, Frame
 
 
@@ -29,6 +36,19 @@ class InstanceSource(Source):
 def instance_of(source: Source) -> Instance | None:
     """None for a metadata table, and for the instance that is being made."""
     return source.instance if isinstance(source, InstanceSource) else None
+
+
+def written_name(source: Source) -> str:
+    """What names a source in a reference."""
+    if not isinstance(source, InstanceSource):
+        return source.name
+    return f"{source.written}({source.selector})" if source.selector else source.written
+
+
+def finder(store: Store, version: str | None) -> Callable[[str, str | None], Source]:
+    """Gives what a version of any table reads under a source's name, and an id or version of it."""
+    view = store.for_reader(version)
+    return lambda name, selector: InstanceSource(find_selected(view, find_table(view, name), selector))
 
 
 def source_so_far(
@@ -107,24 +127,31 @@ class InstanceCache:
 
     def read_or_current(self, edge: Edge) -> Instance | None:
         found = self.instance(edge.instance_id)
-        return current_instance(self.store, found.table) if found and found.archived else found
+        if found is None or not found.archived:
+            return found
+        return current_instance(self.store.for_reader(found.info.version), found.table)
 
 
 @dataclass
 class PlannedTables:
     """In a plan of several tables: what the earlier ones would commit, as far as that is known."""
 
-    instances: dict[tuple[str, str | None], Instance | None] = field(default_factory=dict)
-    """By normal table name and version, None being what readers get. None where the rows are unknown."""
+    instances: dict[str, dict[str, Instance | None]] = field(default_factory=dict)
+    """By table id and version. None where the rows are unknown."""
     new_tables: dict[str, TableInfo] = field(default_factory=dict)
 
-    def find(self, name: str, selector: str | None) -> Instance | None:
-        """None if the plan leaves that table as it is."""
-        if (place := (names.normal(name), selector)) not in self.instances:
+    def find(self, store: Store, name: str, selector: str | None) -> Instance | None:
+        """None if the plan leaves what the reference reads as it is."""
+        new = (each for each in self.new_tables.values() if each.is_named(name))
+        table = next(new, None) or (store.catalog.table_named(name) if self.instances else None)
+        if table is None or not (planned := self.instances.get(table.id)):
             return None
-        if (found := self.instances[place]) is None:
+        stored = store.catalog.versions(table.id)
+        version = selector or version_read(store, table, [*planned, *stored].__contains__)
+        version = version or current_version(store.catalog, table) or list(planned)[-1]
+        if version in planned and planned[version] is None:
             raise NotKnownYet
-        return found
+        return planned.get(version)
 
 
 class Inputs:
@@ -150,7 +177,7 @@ class Inputs:
                 frame = self._metadata(name)
                 source = Source(name, frame.length, list(frame.columns), (), frame.columns.__getitem__)
             else:
-                instance = self._planned.find(name, selector)
+                instance = self._planned.find(self._store, name, selector)
                 while instance is None or not self._hold(instance):
                     table = find_table(self._store, name, self._snapshot)
                     instance = find_selected(self._store, table, selector, self._snapshot)

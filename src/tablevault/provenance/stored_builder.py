@@ -1,6 +1,6 @@
 """Find what a finished instance's builders read, by resolving their references again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Resolver, Use
-from tablevault.builders.references.resolved import CallPlace, Resolved
+from tablevault.builders.references.resolved import CallPlace, Resolved, Selection
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import parse_text, parse_value
 from tablevault.builders.spec import FEATURES, split_off
@@ -73,6 +73,7 @@ class StoredBuilder:
         self._edges = [e for e in info.lineage if e.builder == name]
         self.text = instance.builder_texts()[name] if name else ""
         self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
+        self.file = replace(self.file, fields=self.file.fields | (builder.written_out if builder else {}))
         self.fields = dict(self.file.fields)
         """As they are written, without a cascade's features."""
         self.features: syntax.Part | None = None
@@ -126,6 +127,9 @@ class StoredBuilder:
             with suppress(TableReferenceError):
                 self._resolver.check(each.part)
         return list(self._resolver.uses)
+
+    def selections(self, rows: Rows) -> Iterator[tuple[str, Selection]]:
+        return selections_in((each.part for each in self._inputs()), self._resolver, rows)
 
     def arguments(self, row: int, without: str = "") -> dict[str, Any]:
         """Those of a row's call that can be made again."""
@@ -277,3 +281,14 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return value.tolist() if isinstance(value, pd.Series) else value
+
+
+def selections_in(
+    parts: Iterable[syntax.Part], resolver: Resolver, rows: Rows
+) -> Iterator[tuple[str, Selection]]:
+    """For `VerdictSources.selections`, from a builder's inputs."""
+    for part in (inner for each in parts for inner in syntax.walk(each)):
+        if isinstance(part, syntax.Reference) and syntax.varies(part):
+            with suppress(TableReferenceError):
+                if isinstance(found := resolver.resolve(part, rows), Selection):
+                    yield part.text, found

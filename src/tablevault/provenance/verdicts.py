@@ -1,14 +1,16 @@
 """Decide which corrections and confirmations apply to an instance, and lay them over its cells."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 
 from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.resolved import Selection
 from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
 from tablevault.errors import warn
@@ -16,11 +18,13 @@ from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache, InstanceSource, instance_of, source_so_far
 from tablevault.provenance.stored_builder import StoredBuilder
 from tablevault.store.building import InstanceBuilder
+from tablevault.store.catalog import Catalog
 from tablevault.store.instances import Instance
+from tablevault.store.lookup import current_instance
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
-from tablevault.store.records import SELF, Correction, InstanceInfo, Judged, Rename
+from tablevault.store.records import SELF, BuilderInfo, Correction, InstanceInfo, Judged, Rename
 from tablevault.store.store import Store
 from tablevault.values import hashing, tagged
 from tablevault.values.column import Rows
@@ -72,6 +76,9 @@ class VerdictSources:
     """What the builder reads."""
     current: Callable[[str], list[Source]] = lambda table_id: []
     """The instance that readers get of a table, for a cell that the builder no longer reads."""
+    selections: Callable[[Rows], Iterable[tuple[str, Selection]]] = lambda rows: ()
+    """The groups of source rows that some rows' inputs read, each with its reference."""
+    catalog: Catalog | None = None
     looked_at: dict[Use, None] = field(default_factory=dict)
     """The columns that were compared."""
 
@@ -126,7 +133,29 @@ def holds(cases: Sequence[Case], sources: VerdictSources) -> list[bool]:
         for key, digest in sources.digests(table_id, column, sorted(keys))
         if digest
     }
-    return [now.issuperset(verdict.judged) for verdict, _ in cases]
+    grown = set(_with_new_rows(cases, sources)) if cases else set()
+    return [now.issuperset(verdict.judged) and at not in grown for at, (verdict, _) in enumerate(cases)]
+
+
+def _with_new_rows(cases: Sequence[Case], sources: VerdictSources) -> Iterator[int]:
+    """The places of the verdicts on a group that has since gained a row."""
+
+    @cache
+    def references(instance_id: str) -> set[str]:
+        catalog = sources.catalog
+        info = catalog and (catalog.instance(instance_id) or catalog.instance(instance_id, archived=True))
+        return {edge.reference for edge in info.lineage} if info else set()
+
+    for reference, selection in sources.selections(np.array([row for _, row in cases], np.int64)):
+        source = instance_of(selection.source)
+        ids = source.table.ids if source else (sources.table_id,)
+        for at, (verdict, _) in enumerate(cases):
+            members = set(selection.matches.rows(at).tolist())
+            seen = [cell.key for cell in verdict.judged if cell.table_id in ids]
+            had = set(rows_with_keys(selection.source, seen).tolist()) if seen else set()
+            # A selection that the builder has gained since is more context, like another column.
+            if members - had and (len(members & had) > 1 or reference in references(verdict.instance_id)):
+                yield at
 
 
 @dataclass
@@ -263,3 +292,21 @@ def judged_cells(
         for place, key in zip(added.tolist(), key_texts(cache.source(base), given[added]), strict=True):
             judged[place] = (Judged(base.table.id, key, base.info.primary_key[0], BY_HAND),)
     return judged
+
+
+def verdict_sources(
+    cache: InstanceCache, instance: Instance, builder: BuilderInfo | None, own: Source
+) -> VerdictSources:
+    """What a stored instance's builder read. `own` has the cells of the instance, or of an edit of it."""
+    if builder is None or builder.index:
+        return VerdictSources(own)
+
+    def current(table_id: str) -> list[Source]:
+        table = cache.store.catalog.table(table_id)
+        found = table and current_instance(cache.store.for_reader(instance.info.version), table)
+        return [cache.source(found)] if found else []
+
+    stored = StoredBuilder(cache, instance, builder, cache.read_or_current)
+    others = [use for use in stored.uses() if use.source is not cache.source(instance)]
+    facts = instance.table.id, instance.info.renames, others, current, stored.selections, cache.store.catalog
+    return VerdictSources(own, False, *facts)

@@ -13,6 +13,7 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+from tablevault.builders import outside
 from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.references.resolve import Resolver
 from tablevault.builders.references.syntax import parse_value
@@ -25,10 +26,17 @@ from tablevault.reads.audit import Audit, audit
 from tablevault.reads.lineage import Lineage, lineage
 from tablevault.reads.metadata import metadata_frame
 from tablevault.reads.recorded import edge_to, saw
-from tablevault.store import descriptions, names, tables
+from tablevault.store import descriptions, tables
 from tablevault.store.artifacts import whole_folder
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_instance, find_kept, find_table, take_snapshot
+from tablevault.store.lookup import (
+    find_instance,
+    find_kept,
+    find_table,
+    instance_by_id,
+    take_snapshot,
+    version_meant,
+)
 from tablevault.store.records import RecordedRead
 from tablevault.values import convert
 from tablevault.values.column import Frame, positions
@@ -69,8 +77,10 @@ def _read(method: Callable[Concatenate[Reads, P], T]) -> Callable[Concatenate[Re
     return read
 
 
-def reread(actor: Actor, read: RecordedRead) -> RecordedRead | None:
+def reread(actor: Actor, project: str, read: RecordedRead) -> RecordedRead | None:
     """The same read, made now. None if this release has no such read."""
+    if read.method in (outside.FILE, outside.VARIABLE):
+        return outside.reread(read, project)
     if (method := _READS.get(read.method)) is None:
         return None
     arguments = recorded.arguments_of(read)
@@ -91,8 +101,8 @@ class Reads:
         if instance_id is not None:
             return find_kept(self._store, name, instance_id)
         layout, table = self._store.layout, find_table(self._store, name)
-        if tables.read_draft(layout, table, names.check_version(version or "base")):
-            return layout.draft(table, version or "base")
+        if tables.read_draft(layout, table, meant := version_meant(self._store, name, version)):
+            return layout.draft(table, meant)
         return find_instance(self._store, table, version=version)
 
     @_read
@@ -122,6 +132,19 @@ class Reads:
         result = convert.to_pandas(frame)
         result.attrs.update(facts)
         return result
+
+    @_read
+    def __getitem__(self, table_name: str) -> pd.DataFrame:
+        """As `get_dataframe`, with the columns of the table that its rows come from beside its own."""
+        frame, facts = contents.read_frame(self._actor, table_name, None, None, None, None, None)
+        if instance := instance_by_id(self._store, facts.get("instance_id") or ""):
+            frame = contents.beside_source(self._store, instance, frame)
+        result = convert.to_pandas(frame)
+        result.attrs.update(facts)
+        return result
+
+    def __contains__(self, table_name: str) -> bool:
+        return self._store.catalog.table_named(table_name) is not None
 
     @_read
     def get_arrow(

@@ -10,6 +10,8 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.provenance.actor import Actor
+from tablevault.provenance.flows import COPY
+from tablevault.provenance.sources import InstanceCache
 from tablevault.reads import ledger, metadata
 from tablevault.reads.listing import frame_of
 from tablevault.reads.processes import find_operation
@@ -24,7 +26,8 @@ from tablevault.store.names import as_names
 from tablevault.store.records import UNFINISHED
 from tablevault.store.store import Store
 from tablevault.values import convert
-from tablevault.values.column import AnyColumn, Frame, Rows, is_consecutive, positions
+from tablevault.values.column import AnyColumn, Column, Frame, Rows, is_consecutive, positions
+from tablevault.values.keys import find_rows
 
 RowChoice = int | slice | Sequence[int] | None
 
@@ -179,3 +182,26 @@ def as_batches(columns: Mapping[str, AnyColumn], frames: Iterator[Frame]) -> pa.
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
 
     return pa.RecordBatchReader.from_batches(schema, map(batch, at_least_one(columns, frames)))
+
+
+def beside_source(store: Store, instance: Instance, own: Frame) -> Frame:
+    """An instance's cells, with those that the sources of its rows had for each."""
+    info, cache, before = instance.info, InstanceCache(store), dict[str, Column]()
+    index, edges = info.index, []
+    for edge in info.lineage:
+        source = cache.read_or_current(edge) if index and edge.builder == index.name else None
+        if source is None or index is None:
+            continue
+        key = source.info.primary_key
+        if key and set(key) <= set(info.columns):
+            rows = find_rows(source.stored_key(), [own.columns[name] for name in key])
+        elif index.code and index.code.function == COPY and source.info.rows == info.rows:
+            rows = positions(info.rows)
+        else:
+            continue
+        before = source.frame(rows=rows).columns | before
+        edges.append(edge_to(source, None, source.info.id))
+    key_cells = {name: own.columns[name] for name in info.primary_key}
+    both = Frame(key_cells | before | own.columns, own.length)
+    saw(edges, lambda: frame_content(both))
+    return both

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,8 @@ def _pair(store: Store, table: TableInfo, old: str | None, new: str | None) -> t
     after = chosen("new", new)
     if old is not None:
         return chosen("old", old), after
-    if (info := store.catalog.latest(table.id, until=after.info.sequence - 1)) is None:
+    earlier = partial(store.catalog.latest, table.id, until=after.info.sequence - 1)
+    if (info := earlier(after.info.version) or earlier()) is None:
         raise NotFoundError(f'table "{table.name}" has no instance before {after.info.id} to compare it with')
     return Instance(store.layout, table, info), after
 

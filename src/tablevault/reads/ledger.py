@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tablevault.provenance.computed import answered_in
+from tablevault.provenance.sources import InstanceCache
 from tablevault.reads.listing import (
     COUNT,
     FLAG,
@@ -30,7 +32,7 @@ from tablevault.store.records import BuilderInfo, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
 from tablevault.values import slices, tagged
-from tablevault.values.column import CHUNK, Column, Frame, Rows
+from tablevault.values.column import CHUNK, Column, Frame, Rows, positions
 from tablevault.values.equality import Mask
 from tablevault.values.text import printable
 
@@ -217,6 +219,18 @@ def calls_behind(instance: Instance, builder: BuilderInfo, chosen: Mask) -> pa.T
         for start in range(0, len(is_used), _CALLS_AT_ONCE):
             if len(numbers := start + np.flatnonzero(is_used[start : start + _CALLS_AT_ONCE])):
                 parts.append(_by_model(calls.read_calls(path, numbers, _USAGE)))
+    return pa.concat_tables(parts)
+
+
+def calls_credited(store: Store, instance: Instance, builder: BuilderInfo, chosen: Mask) -> pa.Table:
+    """As `calls_behind`, but a confirmed cell counts for the call that gave it."""
+    column = next((e for e in instance.info.schema if e.builder == builder.name and e.confirmed), None)
+    if column is None or builder.index:
+        return calls_behind(instance, builder, chosen)
+    parts = [no_calls()]
+    for then, rows in answered_in(InstanceCache(store), instance, column.name, np.flatnonzero(chosen)):
+        if maker := then.info.maker(column.name):
+            parts.append(calls_behind(then, maker, np.isin(positions(then.info.rows), rows)))
     return pa.concat_tables(parts)
 
 

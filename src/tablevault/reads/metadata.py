@@ -180,14 +180,14 @@ def _of_instance(instance: Instance) -> dict[str, Any]:
 
 def _tables(store: Store) -> Iterator[Row]:
     for table in store.catalog.tables(deleted_too=True):
-        latest = store.catalog.latest(table.id, version_read(table), after=table.retired)
+        latest = store.catalog.latest(table.id, version_read(store, table), after=table.retired)
         yield {
             **fields_of(table),
             **_of_table(table),
             "instances": len(store.catalog.instance_ids(table.id)),
             "latest": latest and latest.id,
             "rows": latest and latest.rows,
-            "current": table.current or None,
+            "current": tables.current_version(store.catalog, table),
             "drafts": tables.draft_versions(store.layout, table),
         }
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from tablevault.provenance.staleness import Inspector, Staleness
 from tablevault.reads.listing import COUNT, TEXT, Row, Types, frame_of
+from tablevault.reads.staleness import Inspector, Staleness
 from tablevault.store import tables
 from tablevault.store.corrections import open_conflicts
 from tablevault.store.disputes import conflicts_text
@@ -61,7 +61,7 @@ def status(store: Store) -> pd.DataFrame:
             "drafts": tables.draft_versions(store.layout, table),
             "operation": running.get(table.id),
             "confirmed": counts["confirmed"],
-            "current": table.current or None,
+            "current": tables.current_version(store.catalog, table),
             "other_versions": [each for each in versions if info and each != info.version],
             "conflicts": cells + len(conflicts) + counts["disputed"],
             "unpushed": pushed and sum(each not in pushed.items for each in items),

@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tablevault.builders.references.source import Source
 from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.provenance.keys import key_texts, rows_with_keys, sample_of, unbroken_start
 from tablevault.provenance.sources import InstanceCache, InstanceSource
-from tablevault.provenance.stored_builder import StoredBuilder
-from tablevault.provenance.verdicts import VerdictSources, holds
+from tablevault.provenance.verdicts import holds, verdict_sources
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance
 from tablevault.store.marks import as_mark
-from tablevault.store.records import BuilderInfo, Correction
+from tablevault.store.records import Correction
 from tablevault.store.store import Store
 from tablevault.values import statistics
 from tablevault.values.column import Rows
@@ -41,22 +38,6 @@ class _Keys:
 @lru_cache(maxsize=8)
 def _sample(keys: _Keys, count: int, seed: int) -> Rows:
     return sample_of(InstanceSource(keys.instance), count, seed)
-
-
-def verdict_sources(
-    cache: InstanceCache, instance: Instance, builder: BuilderInfo | None, own: Source
-) -> VerdictSources:
-    """What a stored instance's builder read. `own` has the cells of the instance, or of an edit of it."""
-    if builder is None or builder.index:
-        return VerdictSources(own)
-
-    def current(table_id: str) -> list[Source]:
-        table = cache.store.catalog.table(table_id)
-        return [cache.source(found)] if table and (found := current_instance(cache.store, table)) else []
-
-    uses = StoredBuilder(cache, instance, builder, cache.read_or_current).uses()
-    others = [use for use in uses if use.source is not cache.source(instance)]
-    return VerdictSources(own, False, instance.table.id, instance.info.renames, others, current)
 
 
 class ColumnVerdicts:
@@ -143,8 +124,11 @@ class ColumnVerdicts:
         """Whether `instance` read, for each of `rows`, the source cells on which its verdict was given."""
         cache, marks = InstanceCache(self._store), dict(self._latest.marks(self._column))
         sources = verdict_sources(cache, instance, instance.info.maker(self._column), cache.source(instance))
-        cases = [(self._history[marks[row].note], row) for row in rows.tolist()]
-        return np.ones(len(rows), bool) if sources.is_given else np.array(holds(cases, sources))
+        there = np.maximum(self._rows_in(instance, rows), 0).tolist()
+        cases = [(self._history[marks[row].note], at) for row, at in zip(rows.tolist(), there, strict=True)]
+        if sources.is_given or not instance.info.rows:
+            return np.ones(len(rows), bool)
+        return np.array(holds(cases, sources))
 
     def _answers(self, instance: Instance, rows: Rows) -> dict[int, Any]:
         """What the builder of `instance` gave for `rows`.
@@ -166,11 +150,15 @@ class ColumnVerdicts:
         return {row: cells[at] for row, at in pairs if at >= 0 and cells[at] is not NOT_COMPUTED}
 
 
+def agrees_with(got: Any, due: Any) -> bool:
+    """Whether an answer counts as right. Lists of labels may be in any order."""
+    if type(got) is type(due) is list and all(type(each) is str for each in (*got, *due)):
+        return sorted(got) == sorted(due)
+    return not isinstance(got, Failure) and bool(same_cell(got, due) or same_number(got, due))
+
+
 def _agreement(answers: Mapping[int, Any], truth: Mapping[int, Any]) -> dict[int, bool]:
-    return {
-        row: not isinstance(got, Failure) and bool(same_cell(got, truth[row]) or same_number(got, truth[row]))
-        for row, got in answers.items()
-    }
+    return {row: agrees_with(got, truth[row]) for row, got in answers.items()}
 
 
 def _objects(values: Sequence[Any]) -> pd.Series:

@@ -259,8 +259,11 @@ class InstanceBuilder:
         assert table is not None  # the operation's lock keeps it
         facts = {"author": operation.author, "operation": operation.id, "created": names.now()}
         self.update(id=names.new_id(self.info.version), table=table.name, **facts)
+        if not (table.been_current or table.has_one_instance):
+            current = tables.current_version(transaction.catalog, table) or self.info.version
+            tables.save(transaction, self.workspace, tables.with_current(transaction.catalog, table, current))
         self.enter(transaction, table)
-        if table.single_active or table.has_side_effects:
+        if table.has_one_instance:
             tables.save(transaction, self.workspace, table.but(retired=self.info.sequence - 1))
         return self.info.id
 

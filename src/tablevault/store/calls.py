@@ -38,7 +38,14 @@ def with_totals(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
 
 def _with_no_calls(info: SegmentInfo) -> SegmentInfo:
     return info.but(
-        calls=0, errors=0, cost=0.0, unpriced=0, has_objects=False, all_answered=True, checksum=""
+        calls=0,
+        errors=0,
+        cost=0.0,
+        reserved=0.0,
+        unpriced=0,
+        has_objects=False,
+        all_answered=True,
+        checksum="",
     )
 
 
@@ -47,6 +54,7 @@ def _with_more(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
         calls=info.calls + len(calls),
         errors=info.errors + len(calls) - calls["error"].null_count,
         cost=info.cost + (pc.sum(calls["cost"]).as_py() or 0.0),
+        reserved=info.reserved + (pc.sum(calls["reserved"]).as_py() or 0.0),
         unpriced=info.unpriced + (pc.sum(calls["unpriced"]).as_py() or 0),
         has_objects=info.has_objects or (info.reusable and calls["objects"].null_count < len(calls)),
         all_answered=info.all_answered and not calls["value"].null_count,

@@ -169,7 +169,7 @@ class Catalog:
     ) -> InstanceInfo | None:
         """The last instance whose sequence is over `after` and at most `until`.
 
-        With no `version`, one that was refreshed aside counts only if there is no other.
+        With no `version`, one that is `aside` counts only if there is no other.
         """
         among = "instances WHERE table_id = ? AND archived = 0 AND sequence > ? AND sequence <= ?"
 
@@ -190,6 +190,15 @@ class Catalog:
     def versions(self, table_id: str) -> list[str]:
         sql = "SELECT DISTINCT version FROM instances WHERE table_id = ? AND archived = 0 ORDER BY version"
         return self._column(sql, table_id)
+
+    def choices_used(self, table_id: str) -> list[tuple[str, list[Any]]]:
+        """The pool and the choices of each builder that a table has had with any, the latest first."""
+        sql = (
+            "SELECT json_extract(value, '$.pool'), json_extract(value, '$.settings.choices') AS choices "
+            "FROM instances, json_each(CAST(record AS TEXT), '$.builders') "
+            "WHERE table_id = ? AND choices LIKE '[%' GROUP BY 1, 2 ORDER BY max(sequence) DESC"
+        )
+        return [(pool, msgspec.json.decode(choices)) for pool, choices in self._run(sql, table_id)]
 
     def all_instance_ids(self) -> set[str]:
         """Of all tables, and in one row: SQLite then reads only the index of ids, and no record."""

@@ -47,6 +47,8 @@ class Extra(msgspec.Struct, omit_defaults=True):
     """JSON: what it read through `current_vault()`."""
     wrote: bool | None = None
     objects: list[str] | None = None
+    reserved: float | None = None
+    """USD that counted against `max_cost`, for a request that timed out."""
 
 
 _ARROW_TYPES: dict[Any, pa.DataType] = {

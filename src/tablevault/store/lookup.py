@@ -1,12 +1,17 @@
 """Find tables and instances by the names that users give, now or as of a past moment."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+
+import msgspec
 
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.store import names, tables
 from tablevault.store.instances import Instance
 from tablevault.store.records import Record, TableInfo
 from tablevault.store.store import Store
+from tablevault.store.tables import current_version
 
 
 class Snapshot(Record, frozen=True):
@@ -30,28 +35,36 @@ def find_table(store: Store, name: object, snapshot: Snapshot | None = None) -> 
     else:
         table, then = None, next((each for each in snapshot.tables if each.is_named(name)), None)
         if then and (now := store.catalog.table(then.id)) and not now.deleted:
-            table = now.but(retired=then.retired, current=then.current)
+            table = now.but(retired=then.retired, current=then.current, been_current=then.been_current)
     if table is None:
         known = [each.name for each in (snapshot.tables if snapshot else store.catalog.tables())]
         raise NotFoundError(f'there is no table "{name}".{suggest(name, known)}')
     return table
 
 
-def version_read(table: TableInfo, version: str | None = None) -> str | None:
-    """The version that a read means: the one named, else the current one, else None for any."""
-    return (table.current or None) if version is None else version
+def version_read(store: Store, table: TableInfo, has: Callable[[str], object] | None = None) -> str | None:
+    """The version that a read which names none means, or None for whichever was committed last.
+
+    For a table's own sources that is its own version, where the source `has` one that was never current.
+    """
+    own, been = store.reader, table.been_current
+    is_trial = own and own != names.BASE and been is not msgspec.UNSET and own not in been
+    if own and is_trial and (has(own) if has else store.catalog.latest(table.id, own)):
+        return own
+    return table.current or None
 
 
-def version_tried(store: Store, name: str, version: str | None) -> str:
-    """The version that a plan, a preview or a score means."""
-    if version is None or isinstance(version, names.DefaultVersion):
-        return find_table(store, name).current or "base"
-    return names.check_version(version)
+def version_meant(store: Store, name: object, version: str | None) -> str:
+    """The version that a write or a trial means: the one named, else the table's current one."""
+    if version is not None:
+        return names.check_version(version)
+    table = store.catalog.table_named(name) if isinstance(name, str) and name.isascii() else None
+    return (table and current_version(store.catalog, table)) or names.BASE
 
 
 def current_instance(store: Store, table: TableInfo, version: str | None = None) -> Instance | None:
     """The instance that such a read means, active or not."""
-    return last_instance(store, table, version_read(table, version))
+    return last_instance(store, table, version or version_read(store, table))
 
 
 def find_instance(
@@ -65,10 +78,10 @@ def find_instance(
 ) -> Instance:
     """The instance with that id, else the latest of that version, else the one that readers get."""
     if instance_id is None:
-        version = version_read(table, version)
-        version = version and names.check_version(version)
-        until = {"until": snapshot.sequence} if snapshot else {}
-        if info := store.catalog.latest(table.id, version, after=table.retired, **until):
+        latest = partial(store.catalog.latest, table.id, after=table.retired)
+        latest = partial(latest, until=snapshot.sequence) if snapshot else latest
+        version = version_read(store, table, latest) if version is None else names.check_version(version)
+        if info := latest(version):
             return Instance(store.layout, table, info)
         raise _why_none(store, table, version)
     instance_id = str(instance_id).encode(errors="replace").decode()

@@ -29,6 +29,8 @@ class CellState:
     """An author's verdict stands in the cell."""
     is_answer: bool = False
     """The value is what the cell's own call gave, so it counts as the model's."""
+    is_older: bool = False
+    """An earlier instance's call gave the value: that of the verdict, or else the one that the note names."""
     is_counted: bool = True
     """An instance's description says how many of each column's cells have it."""
     facts: Callable[[str], dict[str, Any]] = lambda note: {"note": note}
@@ -43,7 +45,7 @@ class CellState:
 STATES = {
     "failed": CellState(facts=lambda note: {"error": note}, sign="✕", tone="bad", queue="always"),
     "corrected": CellState(is_verdict=True, holds=True, sign="✎", tone="edit"),
-    "confirmed": CellState(is_verdict=True, holds=True, sign="✓", tone="good"),
+    "confirmed": CellState(is_verdict=True, holds=True, is_older=True, sign="✓", tone="good"),
     "predicted": CellState(
         facts=lambda note: {"confidence": float(note.split()[0])}, sign="≈", queue="if any"
     ),

@@ -13,15 +13,10 @@ from tablevault.values.text import shorten
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
 _WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.I)
+BASE = "base"
+"""The name of a first version that was given none."""
 CAPTURED_ENDING = re.compile(r"_[0-9a-f]{8}\b")
 """Of the module that `build` writes for a function: a hash of its table's id, version and columns."""
-
-
-class DefaultVersion(str):
-    """What a caller gives by naming no version. A write takes `base`; a trial first tries the current one."""
-
-
-UNNAMED = DefaultVersion("base")
 
 
 def normal(table_name: str) -> str:
@@ -126,3 +121,9 @@ def refuse_url(path: str | os.PathLike[str], what: str) -> None:
             "machine, and copy the files to or from the URL with another tool. "
             f'If a local folder named "{scheme}:" is meant, give its absolute path.'
         )
+
+
+def split_selector(written: str) -> tuple[str, str | None]:
+    """A table's name, and the version or instance id in brackets after it."""
+    name, _, selector = written.removesuffix(")").partition("(")
+    return name, selector or None

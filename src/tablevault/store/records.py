@@ -56,7 +56,9 @@ class TableInfo(Record, frozen=True, kw_only=True):
     """Of all its correction files, each chained to those before it."""
     deleted: bool = False
     current: str | msgspec.UnsetType = msgspec.UNSET
-    """The version that is read where none is named."""
+    """The version that is meant where none is named. Earlier releases set it only on a `promote`."""
+    been_current: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    """The versions that are or have been current. While it is unset, all count as such."""
     other_ids: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     """Those that it has in other vaults, where it was made apart. The calls made under them are reused."""
     has_rivals: bool | msgspec.UnsetType = msgspec.UNSET
@@ -65,6 +67,11 @@ class TableInfo(Record, frozen=True, kw_only=True):
     @property
     def ids(self) -> tuple[str, ...]:
         return (self.id, *(self.other_ids or ()))
+
+    @property
+    def has_one_instance(self) -> bool:
+        """Only its newest instance can be read, whatever its version. So it has no current version."""
+        return self.single_active or self.has_side_effects
 
     def is_named(self, name: str) -> bool:
         """Whether `name` is the table's name or one of its aliases."""
@@ -184,13 +191,18 @@ class Edge(Record, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class RecordedRead(Record, frozen=True):
-    """Something that a function read through `current_vault()`."""
+    """Something that a function read through `current_vault()`, or by itself: see `builders/outside.py`."""
 
     method: str
     arguments: str
     """Tagged JSON."""
     digest: str
     edges: tuple[Edge, ...] = ()
+    stamp: str = ""
+    """Of a file: its size and times. While they hold, it need not be read."""
+
+    def __hash__(self) -> int:
+        return hash((self.arguments, self.digest))
 
 
 class Arrivals(Record, frozen=True, omit_defaults=True):
@@ -327,7 +339,11 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     """The resolved fields that say how it ran, such as `nthreads`."""
     inputs: dict[str, bool] = {}
     """The fields that are resolved for each row, and whether each is always text."""
+    written_out: dict[str, Any] = {}
+    """The fields that had shorthand for this row's cells, with references in its place."""
     keywords: dict[str, str] = {}
+    outside: str | None = None
+    """A hash of the files and environment variables that its calls read by themselves, if any."""
     pool: str
     former_columns: tuple[tuple[str, ...], ...] = ()
     """Its columns before each rename. The calls made then are still reused."""
@@ -369,7 +385,7 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     external: bool = False
     origin: str | None = None
     aside: bool | msgspec.UnsetType = msgspec.UNSET
-    """It was refreshed only for the tables that name its version, so it did not become the table's latest."""
+    """Readers of a table that has no `current` pass over it."""
     edited: bool = False
     """It is its origin with some cells set by an author, and no builder ran."""
     unedited: str | None = None
@@ -404,6 +420,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     """Another vault's instance, whose work a pull joined with this one's."""
     unjoined: bool | msgspec.UnsetType = msgspec.UNSET
     """Two vaults executed its version, and it has the cells of only one."""
+    metadata: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
+    """For each metadata table that it read: a digest of the rows that following that table does not add."""
     packages: dict[str, str] = {}
     checksums: dict[str, str] = {}
     """Of each file but the artifacts, by its path in the instance."""
@@ -545,6 +563,7 @@ class SegmentInfo(Record, frozen=True, kw_only=True):
     errors: int = 0
     cost: float = 0.0
     unpriced: int = 0
+    reserved: float = 0.0
     has_objects: bool = False
     all_answered: bool = False
     """Every call has a result. Format 1 left it out."""

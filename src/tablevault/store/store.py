@@ -5,6 +5,7 @@ Those are then carried out and the list is cleared. If the process dies first, w
 carries them out. Both happen under one OS lock, so there is never more than one list.
 """
 
+import copy
 import os
 import threading
 import time
@@ -102,6 +103,14 @@ class Store:
         self.format = FORMAT
         """The vault's, when it was opened."""
         self._local = threading.local()
+        self.reader: str | None = None
+        """The version of the table for which sources are being read."""
+
+    def for_reader(self, version: str | None) -> "Store":
+        """The same vault, in which a table that is named alone means what that version reads of it."""
+        view = copy.copy(self)
+        view.reader = version
+        return view
 
     @contextmanager
     def exclusive(self, wait: float = _COMMIT_WAIT) -> Iterator[None]:

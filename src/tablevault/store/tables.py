@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from tablevault.errors import ArgumentError
 from tablevault.store import descriptions, disk, names, system
-from tablevault.store.catalog import EVERYTHING
+from tablevault.store.catalog import EVERYTHING, Catalog
 from tablevault.store.layout import DESCRIPTION, DRAFT_PREFIX, Layout
 from tablevault.store.records import DraftInfo, TableInfo
 from tablevault.store.store import Transaction
@@ -87,3 +89,16 @@ def save_draft(
 def archive_draft(transaction: Transaction, table: TableInfo, version: str) -> None:
     if (draft := transaction.layout.draft(table, version)).exists():
         transaction.move(draft, transaction.layout.archive / table.id / "drafts" / names.new_id(version))
+
+
+def current_version(catalog: Catalog, table: TableInfo) -> str | None:
+    """In a table of an earlier release, it is that of the instance which readers got there."""
+    if table.current or table.has_one_instance:
+        return table.current or None
+    latest = catalog.latest(table.id)
+    return latest.version if latest else None
+
+
+def with_current(catalog: Catalog, table: TableInfo, version: str) -> TableInfo:
+    been = catalog.versions(table.id) if table.been_current is msgspec.UNSET else table.been_current
+    return table.but(current=version, been_current=tuple(sorted({*been, version})))

@@ -52,7 +52,6 @@ class Job(Record, frozen=True, kw_only=True):
     origin: str | None = None
     from_draft: bool = False
     only_if_changed: bool = False
-    aside: bool = False
     new_modules: tuple[str, ...] = ()
     """Modules that go into the vault's code folder along with the instance."""
     inherited: tuple[str, ...] = ()

@@ -1,17 +1,15 @@
-"""Commit an instance, and warn when readers will get another version than its author may think."""
+"""Commit an instance, unless it changes nothing."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-from tablevault.errors import TableVaultError, warn
-from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, find_table, last_instance
+from tablevault.store.lookup import last_instance
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import InstanceInfo
-from tablevault.store.store import Store, Transaction
+from tablevault.store.store import Transaction
+from tablevault.store.tables import current_version
 from tablevault.store.unfinished import Job
 from tablevault.store.verify import mend
 from tablevault.values.wording import counted
@@ -25,6 +23,8 @@ def committing(operation: Operation, instance: InstanceBuilder, **changes: Any) 
     with operation.commit(**changes) as transaction:
         yield transaction
         operation.update(instance_id=instance.commit(transaction, operation.info))
+        if not instance.info.edited:
+            _say_how_to_promote(operation, instance.info)
 
 
 @contextmanager
@@ -58,22 +58,10 @@ def committing_if_changed(
         with operation.commit(instance_id=before.info.id) as transaction:
             yield transaction
             operation.note("nothing changed, so no instance was added")
-            if read := _read_instead(store, new):
-                operation.note(
-                    f'readers still get version "{read.info.version}", which was committed later. '
-                    f'To give them this one: promote("{read.table.name}", "{new.version}")'
-                )
+            _say_how_to_promote(operation, new)
     else:
-        warn_if_displacing(operation, new)
         with committing(operation, instance) as transaction:
             yield transaction
-
-
-def _read_instead(store: Store, new: InstanceInfo) -> Instance | None:
-    """The instance of another version that readers get, and whose place committing `new` would take."""
-    table = store.catalog.table(new.table_id)
-    read = current_instance(store, table) if table and not table.current and not new.aside else None
-    return read if read and read.info.version != new.version else None
 
 
 def _content(info: InstanceInfo, job: Job | None) -> Any:
@@ -90,6 +78,7 @@ def _content(info: InstanceInfo, job: Job | None) -> Any:
             (
                 builder.name,
                 builder.pool,
+                builder.outside,
                 builder.own_code and builder.own_code.digest,
                 builder.calls if job and job.options.force_execute else None,
                 builder.cascade and builder.cascade.state,
@@ -102,40 +91,16 @@ def _content(info: InstanceInfo, job: Job | None) -> Any:
             for edge in info.lineage
         ),
         [(source.path, source.checksum) for source in info.sources],
-        (info.status, info.corrections, info.primary_key, info.unsettled, info.unjoined),
+        (info.status, info.corrections, info.primary_key, info.unsettled, info.unjoined, info.metadata),
         any(note.kind is NoteKind.CONFLICT for note in info.typed_notes),
     )
 
 
-def warn_if_displacing(operation: Operation, new: InstanceInfo) -> None:
-    """Before `new` is committed: say so if the tables that read this one will get another version."""
-    store = operation.store
-    if (before := _read_instead(store, new)) is None:
-        return
-    others = (current_instance(store, each) for each in store.catalog.tables() if each.id != new.table_id)
-    readers = [
-        each.table.name
-        for each in others
-        if each and any(edge.table_id == new.table_id and edge.selector is None for edge in each.info.lineage)
-    ]
-    if readers:
-        was = before.info.version
-        text = (
-            f'version "{new.version}" takes the place of "{was}" for {", ".join(readers)}, '
-            "from their next refresh on"
+def _say_how_to_promote(operation: Operation, new: InstanceInfo) -> None:
+    catalog = operation.store.catalog
+    table = catalog.table(new.table_id)
+    if table and (current := current_version(catalog, table)) not in (None, new.version):
+        operation.note(
+            f'readers still get version "{current}". To give them this one: promote("{table.name}", '
+            f'"{new.version}"), or for every table that has it, promote(None, "{new.version}")'
         )
-        if not (before.table.single_active or before.table.has_side_effects):
-            text += f'. To keep "{was}" while you try others: promote("{new.table}", "{was}")'
-        operation.note(text)
-        warn(f"{new.table}: {text}")
-
-
-def version_written(store: Store, name: str, version: str) -> str:
-    """The version that a write means. Before anything is paid, say if readers will not get it unasked."""
-    if not isinstance(version, names.DefaultVersion):
-        return version
-    with suppress(TableVaultError):  # a new table, or a fault that the write itself reports
-        if (current := find_table(store, name).current) and current != version:
-            text = f'{name}: no version is named, so this goes to "{version}", but readers get "{current}"'
-            warn(f'{text}. To change that one, pass version="{current}"', "version")
-    return str(version)

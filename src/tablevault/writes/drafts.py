@@ -13,7 +13,7 @@ from tablevault.errors import ArgumentError, BuilderError, NotFoundError, sugges
 from tablevault.formats import yaml_file
 from tablevault.store import disk, names, tables
 from tablevault.store.ending import ClaimedOperation
-from tablevault.store.lookup import find_kept, find_table, previous_instance
+from tablevault.store.lookup import find_kept, find_table, previous_instance, version_meant
 from tablevault.store.names import check_text
 from tablevault.store.records import DraftInfo, Lock, TableInfo
 from tablevault.store.store import Store, Transaction
@@ -28,7 +28,7 @@ class DraftWrites(Writes):
     def create_instance(
         self,
         table_name: str,
-        version: str = "base",
+        version: str | None = None,
         *,
         external: bool = False,
         copy: bool = False,
@@ -48,12 +48,12 @@ class DraftWrites(Writes):
             "create_instance", process_id, table=table_name, description=description, **logged
         ) as operation:
             check_text("description", description)
-            origin = None
+            origin, version = None, version_meant(store, table_name, version)
             if origin_id is not None:
                 origin = find_kept(store, origin_table or table_name, check_text("origin_id", origin_id))
             elif copy or origin_table is not None:
                 source = find_table(store, origin_table or table_name)
-                origin = previous_instance(store, source, names.check_version(version))
+                origin = previous_instance(store, source, version)
                 if origin is None:
                     raise NotFoundError(f'table "{source.name}" has no instance to copy builders from')
             builders = store.reading(origin.builder_texts) if origin and not external else {}
@@ -68,7 +68,7 @@ class DraftWrites(Writes):
         self,
         table_name: str,
         builder_name: str | None = None,
-        version: str = "base",
+        version: str | None = None,
         *,
         text: str | None = None,
         source: AnyPath | None = None,
@@ -94,7 +94,7 @@ class DraftWrites(Writes):
         return operation.id
 
     def delete_builder_file(
-        self, table_name: str, builder_name: str, version: str = "base", *, process_id: str | None = None
+        self, table_name: str, builder_name: str, version: str | None = None, *, process_id: str | None = None
     ) -> str:
         """Move one of a draft's builders to the archive."""
         logged = {"table": table_name, "builder_name": builder_name}
@@ -130,7 +130,11 @@ class DraftWrites(Writes):
 
 def require_draft(store: Store, table: TableInfo, version: str, *, external: bool) -> DraftInfo:
     draft = tables.read_draft(store.layout, table, version)
-    named = f'"{table.name}"' if version == "base" else f'"{table.name}", "{version}"'
+    named = (
+        f'"{table.name}"'
+        if version == version_meant(store, table.name, None)
+        else f'"{table.name}", "{version}"'
+    )
     arguments = f"{named}, external=True" if external else named
     if draft is None:
         others = tables.draft_versions(store.layout, table)
@@ -147,9 +151,9 @@ def require_draft(store: Store, table: TableInfo, version: str, *, external: boo
     return draft
 
 
-def _lock_builders(operation: Operation, name: str, version: str) -> tuple[TableInfo, Path]:
+def _lock_builders(operation: Operation, name: str, version: str | None) -> tuple[TableInfo, Path]:
     """Lock a draft that takes builders. Gives its table, and the folder of its builders."""
-    table = operation.lock_draft(name, version)
+    table = operation.lock_draft(name, version := version_meant(operation.store, name, version))
     require_draft(operation.store, table, version, external=False)
     return table, tables.draft_builders(operation.store.layout, table, version)
 

@@ -36,7 +36,7 @@ from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-from tablevault.writes.committing import committing, warn_if_displacing
+from tablevault.writes.committing import committing
 from tablevault.writes.corrections.cell_values import fit_cell, take_file
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.drafts import require_draft
@@ -111,7 +111,6 @@ def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
         instance.update(
             version=write.version, description=description, lineage=(*instance.info.lineage, *edges)
         )
-        warn_if_displacing(operation, instance.info)
         with committing(operation, instance) as transaction:
             if edit:
                 _refuse_if_superseded(operation, edit.base, write.version)
@@ -163,7 +162,11 @@ def copied_from(store: Store, data: Any, known: Collection[str | None]) -> tuple
 
 
 def _dependencies(operation: Operation, dependencies: Names) -> tuple[Edge, ...]:
-    inputs = Inputs(operation.store, partial(metadata_frame, operation.store), hold=operation.hold)
+    inputs = Inputs(
+        operation.store.for_reader(operation.info.version),
+        partial(metadata_frame, operation.store),
+        hold=operation.hold,
+    )
     resolver = Resolver(inputs.find)
     for name in as_names("dependencies", dependencies):
         if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import replace
-
-import msgspec
 
 from tablevault.errors import ArgumentError
 from tablevault.store import names, tables
@@ -14,16 +11,14 @@ from tablevault.store.building import stage_remains
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import current_instance, find_instance, find_table, last_instance
+from tablevault.store.lookup import find_instance
 from tablevault.store.names import check_text
 from tablevault.store.opening import catch_up
 from tablevault.store.records import Lock, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
-from tablevault.writes.committing import committing
-from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.following import follow_corrections
-from tablevault.writes.protocol import Operation, Overtaken, Writes, corrections_lock, table_lock
+from tablevault.writes.promoting import promote
+from tablevault.writes.protocol import Operation, Writes, table_lock
 
 
 class TableWrites(Writes):
@@ -111,25 +106,15 @@ class TableWrites(Writes):
                 self._store.catalog.add_erasure(table.id, instance_id)
         return operation.id
 
-    def promote(self, table_name: str, version: str | None, *, process_id: str | None = None) -> str:
-        """Make a version the current one: what reads, references and `refresh` take where none is named.
+    def promote(self, table_name: str | None, version: str, *, process_id: str | None = None) -> str:
+        """Make a version the current one: what reads and writes mean where they name none.
 
-        It makes no call, and leaves the tables that read this one stale. If the version lacks some of the
-        table's corrections, it gets a new instance with them. `None` goes back to whichever instance was
-        committed last. Raises `NotFoundError` for a version that has no instance.
+        With no table, in every table that has it, at once. One table alone is refused while it reads
+        a version that is not current. It makes no call, and leaves other readers stale. If the version
+        lacks some of a table's corrections, it gets a new instance with them.
         """
-        store = self._store
         with self._operate("promote", process_id, table=table_name) as operation:
-            operation.update(version=None if version is None else names.check_version(version))
-            table = operation.lock_table(table_name, lambda table: [corrections_lock(table)])
-            if version and (table.single_active or table.has_side_effects):
-                why = "has side effects" if table.has_side_effects else "is single_active"
-                raise ArgumentError(
-                    f'"{table.name}" {why}, so only its newest instance can be read, whatever its version'
-                )
-            while not operation.has_ended:
-                with suppress(Overtaken):
-                    _promote(operation, find_table(store, table.name), version)
+            promote(operation, table_name, version)
         return operation.id
 
     def gc(self, dry_run: bool = False, *, unused_calls: bool = False) -> Freed:
@@ -162,26 +147,6 @@ class TableWrites(Writes):
                     f"freed {freed.files:,} files ({freed.bytes:,} bytes) and {freed.calls:,} calls"
                 )
         return freed
-
-
-def _promote(operation: Operation, table: TableInfo, version: str | None) -> None:
-    """Raises `Overtaken` if the version got another instance meanwhile."""
-    store, edit = operation.store, None
-    after = find_instance(store, table, version=version) if version else last_instance(store, table)
-    if after and after.info.corrections != table.corrections:
-        if not operation.hold(after):
-            raise Overtaken
-        follow_corrections(edit := Edit(operation, after))
-        edit.update(description="promoted, with the table's corrections")
-    with committing(operation, edit) if edit else operation.commit() as transaction:
-        table = store.catalog.table(table.id) or table
-        if store.catalog.latest(table.id, version) != (after and after.info):
-            raise Overtaken
-        before = current_instance(store, table)
-        tables.save(transaction, operation.workspace, table.but(current=version or msgspec.UNSET))
-        operation.update(
-            instance_id=after and after.info.id, arguments={"was": before and before.info.version}
-        )
 
 
 def new_table(operation: Operation, name: str, table_id: str) -> TableInfo:

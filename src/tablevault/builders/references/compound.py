@@ -1,6 +1,7 @@
 """Resolved values that are made of others: repeated, joined into text, collected, or chosen by row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -12,6 +13,7 @@ from tablevault.builders.references.resolved import (
     FOR_HASH,
     CallPlace,
     CellsRead,
+    Delivered,
     Marked,
     Resolved,
     all_of,
@@ -99,9 +101,19 @@ class _Compound(Resolved):
 class Joined(_Compound):
     """Text with values written into it."""
 
+    _has_only_names = False
+
+    def name_artifacts(self) -> list[Resolved]:
+        """From now on, write each artifact as its name. Gives the parts that are artifacts."""
+        found = [part for part in self.inner if part.has_paths and not isinstance(part, Delivered)]
+        self._has_only_names = bool(found)
+        return found
+
     def values(self, at: Rows, delivery: CallPlace) -> Iterable[Any]:
         if not self.inner:
             return repeat("", len(at))
+        if self._has_only_names:
+            delivery = replace(delivery, locate=lambda artifact: artifact.name)
         return map("".join, zip(*(part.texts(at, delivery) for part in self.inner), strict=True))
 
     texts = values

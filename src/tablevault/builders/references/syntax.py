@@ -1,7 +1,7 @@
 """Parse the text of a builder field into its parts. Only builder text comes here; data is never parsed."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
@@ -316,3 +316,14 @@ def _keyword(text: str) -> Keyword:
     if name not in KEYWORDS:
         raise TableReferenceError(f"{text} is not a keyword.{suggest(name, KEYWORDS)}")
     return Keyword("id" if name == "process_id" else name)
+
+
+def outside_references(text: str, change: Callable[[str], str]) -> str:
+    """The text, with `change` applied to each stretch of it that is no reference."""
+    done, start, at = [], 0, 0
+    while found := _OUTSIDE.search(text, at):
+        at = _end_of_reference(text, found.start()) if found["open"] else found.end()
+        if found["open"]:
+            done += [change(text[start : found.start()]), text[found.start() : at]]
+            start = at
+    return "".join([*done, change(text[start:])])

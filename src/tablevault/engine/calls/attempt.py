@@ -65,7 +65,7 @@ def attempt(
     function: Callable[..., Any], arguments: dict[str, Any], batch: int | None, context: CallContext
 ) -> Outcome | None:
     """One try. `batch` is the number of results due, or None for a single one. None if it was given up."""
-    start = now()
+    context.began, context.arguments = (start := now()), arguments
     try:
         return _success(function(**arguments), start, batch, context)
     except CALL_ERRORS as error:
@@ -76,7 +76,7 @@ async def attempt_async(
     function: Callable[..., Any], arguments: dict[str, Any], batch: int | None, context: CallContext
 ) -> Outcome | None:
     """As `attempt`, for an `async def` function."""
-    start = now()
+    context.began, context.arguments = (start := now()), arguments
     try:
         return _success(await function(**arguments), start, batch, context)
     except CALL_ERRORS as error:
@@ -85,13 +85,12 @@ async def attempt_async(
 
 def _success(result: Any, start: int, batch: int | None, context: CallContext) -> Outcome:
     results = [encode_result(result)] if batch is None else _encode_batch(result, batch)
-    report, context.pending = context.pending, None
-    return Outcome(start, now() - start, results, report)
+    return Outcome(start, now() - start, results, context.take_report())
 
 
 def outcome_of(error: BaseException, start: int, batch: int | None, context: CallContext) -> Outcome | None:
     """Of a call that raised. None if it was given up before it reported a cost."""
-    duration, report, context.pending = now() - start, context.pending, None
+    duration, report = now() - start, context.take_report()
     is_given_up = isinstance(error, Halted)
     if is_given_up and (report is None or report.cost is None):
         return None

@@ -126,7 +126,9 @@ class Dispatcher(Recorder):
 
     def new_context(self) -> CallContext:
         vault = str(self.caller.layout.root)
-        return CallContext(vault, self.records.operation, self.control.is_halting, lambda: self._parent)
+        context = CallContext(vault, self.records.operation, self.control.is_halting, lambda: self._parent)
+        context.outside = self._step.setup.outside if self._step.setup else None
+        return context
 
     def call_one(self, row: int, key: bytes, arguments: dict[str, Any] | None = None) -> bytes | None:
         """Gives the result as tagged JSON, or None if the call failed or the run halted."""
@@ -242,6 +244,7 @@ class Dispatcher(Recorder):
         """The common case in few instructions. Whatever else happens goes on in `perform`."""
         control, numbers, clock, append = self.control, self.numbers.data, time.time_ns, self.journal.append
         function, awaited = self._step.function, self.loop.awaited
+        sites = context.outside.sites if context.outside else None
         assert function is not None
         for rows, keys, arguments in tasks:
             if control.reason:
@@ -249,7 +252,8 @@ class Dispatcher(Recorder):
             if arguments is None:
                 self.perform((rows, keys, None), context)
                 continue
-            start = clock() // 1000
+            context.began = start = clock() // 1000
+            context.arguments = arguments
             try:
                 result = function(**arguments)
                 is_small = type(result) is int and -_SMALL < result < _SMALL
@@ -259,12 +263,11 @@ class Dispatcher(Recorder):
                     self.perform((rows, keys, None), context, outcome)
                 continue
             duration = clock() // 1000 - start
-            if context.pending is None and (is_small or type(encoded) is bytes):
+            if context.pending is None and not sites and (is_small or type(encoded) is bytes):
                 numbers[rows[0]] = append(keys[0], start, duration, encoded)
             else:
                 encoded = encode_result(result) if is_small else encoded
-                report, context.pending = context.pending, None
-                self.record(rows, keys, Outcome(start, duration, [encoded], report), "", 0)
+                self.record(rows, keys, Outcome(start, duration, [encoded], context.take_report()), "", 0)
 
     def perform(self, task: Task, context: CallContext, first: Outcome | None = None) -> None:
         """`_perform` on this thread, where it blocks and is never suspended."""
@@ -349,8 +352,10 @@ class Dispatcher(Recorder):
             cost = report.cost if report else None
             if report and (cost is not None or report.unpriced or report.wrote):
                 self._has_usage = True  # a child operation's calls count by themselves
-            if cost:
-                self.caller.budget.pay(cost)
+            if report and report.timed_out:
+                report.reserved = reservation.amount or (estimate.ceiling if estimate else None)
+            if report and (cost or report.reserved):
+                self.caller.budget.pay((cost or 0.0) + (report.reserved or 0.0))
             if outcome and (cost or not outcome.fault):
                 self._predictor.learn(cost or 0.0, estimate)
             if report and report.unpriced:

@@ -235,6 +235,7 @@ class Recorder:
         if report:  # the rows of a batch share its usage
             extra.model = report.model and printable(report.model)
             extra.cost = report.cost and report.cost / share
+            extra.reserved = report.reserved and report.reserved / share
             extra.unpriced, extra.wrote = report.unpriced or None, report.wrote or None
             extra.input_tokens = report.input_tokens and (report.input_tokens + share - 1 - place) // share
             extra.output_tokens = report.output_tokens and (report.output_tokens + share - 1 - place) // share

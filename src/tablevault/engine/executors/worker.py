@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +43,10 @@ class Worker:
         self._setup.cleanup.callback(loop.close)
         try:
             spec = builder_type(fields["builder_type"]).model_validate(fields)
-            self._function = loop.blocking(spec.make_call(self._setup))
+            # Ray's machines have other files and variables than the one that would check them.
+            with self._setup.watched(self._context.vault) if self._context.vault else nullcontext():
+                self._function = loop.blocking(spec.make_call(self._setup))
+            self._context.outside = self._setup.outside
         except Exception as error:
             return fault_of(error).message
         return None

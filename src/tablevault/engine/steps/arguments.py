@@ -14,10 +14,11 @@ import numpy as np
 from tablevault.builders.builder import Builder, located
 from tablevault.builders.earlier_releases import has_misread_encoding, has_misread_markup, reader_2_arguments
 from tablevault.builders.references import syntax
-from tablevault.builders.references.compound import Joined
+from tablevault.builders.references.compound import Collection, Joined
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.resolved import CallPlace, Cells, Fixed, Resolved
 from tablevault.builders.references.source import Source
+from tablevault.engine.mistakes import refuse_words_for_no
 from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.reuse import ReusableCalls
 from tablevault.errors import FormatError
@@ -43,10 +44,10 @@ class Arguments:
                 resolved = self.resolved[each.name] = resolver.resolve(each.part, rows)
             self.uses += [(each.field, use) for use in resolver.uses]
             self.problems = resolved.problems | self.problems
+        if name := builder.spec.file_field:
+            self._send_artifacts(name)
         self.blank: set[int] = set()
         """The rows that `when` leaves null."""
-        self.says_no = False
-        """Whether `when` is text such as "no", which is not false."""
         self.when: Resolved | None = None
         if builder.when:
             resolver.uses.clear()
@@ -55,6 +56,13 @@ class Arguments:
             self.uses += [("when", use) for use in resolver.uses]
         self.has_paths = any(resolved.has_paths for resolved in self.resolved.values())
 
+    def _send_artifacts(self, name: str) -> None:
+        """A model can do nothing with a path. So a text gets the file's name, and `name` gets the file."""
+        files = [self.resolved[name]] if name in self.resolved else []
+        for text in [self.resolved[each] for each in self._builder.spec.text_fields if each in self.resolved]:
+            if isinstance(text, Joined) and (more := text.name_artifacts()):
+                self.resolved[name] = Collection(len(self.rows), files := files + more)
+
     def apply_when(self, among: Rows) -> None:
         """Find which of these rows `when` leaves null."""
         if (when := self.when) is None:
@@ -62,7 +70,9 @@ class Arguments:
         for at, value in _conditions(when, among):
             if at not in when.problems and not (len(value) if isinstance(value, np.ndarray) else value):
                 self.blank.add(at)
-            self.says_no |= type(value) is str and value.lower() in ("no", "false", "0")
+            elif type(value) is str:
+                with located(self._builder.file):
+                    refuse_words_for_no([value])
         self.problems = {at: why for at, why in self.problems.items() if at not in self.blank} | when.problems
 
     def keys(

@@ -1,6 +1,6 @@
 """Ask for the rows that are missing a call."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import partial
 from itertools import chain
@@ -12,19 +12,21 @@ from numpy.typing import NDArray
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine import checkpoint
+from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher, Task
 from tablevault.engine.calls.provider_batches import BatchWork
-from tablevault.engine.calls.recorder import row_keys
+from tablevault.engine.calls.recorder import Recorder, row_keys
 from tablevault.engine.plan import even_sample
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
-from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.classify import Classified, SortedRows
 from tablevault.formats.documents.files import is_plain_text
+from tablevault.formats.incoming import UNSAVED_FORMULA
 from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark
+from tablevault.store.records import Tally
 from tablevault.values.column import CHUNK, Rows, chunks
-from tablevault.values.plain import NOT_MADE
+from tablevault.values.plain import NOT_MADE, Failure
 
 _SAMPLE = 64
 
@@ -56,10 +58,8 @@ class Asking:
     def ask(self) -> Dispatcher | None:
         """Add the answers to the classified rows. Gives the last round's dispatcher. A plan only counts."""
         run, rows, arguments = self.run, self.rows, self.classified.arguments
-        has_calls = len(rows.calls) or any(why.is_pending for why in rows.skipped.values())
-        cautions = warn_of_prompts(run, arguments) if has_calls else []
         if run.mode.dry:
-            run.progress.demands[run.builder.name] = self.planned(self.sorter.estimate(arguments, cautions))
+            run.progress.demands[run.builder.name] = self.planned(self.sorter.estimate(arguments))
             rows.failed |= dict.fromkeys(rows.missing.tolist(), NOT_MADE)
             return None
         if len(rows.calls):
@@ -143,3 +143,12 @@ def _row_tasks(dispatcher: Dispatcher, keys: Keys, calls: Rows) -> Iterator[Task
         return zip(zip(rows.tolist()), zip(key_bytes(keys[start : start + CHUNK])), ready, strict=True)
 
     return chain.from_iterable(map(block, range(0, len(calls), CHUNK)))
+
+
+def fail_cells(run: BuilderRun, failed: Mapping[int, Failure]) -> None:
+    """Count cells that failed outside a call, and apply `on_error` to the first that this run caused."""
+    run.progress.add(Tally(failed=len(failed)))
+    if own := [row for row, why in failed.items() if not why.is_inherited and why != UNSAVED_FORMULA]:
+        recorder = Recorder(run.caller, run.builder, 0, run.instance.source().key)
+        recorder.fail([min(own)], Fault(failed[min(own)].cause))
+    run.control.raise_if_halted()

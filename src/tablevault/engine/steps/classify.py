@@ -1,6 +1,6 @@
 """Classify a row-wise builder's rows: corrected, kept, failed, reused, or missing a call."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import chain
@@ -187,7 +187,7 @@ class RowSorter:
             builder=self._builder.name,
         )
 
-    def estimate(self, arguments: Arguments | None, cautions: Sequence[str]) -> Demand:
+    def estimate(self, arguments: Arguments | None) -> Demand:
         """For a plan. `arguments` are those of all rows, where they are known."""
         calls = np.concatenate(self._calls)
         waiting = np.array([row for row, why in self._skipped.items() if why.is_pending], np.int64)
@@ -196,7 +196,6 @@ class RowSorter:
             make=len(calls) + len(waiting),
             waiting=len(waiting),
             new_rows=_new_rows(self._run, calls),
-            cautions=tuple(cautions),
             skipped=len(self._skipped) - len(waiting),
         )
         return estimate_calls(self._run, arguments, np.union1d(calls, waiting), demand)

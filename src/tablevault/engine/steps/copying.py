@@ -14,7 +14,7 @@ from tablevault.builders.selecting_types import CopyBuilder
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import fail_cells
+from tablevault.engine.steps.ask import fail_cells
 from tablevault.errors import ArtifactError
 from tablevault.provenance.flows import COPY
 from tablevault.provenance.sources import instance_of

@@ -12,7 +12,6 @@ from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.run import BuilderRun
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.engine.steps.cautions import warn_of_prompts
 from tablevault.engine.steps.classify import RowSorter, SortedRows
 from tablevault.engine.turns import claim
 from tablevault.provenance.verdicts import Verdicts, placed
@@ -50,7 +49,6 @@ class _Sequence:
         self._origins = Origins.none(run.info.rows)
         self._shared: dict[bytes, tuple[bytes, tuple[str, int] | None]] = {}
         """With a shared cache: the calls that this run has made, by key."""
-        self._cautions: list[str] | None = None
         self._dispatcher = Dispatcher(run.caller, run.step, run.info.rows, self._own.key)
 
     def make(self) -> Made:
@@ -64,7 +62,7 @@ class _Sequence:
                 run.control.raise_if_halted()
             run.workspace.seal(dispatcher.journal)
         if run.mode.dry:
-            run.progress.demands[run.builder.name] = sorter.estimate(None, self._cautions or ())
+            run.progress.demands[run.builder.name] = sorter.estimate(None)
         columns = {
             name: replace(dtype.column(grown.cells), failed=grown.failed)
             for (name, grown), dtype in zip(self._own.growing.items(), dispatcher.shape.dtypes, strict=True)
@@ -108,8 +106,6 @@ class _Sequence:
             if one.skipped and not run.mode.dry:
                 dispatcher.fail_without_call({row: one.skipped[0]})
             return blank, None, one.failed.get(0)
-        if self._cautions is None:
-            self._cautions = warn_of_prompts(run, arguments)
         if run.mode.dry:
             return blank, None, NOT_MADE
         if shared := self._shared.get(key := one.keys.tobytes()):

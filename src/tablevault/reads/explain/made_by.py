@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tablevault.formats.incoming import ARTIFACT_NAME
+from tablevault.provenance.computed import answered_in
 from tablevault.provenance.sources import InstanceCache
 from tablevault.reads.explain.explanation import Call, File, Prediction, PredictionAudit, TrainingCalls
 from tablevault.reads.listing import fields_of, shown_as
@@ -54,6 +55,13 @@ def find_made_by(
         return MadeBy(instance, row)
     if instance.column_info(column).builder is None:
         return MadeBy(_writer(cache, instance, column), row)
+    if mark and mark.kind.is_older and column not in instance.info.given_columns:
+        found = (
+            (each, rows) for each, rows in answered_in(cache, instance, column, np.array([row])) if len(rows)
+        )
+        if (maker := next(found, None)) is None:
+            return MadeBy(instance, row)
+        instance, row = maker[0], int(maker[1][0])
     if (executed := unedited(cache, instance)) is not instance and not executed.archived:
         if (then := same_row(cache, instance, row, executed)) < 0:  # added by hand, and corrected since
             return MadeBy(instance, row)

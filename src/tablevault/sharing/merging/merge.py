@@ -120,10 +120,8 @@ def _commit(
         for each in (ours, theirs):
             operation.require_held(each)
         if staged := make(operation):
-            latest = store.catalog.latest(ours.table.id)  # readers stay with the version that they get
-            is_aside = latest is not None and latest.version != version
             staged.update(former_keys=_former_keys(staged.info, ours.info, theirs.info) or msgspec.UNSET)
-            staged.update(merged_with=theirs.info.id, aside=is_aside or msgspec.UNSET)
+            staged.update(merged_with=theirs.info.id)
         with committing(operation, staged, version=version) if staged else operation.commit(version=version):
             if (store.catalog.latest(ours.table.id, version), store.catalog.table(ours.table.id)) != before:
                 raise Overtaken

@@ -12,7 +12,6 @@ from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
 from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.building import InstanceBuilder, describe, stage_remains
-from tablevault.store.catalog import Catalog
 from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
 from tablevault.store.layout import DESCRIPTION
@@ -90,20 +89,11 @@ class JoinedInstances:
             if staged:
                 staged.enter(transaction, match.after)
             else:
-                if name not in self.shared and _would_displace(catalog, info):
-                    info = info.but(aside=True)
                 catalog.renumber_instance(info)
                 description = describe(workspace.scratch(), info)
                 transaction.replace(description, layout.instance(match.after, name) / DESCRIPTION)
-            if match.after.single_active or match.after.has_side_effects:
+            if match.after.has_one_instance:
                 match.after = match.after.but(retired=info.sequence - 1)
-
-
-def _would_displace(catalog: Catalog, info: InstanceInfo) -> bool:
-    """A correction or a refresh was not meant to take readers back from a version that it did not know of."""
-    latest, operation = catalog.latest(info.table_id), catalog.operation(info.operation)
-    is_upkeep = info.edited or bool(info.merged_with) or bool(operation and operation.kind == "refresh")
-    return is_upkeep and latest is not None and latest.version != info.version
 
 
 def _finder(workspace: Workspace) -> Find:

@@ -80,7 +80,10 @@ class TableMatch:
 
     def _join(self, theirs: TableInfo, match: Matched) -> None:
         others = [each for each in dict.fromkeys([*match.after.ids, *theirs.ids]) if each != match.after.id]
-        match.after = match.after.but(other_ids=tuple(others) or msgspec.UNSET)
+        been = tuple(sorted({*(match.after.been_current or ()), *(theirs.been_current or ())}))
+        match.after = match.after.but(
+            other_ids=tuple(others) or msgspec.UNSET, been_current=been or msgspec.UNSET
+        )
         for each in theirs.ids:
             if each not in self._by_their_id or not match.after.deleted:
                 self._by_their_id[each] = match
@@ -89,11 +92,11 @@ class TableMatch:
         ours, was = match.after, self._was(name)
         then, mine, other = was[1] if was else None, ours.current or None, theirs.current or None
         if mine == then:
-            match.after = ours.but(current=theirs.current)
-        elif other not in (then, mine):
+            match.after = ours.but(current=theirs.current or ours.current)
+        elif other not in (then, mine, None):
             self._notes.append(
-                f'both sides chose the current version of "{ours.name}": it stays {mine or "the latest"} '
-                f"here, and was {other or 'the latest'} there"
+                f'both sides chose the current version of "{ours.name}": it stays {mine} '
+                f"here, and was {other} there"
             )
         if theirs.deleted:
             own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))

@@ -56,7 +56,8 @@ def shared_table(table: TableInfo) -> TableInfo:
 
 def table_stamp(table: TableInfo) -> str:
     """The fields that can change, which a pull compares with each side's."""
-    return encode([table.name, table.current or None, table.deleted, sorted(table.ids)]).decode()
+    facts = [table.name, table.current or None, table.deleted, sorted(table.ids)]
+    return encode([*facts, *(table.been_current or ())]).decode()
 
 
 def instance_stamp(info: InstanceInfo, deleted: bool) -> str:

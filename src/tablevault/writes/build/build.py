@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,25 +13,24 @@ from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.errors import ArgumentError, TableReferenceError
 from tablevault.formats.yaml_file import builder_text
 from tablevault.provenance.actor import ResourceKey
-from tablevault.provenance.sources import InstanceSource
+from tablevault.provenance.sources import finder
 from tablevault.store import names, tables
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_selected, find_table, previous_instance
-from tablevault.store.names import UNNAMED
+from tablevault.store.lookup import previous_instance, version_meant
 from tablevault.store.records import DraftInfo
-from tablevault.store.store import Store
 from tablevault.values import hashing
 from tablevault.values.text import shorten
 from tablevault.writes.build.index_builder import Find, RowOptions, index_fields
-from tablevault.writes.build.recipes import Recipe
-from tablevault.writes.committing import version_written
+from tablevault.writes.build.recipes import Recipe, call
 from tablevault.writes.drafts import check_builders, save_modules
 from tablevault.writes.protocol import Writes
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, make_options
 
 INDEX_BUILDER = "rows"
-Columns = Mapping[Any, Recipe | Mapping[str, Any] | str]
+TOLD_BY_FIELD = {"prompt": "LLMBuilder", "python_function": "ColumnBuilder", "text": "EmbeddingBuilder"}
+"""The type of a column that is given as fields, and names none."""
+Columns = Mapping[Any, Recipe | Callable[..., Any] | Mapping[str, Any] | str]
 
 
 class Building(Writes):
@@ -40,7 +40,7 @@ class Building(Writes):
         *,
         rows: str | Recipe,
         columns: Columns | None = None,
-        version: str = UNNAMED,
+        version: str | None = None,
         where: str | None = None,
         primary_key: str | Sequence[str] | None = None,
         explode: str | Sequence[str] | None = None,
@@ -65,12 +65,13 @@ class Building(Writes):
         `timeout` and `memory_limit` replace a query's limits of 3,600 seconds and 2GB.
 
         A key of `columns` is a name, or a tuple of names for a builder that makes several. A value is a
-        `call`, `llm` or `embed`, or a reference to the cell to copy. With no `columns`, the table has all
-        of its source's. With `execute=False` the builders become the version's draft, to plan or preview.
+        function, a `call`, `llm` or `embed`, or a cell to copy. `{name}` in a text, and a function's
+        parameter `name`, is this row's cell of that name. With no `columns`, the table has all of its
+        source's. With `execute=False` the builders become the version's draft, to plan or preview.
         The other options are those of `execute_instance`. Adds no instance if nothing changed.
         """
         store, options = self._store, make_options(force_execute, on_error, max_cost, executor)
-        version = version_written(store, table_name, version)
+        version = version_meant(store, table_name, version)
         names.check_text("description", description)
         index = RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit)
         found = store.catalog.table_named(names.check_table_name(table_name))
@@ -87,7 +88,8 @@ class Building(Writes):
                 )
         previous = previous_instance(store, found, names.check_version(version)) if found else None
         written = Written(found.id if found else names.new_table_id(), version, previous)
-        written.add_rows(index, columns, finder(store), alone=True)
+        columns = columns and {key: _checked(key, each)[1] for key, each in columns.items()}
+        written.add_rows(index, columns, finder(store, version), alone=True)
         written.add_columns(columns or {})
         self._actor.resources.update(written.resources)
         request = Request(table_name, version, options, "build", written.builders, written.modules)
@@ -155,8 +157,11 @@ def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
     if not made or not all(isinstance(name, str) for name in made):
         raise ArgumentError(f"a key of columns is a name or a tuple of names, not {key!r}")
     if isinstance(recipe, Mapping):
-        return made, Recipe(recipe)
-    if isinstance(recipe, str) and "<<" in recipe:
+        kind = next((kind for name, kind in TOLD_BY_FIELD.items() if name in recipe), None)
+        return made, Recipe({"builder_type": kind, **recipe} if kind else recipe)
+    if callable(recipe):
+        return made, call(recipe)
+    if isinstance(recipe, str) and names_a_cell(recipe):
         if _is_whole_column(recipe):
             cell = f"{recipe.strip().removesuffix('>>')}[self.key]>>"
             raise ArgumentError(
@@ -167,10 +172,14 @@ def _checked(key: Any, recipe: object) -> tuple[list[str], Recipe]:
     if not isinstance(recipe, Recipe):
         given = shorten(recipe) if isinstance(recipe, str) else type(recipe).__name__
         raise ArgumentError(
-            f'column "{made[0]}" needs call(function, ...), llm(...) or embed(...), or a reference to '
-            f'copy, such as "<<docs.text[self.key]>>", not {given}'
+            f'column "{made[0]}" needs a function, call(...), llm(...) or embed(...), or a cell to '
+            f'copy, such as "{{text}}", not {given}'
         )
     return made, recipe
+
+
+def names_a_cell(text: str) -> bool:
+    return "<<" in text or bool(re.search(r"\{[^{}]+\}", text))
 
 
 def _is_whole_column(text: str) -> bool:
@@ -186,7 +195,3 @@ def _builder_name(columns: list[str], taken: Collection[str]) -> str:
     name = names.slug("_".join(columns))
     is_free = name.lower() not in map(str.lower, taken) and not name.startswith(INDEX_PREFIX)
     return name if is_free and names.is_legal(name) else f"column{len(taken)}_{name}"
-
-
-def finder(store: Store) -> Find:
-    return lambda name, selector: InstanceSource(find_selected(store, find_table(store, name), selector))

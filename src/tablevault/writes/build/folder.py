@@ -8,34 +8,38 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tablevault.builders.folders import builder_label, read_builders, read_modules
+from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.python.statements import uses_name
-from tablevault.builders.references import syntax
 from tablevault.builders.references.source import Source
-from tablevault.builders.references.syntax import parse_value
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.prepare import load_steps
-from tablevault.errors import ArgumentError, BuilderError, TableReferenceError, suggest, warn
+from tablevault.errors import ArgumentError, BuilderError, suggest, warn
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.provenance.actor import PLANNING, Actor
-from tablevault.provenance.sources import NotKnownYet
-from tablevault.provenance.staleness import Inspector
+from tablevault.provenance.sources import NotKnownYet, finder
+from tablevault.reads.staleness import Inspector
 from tablevault.store import disk, names
 from tablevault.store.layout import is_vault
 from tablevault.store.lookup import (
-    current_instance,
-    find_selected,
-    find_table,
     last_instance,
     previous_instance,
+    version_meant,
 )
 from tablevault.store.names import refuse_url
 from tablevault.store.store import Store
 from tablevault.store.tables import BUILDER_SUFFIXES
 from tablevault.writes import drafts
-from tablevault.writes.build.build import Written, finder
-from tablevault.writes.build.index_builder import LIMITS, Find, RowOptions, is_query, tables_in_query
+from tablevault.writes.build.build import Written, names_a_cell
+from tablevault.writes.build.index_builder import (
+    LIMITS,
+    Find,
+    RowOptions,
+    is_query,
+    tables_in_fields,
+    tables_in_query,
+    tables_read,
+)
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
 from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request
@@ -53,8 +57,8 @@ class ShortFile:
 
 def _is_column(value: Any) -> bool:
     if isinstance(value, dict):
-        return "builder_type" in value
-    return isinstance(value, str) and value.lstrip().startswith("<<")
+        return "builder_type" in value or "python_function" in value or ("model" in value and len(value) > 1)
+    return isinstance(value, str) and bool(re.match(r"\s*<<|\{[^{}]+\}$", value))
 
 
 def _has_columns(file: BuilderFile) -> bool:
@@ -83,7 +87,9 @@ def read_short_file(file: BuilderFile) -> ShortFile:
     columns: dict[str | tuple[str, ...], Any] = {}
     for place, value in given.items():
         name = place[-1]
-        if not isinstance(value, dict) and not (isinstance(value, str) and "<<" in value):
+        if isinstance(value, dict) and list(value.values()) == [None]:  # YAML's reading of {name}
+            value = f"{{{next(iter(value))}}}"
+        if not isinstance(value, dict) and not (isinstance(value, str) and names_a_cell(value)):
             wanted = "a column, with the fields of its builder below it or a reference to copy"
             raise file.error(f'"{name}" must be {wanted}.{suggest(name, OPTIONS)}', *place)
         made = value.get("changed_columns", name) if isinstance(value, dict) else name
@@ -117,18 +123,16 @@ class TableFiles:
                 raise each.file.error(str(error), "rows", kind=ArgumentError) from None
         return written.builders
 
-    def tables_read(self) -> Iterator[str]:
-        for name, text in self.texts.items():
-            file = yaml_file.parse(name, builder_label(self.name, name), text)
-            yield from _tables_in(file, file.fields)
+    def tables_read(self) -> Iterator[tuple[str, str | None]]:
+        yield from tables_read(self.name, self.texts)
         for each in self.short:
             if each.options:
-                yield from (name for name, _ in _rows(each).tables_read())
+                yield from _rows(each).tables_read()
             if isinstance(where := each.options.get("where"), str):
-                yield from (name for name, _ in tables_in_query(f"select 1 where {where}"))
-            yield from _tables_in(each.file, each.options)
+                yield from tables_in_query(f"select 1 where {where}")
+            yield from tables_in_fields(each.file, each.options)
             for value in (each.columns or {}).values():
-                yield from _tables_in(each.file, value if isinstance(value, dict) else {"value": value})
+                yield from tables_in_fields(each.file, value if isinstance(value, dict) else {"value": value})
 
 
 def _rows(short: ShortFile) -> RowOptions:
@@ -140,23 +144,6 @@ def _rows(short: ShortFile) -> RowOptions:
         return RowOptions(**short.options)
     except ArgumentError as error:
         raise short.file.error(str(error), "rows", kind=ArgumentError) from None
-
-
-def _tables_in(file: BuilderFile, fields: dict[str, Any]) -> Iterator[str]:
-    """The tables that one builder's fields name."""
-    for name, value in fields.items():
-        try:
-            parts = list(syntax.walk(parse_value(value)))
-        except TableReferenceError as error:
-            raise file.error(str(error), name, kind=TableReferenceError) from None
-        for part in parts:
-            if isinstance(part, syntax.Reference) and isinstance(part.table, syntax.Literal):
-                yield part.table.text
-        if name == "dependencies":
-            listed = value if isinstance(value, list) else [value]
-            yield from (str(each).partition("(")[0] for each in listed)
-        if name == "query" and isinstance(value, str) and fields.get("builder_type") == "SQLBuilder":
-            yield from (table for table, _ in tables_in_query(value))
 
 
 def _read_folder(folder: Path) -> TableFiles | None:
@@ -209,7 +196,7 @@ class Workflow:
     """Upstream first."""
 
 
-def read_folder(actor: Actor, folder: AnyPath, version: str) -> Workflow:
+def read_folder(actor: Actor, folder: AnyPath, version: str | None) -> Workflow:
     """A table is a sub-folder of builders, or one short file. Vaults and other files are passed over.
 
     Raises for whatever can be told to be wrong before any table runs.
@@ -236,11 +223,11 @@ def read_folder(actor: Actor, folder: AnyPath, version: str) -> Workflow:
     modules = {name: text for name, text in read_modules(root).items() if name.isidentifier()}
     drafts.check_modules(modules)
     workflow = _upstream_first(known)
-    _check(actor, workflow, Inspector(store).modules | modules, names.check_version(version))
+    _check(actor, workflow, Inspector(store).modules | modules, version)
     return Workflow(str(root), modules, workflow)
 
 
-def run(series: ExecutionSeries, folder: AnyPath, version: str) -> list[str]:
+def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[str]:
     store, workflow = series.actor.store, read_folder(series.actor, folder, version)
 
     def requests(actor: Actor) -> Iterator[Request]:
@@ -249,15 +236,16 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str) -> list[str]:
                 drafts.commit_modules(operation, workflow.modules)
         for name, files in workflow.tables.items():
             table = store.catalog.table_named(name)
-            instance = last_instance(store, table, version) if table else None
-            builders = files.builders(store, version, finder(store))
+            own = version_meant(store, name, version)
+            instance = last_instance(store, table, own) if table else None
+            builders = files.builders(store, own, finder(store, own))
             is_same = (
                 instance
                 and instance.info.working_directory == store.layout.stored_path(workflow.root)
                 and is_current(store, instance, builders)
             )
             if series.options.force_execute or not is_same:
-                request = Request(name, version, series.options_for(instance), "run", builders)
+                request = Request(name, own, series.options_for(instance), "run", builders)
                 yield replace(request, working_directory=workflow.root, new_table_id=names.new_table_id())
 
     return series.carry_out("run", requests)
@@ -267,7 +255,7 @@ def _upstream_first(known: Mapping[str, TableFiles]) -> dict[str, TableFiles]:
     """The tables by name. `known` has them by the form in which names are compared."""
     after: dict[str, list[str]] = {}
     for files in known.values():
-        read = set(map(names.normal, files.tables_read()))
+        read = {names.normal(name) for name, _ in files.tables_read()}
         after[files.name] = [each.name for name, each in known.items() if name in read and each is not files]
     try:
         return {name: known[names.normal(name)] for name in TopologicalSorter(after).static_order()}
@@ -277,7 +265,7 @@ def _upstream_first(known: Mapping[str, TableFiles]) -> dict[str, TableFiles]:
 
 
 def _check(
-    actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str, str], version: str
+    actor: Actor, workflow: Mapping[str, TableFiles], modules: Mapping[str, str], version: str | None
 ) -> None:
     """Raise for a fault that no earlier table's rows could mend. `workflow` is upstream first."""
     store = actor.store
@@ -288,25 +276,21 @@ def _check(
     def find(name: str, selector: str | None) -> Source:
         if name.startswith("_"):
             raise NotKnownYet
-        if selector in (None, version) and names.normal(name) in coming:
+        if selector in (None, version_meant(store, name, version)) and names.normal(name) in coming:
             return coming[names.normal(name)] or _not_known()
         if makes_tables:
             raise NotKnownYet
-        info = find_selected(store, find_table(store, name), selector).info
-        return _outline(name, list(info.columns), info.primary_key)
+        source = finder(store, version)(name, selector)
+        return _outline(name, source.names, source.primary_key)
 
     for name, files in workflow.items():
         try:
-            texts = files.builders(store, version, find)
+            texts = files.builders(store, version_meant(store, name, version), find)
             steps = load_steps(name, texts, modules, find, {"id": PLANNING, "author": actor.author})
         except NotKnownYet:
             coming[names.normal(name)] = None
             continue
         columns = [column for step in steps for column in step.builder.columns]
-        table = store.catalog.table_named(name)
-        own, latest = (current_instance(store, table, each) if table else None for each in (version, None))
-        if own and latest and store.reading(own.builder_texts) == texts:
-            columns += latest.info.columns  # it may not run, and then its latest instance is what is read
         outline = _outline(name, list(dict.fromkeys(columns)), steps[0].builder.spec.primary_key)
         coming[names.normal(name)] = None if ALL_COLUMNS in columns else outline
 

@@ -1,15 +1,20 @@
-"""Write the index builder for the `rows`, `where`, `explode` and `samples` of a `build`."""
+"""Write the index builder for the `rows` of a `build` and its options, and find the tables that it reads."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tablevault.builders.folders import builder_label
+from tablevault.builders.references import syntax
 from tablevault.builders.references.source import Source
-from tablevault.builders.references.syntax import Literal, escape, parse_text, quote
+from tablevault.builders.references.syntax import Literal, escape, parse_text, parse_value, quote
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.errors import ArgumentError, suggest
-from tablevault.store.names import as_names
+from tablevault.errors import ArgumentError, TableReferenceError, suggest
+from tablevault.formats import yaml_file
+from tablevault.formats.yaml_file import BuilderFile
+from tablevault.store.names import as_names, split_selector
 from tablevault.values.text import shorten
 from tablevault.writes.build.recipes import Recipe
 
@@ -51,8 +56,7 @@ class RowOptions:
         """The table that `rows` names, and its version or instance. None for a query or a function."""
         if not isinstance(self.rows, str) or is_query(self.rows):
             return None
-        name, _, selector = self.rows.removesuffix(")").partition("(")
-        return name, selector or None
+        return split_selector(self.rows)
 
     def tables_read(self) -> list[tuple[str, str | None]]:
         if self.table:
@@ -169,3 +173,27 @@ def _filtered(query: str, where: str | None) -> str:
 
 def _sql_name(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def tables_read(table: str, builders: Mapping[str, str]) -> Iterator[tuple[str, str | None]]:
+    """The tables that some builder files name, each with its version or instance."""
+    for name, text in builders.items():
+        file = yaml_file.parse(name, builder_label(table, name), text)
+        yield from tables_in_fields(file, file.fields)
+
+
+def tables_in_fields(file: BuilderFile, fields: Mapping[str, Any]) -> Iterator[tuple[str, str | None]]:
+    for name, value in fields.items():
+        try:
+            parts = list(syntax.walk(parse_value(value)))
+        except TableReferenceError as error:
+            raise file.error(str(error), name, kind=TableReferenceError) from None
+        for part in parts:
+            if isinstance(part, syntax.Reference) and isinstance(part.table, Literal):
+                yield part.table.text, part.instance.text if isinstance(part.instance, Literal) else None
+        if name in ("prompt", "system", "text", "files", "when", "value"):
+            yield from map(split_selector, re.findall(r"\{([\w()-]+)\.", str(value)))
+        if name == "dependencies":
+            yield from map(split_selector, map(str, value if isinstance(value, list) else [value]))
+        if name == "query" and isinstance(value, str) and fields.get("builder_type") == "SQLBuilder":
+            yield from tables_in_query(value)

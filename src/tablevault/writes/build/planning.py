@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from tablevault.builders.references.source import Source
@@ -13,37 +14,38 @@ from tablevault.engine.prepare import reads_pending_cells
 from tablevault.engine.run import Bound, Mode, Run, weakest
 from tablevault.errors import ArgumentError, ProcessError, TableVaultError, warn
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.sources import InstanceSource, NotKnownYet, PlannedTables
-from tablevault.provenance.staleness import Inspector
+from tablevault.provenance.sources import InstanceSource, NotKnownYet, PlannedTables, finder
+from tablevault.reads.staleness import Inspector
 from tablevault.store import calls, names
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_table, version_tried
+from tablevault.store.lookup import find_table, version_meant
 from tablevault.store.objects import Objects
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store, writing
 from tablevault.store.workspace import Workspace
-from tablevault.writes.build.build import finder
 from tablevault.writes.build.folder import TableFiles, read_folder
 from tablevault.writes.build.refresh import LostSources, refresh_requests
 from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request, make_job, open_run
 
 
-def plan(actor: Actor, name: str | None, version: str, folder: AnyPath | None, *, upstream: bool) -> Plan:
+def plan(
+    actor: Actor, name: str | None, version: str | None, folder: AnyPath | None, *, upstream: bool
+) -> Plan:
     """Takes no lock and writes nothing, unless an index builder turns out to cost money."""
     if folder is not None and name is not None:
         raise ArgumentError("give either table_name or folder")
-    store, workflow = actor.store, None if folder is None else read_folder(actor, folder, str(version))
+    store, workflow = actor.store, None if folder is None else read_folder(actor, folder, version)
     with writing(), ExitStack() as cleanup:
         planner = Planner(actor, cleanup)
         if workflow:
-            shared = Request("", str(version), modules=workflow.modules, working_directory=workflow.root)
             for each, files in workflow.tables.items():
-                planner.add(replace(shared, table=each), files)
+                request = Request(each, version_meant(store, each, version), modules=workflow.modules)
+                planner.add(replace(request, working_directory=workflow.root), files)
         elif name is None or upstream:
-            _add_stale(planner, store, name, None if isinstance(version, names.DefaultVersion) else version)
+            _add_stale(planner, store, name, version)
         else:
-            run = planner.dry_run(Request(name, version_tried(store, name, version)), find_table(store, name))
+            run = planner.dry_run(Request(name, version_meant(store, name, version)), find_table(store, name))
             stale = Inspector(store).stale_above(Instance(store.layout, run.table, run.info))
             return replace(plan_of(run), stale_sources=tuple(stale))
         return planner.whole()
@@ -54,7 +56,8 @@ def _add_stale(planner: "Planner", store: Store, name: str | None, version: str 
     inspector, lost = Inspector(store), LostSources(store)
     for instance, request in refresh_requests(store, name, version):
         if (
-            planner.reads_planned(instance)
+            instance is None
+            or planner.reads_planned(instance)
             or instance.info.reads_database
             or inspector.staleness(instance).reasons
         ):
@@ -98,10 +101,11 @@ class Planner:
         return Plan(None, None, sum(plan.rows for plan in self._plans), builders)
 
     def reads_planned(self, instance: Instance) -> bool:
-        return any(
-            (names.normal(edge.table), edge.selector) in self.tables.instances
-            for edge in instance.info.lineage
-        )
+        view = self._actor.store.for_reader(instance.info.version)
+        try:
+            return any(self.tables.find(view, edge.table, edge.selector) for edge in instance.info.lineage)
+        except NotKnownYet:
+            return True
 
     def dry_run(self, request: Request, table: TableInfo) -> Run:
         """Raises `NotKnownYet` if its rows cannot be told before other tables' calls are made."""
@@ -131,7 +135,9 @@ class Planner:
         table = store.catalog.table_named(name) or self._new_table(name)
         try:
             if files:
-                request = replace(request, builders=files.builders(store, version, self._find))
+                request = replace(
+                    request, builders=files.builders(store, version, partial(self._find, version))
+                )
             run = self.dry_run(request, table)
         except (NotKnownYet, TableVaultError) as error:
             # With rows missing upstream, a column that they would bring may be missing too.
@@ -141,7 +147,7 @@ class Planner:
             unknown = BuilderPlan("rows", (), 0, 0, reason, None, None, None, name, version, "at least")
             self._plans.append(Plan(name, version, 0, (unknown,)))
             self._bounds[table.id] = "at least"
-            self._publish(table, version, None, aside=False)
+            self.tables.instances.setdefault(table.id, {})[version] = None
             return
         upstream = weakest(*(self._bounds.get(edge.table_id or "") for edge in run.info.lineage))
         self._plans.append(plan_of(run, upstream))
@@ -150,11 +156,11 @@ class Planner:
         run.instance.attach_texts(run.job.builders, {})
         folder = run.instance.stage(is_planned=True)
         staged = _StagedInstance(store.layout, table, run.info, place=folder, objects=run.workspace.objects)
-        self._publish(table, version, staged, aside=request.aside)
+        self.tables.instances.setdefault(table.id, {})[version] = staged
 
-    def _find(self, name: str, selector: str | None) -> Source:
-        planned = self.tables.find(name, selector)
-        return InstanceSource(planned) if planned else finder(self._actor.store)(name, selector)
+    def _find(self, version: str, name: str, selector: str | None) -> Source:
+        planned = self.tables.find(self._actor.store.for_reader(version), name, selector)
+        return InstanceSource(planned) if planned else finder(self._actor.store, version)(name, selector)
 
     def _new_table(self, name: str) -> TableInfo:
         table = TableInfo(
@@ -162,12 +168,6 @@ class Planner:
         )
         self.tables.new_tables[table.id] = table
         return table
-
-    def _publish(self, table: TableInfo, version: str, instance: Instance | None, *, aside: bool) -> None:
-        is_read = version == table.current if table.current else not aside
-        for name in (table.name, *table.aliases):
-            for selector in (version, None) if is_read else (version,):
-                self.tables.instances[names.normal(name), selector] = instance
 
 
 def _keep_spend(actor: Actor, run: Run) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any
 
+from tablevault.builders.this_row import required_parameters
 from tablevault.errors import ArgumentError, BuilderError
 from tablevault.formats.yaml_file import builder_text as builder_text
 from tablevault.values.text import shorten
@@ -53,7 +54,8 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
 
     The function's source is copied now, with the helpers, imports and constants that it reaches.
     `"module.function"` names one that is in the vault or built in. Arguments are plain values, and
-    their text may hold references. Raises `BuilderError` for what cannot be copied.
+    their text may hold references. A parameter with no argument and no default gets this row's cell of
+    its name. Raises `BuilderError` for what cannot be copied.
     """
     from tablevault.builders.python.capture.function import capture
     from tablevault.builders.references.syntax import escape
@@ -79,6 +81,8 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
             raise BuilderError(f'call takes a function, or its name as "module.function", not "{function}"')
         return Recipe({**fields, "code_module": module, "python_function": name}, resources=live)
     captured = capture(function)
+    if cells := [name for name in required_parameters(function) if name not in arguments]:
+        fields["cells"] = cells
     return Recipe({**fields, "python_function": captured.name}, captured, live)
 
 

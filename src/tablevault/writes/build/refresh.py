@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+from tablevault.builders.folders import read_builders
 from tablevault.errors import (
     ArgumentError,
     BuilderError,
@@ -14,13 +15,15 @@ from tablevault.errors import (
     TableVaultError,
 )
 from tablevault.provenance.actor import Actor
-from tablevault.provenance.staleness import Inspector
-from tablevault.store import names
+from tablevault.reads.staleness import Inspector
+from tablevault.store import names, tables
 from tablevault.store.attachments import attachments
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
+from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
+from tablevault.writes.build.index_builder import tables_read
 from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
 from tablevault.writes.running.jobs import Request, spent_by
@@ -157,7 +160,7 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> l
 
     def requests(actor: Actor) -> Iterator[Request]:
         for instance, request in candidates:
-            if series.options.force_execute or _is_stale(store, instance):
+            if instance is None or series.options.force_execute or _is_stale(store, instance):
                 yield replace(request, options=series.options_for(instance))
 
     return series.carry_out("refresh", requests, passes_lost_sources=name is None)
@@ -165,37 +168,61 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> l
 
 def refresh_requests(
     store: Store, name: str | None, version: str | None
-) -> Iterator[tuple[Instance, Request]]:
+) -> Iterator[tuple[Instance | None, Request]]:
     """What a refresh looks at, upstream first: all tables, or one and its sources. The order is fixed now.
 
     Gives each version's last instance, as it is when its turn comes, and the request that executes it again.
+    A draft that is to be executed has no instance.
     """
-    if name is None and version is not None:
-        raise ArgumentError("a version needs its table_name")
-    tables = [find_table(store, name)] if name is not None else store.catalog.tables()
-    targets = [current_instance(store, table, version) for table in tables]
-    if name is not None and targets == [None]:
-        find_instance(store, tables[0], version=version)
-    inspector, order, seen = Inspector(store), [], set()
+    chosen = [find_table(store, name)] if name is not None else store.catalog.tables()
+    drafts = _drafts(store, names.check_version(version)) if name is None and version is not None else {}
+    targets = [each for table in chosen if (each := current_instance(store, table, version))]
+    if name is not None and not targets:
+        find_instance(store, chosen[0], version=version)
+    if version is not None and not (targets or drafts):
+        raise NotFoundError(f'no table has a version "{version}"')
+    inspector, order, seen = Inspector(store), list[tuple[str, str]](), set()
 
-    def visit(instance: Instance) -> None:
-        if (place := (instance.table.id, instance.info.version)) not in seen:
-            seen.add(place)
-            for edge, source in inspector.upstream(instance):
-                if isinstance(source, Instance) and edge.selector != source.info.id:
-                    visit(source)
-            order.append(place)
+    def sources(table: TableInfo, own: str) -> Iterator[tuple[str, str | None]]:
+        if own == version and table.id in drafts:
+            yield from tables_read(table.name, drafts[table.id])
+        elif instance := last_instance(store, table, own):
+            yield from ((edge.table, edge.selector) for edge, _ in inspector.upstream(instance))
 
-    def in_turn() -> Iterator[tuple[Instance, Request]]:
+    def visit(table: TableInfo, own: str) -> None:
+        if (table.id, own) in seen:
+            return
+        seen.add((table.id, own))
+        for written, selector in dict.fromkeys(sources(table, own)):
+            if (source := store.catalog.table_named(written)) is None:
+                continue
+            if source.id in drafts and (selector or own) == version:
+                visit(source, selector or own)
+            elif found := current_instance(store.for_reader(own), source, selector):
+                visit(source, found.info.version)
+        order.append((table.id, own))
+
+    def in_turn() -> Iterator[tuple[Instance | None, Request]]:
         for table_id, each in order:
-            table = store.catalog.table(table_id)
-            if table and (instance := last_instance(store, table, each)) and instance.info.builders:
-                # A version that is refreshed only because another table names it must not become the latest.
-                read, is_named = current_instance(store, table), (table_id, each) == (tables[0].id, version)
-                has_others = not (table.single_active or table.has_side_effects)
-                aside = has_others and not is_named and read is not None and read.info.version != each
-                yield instance, Request(table.name, each, kind="refresh", aside=aside)
+            if (table := store.catalog.table(table_id)) and each == version and table_id in drafts:
+                yield None, Request(table.name, each)
+            elif table and (instance := last_instance(store, table, each)) and instance.info.builders:
+                yield instance, Request(table.name, each, kind="refresh")
 
-    for target in filter(None, targets):
-        visit(target)
+    for table in chosen:
+        if version and table.id in drafts:
+            visit(table, version)
+    # A table on the vault's activity comes last, since the others add to that.
+    for target in sorted(targets, key=lambda each: each.table.id in inspector.observers):
+        visit(target.table, target.info.version)
     return in_turn()
+
+
+def _drafts(store: Store, version: str) -> dict[str, dict[str, str]]:
+    """The builders of a version's drafts, by table id."""
+    found = {
+        table.id: read_builders(tables.draft_builders(store.layout, table, version), table.name)
+        for table in store.catalog.tables()
+        if (draft := tables.read_draft(store.layout, table, version)) and not draft.external
+    }
+    return {table_id: builders for table_id, builders in found.items() if builders}

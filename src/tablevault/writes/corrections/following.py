@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tablevault.builders.references.resolve import Use
 from tablevault.provenance.sources import InstanceCache, edge_of, source_so_far
-from tablevault.provenance.verdicts import Case, Verdicts, placed
-from tablevault.reads.verdicts import verdict_sources
+from tablevault.provenance.verdicts import Case, Verdicts, placed, verdict_sources
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.marks import Mark
 from tablevault.store.records import CORRECTIONS_FIELD, BuilderInfo

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -17,6 +18,7 @@ from tablevault.engine.run import Run
 from tablevault.errors import LockError, ProcessError, StorageError, TableVaultError, advising
 from tablevault.provenance.actor import Actor
 from tablevault.reads.processes import find_operation, require_unfinished, wait_for
+from tablevault.reads.staleness import Inspector, metadata_read
 from tablevault.reads.unfinished import load_checkpoint, split_checkpoint
 from tablevault.store import names, tables
 from tablevault.store.building import InstanceBuilder
@@ -246,6 +248,9 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
     job, instance = run.job, run.instance
     instance.attach_texts(job.builders, {name: job.modules[name] for name in checkpoint.modules_used(run)})
     instance.update(outside=ways_from_vault(operation.store.layout, info) or msgspec.UNSET)
+    digest = partial(Inspector(operation.store).digest_of_others, info)
+    seen = {name: digest(name, run.inputs.find(name, None).column) for name in metadata_read(info)}
+    instance.update(metadata=seen or msgspec.UNSET)
     with committing_if_changed(operation, instance, job) as transaction:
         run.control.check_requests()
         if run.control.reason:

@@ -5,13 +5,11 @@ import os
 import platform
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import metadata
 from numbers import Real
 from typing import cast
-
-import msgspec
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.folders import read_builders, read_modules
@@ -24,7 +22,7 @@ from tablevault.engine.calls.on_record import Caller, CallRecords
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import EXECUTORS, executor_class
 from tablevault.engine.prepare import Step, computed_columns, in_order, load_functions, load_steps, renames_in
-from tablevault.engine.renames import with_pasts
+from tablevault.engine.renames import with_pasts, with_recorded_choices
 from tablevault.engine.run import Mode, NewInstance, Run, RunProgress
 from tablevault.errors import ArgumentError, BudgetError, NotFoundError, TableVaultError, suggest
 from tablevault.formats import yaml_file
@@ -57,15 +55,13 @@ class Request:
     """What to execute. With no `builders`, the version's draft, or else its latest instance's builders."""
 
     table: str
-    version: str = "base"
+    version: str
     options: Options = field(default_factory=Options)
     kind: str = "execute_instance"
     """The public method. `refresh` uses no draft; only `execute_instance` commits what has not changed."""
     builders: Mapping[str, str] | None = None
     modules: Mapping[str, str] = field(default_factory=dict)
     """Modules to use, and to save with the instance."""
-    aside: bool = False
-    """The new instance is not to become the table's latest."""
     description: str = ""
     working_directory: str | None = None
     new_table_id: str | None = None
@@ -149,7 +145,6 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             from_draft=draft is not None
             or (request.kind == "build" and is_drafted(store, table, version, builders)),
             only_if_changed=request.kind != "execute_instance",
-            aside=request.aside,
             new_modules=tuple(request.modules),
         )
 
@@ -191,7 +186,8 @@ def open_run(
     table = store.catalog.table(job.table_id) or (planned.new_tables[job.table_id] if planned else None)
     assert table is not None
     hold = operation.hold if operation else lambda instance: True
-    inputs = Inputs(store, partial(_pinned_metadata, store, workspace), job.snapshot, hold, planned)
+    reader = replace(actor, store=store.for_reader(job.version))
+    inputs = Inputs(reader.store, partial(_pinned_metadata, store, workspace), job.snapshot, hold, planned)
     operation_id = operation.id if operation else None
     keywords = {"id": operation_id or PLANNING, "author": job.author}
     previous = instance_by_id(store, job.previous) if job.previous else None
@@ -201,6 +197,7 @@ def open_run(
     if previous and operation and steps[0].builder.spec.keep_old:
         operation.require_held(previous)
     previous = None if previous and previous.archived else previous
+    steps = [with_recorded_choices(step, store.catalog, table.id) for step in steps]
     with suppress(FileNotFoundError):  # it was deleted just now
         steps = with_pasts(steps, previous, table.id, job.corrections)
     corrections = standing_corrections(store.layout, table, job.corrections, renames_in(steps))
@@ -216,14 +213,13 @@ def open_run(
         live = {key.argument: actor.resources[key] for key in keys if key in actor.resources}
         return Setup(job.modules, directory, cleanup, live)
 
-    load_functions(steps, setup, capped=budget.left is not None)
+    load_functions(steps, setup, str(store.layout.root), capped=budget.left is not None)
     info = InstanceInfo(
         table=job.table,
         table_id=table.id,
         version=job.version,
         description=job.description,
         origin=job.origin,
-        aside=job.aside or msgspec.UNSET,
         corrections=job.corrections,
         working_directory=job.working_directory,
         packages=package_versions(steps),
@@ -237,7 +233,7 @@ def open_run(
         lambda: operation.current().request if operation else None,
     )
     records = CallRecords(
-        store, workspace, table, operation_id, actor.author, partial(reread, actor), only_from
+        store, workspace, table, operation_id, actor.author, partial(reread, reader, directory), only_from
     )
     if operation:
         pools = (
@@ -274,7 +270,9 @@ def spent_by(actor: Actor, operation_id: str) -> float:
     """The known cost of an operation's sealed calls, and its children's."""
     catalog = actor.store.catalog
     ids = [operation_id, *(child.id for child in catalog.descendants(operation_id))]
-    return sum((segment.cost for each in ids for segment in catalog.segments(operation=each)), 0.0)
+    return sum(
+        (segment.cost + segment.reserved for each in ids for segment in catalog.segments(operation=each)), 0.0
+    )
 
 
 def _pinned_metadata(store: Store, workspace: Workspace, name: str) -> Frame:

@@ -9,12 +9,12 @@ import numpy as np
 
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
+from tablevault.reads.verdicts import agrees_with
 from tablevault.store.marks import as_mark
 from tablevault.store.origins import Origins, cost_of, read_origins
 from tablevault.store.records import BuilderInfo
 from tablevault.values import statistics
 from tablevault.values.column import Rows
-from tablevault.values.equality import same_cell, same_number
 from tablevault.values.keys import key_text
 from tablevault.values.plain import named
 from tablevault.values.text import as_json, as_text, money, shorten
@@ -44,6 +44,8 @@ class Score:
     """Confirmations are among what it was scored against."""
     left_out: int = 0
     """Rows that have no gold label."""
+    examples: int = 0
+    """Rows that are left out because the prompt shows them as examples."""
     rows: int = 0
     """Of the whole table."""
     cost_per_1000: float | None = None
@@ -209,7 +211,7 @@ def _scored_cells(run: Run, name: str, expected: dict[int, Any]) -> Iterator[dic
     for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
         due, error = expected[row], column.failed.get(row)
         cell = {"key": own.key(row), "column": name, "expected": named(due), "got": named(got)}
-        cell["agrees"] = error is None and (same_cell(got, due) or same_number(got, due))
+        cell["agrees"] = error is None and agrees_with(got, due)
         cell["error"] = error.cause if error else None
         if has_cascade:
             cell["predicted"] = not error and row in marks and not as_mark(marks[row]).kind.is_answer
@@ -218,6 +220,7 @@ def _scored_cells(run: Run, name: str, expected: dict[int, Any]) -> Iterator[dic
 
 def score_of(run: Run, truth: Truth) -> Score:
     """`run` ignored the corrections, so these are its builders' own answers."""
+    examples = truth.leave_out_examples(run)
     cells = [cell for name, expected in truth.cells.items() for cell in _scored_cells(run, name, expected)]
     wrong = (each for each in cells if not each["agrees"] and not each["error"])
     near = [each for each in wrong if loosely(each["got"]) == loosely(each["expected"])]
@@ -254,6 +257,7 @@ def score_of(run: Run, truth: Truth) -> Score:
         is_gold=truth.gold is not None,
         confirmed=truth.has_confirmations,
         left_out=truth.left_out,
+        examples=examples,
         rows=run.instance.source().length,
         cost_per_1000=_cost_per_1000(run, rows),
         notes=tuple(truth.notes),

@@ -16,8 +16,7 @@ from tablevault.errors import ArgumentError, ProcessError
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.keys import check_sample, sample_of
 from tablevault.store import disk, names
-from tablevault.store.lookup import find_table, last_instance, version_tried
-from tablevault.store.names import UNNAMED
+from tablevault.store.lookup import find_table, last_instance, version_meant
 from tablevault.store.records import Lock
 from tablevault.values import convert
 from tablevault.values.column import Column, Frame, Rows, positions
@@ -32,7 +31,7 @@ class Trials(Writes):
     def preview(
         self,
         table_name: str,
-        version: str = UNNAMED,
+        version: str | None = None,
         *,
         rows: int = 5,
         sample: int | None = None,
@@ -44,7 +43,7 @@ class Trials(Writes):
 
         It commits no instance, and an execution reuses its calls.
         """
-        version = version_tried(self._store, table_name, version)
+        version = version_meant(self._store, table_name, version)
         request = Request(table_name, version, make_options(on_error=on_error, max_cost=max_cost))
         if type(rows) is not int or rows < 1:
             raise ArgumentError(f"rows must be a whole number from 1 up, not {rows!r}")
@@ -66,7 +65,7 @@ class Trials(Writes):
     def score(
         self,
         table_name: str,
-        version: str = UNNAMED,
+        version: str | None = None,
         *,
         gold: str | Mapping[str, str] | None = None,
         sample: int | None = None,
@@ -81,7 +80,7 @@ class Trials(Writes):
         `against` compares with another version on the same rows. It pays only for the rows that it scores,
         commits no instance, and its calls are reused like any others.
         """
-        version = version_tried(self._store, table_name, version)
+        version = version_meant(self._store, table_name, version)
         options = make_options(on_error="continue", max_cost=max_cost)
         check_sample(sample, seed)
         if against == version:

@@ -1,7 +1,7 @@
 """Find what a score measures against, before any call: gold labels, or authors' verdicts."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,11 @@ import numpy as np
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolved import CallPlace, Cells
 from tablevault.builders.references.syntax import parse_value
+from tablevault.builders.spec import FieldError
 from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
+from tablevault.models.chat import LLMBuilder
 from tablevault.provenance.keys import sample_of, unbroken_start
 from tablevault.provenance.verdicts import Verdicts, placed
 from tablevault.store.corrections import standing_corrections
@@ -20,6 +22,8 @@ from tablevault.values.column import Rows, positions
 from tablevault.values.text import as_text, shorten
 from tablevault.values.wording import counted
 
+_SHORTEST_QUOTED = 16
+"""A shorter text may stand in a prompt by chance."""
 _FEWEST_UNASKED = 10
 """Fewer verdicts than this may lie at the start of the sample by accident."""
 
@@ -50,6 +54,20 @@ class Truth:
                 _read_gold(run, self, self.gold)
         return self.rows
 
+    def leave_out_examples(self, run: Run) -> int:
+        """After the run: a row whose answer the model is shown proves nothing. Gives their number."""
+        before = len(self.rows)
+        for step in run.steps[1:]:
+            for column in self.cells.keys() & step.builder.columns:
+                for row in _shown_rows(run, step, np.array(list(self.cells[column]), np.int64)):
+                    del self.cells[column][row]
+        self.cells = {column: cells for column, cells in self.cells.items() if cells}
+        if not self.cells:
+            raise ArgumentError("every row to score is one of the prompt's own examples; check some others")
+        if count := before - len(self.rows):
+            self.notes.append(f"Left out: {counted(count, 'row')} that the prompt shows as examples")
+        return count
+
     def warn(self, run: Run, text: str) -> None:
         self.notes.append(text)
         warn(f"{run.table.name}: {text}")
@@ -61,9 +79,9 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
     for column, reference in _by_column(run, gold).items():
         step = next(step for step in run.steps if column in step.builder.columns)
         try:
-            part = parse_value(reference)
+            part = parse_value(step.row.written_out(reference) if step.row else reference)
             resolved = run.resolver(step, own).resolve(part, rows)
-        except TableReferenceError as error:
+        except (TableReferenceError, FieldError) as error:
             raise TableReferenceError(f"gold: {error}") from None
         if not isinstance(resolved, Cells) or not syntax.varies(part):
             raise ArgumentError(
@@ -187,3 +205,22 @@ def _read_verdicts(run: Run, truth: Truth) -> None:
         truth.notes.append(
             f"Only the first {checked:,} rows of the sample count, since row {next_key} is not checked yet"
         )
+
+
+def _shown_rows(run: Run, step: Step, rows: Rows) -> Iterator[int]:
+    """The rows whose own text is in a model's examples, or in the text that all rows get."""
+    if not isinstance(spec := step.builder.spec, LLMBuilder):
+        return
+    resolver, at = run.resolver(step, run.instance.source()), positions(len(rows))
+    texts = (each.part for each in step.builder.inputs if each.name in spec.text_fields)
+    inputs, own, shared = {each.input.strip() for each in spec.examples or ()}, [], list[str]()
+    for part in (piece for text in texts for piece in syntax.pieces(text)):
+        if syntax.varies(part):
+            own.append([text.strip() for text in resolver.resolve(part, rows).texts(at, CallPlace())])
+        else:
+            shared += resolver.resolve(part, rows).texts(at[:1], CallPlace())
+    shown = "\n".join([*inputs, *shared])
+    for row, *cells in zip(rows.tolist(), *own, strict=True):
+        longest = max(cells, key=len, default="")
+        if longest in inputs or (len(longest) >= _SHORTEST_QUOTED and all(each in shown for each in cells)):
+            yield row

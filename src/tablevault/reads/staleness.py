@@ -1,16 +1,20 @@
 """Tell whether an instance is stale, and why. No user code runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import NoReturn
 
+import numpy as np
+
+from tablevault.builders import outside
 from tablevault.builders.earlier_releases import (
     find_misreading,
     had_readers,
     misread_by_query,
     query_mentions,
+    wrong_answers,
 )
 from tablevault.builders.folders import read_modules
 from tablevault.builders.function_types import find_code
@@ -19,14 +23,18 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.spec import FieldError
 from tablevault.errors import ArgumentError, FormatError, NotFoundError, TableVaultError
 from tablevault.provenance.row_maps import QUERY_FIELD
-from tablevault.provenance.sources import InstanceSource
+from tablevault.provenance.sources import finder
+from tablevault.reads.metadata import metadata_frame
+from tablevault.store import names
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, instance_by_id
 from tablevault.store.notes import NoteKind
-from tablevault.store.records import COPY_FIELD, SELF, BuilderInfo, Edge
+from tablevault.store.records import COPY_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
 from tablevault.store.store import Store
 from tablevault.store.watching import has_changed
+from tablevault.values import hashing
+from tablevault.values.column import Column
 from tablevault.values.wording import counted
 
 
@@ -48,12 +56,52 @@ class Inspector:
     def modules(self) -> dict[str, str]:
         return self._store.between_commits(lambda: read_modules(self._store.layout.code))
 
+    @cached_property
+    def observers(self) -> set[str]:
+        """The ids of the tables that rest on the vault's own activity, through any metadata table but one."""
+        catalog, found = self._store.catalog, set[str]()
+        infos = (
+            catalog.latest(t.id, version) for t in catalog.tables() for version in catalog.versions(t.id)
+        )
+        edges = [(info.table_id, edge) for info in infos if info for edge in info.lineage]
+        while (
+            more := {own for own, edge in edges if _is_activity(edge.table) or edge.table_id in found} - found
+        ):
+            found |= more
+        return found
+
+    def digest_of_others(self, info: InstanceInfo, name: str, frame: Callable[[str], Column]) -> str:
+        """Of what an instance reads in a metadata table, without the rows that following it adds."""
+        ids = frame("table_id").values()
+        skipped = {info.table_id, *self.observers} if _is_activity(name) else set()
+        if names.normal(name) == names.normal("_operations"):  # a background refresh has no table
+            ids = [
+                info.table_id if kind == "refresh" and not each else each
+                for each, kind in zip(ids, frame("kind").values(), strict=True)
+            ]
+        rows = np.flatnonzero([each not in skipped for each in ids])
+        read = sorted({column for edge in info.lineage if edge.table == name for column in edge.columns})
+        return hashing.digest([len(rows), [frame(column).take(rows).digest for column in read]])
+
+    def _check_metadata(self, info: InstanceInfo) -> Iterator[str]:
+        for name in metadata_read(info):
+            read = {
+                column: sum_ for e in info.lineage if e.table == name for column, sum_ in e.columns.items()
+            }
+            now = metadata_frame(self._store, name, {*read, "table_id", "kind"}).columns
+            is_same = read and all(now[column].digest == digest for column, digest in read.items())
+            if not is_same and (info.metadata or {}).get(name) != self.digest_of_others(
+                info, name, now.__getitem__
+            ):
+                yield f'"{name}" has changed'
+
     def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
         """What each reference to another table would read now."""
+        store = self._store.for_reader(instance.info.version)
         for edge in instance.info.lineage:
             if edge.table_id and edge.table_id != instance.table.id and edge.field != COPY_FIELD:
                 try:
-                    yield edge, find_selected(self._store, find_table(self._store, edge.table), edge.selector)
+                    yield edge, find_selected(store, find_table(store, edge.table), edge.selector)
                 except NotFoundError as error:
                     yield edge, error
 
@@ -76,9 +124,13 @@ class Inspector:
     def inspect(self, instance: Instance) -> Staleness:
         info, staleness = instance.info, Staleness()
         self._check_tables(instance, staleness)
-        staleness.reasons += _own_corrected_inputs(instance)
+        staleness.reasons += [*self._check_metadata(info), *_own_corrected_inputs(instance)]
         for builder in info.builders:
             self._check_code(instance, builder, staleness)
+            staleness.reasons += [
+                *wrong_answers(self._store, instance, builder),
+                *_outside(instance, builder),
+            ]
             if builder.trace:
                 staleness.reasons += self._query_changes(instance, builder)
         self._check_files(instance, staleness)
@@ -134,7 +186,7 @@ class Inspector:
     def _find(self, instance: Instance, name: str, selector: str | None) -> Source:
         """What the instance's query would read now. Of a metadata table, just the names that it read."""
         if not name.startswith("_"):
-            return InstanceSource(find_selected(self._store, find_table(self._store, name), selector))
+            return finder(self._store, instance.info.version)(name, selector)
 
         def unread(column: str) -> NoReturn:
             raise NotFoundError(f'"{name}" is not read to tell whether a table is stale')
@@ -220,3 +272,30 @@ def _changed_columns(edge: Edge, now: Instance, *, is_resized: bool = False) -> 
     if not changed and edge.primary_key != now.info.primary_key:
         return ["its primary key"]
     return changed
+
+
+def metadata_read(info: InstanceInfo) -> list[str]:
+    """The metadata tables that its builders read, as they named them."""
+    return sorted({edge.table for edge in info.lineage if edge.builder and edge.table.startswith("_")})
+
+
+def _is_activity(table: str) -> bool:
+    """Whether it is a metadata table that every execution adds to."""
+    return table.startswith("_") and table.lower() != "_corrections"
+
+
+def _outside(instance: Instance, builder: BuilderInfo) -> Iterator[str]:
+    """The files and environment variables which a builder's calls read by themselves, if they changed."""
+    if not builder.outside:
+        return
+    project = instance.locate(instance.info.working_directory or ".")
+    changed = sorted(
+        {
+            f"the {'file' if read.method == outside.FILE else 'environment variable'} {outside.name_of(read)}"
+            for read in outside.outside_reads(instance.origins(builder), instance.layout.segment)
+            if (now := outside.reread(read, project)) is None or now.digest != read.digest
+        }
+    )
+    if changed:
+        more = f", and so have {len(changed) - 1:,} more" if len(changed) > 1 else ""
+        yield f"{changed[0]}, which {builder.name} reads, has changed{more}"

@@ -1,0 +1,150 @@
+"""Write out the shorthand for this row's cells: `{name}` in a text, and a function's own parameters."""
+
+import ast
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from tablevault.builders.builder import located
+from tablevault.builders.function_types import ColumnBuilder, find_built_in
+from tablevault.builders.references.source import Source
+from tablevault.builders.references.syntax import outside_references, quote
+from tablevault.builders.registry import builder_type
+from tablevault.builders.spec import FEATURES, BuilderSpec, FieldError
+from tablevault.errors import NotFoundError, nearest, suggest
+from tablevault.formats.yaml_file import BuilderFile
+from tablevault.store.names import split_selector
+
+_BRACES = re.compile(r"""\\\{|(?<!\{)\{([^\s{}"':][^{}"':\n]*)\}""")
+_OF_OTHER_TOOLS = re.compile(
+    r"""(?<!\\)\{\{\s*(?:\w+\.)?(\w+)\s*(?:\|[^{}]*)?\}\}"""  # Jinja and Mustache
+    r"""|(?<![\\{])\{\{?\s*\w+\[["'](\w+)["']\]\s*\}\}?"""
+    r"""|(?<![\\{])\{(?:\s+(\w+)\s*|(\w+)(?:\s+|![rs]|:[<>^,.\d]+[a-z%]?))\}"""  # str.format
+    r"""|%\((\w+)\)s"""
+    r"""|(?<!<)<\w+\.(\w+)(?:\[[^\]<>]*\])?>(?!>)|(?<!<)<\w+\.(\w+)\[[^\]<>]*\]>>"""  # too few brackets
+)
+_SHORTEST_MISSPELT = 3
+"""A shorter name, as in the formula x_{i}, is near too many others."""
+
+
+@dataclass(frozen=True)
+class ThisRow:
+    """The cells that a builder can name without saying where they are."""
+
+    own: Sequence[str]
+    """The columns that the table's other builders make."""
+    sources: Mapping[str, Source]
+    """The tables that have this row too, each by how a reference names it."""
+    row: str
+    """The condition that finds this row in those."""
+    find: Callable[[str, str | None], Source]
+
+    @property
+    def names(self) -> list[str]:
+        return list(
+            dict.fromkeys([*self.own, *(name for each in self.sources.values() for name in each.names)])
+        )
+
+    def reference(self, name: str) -> str | None:
+        """None if there is no such column. Raises `FieldError` if several tables have it."""
+        if name in self.own:
+            return f"<<self.{quote(name)}[index]>>"
+        having = [table for table, source in self.sources.items() if name in source.names]
+        if len(having) > 1:
+            raise FieldError(
+                f'"{name}" is a column of {" and of ".join(having)}; write {{{having[0]}.{name}}}'
+            )
+        return f"<<{having[0]}.{quote(name)}[{self.row}]>>" if having else None
+
+    def written_out(self, value: Any) -> Any:
+        """A field's value, with a reference for each `{name}`. Raises `FieldError` for a likely slip."""
+        if isinstance(value, list):
+            return [self.written_out(each) for each in value]
+        return outside_references(value, self._in_text) if isinstance(value, str) else value
+
+    def _in_text(self, text: str) -> str:
+        for found in _OF_OTHER_TOOLS.finditer(text):
+            self._refuse_if_near(found[0], next(filter(None, found.groups())))
+        return _BRACES.sub(self._for_braces, text)
+
+    def _for_braces(self, found: re.Match[str]) -> str:
+        if (name := found[1]) is None:
+            return "{"
+        if reference := self.reference(name):
+            return reference
+        table, _, column = name.partition(".")
+        if column and re.fullmatch(r"[\w-]+(\([\w-]+\))?", table):
+            with suppress(NotFoundError):
+                source = self.find(*split_selector(table))
+                if column not in source.names:
+                    raise FieldError(
+                        f'table "{source.name}" has no column "{column}".{suggest(column, source.names)}'
+                    )
+                return f"<<{table}.{quote(column)}[{self.row}]>>"
+        if re.fullmatch(r"(\w+\.)?\w+", name):
+            self._refuse_if_near(found[0], column or name)
+        return found[0]
+
+    def _refuse_if_near(self, written: str, name: str) -> None:
+        near = nearest(name, self.names) if len(name) >= _SHORTEST_MISSPELT else None
+        if meant := (name if name in self.names else near):
+            way_out = " For a brace that is text, write \\{" if "{" in written else ""
+            raise FieldError(
+                f"{written} would be sent as it is. For this row's cell, write {{{meant}}}.{way_out}"
+            )
+
+
+def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str]) -> BuilderFile:
+    """The builder with references in place of its shorthand."""
+    fields, changed = file.fields, {}
+    with located(file):
+        kind = builder_type(fields["builder_type"]) if "builder_type" in fields else BuilderSpec
+    for name in fields.keys() & {"when", *kind.shorthand_fields}:
+        with located(file, name):
+            changed[name] = row.written_out(fields[name])
+    if isinstance(cascade := fields.get("cascade"), dict) and "features" in cascade:
+        with located(file, *FEATURES):
+            changed["cascade"] = {**cascade, "features": row.written_out(cascade["features"])}
+    if issubclass(kind, ColumnBuilder) and isinstance(arguments := fields.get("arguments") or {}, dict):
+        given = {*arguments, *(fields.get("resources") or ())}
+        needed = fields.get("cells") or _needed_by(fields, modules)
+        with located(file, "arguments"):
+            cells = {name: row.reference(name) for name in needed if name not in given}
+        if found := {name: reference for name, reference in cells.items() if reference}:
+            changed["arguments"] = {**arguments, **found}
+    changed = {name: value for name, value in changed.items() if value != fields.get(name)}
+    return replace(file, fields={**fields, **changed}, written_out=changed)
+
+
+def required_parameters(function: Callable[..., Any]) -> list[str]:
+    """The names of those that have no default."""
+    with suppress(TypeError, ValueError):  # some functions written in C have no signature
+        parameters = inspect.signature(function).parameters.values()
+        named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+        return [each.name for each in named if each.default is each.empty]
+    return []
+
+
+def _needed_by(fields: Mapping[str, Any], modules: Mapping[str, str]) -> list[str]:
+    """The parameters with no default of a builder's function, found without running the vault's code."""
+    module, function = str(fields.get("code_module")).removesuffix(".py"), str(fields.get("python_function"))
+    if built_in := find_built_in(modules, module, function, fields.get("is_custom")):
+        return required_parameters(built_in.load(""))
+    with suppress(SyntaxError, ValueError, RecursionError):  # checking the builder says what is wrong
+        for node in reversed(_parsed(modules.get(module, "")).body):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == function:
+                leading, taken = [*node.args.posonlyargs, *node.args.args], node.args
+                by_name = (
+                    each for each, has in zip(taken.kwonlyargs, taken.kw_defaults, strict=True) if not has
+                )
+                return [each.arg for each in (*leading[: len(leading) - len(taken.defaults)], *by_name)]
+    return []
+
+
+@lru_cache(maxsize=64)
+def _parsed(source: str) -> ast.Module:
+    return ast.parse(source.removeprefix("\ufeff"))
