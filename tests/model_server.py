@@ -66,10 +66,36 @@ class Request:
         return [given] if isinstance(given, str) else given
 
     @property
+    def turns(self):
+        return self.body["input" if self.is_responses else "messages"]
+
+    @property
+    def feedback(self):
+        """What a retry says of the answer before it. `prompt` is then still the question."""
+        last = self.turns[-1].get("content")
+        return last if isinstance(last, str) and last.startswith("That answer was rejected") else None
+
+    @property
+    def results(self):
+        """Of the tools that were called so far."""
+        found = []
+        for turn in self.turns:
+            parts = turn["content"] if isinstance(turn.get("content"), list) else ()
+            found += [part["content"] for part in parts if part["type"] == "tool_result"]
+            found += [turn["content"]] if turn.get("role") == "tool" else []
+            found += [turn["output"]] if turn.get("type") == "function_call_output" else []
+        return found
+
+    @property
+    def question(self):
+        """The first message of the user."""
+        return next(each["content"] for each in self.turns if each.get("role") == "user")
+
+    @property
     def prompt(self):
         if self.texts is not None:
             return "\n".join(self.texts)
-        content = self.body["input" if self.is_responses else "messages"][-1]["content"]
+        content = self.turns[-3 if self.feedback else -1].get("content") or ""
         if isinstance(content, str):
             return content
         texts = (part["text"] + ("" if _is_marked(part) else "\n") for part in content if "text" in part)
@@ -145,6 +171,12 @@ class Reply:
     """Laid over a chat reply's message."""
     extra: dict = field(default_factory=dict)
     """Laid over the reply."""
+    calls: tuple = ()
+    """The name and the arguments of each tool that it calls."""
+
+
+def calling(name, **arguments):
+    return Reply(None, calls=((name, arguments),))
 
 
 @dataclass
@@ -362,6 +394,7 @@ class ModelServer:
             ]
             usage = {"prompt_tokens": given, "total_tokens": given}
             return {"object": "list", "model": model, "data": data[::-1], "usage": usage}
+        uses = [(f"use{len(self.billed)}x{at}", *each) for at, each in enumerate(reply.calls)]
         if request.provider == "anthropic":
             reason = {"stop": "end_turn", "length": "max_tokens"}.get(reply.finish, reply.finish)
             usage = {"input_tokens": given - cached, "output_tokens": made, "cache_read_input_tokens": cached}
@@ -370,6 +403,10 @@ class ModelServer:
                 if any(part.get("cache_control", {}).get("ttl") == "1h" for _, part in request.parts):
                     usage["cache_creation"] = {"ephemeral_1h_input_tokens": written}
             content = [] if reply.text is None else [{"type": "text", "text": reply.text}]
+            content += [
+                {"type": "tool_use", "id": use, "name": name, "input": each} for use, name, each in uses
+            ]
+            reason = "tool_use" if uses else reason
             head = {"id": "msg_1", "type": "message", "role": "assistant", "model": model}
             return {**head, "content": content, "stop_reason": reason, "stop_sequence": None, "usage": usage}
         refused = reply.finish == "refusal"
@@ -381,6 +418,11 @@ class ModelServer:
                 else {"type": "output_text", "text": reply.text}
             )
             output = [{"type": "message", "role": "assistant", "content": [part]}]
+            if uses:
+                output = [
+                    {"type": "function_call", "call_id": use, "name": name, "arguments": json.dumps(each)}
+                    for use, name, each in uses
+                ]
             cut = {"reason": "max_output_tokens"} if reply.finish == "length" else None
             ending = {
                 "status": "incomplete" if cut else "completed",
@@ -404,6 +446,12 @@ class ModelServer:
             "message": message | reply.message,
             "finish_reason": "stop" if refused else reply.finish,
         }
+        if uses:
+            choice["finish_reason"] = "tool_calls"
+            choice["message"]["tool_calls"] = [
+                {"id": use, "type": "function", "function": {"name": name, "arguments": json.dumps(each)}}
+                for use, name, each in uses
+            ]
         usage = {"prompt_tokens": given, "completion_tokens": made, "total_tokens": given + made}
         usage["prompt_tokens_details"] = details
         head = {"id": "chatcmpl-1", "object": "chat.completion", "created": int(time.time()), "model": model}

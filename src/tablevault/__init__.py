@@ -22,7 +22,10 @@ from tablevault.errors import (
 
 if TYPE_CHECKING:
     from tablevault.builders.context import report_usage
+    from tablevault.builders.steps import step
     from tablevault.engine.plan import Plan
+    from tablevault.models.ask import ask, ask_async
+    from tablevault.models.recorded_client import recorded
     from tablevault.reads.explain.explanation import Explanation
     from tablevault.reads.processes import Process
     from tablevault.vault import TableVault, current_vault
@@ -48,12 +51,16 @@ __all__ = [
     "TableVault",
     "TableVaultError",
     "TableVaultWarning",
+    "ask",
+    "ask_async",
     "call",
     "current_vault",
     "embed",
     "llm",
+    "recorded",
     "report_usage",
     "resource",
+    "step",
 ]
 
 # Loaded on first use, so that importing the package does not load pandas.
@@ -62,6 +69,10 @@ _HOMES = {
     "Plan": "engine.plan",
     "Process": "reads.processes",
     "TableVault": "vault",
+    "ask": "models.ask",
+    "ask_async": "models.ask",
+    "recorded": "models.recorded_client",
+    "step": "builders.steps",
     "call": "writes.build.recipes",
     "current_vault": "vault",
     "embed": "writes.build.model_recipes",

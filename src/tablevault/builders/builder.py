@@ -82,6 +82,12 @@ class Builder:
     when: Input | None = None
     query: CheckedQuery | None = None
     cascade: Cascade | None = None
+    helpers: Sequence[tuple[BuilderCode, bool]] = ()
+    """As `BuilderSpec.helpers`."""
+
+    @property
+    def codes(self) -> list[BuilderCode]:
+        return [*([self.code] if self.code else []), *(code for code, _ in self.helpers)]
 
     @property
     def row_inputs(self) -> list[Input]:
@@ -114,7 +120,7 @@ class Builder:
 
     @property
     def has_users_code(self) -> bool:
-        return bool(self.code and not self.code.info.built_in)
+        return any(not code.info.built_in for code in self.codes)
 
     @property
     def artifact_columns(self) -> list[str]:
@@ -128,7 +134,8 @@ class Builder:
     @cached_property
     def own_packages(self) -> OwnPackages | None:
         """The user's own code outside the vault that its function imports, as that is now."""
-        return find_own_packages(self.code.reached_imports) if self.code else None
+        imports = [name for code in self.codes for name in code.reached_imports]
+        return find_own_packages(imports) if self.codes else None
 
     def pool(self, table_id: str, columns: Sequence[str] | None = None) -> str:
         """The hash of its fingerprint and scope. Only calls in one pool can stand in for each other.
@@ -153,7 +160,8 @@ class Builder:
 
     def _pool(self, table_id: str, columns: Sequence[str], fields: Any) -> str:
         kind = "function" if self.code else self.spec.builder_type
-        code = self.code and self.code.info.fingerprint
+        code: Any = self.code and self.code.info.fingerprint
+        code = code or [each.info.fingerprint for each, counts in self.helpers if counts] or None
         artifacts = [self.columns.index(name) for name in self.artifact_columns]
         # A whole result, and one with files in it, are recorded already matched to the columns.
         is_placed = self.is_whole or artifacts
@@ -247,13 +255,17 @@ def load_builder(
     if isinstance(spec, ColumnBuilder) and not is_index:
         spec = spec.with_built_in_defaults(modules)
     with located(file):
-        code = spec.code(modules)
+        code, helpers = spec.code(modules), spec.helpers(modules)
         return_type = _return_type(spec, inputs, when, is_index)
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
+    if spec.keep_answers and (query or (return_type in ("dataframe", "generator") and not is_index)):
+        raise file.error("keep_answers needs a call for each row", "keep_answers")
     with located(file, *FEATURES):
         cascade = _load_cascade(spec, inputs, cache)
-    return Builder(file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade)
+    return Builder(
+        file, spec, is_index, inputs, code, return_type, cache, uses, when, query, cascade, helpers
+    )
 
 
 def _resolve_fields(

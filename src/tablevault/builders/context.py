@@ -7,12 +7,9 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from tablevault.errors import ArgumentError, ProcessError
-
-if TYPE_CHECKING:
-    from tablevault.builders.outside import OutsideReads
 
 Then = Literal["retry", "wait", "fail_row", "fail_run", "pause"]
 
@@ -53,6 +50,14 @@ class Report:
     """A request got no answer in time, and may have been billed all the same."""
     reserved: float | None = None
     """USD that the budget counts for such a request."""
+    again: dict[str, Any] | None = None
+    """More arguments for the next try, if this one fails."""
+    steps: list[tuple[str, int]] | None = None
+    """The segment and the number of each step that it made or replayed."""
+    taken: set[tuple[str, int]] | None = None
+    """Its steps so far, each with its number among equal ones."""
+    running: set[object] | None = None
+    """The steps that have not ended."""
 
 
 @dataclass
@@ -69,10 +74,19 @@ class CallContext:
     opened: Any = None
     """What `current_vault()` gives, once it has been asked."""
     pending: Report | None = None
-    outside: "OutsideReads | None" = None
+    setup: Any = None
+    """The builder's `Setup`."""
+    outside: Any = None
+    """Its `OutsideReads`."""
+    log: Any = None
+    """The `StepLog` of its steps, where they can be recorded."""
+    task: Any = None
+    """The rows and the keys of the running call."""
+    path: str = ""
+    """In a step: which one."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     began: int = 0
-    """Of the running call, in microseconds."""
+    """In microseconds."""
 
     @property
     def report(self) -> Report:
@@ -81,12 +95,14 @@ class CallContext:
         return self.pending
 
     def take_report(self) -> Report | None:
-        """Of the call that has just ended."""
+        """Of the call that has just ended. Steps that it left running are paid for, so it waits for them."""
+        while self.pending and self.pending.running:
+            time.sleep(0.002)
         if self.outside and self.outside.sites:
             self.outside.finish(self)
         report, self.pending = self.pending, None
         if report:
-            report.sites = None
+            report.sites = report.taken = None
         return report
 
 

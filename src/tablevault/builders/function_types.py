@@ -69,6 +69,7 @@ class ColumnBuilder(BuilderSpec):
         "return_type",  # the engine counts the type that it works out
         "batch_size",
         "cells",
+        "texts",
     )
 
     python_function: str
@@ -81,6 +82,8 @@ class ColumnBuilder(BuilderSpec):
     """The function's keyword arguments."""
     cells: list[str] = []
     """The parameters that get this row's cell of their name. Default: those with no argument or default."""
+    texts: list[str] = []
+    """The arguments in whose text `{name}` is this row's cell."""
     resources: dict[str, str] = {}
     """The version of each argument that is a live object, given to `build` with `resource`."""
     return_type: ReturnType | None = None

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -48,6 +48,12 @@ class Loop:
         if inspect.isasyncgen(result):
             return self._items(result)
         return self._await(result) if hasattr(result, "__await__") else result
+
+    async def awaited_apart(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """For a task of another loop. The work goes on if that task is cancelled."""
+        return await asyncio.shield(
+            asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._started()))
+        )
 
     def _await(self, awaitable: Awaitable[Any]) -> Any:
         # A bare lock wakes the caller sooner than a future, whose result takes another turn of the loop.

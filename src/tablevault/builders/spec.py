@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Protocol
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -104,6 +104,10 @@ class Setup:
     """The live objects that `resource()` gave for this builder's arguments, where this process has them."""
     row_columns: Sequence[str] = ()
     """The names of this row's cells, for messages."""
+    fingerprints: dict[Any, str | None] = field(default_factory=dict)
+    """Of the functions that its steps have run."""
+    models: Any = None
+    """The `Models` that its calls have asked."""
     outside: OutsideReads | None = None
     """Watches what the user's code reads by itself."""
     sample: Callable[[], Sequence[Mapping[str, Any]]] = tuple
@@ -212,6 +216,8 @@ class BuilderSpec(BaseModel):
     """Fields that cannot change a result, such as a time-out."""
     json_fields: ClassVar[tuple[str, ...]] = ()
     """Fields that are sent to a service as JSON, where `0` and `0.0` mean the same."""
+    judging_input: ClassVar[str | None] = None
+    """An input that only `judge` depends on, and that so counts in no call key."""
     kept_keys: ClassVar[Mapping[str, str]] = {}
     """For a field that is a mapping: one key whose references stay as they are written."""
     revision: ClassVar[int] = 1
@@ -237,6 +243,8 @@ class BuilderSpec(BaseModel):
     """Which equal calls are reused: this row's, any table's, or none."""
     when: str | bool | None = None
     """A reference. Where it is false or null, no call is made and the cell is null."""
+    keep_answers: bool = False
+    """A row whose own inputs are unchanged keeps its answer, whatever became of the prompt or the model."""
     retries: Count = Field(0, ge=0, le=100)
     """More tries after an exception."""
     row_save: bool = True
@@ -288,6 +296,14 @@ class BuilderSpec(BaseModel):
         """The vault's or built-in function that the calls run, if any."""
         return None
 
+    def helpers(self, modules: Mapping[str, str]) -> list[tuple[BuilderCode, bool]]:
+        """Other functions that the calls run, each with whether it counts in their keys."""
+        return []
+
+    def judge(self, setup: Setup) -> Callable[[Any, Any], object] | None:
+        """A function of a recorded result and its `judging_input`. It raises if that is not to be reused."""
+        return None
+
     def call_type(self, inputs_vary: bool) -> ReturnType:
         """What one call makes."""
         return "row-wise"
@@ -334,3 +350,28 @@ class BuilderSpec(BaseModel):
     def collector(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         """What `remote` would give if it were turned on, to cancel what an earlier run handed over."""
         return None
+
+
+class CommonOptions(TypedDict, total=False):
+    """The fields of every builder, as keyword arguments. Any field of a builder file may be a reference."""
+
+    description: str
+    """A note for readers."""
+    dtypes: Mapping[str, str]
+    """A pandas or Arrow type, or `artifact_string`, for some columns."""
+    nthreads: int | str | None
+    """Calls in flight."""
+    cache: Cache | None
+    """Which equal calls are reused: this row's, any table's, or none."""
+    when: str | None
+    """A cell, such as `"{keep}"`. Where it is false or null, no call is made and the cell is null."""
+    keep_answers: bool
+    """A row whose own inputs are unchanged keeps its answer, whatever became of the prompt or the model."""
+    retries: int | str
+    """More tries after a failure."""
+    dependencies: str | Sequence[str]
+    """More tables to record as lineage."""
+    cpus: float
+    """CPUs for each Ray worker."""
+    gpus: float
+    """GPUs for each Ray worker."""

@@ -64,6 +64,8 @@ class ThisRow:
         """A field's value, with a reference for each `{name}`. Raises `FieldError` for a likely slip."""
         if isinstance(value, list):
             return [self.written_out(each) for each in value]
+        if isinstance(value, dict):
+            return {name: self.written_out(each) for name, each in value.items()}
         return outside_references(value, self._in_text) if isinstance(value, str) else value
 
     def _in_text(self, text: str) -> str:
@@ -103,7 +105,7 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
     fields, changed = file.fields, {}
     with located(file):
         kind = builder_type(fields["builder_type"]) if "builder_type" in fields else BuilderSpec
-    for name in fields.keys() & {"when", *kind.shorthand_fields}:
+    for name in fields.keys() & {"when", "validate_with", *kind.shorthand_fields}:
         with located(file, name):
             changed[name] = row.written_out(fields[name])
     if isinstance(cascade := fields.get("cascade"), dict) and "features" in cascade:
@@ -111,11 +113,27 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
             changed["cascade"] = {**cascade, "features": row.written_out(cascade["features"])}
     if issubclass(kind, ColumnBuilder) and isinstance(arguments := fields.get("arguments") or {}, dict):
         given = {*arguments, *(fields.get("resources") or ())}
-        needed = fields.get("cells") or _needed_by(fields, modules)
+        module, function = (
+            str(fields.get("code_module")).removesuffix(".py"),
+            str(fields.get("python_function")),
+        )
+        needed = fields.get("cells") or _needed_by(module, function, fields.get("is_custom"), modules)
         with located(file, "arguments"):
             cells = {name: row.reference(name) for name in needed if name not in given}
-        if found := {name: reference for name, reference in cells.items() if reference}:
+            texts = {name: row.written_out(arguments.get(name)) for name in fields.get("texts") or ()}
+        if found := {name: each for name, each in (texts | cells).items() if each}:
             changed["arguments"] = {**arguments, **found}
+    if isinstance(taken := changed.get("validate_with"), dict):  # loading the validator names what is missing
+        changed["validate_with"] = {name: cell for name, cell in taken.items() if cell != f"{{{name}}}"}
+    if isinstance(validators := fields.get("validate"), str | list) and "validate_with" not in fields:
+        named = (
+            str(each).rpartition(".")
+            for each in ([validators] if isinstance(validators, str) else validators)
+        )
+        needed = [
+            name for module, _, function in named for name in _needed_by(module, function, True, modules)[1:]
+        ]
+        changed["validate_with"] = {name: cell for name in needed if (cell := row.reference(name))} or None
     changed = {name: value for name, value in changed.items() if value != fields.get(name)}
     return replace(file, fields={**fields, **changed}, written_out=changed)
 
@@ -129,10 +147,9 @@ def required_parameters(function: Callable[..., Any]) -> list[str]:
     return []
 
 
-def _needed_by(fields: Mapping[str, Any], modules: Mapping[str, str]) -> list[str]:
+def _needed_by(module: str, function: str, is_custom: bool | None, modules: Mapping[str, str]) -> list[str]:
     """The parameters with no default of a builder's function, found without running the vault's code."""
-    module, function = str(fields.get("code_module")).removesuffix(".py"), str(fields.get("python_function"))
-    if built_in := find_built_in(modules, module, function, fields.get("is_custom")):
+    if built_in := find_built_in(modules, module, function, is_custom):
         return required_parameters(built_in.load(""))
     with suppress(SyntaxError, ValueError, RecursionError):  # checking the builder says what is wrong
         for node in reversed(_parsed(modules.get(module, "")).body):

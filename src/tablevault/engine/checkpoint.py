@@ -39,6 +39,7 @@ def builder_facts(run: BuilderRun) -> dict[str, Any]:
         "return_type": builder.return_type,
         "cache": builder.cache,
         "code": builder.code.info if builder.code else None,
+        "helpers": tuple(code.info for code, _ in builder.helpers),
         "settings": builder.settings(),
         "inputs": {each.field: each.place[0] in builder.spec.text_fields for each in builder.row_inputs},
         "written_out": builder.file.written_out,
@@ -54,8 +55,7 @@ def builder_info(run: BuilderRun) -> BuilderInfo:
 
 
 def modules_used(run: Run) -> tuple[str, ...]:
-    codes = [step.builder.code for step in run.steps]
-    return tuple(sorted({name for code in codes if code for name in code.modules}))
+    return tuple(sorted({name for step in run.steps for code in step.builder.codes for name in code.modules}))
 
 
 def start(run: Run) -> None:

@@ -54,7 +54,7 @@ def execute(run: Run) -> InstanceInfo:
     if not run.mode.ignores_corrections:
         for note in report_orphans(run.corrections, previous, run.info.columns):
             run.instance.note(note)
-    if previous and previous.by_hand:
+    if previous and previous.by_hand and not run.info.by_hand:
         text = f"changes by hand belonged to {previous.id} only: {'; '.join(previous.by_hand)}"
         run.instance.note(Note(NoteKind.RUN, text))
     checkpoint.start(run)
@@ -82,7 +82,7 @@ def run_step(run: BuilderRun) -> None:
         return run.edges([*builder.field_uses, *judged])
 
     signature = _signature(run, verdicts)
-    if not _link(run, signature, edges()):
+    if not (_keep_rows(run) or _link(run, signature, edges())):
         made = _make(run, verdicts)
         made.edges += edges()
         note_encodings_read(run, made.origins)
@@ -160,6 +160,8 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
             *([builder.own_packages.digest] if builder.own_packages else []),
             *([["when", builder.spec.when]] if builder.when else []),
             *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
+            *(code.info.fingerprint for code, _ in builder.helpers),
+            *(["kept"] if builder.spec.keep_answers else []),
             *(["files sent"] if builder.spec.file_field and _has_artifacts(step) else []),
             *(["converted"] if builder.spec.result_converter() else []),
         ]
@@ -194,6 +196,22 @@ def _link(run: BuilderRun, signature: str | None, edges: list[Edge]) -> bool:
         if note.kind in (NoteKind.CELLS, NoteKind.LEFT_OUT) and note.builder == before.name:
             run.instance.note(replace(note, builder=builder.name))
     return True
+
+
+def _keep_rows(run: BuilderRun) -> bool:
+    """With `keep_answers`, an index builder's rows stay as they are, with the lineage that they have."""
+    builder, previous = run.builder, run.previous
+    before = previous.info.index if previous and builder.is_index and builder.spec.keep_answers else None
+    if previous is None or before is None or run.job.options.force_execute or not previous.info.keeps_rows:
+        return False
+    if (
+        before.pool != run.pool
+        or previous.builder_texts().get(builder.name) != run.job.builders[builder.name]
+    ):
+        return False
+    edges = [edge for edge in previous.info.lineage if edge.builder == before.name]
+    run.instance.update(by_hand=previous.info.by_hand)
+    return run.instance.carry(before, checkpoint.builder_facts(run), edges)
 
 
 def _count_as_reused(run: BuilderRun, previous: Instance, before: BuilderInfo) -> None:

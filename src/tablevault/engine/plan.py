@@ -1,5 +1,6 @@
 """What an execution would do: the same run, with no column call made."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -189,6 +190,7 @@ def _why(run: BuilderRun, demand: Demand) -> str:
         "up to {} that read cells not made yet": demand.waiting,
         "{} left null by when": demand.blank,
         "{} corrected": demand.corrected,
+        "{} keep their answers": demand.kept,
         "{} stay predicted": demand.predicted,
         "{} will fail, as an input is failed or missing": demand.skipped,
     }
@@ -201,6 +203,7 @@ def _counted(phrases: dict[str, int]) -> list[str]:
     return [phrase.format(f"{count:,}") for phrase, count in phrases.items() if count > 0]
 
 
+_MAKES_STEPS = re.compile(r"\btablevault\b[^\n]*\b(ask|ask_async|recorded)\b")
 SAMPLE = 500
 """More calls than this are estimated from an even sample."""
 
@@ -236,11 +239,20 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
             cost=scale * sum(costs) - saving if len(costs) == len(estimates) else None,
             cautions=(
                 *demand.cautions,
+                *(["turns after the first are not counted"] if builder.helpers else []),
                 *([f"the prompt cache saves about {money(saving)}"] if saving else []),
             ),
         )
     segments = run.records.store.catalog.segments(table_id=run.table.id)
     earlier = [each for each in segments if each.builder == builder.name]
-    if not earlier or earlier[-1].unpriced or (not earlier[-1].cost and not builder.code):
+    last = [each for each in earlier if each.operation == earlier[-1].operation]
+    modules = [run.job.modules[name] for code in builder.codes for name in code.modules]
+    if any(each.of_steps for each in earlier) or any(_MAKES_STEPS.search(text) for text in modules):
+        unknown = "how many steps each call makes, and which are on record, shows only as it runs"
+        demand = replace(demand, cautions=(*demand.cautions, unknown))
+        paid = [each.operation for each in earlier if each.cost or each.unpriced]
+        last = [each for each in earlier if paid and each.operation == paid[-1]]
+    cost, calls = sum(each.cost for each in last), sum(each.calls for each in last if not each.of_steps)
+    if not calls or any(each.unpriced for each in last) or (not cost and not builder.code):
         return demand
-    return replace(demand, cost=demand.make * earlier[-1].cost / earlier[-1].calls)
+    return replace(demand, cost=demand.make * cost / calls)

@@ -48,6 +48,7 @@ class Demand:
     blank: int = 0
     skipped: int = 0
     predicted: int = 0
+    kept: int = 0
     fewest: int | None = None
     """With a cascade, for which `make` is the most calls that it can be."""
     input_tokens: int | None = None

@@ -1,7 +1,8 @@
 """Anthropic's messages and message batches."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -84,7 +85,7 @@ class AnthropicProtocol(Provider):
         if reason == "refusal":
             return provider.refused()
         if reason in ("tool_use", "pause_turn"):
-            return provider.called_a_tool()
+            return provider.CalledATool()
         if reason not in ("end_turn", "stop_sequence"):
             return CallError(f"the answer is not complete: its stop_reason is {shorten(reason)}")
         try:
@@ -92,6 +93,22 @@ class AnthropicProtocol(Provider):
             return "".join(texts) if texts else CallError("the answer holds no text")
         except (KeyError, TypeError):
             return provider.no_answer(reply)
+
+    def tool_settings(self, tools: Sequence[Json]) -> Json:
+        names = {"name": "name", "description": "description", "input_schema": "parameters"}
+        return {"tools": [{own: each[name] for own, name in names.items()} for each in tools]}
+
+    def tool_uses(self, reply: Json) -> tuple[list[provider.ToolUse], list[Json]]:
+        calls = (each for each in reply["content"] if each["type"] == "tool_use")
+        uses = [provider.ToolUse(each["id"], each["name"], json.dumps(each["input"])) for each in calls]
+        return uses, [{"role": "assistant", "content": reply["content"]}]
+
+    def tool_results(self, results: Sequence[tuple[str, str, bool]]) -> list[Json]:
+        parts = [
+            {"type": "tool_result", "tool_use_id": use, "content": text, "is_error": has_failed}
+            for use, text, has_failed in results
+        ]
+        return [{"role": "user", "content": parts}]
 
     def batch_line(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "params": request}

@@ -1,6 +1,5 @@
-"""Ask a chat model one row's question: build, size and send the request, and read and record the answer."""
+"""Turn a question into a chat request, size it, and read and record the answer."""
 
-import asyncio
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,12 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from tablevault.builders.context import CallError, record_detail
+from tablevault.builders.context import CallError, current_call, record_detail
 from tablevault.builders.spec import Estimate
 from tablevault.errors import warn
 from tablevault.models.answers import AnswerFormat, Choice, check_backslashes
-from tablevault.models.endpoint import Endpoint
-from tablevault.models.prices import Pricing, Usage, token_count
+from tablevault.models.prices import Pricing
 from tablevault.models.prompt_cache import (
     SHORTEST_MARKED,
     SharedStart,
@@ -24,15 +22,6 @@ from tablevault.models.prompt_cache import (
 )
 from tablevault.models.prompt_files import TEXT, PromptFile, read_files
 from tablevault.models.provider import Answer, Content, Json, Provider, split_reasoning
-from tablevault.models.refusals import (
-    FormatRefusal,
-    MarkerRefusal,
-    Refusal,
-    RowError,
-    RowRefusal,
-    record_error_group,
-)
-from tablevault.models.sender import Sender
 from tablevault.models.services import Structure
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
@@ -48,6 +37,20 @@ class Question:
     prompt: str
     system: str
     files: list[PromptFile]
+    later: Sequence[Json] = ()
+    """The messages that follow the prompt, in the provider's own form."""
+    cells: Mapping[str, Any] | None = None
+    """For the validators."""
+
+    @property
+    def later_text(self) -> str:
+        return json.dumps(self.later, ensure_ascii=False) if self.later else ""
+
+
+def rejection(answer: str, why: str) -> list[Json]:
+    """The messages that show a model what was wrong with its answer."""
+    said = [{"role": "assistant", "content": sendable(answer)}] if answer.strip() else []
+    return [*said, {"role": "user", "content": sendable(f"That answer was rejected: {why}\n\nAnswer again.")}]
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class ChatCodec:
     """Each input, with its valid output."""
     cache: Style | None = None
     shared: SharedStart | None = None
+    tools: Sequence[Json] = ()
+    judge: Callable[[Any, Any], object] | None = None
+    """For a provider's batch, whose answers are no steps: the builder's validators."""
 
     @cached_property
     def sends_schema(self) -> bool:
@@ -78,7 +84,10 @@ class ChatCodec:
     def _settings(self) -> Json:
         schema = self.form.sent if self.form and self.sends_schema else None
         mode = {"response_format": {"type": "json_object"}} if self._uses_json_mode else {}
-        return self.provider.settings(self.spec.model_name, {**self.spec.parameters, **mode}, schema)
+        settings = self.provider.settings(self.spec.model_name, {**self.spec.parameters, **mode}, schema)
+        for name, more in self.provider.tool_settings(self.tools).items() if self.tools else ():
+            settings[name] = [*settings.get(name, ()), *more]
+        return settings
 
     @cached_property
     def _instruction(self) -> str:
@@ -100,7 +109,7 @@ class ChatCodec:
         """What every request adds to the prompt, tools among the parameters included."""
         schema = self.form and self.form.sent
         repeated = schema if self.structure == "both" else None
-        given = [schema, repeated, self.examples, self.spec.parameters.get("tools")]
+        given = [schema, repeated, self.examples, self.spec.parameters.get("tools"), self.tools]
         return "".join(json.dumps(each) for each in given if each)
 
     def question(self, arguments: Mapping[str, Any]) -> Question:
@@ -108,7 +117,13 @@ class ChatCodec:
         files = read_files(arguments["files"], self.provider.request_bytes) if "files" in arguments else []
         if not files and not arguments["prompt"].strip():
             raise CallError("the prompt is empty, as the cells in it are null or blank", "fail_row")
-        return Question(sendable(arguments["prompt"]), sendable(arguments.get("system", "")), files)
+        return Question(
+            sendable(arguments["prompt"]),
+            sendable(arguments.get("system", "")),
+            files,
+            arguments.get("later", ()),
+            arguments.get("validate_with"),
+        )
 
     def sharing(self, sample: Sequence[Mapping[str, Any]]) -> "ChatCodec":
         """A codec that uses the provider's prompt cache, for calls with arguments like these."""
@@ -163,7 +178,7 @@ class ChatCodec:
             own = settings.get("prompt_cache_options")
             options = {"mode": "explicit", **own} if isinstance(own, dict) else own or {"mode": "explicit"}
             settings = {**settings, "prompt_cache_options": options}
-        return self.provider.request(settings, system, messages)
+        return self.provider.request(settings, system, [*messages, *question.later])
 
     def _is_long(self, question: Question) -> bool:
         text = question.system + question.prompt + self._fixed_text
@@ -183,10 +198,12 @@ class ChatCodec:
         """The request's messages, with text alone."""
         texts = [*(file.as_text() for file in question.files if file.media_type == TEXT), question.prompt]
         lead = [{"role": "system", "content": system}] if (system := self._system(question)) else []
-        return [*lead, *self._earlier_turns, {"role": "user", "content": "\n".join(texts)}]
+        later = [each for each in question.later if each.get("content") and isinstance(each["content"], str)]
+        return [*lead, *self._earlier_turns, {"role": "user", "content": "\n".join(texts)}, *later]
 
     def estimate(self, question: Question) -> Estimate:
-        parameters, text = self.spec.parameters, question.system + question.prompt + self._fixed_text
+        parameters, text = self.spec.parameters, question.system + question.prompt + question.later_text
+        text += self._fixed_text
         given = _FRAMING_TOKENS + likely_tokens(text) + sum(file.likely_tokens() for file in question.files)
         limit = self.provider.output_limit(parameters)
         if isinstance(self.form, Choice):
@@ -209,7 +226,9 @@ class ChatCodec:
         record_detail(requested_model=self.spec.model, endpoint=self.spec.address.shown)
         if question is not None:
             messages = self._messages(question, [file.summary() for file in question.files])
-            request = self.provider.request(self._settings, self._system(question), messages)
+            request = self.provider.request(
+                self._settings, self._system(question), [*messages, *question.later]
+            )
             record_detail(prompt=question.prompt, request=request)
 
     def record_reply(self, reply: Json, question: Question | None) -> Answer:
@@ -242,6 +261,18 @@ class ChatCodec:
             record_detail(empty=True)
         return answer.text
 
+    def cell(self, answer: Answer, question: Question | None) -> Any:
+        """As `value`, for a builder's own call. The next try shows the model what was wrong."""
+        try:
+            value = self.value(answer, question)
+            if self.judge and question:
+                self.judge(value, question.cells)
+        except CallError as error:
+            if isinstance(answer.text, str) and answer.text.strip():
+                current_call("llm").report.again = {"later": rejection(answer.text, str(error))}
+            raise
+        return value
+
     def _result(self, form: AnswerFormat, value: Any) -> Any:
         if len(form.properties) != 1:
             return value
@@ -250,12 +281,16 @@ class ChatCodec:
         cell = value[name]
         return {column: cell} if isinstance(cell, dict) and column in cell else cell
 
+    def bare(self, result: Any) -> Any:
+        """A result without the wrapping that `_result` may have given it."""
+        column, is_lone = self.spec.changed_columns[0], self.form and len(self.form.properties) == 1
+        return result[column] if is_lone and isinstance(result, dict) and column in result else result
+
     def retyped(self, result: Any) -> Any:
         """A recorded result in the schema's types, which the first release gave only to its top level."""
         assert self.form is not None
         if len(self.form.properties) == 1:
-            (name,), column = self.form.properties, self.spec.changed_columns[0]
-            result = {name: result[column] if isinstance(result, dict) and column in result else result}
+            result = dict.fromkeys(self.form.properties, self.bare(result))
         return self._result(self.form, self.form.typed(result))
 
 
@@ -264,149 +299,3 @@ def without_markers(codec: ChatCodec) -> ChatCodec:
     if codec.sends_markers:
         warn(f"{codec.spec.address.shown} refused the markers of a prompt cache, so they are left out.")
     return replace(codec, cache=None, shared=None)
-
-
-_CONTEXT_STEP = 256
-"""Contexts, and their halves, are nearly always a multiple of this."""
-_KEPT_TOKENS = 4
-"""A prompt that is cut to half the context keeps up to this many more."""
-_TEMPLATE_TOKENS = 128
-"""Room for what a chat template adds."""
-_OLLAMA_REMEDY = "Shorten it, or start Ollama with a larger OLLAMA_CONTEXT_LENGTH."
-
-
-class ChatCaller:
-    """Asks the questions of one builder. `sample` gives the arguments of some of its calls."""
-
-    def __init__(
-        self,
-        codec: ChatCodec,
-        sender: Sender,
-        sample: Callable[[], Sequence[Mapping[str, Any]]],
-        *,
-        may_adapt: bool,
-    ) -> None:
-        self._sample: Callable[[], Sequence[Mapping[str, Any]]] | None = sample
-        self._codec, self._sender, self._may_adapt = codec, sender, may_adapt
-        spec = codec.spec
-        is_hosted = spec.address.is_official and spec.provider != "ollama"
-        self._overflow = None if is_hosted else _OverflowCheck(sender.endpoint, spec.model_name)
-        self._keeps_to_schemas = is_hosted and spec.provider in ("openai", "anthropic")
-
-    async def ask(self, **arguments: Any) -> Any:
-        if self._sample:
-            self._codec, self._sample = self._codec.sharing(self._sample()), None
-        codec = self._codec
-        if "files" in arguments:  # reading a document would hold up the other calls
-            question = await asyncio.to_thread(codec.question, arguments)
-        else:
-            question = codec.question(arguments)
-        try:
-            return await self._ask(codec, question)
-        except CallError as error:
-            if isinstance(error, MarkerRefusal) and codec.sends_markers:
-                self._codec = without_markers(self._codec)
-                raise CallError(str(error), "wait") from None
-            if isinstance(error, FormatRefusal) and self._may_adapt and codec.sends_schema:
-                if self._codec.structure != "prompt":  # another call may have been first
-                    self._codec = replace(self._codec, structure="prompt")
-                    warn(
-                        f"{codec.spec.model} refused the labels or the schema as structured output, so they "
-                        "go in the system message. Each answer is still checked."
-                    )
-                raise CallError(str(error), "wait") from None  # it cost nothing, so it uses no retry
-            record_error_group(error)
-            raise
-
-    async def _ask(self, codec: ChatCodec, question: Question) -> Any:
-        request, expected = codec.request(question), 0
-        if codec.spec.tokens_per_minute:
-            estimate = codec.estimate(question)
-            expected = estimate.input_tokens + estimate.output_tokens
-        codec.record_question(question)
-        send = partial(codec.provider.send, request=request)
-        reply = await self._sender.send(send, expected, fills_cache=codec.shared is not None)
-        answer = codec.record_reply(reply, question)
-        self._sender.used(answer.usage, expected)
-        if self._overflow and answer.usage:
-            await self._overflow.check(codec.text_messages(question), reply, answer.usage)
-        try:
-            return codec.value(answer, question)
-        except CallError:
-            was_ignored = isinstance(answer.text, str) and bool(answer.text.strip()) and codec.sends_schema
-            may_repeat_it = self._may_adapt and not self._keeps_to_schemas
-            if was_ignored and may_repeat_it and self._codec.structure == "native":
-                self._codec = replace(self._codec, structure="both")
-            raise
-
-
-class _OverflowCheck:
-    """Notices when a server dropped part of a prompt to fit its context. Threads may share it.
-
-    Ollama does so in three ways: it cuts the prompt to the context or to half of it, it leaves out earlier
-    turns, and it drops the start while it writes a long answer. Only its own API tells the context's size.
-    """
-
-    def __init__(self, endpoint: Endpoint, model: str) -> None:
-        self._endpoint, self._model = endpoint, model
-        self._root = endpoint.address.url.removesuffix("/v1")
-        self._context: int | None = None
-
-    async def check(self, messages: list[Json], reply: Json, usage: Usage) -> None:
-        """Raises `RowError` if the model did not have all of `messages` before it."""
-        text = "\n".join(message["content"] for message in messages)
-        is_round = usage.input >= _CONTEXT_STEP and usage.input % _CONTEXT_STEP <= _KEPT_TOKENS
-        is_short = is_round and usage.input < len(text.split())  # a word takes at least one token
-        if self._endpoint.address.provider != "ollama" and reply.get("system_fingerprint") != "fp_ollama":
-            if is_short:
-                raise _overflow_error(text, usage, None, "Shorten it, or give the server a larger context.")
-            return
-        most = most_tokens(text) + _TEMPLATE_TOKENS
-        if most + usage.output <= (self._context or _CONTEXT_STEP):
-            return
-        if self._context is None or usage.input + usage.output > self._context:  # it may have been raised
-            self._context = await asyncio.to_thread(self._read_context)
-        context = self._context
-        if is_short or (context and usage.input >= context):
-            raise _overflow_error(text, usage, context)
-        if context and usage.input + usage.output > context:
-            raise RowError(
-                f"the prompt and the answer took {usage.input + usage.output:,} tokens, and the context "
-                f"holds {context:,}, so the start of the prompt was dropped on the way. {_OLLAMA_REMEDY}"
-            )
-        has_turns = any(message["role"] == "assistant" for message in messages)
-        is_doubtful = is_round or has_turns or 2 * usage.input < likely_tokens(text)
-        if is_doubtful and most > (context or 0):
-            fits = await self._fits(messages)
-            if fits is False or (fits is None and is_round and 5 * usage.input < 4 * likely_tokens(text)):
-                raise _overflow_error(text, usage, context)
-
-    def _read_context(self) -> int | None:
-        names = (self._model.lower(), f"{self._model.lower()}:latest")
-        with suppress(Refusal, LookupError, TypeError):
-            for each in self._endpoint.get(f"{self._root}/api/ps")["models"]:
-                if str(each["name"]).lower() in names:
-                    return token_count(each, "context_length")
-        return None
-
-    async def _fits(self, messages: list[Json]) -> bool | None:
-        """Ask for one token, in a request that may not be cut. None where Ollama's API cannot be reached."""
-        body: Json = {"model": self._model, "messages": messages, "options": {"num_predict": 1}}
-        body |= {"stream": False, "truncate": False, "shift": False}
-        try:
-            self._endpoint.parse(await self._endpoint.exchange(f"{self._root}/api/chat", body))
-        except RowRefusal:
-            return False
-        except Refusal as refusal:
-            if self._context and refusal.is_transient:  # the API is there, and only failed this time
-                raise CallError(f"it is not known whether the prompt fitted: {refusal}") from None
-            return None
-        return True
-
-
-def _overflow_error(text: str, usage: Usage, context: int | None, remedy: str = _OLLAMA_REMEDY) -> RowError:
-    size = f"of {context:,} tokens" if context else f"of about {usage.input:,} tokens"
-    return RowError(
-        f"the prompt does not fit the model's context {size}: the server dropped part of it, and read "
-        f"{usage.input:,} tokens of its {len(text):,} characters. {remedy}"
-    )

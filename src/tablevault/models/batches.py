@@ -306,7 +306,7 @@ class Batches:
         if answer.usage and self._budget is not None:
             cost = self._codec.pricing.cost(answer.usage, answer.model)
             self._highest_cost = max(self._highest_cost, cost or 0.0)
-        return self._codec.value(answer, question)
+        return self._codec.cell(answer, question)
 
     def _cancel(self) -> None:
         for note in list(self._notes):

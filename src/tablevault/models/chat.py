@@ -5,27 +5,41 @@ import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
-from tablevault.builders.context import CallError
-from tablevault.builders.spec import CascadeOptions, Count, Estimate, FieldError, RemoteWork, Setup
+from tablevault.builders.context import CallError, record_detail
+from tablevault.builders.function_types import find_code
+from tablevault.builders.spec import (
+    BuilderCode,
+    CascadeOptions,
+    Count,
+    Estimate,
+    FieldError,
+    Names,
+    RemoteWork,
+    Setup,
+)
 from tablevault.errors import suggest
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice, Example, read_examples, valid_examples
 from tablevault.models.anthropic_protocol import AnthropicProtocol
-from tablevault.models.asking import ChatCaller, ChatCodec
+from tablevault.models.asking import ChatCodec
 from tablevault.models.batches import Batches
+from tablevault.models.chat_caller import ChatCaller
+from tablevault.models.conversation import Conversation, Models, Validator, checked_validator, why_rejected
 from tablevault.models.local import ModelLocation
 from tablevault.models.local_chat import LocalChat, chat_checksums
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
 from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider, without_reasoning
+from tablevault.models.refusals import record_error_group
 from tablevault.models.sender import Sender
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, checked_by
+from tablevault.models.tools import Tool, tools_by_name
 
 
 class LLMBuilder(ModelSpec):
@@ -33,9 +47,10 @@ class LLMBuilder(ModelSpec):
 
     providers: ClassVar[tuple[str, ...]] = tuple(SERVICES)
     reserved_parameters: ClassVar[tuple[str, ...]] = ("messages", "system", "stream")
-    input_fields: ClassVar[tuple[str, ...]] = ("prompt", "system", "files")
+    input_fields: ClassVar[tuple[str, ...]] = ("prompt", "system", "files", "validate_with")
     text_fields: ClassVar[tuple[str, ...]] = ("prompt", "system")
-    shorthand_fields: ClassVar[tuple[str, ...]] = input_fields
+    shorthand_fields: ClassVar[tuple[str, ...]] = ("prompt", "system", "files")
+    judging_input: ClassVar[str | None] = "validate_with"
     file_field: ClassVar[str | None] = "files"
     neutral_fields: ClassVar[tuple[str, ...]] = (
         *ModelSpec.neutral_fields,
@@ -43,6 +58,7 @@ class LLMBuilder(ModelSpec):
         "max_batch_requests",
         "max_batch_bytes",
         "cascade",
+        *("tools", "max_turns", "validate", "validators"),  # a tool counts by its code
     )
     kept_keys: ClassVar[Mapping[str, str]] = {"cascade": "features"}
 
@@ -62,6 +78,14 @@ class LLMBuilder(ModelSpec):
     """How the model is told choices or schema: in the request's own field, or in the system message."""
     examples: Annotated[list[Example] | None, BeforeValidator(read_examples)] = None
     """Inputs with their outputs, sent as earlier turns. It may be a reference to a table of them."""
+    tools: Names = []
+    """Functions that the model may call, each as module.function."""
+    max_turns: Count = Field(10, ge=1)
+    """With tools: the most turns before the row fails."""
+    validators: Names = Field([], alias="validate")
+    """Functions that raise for a bad answer, each as module.function. The model is told why."""
+    validate_with: dict[str, Any] | None = None
+    """Their arguments after the answer. Default: this row's cells of those names."""
     api: Literal["chat", "responses"] | None = None
     """Which of OpenAI's APIs to use. Default: the one that the model has."""
     provider_batch: bool = False
@@ -140,6 +164,8 @@ class LLMBuilder(ModelSpec):
         if self.provider_batch and not self.service.has_batches:
             able = ", ".join(f"{name}/" for name, service in SERVICES.items() if service.has_batches)
             raise FieldError(f"provider_batch works only with {able} models", "provider_batch")
+        if self.provider_batch and self.tools:
+            raise FieldError("a provider batch has one turn, so it cannot have tools", "provider_batch")
         for name in ("input", "instructions"):
             if name in self.parameters and self._uses_responses:
                 raise FieldError(f'"{name}" is set by the builder, and cannot be a parameter', "parameters")
@@ -229,21 +255,77 @@ class LLMBuilder(ModelSpec):
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
         codec = replace(self._codec, pricing=self.pricing)
+        self._start = setup.working_directory
+        if self.tools or self.validators:
+            return self._with_steps(setup)
         if self.is_local:
-            self._start = setup.working_directory
-            local = LocalChat(codec, ModelLocation(self.model_name, None, self._start))
+            local = LocalChat(ModelLocation(self.model_name, None, self._start))
             setup.cleanup.callback(local.close)
-            return local.ask
+            return partial(local.ask, codec)
         sender = Sender(self, setup)
         return ChatCaller(codec, sender, lambda: setup.sample(), may_adapt=self.structured is None).ask
+
+    def conversation(self, models: Models, tools: Mapping[str, Tool]) -> Conversation:
+        codec = replace(self._codec, pricing=self.pricing)
+        return Conversation(codec, models, tools, may_adapt=self.structured is None)
+
+    def _with_steps(self, setup: Setup) -> Callable[..., Any]:
+        validators, setup.models = self._loaded_validators(setup), Models(setup)
+        try:
+            tools = tools_by_name(setup.loader.function(*_split(each)) for each in self.tools)
+        except ValueError as error:
+            raise FieldError(str(error), "tools") from None
+        conversation = self.conversation(setup.models, tools)
+
+        async def ask(validate_with: Mapping[str, Any] = {}, **arguments: Any) -> Any:
+            record_detail(requested_model=self.model, prompt=arguments["prompt"])
+            try:
+                return await conversation.answer(
+                    arguments, validators, validate_with, self.max_turns, blocks=False
+                )
+            except CallError as error:
+                record_error_group(error)
+                raise CallError(str(error), "fail_row" if error.then == "retry" else error.then) from None
+
+        return ask
+
+    def _loaded_validators(self, setup: Setup) -> list[Validator]:
+        try:
+            functions = (setup.loader.function(*_split(each)) for each in self.validators)
+            return [checked_validator(each, self.validate_with or ()) for each in functions]
+        except ValueError as error:
+            raise FieldError(str(error), "validate") from None
+
+    def helpers(self, modules: Mapping[str, str]) -> list[tuple[BuilderCode, bool]]:
+        found = []
+        for field, names in (("tools", self.tools), ("validate", self.validators)):
+            try:
+                found += [(find_code(modules, *_split(each), True), field == "tools") for each in names]
+            except FieldError as error:
+                raise FieldError(str(error), field) from None
+        return found
+
+    def judge(self, setup: Setup) -> Callable[[Any, Any], object] | None:
+        def check(result: Any, cells: Mapping[str, Any]) -> None:
+            if why := why_rejected(validators, self._codec.bare(result), cells):
+                raise CallError(why)
+
+        return check if (validators := self._loaded_validators(setup)) else None
 
     def remote(self, setup: Setup) -> Callable[[RemoteWork], None] | None:
         return self.collector(setup) if self.provider_batch else None
 
     def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
-        codec = replace(self._codec, pricing=replace(self.pricing, is_batch=True))
+        codec = replace(self._codec, pricing=replace(self.pricing, is_batch=True), judge=self.judge(setup))
         provider, endpoint = codec.provider, self.new_endpoint()
         setup.cleanup.callback(endpoint.close)
         requests = min(self.max_batch_requests or provider.batch_requests, provider.batch_requests)
         size = min(self.max_batch_bytes or provider.batch_bytes, provider.batch_bytes)
         return lambda work: Batches(work, codec.sharing(setup.sample()), endpoint, requests, size).run()
+
+
+def _split(name: str) -> tuple[str, str]:
+    module, _, function = name.rpartition(".")
+    if not module:
+        raise FieldError(f'"{name}" must name its module too, as in "tools.{name}"')
+    return module, function

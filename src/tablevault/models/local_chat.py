@@ -14,11 +14,11 @@ from filelock import FileLock
 
 from tablevault.builders.context import CallError, Halted, current_call, wait
 from tablevault.models.answers import Choice
-from tablevault.models.asking import ChatCodec
+from tablevault.models.asking import ChatCodec, Question
 from tablevault.models.gguf_conversion import EXTRA, Conversion
 from tablevault.models.local import ModelLocation, checksum, require
 from tablevault.models.prompt_files import TEXT
-from tablevault.models.provider import Json
+from tablevault.models.provider import Answer, Json
 from tablevault.models.refusals import RowError
 from tablevault.values import hashing
 
@@ -132,17 +132,18 @@ def _load(location: ModelLocation, context: int) -> Any:
 class LocalChat:
     """Threads may share it, and take turns. The model is loaded for the first row."""
 
-    def __init__(self, codec: ChatCodec, location: ModelLocation) -> None:
-        self._codec, self._location = codec, location
-        self._lock = threading.Lock()
+    def __init__(self, location: ModelLocation) -> None:
+        self._location, self._lock = location, threading.Lock()
         self._model: Any = None
 
     def close(self) -> None:
         self._model = None
 
-    def ask(self, **arguments: Any) -> Any:
-        codec = self._codec
+    def ask(self, codec: ChatCodec, **arguments: Any) -> Any:
         question = codec.question(arguments)
+        return codec.cell(self.answer(codec, question)[0], question)
+
+    def answer(self, codec: ChatCodec, question: Question) -> tuple[Answer, Json]:
         if any(file.media_type != TEXT for file in question.files):
             raise RowError("a local model reads no PDF or image; put the file's text in the prompt")
         codec.record_question(question)
@@ -150,19 +151,19 @@ class LocalChat:
         defaults = {"temperature": 0} if isinstance(codec.form, Choice) else {}
         with self._lock:
             try:
-                reply = self._answer(defaults | codec.request(question))
+                reply = self._reply(defaults | codec.request(question), codec.spec.timeout)
             except CallError:
                 raise
             except Exception as error:  # the hub, the converter and llama.cpp raise many kinds
                 cause = str(error).strip().partition("\n")[0]
                 raise CallError(f"{codec.spec.model} cannot be run: {cause}", "fail_run") from None
-        return codec.value(codec.record_reply(reply, question), question)
+        return codec.record_reply(reply, question), reply
 
-    def _answer(self, request: Json) -> Json:
+    def _reply(self, request: Json, timeout: float) -> Json:
         """The reply is streamed, because only a stream can be ended by a pause or a time-out."""
         if self._model is None:
             self._model = _load(self._location, request.get("n_ctx", _CONTEXT))
-        timeout, is_halting = self._codec.spec.timeout, current_call("llm").is_halting
+        is_halting = current_call("llm").is_halting
         deadline, chunks = time.monotonic() + timeout, list[Json]()
 
         def should_end(chunk: Json) -> bool:
@@ -183,6 +184,11 @@ class LocalChat:
             raise CallError(f"the answer was not finished in {timeout:g} s; raise timeout")
         parts = [choice for chunk in chunks for choice in chunk["choices"] if choice["index"] == 0]
         fields = ("content", "reasoning_content")
-        message = {name: "".join(part["delta"].get(name) or "" for part in parts) for name in fields}
+        message: Json = {name: "".join(part["delta"].get(name) or "" for part in parts) for name in fields}
+        calls: dict[int, Json] = {}
+        for piece in (each for part in parts for each in part["delta"].get("tool_calls") or ()):
+            if calls.setdefault(piece["index"], piece) is not piece:
+                calls[piece["index"]]["function"]["arguments"] += piece["function"].get("arguments", "")
+        message |= {"tool_calls": list(calls.values())} if calls else {}
         choice = {"message": message, "finish_reason": parts[-1]["finish_reason"]}
         return {"model": self._location.name, "choices": [choice], "usage": chunks[-1]["usage"]}

@@ -1,7 +1,7 @@
 """OpenAI's chat completions, Responses API and batches, which compatible servers speak too."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,16 @@ from tablevault.models import provider, schemas
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, reported_cost, token_count
 from tablevault.models.prompt_files import PDF, PromptFile
-from tablevault.models.provider import CLOCK_SKEW, Answer, BatchState, Content, Json, PendingBatch, Provider
+from tablevault.models.provider import (
+    CLOCK_SKEW,
+    Answer,
+    BatchState,
+    Content,
+    Json,
+    PendingBatch,
+    Provider,
+    ToolUse,
+)
 from tablevault.models.refusals import Refusal
 from tablevault.models.services import Service
 from tablevault.values.text import shorten
@@ -89,12 +98,34 @@ class OpenAIProtocol(Provider):
         if refusal or str(reason).startswith("content_filter"):  # Gemini adds the category
             return provider.refused(refusal or reason)
         if reason in ("tool_calls", "function_call"):
-            return provider.called_a_tool()
+            return provider.CalledATool()
         if reason not in _COMPLETE:
             return CallError(f"the answer is not complete: its finish_reason is {shorten(reason)}")
         if isinstance(content, list):
             return "".join(part["text"] for part in content if part["type"] == "text")
         return content if isinstance(content, str) else CallError("the answer holds no text")
+
+    def tool_settings(self, tools: Sequence[Json]) -> Json:
+        return {"tools": [{"type": "function", "function": each} for each in tools]}
+
+    def tool_uses(self, reply: Json) -> tuple[list[ToolUse], list[Json]]:
+        message = reply["choices"][0]["message"]
+        calls = message.get("tool_calls") or ()
+        uses = [
+            ToolUse(each["id"], each["function"]["name"], each["function"]["arguments"]) for each in calls
+        ]
+        # Reasoning models want their reasoning back with a tool's result.
+        kept = ("content", "tool_calls", "reasoning_content", "reasoning_details")
+        return uses, [
+            {
+                "role": "assistant",
+                "content": "",
+                **{name: message[name] for name in kept if message.get(name)},
+            }
+        ]
+
+    def tool_results(self, results: Sequence[tuple[str, str, bool]]) -> list[Json]:
+        return [{"role": "tool", "tool_call_id": use, "content": text} for use, text, _ in results]
 
     def batch_line(self, custom_id: str, request: Json) -> Json:
         return {"custom_id": custom_id, "method": "POST", "url": f"/v1{self.path}", "body": request}
@@ -250,13 +281,24 @@ class ResponsesProtocol(OpenAIProtocol):
         if refusal or reason == "content_filter":
             return provider.refused(refusal or reason)
         if any(item["type"] in _CALLS_FOR_THE_CLIENT for item in items):
-            return provider.called_a_tool()
+            return provider.CalledATool()
         if reply.get("status") != "completed":
             why = reason or reply.get("error") or reply.get("status")
             return CallError(f"the answer is not complete: {shorten(why, 300)}")
         if not messages:
             return CallError("the answer holds no text")
         return "".join(part["text"] for part in parts if part["type"] == "output_text")
+
+    def tool_settings(self, tools: Sequence[Json]) -> Json:
+        listed = [{"type": "function", **each, "strict": False} for each in tools]
+        return {"tools": listed, "include": ["reasoning.encrypted_content"]}
+
+    def tool_uses(self, reply: Json) -> tuple[list[ToolUse], list[Json]]:
+        calls = (each for each in reply["output"] if each["type"] == "function_call")
+        return [ToolUse(each["call_id"], each["name"], each["arguments"]) for each in calls], reply["output"]
+
+    def tool_results(self, results: Sequence[tuple[str, str, bool]]) -> list[Json]:
+        return [{"type": "function_call_output", "call_id": use, "output": text} for use, text, _ in results]
 
 
 def _is_web_search(item: Json) -> bool:

@@ -1,7 +1,7 @@
 """What a provider's protocol must supply, the records that cross that boundary, and how replies are read."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -49,6 +49,20 @@ class Answer:
     """The complete text, or why there is none."""
     reasoning: str | None = None
     """Empty if the model reasoned and its words are withheld; None if it did not."""
+
+
+class ToolUse(msgspec.Struct):
+    """A model's request to run a tool."""
+
+    id: str
+    name: str
+    arguments: str
+    """JSON, unless the model has slipped."""
+
+
+class CalledATool(CallError):
+    def __init__(self) -> None:
+        super().__init__("the model called a tool, and the builder has none", "fail_row")
 
 
 class PendingBatch(msgspec.Struct):
@@ -115,6 +129,15 @@ class Provider(Protocol):
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer: ...
 
+    def tool_settings(self, tools: Sequence[Json]) -> Json:
+        """Each tool has a `name`, a `description` and the schema of its `parameters`."""
+
+    def tool_uses(self, reply: Json) -> tuple[list[ToolUse], list[Json]]:
+        """The tools that a reply calls, and the messages that stand for it in the next request."""
+
+    def tool_results(self, results: Sequence[tuple[str, str, bool]]) -> list[Json]:
+        """The messages that give, for the id of each use, its result and whether that is an error."""
+
     def batch_line(self, custom_id: str, request: Json) -> Json: ...
 
     def upload(self, endpoint: Endpoint, lines: list[bytes]) -> str | None:
@@ -160,10 +183,6 @@ def text_of(value: Any) -> str | None:
 
 def refused(reason: Any = None) -> CallError:
     return RowError(f"the model refused: {shorten(reason, 300)}" if reason else "the model refused")
-
-
-def called_a_tool() -> CallError:
-    return CallError("the model called a tool, and a builder runs none", "fail_row")
 
 
 def no_answer(reply: Json) -> CallError:

@@ -134,7 +134,8 @@ def answered_in(
         then = cache.instance(name)
         if then is None or then.archived or column not in then.info.columns:
             own = instance.info.maker(column)
-            if then and own and any(e.calls == own.calls or e.pool == own.pool for e in then.info.builders):
+            is_own_call = not older[some[0]].kind.is_verdict
+            if is_own_call or (then and own and any(each.pool == own.pool for each in then.info.builders)):
                 yield instance, rows[some]
         else:
             there = rows_with_keys(cache.source(then), key_texts(cache.source(instance), rows[some]))

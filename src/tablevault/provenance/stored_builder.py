@@ -128,6 +128,15 @@ class StoredBuilder:
                 self._resolver.check(each.part)
         return list(self._resolver.uses)
 
+    def own_inputs(self, rows: Rows) -> Iterator[tuple[syntax.Part, Resolved | None]]:
+        """Each reference that depends on the row, and what it gave for `rows`, if that is still known."""
+        for given in self._inputs():
+            for part in (
+                given.part.items if isinstance(given.part, syntax.Items) else syntax.pieces(given.part)
+            ):
+                if syntax.varies(part) and given.name not in (WHEN_FIELD, "validate_with"):
+                    yield part, self._resolve(part, rows)
+
     def selections(self, rows: Rows) -> Iterator[tuple[str, Selection]]:
         return selections_in((each.part for each in self._inputs()), self._resolver, rows)
 

@@ -63,6 +63,8 @@ TYPES: Types = {
     "erased": FLAG,
     "version": TEXT,
     "columns": NAMES,
+    "call": TEXT,
+    "parent": TEXT,
 }
 
 _SHARED_BYTES = 200
@@ -70,11 +72,12 @@ _SHARED_BYTES = 200
 _IN_DETAIL = ("requested_model", "prompt", "request", "reply", "detail")
 _STORED_AS = {
     "key": ("row",),
+    "call": ("key",),
     "latency": ("duration",),
     "result": ("value",),
     "erased": ("value", "error"),
     **dict.fromkeys(_IN_DETAIL, ("detail",)),
-    **{name: (name,) for name in ("time", *_USAGE, "error", "reads")},
+    **{name: (name,) for name in ("time", *_USAGE, "error", "reads", "parent")},
 }
 
 
@@ -137,6 +140,8 @@ class Ledger:
             match name:
                 case "key" | "result":
                     return pa.chunked_array([unquoted(chunk) for chunk in column.chunks], TEXT)
+                case "call":
+                    return pa.chunked_array([[each.hex() for each in column.to_pylist()]], TEXT)
                 case "latency":
                     return pc.divide(column.cast(NUMBER), 1e6)
                 case "unpriced":
@@ -214,11 +219,14 @@ def no_calls() -> pa.Table:
 def calls_behind(instance: Instance, builder: BuilderInfo, chosen: Mask) -> pa.Table:
     """Totals of the calls behind a builder's cells in some rows, each once, whenever it was made."""
     parts = [no_calls()]
+    path_of, steps = instance.layout.segment, dict[str, Rows]()
     for segment, is_used in _used_calls(instance, builder, chosen).items():
-        path = instance.layout.segment(segment)
         for start in range(0, len(is_used), _CALLS_AT_ONCE):
             if len(numbers := start + np.flatnonzero(is_used[start : start + _CALLS_AT_ONCE])):
-                parts.append(_by_model(calls.read_calls(path, numbers, _USAGE)))
+                parts.append(_by_model(calls.read_calls(path_of(segment), numbers, _USAGE)))
+                for name, more in calls.steps_of({segment: numbers}, path_of).items():
+                    steps[name] = np.union1d(steps.get(name, more), more)
+    parts += [_by_model(calls.read_calls(path_of(name), each, _USAGE)) for name, each in steps.items()]
     return pa.concat_tables(parts)
 
 

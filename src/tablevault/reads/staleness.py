@@ -98,8 +98,10 @@ class Inspector:
     def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
         """What each reference to another table would read now."""
         store = self._store.for_reader(instance.info.version)
+        kept = instance.info.index if instance.info.keeps_rows else None
         for edge in instance.info.lineage:
-            if edge.table_id and edge.table_id != instance.table.id and edge.field != COPY_FIELD:
+            is_fixed = edge.field == COPY_FIELD or (kept and edge.builder == kept.name)
+            if edge.table_id and edge.table_id != instance.table.id and not is_fixed:
                 try:
                     yield edge, find_selected(store, find_table(store, edge.table), edge.selector)
                 except NotFoundError as error:

@@ -5,7 +5,8 @@ changes: erasing a call blanks its content and keeps its spend.
 """
 
 import datetime as dt
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -56,6 +57,7 @@ def _with_more(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
         cost=info.cost + (pc.sum(calls["cost"]).as_py() or 0.0),
         reserved=info.reserved + (pc.sum(calls["reserved"]).as_py() or 0.0),
         unpriced=info.unpriced + (pc.sum(calls["unpriced"]).as_py() or 0),
+        has_steps=info.has_steps or calls["steps"].null_count < len(calls),
         has_objects=info.has_objects or (info.reusable and calls["objects"].null_count < len(calls)),
         all_answered=info.all_answered and not calls["value"].null_count,
     )
@@ -188,6 +190,22 @@ def segment_objects(path: Path, skipped: NDArray[np.bool_] | None = None) -> lis
     """The checksums of the objects that a segment's calls name, leaving out the `skipped` calls."""
     named = read_segment(path, ["objects"])["objects"]
     return list(pc.list_flatten(named if skipped is None else named.filter(~skipped)).unique().to_pylist())
+
+
+def steps_of(chosen: Mapping[str, Rows], segment_path: Callable[[str], Path]) -> dict[str, Rows]:
+    """The steps of some calls, and the steps within those, by segment."""
+    found: dict[str, set[int]] = defaultdict(set)
+    waiting = dict(chosen)
+    while waiting:
+        name, numbers = waiting.popitem()
+        listed, new = read_calls(segment_path(name), numbers, ["steps"])["steps"], defaultdict(list)
+        for text in listed.drop_null().to_pylist():
+            for segment, number in msgspec.json.decode(text):
+                if number not in found[segment]:
+                    found[segment].add(number)
+                    new[segment].append(number)
+        waiting |= {each: np.array([*waiting.get(each, ()), *more], np.int64) for each, more in new.items()}
+    return {name: np.array(sorted(numbers), np.int64) for name, numbers in found.items()}
 
 
 class Results:

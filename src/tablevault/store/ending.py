@@ -120,7 +120,7 @@ class ClaimedOperation:
         """Counted from the call records, which survive whatever happened."""
         segments = self.store.catalog.segments(operation=self.id)
         return self.info.tally.but(
-            computed=sum(each.calls - each.errors for each in segments if not each.index),
+            computed=sum(each.calls - each.errors for each in segments if not (each.index or each.of_steps)),
             cost=sum((each.cost for each in segments), 0.0),
             unpriced=sum(each.unpriced for each in segments),
             builder=None,

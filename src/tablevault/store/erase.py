@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -95,9 +96,11 @@ def live_instances(store: Store) -> list[Instance]:
 def calls_used(
     store: Store, instances: Iterable[Instance], among: Mapping[str, object] | None = None
 ) -> Chosen:
-    """The calls that made the instances' cells. With `among`, only those segments need be covered."""
+    """The calls and steps behind the instances' cells. With `among`, only those segments need be covered."""
     used: Chosen = {}
-    seen = set()
+    seen, segment = set(), cache(store.catalog.segment)
+    if any(info and info.of_steps for info in map(segment, among or ())):
+        among = None  # any call may have replayed a step
     for instance in instances:
         for builder in instance.info.builders:
             is_wanted = among is None or builder.more_segments or among.keys() & builder.segments
@@ -112,8 +115,15 @@ def calls_used(
                 others = store.catalog.segments(pool=builder.pool) if builder.more_segments else []
                 numbers = dict.fromkeys([*builder.segments, *(each.id for each in others)], slice(None))
             for name, which in numbers.items():
-                if info := store.catalog.segment(name):
+                if info := segment(name):
                     used.setdefault(name, np.zeros(info.calls, bool))[which] = True
+    for name in [name for name in used if (info := segment(name)) and info.has_steps]:
+        with suppress(*disk.DAMAGE):
+            for of_steps, which in calls.steps_of(
+                {name: np.flatnonzero(used[name])}, store.layout.segment
+            ).items():
+                if info := segment(of_steps):
+                    used.setdefault(of_steps, np.zeros(info.calls, bool))[which] = True
     return used
 
 

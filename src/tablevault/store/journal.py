@@ -47,6 +47,10 @@ class Extra(msgspec.Struct, omit_defaults=True):
     """JSON: what it read through `current_vault()`."""
     wrote: bool | None = None
     objects: list[str] | None = None
+    steps: str | None = None
+    """JSON: the segment and the number of each step that it made or replayed."""
+    parent: str | None = None
+    """Of a step: the key, in hex, of the call that made it."""
     reserved: float | None = None
     """USD that counted against `max_cost`, for a request that timed out."""
 

@@ -49,6 +49,7 @@ STATES = {
     "predicted": CellState(
         facts=lambda note: {"confidence": float(note.split()[0])}, sign="≈", queue="if any"
     ),
+    "kept": CellState(is_older=True, facts=lambda note: {"made_in": note}, sign="↶", queue="if any"),
     "lapsed": CellState(is_verdict=True, is_answer=True, sign="↺", tone="warn", queue="always"),
     "conflict": CellState(
         is_verdict=True, holds=True, is_counted=False, sign="⇄", tone="warn", queue="if any"

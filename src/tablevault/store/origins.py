@@ -82,10 +82,11 @@ class Origins:
 
 
 def cost_of(origins: Origins, segment_path: Callable[[str], Path]) -> float | None:
-    """USD for these calls, each counted once. None if one has no known price."""
+    """USD for these calls and their steps, each counted once. None if one has no known price."""
     total = 0.0
-    for name, rows in origins.rows_by_segment().items():
-        spend = calls.read_calls(segment_path(name), np.unique(origins.number[rows]), ["cost", "unpriced"])
+    chosen = {name: np.unique(origins.number[rows]) for name, rows in origins.rows_by_segment().items()}
+    for name, numbers in (chosen | calls.steps_of(chosen, segment_path)).items():
+        spend = calls.read_calls(segment_path(name), numbers, ["cost", "unpriced"])
         if pc.any(spend["unpriced"]).as_py():
             return None
         total += pc.sum(spend["cost"]).as_py() or 0.0

@@ -334,6 +334,8 @@ class BuilderInfo(Record, frozen=True, kw_only=True, omit_defaults=True):
     return_type: str
     cache: str
     code: CodeInfo | None = None
+    helpers: tuple[CodeInfo, ...] = ()
+    """A model's tools and validators."""
     own_code: OwnCode | None = None
     settings: dict[str, Any] = {}
     """The resolved fields that say how it ran, such as `nthreads`."""
@@ -442,6 +444,12 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     def index(self) -> BuilderInfo | None:
         """The builder that made its rows."""
         return next((builder for builder in self.builders if builder.index), None)
+
+    @property
+    def keeps_rows(self) -> bool:
+        """Its index builder is not run again when its sources change, unless rows were forgotten there."""
+        is_whole = not (self.unsettled or self.failed)
+        return bool(is_whole and self.index and self.index.settings.get("keep_answers"))
 
     @property
     def reads_database(self) -> bool:
@@ -564,6 +572,9 @@ class SegmentInfo(Record, frozen=True, kw_only=True):
     cost: float = 0.0
     unpriced: int = 0
     reserved: float = 0.0
+    of_steps: bool = False
+    """Its calls were made inside other calls."""
+    has_steps: bool = False
     has_objects: bool = False
     all_answered: bool = False
     """Every call has a result. Format 1 left it out."""

@@ -79,6 +79,7 @@ def _content(info: InstanceInfo, job: Job | None) -> Any:
                 builder.name,
                 builder.pool,
                 builder.outside,
+                builder.helpers,
                 builder.own_code and builder.own_code.digest,
                 builder.calls if job and job.options.force_execute else None,
                 builder.cascade and builder.cascade.state,

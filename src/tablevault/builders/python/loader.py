@@ -63,6 +63,10 @@ class ModuleLoader:
             raise BuilderError(f'{file_name(module)}: "{name}" is {type(found).__name__}, not a function.')
         return found
 
+    def has(self, module_name: str) -> bool:
+        """Whether this is the `__name__` of one of its modules."""
+        return module_name.startswith(f"{self._package}.")
+
     def close(self) -> None:
         """Takes the modules out of `sys.modules`. Closing twice is harmless."""
         with self._lock:

@@ -93,6 +93,11 @@ class CostPredictor:
             reservation.count(1)
             return reservation
 
+    def reserve_now(self, estimate: Estimate | None) -> Reservation | None:
+        """None if the call would have to wait, or at the cap."""
+        with self._budget.changed:
+            return self.reserve(estimate, bool) if self._budget.has_room(self._most_unknown()) else None
+
     async def wait_for_room(
         self, estimate: Estimate | None, is_halting: Callable[[], bool]
     ) -> Reservation | None:

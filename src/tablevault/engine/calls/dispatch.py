@@ -11,20 +11,14 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from tablevault.builders.attempt import CALL_ERRORS, Fault, Outcome, attempt_async, encode_result, outcome_of
 from tablevault.builders.context import CURRENT, CallContext, Halted
 from tablevault.builders.loop import Loop, wait_async
 from tablevault.builders.references.resolved import CallPlace
-from tablevault.engine.calls.attempt import (
-    CALL_ERRORS,
-    Fault,
-    Outcome,
-    attempt_async,
-    encode_result,
-    outcome_of,
-)
 from tablevault.engine.calls.budget import Budget, CostPredictor
 from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.calls.recorder import Recorder
+from tablevault.engine.calls.step_log import BoundSteps, Steps
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
 from tablevault.engine.prepare import Step
@@ -73,10 +67,9 @@ class Dispatcher(Recorder):
         self.function = self.loop.blocking(step.function)
         self._step, self._parent = step, Parent(self.control, caller.budget)
         self._makes_files = "artifact_folder" in builder.keywords
-        is_capped = caller.budget.left is not None and not builder.is_free
-        self._predictor = (
-            CostPredictor(caller.budget) if is_capped and not (builder.is_index and builder.code) else None
-        )
+        is_reserved = self.is_capped and not (builder.is_index and builder.code)
+        self._predictor = CostPredictor(caller.budget) if is_reserved else None
+        self.steps = Steps(self, step, self.halt_at_cap)
         self._has_usage = False
         self._executor: Executor | None = None
         self._is_on_loop = False
@@ -90,6 +83,10 @@ class Dispatcher(Recorder):
         self.loop.close()
         if self._executor:
             self._executor.close()
+
+    def seal(self) -> None:
+        for journal in filter(None, (self.steps.journal, self.journal)):
+            self.records.workspace.seal(journal)
 
     def warn_if_cap_was_escaped(self, run: BuilderRun) -> None:
         """Once the calls are made: say so if there was a cap, and none of them reported any usage."""
@@ -107,7 +104,7 @@ class Dispatcher(Recorder):
 
     def _new_executor(self) -> Executor:
         spec, job, layout = self.builder.spec, self.caller.job, self.caller.layout
-        if (name := job.options.executor) and self._row_key and spec.uses_executor():
+        if (name := job.options.executor) and self.row_key and spec.uses_executor():
             fields = spec.model_dump(exclude_unset=True, by_alias=True)
             place = layout.working_directory(job.working_directory), str(layout.root), self.records.operation
             size = spec.nthreads, spec.cpus, spec.gpus
@@ -127,6 +124,7 @@ class Dispatcher(Recorder):
     def new_context(self) -> CallContext:
         vault = str(self.caller.layout.root)
         context = CallContext(vault, self.records.operation, self.control.is_halting, lambda: self._parent)
+        context.setup, context.log = self._step.setup, BoundSteps(self.steps, context)
         context.outside = self._step.setup.outside if self._step.setup else None
         return context
 
@@ -140,7 +138,7 @@ class Dispatcher(Recorder):
         """Do the tasks, or as many as start before the run halts. Returns once none is in flight."""
         workers, tasks = min(self.executor.workers, count), self.watch.follow(tasks)
         is_async = inspect.iscoroutinefunction(self._step.function)
-        if is_async and self._row_key and isinstance(self.executor, LocalExecutor):
+        if is_async and self.row_key and isinstance(self.executor, LocalExecutor):
             self._is_on_loop = True
             try:
                 sends_text = self.builder.code is None and not self.has_paths
@@ -200,7 +198,10 @@ class Dispatcher(Recorder):
                 await self._perform(task, context)
             except BaseException as error:
                 self._halt_for(error)
-            idle.append(context)
+            if self.steps.journal:  # a task that the call left behind must make no step for another row
+                context.is_halting = lambda: True
+            else:
+                idle.append(context)
             del running[number]
             ended.set()
 
@@ -246,7 +247,8 @@ class Dispatcher(Recorder):
         function, awaited = self._step.function, self.loop.awaited
         sites = context.outside.sites if context.outside else None
         assert function is not None
-        for rows, keys, arguments in tasks:
+        for context.task in tasks:
+            rows, keys, arguments = context.task
             if control.reason:
                 return
             if arguments is None:
@@ -268,6 +270,7 @@ class Dispatcher(Recorder):
             else:
                 encoded = encode_result(result) if is_small else encoded
                 self.record(rows, keys, Outcome(start, duration, [encoded], context.take_report()), "", 0)
+                self.steps.forget(keys[0])
 
     def perform(self, task: Task, context: CallContext, first: Outcome | None = None) -> None:
         """`_perform` on this thread, where it blocks and is never suspended."""
@@ -279,15 +282,15 @@ class Dispatcher(Recorder):
 
         `first` is the outcome of a try that was made already.
         """
-        rows, keys, arguments = task
-        failures = waits = 0
+        rows, keys, arguments = context.task = task
+        failures, waits, again = 0, 0, dict[str, Any]()
         while first or not self.control.reason:
             folder = self.executor.folder(str(self.records.workspace.scratch())) if self._makes_files else ""
             context.folder = folder
             try:
                 if folder:
                     os.makedirs(folder)
-                outcome = first or await self._attempt(rows, arguments, context)
+                outcome = first or await self._attempt(rows, arguments, again, context)
                 if self.loop.is_closed:  # a second Ctrl-C cancelled the call
                     return
                 so_far = failures if waits < _MAX_WAITS else None
@@ -297,9 +300,11 @@ class Dispatcher(Recorder):
             finally:
                 if folder:
                     disk.remove(folder)
-            if then is None:
+            if outcome is None or then is None:
+                self.steps.forget(keys[0])
                 return
             first = arguments = None
+            again = (outcome.report and outcome.report.again) or again
             waits += then == "wait"
             if then == "retry":
                 await self._sleep(min(0.05 * 2**failures, 5.0))
@@ -320,12 +325,16 @@ class Dispatcher(Recorder):
         return self.executor.attempt(arguments, batch, context)
 
     async def _attempt(
-        self, rows: Sequence[int], arguments: dict[str, Any] | None, context: CallContext
+        self,
+        rows: Sequence[int],
+        arguments: dict[str, Any] | None,
+        again: dict[str, Any],
+        context: CallContext,
     ) -> Outcome | None:
         batch = len(rows) if self.builder.return_type == "batch" else None
         try:
             if arguments is None:
-                arguments = self.arguments.of(rows, self.delivery(context.folder))
+                arguments = self.arguments.of(rows, self.delivery(context.folder)) | again
         except ArtifactError as error:
             self.fail(rows, Fault(str(error), cause=error))
             return None
@@ -350,20 +359,12 @@ class Dispatcher(Recorder):
             outcome = await self._call(arguments, batch, context)
             report = outcome and outcome.report
             cost = report.cost if report else None
-            if report and (cost is not None or report.unpriced or report.wrote):
-                self._has_usage = True  # a child operation's calls count by themselves
-            if report and report.timed_out:
-                report.reserved = reservation.amount or (estimate.ceiling if estimate else None)
-            if report and (cost or report.reserved):
-                self.caller.budget.pay((cost or 0.0) + (report.reserved or 0.0))
+            if report:
+                self.count_spend(report, reservation, estimate)
+                # Steps, and a child operation's calls, count by themselves.
+                self._has_usage |= bool(cost is not None or report.unpriced or report.wrote or report.steps)
             if outcome and (cost or not outcome.fault):
                 self._predictor.learn(cost or 0.0, estimate)
-            if report and report.unpriced:
-                why = (
-                    "a call's cost is unknown, so max_cost cannot be enforced, and no more calls are made. "
-                    "Have the function report a cost or the server its usage, or execute with no cap."
-                )
-                self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why}"))
             return outcome
         finally:
             reservation.release()

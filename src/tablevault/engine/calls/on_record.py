@@ -117,6 +117,22 @@ class CallRecords:
         adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
         return ReusableCalls(found, self.reread, adopt, self._check)
 
+    def reusable_steps(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
+        """A step has its own code in its key. One that changed the world outside is only this operation's."""
+        is_private = builder.spec.cache == "never" or self.table.has_side_effects
+        only_from = () if is_private else self.only_from
+        segments = sorted(
+            (each for pool in pools for each in self._segments(pool=pool)),
+            key=lambda each: each[0].sequence or math.inf,
+        )
+        found = [
+            Segment(info, path, is_own)
+            for info, path in segments
+            if (is_own := info.operation == (self.operation or ""))
+            or (info.reusable and (only_from is None or info.operation in only_from))
+        ]
+        return ReusableCalls(found, self.reread, self.workspace.objects.adopt, self._check)
+
     def has_newer(self, builder: Builder, before: BuilderInfo) -> bool:
         """Whether calls that `builder` might reuse were recorded since it ran as `before`."""
         newer, written = self._segments(pool=before.pool)[before.pool_size :], written_of(builder)
@@ -136,9 +152,10 @@ class CallRecords:
         return results.pieces, places
 
     def _has_same_packages(self, builder: Builder, segment: SegmentInfo) -> bool:
-        if builder.code is None or builder.own_packages is None:
+        keyed = builder.code or next((code for code, counts in builder.helpers if counts), None)
+        if keyed is None or builder.own_packages is None:
             return True
-        fingerprint, digest = builder.code.info.fingerprint, builder.own_packages.digest
+        fingerprint, digest = keyed.info.fingerprint, builder.own_packages.digest
         path, may_write = self.store.layout.first_seen(fingerprint), self.operation is not None
         return digest == (segment.own_code or first_seen(path, digest, remember=may_write))
 
@@ -172,7 +189,7 @@ class CallRecords:
             used |= {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
         masks, later = {}, set[str | None]()
         for info, path in reversed(segments):
-            if set(columns).isdisjoint(info.columns) or None in later:
+            if set(columns).isdisjoint(info.columns) or info.of_steps or None in later:
                 continue
             mask = masks[info.id] = np.zeros(info.calls, bool)
             is_newer = last is None or self.store.catalog.began_after(info.operation, last.info.operation)
@@ -187,7 +204,7 @@ class CallRecords:
                 mask &= np.isin(positions(info.calls), used.get(info.id, ()))
         return masks
 
-    def open_journal(self, builder: Builder) -> Journal:
+    def open_journal(self, builder: Builder, step_pool: str = "") -> Journal:
         info = SegmentInfo(
             id=names.new_id("calls"),
             pool=builder.pool(self.table.id),
@@ -202,6 +219,8 @@ class CallRecords:
             own_code=builder.own_packages.digest if builder.own_packages else "",
             written=written_of(builder) if builder.cache != "never" else {},
         )
+        if step_pool:
+            info = info.but(pool=step_pool, of_steps=True, reusable=builder.spec.cache != "never", written={})
         return self.workspace.open_journal(info)
 
 

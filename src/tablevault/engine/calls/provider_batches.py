@@ -8,9 +8,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from tablevault.builders.attempt import attempt, fault_of
 from tablevault.builders.context import CURRENT, CallError, Halted
 from tablevault.builders.spec import RemoteWork
-from tablevault.engine.calls.attempt import attempt, fault_of
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.prepare import Step
@@ -40,7 +40,7 @@ def cancel_earlier_batches(run: BuilderRun) -> None:
         finally:
             spent = dispatcher.tally()
             run.progress.add(Tally(cost=spent.cost, unpriced=spent.unpriced))
-        run.workspace.seal(dispatcher.journal)
+        dispatcher.seal()
     if notes.exists():
         risk = "an earlier batch may still run, so its calls could be paid for twice."
         message = run.control.with_resume_hint(risk, "tries again to cancel it")
@@ -63,6 +63,7 @@ class BatchWork:
         self._dispatcher, self._records, self._control = dispatcher, dispatcher.records, dispatcher.control
         self._rows, self._is_cancelled = {key.hex(): row for key, row in rows.items()}, is_cancelled
         self._failures: Counter[str] = Counter()
+        self._again: dict[str, dict[str, Any]] = {}
         self._pool = dispatcher.journal.info.pool
         self._notes = dispatcher.caller.layout.batch_notes(self._records.table.id, self._pool)
         self._context = dispatcher.new_context()
@@ -101,7 +102,8 @@ class BatchWork:
         return self._dispatcher.caller.budget.left
 
     def arguments(self, call_id: str) -> dict[str, Any]:
-        return self._dispatcher.arguments.of([self._rows[call_id]], self._dispatcher.delivery())
+        arguments = self._dispatcher.arguments.of([self._rows[call_id]], self._dispatcher.delivery())
+        return arguments | self._again.get(call_id, {})
 
     def settle(self, call_id: str, finish: Callable[[], Any]) -> None:
         if (outcome := attempt(finish, {}, None, self._context)) is None:
@@ -109,6 +111,8 @@ class BatchWork:
         row, key = self._rows.get(call_id, -1), bytes.fromhex(call_id)
         then = self._dispatcher.record([row], [key], outcome, "", self._failures[call_id])
         self._failures[call_id] += then == "retry"
+        if outcome.report and outcome.report.again:
+            self._again[call_id] = outcome.report.again
         if then is None:
             self._rows.pop(call_id, None)
         if outcome.report and "receipt" in outcome.report.detail:

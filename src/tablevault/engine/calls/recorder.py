@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from tablevault.builders.attempt import Fault, Outcome
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import Report
 from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
-from tablevault.engine.calls.attempt import Fault, Outcome
+from tablevault.builders.spec import Estimate
+from tablevault.engine.calls.budget import Reservation
 from tablevault.engine.calls.files import Files
 from tablevault.engine.calls.on_record import Caller
-from tablevault.errors import ArgumentError, ArtifactError, ExecutionError, TableVaultError
+from tablevault.errors import ArgumentError, ArtifactError, BudgetError, ExecutionError, TableVaultError
 from tablevault.store.journal import Extra, JournalEntry
-from tablevault.store.records import Edge, RecordedRead, Tally, WholeResult
+from tablevault.store.records import Edge, Tally, WholeResult
 from tablevault.values import tagged
 from tablevault.values.keys import key_text
 from tablevault.values.plain import Failure, UnstorableError, named, plain
@@ -131,9 +133,10 @@ class Recorder:
         self.has_paths = False
         self.has_files = False
         """Whether a result names an artifact."""
+        self.is_capped = caller.budget.left is not None and not builder.is_free
         self.last_result: bytes | None = None
         self.watch = CallWatch(caller, builder)
-        self._row_key = row_key
+        self.row_key = row_key
         self._lock = threading.Lock()
         self._errors = self._unpriced = 0
         self._cost = 0.0
@@ -168,8 +171,7 @@ class Recorder:
             value, fault, objects = self._checked(result, folder)
             extra = None
             if report or fault or objects or self.records.table.has_side_effects:
-                extra = self._extra(report, fault, place, share)
-                extra.row = key_text(self._row_key(row)) if self._row_key and row >= 0 else None
+                extra = self.extra(report, fault, row, place, share)
                 extra.objects = objects or None
                 self.has_files |= bool(objects)
             calls.append((key, outcome.start, outcome.duration // share, value, extra))
@@ -200,7 +202,7 @@ class Recorder:
         """A result that does not fit is kept beside its fault: with other dtypes it may be reused."""
         if isinstance(result, Fault):
             return None, result, []
-        if self._row_key is None:
+        if self.row_key is None:
             return result, None, list(WholeResult.decode(result).objects)
         checksums: list[str] = []
         if self.has_paths or self.builder.artifact_columns:
@@ -216,19 +218,38 @@ class Recorder:
                 return result, Fault(str(error)), checksums
         return result, None, checksums
 
-    def _note(self, report: Report, *, paid: bool) -> None:
-        if report.cost and not paid:
-            self.caller.budget.pay(report.cost)
+    def count_spend(
+        self, report: Report, reservation: Reservation | None = None, estimate: Estimate | None = None
+    ) -> None:
+        """Of a call or a step. A request that timed out may be billed, so the cap counts its reserve."""
+        if report.timed_out and reservation:
+            report.reserved = reservation.amount or (estimate.ceiling if estimate else None)
+        if report.cost or report.reserved:
+            self.caller.budget.pay((report.cost or 0.0) + (report.reserved or 0.0))
         with self._lock:
             self._cost += report.cost or 0.0
             self._unpriced += report.unpriced
-            self.repeatable &= not (report.reads or report.wrote)
-            reads: list[RecordedRead] = report.reads
-            self.edges |= {repr(edge): edge for read in reads for edge in read.edges}
+        if report.unpriced and self.is_capped:
+            why = (
+                "a call's cost is unknown, so max_cost cannot be enforced, and no more calls are made. "
+                "Have the function report a cost or the server its usage, or execute with no cap."
+            )
+            self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why}"))
 
-    def _extra(self, report: Report | None, fault: Fault | None, place: int, share: int) -> Extra:
+    def _note(self, report: Report, *, paid: bool) -> None:
+        if not paid:
+            self.count_spend(report)
+        if report.reads or report.wrote:
+            with self._lock:
+                self.repeatable = False
+                self.edges |= {repr(edge): edge for read in report.reads for edge in read.edges}
+
+    def extra(
+        self, report: Report | None, fault: Fault | None, row: int, place: int = 0, share: int = 1
+    ) -> Extra:
         scrub = self.caller.layout.scrub
         extra = Extra(error=scrub(printable(fault.message)) if fault else None)
+        extra.row = key_text(self.row_key(row)) if self.row_key and row >= 0 else None
         detail = dict(report.detail) if report else {}
         if fault and fault.trace:
             detail["traceback"] = fault.trace
@@ -239,6 +260,7 @@ class Recorder:
             extra.unpriced, extra.wrote = report.unpriced or None, report.wrote or None
             extra.input_tokens = report.input_tokens and (report.input_tokens + share - 1 - place) // share
             extra.output_tokens = report.output_tokens and (report.output_tokens + share - 1 - place) // share
+            extra.steps = msgspec.json.encode(report.steps).decode() if report.steps else None
             extra.reads = msgspec.json.encode(report.reads).decode() if report.reads else None
         if detail and (place == 0 or len(str(detail)) < 500):
             extra.detail = scrub(_detail_text(detail).decode())
@@ -250,7 +272,7 @@ class Recorder:
             failure = Failure(self.caller.layout.scrub(printable(fault.message)))
             self.faults.update(dict.fromkeys(rows, failure))
         on_error = self.caller.job.options.on_error
-        if on_error == "continue" and self.builder.is_index and not self._row_key:
+        if on_error == "continue" and self.builder.is_index and not self.row_key:
             on_error = "fail"  # with no rows there is nothing to go on with
         if on_error == "continue" and fault.then not in ("fail_run", "pause"):
             return
@@ -274,7 +296,7 @@ class Recorder:
         if pauses:
             message = self.control.with_resume_hint(message, "goes on from here", "\n")
         kind = ArtifactError if isinstance(fault.cause, ArtifactError) else ExecutionError
-        key = shorten(self._row_key(row), 200) if self._row_key else None
+        key = shorten(self.row_key(row), 200) if self.row_key else None
         error = kind.at(self.builder.file.label, message, row=key)
         error.__cause__ = fault.cause
         return error

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from tablevault.builders.attempt import Fault, Outcome, attempt, now
 from tablevault.builders.context import CallContext, CallError
-from tablevault.engine.calls.attempt import Fault, Outcome, attempt, now
 from tablevault.values.plain import Artifact
 from tablevault.values.text import printable
 

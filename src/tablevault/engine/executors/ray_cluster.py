@@ -16,9 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tablevault.builders.attempt import Outcome
 from tablevault.builders.context import CallContext, CallError
 from tablevault.builders.spec import MAX_THREADS
-from tablevault.engine.calls.attempt import Outcome
 from tablevault.engine.executors.base import Assignment, Executor
 from tablevault.engine.executors.ray_session import capacity, connect, ray
 from tablevault.engine.executors.worker import POLL, RayWorker, pack, unpack_outcome

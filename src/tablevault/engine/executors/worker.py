@@ -17,11 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tablevault.builders.attempt import Fault, Outcome, attempt, fault_of
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.loop import Loop
 from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import Setup
-from tablevault.engine.calls.attempt import Fault, Outcome, attempt, fault_of
 from tablevault.engine.executors.base import Assignment
 from tablevault.values.plain import UnstorableError, plain
 
@@ -32,10 +32,12 @@ POLL = 0.025
 class Worker:
     """Makes one builder's calls, one at a time. Its modules are loaded once."""
 
-    def __init__(self, assignment: Assignment, vault: str | None, is_halting: Callable[[], bool]) -> None:
+    def __init__(
+        self, assignment: Assignment, vault: str | None, is_halting: Callable[[], bool], log: Any = None
+    ) -> None:
         self._assignment = assignment
-        self._context = CallContext(vault, assignment.operation, is_halting)
         self._setup = Setup(assignment.modules, assignment.working_directory)
+        self._context = CallContext(vault, assignment.operation, is_halting, setup=self._setup, log=log)
 
     def load(self) -> str | None:
         """Gives the reason, if the function cannot be loaded here."""
@@ -62,13 +64,7 @@ class Worker:
             for stream in (sys.stdout, sys.stderr):  # a worker may be killed before it flushes
                 with suppress(OSError, ValueError, AttributeError):
                     stream.flush()
-        causes = []
-        for fault in _faults(outcome):
-            causes.append(None if fault.cause is None else _Cause.of(fault.cause))
-            fault.cause = None
-        if outcome and outcome.report:
-            outcome.report.detail = {name: _portable(item) for name, item in outcome.report.detail.items()}
-        return pack((outcome, causes))
+        return pack_outcome(outcome)
 
     def close(self) -> None:
         self._setup.cleanup.close()
@@ -76,6 +72,16 @@ class Worker:
 
 def pack(value: Any) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+
+
+def pack_outcome(outcome: Outcome | None) -> bytes:
+    causes = []
+    for fault in _faults(outcome):
+        causes.append(None if fault.cause is None else _Cause.of(fault.cause))
+        fault.cause = fault.raised = None
+    if outcome and outcome.report:
+        outcome.report.detail = {name: _portable(item) for name, item in outcome.report.detail.items()}
+    return pack((outcome, causes))
 
 
 def unpack_outcome(data: bytes) -> Outcome | None:

@@ -88,6 +88,7 @@ class Arguments:
         """
         resolved = self.resolved | {name: Fixed(len(self.rows), each) for name, each in (more or {}).items()}
         names = sorted(resolved) if more else self._names
+        names = [name for name in names if name != self._builder.spec.judging_input]
         among = positions(len(self.rows)) if among is None else among
         # In a batch, an argument that varies arrives as a list and one that does not as itself.
         lists = sorted(self._varying) if self._builder.return_type == "batch" else None

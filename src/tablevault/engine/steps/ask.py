@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tablevault.builders.attempt import Fault
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine import checkpoint
-from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher, Task
 from tablevault.engine.calls.provider_batches import BatchWork
 from tablevault.engine.calls.recorder import Recorder, row_keys
@@ -72,7 +72,7 @@ class Asking:
                 dispatcher.fail_without_call({} if done else rows.skipped)
                 dispatcher.use(arguments)
                 _call(run, dispatcher, asked.call_keys, asked.calls)
-                run.workspace.seal(dispatcher.journal)
+                dispatcher.seal()
             run.control.raise_if_halted()
             _add_answers(asked, dispatcher)
             if asked is not rows:

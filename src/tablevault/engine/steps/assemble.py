@@ -41,7 +41,7 @@ def assemble(run: BuilderRun, classified: Classified, asking: Asking, dispatcher
         made = sorter.made(columns, origins, dispatcher)
     else:
         made = sorter.made(_stored_columns(run, origins, failed, classified.unchanged), origins, dispatcher)
-    made.marks = dict.fromkeys(builder.columns, marks)
+    made.marks = dict.fromkeys(builder.columns, sorter.marks | marks)
     made.repeatable &= not carried
     blocks = put_block_hashes(run, classified.hashes) if made.repeatable else None
     made.facts = asking.facts | {"blocks": blocks}

@@ -3,32 +3,37 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.plan import estimate_calls
 from tablevault.engine.run import BuilderRun, Demand, Run, added
 from tablevault.engine.steps.arguments import Arguments, CallKeys
+from tablevault.engine.steps.keeping import kept_answers
 from tablevault.engine.steps.unchanged_rows import UnchangedRows, block_hashes, unchanged_rows
 from tablevault.engine.turns import claim
 from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.building import Made
 from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.columns import StoredColumn
+from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
 from tablevault.values import tagged
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows
-from tablevault.values.plain import NOT_MADE, Failure, UnstorableError
+from tablevault.values.plain import NOT_MADE, Failure
 from tablevault.values.slices import Pieces
 from tablevault.values.wording import counted
 
@@ -79,6 +84,9 @@ class RowSorter:
         self._is_chosen = np.full(run.info.rows, chosen is None)
         self._is_chosen[positions(0) if chosen is None else chosen] = True
         self.uses: dict[tuple[str, Use], None] = {}
+        self.marks: dict[int, Mark] = {}
+        """Of the rows that keep their answers."""
+        self._judge = run.builder.spec.judge(run.step.setup) if run.step.setup else None
         self.counts = Demand()
         self._calls: list[Rows] = [positions(0)]
         self._skipped: dict[int, Failure] = {}
@@ -114,6 +122,8 @@ class RowSorter:
             arguments.blank.update(np.flatnonzero(unchanged.mask & (origins.segment < 0)).tolist())
         needed[np.searchsorted(among, [*problems, *corrected])] = False
         needed[np.isin(among, list(arguments.blank))] = False
+        if self._builder.spec.keep_answers and needed.any():
+            needed[np.flatnonzero(needed)[self._keep(arguments, origins, among[needed])]] = False
         found, chosen = origins.segment >= 0, self._is_chosen[rows]
         skipped = {at: why for at, why in failed.items() if chosen[at]}
         failed |= dict.fromkeys(among[needed & ~chosen[among]].tolist(), NOT_MADE)
@@ -146,23 +156,41 @@ class RowSorter:
     def _look_up(self, arguments: Arguments, among: Rows) -> tuple[Keys, Origins]:
         keys, places = self.keys.look_up(arguments, among, self.records)
         places[np.isin(among, [*arguments.problems, *arguments.blank])] = -1
-        if self._shape.can_misfit and (places >= 0).any():
-            places[self._misfits(self.records.origins_at(places))] = -1
+        if (self._shape.can_misfit or self._judge) and (places >= 0).any():
+            places[self._misfits(self.records.origins_at(places), arguments, among)] = -1
         return keys, self.records.origins_at(places)
 
-    def _misfits(self, origins: Origins) -> list[int]:
-        """The rows whose recorded result does not fit today's columns and dtypes."""
-        rows, found = [], np.flatnonzero(origins.segment >= 0)
-        if len(origins.segment) == 1:
+    def _misfits(self, origins: Origins, arguments: Arguments, among: Rows) -> list[int]:
+        """The places of the recorded results that do not suit today's columns, dtypes or validators."""
+        places, found = [], np.flatnonzero(origins.segment >= 0)
+        if len(origins.segment) == 1 and origins.segments == self.records.origins_at(found[:0]).segments:
             results: Iterable[Any] = [tagged.decode(self.records.value(origins))]
         else:
             results = chain.from_iterable(decoded(*self._run.records.results(origins.take(found))))
-        for row, result in zip(found.tolist(), results, strict=True):
-            try:
-                self._shape.split(result)
-            except UnstorableError:
-                rows.append(row)
-        return rows
+        given = arguments.resolved.get(self._builder.spec.judging_input or "")
+        cells = given.values(among[found], CallPlace()) if given else repeat({}, len(found))
+        # With no log for its steps, a validator that asks a model fails here, and judges within the call.
+        token = CURRENT.set(CallContext(None, None, bool))
+        try:
+            for place, result, row in zip(found.tolist(), results, cells, strict=True):
+                try:
+                    self._shape.split(result)
+                    if self._judge:
+                        self._judge(result, row)
+                except Exception:
+                    places.append(place)
+        finally:
+            CURRENT.reset(token)
+        return places
+
+    def _keep(self, arguments: Arguments, origins: Origins, needed: Rows) -> NDArray[np.bool_]:
+        """Give those of the `needed` rows whose own inputs are unchanged the answers that they have."""
+        found, marks = kept_answers(self._run, arguments.rows[needed])
+        found.segment[self._misfits(found, arguments, needed)] = -1
+        for segment, at in found.rows_by_segment().items():
+            origins.point(needed[at], segment, found.number[at])
+            self.marks |= {int(arguments.rows[needed[each]]): marks[each] for each in at.tolist()}
+        return np.asarray(found.segment >= 0)
 
     def leave_out(self, rows: SortedRows, predicted: Rows) -> None:
         """Some of all the instance's rows turned out to need no call. Any that shared theirs still does."""
@@ -197,6 +225,7 @@ class RowSorter:
             waiting=len(waiting),
             new_rows=_new_rows(self._run, calls),
             skipped=len(self._skipped) - len(waiting),
+            kept=len(self.marks),
         )
         return estimate_calls(self._run, arguments, np.union1d(calls, waiting), demand)
 
@@ -214,7 +243,8 @@ class RowSorter:
             if count := dispatcher.watch.empty_answers:
                 run.warn(f"the model gave {counted(count, 'empty answer')}, kept as empty text")
             reads, repeatable = reads | dispatcher.edges, repeatable and dispatcher.repeatable
-        return Made(dict(columns), origins, run.edges(self.uses, reads.values()), repeatable=repeatable)
+        edges, marks = run.edges(self.uses, reads.values()), dict.fromkeys(columns, self.marks)
+        return Made(dict(columns), origins, edges, marks, repeatable=repeatable)
 
 
 def decoded(results: Pieces, places: Rows) -> Iterator[list[Any]]:

@@ -1,7 +1,9 @@
 """Find the recorded calls that can stand in for new ones, in bulk."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -9,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tablevault.builders.steps import Recorded
 from tablevault.store.calls import Keys, Results, read_groups
 from tablevault.store.origins import Origins
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
 
 _COLUMNS = ["key", "reads", "wrote", "objects"]
+_READ_TOGETHER = 128
 _SCANS = 3
 """After so many searches for one key, an index of all is quicker."""
 
@@ -51,8 +55,12 @@ class ReusableCalls:
         self.has_files = False
         self._checked: dict[str, RecordedRead | None] = {}
         self._single_searches = 0
-        self._places: dict[bytes, list[tuple[int, pa.Table, int]]] | None = None
+        self._places: dict[bytes, list[tuple[int, pa.Table | None, int]]] | None = None
         self._results: dict[int, Results] = {}
+        self._first: list[int] = self._starts.tolist()
+        self._reads: list[RecordedRead] = []
+        """Those of the call that was last found to hold."""
+        self._values = lru_cache(maxsize=64)(self._read_values)
 
     def origins_at(self, places: Rows) -> Origins:
         """Where the calls at these places are recorded; nowhere for -1."""
@@ -115,12 +123,27 @@ class ReusableCalls:
             self._places = {}
             for start, table, usable in self._groups():
                 table, newest = table.select(_COLUMNS), usable[::-1]
-                for number, recorded in zip(
-                    newest.tolist(), table["key"].take(newest).to_pylist(), strict=True
-                ):
-                    self._places.setdefault(recorded, []).append((start, table, number))
-        found = (start + at for start, table, at in self._places.get(key, ()) if self._holds(table, at))
-        return next(found, -1)
+                keys, doubts = table["key"].take(newest).to_pylist(), _is_doubtful(table)[newest].tolist()
+                for number, recorded, is_doubtful in zip(newest.tolist(), keys, doubts, strict=True):
+                    self._places.setdefault(recorded, []).append(
+                        (start, table if is_doubtful else None, number)
+                    )
+        self._reads = []
+        for start, table, number in self._places.get(key, ()):
+            if table is None or self._holds(table, number):
+                return start + number
+        return -1
+
+    def recorded(self, key: bytes) -> Recorded | None:
+        """One step, with what it would read now."""
+        if not self._segments or (place := self._find_one(key)) < 0:
+            return None
+        at = bisect(self._first, place) - 1
+        return Recorded(
+            (self._segments[at].info.id, place - self._first[at]),
+            self._value(at, place - self._first[at]),
+            self._reads,
+        )
 
     def _holds(self, table: pa.Table, number: int) -> bool:
         """Whether its files are still there, and what it read through the vault is still the same."""
@@ -134,7 +157,8 @@ class ReusableCalls:
         now = then if wrote else [self._again(read) for read in then]
         if any(new is None or new.digest != old.digest for new, old in zip(now, then, strict=True)):
             return False
-        self.edges |= {repr(edge): edge for read in now if read for edge in read.edges}
+        self._reads = list(filter(None, now))
+        self.edges |= {repr(edge): edge for read in self._reads for edge in read.edges}
         return True
 
     def _again(self, read: RecordedRead) -> RecordedRead | None:
@@ -144,9 +168,18 @@ class ReusableCalls:
 
     def value(self, origins: Origins) -> bytes:
         """The result of the one call in `origins`, which come from `origins_at`, as tagged JSON."""
-        if (at := int(origins.segment[0])) not in self._results:
+        return self._value(int(origins.segment[0]), int(origins.number[0]))
+
+    def _value(self, at: int, number: int) -> bytes:
+        return self._values(at, number // _READ_TOGETHER)[number % _READ_TOGETHER]
+
+    def _read_values(self, at: int, block: int) -> list[bytes]:
+        if at not in self._results:
             self._results[at] = Results([self._segments[at].path])
-        return str(self._results[at].pieces.take(origins.number)[0].as_py()).encode()
+        numbers = np.arange(
+            block * _READ_TOGETHER, min((block + 1) * _READ_TOGETHER, self._segments[at].info.calls)
+        )
+        return list(self._results[at].pieces.take(numbers).cast(pa.large_binary()).to_pylist())
 
 
 def _is_doubtful(table: pa.Table) -> NDArray[np.bool_]:

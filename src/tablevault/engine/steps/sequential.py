@@ -26,6 +26,10 @@ def run_sequential(run: BuilderRun, verdicts: Verdicts) -> Made:
     if run.step.setup and run.builder.spec.remote(run.step.setup):
         message = "a builder that reads its own earlier rows cannot send them off together"
         raise run.builder.file.error(message, "provider_batch")
+    if run.builder.spec.keep_answers:
+        raise run.builder.file.error(
+            "a builder that reads its own earlier rows cannot keep them", "keep_answers"
+        )
     while not claim(run, None, run.records.pool_size(run.pool)):  # its keys are known only row by row
         pass
     return _Sequence(run, verdicts).make()
@@ -60,7 +64,7 @@ class _Sequence:
             for row in range(run.info.rows):
                 self._add(row)
                 run.control.raise_if_halted()
-            run.workspace.seal(dispatcher.journal)
+            dispatcher.seal()
         if run.mode.dry:
             run.progress.demands[run.builder.name] = sorter.estimate(None)
         columns = {

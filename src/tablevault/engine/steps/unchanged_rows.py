@@ -42,6 +42,7 @@ def block_hashes(run: BuilderRun, arguments: Arguments) -> list[bytes | None]:
         return []
     basis = [
         run.pool,
+        *(code.info.fingerprint for code, _ in builder.helpers),
         [builder.columns, sorted(builder.spec.dtypes.items()), bool(builder.spec.result_converter())],
         builder.own_packages and builder.own_packages.digest,
     ]

@@ -10,11 +10,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from tablevault.builders.attempt import Fault
 from tablevault.builders.builder import Builder
 from tablevault.builders.context import CallError, Halted, current_call
 from tablevault.builders.references.resolve import Resolver
 from tablevault.engine import checkpoint
-from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.ingest.batches import slices_of
 from tablevault.engine.plan import estimate_calls
@@ -78,7 +78,7 @@ def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
             _estimate(run, arguments, answer)
         elif not (answer or problem):
             answer = _call(run, dispatcher, keys[0].tobytes())
-        run.workspace.seal(dispatcher.journal)
+        dispatcher.seal()
         dispatcher.warn_if_cap_was_escaped(run)
     if answer:
         return _made(run, answer, run.edges(arguments.uses, answer.calls.edges.values()))

@@ -168,8 +168,8 @@ class _Cell:
         if watched := next((each for each in made.info.sources if each.builder == builder.name), None):
             self._set(state="ingested", file=source_file(self._cache, self.made_by, watched))
         if attempts:
-            call = attempts.call(inputs.arguments(row), executed.operation)
-            self._set(call=call, author=call.author, process_id=call.process_id, time=call.time)
+            call, steps = attempts.explained(self._cache.store, inputs.arguments(row), executed.operation)
+            self._set(call=call, steps=steps, author=call.author, process_id=call.process_id, time=call.time)
             self.reads += [whole_columns(self._cache, edge) for read in attempts.reads for edge in read.edges]
 
     def _conditions(self) -> list[SourceCells]:

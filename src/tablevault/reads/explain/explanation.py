@@ -40,6 +40,14 @@ class Call:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StepCall(Call):
+    """A turn of a model, a tool call or a `step` inside a cell's call, or an answer that was rejected."""
+
+    function: str | None
+    result: Any
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainingCalls:
     """One operation's calls that trained a classifier."""
 
@@ -150,6 +158,7 @@ class Explanation:
     code: Code | None = None
     settings: Mapping[str, Setting] = dataclasses.field(default_factory=dict)
     call: Call | None = None
+    steps: tuple[StepCall, ...] = ()
     correction: CellCorrection | None = None
     prediction: Prediction | None = None
     file: File | None = None
@@ -169,8 +178,8 @@ class Explanation:
     def to_dict(self) -> dict[str, Any]:
         """In JSON's own types."""
         fields: dict[str, Any] = _jsonable({**vars(self), "deleted": self.deleted})
-        for name in ("traced_by_column", "prediction"):
-            if fields[name] is None:  # a call may have read this dict before there was such a field
+        for name in ("traced_by_column", "prediction", "steps"):
+            if fields[name] in (None, []):  # a call may have read this dict before there was such a field
                 del fields[name]
         return fields
 
@@ -257,6 +266,8 @@ def _facts(cell: Explanation) -> Iterator[str]:
         yield f"builder {cell.builder} ({how}){made}"
         if call and (spend := _spend(call)):
             yield spend
+        if cell.state == "kept":
+            yield f"kept from instance {cell.made_in}, whose builder may differ from today's"
         if cell.prediction:
             yield (
                 "predicted by its cascade's classifier in the model's place, "
@@ -297,6 +308,8 @@ def _details(cell: Explanation) -> Iterator[Branch]:
         arguments = {n: v for n, v in call.arguments.items() if n != "prompt" or call.prompt is None}
         if arguments:
             yield Branch("arguments", [Branch(f"{name} = {_shown(v)}") for name, v in arguments.items()])
+        if cell.steps:
+            yield Branch(counted(len(cell.steps), "step"), list(map(_step, cell.steps)))
         for read in call.reads[:5]:
             yield Branch(f"read {read['method']}: {_shown(read['arguments'])}")
     hidden = ("python_function", "code_module", "is_custom")  # the builder's line has these
@@ -310,6 +323,21 @@ def _details(cell: Explanation) -> Iterator[Branch]:
     ]
     if settings:
         yield Branch("settings", settings)
+
+
+def _step(step: StepCall) -> Branch:
+    facts = ", ".join(filter(None, (_spend(step), "reused" if step.reused else "")))
+    said = words_in(step.reply) or step.result
+    if step.function:
+        given = ", ".join(f"{name}={_shown(each)}" for name, each in step.arguments.items())
+        head, lines = f"{step.function}({given})", [] if step.errors else [f"gave: {_shown(step.result)}"]
+    else:
+        head = step.model or step.requested_model or "a model"
+        lines = [
+            f"{name}: {_shown(each)}" for name, each in (("prompt", step.prompt), ("reply", said)) if each
+        ]
+    lines += [f"error: {each[: 3 * _WIDTH]}" for each in step.errors]
+    return Branch(f"{head}  ({facts})" if facts else head, list(map(Branch, lines)))
 
 
 def _prediction(prediction: Prediction) -> Iterator[Branch]:

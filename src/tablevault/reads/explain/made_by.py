@@ -4,7 +4,7 @@ the call, the file or the classifier that gave its value.
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tablevault.builders.steps import Origin
 from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.computed import answered_in
 from tablevault.provenance.sources import InstanceCache
-from tablevault.reads.explain.explanation import Call, File, Prediction, PredictionAudit, TrainingCalls
+from tablevault.reads.explain.explanation import (
+    Call,
+    File,
+    Prediction,
+    PredictionAudit,
+    StepCall,
+    TrainingCalls,
+)
 from tablevault.reads.listing import fields_of, shown_as
 from tablevault.reads.recorded import arguments_of
 from tablevault.store import calls
@@ -32,8 +40,6 @@ from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.keys import find_rows
 
-Origin = tuple[str, int]
-"""A segment, and a call's number in it."""
 _IN_DETAIL = ("prompt", "request", "reply", "requested_model", "traceback")
 _COLUMNS = [name for name in SCHEMA.names if name not in ("value", "objects")]
 
@@ -145,42 +151,69 @@ class Attempts:
     def reads(self) -> list[RecordedRead]:
         return msgspec.json.decode(self.records[-1]["reads"] or "[]", type=list[RecordedRead])
 
-    def call(self, arguments: dict[str, Any], executed_by: str) -> Call:
-        last = self.records[-1]
-        detail = tagged.decode((last["detail"] or "{}").encode())
-        return Call(
-            **{name: detail.get(name) for name in _IN_DETAIL},
-            author=self.segment.author,
-            process_id=self.segment.operation,
-            time=last["time"].isoformat(timespec="microseconds"),
-            latency=last["duration"] / 1e6,
-            reused=self.segment.operation != executed_by,
-            arguments=arguments,
-            model=last["model"],
-            input_tokens=self._total("input_tokens"),
-            output_tokens=self._total("output_tokens"),
-            cost=None if any(each["unpriced"] for each in self.records) else self._total("cost"),
-            attempts=len(self.records),
-            errors=tuple(each["error"] for each in self.records if each["error"]),
-            reads=tuple({"method": each.method, "arguments": arguments_of(each)} for each in self.reads),
+    def explained(
+        self, store: Store, arguments: dict[str, Any], executed_by: str
+    ) -> tuple[Call, tuple[StepCall, ...]]:
+        """The call, with the cost of its steps; and those, after its own answers that were rejected."""
+        rejected = [Attempts(self.segment, [each]) for each in self.records[:-1] if each["model"]]
+        steps = list(self._steps(store))
+        spent = [*self.records, *(each.records[0] for each in steps)]
+        shown = tuple(each._as_step(executed_by) for each in (*rejected, *steps))
+        return Call(**self._facts(spent, executed_by), arguments=arguments), shown
+
+    def _steps(self, store: Store) -> Iterator["Attempts"]:
+        """Those within a step come before it, as they ended first."""
+        listed = msgspec.json.decode(self.records[-1]["steps"] or "[]", type=list[Origin])
+        found = read_attempts(store, listed, alone=True)
+        for step in filter(None, map(found.get, listed)):
+            yield from step._steps(store)
+            yield step
+
+    def _as_step(self, executed_by: str) -> StepCall:
+        detail, value = (
+            tagged.decode((self.records[0].get(name) or "null").encode()) for name in ("detail", "value")
+        )
+        function, arguments = (detail or {}).get("function"), (detail or {}).get("arguments", {})
+        return StepCall(
+            **self._facts(self.records, executed_by), function=function, arguments=arguments, result=value
         )
 
-    def _total(self, name: str) -> Any:
-        known = [each[name] for each in self.records if each[name] is not None]
-        return sum(known) if known else None
+    def _facts(self, spent: Sequence[dict[str, Any]], executed_by: str) -> dict[str, Any]:
+        def total(name: str) -> Any:
+            known = [each[name] for each in spent if each[name] is not None]
+            return sum(known) if known else None
+
+        last = self.records[-1]
+        detail = tagged.decode((last["detail"] or "{}").encode())
+        return {
+            **{name: detail.get(name) for name in _IN_DETAIL},
+            **{name: total(name) for name in ("input_tokens", "output_tokens")},
+            "author": self.segment.author,
+            "process_id": self.segment.operation,
+            "time": last["time"].isoformat(timespec="microseconds"),
+            "latency": last["duration"] / 1e6,
+            "reused": self.segment.operation != executed_by,
+            "model": last["model"],
+            "cost": None if any(each["unpriced"] for each in spent) else total("cost"),
+            "attempts": len(self.records),
+            "errors": tuple(each["error"] for each in self.records if each["error"]),
+            "reads": tuple({"method": each.method, "arguments": arguments_of(each)} for each in self.reads),
+        }
 
 
-def read_attempts(store: Store, origins: Iterable[Origin]) -> dict[Origin, Attempts]:
-    """Each segment is opened once, however many of its calls are wanted."""
+def read_attempts(store: Store, origins: Iterable[Origin], *, alone: bool = False) -> dict[Origin, Attempts]:
+    """Each segment is opened once. With `alone`, a call has its result, and not the tries before it."""
     wanted: dict[str, set[int]] = defaultdict(set)
     for name, number in origins:
         wanted[name].add(number)
-    found = {}
+    found, columns = {}, SCHEMA.names if alone else _COLUMNS
     for name, numbers in wanted.items():
         if segment := store.catalog.segment(name):
-            tries = dict(_tries(store, segment, sorted(numbers)))
+            tries = (
+                {each: [each] for each in numbers} if alone else dict(_tries(store, segment, sorted(numbers)))
+            )
             every = sorted({each for listed in tries.values() for each in listed})
-            table = calls.read_calls(store.layout.segment(name), np.array(every, np.int64), _COLUMNS)
+            table = calls.read_calls(store.layout.segment(name), np.array(every, np.int64), columns)
             records = dict(zip(every, table.to_pylist(), strict=True))
             for number, listed in tries.items():
                 found[name, number] = Attempts(segment, [records[each] for each in listed])

@@ -10,6 +10,7 @@ from typing import Any
 from tablevault.builders.builder import INDEX_PREFIX
 from tablevault.builders.references.syntax import Reference, escape, parse_value
 from tablevault.builders.spec import ALL_COLUMNS
+from tablevault.builders.this_row import required_parameters
 from tablevault.errors import ArgumentError, TableReferenceError
 from tablevault.formats.yaml_file import builder_text
 from tablevault.provenance.actor import ResourceKey
@@ -130,11 +131,28 @@ class Written:
             self._add(_builder_name(made, self.builders), fields, recipe, made)
 
     def _add(self, name: str, fields: dict[str, Any], recipe: Recipe, made: list[str]) -> None:
-        if recipe.function:
+        def module_for(source: str, role: str) -> str:
             # Named for the table's id, so that no other table or version can ever overwrite it.
-            module = f"{name}_{hashing.digest([self.table_id, self.version, made])[:8]}"
-            fields["code_module"] = module = module if module.isidentifier() else f"column_{module}"
-            self.modules[module] = recipe.function.source
+            module = f"{name}{role}_{hashing.digest([self.table_id, self.version, made])[:8]}"
+            module = module if module.isidentifier() else f"column_{module}"
+            self.modules[module] = source
+            return module
+
+        if recipe.function:
+            fields["code_module"] = module_for(recipe.function.source, "")
+        for role in fields.keys() & {"tools", "validate"}:
+            functions = list(fields[role]) if isinstance(fields[role], list | tuple) else [fields[role]]
+            for at, function in enumerate(functions):
+                if callable(function):
+                    from tablevault.builders.python.capture.function import capture
+
+                    captured = capture(function)
+                    functions[at] = f"{module_for(captured.source, f'_{role}{at + 1}')}.{captured.name}"
+                    if role == "validate" and (cells := required_parameters(function)[1:]):
+                        fields["validate_with"] = {each: f"{{{each}}}" for each in cells} | fields.get(
+                            "validate_with", {}
+                        )
+            fields[role] = functions
         self.builders[name] = builder_text(fields)
         for argument, each in recipe.resources.items():
             self.resources[ResourceKey(self.table_id, name, argument, each.version)] = each.live

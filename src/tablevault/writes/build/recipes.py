@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
+from tablevault.builders.spec import CommonOptions, ReturnType
 from tablevault.builders.this_row import required_parameters
 from tablevault.errors import ArgumentError, BuilderError
 from tablevault.formats.yaml_file import builder_text as builder_text
@@ -35,6 +36,21 @@ def resource(obj: Any, version: str) -> Resource:
     return Resource(obj, version)
 
 
+class RecipeOptions(CommonOptions, total=False):
+    return_type: ReturnType
+    """What one call of a function makes. Default: a row's cell if an argument depends on the row."""
+    batch_size: int
+    """Rows in one call, with `return_type="batch"`."""
+    texts: Sequence[str]
+    """The arguments of a `call` in whose text `{name}` is this row's cell."""
+    changed_columns: str | Sequence[str]
+    """For `rows`: the columns that the function makes."""
+    primary_key: str | Sequence[str]
+    """For `rows`: the columns that identify a row."""
+    keep_old: bool
+    """For `rows`: keep earlier rows that the function no longer gives."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     """A builder without its `changed_columns`. `call`, `llm` and `embed` make one."""
@@ -44,7 +60,7 @@ class Recipe:
     """Code that `build` saves as a module of the table."""
     resources: Mapping[str, Resource] = field(default_factory=dict)
 
-    def options(self, **fields: Any) -> "Recipe":
+    def options(self, **fields: Unpack[RecipeOptions]) -> "Recipe":
         """The same recipe with more builder fields, such as `nthreads`, `retries`, `dtypes` or `cache`."""
         return replace(self, fields={**self.fields, **fields})
 

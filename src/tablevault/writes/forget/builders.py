@@ -1,11 +1,14 @@
 """Which of an instance's rows and cells one builder made from lost ones."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tablevault.builders.references import syntax
+from tablevault.builders.references.syntax import parse_value
 from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.provenance.flows import passes_rows_on
 from tablevault.provenance.row_maps import ReferenceMap, RowMap
@@ -34,7 +37,34 @@ def follow_builder(losses: Losses, instance: Instance, builder: BuilderInfo) -> 
             _follow_rows(losses, instance, builder, maps if is_harmed else [])
             if losses.scope.is_check and (passes_rows_on(builder) or any(each.is_keyed for each in maps)):
                 loss.drop(union(losses.with_gone_keys(instance, edge.table_id) for edge in edges))
+    _follow_kept(losses, instance, builder)
     follow_classifier(losses, instance, builder)
+
+
+def _follow_kept(losses: Losses, instance: Instance, builder: BuilderInfo) -> None:
+    """A kept answer also holds what its real call read, and today's builder does not read for its row."""
+    info = instance.info
+    now = {edge.reference for edge in info.lineage if edge.builder == builder.name}
+    for name in (each.name for each in info.schema if each.builder == builder.name and each.count("kept")):
+        rows = defaultdict(list)
+        for row, mark in instance.marks(name):
+            rows[mark.note if mark.state == "kept" else ""].append(row)
+        for made_in in (
+            each for each in (*losses.deleted, *(e.info for e in losses.live.values())) if each.id in rows
+        ):
+            maker = made_in.maker(name) if name in made_in.columns else None
+            edges = (
+                e
+                for e in made_in.lineage
+                if maker and e.builder == maker.name and e.field != CORRECTIONS_FIELD
+            )
+            others = (
+                e for e in edges if e.reference not in now or not syntax.varies(parse_value(e.reference))
+            )
+            if any(losses.is_harmed(made_in, edge) for edge in others):
+                losses.has_doubts = True
+                if losses.kept is not None:
+                    losses.of[info.id].erase([name], np.array(rows[made_in.id], np.int64))
 
 
 def _needs_running(losses: Losses, info: InstanceInfo, builder: BuilderInfo, edges: Sequence[Edge]) -> bool:

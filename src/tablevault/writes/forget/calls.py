@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tablevault.store import calls, log
 from tablevault.store.erase import outcomes
 from tablevault.store.records import BuilderInfo, SegmentInfo
+from tablevault.store.store import Store
 from tablevault.values.plain import FailureKind
 from tablevault.writes.forget.losses import Loss, Losses
 from tablevault.writes.forget.quotes import Quotes
@@ -106,7 +107,23 @@ def _uses(losses: Losses) -> dict[str, _Uses]:
                     use.is_batched |= builder.return_type == "batch"
                     use.kept[numbers[~is_lost[made]]] = use.lost[numbers[is_lost[made]]] = True
                     use.whole[numbers[is_lost[made]]] |= builder.index or builder.return_type in _WHOLE
+    for segment, use in list(uses.items()):
+        _add_steps(losses.store, segment, use, uses)
     return uses
+
+
+def _add_steps(store: Store, segment: str, use: _Uses, uses: dict[str, _Uses]) -> None:
+    """A step goes with the calls that used it. One of a batch may hold any of its rows."""
+    if not ((info := store.catalog.segment(segment)) and info.has_steps):
+        return
+    masks = {"kept": use.kept & ~use.whole, "lost": use.lost, "whole": use.lost & use.is_batched}
+    for name, mask in masks.items():
+        for of_steps, numbers in calls.steps_of(
+            {segment: np.flatnonzero(mask)}, store.layout.segment
+        ).items():
+            if found := store.catalog.segment(of_steps):
+                getattr(uses.setdefault(of_steps, _no_uses(found)), name)[numbers] = True
+                uses[of_steps].is_shared |= use.is_shared
 
 
 def _holds_no_cells(builder: BuilderInfo) -> bool:

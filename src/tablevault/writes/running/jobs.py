@@ -19,6 +19,7 @@ from tablevault.builders.spec import Setup
 from tablevault.engine.calls.budget import Budget
 from tablevault.engine.calls.dispatch import Parent
 from tablevault.engine.calls.on_record import Caller, CallRecords
+from tablevault.engine.calls.step_log import step_pools
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import EXECUTORS, executor_class
 from tablevault.engine.prepare import Step, computed_columns, in_order, load_functions, load_steps, renames_in
@@ -239,7 +240,8 @@ def open_run(
         pools = (
             pool for step in steps for pool in records.pools(step, steps) + records.earlier_pools(step, steps)
         )
-        operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
+        of_steps = (pool for step in steps if step.builder.has_users_code for pool in step_pools(table, step))
+        operation.lock(Lock(POOLS, pool, exclusive=False) for pool in (*pools, *of_steps))
     return Run(
         mode=mode,
         steps=steps,
@@ -292,7 +294,7 @@ DISTRIBUTION = "tablevault-engine"
 
 def package_versions(steps: Sequence[Step]) -> dict[str, str]:
     """Of Python, TableVault, and what the builders' code imports. They are recorded, and count in no key."""
-    imports = {name for step in steps if step.builder.code for name in step.builder.code.imports}
+    imports = {name for step in steps for code in step.builder.codes for name in code.imports}
     imports |= {type(step.builder.spec).__module__.partition(".")[0] for step in steps}
     versions = [_version(name) for name in (DISTRIBUTION, *sorted(imports - {"tablevault"}))]
     return {"python": platform.python_version(), **dict(filter(None, versions))}

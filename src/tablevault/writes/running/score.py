@@ -113,6 +113,11 @@ class Score:
     def predicted_agreed(self) -> int:
         return sum(cell["agrees"] for cell in self.cells if cell.get("predicted"))
 
+    @property
+    def kept(self) -> int:
+        """How many of the cells are answers that `keep_answers` kept from an earlier prompt or model."""
+        return sum(cell.get("kept", False) for cell in self.cells)
+
     def _pairs(self, where: Callable[[dict[str, Any]], bool] | None = None) -> list[tuple[Any, Any]]:
         """Each cell's expected label and answer. If several columns are scored, these are `column=value`."""
         has_several = len({cell["column"] for cell in self.cells}) > 1
@@ -162,6 +167,9 @@ def _report(score: Score) -> Iterator[str]:
         )
     elif any("predicted" in cell for cell in score.cells):
         yield "These are all the model's own answers: the cascade has predicted none of these rows"
+    if score.kept:
+        right = sum(cell["agrees"] for cell in score.cells if cell.get("kept"))
+        yield f"Of {score.kept:,} kept from an earlier prompt or model, {right:,} agree"
     if score.against is not None:
         yield _comparison(score)
     if errors := [cell["error"] for cell in score.cells if cell["error"] is not None]:
@@ -208,11 +216,14 @@ def _scored_cells(run: Run, name: str, expected: dict[int, Any]) -> Iterator[dic
     own = run.instance.source()
     column, marks = own.column(name), run.instance.stored(name).marks.all()
     has_cascade = any(each.builder.cascade and name in each.builder.columns for each in run.steps)
+    keeps_answers = any(e.builder.spec.keep_answers and name in e.builder.columns for e in run.steps)
     for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
         due, error = expected[row], column.failed.get(row)
         cell = {"key": own.key(row), "column": name, "expected": named(due), "got": named(got)}
         cell["agrees"] = error is None and agrees_with(got, due)
         cell["error"] = error.cause if error else None
+        if keeps_answers:
+            cell["kept"] = row in marks and as_mark(marks[row]).kind.is_older
         if has_cascade:
             cell["predicted"] = not error and row in marks and not as_mark(marks[row]).kind.is_answer
         yield cell

@@ -10,7 +10,6 @@ from typing import Any
 
 import msgspec
 
-from tablevault import engine
 from tablevault.builders.context import CallContext, CallError, Halted, Report, Then
 from tablevault.errors import TableVaultError
 from tablevault.values import tagged
@@ -18,8 +17,11 @@ from tablevault.values.plain import UnstorableError
 from tablevault.values.text import printable, shorten
 
 _dump = msgspec.json.Encoder().encode
-_ENGINE = str(Path(engine.__file__).parent)
-"""Frames in this folder are left out of a function's traceback."""
+_ENGINE = tuple(
+    str(Path(__file__).parents[1] / each)
+    for each in ("engine", "models", "builders/attempt", "builders/steps", "builders/loop")
+)
+"""Frames in these files are left out of a function's traceback."""
 CALL_ERRORS = (Halted, Exception, SystemExit, asyncio.CancelledError)
 """What ends only the call that raises it. Anything else, such as Ctrl-C, ends the run."""
 
@@ -32,6 +34,8 @@ class Fault:
     then: Then = "fail_row"
     trace: str = ""
     cause: BaseException | None = None
+    raised: BaseException | None = None
+    """The exception itself, in the process that made the call."""
 
 
 @dataclass(slots=True)
@@ -78,7 +82,12 @@ async def attempt_async(
     """As `attempt`, for an `async def` function."""
     context.began, context.arguments = (start := now()), arguments
     try:
-        return _success(await function(**arguments), start, batch, context)
+        try:
+            result = await function(**arguments)
+        finally:
+            while context.pending and context.pending.running:
+                await asyncio.sleep(0.002)
+        return _success(result, start, batch, context)
     except CALL_ERRORS as error:
         return outcome_of(error, start, batch, context)
 
@@ -95,6 +104,7 @@ def outcome_of(error: BaseException, start: int, batch: int | None, context: Cal
     if is_given_up and (report is None or report.cost is None):
         return None
     fault = Fault("it was given up as the operation halted") if is_given_up else fault_of(error)
+    fault.raised = error
     return Outcome(start, duration, [fault] * (batch or 1), report, fault)
 
 

@@ -1,0 +1,130 @@
+"""`ask`: a model call inside a function, recorded as steps of that function's call."""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Unpack
+
+from pydantic import ValidationError
+
+from tablevault.builders.context import CURRENT, CallContext, CallError
+from tablevault.builders.functions.validating import problems_of
+from tablevault.builders.steps import NOT_ON_RAY, unrecorded
+from tablevault.errors import ArgumentError
+from tablevault.models.chat import LLMBuilder
+from tablevault.models.conversation import Conversation, Models, Validator, checked_validator
+from tablevault.models.fields import AskFields, as_builder_fields, check_fields
+from tablevault.models.spec import sendable
+from tablevault.models.tools import tools_by_name
+from tablevault.values.text import shorten
+
+Prompt = str | Sequence[Mapping[str, str]]
+_MOST_KEPT = 256
+_FIELDS = frozenset(AskFields.__annotations__)
+
+
+def ask(prompt: Prompt, **fields: Unpack[AskFields]) -> Any:
+    """Ask a chat model, and give what `llm` would put in the cell.
+
+    `prompt` is text or a list of `{role, content}`, and is sent as it is. Inside a builder's function each
+    turn and tool call is recorded before it counts, and is replayed while its request is the same. Outside a
+    run this just makes the call. Raises `CallError` in a run, and `ExecutionError` outside one.
+    """
+    try:
+        _ask(prompt, dict(fields), blocks=True).send(None)
+    except StopIteration as done:
+        return done.value
+    raise AssertionError("a blocking ask is never suspended")
+
+
+async def ask_async(prompt: Prompt, **fields: Unpack[AskFields]) -> Any:
+    """As `ask`, for an `async def` function."""
+    return await _ask(prompt, dict(fields), blocks=False)
+
+
+async def _ask(prompt: Prompt, fields: dict[str, Any], *, blocks: bool) -> Any:
+    if (context := CURRENT.get()) is None:
+        with unrecorded():
+            return await _ask(prompt, fields, blocks=blocks)
+    arguments = _arguments(prompt, fields.pop("system", None), fields.pop("files", None))
+    own = fields.pop("validate", None)
+    conversation, validators, most_turns = _conversation(context, fields)
+    if own:
+        try:
+            validators = [*validators, checked_validator(own, context.arguments)]
+        except ValueError as error:
+            raise ArgumentError(f"ask(): validate: {error}") from None
+    return await conversation.answer(arguments, validators, context.arguments, most_turns, blocks=blocks)
+
+
+def _arguments(prompt: Any, system: str | None, files: Any) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"prompt": prompt, "system": system or ""}
+    if not isinstance(prompt, str):
+        messages = list(prompt) if isinstance(prompt, list | tuple) else []
+        is_plain = all(
+            isinstance(e, Mapping) and e.get("role") in _ROLES and isinstance(e.get("content"), str)
+            for e in messages
+        )
+        turns = [
+            {"role": e["role"], "content": sendable(e["content"])}
+            for e in messages
+            if is_plain and e["role"] != "system"
+        ]
+        if not turns or {turns[0]["role"], turns[-1]["role"]} != {"user"}:
+            raise ArgumentError(
+                "ask() takes text, or a list of {role, content} with text whose first and last turns are the "
+                f"user's, and not {shorten(prompt)}"
+            )
+        systems = [system, *(each["content"] for each in messages if each["role"] == "system")]
+        arguments = {
+            "prompt": turns[0]["content"],
+            "system": "\n\n".join(filter(None, systems)),
+            "later": turns[1:],
+        }
+    return arguments if files is None else {**arguments, "files": files}
+
+
+_ROLES = ("system", "user", "assistant")
+
+
+def models_of(context: CallContext) -> Models:
+    if context.setup is None or context.log is None:
+        raise CallError(NOT_ON_RAY, "fail_run")
+    with _LOCK:
+        context.setup.models = context.setup.models or Models(context.setup)
+    return context.setup.models  # type: ignore[no-any-return]
+
+
+_LOCK = threading.Lock()
+
+
+def _conversation(context: CallContext, fields: dict[str, Any]) -> tuple[Conversation, list[Validator], int]:
+    """Checking the fields takes as long as a request, so the result is kept."""
+    models, key = models_of(context), _frozen(fields)
+    if found := models.conversations.get(key):
+        return found  # type: ignore[no-any-return]
+    check_fields("ask", _FIELDS, fields)
+    given = as_builder_fields("ask", fields, lambda value: value)
+    functions, checks = given.pop("tools", ()), given.pop("validate", ())
+    try:
+        spec = LLMBuilder.model_validate(
+            {"builder_type": "LLMBuilder", "changed_columns": "\0", "prompt": "", **given}
+        )
+        tools = tools_by_name(functions)
+    except ValidationError as error:
+        raise ArgumentError(f"ask(): {problems_of(error)}") from None
+    except ValueError as error:
+        raise ArgumentError(f"ask(): {error}") from None
+    with models.lock:
+        if len(models.conversations) >= _MOST_KEPT:
+            models.conversations.clear()
+        made = spec.conversation(models, tools), [(each, ()) for each in checks], spec.max_turns
+        return models.conversations.setdefault(key, made)  # type: ignore[no-any-return]
+
+
+def _frozen(value: Any) -> Any:
+    """Equal for fields that mean the same."""
+    if isinstance(value, dict):
+        return tuple([(name, _frozen(each)) for name, each in value.items()])
+    if isinstance(value, list | tuple):
+        return type(value), *map(_frozen, value)
+    return (type(value), value) if isinstance(value, Hashable) else object()
