@@ -1,21 +1,41 @@
-"""Show an execution's progress in a terminal or a notebook."""
+"""Show a write's progress in a terminal or a notebook, and then its outcome."""
 
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
+from weakref import WeakSet
 
+import pandas as pd
+
+from tablevault.display.rendering import for_notebook
+from tablevault.errors import TableVaultError
+from tablevault.reads.api import Reads
+from tablevault.reads.listing import with_artifact_names
+from tablevault.reads.processes import Process
 from tablevault.store.notes import waiting_note
 from tablevault.store.records import Tally
 from tablevault.values.text import money
 from tablevault.values.wording import one_line
 
+_VAULTS: WeakSet[Any] = WeakSet()
+"""The vaults that are open in a notebook."""
+_SUMMARIES: dict[str, Any] = {}
+"""The display of each summary that the running cell has shown, by operation."""
+_FIRST_ROWS = 5
+
+
+def _shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()
+
 
 def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return hasattr(ipython and ipython.get_ipython(), "kernel")
+    return hasattr(_shell(), "kernel")
 
 
 def is_watched() -> bool:
@@ -23,8 +43,12 @@ def is_watched() -> bool:
     return _in_notebook() or bool(sys.stderr and sys.stderr.isatty() and os.environ.get("TERM") != "dumb")
 
 
-def say(line: str) -> None:
-    print(one_line(line), file=sys.stdout if _in_notebook() else sys.stderr, flush=True)
+def announce(process: Process) -> None:
+    line = one_line(process.summary())
+    if _in_notebook():
+        _SUMMARIES[process.id] = _display(line)
+    else:
+        print(line, file=sys.stderr, flush=True)
 
 
 def describe(title: str, tally: Tally, rate: float) -> str:
@@ -58,51 +82,89 @@ def _clock(duration: float) -> str:
 @contextmanager
 def showing(title: str) -> Iterator[Callable[[Tally], None]]:
     """One line that is rewritten as the counts change, and removed at the end."""
-    line = _NotebookLine() if _in_notebook() else _TerminalLine()
     since: dict[str | None, tuple[float, int]] = {}
 
     def show(tally: Tally) -> None:
         made = tally.computed + tally.failed  # reused calls take no time, so they would inflate the rate
         start, first = since.setdefault(tally.builder, (time.monotonic(), made))
-        line.write(describe(title, tally, (made - first) / max(time.monotonic() - start, 1e-3)))
+        write(describe(title, tally, (made - first) / max(time.monotonic() - start, 1e-3)))
+
+    with _notebook_line() if _in_notebook() else _terminal_line() as write:
+        yield show
+
+
+@contextmanager
+def _terminal_line() -> Iterator[Callable[[str], None]]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    console = Console(stderr=True)
+    live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty())
+
+    def write(text: str) -> None:
+        live.start()  # not before there is a line, so that a quick run leaves the terminal alone
+        live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
     try:
-        yield show
+        yield write
     finally:
-        line.clear()
+        live.stop()
 
 
-class _TerminalLine:
-    def __init__(self) -> None:
-        self._live: Any = None
-
-    def write(self, text: str) -> None:
-        from rich.console import Console
-        from rich.live import Live
-        from rich.text import Text
-
-        if self._live is None:
-            self._live = Live(
-                console=Console(stderr=True),
-                transient=True,
-                auto_refresh=False,
-                redirect_stdout=sys.stdout.isatty(),
-            )
-            self._live.start()
-        self._live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
-
-    def clear(self) -> None:
-        if self._live is not None:
-            self._live.stop()
+@contextmanager
+def _notebook_line() -> Iterator[Callable[[str], None]]:
+    handle = _display("")  # here, on the cell's own thread, so that it appears under that cell
+    try:
+        yield lambda text: handle.update({"text/plain": text}, raw=True)
+    finally:
+        handle.update({}, raw=True)
 
 
-class _NotebookLine:
-    def __init__(self) -> None:
-        # Made here, on the cell's own thread, so that it appears under that cell.
-        self._handle = sys.modules["IPython.display"].display({"text/plain": ""}, raw=True, display_id=True)
+def _display(text: str) -> Any:
+    return sys.modules["IPython.display"].display({"text/plain": text}, raw=True, display_id=True)
 
-    def write(self, text: str) -> None:
-        self._handle.update({"text/plain": text}, raw=True)
 
-    def clear(self) -> None:
-        self.write("")
+def show_results_of(tv: Reads) -> None:
+    """Have IPython show what this vault's writes and `diff` return.
+
+    Those stay plain strings, lists and dataframes, since msgspec and YAML refuse a subclass of `str`.
+    """
+    if (shell := _shell()) and tv._actor.call is None:
+        _add_formatters(shell)
+        _VAULTS.add(tv)
+
+
+@cache
+def _add_formatters(shell: Any) -> None:
+    shell.events.register("pre_run_cell", lambda cell: _SUMMARIES.clear())
+    formatter = shell.display_formatter.formatters["text/html"]
+    for kind in (str, list, pd.DataFrame):
+        formatter.for_type(kind, partial(_as_html, formatter.for_type(kind)))
+
+
+def _as_html(earlier: Callable[[Any], Any] | None, value: Any) -> Any:
+    """A value that is no result of ours is shown as before: by the `earlier` formatter, or by itself."""
+    if isinstance(value, pd.DataFrame):
+        if value.attrs.keys() >= {"old", "new", "builders", "code"} and "change" in value:
+            return for_notebook("diff.html", diff=value)
+    elif type(value) in (str, list):
+        ids = [value] if isinstance(value, str) else value
+        if ids and len(writes := list(takewhile(bool, map(_outcome, ids)))) == len(ids):
+            for process_id in _SUMMARIES.keys() & ids:  # or they would be shown twice
+                _SUMMARIES.pop(process_id).update({}, raw=True)
+            return for_notebook("writes.html", writes=writes)
+    return earlier(value) if earlier else getattr(value, "_repr_html_", lambda: None)()
+
+
+def _outcome(value: Any) -> tuple[Process, pd.DataFrame | None] | None:
+    """If the value is the id of an operation: that, and the first rows of any instance that it has."""
+    if type(value) is str and (value.startswith("op_") or value in _SUMMARIES):
+        for tv in list(_VAULTS):
+            with suppress(TableVaultError):  # it is not this vault's
+                process = tv.get_process(value)
+                if process.rows is None:
+                    return process, None
+                rows = tv.get_dataframe(process.table, process.instance_id, rows=_FIRST_ROWS)
+                return process, with_artifact_names(rows, tv._store.layout)
+    return None

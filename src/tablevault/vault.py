@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tablevault import progress as display
 from tablevault.builders.context import current_call
+from tablevault.display.rendering import for_notebook
 from tablevault.errors import ArgumentError, ProcessError
 from tablevault.provenance.actor import PLANNING, Actor
-from tablevault.reads import processes
+from tablevault.reads import overview, processes
 from tablevault.reads.api import Reads
 from tablevault.store import names
 from tablevault.store.ending import clear_leftovers, recover
@@ -76,6 +77,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         super().__init__(actor)
         recover(store)
         clear_leftovers(store)
+        display.show_results_of(self)
         if restart:
             execution.resume_interrupted(self._actor)
 
@@ -96,8 +98,11 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
             text += f" ({', '.join(known[:10])}{', ...' if len(known) > 10 else ''})"
         return f"<TableVault {str(self.path)!r} as {self.author}: {text}>"
 
+    def _repr_html_(self) -> str:
+        return for_notebook("vault.html", tv=self, tables=overview.in_brief(self.status()))
+
     def _announce(self, info: OperationInfo) -> None:
-        display.say(processes.process_of(self._store, info).summary())
+        display.announce(processes.process_of(self._store, info))
 
     # The short way
 

@@ -28,6 +28,10 @@ class Output:
     printed: str = ""
     stderr: str = ""
     shown: list = field(default_factory=list)
+    """Every text that was displayed, also one that was then replaced."""
+    left: dict = field(default_factory=dict)
+    """What each display holds in the end."""
+    html: str | None = None
     result: str | None = None
     error: str | None = None
 
@@ -68,9 +72,10 @@ class Notebook:
             elif kind == "stream":
                 output.stderr += content["text"]
             elif kind in ("display_data", "update_display_data"):
-                output.shown.append(content["data"]["text/plain"])
+                output.shown.append(content["data"].get("text/plain", ""))
+                output.left[content["transient"].get("display_id")] = output.shown[-1]
             elif kind == "execute_result":
-                output.result = content["data"]["text/plain"]
+                output.result, output.html = content["data"]["text/plain"], content["data"].get("text/html")
             elif kind == "error":
                 output.error = f"{content['ename']}: {content['evalue']}"
             elif kind == "status" and content["execution_state"] == "idle":
@@ -103,22 +108,27 @@ def test_a_session_in_a_notebook(tv, notebook, calls):
     built = notebook.run(BUILD)
     assert notebook.run(loop).result == before
     assert any("out.loud: " in line and "/8 done, 0 reused, 0 failed" in line for line in built.shown)
-    assert built.shown[-1] == ""
-    [summary] = built.printed.splitlines()
+    [summary] = filter(None, built.left.values())  # the line of progress has gone
     assert summary.startswith("out: succeeded") and summary.endswith("8 computed, 0 reused, 0 failed")
     assert len(calls.take()) == 8
     assert notebook.run("tv.plan('out')").result.startswith("Plan for out (base): 8 rows, 0 calls to make")
 
     notebook.run(DEFINE.replace("unrelated = 1", "unrelated = 2\n\n"))
-    assert "nothing changed" in notebook.run(BUILD).printed
+    assert "nothing changed" in notebook.run(BUILD).shown[-1]
     notebook.restart()
     for cell in (OPEN, DEFINE):
         notebook.run(cell)
-    assert "0 computed, 8 reused" in notebook.run(BUILD).printed
+    assert "0 computed, 8 reused" in notebook.run(BUILD).shown[-1]
     assert calls.take() == []
 
+    # A result that is displayed holds the summary, so that is not left above it too.
     notebook.run("SUFFIX = '?'")
-    notebook.run(BUILD)
+    built = notebook.run(f"done = {BUILD.rstrip(';')}\ndone")
+    assert (
+        "8 computed, 0 reused" in built.html and "TEXT 0?" in built.html and built.result.startswith("'op_")
+    )
+    assert (built.printed, any(built.left.values())) == ("", False)
+    assert notebook.run("done").html == built.html
     assert (cells(tv, "out")["loud"][0], len(calls.take())) == ("TEXT 0?", 8)
 
 

@@ -98,7 +98,7 @@ class Served:
 
 @pytest.fixture(scope="module")
 def served():
-    for name in ("starlette", "jinja2", "uvicorn"):
+    for name in ("starlette", "uvicorn"):
         pytest.importorskip(name, reason="the ui extra is not installed")
     return Served()
 

@@ -12,7 +12,7 @@ import pytest
 from support import cells, write, write_docs
 
 from tablevault import TableVault, call
-from tablevault.web import graph
+from tablevault.display import graph
 
 
 def rows(site, table="t", **query):
@@ -167,8 +167,8 @@ def test_the_graph_keeps_boxes_apart_and_sources_to_the_left_and_survives_a_cycl
     forward = [("a", "b"), ("a", "c"), ("b", "d"), ("a", "d"), ("x", "y")]
     drawing = graph.draw([*"dcbaxy"], [*forward, ("y", "x"), ("a", "a"), ("gone", "a")])
     assert set(drawing.paths) == {*forward, ("y", "x")}
-    assert all(drawing.corners[source][0] < drawing.corners[target][0] for source, target in forward)
-    for (x, y), (other_x, other_y) in combinations(drawing.corners.values(), 2):
+    assert all(drawing.boxes[source][0] < drawing.boxes[target][0] for source, target in forward)
+    for (x, y, _), (other_x, other_y, _) in combinations(drawing.boxes.values(), 2):
         assert abs(x - other_x) > graph.NODE_WIDTH or abs(y - other_y) > graph.NODE_HEIGHT
 
 

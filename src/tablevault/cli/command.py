@@ -38,11 +38,11 @@ class Session:
 
         return self.vault or os.environ.get("TABLEVAULT_PATH") or ("." if is_vault(".") else DEFAULT_VAULT)
 
-    def open(self, **options: Any) -> "TableVault":
+    def open(self, create: bool | None = False, **options: Any) -> "TableVault":
         from tablevault.vault import TableVault
 
         try:
-            return TableVault(self.path, self.author, create=False, **options)
+            return TableVault(self.path, self.author, create=create, **options)
         except NotFoundError as error:
             if self.vault:
                 raise

@@ -8,7 +8,6 @@ from tablevault.cli.command import Section, Session, Vault
 from tablevault.cli.output import FAILED, Output, say
 from tablevault.cli.parameters import EXECUTION_OPTIONS, READ_OPTIONS, pop_read_options, read_input
 from tablevault.errors import NotFoundError
-from tablevault.values.wording import counted
 
 EVERYDAY = Section("Everyday")
 _NOTHING_CHANGED = "Nothing changed, so no instance was added."
@@ -17,13 +16,11 @@ _NOTHING_CHANGED = "Nothing changed, so no instance was added."
 @EVERYDAY.command("folder.init description")
 def init(session: Session, folder: str | None, **given: Any) -> None:
     """Create a vault in a new or empty folder."""
-    from tablevault.vault import TableVault
-
     chosen = session.overridden(vault=folder)
     try:
         say(f"{chosen.open().path} is a vault already")
     except NotFoundError:
-        say(f"Created a vault in {TableVault(chosen.path, chosen.author, **given).path}")
+        say(f"Created a vault in {chosen.open(create=None, **given).path}")
     if chosen.path != Session().path:
         say("Name it to other commands with --vault or TABLEVAULT_PATH.")
 
@@ -98,38 +95,15 @@ def _for_plan(given: dict[str, Any]) -> dict[str, Any]:
 @EVERYDAY.command("check as_json")
 def status(tv: Vault, check: bool, out: Output) -> None:
     """List the tables, and say which are stale and why."""
+    from tablevault.reads.overview import in_brief
+
     frame = tv.status()
     if out.as_json or frame.empty:
         out.value(frame, "The vault has no tables. `tablevault ingest` adds one.")
     else:
-        rows = frame.to_dict("records")
-        shown = frame[["table", "version", "rows"]].assign(
-            state=[_state(row) for row in rows], details=[_details(row) for row in rows]
-        )
-        out.frame(shown, whole=["table"], wrapped=["details"])
+        out.frame(in_brief(frame), whole=["table"], wrapped=["details"])
     if check and frame["stale"].any():
         raise typer.Exit(FAILED)
-
-
-def _state(row: dict[str, Any]) -> str:
-    if not isinstance(row["instance_id"], str):
-        return "empty"
-    return "stale" if row["stale"] else "waiting" if row["stale_upstream"] else "current"
-
-
-def _details(row: dict[str, Any]) -> str:
-    parts = [
-        row["reason"],
-        row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
-        row["corrected"] and f"{row['corrected']:,} corrected",
-        row["unpushed"] and f"{counted(row['unpushed'], 'instance')} not pushed",
-        row["confirmed"] and f"{row['confirmed']:,} confirmed",
-        isinstance(row["current"], str) and "promoted",
-        row["other_versions"] and f"other versions: {', '.join(row['other_versions'])}",
-        row["drafts"] and f"draft: {', '.join(row['drafts'])}",
-        row["operation"],
-    ]
-    return "; ".join(part for part in parts if isinstance(part, str) and part)
 
 
 @EVERYDAY.command("table_name.optional version.tried as_json")

@@ -1,10 +1,7 @@
 """Commands that only read: tables and their files, where data came from, and who did what."""
 
-import os
-import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tablevault.cli.command import Section, Session, Vault
@@ -23,6 +20,8 @@ HISTORY = Section("History")
 @READING.command("table_name columns rows.show offset instance_id version.read process_id.show full as_json")
 def show(tv: Vault, rows: int | None, offset: int, out: Output, **given: Any) -> None:
     """Print a table's rows."""
+    from tablevault.reads.listing import with_artifact_names
+
     is_screen = sys.stdout.isatty() and not out.as_json
     limit = SCREENFUL if rows is None and is_screen else rows
     if limit is None and "process_id" not in given:
@@ -35,7 +34,7 @@ def show(tv: Vault, rows: int | None, offset: int, out: Output, **given: Any) ->
     footer = f"The first {limit:,} rows; --rows and --offset give others." if len(frame) == limit else ""
     if shown := frame.attrs.get("instance_id"):
         footer = _footer(tv, given["table_name"], shown, len(frame))
-        frame = frame if out.full else _with_artifact_names(frame, tv.path)
+        frame = frame if out.full else with_artifact_names(frame, tv._store.layout)
     out.frame(frame)
     if footer:
         say(footer)
@@ -50,24 +49,10 @@ def _from_row(frames: Iterator["pd.DataFrame"], offset: int) -> Iterator["pd.Dat
 def _footer(tv: Vault, table: str, instance_id: str, shown: int) -> str:
     from tablevault.store.marks import COUNTED
 
-    facts = tv.get_descriptions(table, instance_id)
-    footer = f"{shown:,} of {counted(facts['rows'], 'row')} in {instance_id}"
-    marked = [
-        counted(cells, f"{state} cell")
-        for state in COUNTED
-        if (cells := sum((each | each.get("other_counts", {})).get(state, 0) for each in facts["schema"]))
-    ]
+    info = tv._instance(table, instance_id).info
+    footer = f"{shown:,} of {counted(info.rows, 'row')} in {instance_id}"
+    marked = [counted(info.count(state), f"{state} cell") for state in COUNTED if info.count(state)]
     return f"{footer}\n{' and '.join(marked)}: see `tablevault marks {table}`" if marked else footer
-
-
-def _with_artifact_names(frame: "pd.DataFrame", vault: Path) -> "pd.DataFrame":
-    """Cut to a column's width, every artifact's path would look the same."""
-    shown, sep = frame.copy(), re.escape(os.sep)
-    folder = re.compile(f"^{re.escape(str(vault))}(?:{sep}[^{sep}]+){{3}}{sep}artifacts{sep}")
-    for name, cells in frame.items():
-        if any(isinstance(cell, str) and folder.match(cell) for cell in cells):
-            shown[name] = cells.str.replace(folder, "", regex=True)
-    return shown
 
 
 @READING.command("table_name columns instance_id version.read")

@@ -82,11 +82,9 @@ def pull(tv: Vault, out: Output, **given: Any) -> None:
 def clone(session: Session, remote: str, folder: str | None, out: Output) -> None:
     """Create a vault, and pull a remote into it."""
     from tablevault.sharing.pull import check_source
-    from tablevault.vault import TableVault
 
-    chosen = session.overridden(vault=folder)
     check_source(remote)
-    if (tv := TableVault(chosen.path, chosen.author)).get_tables():
+    if (tv := session.overridden(vault=folder).open(create=None)).get_tables():
         raise ArgumentError(f"{tv.path} is a vault with tables already; pull into it, or name a new folder")
     replace(out, get_process=tv.get_process).executed(tv.pull(remote))
 
@@ -96,7 +94,7 @@ def ps(tv: Vault, process_id: str | None, out: Output) -> None:
     """List the unfinished operations, or describe any one."""
     import pandas as pd
 
-    from tablevault.values.text import money
+    from tablevault.display.rendering import cost_text
 
     if process_id is not None:
         out.process(process_id)
@@ -111,7 +109,7 @@ def ps(tv: Vault, process_id: str | None, out: Output) -> None:
                 "table": each.table,
                 "status": each.status,
                 "done": f"{each.computed + each.reused + each.failed:,}/{each.total:,}",
-                "cost": "unknown" if each.cost is None else money(each.cost),
+                "cost": cost_text(each.cost),
                 "author": each.author,
                 "failed": each.failed,
             }

@@ -8,6 +8,7 @@ import numpy as np
 
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.selecting_types import CopyBuilder
+from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.values.column import Rows
@@ -109,6 +110,9 @@ class Plan:
         if self.stale_sources:
             lines.append(f"Stale upstream: {', '.join(self.stale_sources)}. A refresh may make more calls.")
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return for_notebook("plan.html", plan=self)
 
 
 def _counts(plan: Plan | BuilderPlan) -> str:

@@ -109,21 +109,17 @@ def _about(operation: OperationInfo, kind: Kind, reason: str) -> Finding:
 
 
 def _activity(operations: Operations, segments: Sequence[SegmentInfo]) -> Iterator[Activity]:
-    started: dict[str, list[OperationInfo]] = defaultdict(list)
-    paid: dict[str, list[SegmentInfo]] = defaultdict(list)
-    for operation in operations.values():
-        started[operation.root_author].append(operation)
-    for segment in segments:
-        paid[_root(segment.author, operations)].append(segment)
-    for author in sorted(started.keys() | paid.keys()):
-        own = started[author]
+    payers = [_root(each.author, operations) for each in segments]
+    for author in sorted({*payers, *(each.root_author for each in operations.values())}):
+        own = [each for each in operations.values() if each.root_author == author]
+        paid = [each for each, payer in zip(segments, payers, strict=True) if payer == author]
         yield Activity(
             author,
             writes=sum(each.status == "succeeded" and each.kind not in _NOT_WRITES for each in own),
             failed=sum(each.status == "failed" for each in own),
-            calls=sum(each.calls for each in paid[author] if not each.index),
-            cost=sum((each.cost for each in paid[author]), 0.0),
-            unpriced=sum(each.unpriced for each in paid[author]),
+            calls=sum(each.calls for each in paid if not each.index),
+            cost=sum((each.cost for each in paid), 0.0),
+            unpriced=sum(each.unpriced for each in paid),
         )
 
 

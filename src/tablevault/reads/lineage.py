@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tablevault.display.rendering import for_notebook
 from tablevault.errors import ArgumentError
 from tablevault.provenance.flows import Flow, flows
 from tablevault.provenance.sources import InstanceCache
@@ -94,10 +95,13 @@ class Lineage:
         return "\n".join(["flowchart LR", *(f"  {line}" for line in lines)]) + "\n"
 
     def __repr__(self) -> str:
-        title = ".".join(filter(None, (self.table, self.column))) or "the vault"
-        return draw(Branch(f"lineage of {title}", list(self._branches())))
+        return draw(self._tree())
 
-    def _branches(self) -> Iterator[Branch]:
+    def _repr_html_(self) -> str:
+        return for_notebook("lineage.html", lineage=self, tree=self._tree())
+
+    def _tree(self) -> Branch:
+        branches = []
         sources: dict[Node, dict[str, None]] = defaultdict(dict)
         for edge in self.edges:
             sources[edge.target][str(edge.source)] = None
@@ -107,7 +111,9 @@ class Lineage:
             lines = [f"read from {each.path}" for each in self.files if each.table == table]
             for node in (each for each in self.nodes if each.table == table):
                 lines.append(f"{node.label} <- {', '.join(sources[node])}" if sources[node] else node.label)
-            yield Branch(table + role, [Branch(line) for line in lines])
+            branches.append(Branch(table + role, [Branch(line) for line in lines]))
+        title = ".".join(filter(None, (self.table, self.column))) or "the vault"
+        return Branch(f"lineage of {title}", branches)
 
 
 def _label(text: str) -> str:
@@ -133,7 +139,9 @@ def lineage(
     if name is None:
         if column is not None or instance_id is not None:
             raise ArgumentError("a column or an instance_id needs its table_name")
-        tracer.upstream([(each, column) for each in _current(store) for column in each.info.columns])
+        tracer.upstream(
+            [(each, column) for each in _instances(store, only_newest=True) for column in each.info.columns]
+        )
         return tracer.graph(None, None, {}, {})
     if instance_id is None:
         instance = find_instance(store, find_table(store, name))
@@ -154,17 +162,16 @@ def lineage(
     return tracer.graph(instance.table.name, column, by_table(above), by_table(below))
 
 
-def _current(store: Store) -> Iterator[Instance]:
-    """The newest active instance of each version of each table."""
-    for table in store.catalog.tables():
-        for version in dict.fromkeys(each.rsplit("_", 2)[0] for each in store.catalog.instance_ids(table.id)):
-            if info := store.catalog.latest(table.id, version, after=table.retired):
-                yield Instance(store.layout, table, info)
-
-
-def _live(store: Store) -> Iterator[Instance]:
-    for table in store.catalog.tables():
-        yield from (Instance(store.layout, table, info) for info in store.catalog.instances(table.id))
+def _instances(store: Store, *, only_newest: bool) -> Iterator[Instance]:
+    """Those that are not deleted, or just the newest active one of each version of each table."""
+    catalog = store.catalog
+    for table in catalog.tables():
+        if only_newest:
+            versions = dict.fromkeys(each.rsplit("_", 2)[0] for each in catalog.instance_ids(table.id))
+            infos = [catalog.latest(table.id, version, after=table.retired) for version in versions]
+        else:
+            infos = list(catalog.instances(table.id))
+        yield from (Instance(store.layout, table, info) for info in infos if info)
 
 
 class _Tracer:
@@ -203,7 +210,7 @@ class _Tracer:
     def downstream(self, start: list[Place], *, by_instance: bool) -> list[Node]:
         """To all that read this instance; or else to what now rests on any instance of the table."""
         readers: dict[tuple[str | None, str], list[tuple[Instance, Flow]]] = defaultdict(list)
-        for instance in _live(self._store) if by_instance else _current(self._store):
+        for instance in _instances(self._store, only_newest=not by_instance):
             for flow in flows(instance.info):
                 source_id = flow.instance_id if by_instance else flow.table_id
                 readers[source_id, flow.source_column].append((instance, flow))

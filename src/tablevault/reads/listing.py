@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import msgspec
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tablevault.store.layout import Layout
 from tablevault.values.column import Column, Frame
 from tablevault.values.text import printable
 
@@ -65,3 +67,12 @@ def unquoted(texts: pa.Array) -> pa.Array:
         bare = pa.array(msgspec.json.decode(b"[%b]" % b",".join(quoted)), TEXT)
         return pc.if_else(pc.equal(texts, "null"), None, pc.replace_with_mask(texts, is_text, bare))
     return pc.if_else(pc.equal(texts, "null"), None, texts)
+
+
+def with_artifact_names(frame: pd.DataFrame, layout: Layout) -> pd.DataFrame:
+    """Cut to a column's width, every artifact's path would look the same."""
+    shown = frame.copy()
+    for name, cells in frame.items():
+        if any(isinstance(cell, str) and layout.artifact_name(cell) for cell in cells):
+            shown[name] = cells.map(lambda cell: layout.artifact_name(str(cell)) or cell)
+    return shown

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from tablevault.display.rendering import records
 from tablevault.provenance.staleness import Inspector, Staleness
 from tablevault.reads.listing import COUNT, TEXT, Row, Types, frame_of
 from tablevault.store import tables
@@ -119,3 +120,32 @@ def file_tree(layout: Layout, root: Path) -> FileTree:
             yield Branch(f"... and {len(entries) - _TREE_WIDTH:,} more")
 
     return FileTree(draw(Branch(f"{root.name}/", list(branches(root)))))
+
+
+def in_brief(status: pd.DataFrame) -> pd.DataFrame:
+    """What `status` gives, as people read it: a word for each table's state, and the details in one text."""
+    rows = records(status)
+    return status[["table", "version", "rows"]].assign(
+        state=list(map(_state, rows)), details=list(map(_details, rows))
+    )
+
+
+def _state(row: Row) -> str:
+    if row["instance_id"] is None:
+        return "empty"
+    return "stale" if row["stale"] else "waiting" if row["stale_upstream"] else "current"
+
+
+def _details(row: Row) -> str:
+    parts = [
+        row["reason"],
+        row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
+        row["corrected"] and f"{row['corrected']:,} corrected",
+        row["unpushed"] and f"{counted(row['unpushed'], 'instance')} not pushed",
+        row["confirmed"] and f"{row['confirmed']:,} confirmed",
+        row["current"] and "promoted",
+        row["other_versions"] and f"other versions: {', '.join(row['other_versions'])}",
+        row["drafts"] and f"draft: {', '.join(row['drafts'])}",
+        row["operation"],
+    ]
+    return "; ".join(filter(None, parts))

@@ -29,6 +29,8 @@ def one_line(text: str) -> str:
 class Branch:
     text: str
     children: Sequence["Branch"] = ()
+    whole: str = ""
+    """A long value whose start `text` quotes. A notebook unfolds it."""
 
 
 def draw(root: Branch) -> str:

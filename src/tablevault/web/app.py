@@ -5,6 +5,8 @@ import re
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from urllib.parse import parse_qsl
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -21,10 +23,11 @@ from tablevault.values.text import printable
 from tablevault.vault import TableVault
 from tablevault.web import artifacts, cells, compare, correcting, history, overview, review, table
 from tablevault.web.instances import NoInstanceError
-from tablevault.web.pages import STATES, PageRequest
+from tablevault.web.pages import PageRequest
 
 ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/", overview.show),
+    ("GET", "/tones.css", lambda visit: visit.render("tones.css")),
     ("GET", "/operations", overview.show_operations),
     ("POST", "/operations/{process_id}/{action}", overview.control),
     ("GET", "/spend", overview.show_spend),
@@ -39,10 +42,10 @@ ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/tables/{table}/review", review.show),
     ("GET", "/tables/{table}/queue", review.show_queue),
     ("GET", "/tables/{table}/progress", review.show_progress),
-    ("POST", "/tables/{table}/correct", correcting.correct),
-    ("POST", "/tables/{table}/confirm", correcting.confirm),
-    ("POST", "/tables/{table}/undo", correcting.undo),
-    ("POST", "/tables/{table}/withdraw", correcting.withdraw),
+    ("POST", "/tables/{table}/correct", partial(correcting.save, "correct")),
+    ("POST", "/tables/{table}/confirm", partial(correcting.save, "confirm")),
+    ("POST", "/tables/{table}/undo", partial(correcting.save, "undo")),
+    ("POST", "/tables/{table}/withdraw", partial(correcting.save, "withdraw")),
 ]
 
 
@@ -52,7 +55,6 @@ def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool
     app = Starlette(
         routes=[
             *(_route(*each) for each in ROUTES),
-            _route("GET", "/tones.css", _stylesheet),
             Mount("/static", StaticFiles(packages=[("tablevault.web", "static")])),
         ],
         exception_handlers=dict.fromkeys((errors.TableVaultError, HTTPException, Exception), _explain),
@@ -64,19 +66,12 @@ def create_app(tv: TableVault, token: str, resumed: set[str], *, read_only: bool
 
 def _route(method: str, path: str, handle: Callable[[PageRequest], Response]) -> Route:
     async def endpoint(request: Request) -> Response:
-        return await run_in_threadpool(handle, await PageRequest.of(request))
+        query = tuple(dict.fromkeys(pair for pair in request.query_params.multi_items() if pair[1]))
+        form = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
+        given = {**dict(query), **dict(form), **request.path_params}
+        return await run_in_threadpool(handle, PageRequest(request, request.app.state.tv, given, query))
 
     return Route(path, endpoint, methods=[method])
-
-
-def _stylesheet(visit: PageRequest) -> Response:
-    """Colour alone does not reach everyone, so each state has a sign too."""
-    rules = (
-        f".{name} {{ --tone: var(--{each.tone}); --tone-soft: var(--{each.tone}-soft, var(--sunken)); "
-        f'--sign: "{each.sign} "; }}\n'
-        for name, each in STATES.items()
-    )
-    return Response("".join(rules), media_type="text/css")
 
 
 def _explain(request: Request, error: Exception) -> Response:

@@ -24,8 +24,7 @@ _SANDBOX_HEADERS = {
 @dataclass(frozen=True)
 class Preview:
     kind: Literal["text", "image", "pdf", "none"]
-    name: str
-    size: int
+    path: Path
     text: str = ""
     """The start of a text, or why there is no preview."""
     is_cut: bool = False
@@ -45,22 +44,21 @@ def locate(shown: InstanceView, row: int, column: str) -> Path | None:
 
 
 def preview(path: Path, page: int) -> Preview:
-    name, size = path.name, path.stat().st_size
     if path.suffix.lower() in _IMAGE_TYPES:
-        return Preview("image", name, size)
+        return Preview("image", path)
     with open(path, "rb") as file:
         start = file.read(_TEXT_BYTES)
     if start.startswith(b"%PDF-") or path.suffix.lower() == ".pdf":
         try:
             _, pages = pdf_page(path, page)
         except ArtifactError as error:
-            return Preview("none", name, size, f"No preview: {error}.")
-        return Preview("pdf", name, size, page=min(page, pages), pages=pages)
-    encoding, is_cut = encoding_of(start), size > len(start)
+            return Preview("none", path, f"No preview: {error}.")
+        return Preview("pdf", path, page=min(page, pages), pages=pages)
+    encoding, is_cut = encoding_of(start), path.stat().st_size > len(start)
     text = start.decode(encoding, "ignore" if is_cut else "replace") if encoding else None
     if text is None or "\0" in text:
-        return Preview("none", name, size, "No preview for this kind of file.")
-    return Preview("text", name, size, text.removeprefix("\ufeff"), is_cut)
+        return Preview("none", path, "No preview for this kind of file.")
+    return Preview("text", path, text.removeprefix("\ufeff"), is_cut)
 
 
 def send(visit: PageRequest) -> Response:

@@ -8,15 +8,15 @@ from typing import Any
 
 from starlette.responses import Response
 
+from tablevault.display.rendering import records, without_vectors
 from tablevault.errors import ArtifactError, NotFoundError
-from tablevault.reads.explain.explanation import Explanation, words_in
+from tablevault.reads.explain.explanation import Explanation
 from tablevault.web import artifacts
 from tablevault.web.instances import WIDTH, GridColumn, InstanceView
-from tablevault.web.pages import STATES, PageRequest, editable, plainly, records
+from tablevault.web.pages import STATES, PageRequest, editable, plainly
 from tablevault.web.spread import spread_of
 
 _UNREAD = "[…]"
-_SHORT, _LONG = 20_000, 5_000_000
 _LABELS_LOCK = threading.Lock()
 
 
@@ -87,7 +87,7 @@ def _source(visit: PageRequest, cell: Explanation, own_key: Any) -> Passage:
     place = {"instance": cell.instance_id, "row": cell.row, "column": cell.column}
     title, link = f"{cell.table}.{cell.column}", visit.link("tables", cell.table, **place)
     row_name = "" if cell.key == own_key else plainly(visit.tv, cell.key)
-    text = None if cell.value is None else plainly(visit.tv, cell.value)
+    text = None if cell.value is None else plainly(visit.tv, without_vectors(cell.value))
     if isinstance(cell.value, str) and text != cell.value and cell.instance_id and cell.row is not None:
         with suppress(ArtifactError, NotFoundError):  # then its name is all that there is to show
             source = InstanceView.load(visit.tv, cell.table, cell.instance_id)
@@ -149,15 +149,7 @@ def show_panel(visit: PageRequest) -> Response:
             preview = artifacts.preview(path, max(1, visit.number("pdf_page", 1)))
     except ArtifactError as error:
         damage = str(error)
+    data, why = cell_data(shown, cell), obstacle(shown, column)
     return visit.render(
-        "cell.html",
-        shown=shown,
-        cell=cell,
-        data=cell_data(shown, cell),
-        place={"instance": shown.id, "row": row, "column": column.name},
-        answer=words_in(cell.call.reply) if cell.call else None,
-        preview=preview,
-        damage=damage,
-        limit=_LONG if "whole" in visit.given else _SHORT,
-        obstacle=obstacle(shown, column),
+        "cell.html", shown=shown, cell=cell, data=data, preview=preview, damage=damage, obstacle=why
     )

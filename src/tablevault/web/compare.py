@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any, Literal
@@ -10,12 +10,12 @@ from typing import Any, Literal
 import pandas as pd
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
+from tablevault.display.rendering import cost_text, records
 from tablevault.errors import NotFoundError
 from tablevault.reads.explain.explanation import Explanation
-from tablevault.reads.processes import Process
 from tablevault.web.cells import Passage, cell_data, evidence, is_answer, obstacle
 from tablevault.web.instances import InstanceView, picker_choices
-from tablevault.web.pages import PageRequest, Paging, cost_text, records, rounded_to_add_up
+from tablevault.web.pages import PageRequest, Paging, rounded_to_add_up
 from tablevault.writes.running.score import CHANCE
 
 _CELL_CHANGES = ("changed", "failed", "renamed", "not computed")
@@ -44,12 +44,8 @@ class DiffLine:
         ]
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A stretch of an answer, or a gap in place of a long one."""
-
-    kind: Literal["same", "changed", "gap"]
-    text: str
+Piece = tuple[Literal["same", "changed", "gap"], str]
+"""A stretch of an answer, or a gap in place of a long one."""
 
 
 @dataclass
@@ -63,14 +59,6 @@ class SideAnswer:
     """What it was made from, if that may not be what the latest instance read."""
     is_outdated: bool = False
     """A cell that it was made from is another in the latest instance, on which a verdict would be given."""
-
-
-@dataclass(frozen=True)
-class ComparedCell:
-    answers: dict[str, SideAnswer]
-    passages: list[Passage]
-    cell: dict[str, Any] | None
-    """The cell in the latest instance, if a verdict can be given on it."""
 
 
 class _Comparison:
@@ -102,7 +90,8 @@ class _Comparison:
             key = shown.key_at(line.key[0])
         return shown.explain(key, line.column, depth)
 
-    def compared(self, line: DiffLine) -> ComparedCell | None:
+    def compared(self, line: DiffLine) -> dict[str, Any] | None:
+        """Both answers, the evidence, and the cell in the latest instance if that can take a verdict."""
         if line.change not in _CELL_CHANGES or line.column is None:
             return None
         latest, answers = self.latest, {}
@@ -127,7 +116,7 @@ class _Comparison:
                 answer.passages = self.evidence(line, side)
                 titles = {each.title for each in passages} & {each.title for each in answer.passages}
                 answer.is_outdated = any(each.title in titles for each in {*passages} ^ {*answer.passages})
-        return ComparedCell(answers, passages, data)
+        return {"answers": answers, "passages": passages, "cell": data}
 
     def evidence(self, line: DiffLine, shown: InstanceView) -> list[Passage]:
         return evidence(self.visit, shown, self.explain(line, shown, depth=1))
@@ -140,17 +129,13 @@ class _Comparison:
             with suppress(NotFoundError):  # one of the three lacks the column
                 if can_pair and not obstacle(latest, latest.column(name)):
                     figures = new.tv.get_verdicts(new.table, name, new.id, against=old.id).attrs
-                    unasked = int((changes == "not computed").sum())
-                    results[name] = {
-                        **figures,
-                        "differ": len(changes) - unasked,
-                        "unasked": unasked,
-                        "waiting": _waiting(latest, str(name)),
-                        "is_clear": figures["p_value"] < CHANCE,
-                    }
+                    unasked, waiting = int((changes == "not computed").sum()), _waiting(latest, str(name))
+                    results[name] = dict(
+                        figures, differ=len(changes) - unasked, unasked=unasked, waiting=waiting
+                    )
         titles = ("Old", "New") if old.version == new.version else (old.version, new.version)
         names = {"old": titles[0], "new": titles[1]}
-        return {"table": new.table, "results": results, "names": names, "latest_version": latest.version}
+        return {"table": new.table, "results": results, "names": names, "latest": latest, "chance": CHANCE}
 
     def open_cell(self, number: int) -> Response:
         """Go to a changed cell in the grid. Its position is found only now, since that takes a scan."""
@@ -162,37 +147,28 @@ class _Comparison:
         return RedirectResponse(link, 303)
 
 
-@dataclass(frozen=True)
-class ComparedInstance:
-    shown: InstanceView
-    run: Process
-    """The execution or write that made its cells. A correction makes no call, so it is passed over."""
-    spent: float | None
-    """USD spent on its version up to that run, which includes the calls of previews and stopped runs."""
-    costs: list[dict[str, Any]]
-    """Of the calls behind each column, reused ones included."""
-    cost: float | None
-    cost_texts: list[str]
-    is_newest: bool
-    """Its version has not been built again, so promoting that gives readers these answers."""
-
-    @classmethod
-    def of(cls, shown: InstanceView) -> "ComparedInstance":
-        tv = shown.tv
-        run = tv.get_process(tv.get_descriptions(shown.table, shown.built)["operation"])
-        spend = tv.sql(
-            "SELECT CASE WHEN count(earlier.cost) = count(*) THEN sum(earlier.cost) END AS spent "
-            "FROM _operations AS run JOIN _operations AS earlier USING (table_id, version) "
-            "WHERE run.process_id = ? AND earlier.started <= run.ended",
-            parameters=[run.id],
-        )
-        indexes = {each["name"] for each in shown.facts["builders"] if each.get("index")}
-        costs = [each for each in _costs(shown) if each["builder"] not in indexes or each["cost"] != 0]
-        amounts = [each["cost"] for each in costs]
-        total = None if None in amounts else sum(amounts, 0.0)
-        texts = list(map(cost_text, amounts)) if total is None else rounded_to_add_up(amounts, total)
-        is_newest = _newest(shown).built == shown.built
-        return cls(shown, run, records(spend)[0]["spent"], costs, total, texts, is_newest)
+def _side(shown: InstanceView) -> dict[str, Any]:
+    """What one of the two instances cost, and whether it can be promoted."""
+    tv = shown.tv
+    # The execution or write that made its cells. A correction makes no call, so it is passed over.
+    run = tv.get_process(tv.get_descriptions(shown.table, shown.built)["operation"])
+    # USD spent on its version up to that run, which includes the calls of previews and stopped runs.
+    spend = tv.sql(
+        "SELECT CASE WHEN count(earlier.cost) = count(*) THEN sum(earlier.cost) END AS spent "
+        "FROM _operations AS run JOIN _operations AS earlier USING (table_id, version) "
+        "WHERE run.process_id = ? AND earlier.started <= run.ended",
+        parameters=[run.id],
+    )
+    indexes = {each["name"] for each in shown.facts["builders"] if each.get("index")}
+    # Of the calls behind each column, reused ones included.
+    costs = [each for each in _costs(shown) if each["builder"] not in indexes or each["cost"] != 0]
+    amounts = [each["cost"] for each in costs]
+    total = None if None in amounts else sum(amounts, 0.0)
+    texts = list(map(cost_text, amounts)) if total is None else rounded_to_add_up(amounts, total)
+    # If its version has not been built again, promoting that gives readers these answers.
+    is_newest = _newest(shown).built == shown.built
+    paid = {"spent": records(spend)[0]["spent"], "costs": costs, "cost": total, "cost_texts": texts}
+    return {"shown": shown, "run": run, "is_newest": is_newest, **paid}
 
 
 def show(visit: PageRequest) -> Response:
@@ -204,26 +180,17 @@ def show(visit: PageRequest) -> Response:
         changes = changes[changes["column"] == visit.given["only"]]
     paging = Paging(visit.number("page", 1), len(changes), _PAGE_SIZE)
     lines = DiffLine.listed(changes.iloc[paging.start : paging.stop])
-    return (
-        visit.without("follow")
-        .pinned(old=old.id, new=new.id)
-        .render(
-            "compare.html",
-            **both.paired(),
-            latest=both.latest,
-            is_corrected=both.is_corrected,
-            current=visit.tv.get_descriptions(new.table).get("current"),
-            instances=picker_choices(new, old.id),
-            sides={"old": ComparedInstance.of(old), "new": ComparedInstance.of(new)},
-            patches={
-                f"{name}{suffix}": patch
-                for kind, suffix in (("builders", ".yaml"), ("code", ".py"))
-                for name, patch in both.lines.attrs[kind].items()
-            },
-            counts=both.lines["column"].value_counts(sort=False).to_dict(),
-            paging=paging,
-            changes=[(each, both.compared(each)) for each in lines],
-        )
+    pair = {"old": old, "new": new}
+    visit = visit.without("follow", *pair)
+    return replace(visit, query=(*visit.query, ("old", old.id), ("new", new.id))).render(
+        "compare.html",
+        **both.paired(),
+        is_corrected=both.is_corrected,
+        instances=picker_choices(new, old.id),
+        sides={name: _side(shown) for name, shown in pair.items()},
+        lines=both.lines,
+        paging=paging,
+        changes=[(each, both.compared(each)) for each in lines],
     )
 
 
@@ -323,10 +290,5 @@ def _shared_start(one: list[str], other: list[str]) -> int:
 def _cut(kind: Literal["same", "changed"], text: str, first: int, last: int) -> list[Piece]:
     """The text's first and last characters, where that saves enough to be worth a gap."""
     if (hidden := len(text) - first - last) <= _CONTEXT:
-        return [Piece(kind, text)] if text else []
-    pieces = [
-        Piece(kind, text[:first]),
-        Piece("gap", f"{hidden:,} characters"),
-        Piece(kind, text[first + hidden :]),
-    ]
-    return [each for each in pieces if each.text]
+        return [(kind, text)]
+    return [(kind, text[:first]), ("gap", f"{hidden:,} characters"), (kind, text[first + hidden :])]

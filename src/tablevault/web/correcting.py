@@ -7,6 +7,7 @@ import json
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
@@ -21,74 +22,43 @@ from tablevault.web.pages import PageRequest
 _ONE_AT_A_TIME = threading.Lock()
 
 
-class _SeenCell:
-    """The cell that a request names, in the instance in which the reviewer saw it."""
+def save(verdict: str, visit: PageRequest) -> Response:
+    tv, seen, process_id = visit.tv, InstanceView.from_request(visit), visit.given.get("process_id")
+    column = seen.column(visit.text("column"))
+    if reason := obstacle(seen, column):
+        raise ArgumentError(reason)
+    key = seen.key_at(visit.number("row"))
 
-    def __init__(self, visit: PageRequest) -> None:
-        self.tv, self.seen = visit.tv, InstanceView.from_request(visit)
-        self.column = self.seen.column(visit.text("column"))
-        if reason := obstacle(self.seen, self.column):
-            raise ArgumentError(reason)
-        self.key = self.seen.key_at(visit.number("row"))
-        self.process_id = visit.given.get("process_id")
+    def cell_in(instance_id: str) -> dict[str, Any]:
+        shown = InstanceView.load(tv, seen.table, instance_id)
+        return cell_data(shown, shown.explain(key, column.name, depth=0))
 
-    def write(self, method: Callable[..., str], *value: Any, **options: Any) -> str:
-        place = self.seen.table, self.key, self.column.name
-        return method(*place, *value, seen=self.seen.id, process_id=self.process_id, **options)
-
-    def data(self, instance_id: str) -> dict[str, Any]:
-        shown = InstanceView.load(self.tv, self.seen.table, instance_id)
-        return cell_data(shown, shown.explain(self.key, self.column.name, depth=0))
-
-
-def _saving(write: Callable[[PageRequest, _SeenCell], str]) -> Callable[[PageRequest], Response]:
-    """Make a route of a function that writes one verdict and returns its operation's id."""
-
-    def write_once(visit: PageRequest, cell: _SeenCell) -> str:
-        """A page that was left while saving cannot know the outcome, so the next one sends it again."""
+    try:
         with _ONE_AT_A_TIME:
+            # A page that was left while saving cannot know the outcome, so the next one sends it again.
+            done = None
             with suppress(NotFoundError):
-                if cell.process_id:
-                    earlier = cell.tv.get_process(cell.process_id)
-                    if earlier.status == "succeeded":
-                        return earlier.id
-                    cell.process_id = None
-            return write(visit, cell)
-
-    def save(visit: PageRequest) -> Response:
-        cell = _SeenCell(visit)
-        try:
-            done = visit.tv.get_process(write_once(visit, cell))
-        except ConflictError as error:
-            if "application/json" not in visit.request.headers.get("accept", ""):
-                raise
-            return _json(409, message=str(error), cell=cell.data(error.instance_id))
-        assert done.instance_id is not None  # a verdict ends with one, even if it changed nothing
-        return _json(200, process_id=done.id, instance=done.instance_id, cell=cell.data(done.instance_id))
-
-    return save
+                done = tv.get_process(process_id) if process_id else None
+            if done is None or done.status != "succeeded":
+                write = partial(_write(visit, verdict, column), seen.table, key, column.name, seen=seen.id)
+                done = tv.get_process(write(process_id=None if done else process_id))
+    except ConflictError as error:
+        if "application/json" not in visit.request.headers.get("accept", ""):
+            raise
+        return _json(409, message=str(error), cell=cell_in(error.instance_id))
+    assert done.instance_id is not None  # a verdict ends with one, even if it changed nothing
+    return _json(200, process_id=done.id, instance=done.instance_id, cell=cell_in(done.instance_id))
 
 
-@_saving
-def correct(visit: PageRequest, cell: _SeenCell) -> str:
-    given = visit.given
-    value = None if "null" in given and not given.get("value") else _parse(visit, cell.column)
-    return cell.write(visit.tv.correct, value, reason=given.get("reason", ""), strict="anyway" not in given)
-
-
-@_saving
-def confirm(visit: PageRequest, cell: _SeenCell) -> str:
-    return cell.write(visit.tv.confirm, reason=visit.given.get("reason", ""))
-
-
-@_saving
-def withdraw(visit: PageRequest, cell: _SeenCell) -> str:
-    return cell.write(visit.tv.withdraw_correction)
-
-
-@_saving
-def undo(visit: PageRequest, cell: _SeenCell) -> str:
-    return cell.write(visit.tv.withdraw_correction, undoing=visit.text("undoing"))
+def _write(visit: PageRequest, verdict: str, column: GridColumn) -> Callable[..., str]:
+    """The vault's method for a verdict, with the arguments that only this verdict has."""
+    tv, given, reason = visit.tv, visit.given, visit.given.get("reason", "")
+    if verdict == "correct":
+        value = None if "null" in given and not given.get("value") else _parse(visit, column)
+        return partial(tv.correct, value=value, reason=reason, strict="anyway" not in given)
+    if verdict == "confirm":
+        return partial(tv.confirm, reason=reason)
+    return partial(tv.withdraw_correction, undoing=visit.text("undoing") if verdict == "undo" else None)
 
 
 def _json(status: int, **content: Any) -> Response:

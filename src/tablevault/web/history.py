@@ -8,11 +8,12 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from tablevault.display.rendering import records
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.values import tagged
 from tablevault.values.plain import named
 from tablevault.vault import TableVault
-from tablevault.web.pages import PageRequest, Paging, moment, records
+from tablevault.web.pages import PageRequest, Paging, moment
 
 _MOST_CELLS = 5
 _OPERATIONS = """
@@ -65,8 +66,9 @@ def show(visit: PageRequest) -> Response:
         found = found[
             (found["author"] == given["author"]) | found["process_id"].isin(acted) | (found["cost"] > 0)
         ]
-    if "table" in given:
-        given = given | {"table": _name_now(tv, given["table"], options["table"])}
+    if "table" in given and given["table"] not in options["table"]:
+        with suppress(NotFoundError):  # an old name finds the table's whole past
+            given = given | {"table": tv.get_descriptions(given["table"])["name"]}
     for name in {"table", "status", "process_id"} & given.keys():
         found = found[found[name] == given[name]]
     paging = Paging(visit.number("page", 1), len(found))
@@ -74,9 +76,7 @@ def show(visit: PageRequest) -> Response:
     for line in lines:
         line.update({name: json.loads(line[name]) for name in ("arguments", "payers")})
     # What happened to each operation between its start and its end, and the name that its table had then.
-    events = defaultdict(list)
-    for each in records(log[log["process_id"].isin([line["process_id"] for line in lines])]):
-        events[each["process_id"]].append(each)
+    events = records(log[log["process_id"].isin([line["process_id"] for line in lines])])
     return visit.render(
         "history.html",
         options=options,
@@ -109,13 +109,6 @@ def deletion_of(tv: TableVault, table: str | None) -> str | None:
         return None
     name, author, time = found.iloc[0]
     return f'The table "{name}" was deleted by {author} at {moment(time)}. History keeps its past.'
-
-
-def _name_now(tv: TableVault, name: str, logged: list[str]) -> str:
-    """An old name finds the table's whole past."""
-    with suppress(NotFoundError):
-        return name if name in logged else str(tv.get_descriptions(name)["name"])
-    return name
 
 
 def _cells(tv: TableVault, lines: list[dict[str, Any]], most: int) -> dict[str, list[dict[str, Any]]]:

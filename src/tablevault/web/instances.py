@@ -6,10 +6,11 @@ from typing import Any
 
 import pandas as pd
 
+from tablevault.display.rendering import records
 from tablevault.errors import NotFoundError, suggest
 from tablevault.reads.explain.explanation import Explanation
 from tablevault.vault import TableVault
-from tablevault.web.pages import STATES, PageRequest, editable, plainly, records
+from tablevault.web.pages import STATES, PageRequest, editable, plainly
 
 _NUMBERS = ("int", "uint", "float", "double", "decimal")
 _PICKER_SIZE, _EDITS_LISTED = 500, 10
@@ -180,32 +181,3 @@ def picker_choices(shown: InstanceView, *wanted: str) -> list[dict[str, Any]]:
     is_listed = age < found["edited"].map({True: _EDITS_LISTED, False: _PICKER_SIZE})
     found = found[is_listed | found["latest"] | found["id"].isin([shown.id, *wanted])]
     return records(found[["id", "version", "created", "author", "edited", "latest"]])
-
-
-@dataclass(frozen=True)
-class Trait:
-    name: str
-    words: str
-    tone: str = ""
-    code: str = ""
-
-
-def traits_of(shown: InstanceView) -> list[Trait]:
-    tv, traits = shown.tv, []
-    if shown.facts["status"] == "partial":
-        words = "Its run was stopped early, so the cells that it had not made count as failed."
-        traits.append(Trait("partial", words, "stale"))
-    if builder := next((each for each in shown.facts["builders"] if each.get("trace")), None):
-        reason = builder["trace"].get("reason")
-        traced = f"are traced only by column: {reason}" if reason else "are each traced to their source cells"
-        words = f"Its rows come from a query, and its cells {traced}.{_notes(shown)}"
-        traits.append(Trait("query", words, code=tv.get_builders(shown.table, shown.id)[builder["name"]]))
-    if columns := [each["name"] for each in shown.facts["schema"] if each.get("predicted")]:
-        words = f"A classifier predicted the cells of {', '.join(columns)} that are marked ≈."
-        traits.append(Trait("cascade", words + _notes(shown)))
-    return traits
-
-
-def _notes(shown: InstanceView) -> str:
-    notes = shown.tv.get_descriptions(shown.table, shown.built)["notes"]
-    return "".join(f" {note.rstrip('.')}." for note in notes)

@@ -1,17 +1,16 @@
 """The overview: lineage, each table's versions and state, unfinished and failed operations, and spend."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 from starlette.responses import JSONResponse, Response
 
+from tablevault.display.rendering import records
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.values.text import money, shorten
 from tablevault.vault import TableVault
-from tablevault.web import graph
-from tablevault.web.instances import InstanceView, traits_of
-from tablevault.web.pages import PageRequest, records, rounded_to_add_up
+from tablevault.web.instances import InstanceView
+from tablevault.web.pages import PageRequest, rounded_to_add_up
 
 
 def show(visit: PageRequest) -> Response:
@@ -19,31 +18,17 @@ def show(visit: PageRequest) -> Response:
     # Read these first: an operation that ends meanwhile is still listed, so the page will refresh itself.
     operations = _watched(tv)
     tables = records(tv.status())
-    views = [
-        InstanceView.load(tv, each["table"], each["instance_id"]) for each in tables if each["instance_id"]
-    ]
-    names = {each.table_id: each.table for each in views}
+    ids = {each["table"]: each["instance_id"] for each in tables if each["instance_id"]}
+    views = {name: InstanceView.load(tv, name, instance_id) for name, instance_id in ids.items()}
+    names = {each.table_id: name for name, each in views.items()}
     edges = {
-        (names[edge["table_id"]], each.table)
-        for each in views
+        (names[edge["table_id"]], name)
+        for name, each in views.items()
         for edge in each.facts["lineage"]
         if edge.get("table_id") in names
     }
     return visit.render(
-        "overview.html",
-        **operations,
-        description=tv.get_descriptions().get("description"),
-        tables=tables,
-        traits={each.table: traits_of(each) for each in views},
-        versions={
-            each["table"]: {
-                name: tv.get_table_instances(each["table"], name)[-1] for name in each["other_versions"]
-            }
-            for each in tables
-        },
-        drawing=graph.draw([each["table"] for each in tables], sorted(edges)),
-        node_height=graph.NODE_HEIGHT,
-        spend=_spend(tv),
+        "overview.html", **operations, tables=tables, views=views, edges=edges, spend=_spend(tv)
     )
 
 
@@ -62,11 +47,8 @@ def _watched(tv: TableVault) -> dict[str, Any]:
     ended, found = found["ended"].count(), found[found["kind"].isin(_RUNS)]
     places = found.assign(table=found["table"].str.lower(), version=found["version"].fillna("base"))
     runs = records(found[~places.duplicated(["table", "version"])].drop(columns="notes"))
-    return {
-        "operations": active,
-        "failures": [each for each in runs if each["status"] == "failed"][:_MOST_FAILURES],
-        "ended": ended,
-    }
+    failures = [each for each in runs if each["status"] == "failed"][:_MOST_FAILURES]
+    return {"operations": active, "failures": failures, "ended": ended}
 
 
 def control(visit: PageRequest) -> Response:
@@ -101,14 +83,6 @@ _WAYS = {
 _MOST_SHARES = 12
 
 
-@dataclass(frozen=True)
-class SpendShare:
-    name: str
-    cost: str
-    share: float
-    unpriced: int
-
-
 def show_spend(visit: PageRequest) -> Response:
     return visit.render("spend.html", spend=_spend(visit.tv))
 
@@ -126,7 +100,8 @@ def _spend(tv: TableVault) -> dict[str, Any]:
     return {"total": money(total), "unpriced": unpriced, "ways": ways}
 
 
-def _shares(found: pd.DataFrame, by: str, total: float) -> list[SpendShare]:
+def _shares(found: pd.DataFrame, by: str, total: float) -> list[tuple[str, str, float, int]]:
+    """For each part: its name, its cost, its share of the total, and its calls at an unknown price."""
     sums = found.groupby(by)[["known", "unknown"]].sum()
     listed = list(sums.sort_values("known", ascending=False, kind="stable").itertuples(name=None))
     if len(rest := listed[_MOST_SHARES - 1 :]) > 1:
@@ -134,6 +109,6 @@ def _shares(found: pd.DataFrame, by: str, total: float) -> list[SpendShare]:
         listed = [*listed[: _MOST_SHARES - 1], others]
     texts = rounded_to_add_up([cost for _, cost, _ in listed], total)
     return [
-        SpendShare(name, text, cost / total if total else 0, unpriced)
+        (name, text, cost / total if total else 0, unpriced)
         for (name, cost, unpriced), text in zip(listed, texts, strict=True)
     ]

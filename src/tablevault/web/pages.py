@@ -3,30 +3,26 @@
 import datetime as dt
 import json
 import math
-import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import quote, urlencode
 
 import jinja2
-import pandas as pd
 from starlette.requests import Request
-from starlette.responses import HTMLResponse
+from starlette.responses import Response
 
+from tablevault.display.rendering import environment, without_vectors
 from tablevault.errors import ArgumentError, suggest
+from tablevault.reads.explain.explanation import words_in
 from tablevault.store import marks
 from tablevault.values.text import as_json, as_text, money, printable, shorten
-from tablevault.values.wording import counted, type_label
+from tablevault.values.wording import type_label
 from tablevault.vault import TableVault
 
 STATES = {name: state for name, state in marks.STATES.items() if state.tone}
 """The cell states that the pages set apart."""
 CHECKED = tuple(name for name, state in STATES.items() if state.holds)
-
-_ARTIFACTS = re.compile(r"^/tables/[^/]+/[^/]+/artifacts/(?:\.[0-9a-f]{16,}/)?")
-"""An instance's own folder, one that instances share, or that of a file which was added to a shared one."""
 
 
 def editable(value: Any, is_json: bool = False) -> str:
@@ -38,19 +34,14 @@ def editable(value: Any, is_json: bool = False) -> str:
 
 def plainly(tv: TableVault, value: Any) -> str:
     """As `editable`, but an artifact by its name, and a key of several parts as a list of them."""
-    if isinstance(value, str) and value.startswith(str(tv.path)):
-        inside = value.removeprefix(str(tv.path)).replace(os.sep, "/")
-        return _ARTIFACTS.sub("", inside) if _ARTIFACTS.match(inside) else value
+    if isinstance(value, str):
+        return tv._store.layout.artifact_name(value) or value
     return ", ".join(plainly(tv, part) for part in value) if isinstance(value, tuple) else editable(value)
 
 
 def moment(value: str | dt.datetime) -> str:
     time = dt.datetime.fromisoformat(value) if isinstance(value, str) else value
     return f"{time.astimezone(dt.UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
-def cost_text(cost: float | None) -> str:
-    return "unknown" if cost is None else money(cost)
 
 
 def rounded_to_add_up(costs: list[float], total: float) -> list[str]:
@@ -64,30 +55,16 @@ def rounded_to_add_up(costs: list[float], total: float) -> list[str]:
     return [f"${each / scale:,.{len(fraction)}f}" for each in units]
 
 
-def _indented(value: Any) -> str:
-    return json.dumps(
-        as_json(dict(value) if isinstance(value, Mapping) else value), ensure_ascii=False, indent=2
-    )
-
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("tablevault.web"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_TEMPLATES = environment("tablevault.web")
 _TEMPLATES.globals["STATES"] = STATES
 _TEMPLATES.filters |= {
-    "clip": lambda text, width: text if len(text) <= width else f"{text[: width - 1]}…",
-    "cost": cost_text,
-    "counted": counted,
-    "indented": _indented,
+    "indented": lambda value: json.dumps(as_json(without_vectors(value)), ensure_ascii=False, indent=2),
     "moment": moment,
     "percent": "{:.0%}".format,
     "plainly": jinja2.pass_context(lambda context, value: plainly(context["tv"], value)),
-    "thousands": "{:,}".format,
     "type_label": type_label,
+    "without_vectors": without_vectors,
+    "words_in": words_in,
 }
 
 
@@ -118,12 +95,6 @@ class PageRequest:
     page: tuple[str, ...] = ()
     """The path of the page that the response will be a part of, if not the request's own."""
 
-    @classmethod
-    async def of(cls, request: Request) -> "PageRequest":
-        query = tuple(dict.fromkeys(pair for pair in request.query_params.multi_items() if pair[1]))
-        form = parse_qsl((await request.body()).decode(errors="replace"), keep_blank_values=True)
-        return cls(request, request.app.state.tv, {**dict(query), **dict(form), **request.path_params}, query)
-
     def text(self, name: str) -> str:
         if name not in self.given:
             raise ArgumentError(f'the request has no "{name}"')
@@ -142,10 +113,6 @@ class PageRequest:
     def without(self, *names: str) -> "PageRequest":
         given = {name: value for name, value in self.given.items() if name not in names}
         return replace(self, given=given, query=tuple(pair for pair in self.query if pair[0] not in names))
-
-    def pinned(self, **values: str) -> "PageRequest":
-        """With parameters that its links are to keep."""
-        return replace(self, query=(*self.without(*values).query, *values.items()))
 
     def kept(self, *but: str) -> list[tuple[str, str]]:
         """The parameters that say which rows are shown, and not where among them the user is."""
@@ -170,19 +137,14 @@ class PageRequest:
         text = urlencode([pair for pair in query if pair[1] is not None], doseq=True, errors="replace")
         return f"{path}?{text}" if text else path
 
-    def render(self, template: str, /, status: int = 200, **values: Any) -> HTMLResponse:
+    def render(self, template: str, /, status: int = 200, **values: Any) -> Response:
         shared = {name: getattr(self, name) for name in ("tv", "given", "link", "again", "toggled", "kept")}
         shared["read_only"] = self.request.app.state.read_only
-        return HTMLResponse(printable(_TEMPLATES.get_template(template).render(**shared, **values)), status)
+        text = _TEMPLATES.get_template(template).render(**shared, **values)
+        return Response(printable(text), status, media_type=f"text/{template.rpartition('.')[2]}")
 
 
 def one_of(name: str, given: str, known: Iterable[str]) -> str:
     if given not in (names := list(known)):
         raise ArgumentError(f"{name} cannot be {shorten(given)}.{suggest(given, names)}")
     return given
-
-
-def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    """A dataframe's rows, with None for each kind of null."""
-    rows: list[dict[str, Any]] = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    return rows

@@ -106,15 +106,6 @@ class Filter:
         if FILTER_KINDS[self.test].operator:
             self._comparison()
 
-    @property
-    def parameter(self) -> str:
-        return f"{self.test}.{self.column.name}"
-
-    @property
-    def words(self) -> str:
-        test = FILTER_KINDS[self.test]
-        return f"{self.column.name} {test.words} {self.value if test.takes_value else ''}".strip()
-
     def condition(self, shown: InstanceView) -> Condition:
         text = _text_sql(self.column)
         if self.test in STATES:
@@ -168,16 +159,6 @@ def _operands(column: GridColumn, given: str) -> tuple[str, str, str]:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """A parameter that cannot be used. The page goes on without it, and says so."""
-
-    parameter: str
-    value: str
-    error: TableVaultError
-    status: int
-
-
-@dataclass(frozen=True)
 class GridQuery:
     """The search, filters and sort order that select the rows of the grid."""
 
@@ -187,7 +168,8 @@ class GridQuery:
     state: str | None = None
     sort: GridColumn | None = None
     order: str = "asc"
-    problems: tuple[Problem, ...] = field(default=(), compare=False)
+    problems: tuple[tuple[str, str, TableVaultError], ...] = field(default=(), compare=False)
+    """Each parameter that cannot be used, its value, and why. The page goes on without it, and says so."""
     beside: tuple[tuple[InstanceView, GridColumn], ...] = ()
     """The columns of source tables that are on show, which the search covers too."""
 
@@ -201,7 +183,7 @@ class GridQuery:
             try:
                 return parse(value)
             except (ArgumentError, NotFoundError) as error:
-                problems.append(Problem(name, value, error, 404 if isinstance(error, NotFoundError) else 400))
+                problems.append((name, value, error))
                 return None
 
         def parse_filter(parameter: str, value: str) -> Filter:

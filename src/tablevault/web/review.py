@@ -14,12 +14,8 @@ from tablevault.web.spread import spread_of
 
 _SAMPLE_STEP = 200
 _MOST_CARDS = 25
-_QUEUES = {
-    "sample": "Random sample",
-    "unchecked": "Unchecked",
-    **{name: name.capitalize() for name, state in STATES.items() if state.queue},
-}
-"""Each queue's title. Every queue but the first two holds the rows in the state of its name."""
+_QUEUES = ("sample", "unchecked", *(name for name, state in STATES.items() if state.queue))
+"""Every queue but the first two holds the rows in the state of its name."""
 
 
 def _waiting(shown: InstanceView, column: GridColumn, queue: str, start: int) -> Iterator[tuple[int, int]]:
@@ -42,12 +38,7 @@ def _waiting(shown: InstanceView, column: GridColumn, queue: str, start: int) ->
 
 def show(visit: PageRequest) -> Response:
     shown, column, queue = _chosen(visit)
-    return visit.render(
-        "review.html",
-        **_progress(shown, column, queue),
-        key_digests=[shown.column(name).digest for name in shown.key],
-        form=form_for(visit, shown, column),
-    )
+    return visit.render("review.html", **_progress(shown, column, queue), form=form_for(visit, shown, column))
 
 
 def show_queue(visit: PageRequest) -> Response:
@@ -84,16 +75,9 @@ def _progress(
             "is_unasked": len(rest) > 0 and rest["state"].iloc[0] != "unchecked",
             "is_broken": bool((rest["state"] != "unchecked").any()),
         }
-    # The sample has no size: it is checked until it says enough.
-    sizes = {**counts, "sample": None, "unchecked": shown.rows - checked}
-    queues = [
-        (name, title, sizes.get(name, 0))
-        for name, title in _QUEUES.items()
-        if name in sizes or name == queue or STATES[name].queue == "always"
-    ]
     columns = [each for each in shown.columns if not obstacle(shown, each)]
     chosen = {"shown": shown, "column": column, "queue": queue}
-    return chosen | {"columns": columns, "queues": queues, "accuracy": accuracy}
+    return chosen | {"columns": columns, "queues": _QUEUES, "checked": checked, "accuracy": accuracy}
 
 
 def _chosen(visit: PageRequest) -> tuple[InstanceView, GridColumn, str]:

@@ -14,7 +14,7 @@ from tablevault.errors import ArgumentError, ProcessError, TableVaultError
 from tablevault.vault import TableVault
 
 _LOOPBACK = "127.0.0.1"
-_EXTRA = ("starlette", "jinja2", "uvicorn")
+_EXTRA = ("starlette", "uvicorn")
 
 
 def serve(tv: TableVault, port: int = 0, open_browser: bool = True, read_only: bool = False) -> None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from tablevault.display.rendering import records
 from tablevault.web.instances import GridColumn, InstanceView
-from tablevault.web.pages import records
 from tablevault.web.query import GridQuery, cell_sql, table_sql
 
 _BINS = 14
@@ -30,19 +30,11 @@ FROM {_FINITE}, (
 
 
 @dataclass(frozen=True)
-class Bin:
-    count: int = 0
-    low: str = ""
-    high: str = ""
-    """The least and greatest values in it, so a filter between them finds exactly its rows."""
-
-
-@dataclass(frozen=True)
 class Spread:
     labels: tuple[tuple[str, int], ...] = ()
     """Each label and its count, the commonest first."""
-    bins: tuple[Bin, ...] = ()
-    ends: tuple[str, ...] = ()
+    bins: tuple[tuple[int, str, str], ...] = ()
+    """Each bin's count, and its least and greatest values: a filter between those finds exactly its rows."""
 
 
 @dataclass(frozen=True)
@@ -112,9 +104,5 @@ def _labels(groups: list[dict[str, Any]]) -> Spread | None:
 
 
 def _histogram(groups: list[dict[str, Any]]) -> Spread:
-    bins = {int(each["bin"]): Bin(each["size"], each["low"], each["high"]) for each in groups}
-    ends = dict.fromkeys([float(bins[min(bins)].low), float(bins[max(bins)].high)])
-    return Spread(
-        bins=tuple(bins.get(number, Bin()) for number in range(int(groups[0]["bins"]))),
-        ends=tuple(f"{end:,.0f}" if 100 <= abs(end) < 1e8 else f"{end:.3g}" for end in ends),
-    )
+    bins = {int(each["bin"]): (each["size"], each["low"], each["high"]) for each in groups}
+    return Spread(bins=tuple(bins.get(number, (0, "", "")) for number in range(int(groups[0]["bins"]))))

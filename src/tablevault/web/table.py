@@ -1,17 +1,17 @@
 """A table's page: its state, the instance picker, the grid, and its sources' columns beside that."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from itertools import starmap
 from typing import Any
 
 from starlette.responses import RedirectResponse, Response
 
+from tablevault.display.rendering import records
 from tablevault.errors import NotFoundError
 from tablevault.web.cells import form_for, texts
-from tablevault.web.instances import GridColumn, InstanceView, picker_choices, traits_of
-from tablevault.web.pages import PageRequest, one_of, records
+from tablevault.web.instances import GridColumn, InstanceView, picker_choices
+from tablevault.web.pages import PageRequest, one_of
 from tablevault.web.query import FILTER_KINDS, GridQuery, among, key_sql, table_sql
 from tablevault.web.spread import spreads
 
@@ -28,7 +28,7 @@ def show(visit: PageRequest) -> Response:
     paging, rows = query.page(visit.number("page", 1), row)
     return visit.render(
         "table.html",
-        query.problems[0].status if query.problems else 200,
+        200 if not query.problems else 404 if isinstance(query.problems[0][2], NotFoundError) else 400,
         **_state(visit, shown, latest),
         instances=picker_choices(shown),
         query=query,
@@ -36,11 +36,10 @@ def show(visit: PageRequest) -> Response:
         paging=paging,
         rows=rows,
         texts=texts(shown, shown.columns, rows),
-        states=shown.states_at(rows),
         forms={each.name: form_for(visit, shown, each) for each in shown.columns},
         sources=_source_columns(shown),
-        beside={each: each.cells(shown, rows) for each in starmap(SourceColumn, query.beside)},
-        chosen=(row, given.get("column") or next((each.name for each in shown.columns), None)),
+        beside={each: _beside(shown, *each, rows) for each in query.beside},
+        chosen_row=row,
     )
 
 
@@ -61,7 +60,7 @@ def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceV
 def _query(visit: PageRequest, shown: InstanceView) -> GridQuery:
     sources = _source_columns(shown) if "source" in visit.given else {}
     beside = (sources[name] for name in visit.every("source") if name in sources)
-    return replace(GridQuery.from_request(visit, shown), beside=tuple((e.source, e.column) for e in beside))
+    return replace(GridQuery.from_request(visit, shown), beside=tuple(beside))
 
 
 def _follow(visit: PageRequest, seen: InstanceView, latest: InstanceView) -> Response:
@@ -84,14 +83,8 @@ def _listed(visit: PageRequest, shown: InstanceView) -> InstanceView:
 
 def _state(visit: PageRequest, shown: InstanceView, latest: InstanceView) -> dict[str, Any]:
     statuses = records(visit.tv.status()) if shown.id == latest.id else []
-    return {
-        "shown": shown,
-        "latest": latest,
-        "status_now": next((each for each in statuses if each["table"] == shown.table), None),
-        "marked": shown.state_counts(),
-        "spreads": spreads(_query(visit, shown)),
-        "traits": traits_of(shown),
-    }
+    status = next((each for each in statuses if each["table"] == shown.table), None)
+    return {"shown": shown, "latest": latest, "status_now": status, "spreads": spreads(_query(visit, shown))}
 
 
 def _add_filter(visit: PageRequest) -> Response:
@@ -103,26 +96,19 @@ def _add_filter(visit: PageRequest) -> Response:
     return RedirectResponse(visit.again(by=None, test=None, value=None, **added), 303)
 
 
-@dataclass(frozen=True)
-class SourceColumn:
-    source: InstanceView
-    """The instance that was read, which need not be its table's latest."""
-    column: GridColumn
-
-    @property
-    def name(self) -> str:
-        return f"{self.source.table}.{self.column.name}"
-
-    def cells(self, shown: InstanceView, rows: list[int]) -> list[tuple[int | None, str | None]]:
-        """For each of some rows of `shown`: the source's row with that key, if any, and its text."""
-        places = _places(shown, self.source, tuple(rows))
-        found = sorted(set(places.values()))
-        by_row = dict(zip(found, texts(self.source, [self.column], found)[self.column.name], strict=True))
-        return [(places[row], by_row[places[row]]) if row in places else (None, None) for row in rows]
+def _beside(shown: InstanceView, source: InstanceView, column: GridColumn, rows: list[int]) -> list[Any]:
+    """For each of some rows of `shown`: the source's row with that key, if any, and its text."""
+    places = _places(shown, source, tuple(rows))
+    found = sorted(set(places.values()))
+    by_row = dict(zip(found, texts(source, [column], found)[column.name], strict=True))
+    return [(places[row], by_row[places[row]]) if row in places else (None, None) for row in rows]
 
 
-def _source_columns(shown: InstanceView) -> dict[str, SourceColumn]:
-    """The columns of each source whose key is part of this table's, so that a row has one match at most."""
+def _source_columns(shown: InstanceView) -> dict[str, tuple[InstanceView, GridColumn]]:
+    """The columns of each source whose key is part of this table's, so that a row has one match at most.
+
+    Each comes with the instance that was read, which need not be its table's latest.
+    """
     read = {
         (edge["table"], edge["instance_id"]): None
         for edge in shown.facts["lineage"]
@@ -135,8 +121,8 @@ def _source_columns(shown: InstanceView) -> dict[str, SourceColumn]:
             shown.tv.get_arrow(source.table, source.id, columns=[], rows=0)
             key = source.key
             if key and set(key) <= set(shown.key):
-                found += [SourceColumn(source, each) for each in source.columns if each.name not in key]
-    return {each.name: each for each in found}
+                found += [(source, each) for each in source.columns if each.name not in key]
+    return {f"{source.table}.{column.name}": (source, column) for source, column in found}
 
 
 @lru_cache(maxsize=8)

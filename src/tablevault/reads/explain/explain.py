@@ -62,7 +62,8 @@ def explain(
     root = _Cell(InstanceCache(store), instance, find_row(instance, key), column)
     _follow_sources(store, root, depth, width)
     result = _finished(root)
-    saw([edge_to(instance, [column], instance_id)], lambda: store.layout.scrub(json_text(result.to_dict())))
+    edge = edge_to(instance, [column], instance_id)
+    saw([edge], lambda: store.layout.scrub(json_text(result.to_dict(vectors=True))))
     return result
 
 

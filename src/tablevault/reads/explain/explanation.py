@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tablevault.values.text import as_json, money, printable, shorten
+from tablevault.display.rendering import for_notebook, without_vectors
+from tablevault.values.text import as_json, as_text, money, printable, shorten
 from tablevault.values.wording import Branch, counted, draw
 
 _WIDTH = 100
@@ -166,9 +167,9 @@ class Explanation:
     def deleted(self) -> bool:
         return self.state == "deleted"
 
-    def to_dict(self) -> dict[str, Any]:
-        """In JSON's own types."""
-        fields: dict[str, Any] = _jsonable({**vars(self), "deleted": self.deleted})
+    def to_dict(self, *, vectors: bool = False) -> dict[str, Any]:
+        """In JSON's own types. A vector is given by its length, unless `vectors`."""
+        fields: dict[str, Any] = _jsonable({**vars(self), "deleted": self.deleted}, vectors)
         for name in ("traced_by_column", "prediction"):
             if fields[name] is None:  # a call may have read this dict before there was such a field
                 del fields[name]
@@ -177,22 +178,30 @@ class Explanation:
     def __repr__(self) -> str:
         return draw(_branch(self, set(), is_root=True))
 
+    def _repr_html_(self) -> str:
+        return for_notebook("explanation.html", tree=_branch(self, set(), is_root=True))
 
-def _jsonable(value: Any) -> Any:
+
+def _jsonable(value: Any, vectors: bool) -> Any:
     if isinstance(value, Explanation):
-        return value.to_dict()
+        return value.to_dict(vectors=vectors)
     if type(value).__module__ == __name__:  # one of the other records above
-        return _jsonable(vars(value))
+        return _jsonable(vars(value), vectors)
     if isinstance(value, Mapping):
-        return {printable(str(as_json(key))): _jsonable(item) for key, item in value.items()}
+        return {printable(str(as_json(key))): _jsonable(item, vectors) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    value = as_json(value)
+        return [_jsonable(item, vectors) for item in value]
+    value = as_json(value if vectors else without_vectors(value))
     return printable(value) if isinstance(value, str) else value
 
 
 def _shown(value: Any) -> str:
-    return shorten(value[:_WIDTH] if isinstance(value, str) else as_json(value), _WIDTH)
+    return shorten(value[:_WIDTH] if isinstance(value, str) else as_json(without_vectors(value)), _WIDTH)
+
+
+def _whole(value: Any) -> str:
+    """The text of a value that `_shown` cuts short, and nothing for any other."""
+    return as_text(without_vectors(value)) if _shown(value).endswith("...") else ""
 
 
 def _by(author: str | None, time: str | None, remark: str = "") -> str:
@@ -227,7 +236,7 @@ def _branch(cell: Explanation, drawn: set[tuple[Any, ...]], *, is_root: bool = F
     if cell.omitted:
         more = "more " if cell.inputs else ""
         children.append(Branch(f"... and {counted(cell.omitted, f'{more}source cell')} not shown"))
-    return Branch(f"{head}  (instance {cell.instance_id})" if is_root else head, children)
+    return Branch(f"{head}  (instance {cell.instance_id})" if is_root else head, children, _whole(cell.value))
 
 
 def _size(cell: Explanation) -> int:
@@ -290,10 +299,10 @@ def _details(cell: Explanation) -> Iterator[Branch]:
         yield from _prediction(cell.prediction)
     if call := cell.call:
         if call.prompt is not None:
-            yield Branch(f"prompt: {_shown(call.prompt)}")
+            yield Branch(f"prompt: {_shown(call.prompt)}", whole=_whole(call.prompt))
         if call.reply is not None:
-            words = words_in(call.reply)
-            yield Branch(f"reply: {_shown(call.reply if words is None else words)}")
+            reply = call.reply if (words := words_in(call.reply)) is None else words
+            yield Branch(f"reply: {_shown(reply)}", whole=_whole(reply))
         arguments = {n: v for n, v in call.arguments.items() if n != "prompt" or call.prompt is None}
         if arguments:
             yield Branch("arguments", [Branch(f"{name} = {_shown(v)}") for name, v in arguments.items()])
@@ -338,29 +347,19 @@ def _prediction(prediction: Prediction) -> Iterator[Branch]:
 
 
 def words_in(reply: Any) -> str | None:
-    """None if the reply holds no text, or is in no known format."""
+    """The text of a provider's reply, or of a part of one. None if it has none, or is in no known format."""
     match reply:
         case {"choices": [{"message": {"content": str(text)}}, *_]}:
             return text
-        case {"choices": [{"message": {"content": list(parts)}}, *_]} | {"content": list(parts)}:
-            return _text_of(parts)
-        case {"output": list(items)}:
-            return _text_of([part for item in items for part in _message_parts(item)])
+        case {"type": "reasoning"} | {"phase": "commentary"}:  # what a model says between its tool calls
+            return None
+        case (
+            {"choices": [{"message": {"content": [*parts]}}, *_]}
+            | {"content": [*parts]}
+            | {"output": [*parts]}
+        ):
+            texts = [text for text in map(words_in, parts) if text is not None]
+            return "".join(texts) if texts else None
+        case {"text": str(text)} if reply.get("type", "text") in ("text", "output_text"):
+            return text
     return None
-
-
-def _message_parts(item: Any) -> list[Any]:
-    """Commentary is what a model says between its tool calls."""
-    match item:
-        case {"type": "message", "content": list(parts)} if item.get("phase") != "commentary":
-            return parts
-    return []
-
-
-def _text_of(parts: list[Any]) -> str | None:
-    texts = []
-    for part in parts:
-        match part:
-            case {"text": str(text)} if part.get("type", "text") in ("text", "output_text"):
-                texts.append(text)
-    return "".join(texts) if texts else None

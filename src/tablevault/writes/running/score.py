@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
 from tablevault.store.marks import as_mark
@@ -130,6 +131,9 @@ class Score:
 
     def __repr__(self) -> str:
         return "\n  ".join(map(one_line, _report(self)))
+
+    def _repr_html_(self) -> str:
+        return for_notebook("score.html", score=self)
 
 
 def _report(score: Score) -> Iterator[str]:

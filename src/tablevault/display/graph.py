@@ -17,10 +17,8 @@ _Slot = tuple[str, ...]
 class Drawing:
     width: int
     height: int
-    widths: dict[str, int]
-    """Of each table's box: enough for the longest name in its layer, so that none is cut."""
-    corners: dict[str, tuple[int, int]]
-    """The top left corner of each table's box."""
+    boxes: dict[str, tuple[int, int, int]]
+    """Each table's left, top and width: enough for the longest name in its layer, so that none is cut."""
     paths: dict[tuple[str, str], str]
     """The SVG path of each edge, by source and target."""
 
@@ -52,9 +50,10 @@ def draw(tables: Sequence[str], edges: Iterable[tuple[str, str]]) -> Drawing:
         paths[source, target] = _path(
             [(lefts[at], widths[at], middles[at][slot]) for at, slot in zip(places, route, strict=True)]
         )
-    corners = {name: (lefts[at], middles[at][name,] - NODE_HEIGHT // 2) for name, at in depths.items()}
-    by_name = {name: widths[at] for name, at in depths.items()}
-    return Drawing(lefts[-1] - _GAP_X + _MARGIN, height, by_name, corners, paths)
+    boxes = {
+        name: (lefts[at], middles[at][name,] - NODE_HEIGHT // 2, widths[at]) for name, at in depths.items()
+    }
+    return Drawing(lefts[-1] - _GAP_X + _MARGIN, height, boxes, paths)
 
 
 def _depths(sources: dict[str, list[str]]) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""HTML for notebooks, and the parts of it that the review page shares."""
