@@ -157,14 +157,15 @@ def _as_html(earlier: Callable[[Any], Any] | None, value: Any) -> Any:
     return earlier(value) if earlier else getattr(value, "_repr_html_", lambda: None)()
 
 
-def _outcome(value: Any) -> tuple[Process, pd.DataFrame | None] | None:
-    """If the value is the id of an operation: that, and the first rows of any instance that it has."""
+def _outcome(value: Any) -> tuple[Process, Any, pd.DataFrame | None] | None:
+    """If the value is the id of an operation: that, any instance that it has, and the first rows."""
     if type(value) is str and (value.startswith("op_") or value in _SUMMARIES):
         for tv in list(_VAULTS):
             with suppress(TableVaultError):  # it is not this vault's
                 process = tv.get_process(value)
                 if process.rows is None:
-                    return process, None
-                rows = tv.get_dataframe(process.table, process.instance_id, rows=_FIRST_ROWS)
-                return process, with_artifact_names(rows, tv._store.layout)
+                    return process, None, None
+                place = process.table, process.instance_id
+                rows = with_artifact_names(tv.get_dataframe(*place, rows=_FIRST_ROWS), tv._store.layout)
+                return process, tv._instance(*place), rows
     return None

@@ -99,6 +99,13 @@ def test_artifacts_show_by_name_and_vectors_by_length(tv, html, tmp_path):
     assert Page(html(done)).rows[1:] == [["<vector of 3 numbers>", "\\ud800"], ["null", "\\u202e"]]
 
 
+def test_failed_and_corrected_cells_say_so(tv, html):
+    write_docs(tv, {1: "", 2: "b"})
+    build(tv, lambda text: text[0], on_error="continue")
+    page = Page(html(tv.correct("sizes", 2, "size", "c")))
+    assert page.rows[1][1].startswith("failed: IndexError") and "c (corrected)" in page.text
+
+
 def test_other_values_show_as_they_did(shell, html, tmp_path, capsys):
     class Rows(list):
         def _repr_html_(self):
