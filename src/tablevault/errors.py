@@ -95,6 +95,10 @@ class ExecutionError(TableVaultError):
     """A call failed, or its result does not fit. The function's own exception is the cause."""
 
 
+class CheckError(TableVaultError):
+    """A table's check failed, so its readers keep the instance that they had."""
+
+
 class ArtifactError(TableVaultError):
     """An artifact is missing, damaged, or outside its folder."""
 

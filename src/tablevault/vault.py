@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from tablevault import progress as display
 from tablevault.builders.context import current_call
+from tablevault.display.rendering import for_notebook
 from tablevault.errors import ArgumentError, ProcessError
 from tablevault.provenance.actor import PLANNING, Actor
-from tablevault.reads import processes
+from tablevault.reads import overview, processes
 from tablevault.reads.api import Reads
 from tablevault.store import names
 from tablevault.store.ending import clear_leftovers, recover
@@ -25,6 +26,7 @@ from tablevault.writes import external
 from tablevault.writes.build import planning, refresh
 from tablevault.writes.build.build import Building
 from tablevault.writes.build.folder import run as run_folder
+from tablevault.writes.checking import given_checks
 from tablevault.writes.corrections.correcting import CorrectionWrites
 from tablevault.writes.drafts import DraftWrites
 from tablevault.writes.ingest import ingest
@@ -75,6 +77,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         super().__init__(actor)
         recover(store)
         clear_leftovers(store)
+        display.show_results_of(self)
         if restart:
             execution.resume_interrupted(self._actor)
 
@@ -95,8 +98,11 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
             text += f" ({', '.join(known[:10])}{', ...' if len(known) > 10 else ''})"
         return f"<TableVault {str(self.path)!r} as {self.author}: {text}>"
 
+    def _repr_html_(self) -> str:
+        return for_notebook("vault.html", tv=self, tables=overview.in_brief(self.status()))
+
     def _announce(self, info: OperationInfo) -> None:
-        display.say(processes.process_of(self._store, info).summary())
+        display.announce(processes.process_of(self._store, info))
 
     # The short way
 
@@ -113,6 +119,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         dtypes: Mapping[str, Any] | None = None,
         ocr: bool | None = None,
         mode: str = "replace",
+        checks: str | Sequence[str] | None = None,
+        skip_checks: str | None = None,
         process_id: str | None = None,
         **options: Any,
     ) -> str:
@@ -132,10 +140,19 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         gives rows. With `query`, `source` is `sqlite:///shop.db` or a `postgresql://` URL with no password.
 
         `ocr` reads a folder's scans and pictures too. For a folder, `encoding` is that of the plain text
-        and HTML files which are not UTF-8. By default a table keeps both.
+        and HTML files which are not UTF-8. By default a table keeps both. `checks` are as for `build`.
         """
         version = version_meant(self._store, table_name, version)
-        write = external.Write(source, table_name, version, description, primary_key, dtypes, process_id)
+        write = external.Write(
+            source,
+            table_name,
+            version,
+            description,
+            primary_key,
+            dtypes,
+            process_id,
+            given_checks(checks, skip_checks),
+        )
         return ingest.ingest(self._actor, write, mode, glob, ocr, query, options)
 
     def refresh(
@@ -148,6 +165,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         on_error: str | None = None,
         max_cost: float | None = None,
         executor: str | None = None,
+        skip_checks: str | None = None,
     ) -> list[str]:
         """Execute what is stale, upstream first: all tables, or one and its sources.
 
@@ -157,7 +175,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         ran with. Returns the ids of the operations that added an instance; in the background, one id
         whose children they are. With no table named, one whose source is gone raises after the rest are done.
         """
-        options = make_options(force_execute, on_error or "fail", max_cost, executor)
+        options = make_options(force_execute, on_error or "fail", max_cost, executor, None, skip_checks)
         series = refresh.ExecutionSeries(self._actor, options, on_error is None, background)
         return refresh.refresh(series, table_name, version)
 
@@ -171,13 +189,14 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         on_error: str | None = None,
         max_cost: float | None = None,
         executor: str | None = None,
+        skip_checks: str | None = None,
     ) -> list[str]:
         """Like `refresh`, for a workflow folder: `*.py` modules, and a sub-folder of builders for each table.
 
         Tables that are new, or whose builders changed, are executed too. Relative paths given to
         built-in functions start at the folder.
         """
-        options = make_options(force_execute, on_error or "fail", max_cost, executor)
+        options = make_options(force_execute, on_error or "fail", max_cost, executor, None, skip_checks)
         series = refresh.ExecutionSeries(self._actor, options, on_error is None, background)
         return run_folder(series, folder, version)
 
@@ -193,6 +212,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         on_error: str = "fail",
         max_cost: float | None = None,
         executor: str | None = None,
+        skip_checks: str | None = None,
         process_id: str | None = None,
     ) -> str:
         """Run the version's draft, or with none its latest builders, and commit an instance.
@@ -204,7 +224,9 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         pauses or stops it, it raises `ProcessError`. `executor` is `"processes"` or `"ray"`.
         """
         version = version_meant(self._store, table_name, version)
-        request = Request(table_name, version, make_options(force_execute, on_error, max_cost, executor))
+        request = Request(
+            table_name, version, make_options(force_execute, on_error, max_cost, executor, None, skip_checks)
+        )
         return execution.start(self._actor, request, process_id, background=background)
 
     def write_instance(
@@ -217,6 +239,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         primary_key: str | Sequence[str] | None = None,
         dtypes: Mapping[str, Any] | None = None,
         dependencies: str | Sequence[str] | None = None,
+        skip_checks: str | None = None,
         process_id: str | None = None,
     ) -> str:
         """Commit a pandas, Polars or Arrow table, consuming an `external=True` draft.
@@ -226,7 +249,16 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         which has since been superseded raises `ArgumentError`.
         """
         version = version_meant(self._store, table_name, version)
-        write = external.Write(df, table_name, version, description, primary_key, dtypes, process_id)
+        write = external.Write(
+            df,
+            table_name,
+            version,
+            description,
+            primary_key,
+            dtypes,
+            process_id,
+            given_checks(None, skip_checks),
+        )
         return external.write_instance(self._actor, write, dependencies)
 
     # Operations

@@ -69,7 +69,8 @@ def execute_instance(tv: Vault, out: Output, **given: Any) -> None:
 
 
 @DRAFTS.command(
-    f"table_name file primary_key dtypes dependencies version description process_id as_json {READ_OPTIONS}"
+    "table_name file primary_key dtypes dependencies skip_checks version description process_id as_json "
+    + READ_OPTIONS
 )
 def write_instance(tv: Vault, table_name: str, file: str, out: Output, **given: Any) -> None:
     """Commit a file's rows, consuming an --external draft.
@@ -177,7 +178,7 @@ def score(tv: Vault, out: Output, **given: Any) -> None:
     out.result(tv.score(**given))
 
 
-@CORRECTIONS.command("table_name version.promote all_tables process_id as_json")
+@CORRECTIONS.command("table_name version.promote all_tables skip_checks process_id as_json")
 def promote(
     tv: Vault, table_name: str, version: str | None, all_tables: bool, out: Output, **given: Any
 ) -> None:

@@ -109,6 +109,8 @@ PARAMETERS = {
     "on_error": _option("--on-error MODE", "When a row fails: fail (roll back), pause or continue."),
     "max_cost": _option("--max-cost USD", "Start no call past this much spend.", float),
     "executor": _option("--executor NAME", "Make the calls in: processes or ray."),
+    "checks": _repeatable("--check SQL", "What the table must meet to be published. It is kept."),
+    "skip_checks": _option("--skip-checks REASON", "Publish even if a check fails."),
     # Reading a table file
     "format": _option("--format NAME", "csv, tsv, excel, json, jsonl or parquet."),
     "encoding": _option("--encoding NAME", "The text encoding, such as cp1251."),
@@ -247,7 +249,7 @@ PARAMETERS = {
     "embedding_model": _option("--embedding-model NAME", "The local embedding model: a name or a folder."),
 }
 
-EXECUTION_OPTIONS = "force_execute on_error max_cost executor"
+EXECUTION_OPTIONS = "force_execute on_error max_cost executor skip_checks"
 READ_OPTIONS = (
     "format encoding delimiter decimal date_order ragged header_row text_columns null_values "
     "sheet sheet_number records_key"

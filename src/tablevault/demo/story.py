@@ -126,18 +126,17 @@ def _with_embeddings(tv: TableVault, name: str | None) -> Builds:
         vectors="<<anchors.vector>>",
         values="<<anchors.genre>>",
     )
-    labels = {"vector": embed("<<documents.text[self.key]>>", **fields), "genre": genre}
+    labels = {"vector": embed("{text}", **fields), "genre": genre}
     return [("anchors", "genres", anchors), ("labels", "documents", labels)]
 
 
 def _with_chat_model(tv: TableVault, model: str, base_url: str | None) -> Builds:
     """The model sees only the start of each document, which fits the context of a small one."""
     tv.create_code_module("excerpts", text='def opening(text, length):\n    return (text or "")[:length]\n')
-    prompt = "Is this text fiction or nonfiction?\n\n<<self.opening[index]>>"
-    server = {"base_url": base_url} if base_url else {}
+    prompt = "Is this text fiction or nonfiction?\n\n{opening}"
     columns = {
-        "opening": call("excerpts.opening", text="<<documents.text[self.key]>>", length=_OPENING_LENGTH),
-        "genre": llm(prompt, model=model, choices=list(GENRES), **server),
+        "opening": call("excerpts.opening", length=_OPENING_LENGTH),
+        "genre": llm(prompt, model=model, choices=list(GENRES), base_url=base_url),
     }
     return [("labels", "documents", columns)]
 

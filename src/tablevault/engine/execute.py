@@ -12,7 +12,7 @@ from tablevault.engine import checkpoint
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches
 from tablevault.engine.cascade.running import CascadeRun
 from tablevault.engine.mistakes import refuse_mistakes
-from tablevault.engine.prepare import Step
+from tablevault.engine.prepare import Step, computed_columns
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.ask import Asking, fail_cells
 from tablevault.engine.steps.assemble import assemble
@@ -42,6 +42,7 @@ def execute(run: Run) -> InstanceInfo:
         run_step(BuilderRun.of(run, step))
         run.progress.finish_builder(step.builder.name)
         if step.builder.is_index:
+            _try_checks(run)
             for each in run.steps[1:]:
                 refuse_mistakes(BuilderRun.of(run, each))
             rows = run.info.rows if (chosen := run.chosen_rows()) is None else len(chosen)
@@ -59,6 +60,14 @@ def execute(run: Run) -> InstanceInfo:
         run.instance.note(Note(NoteKind.RUN, text))
     checkpoint.start(run)
     return run.info
+
+
+def _try_checks(run: Run) -> None:
+    given = run.job.options.checks
+    if len(run.steps) > 1 and (checks := run.table.checks if given is None else given):
+        from tablevault.reads.checks import try_checks
+
+        try_checks(run.records.store, checks, run.instance.source(), sorted(computed_columns(run.steps)))
 
 
 def _arrange(run: Run) -> None:

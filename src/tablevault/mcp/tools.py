@@ -77,6 +77,7 @@ _PARAMETERS = {
     "spread": _parameter(bool, False, "With explode: a column for each field."),
     "samples": _parameter(int | None, None, "This many rows for each source row."),
     "description": _parameter(str, ""),
+    "checks": _parameter(list[str] | None, None, "SQL conditions that the table must meet to be published."),
     "execute": _parameter(bool, True, "With false, only write the draft, to plan."),
     "on_error": _parameter(Literal["fail", "continue"], "fail"),
     "rows.preview": _parameter(Limit, 5),
@@ -252,14 +253,14 @@ class WritingTools(_Tools):
         """Create an empty table."""
         return self._done(self._tv.create_table(table, description=description))
 
-    @_offers("table rows.ingest description.ingest primary_key mode")
+    @_offers("table rows.ingest description.ingest primary_key mode checks")
     def ingest_rows(self, table: str, rows: list[dict[str, Any]], **given: Any) -> str:
         """Commit these rows as the next instance of a table, which is made if need be."""
         return self._done(self._tv.ingest(table, rows or pd.DataFrame(), **given))
 
     @_offers(
-        "table rows.build columns.build where primary_key explode spread samples version description execute "
-        "on_error wait"
+        "table rows.build columns.build where primary_key explode spread samples version checks "
+        "description execute on_error wait"
     )
     def build(self, table: str, execute: bool, on_error: str, wait: float, **given: Any) -> str:
         """Make a table that follows its sources: filter, join, group or explode them, and add columns."""

@@ -34,6 +34,7 @@ from tablevault.store.lookup import (
     find_kept,
     find_table,
     instance_by_id,
+    last_rejected,
     take_snapshot,
     version_meant,
 )
@@ -333,6 +334,18 @@ class Reads:
         """
         instance = self._instance(table_name, instance_id)
         return _report_on(instance, instance_id, ledger.costs(instance))
+
+    @_read
+    def get_checks(self, table_name: str, instance_id: str | None = None) -> pd.DataFrame:
+        """Run a table's checks on an instance: by default one that was just rejected, else the current one.
+
+        Gives `check`, `passes`, the number of `offending` rows, the first of those `rows`, and a `cause`.
+        """
+        from tablevault.reads.checks import checks_report
+
+        table = find_table(self._store, table_name)
+        rejected = None if instance_id else last_rejected(self._store, table)
+        return checks_report(self._store, rejected or self._instance(table_name, instance_id))
 
     @_read
     def get_log(self) -> pd.DataFrame:

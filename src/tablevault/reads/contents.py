@@ -185,7 +185,7 @@ def as_batches(columns: Mapping[str, AnyColumn], frames: Iterator[Frame]) -> pa.
 
 
 def beside_source(store: Store, instance: Instance, own: Frame) -> Frame:
-    """An instance's cells, with those that the sources of its rows had for each."""
+    """An instance's first or all cells, with those that the sources of its rows had for each."""
     info, cache, before = instance.info, InstanceCache(store), dict[str, Column]()
     index, edges = info.index, []
     for edge in info.lineage:
@@ -196,7 +196,7 @@ def beside_source(store: Store, instance: Instance, own: Frame) -> Frame:
         if key and set(key) <= set(info.columns):
             rows = find_rows(source.stored_key(), [own.columns[name] for name in key])
         elif index.code and index.code.function == COPY and source.info.rows == info.rows:
-            rows = positions(info.rows)
+            rows = positions(own.length)
         else:
             continue
         before = source.frame(rows=rows).columns | before

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from tablevault.display.rendering import records
 from tablevault.reads.listing import COUNT, TEXT, Row, Types, frame_of
 from tablevault.reads.staleness import Inspector, Staleness
 from tablevault.store import tables
@@ -14,7 +15,7 @@ from tablevault.store.disputes import conflicts_text
 from tablevault.store.ending import unfinished_operations
 from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
-from tablevault.store.lookup import current_instance
+from tablevault.store.lookup import current_instance, last_rejected
 from tablevault.store.marks import COUNTED
 from tablevault.store.notes import NoteKind, lapse_note
 from tablevault.store.records import InstanceInfo, TableInfo
@@ -46,6 +47,15 @@ def status(store: Store) -> pd.DataFrame:
             lapses.append(lapse_note(table.name, counts["lapsed"]).text)
         lapses += [*conflicts, *(conflicts_text(instance) if instance else ())]
         lapses += [f"{counted(cells, 'cell')} in conflict"] if cells else []
+        rejected = last_rejected(store, table)
+        judged = rejected.info if rejected else info
+        broken = [each for each in table.checks or () if judged and each in (judged.failed_checks or ())]
+        whose = (
+            f'its last write was kept from readers, as version "{judged.version}"; it'
+            if judged and rejected
+            else "it"
+        )
+        lapses += [f"{whose} fails the check {each}" for each in broken]
         versions = store.catalog.versions(table.id)
         items = (f"instance/{each}" for each in store.catalog.instance_ids(table.id))
         return {
@@ -67,6 +77,7 @@ def status(store: Store) -> pd.DataFrame:
             "unpushed": pushed and sum(each not in pushed.items for each in items),
             **counts,
             "doubts": found.doubts,
+            "failed_checks": broken,
         }
 
     rows = [row(table, current_instance(store, table)) for table in store.catalog.tables()]
@@ -119,3 +130,32 @@ def file_tree(layout: Layout, root: Path) -> FileTree:
             yield Branch(f"... and {len(entries) - _TREE_WIDTH:,} more")
 
     return FileTree(draw(Branch(f"{root.name}/", list(branches(root)))))
+
+
+def in_brief(status: pd.DataFrame) -> pd.DataFrame:
+    """What `status` gives, as people read it: a word for each table's state, and the details in one text."""
+    rows = records(status)
+    return status[["table", "version", "rows"]].assign(
+        state=list(map(_state, rows)), details=list(map(_details, rows))
+    )
+
+
+def _state(row: Row) -> str:
+    if row["instance_id"] is None:
+        return "empty"
+    return "stale" if row["stale"] else "waiting" if row["stale_upstream"] else "current"
+
+
+def _details(row: Row) -> str:
+    parts = [
+        row["reason"],
+        row["stale_upstream"] and f"stale upstream: {', '.join(row['stale_upstream'])}",
+        row["corrected"] and f"{row['corrected']:,} corrected",
+        row["unpushed"] and f"{counted(row['unpushed'], 'instance')} not pushed",
+        row["confirmed"] and f"{row['confirmed']:,} confirmed",
+        row["kept"] and f"{row['kept']:,} kept",
+        row["other_versions"] and f"other versions: {', '.join(row['other_versions'])}",
+        row["drafts"] and f"draft: {', '.join(row['drafts'])}",
+        row["operation"],
+    ]
+    return "; ".join(filter(None, parts))

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
+from tablevault.builders.references.source import Source
 from tablevault.builders.sql.ambiguity import refuse_mixed_as_text, refuse_other_spellings
 from tablevault.builders.sql.sandbox import (
     Arrays,
@@ -53,8 +54,14 @@ class _Loaded:
 
 
 def run_sql(
-    store: Store, text: str, parameters: Parameters, timeout: float | None, memory_limit: str
+    store: Store,
+    text: str,
+    parameters: Parameters,
+    timeout: float | None,
+    memory_limit: str,
+    given: Mapping[str, Source] = {},
 ) -> pd.DataFrame:
+    """The tables in `given` stand before the vault's."""
     check_text(text)
     if not isinstance(parameters, list | tuple | Mapping | None):
         raise ArgumentError(f"parameters takes a list for ?, or a dict for $name, not {shorten(parameters)}")
@@ -62,7 +69,7 @@ def run_sql(
     with sandbox(memory_limit) as box:
         query = parse_query(box.connection, text)
         with box.reading():
-            loaded = _load(store, query)
+            loaded = _load(store, query, given)
         for name, each in loaded.items():
             box.known.setdefault(each.edge.table, []).extend(sql_names(each.known))
             _register(box, name, each, query)
@@ -77,9 +84,11 @@ def run_sql(
     return result
 
 
-def _load(store: Store, query: Query) -> dict[str, _Loaded]:
+def _load(store: Store, query: Query, given: Mapping[str, Source]) -> dict[str, _Loaded]:
     snapshot = take_snapshot(store)
-    loaded = {name: _load_table(store, snapshot, query, name) for name in query.tables}
+    loaded = {
+        name: _load_table(store, snapshot, query, name, given.get(name.lower())) for name in query.tables
+    }
     refuse_other_spellings(query, {name: each.known for name, each in loaded.items()})
     # To DuckDB, names that differ only in case are one table.
     merged: dict[str, _Loaded] = {}
@@ -94,10 +103,14 @@ def _load(store: Store, query: Query) -> dict[str, _Loaded]:
     return merged
 
 
-def _load_table(store: Store, snapshot: Snapshot, query: Query, name: str) -> _Loaded:
+def _load_table(store: Store, snapshot: Snapshot, query: Query, name: str, given: Source | None) -> _Loaded:
     def used(known: list[str]) -> list[str]:
         return known if query.takes_all(name) else [column for column in known if query.names(column)]
 
+    if given:
+        stored = sql_names(given.names)
+        cells = {each: given.stored(stored[each]) for each in used(list(stored))}
+        return _Loaded(cells, given.length, given.names, Edge(field="", reference="", table=name, columns={}))
     if name.startswith("_"):
         known = list(metadata.TYPES[own := metadata.metadata_name(name)])
         if own == "_calls" and not is_recording():  # a record needs a digest of each whole column

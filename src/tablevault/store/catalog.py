@@ -169,7 +169,7 @@ class Catalog:
     ) -> InstanceInfo | None:
         """The last instance whose sequence is over `after` and at most `until`.
 
-        With no `version`, one that is `aside` counts only if there is no other.
+        With no `version`, one that is `aside` counts only if there is no other, and it was not rejected.
         """
         among = "instances WHERE table_id = ? AND archived = 0 AND sequence > ? AND sequence <= ?"
 
@@ -180,7 +180,9 @@ class Catalog:
         if version is not None:
             return last("version = ?", version)
         if (found := last("1")) and found.aside:
-            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or found
+            return last("json_extract(CAST(record AS TEXT), '$.aside') IS NULL") or (
+                None if found.is_rejected else found
+            )
         return found
 
     def instance_ids(self, table_id: str, version: str | None = None, *, archived: bool = False) -> list[str]:

@@ -108,7 +108,7 @@ class ClaimedOperation:
         if table is None or table.deleted:
             return
         is_in_use = (
-            catalog.latest(table.id)
+            catalog.instance_ids(table.id)
             or tables.draft_versions(self.store.layout, table)
             or any(each.reusable and each.calls > each.errors for each in catalog.segments(table_id=table.id))
             or any(each.table_id == table.id and each.id != self.id for each in catalog.unfinished())

@@ -14,7 +14,7 @@ from tablevault.store.records import Lock, OperationInfo, Record
 
 _HASH_FIELD = b',"hash":"'
 _TEXT_FIELD = b',"text":'
-TEXT_ARGUMENTS = ("reason", "description")
+TEXT_ARGUMENTS = ("reason", "description", "skip_checks")
 
 
 class Entry(Record, frozen=True, kw_only=True, omit_defaults=True):

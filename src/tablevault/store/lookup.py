@@ -173,3 +173,16 @@ def all_instances(store: Store) -> list[Instance]:
             for info in store.catalog.instances(archived=archived)
         ]
     return sorted(found, key=lambda instance: instance.info.sequence)
+
+
+def last_rejected(store: Store, table: TableInfo) -> Instance | None:
+    """The instance that one of a table's checks keeps from readers, unless a later write has passed."""
+    if not table.checks:
+        return None
+    current = current_instance(store, table)
+    version = current_version(store.catalog, table)
+    rejected = last_instance(store, table, names.rejected_version(version or names.BASE))
+    if rejected is None or set(table.checks).isdisjoint(rejected.info.failed_checks or ()):
+        return None
+    written = current and (instance_by_id(store, current.info.unedited or "") or current)
+    return None if written and written.info.sequence > rejected.info.sequence else rejected

@@ -127,3 +127,8 @@ def split_selector(written: str) -> tuple[str, str | None]:
     """A table's name, and the version or instance id in brackets after it."""
     name, _, selector = written.removesuffix(")").partition("(")
     return name, selector or None
+
+
+def rejected_version(version: str) -> str:
+    """Where an instance of `version` goes that fails a check."""
+    return f"{version[:90]}-rejected"

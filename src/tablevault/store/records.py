@@ -59,6 +59,8 @@ class TableInfo(Record, frozen=True, kw_only=True):
     """The version that is meant where none is named. Earlier releases set it only on a `promote`."""
     been_current: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     """The versions that are or have been current. While it is unset, all count as such."""
+    checks: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
+    """SQL that each instance must pass before readers get it."""
     other_ids: tuple[str, ...] | msgspec.UnsetType = msgspec.UNSET
     """Those that it has in other vaults, where it was made apart. The calls made under them are reused."""
     has_rivals: bool | msgspec.UnsetType = msgspec.UNSET
@@ -422,6 +424,8 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     """Another vault's instance, whose work a pull joined with this one's."""
     unjoined: bool | msgspec.UnsetType = msgspec.UNSET
     """Two vaults executed its version, and it has the cells of only one."""
+    failed_checks: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
+    """The table's checks that it does not pass, each with the number of rows at fault."""
     metadata: dict[str, str] | msgspec.UnsetType = msgspec.UNSET
     """For each metadata table that it read: a digest of the rows that following that table does not add."""
     packages: dict[str, str] = {}
@@ -454,6 +458,11 @@ class InstanceInfo(Record, frozen=True, kw_only=True, dict=True):
     @property
     def reads_database(self) -> bool:
         return any(each.query for each in self.sources)
+
+    @property
+    def is_rejected(self) -> bool:
+        """It failed a check, and so was committed under a version that nobody reads."""
+        return bool(self.aside and self.failed_checks)
 
     @property
     def given_columns(self) -> tuple[str, ...]:

@@ -30,6 +30,9 @@ class Options(Record, frozen=True, kw_only=True):
     on_error: OnError = "fail"
     max_cost: float | None = None
     executor: str | None = None
+    checks: tuple[str, ...] | None = None
+    """The table's from now on. None leaves them as they are."""
+    skip_checks: str | None = None
 
 
 class Job(Record, frozen=True, kw_only=True):

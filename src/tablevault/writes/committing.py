@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.lookup import last_instance
+from tablevault.store.lookup import last_instance, last_rejected
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import InstanceInfo
 from tablevault.store.store import Transaction
@@ -13,18 +13,43 @@ from tablevault.store.tables import current_version
 from tablevault.store.unfinished import Job
 from tablevault.store.verify import mend
 from tablevault.values.wording import counted
+from tablevault.writes.checking import judge, save_checks
 from tablevault.writes.protocol import Operation
 
 
 @contextmanager
 def committing(operation: Operation, instance: InstanceBuilder, **changes: Any) -> Iterator[Transaction]:
-    """Commit the operation with a new instance. The block runs first, in the same transaction."""
+    """Commit the operation with a new instance. The block runs first, in the same transaction.
+
+    Raises `CheckError`, without running the block, if the instance fails its table's checks.
+    """
+    _enforce_checks(operation, instance)
+    with _adding(operation, instance, **changes) as transaction:
+        yield transaction
+
+
+@contextmanager
+def _adding(operation: Operation, instance: InstanceBuilder, **changes: Any) -> Iterator[Transaction]:
     instance.stage()
     with operation.commit(**changes) as transaction:
         yield transaction
+        save_checks(operation, transaction, instance.info.table_id)
         operation.update(instance_id=instance.commit(transaction, operation.info))
         if not instance.info.edited:
             _say_how_to_promote(operation, instance.info)
+
+
+def _enforce_checks(operation: Operation, instance: InstanceBuilder) -> None:
+    if (error := judge(operation, instance)) is None:
+        return
+    table = operation.store.catalog.table(instance.info.table_id)
+    before = last_rejected(operation.store, table) if table else None
+    instance.stage()
+    with operation.ending("failed", operation.info.author, error=str(error)) as transaction:
+        save_checks(operation, transaction, instance.info.table_id)
+        if before is None or _content(before.info, None) != _content(instance.info, None):
+            instance.commit(transaction, operation.info)
+    raise error
 
 
 @contextmanager
@@ -35,6 +60,7 @@ def committing_if_changed(
 
     Either way, the last one's damaged files are mended.
     """
+    _enforce_checks(operation, instance)
     store, new, objects = operation.store, instance.info, operation.workspace.objects
     table = store.catalog.table(new.table_id)
     before = last_instance(store, table, new.version) if table else None
@@ -52,15 +78,17 @@ def committing_if_changed(
         and (job is None or job.only_if_changed)
         and _content(before.info, job) == _content(new, job)
         and before.info.sequence > before.table.retired
+        and not last_rejected(store, before.table)
         and new.description in ("", before.info.description)
         and not before.damaged_files(objects.is_sound)
     ):
         with operation.commit(instance_id=before.info.id) as transaction:
             yield transaction
+            save_checks(operation, transaction, new.table_id)
             operation.note("nothing changed, so no instance was added")
             _say_how_to_promote(operation, new)
     else:
-        with committing(operation, instance) as transaction:
+        with _adding(operation, instance) as transaction:
             yield transaction
 
 
@@ -92,7 +120,15 @@ def _content(info: InstanceInfo, job: Job | None) -> Any:
             for edge in info.lineage
         ),
         [(source.path, source.checksum) for source in info.sources],
-        (info.status, info.corrections, info.primary_key, info.unsettled, info.unjoined, info.metadata),
+        (
+            info.status,
+            info.corrections,
+            info.primary_key,
+            info.unsettled,
+            info.unjoined,
+            info.metadata,
+            info.failed_checks,
+        ),
         any(note.kind is NoteKind.CONFLICT for note in info.typed_notes),
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,8 @@ class Write:
     primary_key: Names
     dtypes: Mapping[str, Any] | None
     process_id: str | None
+    checking: Mapping[str, Any] = field(default_factory=dict)
+    """As `given_checks` gives it."""
 
     def dtype_names(self) -> dict[str, str]:
         """The types, which may be given as classes such as `str`, as names."""
@@ -91,7 +93,7 @@ class Write:
 
 
 def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
-    store, logged = actor.store, {"table": write.table, "description": write.description}
+    store, logged = actor.store, {"table": write.table, "description": write.description, **write.checking}
     with operate(actor, "write_instance", write.process_id, **logged) as operation, write.naming_errors():
         frame = frame_of(write.data)
         table = operation.lock_draft(write.table, write.version, lambda table: [corrections_lock(table)])

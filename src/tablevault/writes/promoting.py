@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from tablevault.errors import ArgumentError, NotFoundError, suggest
+from tablevault.errors import ArgumentError, CheckError, NotFoundError, suggest
+from tablevault.provenance.sources import InstanceSource, source_so_far
 from tablevault.reads.staleness import Inspector
 from tablevault.store import names, tables
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
+from tablevault.writes.checking import run_checks
 from tablevault.writes.corrections.editing import Edit
 from tablevault.writes.corrections.following import follow_corrections
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock
@@ -65,6 +67,20 @@ def _commit(operation: Operation, instances: Sequence[Instance]) -> None:
             edit.update(description="promoted, with the table's corrections")
             edit.stage()
             edits[instance.info.id] = edit
+        own = (
+            source_so_far(edits[instance.info.id]) if instance.info.id in edits else InstanceSource(instance)
+        )
+        is_new = tables.current_version(catalog, instance.table) != instance.info.version
+        broken = run_checks(operation, instance.table, own) if is_new else []
+        if instance.info.is_rejected or (broken and not operation.info.arguments.get("skip_checks")):
+            said = "".join(f"\n  {each}" for each in broken)
+            way_out = (
+                "Write it again with" if instance.info.is_rejected else "To promote it all the same, pass"
+            )
+            raise CheckError(
+                f'version "{instance.info.version}" of "{instance.table.name}" fails its checks, so nothing '
+                f'was promoted. {way_out} skip_checks="a reason".{said}'
+            ).advising("skip_checks")
     with operation.commit() as transaction:
         if any(catalog.latest(each.table.id, each.info.version) != each.info for each in instances):
             raise Overtaken

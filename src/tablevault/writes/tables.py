@@ -17,6 +17,7 @@ from tablevault.store.opening import catch_up
 from tablevault.store.records import Lock, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
+from tablevault.writes.checking import given_checks
 from tablevault.writes.promoting import promote
 from tablevault.writes.protocol import Operation, Writes, table_lock
 
@@ -106,14 +107,23 @@ class TableWrites(Writes):
                 self._store.catalog.add_erasure(table.id, instance_id)
         return operation.id
 
-    def promote(self, table_name: str | None, version: str, *, process_id: str | None = None) -> str:
+    def promote(
+        self,
+        table_name: str | None,
+        version: str,
+        *,
+        skip_checks: str | None = None,
+        process_id: str | None = None,
+    ) -> str:
         """Make a version the current one: what reads and writes mean where they name none.
 
         With no table, in every table that has it, at once. One table alone is refused while it reads
         a version that is not current. It makes no call, and leaves other readers stale. If the version
-        lacks some of a table's corrections, it gets a new instance with them.
+        lacks some of a table's corrections, it gets a new instance with them. Raises `CheckError`.
         """
-        with self._operate("promote", process_id, table=table_name) as operation:
+        with self._operate(
+            "promote", process_id, table=table_name, **given_checks(None, skip_checks)
+        ) as operation:
             promote(operation, table_name, version)
         return operation.id
 

@@ -92,7 +92,7 @@ class JoinedInstances:
                 catalog.renumber_instance(info)
                 description = describe(workspace.scratch(), info)
                 transaction.replace(description, layout.instance(match.after, name) / DESCRIPTION)
-            if match.after.has_one_instance:
+            if match.after.has_one_instance and not info.is_rejected:
                 match.after = match.after.but(retired=info.sequence - 1)
 
 

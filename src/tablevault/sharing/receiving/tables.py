@@ -66,6 +66,10 @@ class TableMatch:
 
     def _named(self, theirs: TableInfo) -> Matched | None:
         match = None if theirs.deleted else self._holder(theirs.name)
+        if match and theirs.checks:
+            match.after = match.after.but(
+                checks=tuple(dict.fromkeys([*(match.after.checks or ()), *theirs.checks]))
+            )
         if match and not match.after.current:
             match.after = match.after.but(current=theirs.current)
         return match
@@ -98,6 +102,12 @@ class TableMatch:
                 f'both sides chose the current version of "{ours.name}": it stays {mine} '
                 f"here, and was {other} there"
             )
+        stamp = self._parcel.state.taken.get(f"table/{name}")
+        had = (msgspec.json.decode(stamp.stamp)[4:] if stamp and stamp.stamp else None) or [[]]
+        there = theirs.checks or ()
+        checks = [each for each in ours.checks or () if each in there or each not in had[0]]
+        checks += [each for each in there if each not in checks and each not in had[0]]
+        match.after = match.after.but(checks=tuple(checks) or msgspec.UNSET)
         if theirs.deleted:
             own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))
             if any(each not in self._parcel.state.items for each in own):

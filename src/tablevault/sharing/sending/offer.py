@@ -57,7 +57,8 @@ def shared_table(table: TableInfo) -> TableInfo:
 def table_stamp(table: TableInfo) -> str:
     """The fields that can change, which a pull compares with each side's."""
     facts = [table.name, table.current or None, table.deleted, sorted(table.ids)]
-    return encode([*facts, *(table.been_current or ())]).decode()
+    newer = [table.checks or (), table.been_current or ()]
+    return encode([*facts, *newer] if any(newer) else facts).decode()
 
 
 def instance_stamp(info: InstanceInfo, deleted: bool) -> str:

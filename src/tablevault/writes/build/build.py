@@ -23,6 +23,7 @@ from tablevault.values import hashing
 from tablevault.values.text import shorten
 from tablevault.writes.build.index_builder import Find, RowOptions, index_fields
 from tablevault.writes.build.recipes import Recipe, call
+from tablevault.writes.checking import save_checks
 from tablevault.writes.drafts import check_builders, save_modules
 from tablevault.writes.protocol import Writes
 from tablevault.writes.running import execution
@@ -49,6 +50,8 @@ class Building(Writes):
         samples: int | None = None,
         timeout: float | None = None,
         memory_limit: str | None = None,
+        checks: str | Sequence[str] | None = None,
+        skip_checks: str | None = None,
         description: str = "",
         execute: bool = True,
         force_execute: bool = False,
@@ -69,9 +72,14 @@ class Building(Writes):
         function, a `call`, `llm` or `embed`, or a cell to copy. `{name}` in a text, and a function's
         parameter `name`, is this row's cell of that name. With no `columns`, the table has all of its
         source's. With `execute=False` the builders become the version's draft, to plan or preview.
+        `checks` are SQL, and are kept with the table: an instance that fails one raises `CheckError`, and is
+        not published unless `skip_checks` gives a reason.
         The other options are those of `execute_instance`. Adds no instance if nothing changed.
         """
-        store, options = self._store, make_options(force_execute, on_error, max_cost, executor)
+        store, options = (
+            self._store,
+            make_options(force_execute, on_error, max_cost, executor, checks, skip_checks),
+        )
         version = version_meant(store, table_name, version)
         names.check_text("description", description)
         index = RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit)
@@ -98,7 +106,7 @@ class Building(Writes):
         if execute:
             return execution.start(self._actor, request, process_id, background=background)
         with self._operate(
-            "create_instance", process_id, table=table_name, description=description
+            "create_instance", process_id, table=table_name, description=description, checks=options.checks
         ) as operation:
             check_builders(table_name, written.builders)
             table = execution.lock_version(operation, request)
@@ -106,6 +114,7 @@ class Building(Writes):
             with operation.commit() as transaction:
                 tables.save_draft(transaction, operation.workspace, table, draft, written.builders)
                 save_modules(operation, transaction, written.modules)
+                save_checks(operation, transaction, table.id)
         return operation.id
 
 

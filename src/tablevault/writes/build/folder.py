@@ -41,6 +41,7 @@ from tablevault.writes.build.index_builder import (
     tables_read,
 )
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
+from tablevault.writes.checking import given_checks
 from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request
 
@@ -53,6 +54,7 @@ class ShortFile:
     options: dict[str, Any]
     """Those of `RowOptions` that it gives."""
     columns: dict[str | tuple[str, ...], Any] | None
+    checks: Any = None
 
 
 def _is_column(value: Any) -> bool:
@@ -76,9 +78,11 @@ def _has_rows(file: BuilderFile) -> bool:
 
 def read_short_file(file: BuilderFile) -> ShortFile:
     """Columns stand at the top, beside `rows` and its options, or else under `columns`."""
-    options, given = {}, dict[tuple[str, ...], Any]()
+    options, given, checks = {}, dict[tuple[str, ...], Any](), None
     for name, value in file.fields.items():
-        if name in OPTIONS and not isinstance(value, dict) and not _is_column(value):
+        if name == "checks" and not _is_column(value):
+            checks = value or []
+        elif name in OPTIONS and not isinstance(value, dict) and not _is_column(value):
             options[name] = value
         elif name == "columns" and isinstance(value, dict) and not _is_column(value):
             given |= {("columns", inner): each for inner, each in value.items()}
@@ -94,7 +98,7 @@ def read_short_file(file: BuilderFile) -> ShortFile:
             raise file.error(f'"{name}" must be {wanted}.{suggest(name, OPTIONS)}', *place)
         made = value.get("changed_columns", name) if isinstance(value, dict) else name
         columns[tuple(map(str, made)) if isinstance(made, list) else str(made)] = value
-    return ShortFile(file, options, columns if given or "columns" in file.fields else None)
+    return ShortFile(file, options, columns if given or "columns" in file.fields else None, checks)
 
 
 _OURS = re.compile(r"builder_type|changed_columns|^rows\s*:", re.M)
@@ -239,13 +243,16 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[s
             own = version_meant(store, name, version)
             instance = last_instance(store, table, own) if table else None
             builders = files.builders(store, own, finder(store, own))
+            listed = next((each.checks for each in files.short if each.checks is not None), None)
+            checks = given_checks(listed, None)["checks"]
             is_same = (
                 instance
+                and checks in (None, instance.table.checks or ())
                 and instance.info.working_directory == store.layout.stored_path(workflow.root)
                 and is_current(store, instance, builders)
             )
             if series.options.force_execute or not is_same:
-                request = Request(name, own, series.options_for(instance), "run", builders)
+                request = Request(name, own, series.options_for(instance).but(checks=checks), "run", builders)
                 yield replace(request, working_directory=workflow.root, new_table_id=names.new_table_id())
 
     return series.carry_out("run", requests)

@@ -9,6 +9,7 @@ from tablevault.builders.folders import read_builders
 from tablevault.errors import (
     ArgumentError,
     BuilderError,
+    CheckError,
     ExecutionError,
     NotFoundError,
     TableReferenceError,
@@ -112,13 +113,15 @@ class ExecutionSeries:
 
     def _execute(self, actor: Actor, requests: Iterable[Request], passes_lost_sources: bool) -> list[str]:
         store, left, lost = actor.store, self.options.max_cost, LostSources(actor.store)
-        added: dict[str, str] = {}
+        added, rejections = dict[str, str](), list[str]()
         for request in requests:
             before, operation_id = store.catalog.last_sequence(), names.new_id("op")
             try:
                 execution.start(
                     actor, replace(request, options=request.options.but(max_cost=left)), operation_id
                 )
+            except CheckError as error:  # its readers go on with its last good instance
+                rejections.append(str(error))
             except TableVaultError as error:
                 if not (passes_lost_sources and lost.explains(request, error)):
                     raise
@@ -128,6 +131,8 @@ class ExecutionSeries:
                 added[done.id] = request.table
             if left is not None:
                 left = max(0.0, left - spent_by(actor, done.id))
+        if rejections:
+            raise CheckError("\n".join(filter(None, [*rejections, lost.text()]))).advising("skip_checks")
         lost.raise_any(list(added.values()))
         return list(added)
 

@@ -125,7 +125,7 @@ def ingest(
     request = Request(
         write.table,
         write.version,
-        Options(on_error="continue" if is_folder else "fail"),
+        Options(on_error="continue" if is_folder else "fail", **write.checking),
         "ingest",
         builders,
         description=write.description,
@@ -293,7 +293,10 @@ def _ingest_rows(actor: Actor, write: Write, mode: IngestMode, files: Incoming |
     """Write rows that no builder will read again: `files`, or else a dataframe. Corrections carry on."""
     store, joins = actor.store, mode != "replace"
     logged = {"table": write.table, "description": write.description, "mode": mode if joins else None}
-    with operate(actor, "ingest", write.process_id, **logged) as operation, write.naming_errors():
+    with (
+        operate(actor, "ingest", write.process_id, **logged, **write.checking) as operation,
+        write.naming_errors(),
+    ):
         check_text("description", write.description)
         incoming = files or Incoming([_dataframe(operation, write, joins)], mode)
         request = Request(write.table, write.version, new_table_id=names.new_table_id(), mode=mode)

@@ -30,6 +30,7 @@ from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 from tablevault.store.watching import ways_from_vault
 from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
+from tablevault.writes.checking import judge
 from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.drafts import save_modules
 from tablevault.writes.protocol import Operation, begin, draft_lock, operate, rolled_back_on_error, table_lock
@@ -288,9 +289,10 @@ def materialize(claimed: ClaimedOperation, job: Job, author: str) -> None:
         instance.add(builder, made)
     instance.attach_texts(job.builders, {name: job.modules[name] for name in point.modules})
     instance.update(status="partial", outside=ways_from_vault(store.layout, instance.info) or msgspec.UNSET)
+    refusal = judge(Operation(store, claimed.info, claimed.liveness), instance)
     instance.stage()
     claimed.stop_children(author)
-    with claimed.ending("stopped", author) as transaction:
+    with claimed.ending("stopped", author, **({"error": str(refusal)} if refusal else {})) as transaction:
         claimed.info = claimed.info.but(instance_id=instance.commit(transaction, claimed.info))
         save_modules(claimed, transaction, {name: job.modules[name] for name in job.new_modules})
 

@@ -45,6 +45,7 @@ from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
+from tablevault.writes.checking import given_checks
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation, ancestors
 
@@ -76,6 +77,8 @@ def make_options(
     on_error: str = "fail",
     max_cost: float | None = None,
     executor: str | None = None,
+    checks: names.Names = None,
+    skip_checks: str | None = None,
 ) -> Options:
     if on_error not in (modes := ("fail", "pause", "continue")):
         raise ArgumentError(
@@ -90,6 +93,7 @@ def make_options(
         on_error=cast(OnError, on_error),
         max_cost=check_cap(max_cost),
         executor=executor,
+        **given_checks(checks, skip_checks),
     )
 
 

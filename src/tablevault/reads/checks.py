@@ -1,0 +1,191 @@
+"""Run a table's checks on an instance: conditions on each row or on the whole table, and queries."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import infer_dtype
+
+from tablevault.builders.references.source import Source
+from tablevault.builders.sql.classify import is_aggregate
+from tablevault.builders.sql.sandbox import sandbox
+from tablevault.builders.sql.syntax import Query, find_all, parse_query, walk
+from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.provenance.sources import InstanceSource
+from tablevault.reads.sql import ROW, run_sql
+from tablevault.store.instances import Instance
+from tablevault.store.records import SELF
+from tablevault.store.store import Store
+from tablevault.store.tables import current_version
+from tablevault.values.column import Column, Rows
+from tablevault.values.text import as_json, shorten
+from tablevault.values.wording import counted
+
+PREVIOUS = "previous"
+_SHOWN_ROWS = 20
+_TIMEOUT, _MEMORY = 3600.0, "2GB"
+_NULL_TESTS = (
+    "OPERATOR_IS_NULL",
+    "OPERATOR_IS_NOT_NULL",
+    "OPERATOR_COALESCE",
+    "COMPARE_DISTINCT_FROM",
+    "COMPARE_NOT_DISTINCT_FROM",
+)
+
+
+@dataclass(frozen=True)
+class BrokenCheck:
+    check: str
+    count: int
+    """Rows at fault. 0 for a condition on the whole table."""
+    rows: list[dict[str, Any]]
+    """The first of them."""
+    cause: str = ""
+    """Where it is not simply false."""
+
+    def __str__(self) -> str:
+        extent = f"for {counted(self.count, 'row')}" if self.count else "for the table as a whole"
+        such = f", such as {'; '.join(shorten(each, 120) for each in self.rows[:3])}" if self.rows else ""
+        return f"{' '.join(self.check.split())} fails {extent}{self.cause and f' ({self.cause})'}{such}"
+
+
+@dataclass(frozen=True)
+class _Check:
+    text: str
+    kind: Literal["row", "table", "query"]
+    query: Query
+
+    @property
+    def sql(self) -> str:
+        """A condition's value, for each row or for the table."""
+        return self.text if self.kind == "query" else _selecting(self.text)
+
+
+def _selecting(condition: str) -> str:
+    return f"SELECT (\n{condition}\n) AS passes FROM self"
+
+
+def _parsed(text: str) -> _Check:
+    with sandbox(_MEMORY) as box:
+        try:
+            query = parse_query(box.connection, text)
+        except ArgumentError as error:
+            try:
+                query = parse_query(box.connection, _selecting(text))
+            except ArgumentError:
+                raise ArgumentError(f"it is neither a condition nor a query: {error}") from None
+        else:
+            return _Check(text, "query", query)
+    condition = query.tree["select_list"]
+    is_by_row = find_all(condition, lambda node: node["class"] in ("COLUMN_REF", "STAR", "WINDOW"))
+    is_whole = find_all(condition, is_aggregate) or not is_by_row
+    return _Check(text, "table" if is_whole else "row", query)
+
+
+def _asks_about_nulls(check: _Check, column: str) -> bool:
+    tests = (
+        n for n in walk(check.query.tree) if n.get("type") in _NULL_TESTS or n.get("function_name") == "count"
+    )
+    named = (node.get("column_names", [""])[-1] for test in tests for node in walk(test))
+    return column.lower() in map(str.lower, named)
+
+
+def broken_checks(
+    store: Store, checks: Iterable[str], own: Source, previous: Source | None
+) -> list[BrokenCheck]:
+    """Raises `ArgumentError` for a check that cannot be run."""
+    found = []
+    for text in checks:
+        try:
+            found.append(_run(store, _parsed(text), own, previous))
+        except (ArgumentError, NotFoundError) as error:
+            raise ArgumentError(f"the check {shorten(text, 200)} cannot be run: {error}") from None
+    return list(filter(None, found))
+
+
+def _run(store: Store, check: _Check, own: Source, previous: Source | None) -> BrokenCheck | None:
+    named = [name for name in own.names if check.query.names(name)]
+    if previous is None and PREVIOUS in map(str.lower, check.query.tables):
+        _run(store, check, _without_rows(own), _without_rows(own))  # only for its errors
+        return None
+
+    def at_fault(rows: Rows, cause: str = "") -> BrokenCheck:
+        first, shown = rows[:_SHOWN_ROWS], dict.fromkeys([*own.primary_key, *named])
+        cells = {name: own.stored(name).values(first) for name in shown}
+        cells = cells if own.primary_key else {ROW: first.tolist(), **cells}
+        listed = [
+            dict(zip(cells, map(as_json, row), strict=True)) for row in zip(*cells.values(), strict=True)
+        ]
+        return BrokenCheck(check.text, len(rows), listed, cause)
+
+    given = {SELF: own, PREVIOUS: previous or own}
+    result = run_sql(store, check.sql, None, _TIMEOUT, _MEMORY, given)
+    if (
+        check.kind != "query"
+        and result["passes"].notna().any()
+        and infer_dtype(result["passes"]) != "boolean"
+    ):
+        raise ArgumentError("a condition must be true or false")
+    if failed := sorted({row for name in named for row in own.stored(name).failed}):
+        return at_fault(np.array(failed, np.int64), "a cell that it reads is failed")
+    if check.kind == "query":
+        rows = [as_json(each) for each in result.head(_SHOWN_ROWS).to_dict("records")]
+        return BrokenCheck(check.text, len(result), rows) if len(result) else None
+    passes = result["passes"].astype("boolean").fillna(False).to_numpy(bool)
+    if check.kind == "row":
+        return None if passes.all() else at_fault(np.flatnonzero(~passes))
+    unseen = [own.stored(name).nulls() for name in named if not _asks_about_nulls(check, name)]
+    if len(nulls := np.flatnonzero(np.any(unseen, axis=0))):
+        return at_fault(nulls, "it would pass over a null; use coalesce, or is null")
+    return None if passes.all() else BrokenCheck(check.text, 0, [])
+
+
+def _without_rows(source: Source) -> Source:
+    return Source(source.name, 0, source.names, (), lambda name: source.stored(name).sliced(0, 0))
+
+
+def try_checks(store: Store, checks: Iterable[str], known: Source, coming: Sequence[str]) -> None:
+    """Before any call: raise `ArgumentError` for a check that would fail to run, whatever the cells.
+
+    The types of the `coming` columns are not known yet, so any that lets it run will do.
+    """
+    for check in checks:
+        errors = []
+        for sample in (None, "", 0.0, [""]):
+            blank = Column.of([sample]).sliced(0, 0)
+            cells = {name: known.stored(name).sliced(0, 0) for name in known.names} | dict.fromkeys(
+                coming, blank
+            )
+            try:
+                broken_checks(store, [check], Source(known.name, 0, list(cells), (), cells.__getitem__), None)
+                break
+            except ArgumentError as error:
+                errors.append(error)
+        else:
+            if not any(
+                re.search(rf"{re.escape(name)}\W?\s*[.\[]", check) for name in coming
+            ):  # a record's field
+                raise errors[0]
+
+
+def checks_report(store: Store, instance: Instance) -> pd.DataFrame:
+    """As `get_checks` gives it."""
+    table = instance.table
+    before = store.catalog.latest(
+        table.id, current_version(store.catalog, table), until=instance.info.sequence - 1
+    )
+    previous = InstanceSource(Instance(store.layout, table, before)) if before else None
+    broken = {
+        each.check: each
+        for each in broken_checks(store, table.checks or (), InstanceSource(instance), previous)
+    }
+    rows = [
+        (check, check not in broken, *astuple(broken.get(check, BrokenCheck(check, 0, [])))[1:])
+        for check in table.checks or ()
+    ]
+    result = pd.DataFrame(rows, columns=["check", "passes", "offending", "rows", "cause"])
+    result.attrs.update(instance_id=instance.info.id, rejected=instance.info.is_rejected)
+    return result
