@@ -51,7 +51,7 @@ def wait_until(condition, timeout=60):
 def write(tv, table, data, key=None, **options):
     """Write a dataframe, or a dict of columns, as a table's next instance."""
     tv.create_table(table, exist_ok=True)
-    tv.create_instance(table, options.get("version", "base"), external=True)
+    tv.create_instance(table, options.get("version"), external=True)
     frame = pd.DataFrame(data) if isinstance(data, dict) else data
     return tv.write_instance(frame, table, primary_key=key, **options)
 

@@ -94,6 +94,7 @@ def test_a_corrected_time_keeps_the_columns_type(tv, build, zone):
 def test_diff_can_leave_the_corrections_out(tv, build):
     build("a", 50)
     build("b", 52)
+    tv.promote("labels", "b")
     tv.correct("labels", 50, "size", "big")
     tv.correct("labels", 0, "size", "other")
     tv.refresh("labels", "a")

@@ -31,6 +31,7 @@ def test_two_instances_are_paired_on_their_own_answers(tv, build):
     build("old", 52)
     tv.correct("labels", 10, "size", "checked before the new prompt ran")
     build("new", 49, broken=51, on_error="continue")
+    tv.promote("labels", "new")
     old, *_, new = tv.get_table_instances("labels")
     tv.confirm("labels", [50, 60], "size")
     tv.correct("labels", 49, "size", "small")
@@ -50,6 +51,6 @@ def test_the_cost_behind_a_column_counts_reused_calls(tv):
             name: call("work.ask", text="<<docs.text[self.key]>>", price=prices[name]) for name in prices
         }
         run = tv.build("t", rows="docs", columns=columns, version=version)
-    costs = tv.get_costs("t").set_index("builder").loc[["kept", "tried"]]
+    costs = tv.get_costs("t", tv.get_process(run).instance_id).set_index("builder").loc[["kept", "tried"]]
     assert (tv.get_process(run).cost, costs["calls"].tolist()) == (8, [4, 4])
     assert costs["cost"].tolist() == pytest.approx([20, 8])

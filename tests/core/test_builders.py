@@ -285,7 +285,7 @@ arguments:
         ("work", "wrk", BuilderError, 'line 3: .*Did you mean "work"'),
         (": f\n", ": ff\n", BuilderError, 'line 4: .*Did you mean "f"'),
         ("  text:", "  txt:", BuilderError, r'line 6: f\(text\) takes no argument "txt"'),
-        ("arguments:\n  text: <<docs.text[self.key]>>", "", BuilderError, 'needs the argument "text"'),
+        ("\n  text: <<docs.text[self.key]>>", " {}\ncells: [id]", BuilderError, 'takes no argument "id"'),
         (
             "docs.text",
             "docs.txt",

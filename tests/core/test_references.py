@@ -98,7 +98,8 @@ def test_bulk_resolution_agrees_with_a_scan(table, own, tests, columns):
 def tv(tv):
     write(tv, "users", {"name": ["old"], "age": [1]}, "name", version="short-prompt")
     people = {"name": ["alice", "bob", "Mary Ann", "007"], "age": [30, 17, 65, 30], "key": list("wxyz")}
-    write(tv, "users", people, "name")
+    write(tv, "users", people, "name", version="base")
+    tv.promote("users", "base")
     write(tv, "config", {"table": ["users"], "column": ["age"], "version": ["short-prompt"], "n": [2]})
     module(tv, "def same(x):\n    return x.tolist() if hasattr(x, 'tolist') else x")
     return tv

@@ -95,14 +95,14 @@ def test_unchanged_columns_are_stored_once(tv):
     assert first[0] == second[0] and first[1] != second[1]
 
 
-def test_latest_is_the_last_committed_whatever_its_version(tv):
-    for version, number in [("base", 1), ("short", 2), ("base", 3), ("short", 4)]:
+def test_readers_get_the_last_instance_of_the_first_version(tv):
+    for version, number in [("first", 1), ("short", 2), (None, 3), ("short", 4)]:
         write(tv, "t", {"n": [number]}, version=version)
-    assert cells(tv, "t") == {"n": [4]} and cells(tv, "t", version="base") == {"n": [3]}
-    ids = tv.get_table_instances("t", "short")
+    assert cells(tv, "t") == {"n": [3]} and cells(tv, "t", version="short") == {"n": [4]}
+    ids = tv.get_table_instances("t", "first")
     assert [tv.get_dataframe("t", each).attrs["instance_id"] for each in ids] == ids
     tv.delete_instance("t", ids[1])
-    assert cells(tv, "t") == {"n": [3]}
+    assert cells(tv, "t") == {"n": [1]}
 
 
 @pytest.mark.parametrize(

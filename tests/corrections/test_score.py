@@ -47,7 +47,7 @@ def test_two_prompts_compare_by_agreement_and_cost(tv):
         assert len(server.requests) == 4
 
         tv.execute_instance("labels", "long")
-        assert cells(tv, "labels")["label"] == ["yes"] * 3
+        assert cells(tv, "labels", version="long")["label"] == ["yes"] * 3
         assert len(server.requests) == 6
     assert tv.get_active_processes() == {}
 

@@ -93,6 +93,7 @@ def test_a_promoted_version_gets_the_corrections_with_no_call(tv, bob, new_promp
     tv.correct("labels", 2, "label", "withdrawn later")
     new_prompt("b", "other")
     tv.execute_instance("labels", "other")
+    tv.promote("labels", "other")
     tv.withdraw_correction("labels", 2, "label")
     seen = tv.get_process(tv.correct("labels", 1, "label", "mine")).instance_id
     calls.take()

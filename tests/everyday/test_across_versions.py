@@ -28,7 +28,7 @@ def build(tv):
 def test_a_function_that_two_versions_share_is_no_change(tv, build):
     build("One? ")
     build("Two? ", version="other")
-    attrs = tv.diff("labels").attrs
+    attrs = tv.diff("labels", "base", "other").attrs
     assert (list(attrs["builders"]), attrs["code"]) == (["genre"], {})
 
 

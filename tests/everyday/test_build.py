@@ -120,7 +120,7 @@ def test_the_calls_of_a_failed_first_build_are_reused(tv, calls):
         ({"rows": "dosc"}, 'Did you mean "docs"'),
         ({"rows": pd.DataFrame()}, "ingest a dataframe first"),
         ({"columns": [1]}, "columns takes a dict"),
-        ({"columns": {"n": count_words}}, r"needs call\(function"),
+        ({"columns": {"n": 5}}, "needs a function"),
         ({"columns": {1: call(count_words, text=TEXT)}}, "a name or a tuple"),
         ({"columns": {"id": call(count_words, text=TEXT)}}, '"id"'),
         ({"columns": {"n": call(count_words, txt=TEXT)}}, "txt"),

@@ -1,13 +1,13 @@
 """The slips that people make get a message that names the way out, before they cost anything."""
 
-import warnings
+import re
 
 import pandas as pd
 import pytest
 from model_server import ModelServer
 from support import write, write_docs
 
-from tablevault import ArgumentError, BuilderError, TableReferenceError, TableVaultWarning, call, llm
+from tablevault import ArgumentError, BuilderError, TableReferenceError, call, llm
 
 TEXT = "<<docs.text[self.key]>>"
 
@@ -28,28 +28,41 @@ def ask(tv, server, prompt, options=None, **fields):
 @pytest.mark.parametrize(
     ("prompt", "meant"),
     [
-        ("Classify: {text}", TEXT),
-        ("<<self.id[index]>>: {{ text }}", TEXT),
-        ("Classify: {review}", "<<TABLE.review[self.key]>>"),
-        ("Classify: <<docs.text>>", TEXT),
-        ("<<docs.id[self.key]>>: <<docs.text>>", TEXT),
+        *(
+            (slip, "write {text}")
+            for slip in ["{txet}", "{{ text }}", "{{text}}", "{{ input.text }}", "{row.text}"]
+        ),
+        *(
+            (slip, "write {text}")
+            for slip in ["{row['text']}", "{ text }", "%(text)s", "<docs.text[self.key]>"]
+        ),
+        ("{id}: {Text}", "write {text}"),
+        ("{docs.txt}", 'Did you mean "text"'),
+        ("Classify: {review}", "This row has id, text"),
+        ("Classify: <<docs.text>>", f"write {TEXT}"),
     ],
 )
-def test_a_prompt_that_misses_its_row_is_pointed_out_in_the_plan_and_before_any_call(
+def test_a_prompt_that_misses_its_row_is_refused_before_any_call_with_the_right_line(
     tv, server, prompt, meant
 ):
-    ask(tv, server, prompt, {"execute": False})
-    with pytest.warns(TableVaultWarning):
-        assert f"write {meant}" in repr(tv.plan("out"))
-    with warnings.catch_warnings(action="error"), pytest.raises(TableVaultWarning, match="this row's cell"):
-        tv.execute_instance("out")
+    first = llm("{text}", model="openai/stand-in", base_url=server.url)
+    columns = {"a": first, "x": llm(prompt, model="openai/stand-in", base_url=server.url)}
+    tv.build("out", rows="docs", columns=columns, execute=False)
+    for attempt in (tv.plan, tv.execute_instance):
+        with pytest.raises(BuilderError, match=re.escape(meant)):
+            attempt("out")
     assert not server.requests
 
 
 @pytest.mark.filterwarnings("error::tablevault.TableVaultWarning")
 @pytest.mark.parametrize(
     "prompt",
-    [f"Pick from <<labels.name>>: {TEXT}", f'Answer as {{"label": ...}} or {{label}}: {TEXT}', "Tell a joke"],
+    [
+        f"Pick from <<labels.name>>: {TEXT}",
+        f'Answer as {{"label": ...}} or {{label}}: {TEXT}',
+        "Tell a joke",
+        "<text>{text}</text> x_{i}",
+    ],
 )
 def test_a_prompt_that_is_meant_so_is_not(tv, server, prompt):
     ask(tv, server, prompt)

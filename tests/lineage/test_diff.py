@@ -96,6 +96,7 @@ def test_instances_are_named_by_id_or_version(tv):
         tv.diff("t")
     write(tv, "t", {"n": [2]}, version="short")
     write(tv, "t", {"n": [3]}, version="long")
+    tv.promote("t", "long")
     first = tv.get_table_instances("t")[0]
     for old, new, expected in [("long", "base", [3, 1]), (first, None, [1, 3]), (None, "short", [1, 2])]:
         assert lines(tv.diff("t", old, new)[["old", "new"]]) == [expected]

@@ -138,7 +138,7 @@ def test_slips_with_when_are_pointed_out(tv, ingest):
     ingest("docs", id=[1, 2], text=["yes", "no"])
     with pytest.raises(BuilderError, match="when is one reference"):
         tv.build("out", rows="docs", columns={"x": ASK.options(when=f"{TEXT} == 'yes'")})
-    with pytest.warns(TableVaultWarning, match="which is not false"):
+    with pytest.raises(BuilderError, match="is not false"):
         tv.build("out", rows="docs", columns={"x": ASK.options(when=TEXT)})
 
 

@@ -213,6 +213,7 @@ def _shown_rows(run: Run, step: Step, rows: Rows) -> Iterator[int]:
         return
     resolver, at = run.resolver(step, run.instance.source()), positions(len(rows))
     texts = (each.part for each in step.builder.inputs if each.name in spec.text_fields)
+    prompts = resolver.resolve(step.builder.inputs[0].part, rows).texts(at, CallPlace())
     inputs, own, shared = {each.input.strip() for each in spec.examples or ()}, [], list[str]()
     for part in (piece for text in texts for piece in syntax.pieces(text)):
         if syntax.varies(part):
@@ -220,7 +221,9 @@ def _shown_rows(run: Run, step: Step, rows: Rows) -> Iterator[int]:
         else:
             shared += resolver.resolve(part, rows).texts(at[:1], CallPlace())
     shown = "\n".join([*inputs, *shared])
-    for row, *cells in zip(rows.tolist(), *own, strict=True):
+    for row, prompt, *cells in zip(rows.tolist(), prompts, *own, strict=True):
         longest = max(cells, key=len, default="")
-        if longest in inputs or (len(longest) >= _SHORTEST_QUOTED and all(each in shown for each in cells)):
+        if {longest, prompt.strip()} & inputs or (
+            len(longest) >= _SHORTEST_QUOTED and all(each in shown for each in cells)
+        ):
             yield row
