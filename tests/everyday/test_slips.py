@@ -38,7 +38,7 @@ def ask(tv, server, prompt, options=None, **fields):
         ),
         ("{id}: {Text}", "write {text}"),
         ("{docs.txt}", 'Did you mean "text"'),
-        ("Classify: {review}", "This row has id, text"),
+        ("Classify: {review}", "This row has id, a, text"),
         ("Classify: <<docs.text>>", f"write {TEXT}"),
     ],
 )

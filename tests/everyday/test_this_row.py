@@ -79,7 +79,7 @@ def misspelt(txet):
 
 
 def test_a_misspelt_parameter_is_refused_with_the_near_name(tv, say, server):
-    with pytest.raises(BuilderError, match='needs the argument "txet".*Did you mean "text"'):
+    with pytest.raises(BuilderError, match=r'needs the argument "txet".*Did you mean "text"'):
         tv.build("out", rows="docs", columns={"a": say("{text}"), "b": misspelt})
     assert server.requests == []
 

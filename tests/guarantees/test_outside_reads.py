@@ -92,8 +92,8 @@ def test_a_variable_counts_and_a_credential_does_not(tv, build, calls, monkeypat
         monkeypatch.setenv(name, value)
     Path(".env").write_text("OPENAI_API_KEY=made-up-3\nTONE=dry\n")
     build(
-        f"def f(text):\n    [os.environ[each] for each in {list(secrets)}], dict(os.environ), open('.env').read()\n"
-        "    return note(text) + os.getenv('MODE') + os.environ.get('UNSET', '')"
+        f"def f(text):\n    [os.environ[each] for each in {list(secrets)}], dict(os.environ)\n"
+        "    open('.env').read()\n    return note(text) + os.getenv('MODE') + os.environ.get('UNSET', '')"
     )
     for name, value in {**secrets, "OTHER": ""}.items():
         monkeypatch.setenv(name, value + "x")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
@@ -68,17 +69,18 @@ def _selecting(condition: str) -> str:
     return f"SELECT (\n{condition}\n) AS passes FROM self"
 
 
-def _parsed(text: str) -> _Check:
+def _query(text: str) -> Query:
     with sandbox(_MEMORY) as box:
-        try:
-            query = parse_query(box.connection, text)
-        except ArgumentError as error:
-            try:
-                query = parse_query(box.connection, _selecting(text))
-            except ArgumentError:
-                raise ArgumentError(f"it is neither a condition nor a query: {error}") from None
-        else:
-            return _Check(text, "query", query)
+        return parse_query(box.connection, text)
+
+
+def _parsed(text: str) -> _Check:
+    with suppress(ArgumentError):
+        return _Check(text, "query", _query(text))
+    try:
+        query = _query(_selecting(text))
+    except ArgumentError as error:
+        raise ArgumentError(f"it is neither a SELECT nor a condition, as {error}") from None
     condition = query.tree["select_list"]
     is_by_row = find_all(condition, lambda node: node["class"] in ("COLUMN_REF", "STAR", "WINDOW"))
     is_whole = find_all(condition, is_aggregate) or not is_by_row
