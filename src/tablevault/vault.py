@@ -122,12 +122,12 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         A folder gives `file_name`, `artifact_name` and `text`, for the files that match `glob`; a
         document that cannot be read fails its own row, with a warning. `options` say how to read a
         table file: `format`, `encoding`, `delimiter`, `decimal`, `date_order`, `ragged`, `header_row`,
-        `text_columns`, `null_values`, `sheet` and `records_key`. Adds no instance if nothing changed.
+        `totals_row`, `text_columns`, `null_values`, `sheet` and `records_key`. No change adds no instance.
 
         `source` may also be a pattern such as `"drop/*.csv"`, a list of files, a bucket's URL, or `"-"` for
         standard input. With `mode="append"` the rows join the table's, and a key that is there with other
         values is an error; with `"upsert"` those values replace the earlier ones. Either waits for
-        another ingest of the table to end. A table remembers its `dtypes`; `{}` forgets them.
+        another ingest of the table to end. A table remembers its `dtypes` and `options`, until `dtypes={}`.
 
         A zip file, or a pattern such as `"pdfs/*.pdf"`, gives documents as a folder does. A list of dicts
         gives rows. With `query`, `source` is `sqlite:///shop.db` or a `postgresql://` URL with no password.

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
 
-from tablevault import ArgumentError, TableVault, TableVaultWarning
+from tablevault import ArgumentError, ExecutionError, TableVault, TableVaultWarning
 from tablevault.store.places.bucket import BucketPlace, Url, upload_files
 
 
@@ -257,3 +257,29 @@ def test_a_bucket_gives_patterns_zips_and_parquet_folders(tv, bucket, saved, tmp
     tv.ingest("v", f"{bucket.url}/set/label=pos/a.parquet")
     assert (cells(tv)["text"], cells(tv, "u")["text"]) == (["one"], ["two"])
     assert cells(tv, "v") == {"n": [1], "label": ["pos"]}
+
+
+@pytest.mark.parametrize("source", ["a.csv", "a*.csv"])
+def test_a_table_remembers_how_its_source_is_read(tv, saved, source):
+    saved("a.csv", "x;y\nday;n\n01/02/2024;NA\n")
+    tv.ingest("t", source, header_row=2, date_order="dmy")
+    tv.ingest("t", source, null_values=["NA"])
+    saved("a.csv", "x;y\nday;n\n01/03/2024;NA\n")
+    tv.ingest("t", source)
+    assert cells(tv) == {"day": [dt.date(2024, 3, 1)], "n": [None]}
+    tv.ingest("t", source, dtypes={})
+    assert list(cells(tv)) == ["x", "y"]
+
+
+def test_another_file_gets_the_tables_conventions_and_not_the_last_files_layout(tv, saved):
+    tv.ingest("t", saved("a.csv", "x;y\nday;n\n01/02/2024;1\n"), header_row=2, date_order="dmy")
+    tv.ingest("t", saved("b.csv", "day;n\n01/03/2024;2\n"), mode="append")
+    pq.write_table(pa.table({"day": [dt.date(2024, 4, 1)], "n": [3]}), "c.parquet")
+    tv.ingest("t", "c.parquet", mode="append")
+    assert cells(tv) == {"day": [dt.date(2024, month, 1) for month in (2, 3, 4)], "n": [1, 2, 3]}
+
+
+def test_files_that_spell_a_column_differently_are_refused(tv, saved):
+    files = [saved("a.csv", "first name\nAnn\n"), saved("b.csv", "First_Name\nBob\n")]
+    with pytest.raises(ExecutionError, match=r'b\.csv has a column "First_Name" and no "first name"'):
+        tv.ingest("t", files)

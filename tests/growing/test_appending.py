@@ -96,8 +96,9 @@ def test_columns_line_up_by_name(tv, drop):
 
 def test_columns_that_are_new_or_lacking_are_named(tv, drop):
     tv.ingest("t", rows([1], n=0), primary_key="id")
-    with pytest.warns(TableVaultWarning, match=r'b\.csv has a column "Text" and no "text"'):
-        done = tv.ingest("t", drop("b.csv", "id,Text\n2,b\n3,c\n"), mode="append")
+    with pytest.raises(ArgumentError, match=r'b\.csv has a column "Text" and no "text"'):
+        tv.ingest("t", drop("b.csv", "id,Text\n2,b\n3,c\n"), mode="append")
+    done = tv.ingest("t", drop.folder / "b.csv", mode="append", dtypes={"Text": "text"})
     assert tv.get_process(done).notes == (
         "2 rows added, 0 changed, 0 removed",
         "1 column added: Text",

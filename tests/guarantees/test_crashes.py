@@ -19,6 +19,7 @@ pytestmark = [
     pytest.mark.timeout(3600 if SOAK else 300),
 ]
 TYPICAL = ["write_instance", "execute_with_artifacts", "delete_table"]
+LIKE_ANOTHER = ["ingest_database", "ingest_zip"]  # most of their steps are those of a file or a folder
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def strike(driver, tmp_path, record_property):
 
 @pytest.mark.parametrize("write", WRITES)
 def test_a_killed_write_is_wholly_before_or_after(strike, write):
-    assert strike(write, "kill")["killed"] >= 5
+    assert strike(write, "kill", 4 if write in LIKE_ANOTHER else 1)["killed"] >= 5
 
 
 @pytest.mark.parametrize("write", ["execute_instance", "delete_table", *["build", "correct"] * bool(SOAK)])

@@ -1,8 +1,10 @@
 """Every kind of write, each with the vault that it starts from."""
 
+import sqlite3
 import tempfile
+import zipfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -105,6 +107,16 @@ def with_sources(tv):
     (folder := tv.path.parent / "stories").mkdir()
     (folder / "a.txt").write_text("a story")
     (tv.path.parent / "people.csv").write_text("id,name\n1,Ada\n")
+
+
+def with_database(tv):
+    with closing(sqlite3.connect(tv.path.parent / "shop.db")) as shop:
+        shop.executescript("create table orders (id, item); insert into orders values (1, 'tea')")
+
+
+def with_zip(tv):
+    with zipfile.ZipFile(tv.path.parent / "stories.zip", "w") as archive:
+        archive.writestr("a.txt", "a story")
 
 
 def with_people(tv):
@@ -238,6 +250,11 @@ WRITES = {
     "delete_table": Write(lambda tv: tv.delete_table("out"), with_secret, "SWORDFISH"),
     "ingest_folder": Write(lambda tv: tv.ingest("new", tv.path.parent / "stories"), with_sources),
     "ingest_file": Write(lambda tv: tv.ingest("new", tv.path.parent / "people.csv"), with_sources),
+    "ingest_database": Write(
+        lambda tv: tv.ingest("new", f"sqlite:///{tv.path.parent / 'shop.db'}", query="select * from orders"),
+        with_database,
+    ),
+    "ingest_zip": Write(lambda tv: tv.ingest("new", tv.path.parent / "stories.zip"), with_zip),
     "ingest_dataframe": Write(lambda tv: tv.ingest("new", _frame(), primary_key="id")),
     "append_dataframe": Write(lambda tv: tv.ingest("people", _frame()[1:], mode="append"), with_people),
     "upsert_file": Write(

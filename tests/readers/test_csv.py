@@ -240,9 +240,27 @@ def test_stray_quotes_in_tsv_are_text(read):
     assert read('a\tb\n"Hi," I said\t"open\n', "data.TSV") == {"a": ['"Hi," I said'], "b": ['"open']}
 
 
-def test_a_row_of_totals_is_kept_and_reported(read):
-    with pytest.warns(TableVaultWarning, match="looks like totals"):
-        assert read("k,n\na,1\nb,2\nTotal,3\n")["n"] == [1, 2, 3]
+def test_a_row_of_totals_is_refused_until_an_option_settles_it(read):
+    text = "k,n\n1,1\n2,2\nTotal,3\n"
+    with pytest.raises(ArgumentError, match=r'looks like totals\. Pass totals_row="skip"'):
+        read(text)
+    assert read(text, totals_row="skip") == {"k": [1, 2], "n": [1, 2]}
+    with pytest.warns(TableVaultWarning, match='"Total" is not a number'):
+        assert read(text, totals_row="keep") == {"k": ["1", "2", "Total"], "n": [1, 2, 3]}
+    assert read("k,n\na,1\nb,2\n", totals_row="skip")["n"] == [1, 2]
+
+
+@pytest.mark.parametrize(("first", "second"), [("31", "4.5"), ("2024-01-31", "2024-02-01")])
+def test_a_first_row_that_looks_like_data_is_not_taken_for_names(read, first, second):
+    text = f"Ann,{first}\nBob,{second}\n"
+    with pytest.raises(ArgumentError, match=f'"{first}" looks like the cells below it.*header_row=0'):
+        read(text)
+    assert read(text, header_row=0)["column_1"] == ["Ann", "Bob"]
+    assert list(read(text, header_row=1)) == ["Ann", first]
+
+
+def test_months_and_years_above_numbers_are_names(read):
+    assert read("shop,2024-01,2023\na,1,2\n") == {"shop": ["a"], "2024-01": [1], "2023": [2]}
 
 
 def test_a_late_cell_decides_the_type(read):

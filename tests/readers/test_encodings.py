@@ -82,3 +82,21 @@ def test_a_folder_keeps_the_encoding_that_it_was_given(tv, saved, tmp_path):
 def test_an_email_is_read_by_its_label(extract, label, encoding, text):
     mail = f"Subject: a\nContent-Type: text/plain; charset={label}\n\n{text}"
     assert extract("a.eml", mail.encode(encoding)) == f"Subject: a\n\n{text}"
+
+
+@pytest.mark.parametrize("content", [b"a,b\n1,2\n", "a,b\n1,2\n".encode("utf-16-be")])
+def test_a_wrong_utf_16_is_refused(tv, saved, content):
+    with pytest.raises(ArgumentError, match=r"a\.csv: the text is not utf-16-le\. Pass"):
+        tv.ingest("t", saved("a.csv", content), encoding="utf-16-le")
+    with pytest.raises(ArgumentError, match="the text is not utf-16"):
+        tv.ingest("t", saved("a.csv", b"a,b\n1,2\n"), encoding="utf-16")
+
+
+def test_a_table_keeps_its_encoding_for_files_that_are_not_utf_8(tv, saved):
+    path = saved("a.csv", "name\ncafé\n".encode("mac_roman"))
+    tv.ingest("t", path, encoding="mac_roman")
+    tv.ingest("t", path)
+    assert len(tv.get_table_instances("t")) == 1
+    tv.ingest("t", saved("b.csv", "name\nthé\n"), mode="append")
+    tv.ingest("t", saved("c.jsonl", '{"name": "Köln"}'.encode("mac_roman")), mode="append")
+    assert cells(tv, "t") == {"name": ["café", "thé", "Köln"]}

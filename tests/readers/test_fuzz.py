@@ -94,7 +94,7 @@ def test_sheets_with_any_merges():
         merges = chance.sample(["A1:A2", "B1:C1", "D1:D3", "B2:C3", "A4:D4", "A5:A9"], chance.randint(0, 4))
         options = ReadOptions(header_row=chance.choice([None, None, 0, 1, 2, 9]))
         with suppress(ArgumentError):
-            sheet = parse_sheet(xlsx(rows, merges), "a.xlsx", None)
+            sheet = parse_sheet(xlsx(rows, merges), "a.xlsx", options)
             assert len(set(map(len, sheet_columns(sheet, "a.xlsx", options, {"a": "float"}).values()))) <= 1
             read += 1
     assert read

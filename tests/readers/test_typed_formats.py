@@ -77,10 +77,11 @@ def test_a_mixed_workbook_column_keeps_each_cell(tmp_path):
     assert read(path, text_columns=["v"]) == {"v": ["7", "n/a"]}
 
 
-def test_formula_errors_are_reported(tmp_path):
-    path = workbook(tmp_path, Data=[["k", "v"], ["a", "#DIV/0!"], ["b", 2]])
-    with pytest.warns(TableVaultWarning, match="formula errors"):
-        assert read(path)["v"] == [None, 2]
+def test_a_workbook_with_totals_is_refused_until_an_option_settles_it(tmp_path):
+    path = workbook(tmp_path, Data=[["k", "v"], ["a", 1], ["b", 2], ["Total", 3]])
+    with pytest.raises(ArgumentError, match="looks like totals"):
+        read(path)
+    assert read(path, totals_row="skip") == {"k": ["a", "b"], "v": [1, 2]}
 
 
 def test_scattered_cells_are_refused_before_the_sheet_is_loaded(tmp_path):

@@ -23,6 +23,14 @@ def ingest(tv, saved):
     return ingest
 
 
+def _book(*rows):
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.save(data)
+    return data.getvalue()
+
+
 def test_a_merged_value_is_in_each_cell_that_it_covers(ingest):
     rows = [["Report"], [], ["region", "a", "b"], ["North", 1, 2], [None, 3], ["South", 4, 5]]
     book = xlsx(rows, ["A1:C1", "A4:A5", "B5:C5", "A6:A7"])
@@ -82,18 +90,10 @@ def test_a_merged_title_directly_above_the_header_is_still_a_title(ingest):
         assert ingest(xlsx([["Report"], ["a", "b"], ["x", 1]], ["A1:B1"])) == {"a": ["x"], "b": [1]}
 
 
-def _with_formula():
-    book, data = openpyxl.Workbook(), io.BytesIO()
-    for row in (["a", "b"], [1, "=A2*2"]):
-        book.active.append(row)
-    book.save(data)
-    return data.getvalue()
-
-
 @pytest.mark.parametrize(
     ("name", "content"),
     [
-        ("a.xlsx", _with_formula()),
+        ("a.xlsx", _book(["a", "b"], [1, "=A2*2"])),
         ("a.xlsx", xlsx([["a", "b"], [1, "=A2*2"]])),
         ("a.ods", ods(ods_row("a", "b") + ods_row("x", '<table:table-cell table:formula="of:=1+1"/>'))),
     ],
@@ -105,6 +105,49 @@ def test_a_formula_with_no_saved_result_is_reported(tv, ingest, tmp_path, name, 
     assert tv.get_marks("t")[["row", "column", "state"]].values.tolist() == [[0, "b", "failed"]]
     with pytest.warns(TableVaultWarning, match=f"{name}, sheet.*spreadsheet program and save it"):
         tv.ingest("docs", tmp_path / "in")
+
+
+def failed(tv):
+    return tv.get_marks("t")[["row", "column", "state"]].values.tolist()
+
+
+_ODS_ERROR = (
+    '<table:table-cell xmlns:x="urn:x" table:formula="of:=NA()" office:value-type="string" '
+    'office:string-value="" x:value-type="error"><text:p>#N/A</text:p></table:table-cell>'
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.xlsx", _book(["a", "b"], ["x", "#N/A"], ["y", "z"])),
+        ("a.ods", ods(ods_row("a", "b") + ods_row("x", _ODS_ERROR) + ods_row("y", "z"))),
+    ],
+    ids=["xlsx", "ods"],
+)
+def test_a_formula_error_is_a_failed_cell_unless_it_means_null(tv, ingest, name, content):
+    with pytest.warns(TableVaultWarning, match="formula errors"):
+        ingest(content, name)
+    assert failed(tv) == [[0, "b", "failed"]]
+    assert ingest(content, name, null_values=["#N/A"]) == {"a": ["x", "y"], "b": [None, "z"]}
+    assert failed(tv) == []
+
+
+def test_a_row_of_errors_is_not_left_out(tv, ingest):
+    with pytest.warns(TableVaultWarning, match="formula errors"):
+        assert ingest(_book(["a"], [1], ["#DIV/0!"])) == {"a": [1, None]}
+    assert failed(tv) == [[1, "a", "failed"]]
+
+
+@pytest.mark.parametrize("formula", ["=A2*2", "#DIV/0!"])
+@pytest.mark.parametrize("mended", [7, None])
+def test_an_upsert_fails_the_cell_of_a_formula_with_no_value(tv, ingest, formula, mended):
+    ingest(_book(["id", "b"], [1, 5], [2, 6]), primary_key="id")
+    with pytest.warns(TableVaultWarning, match="no value"):
+        assert ingest(_book(["id", "b"], [1, formula]), mode="upsert")["b"] == [None, 6]
+    assert failed(tv) == [[0, "b", "failed"]]
+    assert ingest(_book(["id", "b"], [1, mended]), mode="upsert")["b"] == [mended, 6]
+    assert failed(tv) == [] and tv.verify() == []
 
 
 def test_saved_results_are_read_with_no_warning(ingest):

@@ -119,6 +119,7 @@ PARAMETERS = {
     "date_order": _option("--date-order ORDER", "dmy or mdy."),
     "ragged": _option("--ragged MODE", "For rows of another width: error, pad or skip."),
     "header_row": _option("--header-row N", "The line of the column names, from 1; 0 for none.", int),
+    "totals_row": _option("--totals-row MODE", "For a last row of totals: skip or keep."),
     "text_columns": _repeatable("--text-columns COLUMN", "Keep it as text; '*' for all."),
     "null_values": _repeatable("--null-values TEXT", "A cell text that means null."),
     "sheet": _option("--sheet NAME", "A sheet's name."),
@@ -252,7 +253,7 @@ PARAMETERS = {
 EXECUTION_OPTIONS = "force_execute on_error max_cost executor"
 READ_OPTIONS = (
     "format encoding delimiter decimal date_order ragged header_row text_columns null_values "
-    "sheet sheet_number records_key"
+    "totals_row sheet sheet_number records_key"
 )
 
 

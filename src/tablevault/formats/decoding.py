@@ -1,6 +1,7 @@
 """Turn a file's bytes into text. chardet tells the encoding of what is not UTF-8."""
 
 import codecs
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -59,6 +60,23 @@ def decode_document(data: bytes, name: str, encoding: str | None = None) -> str:
     if encoding and not encoding.startswith(_SEVEN_BIT) and _is_utf8(data):
         encoding = None
     return with_line_feeds(decode(data, name, encoding, remedy="Save it as UTF-8."))
+
+
+def decode_table(data: bytes, name: str, encoding: str | None) -> str:
+    """As `decode`. A table keeps its `encoding`, so that must not garble a later file which is UTF-8."""
+    if (
+        encoding
+        and not codecs.lookup(encoding).name.startswith("utf")
+        and not data.isascii()
+        and _is_utf8(data)
+    ):
+        encoding = None
+    remedy = "Pass the file's encoding=, or save it as UTF-8."
+    text = decode(data, name, encoding, remedy=remedy)
+    # Almost any bytes are valid UTF-16, but their line breaks then vanish.
+    if encoding and not re.search("[\r\n]", text) and re.search(b"[\r\n]", data):
+        raise ArgumentError(f"{name}: the text is not {encoding}. {remedy}").advising("encoding")
+    return text
 
 
 def with_line_feeds(text: str) -> str:

@@ -16,9 +16,15 @@ from tablevault.values.text import printable
 
 IngestMode = Literal["replace", "append", "upsert"]
 FILE_NAME, ARTIFACT_NAME = "file_name", "artifact_name"
-UNSAVED_FORMULA = Failure(
-    "its formula has no saved result. Open the workbook in a spreadsheet program and save it"
-)
+FORMULA_FAILURES = {
+    "unsaved": Failure(
+        "its formula has no saved result. Open the workbook in a spreadsheet program and save it"
+    ),
+    "error": Failure(
+        "its formula gives an error, such as #DIV/0! or #N/A. Mend it, or put that in null_values="
+    ),
+}
+"""A workbook's cells that have no value. These are failed in the table, and do not stop an ingest."""
 
 
 class ColumnsWithGaps(dict[str, Any]):
@@ -50,6 +56,8 @@ class Batch:
     """Its types are inferred, and `read` takes `as_text`: the columns to leave as they are written."""
     query: str | None = None
     """Of a database."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Of a table file: how it is read."""
 
     @property
     def name(self) -> str:

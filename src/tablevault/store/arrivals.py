@@ -7,6 +7,7 @@ for each file, folder or dataframe that was taken in. `rows` has the number of e
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -33,6 +34,8 @@ class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
     folder: bool = False
     query: str | None = None
     """Of a database."""
+    options: dict[str, Any] = {}
+    """Of a table file: the options with which it was read."""
     way: str | None = None
     """In a table with no key: the file's path from the vault, which holds when both move together."""
     modified: int | None = None
@@ -40,7 +43,7 @@ class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def source(self) -> tuple[object, ...]:
-        return self.path, self.checksum, self.folder, self.query
+        return self.path, self.checksum, self.folder, self.query, repr(sorted(self.options.items()))
 
     def placed(self, layout: Layout, *, is_tracked: bool) -> "Delivery":
         """With its path as the vault keeps it. A tracked file can be known again after a move."""

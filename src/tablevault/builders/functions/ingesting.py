@@ -51,7 +51,7 @@ def _from_table_files(
     read = partial(read_table, options=read_options(options or {}), dtypes=dtypes, in_slices=True)
     watched, files = survey(watch)
     batches = [
-        Batch(partial(read, Path(path)), printable(path), checksum, takes_as_text=True)
+        Batch(partial(read, Path(path)), printable(path), checksum, takes_as_text=True, options=options or {})
         for path, checksum in files.values()
     ]
     return Incoming(batches, mode, watched, only_new_files=mode != "replace" and watch.has_pattern)

@@ -14,7 +14,7 @@ from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.upsert import differing
 from tablevault.engine.steps.tabulate import tabulate, with_dtypes
 from tablevault.errors import FormatError, advising, suggest
-from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, UNSAVED_FORMULA, Batch, ColumnsWithGaps
+from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, FORMULA_FAILURES, Batch, ColumnsWithGaps
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
@@ -118,7 +118,7 @@ def _refusing_failed(batch: Batch, name: str, cells: Cells, ignored: Rows, is_ke
     start = 0
     for each in slices_of(cells):
         for row, why in each.failed.items():
-            if start + row not in ignored and (is_key or why != UNSAVED_FORMULA):
+            if start + row not in ignored and (is_key or why not in FORMULA_FAILURES.values()):
                 raise UnstorableError(f'{batch.name}: column "{name}", row {start + row}: {why}')
         start += len(each)
         yield each

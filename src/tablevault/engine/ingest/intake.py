@@ -12,7 +12,14 @@ import numpy as np
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.engine.ingest import upsert
 from tablevault.engine.ingest.batches import Admitted, Gathered, admit, only, slices_of, with_documents
-from tablevault.engine.ingest.schema import common_blank, has_text, in_type, lined_up, respelled, text_columns
+from tablevault.engine.ingest.schema import (
+    common_blank,
+    has_text,
+    in_type,
+    lined_up,
+    refuse_respelled,
+    text_columns,
+)
 from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, advising, warn
@@ -142,6 +149,7 @@ class Intake:
             checksum=batch.checksum,
             folder=is_folder,
             query=batch.query,
+            options=dict(batch.options),
         )
         return delivery.placed(self.store.layout, is_tracked=not self.key)
 
@@ -163,6 +171,7 @@ class Intake:
 
     def _gather(self, batches: Sequence[Admitted], old: Columns, last_wins: bool) -> Gathered:
         """With no `old` columns to join, these will be the table's, and share the previous one's parts."""
+        refuse_respelled(old, batches, self.dtypes)
         is_alone, length = len(batches) == 1 and not old, sum(each.length for each in batches)
 
         def cells(name: str) -> Iterable[Column]:
@@ -278,8 +287,6 @@ class Intake:
             if ended := disputed - columns[first].info.count("disputed"):
                 notes += (f"{counted(ended, 'conflict')} settled",)
         notes += _column_notes([name for name in columns if name not in old], lacking)
-        for text in respelled(old, batches):
-            warn(f'"{self.table.name}": {text}', "mode")
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
         return IngestedRows(columns, arrivals, notes, is_same=not notes and is_alike)
 
@@ -302,12 +309,15 @@ class Intake:
         if name in self.key or not len(pairs):
             return differs
         column = new.columns[name]
-        pairs = pairs[~np.isin(given[pairs], list(column.failed))]
-        pairs = pairs[upsert.differing(old, found[pairs], column, given[pairs])]
+        fails, had_failed = np.isin(given, list(column.failed)), np.isin(found, list(old.failed))
+        if new.last_wins:  # the earlier value would be stale
+            differs[pairs] = (fails & ~had_failed)[pairs]
+        pairs = pairs[~fails[pairs]]
+        pairs = pairs[had_failed[pairs] | upsert.differing(old, found[pairs], column, given[pairs])]
         if name in previous.info.columns and previous.column_info(name).corrected:
             # The corrected value, read from the table and handed back, is no news either.
             pairs = pairs[upsert.differing(previous.stored(name), found[pairs], column, given[pairs])]
-        if not new.last_wins and len(clashes := pairs[~np.isin(found[pairs], list(old.failed))]):
+        if not new.last_wins and len(clashes := pairs[~had_failed[pairs]]):
             raise new.clash(int(given[clashes[0]]), name, "the table", len(clashes))
         differs[pairs] = True
         return differs

@@ -169,20 +169,23 @@ def lined_up(name: str, blank: Column, batches: Sequence[Admitted]) -> Iterator[
                 yield fitted(cells, blank, name, each.batch.name)
 
 
-def respelled(known: Collection[str], batches: Sequence[Admitted]) -> Iterator[str]:
-    """A warning for each new column that stands in for a known one, but for letter case and punctuation."""
+def refuse_respelled(old: Collection[str], batches: Sequence[Admitted], declared: Collection[str]) -> None:
+    """Refuse a new column that stands in for a known one, but for letter case and punctuation."""
 
     def letters(name: str) -> str:
-        return "".join(filter(str.isalnum, name.casefold()))
+        return "".join(filter(str.isalnum, name.casefold())) or name
 
+    known = dict.fromkeys(old)
     for each in batches:
         lacking = {letters(name): name for name in known if name not in each.columns}
         for name in each.columns:
-            if name not in known and (meant := lacking.get(letters(name))):
-                yield (
-                    f'{each.batch.name} has a column "{name}" and no "{meant}", so "{name}" is added as '
-                    f'another column. If they are one, rename it there and ingest with mode="upsert".'
+            if name not in known and name not in declared and (meant := lacking.get(letters(name))):
+                message = (
+                    f'{each.batch.name} has a column "{name}" and no "{meant}". If they are one, rename it '
+                    f'there. To add it as another column, give its type in dtypes={{"{name}": ...}}.'
                 )
+                raise advising(UnstorableError(message), "dtypes")
+        known |= dict.fromkeys(each.columns)
 
 
 def in_type(

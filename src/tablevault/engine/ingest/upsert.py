@@ -108,7 +108,8 @@ def merged(
     """For two columns of one type. Parts in which no cell changes are linked without being read."""
     if not len(merge.places) and not len(merge.added):
         return old
-    if len(merge.places) > MOST_PATCHED or old.blank.encoding == "artifact":
+    fails = np.isin(merge.replacing, list(new.failed)).any()
+    if len(merge.places) > MOST_PATCHED or old.blank.encoding == "artifact" or fails:
         return taken(objects, old, RowOrder(merge.order(), len(old)), new, is_key=is_key)
     with ColumnWriter(objects, old.info.name, old, is_key=is_key) as writer:
         writer.keep(0, len(old))

@@ -10,7 +10,7 @@ from tablevault.engine.calls.attempt import Fault
 from tablevault.engine.calls.recorder import Recorder
 from tablevault.engine.run import BuilderRun
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.formats.incoming import UNSAVED_FORMULA
+from tablevault.formats.incoming import FORMULA_FAILURES
 from tablevault.store.records import Tally
 from tablevault.values.plain import Failure
 
@@ -65,7 +65,9 @@ def _has_own_key(source: Source, own: Source) -> bool:
 def fail_cells(run: BuilderRun, failed: Mapping[int, Failure]) -> None:
     """Count cells that failed outside a call, and apply `on_error` to the first that this run caused."""
     run.progress.add(Tally(failed=len(failed)))
-    if own := [row for row, why in failed.items() if not why.is_inherited and why != UNSAVED_FORMULA]:
+    if own := [
+        row for row, why in failed.items() if not why.is_inherited and why not in FORMULA_FAILURES.values()
+    ]:
         recorder = Recorder(run.caller, run.builder, 0, run.instance.source().key)
         recorder.fail([min(own)], Fault(failed[min(own)].cause))
     run.control.raise_if_halted()

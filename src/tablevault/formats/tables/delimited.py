@@ -19,7 +19,7 @@ from tablevault.formats.tables.header import (
     find_header,
     name_columns,
     quoted,
-    warn_of_totals,
+    skips_totals,
 )
 from tablevault.formats.tables.inference import infer_types
 from tablevault.formats.tables.options import ReadOptions
@@ -168,8 +168,8 @@ def read_delimited(
     if cells is None:
         cells = _parse_any(body, first, name, options.ragged)
     positions = name_columns(header, [column.null_count < len(column) for column in cells], place)
-    if len(cells[0]) > 1:
-        warn_of_totals([column[-1].as_py() for column in cells], name)
+    if len(cells[0]) > 1 and skips_totals([column[-1].as_py() for column in cells], name, options.totals_row):
+        cells = [column[:-1] for column in cells]
     columns = {column: cells[position] for column, position in positions.items()}
     typed = infer_types(columns, name, options, as_text, comma_separated=delimiter == "," and len(cells) > 1)
     return without_apostrophes(typed) if is_exported else typed

@@ -1,6 +1,5 @@
 """Read a table file of any supported format into columns."""
 
-import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
-from tablevault.formats.decoding import decode
+from tablevault.formats.decoding import decode_table
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.options import FORMATS, ReadOptions
 
@@ -66,8 +65,9 @@ def read_table(
         if format == "excel":
             from tablevault.formats.tables import sheets, workbooks
 
-            arguments = (os.path.abspath(content), content.name, options.sheet)
-            sheet = run_isolated(content.name, limits.for_parsing(size), sheets.load_sheet, *arguments)
+            sheet = run_isolated(
+                content.name, limits.for_parsing(size), sheets.load_sheet, content.absolute(), options
+            )
             return workbooks.sheet_columns(sheet, content.name, options, dtypes, as_text)
         if format == "parquet":
             from tablevault.formats.tables.parquet import partition_values, read_parquet
@@ -75,7 +75,7 @@ def read_table(
             constants = partition_values(place or path, as_text)
             return read_parquet(content, name, size, constants, in_slices=in_slices and content == path)
         data = limits.read_bytes(content, limits.MAX_TABLE_BYTES, name)
-    text = decode(data, name, options.encoding, remedy="Pass the file's encoding=, or save it as UTF-8.")
+    text = decode_table(data, name, options.encoding)
     del data  # as large as the text, and no longer needed
     if format in ("json", "jsonl"):
         from tablevault.formats.tables.json_rows import read_json, read_json_lines

@@ -13,6 +13,7 @@ SAMPLE_ROWS = 50
 _SHOWN_CHARACTERS = 40
 
 _NUMBER_OR_DATE = re.compile(r"[-+]?[0-9][0-9.,/:T -]*")
+_DATE_MARK = re.compile(r"[0-9][-/:][0-9]|\.[0-9]+\.[0-9]{4}")
 _YEAR = re.compile(r"(19|20)[0-9][0-9]")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
@@ -54,20 +55,28 @@ def find_header(rows: Sequence[Row], header_row: int | None, place: str) -> Row 
             return header
         raise ArgumentError(f"{place} {header_row}: header_row points here, but there is nothing to read.")
     header = _below_preamble(rows, place) or rows[0]
-    values = [cell for cell in header.filled if _is_value(cell)]
-    choice = (
-        f"Pass header_row={header.number} if these are the column names, or header_row=0 if there are none."
-    )
-    if len(values) == len(header.filled):
-        raise ArgumentError(
-            f"{place} {header.number}: the first row holds only numbers or dates. {choice}"
-        ).advising("header_row")
-    if odd := [cell for cell in values if not could_be_name(cell)]:
-        warn(
-            f"{place} {header.number}: {quoted(cell_text(odd[0]))} is read as a column name. {choice}",
-            "header_row",
-        )
-    return header
+    if all(map(_is_value, header.filled)):
+        doubt = "the first row holds only numbers or dates"
+    elif alike := [
+        cell
+        for row in rows[rows.index(header) + 1 :]
+        for cell, below in zip(header.cells, row.cells, strict=False)
+        if not is_blank(cell) and not could_be_name(cell) and _kind(cell) == _kind(below)
+    ]:
+        doubt = f"{quoted(cell_text(alike[0]))} looks like the cells below it, and not like a column name"
+    else:
+        return header
+    raise ArgumentError(
+        f"{place} {header.number}: {doubt}. Pass header_row={header.number} if these are the column names, "
+        "or header_row=0 if there are none."
+    ).advising("header_row")
+
+
+def _kind(cell: object) -> str:
+    """A date above numbers may well be a name, as in a table with a column for each month."""
+    if is_blank(cell) or not _is_value(cell):
+        return "other"
+    return "date" if _DATE_MARK.search(cell_text(cell)) else "number"
 
 
 def name_columns(
@@ -99,13 +108,21 @@ def name_columns(
     return positions
 
 
-def warn_of_totals(last_row: Sequence[Any], name: str) -> None:
+def skips_totals(last_row: Sequence[Any], name: str, totals_row: str | None) -> bool:
+    """Whether the last row holds totals and is to be left out. Read as data, it would double every sum."""
     filled = [cell for cell in last_row if not is_blank(cell)]
-    if len(filled) > 1 and _TOTAL.fullmatch(cell_text(filled[0]).strip()) and all(map(_is_value, filled[1:])):
-        warn(
-            f"{name}: the last row, {quoted(filled[0])}, looks like totals and is read as data. "
-            "Delete it from the file if it is not."
-        )
+    if (
+        len(filled) < 2
+        or not _TOTAL.fullmatch(cell_text(filled[0]).strip())
+        or not all(map(_is_value, filled[1:]))
+    ):
+        return False
+    if totals_row is None:
+        raise ArgumentError(
+            f"{name}: the last row, {quoted(filled[0])}, looks like totals. "
+            'Pass totals_row="skip" to leave it out, or totals_row="keep" to read it as data.'
+        ).advising("totals_row")
+    return totals_row == "skip"
 
 
 def _below_preamble(rows: Sequence[Row], place: str) -> Row | None:

@@ -36,6 +36,8 @@ class ReadOptions:
     """error, pad or skip: what to do with a row that is shorter or longer than the header."""
     header_row: int | None = _option(_GRIDS)
     """The line or row that holds the column names, from 1; 0 if there is none."""
+    totals_row: str | None = _option(_GRIDS, ("skip", "keep"))
+    """skip or keep: what to do with a last row of totals."""
     text_columns: Sequence[str] | None = _option(_GRIDS)
     """Columns to keep as text; "*" stands for all."""
     null_values: Sequence[str] | None = _option(_GRIDS)
@@ -106,3 +108,7 @@ class ReadOptions:
 
 def _is_count(value: object, least: int) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= least
+
+
+def applies(option: str, format: str) -> bool:
+    return any(each.name == option and format in each.metadata["formats"] for each in fields(ReadOptions))

@@ -8,26 +8,33 @@ import re
 import shutil
 import zipfile
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property
 from itertools import count, islice, product
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, iterparse
 
-from python_calamine import CalamineError, CalamineWorkbook, PasswordError, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineWorkbook,
+    CellError,
+    PasswordError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from tablevault.errors import ArgumentError, suggest, warn
 from tablevault.formats import limits
 from tablevault.formats.packages import DAMAGE, OLE_SIGNATURE, ZIP_SIGNATURE, Package, attribute, whole_number
 from tablevault.formats.tables.header import cell_text, is_blank, quoted
+from tablevault.formats.tables.options import ReadOptions
 
 Merge = tuple[tuple[int, int], tuple[int, int]]
 """The first and the last cell, each as a row and a column from 0."""
-NO_RESULT = ...
-"""The cell of a formula that has no saved result."""
 
 _SCAN_BYTES = 1 << 22
 _ROW_END = re.compile(rb".*</(?:\w+:)?row>", re.DOTALL)
@@ -35,7 +42,6 @@ _FAR_CELL = re.compile(rb""" r=["'](?:[A-Z]{2,7}[0-9]|[A-Z][0-9]{6})""")
 # The cells that have content: their tag does not close itself.
 _FILLED_CELL = re.compile(rb""" r=["']([A-Z]{1,7})([0-9]{1,10})["'][^<>/]*>""")
 _ADDRESS = re.compile(rb"""(<(?:\w+:)?(?:c|row)\b[^<>]*? r=["'])([A-Z]{0,7})([0-9]{1,10})""")
-_ERROR_CELL = b' t="e"'
 _FORMULA = re.compile(
     rb"<(?:\w+:)?c\b([^<>]*)>\s*<(?:\w+:)?f\b[^<>]*(?:/>|>[^<>]*</(?:\w+:)?f>)\s*(?:<(?:\w+:)?(v|is)\b[^<>]*>([^<]*))?"
 )
@@ -47,11 +53,22 @@ _REPEATS = re.compile(rb"""\stable:number-rows-repeated=["'][0-9]+["']""")
 _LONG_GAP = 100
 
 
+class NoValue(Enum):
+    """The cell of a formula that has no value. The values are keys of `FORMULA_FAILURES`."""
+
+    UNSAVED = "unsaved"
+    ERROR = "error"
+
+    def __str__(self) -> str:
+        return "a formula with no value"
+
+
 @dataclass
 class Findings:
     """What a sheet's XML shows, and the parser misses."""
 
-    has_errors: bool = False
+    errors: dict[tuple[int, int], str] = field(default_factory=dict)
+    """Each error, such as #DIV/0!, by its row and column from 0."""
     unsaved: list[tuple[int, int]] = field(default_factory=list)
     """The row and column, from 0, of each formula that has no saved result."""
     merges: list[Merge] = field(default_factory=list)
@@ -110,21 +127,21 @@ class Sheet:
                     rows[number][position] = block.value
         return rows
 
-    def with_unsaved_failed(self) -> "Sheet":
-        """The parser gives 0 or nothing for a formula with no saved result, and may leave its row out."""
-        if not self.findings.unsaved:
+    def marked(self, cells: Collection[tuple[int, int]], why: NoValue) -> "Sheet":
+        """The parser gives 0 or nothing for a formula with no value, and may leave its row out."""
+        if not cells:
             return self
-        added = sorted({column for _, column in self.findings.unsaved}.difference(self.columns))
+        added = sorted({column for _, column in cells}.difference(self.columns))
         places = {column: at for at, column in enumerate([*self.columns, *added])}
-        rows = {number: cells + [""] * len(added) for number, cells in self.rows.items()}
-        for row, column in self.findings.unsaved:
-            rows.setdefault(row, [""] * len(places))[places[column]] = NO_RESULT
+        rows = {number: row + [""] * len(added) for number, row in self.rows.items()}
+        for row, column in cells:
+            rows.setdefault(row, [""] * len(places))[places[column]] = why
         return replace(self, rows=dict(sorted(rows.items())), columns=list(places))
 
-    def warn_of_formulas(self, name: str) -> None:
+    def warn_of_formulas(self, name: str, *, has_errors: bool) -> None:
         source = f"{name}, sheet {quoted(self.title)}"
-        if self.findings.has_errors:
-            warn(f"{source} has cells with formula errors, such as #DIV/0! or #N/A. They are read as null.")
+        if has_errors:
+            warn(f"{source} has formula errors, such as #DIV/0! or #N/A, so their cells have no value.")
         if self.findings.unsaved:
             warn(
                 f"{source} has formulas with no saved result, so their cells have no value. "
@@ -132,21 +149,23 @@ class Sheet:
             )
 
 
-def load_sheet(path: str, name: str, wanted: str | int | None) -> Sheet:
-    return parse_sheet(limits.read_bytes(Path(path), limits.MAX_TABLE_BYTES, name), name, wanted)
+def load_sheet(path: Path, options: ReadOptions) -> Sheet:
+    return parse_sheet(limits.read_bytes(path, limits.MAX_TABLE_BYTES, path.name), path.name, options)
 
 
-def parse_sheet(data: bytes, name: str, wanted: str | int | None) -> Sheet:
-    """The sheet with this name or position, or else the only visible one that has data."""
+def parse_sheet(data: bytes, name: str, options: ReadOptions) -> Sheet:
+    """The sheet that `options` names, or else the only visible one that has data."""
     with _opened(data, name) as workbook:
         names = workbook.parser.sheet_names
-        if wanted is not None:
-            filled = [workbook.sheet(_title(names, name, wanted))]
+        if options.sheet is not None:
+            filled = [workbook.sheet(_title(names, name, options.sheet))]
         else:
             filled = list(islice(filter(lambda sheet: sheet.rows, map(workbook.sheet, workbook.visible)), 2))
     if len(filled) == 1:
-        filled[0].warn_of_formulas(name)
-        return filled[0]
+        sheet, nulls = filled[0], options.null_values or ()
+        errors = [place for place, error in sheet.findings.errors.items() if error not in nulls]
+        sheet.warn_of_formulas(name, has_errors=bool(errors))
+        return sheet.marked(errors, NoValue.ERROR)
     listed = ", ".join(map(quoted, names))
     if filled:
         raise ArgumentError(
@@ -163,7 +182,7 @@ def sheet_texts(data: bytes, name: str, file_name: str) -> list[str]:
     texts = []
     with _opened(data, name) as workbook:
         for sheet in map(workbook.sheet, workbook.visible):
-            sheet.warn_of_formulas(file_name)
+            sheet.warn_of_formulas(file_name, has_errors=bool(sheet.findings.errors))
             rows = sheet.with_merges_filled().values()
             lines = ["\t".join(_shown(row[at]) for at in sheet.used).rstrip("\t") for row in rows]
             texts.append("\n".join([sheet.title, *lines]) if lines else "")
@@ -173,7 +192,7 @@ def sheet_texts(data: bytes, name: str, file_name: str) -> list[str]:
 def _shown(cell: Any) -> str:
     if isinstance(cell, float):  # a spreadsheet shows 15 digits, and so 0.3 for 0.1 + 0.2
         cell = float(f"{cell:.15g}")
-    return "" if cell is NO_RESULT else " ".join(cell_text(cell).split())
+    return "" if cell is NoValue.UNSAVED else " ".join(cell_text(cell).split())
 
 
 def _title(names: list[str], name: str, wanted: str | int) -> str:
@@ -234,20 +253,24 @@ class _Workbook:
                 parser = CalamineWorkbook.from_filelike(io.BytesIO(data))
         loaded = parser.get_sheet_by_name(title)
         if loaded.start is None or loaded.end is None:
-            return Sheet(title, {}, [], [], findings).with_unsaved_failed()
+            return Sheet(title, {}, [], [], findings).marked(findings.unsaved, NoValue.UNSAVED)
         height, width = (last + 1 for last in loaded.end)
         self._check_cells(height, width)
         numbers, columns = old_rows or range(height), list(old_columns or range(width))[:width]
         if height > len(numbers) or width > len(columns):
             raise ValueError("the places of its cells are unclear")
         margin = [""] * loaded.start[1]  # the parser's rows start at the first row, but not the first column
-        rows = {
-            numbers[number]: margin + cells
-            for number, cells in enumerate(loaded.iter_rows())
-            if cells.count("") < len(cells) and not all(map(is_blank, cells))
-        }
+        rows = {}
+        given: Iterator[list[Any]] = loaded.iter_rows(preserve_errors=True)
+        for number, cells in zip(numbers, given, strict=False):
+            if CellError in map(type, cells):
+                for at, cell in enumerate(cells):
+                    if isinstance(cell, CellError):
+                        findings.errors[number, columns[len(margin) + at]], cells[at] = cell.value, ""
+            if cells.count("") < len(cells) and not all(map(is_blank, cells)):
+                rows[number] = margin + cells
         merges = loaded.merged_cell_ranges if self._uses_parser_merges else findings.merges
-        return Sheet(title, rows, columns, merges or [], findings).with_unsaved_failed()
+        return Sheet(title, rows, columns, merges or [], findings).marked(findings.unsaved, NoValue.UNSAVED)
 
     def _check_cells(self, rows: int, columns: int) -> None:
         if rows * columns > limits.MAX_SHEET_CELLS:
@@ -271,11 +294,10 @@ def _sheet_parts(package: Package) -> dict[str, str]:
 
 
 def _inspect_sheet(package: Package, part: str) -> Findings:
-    """The parser gives an empty cell for an error, and for a formula that was never worked out."""
+    """The parser gives an empty cell for a formula that was never worked out."""
     findings, results = Findings(), set[bytes]()
     unsaved, zeros = list[bytes](), list[bytes]()
     for block in _blocks(package, part):
-        findings.has_errors |= _ERROR_CELL in block
         if not _FORMULA_SIGN.search(block):
             continue
         for attributes, kind, result in _FORMULA.findall(block):
@@ -399,10 +421,13 @@ def _inspect_row(cells: Element, row: int, times: int, sheet: Findings) -> bool:
         if down > 0 or across > 0:
             sheet.merges.append(((row, column), (row + down, column + across)))
         has_value = "value-type" in given or len(cell) > 0
-        sheet.has_errors |= given.get("value-type") == "error"
         repeats = whole_number(given.get("number-columns-repeated"), 1)
-        if "formula" in given and not has_value:
-            sheet.unsaved += product(range(row, row + times), range(column, column + repeats))
+        if (is_error := given.get("value-type") == "error") or ("formula" in given and not has_value):
+            places = product(range(row, row + times), range(column, column + repeats))
+            if is_error:
+                sheet.errors |= dict.fromkeys(places, "".join(cell.itertext()).strip())
+            else:
+                sheet.unsaved += places
         is_filled |= has_value
         column += repeats
     return is_filled

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, warn
-from tablevault.formats.incoming import UNSAVED_FORMULA
+from tablevault.formats.incoming import FORMULA_FAILURES
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
@@ -17,12 +17,12 @@ from tablevault.formats.tables.header import (
     is_blank,
     name_columns,
     quoted,
-    warn_of_totals,
+    skips_totals,
 )
 from tablevault.formats.tables.inference import infer_types, looks_typed
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.formats.tables.parsing import LARGEST_EXACT_INTEGER, Column, to_column
-from tablevault.formats.tables.sheets import NO_RESULT, MergedCell, Sheet
+from tablevault.formats.tables.sheets import MergedCell, NoValue, Sheet
 from tablevault.values.dtypes import parse_dtype
 
 
@@ -38,13 +38,14 @@ def sheet_columns(
     else:
         header = find_header(rows[:SAMPLE_ROWS], options.header_row, f"{source}, row")
         rows = [row for row in rows if header is None or row.number > header.number]
-    if header and NO_RESULT in header.cells:
-        raise ArgumentError(f"{source}, row {header.number}: a column has no name, as {UNSAVED_FORMULA}.")
+    if header and (nameless := [cell for cell in header.cells if isinstance(cell, NoValue)]):
+        why = FORMULA_FAILURES[nameless[0].value]
+        raise ArgumentError(f"{source}, row {header.number}: a column has no name, as {why}.")
+    if len(rows) > 1 and skips_totals(rows[-1].cells, source, options.totals_row):
+        rows.pop()
     cells = [[row.cells[position] for row in rows] for position in range(len(sheet.columns))]
     has_values = [not all(map(is_blank, column)) for column in cells]
     positions = name_columns(header, has_values, f"{source}, row", sheet.columns)
-    if len(rows) > 1:
-        warn_of_totals(rows[-1].cells, source)
     as_text = options.text_columns_among(source, list(positions)).union(as_text)
     nulls = {"", *(options.null_values or ())}
     columns = {column: _column(cells[at], nulls, column in as_text) for column, at in positions.items()}
@@ -72,10 +73,10 @@ def sheet_columns(
                 "text_columns",
             )
     for column, at in positions.items():
-        if sheet.findings.unsaved and NO_RESULT in cells[at]:
+        if NoValue in map(type, cells[at]):
             typed = values if isinstance(values := columns[column], list) else values.to_pylist()
             columns[column] = [
-                UNSAVED_FORMULA if old is NO_RESULT else new
+                FORMULA_FAILURES[old.value] if isinstance(old, NoValue) else new
                 for old, new in zip(cells[at], typed, strict=True)
             ]
     return columns
@@ -106,7 +107,7 @@ def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) ->
 def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
     if len(nulls) > 1:
         cells = [None if cell_text(cell).strip() in nulls else cell for cell in cells]
-    cells = [None if cell == "" or cell is NO_RESULT else cell for cell in cells]
+    cells = [None if cell == "" or type(cell) is NoValue else cell for cell in cells]
     if as_text:
         return to_column([None if cell is None else cell_text(cell) for cell in cells])
     kinds = set(map(type, cells)) - {type(None)}

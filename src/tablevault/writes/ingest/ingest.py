@@ -16,7 +16,7 @@ from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.references.syntax import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.intake import Intake, check_can_join, reads_files
-from tablevault.errors import ArgumentError, TableVaultError, suggest, warn
+from tablevault.errors import ArgumentError, FormatError, TableVaultError, suggest, warn
 from tablevault.formats.databases import database_address, is_database
 from tablevault.formats.documents.files import OCR_SUFFIXES, is_document, require_ocr
 from tablevault.formats.incoming import (
@@ -29,12 +29,12 @@ from tablevault.formats.incoming import (
     check_mode,
 )
 from tablevault.formats.tables.files import format_of
-from tablevault.formats.tables.options import FORMATS
+from tablevault.formats.tables.options import FORMATS, applies
 from tablevault.formats.yaml_file import builder_text, stored_arguments
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.verdicts import correct_given_cells, report_orphans
 from tablevault.store import names
-from tablevault.store.arrivals import remembered_dtypes
+from tablevault.store.arrivals import earlier_deliveries, remembered_dtypes
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.corrections import standing_corrections
 from tablevault.store.instances import Instance
@@ -111,7 +111,11 @@ def ingest(
             raise ArgumentError(f"{place} holds no file{f' that matches {glob}' if glob else ''}")
     else:
         watch = watch_over(paths) if paths else None
-        _refuse_documents(list_files(watch).values() if watch else (), reading)
+        local = list(list_files(watch).values()) if watch else []
+        if previous and (write.dtypes is None or write.dtype_names()):
+            others = [each for each in sources if not is_local(each)]
+            reading = _with_remembered(store, previous, reading, watch, [*local, *others])
+        _refuse_documents(local, reading)
         _refuse("a file", glob=glob, ocr=ocr or None)
         if watch is None or len(paths) < len(sources) or not (merging == "replace" or watch.has_pattern):
             return _ingest_files(actor, write, merging, reading)
@@ -153,6 +157,30 @@ def _dtypes(write: Write, previous: Instance | None) -> dict[str, str]:
     given = write.dtype_names()
     write.artifact_columns()  # refuses an unknown type
     return remembered_dtypes(previous) | given if given or write.dtypes is None else {}
+
+
+_TABLE_OPTIONS = ("encoding", "decimal", "date_order", "null_values")
+
+
+def _with_remembered(
+    store: Store, previous: Instance, given: dict[str, Any], watch: Watch | None, files: list[str]
+) -> dict[str, Any]:
+    """The options that are given, over those of the table's last file.
+
+    Another source gets only `_TABLE_OPTIONS`, as another file's `header_row` would drop rows unnoticed.
+    """
+    try:
+        last = [each for each in earlier_deliveries(store.catalog, previous) if each.checksum][-1]
+    except (IndexError, FormatError, FileNotFoundError):  # a replace is how a damaged table is mended
+        return given
+    is_again = watch and (
+        [last.path] == list(map(store.layout.stored_path, files))
+        or any((each.path, each.files) == (watch.path, watch.files) for each in previous.info.sources)
+    )
+    kept = {name: value for name, value in last.options.items() if is_again or name in _TABLE_OPTIONS}
+    formats = {format_of(each, (kept | given).get("format")) or "csv" for each in files}
+    kept = {name: value for name, value in kept.items() if all(applies(name, each) for each in formats)}
+    return read_options(kept | given).given()
 
 
 def _refuse_documents(files: Iterable[str], reading: Mapping[str, Any]) -> None:
