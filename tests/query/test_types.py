@@ -16,7 +16,7 @@ from tablevault import call
 from tablevault.builders.sql import running, sandbox
 from tablevault.errors import ArgumentError
 from tablevault.values.column import Column
-from tablevault.values.typed import is_mixed, typed
+from tablevault.values.convert import is_mixed, typed
 
 
 def chat(number, answer=None, **more):

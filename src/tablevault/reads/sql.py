@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from duckdb.sqltypes import DuckDBPyType
 
-from tablevault.builders.sql.ambiguity import refuse_mixed_as_text, refuse_other_spellings
+from tablevault.builders.sql.classify import refuse_mixed_as_text, refuse_other_spellings
 from tablevault.builders.sql.sandbox import (
     Arrays,
     Parameters,

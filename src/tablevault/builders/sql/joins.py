@@ -20,15 +20,6 @@ from tablevault.builders.sql.steps import equalities, loosened
 from tablevault.builders.sql.syntax import Node, UntraceableError, conjuncts, find_all, is_subquery
 from tablevault.errors import ArgumentError
 
-_OPERATORS = {
-    "COMPARE_EQUAL": "=",
-    "COMPARE_NOTEQUAL": "<>",
-    "COMPARE_LESSTHAN": "<",
-    "COMPARE_GREATERTHAN": ">",
-    "COMPARE_LESSTHANOREQUALTO": "<=",
-    "COMPARE_GREATERTHANOREQUALTO": ">=",
-}
-
 
 def join_condition(node: Node, left: Relation, right: Relation, outer: SelectScope) -> list[Node]:
     if node["condition"] is None:
@@ -199,7 +190,8 @@ def subquery(
     if tested is None:
         cell = QueryCell(values, given.uses, failure and f"(SELECT min({failure}) FROM {source})")
         return _as_column(rows, inner, cell, source if is_correlated else None)
-    operator = _OPERATORS[node["comparison_type"]]
+    printer = rows.context.printer
+    _, operator, _ = printer.text({**printer.parse("a = b"), "type": node["comparison_type"]}).split()
     value = f"({tested.value} {operator} ANY {values})"
     matches = f"{source} WHERE {tested.value} {operator} {given.value}"
     if failure:

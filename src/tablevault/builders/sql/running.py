@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import duckdb
@@ -11,8 +12,12 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.sql.ambiguity import refuse_mixed_as_text, refuse_other_spellings
-from tablevault.builders.sql.classify import marked_local, refuse_varying
+from tablevault.builders.sql.classify import (
+    marked_local,
+    refuse_mixed_as_text,
+    refuse_other_spellings,
+    refuse_varying,
+)
 from tablevault.builders.sql.query_result import Copied, Find, Outline, QueryResult, Table, TableUse
 from tablevault.builders.sql.relation import (
     ROW_BITS,
@@ -54,8 +59,6 @@ from tablevault.values.column import AnyColumn, Column, Frame, Rows, as_rows, po
 from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
-
-_ROW_MASK = (1 << ROW_BITS) - 1
 
 
 def tables_named(text: str) -> list[Table]:
@@ -328,7 +331,12 @@ def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
         if failures is not None:
             array = array.take(pa.array(positions(len(array)), mask=failures >= 0))
         if name in copied:
-            column = _copy(context, cell, as_rows(array))
+            numbers, places = divmod(as_rows(array), 1 << ROW_BITS)
+            sources = [
+                (context.column(each), np.where(numbers == context.used[each], places, -1))
+                for each in cell.copies
+            ]
+            column = Copied(sources).whole_unless_large()
         else:
             column = as_column(name, array, kind_of[cell.value])
         columns[name] = column if failures is None else _with_failures(context, column, failures)
@@ -338,8 +346,8 @@ def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
         None if all(use.link for use in uses) else _reason(context.reasons),
         revision=REVISION,
     )
-    numbers = pa.table({name: table[link] for link, name in links.items()})
-    return QueryResult(columns, trace, numbers, _left_out(box, context, scans))
+    source_rows = pa.table({name: table[link] for link, name in links.items()})
+    return QueryResult(columns, trace, source_rows, _left_out(box, context, scans))
 
 
 def _reason(constructs: Iterable[str]) -> str:
@@ -364,24 +372,16 @@ def _is_copy(context: Context, cell: QueryCell) -> bool:
     return has_one_type or any(each.encoding != "plain" for each in columns)
 
 
-def _copy(context: Context, cell: QueryCell, ids: Rows) -> Column | Copied:
-    """The source cells with these ids."""
-    sources = [
-        (context.column(each), np.where(ids >> ROW_BITS == context.used[each], ids & _ROW_MASK, -1))
-        for each in cell.copies
-    ]
-    return Copied(sources).whole_unless_large()
-
-
 def _with_failures(context: Context, column: Column | Copied, ids: Rows) -> Column | Copied:
-    by_number = list(context.used)
-    rows = np.flatnonzero(ids >= 0)
-    why: dict[int, Failure] = {}
-    for each in np.unique(ids[rows]).tolist():
-        (table, name), row = by_number[each >> ROW_BITS], each & _ROW_MASK
-        why[each] = context.source(table).failure_of_reader(name, row)
-    failed = {row: why[each] for row, each in zip(rows.tolist(), ids[rows].tolist(), strict=True)}
-    return replace(column, failed={**column.failed, **failed})
+    by_number, rows = list(context.used), np.flatnonzero(ids >= 0)
+
+    @cache
+    def why(cell_id: int) -> Failure:
+        number, row = divmod(cell_id, 1 << ROW_BITS)
+        table, name = by_number[number]
+        return context.source(table).failure_of_reader(name, row)
+
+    return replace(column, failed={**column.failed, **{row: why(int(ids[row])) for row in rows.tolist()}})
 
 
 def _left_out(box: Sandbox, context: Context, scans: str) -> dict[str, int]:
@@ -389,7 +389,7 @@ def _left_out(box: Sandbox, context: Context, scans: str) -> dict[str, int]:
     found: set[tuple[Table, int]] = set()
     for select in context.left_out:
         ids = box.fetch(scans + select)[0].column(0).drop_null().to_pylist()
-        found |= {(by_number[each >> ROW_BITS][0], each & _ROW_MASK) for each in ids}
+        found |= {(by_number[each >> ROW_BITS][0], each % (1 << ROW_BITS)) for each in ids}
     return dict(sorted(Counter(name for (name, _), _ in found).items()))
 
 

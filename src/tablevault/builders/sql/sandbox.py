@@ -15,16 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import duckdb
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from duckdb.sqltypes import DuckDBPyType
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
 from tablevault.store import scanning
 from tablevault.values import convert, tagged
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
+from tablevault.values.convert import typed
 from tablevault.values.text import printable, shorten
-from tablevault.values.typed import typed
 
 Arrays = Mapping[str, pa.Array | pa.ChunkedArray]
 Parameters = Sequence[Any] | Mapping[str, Any] | None
@@ -163,9 +163,7 @@ def _duration(months: int, days: int, nanoseconds: int) -> dt.timedelta:
 def _check_range(column: Column) -> None:
     """SQL has dates that Python lacks, such as infinity, and the time 24:00. This raises for those."""
     if pa.types.is_temporal(column.array.type):
-        numbers = column.array.drop_null().cast(f"int{column.array.type.bit_width}").to_numpy()
-        if len(numbers):
-            column.array.drop_null().take(np.array([numbers.argmin(), numbers.argmax()])).to_pylist()
+        pc.min_max(column.array).as_py()
         if pa.types.is_time(column.array.type):
             column.array.to_pandas()  # to_pylist would wrap 24:00 round to 00:00
 

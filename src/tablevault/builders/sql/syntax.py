@@ -102,15 +102,11 @@ def whole_number(node: Node) -> int | None:
     return None
 
 
-def _call(connection: duckdb.DuckDBPyConnection, function: str, text: str) -> str:
-    ((answer,),) = connection.execute(f"SELECT {function}(?::VARCHAR)", [text]).fetchall()
-    return str(answer)
-
-
 def _tree_of(
     connection: duckdb.DuckDBPyConnection, text: str, refusal: str = "the query cannot be run. {}"
 ) -> Node:
-    parsed = json.loads(_call(connection, "json_serialize_sql", text))
+    ((answer,),) = connection.execute("SELECT json_serialize_sql(?::VARCHAR)", [text]).fetchall()
+    parsed = json.loads(answer)
     if parsed["error"]:
         raise ArgumentError(refusal.format(parsed["error_message"]))
     return dict(parsed["statements"][0]["node"])
@@ -131,7 +127,8 @@ class Printer:
 
     def statement(self, node: Node) -> str:
         whole = {"error": False, "statements": [{"node": node, "named_param_map": []}]}
-        return _call(self._connection, "json_deserialize_sql", json.dumps(whole))
+        printed = self._connection.execute("SELECT json_deserialize_sql(?::VARCHAR)", [json.dumps(whole)])
+        return str(printed.fetchall()[0][0])
 
     def text(self, expression: Node) -> str:
         bare = rewrite(expression, lambda node: reference(*node["column_names"]) if "cell" in node else None)

@@ -1,13 +1,16 @@
-"""Read and check incoming rows, and choose which of them enter, also where a key comes twice."""
+"""Make one table of the incoming batches: check the rows, give each column one type, settle repeated keys."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.builders.spec import ALL_COLUMNS
@@ -15,11 +18,15 @@ from tablevault.engine.ingest.upsert import differing
 from tablevault.engine.steps.tabulate import tabulate, with_dtypes
 from tablevault.errors import FormatError, advising, suggest
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, FORMULA_FAILURES, Batch, ColumnsWithGaps
+from tablevault.store import packing
+from tablevault.store.column_writer import put_slices
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.objects import Objects
 from tablevault.store.tombstones import without_rows_of
+from tablevault.values import slices
 from tablevault.values.column import Column, Rows, positions
+from tablevault.values.equality import differing_cells
 from tablevault.values.keys import Groups, check_key, key_at
 from tablevault.values.plain import Artifact, Failure, UnstorableError
 from tablevault.values.slices import Unread
@@ -46,6 +53,14 @@ class Admitted:
         if name and name in self.given:
             mask[self.given[name]] = True
         return mask
+
+    def without(self, rows: Rows) -> "Admitted":
+        if not len(rows):
+            return self
+        staying = np.delete(positions(self.length), rows)
+        given = {name: np.flatnonzero(np.isin(staying, own)) for name, own in self.given.items()}
+        columns = {name: without_rows_of(cells, rows) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, length=len(staying), given=given)
 
 
 def slices_of(cells: Cells) -> Iterator[Column]:
@@ -88,25 +103,7 @@ def admit(
     except UnstorableError as error:
         raise UnstorableError(f"{batch.name}: {error}") from None
     present = given.given if key and isinstance(given, ColumnsWithGaps) else {}
-    if not len(unwanted):
-        return Admitted(batch, columns, length, given=present)
-    staying = np.delete(positions(length), unwanted)
-    present = {name: np.flatnonzero(np.isin(staying, rows)) for name, rows in present.items()}
-    kept = {name: without_rows_of(cells, unwanted) for name, cells in columns.items()}
-    return Admitted(batch, kept, len(staying), len(unwanted), present)
-
-
-def only(admitted: Admitted, wanted: NDArray[np.bool_]) -> Admitted:
-    def chosen(cells: Cells) -> Iterator[Column]:
-        start = 0
-        for each in slices_of(cells):
-            yield each.take(np.flatnonzero(wanted[start : (start := start + len(each))]))
-
-    length, columns = int(wanted.sum()), dict[str, Cells]()
-    for name, cells in admitted.columns.items():
-        rest = Unread(length, partial(chosen, cells))
-        columns[name] = rest if isinstance(cells, Unread) else rest.whole()
-    return replace(admitted, columns=columns, length=length)
+    return Admitted(batch, columns, length, len(unwanted), present).without(unwanted)
 
 
 def _typed(name: str, cells: Cells, dtype: str | None) -> Iterator[Column]:
@@ -135,7 +132,9 @@ def with_documents(admitted: Admitted, objects: Objects, previous: Instance | No
         path, checksum = documents[name]
         try:
             if checksum not in held or not objects.is_there(checksum):
-                checksum = _copied(objects, path)
+                if os.path.exists(path) and not os.path.isfile(path):  # a pipe could be read for ever
+                    raise OSError(0, "it is not a regular file", path)
+                checksum = objects.put_file(path)
             files.append(Artifact(name, checksum))
         except OSError as error:
             if error.filename != path or error.filename2:  # the vault's disk is at fault, and not this file
@@ -144,12 +143,6 @@ def with_documents(admitted: Admitted, objects: Objects, previous: Instance | No
             failed[row] = Failure(f"cannot read {name}: {error.strerror}")
     column = replace(Column.of_artifacts(files), failed=failed)
     return replace(admitted, columns={**admitted.columns, ARTIFACT_NAME: column})
-
-
-def _copied(objects: Objects, path: str) -> str:
-    if os.path.exists(path) and not os.path.isfile(path):  # a link to a pipe, which could be read for ever
-        raise OSError(0, "it is not a regular file", path)
-    return objects.put_file(path)
 
 
 def _held_files(objects: Objects, previous: Instance | None) -> set[str]:
@@ -212,3 +205,183 @@ class Gathered:
             'To let the later row replace the earlier, pass mode="upsert".'
         )
         return advising(UnstorableError(message), "mode")
+
+
+_UNITS = ("s", "ms", "us", "ns")
+_CODE = "^[+]?[0-9A-Z -]*[0-9][0-9A-Z -]*$"
+_INTEGER_DIGITS = 20
+
+
+def has_text(column: StoredColumn) -> bool:
+    return column.blank.type_name == "string" and _has_values(column)
+
+
+def _has_values(column: StoredColumn) -> bool:
+    """Only as much is read as it takes to find one."""
+    return any(each.array.null_count < len(each) for each in column.slices())
+
+
+def text_columns(old: Mapping[str, StoredColumn], batches: Sequence[Admitted]) -> set[str]:
+    """The columns to which the files, or the table and a file, give types that only text can hold together.
+
+    A table's column becomes text only for codes, such as 02134 after 94110, and not for a stray `n/a`.
+    """
+    found = set()
+    for name in {name for each in batches if each.batch.takes_as_text for name in each.columns}:
+        given = [each.columns[name] for each in batches if name in each.columns]
+        if name in old and pa.types.is_integer(old[name].blank.array.type) and _are_codes(given):
+            found.add(name)
+        elif len(given) > 1 and not (name in old and _has_values(old[name])):
+            try:
+                common_blank(name, None, batches)
+            except UnstorableError:
+                found.add(name)
+    return found
+
+
+def _are_codes(given: Sequence[Cells]) -> bool:
+    texts = [
+        cells for cells in given if (blank := _blank_of(cells)) is not None and blank.type_name == "string"
+    ]
+    arrays = (each.array for cells in texts for each in slices_of(cells))
+    return bool(texts) and all(
+        pc.all(pc.match_substring_regex(each, _CODE), min_count=0).as_py() for each in arrays
+    )
+
+
+def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted]) -> Column:
+    """The column's type, as a column with no rows. Cells that are all null fit any type."""
+    blank, owner = (old.blank, "the table") if old else (None, "")
+    given = [(each.batch.name, each.columns[name]) for each in batches if name in each.columns]
+    for source, cells in given:
+        if (own := _blank_of(cells)) is None:
+            continue
+        both = own if blank is None else _reconciled(blank, own, cells)
+        if both is None and old and blank is old.blank and old.nulls().all():
+            both = own
+        if both is None:
+            assert blank is not None
+            raise _needs_dtypes(
+                f'{source}: column "{name}" is {own.type_name}, but {blank.type_name} in {owner}. '
+                f'Give it one type with dtypes={{"{name}": ...}}, or mend {source}.'
+            )
+        blank, owner = both, owner or source
+    return next(slices_of(given[0][1])).sliced(0, 0) if blank is None else blank
+
+
+def _blank_of(cells: Cells) -> Column | None:
+    return next((each.sliced(0, 0) for each in slices_of(cells) if each.array.null_count < len(each)), None)
+
+
+def _reconciled(blank: Column, own: Column, cells: Cells) -> Column | None:
+    """The earlier type where it holds the new cells, since then nothing that is stored need change."""
+    one, other = blank.array.type, own.array.type
+    if slices.has_type_of(blank, own):
+        return slices.common_type(blank, own) if blank.pandas.startswith("category") else blank
+    if blank.encoding == own.encoding == "plain" and (wide := _wider(one, other)):
+        fits = all(_exactly(each, one) is not None for each in slices_of(cells))
+        if fits and not blank.pandas.startswith("category"):
+            return blank
+        return Column(pa.chunked_array([pa.array([], one if fits else wide)]))
+    both = slices.common_type(blank, own)
+    is_open = "json" in (blank.encoding, own.encoding) or all(
+        each.encoding == "plain" and pa.types.is_nested(each.array.type) for each in (blank, own)
+    )
+    is_mixed = both.encoding == "json" and (not is_open or "artifact" in (blank.encoding, own.encoding))
+    return None if is_mixed else both
+
+
+def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """For two kinds of number, or two units of time."""
+    both = (one, other)
+    if all(map(pa.types.is_integer, both)):
+        return pa.int64()
+    if all(pa.types.is_integer(each) or pa.types.is_decimal(each) for each in both):
+        shapes = [(getattr(each, "precision", _INTEGER_DIGITS), getattr(each, "scale", 0)) for each in both]
+        scale = max(scale for _, scale in shapes)
+        digits = scale + max(precision - scale for precision, scale in shapes)
+        return pa.decimal128(min(digits, 38), scale)  # `fitted` refuses a value that needs more
+    if all(
+        pa.types.is_integer(each) or pa.types.is_floating(each) or pa.types.is_decimal(each) for each in both
+    ):
+        return pa.float64()
+    if pa.date32() in both and pa.types.is_timestamp(moment := other if one == pa.date32() else one):
+        return None if moment.tz else moment
+    if pa.types.is_timestamp(one) and pa.types.is_timestamp(other) and bool(one.tz) == bool(other.tz):
+        return pa.timestamp(max(one.unit, other.unit, key=_UNITS.index), one.tz)
+    if pa.types.is_duration(one) and pa.types.is_duration(other):
+        return pa.duration(max(one.unit, other.unit, key=_UNITS.index))
+    return None
+
+
+def _exactly(cells: Column, kind: pa.DataType) -> pa.ChunkedArray | None:
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        cast = cells.array.cast(kind)
+        if not differing_cells(cells, Column(cast.cast(cells.array.type))).any():
+            return cast
+    return None
+
+
+def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
+    """The cells in the type that `common_blank` gave."""
+    kind = blank.array.type
+    is_plain = cells.encoding == blank.encoding == "plain"
+    if is_plain and cells.array.type != kind and _wider(cells.array.type, kind):
+        if (cast := _exactly(cells, kind)) is None:
+            raise _needs_dtypes(
+                f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
+                f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
+            )
+        return replace(cells, array=cast, pandas=blank.pandas)
+    if cells.array.null_count == len(cells) or slices.has_type_of(slices.common_type(blank, cells), blank):
+        return slices.in_type(cells, blank)
+    return cells
+
+
+def nulls(blank: Column, count: int) -> Iterator[Column]:
+    step = packing.PART_ROWS // (64 if blank.encoding == "vector" else 1) or 1
+    for start in range(0, count, step):
+        yield replace(blank, array=pa.chunked_array([pa.nulls(min(step, count - start), blank.array.type)]))
+
+
+def lined_up(name: str, blank: Column, batches: Sequence[Admitted]) -> Iterator[Column]:
+    """One column of all the batches, end to end, with nulls for those that lack it."""
+    yield blank
+    for each in batches:
+        if name not in each.columns:
+            yield from nulls(blank, each.length)
+        else:
+            for cells in slices_of(each.columns[name]):
+                yield fitted(cells, blank, name, each.batch.name)
+
+
+def refuse_respelled(old: Collection[str], batches: Sequence[Admitted], declared: Collection[str]) -> None:
+    """Refuse a new column that stands in for a known one, but for letter case and punctuation."""
+
+    def letters(name: str) -> str:
+        return "".join(filter(str.isalnum, name.casefold())) or name
+
+    known = dict.fromkeys(old)
+    for each in batches:
+        lacking = {letters(name): name for name in known if name not in each.columns}
+        for name in each.columns:
+            if name not in known and name not in declared and (meant := lacking.get(letters(name))):
+                raise _needs_dtypes(
+                    f'{each.batch.name} has a column "{name}" and no "{meant}". If they are one, rename it '
+                    f'there. To add it as another column, give its type in dtypes={{"{name}": ...}}.'
+                )
+        known |= dict.fromkeys(each.columns)
+
+
+def in_type(
+    objects: Objects, name: str, old: StoredColumn | None, blank: Column, count: int, *, is_key: bool
+) -> StoredColumn:
+    """A column of the table in the type that it is to have; all null, if the table lacks it."""
+    if old and slices.has_type_of(old.blank, blank):
+        return old
+    cells = (fitted(each, blank, name, "the table") for each in old.slices()) if old else nulls(blank, count)
+    return put_slices(objects, name, chain([blank], cells), is_key=is_key)
+
+
+def _needs_dtypes(message: str) -> UnstorableError:
+    return advising(UnstorableError(message), "dtypes")

@@ -11,14 +11,18 @@ import numpy as np
 
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.engine.ingest import upsert
-from tablevault.engine.ingest.batches import Admitted, Gathered, admit, only, slices_of, with_documents
-from tablevault.engine.ingest.schema import (
+from tablevault.engine.ingest.batches import (
+    Admitted,
+    Gathered,
+    admit,
     common_blank,
     has_text,
     in_type,
     lined_up,
     refuse_respelled,
+    slices_of,
     text_columns,
+    with_documents,
 )
 from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
@@ -142,12 +146,11 @@ class Intake:
         return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
 
     def _delivery(self, batch: Batch) -> Delivery:
-        is_folder = batch.documents is not None
         delivery = Delivery(
             operation=self.operation,
             path=batch.path,
             checksum=batch.checksum,
-            folder=is_folder,
+            folder=batch.documents is not None,
             query=batch.query,
             options=dict(batch.options),
         )
@@ -338,16 +341,16 @@ class Intake:
                     continue
                 then = np.flatnonzero(np.isin(numbers, same[first:]))
                 if upsert.same_rows(old, then, new.columns, positions(len(then))).all():
-                    return only(admitted, positions(admitted.length) >= len(then))
+                    return admitted.without(positions(len(then)))
         return admitted
 
     def _joined_arrivals(self, previous: Instance, new: Gathered, merge: Merge) -> Arrivals:
         objects = self.objects
         arrivals = recorded_arrivals(self.store.catalog, previous, objects)
-        lent = [StoredColumn(each, objects.find) for each in arrivals.columns]
-        numbers = put_slices(objects, "row", as_cells(len(lent[1]) + new.batch_of))
-        deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], lent[1])
-        return Arrivals(merged(objects, lent[0], numbers, merge).info, deliveries)
+        rows, earlier = (StoredColumn(each, objects.find) for each in arrivals.columns)
+        numbers = put_slices(objects, "row", as_cells(len(earlier) + new.batch_of))
+        deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], earlier)
+        return Arrivals(merged(objects, rows, numbers, merge).info, deliveries)
 
 
 def _find(old: Columns, wanted: Sequence[StoredColumn], key: Sequence[str]) -> Rows:

@@ -1,16 +1,19 @@
-"""Read the text of a document of any supported kind."""
+"""Read the text of a document of any supported kind, and of scans and pictures by OCR."""
 
+import functools
+import io
 import os
 import threading
 from collections.abc import Callable
+from contextlib import closing
 from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
 from tablevault.formats.decoding import decode_document, encodings_used, note_encodings, with_line_feeds
-from tablevault.formats.documents.ocr import picture_page, scanned_page
 from tablevault.formats.isolation import run_isolated
 from tablevault.formats.tables.files import WORKBOOK_SUFFIXES
 
@@ -68,7 +71,7 @@ def read_pages(
     if not ocr or suffix not in OCR_SUFFIXES:
         return pages
     require_ocr()
-    read_scan: Callable[..., str | None] = picture_page if is_picture else scanned_page
+    read_scan: Callable[..., str | None] = _picture_page if is_picture else _scanned_page
 
     def scan(number: int) -> str | None:
         with _OCR:
@@ -128,3 +131,64 @@ def parse(data: bytes, file_name: str, name: str, encoding: str | None = None) -
     if suffix in paged:
         return paged[suffix](data, name)
     return [unpaged[suffix](data, name) if suffix in unpaged else html.page_text(data, name, encoding)]
+
+
+_LONGEST_SIDE = 2000  # pixels; the engine shrinks a larger picture to this
+
+
+def _scanned_page(path: str, name: str, number: int) -> str:
+    """For a reader process. Empty if the page is blank, or has a text layer and is not mostly a picture."""
+    from pypdfium2 import raw
+
+    from tablevault.formats.documents.pdf import opened_pdf
+
+    with opened_pdf(Path(path).read_bytes(), name) as document, closing(document[number]) as page:
+        width, height = page.get_size()
+        with closing(page.get_textpage()) as layer:
+            has_text = bool(layer.get_text_range().strip())
+        pictures = (each.get_bounds() for each in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
+        area = sum((right - left) * (top - bottom) for left, bottom, right, top in pictures)
+        if (has_text and 2 * area < width * height) or not raw.FPDFPage_CountObjects(page):
+            return ""
+        return _recognised(page.render(scale=_LONGEST_SIDE / max(width, height, 1)).to_pil())
+
+
+def _picture_page(path: str, name: str, number: int) -> str | None:
+    """For a reader process. None past the last page. Only a TIFF has several."""
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(io.BytesIO(Path(path).read_bytes())) as picture:
+            if number >= (getattr(picture, "n_frames", 1) if picture.format == "TIFF" else 1):
+                return None
+            picture.seek(number)
+            upright = ImageOps.exif_transpose(picture).convert("RGBA")
+    except Image.UnidentifiedImageError:
+        raise ArgumentError(f"{name} is damaged, or is not a picture.") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ArgumentError(f"{name} cannot be read as a picture: {error}") from None
+    return _recognised(Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright))
+
+
+@functools.cache
+def _engine() -> Any:
+    import onnxruntime
+    from rapidocr import RapidOCR
+
+    onnxruntime.disable_telemetry_events()
+    return RapidOCR(params={"Global.log_level": "critical"})
+
+
+def _recognised(picture: Any) -> str:
+    """The engine finds pieces of text from the top down. Those that lie side by side share a line."""
+    found = _engine()(picture.convert("RGB"))
+    if not getattr(found, "txts", None):
+        return ""
+    lines: list[list[tuple[float, str]]] = []
+    bottom = 0.0
+    for box, text in zip(found.boxes, found.txts, strict=True):
+        if not lines or box[:, 1].mean() > bottom:
+            lines.append([])
+            bottom = box[:, 1].max()
+        lines[-1].append((box[:, 0].min(), text))
+    return "\n".join(" ".join(text for _, text in sorted(line)) for line in lines)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -159,22 +159,29 @@ def _refuse_doctype(*_: object) -> None:
     )
 
 
+@dataclass
+class _WordBlock:
+    """The body, or an open paragraph, cell, row or table."""
+
+    tag: str
+    grid: Grid
+    parts: list[str] = field(default_factory=list)
+    label: str = ""
+    cell_properties: Element | None = None
+
+
 class _WordBody:
-    """Collects XML events. Each open paragraph, cell, row and table has a list of parts."""
+    """Collects XML events, as a tree of a whole document would take much memory."""
 
     def __init__(self, styles: _WordStyles, lists: _Numbering, note_texts: _NoteTexts) -> None:
         """Reading a part that holds notes fills `note_texts`."""
-        self._open: list[tuple[str, list[str]]] = [("body", [])]
+        self._open = [_WordBlock("body", Grid())]
         self._unseen = self._too_deep = 0
         self._in_text = False
         self._styles, self._lists, self._note_texts = styles, lists, note_texts
         self._notes = Notes()
         self._note_id: str | None = None
         self._style = Style.PLAIN
-        self._labels: dict[int, str] = {}
-        self._properties: dict[int, Element] = {}
-        """Of the open cells. Like `_labels`, which are the open paragraphs', they are kept by depth."""
-        self._grids = [Grid()]
         self._tree = TreeBuilder()
         self._tree_depth = 0
 
@@ -192,7 +199,7 @@ class _WordBody:
                 if type(error) is not LookupError:
                     raise
                 raise ValueError(str(error)) from None  # it declares an unknown encoding
-        return self._notes.after("\n\n".join(self._open[0][1]))
+        return self._notes.after("\n\n".join(self._open[0].parts))
 
     def start(self, element: str, attributes: dict[str, str]) -> None:
         tag = element.rpartition("}")[2]
@@ -210,9 +217,7 @@ class _WordBody:
             self._too_deep += 1
             self._write("\n")
         elif tag in _SEPARATORS:
-            self._open.append((tag, []))
-            if tag == "tbl":
-                self._grids.append(Grid())
+            self._open.append(_WordBlock(tag, Grid() if tag == "tbl" else self._open[-1].grid))
         elif tag in _CHARACTERS:
             self._write(_CHARACTERS[tag])
         self._in_text = tag == "t" and not self._unseen
@@ -236,54 +241,48 @@ class _WordBody:
         if self._unseen:
             self._unseen -= 1
         elif tag in _NOTE_KINDS and len(self._open) == 1:
-            self._note_texts[tag, self._note_id] = "\n".join(self._open[0][1])
-            self._open[0][1].clear()
+            self._note_texts[tag, self._note_id] = "\n".join(self._open[0].parts)
+            self._open[0].parts.clear()
         elif tag in _SEPARATORS and self._too_deep:
             self._too_deep -= 1
             self._write("\n")
         elif tag in _SEPARATORS:
-            text = self._finish(tag, self._open.pop()[1])
-            parent, parts = self._open[-1]
-            if tag == "tc":
-                parts.append(" ".join(text.split()))
-            elif text.strip():
-                # A paragraph within a paragraph is a text box.
-                parts.append(f"\n{text}\n" if parent == "p" else text.strip("\n"))
+            self._finish(self._open.pop(), self._open[-1])
 
     def _write(self, text: str) -> None:
-        self._open[-1][1].append(text if text.isspace() else marked(text, self._style))
+        self._open[-1].parts.append(text if text.isspace() else marked(text, self._style))
 
-    def _finish(self, tag: str, parts: list[str]) -> str:
-        depth, text = len(self._open) + 1, _SEPARATORS[tag].join(parts)
-        label, cell = self._labels.pop(depth, ""), self._properties.pop(depth, None)
-        if tag == "tbl":
-            self._grids.pop()
-        elif tag == "tc":
+    def _finish(self, block: _WordBlock, parent: _WordBlock) -> None:
+        text, cell = _SEPARATORS[block.tag].join(block.parts), block.cell_properties
+        if block.tag == "tc":
             merge = None if cell is None else cell.find("vMerge")
             continues = merge is not None and attribute(merge, "val") != "restart"
-            self._grids[-1].add(text, whole_number(setting(cell, "gridSpan"), 1), continues=continues)
-        elif tag == "tr":
-            return self._grids[-1].end_row()
-        elif label and (text.strip() or self._open[-1][0] == "tc"):  # a table often numbers its rows so
-            return f"{label} {text.lstrip()}"
-        return text
+            block.grid.add(text, whole_number(setting(cell, "gridSpan"), 1), continues=continues)
+            parent.parts.append(" ".join(text.split()))
+            return
+        if block.tag == "tr":
+            text = block.grid.end_row()
+        elif block.tag == "p" and block.label and (text.strip() or parent.tag == "tc"):
+            text = f"{block.label} {text.lstrip()}"  # a table often numbers its rows by empty paragraphs
+        if text.strip():  # a paragraph within a paragraph is a text box
+            parent.parts.append(f"\n{text}\n" if parent.tag == "p" else text.strip("\n"))
 
     def _apply(self, element: Element) -> None:
         """Act on one of the `_GATHERED` elements."""
-        tag, parts = element.tag, self._open[-1][1]
+        tag, block = element.tag, self._open[-1]
         if tag == "pPr":
-            self._labels[len(self._open)] = self._lists.next_label(element)
+            block.label = self._lists.next_label(element)
         elif tag == "rPr":
             self._style = self._styles.of_run(element)
         elif tag == "trPr":
-            self._grids[-1].skip(whole_number(setting(element, "gridBefore"), 0))
+            block.grid.skip(whole_number(setting(element, "gridBefore"), 0))
         elif tag == "tcPr":
-            self._properties[len(self._open)] = element
+            block.cell_properties = element
         elif tag == "oMath":
-            parts.append(office_equation(element))
+            block.parts.append(office_equation(element))
         elif tag == "sym":
             code = attribute(element, "char") or ""
             if attribute(element, "font") == "Symbol" and _HEXADECIMAL.fullmatch(code):
                 self._write(symbol(int(code, 16)))
         elif (note := (tag.removesuffix("Reference"), attribute(element, "id"))) in self._note_texts:
-            parts.append(self._notes.add(self._note_texts[note], is_endnote=tag == "endnoteReference"))
+            block.parts.append(self._notes.add(self._note_texts[note], is_endnote=tag == "endnoteReference"))

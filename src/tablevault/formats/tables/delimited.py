@@ -1,8 +1,11 @@
-"""Read CSV and TSV. Arrow parses well-formed files; `Scanner` parses the others, and tracks line numbers."""
+"""Read CSV and TSV. Arrow parses well-formed files; `Scanner` parses the others, and tracks line numbers.
+
+The apostrophes that `export` adds, so that a spreadsheet does not run a file's text, are taken off again.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,7 +15,6 @@ import pyarrow.csv as arrow_csv
 
 from tablevault.errors import ArgumentError, warn
 from tablevault.formats.limits import check_shape
-from tablevault.formats.tables.apostrophes import has_added_apostrophes, without_apostrophes
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
@@ -21,9 +23,8 @@ from tablevault.formats.tables.header import (
     quoted,
     skips_totals,
 )
-from tablevault.formats.tables.inference import infer_types
+from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
-from tablevault.formats.tables.parsing import Column
 from tablevault.values.wording import counted
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -259,3 +260,42 @@ def _parse_any(scanner: Scanner, first: Row, name: str, ragged: str | None) -> l
     if skipped:
         warn(f"{name}: ragged rows skipped: {len(skipped):,}, the first at line {skipped[0]}.")
     return [pa.chunked_array(column, pa.string()) for column in chunks]
+
+
+# Text that begins with apostrophes gains one more, so that taking one off always gives the original.
+FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_GUARDED = re.compile(f"\"'{FORMULA.pattern}")
+_CELL = re.compile(r'"((?:[^"]++|"")*+)"|[^,\r\n]+')
+_NEGATIVE_NUMBER = re.compile(r"-[0-9][0-9.eE+-]*")
+_NEEDLESSLY_QUOTED = re.compile(r'"\w+(?: \w+)*"')
+
+
+def has_added_apostrophes(text: str) -> bool:
+    """Whether a CSV file is written as `export` writes one, so that its leading apostrophes are not data.
+
+    There, all text that looks like a formula has an apostrophe and quotes, and plain names have no quotes.
+    """
+    if not _GUARDED.search(text) or _NEEDLESSLY_QUOTED.match(text):
+        return False
+    return all(
+        _GUARDED.match(cell[0]) or _NEGATIVE_NUMBER.fullmatch(cell[0])
+        for cell in _CELL.finditer(text)
+        if FORMULA.match(cell[0] if cell[1] is None else cell[1])
+    )
+
+
+def without_apostrophes(columns: Mapping[str, Column]) -> dict[str, Column]:
+    def restored(cells: Column) -> Column:
+        if (
+            isinstance(cells, list)
+            or cells.type != pa.string()
+            or not pc.any(pc.starts_with(cells, "'")).as_py()
+        ):
+            return cells
+        return pa.array([cell and _original(cell) for cell in cells.to_pylist()], pa.string())
+
+    return {_original(name): restored(cells) for name, cells in columns.items()}
+
+
+def _original(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text

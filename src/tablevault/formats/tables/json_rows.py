@@ -14,7 +14,7 @@ from tablevault.errors import ArgumentError, suggest
 from tablevault.formats import limits
 from tablevault.formats.incoming import ColumnsWithGaps
 from tablevault.formats.tables.header import quoted
-from tablevault.formats.tables.parsing import Column, is_exact, to_column
+from tablevault.formats.tables.inference import Column, is_exact, to_column
 
 _SPARSE = 10  # cells for each value that the file holds
 _CHUNK_COST = 100  # cells that take as long to make as one more chunk of a column

@@ -25,7 +25,7 @@ class ReadOptions:
     format: str | None = _option(FORMATS, FORMATS)
     """csv, tsv, excel, json, jsonl or parquet, where the suffix does not say."""
     encoding: str | None = _option((*_DELIMITED, *_JSON))
-    """The text encoding, such as cp1251. A byte-order mark overrides it."""
+    """The text encoding, such as cp1251, of a file that is not UTF-8 and has no byte-order mark."""
     delimiter: str | None = _option(_DELIMITED)
     """The character between cells, or "tab"."""
     decimal: str | None = _option(_GRIDS, (".", ","))
@@ -86,10 +86,10 @@ class ReadOptions:
 
     def check_format(self, name: str, format: str) -> None:
         """Refuse an option that the format would ignore."""
-        for each in fields(self):
-            if getattr(self, each.name) is not None and format not in each.metadata["formats"]:
+        for option in self.given():
+            if format not in FORMATS_OF[option]:
                 raise ArgumentError(
-                    f"{name}: {each.name} applies to {', '.join(each.metadata['formats'])} files, "
+                    f"{name}: {option} applies to {', '.join(FORMATS_OF[option])} files, "
                     f"and this one is read as {format}. Leave the option out."
                 )
 
@@ -106,9 +106,9 @@ class ReadOptions:
         return wanted
 
 
+FORMATS_OF = {each.name: each.metadata["formats"] for each in fields(ReadOptions)}
+"""The formats to which each option applies."""
+
+
 def _is_count(value: object, least: int) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool) and value >= least
-
-
-def applies(option: str, format: str) -> bool:
-    return any(each.name == option and format in each.metadata["formats"] for each in fields(ReadOptions))
+    return type(value) is int and value >= least

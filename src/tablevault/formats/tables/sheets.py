@@ -63,20 +63,6 @@ class NoValue(Enum):
         return "a formula with no value"
 
 
-@dataclass
-class Findings:
-    """What a sheet's XML shows, and the parser misses."""
-
-    errors: dict[tuple[int, int], str] = field(default_factory=dict)
-    """Each error, such as #DIV/0!, by its row and column from 0."""
-    unsaved: list[tuple[int, int]] = field(default_factory=list)
-    """The row and column, from 0, of each formula that has no saved result."""
-    merges: list[Merge] = field(default_factory=list)
-    """Only for an .ods file, as the parser gives those of other workbooks."""
-    rows: list[int] = field(default_factory=list)
-    """For an .ods file: where each row that the parser gives was, from 0."""
-
-
 class MergedCell(NamedTuple):
     """A merged cell that has a value, and the rows and positions with data that it covers."""
 
@@ -88,12 +74,17 @@ class MergedCell(NamedTuple):
 @dataclass
 class Sheet:
     title: str
-    rows: dict[int, list[Any]]
+    rows: dict[int, list[Any]] = field(default_factory=dict)
     """The rows that are not empty, by their number from 0."""
-    columns: list[int]
+    columns: list[int] = field(default_factory=list)
     """The number, from 0, of the column at each position in a row."""
-    merges: list[Merge]
-    findings: Findings
+    merges: list[Merge] = field(default_factory=list)
+    errors: dict[tuple[int, int], str] = field(default_factory=dict)
+    """Each error, such as #DIV/0!, by its row and column from 0."""
+    unsaved: list[tuple[int, int]] = field(default_factory=list)
+    """The row and column, from 0, of each formula that has no saved result."""
+    old_rows: list[int] = field(default_factory=list)
+    """If gaps were closed up: where each row that the parser gives was, from 0."""
 
     @cached_property
     def used(self) -> list[int]:
@@ -142,7 +133,7 @@ class Sheet:
         source = f"{name}, sheet {quoted(self.title)}"
         if has_errors:
             warn(f"{source} has formula errors, such as #DIV/0! or #N/A, so their cells have no value.")
-        if self.findings.unsaved:
+        if self.unsaved:
             warn(
                 f"{source} has formulas with no saved result, so their cells have no value. "
                 "Open the workbook in a spreadsheet program and save it, so that they are worked out."
@@ -163,7 +154,7 @@ def parse_sheet(data: bytes, name: str, options: ReadOptions) -> Sheet:
             filled = list(islice(filter(lambda sheet: sheet.rows, map(workbook.sheet, workbook.visible)), 2))
     if len(filled) == 1:
         sheet, nulls = filled[0], options.null_values or ()
-        errors = [place for place, error in sheet.findings.errors.items() if error not in nulls]
+        errors = [place for place, error in sheet.errors.items() if error not in nulls]
         sheet.warn_of_formulas(name, has_errors=bool(errors))
         return sheet.marked(errors, NoValue.ERROR)
     listed = ", ".join(map(quoted, names))
@@ -182,7 +173,7 @@ def sheet_texts(data: bytes, name: str, file_name: str) -> list[str]:
     texts = []
     with _opened(data, name) as workbook:
         for sheet in map(workbook.sheet, workbook.visible):
-            sheet.warn_of_formulas(file_name, has_errors=bool(sheet.findings.errors))
+            sheet.warn_of_formulas(file_name, has_errors=bool(sheet.errors))
             rows = sheet.with_merges_filled().values()
             lines = ["\t".join(_shown(row[at]) for at in sheet.used).rstrip("\t") for row in rows]
             texts.append("\n".join([sheet.title, *lines]) if lines else "")
@@ -243,34 +234,33 @@ class _Workbook:
         self._uses_parser_merges = not self.opendocument and not is_binary
 
     def sheet(self, title: str) -> Sheet:
-        findings = self.opendocument.get(title, Findings())
-        parser, old_rows, old_columns = self.parser, findings.rows, None
+        sheet, parser, old_columns = self.opendocument.get(title) or Sheet(title), self.parser, None
         if self.package and title in self._parts:
-            findings = _inspect_sheet(self.package, self._parts[title])
+            sheet.unsaved = _unsaved_formulas(self.package, self._parts[title])
             if packed := _packed(self.package, self._parts[title]):
-                data, old_rows, old_columns = packed
-                self._check_cells(len(old_rows), len(old_columns))
+                data, sheet.old_rows, old_columns = packed
+                self._check_cells(len(sheet.old_rows), len(old_columns))
                 parser = CalamineWorkbook.from_filelike(io.BytesIO(data))
-        loaded = parser.get_sheet_by_name(title)
+        loaded = parser.get_sheet_by_name(title, load_merged_cells=self._uses_parser_merges)
         if loaded.start is None or loaded.end is None:
-            return Sheet(title, {}, [], [], findings).marked(findings.unsaved, NoValue.UNSAVED)
+            return replace(sheet, merges=[]).marked(sheet.unsaved, NoValue.UNSAVED)
         height, width = (last + 1 for last in loaded.end)
         self._check_cells(height, width)
-        numbers, columns = old_rows or range(height), list(old_columns or range(width))[:width]
-        if height > len(numbers) or width > len(columns):
+        numbers, sheet.columns = sheet.old_rows or range(height), list(old_columns or range(width))[:width]
+        if height > len(numbers) or width > len(sheet.columns):
             raise ValueError("the places of its cells are unclear")
         margin = [""] * loaded.start[1]  # the parser's rows start at the first row, but not the first column
-        rows = {}
         given: Iterator[list[Any]] = loaded.iter_rows(preserve_errors=True)
         for number, cells in zip(numbers, given, strict=False):
             if CellError in map(type, cells):
                 for at, cell in enumerate(cells):
                     if isinstance(cell, CellError):
-                        findings.errors[number, columns[len(margin) + at]], cells[at] = cell.value, ""
+                        sheet.errors[number, sheet.columns[len(margin) + at]], cells[at] = cell.value, ""
             if cells.count("") < len(cells) and not all(map(is_blank, cells)):
-                rows[number] = margin + cells
-        merges = loaded.merged_cell_ranges if self._uses_parser_merges else findings.merges
-        return Sheet(title, rows, columns, merges or [], findings).marked(findings.unsaved, NoValue.UNSAVED)
+                sheet.rows[number] = margin + cells
+        if self._uses_parser_merges:
+            sheet.merges = loaded.merged_cell_ranges or []
+        return sheet.marked(sheet.unsaved, NoValue.UNSAVED)
 
     def _check_cells(self, rows: int, columns: int) -> None:
         if rows * columns > limits.MAX_SHEET_CELLS:
@@ -293,10 +283,9 @@ def _sheet_parts(package: Package) -> dict[str, str]:
     }
 
 
-def _inspect_sheet(package: Package, part: str) -> Findings:
+def _unsaved_formulas(package: Package, part: str) -> list[tuple[int, int]]:
     """The parser gives an empty cell for a formula that was never worked out."""
-    findings, results = Findings(), set[bytes]()
-    unsaved, zeros = list[bytes](), list[bytes]()
+    unsaved, zeros, results = list[bytes](), list[bytes](), set[bytes]()
     for block in _blocks(package, part):
         if not _FORMULA_SIGN.search(block):
             continue
@@ -310,11 +299,10 @@ def _inspect_sheet(package: Package, part: str) -> Findings:
     if results == {b"0"}:  # some libraries save 0 for every formula, and ask for them all to be worked out
         settings = package.tree(package.main_part("xl/workbook.xml")).find("calcPr")
         unsaved += zeros if attribute(settings, "fullCalcOnLoad") in ("1", "true") else []
-    for attributes in unsaved:
-        if not (place := _PLACE.search(attributes)):
-            raise ValueError("a formula has neither a saved result nor an address")
-        findings.unsaved.append((int(place[2]) - 1, _column_number(place[1])))
-    return findings
+    places = list(filter(None, map(_PLACE.search, unsaved)))
+    if len(places) < len(unsaved):
+        raise ValueError("a formula has neither a saved result nor an address")
+    return [(int(place[2]) - 1, _column_number(place[1])) for place in places]
 
 
 def _packed(package: Package, part: str) -> tuple[bytes, list[int], list[int]] | None:
@@ -381,25 +369,26 @@ def _letters(column: int) -> bytes:
     return (_letters(before - 1) if before else b"") + bytes([ord("A") + last])
 
 
-def _inspect_opendocument(package: Package) -> tuple[dict[str, Findings], bytes | None]:
+def _inspect_opendocument(package: Package) -> tuple[dict[str, Sheet], bytes | None]:
     """The sheets of an .ods file by their names, and a copy of it if long gaps had to be closed up."""
     if not package.has("content.xml"):
         return {}, None
-    sheets: dict[str, Findings] = {}
-    sheet, row, gaps, inner_gaps = Findings(), 0, set[int](), 0
+    sheets: dict[str, Sheet] = {}
+    sheet, row, gaps, inner_gaps = Sheet(""), 0, set[int](), 0
     places = count()
     with package.archive.open(package.member("content.xml")) as stream:
         for _, element in iterparse(stream):
             if element.tag.endswith("}table"):
-                sheets[attribute(element, "name") or ""] = sheet
-                sheet, row = Findings(), 0
+                sheet.title = attribute(element, "name") or ""
+                sheets[sheet.title] = sheet
+                sheet, row = Sheet(""), 0
             elif element.tag.endswith("}table-row"):
                 times, place = whole_number(attribute(element, "number-rows-repeated"), 1), next(places)
                 is_filled = _inspect_row(element, row, times, sheet)
                 if is_gap := not is_filled and times > _LONG_GAP:
                     gaps.add(place)
-                inner_gaps += is_filled and row > len(sheet.rows)
-                sheet.rows += range(row, row + (1 if is_gap else times))
+                inner_gaps += is_filled and row > len(sheet.old_rows)
+                sheet.old_rows += range(row, row + (1 if is_gap else times))
                 row += times
                 element.clear()
     if not inner_gaps:  # most sheets end in a long gap, which the parser leaves out
@@ -411,7 +400,7 @@ def _inspect_opendocument(package: Package) -> tuple[dict[str, Findings], bytes 
     return sheets, _with_part(package, "content.xml", [content])
 
 
-def _inspect_row(cells: Element, row: int, times: int, sheet: Findings) -> bool:
+def _inspect_row(cells: Element, row: int, times: int, sheet: Sheet) -> bool:
     """Whether it has any content."""
     column, is_filled = 0, False
     for cell in cells:

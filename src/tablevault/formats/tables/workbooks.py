@@ -19,9 +19,14 @@ from tablevault.formats.tables.header import (
     quoted,
     skips_totals,
 )
-from tablevault.formats.tables.inference import infer_types, looks_typed
+from tablevault.formats.tables.inference import (
+    LARGEST_EXACT_INTEGER,
+    Column,
+    infer_types,
+    looks_typed,
+    to_column,
+)
 from tablevault.formats.tables.options import ReadOptions
-from tablevault.formats.tables.parsing import LARGEST_EXACT_INTEGER, Column, to_column
 from tablevault.formats.tables.sheets import MergedCell, NoValue, Sheet
 from tablevault.values.dtypes import parse_dtype
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError
-from tablevault.formats.tables.apostrophes import FORMULA
+from tablevault.formats.tables.delimited import FORMULA
 from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow

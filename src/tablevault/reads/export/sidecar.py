@@ -27,7 +27,7 @@ from tablevault.store.marks import COUNTED, STATES, Mark
 from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Column
-from tablevault.values.typed import is_mixed, typed
+from tablevault.values.convert import is_mixed, typed
 from tablevault.values.wording import counted, one_line
 
 # The card names the data file, so that `datasets` takes no other file in the folder for data.

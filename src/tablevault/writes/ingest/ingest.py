@@ -29,7 +29,7 @@ from tablevault.formats.incoming import (
     check_mode,
 )
 from tablevault.formats.tables.files import format_of
-from tablevault.formats.tables.options import FORMATS, applies
+from tablevault.formats.tables.options import FORMATS, FORMATS_OF
 from tablevault.formats.yaml_file import builder_text, stored_arguments
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.verdicts import correct_given_cells, report_orphans
@@ -179,7 +179,7 @@ def _with_remembered(
     )
     kept = {name: value for name, value in last.options.items() if is_again or name in _TABLE_OPTIONS}
     formats = {format_of(each, (kept | given).get("format")) or "csv" for each in files}
-    kept = {name: value for name, value in kept.items() if all(applies(name, each) for each in formats)}
+    kept = {name: value for name, value in kept.items() if formats.issubset(FORMATS_OF[name])}
     return read_options(kept | given).given()
 
 
@@ -200,9 +200,8 @@ def _refuse(kind: str, **options: Any) -> None:
 
 def _text_arguments(previous: Instance | None, ocr: bool | None, encoding: object) -> dict[str, Any]:
     """How to read documents: by default, as the table last did. Defaults stay out of the call keys."""
-    readers = (
-        [each for each in previous.info.builders if not each.index and reads_files(each)] if previous else []
-    )
+    builders = previous.info.builders if previous else ()
+    readers = [each for each in builders if not each.index and reads_files(each)]
     kept = stored_arguments(previous.builder_texts()[readers[0].name]) if previous and readers else {}
     ocr, encoding = kept.get("ocr") is True if ocr is None else ocr, encoding or kept.get("encoding")
     if type(ocr) is not bool:
@@ -258,9 +257,8 @@ def _database_builders(
     if is_local(address := database_address(url)):
         existing_path(store.layout, address)
     if not isinstance(query, str) or not query.strip():
-        raise ArgumentError('a database needs a query, such as query="select * from orders"').advising(
-            "query"
-        )
+        message = 'a database needs a query, such as query="select * from orders"'
+        raise ArgumentError(message).advising("query")
     arguments = {"address": address, "query": query, "mode": mode}
     return {"database": _index_builder("database", arguments, primary_key=escape_all(key), dtypes=dtypes)}
 
