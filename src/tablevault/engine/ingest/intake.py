@@ -11,8 +11,19 @@ import numpy as np
 
 from tablevault.builders.functions.registry import BUILT_INS
 from tablevault.engine.ingest import upsert
-from tablevault.engine.ingest.batches import Admitted, Gathered, admit, only, slices_of, with_documents
-from tablevault.engine.ingest.schema import common_blank, has_text, in_type, lined_up, respelled, text_columns
+from tablevault.engine.ingest.batches import (
+    Admitted,
+    Gathered,
+    admit,
+    common_blank,
+    has_text,
+    in_type,
+    lined_up,
+    refuse_respelled,
+    slices_of,
+    text_columns,
+    with_documents,
+)
 from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
 from tablevault.errors import FormatError, advising, warn
@@ -135,13 +146,13 @@ class Intake:
         return earlier_deliveries(self.store.catalog, self.previous) if self.previous else []
 
     def _delivery(self, batch: Batch) -> Delivery:
-        is_folder = batch.documents is not None
         delivery = Delivery(
             operation=self.operation,
             path=batch.path,
             checksum=batch.checksum,
-            folder=is_folder,
+            folder=batch.documents is not None,
             query=batch.query,
+            options=dict(batch.options),
         )
         return delivery.placed(self.store.layout, is_tracked=not self.key)
 
@@ -163,6 +174,7 @@ class Intake:
 
     def _gather(self, batches: Sequence[Admitted], old: Columns, last_wins: bool) -> Gathered:
         """With no `old` columns to join, these will be the table's, and share the previous one's parts."""
+        refuse_respelled(old, batches, self.dtypes)
         is_alone, length = len(batches) == 1 and not old, sum(each.length for each in batches)
 
         def cells(name: str) -> Iterable[Column]:
@@ -278,8 +290,6 @@ class Intake:
             if ended := disputed - columns[first].info.count("disputed"):
                 notes += (f"{counted(ended, 'conflict')} settled",)
         notes += _column_notes([name for name in columns if name not in old], lacking)
-        for text in respelled(old, batches):
-            warn(f'"{self.table.name}": {text}', "mode")
         is_alike = [each.info.digest for each in old.values()] == [c.info.digest for c in columns.values()]
         return IngestedRows(columns, arrivals, notes, is_same=not notes and is_alike)
 
@@ -302,12 +312,15 @@ class Intake:
         if name in self.key or not len(pairs):
             return differs
         column = new.columns[name]
-        pairs = pairs[~np.isin(given[pairs], list(column.failed))]
-        pairs = pairs[upsert.differing(old, found[pairs], column, given[pairs])]
+        fails, had_failed = np.isin(given, list(column.failed)), np.isin(found, list(old.failed))
+        if new.last_wins:  # the earlier value would be stale
+            differs[pairs] = (fails & ~had_failed)[pairs]
+        pairs = pairs[~fails[pairs]]
+        pairs = pairs[had_failed[pairs] | upsert.differing(old, found[pairs], column, given[pairs])]
         if name in previous.info.columns and previous.column_info(name).corrected:
             # The corrected value, read from the table and handed back, is no news either.
             pairs = pairs[upsert.differing(previous.stored(name), found[pairs], column, given[pairs])]
-        if not new.last_wins and len(clashes := pairs[~np.isin(found[pairs], list(old.failed))]):
+        if not new.last_wins and len(clashes := pairs[~had_failed[pairs]]):
             raise new.clash(int(given[clashes[0]]), name, "the table", len(clashes))
         differs[pairs] = True
         return differs
@@ -328,16 +341,16 @@ class Intake:
                     continue
                 then = np.flatnonzero(np.isin(numbers, same[first:]))
                 if upsert.same_rows(old, then, new.columns, positions(len(then))).all():
-                    return only(admitted, positions(admitted.length) >= len(then))
+                    return admitted.without(positions(len(then)))
         return admitted
 
     def _joined_arrivals(self, previous: Instance, new: Gathered, merge: Merge) -> Arrivals:
         objects = self.objects
         arrivals = recorded_arrivals(self.store.catalog, previous, objects)
-        lent = [StoredColumn(each, objects.find) for each in arrivals.columns]
-        numbers = put_slices(objects, "row", as_cells(len(lent[1]) + new.batch_of))
-        deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], lent[1])
-        return Arrivals(merged(objects, lent[0], numbers, merge).info, deliveries)
+        rows, earlier = (StoredColumn(each, objects.find) for each in arrivals.columns)
+        numbers = put_slices(objects, "row", as_cells(len(earlier) + new.batch_of))
+        deliveries = put_deliveries(objects, [self._delivery(each.batch) for each in new.batches], earlier)
+        return Arrivals(merged(objects, rows, numbers, merge).info, deliveries)
 
 
 def _find(old: Columns, wanted: Sequence[StoredColumn], key: Sequence[str]) -> Rows:

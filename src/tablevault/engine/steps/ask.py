@@ -21,7 +21,7 @@ from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
 from tablevault.engine.steps.classify import Classified, SortedRows
 from tablevault.formats.documents.files import is_plain_text
-from tablevault.formats.incoming import UNSAVED_FORMULA
+from tablevault.formats.incoming import FORMULA_FAILURES
 from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark
 from tablevault.store.records import Tally
@@ -148,7 +148,7 @@ def _row_tasks(dispatcher: Dispatcher, keys: Keys, calls: Rows) -> Iterator[Task
 def fail_cells(run: BuilderRun, failed: Mapping[int, Failure]) -> None:
     """Count cells that failed outside a call, and apply `on_error` to the first that this run caused."""
     run.progress.add(Tally(failed=len(failed)))
-    if own := [row for row, why in failed.items() if not why.is_inherited and why != UNSAVED_FORMULA]:
+    if own := [row for row, why in failed.items() if not why.is_inherited and why not in FORMULA_FAILURES]:
         recorder = Recorder(run.caller, run.builder, 0, run.instance.source().key)
         recorder.fail([min(own)], Fault(failed[min(own)].cause))
     run.control.raise_if_halted()

@@ -1,8 +1,11 @@
-"""Read CSV and TSV. Arrow parses well-formed files; `Scanner` parses the others, and tracks line numbers."""
+"""Read CSV and TSV. Arrow parses well-formed files; `Scanner` parses the others, and tracks line numbers.
+
+The apostrophes that `export` adds, so that a spreadsheet does not run a file's text, are taken off again.
+"""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,18 +15,16 @@ import pyarrow.csv as arrow_csv
 
 from tablevault.errors import ArgumentError, warn
 from tablevault.formats.limits import check_shape
-from tablevault.formats.tables.apostrophes import has_added_apostrophes, without_apostrophes
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
     find_header,
     name_columns,
     quoted,
-    warn_of_totals,
+    skips_totals,
 )
-from tablevault.formats.tables.inference import infer_types
+from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
-from tablevault.formats.tables.parsing import Column
 from tablevault.values.wording import counted
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -168,8 +169,8 @@ def read_delimited(
     if cells is None:
         cells = _parse_any(body, first, name, options.ragged)
     positions = name_columns(header, [column.null_count < len(column) for column in cells], place)
-    if len(cells[0]) > 1:
-        warn_of_totals([column[-1].as_py() for column in cells], name)
+    if len(cells[0]) > 1 and skips_totals([column[-1].as_py() for column in cells], name, options.totals_row):
+        cells = [column[:-1] for column in cells]
     columns = {column: cells[position] for column, position in positions.items()}
     typed = infer_types(columns, name, options, as_text, comma_separated=delimiter == "," and len(cells) > 1)
     return without_apostrophes(typed) if is_exported else typed
@@ -259,3 +260,42 @@ def _parse_any(scanner: Scanner, first: Row, name: str, ragged: str | None) -> l
     if skipped:
         warn(f"{name}: ragged rows skipped: {len(skipped):,}, the first at line {skipped[0]}.")
     return [pa.chunked_array(column, pa.string()) for column in chunks]
+
+
+# Text that begins with apostrophes gains one more, so that taking one off always gives the original.
+FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_GUARDED = re.compile(f"\"'{FORMULA.pattern}")
+_CELL = re.compile(r'"((?:[^"]++|"")*+)"|[^,\r\n]+')
+_NEGATIVE_NUMBER = re.compile(r"-[0-9][0-9.eE+-]*")
+_NEEDLESSLY_QUOTED = re.compile(r'"\w+(?: \w+)*"')
+
+
+def has_added_apostrophes(text: str) -> bool:
+    """Whether a CSV file is written as `export` writes one, so that its leading apostrophes are not data.
+
+    There, all text that looks like a formula has an apostrophe and quotes, and plain names have no quotes.
+    """
+    if not _GUARDED.search(text) or _NEEDLESSLY_QUOTED.match(text):
+        return False
+    return all(
+        _GUARDED.match(cell[0]) or _NEGATIVE_NUMBER.fullmatch(cell[0])
+        for cell in _CELL.finditer(text)
+        if FORMULA.match(cell[0] if cell[1] is None else cell[1])
+    )
+
+
+def without_apostrophes(columns: Mapping[str, Column]) -> dict[str, Column]:
+    def restored(cells: Column) -> Column:
+        if (
+            isinstance(cells, list)
+            or cells.type != pa.string()
+            or not pc.any(pc.starts_with(cells, "'")).as_py()
+        ):
+            return cells
+        return pa.array([cell and _original(cell) for cell in cells.to_pylist()], pa.string())
+
+    return {_original(name): restored(cells) for name, cells in columns.items()}
+
+
+def _original(text: str) -> str:
+    return text[1:] if text.startswith("'") and FORMULA.match(text, 1) else text
