@@ -45,6 +45,7 @@ CASES = {
     "documents": "documents",
     "cascade": "cascades",
     "cascade_limits": "cascades",
+    "cascade_appends": "cascades",
     "cascade_bound": "cascades",
 }
 """Each case is the function of that name, in that module of `cases`."""

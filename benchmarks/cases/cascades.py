@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -24,11 +25,12 @@ from measure import Result, expect, scaled, timed
 from peers.environments import Peer, run_script
 
 from tablevault import TableVault, TableVaultWarning, embed, llm
+from tablevault.builders.spec import CascadeOptions
 from tablevault.engine.cascade import steps
-from tablevault.engine.cascade.classifier import require_extra
+from tablevault.engine.cascade.classifier import load_libraries
 from tablevault.engine.cascade.steps import State
-from tablevault.engine.cascade.table import Settings, Table
-from tablevault.engine.cascade.walk import error_budget
+from tablevault.engine.cascade.table import UNKNOWN, Positions, Table, row_ids
+from tablevault.engine.cascade.walk import error_budget, standing
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS
 from tablevault.values.statistics import at_most
 
@@ -69,20 +71,24 @@ class Banking:
         vector = embed("<<docs.text[self.key]>>", model=f"local/{SMALL_MODEL}", weights=SMALL_WEIGHTS)
         with timed() as self.embedding:
             self.tv.build("vectors", rows="docs", columns={"vector": vector})
-        require_extra()  # so that its import is not timed
+        load_libraries()  # so that its import is not timed
 
-    def run(self, labels: np.ndarray, agreement: float, seed: int, rows: np.ndarray) -> Outcome:
+    def recipe(self, labels: np.ndarray, agreement: float, seed: int) -> Any:
+        """The server then answers with these labels."""
         self.server.requests.clear()
         self.server.answer = lambda request: {
             "answer": self.choices[labels[int(re.match(r"\d+", request.prompt)[0])]]
         }
-        recipe = llm(
+        return llm(
             "<<docs.id[self.key]>>: <<docs.text[self.key]>>",
             model="openai/stand-in",
             base_url=self.server.url,
             choices=self.choices,
             cascade={"agreement": agreement, "seed": seed, "features": "<<vectors.vector[self.key]>>"},
         )
+
+    def run(self, labels: np.ndarray, agreement: float, seed: int, rows: np.ndarray) -> Outcome:
+        recipe = self.recipe(labels, agreement, seed)
         self.runs += 1
         table, where = (
             f"run{self.runs}",
@@ -126,11 +132,11 @@ def _watched() -> Iterator[_Seen]:
     """Time the method's own steps inside a build, and keep its last state."""
     seen = _Seen()
 
-    def advance(state: State, table: Table, settings: Settings) -> steps.Ask | steps.Done:
+    def advance(state: State, table: Table, options: CascadeOptions) -> tuple[State, Positions]:
         with timed() as span:
-            step = steps.advance(state, table, settings)
-        seen.state, seen.table, seen.cpu = step.state, table, seen.cpu + span.cpu
-        return step
+            state, rows = steps.advance(state, table, options)
+        seen.state, seen.table, seen.cpu = state, table, seen.cpu + span.cpu
+        return state, rows
 
     with mock.patch("tablevault.engine.cascade.running.advance", advance), warnings.catch_warnings():
         warnings.simplefilter("ignore", TableVaultWarning)  # each of 77 labels is rare
@@ -192,27 +198,51 @@ def cascade_limits(folder: Path, scale: float) -> list[Result]:
         ]
 
 
+def cascade_appends(folder: Path, scale: float) -> list[Result]:
+    """The rows are shuffled. Of all 13,083, the first build has 7,083, and each of 30 appends has 200."""
+    if "TABLEVAULT_BANKING77" not in os.environ:
+        return SKIPPED
+    with ModelServer() as server:
+        data = Banking(folder, scale, server)
+        size, avoided = len(data.labels), []
+        daily = size * 200 // 13_083
+        for seed in SEEDS:
+            rows, recipe = np.random.default_rng(seed).permutation(size), data.recipe(data.labels, 0.95, seed)
+            asked = []
+            for count in range(size - 30 * daily, size + 1, daily):
+                data.tv.ingest("arrived", pd.DataFrame({"id": rows[:count]}), primary_key="id")
+                with _watched():
+                    process = data.tv.build(f"daily{seed}", rows="arrived", columns={"label": recipe})
+                stated = data.tv.get_process(process).cascades["label"]
+                expect("the guarantee holds", min(stated["agreement"], stated["confidence"]) >= 0.95, True)
+                asked.append(len(server.requests))
+            avoided.append(100 * (1 - (asked[-1] - asked[0]) / (30 * daily)))
+        measured = ", ".join(f"{each:.1f}" for each in avoided)
+        return [Result(f"30 appends of {daily} rows: calls avoided", measured, mean(avoided), "%")]
+
+
 def cascade_bound(folder: Path, scale: float) -> list[Result]:
     """Whole cascades on 1,000 made-up rows, with no vault. The bound is tight, so chance is allowed for."""
     runs, size = scaled(1000, scale), 1000
     truth = np.random.default_rng(0).integers(2, size=size)
     noise = np.random.default_rng(1).normal(size=(size, 4)).astype(np.float32)
+    ids = row_ids(b"%d" % row for row in range(size))
     clear = np.eye(2, dtype=np.float32)[truth]
     most = next(count for count in range(runs) if at_most(count, runs, 0.05) >= 0.99)
 
     def is_missed(vectors: np.ndarray, after_training: np.ndarray, seed: int) -> bool:
-        keys, answers, state = [b"%d" % row for row in range(size)], {}, State()
+        answers, state = np.full(size, UNKNOWN, np.int32), State()
         while True:
-            step = steps.advance(
-                state, Table(keys, 2, vectors.__getitem__, answers), Settings(0.95, seed=seed)
-            )
-            if isinstance(step, steps.Done):
-                wrong = sum(
-                    int((each.labels != after_training[each.rows]).sum()) for each in step.result.walks
-                )
-                return wrong > error_budget(0.95, size)
-            model = truth if step.purpose == "training" else after_training
-            state, answers = step.state, answers | {row: int(model[row]) for row in step.rows.tolist()}
+            table = Table(ids, vectors.__getitem__, answers.copy(), answers.copy(), [])
+            state, rows = steps.advance(state, table, CascadeOptions(agreement=0.95, seed=seed))
+            if not len(rows):
+                break
+            answers[rows] = (truth if state.training.rounds else after_training)[rows]
+        wrong = sum(
+            int((walk.predicted[places] != after_training[table.find(walk.ids[places])]).sum())
+            for walk, places in standing(state.walks, table)
+        )
+        return wrong > error_budget(0.95, size)
 
     def result(name: str, vectors: np.ndarray, after_training: np.ndarray) -> Result:
         misses = sum(is_missed(vectors, after_training, seed) for seed in range(runs))

@@ -1,18 +1,32 @@
-"""The bound's arithmetic, and simulations of the walk with classifiers that do their worst."""
-
-from dataclasses import replace
+"""The bound's arithmetic, and simulations of the walks with classifiers that do their worst."""
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from tablevault.engine.cascade import walk as walks
-from tablevault.engine.cascade.classifier import Predictions
-from tablevault.engine.cascade.table import UNKNOWN, Settings, Table, no_ids
-from tablevault.engine.cascade.walk import audit_rate, choose_tolerance, error_budget
+from tablevault.builders.spec import CascadeOptions
+from tablevault.engine.cascade import steps
+from tablevault.engine.cascade.classifier import Classifier, Training, Trial
+from tablevault.engine.cascade.steps import State, advance
+from tablevault.engine.cascade.table import UNKNOWN, Table, draws, row_ids
+from tablevault.engine.cascade.walk import (
+    audit_rate,
+    choose_tolerance,
+    error_budget,
+    standing,
+    table_tolerance,
+)
 
-ROWS, BUDGET, TOLERANCE, RUNS = 120, 20, 3, 1000
-IDS = Table([b"%d" % row for row in range(ROWS)], 2, None).ids
+TOLERANCE, RUNS = 3, 300
+IDS = row_ids(b"%d" % row for row in range(600))
+HISTORIES = {
+    "one build": [range(200)],
+    "appends": [range(200), range(330), range(460), range(600)],
+    "removals": [range(250), range(205)],
+    "edits": [range(400), range(90, 490)],
+    "appends, then removals": [range(250), range(400), range(40, 380), range(40, 200)],
+}
+"""The rows of each instance. To a cascade, an edit removes one row and adds another."""
 
 
 @pytest.mark.parametrize(
@@ -37,84 +51,97 @@ def test_the_budget_is_rounded_down_without_floating_point_error():
 
 def test_more_disagreements_are_tolerated_when_more_errors_are_forecast():
     assert choose_tolerance(500, 0.95, np.zeros(10_000)) == 2
-    assert choose_tolerance(500, 0.95, np.full(10_000, 0.04)) >= 20
+    assert choose_tolerance(500, 0.95, np.cumsum(np.full(10_000, 0.04))) >= 20
 
 
-def misses(is_wrong, confidence=0.95, failing=False):
-    """In how many runs the budget is broken. The classifier is sure of every row, and forecasts no error."""
-    margins = np.linspace(30, 20, ROWS, dtype=np.float32)
-    predictions = Predictions(np.zeros(ROWS, np.int32), np.ones(ROWS, np.float32), margins)
-    settings, draw, missed = Settings(0.9, confidence), np.random.default_rng(0), 0
-    for _ in range(RUNS):
-        truth = is_wrong(draw).astype(np.int32)
-        walk = walks.start_walk(
-            IDS,
-            predictions,
-            np.zeros(ROWS),
-            trained_on=no_ids(),
-            budget=BUDGET,
-            settings=settings,
-            salt=draw.bytes(16),
+@pytest.mark.parametrize("rows", [200, 1000, 13_083])
+@pytest.mark.parametrize("confidence", [0.8, 0.95])
+def test_the_tolerance_is_the_most_whose_exact_chance_of_a_miss_is_within_the_risk(rows, confidence):
+    """An always wrong classifier passes a negative binomial number of rows before the walks stop."""
+    rate, options = (
+        audit_rate(20, TOLERANCE, confidence),
+        CascadeOptions(agreement=0.9, confidence=confidence),
+    )
+    tolerance = table_tolerance(rate, rows, options)
+    within, beyond = stats.nbinom.sf(rows // 10, [tolerance + 1, tolerance + 2], rate)
+    assert within <= 1 - confidence + 1e-9 < beyond
+    assert rows > 200 or (tolerance, within) == (TOLERANCE, pytest.approx(1 - confidence))
+
+
+@pytest.fixture
+def misses(monkeypatch):
+    """Counts the runs in which an instance has too many wrong cells, and gives the worst instance's count.
+
+    The real steps run, with a trained classifier that says 0 for every row and forecasts no error.
+    """
+    monkeypatch.setattr(steps, "choose_tolerance", lambda *_: TOLERANCE)
+    monkeypatch.setattr(Training, "can_improve", lambda *_: False)
+    monkeypatch.setattr(Training, "forecast", lambda _, margins: np.zeros(len(margins)))
+    classifier = Classifier(np.zeros(1, np.int32), np.zeros((1, 2), np.float32))
+    training = Training(classifier, trials=(Trial(np.ones(1), np.zeros(1, bool)),))
+
+    def vectors(rows):
+        return np.ones((len(rows), 1), np.float32)
+
+    def run(history, is_wrong, options, failing):
+        state, answered, failed = (
+            State(training),
+            np.full(len(IDS), UNKNOWN, np.int32),
+            np.zeros(len(IDS), bool),
         )
-        answers = truth[walk.audits]
-        walk = replace(walk, answers=np.where(answers == 1, UNKNOWN, answers) if failing else answers)
-        missed += truth[walk.kept()].sum() > BUDGET
-    return missed
+        for rows in map(np.array, history):
+            while True:
+                table = Table(
+                    IDS[rows], vectors, answered[rows], answered[rows], list(np.flatnonzero(failed[rows]))
+                )
+                state, asked = advance(state, table, options)
+                if not len(asked := rows[asked]):
+                    break
+                failed[asked] = is_wrong[asked] & failing
+                answered[asked] = np.where(failed[asked], UNKNOWN, is_wrong[asked])
+            kept = (rows[table.find(walk.ids[places])] for walk, places in standing(state.walks, table))
+            yield sum(is_wrong[each].sum() for each in kept) > len(rows) // 10
 
+    def count(history, share_wrong, confidence=0.95, failing=False):
+        draw, missed, last = np.random.default_rng(0), 0, np.array(HISTORIES[history][-1])
+        for seed in range(RUNS):
+            options = CascadeOptions(agreement=0.9, confidence=confidence, seed=seed)
+            is_wrong = np.zeros(len(IDS), bool)  # at worst, only right predictions are removed
+            is_wrong[last] = draw.random(len(last)) < share_wrong
+            missed += np.array(list(run(HISTORIES[history], is_wrong, options, failing)))
+        return missed.max()
 
-def useless(draw):
-    return draw.random(ROWS) < 0.5
-
-
-def always_wrong(draw):
-    return np.ones(ROWS, bool)
-
-
-def wrong_just_too_often(draw):
-    return np.arange(ROWS) < BUDGET + 1 + TOLERANCE
+    return count
 
 
 def most_misses(risk):
     """The bound is tight, so a count of misses may pass `risk * RUNS` by its sampling error."""
-    return stats.binom.ppf(0.99, RUNS, risk)
+    return stats.binom.ppf(0.999, RUNS, risk)
 
 
-@pytest.fixture(autouse=True)
-def _quick_choice(monkeypatch):
-    monkeypatch.setattr(walks, "choose_tolerance", lambda *_: TOLERANCE)
+@pytest.mark.parametrize("share_wrong", [0.5, 1])
+def test_the_miss_rate_is_within_the_risk_whatever_the_classifier(misses, share_wrong):
+    assert misses("one build", share_wrong) <= most_misses(0.05)
 
 
-@pytest.mark.parametrize("classifier", [useless, always_wrong, wrong_just_too_often])
-def test_the_miss_rate_is_within_the_risk_whatever_the_classifier(classifier):
-    assert misses(classifier) <= most_misses(0.05)
+@pytest.mark.parametrize("history", ["appends", "removals", "edits", "appends, then removals"])
+def test_each_instance_keeps_the_confidence_whatever_came_before(misses, history):
+    assert 0 < misses(history, 0.4) <= most_misses(0.05)
 
 
-def test_the_miss_rate_follows_the_confidence():
-    assert most_misses(0.05) < misses(always_wrong, confidence=0.8) <= most_misses(0.2)
+def test_the_miss_rate_follows_the_confidence(misses):
+    assert most_misses(0.05) < misses("one build", 1, confidence=0.8) <= most_misses(0.2)
 
 
-def test_the_bound_holds_when_just_the_calls_that_would_disagree_fail():
-    assert misses(useless, failing=True) <= most_misses(0.05)
+def test_the_bound_holds_when_just_the_calls_that_would_disagree_fail(misses):
+    assert misses("one build", 0.5, failing=True) <= most_misses(0.05)
 
 
-@pytest.mark.parametrize("classifier", [useless, always_wrong])
-def test_the_simulation_catches_a_walk_that_audits_too_little(classifier, monkeypatch):
-    monkeypatch.setattr(walks, "audit_rate", lambda *given: 0.8 * audit_rate(*given))
-    assert misses(classifier) > most_misses(0.05)
+def test_the_simulation_catches_a_walk_that_audits_too_little(misses, monkeypatch):
+    monkeypatch.setattr(steps, "draws", lambda *given: draws(*given) / 0.75)
+    assert misses("one build", 0.5) > most_misses(0.05)
 
 
-@pytest.mark.parametrize("confidence", [0.8, 0.95])
-def test_the_exact_chance_of_a_miss_is_the_risk(confidence):
-    """An always wrong classifier passes a negative binomial number of rows before the walk stops."""
-    walk = walks.start_walk(
-        IDS,
-        Predictions(np.zeros(ROWS, np.int32), np.ones(ROWS, np.float32), np.ones(ROWS, np.float32)),
-        np.zeros(ROWS),
-        trained_on=no_ids(),
-        budget=BUDGET,
-        settings=Settings(0.9, confidence),
-        salt=b"salt",
-    )
-    last = walk.audits[walk.tolerance]
-    assert len(replace(walk, answers=np.ones_like(walk.answers)).kept()) == last - walk.tolerance
-    assert stats.nbinom.sf(BUDGET, walk.tolerance + 1, walk.rate) == pytest.approx(1 - confidence)
+def test_the_simulation_catches_walks_that_are_not_cut_when_rows_are_removed(misses, monkeypatch):
+    monkeypatch.setattr(steps, "within", lambda walks, _: walks)
+    assert misses("removals", 0.4) > most_misses(0.05)

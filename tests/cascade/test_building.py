@@ -39,13 +39,14 @@ def test_the_summary_gives_the_saving_the_guarantee_and_the_audits_by_label(done
 
 
 def test_a_label_rarer_than_the_disagreement_allowed_is_warned_of(job):
-    with pytest.warns(TableVaultWarning, match='rarer than the disagreement allowed: "mauve"'):
+    with pytest.warns(TableVaultWarning, match='1 label rarer than the disagreement allowed: "mauve"'):
         process = job.build(choices=[*CHOICES, "mauve"])
     assert [each["rare"] for each in process.cascades["colour"]["labels"]] == [False, False, False, True]
 
 
 def test_a_small_table_goes_to_the_model_and_says_so_with_no_extra(job, monkeypatch):
-    monkeypatch.setattr("tablevault.engine.cascade.classifier._libraries", None)
+    for name in ("classifier", "steps", "running"):
+        monkeypatch.setattr(f"tablevault.engine.cascade.{name}.load_libraries", None)
     job.ingest(range(30))
     assert "too few rows for the cascade to gain" in repr(job.plan(cascade={"agreement": 0.9}))
     summary = job.build(cascade={"agreement": 0.9}).summary()
@@ -122,22 +123,19 @@ def test_a_new_prompt_or_model_starts_afresh_and_a_return_is_free(done, change):
     assert (done.asked(), (done.cells(), done.marked())) == ([], before)
 
 
-def test_appended_rows_get_their_own_audit_and_the_summary_adds_up_the_risks(done):
+@pytest.mark.filterwarnings("error::tablevault.TableVaultWarning")
+def test_appended_rows_go_on_with_the_audit_and_keep_the_confidence(done):
     cells, marks = done.cells(), done.marked()
     done.ingest(range(800))
     plan = done.tv.plan("out")
-    with pytest.warns(TableVaultWarning, match="guarantee is weaker than was asked, as rows were added"):
-        (process_id,), asked = done.tv.refresh(), done.asked()
+    (process_id,), asked = done.tv.refresh(), done.asked()
     assert cells.items() < done.cells().items() and marks.items() < done.marked().items()
     assert min(asked) >= 400 and plan.fewest_calls <= len(asked) < plan.calls == 400
     process = done.tv.get_process(process_id)
-    assert len(process.cascades["colour"]["walks"]) == 2
-    assert "at least 90% of rows, with 90% confidence" in process.summary()
-    with pytest.warns(TableVaultWarning, match="weaker"):
-        done.build(0.8)
-    assert done.asked() == []
-    restored = done.build(0.81).cascades["colour"]  # each earlier audit promised more than this
-    assert (restored["agreement"], restored["confidence"], len(restored["walks"])) == (0.81, 0.95, 1)
+    assert len(process.cascades["colour"]["walks"]) == 2 and len(done.wrong()) <= 80
+    assert "at least 90% of rows, with 95% confidence" in process.summary()
+    lowered = done.build(0.8).cascades["colour"]
+    assert (done.asked(), lowered["agreement"], lowered["confidence"]) == ([], 0.8, 0.95)
 
 
 def test_an_edited_row_is_asked_and_no_other_changes(done):
@@ -150,10 +148,15 @@ def test_an_edited_row_is_asked_and_no_other_changes(done):
     assert (done.asked(), done.marked()) == ([row], marks)
 
 
-def test_removing_many_rows_warns_that_the_guarantee_is_weaker(done):
-    done.ingest(range(200))
-    with pytest.warns(TableVaultWarning, match="guarantee is weaker than was asked"):
-        assert "at least 80% of rows" in done.build().summary()
+@pytest.mark.filterwarnings("error::tablevault.TableVaultWarning")
+@pytest.mark.parametrize("left", [340, 200])
+def test_removing_rows_asks_what_the_guarantee_then_needs(done, left):
+    predicted = done.marked()
+    done.ingest(range(left))
+    plan, (process_id,), asked = done.tv.plan("out"), done.tv.refresh(), done.asked()
+    assert plan.fewest_calls <= len(asked) <= plan.calls and set(asked) <= set(predicted)
+    cascade = done.tv.get_process(process_id).cascades["colour"]
+    assert cascade["agreement"] >= 0.9 and cascade["confidence"] >= 0.95 and len(done.wrong()) <= left / 10
 
 
 def test_another_version_with_fewer_rows_is_audited_for_itself(done):
@@ -319,9 +322,9 @@ def test_a_missing_extra_or_model_is_reported_before_any_call(job, monkeypatch, 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     with pytest.raises(ExecutionError, match=r"Hugging Face failed.*name it in features"):
         job.build(cascade={"agreement": 0.9})
-    from tablevault.engine.cascade.classifier import _libraries
+    from tablevault.engine.cascade.classifier import load_libraries
 
-    _libraries.cache_clear()
+    load_libraries.cache_clear()
     monkeypatch.setitem(sys.modules, "sklearn.linear_model", None)
     with pytest.raises(TableVaultError, match='needs the extra "cascade"'):
         job.build()

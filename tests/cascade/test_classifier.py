@@ -6,7 +6,6 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from tablevault.engine.cascade.classifier import fit
-from tablevault.errors import ArgumentError
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -42,20 +41,13 @@ def test_a_zero_vector_gets_a_prediction_that_is_unsure():
     assert fit(*points([0, 1] * 5)).predict(np.zeros((1, 40))).confidences[0] < 0.7
 
 
-@pytest.mark.parametrize(
-    ("vectors", "message"), [(np.full((1, 40), np.nan), "finite"), (np.ones((1, 3)), "length 40, not 3")]
-)
-def test_unusable_vectors_are_refused(vectors, message):
-    with pytest.raises(ArgumentError, match=message):
-        fit(*points([0, 1])).predict(vectors)
-
-
 def test_scikit_learn_is_needed_only_to_train_and_its_absence_names_the_extra():
     program = """
 import sys
 sys.modules["sklearn"] = None
-from tablevault.engine.cascade.steps import Settings, State, Table, advance, call_range
-given = State(), Table([b"%d" % row for row in range(1000)], 2, None), Settings(0.9)
+from tablevault.engine.cascade.steps import CascadeOptions, State, Table, advance, call_range, np, row_ids
+ids, unknown = row_ids(b"%d" % row for row in range(1000)), np.full(1000, -1)
+given = State(), Table(ids, None, unknown, unknown, []), CascadeOptions(agreement=0.9)
 print(call_range(*given))
 advance(*given)
 """

@@ -173,7 +173,7 @@ def test_a_teammate_goes_on_from_the_same_classifier_and_audits(done, tmp_path):
     assert other.tv.explain("out", min(done.marked()), "colour").prediction.training[0].author == "alice"
 
 
-def test_rows_that_both_sides_appended_and_predicted_are_joined_with_no_call(done, tmp_path):
+def test_rows_that_both_sides_appended_and_predicted_are_joined_at_the_same_confidence(done, tmp_path):
     other = teammate(done, tmp_path)
     for side, rows in ((done, range(400, 700)), (other, range(700, 1000))):
         side.tv.ingest("docs", docs(rows), mode="append")
@@ -183,8 +183,10 @@ def test_rows_that_both_sides_appended_and_predicted_are_joined_with_no_call(don
     done.tv.push()
     other.tv.pull()
     (process_id,) = other.tv.refresh()
-    assert (other.asked(), other.marked()) == ([], both)
-    assert other.tv.get_process(process_id).cascades["colour"]["confidence"] == 0.85
+    asked, cascade = other.asked(), other.tv.get_process(process_id).cascades["colour"]
+    assert other.marked() == {row: note for row, note in both.items() if row not in asked}
+    assert set(asked) <= set(both) and min(asked, default=400) >= 400
+    assert (cascade["agreement"], cascade["confidence"], len(cascade["walks"])) == (0.9, 0.95, 3)
 
 
 def test_forget_erases_the_classifier_and_its_cells_and_keeps_other_rows_answers(done, tmp_path):

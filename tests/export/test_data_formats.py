@@ -136,4 +136,4 @@ def test_excels_limits_are_errors_and_leave_no_file(tv, tmp_path, cells, message
 def test_too_many_columns_for_excel(tmp_path):
     frame = Frame(dict.fromkeys(map(str, range(16_385)), Column.of([1])), 1)
     with pytest.raises(ArgumentError, match="16,385 columns, and Excel holds 16,384"):
-        write_workbook(ExportedCells.of(frame), tmp_path / "out.xlsx", "wide")
+        write_workbook(ExportedCells(frame.columns, np.ones(1, bool)), tmp_path / "out.xlsx", "wide")

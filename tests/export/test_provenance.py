@@ -1,4 +1,5 @@
 import json
+import re
 from datetime import datetime
 
 import pytest
@@ -17,7 +18,7 @@ from prov.model import (
 )
 from support import column, execute, module, write_docs
 
-from tablevault import TableVault, call, llm
+from tablevault import TableVault, TableVaultWarning, call, llm
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +106,7 @@ def rebuilt(event):
     lineage, schema = facet_v2.column_lineage_dataset, facet_v2.schema_dataset
     makers = {
         "version": facet_v2.dataset_version_dataset.DatasetVersionDatasetFacet,
+        "documentation": facet_v2.documentation_dataset.DocumentationDatasetFacet,
         "outputStatistics": facet_v2.output_statistics_output_dataset.OutputStatisticsOutputDatasetFacet,
         "schema": lambda fields, producer: schema.SchemaDatasetFacet(
             [schema.SchemaDatasetFacetFields(**each, fields=None) for each in fields], producer=producer
@@ -161,3 +163,49 @@ def test_the_openlineage_client_gives_the_same_events(made, tmp_path):
     assert inputs["file_name"] == {("docs", "file_name")}
     assert ("docs", "text") in inputs["genre"] & inputs["loud"]
     assert tv.export("labels", tmp_path / "again", format="openlineage")[0].read_bytes() == path.read_bytes()
+
+
+def stale_in_each_format(tv, table, folder):
+    """What the provenance file, the dataset card, PROV and OpenLineage say of it."""
+    record = json.loads(tv.export(table, folder / "t.csv")[1].read_text())
+    card = tv.export(table, folder / "dataset", format="huggingface")[1].read_text()
+    document = ProvDocument.deserialize(str(tv.export(table, folder / "t.prov.json")[0]))
+    lines = tv.export(table, folder / "t.openlineage.jsonl")[0].read_text().splitlines()
+    event = json.loads(lines[-1])
+    assert json.loads(Serde.to_json(rebuilt(event))) == event
+    return (
+        record["stale"],
+        re.findall(r"Stale when it was exported, because: (.*)", card),
+        [reason for each in document.get_records(ProvEntity) for reason in each.get_attribute("tv:stale")],
+        re.findall(
+            r"Stale: (.*)\.", event["outputs"][0]["facets"].get("documentation", {}).get("description", "")
+        ),
+    )
+
+
+@pytest.mark.filterwarnings("error::tablevault.TableVaultWarning")
+@pytest.mark.parametrize(
+    ("table", "reason"),
+    [("copy", '"docs" has changed (text)'), ("again", 'it is made from "copy", which is stale')],
+)
+def test_an_export_of_a_stale_table_says_so_in_every_format(tv, tmp_path, table, reason):
+    write_docs(tv, {1: "a"})
+    tv.build("copy", rows="docs", columns={"words": "<<docs.text[self.key]>>"})
+    tv.build("again", rows="copy", columns={"same": "<<copy.words[self.key]>>"})
+    write_docs(tv, {1: "b"})
+    with pytest.warns(TableVaultWarning) as caught:
+        assert stale_in_each_format(tv, table, tmp_path) == ([reason],) * 4
+        tv.export(table, "-")
+    assert [str(each.message) for each in caught] == [f'the export of "{table}" is stale: {reason}'] * 5
+    tv.refresh()
+    assert stale_in_each_format(tv, table, tmp_path) == ([],) * 4
+
+
+def test_a_stale_column_that_is_left_out_counts_only_if_a_condition_may_read_it(tv, tmp_path):
+    for name in ("docs", "notes"):
+        write_docs(tv, {1: "a"}, name)
+    tv.build("both", rows="docs", columns={"note": "<<notes.text[self.key]>>"})
+    write_docs(tv, {1: "b"}, "notes")
+    for where, stale in ((None, []), ("note = 'a'", ['"notes" has changed (text)'])):
+        _, sidecar = tv.export("both", tmp_path / "t.csv", columns="id", where=where)
+        assert json.loads(sidecar.read_text())["stale"] == stale

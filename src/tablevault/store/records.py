@@ -260,7 +260,7 @@ class WalkInfo(Record, frozen=True, kw_only=True):
     unanswered: int
     """Audits whose call failed. They are among the disagreements."""
     budget: int
-    """With `confidence`, no more of its predictions than this differ from the model's answers."""
+    """With `confidence`, no more of the column's predictions than this differ from the model's answers."""
     confidence: float
     trained_on: int
     """How many answers and corrections trained the classifier."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_CONFIDENCE = 0.95
+_TAIL = 0.025
 _BAD_LUCK = 0.001
 
 
@@ -25,15 +25,15 @@ def is_too_few(count: int, trials: int, chance: float) -> bool:
 
 def interval(successes: int, trials: int) -> tuple[float, float]:
     """The 95% Clopper-Pearson interval of a share."""
-    return 1 - _upper_bound(trials - successes, trials), _upper_bound(successes, trials)
+    return 1 - upper_bound(trials - successes, trials, _TAIL), upper_bound(successes, trials, _TAIL)
 
 
-def _upper_bound(successes: int, trials: int) -> float:
-    low, high = successes / trials, 1.0
+def upper_bound(successes: int, trials: int, risk: float) -> float:
+    """The least chance of success, rounded up, at which so few successes are no likelier than `risk`."""
+    low, high = 0.0, 1.0
     for _ in range(50):
         middle = (low + high) / 2
-        is_plausible = at_most(successes, trials, middle) > (1 - _CONFIDENCE) / 2
-        low, high = (middle, high) if is_plausible else (low, middle)
+        low, high = (middle, high) if at_most(successes, trials, middle) > risk else (low, middle)
     return high
 
 

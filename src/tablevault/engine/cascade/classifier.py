@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,9 +23,9 @@ from tablevault.engine.cascade.table import (
     Positions,
     Table,
     draws,
-    no_ids,
+    row_ids,
 )
-from tablevault.errors import ArgumentError, TableVaultError
+from tablevault.errors import TableVaultError
 
 _INVERSE_PENALTY = 30
 _MOST_ITERATIONS = 200
@@ -37,8 +37,7 @@ _WORTHWHILE_GROWTH = 0.5
 _ROWS_AT_ONCE = 20_000
 
 
-@dataclass(frozen=True, eq=False)
-class Predictions:
+class Predictions(NamedTuple):
     labels: Labels
     confidences: Floats
     """The classifier's own probability for the label. It is not calibrated."""
@@ -49,12 +48,12 @@ class Predictions:
 @dataclass(frozen=True, eq=False)
 class Classifier:
     labels: Labels
-    """Those that it has seen, in ascending order."""
+    """The labels that it has seen, in ascending order."""
     weights: Floats
     """A row for each label, whose last number is the intercept."""
 
     def predict(self, vectors: Floats) -> Predictions:
-        vectors = _unit(vectors, self)
+        vectors = _unit(vectors)
         # Unlike a matrix product, this gives a row the same scores whatever the rows and threads around it.
         scores = np.einsum("rd,ld->rl", vectors, self.weights[:, :-1]) + self.weights[:, -1]
         labels = self.labels[scores.argmax(axis=1)]
@@ -65,7 +64,7 @@ class Classifier:
 
 def fit(vectors: Floats, labels: Labels, start: Classifier | None = None) -> Classifier:
     """Train on at least one row. Starting from an earlier classifier saves time."""
-    vectors, seen = _unit(vectors, start), np.unique(labels)
+    vectors, seen = _unit(vectors), np.unique(labels)
     weights = np.zeros((len(seen), vectors.shape[1] + 1), np.float32)
     if len(seen) == 1:
         return Classifier(seen, weights)
@@ -80,15 +79,10 @@ def fit(vectors: Floats, labels: Labels, start: Classifier | None = None) -> Cla
     return Classifier(seen, np.vstack([-weights, weights]) / 2 if len(seen) == 2 else weights)
 
 
-def require_extra() -> None:
-    """Raise `TableVaultError` if a classifier could not be trained."""
-    _libraries()
-
-
 @contextmanager
 def regression(**options: Any) -> Iterator[Any]:
     """A `LogisticRegression` to fit on one thread, which takes least CPU time at these sizes."""
-    model, threads = _libraries()
+    model, threads = load_libraries()
     with threads.limit(limits=1), warnings.catch_warnings():
         # It warns of labels seen once and of stopping early. Neither can harm the guarantee.
         warnings.simplefilter("ignore", UserWarning)
@@ -96,7 +90,8 @@ def regression(**options: Any) -> Iterator[Any]:
 
 
 @cache
-def _libraries() -> tuple[Any, Any]:
+def load_libraries() -> tuple[Any, Any]:
+    """Raises `TableVaultError` if the extra that training needs is not installed."""
     try:
         from sklearn.linear_model import LogisticRegression
         from threadpoolctl import ThreadpoolController
@@ -107,14 +102,7 @@ def _libraries() -> tuple[Any, Any]:
     return LogisticRegression, ThreadpoolController()
 
 
-def _unit(vectors: Floats, classifier: Classifier | None) -> Floats:
-    vectors = np.ascontiguousarray(vectors, np.float32)
-    if vectors.ndim != 2 or not vectors.shape[1] or not np.isfinite(vectors).all():
-        raise ArgumentError("a cascade's features must be vectors of one length, with only finite numbers")
-    if classifier is not None and (width := classifier.weights.shape[1] - 1) != vectors.shape[1]:
-        raise ArgumentError(
-            f"a cascade's classifier was trained on vectors of length {width}, not {vectors.shape[1]}"
-        )
+def _unit(vectors: Floats) -> Floats:
     lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
     return np.asarray(vectors / np.where(lengths > 0, lengths, np.float32(1)), np.float32)
 
@@ -139,14 +127,14 @@ class Trial:
 @dataclass(frozen=True, eq=False)
 class Training:
     classifier: Classifier | None = None
-    trained_on: Ids = field(default_factory=no_ids)
+    trained_on: Ids = field(default_factory=row_ids)
     trials: tuple[Trial, ...] = ()
     rounds: tuple[Round, ...] = ()
-    """Those for the coming walk. The last is being asked, and the classifier has not seen it yet."""
+    """The rounds for the coming walk. The last is being asked, and the classifier has not seen it yet."""
 
     @property
     def bought(self) -> Ids:
-        return np.concatenate([no_ids(), *(each.ids for each in self.rounds)])
+        return np.concatenate([row_ids(), *(each.ids for each in self.rounds)])
 
     def least_rounds(self, table: Table, rows: int) -> int:
         """How many rounds must be bought before so many new rows can be walked."""
@@ -159,7 +147,7 @@ class Training:
         return self.classifier is not None or int((table.labels >= 0).sum()) >= round_size(rows)
 
     def can_improve(self, table: Table, rows: int) -> bool:
-        """Whether answers that it has not seen, with those that these rows could add, would matter."""
+        """Whether the answers that the classifier has not seen, or could get for these rows, would matter."""
         unseen = int((table.labels >= 0).sum()) - len(table.present(self.trained_on)) + _MOST_SHARE * rows
         return not self.trials or unseen >= _WORTHWHILE_GROWTH * len(self.trained_on)
 
@@ -169,7 +157,7 @@ class Training:
     def with_trial(self, table: Table) -> "Training":
         """Compare the last round's answers with what was predicted."""
         last = self.rounds[-1]
-        answers = table.pick(table.answered, last.ids)
+        answers = table.answers_of(last.ids)
         is_known = answers != UNKNOWN
         if last.predicted is None or last.margins is None or not is_known.any():
             return self
@@ -219,8 +207,4 @@ def predict_rows(classifier: Classifier, table: Table, rows: Positions) -> Predi
     """Holds only some of the vectors at a time."""
     starts = range(0, len(rows), _ROWS_AT_ONCE)
     parts = [classifier.predict(table.vectors(rows[start : start + _ROWS_AT_ONCE])) for start in starts]
-    return Predictions(
-        np.concatenate([each.labels for each in parts]),
-        np.concatenate([each.confidences for each in parts]),
-        np.concatenate([each.margins for each in parts]),
-    )
+    return Predictions(*map(np.concatenate, zip(*parts, strict=True)))

@@ -1,16 +1,18 @@
-"""Keep a cascade's state: in a file of its own while it runs, and then in the instance."""
+"""Keep a cascade's state as MessagePack: in a file of its own while it runs, and then in the instance."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
-from tablevault.engine.cascade.result import guarantee
-from tablevault.engine.cascade.steps import State, decode, encode, joined
-from tablevault.engine.cascade.table import Settings, Table
+from tablevault.builders.spec import CascadeOptions
+from tablevault.engine.cascade.steps import State, joined
 from tablevault.engine.cascade.walk import Walk
 from tablevault.engine.run import BuilderRun
 from tablevault.errors import FormatError
@@ -18,6 +20,8 @@ from tablevault.store import disk
 from tablevault.store.instances import Instance
 from tablevault.store.parquet import Ranges, read_ranges
 from tablevault.store.records import CascadeInfo
+
+T = TypeVar("T", State, Walk)
 
 _DAMAGED = "the stored state of its cascade is damaged, so rows that it had predicted are audited again"
 
@@ -37,15 +41,16 @@ class _Open:
 
 
 class Keeper:
-    def __init__(self, run: BuilderRun, pools: Sequence[str], question: str, settings: Settings) -> None:
-        self._run, self._pools, self._question, self._settings = run, pools, question, settings
+    def __init__(self, run: BuilderRun, pools: Sequence[str], question: str, options: CascadeOptions) -> None:
+        self._run, self._pools, self._question = run, pools, question
+        self._terms = options.agreement, options.confidence
         self._path = run.caller.layout.open_cascade(run.table.id, run.job.version, pools[0], question)
         self.earlier: list[CascadeInfo] = []
-        """Of the instances whose states were read."""
+        """The cascades of the instances whose states were read."""
         self.found_open = False
         """Whether an unfinished run had left a state."""
 
-    def load(self, table: Table) -> State:
+    def load(self) -> State:
         """The version's own state if it has one, or else another version's."""
         run = self._run
         own = self._read_open(self._path)
@@ -54,26 +59,18 @@ class Keeper:
             return decode(own.state, State) if own and is_ours else State()
         finished = self._finished(run.job.version)
         state = next(finished, None)
-        if own and own.terms == self._settings.terms:
+        if own and own.terms == self._terms:
             return decode(own.state, State)
         if state:
-            for other in finished if run.previous and run.previous.info.unjoined else ():
-                state = joined(state, other, table)
-            return state
+            is_merged = run.previous and run.previous.info.unjoined
+            return reduce(joined, finished, state) if is_merged else state
         if own:  # a walk on other terms was left unfinished
             return replace(decode(own.state, State), walks=())
-        return self._borrowed(table)
-
-    def _borrowed(self, table: Table) -> State:
-        """Another version may have other rows, for which its audits promise too little."""
-        wanted = self._pools[0], self._question, self._settings.terms
+        wanted = self._pools[0], self._question, self._terms
         for other in map(self._read_open, self._run.caller.layout.open_cascades(self._run.table.id)):
             if other and (other.pool, other.question, other.terms) == wanted:
-                state = decode(other.state, State)
-                break
-        else:
-            state = next(self._finished(None), State())
-        return state if guarantee(state.walks, table).meets(self._settings) else replace(state, walks=())
+                return decode(other.state, State)
+        return next(self._finished(None), State())
 
     def _finished(self, version: str | None) -> Iterator[State]:
         """The states in the table's instances, newest first."""
@@ -117,7 +114,7 @@ class Keeper:
         """Durably, so that it is on disk before any of its audits is."""
         run, data = self._run, encode(state)
         operation, checksum = run.records.operation or "", hashlib.sha256(data).hexdigest()
-        subject = run.job.version, self._pools[0], self._question, self._settings.terms
+        subject = run.job.version, self._pools[0], self._question, self._terms
         disk.write(self._path, msgspec.msgpack.encode(_Open(*subject, operation, checksum, data)))
 
     def put(self, state: State, training_calls: Sequence[str]) -> str:
@@ -125,3 +122,24 @@ class Keeper:
         objects = self._run.workspace.objects
         files = list(map(objects.put_bytes, [encode(replace(state, walks=())), *map(encode, state.walks)]))
         return objects.put_bytes(msgspec.json.encode(Ranges(1, dict(enumerate([*files, *training_calls])))))
+
+
+def encode(record: State | Walk) -> bytes:
+    return msgspec.msgpack.encode(record, enc_hook=_from_array)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    """Raises `FormatError` if the bytes are not of that kind."""
+    try:
+        return msgspec.msgpack.decode(data, type=kind, dec_hook=_to_array)
+    except msgspec.DecodeError as error:
+        raise FormatError(f"the stored state of a cascade is damaged: {error}") from None
+
+
+def _from_array(array: Any) -> tuple[str, tuple[int, ...], bytes]:
+    return array.dtype.str, array.shape, array.tobytes()
+
+
+def _to_array(_: type, stored: Any) -> Any:
+    dtype, shape, data = stored
+    return np.frombuffer(data, dtype).reshape(shape)

@@ -1,6 +1,6 @@
 """A builder's rows as its cascade sees them: their identities, and the labels on record."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import chain, repeat
 from typing import Any
@@ -12,7 +12,7 @@ from tablevault.builders.context import CallError
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.spec import FEATURES, FEATURES_FIELD
-from tablevault.engine.cascade.table import Floats, Table
+from tablevault.engine.cascade.table import UNKNOWN, UNUSABLE, Floats, Table, row_ids
 from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.arguments import Arguments, Repeats, key_bytes
 from tablevault.engine.steps.classify import Classified, decoded
@@ -38,16 +38,16 @@ class Features:
         self._run, self._file, count = run, run.builder.file, run.info.rows
         resolver = run.resolver(run.step, run.instance.source())
         with located(self._file, *FEATURES):
-            self._resolved = resolver.resolve(cascade.features, positions(count))
+            self.resolved = resolver.resolve(cascade.features, positions(count))
         self.uses = [(FEATURES_FIELD, use) for use in resolver.uses if cascade.options.features]
-        problems = self._resolved.problems
+        problems = self.resolved.problems
         self.is_usable = np.ones(count, bool)
         self.is_usable[list(problems)] = False
         self.is_pending = np.zeros(count, bool)
         """In a plan: the cell is not made yet."""
         self.is_pending[[row for row, why in problems.items() if why.is_pending]] = True
         self.width = 0
-        """Of the vectors that are given. 0 for text."""
+        """The length of the given vectors, or 0 for text."""
         if cascade.options.features:
             self._check(np.flatnonzero(self.is_usable))
         self._vectors = np.zeros((0, 0), np.float32)
@@ -68,10 +68,7 @@ class Features:
         self.width = max(widths, default=0)
 
     def _values(self, rows: Rows, delivery: CallPlace) -> Iterator[Any]:
-        return chain.from_iterable(self._resolved.values(at, delivery) for at in chunks(rows))
-
-    def tokens(self, rows: Rows) -> Iterable[Any]:
-        return chain.from_iterable(map(self._resolved.tokens, chunks(rows)))
+        return chain.from_iterable(self.resolved.values(at, delivery) for at in chunks(rows))
 
     def prepare(self) -> None:
         """Raises now, before any call is paid for, if text could not be embedded."""
@@ -88,7 +85,7 @@ class Features:
         return encoder
 
     def vectors(self, rows: Rows) -> Floats:
-        """Each row's is made once in a run."""
+        """Each row's vector is made once in a run."""
         new = np.sort(rows[~self._is_read[rows]])
         for row, value in zip(new.tolist(), self._values(new, _BY_NAME), strict=True):
             self._run.control.raise_if_halted()
@@ -122,19 +119,16 @@ class CascadeRows:
         is_member[[row for row, mark in verdicts.marks[column].items() if not mark.kind.holds]] = False
         self.members: Rows = np.flatnonzero(is_member)
         """The instance's rows that the cascade covers. Its own positions count among these."""
-        self._keys = _identities(run, arguments, self.features, self.members)
+        self._ids = row_ids(_identities(run, arguments, self.features, self.members))
         self._labels = {_hashable(choice): place for place, choice in enumerate(cascade.choices)}
-        self._choices = len(cascade.choices)
         self._places = np.where(is_member, np.cumsum(is_member) - 1, -1)
-        self._corrections = {
-            int(self._places[row]): self._label(value)
-            for row, value in verdicts.cells[column].items()
-            if is_member[row]
-        }
-        self._answers: dict[int, int | None] = {}
+        self._answered, self._corrected = np.full((2, len(self.members)), UNKNOWN, np.int32)
+        for row, value in verdicts.cells[column].items():
+            if is_member[row]:
+                self._corrected[self._places[row]] = self._label(value)
 
-    def _label(self, value: Any) -> int | None:
-        return self._labels.get(_hashable(value))
+    def _label(self, value: Any) -> int:
+        return self._labels.get(_hashable(value), UNUSABLE)
 
     def table(self) -> Table:
         """With the answers and the failures so far."""
@@ -142,13 +136,12 @@ class CascadeRows:
         # A preview or a score leaves rows out, which is no failure.
         failed = (row for row, why in self._sorted.failed.items() if not why.is_pending)
         lost = [int(places[row]) for row in failed if places[row] >= 0]
-        is_new = origins.segment[self.members] >= 0
-        is_new[[*self._answers, *lost]] = False
-        new = np.flatnonzero(is_new)
-        recorded = self._run.records.results(origins.take(self.members[new]))
-        results = chain.from_iterable(decoded(*recorded))
-        self._answers = self._answers | dict(zip(new.tolist(), map(self._label, results), strict=True))
-        return Table(self._keys, self._choices, self._vectors, self._answers, self._corrections, lost)
+        is_new = (origins.segment[self.members] >= 0) & (self._answered == UNKNOWN)
+        is_new[lost] = False
+        recorded = self._run.records.results(origins.take(self.members[is_new]))
+        self._answered[is_new] = list(map(self._label, chain.from_iterable(decoded(*recorded))))
+        labels = np.where(self._corrected == UNKNOWN, self._answered, self._corrected)
+        return Table(self._ids, self._vectors, self._answered.copy(), labels, lost)
 
     def _vectors(self, places: Rows) -> Floats:
         return self.features.vectors(self.members[places])
@@ -160,11 +153,12 @@ def _hashable(value: Any) -> Any:
 
 
 def _identities(run: Run, arguments: Arguments, features: Features, rows: Rows) -> Sequence[bytes]:
-    """Unlike call keys, these stay the same when the column is renamed or the key changes type."""
+    """Unlike a call key, an identity stays the same when the column is renamed or the key changes type."""
     columns = run.instance.source().key_columns
     names = (list(map(key_part, key)) for key in keys_at(columns, rows)) if columns else repeat([], len(rows))
     questions = key_bytes(arguments.keys("", among=rows))
-    facts = zip(questions, features.tokens(rows), map(hashing.token, names), strict=True)
+    tokens = chain.from_iterable(map(features.resolved.tokens, chunks(rows)))
+    facts = zip(questions, tokens, map(hashing.token, names), strict=True)
     return key_bytes(Repeats().numbered(hashing.digest_each(facts))) if len(rows) else []
 
 

@@ -6,28 +6,25 @@ from dataclasses import replace
 import numpy as np
 
 from tablevault.builders.shape import Shape
-from tablevault.engine.cascade.classifier import require_extra
+from tablevault.engine.cascade import report
+from tablevault.engine.cascade.classifier import load_libraries
 from tablevault.engine.cascade.keeping import Keeper
 from tablevault.engine.cascade.members import CascadeRows
-from tablevault.engine.cascade.result import CascadeResult, WalkResult
-from tablevault.engine.cascade.steps import Ask, State, advance, call_range, so_far
-from tablevault.engine.cascade.table import Settings
+from tablevault.engine.cascade.steps import State, advance, call_range, up_to_date
+from tablevault.engine.cascade.table import UNKNOWN, Table
+from tablevault.engine.cascade.walk import Walk, error_budget, standing
 from tablevault.engine.run import BuilderRun, Demand
 from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import Classified, SortedRows
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
-from tablevault.store.records import CascadeInfo, LabelInfo, WalkInfo
+from tablevault.store.records import CascadeInfo, WalkInfo
 from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, UnstorableError
-from tablevault.values.text import money, shorten
 from tablevault.values.wording import counted
 
 _LIKELY_SLIP = 0.5
-_LABELS_SHOWN = 3
-_SLIGHT = 0.005
-"""A guarantee that has lost less agreement than this, as by a few edited rows, is stated with no warning."""
 
 
 class CascadeRun(Asking):
@@ -35,22 +32,22 @@ class CascadeRun(Asking):
         super().__init__(run, classified)
         cascade = run.builder.cascade
         assert cascade is not None
-        self._choices, options = cascade.choices, cascade.options
-        self._settings = Settings(options.agreement, options.confidence, options.seed)
+        self._choices, self._options = cascade.choices, cascade.options
         self._covered = CascadeRows(run, cascade, classified)
         self.sorter.uses |= dict.fromkeys(self._covered.features.uses)
-        self._keeper = Keeper(run, self.sorter.keys.pools, self._covered.question, self._settings)
-        self._state = self._keeper.load(self._covered.table())
+        self._keeper = Keeper(run, self.sorter.keys.pools, self._covered.question, self._options)
+        self._state = self._keeper.load()
         self._outside = np.setdiff1d(self.rows.missing, self._covered.members)
         """The missing rows that only the model can answer."""
         self._slips = [
             f"the cascade's {name} is only {share:g}, which promises little. It is the share that must "
             "hold, such as 0.95"
-            for name, share in zip(("agreement", "confidence"), self._settings.terms, strict=True)
+            for name, share in self._options.model_dump(include={"agreement", "confidence"}).items()
             if share < _LIKELY_SLIP
         ]
         if not run.mode.is_execution:  # a plan, a preview or a score uses the predictions that stand
-            self._take(so_far(self._state, self._covered.table(), self._settings))
+            table = self._covered.table()
+            self._take(up_to_date(self._state, table, self._options), table)
 
     def rounds(self) -> Iterator[SortedRows]:
         return map(self.rows.only, self._rounds()) if self.run.mode.is_execution else super().rounds()
@@ -65,22 +62,34 @@ class CascadeRun(Asking):
                 "model must answer"
             )
         outside: list[Rows] = [self._outside]
-        while isinstance(step := advance(self._state, rows.table(), self._settings), Ask):
-            if step.purpose == "training":
-                require_extra()
+        while True:
+            state, asked = advance(self._state, rows.table(), self._options)
+            if not len(asked):
+                break
+            if state.training.rounds:
+                load_libraries()
                 features.prepare()
-            if step.state is not self._state:
-                self._keeper.save(step.state)
-            self._state = step.state
+            if state is not self._state:
+                self._keeper.save(state)
+            self._state = state
             # Together, since a provider's batch that is still out may hold rows of both kinds.
-            yield np.concatenate([rows.members[step.rows], *outside])
+            yield np.concatenate([rows.members[asked], *outside])
             outside = []
         yield from outside
-        self._take(step.result)
-        self.facts["cascade"] = info = self._describe(step.state, step.result)
-        self._report(info, step.result)
+        self._finish(state, rows.table())
 
-    def _take(self, result: CascadeResult) -> None:
+    def _finish(self, state: State, table: Table) -> None:
+        """The notes stay with the cells, so a run that reuses them says the same."""
+        self._take(state, table)
+        self.facts["cascade"] = info = self._describe(state, table)
+        too_few = table.present(np.setdiff1d(state.too_few, state.bought))
+        text = report.summary(info, len(table.failed), is_too_small=not state.walks and len(too_few) > 0)
+        self.run.instance.note(Note(NoteKind.CELLS, text, self.run.builder.name))
+        if warning := report.rare_label_warning(info):
+            self.run.warn(warning, NoteKind.CELLS)
+
+    def _take(self, state: State, table: Table) -> None:
+        """Give the rows the predictions that stand."""
         shape, failed = Shape(self.run.builder.columns, self.run.builder.spec.dtypes), self.rows.failed
         misfits = {}
         for label, choice in enumerate(self._choices):
@@ -88,11 +97,11 @@ class CascadeRun(Asking):
                 shape.split(choice)
             except UnstorableError as error:
                 misfits[label] = Failure(str(error))
-        for walk in result.walks:
-            rows = self._covered.members[walk.rows]
+        for walk, places in standing(state.walks, table):
+            rows = self._covered.members[table.find(walk.ids[places])]
             self.sorter.leave_out(self.rows, rows)
-            predictions = zip(rows.tolist(), walk.labels.tolist(), walk.confidences.tolist(), strict=True)
-            for row, label, confidence in predictions:
+            labels, confidences = walk.predicted[places].tolist(), walk.confidences[places].tolist()
+            for row, label, confidence in zip(rows.tolist(), labels, confidences, strict=True):
                 if label in misfits:
                     failed[row] = misfits[label]
                 else:
@@ -103,7 +112,7 @@ class CascadeRun(Asking):
     def planned(self, demand: Demand) -> Demand:
         """`demand` counts a call for each row that has no answer or prediction, which is the most."""
         features, table = self._covered.features, self._covered.table()
-        fewest, most = call_range(self._state, table, self._settings)
+        fewest, most = call_range(self._state, table, self._options)
         if demand.waiting or features.is_pending[self._outside].any():
             fewest = 0  # the rows that are not known yet may make the others worth a classifier
         elif self.run.builder.cache == "shared":  # rows with one question share a call
@@ -114,28 +123,27 @@ class CascadeRun(Asking):
         cautions = [*demand.cautions, *cautions, *self._slips]
         return replace(demand, fewest=fewest, predicted=len(self.values), cautions=tuple(cautions))
 
-    def _describe(self, state: State, result: CascadeResult) -> CascadeInfo:
+    def _describe(self, state: State, table: Table) -> CascadeInfo:
         """What the finished cascade leaves in its instance."""
-        keeper, origins, predicted = self._keeper, self.rows.origins, result.predicted
-        walks = tuple(map(self._describe_walk, result.walks))
+        keeper, origins, options, size = self._keeper, self.rows.origins, self._options, len(table.ids)
+        walks = tuple(
+            self._describe_walk(walk, len(places), table) for walk, places in standing(state.walks, table)
+        )
+        predicted, budget = sum(each.predicted for each in walks), error_budget(options.agreement, size)
         asked = np.flatnonzero(origins.segment >= 0)
         answered = origins.take(np.setdiff1d(asked, list(self.rows.failed)))
         calls = len(np.unique(np.stack([answered.segment, answered.number]), axis=1).T)
         cost = cost_of(answered, self.run.workspace.segment_path) if calls else None
-        has_lost_rows = bool((self._covered.table().find(state.named_rows) < 0).any())
-        labels = tuple(
-            LabelInfo(choice, each.audits, each.disagreements, each.missed, label in result.rare_labels)
-            for label, (choice, each) in enumerate(zip(self._choices, result.by_label, strict=True))
-        )
+        has_lost_rows = bool((table.find(state.named_rows) < 0).any())
         return CascadeInfo(
             rows=len(np.union1d(self._covered.members, asked)),
             asked=len(asked),
             predicted=predicted,
             saved=0.0 if not predicted else None if cost is None else cost / calls * predicted,
-            agreement=result.guarantee.agreement,
-            confidence=result.guarantee.confidence,
+            agreement=(size - min(predicted, budget) - len(table.failed)) / size if size else 1.0,
+            confidence=options.confidence if predicted > budget else 1.0,
             walks=walks,
-            labels=labels if walks else (),
+            labels=report.describe_labels(state.walks, table, self._choices, options.agreement),
             question=self._covered.question,
             state=keeper.put(state, [each.training_calls for each in walks]),
             has_lost_rows=has_lost_rows or any(each.has_lost_rows for each in keeper.earlier),
@@ -143,57 +151,24 @@ class CascadeRun(Asking):
             or any(each.has_untraced_rows for each in keeper.earlier),
         )
 
-    def _describe_walk(self, walk: WalkResult) -> WalkInfo:
+    def _describe_walk(self, walk: Walk, cells: int, table: Table) -> WalkInfo:
         objects, origins = self.run.workspace.objects, self.rows.origins
         earlier = next(filter(None, (each.walk(walk.id) for each in self._keeper.earlier)), None)
         if earlier and objects.adopt(earlier.training_calls):
             count, calls = earlier.trained_on, earlier.training_calls
         else:
-            trained = self._covered.members[walk.trained_on]
+            trained = self._covered.members[np.sort(table.present(walk.trained_on))]
             answered = origins.take(trained[origins.segment[trained] >= 0])
             count, calls = len(trained), put_origins_file(objects, answered)
-        names = ("id", "audits", "disagreements", "unanswered", "budget", "confidence")
-        facts = {name: getattr(walk, name) for name in names}
-        return WalkInfo(predicted=len(walk.rows), trained_on=count, training_calls=calls, **facts)
-
-    def _report(self, info: CascadeInfo, result: CascadeResult) -> None:
-        """These notes stay with the cells, so a run that reuses them says the same."""
-        run, settings, promise = self.run, self._settings, result.guarantee
-        text = f"{info.asked:,} of {counted(info.rows, 'row')} asked"
-        if not info.predicted:
-            text += ": too few rows for a cascade to gain" if result.is_too_small else ", and none predicted"
-            run.instance.note(Note(NoteKind.CELLS, text, run.builder.name))
-            return
-        saved = (
-            f"{counted(info.predicted, 'call')} of unknown cost" if info.saved is None else money(info.saved)
+        _, answers = walk.counted_audits()
+        return WalkInfo(
+            id=walk.id,
+            predicted=cells,
+            audits=len(answers),
+            disagreements=walk.disagreements,
+            unanswered=int((answers == UNKNOWN).sum()),
+            budget=error_budget(self._options.agreement, len(table.ids)),
+            confidence=self._options.confidence,
+            trained_on=count,
+            training_calls=calls,
         )
-        failed = (
-            f", counting {counted(promise.failed, 'failed row')} as disagreeing" if promise.failed else ""
-        )
-        text += f"; {saved} saved; the column {promise}{failed}; {_audits(info)}"
-        run.instance.note(Note(NoteKind.CELLS, text, run.builder.name))
-        agreement = replace(promise, failed=0).agreement
-        if promise.confidence < settings.confidence or agreement < settings.agreement - _SLIGHT:
-            text = (
-                "its guarantee is weaker than was asked, as rows were added, edited or removed after its "
-                "first audit. To restore it with one new audit, raise the cascade's agreement or "
-                "confidence a little"
-            )
-            run.warn(text, NoteKind.CELLS)
-        if rare := result.rare_label_warning(self._choices):
-            run.warn(rare, NoteKind.CELLS)
-
-
-def _audits(info: CascadeInfo) -> str:
-    audits, wrong, failed = (
-        sum(getattr(each, name) for each in info.walks) for name in ("audits", "disagreements", "unanswered")
-    )
-    text = f"{wrong:,} of {counted(audits, 'audit')} disagreed"
-    if failed:
-        text += f", counting {failed:,} that failed"
-    worst = sorted((each for each in info.labels if each.audits), key=lambda each: -each.disagreements)
-    shown = [
-        f"{shorten(each.label, 40)} {each.disagreements:,} of {each.audits:,}"
-        for each in worst[:_LABELS_SHOWN]
-    ]
-    return f"{text} ({', '.join(shown)}{', ...' if len(worst) > len(shown) else ''})" if shown else text

@@ -1,16 +1,20 @@
 """The audited walk: go down the predictions, surest first, until too many audits disagree.
 
-Each prediction is audited with probability p, and the walk stops at disagreement number c + 1. More than
-E wrong predictions get through only if at most c of the first E + 1 + c wrong ones were audited. So p is
-set to make that as likely as the risk allowed, and nothing needs to be assumed about the classifier.
+Each prediction is audited with probability p, and none stands after disagreement number c + 1. More than
+E wrong predictions get through only if at most c of the first E + 1 + c wrong ones were audited. That is
+made as likely as the risk allowed, and nothing needs to be assumed about the classifier.
 Here E is the `budget`, c the `tolerance` and p the `rate`.
 
-All that this proof needs is fixed when a walk starts. A row that is drawn for audit goes to the model
+A table's walks are one sequence. The first sets p, and those of later rows go on with the same p and the
+same count of disagreements, while E and c follow the table's size. So the risk is taken only once.
+
+A walk's predictions and draws are fixed when it starts. A row that is drawn for audit goes to the model
 wherever the walk stops, so all audits can be asked at once, and answered in any order.
 """
 
 import math
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
@@ -18,7 +22,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tablevault.engine.cascade.classifier import Predictions
+from tablevault.builders.spec import CascadeOptions
 from tablevault.engine.cascade.table import (
     UNKNOWN,
     Flags,
@@ -26,13 +30,13 @@ from tablevault.engine.cascade.table import (
     Ids,
     Labels,
     Positions,
-    Settings,
     Table,
-    draws,
 )
-from tablevault.values.statistics import at_most
+from tablevault.values.statistics import at_most, upper_bound
 
 TOLERANCES = (2, 3, 5, 8, 12, 20, 30, 50)
+_ROUNDING = 1 + 1e-9
+"""A rate is set to meet the risk exactly, and another machine may round the sum differently."""
 
 
 def complement(share: float) -> Fraction:
@@ -47,15 +51,15 @@ def error_budget(agreement: float, rows: int) -> int:
 
 @lru_cache(maxsize=256)
 def audit_rate(budget: int, tolerance: int, confidence: float) -> float:
-    """The least share to audit, rounded up, for the budget to hold with that confidence."""
-    risk, low, high = float(complement(confidence)), 0.0, 1.0
-    for _ in range(50):
-        middle = (low + high) / 2
-        if at_most(tolerance, budget + 1 + tolerance, middle) > risk:
-            low = middle
-        else:
-            high = middle
-    return high
+    """The least share to audit for the budget to hold with that confidence."""
+    return upper_bound(tolerance, budget + 1 + tolerance, 1 - confidence)
+
+
+@lru_cache(maxsize=256)
+def table_tolerance(rate: float, rows: int, options: CascadeOptions) -> int:
+    """The most disagreements that a table's walks may pass together. It is -1 if no prediction may stand."""
+    budget, risk = error_budget(options.agreement, rows), (1 - options.confidence) * _ROUNDING
+    return bisect(range(rows), risk, key=lambda count: at_most(count, budget + 1 + count, rate)) - 1
 
 
 def passable_errors(budget: int, confidence: float) -> float:
@@ -64,27 +68,19 @@ def passable_errors(budget: int, confidence: float) -> float:
     return (tolerance + 1) / audit_rate(budget, tolerance, confidence)
 
 
-def choose_tolerance(budget: int, confidence: float, chances: NDArray[np.float64]) -> int:
-    """The tolerance expected to avoid most calls, given each row's chance of error in the walk's order.
+def choose_tolerance(budget: int, confidence: float, errors: NDArray[np.float64]) -> int:
+    """The tolerance expected to avoid most calls, given the errors forecast up to each place of the walk.
 
     A bad forecast costs savings, and never the guarantee.
     """
-    errors = np.cumsum(chances)
+
+    from scipy.special import pdtr  # the Poisson distribution function
 
     def avoided(tolerance: int) -> float:
         rate = audit_rate(budget, tolerance, confidence)
-        return (1 - rate) * float(_poisson_at_most(tolerance, rate * errors).sum())
+        return (1 - rate) * float(pdtr(tolerance, rate * errors).sum())
 
     return max(TOLERANCES, key=avoided)
-
-
-def _poisson_at_most(count: int, means: NDArray[np.float64]) -> NDArray[np.float64]:
-    term = np.exp(-means)
-    total: NDArray[np.float64] = term.copy()
-    for events in range(1, count + 1):
-        term *= means / events
-        total += term
-    return total
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +94,9 @@ class Walk:
     agreement: float
     confidence: float
     budget: int
+    """The whole table's when the walk started, as are `agreement` and `confidence`."""
     tolerance: int
+    """What the earlier walks had left. It falls if the table's does, and at -1 no prediction stands."""
     rate: float
     salt: bytes
     audits: NDArray[np.int64]
@@ -112,7 +110,7 @@ class Walk:
 
     def with_answers(self, table: Table) -> "Walk":
         """The same object, unless the table has an answer to an audit that had none."""
-        found = table.pick(table.answered, self.ids[self.audits])
+        found = table.answers_of(self.ids[self.audits])
         answers = np.where(self.answers == UNKNOWN, found, self.answers)
         return self if np.array_equal(answers, self.answers) else replace(self, answers=answers)
 
@@ -125,10 +123,21 @@ class Walk:
         """
         return np.asarray(self.answers != self.predicted[self.audits])
 
-    def stop(self, disagrees: Flags | None = None) -> int:
-        """How many places the walk covers, with the audit that stopped it. The model answers the rest."""
-        places = self.audits[self.disagrees if disagrees is None else disagrees]
-        return int(places[self.tolerance]) + 1 if len(places) > self.tolerance else len(self.ids)
+    def stop(self, *, hopeful: bool = False) -> int:
+        """How many places the walk covers. With `hopeful`, the audits that have no answer yet agree."""
+        places = self.audits[self.disagrees & (self.answers != UNKNOWN) if hopeful else self.disagrees]
+        stops = np.concatenate([[0], places + 1, [len(self.ids)]])
+        return int(stops[min(self.tolerance, len(places)) + 1])
+
+    def counted_audits(self) -> tuple[Labels, Labels]:
+        """The predictions and the answers, up to the stop."""
+        is_counted = self.audits < self.stop()
+        return self.predicted[self.audits[is_counted]], self.answers[is_counted]
+
+    @property
+    def disagreements(self) -> int:
+        """Up to the stop."""
+        return min(int(self.disagrees.sum()), self.tolerance + 1)
 
     def kept(self) -> NDArray[np.intp]:
         """The places whose predictions stand."""
@@ -136,46 +145,18 @@ class Walk:
         is_kept[self.audits] = False
         return np.flatnonzero(is_kept)
 
-    def satisfies(self, settings: Settings) -> bool:
-        return self.agreement >= settings.agreement and self.confidence >= settings.confidence
+
+def within(walks: Sequence[Walk], tolerance: int) -> Iterator[Walk]:
+    """The walks, cut short so that together they pass no more disagreements than this."""
+    for walk in walks:
+        yield replace(walk, tolerance=tolerance) if tolerance < walk.tolerance else walk
+        tolerance = max(-1, tolerance - walk.disagreements)
 
 
-def standing(walks: Sequence[Walk], table: Table) -> list[Positions]:
-    """For each walk, the places whose predictions are cells of the table."""
-    is_open, found = np.append(table.is_open, False), []
+def standing(walks: Sequence[Walk], table: Table) -> Iterator[tuple[Walk, Positions]]:
+    """Each walk, with the places whose predictions are cells of the table."""
+    is_open = np.append(table.is_open, False)
     for walk in walks:
         rows = table.find(walk.ids[places := walk.kept()])
-        found.append(places[is_open[rows]])
+        yield walk, places[is_open[rows]]
         is_open[rows] = False
-    return found
-
-
-def start_walk(
-    ids: Ids,
-    predictions: Predictions,
-    chances: NDArray[np.float64],
-    *,
-    trained_on: Ids,
-    budget: int,
-    settings: Settings,
-    salt: bytes,
-) -> Walk:
-    """`chances` forecasts each prediction's error. Nothing else that is given may depend on the salt."""
-    order = np.argsort(-predictions.margins, kind="stable")
-    tolerance = choose_tolerance(budget, settings.confidence, chances[order])
-    rate = audit_rate(budget, tolerance, settings.confidence)
-    audits = np.flatnonzero(draws(salt, ids[order]) < rate).astype(np.int64)
-    return Walk(
-        ids=ids[order],
-        predicted=predictions.labels[order],
-        confidences=predictions.confidences[order],
-        trained_on=trained_on,
-        agreement=float(settings.agreement),
-        confidence=float(settings.confidence),
-        budget=budget,
-        tolerance=tolerance,
-        rate=rate,
-        salt=salt,
-        audits=audits,
-        answers=np.full(len(audits), UNKNOWN, np.int32),
-    )

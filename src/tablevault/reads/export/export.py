@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,22 +11,25 @@ from typing import Any
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, ArtifactError, warn
-from tablevault.reads.export import formats, output
 from tablevault.reads.export.formats import ExportedCells
 from tablevault.reads.export.lineage import predicted_sources, prov_document, run_events
-from tablevault.reads.export.output import DATASET, DATASET_FILE, Destination, Places
+from tablevault.reads.export.output import (
+    DATASET,
+    DATASET_FILE,
+    FORMATS,
+    LINEAGE_FORMATS,
+    Destination,
+    Places,
+)
 from tablevault.reads.export.selection import ExportedRows, RunSql, select
-from tablevault.reads.export.sidecar import dataset_card, provenance
+from tablevault.reads.export.sidecar import Provenance, dataset_card, provenance
 from tablevault.store import disk
 from tablevault.store.lookup import find_instance, find_table
-from tablevault.store.scanning import scan
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Frame
 from tablevault.values.plain import Artifact
+from tablevault.values.text import printable
 from tablevault.values.wording import counted
-
-_LINEAGE = ("prov", "openlineage")
-_FORMATS = (*output.DATA_FORMATS, DATASET, *_LINEAGE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +50,14 @@ def export(
     store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
 ) -> list[Path] | list[str]:
     """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
-    destination = Destination(path, store.layout.root, request.format, _FORMATS, request.raw)
+    destination = Destination(path, store.layout.root, request.format, FORMATS, request.raw)
     kind = destination.kind
     if type(request.provenance) is not bool:
         raise ArgumentError(f"provenance is True or False, not {request.provenance!r}")
     if kind == DATASET and destination.target is None:
         raise ArgumentError(f"{kind} is a folder, so it cannot go to standard output; name a folder")
     is_narrowed = request.columns is not None or request.where is not None or not request.provenance
-    if kind in _LINEAGE and is_narrowed:
+    if kind in LINEAGE_FORMATS and is_narrowed:
         raise ArgumentError(
             f"{kind} is the lineage of a whole instance; columns, where and provenance apply only to data"
         )
@@ -62,106 +65,87 @@ def export(
     def write(file: Path, places: Places | None) -> None:
         table = find_table(store, request.table)
         instance = find_instance(store, table, request.instance_id, request.version)
+        selection = select(instance, request.columns, request.where, run_sql)
+        if stale := selection.why_stale(store):
+            warn(f'the export of "{table.name}" is stale: {"; ".join(stale)}')
         if kind == "prov":
-            _save(file, _json(prov_document(store, instance), indent=2))
+            _save(file, _json(prov_document(store, instance, stale), indent=2))
         elif kind == "openlineage":
-            _save(file, "".join(map(_json, run_events(store, instance))))
+            _save(file, "".join(map(_json, run_events(store, instance, stale))))
         else:
-            writer = _Writer(store, destination, select(instance, request.columns, request.where, run_sql))
+            record = provenance(store, selection, stale) if places and request.provenance else None
             if places:
-                writer.write_all(file.parent, places, request.provenance)
-            else:
-                writer.write_alone(file)
+                _write_files(destination, selection, file.parent, places, record)
+            elif artifacts := _write_data(destination, selection, file, ""):
+                names = ", ".join(dict.fromkeys(f'"{column}"' for column, _ in artifacts.values()))
+                warn(
+                    f"standard output has only the names of the files in {names}; "
+                    "export to a file to copy them"
+                )
+            if not record:
+                _warn_of_marked_cells(store, selection)
 
     return destination.publish(lambda file, places: store.reading(lambda: write(file, places)))
 
 
-@dataclass(frozen=True)
-class _Writer:
-    store: Store
-    destination: Destination
-    selection: ExportedRows
+def _write_files(
+    destination: Destination, selection: ExportedRows, folder: Path, places: Places, record: Provenance | None
+) -> None:
+    if places.card and not selection.count:
+        raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
+    disk.remove(folder)  # `Store.reading` may try again
+    data = DATASET_FILE if places.card else places.data.name
+    (folder / data).parent.mkdir(parents=True)
+    artifacts = _write_data(destination, selection, folder / data, places.artifacts.name)
+    files = {data: disk.checksum(folder / data)}
+    for name, (_, artifact) in artifacts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(artifact.path, folder / name)  # never a link: an edit must not reach the vault
+        files[name] = disk.checksum(folder / name)
+        if files[name] != artifact.checksum:
+            raise ArtifactError(f"the artifact {artifact.path} is damaged; verify() lists all the damage")
+    if places.card:
+        _save(card := folder / places.card.name, dataset_card(selection, record))
+        files[card.name] = disk.checksum(card)
+    if record:
+        head = {"format": destination.kind, "raw": bool(destination.raw), "files": files}
+        _save(folder / places.provenance.name, _json(head | record, indent=2))
+    elif len(files) > 1:
+        _save(folder / places.listing.name, _json({"files": files}, indent=2))
 
-    def write_alone(self, path: Path) -> None:
-        """The data, with nothing beside it."""
-        with_files = set[str]()
-        self._write_data(path, "", lambda column, artifact, relative: with_files.add(column))
-        _warn_of_marked_cells(self.store, self.selection)
-        if names := ", ".join(f'"{name}"' for name in self.selection.columns if name in with_files):
-            warn(f"standard output has only the names of the files in {names}; export to a file to copy them")
 
-    def write_all(self, folder: Path, places: Places, with_provenance: bool) -> None:
-        if places.card and not self.selection.count:
-            raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
-        disk.remove(folder)  # `Store.reading` may try again
-        data = DATASET_FILE if places.card else places.data.name
-        (folder / data).parent.mkdir(parents=True)
-        copied: dict[str, str] = {}
+def _write_data(
+    destination: Destination, selection: ExportedRows, path: Path, folder: str
+) -> dict[str, tuple[str, Artifact]]:
+    """An artifact is written as a path in `folder`. Gives each such path's column and artifact."""
+    instance, artifacts = selection.instance, {}
 
-        def copy(column: str, artifact: Artifact, relative: str) -> None:
-            """Never a link: an edit to an exported file must not reach the vault."""
-            if relative in copied:
-                return
-            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source := Path(artifact.path), folder / relative)
-            if disk.checksum(folder / relative) != artifact.checksum:
-                raise ArtifactError(f"the artifact {source} is damaged; verify() lists all the damage")
-            copied[relative] = artifact.checksum
+    def relative(column: str, name: str) -> str:
+        return "/".join(filter(None, (folder, instance.column_info(column).folder, name)))
 
-        self._write_data(folder / data, places.artifacts.name, copy)
-        files = {data: disk.checksum(folder / data), **copied}
-        record = provenance(self.store, self.selection) if with_provenance else None
-        if places.card:
-            _save(card := folder / places.card.name, dataset_card(self.selection, record))
-            files[card.name] = disk.checksum(card)
-        if record:
-            head = {"format": self.destination.kind, "raw": bool(self.destination.raw), "files": files}
-            _save(folder / places.provenance.name, _json(head | record, indent=2))
-            return
-        if len(files) > 1:
-            _save(folder / places.listing.name, _json({"files": files}, indent=2))
-        _warn_of_marked_cells(self.store, self.selection)
+    def with_paths(frame: Frame) -> Frame:
+        columns = dict(frame.columns)
+        for name, cells in frame.columns.items():
+            for file in cells.artifacts:
+                artifacts[relative(name, file)] = name, cells.artifact(file)
+            if cells.encoding == "artifact":
+                paths = [each and relative(name, each.name) for each in cells.values()]
+                columns[name] = Column(pa.chunked_array([paths], pa.large_string()))
+        return replace(frame, columns=columns)
 
-    def _write_data(self, path: Path, folder: str, on_artifact: Callable[[str, Artifact, str], None]) -> None:
-        """An artifact is written as a path in `folder`. `on_artifact` gets each with its column and path."""
-        selection, instance = self.selection, self.selection.instance
-
-        def relative(column: str, name: str) -> str:
-            return "/".join(filter(None, (folder, instance.column_info(column).folder, name)))
-
-        def with_paths(frame: Frame) -> Frame:
-            columns = dict(frame.columns)
-            for name, cells in frame.columns.items():
-                for file in cells.artifacts:
-                    on_artifact(name, cells.artifact(file), relative(name, file))
-                if cells.encoding == "artifact":
-                    paths = [each and relative(name, each.name) for each in cells.values()]
-                    columns[name] = Column(pa.chunked_array([paths], pa.large_string()))
-            return replace(frame, columns=columns)
-
-        blank = Frame({name: column.blank for name, column in selection.stored.items()}, 0)
-        frames = (
-            with_paths(frame) for _, frame in scan(selection.stored, instance.info.rows, selection.chosen)
-        )
-        cells = ExportedCells(
-            with_paths(blank), selection.count, frames, selection.has_null, selection.stored
-        )
-        self.destination.write_data(cells, path, instance.table.name)
+    cells = ExportedCells(selection.stored, selection.chosen, with_paths)
+    destination.write_data(cells, path, instance.table.name)
+    return artifacts
 
 
 def _warn_of_marked_cells(store: Store, selection: ExportedRows) -> None:
     """With no provenance file, nothing else tells failed cells from nulls, or predictions from answers."""
     chosen, instance = selection.chosen, selection.instance
+    ending = "that a classifier predicted; a provenance file would"
     if count := sum(int(chosen[list(instance.predictions(name))].sum()) for name in selection.columns):
-        warn(
-            f"the export does not tell the model's answers from {counted(count, 'cell')} that a classifier "
-            "predicted; a provenance file would"
-        )
+        warn(f"the export does not tell the model's answers from {counted(count, 'cell')} {ending}")
     elif columns := predicted_sources(store, instance, selection.lineage):
-        warn(
-            f"the export does not say that it rests on cells of {', '.join(columns)} that a classifier "
-            "predicted; a provenance file would"
-        )
+        warn(f"the export does not say that it rests on cells of {', '.join(columns)} {ending}")
     if count := sum(int(chosen[list(column.failed)].sum()) for column in selection.stored.values()):
         warn(f"the export has null in place of {counted(count, 'failed cell')}")
 
@@ -171,4 +155,4 @@ def _json(value: Any, indent: int | None = None) -> str:
 
 
 def _save(path: Path, text: str) -> None:
-    path.write_bytes(formats.encoded(text))
+    path.write_bytes(printable(text).encode())

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain
@@ -20,9 +20,11 @@ import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError
 from tablevault.formats.tables.apostrophes import FORMULA
+from tablevault.store.scanning import scan
 from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow
+from tablevault.values.equality import Mask
 from tablevault.values.plain import Artifact
 from tablevault.values.text import printable
 
@@ -43,33 +45,16 @@ _OTHER_FORMATS = "export it as Parquet, CSV or JSONL"
 class ExportedCells:
     """What goes into a data file."""
 
-    blank: Frame
-    """The columns, with no rows."""
-    length: int
-    frames: Iterable[Frame]
-    """The rows, a batch at a time. They can be read once."""
-    has_null: Callable[[str], bool]
-    """Whether a column has a null in any batch."""
     whole: Mapping[str, AnyColumn]
-    """The columns that the rows are taken from."""
+    chosen: Mask
+    """For each row of those columns, whether it is written."""
+    convert: Callable[[Frame], Frame] = lambda frame: frame
 
-    @staticmethod
-    def of(frame: Frame) -> "ExportedCells":
-        blank = Frame({name: column.sliced(0, 0) for name, column in frame.columns.items()}, 0)
-        return ExportedCells(
-            blank,
-            frame.length,
-            [frame],
-            lambda name: bool(frame.columns[name].array.null_count),
-            frame.columns,
-        )
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self.blank.columns)
+    def frames(self) -> Iterator[Frame]:
+        return (self.convert(frame) for _, frame in scan(self.whole, len(self.chosen), self.chosen))
 
     def rows(self) -> Iterator[tuple[Any, ...]]:
-        for frame in self.frames:
+        for frame in self.frames():
             for rows in chunks(positions(frame.length)):
                 yield from zip(*(column.values(rows) for column in frame.columns.values()), strict=True)
 
@@ -100,15 +85,11 @@ def exact_text(value: Any) -> str:
     return value if type(value) is str else json.dumps(value, ensure_ascii=False)
 
 
-def encoded(text: str) -> bytes:
-    """UTF-8. A lone surrogate becomes its escape, which JSON reads back."""
-    return text.encode("utf-8", "backslashreplace")
-
-
 def write_parquet(cells: ExportedCells, path: Path) -> None:
+    blank = cells.convert(Frame({name: column.sliced(0, 0) for name, column in cells.whole.items()}, 0))
     # Not every Parquet reader takes a null fixed-size list.
-    vectors = [name for name, column in cells.blank.columns.items() if column.encoding == "vector"]
-    as_lists = list(filter(cells.has_null, vectors))
+    vectors = [name for name, column in blank.columns.items() if column.encoding == "vector"]
+    as_lists = [name for name in vectors if cells.whole[name].nulls()[cells.chosen].any()]
 
     def table_of(frame: Frame) -> pa.Table:
         lists = {
@@ -116,10 +97,10 @@ def write_parquet(cells: ExportedCells, path: Path) -> None:
         }
         return to_arrow(Frame(frame.columns | lists, frame.length), cells.whole)
 
-    schema = table_of(cells.blank).schema
+    schema = table_of(blank).schema
     with pq.ParquetWriter(path, schema, compression="zstd") as writer:
         waiting, size = [], 0
-        for table in map(table_of, cells.frames):
+        for table in map(table_of, cells.frames()):
             waiting.append(table if table.schema == schema else table.cast(schema))
             if (size := size + table.nbytes) >= _GROUP_BYTES:
                 writer.write_table(pa.concat_tables(waiting))
@@ -129,20 +110,21 @@ def write_parquet(cells: ExportedCells, path: Path) -> None:
 
 
 def write_jsonl(cells: ExportedCells, path: Path) -> None:
-    encode, names = json.JSONEncoder(ensure_ascii=False).encode, cells.names
+    """A lone surrogate becomes its escape, which JSON reads back."""
+    encode, names = json.JSONEncoder(ensure_ascii=False).encode, tuple(cells.whole)
     with path.open("wb") as file:
         for row in cells.rows():
-            file.write(encoded(encode(dict(zip(names, map(exact, row), strict=True))) + "\n"))
+            file.write(printable(encode(dict(zip(names, map(exact, row), strict=True))) + "\n").encode())
 
 
 def write_csv(cells: ExportedCells, path: Path, *, raw: bool) -> None:
     """The `csv` module cannot write null as nothing and empty text as `""`, so this does not use it."""
     is_ascii = True
     with path.open("wb") as file:
-        for row in chain([cells.names], cells.rows()):
+        for row in chain([tuple(cells.whole)], cells.rows()):
             line = ",".join([_csv_field(value, raw) for value in row]) or '""'  # readers skip a blank line
             is_ascii &= line.isascii()
-            file.write(encoded(line + "\r\n"))
+            file.write(printable(line + "\r\n").encode())
     if not raw and not is_ascii:  # without the mark, Excel assumes a legacy encoding
         body = path.rename(path.with_name(f"{path.name}.body"))
         with body.open("rb") as source, path.open("wb") as file:
@@ -173,7 +155,7 @@ def write_workbook(cells: ExportedCells, path: Path, table: str) -> None:
     """Text is never a formula, and what Excel would round is text."""
     import xlsxwriter
 
-    sizes = ((cells.length, _EXCEL_ROWS, "rows"), (len(cells.names), _EXCEL_COLUMNS, "columns"))
+    sizes = ((int(cells.chosen.sum()), _EXCEL_ROWS, "rows"), (len(cells.whole), _EXCEL_COLUMNS, "columns"))
     for count, limit, what in sizes:
         if count > limit:
             raise ArgumentError(
@@ -190,7 +172,7 @@ def write_workbook(cells: ExportedCells, path: Path, table: str) -> None:
 def _fill_sheet(workbook: Any, cells: ExportedCells, table: str) -> None:
     # Excel takes 31 characters, and keeps the name History for itself.
     title = f"{table}_" if table.lower() == "history" else table[:31]
-    sheet, names = workbook.add_worksheet(title), cells.names
+    sheet, names = workbook.add_worksheet(title), tuple(cells.whole)
     sheet.freeze_panes(1, 0)
     styles = {
         dt.date: workbook.add_format({"num_format": "yyyy-mm-dd"}),

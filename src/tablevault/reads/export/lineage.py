@@ -19,6 +19,7 @@ _SPEC = "https://openlineage.io/spec"
 _FACETS = {
     "schema": ("1-2-0", "SchemaDatasetFacet"),
     "version": ("1-0-1", "DatasetVersionDatasetFacet"),
+    "documentation": ("1-1-0", "DocumentationDatasetFacet"),
     "columnLineage": ("1-2-0", "ColumnLineageDatasetFacet"),
     "outputStatistics": ("1-0-2", "OutputStatisticsOutputDatasetFacet"),
 }
@@ -44,11 +45,6 @@ def ancestry(store: Store, instance: Instance, *, with_edited: bool) -> dict[str
     return dict(sorted(found.items(), key=lambda each: each[1].info.sequence))
 
 
-def models_of(info: InstanceInfo) -> list[str]:
-    """The models that its builders asked for."""
-    return sorted({str(model) for builder in info.builders if (model := builder.settings.get("model"))})
-
-
 def predicted_sources(store: Store, instance: Instance, edges: Iterable[Edge]) -> list[str]:
     """The columns with predicted cells, as `table.column`, that these edges of an instance lead back to."""
     known = ancestry(store, instance, with_edited=False)
@@ -69,11 +65,13 @@ def predicted_sources(store: Store, instance: Instance, edges: Iterable[Edge]) -
     return sorted(found)
 
 
-def prov_document(store: Store, instance: Instance) -> dict[str, Any]:
+def prov_document(store: Store, instance: Instance, stale: list[str]) -> dict[str, Any]:
     """Instances, ingested files and builders are entities, operations activities, and authors agents."""
     document = _ProvDocument(store)
     for each in ancestry(store, instance, with_edited=True).values():
         document.add(each)
+    if stale:
+        document.records["entity"][_prov_name("instance", instance.info.id)]["tv:stale"] = stale
     return {"prefix": {"tv": "urn:tablevault:"}, **document.records}
 
 
@@ -163,7 +161,7 @@ class _ProvDocument:
         listed[f"_:{relation}{len(listed) + 1}"] = record | (_typed(kind) if kind else {})
 
 
-def run_events(store: Store, instance: Instance) -> Iterator[dict[str, Any]]:
+def run_events(store: Store, instance: Instance, stale: list[str]) -> Iterator[dict[str, Any]]:
     """OpenLineage's START and COMPLETE for each instance upstream, oldest first. A table is a dataset."""
     namespace = f"tablevault://{quote(store.layout.root.name, errors='backslashreplace')}"
     known = ancestry(store, instance, with_edited=True)
@@ -174,6 +172,8 @@ def run_events(store: Store, instance: Instance) -> Iterator[dict[str, Any]]:
         inputs += [{"namespace": "file", "name": path, "facets": {}} for path in dict(ingested_files(each))]
         output = _dataset(namespace, each)
         output["facets"] |= _facet("columnLineage", fields=_column_lineage(namespace, info, known))
+        if stale and each is instance:
+            output["facets"] |= _facet("documentation", description=f"Stale: {'; '.join(stale)}.")
         output["outputFacets"] = _facet("outputStatistics", rowCount=info.rows)
         kind, started = (operation.kind, operation.started) if operation else ("write", info.created)
         # The same instance always gets the same run, so that sending an export twice adds nothing.

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from tablevault.errors import ArgumentError, StorageError, suggest
@@ -28,7 +29,9 @@ from tablevault.values.convert import to_frame
 from tablevault.values.wording import visible
 
 DATA_FORMATS = ("parquet", "csv", "jsonl", "excel")
+LINEAGE_FORMATS = ("prov", "openlineage")
 DATASET = "huggingface"
+FORMATS = (*DATA_FORMATS, DATASET, *LINEAGE_FORMATS)
 DATASET_FILE, DATASET_PROVENANCE = "data/train-00000-of-00001.parquet", "provenance.json"
 _BINARY = ("parquet", "excel")
 _SUFFIXES = {
@@ -56,9 +59,7 @@ class Places:
 
     @property
     def paths(self) -> list[Path]:
-        return [
-            each for each in (self.data, self.card, self.provenance, self.artifacts, self.listing) if each
-        ]
+        return list(filter(None, (self.data, self.card, self.provenance, self.artifacts, self.listing)))
 
     def check_replaceable(self, shown: Callable[[Path], str] = str) -> None:
         """What the user did not name is replaced only if an earlier export lists it."""
@@ -104,11 +105,15 @@ class Destination:
                 f"format is one of {', '.join(known)}, not {format!r}.{suggest(format, known)}"
             )
         self._vault, self._is_folder, self.raw = vault, kind == DATASET, raw
-        self._bucket = _BucketTarget(path, is_folder=self._is_folder) if url_scheme(path) else None
+        self._bucket: BucketPlace | None = None
         self.target: Path | None = None
-        """None for standard output."""
-        if self._bucket:
-            self.target = self._bucket.name
+        """None for standard output. With a bucket, the path inside it."""
+        if url_scheme(path):
+            address = Url.parse(path)
+            if not self._is_folder and (not address.key or os.fspath(path).endswith("/")):
+                raise ArgumentError(f"{address} is not a file; name the file to write, such as table.csv")
+            self._bucket = BucketPlace(address if self._is_folder else address.parent)
+            self.target = Path("" if self._is_folder else address.name)
         elif path != "-":
             self.target = _checked_target(path, vault, is_folder=self._is_folder)
         self.kind = kind or _implied_format(self.target, known)
@@ -118,16 +123,19 @@ class Destination:
     def publish(self, write: Write) -> list[Path] | list[str]:
         """The paths or URLs written."""
         if self.target is None:
-            _print_file(self.kind, lambda file: write(file, None))
+            _print_file(self.kind, write)
             return []
-        if self._bucket is None:
+        if (place := self._bucket) is None:
             return _publish_locally(self.target, self._places(self.target), write)
-
-        def write_mirror(local: Path) -> list[Path]:
-            target = _checked_target(local, self._vault, is_folder=self._is_folder)
-            return _publish_locally(target, self._places(target), write)
-
-        return self._bucket.publish(write_mirror, self._places)
+        # The export is made in a temporary folder that mirrors the bucket, and the difference is uploaded.
+        with _writing_to(place.name), tempfile.TemporaryDirectory(prefix="tablevault-") as name:
+            folder = Path(os.path.realpath(name))
+            target = _checked_target(folder / self.target, self._vault, is_folder=self._is_folder)
+            places = self._places(target)
+            old = _mirror(place, places, folder) if places else set()
+            written = _publish_locally(target, places, write)
+            _replace_in_bucket(place, old, bucket.files_in(folder), places)
+            return [f"{place.name}/{each.relative_to(folder).as_posix()}" for each in written]
 
     def write_data(self, cells: ExportedCells, path: Path, name: str) -> None:
         """`name` is the table's, for a sheet and for errors."""
@@ -165,7 +173,8 @@ def result_writer(
     destination = Destination(path, vault, format, DATA_FORMATS, raw)
 
     def write(result: pd.DataFrame, file: Path, _: Places | None) -> None:
-        destination.write_data(ExportedCells.of(to_frame(result)), file, "result")
+        cells = ExportedCells(to_frame(result).columns, np.ones(len(result), bool))
+        destination.write_data(cells, file, "result")
 
     return lambda result: destination.publish(partial(write, result))
 
@@ -184,7 +193,7 @@ def _implied_format(target: Path | None, known: Sequence[str]) -> str:
     )
 
 
-def _print_file(kind: str, write: Callable[[Path], None]) -> None:
+def _print_file(kind: str, write: Write) -> None:
     """Have `write` make a whole file first, so that nothing is printed before an error."""
     stream = getattr(sys.stdout, "buffer", None)  # a notebook has none
     is_screen = stream is None or sys.stdout.isatty()
@@ -192,7 +201,7 @@ def _print_file(kind: str, write: Callable[[Path], None]) -> None:
         raise ArgumentError(f"{kind} is not text, so it cannot be shown; name a file, or redirect the output")
     with tempfile.TemporaryDirectory(prefix="tablevault-export-") as folder:
         with _writing_to("standard output"):
-            write(path := Path(folder, "data"))
+            write(path := Path(folder, "data"), None)
         sys.stdout.flush()
         with path.open("rb") as file:
             if stream is None or is_screen:
@@ -272,65 +281,43 @@ def _writing_to(target: Path | str) -> Iterator[None]:
         ) from error
 
 
-class _BucketTarget:
-    """The URL of an export's file, or with `is_folder` of its folder.
+def _mirror(place: BucketPlace, places: Places, folder: Path) -> set[str]:
+    """Stand in for what the export would replace, so that a folder's rules apply. Gives the keys."""
+    found = []
+    for path in places.paths:
+        if path == places.artifacts or (path == places.data and places.card):
+            found += bucket.files_below(place, path.name)
+        elif (size := place.size(path.name)) is not None:
+            found.append(Listed(path.name, size))
+    read = {each.name for each in (places.provenance, places.listing, places.card) if each}
+    bucket.download_files(place, [each for each in found if each.key in read], folder)
+    for each in found:
+        if each.key not in read:
+            bucket.reserved(place, each.key, folder)
+    places.check_replaceable(lambda path: place.name_of(path.relative_to(folder).as_posix()))
+    return {each.key for each in found}
 
-    The export is made in a temporary folder that mirrors the bucket, and the difference is uploaded.
+
+def _replace_in_bucket(
+    place: BucketPlace, old: set[str], new: dict[str, Path], places: Places | None
+) -> None:
+    """The data leaves first and arrives last, so it is never beside another export's provenance.
+
+    Each other file is at all times in a list of files there, so that the next try may replace it.
     """
+    if places is None or len(old | new.keys()) == 1:
+        bucket.upload_files(place, new)
+        return
+    lists = {places.provenance.name, places.listing.name}
+    data = {key for key in old | new.keys() if key.partition("/")[0] == places.data.name}
 
-    def __init__(self, url: str | os.PathLike[str], *, is_folder: bool) -> None:
-        address = Url.parse(url)
-        if not is_folder and (not address.key or os.fspath(url).endswith("/")):
-            raise ArgumentError(f"{address} is not a file; name the file to write, such as table.csv")
-        self.name = Path("" if is_folder else address.name)
-        self._place = BucketPlace(address if is_folder else address.parent)
+    def send(keys: Collection[str]) -> None:
+        bucket.upload_files(place, {key: path for key, path in new.items() if key in keys})
 
-    def publish(
-        self, write: Callable[[Path], list[Path]], places: Callable[[Path], Places | None]
-    ) -> list[str]:
-        """Have `write` export to a local path, and upload that. `places` gives None for a lone file."""
-        with _writing_to(self._place.name), tempfile.TemporaryDirectory(prefix="tablevault-") as name:
-            folder = Path(os.path.realpath(name))
-            local = places(folder / self.name)
-            old = self._mirror(local, folder) if local else set()
-            written = write(folder / self.name)
-            self._replace(old, bucket.files_in(folder), local)
-            return [f"{self._place.name}/{each.relative_to(folder).as_posix()}" for each in written]
-
-    def _mirror(self, places: Places, folder: Path) -> set[str]:
-        """Stand in for what the export would replace, so that a folder's rules apply. Gives the keys."""
-        found = []
-        for path in places.paths:
-            if path == places.artifacts or (path == places.data and places.card):
-                found += bucket.files_below(self._place, path.name)
-            elif (size := self._place.size(path.name)) is not None:
-                found.append(Listed(path.name, size))
-        read = {each.name for each in (places.provenance, places.listing, places.card) if each}
-        bucket.download_files(self._place, [each for each in found if each.key in read], folder)
-        for each in found:
-            if each.key not in read:
-                bucket.reserved(self._place, each.key, folder)
-        places.check_replaceable(lambda path: self._place.name_of(path.relative_to(folder).as_posix()))
-        return {each.key for each in found}
-
-    def _replace(self, old: set[str], new: dict[str, Path], places: Places | None) -> None:
-        """The data leaves first and arrives last, so it is never beside another export's provenance.
-
-        Each other file is at all times in a list of files there, so that the next try may replace it.
-        """
-        if places is None or len(old | new.keys()) == 1:
-            bucket.upload_files(self._place, new)
-            return
-        lists = {places.provenance.name, places.listing.name}
-        data = {key for key in old | new.keys() if key.partition("/")[0] == places.data.name}
-
-        def send(keys: Collection[str]) -> None:
-            bucket.upload_files(self._place, {key: path for key, path in new.items() if key in keys})
-
-        for_each(self._place.delete, old & data)
-        card = {places.card.name} if places.card else set()
-        for_each(self._place.delete, (old - data - lists - new.keys()) | (old & card))
-        send(lists)
-        for_each(self._place.delete, (old & lists) - new.keys())
-        send(new.keys() - lists - data)
-        send(data)
+    for_each(place.delete, old & data)
+    card = {places.card.name} if places.card else set()
+    for_each(place.delete, (old - data - lists - new.keys()) | (old & card))
+    send(lists)
+    for_each(place.delete, (old & lists) - new.keys())
+    send(new.keys() - lists - data)
+    send(data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import duckdb
@@ -11,10 +11,12 @@ import pandas as pd
 
 from tablevault.builders.sql.syntax import parse_query
 from tablevault.errors import ArgumentError, warn
+from tablevault.provenance.staleness import Inspector
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.names import as_names
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
+from tablevault.store.store import Store
 from tablevault.values.equality import Mask
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
@@ -38,9 +40,6 @@ class ExportedRows:
     def stored(self) -> dict[str, StoredColumn]:
         return {name: self.instance.stored(name) for name in self.columns}
 
-    def has_null(self, name: str) -> bool:
-        return bool((self.instance.stored(name).nulls() & self.chosen).any())
-
     @property
     def has_all_columns(self) -> bool:
         return len(self.columns) == len(self.instance.info.schema)
@@ -53,7 +52,7 @@ class ExportedRows:
 
     @cached_property
     def builders(self) -> list[BuilderInfo]:
-        """Those that made the rows, the columns, and the table's other columns that these were made from."""
+        """The builders of the rows, of the columns, and of the other columns that these were made from."""
         info = self.instance.info
         needed = {info.columns[name].builder for name in self.columns}
         needed |= {each.name for each in info.builders if each.index or self.has_all_columns}
@@ -71,6 +70,17 @@ class ExportedRows:
         names = {None, *(builder.name for builder in self.builders)}
         edges = self.instance.info.lineage
         return tuple(edge for edge in edges if self.has_all_columns or edge.builder in names)
+
+    def why_stale(self, store: Store) -> list[str]:
+        """Empty if it is up to date. Other columns count only with `where`, which may have read them."""
+        instance, info, inspector = self.instance, self.instance.info, Inspector(store)
+        if self.where is None:
+            made = {name for builder in self.builders for name in builder.columns}
+            schema = tuple(each for each in info.schema if each.name in made or each.name in self.columns)
+            part = info.but(schema=schema, builders=tuple(self.builders), lineage=self.lineage)
+            instance = replace(instance, info=part)
+        above = (f'it is made from "{name}", which is stale' for name in inspector.stale_above(instance))
+        return [*inspector.inspect(instance).reasons, *above]
 
 
 def select(
@@ -121,11 +131,9 @@ def _warn_of_failed_cells(instance: Instance, query: str, chosen: Mask) -> None:
         return
     with closing(duckdb.connect()) as connection:
         parsed = parse_query(connection, query)
-    for column in instance.info.schema:
-        if column.failed and parsed.names(column.name):
-            failed = [row for row, mark in instance.marks(column.name) if mark.state == "failed"]
-            if count := int(np.count_nonzero(~chosen[failed])):
-                warn(
-                    f'the export leaves out {counted(count, "row")} whose cell in "{column.name}" failed; '
-                    "the condition sees a failed cell as null"
-                )
+    for name in filter(parsed.names, instance.info.columns):
+        if count := int(np.count_nonzero(~chosen[list(instance.stored(name).failed)])):
+            warn(
+                f'the export leaves out {counted(count, "row")} whose cell in "{name}" failed; '
+                "the condition sees a failed cell as null"
+            )

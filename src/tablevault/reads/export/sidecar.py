@@ -15,7 +15,7 @@ from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.provenance.keys import key_texts
 from tablevault.provenance.sources import InstanceSource
 from tablevault.reads.export.formats import exact
-from tablevault.reads.export.lineage import ancestry, models_of, predicted_sources, source_ids
+from tablevault.reads.export.lineage import ancestry, predicted_sources, source_ids
 from tablevault.reads.export.output import DATASET_FILE, DATASET_PROVENANCE
 from tablevault.reads.export.selection import ExportedRows
 from tablevault.reads.ledger import calls_behind, no_calls, usage
@@ -42,9 +42,10 @@ configs:
 ---
 """
 _KINDS = {"artifact": "path of a file in this folder", "json": "mixed values, as JSON text"}
+Provenance = dict[str, Any]
 
 
-def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
+def provenance(store: Store, selection: ExportedRows, stale: list[str]) -> Provenance:
     instance, texts = selection.instance, selection.instance.builder_texts()
     info = instance.info.but(
         rows=selection.count,
@@ -63,6 +64,7 @@ def provenance(store: Store, selection: ExportedRows) -> dict[str, Any]:
     return {
         "exported": names.now(),
         **_described(store, exported),
+        "stale": stale,
         "where": selection.where,
         "instance_rows": instance.info.rows,
         "columns": [{"name": each.name, "type": each.type, "builder": each.builder} for each in info.schema],
@@ -112,7 +114,9 @@ def _described(store: Store, instance: Instance) -> dict[str, Any]:
         "deleted": instance.archived,
         "made_from": source_ids(info),
         "ingested": [{"path": path, "checksum": checksum} for path, checksum in ingested_files(instance)],
-        "requested_models": models_of(info),
+        "requested_models": sorted(
+            {str(model) for each in info.builders if (model := each.settings.get("model"))}
+        ),
         "cascades": info.cascades,
         "checksums": {each.name: each.checksum for each in info.schema},
         "digests": {each.name: each.digest for each in info.schema},
@@ -164,7 +168,7 @@ def _read(text: str) -> Any:
     return exact(tagged.decode(text.encode()))
 
 
-def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
+def dataset_card(selection: ExportedRows, record: Provenance | None) -> str:
     """Without `record`, the provenance, it tells only the table's name and shape."""
     instance = selection.instance
     name = instance.table.name
@@ -182,12 +186,13 @@ def dataset_card(selection: ExportedRows, record: dict[str, Any] | None) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _history(record: dict[str, Any]) -> list[str]:
+def _history(record: Provenance) -> list[str]:
     sources = dict.fromkeys(each["table"] for each in record["sources"])
     models = {model for each in (record, *record["sources"]) for model in each["requested_models"]}
     link = f"[{DATASET_PROVENANCE}]({DATASET_PROVENANCE})"
     facts = {
         "Instance": record["instance_id"],
+        "Stale when it was exported, because": "; ".join(record["stale"]),
         "Rows where": record["where"],
         "Made from": ", ".join(sources),
         "Models, here and upstream": ", ".join(sorted(models)),
