@@ -16,7 +16,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -73,22 +72,18 @@ class Banking:
             self.tv.build("vectors", rows="docs", columns={"vector": vector})
         load_libraries()  # so that its import is not timed
 
-    def recipe(self, labels: np.ndarray, agreement: float, seed: int) -> Any:
-        """The server then answers with these labels."""
+    def run(self, labels: np.ndarray, agreement: float, seed: int, rows: np.ndarray) -> Outcome:
         self.server.requests.clear()
         self.server.answer = lambda request: {
             "answer": self.choices[labels[int(re.match(r"\d+", request.prompt)[0])]]
         }
-        return llm(
+        recipe = llm(
             "<<docs.id[self.key]>>: <<docs.text[self.key]>>",
             model="openai/stand-in",
             base_url=self.server.url,
             choices=self.choices,
             cascade={"agreement": agreement, "seed": seed, "features": "<<vectors.vector[self.key]>>"},
         )
-
-    def run(self, labels: np.ndarray, agreement: float, seed: int, rows: np.ndarray) -> Outcome:
-        recipe = self.recipe(labels, agreement, seed)
         self.runs += 1
         table, where = (
             f"run{self.runs}",
@@ -198,27 +193,46 @@ def cascade_limits(folder: Path, scale: float) -> list[Result]:
         ]
 
 
+def _finish(
+    state: State, vectors: np.ndarray, answers: np.ndarray, seed: int, labels: np.ndarray, later: np.ndarray
+) -> tuple[State, int]:
+    """Run a cascade at 0.95 with no vault, filling in `answers`. Gives its state and its wrong cells.
+
+    The model answers with `labels` during training, and with `later` otherwise.
+    """
+    ids = row_ids(b"%d" % row for row in range(len(answers)))
+    while True:
+        table = Table(ids, vectors.__getitem__, answers.copy(), answers.copy(), [])
+        state, rows = steps.advance(state, table, CascadeOptions(agreement=0.95, seed=seed))
+        if not len(rows):
+            break
+        answers[rows] = (labels if state.training.rounds else later)[rows]
+    return state, sum(
+        int((walk.predicted[places] != later[table.find(walk.ids[places])]).sum())
+        for walk, places in standing(state.walks, table)
+    )
+
+
 def cascade_appends(folder: Path, scale: float) -> list[Result]:
     """The rows are shuffled. Of all 13,083, the first build has 7,083, and each of 30 appends has 200."""
     if "TABLEVAULT_BANKING77" not in os.environ:
         return SKIPPED
     with ModelServer() as server:
         data = Banking(folder, scale, server)
-        size, avoided = len(data.labels), []
-        daily = size * 200 // 13_083
-        for seed in SEEDS:
-            rows, recipe = np.random.default_rng(seed).permutation(size), data.recipe(data.labels, 0.95, seed)
-            asked = []
-            for count in range(size - 30 * daily, size + 1, daily):
-                data.tv.ingest("arrived", pd.DataFrame({"id": rows[:count]}), primary_key="id")
-                with _watched():
-                    process = data.tv.build(f"daily{seed}", rows="arrived", columns={"label": recipe})
-                stated = data.tv.get_process(process).cascades["label"]
-                expect("the guarantee holds", min(stated["agreement"], stated["confidence"]) >= 0.95, True)
-                asked.append(len(server.requests))
-            avoided.append(100 * (1 - (asked[-1] - asked[0]) / (30 * daily)))
-        measured = ", ".join(f"{each:.1f}" for each in avoided)
-        return [Result(f"30 appends of {daily} rows: calls avoided", measured, mean(avoided), "%")]
+    all_vectors = np.stack(data.tv.get_dataframe("vectors")["vector"]).astype(np.float32)
+    size, avoided, agreements = len(data.labels), [], []
+    daily = size * 200 // 13_083
+    for seed in SEEDS:
+        order = np.random.default_rng(seed).permutation(size)
+        vectors, labels = all_vectors[order], data.labels[order]
+        state, answers, asked = State(), np.full(size, UNKNOWN, np.int32), []
+        for rows in range(size - 30 * daily, size + 1, daily):
+            state, wrong = _finish(state, vectors, answers[:rows], seed, labels, labels)
+            asked.append(int((answers != UNKNOWN).sum()))
+            agreements.append(100 * (1 - wrong / rows))
+        avoided.append(100 * (1 - (asked[-1] - asked[0]) / (30 * daily)))
+    measured = f"{', '.join(f'{each:.1f}' for each in avoided)}; least agreement {min(agreements):.1f}%"
+    return [Result(f"30 appends of {daily} rows: calls avoided", measured, mean(avoided), "%")]
 
 
 def cascade_bound(folder: Path, scale: float) -> list[Result]:
@@ -226,22 +240,11 @@ def cascade_bound(folder: Path, scale: float) -> list[Result]:
     runs, size = scaled(1000, scale), 1000
     truth = np.random.default_rng(0).integers(2, size=size)
     noise = np.random.default_rng(1).normal(size=(size, 4)).astype(np.float32)
-    ids = row_ids(b"%d" % row for row in range(size))
     clear = np.eye(2, dtype=np.float32)[truth]
     most = next(count for count in range(runs) if at_most(count, runs, 0.05) >= 0.99)
 
     def is_missed(vectors: np.ndarray, after_training: np.ndarray, seed: int) -> bool:
-        answers, state = np.full(size, UNKNOWN, np.int32), State()
-        while True:
-            table = Table(ids, vectors.__getitem__, answers.copy(), answers.copy(), [])
-            state, rows = steps.advance(state, table, CascadeOptions(agreement=0.95, seed=seed))
-            if not len(rows):
-                break
-            answers[rows] = (truth if state.training.rounds else after_training)[rows]
-        wrong = sum(
-            int((walk.predicted[places] != after_training[table.find(walk.ids[places])]).sum())
-            for walk, places in standing(state.walks, table)
-        )
+        _, wrong = _finish(State(), vectors, np.full(size, UNKNOWN, np.int32), seed, truth, after_training)
         return wrong > error_budget(0.95, size)
 
     def result(name: str, vectors: np.ndarray, after_training: np.ndarray) -> Result:

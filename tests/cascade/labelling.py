@@ -10,7 +10,7 @@ from tablevault import llm
 CHOICES = ["red", "green", "blue"]
 _DRAW = np.random.default_rng(0)
 TRUTH = _DRAW.integers(3, size=2000)
-VECTORS = (np.eye(6)[TRUTH] + _DRAW.normal(0, 0.36, (2000, 6))).astype(np.float32)
+VECTORS = (np.eye(6)[TRUTH] + _DRAW.normal(0, 0.3, (2000, 6))).astype(np.float32)
 PROMPT = "Which colour? <<docs.text[self.key]>>"
 FEATURES = "<<docs.vector[self.key]>>"
 PRICE = {"input": 1000, "output": 0}

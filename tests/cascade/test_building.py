@@ -251,11 +251,11 @@ def test_a_row_that_failed_is_asked_again_and_never_predicted(job):
     assert len(job.tv.get_process(process_id).cascades["colour"]["walks"]) == 1
 
 
-def test_a_risk_given_as_the_confidence_is_pointed_out(job):
+def test_a_risk_given_as_the_confidence_is_pointed_out(done, job):
     cascade = {"agreement": 0.9, "confidence": 0.05, "features": FEATURES}
     assert "confidence is only 0.05" in repr(job.plan(cascade=cascade))
     with pytest.warns(TableVaultWarning, match="confidence is only 0.05"):
-        job.build(cascade=cascade)
+        done.build(cascade=cascade)
 
 
 def test_force_execute_asks_and_trains_again(done):
@@ -363,10 +363,10 @@ def test_vectors_of_two_lengths_are_refused(job):
         job.build()
 
 
-def test_the_agreement_may_be_a_reference_and_features_another_column(job):
-    job.tv.ingest("terms", docs([0]).assign(share=0.9)[["id", "share"]], primary_key="id")
+def test_the_agreement_may_be_a_reference_and_features_another_column(done):
+    done.tv.ingest("terms", docs([0]).assign(share=0.9)[["id", "share"]], primary_key="id")
     cascade = {"agreement": "<<terms.share[id::0]>>", "features": "<<self.v[index]>>"}
-    job.tv.build("out", rows="docs", columns={"colour": llm(**job.fields(cascade=cascade)), "v": FEATURES})
-    cell = job.tv.explain("out", min(job.marked()), "colour")
+    done.tv.build("out", rows="docs", columns={"colour": llm(**done.fields(cascade=cascade)), "v": FEATURES})
+    cell = done.tv.explain("out", min(done.marked()), "colour")
     assert [each.table for each in cell.settings["cascade"].inputs] == ["terms"]
     assert ("cascade.features", "v") in [(each.field, each.column) for each in cell.inputs]
