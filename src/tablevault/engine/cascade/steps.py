@@ -1,6 +1,5 @@
 """Decide which rows to ask next, from a state that is kept between steps and runs."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
@@ -146,10 +145,10 @@ def _new_rows(state: State, table: Table) -> Positions:
     return table.where(is_new)
 
 
-def _tolerance_left(walks: Sequence[Walk], table: Table, options: CascadeOptions) -> int:
-    """For a walk after these. It is negative if there can be none."""
-    spent = sum(walk.disagreements for walk in walks)
-    return table_tolerance(walks[0].rate, len(table.ids), options) - spent
+def _tolerance_left(state: State, table: Table, options: CascadeOptions) -> int:
+    """For a walk after the state's. It is negative if there can be none."""
+    spent = sum(walk.disagreements for walk in state.walks)
+    return table_tolerance(state.walks[0].rate, len(table.ids), options) - spent
 
 
 def _go_to_model(state: State, table: Table, options: CascadeOptions, rows: int) -> bool:
@@ -157,7 +156,7 @@ def _go_to_model(state: State, table: Table, options: CascadeOptions, rows: int)
     if not state.walks:
         budget = error_budget(options.agreement, len(table.ids))
         rate = audit_rate(budget, min(TOLERANCES), options.confidence)
-    elif _tolerance_left(state.walks, table, options) < 0:
+    elif _tolerance_left(state, table, options) < 0:
         return True
     else:
         rate = state.walks[0].rate
@@ -184,7 +183,7 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
     errors = np.cumsum(training.forecast(predictions.margins)[order])
     budget = error_budget(options.agreement, len(table.ids))
     if state.walks:
-        rate, tolerance = state.walks[0].rate, _tolerance_left(state.walks, table, options)
+        rate, tolerance = state.walks[0].rate, _tolerance_left(state, table, options)
         passable = (tolerance + 1) ** 2 / (tolerance + 1 + _RESERVE) / rate
     else:
         tolerance = choose_tolerance(budget, options.confidence, errors)
