@@ -131,6 +131,8 @@ def _run(store: Store, check: _Check, own: Source, previous: Source | None) -> B
         and infer_dtype(result["passes"]) != "boolean"
     ):
         raise ArgumentError("a condition must be true or false")
+    if check.kind != "query" and (result["passes"].dtype.kind in "iuf" or result["passes"].dtype == "str"):
+        raise ArgumentError("a condition must be true or false")
     if failed := sorted({row for name in named for row in own.stored(name).failed}):
         return at_fault(np.array(failed, np.int64), "a cell that it reads is failed")
     if check.kind == "query":
