@@ -47,6 +47,11 @@ def result(function, *arguments, **keywords):
     return list(value) if inspect.isgenerator(value) else value
 
 
+def code_of(captured):
+    """Without the last comment, which has the digest of the files that it was copied from."""
+    return captured.source.partition("\n\n# Copied in part")[0]
+
+
 def run(captured, *arguments, **keywords):
     """Runs the copy where the user's modules cannot be imported."""
     assert fingerprint({"copy_": captured.source}, "copy_", captured.name).modules == ("copy_",)
@@ -217,6 +222,47 @@ def test_the_copy_does_what_the_function_does(define, source):
     assert run(captured, 3) == result(function, 3)
 
 
+TYPED = {
+    "annotations": "def f(x: Optional[int] = None) -> Union[int, str]: return x",
+    "Optional": "A = Optional[int]\ndef f(x: A): return x",
+    "bar": "A = int | None\ndef f(x: A): return x",
+    "both": "A = Union[int, str]\nB = list[A]\nC = float | bytes\ndef f(x: B, y: C): return x",
+    "model": "class M(pydantic.BaseModel): n: Optional[int] = None\nA = typing.Optional[M]\n"
+    "B = Optional['M']\ndef f(x: A, y: B): return M(n=x)",
+    "dataclass": "@dataclasses.dataclass\nclass P:\n n: Optional[int] = None\n m: 'P | None' = None\n"
+    " def g(self, k: Optional[int]) -> 'P': return self\ndef f(x): return P(x)",
+}
+
+
+def test_annotated_code_has_the_fingerprints_of_0_2_on_every_python(define):
+    start = "import dataclasses, pydantic, typing\nfrom typing import *\n"
+    sources = {name: capture(define(start + text).f).source for name, text in TYPED.items()}
+    assert {name: fingerprint({"m": text}, "m", "f").digest[:12] for name, text in sources.items()} == {
+        "annotations": "366cb90acd82",
+        "Optional": "b424419c46d7",
+        "bar": "69becc054d9f",
+        "both": "8b291b71806d",
+        "model": "7c2d1ae2c17c",
+        "dataclass": "3f8997a5aef9",
+    }
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are lazy from Python 3.14")
+def test_an_annotation_may_name_what_is_defined_later_or_never(define):
+    source = """
+        import dataclasses, pydantic
+        class Outer(pydantic.BaseModel):
+            inner: Inner
+        class Inner(pydantic.BaseModel):
+            n: int
+        @dataclasses.dataclass
+        class Node:
+            after: Node | None = None
+        def f(x: Absent) -> Node: return Outer(inner={"n": x}).model_dump(), Node().after
+    """
+    assert run(capture(define(source).f), 3) == ({"inner": {"n": 3}}, None)
+
+
 def test_the_copy_reads_like_a_module(define):
     source = '''
         import json, re, sys
@@ -241,7 +287,7 @@ def test_the_copy_reads_like_a_module(define):
     '''
     captured = capture(define(source, lib="def twice(x):\n    return x * 2").f)
     assert captured.name == "f"
-    assert captured.source == textwrap.dedent('''\
+    assert code_of(captured) == textwrap.dedent('''\
         import json
         import re
         from functools import lru_cache
@@ -306,7 +352,7 @@ def test_other_lines_of_the_file_do_not_change_the_text(define, tmp_path):
     function = define(source).f
     before = capture(function)
     (tmp_path / "mine.py").write_text(f"import os\n\nOTHER = 1\n{source}")
-    assert capture(function) == before
+    assert code_of(capture(function)) == code_of(before)
 
 
 @pytest.mark.parametrize(
@@ -444,8 +490,7 @@ def test_a_class_goes_on_reading_its_secret_from_the_environment(define, monkeyp
 def test_a_secret_that_a_class_reads_from_a_file_is_not_stored(define, tmp_path):
     (file := tmp_path / "key.txt").write_text("made-up-key-123456")
     module = define(f"class K: api_key = open({str(file)!r}).read()\ndef f(): return K.api_key")
-    with pytest.warns(UserWarning, match="Unless it is a secret"):
-        assert "made-up" not in capture(module.f).source
+    assert "made-up" not in capture(module.f).source
 
 
 def test_a_client_is_refused_with_both_ways_out(define):

@@ -120,8 +120,8 @@ def test_a_notebook_gives_one_text_whatever_else_was_run(python, tmp_path):
     assert notebook(DEFINITIONS, SAVE, other, SAVE, expected=7) != first
 
 
-def test_a_notebook_is_warned_of_a_library_changed_in_an_earlier_cell(python, tmp_path):
+def test_a_library_changed_in_an_earlier_cell_is_refused(python, tmp_path):
     cells = ["import re as regex\nregex.split = regex.split", DEFINITIONS, SAVE]
-    done = python("-c", NOTEBOOK, json.dumps(cells))
-    saved(tmp_path, done)
-    assert "the change that your code makes with re.split" in done.stderr
+    assert (
+        "a library that your code changes with re.split" in python("-c", NOTEBOOK, json.dumps(cells)).stdout
+    )

@@ -132,11 +132,15 @@ TRACKED = {
     "def f(t):\n logging.getLogger('shop').debug(os.sep)\n random.Random(0)\n"
     " return int(pd.Series([§]).sum()) + ('absent' in sys.modules)",
     "setting made by the function": "def f(t):\n shop.rate = §\n return shop.price()",
+    "setting repeated by the function": "shop.rate = 5\ndef f(t):\n shop.rate = §\n return shop.price()",
     "setting of an unused library": "shop.rate = 5\ndef f(t): return json.dumps(§)",
     "optional import": "def f(t):\n try: import absent\n except ImportError: return §",
 }
-# Each with the words that its warning must hold.
-WARNED = {
+if sys.version_info >= (3, 14):
+    TRACKED["type only for checkers"] = "def f(t: Absent) -> Absent: return §"
+# Each with the words that its error must hold.
+NOT_COPIED = {
+    "arguments read by the function": ("def f(t): return sys.argv[1]", "sys.argv"),
     "subclasses": (
         "class R: pass\nclass A(R): n = §\ndef f(t): return sum(c.n for c in R.__subclasses__())",
         "R.__subclasses__",
@@ -193,36 +197,10 @@ WARNED = {
         "csv.register_dialect",
     ),
     "seed": ("random.seed(§)\ndef f(t): return random.random()", "random.seed"),
-    "variable set by the script": (
-        "os.environ['OTHER'] = '§'\ndef f(t): return os.getenv('OTHER')",
-        "OTHER",
-    ),
-    "object that reads a file": (
-        f"class S:\n def __init__(self): self.p = {READ}\nclass C: s = S()\ndef f(t): return C.s.p",
-        "read_text",
-    ),
-    "library object made from a file": (
-        "class C: v = shop.Vocabulary('value.txt')\ndef f(t): return C.v.words",
-        "shop.Vocabulary",
-    ),
-    "parser filled in a class": (
-        "import configparser\nPath('a.ini').write_text('[a]\\nb=§')\nclass C:\n"
-        " p = configparser.ConfigParser()\n p.read('a.ini')\ndef f(t): return C.p['a']['b']",
-        "p.read(",
-    ),
-    "base that reads a file": (
-        f"class B:\n def __init_subclass__(cls): cls.p = {READ}\nclass C(B): pass\ndef f(t): return C.p",
-        "read_text",
-    ),
-    "class decorator that reads a variable": (
-        "def fill(cls):\n cls.p = os.environ['SETTING']\n return cls\n@fill\nclass C: pass\n"
-        "def f(t): return C.p",
-        "os.environ",
-    ),
     "enum member chosen by a helper": (
         "E = enum.Enum\nclass L(E): A, B = '12'\ndef pick(): return L(sys.argv[1])\nclass C: p = pick()\n"
         "def f(t): return C.p.name",
-        "sys.argv[1]",
+        "sys.argv",
     ),
     "setting in a main function": (
         "def f(t): return shop.price()\ndef main(): shop.rate += §\nif __name__ == '__main__': main()",
@@ -232,16 +210,6 @@ WARNED = {
         "shop.FILTERS.update(a=lambda t: §)\ndef f(t): return shop.render('a', t)",
         "shop.FILTERS.update",
     ),
-    "loop in a class": (
-        "class C:\n p = []\n for line in open('value.txt'): p.append(line)\ndef f(t): return C.p[0]",
-        "open(",
-    ),
-    "postponed annotation": (
-        "import mine\ndef f(t): return str(mine.C.model_json_schema())\n# mine.py\n"
-        "from __future__ import annotations\nimport os, typing, pydantic\nclass C(pydantic.BaseModel):\n"
-        " p: typing.Annotated[str, pydantic.Field(description=os.getenv('SETTING'))]",
-        "os.getenv",
-    ),
 }
 REFUSED = {
     "class changed later": "class C: p = 0\nC.p = §\ndef f(t): return C.p",
@@ -249,8 +217,34 @@ REFUSED = {
     "client": "client = shop.Template('§')\ndef f(t): return client.text",
     "function found in globals": "def g(): return §\ndef f(t): return globals()['g']()",
 }
-# docs/concepts.md lists these under "What the cache cannot see".
-UNSEEN = {
+# The copy makes these reads itself, when it is imported or called.
+READ_BY_THE_COPY = {
+    "variable set by the script": ("os.environ['OTHER'] = '§'\ndef f(t): return os.getenv('OTHER')"),
+    "object that reads a file": (
+        f"class S:\n def __init__(self): self.p = {READ}\nclass C: s = S()\ndef f(t): return C.s.p"
+    ),
+    "library object made from a file": (
+        "class C: v = shop.Vocabulary('value.txt')\ndef f(t): return C.v.words"
+    ),
+    "parser filled in a class": (
+        "import configparser\nPath('a.ini').write_text('[a]\\nb=§')\nclass C:\n"
+        " p = configparser.ConfigParser()\n p.read('a.ini')\ndef f(t): return C.p['a']['b']"
+    ),
+    "base that reads a file": (
+        f"class B:\n def __init_subclass__(cls): cls.p = {READ}\nclass C(B): pass\ndef f(t): return C.p"
+    ),
+    "class decorator that reads a variable": (
+        "def fill(cls):\n cls.p = os.environ['SETTING']\n return cls\n@fill\nclass C: pass\n"
+        "def f(t): return C.p"
+    ),
+    "loop in a class": (
+        "class C:\n p = []\n for line in open('value.txt'): p.append(line)\ndef f(t): return C.p[0]"
+    ),
+    "postponed annotation": (
+        "import mine\ndef f(t): return str(mine.C.model_json_schema())\n# mine.py\n"
+        "from __future__ import annotations\nimport os, typing, pydantic\nclass C(pydantic.BaseModel):\n"
+        " p: typing.Annotated[str, pydantic.Field(description=os.getenv('SETTING'))]"
+    ),
     "file read by the function": f"def f(t): return {READ}",
     "variable read by the function": "def f(t): return os.environ['SETTING']",
     "file read by a default factory": "@dataclasses.dataclass\n"
@@ -312,13 +306,11 @@ def test_the_cell_follows_the_change_with_no_warning(run_twice, script):
     assert [str(each.message) for each in warned] == []
 
 
-@pytest.mark.parametrize(("script", "words"), WARNED.values(), ids=WARNED)
-def test_what_is_not_followed_is_named_and_the_script_still_runs(run_twice, script, words):
-    warned, *_ = run_twice(script)
-    assert len(warned) == 2
-    for each in warned:
-        assert words in str(each.message)
-        assert each.filename.endswith("job.py")
+@pytest.mark.parametrize(("script", "words"), NOT_COPIED.values(), ids=NOT_COPIED)
+def test_what_the_copy_would_lack_is_refused_by_name_before_any_call(tv, run_twice, script, words):
+    with pytest.raises(BuilderError, match=f"cannot copy.*{re.escape(words)}"):
+        run_twice(script)
+    assert tv.status()["table"].tolist() == ["docs"]
 
 
 @pytest.mark.parametrize("script", REFUSED.values(), ids=REFUSED)
@@ -327,7 +319,7 @@ def test_what_cannot_be_copied_stops_the_script(run_twice, script):
         run_twice(script)
 
 
-@pytest.mark.parametrize("script", UNSEEN.values(), ids=UNSEEN)
-def test_what_a_function_reads_when_called_is_a_stated_limit(run_twice, script):
-    warned, first, second = run_twice(script)
-    assert (warned, second[0]) == ([], first[1])
+@pytest.mark.parametrize("script", READ_BY_THE_COPY.values(), ids=READ_BY_THE_COPY)
+def test_a_copy_that_reads_a_file_or_a_variable_runs_with_no_warning(run_twice, script):
+    warned, (cell, answer), _ = run_twice(script)
+    assert (warned, cell) == ([], answer)

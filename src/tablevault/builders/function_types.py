@@ -1,6 +1,7 @@
 """The builder types that call a Python function."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
@@ -17,6 +18,12 @@ from tablevault.errors import BuilderError, suggest
 from tablevault.store.records import CodeInfo
 from tablevault.store.system import usable_cores
 
+if sys.version_info >= (3, 14):  # An annotation may name what is imported only for type checkers.
+    from annotationlib import Format
+
+    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    _signature = inspect.signature
 _BUILT_IN_BATCH = 4096
 """Enough rows that preparing the other arguments once for each batch is a small part of the work."""
 
@@ -139,9 +146,9 @@ class ColumnBuilder(BuilderSpec):
     def _fitted(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Check the arguments against the signature. Give a function that takes them all by name."""
         try:
-            signature = inspect.signature(function, follow_wrapped=False)
+            signature = _signature(function, follow_wrapped=False)
             passes_on = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-            inner = inspect.signature(function) if passes_on else signature
+            inner = _signature(function) if passes_on else signature
         except (TypeError, ValueError):  # some functions written in C have none
             return function
         given = [*self.arguments, *self.resources]

@@ -14,7 +14,7 @@ from tablevault.builders.earlier_releases import (
 )
 from tablevault.builders.folders import read_modules
 from tablevault.builders.function_types import find_code
-from tablevault.builders.python.own_packages import find_own_packages
+from tablevault.builders.python.own_packages import edited_origin, find_own_packages
 from tablevault.builders.references.source import Source
 from tablevault.builders.spec import FieldError
 from tablevault.errors import ArgumentError, FormatError, NotFoundError, TableVaultError
@@ -165,6 +165,9 @@ class Inspector:
         if now is None or now.info.fingerprint != code.fingerprint:
             staleness.reasons.append(f"the code of {name} has changed")
             return
+        directory = instance.locate(instance.info.working_directory or "")
+        if edited := edited_origin(self.modules.get(code.module, ""), directory):
+            staleness.reasons.append(f"{' or '.join(edited[1].names)}, which {name} uses, has changed")
         then = builder.own_code
         folders = [instance.locate(each) for each in then.folders] if then else []
         if (packages := find_own_packages(now.reached_imports, folders)) is None:

@@ -1,4 +1,4 @@
-"""The user's own packages that a vault module imports: from `src/`, say, or an editable install.
+"""The user's own packages, in `src/` or an editable install, that a module imports or `call()` copied from.
 
 Their files are found, parsed and hashed, and never run. A file counts if the function's imports lead
 to it, directly or through other such files. Comments and layout do not count.
@@ -15,19 +15,22 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
+import msgspec
+
 from tablevault.builders.python.capture.installed import is_installed
-from tablevault.builders.python.loader import nested_code
-from tablevault.builders.python.syntax import hash_syntax, imported_names
+from tablevault.builders.python.capture.sources import methods_of, signature, signatures
+from tablevault.builders.python.syntax import hash_syntax, imported_names, parse
 
 _SUFFIXES = (".py", *EXTENSION_SUFFIXES)
 _STARTED = time.time()
+_ORIGIN_MARK = "# Copied in part from your own packages, and again after an edit to them: "
 _seen: dict[str, tuple[object, str]] = {}
 """For each module: the import that was in use, by its spec, and its file's digest then."""
 
@@ -36,6 +39,9 @@ _seen: dict[str, tuple[object, str]] = {}
 class OwnFile:
     path: Path
     digest: str
+
+    def text(self) -> str:
+        return importlib.util.decode_source(self.path.read_bytes())
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,35 @@ class OwnPackages:
     @property
     def names(self) -> list[str]:
         return sorted({name.partition(".")[0] for name in self.files})
+
+
+class CopyOrigin(msgspec.Struct):
+    """What `call()` copied from the user's packages. It is stored as a comment, so is in no call key."""
+
+    function: str
+    imports: list[str]
+    folders: list[str]
+    """Where the packages were, from the working directory."""
+    digest: str
+    source: str | None
+    """The module with imports in place of the copied parts. None if only the script can make the copy."""
+
+    def comment(self) -> str:
+        return f"\n\n{_ORIGIN_MARK}{msgspec.json.encode(self).decode()}\n"
+
+
+def edited_origin(module_text: str, working_directory: str) -> tuple[CopyOrigin, OwnPackages] | None:
+    """The packages that a module was copied from, if they are here and have been edited since."""
+    try:
+        origin = msgspec.json.decode(
+            module_text.rpartition(_ORIGIN_MARK)[2].partition("\n")[0], type=CopyOrigin
+        )
+    except msgspec.DecodeError:  # It is no copy, or was edited by hand.
+        return None
+    packages = find_own_packages(
+        origin.imports, [os.path.join(working_directory, each) for each in origin.folders]
+    )
+    return (origin, packages) if packages and packages.digest != origin.digest else None
 
 
 def find_own_packages(imports: Iterable[str], also_in: Sequence[str] = ()) -> OwnPackages | None:
@@ -119,14 +154,30 @@ def _read(content: bytes, package: str) -> tuple[str, tuple[str, ...]]:
 
 
 def drop_outdated(packages: OwnPackages) -> None:
-    if not any(_is_outdated(name, file) for name, file in packages.files.items()):
-        return
-    for name in [name for name in list(sys.modules) if name.partition(".")[0] in packages.names]:
-        del sys.modules[name]
+    if any(_is_outdated(name, file) for name, file in packages.files.items()):
+        _drop(packages)
+
+
+@contextmanager
+def imported_afresh(packages: OwnPackages) -> Iterator[None]:
+    """Inside, imports run the packages' files again. Afterwards the process has its earlier modules back."""
+    dropped, added = _drop(packages), [folder for folder in packages.folders if folder not in sys.path]
+    sys.path += added
+    try:
+        yield
+    finally:
+        _drop(packages)
+        sys.modules.update(dropped)
+        sys.path[:] = [folder for folder in sys.path if folder not in added]
+
+
+def _drop(packages: OwnPackages) -> dict[str, ModuleType]:
     for file in packages.files.values():  # Python trusts its cache after an edit within the same second
         with suppress(OSError):
             os.unlink(importlib.util.cache_from_source(str(file.path)))
     importlib.invalidate_caches()
+    tops = packages.names
+    return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
 
 
 def remember_imported(packages: OwnPackages) -> None:
@@ -140,40 +191,37 @@ def _is_outdated(name: str, file: OwnFile) -> bool:
         return False
     if name in _seen and _seen[name][0] is module.__spec__:
         return _seen[name][1] != file.digest
-    return file.path.suffix == ".py" and _differs(module, file)
+    return file.path.suffix == ".py" and _differs(name, file)
 
 
-def _differs(module: ModuleType, file: OwnFile) -> bool:
+def _differs(name: str, file: OwnFile) -> bool:
     """For a module that the user imported: whether its functions and constants are not the file's."""
     try:
-        tree = ast.parse(file.path.read_bytes())
-        compiled = compile(tree, str(file.path), "exec", dont_inherit=True)
+        written = signatures(compile(file.path.read_bytes(), str(file.path), "exec", dont_inherit=True))
     except (SyntaxError, ValueError):
         return True
-    written = {_comparable(code) for code in nested_code(compiled)}
-    if any(_comparable(code) not in written for code in _live_code(module)):
-        return True
-    if file.path.stat().st_mtime < _STARTED:  # then a constant that differs was set by the user's script
+    return any(signature(code) not in written for code in _live_code(sys.modules[name])) or has_old_constants(
+        name, file
+    )
+
+
+def has_old_constants(name: str, file: OwnFile) -> bool:
+    """Whether a module's file was edited while this process ran, and gives a constant another value."""
+    # In an older file, a constant that differs was set by the user's script.
+    if name not in sys.modules or file.path.suffix != ".py" or file.path.stat().st_mtime < _STARTED:
         return False
     literals = {
         target.id: node.value.value
-        for node in tree.body
+        for node in parse(name, file.text()).body
         if isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant) and node.value.value
         for target in node.targets
         if isinstance(target, ast.Name)
     }
-    return any(vars(module).get(name) != value for name, value in literals.items())
+    return any(vars(sys.modules[name]).get(key) != value for key, value in literals.items())
 
 
-def _live_code(module: ModuleType) -> Iterator[CodeType]:
+def _live_code(module: ModuleType) -> list[CodeType]:
     values = list(vars(module).values())
-    classes = (each for each in values if isinstance(each, type) and each.__module__ == module.__name__)
-    for value in [*values, *(member for kind in classes for member in vars(kind).values())]:
-        function = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-        if isinstance(function, FunctionType) and function.__code__.co_filename == module.__file__:
-            yield function.__code__
-
-
-def _comparable(code: CodeType) -> tuple[object, ...]:
-    constants = tuple(_comparable(each) if isinstance(each, CodeType) else each for each in code.co_consts)
-    return code.co_qualname, code.co_code, code.co_names, constants
+    values += [method for each in values if isinstance(each, type) for method in methods_of(each)]
+    codes = (each.__code__ for each in values if isinstance(each, FunctionType))
+    return [code for code in codes if code.co_filename == module.__file__]

@@ -84,7 +84,7 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
 
 def _by_name(function: Callable[..., Any] | str, values: Sequence[Any]) -> str:
     names: list[str] = []
-    with suppress(TypeError, ValueError):
+    with suppress(TypeError, ValueError, NameError):
         names = [] if isinstance(function, str) else list(inspect.signature(function).parameters)
     given = (
         f"{name}={shorten(value)}" for name, value in zip(chain(names, repeat("NAME")), values, strict=False)

@@ -105,6 +105,8 @@ def check_cap(max_cost: object) -> float | None:
 
 
 def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
+    from tablevault.builders.python.capture.function import current_copies
+
     store, version = actor.store, names.check_version(request.version)
     recover(store)  # a dead operation's calls can be reused only once its journals are sealed
     with store.commit_lock():
@@ -132,7 +134,7 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
                 f'version "{version}" of table "{table.name}" {has}; open a draft with create_instance.'
                 f"{suggest(version, sorted(known - {version}))}"
             ).advising(create_instance=table.name)
-        return Job(
+        job = Job(
             table_id=table.id,
             table=table.name,
             version=version,
@@ -152,6 +154,9 @@ def make_job(actor: Actor, request: Request, table: TableInfo) -> Job:
             aside=request.aside,
             new_modules=tuple(request.modules),
         )
+    stored = {name: text for name, text in job.modules.items() if name not in request.modules}
+    copies = current_copies(stored, builders.values(), store.layout.working_directory(directory))
+    return job.but(modules={**job.modules, **copies}, new_modules=(*job.new_modules, *copies))
 
 
 def _with_moved_sources(instance: Instance, builders: dict[str, str]) -> dict[str, str]:

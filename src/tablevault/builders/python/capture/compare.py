@@ -11,12 +11,12 @@ from typing import Any, ForwardRef, cast, get_args, get_origin
 
 from tablevault.builders.python.capture.installed import is_own_class, is_own_function
 from tablevault.builders.python.capture.layout import SCALARS
-from tablevault.builders.python.capture.sources import signature
+from tablevault.builders.python.capture.sources import annotations_of, signature
 
 # Where an object was defined, and what libraries derive from its other attributes or fill in later.
 _INCIDENTAL = re.compile(
     r"__(module|qualname|dict|weakref|firstlineno|static_attributes|slotnames|signature|class_vars"
-    r"|forward_\w+|pydantic_(?!fields__|decorators__)\w+)__|_abc_impl|cls_ref|"
+    r"|annotat\w+|forward_\w+|pydantic_(?!fields__|decorators__)\w+)__|_abc_impl|cls_ref|"
     r"_original_(annotation|assignment)|_value2member_map_"
 )
 # What capturing may change in an annotation that is text: module prefixes, numbered names, quotes.
@@ -78,11 +78,10 @@ class Comparison:
         for each in (attributes, copied):
             if "__dataclass_fields__" in each and str(each.get("__doc__")).startswith(f"{live.__name__}("):
                 del each["__doc__"]  # Generated, with the names of modules in it.
-        annotations = attributes.pop("__annotations__", {}), copied.pop("__annotations__", {})
         return (
             live.__name__ == copy.__name__
             and self.same(live.__bases__, copy.__bases__)
-            and self._same_annotations(*annotations)
+            and self._same_annotations(live, copy)
             and self.same(attributes, copied)
         )
 
@@ -98,14 +97,15 @@ class Comparison:
         try:
             return (
                 self.same(_state(live), _state(copy))
-                and self._same_annotations(live.__annotations__, copy.__annotations__)
+                and self._same_annotations(live, copy)
                 and all(self.same(cells[name], copied_cells[name]) for name in shared)
             )
         finally:
             self._inside_library = outer
 
-    def _same_annotations(self, live: Mapping[str, object], copy: Mapping[str, object]) -> bool:
-        return list(live) == list(copy) and all(map(self._same_annotation, live.values(), copy.values()))
+    def _same_annotations(self, live: object, copy: object) -> bool:
+        ours, theirs = annotations_of(live), annotations_of(copy)
+        return list(ours) == list(theirs) and all(map(self._same_annotation, ours.values(), theirs.values()))
 
     def _same_annotation(self, live: object, copy: object) -> bool:
         if isinstance(live, str) and isinstance(copy, str):

@@ -10,14 +10,14 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
-from tablevault.builders.python.capture.installed import find_export, is_installed
+from tablevault.builders.python.capture.installed import find_export, is_installed, is_own_class
 from tablevault.builders.python.capture.layout import (
     LiteralWriter,
     ModuleItem,
@@ -26,8 +26,9 @@ from tablevault.builders.python.capture.layout import (
     secret_in,
     write_module,
 )
+from tablevault.builders.python.capture.sources import annotations_of, methods_of
 from tablevault.builders.python.loader import ModuleLoader
-from tablevault.builders.python.syntax import NodePlace, is_assigned, last_name, quoted_type, walk
+from tablevault.builders.python.syntax import NodePlace, is_assigned, last_name, walk
 from tablevault.errors import BuilderError
 
 # What these give depends on their arguments alone, but for the names in `_READS`.
@@ -37,7 +38,7 @@ _SETTLED_PACKAGES = frozenset({
     "operator", "pydantic", "re", "string", "textwrap", "types", "typing", "typing_extensions", "zoneinfo",
 })  # fmt: skip
 _SETTLED_PATH_FUNCTIONS = (os.path.join, os.path.dirname, os.path.basename, os.path.splitext)
-# The usual names of what reads from outside the program.
+# The usual names of what reads from outside the program. They decide the copy's text, so call keys too.
 _READS = re.compile(
     r"open|input|read|readlines?|read_\w+|load|from_file|environ|getenv|argv|parse_args|today|now|utcnow"
     r"|[ir]?glob|iterdir|listdir|scandir|urlopen|check_output"
@@ -84,7 +85,9 @@ class _TrialImport:
         modules = {"_relay": "", "_captured": write_module(watched, postponed)}
         with closing(ModuleLoader(modules)) as loader, suppress(BuilderError):
             vars(loader.module("_relay"))["__seen__"] = seen
-            loader.module("_captured")
+            for value in list(vars(loader.module("_captured")).values()):
+                for each in (value, *methods_of(value)) if is_own_class(value) else (value,):
+                    annotations_of(each)  # Python 3.14 evaluates them only when asked.
 
     def is_unsettled(self, node: ast.AST) -> bool:
         """Whether the node itself, leaving its parts aside, may give another value on another import."""
@@ -93,7 +96,7 @@ class _TrialImport:
             return any(callable(value := self.values.get(part)) and not _is_settled(value) for part in given)
         return self.values.get(node) is os.environ or self.values.get(node) is sys.argv
 
-    def may_read_a_file(self, node: ast.AST) -> bool:
+    def is_given_a_file(self, node: ast.AST) -> bool:
         if not (isinstance(node, ast.Call) and self.is_unsettled(node)):
             return False
         values = map(self.value_of, [*node.args, *(keyword.value for keyword in node.keywords)])
@@ -115,14 +118,13 @@ class _TrialImport:
 
 def freeze(
     items: Sequence[ModuleItem], postponed: bool, write: Callable[[object, str], str]
-) -> tuple[list[ModuleItem], list[str]]:
-    """The items with values in place of expressions, and for each the warning to give if it cannot be used.
+) -> tuple[list[ModuleItem], set[str]]:
+    """The items with values in place of expressions, and the names of those that changed.
 
     `write` gives the text of a value, and may add the imports that it needs to `items`.
     """
     trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred)
     texts: dict[ModuleItem, str] = {}
-    replaced: list[str] = []
     for item, places in trial.places.items():
         edits: dict[ast.AST, str] = {}
         for place in places:
@@ -131,43 +133,16 @@ def freeze(
                 continue
             if _can_replace(place, trial) and any(map(trial.is_unsettled, ast.walk(place.node))):
                 edits[place.node] = write(value, f'a value in "{item.name}"')
-                replaced.append(_warning(item, place.node))
         if edits:
             texts[item] = replace_nodes(item.text, trial.trees[item].body[0], edits)
-    return [replace(item, text=texts.get(item, item.text)) for item in items], replaced
+    return [replace(item, text=texts.get(item, item.text)) for item in items], {item.name for item in texts}
 
 
-def reads_on_import(items: Sequence[ModuleItem], postponed: bool) -> list[str]:
-    """A warning for each read from outside that importing the copy still makes."""
+def reads_on_import(items: Sequence[ModuleItem], postponed: bool) -> int:
+    """How many reads from outside, other than of secrets, importing the copy still makes."""
     trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred or _is_read(place.node))
-    return [
-        _warning(item, node)
-        for item, places in trial.places.items()
-        for node in (*_outermost_reads(places, trial), *_reads_in_quoted_types(places, trial))
-        if not trial.touches_secret(node)
-    ]
-
-
-def _reads_in_quoted_types(places: list[NodePlace], trial: _TrialImport) -> Iterator[ast.AST]:
-    """Pydantic evaluates the types of a class even when they are text, where a trial cannot watch them."""
-    functions = {item.name for item, tree in trial.trees.items() if isinstance(tree.body[0], ast.FunctionDef)}
-    for place in places:
-        if place.scope.kind == "class" and not place.scope.deferred and (quoted := quoted_type(place)):
-            for node in ast.walk(quoted):
-                if _is_read(node) or (isinstance(node, ast.Call) and last_name(node.func) in functions):
-                    yield node
-
-
-def _outermost_reads(places: list[NodePlace], trial: _TrialImport) -> Iterator[ast.AST]:
-    found: set[ast.AST] = set()
-    for place in places:
-        node = place.node
-        if node not in trial.values or found.intersection(place.ancestors()):
-            continue
-        if _is_read(node) or trial.may_read_a_file(node):
-            found.add(node)
-            if not _is_unused_file(place, places):
-                yield node
+    reads = (node for node in trial.values if _is_read(node) or trial.is_given_a_file(node))
+    return sum(not trial.touches_secret(node) for node in reads)
 
 
 def _is_read(node: ast.AST) -> bool:
@@ -179,22 +154,6 @@ def _is_read(node: ast.AST) -> bool:
         return True
     name = last_name(head)
     return bool(_READS.fullmatch(name)) and (isinstance(node, ast.Call) or name in ("environ", "argv"))
-
-
-def _is_unused_file(place: NodePlace, places: list[NodePlace]) -> bool:
-    """In `with open(...) as file`, once all that was read from `file` has been taken by value."""
-    name = getattr(getattr(place.parent_node, "optional_vars", None), "id", None)
-    return name is not None and not any(
-        isinstance(other.node, ast.Name) and other.node.id == name and not other.binds for other in places
-    )
-
-
-def _warning(item: ModuleItem, node: ast.AST) -> str:
-    return (
-        f'"{item.name}" runs {ast.unparse(node)} on import, and call() cannot take the result by value, so a '
-        "change to it leaves the old cells. Unless it is a secret, read it into a constant at the top of "
-        "the script, and use that."
-    )
 
 
 def _can_watch(place: NodePlace) -> bool:

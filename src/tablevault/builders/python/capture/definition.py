@@ -17,6 +17,7 @@ from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.layout import quote, replace_nodes
 from tablevault.builders.python.capture.sources import (
     RUN_AGAIN,
+    annotations_of,
     methods_of,
     namespace_of,
     running_frames,
@@ -62,8 +63,7 @@ class Environment:
         if "<locals>" in qualified:
             self._enclosing = _running_locals(qualified, self.globals)
             if isinstance(owner, type):
-                annotations = vars(owner).get("__annotations__", {}).values()
-                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations])
+                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations_of(owner).values()])
 
     def find(self, name: str, *, eager: bool = False, declared_global: bool = False) -> Variable:
         """`eager` is for a name that was evaluated when the definition ran."""
@@ -189,15 +189,14 @@ class DefinitionCopy:
 
     def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
         written = {parameter.arg: parameter.annotation for parameter in parameters(node.args)}
+        live = annotations_of(function)
         for name, annotation in {**written, "return": node.returns}.items():
             if annotation is None:
                 continue
             if "__wrapped__" in vars(function):  # Its own annotations have been overwritten.
                 yield annotation, quote(ast.unparse(annotation))
-            elif name in function.__annotations__ and not _calls(annotation):
-                value = function.__annotations__[name]
-                if not self._still_gives(annotation, value):
-                    yield annotation, self._namespace.expression(value, f'the type of "{name}"')
+            elif name in live and not _calls(annotation) and not self._still_gives(annotation, live[name]):
+                yield annotation, self._namespace.expression(live[name], f'the type of "{name}"')
 
     def _still_gives(self, node: ast.expr, value: object) -> bool:
         if _calls(node):

@@ -1,50 +1,29 @@
 """Captures a function: collects what it reaches, writes the module, and checks it by running it."""
 
-import ast
-import builtins
 import functools
-import inspect
-import itertools
 import keyword
-import os
-import sys
-from collections.abc import Callable, Hashable, Set
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from types import FunctionType, ModuleType
 from typing import NamedTuple
 
-from tablevault.builders.python.capture.compare import Comparison, cell_values
+import msgspec
+
+from tablevault.builders.python.capture.collector import Collector
+from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.computed import freeze, reads_on_import
-from tablevault.builders.python.capture.definition import UNSET, DefinitionCopy, Variable
-from tablevault.builders.python.capture.installed import (
-    Export,
-    find_export,
-    is_installed,
-    is_own_class,
-    is_own_function,
-)
 from tablevault.builders.python.capture.layout import (
-    CONTAINERS,
-    SCALARS,
-    LiteralWriter,
-    ModuleItem,
-    extract,
-    quote,
     refuse_secret,
     write_module,
 )
-from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder, namespace_of, signatures
-from tablevault.builders.python.capture.uncopied import hidden_lookups, library_changes
+from tablevault.builders.python.capture.packages import origin_of
+from tablevault.builders.python.capture.script import check_copy, own_frames, user_modules
+from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder
 from tablevault.builders.python.loader import ModuleLoader
-from tablevault.errors import BuilderError, warn
-
-# Two names for one of these must stay names for one object.
-_WITH_IDENTITY = (list, dict, set, object, functools._lru_cache_wrapper)
+from tablevault.builders.python.own_packages import edited_origin, imported_afresh
+from tablevault.errors import BuilderError
 
 
-@dataclass(frozen=True, slots=True)
-class CapturedFunction:
+class CapturedFunction(NamedTuple):
     name: str
     source: str
     """The text of a self-contained module that defines `name`."""
@@ -52,226 +31,9 @@ class CapturedFunction:
 
 class _Copy(NamedTuple):
     function: CapturedFunction
-    reads: list[str]
-    """A warning for each thing that importing it reads from outside."""
-    namespaces: list[dict[str, object]]
-
-
-class Collector:
-    """Gathers every value that a function depends on into one `Namespace`, and gives each a name.
-
-    A name stays as the user wrote it unless two modules or closures use it for different things.
-
-    With `keep_decorators`, a decorated function is copied as it was written; without, its wrapper is
-    copied like any other closure. `postponed` says that the module will postpone its annotations.
-    `function` is the name of the function being captured, for errors.
-    """
-
-    def __init__(
-        self, sources: SourceFinder, function: str, *, keep_decorators: bool, postponed: bool
-    ) -> None:
-        self.postponed = postponed
-        self.items: list[ModuleItem] = []
-        self.originals: dict[str, object] = {}
-        """The live functions, classes and mutable constants, by the name that defines their copy."""
-        self.declared: set[str] = set()
-        """The variables that some function declares `global` or `nonlocal`."""
-        self.verified_code: set[Hashable] = set()
-        self.annotation_styles: set[bool] = set()
-        self.namespaces: list[dict[str, object]] = []
-        """The globals of each definition that was copied."""
-        self._function = function
-        self._sources = sources
-        self._keep_decorators = keep_decorators
-        self._values: dict[str, object] = {}
-        self._variables: dict[Hashable, str] = {}
-        self._merged: set[str] = set()
-        self._unset: dict[str, str] = {}
-
-    def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
-        """The top-level name that gives the variable's value: `wanted` if possible, and none in `avoid`."""
-        value, identity = variable
-        if identity in self._variables:
-            name = self._variables[identity]
-            if name in avoid:
-                self._merged.add(name)
-                return self._alias(self._claim(wanted, value, avoid), name)
-            return name
-        if wanted.startswith("__"):
-            wanted = f"module_{wanted.strip('_')}" if wanted.endswith("__") else wanted.lstrip("_")
-        is_constant = value is UNSET or type(value) in (*SCALARS, tuple, frozenset)
-        if not is_constant and self._values.get(wanted, UNSET) is value and wanted not in avoid:
-            return self._remember(identity, wanted)
-        if copy_name := self._name_of_copy(value) or self._define(value, wanted):
-            if wanted in self._values and copy_name not in avoid:
-                return self._remember(identity, copy_name)
-            return self._remember(identity, self._alias(self._claim(wanted, value, avoid), copy_name))
-
-        name = self._remember(identity, self._claim(wanted, value, avoid))
-        if value is UNSET:
-            self._unset[name] = wanted
-        elif not self._import(value, name, wanted):
-            if type(value) in _WITH_IDENTITY:
-                self.originals[name] = value
-            label = f'"{wanted}", which "{user}" uses' if user else f'"{wanted}"'
-            text = LiteralWriter(label, self._refer, self._function, wanted if user else "").write(value)
-            self.items.append(ModuleItem(name, f"{name} = {text}", "constant"))
-        return name
-
-    def expression(self, value: object, label: str) -> str:
-        return LiteralWriter(label, self._refer, self._function).part(value)
-
-    def import_submodule(self, path: str) -> None:
-        top = path.partition(".")[0]
-        package = sys.modules[top]
-        if self._values.setdefault(top, package) is package:
-            self.items.append(ModuleItem(top, f"import {path}", "import"))
-        else:
-            self.bind(Variable(sys.modules[path]), path.replace(".", "_"))
-
-    def adapt(self, name: str, export: Export, arguments: list[str]) -> str:
-        """Defines a function that takes by keyword what an installed one takes by position only."""
-        name, listed = self._claim(name, object()), ", ".join(arguments)
-        module = Variable(sys.modules[export.module])
-        bound = self.bind(module, export.module.rpartition(".")[2], avoid=set(arguments))
-        target = ".".join([bound, export.name, *export.attributes])
-        text = f"def {name}({listed}):\n    return {target}({listed})"
-        self.items.append(ModuleItem(name, text, "definition"))
-        return name
-
-    def check_variables(self) -> None:
-        """Refuses unset variables that no function assigns to, and merged ones that a function does."""
-        for name, written in self._unset.items():
-            if name not in self.declared:
-                raise BuilderError(
-                    f'call() cannot copy "{written}", which has no value here. Define it first.'
-                )
-        # Aliasing a variable, or merging two, is safe only if nothing assigns to it.
-        if clashes := sorted(self._merged.intersection(self.declared)):
-            raise BuilderError(
-                f'call() cannot copy "{clashes[0]}": a function assigns to it, and another variable that is '
-                "reached has the same name. Rename one."
-            )
-
-    def _remember(self, identity: Hashable, name: str) -> str:
-        if identity is not None:
-            if name in self._variables.values():
-                self._merged.add(name)
-            self._variables[identity] = name
-        return name
-
-    def _claim(self, wanted: str, value: object, avoid: Set[str] = frozenset()) -> str:
-        candidates = itertools.chain([wanted], (f"{wanted}_{number}" for number in itertools.count(2)))
-        name = next(name for name in candidates if name not in self._values and name not in avoid)
-        self._values[name] = value
-        return name
-
-    def _alias(self, name: str, target: str) -> str:
-        self.items.append(ModuleItem(name, f"{name} = {target}", "constant"))
-        return name
-
-    def _name_of_copy(self, value: object) -> str | None:
-        return next((name for name, live in self.originals.items() if live is value), None)
-
-    def _refer(self, value: object) -> str | None:
-        """The name for a part of a constant, when that part is not written out in place."""
-        if copy_name := self._name_of_copy(value):
-            return copy_name
-        if type(value) in CONTAINERS:
-            return None
-        if isinstance(value, ModuleType):
-            return self.bind(Variable(value), value.__name__.replace(".", "_"))
-        if export := find_export(value, ""):
-            return self.bind(Variable(value), (export.name, *export.attributes)[-1])
-        return self._define(value, "anonymous")
-
-    def _import(self, value: object, name: str, wanted: str) -> bool:
-        """Imports the value as `name`, if it is part of something installed."""
-        if isinstance(value, ModuleType):
-            if not is_installed(value.__name__):
-                raise BuilderError(
-                    f'call() cannot copy your module "{value.__name__}" as a value. Use its contents by name.'
-                )
-            package, _, last = ("os.path" if value is os.path else value.__name__).rpartition(".")
-            text = f"from {package} import {last}" if package else f"import {last}"
-        elif type(value) in (*SCALARS, *CONTAINERS):
-            return False
-        elif vars(builtins).get(name, UNSET) is value and (name == "open" or _is_standard(value)):
-            return True
-        elif (export := find_export(value, wanted)) is None:
-            return False
-        elif export.attributes:
-            owner = getattr(sys.modules[export.module], export.name)
-            self._alias(name, ".".join([self.bind(Variable(owner), export.name), *export.attributes]))
-            return True
-        else:
-            text, last = f"from {export.module} import {export.name}", export.name
-        self.items.append(ModuleItem(name, text if name == last else f"{text} as {name}", "import"))
-        return True
-
-    def _define(self, value: object, wanted: str) -> str | None:
-        """Copies the statement that made the value, if it is a function or class of the user's."""
-        owner = self._decorated_function(value, wanted) or value
-        if isinstance(owner, type) and is_own_class(owner):
-            source = self._sources.of_class(owner)
-            if owner.__name__ in self._values:
-                raise BuilderError(
-                    f'call() cannot copy the class "{owner.__name__}": something else that is reached has '
-                    "the same name. Rename one; in a notebook, run again the cells that use the class."
-                )
-        elif is_own_function(owner):
-            source = self._sources.of_function(owner)
-        else:
-            return None
-        name = self._claim(getattr(source.node, "name", wanted), value)
-        self.originals[name] = value
-        self.namespaces.append(namespace_of(owner))
-        self.verified_code |= signatures(source.code)
-        self.annotation_styles.add(source.postponed)
-        # A decorator that returned the function itself has done its work: what it set is copied below.
-        text = extract(source, name, decorated=owner is not value or isinstance(owner, type))
-        text = DefinitionCopy(self, owner, text, source.postponed).text()
-        if owner is value and isinstance(owner, FunctionType):
-            text = "\n\n\n".join(filter(None, [text, "\n".join(self._attributes(owner, name))]))
-        self.items.append(ModuleItem(name, text, "definition"))
-        return name
-
-    def _decorated_function(self, value: object, wanted: str) -> FunctionType | None:
-        """The user's function inside a wrapper that a decorator line made."""
-        if isinstance(value, type | ModuleType) or type(value) in (*SCALARS, *CONTAINERS):
-            return None
-        can_copy_wrapper = is_own_function(value) or type(value) is functools._lru_cache_wrapper
-        if can_copy_wrapper and not self._keep_decorators:
-            return None
-        inner = [value]
-        while "__wrapped__" in getattr(inner[-1], "__dict__", ()) and len(inner) < 100:
-            inner.append(vars(inner[-1])["__wrapped__"])
-        if len(inner) == 1 and not is_own_function(value):
-            held = cell_values(value) if isinstance(value, FunctionType) else getattr(value, "__dict__", {})
-            inner += [item for item in held.values() if getattr(item, "__name__", None) == wanted]
-        function = inner[-1]
-        if function is value or inspect.ismethod(value) or not is_own_function(function):
-            return None
-        return function if getattr(self._sources.of_function(function).node, "decorator_list", None) else None
-
-    def _attributes(self, function: FunctionType, name: str) -> list[str]:
-        """Statements that set what the `def` itself does not."""
-        lines: list[str] = []
-        attributes = dict(vars(function))
-        as_defined = FunctionType(function.__code__, {}, closure=function.__closure__)
-        given = {"__name__": name, "__doc__": as_defined.__doc__}
-        if (wrapped := attributes.pop("__wrapped__", None)) is not None:
-            label = f'what "{function.__name__}" wraps'
-            update = self.expression(functools.update_wrapper, label)
-            lines.append(f"{update}({name}, {self.expression(wrapped, label)})")
-            given = {key: getattr(wrapped, key, None) for key in given}
-        for key, expected in given.items():
-            if (actual := getattr(function, key)) != expected and actual != "<lambda>":
-                attributes[key] = actual
-        for key, value in attributes.items():
-            target = f"{name}.{key}"
-            lines.append(f"{target} = {self.expression(value, quote(target))}")
-        return lines
+    collector: Collector
+    reads: int
+    """How often importing it still reads from outside."""
 
 
 def capture(function: Callable[..., object]) -> CapturedFunction:
@@ -279,86 +41,82 @@ def capture(function: Callable[..., object]) -> CapturedFunction:
 
     Constants, and what definitions compute on import, are taken by their value now. The copy is imported
     to find those values and to compare it with the live objects, so decorators and class bodies run
-    again, up to a few times; the function is not called. What it is seen to depend on, but does not
-    hold, is named in a `TableVaultWarning`.
+    again, up to a few times; the function is not called.
 
-    Raises `BuilderError`, naming the cause, for a value that cannot be written as code, for a
-    secret, and for source that is missing or is not what is running.
+    Raises `BuilderError`, naming the cause, for a value that cannot be written as code, for a secret, for
+    source that is missing or is not what is running, and for what the copy needs but cannot hold.
     """
     if not callable(function):
         raise BuilderError(f"call() takes a function, not {type(function).__name__}.")
-    copy = _best_copy(function)
-    tree = ast.parse(copy.function.source)
-    messages = [*copy.reads, *hidden_lookups(tree), *library_changes(tree, copy.namespaces)]
-    for message in dict.fromkeys(messages):
-        warn(message)
-    return copy.function
+    copy, collector, _ = _best_copy(function, _name_of(function))
+    modules = user_modules(collector.namespaces, list(own_frames()))
+    check_copy(copy.source, copy.name, modules)
+    collector.function = copy.name
+    origin = origin_of(function, collector, modules)
+    return copy._replace(source=copy.source + origin.comment()) if origin else copy
 
 
-def _best_copy(function: Callable[..., object]) -> _Copy:
+def current_copies(modules: Mapping[str, str], builders: Collection[str], directory: str) -> dict[str, str]:
+    """The new text of each module that the builders' texts name, if it was copied from an edited package."""
+    copies = {}
+    for name, text in modules.items():
+        if not any(name in builder for builder in builders) or not (edited := edited_origin(text, directory)):
+            continue
+        origin, packages = edited
+        if origin.source is None:
+            raise BuilderError(
+                f'{" or ".join(packages.names)} has changed since call() copied "{origin.function}", and the '
+                "script computes or sets values with it. Run that script again, in a new process."
+            )
+        with imported_afresh(packages), closing(ModuleLoader({name: origin.source})) as loader:
+            copy, collector, _ = _best_copy(loader.function(name, origin.function), origin.function)
+            check_copy(copy.source, copy.name, user_modules(collector.namespaces))
+        copies[name] = copy.source + msgspec.structs.replace(origin, digest=packages.digest).comment()
+    return copies
+
+
+def _best_copy(function: Callable[..., object], name: str) -> _Copy:
     """Copies a wrapper itself if its decorator line no longer gives it, or reads from outside."""
     try:
-        copy = _copy(function, keep_decorators=True)
+        copy = _copy(function, name, keep_decorators=True)
     except BuilderError as error:
         try:
-            return _copy(function, keep_decorators=False)
+            return _copy(function, name, keep_decorators=False)
         except BuilderError:
             raise error from error.__cause__
     if copy.reads:
         with suppress(BuilderError):
-            return min(copy, _copy(function, keep_decorators=False), key=lambda each: len(each.reads))
+            return min(copy, _copy(function, name, keep_decorators=False), key=lambda each: each.reads)
     return copy
 
 
-def _copy(function: Callable[..., object], keep_decorators: bool) -> _Copy:
-    sources, label = SourceFinder(), _name_of(function)
-    postponed = True
+def _copy(function: Callable[..., object], wanted: str, keep_decorators: bool) -> _Copy:
+    sources, postponed = SourceFinder(), True
     while True:
-        collector = Collector(sources, label, keep_decorators=keep_decorators, postponed=postponed)
-        name = _collect(collector, function)
+        collector = Collector(sources, wanted, keep_decorators, postponed)
+        name = collector.collect(function)
         if postponed and collector.annotation_styles != {True}:
-            postponed = False
+            collector.postponed = postponed = False
             if True in collector.annotation_styles:
                 continue
-        collector.check_variables()
         source = write_module(collector.items, postponed)
         refuse_secret(source, f'the code of "{name}"')
-        differing = _first_difference(collector, source, name)
-        if differing is None:
-            return _with_computed_values(collector, CapturedFunction(name, source), postponed)
+        if (differing := _first_difference(collector, source, name)) is None:
+            break
         # A notebook may hold several class statements of one name.
         if not sources.try_next_statement(collector.originals[differing]):
             raise BuilderError(
                 f'call() cannot copy "{differing}": its source no longer gives the object that is in use. '
                 f"It, or a value in its definition, has changed since. {RUN_AGAIN}"
             )
-
-
-def _with_computed_values(collector: Collector, as_written: CapturedFunction, postponed: bool) -> _Copy:
-    """Replaces what definitions compute on import by its value, if the copy stays like the original."""
-    name = as_written.name
-    items, replaced = freeze(collector.items, postponed, collector.expression)
-    if not replaced:
-        return _Copy(as_written, reads_on_import(items, postponed), collector.namespaces)
-    source = write_module(items, postponed)
+    # What definitions compute on import is replaced by its value, if the copy stays like the original.
+    items, frozen = freeze(collector.items, postponed, collector.expression)
     with suppress(BuilderError):
-        if _first_difference(collector, source, name) is None:
-            reads = reads_on_import(items, postponed)
-            return _Copy(CapturedFunction(name, source), reads, collector.namespaces)
-    return _Copy(as_written, replaced, collector.namespaces)
-
-
-def _collect(collector: Collector, function: Callable[..., object]) -> str:
-    name = _name_of(function)
-    export = find_export(function, name)
-    if export is None or not (positional := _positional_only(function)):
-        name = collector.bind(Variable(function), name)
-        if not collector.items:  # A builtin needs no statement, except as the module's own function.
-            collector.items.append(ModuleItem(name, f"from builtins import {name}", "import"))
-        return name
-    # A builder passes its arguments by keyword, which `len` and its like do not accept.
-    takes_more = len(inspect.signature(function).parameters) > len(positional)
-    return collector.adapt(name, export, [*positional, "**options"] if takes_more else positional)
+        text = write_module(items, postponed) if frozen else source
+        if not frozen or _first_difference(collector, text, name) is None:
+            collector.frozen = frozen
+            return _Copy(CapturedFunction(name, text), collector, reads_on_import(items, postponed))
+    return _Copy(CapturedFunction(name, source), collector, len(frozen))
 
 
 def _name_of(function: object) -> str:
@@ -366,14 +124,6 @@ def _name_of(function: object) -> str:
         return f"{_name_of(function.func)}_partial"
     name = getattr(function, "__name__", type(function).__name__)
     return name if name.isidentifier() and not keyword.iskeyword(name) else "anonymous"
-
-
-def _positional_only(function: Callable[..., object]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]
 
 
 def _first_difference(collector: Collector, source: str, name: str) -> str | None:
@@ -394,8 +144,3 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
             if not Comparison(pairs, collector.verified_code).same_inside(live, copies[copy_name]):
                 return copy_name
         return None
-
-
-def _is_standard(builtin: object) -> bool:
-    """IPython adds builtins of its own, such as `display`, which the copy must import."""
-    return getattr(builtin, "__module__", "builtins") in ("builtins", "_sitebuiltins")

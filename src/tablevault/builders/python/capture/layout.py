@@ -199,6 +199,8 @@ class LiteralWriter:
     refer: Callable[[object], str | None]
     function: str = "f"
     variable: str = ""
+    named_unions: Callable[[], Iterable[object]] = tuple
+    """The types that the user wrote with `Optional` or `Union`. Python 3.14 makes those equal to `a | b`."""
     _open: set[int] = field(default_factory=set)
 
     def write(self, value: object, depth: int = 0) -> str:
@@ -325,9 +327,16 @@ class LiteralWriter:
         if (origin := typing.get_origin(value)) is None:
             return None
         arguments = ["None" if item is type(None) else self.part(item) for item in typing.get_args(value)]
-        if origin is types.UnionType:
+        if origin is types.UnionType and not self._is_named_union(value):
             return " | ".join(arguments)
         return f"{self.part(origin)}[{', '.join(arguments) or '()'}]"
+
+    def _is_named_union(self, union: object) -> bool:
+        """Whether a union is one that Python 3.11 would have made a `typing.Union`, and wrote as such."""
+        if sys.version_info < (3, 14):
+            return False
+        is_plain = all(isinstance(each, type | types.GenericAlias) for each in typing.get_args(union))
+        return not is_plain or union in self.named_unions()
 
     def _call(self, function: object, /, *arguments: object, **keywords: object) -> str:
         parts = [self.part(argument) for argument in arguments]

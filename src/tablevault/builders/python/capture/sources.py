@@ -4,6 +4,7 @@ import __future__
 
 import ast
 import dis
+import inspect
 import io
 import linecache
 import os
@@ -76,9 +77,8 @@ class SourceFinder:
         wanted = {signature(method.__code__) for method in methods}
         file = methods[0].__code__.co_filename if methods else namespace.get("__file__")
         flags = methods[0].__code__.co_flags & _POSTPONED if methods else 0
-        annotations = list(vars(cls).get("__annotations__", {}).values())
         if not methods and namespace.get("annotations") is __future__.annotations:
-            flags = _POSTPONED if all(isinstance(item, str) for item in annotations) else 0
+            flags = _POSTPONED if all(isinstance(item, str) for item in annotations_of(cls).values()) else 0
         seen = set()
         for text in candidate_texts(file, namespace):
             for source in reversed(self._named(text, cls.__name__, flags)):
@@ -126,6 +126,19 @@ def methods_of(cls: type) -> list[FunctionType]:
         elif type(value).__module__ == "functools":
             pending += [getattr(value, name, None) for name in ("__wrapped__", "func")]
     return found
+
+
+def annotations_of(value: object) -> dict[str, Any]:
+    """Those of a function or class itself. One that Python 3.14 cannot evaluate yet is a `ForwardRef`."""
+    if not isinstance(value, type | FunctionType):
+        return {}
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        with suppress(NameError):
+            return annotationlib.get_annotations(value)
+        return annotationlib.get_annotations(value, format=annotationlib.Format.FORWARDREF)
+    return inspect.get_annotations(value)
 
 
 def namespace_of(owner: FunctionType | type) -> dict[str, Any]:

@@ -1,0 +1,150 @@
+"""Notes what a copy took from the user's own packages, so that it can be made again after an edit to them.
+
+The function is collected a second time, with imports in place of all that comes from those packages.
+"""
+
+import ast
+import itertools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence, Set
+from contextlib import suppress
+from pathlib import Path
+
+from tablevault.builders.python.capture.collector import Collector
+from tablevault.builders.python.capture.definition import Variable
+from tablevault.builders.python.capture.layout import ModuleItem, write_module
+from tablevault.builders.python.capture.script import CONTAINER_METHODS, UserModule, changes
+from tablevault.builders.python.own_packages import (
+    CopyOrigin,
+    OwnPackages,
+    find_own_packages,
+    has_old_constants,
+)
+from tablevault.builders.python.statements import DottedPath, read_module
+from tablevault.builders.python.syntax import is_assigned
+from tablevault.errors import BuilderError
+
+
+class _Linker(Collector):
+    """Collects as `copied` did, but imports what the user's modules hold, where they can be imported."""
+
+    def __init__(self, copied: Collector, modules: Sequence[UserModule]) -> None:
+        super().__init__(copied.sources, copied.function, copied.keep_decorators, copied.postponed)
+        self.imports: set[str] = set()
+        self._modules = {id(module.namespace): module for module in modules}
+
+    def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
+        value, identity = variable
+        if isinstance(identity, tuple) and identity[0] in self._modules and identity not in self._variables:
+            module, name = self._modules[identity[0]], identity[1]
+            if module.can_be_imported and name in module.namespace:
+                return self._link(module, name)
+            # The script may have it by `from package import name`.
+            starred = [(*path[:-1], name) for path in module.names.imported if path[-1] == "*"]
+            if link := self._first_link(value, [module.names.paths.get(name, (name,)), *starred]):
+                return self._remember(identity, self._alias(self._claim(wanted, value, avoid), link))
+        return super().bind(variable, wanted, avoid, user)
+
+    def _define(self, value: object, wanted: str) -> str | None:
+        path = (str(getattr(value, "__module__", "")), str(getattr(value, "__name__", "")))
+        return self._first_link(value, [path]) or super()._define(value, wanted)
+
+    def _first_link(self, value: object, paths: list[DottedPath]) -> str | None:
+        for (*home, name), module in itertools.product(paths, self._modules.values()):
+            if (
+                module.can_be_imported
+                and module.name == ".".join(home)
+                and module.namespace.get(name, self) is value
+            ):
+                return self._link(module, name)
+        return None
+
+    def _link(self, module: UserModule, name: str) -> str:
+        alias = f"own_{module.name.replace('.', '_')}"
+        self.imports.add(module.name)
+        self.items.append(ModuleItem(alias, f"import {module.name} as {alias}", "import"))
+        return f"{alias}.{name}"
+
+
+def origin_of(
+    function: Callable[..., object], copied: Collector, modules: Sequence[UserModule]
+) -> CopyOrigin | None:
+    """None if all of the copy is from the script: `__main__`, and the modules that are being imported."""
+    followed = {id(each.namespace): each for each in modules if each.can_be_imported}
+    if not followed:
+        return None
+    linker, source = _Linker(copied, modules), None
+    with suppress(BuilderError, SyntaxError):
+        linker.collect(function)
+        if copied.frozen.isdisjoint(linker.originals):
+            source = write_module(linker.items, linker.postponed)
+    # What a package made for the script, a closure or a value, cannot be imported from it.
+    definers = (followed[key] for key in map(id, linker.namespaces) if key in followed)
+    made = {module.name for module in definers if not module.running}
+    made |= _computed_from(modules, {item.name for item in linker.items})
+    if (packages := find_own_packages(linker.imports | made)) is None:
+        return None
+    is_changed = _is_changed_by(modules, packages, copied.items)
+    is_old = not is_changed and any(has_old_constants(*each) for each in packages.files.items())
+    is_old |= any(
+        getattr(sys.modules.get(each.name), "__dict__", 0) is not each.namespace for each in followed.values()
+    )
+    folders = list(packages.folders)
+    with suppress(ValueError):  # One is on another drive.
+        folders = [Path(os.path.relpath(folder)).as_posix() for folder in folders]
+    source = None if made or is_changed else source
+    return CopyOrigin(
+        copied.function, sorted(linker.imports | made), folders, "" if is_old else packages.digest, source
+    )
+
+
+def _computed_from(modules: Sequence[UserModule], wanted: Set[str]) -> set[str]:
+    """The imported names from which running code got the `wanted` values, as in `P = lib.prompt()`."""
+    own = {module.name for module in modules}
+    made_from: dict[str, set[str]] = defaultdict(set)
+    for module in (each for each in modules if each.running):
+        for node in module.nodes:
+            match node:
+                case ast.FunctionDef(name, arguments) | ast.AsyncFunctionDef(name, arguments):
+                    targets, values = [name], [*arguments.defaults, *filter(None, arguments.kw_defaults)]
+                case ast.Assign() | ast.AnnAssign() | ast.AugAssign() | ast.For():
+                    assigned = ast.walk(node.target if isinstance(node, ast.For) else node)
+                    targets = [
+                        each.id for each in assigned if isinstance(each, ast.Name) and is_assigned(each)
+                    ]
+                    values = [node.iter if isinstance(node, ast.For) else node.value or ast.Constant(None)]
+                case _:
+                    continue
+            for target, part in itertools.product(
+                targets, (part for each in values for part in ast.walk(each))
+            ):
+                made_from[target] |= made_from[getattr(part, "id", "")]
+                if (path := module.names.path_of(part)) and path[0] in own:
+                    made_from[target].add(".".join(path))
+    return {source for name in wanted for source in made_from[name]}
+
+
+def _is_changed_by(
+    modules: Sequence[UserModule], packages: OwnPackages, copied: Sequence[ModuleItem]
+) -> bool:
+    """Whether the script sets something in the packages, or calls them and they can set a copied constant."""
+    tops, is_called = packages.names, False
+    for module in (each for each in modules if each.running or each.name not in packages.files):
+        if any(path[0] in tops for path, _ in changes(module.nodes, module.names)):
+            return True
+        called = [node.func for node in module.nodes if isinstance(node, ast.Call)]
+        called += [each for node in module.nodes for each in getattr(node, "decorator_list", ())]
+        is_called |= any(top in tops for node in called for top in module.names.path_of(node)[:1])
+        is_called |= module.name in packages.files
+    constants = {item.name for item in copied if item.kind == "constant"}
+    for name, file in packages.files.items():
+        if is_called and constants and file.path.suffix == ".py":
+            for use in (
+                use for statement in read_module(name, file.text()).statements for use in statement.uses
+            ):
+                sets = use.how == "store" or use.path[-1] in CONTAINER_METHODS
+                if sets and not use.eager and not constants.isdisjoint(use.path):
+                    return True
+    return False
