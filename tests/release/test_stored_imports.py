@@ -40,7 +40,7 @@ def patient(text):
 
 def test_an_unchanged_script_is_captured_as_the_first_release_did():
     source = call(patient).function.source
-    assert source == FIRST_RELEASE
+    assert source.partition("\n\n# Copied in part")[0] == FIRST_RELEASE  # the comment is in no fingerprint
     assert fingerprint({"work": source}, "work", "patient").digest == FINGERPRINT
 
 

@@ -253,7 +253,9 @@ class _Digest:
                 if imported.name == "*":
                     return {symbol for symbol in self.reach.symbols if symbol[0] == imported.path[0]}, writes
                 return {(imported.path[0], imported.path[1])}, writes
-            return ({_OUTSIDE} if imported.path[1:] and self._patches(imported.path[0]) else set()), writes
+            # If a statement sets an attribute of the package, it matters when a name is taken from that.
+            patched = {path[0] for path, how in self.reach.outside if how == "store"}
+            return ({_OUTSIDE} if imported.path[1:] and imported.path[0] in patched else set()), writes
         finder = ReachFinder(self.program)
         finder.add_uses(module, (use for use in statement.uses if use.eager and not use.in_annotation))
         effect = self.effects.get(statement)
@@ -266,7 +268,3 @@ class _Digest:
         if any(path[0] != "builtins" for path, _ in finder.reach.outside):
             reads.add(_OUTSIDE)
         return reads, writes
-
-    def _patches(self, package: str) -> bool:
-        """Some statement sets an attribute of the package, so it matters when a name is taken from it."""
-        return any(path[0] == package and how == "store" for path, how in self.reach.outside)

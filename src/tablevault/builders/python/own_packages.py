@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 
 import msgspec
 
@@ -106,7 +106,9 @@ def find_own_packages(imports: Iterable[str], also_in: Sequence[str] = ()) -> Ow
             waiting.append(name.rpartition(".")[0])
         for root in roots[top]:
             if rest[-1:] == ["*"]:  # `__all__` may name any module of the package
-                waiting += _modules_below(root.joinpath(*rest[:-1]), name.removesuffix(".*"))
+                below = (path.relative_to(root) for path in root.joinpath(*rest[:-1]).rglob("*.py"))
+                dotted = (".".join([top, *each.with_suffix("").parts]) for each in below)
+                waiting += (each.removesuffix(".__init__") for each in dotted)
             elif path := _file(root.joinpath(*rest)):
                 package = name if path.name == "__init__.py" else name.rpartition(".")[0]
                 digest, imported = _read(path.read_bytes(), package)
@@ -133,11 +135,6 @@ def _roots(top: str, also_in: Sequence[str]) -> list[Path]:
 def _file(stem: Path) -> Path | None:
     candidates = (stem / "__init__.py", *(stem.with_name(stem.name + suffix) for suffix in _SUFFIXES))
     return next((path for path in candidates if path.is_file()), None)
-
-
-def _modules_below(folder: Path, package: str) -> list[str]:
-    paths = (path.relative_to(folder).with_suffix("") for path in folder.rglob("*.py"))
-    return [".".join([package, *path.parts]).removesuffix(".__init__") for path in paths]
 
 
 @lru_cache(maxsize=1024)
@@ -191,18 +188,18 @@ def _is_outdated(name: str, file: OwnFile) -> bool:
         return False
     if name in _seen and _seen[name][0] is module.__spec__:
         return _seen[name][1] != file.digest
-    return file.path.suffix == ".py" and _differs(name, file)
-
-
-def _differs(name: str, file: OwnFile) -> bool:
-    """For a module that the user imported: whether its functions and constants are not the file's."""
+    if file.path.suffix != ".py":
+        return False
+    # The user imported it, so compare its functions and constants with the file's.
     try:
         written = signatures(compile(file.path.read_bytes(), str(file.path), "exec", dont_inherit=True))
     except (SyntaxError, ValueError):
         return True
-    return any(signature(code) not in written for code in _live_code(sys.modules[name])) or has_old_constants(
-        name, file
-    )
+    values = list(vars(module).values())
+    values += [method for each in values if isinstance(each, type) for method in methods_of(each)]
+    codes = (each.__code__ for each in values if isinstance(each, FunctionType))
+    live = {signature(code) for code in codes if code.co_filename == module.__file__}
+    return not live <= written or has_old_constants(name, file)
 
 
 def has_old_constants(name: str, file: OwnFile) -> bool:
@@ -218,10 +215,3 @@ def has_old_constants(name: str, file: OwnFile) -> bool:
         if isinstance(target, ast.Name)
     }
     return any(vars(sys.modules[name]).get(key) != value for key, value in literals.items())
-
-
-def _live_code(module: ModuleType) -> list[CodeType]:
-    values = list(vars(module).values())
-    values += [method for each in values if isinstance(each, type) for method in methods_of(each)]
-    codes = (each.__code__ for each in values if isinstance(each, FunctionType))
-    return [code for code in codes if code.co_filename == module.__file__]

@@ -53,9 +53,10 @@ def hash_syntax(root: ast.AST, names: Mapping[str, str], modules: Mapping[str, s
     while pending:
         item = pending.pop()
         if isinstance(item, ast.Constant):
-            tokens.append(_constant(item.value))
+            value = item.value  # Python refuses to write a very long integer in decimal.
+            tokens.append(f"{type(value).__name__}:{hex(value) if isinstance(value, int) else ascii(value)}")
         elif isinstance(item, ast.AST):
-            fields = dict(_fields(item, names, modules))
+            fields = _fields(item, names, modules)
             tokens.append(f"{type(item).__name__}({','.join(fields)})")
             pending.extend(reversed(fields.values()))
         elif isinstance(item, list):
@@ -66,14 +67,7 @@ def hash_syntax(root: ast.AST, names: Mapping[str, str], modules: Mapping[str, s
     return hashlib.sha256("\n".join(tokens).encode()).hexdigest()
 
 
-def _constant(value: object) -> str:
-    # Python refuses to write a very long integer in decimal.
-    return f"{type(value).__name__}:{hex(value) if isinstance(value, int) else ascii(value)}"
-
-
-def _fields(
-    node: ast.AST, names: Mapping[str, str], modules: Mapping[str, str]
-) -> Iterator[tuple[str, object]]:
+def _fields(node: ast.AST, names: Mapping[str, str], modules: Mapping[str, str]) -> dict[str, object]:
     fields = {name: getattr(node, name, None) for name in node._fields if name not in _IGNORED_FIELDS}
     if isinstance(node, ast.Name):
         fields["id"] = names.get(node.id, node.id)
@@ -87,7 +81,7 @@ def _fields(
         fields["values"] = _pieces(node)
     elif isinstance(node, ast.FormattedValue) and node.format_spec:
         fields["format_spec"] = _pieces(node.format_spec)
-    return ((name, fields[name]) for name in sorted(fields) if fields[name] not in (None, []))
+    return {name: fields[name] for name in sorted(fields) if fields[name] not in (None, [])}
 
 
 def _pieces(node: ast.expr) -> list[str | ast.expr]:

@@ -41,6 +41,8 @@ class Comparison:
         return self.same_inside(live, copy)
 
     def same_inside(self, live: Any, copy: Any) -> bool:
+        if isinstance(live, ForwardRef):  # The copy has it in quotes.
+            return self._same_annotation(live.__forward_arg__, getattr(copy, "__forward_arg__", copy))
         if get_origin(live) is not None:
             return self.same(get_origin(live), get_origin(copy)) and self.same(get_args(live), get_args(copy))
         if not self.same(type(live), type(copy)):
@@ -53,8 +55,6 @@ class Comparison:
             return self._same_function(live, copy)
         if isinstance(live, ModuleType):
             return bool(live.__name__ == copy.__name__)
-        if isinstance(live, ForwardRef):
-            return self._same_annotation(live.__forward_arg__, copy.__forward_arg__)
         if isinstance(live, dict | list | set) and self._inside_library and not copy:
             return True  # A cache or a tally that calls have filled.
         if isinstance(live, Mapping):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from types import CellType, FunctionType, ModuleType
 from typing import NamedTuple, Protocol, get_args
 
@@ -36,6 +37,7 @@ from tablevault.builders.python.syntax import (
 from tablevault.errors import BuilderError
 
 UNSET = object()
+_position = attrgetter("lineno", "col_offset")
 _IMPLICIT = frozenset({"__class__", "__module__", "__qualname__", "__annotations__", "__debug__"})
 
 
@@ -61,7 +63,10 @@ class Environment:
         self._enclosing: dict[str, object] = {}
         qualified = owner.__code__.co_qualname if isinstance(owner, FunctionType) else owner.__qualname__
         if "<locals>" in qualified:
-            self._enclosing = _running_locals(qualified, self.globals)
+            for frame in running_frames():
+                is_around = qualified.startswith(f"{frame.f_code.co_qualname}.<locals>.")
+                if is_around and frame.f_globals is self.globals:
+                    self._enclosing = {**frame.f_locals, **self._enclosing}
             if isinstance(owner, type):
                 self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations_of(owner).values()])
 
@@ -75,14 +80,6 @@ class Environment:
         if eager and name in self._enclosing:
             return Variable(self._enclosing[name], (id(self._enclosing[name]), name))
         return Variable(self.globals.get(name, vars(builtins).get(name, UNSET)), (id(self.globals), name))
-
-
-def _running_locals(qualified: str, namespace: dict[str, object]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for frame in running_frames():
-        if frame.f_globals is namespace and qualified.startswith(f"{frame.f_code.co_qualname}.<locals>."):
-            found = {**frame.f_locals, **found}
-    return found
 
 
 def _classes_in(types: Iterable[object]) -> dict[str, object]:
@@ -370,10 +367,6 @@ class DefinitionCopy:
                 optional = replace(place, node=ast.Name(name, ast.Load()), in_annotation=True)
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
-
-
-def _position(node: ast.AST) -> tuple[int, int]:
-    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
 def _calls(node: ast.expr) -> bool:

@@ -4,7 +4,6 @@ The function is collected a second time, with imports in place of all that comes
 """
 
 import ast
-import itertools
 import os
 import sys
 from collections import defaultdict
@@ -23,7 +22,7 @@ from tablevault.builders.python.own_packages import (
     has_old_constants,
 )
 from tablevault.builders.python.statements import DottedPath, read_module
-from tablevault.builders.python.syntax import is_assigned
+from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
 
 
@@ -52,12 +51,9 @@ class _Linker(Collector):
         return self._first_link(value, [path]) or super()._define(value, wanted)
 
     def _first_link(self, value: object, paths: list[DottedPath]) -> str | None:
-        for (*home, name), module in itertools.product(paths, self._modules.values()):
-            if (
-                module.can_be_imported
-                and module.name == ".".join(home)
-                and module.namespace.get(name, self) is value
-            ):
+        importable = {module.name: module for module in self._modules.values() if module.can_be_imported}
+        for *home, name in paths:
+            if (module := importable.get(".".join(home))) and module.namespace.get(name, self) is value:
                 return self._link(module, name)
         return None
 
@@ -87,17 +83,15 @@ def origin_of(
     if (packages := find_own_packages(linker.imports | made)) is None:
         return None
     is_changed = _is_changed_by(modules, packages, copied.items)
+    # The objects that were copied may be from before an edit. Then no digest describes them.
     is_old = not is_changed and any(has_old_constants(*each) for each in packages.files.items())
-    is_old |= any(
-        getattr(sys.modules.get(each.name), "__dict__", 0) is not each.namespace for each in followed.values()
-    )
+    imported = {id(getattr(sys.modules.get(each.name), "__dict__", None)) for each in followed.values()}
+    digest = "" if is_old or imported != followed.keys() else packages.digest
     folders = list(packages.folders)
     with suppress(ValueError):  # One is on another drive.
         folders = [Path(os.path.relpath(folder)).as_posix() for folder in folders]
     source = None if made or is_changed else source
-    return CopyOrigin(
-        copied.function, sorted(linker.imports | made), folders, "" if is_old else packages.digest, source
-    )
+    return CopyOrigin(copied.function, sorted(linker.imports | made), folders, digest, source)
 
 
 def _computed_from(modules: Sequence[UserModule], wanted: Set[str]) -> set[str]:
@@ -105,25 +99,24 @@ def _computed_from(modules: Sequence[UserModule], wanted: Set[str]) -> set[str]:
     own = {module.name for module in modules}
     made_from: dict[str, set[str]] = defaultdict(set)
     for module in (each for each in modules if each.running):
-        for node in module.nodes:
-            match node:
-                case ast.FunctionDef(name, arguments) | ast.AsyncFunctionDef(name, arguments):
-                    targets, values = [name], [*arguments.defaults, *filter(None, arguments.kw_defaults)]
-                case ast.Assign() | ast.AnnAssign() | ast.AugAssign() | ast.For():
-                    assigned = ast.walk(node.target if isinstance(node, ast.For) else node)
-                    targets = [
-                        each.id for each in assigned if isinstance(each, ast.Name) and is_assigned(each)
-                    ]
-                    values = [node.iter if isinstance(node, ast.For) else node.value or ast.Constant(None)]
-                case _:
-                    continue
-            for target, part in itertools.product(
-                targets, (part for each in values for part in ast.walk(each))
-            ):
-                made_from[target] |= made_from[getattr(part, "id", "")]
+        for name, value in (pair for node in module.nodes for pair in _assignments(node)):
+            for part in ast.walk(value):
+                made_from[name] |= made_from[getattr(part, "id", "")]
                 if (path := module.names.path_of(part)) and path[0] in own:
-                    made_from[target].add(".".join(path))
+                    made_from[name].add(".".join(path))
     return {source for name in wanted for source in made_from[name]}
+
+
+def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    """Each name that a statement sets, with the expression that gives its value, or a function's default."""
+    if isinstance(node, Function):
+        return [(node.name, each) for each in (*node.args.defaults, *node.args.kw_defaults) if each]
+    if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.For):
+        return []
+    value = node.iter if isinstance(node, ast.For) else node.value
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    names = [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
+    return [(name, value) for name in names] if value else []
 
 
 def _is_changed_by(
@@ -139,12 +132,9 @@ def _is_changed_by(
         is_called |= any(top in tops for node in called for top in module.names.path_of(node)[:1])
         is_called |= module.name in packages.files
     constants = {item.name for item in copied if item.kind == "constant"}
-    for name, file in packages.files.items():
-        if is_called and constants and file.path.suffix == ".py":
-            for use in (
-                use for statement in read_module(name, file.text()).statements for use in statement.uses
-            ):
-                sets = use.how == "store" or use.path[-1] in CONTAINER_METHODS
-                if sets and not use.eager and not constants.isdisjoint(use.path):
-                    return True
-    return False
+    if not (is_called and constants):
+        return False
+    texts = {name: file.text() for name, file in packages.files.items() if file.path.suffix == ".py"}
+    statements = (each for name, text in texts.items() for each in read_module(name, text).statements)
+    uses = (use for each in statements for use in each.uses if not use.eager and constants & set(use.path))
+    return any(use.how == "store" or use.path[-1] in CONTAINER_METHODS for use in uses)

@@ -36,6 +36,10 @@ _HARMLESS_PACKAGES = frozenset({
 _HARMLESS_SETTING = re.compile(
     r"display|printoptions|max_(rows|col)|chained_assignment|seterr|verbos|logging|progress|threads"
 )
+_CHANGED = (
+    "it uses a library that your code changes with {}, and refresh() would run without that change. "
+    "Make the change inside the function too."
+)
 _ATTRIBUTES = frozenset({"__subclasses__", "__globals__", "f_globals"})
 _FIND_CODE = frozenset({
     "importlib.util.spec_from_file_location", "importlib.machinery.SourceFileLoader", "inspect.getmodule",
@@ -148,45 +152,35 @@ def named_unions(namespaces: Iterable[Globals]) -> Iterator[object]:
 
 def check_copy(source: str, function: str, modules: Iterable[UserModule]) -> None:
     """Raises `BuilderError` if the copy would not do what the function does in the script."""
+    if reason := next(_obstacles(source, function, modules), None):
+        raise BuilderError(f'call() cannot copy "{function}": {reason}')
+
+
+def _obstacles(source: str, function: str, modules: Iterable[UserModule]) -> Iterator[str]:
     tree = ast.parse(source)
     names, nodes = ImportedNames([tree]), list(ast.walk(tree))
     used = {path for node in nodes if (path := names.path_of(node))}
-    if reason := next(_obstacles(source, function, nodes, names, used), None):
-        raise BuilderError(f'call() cannot copy "{function}": {reason}')
-    repeated = {path for path, _ in changes(nodes, names)}
-    for module in modules:
-        for path, node in changes(module.nodes, module.names):
-            if path not in repeated and _matters(path, node, used):
-                file = os.path.basename(module.namespace.get("__file__") or "")
-                raise _changed_library(function, path, f" ({file}, line {node.lineno})" if file else "")
-    if replaced := sorted(filter(_is_replaced, used - repeated)):
-        raise _changed_library(function, replaced[0], "")
-
-
-def _changed_library(function: str, path: DottedPath, where: str) -> BuilderError:
-    return BuilderError(
-        f'call() cannot copy "{function}": it uses a library that your code changes with {".".join(path)}'
-        f"{where}, and refresh() would run without that change. Make the change inside the function too."
-    )
-
-
-def _obstacles(
-    source: str, function: str, nodes: list[ast.AST], names: ImportedNames, used: set[DottedPath]
-) -> Iterator[str]:
     for node in nodes:
         if _looks_up(node, names):
             yield f"{ast.unparse(node)} hides the code that it finds. Use those things by name, or in a list."
     if used & {("sys", "path"), ("site", "addsitedir")}:
-        for module, *_ in names.imported:
-            if module not in sys.modules and importlib.util.find_spec(module) is None:
-                yield f'it changes sys.path to import "{module}". Change it at the top of the script instead.'
+        for top, *_ in names.imported:
+            if top not in sys.modules and importlib.util.find_spec(top) is None:
+                yield f'it changes sys.path to import "{top}". Change it at the top of the script instead.'
     finder = ReachFinder(Program({"_captured": source}, "_captured"))
     finder.add_uses("_captured", [NameUse((function,))])
     if any(path[:2] in (("sys", "argv"), ("argparse", "ArgumentParser")) for path, _ in finder.reach.outside):
         yield (
-            "it reads the command line (sys.argv), which is another under refresh(). Read the value into a "
+            "it reads the command line (sys.argv), which differs under refresh(). Read the value into a "
             "constant at the top of the script, or pass it as an argument."
         )
+    repeated = {path for path, _ in changes(nodes, names)}
+    for module in modules:
+        file = os.path.basename(module.namespace.get("__file__") or "")
+        for path, node in changes(module.nodes, module.names):
+            if path not in repeated and _matters(path, node, used):
+                yield _CHANGED.format(".".join(path) + (f" ({file}, line {node.lineno})" if file else ""))
+    yield from (_CHANGED.format(".".join(path)) for path in sorted(used - repeated) if _is_replaced(path))
 
 
 def changes(nodes: Iterable[ast.AST], names: ImportedNames) -> Iterator[tuple[DottedPath, ast.expr]]:
