@@ -11,12 +11,12 @@ from typing import Any, ForwardRef, cast, get_args, get_origin
 
 from tablevault.builders.python.capture.installed import is_own_class, is_own_function
 from tablevault.builders.python.capture.layout import SCALARS
-from tablevault.builders.python.capture.sources import signature
+from tablevault.builders.python.capture.sources import annotations_of, signature
 
 # Where an object was defined, and what libraries derive from its other attributes or fill in later.
 _INCIDENTAL = re.compile(
     r"__(module|qualname|dict|weakref|firstlineno|static_attributes|slotnames|signature|class_vars"
-    r"|forward_\w+|pydantic_(?!fields__|decorators__)\w+)__|_abc_impl|cls_ref|"
+    r"|annotat\w+|forward_\w+|pydantic_(?!fields__|decorators__)\w+)__|_abc_impl|cls_ref|"
     r"_original_(annotation|assignment)|_value2member_map_"
 )
 # What capturing may change in an annotation that is text: module prefixes, numbered names, quotes.
@@ -41,6 +41,8 @@ class Comparison:
         return self.same_inside(live, copy)
 
     def same_inside(self, live: Any, copy: Any) -> bool:
+        if isinstance(live, ForwardRef):  # The copy has it in quotes.
+            return self._same_annotation(live.__forward_arg__, getattr(copy, "__forward_arg__", copy))
         if get_origin(live) is not None:
             return self.same(get_origin(live), get_origin(copy)) and self.same(get_args(live), get_args(copy))
         if not self.same(type(live), type(copy)):
@@ -53,8 +55,6 @@ class Comparison:
             return self._same_function(live, copy)
         if isinstance(live, ModuleType):
             return bool(live.__name__ == copy.__name__)
-        if isinstance(live, ForwardRef):
-            return self._same_annotation(live.__forward_arg__, copy.__forward_arg__)
         if isinstance(live, dict | list | set) and self._inside_library and not copy:
             return True  # A cache or a tally that calls have filled.
         if isinstance(live, Mapping):
@@ -78,11 +78,10 @@ class Comparison:
         for each in (attributes, copied):
             if "__dataclass_fields__" in each and str(each.get("__doc__")).startswith(f"{live.__name__}("):
                 del each["__doc__"]  # Generated, with the names of modules in it.
-        annotations = attributes.pop("__annotations__", {}), copied.pop("__annotations__", {})
         return (
             live.__name__ == copy.__name__
             and self.same(live.__bases__, copy.__bases__)
-            and self._same_annotations(*annotations)
+            and self._same_annotations(live, copy)
             and self.same(attributes, copied)
         )
 
@@ -98,14 +97,15 @@ class Comparison:
         try:
             return (
                 self.same(_state(live), _state(copy))
-                and self._same_annotations(live.__annotations__, copy.__annotations__)
+                and self._same_annotations(live, copy)
                 and all(self.same(cells[name], copied_cells[name]) for name in shared)
             )
         finally:
             self._inside_library = outer
 
-    def _same_annotations(self, live: Mapping[str, object], copy: Mapping[str, object]) -> bool:
-        return list(live) == list(copy) and all(map(self._same_annotation, live.values(), copy.values()))
+    def _same_annotations(self, live: object, copy: object) -> bool:
+        ours, theirs = annotations_of(live), annotations_of(copy)
+        return list(ours) == list(theirs) and all(map(self._same_annotation, ours.values(), theirs.values()))
 
     def _same_annotation(self, live: object, copy: object) -> bool:
         if isinstance(live, str) and isinstance(copy, str):

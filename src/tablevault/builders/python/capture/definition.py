@@ -9,6 +9,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 from types import CellType, FunctionType, ModuleType
 from typing import NamedTuple, Protocol, get_args
 
@@ -17,6 +18,7 @@ from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.layout import quote, replace_nodes
 from tablevault.builders.python.capture.sources import (
     RUN_AGAIN,
+    annotations_of,
     methods_of,
     namespace_of,
     running_frames,
@@ -35,6 +37,7 @@ from tablevault.builders.python.syntax import (
 from tablevault.errors import BuilderError
 
 UNSET = object()
+_position = attrgetter("lineno", "col_offset")
 _IMPLICIT = frozenset({"__class__", "__module__", "__qualname__", "__annotations__", "__debug__"})
 
 
@@ -60,10 +63,12 @@ class Environment:
         self._enclosing: dict[str, object] = {}
         qualified = owner.__code__.co_qualname if isinstance(owner, FunctionType) else owner.__qualname__
         if "<locals>" in qualified:
-            self._enclosing = _running_locals(qualified, self.globals)
+            for frame in running_frames():
+                is_around = qualified.startswith(f"{frame.f_code.co_qualname}.<locals>.")
+                if is_around and frame.f_globals is self.globals:
+                    self._enclosing = {**frame.f_locals, **self._enclosing}
             if isinstance(owner, type):
-                annotations = vars(owner).get("__annotations__", {}).values()
-                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations])
+                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations_of(owner).values()])
 
     def find(self, name: str, *, eager: bool = False, declared_global: bool = False) -> Variable:
         """`eager` is for a name that was evaluated when the definition ran."""
@@ -75,14 +80,6 @@ class Environment:
         if eager and name in self._enclosing:
             return Variable(self._enclosing[name], (id(self._enclosing[name]), name))
         return Variable(self.globals.get(name, vars(builtins).get(name, UNSET)), (id(self.globals), name))
-
-
-def _running_locals(qualified: str, namespace: dict[str, object]) -> dict[str, object]:
-    found: dict[str, object] = {}
-    for frame in running_frames():
-        if frame.f_globals is namespace and qualified.startswith(f"{frame.f_code.co_qualname}.<locals>."):
-            found = {**frame.f_locals, **found}
-    return found
 
 
 def _classes_in(types: Iterable[object]) -> dict[str, object]:
@@ -189,15 +186,14 @@ class DefinitionCopy:
 
     def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
         written = {parameter.arg: parameter.annotation for parameter in parameters(node.args)}
+        live = annotations_of(function)
         for name, annotation in {**written, "return": node.returns}.items():
             if annotation is None:
                 continue
             if "__wrapped__" in vars(function):  # Its own annotations have been overwritten.
                 yield annotation, quote(ast.unparse(annotation))
-            elif name in function.__annotations__ and not _calls(annotation):
-                value = function.__annotations__[name]
-                if not self._still_gives(annotation, value):
-                    yield annotation, self._namespace.expression(value, f'the type of "{name}"')
+            elif name in live and not _calls(annotation) and not self._still_gives(annotation, live[name]):
+                yield annotation, self._namespace.expression(live[name], f'the type of "{name}"')
 
     def _still_gives(self, node: ast.expr, value: object) -> bool:
         if _calls(node):
@@ -371,10 +367,6 @@ class DefinitionCopy:
                 optional = replace(place, node=ast.Name(name, ast.Load()), in_annotation=True)
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
-
-
-def _position(node: ast.AST) -> tuple[int, int]:
-    return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 
 
 def _calls(node: ast.expr) -> bool:
