@@ -299,7 +299,7 @@ def run_twice(tv, tmp_path, monkeypatch):
         csv.unregister_dialect("mine")
 
 
-@pytest.mark.parametrize("script", TRACKED.values(), ids=TRACKED)
+@pytest.mark.parametrize("script", (TRACKED | READ_BY_THE_COPY).values(), ids=TRACKED | READ_BY_THE_COPY)
 def test_the_cell_follows_the_change_with_no_warning(run_twice, script):
     warned, *runs = run_twice(script)
     assert [cell for cell, _ in runs] == [answer for _, answer in runs]
@@ -317,9 +317,3 @@ def test_what_the_copy_would_lack_is_refused_by_name_before_any_call(tv, run_twi
 def test_what_cannot_be_copied_stops_the_script(run_twice, script):
     with pytest.raises(BuilderError, match="cannot copy"):
         run_twice(script)
-
-
-@pytest.mark.parametrize("script", READ_BY_THE_COPY.values(), ids=READ_BY_THE_COPY)
-def test_a_copy_that_reads_a_file_or_a_variable_runs_with_no_warning(run_twice, script):
-    warned, (cell, answer), _ = run_twice(script)
-    assert (warned, cell) == ([], answer)

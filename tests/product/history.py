@@ -6,22 +6,26 @@ To add a feature: give it a table in `model.TABLES`, or a step here.
 import itertools
 import os
 import random
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from guarantees.bytes_held import traces
-from model_server import ModelServer
+from model_server import ModelServer, calling
 from product import model
 from product.model import TABLES, Knowledge, Person
 from sharing.team import unpack
 from support import Calls, cells, module, note
 
-from tablevault import TableVault, call, llm
+from tablevault import CheckError, TableVault, call, llm
 
 WORK = """
 from pathlib import Path
+from tablevault import ask, step
 
 def tag(table, key, x):
     note([table, key, f"tag {x}"])
@@ -30,6 +34,20 @@ def tag(table, key, x):
 def card(table, key, x, folder):
     (Path(folder) / f"{x}.txt").write_text(tag(table, key, x))
     return f"{x}.txt"
+
+def nothing():
+    return 0
+
+def look_up(key: str, x: str):
+    note(["agent", key, f"tag {x}", "tool"])
+    return f"tag {x}"
+
+def agent(table, key, x, url):
+    return ask(f"{key} {step(tag, table, key, x)[4:]}", model="openai/gpt-4o", base_url=url, tools=[look_up])
+
+def filed(table, key, x, path):
+    note([table, key, text := f"tag {x} like {Path(path).read_text()}"])
+    return text
 """
 SHOTS = "select email, name as input, 'tag' as output from people where id in (0, 1)"
 BY_EMAIL = {"loud", "owned"}
@@ -47,7 +65,13 @@ eval(action, {"tv": TableVault(f"{folder}/{author}", author)})
 
 def model_server():
     def reply(request):
-        key, x = request.prompt.split()
+        key, x = (request.question if "tools" in request.body else request.prompt).split()
+        if "tools" in request.body:
+            note(["agent", key, model.answer(x), len(request.results)])
+            return request.results[0] if request.results else calling("look_up", key=key, x=x)
+        if request.body["model"].startswith("mine"):
+            note(["kept", key, model.answer(x), request.body["model"]])
+            return model.answer(x)
         examples = [each["content"] for each in request.body["messages"][:-1] if each["role"] == "user"]
         note(["asked", key, text := model.answer(x, sorted(examples))])
         return text
@@ -68,13 +92,15 @@ class Member:
 
 
 class History:
-    def __init__(self, folder, seed, server, kills=0):
+    def __init__(self, folder, seed, server, kills=0, tables=None):
         self.folder, self.dice, self.server, self.kills = Path(folder), random.Random(seed), server, kills
         os.environ["TABLEVAULT_TEST_CALLS"] = str(self.folder / "calls")
         self.calls, self.numbers, self.log = Calls(self.folder / "calls"), itertools.count(), []
         self.team = [Member(self.folder, name) for name in "abc"[: self.dice.choice([2, 2, 3])]]
         self.remote, self.next_person = Knowledge(), itertools.count()
-        self.tables = self.dice.sample(list(TABLES), 2)
+        self.tables = tables or self.dice.sample(list(TABLES), 2)
+        self.style = self.folder / "style.txt"
+        self.style.write_text("first")
 
     def run(self, length):
         steps = {
@@ -90,6 +116,10 @@ class History:
             self.reshape: 1,
             self.snapshot: 0.5,
             self.ingest_again: 0.5,
+            self.break_a_check: 0.7,
+            self.experiment: 1,
+            **({self.change_model: 2} if "kept" in self.tables else {}),
+            **({self.edit_the_file: 2} if "filed" in self.tables else {}),
         }
         try:
             self.begin()
@@ -117,9 +147,14 @@ class History:
         first = self.team[0]
         module(first.tv, WORK)
         places = pd.DataFrame({"city": list(model.COUNTRIES), "country": list(model.COUNTRIES.values())})
-        first.tv.ingest("cities", places, primary_key="city")
+        with closing(sqlite3.connect(self.folder / "places.db")) as database:
+            places.to_sql("places", database, index=False)
+        address = f"sqlite:///{self.folder}/places.db"
+        first.tv.ingest("cities", address, query="select * from places", primary_key="city")
         self.log.append("begin")
-        self.write(first, [self.new_person() for _ in range(5)], "replace", primary_key="email")
+        self.write(
+            first, [self.new_person() for _ in range(5)], "replace", primary_key="email", checks=["age < 200"]
+        )
         self.check(first)
         if self.dice.random() < 0.6:
             self.take(self.refresh, first)
@@ -213,6 +248,34 @@ class History:
         )
         tv.ingest(f"copy{next(self.numbers)}", read)
 
+    def break_a_check(self, member):
+        """The rejected instance holds everyone, and changes nothing for readers."""
+        rows = self.frame(member, [self.dice.choice(list(member.people.values()))]).assign(age=999)
+        with pytest.raises(CheckError):
+            member.tv.ingest("people", rows, mode="upsert")
+
+    def experiment(self, member):
+        """Another version changes nothing for readers. One with the same builders may be promoted."""
+        self.take(self.refresh, member)
+        name, version = self.dice.choice(self.tables), f"v{next(self.numbers)}"
+        self.said("then builds", name, version)
+        if self.dice.random() < 0.5:
+            self.build(member.tv, name, version=version, extra={"constant": call("work.nothing")})
+        else:
+            self.said("and promotes it")
+            self.build(member.tv, name, version=version)
+            member.tv.promote(name, version)
+        self.refresh(member)
+
+    def change_model(self, member):
+        self.take(self.refresh, member)
+        self.build(member.tv, "kept", model=f"mine{next(self.numbers)}")
+        assert self.calls.take() == []
+
+    def edit_the_file(self, member):
+        self.style.write_text(f"style{next(self.numbers)}")
+        self.refresh(member)
+
     def refresh(self, member):
         for name in self.tables:
             if name not in member.tv.get_tables():
@@ -223,7 +286,7 @@ class History:
         member.knows.calls |= made
         self.check_tables(member)
 
-    def build(self, tv, name):
+    def build(self, tv, name, model="mine", extra=None, **options):
         table = TABLES[name]
         arguments = {"table": name, "key": "<<self.key>>", "x": table.x}
         column = call("work.tag", **arguments)
@@ -231,12 +294,19 @@ class History:
             column = call("work.card", **arguments, folder="~artifact_folder~").options(
                 dtypes={"u": "artifact_string"}
             )
+        elif name == "agent":
+            column = call("work.agent", **arguments, url=self.server.url)
+        elif name == "filed":
+            column = call("work.filed", **arguments, path=str(self.style))
+        elif name == "kept":
+            column = llm("<<self.key>> {x}", model=f"openai/{model}", base_url=self.server.url)
+            column = column.options(keep_answers=True)
         elif table.shared:
             tv.build("shots", rows=SHOTS, primary_key="email")
             fields = {"model": "openai/gpt-4o-mini", "base_url": self.server.url, "examples": "<<shots>>"}
             column = llm(f"<<self.key>> {table.x}", **fields)
         rows = {"rows": table.query, "primary_key": "k"} if table.query else {"rows": "people"}
-        tv.build(name, **rows, columns={"u": column})
+        tv.build(name, **rows, columns={"u": column, **(extra or {})}, **options)
 
     def correct(self, member):
         self.take(self.refresh, member)
@@ -342,6 +412,7 @@ class History:
         for name in self.tables:
             table, shown = TABLES[name], self.shown(member, name)
             inputs, shared = table.inputs(people), table.shared and table.shared(people)
+            shared = [self.style.read_text()] if name == "filed" else shared
             assert shown.keys() == inputs.keys(), name
             for key, x in inputs.items():
                 assert shown[key] in member.knows.cells(name, key, x, model.answer(x, shared)), (name, key)

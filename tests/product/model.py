@@ -7,7 +7,7 @@ the events that it knows, and its other tables are computed from those from scra
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 COUNTRIES = {"Oslo": "Norway", "Rome": "Italy"}
 CITIES = [*COUNTRIES, "Lima"]
@@ -83,6 +83,7 @@ class Table:
     """An input that all its rows read."""
 
 
+_NAMES = Table("select email k, name x from people", lambda people: {p.email: p.name for p in people})
 TABLES = {
     "loud": Table(None, lambda people: {p.email: p.name for p in people}, "<<people.name[self.key]>>"),
     "old": Table(
@@ -111,10 +112,11 @@ TABLES = {
         lambda people: {p.email: p.name for p in people if p.age >= 30},
         is_traced=False,
     ),
-    "cards": Table("select email k, name x from people", lambda people: {p.email: p.name for p in people}),
-    "asked": Table(
-        "select email k, name x from people", lambda people: {p.email: p.name for p in people}, shared=shots
-    ),
+    "cards": _NAMES,  # its cells are files
+    "asked": replace(_NAMES, shared=shots),
+    "agent": _NAMES,  # a step, then two turns with a tool between
+    "kept": _NAMES,  # its answers outlast a change of model
+    "filed": _NAMES,  # its function opens a file
 }
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 from product.history import History, model_server
+from product.model import TABLES
 
 
 @pytest.fixture(scope="module")
@@ -10,8 +11,11 @@ def server():
         yield running
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(len(TABLES) // 2))
 def test_a_history_keeps_every_promise(tmp_path, calls, server, seed, request):
+    """Between them, the histories have every table."""
     if seed % 2:
         request.getfixturevalue("tiny_parts")
-    History(tmp_path, seed, server, kills=0.2 * (seed == 0)).run(14)
+    History(
+        tmp_path, seed, server, kills=0.2 * (seed == 0), tables=list(TABLES)[seed :: len(TABLES) // 2]
+    ).run(14)

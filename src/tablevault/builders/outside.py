@@ -279,6 +279,7 @@ def _on_event(event: str, given: tuple[Any, ...]) -> None:
 class _Environment(os._Environ[str]):
     """Python has no audit event for reading a variable."""
 
+    __module__ = "os"  # `call()` finds by this where `environ` comes from
     _listed = threading.local()
 
     def __iter__(self) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from tablevault.builders.builder import Builder, is_index_file, load_builder, located, only_index
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.folders import builder_label
-from tablevault.builders.python.own_packages import drop_outdated, remember_imported
+from tablevault.builders.python.own_packages import drop_outdated, drop_readers, remember_imported
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Resolver, Use
 from tablevault.builders.references.source import Source
@@ -271,4 +271,6 @@ def load_functions(
                 step.function = builder.spec.make_call(step.setup)
             if packages:
                 remember_imported(packages)
+                if step.setup.outside:
+                    step.setup.cleanup.callback(drop_readers, packages, step.setup.outside)
                 step.setup.cleanup.callback(remember_imported, packages)  # those that calls import

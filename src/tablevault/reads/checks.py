@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql.classify import is_aggregate
@@ -125,12 +124,6 @@ def _run(store: Store, check: _Check, own: Source, previous: Source | None) -> B
 
     given = {SELF: own, PREVIOUS: previous or own}
     result = run_sql(store, check.sql, None, _TIMEOUT, _MEMORY, given)
-    if (
-        check.kind != "query"
-        and result["passes"].notna().any()
-        and infer_dtype(result["passes"]) != "boolean"
-    ):
-        raise ArgumentError("a condition must be true or false")
     if check.kind != "query" and (result["passes"].dtype.kind in "iuf" or result["passes"].dtype == "str"):
         raise ArgumentError("a condition must be true or false")
     if failed := sorted({row for name in named for row in own.stored(name).failed}):

@@ -205,26 +205,29 @@ class Inspector:
         return then is not None and then.info.rows != now.info.rows
 
     def _check_code(self, instance: Instance, builder: BuilderInfo, staleness: Staleness) -> None:
-        if (code := builder.code) is None:
+        codes, imports = [*filter(None, [builder.code]), *builder.helpers], list[str]()
+        for code in codes:
+            name = f"{code.module}.{code.function}"
+            try:
+                now = find_code(self.modules, code.module, code.function, code.is_custom)
+            except FieldError:
+                now = None
+            if now and now.info.built_in and had_readers(code):
+                if found := find_misreading(self._store, instance, builder):
+                    (staleness.reasons if found.refresh_mends else staleness.doubts).append(found.reason)
+                return
+            if now is None or now.info.fingerprint != code.fingerprint:
+                staleness.reasons.append(f"the code of {name} has changed")
+                return
+            directory = instance.locate(instance.info.working_directory or "")
+            if edited := edited_origin(self.modules.get(code.module, ""), directory):
+                staleness.reasons.append(f"{' or '.join(edited[1].names)}, which {name} uses, has changed")
+            imports += now.reached_imports
+        if not codes:
             return
-        name = f"{code.module}.{code.function}"
-        try:
-            now = find_code(self.modules, code.module, code.function, code.is_custom)
-        except FieldError:
-            now = None
-        if now and now.info.built_in and had_readers(code):
-            if found := find_misreading(self._store, instance, builder):
-                (staleness.reasons if found.refresh_mends else staleness.doubts).append(found.reason)
-            return
-        if now is None or now.info.fingerprint != code.fingerprint:
-            staleness.reasons.append(f"the code of {name} has changed")
-            return
-        directory = instance.locate(instance.info.working_directory or "")
-        if edited := edited_origin(self.modules.get(code.module, ""), directory):
-            staleness.reasons.append(f"{' or '.join(edited[1].names)}, which {name} uses, has changed")
         then = builder.own_code
         folders = [instance.locate(each) for each in then.folders] if then else []
-        if (packages := find_own_packages(now.reached_imports, folders)) is None:
+        if (packages := find_own_packages(imports, folders)) is None:
             if then:
                 staleness.doubts.append(f"the package that {name} imported from {folders[0]} is not there")
             return
@@ -232,7 +235,7 @@ class Inspector:
         if digest != (
             then.digest
             if then
-            else first_seen(layout.first_seen(code.fingerprint), digest, remember=self._may_write)
+            else first_seen(layout.first_seen(codes[0].fingerprint), digest, remember=self._may_write)
         ):
             staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
 

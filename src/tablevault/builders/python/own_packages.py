@@ -24,6 +24,7 @@ from types import FunctionType, ModuleType
 
 import msgspec
 
+from tablevault.builders.outside import OutsideReads
 from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.sources import methods_of, signature, signatures
 from tablevault.builders.python.syntax import hash_syntax, imported_names, parse
@@ -175,6 +176,13 @@ def _drop(packages: OwnPackages) -> dict[str, ModuleType]:
     importlib.invalidate_caches()
     tops = packages.names
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+
+def drop_readers(packages: OwnPackages, outside: OutsideReads) -> None:
+    """A package that has read a file or a variable may still hold what it read, so is imported again."""
+    readers = {code.co_filename for site in outside.sites for code, _ in site}
+    if any(str(file.path) in readers for file in packages.files.values()):
+        _drop(packages)
 
 
 def remember_imported(packages: OwnPackages) -> None:

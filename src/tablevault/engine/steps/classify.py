@@ -163,7 +163,10 @@ class RowSorter:
     def _misfits(self, origins: Origins, arguments: Arguments, among: Rows) -> list[int]:
         """The places of the recorded results that do not suit today's columns, dtypes or validators."""
         places, found = [], np.flatnonzero(origins.segment >= 0)
-        if len(origins.segment) == 1 and origins.segments == self.records.origins_at(found[:0]).segments:
+        if (
+            len(origins.segment) == len(found) == 1
+            and origins.segments == self.records.origins_at(found[:0]).segments
+        ):
             results: Iterable[Any] = [tagged.decode(self.records.value(origins))]
         else:
             results = chain.from_iterable(decoded(*self._run.records.results(origins.take(found))))
