@@ -29,9 +29,12 @@ if TYPE_CHECKING:
     from tablevault.models.recorded_client import recorded
     from tablevault.reads.explain.explanation import Explanation
     from tablevault.reads.processes import Process
+    from tablevault.recipes.extracting import extract
+    from tablevault.recipes.finding_themes import themes
+    from tablevault.recipes.summarising import summarise
     from tablevault.vault import TableVault, current_vault
     from tablevault.writes.build.model_recipes import embed, llm
-    from tablevault.writes.build.recipes import call, resource
+    from tablevault.writes.build.recipes import Recipe, call, resource
 
 __all__ = [
     "ArgumentError",
@@ -48,6 +51,7 @@ __all__ = [
     "Plan",
     "Process",
     "ProcessError",
+    "Recipe",
     "StorageError",
     "TableReferenceError",
     "TableVault",
@@ -58,11 +62,14 @@ __all__ = [
     "call",
     "current_vault",
     "embed",
+    "extract",
     "llm",
     "recorded",
     "report_usage",
     "resource",
     "step",
+    "summarise",
+    "themes",
 ]
 
 # Loaded on first use, so that importing the package does not load pandas.
@@ -70,6 +77,7 @@ _HOMES = {
     "Explanation": "reads.explain.explanation",
     "Plan": "engine.plan",
     "Process": "reads.processes",
+    "Recipe": "writes.build.recipes",
     "TableVault": "vault",
     "ask": "models.ask",
     "ask_async": "models.ask",
@@ -81,6 +89,9 @@ _HOMES = {
     "llm": "writes.build.model_recipes",
     "report_usage": "builders.context",
     "resource": "writes.build.recipes",
+    "extract": "recipes.extracting",
+    "summarise": "recipes.summarising",
+    "themes": "recipes.finding_themes",
 }
 
 

@@ -156,6 +156,8 @@ class Estimate:
     output_tokens: int
     cost: float | None
     ceiling: float | None = None
+    context: int | None = None
+    """The tokens that the model's context holds, if that is known."""
 
 
 class RemoteWork(Protocol):

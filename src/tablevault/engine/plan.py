@@ -1,17 +1,22 @@
 """What an execution would do: the same run, with no column call made."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tablevault.builders.context import CallError
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.builders.selecting_types import CopyBuilder
+from tablevault.builders.spec import Estimate
 from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments
+from tablevault.errors import warn
 from tablevault.values.column import Rows
 from tablevault.values.text import money
 from tablevault.values.wording import counted
@@ -139,7 +144,7 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
     """The plan that a dry run found. `upstream` says how the rows of the tables that it reads err."""
     rows_bound = weakest(upstream, run.progress.rows_bound)
     plans = []
-    for step in run.steps[1:]:
+    for step in run.steps[0 if run.steps[0].builder.name in run.progress.demands else 1 :]:
         demand, builder = run.progress.demands[step.builder.name], step.builder
         is_range = demand.fewest is not None and demand.fewest < demand.make
         estimates = (demand.input_tokens, demand.output_tokens, demand.cost)
@@ -218,22 +223,47 @@ def even_sample(arguments: Arguments, rows: Rows, size: int) -> Iterator[dict[st
     return (arguments.of([row], CallPlace()) for row in rows[places].tolist())
 
 
+def expected_requests(run: BuilderRun) -> Callable[..., Iterable[Estimate]] | None:
+    """The attribute `expected_requests` of a builder's function: it takes the same arguments."""
+    function = partial(run.step.function or print)  # which unwraps another partial
+    found = getattr(function.func, "expected_requests", None)
+    return found and partial(found, *function.args, **function.keywords)
+
+
+def _cautions(run: BuilderRun, estimates: list[Estimate], scale: float) -> Iterator[str]:
+    if expected_requests(run):
+        yield f"about {counted(round(scale * len(estimates)), 'request')}, of which those on record are free"
+    if run.builder.helpers:
+        yield "turns after the first are not counted"
+    if over := [each for each in estimates if each.context and each.input_tokens > each.context]:
+        text = (
+            f"{counted(round(scale * len(over)), 'prompt')} will not fit the model's context of "
+            f"{over[0].context:,} tokens; extract, summarise and themes read text of any length"
+        )
+        warn(f"{run.job.table}, {run.builder.name}: {text}")
+        yield text
+
+
 def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, demand: Demand) -> Demand:
-    """From the builder type's own estimate, or else from what this builder's calls cost before.
+    """From the builder type's or the function's estimate, or else from what these calls cost before.
 
     Cells that are not made yet count as empty.
     """
     builder = run.builder
     if not demand.make or builder.is_free:
         return replace(demand, cost=0.0)
-    sample, estimates = [], []
+    sample, estimates, expected = [], list[Estimate](), expected_requests(run)
     for each in even_sample(arguments, rows, SAMPLE) if arguments else ():
-        if (estimate := builder.spec.estimate(each)) is None:
+        if expected:
+            with suppress(CallError):  # the row will fail unsent
+                estimates += expected(**each)
+        elif estimate := builder.spec.estimate(each):
+            estimates.append(estimate)
+        else:
             break
         sample.append(each)
-        estimates.append(estimate)
-    if estimates:
-        scale = demand.make / len(estimates)
+    if estimates or (sample and not demand.waiting):
+        scale = demand.make / len(sample)
         costs = [each.cost for each in estimates if each.cost is not None]
         saving = builder.spec.saving(sample, demand.make, has_all_cells=not demand.waiting)
         return replace(
@@ -243,7 +273,7 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
             cost=scale * sum(costs) - saving if len(costs) == len(estimates) else None,
             cautions=(
                 *demand.cautions,
-                *(["turns after the first are not counted"] if builder.helpers else []),
+                *_cautions(run, estimates, scale),
                 *([f"the prompt cache saves about {money(saving)}"] if saving else []),
             ),
         )

@@ -1,20 +1,21 @@
 """`ask`: a model call inside a function, recorded as steps of that function's call."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
 from pydantic import ValidationError
 
 from tablevault.builders.context import CURRENT, CallContext, CallError
 from tablevault.builders.functions.validating import problems_of
+from tablevault.builders.spec import Estimate
 from tablevault.builders.steps import NOT_ON_RAY, unrecorded
 from tablevault.errors import ArgumentError
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.conversation import Conversation, Models, Validator, checked_validator
 from tablevault.models.fields import AskFields, as_builder_fields, check_fields
 from tablevault.models.spec import sendable
-from tablevault.models.tools import tools_by_name
+from tablevault.models.tools import Tool, tools_by_name
 from tablevault.values.text import shorten
 
 Prompt = str | Sequence[Mapping[str, str]]
@@ -39,6 +40,14 @@ def ask(prompt: Prompt, **fields: Unpack[AskFields]) -> Any:
 async def ask_async(prompt: Prompt, **fields: Unpack[AskFields]) -> Any:
     """As `ask`, for an `async def` function."""
     return await _ask(prompt, dict(fields), blocks=False)
+
+
+def estimate(prompts: Iterable[Prompt], **fields: Unpack[AskFields]) -> list[Estimate]:
+    """What `ask` is expected to use for each prompt, found without sending it."""
+    given = dict[str, Any](fields)
+    system, files = given.pop("system", None), given.pop("files", None)
+    spec = _checked(given)[0]
+    return [spec.estimate(_arguments(each, system, files)) for each in prompts]
 
 
 async def _ask(prompt: Prompt, fields: dict[str, Any], *, blocks: bool) -> Any:
@@ -102,6 +111,15 @@ def _conversation(context: CallContext, fields: dict[str, Any]) -> tuple[Convers
     models, key = models_of(context), _frozen(fields)
     if found := models.conversations.get(key):
         return found  # type: ignore[no-any-return]
+    spec, tools, checks = _checked(fields)
+    with models.lock:
+        if len(models.conversations) >= _MOST_KEPT:
+            models.conversations.clear()
+        made = spec.conversation(models, tools), [(each, ()) for each in checks], spec.max_turns
+        return models.conversations.setdefault(key, made)  # type: ignore[no-any-return]
+
+
+def _checked(fields: dict[str, Any]) -> tuple[LLMBuilder, Mapping[str, Tool], list[Any]]:
     check_fields("ask", _FIELDS, fields)
     given = as_builder_fields("ask", fields, lambda value: value)
     functions, checks = given.pop("tools", ()), given.pop("validate", ())
@@ -109,16 +127,11 @@ def _conversation(context: CallContext, fields: dict[str, Any]) -> tuple[Convers
         spec = LLMBuilder.model_validate(
             {"builder_type": "LLMBuilder", "changed_columns": "\0", "prompt": "", **given}
         )
-        tools = tools_by_name(functions)
+        return spec, tools_by_name(functions), checks
     except ValidationError as error:
         raise ArgumentError(f"ask(): {problems_of(error)}") from None
     except ValueError as error:
         raise ArgumentError(f"ask(): {error}") from None
-    with models.lock:
-        if len(models.conversations) >= _MOST_KEPT:
-            models.conversations.clear()
-        made = spec.conversation(models, tools), [(each, ()) for each in checks], spec.max_turns
-        return models.conversations.setdefault(key, made)  # type: ignore[no-any-return]
 
 
 def _frozen(value: Any) -> Any:

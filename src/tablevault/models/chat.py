@@ -31,7 +31,7 @@ from tablevault.models.batches import Batches
 from tablevault.models.chat_caller import ChatCaller
 from tablevault.models.conversation import Conversation, Models, Validator, checked_validator, why_rejected
 from tablevault.models.local import ModelLocation
-from tablevault.models.local_chat import LocalChat, chat_checksums
+from tablevault.models.local_chat import LOCAL_CONTEXT, LocalChat, chat_checksums
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
 from tablevault.models.prices import Price, token_count
 from tablevault.models.provider import Provider, without_reasoning
@@ -242,9 +242,15 @@ class LLMBuilder(ModelSpec):
     def most_in_flight(self) -> int:
         return 1 if self.is_local else super().most_in_flight() if self.files else 1000
 
+    @cached_property
+    def _context(self) -> int | None:
+        if self.is_local:
+            return token_count(self.parameters, "n_ctx") or LOCAL_CONTEXT
+        return self.pricing.context() if self.service.price_list else None
+
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
         try:
-            return self._codec.estimate(self._codec.question(arguments))
+            return replace(self._codec.estimate(self._codec.question(arguments)), context=self._context)
         except CallError:  # the row will fail unsent, or its files are on a worker's machine
             return Estimate(0, 0, 0.0)
 

@@ -22,7 +22,7 @@ from tablevault.models.provider import Answer, Json
 from tablevault.models.refusals import RowError
 from tablevault.values import hashing
 
-_CONTEXT = 8192
+LOCAL_CONTEXT = 8192
 """Its memory is taken at once, and a model's own limit can need tens of gigabytes."""
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _EVERY_FEW_SECONDS = {"disable": False, "delay": 1, "mininterval": 3, "ncols": 0, "leave": False}
@@ -162,7 +162,7 @@ class LocalChat:
     def _reply(self, request: Json, timeout: float) -> Json:
         """The reply is streamed, because only a stream can be ended by a pause or a time-out."""
         if self._model is None:
-            self._model = _load(self._location, request.get("n_ctx", _CONTEXT))
+            self._model = _load(self._location, request.get("n_ctx", LOCAL_CONTEXT))
         is_halting = current_call("llm").is_halting
         deadline, chunks = time.monotonic() + timeout, list[Json]()
 

@@ -115,6 +115,16 @@ class Pricing:
         else:
             report_usage(self.cost(usage, answered), usage.input, usage.output)
 
+    def context(self) -> int | None:
+        """The tokens that the model's context holds, if the price list says."""
+        from genai_prices.data_snapshot import get_snapshot
+
+        try:
+            name = self.model.removeprefix("models/")
+            return get_snapshot().find_provider_model(name, None, self._price_list, None)[1].context_window
+        except LookupError:
+            return None
+
     @cached_property
     def _price_list(self) -> str | None:
         """Whose price list applies: that of the service at the address, if it is a known one."""

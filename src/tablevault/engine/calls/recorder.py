@@ -39,10 +39,11 @@ class AlikeFailuresError(ExecutionError):
 
 
 class CallWatch:
-    """Watches a builder's calls for what no single row shows: all fail alike, or some answers are empty.
+    """Watches a builder's calls for what no single row shows: all fail alike, or what they count.
 
     A call takes part through `record_detail`. `error_group` is equal for failures that may have one cause,
     and is left out where the fault is the row's own. `empty` marks an answer that says nothing.
+    `tallies` maps phrases to numbers, which are added up for a warning.
     """
 
     def __init__(self, caller: Caller, builder: Builder) -> None:
@@ -56,6 +57,7 @@ class CallWatch:
         self._alike: Counter[str] = Counter()
         self._messages: dict[str, str] = {}
         self.empty_answers = 0
+        self.tallies: Counter[str] = Counter()
 
     def follow(self, tasks: Iterator[Task]) -> Iterator[Task]:
         if not self._is_watching:
@@ -72,10 +74,11 @@ class CallWatch:
     def settle(self, row: int, key: bytes, outcome: Outcome) -> str | None:
         """Count a call's last attempt, by its first row. Says why, if the run is to stop."""
         detail = outcome.report.detail if outcome.report else {}
-        if not (self._is_watching or "empty" in detail):
+        if not (self._is_watching or "empty" in detail or "tallies" in detail):
             return None
         with self._lock:
             self.empty_answers += bool(detail.get("empty"))
+            self.tallies.update(detail.get("tallies"))
             if not all(isinstance(result, Fault) for result in outcome.results):
                 self._is_watching = False
             if not self._is_watching or self._failed_before is None:

@@ -242,6 +242,8 @@ class RowSorter:
             dispatcher.warn_if_cap_was_escaped(run)
             if count := dispatcher.watch.empty_answers:
                 run.warn(f"the model gave {counted(count, 'empty answer')}, kept as empty text")
+            for phrase, count in dispatcher.watch.tallies.items():
+                run.warn(f"{phrase}: {count:,}")
             reads, repeatable = reads | dispatcher.edges, repeatable and dispatcher.repeatable
         edges, marks = run.edges(self.uses, reads.values()), dict.fromkeys(columns, self.marks)
         return Made(dict(columns), origins, edges, marks, repeatable=repeatable)

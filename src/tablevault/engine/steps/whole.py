@@ -17,7 +17,7 @@ from tablevault.builders.references.resolve import Resolver
 from tablevault.engine import checkpoint
 from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.ingest.batches import slices_of
-from tablevault.engine.plan import estimate_calls
+from tablevault.engine.plan import estimate_calls, expected_requests
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.engine.steps.copying import row_copier
@@ -76,6 +76,9 @@ def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
         run.progress.follow(partial(_tally, counts, dispatcher))
         if run.mode.dry and not builder.is_index:
             _estimate(run, arguments, answer)
+        elif run.mode.dry and not (answer or problem) and expected_requests(run):
+            _estimate(run, arguments, None)  # it says what it would pay, so a plan goes without its rows
+            run.progress.rows_bound = "at least"
         elif not (answer or problem):
             answer = _call(run, dispatcher, keys[0].tobytes())
         dispatcher.seal()
