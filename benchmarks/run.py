@@ -43,6 +43,7 @@ CASES = {
     "group": "queries",
     "similar": "matching",
     "documents": "documents",
+    "quotes": "quotes",
     "cascade": "cascades",
     "cascade_limits": "cascades",
     "cascade_appends": "cascades",

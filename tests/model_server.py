@@ -227,6 +227,8 @@ def example_of(schema, root=None):
     kind = schema["type"][0] if isinstance(schema.get("type"), list) else schema.get("type")
     if kind == "object":
         return {name: example_of(part, root) for name, part in schema.get("properties", {}).items()}
+    if kind == "array" and schema.get("minItems"):
+        return [example_of(schema["items"], root)] * schema["minItems"]
     return {"string": "text", "integer": 1, "number": 1.5, "boolean": True, "array": []}.get(kind)
 
 

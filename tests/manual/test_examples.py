@@ -138,3 +138,35 @@ def test_matching_products(run, example, server, tmp_path):
     found = TableVault(tmp_path / "products-vault").get_dataframe("products")
     groups = sorted(sorted(items) for _, items in found.groupby("cluster")["item"])
     assert groups == [["Acme kettle K2", "K2 kettle"], ["BOLT 18 V drill", "Bolt drill 18V"]]
+
+
+@pytest.mark.parametrize("name", ["extract_quotes", "summarise_all", "find_themes"])
+def test_the_examples_of_recipes_are_short(name):
+    assert len((TODAY / f"{name}.py").read_text().splitlines()) < 20
+
+
+@on_example("extract_quotes.py")
+def test_extracting_quotes(run, example, server):
+    sinking = {"event": "A collision", "quote": "ICEBERG"}
+    server.answer = lambda request: {"records": [sinking] if "iceberg" in request.prompt else []}
+    assert run(example).split()[6:10] == ["titanic.txt", "A", "collision", "iceberg"]
+
+
+@on_example("summarise_all.py")
+def test_summarising_all(run, example, server):
+    server.answer = lambda request: "Many things."
+    assert run(example).endswith("Many things.\n") and len(server.requests) > 2
+
+
+@on_example("find_themes.py")
+def test_finding_themes_again(run, example, server, tmp_path):
+    def answer(request):
+        about = "parcel" if "parcel?" in request.prompt else "card"
+        if "themes" in request.schema["properties"]:
+            return {"themes": [{"theme": each, "description": each} for each in sorted({"card", about})]}
+        return {"answer": about if about in str(request.schema) else "other"}
+
+    server.answer = answer
+    run(example)
+    assert TableVault(tmp_path / "themes-vault")["labels"].theme.tolist() == ["card", "card", "parcel"]
+    assert len(server.requests) == (1 + 2) + 1 + (1 + 3)

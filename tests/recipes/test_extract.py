@@ -15,11 +15,11 @@ from tablevault import ArgumentError, ExecutionError, TableVaultWarning, extract
 from tablevault.recipes.quotes import Passage
 
 FEE = {"type": "object", "properties": {"fee": {"type": "integer"}}, "required": ["fee"]}
-WORDS = ["the", "tenant", "shall", "keep", "premises", "in", "good", "repair", "and", "give", "notice", "of", "any", "damage", "within", "reason"]
+SENTENCE = "the tenant shall keep premises in good repair and give notice of any damage within reason"
 
 
 def filler(chance, words):
-    return " ".join(chance.choices(WORDS, k=words)).capitalize() + "."
+    return " ".join(chance.choices(SENTENCE.split(), k=words)).capitalize() + "."
 
 
 def fees(request):
@@ -32,10 +32,10 @@ def fees(request):
 def build(tv, server, model):
     server.answer = fees
 
-    def with_text(text, **fields):
+    def with_text(text, executor=None, **fields):
         write_docs(tv, {1: text})
         column = extract("{text}", **{"schema": FEE, **model, **fields})
-        tv.build("out", rows="docs", columns={"records": column})
+        tv.build("out", rows="docs", columns={"records": column}, executor=executor)
         (records,) = cells(tv, "out")["records"]
         assert all(text[each["start"] : each["end"]] == each["quote"] for each in records)
         return records
@@ -53,6 +53,7 @@ def build(tv, server, model):
         ("他说：“明天付款。”好", '"明天付款。"', "“明天付款。”"),
         ("'' ' word ' .", "' word '", "' word '"),
         ("within 130 days", "30 days", None),
+        ("Pay 5,000 now", "Pay 5.", None),
         ("pages 10-20", "pages 1020", None),
         ("10³ litres", "103 litres", None),
         ("shall not pay", "shall pay", None),
@@ -136,18 +137,21 @@ class Fee(BaseModel):
     @field_validator("fee")
     @classmethod
     def _is_positive(cls, fee):
-        assert fee > 0, "a fee is positive"
+        if fee < 1:
+            raise ValueError("a fee is positive")
         return fee
 
 
 def is_quoted(records, id):
-    assert all(str(each["fee"]) in each["quote"] for each in records), f"quote the fee of {id}"
+    if not all(str(each["fee"]) in each["quote"] for each in records):
+        raise ValueError(f"quote the fee of {id}")
 
 
-def test_a_schemas_validators_and_validate_run(build, server, asked):
+@pytest.mark.parametrize("executor", [None, "processes"])
+def test_a_schemas_validators_and_validate_run(build, server, asked, executor):
     answers = iter([-1, 2, 1])
     server.answer = lambda request: {"records": [{"fee": next(answers), "quote": "Pay 1 now."}]}
-    assert build("Pay 1 now.", schema=Fee, validate=is_quoted)[0]["fee"] == 1
+    assert build("Pay 1 now.", executor, schema=Fee, validate=is_quoted)[0]["fee"] == 1
     _, second, third = asked()
     assert "a fee is positive" in second.feedback and "quote the fee of 1" in third.feedback
 
@@ -179,6 +183,7 @@ def test_a_plan_prices_it_and_warns_of_a_prompt_that_will_not_fit(tv, server, mo
     assert not server.requests
     cost = tv.get_process(tv.execute_instance("out")).cost
     assert f"about {len(server.requests)} requests" in repr(plan) and 0.8 < plan.cost / cost < 1.25
+    assert plugins.estimate(["a"], model="ollama/gpt-4o")[0].context is None
     assert plugins.estimate(["a"], model="local/a/b", parameters={"n_ctx": 512})[0].context == 512
 
 

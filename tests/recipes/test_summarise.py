@@ -18,7 +18,7 @@ ITEMS = [f"item {number} is late" for number in range(10_000)]
 def notes(prompt):
     """They say how high in the tree they are, and differ for each prompt."""
     depth = max(map(int, re.findall(r"depth (\d+)", prompt)), default=0) + 1
-    return f"depth {depth}, notes {zlib.crc32(prompt.encode()):010} " + "and so on " * 8
+    return f"depth {depth}, notes {zlib.crc32(prompt.encode()):010} " + "furthermore " * 7
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_an_item_anywhere_costs_at_most_twice_the_depth(distinct):
             return list(map(notes, prompts))
 
         sent = Counter()
-        return sent, summarise_items(items, "", 1000, ask_all, model="ollama/any")
+        return sent, summarise_items(items, "", ask_all, model="ollama/any", max_input_tokens=1000)
 
     chance = random.Random(0)
     items = chance.choices(ITEMS[:distinct], k=10_000)

@@ -104,7 +104,7 @@ def test_a_forgotten_text_takes_the_search_with_it(tv, find, asked):
 
 
 def test_no_text_or_no_theme_is_a_clear_error(tv, find, server):
-    server.answer = lambda request: found()
+    server.answer = lambda request: found("Other", " ")
     with pytest.raises(ExecutionError, match="named no theme"):
         find()
     write_docs(tv, {1: " ", 2: None})

@@ -59,7 +59,8 @@ async def _ask(prompt: Prompt, fields: dict[str, Any], *, blocks: bool) -> Any:
     conversation, validators, most_turns = _conversation(context, fields)
     if own:
         try:
-            validators = [*validators, checked_validator(own, context.arguments)]
+            listed = own if isinstance(own, list | tuple) else [own]
+            validators = [*validators, *(checked_validator(each, context.arguments) for each in listed)]
         except ValueError as error:
             raise ArgumentError(f"ask(): validate: {error}") from None
     return await conversation.answer(arguments, validators, context.arguments, most_turns, blocks=blocks)

@@ -242,15 +242,10 @@ class LLMBuilder(ModelSpec):
     def most_in_flight(self) -> int:
         return 1 if self.is_local else super().most_in_flight() if self.files else 1000
 
-    @cached_property
-    def _context(self) -> int | None:
-        if self.is_local:
-            return token_count(self.parameters, "n_ctx") or LOCAL_CONTEXT
-        return self.pricing.context() if self.service.price_list else None
-
     def estimate(self, arguments: Mapping[str, Any]) -> Estimate:
+        held = self.parameters.get("n_ctx", LOCAL_CONTEXT) if self.is_local else self.pricing.context
         try:
-            return replace(self._codec.estimate(self._codec.question(arguments)), context=self._context)
+            return replace(self._codec.estimate(self._codec.question(arguments)), context=held)
         except CallError:  # the row will fail unsent, or its files are on a worker's machine
             return Estimate(0, 0, 0.0)
 

@@ -115,13 +115,14 @@ class Pricing:
         else:
             report_usage(self.cost(usage, answered), usage.input, usage.output)
 
+    @cached_property
     def context(self) -> int | None:
         """The tokens that the model's context holds, if the price list says."""
         from genai_prices.data_snapshot import get_snapshot
 
+        name, listed = self.model.removeprefix("models/"), self._price_list or ""
         try:
-            name = self.model.removeprefix("models/")
-            return get_snapshot().find_provider_model(name, None, self._price_list, None)[1].context_window
+            return get_snapshot().find_provider_model(name, None, listed, None)[1].context_window
         except LookupError:
             return None
 

@@ -28,13 +28,11 @@ _BETWEEN_PAGES = "\n\n"
 _PLACE = ("start", "end", "page")
 
 
-def extract(
-    text: str, *, schema: Any = None, prompt: str = "", max_input_tokens: int | None = None, **fields: Any
-) -> Recipe:
+def extract(text: str, *, schema: Any = None, prompt: str = "", **fields: Any) -> Recipe:
     """A column of lists of records, each with the fields of `schema`, and `quote`, `start` and `end`.
 
     `text` names this row's text, as `"{text}"` does, or its list of pages, which gives each record a `page`.
-    A record whose quote is not in the text is sent back once, and then left out. `fields` are `llm`'s.
+    An invented quote is sent back once, and then left out. `fields` are `llm`'s, and `max_input_tokens`.
     """
     one = checked("extract", {"model": fields.get("model"), "schema": schema})
     if not isinstance(one.get("schema"), str):  # a reference is checked when it is read
@@ -43,17 +41,16 @@ def extract(
         (fits,) = checked("extract", {"model": one["model"], "schema": list[schema]})["validate"]
         fits = fits if "quote" in one["schema"].get("properties", ()) else partial(without_quotes, fits)
         fields["validate"] = [fits, *filter(None, [fields.get("validate")])]
-    own = {"text": text, "schema": one.get("schema"), "prompt": prompt, "max_input_tokens": max_input_tokens}
-    return requesting.recipe("extract", extract_records, own, fields, ["choices"])
+    own = {"text": text, "schema": one.get("schema"), "prompt": prompt}
+    return requesting.recipe("extract", extract_records, own, fields, "choices")
 
 
-def extract_records(
-    text: Any, prompt: str = "", max_input_tokens: int | None = None, ask_all: AskAll = ask_each, **given: Any
-) -> list[Record]:
+def extract_records(text: Any, prompt: str = "", ask_all: AskAll = ask_each, **given: Any) -> list[Record]:
     """The function behind `extract`."""
+    limit = given.pop("max_input_tokens", None)
     fields = requesting.for_ask(**given) | {"schema": _answer_schema(given.get("schema"))}
-    lead, pages = f"{prompt}\n\n{_INSTRUCTION}\n\n".lstrip(), requesting.as_texts("extract", text)
-    room = requesting.room(lead, max_input_tokens, fields, _MOST_TOKENS)
+    lead, pages = f"{prompt or ''}\n\n{_INSTRUCTION}\n\n".lstrip(), requesting.as_texts("extract", text)
+    room = requesting.room(lead, fields, limit, _MOST_TOKENS)
     passages = list(_passages(_BETWEEN_PAGES.join(filter(None, pages)), room))
     answers = ask_all([lead + each for _, each in passages], **fields)
     records, left_out, read = list[Record](), 0, zip(passages, answers, strict=True)

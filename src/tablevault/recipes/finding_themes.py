@@ -10,37 +10,28 @@ from tablevault.plugins import CallError
 from tablevault.recipes import requesting
 from tablevault.recipes.requesting import AskAll, ask_each, size
 
-_FIND = (
-    "Name {} themes that the texts below fall into. Give each a short name, and describe it in a sentence."
-)
+_FIND = "Name {} themes that the texts below fall into. Give each a short name, and a sentence about it."
 _MERGE = "These themes were found in parts of one set of texts. Merge them into {} distinct themes."
 _OTHER = {"name": "other", "description": "Fits none of the other themes."}
 _MOST_TEXTS, _MOST_REQUESTS, _MOST_OF_A_TEXT, _USUAL_MOST_THEMES = 300, 8, 1000, 12
 _WORD = re.compile(r"[^\W\d]{3,}")
 _TEXT = {"type": "string"}
 _THEME = {"properties": {"theme": _TEXT, "description": _TEXT}, "required": ["theme", "description"]}
-_THEMES = {"type": "array", "items": {"type": "object", **_THEME}}
+_THEMES = {"type": "array", "items": {"type": "object", **_THEME}, "minItems": 1}
 _SCHEMA = {"type": "object", "properties": {"themes": _THEMES}, "required": ["themes"]}
 
 
-def themes(
-    texts: str,
-    count: int | None = None,
-    prompt: str = "",
-    *,
-    max_input_tokens: int | None = None,
-    **fields: Any,
-) -> Recipe:
+def themes(texts: str, count: int | None = None, prompt: str = "", **fields: Any) -> Recipe:
     """For `rows`: up to `count` themes and "other", with the key `theme`, a `description` and a `name`.
 
     `texts` is a column, such as `"<<tickets.text>>"`. `name` starts as the key, and can be corrected. The
-    table stays as it is when the texts change, until `force_execute=True`. `fields` are `llm`'s.
+    table stays as it is when the texts change, until `force_execute=True`. `fields` are as for `extract`.
     """
     if not isinstance(texts, str) or "<<" not in texts:
         raise ArgumentError('themes() takes a column as its texts, such as "<<tickets.text>>".')
-    own = {"texts": texts, "count": count, "prompt": prompt, "max_input_tokens": max_input_tokens}
+    own = {"texts": texts, "count": count, "prompt": prompt}
     fields = {"keep_answers": True, "cache": "row", **fields}
-    made = requesting.recipe("themes", find_themes, own, fields, ["choices", "schema", "when"])
+    made = requesting.recipe("themes", find_themes, own, fields, "choices", "schema", "when")
     return made.options(changed_columns=["theme", "description", "name"], primary_key="theme", texts=[])
 
 
@@ -49,7 +40,7 @@ def find_themes(texts: Any, count: int | None = None, ask_all: AskAll = ask_each
     prompt, limit = given.pop("prompt", ""), given.pop("max_input_tokens", None)
     fields, how_many = requesting.for_ask(**given, schema=_SCHEMA), count or f"up to {_USUAL_MOST_THEMES}"
     find, merge = (f"{prompt}\n\n{each.format(how_many)}\n".lstrip() for each in (_FIND, _MERGE))
-    room = requesting.room(max(find, merge, key=size), limit, fields)
+    room = requesting.room(max(find, merge, key=size), fields, limit)
     if not (prompts := [find + each for each in _lists(_sample(requesting.as_texts("themes", texts)), room)]):
         raise CallError("there are no texts to find themes in", "fail_row")
     if len(prompts) > 1:  # each part's themes in turn, for as many as fit

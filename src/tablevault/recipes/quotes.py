@@ -2,8 +2,7 @@
 
 import re
 import unicodedata
-from bisect import bisect_right
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
 from functools import cache
 from itertools import accumulate
 
@@ -12,6 +11,8 @@ Span = tuple[int, int]
 _MARKS = "\"'`´‘’‚‛“”„‟«»‹›′″ʼ-‐‑‒–—―−"
 _AROUND = " \t\r\n.,;:…"
 _NUMBER = re.compile(r"\d+")
+_IN_A_NUMBER = re.compile(r"(?<=\d)[.,]?\d|(?<=\d[.,])\d")
+_IN_A_WORD = re.compile(r"(?<=\w)\w")
 
 
 @cache
@@ -40,7 +41,7 @@ class Passage:
 
         def badness(span: Span) -> tuple[bool | int, ...]:
             start, end = span
-            cuts_a_word = any(map(str.isalpha, self._around(span)))
+            cuts_a_word = any(_IN_A_WORD.match(self._text, edge) for edge in span)
             return cuts_a_word, span in self._taken, start < self._last, self._text[start:end] != quote, start
 
         self._taken.add(best := min(spans, key=badness))
@@ -48,14 +49,14 @@ class Passage:
         return best
 
     def _spans(self, quote: str) -> list[Span]:
-        if not any(map(str.isalnum, quote)):
-            return []
         wanted, text = "".join(map(_folded, quote)), self._text
+        if not any(map(str.isalnum, wanted)):
+            return []
         # Marks at the quote's ends are folded away, so as many are taken back from the text.
         before, after = (len(quote) - len(strip(quote, _MARKS + " ")) for strip in (str.lstrip, str.rstrip))
         spans, numbers = [], _NUMBER.findall(quote)
-        for at in _occurrences(wanted, self._folded):
-            start, end = bisect_right(self._ends, at), bisect_right(self._ends, at + len(wanted) - 1) + 1
+        for found in re.finditer(re.escape(wanted), self._folded):
+            start, end = bisect_right(self._ends, found.start()), bisect_left(self._ends, found.end()) + 1
             if text.startswith(quote, max(start - before, 0)):
                 start = max(start - before, 0)
                 end = start + len(quote)
@@ -64,17 +65,7 @@ class Passage:
                 start -= len(lead) - len(lead.rstrip(_MARKS))
                 end += len(tail) - len(tail.lstrip(_MARKS))
             # "30 days" is not in "130 days", nor "1020" in "10-20", nor "103" in "10³".
-            cuts_a_number = any(map(str.isdigit, self._around((start, end))))
+            cuts_a_number = any(_IN_A_NUMBER.match(text, edge) for edge in (start, end))
             if not cuts_a_number and _NUMBER.findall(text[start:end]) == numbers:
                 spans.append((start, end))
         return spans
-
-    def _around(self, span: Span) -> list[str]:
-        """The two characters that meet at each end."""
-        return [self._text[edge - 1 : edge + 1] for edge in span if 0 < edge < len(self._text)]
-
-
-def _occurrences(wanted: str, text: str) -> Iterator[int]:
-    at = -1
-    while wanted and (at := text.find(wanted, at + 1)) >= 0:
-        yield at

@@ -1,11 +1,11 @@
 """What the recipes share: their fields, the room in a request, and asking several at once."""
 
-import asyncio
 import inspect
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from tablevault import ArgumentError, Recipe, ask, call, llm
@@ -15,7 +15,7 @@ from tablevault.plugins import CallError, Estimate, estimate
 Fields = Mapping[str, Any]
 AskAll = Callable[..., list[Any]]
 
-BYTES_PER_TOKEN = 3
+_BYTES_PER_TOKEN = 3
 """English has over 4, so this leaves room for numbers, code and other languages."""
 _WITH_UNKNOWN_CONTEXT = 2000
 _LEAST_ROOM = 120
@@ -24,7 +24,7 @@ _OPTIONS = ("description", "dtypes", "nthreads", "cache", "when", "keep_answers"
 _ONLY_FOR_LLM = ("files", "cascade", "provider_batch", "max_batch_requests", "max_batch_bytes")
 
 
-def recipe(name: str, function: Any, own: Fields, given: Fields, refused: Collection[str] = ()) -> Recipe:
+def recipe(name: str, function: Any, own: Fields, given: dict[str, Any], *refused: str) -> Recipe:
     """A call of `function` with its `own` arguments and `llm`'s fields. Raises `ArgumentError`.
 
     The argument `revision` stands for the recipes' code in call keys. Raise it when their results change.
@@ -32,6 +32,7 @@ def recipe(name: str, function: Any, own: Fields, given: Fields, refused: Collec
     for field in (*_ONLY_FOR_LLM, *refused):
         if given.get(field) is not None:
             raise ArgumentError(f'{name}() does not take "{field}".')
+    own = {**own, "max_input_tokens": given.pop("max_input_tokens", None), "revision": 1}
     for field in ("max_input_tokens", "count"):
         if (number := own.get(field)) is not None and (type(number) is not int or number < 1):
             raise ArgumentError(f"{name}(): {field} is a whole number from 1, not {number!r}.")
@@ -44,9 +45,8 @@ def recipe(name: str, function: Any, own: Fields, given: Fields, refused: Collec
     for field, functions in code.items():
         if not all(map(callable, functions)):
             raise ArgumentError(f"{name}(): {field} takes functions, and not their names.")
-    if cells := [cell for each in code.get("validate", ()) for cell in _cells_taken(each)]:
-        fields["cells"] = {cell: f"{{{cell}}}" for cell in cells}
-    arguments = {field: each for field, each in {**own, **fields, "revision": 1}.items() if each is not None}
+    fields["cells"] = list(map(_cells_taken, code.get("validate", ()))) or None
+    arguments = {field: each for field, each in {**own, **fields}.items() if each is not None}
     texts = [each for each in ("text", "items", "prompt", "system", "cells") if each in arguments]
     made = call(partial(function, **code) if code else function, **arguments)
     return made.options(**{"texts": texts, "nthreads": 4, **options})
@@ -61,32 +61,26 @@ def checked(name: str, fields: Fields) -> dict[str, Any]:
     return {field: each for field, each in found.items() if field not in ("builder_type", "prompt")}
 
 
-def _cells_taken(validator: Callable[..., Any]) -> list[str]:
+def _cells_taken(validator: Callable[..., Any]) -> dict[str, str]:
     _, *others = inspect.signature(validator).parameters.values()
     named = (each for each in others if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
-    return [each.name for each in named if each.default is each.empty]
+    return {each.name: f"{{{each.name}}}" for each in named if each.default is each.empty}
 
 
-def for_ask(validate: Any = (), cells: Fields = {}, revision: int = 1, **fields: Any) -> dict[str, Any]:
-    """With one validator in place of the list, and of the row's cells that those take."""
-
-    def validators(answer: Any) -> bool:
-        results = (each(answer, **{name: cells[name] for name in _cells_taken(each)}) for each in validate)
-        return all(
-            (asyncio.run(each) if inspect.iscoroutine(each) else each) is not False for each in results
-        )
-
-    return {**fields, "validate": validators if validate else None}
+def for_ask(validate: Any = (), cells: Any = (), revision: int = 1, **fields: Any) -> dict[str, Any]:
+    """Each validator is given the row's cells that it takes."""
+    bound = [partial(each, **taken or {}) for each, taken in zip_longest(validate, cells)]
+    return {**fields, "validate": bound}
 
 
-def room(instruction: str, limit: int | None, fields: Fields, most: float = float("inf")) -> int:
+def room(instruction: str, fields: Fields, limit: int | None, most: float = float("inf")) -> int:
     """The bytes of text that fit beside the rest of a request.
 
     With no `limit`, a request takes half of the model's context, or `most` tokens if that is less.
     """
     (fixed,) = estimate([instruction], **fields)
     limit = limit or int(min(most, fixed.context // 2 if fixed.context else _WITH_UNKNOWN_CONTEXT))
-    left = limit * BYTES_PER_TOKEN - fixed.input_tokens * 4  # an estimate has 4 bytes to a token
+    left = limit * _BYTES_PER_TOKEN - fixed.input_tokens * 4  # an estimate has 4 bytes to a token
     if left < _LEAST_ROOM:
         message = f"the prompt, schema and examples leave no room in {limit:,} tokens; raise max_input_tokens"
         raise CallError(message, "fail_row")

@@ -15,7 +15,7 @@ _PART = "This is one part of a longer text. Write brief notes on it, with all th
 _NOTES = "These are notes on the parts of the text, in order.\n\n"
 _BETWEEN = "\n\n"
 _OF_THE_ANSWER = ("schema", "choices", "examples", "validate")
-_RANKED_ITEMS, _USUAL_NOTES = 4, 1000
+_RANKED_ITEMS = 4
 
 
 class _Item(NamedTuple):
@@ -24,27 +24,21 @@ class _Item(NamedTuple):
     """Of the gap before it. Notes keep their first item's, so new notes do not move the level above."""
 
 
-def summarise(items: str, *, prompt: str = "", max_input_tokens: int | None = None, **fields: Any) -> Recipe:
+def summarise(items: str, *, prompt: str = "", **fields: Any) -> Recipe:
     """A column with one text for this row's text, or list of texts, of any length.
 
     `items` names that cell, as `"{tickets}"` does. What does not fit one request is summed up in parts, and
-    then those are. `fields` are `llm`'s; those that shape or check an answer apply to the last request.
+    then those are. `fields` are `llm`'s, and `max_input_tokens`. Only the last answer is shaped and checked.
     """
-    own = {"items": items, "prompt": prompt, "max_input_tokens": max_input_tokens}
-    return requesting.recipe("summarise", summarise_items, own, fields)
+    return requesting.recipe("summarise", summarise_items, {"items": items, "prompt": prompt}, fields)
 
 
-def summarise_items(
-    items: Any,
-    prompt: str = "",
-    max_input_tokens: int | None = None,
-    ask_all: AskAll = ask_each,
-    **given: Any,
-) -> Any:
+def summarise_items(items: Any, prompt: str = "", ask_all: AskAll = ask_each, **given: Any) -> Any:
     """The function behind `summarise`."""
+    limit = given.pop("max_input_tokens", None)
     fields, task, notes_are = requesting.for_ask(**given), f"{prompt or _PROMPT}\n\n", ""
     for_notes = {name: each for name, each in fields.items() if name not in _OF_THE_ANSWER}
-    room = requesting.room(task + _PART, max_input_tokens, fields)
+    room = requesting.room(task + _PART, fields, limit)
     texts = requesting.as_texts("summarise", items)
     texts = [piece for text in texts for piece in requesting.pieces(text, room - len(_BETWEEN))]
     hashes = [zlib.crc32(text.encode(errors="replace")) for text in texts]
@@ -60,7 +54,7 @@ def summarise_items(
     return ask_all([task + notes_are + _joined(level)], **fields)[0] if level else None
 
 
-requesting.tell_plan(summarise_items, lambda prompt: "n" * min(len(prompt) // 8, _USUAL_NOTES))
+requesting.tell_plan(summarise_items, lambda prompt: "n" * min(len(prompt.split(_PART)[-1]) // 4, 1000))
 
 
 def _checked_notes(text: str, group: list[_Item], room: int) -> _Item:
