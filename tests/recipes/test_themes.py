@@ -77,13 +77,14 @@ def test_a_theme_that_is_dropped_or_added_in_pandas_lasts(tv, find):
     assert cells(tv, "themes")["name"] == ["Cards", "Fees", "other"]
 
 
-def test_the_sample_is_bounded_and_has_the_rare_kind(tv, find, asked):
+def test_the_sample_is_bounded_and_has_the_rare_kind(tv, find, server, asked):
+    server.answer = lambda request: found("Cards", "Loans", "Fees")
     texts = {number: f"my card was charged {number} times" for number in range(20_000)}
     write_docs(tv, texts | {777: "where has the parcel gone", 5: None, 6: "long " * 9000})
-    find({"count": 1, "max_input_tokens": 400})
+    find({"count": 2, "max_input_tokens": 400})
     prompts = [each.prompt for each in asked()]
     assert len(prompts) == 9 and max(map(len, prompts)) <= 1200 and "parcel" in "".join(prompts)
-    assert "Merge" in prompts[-1] and cells(tv, "themes")["theme"] == ["Cards", "other"]
+    assert "Merge" in prompts[-1] and cells(tv, "themes")["theme"] == ["Cards", "Loans", "other"]
 
 
 def test_a_plan_prices_the_search_and_pays_nothing(tv, find, asked):

@@ -60,6 +60,7 @@ def test_every_public_object_is_captured_under_its_released_path():
             ("BuilderSpec", "Estimate", "FieldError", "RemoteWork", "Setup"), "tablevault.builders.spec"
         ),
         "report_usage": "tablevault",
+        "estimate": "tablevault.models.ask",
     }
     assert {find_export(getattr(tablevault, name), name).module for name in tablevault.__all__} == {
         "tablevault"

@@ -18,7 +18,6 @@ _WORD = re.compile(r"[^\W\d]{3,}")
 _TEXT = {"type": "string"}
 _THEME = {"properties": {"theme": _TEXT, "description": _TEXT}, "required": ["theme", "description"]}
 _THEMES = {"type": "array", "items": {"type": "object", **_THEME}, "minItems": 1}
-_SCHEMA = {"type": "object", "properties": {"themes": _THEMES}, "required": ["themes"]}
 
 
 def themes(texts: str, count: int | None = None, prompt: str = "", **fields: Any) -> Recipe:
@@ -38,7 +37,9 @@ def themes(texts: str, count: int | None = None, prompt: str = "", **fields: Any
 def find_themes(texts: Any, count: int | None = None, ask_all: AskAll = ask_each, **given: Any) -> list[Any]:
     """The function behind `themes`."""
     prompt, limit = given.pop("prompt", ""), given.pop("max_input_tokens", None)
-    fields, how_many = requesting.for_ask(**given, schema=_SCHEMA), count or f"up to {_USUAL_MOST_THEMES}"
+    most, how_many = count or _USUAL_MOST_THEMES, count or f"up to {_USUAL_MOST_THEMES}"
+    listed = {"themes": {**_THEMES, "maxItems": 2 * most}}  # a small model would name one for each text
+    fields = requesting.for_ask(**given, schema={"properties": listed, "required": ["themes"]})
     find, merge = (f"{prompt}\n\n{each.format(how_many)}\n".lstrip() for each in (_FIND, _MERGE))
     room = requesting.room(max(find, merge, key=size), fields, limit)
     if not (prompts := [find + each for each in _lists(_sample(requesting.as_texts("themes", texts)), room)]):
@@ -53,8 +54,7 @@ def find_themes(texts: Any, count: int | None = None, ask_all: AskAll = ask_each
             found.setdefault(name.casefold(), {"name": name, "description": each["description"]})
     if not found:
         raise CallError("the model named no theme; say in the prompt what to look for", "fail_row")
-    kept = list(found.values())[: count or _USUAL_MOST_THEMES]
-    return [{"theme": each["name"], **each} for each in (*kept, _OTHER)]
+    return [{"theme": each["name"], **each} for each in (*list(found.values())[:most], _OTHER)]
 
 
 requesting.tell_plan(find_themes, lambda prompt: [{"theme": "n" * 20, "description": "d" * 100}] * 10)
