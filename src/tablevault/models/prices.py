@@ -116,6 +116,17 @@ class Pricing:
             report_usage(self.cost(usage, answered), usage.input, usage.output)
 
     @cached_property
+    def context(self) -> int | None:
+        """The tokens that the model's context holds, if the price list says."""
+        from genai_prices.data_snapshot import get_snapshot
+
+        name, listed = self.model.removeprefix("models/"), self._price_list or ""
+        try:
+            return get_snapshot().find_provider_model(name, None, listed, None)[1].context_window
+        except LookupError:
+            return None
+
+    @cached_property
     def _price_list(self) -> str | None:
         """Whose price list applies: that of the service at the address, if it is a known one."""
         from genai_prices.data_snapshot import get_snapshot
