@@ -4,15 +4,14 @@ import pandas as pd
 
 from tablevault import TableVault, llm
 
-MODEL, QUESTION = "openai/gpt-6-luna", "<<questions.question[self.key]>>"
+MODEL = "openai/gpt-6-luna"
 
 tv = TableVault("chat-vault")
 questions = pd.DataFrame({"id": [1, 2], "question": ["Why is the sky blue?", "What is a prime number?"]})
 tv.ingest("questions", questions, primary_key="id")
-grade = llm(f"Grade this answer to {QUESTION}\n\n<<self.answer[index]>>", model=MODEL, choices=[1, 2, 3])
-tv.build(
-    "answers", rows="questions", samples=4, columns={"answer": llm(QUESTION, model=MODEL), "grade": grade}
-)
+answer = llm("{question}", model=MODEL)
+grade = llm("Grade this answer to {question}\n\n{answer}", model=MODEL, choices=[1, 2, 3])
+tv.build("answers", rows="questions", samples=4, columns={"answer": answer, "grade": grade})
 BEST = """
     select id, sample, [{role: 'user', content: question}, {role: 'assistant', content: answer}] as messages
     from answers join questions using (id)

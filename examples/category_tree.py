@@ -4,7 +4,7 @@ from importlib.resources import files
 
 import pandas as pd
 
-from tablevault import TableVault, call, current_vault, llm
+from tablevault import TableVault, current_vault, llm
 
 TREE = pd.DataFrame(
     {
@@ -24,7 +24,7 @@ def sort_node(node, parent, branches):
         above = vault.get_dataframe(f"sorted-{parent}")
         members = above.loc[above["branch"] == node, ["file_name"]]
     vault.ingest(f"members-{node}", members, primary_key="file_name")
-    branch = llm("Which fits best?\n\n<<docs.text[self.key]>>", model="openai/gpt-6-luna", choices=branches)
+    branch = llm("Which fits best?\n\n{docs.text}", model="openai/gpt-6-luna", choices=branches)
     vault.build(f"sorted-{node}", rows=f"members-{node}", columns={"branch": branch})
     return len(members)
 
@@ -33,14 +33,8 @@ tv = TableVault("tree-vault")
 tv.ingest("docs", str(files("tablevault.demo") / "samples"))
 tv.ingest("categories", TREE, primary_key="node")
 # One call at a time, in the rows' order, so each node finds its parent's table.
-documents = call(
-    sort_node,
-    node="<<self.key>>",
-    parent="<<categories.parent[self.key]>>",
-    branches="<<categories.branches[self.key]>>",
-)
-process_id = tv.build("tree", rows="categories", columns={"documents": documents}, max_cost=0.10)
+process_id = tv.build("tree", rows="categories", columns={"documents": sort_node}, max_cost=0.10)
 
-print(tv.get_dataframe("tree"))
+print(tv["tree"])
 print(tv.sql("""select kind, "table" from _operations where parent = ?""", parameters=[process_id]))
 print(tv.get_process(process_id))

@@ -5,8 +5,8 @@ from importlib.resources import files
 from tablevault import TableVault, llm
 
 PROMPTS = {
-    "short": "Fiction or nonfiction?\n\n<<docs.text[self.key]>>",
-    "careful": "Did this happen? Talking animals and magic mean fiction.\n\n<<docs.text[self.key]>>",
+    "short": "Fiction or nonfiction?\n\n{text}",
+    "careful": "Did this happen? Talking animals and magic mean fiction.\n\n{text}",
 }
 
 tv = TableVault("prompts-vault")

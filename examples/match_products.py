@@ -13,10 +13,9 @@ for table, names in lists.items():
     tv.ingest(table, pd.DataFrame({"name": names}), primary_key="name")
 near = call("matching.similar", query="<<self.key>>", texts="<<theirs.name>>", values="<<theirs.name>>", k=2)
 tv.build("near", rows="ours", columns={"other": near})
-question = "Is this one product?\n<<self.name[index]>>\n<<self.other[index]>>"
-same = llm(question, model="openai/gpt-6-luna", choices=[True, False])
+same = llm("Is this one product?\n{name}\n{other}", model="openai/gpt-6-luna", choices=[True, False])
 tv.build("pairs", rows="near", explode="other", primary_key=["name", "other"], columns={"same": same})
 tv.build("matches", rows="pairs", where="same")
 clusters = call("matching.clusters", left="<<matches.name>>", right="<<matches.other>>")
 tv.build("products", rows=clusters, primary_key="item")
-print(tv.get_dataframe("products"))
+print(tv["products"])

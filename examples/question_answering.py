@@ -11,16 +11,16 @@ QUESTIONS = ["When did the liner Titanic sink?", "What did the fox sell to the w
 
 tv = TableVault("questions-vault")
 tv.ingest("docs", str(files("tablevault.demo") / "samples"))
-split = call("documents.split_text", text="<<docs.text[self.key]>>", size=200)
+split = call("documents.split_text", size=200)
 tv.build("pieces", rows="docs", columns={"chunk": split})
 
 # With a shared cache, a chunk that only moves within its document is not embedded again.
-vector = embed("<<self.chunk[index]>>", model=EMBEDDINGS, cache="shared")
+vector = embed("{chunk}", model=EMBEDDINGS, cache="shared")
 tv.build("chunks", rows="pieces", explode="chunk", columns={"vector": vector})
 
 tv.ingest("questions", pd.DataFrame({"question": QUESTIONS}), primary_key="question")
 columns = {
-    "vector": embed("<<self.key>>", model=EMBEDDINGS),
+    "vector": embed("{question}", model=EMBEDDINGS),
     "context": call(
         "vectors.nearest",
         query="<<self.vector[index]>>",
@@ -28,10 +28,8 @@ columns = {
         values="<<chunks.chunk>>",
         k=3,
     ),
-    "answer": llm(
-        "Answer from these passages.\n\n<<self.context[index]>>\n\n<<self.key>>", model="openai/gpt-6-luna"
-    ),
+    "answer": llm("Answer from these passages.\n\n{context}\n\n{question}", model="openai/gpt-6-luna"),
 }
 tv.build("answers", rows="questions", columns=columns, max_cost=0.10)
-for row in tv.get_dataframe("answers").itertuples():
+for row in tv["answers"].itertuples():
     print(f"{row.question}\n  best passage: {row.context[0]!r}\n  answer: {row.answer!r}")

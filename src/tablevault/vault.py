@@ -32,6 +32,7 @@ from tablevault.writes.drafts import DraftWrites
 from tablevault.writes.ingest import ingest
 from tablevault.writes.protocol import AnyPath
 from tablevault.writes.running import execution
+from tablevault.writes.running.improve import Improving
 from tablevault.writes.running.jobs import Request, check_cap, make_options
 from tablevault.writes.running.trials import Trials
 from tablevault.writes.tables import TableWrites
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
     from tablevault.writes.forget.report import Forgotten
 
 
-class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Trials):
+class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Trials, Improving):
     """A vault, opened as one author. Threads may share the object.
 
     Each write is all or nothing, is logged under the author, and returns its `process_id`. Giving a

@@ -178,6 +178,12 @@ def score(tv: Vault, out: Output, **given: Any) -> None:
     out.result(tv.score(**given))
 
 
+@CORRECTIONS.command("table_name column gold.improve version.improve teacher seed max_cost as_json")
+def improve(tv: Vault, out: Output, **given: Any) -> None:
+    """Write a draft of a model's column that learns from the checked rows, and score it."""
+    out.result(tv.improve(**given))
+
+
 @CORRECTIONS.command("table_name version.promote all_tables skip_checks process_id as_json")
 def promote(
     tv: Vault, table_name: str, version: str | None, all_tables: bool, out: Output, **given: Any

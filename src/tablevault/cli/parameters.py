@@ -196,6 +196,9 @@ PARAMETERS = {
         "--gold [COLUMN=]REFERENCE", "Each row's right value, as <<bank.label[self.key]>>.", _parse_gold
     ),
     "against.score": _option("--against NAME", "Compare with this version."),
+    "gold.improve": _option("--gold REFERENCE", "Each row's right value, as {bank.label}."),
+    "version.improve": _option("--version NAME", "The draft's version.", default="improved"),
+    "teacher": _option("--teacher MODEL", "A model that rewrites the instructions too."),
     "version.promote": _argument("[VERSION]", "The version."),
     "all_tables": _flag("--all", "Every table that has the version. Give only the VERSION."),
     # Operations

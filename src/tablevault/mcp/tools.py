@@ -89,6 +89,9 @@ _PARAMETERS = {
         None,
         "A reference to each row's right value, such as <<bank.label[self.key]>>.",
     ),
+    "gold.improve": _parameter(str | None, None, "Each row's right value, such as {bank.label}."),
+    "version.improve": _parameter(str, "improved"),
+    "teacher": _parameter(str | None, None, "A model that rewrites the instructions too."),
     "against": _parameter(str | None, None, "Another version to compare with."),
     "value": _parameter(Any),
     "reason": _parameter(Reason),
@@ -293,6 +296,12 @@ class WritingTools(_Tools):
         """Measure a draft or version against gold labels, or else against the corrections."""
         with self._agent.spending() as cap:
             return _document(self._tv.score(table, max_cost=cap, **given).to_dict(), offset)
+
+    @_offers("table column offset gold.improve version.improve teacher seed")
+    def improve(self, table: str, offset: int, **given: Any) -> str:
+        """Write a draft of a model's column with examples from checked rows. Scores it on unseen rows."""
+        with self._agent.spending() as cap:
+            return _document(self._tv.improve(table, max_cost=cap, **given).to_dict(), offset)
 
     def promote(self, table: str | None, version: str) -> str:
         """Make a version the one that readers and other tables get. With no table, in all that have it."""

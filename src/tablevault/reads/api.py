@@ -314,10 +314,10 @@ class Reads:
         """The latest instance's verdicts on a column, beside the answers of `instance_id`'s builder.
 
         Gives `row`, `state`, `verdict`, `answer` and `agrees`: for the checked rows, or for `sample` rows
-        of the seeded sample in its order. `attrs` has `agreed`, `total` and `interval`, and with `against`,
-        another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes no call, so
-        `agrees` is null where the builder was never asked, or was given other source cells. The estimate
-        goes on past the rows in `set_aside`, and its interval allows for each being right or wrong.
+        of the seeded sample in its order. `attrs` has `agreed`, `total`, `interval` and `shares`; with
+        `against`, another instance, `paired`, `wins`, `losses` and `p_value`. Unlike `score`, it makes
+        no call, so `agrees` is null where the builder was never asked, or was given other source cells. The
+        estimate goes on past the rows in `set_aside`, and its interval allows for each being right or wrong.
         """
         check_sample(sample, seed)
         latest = self._instance(table_name)

@@ -1,5 +1,6 @@
 """Set a column's corrections and confirmations beside the answers on record. No code runs."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -7,12 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.provenance.keys import key_texts, rows_with_keys, sample_of, unbroken_start
 from tablevault.provenance.sources import InstanceCache, InstanceSource
 from tablevault.provenance.verdicts import holds, verdict_sources
 from tablevault.reads.recorded import edge_to, saw
+from tablevault.store.columns import StoredColumn
 from tablevault.store.corrections import correction_history
 from tablevault.store.instances import Instance
 from tablevault.store.marks import as_mark
@@ -21,9 +25,13 @@ from tablevault.store.store import Store
 from tablevault.values import statistics
 from tablevault.values.column import Rows
 from tablevault.values.equality import Mask, same_cell, same_number
-from tablevault.values.plain import Failure, named
+from tablevault.values.plain import Failure, FailureKind, named
+from tablevault.values.text import as_text
 
 _FEWEST_ORDERED = 10_000
+_MOST_LABELS = 200
+NEGLIGIBLE = 0.02
+"""The part of a table, or of a sample, that may lack a fair answer before the answers are not used."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,15 @@ class ColumnVerdicts:
         result.attrs.update(instance_id=latest.info.id, agreed=agreed, total=len(counted), interval=interval)
         if interval and self._is_skewed(instance, np.array(counted, np.int64)):
             result.attrs.update(interval=None, skewed=True)
+        if sample is not None and counted:
+            held = [row for row, mark in instance.marks(column) if mark.kind.holds]
+            result.attrs["shares"] = label_shares(
+                instance.stored(column),
+                [(truth[row], answers[row]) for row in counted],
+                under_verdicts=self._own_cells(instance, np.array(held, np.int64)),
+                uses_answers="skewed" not in result.attrs,
+                doubt=unread / len(reached),
+            )
         if other:
             other.column_info(column)
             theirs = _agreement(self._answers(other, checked), truth)
@@ -140,14 +157,17 @@ class ColumnVerdicts:
         own = self._rows_in(instance, rows)
         if instance is not self._latest:
             own[~self._has_same_sources(instance, rows)] = -1
-        present = own[own >= 0]
+        cells = self._own_cells(instance, own[own >= 0])
+        pairs = zip(rows.tolist(), own.tolist(), strict=True)
+        return {row: cells[at] for row, at in pairs if at >= 0 and cells[at] is not NOT_COMPUTED}
+
+    def _own_cells(self, instance: Instance, present: Rows) -> dict[int, Any]:
+        """The cells in these rows of `instance`, without its verdicts."""
         cells = dict(zip(present.tolist(), instance.stored(self._column).values(present), strict=True))
         marks = {row: mark for row, mark in instance.marks(self._column) if row in cells}
         cells |= {row: Failure(mark.note) for row, mark in marks.items() if mark.state == "failed"}
         held = {row: self._history[mark.note] for row, mark in marks.items() if mark.kind.holds}
-        cells |= computed_cells(self._store, instance, self._column, held)
-        pairs = zip(rows.tolist(), own.tolist(), strict=True)
-        return {row: cells[at] for row, at in pairs if at >= 0 and cells[at] is not NOT_COMPUTED}
+        return cells | computed_cells(self._store, instance, self._column, held)
 
 
 def agrees_with(got: Any, due: Any) -> bool:
@@ -155,6 +175,58 @@ def agrees_with(got: Any, due: Any) -> bool:
     if type(got) is type(due) is list and all(type(each) is str for each in (*got, *due)):
         return sorted(got) == sorted(due)
     return not isinstance(got, Failure) and bool(same_cell(got, due) or same_number(got, due))
+
+
+def as_label(value: Any) -> Any:
+    """A cell as a key of a dict. A failed one is None."""
+    value = None if isinstance(value, Failure) else value
+    return value if isinstance(value, str | int | float | None) else as_text(value)
+
+
+def label_shares(
+    column: StoredColumn,
+    checked: Sequence[tuple[Any, Any]],
+    *,
+    under_verdicts: Mapping[int, Any] = {},
+    is_random: bool = True,
+    uses_answers: bool = True,
+    doubt: float = 0.0,
+) -> dict[Any, dict[str, Any]]:
+    """Each label's share of a column, as in `Score.shares`. Empty if the cells are not labels.
+
+    `checked` has each sampled row's truth and answer, and `doubt` is the part of the sample with no truth.
+    The sample corrects the rows that got the label and the others apart, which is prediction-powered
+    inference with the best weight.
+    """
+    rows, said = len(column), Counter[Any]()
+    for part in column.slices():
+        if part.encoding != "plain" or pa.types.is_nested(part.array.type):
+            return {}
+        if len(counts := pc.value_counts(part.array)) > _MOST_LABELS:
+            return {}
+        said.update({as_label(each["values"]): each["counts"] for each in counts.to_pylist()})
+    said.subtract(map(as_label, column.values(np.array(list(under_verdicts), np.int64))))
+    said.update(map(as_label, under_verdicts.values()))
+    failures = (*column.failed.values(), *under_verdicts.values())
+    unasked = sum(isinstance(each, Failure) and each.kind is FailureKind.NOT_MADE for each in failures) / rows
+    pairs = Counter((as_label(due), as_label(got)) for due, got in checked)
+    due, got = (Counter(pair[side] for pair in pairs.elements()) for side in (0, 1))
+    labels, size, found = [each for each in due | +said if each is not None], len(checked), {}
+    if len(labels) > min(_MOST_LABELS, (rows - said[None]) / 2 + 1):  # such as free text
+        return {}
+    has_answers = unasked <= NEGLIGIBLE
+    for label in labels:
+        groups, margin, right = [(rows, size, due[label], 0.0)], doubt, pairs[label, label]
+        if has_answers and uses_answers:
+            others = (rows - said[label], size - got[label], due[label] - right, 0.0)
+            groups, margin = [(said[label], got[label], right, 1.0), others], doubt + unasked
+        share, low, high = statistics.stratified(groups)
+        found[label] = {
+            "share": share if is_random else None,
+            "interval": (max(0.0, low - margin), min(1.0, high + margin)) if is_random else None,
+            "model": said[label] / rows if has_answers else None,
+        }
+    return dict(sorted(found.items(), key=lambda item: -due[item[0]]))
 
 
 def _agreement(answers: Mapping[int, Any], truth: Mapping[int, Any]) -> dict[int, bool]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError
-from tablevault.reads.verdicts import agrees_with
+from tablevault.reads.verdicts import NEGLIGIBLE, agrees_with, as_label, label_shares
 from tablevault.store.marks import as_mark
 from tablevault.store.origins import Origins, cost_of, read_origins
 from tablevault.store.records import BuilderInfo
@@ -22,7 +22,7 @@ from tablevault.values.text import as_json, as_text, money, shorten
 from tablevault.values.wording import counted, one_line
 from tablevault.writes.running.truth import Truth, loosely
 
-_SHOWN = 3
+_SHOWN, _SHARES_SHOWN = 3, 10
 CHANCE = 0.05
 
 
@@ -59,6 +59,8 @@ class Score:
     notes: tuple[str, ...] = ()
     skewed: bool = False
     """Far fewer of these cells are predicted than of the column's, so there is no `interval`."""
+    shares: dict[Any, dict[str, Any]] = field(default_factory=dict)
+    """For each label: its true `share` of the whole table, the 95% `interval`, and the `model`'s own."""
 
     @property
     def agreed(self) -> int:
@@ -119,17 +121,12 @@ class Score:
         """How many of the cells are answers that `keep_answers` kept from an earlier prompt or model."""
         return sum(cell.get("kept", False) for cell in self.cells)
 
-    def _pairs(self, where: Callable[[dict[str, Any]], bool] | None = None) -> list[tuple[Any, Any]]:
-        """Each cell's expected label and answer. If several columns are scored, these are `column=value`."""
+    def _pairs(self, where: Callable[[dict[str, Any]], bool] | None = None) -> list[tuple[Any, ...]]:
+        """Each cell's expected label and answer."""
         has_several = len({cell["column"] for cell in self.cells}) > 1
-
-        def label(cell: dict[str, Any], value: Any) -> Any:
-            if value is not None and has_several:
-                return f"{cell['column']}={as_text(value)}"
-            return value if isinstance(value, str | int | float | None) else as_text(value)
-
         return [
-            (label(each, each["expected"]), label(each, each["got"])) for each in filter(where, self.cells)
+            tuple(_label(each["column"], each[name], has_several) for name in ("expected", "got"))
+            for each in filter(where, self.cells)
         ]
 
     def to_dict(self) -> dict[str, Any]:
@@ -141,6 +138,11 @@ class Score:
 
     def _repr_html_(self) -> str:
         return for_notebook("score.html", score=self)
+
+
+def _label(column: str, value: Any, has_several: bool) -> Any:
+    """If several columns are scored, a label is `column=value`."""
+    return f"{column}={as_text(value)}" if has_several and value is not None else as_label(value)
 
 
 def _report(score: Score) -> Iterator[str]:
@@ -188,6 +190,13 @@ def _report(score: Score) -> Iterator[str]:
     if mixed := Counter(wrong).most_common(_SHOWN):
         parts = (f"{_name(due)} taken for {_name(got)} ({count:,})" for (due, got), count in mixed)
         yield f"Confusions: {', '.join(parts)}"
+    shares = [(label, each) for label, each in score.shares.items() if each["interval"]]
+    for label, each in shares[:_SHARES_SHOWN]:
+        low, high = each["interval"]
+        own = "by the sample alone" if each["model"] is None else f"the model says {each['model']:.1%}"
+        yield f"Share of {_name(label)}: {each['share']:.1%} ({low:.1%} to {high:.1%}); {own}"
+    if len(shares) > _SHARES_SHOWN:
+        yield f"The shares of all {len(shares):,} labels are in shares"
     if score.cost_per_1000 is None or score.table_cost is None:
         yield "Cost: unknown, as a call has no known price"
     else:
@@ -203,40 +212,42 @@ def _comparison(score: Score) -> str:
     assert score.wins is not None and score.losses is not None and score.p_value is not None
     losses = "1 loss" if score.losses == 1 else f"{score.losses:,} losses"
     facts = f"{counted(score.wins, 'win')}, {losses}, p = {score.p_value:.2g}"
+    better = score.version if score.wins > score.losses else score.against
     if score.p_value >= CHANCE:
         words = "The difference could be chance" if score.wins != score.losses else "Neither is ahead"
-    else:
-        better = score.version if score.wins > score.losses else score.against
+    elif score.interval:
         words = f"{better} is better, by more than chance explains"
-    where = "" if score.interval else ", on these rows"
-    return f"Against {score.against} ({score.against_agreement:.0%}): {facts}. {words}{where}."
+    else:
+        words = f"{better} is ahead, but rows that were picked for one version's mistakes favour any other"
+    return f"Against {score.against} ({score.against_agreement:.0%}): {facts}. {words}."
 
 
 def _name(label: Any) -> str:
     return label[:60] if isinstance(label, str) and label.strip() else shorten(label, 60)
 
 
-def _scored_cells(run: Run, name: str, expected: dict[int, Any]) -> Iterator[dict[str, Any]]:
-    own = run.instance.source()
+def scored_cells(run: Run, name: str, rows: list[int], expected: dict[int, Any]) -> list[dict[str, Any]]:
+    own, cells = run.instance.source(), []
     column, marks = own.column(name), run.instance.stored(name).marks.all()
-    has_cascade = any(each.builder.cascade and name in each.builder.columns for each in run.steps)
-    keeps_answers = any(e.builder.spec.keep_answers and name in e.builder.columns for e in run.steps)
-    for row, got in zip(expected, column.values(np.array(list(expected), np.int64)), strict=True):
+    builder = next(each.builder for each in run.steps if name in each.builder.columns)
+    for row, got in zip(rows, column.values(np.array(rows, np.int64)), strict=True):
         due, error = expected[row], column.failed.get(row)
         cell = {"key": own.key(row), "column": name, "expected": named(due), "got": named(got)}
         cell["agrees"] = error is None and agrees_with(got, due)
         cell["error"] = error.cause if error else None
-        if keeps_answers:
+        if builder.spec.keep_answers:
             cell["kept"] = row in marks and as_mark(marks[row]).kind.is_older
-        if has_cascade:
+        if builder.cascade:
             cell["predicted"] = not error and row in marks and not as_mark(marks[row]).kind.is_answer
-        yield cell
+        cells.append(cell)
+    return cells
 
 
 def score_of(run: Run, truth: Truth) -> Score:
     """`run` ignored the corrections, so these are its builders' own answers."""
+    checked = {name: scored_cells(run, name, list(due), due) for name, due in truth.cells.items()}
     examples = truth.leave_out_examples(run)
-    cells = [cell for name, expected in truth.cells.items() for cell in _scored_cells(run, name, expected)]
+    cells = [cell for name, due in truth.cells.items() for cell in scored_cells(run, name, list(due), due)]
     wrong = (each for each in cells if not each["agrees"] and not each["error"])
     near = [each for each in wrong if loosely(each["got"]) == loosely(each["expected"])]
     if truth.gold is not None and near:
@@ -261,6 +272,12 @@ def score_of(run: Run, truth: Truth) -> Score:
     )
     # The cells of one row are not independent, so it is the rows that count as trials.
     interval = statistics.interval(round(share * len(rows)), len(rows))
+    # Examples are picked by label, so a sample is not random without them; but their answers are unfair.
+    uses_answers, shares = not is_skewed and examples <= NEGLIGIBLE * len(rows), dict[Any, Any]()
+    for name, some in checked.items():
+        pairs, column = [(each["expected"], each["got"]) for each in some], run.instance.stored(name)
+        found = label_shares(column, pairs, is_random=truth.is_random, uses_answers=uses_answers)
+        shares |= {_label(name, label, len(checked) > 1): each for label, each in found.items()}
     return Score(
         run.table.name,
         run.job.version,
@@ -269,6 +286,7 @@ def score_of(run: Run, truth: Truth) -> Score:
         run.progress.tally().computed,
         interval=interval if truth.is_random and not is_skewed else None,
         skewed=is_skewed,
+        shares=shares,
         is_gold=truth.gold is not None,
         confirmed=truth.has_confirmations,
         left_out=truth.left_out,

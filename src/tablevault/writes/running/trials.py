@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -18,6 +18,7 @@ from tablevault.provenance.keys import check_sample, sample_of
 from tablevault.store import disk, names
 from tablevault.store.lookup import find_table, last_instance, version_meant
 from tablevault.store.records import Lock
+from tablevault.store.unfinished import Job, Options
 from tablevault.values import convert
 from tablevault.values.column import Column, Frame, Rows, positions
 from tablevault.writes.protocol import Writes, operate
@@ -44,7 +45,9 @@ class Trials(Writes):
         It commits no instance, and an execution reuses its calls.
         """
         version = version_meant(self._store, table_name, version)
-        request = Request(table_name, version, make_options(on_error=on_error, max_cost=max_cost))
+        runs = TrialRuns(
+            self._actor, table_name, make_options(on_error=on_error, max_cost=max_cost), "preview"
+        )
         if type(rows) is not int or rows < 1:
             raise ArgumentError(f"rows must be a whole number from 1 up, not {rows!r}")
         check_sample(sample, seed)
@@ -57,7 +60,7 @@ class Trials(Writes):
                 chosen = positions(min(rows, own.length)) if sample is None else sample_of(own, sample, seed)
             return chosen
 
-        with _trial(self._actor, "preview", request, Mode(choose_rows=first)) as run:
+        with runs.run(version, Mode(choose_rows=first)) as run:
             columns = {info.name: run.workspace.column(info).take(first(run)) for info in run.info.schema}
             columns = {name: _copied_out(run, column) for name, column in columns.items()}
         return convert.to_pandas(Frame(columns, len(first(run))))
@@ -81,54 +84,64 @@ class Trials(Writes):
         commits no instance, and its calls are reused like any others.
         """
         version = version_meant(self._store, table_name, version)
-        options = make_options(on_error="continue", max_cost=max_cost)
+        runs = TrialRuns(self._actor, table_name, make_options(on_error="continue", max_cost=max_cost))
         check_sample(sample, seed)
         if against == version:
             raise ArgumentError(f'against names the version that is being scored, "{version}"; name another')
         if against is not None:  # checked now, so that a slip in its name costs nothing
             make_job(self._actor, Request(table_name, against), find_table(self._store, table_name))
-        result, spent = _score(self._actor, Request(table_name, version, options), Truth(gold, sample, seed))
-        if against is None:
-            return result
-        if options.max_cost is not None:
-            options = options.but(max_cost=max(0.0, options.max_cost - spent))
-        other, _ = _score(self._actor, Request(table_name, against, options), Truth(gold, sample, seed))
-        return compared(result, other)
+        result = runs.score(version, Truth(gold, sample, seed))
+        return result if against is None else compared(result, runs.score(against, Truth(gold, sample, seed)))
 
 
-@contextmanager
-def _trial(actor: Actor, kind: str, request: Request, mode: Mode) -> Iterator[Run]:
-    """Run some rows. Their calls are recorded and billed like any others."""
-    logged = {"table": request.table, **request.options.to_dict()}
-    with operate(actor, kind, None, **logged) as operation, ExitStack() as cleanup:
-        operation.update(version=names.check_version(request.version))
-        table = operation.lock_table(request.table, lambda table: [Lock(table.id, kind, exclusive=False)])
-        if table.has_side_effects:
-            raise ArgumentError(
-                f'"{table.name}" has side effects, so a {kind} would change the world outside; execute it'
-            )
-        job = make_job(actor, request, table)
-        run = open_run(actor, job, operation.workspace, operation, cleanup, mode)
-        try:
-            execute_supervised(actor, operation, run)
-        except HaltedRun:
-            error = run.control.error or ProcessError(f"the {kind} was halted; its finished calls are kept")
-            raise error from error.__cause__
-        yield run
-        with operation.commit():
-            pass
-        actor.announce(operation.info)
+@dataclass
+class TrialRuns:
+    """Runs of some of a table's rows, under one cap. Their calls are recorded and billed like any others."""
 
+    actor: Actor
+    table: str
+    options: Options
+    kind: str = "score"
+    computed: int = 0
 
-def _score(actor: Actor, request: Request, truth: Truth) -> tuple[Score, float]:
-    """Run the rows that have a truth, as if there were no corrections. Also gives what that cost now."""
-    with _trial(actor, "score", request, Mode(choose_rows=truth.find, ignores_corrections=True)) as run:
-        truth.find(run)
-        result = score_of(run, truth)
-    if run.job.from_draft and last_instance(actor.store, run.table, request.version):
-        note = f'The figures of "{request.version}" are those of its draft, and not of its committed instance'
-        result = replace(result, notes=(*result.notes, note))
-    return result, run.caller.budget.spent
+    @contextmanager
+    def run(self, version: str, mode: Mode, job: Job | None = None) -> Iterator[Run]:
+        """With an earlier run's `job`, it reads the vault as that run did."""
+        actor, kind, options = self.actor, self.kind, self.options
+        logged = {"table": self.table, **options.to_dict()}
+        with operate(actor, kind, None, **logged) as operation, ExitStack() as cleanup:
+            operation.update(version=names.check_version(version))
+            table = operation.lock_table(self.table, lambda table: [Lock(table.id, kind, exclusive=False)])
+            if table.has_side_effects:
+                raise ArgumentError(
+                    f'"{table.name}" has side effects, so a {kind} would change the world outside; execute it'
+                )
+            job = (job or make_job(actor, Request(self.table, version), table)).but(options=options)
+            run = open_run(actor, job, operation.workspace, operation, cleanup, mode)
+            try:
+                execute_supervised(actor, operation, run)
+            except HaltedRun:
+                error = run.control.error or ProcessError(
+                    f"the {kind} was halted; its finished calls are kept"
+                )
+                raise error from error.__cause__
+            self.computed += run.progress.tally().computed
+            if options.max_cost is not None:
+                self.options = options.but(max_cost=max(0.0, options.max_cost - run.caller.budget.spent))
+            yield run
+            with operation.commit():
+                pass
+            actor.announce(operation.info)
+
+    def score(self, version: str, truth: Truth, job: Job | None = None) -> Score:
+        """Run the rows that have a truth, as if there were no corrections."""
+        with self.run(version, Mode(choose_rows=truth.find, ignores_corrections=True), job) as run:
+            truth.find(run)
+            if run.job.from_draft and last_instance(self.actor.store, run.table, version):
+                truth.notes.append(
+                    f'The figures of "{version}" are those of its draft, and not of its committed instance'
+                )
+            return score_of(run, truth)
 
 
 def _copied_out(run: Run, column: Column) -> Column:

@@ -16,13 +16,14 @@ from tablevault.engine.run import Run
 from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
 from tablevault.models.chat import LLMBuilder
 from tablevault.provenance.keys import sample_of, unbroken_start
+from tablevault.provenance.sources import edge_of
 from tablevault.provenance.verdicts import Verdicts, placed
 from tablevault.store.corrections import standing_corrections
 from tablevault.values.column import Rows, positions
 from tablevault.values.text import as_text, shorten
 from tablevault.values.wording import counted
 
-_SHORTEST_QUOTED = 16
+SHORTEST_QUOTED = 16
 """A shorter text may stand in a prompt by chance."""
 _FEWEST_UNASKED = 10
 """Fewer verdicts than this may lie at the start of the sample by accident."""
@@ -40,6 +41,8 @@ class Truth:
     has_confirmations: bool = False
     left_out: int = 0
     notes: list[str] = field(default_factory=list)
+    sources: list[str | None] = field(default_factory=list)
+    """The instances that `gold` read."""
 
     @property
     def rows(self) -> Rows:
@@ -59,7 +62,7 @@ class Truth:
         before = len(self.rows)
         for step in run.steps[1:]:
             for column in self.cells.keys() & step.builder.columns:
-                for row in _shown_rows(run, step, np.array(list(self.cells[column]), np.int64)):
+                for row in _shown_rows(run, step, list(self.cells[column])):
                     del self.cells[column][row]
         self.cells = {column: cells for column, cells in self.cells.items() if cells}
         if not self.cells:
@@ -78,9 +81,10 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
     rows = positions(own.length) if truth.sample is None else sample_of(own, truth.sample, truth.seed)
     for column, reference in _by_column(run, gold).items():
         step = next(step for step in run.steps if column in step.builder.columns)
+        resolver = run.resolver(step, own)
         try:
             part = parse_value(step.row.written_out(reference) if step.row else reference)
-            resolved = run.resolver(step, own).resolve(part, rows)
+            resolved = resolver.resolve(part, rows)
         except (TableReferenceError, FieldError) as error:
             raise TableReferenceError(f"gold: {error}") from None
         if not isinstance(resolved, Cells) or not syntax.varies(part):
@@ -88,6 +92,7 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
                 "gold must be a reference to one cell for each row, "
                 f'such as "<<bank.label[self.key]>>", not {shorten(reference)}'
             )
+        truth.sources += [edge_of(None, "gold", each).instance_id for each in resolver.uses]
         values = resolved.column(CallPlace()).values()
         truth.cells[column] = {
             row: value for row, value in zip(rows.tolist(), values, strict=True) if as_text(value).strip()
@@ -207,23 +212,30 @@ def _read_verdicts(run: Run, truth: Truth) -> None:
         )
 
 
-def _shown_rows(run: Run, step: Step, rows: Rows) -> Iterator[int]:
-    """The rows whose own text is in a model's examples, or in the text that all rows get."""
-    if not isinstance(spec := step.builder.spec, LLMBuilder):
-        return
-    resolver, at = run.resolver(step, run.instance.source()), positions(len(rows))
-    texts = (each.part for each in step.builder.inputs if each.name in spec.text_fields)
-    prompts = resolver.resolve(step.builder.inputs[0].part, rows).texts(at, CallPlace())
-    inputs, own, shared = {each.input.strip() for each in spec.examples or ()}, [], list[str]()
+def model_texts(run: Run, step: Step, chosen: list[int]) -> tuple[list[str], list[list[str]], list[str]]:
+    """What a chat model reads: each row's prompt, each row's own cells, and the text that all rows get."""
+    rows, at = np.array(chosen, np.int64), positions(len(chosen))
+    resolver, own, shared = run.resolver(step, run.instance.source()), [], list[str]()
+    texts = (each.part for each in step.builder.inputs if each.name in LLMBuilder.text_fields)
     for part in (piece for text in texts for piece in syntax.pieces(text)):
         if syntax.varies(part):
             own.append([text.strip() for text in resolver.resolve(part, rows).texts(at, CallPlace())])
         else:
             shared += resolver.resolve(part, rows).texts(at[:1], CallPlace())
+    prompts = resolver.resolve(step.builder.inputs[0].part, rows).texts(at, CallPlace())
+    return list(prompts), [[each[row] for each in own] for row in at], shared
+
+
+def _shown_rows(run: Run, step: Step, rows: list[int]) -> Iterator[int]:
+    """The rows whose own text is in a model's examples, or in the text that all rows get."""
+    if not isinstance(spec := step.builder.spec, LLMBuilder):
+        return
+    prompts, own, shared = model_texts(run, step, rows)
+    inputs = {each.input.strip() for each in spec.examples or ()}
     shown = "\n".join([*inputs, *shared])
-    for row, prompt, *cells in zip(rows.tolist(), prompts, *own, strict=True):
+    for row, prompt, cells in zip(rows, prompts, own, strict=True):
         longest = max(cells, key=len, default="")
         if {longest, prompt.strip()} & inputs or (
-            len(longest) >= _SHORTEST_QUOTED and all(each in shown for each in cells)
+            len(longest) >= SHORTEST_QUOTED and all(each in shown for each in cells)
         ):
             yield row
