@@ -271,6 +271,7 @@ def test_an_agent_scores_promotes_confirms_and_is_asked_about_a_doubtful_value(t
         )
         tv.build("labels", rows="docs", where="id < 3", columns={"label": ask}, version="one")
         assert agent("score", table="labels", version="one", gold="<<docs.text[self.key]>>")["agreed"] == 1
+        assert "and has 2" in agent.error("improve", table="labels", column="label", gold="{text}")
         agent("promote", table="labels", version="one")
         agent("confirm", table="labels", keys=[1], column="label", reason="read it")
         fix = {"table": "labels", "key": 2, "column": "label", "value": "z", "reason": "neither"}

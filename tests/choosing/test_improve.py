@@ -194,11 +194,20 @@ def test_chance_alone_rarely_counts_as_a_gain(rows):
     for _ in range(200):
         sides = [
             tuple(
-                {"key": key, "column": "a", "expected": 1, "got": 1, "error": None, "agrees": chance.random() < 0.6}
+                {
+                    "key": key,
+                    "column": "a",
+                    "expected": 1,
+                    "got": 1,
+                    "error": None,
+                    "agrees": chance.random() < 0.6,
+                }
                 for key in range(rows)
             )
             for _ in range(2)
         ]
-        new, old = (Score("t", name, cells, 0, 0, (0, 1)) for name, cells in zip(("new", "old"), sides, strict=True))
+        new, old = (
+            Score("t", name, cells, 0, 0, (0, 1)) for name, cells in zip(("new", "old"), sides, strict=True)
+        )
         claims += "new is better" in repr(compared(new, old))
     assert claims <= 10

@@ -1,4 +1,7 @@
+from datetime import date
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from tablevault.values import statistics
@@ -84,3 +87,15 @@ def test_verdicts_give_shares_only_in_the_samples_order(tv, build):
 def test_free_text_has_no_shares(tv, build):
     tv.build("names", rows="docs", columns={"name": lambda n: f"number {n}"})
     assert tv.score("names", gold=GOLD, sample=10).shares == {}
+
+
+@pytest.mark.parametrize(
+    "pair", [(True, False), (1.5, 2.0), (date(2020, 1, 1), date(2021, 1, 1)), ("a", None)]
+)
+def test_labels_of_other_types(tv, build, pair):
+    tv.ingest(
+        "due", pd.DataFrame({"id": range(100), "value": [pair[0]] * 25 + [pair[1]] * 75}), primary_key="id"
+    )
+    tv.build("copies", rows="due", columns={"copy": "{value}"})
+    shares = tv.score("copies", gold="{value}", sample=40).shares.values()
+    assert [each["share"] for each in shares if each["model"] == 0.25] == [0.25]

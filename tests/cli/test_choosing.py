@@ -42,3 +42,8 @@ def test_a_value_outside_the_choices_is_asked_about(tv, terminal, answer, code, 
 def test_a_script_is_warned_and_goes_on(tv, cli):
     done = cli.attempt("correct", "labels", "1", "label", "maybe")
     assert done.code == 0 and "choices" in done.err and cells(tv, "labels")["label"][0] == "maybe"
+
+
+def test_improve_takes_its_options(tv, cli):
+    options = ("--gold", "{text}", "--version", "next", "--seed", "2", "--max-cost", "1")
+    assert 'needs 30 checked rows of "label", and has 3' in cli.error("improve", "labels", "label", *options)

@@ -82,7 +82,8 @@ def test_the_sample_gives_a_running_accuracy_that_a_skip_holds_back(tv, build, s
     assert [each[0] for each in verdicts(tv)] == order["id"][[0, 1, 2, 4]].tolist()
     low, high = tv.score("labels", sample=5).interval
     expect(page.locator("#accuracy")).to_have_text(f"67% right 2 of 3 · 95% interval {low:.0%} to {high:.0%}")
-    expect(page.locator("#shares")).to_contain_text("the model says")
+    share = tv.score("labels", sample=5).shares["fiction"]["share"]
+    expect(page.locator("#shares")).to_contain_text(f"fiction {share:.0%} (")
     page.get_by_role("link", name="Go to that row").click()
     expect(page.locator(KEY)).to_have_text(str(order["id"][3]))
 

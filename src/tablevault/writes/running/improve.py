@@ -40,7 +40,8 @@ _REWRITES, _ROWS_SHOWN = 8, 8  # the teacher's tries, and the rows that it is sh
 _QUOTE = 30  # so many characters of a row are a quote of it
 _PLAIN_START = re.compile(r"(?s)((?:[^\n{<~]*(?:\n|$))*)(.*)")  # the lines before any reference, and the rest
 
-Fields = Cell = dict[str, Any]
+Fields = dict[str, Any]
+Cell = dict[str, Any]
 
 
 class Improving(Writes):
