@@ -1,6 +1,8 @@
 """What `improve` gains with a real model on Banking77, beside two random examples of each topic.
 
-python benchmarks/improve.py banking77.csv.gz VAULT 0 1 2    # seeds; the file has the columns text and label
+python benchmarks/improve.py banking77.csv.gz VAULT 0 1 2    # 0 1 2 are seeds
+
+The file has the columns text and label. A seed takes about eight minutes on one core.
 """
 
 import sys
