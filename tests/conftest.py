@@ -27,7 +27,7 @@ TINY = {
     "store.marks": {"RANGE": 2},
     "store.parquet": {"BY_ROW": 2},
     "store.artifacts": {"IN_EACH_INSTANCE": 1, "LINKED_AGAIN": 0},
-    "store.key_hints": {"SHORTEST": 1},
+    "store.parts": {"SHORTEST_FILTERED": 1},
     "engine.steps.unchanged_rows": {"BLOCK_ROWS": 2},
     "values.digests": {"BLOCK": 2},
     "values.slices": {"BATCH_BYTES": 40, "_CACHE_BYTES": 100, "_WHOLE_BYTES": 300},

@@ -2,7 +2,7 @@ import pytest
 from model_server import ModelServer
 from support import column, execute, module, write_docs
 
-from tablevault import TableVaultError, TableVaultWarning, call, llm
+from tablevault import ArgumentError, TableVaultError, TableVaultWarning, call, llm
 
 TEXT = "<<docs.text[self.key]>>"
 
@@ -40,8 +40,10 @@ def test_a_plan_gives_the_part_of_the_cost_that_it_knows(tv, build):
 
 def test_a_correction_outside_the_choices_warns_and_its_lapse_shows_in_status(tv, build):
     build("One? ")
-    with pytest.warns(TableVaultWarning, match='Did you mean "fiction"'):
+    with pytest.raises(ArgumentError, match='Did you mean "fiction"'):
         tv.correct("labels", 0, "genre", "fictoin")
+    with pytest.warns(TableVaultWarning, match='Did you mean "fiction"'):
+        tv.correct("labels", 0, "genre", "fictoin", strict=False)
     write_docs(tv, {0: "new", 1: "text 1"})
     tv.refresh()
     assert "1 correction lapsed" in tv.status().set_index("table")["reason"]["labels"]

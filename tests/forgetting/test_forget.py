@@ -1,8 +1,9 @@
 """Choosing the rows, keeping them out, and what `forget` refuses. The sample texts are model-written."""
 
 import shutil
+import sqlite3
 import tarfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -12,6 +13,7 @@ from guarantees.disks import logged
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, TableVault, call
+from tablevault.errors import advice_in
 from tablevault.provenance.actor import Actor
 from tablevault.store.opening import open_store
 from tablevault.store.tombstones import all_tombstones
@@ -158,6 +160,27 @@ def test_appended_rows_still_name_their_files_and_forgotten_ones_stay_out(tv, tm
     assert_gone(tv)
 
 
+def test_a_query_that_quotes_the_row_stays_only_in_its_builder(tv, tmp_path):
+    with closing(sqlite3.connect(path := tmp_path / "a.db")) as database:
+        database.executescript("create table p (id); insert into p values ('zelda'), ('ann'), ('bob')")
+    query = "select * from p where id in ('zelda', 'ann')"
+    tv.ingest("docs", f"sqlite:///{path}", query=query, primary_key="id")
+    assert "a key is written in 1 builder" in str(tv.forget("docs", ["zelda"]))
+    assert all(b"query: select" in each for each in traces(tv.path, "zelda").values())
+    assert cells(tv, "docs") == {"id": ["ann"]} and tv.verify() == []
+
+
+def test_a_file_that_is_named_for_the_row_is_known_again_without_its_name(tv, tmp_path):
+    tv.ingest("docs", pd.DataFrame({"text": ["apples"]}))
+    (path := tmp_path / "quokka.csv").write_text("text\nquokka\ncats\n")
+    tv.ingest("docs", path, mode="append")
+    tv.forget("docs", where="text = 'quokka'")
+    assert_gone(tv)
+    path.write_text("text\nquokka\ncats\ndogs\n")
+    tv.ingest("docs", path, mode="append")
+    assert cells(tv, "docs")["text"] == ["apples", "cats", "dogs"]
+
+
 @pytest.mark.parametrize("where", [None, "id > 0"])
 def test_rows_forgotten_in_a_built_table_stay_out_of_it(tv, docs, where):
     tv.build("out", rows="docs", where=where, columns=LOUD)
@@ -240,8 +263,9 @@ def test_it_is_refused_while_an_unfinished_operation_holds_the_rows(tv, docs):
     with suppress(ExecutionError):
         tv.execute_instance("out", on_error="pause", process_id="held")
     assert "held (execute_instance" in str(tv.forget("docs", [2], dry_run=True))
-    with pytest.raises(LockError, match=r'stop_process\("held"\)'):
+    with pytest.raises(LockError, match=r'stop_process\("held"\)') as raised:
         tv.forget("docs", [2])
+    assert advice_in(raised.value).calls == {"resume_process": "held", "stop_process": "held"}
     assert tv.forget("other", [1]).rows == 1
     tv.stop_process("held")
     assert tv.forget("docs", [2]).rows == 1

@@ -176,6 +176,18 @@ def test_a_catalog_behind_its_folders_catches_up(tv, tmp_path, old):
         assert TableVault(before, "bob").verify() == []
 
 
+def test_a_catalog_that_is_behind_and_cannot_be_rebuilt_is_not_read(tv, tmp_path, monkeypatch):
+    def read_only(path):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    shutil.copy(tv.path / "metadata/catalog.sqlite", catalog := tmp_path / "catalog")
+    tv.ingest("later", pd.DataFrame({"a": [1]}))
+    shutil.copy(catalog, shutil.copytree(tv.path, tmp_path / "copy") / "metadata/catalog.sqlite")
+    monkeypatch.setattr("tablevault.store.catalog.Catalog.create", read_only)
+    with pytest.raises(StorageError, match="open a copy that can be written to"):
+        TableVault(tmp_path / "copy", "bob")
+
+
 def test_no_commit_moves_a_file_over_another(tv):
     build(tv)
     (path := tv.path / "tables/out/corrections/000001.jsonl").parent.mkdir()

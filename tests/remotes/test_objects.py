@@ -51,6 +51,17 @@ def test_only_what_is_wanted_is_fetched_and_only_what_is_new_is_sent(remote, sta
 
 
 @folder_only
+def test_what_new_entries_brought_is_fetched_with_no_listing(address, remote, start, monkeypatch):
+    position = push(remote, start, named(b"old"))
+    push(remote, position, new := named(b"new"))
+    (reader := Remote(address)).read(position)
+    with monkeypatch.context() as patch:
+        patch.delattr("tablevault.sharing.remote.objects.list_files")
+        assert fetched(reader, new) == new
+    assert fetched(reader, named(b"old")) == named(b"old")
+
+
+@folder_only
 @pytest.mark.parametrize("size", [9, MB])
 def test_a_source_that_does_not_match_its_name_is_not_sent(remote, start, place, size):
     with pytest.raises(FormatError, match="does not have the SHA-256"):

@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 from remotes.pushing import MB, every_byte, fetched, folder_only, last, named, noise, push
 
+from tablevault import FormatError
 from tablevault.sharing.remote.log import BehindError, Log
 from tablevault.sharing.remote.objects import MissingObjectsError, list_files, new_index
 from tablevault.sharing.remote.remote import Remote, Swept, open_place
@@ -68,12 +69,15 @@ def test_erasing_removes_what_a_killed_upload_left(remote, start, tmp_path):
 
 
 @folder_only
-def test_a_damaged_pack_stays_only_while_it_may_hold_a_needed_object(address, remote, start, place):
-    position = push(remote, start, PRIVATE)
+def test_a_damaged_pack_that_may_hold_a_needed_object_stays_and_fails_the_sweep(remote, start, place):
+    position = push(remote, start, PRIVATE | OTHERS)
     (file,) = list_files(place)
     place.put(file.key, place.get(file.key, 999) + b"!")
-    assert remote.reclaim(position, PRIVATE).deleted_files == 0
-    assert remote.reclaim(position, []).deleted_files == 1
+    position = push(remote, position, named(b"unused"))
+    with pytest.raises(FormatError, match=f"{file.key} is damaged, so it may still hold what was deleted"):
+        remote.reclaim(position, OTHERS)
+    assert [each.key for each in list_files(place)] == [file.key]
+    assert remote.reclaim(last(remote), []).deleted_files == 1
 
 
 def test_reclaiming_keeps_just_what_is_needed_and_gathers_small_packs(remote, start, place, monkeypatch):

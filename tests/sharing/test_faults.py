@@ -15,7 +15,7 @@ from sharing.team import add, column, exchange, label, open_vault, said, shared_
 from support import cells, module
 
 from tablevault import ArtifactError, FormatError, NotFoundError, StorageError, TableVault, TableVaultError
-from tablevault.sharing.items import hash_of
+from tablevault.sharing.remote.objects import hash_of
 from tablevault.sharing.remote.remote import Remote
 
 

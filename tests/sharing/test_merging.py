@@ -150,8 +150,46 @@ def test_a_correction_of_one_version_does_not_take_readers_from_another(tv, bob,
         bob.refresh()
     build(bob, "v2")
     meet()
-    assert cells(tv, "u")["u"][1] == cells(bob, "u")["u"][1] == "bv2"
-    assert cells(bob, "u", version="base")["u"][0] == "fix"
+    assert cells(tv, "u")["u"][:2] == cells(bob, "u")["u"][:2] == ["fix", "bbase"]
+    bob.promote("u", "v2")
+    tv.correct("u", 2, "u", "late")
+    meet()
+    assert [each.status().set_index("table")["current"]["u"] for each in (tv, bob)] == ["v2", "v2"]
+    assert cells(tv, "u") == cells(bob, "u") == cells(bob, "u", version="v2")
+    assert cells(bob, "u", version="base")["u"][:2] == ["fix", "late"]
+
+
+@pytest.mark.parametrize("made_apart", [False, True])
+def test_the_current_version_and_those_that_have_been_converge(tv, bob, meet, made_apart):
+    def build(vault, version):
+        column = call(marked, x="<<t.x[self.key]>>", mark=version)
+        vault.build("u", rows="t", version=version, columns={"u": column})
+
+    def chosen():
+        (one, other) = (each._store.catalog.table_named("u") for each in (tv, bob))
+        assert (one.current, one.been_current) == (other.current, other.been_current)
+        assert cells(tv, "u") == cells(bob, "u") == cells(tv, "u", version=one.current)
+        return one.current, one.been_current
+
+    earlier = () if made_apart else ("base",)
+    for version in earlier:
+        build(tv, version)
+        meet()
+    for vault, version in ((tv, "hers"), (bob, "his")):
+        build(vault, version)
+        build(vault, f"trial-{version}")
+        if not made_apart:
+            vault.promote("u", version)
+    meet()
+    current, been = chosen()
+    assert current in ("hers", "his") and been == (*earlier, "hers", "his")
+    notes = (note for each in (tv, bob) for note in each.sql("select notes from _operations").notes)
+    assert any("both sides chose the current version" in str(each) for each in notes)
+
+    tv.promote("u", "trial-his")
+    tv.promote("u", current)  # only `been_current` is news
+    meet()
+    assert chosen() == (current, (*been, "trial-his"))
 
 
 def test_a_new_type_of_key_costs_the_other_side_no_call(tv, bob, meet):

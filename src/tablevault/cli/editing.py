@@ -149,11 +149,11 @@ def correct(
     process_id = given.pop("process_id", None)
     correcting = partial(tv.correct, key=parse_key(key, json_key), **given)
     try:
-        # A script has nobody to ask, so it gets the warning and goes on.
-        done = correcting(strict=not yes and sys.stdin.isatty(), process_id=process_id)
+        # A script has nobody to ask, so only a misspelt choice stops it.
+        done = correcting(strict=False if yes else sys.stdin.isatty() or None, process_id=process_id)
     except DoubtfulValueError as doubt:
         ask_to_confirm(f"{doubt} Set it anyway?")
-        done = correcting()
+        done = correcting(strict=False)
     out.done(done, f"Corrected {given['column']} of {key} in {given['table_name']}")
 
 

@@ -1,6 +1,5 @@
 """The objects that describe shared things, the files that they need, and the checks that they must pass."""
 
-import hashlib
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import msgspec
 
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.store import names
-from tablevault.store.attachments import archived_files
+from tablevault.store.attachments import archived_files, attachments
 from tablevault.store.calls import segment_objects
 from tablevault.store.corrections import artifacts_of, read_corrections, standing_among
 from tablevault.store.instances import Instance
@@ -21,6 +20,7 @@ from tablevault.store.records import FORMAT, InstanceInfo, Record, SegmentInfo, 
 from tablevault.store.shared import Item
 
 R = TypeVar("R")
+encode = msgspec.json.encode
 
 _FILE = re.compile(r"[a-z]+/[\w-]{1,200}\.(yaml|py|json|parquet)")
 _FOLDER = re.compile(r"(\.[\w-]+)?")
@@ -42,14 +42,6 @@ class SharedInstance(Record, frozen=True):
 
 class _Versioned(Record, frozen=True):
     format: int
-
-
-def encode(record: object) -> bytes:
-    return msgspec.json.encode(record)
-
-
-def hash_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 def decode(path: Path, kind: type[R]) -> R:
@@ -76,14 +68,8 @@ def read_change(path: Path) -> Change:
 
 def check_items(items: Iterable[Item]) -> None:
     for item in items:
-        _check(item.id.isidentifier() if item.kind == "module" else _is_name(item.id), item.id)
-        _check(not item.table or _is_name(item.table), item.table)
-
-
-def checked_checksums(checksums: Iterable[str]) -> set[str]:
-    for each in (found := set(checksums)):
-        _check(re.fullmatch("[0-9a-f]{64}", each), each)
-    return found
+        check_name(item.id.isidentifier() if item.kind == "module" else _is_name(item.id), item.id)
+        check_name(not item.table or _is_name(item.table), item.table)
 
 
 def _is_name(text: str) -> bool:
@@ -91,7 +77,7 @@ def _is_name(text: str) -> bool:
     return names.is_legal(text[:100]) and bool(re.fullmatch(r"[\w-]{1,150}", text, re.ASCII))
 
 
-def _check(is_fine: object, text: str) -> None:
+def check_name(is_fine: object, text: str) -> None:
     """Whatever becomes part of a path must stay in its folder."""
     if not is_fine:
         raise refused(f"the name {text[:80]!r}, which a vault cannot hold")
@@ -105,25 +91,20 @@ def checked_table(table: TableInfo) -> TableInfo:
     except ArgumentError as error:
         raise refused(f"a table of which {error}") from None
     for each in table.ids:
-        _check(_is_name(each), each)
+        check_name(_is_name(each), each)
     return table
 
 
 def checked_instance(instance_id: str, shared: SharedInstance) -> SharedInstance:
     info = shared.info
-    _check(info.id == instance_id and names.is_id(info.id), info.id)
+    check_name(info.id == instance_id and names.is_id(info.id), info.id)
     for name in (info.version, *(builder.name for builder in info.builders)):
-        _check(names.is_legal(name), name)
+        check_name(names.is_legal(name), name)
     for name in info.checksums:
-        _check(_FILE.fullmatch(name), name)
+        check_name(_FILE.fullmatch(name), name)
     for column in info.schema:
-        _check(_FOLDER.fullmatch(column.folder), column.folder)
+        check_name(_FOLDER.fullmatch(column.folder), column.folder)
     return shared
-
-
-def checked_segment(segment_id: str, info: SegmentInfo) -> SegmentInfo:
-    _check(info.id == segment_id, info.id)
-    return info
 
 
 Find = Callable[[str], Path]
@@ -167,27 +148,22 @@ def needed_objects(
         needed.update(more)
 
     loose = [LooseInstance.of(each, find) for each in instances]
-    own = ((archived_files(each.info) if each.archived else each.info.checksums).values() for each in loose)
-    add(
-        [
-            *(checksum for files in own for checksum in files),
-            *(each.checksum for each in segments),
-            *(each.record for each in corrections if each.record),
-        ]
-    )
+    own = [archived_files(each.info) if each.archived else each.info.checksums for each in loose]
+    files = [checksum for each in own for checksum in each.values()] + [each.checksum for each in segments]
+    add([*files, *(each.record for each in corrections if each.record)])
     add(checksum for each in loose for checksum in each.listed_files())
-    columns = {
-        (column.checksum, column.manifest): each.stored(column.name)
-        for each in loose
-        if not each.archived
-        for column in each.artifact_columns
-    }
-    named = [
-        checksum for column in columns.values() for files in column.artifacts() for checksum in files.values()
-    ]
+    live = (each for each in loose if not each.archived)
+    columns = {(c.checksum, c.manifest): each.stored(c.name) for each in live for c in each.artifact_columns}
+    named = [checksum for c in columns.values() for part in c.artifacts() for checksum in part.values()]
     named += [name for each in segments if each.has_objects for name in segment_objects(find(each.checksum))]
     for table in {each.table for each in corrections}:  # those of earlier corrections may have been freed
-        files = (find(each.record) for each in corrections if each.table == table and each.record)
-        named += artifacts_of(standing_among(each for path in files for each in read_corrections(path)))
+        paths = (find(each.record) for each in corrections if each.table == table and each.record)
+        named += artifacts_of(standing_among(each for path in paths for each in read_corrections(path)))
     add(named)
     return needed
+
+
+def modules_of(instances: Iterable[SharedInstance]) -> set[str]:
+    """The keys of the modules that they ran."""
+    files = (file for each in instances if not each.deleted for file in attachments(each.info))
+    return {f"module/{file.owner}" for file in files if file.folder == "code"}

@@ -1,44 +1,46 @@
 """`pull`: take in what a remote, or another vault, has that this vault lacks."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tablevault.errors import ArgumentError, NotFoundError, StorageError
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.items import encode
 from tablevault.sharing.merging.merge import settle_contest
 from tablevault.sharing.receiving.download import Download, Parcel, Wanted
+from tablevault.sharing.receiving.instances import archive_and_erase
 from tablevault.sharing.receiving.receiving import receive
 from tablevault.sharing.remote.objects import MissingObjectsError
 from tablevault.sharing.remote.remote import Remote
-from tablevault.sharing.sources import Moved, PullSource, RemoteSource, Transfer, VaultSource, listed
+from tablevault.sharing.sources import Address, Moved, PullSource, RemoteSource, VaultSource, listed
 from tablevault.store import disk, shared, tombstones
 from tablevault.store.layout import is_vault
 from tablevault.store.lookup import instance_by_id
-from tablevault.store.names import as_names, check_text, url_scheme
-from tablevault.store.records import Lock
+from tablevault.store.names import Names, as_names, check_text, url_scheme
+from tablevault.store.places.place import OnProgress
+from tablevault.store.records import Lock, Tally
 from tablevault.store.shared import RemoteState
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.forget.forget import apply_tombstones, finish_forgetting
 from tablevault.writes.forget.losses import ForgetScope
 from tablevault.writes.protocol import Operation, operate
-from tablevault.writes.tables import archive_instance
 
-Address = str | os.PathLike[str]
 _ALONE = Lock("vault's", "push and pull")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sync:
     """One push or pull."""
 
     actor: Actor
     operation: Operation
-    transfer: Transfer
-    pulled: Moved
+    show: OnProgress
+    pulled: Moved = field(default_factory=Moved)
+    notes: list[str] = field(default_factory=list)
+    """What the user should know besides the counts."""
 
     def save(self, state: RemoteState) -> RemoteState:
         disk.write(shared.state_file(self.actor.store.layout, state.address), encode(state))
@@ -53,29 +55,23 @@ class Sync:
         self.settle(download)
         state = parcel.state
         if state.number != known.number or not source.has_order:
-            unpushed = (
-                each.id for each in store.catalog.segments() if f"segment/{each.id}" not in state.items
-            )
-            parcel.state = state = state.but(
-                seen={each: known.seen.get(each, known.number) for each in unpushed}
-            )
+            unpushed = (e.id for e in store.catalog.segments() if f"segment/{e.id}" not in state.items)
+            parcel.state = state = state.but(seen={e: known.seen.get(e, known.number) for e in unpushed})
         if not parcel.items:
             return state if state == known else self.save(state)
         self._forget_first(parcel, wanted)
-        state = receive(self.operation, parcel, self.pulled, self.transfer.notes, has_order=source.has_order)
+        state = receive(self.operation, parcel, self.pulled, self.notes)
         self.settle(download)
         return state
 
     def _download(self, source: PullSource, known: RemoteState, wanted: Wanted) -> tuple[Download, Parcel]:
         """Again, if someone removed objects from the remote meanwhile."""
-        workspace = self.operation.workspace
-        (folder := workspace.scratch()).mkdir()
+        (folder := self.operation.workspace.scratch()).mkdir()
         state = source.catch_up(known, folder)
         while True:
-            download = Download(self.actor.store, source, workspace, state)
+            download = Download(self.actor.store, source, self.operation.workspace, state)
             try:
-                download.get_files(parcel := download.parcel(wanted))
-                return download, parcel
+                return download, download.parcel(wanted)
             except MissingObjectsError:
                 if (state := source.catch_up(before := state, folder)) == before:
                     raise
@@ -99,12 +95,10 @@ class Sync:
             new.append(tombstone)
         if not new:
             return
-        self.pulled.counts["tombstone"] += len(new)
+        self.pulled.counts["forgetting"] += len(new)
         if (found := apply_tombstones(self.actor, new, ForgetScope())).rows:
             authors = listed({each.author for each in new})
-            self.transfer.notes.append(
-                f'erased {counted(found.rows, "row")} of "{found.table}", as {authors} did'
-            )
+            self.notes.append(f'erased {counted(found.rows, "row")} of "{found.table}", as {authors} did')
         if parcel.state.is_uploading:  # that push may have brought the rows after the remote was cleared
             parcel.state = parcel.state.but(must_reclaim=True)
 
@@ -121,25 +115,23 @@ class Sync:
         """Do what follows a pull's commit: this one's, or that of one which was killed."""
         store = self.actor.store
         store.finish_commit()
-        self.transfer.notes += finish_forgetting(self.actor, download.rested_on)
+        self.notes += finish_forgetting(self.actor, download.rested_on)
         left = shared.unsettled(store.layout)
         for contest in left.contests:
-            self.transfer.notes += settle_contest(self.actor, contest, download.borrow)
+            self.notes += settle_contest(self.actor, contest, download.borrow)
         for instance in filter(None, (instance_by_id(store, each) for each in left.deletions)):
             if not instance.archived:
                 with store.transaction() as transaction:
-                    archive_instance(self.operation, transaction, instance)
-                    transaction.catalog.add_erasure(instance.table.id, instance.info.id)
+                    archive_and_erase(self.operation, transaction, instance)
         disk.remove(store.layout.unsettled)
 
     def finish(self, summary: list[str], default: str | None) -> None:
         """`default` becomes the default remote, if the vault has none."""
         layout = self.actor.store.layout
         if self.pulled.modules:
-            summary.append(
-                f"it changed the modules {listed(self.pulled.modules)}, which the next refresh will run"
-            )
-        with self.operation.commit(notes=(*summary, *dict.fromkeys(self.transfer.notes))) as transaction:
+            changed = listed(self.pulled.modules)
+            summary.append(f"it changed the modules {changed}, which the next refresh will run")
+        with self.operation.commit(notes=(*summary, *dict.fromkeys(self.notes))) as transaction:
             if default and not layout.default_remote.exists():
                 transaction.replace(self.operation.workspace.stage(default.encode()), layout.default_remote)
 
@@ -148,7 +140,7 @@ class Sync:
 def syncing(actor: Actor, kind: str, process_id: str | None, **logged: object) -> Iterator[Sync]:
     with operate(actor, kind, process_id, **logged) as operation, actor.progress(kind) as display:
         operation.lock([_ALONE])
-        yield Sync(actor, operation, Transfer(display), Moved())
+        yield Sync(actor, operation, lambda done, total: display(Tally(moved=(done, total))))
     actor.announce(operation.info)
 
 
@@ -172,35 +164,28 @@ def check_source(address: Address) -> None:
         Remote(address).start()
 
 
-def table_names(tables: str | Sequence[str] | None) -> list[str] | None:
+def table_names(tables: Names) -> list[str] | None:
     if tables is not None and not as_names("tables", tables):
         raise ArgumentError("tables is empty; name some, or leave it out to take them all")
     return None if tables is None else as_names("tables", tables)
 
 
 def pull(
-    actor: Actor,
-    remote: Address | None,
-    tables: str | Sequence[str] | None,
-    only: str | None,
-    process_id: str | None,
+    actor: Actor, remote: Address | None, tables: Names, only: str | None, process_id: str | None
 ) -> str:
     if only not in (None, "calls"):
         raise ArgumentError(f'only is "calls" or None, not {shorten(only)}')
     address, wanted = address_of(actor, remote), Wanted(table_names(tables), only is not None)
     with syncing(actor, "pull", process_id, tables=wanted.tables, only=only) as sync:
-        layout = actor.store.layout
-        source: PullSource = (
-            VaultSource(layout, address)
-            if is_other_vault(address)
-            else RemoteSource(layout, address, sync.transfer, create=False)
-        )
+        source: PullSource
+        if is_other_vault(address):
+            source = VaultSource(actor.store.layout, address)
+        else:
+            source = RemoteSource(actor.store.layout, address, sync.show, create=False)
         sync.pull(source, wanted)
         summary = f"pulled {sync.pulled} from" if sync.pulled else "nothing new at"
-        sync.finish(
-            [f"{summary} {source.address}"],
-            source.address if source.has_order and wanted == Wanted() else None,
-        )
+        is_whole = source.has_order and wanted == Wanted()
+        sync.finish([f"{summary} {source.address}"], source.address if is_whole else None)
     return sync.operation.id
 
 
@@ -208,15 +193,10 @@ def pull_for_condition(actor: Actor, name: str, *, dry_run: bool) -> list[str]:
     """A `forget`'s condition is never stored, so the rows that others have pushed must be here to meet it."""
     layout, table = actor.store.layout, actor.store.catalog.table_named(check_text("table_name", name))
     default, keys = shared.default_remote(layout), [f"table/{each}" for each in table.ids] if table else []
-    sharing = (
-        e.address for e in shared.known_remotes(layout) if e.id and any(key in e.items for key in keys)
-    )
+    sharing = (e.address for e in shared.known_remotes(layout) if e.id and e.items.keys() & keys)
     addresses = [default] if default else list(sharing)
     if dry_run or not table:
-        return [
-            f"forget pulls from {each} first, so rows that others have pushed may go too"
-            for each in addresses
-        ]
+        return [f"forget pulls from {a} first, so rows that others have pushed may go too" for a in addresses]
     for address in addresses:
         try:
             pull(actor, address, None if default else name, None, None)

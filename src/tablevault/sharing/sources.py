@@ -3,36 +3,28 @@
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
-from typing import Protocol
 
 from tablevault.errors import ArgumentError, LockError
-from tablevault.sharing.items import check_items, hash_of, read_change, refused
+from tablevault.sharing.items import check_items, read_change, refused
 from tablevault.sharing.remote.log import LogPosition
+from tablevault.sharing.remote.objects import hash_of
 from tablevault.sharing.remote.remote import Remote
 from tablevault.sharing.sending.offer import Offer
 from tablevault.store import disk, system
 from tablevault.store.layout import Layout
 from tablevault.store.opening import checked_format
-from tablevault.store.records import Tally
+from tablevault.store.places.place import OnProgress
 from tablevault.store.shared import Item, RemoteState, remote_folder
 from tablevault.store.store import Store
 from tablevault.store.tombstones import unapplied
 from tablevault.values.wording import counted
 
-_WORDS = {"instance": "instance", "segment": "call", "corrections": "correction", "tombstone": "forgetting"}
-
-
-@dataclass
-class Transfer:
-    display: Callable[[Tally], None]
-    notes: list[str] = field(default_factory=list)
-    """What the user should know besides the counts."""
-
-    def show(self, done: int, total: int) -> None:
-        self.display(Tally(moved=(done, total)))
+Address = str | os.PathLike[str]
+_COUNTED = ("instance", "call", "correction", "forgetting", "deletion")
 
 
 @dataclass
@@ -40,7 +32,7 @@ class Moved:
     """What went one way."""
 
     counts: Counter[str] = field(default_factory=Counter)
-    """By kind of item, and `deleted` for instances."""
+    """By the words in `_COUNTED`."""
     tables: set[str] = field(default_factory=set)
     modules: set[str] = field(default_factory=set)
 
@@ -48,8 +40,7 @@ class Moved:
         return bool(self.counts.total() or self.tables or self.modules)
 
     def __str__(self) -> str:
-        parts = [counted(self.counts[kind], word) for kind, word in _WORDS.items() if self.counts[kind]]
-        parts += [counted(self.counts["deleted"], "deletion")] if self.counts["deleted"] else []
+        parts = [counted(self.counts[word], word) for word in _COUNTED if self.counts[word]]
         return " of ".join(filter(None, (", ".join(parts) or "the records", listed(self.tables))))
 
 
@@ -57,34 +48,22 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(sorted(names))
 
 
-class PullSource(Protocol):
-    address: str
-    has_order: bool
+class RemoteSource:
+    has_order = True
     """All vaults put its instances in its order."""
+
+    def __init__(self, layout: Layout, address: Address, progress: OnProgress, *, create: bool) -> None:
+        self.address = Remote(address).address
+        self.remote = Remote(self.address, cache=remote_folder(layout, self.address) / "indexes")
+        self._progress, self._start = progress, cache(partial(self.remote.start, create=create))
 
     def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
         """With all that it holds now. `folder` may be used for objects."""
-
-    def fetch(self, checksums: Collection[str], folder: Path) -> None:
-        """Put each object in `folder` under its checksum, which is checked."""
-
-
-class RemoteSource:
-    has_order = True
-
-    def __init__(
-        self, layout: Layout, address: str | os.PathLike[str], transfer: Transfer, *, create: bool
-    ) -> None:
-        self.address = Remote(address).address
-        self.remote = Remote(self.address, cache=remote_folder(layout, self.address) / "indexes")
-        self._transfer, self._create = transfer, create
-        self._start: tuple[str, LogPosition] | None = None
-
-    def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
-        remote_id, first = self._start = self._start or self.remote.start(create=self._create)
+        remote_id, first = self._start()
         if state.id != remote_id:  # it was made anew, so nothing that is remembered of it holds
             state = RemoteState(address=self.address, id=remote_id, number=first.number, hash=first.hash)
-        entries = list(self.remote.read(position_of(state)))
+        if not (entries := self.remote.read(position_of(state))):
+            return state
         named = {entry.position.number: entry.payload.get("change") for entry in entries if entry.payload}
         self.fetch([each for each in named.values() if each], folder)
         items, must_reclaim, is_thorough = dict(state.items), state.must_reclaim, state.is_thorough
@@ -97,18 +76,13 @@ class RemoteSource:
             is_thorough |= change.format > 2  # that push cleaned it, and earlier releases can no longer push
             for item in change.items:
                 items[item.key] = folded(items.get(item.key), item, number)
-        last = entries[-1].position if entries else position_of(state)
-        return state.but(
-            items=items,
-            number=last.number,
-            hash=last.hash,
-            must_reclaim=must_reclaim,
-            is_thorough=is_thorough,
-        )
+        state = state.but(items=items, must_reclaim=must_reclaim, is_thorough=is_thorough)
+        return state.but(number=entries[-1].position.number, hash=entries[-1].position.hash)
 
     def fetch(self, checksums: Collection[str], folder: Path) -> None:
+        """Put each object in `folder` under its checksum, which is checked."""
         if checksums:
-            self.remote.fetch(checksums, folder, progress=self._transfer.show)
+            self.remote.fetch(checksums, folder, progress=self._progress)
 
 
 def position_of(state: RemoteState) -> LogPosition:
@@ -125,13 +99,13 @@ class VaultSource:
 
     has_order = False
 
-    def __init__(self, own: Layout, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, own: Layout, folder: Address) -> None:
         self._store = Store(Path(folder).expanduser().resolve())
         self.address = str(self._store.layout.root)
         if self._store.layout.root == own.root:
             raise ArgumentError(f"{self.address} is this very vault")
         checked_format(self._store.layout)
-        self._offer = Offer(self._store, {})
+        self._offer = Offer(self._store)
         self._records: dict[str, bytes] = {}
 
     def catch_up(self, state: RemoteState, folder: Path) -> RemoteState:
@@ -139,7 +113,7 @@ class VaultSource:
         with catalog.atomic(write=False):
             if not self._store.is_commit_finished:
                 raise LockError(f"{self.address} is in the middle of a write; open it, or try again")
-            self._offer = Offer(self._store, {})
+            self._offer = Offer(self._store)
             offered = list(self._offer.everything())
         self._records = {hash_of(each.data): each.data for each in offered}
         items = {each.key: each.item().but(entry=1) for each in offered}
@@ -149,9 +123,8 @@ class VaultSource:
         return state.but(items=items | gone, is_thorough=not (unapplied(layout) or layout.unsettled.exists()))
 
     def fetch(self, checksums: Collection[str], folder: Path) -> None:
-        paths = []
         for checksum in checksums:
-            paths.append(path := folder / checksum)
+            path = folder / checksum
             if checksum in self._records:
                 path.write_bytes(self._records[checksum])
             else:
@@ -159,4 +132,7 @@ class VaultSource:
             if disk.checksum(path) != checksum:
                 path.unlink()
                 raise refused(f"a damaged copy of the file {checksum}")
-        system.sync(paths)
+        system.sync([folder / each for each in checksums])
+
+
+PullSource = RemoteSource | VaultSource

@@ -5,8 +5,9 @@ for each file, folder or dataframe that was taken in. `rows` has the number of e
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -21,7 +22,10 @@ from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf
 from tablevault.store.records import Arrivals, ColumnInfo, Record
+from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, as_rows
+
+ERASED = "[erased by forget]"
 
 
 class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -53,8 +57,14 @@ class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
                 placed = placed.but(way=os.path.relpath(self.path, layout.root).replace(os.sep, "/"))
         return placed
 
+    def without(self, is_quote: Callable[[str], bool]) -> "Delivery":
+        """With each text that quotes a forgotten row erased. Its file is still known by a hash."""
+        texts = {"path": self.path, "way": self.way, "query": self.query}
+        return self.but(**{name: hidden(text) for name, text in texts.items() if text and is_quote(text)})
+
     def has_place_of(self, earlier: "Delivery") -> bool:
-        return self.path == earlier.path or (self.way is not None and self.way == earlier.way)
+        has_same_way = self.way is not None and hidden(self.way) == hidden(earlier.way)
+        return has_same_way or hidden(self.path) == hidden(earlier.path)
 
     def is_same_file(self, earlier: "Delivery") -> bool:
         """For two with equal content: whether this is that file again, and not another day's."""
@@ -67,10 +77,16 @@ class Delivery(Record, frozen=True, kw_only=True, omit_defaults=True):
         return self.modified == earlier.modified and not os.path.exists(earlier.path)
 
 
+@lru_cache(4096)
+def hidden(text: str | None) -> str | None:
+    """The same for a text before and after `forget` has erased it."""
+    return text if not text or text.startswith(ERASED) else f"{ERASED} {hashing.digest(text)[:16]}"
+
+
 _decode = msgspec.json.Decoder(Delivery).decode
 
 
-def _read_deliveries(arrivals: Arrivals, path_of: PathOf) -> list[Delivery]:
+def read_deliveries(arrivals: Arrivals, path_of: PathOf) -> list[Delivery]:
     """In the order in which they came. Later ones may have replaced all the rows of some."""
     return [_decode(each) for each in StoredColumn(arrivals.deliveries, path_of).whole().values()]
 
@@ -93,7 +109,7 @@ def ingested_files(instance: Instance) -> list[tuple[str, str | None]]:
         followed = {path for path, _ in found}
         others = {
             number: (each.path, each.checksum)
-            for number, each in enumerate(_read_deliveries(arrivals, instance.path_of))
+            for number, each in enumerate(read_deliveries(arrivals, instance.path_of))
             if each.path and each.path not in followed
         }
         cells = StoredColumn(arrivals.rows, instance.path_of).slices() if others else ()
@@ -159,7 +175,7 @@ def remembered_dtypes(instance: Instance | None) -> dict[str, str]:
 def earlier_deliveries(catalog: Catalog, previous: Instance) -> list[Delivery]:
     """An instance with no record of them, such as the first release's, had one: the write that made it."""
     if previous.info.arrivals:
-        return _read_deliveries(previous.info.arrivals, previous.path_of)
+        return read_deliveries(previous.info.arrivals, previous.path_of)
     made = previous.info.unedited or ""
     info = catalog.instance(made) or catalog.instance(made, archived=True) or previous.info
     for source in info.sources[:1]:

@@ -53,7 +53,10 @@ class ColumnWriter:
     ) -> None:
         """`like` is the earlier column, whose files a pin or a lock must keep in the vault."""
         self._objects, self._name, self._is_key = objects, name, is_key
-        self._like, self._moved = _if_readable(like), moved
+        self._like, self._moved = None, moved
+        with suppress(*disk.DAMAGE):  # a damaged column is not shared
+            if like is not None and like.listing and like.failed is not None:
+                self._like = like
         self._field = self._like.listing.field if self._like is not None and self._like.info.parts else name
         self._pool = ThreadPoolExecutor(_THREADS, "tablevault-write")
         self._facts: dict[int, Fact] = {}
@@ -263,12 +266,6 @@ def _sum_of(column: StoredColumn, blocks: NDArray[np.bool_]) -> int:
 
 def _ready(part: Part | Future[Part]) -> Part:
     return part if isinstance(part, Part) else part.result()
-
-
-def _if_readable(column: StoredColumn | None) -> StoredColumn | None:
-    with suppress(*disk.DAMAGE):
-        return column if column is not None and column.listing and column.failed is not None else None
-    return None
 
 
 def _is_same(column: StoredColumn, like: StoredColumn) -> bool:

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tablevault.store import disk, key_hints, parts, system
+from tablevault.store import disk, parts, system
 from tablevault.store.marks import Fact, Mark, StoredMarks, as_mark
 from tablevault.store.parquet import PathOf, read_stored, read_table, readable
 from tablevault.store.parts import Part, PartList
@@ -268,11 +268,11 @@ class StoredColumn:
 
     def likely_rows(self, value: Column) -> Rows | None:
         filters = {at: part.filter for at, part in enumerate(self.listing.parts) if part.filter}
-        wanted = key_hints.hashes_of(in_type_of(self.blank, value)) if filters else None
+        wanted = parts.hashes_of(in_type_of(self.blank, value)) if filters else None
         if wanted is None or self.info.encoding == "json":
             return None
         with suppress(OSError):
-            answers = key_hints.may_hold([self.path_of(each) for each in filters.values()], wanted)
+            answers = parts.may_hold([self.path_of(each) for each in filters.values()], wanted)
             absent = {at for at, may_hold in zip(filters, answers, strict=True) if not may_hold}
             spans = (span for at, span in enumerate(pairwise(self.starts)) if at not in absent)
             return np.concatenate([positions(0), *(np.arange(*span) for span in spans)])

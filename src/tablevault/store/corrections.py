@@ -3,6 +3,7 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Sequence
+from functools import reduce
 from itertools import chain, islice
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tablevault.values import tagged
 from tablevault.values.plain import Artifact
 
 _FEW = 8
+encode_corrections = msgspec.json.Encoder().encode_lines
 
 
 def find_correction(layout: Layout, table: TableInfo, correction_id: str) -> Correction:
@@ -58,14 +60,18 @@ def correction_history(
     layout: Layout, table: TableInfo, revision: int | None = None, renames: Sequence[Rename] = ()
 ) -> list[Correction]:
     """Every correction and withdrawal up to a revision, oldest first, under its column's name of today."""
-    history, checksum = [], ""
-    for number in range(1, table.corrections + 1):
-        checksum = chained(checksum, (path := layout.correction_file(table, number)).read_bytes())
-        if revision is None or number <= revision:
-            history += [_renamed(each, number, renames) for each in read_corrections(path) if not each.erased]
-    if checksum != table.corrections_checksum:
+    files, history = correction_files(layout, table), []
+    for number, (path, data) in enumerate(islice(files.items(), revision), 1):
+        history += [_renamed(e, number, renames) for e in read_corrections(path, data) if not e.erased]
+    if reduce(chained, files.values(), "") != table.corrections_checksum:
         raise disk.damaged(layout.corrections(table), "its files do not match their checksum")
     return history
+
+
+def correction_files(layout: Layout, table: TableInfo) -> dict[Path, bytes]:
+    """The content of each, in order."""
+    paths = (layout.correction_file(table, number) for number in range(1, table.corrections + 1))
+    return {path: disk.without_git_line_ends(path.read_bytes()) for path in paths if not table.deleted}
 
 
 def _renamed(correction: Correction, revision: int, renames: Sequence[Rename]) -> Correction:
@@ -75,9 +81,10 @@ def _renamed(correction: Correction, revision: int, renames: Sequence[Rename]) -
     return correction
 
 
-def read_corrections(path: Path) -> list[Correction]:
+def read_corrections(path: Path, data: bytes | None = None) -> list[Correction]:
+    """`data` is the file's content, if that has been read."""
     with readable(path):
-        return msgspec.json.Decoder(Correction).decode_lines(path.read_bytes())
+        return msgspec.json.Decoder(Correction).decode_lines(path.read_bytes() if data is None else data)
 
 
 def standing_corrections(
@@ -111,12 +118,11 @@ def open_conflicts(layout: Layout, table: TableInfo) -> dict[str, list[Correctio
             rivals[each.id] = dict(rivals.get(each.restored.of, {})) if each.restored else {}
         elif cell in last:
             rivals[last[cell].id][(each.restored or each).author] = each
-    found = {
-        winner.id: [e for e in rivals[winner.id].values() if not e.withdrawn and e.value != winner.value]
-        for winner in last.values()
-        if not winner.withdrawn
-    }
-    return {name: lost for name, lost in found.items() if lost}
+    found = {}
+    for winner in (each for each in last.values() if not each.withdrawn):
+        if lost := [e for e in rivals[winner.id].values() if not e.withdrawn and e.value != winner.value]:
+            found[winner.id] = lost
+    return found
 
 
 def file_id(data: bytes) -> str:
@@ -135,7 +141,7 @@ def add_corrections(
 ) -> None:
     table = transaction.catalog.table(table_id)
     assert table is not None  # the operation's lock keeps it
-    data = msgspec.json.Encoder().encode_lines(more)
+    data = encode_corrections(more)
     checksum = chained(table.corrections_checksum, data)
     table = table.but(corrections=table.corrections + 1, corrections_checksum=checksum)
     transaction.move(workspace.stage(data), transaction.layout.correction_file(table, table.corrections))

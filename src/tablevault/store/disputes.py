@@ -6,7 +6,9 @@ from tablevault.store.column_writer import patched
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Mark
+from tablevault.store.notes import Note, NoteKind
 from tablevault.store.objects import Objects
+from tablevault.store.records import InstanceInfo
 from tablevault.values.keys import key_at
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
@@ -38,3 +40,8 @@ def conflicts_text(instance: Instance) -> list[str]:
         f"sides changed them, and the first pushed hold. The others are in {others}. "
         "Upsert or correct each to settle it"
     ]
+
+
+def conflict_notes(info: InstanceInfo) -> list[Note]:
+    """The conflicts that are about its whole table."""
+    return [each for each in info.typed_notes if each.kind is NoteKind.CONFLICT]

@@ -77,7 +77,7 @@ class ClaimedOperation:
         if status == "stopped":
             self.stop_children(author)
         with self.ending(status, author, **changes) as transaction:
-            if status not in UNFINISHED and self.info.made_table and not keep_table:
+            if status not in UNFINISHED and not keep_table:
                 self._unmake_table(transaction)
 
     def end_after_death(self) -> None:
@@ -90,8 +90,7 @@ class ClaimedOperation:
             return
         error = f"{_DIED}, so it was rolled back"
         with self.ending("failed", self.info.author, error=error, abandoned=True) as transaction:
-            if self.info.made_table:
-                self._unmake_table(transaction)
+            self._unmake_table(transaction)
             self.store.catalog.add_erasure("", EVERYTHING)  # for any object that it had published
 
     def stop_children(self, author: str) -> None:
@@ -105,7 +104,7 @@ class ClaimedOperation:
         """A table that was made for this operation goes with it, unless it has calls worth keeping."""
         catalog = self.store.catalog
         table = catalog.table(self.info.table_id or "")
-        if table is None or table.deleted:
+        if not self.info.made_table or table is None or table.deleted:
             return
         is_in_use = (
             catalog.latest(table.id)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from tablevault.store import earlier_releases
 from tablevault.store.objects import Objects
-from tablevault.store.parquet import PathOf, put_ranges, put_table, read_ranges, read_table
+from tablevault.store.parquet import PathOf, put_ranges, put_table, read_once, read_ranges, read_table
 from tablevault.store.records import ColumnInfo, Correction
 from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, FailureKind
@@ -111,7 +112,8 @@ class StoredMarks:
     def of_range(self, number: int) -> dict[int, Fact]:
         if number not in self._read:
             checksum = self.ranges.files.get(number)
-            self._read[number] = _facts(read_table(self._path_of(checksum), checksum)) if checksum else {}
+            read = partial(_facts, checksum, self._path_of)
+            self._read[number] = read_once((Mark, checksum), read, lambda facts: 300 * len(facts))
         return self._read[number]
 
     def all(self) -> dict[int, Fact]:
@@ -180,7 +182,10 @@ def _table(facts: Mapping[int, Fact]) -> pa.Table:
     return table.replace_schema_metadata({_KINDS: msgspec.json.encode(runs)}) if runs else table
 
 
-def _facts(table: pa.Table) -> dict[int, Fact]:
+def _facts(checksum: str | None, path_of: PathOf) -> dict[int, Fact]:
+    if checksum is None:
+        return {}
+    table = read_table(path_of(checksum), checksum)
     runs = (table.schema.metadata or {}).get(_KINDS, b"[]")
     decoded = msgspec.json.decode(runs, type=list[tuple[FailureKind, int]])
     kinds = (kind for kind, count in decoded for _ in range(count))

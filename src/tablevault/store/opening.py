@@ -83,15 +83,13 @@ def _create(store: Store, info: VaultInfo) -> None:
                     leftover.unlink()
             protect_from_git(layout)
             Catalog.create(layout.catalog)
-            _describe(layout, info)  # from here on, it is a vault
+            _write_at_top(layout, layout.description, descriptions.dump(info))  # from here on, it is a vault
 
 
 def protect_from_git(layout: Layout) -> None:
     """Keep git from changing line ends, which would change the files' checksums."""
     if not layout.git_attributes.exists():
-        staged = layout.metadata / f".attributes-{secrets.token_hex(4)}"
-        disk.write(staged, b"* -text\n", durable=False)
-        os.replace(staged, layout.git_attributes)
+        _write_at_top(layout, layout.git_attributes, b"* -text\n")
 
 
 def checked_format(layout: Layout) -> int:
@@ -116,13 +114,15 @@ def upgrade(store: Store) -> None:
         with writing(), store.exclusive():
             layout = store.layout
             if checked_format(layout) < FORMAT:
-                _describe(layout, descriptions.load(layout.description, VaultInfo).but(format=FORMAT))
+                info = descriptions.load(layout.description, VaultInfo).but(format=FORMAT)
+                _write_at_top(layout, layout.description, descriptions.dump(info))
         store.format = FORMAT
 
 
-def _describe(layout: Layout, info: VaultInfo) -> None:
-    disk.write(staged := layout.metadata / ".description", descriptions.dump(info))
-    os.replace(staged, layout.description)
+def _write_at_top(layout: Layout, path: Path, data: bytes) -> None:
+    """By way of the metadata folder, so that a kill leaves no stray file in the vault's own."""
+    disk.write(staged := layout.metadata / f".{secrets.token_hex(4)}", data)
+    os.replace(staged, path)
     system.sync([layout.root])
 
 
@@ -208,13 +208,10 @@ def _with_later_corrections(layout: Layout, described: TableInfo) -> TableInfo:
 
 def _add_operations(layout: Layout, catalog: Catalog) -> list[log.Entry]:
     """Gives the log's entries."""
-    entries = []
-    for entry, digest in log.read(layout.log):
-        catalog.set_fact("log_head", digest)
-        if entry:
-            entries.append(entry)
-    last_entries = {entry.operation.id: entry for entry in entries}
-    for entry in last_entries.values():
+    lines = list(log.read(layout.log))
+    entries = [entry for entry, _ in lines if entry]
+    catalog.set_fact("log_head", lines[-1][1] if lines else "")
+    for entry in {entry.operation.id: entry for entry in entries}.values():
         catalog.put_operation(entry.operation)
         if entry.operation.status in UNFINISHED:
             catalog.add_locks(entry.operation.id, entry.locks)
@@ -260,14 +257,14 @@ def catch_up(store: Store, author: str, *, only_by_log: bool = False) -> None:
         if not find():
             return
     with store.commit_lock():
-        if not (missing := find()):
+        if not store.is_commit_finished or not (missing := find()):
             return
+        problem = f"the catalog of {store.layout.root} was behind the vault's files: it lacked {missing}"
         try:
             rebuild_catalog(store, author)
-            outcome = "It has been rebuilt from them; verify() lists anything else that is missing."
-        except StorageError:
-            outcome = "It cannot be rebuilt without writing, so reads show the vault as it was earlier."
-    warn(f"the catalog of {store.layout.root} was behind the vault's files: it lacked {missing}. {outcome}")
+        except StorageError as error:  # reads would show the vault as it was earlier
+            raise StorageError(f"{problem}. To rebuild it, open a copy that can be written to") from error
+    warn(f"{problem}. It has been rebuilt from them; verify() lists anything else that is missing.")
 
 
 def _behind_the_log(store: Store) -> str | None:

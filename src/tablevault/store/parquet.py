@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import pyarrow as pa
@@ -18,6 +19,8 @@ PathOf = Callable[[str], str | Path]
 """Gives the file with a checksum."""
 BY_ROW = 65_536
 _ALL_ROWS = 2**62
+_KEPT_BYTES = 64 << 20
+_kept: ContextVar["_KeptFiles | None"] = ContextVar("kept_files", default=None)
 
 
 @contextmanager
@@ -36,11 +39,40 @@ def put_table(objects: Objects, table: pa.Table, compression: str = "zstd", **op
     return objects.put_bytes(memoryview(sink.getvalue()))
 
 
+class _KeptFiles(dict[object, Any]):
+    size = 0
+
+
+@contextmanager
+def keeping_reads() -> Iterator[None]:
+    """In the block, files that were read lately are not read again. A table's instances share most."""
+    token = _kept.set(_KeptFiles())
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+def read_once(name: object, read: Callable[[], T], size: Callable[[T], int]) -> T:
+    """What `read` gives, which nobody may change. `name` has the checksum of the file that it reads."""
+    if (kept := _kept.get()) is None:
+        return read()
+    if name not in kept:
+        if kept.size > _KEPT_BYTES:
+            _kept.set(kept := _KeptFiles())
+        kept[name] = read()
+        kept.size += size(kept[name]) + 4096
+    return cast(T, kept[name])
+
+
 def read_table(path: str | Path, checksum: str) -> pa.Table:
     """Raises `FormatError` unless the file has this checksum. It is checked before anything parses it."""
-    data = disk.read_checked(path, checksum)
+
+    def read() -> pa.Table:
+        return pq.ParquetFile(pa.BufferReader(disk.read_checked(path, checksum))).read(use_threads=False)
+
     with readable(path):
-        return pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        return read_once(checksum, read, pa.Table.get_total_buffer_size)
 
 
 def read_stored(checksum: str, path_of: PathOf, kind: type[T]) -> T:

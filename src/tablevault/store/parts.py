@@ -1,19 +1,33 @@
-"""The files of a column: its parts, the patches over them, and the list of both."""
+"""The files of a column: its parts, the patches over them, the list of both, and a key's filters.
 
+A filter tells whether a part may have a key. It is a Bloom filter in which all of a key's bits lie in one
+64-bit word, so one read answers. Nothing trusts it: a key that it points to is compared, and one that it
+misses is looked for in every part.
+"""
+
+import os
 from collections.abc import Iterator
+from pathlib import Path
+from zlib import crc32
 
 import msgspec
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from tablevault.store import key_hints
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_table, read_ranges, read_stored
 from tablevault.store.records import ColumnInfo, Record
-from tablevault.values import slices
+from tablevault.values import hashing, slices
 from tablevault.values.column import Column
 
 _SAMPLE = 4096
 _BULK_BYTES = 512 << 10
+SHORTEST_FILTERED = 2048
+"""A part of a key with fewer rows has no filter, and is read instead."""
+_KEYS_PER_WORD = 4
+
+Hashes = NDArray[np.uint64]
 
 
 class Part(Record, frozen=True, kw_only=True, omit_defaults=True):
@@ -84,14 +98,14 @@ def put_part(objects: Objects, field: str, cells: Column, size: int, *, is_key: 
     if cells.encoding == "artifact":
         listed = msgspec.json.encode(cells.artifacts, order="sorted")
         manifest = objects.put_bytes(msgspec.json.format(listed))
-    hashes = key_hints.hashes_of(cells.flat) if is_key and len(cells) >= key_hints.SHORTEST else None
+    hashes = hashes_of(cells.flat) if is_key and len(cells) >= SHORTEST_FILTERED else None
     return Part(
         file=file,
         rows=len(cells),
         size=size,
         has_blanks=bool(cells.blanks().any()),
         manifest=manifest,
-        filter=None if hashes is None else objects.put_bytes(key_hints.make_filter(hashes)),
+        filter=None if hashes is None else objects.put_bytes(make_filter(hashes)),
     )
 
 
@@ -131,9 +145,8 @@ def listed_ranges(checksum: str | None, path_of: PathOf) -> Iterator[str]:
 
 def manifests(info: ColumnInfo, path_of: PathOf) -> list[str]:
     if info.parts and info.encoding == "artifact":
-        return [
-            part.manifest for part in read_stored(info.checksum, path_of, PartList).pieces if part.manifest
-        ]
+        pieces = read_stored(info.checksum, path_of, PartList).pieces
+        return [part.manifest for part in pieces if part.manifest]
     return [info.manifest] if info.manifest else []
 
 
@@ -145,3 +158,38 @@ def column_objects(info: ColumnInfo, path_of: PathOf) -> Iterator[str]:
     yield from listed_ranges(info.marks, path_of)
     for manifest in manifests(info, path_of):
         yield from read_manifest(manifest, path_of).values()
+
+
+def hashes_of(keys: pa.Array) -> Hashes | None:
+    """None unless they are whole numbers or text, with no null."""
+    if keys.null_count:
+        return None
+    if pa.types.is_integer(keys.type):
+        numbers = keys.to_numpy().astype(np.uint64)
+    elif hashing.is_bytes(keys.type):
+        numbers = np.fromiter(map(crc32, keys.cast(pa.large_binary()).to_pylist()), np.uint64, len(keys))
+    else:
+        return None
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        numbers = (numbers ^ (numbers >> 31)) * np.uint64(factor)
+    return np.asarray(numbers ^ (numbers >> 31))
+
+
+def _bits(hashes: Hashes) -> Hashes:
+    return np.bitwise_or.reduce([np.uint64(1) << ((hashes >> shift) & 63) for shift in (0, 6, 12, 18, 24)])  # type: ignore[no-any-return]
+
+
+def make_filter(hashes: Hashes) -> bytes:
+    words = np.zeros(len(hashes) // _KEYS_PER_WORD + 1, "<u8")
+    np.bitwise_or.at(words, (hashes >> 32) % len(words), _bits(hashes))
+    return words.tobytes()
+
+
+def may_hold(paths: list[str | Path], wanted: Hashes) -> list[bool]:
+    """For each filter: whether its part may have the one key that is `wanted`."""
+    place, bits, answers = int(wanted[0]) >> 32, int(_bits(wanted)[0]), []
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            file.seek(place % max(file.seek(0, os.SEEK_END) // 8, 1) * 8)
+            answers.append(int.from_bytes(file.read(8), "little") & bits == bits)
+    return answers

@@ -14,7 +14,7 @@ Kind = Literal["table", "instance", "segment", "corrections", "operation", "modu
 R = TypeVar("R", bound=Record)
 
 
-class Item(Record, frozen=True, kw_only=True, omit_defaults=True):
+class Item(Record, frozen=True, kw_only=True, omit_defaults=True, gc=False):
     """One shared thing. It holds only names and hashes, since a remote keeps it for ever."""
 
     kind: Kind
@@ -33,7 +33,7 @@ class Item(Record, frozen=True, kw_only=True, omit_defaults=True):
         return f"{self.kind}/{self.id}"
 
 
-class Taken(Record, frozen=True):
+class Taken(Record, frozen=True, gc=False):
     """An item that this vault has pulled or pushed."""
 
     record: str | None
@@ -60,7 +60,7 @@ class RemoteState(Record, frozen=True, kw_only=True):
     """Nothing that it holds is covered by one of its tombstones. Release 0.2.0 did not see to that."""
 
 
-class Contest(Record, frozen=True, kw_only=True):
+class Contest(Record, frozen=True):
     """A version of which both sides made instances."""
 
     table_id: str

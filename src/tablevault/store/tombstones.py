@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from tablevault.values.plain import named
 from tablevault.values.slices import Unread
 from tablevault.values.text import as_text
 from tablevault.values.wording import counted
+
+encode = partial(msgspec.json.encode, order="deterministic")
 
 
 class HashedKeys(Record, frozen=True, kw_only=True):
@@ -72,10 +75,6 @@ def keys_at(columns: Sequence[AnyColumn], rows: Rows) -> Iterable[tuple[Any, ...
     return zip(*map(values, columns), strict=True)
 
 
-def encode(tombstone: Tombstone) -> bytes:
-    return msgspec.json.encode(tombstone, order="deterministic")
-
-
 def all_tombstones(layout: Layout) -> list[Tombstone]:
     found = []
     for path in sorted(layout.tombstones.glob("[!.]*.json")):
@@ -88,8 +87,11 @@ def covered_tables(tables: Sequence[TableInfo], tombstone: Tombstone) -> list[Ta
     """Its own table, and each of that name if one of the two is deleted. `tables` includes those."""
     own = sorted((each for each in tables if tombstone.table_id in each.ids), key=lambda each: each.deleted)
     name, is_gone = (own[0].name, own[0].deleted) if own else (tombstone.table, True)
-    namesakes = (each for each in tables if names.normal(each.name) == names.normal(name))
-    return [*own, *(each for each in namesakes if each not in own and (is_gone or each.deleted))]
+    return [*own, *(t for t in namesakes(tables, name) if t not in own and (is_gone or t.deleted))]
+
+
+def namesakes(tables: Iterable[TableInfo], name: str) -> list[TableInfo]:
+    return [each for each in tables if names.normal(each.name) == names.normal(name)]
 
 
 def forgotten_keys(store: Store, table: TableInfo) -> list[HashedKeys]:
@@ -120,10 +122,8 @@ def forgotten_rows(
     """Which of the rows that are about to be written must be left out."""
     found = positions(0)
     for keys in forgotten:
-        if held := keys.columns_in(columns, primary_key):
-            cells = [
-                each.whole() if isinstance(each, Unread) else each for each in map(columns.__getitem__, held)
-            ]
+        if held := [columns[name] for name in keys.columns_in(columns, primary_key) or ()]:
+            cells = [each.whole() if isinstance(each, Unread) else each for each in held]
             found = np.union1d(found, np.flatnonzero(keys.among(cells, positions(len(cells[0])))))
     return found
 

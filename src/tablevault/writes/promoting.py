@@ -10,8 +10,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
-from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.following import follow_corrections
+from tablevault.writes.corrections.editing import Edit, follow_corrections
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock
 
 

@@ -24,6 +24,7 @@ from tablevault.store.arrivals import (
     as_cells,
     earlier_deliveries,
     earlier_numbers,
+    hidden,
     lend_arrivals,
     put_deliveries,
     recorded_arrivals,
@@ -150,8 +151,8 @@ class Intake:
         if incoming.mode == "replace" or (self.key and not incoming.only_new_files):
             return incoming.batches
         if self.key:
-            last = {each.path: each.checksum for each in self._deliveries}
-            return [each for each in incoming.batches if last.get(self._delivery(each).path) != each.checksum]
+            last = {hidden(each.path): each.checksum for each in self._deliveries}
+            return [e for e in incoming.batches if last.get(hidden(self._delivery(e).path)) != e.checksum]
         equal = defaultdict(list)
         for each in self._deliveries:
             equal[each.checksum].append(each)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import msgspec
 
 from tablevault.engine.ingest.intake import reads_files
 from tablevault.provenance.actor import Actor
-from tablevault.sharing.merging.three_way import merge_rows
-from tablevault.store.disputes import conflicts_text
+from tablevault.sharing.merging.three_way import RowMerge, Sides
+from tablevault.store.disputes import conflict_notes, conflicts_text
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id, last_instance
 from tablevault.store.names import CAPTURED_ENDING
@@ -18,39 +17,38 @@ from tablevault.store.records import InstanceInfo
 from tablevault.store.shared import Contest
 from tablevault.store.store import Store
 from tablevault.writes.committing import committing
-from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.following import follow_corrections
+from tablevault.writes.corrections.editing import Edit, follow_corrections
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock, operate
 
 
 def settle_contest(actor: Actor, contest: Contest, borrow: Callable[[str], Instance | None]) -> list[str]:
     """Gives what the user should know. It can be repeated. `borrow` gives the source's instances."""
-    while True:
+
+    def merged(operation: Operation, sides: Sides) -> Edit | None:
+        base, ours, theirs = sides
+        if ours.info.merged_with == theirs.info.id:
+            return _corrected(operation, ours, [], False)
+        has_own_rows = all(reads_files(builder) for each in (ours, theirs) for builder in each.info.builders)
+        if not (has_own_rows and _both_made(*sides)):
+            return _corrected(operation, *_choose(*sides))
+        base = (borrow(base.info.id) or base) if base and base.archived else base
+        return RowMerge(operation, (base, ours, theirs), {*contest.operations, ours.info.operation}).run()
+
+    while sides := _sides(actor.store, contest):
         with suppress(Overtaken):
-            if (sides := _sides(actor.store, contest)) is None:
-                return []
-            base, ours, theirs = sides
-            is_merged = ours.info.merged_with == theirs.info.id
-            if not is_merged and _both_made(*sides) and _have_rows_of_their_own(ours, theirs):
-                base = (borrow(base.info.id) or base) if base and base.archived else base
-                since = {*contest.operations, ours.info.operation}
-                return _commit(actor, ours, partial(merge_rows, base, ours, theirs, since), theirs)
-            winner, more, is_unjoined = (ours, [], False) if is_merged else _choose(base, ours, theirs)
-            return _commit(actor, ours, partial(_corrected, winner, more, is_unjoined), theirs)
+            return _commit(actor, sides, merged)
+    return []
 
 
-def _sides(store: Store, contest: Contest) -> tuple[Instance | None, Instance, Instance] | None:
+def _sides(store: Store, contest: Contest) -> Sides | None:
     """Ours is the version's latest, which a write since the pull may have changed. None if one is gone."""
-    base, ours, theirs = (
-        instance_by_id(store, each or "") for each in (contest.base, contest.ours, contest.theirs)
-    )
+    ids = (contest.base or "", contest.ours, contest.theirs)
+    base, ours, theirs = (instance_by_id(store, each) for each in ids)
     if theirs is None or theirs.archived:
         return None
     latest = last_instance(store, theirs.table, contest.version)
     ours = ours if latest is None or latest.info.id == theirs.info.id else latest
-    if ours is None or ours.archived:
-        return None
-    return base, ours, theirs
+    return None if ours is None or ours.archived else (base, ours, theirs)
 
 
 def _made_in(instance: Instance) -> tuple[object, ...]:
@@ -63,18 +61,11 @@ def _both_made(base: Instance | None, ours: Instance, theirs: Instance) -> bool:
     return len({_made_in(each) for each in (base, ours, theirs) if each}) == (3 if base else 2)
 
 
-def _have_rows_of_their_own(ours: Instance, theirs: Instance) -> bool:
-    return all(reads_files(builder) for each in (ours, theirs) for builder in each.info.builders)
-
-
 def _recipe(instance: Instance) -> object:
     """Without the endings that come from the table's id, which two vaults need not share."""
     texts = {name: CAPTURED_ENDING.sub("", text) for name, text in instance.builder_texts().items()}
-    captured = [
-        each.code.fingerprint
-        for each in instance.info.builders
-        if each.code and CAPTURED_ENDING.search(each.code.module)
-    ]
+    codes = filter(None, (each.code for each in instance.info.builders))
+    captured = [code.fingerprint for code in codes if CAPTURED_ENDING.search(code.module)]
     return texts, captured, instance.info.primary_key
 
 
@@ -93,7 +84,7 @@ def _choose(base: Instance | None, ours: Instance, theirs: Instance) -> tuple[In
     return ours if other == was != mine else theirs, [], cells[0] != cells[1]
 
 
-def _corrected(winner: Instance, notes: list[Note], is_unjoined: bool, operation: Operation) -> Edit | None:
+def _corrected(operation: Operation, winner: Instance, notes: list[Note], is_unjoined: bool) -> Edit | None:
     """None if `winner` is the latest instance already, and lacks nothing."""
     operation.require_held(winner)
     follow_corrections(edit := Edit(operation, winner))
@@ -103,23 +94,21 @@ def _corrected(winner: Instance, notes: list[Note], is_unjoined: bool, operation
         return None
     is_unjoined = bool(winner.info.builders) and (is_unjoined or bool(winner.info.unjoined))
     kept = [each for each in winner.info.typed_notes if each.kind in (NoteKind.CONFLICT, NoteKind.LEFT_OUT)]
-    edit.info = edit.info.with_notes([*kept, *notes]).but(
-        description="merged", unjoined=is_unjoined or msgspec.UNSET
-    )
+    edit.info = edit.info.with_notes([*kept, *notes])
+    edit.update(description="merged", unjoined=is_unjoined or msgspec.UNSET)
     return edit
 
 
-def _commit(
-    actor: Actor, ours: Instance, make: Callable[[Operation], Edit | None], theirs: Instance
-) -> list[str]:
+def _commit(actor: Actor, sides: Sides, make: Callable[[Operation, Sides], Edit | None]) -> list[str]:
     """Raises `Overtaken` if the table changed meanwhile."""
+    _, ours, theirs = sides
     store, version = actor.store, ours.info.version
     before = (store.catalog.latest(ours.table.id, version), ours.table)
     with operate(actor, "merge", None, table=ours.table.name) as operation:
         operation.lock_table(ours.table.name, lambda table: [corrections_lock(table)])
         for each in (ours, theirs):
             operation.require_held(each)
-        if staged := make(operation):
+        if staged := make(operation, sides):
             staged.update(former_keys=_former_keys(staged.info, ours.info, theirs.info) or msgspec.UNSET)
             staged.update(merged_with=theirs.info.id)
         with committing(operation, staged, version=version) if staged else operation.commit(version=version):
@@ -128,11 +117,7 @@ def _commit(
     merged = last_instance(store, ours.table, version)
     if staged is None or merged is None:
         return []
-    new = [
-        e.text
-        for e in merged.info.typed_notes
-        if e.kind is NoteKind.CONFLICT and e not in ours.info.typed_notes
-    ]
+    new = [each.text for each in conflict_notes(merged.info) if each not in ours.info.typed_notes]
     said = [f'"{ours.table.name}": {each}' for each in (*new, *conflicts_text(merged))]
     if merged.info.unjoined:
         said.append(f'both sides executed "{ours.table.name}"; refresh joins their calls')
@@ -145,9 +130,6 @@ def _former_keys(merged: InstanceInfo, *sides: InstanceInfo) -> tuple[str, ...]:
     def types(info: InstanceInfo) -> list[str]:
         return [info.columns[name].type for name in info.primary_key]
 
-    retyped = (
-        e.id
-        for e in sides
-        if e.builders and e.primary_key == merged.primary_key and types(e) != types(merged)
-    )
+    alike = (each for each in sides if each.builders and each.primary_key == merged.primary_key)
+    retyped = (each.id for each in alike if types(each) != types(merged))
     return tuple(dict.fromkeys([*(name for each in sides for name in each.former_keys or ()), *retyped]))

@@ -1,74 +1,163 @@
-"""Merge the rows that two sides have ingested or written: three ways, by key."""
+"""Merge the rows that two sides have ingested or written: three ways, by key.
 
-from collections.abc import Collection, Sequence
+The sides first get the same columns, types and key, as the side that changed those has them.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import msgspec
 import numpy as np
 
 from tablevault.engine.ingest import upsert
-from tablevault.sharing.merging.shapes import MergeSide, give_one_type, is_key, renames
-from tablevault.store.arrivals import (
-    Delivery,
-)
+from tablevault.engine.steps.tabulate import with_dtypes
+from tablevault.provenance.computed import without_verdicts
+from tablevault.store.arrivals import Delivery, earlier_deliveries, earlier_numbers, recorded_arrivals
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.column_writer import RowOrder, taken
+from tablevault.store.column_writer import RowOrder, put_slices, taken
+from tablevault.store.columns import StoredColumn
+from tablevault.store.disputes import conflict_notes, disputes, settled
 from tablevault.store.instances import Instance
-from tablevault.store.marks import Fact, Mark
+from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.records import SELF
+from tablevault.store.records import SELF, InstanceInfo
+from tablevault.store.store import Store
 from tablevault.values.column import Column, Rows, positions
-from tablevault.values.keys import find_rows
-from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.following import follow_corrections
+from tablevault.values.keys import Groups, find_rows
+from tablevault.values.plain import UnstorableError
+from tablevault.values.slices import has_type_of
+from tablevault.writes.corrections.editing import Edit, follow_corrections
 from tablevault.writes.external import new_external
 from tablevault.writes.protocol import Operation
 
 
-def merge_rows(
-    base: Instance | None, ours: Instance, theirs: Instance, since: Collection[str], operation: Operation
-) -> Edit:
-    """Their rows, with what this side added, changed and removed. In a clash, their row holds.
+class MergeSide:
+    """One instance's rows, without their corrections."""
 
-    `since` has the operations that either side made after `base`, which tell as much if that is deleted.
-    """
-    return _RowMerge(operation, base, ours, theirs, since).run()
+    def __init__(self, store: Store, copy: InstanceBuilder) -> None:
+        assert copy.base is not None
+        self.instance, self.copy, self.key = copy.base, copy, copy.info.primary_key
+        self.length = copy.info.rows
+        self.columns = {name: without_verdicts(copy.objects, copy.base, name) for name in copy.info.columns}
+        self.disputes: dict[int, Mark] = disputes(self.columns[self.key[0]]) if self.key else {}
+        for name, column in self.columns.items():
+            self.columns[name] = settled(copy.objects, column, self.disputes)
+            copy.replace_column(self.columns[name].info.but(name=name))
+        self.deliveries = earlier_deliveries(store.catalog, copy.base)
+        copy.update(arrivals=recorded_arrivals(store.catalog, copy.base, copy.objects))
+        self.is_reshaped = False
+
+    def came_by(self, test: Callable[[Delivery], bool]) -> upsert.Mask:
+        """For each row, whether the write that brought it passes a test. One added by hand does."""
+        passes = np.array([*map(test, self.deliveries), True], bool)
+        return passes[earlier_numbers(self.instance, positions(self.length))]
+
+    def has_key(self, names: Sequence[str]) -> bool:
+        return bool(names) and set(names) <= self.columns.keys() and is_key([self.columns[n] for n in names])
+
+    def fits(self, key: Sequence[str]) -> bool:
+        return self.key == key or self.has_key(key)
+
+    def places_in(self, other: "MergeSide", key: Sequence[str], there: Sequence[str] = ()) -> Rows:
+        """Where each row is there, or -1. With no key, a row is known by its cells."""
+        if not self.length or not other.length:
+            return np.full(self.length, -1, np.int64)
+        if not key:
+            return upsert.match_by_content(other.columns, self.columns)
+        return find_rows([other.columns[n] for n in there or key], [self.columns[n].whole() for n in key])
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        self.is_reshaped |= not names.keys().isdisjoint(self.columns)
+        self.columns = {names.get(name, name): column for name, column in self.columns.items()}
+        self.key = tuple(names.get(name, name) for name in self.key)
+
+    def convert(self, name: str, blank: Column) -> bool:
+        """Give a column another type, if all its cells fit that."""
+        column = self.columns[name]
+        try:
+            cells = [with_dtypes({name: each}, {name: blank.type_name})[name] for each in column.slices()]
+        except (UnstorableError, ValueError):  # a type that cannot be declared
+            return False
+        if sum(len(each.failed) for each in cells) > len(column.failed):
+            return False
+        typed = (replace(each, pandas=blank.pandas) for each in cells)
+        self.columns[name] = put_slices(self.copy.objects, name, [blank, *typed], is_key=name in self.key)
+        self.is_reshaped = True
+        return True
 
 
-class _RowMerge:
-    def __init__(
-        self,
-        operation: Operation,
-        base: Instance | None,
-        ours: Instance,
-        theirs: Instance,
-        since: Collection[str],
-    ) -> None:
+def is_key(columns: Sequence[StoredColumn]) -> bool:
+    """Whether they tell all rows apart."""
+    has_nulls = any(each.nulls().any() for each in columns)
+    return not has_nulls and Groups([each.whole() for each in columns]).count == len(columns[0])
+
+
+def renames(before: InstanceInfo, side: MergeSide, other: MergeSide) -> dict[str, str]:
+    """A column that a side dropped, and one that it added with mostly the same cells, are one."""
+    gone = [name for name in before.columns if name not in side.columns and name in other.columns]
+    new = [name for name in side.columns if name not in before.columns and name not in other.columns]
+    if not gone or not new:
+        return {}
+    shared = next((key for key in (other.key, side.key) if side.has_key(key) and other.has_key(key)), None)
+    if shared is None and side.key and len(side.key) == len(other.key):
+        places = side.places_in(other, side.key, other.key)
+    else:
+        places = side.places_in(other, shared or ())
+    rows, found = np.flatnonzero(places >= 0), dict[str, str]()
+    for old, name in product(gone, new):
+        differs = upsert.differing(other.columns[old], places[rows], side.columns[name], rows)
+        if 2 * differs.sum() < len(rows) and old not in found and name not in found.values():
+            found[old] = name
+    return found
+
+
+def give_one_type(before: InstanceInfo | None, base: MergeSide | None, *sides: MergeSide) -> Iterator[str]:
+    """Each column gets the type that one side gave it, or else the other's. Gives those that fit neither."""
+    for name in [name for name in sides[0].columns if name in sides[1].columns]:
+        one, other = (each.columns[name] for each in sides)
+        if has_type_of(one.blank, other.blank) or one.nulls().all() or other.nulls().all():
+            continue
+        was = before.columns[name].type if before and name in before.columns else None
+        ranks = [(each.info.type == was, each.blank.type_name != "string") for each in (one, other)]
+        first, second = sides if ranks[0] <= ranks[1] else sides[::-1]
+        if not any(a.convert(name, b.columns[name].blank) for a, b in ((second, first), (first, second))):
+            yield name
+            continue
+        blank = first.columns[name].blank
+        if base and name in base.columns and not has_type_of(base.columns[name].blank, blank):
+            base.convert(name, blank)
+
+
+Sides = tuple[Instance | None, Instance, Instance]
+"""The last instance that both vaults had, ours, and theirs."""
+
+
+class RowMerge:
+    """Their rows, with what this side added, changed and removed. In a clash, their row holds."""
+
+    def __init__(self, operation: Operation, sides: Sides, since: Collection[str]) -> None:
+        """`since` has the operations of either side after the base, which tell as much if that is deleted."""
+
         def side(instance: Instance) -> MergeSide:
             return MergeSide(operation.store, InstanceBuilder.copy_of(operation.workspace, instance))
 
+        base, ours, theirs = sides
         self._catalog, self._since, self._edit = operation.store.catalog, since, Edit(operation, ours)
         self._mine, self._other = MergeSide(operation.store, self._edit), side(theirs)
-        self._before, self._base = (
-            base.info if base else None,
-            side(base) if base and not base.archived else None,
-        )
-        self._sides = [each for each in (self._mine, self._other, self._base) if each]
+        self._before = base.info if base else None
+        self._base = side(base) if base and not base.archived else None
         self._conflicts: list[str] = []
 
     def run(self) -> Edit:
         edit, mine, other = self._edit, self._mine, self._other
         had, key_then = self._follow_renames()
-        for name in give_one_type(self._before, self._base, [other, mine]):
+        for name in give_one_type(self._before, self._base, other, mine):
             self._conflicts.append(f'the sides gave "{name}" types that cannot be made one, so it has both')
         key = mine.key if other.key == key_then else other.key
         # Rows are matched by the key that the side which kept it wrote them with.
-        usable = (
-            each
-            for each in (key_then, key, mine.key)
-            if each and all(s.key == each or s.has_key(each) for s in (mine, other))
-        )
-        by = next(usable, ())
+        by = next((e for e in (key_then, key, mine.key) if e and mine.fits(e) and other.fits(e)), ())
         there = self._match(by)
         self._share_new_columns(had, by)
         order, clashes = self._decide(by, there)
@@ -90,7 +179,7 @@ class _RowMerge:
             return [], None
         names = renames(before, self._mine, self._base or self._other)
         names |= renames(before, self._other, self._base or self._mine)
-        for side in self._sides:
+        for side in filter(None, (self._mine, self._other, self._base)):
             side.rename(names)
         return [names.get(n, n) for n in before.columns], tuple(names.get(n, n) for n in before.primary_key)
 
@@ -98,7 +187,7 @@ class _RowMerge:
         base = self._base
         if base is None:
             return np.full(side.length, -1, np.int64)
-        return side.places_in(base, key if base.key == key or base.has_key(key) else ())
+        return side.places_in(base, key if base.fits(key) else ())
 
     def _match(self, key: Sequence[str]) -> Rows:
         """Where each of our rows is among theirs. With no key, rows that both appended are different ones."""
@@ -114,19 +203,16 @@ class _RowMerge:
             is_appended = side.came_by(partial(self._is_own_append, twin))
             free.append(np.flatnonzero((self._in_base(side, ()) < 0) & ~is_appended))
         if names := [name for name in mine.columns if name in other.columns]:
-            own, theirs = (
-                upsert.row_hashes([s.columns[n] for n in names], rows)
-                for s, rows in zip((mine, other), free, strict=True)
-            )
+            own = upsert.row_hashes([mine.columns[name] for name in names], free[0])
+            theirs = upsert.row_hashes([other.columns[name] for name in names], free[1])
             there[free[0]] = np.append(free[1], -1)[find_rows([theirs], [own])]
         return there
 
     def _is_own_append(self, other: MergeSide, delivery: Delivery) -> bool:
         """In one vault, it would have added its rows whatever the other side had written."""
         operation = self._catalog.operation(delivery.operation) if delivery.operation in self._since else None
-        is_repeat = delivery.checksum and any(
-            each.checksum == delivery.checksum and delivery.is_same_file(each) for each in other.deliveries
-        )
+        equal = (each for each in other.deliveries if each.checksum == delivery.checksum)
+        is_repeat = delivery.checksum and any(map(delivery.is_same_file, equal))
         return bool(operation and operation.arguments.get("mode") == "append" and not is_repeat)
 
     def _share_new_columns(self, had: Collection[str], key: Sequence[str]) -> None:
@@ -135,8 +221,7 @@ class _RowMerge:
         for giver, taker in ((mine, other), (other, mine)):
             for name in [name for name in giver.columns if name not in had and name not in taker.columns]:
                 for side in filter(None, (taker, self._base)):
-                    by = key if side.key == key or side.has_key(key) else ()
-                    order = RowOrder(side.places_in(giver, by), giver.length)
+                    order = RowOrder(side.places_in(giver, key if side.fits(key) else ()), giver.length)
                     side.columns[name], side.is_reshaped = taken(objects, giver.columns[name], order), True
 
     def _changed(self, side: MergeSide, key: Sequence[str]) -> upsert.Mask:
@@ -147,9 +232,8 @@ class _RowMerge:
     def _differs(self, side: MergeSide, other: MergeSide, places: Rows) -> upsert.Mask:
         """In the columns that both have."""
         differs, rows = np.ones(side.length, bool), np.flatnonzero(places >= 0)
-        one, two = (
-            {n: c for n, c in a.columns.items() if n in b.columns} for a, b in ((other, side), (side, other))
-        )
+        one = {name: column for name, column in other.columns.items() if name in side.columns}
+        two = {name: side.columns[name] for name in one}
         differs[rows] = ~upsert.same_rows(one, places[rows], two, rows)
         return differs
 
@@ -168,15 +252,9 @@ class _RowMerge:
     def _columns(self, had: Collection[str]) -> list[str]:
         """One that a side dropped goes, unless it may have been renamed and the other has written to it."""
         mine, other = self._mine, self._other
-        first, second = (
-            (mine, other)
-            if list(other.instance.info.columns) == list(self._before.columns if self._before else ())
-            else (other, mine)
-        )
-        names = list({**first.columns, **second.columns})
-        dropped = [
-            name for name in had if name in names and not (name in mine.columns and name in other.columns)
-        ]
+        is_as_before = list(other.instance.info.columns) == list(self._before.columns if self._before else ())
+        names = list(mine.columns | other.columns if is_as_before else other.columns | mine.columns)
+        dropped = [name for name in had if (name in mine.columns) != (name in other.columns)]
         for side, twin in ((mine, other), (other, mine)):
             has_new = any(name not in had for name in side.instance.info.columns if name in names)
             lacking = [name for name in dropped if name not in side.columns]
@@ -202,27 +280,20 @@ class _RowMerge:
                 version=info.version, origin=info.origin, arrivals=info.arrivals, lineage=copies
             )
             side.copy.set_columns(side.columns)
-        edit.set_columns(
-            {name: Column.of([None] * edit.info.rows) for name in names if name not in edit.info.columns}
-        )
+        edit.set_columns({n: Column.of([None] * edit.info.rows) for n in names if n not in edit.info.columns})
         edit.keep_columns(names)
 
-    def _set_key(
-        self, key: tuple[str, ...], matched_by: tuple[str, ...], was: tuple[str, ...] | None
-    ) -> None:
+    def _set_key(self, key: tuple[str, ...], used: tuple[str, ...], was: tuple[str, ...] | None) -> None:
+        """The rows were matched by `used`."""
         edit, keys = self._edit, {self._mine.key, self._other.key}
-        fits = set(key) <= edit.info.columns.keys() and (
-            not key or key == matched_by or is_key([edit.stored(n) for n in key])
-        )
-        if not fits:
-            self._conflicts.append(
-                f"the new primary key ({', '.join(key)}) does not tell both sides' rows apart"
-            )
+        has_columns = set(key) <= edit.info.columns.keys()
+        if not (has_columns and (key in ((), used) or is_key([edit.stored(name) for name in key]))):
+            named = ", ".join(key)
+            self._conflicts.append(f"the new primary key ({named}) does not tell both sides' rows apart")
+            key = used if set(used) <= edit.info.columns.keys() else ()
         elif len(keys) > 1 and was not in keys:
             self._conflicts.append("each side chose another primary key, and that of the first pushed holds")
-        edit.update(
-            primary_key=key if fits else matched_by if set(matched_by) <= edit.info.columns.keys() else ()
-        )
+        edit.update(primary_key=key)
 
     def _mark_disputes(self, order: Rows, there: Rows, clashes: Rows) -> None:
         """An earlier dispute stays, unless the base had it and one side has settled it."""
@@ -232,30 +303,20 @@ class _RowMerge:
         merged = np.full(mine.length + other.length + 1, -1, np.int64)
         merged[order] = positions(len(order))
         pairs = np.flatnonzero(there >= 0)
-        merged[pairs] = merged[mine.length + there[pairs]] = np.maximum(
-            merged[pairs], merged[mine.length + there[pairs]]
-        )
-        own, theirs = (
-            {int(merged[start + row]): mark for row, mark in side.disputes.items()}
-            for side, start in ((mine, 0), (other, mine.length))
-        )
+        twins = mine.length + there[pairs]
+        merged[pairs] = merged[twins] = np.maximum(merged[pairs], merged[twins])
+        own = {int(merged[row]): mark for row, mark in mine.disputes.items()}
+        theirs = {int(merged[mine.length + row]): mark for row, mark in other.disputes.items()}
         earlier = set(self._base.disputes.values()) if self._base else set()
-        marks: dict[int, Fact | None] = {
-            row: mark
-            for row, mark in (own | theirs).items()
-            if mark not in earlier or (row in own and row in theirs)
-        }
-        marks |= dict.fromkeys(
-            merged[mine.length + clashes].tolist(), Mark("disputed", mine.instance.info.id)
-        )
+        both = own.keys() & theirs.keys()
+        marks = {row: mark for row, mark in (own | theirs).items() if mark not in earlier or row in both}
+        disputed = Mark("disputed", mine.instance.info.id)
+        marks |= dict.fromkeys(merged[mine.length + clashes].tolist(), disputed)
         marks.pop(-1, None)
         edit.set_cells(edit.info.primary_key[0], {}, marks)
 
     def _open_conflicts(self) -> list[Note]:
         """Likewise for the conflicts that are about the whole table."""
-        own, theirs = (
-            [n for n in s.instance.info.typed_notes if n.kind is NoteKind.CONFLICT]
-            for s in (self._mine, self._other)
-        )
+        own, theirs = conflict_notes(self._mine.instance.info), conflict_notes(self._other.instance.info)
         earlier = self._before.typed_notes if self._before else ()
         return [n for n in dict.fromkeys([*theirs, *own]) if n not in earlier or (n in own and n in theirs)]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tablevault.sharing.items import refused
 from tablevault.sharing.receiving.download import Parcel
 from tablevault.sharing.receiving.tables import TableMatch
-from tablevault.sharing.sending.choosing import FULLER
+from tablevault.sharing.sending.offer import FULLER
 from tablevault.store import calls, disk
 from tablevault.store.calls import segment_objects
 from tablevault.store.erase import calls_used, is_claimed, outcomes

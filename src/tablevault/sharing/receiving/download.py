@@ -10,15 +10,15 @@ from tablevault.errors import NotFoundError, suggest
 from tablevault.sharing.items import (
     LooseInstance,
     SharedInstance,
-    checked_checksums,
+    check_name,
     checked_instance,
-    checked_segment,
     checked_table,
     decode,
     encode,
+    modules_of,
     needed_objects,
 )
-from tablevault.sharing.remote.objects import MissingObjectsError
+from tablevault.sharing.remote.objects import HASH, MissingObjectsError
 from tablevault.sharing.sending.offer import Offer, shared_table
 from tablevault.sharing.sources import PullSource
 from tablevault.store import names
@@ -49,6 +49,8 @@ class Parcel:
     """The items that are news to this vault, with their records. Their files are in the workspace."""
 
     state: RemoteState
+    has_order: bool
+    """All vaults put their instances and corrections in the source's order."""
     items: list[Item] = field(default_factory=list)
     tables: dict[str, TableInfo] = field(default_factory=dict)
     """All of the source's, by their items' ids."""
@@ -68,7 +70,9 @@ class Download:
 
     def get(self, checksums: Collection[str]) -> None:
         """Take hold of objects, from this vault where it has them."""
-        missing = [each for each in checked_checksums(checksums) if not self._objects.adopt(each, quick=True)]
+        for each in checksums:
+            check_name(HASH.fullmatch(each), each)
+        missing = [each for each in set(checksums) if not self._objects.adopt(each, quick=True)]
         self._folder.mkdir(exist_ok=True)
         self._source.fetch(missing, self._folder)
         for checksum in missing:
@@ -84,57 +88,52 @@ class Download:
         return {name: decode(Path(self._objects.path(each)), kind) for name, each in named.items()}
 
     def parcel(self, wanted: Wanted) -> Parcel:
-        state, every = self._state, self._state.items.values()
-        items = [
-            item
-            for item in every
-            if item.key not in state.taken or state.taken[item.key].record != item.record
-        ]
+        state, catalog, taken = self._state, self._store.catalog, self._state.taken
+        items = [e for key, e in state.items.items() if key not in taken or taken[key].record != e.record]
         if wanted.only_calls:
             items = [item for item in items if item.kind in ("table", "segment", "tombstone")]
+        parcel = Parcel(state, self._source.has_order, items)
         if not items and (wanted.tables is None or wanted.may_lack):
-            return Parcel(state)
-        for table in self._store.catalog.tables(deleted_too=True):  # so that an unchanged one is not fetched
+            return parcel
+        for table in catalog.tables(deleted_too=True):  # so that an unchanged one is not fetched
             self._objects.put_bytes(encode(shared_table(table)))
-        tables = self._read((item for item in every if item.kind == "table"), TableInfo)
-        parcel = Parcel(state, items, {name: checked_table(each) for name, each in tables.items()})
+        tables = self._read((item for item in state.items.values() if item.kind == "table"), TableInfo)
+        parcel.tables = {name: checked_table(each) for name, each in tables.items()}
         if wanted.tables is not None:
             self._narrow(parcel, wanted)
-        if any(item.kind == "instance" for item in parcel.items):
+        if parcel.of_kind("instance"):
             parcel.items += self._lost_here({item.key for item in parcel.items})
-        self._read_records(parcel)
-        if wanted.only_calls:
-            self._keep_to_calls(parcel)
-        return parcel
-
-    def _keep_to_calls(self, parcel: Parcel) -> None:
-        """A table that this vault has is not renamed, promoted or deleted."""
-        parcel.segments = {name: info for name, info in parcel.segments.items() if info.reusable}
-        own = {each for table in self._store.catalog.tables() for each in table.ids}
-        new = {name for name, table in parcel.tables.items() if own.isdisjoint(table.ids)}
-        kept = {"segment": parcel.segments.keys(), "table": new, "tombstone": parcel.tombstones.keys()}
-        parcel.items = [item for item in parcel.items if item.id in kept[item.kind]]
-
-    def _read_records(self, parcel: Parcel) -> None:
         self.get([item.record for item in parcel.items if item.record])
         for name, shared in self._read(parcel.of_kind("instance"), SharedInstance).items():
             parcel.instances[name] = checked_instance(name, shared)
         for name, segment in self._read(parcel.of_kind("segment"), SegmentInfo).items():
-            parcel.segments[name] = checked_segment(name, segment)
+            check_name(segment.id == name, segment.id)
+            if segment.reusable or not wanted.only_calls:
+                parcel.segments[name] = segment
         for name, operation in self._read(parcel.of_kind("operation"), OperationInfo).items():
             parcel.operations[name] = operation.but(id=name)
         for name, tombstone in self._read(parcel.of_kind("tombstone"), Tombstone).items():
             parcel.tombstones[name] = tombstone.but(id=name)
+        if wanted.only_calls:  # a table that this vault has is not renamed, promoted or deleted
+            own = {each for table in catalog.tables() for each in table.ids}
+            new = {name for name, table in parcel.tables.items() if own.isdisjoint(table.ids)}
+            kept = {"segment": parcel.segments.keys(), "table": new, "tombstone": parcel.tombstones.keys()}
+            parcel.items = [item for item in parcel.items if item.id in kept[item.kind]]
+        self._get_files(parcel)
+        return parcel
+
+    def _get_files(self, parcel: Parcel) -> None:
+        catalog, known = self._store.catalog, self._store.catalog.all_instance_ids()
+        instances = [each for name, each in parcel.instances.items() if name not in known]
+        pairs = ((each, catalog.segment(name)) for name, each in parcel.segments.items())
+        segments = [each for each, own in pairs if own is None or own.checksum != each.checksum]
+        needed_objects(instances, segments, parcel.of_kind("corrections"), self.path, self.get)
 
     def _narrow(self, parcel: Parcel, wanted: Wanted) -> None:
         every = list(self._state.items.values())
         owners = {each: name for name, table in parcel.tables.items() for each in table.ids}
-        live = {
-            names.normal(n): name
-            for name, t in parcel.tables.items()
-            if not t.deleted
-            for n in (*t.aliases, t.name)
-        }
+        kept = {name: table for name, table in parcel.tables.items() if not table.deleted}
+        live = {names.normal(each): name for name, t in kept.items() for each in (*t.aliases, t.name)}
         waiting, chosen, instances = list[str](), set[str](), list[SharedInstance]()
         for name in wanted.tables or ():
             local = self._store.catalog.table_named(name)
@@ -149,43 +148,23 @@ class Download:
             edges = (edge for each in instances for edge in each.info.lineage if edge.field != COPY_FIELD)
             waiting = [owners[edge.table_id] for edge in edges if edge.table_id in owners]
         pools = {builder.pool for each in instances for builder in each.info.builders}
-        files = {name for each in instances for name in each.info.checksums}
         segments = self._read(parcel.of_kind("segment"), SegmentInfo)
-
-        def is_wanted(item: Item) -> bool:
-            is_shared_call = (
-                item.kind == "segment" and item.id in segments and segments[item.id].pool in pools
-            )
-            is_used = item.kind == "module" and f"code/{item.id}.py" in files
-            return owners.get(item.table) in chosen or is_shared_call or is_used or item.kind == "tombstone"
-
-        parcel.items = list(filter(is_wanted, parcel.items))
+        shared_calls = {f"segment/{name}" for name, each in segments.items() if each.pool in pools}
+        used = shared_calls | modules_of(instances)
+        parcel.items = [
+            e for e in parcel.items if owners.get(e.table) in chosen or e.key in used or e.kind == "tombstone"
+        ]
 
     def _lost_here(self, coming: Collection[str]) -> list[Item]:
         """What was taken before, and has since been erased here, though new instances may need it."""
+        items, taken = self._state.items, self._state.taken
         with self._store.commit_lock():
-            offer = Offer(self._store, {})
-            stamps = {e.key: e.stamp for table in offer.tables.values() for e in offer.corrections(table)}
-            stamps |= {f"segment/{each.id}": each.checksum for each in self._store.catalog.segments()}
-        return [
-            item
-            for key, item in self._state.items.items()
-            if item.kind in ("segment", "corrections") and item.record
-            if key not in coming and key in self._state.taken
-            if (item.kind == "segment" and stamps.get(key) != self._state.taken[key].stamp)
-            or (item.kind == "corrections" and key not in stamps)
-        ]
-
-    def get_files(self, parcel: Parcel) -> None:
-        catalog = self._store.catalog
-        known = catalog.all_instance_ids()
-        instances = [each for name, each in parcel.instances.items() if name not in known]
-        segments = [
-            each
-            for each in parcel.segments.values()
-            if (catalog.segment(each.id) or each.but(checksum="")).checksum != each.checksum
-        ]
-        needed_objects(instances, segments, parcel.of_kind("corrections"), self.path, self.get)
+            offer = Offer(self._store)
+            whole = {each.key for table in offer.tables.values() for each in offer.corrections(table)}
+            stamps = {f"segment/{each.id}": each.checksum for each in self._store.catalog.segments()}
+        whole |= {key for key, stamp in stamps.items() if key in taken and taken[key].stamp == stamp}
+        files = (each for each in items.values() if each.kind in ("segment", "corrections") and each.record)
+        return [e for e in files if e.key in taken and e.key not in whole and e.key not in coming]
 
     def borrow(self, name: str) -> Instance | None:
         """An instance as the source has it, if this vault has since erased or deleted some of that."""
@@ -206,9 +185,8 @@ class Download:
         """Borrow what some instances were made from, however far up, and their tables' last before them."""
         catalog, found, seen = self._store.catalog, [], set(arrived)
         waiting = list(filter(None, map(catalog.instance, arrived)))
-        earlier = {
-            e.table: e.id for e in self._state.items.values() if e.kind == "instance" and e.id not in seen
-        }
+        items = self._state.items.values()
+        earlier = {item.table: item.id for item in items if item.kind == "instance" and item.id not in seen}
         tables = [table for name in {info.table_id for info in waiting} if (table := catalog.table(name))]
         named = [earlier.get(name) for table in tables for name in table.ids]
         while waiting or named:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from tablevault.sharing.items import encode, hash_of
+from tablevault.sharing.items import encode
 from tablevault.sharing.receiving.calls import join_calls
-from tablevault.sharing.receiving.corrections import join_corrections
+from tablevault.sharing.receiving.corrections import JoinedCorrections, items_of
 from tablevault.sharing.receiving.download import Parcel
-from tablevault.sharing.receiving.instances import join_instances
+from tablevault.sharing.receiving.instances import JoinedInstances, archive_and_erase
 from tablevault.sharing.receiving.tables import TableMatch
+from tablevault.sharing.remote.objects import hash_of
 from tablevault.sharing.sending.offer import instance_stamp, operation_stamp, table_stamp
 from tablevault.sharing.sources import Moved
 from tablevault.store import shared, tables, tombstones
@@ -21,14 +22,12 @@ from tablevault.values.wording import counted
 from tablevault.writes.protocol import Operation, table_lock
 
 
-def receive(
-    operation: Operation, parcel: Parcel, moved: Moved, notes: list[str], *, has_order: bool
-) -> RemoteState:
+def receive(operation: Operation, parcel: Parcel, moved: Moved, notes: list[str]) -> RemoteState:
     """Gives the state that it has saved."""
     store = operation.store
     while True:
         with store.commit_lock():
-            reception = _Reception(operation, parcel, has_order)
+            reception = _Reception(operation, parcel)
             held = [lock for lock in reception.locks() if set(store.catalog.holders(lock)) - {operation.id}]
             if not held:
                 state = reception.commit(moved)
@@ -40,24 +39,20 @@ def receive(
 class _Reception:
     """Make and commit it while no other commit can happen."""
 
-    def __init__(self, operation: Operation, parcel: Parcel, has_order: bool) -> None:
+    def __init__(self, operation: Operation, parcel: Parcel) -> None:
         self._operation, self._store, self._parcel = operation, operation.store, parcel
         self._workspace = workspace = operation.workspace
         self.notes: list[str] = []
         self._stamps: dict[str, str | None] = {}
         self._tables = TableMatch(self._store, parcel, self.notes)
-        self._instances = join_instances(self._store, parcel, self._tables, has_order=has_order)
-        joined = (
-            join_corrections(workspace, parcel, self._tables, each, has_order=has_order)
-            for each in self._tables
-        )
-        self._corrections = [each for each in joined if each]
+        self._instances = JoinedInstances(self._store, workspace, parcel, self._tables)
+        corrected = [each for each in self._tables if items_of(parcel, self._tables, each.after)]
+        self._corrections = [JoinedCorrections(workspace, parcel, self._tables, each) for each in corrected]
 
     def locks(self) -> list[Lock]:
         """Only adding needs none."""
-        reordered = self._instances.reordered_tables | {
-            each.match.after.id for each in self._corrections if each.is_reordered
-        }
+        reordered = {each.match.after.id for each in self._corrections if each.is_reordered}
+        reordered |= self._instances.reordered_tables
         locks = [Lock(each.table.id, each.info.id) for each in self._instances.deleted]
         for before, after in ((each.before, each.after) for each in self._tables if each.before):
             if before.id in reordered or (before.name, before.deleted) != (after.name, after.deleted):
@@ -66,17 +61,18 @@ class _Reception:
 
     def commit(self, moved: Moved) -> RemoteState:
         store, workspace, instances = self._store, self._workspace, self._instances
-        instances.stage(store, workspace)
-        calls = join_calls(store, workspace, self._parcel, self._tables, instances.live(store, workspace))
+        instances.stage()
+        calls = join_calls(store, workspace, self._parcel, self._tables, instances.live())
         workspace.objects.sync()
         with store.transaction() as transaction:
-            instances.delete(self._operation, transaction)
+            for instance in instances.deleted:
+                archive_and_erase(self._operation, transaction, instance)
             self._move_tables(transaction)
-            instances.commit(transaction, workspace)
+            instances.commit(transaction)
             calls.commit(transaction, workspace)
             self._stamps |= calls.stamps
             for corrections in self._corrections:
-                corrections.commit(transaction, workspace)
+                corrections.commit(transaction)
                 self._stamps |= corrections.stamps
             for match in self._tables:
                 if match.after != store.catalog.table(match.after.id):
@@ -93,15 +89,13 @@ class _Reception:
         new = [each.info for each in instances.new.values() if not each.deleted]
         moved.counts.update(
             instance=len(new),
-            deleted=len(instances.deleted),
-            segment=sum(each.calls for each in calls.new if not each.index),
-            corrections=sum(each.received for each in self._corrections),
+            deletion=len(instances.deleted),
+            call=sum(each.calls for each in calls.new if not each.index),
+            correction=sum(each.received for each in self._corrections),
         )
         touched = {each.table_id for each in new} | {each.table_id for each in calls.new}
         touched |= {each.table.id for each in instances.deleted}
-        moved.tables |= {
-            each.after.name for each in self._tables if each.after.id in touched or each.after != each.before
-        }
+        moved.tables |= {e.after.name for e in self._tables if e.after.id in touched or e.after != e.before}
         for each in (each for each in self._corrections if each.conflicts):
             self.notes.append(f'{counted(each.conflicts, "cell")} of "{each.match.after.name}" in conflict')
         return state
@@ -170,7 +164,7 @@ class _Reception:
             tombstones=tuple(each for each in known if arrived and each not in shared_ones),
             checks=tuple(shared_ones) if arrived and not state.is_thorough else (),
             contests=tuple(self._instances.contests),
-            deletions=tuple(self._instances.deleted_later),
+            deletions=self._instances.deleted_later,
         )
         if left != Unsettled():
             transaction.replace(self._workspace.stage(encode(left)), layout.unsettled)

@@ -28,12 +28,9 @@ class TableMatch:
         self._local = {table.id: Matched(table, table) for table in store.catalog.tables(deleted_too=True)}
         self._by_their_id: dict[str, Matched] = {}
         used = {item.table for item in parcel.items}
+        known = store.catalog.all_instance_ids()
         gaining = {
-            each.info.table_id
-            for name, each in parcel.instances.items()
-            if not each.deleted
-            and not store.catalog.instance(name)
-            and not store.catalog.instance(name, archived=True)
+            e.info.table_id for e in parcel.instances.values() if not (e.deleted or e.info.id in known)
         }
         changed = {item.id for item in parcel.of_kind("table")}
         unmatched = []
@@ -44,12 +41,16 @@ class TableMatch:
             if match and not (match.after.deleted and returns):
                 self._join(theirs, match)
                 if name in changed and not match.after.deleted:
-                    self._update(name, theirs, match)
+                    self._choose_current(theirs, match, was[1] if was else None)
+                    if theirs.deleted:
+                        self._delete(match)
             elif name in changed or not used.isdisjoint(theirs.ids):
                 unmatched.append(theirs)
         self._rename_all(sorted(changed & parcel.tables.keys()))  # the deleted ones have given up their names
         for theirs in unmatched:
-            self._join(theirs, self._named(theirs) or self._new(theirs))
+            if match := None if theirs.deleted else self._holder(theirs.name):
+                self._choose_current(theirs, match, None)
+            self._join(theirs, match or self._new(theirs))
 
     def _was(self, name: str) -> tuple[str, str | None, bool] | None:
         """A table's name, current version and deletion, when it was last pushed or pulled."""
@@ -64,12 +65,6 @@ class TableMatch:
         live = (each for each in self._local.values() if not each.after.deleted)
         return next((each for each in live if names.normal(each.after.name) == names.normal(name)), None)
 
-    def _named(self, theirs: TableInfo) -> Matched | None:
-        match = None if theirs.deleted else self._holder(theirs.name)
-        if match and not match.after.current:
-            match.after = match.after.but(current=theirs.current)
-        return match
-
     def _new(self, theirs: TableInfo) -> Matched:
         """One that was deleted here comes back as a new table, and the deleted one stays in the archive."""
         table_id = names.new_table_id() if theirs.id in self._local else theirs.id
@@ -79,18 +74,17 @@ class TableMatch:
         return match
 
     def _join(self, theirs: TableInfo, match: Matched) -> None:
-        others = [each for each in dict.fromkeys([*match.after.ids, *theirs.ids]) if each != match.after.id]
-        been = tuple(sorted({*(match.after.been_current or ()), *(theirs.been_current or ())}))
-        match.after = match.after.but(
-            other_ids=tuple(others) or msgspec.UNSET, been_current=been or msgspec.UNSET
-        )
+        ours = match.after
+        others = tuple(each for each in dict.fromkeys([*ours.ids, *theirs.ids]) if each != ours.id)
+        been = tuple(sorted({*(ours.been_current or ()), *(theirs.been_current or ())}))
+        match.after = ours.but(other_ids=others or msgspec.UNSET, been_current=been or msgspec.UNSET)
         for each in theirs.ids:
             if each not in self._by_their_id or not match.after.deleted:
                 self._by_their_id[each] = match
 
-    def _update(self, name: str, theirs: TableInfo, match: Matched) -> None:
-        ours, was = match.after, self._was(name)
-        then, mine, other = was[1] if was else None, ours.current or None, theirs.current or None
+    def _choose_current(self, theirs: TableInfo, match: Matched, then: str | None) -> None:
+        """`then` was the current version when the table was last pushed or pulled."""
+        ours, mine, other = match.after, match.after.current or None, theirs.current or None
         if mine == then:
             match.after = ours.but(current=theirs.current or ours.current)
         elif other not in (then, mine, None):
@@ -98,16 +92,16 @@ class TableMatch:
                 f'both sides chose the current version of "{ours.name}": it stays {mine} '
                 f"here, and was {other} there"
             )
-        if theirs.deleted:
-            own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))
-            if any(each not in self._parcel.state.items for each in own):
-                self._notes.append(
-                    f'"{ours.name}" was deleted there, and stays for its instances that are not pushed'
-                )
-            elif tables.draft_versions(self._store.layout, ours):
-                self._notes.append(f'"{ours.name}" was deleted there, and stays for its draft')
-            else:
-                match.after = match.after.but(deleted=True)
+
+    def _delete(self, match: Matched) -> None:
+        ours, stays = match.after, f'"{match.after.name}" was deleted there, and stays for its'
+        own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))
+        if any(each not in self._parcel.state.items for each in own):
+            self._notes.append(f"{stays} instances that are not pushed")
+        elif tables.draft_versions(self._store.layout, ours):
+            self._notes.append(f"{stays} draft")
+        else:
+            match.after = ours.but(deleted=True)
 
     def _rename_all(self, changed: list[str]) -> None:
         """Each once its new name is free. Left under the old one, its readers would read another table."""
@@ -152,6 +146,4 @@ class TableMatch:
 
     def __iter__(self) -> Iterator[Matched]:
         """Those that are deleted come first, and new ones last, so that each name is free in time."""
-        return iter(
-            sorted(self._local.values(), key=lambda each: (each.before is None, not each.after.deleted))
-        )
+        return iter(sorted(self._local.values(), key=lambda e: (e.before is None, not e.after.deleted)))

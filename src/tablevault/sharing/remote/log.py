@@ -1,12 +1,11 @@
 """A remote's marker, and its numbered log. Creating the next entry is the only way to commit."""
 
 import hashlib
-import math
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -18,11 +17,15 @@ FORMAT = 1
 MOST_DROPPED = 10_000
 _MARKER, _PROBE = "tablevault-remote.json", "probe"
 LOG_NAMES = (_MARKER, _PROBE, "log")
-_MOST_ENTRY, _MOST_PAYLOAD, _DEEPEST = 1 << 20, 1 << 18, 16
+_MOST_ENTRY, _MOST_PAYLOAD, _MOST_PACKS = 1 << 20, 1 << 18, 100
 _KEY = re.compile(r"log/([0-9]{12})\.json")
-_HEX, _FIELD = re.compile(r"[0-9a-f]{16,64}"), re.compile(r"[a-z][a-z0-9_]{0,31}")
 _Hex = Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{16,64}\Z")]
 _Number = Annotated[int, msgspec.Meta(ge=0, lt=10**12)]
+_Field = Annotated[str, msgspec.Meta(pattern=r"\A[a-z][a-z0-9_]{0,31}\Z")]
+_Payload = dict[_Field, _Hex | _Number | bool | list[_Hex]]
+_Pack = Annotated[str, msgspec.Meta(pattern=r"\Aobjects/[0-9a-f]{64}-[0-9]{1,4}\.pack\Z")]
+Pack = tuple[str, int]
+"""Its key and its size."""
 _Record = TypeVar("_Record")
 
 
@@ -46,6 +49,8 @@ class LogEntry:
     position: LogPosition
     payload: dict[str, Any] | None
     """None in a sweep: an entry that only announces which files are to be deleted."""
+    packs: dict[str, int] = field(default_factory=dict)
+    """The size of each pack that was uploaded for it, by key. They spare a reader the listing of all."""
 
 
 class _FormatHeader(msgspec.Struct, frozen=True):
@@ -61,7 +66,8 @@ class _Stored(_Marker, frozen=True):
     previous: _Hex
     last_sweep: LogPosition | None
     drop: list[_Hex]
-    payload: dict[str, Any] | None
+    payload: _Payload | None
+    packs: dict[_Pack, _Number] = {}
 
 
 @dataclass(frozen=True)
@@ -102,12 +108,25 @@ class Log:
             return self._place.size(_MARKER) is not None
         return False
 
-    def read(self, after: LogPosition) -> Iterator[LogEntry]:
+    def read(self, after: LogPosition) -> list[LogEntry]:
         """The entries that follow `after`. Finding that there is none takes two requests."""
         self._stored_at(after)
-        # A listing, unlike asking for the next number, also shows entries beyond a gap.
-        keys = (_KEY.fullmatch(each.key) for each in self._place.listing("log", after=_key(after.number)))
-        return self._following(after, max((int(found[1]) for found in keys if found), default=0))
+        keys, entries = map(_key, range(after.number + 1, self._last_number(after) + 1)), []
+        for data in in_parallel(lambda key: self._place.get(key, _MOST_ENTRY), keys):
+            key = _key(after.number + 1)
+            if data is None:
+                raise self._damaged(key, "it is missing, and later entries are there")
+            stored = self._decoded(key, data, _Stored)
+            if (stored.number, stored.previous) != (after.number + 1, after.hash):
+                raise self._damaged(key, "it does not follow from the entry before it")
+            after = _position(stored.number, data)
+            entries.append(LogEntry(after, stored.payload, stored.packs))
+        return entries
+
+    def _last_number(self, known: LogPosition) -> int:
+        """A listing, unlike asking for the next number, also shows entries beyond a gap."""
+        keys = (_KEY.fullmatch(each.key) for each in self._place.listing("log", after=_key(known.number)))
+        return max((int(found[1]) for found in keys if found), default=known.number)
 
     def base(self, after: LogPosition) -> Base:
         """Check that an entry may follow `after`. Raises `BehindError` if one does already."""
@@ -116,22 +135,22 @@ class Log:
         self.probe()
         if stored and stored.drop:
             return Base(after, after, frozenset(stored.drop))
-        if stored is None or stored.last_sweep is None:
-            return Base(after, None, frozenset())
-        sweep = self._stored_at(stored.last_sweep)
-        return Base(after, stored.last_sweep, frozenset(sweep.drop if sweep else ()))
+        sweep = self._stored_at(stored.last_sweep) if stored and stored.last_sweep else None
+        return Base(after, stored.last_sweep if stored else None, frozenset(sweep.drop if sweep else ()))
 
     def check_is_last(self, position: LogPosition) -> None:
-        if any(_KEY.fullmatch(each.key) for each in self._place.listing("log", after=_key(position.number))):
-            raise self._behind()
+        if self._last_number(position) > position.number:
+            raise BehindError(f"{self._place.name} has new entries; read them, then try again")
 
-    def append(self, base: Base, payload: dict[str, Any] | None, drop: Sequence[str] = ()) -> Base:
+    def append(
+        self, base: Base, payload: dict[str, Any] | None, drop: Sequence[str] = (), packs: Sequence[Pack] = ()
+    ) -> Base:
         """Commit the entry after `base`, or raise `BehindError` if another writer did."""
-        number, previous = base.position.number + 1, base.position.hash
-        stored = _Stored(FORMAT, secrets.token_hex(16), number, previous, base.last_sweep, [*drop], payload)
-        data = msgspec.json.encode(stored)
+        number, named = base.position.number + 1, dict(packs[:_MOST_PACKS])
+        facts = number, base.position.hash, base.last_sweep, [*drop], payload, named
+        data = msgspec.json.encode(_Stored(FORMAT, secrets.token_hex(16), *facts))
         if self._create(_key(number), data) != data:
-            raise self._behind()
+            raise BehindError(f"{self._place.name} has new entries; read them, then try again")
         position = _position(number, data)
         return Base(position, position, frozenset(drop)) if drop else replace(base, position=position)
 
@@ -165,19 +184,6 @@ class Log:
             f"The cause: {failure or 'the store says that it exists, and does not give it'}"
         )
 
-    def _following(self, last: LogPosition, end: int) -> Iterator[LogEntry]:
-        keys = map(_key, range(last.number + 1, end + 1))
-        for data in in_parallel(lambda key: self._place.get(key, _MOST_ENTRY), keys):
-            key = _key(last.number + 1)
-            if data is None:
-                raise self._damaged(key, "it is missing, and later entries are there")
-            stored = self._decoded(key, data, _Stored)
-            if (stored.number, stored.previous) != (last.number + 1, last.hash):
-                raise self._damaged(key, "it does not follow from the entry before it")
-            if not _is_textless(stored.payload):
-                raise self._damaged(key, "it holds more than hashes and numbers")
-            yield LogEntry(last := _position(stored.number, data), stored.payload)
-
     def _stored_at(self, position: LogPosition) -> _Stored | None:
         key = _key(position.number) if position.number else _MARKER
         data = self._place.get(key, _MOST_ENTRY)
@@ -203,34 +209,17 @@ class Log:
     def _damaged(self, key: str, why: str) -> FormatError:
         return FormatError(f"{self._place.name_of(key)} is damaged: {why}. Restore it, or use a new remote.")
 
-    def _behind(self) -> BehindError:
-        return BehindError(f"{self._place.name} has new entries; read them, then try again")
-
 
 def check_payload(payload: object) -> None:
-    if not isinstance(payload, dict) or not _is_textless(payload):
+    try:
+        size = len(msgspec.json.encode(msgspec.convert(payload, _Payload)))
+    except msgspec.ValidationError:
         raise ArgumentError(
             "a log entry can never be erased, so its payload is a dict of only field names, hashes and "
             "numbers; put text in an object"
-        )
-    if len(msgspec.json.encode(payload)) > _MOST_PAYLOAD:
-        raise ArgumentError(
-            f"a log entry's payload is at most {_MOST_PAYLOAD:,} bytes; put more in an object"
-        )
-
-
-def _is_textless(value: object, depth: int = 0) -> bool:
-    if isinstance(value, dict):
-        if not all(isinstance(key, str) and (_FIELD.fullmatch(key) or _HEX.fullmatch(key)) for key in value):
-            return False
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return depth < _DEEPEST and all(_is_textless(each, depth + 1) for each in value)
-    if isinstance(value, str):
-        return bool(_HEX.fullmatch(value))
-    if isinstance(value, int):
-        return abs(value) < 2**63
-    return value is None or (isinstance(value, float) and math.isfinite(value))
+        ) from None
+    if size > _MOST_PAYLOAD:
+        raise ArgumentError(f"a payload is at most {_MOST_PAYLOAD:,} bytes; put more in an object")
 
 
 def _key(number: int) -> str:

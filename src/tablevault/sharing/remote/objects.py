@@ -10,12 +10,14 @@ import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from tablevault.errors import ArgumentError, FormatError
+from tablevault.sharing.remote.log import Pack
 from tablevault.store import disk, system
-from tablevault.store.places.place import Meter, OnProgress, Place, for_each, in_parallel
+from tablevault.store.places.place import Meter, OnProgress, Place, in_parallel
 from tablevault.values.wording import counted
 
 LARGE, MOST_BYTES, MOST_OBJECTS = 1 << 20, 16 << 20, 4096
@@ -47,31 +49,31 @@ class ObjectFile:
     @property
     def id(self) -> str:
         """What the log calls it."""
-        return sha256(self.key.encode())
-
-    @property
-    def is_small_pack(self) -> bool:
-        return 0 < self.packed < MOST_OBJECTS // 4 and self.size < LARGE
+        return hash_of(self.key.encode())
 
 
 _Plan = dict[ObjectFile, list[Slot]]
 
 
-def sha256(data: bytes | memoryview) -> str:
+def hash_of(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
 def list_files(place: Place) -> list[ObjectFile]:
+    return object_files((each.key, each.size) for each in place.listing("objects"))
+
+
+def object_files(sizes: Iterable[tuple[str, int]]) -> list[ObjectFile]:
     """A file with any other name is not ours, and is left alone."""
-    named = ((each, _NAME.fullmatch(each.key)) for each in place.listing("objects"))
-    return [ObjectFile(each.key, each.size, name[1], int(name[2] or 0)) for each, name in named if name]
+    named = ((key, size, _NAME.fullmatch(key)) for key, size in sizes)
+    return [ObjectFile(key, size, name[1], int(name[2] or 0)) for key, size, name in named if name]
 
 
 def new_index(sizes: Mapping[str, int]) -> tuple[str, bytes]:
     """A pack's key, and the index that its objects follow in this order."""
     records = (_RECORD.pack(bytes.fromhex(hash), size) for hash, size in sizes.items())
     index = secrets.token_bytes(_SALT) + b"".join(records)
-    return f"objects/{sha256(index)}-{len(sizes)}.pack", index
+    return f"objects/{hash_of(index)}-{len(sizes)}.pack", index
 
 
 def grouped(sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
@@ -97,30 +99,23 @@ class MissingObjectsError(FormatError):
 
 def checked_hashes(hashes: Iterable[str]) -> set[str]:
     """A hash becomes a file's name, and may have come from the remote."""
-    found = set()
-    for each in hashes:
+    for each in (found := list(hashes)):
         if not isinstance(each, str) or not HASH.fullmatch(each):
             raise ArgumentError(f"an object's name is a SHA-256 in lower-case hex, not {ascii(each)[:80]}")
-        found.add(each)
-    return found
+    return set(found)
 
 
 class RemoteObjects:
     def __init__(self, place: Place, cache: Path | None) -> None:
         """A pack's index never changes, so one kept in `cache` is not asked for again."""
         self._place, self._cache = place, cache
-        self._earlier: set[str] | None = None
-        """The packs whose indexes were in the cache when the files were first listed."""
 
     def files(self) -> list[ObjectFile]:
         """List the files, and take the indexes of all other packs out of the cache."""
         files = list_files(self._place)
         if self._cache:
-            kept = {file.hash for file in files}
-            cached = set(disk.names_in(self._cache))
-            self._earlier = cached if self._earlier is None else self._earlier
             with suppress(OSError):
-                for name in filter(HASH.fullmatch, cached - kept):
+                for name in filter(HASH.fullmatch, set(disk.names_in(self._cache)) - {f.hash for f in files}):
                     system.unlink(self._cache / name)
         return files
 
@@ -138,39 +133,46 @@ class RemoteObjects:
     def _remember(self, index: bytes) -> None:
         if self._cache:
             with suppress(OSError):  # it only saves requests
-                disk.write(self._cache / sha256(index), index, durable=False)
+                disk.write(self._cache / hash_of(index), index, durable=False)
 
     def _index(self, file: ObjectFile) -> bytes | None:
         length = _SALT + file.packed * _RECORD.size
         if not 0 < file.packed <= MOST_OBJECTS or not length <= file.size <= length + MOST_BYTES:
             return None
         with suppress(OSError):
-            if self._cache and sha256(kept := (self._cache / file.hash).read_bytes()) == file.hash:
+            if self._cache and hash_of(kept := (self._cache / file.hash).read_bytes()) == file.hash:
                 return kept if len(kept) == length else None
         index = self._place.get_range(file.key, 0, length)
-        if index is None or len(index) != length or sha256(index) != file.hash:
+        if index is None or len(index) != length or hash_of(index) != file.hash:
             return None
         self._remember(index)
         return index
 
-    def upload(self, sources: Mapping[str, Source], progress: OnProgress | None) -> None:
-        sizes = {
-            h: len(each) if isinstance(each, bytes) else each.stat().st_size for h, each in sources.items()
-        }
+    def upload(self, sources: Mapping[str, Source], progress: OnProgress | None) -> list[Pack]:
+        sizes = {h: len(e) if isinstance(e, bytes) else e.stat().st_size for h, e in sources.items()}
         meter = Meter(sum(sizes.values()), progress)
 
-        def send(group: dict[str, int]) -> None:
+        def content_of(hash: str) -> bytes:
+            source = sources[hash]
+            content = source if isinstance(source, bytes) else source.read_bytes()
+            _check_source(hash, content, source)
+            return content
+
+        def send(group: dict[str, int]) -> Pack | None:
             hash, size = next(iter(group.items()))
             if size >= LARGE:
                 _check_source(hash, sources[hash], sources[hash])
-                self._place.retrying(
-                    lambda: self._place.add(f"objects/{hash}-{secrets.token_hex(16)}", sources[hash], meter)
-                )
-            else:
-                self._place.retrying(lambda: self._send_pack(group, sources))
-                meter.add(sum(group.values()))
+                self._place.add(f"objects/{hash}-{secrets.token_hex(16)}", sources[hash], meter)
+                return None
+            key, index = new_index(group)
+            pack = b"".join([index, *map(content_of, group)])
+            self._place.add(key, pack)
+            self._remember(index)
+            meter.add(sum(group.values()))
+            return key, len(pack)
 
-        for_each(send, grouped(sizes), meter)
+        sent = in_parallel(lambda group: self._place.retrying(partial(send, group)), grouped(sizes), meter)
+        return list(filter(None, sent))
 
     def fetch_from(
         self, files: Sequence[ObjectFile], hashes: Collection[str], folder: Path, progress: OnProgress | None
@@ -188,30 +190,17 @@ class RemoteObjects:
             f"such as {min(hashes)}: erased, or damaged there"
         )
 
-    def _send_pack(self, sizes: Mapping[str, int], sources: Mapping[str, Source]) -> None:
-        key, index = new_index(sizes)
-        parts = [index]
-        for hash in sizes:
-            source = sources[hash]
-            parts.append(source if isinstance(source, bytes) else source.read_bytes())
-            _check_source(hash, parts[-1], source)
-        pack = b"".join(parts)
-        parts.clear()
-        self._place.add(key, pack)
-        self._remember(index)
-
     def _plan(self, files: Sequence[ObjectFile], hashes: set[str], tried: set[tuple[str, str]]) -> _Plan:
         """One copy of each object. Only what is wanted is held, however much the remote has."""
         plan: _Plan = {}
-        left, earlier = set(hashes), self._earlier or ()
-        # What a pull lacks is nearly always in the files that it has not seen before.
-        for is_old in (False, True):
-            some = [file for file in files if (file.hash in earlier) == is_old] if left else []
-            for file, slots in self.contents(some):
-                for slot in slots or ():
-                    if slot.hash in left and (file.key, slot.hash) not in tried:
-                        left.remove(slot.hash)
-                        plan.setdefault(file, []).append(slot)
+        left = set(hashes)
+        for file, slots in self.contents(sorted(files, key=lambda file: file.packed > 0)):
+            for slot in slots or ():
+                if slot.hash in left and (file.key, slot.hash) not in tried:
+                    left.remove(slot.hash)
+                    plan.setdefault(file, []).append(slot)
+            if not left:
+                break
         return plan
 
     def _download(self, plan: _Plan, folder: Path, progress: OnProgress | None) -> set[str]:
@@ -219,29 +208,29 @@ class RemoteObjects:
 
         def receive(work: tuple[ObjectFile, list[Slot]]) -> list[str]:
             file, slots = work
-            partial = folder / f".{secrets.token_hex(8)}"
+            staged = folder / f".{secrets.token_hex(8)}"
             try:
                 if file.packed:
-                    arrived = self._unpack(file, slots, partial)
+                    arrived = self._unpack(file, slots, staged)
                     meter.add(sum(slot.end - slot.start for slot in slots))
                     return arrived
-                if self._place.download(file.key, partial, file.size, meter) != file.hash:
+                if self._place.download(file.key, staged, file.size, meter) != file.hash:
                     return []
-                system.replace(partial, folder / file.hash)
+                system.replace(staged, folder / file.hash)
                 return [file.hash]
             finally:
-                system.unlink(partial)
+                system.unlink(staged)
 
         reads = ((file, run) for file, slots in plan.items() for run in _runs(slots))
         return {hash for arrived in in_parallel(receive, reads, meter) for hash in arrived}
 
-    def _unpack(self, file: ObjectFile, slots: list[Slot], partial: Path) -> list[str]:
+    def _unpack(self, file: ObjectFile, slots: list[Slot], staged: Path) -> list[str]:
         first, arrived = slots[0].start, []
         data = memoryview(self._place.get_range(file.key, first, slots[-1].end) or b"")
         for hash, start, end in slots:
-            if sha256(content := data[start - first : end - first]) == hash:
-                partial.write_bytes(content)
-                system.replace(partial, partial.with_name(hash))
+            if hash_of(content := data[start - first : end - first]) == hash:
+                staged.write_bytes(content)
+                system.replace(staged, staged.with_name(hash))
                 arrived.append(hash)
         return arrived
 
@@ -258,6 +247,6 @@ def _runs(slots: list[Slot]) -> Iterator[list[Slot]]:
 
 
 def _check_source(hash: str, content: Source, source: Source) -> None:
-    if (sha256(content) if isinstance(content, bytes) else disk.checksum(content)) != hash:
+    if (hash_of(content) if isinstance(content, bytes) else disk.checksum(content)) != hash:
         what = "the content given" if isinstance(source, bytes) else source
         raise FormatError(f"{what} does not have the SHA-256 {hash}, so it was not uploaded")

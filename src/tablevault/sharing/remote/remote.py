@@ -8,14 +8,22 @@ is, and the push checks again.
 
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, FormatError
 from tablevault.sharing.remote.log import LOG_NAMES, MOST_DROPPED, Log, LogEntry, LogPosition, check_payload
-from tablevault.sharing.remote.objects import ObjectFile, RemoteObjects, Source, checked_hashes
+from tablevault.sharing.remote.objects import (
+    LARGE,
+    MOST_OBJECTS,
+    ObjectFile,
+    RemoteObjects,
+    Source,
+    checked_hashes,
+    object_files,
+)
 from tablevault.store import disk, system
 from tablevault.store.names import url_scheme
 from tablevault.store.places.bucket import BucketPlace, Url
@@ -70,7 +78,7 @@ class Remote:
         self._log = Log(self._place)
         self._objects = RemoteObjects(self._place, cache)
         self._listed: list[ObjectFile] = []
-        """The files of objects, as `fetch` last listed them."""
+        """Where `fetch` looks first: the packs of the entries last read, or all files as last listed."""
 
     @property
     def traffic(self) -> Traffic:
@@ -82,9 +90,12 @@ class Remote:
             _refuse_inside_another_remote(self.address)
         return self._log.start(create=create)
 
-    def read(self, after: LogPosition) -> Iterator[LogEntry]:
+    def read(self, after: LogPosition) -> list[LogEntry]:
         """The entries that follow `after`. Raises `ReplacedError` if the log no longer has `after`."""
-        return self._log.read(after)
+        entries = self._log.read(after)
+        if entries and all(each.payload is not None for each in entries):  # a sweep moves objects
+            self._listed = object_files(pack for each in entries for pack in each.packs.items())
+        return entries
 
     def commit(
         self,
@@ -100,14 +111,14 @@ class Remote:
         """
         check_payload(payload)
         absent = checked_hashes(objects or ())
-        base = self._log.base(after)
+        base, packs = self._log.base(after), []
         if objects:
             # Listed after the log was read, so each file here is either safe to rely on or in `dropped`.
             files = [file for file in self._objects.files() if file.id not in base.dropped]
             for _, slots in self._objects.contents(files):
                 absent.difference_update(slot.hash for slot in slots or ())
-            self._objects.upload({hash: each for hash, each in objects.items() if hash in absent}, progress)
-        return self._log.append(base, payload).position
+            packs = self._objects.upload({h: each for h, each in objects.items() if h in absent}, progress)
+        return self._log.append(base, payload, packs=packs).position
 
     def fetch(self, hashes: Iterable[str], folder: Path, *, progress: OnProgress | None = None) -> None:
         """Put each object at `folder / hash`, checked and flushed, unless it is there already.
@@ -137,7 +148,7 @@ class Remote:
         left_over = [file for file in files if file.id in base.dropped]
         for_each(self._place.delete, [file.key for file in left_over])
         files = [file for file in files if file.id not in base.dropped]
-        to_delete, to_copy, unreadable = self._plan_sweep(files, hashes)
+        to_delete, to_copy, damaged = self._plan_sweep(files, hashes)
         with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
             if missing := self._objects.fetch_from(to_delete, to_copy, Path(folder), progress):
                 self._log.check_is_last(after)
@@ -145,7 +156,6 @@ class Remote:
             copies = {each: Path(folder, each) for each in sorted(to_copy)}
             self._objects.upload(copies, progress)
             copied_bytes = sum(path.stat().st_size for path in copies.values())
-        to_delete += unreadable
         for start in range(0, len(to_delete), MOST_DROPPED):
             batch = to_delete[start : start + MOST_DROPPED]
             base = self._log.append(base, None, [file.id for file in batch])
@@ -153,19 +163,24 @@ class Remote:
         self._place.discard_unfinished()
         if to_delete:
             self._objects.files()  # which takes the deleted packs' indexes out of the cache
-        else:  # another sweep may have been moving the objects while we looked for them
-            self._log.check_is_last(after)
+        if damaged or not to_delete:  # another sweep may have been moving the objects while we looked
+            self._log.check_is_last(base.position)
+        if damaged:
+            raise FormatError(
+                f"{self._place.name_of(damaged[0].key)} is damaged, so it may still hold what was deleted or "
+                "forgotten, and the only copy of other files. Restore it or delete it, and push again."
+            )
         sizes = [file.size for file in left_over + to_delete]
         return Swept(base.position, len(sizes), max(sum(sizes) - copied_bytes, 0))
 
     def _plan_sweep(
         self, files: Sequence[ObjectFile], needed: set[str]
     ) -> tuple[list[ObjectFile], set[str], list[ObjectFile]]:
-        """The files to delete, the objects to copy out of them first, and the unreadable files to delete."""
+        """The files to delete, the objects to copy out of them first, and unreadable files that must stay."""
         kept, to_delete, unreadable = [], [], []
         in_kept, to_copy = set[str](), set[str]()
         # Each pack costs every clone two requests, so several small ones are merged.
-        small = {file for file in files if file.is_small_pack}
+        small = {file for file in files if 0 < file.packed < MOST_OBJECTS // 4 and file.size < LARGE}
         for file, slots in self._objects.contents(files):
             held = {slot.hash for slot in slots or ()}
             if slots is None:
@@ -179,5 +194,6 @@ class Remote:
         # A second copy is given up only for one that is known to be sound.
         with tempfile.TemporaryDirectory(prefix="tablevault-sweep-") as folder:
             unsound = self._objects.fetch_from(kept, to_copy & in_kept, Path(folder), None)
-        all_found = needed <= in_kept | to_copy  # else an unreadable file may hold the only copy
-        return to_delete, to_copy - in_kept | unsound, unreadable if all_found else []
+        if needed <= in_kept | to_copy:  # else an unreadable file may hold the only copy
+            to_delete, unreadable = to_delete + unreadable, []
+        return to_delete, to_copy - in_kept | unsound, unreadable

@@ -1,6 +1,6 @@
-"""A vault's contents as the items of a remote."""
+"""A vault's contents as the items of a remote, and which of them a push sends."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,10 +8,12 @@ from pathlib import Path
 import msgspec
 
 from tablevault.errors import FormatError
-from tablevault.sharing.items import SharedInstance, encode, hash_of
-from tablevault.store import disk, tombstones
-from tablevault.store.corrections import file_id
-from tablevault.store.erase import live_instances
+from tablevault.sharing.items import SharedInstance, encode, modules_of
+from tablevault.sharing.remote.objects import hash_of
+from tablevault.store import calls, disk, tombstones
+from tablevault.store.corrections import correction_files, file_id
+from tablevault.store.erase import blanked, calls_used, live_instances
+from tablevault.store.journal import SCHEMA
 from tablevault.store.lookup import find_table
 from tablevault.store.records import (
     COPY_FIELD,
@@ -21,9 +23,14 @@ from tablevault.store.records import (
     SegmentInfo,
     TableInfo,
 )
-from tablevault.store.shared import Item, Kind
+from tablevault.store.shared import Item, Kind, RemoteState
 from tablevault.store.store import Store
+from tablevault.store.workspace import Workspace
 
+TableIds = Collection[str] | None
+"""None stands for all tables."""
+FULLER = "fuller"
+"""The stamp of a segment of which this vault has calls that the remote lacks and needs."""
 LOCAL_KINDS = ("push", "pull", "gc", "rebuild_catalog")
 """Operations that concern only the vault that ran them."""
 
@@ -71,11 +78,12 @@ def operation_stamp(operation: OperationInfo) -> str:
 class Offer:
     """Call its methods while no commit can happen."""
 
-    def __init__(self, store: Store, known: Mapping[str, Item]) -> None:
-        """`known` is what the remote holds."""
+    def __init__(self, store: Store, known: Collection[str] = ()) -> None:
+        """`known` has the keys of the items that the remote holds."""
         self.store, self._known = store, known
         self.tables = {table.id: table for table in store.catalog.tables(deleted_too=True)}
-        self._files: dict[str, Path] = {}
+        self.files: dict[str, Path] = {}
+        """By checksum: those that do not lie among the vault's objects."""
 
     def resting_on(self, names: Collection[str]) -> set[str]:
         return self.sources_of([find_table(self.store, name).id for name in names])
@@ -99,16 +107,13 @@ class Offer:
                 name = next((each for each in table.ids if f"table/{each}" in self._known), table.id)
                 yield Offered("table", name, table.id, table_stamp(table), encode(shared_table(table)))
             yield from self.corrections(table)
-        instances = [
-            SharedInstance(info, each) for each in (False, True) for info in catalog.instances(archived=each)
-        ]
-        for each in sorted(instances, key=lambda each: each.info.sequence):
-            yield Offered(
-                "instance", each.info.id, each.info.table_id, instance_stamp(each.info, each.deleted), each
-            )
-        for info in catalog.segments():
-            self._files[info.checksum] = layout.segment(info.id)
-            yield Offered("segment", info.id, info.table_id, info.checksum, info)
+        instances = [(info, gone) for gone in (False, True) for info in catalog.instances(archived=gone)]
+        for info, gone in sorted(instances, key=lambda pair: pair[0].sequence):
+            stamp = instance_stamp(info, gone)
+            yield Offered("instance", info.id, info.table_id, stamp, SharedInstance(info, gone))
+        for segment in catalog.segments():
+            self.files[segment.checksum] = layout.segment(segment.id)
+            yield Offered("segment", segment.id, segment.table_id, segment.checksum, segment)
         for operation in catalog.operations():
             if operation.status not in UNFINISHED and operation.kind not in LOCAL_KINDS:
                 stamp = operation_stamp(operation)
@@ -120,23 +125,18 @@ class Offer:
             yield Offered("tombstone", tombstone.id, tombstone.table_id, "", tombstones.encode(tombstone))
 
     def corrections(self, table: TableInfo) -> Iterator[Offered]:
-        for number in () if table.deleted else range(1, table.corrections + 1):
-            data = disk.without_git_line_ends(self.store.layout.correction_file(table, number).read_bytes())
+        for data in correction_files(self.store.layout, table).values():
             yield Offered("corrections", file_id(data), table.id, hash_of(data), data)
-
-    def add_file(self, checksum: str, path: Path) -> None:
-        self._files[checksum] = path
 
     def find(self, checksum: str) -> Path:
         """Raises `FormatError` if the vault lacks it."""
         if path := self.look_for(checksum):
             return path
-        raise FormatError(
-            f"the file {checksum} of {self.store.layout.root} is missing; verify() lists the damage"
-        )
+        root = self.store.layout.root
+        raise FormatError(f"the file {checksum} of {root} is missing; verify() lists the damage")
 
     def look_for(self, checksum: str) -> Path | None:
-        path = self._files.get(checksum) or self.store.layout.objects / checksum
+        path = self.files.get(checksum) or self.store.layout.objects / checksum
         return path if path.exists() else self._links.get(checksum)
 
     @cached_property
@@ -148,3 +148,86 @@ class Offer:
             if not instance.info.shared_files:
                 found |= {checksum: path for path, checksum in instance.artifacts()}
         return {checksum: path for checksum, path in found.items() if path.exists()}
+
+
+@dataclass(frozen=True)
+class News:
+    sent: list[Offered]
+    removed: list[Item]
+    erases: bool
+
+
+def choose_news(offer: Offer, state: RemoteState, tables: TableIds, workspace: Workspace) -> News:
+    """Call it after a pull of the tables, while no commit can happen."""
+    chosen = everything = list(offer.everything())
+    instances = [each.record for each in everything if isinstance(each.record, SharedInstance)]
+    if tables is not None:
+        due = _tombstones_for(offer, state, tables)
+        due |= modules_of(each for each in instances if each.info.table_id in tables)
+        chosen = [each for each in everything if each.table in tables or each.key in due]
+    if forgets := must_clean(offer, state, tables):  # whatever the remote holds may hold the rows
+        keys = {each.key for each in chosen}
+        chosen = [e for e in everything if e.key in keys or (e.key in state.taken and e.kind != "module")]
+    erasing = {each.info.table_id for each in instances if each.deleted}
+    has_forgotten = any(each.kind == "tombstone" for each in everything)
+
+    def is_news(each: Offered) -> bool:
+        taken, item = state.taken.get(each.key), state.items.get(each.key)
+        if taken is None or item is None or item.record is None:
+            return item is None or item.record is None
+        if each.kind == "segment":  # what only gc took from this vault stays for the others
+            may_differ = taken.stamp == FULLER or has_forgotten or each.table in erasing
+            return may_differ and each.stamp != taken.stamp
+        is_revised = each.kind != "instance" or not each.stamp.startswith("0 ")
+        return each.stamp != taken.stamp or (forgets and is_revised and each.item().record != item.record)
+
+    sent = list(filter(is_news, chosen))
+    removed = []
+    if tables is not None:
+        sent += _borrowed_calls(offer, state, tables, workspace)
+    else:  # deleted modules, and the corrections of deleted tables
+        present = {each.key for each in everything}
+        for key, item in state.items.items():
+            is_taken = key in state.taken and state.taken[key].record == item.record
+            if item.kind in ("module", "corrections") and item.record and is_taken and key not in present:
+                removed.append(item.but(record=None))
+    replaces = any(each.key in state.items and each.kind in ("instance", "segment") for each in sent)
+    return News(sent, removed, forgets or replaces or any(each.kind != "module" for each in removed))
+
+
+def must_clean(offer: Offer, state: RemoteState, tables: TableIds) -> bool:
+    """Whether the remote may hold rows that a tombstone covers."""
+    keys = _tombstones_for(offer, state, tables)
+    return any(key not in state.items or not state.is_thorough for key in keys)
+
+
+def _tombstones_for(offer: Offer, state: RemoteState, tables: TableIds) -> set[str]:
+    """The keys of those that concern these tables, what the remote holds, or what either was made from."""
+    found, catalog = tombstones.all_tombstones(offer.store.layout), offer.store.catalog
+    if found and tables is not None:
+        held = {item.table for item in state.items.values()}
+        ids = {*tables, *(each.id for each in offer.tables.values() if not held.isdisjoint(each.ids))}
+        ids, known = offer.sources_of(ids, copies_too=True), catalog.tables(deleted_too=True)
+        found = [each for each in found if any(t.id in ids for t in tombstones.covered_tables(known, each))]
+    return {f"tombstone/{each.id}" for each in found}
+
+
+def _borrowed_calls(
+    offer: Offer, state: RemoteState, tables: Collection[str], workspace: Workspace
+) -> Iterator[Offered]:
+    """Through a shared cache, a table can use another's calls. Only those go, as calls of its own."""
+    store = offer.store
+    instances = [each for each in live_instances(store) if each.table.id in tables]
+    for name, mask in calls_used(store, instances).items():
+        info, taken = store.catalog.segment(name), state.taken.get(f"segment/{name}")
+        if info is None or info.table_id in tables or (taken and taken.stamp != FULLER):
+            continue
+        user, builder = next((i, b) for i in instances for b in i.info.builders if name in i.segments(b))
+        info = info.but(table_id=user.table.id, builder=builder.name, columns=builder.columns, errors=0)
+        others = [each for each in SCHEMA.names if each not in ("key", "time", "duration")]
+        only_used = blanked(store.layout.segment(name), dict.fromkeys(others, ~mask))
+        written: SegmentInfo = calls.write_segment(path := workspace.scratch(), info, only_used) or info
+        offer.files[written.checksum] = path
+        offered = Offered("segment", name, user.table.id, FULLER, written)
+        if taken is None or taken.record != offered.item().record:
+            yield offered

@@ -27,14 +27,12 @@ def fit_cell(column: Column, value: Any) -> Any:
     try:
         if column.encoding == "vector":
             return np.asarray(value, kind.value_type.to_pandas_dtype()).reshape(kind.list_size)
-        if (kind == pa.large_string() and type(value) is not str) or (
-            type(value) is bool and kind != pa.bool_()
-        ):
-            raise TypeError
         if kind == pa.large_string() or pa.types.is_struct(kind):
-            if pa.types.is_struct(kind) and type(value) is not dict:
+            if type(value) is not (dict if pa.types.is_struct(kind) else str):
                 raise TypeError
             return value
+        if type(value) is bool and kind != pa.bool_():
+            raise TypeError
         value = convert(value, kind)
         if pa.types.is_timestamp(kind) and kind.tz:  # the same moment, in the column's own zone
             return plain(pa.scalar(value, kind).as_py())
@@ -54,9 +52,8 @@ def take_file(layout: Layout, objects: Objects, value: Any) -> Artifact | None:
         )
     if not os.access(value, os.R_OK):
         raise ArtifactError(f"the file {value} cannot be read")
-    return Artifact(
-        layout.artifact_name(os.path.normpath(value)) or os.path.basename(value), objects.put_file(value)
-    )
+    name = layout.artifact_name(os.path.normpath(value)) or os.path.basename(value)
+    return Artifact(name, objects.put_file(value))
 
 
 _FIRST_ROWS, _LONGEST_LABEL = 2000, 60
@@ -66,11 +63,8 @@ def likely_slip(
     builder: BuilderInfo | None, name: str, column: StoredColumn, row: int, value: Any
 ) -> str | None:
     """Why a text that is allowed may not be meant: it is blank, or nearly one of the column's labels."""
-    if (
-        type(value) is not str
-        or column.blank.type_name != "string"
-        or (builder and builder.settings.get("choices"))
-    ):
+    has_choices = builder and builder.settings.get("choices")
+    if type(value) is not str or column.blank.type_name != "string" or has_choices:
         return None
     if not value.strip():
         return None if value == column.value(row) else f'The value for "{name}" is blank.'
@@ -79,11 +73,8 @@ def likely_slip(
     first = [each for each in column.values(positions(min(len(column), _FIRST_ROWS))) if each]
     labels = sorted(set(first))
     near = nearest(value, labels) if 2 * len(labels) <= len(first) else None  # free text does not repeat
-    if (
-        near is None
-        or value in labels
-        or any(pc.index(each.array, value).as_py() >= 0 for each in column.slices())
-    ):
+    is_in_use = (pc.index(each.array, value).as_py() >= 0 for each in column.slices())
+    if near is None or value in labels or any(is_in_use):
         return None
     return f'No cell of "{name}" is {shorten(value)} yet. Did you mean "{near}"?'
 
@@ -102,7 +93,11 @@ def objection(builder: BuilderInfo | None, column: str, value: Any) -> str | Non
         validator = validator.evolve(schema=schema["properties"][column])
     elif builder and len(builder.columns) > 1:
         return None
-    error = jsonschema.exceptions.best_match(validator.iter_errors(as_json(value)))
-    return (
-        f'{shorten(value)} does not fit the schema of "{column}": {error.message[:300]}.' if error else None
-    )
+    if error := jsonschema.exceptions.best_match(validator.iter_errors(as_json(value))):
+        return f'{shorten(value)} does not fit the schema of "{column}": {error.message[:300]}.'
+    return None
+
+
+def is_misspelt_choice(builder: BuilderInfo | None, value: Any) -> bool:
+    choices = builder.settings.get("choices") if builder and type(value) is str else None
+    return bool(choices and nearest(value, [str(each) for each in choices]))

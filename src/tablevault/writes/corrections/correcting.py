@@ -35,9 +35,14 @@ from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
-from tablevault.writes.corrections.cell_values import fit_cell, likely_slip, objection, take_file
-from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.following import apply_verdicts
+from tablevault.writes.corrections.cell_values import (
+    fit_cell,
+    is_misspelt_choice,
+    likely_slip,
+    objection,
+    take_file,
+)
+from tablevault.writes.corrections.editing import Edit, apply_verdicts
 from tablevault.writes.protocol import Overtaken, Writes, corrections_lock
 
 
@@ -51,7 +56,7 @@ class CorrectionWrites(Writes):
         *,
         reason: str = "",
         version: str | None = None,
-        strict: bool = False,
+        strict: bool | None = None,
         seen: str | None = None,
         process_id: str | None = None,
     ) -> str:
@@ -59,8 +64,8 @@ class CorrectionWrites(Writes):
 
         The correction survives new prompts, models and code, and lapses when a source cell that it
         judged changes. `key` is the primary key's value, or a tuple. A value outside the builder's
-        `choices` or `schema` gives a warning, or with `strict` raises `ArgumentError`. `strict` also
-        refuses a blank text, and one that looks like a misspelling of a label in use.
+        `choices` or `schema` gives a warning. One that looks like a misspelt choice raises `ArgumentError`,
+        unless `strict` is False. With True, so do all those, a blank text, and a misspelt label in use.
 
         `seen` is the id of the instance in which you saw the cell. If the cell has had another verdict
         since, or the table was built again, this raises `ConflictError`, which says who did what. An
@@ -73,17 +78,17 @@ class CorrectionWrites(Writes):
             row = find_row(base, key)
             try:
                 if base.column_info(column).encoding == "artifact":
-                    fitted = take_file(self._store.layout, edit.objects, plain(value))
+                    fitted = take_file(base.layout, edit.objects, plain(value))
                 else:
                     fitted = fit_cell(base.stored(column).blank, plain(value))
             except UnstorableError as error:
                 raise ArgumentError(f"{_cell_name(base, key, column)}: {error}") from None
-            if _check_unchanged(self._store, base, seen, column, [row], meant=lambda shown: fitted):
+            if _check_unchanged(edit, seen, column, [row], meant=lambda shown: fitted):
                 edit.operation.note("the cell had been given an equal verdict already")
                 return
             maker = base.info.maker(column)
             if doubt := objection(maker, column, fitted):
-                if strict:
+                if strict or (strict is None and is_misspelt_choice(maker, fitted)):
                     raise DoubtfulValueError(doubt)
                 warn(f"{doubt} It is set all the same.")
             if strict and (doubt := likely_slip(maker, column, base.stored(column), row, fitted)):
@@ -114,7 +119,7 @@ class CorrectionWrites(Writes):
             base = edit.base
             _check_correctable(base, column)
             rows, cells = list(dict.fromkeys(find_rows_by_key(base, keys))), base.stored(column)
-            _check_unchanged(self._store, base, seen, column, rows, meant=lambda shown: shown)
+            _check_unchanged(edit, seen, column, rows, meant=lambda shown: shown)
             marks = {rows[at]: as_mark(fact) for at, fact in cells.marks.at(np.array(rows, np.int64)).items()}
             if failed := [row for row, mark in marks.items() if mark.state == "failed"]:
                 cell = _cell_name(base, key_at(base.stored_key(), failed[0]), column)
@@ -170,7 +175,7 @@ class CorrectionWrites(Writes):
                 if not any(each.key == key_text(key) for each in standing):
                     raise
                 row = None
-            _check_unchanged(self._store, base, seen, column, [] if row is None else [row])
+            _check_unchanged(edit, seen, column, [] if row is None else [row])
             if not (found := _of_row(standing, base, key, row)):
                 raise NotFoundError(f"{_cell_name(base, key, column)} has no correction")
             _withdraw(edit, found, key, column, row)
@@ -208,10 +213,14 @@ class CorrectionWrites(Writes):
 
 def _withdraw(edit: Edit, found: list[Correction], key: Any, column: str, row: int | None) -> None:
     base, stamp = edit.base, edit.operation.stamp()
+    # A version that still has a renamed column's old name sees its corrections under that name.
+    if former := {each.old for each in base.info.renames if each.new == column and each.until is None}:
+        standing = standing_corrections(base.layout, base.table)
+        found = found + _of_row([each for each in standing if each.column in former], base, key, row)
     edit.update(description=f'withdrew a correction of "{column}"')
     edit.corrections += [
         each.but(id=names.new_id("fix"), withdrawn=True, judged=(), reason="", restored=None, **stamp)
-        for each in found + _of_row(_under_former_names(base, column), base, key, row)
+        for each in found
     ]
     if row is not None and (mark := base.stored(column).mark(row)) and mark.kind.is_verdict:
         edit.withdraw(column, {row: mark})
@@ -229,7 +238,7 @@ def _undo(edit: Edit, key: Any, column: str, undone: OperationInfo, seen: str | 
         return
     last = history[-1]
     if history[at].id not in (last.id, last.restored and last.restored.of):
-        _check_unchanged(operation.store, base, seen or undone.instance_id, column, [row])
+        _check_unchanged(edit, seen or undone.instance_id, column, [row])
     if at == 0 or history[at - 1].withdrawn:
         _withdraw(edit, [last], key, column, row)
         return
@@ -263,13 +272,6 @@ def _of_row(corrections: list[Correction], base: Instance, key: Any, row: int | 
     return [each for each, place in zip(corrections, rows, strict=True) if place == row]
 
 
-def _under_former_names(base: Instance, column: str) -> list[Correction]:
-    """A renamed column's corrections, as a version that still has the old name sees them."""
-    former = {each.old for each in base.info.renames if each.new == column and each.until is None}
-    standing = standing_corrections(base.layout, base.table) if former else []
-    return [each for each in standing if each.column in former]
-
-
 def _check_correctable(base: Instance, column: str) -> None:
     base.column_info(check_text("column", column))
     if not base.info.primary_key:
@@ -297,14 +299,9 @@ def _commit(edit: Edit, version: str | None) -> None:
 
 
 def _check_unchanged(
-    store: Store,
-    base: Instance,
-    seen: str | None,
-    column: str,
-    rows: Sequence[int],
-    meant: Callable[[Any], Any] | None = None,
+    edit: Edit, seen: str | None, column: str, rows: Sequence[int], meant: Callable[[Any], Any] | None = None
 ) -> list[int]:
-    """Raise `ConflictError` unless these cells of `base` are as they were in the instance `seen`.
+    """Raise `ConflictError` unless these cells of the base are as they were in the instance `seen`.
 
     The caller holds the table's lock on corrections. A correction counts by its id and not by its value,
     so one that repeats the value which was seen is a change too. `meant` gives the caller's verdict from
@@ -312,6 +309,7 @@ def _check_unchanged(
     """
     if seen is None or not rows:
         return []
+    store, base = edit.operation.store, edit.base
     then = find_instance(store, base.table, check_text("seen", seen))
     is_behind = base.info.corrections != base.table.corrections  # then its marks may lack a newer verdict
     if then.info.id == base.info.id and not is_behind:

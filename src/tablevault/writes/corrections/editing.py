@@ -1,7 +1,7 @@
-"""Make a new instance from a finished one, with some cells set by an author. No builder runs."""
+"""Make a new instance from a finished one, with the verdicts on its cells changed. No builder runs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +10,16 @@ import numpy as np
 
 from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, is_by_hand, prediction_under
 from tablevault.provenance.keys import key_texts
-from tablevault.provenance.sources import InstanceCache, source_so_far
+from tablevault.provenance.sources import InstanceCache, edge_of, source_so_far
 from tablevault.provenance.stored_builder import StoredBuilder
-from tablevault.provenance.verdicts import judged_cells
+from tablevault.provenance.verdicts import Case, Verdicts, judged_cells, placed, verdict_sources
 from tablevault.store import names
 from tablevault.store.building import InstanceBuilder
-from tablevault.store.corrections import find_corrections
-from tablevault.store.disputes import settled
+from tablevault.store.corrections import find_corrections, standing_corrections
+from tablevault.store.disputes import conflict_notes, settled
 from tablevault.store.instances import Instance
 from tablevault.store.marks import Fact, Mark, as_mark
-from tablevault.store.notes import NoteKind
-from tablevault.store.records import SELF, Correction
+from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction
 from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell
@@ -38,7 +37,7 @@ class Edit(InstanceBuilder):
         base.require_linked(operation.workspace.objects, info)
         unedited = info.unedited or (None if info.edited else info.id)
         info = info.but(origin=info.id, edited=True, aside=msgspec.UNSET, unedited=unedited)
-        info = info.with_notes([each for each in info.typed_notes if each.kind is NoteKind.CONFLICT])
+        info = info.with_notes(conflict_notes(info))
         super().__init__(operation.workspace, info, base)
         self.operation = operation
         self.corrections: list[Correction] = []
@@ -132,17 +131,13 @@ class Edit(InstanceBuilder):
             self.update(corrections=base.corrections + 1)
         # Only a corrected cell makes what read it stale. Rows that were added or dropped do not.
         moved = {name: each for name, each in self.info.columns.items() if name not in self.corrected}
-        earlier = self._earlier_rows_read()
-        self.update(
-            lineage=tuple(
-                edge.but(columns=earlier[edge.builder, edge.reference] | edge.columns).following(
-                    base.columns, moved
-                )
-                if edge.table == SELF
-                else edge
-                for edge in self.info.lineage
-            )
-        )
+        earlier, lineage = self._earlier_rows_read(), []
+        for edge in self.info.lineage:
+            if edge.table == SELF:
+                edge = edge.but(columns=earlier[edge.builder, edge.reference] | edge.columns)
+                edge = edge.following(base.columns, moved)
+            lineage.append(edge)
+        self.update(lineage=tuple(lineage))
         return super().stage(**options)
 
     def _earlier_rows_read(self) -> dict[tuple[str | None, str], dict[str, str]]:
@@ -166,3 +161,37 @@ def _replaced(value: Any, mark: Mark | None, earlier: Mapping[str, Correction]) 
     notes = {mark.state: mark.note} if mark else {}
     text = tagged.encode(value).decode()
     return {"replaced": text, "failure": notes.get("failed"), "prediction": notes.get("predicted")}
+
+
+def follow_corrections(edit: Edit) -> None:
+    """Bring the cells in line with the table's corrections."""
+    base = edit.base
+    standing = standing_corrections(base.layout, base.table, None, base.info.renames)
+    order = [name for builder in edit.info.builders for name in builder.columns if name in edit.info.columns]
+    for column in dict.fromkeys([*order, *edit.info.columns]):
+        facts = edit.stored(column).marks.all().items()
+        marks = {row: fact for row, fact in facts if isinstance(fact, Mark) and fact.kind.is_verdict}
+        cases = placed(standing, [column], source_so_far(edit))
+        shown = {row for each, row in cases if row in marks and marks[row].note == each.id}
+        if ended := {row: mark for row, mark in marks.items() if row not in shown}:
+            edit.withdraw(column, ended)
+        if due := [(each, row) for each, row in cases if row not in shown]:
+            apply_verdicts(edit, column, due)
+    edit.update(corrections=base.table.corrections)
+
+
+def apply_verdicts(edit: Edit, column: str, cases: Sequence[Case]) -> None:
+    """Lay verdicts over cells that have none. One whose source cells have changed shows as lapsed."""
+    builder = edit.info.maker(column)
+    dtypes = builder.settings.get("dtypes", {}) if builder else {}
+    sources = verdict_sources(InstanceCache(edit.operation.store), edit.base, builder, source_so_far(edit))
+    verdicts = Verdicts().check(cases, sources, dtypes, edit.objects)
+    verdicts.lay_over(edit)
+    edit.corrected.add(column)
+    edit.settle_rows(row for _, row in cases)
+    # A change to a cell that a verdict rests on makes the instance stale, also if no builder reads it.
+    name = builder.name if builder else None
+    read = {(e.table_id, each) for e in edit.info.lineage if e.builder == name for each in e.columns}
+    edges = (edge_of(name, CORRECTIONS_FIELD, use, edit.info.columns) for use in verdicts.looked_at)
+    more = [edge for edge in edges if any((edge.table_id, each) not in read for each in edge.columns)]
+    edit.update(lineage=(*edit.info.lineage, *more))

@@ -1,1 +1,1 @@
-"""`forget`: `plan.py` finds all that holds some rows, and `erasing.py` removes it in one commit."""
+"""`forget`: `plan.py` finds all that holds some rows, and `revising.py` removes it in one commit."""

@@ -75,10 +75,8 @@ def _follow_rows(losses: Losses, instance: Instance, builder: BuilderInfo, maps:
     for each in maps:
         if each.role != "shared" and each.feeds and each.feeds[0] not in info.columns:
             continue
-        hits, harmed = (
-            partial(_hits, losses, instance, each),
-            [e for e in each.edges if losses.is_harmed(info, e)],
-        )
+        hits = partial(_hits, losses, instance, each)
+        harmed = [edge for edge in each.edges if losses.is_harmed(info, edge)]
         some, gone = hits(), hits(only=True, gone=True)
         loss.unsettled |= bool(harmed) and each.role != "shared" and not each.is_local
         for name in each.feeds:
@@ -98,9 +96,8 @@ def _follow_rows(losses: Losses, instance: Instance, builder: BuilderInfo, maps:
             loss.drop(risky)
     if emptied and not info.primary_key:
         loss.drop(reduce(np.intersect1d, emptied.values()))
-    loss.unsettled |= (
-        bool(builder.trace) and len(loss.dropped) == info.rows == 1
-    )  # a total over no rows is a row
+    if builder.trace and len(loss.dropped) == info.rows == 1:
+        loss.unsettled = True  # a total over no rows is a row
     if untraced:
         _follow_by_column(losses, instance, builder, untraced)
 
@@ -195,22 +192,18 @@ def follow_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) 
     if (
         len(losses.of[info.id].holding(builder.columns))
         or (cascade and cascade.has_untraced_rows)
-        or (has_lost_rows and _had_lost_rows(losses, instance))
+        or (has_lost_rows and _had_lost_rows(losses, info))
     ):
         lose_classifier(losses, instance, builder)
 
 
-def _had_lost_rows(losses: Losses, instance: Instance) -> bool:
-    """Whether an earlier instance of the table did, or may have. Of a deleted one there is no telling."""
-    catalog, table_id = losses.store.catalog, instance.info.table_id
-    earlier = (
-        loss
-        for name, loss in losses.of.items()
-        if losses.live[name].info.table_id == table_id and name != instance.info.id
-    )
-    return any(
-        len(loss.dropped) or loss.erased or loss.predicted for loss in earlier
-    ) or not losses.reached.isdisjoint(catalog.instance_ids(table_id, archived=True))
+def _had_lost_rows(losses: Losses, info: InstanceInfo) -> bool:
+    """Whether another instance of the table did, or may have. Of a deleted one there is no telling."""
+    others = (each.info.id for each in losses.of_table([info.table_id]) if each.info.id != info.id)
+    found = (losses.of[name] for name in others if name in losses.of)
+    if any(len(loss.dropped) or loss.erased or loss.predicted for loss in found):
+        return True
+    return not losses.reached.isdisjoint(losses.store.catalog.instance_ids(info.table_id, archived=True))
 
 
 def lose_classifier(losses: Losses, instance: Instance, builder: BuilderInfo) -> None:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from tablevault.store.instances import Instance
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, InstanceInfo
-from tablevault.store.tombstones import key_part, keys_at
+from tablevault.store.tombstones import HashedKeys, key_part, keys_at
 from tablevault.values.column import Rows, positions
 from tablevault.values.keys import find_rows
 from tablevault.writes.forget.builders import (
@@ -19,7 +19,7 @@ from tablevault.writes.forget.builders import (
     lose_classifier,
 )
 from tablevault.writes.forget.identity import twins
-from tablevault.writes.forget.losses import Loss, Losses, quotes_rows, union
+from tablevault.writes.forget.losses import Loss, Losses, digests, quotes_rows, row_edges, union
 from tablevault.writes.forget.rerunning import successors
 
 
@@ -29,6 +29,8 @@ class Start:
 
     rows: Mapping[str, Rows]
     """By the id of each instance of the tables that they were forgotten in."""
+    keys: Sequence[tuple[str, HashedKeys]]
+    """Each key that the rows have had, with the id of such a table."""
     corrections: Mapping[str, Correction] = field(default_factory=dict)
     """The corrections that go, by id. So does each cell that has the value of one."""
     written: Mapping[str, bool] = field(default_factory=dict)
@@ -39,13 +41,16 @@ class Start:
 def follow(losses: Losses, start: Start) -> None:
     """Add to `losses`. What is there already stays."""
     declared: dict[str, list[Edge]] = defaultdict(list)  # by table: the sources of its deleted instances
+    for table_id, keys in start.keys:
+        losses.add_gone(table_id, keys)
     for info in _in_lineage_order(losses):
-        if not _is_reached(losses, start, info):
+        is_start = info.table_id in losses.tables or info.id in start.written
+        if not (is_start or any(_is_reached(losses, info, edge) for edge in info.lineage)):
             continue
         losses.reached.add(info.id)
         losses.tables.add(info.table_id)
-        for edge in info.lineage:  # rows that only a deleted instance had are still known by their keys
-            for keys in losses.gone(edge.table_id) if edge.builder in _row_makers(info) else ():
+        for edge in row_edges(info):  # rows that only a deleted instance had are still known by their keys
+            for keys in losses.gone(edge.table_id):
                 is_key = keys.is_key or keys.columns == edge.primary_key
                 if is_key and set(keys.columns) <= set(info.primary_key):
                     losses.add_gone(info.table_id, keys.but(is_key=keys.columns == info.primary_key))
@@ -56,21 +61,10 @@ def follow(losses: Losses, start: Start) -> None:
             _follow_instance(losses, start, losses.live[info.id], [*own, *declared[info.table_id]])
 
 
-def _row_makers(info: InstanceInfo) -> set[str | None]:
-    return {None, *(each.name for each in info.builders if each.index)}
-
-
-def _is_reached(losses: Losses, start: Start, info: InstanceInfo) -> bool:
-    sources = (losses.source(info, edge) for edge in info.lineage)
-    return (
-        info.table_id in losses.tables
-        or info.id in start.written
-        or any(
-            e.instance_id in losses.reached or e.table_id in losses.covered or quotes_rows(e)
-            for e in info.lineage
-        )
-        or any(each and each.info.id in losses.reached for each in sources)
-    )
+def _is_reached(losses: Losses, info: InstanceInfo, edge: Edge) -> bool:
+    if edge.instance_id in losses.reached or edge.table_id in losses.covered or quotes_rows(edge):
+        return True
+    return (source := losses.source(info, edge)) is not None and source.info.id in losses.reached
 
 
 def _follow_instance(losses: Losses, start: Start, instance: Instance, declared: Sequence[Edge]) -> None:
@@ -79,9 +73,7 @@ def _follow_instance(losses: Losses, start: Start, instance: Instance, declared:
     if not info.rows:
         loss.unsettled |= any(e.table != SELF and losses.is_harmed(info, e) for e in info.lineage)
         return
-    keeps_old = any(each.settings.get("keep_old") for each in info.builders)
-    is_carried = keeps_old or info.by_hand or not info.builders
-    if is_carried:
+    if info.by_hand or not info.builders or any(each.settings.get("keep_old") for each in info.builders):
         loss.drop(losses.with_gone_keys(instance, info.table_id))
     loss.drop(start.rows.get(info.id, positions(0)))
     if info.id in start.written:
@@ -89,7 +81,11 @@ def _follow_instance(losses: Losses, start: Start, instance: Instance, declared:
     for edge in declared:
         if losses.is_harmed(info, edge):
             loss.drop(_copied_rows(losses, start, instance, edge))
-    _erase_corrected(start, instance, loss)
+    for column in info.schema:
+        if start.corrections and (column.corrected or column.confirmed):
+            marks = instance.marks(column.name)
+            rows = [row for row, mark in marks if mark.kind.holds and mark.note in start.corrections]
+            loss.erase([column.name], np.array(rows, np.int64))
     if info.edited and info.origin in losses.of:
         _inherit(losses, instance, losses.live[info.origin])
     else:
@@ -106,22 +102,18 @@ def _copied_rows(losses: Losses, start: Start, instance: Instance, edge: Edge) -
     """Of rows that came from outside: those with a lost row's key, or else with its cells or its text."""
     if (rows := losses.by_name(instance, edge.but(columns={}))) is not None:
         return rows
-    source, rows = (
-        losses.source(instance.info, edge),
-        _quoting_rows(start, instance, positions(instance.info.rows)),
-    )
+    rows = _quoting_rows(start, instance, positions(instance.info.rows))
+    source = losses.source(instance.info, edge)
     return union([rows, twins(source, losses.dropped(instance.info, edge), instance)]) if source else rows
 
 
 def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
     """An edit ran no builder, so its cells read what those of its origin did."""
     loss, then = losses.of[instance.info.id], losses.of.get(origin.info.id, Loss())
-    keys = [
-        [each.column_info(name).digest for name in origin.info.primary_key] for each in (instance, origin)
-    ]
+    has_same_rows = digests(instance, origin.info.primary_key) == digests(origin)
 
     def now(rows: Rows) -> Rows:
-        if keys[0] == keys[1] or not len(rows):
+        if has_same_rows or not len(rows):
             return rows
         found = find_rows(instance.stored_key(), [column.take(rows) for column in origin.stored_key()])
         return np.sort(found[found >= 0])
@@ -130,20 +122,13 @@ def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
     for name, rows in (*then.erased.items(), *then.spared.items()):
         erase_computed(losses, instance, name, now(rows))
     if then.source_rows is not None:
-        loss.source_rows = then.source_rows if keys[0] == keys[1] else pa.table({})
+        loss.source_rows = then.source_rows if has_same_rows else pa.table({})
     for builder in instance.info.builders:
         if not then.predicted.keys().isdisjoint(builder.columns):
             lose_classifier(losses, instance, builder)
         follow_classifier(losses, instance, builder)
     loss.by_column |= then.by_column
     loss.unsettled |= then.unsettled
-
-
-def _erase_corrected(start: Start, instance: Instance, loss: Loss) -> None:
-    for column in instance.info.schema if start.corrections else ():
-        marks = instance.marks(column.name) if column.corrected or column.confirmed else ()
-        rows = [row for row, mark in marks if mark.kind.holds and mark.note in start.corrections]
-        loss.erase([column.name], np.array(rows, np.int64))
 
 
 def _written_rows(losses: Losses, start: Start, instance: Instance) -> Rows:
@@ -158,11 +143,8 @@ def _written_rows(losses: Losses, start: Start, instance: Instance) -> Rows:
 
 
 def _quoting_rows(start: Start, instance: Instance, rows: Rows) -> Rows:
-    def of_column(name: str) -> Rows:
-        cells = keys_at([instance.stored(name)], rows)
-        return np.compress([start.is_quoted(key_part(cell)) for (cell,) in cells], rows)
-
-    return union(map(of_column, instance.info.columns))
+    columns = (keys_at([instance.stored(name)], rows) for name in instance.info.columns)
+    return union(np.compress([start.is_quoted(key_part(cell)) for (cell,) in each], rows) for each in columns)
 
 
 def _in_lineage_order(losses: Losses) -> list[InstanceInfo]:

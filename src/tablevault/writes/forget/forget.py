@@ -12,7 +12,6 @@ from tablevault.errors import LockError, NotFoundError, warn
 from tablevault.provenance.actor import Actor
 from tablevault.reads.export.selection import RunSql
 from tablevault.store import disk, names
-from tablevault.store.corrections import correction_history
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import FORGOTTEN
 from tablevault.store.instances import Instance
@@ -20,6 +19,7 @@ from tablevault.store.layout import Layout
 from tablevault.store.lookup import all_instances, find_table
 from tablevault.store.names import check_text
 from tablevault.store.opening import catch_up
+from tablevault.store.parquet import keeping_reads
 from tablevault.store.records import OperationInfo, TableInfo
 from tablevault.store.shared import unsettled
 from tablevault.store.store import Store
@@ -28,16 +28,17 @@ from tablevault.store.tombstones import (
     all_tombstones,
     covered_tables,
     files_when_applied,
+    namesakes,
     unapplied,
 )
 from tablevault.store.unfinished import metadata_file
 from tablevault.store.workspace import Workspace, pinned_instances
 from tablevault.values.wording import counted
-from tablevault.writes.forget.choosing import choose
-from tablevault.writes.forget.erasing import erase
-from tablevault.writes.forget.losses import ForgetScope, Loss
+from tablevault.writes.forget.identity import ChosenRows
+from tablevault.writes.forget.losses import ForgetScope
 from tablevault.writes.forget.plan import ForgetPlan, make_plan
 from tablevault.writes.forget.report import Forgotten, report
+from tablevault.writes.forget.revising import erase
 from tablevault.writes.protocol import operate
 
 
@@ -49,17 +50,16 @@ def forget(
     notes = [] if dry_run else finish_forgetting(actor)
     with _commits_held(actor, dry_run):
         table = _named_table(store, name)
-        chosen = choose(store, table, keys, where, run_sql)
+        chosen = ChosenRows(store, table, keys, where, run_sql)
         if not chosen.hashed:
             return Forgotten(table.name, dry_run, {}, (*notes, *chosen.notes, "no row was chosen"))
         facts = {"table": table.name, "table_id": table.id, "author": actor.root_author}
-        tombstone = Tombstone(id="", created=names.now(), keys=chosen.hashed, **facts)
+        tombstone = Tombstone(id="", created=names.now(), keys=tuple(chosen.hashed), **facts)
         plan = make_plan(store, [tombstone], ForgetScope(), chosen.keys)
         found = report(plan, table.name, [*notes, *chosen.notes], dry_run=dry_run)
         if dry_run:
-            return replace(found, notes=(*found.notes, *filter(None, [_obstacle(plan)])))
-        process_id = _commit(actor, plan, [tombstone], found, reason)
-    return _with_outcome(store, found, process_id)
+            return replace(found, notes=(*found.notes, str(error))) if (error := _obstacle(plan)) else found
+        return _commit(actor, plan, [tombstone], found, reason)
 
 
 def apply_tombstones(
@@ -74,14 +74,11 @@ def apply_tombstones(
         if dry_run:
             return found
         if (table is None and not found.tables) or (scope.is_check and not any(_leftovers(plan))):
-            store.layout.tombstones.mkdir(exist_ok=True)
-            for path, data in files_when_applied(
-                store.layout, tombstones if scope.only is None else ()
-            ).items():
+            applied = tombstones if scope.only is None else ()
+            for path, data in files_when_applied(store.layout, applied).items():
                 disk.write(path, data)
             return found
-        process_id = _commit(actor, plan, tombstones, found, f"forgotten by {first.author}")
-    return _with_outcome(store, found, process_id)
+        return _commit(actor, plan, tombstones, found, f"forgotten by {first.author}")
 
 
 def finish_forgetting(
@@ -123,15 +120,13 @@ def _outstanding(layout: Layout) -> list[tuple[list[Tombstone], ForgetScope]]:
 def _leftovers(plan: ForgetPlan) -> Iterator[Path]:
     losses, layout = plan.losses, plan.losses.store.layout
     for instance in all_instances(losses.store):
-        loss = losses.of.get(instance.info.id, Loss())
-        is_shifted = instance.info.id in losses.of and any(
-            losses.shifted(instance.info, e) for e in instance.info.lineage
-        )
-        if loss.size or is_shifted or plan.lost_settings(instance.info):
+        info, loss = instance.info, losses.of.get(instance.info.id)
+        is_altered = loss and (loss.size or any(losses.shifted(info, edge) for edge in info.lineage))
+        if is_altered or plan.lost_settings(info):
             yield instance.folder
     yield from (layout.segment(each.info.id) for each in plan.segments if each.erased.any())
-    for table in losses.store.catalog.tables() if plan.corrections else ():
-        if any(each.id in plan.corrections for each in correction_history(layout, table)):
+    for table in losses.store.catalog.tables():
+        if any(each.id in plan.corrections for each in losses.histories.get(table.id, ())):
             yield layout.corrections(table)
 
 
@@ -140,10 +135,7 @@ def _named_table(store: Store, name: str) -> TableInfo:
     try:
         return find_table(store, name)
     except NotFoundError:
-        deleted = [
-            t for t in store.catalog.tables(deleted_too=True) if names.normal(t.name) == names.normal(name)
-        ]
-        if not deleted:
+        if not (deleted := namesakes(store.catalog.tables(deleted_too=True), name)):
             raise
         return max(deleted, key=lambda table: table.created)
 
@@ -154,16 +146,16 @@ def _commits_held(actor: Actor, dry_run: bool) -> Iterator[None]:
     if not dry_run:
         recover(actor.store)
         clear_leftovers(actor.store)
-    with actor.store.commit_lock():
+    with actor.store.commit_lock(), keeping_reads():
         yield
 
 
 def _commit(
     actor: Actor, plan: ForgetPlan, tombstones: Sequence[Tombstone], found: Forgotten, reason: str
-) -> str:
+) -> Forgotten:
     """A new tombstone has no id yet. Other keys of the rows go into it, or into further ones."""
     if obstacle := _obstacle(plan):
-        raise LockError(obstacle).advising(wait_process="ID", resume_process="ID", stop_process="ID")
+        raise obstacle
     with operate(actor, "forget", None, table=found.table, reason=plan.quotes.without(reason)) as operation:
         table = actor.store.catalog.table(tombstones[0].table_id)
         operation.update(table_id=table and table.id)
@@ -175,27 +167,22 @@ def _commit(
             applied += [each.but(id=name, keys=keys)] if keys else []
         summary = f"forgot {counted(found.rows, 'row')}, in {counted(len(found.tables), 'table')}"
         erase(operation, plan, applied, summary)
-    return operation.id
-
-
-def _with_outcome(store: Store, found: Forgotten, process_id: str) -> Forgotten:
-    if FORGOTTEN in store.catalog.erasures():
-        warn(
-            text := "the rows are forgotten, but their old files could not be removed yet; gc() removes them"
-        )
+    if FORGOTTEN in actor.store.catalog.erasures():
+        text = "the rows are forgotten, but their old files could not be removed yet; gc() removes them"
+        warn(text)
         found = replace(found, notes=(*found.notes, text))
-    return replace(found, process_id=process_id)
+    return replace(found, process_id=operation.id)
 
 
-def _obstacle(plan: ForgetPlan) -> str | None:
+def _obstacle(plan: ForgetPlan) -> LockError | None:
     for each in plan.losses.store.catalog.unfinished():
         if _holds_rows(plan, each):
             on = f' of "{each.table}"' if each.table else ""
             way_out = "wait_process" if each.status == "running" else "resume_process"
-            return (
+            return LockError(
                 f"{each.id} ({each.kind}{on} by {each.root_author}, {each.status}) may hold these rows. "
                 f'Let it finish with {way_out}("{each.id}"), or end it with stop_process("{each.id}").'
-            )
+            ).advising(**{way_out: each.id}, stop_process=each.id)
     return None
 
 

@@ -2,7 +2,7 @@
 
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.provenance.sources import has_cells_read
+from tablevault.store.corrections import correction_history
 from tablevault.store.erase import live_instances
 from tablevault.store.instances import Instance
 from tablevault.store.records import SELF, Edge, InstanceInfo
@@ -30,6 +31,11 @@ _QUOTING = {
 def union(rows: Iterable[Rows]) -> Rows:
     some = [each for each in rows if len(each)]
     return np.unique(np.concatenate(some)) if some else positions(0)
+
+
+def digests(instance: Instance, names: Sequence[str] | None = None) -> tuple[str, ...]:
+    """Of some columns, or else of the key. They are equal for instances that have the same cells there."""
+    return tuple(instance.column_info(name).digest for name in names or instance.info.primary_key)
 
 
 @dataclass(frozen=True)
@@ -71,12 +77,9 @@ class Loss:
         for name in columns if len(rows) else ():
             self.erased[name] = np.union1d(self.erased.get(name, rows), rows)
 
-    def at(self, columns: Iterable[str]) -> Rows:
+    def at(self, columns: Collection[str]) -> Rows:
         """The rows that lose a cell of these columns."""
-        names = list(columns)
-        return union(
-            [self.holding(names), *(self.predicted[name] for name in names if name in self.predicted)]
-        )
+        return union([self.holding(columns), *(self.predicted[n] for n in columns if n in self.predicted)])
 
     def holding(self, columns: Iterable[str]) -> Rows:
         """Those of them whose cells may hold something of a lost row."""
@@ -86,7 +89,7 @@ class Loss:
         """The rows that lose what was computed for these columns."""
         return union([self.at(columns), *(self.spared[name] for name in columns if name in self.spared)])
 
-    def failed(self, columns: Iterable[str]) -> Rows:
+    def failed(self, columns: Collection[str]) -> Rows:
         """Those of them that stay."""
         return np.setdiff1d(self.at(columns), self.dropped)
 
@@ -102,32 +105,36 @@ class Loss:
 
 
 class Losses:
-    def __init__(self, store: Store, scope: ForgetScope, kept: Collection[str] | None = None) -> None:
+    def __init__(self, store: Store, scope: ForgetScope) -> None:
+        self.store, self.scope = store, scope
+        self.live = {each.info.id: each for each in (*live_instances(store), *scope.borrowed)}
+        self.deleted = [each for each in store.catalog.instances(archived=True) if each.id not in self.live]
+        self.histories = {t.id: correction_history(store.layout, t) for t in store.catalog.tables()}
+        """Each table's corrections, by its id."""
+        self.covered: set[str] = set()
+        """The ids of the tables that the rows were forgotten in."""
+        self.has_stand_ins = False
+        """Some instance was judged by another than the one that it read, which may come later in the walk."""
+        self.salt = secrets.token_hex(16)
+        self._stand_ins: dict[tuple[str, str | None], Instance | None] = {}
+        self._hashes: dict[tuple[object, ...], frozenset[str]] = {}
+        self._matched: dict[tuple[object, ...], Rows] = {}
+
+    def begin_walk(self, kept: Collection[str] | None) -> None:
         """With no `kept`, only the cells that are known to come from a lost row by their own inputs are lost.
 
         Those decide which verdicts go. Given the ids of those that stay, all that may hold a row is lost.
         """
-        self.store, self.scope, self.kept = store, scope, kept
-        self.live = {each.info.id: each for each in (*live_instances(store), *scope.borrowed)}
-        self.deleted = [each for each in store.catalog.instances(archived=True) if each.id not in self.live]
+        self.kept, self.tables = kept, set(self.covered)
         self.has_doubts = False
         """With no `kept`: some cells were passed over, as only a shared or unknown input may hold a row."""
-        self.covered: set[str] = set()
-        """The ids of the tables that the rows were forgotten in."""
         self.altered_corrections: set[str] = set()
-        self.has_stand_ins = False
-        """Some instance was judged by another than the one that it read, which may come later in the walk."""
         self.of: dict[str, Loss] = {}
         """For each live instance that lineage leads to from the table, even if it loses nothing."""
         self.reached: set[str] = set()
         """Those, and the deleted ones that it leads to."""
-        self.tables: set[str] = set()
         self.erased_columns: dict[str, set[str]] = defaultdict(set)
-        self.salt = secrets.token_hex(16)
         self._gone: dict[str, dict[HashedKeys, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self._stand_ins: dict[tuple[str, str | None], Instance | None] = {}
-        self._hashes: dict[tuple[object, ...], frozenset[str]] = {}
-        self._matched: dict[tuple[object, ...], Rows] = {}
 
     def source(self, reader: InstanceInfo, edge: Edge) -> Instance | None:
         """The instance that an edge read. If that is deleted or has shifted, any with the very same cells."""
@@ -135,11 +142,7 @@ class Losses:
             return found
         if (place := (reader.id, edge.instance_id)) not in self._stand_ins and edge.instance_id:
             edges = [each for each in reader.lineage if each.instance_id == edge.instance_id and each.columns]
-            others = (
-                each
-                for each in self.live.values()
-                if each.table.id == edge.table_id and each.info.id != reader.id
-            )
+            others = (e for e in self.live.values() if e.table.id == edge.table_id and e.info.id != reader.id)
             alike = (each for each in others if all(has_cells_read(each, read) for read in edges))
             self._stand_ins[place] = next(alike, None) if edges else None
             self.has_stand_ins |= bool(self._stand_ins[place])
@@ -185,9 +188,7 @@ class Losses:
         return [keys.but(hashes=frozenset(hashes)) for keys, hashes in found.items()]
 
     def hashed(self, instance: Instance, names: Sequence[str], rows: Rows) -> HashedKeys:
-        if (
-            place := (rows.tobytes(), *(instance.column_info(name).digest for name in names))
-        ) not in self._hashes:
+        if (place := (rows.tobytes(), *digests(instance, names))) not in self._hashes:
             cells = keys_at([instance.stored(name) for name in names], rows)
             self._hashes[place] = frozenset(key_hash(self.salt, each) for each in cells)
         is_key = tuple(names) == instance.info.primary_key
@@ -195,20 +196,15 @@ class Losses:
 
     def matching(self, instance: Instance, keys: HashedKeys, names: Sequence[str]) -> Rows:
         """The rows whose cells in `names` are among `keys`. Parts that instances share are hashed once."""
-        whole = (keys, *(instance.column_info(name).digest for name in names))
-        if whole in self._matched:
+        if (whole := (keys, *digests(instance, names))) in self._matched:
             return self._matched[whole]
-        columns = [instance.stored(name) for name in names]
-
-        def of_parts() -> Iterator[Rows]:
-            for start, stop in pairwise(columns[0].starts if instance.info.rows else ()):
-                rows = np.arange(start, stop, dtype=np.int64)
-                place = (keys, *(column.identity(rows) for column in columns))
-                if place not in self._matched:
-                    self._matched[place] = np.flatnonzero(keys.among(columns, rows))
-                yield start + self._matched[place]
-
-        self._matched[whole] = np.concatenate([positions(0), *of_parts()])
+        columns, found = [instance.stored(name) for name in names], []
+        for start, stop in pairwise(columns[0].starts if instance.info.rows else ()):
+            rows = np.arange(start, stop, dtype=np.int64)
+            if (place := (keys, *(column.identity(rows) for column in columns))) not in self._matched:
+                self._matched[place] = np.flatnonzero(keys.among(columns, rows))
+            found.append(start + self._matched[place])
+        self._matched[whole] = union(found)
         return self._matched[whole]
 
     def by_name(self, instance: Instance, edge: Edge) -> Rows | None:
@@ -235,12 +231,15 @@ class Losses:
 
         def is_gone(text: str) -> bool:
             key = tagged.decode(text.encode())
-            return any(
-                each.has(key if len(each.columns) > 1 and type(key) is list else [key]) for each in gone
-            )
+            return any(e.has(key if len(e.columns) > 1 and type(key) is list else [key]) for e in gone)
 
         return is_gone
 
 
 def quotes_rows(edge: Edge) -> bool:
     return not _QUOTING.get(edge.table.lower(), set()).isdisjoint(edge.columns)
+
+
+def row_edges(info: InstanceInfo) -> list[Edge]:
+    """What its rows were made from, or were declared to come from."""
+    return [edge for edge in info.lineage if edge.builder in (None, info.index and info.index.name)]

@@ -1,8 +1,9 @@
 """All that one `forget` removes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,19 +11,18 @@ import numpy as np
 from tablevault.builders.spec import FEATURES_FIELD
 from tablevault.provenance.row_maps import QUERY_FIELD
 from tablevault.store import log
-from tablevault.store.corrections import correction_history
-from tablevault.store.instances import Instance
+from tablevault.store.arrivals import ERASED
+from tablevault.store.calls import read_segment
 from tablevault.store.records import Correction, InstanceInfo, OperationInfo
 from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, Tombstone, covered_tables, forgotten_keys
 from tablevault.values.column import Rows
 from tablevault.writes.forget.calls import SegmentLoss, find_calls, written_instances
-from tablevault.writes.forget.choosing import Key
-from tablevault.writes.forget.corrections import lost_corrections, moved_cell, quoting_corrections
+from tablevault.writes.forget.corrections import lost_corrections, moved_cell
 from tablevault.writes.forget.following import Start, follow
-from tablevault.writes.forget.identity import other_keys, rows_named
+from tablevault.writes.forget.identity import Key, other_keys, rows_named
 from tablevault.writes.forget.losses import ForgetScope, Losses, quotes_rows, union
-from tablevault.writes.forget.quotes import ERASED, Quotes, find_quotes
+from tablevault.writes.forget.quotes import Quotes, find_quotes
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,6 @@ class ForgetPlan:
             judged=tuple(moved_cell(self.losses, each, cell) for cell in each.judged),
         )
 
-    def altered_corrections(self) -> set[str]:
-        return {each.id for each in _all_corrections(self.losses.store) if self.correction(each) != each}
-
     def lost_settings(self, info: InstanceInfo) -> dict[str, set[str]]:
         """By builder: the fields that were resolved from lost cells, as `examples` and `choices` can be."""
         losses, found = self.losses, defaultdict[str, set[str]](set)
@@ -88,9 +85,8 @@ class ForgetPlan:
             builder, name = info.builder(edge.builder), edge.field.partition(".")[0]
             if builder and name in builder.settings and edge.field not in (QUERY_FIELD, FEATURES_FIELD):
                 source = losses.live.get(edge.instance_id or "")
-                was_missed = (source is None or source.info.revision) and (
-                    info.revision or info.id not in losses.live
-                )
+                is_altered = info.revision or info.id not in losses.live
+                was_missed = is_altered and (source is None or source.info.revision)
                 if losses.is_harmed(info, edge) or (losses.scope.is_check and was_missed):
                     found[builder.name].add(name)
         return found
@@ -101,97 +97,73 @@ def make_plan(
 ) -> ForgetPlan:
     """`keys` are those of the first tombstone, where they are known."""
     losses = Losses(store, scope)
-    rows, found = _find_rows(losses, tombstones)
-    plan = _spread(losses, Start(rows), keys, found)
-    if losses.has_doubts:
-        kept = {each.id for each in _all_corrections(store)} - plan.corrections.keys()
-        wider = Losses(store, scope, kept)
-        wider.salt = losses.salt
-        _find_rows(wider, tombstones)
-        plan = _spread(wider, Start(rows, plan.corrections), keys, found)
-    return plan
+    start, more_keys = _find_rows(losses, tombstones)
+    corrections = [each for history in losses.histories.values() for each in history]
+
+    def walk(kept: set[str] | None) -> ForgetPlan:
+        """A lost correction, or what a lost call wrote, may lead to more, so this goes on until none does."""
+        nonlocal start
+        losses.begin_walk(kept)
+        while True:
+            size, altered = sum(each.size for each in losses.of.values()), len(losses.altered_corrections)
+            follow(losses, start)
+            has_grown = sum(each.size for each in losses.of.values()) > size
+            if has_grown or not size:
+                quotes = find_quotes(losses, keys)
+            calls = find_calls(losses, quotes)
+            written, operations = written_instances(losses, calls)
+            lost, emptied = lost_corrections(losses, quotes, operations)
+            lost = {**start.corrections, **lost}
+            plan = ForgetPlan(losses, quotes, calls.segments, lost, emptied, operations, written, more_keys)
+            losses.altered_corrections = {each.id for each in corrections if plan.correction(each) != each}
+            edges = [edge for name in losses.of for edge in losses.live[name].info.lineage]
+            is_unsure = has_grown and (losses.has_stand_ins or any(edge.builder is None for edge in edges))
+            is_read = len(losses.altered_corrections) > altered and any(map(quotes_rows, edges))
+            is_same = written == start.written and lost.keys() == start.corrections.keys()
+            if is_same and not (is_unsure or is_read):
+                break
+            start = replace(start, corrections=lost, written=written, is_quoted=quotes.has_text)
+        made = {each.operation for each in lost.values()}
+        made -= {each.operation for each in corrections if each.id not in lost}
+        quotes, segments = quotes.with_messages(calls.errors), _with_ingests(losses, quotes, calls.segments)
+        return replace(plan, quotes=quotes, segments=segments, operations=operations | made)
+
+    plan = walk(None)
+    return walk({each.id for each in corrections} - plan.corrections.keys()) if losses.has_doubts else plan
 
 
-def _all_corrections(store: Store) -> Iterator[Correction]:
-    for table in store.catalog.tables():
-        yield from correction_history(store.layout, table)
+def _with_ingests(losses: Losses, quotes: Quotes, found: list[SegmentLoss]) -> list[SegmentLoss]:
+    """The record of an ingest's call has no cells, but its path or its query may quote a row."""
+    by_id = {each.info.id: each for each in found}
+    for info in losses.store.catalog.segments():
+        if info.index and not info.reusable and info.table_id in losses.covered:
+            details = read_segment(losses.store.layout.segment(info.id), ["detail"])["detail"].to_pylist()
+            if (mask := np.array([quotes.has_text(each or "") for each in details])).any():
+                loss = by_id.setdefault(info.id, SegmentLoss(info, np.zeros_like(mask), 0, {}))
+                loss.trimmed["detail"] = mask | loss.trimmed.get("detail", False)
+    return list(by_id.values())
 
 
-def _find_rows(
-    losses: Losses, tombstones: Sequence[Tombstone]
-) -> tuple[dict[str, Rows], dict[str, list[HashedKeys]]]:
-    """The rows of each covered instance, and for each tombstone the other keys that they have had."""
-    tables, rows, more = losses.store.catalog.tables(deleted_too=True), dict[str, Rows](), {}
+def _find_rows(losses: Losses, tombstones: Sequence[Tombstone]) -> tuple[Start, dict[str, list[HashedKeys]]]:
+    """The rows of each covered instance; and by tombstone, their other keys that none has yet."""
+    tables = losses.store.catalog.tables(deleted_too=True)
+    rows, named, more = dict[str, Rows](), [], defaultdict(list)
     for tombstone in tombstones:
         covered = covered_tables(tables, tombstone)
         ids = {tombstone.table_id, *(each.id for each in covered)}
-        instances, stored = (
-            losses.of_table(ids),
-            [k for each in covered for k in forgotten_keys(losses.store, each)],
-        )
+        instances = losses.of_table(ids)
+        rows_of = partial(rows_named, losses, instances)
+        stored = [keys for each in covered for keys in forgotten_keys(losses.store, each)]
         found = other_keys(losses, instances, tombstone.keys)
-        more[tombstone.id] = [each for each in found if not _are_among(losses, instances, each, stored)]
-        for name, some in rows_named(losses, instances, [*tombstone.keys, *found]).items():
+        for keys in found:
+            known = rows_of([each for each in stored if each.columns == keys.columns])
+            if not all(np.isin(some, known[name]).all() for name, some in rows_of([keys]).items()):
+                more[tombstone.id].append(keys)
+        for name, some in rows_of([*tombstone.keys, *found]).items():
             rows[name] = union([some, rows.get(name, some)])
-        layouts = {
-            info.primary_key
-            for info in (*losses.deleted, *(e.info for e in instances))
-            if info.table_id in ids
-        }
+        infos = (*losses.deleted, *(each.info for each in instances))
+        layouts = {info.primary_key for info in infos if info.table_id in ids}
         for table_id, keys in product(ids, [*tombstone.keys, *found]):
-            losses.add_gone(table_id, keys.but(is_key=keys.is_key or keys.columns in layouts))
+            named.append((table_id, keys.but(is_key=keys.is_key or keys.columns in layouts)))
         losses.covered |= ids
-    losses.tables |= losses.covered
-    return rows, more
-
-
-def _are_among(
-    losses: Losses, instances: Sequence[Instance], keys: HashedKeys, stored: Sequence[HashedKeys]
-) -> bool:
-    """Whether the tombstones that the vault has name these rows in this way already."""
-    alike = [each for each in stored if each.columns == keys.columns]
-    named, known = (rows_named(losses, instances, each) for each in ([keys], alike))
-    return all(np.isin(rows, known[name]).all() for name, rows in named.items())
-
-
-def _spread(
-    losses: Losses, start: Start, keys: Sequence[Key], more_keys: Mapping[str, list[HashedKeys]]
-) -> ForgetPlan:
-    """A lost correction, or what a lost call wrote, may lead to more, so this goes on until none does."""
-    while True:
-        before = sum(each.size for each in losses.of.values()), len(losses.altered_corrections)
-        follow(losses, start)
-        quotes = find_quotes(losses, keys)
-        calls = find_calls(losses, quotes)
-        written, operations = written_instances(losses, calls)
-        lost = lost_corrections(losses, operations) if losses.kept is None else {}
-        quoting, emptied = quoting_corrections(losses, quotes)
-        corrections = {**start.corrections, **lost, **quoting}
-        plan = ForgetPlan(
-            losses, quotes, calls.segments, corrections, emptied, operations, written, more_keys
-        )
-        losses.altered_corrections = plan.altered_corrections()
-        has_grown = sum(each.size for each in losses.of.values()) > before[0]
-        edges = [edge for name in losses.of for edge in losses.live[name].info.lineage]
-        is_unsure = has_grown and (losses.has_stand_ins or any(edge.builder is None for edge in edges))
-        is_read = len(losses.altered_corrections) > before[1] and any(map(quotes_rows, edges))
-        if (
-            written == start.written
-            and corrections.keys() == start.corrections.keys()
-            and not (is_unsure or is_read)
-        ):
-            break
-        start = Start(start.rows, corrections, written, quotes.has_text)
-    quotes = Quotes(quotes.keys, quotes.texts, quotes.short, quotes.values)
-    for message in calls.errors:
-        quotes.add_message(message)
-    return replace(plan, quotes=quotes, operations=operations | _only_about(losses.store, corrections))
-
-
-def _only_about(store: Store, lost: Mapping[str, Correction]) -> set[str]:
-    """The operations that made lost corrections, and no others."""
-    made = {each.operation for each in lost.values()}
-    for table in store.catalog.tables() if made else ():
-        history = correction_history(store.layout, table)
-        made -= {each.operation for each in history if each.id not in lost}
-    return made
+    return Start(rows, named), more

@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tablevault.store.arrivals import ERASED
 from tablevault.store.instances import Instance
 from tablevault.store.tombstones import key_part, keys_at
 from tablevault.values.column import Rows
@@ -19,7 +20,6 @@ from tablevault.values.dtypes import categories
 from tablevault.values.plain import Artifact
 from tablevault.writes.forget.losses import Losses
 
-ERASED = "[erased by forget]"
 _WIDTHS = (32, 70, 400)
 """A message may quote only the start of a value. The shortest start that no kept row shares is looked for."""
 _SHORTEST_TEXT, _SHORTEST_NUMBER = 4, 6
@@ -64,8 +64,8 @@ class Quotes:
             self.short.add(text)
         self.values.update(map(key_part, key))
 
-    def add_message(self, text: str) -> None:
-        self.texts.update([text[: _WIDTHS[-1]]] if len(text) >= _WIDTHS[0] else [])
+    def with_messages(self, errors: Iterable[str]) -> "Quotes":
+        return replace(self, texts=self.texts | {e[: _WIDTHS[-1]] for e in errors if len(e) >= _WIDTHS[0]})
 
 
 def _is_telling(text: str) -> bool:
@@ -75,14 +75,10 @@ def _is_telling(text: str) -> bool:
 
 def _pattern(texts: Iterable[str]) -> re.Pattern[str]:
     """Each as it is, and as Python and JSON write it. One that was not cut short must be whole words."""
-    forms = {
-        (form, len(text) in _WIDTHS)
-        for text in texts
+    choices = dict.fromkeys(
+        re.escape(form) + ("" if len(text) in _WIDTHS else "(?![A-Za-z0-9])")
+        for text in sorted(texts, key=len, reverse=True)
         for form in (text, repr(text)[1:-1], json.dumps(text)[1:-1])
-    }
-    choices = (
-        re.escape(form) + ("" if is_cut else "(?![A-Za-z0-9])")
-        for form, is_cut in sorted(forms, key=lambda each: -len(each[0]))
     )
     return re.compile(f"(?<![A-Za-z0-9])(?:{'|'.join(choices) or '(?!)'})", re.IGNORECASE)
 
@@ -96,16 +92,12 @@ def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
     for name, loss in losses.of.items():
         instance = losses.live[name]
         info, rows = instance.info, loss.dropped
-        for column in info.schema:
-            if column.name in loss.erased and categories(
-                (cells := instance.stored(column.name)).blank.pandas
-            ):
-                quotes.values.update(key_part(cell) for (cell,) in keys_at([cells], loss.erased[column.name]))
-        if not len(rows) or (
-            len(rows) == info.rows and loss.by_column and info.table_id not in losses.covered
-        ):
-            continue
-        if (whole := (*(each.checksum for each in info.schema), rows.tobytes())) in seen:
+        for cells in map(instance.stored, loss.erased):
+            if categories(cells.blank.pandas):
+                quotes.values.update(key_part(v) for (v,) in keys_at([cells], loss.erased[cells.info.name]))
+        is_emptied = len(rows) == info.rows and loss.by_column and info.table_id not in losses.covered
+        whole = (*(each.checksum for each in info.schema), rows.tobytes())
+        if not len(rows) or is_emptied or whole in seen:
             continue
         seen.add(whole)
         if not info.primary_key:
@@ -123,9 +115,8 @@ def find_quotes(losses: Losses, keys: Iterable[Sequence[Any]]) -> Quotes:
     found = set().union(*texts.values())
     quotes.values |= found
     starts = {text[:width] for text in found if _is_telling(text) for width in _WIDTHS}
-    own = {
-        t[:width] for place in texts if place[0] in losses.covered for t in texts[place] for width in _WIDTHS
-    }
+    covered = (text for place in texts if place[0] in losses.covered for text in texts[place])
+    own = {text[:width] for text in covered for width in _WIDTHS}
     for place, instance in newest.items():
         if any(map(_is_telling, texts[place])):
             loss = losses.of[instance.info.id]

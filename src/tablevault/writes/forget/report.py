@@ -17,7 +17,7 @@ from tablevault.values import tagged
 from tablevault.values.column import positions
 from tablevault.values.text import money, shorten
 from tablevault.values.wording import Branch, counted, draw
-from tablevault.writes.forget.losses import Loss
+from tablevault.writes.forget.losses import Loss, Losses, row_edges
 from tablevault.writes.forget.plan import ForgetPlan
 
 
@@ -111,15 +111,13 @@ def report(plan: ForgetPlan, name: str, notes: Sequence[str] = (), *, dry_run: b
 
 
 def _table_loss(plan: ForgetPlan, table: TableInfo) -> TableLoss:
-    live = plan.losses.live
-    borrowed = {each.info.id for each in plan.losses.scope.borrowed}
-    of_table = (name for name in plan.losses.of if live[name].table.id == table.id and name not in borrowed)
-    own = [loss for name in of_table if (loss := plan.losses.of[name]).size]
+    losses, current = plan.losses, current_instance(plan.losses.store, table)
+    ids = losses.store.catalog.instance_ids(table.id)
+    borrowed = {each.info.id for each in losses.scope.borrowed}
+    own = [loss for name in ids if name not in borrowed and (loss := losses.of.get(name)) and loss.size]
     segments = [each for each in plan.segments if each.info.table_id == table.id]
-    bases = {*plan.losses.store.catalog.instance_ids(table.id, archived=True)}
-    bases.update(plan.losses.store.catalog.instance_ids(table.id))
-    current = current_instance(plan.losses.store, table)
-    verdicts = [e for e in plan.corrections.values() if e.instance_id in bases and not e.withdrawn]
+    history = reversed(losses.histories.get(table.id, []))
+    verdicts = [each for each in history if each.id in plan.corrections and not each.withdrawn]
     return TableLoss(
         instances=len(own),
         rows=max((len(loss.dropped) for loss in own), default=0),
@@ -127,37 +125,30 @@ def _table_loss(plan: ForgetPlan, table: TableInfo) -> TableLoss:
         calls=sum(int(each.erased.sum()) for each in segments),
         unused_calls=sum(each.unused for each in segments),
         corrections=len(verdicts),
-        other_verdicts=_on_kept_rows(plan, current, verdicts) if current else (),
+        other_verdicts=_on_kept_rows(losses, current, verdicts) if current and verdicts else (),
         by_column=tuple(sorted({name for loss in own for name in loss.by_column})),
-        cost=_cost(plan, current) if current and current.info.id in plan.losses.of else 0.0,
-        classifiers=tuple(
-            sorted({name for loss in own for name, rows in loss.predicted.items() if len(rows)})
-        ),
+        cost=_cost(losses, current) if current and current.info.id in losses.of else 0.0,
+        classifiers=tuple(sorted({n for loss in own for n, rows in loss.predicted.items() if len(rows)})),
     )
 
 
-def _on_kept_rows(
-    plan: ForgetPlan, instance: Instance, verdicts: Sequence[Correction]
-) -> tuple[tuple[Any, str], ...]:
+def _on_kept_rows(losses: Losses, now: Instance, verdicts: list[Correction]) -> tuple[tuple[Any, str], ...]:
     cells = list(dict.fromkeys((each.key, each.column) for each in verdicts))
-    rows = rows_with_keys(InstanceSource(instance), [key for key, _ in cells]) if cells else positions(0)
-    stays = (rows >= 0) & ~np.isin(rows, plan.losses.of.get(instance.info.id, Loss()).dropped)
+    rows = rows_with_keys(InstanceSource(now), [key for key, _ in cells])
+    stays = (rows >= 0) & ~np.isin(rows, losses.of.get(now.info.id, Loss()).dropped)
     return tuple((tagged.decode(key.encode()), column) for key, column in compress(cells, stays))
 
 
-def _cost(plan: ForgetPlan, instance: Instance) -> float | None:
-    info, loss, total = instance.info, plan.losses.of[instance.info.id], 0.0
-    will_return = (
-        loss.unsettled and len(loss.dropped) == info.rows and instance.table.id not in plan.losses.covered
-    )
+def _cost(losses: Losses, instance: Instance) -> float | None:
+    info, loss, total = instance.info, losses.of[instance.info.id], 0.0
+    will_return = loss.unsettled and len(loss.dropped) == info.rows and info.table_id not in losses.covered
     for builder in info.builders:
         rows = positions(info.rows) if will_return else loss.failed(builder.columns)
-        origins, cascade = instance.origins(builder) if len(rows) else None, builder.cascade
-        if origins is None:
+        if not len(rows):
             continue
-        if (cost := cost_of(origins.take(rows), instance.layout.segment)) is None:
+        if (cost := cost_of(instance.origins(builder).take(rows), instance.layout.segment)) is None:
             return None
-        total += cost
+        total, cascade = total + cost, builder.cascade
         if cascade and cascade.predicted and not loss.predicted.keys().isdisjoint(builder.columns):
             if cascade.saved is None:
                 return None
@@ -172,15 +163,12 @@ def _limits(plan: ForgetPlan) -> Iterator[str]:
         instance = losses.live[name]
         info, table = instance.info, instance.table.name
         if info.table_id in losses.covered:
-            if not any(
-                keys.columns_in(info.columns, info.primary_key) for keys in losses.gone(info.table_id)
-            ):
+            if not any(e.columns_in(info.columns, info.primary_key) for e in losses.gone(info.table_id)):
                 said.add(f'instance {info.id} of "{table}" lacks the columns that tell the rows; delete it')
-            index = {each.name for each in info.builders if each.index and len(loss.dropped)}
             said.update(
                 f'the rows of "{table}" come from "{edge.table}", which keeps them; forget them there too'
-                for edge in info.lineage
-                if edge.builder in index and edge.table_id not in (None, info.table_id)
+                for edge in row_edges(info)
+                if edge.builder and len(loss.dropped) and edge.table_id not in (None, info.table_id)
             )
         is_declared = any(e.builder is None and losses.is_harmed(info, e) for e in info.lineage)
         if is_declared or plan.written.get(name) is False:

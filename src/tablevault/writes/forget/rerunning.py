@@ -1,6 +1,5 @@
 """Run a query again without the lost rows: a cell that comes out the same did not come from them."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 
@@ -28,9 +27,8 @@ from tablevault.writes.forget.losses import Loss, Losses
 def follow_by_running(losses: Losses, instance: Instance, builder: BuilderInfo) -> bool:
     """Add the losses of a query's instance. False if it cannot be run, as when a source table is gone."""
     info, loss = instance.info, losses.of[instance.info.id]
-    edges = {
-        (e.table, e.selector): e for e in info.lineage if (e.builder, e.field) == (builder.name, QUERY_FIELD)
-    }
+    read = (edge for edge in info.lineage if (edge.builder, edge.field) == (builder.name, QUERY_FIELD))
+    edges = {(edge.table, edge.selector): edge for edge in read}
     keeps_failed = bool(builder.trace and builder.trace.by_cell)
     find = cache(lambda *table: _without_losses(losses, info, edges[table], keeps_failed))
     try:
@@ -44,10 +42,12 @@ def follow_by_running(losses: Losses, instance: Instance, builder: BuilderInfo) 
     if not now or not now.keys() >= set(info.primary_key):
         return False
     then = {name: _as_given(instance, name) for name in names}
+    all_rows = positions(len(now[names[0]]))
     if info.primary_key:
         places = find_rows([now[name] for name in info.primary_key], instance.key())
     else:
-        places = find_rows([_row_hashes(now.values())], [_row_hashes(then.values())])
+        before = row_hashes(list(then.values()), positions(info.rows))
+        places = find_rows([row_hashes(list(now.values()), all_rows)], [before])
     rows = np.flatnonzero(places >= 0)
     loss.drop(np.flatnonzero(places < 0))
     loss.erase([name for name in builder.columns if name not in now], rows)
@@ -55,16 +55,11 @@ def follow_by_running(losses: Losses, instance: Instance, builder: BuilderInfo) 
         differs = differing_cells(cells.take(rows), now[name].take(places[rows]))
         loss.erase([name], np.setdiff1d(rows[differs], list(cells.failed)).astype(np.int64))
     is_local = builder.trace is not None and builder.trace.is_local_to_groups
-    loss.unsettled |= not (is_local and np.array_equal(places[rows], positions(len(now[names[0]]))))
+    loss.unsettled |= not (is_local and np.array_equal(places[rows], all_rows))
     if any(losses.shifted(info, edge) for edge in edges.values()):
         numbers = result.rows
         loss.source_rows = numbers.take(pa.array(places, mask=places < 0)) if numbers.num_columns else numbers
     return True
-
-
-def _row_hashes(columns: Iterable[Column]) -> Column:
-    cells = list(columns)
-    return row_hashes(cells, positions(len(cells[0])))
 
 
 def _as_given(instance: Instance, name: str) -> Column:
@@ -86,7 +81,12 @@ def _without_losses(losses: Losses, reader: InstanceInfo, edge: Edge, keeps_fail
         ids = frame.columns["correction_id"].values()
         kept = np.flatnonzero([each not in losses.altered_corrections for each in ids])
         return Source(edge.table, len(kept), list(frame.columns), (), lambda n: frame.columns[n].take(kept))
-    source = losses.source(reader, edge) or losses.shifted(reader, edge) or _successor(losses, edge)
+    if (source := losses.source(reader, edge) or losses.shifted(reader, edge)) is None:
+        losses.has_stand_ins = True
+        then = losses.store.catalog.instance(edge.instance_id or "", archived=True)
+        if not (others := successors(losses, edge)):
+            raise NotFoundError(f'what "{edge.table}" held at the time is not kept')
+        source = next((each for each in others if then and each.info.sequence > then.sequence), others[-1])
     info, loss = source.info, losses.of.get(source.info.id, Loss())
     rows = np.delete(positions(info.rows), loss.dropped)
 
@@ -104,11 +104,3 @@ def successors(losses: Losses, edge: Edge) -> list[Instance]:
     named = losses.store.catalog.table_named(edge.table)
     others = losses.of_table([edge.table_id or ""]) or losses.of_table([named.id] if named else [])
     return [each for each in others if edge.columns.keys() <= each.info.columns.keys()]
-
-
-def _successor(losses: Losses, edge: Edge) -> Instance:
-    losses.has_stand_ins = True
-    then = losses.store.catalog.instance(edge.instance_id or "", archived=True)
-    if not (others := successors(losses, edge)):
-        raise NotFoundError(f'what "{edge.table}" held at the time is not kept')
-    return next((each for each in others if then and each.info.sequence > then.sequence), others[-1])
