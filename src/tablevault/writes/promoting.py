@@ -12,8 +12,7 @@ from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.writes.checking import run_checks
-from tablevault.writes.corrections.editing import Edit
-from tablevault.writes.corrections.following import follow_corrections
+from tablevault.writes.corrections.editing import Edit, follow_corrections
 from tablevault.writes.protocol import Operation, Overtaken, corrections_lock
 
 

@@ -1,7 +1,8 @@
 """Match a source's tables with this vault's, and decide what becomes of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -28,12 +29,9 @@ class TableMatch:
         self._local = {table.id: Matched(table, table) for table in store.catalog.tables(deleted_too=True)}
         self._by_their_id: dict[str, Matched] = {}
         used = {item.table for item in parcel.items}
+        known = store.catalog.all_instance_ids()
         gaining = {
-            each.info.table_id
-            for name, each in parcel.instances.items()
-            if not each.deleted
-            and not store.catalog.instance(name)
-            and not store.catalog.instance(name, archived=True)
+            e.info.table_id for e in parcel.instances.values() if not (e.deleted or e.info.id in known)
         }
         changed = {item.id for item in parcel.of_kind("table")}
         unmatched = []
@@ -44,17 +42,23 @@ class TableMatch:
             if match and not (match.after.deleted and returns):
                 self._join(theirs, match)
                 if name in changed and not match.after.deleted:
-                    self._update(name, theirs, match)
+                    self._choose_current(theirs, match, was[1] if was else None)
+                    _merge_checks(theirs, match, was[4] if was and len(was) > 4 else ())
+                    if theirs.deleted:
+                        self._delete(match)
             elif name in changed or not used.isdisjoint(theirs.ids):
                 unmatched.append(theirs)
         self._rename_all(sorted(changed & parcel.tables.keys()))  # the deleted ones have given up their names
         for theirs in unmatched:
-            self._join(theirs, self._named(theirs) or self._new(theirs))
+            if match := None if theirs.deleted else self._holder(theirs.name):
+                self._choose_current(theirs, match, None)
+                _merge_checks(theirs, match, ())
+            self._join(theirs, match or self._new(theirs))
 
-    def _was(self, name: str) -> tuple[str, str | None, bool] | None:
-        """A table's name, current version and deletion, when it was last pushed or pulled."""
+    def _was(self, name: str) -> list[Any] | None:
+        """A table's stamp when it was last pushed or pulled: name, current version, deletion and more."""
         taken = self._parcel.state.taken.get(f"table/{name}")
-        return tuple(msgspec.json.decode(taken.stamp)[:3]) if taken and taken.stamp else None
+        return msgspec.json.decode(taken.stamp, type=list) if taken and taken.stamp else None
 
     def _by_id(self, theirs: TableInfo) -> Matched | None:
         found = [each for each in self._local.values() if not set(each.after.ids).isdisjoint(theirs.ids)]
@@ -63,16 +67,6 @@ class TableMatch:
     def _holder(self, name: str) -> Matched | None:
         live = (each for each in self._local.values() if not each.after.deleted)
         return next((each for each in live if names.normal(each.after.name) == names.normal(name)), None)
-
-    def _named(self, theirs: TableInfo) -> Matched | None:
-        match = None if theirs.deleted else self._holder(theirs.name)
-        if match and theirs.checks:
-            match.after = match.after.but(
-                checks=tuple(dict.fromkeys([*(match.after.checks or ()), *theirs.checks]))
-            )
-        if match and not match.after.current:
-            match.after = match.after.but(current=theirs.current)
-        return match
 
     def _new(self, theirs: TableInfo) -> Matched:
         """One that was deleted here comes back as a new table, and the deleted one stays in the archive."""
@@ -83,18 +77,17 @@ class TableMatch:
         return match
 
     def _join(self, theirs: TableInfo, match: Matched) -> None:
-        others = [each for each in dict.fromkeys([*match.after.ids, *theirs.ids]) if each != match.after.id]
-        been = tuple(sorted({*(match.after.been_current or ()), *(theirs.been_current or ())}))
-        match.after = match.after.but(
-            other_ids=tuple(others) or msgspec.UNSET, been_current=been or msgspec.UNSET
-        )
+        ours = match.after
+        others = tuple(each for each in dict.fromkeys([*ours.ids, *theirs.ids]) if each != ours.id)
+        been = tuple(sorted({*(ours.been_current or ()), *(theirs.been_current or ())}))
+        match.after = ours.but(other_ids=others or msgspec.UNSET, been_current=been or msgspec.UNSET)
         for each in theirs.ids:
             if each not in self._by_their_id or not match.after.deleted:
                 self._by_their_id[each] = match
 
-    def _update(self, name: str, theirs: TableInfo, match: Matched) -> None:
-        ours, was = match.after, self._was(name)
-        then, mine, other = was[1] if was else None, ours.current or None, theirs.current or None
+    def _choose_current(self, theirs: TableInfo, match: Matched, then: str | None) -> None:
+        """`then` was the current version when the table was last pushed or pulled."""
+        ours, mine, other = match.after, match.after.current or None, theirs.current or None
         if mine == then:
             match.after = ours.but(current=theirs.current or ours.current)
         elif other not in (then, mine, None):
@@ -102,22 +95,16 @@ class TableMatch:
                 f'both sides chose the current version of "{ours.name}": it stays {mine} '
                 f"here, and was {other} there"
             )
-        stamp = self._parcel.state.taken.get(f"table/{name}")
-        had = (msgspec.json.decode(stamp.stamp)[4:] if stamp and stamp.stamp else None) or [[]]
-        there = theirs.checks or ()
-        checks = [each for each in ours.checks or () if each in there or each not in had[0]]
-        checks += [each for each in there if each not in checks and each not in had[0]]
-        match.after = match.after.but(checks=tuple(checks) or msgspec.UNSET)
-        if theirs.deleted:
-            own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))
-            if any(each not in self._parcel.state.items for each in own):
-                self._notes.append(
-                    f'"{ours.name}" was deleted there, and stays for its instances that are not pushed'
-                )
-            elif tables.draft_versions(self._store.layout, ours):
-                self._notes.append(f'"{ours.name}" was deleted there, and stays for its draft')
-            else:
-                match.after = match.after.but(deleted=True)
+
+    def _delete(self, match: Matched) -> None:
+        ours, stays = match.after, f'"{match.after.name}" was deleted there, and stays for its'
+        own = (f"instance/{each}" for each in self._store.catalog.instance_ids(ours.id))
+        if any(each not in self._parcel.state.items for each in own):
+            self._notes.append(f"{stays} instances that are not pushed")
+        elif tables.draft_versions(self._store.layout, ours):
+            self._notes.append(f"{stays} draft")
+        else:
+            match.after = ours.but(deleted=True)
 
     def _rename_all(self, changed: list[str]) -> None:
         """Each once its new name is free. Left under the old one, its readers would read another table."""
@@ -162,6 +149,11 @@ class TableMatch:
 
     def __iter__(self) -> Iterator[Matched]:
         """Those that are deleted come first, and new ones last, so that each name is free in time."""
-        return iter(
-            sorted(self._local.values(), key=lambda each: (each.before is None, not each.after.deleted))
-        )
+        return iter(sorted(self._local.values(), key=lambda e: (e.before is None, not e.after.deleted)))
+
+
+def _merge_checks(theirs: TableInfo, match: Matched, had: Sequence[str]) -> None:
+    """A check that either side added stays, and one that either removed goes."""
+    here, there = match.after.checks or (), theirs.checks or ()
+    kept = (each for each in (*here, *there) if each not in had or (each in here and each in there))
+    match.after = match.after.but(checks=tuple(dict.fromkeys(kept)) or msgspec.UNSET)

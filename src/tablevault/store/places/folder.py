@@ -99,9 +99,10 @@ class FolderPlace(Place):
         return path
 
     def _file(self, key: str) -> Path:
-        if (path := self._path(key)).is_dir():
-            path = path / _CONTENT
-        if not stat.S_ISREG(path.lstat().st_mode):
+        mode = (path := self._path(key)).lstat().st_mode  # once, as another writer may be making it
+        if stat.S_ISDIR(mode):
+            mode = (path := path / _CONTENT).lstat().st_mode
+        if not stat.S_ISREG(mode):
             raise FormatError(f"{self.name_of(key)} is not an ordinary file")
         return path
 
