@@ -1,14 +1,11 @@
 import contextlib
-import fcntl
 import io
 import json
 import os
-import pty
 import re
 import struct
 import subprocess
 import sys
-import termios
 import threading
 from dataclasses import dataclass
 
@@ -57,6 +54,10 @@ class Terminal:
     """One command in a process of its own, on a pseudo-terminal."""
 
     def __init__(self, arguments, columns):
+        fcntl, pty, termios = (
+            pytest.importorskip(name, reason="Windows has no pseudo-terminals")
+            for name in ("fcntl", "pty", "termios")
+        )
         self._keyboard, screen = pty.openpty()
         fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("HHHH", 40, columns, 0, 0))
         self.process = subprocess.Popen(

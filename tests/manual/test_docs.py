@@ -19,7 +19,7 @@ RELEASED = ROOT / "tests/frozen/0.2.0"
 
 
 def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
 def having(language, *others):
@@ -49,7 +49,7 @@ def test_the_code_on_each_page_runs(page, run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in having("yaml") if "\nbuilder_type:" in page.values[0].read_text()]
+    "page", [page for page in having("yaml") if "\nbuilder_type:" in page.values[0].read_text("utf-8")]
 )
 def test_the_builders_on_each_page_are_valid(page):
     for text in blocks(page, "yaml"):
@@ -74,21 +74,21 @@ def test_each_command_line_is_accepted():
     "page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: str(page.relative_to(ROOT))
 )
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.S)
     for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if heading:
-            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            titles = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.M)
             assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in PAGES[1:-1] if f"docs/{page.name}" not in PAGES[0].read_text("utf-8")] == []
 
 
 def test_the_api_page_names_every_public_name_and_argument():
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in tablevault.__all__ if f"`{name}" not in page] == []
     for name, method in inspect.getmembers(tablevault.TableVault, inspect.isfunction):
         if not name.startswith("_"):

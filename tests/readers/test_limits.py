@@ -2,8 +2,8 @@
 
 import json
 import os
-import signal
 import threading
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -84,7 +84,7 @@ def test_a_pdf_that_inflates_to_gigabytes_fails_only_its_row(tv, saved, tmp_path
         (20, (os._exit, 3), r"crashed its parser \(exit code 3\)"),
         (20, (int, "x"), "its parser failed with ValueError"),
         (0.2, (sum, range(10**15)), "takes more than 0 seconds"),
-        (0.05, (signal.pause,), "takes more than 0 seconds"),
+        (0.05, (time.sleep, 600), "takes more than 0 seconds"),
     ],
     ids=["crash", "exception", "endless work", "endless wait"],
 )
@@ -94,6 +94,7 @@ def test_a_parser_that_crashes_or_hangs_fails_only_its_own_file(seconds, call, c
     assert run_isolated("b.pdf", ALLOWANCE, len, "fine") == 4
 
 
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="the readers meet at a named pipe")
 def test_files_are_read_side_by_side_in_processes_that_then_end(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")  # neither end opens before the other does
     with ThreadPoolExecutor(1) as pool:

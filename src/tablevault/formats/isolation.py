@@ -68,16 +68,14 @@ def _usage(pid: int) -> tuple[int, float]:
 
     try:
         worker = psutil.Process(pid)
-        # On Windows, a virtual environment's Python only starts the real one.
-        meters = [worker, *(worker.children() if sys.platform == "win32" else ())]
-        return sum(m.memory_info().rss for m in meters), sum(sum(m.cpu_times()[:2]) for m in meters)
+        return worker.memory_info().rss, sum(worker.cpu_times()[:2])
     except psutil.Error:
         return 0, 0.0
 
 
 def serve(driver: Driver) -> None:
     """In a worker process: run each parser that is asked for."""
-    with open(os.devnull, "w") as nothing:  # for what native parsers print about a damaged file
+    with open(os.devnull, "wb") as nothing:  # for what native parsers print about a damaged file
         os.dup2(nothing.fileno(), sys.stderr.fileno())
     for request in driver.requests():
         driver.reply(_answer(*request))

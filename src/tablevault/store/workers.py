@@ -51,16 +51,8 @@ class WorkerProcess:
             near.setblocking(True)
             far.setblocking(True)
             path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(far.fileno()), module, *path],
-                stdin=subprocess.PIPE,
-                pass_fds=() if sys.platform == "win32" else (far.fileno(),),
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C, from its first instruction
-            )
+            self._child = _start(["-c", _PROGRAM, str(far.fileno()), module, *path], far)
             self.pid = self._child.pid
-            if sys.platform == "win32":
-                with self._child.stdin as pipe:
-                    pipe.write(far.share(self.pid))
             self._channel = Connection(near.detach())
 
     def is_alive(self) -> bool:
@@ -226,13 +218,34 @@ def _hold_lifeline() -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    with open(os.devnull) as nothing:
+    with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+
+
+def _start(arguments: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
+    """A Python that has `channel`, and is out of reach of the terminal's Ctrl-C from its first instruction."""
+    start = partial(subprocess.Popen, [sys.executable, *arguments], stdin=subprocess.PIPE)
+    if sys.platform != "win32":
+        return start(pass_fds=[channel.fileno()], start_new_session=True)
+    # A virtual environment's python.exe only starts the real one, which has another process id.
+    child = start(
+        executable=sys._base_executable,
+        env={**os.environ, "__PYVENV_LAUNCHER__": sys.executable},
+        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
+    )
+    with child.stdin as pipe:
+        pipe.write(channel.share(child.pid))
+    return child
 
 
 def _kill_group(leader: int) -> None:
     """End a worker, with the processes that its function started."""
     if sys.platform == "win32":
+        import psutil
+
+        with suppress(psutil.Error):
+            for child in psutil.Process(leader).children(recursive=True):
+                child.kill()
         os.kill(leader, signal.SIGTERM)
     else:
         os.killpg(leader, signal.SIGKILL)
