@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 # Many tests start a process, which would compile pandas anew each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-model test-lowest test-servers minio postgres lint bench
+.PHONY: demo test test-model test-lowest test-servers test-windows minio postgres lint bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/tablevault demo $(FOLDER)
@@ -22,6 +22,10 @@ test-model: $(VENV)/installed-dev
 
 test-lowest:
 	$(MAKE) test VENV=.venv-lowest RESOLUTION=lowest-direct
+
+# Windows' own Python, under Wine. The script says what it needs.
+test-windows: | $(BIN)/uv
+	UV=$(BIN)/uv .ci/windows $(TESTS)
 
 test-servers: $(VENV)/installed-dev $(SERVERS)/llama/bin/llama-server $(SERVERS)/ollama/bin/ollama
 	TABLEVAULT_TEST_SERVERS=$(SERVERS) $(BIN)/pytest tests/models/test_real_servers.py

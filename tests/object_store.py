@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -32,6 +33,10 @@ def point_at(monkeypatch, port):
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", KEY)
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     monkeypatch.setenv("AWS_REGION", "us-east-1")
+
+def refused_deletion(key):
+    error = f"<Error><Key>{key}</Key><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
+    return f"<DeleteResult>{error}</DeleteResult>"
 
 
 @contextmanager
@@ -87,7 +92,8 @@ class Proxy(ThreadingHTTPServer):
     """`fault(method, path)` chooses what happens to each request.
 
     It gives None, "drop" (the server never sees it), "lose reply", "cut reply" (half of the body arrives),
-    "ignore condition" (a refused put-if-absent is reported as done), or a status to answer with.
+    "ignore condition" (a refused put-if-absent is reported as done), "refuse deletion" (as S3 does,
+    inside a good reply), or a status to answer with.
     """
 
     request_queue_size = 128
@@ -120,6 +126,9 @@ class _Forwarder(BaseHTTPRequestHandler):
             return
         if isinstance(fault, int):
             return self.answer(fault, [("Content-Length", "0")], b"")
+        if fault == "refuse deletion":
+            refusal = refused_deletion(re.search("<Key>(.*?)</Key>", body.decode())[1]).encode()
+            return self.answer(200, [("Content-Length", len(refusal))], refusal)
         with closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream, timeout=60)) as client:
             client.request(self.command, self.path, body, dict(self.headers))
             reply = client.getresponse()

@@ -20,7 +20,7 @@ from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.names import UNNAMED
 from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
-from tablevault.values.wording import counted
+from tablevault.values.wording import counted, encodable
 from tablevault.writes import external
 from tablevault.writes.build import planning, refresh
 from tablevault.writes.build.build import Building
@@ -94,7 +94,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         text = counted(len(known), "table")
         if known:
             text += f" ({', '.join(known[:10])}{', ...' if len(known) > 10 else ''})"
-        return f"<TableVault {str(self.path)!r} as {self.author}: {text}>"
+        return encodable(f"<TableVault {str(self.path)!r} as {self.author}: {text}>")
 
     def _announce(self, info: OperationInfo) -> None:
         display.say(processes.process_of(self._store, info).summary())

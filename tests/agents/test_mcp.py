@@ -1,7 +1,9 @@
 import json
 import os
+import subprocess
 import sys
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.metadata import version
 
 import pytest
@@ -13,8 +15,7 @@ from support import cells, column, draft, execute, index_of, module, wait_until,
 
 from tablevault import ArgumentError, NotFoundError, TableVaultError, llm
 from tablevault.mcp.agent import Agent
-from tablevault.mcp.serve import serve
-from tablevault.mcp.server import make_server
+from tablevault.mcp.serve import make_server, serve
 from tablevault.writes.build.recipes import builder_text
 
 CODE = """
@@ -104,6 +105,35 @@ def test_over_stdio_an_agent_builds_a_table_under_its_own_name_and_leaves(tv, ca
         wait_until(calls.all)
     assert cells(tv, "labels")["loud"] == ["A", "B", "C"]
     assert tv.wait_process(running["id"], 20).status == "paused"
+
+
+def test_nothing_that_a_builder_prints_reaches_the_client(tv):
+    noisy = """
+        import atexit, ctypes, os, subprocess, sys
+
+        def noisy(text):
+            print("from Python")
+            ctypes.CDLL("ucrtbase" if os.name == "nt" else None).puts(b"from C")
+            subprocess.run([sys.executable, "-c", "print('from a child')"])
+            atexit.register(os.write, 1, b"after the client left")
+    """
+    module(tv, noisy)
+    draft(tv, "out", out=column("out", "noisy"))
+    client = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "a", "version": ""}}
+    preview = {"name": "preview", "arguments": {"table": "out", "rows": 1}}
+    with subprocess.Popen(
+        [sys.executable, "-m", "tablevault", "--vault", tv.path, "mcp", "--allow-write"],
+        **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
+        env={**os.environ, "PYTHONUNBUFFERED": ""},
+    ) as server:
+        for number, (method, params) in enumerate({"initialize": client, "tools/call": preview}.items()):
+            request = {"jsonrpc": "2.0", "id": number, "method": method, "params": params}
+            server.stdin.write(f"{json.dumps(request)}\n".encode())
+            server.stdin.flush()
+            assert json.loads(server.stdout.readline())["id"] == number
+        rest, log = server.communicate(timeout=60)
+    assert rest == b""
+    assert all(each in log for each in (b"from Python", b"from C", b"from a child", b"after the client left"))
 
 
 def test_an_agent_lists_describes_queries_explains_diffs_and_plans(tv):
@@ -233,9 +263,10 @@ def test_it_does_not_start_without_a_vault_a_sound_cap_or_the_extra(tv, tmp_path
         serve(tmp_path / "missing")
     with pytest.raises(ArgumentError, match="max_cost"):
         serve(tv.path, max_cost=-1)
-    monkeypatch.setitem(sys.modules, "mcp", None)
+    monkeypatch.setitem(sys.modules, "mcp.types", None)
+    monkeypatch.delitem(sys.modules, "tablevault.mcp.serve")
     with pytest.raises(TableVaultError, match=r'in a clone, run pip install "\.\[mcp\]"'):
-        serve(tv.path)
+        import_module("tablevault.mcp.serve")
 
 
 def test_a_misspelt_argument_is_refused_before_anything_is_done(tv):

@@ -81,9 +81,6 @@ def parser_of(name: str) -> Any:
 class _Commands(TyperGroup):
     """Builds the parser of just the command that is run, and lists the commands by section."""
 
-    def list_commands(self, ctx: Any) -> list[str]:
-        return list(COMMANDS)
-
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if (name := _NAMES.get(cmd_name.replace("_", "-"))) is None:
             return ctx.fail(f'there is no command "{cmd_name}".{suggest(cmd_name, _NAMES)}')

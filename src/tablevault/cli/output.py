@@ -1,5 +1,6 @@
 """Print results. Whatever comes from a vault is printed as text, never as markup or escapes."""
 
+import codecs
 import io
 import json
 import sys
@@ -71,7 +72,8 @@ def _say_json_list(pieces: Iterable[Any]) -> None:
 
 
 def _json_text(value: Any) -> str:
-    text = json.dumps(plain_data(value), ensure_ascii=False, indent=2)
+    is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
+    text = json.dumps(plain_data(value), ensure_ascii=not is_utf8, indent=2)
     return UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 

@@ -12,7 +12,7 @@ from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments
 from tablevault.values.column import Rows
 from tablevault.values.text import money
-from tablevault.values.wording import counted
+from tablevault.values.wording import counted, encodable
 
 _TOTALS = ("calls", "reused", "cost", "fewest_calls", "least_cost", "bound")
 
@@ -108,7 +108,7 @@ class Plan:
             lines.append(f"  {name}: {_counts(each)}{tokens} ({each.reason})")
         if self.stale_sources:
             lines.append(f"Stale upstream: {', '.join(self.stale_sources)}. A refresh may make more calls.")
-        return "\n".join(lines)
+        return encodable("\n".join(lines))
 
 
 def _counts(plan: Plan | BuilderPlan) -> str:

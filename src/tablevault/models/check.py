@@ -17,7 +17,7 @@ from tablevault.models.embedding import EmbeddingBuilder
 from tablevault.models.sender import with_retries
 from tablevault.models.spec import ModelSpec
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
+from tablevault.values.wording import counted, encodable
 
 _OUTPUT_LIMIT = 1000
 """Enough for some reasoning, and it bounds the bill."""
@@ -59,7 +59,7 @@ class ModelCheck:
     def __str__(self) -> str:
         words = {True: "ok", False: "FAILED", None: "skipped"}
         lines = [f"{each.name:<8}{words[each.works]:<9}{each.text}".rstrip() for each in self.findings]
-        return "\n".join([f"{self.model} at {self.endpoint}", *lines])
+        return encodable("\n".join([f"{self.model} at {self.endpoint}", *lines]))
 
 
 def check_model(fields: Mapping[str, Any], *, is_embedding: bool = False) -> ModelCheck:

@@ -16,7 +16,7 @@ from tablevault.store.unfinished import PROGRESS_FILE
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
 from tablevault.values.text import money
-from tablevault.values.wording import counted
+from tablevault.values.wording import counted, encodable
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Process:
 
     def __repr__(self) -> str:
         error = f"\n{self.error}" if self.error else ""
-        return f"<Process {self.id} ({self.kind} by {self.author}) {self.summary()}>{error}"
+        return encodable(f"<Process {self.id} ({self.kind} by {self.author}) {self.summary()}>{error}")
 
 
 def process_of(store: Store, info: OperationInfo) -> Process:

@@ -23,6 +23,7 @@ from tablevault.store.records import InstanceInfo, TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame, folded
+from tablevault.values.file_names import path_of
 
 IN_EACH_INSTANCE = 12
 LINKED_AGAIN = 256
@@ -158,7 +159,7 @@ def _gather(instance: Instance, columns: Mapping[str, Column], root: Path) -> Pa
         for name, column in columns.items():
             folder = root / instance.column_info(name).folder
             for artifact in map(column.artifact, column.artifacts):
-                if not (target := folder / artifact.name).exists():
+                if not (target := Path(path_of(folder, artifact.name))).exists():
                     target.parent.mkdir(parents=True, exist_ok=True)
                     with suppress(FileExistsError):
                         disk.link(artifact.path, target)

@@ -22,6 +22,7 @@ from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo, Tabl
 from tablevault.store.watching import locate
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
+from tablevault.values.file_names import path_of
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,8 @@ class Instance:
             folder = self.artifact_folder / info.folder
             for files in self.stored(info.name).artifacts():
                 added = self._added(files)
-                yield from ((Path(added.get(name, folder), name), sum_) for name, sum_ in files.items())
+                for name, checksum in files.items():
+                    yield Path(path_of(added.get(name, folder), name)), checksum
 
     def lists(self) -> Iterator[tuple[Attachment, Iterable[str]]]:
         """Each of its files that lists others, and the files that it lists. Those are read on demand."""
@@ -222,7 +224,7 @@ class Instance:
         if checks_all and not all(map(objects.is_there, parts_and_ranges)):
             return False
         artifacts = (
-            (f"{self.artifact_folder / info.folder}/{name}", checksum)
+            (path_of(self.artifact_folder / info.folder, name), checksum)
             for info in part.schema
             if info.encoding == "artifact"
             for listed in StoredColumn(info, objects.find).artifacts()

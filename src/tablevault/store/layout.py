@@ -7,6 +7,7 @@ from pathlib import Path
 from tablevault.store import names
 from tablevault.store.records import TableInfo
 from tablevault.values import hashing
+from tablevault.values.file_names import unescaped
 
 DESCRIPTION = "description.yaml"
 DRAFT_PREFIX = "draft-"
@@ -100,7 +101,7 @@ class Layout:
         parts = Path(path).relative_to(self.tables).parts
         if len(parts) < 4 or parts[2] != "artifacts":
             return None
-        return "/".join(parts[4:] if parts[3].startswith(".") and len(parts) > 4 else parts[3:])
+        return unescaped("/".join(parts[4:] if parts[3].startswith(".") and len(parts) > 4 else parts[3:]))
 
     def stored_path(self, path: str) -> str:
         """A path as the vault keeps it: relative, if it lies inside."""

@@ -5,14 +5,14 @@ import keyword
 import os
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tablevault.errors import ArgumentError
+from tablevault.values.file_names import DEVICE
 from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,100}")
-_WINDOWS_DEVICE = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.I)
 CAPTURED_ENDING = re.compile(r"_[0-9a-f]{8}\b")
 """Of the module that `build` writes for a function: a hash of its table's id, version and columns."""
 
@@ -31,18 +31,30 @@ def normal(table_name: str) -> str:
 
 def is_legal(name: str) -> bool:
     """Whether it can be part of a path on every system."""
-    return bool(_NAME.fullmatch(name)) and not _WINDOWS_DEVICE.fullmatch(name)
+    return bool(_NAME.fullmatch(name)) and not DEVICE.fullmatch(name)
 
 
 def check_name(kind: str, name: object) -> str:
     """A name that is to become part of a path."""
     if isinstance(name, str) and is_legal(name):
         return name
-    if isinstance(name, str) and _WINDOWS_DEVICE.fullmatch(name):
+    if isinstance(name, str) and DEVICE.fullmatch(name):
         raise ArgumentError(
             f'"{name}" is not a legal {kind}: Windows reserves it, and a vault must be movable'
         )
     raise ArgumentError(f"{shorten(name)} is not a legal {kind}: use 1 to 100 letters, digits, - and _")
+
+
+def check_case(kind: str, new: Iterable[str], existing: Iterable[str] = ()) -> None:
+    """Refuse a new name that Windows and macOS would take for another file's."""
+    existing = set(existing)
+    taken = {name.lower(): name for name in existing}
+    for name in new:
+        if name not in existing and (other := taken.setdefault(name.lower(), name)) != name:
+            raise ArgumentError(
+                f'the {kind} "{name}" differs only in case from "{other}", which Windows and macOS would '
+                "take for the same; use that spelling, or another name"
+            )
 
 
 def check_table_name(name: object) -> str:

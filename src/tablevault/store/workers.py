@@ -103,7 +103,7 @@ class WorkerProcess:
 class WorkerPool:
     """Starts a worker for `module` whenever none is free. With `idle_seconds`, an unused one then ends."""
 
-    def __init__(self, module: str, idle_seconds: float | None = None) -> None:
+    def __init__(self, module: str, idle_seconds: float = 0.0) -> None:
         self._module, self._idle_seconds = module, idle_seconds
         self._lock = threading.Lock()
         self._idle: list[WorkerProcess] = []
@@ -132,17 +132,16 @@ class WorkerPool:
                 process.idle_since = time.monotonic()
                 self._idle.append(process)
                 if self._idle_seconds and not self._is_watched:
-                    watch = partial(self._end_idle, self._idle_seconds)
-                    threading.Thread(target=watch, name="tablevault-workers", daemon=True).start()
+                    threading.Thread(target=self._end_idle, name="tablevault-workers", daemon=True).start()
                     self._is_watched = True
                 return
         process.release()
 
-    def _end_idle(self, seconds: float) -> None:
+    def _end_idle(self) -> None:
         while True:
-            time.sleep(seconds / 2)
+            time.sleep(self._idle_seconds / 2)
             with self._lock:
-                while self._idle and time.monotonic() - self._idle[0].idle_since > seconds:
+                while self._idle and time.monotonic() - self._idle[0].idle_since > self._idle_seconds:
                     self._idle.pop(0).release()
                 if not self._idle:
                     self._is_watched = False
@@ -223,7 +222,7 @@ def _hold_lifeline() -> None:
 
 
 def _start(arguments: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
-    """A Python that has `channel`, and is out of reach of the terminal's Ctrl-C from its first instruction."""
+    """A Python that has `channel`, out of reach of the terminal's Ctrl-C from its first instruction."""
     start = partial(subprocess.Popen, [sys.executable, *arguments], stdin=subprocess.PIPE)
     if sys.platform != "win32":
         return start(pass_fds=[channel.fileno()], start_new_session=True)

@@ -23,6 +23,7 @@ from tablevault.store.objects import PINS, Objects
 from tablevault.store.records import BuilderInfo, ColumnInfo, SegmentInfo
 from tablevault.store.store import Transaction
 from tablevault.values.column import Column
+from tablevault.values.file_names import escaped
 
 T = TypeVar("T")
 
@@ -106,17 +107,16 @@ class Workspace:
 
     def view(self, name: str) -> Path:
         """A folder in which artifacts that belong to no instance yet can be given their names."""
-        return self.folder / "view" / name
+        return self.folder / "view" / name[:16]
 
     def place(self, artifacts: Mapping[str, str], folder: Path) -> None:
         """Give objects their names in a folder."""
         made = set()
         for name, checksum in artifacts.items():
-            is_rooted = os.path.isabs(name) or os.path.splitdrive(name)[0]
-            goes_up = ".." in name.replace(os.sep, "/").split("/")
-            if is_rooted or goes_up or not checksum.isalnum():  # as a pulled record could have it
+            leaves_folder = name.startswith("/") or ".." in name.split("/")
+            if leaves_folder or not checksum.isalnum():  # as a pulled record could have it
                 raise ArtifactError(f"{name[:200]!r} is not a name that an artifact can have")
-            target = os.path.join(folder, name)
+            target = os.path.join(folder, escaped(name))
             if (parent := os.path.dirname(target)) not in made:
                 os.makedirs(parent, exist_ok=True)
                 made.add(parent)

@@ -14,6 +14,8 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 
+from tablevault.values.file_names import path_of
+
 MAX_DEPTH = 100
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 IMMUTABLE = ATOMS | {dt.date, dt.datetime, dt.time, dt.timedelta, Decimal, UUID}
@@ -75,7 +77,7 @@ class Artifact:
 
     @property
     def path(self) -> str:
-        return os.path.join(self.folder, self.name)
+        return path_of(self.folder, self.name)
 
 
 def named(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Wording that messages share. It imports little, so that the command line starts quickly."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ def counted(count: int, noun: str) -> str:
 UNSAFE = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]"
 )
+_STROKES, _ASCII_STROKES = ("└── ", "├── ", "│   "), ("`-- ", "|-- ", "|   ")
 
 
 def visible(text: str) -> str:
@@ -25,6 +27,12 @@ def one_line(text: str) -> str:
     return visible(text.replace("\r", "\\r").replace("\n", "\\n").replace("\t", "\\t"))
 
 
+def encodable(text: str) -> str:
+    """A printed form, with an escape for each character that standard output cannot encode."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 @dataclass(frozen=True)
 class Branch:
     text: str
@@ -32,14 +40,16 @@ class Branch:
 
 
 def draw(root: Branch) -> str:
-    return "\n".join([one_line(root.text), *_lines(root.children, "")])
+    strokes = _STROKES if encodable("├") == "├" else _ASCII_STROKES
+    return encodable("\n".join([one_line(root.text), *_lines(root.children, "", strokes)]))
 
 
-def _lines(branches: Sequence[Branch], indent: str) -> Iterator[str]:
+def _lines(branches: Sequence[Branch], indent: str, strokes: Sequence[str]) -> Iterator[str]:
+    last, other, trunk = strokes
     for number, branch in enumerate(branches, 1):
         is_last = number == len(branches)
-        yield f"{indent}{'└── ' if is_last else '├── '}{one_line(branch.text)}"
-        yield from _lines(branch.children, indent + ("    " if is_last else "│   "))
+        yield f"{indent}{last if is_last else other}{one_line(branch.text)}"
+        yield from _lines(branch.children, indent + ("    " if is_last else trunk), strokes)
 
 
 _KINDS = (

@@ -86,6 +86,7 @@ class DraftWrites(Writes):
             texts = _given("builder", builder_name, text, source)
             check_builders(table.name, texts)
             _, folder = _lock_builders(operation, table_name, version)
+            names.check_case("builder", texts, (path.stem for path in folder.glob("*.y*ml")))
             staged = {name: operation.workspace.stage(each.encode()) for name, each in texts.items()}
             with operation.commit(arguments={"builders": list(texts)}) as transaction:
                 for name, path in staged.items():
@@ -155,6 +156,7 @@ def _lock_builders(operation: Operation, name: str, version: str) -> tuple[Table
 
 
 def check_builders(table: str, texts: Mapping[str, str]) -> None:
+    names.check_case("builder", texts)
     for name, text in texts.items():
         yaml_file.parse(names.check_name("builder name", name), builder_label(table, name), text)
 
@@ -163,6 +165,7 @@ def commit_modules(operation: Operation, texts: Mapping[str, str]) -> None:
     check_modules(texts)
     operation.lock(Lock("module", each) for each in texts)
     with operation.commit(arguments={"modules": list(texts)}) as transaction:
+        names.check_case("module", texts, (path.stem for path in transaction.layout.code.glob("*.py")))
         save_modules(operation, transaction, texts)
 
 

@@ -17,6 +17,7 @@ from tablevault.store.lookup import find_table
 from tablevault.store.opening import catch_up, protect_from_git, upgrade
 from tablevault.store.records import UNFINISHED, Lock, OperationInfo, TableInfo
 from tablevault.store.store import Store, Transaction, storage_error
+from tablevault.store.tables import draft_versions
 from tablevault.values.text import as_json, printable
 
 AnyPath = str | os.PathLike[str]
@@ -134,7 +135,9 @@ class Operation(ClaimedOperation):
         """Lock a version's draft, taking it over from the author's own unfinished execution."""
         self.update(version=names.check_version(version))
         options.setdefault("replaces", self.is_on_same_draft)
-        return self.lock_table(name, lambda table: [draft_lock(table, version), *more(table)], **options)
+        table = self.lock_table(name, lambda table: [draft_lock(table, version), *more(table)], **options)
+        names.check_case("version", [version], draft_versions(self.store.layout, table))
+        return table
 
     def is_on_same_draft(self, holder: OperationInfo) -> bool:
         return (holder.table_id, holder.version) == (self.info.table_id, self.info.version)

@@ -23,6 +23,7 @@ from tablevault.engine.executors.base import Assignment, Executor
 from tablevault.engine.executors.ray_session import capacity, connect, ray
 from tablevault.engine.executors.worker import POLL, RayWorker, pack, unpack_outcome
 from tablevault.store.workers import GRACE
+from tablevault.values.file_names import path_of
 from tablevault.values.plain import Artifact
 
 MAX_LOSSES = 5
@@ -161,7 +162,7 @@ class RayExecutor(Executor):
 
     def locate(self, artifact: Artifact) -> str:
         label = hashlib.sha256(os.fsencode(f"{artifact.checksum}/{artifact.name}")).hexdigest()[:32]
-        path = os.path.join(self._root, "given", label, artifact.name)
+        path = path_of(os.path.join(self._root, "given", label), artifact.name)
         self._given[label.encode()] = path, artifact
         return path
 

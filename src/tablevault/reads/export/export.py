@@ -22,6 +22,7 @@ from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.scanning import scan
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Frame
+from tablevault.values.file_names import escaped
 from tablevault.values.plain import Artifact
 from tablevault.values.wording import counted
 
@@ -127,7 +128,7 @@ class _Writer:
         selection, instance = self.selection, self.selection.instance
 
         def relative(column: str, name: str) -> str:
-            return "/".join(filter(None, (folder, instance.column_info(column).folder, name)))
+            return "/".join(filter(None, (folder, instance.column_info(column).folder, escaped(name))))
 
         def with_paths(frame: Frame) -> Frame:
             columns = dict(frame.columns)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.store import disk, system
-from tablevault.store.places.place import Meter, OnProgress, Place, for_each, in_parallel
+from tablevault.store.places.place import Meter, OnProgress, Place, for_each, in_parallel, size_of
 from tablevault.values.wording import counted
 
 LARGE, MOST_BYTES, MOST_OBJECTS = 1 << 20, 16 << 20, 4096
@@ -154,9 +154,7 @@ class RemoteObjects:
         return index
 
     def upload(self, sources: Mapping[str, Source], progress: OnProgress | None) -> None:
-        sizes = {
-            h: len(each) if isinstance(each, bytes) else each.stat().st_size for h, each in sources.items()
-        }
+        sizes = {hash: size_of(each) for hash, each in sources.items()}
         meter = Meter(sum(sizes.values()), progress)
 
         def send(group: dict[str, int]) -> None:

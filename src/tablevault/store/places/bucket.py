@@ -27,6 +27,7 @@ from tablevault.store.places.place import (
     is_safe_key,
 )
 from tablevault.store.watching import any_glob
+from tablevault.values.file_names import escaped
 
 _ONE_REQUEST, _PART, _MOST_PARTS, _PAGE = 20 << 20, 8 << 20, 10_000, 1_000
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
@@ -35,8 +36,10 @@ _NO_BUCKET = re.compile(r"<Code>(NoSuchBucket|ContainerNotFound|InvalidBucketNam
 _WRONG_REGION = re.compile(
     r"<Code>(AuthorizationHeaderMalformed|PermanentRedirect)<|redirect without LOCATION"
 )
+_EXPIRED = re.compile(r"ExpiredToken|TokenRefreshRequired|invalid_grant|token (is|has) expired|Signed expiry")
 _ENDPOINT = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?(?:/[\w./-]*)?", re.A | re.I)
 _HEADER = re.compile(r"[ -~]*")
+_RIGHTS = {"read": "read and list", "delete": "delete from"}
 
 
 @dataclass(frozen=True)
@@ -104,10 +107,6 @@ class Url:
         return f"{self.scheme}://{self.bucket}/{self.key}".removesuffix("/")
 
 
-class _TakenError(Exception):
-    """Put-if-absent was refused."""
-
-
 class BucketPlace(Place):
     """obstore's messages quote signed URLs and the server's reply, so none of their text is passed on."""
 
@@ -136,34 +135,32 @@ class BucketPlace(Place):
                 yield bytes(block)
 
     def _size(self, key: str) -> int:
-        with self._request("read") as store:
-            return int(self._obstore.head(store, self._prefix + key)["size"])
+        try:
+            with self._request("read") as store:
+                return int(self._obstore.head(store, self._prefix + key)["size"])
+        except RemoteError as error:
+            if not isinstance(error, TransientError):
+                next(self._read(key, (0, 1)))  # only the reply to this kind of request says why
+            raise
 
     def _write(self, key: str, blocks: Iterable[bytes], size: int) -> None:
         if size <= _ONE_REQUEST:
             self._put(key, b"".join(blocks), "overwrite")
             return
-
-        def counted() -> Iterator[bytes]:
-            for block in blocks:
-                self._count(sent=len(block))
-                yield block
-
         part = max(_PART, -(-size // _MOST_PARTS))
         with self._request("parts") as store:
-            self._obstore.put(store, self._prefix + key, counted(), chunk_size=part, max_concurrency=2)
+            self._obstore.put(store, self._prefix + key, blocks, chunk_size=part, max_concurrency=2)
             self._count(requests=-(-size // part) + 1)
 
     def _create(self, key: str, data: bytes) -> bool:
         try:
             self._put(key, data, "create")
-        except _TakenError:
+        except FileExistsError:
             return False
         return True
 
     def _put(self, key: str, data: bytes, mode: str) -> None:
-        with self._request("write") as store:
-            self._count(sent=len(data))
+        with self._request(mode) as store:
             self._obstore.put(store, self._prefix + key, data, mode=mode, use_multipart=False)
 
     def _list(self, folder: str, after: str) -> Iterator[Listed]:
@@ -176,13 +173,14 @@ class BucketPlace(Place):
                         yield Listed(each["path"].removeprefix(self._prefix), each["size"])
 
     def _delete(self, key: str) -> None:
-        with self._request("write") as store:
+        with self._request("delete") as store:
             self._obstore.delete(store, self._prefix + key)
 
     @contextmanager
     def _request(self, use: str) -> Iterator[Any]:
+        kind = use if use in ("read", "parts") else "write"
         with self._lock:
-            store = self._stores[use] = self._stores.get(use) or self._connect(use)
+            store = self._stores[kind] = self._stores.get(kind) or self._connect(kind)
         self._count(requests=1)
         try:
             yield store
@@ -202,7 +200,12 @@ class BucketPlace(Place):
                 # We retry whole requests ourselves, to count them. Only obstore can retry one part.
                 retry_config={"max_retries": 4 if use == "parts" else 0, "retry_timeout": timedelta(hours=1)},
             )
-        except (self._obstore.exceptions.BaseError, ValueError, OSError):
+        except (self._obstore.exceptions.BaseError, ValueError, OSError) as error:
+            if found := re.search(r"unknown variant `([a-z_]+)`, expected `service_account`", str(error)):
+                raise RemoteError(
+                    f'Google credentials of the type "{found[1]}" are not supported. Point '
+                    f"{self._cloud.credentials} at a service account's key, or at a user's own login."
+                ) from None
             raise RemoteError(
                 f"the environment's settings for {self.name} are incomplete or wrong; "
                 f"check {self._cloud.credentials}"
@@ -211,18 +214,23 @@ class BucketPlace(Place):
     def _explained(self, error: Exception, use: str) -> Exception:
         kinds, text = self._obstore.exceptions, str(error)
         status = int(found[1]) if (found := _STATUS.search(text)) else None
+        if use == "delete" and "(code: " in text:  # S3 reports a refused deletion inside a good reply
+            status = 403 if "(code: AccessDenied)" in text else 500
         self._has_answered |= status is not None
         if _NO_BUCKET.search(text):
             return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at}; create it first')
-        if isinstance(error, kinds.AlreadyExistsError | kinds.PreconditionError):
-            return _TakenError()
+        if _EXPIRED.search(text):
+            return RemoteError(f"the credentials for {self.name} have expired; renew them, and try again")
+        is_taken = isinstance(error, kinds.AlreadyExistsError | kinds.PreconditionError)
+        if is_taken and use == "create" and "ConditionalRequestConflict" not in text:
+            return FileExistsError()
         if isinstance(error, FileNotFoundError) and use == "read":
             return AbsentKeyError()
         is_denied = isinstance(error, kinds.PermissionDeniedError | kinds.UnauthenticatedError)
         if is_denied or status in (401, 403):
             return RemoteError(
                 f"access to {self.name} was denied{self._at}. Check {self._cloud.credentials}, "
-                f"and that they may {'read and list' if use == 'read' else 'write to'} the bucket."
+                f"and that they may {_RIGHTS.get(use, 'write to')} the bucket."
             )
         if _WRONG_REGION.search(text):
             return RemoteError(f"{self.name} is in another region; set AWS_REGION to the bucket's")
@@ -304,7 +312,7 @@ def download_files(place: Place, files: Sequence[Listed], folder: Path) -> None:
 
 def reserved(place: Place, key: str, folder: Path) -> Path:
     """A new, empty file in `folder` for a key, which must neither leave it nor take another key's file."""
-    if not is_safe_key(key):
+    if not is_safe_key(key) or (os.name == "nt" and escaped(key) != key):
         raise RemoteError(f"{place.name_of(key)} has a name that cannot be a path on this machine")
     try:
         (path := folder / key).parent.mkdir(parents=True, exist_ok=True)

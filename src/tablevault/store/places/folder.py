@@ -117,8 +117,7 @@ class FolderPlace(Place):
                 system.sync([folder.parent, self._root.parent])
         try:
             with staged.open("xb") as file:
-                for block in blocks:
-                    self._count(sent=file.write(block))
+                file.writelines(blocks)
             system.sync([staged])
             yield staged, target
             system.sync([target.parent])

@@ -1,16 +1,16 @@
 """A place that holds files by key: what a folder and a bucket have in common, and transfers in parallel."""
 
 import hashlib
+import io
 import random
 import re
 import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -68,15 +68,23 @@ class Meter:
     def __init__(self, total: int = 0, report: OnProgress | None = None) -> None:
         self._done, self._total, self._report = 0, total, report
         self._lock, self._is_stopped = threading.Lock(), False
+        self._by_file: Counter[Path | bytes] = Counter()
 
     def add(self, count: int) -> None:
-        """A negative count takes back the bytes of a try that failed."""
         if self._is_stopped:
             raise CancelledError
         with self._lock:
             self._done += count
             if self._report:
                 self._report(min(self._done, self._total), self._total)
+
+    def track(self, file: Path | bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        """Report each block of one try at a file, after taking back those of a try that failed."""
+        self.add(-self._by_file.pop(file, 0))
+        for block in blocks:
+            self._by_file[file] += len(block)
+            self.add(len(block))
+            yield block
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -111,6 +119,10 @@ def is_safe_key(key: str) -> bool:
     return all(part not in ("", ".", "..") and not _UNSAFE.search(part) for part in key.split("/"))
 
 
+def size_of(source: Path | bytes) -> int:
+    return len(source) if isinstance(source, bytes) else source.stat().st_size
+
+
 class Place(ABC):
     """A file appears whole or not at all. Threads may share a place. Failures raise `RemoteError`."""
 
@@ -139,11 +151,10 @@ class Place(ABC):
 
         def attempt() -> str:
             state = hashlib.sha256()
-            with _reporting(meter) as report, target.open("wb") as file:
-                for block in self._limited(key, None, most):
+            with target.open("wb") as file:
+                for block in (meter or Meter()).track(target, self._limited(key, None, most)):
                     state.update(block)
                     file.write(block)
-                    report(len(block))
             return state.hexdigest()
 
         return self._unless_absent(attempt)
@@ -154,18 +165,15 @@ class Place(ABC):
 
     def put_if_absent(self, key: str, data: bytes) -> bool:
         """False if the store said that the key is taken, which may be by an earlier try of this very call."""
-        return self.retrying(lambda: self._create(self._checked(key), data))
+        return self.retrying(lambda: self._create(self._checked(key), self._sent(data)))
 
     def add(self, key: str, source: Path | bytes, meter: Meter | None = None) -> None:
         """Make one try at a key that was never used. If the reply is lost, look whether the file arrived."""
-        size = len(source) if isinstance(source, bytes) else source.stat().st_size
         try:
             self._send(key, source, meter)
         except TransientError:
-            if self.size(key) != size:
+            if self.size(key) != size_of(source):
                 raise
-            if meter:
-                meter.add(size)
 
     def listing(self, folder: str = "", *, after: str = "", first: int | None = None) -> list[Listed]:
         """The files at any depth in `folder` whose keys sort after `after`, in order; or any `first` few."""
@@ -241,34 +249,11 @@ class Place(ABC):
             yield block
 
     def _send(self, key: str, source: Path | bytes, meter: Meter | None) -> None:
-        with _reporting(meter) as report:
-            if isinstance(source, bytes):
-                self._write(self._checked(key), [source], len(source))
-                report(len(source))
-                return
-            with source.open("rb") as file:
+        file, most = (io.BytesIO(source), -1) if isinstance(source, bytes) else (source.open("rb"), BLOCK)
+        with file:
+            blocks = (meter or Meter()).track(source, iter(lambda: file.read(most), b""))
+            self._write(self._checked(key), map(self._sent, blocks), size_of(source))
 
-                def blocks() -> Iterator[bytes]:
-                    while block := file.read(BLOCK):
-                        report(len(block))
-                        yield block
-
-                self._write(self._checked(key), blocks(), source.stat().st_size)
-
-
-@contextmanager
-def _reporting(meter: Meter | None) -> Iterator[Callable[[int], None]]:
-    """Report one try's bytes, and take them back if it is to be made again."""
-    reported = 0
-
-    def report(count: int) -> None:
-        nonlocal reported
-        reported += count
-        if meter:
-            meter.add(count)
-
-    try:
-        yield report
-    except TransientError:
-        report(-reported)
-        raise
+    def _sent(self, block: bytes) -> bytes:
+        self._count(sent=len(block))
+        return block

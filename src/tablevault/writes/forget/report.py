@@ -16,7 +16,7 @@ from tablevault.store.records import Correction, TableInfo
 from tablevault.values import tagged
 from tablevault.values.column import positions
 from tablevault.values.text import money, shorten
-from tablevault.values.wording import Branch, counted, draw
+from tablevault.values.wording import Branch, counted, draw, encodable
 from tablevault.writes.forget.losses import Loss
 from tablevault.writes.forget.plan import ForgetPlan
 
@@ -81,7 +81,7 @@ class Forgotten:
             for name, each in self.tables.items()
         ]
         title = ("Would erase" if self.dry_run else "Erased") + ("" if branches else " nothing")
-        return "\n".join([draw(Branch(title, branches)), *self.notes])
+        return encodable("\n".join([draw(Branch(title, branches)), *self.notes]))
 
 
 def _details(loss: TableLoss) -> Iterator[str]:
@@ -193,7 +193,7 @@ def _limits(plan: ForgetPlan) -> Iterator[str]:
     for root in (layout.tables, layout.archive):
         written += [*root.glob("**/builders/*.y*ml"), *root.glob("**/code/*.py")]
     seen = {path.stat().st_ino or path: path for path in written}
-    quoting = sorted(path for path in seen.values() if plan.quotes.has_key(path.read_text(errors="replace")))
+    quoting = sorted(p for p in seen.values() if plan.quotes.has_key(p.read_text("utf-8", "replace")))
     if quoting:
         yield (
             f"a key is written in {counted(len(quoting), 'builder or module file')}, which forget does not "

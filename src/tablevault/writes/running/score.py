@@ -18,7 +18,7 @@ from tablevault.values.equality import same_cell, same_number
 from tablevault.values.keys import key_text
 from tablevault.values.plain import named
 from tablevault.values.text import as_json, as_text, money, shorten
-from tablevault.values.wording import counted, one_line
+from tablevault.values.wording import counted, encodable, one_line
 from tablevault.writes.running.truth import Truth, loosely
 
 _SHOWN = 3
@@ -129,7 +129,7 @@ class Score:
         return {name: as_json(getattr(self, name)) for name in (*vars(self), *derived)}
 
     def __repr__(self) -> str:
-        return "\n  ".join(map(one_line, _report(self)))
+        return encodable("\n  ".join(map(one_line, _report(self))))
 
 
 def _report(score: Score) -> Iterator[str]:

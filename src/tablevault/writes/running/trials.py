@@ -21,6 +21,7 @@ from tablevault.store.names import UNNAMED
 from tablevault.store.records import Lock
 from tablevault.values import convert
 from tablevault.values.column import Column, Frame, Rows, positions
+from tablevault.values.file_names import escaped
 from tablevault.writes.protocol import Writes, operate
 from tablevault.writes.running.execution import execute_supervised
 from tablevault.writes.running.jobs import Request, make_job, make_options, open_run
@@ -138,5 +139,6 @@ def _copied_out(run: Run, column: Column) -> Column:
         return column
     folder = Path(tempfile.mkdtemp(prefix="tablevault-preview-"))
     for name, checksum in column.artifacts.items():
-        disk.write(folder / name, Path(run.workspace.objects.find(checksum)).read_bytes(), durable=False)
+        data = Path(run.workspace.objects.find(checksum)).read_bytes()
+        disk.write(folder / escaped(name), data, durable=False)
     return replace(column, folder=str(folder))
