@@ -2,8 +2,10 @@
 
 import json
 import os
+import tempfile
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pandas as pd
@@ -15,6 +17,16 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 needs_real_data = pytest.mark.skipif(
     not SHARED_DATA.is_dir(), reason="the real inputs are not beside the clone"
 )
+
+
+def _can_link():
+    with tempfile.TemporaryDirectory() as folder, suppress(OSError):
+        os.symlink(folder, link := os.path.join(folder, "link"))
+        return os.path.islink(link)  # Wine reports success, and makes none
+    return False
+
+
+needs_links = pytest.mark.skipif(os.name == "nt" and not _can_link(), reason="no symbolic links can be made here")
 
 
 def note(value):

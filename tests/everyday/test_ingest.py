@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import SHARED_DATA, cells, needs_real_data
+from support import needs_links, SHARED_DATA, cells, needs_real_data
 
 from tablevault import ArgumentError, TableVaultError, TableVaultWarning
 
@@ -105,6 +105,7 @@ def test_text_is_extracted_once_for_each_content(tv, tmp_path):
     assert cells(tv, "docs")["text"] == ["same", "same", "new", "other"]
 
 
+@needs_links
 def test_an_unreadable_document_fails_its_own_row_and_is_reported(tv, tmp_path):
     source = folder(tmp_path / "in", {"a.txt": "fine", "sub/bad.pdf": "not a pdf"})
     (source / "gone.txt").symlink_to(tmp_path / "nowhere")

@@ -4,7 +4,7 @@ import os
 
 import pandas as pd
 import pytest
-from support import write
+from support import needs_links, write
 
 from tablevault import ArgumentError, ArtifactError, NotFoundError, StorageError
 
@@ -80,6 +80,7 @@ def test_a_damaged_artifact_is_not_exported(tv, out):
     assert not out.exists()
 
 
+@needs_links
 def test_never_into_the_vault(tv, out, tmp_path):
     (tmp_path / "link").symlink_to(tv.path / "code")
     (tmp_path / "file.csv").symlink_to(tv.path / "description.yaml")

@@ -89,6 +89,12 @@ def test_a_missing_right_to_delete_is_said_at_once(answers, answer):
     assert place.traffic.requests == 1
 
 
+def test_a_file_that_is_gone_counts_as_deleted(answers):
+    answers.append((404, error("BlobNotFound")))
+    (place := open_place("s3://vaults")).delete("a")
+    assert place.traffic.requests == 1
+
+
 def test_the_push_of_a_forget_names_a_missing_right_to_delete_and_ends_once_it_is_given(tv, bucket):
     proxy = bucket.proxy()
     write_docs(tv, 3)

@@ -79,18 +79,9 @@ def make_server(agent: Agent, *, allow_write: bool) -> MCPServer:
     )
     groups = [ReadingTools(agent), WritingTools(agent)] if allow_write else [ReadingTools(agent)]
     for tools in groups:
-        for name in vars(type(tools)):
-            if not name.startswith("_"):
-                method = getattr(tools, name)
-                server.add_tool(
-                    _tool(agent, method),
-                    name,
-                    description=inspect.getdoc(method),
-                    annotations=ToolAnnotations(
-                        read_only_hint=isinstance(tools, ReadingTools) and name != "plan"
-                    ),
-                    structured_output=False,
-                )
+        for name in [name for name in vars(type(tools)) if not name.startswith("_")]:
+            hints = ToolAnnotations(read_only_hint=isinstance(tools, ReadingTools) and name != "plan")
+            server.add_tool(_tool(agent, getattr(tools, name)), annotations=hints, structured_output=False)
     return server
 
 
@@ -113,5 +104,5 @@ def _tool(agent: Agent, method: Callable[..., str]) -> Callable[..., str]:
     signature = inspect.signature(method)
     context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=Context)
     tool.__signature__ = signature.replace(parameters=[*signature.parameters.values(), context])  # type: ignore[attr-defined]
-    tool.__name__ = method.__name__
+    tool.__name__, tool.__doc__ = method.__name__, inspect.getdoc(method)
     return tool

@@ -39,11 +39,9 @@ def is_intact(path: str | Path, expected: str) -> bool:
 
 def is_sound(path: str | Path, expected: str) -> bool:
     """As `is_intact`, but always hashed, since a failing disk changes bits and leaves the time alone."""
-    try:
+    with suppress(FileNotFoundError):
         if checksum(path) == expected:
             return True
-    except FileNotFoundError:
-        return False
     distrust(path)
     return False
 

@@ -10,6 +10,7 @@ import itertools
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -27,6 +28,7 @@ class Objects:
         self._own = str(own)
         self._shared = str(shared)
         self._temporary_paths = map(f"{own}{os.sep}.{secrets.token_hex(4)}-{{}}".format, itertools.count())
+        self._lock = threading.Lock()
         self._unsynced: list[str] = []
         self._sound: set[tuple[object, ...]] = set()
         self.damaged: set[str] = set()
@@ -80,11 +82,12 @@ class Objects:
         """
         is_good = disk.is_intact if quick else self.is_sound
         own = self.path(checksum)
-        if is_good(own, checksum):
+        if (was_there := os.path.exists(own)) and is_good(own, checksum):
             return True
         for source in (f"{self._shared}{os.sep}{checksum}", also):
             if source and is_good(source, checksum):
-                system.unlink(own)
+                if was_there:  # any other is the sound copy of another thread
+                    system.unlink(own)
                 with suppress(FileNotFoundError):  # it was deleted just now
                     with suppress(FileExistsError):
                         disk.link(source, own)
@@ -108,9 +111,13 @@ class Objects:
     def take_in(self, path: str | Path, checksum: str) -> None:
         """Move in a file that is known to have this checksum."""
         disk.seal(path)
-        system.replace(path, self.path(checksum))
-        self._sound.add(_identity(self.path(checksum), checksum))
-        self._unsynced.append(self.path(checksum))
+        with self._lock:  # Windows cannot replace the copy that another thread has stored and is reading
+            if self.is_sound(own := self.path(checksum), checksum):
+                system.unlink(path)
+            else:
+                system.replace(path, own)
+                self._sound.add(_identity(own, checksum))
+        self._unsynced.append(own)
 
     def sync(self) -> None:
         paths = self._unsynced[:]

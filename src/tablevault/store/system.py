@@ -18,19 +18,15 @@ def open_for_append(path: Path) -> int:
 
 def sync(paths: Collection[str | Path]) -> None:
     """Make these files, and these folders' entries, survive a power cut."""
-    if sys.platform == "linux" and len(paths) > _MANY_FILES:
-        descriptor = os.open(next(iter(paths)), os.O_RDONLY)
-        try:  # one flush of the file system is far quicker than one for each file
-            if ctypes.CDLL(None).syncfs(descriptor) == 0:
-                return
-        finally:
-            os.close(descriptor)
+    is_many = sys.platform == "linux" and len(paths) > _MANY_FILES
     for path in paths:
         if sys.platform == "win32":
             _sync_on_windows(path)
             continue
         descriptor = os.open(path, os.O_RDONLY)
         try:
+            if is_many and ctypes.CDLL(None).syncfs(descriptor) == 0:
+                return  # one flush of the file system is far quicker than one for each file
             _flush(descriptor)
         finally:
             os.close(descriptor)

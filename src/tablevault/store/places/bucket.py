@@ -140,7 +140,7 @@ class BucketPlace(Place):
                 return int(self._obstore.head(store, self._prefix + key)["size"])
         except RemoteError as error:
             if not isinstance(error, TransientError):
-                next(self._read(key, (0, 1)))  # only the reply to this kind of request says why
+                next(self._read(key, (0, 1)), None)  # the reply to HEAD has no body that says why
             raise
 
     def _write(self, key: str, blocks: Iterable[bytes], size: int) -> None:
@@ -219,13 +219,13 @@ class BucketPlace(Place):
         self._has_answered |= status is not None
         if _NO_BUCKET.search(text):
             return RemoteError(f'the bucket "{self._url.bucket}" does not exist{self._at}; create it first')
+        if isinstance(error, FileNotFoundError) and use in ("read", "delete"):
+            return AbsentKeyError()
         if _EXPIRED.search(text):
             return RemoteError(f"the credentials for {self.name} have expired; renew them, and try again")
         is_taken = isinstance(error, kinds.AlreadyExistsError | kinds.PreconditionError)
         if is_taken and use == "create" and "ConditionalRequestConflict" not in text:
             return FileExistsError()
-        if isinstance(error, FileNotFoundError) and use == "read":
-            return AbsentKeyError()
         is_denied = isinstance(error, kinds.PermissionDeniedError | kinds.UnauthenticatedError)
         if is_denied or status in (401, 403):
             return RemoteError(
