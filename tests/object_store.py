@@ -34,6 +34,7 @@ def point_at(monkeypatch, port):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
     monkeypatch.setenv("AWS_REGION", "us-east-1")
 
+
 def refused_deletion(key):
     error = f"<Error><Key>{key}</Key><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
     return f"<DeleteResult>{error}</DeleteResult>"

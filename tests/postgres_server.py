@@ -27,6 +27,8 @@ def _programs(user):
 @contextmanager
 def running_postgres():
     """Gives the server's URL, which has no password in it."""
+    if os.name == "nt":
+        pytest.skip("the server is started with POSIX users and stopped with a signal")
     user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL does not run as root
     programs, port = _programs(user), free_port()
     with tempfile.TemporaryDirectory(prefix="tablevault-postgres-") as name:

@@ -26,7 +26,8 @@ def _can_link():
     return False
 
 
-needs_links = pytest.mark.skipif(os.name == "nt" and not _can_link(), reason="no symbolic links can be made here")
+needs_links = pytest.mark.skipif(os.name == "nt" and not _can_link(), reason="it needs symbolic links")
+sends_ctrl_c = pytest.mark.skipif(os.name == "nt", reason="Windows cannot send Ctrl-C to one process")
 
 
 def note(value):

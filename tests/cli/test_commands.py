@@ -74,7 +74,7 @@ def test_from_a_folder_to_a_table_that_is_kept_current(cli, tv, calls, tmp_path)
     assert (checked.code, checked.out.splitlines()[1:]) == (
         1,
         [
-            f"docs\tbase\t1\tstale\tfiles in {tmp_path / 'in'} changed",
+            f"docs\tbase\t1\tstale\tfiles in {tmp_path / 'in'} changed".replace("\\", "\\\\"),
             "out\tbase\t1\twaiting\tstale upstream: docs",
         ],
     )
@@ -163,7 +163,7 @@ def test_the_long_way(cli, tv, calls, tmp_path):
     assert cli.json("tables") == ["docs", "sizes"]
     assert cli("instances", "sizes", "--version", "trial") == made["instance_id"] + "\n"
     assert cli("builders", "sizes", "--name", "size.yaml") == builder_text(column("size", "size"))
-    assert cli.json("code", "sizes") == {"work": (tmp_path / "work.py").read_text()}
+    assert cli.json("code", "sizes") == {"work": (tmp_path / "work.py").read_bytes().decode()}
     assert "rows: 2\n" in cli("describe", "sizes", "--instance", made["instance_id"])
     assert "size.yaml" in cli("tree", "sizes")
     assert cli.json("artifacts", "sizes") == str(tv.get_artifact_folder("sizes"))

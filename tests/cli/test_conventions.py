@@ -1,6 +1,7 @@
 """What holds for every command."""
 
 import inspect
+import os
 import re
 import subprocess
 import sys
@@ -111,6 +112,6 @@ def test_a_reader_that_leaves_early_causes_no_error_message(tv):
     write_docs(tv, 20_000)
     command = [sys.executable, "-m", "tablevault", "show", "docs"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"id\ttext\n"
+        assert process.stdout.readline() == f"id\ttext{os.linesep}".encode()
         process.stdout.close()
         assert process.stderr.read() == b""

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 import pyarrow as pa
 import pytest
-from support import needs_links, cells, column, draft, execute, index_of, module, write, write_docs
+from support import cells, column, draft, execute, index_of, module, needs_links, write, write_docs
 
 from tablevault import (
     ArtifactError,
@@ -254,7 +254,9 @@ def test_a_path_into_the_vault_is_kept_as_an_artifact(tv):
         ('return "absent.txt"', '"absent.txt" is missing'),
         ('return "../../../../../description.yaml"', "lies outside"),
         ("return os.__file__", "lies outside"),
-        pytest.param('os.symlink(os.__file__, folder + "/link"); return "link"', "lies outside", marks=needs_links),
+        pytest.param(
+            'os.symlink(os.__file__, folder + "/link"); return "link"', "lies outside", marks=needs_links
+        ),
         ("return 5", "holds a file's name"),
     ],
 )

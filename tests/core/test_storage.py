@@ -19,6 +19,7 @@ from tablevault import (
     TableReferenceError,
     TableVault,
 )
+from tablevault.store import system
 from tablevault.store.records import FORMAT
 
 
@@ -70,9 +71,16 @@ def test_an_instance_is_readable_without_tablevault(tv, built):
     assert about == tv.get_descriptions("out", built)
     assert (about["author"], about["primary_key"], about["status"]) == ("alice", ["id"], "complete")
     assert "upper" in (folder / "code/work.py").read_text()
-    assert not any(path.stat().st_mode & 0o222 for path in folder.rglob("*") if path.is_file())
     assert not (tv.path / "tables/out/draft-base").exists()
     assert "v.yaml" in tv.get_file_tree("out")
+
+
+def test_an_instances_files_are_read_only(tv, built, tmp_path):
+    (tmp_path / "probe").touch(0o444)
+    if os.name == "nt" and not system._delete_read_only(tmp_path / "probe"):
+        pytest.skip("Wine and old Windows remove a read-only file's link only by making the file writable")
+    folder = tv.path / "tables/out" / built
+    assert not any(path.stat().st_mode & 0o222 for path in folder.rglob("*") if path.is_file())
 
 
 def test_reading_never_runs_the_vaults_code(tv, calls):

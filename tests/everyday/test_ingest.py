@@ -11,7 +11,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import needs_links, SHARED_DATA, cells, needs_real_data
+from support import SHARED_DATA, cells, needs_links, needs_real_data
 
 from tablevault import ArgumentError, TableVaultError, TableVaultWarning
 

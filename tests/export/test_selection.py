@@ -14,7 +14,7 @@ from tablevault import ArgumentError, NotFoundError, TableVaultWarning, call
 
 
 def rows(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
 
 
 @pytest.fixture

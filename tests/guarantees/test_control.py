@@ -6,7 +6,7 @@ import signal
 import pytest
 from guarantees.disks import events
 from guarantees.running import CODE, LOUD, TEXTS, flag, join_runs, prepare, start
-from support import cells, column, draft, module, wait_until, write, write_docs
+from support import cells, column, draft, module, sends_ctrl_c, wait_until, write, write_docs
 
 from tablevault import ArgumentError, BuilderError, ExecutionError, NotFoundError, ProcessError, TableVault
 
@@ -212,6 +212,7 @@ def test_a_run_in_another_process_is_watched_paused_resumed_and_stopped(tv, bob,
     assert cells(tv, "out")["loud"] == [*LOUD[:4], None, None]
 
 
+@sends_ctrl_c
 def test_ctrl_c_records_the_call_in_flight_and_the_same_command_goes_on(tv, calls, python):
     prepare(tv)
     child = in_flight(python, calls)
@@ -223,6 +224,7 @@ def test_ctrl_c_records_the_call_in_flight_and_the_same_command_goes_on(tv, call
 
 
 @pytest.mark.parametrize(("threads", "done"), [(1, 3), (3, 5)])
+@sends_ctrl_c
 def test_a_second_ctrl_c_leaves_without_waiting(tv, calls, python, threads, done):
     prepare(tv, nthreads=threads)
     flag("stuck").touch()

@@ -1,7 +1,6 @@
 """Two runs at once pay for a call once, and a cap holds for a function that is free at first."""
 
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -130,7 +129,7 @@ def test_nobody_waits_for_a_dead_run(tv, start, calls):
             (first,) = tv.get_active_processes()
             waits_for(tv, waiter := start(x=SLOW, version="other"), first)
         finally:
-            child.send_signal(signal.SIGKILL)
+            child.kill()
     open_gate()
     assert tv.wait_process(waiter).status == "succeeded" and len(cells(tv, "out")["x"]) == 3
 

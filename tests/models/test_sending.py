@@ -16,6 +16,7 @@ from contextlib import suppress
 
 import pytest
 from model_server import Error, ModelServer
+from support import sends_ctrl_c
 
 from tablevault import ExecutionError
 from tablevault.builders.context import CURRENT, CallContext
@@ -94,6 +95,7 @@ def test_calls_in_flight_need_no_thread_each(lab):
     assert len(names) - before < 40
 
 
+@sends_ctrl_c
 def test_a_second_ctrl_c_leaves_the_calls_in_flight_and_keeps_the_finished_ones(lab, capfd):
     over = threading.Event()
     lab.docs(6)

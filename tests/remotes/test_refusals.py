@@ -76,7 +76,8 @@ def test_a_conflict_with_another_request_is_tried_again(answers, kind, result):
 @pytest.mark.parametrize("answer", [(412, error("PreconditionFailed")), (409, error("BlobAlreadyExists"))])
 def test_only_put_if_absent_takes_a_refusal_for_a_taken_key(answers, answer):
     answers.append(answer)
-    assert not (place := open_place("s3://vaults")).put_if_absent("a", b"1")
+    place = open_place("s3://vaults")
+    assert not place.put_if_absent("a", b"1")
     with pytest.raises(StorageError, match=f"HTTP status {answer[0]}"):
         place.put("a", b"1")
 

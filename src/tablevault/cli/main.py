@@ -3,6 +3,7 @@
 No module of this package imports the vault until a command needs it, so that `--help` is quick.
 """
 
+import errno
 import inspect
 import io
 import os
@@ -185,6 +186,10 @@ def _command_errors(flags: Mapping[str, str]) -> Iterator[None]:
             raise
         say_error(f"error: {error}\n{_hint(error, flags)}".strip())
         raise typer.Exit(BLOCKED if isinstance(error, BudgetError | LockError) else FAILED) from None
+    except OSError as error:
+        if os.name == "nt" and error.errno == errno.EINVAL and not error.filename:  # a pipe's reader has left
+            raise BrokenPipeError(errno.EPIPE, error.strerror) from None
+        raise
     except KeyboardInterrupt:
         say_error("Interrupted. Any finished calls are kept, and the same command continues from them.")
         raise typer.Exit(INTERRUPTED) from None

@@ -5,6 +5,7 @@ The catalog is rebuilt when it is lost, damaged or older than those files.
 
 import os
 import secrets
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -150,9 +151,10 @@ def rebuild_catalog(store: Store, author: str, *, only_if_damaged: bool = False)
         store.catalog.close()
         if layout.catalog.exists():
             system.unlink(kept := layout.damaged_catalog)
-            disk.link(layout.catalog, kept)  # not moved: readers must never find the catalog missing
+            keep = shutil.copyfile if os.name == "nt" else disk.link  # Windows may rewrite it in place
+            keep(layout.catalog, kept)  # not moved: readers must never find the catalog missing
         system.unlink(journals[1])  # it would be played into the new file
-        os.replace(fresh, layout.catalog)
+        system.replace_database(fresh, layout.catalog)
         system.sync([layout.metadata])
         operation = OperationInfo(
             id=names.new_id("op"),

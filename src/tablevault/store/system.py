@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import sqlite3
 import stat
 import sys
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
@@ -90,6 +91,22 @@ def replace(source: str | Path, target: str | Path) -> None:
     if sys.platform == "win32" and not os.access(target, os.W_OK):
         unlink(target)
     os.replace(source, target)
+
+
+def replace_database(source: Path, target: Path) -> None:
+    """As `os.replace`. Windows refuses that while another connection is open, so SQLite then copies it."""
+    try:
+        os.replace(source, target)
+    except PermissionError:
+        with closing(sqlite3.connect(source)) as new, closing(sqlite3.connect(target)) as old:
+            try:
+                new.backup(old)
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+                    raise
+                os.truncate(target, 0)
+                new.backup(old)
+        os.unlink(source)
 
 
 def sqlite_uri(path: PurePath) -> str:
