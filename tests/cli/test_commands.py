@@ -12,6 +12,7 @@ import xlsxwriter
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault.builders.registry import builder_schema
+from tablevault.store import disk
 from tablevault.writes.build.recipes import builder_text
 
 CODE = """
@@ -341,7 +342,7 @@ def test_upkeep(cli, tv, sizes):
     cli("rebuild-catalog")
     assert cli.json("tables") == ["docs", "out"]
     damaged = next(tv.path.glob("tables/out/base_*/builders/size.yaml"))
-    damaged.unlink()
+    disk.remove(damaged)
     outcome = cli.attempt("verify")
     assert (outcome.code, "size.yaml" in outcome.out) == (1, True)
 

@@ -34,6 +34,11 @@ def copy_with_links(source, target):
     shutil.copytree(source, target, copy_function=copy)
 
 
+def close_catalog(tv):
+    """Windows neither removes nor moves a file that is open. The vault opens it again when it is used."""
+    tv._store.catalog.close()
+
+
 def logged(tv):
     """The log's entries, read as any JSON Lines file."""
     return [json.loads(line) for line in (tv.path / "metadata/operations.jsonl").read_text().splitlines()]

@@ -17,7 +17,7 @@ from guarantees.disks import copy_with_links
 from support import cells, module, write_docs
 
 from tablevault import FormatError, StorageError, TableVault, TableVaultWarning, call
-from tablevault.store import names, system
+from tablevault.store import disk, names, system
 from tablevault.store.journal import Journal, JournalReader
 from tablevault.store.records import SegmentInfo
 from tablevault.writes.ingest import ingest as ingesting
@@ -157,13 +157,13 @@ def test_a_catalog_behind_its_folders_catches_up(tv, tmp_path, old):
     shutil.copytree(tv.path, snapshot := tmp_path / "snapshot")
     tv.correct("out", 1, "x", "first")
     tv.ingest("later", pd.DataFrame({"a": [1]}))
-    shutil.rmtree(before)
+    disk.remove(before)
     if old == "metadata/catalog.sqlite":
         shutil.copy(catalog, shutil.copytree(tv.path, before) / old)
     else:
         shutil.copytree(snapshot, before)
         part = "tables" if old == "metadata" else "tables/out/corrections"
-        shutil.rmtree(before / part, ignore_errors=True)
+        disk.remove(before / part)
         shutil.copytree(tv.path / part, before / part)
     with pytest.warns(TableVaultWarning, match="was behind the vault's files"):
         copy = TableVault(before, "bob")
@@ -249,6 +249,10 @@ def test_sqlite_is_given_a_network_share_with_no_host(tmp_path):
         system.sqlite_uri(PureWindowsPath(r"\\host\share\a b.sqlite")) == "file:////host/share/a%20b.sqlite"
     )
     assert system.sqlite_uri(PureWindowsPath(r"C:\v\c.sqlite")) == "file:///C:/v/c.sqlite"
+
+
+@pytest.mark.skipif(os.name == "nt", reason="its path is one that only POSIX has")
+def test_sqlite_opens_a_path_with_two_slashes_and_a_uris_signs(tmp_path):
     sqlite3.connect(system.sqlite_uri(PurePosixPath(f"/{tmp_path}/a?#%.sqlite")), uri=True).close()
     assert (tmp_path / "a?#%.sqlite").exists()
 

@@ -5,9 +5,11 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
+from guarantees.disks import close_catalog
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault import ArgumentError, ExecutionError, NotFoundError, TableVault
+from tablevault.store import disk
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 
@@ -86,9 +88,10 @@ def test_renaming_tables_makes_no_call(tv, calls):
 @pytest.mark.parametrize("how", ["copy", "move"])
 def test_a_vault_elsewhere_makes_no_call(tv, calls, tmp_path, how):
     first = shouted(tv, calls)
+    close_catalog(tv)
     if how == "copy":  # with neither links nor times
         shutil.copytree(tv.path, tmp_path / "elsewhere", copy_function=shutil.copyfile)
-        shutil.rmtree(tv.path)
+        disk.remove(tv.path)
     else:
         os.rename(tv.path, tmp_path / "elsewhere")
     other = TableVault(tmp_path / "elsewhere", "bob")

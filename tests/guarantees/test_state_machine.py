@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from guarantees.disks import close_catalog
 from guarantees.faults import SOAK
 from guarantees.running import flag
 from hypothesis import settings
@@ -21,6 +22,7 @@ from hypothesis.stateful import (
 from support import Calls, cells, column, draft, module, write_docs
 
 from tablevault import ArgumentError, ExecutionError, TableVault
+from tablevault.store import disk
 
 HELPER = "def style(text):\n    return text.{}()\n"
 WORK = """
@@ -209,6 +211,7 @@ class History(RuleBasedStateMachine):
         if what == "copy":
             path = shutil.copytree(path, path.with_name(f"{path.name}+"), copy_function=shutil.copyfile)
         elif what == "rebuild":
+            close_catalog(self.tv)
             (path / "metadata/catalog.sqlite").unlink()
         elif what == "rename":
             self.tv.rename_table(self.name, f"{self.name}x")
@@ -225,7 +228,8 @@ class History(RuleBasedStateMachine):
         for instance_id in self.used:
             assert cells(self.tv, self.name, instance_id=instance_id) == self.results[instance_id]
         assert self.tv.verify() == []
-        shutil.rmtree(self.folder)
+        close_catalog(self.tv)
+        disk.remove(self.folder)
 
 
 @pytest.mark.timeout(300 + 900 * SOAK)

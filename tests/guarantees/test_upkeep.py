@@ -5,12 +5,13 @@ import shutil
 from pathlib import Path
 
 import pytest
-from guarantees.disks import holding
+from guarantees.disks import close_catalog, holding
 from guarantees.running import LOUD, TEXTS, flag, prepare, start
 from guarantees.writes import CODE, PAGE, state
 from support import cells, column, draft, execute, module, write_docs
 
 from tablevault import ExecutionError, FormatError, LockError, StorageError, TableVault
+from tablevault.store import disk
 
 pytestmark = pytest.mark.usefixtures("unflushed")
 LOG, CATALOG = "metadata/operations.jsonl", "metadata/catalog.sqlite"
@@ -35,7 +36,7 @@ def named(tv, path):
     return [each for each in tv.verify() if each.startswith(f"{path.relative_to(tv.path).as_posix()}: ")]
 
 
-@pytest.mark.parametrize("damage", [overwrite, Path.unlink])
+@pytest.mark.parametrize("damage", [overwrite, disk.remove])
 def test_verify_names_any_damaged_or_missing_file(tv, damage):
     filled(tv)
     tv.correct("out", 1, "loud", "fixed")
@@ -100,7 +101,7 @@ def test_a_table_with_damaged_files_can_be_deleted(tv):
 def test_deleting_an_instance_whose_folder_is_lost_leaves_a_sound_vault(tv, whole_table):
     filled(tv)
     (folder,) = (tv.path / "tables/out").glob("base_*")
-    shutil.rmtree(folder)
+    disk.remove(folder)
     assert named(tv, folder)
     tv.delete_table("out") if whole_table else tv.delete_instance("out", folder.name)
     assert (tv.verify(), holding(tv.path, "SWORDFISH")) == ([], [])
@@ -221,6 +222,8 @@ def test_a_lost_or_damaged_catalog_is_rebuilt_on_opening(tv, calls, damage):
     tv.delete_table("gone")
     process_id = tv.pause_process(start(tv, calls))
     before = state(tv)
+    if damage is Path.unlink:
+        close_catalog(tv)
     damage(tv.path / CATALOG)
     reopened = TableVault(tv.path, "bob")
     assert (state(reopened), reopened.verify()) == (before, [])
@@ -250,6 +253,7 @@ def test_a_rebuild_goes_on_past_damaged_files_and_verify_names_them(tv):
         overwrite(path)
     with open(tv.path / LOG, "a") as log:
         log.write('{"time":"torn')
+    close_catalog(tv)
     (tv.path / CATALOG).unlink()
     reopened = TableVault(tv.path, "bob")
     assert cells(reopened, "docs")["text"] == ["swordfish"]

@@ -9,6 +9,7 @@ import pytest
 from support import column, execute, module, write, write_docs
 
 from tablevault import ArgumentError, NotFoundError, TableVault
+from tablevault.store import disk
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +124,7 @@ def test_filters_follow_sql_for_every_type(tv):
 
 def test_columns_that_a_query_does_not_use_are_not_read(tv):
     write_docs(tv, 3)
-    next(tv.path.glob("tables/docs/*/data/*text.parquet")).unlink()
+    disk.remove(next(tv.path.glob("tables/docs/*/data/*text.parquet")))
     assert rows(tv.sql("with ids as (select id from docs) select * from ids where id = 2")) == [[2]]
 
 

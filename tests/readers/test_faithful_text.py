@@ -132,6 +132,7 @@ def test_real_documents(name, passage):
     assert passage in extract_text(path)
 
 
+@needs_real_data
 @pytest.mark.parametrize(
     ("name", "digest"),
     [

@@ -9,6 +9,7 @@ import pytest
 
 from tablevault import ArgumentError, FormatError, NotFoundError
 from tablevault.cli.main import main
+from tablevault.store import disk
 
 
 def test_batches_have_one_schema_and_the_cells_of_a_whole_read(tv, parts):
@@ -64,7 +65,7 @@ def test_a_deletion_meanwhile_is_an_error_that_says_how_far_it_got(tv, docs):
 
 
 def test_a_missing_part_is_an_error_and_not_an_early_end(tv, docs, parts):
-    parts.path(parts.of("docs", "text")[5]).unlink()
+    disk.remove(parts.path(parts.of("docs", "text")[5]))
     with pytest.raises(FormatError, match="is missing"):
         list(tv.iter_batches("docs"))
 

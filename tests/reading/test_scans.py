@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from tablevault import ArgumentError, FormatError, call
-from tablevault.store import columns
+from tablevault.store import columns, disk
 
 
 def test_a_query_opens_only_the_parts_that_it_comes_to(tv, docs, parts):
@@ -23,7 +23,7 @@ def test_a_table_can_be_scanned_twice_in_one_query(tv, docs):
 
 
 def test_a_damaged_or_missing_part_is_not_blamed_on_the_query(tv, docs, parts):
-    (path := parts.path(parts.of("docs", "text")[5])).unlink()
+    disk.remove(path := parts.path(parts.of("docs", "text")[5]))
     with pytest.raises(FormatError, match="is missing"):
         tv.sql("select max(text) from docs")
     path.write_bytes(b"other")

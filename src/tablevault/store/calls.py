@@ -124,8 +124,8 @@ def blank_calls(info: SegmentInfo) -> pa.Table:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    with readable(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
-        yield file
+    with readable(path), pa.OSFile(str(path)) as source:  # closed even if damaged, so Windows can replace it
+        yield pq.ParquetFile(source, page_checksum_verification=True)
 
 
 def _read(file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str], *, threads: bool) -> pa.Table:
