@@ -55,8 +55,8 @@ class _Server(MCPServer):
         server = self._lowlevel_server
         with open(os.dup(1), "w", encoding="utf-8", newline="\n") as to_client:
             os.dup2(2, 1)
-            async with stdio_server(stdout=anyio.wrap_file(to_client)) as streams:
-                await server.run(*streams, server.create_initialization_options())
+            async with stdio_server(stdout=anyio.wrap_file(to_client)) as (incoming, outgoing):
+                await server.run(incoming, outgoing, server.create_initialization_options())
 
     async def call_tool(self, name: str, arguments: dict[str, Any], *others: Any, **options: Any) -> Any:
         """Refuses an unknown argument. The SDK would drop it, and run the tool with the default instead."""

@@ -14,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -223,17 +222,19 @@ def _hold_lifeline() -> None:
 
 def _start(arguments: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
     """A Python that has `channel`, out of reach of the terminal's Ctrl-C from its first instruction."""
-    start = partial(subprocess.Popen, [sys.executable, *arguments], stdin=subprocess.PIPE)
+    command, pipe = [sys.executable, *arguments], subprocess.PIPE
     if sys.platform != "win32":
-        return start(pass_fds=[channel.fileno()], start_new_session=True)
+        return subprocess.Popen(command, stdin=pipe, pass_fds=[channel.fileno()], start_new_session=True)
     # A virtual environment's python.exe only starts the real one, which has another process id.
-    child = start(
+    child = subprocess.Popen(
+        command,
+        stdin=pipe,
         executable=sys._base_executable,
         env={**os.environ, "__PYVENV_LAUNCHER__": sys.executable},
         creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
     )
-    with child.stdin as pipe:
-        pipe.write(channel.share(child.pid))
+    with child.stdin:
+        child.stdin.write(channel.share(child.pid))
     return child
 
 
