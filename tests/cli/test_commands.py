@@ -12,6 +12,7 @@ import xlsxwriter
 from support import cells, column, draft, execute, index_of, module, write, write_docs
 
 from tablevault.builders.registry import builder_schema
+from tablevault.store import disk
 from tablevault.writes.build.recipes import builder_text
 
 CODE = """
@@ -74,7 +75,7 @@ def test_from_a_folder_to_a_table_that_is_kept_current(cli, tv, calls, tmp_path)
     assert (checked.code, checked.out.splitlines()[1:]) == (
         1,
         [
-            f"docs\tbase\t1\tstale\tfiles in {tmp_path / 'in'} changed",
+            f"docs\tbase\t1\tstale\tfiles in {tmp_path / 'in'} changed".replace("\\", "\\\\"),
             "out\tbase\t1\twaiting\tstale upstream: docs",
         ],
     )
@@ -163,7 +164,7 @@ def test_the_long_way(cli, tv, calls, tmp_path):
     assert cli.json("tables") == ["docs", "sizes"]
     assert cli("instances", "sizes", "--version", "trial") == made["instance_id"] + "\n"
     assert cli("builders", "sizes", "--name", "size.yaml") == builder_text(column("size", "size"))
-    assert cli.json("code", "sizes") == {"work": (tmp_path / "work.py").read_text()}
+    assert cli.json("code", "sizes") == {"work": (tmp_path / "work.py").read_bytes().decode()}
     assert "rows: 2\n" in cli("describe", "sizes", "--instance", made["instance_id"])
     assert "size.yaml" in cli("tree", "sizes")
     assert cli.json("artifacts", "sizes") == str(tv.get_artifact_folder("sizes"))
@@ -341,7 +342,7 @@ def test_upkeep(cli, tv, sizes):
     cli("rebuild-catalog")
     assert cli.json("tables") == ["docs", "out"]
     damaged = next(tv.path.glob("tables/out/base_*/builders/size.yaml"))
-    damaged.unlink()
+    disk.remove(damaged)
     outcome = cli.attempt("verify")
     assert (outcome.code, "size.yaml" in outcome.out) == (1, True)
 

@@ -19,7 +19,7 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import warn
 from tablevault.values.column import Rows
 from tablevault.values.text import money
-from tablevault.values.wording import counted
+from tablevault.values.wording import counted, encodable
 
 _TOTALS = ("calls", "reused", "cost", "fewest_calls", "least_cost", "bound")
 
@@ -115,7 +115,7 @@ class Plan:
             lines.append(f"  {name}: {_counts(each)}{tokens} ({each.reason})")
         if self.stale_sources:
             lines.append(f"Stale upstream: {', '.join(self.stale_sources)}. A refresh may make more calls.")
-        return "\n".join(lines)
+        return encodable("\n".join(lines))
 
     def _repr_html_(self) -> str:
         return for_notebook("plan.html", plan=self)

@@ -2,10 +2,11 @@
 
 import ctypes
 import os
+import sqlite3
 import stat
 import sys
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
@@ -18,19 +19,15 @@ def open_for_append(path: Path) -> int:
 
 def sync(paths: Collection[str | Path]) -> None:
     """Make these files, and these folders' entries, survive a power cut."""
-    if sys.platform == "linux" and len(paths) > _MANY_FILES:
-        descriptor = os.open(next(iter(paths)), os.O_RDONLY)
-        try:  # one flush of the file system is far quicker than one for each file
-            if ctypes.CDLL(None).syncfs(descriptor) == 0:
-                return
-        finally:
-            os.close(descriptor)
+    is_many = sys.platform == "linux" and len(paths) > _MANY_FILES
     for path in paths:
         if sys.platform == "win32":
             _sync_on_windows(path)
             continue
         descriptor = os.open(path, os.O_RDONLY)
         try:
+            if is_many and ctypes.CDLL(None).syncfs(descriptor) == 0:
+                return  # one flush of the file system is far quicker than one for each file
             _flush(descriptor)
         finally:
             os.close(descriptor)
@@ -94,6 +91,22 @@ def replace(source: str | Path, target: str | Path) -> None:
     if sys.platform == "win32" and not os.access(target, os.W_OK):
         unlink(target)
     os.replace(source, target)
+
+
+def replace_database(source: Path, target: Path) -> None:
+    """As `os.replace`. Windows refuses that while another connection is open, so SQLite then copies it."""
+    try:
+        os.replace(source, target)
+    except PermissionError:
+        with closing(sqlite3.connect(source)) as new, closing(sqlite3.connect(target)) as old:
+            try:
+                new.backup(old)
+            except sqlite3.DatabaseError as error:
+                if error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
+                    raise
+                os.truncate(target, 0)
+                new.backup(old)
+        os.unlink(source)
 
 
 def sqlite_uri(path: PurePath) -> str:

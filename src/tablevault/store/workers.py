@@ -14,7 +14,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
@@ -51,16 +50,8 @@ class WorkerProcess:
             near.setblocking(True)
             far.setblocking(True)
             path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-            self._child = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, str(far.fileno()), module, *path],
-                stdin=subprocess.PIPE,
-                pass_fds=() if sys.platform == "win32" else (far.fileno(),),
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C, from its first instruction
-            )
+            self._child = _start(["-c", _PROGRAM, str(far.fileno()), module, *path], far)
             self.pid = self._child.pid
-            if sys.platform == "win32":
-                with self._child.stdin as pipe:
-                    pipe.write(far.share(self.pid))
             self._channel = Connection(near.detach())
 
     def is_alive(self) -> bool:
@@ -111,7 +102,7 @@ class WorkerProcess:
 class WorkerPool:
     """Starts a worker for `module` whenever none is free. With `idle_seconds`, an unused one then ends."""
 
-    def __init__(self, module: str, idle_seconds: float | None = None) -> None:
+    def __init__(self, module: str, idle_seconds: float = 0.0) -> None:
         self._module, self._idle_seconds = module, idle_seconds
         self._lock = threading.Lock()
         self._idle: list[WorkerProcess] = []
@@ -140,17 +131,16 @@ class WorkerPool:
                 process.idle_since = time.monotonic()
                 self._idle.append(process)
                 if self._idle_seconds and not self._is_watched:
-                    watch = partial(self._end_idle, self._idle_seconds)
-                    threading.Thread(target=watch, name="tablevault-workers", daemon=True).start()
+                    threading.Thread(target=self._end_idle, name="tablevault-workers", daemon=True).start()
                     self._is_watched = True
                 return
         process.release()
 
-    def _end_idle(self, seconds: float) -> None:
+    def _end_idle(self) -> None:
         while True:
-            time.sleep(seconds / 2)
+            time.sleep(self._idle_seconds / 2)
             with self._lock:
-                while self._idle and time.monotonic() - self._idle[0].idle_since > seconds:
+                while self._idle and time.monotonic() - self._idle[0].idle_since > self._idle_seconds:
                     self._idle.pop(0).release()
                 if not self._idle:
                     self._is_watched = False
@@ -226,13 +216,36 @@ def _hold_lifeline() -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    with open(os.devnull) as nothing:
+    with open(os.devnull, "rb") as nothing:
         os.dup2(nothing.fileno(), 0)
+
+
+def _start(arguments: list[str], channel: socket.socket) -> "subprocess.Popen[bytes]":
+    """A Python that has `channel`, out of reach of the terminal's Ctrl-C from its first instruction."""
+    command, pipe = [sys.executable, *arguments], subprocess.PIPE
+    if sys.platform != "win32":
+        return subprocess.Popen(command, stdin=pipe, pass_fds=[channel.fileno()], start_new_session=True)
+    # A virtual environment's python.exe only starts the real one, which has another process id.
+    child = subprocess.Popen(
+        command,
+        stdin=pipe,
+        executable=sys._base_executable,
+        env={**os.environ, "__PYVENV_LAUNCHER__": sys.executable},
+        creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
+    )
+    with child.stdin:
+        child.stdin.write(channel.share(child.pid))
+    return child
 
 
 def _kill_group(leader: int) -> None:
     """End a worker, with the processes that its function started."""
     if sys.platform == "win32":
+        import psutil
+
+        with suppress(psutil.Error):
+            for child in psutil.Process(leader).children(recursive=True):
+                child.kill()
         os.kill(leader, signal.SIGTERM)
     else:
         os.killpg(leader, signal.SIGKILL)

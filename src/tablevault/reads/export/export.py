@@ -27,6 +27,7 @@ from tablevault.store import disk
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Frame
+from tablevault.values.file_names import escaped
 from tablevault.values.plain import Artifact
 from tablevault.values.text import printable
 from tablevault.values.wording import counted
@@ -121,7 +122,7 @@ def _write_data(
     instance, artifacts = selection.instance, {}
 
     def relative(column: str, name: str) -> str:
-        return "/".join(filter(None, (folder, instance.column_info(column).folder, name)))
+        return "/".join(filter(None, (folder, instance.column_info(column).folder, escaped(name))))
 
     def with_paths(frame: Frame) -> Frame:
         columns = dict(frame.columns)

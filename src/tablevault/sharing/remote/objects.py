@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.sharing.remote.log import Pack
 from tablevault.store import disk, system
-from tablevault.store.places.place import Meter, OnProgress, Place, in_parallel
+from tablevault.store.places.place import Meter, OnProgress, Place, in_parallel, size_of
 from tablevault.values.wording import counted
 
 LARGE, MOST_BYTES, MOST_OBJECTS = 1 << 20, 16 << 20, 4096
@@ -149,7 +149,7 @@ class RemoteObjects:
         return index
 
     def upload(self, sources: Mapping[str, Source], progress: OnProgress | None) -> list[Pack]:
-        sizes = {h: len(e) if isinstance(e, bytes) else e.stat().st_size for h, e in sources.items()}
+        sizes = {hash: size_of(each) for hash, each in sources.items()}
         meter = Meter(sum(sizes.values()), progress)
 
         def content_of(hash: str) -> bytes:

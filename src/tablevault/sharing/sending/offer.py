@@ -227,7 +227,7 @@ def _borrowed_calls(
             (each, builder)
             for each in instances
             for builder in each.info.builders
-            if name in each.segments(builder) or (info.is_steps and name in calls_used(store, [each]))
+            if name in each.segments(builder) or (info.of_steps and name in calls_used(store, [each]))
         )
         info = info.but(table_id=user.table.id, builder=builder.name, columns=builder.columns, errors=0)
         others = [each for each in SCHEMA.names if each not in ("key", "time", "duration")]

@@ -19,7 +19,7 @@ from tablevault.values.column import Rows
 from tablevault.values.keys import key_text
 from tablevault.values.plain import named
 from tablevault.values.text import as_json, as_text, money, shorten
-from tablevault.values.wording import counted, one_line
+from tablevault.values.wording import counted, encodable, one_line
 from tablevault.writes.running.truth import Truth, loosely
 
 _SHOWN, _SHARES_SHOWN = 3, 10
@@ -134,7 +134,7 @@ class Score:
         return {name: as_json(getattr(self, name)) for name in (*vars(self), *derived)}
 
     def __repr__(self) -> str:
-        return "\n  ".join(map(one_line, _report(self)))
+        return encodable("\n  ".join(map(one_line, _report(self))))
 
     def _repr_html_(self) -> str:
         return for_notebook("score.html", score=self)
