@@ -16,6 +16,7 @@ from measure import Result, in_fresh_process
 
 CASES = {
     "llm": "model_calls",
+    "steps": "steps",
     "rows": "throughput",
     "waiting": "concurrency",
     "processes": "concurrency",
