@@ -87,7 +87,7 @@ def other_writes(tv, own, commit):
     commit(tv.withdraw_correction(table, 1, "a"))
     commit(tv.confirm(table, 2, "a"))
     tv.promote(table, "base")
-    tv.promote(table, None)
+    tv.promote(table, "base")  # it is the current one already
     commit(tv.ingest(own, pd.DataFrame({"id": [1, 4], "a": -1}), mode="upsert"))
     tv.create_instance(table, external=True)
     commit(tv.write_instance(tv.get_dataframe(table).assign(b=[0, 1, 2]), table))

@@ -164,6 +164,7 @@ def test_a_withdrawal_reaches_a_version_that_has_the_old_name(tv, build):
     build({"loud": shout()})
     tv.correct("out", 1, "loud", "fixed")
     build({"upper": shout()}, version="new")
+    tv.promote("out", "new")
     tv.withdraw_correction("out", 1, "upper")
     tv.refresh("out", "base")
     assert cells(tv, "out", version="base")["loud"][1] == "TEXT 1"
@@ -199,7 +200,7 @@ def test_a_correction_holds_when_its_ingested_source_column_is_renamed(tv, build
 
 
 @pytest.mark.parametrize("kind", ["dataframe", "file", "build"])
-def test_an_unchanged_write_says_when_another_version_stays_the_latest(tv, build, tmp_path, kind):
+def test_an_unchanged_write_says_when_another_version_is_the_current_one(tv, build, tmp_path, kind):
     rows = pd.DataFrame({"id": [1, 2]})
     rows.to_csv(tmp_path / "rows.csv", index=False)
 
@@ -212,10 +213,10 @@ def test_an_unchanged_write_says_when_another_version_stays_the_latest(tv, build
 
     write("base")
     write("trial")
-    assert 'readers still get version "trial"' in write("base")
-    assert write("trial").endswith("no instance was added")
-    tv.promote("out" if kind == "build" else "rows", "trial")
+    assert 'readers still get version "base"' in write("trial")
     assert write("base").endswith("no instance was added")
+    tv.promote("out" if kind == "build" else "rows", "trial")
+    assert write("trial").endswith("no instance was added")
 
 
 def test_new_tables_have_the_columns_in_the_order_given_and_keep_it(tv, build):

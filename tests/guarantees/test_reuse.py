@@ -27,7 +27,7 @@ def shouted(tv, calls, texts=5):
 
 def again(tv, table="out", **options):
     tv.execute_instance(table, **options)
-    return cells(tv, table)
+    return cells(tv, table, version=options.get("version"))
 
 
 def test_nothing_changed_makes_no_call(tv, calls):

@@ -80,7 +80,8 @@ def test_the_second_run_waits_visibly_and_reuses(tv, start, calls, recipe, secon
     open_gate()
     done = tv.wait_process(waiter)
     assert (done.status, done.computed, len(calls.all())) == ("succeeded", 0, count)
-    assert done.notes == (f"x: waited for {first}, which was making the same calls",)
+    assert done.notes[0] == f"x: waited for {first}, which was making the same calls"
+    assert len(done.notes) == 1 + ("version" in second)  # and how to promote it
 
 
 def test_calls_are_published_after_each_builder(tv, start, calls):
