@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -56,16 +56,23 @@ class BrokenCheck:
 class _Check:
     text: str
     kind: Literal["row", "table", "query"]
+    sql: str
+    """For a condition, a query that gives its value for each row or for the table."""
     query: Query
 
-    @property
-    def sql(self) -> str:
-        """A condition's value, for each row or for the table."""
-        return self.text if self.kind == "query" else _selecting(self.text)
 
-
-def _selecting(condition: str) -> str:
-    return f"SELECT (\n{condition}\n) AS passes FROM self"
+def _parsed(text: str) -> _Check:
+    sql = f"SELECT (\n{text}\n) AS passes FROM self"
+    with suppress(ArgumentError):
+        return _Check(text, "query", text, _query(text))
+    try:
+        query = _query(sql)
+    except ArgumentError as error:
+        raise ArgumentError(f"it is neither a SELECT nor a condition, as {error}") from None
+    condition = query.tree["select_list"]
+    is_by_row = find_all(condition, lambda node: node["class"] in ("COLUMN_REF", "STAR", "WINDOW"))
+    is_whole = find_all(condition, is_aggregate) or not is_by_row
+    return _Check(text, "table" if is_whole else "row", sql, query)
 
 
 def _query(text: str) -> Query:
@@ -73,23 +80,9 @@ def _query(text: str) -> Query:
         return parse_query(box.connection, text)
 
 
-def _parsed(text: str) -> _Check:
-    with suppress(ArgumentError):
-        return _Check(text, "query", _query(text))
-    try:
-        query = _query(_selecting(text))
-    except ArgumentError as error:
-        raise ArgumentError(f"it is neither a SELECT nor a condition, as {error}") from None
-    condition = query.tree["select_list"]
-    is_by_row = find_all(condition, lambda node: node["class"] in ("COLUMN_REF", "STAR", "WINDOW"))
-    is_whole = find_all(condition, is_aggregate) or not is_by_row
-    return _Check(text, "table" if is_whole else "row", query)
-
-
 def _asks_about_nulls(check: _Check, column: str) -> bool:
-    tests = (
-        n for n in walk(check.query.tree) if n.get("type") in _NULL_TESTS or n.get("function_name") == "count"
-    )
+    nodes = walk(check.query.tree)
+    tests = (n for n in nodes if n.get("type") in _NULL_TESTS or n.get("function_name") == "count")
     named = (node.get("column_names", [""])[-1] for test in tests for node in walk(test))
     return column.lower() in map(str.lower, named)
 
@@ -117,9 +110,7 @@ def _run(store: Store, check: _Check, own: Source, previous: Source | None) -> B
         first, shown = rows[:_SHOWN_ROWS], dict.fromkeys([*own.primary_key, *named])
         cells = {name: own.stored(name).values(first) for name in shown}
         cells = cells if own.primary_key else {ROW: first.tolist(), **cells}
-        listed = [
-            dict(zip(cells, map(as_json, row), strict=True)) for row in zip(*cells.values(), strict=True)
-        ]
+        listed = [{name: as_json(values[at]) for name, values in cells.items()} for at in range(len(first))]
         return BrokenCheck(check.text, len(rows), listed, cause)
 
     given = {SELF: own, PREVIOUS: previous or own}
@@ -152,37 +143,28 @@ def try_checks(store: Store, checks: Iterable[str], known: Source, coming: Seque
     for check in checks:
         errors = []
         for sample in (None, "", 0.0, [""]):
-            blank = Column.of([sample]).sliced(0, 0)
-            cells = {name: known.stored(name).sliced(0, 0) for name in known.names} | dict.fromkeys(
-                coming, blank
-            )
+            cells = {name: known.stored(name).sliced(0, 0) for name in known.names}
+            cells |= dict.fromkeys(coming, Column.of([sample]).sliced(0, 0))
             try:
                 broken_checks(store, [check], Source(known.name, 0, list(cells), (), cells.__getitem__), None)
                 break
             except ArgumentError as error:
                 errors.append(error)
         else:
-            if not any(
-                re.search(rf"{re.escape(name)}\W?\s*[.\[]", check) for name in coming
-            ):  # a record's field
+            reads_a_field = any(re.search(rf"{re.escape(name)}\W?\s*[.\[]", check) for name in coming)
+            if not reads_a_field:  # none of the samples is a record
                 raise errors[0]
 
 
 def checks_report(store: Store, instance: Instance) -> pd.DataFrame:
     """As `get_checks` gives it."""
-    table = instance.table
-    before = store.catalog.latest(
-        table.id, current_version(store.catalog, table), until=instance.info.sequence - 1
-    )
+    table, checks = instance.table, instance.table.checks or ()
+    current = current_version(store.catalog, table)
+    before = store.catalog.latest(table.id, current, until=instance.info.sequence - 1)
     previous = InstanceSource(Instance(store.layout, table, before)) if before else None
-    broken = {
-        each.check: each
-        for each in broken_checks(store, table.checks or (), InstanceSource(instance), previous)
-    }
-    rows = [
-        (check, check not in broken, *astuple(broken.get(check, BrokenCheck(check, 0, [])))[1:])
-        for check in table.checks or ()
-    ]
+    found = broken_checks(store, checks, InstanceSource(instance), previous)
+    broken = {each.check: (False, each.count, each.rows, each.cause) for each in found}
+    rows = [(check, *broken.get(check, (True, 0, [], ""))) for check in checks]
     result = pd.DataFrame(rows, columns=["check", "passes", "offending", "rows", "cause"])
     result.attrs.update(instance_id=instance.info.id, rejected=instance.info.is_rejected)
     return result

@@ -58,41 +58,34 @@ class Inspector:
 
     @cached_property
     def observers(self) -> set[str]:
-        """The ids of the tables that rest on the vault's own activity, through any metadata table but one."""
+        """The ids of the tables that read the vault's activity in a metadata table, directly or not."""
         catalog, found = self._store.catalog, set[str]()
-        infos = (
-            catalog.latest(t.id, version) for t in catalog.tables() for version in catalog.versions(t.id)
-        )
+        infos = (catalog.latest(t.id, each) for t in catalog.tables() for each in catalog.versions(t.id))
         edges = [(info.table_id, edge) for info in infos if info for edge in info.lineage]
-        while (
-            more := {own for own, edge in edges if _is_activity(edge.table) or edge.table_id in found} - found
-        ):
+        more = {own for own, edge in edges if _is_activity(edge.table)}
+        while more:
             found |= more
+            more = {own for own, edge in edges if edge.table_id in found} - found
         return found
 
     def digest_of_others(self, info: InstanceInfo, name: str, frame: Callable[[str], Column]) -> str:
-        """Of what an instance reads in a metadata table, without the rows that following it adds."""
+        """A digest of what an instance reads in a metadata table, without the rows that a refresh adds."""
         ids = frame("table_id").values()
         skipped = {info.table_id, *self.observers} if _is_activity(name) else set()
         if names.normal(name) == names.normal("_operations"):  # a background refresh has no table
-            ids = [
-                info.table_id if kind == "refresh" and not each else each
-                for each, kind in zip(ids, frame("kind").values(), strict=True)
-            ]
+            kinds = zip(ids, frame("kind").values(), strict=True)
+            ids = [info.table_id if kind == "refresh" and not each else each for each, kind in kinds]
         rows = np.flatnonzero([each not in skipped for each in ids])
-        read = sorted({column for edge in info.lineage if edge.table == name for column in edge.columns})
+        read = sorted(_columns_read(info, name))
         return hashing.digest([len(rows), [frame(column).take(rows).digest for column in read]])
 
     def _check_metadata(self, info: InstanceInfo) -> Iterator[str]:
         for name in metadata_read(info):
-            read = {
-                column: sum_ for e in info.lineage if e.table == name for column, sum_ in e.columns.items()
-            }
+            read = _columns_read(info, name)
             now = metadata_frame(self._store, name, {*read, "table_id", "kind"}).columns
-            is_same = read and all(now[column].digest == digest for column, digest in read.items())
-            if not is_same and (info.metadata or {}).get(name) != self.digest_of_others(
-                info, name, now.__getitem__
-            ):
+            if read and all(now[column].digest == digest for column, digest in read.items()):
+                continue
+            if (info.metadata or {}).get(name) != self.digest_of_others(info, name, now.__getitem__):
                 yield f'"{name}" has changed'
 
     def upstream(self, instance: Instance) -> Iterator[tuple[Edge, Instance | NotFoundError]]:
@@ -129,10 +122,8 @@ class Inspector:
         staleness.reasons += [*self._check_metadata(info), *_own_corrected_inputs(instance)]
         for builder in info.builders:
             self._check_code(instance, builder, staleness)
-            staleness.reasons += [
-                *wrong_answers(self._store, instance, builder),
-                *_outside(instance, builder),
-            ]
+            staleness.reasons += wrong_answers(self._store, instance, builder)
+            staleness.reasons += _outside(instance, builder)
             if builder.trace:
                 staleness.reasons += self._query_changes(instance, builder)
         self._check_files(instance, staleness)
@@ -154,7 +145,11 @@ class Inspector:
         for edge, now in self.upstream(instance):
             if isinstance(now, NotFoundError):
                 staleness.doubts.append(f'its source "{edge.table}" is gone')
-            elif columns := _changed_columns(edge, now, is_resized=self._is_resized(edge, now)):
+                continue
+            is_other = edge.instance_id != now.info.id
+            then = instance_by_id(self._store, edge.instance_id or "") if is_other else None
+            is_resized = then is not None and then.info.rows != now.info.rows
+            if columns := _changed_columns(edge, now, is_resized=is_resized):
                 changed.setdefault(now.table.name, []).extend(columns)
         for name, columns in changed.items():
             staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
@@ -168,11 +163,8 @@ class Inspector:
                     yield f'an earlier release may have misread "{edge.table}" ({", ".join(names)})'
                 if now.info.id != edge.instance_id:
                     unread = (name for name in now.info.columns if name not in edge.columns)
-                    gained += [
-                        ((edge.table, edge.selector), name)
-                        for name in unread
-                        if query_mentions(builder, name)
-                    ]
+                    table = edge.table, edge.selector
+                    gained += [(table, name) for name in unread if query_mentions(builder, name)]
         if gained:
             from tablevault.builders.sql.running import outline
 
@@ -193,16 +185,7 @@ class Inspector:
         def unread(column: str) -> NoReturn:
             raise NotFoundError(f'"{name}" is not read to tell whether a table is stale')
 
-        names = {
-            column: None for edge in instance.info.lineage if edge.table == name for column in edge.columns
-        }
-        return Source(name, 0, list(names), (), unread)
-
-    def _is_resized(self, edge: Edge, now: Instance) -> bool:
-        then = (
-            instance_by_id(self._store, edge.instance_id or "") if edge.instance_id != now.info.id else None
-        )
-        return then is not None and then.info.rows != now.info.rows
+        return Source(name, 0, list(_columns_read(instance.info, name)), (), unread)
 
     def _check_code(self, instance: Instance, builder: BuilderInfo, staleness: Staleness) -> None:
         codes, imports = [*filter(None, [builder.code]), *builder.helpers], list[str]()
@@ -231,12 +214,9 @@ class Inspector:
             if then:
                 staleness.doubts.append(f"the package that {name} imported from {folders[0]} is not there")
             return
-        layout, digest = self._store.layout, packages.digest
-        if digest != (
-            then.digest
-            if then
-            else first_seen(layout.first_seen(codes[0].fingerprint), digest, remember=self._may_write)
-        ):
+        path, digest = self._store.layout.first_seen(codes[0].fingerprint), packages.digest
+        before = then.digest if then else first_seen(path, digest, remember=self._may_write)
+        if digest != before:
             staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
 
     def _check_files(self, instance: Instance, staleness: Staleness) -> None:
@@ -287,6 +267,11 @@ def metadata_read(info: InstanceInfo) -> list[str]:
     return sorted({edge.table for edge in info.lineage if edge.builder and edge.table.startswith("_")})
 
 
+def _columns_read(info: InstanceInfo, table: str) -> dict[str, str]:
+    """The digest of each column that an instance read from a table."""
+    return {name: sum_ for edge in info.lineage if edge.table == table for name, sum_ in edge.columns.items()}
+
+
 def _is_activity(table: str) -> bool:
     """Whether it is a metadata table that every execution adds to."""
     return table.startswith("_") and table.lower() != "_corrections"
@@ -297,13 +282,11 @@ def _outside(instance: Instance, builder: BuilderInfo) -> Iterator[str]:
     if not builder.outside:
         return
     project = instance.locate(instance.info.working_directory or ".")
-    changed = sorted(
-        {
-            f"the {'file' if read.method == outside.FILE else 'environment variable'} {outside.name_of(read)}"
-            for read in outside.outside_reads(instance.origins(builder), instance.layout.segment)
-            if (now := outside.reread(read, project)) is None or now.digest != read.digest
-        }
-    )
+    changed = {
+        f"the {'file' if read.method == outside.FILE else 'environment variable'} {outside.name_of(read)}"
+        for read in outside.outside_reads(instance.origins(builder), instance.layout.segment)
+        if (now := outside.reread(read, project)) is None or now.digest != read.digest
+    }
     if changed:
         more = f", and so have {len(changed) - 1:,} more" if len(changed) > 1 else ""
-        yield f"{changed[0]}, which {builder.name} reads, has changed{more}"
+        yield f"{min(changed)}, which {builder.name} reads, has changed{more}"
