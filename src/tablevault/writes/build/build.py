@@ -76,10 +76,8 @@ class Building(Writes):
         not published unless `skip_checks` gives a reason.
         The other options are those of `execute_instance`. Adds no instance if nothing changed.
         """
-        store, options = (
-            self._store,
-            make_options(force_execute, on_error, max_cost, executor, checks, skip_checks),
-        )
+        store = self._store
+        options = make_options(force_execute, on_error, max_cost, executor, checks, skip_checks)
         version = version_meant(store, table_name, version)
         names.check_text("description", description)
         index = RowOptions(rows, where, primary_key, explode, spread, samples, timeout, memory_limit)
@@ -105,9 +103,8 @@ class Building(Writes):
         request = replace(request, description=description, new_table_id=written.table_id)
         if execute:
             return execution.start(self._actor, request, process_id, background=background)
-        with self._operate(
-            "create_instance", process_id, table=table_name, description=description, checks=options.checks
-        ) as operation:
+        logged = {"table": table_name, "description": description, "checks": options.checks}
+        with self._operate("create_instance", process_id, **logged) as operation:
             check_builders(table_name, written.builders)
             table = execution.lock_version(operation, request)
             draft = DraftInfo(version=version, description=description, **operation.stamp())
@@ -158,9 +155,8 @@ class Written:
                     captured = capture(function)
                     functions[at] = f"{module_for(captured.source, f'_{role}{at + 1}')}.{captured.name}"
                     if role == "validate" and (cells := required_parameters(function)[1:]):
-                        fields["validate_with"] = {each: f"{{{each}}}" for each in cells} | fields.get(
-                            "validate_with", {}
-                        )
+                        by_name = {each: f"{{{each}}}" for each in cells}
+                        fields["validate_with"] = by_name | fields.get("validate_with", {})
             fields[role] = functions
         self.builders[name] = builder_text(fields)
         for argument, each in recipe.resources.items():

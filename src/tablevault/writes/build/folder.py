@@ -141,9 +141,8 @@ class TableFiles:
 
 def _rows(short: ShortFile) -> RowOptions:
     if "rows" not in short.options:
-        raise short.file.error(
-            "rows is missing: name the table that the rows come from", *list(short.options)[:1]
-        )
+        place = list(short.options)[:1]
+        raise short.file.error("rows is missing: name the table that the rows come from", *place)
     try:
         return RowOptions(**short.options)
     except ArgumentError as error:

@@ -101,9 +101,8 @@ def index_fields(options: RowOptions, find: Find, *, all_columns: bool, alone: b
             raise ArgumentError(f'table "{name}" has no column of lists "{each}".{suggest(each, others)}')
     for each in options.key or ():
         if each not in source.names and not (exploded or options.samples):  # these two add columns
-            raise ArgumentError(
-                f'primary_key: table "{name}" has no column "{each}".{suggest(each, source.names)}'
-            )
+            hint = suggest(each, source.names)
+            raise ArgumentError(f'primary_key: table "{name}" has no column "{each}".{hint}')
     if (options.where or options.samples) and not key and not options.key:
         raise ArgumentError(
             f"{'where' if options.where else 'samples'} needs a source with a primary key, as positions "

@@ -48,7 +48,8 @@ def plan(
             run = planner.dry_run(Request(name, version_meant(store, name, version)), find_table(store, name))
             stale = Inspector(store).stale_above(Instance(store.layout, run.table, run.info))
             return replace(plan_of(run), stale_sources=tuple(stale))
-        return planner.whole()
+        builders = tuple(each for plan in planner.plans for each in plan.builders)
+        return Plan(None, None, sum(plan.rows for plan in planner.plans), builders)
 
 
 def _add_stale(planner: "Planner", store: Store, name: str | None, version: str | None) -> None:
@@ -94,11 +95,7 @@ class Planner:
         self.tables = PlannedTables()
         self._bounds: dict[str, Bound | None] = {}
         """How the rows of each planned table err, by its id."""
-        self._plans: list[Plan] = []
-
-    def whole(self) -> Plan:
-        builders = tuple(each for plan in self._plans for each in plan.builders)
-        return Plan(None, None, sum(plan.rows for plan in self._plans), builders)
+        self.plans: list[Plan] = []
 
     def reads_planned(self, instance: Instance) -> bool:
         view = self._actor.store.for_reader(instance.info.version)
@@ -119,7 +116,7 @@ class Planner:
             raise ArgumentError(
                 f'"{table.name}" has side effects, and a plan would run its index builder {index.name}'
             )
-        if self._plans and not index.is_free and reads_pending_cells(run.steps[0]):
+        if self.plans and not index.is_free and reads_pending_cells(run.steps[0]):
             raise NotKnownYet  # it may cost money, and would be given only some of its input
         try:
             execute(run)
@@ -132,12 +129,14 @@ class Planner:
     def add(self, request: Request, files: TableFiles | None = None) -> None:
         """Plan one more table: with the builders of a workflow's `files`, if they are given."""
         store, name, version = self._actor.store, request.table, request.version
-        table = store.catalog.table_named(name) or self._new_table(name)
+        if (table := store.catalog.table_named(name)) is None:
+            author, now = self._actor.author, names.now()
+            table = TableInfo(id=names.new_table_id(), name=name, author=author, operation="", created=now)
+            self.tables.new_tables[table.id] = table
         try:
             if files:
-                request = replace(
-                    request, builders=files.builders(store, version, partial(self._find, version))
-                )
+                builders = files.builders(store, version, partial(self._find, version))
+                request = replace(request, builders=builders)
             run = self.dry_run(request, table)
         except (NotKnownYet, TableVaultError) as error:
             # With rows missing upstream, a column that they would bring may be missing too.
@@ -145,12 +144,12 @@ class Planner:
                 raise
             reason = "its rows depend on cells that are not made yet, so its calls cannot be counted"
             unknown = BuilderPlan("rows", (), 0, 0, reason, None, None, None, name, version, "at least")
-            self._plans.append(Plan(name, version, 0, (unknown,)))
+            self.plans.append(Plan(name, version, 0, (unknown,)))
             self._bounds[table.id] = "at least"
             self.tables.instances.setdefault(table.id, {})[version] = None
             return
         upstream = weakest(*(self._bounds.get(edge.table_id or "") for edge in run.info.lineage))
-        self._plans.append(plan_of(run, upstream))
+        self.plans.append(plan_of(run, upstream))
         self._bounds[table.id] = weakest(upstream, run.progress.rows_bound)
         run.instance.update(id=names.new_id(version))
         run.instance.attach_texts(run.job.builders, {})
@@ -161,13 +160,6 @@ class Planner:
     def _find(self, version: str, name: str, selector: str | None) -> Source:
         planned = self.tables.find(self._actor.store.for_reader(version), name, selector)
         return InstanceSource(planned) if planned else finder(self._actor.store, version)(name, selector)
-
-    def _new_table(self, name: str) -> TableInfo:
-        table = TableInfo(
-            id=names.new_table_id(), name=name, author=self._actor.author, operation="", created=names.now()
-        )
-        self.tables.new_tables[table.id] = table
-        return table
 
 
 def _keep_spend(actor: Actor, run: Run) -> None:

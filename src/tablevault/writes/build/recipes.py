@@ -88,9 +88,8 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
     if live:
         fields["resources"] = {name: escape(each.version) for name, each in live.items()}
     if str(getattr(function, "__module__", "")).startswith(_BUILT_IN_PACKAGE):
-        function = (
-            f"{function.__module__.removeprefix(_BUILT_IN_PACKAGE)}.{getattr(function, '__name__', '')}"
-        )
+        module = function.__module__.removeprefix(_BUILT_IN_PACKAGE)
+        function = f"{module}.{getattr(function, '__name__', '')}"
     if isinstance(function, str):
         module, _, name = function.rpartition(".")
         if not module:
@@ -106,7 +105,6 @@ def _by_name(function: Callable[..., Any] | str, values: Sequence[Any]) -> str:
     names: list[str] = []
     with suppress(TypeError, ValueError, NameError):
         names = [] if isinstance(function, str) else list(inspect.signature(function).parameters)
-    given = (
-        f"{name}={shorten(value)}" for name, value in zip(chain(names, repeat("NAME")), values, strict=False)
-    )
+    pairs = zip(chain(names, repeat("NAME")), values, strict=False)
+    given = (f"{name}={shorten(value)}" for name, value in pairs)
     return f"call({getattr(function, '__name__', repr(function))}, {', '.join(given)})"

@@ -21,7 +21,7 @@ from tablevault.store import names, tables
 from tablevault.store.attachments import attachments
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import current_instance, find_instance, find_table, instance_by_id, last_instance
-from tablevault.store.records import TableInfo
+from tablevault.store.records import Status, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
 from tablevault.writes.build.index_builder import tables_read
@@ -102,9 +102,8 @@ class ExecutionSeries:
                     if not operation.current().request:
                         raise
                 now = operation.current()
-                with operation.ending(
-                    "stopped" if now.request else "succeeded", now.decided_by or now.author
-                ):
+                status: Status = "stopped" if now.request else "succeeded"
+                with operation.ending(status, now.decided_by or now.author):
                     pass
             operation.release()
 
@@ -116,10 +115,9 @@ class ExecutionSeries:
         added, rejections = dict[str, str](), list[str]()
         for request in requests:
             before, operation_id = store.catalog.last_sequence(), names.new_id("op")
+            capped = replace(request, options=request.options.but(max_cost=left))
             try:
-                execution.start(
-                    actor, replace(request, options=request.options.but(max_cost=left)), operation_id
-                )
+                execution.start(actor, capped, operation_id)
             except CheckError as error:  # its readers go on with its last good instance
                 rejections.append(str(error))
             except TableVaultError as error:
