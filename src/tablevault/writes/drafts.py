@@ -43,10 +43,9 @@ class DraftWrites(Writes):
         deleted one; `origin_table` names the table that they come from.
         """
         store = self._store
-        logged = {"external": external, "copy": copy, "origin_id": origin_id, "origin_table": origin_table}
-        with self._operate(
-            "create_instance", process_id, table=table_name, description=description, **logged
-        ) as operation:
+        logged = {"table": table_name, "description": description, "external": external, "copy": copy}
+        logged |= {"origin_id": origin_id, "origin_table": origin_table}
+        with self._operate("create_instance", process_id, **logged) as operation:
             check_text("description", description)
             origin, version = None, version_meant(store, table_name, version)
             if origin_id is not None:
@@ -131,11 +130,8 @@ class DraftWrites(Writes):
 
 def require_draft(store: Store, table: TableInfo, version: str, *, external: bool) -> DraftInfo:
     draft = tables.read_draft(store.layout, table, version)
-    named = (
-        f'"{table.name}"'
-        if version == version_meant(store, table.name, None)
-        else f'"{table.name}", "{version}"'
-    )
+    is_default = version == version_meant(store, table.name, None)
+    named = f'"{table.name}"' if is_default else f'"{table.name}", "{version}"'
     arguments = f"{named}, external=True" if external else named
     if draft is None:
         others = tables.draft_versions(store.layout, table)
@@ -178,9 +174,8 @@ def check_modules(texts: Mapping[str, str]) -> None:
         try:
             compile(text, f"code/{names.check_module_name(name)}.py", "exec", dont_inherit=True)
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            raise BuilderError(
-                f"code/{name}.py, line {getattr(error, 'lineno', None) or 1}: {getattr(error, 'msg', error)}"
-            ) from None
+            line, cause = getattr(error, "lineno", None) or 1, getattr(error, "msg", error)
+            raise BuilderError(f"code/{name}.py, line {line}: {cause}") from None
 
 
 def save_modules(operation: ClaimedOperation, transaction: Transaction, texts: Mapping[str, str]) -> None:

@@ -110,9 +110,8 @@ def write_instance(actor: Actor, write: Write, dependencies: Names) -> str:
             info = new_external(table, frame.length, key).but(origin=draft.origin or (base and base.info.id))
             instance = InstanceBuilder(operation.workspace, info, base)
             _write_columns(instance, frame.columns, [frame.columns[name] for name in key])
-        instance.update(
-            version=write.version, description=description, lineage=(*instance.info.lineage, *edges)
-        )
+        lineage = (*instance.info.lineage, *edges)
+        instance.update(version=write.version, description=description, lineage=lineage)
         with committing(operation, instance) as transaction:
             if edit:
                 _refuse_if_superseded(operation, edit.base, write.version)
@@ -156,23 +155,18 @@ def _refuse_if_superseded(operation: Operation, base: Instance, version: str) ->
 def copied_from(store: Store, data: Any, known: Collection[str | None]) -> tuple[Edge, ...]:
     """The instances that a dataframe says it was read from, for `forget`. Not of the `known` tables."""
     facts = getattr(data, "attrs", {})
-    ids = [
-        each for each in (facts.get("instance_id"), *facts.get("instance_ids", ())) if isinstance(each, str)
-    ]
-    sources = filter(None, (instance_by_id(store, each) for each in ids))
+    ids = (facts.get("instance_id"), *facts.get("instance_ids", ()))
+    sources = filter(None, (instance_by_id(store, each) for each in ids if isinstance(each, str)))
     return tuple(edge_to(each).but(field=COPY_FIELD) for each in sources if each.table.id not in known)
 
 
 def _dependencies(operation: Operation, dependencies: Names) -> tuple[Edge, ...]:
-    inputs = Inputs(
-        operation.store.for_reader(operation.info.version),
-        partial(metadata_frame, operation.store),
-        hold=operation.hold,
-    )
+    store, version = operation.store, operation.info.version
+    inputs = Inputs(store.for_reader(version), partial(metadata_frame, store), hold=operation.hold)
     resolver = Resolver(inputs.find)
     for name in as_names("dependencies", dependencies):
         if "<<" not in name and not set(name) & set("(.[") and not name.startswith("_"):
-            find_table(operation.store, name)
+            find_table(store, name)
         resolver.check(parse_value(name if "<<" in name else f"<<{name}>>"))
     return tuple(edge_of(None, "dependencies", use) for use in resolver.uses)
 
@@ -200,10 +194,8 @@ def typed(operation: Operation, write: Write, frame: Frame, base: Instance | Non
     columns = with_dtypes(columns, kinds)
     for name in key:
         if name not in columns:
-            way_out = (
-                " Pass primary_key=[] for none." if write.primary_key is None else suggest(name, columns)
-            )
-            raise UnstorableError(f'the primary key column "{name}" is missing.{way_out}')
+            hint = " Pass primary_key=[] for none." if write.primary_key is None else suggest(name, columns)
+            raise UnstorableError(f'the primary key column "{name}" is missing.{hint}')
     return columns
 
 
@@ -212,14 +204,10 @@ def _admitted(
 ) -> Frame:
     """The rows that were not forgotten, checked. Call it once the table is locked against a `forget`."""
     leave_out = partial(forgotten_rows, forgotten_keys(operation.store, table), primary_key=key)
-    nullable = (
-        [name for name in base.info.primary_key if base.stored(name).nulls().any()]
-        if base and base.info.builders
-        else []
-    )
-    rows = admit(
-        Batch(lambda: columns, is_typed=True), key, {}, leave_out, keeps_failed=False, nullable=nullable
-    )
+    computed_key = base.stored_key() if base and base.info.builders else []
+    nullable = [each.info.name for each in computed_key if each.nulls().any()]
+    batch = Batch(lambda: columns, is_typed=True)
+    rows = admit(batch, key, {}, leave_out, keeps_failed=False, nullable=nullable)
     operation.update(notes=(left_out_text(rows.left_out),) if rows.left_out else ())
     return Frame({name: cells.whole() for name, cells in rows.columns.items()}, rows.length)
 
@@ -294,9 +282,8 @@ def _write_columns(instance: InstanceBuilder, columns: Mapping[str, Column], key
             now = find_rows(key, [each.take(then) for each in base.key()])
             before, after = base.stored(name).values(then), columns[name].values(now)
             cells = zip(now.tolist(), marks.values(), before, after, strict=True)
-            instance.set_cells(
-                name, {}, {row: mark for row, mark, old, new in cells if row >= 0 and _is_same(old, new)}
-            )
+            kept = {row: mark for row, mark, old, new in cells if row >= 0 and _is_same(old, new)}
+            instance.set_cells(name, {}, kept)
 
 
 def _by_hand(base: Instance, frame: Frame, rows: Rows) -> list[str]:

@@ -126,16 +126,9 @@ def ingest(
     if merging != "replace":
         with write.naming_errors():
             check_can_join(previous, key, merging, is_folder=is_folder, is_query=bool(query))
-    request = Request(
-        write.table,
-        write.version,
-        Options(on_error="continue" if is_folder else "fail", **write.checking),
-        "ingest",
-        builders,
-        description=write.description,
-        new_table_id=names.new_table_id(),
-        mode=merging,
-    )
+    how = Options(on_error="continue" if is_folder else "fail", **write.checking)
+    request = Request(write.table, write.version, how, "ingest", builders, description=write.description)
+    request = replace(request, new_table_id=names.new_table_id(), mode=merging)
     try:
         done = store.catalog.operation(operation_id := execution.start(actor, request, write.process_id))
     except TableVaultError as error:
@@ -319,10 +312,8 @@ def _ingest_rows(actor: Actor, write: Write, mode: IngestMode, files: Incoming |
     """Write rows that no builder will read again: `files`, or else a dataframe. Corrections carry on."""
     store, joins = actor.store, mode != "replace"
     logged = {"table": write.table, "description": write.description, "mode": mode if joins else None}
-    with (
-        operate(actor, "ingest", write.process_id, **logged, **write.checking) as operation,
-        write.naming_errors(),
-    ):
+    logged |= write.checking
+    with operate(actor, "ingest", write.process_id, **logged) as operation, write.naming_errors():
         check_text("description", write.description)
         incoming = files or Incoming([_dataframe(operation, write, joins)], mode)
         request = Request(write.table, write.version, new_table_id=names.new_table_id(), mode=mode)
@@ -383,9 +374,8 @@ def _attempt(
     if previous and taken.is_same and previous.info.corrections == table.corrections:
         instance, notes = Edit(operation, previous), []  # so that it goes on following whatever it followed
     else:
-        instance.update(
-            rows=taken.length, arrivals=taken.arrivals, lineage=copied_from(store, write.data, [table.id])
-        )
+        lineage = copied_from(store, write.data, [table.id])
+        instance.update(rows=taken.length, arrivals=taken.arrivals, lineage=lineage)
         instance.set_columns(taken.columns)
         standing = standing_corrections(store.layout, table)
         if lapsed := correct_given_cells(instance, standing, dtypes).lapsed:

@@ -109,9 +109,8 @@ def fetched(layout: Layout, sources: Sequence[str]) -> Iterator[dict[str, str]]:
             elif url_scheme(source):
                 found |= _download(source, cleanup)
             else:
-                found |= {
-                    each: each for each in list_files(watch_over([existing_path(layout, source)])).values()
-                }
+                files = list_files(watch_over([existing_path(layout, source)])).values()
+                found |= {each: each for each in files}
         yield found
 
 
