@@ -100,9 +100,8 @@ class _Search:
             chats = [each for each in run.steps if isinstance(each.builder.spec, LLMBuilder)]
             made = {name: each.builder for each in chats for name in each.builder.columns}
             if column not in made:
-                raise ArgumentError(
-                    f'llm makes no column "{column}" in "{runs.table}".{suggest(column, made)}'
-                )
+                hint = suggest(column, made)
+                raise ArgumentError(f'llm makes no column "{column}" in "{runs.table}".{hint}')
             truth.find(run)
             own, expected = run.instance.source(), truth.cells.get(column, {})
             orders = [sample_of(own, None, each).tolist() for each in (truth.seed, 0)]
@@ -126,9 +125,9 @@ class _Search:
 
     def job_with(self, fields: Fields, examples: Sequence[Cell] = ()) -> Job:
         """A changed builder keeps no earlier answers, or the change would reach no row."""
-        fields = fields | (
-            {"examples": escape_all([each["example"] for each in examples])} if examples else {}
-        )
+        fields = dict(fields)
+        if examples:
+            fields["examples"] = escape_all([each["example"] for each in examples])
         if fields == self.fields:
             return self.job
         fields.pop("keep_answers", None)
@@ -152,10 +151,8 @@ class _Search:
         mode = Mode(choose_rows=truth.find, ignores_corrections=True)
         with self.runs.run(job.version, mode, job.but(builders=builders)) as run:
             step = next(each for each in run.steps if self.column in each.builder.columns)
-            own, cells = (
-                run.instance.source(),
-                scored_cells(run, column or self.column, rows, truth.cells[self.column]),
-            )
+            own = run.instance.source()
+            cells = scored_cells(run, column or self.column, rows, truth.cells[self.column])
             prompts, texts, _ = model_texts(run, step, rows)
             for row, cell, prompt, own_texts in zip(rows, cells, prompts, texts, strict=True):
                 answer = {name: own.column(name).value(row) for name in step.builder.columns}
@@ -207,10 +204,8 @@ def _rewritten(search: _Search, teacher: str | Mapping[str, Any], seed: int) -> 
         parts = {text[at : at + _QUOTE] for at in range(len(text) - _QUOTE + 1)}
         if text == first or any(row in text or any(each in row for each in parts) for row in shown):
             return search.fields
-        return search.fields | {
-            "system": f"{_as_is(text)}\n\n{system_rest}".strip(),
-            "prompt": rest or question,
-        }
+        new_system = f"{_as_is(text)}\n\n{system_rest}".strip()
+        return search.fields | {"system": new_system, "prompt": rest or question}
 
     def evaluate(batch: list[int], candidate: dict[str, str], capture_traces: bool = False) -> Any:
         cells = search.ask(search.job_with(fields_for(candidate["system"])), batch)
@@ -219,9 +214,8 @@ def _rewritten(search: _Search, teacher: str | Mapping[str, Any], seed: int) -> 
     def feedback(candidate: Any, batch: Any, components: Any) -> Any:
         shown.update(text for each in batch.outputs for text in each["texts"] if len(text) >= SHORTEST_QUOTED)
         pairs = ((each["example"], each["got"]) for each in batch.outputs)
-        return {
-            "system": [{"Input": due["input"], "Answer": got, "Right": due["output"]} for due, got in pairs]
-        }
+        rows = [{"Input": due["input"], "Answer": got, "Right": due["output"]} for due, got in pairs]
+        return {"system": rows}
 
     def reflect(prompt: Any) -> str:
         """One more column of a trial, so that the call is recorded, reused and capped like any other."""

@@ -246,11 +246,10 @@ def open_run(
         store, workspace, table, operation_id, actor.author, partial(reread, reader, directory), only_from
     )
     if operation:
-        pools = (
-            pool for step in steps for pool in records.pools(step, steps) + records.earlier_pools(step, steps)
-        )
-        of_steps = (pool for step in steps if step.builder.has_users_code for pool in step_pools(table, step))
-        operation.lock(Lock(POOLS, pool, exclusive=False) for pool in (*pools, *of_steps))
+        pools = [pool for step in steps for pool in records.pools(step, steps)]
+        pools += [pool for step in steps for pool in records.earlier_pools(step, steps)]
+        pools += [pool for step in steps if step.builder.has_users_code for pool in step_pools(table, step)]
+        operation.lock(Lock(POOLS, pool, exclusive=False) for pool in pools)
     return Run(
         mode=mode,
         steps=steps,
@@ -281,9 +280,8 @@ def spent_by(actor: Actor, operation_id: str) -> float:
     """The known cost of an operation's sealed calls, and its children's."""
     catalog = actor.store.catalog
     ids = [operation_id, *(child.id for child in catalog.descendants(operation_id))]
-    return sum(
-        (segment.cost + segment.reserved for each in ids for segment in catalog.segments(operation=each)), 0.0
-    )
+    segments = [segment for each in ids for segment in catalog.segments(operation=each)]
+    return sum((each.cost + each.reserved for each in segments), 0.0)
 
 
 def _pinned_metadata(store: Store, workspace: Workspace, name: str) -> Frame:

@@ -81,9 +81,9 @@ class Score:
 
     @property
     def p_value(self) -> float | None:
-        return (
-            None if self.wins is None or self.losses is None else statistics.mcnemar(self.wins, self.losses)
-        )
+        if self.wins is None or self.losses is None:
+            return None
+        return statistics.mcnemar(self.wins, self.losses)
 
     @property
     def labels(self) -> dict[Any, dict[str, Any]]:
@@ -148,10 +148,8 @@ def _label(column: str, value: Any, has_several: bool) -> Any:
 def _report(score: Score) -> Iterator[str]:
     verdicts = "confirmations and corrections" if score.confirmed else "corrections"
     truth = "gold labels" if score.is_gold else verdicts
-    yield (
-        f"{score.table} ({score.version}) agrees with {score.agreed:,} of {score.total:,} {truth} "
-        f"({score.agreement:.0%})"
-    )
+    counts = f"{score.agreed:,} of {score.total:,}"
+    yield f"{score.table} ({score.version}) agrees with {counts} {truth} ({score.agreement:.0%})"
     if score.interval:
         yield f"95% interval: {score.interval[0]:.1%} to {score.interval[1]:.1%}"
     elif score.skewed:
@@ -166,11 +164,9 @@ def _report(score: Score) -> Iterator[str]:
             "Use gold or sample for one."
         )
     if score.predicted:
-        yield (
-            f"Predicted by the classifier: {score.predicted_agreed:,} of {score.predicted:,} agree. "
-            f"Answered by the model: {score.agreed - score.predicted_agreed:,} "
-            f"of {score.total - score.predicted:,}"
-        )
+        predicted = f"{score.predicted_agreed:,} of {score.predicted:,}"
+        answered = f"{score.agreed - score.predicted_agreed:,} of {score.total - score.predicted:,}"
+        yield f"Predicted by the classifier: {predicted} agree. Answered by the model: {answered}"
     elif any("predicted" in cell for cell in score.cells):
         yield "These are all the model's own answers: the cascade has predicted none of these rows"
     if score.kept:
@@ -182,9 +178,7 @@ def _report(score: Score) -> Iterator[str]:
         yield f"{counted(len(errors), 'failed cell')} counted as wrong, the first with: {errors[0][:200]}"
     missed = [(label, each) for label, each in score.labels.items() if each["count"] and each["recall"] < 1]
     if worst := sorted(missed, key=lambda pair: (pair[1]["recall"], -pair[1]["count"]))[:_SHOWN]:
-        parts = (
-            f"{_name(label)} (recall {each['recall']:.0%} of {each['count']:,})" for label, each in worst
-        )
+        parts = (f"{_name(due)} (recall {each['recall']:.0%} of {each['count']:,})" for due, each in worst)
         yield f"Worst labels: {', '.join(parts)}"
     wrong = score._pairs(lambda cell: not cell["agrees"] and not cell["error"])
     if mixed := Counter(wrong).most_common(_SHOWN):
@@ -201,10 +195,8 @@ def _report(score: Score) -> Iterator[str]:
         yield "Cost: unknown, as a call has no known price"
     else:
         whole = f"about {money(score.table_cost)} for all {score.rows:,}"
-        yield (
-            f"Cost: {money(score.cost_per_1000)} for 1,000 rows, {whole}; "
-            f"{counted(score.computed, 'call')} made now"
-        )
+        made = f"{counted(score.computed, 'call')} made now"
+        yield f"Cost: {money(score.cost_per_1000)} for 1,000 rows, {whole}; {made}"
     yield from score.notes
 
 

@@ -46,9 +46,8 @@ class Trials(Writes):
         It commits no instance, and an execution reuses its calls.
         """
         version = version_meant(self._store, table_name, version)
-        runs = TrialRuns(
-            self._actor, table_name, make_options(on_error=on_error, max_cost=max_cost), "preview"
-        )
+        options = make_options(on_error=on_error, max_cost=max_cost)
+        runs = TrialRuns(self._actor, table_name, options, "preview")
         if type(rows) is not int or rows < 1:
             raise ArgumentError(f"rows must be a whole number from 1 up, not {rows!r}")
         check_sample(sample, seed)
@@ -122,9 +121,8 @@ class TrialRuns:
             try:
                 execute_supervised(actor, operation, run)
             except HaltedRun:
-                error = run.control.error or ProcessError(
-                    f"the {kind} was halted; its finished calls are kept"
-                )
+                halted = ProcessError(f"the {kind} was halted; its finished calls are kept")
+                error = run.control.error or halted
                 raise error from error.__cause__
             self.computed += run.progress.tally().computed
             if options.max_cost is not None:

@@ -94,9 +94,8 @@ def _read_gold(run: Run, truth: Truth, gold: str | Mapping[str, str]) -> None:
             )
         truth.sources += [edge_of(None, "gold", each).instance_id for each in resolver.uses]
         values = resolved.column(CallPlace()).values()
-        truth.cells[column] = {
-            row: value for row, value in zip(rows.tolist(), values, strict=True) if as_text(value).strip()
-        }
+        labels = zip(rows.tolist(), values, strict=True)
+        truth.cells[column] = {row: value for row, value in labels if as_text(value).strip()}
         _match_choices(run, step, column, truth)
     truth.left_out = len(rows) - len(truth.rows)
     if not len(truth.rows):
@@ -124,9 +123,8 @@ def _by_column(run: Run, gold: str | Mapping[str, str]) -> Mapping[str, str]:
         )
     for name in gold:
         if name not in computed:
-            raise ArgumentError(
-                f'gold: "{run.table.name}" has no computed column "{name}".{suggest(name, computed)}'
-            )
+            hint = suggest(name, computed)
+            raise ArgumentError(f'gold: "{run.table.name}" has no computed column "{name}".{hint}')
     return gold
 
 
@@ -235,7 +233,6 @@ def _shown_rows(run: Run, step: Step, rows: list[int]) -> Iterator[int]:
     shown = "\n".join([*inputs, *shared])
     for row, prompt, cells in zip(rows, prompts, own, strict=True):
         longest = max(cells, key=len, default="")
-        if {longest, prompt.strip()} & inputs or (
-            len(longest) >= SHORTEST_QUOTED and all(each in shown for each in cells)
-        ):
+        is_quoted = len(longest) >= SHORTEST_QUOTED and all(each in shown for each in cells)
+        if is_quoted or {longest, prompt.strip()} & inputs:
             yield row
