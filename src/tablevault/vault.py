@@ -17,18 +17,18 @@ from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.reads import overview, processes
 from tablevault.reads.api import Reads
 from tablevault.store import names
-from tablevault.store.ending import clear_leftovers, recover
+from tablevault.store.ending import clear_leftovers, recover, unfinished_operations
 from tablevault.store.lookup import version_meant
 from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
 from tablevault.values.wording import counted, encodable
-from tablevault.writes import external
 from tablevault.writes.build import planning, refresh
 from tablevault.writes.build.build import Building
 from tablevault.writes.build.folder import run as run_folder
 from tablevault.writes.committing import given_checks
 from tablevault.writes.corrections.correcting import CorrectionWrites
 from tablevault.writes.drafts import DraftWrites
+from tablevault.writes.external import Write, write_instance
 from tablevault.writes.ingest import ingest
 from tablevault.writes.protocol import AnyPath
 from tablevault.writes.running import execution
@@ -144,16 +144,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         and HTML files which are not UTF-8. By default a table keeps both. `checks` are as for `build`.
         """
         version = version_meant(self._store, table_name, version)
-        write = external.Write(
-            source,
-            table_name,
-            version,
-            description,
-            primary_key,
-            dtypes,
-            process_id,
-            given_checks(checks, skip_checks),
-        )
+        checking = given_checks(checks, skip_checks)
+        write = Write(source, table_name, version, description, primary_key, dtypes, process_id, checking)
         return ingest.ingest(self._actor, write, mode, glob, ocr, query, options)
 
     def refresh(
@@ -225,9 +217,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         pauses or stops it, it raises `ProcessError`. `executor` is `"processes"` or `"ray"`.
         """
         version = version_meant(self._store, table_name, version)
-        request = Request(
-            table_name, version, make_options(force_execute, on_error, max_cost, executor, None, skip_checks)
-        )
+        options = make_options(force_execute, on_error, max_cost, executor, None, skip_checks)
+        request = Request(table_name, version, options)
         return execution.start(self._actor, request, process_id, background=background)
 
     def write_instance(
@@ -250,17 +241,9 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         which has since been superseded raises `ArgumentError`.
         """
         version = version_meant(self._store, table_name, version)
-        write = external.Write(
-            df,
-            table_name,
-            version,
-            description,
-            primary_key,
-            dtypes,
-            process_id,
-            given_checks(None, skip_checks),
-        )
-        return external.write_instance(self._actor, write, dependencies)
+        checking = given_checks(None, skip_checks)
+        write = Write(df, table_name, version, description, primary_key, dtypes, process_id, checking)
+        return write_instance(self._actor, write, dependencies)
 
     # Operations
 
@@ -274,7 +257,9 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
 
     def get_active_processes(self) -> dict[str, Process]:
         """The running, paused and interrupted operations, by id."""
-        return processes.active_processes(self._store)
+        store = self._store
+        recover(store)
+        return {info.id: processes.process_of(store, info) for info in unfinished_operations(store)}
 
     def wait_process(self, process_id: str, timeout: float | None = None) -> Process:
         """Wait until an operation is no longer running. Raises `ProcessError` after `timeout` seconds."""
@@ -341,11 +326,11 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         CSV is made safe for spreadsheets unless `raw`. After an error, an earlier export is as it was.
         An `s3://`, `gs://` or `az://` URL is uploaded to file by file, the data last, and gives URLs back.
         """
-        from tablevault.reads.export import export
+        from tablevault.reads.export.export import ExportRequest, export
 
         if self._actor.call:  # a function that exports has read the table
             self.iter_batches(table_name, instance_id, version=version)
-        request = export.ExportRequest(
+        request = ExportRequest(
             table=table_name,
             instance_id=instance_id,
             version=version,
@@ -355,7 +340,7 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
             where=where,
             provenance=provenance,
         )
-        return export.export(self._store, request, path, lambda query: self.sql(query, timeout=None))
+        return export(self._store, request, path, lambda query: self.sql(query, timeout=None))
 
     # Upkeep
 
@@ -416,11 +401,8 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         from tablevault.sharing.pull import pull_for_condition
         from tablevault.writes.forget.forget import forget
 
-        notes = (
-            []
-            if where is None or keys is not None
-            else pull_for_condition(self._actor, table_name, dry_run=dry_run)
-        )
+        is_by_condition = where is not None and keys is None
+        notes = pull_for_condition(self._actor, table_name, dry_run=dry_run) if is_by_condition else []
         found = forget(self._actor, table_name, keys, where, reason, self.sql, dry_run=dry_run)
         return replace(found, notes=(*notes, *found.notes))
 

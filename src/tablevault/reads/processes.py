@@ -8,9 +8,9 @@ from typing import Any
 from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.reads.listing import COUNT, NUMBER, TEXT, TIME, Row, Types, fields_of, frame_of, shown_as
 from tablevault.store import log
-from tablevault.store.ending import as_it_stands, recover, unfinished_operations
+from tablevault.store.ending import as_it_stands, recover
 from tablevault.store.notes import waiting_note
-from tablevault.store.records import UNFINISHED, OperationInfo, Status, Tally
+from tablevault.store.records import OperationInfo, Status, Tally
 from tablevault.store.store import Store
 from tablevault.store.unfinished import PROGRESS_FILE
 from tablevault.store.workspace import Workspace
@@ -105,11 +105,6 @@ def find_operation(store: Store, process_id: object) -> OperationInfo:
     return found
 
 
-def active_processes(store: Store) -> dict[str, Process]:
-    recover(store)
-    return {info.id: process_of(store, info) for info in unfinished_operations(store)}
-
-
 def wait_for(store: Store, process_id: str, timeout: float | None) -> OperationInfo:
     """The operation once it is no longer running, or as it is when the time is up."""
     start, pause = time.monotonic(), 0.005
@@ -127,11 +122,6 @@ def wait_process(store: Store, process_id: str, timeout: float | None) -> Proces
     if (found := wait_for(store, process_id, timeout)).status == "running":
         raise ProcessError(f"operation {process_id} is still running after {timeout:g} s")
     return process_of(store, found)
-
-
-def require_unfinished(info: OperationInfo, verb: str) -> None:
-    if info.status not in UNFINISHED:
-        raise ProcessError(f"operation {info.id} has {info.status}, so there is nothing to {verb}")
 
 
 TALLY: Types = {"computed": COUNT, "reused": COUNT, "failed": COUNT}

@@ -17,7 +17,7 @@ from tablevault.engine.execute import execute
 from tablevault.engine.run import Run
 from tablevault.errors import LockError, ProcessError, StorageError, TableVaultError, advising
 from tablevault.provenance.actor import Actor
-from tablevault.reads.processes import find_operation, require_unfinished, wait_for
+from tablevault.reads.processes import find_operation, wait_for
 from tablevault.reads.staleness import Inspector, metadata_read
 from tablevault.reads.unfinished import load_checkpoint, split_checkpoint
 from tablevault.store import names, tables
@@ -49,9 +49,8 @@ def start(actor: Actor, request: Request, process_id: str | None = None, *, back
     with rolled_back_on_error(operation), ExitStack() as cleanup:
         table = lock_version(operation, request)
         job = make_job(actor, request, table)
-        replaced = map(catalog.operation, operation.info.replaces)
-        forced = tuple(each.id for each in replaced if each and each.arguments.get("force_execute"))
-        job = job.but(inherited=forced)
+        replaced = filter(None, map(catalog.operation, operation.info.replaces))
+        job = job.but(inherited=tuple(each.id for each in replaced if each.arguments.get("force_execute")))
         run = open_run(actor, job, operation.workspace, operation, cleanup)
         operation.update(arguments={**operation.info.arguments, "draft": job.from_draft})
         with actor.store.transaction() as transaction:
@@ -238,9 +237,8 @@ def _end_early(operation: Operation, run: Run, error: BaseException) -> BaseExce
         else:
             operation.end("failed", author, error=cause, keep_table=isinstance(error, AlikeFailuresError))
     if isinstance(error, HaltedRun):
-        return ProcessError(f"operation {operation.id} was halted; {resumes}").advising(
-            resume_process=operation.id
-        )
+        halted = ProcessError(f"operation {operation.id} was halted; {resumes}")
+        return halted.advising(resume_process=operation.id)
     return error
 
 
@@ -256,13 +254,10 @@ def _commit(operation: Operation, run: Run, info: InstanceInfo) -> None:
         if run.control.reason:
             raise HaltedRun
         save_modules(operation, transaction, {name: job.modules[name] for name in job.new_modules})
-        for builder in info.builders:
-            if cascade := builder.cascade:
-                path = transaction.layout.open_cascade(
-                    job.table_id, job.version, builder.pool, cascade.question
-                )
-                if path.exists():
-                    transaction.replace(path, operation.workspace.scratch())
+        cascades = [(each.pool, each.cascade.question) for each in info.builders if each.cascade]
+        for pool, question in cascades:
+            if (path := transaction.layout.open_cascade(job.table_id, job.version, pool, question)).exists():
+                transaction.replace(path, operation.workspace.scratch())
         # A draft that was edited by hand during the run is kept, so that the edit is not lost.
         if job.from_draft and is_drafted(operation.store, run.table, job.version, job.builders):
             transaction.move(transaction.layout.draft(run.table, job.version), operation.workspace.scratch())
@@ -331,7 +326,8 @@ def stop(actor: Actor, process_id: str, *, keep: bool) -> str:
 def _unfinished(actor: Actor, process_id: str, verb: str) -> OperationInfo:
     try:
         info = find_operation(actor.store, process_id)
-        require_unfinished(info, verb)
+        if info.status not in UNFINISHED:
+            raise ProcessError(f"operation {info.id} has {info.status}, so there is nothing to {verb}")
     except TableVaultError:
         with operate(actor, f"{verb}_process", None, target=process_id):  # log the refusal
             raise
