@@ -23,6 +23,7 @@ from tablevault.provenance.keys import check_sample
 from tablevault.provenance.sources import Inputs, edge_of
 from tablevault.reads import contents, diff, ledger, overview, processes, recorded, verdicts
 from tablevault.reads.audit import Audit, audit
+from tablevault.reads.contents import read_frame, read_frames
 from tablevault.reads.lineage import Lineage, lineage
 from tablevault.reads.metadata import metadata_frame
 from tablevault.reads.recorded import edge_to, saw
@@ -66,9 +67,8 @@ def _read(method: Callable[Concatenate[Reads, P], T]) -> Callable[Concatenate[Re
         if (call := self._actor.call) is None:
             return unrecorded(self, *args, **kwargs)
         _, *given = inspect.signature(method).bind(self, *args, **kwargs).arguments.items()
-        result, record = recorded.observed(
-            method.__name__, dict(given), lambda: unrecorded(self, *args, **kwargs)
-        )
+        attempt = partial(unrecorded, self, *args, **kwargs)
+        result, record = recorded.observed(method.__name__, dict(given), attempt)
         call.report.reads.append(record)
         if isinstance(result, Exception):
             raise result
@@ -127,22 +127,16 @@ class Reads:
         `rows` is a count, a slice or a list of positions. `process_id` gives an unfinished execution's
         author what it has made so far.
         """
-        frame, facts = contents.read_frame(
-            self._actor, table_name, instance_id, version, columns, rows, process_id
-        )
-        result = convert.to_pandas(frame)
-        result.attrs.update(facts)
-        return result
+        frame, facts = read_frame(self._actor, table_name, instance_id, version, columns, rows, process_id)
+        return _dataframe(frame, facts)
 
     @_read
     def __getitem__(self, table_name: str) -> pd.DataFrame:
         """As `get_dataframe`, with the columns of the table that its rows come from beside its own."""
-        frame, facts = contents.read_frame(self._actor, table_name, None, None, None, None, None)
+        frame, facts = read_frame(self._actor, table_name, None, None, None, None, None)
         if instance := instance_by_id(self._store, facts.get("instance_id") or ""):
             frame = contents.beside_source(self._store, instance, frame)
-        result = convert.to_pandas(frame)
-        result.attrs.update(facts)
-        return result
+        return _dataframe(frame, facts)
 
     def __contains__(self, table_name: str) -> bool:
         return self._store.catalog.table_named(table_name) is not None
@@ -159,9 +153,7 @@ class Reads:
         process_id: str | None = None,
     ) -> pa.Table:
         """As `get_dataframe`, in Arrow. A key that a record lacks is null, and mixed types are JSON text."""
-        frame, facts = contents.read_frame(
-            self._actor, table_name, instance_id, version, columns, rows, process_id
-        )
+        frame, facts = read_frame(self._actor, table_name, instance_id, version, columns, rows, process_id)
         return contents.as_arrow(self._store, frame, facts.get("instance_id"))
 
     @_read
@@ -178,9 +170,7 @@ class Reads:
         All are of the instance that this call chose, whatever is committed or renamed meanwhile.
         If it is deleted, the next batch raises `NotFoundError`. An empty table gives one empty batch.
         """
-        return contents.as_batches(
-            *contents.read_frames(self._store, table_name, instance_id, version, columns)
-        )
+        return contents.as_batches(*read_frames(self._store, table_name, instance_id, version, columns))
 
     def _iter_dataframes(
         self,
@@ -190,7 +180,7 @@ class Reads:
         columns: str | Sequence[str] | None = None,
     ) -> Iterator[pd.DataFrame]:
         """For the command line: as `iter_batches`, with the exact values that `get_dataframe` gives."""
-        read = partial(contents.read_frames, self._store, table_name, instance_id, version, columns)
+        read = partial(read_frames, self._store, table_name, instance_id, version, columns)
         return map(convert.to_pandas, contents.at_least_one(*self._store.reading(read)))
 
     @_read
@@ -429,3 +419,9 @@ def _report_on(instance: Instance, selector: str | None, report: Frame) -> pd.Da
     """Record a report as a read of the whole instance."""
     saw([edge_to(instance, None, selector)], lambda: recorded.frame_content(report))
     return convert.to_pandas(report)
+
+
+def _dataframe(frame: Frame, facts: Mapping[str, Any]) -> pd.DataFrame:
+    result = convert.to_pandas(frame)
+    result.attrs.update(facts)
+    return result

@@ -139,9 +139,8 @@ def lineage(
     if name is None:
         if column is not None or instance_id is not None:
             raise ArgumentError("a column or an instance_id needs its table_name")
-        tracer.upstream(
-            [(each, column) for each in _instances(store, only_newest=True) for column in each.info.columns]
-        )
+        newest = _instances(store, only_newest=True)
+        tracer.upstream([(each, column) for each in newest for column in each.info.columns])
         return tracer.graph(None, None, {}, {})
     if instance_id is None:
         instance = find_instance(store, find_table(store, name))

@@ -50,11 +50,9 @@ def status(store: Store) -> pd.DataFrame:
         rejected = last_rejected(store, table)
         judged = rejected.info if rejected else info
         broken = [each for each in table.checks or () if judged and each in (judged.failed_checks or ())]
-        whose = (
-            f'its last write was kept from readers, as version "{judged.version}"; it'
-            if judged and rejected
-            else "it"
-        )
+        whose = "it"
+        if rejected:
+            whose = f'its last write was kept from readers, as version "{rejected.info.version}"; it'
         lapses += [f"{whose} fails the check {each}" for each in broken]
         versions = store.catalog.versions(table.id)
         items = (f"instance/{each}" for each in store.catalog.instance_ids(table.id))
@@ -91,10 +89,9 @@ def _last_read(store: Store, info: InstanceInfo | None) -> list[str]:
     if info is None or not info.reads_database:
         return []
     made = (info.id, info.unedited or info.id)
-    reads = (
-        each for each in store.catalog.operations() if each.kind in _EXECUTIONS and each.instance_id in made
-    )
-    time = max((each.started for each in reads if each.status == "succeeded"), default=info.created)
+    done = (each for each in store.catalog.operations() if each.status == "succeeded")
+    starts = (each.started for each in done if each.kind in _EXECUTIONS and each.instance_id in made)
+    time = max(starts, default=info.created)
     return [f"its database was last read at {time}, and refresh reads it again"]
 
 
@@ -134,10 +131,8 @@ def file_tree(layout: Layout, root: Path) -> FileTree:
 
 def in_brief(status: pd.DataFrame) -> pd.DataFrame:
     """What `status` gives, as people read it: a word for each table's state, and the details in one text."""
-    rows = records(status)
-    return status[["table", "version", "rows"]].assign(
-        state=list(map(_state, rows)), details=list(map(_details, rows))
-    )
+    rows, brief = records(status), status[["table", "version", "rows"]]
+    return brief.assign(state=list(map(_state, rows)), details=list(map(_details, rows)))
 
 
 def _state(row: Row) -> str:

@@ -142,9 +142,8 @@ def _recorded(
     for name, members in origins.rows_by_segment().items():
         path = workspace.segment_path(name, staged=not store.catalog.segment(name))
         values = calls.read_calls(path, origins.number[members], ["value"])["value"].cast(pa.large_binary())
-        texts |= {
-            row: value for row, value in zip(members.tolist(), values.to_pylist(), strict=True) if value
-        }
+        recorded = zip(members.tolist(), values.to_pylist(), strict=True)
+        texts |= {row: value for row, value in recorded if value}
     sealed = [*store.catalog.segments(operation=workspace.folder.name), *workspace.sealed.values()]
     own = [(one, calls.read_segment(workspace.segment_path(one.id))) for one in sealed if one.pool == pool]
     for info, table in [*own, *workspace.unsealed(store.catalog)]:
@@ -154,9 +153,8 @@ def _recorded(
         members = np.flatnonzero(from_end >= 0)
         numbers = len(table) - 1 - from_end[members]
         found = table.select(["value", "error"]).take(numbers).to_pydict()
-        for row, number, value, error in zip(
-            asked[members].tolist(), numbers.tolist(), *found.values(), strict=True
-        ):
+        rows = asked[members].tolist()
+        for row, number, value, error in zip(rows, numbers.tolist(), *found.values(), strict=True):
             if row not in running.failed and (error is None or row not in texts):
                 origins.point(row, info.id, number)
                 if error is None and value is not None:

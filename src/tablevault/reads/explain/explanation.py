@@ -278,10 +278,8 @@ def _facts(cell: Explanation) -> Iterator[str]:
         if cell.state == "kept":
             yield f"kept from instance {cell.made_in}, whose builder may differ from today's"
         if cell.prediction:
-            yield (
-                "predicted by its cascade's classifier in the model's place, "
-                f"with confidence {cell.prediction.confidence:.2f}"
-            )
+            confidence = f"confidence {cell.prediction.confidence:.2f}"
+            yield f"predicted by its cascade's classifier in the model's place, with {confidence}"
     elif cell.state == "written":
         yield f"written {_by(cell.author, cell.time, cell.description)}"
     if cell.traced_by_column:
@@ -342,9 +340,8 @@ def _step(step: StepCall) -> Branch:
         head, lines = f"{step.function}({given})", [] if step.errors else [f"gave: {_shown(step.result)}"]
     else:
         head = step.model or step.requested_model or "a model"
-        lines = [
-            f"{name}: {_shown(each)}" for name, each in (("prompt", step.prompt), ("reply", said)) if each
-        ]
+        texts = {"prompt": step.prompt, "reply": said}
+        lines = [f"{name}: {_shown(each)}" for name, each in texts.items() if each]
     lines += [f"error: {each[: 3 * _WIDTH]}" for each in step.errors]
     return Branch(f"{head}  ({facts})" if facts else head, list(map(Branch, lines)))
 
@@ -362,16 +359,12 @@ def _prediction(prediction: Prediction) -> Iterator[Branch]:
         groups.append(Branch(f"{made}, {'cost unknown' if each.cost is None else money(each.cost)}{keys}"))
     yield Branch(f"trained on {counted(calls, 'call')}{others}", groups)
     failed = f", counting {audit.unanswered:,} that failed" if audit.unanswered else ""
-    yield Branch(
-        f"audit: {audit.disagreements:,} of {audit.audits:,} disagreed{failed}",
-        [
-            Branch(
-                f"at most {audit.most_wrong:,} of {counted(audit.predicted, 'prediction')} differ from "
-                f"the model, with {100 * audit.confidence:g}% confidence"
-            ),
-            Branch(f"of this label: {audit.label_disagreements:,} of {audit.label_audits:,} disagreed"),
-        ],
-    )
+    wrong = f"at most {audit.most_wrong:,} of {counted(audit.predicted, 'prediction')} differ from the model"
+    details = [
+        Branch(f"{wrong}, with {100 * audit.confidence:g}% confidence"),
+        Branch(f"of this label: {audit.label_disagreements:,} of {audit.label_audits:,} disagreed"),
+    ]
+    yield Branch(f"audit: {audit.disagreements:,} of {audit.audits:,} disagreed{failed}", details)
 
 
 def words_in(reply: Any) -> str | None:

@@ -62,12 +62,12 @@ def find_made_by(
     if instance.column_info(column).builder is None:
         return MadeBy(_writer(cache, instance, column), row)
     if mark and mark.kind.is_older and column not in instance.info.given_columns:
-        found = (
-            (each, rows) for each, rows in answered_in(cache, instance, column, np.array([row])) if len(rows)
-        )
-        if (maker := next(found, None)) is None:
+        for maker, rows in answered_in(cache, instance, column, np.array([row])):
+            if len(rows):
+                instance, row = maker, int(rows[0])
+                break
+        else:
             return MadeBy(instance, row)
-        instance, row = maker[0], int(maker[1][0])
     if (executed := unedited(cache, instance)) is not instance and not executed.archived:
         if (then := same_row(cache, instance, row, executed)) < 0:  # added by hand, and corrected since
             return MadeBy(instance, row)
@@ -170,13 +170,10 @@ class Attempts:
             yield step
 
     def _as_step(self, executed_by: str) -> StepCall:
-        detail, value = (
-            tagged.decode((self.records[0].get(name) or "null").encode()) for name in ("detail", "value")
-        )
+        record, facts = self.records[0], self._facts(self.records, executed_by)
+        detail, value = (tagged.decode((record.get(name) or "null").encode()) for name in ("detail", "value"))
         function, arguments = (detail or {}).get("function"), (detail or {}).get("arguments", {})
-        return StepCall(
-            **self._facts(self.records, executed_by), function=function, arguments=arguments, result=value
-        )
+        return StepCall(**facts, function=function, arguments=arguments, result=value)
 
     def _facts(self, spent: Sequence[dict[str, Any]], executed_by: str) -> dict[str, Any]:
         def total(name: str) -> Any:
@@ -209,9 +206,9 @@ def read_attempts(store: Store, origins: Iterable[Origin], *, alone: bool = Fals
     found, columns = {}, SCHEMA.names if alone else _COLUMNS
     for name, numbers in wanted.items():
         if segment := store.catalog.segment(name):
-            tries = (
-                {each: [each] for each in numbers} if alone else dict(_tries(store, segment, sorted(numbers)))
-            )
+            tries = {each: [each] for each in sorted(numbers)}
+            if segment.errors and not alone:
+                tries = dict(_tries(store, segment, tries))
             every = sorted({each for listed in tries.values() for each in listed})
             table = calls.read_calls(store.layout.segment(name), np.array(every, np.int64), columns)
             records = dict(zip(every, table.to_pylist(), strict=True))
@@ -220,10 +217,8 @@ def read_attempts(store: Store, origins: Iterable[Origin], *, alone: bool = Fals
     return found
 
 
-def _tries(store: Store, segment: SegmentInfo, numbers: list[int]) -> Iterator[tuple[int, list[int]]]:
-    if not segment.errors:
-        yield from ((number, [number]) for number in numbers)
-        return
+def _tries(store: Store, segment: SegmentInfo, numbers: Iterable[int]) -> Iterator[tuple[int, list[int]]]:
+    """Each call's number, and the numbers of its failed tries and itself."""
     table = calls.read_segment(store.layout.segment(segment.id), ["key", "error"])
     failed = pc.indices_nonzero(table["error"].is_valid()).cast(pa.int64())
     keys = table["key"].take(failed)
