@@ -103,3 +103,12 @@ def test_a_promoted_version_gets_the_corrections_with_no_call(tv, bob, new_promp
     assert bob.get_process(bob.promote("labels", "base")).instance_id == promoted
     with pytest.raises(ConflictError, match="bob promoted version \"base\", in which it is 'a:three'"):
         tv.confirm("labels", 3, "label", seen=seen)
+
+
+def test_a_conflict_names_who_promoted_every_table(tv, bob, new_prompt):
+    seen = tv.get_table_instances("labels")[-1]
+    new_prompt("b", "other")
+    tv.execute_instance("labels", "other")
+    bob.promote(None, "other")
+    with pytest.raises(ConflictError, match='bob promoted version "other"'):
+        tv.confirm("labels", 3, "label", seen=seen)

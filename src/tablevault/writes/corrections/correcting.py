@@ -351,8 +351,9 @@ def _replacement(store: Store, then: Instance, now: Instance) -> str:
     """Who made `now` the latest instance in place of `then`, and how."""
     if then.info.version != now.info.version:
         for each in reversed(store.catalog.operations()):
-            is_promotion = (each.kind, each.status, each.table_id) == ("promote", "succeeded", now.table.id)
-            if is_promotion and each.started > then.info.created and each.version in (None, now.info.version):
+            is_promotion = (each.kind, each.status) == ("promote", "succeeded")
+            is_ours = each.table_id in (None, now.table.id) and each.version in (None, now.info.version)
+            if is_promotion and is_ours and each.started > then.info.created:
                 return f'{each.author} promoted version "{now.info.version}"'
     return f"{now.info.author} made a newer instance"
 
