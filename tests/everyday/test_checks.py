@@ -1,5 +1,7 @@
 """Checks keep a bad instance from readers, and keep what was paid for."""
 
+import json
+
 import pandas as pd
 import pytest
 from guarantees.bytes_held import traces
@@ -120,8 +122,10 @@ def test_a_version_is_checked_when_it_is_promoted(tv, build):
     build(version="few", where="id = 0")
     with pytest.raises(CheckError, match="nothing was promoted"):
         tv.promote(None, "few")
-    tv.promote("out", "few", skip_checks="a trial")
+    done = tv.promote("out", "few", skip_checks="a trial")
     assert cells(tv, "out")["n"] == [2]
+    logged = tv.get_dataframe("_operations").set_index("process_id").arguments[done]
+    assert json.loads(logged) == {"skip_checks": "a trial", "was": "base"}
 
 
 def test_a_correction_or_a_merge_that_breaks_a_check_is_kept_and_reported(tv, build, tmp_path):

@@ -239,6 +239,6 @@ def _commit_promotion(operation: Operation, instances: Sequence[Instance]) -> No
             tables.save(transaction, operation.workspace, tables.with_current(catalog, table, info.version))
             made = edits[info.id].commit(transaction, operation.info) if info.id in edits else info.id
         if operation.info.table_id:
-            operation.update(instance_id=made, arguments={"was": was})
+            operation.update(instance_id=made, arguments={**operation.info.arguments, "was": was})
         else:
             operation.note(f"promoted {', '.join(each.table.name for each in instances)}")
