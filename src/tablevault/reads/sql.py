@@ -87,7 +87,7 @@ def run_sql(
 def _load(store: Store, query: Query, given: Mapping[str, Source]) -> dict[str, _Loaded]:
     snapshot = take_snapshot(store)
     loaded = {
-        each: _load_table(store, snapshot, query, each, given.get(each.lower())) for each in query.tables
+        name: _load_table(store, snapshot, query, name, given.get(name.lower())) for name in query.tables
     }
     refuse_other_spellings(query, {name: each.known for name, each in loaded.items()})
     # To DuckDB, names that differ only in case are one table.
