@@ -41,7 +41,7 @@ from tablevault.writes.build.index_builder import (
     tables_read,
 )
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
-from tablevault.writes.checking import given_checks
+from tablevault.writes.committing import given_checks
 from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request
 
@@ -141,9 +141,8 @@ class TableFiles:
 
 def _rows(short: ShortFile) -> RowOptions:
     if "rows" not in short.options:
-        raise short.file.error(
-            "rows is missing: name the table that the rows come from", *list(short.options)[:1]
-        )
+        place = list(short.options)[:1]
+        raise short.file.error("rows is missing: name the table that the rows come from", *place)
     try:
         return RowOptions(**short.options)
     except ArgumentError as error:
