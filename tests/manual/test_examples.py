@@ -7,7 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from model_server import Reply
+from model_server import Reply, calling
 
 from tablevault import TableVault
 
@@ -170,3 +170,31 @@ def test_finding_themes_again(run, example, server, tmp_path):
     run(example)
     assert TableVault(tmp_path / "themes-vault")["labels"].theme.tolist() == ["card", "card", "parcel"]
     assert len(server.requests) == (1 + 2) + 1 + (1 + 3)
+
+
+@pytest.mark.parametrize("name", ["agent_with_tools", "sort_by_judgement"])
+def test_the_examples_of_steps_are_short(name):
+    assert len((TODAY / f"{name}.py").read_text().splitlines()) < 25
+
+
+@on_example("agent_with_tools.py")
+def test_an_agent_with_tools(run, example, server):
+    server.answer = lambda request: (
+        f"It was {request.results[0]}." if request.results else calling("look_up", order=17)
+    )
+    output = run(example)
+    assert "It was lost in the post." in output and "look_up" in output and len(server.requests) == 2
+
+
+@on_example("sort_by_judgement.py")
+def test_sorting_by_judgement(run, example, server, tmp_path):
+    def answer(request):
+        a, b = (
+            next(at for at, word in enumerate(["down", "invoice", "logo"]) if word in line)
+            for line in request.prompt.splitlines()[1:]
+        )
+        return {"answer": "A" if a < b else "B"}
+
+    server.answer = answer
+    run(example)
+    assert TableVault(tmp_path / "ranks-vault")["ranked"]["rank"].tolist() == [3, 1, 2]
