@@ -14,13 +14,13 @@ import pandas as pd
 
 from tablevault.builders.references.syntax import escape, escape_all
 from tablevault.engine.run import Mode
-from tablevault.errors import ArgumentError, ProcessError, suggest
+from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
 from tablevault.formats import yaml_file
 from tablevault.models.answers import Example, read_examples, valid_examples
 from tablevault.models.chat import LLMBuilder
 from tablevault.provenance.keys import check_sample, sample_of, unbroken_start
 from tablevault.store import names, tables
-from tablevault.store.lookup import version_meant
+from tablevault.store.lookup import find_instance, find_table, version_meant
 from tablevault.store.records import DraftInfo
 from tablevault.store.unfinished import Job
 from tablevault.values.column import positions
@@ -65,6 +65,10 @@ class Improving(Writes):
         current, version = version_meant(self._store, table_name, None), names.check_version(version)
         shots = names.check_table_name(f"{names.slug(table_name)}_{names.slug(column)}_{version}")
         check_sample(None, seed)
+        with suppress(NotFoundError):
+            taken = find_instance(self._store, find_table(self._store, shots))
+            if not {"input", "output"} <= taken.info.columns.keys():
+                raise ArgumentError(f'the examples would replace the table "{shots}"; name another version')
         if teacher and not find_spec("gepa"):
             raise ArgumentError('teacher needs gepa. In a clone of TableVault, run: pip install ".[improve]"')
         runs = TrialRuns(self._actor, table_name, make_options(on_error="continue", max_cost=max_cost))
