@@ -15,7 +15,7 @@ from tablevault.builders.sql import sandbox
 from tablevault.builders.sql.query_result import TableUse
 from tablevault.builders.sql.running import outline, tables_named
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.store.traces import Trace, flows
+from tablevault.store.traces import Trace
 from tablevault.values.column import Column
 from tablevault.values.plain import NOT_MADE, Artifact, FailureKind
 
@@ -139,7 +139,9 @@ def test_a_failed_condition_fails_only_the_groups_that_its_row_could_have_joined
         SourceRows("t", None, ["x"], [3], "value"),
         SourceRows("t", None, ["keep", "g"], [3], "condition"),
     ]
-    assert flows(trace)["total"][:2] == [("t", None, "x", "value"), ("t", None, "keep", "condition")]
+    reads = [*trace.columns["total"], *trace.conditions]
+    sources = [(read.table, read.selector, name, read.role) for read in reads for name in read.columns]
+    assert sources[:2] == [("t", None, "x", "value"), ("t", None, "keep", "condition")]
 
 
 @pytest.mark.parametrize(

@@ -20,15 +20,11 @@ class ResourceKey(NamedTuple):
     version: str
 
 
-def no_progress(title: str) -> AbstractContextManager[Callable[[Tally], None]]:
-    return nullcontext(lambda tally: None)
-
-
 @dataclass(frozen=True)
 class Actor:
     store: Store
     author: str
-    progress: Progress = no_progress
+    progress: Progress = lambda title: nullcontext(lambda tally: None)
     announce: Callable[[OperationInfo], None] = lambda operation: None
     """Told of each execution that ends."""
     resources: dict[ResourceKey, Any] = field(default_factory=dict)

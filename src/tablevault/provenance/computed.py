@@ -100,9 +100,8 @@ def without_verdicts(objects: Objects, previous: Instance, name: str) -> StoredC
     """A column as it was given, for an instance that keeps its rows and then checks the verdicts anew."""
     if (column := previous.lend(objects, name)) is None:
         raise previous.damage()
-    marks = {
-        r: each for r, each in column.marks.all().items() if isinstance(each, Mark) and each.kind.is_verdict
-    }
+    stored = column.marks.all()
+    marks = {row: each for row, each in stored.items() if isinstance(each, Mark) and each.kind.is_verdict}
     if not marks:
         return column
     held = {row: mark.note for row, mark in marks.items() if mark.state == "corrected"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
-from tablevault.store.traces import flows as traced_flows
+from tablevault.store.traces import Trace
 
 COPY, EXPLODE = "create_data_table_from_table", "explode"
 
@@ -34,17 +34,9 @@ def flows(info: InstanceInfo) -> Iterator[Flow]:
         builder = info.builder(edge.builder)
         source = (info.table_id, info.id) if edge.table == SELF else (edge.table_id, edge.instance_id)
         if builder and builder.trace and edge.field == "query":
-            for column, reads in traced_flows(builder.trace).items():
-                names = (
-                    name
-                    for table, selector, name, _ in reads
-                    if (table, selector) == (edge.table, edge.selector)
-                )
-                yield from (
-                    Flow(column, edge, name, *source)
-                    for name in dict.fromkeys(names)
-                    if column in info.columns
-                )
+            for column in (each for each in builder.trace.columns if each in info.columns):
+                for name in _traced_columns(builder.trace, column, edge):
+                    yield Flow(column, edge, name, *source)
             continue
         made = [column.name for column in info.schema if edge.builder in (None, column.builder)]
         is_copy = passes_rows_on(builder) and edge.field == "arguments.df"
@@ -54,3 +46,10 @@ def flows(info: InstanceInfo) -> Iterator[Flow]:
             for name in edge.columns:
                 if column not in copied or name == column or name not in copied:
                     yield Flow(column, edge, name, *source)
+
+
+def _traced_columns(trace: Trace, column: str, edge: Edge) -> list[str]:
+    """Those of an edge's source that a query read for one column of its result."""
+    reads = [*trace.columns[column], *trace.conditions]
+    own = (read for read in reads if (read.table, read.selector) == (edge.table, edge.selector))
+    return list(dict.fromkeys(name for read in own for name in read.columns))

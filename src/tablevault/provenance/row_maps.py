@@ -163,55 +163,45 @@ class MatchedMap(RowMap):
         if self.is_unique:
             rows = find_rows(self.theirs, wanted)
             return [replace(self.read, rows=rows[rows >= 0])]
-        return [
-            replace(self.read, rows=np.flatnonzero(find_rows(wanted, [c.whole() for c in self.theirs]) >= 0))
-        ]
+        is_match = find_rows(wanted, [column.whole() for column in self.theirs]) >= 0
+        return [replace(self.read, rows=np.flatnonzero(is_match))]
 
     def affected(self, lost: Lost) -> Rows:
-        rows = self._lost(lost)
-        return (
-            np.flatnonzero(find_rows([c.take(rows) for c in self.theirs], self.own) >= 0)
-            if len(rows)
-            else rows
-        )
+        if not len(rows := self._lost(lost)):
+            return rows
+        return np.flatnonzero(find_rows([column.take(rows) for column in self.theirs], self.own) >= 0)
 
 
 def query_maps(
     trace: Trace, reader: InstanceInfo, numbers: pa.Table, whole: Callable[[Read], tuple[Edge, SourceCells]]
 ) -> Iterator[RowMap]:
     """`numbers` has the source rows of the rows that are asked about, as far as they are known."""
-    for column, read in (
-        *((c, each) for c, reads in trace.columns.items() for each in reads),
-        *((None, each) for each in trace.conditions),
-    ):
+    values = [(column, read) for column, reads in trace.columns.items() for read in reads]
+    for column, read in [*values, *((None, read) for read in trace.conditions)]:
         edge, cells = whole(read)
-        deciding = (
-            each for each in trace.conditions if (each.table, each.selector) == (read.table, read.selector)
-        )
-        is_grouped = set(read.columns) <= {name for each in deciding for name in each.columns}
         # A key of the same name may come from another row, as in a join of a table with itself.
         has_key = all(
             [(r.columns, r.rows) for r in trace.columns.get(name, ())] == [([name], read.rows)]
             for name in edge.primary_key
         )
+        field = QUERY_FIELD if read.role == "value" else CONDITION_FIELD
         facts: dict[str, Any] = {
-            "read": replace(
-                cells, field=QUERY_FIELD if read.role == "value" else CONDITION_FIELD, columns=read.columns
-            ),
+            "read": replace(cells, field=field, columns=read.columns),
             "edges": [edge],
             "feeds": [] if column is None else [column],
-            "role": "condition"
-            if column is None
-            else "value"
-            if column not in reader.primary_key
-            else "group"
-            if is_grouped
-            else "key",
+            "role": "condition" if column is None else _role(trace, read, column in reader.primary_key),
             "is_local": bool(trace.is_local_to_groups),
             "is_keyed": read.rows is not None and has_key,
         }
         is_known = read.rows in numbers.column_names and cells.rows is not None
         yield ListedMap(numbers=numbers[read.rows].combine_chunks(), **facts) if is_known else RowMap(**facts)
+
+
+def _role(trace: Trace, read: Read, is_key: bool) -> str:
+    if not is_key:
+        return "value"
+    deciding = (e for e in trace.conditions if (e.table, e.selector) == (read.table, read.selector))
+    return "group" if set(read.columns) <= {name for each in deciding for name in each.columns} else "key"
 
 
 def copy_maps(
@@ -287,9 +277,8 @@ def _counts(column: AnyColumn, rows: Rows) -> Rows:
             lengths.append(pc.list_value_length(lists.array).fill_null(0).to_numpy())
         else:
             lengths.append(np.array([0 if each is None else len(each) for each in lists.values()], np.int64))
-    return np.asarray(
-        np.concatenate(lengths) + np.isin(rows, list(column.failed))
-    )  # a failed list gives a row
+    is_failed = np.isin(rows, list(column.failed))  # a failed list gives a row
+    return np.asarray(np.concatenate(lengths) + is_failed)
 
 
 def query_edge(info: InstanceInfo, builder: BuilderInfo, read: Read) -> Edge:

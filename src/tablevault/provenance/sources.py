@@ -154,41 +154,36 @@ class PlannedTables:
         return planned.get(version)
 
 
+@dataclass(eq=False)
 class Inputs:
-    def __init__(
-        self,
-        store: Store,
-        metadata: Callable[[str], Frame],
-        snapshot: Snapshot | None = None,
-        hold: Callable[[Instance], bool] = lambda instance: True,
-        planned: PlannedTables | None = None,
-    ) -> None:
-        """`hold` locks an instance against deletion, and says whether it was still there."""
-        self._store = store
-        self._metadata = metadata
-        self._snapshot = snapshot
-        self._hold = hold
-        self._planned = planned or PlannedTables()
-        self._sources: dict[tuple[str, str | None], Source] = {}
+    """The sources that one run reads, each opened once."""
+
+    store: Store
+    metadata: Callable[[str], Frame]
+    snapshot: Snapshot | None = None
+    hold: Callable[[Instance], bool] = lambda instance: True
+    """Locks an instance against deletion, and says whether it was still there."""
+    planned: PlannedTables | None = None
+    _sources: dict[tuple[str, str | None], Source] = field(default_factory=dict)
 
     def find(self, name: str, selector: str | None) -> Source:
         if (name, selector) not in self._sources:
             if name.startswith("_"):
-                frame = self._metadata(name)
+                frame = self.metadata(name)
                 source = Source(name, frame.length, list(frame.columns), (), frame.columns.__getitem__)
             else:
-                instance = self._planned.find(self._store, name, selector)
-                while instance is None or not self._hold(instance):
-                    table = find_table(self._store, name, self._snapshot)
-                    instance = find_selected(self._store, table, selector, self._snapshot)
-                self._store.finish_commit()
+                instance = self.planned.find(self.store, name, selector) if self.planned else None
+                while instance is None or not self.hold(instance):
+                    table = find_table(self.store, name, self.snapshot)
+                    instance = find_selected(self.store, table, selector, self.snapshot)
+                self.store.finish_commit()
                 source = InstanceSource(instance, name, selector)
             self._sources[name, selector] = source
         return self._sources[name, selector]
 
     def latest(self, table_id: str) -> list[Source]:
         """The latest instance of the table with this id, if it has one."""
-        tables = self._snapshot.tables if self._snapshot else self._store.catalog.tables()
+        tables = self.snapshot.tables if self.snapshot else self.store.catalog.tables()
         try:
             return [self.find(table.name, None) for table in tables if table.id == table_id]
         except NotFoundError:

@@ -30,7 +30,7 @@ from tablevault.provenance.row_maps import (
     query_maps,
     whole_columns,
 )
-from tablevault.provenance.sources import InstanceCache, instance_of
+from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
 from tablevault.store.instances import Instance
 from tablevault.store.records import CORRECTIONS_FIELD, READS_FIELD, SELF, BuilderInfo, Edge
 from tablevault.store.traces import Read
@@ -92,10 +92,8 @@ class StoredBuilder:
             )
 
     def _find(self, name: str, selector: str | None) -> Source:
-        edges = (
-            e for e in self._edges if (e.table, e.selector) == (name, selector) and e.field != READS_FIELD
-        )
-        found = list(map(self._source_of, edges))
+        edges = (edge for edge in self._edges if (edge.table, edge.selector) == (name, selector))
+        found = [self._source_of(edge) for edge in edges if edge.field != READS_FIELD]
         if not found or not all(found) or found[0] is None:
             raise NotFoundError(f'what "{name}" held at the time is not kept')
         return self._cache.source(found[0])
@@ -131,9 +129,8 @@ class StoredBuilder:
     def own_inputs(self, rows: Rows) -> Iterator[tuple[syntax.Part, Resolved | None]]:
         """Each reference that depends on the row, and what it gave for `rows`, if that is still known."""
         for given in self._inputs():
-            for part in (
-                given.part.items if isinstance(given.part, syntax.Items) else syntax.pieces(given.part)
-            ):
+            parts = given.part.items if isinstance(given.part, syntax.Items) else syntax.pieces(given.part)
+            for part in parts:
                 if syntax.varies(part) and given.name not in (WHEN_FIELD, "validate_with"):
                     yield part, self._resolve(part, rows)
 
@@ -160,9 +157,8 @@ class StoredBuilder:
 
     def cells(self, place: str, part: syntax.Part, row: int) -> list[SourceCells]:
         """Those that one field read for one row."""
-        return [
-            cells for each in self._maps(place, part, np.array([row], np.int64)) for cells in each.sources(0)
-        ]
+        maps = self._maps(place, part, np.array([row], np.int64))
+        return [cells for each in maps for cells in each.sources(0)]
 
     def row_maps(self, rows: Rows) -> Iterator[RowMap]:
         """A map for all that it read. What only a verdict looks at is left out."""
@@ -221,27 +217,21 @@ class StoredBuilder:
         instance, info = self._instance, self._instance.info
         text = part.text if isinstance(part, syntax.Reference) else "<<self.key>>"
         texts = [each.text for each in syntax.walk(part) if isinstance(each, syntax.Reference)]
-        edges = [
-            e
-            for name in dict.fromkeys([text, *texts])
-            for e in self._edges
-            if (e.field, e.reference) == (place, name)
-        ]
-        facts: dict[str, Any] = (
-            {"role": "value", "feeds": self._builder.columns} if self._builder and syntax.varies(part) else {}
-        )
+        in_field = [edge for edge in self._edges if edge.field == place]
+        edges = [e for name in dict.fromkeys([text, *texts]) for e in in_field if e.reference == name]
+        facts: dict[str, Any] = {}
+        if self._builder and syntax.varies(part):
+            facts = {"role": "value", "feeds": self._builder.columns}
         is_there = all(edge.table == SELF or self._source_of(edge) for edge in edges)
         if is_there and (resolved := self._resolve(part, rows)):
             uses = (use for use in self._resolver.uses if use.by_position and use.reference in texts)
             others = [of for use in uses if (of := instance_of(use.source)) and of.info.id != info.id]
-            read = SourceCells(place, text, instance.table.name, (), None)
-            has_moved = bool(info.unsettled or info.by_hand)
             yield ReferenceMap(
-                read=read,
+                read=SourceCells(place, text, instance.table.name, (), None),
                 edges=edges,
                 resolved=resolved,
                 positional=others,
-                has_moved=has_moved,
+                has_moved=bool(info.unsettled or info.by_hand),
                 is_local=not others,
                 **facts,
             )
@@ -250,11 +240,8 @@ class StoredBuilder:
                 # An edge lists the columns that were asked for, and then those that found the row.
                 asked = list(edge.columns)[: len(part.columns or edge.columns)]
                 read = replace(whole_columns(self._cache, edge), columns=asked, rows=None)
-                read = (
-                    replace(read, table=instance.table.name, instance=instance)
-                    if edge.table == SELF
-                    else read
-                )
+                if edge.table == SELF:
+                    read = replace(read, table=instance.table.name, instance=instance)
                 yield RowMap(read=read, edges=[edge], is_keyed=syntax.OwnKey() in part.conditions, **facts)
             yield from self._inner_maps(place, part, rows)
 
@@ -277,9 +264,8 @@ class StoredBuilder:
         if info.by_hand and any(isinstance(each, syntax.Position) for each in inner):
             return True
         texts = {each.text for each in inner if isinstance(each, syntax.Reference)}
-        now = {column.name: column.digest for column in info.schema}
         own = (edge for edge in self._edges if edge.table == SELF and edge.reference in texts)
-        return any(now.get(name) != digest for edge in own for name, digest in edge.columns.items())
+        return not all(has_cells_read(self._instance, edge) for edge in own)
 
 
 def _plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import chain, product
 from typing import Any, Self
 
 import numpy as np
@@ -120,10 +120,8 @@ def holds(cases: Sequence[Case], sources: VerdictSources) -> list[bool]:
     while every cell that it was based on is as it was.
     """
     if sources.is_given:
-        cells = (sources.own.finished(verdict.column).value(row) for verdict, row in cases)
-        return [
-            tagged.encode(now).decode() == each.replaced for now, (each, _) in zip(cells, cases, strict=True)
-        ]
+        cells = ((sources.own.finished(verdict.column).value(row), verdict) for verdict, row in cases)
+        return [tagged.encode(now).decode() == verdict.replaced for now, verdict in cells]
     asked: dict[tuple[str, str], set[str]] = defaultdict(set)
     for cell in (cell for verdict, _ in cases for cell in verdict.judged):
         asked[cell.table_id, cell.column].add(cell.key)
@@ -174,9 +172,8 @@ class Verdicts:
             fits, value = _value(verdict, dtypes, objects)
             if applies and fits:
                 self.cells[verdict.column][row] = value
-            self.marks[verdict.column][row] = (
-                Mark.of(verdict) if applies and fits else Mark("lapsed", verdict.id)
-            )
+            mark = Mark.of(verdict) if applies and fits else Mark("lapsed", verdict.id)
+            self.marks[verdict.column][row] = mark
         self.looked_at |= sources.looked_at
         return self
 
@@ -189,10 +186,8 @@ class Verdicts:
         return sum(not mark.kind.holds for column in self.marks.values() for mark in column.values())
 
     def summary(self) -> list[Any]:
-        marks = self.marks.items()
-        return sorted(
-            [name, row, mark.state, mark.note] for name, each in marks for row, mark in each.items()
-        )
+        marks = ((name, row, mark) for name, each in self.marks.items() for row, mark in each.items())
+        return sorted([name, row, mark.state, mark.note] for name, row, mark in marks)
 
     def lay_over(self, instance: InstanceBuilder) -> None:
         """A cell has one mark, so a lapsed verdict does not show on one that has another, such as failed."""
@@ -215,9 +210,8 @@ def correct_given_cells(
 ) -> Verdicts:
     """Lay verdicts over an instance that has only the columns which came with its rows."""
     own = source_so_far(instance)
-    verdicts = Verdicts().check(
-        placed(standing, own.names, own), VerdictSources(own), dtypes, instance.objects
-    )
+    cases = placed(standing, own.names, own)
+    verdicts = Verdicts().check(cases, VerdictSources(own), dtypes, instance.objects)
     verdicts.lay_over(instance)
     return verdicts
 
@@ -271,9 +265,7 @@ def judged_cells(
             for read in each.sources(at):
                 if read.varies and read.instance and read.rows is not None:
                     source = cache.source(read.instance)
-                    cells[place] += [
-                        (source, name, row) for name in read.columns for row in read.rows.tolist()
-                    ]
+                    cells[place] += product([source], read.columns, read.rows.tolist())
     wanted: dict[tuple[Source, str], set[int]] = defaultdict(set)
     for source, name, row in (cell for listed in cells for cell in listed):
         wanted[source, name].add(row)

@@ -44,17 +44,3 @@ class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def by_cell(self) -> bool:
         return self.reason is None
-
-
-def flows(trace: Trace) -> dict[str, list[tuple[str, str | None, str, Role]]]:
-    """The (table, selector, column, role) of each source column of each output column."""
-    return {
-        name: list(
-            dict.fromkeys(
-                (read.table, read.selector, column, read.role)
-                for read in [*reads, *trace.conditions]
-                for column in read.columns
-            )
-        )
-        for name, reads in trace.columns.items()
-    }
