@@ -101,29 +101,28 @@ def calls_used(
     seen, segment = set(), cache(store.catalog.segment)
     if any(info and info.of_steps for info in map(segment, among or ())):
         among = None  # any call may have replayed a step
+
+    def add(numbers: Mapping[str, Rows | slice]) -> None:
+        for name, which in numbers.items():
+            if info := segment(name):
+                used.setdefault(name, np.zeros(info.calls, bool))[which] = True
+
     for instance in instances:
         for builder in instance.info.builders:
             is_wanted = among is None or builder.more_segments or among.keys() & builder.segments
             if builder.calls in seen or not is_wanted:
                 continue
             seen.add(builder.calls)
-            numbers: Mapping[str, Rows | slice]
             try:
                 origins = instance.origins(builder)
-                numbers = {name: origins.number[rows] for name, rows in origins.rows_by_segment().items()}
             except disk.DAMAGE:
                 others = store.catalog.segments(pool=builder.pool) if builder.more_segments else []
-                numbers = dict.fromkeys([*builder.segments, *(each.id for each in others)], slice(None))
-            for name, which in numbers.items():
-                if info := segment(name):
-                    used.setdefault(name, np.zeros(info.calls, bool))[which] = True
+                add(dict.fromkeys([*builder.segments, *(each.id for each in others)], slice(None)))
+            else:
+                add({name: origins.number[rows] for name, rows in origins.rows_by_segment().items()})
     for name in [name for name in used if (info := segment(name)) and info.has_steps]:
         with suppress(*disk.DAMAGE):
-            for of_steps, which in calls.steps_of(
-                {name: np.flatnonzero(used[name])}, store.layout.segment
-            ).items():
-                if info := segment(of_steps):
-                    used.setdefault(of_steps, np.zeros(info.calls, bool))[which] = True
+            add(calls.steps_of({name: np.flatnonzero(used[name])}, store.layout.segment))
     return used
 
 
