@@ -105,9 +105,7 @@ def delivery_of(instance: Instance, row: int) -> Delivery | None:
 def ingested_files(instance: Instance) -> list[tuple[str, str | None]]:
     """The path and checksum of each file or folder that an instance follows, or that brought it a row."""
     sources = instance.info.sources
-    found: list[tuple[str, str | None]] = [
-        (each.path, each.checksum or None) for each in sources if not each.files
-    ]
+    found = [(each.path, each.checksum or None) for each in sources if not each.files]
     if (arrivals := instance.info.arrivals) and not instance.archived:
         followed = {path for path, _ in found}
         others = {
@@ -165,9 +163,8 @@ def arrivals_at(objects: Objects, own: Arrivals, order: RowOrder, other: Arrival
     places |= {text: at for at, text in enumerate(more, len(deliveries))}
     renumbered = np.array([*map(places.__getitem__, theirs.values()), -1], np.int64)[as_rows(numbers.array)]
     rows = taken(objects, rows, order, put_slices(objects, "row", as_cells(renumbered)))
-    return Arrivals(
-        rows.info, put_deliveries(objects, list(map(_decode, more)), deliveries), other.dtypes | own.dtypes
-    )
+    joined = put_deliveries(objects, list(map(_decode, more)), deliveries)
+    return Arrivals(rows.info, joined, other.dtypes | own.dtypes)
 
 
 def remembered_dtypes(instance: Instance | None) -> dict[str, str]:

@@ -71,8 +71,8 @@ def place_own_artifacts(workspace: Workspace, info: InstanceInfo, folder: Path) 
     """For a revision, which only loses files. The sweep takes those from the folders that are shared."""
     if not info.shared_files:
         (folder / "artifacts").mkdir()
-        for column in info.schema:
-            for files in workspace.column(column).artifacts() if column.encoding == "artifact" else ():
+        for column in (each for each in info.schema if each.encoding == "artifact"):
+            for files in workspace.column(column).artifacts():
                 workspace.place(files, folder / "artifacts" / column.folder)
 
 

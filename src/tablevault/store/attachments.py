@@ -96,15 +96,6 @@ def _named_by(record: ColumnInfo | BuilderInfo, owner: str, stem: str) -> Iterat
             yield Attachment(folder, owner, value if isinstance(value, str) else value.state, stem)
 
 
-def with_attachment(info: InstanceInfo, file: Attachment, path_of: PathOf) -> InstanceInfo:
-    """For a file that belongs to no column. One with no checksum is removed."""
-    if (field := file.kind.field) is not None:
-        return info.with_builder(file.owner, **{field: file.checksum or None})
-    start = f"{file.folder}/{file.stem}."
-    others = {path: checksum for path, checksum in info.checksums.items() if not path.startswith(start)}
-    return info.but(checksums=others | ({file.path(path_of): file.checksum} if file.checksum else {}))
-
-
 def archived_files(info: InstanceInfo) -> dict[str, str]:
     """The checksum of each file that outlasts an instance's deletion, by its path."""
     return {name: sum_ for name, sum_ in info.checksums.items() if name.partition("/")[0] not in DATA_FOLDERS}

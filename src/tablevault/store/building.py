@@ -15,7 +15,7 @@ from tablevault.errors import FormatError
 from tablevault.store import descriptions, disk, names, parts, system, tables
 from tablevault.store.arrivals import arrivals_at
 from tablevault.store.artifacts import StagedArtifacts, place_own_artifacts, stage_artifacts
-from tablevault.store.attachments import Attachment, archived_files, attachments, with_attachment
+from tablevault.store.attachments import Attachment, archived_files, attachments
 from tablevault.store.column_writer import ColumnWriter, Moved, RowOrder, patched, taken
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
@@ -110,9 +110,8 @@ class InstanceBuilder:
     def set_cells(self, name: str, cells: Mapping[int, Any], facts: Mapping[int, Fact | None]) -> None:
         """Set some cells of a column, and set or remove some marks."""
         if cells or facts:
-            self.replace_column(
-                patched(self.objects, self.workspace.column(self.info.columns[name]), cells, facts).info
-            )
+            column = self.workspace.column(self.info.columns[name])
+            self.replace_column(patched(self.objects, column, cells, facts).info)
 
     def replace_column(self, column: ColumnInfo) -> None:
         """Give a column other files. Its builder would no longer make it, so that loses its signature."""
@@ -158,9 +157,14 @@ class InstanceBuilder:
         self.update(builders=(*self.info.builders, builder), lineage=(*self.info.lineage, *distinct))
 
     def attach(self, folder: str, owner: str, checksum: str | None) -> None:
-        """Give it a file of one of the `KINDS`, or with None take that away."""
+        """Give it a file of one of the `KINDS` that belongs to no column, or with None take that away."""
         file = Attachment(folder, owner, checksum or "", owner)
-        self.info = with_attachment(self.info, file, self.objects.find)
+        if file.kind.field is not None:
+            self.info = self.info.with_builder(owner, **{file.kind.field: checksum or None})
+            return
+        start = f"{folder}/{owner}."
+        others = {path: sum_ for path, sum_ in self.info.checksums.items() if not path.startswith(start)}
+        self.update(checksums=others | ({file.path(self.objects.find): checksum} if checksum else {}))
 
     def attach_texts(self, builders: Mapping[str, str], modules: Mapping[str, str]) -> None:
         for folder, texts in (("builders", builders), ("code", modules)):
@@ -177,10 +181,9 @@ class InstanceBuilder:
         theirs = other.info if other else before.part(())
         twins = {own.name: twin for own, twin in zip(before.builders, theirs.builders, strict=False)}
         schema = tuple(self._taken(each, order, theirs.columns.get(each.name)) for each in before.schema)
-        builders = []
         for builder in before.builders:
-            builders.append(self._with_origins_taken(builder, order, twins.get(builder.name), theirs.rows))
-        self.update(rows=len(rows), schema=schema, builders=tuple(builders))
+            self.take_origins(builder.name, order, twins.get(builder.name), theirs.rows)
+        self.update(rows=len(rows), schema=schema)
         if before.arrivals:
             self.update(arrivals=arrivals_at(objects, before.arrivals, order, theirs.arrivals or None))
         names = {twin.name: name for name, twin in twins.items()}
@@ -196,34 +199,30 @@ class InstanceBuilder:
         is_key, workspace = column.name in self.info.primary_key, self.workspace
         work = (*parts.own_files(column), other and (*parts.own_files(other),), is_key, order.identity)
         if work not in workspace.taken:
-            more = workspace.column(other) if other else None
-            workspace.taken[work] = taken(
-                self.objects, workspace.column(column), order, more, is_key=is_key
-            ).info
+            own, more = workspace.column(column), workspace.column(other) if other else None
+            workspace.taken[work] = taken(self.objects, own, order, more, is_key=is_key).info
         same = ("name", "builder", "folder", "former_names")
         return workspace.taken[work].but(**{name: getattr(column, name) for name in same})
 
     def _origins(self, builder: BuilderInfo, length: int) -> Origins:
         return read_origins(builder.calls, self.objects.find) if builder.calls else Origins.none(length)
 
-    def take_origins(self, name: str, order: RowOrder) -> None:
-        """Give each row of a builder the call of another of its rows, or none."""
-        builders = self.info.builders
-        self.update(
-            builders=tuple(self._with_origins_taken(b, order) if b.name == name else b for b in builders)
-        )
+    def take_origins(
+        self, name: str, order: RowOrder, twin: BuilderInfo | None = None, length: int = 0
+    ) -> None:
+        """Give each row of a builder the call of another of its rows, or none.
 
-    def _with_origins_taken(
-        self, builder: BuilderInfo, order: RowOrder, twin: BuilderInfo | None = None, length: int = 0
-    ) -> BuilderInfo:
-        """`twin` made the `length` rows that follow its own. As with columns, the work is done once."""
+        `twin` made the `length` rows that follow its own. As with columns, the work is done once.
+        """
+        if (builder := self.info.builder(name)) is None:
+            return
         work, done = (builder.calls, twin and twin.calls, order.identity), self.workspace.origins_taken
         if work not in done:
             origins = self._origins(builder, order.length)
             origins = origins.followed_by(self._origins(twin, length)) if twin else origins
             done[work] = with_origins(self.objects, builder, origins.take(order.rows))
-        same = ("calls", "segments", "more_segments")
-        return builder.but(signature=None, **{name: getattr(done[work], name) for name in same})
+        files = {each: getattr(done[work], each) for each in ("calls", "segments", "more_segments")}
+        self.info = self.info.with_builder(name, signature=None, **files)
 
     def take_entries(self, file: Attachment, order: RowOrder, other: Attachment | None = None) -> None:
         """Of a table with an entry for each row. One that is out of line with the rows is dropped."""

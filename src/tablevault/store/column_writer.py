@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Self
 
@@ -174,13 +174,13 @@ class ColumnWriter:
         self._stored += part.rows
 
     def _write(self, cells: Column, size: int) -> None:
+        put = partial(put_part, self._objects, self._field, cells, size, is_key=self._is_key)
         if size < packing.PART_BYTES // 4:
-            self._parts.append(put_part(self._objects, self._field, cells, size, is_key=self._is_key))
+            self._parts.append(put())
         else:
             for earlier in self._parts[-2 * _THREADS : 1 - 2 * _THREADS]:
                 _ready(earlier)
-            arguments = self._objects, self._field, cells, size
-            self._parts.append(self._pool.submit(put_part, *arguments, is_key=self._is_key))
+            self._parts.append(self._pool.submit(put))
         self._stored += len(cells)
 
     def _so_far(self, marks: Mapping[int, Mark] | None = None) -> StoredColumn:

@@ -175,9 +175,8 @@ def _states(facts: Iterable[Fact]) -> Iterable[str]:
 
 def _table(facts: Mapping[int, Fact]) -> pa.Table:
     marks = [as_mark(fact) for fact in facts.values()]
-    table = pa.table(
-        {"row": list(facts), "state": [mark.state for mark in marks], "note": [mark.note for mark in marks]}
-    )
+    states, notes = [mark.state for mark in marks], [mark.note for mark in marks]
+    table = pa.table({"row": list(facts), "state": states, "note": notes})
     kinds = (fact.kind for fact in facts.values() if isinstance(fact, Failure))
     runs = [(kind, len(list(run))) for kind, run in groupby(kinds)]
     return table.replace_schema_metadata({_KINDS: msgspec.json.encode(runs)}) if runs else table
