@@ -5,7 +5,7 @@ import pytest
 from query.tables import query, rows_of, source, sources_of
 
 from tablevault.builders.sql.running import with_locality
-from tablevault.store.traces import Trace
+from tablevault.store.records import Trace
 
 TABLES = {
     "p": {"id": [1, 2, 3, 4], "ref": [7, 8, 5, 7], "l": [[1, 2], [], [3], [4]]},

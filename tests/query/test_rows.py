@@ -15,7 +15,7 @@ from tablevault.builders.sql import sandbox
 from tablevault.builders.sql.query_result import TableUse
 from tablevault.builders.sql.running import outline, tables_named
 from tablevault.errors import ArgumentError, NotFoundError
-from tablevault.store.traces import Trace
+from tablevault.store.records import Trace
 from tablevault.values.column import Column
 from tablevault.values.plain import NOT_MADE, Artifact, FailureKind
 

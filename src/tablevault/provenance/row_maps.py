@@ -23,9 +23,8 @@ from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.provenance.flows import EXPLODE
 from tablevault.provenance.sources import InstanceCache, instance_of
 from tablevault.store.instances import Instance
-from tablevault.store.records import BuilderInfo, Edge, InstanceInfo
+from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Read, Trace
 from tablevault.store.tombstones import forgotten_keys
-from tablevault.store.traces import Read, Trace
 from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.hashing import is_list
 from tablevault.values.keys import find_rows

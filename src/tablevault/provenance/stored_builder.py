@@ -32,8 +32,7 @@ from tablevault.provenance.row_maps import (
 )
 from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
 from tablevault.store.instances import Instance
-from tablevault.store.records import CORRECTIONS_FIELD, READS_FIELD, SELF, BuilderInfo, Edge
-from tablevault.store.traces import Read
+from tablevault.store.records import CORRECTIONS_FIELD, READS_FIELD, SELF, BuilderInfo, Edge, Read
 from tablevault.values.column import Rows, positions
 from tablevault.values.wording import counted
 

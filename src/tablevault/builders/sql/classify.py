@@ -13,7 +13,7 @@ import msgspec
 from tablevault.builders.sql.sandbox import NO_VALUES, Sandbox, planning_sandbox, sql_names
 from tablevault.builders.sql.syntax import Node, Printer, Query, find_all, modifier_of, walk, whole_number
 from tablevault.errors import ArgumentError
-from tablevault.store.traces import Trace
+from tablevault.store.records import Trace
 
 ORDER_FREE = frozenset(
     {"count", "count_star", "count_if", "countif", "min", "max", "bool_and", "bool_or", "bit_and", "bit_or"}

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql.query_result import Table
 from tablevault.builders.sql.syntax import Node, Printer, find_all, reference
-from tablevault.store.traces import Role
+from tablevault.store.records import Role
 from tablevault.values.column import AnyColumn
 
 ROW_BITS = 40

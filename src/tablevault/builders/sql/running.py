@@ -53,8 +53,8 @@ from tablevault.builders.sql.syntax import (
     split_name,
 )
 from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, suggest
+from tablevault.store.records import REVISION, Read, Role, Trace
 from tablevault.store.scanning import batches_of
-from tablevault.store.traces import REVISION, Read, Role, Trace
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, as_rows, positions
 from tablevault.values.plain import Failure
 from tablevault.values.text import shorten

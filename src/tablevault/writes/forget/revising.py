@@ -37,10 +37,10 @@ from tablevault.store.records import (
     Edge,
     InstanceInfo,
     TableInfo,
+    Trace,
 )
 from tablevault.store.tables import is_draft
 from tablevault.store.tombstones import Tombstone, files_when_applied, key_part
-from tablevault.store.traces import Trace
 from tablevault.store.workspace import Workspace
 from tablevault.values import slices
 from tablevault.values.column import Rows, positions
