@@ -31,12 +31,23 @@ CONTENT = ("value", "error", "row", "detail", "reads", "objects")
 
 _INFO = b"tablevault.segment"
 _ROW_GROUP = 65_536
-_NO_CALLS = {"calls": 0, "errors": 0, "cost": 0.0, "reserved": 0.0, "unpriced": 0}
-_NO_CONTENT = {"has_objects": False, "all_answered": True, "checksum": ""}
 
 
 def with_totals(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
-    return _with_more(info.but(**_NO_CALLS, **_NO_CONTENT), calls)
+    return _with_more(_with_no_calls(info), calls)
+
+
+def _with_no_calls(info: SegmentInfo) -> SegmentInfo:
+    return info.but(
+        calls=0,
+        errors=0,
+        cost=0.0,
+        reserved=0.0,
+        unpriced=0,
+        has_objects=False,
+        all_answered=True,
+        checksum="",
+    )
 
 
 def _with_more(info: SegmentInfo, calls: pa.Table) -> SegmentInfo:
@@ -57,7 +68,7 @@ class SegmentWriter:
 
     def __init__(self, path: Path, info: SegmentInfo) -> None:
         self._path, self._errors = path, info.errors
-        self._info = info.but(**_NO_CALLS, **_NO_CONTENT)
+        self._info = _with_no_calls(info)
         self._waiting: list[pa.Table] = []
         self._file: pq.ParquetWriter | None = None
 
@@ -132,8 +143,10 @@ def _read(file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str], *
     present = [name for name in columns if name in file.schema_arrow.names]
     table = file.read_row_groups(groups, present, use_threads=threads)
     length = sum(file.metadata.row_group(group).num_rows for group in groups)
-    kinds = ((name, SCHEMA.field(name).type) for name in columns)
-    return pa.table({n: table[n].cast(kind) if n in present else pa.nulls(length, kind) for n, kind in kinds})
+    kinds = {name: SCHEMA.field(name).type for name in columns}
+    return pa.table(
+        {n: table[n].cast(kind) if n in present else pa.nulls(length, kind) for n, kind in kinds.items()}
+    )
 
 
 def segment_info(path: Path) -> SegmentInfo:
