@@ -121,6 +121,9 @@ def test_what_is_refused_costs_nothing(tv, server):
         tv.improve("labels", "topics")
     with pytest.raises(ArgumentError, match="name another version"):
         tv.improve("labels", "topic", gold="{known.label}", version="base")
+    tv.ingest("labels_topic_improved", pd.DataFrame({"mine": [1]}))
+    with pytest.raises(ArgumentError, match="would replace the table"):
+        tv.improve("labels", "topic", gold="{known.label}")
     assert server.requests == []
 
 

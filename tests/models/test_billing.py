@@ -3,7 +3,7 @@
 import pytest
 from model_server import Reply
 
-from tablevault import BudgetError, TableVaultWarning
+from tablevault import BudgetError, BuilderError
 
 SEARCHED = [
     {"type": "web_search_call", "action": {"type": "search"}},
@@ -65,10 +65,11 @@ def test_a_cap_holds_when_thinking_is_only_in_the_total(lab):
     assert lab.process.cost == pytest.approx(0.005 * len(lab.server.billed), rel=0.01)
 
 
-def test_several_answers_for_one_call_get_a_warning_that_points_to_samples(lab):
+def test_several_answers_for_one_call_are_refused_with_a_pointer_to_samples(lab):
     lab.docs(1)
-    with pytest.warns(TableVaultWarning, match="only the first is kept.*samples=4"):
+    with pytest.raises(BuilderError, match="samples=4"):
         lab.build(parameters={"n": 4})
+    assert lab.server.requests == []
 
 
 def test_batch_files_get_an_expiry_and_are_deleted_once_collected(lab):
