@@ -41,15 +41,6 @@ class Budget:
             for budget in self.chain:
                 budget.spent += cost
 
-    def has_room(self, most_unknown: int) -> bool:
-        """Whether another call may start, if up to `most_unknown` in flight may be of unknown cost."""
-        return all(
-            not budget.in_flight
-            or (budget.unknown < most_unknown and budget.spent + budget.reserved < budget.cap - _ROUNDING)
-            for budget in self.chain
-            if budget.cap is not None
-        )
-
 
 @dataclass
 class Reservation:
@@ -85,7 +76,7 @@ class CostPredictor:
         """Wait until a call may start. None at the cap, or if the run is halting."""
         budget = self._budget
         with budget.changed:
-            while not budget.has_room(self._most_unknown()) and not is_halting():
+            while not self._has_room() and not is_halting():
                 budget.changed.wait(0.025)
             if is_halting() or budget.left == 0:
                 return None
@@ -96,7 +87,7 @@ class CostPredictor:
     def reserve_now(self, estimate: Estimate | None) -> Reservation | None:
         """None if the call would have to wait, or at the cap."""
         with self._budget.changed:
-            return self.reserve(estimate, bool) if self._budget.has_room(self._most_unknown()) else None
+            return self.reserve(estimate, bool) if self._has_room() else None
 
     async def wait_for_room(
         self, estimate: Estimate | None, is_halting: Callable[[], bool]
@@ -105,12 +96,18 @@ class CostPredictor:
         async with self._first_in_line:
             while True:
                 with self._budget.changed:
-                    if self._budget.has_room(self._most_unknown()) or is_halting():
+                    if self._has_room() or is_halting():
                         return self.reserve(estimate, is_halting)
                 await asyncio.sleep(0.005)
 
-    def _most_unknown(self) -> int:
-        return max(1, self._free_calls) if self._dearest is None else 1
+    def _has_room(self) -> bool:
+        """Whether another call may start."""
+        most_unknown = max(1, self._free_calls) if self._dearest is None else 1
+        return all(
+            budget.unknown < most_unknown and budget.spent + budget.reserved < budget.cap - _ROUNDING
+            for budget in self._budget.chain
+            if budget.cap is not None and budget.in_flight
+        )
 
     def _worst(self, estimate: Estimate | None) -> float | None:
         if self._dearest is None:

@@ -6,7 +6,7 @@ import inspect
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +17,8 @@ from tablevault.builders.loop import Loop, wait_async
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine.calls.budget import Budget, CostPredictor
 from tablevault.engine.calls.on_record import Caller
-from tablevault.engine.calls.recorder import Recorder
-from tablevault.engine.calls.step_log import BoundSteps, Steps
+from tablevault.engine.calls.recorder import Recorder, Task
+from tablevault.engine.calls.step_log import Steps
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
 from tablevault.engine.prepare import Step
@@ -32,9 +32,6 @@ _SMALL = 2**30 - 1
 _YOUNG_OBJECTS = 50_000
 _MAX_WAITS = 100
 """How often one call may be told to wait before it fails."""
-
-Task = tuple[Sequence[int], Sequence[bytes], dict[str, Any] | None]
-"""The rows of one call, their keys, and its arguments if they are made already."""
 
 
 @dataclass(frozen=True)
@@ -98,19 +95,18 @@ class Dispatcher(Recorder):
 
     @property
     def executor(self) -> Executor:
-        if self._executor is None:
-            self._executor = self._new_executor()
-        return self._executor
-
-    def _new_executor(self) -> Executor:
+        if self._executor is not None:
+            return self._executor
         spec, job, layout = self.builder.spec, self.caller.job, self.caller.layout
         if (name := job.options.executor) and self.row_key and spec.uses_executor():
             fields = spec.model_dump(exclude_unset=True, by_alias=True)
             place = layout.working_directory(job.working_directory), str(layout.root), self.records.operation
             size = spec.nthreads, spec.cpus, spec.gpus
-            return executor_class(name)(Assignment(fields, job.modules, *place, *size))
-        usual = (self.builder.code and self.builder.code.threads) or spec.default_threads()
-        return LocalExecutor(self.function, spec.nthreads or usual)
+            self._executor = executor_class(name)(Assignment(fields, job.modules, *place, *size))
+        else:
+            usual = (self.builder.code and self.builder.code.threads) or spec.default_threads()
+            self._executor = LocalExecutor(self.function, spec.nthreads or usual)
+        return self._executor
 
     def delivery(self, folder: str = "") -> CallPlace:
         return CallPlace(self._locate, folder, self._step.keywords["id"])
@@ -124,7 +120,7 @@ class Dispatcher(Recorder):
     def new_context(self) -> CallContext:
         vault = str(self.caller.layout.root)
         context = CallContext(vault, self.records.operation, self.control.is_halting, lambda: self._parent)
-        context.setup, context.log = self._step.setup, BoundSteps(self.steps, context)
+        context.setup, context.log = self._step.setup, self.steps.log_of(context)
         context.outside = self._step.setup.outside if self._step.setup else None
         return context
 
@@ -269,7 +265,7 @@ class Dispatcher(Recorder):
                 numbers[rows[0]] = append(keys[0], start, duration, encoded)
             else:
                 encoded = encode_result(result) if is_small else encoded
-                self.record(rows, keys, Outcome(start, duration, [encoded], context.take_report()), "", 0)
+                self.record(context.task, Outcome(start, duration, [encoded], context.take_report()), "", 0)
                 self.steps.forget(keys[0])
 
     def perform(self, task: Task, context: CallContext, first: Outcome | None = None) -> None:
@@ -282,7 +278,7 @@ class Dispatcher(Recorder):
 
         `first` is the outcome of a try that was made already.
         """
-        rows, keys, arguments = context.task = task
+        _, keys, arguments = context.task = task
         failures, waits, again = 0, 0, dict[str, Any]()
         while first or not self.control.reason:
             folder = self.executor.folder(str(self.records.workspace.scratch())) if self._makes_files else ""
@@ -290,13 +286,11 @@ class Dispatcher(Recorder):
             try:
                 if folder:
                     os.makedirs(folder)
-                outcome = first or await self._attempt(rows, arguments, again, context)
+                outcome = first or await self._attempt(arguments, again, context)
                 if self.loop.is_closed:  # a second Ctrl-C cancelled the call
                     return
                 so_far = failures if waits < _MAX_WAITS else None
-                then = outcome and self.record(
-                    rows, keys, outcome, folder, so_far, paid=bool(self._predictor)
-                )
+                then = outcome and self.record(task, outcome, folder, so_far, paid=bool(self._predictor))
             finally:
                 if folder:
                     disk.remove(folder)
@@ -325,12 +319,9 @@ class Dispatcher(Recorder):
         return self.executor.attempt(arguments, batch, context)
 
     async def _attempt(
-        self,
-        rows: Sequence[int],
-        arguments: dict[str, Any] | None,
-        again: dict[str, Any],
-        context: CallContext,
+        self, arguments: dict[str, Any] | None, again: dict[str, Any], context: CallContext
     ) -> Outcome | None:
+        rows = context.task[0]
         batch = len(rows) if self.builder.return_type == "batch" else None
         try:
             if arguments is None:

@@ -1,7 +1,7 @@
 """The call records that one operation reads and adds to."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -56,9 +56,8 @@ class CallRecords:
         return [(info, self.workspace.segment_path(info.id)) for info in [*sealed, *fresh]]
 
     def pool_size(self, pool: str) -> int:
-        return self.store.catalog.pool_size(pool) + sum(
-            info.pool == pool for info in self.workspace.sealed.values()
-        )
+        fresh = sum(info.pool == pool for info in self.workspace.sealed.values())
+        return self.store.catalog.pool_size(pool) + fresh
 
     def failed_keys(self, builder: Builder) -> set[bytes]:
         """Of the recorded calls of `builder` that failed."""
@@ -94,25 +93,24 @@ class CallRecords:
         pools = self.pools(replace(step, builder=replace(step.builder, code=code)), steps)
         return list(filter(self.pool_size, pools))
 
+    def _allowed(self, pools: Sequence[str], only_from: Collection[str] | None) -> Iterator[Segment]:
+        """Oldest first: this operation's segments in these pools, and those of others that it may reuse."""
+        segments = [each for pool in pools for each in self._segments(pool=pool)]
+        for info, path in sorted(segments, key=lambda each: each[0].sequence or math.inf):
+            is_own = info.operation == (self.operation or "")
+            if is_own or (info.reusable and (only_from is None or info.operation in only_from)):
+                yield Segment(info, path, is_own)
+
     def reusable(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
         """The recorded calls that `builder` may reuse."""
-        segments = [each for pool in pools for each in self._segments(pool=pool)]
-        segments.sort(key=lambda each: each[0].sequence or math.inf)
-        only_from = () if builder.cache == "never" else self.only_from
+        allowed = list(self._allowed(pools, () if builder.cache == "never" else self.only_from))
         standing = self._unsuperseded(builder.columns) if self.table.has_side_effects else None
         found, written = [], written_of(builder)
-        for info, path in segments:
-            is_own = info.operation == (self.operation or "")
-            is_allowed = is_own or (info.reusable and (only_from is None or info.operation in only_from))
-            if (
-                is_allowed
-                and self._has_same_packages(builder, info)
-                and may_share_calls(written, info.written)
-            ):
-                mask = (
-                    None if standing is None or is_own else standing.get(info.id, np.zeros(info.calls, bool))
-                )
-                found.append(Segment(info, path, is_own, mask))
+        for each in allowed:
+            if self._has_same_packages(builder, each.info) and may_share_calls(written, each.info.written):
+                if standing is not None and not each.is_own:
+                    each = replace(each, standing=standing.get(each.info.id, np.zeros(each.info.calls, bool)))
+                found.append(each)
         # Columns are read next, so damage must show now. An artifact is checked when a call is given it.
         adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
         return ReusableCalls(found, self.reread, adopt, self._check)
@@ -120,17 +118,7 @@ class CallRecords:
     def reusable_steps(self, builder: Builder, pools: Sequence[str]) -> ReusableCalls:
         """A step has its own code in its key. One that changed the world outside is only this operation's."""
         is_private = builder.spec.cache == "never" or self.table.has_side_effects
-        only_from = () if is_private else self.only_from
-        segments = sorted(
-            (each for pool in pools for each in self._segments(pool=pool)),
-            key=lambda each: each[0].sequence or math.inf,
-        )
-        found = [
-            Segment(info, path, is_own)
-            for info, path in segments
-            if (is_own := info.operation == (self.operation or ""))
-            or (info.reusable and (only_from is None or info.operation in only_from))
-        ]
+        found = list(self._allowed(pools, () if is_private else self.only_from))
         return ReusableCalls(found, self.reread, self.workspace.objects.adopt, self._check)
 
     def has_newer(self, builder: Builder, before: BuilderInfo) -> bool:
@@ -242,10 +230,8 @@ def _ends(part: syntax.Part) -> tuple[str, str]:
         case syntax.Value(value):
             return (f"\0{hashing.digest(value)}",) * 2
         case syntax.Text(parts) if parts:
-            first, last = (
-                each.text if isinstance(each, syntax.Literal) else "" for each in (parts[0], parts[-1])
-            )
-            return first, last
+            texts = [each.text if isinstance(each, syntax.Literal) else "" for each in parts]
+            return texts[0], texts[-1]
     return "", ""
 
 

@@ -27,11 +27,8 @@ def cancel_earlier_batches(run: BuilderRun) -> None:
 
     For a builder that now makes its calls directly. The run pauses if a batch may still be running.
     """
-    notes, spec, setup = (
-        run.caller.layout.batch_notes(run.table.id, run.pool),
-        run.builder.spec,
-        run.step.setup,
-    )
+    notes = run.caller.layout.batch_notes(run.table.id, run.pool)
+    spec, setup = run.builder.spec, run.step.setup
     if not notes.exists() or setup is None or spec.remote(setup) or not (collect := spec.collector(setup)):
         return
     with closing(Dispatcher(run.caller, run.step, 0, lambda row: row)) as dispatcher:
@@ -109,7 +106,7 @@ class BatchWork:
         if (outcome := attempt(finish, {}, None, self._context)) is None:
             return
         row, key = self._rows.get(call_id, -1), bytes.fromhex(call_id)
-        then = self._dispatcher.record([row], [key], outcome, "", self._failures[call_id])
+        then = self._dispatcher.record(([row], [key], None), outcome, "", self._failures[call_id])
         self._failures[call_id] += then == "retry"
         if outcome.report and outcome.report.again:
             self._again[call_id] = outcome.report.again

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -27,7 +27,8 @@ from tablevault.values.keys import key_text
 from tablevault.values.plain import Failure, UnstorableError, named, plain
 from tablevault.values.text import as_json, printable, shorten
 
-Task = TypeVar("Task", bound=tuple[Sequence[int], Sequence[bytes], Any])
+Task = tuple[Sequence[int], Sequence[bytes], dict[str, Any] | None]
+"""The rows of one call, their keys, and its arguments if they are made already."""
 
 _KEYS_IN_A_BLOCK = 256
 MOST_ALIKE = 5
@@ -119,12 +120,8 @@ class Recorder:
         self, caller: Caller, builder: Builder, count: int, row_key: Callable[[int], Any] | None
     ) -> None:
         """A call for all rows has no `row_key`."""
-        self.caller, self.builder, self.control, self.records = (
-            caller,
-            builder,
-            caller.control,
-            caller.records,
-        )
+        self.caller, self.builder = caller, builder
+        self.control, self.records = caller.control, caller.records
         self.shape = Shape(builder.columns, builder.spec.dtypes)
         self.files = Files(caller.records.workspace.objects)
         self.journal = caller.records.open_journal(builder)
@@ -152,22 +149,20 @@ class Recorder:
         return (self.journal.info.id, int(self.numbers[row])) if self.numbers[row] >= 0 else None
 
     def record(
-        self,
-        rows: Sequence[int],
-        keys: Sequence[bytes],
-        outcome: Outcome,
-        folder: str,
-        failures: int | None,
-        *,
-        paid: bool = False,
+        self, task: Task, outcome: Outcome, folder: str, failures: int | None, *, paid: bool = False
     ) -> str | None:
         """Record an attempt. Gives `retry` or `wait` to try it again, unless `failures` is None.
 
         With `paid`, its cost is in the budget already.
         """
+        rows, keys, _ = task
         report, share = outcome.report, len(rows)
-        if report:
-            self._note(report, paid=paid)
+        if report and not paid:
+            self.count_spend(report)
+        if report and (report.reads or report.wrote):
+            with self._lock:
+                self.repeatable = False
+                self.edges |= {repr(edge): edge for read in report.reads for edge in read.edges}
         calls: list[JournalEntry] = []
         faults = []
         for place, (row, key, result) in enumerate(zip(rows, keys, outcome.results, strict=True)):
@@ -189,11 +184,10 @@ class Recorder:
 
         if any(faults):  # a child that was paused or stopped with this run raises into its call
             self.control.check_requests()
-        if whole := outcome.fault:
-            if failures is not None and whole.then == "wait":
-                return "wait"
-            if failures is not None and whole.then == "retry" and failures < self.builder.spec.retries:
-                return "retry"
+        if outcome.fault and failures is not None:
+            then = outcome.fault.then
+            if then == "wait" or (then == "retry" and failures < self.builder.spec.retries):
+                return then
         for row, fault in zip(rows, faults, strict=True):
             if fault and row >= 0:
                 self.fail([row], fault)
@@ -238,14 +232,6 @@ class Recorder:
                 "Have the function report a cost or the server its usage, or execute with no cap."
             )
             self.control.halt("pause", BudgetError(f"{self.builder.file.label}: {why}"))
-
-    def _note(self, report: Report, *, paid: bool) -> None:
-        if not paid:
-            self.count_spend(report)
-        if report.reads or report.wrote:
-            with self._lock:
-                self.repeatable = False
-                self.edges |= {repr(edge): edge for read in report.reads for edge in read.edges}
 
     def extra(
         self, report: Report | None, fault: Fault | None, row: int, place: int = 0, share: int = 1

@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 
 from tablevault.builders.attempt import Outcome
 from tablevault.builders.context import CallContext, Halted, Report
@@ -29,7 +30,8 @@ class Steps:
     """Threads may share it. It reads and writes nothing before the first step."""
 
     def __init__(self, calls: Recorder, step: Step, halt_at_cap: Callable[[], None]) -> None:
-        self._calls, self._step, self._halt_at_cap = calls, step, halt_at_cap
+        self._calls, self._halt_at_cap = calls, halt_at_cap
+        self._pools = step_pools(calls.records.table, step)
         self._lock, self._budget = threading.Lock(), calls.caller.budget
         self._predictor = CostPredictor(self._budget)
         self.journal: Journal | None = None
@@ -37,6 +39,11 @@ class Steps:
         self._made: dict[bytes, dict[bytes, Recorded]] = {}
         """By the key of a call that has not finished: its steps, for its next try."""
         self._reserved: dict[bytes, tuple[Reservation, Estimate]] = {}
+
+    def log_of(self, context: CallContext) -> SimpleNamespace:
+        """The `StepLog` of whichever call a worker is making."""
+        methods = (self.find, self.start, self.finish, self.is_capped, self.refuse)
+        return SimpleNamespace(**{each.__name__: partial(each, context) for each in methods})
 
     def forget(self, call: bytes) -> None:
         self._made.pop(call, None)
@@ -52,10 +59,7 @@ class Steps:
             return found
         with self._lock:
             if self._reusable is None:
-                records = self._calls.records
-                self._reusable = records.reusable_steps(
-                    self._calls.builder, step_pools(records.table, self._step)
-                )
+                self._reusable = self._calls.records.reusable_steps(self._calls.builder, self._pools)
             return self._reusable.recorded(full)
 
     def start(self, context: CallContext, key: str, estimate: Estimate | None) -> bool:
@@ -85,13 +89,9 @@ class Steps:
             extra.parent = keys[0].hex()
             with self._lock:
                 if self.journal is None:
-                    self.journal = calls.records.open_journal(
-                        calls.builder, step_pools(calls.records.table, self._step)[0]
-                    )
-            origin = (
-                self.journal.info.id,
-                self.journal.extend([(full, outcome.start, outcome.duration, value, extra)]),
-            )
+                    self.journal = calls.records.open_journal(calls.builder, self._pools[0])
+            number = self.journal.extend([(full, outcome.start, outcome.duration, value, extra)])
+            origin = self.journal.info.id, number
             if value is not None:
                 self._made.setdefault(keys[0], {})[full] = Recorded(origin, value, report.reads)
             return origin
@@ -109,11 +109,3 @@ class Steps:
         kind = BudgetError if for_cost else ExecutionError
         self._calls.control.halt("failure", kind.at(self._calls.builder.file.label, message))
         raise Halted
-
-
-class BoundSteps:
-    """The `StepLog` of whichever call a worker is making."""
-
-    def __init__(self, steps: Steps, context: CallContext) -> None:
-        for name in ("find", "start", "finish", "is_capped", "refuse"):
-            setattr(self, name, partial(getattr(steps, name), context))

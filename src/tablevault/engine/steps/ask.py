@@ -13,9 +13,9 @@ from tablevault.builders.attempt import Fault
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine import checkpoint
-from tablevault.engine.calls.dispatch import Dispatcher, Task
+from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.calls.provider_batches import BatchWork
-from tablevault.engine.calls.recorder import Recorder, row_keys
+from tablevault.engine.calls.recorder import Recorder, Task, row_keys
 from tablevault.engine.plan import even_sample
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
