@@ -16,7 +16,6 @@ from tablevault.engine.prepare import Step, computed_columns
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.ask import Asking, fail_cells
 from tablevault.engine.steps.assemble import assemble
-from tablevault.engine.steps.classify import classify
 from tablevault.engine.steps.copying import copy_cells
 from tablevault.engine.steps.index import run_index
 from tablevault.engine.steps.ingesting import has_same_files, note_encodings_read
@@ -136,9 +135,8 @@ def _make(run: BuilderRun, verdicts: Verdicts) -> Made:
         return run_sequential(run, verdicts)
     if run.mode.is_execution:
         cancel_earlier_batches(run)
-    classified = classify(run, verdicts)
-    asking = (CascadeRun if run.builder.cascade else Asking)(run, classified)
-    return assemble(run, classified, asking, asking.ask())
+    asking = (CascadeRun if run.builder.cascade else Asking)(run, verdicts)
+    return assemble(run, asking, asking.ask())
 
 
 def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:

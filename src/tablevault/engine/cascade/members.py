@@ -15,7 +15,8 @@ from tablevault.builders.spec import FEATURES, FEATURES_FIELD
 from tablevault.engine.cascade.table import UNKNOWN, UNUSABLE, Floats, Table, row_ids
 from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps.arguments import Arguments, Repeats, key_bytes
-from tablevault.engine.steps.classify import Classified, decoded
+from tablevault.engine.steps.ask import Asking
+from tablevault.engine.steps.classify import decoded
 from tablevault.errors import ExecutionError
 from tablevault.models.local import SMALL_MODEL, SMALL_WEIGHTS, Encoder, ModelLocation
 from tablevault.models.spec import sendable
@@ -108,9 +109,9 @@ def _width(value: Any) -> int | None:
 
 
 class CascadeRows:
-    def __init__(self, run: BuilderRun, cascade: Cascade, classified: Classified) -> None:
-        arguments, verdicts, column = classified.arguments, classified.verdicts, run.builder.columns[0]
-        self._run, self._sorted = run, classified.rows
+    def __init__(self, run: BuilderRun, cascade: Cascade, asking: Asking) -> None:
+        arguments, verdicts, column = asking.arguments, asking.verdicts, run.builder.columns[0]
+        self._run, self._sorted = run, asking.rows
         self.features = Features(run, cascade)
         self.question = _question(run, self.features)
         is_member = self.features.is_usable.copy()

@@ -15,7 +15,8 @@ from tablevault.engine.cascade.table import UNKNOWN, Table
 from tablevault.engine.cascade.walk import Walk, error_budget, standing
 from tablevault.engine.run import BuilderRun, Demand
 from tablevault.engine.steps.ask import Asking
-from tablevault.engine.steps.classify import Classified, SortedRows
+from tablevault.engine.steps.classify import SortedRows
+from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import cost_of, put_origins_file
@@ -28,12 +29,12 @@ _LIKELY_SLIP = 0.5
 
 
 class CascadeRun(Asking):
-    def __init__(self, run: BuilderRun, classified: Classified) -> None:
-        super().__init__(run, classified)
+    def __init__(self, run: BuilderRun, verdicts: Verdicts) -> None:
+        super().__init__(run, verdicts)
         cascade = run.builder.cascade
         assert cascade is not None
         self._choices, self._options = cascade.choices, cascade.options
-        self._covered = CascadeRows(run, cascade, classified)
+        self._covered = CascadeRows(run, cascade, self)
         self.sorter.uses |= dict.fromkeys(self._covered.features.uses)
         self._keeper = Keeper(run, self.sorter.keys.pools, self._covered.question, self._options)
         self._state = self._keeper.load()

@@ -19,13 +19,16 @@ from tablevault.engine.calls.recorder import Recorder, Task, row_keys
 from tablevault.engine.plan import even_sample
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.arguments import Arguments, key_bytes
-from tablevault.engine.steps.classify import Classified, SortedRows
+from tablevault.engine.steps.classify import RowSorter, SortedRows
+from tablevault.engine.steps.unchanged_rows import block_hashes, unchanged_rows
+from tablevault.engine.turns import claim
 from tablevault.formats.documents.files import is_plain_text
 from tablevault.formats.incoming import FORMULA_FAILURES
+from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.calls import Keys, index_in, key_array, read_segment
 from tablevault.store.marks import Mark
 from tablevault.store.records import Tally
-from tablevault.values.column import CHUNK, Rows, chunks
+from tablevault.values.column import CHUNK, Rows, chunks, positions
 from tablevault.values.plain import NOT_MADE, Failure
 
 _SAMPLE = 64
@@ -34,13 +37,22 @@ _SAMPLE = 64
 class Asking:
     """The plain way to fill the missing rows: a call for each. A cascade is another."""
 
-    def __init__(self, run: BuilderRun, classified: Classified) -> None:
-        self.run, self.classified, self.sorter, self.rows = (
-            run,
-            classified,
-            classified.sorter,
-            classified.rows,
-        )
+    def __init__(self, run: BuilderRun, verdicts: Verdicts) -> None:
+        """Sorts the rows. It waits for any other run that is making their calls, and claims the rest."""
+        self.run, self.verdicts = run, verdicts
+        builder, own = run.builder, run.instance.source()
+        self.arguments = Arguments(builder, run.resolver(run.step, own), positions(run.info.rows))
+        corrected = verdicts.fully_corrected_rows(builder.columns)
+        self.hashes = block_hashes(run, self.arguments)
+        while True:
+            pool_size = run.records.pool_size(run.pool)
+            self.unchanged = unchanged_rows(run, self.arguments, verdicts, self.hashes)
+            self.sorter = RowSorter(run, own, run.chosen_rows())
+            self.rows = self.sorter.sort(self.arguments, corrected, self.unchanged)
+            # A cascade learns only round by round which of the rows it will ask.
+            claimed = None if builder.cascade and run.mode.is_execution else self.rows.call_keys
+            if not len(self.rows.calls) or claim(run, claimed, pool_size):
+                break
         self.values: dict[int, Any] = {}
         """The results of the rows that it filled with no call."""
         self.marks: dict[int, Mark] = {}
@@ -57,13 +69,13 @@ class Asking:
 
     def ask(self) -> Dispatcher | None:
         """Add the answers to the classified rows. Gives the last round's dispatcher. A plan only counts."""
-        run, rows, arguments = self.run, self.rows, self.classified.arguments
+        run, rows, arguments = self.run, self.rows, self.arguments
         if run.mode.dry:
             run.progress.demands[run.builder.name] = self.planned(self.sorter.estimate(arguments))
             rows.failed |= dict.fromkeys(rows.missing.tolist(), NOT_MADE)
             return None
         if len(rows.calls):
-            checkpoint.save_rows(run, rows, arguments.blank, self.classified.verdicts)
+            checkpoint.save_rows(run, rows, arguments.blank, self.verdicts)
         done: list[Dispatcher] = []
         for asked in self.rounds():
             own = run.instance.source()

@@ -13,7 +13,7 @@ from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.run import BuilderRun, Run
 from tablevault.engine.steps import unchanged_rows
 from tablevault.engine.steps.ask import Asking
-from tablevault.engine.steps.classify import Classified, SortedRows, decoded
+from tablevault.engine.steps.classify import SortedRows, decoded
 from tablevault.engine.steps.unchanged_rows import UnchangedRows, put_block_hashes
 from tablevault.store.building import Made
 from tablevault.store.columns import StoredColumn
@@ -26,9 +26,9 @@ from tablevault.values.plain import Failure
 _INFERRED_AT_ONCE = 1024
 
 
-def assemble(run: BuilderRun, classified: Classified, asking: Asking, dispatcher: Dispatcher | None) -> Made:
+def assemble(run: BuilderRun, asking: Asking, dispatcher: Dispatcher | None) -> Made:
     """A plan has no `dispatcher`."""
-    builder, sorter, rows, marks = run.builder, classified.sorter, classified.rows, asking.marks
+    builder, sorter, rows, marks = run.builder, asking.sorter, asking.rows, asking.marks
     origins, failed, carried = rows.origins, rows.failed, rows.carried
     rows.release()
     has_files = builder.artifact_columns or sorter.records.has_files or (dispatcher and dispatcher.has_files)
@@ -40,10 +40,10 @@ def assemble(run: BuilderRun, classified: Classified, asking: Asking, dispatcher
             marks |= {row: before[then] for row, then in carried.items() if then in before}
         made = sorter.made(columns, origins, dispatcher)
     else:
-        made = sorter.made(_stored_columns(run, origins, failed, classified.unchanged), origins, dispatcher)
+        made = sorter.made(_stored_columns(run, origins, failed, asking.unchanged), origins, dispatcher)
     made.marks = dict.fromkeys(builder.columns, sorter.marks | marks)
     made.repeatable &= not carried
-    blocks = put_block_hashes(run, classified.hashes) if made.repeatable else None
+    blocks = put_block_hashes(run, asking.hashes) if made.repeatable else None
     made.facts = asking.facts | {"blocks": blocks}
     return made
 

@@ -20,9 +20,7 @@ from tablevault.engine.plan import estimate_calls
 from tablevault.engine.run import BuilderRun, Demand, Run, added
 from tablevault.engine.steps.arguments import Arguments, CallKeys
 from tablevault.engine.steps.keeping import kept_answers
-from tablevault.engine.steps.unchanged_rows import UnchangedRows, block_hashes, unchanged_rows
-from tablevault.engine.turns import claim
-from tablevault.provenance.verdicts import Verdicts
+from tablevault.engine.steps.unchanged_rows import UnchangedRows
 from tablevault.store.building import Made
 from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.columns import StoredColumn
@@ -267,33 +265,3 @@ def _new_rows(run: Run, rows: Rows) -> int:
         return int((rows >= previous.info.rows).sum())
     wanted = [run.instance.stored(name).take(rows) for name in key]
     return int((find_rows(previous.stored_key(), wanted) < 0).sum())
-
-
-@dataclass(frozen=True)
-class Classified:
-    """All the rows of an instance, for one builder."""
-
-    arguments: Arguments
-    verdicts: Verdicts
-    sorter: RowSorter
-    rows: SortedRows
-    hashes: list[bytes | None]
-    """Of the inputs of each block of rows."""
-    unchanged: UnchangedRows | None
-
-
-def classify(run: BuilderRun, verdicts: Verdicts) -> Classified:
-    """Waits for any other run that is making the missing calls, and then claims those that are left."""
-    builder, own = run.builder, run.instance.source()
-    arguments = Arguments(run.builder, run.resolver(run.step, own), positions(run.info.rows))
-    corrected = verdicts.fully_corrected_rows(builder.columns)
-    hashes = block_hashes(run, arguments)
-    while True:
-        pool_size = run.records.pool_size(run.pool)
-        unchanged = unchanged_rows(run, arguments, verdicts, hashes)
-        sorter = RowSorter(run, own, run.chosen_rows())
-        rows = sorter.sort(arguments, corrected, unchanged)
-        # A cascade learns only round by round which of the rows it will ask.
-        claimed = None if builder.cascade and run.mode.is_execution else rows.call_keys
-        if not len(rows.calls) or claim(run, claimed, pool_size):
-            return Classified(arguments, verdicts, sorter, rows, hashes, unchanged)
