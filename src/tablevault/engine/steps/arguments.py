@@ -238,9 +238,8 @@ class CallKeys:
             found = records.find(self._keys(arguments, among, scope))
             if len(hits := np.flatnonzero((places < 0) & (found >= 0))):
                 given = arguments.resolved[self._tested_input]
-                sound = hits[
-                    list(map(self._is_sound, given.values(among[hits], CallPlace(attrgetter("path")))))
-                ]
+                values = given.values(among[hits], CallPlace(attrgetter("path")))
+                sound = hits[list(map(self._is_sound, values))]
                 places[sound] = found[sound]
         return keys, places
 

@@ -160,9 +160,8 @@ def _row_tasks(dispatcher: Dispatcher, keys: Keys, calls: Rows) -> Iterator[Task
 def fail_cells(run: BuilderRun, failed: Mapping[int, Failure]) -> None:
     """Count cells that failed outside a call, and apply `on_error` to the first that this run caused."""
     run.progress.add(Tally(failed=len(failed)))
-    if own := [
-        row for row, why in failed.items() if not why.is_inherited and why not in FORMULA_FAILURES.values()
-    ]:
+    formulas = FORMULA_FAILURES.values()
+    if own := [row for row, why in failed.items() if not why.is_inherited and why not in formulas]:
         recorder = Recorder(run.caller, run.builder, 0, run.instance.source().key)
         recorder.fail([min(own)], Fault(failed[min(own)].cause))
     run.control.raise_if_halted()

@@ -1,5 +1,6 @@
 """Classify a row-wise builder's rows: corrected, kept, failed, reused, or missing a call."""
 
+import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -19,8 +20,11 @@ from tablevault.engine.calls.dispatch import Dispatcher
 from tablevault.engine.plan import estimate_calls
 from tablevault.engine.run import BuilderRun, Demand, Run, added
 from tablevault.engine.steps.arguments import Arguments, CallKeys
-from tablevault.engine.steps.keeping import kept_answers
 from tablevault.engine.steps.unchanged_rows import UnchangedRows
+from tablevault.errors import TableReferenceError
+from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
+from tablevault.provenance.sources import InstanceCache
+from tablevault.provenance.stored_builder import StoredBuilder
 from tablevault.store.building import Made
 from tablevault.store.calls import Keys, index_in, key_array
 from tablevault.store.columns import StoredColumn
@@ -28,7 +32,7 @@ from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
 from tablevault.store.origins import Origins
 from tablevault.store.records import Tally
-from tablevault.values import tagged
+from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import NOT_MADE, Failure
@@ -161,10 +165,7 @@ class RowSorter:
     def _misfits(self, origins: Origins, arguments: Arguments, among: Rows) -> list[int]:
         """The places of the recorded results that do not suit today's columns, dtypes or validators."""
         places, found = [], np.flatnonzero(origins.segment >= 0)
-        if (
-            len(origins.segment) == len(found) == 1
-            and origins.segments == self.records.origins_at(found[:0]).segments
-        ):
+        if len(origins.segment) == len(found) == 1 and origins.segments == self.records.segment_ids:
             results: Iterable[Any] = [tagged.decode(self.records.value(origins))]
         else:
             results = chain.from_iterable(decoded(*self._run.records.results(origins.take(found))))
@@ -186,7 +187,7 @@ class RowSorter:
 
     def _keep(self, arguments: Arguments, origins: Origins, needed: Rows) -> NDArray[np.bool_]:
         """Give those of the `needed` rows whose own inputs are unchanged the answers that they have."""
-        found, marks = kept_answers(self._run, arguments.rows[needed])
+        found, marks = _kept_answers(self._run, arguments.rows[needed])
         found.segment[self._misfits(found, arguments, needed)] = -1
         for segment, at in found.rows_by_segment().items():
             origins.point(needed[at], segment, found.number[at])
@@ -265,3 +266,35 @@ def _new_rows(run: Run, rows: Rows) -> int:
         return int((rows >= previous.info.rows).sum())
     wanted = [run.instance.stored(name).take(rows) for name in key]
     return int((find_rows(previous.stored_key(), wanted) < 0).sum())
+
+
+def _kept_answers(run: BuilderRun, rows: Rows) -> tuple[Origins, list[Mark]]:
+    """For `keep_answers`: each row's earlier call, if its own inputs are as they were, and its mark."""
+    previous, column, own = run.previous, run.builder.columns[0], run.instance.source()
+    before = previous.info.maker(column) if previous and column in previous.info.columns else None
+    if previous is None or before is None or before.index or run.job.options.force_execute:
+        return Origins.none(len(rows)), []
+    if set(before.columns) != set(run.builder.columns) or before.return_type not in ("row-wise", "batch"):
+        return Origins.none(len(rows)), []
+    cache = InstanceCache(run.records.store)
+    then = rows_with_keys(cache.source(previous), key_texts(own, rows))
+    then[np.isin(then, list(previous.stored(column).failed))] = -1
+    executed, there = as_executed(cache.store, previous, then)
+    at = np.flatnonzero((then >= 0) & (there >= 0))
+    is_same = np.ones(len(at), bool)
+    for part, earlier in StoredBuilder(cache, executed, before).own_inputs(there[at]):
+        try:
+            now = run.resolver(run.step, own).resolve(part, rows[at])
+        except TableReferenceError:
+            earlier = None
+        if earlier is None:  # what it read is gone, so there is no telling
+            return Origins.none(len(rows)), []
+        tokens = (map(hashing.pack, each.tokens(positions(len(at)))) for each in (earlier, now))
+        is_same &= np.fromiter(map(operator.eq, *tokens), bool, len(at))
+    then[np.setdiff1d(positions(len(rows)), at[is_same])] = -1
+    fresh, had = Mark("kept", previous.info.unedited or previous.info.id), previous.stored(column).marks.all()
+    marks = [
+        mark if isinstance(mark := had.get(row), Mark) and mark.state == "kept" else fresh
+        for row in then.tolist()
+    ]
+    return previous.origins(before).take(then), marks

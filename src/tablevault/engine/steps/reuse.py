@@ -1,6 +1,7 @@
 """Find the recorded calls that can stand in for new ones, in bulk."""
 
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,7 +47,8 @@ class ReusableCalls:
         check: Callable[[SegmentInfo, Path], None],
     ) -> None:
         """`adopt` takes hold of a stored file, if it is still there. `check` raises for damage."""
-        self._segments, self.reread, self._adopt, self._check = segments, reread, adopt, check
+        self._segments, self._reread, self._adopt, self._check = segments, reread, adopt, check
+        self.segment_ids = [each.info.id for each in segments]
         self._starts = np.cumsum([0, *(each.info.calls for each in segments)])
         self.edges: dict[str, Edge] = {}
         """The lineage of what reused calls read."""
@@ -65,7 +67,7 @@ class ReusableCalls:
     def origins_at(self, places: Rows) -> Origins:
         """Where the calls at these places are recorded; nowhere for -1."""
         origins, found = Origins.none(len(places)), places >= 0
-        origins.segments = [each.info.id for each in self._segments]
+        origins.segments = list(self.segment_ids)
         origins.segment[found] = owners = np.searchsorted(self._starts, places[found], side="right") - 1
         origins.number[found] = places[found] - self._starts[owners]
         return origins
@@ -120,14 +122,12 @@ class ReusableCalls:
 
     def _find_one(self, key: bytes) -> int:
         if self._places is None:
-            self._places = {}
+            self._places = defaultdict(list)
             for start, table, usable in self._groups():
                 table, newest = table.select(_COLUMNS), usable[::-1]
                 keys, doubts = table["key"].take(newest).to_pylist(), _is_doubtful(table)[newest].tolist()
                 for number, recorded, is_doubtful in zip(newest.tolist(), keys, doubts, strict=True):
-                    self._places.setdefault(recorded, []).append(
-                        (start, table if is_doubtful else None, number)
-                    )
+                    self._places[recorded].append((start, table if is_doubtful else None, number))
         self._reads = []
         for start, table, number in self._places.get(key, ()):
             if table is None or self._holds(table, number):
@@ -139,11 +139,8 @@ class ReusableCalls:
         if not self._segments or (place := self._find_one(key)) < 0:
             return None
         at = bisect(self._first, place) - 1
-        return Recorded(
-            (self._segments[at].info.id, place - self._first[at]),
-            self._value(at, place - self._first[at]),
-            self._reads,
-        )
+        number = place - self._first[at]
+        return Recorded((self.segment_ids[at], number), self._value(at, number), self._reads)
 
     def _holds(self, table: pa.Table, number: int) -> bool:
         """Whether its files are still there, and what it read through the vault is still the same."""
@@ -163,7 +160,7 @@ class ReusableCalls:
 
     def _again(self, read: RecordedRead) -> RecordedRead | None:
         if (name := read.method + read.arguments) not in self._checked:
-            self._checked[name] = self.reread(read)
+            self._checked[name] = self._reread(read)
         return self._checked[name]
 
     def value(self, origins: Origins) -> bytes:
@@ -176,9 +173,8 @@ class ReusableCalls:
     def _read_values(self, at: int, block: int) -> list[bytes]:
         if at not in self._results:
             self._results[at] = Results([self._segments[at].path])
-        numbers = np.arange(
-            block * _READ_TOGETHER, min((block + 1) * _READ_TOGETHER, self._segments[at].info.calls)
-        )
+        start = block * _READ_TOGETHER
+        numbers = np.arange(start, min(start + _READ_TOGETHER, self._segments[at].info.calls))
         return list(self._results[at].pieces.take(numbers).cast(pa.large_binary()).to_pylist())
 
 

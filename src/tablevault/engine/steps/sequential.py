@@ -27,9 +27,8 @@ def run_sequential(run: BuilderRun, verdicts: Verdicts) -> Made:
         message = "a builder that reads its own earlier rows cannot send them off together"
         raise run.builder.file.error(message, "provider_batch")
     if run.builder.spec.keep_answers:
-        raise run.builder.file.error(
-            "a builder that reads its own earlier rows cannot keep them", "keep_answers"
-        )
+        message = "a builder that reads its own earlier rows cannot keep them"
+        raise run.builder.file.error(message, "keep_answers")
     while not claim(run, None, run.records.pool_size(run.pool)):  # its keys are known only row by row
         pass
     return _Sequence(run, verdicts).make()
@@ -42,10 +41,8 @@ class _Sequence:
         self._own = run.instance.source(builder.columns, builder.artifact_columns)
         self._own.growing = {name: GrowingColumn("") for name in builder.columns}
         self._resolver = run.resolver(run.step, self._own)
-        # A chosen row needs all the rows before it.
-        self._total = (
-            run.info.rows if (chosen := run.chosen_rows()) is None else int(chosen.max(initial=-1)) + 1
-        )
+        chosen = run.chosen_rows()  # each needs all the rows before it
+        self._total = run.info.rows if chosen is None else int(chosen.max(initial=-1)) + 1
         self._sorter = RowSorter(run, self._own, positions(self._total))
         self._cases = defaultdict(list)
         for correction, row in placed(run.corrections, builder.columns, self._own):
