@@ -1,12 +1,13 @@
 """Refuse builders that would pay for wrong cells. It is done once the rows are known, before any call."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tablevault.builders.builder import Input, located
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Use
+from tablevault.builders.references.source import Source
 from tablevault.builders.spec import FieldError
 from tablevault.engine.run import BuilderRun
 from tablevault.errors import TableReferenceError
@@ -24,55 +25,50 @@ _SAYS_NO = ("no", "n", "false", "0")
 def refuse_mistakes(run: BuilderRun) -> None:
     builder = run.builder
     for given in builder.row_references:
+        uses = {use.reference: use for field, use in run.step.uses if field == given.field}
+        references = (part for part in syntax.walk(given.part) if isinstance(part, syntax.Reference))
+        read = [(each, uses[each.text]) for each in references if each.text in uses]
         with located(builder.file, *given.place):
-            _check_positions(run, given)
+            for reference, use in read:
+                _check_position(run.instance.source(), reference, use.source)
             if given.place[0] in builder.spec.text_fields:
-                _check_text(run, given)
-            if given is builder.when:
-                _check_when(run, given)
+                _check_text(run, given, read)
+            for reference, use in read:
+                if given is builder.when and reference is given.part:
+                    _check_when(run, use)
 
 
-def _uses(run: BuilderRun, given: Input) -> Iterator[tuple[syntax.Reference, Use]]:
-    uses = {use.reference: use for field, use in run.step.uses if field == given.field}
-    references = (part for part in syntax.walk(given.part) if isinstance(part, syntax.Reference))
-    return ((each, uses[each.text]) for each in references if each.text in uses)
-
-
-def _check_positions(run: BuilderRun, given: Input) -> None:
+def _check_position(own: Source, reference: syntax.Reference, source: Source) -> None:
     """After a filter or a sort, a position is another row's in the source."""
-    own = run.instance.source()
-    for reference, use in _uses(run, given):
-        source, key = use.source, use.source.primary_key
-        match reference.conditions:
-            case [syntax.Equal(None, syntax.Position())] if (
-                reference.table and key and {*key} <= {*own.primary_key}
-            ):
-                rows, mine = positions(min(own.length, source.length)), [own.stored(name) for name in key]
-                pairs = zip(mine, source.key_columns, strict=True)
-                if all((same := a.identity(rows)) and same == b.identity(rows) for a, b in pairs):
-                    continue
-                if (find_rows(source.key_columns, [each.take(rows) for each in mine]) != rows).any():
-                    raise TableReferenceError(
-                        f'{reference.text} would give rows the cells of others, as "{source.name}" has its '
-                        "rows in other positions. For this row's cell, write "
-                        f"{reference.text.rpartition('[')[0]}[self.key]>>"
-                    )
+    key = source.primary_key
+    if not (reference.table and key and {*key} <= {*own.primary_key}):
+        return
+    match reference.conditions:
+        case [syntax.Equal(None, syntax.Position())]:
+            rows, mine = positions(min(own.length, source.length)), [own.stored(name) for name in key]
+            pairs = zip(mine, source.key_columns, strict=True)
+            if all((same := a.identity(rows)) and same == b.identity(rows) for a, b in pairs):
+                return
+            if (find_rows(source.key_columns, [each.take(rows) for each in mine]) != rows).any():
+                raise TableReferenceError(
+                    f'{reference.text} would give rows the cells of others, as "{source.name}" has its '
+                    "rows in other positions. For this row's cell, write "
+                    f"{reference.text.rpartition('[')[0]}[self.key]>>"
+                )
 
 
-def _check_text(run: BuilderRun, given: Input) -> None:
+def _check_text(run: BuilderRun, given: Input, read: Sequence[tuple[syntax.Reference, Use]]) -> None:
     builder, own = run.builder, run.instance.source()
     is_constant = own.length > 1 and not any(syntax.varies(each.part) for each in builder.inputs)
     row_sources = [use.source for _, use in run.steps[0].uses if use.source.length > 1]
-    for reference, use in _uses(run, given):
+    for reference, use in read:
         source, name = use.source, use.columns[0]
         if isinstance(builder.spec, EmbeddingBuilder) and name in source.artifact_columns:
             raise FieldError(
                 f"{reference.text} is a file, and only its path would be embedded; embed its text"
             )
-        has_own_rows = (source.primary_key, source.length) == (
-            own.primary_key,
-            own.length,
-        ) and own.primary_key
+        has_own_key = own.primary_key and source.primary_key == own.primary_key
+        has_own_rows = has_own_key and source.length == own.length
         is_own_source = reference.table is None or source in row_sources or has_own_rows
         if is_constant and is_own_source and not reference.conditions:
             row = "self.key" if reference.table and own.primary_key else "index"
@@ -81,44 +77,36 @@ def _check_text(run: BuilderRun, given: Input) -> None:
                 f"{reference.text[:-2]}[{row}]>>"
             )
     as_written = yaml_file.parse(builder.name, builder.name, run.job.builders[builder.name]).fields
-    text = re.sub(r"<<.*?>>", "", str(as_written.get(given.name)))
-    if (
-        is_constant
-        and run.step.row
-        and builder.spec.shorthand_fields
-        and (found := _PLACEHOLDER.search(text))
-    ):
+    found = _PLACEHOLDER.search(re.sub(r"<<.*?>>", "", str(as_written.get(given.name))))
+    if found and is_constant and run.step.row and builder.spec.shorthand_fields:
         raise FieldError(
             f'every row would get the same {given.name}, as "{found[1]}" is no column. This row has '
             f"{', '.join(run.step.row.names)}. For a brace that is text, write \\{{"
         )
 
 
-def _check_when(run: BuilderRun, given: Input) -> None:
+def _check_when(run: BuilderRun, use: Use) -> None:
     """Labels are never false. Cells that this run is still to make are checked when they are read."""
-    for reference, use in _uses(run, given):
-        name, source = use.columns[0], instance_of(use.source)
-        if reference is not given.part:
-            continue
-        if source:
-            maker = source.info.maker(name)
-            settings = maker.settings if maker else {}
-        else:
-            settings = next((e.builder.settings() for e in run.steps if name in e.builder.columns), {})
-        if (choices := settings.get("choices")) and all(choices):
-            raise never_false(choices)
-        if source and "string" in (info := source.column_info(name)).type:
-            for cells in source.stored(info.name).slices():
-                refuse_words_for_no(cells.array.unique().to_pylist())
+    name, source = use.columns[0], instance_of(use.source)
+    if source:
+        maker = source.info.maker(name)
+        settings = maker.settings if maker else {}
+    else:
+        settings = next((each.builder.settings() for each in run.steps if name in each.builder.columns), {})
+    if (choices := settings.get("choices")) and all(choices):
+        raise _never_false(choices)
+    if source and "string" in (info := source.column_info(name)).type:
+        for cells in source.stored(info.name).slices():
+            refuse_words_for_no(cells.array.unique().to_pylist())
 
 
 def refuse_words_for_no(values: Iterable[Any]) -> None:
     for value in values:
         if type(value) is str and value.strip(" .\n").lower() in _SAYS_NO:
-            raise never_false([value])
+            raise _never_false([value])
 
 
-def never_false(labels: Sequence[Any]) -> FieldError:
+def _never_false(labels: Sequence[Any]) -> FieldError:
     return FieldError(
         f"when would let every row through, as text such as {shorten(labels[-1])} is not false. Give that "
         f"column choices: [true, false], or filter the rows with where=\"COLUMN != '{labels[-1]}'\"",
