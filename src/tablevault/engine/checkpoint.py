@@ -117,11 +117,8 @@ def save_rows(run: BuilderRun, rows: SortedRows, blank: Collection[int], verdict
 
 def start_stream(run: BuilderRun) -> None:
     run.workspace.save_bytes(STREAM_FILE, b"")
-    name, spec = run.builder.name, run.builder.spec
-    save(
-        run,
-        RunningBuilder(name=name, dtypes=spec.dtypes, primary_key=tuple(spec.primary_key), file=STREAM_FILE),
-    )
+    name, spec, key = run.builder.name, run.builder.spec, tuple(run.builder.spec.primary_key)
+    save(run, RunningBuilder(name=name, dtypes=spec.dtypes, primary_key=key, file=STREAM_FILE))
 
 
 def stream_row(run: Run, row: int, values: Sequence[Any], origin: tuple[str, int] | None) -> None:

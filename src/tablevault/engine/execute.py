@@ -12,7 +12,7 @@ from tablevault.engine import checkpoint
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches
 from tablevault.engine.cascade.running import CascadeRun
 from tablevault.engine.mistakes import refuse_mistakes
-from tablevault.engine.prepare import Step, computed_columns
+from tablevault.engine.prepare import computed_columns
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.ask import Asking, fail_cells
 from tablevault.engine.steps.assemble import assemble
@@ -41,12 +41,7 @@ def execute(run: Run) -> InstanceInfo:
         run_step(BuilderRun.of(run, step))
         run.progress.finish_builder(step.builder.name)
         if step.builder.is_index:
-            _try_checks(run)
-            for each in run.steps[1:]:
-                refuse_mistakes(BuilderRun.of(run, each))
-            rows = run.info.rows if (chosen := run.chosen_rows()) is None else len(chosen)
-            later = (each.builder for each in run.steps[1:] if not isinstance(each.builder.spec, CopyBuilder))
-            run.progress.expect({each.name: 1 if each.is_whole else rows for each in later})
+            _look_ahead(run)
         if step is not run.steps[-1]:  # the last one's calls are published with the commit
             end_turn(run)
     _arrange(run)
@@ -61,12 +56,18 @@ def execute(run: Run) -> InstanceInfo:
     return run.info
 
 
-def _try_checks(run: Run) -> None:
-    given = run.job.options.checks
-    if len(run.steps) > 1 and (checks := run.table.checks if given is None else given):
+def _look_ahead(run: Run) -> None:
+    """Once the rows are known: refuse what would go wrong later, and count the calls to come."""
+    given, steps = run.job.options.checks, run.steps[1:]
+    if steps and (checks := run.table.checks if given is None else given):
         from tablevault.reads.checks import try_checks
 
         try_checks(run.records.store, checks, run.instance.source(), sorted(computed_columns(run.steps)))
+    for step in steps:
+        refuse_mistakes(BuilderRun.of(run, step))
+    rows = run.info.rows if (chosen := run.chosen_rows()) is None else len(chosen)
+    later = (step.builder for step in steps if not isinstance(step.builder.spec, CopyBuilder))
+    run.progress.expected = {each.name: 1 if each.is_whole else rows for each in later}
 
 
 def _arrange(run: Run) -> None:
@@ -155,6 +156,7 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
     words = builder.keywords - ({"id"} if syntax.Keyword("id") not in in_lookups else set())
     edges = run.edges(step.uses)
     made = run.info.columns
+    has_artifacts = any(not use.source.artifact_columns.isdisjoint(use.columns) for _, use in step.uses)
     return hashing.digest(
         [
             run.pool,
@@ -169,14 +171,10 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
             *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
             *(code.info.fingerprint for code, _ in builder.helpers),
             *(["kept"] if builder.spec.keep_answers else []),
-            *(["files sent"] if builder.spec.file_field and _has_artifacts(step) else []),
+            *(["files sent"] if builder.spec.file_field and has_artifacts else []),
             *(["converted"] if builder.spec.result_converter() else []),
         ]
     )
-
-
-def _has_artifacts(step: Step) -> bool:
-    return any(not use.source.artifact_columns.isdisjoint(use.columns) for _, use in step.uses)
 
 
 def _link(run: BuilderRun, signature: str | None, edges: list[Edge]) -> bool:
@@ -211,10 +209,8 @@ def _keep_rows(run: BuilderRun) -> bool:
     before = previous.info.index if previous and builder.is_index and builder.spec.keep_answers else None
     if previous is None or before is None or run.job.options.force_execute or not previous.info.keeps_rows:
         return False
-    if (
-        before.pool != run.pool
-        or previous.builder_texts().get(builder.name) != run.job.builders[builder.name]
-    ):
+    text = run.job.builders[builder.name]
+    if before.pool != run.pool or previous.builder_texts().get(builder.name) != text:
         return False
     edges = [edge for edge in previous.info.lineage if edge.builder == before.name]
     run.instance.update(by_hand=previous.info.by_hand)

@@ -147,27 +147,25 @@ def plan_of(run: Run, upstream: Bound | None = None) -> Plan:
     for step in run.steps[0 if run.steps[0].builder.name in run.progress.demands else 1 :]:
         demand, builder = run.progress.demands[step.builder.name], step.builder
         is_range = demand.fewest is not None and demand.fewest < demand.make
+        reasons = _reasons(BuilderRun.of(run, step), demand) + ([_ROWS[rows_bound]] if rows_bound else [])
         estimates = (demand.input_tokens, demand.output_tokens, demand.cost)
-        plans.append(
-            BuilderPlan(
-                builder.name,
-                tuple(builder.columns),
-                demand.make,
-                demand.reuse,
-                "; ".join(
-                    filter(None, (_why(BuilderRun.of(run, step), demand), rows_bound and _ROWS[rows_bound]))
-                ),
-                *estimates,
-                run.job.table,
-                run.job.version,
-                rows_bound or ("at most" if demand.waiting or is_range else None),
-                demand.fewest,
-            )
+        plan = BuilderPlan(
+            builder.name,
+            tuple(builder.columns),
+            demand.make,
+            demand.reuse,
+            "; ".join(reasons),
+            *estimates,
+            run.job.table,
+            run.job.version,
+            rows_bound or ("at most" if demand.waiting or is_range else None),
+            demand.fewest,
         )
+        plans.append(plan)
     return Plan(run.job.table, run.job.version, run.info.rows, tuple(plans))
 
 
-def _why(run: BuilderRun, demand: Demand) -> str:
+def _reasons(run: BuilderRun, demand: Demand) -> list[str]:
     builder, previous = run.builder, run.previous
     maker = previous and previous.info.columns.get(builder.columns[0])
     before = previous.info.builder(maker.builder) if previous and maker else None
@@ -205,7 +203,7 @@ def _why(run: BuilderRun, demand: Demand) -> str:
     }
     if demand.fewest is not None and demand.fewest < demand.make:
         reasons.append("its cascade asks fewer rows the easier they are")
-    return "; ".join([*reasons, *_counted(others), *demand.cautions])
+    return [*reasons, *_counted(others), *demand.cautions]
 
 
 def _counted(phrases: dict[str, int]) -> list[str]:
@@ -230,7 +228,7 @@ def expected_requests(run: BuilderRun) -> Callable[..., Iterable[Estimate]] | No
     return found and partial(found, *function.args, **function.keywords)
 
 
-def _cautions(run: BuilderRun, estimates: list[Estimate], scale: float) -> Iterator[str]:
+def _cautions(run: BuilderRun, estimates: list[Estimate], scale: float, saving: float) -> Iterator[str]:
     if expected_requests(run):
         yield f"about {counted(round(scale * len(estimates)), 'request')}, of which those on record are free"
     if run.builder.helpers:
@@ -242,6 +240,8 @@ def _cautions(run: BuilderRun, estimates: list[Estimate], scale: float) -> Itera
         )
         warn(f"{run.job.table}, {run.builder.name}: {text}")
         yield text
+    if saving:
+        yield f"the prompt cache saves about {money(saving)}"
 
 
 def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, demand: Demand) -> Demand:
@@ -271,11 +271,7 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
             input_tokens=round(scale * sum(each.input_tokens for each in estimates)),
             output_tokens=round(scale * sum(each.output_tokens for each in estimates)),
             cost=scale * sum(costs) - saving if len(costs) == len(estimates) else None,
-            cautions=(
-                *demand.cautions,
-                *_cautions(run, estimates, scale),
-                *([f"the prompt cache saves about {money(saving)}"] if saving else []),
-            ),
+            cautions=(*demand.cautions, *_cautions(run, estimates, scale, saving)),
         )
     segments = run.records.store.catalog.segments(table_id=run.table.id)
     earlier = [each for each in segments if each.builder == builder.name]

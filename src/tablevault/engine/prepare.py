@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
-from itertools import chain
+from itertools import chain, product
 from typing import Any
 
 from tablevault.builders.builder import Builder, is_index_file, load_builder, located, only_index
@@ -174,20 +174,6 @@ def _hinting(find: Find, row_sources: Sequence[Source], own: Source) -> Find:
     return hinting
 
 
-def in_order(steps: Sequence[Step], corrections: Sequence[Correction] = (), table_id: str = "") -> list[Step]:
-    """The index builder, which is first in `steps`, and then each after the columns that it reads."""
-    today = {each.name: name for step in steps for name, former in step.past.names.items() for each in former}
-    judged = {
-        (each.column, column)
-        for each in corrections
-        for cell in each.judged
-        if cell.table_id == table_id
-        for column in (cell.column, today.get(cell.column, cell.column))
-    }
-    by_name = {step.builder.name: step for step in sorted(steps[1:], key=lambda step: step.builder.name)}
-    return [steps[0], *_in_order(by_name, judged)]
-
-
 def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, first: Sequence[str]) -> Step:
     uses = [("query", use) for use in builder.query.uses] if builder.query else []
     step = Step(builder, keywords, uses)
@@ -218,25 +204,35 @@ def _check(builder: Builder, find: Find, keywords: dict[str, str], own: Source, 
     return step
 
 
-def _in_order(steps: dict[str, Step], judged: set[tuple[str, str]]) -> list[Step]:
-    maker = {column: name for name, step in steps.items() for column in step.builder.columns}
-    after = {name: {maker[c] for c in step.needs if c in maker} - {name} for name, step in steps.items()}
+def in_order(steps: Sequence[Step], corrections: Sequence[Correction] = (), table_id: str = "") -> list[Step]:
+    """The index builder, which is first in `steps`, and then each after the columns that it reads."""
+    today = {each.name: name for step in steps for name, former in step.past.names.items() for each in former}
+    judged = {
+        (each.column, column)
+        for each in corrections
+        for cell in each.judged
+        if cell.table_id == table_id
+        for column in (cell.column, today.get(cell.column, cell.column))
+    }
+    by_name = {step.builder.name: step for step in sorted(steps[1:], key=lambda step: step.builder.name)}
+    maker = {column: name for name, step in by_name.items() for column in step.builder.columns}
+    after = {name: {maker[c] for c in step.needs if c in maker} - {name} for name, step in by_name.items()}
     try:
         TopologicalSorter(after).prepare()
     except CycleError as error:
         cycle = error.args[1][::-1]
         path = " -> ".join(f"{name}.yaml" for name in cycle)
-        file = steps[cycle[0]].builder.file
+        file = by_name[cycle[0]].builder.file
         raise file.error(f"the builders' self references make a cycle: {path}", "changed_columns") from None
     # Where it makes no cycle, a builder also waits for the columns that its corrections judged, and
     # one that reads all of its own table's columns, or names them by data, waits for all.
     wishes = [(maker[a], maker[b]) for a, b in sorted(judged) if a in maker and b in maker]
-    wishes += [(name, other) for name, step in steps.items() if _reads_any_column(step) for other in steps]
+    wishes += product((name for name, step in by_name.items() if _reads_any_column(step)), by_name)
     for name, other in wishes:
         if name not in _reached(after, other):
             after[name].add(other)
     sorter = TopologicalSorter({name: sorted(before) for name, before in after.items()})
-    return [steps[name] for name in sorter.static_order()]
+    return [steps[0], *(by_name[name] for name in sorter.static_order())]
 
 
 def _reads_any_column(step: Step) -> bool:

@@ -65,13 +65,9 @@ class RunProgress:
         """By builder. Only a plan fills in all of them."""
         self.rows_bound: Bound | None = None
         """In a plan, where the rows depend on cells that are not made yet: how their count errs."""
-        self._expected: dict[str, int] = {}
+        self.expected: dict[str, int] = {}
         """The calls of each builder that has not begun to count for itself."""
         self._state: tuple[Tally, Callable[[], Tally]] = (Tally(), Tally)
-
-    def expect(self, calls: dict[str, int]) -> None:
-        """Count the builders to come in the total, once the rows are known."""
-        self._expected = calls
 
     def follow(self, current: Callable[[], Tally]) -> None:
         """`current` gives the counts of the builder that is running."""
@@ -92,13 +88,13 @@ class RunProgress:
             self.follow(before)
 
     def finish_builder(self, name: str) -> None:
-        self._expected = {each: count for each, count in self._expected.items() if each != name}
+        self.expected = {each: count for each, count in self.expected.items() if each != name}
         self._state = (added(self._state[0], self._state[1]()), Tally)
 
     def tally(self) -> Tally:
         finished, current = self._state
         now = current()
-        coming = (count for name, count in self._expected.items() if name != now.builder or now.waiting_for)
+        coming = (count for name, count in self.expected.items() if name != now.builder or now.waiting_for)
         return added(finished, now.but(total=now.total + sum(coming)))
 
 
