@@ -240,13 +240,9 @@ def text_columns(old: Mapping[str, StoredColumn], batches: Sequence[Admitted]) -
 
 
 def _are_codes(given: Sequence[Cells]) -> bool:
-    texts = [
-        cells for cells in given if (blank := _blank_of(cells)) is not None and blank.type_name == "string"
-    ]
-    arrays = (each.array for cells in texts for each in slices_of(cells))
-    return bool(texts) and all(
-        pc.all(pc.match_substring_regex(each, _CODE), min_count=0).as_py() for each in arrays
-    )
+    texts = [cells for cells in given if getattr(_blank_of(cells), "type_name", None) == "string"]
+    matches = (pc.match_substring_regex(each.array, _CODE) for cells in texts for each in slices_of(cells))
+    return bool(texts) and all(pc.all(each, min_count=0).as_py() for each in matches)
 
 
 def common_blank(name: str, old: StoredColumn | None, batches: Sequence[Admitted]) -> Column:
@@ -296,14 +292,13 @@ def _wider(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
     both = (one, other)
     if all(map(pa.types.is_integer, both)):
         return pa.int64()
-    if all(pa.types.is_integer(each) or pa.types.is_decimal(each) for each in both):
+    inexact = [each for each in both if not (pa.types.is_integer(each) or pa.types.is_decimal(each))]
+    if not inexact:
         shapes = [(getattr(each, "precision", _INTEGER_DIGITS), getattr(each, "scale", 0)) for each in both]
         scale = max(scale for _, scale in shapes)
         digits = scale + max(precision - scale for precision, scale in shapes)
         return pa.decimal128(min(digits, 38), scale)  # `fitted` refuses a value that needs more
-    if all(
-        pa.types.is_integer(each) or pa.types.is_floating(each) or pa.types.is_decimal(each) for each in both
-    ):
+    if all(map(pa.types.is_floating, inexact)):
         return pa.float64()
     if pa.date32() in both and pa.types.is_timestamp(moment := other if one == pa.date32() else one):
         return None if moment.tz else moment

@@ -38,7 +38,7 @@ from tablevault.values.wording import counted
 
 def run_index(run: BuilderRun) -> Made:
     builder, key = run.builder, run.builder.spec.primary_key
-    made = run_query(run, builder.query) if builder.query else _run_function(run)
+    made = _run_query(run, builder.query) if builder.query else _run_function(run)
     if run.mode.dry and builder.query and reads_pending_cells(run.step, builder.query.explode):
         run.progress.rows_bound = "at least"
     _check(run, made)
@@ -77,16 +77,12 @@ def _check(run: BuilderRun, made: Made) -> None:
         return  # an ingest has checked its key
     cells = [made.columns[name] for name in key]
     digests = [each.info.digest if isinstance(each, StoredColumn) else "" for each in cells]
-    for known in filter(None, (run.previous, *(instance_of(use.source) for _, use in run.step.uses))):
+    sources = [use.source for _, use in run.step.uses]
+    for known in filter(None, (run.previous, *map(instance_of, sources))):
         if digests == [known.column_info(name).digest for name in known.info.primary_key]:
             return  # these very cells are a key already
-    sources = [use.source for _, use in run.step.uses]
-    inherited = {
-        name
-        for each in sources
-        for name in each.primary_key
-        if name in key and each.finished(name).nulls().any()
-    }
+    keys = ((each, name) for each in sources for name in each.primary_key if name in key)
+    inherited = {name for each, name in keys if each.finished(name).nulls().any()}
     try:
         check_key(key, [each.whole() for each in cells], nullable=key if run.builder.query else inherited)
     except UnstorableError as error:
@@ -123,7 +119,7 @@ def _keep_old(run: BuilderRun, made: Made, previous: Instance) -> dict[int, int]
     return {row: row for row in np.flatnonzero(is_kept).tolist()}
 
 
-def run_query(run: BuilderRun, query: CheckedQuery) -> Made:
+def _run_query(run: BuilderRun, query: CheckedQuery) -> Made:
     builder = run.builder
     with located_query(builder.file):
         result = query.result
@@ -144,9 +140,8 @@ def run_query(run: BuilderRun, query: CheckedQuery) -> Made:
         if count:
             what = f'{counted(count, "row")} of "{table}"'
             run.warn(f"left out {what}, because a cell that decides on it is failed", NoteKind.LEFT_OUT)
-    trace = msgspec.structs.replace(
-        result.trace, columns={name: result.trace.columns[name] for name in columns}
-    )
+    reads = {name: result.trace.columns[name] for name in columns}
+    trace = msgspec.structs.replace(result.trace, columns=reads)
     numbers = put_rows(run.workspace.objects, result.rows) if result.rows.num_columns else None
     origins, facts = Origins.none(len(columns[builder.columns[0]])), {"trace": trace, "source_rows": numbers}
     return Made(columns, origins, run.edges(run.step.uses), facts=facts)
@@ -184,9 +179,8 @@ def _with_undecided_rows(query: CheckedQuery, result: QueryResult) -> tuple[Quer
     deciding = (source.finished(name) for read in result.trace.conditions for name in read.columns)
     undecided = sorted({row for column in deciding for row, why in column.failed.items() if why.is_pending})
     key = [result.columns[name].whole() for name in source.primary_key]
-    rows = np.union1d(find_rows(list(map(source.column, source.primary_key)), key), undecided).astype(
-        np.int64
-    )
+    passed = find_rows(list(map(source.column, source.primary_key)), key)
+    rows = np.union1d(passed, undecided).astype(np.int64)
     cells = {name: source.finished(name) for name in copied}
     copies = {name: Copied([(each, rows)], failures_at(each.failed, rows)) for name, each in cells.items()}
     expanded = unexpanded({name: each.whole_unless_large() for name, each in copies.items()})

@@ -53,11 +53,8 @@ def declared_dtypes(run: BuilderRun, columns: Collection[str]) -> dict[str, str]
     """A builder's `dtypes`, without those that an ingest remembers for columns which it lacks this time."""
     code = run.builder.code
     optional = remembered_dtypes(run.previous) if code and code.reads_files else {}
-    return {
-        name: dtype
-        for name, dtype in run.builder.spec.dtypes.items()
-        if name in columns or name not in optional
-    }
+    dtypes = run.builder.spec.dtypes
+    return {name: dtypes[name] for name in dtypes if name in columns or name not in optional}
 
 
 def has_same_files(run: BuilderRun, previous: InstanceInfo) -> bool:
