@@ -156,7 +156,7 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
     words = builder.keywords - ({"id"} if syntax.Keyword("id") not in in_lookups else set())
     edges = run.edges(step.uses)
     made = run.info.columns
-    has_artifacts = any(not use.source.artifact_columns.isdisjoint(use.columns) for _, use in step.uses)
+    artifacts_read = (use.source.artifact_columns.intersection(use.columns) for _, use in step.uses)
     return hashing.digest(
         [
             run.pool,
@@ -171,7 +171,7 @@ def _signature(run: BuilderRun, verdicts: Verdicts) -> str | None:
             *([plain(builder.cascade.options.model_dump())] if builder.cascade else []),
             *(code.info.fingerprint for code, _ in builder.helpers),
             *(["kept"] if builder.spec.keep_answers else []),
-            *(["files sent"] if builder.spec.file_field and has_artifacts else []),
+            *(["files sent"] if builder.spec.file_field and any(artifacts_read) else []),
             *(["converted"] if builder.spec.result_converter() else []),
         ]
     )
