@@ -142,6 +142,12 @@ def test_slips_with_when_are_pointed_out(tv, ingest):
         tv.build("out", rows="docs", columns={"x": ASK.options(when=TEXT)})
 
 
+def test_when_leaves_out_the_rows_with_an_empty_list_of_texts(tv, ingest, calls):
+    ingest("docs", id=[1, 2], text=["a", "b"], tags=[["no"], []])
+    tv.build("out", rows="docs", columns={"x": ASK.options(when="<<docs.tags[self.key]>>")})
+    assert cells(tv, "out")["x"] == ["A", None]
+
+
 class Client:
     def __init__(self):
         self.lock, self.asked = threading.Lock(), []

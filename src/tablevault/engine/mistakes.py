@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from tablevault.builders.builder import Input, located
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Use
@@ -97,7 +99,8 @@ def _check_when(run: BuilderRun, use: Use) -> None:
         raise _never_false(choices)
     if source and "string" in (info := source.column_info(name)).type:
         for cells in source.stored(info.name).slices():
-            refuse_words_for_no(cells.array.unique().to_pylist())
+            if not pa.types.is_nested(cells.array.type):
+                refuse_words_for_no(cells.array.unique().to_pylist())
 
 
 def refuse_words_for_no(values: Iterable[Any]) -> None:
