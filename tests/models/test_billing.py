@@ -3,7 +3,7 @@
 import pytest
 from model_server import Reply
 
-from tablevault import BudgetError, BuilderError
+from tablevault import BudgetError, BuilderError, TableVaultWarning
 
 SEARCHED = [
     {"type": "web_search_call", "action": {"type": "search"}},

@@ -154,6 +154,7 @@ def test_predicted_cells_are_set_apart_and_have_a_queue(tv, site, page):
 def test_two_versions_are_judged_on_their_own_answers_and_the_winner_is_promoted(tv, build, site, page):
     build(10, start=2, version="short")
     build(start=8, version="long")
+    tv.promote("labels", "long")
     tv.correct("labels", 2, "genre", "nonfiction")  # it hides that "long" is wrong there
     page.goto(f"{site.url}tables/labels/compare")
     expect(page.locator(".answer.new .text")).to_have_text(["fiction"] * 6)
