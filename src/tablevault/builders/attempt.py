@@ -98,7 +98,7 @@ def _success(result: Any, start: int, batch: int | None, context: CallContext) -
 
 
 def outcome_of(error: BaseException, start: int, batch: int | None, context: CallContext) -> Outcome | None:
-    """Of a call that raised. None if it was given up before it reported a cost."""
+    """The outcome of a call that raised. None if it was given up before it reported a cost."""
     duration, report = now() - start, context.take_report()
     is_given_up = isinstance(error, Halted)
     if is_given_up and (report is None or report.cost is None):
@@ -123,9 +123,8 @@ def _encode_batch(result: Any, count: int) -> list[bytes | Fault]:
 def fault_of(error: BaseException) -> Fault:
     if isinstance(error, CallError):
         return Fault(printable(str(error)), error.then, cause=error.__cause__)
-    frames = [
-        each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(_ENGINE)
-    ]
+    stack = traceback.extract_tb(error.__traceback__)
+    frames = [each for each in stack if not each.filename.startswith(_ENGINE)]
     message = traceback.format_exception_only(error)[-1].strip()
     if isinstance(error, TableVaultError):
         message = f"{type(error).__name__}: {error}"

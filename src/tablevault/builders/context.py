@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
@@ -43,7 +43,7 @@ class Report:
     model: str | None = None
     detail: dict[str, Any] = field(default_factory=dict)
     reads: list[Any] = field(default_factory=list)
-    sites: Counter[Any] | None = None
+    sites: dict[Any, int] = field(default_factory=dict)
     """How often each line of its code read a file or an environment variable."""
     wrote: bool = False
     timed_out: bool = False
@@ -52,11 +52,11 @@ class Report:
     """USD that the budget counts for such a request."""
     again: dict[str, Any] | None = None
     """More arguments for the next try, if this one fails."""
-    steps: list[tuple[str, int]] | None = None
+    steps: list[tuple[str, int]] = field(default_factory=list)
     """The segment and the number of each step that it made or replayed."""
-    taken: set[tuple[str, int]] | None = None
+    taken: set[tuple[str, int]] = field(default_factory=set)
     """Its steps so far, each with its number among equal ones."""
-    running: set[object] | None = None
+    running: set[object] = field(default_factory=set)
     """The steps that have not ended."""
 
 
@@ -95,14 +95,14 @@ class CallContext:
         return self.pending
 
     def take_report(self) -> Report | None:
-        """Of the call that has just ended. Steps that it left running are paid for, so it waits for them."""
+        """The report of the call that just ended. Waits for the steps left running, as they are paid for."""
         while self.pending and self.pending.running:
             time.sleep(0.002)
         if self.outside and self.outside.sites:
             self.outside.finish(self)
         report, self.pending = self.pending, None
         if report:
-            report.sites = report.taken = None
+            report.sites, report.taken = {}, set()
         return report
 
 
@@ -113,6 +113,16 @@ def current_call(name: str) -> CallContext:
     if (context := CURRENT.get()) is None:
         raise ProcessError(f"{name}() works only inside a function that a builder is running")
     return context
+
+
+@contextmanager
+def in_call(context: CallContext | None) -> Iterator[None]:
+    """Run a block, or a decorated function, as a part of this call."""
+    token = CURRENT.set(context)
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
 
 
 def report_usage(
@@ -150,10 +160,16 @@ def record_detail(*, model: str | None = None, **detail: Any) -> None:
 
 def wait(seconds: float) -> None:
     """Sleep inside a call. A pause, a stop or Ctrl-C ends the call at once, with nothing recorded."""
+    for left in time_left(seconds):
+        time.sleep(min(left, 0.02))
+
+
+def time_left(seconds: float) -> Iterator[float]:
+    """The seconds left of a wait, until there are none. Raises `Halted` if the operation halts first."""
     is_halting = current_call("wait").is_halting
     deadline = time.monotonic() + seconds
     while not is_halting():
         if (left := deadline - time.monotonic()) <= 0:
             return
-        time.sleep(min(left, 0.02))
+        yield left
     raise Halted

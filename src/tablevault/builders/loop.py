@@ -3,26 +3,18 @@
 import asyncio
 import inspect
 import threading
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from tablevault.builders.context import CURRENT, CallContext, Halted, current_call
-
-_POLL = 0.05
+from tablevault.builders.context import CURRENT, in_call, time_left
 
 
 async def wait_async(seconds: float) -> None:
     """As `context.wait`, for an async call."""
-    is_halting = current_call("wait").is_halting
-    deadline = time.monotonic() + seconds
-    while not is_halting():
-        if (left := deadline - time.monotonic()) <= 0:
-            return
-        await asyncio.sleep(min(left, _POLL))
-    raise Halted
+    for left in time_left(seconds):
+        await asyncio.sleep(min(left, 0.05))
 
 
 class Loop:
@@ -36,11 +28,7 @@ class Loop:
 
     def blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` with any awaitable that it gives awaited, and any async generator made plain."""
-
-        def call(**arguments: Any) -> Any:
-            return self.awaited(function(**arguments))
-
-        return call
+        return lambda **arguments: self.awaited(function(**arguments))
 
     def awaited(self, result: Any) -> Any:
         if type(result) is str:
@@ -51,9 +39,8 @@ class Loop:
 
     async def awaited_apart(self, work: Coroutine[Any, Any, Any]) -> Any:
         """For a task of another loop. The work goes on if that task is cancelled."""
-        return await asyncio.shield(
-            asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._started()))
-        )
+        future = asyncio.run_coroutine_threadsafe(work, self._started())
+        return await asyncio.shield(asyncio.wrap_future(future))
 
     def _await(self, awaitable: Awaitable[Any]) -> Any:
         # A bare lock wakes the caller sooner than a future, whose result takes another turn of the loop.
@@ -107,18 +94,10 @@ def carry_calls_into_threads() -> None:
 
     def start_in_call(thread: threading.Thread) -> None:
         if (context := CURRENT.get()) and not thread.name.startswith(("tablevault", "ThreadPoolExecutor")):
-            thread.run = partial(in_call, context, thread.run)  # type: ignore[method-assign]
+            thread.run = in_call(context)(thread.run)  # type: ignore[method-assign]
         start(thread)
 
     def submit_in_call(pool: ThreadPoolExecutor, function: Any, /, *items: Any, **named: Any) -> Any:
-        return submit(pool, in_call, CURRENT.get(), partial(function, *items, **named))
+        return submit(pool, in_call(CURRENT.get())(partial(function, *items, **named)))
 
     threading.Thread.start, ThreadPoolExecutor.submit = start_in_call, submit_in_call  # type: ignore[method-assign,assignment]
-
-
-def in_call(context: CallContext | None, work: Callable[[], Any]) -> Any:
-    token = CURRENT.set(context)
-    try:
-        return work()
-    finally:
-        CURRENT.reset(token)

@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -43,22 +43,11 @@ _CREDENTIAL_FILE = re.compile(
     r"(.*[_.-])?(api_?key|token|secrets?|credentials?)(\.\w+)?|.*\.(pem|key)|\.netrc", re.I
 )
 _NOT_DATA = {"site-packages", "dist-packages", "__pycache__", ".cache", "Caches"}
-_SYSTEM = (
-    "/proc",
-    "/sys",
-    "/etc",
-    "/run",
-    "/lib",
-    "/usr/lib",
-    "/usr/share",
-    "/usr/local/lib",
-    "/System",
-    "/Library",
-)
+_SYSTEM = ("/proc", "/sys", "/etc", "/run", "/System", "/Library")
+_LIBRARIES = ("/lib", "/usr/lib", "/usr/share", "/usr/local/lib")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_INSTALLED = tuple(
-    {sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")}
-)
+_INSTALLED = {sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")}
+_NOT_USERS_CODE = (*_INSTALLED, "<frozen")
 _LOADERS = ("importlib", "linecache", "zipimport")
 """The modules that open source files, which count as code."""
 _SETTLED = 2 * 10**9
@@ -86,10 +75,8 @@ class OutsideReads:
 
     def __init__(self, project: str, vault: str | None) -> None:
         self._project, self._lock = project, threading.Lock()
-        own = [vault, sys.prefix, sys.base_prefix, os.environ.get("SYSTEMROOT"), *_SYSTEM]
-        skipped = (
-            os.path.join(each, "") for each in own if each and (each is vault or not _is_in(project, each))
-        )
+        system = [sys.prefix, sys.base_prefix, os.environ.get("SYSTEMROOT"), *_SYSTEM, *_LIBRARIES]
+        skipped = (os.path.join(each, "") for each in system if each and not _is_in(project, each))
         self._skipped = (*skipped, *_INSTALLED, _PACKAGE, os.path.join(os.path.expanduser("~"), "."))
         self._vault = os.path.join(vault or "\0", "")
         self.sites: dict[Site, _SiteReads] = {}
@@ -123,34 +110,28 @@ class OutsideReads:
             self._written.add(arguments)
         elif arguments not in self._written and (read := _file_read(path, arguments)):
             self._seen.add(arguments)
-            self.add(
-                context,
-                read,
-                site,
-                [stored, path, name, name.partition(".")[0], *re.split(r"[\W_]+", stored)],
-            )
+            words = [stored, path, name, name.partition(".")[0], *re.split(r"[\W_]+", stored)]
+            self.add(context, read, site, words)
 
     def add(self, context: CallContext, read: RecordedRead, site: Site, words: Iterable[str] = ()) -> None:
-        if (report := context.report).sites is None:
-            report.sites = Counter()
+        """If one of the call's arguments is among `words`, the read is taken to be named for it."""
+        report = context.report
         report.reads.append(read)
-        report.sites[site] += 1
+        count = report.sites[site] = report.sites.get(site, 0) + 1
         value = next(iter(_values(context) & set(words)), None)
         with self._lock:
             known = self.sites.setdefault(site, _SiteReads())
-            known.most, known.calls = (
-                max(known.most, report.sites[site]),
-                known.calls + (report.sites[site] == 1),
-            )
+            known.most = max(known.most, count)
+            known.calls += 1 if count == 1 else 0
             known.by_value.setdefault(value, {})[read] = None
 
     def finish(self, context: CallContext) -> None:
         """Give a call that has ended the reads that it skipped, and take away those of what calls wrote."""
-        made = (context.pending and context.pending.sites) or Counter()
+        made = context.pending.sites if context.pending else {}
         reads = context.pending.reads if context.pending else []
         with self._lock:
             for site, known in self.sites.items():
-                if made[site] < known.most:
+                if made.get(site, 0) < known.most:
                     values = [None, *_values(context)] if known.calls > 1 else list(known.by_value)
                     reads += [read for value in values for read in known.by_value.get(value, ())]
         for read in reads:  # a database is opened alike for reading and for writing
@@ -177,7 +158,7 @@ def name_of(read: RecordedRead) -> str:
 
 
 def outside_reads(origins: Origins, segment_path: Callable[[str], Path]) -> set[RecordedRead]:
-    """Of some calls."""
+    """The files and variables that the calls in `origins` read."""
     found = set[RecordedRead]()
     for name, rows in origins.rows_by_segment().items():
         texts = read_calls(segment_path(name), np.unique(origins.number[rows]), ["reads"])["reads"]
@@ -212,9 +193,8 @@ def _file_read(path: str, arguments: str) -> RecordedRead | None:
     if os.path.exists(path) and not os.path.isfile(path):
         return None
     stamp = _stamp(path)
-    return RecordedRead(
-        FILE, arguments, (_digest if stamp else _digest.__wrapped__)(path, stamp), stamp=stamp
-    )
+    digest = _digest if stamp else _digest.__wrapped__  # with no stamp, the cache cannot tell an edit
+    return RecordedRead(FILE, arguments, digest(path, stamp), stamp=stamp)
 
 
 @lru_cache(maxsize=4096)
@@ -224,18 +204,14 @@ def _digest(path: str, stamp: str) -> str:
             lines = Path(path).read_text("latin-1").splitlines()
             return hashing.digest([each for each in lines if not _is_credential(*each.partition("=")[::2])])
         log = f"{path}-wal"  # where SQLite keeps its latest changes
-        return disk.checksum(path) + (
-            disk.checksum(log) if os.path.isfile(log) and os.path.getsize(log) else ""
-        )
+        has_log = os.path.isfile(log) and os.path.getsize(log)
+        return disk.checksum(path) + (disk.checksum(log) if has_log else "")
     except OSError:
         return "unreadable"
 
 
-def _is_credential(name: str, value: str | None) -> bool:
-    return bool(
-        _CREDENTIAL.search(name.replace("_", " "))
-        or ("://" in (value or "") and _CREDENTIAL.search(value or ""))
-    )
+def _is_credential(name: str, value: str) -> bool:
+    return bool(_CREDENTIAL.search(name.replace("_", " ")) or ("://" in value and _CREDENTIAL.search(value)))
 
 
 _IMPORTING: ContextVar[CallContext | None] = ContextVar("tablevault_importing", default=None)
@@ -248,7 +224,7 @@ def _site(frame: FrameType | None) -> Site:
     """Empty unless the nearest caller that is no installed package is the user's code."""
     lines = []
     while frame and not (path := frame.f_code.co_filename).startswith(_PACKAGE):
-        if not (path.startswith((*_INSTALLED, "<frozen")) or "site-packages" in path):
+        if not (path.startswith(_NOT_USERS_CODE) or "site-packages" in path):
             lines.append((frame.f_code, frame.f_lineno))
         elif not lines and str(frame.f_globals.get("__name__")).partition(".")[0] in _LOADERS:
             break
@@ -264,10 +240,8 @@ def _on_event(event: str, given: tuple[Any, ...]) -> None:
         return
     writes = given[2] & (os.O_WRONLY | os.O_RDWR) if event == "open" else event.startswith("os.")
     for each in given[: 2 if event == "os.rename" else 1]:
-        if isinstance(each, str | bytes | os.PathLike) and (path := os.fsdecode(each)) not in (
-            "",
-            ":memory:",
-        ):
+        path = os.fsdecode(each) if isinstance(each, str | bytes | os.PathLike) else ""
+        if path not in ("", ":memory:"):
             if event == "sqlite3.connect" and path.startswith("file:"):
                 path = re.sub(r"^/(?=\w:)", "", unquote(urlsplit(path).path))
             with suppress(OSError, ValueError):
@@ -307,12 +281,11 @@ def _on_variable(context: CallContext, name: str, value: str | None) -> None:
     while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
         frame = frame.f_back
     is_own = name.startswith("TABLEVAULT_") or (name in _SET_BY_CODE and _SET_BY_CODE[name] == value)
-    site = () if is_own or _is_credential(name, value) else _site(frame)
+    site = () if is_own or _is_credential(name, value or "") else _site(frame)
     # What installed packages read, such as proxies and the locale, is seldom the same on two machines.
     if context.outside and frame and site and site[0][0] is frame.f_code:
-        context.outside.add(
-            context, RecordedRead(VARIABLE, _arguments("name", name), hashing.digest(value)), site
-        )
+        read = RecordedRead(VARIABLE, _arguments("name", name), hashing.digest(value))
+        context.outside.add(context, read, site)
 
 
 @cache

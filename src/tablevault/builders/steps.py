@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 from tablevault.builders.attempt import Fault, Outcome, attempt, attempt_async
-from tablevault.builders.context import CURRENT, CallContext, CallError, Halted, Report, current_call
+from tablevault.builders.context import CURRENT, CallContext, CallError, Halted, Report, current_call, in_call
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.builders.python.own_packages import find_own_packages
 from tablevault.builders.spec import Estimate, Setup
@@ -68,8 +68,6 @@ class PendingStep:
         digest, number = hashing.digest([parent.path, what]), 0
         with _LOCK:
             self._report = report = parent.report
-            if report.taken is None:
-                report.taken, report.steps, report.running = set(), [], set()
             while (digest, number) in report.taken:
                 number += 1
             self._place = (digest, number)
@@ -81,7 +79,6 @@ class PendingStep:
             self._add(self.found.origin, self.found.reads)
 
     def _add(self, origin: Origin, reads: Sequence[RecordedRead]) -> None:
-        assert self._report.steps is not None
         self._report.steps.append(origin)
         self._report.reads += reads
 
@@ -108,16 +105,14 @@ class PendingStep:
         while not self.log.start(self._key, estimate):
             await asyncio.sleep(_POLL)
         with self._running(detail) as context:
-            return self._finish(
-                await attempt_async(lambda **_: work(), dict(context.arguments), None, context)
-            )
+            outcome = await attempt_async(lambda **_: work(), dict(context.arguments), None, context)
+            return self._finish(outcome)
 
     def hold(self) -> Callable[[], None]:
         """The call does not end until the function that this gives is called."""
-        running, token = self._report.running, object()
-        assert running is not None
-        running.add(token)
-        return partial(running.discard, token)
+        token = object()
+        self._report.running.add(token)
+        return partial(self._report.running.discard, token)
 
     @contextmanager
     def _running(self, detail: Mapping[str, Any]) -> Iterator[CallContext]:
@@ -128,11 +123,11 @@ class PendingStep:
             context.outside = None
         else:
             context.path = hashing.digest([parent.path, self._label, self._place[1]])
-        token, release = CURRENT.set(context), self.hold()
+        release = self.hold()
         try:
-            yield context
+            with in_call(context):
+                yield context
         finally:
-            CURRENT.reset(token)
             release()
 
     def _finish(self, outcome: Outcome | None) -> Any:
@@ -145,7 +140,6 @@ class PendingStep:
         self._add(self.log.finish(self._key, outcome), report.reads)
         if isinstance(result, bytes):
             return tagged.decode(result)
-        assert self._report.taken is not None
         self._report.taken.discard(self._place)  # so that another try is the same step
         raise raised or CallError(f"a step failed: {result.message}", "fail_row")
 
@@ -175,14 +169,11 @@ def is_in_run() -> bool:
 def unrecorded() -> Iterator[None]:
     """Outside a run: let the block make steps, of which nothing is kept. Raises `ExecutionError`."""
     setup = Setup({}, os.getcwd())
-    token = CURRENT.set(CallContext(None, None, bool, setup=setup, log=_Unrecorded()))
     try:
-        with setup.cleanup:
+        with in_call(CallContext(None, None, bool, setup=setup, log=_Unrecorded())), setup.cleanup:
             yield
     except CallError as error:
         raise ExecutionError(str(error)) from None
-    finally:
-        CURRENT.reset(token)
 
 
 def step(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -194,9 +185,8 @@ def step(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """
     if not is_in_run():
         return function(*args, **kwargs)
-    return cast(
-        T, function_step(function, partial(function, *args, **kwargs), dict(enumerate(args, 1)) | kwargs)
-    )
+    arguments = dict(enumerate(args, 1)) | kwargs
+    return cast(T, function_step(function, partial(function, *args, **kwargs), arguments))
 
 
 def function_step(function: Callable[..., Any], work: Callable[[], Any], arguments: Mapping[Any, Any]) -> Any:
@@ -232,12 +222,10 @@ def _content(value: Any, *, strict: bool = False, within: tuple[int, ...] = ()) 
             with suppress(ValueError):  # it has no value yet
                 held.append(inner(cell.cell_contents, strict=False))
         return [code or value.__module__, value.__qualname__, held]
-    if type(value) in (list, tuple, dict):
-        return (
-            [[repr(k), inner(v)] for k, v in value.items()]
-            if type(value) is dict
-            else list(map(inner, value))
-        )
+    if type(value) is dict:
+        return [[repr(key), inner(each)] for key, each in value.items()]
+    if type(value) in (list, tuple):
+        return list(map(inner, value))
     try:
         if is_table(value):
             return [[name, column.digest] for name, column in to_frame(value).columns.items()]
@@ -253,17 +241,18 @@ def _content(value: Any, *, strict: bool = False, within: tuple[int, ...] = ()) 
 def _code_of(defined: Any) -> str | None:
     """A hash of the user's code that a function or class reaches. None for one that is installed."""
     setup: Setup = current_call("step").setup
-    place = (str(defined.__module__), defined.__qualname__, getattr(defined, "__code__", None))
+    module, qualified = str(defined.__module__), defined.__qualname__
+    place = (module, qualified, getattr(defined, "__code__", None))
     if place not in setup.fingerprints:
-        name, facts, imports = place[0].rpartition(".")[2], list[Any](), [place[0]]
-        if setup.loader.has(place[0]):
+        name, facts, imports = module.rpartition(".")[2], list[Any](), [module]
+        if setup.loader.has(module):
             try:
-                traced = fingerprint(setup.modules, name, place[1].partition(".")[0])
+                traced = fingerprint(setup.modules, name, qualified.partition(".")[0])
                 facts, imports = [traced.digest], list(traced.reached_imports)
             except BuilderError:  # it has no name in its module, so all of that counts
                 facts, imports = [setup.modules[name]], []
-            with suppress(OSError, TypeError):  # lambdas have one name between them
-                facts += [inspect.getsource(defined)] if "<lambda>" in place[1] else []
+            with suppress(OSError, TypeError):  # all lambdas have the same name
+                facts += [inspect.getsource(defined)] if "<lambda>" in qualified else []
         if packages := find_own_packages(imports):
             facts.append(packages.digest)
         setup.fingerprints[place] = hashing.digest(facts) if facts else None
