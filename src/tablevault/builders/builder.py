@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, product
+from itertools import islice, product, starmap
 from typing import Any
 
 from pydantic import ValidationError
@@ -47,6 +47,8 @@ from tablevault.values.text import as_json, shorten
 
 INDEX_PREFIX = "gen_"
 _MOST_SPELLINGS = 64
+_WHOLE = ("dataframe", "generator")
+"""The return types with which one call makes every row."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ class Builder:
     @property
     def is_whole(self) -> bool:
         """Whether one call makes every row."""
-        return self.return_type in ("dataframe", "generator")
+        return self.return_type in _WHOLE
 
     @property
     def is_free(self) -> bool:
@@ -147,16 +149,13 @@ class Builder:
     def equivalent_pools(self, table_id: str, columns: Sequence[str]) -> list[str]:
         """Its pool, its earlier ones, and those with `0` written as `0.0` or the reverse."""
         spellings = [plain(each) for each in (self.spec.fingerprint(), *self.spec.earlier_fingerprints())]
-        if loose := self.spec.json_fields:
-            options = (
-                [
-                    [[name, each] for each in (_spellings(value) if name in loose else [value])]
-                    for name, value in fields
-                ]
-                for fields in spellings
-            )
-            spellings = [list(each) for choices in options for each in product(*choices)]
+        if self.spec.json_fields:
+            choices = (starmap(self._field_spellings, fields) for fields in spellings)
+            spellings = [list(each) for fields in choices for each in product(*fields)]
         return [self._pool(table_id, columns, each) for each in spellings]
+
+    def _field_spellings(self, name: str, value: Any) -> list[list[Any]]:
+        return [[name, each] for each in (_spellings(value) if name in self.spec.json_fields else [value])]
 
     def _pool(self, table_id: str, columns: Sequence[str], fields: Any) -> str:
         kind = "function" if self.code else self.spec.builder_type
@@ -209,10 +208,14 @@ def located_query(file: BuilderFile) -> Iterator[None]:
         raise file.error(str(error), "query", kind=type(error)) from None
 
 
-def is_index_file(file: BuilderFile) -> bool:
+def type_of(file: BuilderFile) -> type[BuilderSpec]:
+    """The builder type that a file names, or the base class if it names none."""
     with located(file):
-        kind = builder_type(file.fields["builder_type"]) if "builder_type" in file.fields else BuilderSpec
-    return issubclass(kind, IndexBuilder | SQLBuilder) or file.name.startswith(INDEX_PREFIX)
+        return builder_type(file.fields["builder_type"]) if "builder_type" in file.fields else BuilderSpec
+
+
+def is_index_file(file: BuilderFile) -> bool:
+    return issubclass(type_of(file), IndexBuilder | SQLBuilder) or file.name.startswith(INDEX_PREFIX)
 
 
 def load_builder(
@@ -223,8 +226,7 @@ def load_builder(
         typo = next((key for key in file.fields if nearest(key, ["builder_type"])), None)
         hint = f' (is "{typo}" meant?)' if typo else ""
         raise file.error(f'the field "builder_type" is missing{hint}', typo or "")
-    with located(file):
-        kind = builder_type(file.fields["builder_type"])
+    kind = type_of(file)
     fields, uses = _resolve_fields(file, kind, resolver)
     try:
         spec = kind.model_validate(fields)
@@ -259,7 +261,7 @@ def load_builder(
         return_type = _return_type(spec, inputs, when, is_index)
         _check_columns(spec, is_index)
     cache = "never" if code and code.reads_files else spec.cache or ("never" if is_index else "row")
-    if spec.keep_answers and (query or (return_type in ("dataframe", "generator") and not is_index)):
+    if spec.keep_answers and (query or (return_type in _WHOLE and not is_index)):
         raise file.error("keep_answers needs a call for each row", "keep_answers")
     with located(file, *FEATURES):
         cascade = _load_cascade(spec, inputs, cache)
@@ -329,10 +331,8 @@ def _field_error(file: BuilderFile, error: ValidationError) -> Exception:
         place = ("n_threads",)
     wanted = problem["msg"].replace("Input should", "it must").replace("List should", "it must")
     hint = "; put it in quotes" if problem["type"] == "string_type" and problem["input"] is not None else ""
-    return file.error(
-        f"{place[0] if place else 'a field'} has the value {shorten(problem['input'])}, but {wanted}{hint}",
-        *place,
-    )
+    name = place[0] if place else "a field"
+    return file.error(f"{name} has the value {shorten(problem['input'])}, but {wanted}{hint}", *place)
 
 
 def _return_type(spec: BuilderSpec, inputs: list[Input], when: Input | None, is_index: bool) -> ReturnType:
@@ -353,18 +353,15 @@ def _return_type(spec: BuilderSpec, inputs: list[Input], when: Input | None, is_
             raise FieldError("an index builder's return_type is dataframe or generator", "return_type")
         return "generator" if spec.call_type(False) == "generator" else "dataframe"
     return_type = spec.call_type(bool(varying or when))
-    if when and return_type in ("dataframe", "generator"):
-        raise FieldError(
-            f"when needs a call for each row, but return_type {return_type} is one for all", "when"
-        )
-    if varying and return_type in ("dataframe", "generator"):
+    if when and return_type in _WHOLE:
+        message = f"when needs a call for each row, but return_type {return_type} is one for all"
+        raise FieldError(message, "when")
+    if varying and return_type in _WHOLE:
         message = f"it depends on the current row, but return_type {return_type} is one call for all rows"
         raise FieldError(f"{varying[0].name}: {message}; use row-wise or batch", *varying[0].place)
     if return_type == "batch" and not varying:
-        raise FieldError(
-            "a batch needs an input that depends on the current row, such as <<docs.text[self.key]>>",
-            "return_type",
-        )
+        message = "a batch needs an input that depends on the current row, such as <<docs.text[self.key]>>"
+        raise FieldError(message, "return_type")
     return return_type
 
 
@@ -397,24 +394,21 @@ def only_index(builders: list[Builder], label: str) -> Builder:
     indexes = [builder for builder in builders if builder.is_index]
     if not indexes:
         raise BuilderError(f"{label} has no index builder; add a file with builder_type: IndexBuilder")
-    if len(indexes) > 1:
-        raise indexes[1].file.error(
-            f"{indexes[0].name}.yaml is the index builder already; keep one", "builder_type"
+    index, *others = indexes
+    if others:
+        raise others[0].file.error(
+            f"{index.name}.yaml is the index builder already; keep one", "builder_type"
         )
-    if indexes[0].columns == [ALL_COLUMNS] and len(builders) > 1:
-        raise indexes[0].file.error(
-            f'list the columns in place of "{ALL_COLUMNS}", so that other builders can use them',
-            "changed_columns",
-        )
+    if index.columns == [ALL_COLUMNS] and len(builders) > 1:
+        message = f'list the columns in place of "{ALL_COLUMNS}", so that other builders can use them'
+        raise index.file.error(message, "changed_columns")
     makers: dict[str, str] = {}
     for builder in builders:
         for name in builder.columns:
             if makers.setdefault(name, builder.name) != builder.name:
-                raise builder.file.error(
-                    f'column "{name}" is made by {makers[name]}.yaml too; each column has one builder',
-                    "changed_columns",
-                )
-    return indexes[0]
+                message = f'column "{name}" is made by {makers[name]}.yaml too; each column has one builder'
+                raise builder.file.error(message, "changed_columns")
+    return index
 
 
 def _load_cascade(spec: BuilderSpec, inputs: list[Input], cache: Cache) -> Cascade | None:

@@ -38,6 +38,7 @@ _DEFAULT_READERS = {
 }
 """The reader of a builder that named none, by the fingerprint that its function had."""
 _REASONING = r"^\s*(<think>|<thought>|\[THINK\]|<\|channel\|>)"
+_ENCODING_DOUBT = 'the encoding of {} (if its stored text is right, ingest it with encoding="cp1252" first)'
 _MISREAD_MARKUP = re.compile(
     rb"<\w[^<>]{0,999}\shidden[\s=/>]|display\s*:\s*none|8859-8-i|windows-874|gb2312|ks_c_5601|s(?:hift_)?jis",
     re.I,
@@ -103,9 +104,8 @@ def find_misreading(store: Store, instance: Instance, builder: BuilderInfo) -> M
     is_reader_1 = (arguments.get("reader") or _DEFAULT_READERS[builder.code.fingerprint]) != 2
     try:
         if builder.code.module == "documents":
-            causes = _in_documents(
-                _documents(store, instance, builder, arguments.get("document")), is_reader_1
-            )
+            paths = _documents(store, instance, builder, arguments.get("document"))
+            causes = _in_documents(paths, is_reader_1)
         else:
             causes = _in_table_files(instance, builder, arguments.get("options"), is_reader_1)
         cause = next(causes, None)
@@ -150,9 +150,8 @@ def _documents(store: Store, instance: Instance, builder: BuilderInfo, written: 
         # A key, such as file_name, is among the columns that an edge read to find the row.
         names = [each.name for each in source.artifact_columns if each.name in edge.columns]
         for name in names or edge.columns.keys() & source.info.columns.keys():
-            yield from (
-                cell.path if type(cell) is Artifact else cell for cell in source.column(name).values()
-            )
+            for cell in source.column(name).values():
+                yield cell.path if type(cell) is Artifact else cell
     if not edges:
         yield written
 
@@ -162,7 +161,7 @@ def _in_documents(paths: Iterator[Any], is_reader_1: bool) -> Iterator[str]:
         if is_reader_1 and path.suffix.lower() in PARSED_SUFFIXES:
             yield f"documents such as {path.name} (it read 10³ as 103, and slides as null)"
         elif has_misread_encoding(str(path)):
-            yield _encoding_doubt(path)
+            yield _ENCODING_DOUBT.format(path.name)
         elif has_misread_markup(str(path)):
             yield f"the hidden text or the charset of {path.name}"
 
@@ -183,7 +182,7 @@ def _in_table_files(
             if format == "excel" and is_reader_1:
                 yield f"the merged cells of {path.name}"
             elif is_decoded and _has_other_encoding(path):
-                yield _encoding_doubt(path)
+                yield _ENCODING_DOUBT.format(path.name)
 
 
 def _has_other_encoding(path: Path) -> bool:
@@ -194,12 +193,6 @@ def _has_other_encoding(path: Path) -> bool:
     except ArgumentError:
         return False
     return encoding is not None and not encoding.startswith(("utf", "cp1252"))
-
-
-def _encoding_doubt(path: Path) -> str:
-    return (
-        f'the encoding of {path.name} (if its stored text is right, ingest it with encoding="cp1252" first)'
-    )
 
 
 def wrong_answers(store: Store, instance: Instance, builder: BuilderInfo) -> Iterator[str]:
@@ -218,8 +211,6 @@ def wrong_answers(store: Store, instance: Instance, builder: BuilderInfo) -> Ite
                 yield f"an earlier release sent the path of {edge.reference}, and not the file"
     info = instance.info.columns.get(builder.columns[0])
     if info and "string" in info.type and not builder.settings.keys() & {"choices", "schema"}:
-        starts = (
-            pc.match_substring_regex(each.array, _REASONING) for each in instance.stored(info.name).slices()
-        )
-        if any(pc.any(each).as_py() for each in starts):
+        slices = instance.stored(info.name).slices()
+        if any(pc.any(pc.match_substring_regex(each.array, _REASONING)).as_py() for each in slices):
             yield f"an earlier release left a model's reasoning in {info.name}"

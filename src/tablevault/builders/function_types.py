@@ -164,16 +164,16 @@ class ColumnBuilder(BuilderSpec):
         if not any(each.kind is each.VAR_KEYWORD for each in parameters):
             for name in given:
                 if name not in named:
-                    raise FieldError(
-                        f'{shown} takes no argument "{name}".{suggest(name, named)}', "arguments", name
-                    )
-        for each in parameters if inner is signature else ():  # a decorator may supply arguments
-            if each.name in named and each.default is each.empty and each.name not in given:
-                raise FieldError(
-                    f'{shown} needs the argument "{each.name}"; add it to arguments, or name it '
-                    f"for a column of this row.{suggest(each.name, columns)}",
-                    "arguments",
-                )
+                    hint = suggest(name, named)
+                    raise FieldError(f'{shown} takes no argument "{name}".{hint}', "arguments", name)
+        required = (each.name for each in parameters if each.default is each.empty)
+        missing = [name for name in required if name in named and name not in given]
+        if missing and inner is signature:  # otherwise a decorator may supply them
+            raise FieldError(
+                f'{shown} needs the argument "{missing[0]}"; add it to arguments, or name it '
+                f"for a column of this row.{suggest(missing[0], columns)}",
+                "arguments",
+            )
         leading = [(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_ONLY]
         if not leading:
             return function

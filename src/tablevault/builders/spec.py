@@ -68,7 +68,7 @@ def split_off(value: Any, key: str | None) -> tuple[Any, dict[str, Any]]:
     return {name: each for name, each in value.items() if name != key}, {key: value[key]}
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -78,7 +78,7 @@ def _no_bool(value: Any) -> Any:
     return value
 
 
-Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)]
 Count = Annotated[int, BeforeValidator(_no_bool)]
 
 

@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from tablevault.builders.builder import located
+from tablevault.builders.builder import located, type_of
 from tablevault.builders.function_types import ColumnBuilder, find_built_in
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import outside_references, quote
-from tablevault.builders.registry import builder_type
-from tablevault.builders.spec import FEATURES, BuilderSpec, FieldError
+from tablevault.builders.spec import FEATURES, FieldError, as_list
 from tablevault.errors import NotFoundError, nearest, suggest
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.store.names import split_selector
@@ -45,9 +44,8 @@ class ThisRow:
 
     @property
     def names(self) -> list[str]:
-        return list(
-            dict.fromkeys([*self.own, *(name for each in self.sources.values() for name in each.names)])
-        )
+        shared = (name for source in self.sources.values() for name in source.names)
+        return list(dict.fromkeys([*self.own, *shared]))
 
     def reference(self, name: str) -> str | None:
         """None if there is no such column. Raises `FieldError` if several tables have it."""
@@ -83,9 +81,8 @@ class ThisRow:
             with suppress(NotFoundError):
                 source = self.find(*split_selector(table))
                 if column not in source.names:
-                    raise FieldError(
-                        f'table "{source.name}" has no column "{column}".{suggest(column, source.names)}'
-                    )
+                    hint = suggest(column, source.names)
+                    raise FieldError(f'table "{source.name}" has no column "{column}".{hint}')
                 return f"<<{table}.{quote(column)}[{self.row}]>>"
         if re.fullmatch(r"(\w+\.)?\w+", name):
             self._refuse_if_near(found[0], column or name)
@@ -102,9 +99,7 @@ class ThisRow:
 
 def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str]) -> BuilderFile:
     """The builder with references in place of its shorthand."""
-    fields, changed = file.fields, {}
-    with located(file):
-        kind = builder_type(fields["builder_type"]) if "builder_type" in fields else BuilderSpec
+    fields, kind, changed = file.fields, type_of(file), {}
     for name in fields.keys() & {"when", "validate_with", *kind.shorthand_fields}:
         with located(file, name):
             changed[name] = row.written_out(fields[name])
@@ -113,10 +108,8 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
             changed["cascade"] = {**cascade, "features": row.written_out(cascade["features"])}
     if issubclass(kind, ColumnBuilder) and isinstance(arguments := fields.get("arguments") or {}, dict):
         given = {*arguments, *(fields.get("resources") or ())}
-        module, function = (
-            str(fields.get("code_module")).removesuffix(".py"),
-            str(fields.get("python_function")),
-        )
+        module = str(fields.get("code_module")).removesuffix(".py")
+        function = str(fields.get("python_function"))
         needed = fields.get("cells") or _needed_by(module, function, fields.get("is_custom"), modules)
         with located(file, "arguments"):
             cells = {name: row.reference(name) for name in needed if name not in given}
@@ -126,20 +119,17 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
     if isinstance(taken := changed.get("validate_with"), dict):  # loading the validator names what is missing
         changed["validate_with"] = {name: cell for name, cell in taken.items() if cell != f"{{{name}}}"}
     if isinstance(validators := fields.get("validate"), str | list) and "validate_with" not in fields:
-        named = (
-            str(each).rpartition(".")
-            for each in ([validators] if isinstance(validators, str) else validators)
-        )
-        needed = [
-            name for module, _, function in named for name in _needed_by(module, function, True, modules)[1:]
-        ]
+        needed = []
+        for each in as_list(validators):
+            module, _, function = str(each).rpartition(".")
+            needed += _needed_by(module, function, True, modules)[1:]
         changed["validate_with"] = {name: cell for name in needed if (cell := row.reference(name))} or None
     changed = {name: value for name, value in changed.items() if value != fields.get(name)}
     return replace(file, fields={**fields, **changed}, written_out=changed)
 
 
 def required_parameters(function: Callable[..., Any]) -> list[str]:
-    """The names of those that have no default."""
+    """The names of the parameters that have no default."""
     with suppress(TypeError, ValueError):  # some functions written in C have no signature
         parameters = inspect.signature(function).parameters.values()
         named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
@@ -154,11 +144,10 @@ def _needed_by(module: str, function: str, is_custom: bool | None, modules: Mapp
     with suppress(SyntaxError, ValueError, RecursionError):  # checking the builder says what is wrong
         for node in reversed(_parsed(modules.get(module, "")).body):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == function:
-                leading, taken = [*node.args.posonlyargs, *node.args.args], node.args
-                by_name = (
-                    each for each, has in zip(taken.kwonlyargs, taken.kw_defaults, strict=True) if not has
-                )
-                return [each.arg for each in (*leading[: len(leading) - len(taken.defaults)], *by_name)]
+                leading = [each.arg for each in (*node.args.posonlyargs, *node.args.args)]
+                keywords = zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)
+                by_name = [each.arg for each, default in keywords if not default]
+                return leading[: len(leading) - len(node.args.defaults)] + by_name
     return []
 
 
