@@ -92,8 +92,7 @@ def database(address: str, query: str, mode: str = "replace") -> Incoming:
     address = database_address(address)
     watched = Watched(builder="", path=address, checksum="", stamp="", query=query)
     with ExitStack() as cleanup:
-        columns = read_query(
-            address, query, cleanup.enter_context(tempfile.TemporaryFile(prefix="tablevault-"))
-        )
+        file = cleanup.enter_context(tempfile.TemporaryFile(prefix="tablevault-"))
+        columns = read_query(address, query, file)
         batch = Batch(lambda: columns, address, query=query)
         return Incoming([batch], check_mode(mode), watched, cleanup=cleanup.pop_all())

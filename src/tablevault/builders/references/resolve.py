@@ -326,15 +326,11 @@ class Resolver:
             return inner[-1].column(self._delivery)
 
         def equal(head: str | None, cells: Resolved) -> RowTest:
-            is_own_row = isinstance(cells, Cells) and cells.is_key_of(source, head)
-            is_own_key = (
-                isinstance(cells, Cells)
-                and cells.source is self.own
-                and cells.names[0] in cells.source.primary_key
-            )
-            return RowTest(
-                head, OWN_ROW if is_own_row else cells.column(self._delivery), is_own_key=is_own_key
-            )
+            if not isinstance(cells, Cells):
+                return RowTest(head, cells.column(self._delivery))
+            operand = OWN_ROW if cells.is_key_of(source, head) else cells.column(self._delivery)
+            is_own_key = cells.source is self.own and cells.names[0] in cells.source.primary_key
+            return RowTest(head, operand, is_own_key=is_own_key)
 
         tests = []
         for condition, head in zip(target.reference.conditions, target.heads, strict=True):

@@ -23,6 +23,7 @@ from tablevault.values.text import as_csv, as_lines, as_text
 
 FIRST = positions(1)
 _MANY = 128
+_READ_AHEAD = 256
 _MOST_IDENTIFIED = 1 << 18
 """Selections that overlap more than this, as cumulations do, are cheaper to hash."""
 _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
@@ -170,9 +171,6 @@ class Numbers(Resolved):
 
     def column(self, delivery: CallPlace) -> Column:
         return Column(pa.chunked_array([pa.array(self.numbers)]))
-
-
-_READ_AHEAD = 256
 
 
 class _Lookup(Resolved):

@@ -81,9 +81,8 @@ class Source:
 
     def require(self, name: str) -> None:
         if name not in self.names:
-            raise TableReferenceError(
-                f'table "{self.name}" has no column "{name}".{suggest(name, self.names)}'
-            )
+            hint = suggest(name, self.names)
+            raise TableReferenceError(f'table "{self.name}" has no column "{name}".{hint}')
 
     def stored(self, name: str) -> AnyColumn:
         """A finished column, whose cells are read only as they are asked for."""
@@ -236,8 +235,7 @@ def match(source: Source, tests: Sequence[RowTest], count: int) -> Matches:
     intervals = [_interval(source, test, count) for test in ranges or [RowTest(None)]]
     main, others = intervals[0], intervals[1:]
     for other in [other for other in others if other.column == main.column]:
-        low, high = np.maximum(main.low, other.low), np.minimum(main.high, other.high)
-        main = _Interval(main.column, main.ranks, main.size, low, high)
+        main = replace(main, low=np.maximum(main.low, other.low), high=np.minimum(main.high, other.high))
     others = [other for other in others if other.column != main.column]
     high = np.maximum(main.low, main.high)
     if not equal and main.column is None:
@@ -245,26 +243,19 @@ def match(source: Source, tests: Sequence[RowTest], count: int) -> Matches:
 
     names = list(equal)
     group = source.groups(names).find(list(equal.values())) if equal else np.zeros(1, np.int64)
-    for test in tests:  # a column that is tested twice must equal both values
-        if test.column is not None and test.equal is not None and test.equal is not equal[test.column]:
+    for test in tests:
+        if test.column is None or test.equal is None:
+            continue
+        if test.equal is not equal[test.column]:  # a column that is tested twice must equal both values
             again = source.groups(names).find(list({**equal, test.column: test.equal}.values()))
             group = np.where(group == again, group, -1)
-        if (
-            test.column
-            and test.equal is not None
-            and test.column not in source.primary_key
-            and not test.is_own_key
-        ):
+        if test.column and test.column not in source.primary_key and not test.is_own_key:
             group = np.where(test.equal.nulls(), -1, group)  # null equals null only in a key
     order, sort_keys = source.kept(("order", main.column, *names), lambda: _sort(source, names, main))
     base = group * (main.size + 1)
     starts, stops = np.searchsorted(sort_keys, base + main.low), np.searchsorted(sort_keys, base + high)
-    if (
-        names
-        and not source.primary_key
-        and any(test.is_own_key for test in tests)
-        and source.is_unique(names)
-    ):
+    by_own_key = any(test.is_own_key for test in tests)
+    if names and by_own_key and not source.primary_key and source.is_unique(names):
         stops = np.where(stops - starts > 1, starts, stops)  # one row is expected, and several have null
     return Matches(order, starts, stops, main.column is None, others)
 
@@ -298,9 +289,8 @@ def _match_by_key(source: Source, equal: dict[str, Column], count: int) -> Match
 def _is_same(cells: AnyColumn, given: Column) -> bool:
     spans = ((start, start + _COMPARED) for start in range(0, len(cells), _COMPARED))
     pairs = ((cells.sliced(*span), given.sliced(*span)) for span in spans)
-    return len(given) == len(cells) and all(
-        a.encoding == b.encoding and a.array.equals(b.array) for a, b in pairs
-    )
+    alike = (a.encoding == b.encoding and a.array.equals(b.array) for a, b in pairs)
+    return len(given) == len(cells) and all(alike)
 
 
 def _sort(source: Source, names: Sequence[str], by: _Interval) -> tuple[Rows, Rows]:
