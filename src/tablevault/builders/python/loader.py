@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import CodeType, ModuleType
 from typing import Any, Self
@@ -174,14 +174,6 @@ def _compile(name: str, source: str) -> CodeType:
     # since an error is usually printed after its execution has ended.
     linecache.cache[path] = (len(source), None, io.StringIO(source, newline=None).readlines(), path)
     return _with_file_name(code, path)
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """A code object, and all those inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
 
 
 def _with_file_name(code: CodeType, path: str) -> CodeType:

@@ -79,15 +79,13 @@ class CopyOrigin(msgspec.Struct):
 
 def edited_origin(module_text: str, working_directory: str) -> tuple[CopyOrigin, OwnPackages] | None:
     """The packages that a module was copied from, if they are here and have been edited since."""
+    comment = module_text.rpartition(_ORIGIN_MARK)[2].partition("\n")[0]
     try:
-        origin = msgspec.json.decode(
-            module_text.rpartition(_ORIGIN_MARK)[2].partition("\n")[0], type=CopyOrigin
-        )
+        origin = msgspec.json.decode(comment, type=CopyOrigin)
     except msgspec.DecodeError:  # It is no copy, or was edited by hand.
         return None
-    packages = find_own_packages(
-        origin.imports, [os.path.join(working_directory, each) for each in origin.folders]
-    )
+    folders = [os.path.join(working_directory, each) for each in origin.folders]
+    packages = find_own_packages(origin.imports, folders)
     return (origin, packages) if packages and packages.digest != origin.digest else None
 
 

@@ -1,9 +1,18 @@
-"""Captures a function: collects what it reaches, writes the module, and checks it by running it."""
+"""Captures a function: collects what it reaches, writes the module, and checks it by running it.
 
+A copy notes what it took from the user's own packages, so that it can be made again after an edit to them.
+For that the function is collected a second time, with imports in place of all that comes from them.
+"""
+
+import ast
 import functools
 import keyword
-from collections.abc import Callable, Collection, Mapping
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -11,15 +20,32 @@ import msgspec
 from tablevault.builders.python.capture.collector import Collector
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.computed import freeze, reads_on_import
+from tablevault.builders.python.capture.definition import Variable
 from tablevault.builders.python.capture.layout import (
+    ModuleItem,
     refuse_secret,
     write_module,
 )
-from tablevault.builders.python.capture.packages import origin_of
-from tablevault.builders.python.capture.script import check_copy, own_frames, user_modules
+from tablevault.builders.python.capture.script import (
+    CONTAINER_METHODS,
+    UserModule,
+    changes,
+    check_copy,
+    own_frames,
+    user_modules,
+)
 from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder
 from tablevault.builders.python.loader import ModuleLoader
-from tablevault.builders.python.own_packages import edited_origin, imported_afresh
+from tablevault.builders.python.own_packages import (
+    CopyOrigin,
+    OwnPackages,
+    edited_origin,
+    find_own_packages,
+    has_old_constants,
+    imported_afresh,
+)
+from tablevault.builders.python.statements import DottedPath, read_module
+from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
 
 
@@ -144,3 +170,117 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
             if not Comparison(pairs, collector.verified_code).same_inside(live, copies[copy_name]):
                 return copy_name
         return None
+
+
+class _Linker(Collector):
+    """Collects as `copied` did, but imports what the user's modules hold, where they can be imported."""
+
+    def __init__(self, copied: Collector, modules: Sequence[UserModule]) -> None:
+        super().__init__(copied.sources, copied.function, copied.keep_decorators, copied.postponed)
+        self.imports: set[str] = set()
+        self._modules = {id(module.namespace): module for module in modules}
+
+    def bind(self, variable: Variable, wanted: str, avoid: Set[str] = frozenset(), user: str = "") -> str:
+        value, identity = variable
+        if isinstance(identity, tuple) and identity[0] in self._modules and identity not in self._variables:
+            module, name = self._modules[identity[0]], identity[1]
+            if module.can_be_imported and name in module.namespace:
+                return self._link(module, name)
+            # The script may have it by `from package import name`.
+            starred = [(*path[:-1], name) for path in module.names.imported if path[-1] == "*"]
+            if link := self._first_link(value, [module.names.paths.get(name, (name,)), *starred]):
+                return self._remember(identity, self._alias(self._claim(wanted, value, avoid), link))
+        return super().bind(variable, wanted, avoid, user)
+
+    def _define(self, value: object, wanted: str) -> str | None:
+        path = (str(getattr(value, "__module__", "")), str(getattr(value, "__name__", "")))
+        return self._first_link(value, [path]) or super()._define(value, wanted)
+
+    def _first_link(self, value: object, paths: list[DottedPath]) -> str | None:
+        importable = {module.name: module for module in self._modules.values() if module.can_be_imported}
+        for *home, name in paths:
+            if (module := importable.get(".".join(home))) and module.namespace.get(name, self) is value:
+                return self._link(module, name)
+        return None
+
+    def _link(self, module: UserModule, name: str) -> str:
+        alias = f"own_{module.name.replace('.', '_')}"
+        self.imports.add(module.name)
+        self.items.append(ModuleItem(alias, f"import {module.name} as {alias}", "import"))
+        return f"{alias}.{name}"
+
+
+def origin_of(
+    function: Callable[..., object], copied: Collector, modules: Sequence[UserModule]
+) -> CopyOrigin | None:
+    """None if all of the copy is from the script: `__main__`, and the modules that are being imported."""
+    followed = {id(each.namespace): each for each in modules if each.can_be_imported}
+    if not followed:
+        return None
+    linker, source = _Linker(copied, modules), None
+    with suppress(BuilderError, SyntaxError):
+        linker.collect(function)
+        if copied.frozen.isdisjoint(linker.originals):
+            source = write_module(linker.items, linker.postponed)
+    # What a package made for the script, a closure or a value, cannot be imported from it.
+    definers = (followed[key] for key in map(id, linker.namespaces) if key in followed)
+    made = {module.name for module in definers if not module.running}
+    made |= _computed_from(modules, {item.name for item in linker.items})
+    if (packages := find_own_packages(linker.imports | made)) is None:
+        return None
+    is_changed = _is_changed_by(modules, packages, copied.items)
+    # The objects that were copied may be from before an edit. Then no digest describes them.
+    is_old = not is_changed and any(has_old_constants(*each) for each in packages.files.items())
+    imported = {id(getattr(sys.modules.get(each.name), "__dict__", None)) for each in followed.values()}
+    digest = "" if is_old or imported != followed.keys() else packages.digest
+    folders = list(packages.folders)
+    with suppress(ValueError):  # One is on another drive.
+        folders = [Path(os.path.relpath(folder)).as_posix() for folder in folders]
+    source = None if made or is_changed else source
+    return CopyOrigin(copied.function, sorted(linker.imports | made), folders, digest, source)
+
+
+def _computed_from(modules: Sequence[UserModule], wanted: Set[str]) -> set[str]:
+    """The imported names from which running code got the `wanted` values, as in `P = lib.prompt()`."""
+    own = {module.name for module in modules}
+    made_from: dict[str, set[str]] = defaultdict(set)
+    for module in (each for each in modules if each.running):
+        for name, value in (pair for node in module.nodes for pair in _assignments(node)):
+            for part in ast.walk(value):
+                made_from[name] |= made_from[getattr(part, "id", "")]
+                if (path := module.names.path_of(part)) and path[0] in own:
+                    made_from[name].add(".".join(path))
+    return {source for name in wanted for source in made_from[name]}
+
+
+def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    """Each name that a statement sets, with the expression that gives its value, or a function's default."""
+    if isinstance(node, Function):
+        return [(node.name, each) for each in (*node.args.defaults, *node.args.kw_defaults) if each]
+    if not isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign | ast.For):
+        return []
+    value = node.iter if isinstance(node, ast.For) else node.value
+    targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+    names = [each.id for target in targets for each in ast.walk(target) if isinstance(each, ast.Name)]
+    return [(name, value) for name in names] if value else []
+
+
+def _is_changed_by(
+    modules: Sequence[UserModule], packages: OwnPackages, copied: Sequence[ModuleItem]
+) -> bool:
+    """Whether the script sets something in the packages, or calls them and they can set a copied constant."""
+    tops, is_called = packages.names, False
+    for module in (each for each in modules if each.running or each.name not in packages.files):
+        if any(path[0] in tops for path, _ in changes(module.nodes, module.names)):
+            return True
+        called = [node.func for node in module.nodes if isinstance(node, ast.Call)]
+        called += [each for node in module.nodes for each in getattr(node, "decorator_list", ())]
+        is_called |= any(top in tops for node in called for top in module.names.path_of(node)[:1])
+        is_called |= module.name in packages.files
+    constants = {item.name for item in copied if item.kind == "constant"}
+    if not (is_called and constants):
+        return False
+    texts = {name: file.text() for name, file in packages.files.items() if file.path.suffix == ".py"}
+    statements = (each for name, text in texts.items() for each in read_module(name, text).statements)
+    uses = (use for each in statements for use in each.uses if not use.eager and constants & set(use.path))
+    return any(use.how == "store" or use.path[-1] in CONTAINER_METHODS for use in uses)

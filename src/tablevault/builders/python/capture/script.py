@@ -93,11 +93,8 @@ class UserModule(NamedTuple):
     @property
     def can_be_imported(self) -> bool:
         """False for the script: importing that again would run it."""
-        return (
-            bool(self.namespace.get("__spec__"))
-            and self.name != "__main__"
-            and "<module>" not in self.running
-        )
+        is_script = self.name == "__main__" or "<module>" in self.running
+        return bool(self.namespace.get("__spec__")) and not is_script
 
 
 def user_modules(defining: Iterable[Globals], frames: Sequence[FrameType] = ()) -> list[UserModule]:

@@ -18,7 +18,6 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from tablevault.builders.python.loader import nested_code
 from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
 
@@ -107,7 +106,8 @@ def signature(code: CodeType) -> Hashable:
 
 def signatures(code: CodeType) -> set[Hashable]:
     """The signatures of a code object and of all those nested in it."""
-    return set(map(signature, nested_code(code)))
+    inner = (signatures(each) for each in code.co_consts if isinstance(each, CodeType))
+    return {signature(code)}.union(*inner)
 
 
 def methods_of(cls: type) -> list[FunctionType]:
