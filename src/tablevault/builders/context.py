@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from numbers import Real
@@ -113,16 +112,6 @@ def current_call(name: str) -> CallContext:
     if (context := CURRENT.get()) is None:
         raise ProcessError(f"{name}() works only inside a function that a builder is running")
     return context
-
-
-@contextmanager
-def in_call(context: CallContext | None) -> Iterator[None]:
-    """Run a block, or a decorated function, as a part of this call."""
-    token = CURRENT.set(context)
-    try:
-        yield
-    finally:
-        CURRENT.reset(token)
 
 
 def report_usage(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from tablevault.builders.context import CURRENT, in_call, time_left
+from tablevault.builders.context import CURRENT, CallContext, time_left
 
 
 async def wait_async(seconds: float) -> None:
@@ -94,10 +94,18 @@ def carry_calls_into_threads() -> None:
 
     def start_in_call(thread: threading.Thread) -> None:
         if (context := CURRENT.get()) and not thread.name.startswith(("tablevault", "ThreadPoolExecutor")):
-            thread.run = in_call(context)(thread.run)  # type: ignore[method-assign]
+            thread.run = partial(in_call, context, thread.run)  # type: ignore[method-assign]
         start(thread)
 
     def submit_in_call(pool: ThreadPoolExecutor, function: Any, /, *items: Any, **named: Any) -> Any:
-        return submit(pool, in_call(CURRENT.get())(partial(function, *items, **named)))
+        return submit(pool, in_call, CURRENT.get(), partial(function, *items, **named))
 
     threading.Thread.start, ThreadPoolExecutor.submit = start_in_call, submit_in_call  # type: ignore[method-assign,assignment]
+
+
+def in_call(context: CallContext | None, work: Callable[[], Any]) -> Any:
+    token = CURRENT.set(context)
+    try:
+        return work()
+    finally:
+        CURRENT.reset(token)

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 from tablevault.builders.attempt import Fault, Outcome, attempt, attempt_async
-from tablevault.builders.context import CURRENT, CallContext, CallError, Halted, Report, current_call, in_call
+from tablevault.builders.context import CURRENT, CallContext, CallError, Halted, Report, current_call
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.builders.python.own_packages import find_own_packages
 from tablevault.builders.spec import Estimate, Setup
@@ -123,11 +123,11 @@ class PendingStep:
             context.outside = None
         else:
             context.path = hashing.digest([parent.path, self._label, self._place[1]])
-        release = self.hold()
+        token, release = CURRENT.set(context), self.hold()
         try:
-            with in_call(context):
-                yield context
+            yield context
         finally:
+            CURRENT.reset(token)
             release()
 
     def _finish(self, outcome: Outcome | None) -> Any:
@@ -169,11 +169,14 @@ def is_in_run() -> bool:
 def unrecorded() -> Iterator[None]:
     """Outside a run: let the block make steps, of which nothing is kept. Raises `ExecutionError`."""
     setup = Setup({}, os.getcwd())
+    token = CURRENT.set(CallContext(None, None, bool, setup=setup, log=_Unrecorded()))
     try:
-        with in_call(CallContext(None, None, bool, setup=setup, log=_Unrecorded())), setup.cleanup:
+        with setup.cleanup:
             yield
     except CallError as error:
         raise ExecutionError(str(error)) from None
+    finally:
+        CURRENT.reset(token)
 
 
 def step(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
