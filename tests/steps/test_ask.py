@@ -189,6 +189,15 @@ def f(text, start=START):
     assert tv["out"].y[0] == "[a?" and len(calls.take()) == 9
 
 
+@pytest.mark.parametrize("parameters", ["t=text", "*, t=text"])
+def test_the_defaults_of_a_step_that_is_defined_in_the_call_count(tv, run, calls, parameters):
+    assert run(f"def f(text):\n    return step(lambda {parameters}: note(t))") == list("abc")
+    calls.take()
+    write_docs(tv, dict(enumerate("xbc")))
+    tv.refresh()
+    assert list(tv["out"].y) == list("xbc") and calls.take() == ["x"]
+
+
 def test_steps_are_explained_and_counted_once(tv, run):
     run(THREE)
     run(THREE.replace("3 {two}", "3. {two}"))

@@ -224,6 +224,10 @@ def _content(value: Any, *, strict: bool = False, within: tuple[int, ...] = ()) 
         for cell in (getattr(value, "__closure__", None) or ()) if code else ():
             with suppress(ValueError):  # it has no value yet
                 held.append(inner(cell.cell_contents, strict=False))
+        if code and inspect.isfunction(value) and "<" in value.__qualname__:
+            # The code of a lambda or an inner function does not tell its defaults: `lambda t=text: ...`.
+            defaults = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
+            held += [inner(each, strict=False) for each in defaults]
         return [code or value.__module__, value.__qualname__, held]
     if type(value) is dict:
         return [[repr(key), inner(each)] for key, each in value.items()]
