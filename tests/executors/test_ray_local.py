@@ -53,3 +53,11 @@ def test_it_listens_on_loopback_only():
     hosts = {line.split()[3].rpartition(":")[0].strip("[]").removeprefix("::ffff:") for line in lines}
     assert hosts
     assert all(host != "*" and ipaddress.ip_address(host).is_loopback for host in hosts), lines
+
+
+def test_a_step_is_refused_before_it_is_made(tv, work):
+    write_docs(tv, 1)
+    work.define("from tablevault import step\ndef f(text): return step(note, text)")
+    with pytest.raises(ExecutionError, match="cannot be recorded on Ray"):
+        execute(tv, "out", {**RAY, "on_error": "continue"}, y=column("y", "f"))
+    assert work.take() == []

@@ -67,6 +67,7 @@ def test_an_open_overview_follows_the_vault_and_keeps_the_cap_that_is_typed(
 ):
     site = open_site()
     page = open_tab(site.url)
+    build(10)
     build(10, version="short")
     write_docs(tv, 1, "spare")
     with pytest.raises(BudgetError):
@@ -75,7 +76,7 @@ def test_an_open_overview_follows_the_vault_and_keeps_the_cap_that_is_typed(
     page.goto(site.url)
     page.get_by_label("New cap").fill("1")
     bob.promote("labels", "short")
-    expect(page.locator("#tables .badge.on")).to_have_text("current")
+    expect(page.locator("#tables tr:has(.badge.on)")).to_contain_text("short")
     bob.build("copy", rows="spare")
     expect(page.locator(".graph .name")).to_have_count(4)
     bob.delete_table("spare")

@@ -125,6 +125,9 @@ class OutsideReads:
             known.calls += 1 if count == 1 else 0
             known.by_value.setdefault(value, {})[read] = None
 
+    def _path_of(self, read: RecordedRead) -> str:
+        return os.path.abspath(os.path.join(self._project, name_of(read)))
+
     def finish(self, context: CallContext) -> None:
         """Give a call that has ended the reads that it skipped, and take away those of what calls wrote."""
         made = context.pending.sites if context.pending else {}
@@ -135,7 +138,8 @@ class OutsideReads:
                     values = [None, *_values(context)] if known.calls > 1 else list(known.by_value)
                     reads += [read for value in values for read in known.by_value.get(value, ())]
         for read in reads:  # a database is opened alike for reading and for writing
-            if read.arguments in _DATABASES and reread(read, self._project) != read:
+            is_database = read.method == FILE and _DATABASES and self._path_of(read) in _DATABASES
+            if is_database and reread(read, self._project) != read:
                 self._written.add(read.arguments)
         if kept := [each for each in dict.fromkeys(reads) if each.arguments not in self._written]:
             context.report.reads = kept
@@ -245,9 +249,9 @@ def _on_event(event: str, given: tuple[Any, ...]) -> None:
             if event == "sqlite3.connect" and path.startswith("file:"):
                 path = re.sub(r"^/(?=\w:)", "", unquote(urlsplit(path).path))
             with suppress(OSError, ValueError):
-                context.outside.on_file(context, os.path.abspath(path), site, writes=bool(writes))
-                if event == "sqlite3.connect" and context.pending and context.pending.reads:
-                    _DATABASES.add(context.pending.reads[-1].arguments)
+                context.outside.on_file(context, path := os.path.abspath(path), site, writes=bool(writes))
+                if event == "sqlite3.connect":
+                    _DATABASES.add(path)
 
 
 class _Environment(os._Environ[str]):

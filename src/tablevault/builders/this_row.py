@@ -107,6 +107,9 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
         with located(file, *FEATURES):
             changed["cascade"] = {**cascade, "features": row.written_out(cascade["features"])}
     if issubclass(kind, ColumnBuilder) and isinstance(arguments := fields.get("arguments") or {}, dict):
+        for name in ("cells", "texts", "resources"):
+            if not isinstance(fields.get(name) or [], list | dict):
+                raise file.error(f"{name} must list names", name)
         given = {*arguments, *(fields.get("resources") or ())}
         module = str(fields.get("code_module")).removesuffix(".py")
         function = str(fields.get("python_function"))
