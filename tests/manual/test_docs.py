@@ -1,5 +1,6 @@
 import inspect
 import re
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -96,3 +97,10 @@ def test_the_api_page_names_every_public_name_and_argument():
             assert shown, name
             named = set(inspect.signature(method).parameters) - {"self", "process_id"}
             assert named <= set(re.findall(r"\w+", shown[1])), name
+
+
+def test_the_api_page_has_todays_signatures():
+    with_signatures = runpy.run_path(str(ROOT / "scripts/api_page.py"))["with_signatures"]
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    assert with_signatures("`resolve(old)`") == "`resolve(reference)`"
+    assert with_signatures(page) == page, "run: python scripts/api_page.py"
