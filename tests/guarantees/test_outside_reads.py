@@ -105,6 +105,13 @@ def test_a_variable_counts_and_a_credential_does_not(tv, build, calls, monkeypat
     assert cells(tv, "out")["y"][0] == "aplain-old!" and len(calls.take()) == 4
 
 
+def test_a_key_that_is_a_plain_word_is_no_credential(tv, build, monkeypatch):
+    monkeypatch.setenv("SORT_KEY", "name")
+    build("def f(text):\n    return note(text) + os.environ['SORT_KEY']")
+    monkeypatch.setenv("SORT_KEY", "age")
+    assert "environment variable SORT_KEY" in reason(tv)
+
+
 def test_what_the_calls_wrote_does_not_count(tv, build):
     Path("count.txt").write_text("0")
     build(

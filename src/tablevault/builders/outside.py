@@ -215,6 +215,8 @@ def _digest(path: str, stamp: str) -> str:
 
 
 def _is_credential(name: str, value: str) -> bool:
+    if re.fullmatch(r"[A-Za-z_]{1,19}", value) and not re.search("API|ACCESS|PRIVATE", name, re.I):
+        name = name.upper().removesuffix("_KEY")  # as in SORT_KEY=name
     return bool(_CREDENTIAL.search(name.replace("_", " ")) or ("://" in value and _CREDENTIAL.search(value)))
 
 

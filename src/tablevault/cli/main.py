@@ -56,7 +56,7 @@ _NAMES = {name: name for name in COMMANDS} | {
     "get-file-tree": "tree",
     "get-active-processes": "ps",
     "get-process": "ps",
-    **{f"get-{name}": name for name in ("tables", "builders", "marks", "verdicts", "costs", "log")},
+    **{f"get-{name}": name for name in ("tables", "builders", "marks", "verdicts", "checks", "costs", "log")},
     **{f"{name}-process": name for name in ("pause", "resume", "stop", "wait")},
 }
 """The command for each name. The name of the `TableVault` method that a command calls works too."""

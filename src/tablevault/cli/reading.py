@@ -211,6 +211,12 @@ def costs(tv: Vault, out: Output, **given: Any) -> None:
     out.frame(tv.get_costs(**given))
 
 
+@HISTORY.command("table_name instance_id full as_json")
+def checks(tv: Vault, out: Output, **given: Any) -> None:
+    """Run a table's checks, and show the rows that fail them."""
+    out.frame(tv.get_checks(**given))
+
+
 @HISTORY.command("table_name old new corrections full as_json")
 def diff(tv: Vault, out: Output, **given: Any) -> None:
     """Compare two instances, by default the last two."""
