@@ -187,6 +187,14 @@ def test_output_is_bounded_and_the_pages_add_up(tv):
         assert json.loads(text)["value"] == '"' * 30_000
 
 
+def test_a_description_is_of_what_readers_get_and_has_the_checks(tv):
+    tv.build("some", rows="docs", checks=["id > 0"])
+    tv.build("some", rows="select id, 1 as other from docs", version="trial")
+    with in_process(tv) as agent:
+        described = agent("describe_table", table="some")
+    assert "other" not in described["columns"] and described["checks"][0]["passes"] is True
+
+
 def test_mistakes_come_back_as_errors_that_say_what_to_do(tv):
     with in_process(tv, allow_write=True) as agent:
         assert 'Did you mean "docs"' in agent.error("describe_table", table="dogs")

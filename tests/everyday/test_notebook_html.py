@@ -86,7 +86,10 @@ def test_a_write_gives_a_plain_str_that_shows_as_its_summary_and_first_rows(tv, 
     build(tv)
     write_docs(tv, {1: "a"})
     refreshed = tv.refresh()
-    assert type(refreshed) is list and Page(html(refreshed)).rows == [["id", "size"], ["1", "short"]]
+    assert type(refreshed) is list and Page(html(refreshed)).rows == [
+        ["id", "text", "size"],
+        ["1", "a", "short"],
+    ]
     tv.delete_instance("docs", tv.get_process(done).instance_id)
     assert "docs: succeeded" in Page(html(done)).text and not Page(html(done)).rows
 

@@ -164,6 +164,7 @@ def test_a_comparison_shows_each_answers_source_and_promotes_with_every_verdict(
     build(4, start=1, version="short")
     tv.correct("docs", 0, "text", "text 9")
     build(start=3, version="long")
+    tv.promote("labels", "long")
     page.goto(f"{site.url}tables/labels/compare?only=genre")
     changed = page.locator(".change").first
     expect(changed.locator(".answer .evidence .text")).to_have_text(["text 0", "text 9"])

@@ -179,11 +179,12 @@ class ReadingTools(_Tools):
         return _page(self._tv.status().iloc[offset:], offset, limit)
 
     def describe_table(self, table: str, instance_id: str | None = None, offset: Offset = 0) -> str:
-        """A table's recent instances, and the columns, key, builders and code of its latest or another."""
+        """A table's recent instances, and its columns, key, builders, code and checks, now or in one."""
         tv = self._tv
         instances = tv.get_table_instances(table)
         facts = {"table": tv.get_descriptions(table), "recent_instances": instances[-10:]}
-        if chosen := instance_id or (instances[-1] if instances else None):
+        if instance_id or instances:
+            chosen = instance_id or tv.get_dataframe(table, rows=0, columns=[]).attrs["instance_id"]
             info = tv.get_descriptions(table, chosen)
             facts |= {
                 "instance": {name: info[name] for name in _SHOWN},
@@ -191,6 +192,8 @@ class ReadingTools(_Tools):
                 "builders": tv.get_builders(table, chosen),
                 "code": tv.get_code_modules(table, chosen),
             }
+            if facts["table"].get("checks"):
+                facts["checks"] = tv.get_checks(table, instance_id).to_dict("records")
         return _document(facts, offset)
 
     @_offers("table columns instance_id offset limit.rows")
