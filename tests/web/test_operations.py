@@ -7,8 +7,9 @@ import sys
 import threading
 from urllib.request import ProxyHandler, build_opener
 
+import pandas as pd
 import pytest
-from browsing import expect
+from browsing import CHOSEN, VALUE, expect
 from model_server import ModelServer
 from support import column, draft, module, wait_until, write_docs
 
@@ -158,3 +159,19 @@ def test_resuming_with_no_api_key_says_so_and_leaves_the_run_paused(tv, open_sit
         expect(page.locator("#operations .badge")).to_have_text("paused")
         monkeypatch.setenv("STAND_IN_KEY", "made-up")
         assert tv.get_process(tv.resume_process(process_id)).status == "succeeded"
+
+
+@pytest.mark.filterwarnings("ignore:.*now fails")
+def test_a_correction_that_breaks_a_check_is_saved_and_the_page_says_so(tv, site, page):
+    tv.ingest("bills", pd.DataFrame({"id": [7], "amount": [1]}), primary_key="id", checks="amount > 0")
+    page.goto(f"{site.url}tables/bills?row=0&column=amount")
+    page.locator(VALUE).fill("-5")
+    page.locator(VALUE).press("Enter")
+    expect(page.locator("#problems")).to_have_text(
+        "Saved, and readers get it, but bills fails a check: amount > 0"
+    )
+    page.get_by_text("Table bills fails 1 check").click()
+    expect(page.locator(".faults td")).to_have_text(["7", "-5"])
+    assert tv["bills"].amount.tolist() == [-5]
+    page.locator(CHOSEN).press("Control+z")
+    expect(page.locator(".checks, .problem")).to_have_count(0)

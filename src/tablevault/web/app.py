@@ -28,12 +28,13 @@ from tablevault.web.pages import PageRequest
 ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/", overview.show),
     ("GET", "/tones.css", lambda visit: visit.render("tones.css")),
-    ("GET", "/operations", overview.show_operations),
+    ("GET", "/operations", lambda visit: visit.render("operations.html", **overview.watched(visit.tv))),
     ("POST", "/operations/{process_id}/{action}", overview.control),
-    ("GET", "/spend", overview.show_spend),
+    ("GET", "/spend", lambda visit: visit.render("spend.html", spend=overview.spend(visit.tv))),
     ("GET", "/history", history.show),
     ("GET", "/tables/{table}", table.show),
     ("GET", "/tables/{table}/state", table.show_state),
+    ("GET", "/tables/{table}/checks", lambda visit: visit.render("checks.html")),
     ("GET", "/tables/{table}/cell", cells.show_panel),
     ("GET", "/tables/{table}/artifact", artifacts.send),
     ("GET", "/tables/{table}/compare", compare.show),
@@ -42,10 +43,7 @@ ROUTES: list[tuple[str, str, Callable[[PageRequest], Response]]] = [
     ("GET", "/tables/{table}/review", review.show),
     ("GET", "/tables/{table}/queue", review.show_queue),
     ("GET", "/tables/{table}/progress", review.show_progress),
-    ("POST", "/tables/{table}/correct", partial(correcting.save, "correct")),
-    ("POST", "/tables/{table}/confirm", partial(correcting.save, "confirm")),
-    ("POST", "/tables/{table}/undo", partial(correcting.save, "undo")),
-    ("POST", "/tables/{table}/withdraw", partial(correcting.save, "withdraw")),
+    *(("POST", "/tables/{table}/" + each, partial(correcting.save, each)) for each in correcting.VERDICTS),
 ]
 
 

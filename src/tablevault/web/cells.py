@@ -1,9 +1,10 @@
 """Cells as the pages show them: their texts, their evidence, the panel on one, and the form to correct it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from starlette.responses import Response
@@ -18,6 +19,11 @@ from tablevault.web.spread import spread_of
 
 _UNREAD = "[…]"
 _LABELS_LOCK = threading.Lock()
+_QUOTE = {"start": int, "end": int, "quote": str}
+_BETWEEN_PAGES = "\n\n"
+
+Piece = tuple[bool, str]
+"""Whether a stretch of a text is highlighted, and the stretch."""
 
 
 def texts(shown: InstanceView, columns: Sequence[GridColumn], rows: list[int]) -> dict[str, list[str | None]]:
@@ -88,21 +94,59 @@ def _source(visit: PageRequest, cell: Explanation, own_key: Any) -> Passage:
     title, link = f"{cell.table}.{cell.column}", visit.link("tables", cell.table, **place)
     row_name = "" if cell.key == own_key else plainly(visit.tv, cell.key)
     text = None if cell.value is None else plainly(visit.tv, without_vectors(cell.value))
+    picture = None
     if isinstance(cell.value, str) and text != cell.value and cell.instance_id and cell.row is not None:
         with suppress(ArtifactError, NotFoundError):  # then its name is all that there is to show
             source = InstanceView.load(visit.tv, cell.table, cell.instance_id)
             if path := artifacts.locate(source, cell.row, cell.column):
                 seen = artifacts.preview(path, 1)
-                page, has_picture = 1 if seen.kind == "pdf" else None, seen.kind in ("image", "pdf")
-                picture = visit.link("tables", cell.table, "artifact", **place, pdf_page=page)
-                return Passage(
-                    f"{title}: {text}", seen.text, link, picture if has_picture else None, row_name
-                )
-    return Passage(title, text, link, None, row_name)
+                title, text, page = f"{title}: {text}", seen.text, 1 if seen.kind == "pdf" else None
+                if seen.kind in ("image", "pdf"):
+                    picture = visit.link("tables", cell.table, "artifact", **place, pdf_page=page)
+    return Passage(title, text, link, picture, row_name)
+
+
+def quoted_source(shown: InstanceView, cell: Explanation) -> dict[str, Any] | None:
+    """The `cell` that this one's records were extracted from, and its `pages` with their quotes marked."""
+    assert cell.row is not None
+    column, quotes = cell.column, _quotes(cell.value)
+    if not quotes and _QUOTE.keys() <= {each.name for each in shown.columns}:  # a record, spread over the row
+        row = shown.tv.get_arrow(shown.table, shown.id, columns=list(_QUOTE), rows=[cell.row])
+        column, quotes = "quote", _quotes(row.to_pylist())
+    waiting = [shown.explain(shown.key_at(cell.row), column, depth=4)] if quotes else []
+    while waiting:
+        source = waiting.pop(0)
+        waiting += source.inputs
+        pages = source.value if isinstance(source.value, list) else [source.value]
+        if source.field == "arguments.text" and all(isinstance(each, str | None) for each in pages):
+            text = _BETWEEN_PAGES.join(filter(None, pages))
+            if spans := sorted((start, end) for start, end, quote in quotes if text[start:end] == quote):
+                return {"cell": source, "pages": list(_marked_pages(pages, spans))}
+    return None
+
+
+def _quotes(value: Any) -> list[tuple[Any, ...]]:
+    listed = (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict))
+    found = (tuple(map(each.get, _QUOTE)) for each in listed)
+    return [each for each in found if all(map(isinstance, each, _QUOTE.values()))]
+
+
+def _marked_pages(pages: list[str | None], spans: list[tuple[int, int]]) -> Iterator[list[Piece]]:
+    """Spans count in the joined pages, are in order, and may overlap or run over a page's end."""
+    offset = 0
+    for page in (each or "" for each in pages):
+        edges = [0]
+        for start, end in spans:
+            if (first := max(start - offset, edges[-1])) < (last := min(end - offset, len(page))):
+                edges += [first, last]
+        yield [(at % 2 == 1, page[a:b]) for at, (a, b) in enumerate(pairwise([*edges, len(page)]))]
+        offset += len(page) + len(_BETWEEN_PAGES) if page else 0
 
 
 def obstacle(shown: InstanceView, column: GridColumn) -> str | None:
     """Why the page offers no correction for this column."""
+    if shown.is_rejected:
+        return "These rows failed a check and were kept from readers, so they cannot be corrected."
     if not shown.key:
         return "This table has no primary key, which a correction needs."
     if column.name in shown.key:
@@ -149,7 +193,6 @@ def show_panel(visit: PageRequest) -> Response:
             preview = artifacts.preview(path, max(1, visit.number("pdf_page", 1)))
     except ArtifactError as error:
         damage = str(error)
-    data, why = cell_data(shown, cell), obstacle(shown, column)
-    return visit.render(
-        "cell.html", shown=shown, cell=cell, data=data, preview=preview, damage=damage, obstacle=why
-    )
+    about = {"cell": cell, "data": cell_data(shown, cell), "quoted": quoted_source(shown, cell)}
+    file = {"preview": preview, "damage": damage}
+    return visit.render("cell.html", shown=shown, **about, **file, obstacle=obstacle(shown, column))

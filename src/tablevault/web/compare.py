@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
-from typing import Any, Literal
+from os.path import commonprefix
+from typing import Any
 
 import pandas as pd
 from starlette.responses import JSONResponse, RedirectResponse, Response
@@ -13,14 +14,15 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from tablevault.display.rendering import cost_text, records
 from tablevault.errors import NotFoundError
 from tablevault.reads.explain.explanation import Explanation
-from tablevault.web.cells import Passage, cell_data, evidence, is_answer, obstacle
+from tablevault.web.cells import Passage, Piece, cell_data, evidence, is_answer, obstacle
 from tablevault.web.instances import InstanceView, picker_choices
 from tablevault.web.pages import PageRequest, Paging, rounded_to_add_up
 from tablevault.writes.running.score import CHANCE
 
 _CELL_CHANGES = ("changed", "failed", "renamed", "not computed")
 _PAGE_SIZE = 25
-_CONTEXT, _LONGEST_CHANGE, _MOST_WORDS = 70, 1200, 3000
+_MOST_WORDS = 3000
+_WAITING = "SELECT \"column\" FROM _corrections WHERE table_id = ? AND state = 'waiting'"
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,6 @@ class DiffLine:
             cls(number, each.pop("column"), each.pop("change"), list(each.values()), old, new)
             for number, each, old, new in zip(lines.index, rest, lines["old"], lines["new"], strict=True)
         ]
-
-
-Piece = tuple[Literal["same", "changed", "gap"], str]
-"""A stretch of an answer, or a gap in place of a long one."""
 
 
 @dataclass
@@ -125,14 +123,15 @@ class _Comparison:
         """For each column that differs: how the verdicts so far fall between the two sides."""
         old, new, latest, results = self.old, self.new, self.latest, {}
         can_pair = old.built != new.built and old.key == new.key == latest.key
+        # Verdicts that stand but are not in the latest instance, such as those given in another version.
+        waiting = latest.tv.sql(_WAITING, parameters=[latest.table_id])["column"].tolist()
         for name, changes in self.lines.groupby("column", sort=False)["change"]:
             with suppress(NotFoundError):  # one of the three lacks the column
                 if can_pair and not obstacle(latest, latest.column(name)):
                     figures = new.tv.get_verdicts(new.table, name, new.id, against=old.id).attrs
-                    unasked, waiting = int((changes == "not computed").sum()), _waiting(latest, str(name))
-                    results[name] = dict(
-                        figures, differ=len(changes) - unasked, unasked=unasked, waiting=waiting
-                    )
+                    unasked = int((changes == "not computed").sum())
+                    differ = len(changes) - unasked
+                    results[name] = dict(figures, differ=differ, unasked=unasked, waiting=waiting.count(name))
         titles = ("Old", "New") if old.version == new.version else (old.version, new.version)
         names = {"old": titles[0], "new": titles[1]}
         return {"table": new.table, "results": results, "names": names, "latest": latest, "chance": CHANCE}
@@ -179,18 +178,16 @@ def show(visit: PageRequest) -> Response:
     if "only" in visit.given:
         changes = changes[changes["column"] == visit.given["only"]]
     paging = Paging(visit.number("page", 1), len(changes), _PAGE_SIZE)
-    lines = DiffLine.listed(changes.iloc[paging.start : paging.stop])
     pair = {"old": old, "new": new}
     visit = visit.without("follow", *pair)
     return replace(visit, query=(*visit.query, ("old", old.id), ("new", new.id))).render(
         "compare.html",
         **both.paired(),
-        is_corrected=both.is_corrected,
+        both=both,
         instances=picker_choices(new, old.id),
         sides={name: _side(shown) for name, shown in pair.items()},
-        lines=both.lines,
         paging=paging,
-        changes=[(each, both.compared(each)) for each in lines],
+        changes=DiffLine.listed(changes.iloc[paging.start : paging.stop]),
     )
 
 
@@ -200,15 +197,6 @@ def show_paired(visit: PageRequest) -> Response:
 
 def promote(visit: PageRequest) -> Response:
     return JSONResponse({"process_id": visit.tv.promote(visit.text("table"), visit.text("version"))})
-
-
-def _waiting(latest: InstanceView, column: str) -> int:
-    """How many verdicts stand but are not in the latest instance, as after another version is promoted."""
-    found = latest.tv.sql(
-        "SELECT count(*) FROM _corrections WHERE table_id = ? AND \"column\" = ? AND state = 'waiting'",
-        parameters=[latest.table_id, column],
-    )
-    return int(found.iloc[0, 0])
 
 
 @lru_cache(maxsize=2)
@@ -257,38 +245,18 @@ def _rival(new: InstanceView) -> str:
 def highlighted(old: str, new: str) -> tuple[list[Piece], list[Piece]]:
     """Mark where two texts differ, unless they have little in common, as two labels have."""
     one, other = (re.findall(r"\w+|\s+|.", text) for text in (old, new))
-    start = _shared_start(one, other)
-    end = _shared_start(one[start:][::-1], other[start:][::-1])
+    start = len(commonprefix([one, other]))  # noqa: RUF071 (these are not paths)
+    end = len(commonprefix([one[start:][::-1], other[start:][::-1]]))  # noqa: RUF071
     left, right = one[start : len(one) - end], other[start : len(other) - end]
     middle = [("replace", 0, len(left), 0, len(right))]
     if max(len(left), len(right)) <= _MOST_WORDS:  # the search takes quadratic time
         middle = list(SequenceMatcher(None, left, right).get_opcodes())
     head, tail = "".join(one[:start]), "".join(one[len(one) - end :])
     runs = [
-        (True, head, head),
-        *((tag == "equal", "".join(left[a:b]), "".join(right[c:d])) for tag, a, b, c, d in middle),
-        (True, tail, tail),
+        (False, head, head),
+        *((tag != "equal", "".join(left[a:b]), "".join(right[c:d])) for tag, a, b, c, d in middle),
+        (False, tail, tail),
     ]
-    if not any(is_same and text.strip() for is_same, text, _ in runs):
-        return _cut("same", old, _LONGEST_CHANGE, 0), _cut("same", new, _LONGEST_CHANGE, 0)
-    sides: tuple[list[Piece], list[Piece]] = ([], [])
-    for number, (is_same, *pair) in enumerate(runs):
-        for pieces, text in zip(sides, pair, strict=True):
-            if is_same:
-                first, last = _CONTEXT if number else 0, _CONTEXT if number < len(runs) - 1 else 0
-                pieces += _cut("same", text, first, last)
-            else:
-                pieces += _cut("changed", text, _LONGEST_CHANGE // 2, _LONGEST_CHANGE // 2)
-    return sides
-
-
-def _shared_start(one: list[str], other: list[str]) -> int:
-    differing = (at for at, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(one), len(other)))
-
-
-def _cut(kind: Literal["same", "changed"], text: str, first: int, last: int) -> list[Piece]:
-    """The text's first and last characters, where that saves enough to be worth a gap."""
-    if (hidden := len(text) - first - last) <= _CONTEXT:
-        return [(kind, text)]
-    return [(kind, text[:first]), ("gap", f"{hidden:,} characters"), (kind, text[first + hidden :])]
+    if not any(text.strip() for differs, text, _ in runs if not differs):
+        return [(False, old)], [(False, new)]
+    return [(differs, text) for differs, text, _ in runs], [(differs, text) for differs, _, text in runs]

@@ -19,6 +19,7 @@ from tablevault.web.cells import cell_data, obstacle
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.pages import PageRequest
 
+VERDICTS = ("correct", "confirm", "undo", "withdraw")
 _ONE_AT_A_TIME = threading.Lock()
 
 

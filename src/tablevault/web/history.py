@@ -83,8 +83,7 @@ def show(visit: PageRequest) -> Response:
         chosen=given,
         paging=paging,
         lines=lines,
-        total=float(found["cost"].sum()),
-        unpriced=int(found["unpriced"].sum()),
+        totals=found[["cost", "unpriced"]].sum(),
         cells=_cells(tv, lines, 1000 if "process_id" in given else _MOST_CELLS),
         events=events,
         altered=log.loc[log["event"] == "altered", "line"].tolist(),
@@ -93,9 +92,7 @@ def show(visit: PageRequest) -> Response:
 
 def deletion_of(tv: TableVault, table: str | None) -> str | None:
     """Who deleted the table of this name and when, if there is none now."""
-    if table is None:
-        return None
-    with suppress(NotFoundError):
+    with suppress(NotFoundError):  # with no name, this describes the vault
         tv.get_descriptions(table)
         return None
     found = tv.sql(

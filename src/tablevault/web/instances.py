@@ -1,5 +1,6 @@
 """An instance as the pages need it: its columns, keys and cell states, and how it was made."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -65,11 +66,12 @@ class InstanceView:
     key: tuple[str, ...]
     built: str
     """The executed or written instance that this one is an edit of, or else itself."""
+    is_rejected: bool
     facts: dict[str, Any] = field(compare=False, repr=False)
 
     @classmethod
     def load(cls, tv: TableVault, table: str, instance_id: str | None = None) -> "InstanceView":
-        """By default the instance that readers get."""
+        """By default the instance that readers get, or the last if all were rejected."""
         facts = tv.get_descriptions(table, instance_id or _latest_id(tv, table))
         schema, built = facts["schema"], facts
         while built["edited"] and built["origin"]:
@@ -85,6 +87,7 @@ class InstanceView:
             ),
             key=tuple(facts["primary_key"]),
             built=built["id"],
+            is_rejected=bool(facts.get("aside") and facts.get("failed_checks")),
             facts=facts,
         )
 
@@ -134,7 +137,8 @@ class InstanceView:
     @property
     def place(self) -> dict[str, Any]:
         """What the page's script needs to know of the instance that a cell was seen in."""
-        return {"table": self.table, "instance": self.id, "sequence": self.sequence}
+        failing = list(self.facts.get("failed_checks", ()))
+        return {"table": self.table, "instance": self.id, "sequence": self.sequence, "failedChecks": failing}
 
     def rows_in(self, states: tuple[str, ...], column: GridColumn | None = None) -> list[int]:
         """In order. With no column, the rows in which any cell is in one of the states."""
@@ -165,12 +169,14 @@ def _marks(shown: InstanceView) -> pd.DataFrame:
 
 
 def _latest_id(tv: TableVault, table: str) -> str:
-    if not tv.get_table_instances(table):
+    if not (ids := tv.get_table_instances(table)):
         raise NoInstanceError(
             f'The table "{table}" has no instance yet, so there are no rows to show. Make one with ingest or '
             "build, or execute its draft. If a run has begun, Operations shows it. Then reload this page."
         )
-    return str(tv.get_dataframe(table, columns=[], rows=0).attrs["instance_id"])
+    with suppress(NotFoundError):
+        return str(tv.get_dataframe(table, columns=[], rows=0).attrs["instance_id"])
+    return ids[-1]
 
 
 def picker_choices(shown: InstanceView, *wanted: str) -> list[dict[str, Any]]:

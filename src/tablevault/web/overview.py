@@ -16,7 +16,7 @@ from tablevault.web.pages import PageRequest, rounded_to_add_up
 def show(visit: PageRequest) -> Response:
     tv = visit.tv
     # Read these first: an operation that ends meanwhile is still listed, so the page will refresh itself.
-    operations = _watched(tv)
+    operations = watched(tv)
     tables = records(tv.status())
     ids = {each["table"]: each["instance_id"] for each in tables if each["instance_id"]}
     views = {name: InstanceView.load(tv, name, instance_id) for name, instance_id in ids.items()}
@@ -28,7 +28,7 @@ def show(visit: PageRequest) -> Response:
         if edge.get("table_id") in names
     }
     return visit.render(
-        "overview.html", **operations, tables=tables, views=views, edges=edges, spend=_spend(tv)
+        "overview.html", **operations, tables=tables, views=views, edges=edges, spend=spend(tv)
     )
 
 
@@ -36,11 +36,7 @@ _RUNS = ["execute_instance", "build", "refresh", "run", "ingest"]
 _MOST_FAILURES = 5
 
 
-def show_operations(visit: PageRequest) -> Response:
-    return visit.render("operations.html", **_watched(visit.tv))
-
-
-def _watched(tv: TableVault) -> dict[str, Any]:
+def watched(tv: TableVault) -> dict[str, Any]:
     """The unfinished operations and the failed runs. A run is listed until its version is run again."""
     active = list(tv.get_active_processes().values())
     found = tv.get_dataframe("_operations")[::-1]
@@ -83,11 +79,7 @@ _WAYS = {
 _MOST_SHARES = 12
 
 
-def show_spend(visit: PageRequest) -> Response:
-    return visit.render("spend.html", spend=_spend(visit.tv))
-
-
-def _spend(tv: TableVault) -> dict[str, Any]:
+def spend(tv: TableVault) -> dict[str, Any]:
     """From one reading of the ledger, with unfinished runs. Each breakdown adds up to the same total."""
     names = ", ".join(f"coalesce({text}, 'unknown') AS by_{way}" for way, text in _WAYS.items())
     found = tv.sql(

@@ -7,7 +7,7 @@ from typing import Any
 from starlette.responses import Response
 
 from tablevault.errors import ArgumentError
-from tablevault.web.cells import cell_data, choices_of, evidence, form_for, obstacle
+from tablevault.web.cells import cell_data, choices_of, evidence, form_for, is_answer, obstacle, quoted_source
 from tablevault.web.instances import WIDTH, GridColumn, InstanceView
 from tablevault.web.pages import CHECKED, STATES, PageRequest, one_of
 from tablevault.web.spread import spread_of
@@ -50,8 +50,8 @@ def show_queue(visit: PageRequest) -> Response:
         shown, rows = InstanceView.from_request(visit), [(0, visit.number("row"))]
     for place, row in rows:
         cell = shown.explain(shown.key_at(row), column.name, width=visit.number("width", WIDTH))
-        passages = evidence(visit, shown, cell)
-        cards.append({"place": place, "cell": cell, "data": cell_data(shown, cell), "passages": passages})
+        sources = {"passages": evidence(visit, shown, cell), "quoted": quoted_source(shown, cell)}
+        cards.append({"place": place, "cell": cell, "data": cell_data(shown, cell), **sources})
     return visit.render("cards.html", shown=shown, cards=cards)
 
 
@@ -92,8 +92,7 @@ def _likeliest(shown: InstanceView) -> GridColumn:
     """The column that is most likely to be reviewed: labels that a builder gave."""
 
     def rank(column: GridColumn) -> tuple[bool, ...]:
-        builder, spread = shown.builder_of(column), spread_of(shown, column)
-        is_computed = builder is not None and not builder.get("index")
+        is_computed, spread = is_answer(shown, column.name), spread_of(shown, column)
         has_labels = bool(spread and spread.labels)
         return not obstacle(shown, column), bool(choices_of(shown, column)), is_computed, has_labels
 

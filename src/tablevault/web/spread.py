@@ -51,7 +51,7 @@ def spreads(query: GridQuery) -> dict[GridColumn, Spread]:
     whole = {each: spread for each in shown.columns if (spread := spread_of(shown, each))}
     if not query.is_narrowed or not whole:
         return whole
-    return _narrowed(replace(query, sort=None, order="asc"), tuple(whole))
+    return _count(replace(query, sort=None, order="asc"), tuple(whole))
 
 
 def spread_of(shown: InstanceView, column: GridColumn) -> Spread | None:
@@ -76,6 +76,7 @@ def _are_labels(texts: list[str]) -> bool:
     return are_short and len(texts) <= _MOST_LABELS
 
 
+@lru_cache(maxsize=16)
 def _count(query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn, Spread]:
     """In one query, so that the rows are searched once."""
     where, cells, parts = query.where(), [], []
@@ -91,9 +92,6 @@ def _count(query: GridQuery, columns: tuple[GridColumn, ...]) -> dict[GridColumn
         if own and (spread := _histogram(own) if column.is_number else _labels(own)):
             found[column] = spread
     return found
-
-
-_narrowed = lru_cache(maxsize=16)(_count)
 
 
 def _labels(groups: list[dict[str, Any]]) -> Spread | None:

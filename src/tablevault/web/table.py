@@ -19,12 +19,11 @@ from tablevault.web.spread import spreads
 def show(visit: PageRequest) -> Response:
     if "by" in visit.given:
         return _add_filter(visit)
-    given = visit.given
     visit, shown, latest = _instances(visit)
-    if "follow" in given:
+    if "follow" in visit.given:
         return _follow(visit, shown, latest)
     query = _query(visit, _listed(visit, shown))
-    row = visit.number("row") if "row" in given else None
+    row = visit.number("row") if "row" in visit.given else None
     paging, rows = query.page(visit.number("page", 1), row)
     return visit.render(
         "table.html",
@@ -119,9 +118,8 @@ def _source_columns(shown: InstanceView) -> dict[str, tuple[InstanceView, GridCo
         with suppress(NotFoundError):  # it was deleted
             source = InstanceView.load(shown.tv, table, instance_id)
             shown.tv.get_arrow(source.table, source.id, columns=[], rows=0)
-            key = source.key
-            if key and set(key) <= set(shown.key):
-                found += [(source, each) for each in source.columns if each.name not in key]
+            if source.key and set(source.key) <= set(shown.key):
+                found += [(source, each) for each in source.columns if each.name not in source.key]
     return {f"{source.table}.{column.name}": (source, column) for source, column in found}
 
 

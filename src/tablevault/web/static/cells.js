@@ -1,7 +1,7 @@
 // The newest that this tab knows of each cell.
 //
-// A cell is { table, instance, sequence, row, key, column, text, isWhole, state }. An instance never changes, so
-// `instance` and `row` name one row key for good, and the correction that the user saw there. `text` is null for null.
+// A cell is { table, instance, sequence, failedChecks, row, key, column, text, isWhole, state }. An instance never changes,
+// so `instance` and `row` name one row key for good, and the correction that the user saw there. `text` is null for null.
 
 import { clip } from "./dom.js";
 

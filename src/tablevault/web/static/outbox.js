@@ -18,6 +18,8 @@ const saves = recall("saves");
 export const outbox = new EventTarget();
 /** Why nothing can be sent just now. */
 export let stall = null;
+/** For each table, the checks that it failed after its last save. A verdict that breaks a check is saved all the same. */
+export const failedChecks = new Map();
 
 export const waiting = () => verdicts.filter((each) => !each.problem);
 export const failed = () => verdicts.filter((each) => each.problem);
@@ -99,6 +101,7 @@ function fieldsOf({ operation, cell, value, reason, anyway, undoes }) {
 function saved(verdict, outcome) {
   const cell = { ...outcome.cell, table: verdict.cell.table, key: verdict.cell.key };
   remember(cell);
+  failedChecks.set(cell.table, cell.failedChecks);
   saves.push({ id: verdict.id, operation: outcome.process_id, cell: { ...cell, text: "", isWhole: false } });
   keep("saves", saves.slice(-MOST_SAVES));
   const place = verdicts.indexOf(verdict);

@@ -1,10 +1,22 @@
-// What every page does: pickers apply at once, and verdicts that are still on their way go on being saved.
+// What every page does: pickers apply at once, failed checks load their rows, and verdicts that are still on their way go on being saved.
 
+import { $, make } from "./dom.js";
+import { load } from "./requests.js";
 import "./tray.js";
 
 document.addEventListener("change", ({ target }) => {
   if (target.matches("[data-submits]")) target.form.requestSubmit();
 });
+
+async function loadFaults({ target }) {
+  if (!target.matches(".checks[open]")) return;
+  const parts = await load(target.dataset.source).then(
+    (page) => page.body.children,
+    (error) => [make("p", {}, error.message)],
+  );
+  $(".faults", target).replaceChildren(...parts);
+}
+addEventListener("toggle", loadFaults, { capture: true });
 
 // The first click of a double click may bring up the next row, which the second must not reach.
 for (const type of ["mousedown", "click"]) {

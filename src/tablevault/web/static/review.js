@@ -30,6 +30,7 @@ function render() {
   source.replaceChildren(card?.source ?? "");
   $("#answer").replaceChildren(card?.answer ?? "");
   source.scrollTop = 0;
+  $("mark", source)?.scrollIntoView({ block: "center" });
   editor.show(card?.cell, setup);
   if (card) source.focus({ preventScroll: true });
   else document.activeElement.blur();

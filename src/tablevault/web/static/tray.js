@@ -2,7 +2,7 @@
 
 import { nameOf } from "./cells.js";
 import { $, arrange, clip, make } from "./dom.js";
-import { discard, failed, insist, isStored, outbox, stall, waiting } from "./outbox.js";
+import { discard, failed, failedChecks, insist, isStored, outbox, stall, waiting } from "./outbox.js";
 import { link } from "./requests.js";
 
 const HOW_TO_SEND =
@@ -20,7 +20,13 @@ function render() {
   $("#saving").className = `badge ${problems.length || stall ? "failed" : pending ? "running" : "succeeded"}`;
   const how = `${stall} ${isStored ? HOW_TO_SEND : "Your verdicts are too long to be kept once this page is left."}`;
   if (stalled.textContent !== how) stalled.textContent = how; // a selection in it must last, so that it can be copied
-  arrange($("#problems"), [...(stall ? [stalled] : []), ...problems.map(lineFor)]);
+  arrange($("#problems"), [...(stall ? [stalled] : []), ...problems.map(lineFor), ...checkLines()]);
+}
+
+function checkLines() {
+  const failing = [...failedChecks].filter(([, checks]) => checks.length);
+  const words = ([table, checks]) => `Saved, and readers get it, but ${table} fails ${checks.length === 1 ? "a check" : "checks"}: ${clip(checks.join("; "), 300)}`;
+  return failing.map((each) => make("p", { className: "problem warn" }, words(each)));
 }
 
 function lineFor(verdict) {
