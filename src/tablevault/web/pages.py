@@ -137,7 +137,7 @@ class PageRequest:
         text = urlencode([pair for pair in query if pair[1] is not None], doseq=True, errors="replace")
         return f"{path}?{text}" if text else path
 
-    def render(self, template: str, /, status: int = 200, **values: Any) -> Response:
+    def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
         shared = {name: getattr(self, name) for name in ("tv", "given", "link", "again", "toggled", "kept")}
         shared["read_only"] = self.request.app.state.read_only
         text = _TEMPLATES.get_template(template).render(**shared, **values)
