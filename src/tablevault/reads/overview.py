@@ -53,7 +53,7 @@ def status(store: Store) -> pd.DataFrame:
         whose = "it"
         if rejected:
             whose = f'its last write was kept from readers, as version "{rejected.info.version}"; it'
-        lapses += [f"{whose} fails the check {each}" for each in broken]
+        lapses += [f"{whose} fails the check {', and '.join(broken)}"] if broken else []
         versions = store.catalog.versions(table.id)
         items = (f"instance/{each}" for each in store.catalog.instance_ids(table.id))
         return {
