@@ -192,7 +192,7 @@ class ReadingTools(_Tools):
                 "builders": tv.get_builders(table, chosen),
                 "code": tv.get_code_modules(table, chosen),
             }
-            if facts["table"].get("checks"):
+            if tv.get_descriptions(table).get("checks"):
                 facts["checks"] = tv.get_checks(table, instance_id).to_dict("records")
         return _document(facts, offset)
 
