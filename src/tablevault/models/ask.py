@@ -12,14 +12,21 @@ from tablevault.builders.spec import Estimate
 from tablevault.builders.steps import NOT_ON_RAY, unrecorded
 from tablevault.errors import ArgumentError
 from tablevault.models.chat import LLMBuilder
-from tablevault.models.conversation import Conversation, Models, Validator, checked_validator
+from tablevault.models.conversation import (
+    Conversation,
+    Models,
+    Tool,
+    checked_validators,
+    tools_by_name,
+)
 from tablevault.models.fields import AskFields, as_builder_fields, check_fields
 from tablevault.models.spec import sendable
-from tablevault.models.tools import Tool, tools_by_name
 from tablevault.values.text import shorten
 
 Prompt = str | Sequence[Mapping[str, str]]
 _MOST_KEPT = 256
+_ROLES = ("system", "user", "assistant")
+_LOCK = threading.Lock()
 _FIELDS = frozenset(AskFields.__annotations__)
 
 
@@ -55,69 +62,51 @@ async def _ask(prompt: Prompt, fields: dict[str, Any], *, blocks: bool) -> Any:
         with unrecorded():
             return await _ask(prompt, fields, blocks=blocks)
     arguments = _arguments(prompt, fields.pop("system", None), fields.pop("files", None))
-    own = fields.pop("validate", None)
-    conversation, validators, most_turns = _conversation(context, fields)
-    if own:
-        try:
-            listed = own if isinstance(own, list | tuple) else [own]
-            validators = [*validators, *(checked_validator(each, context.arguments) for each in listed)]
-        except ValueError as error:
-            raise ArgumentError(f"ask(): validate: {error}") from None
-    return await conversation.answer(arguments, validators, context.arguments, most_turns, blocks=blocks)
+    given = fields.pop("validate", None) or []
+    conversation = _conversation(context, fields)
+    try:
+        own = checked_validators(given if isinstance(given, list | tuple) else [given], context.arguments)
+    except ValueError as error:
+        raise ArgumentError(f"ask(): validate: {error}") from None
+    return await conversation.answer(arguments, context.arguments, own, blocks=blocks)
 
 
 def _arguments(prompt: Any, system: str | None, files: Any) -> dict[str, Any]:
-    arguments: dict[str, Any] = {"prompt": prompt, "system": system or ""}
-    if not isinstance(prompt, str):
-        messages = list(prompt) if isinstance(prompt, list | tuple) else []
-        is_plain = all(
-            isinstance(e, Mapping) and e.get("role") in _ROLES and isinstance(e.get("content"), str)
-            for e in messages
+    """The arguments that a call of `LLMBuilder` would have."""
+    arguments: dict[str, Any] = {} if files is None else {"files": files}
+    if isinstance(prompt, str):
+        return {"prompt": prompt, "system": system or "", **arguments}
+    messages = prompt if isinstance(prompt, list | tuple) and all(map(_is_message, prompt)) else []
+    said = (each for each in messages if each["role"] != "system")
+    turns = [{"role": each["role"], "content": sendable(each["content"])} for each in said]
+    if not turns or {turns[0]["role"], turns[-1]["role"]} != {"user"}:
+        raise ArgumentError(
+            "ask() takes text, or a list of {role, content} with text whose first and last turns are the "
+            f"user's, and not {shorten(prompt)}"
         )
-        turns = [
-            {"role": e["role"], "content": sendable(e["content"])}
-            for e in messages
-            if is_plain and e["role"] != "system"
-        ]
-        if not turns or {turns[0]["role"], turns[-1]["role"]} != {"user"}:
-            raise ArgumentError(
-                "ask() takes text, or a list of {role, content} with text whose first and last turns are the "
-                f"user's, and not {shorten(prompt)}"
-            )
-        systems = [system, *(each["content"] for each in messages if each["role"] == "system")]
-        arguments = {
-            "prompt": turns[0]["content"],
-            "system": "\n\n".join(filter(None, systems)),
-            "later": turns[1:],
-        }
-    return arguments if files is None else {**arguments, "files": files}
+    systems = filter(None, [system, *(each["content"] for each in messages if each["role"] == "system")])
+    return {"prompt": turns[0]["content"], "system": "\n\n".join(systems), "later": turns[1:], **arguments}
 
 
-_ROLES = ("system", "user", "assistant")
+def _is_message(each: Any) -> bool:
+    return isinstance(each, Mapping) and each.get("role") in _ROLES and isinstance(each.get("content"), str)
 
 
-def models_of(context: CallContext) -> Models:
+def _conversation(context: CallContext, fields: dict[str, Any]) -> Conversation:
+    """Checking the fields takes as long as a request, so the result is kept."""
     if context.setup is None or context.log is None:
         raise CallError(NOT_ON_RAY, "fail_run")
     with _LOCK:
-        context.setup.models = context.setup.models or Models(context.setup)
-    return context.setup.models  # type: ignore[no-any-return]
-
-
-_LOCK = threading.Lock()
-
-
-def _conversation(context: CallContext, fields: dict[str, Any]) -> tuple[Conversation, list[Validator], int]:
-    """Checking the fields takes as long as a request, so the result is kept."""
-    models, key = models_of(context), _frozen(fields)
-    if found := models.conversations.get(key):
-        return found  # type: ignore[no-any-return]
+        models: Models = context.setup.models or Models(context.setup)
+        context.setup.models = models
+    if found := models.conversations.get(key := _frozen(fields)):
+        return found
     spec, tools, checks = _checked(fields)
     with models.lock:
         if len(models.conversations) >= _MOST_KEPT:
             models.conversations.clear()
-        made = spec.conversation(models, tools), [(each, ()) for each in checks], spec.max_turns
-        return models.conversations.setdefault(key, made)  # type: ignore[no-any-return]
+        made = spec.conversation(models, tools, [(each, ()) for each in checks])
+        return models.conversations.setdefault(key, made)
 
 
 def _checked(fields: dict[str, Any]) -> tuple[LLMBuilder, Mapping[str, Tool], list[Any]]:
@@ -136,7 +125,7 @@ def _checked(fields: dict[str, Any]) -> tuple[LLMBuilder, Mapping[str, Tool], li
 
 
 def _frozen(value: Any) -> Any:
-    """Equal for fields that mean the same."""
+    """A dictionary key, which is equal for fields that mean the same."""
     if isinstance(value, dict):
         return tuple([(name, _frozen(each)) for name, each in value.items()])
     if isinstance(value, list | tuple):

@@ -64,6 +64,8 @@ class ChatCodec:
     structure: Structure
     examples: tuple[tuple[str, Any], ...]
     """Each input, with its valid output."""
+    may_adapt: bool
+    """Whether `structure` may change to suit the server, as the builder did not choose it."""
     cache: Style | None = None
     shared: SharedStart | None = None
     tools: Sequence[Json] = ()

@@ -29,7 +29,15 @@ from tablevault.models.anthropic_protocol import AnthropicProtocol
 from tablevault.models.asking import ChatCodec
 from tablevault.models.batches import Batches
 from tablevault.models.chat_caller import ChatCaller
-from tablevault.models.conversation import Conversation, Models, Validator, checked_validator, why_rejected
+from tablevault.models.conversation import (
+    Conversation,
+    Models,
+    Tool,
+    Validators,
+    checked_validators,
+    tools_by_name,
+    why_rejected,
+)
 from tablevault.models.local import ModelLocation
 from tablevault.models.local_chat import LOCAL_CONTEXT, LocalChat, chat_checksums
 from tablevault.models.openai_protocol import OpenAIProtocol, ResponsesProtocol, has_only_responses
@@ -39,7 +47,6 @@ from tablevault.models.refusals import record_error_group
 from tablevault.models.sender import Sender
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, checked_by
-from tablevault.models.tools import Tool, tools_by_name
 
 
 class LLMBuilder(ModelSpec):
@@ -197,7 +204,7 @@ class LLMBuilder(ModelSpec):
         structure = self.structured or self.service.structure
         pricing = replace(self.pricing, is_batch=self.provider_batch)
         examples = valid_examples(self.examples or (), self._form)
-        return ChatCodec(self, self.protocol, self._form, pricing, structure, examples)
+        return ChatCodec(self, self.protocol, self._form, pricing, structure, examples, not self.structured)
 
     @property
     def protocol(self) -> Provider:
@@ -260,15 +267,11 @@ class LLMBuilder(ModelSpec):
         if self.tools or self.validators:
             return self._with_steps(setup)
         if self.is_local:
-            local = LocalChat(ModelLocation(self.model_name, None, self._start))
-            setup.cleanup.callback(local.close)
-            return partial(local.ask, codec)
-        sender = Sender(self, setup)
-        return ChatCaller(codec, sender, lambda: setup.sample(), may_adapt=self.structured is None).ask
+            return partial(LocalChat(self, setup).ask, codec)
+        return ChatCaller(codec, Sender(self, setup), setup).ask
 
-    def conversation(self, models: Models, tools: Mapping[str, Tool]) -> Conversation:
-        codec = replace(self._codec, pricing=self.pricing)
-        return Conversation(codec, models, tools, may_adapt=self.structured is None)
+    def conversation(self, models: Models, tools: Mapping[str, Tool], checks: Validators) -> Conversation:
+        return Conversation(replace(self._codec, pricing=self.pricing), models, tools, checks, self.max_turns)
 
     def _with_steps(self, setup: Setup) -> Callable[..., Any]:
         validators, setup.models = self._loaded_validators(setup), Models(setup)
@@ -276,24 +279,22 @@ class LLMBuilder(ModelSpec):
             tools = tools_by_name(setup.loader.function(*_split(each)) for each in self.tools)
         except ValueError as error:
             raise FieldError(str(error), "tools") from None
-        conversation = self.conversation(setup.models, tools)
+        conversation = self.conversation(setup.models, tools, validators)
 
         async def ask(validate_with: Mapping[str, Any] = {}, **arguments: Any) -> Any:
             record_detail(requested_model=self.model, prompt=arguments["prompt"])
             try:
-                return await conversation.answer(
-                    arguments, validators, validate_with, self.max_turns, blocks=False
-                )
+                return await conversation.answer(arguments, validate_with, blocks=False)
             except CallError as error:
                 record_error_group(error)
                 raise CallError(str(error), "fail_row" if error.then == "retry" else error.then) from None
 
         return ask
 
-    def _loaded_validators(self, setup: Setup) -> list[Validator]:
+    def _loaded_validators(self, setup: Setup) -> Validators:
         try:
             functions = (setup.loader.function(*_split(each)) for each in self.validators)
-            return [checked_validator(each, self.validate_with or ()) for each in functions]
+            return checked_validators(functions, self.validate_with or ())
         except ValueError as error:
             raise FieldError(str(error), "validate") from None
 

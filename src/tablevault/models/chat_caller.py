@@ -1,13 +1,13 @@
 """Send a chat model its requests, adapt to what its server refuses, and notice a prompt that it cut."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tablevault.builders.context import CallError
+from tablevault.builders.spec import Setup
 from tablevault.errors import warn
 from tablevault.models.asking import ChatCodec, Question, without_markers
 from tablevault.models.endpoint import Endpoint
@@ -34,26 +34,18 @@ _OLLAMA_REMEDY = "Shorten it, or start Ollama with a larger OLLAMA_CONTEXT_LENGT
 
 
 class ChatCaller:
-    """Asks the questions of one builder. `sample` gives the arguments of some of its calls."""
+    """Asks the questions of one builder. The sample of a `setup` shows what its prompts share."""
 
-    def __init__(
-        self,
-        codec: ChatCodec,
-        sender: Sender,
-        sample: Callable[[], Sequence[Mapping[str, Any]]] | None,
-        *,
-        may_adapt: bool,
-    ) -> None:
-        self._sample = sample
-        self.codec, self._sender, self._may_adapt = codec, sender, may_adapt
+    def __init__(self, codec: ChatCodec, sender: Sender, setup: Setup | None = None) -> None:
+        self.codec, self._sender, self._unsampled = codec, sender, setup
         spec = codec.spec
         is_hosted = spec.address.is_official and spec.provider != "ollama"
         self._overflow = None if is_hosted else _OverflowCheck(sender.endpoint, spec.model_name)
         self._keeps_to_schemas = is_hosted and spec.provider in ("openai", "anthropic")
 
     async def ask(self, **arguments: Any) -> Any:
-        if self._sample:
-            self.codec, self._sample = self.codec.sharing(self._sample()), None
+        if self._unsampled:
+            self.codec, self._unsampled = self.codec.sharing(self._unsampled.sample()), None
         codec = self.codec
         if "files" in arguments:  # reading a document would hold up the other calls
             question = await asyncio.to_thread(codec.question, arguments)
@@ -74,30 +66,26 @@ class ChatCaller:
     async def answer(self, question: Question) -> tuple[Answer, Json]:
         """Send one request, and record it with its reply."""
         codec = self.codec
-        try:
-            return await self._answer(codec, question)
-        except CallError as error:
-            if isinstance(error, MarkerRefusal) and codec.sends_markers:
-                self.codec = without_markers(self.codec)
-                raise CallError(str(error), "wait") from None
-            if isinstance(error, FormatRefusal) and self._may_adapt and codec.sends_schema:
-                if self.codec.structure != "prompt":  # another call may have been first
-                    self.codec = replace(self.codec, structure="prompt")
-                    warn(
-                        f"{codec.spec.model} refused the labels or the schema as structured output, so they "
-                        "go in the system message. Each answer is still checked."
-                    )
-                raise CallError(str(error), "wait") from None  # it cost nothing, so it uses no retry
-            raise
-
-    async def _answer(self, codec: ChatCodec, question: Question) -> tuple[Answer, Json]:
         request, expected = codec.request(question), 0
         if codec.spec.tokens_per_minute:
             estimate = codec.estimate(question)
             expected = estimate.input_tokens + estimate.output_tokens
         codec.record_question(question)
         send = partial(codec.provider.send, request=request)
-        reply = await self._sender.send(send, expected, fills_cache=codec.shared is not None)
+        try:
+            reply = await self._sender.send(send, expected, fills_cache=codec.shared is not None)
+        except Refusal as refusal:
+            if isinstance(refusal, MarkerRefusal) and codec.sends_markers:
+                self.codec = without_markers(self.codec)
+            elif not (isinstance(refusal, FormatRefusal) and codec.may_adapt and codec.sends_schema):
+                raise
+            elif self.codec.structure != "prompt":  # another call may have been first
+                self.codec = replace(self.codec, structure="prompt")
+                warn(
+                    f"{codec.spec.model} refused the labels or the schema as structured output, so they "
+                    "go in the system message. Each answer is still checked."
+                )
+            raise CallError(str(refusal), "wait") from None  # it cost nothing, so it uses no retry
         answer = codec.record_reply(reply, question)
         self._sender.used(answer.usage, expected)
         if self._overflow and answer.usage:
@@ -106,14 +94,10 @@ class ChatCaller:
 
     def after_invalid(self, text: str | CallError) -> None:
         """A server that ignores the schema in a request gets it in the system message too."""
-        was_ignored = isinstance(text, str) and bool(text.strip()) and self.codec.sends_schema
-        if (
-            was_ignored
-            and self._may_adapt
-            and not self._keeps_to_schemas
-            and self.codec.structure == "native"
-        ):
-            self.codec = replace(self.codec, structure="both")
+        codec = self.codec
+        was_ignored = isinstance(text, str) and bool(text.strip()) and codec.sends_schema
+        if was_ignored and codec.may_adapt and not self._keeps_to_schemas and codec.structure == "native":
+            self.codec = replace(codec, structure="both")
 
 
 class _OverflowCheck:

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock
 
 from tablevault.builders.context import CallError, Halted, current_call, wait
+from tablevault.builders.spec import Setup
 from tablevault.models.answers import Choice
 from tablevault.models.asking import ChatCodec, Question
 from tablevault.models.gguf_conversion import EXTRA, Conversion
@@ -20,6 +21,7 @@ from tablevault.models.local import ModelLocation, checksum, require
 from tablevault.models.prompt_files import TEXT
 from tablevault.models.provider import Answer, Json
 from tablevault.models.refusals import RowError
+from tablevault.models.spec import ModelSpec
 from tablevault.values import hashing
 
 LOCAL_CONTEXT = 8192
@@ -132,11 +134,13 @@ def _load(location: ModelLocation, context: int) -> Any:
 class LocalChat:
     """Threads may share it, and take turns. The model is loaded for the first row."""
 
-    def __init__(self, location: ModelLocation) -> None:
-        self._location, self._lock = location, threading.Lock()
+    def __init__(self, spec: ModelSpec, setup: Setup) -> None:
+        self._location = ModelLocation(spec.model_name, None, setup.working_directory)
+        self._lock = threading.Lock()
         self._model: Any = None
+        setup.cleanup.callback(self._close)
 
-    def close(self) -> None:
+    def _close(self) -> None:
         self._model = None
 
     def ask(self, codec: ChatCodec, **arguments: Any) -> Any:
