@@ -114,9 +114,8 @@ def _checked(fields: dict[str, Any]) -> tuple[LLMBuilder, Mapping[str, Tool], li
     given = as_builder_fields("ask", fields, lambda value: value)
     functions, checks = given.pop("tools", ()), given.pop("validate", ())
     try:
-        spec = LLMBuilder.model_validate(
-            {"builder_type": "LLMBuilder", "changed_columns": "\0", "prompt": "", **given}
-        )
+        # No property of an answer has this column's name, so the answer is never wrapped in it.
+        spec = LLMBuilder.without_table({"changed_columns": "\0", "prompt": "", **given})
         return spec, tools_by_name(functions), checks
     except ValidationError as error:
         raise ArgumentError(f"ask(): {problems_of(error)}") from None

@@ -87,8 +87,9 @@ class ChatCodec:
         schema = self.form.sent if self.form and self.sends_schema else None
         mode = {"response_format": {"type": "json_object"}} if self._uses_json_mode else {}
         settings = self.provider.settings(self.spec.model_name, {**self.spec.parameters, **mode}, schema)
-        for name, more in self.provider.tool_settings(self.tools).items() if self.tools else ():
-            settings[name] = [*settings.get(name, ()), *more]
+        if self.tools:
+            for name, more in self.provider.tool_settings(self.tools).items():
+                settings[name] = [*settings.get(name, ()), *more]
         return settings
 
     @cached_property
@@ -135,7 +136,7 @@ class ChatCodec:
         return replace(self, cache=style, shared=start if start and start.tokens >= SHORTEST_MARKED else None)
 
     def _shared_start(self, sample: Sequence[Mapping[str, Any]]) -> SharedStart:
-        systems = [self._system(Question("", sendable(each.get("system", "")), [])) for each in sample]
+        systems = [self._system(sendable(each.get("system", ""))) for each in sample]
         system = common_start(systems)
         if len(set(systems)) > 1:
             return SharedStart("system", system, likely_tokens(system))
@@ -170,7 +171,7 @@ class ChatCodec:
         return self.cache == "breakpoint" or (self.cache == "cache_control" and self.shared is not None)
 
     def request(self, question: Question) -> Json:
-        text, settings = self._system(question), self._settings
+        text, settings = self._system(question.system), self._settings
         system: Content = text
         messages = self._messages(question, list(map(self.provider.file_part, question.files)))
         if self.shared and self.sends_markers:
@@ -188,18 +189,16 @@ class ChatCodec:
 
     def _messages(self, question: Question, parts: list[Json]) -> list[Json]:
         text = [self.provider.text_part(question.prompt)] if question.prompt.strip() else []
-        return [
-            *self._earlier_turns,
-            {"role": "user", "content": [*parts, *text] if parts else question.prompt},
-        ]
+        content = [*parts, *text] if parts else question.prompt
+        return [*self._earlier_turns, {"role": "user", "content": content}]
 
-    def _system(self, question: Question) -> str:
-        return "\n\n".join(filter(None, (question.system, self._instruction)))
+    def _system(self, given: str) -> str:
+        return "\n\n".join(filter(None, (given, self._instruction)))
 
     def text_messages(self, question: Question) -> list[Json]:
         """The request's messages, with text alone."""
         texts = [*(file.as_text() for file in question.files if file.media_type == TEXT), question.prompt]
-        lead = [{"role": "system", "content": system}] if (system := self._system(question)) else []
+        lead = [{"role": "system", "content": system}] if (system := self._system(question.system)) else []
         later = [each for each in question.later if each.get("content") and isinstance(each["content"], str)]
         return [*lead, *self._earlier_turns, {"role": "user", "content": "\n".join(texts)}, *later]
 
@@ -227,10 +226,8 @@ class ChatCodec:
     def record_question(self, question: Question | None) -> None:
         record_detail(requested_model=self.spec.model, endpoint=self.spec.address.shown)
         if question is not None:
-            messages = self._messages(question, [file.summary() for file in question.files])
-            request = self.provider.request(
-                self._settings, self._system(question), [*messages, *question.later]
-            )
+            messages = [*self._messages(question, [f.summary() for f in question.files]), *question.later]
+            request = self.provider.request(self._settings, self._system(question.system), messages)
             record_detail(prompt=question.prompt, request=request)
 
     def record_reply(self, reply: Json, question: Question | None) -> Answer:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -102,7 +101,6 @@ class LLMBuilder(ModelSpec):
     max_batch_bytes: Count | None = Field(None, ge=1)
     """Bytes in one provider batch. Default: the provider's limit."""
 
-    _start: str = PrivateAttr(default_factory=os.getcwd)
     _order: list[Any] | None = PrivateAttr(None)
 
     @field_validator("files")
@@ -163,11 +161,10 @@ class LLMBuilder(ModelSpec):
 
     @model_validator(mode="after")
     def _fits_its_provider(self) -> Self:
-        for name in ("api", "base_url", "api_key_env", "headers_env") if self.is_local else ():
-            if getattr(self, name):
-                raise FieldError(f"{name} does not apply to a local/ model", name)
-        if self.api and self.service.sdk != "openai":
-            raise FieldError(f"api does not apply to a {self.provider}/ model", "api")
+        if self.is_local:
+            self._refuse("api", "base_url", "api_key_env", "headers_env")
+        if self.service.sdk != "openai":
+            self._refuse("api")
         if self.provider_batch and not self.service.has_batches:
             able = ", ".join(f"{name}/" for name, service in SERVICES.items() if service.has_batches)
             raise FieldError(f"provider_batch works only with {able} models", "provider_batch")

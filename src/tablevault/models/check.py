@@ -89,9 +89,8 @@ def _chat(fields: Mapping[str, Any]) -> dict[str, ModelSpec]:
 
 
 def _spec(kind: type[ModelSpec], fields: Mapping[str, Any]) -> ModelSpec:
-    fixed = {"builder_type": kind.__name__, "changed_columns": ["answer"], "retries": _MOST_TRIES - 1}
     try:
-        return kind.model_validate({**fixed, "timeout": _TIMEOUT, **fields})
+        return kind.without_table({"retries": _MOST_TRIES - 1, "timeout": _TIMEOUT, **fields})
     except ValidationError as error:
         problem = error.errors()[0]
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:

@@ -1,7 +1,6 @@
 """`EmbeddingBuilder`: a float32 vector for each row's text."""
 
 import asyncio
-import os
 from base64 import b64decode
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -14,23 +13,17 @@ from pydantic import Field, PrivateAttr, model_validator
 from tablevault.builders.context import CallError, Halted, record_detail, report_usage
 from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
 from tablevault.errors import warn
+from tablevault.models.fields import ModelFields
 from tablevault.models.local import Encoder, ModelLocation, Pooling
 from tablevault.models.prices import Usage, reported_cost, token_count
+from tablevault.models.provider import text_of
 from tablevault.models.refusals import Refusal, RowRefusal, record_error_group
 from tablevault.models.sender import Sender, with_retries
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
 
 _LOCAL_FIELDS = ("weights", "pooling", "max_tokens")
-_SERVER_FIELDS = (
-    "base_url",
-    "api_key_env",
-    "headers_env",
-    "parameters",
-    "requests_per_minute",
-    "tokens_per_minute",
-    "price",
-)
+_SERVER_FIELDS = tuple(name for name in ModelFields.__annotations__ if name not in ("model", "timeout"))
 
 Vectors = list[NDArray[np.float32] | CallError]
 
@@ -61,16 +54,13 @@ class EmbeddingBuilder(ModelSpec):
     max_tokens: Count | None = Field(None, ge=3, lt=2**20)
     """Local only: the tokens read of each text. Default: the model's limit."""
 
-    _start: str = PrivateAttr(default_factory=os.getcwd)
     _is_earlier_release: bool = PrivateAttr(False)
 
     @model_validator(mode="after")
     def _fits_its_model(self) -> Self:
         if len(self.changed_columns) != 1:
             raise FieldError("an embedding makes one column", "changed_columns")
-        for name in _SERVER_FIELDS if self.is_local else _LOCAL_FIELDS:
-            if getattr(self, name):
-                raise FieldError(f"{name} does not apply to a {self.provider}/ model", name)
+        self._refuse(*(_SERVER_FIELDS if self.is_local else _LOCAL_FIELDS))
         return self
 
     @property
@@ -193,9 +183,8 @@ class _ServedEncoder:
                 except Refusal as refusal:
                     if refusal.then != "fail_row":
                         raise
-                    self._refuses_all = (
-                        f"{refusal} It refuses even a text of one word, so check model and parameters."
-                    )
+                    advice = "It refuses even a text of one word, so check model and parameters."
+                    self._refuses_all = f"{refusal} {advice}"
         if self._refuses_all:
             raise CallError(self._refuses_all, "fail_run")
 
@@ -205,8 +194,7 @@ class _ServedEncoder:
         expected = sum(map(likely_tokens, texts))
         record_detail(endpoint=spec.address.shown)
         reply = await sender.send(lambda endpoint: endpoint.ask("/embeddings", body), expected)
-        answered = reply["model"] if isinstance(reply.get("model"), str) else None
-        counts = reply.get("usage")
+        answered, counts = text_of(reply.get("model")), reply.get("usage")
         tokens = token_count(counts, "prompt_tokens")
         tokens = token_count(counts, "total_tokens") if tokens is None else tokens
         if tokens is None:

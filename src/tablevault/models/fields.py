@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+_RUNS_CODE = re.compile(r"'type': 'function-|'post_init': ['T]")
+"""In the description of a type that has validators."""
+
+
 class ModelFields(TypedDict, total=False):
     model: Required[str]
     """The provider, a slash, and the model's name."""
@@ -123,10 +127,6 @@ def check_fields(function: str, known: Collection[str], fields: Mapping[str, Any
                 f'{function}() has no field "{name}".{suggest(name, sorted(known))} '
                 "Settings of the model, such as temperature, go in parameters={...}."
             )
-
-
-_RUNS_CODE = re.compile(r"'type': 'function-|'post_init': ['T]")
-"""In the description of a type that has validators."""
 
 
 def _schema(kind: Any) -> Any:

@@ -19,6 +19,7 @@ from tablevault.models.provider import (
     PendingBatch,
     Provider,
     ToolUse,
+    text_of,
 )
 from tablevault.models.refusals import Refusal
 from tablevault.models.services import Service
@@ -76,16 +77,14 @@ class OpenAIProtocol(Provider):
         return {**settings, "messages": [*lead, *messages]}
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
-        model = provider.text_of(reply.get("model"))
+        model = text_of(reply.get("model"))
         usage, has_reasoned = _read_usage(reply, "prompt_tokens", "completion_tokens")
         if usage and "web_search_options" in parameters:
             usage = replace(usage, web_searches=1)
         try:
             choice = reply["choices"][0]
             reason, message = choice.get("finish_reason"), choice["message"]
-            said = provider.text_of(message.get("reasoning_content")) or provider.text_of(
-                message.get("reasoning")
-            )
+            said = text_of(message.get("reasoning_content")) or text_of(message.get("reasoning"))
             reasoning = said or provider.thoughts_in(message.get("content")) or ("" if has_reasoned else None)
             return Answer(model, usage, self._text(reason, message, parameters), reasoning)
         except (AttributeError, LookupError, TypeError):
@@ -110,19 +109,12 @@ class OpenAIProtocol(Provider):
 
     def tool_uses(self, reply: Json) -> tuple[list[ToolUse], list[Json]]:
         message = reply["choices"][0]["message"]
-        calls = message.get("tool_calls") or ()
-        uses = [
-            ToolUse(each["id"], each["function"]["name"], each["function"]["arguments"]) for each in calls
-        ]
+        calls = [(each["id"], each["function"]) for each in message.get("tool_calls") or ()]
+        uses = [ToolUse(use, function["name"], function["arguments"]) for use, function in calls]
         # Reasoning models want their reasoning back with a tool's result.
-        kept = ("content", "tool_calls", "reasoning_content", "reasoning_details")
-        return uses, [
-            {
-                "role": "assistant",
-                "content": "",
-                **{name: message[name] for name in kept if message.get(name)},
-            }
-        ]
+        names = ("content", "tool_calls", "reasoning_content", "reasoning_details")
+        kept = {name: message[name] for name in names if message.get(name)}
+        return uses, [{"role": "assistant", "content": "", **kept}]
 
     def tool_results(self, results: Sequence[tuple[str, str, bool]]) -> list[Json]:
         return [{"role": "tool", "tool_call_id": use, "content": text} for use, text, _ in results]
@@ -214,7 +206,7 @@ def _read_usage(reply: Json, input_name: str, output_name: str) -> tuple[Usage |
         made,
         token_count(details, "cached_tokens") or token_count(counts, "prompt_cache_hit_tokens") or 0,
         token_count(details, "cache_write_tokens") or 0,
-        tier=provider.text_of(reply.get("service_tier")),
+        tier=text_of(reply.get("service_tier")),
         reported_cost=reported_cost(counts),
     )
     return usage, bool(reasoning) or made > shown
@@ -258,7 +250,7 @@ class ResponsesProtocol(OpenAIProtocol):
         return {**settings, **({"instructions": system} if system else {}), "input": items}
 
     def read(self, reply: Json, parameters: Mapping[str, Any]) -> Answer:
-        model = provider.text_of(reply.get("model"))
+        model = text_of(reply.get("model"))
         usage, has_reasoned = _read_usage(reply, "input_tokens", "output_tokens")
         try:
             items = reply["output"]

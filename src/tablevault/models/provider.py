@@ -230,5 +230,4 @@ def thoughts_in(parts: Any) -> str | None:
 def _words(value: Any) -> str:
     if isinstance(value, list):
         return "".join(map(_words, value))
-    text = value.get("text") if isinstance(value, dict) else value
-    return text if isinstance(text, str) else ""
+    return text_of(value.get("text") if isinstance(value, dict) else value) or ""

@@ -7,12 +7,10 @@ import json
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tablevault.builders.context import CallError, record_detail, report_usage
-from tablevault.builders.spec import Estimate
 from tablevault.builders.steps import PendingStep, is_in_run
 from tablevault.errors import ArgumentError
 from tablevault.models.chat import LLMBuilder
@@ -38,24 +36,18 @@ def recorded(client: Client, *, price: Mapping[str, float] | None = None) -> Cli
     a model with no list price. A streamed request is refused. Outside a run, requests just go through.
     """
     given: Any = client
-    sdk = next(
-        (
-            e
-            for kind in type(client).__mro__
-            if (e := kind.__module__.partition(".")[0]) in ("openai", "anthropic")
-        ),
-        None,
-    )
+    packages = (kind.__module__.partition(".")[0] for kind in type(client).__mro__)
+    sdk = next((name for name in packages if name in ("openai", "anthropic")), None)
     if sdk is None or not hasattr(given, "_client"):
-        raise ArgumentError(
-            f"recorded() takes an OpenAI or Anthropic client, and not {type(client).__name__}"
-        )
+        kind = type(client).__name__
+        raise ArgumentError(f"recorded() takes an OpenAI or Anthropic client, and not {kind}")
     http, original = copy.copy(given._client), given._client
-    exchange = partial(_Exchange.of, sdk, str(given.base_url).rstrip("/"), price)
+    exchange = partial(_Exchange, sdk, str(given.base_url).rstrip("/"), price)
 
     def send(request: Any, **options: Any) -> Any:
-        if (found := exchange(request)) is None:
+        if not _is_recorded(request):
             return original.send(request, **options)
+        found = exchange(request)
 
         def work() -> Any:
             return found.recorded(original.send(request, **options | {"stream": False}))
@@ -66,8 +58,9 @@ def recorded(client: Client, *, price: Mapping[str, float] | None = None) -> Cli
             return error.response
 
     async def send_async(request: Any, **options: Any) -> Any:
-        if (found := exchange(request)) is None:
+        if not _is_recorded(request):
             return await original.send(request, **options)
+        found = exchange(request)
 
         async def work() -> Any:
             return found.recorded(await original.send(request, **options | {"stream": False}))
@@ -82,36 +75,27 @@ def recorded(client: Client, *, price: Mapping[str, float] | None = None) -> Cli
     return cast(Client, given.copy(http_client=http))
 
 
-@dataclass
-class _Exchange:
-    request: Any
-    body: Json
-    spec: LLMBuilder
-    step: PendingStep
-    estimate: Estimate | None = None
+def _is_recorded(request: Any) -> bool:
+    return is_in_run() and request.method == "POST" and request.url.path.endswith(_MODEL_PATHS)
 
-    @classmethod
-    def of(cls, sdk: str, url: str, price: Mapping[str, float] | None, request: Any) -> Self | None:
-        """None for a request that is not recorded."""
-        path = request.url.path
-        if not is_in_run() or request.method != "POST" or not path.endswith(_MODEL_PATHS):
-            return None
-        body = json.loads(request.content)
-        step = PendingStep([request.url.host, request.url.port, path, json.dumps(body)])
+
+class _Exchange:
+    """One request of the SDK, with its step."""
+
+    def __init__(self, sdk: str, url: str, price: Mapping[str, float] | None, request: Any) -> None:
+        path, body = request.url.path, json.loads(request.content)
+        self.request, self.body = request, body
+        self.step = step = PendingStep([request.url.host, request.url.port, path, json.dumps(body)])
         if body.get("stream"):
             step.log.refuse("recorded(client) cannot record a streamed request; ask without stream=True")
         model, api = f"{sdk}/{body.get('model')}", "responses" if path.endswith("/responses") else "chat"
-        found = cls(
-            request, body, _spec(model, url, api if sdk == "openai" else None, json.dumps(price)), step
-        )
-        if not step.found and step.log.is_capped() and not found.spec.is_free():
-            if found.spec.unpriced():
-                step.log.refuse(
-                    f'max_cost cannot be enforced, as "{model}" has no known price; give recorded() a price',
-                    for_cost=True,
-                )
-            found.estimate = found.spec.estimate({"prompt": request.content.decode()})
-        return found
+        self.spec = spec = _spec(model, url, api if sdk == "openai" else None, json.dumps(price))
+        self.estimate = None
+        if not step.found and step.log.is_capped() and not spec.is_free():
+            if spec.unpriced():
+                why = f'"{model}" has no known price; give recorded() a price'
+                step.log.refuse(f"max_cost cannot be enforced, as {why}", for_cost=True)
+            self.estimate = spec.estimate({"prompt": request.content.decode()})
 
     def recorded(self, response: Any) -> Json:
         record_detail(requested_model=self.spec.model, request=self.body, status=response.status_code)
@@ -122,9 +106,8 @@ class _Exchange:
             report_usage(0.0)
             raise _Unanswered(response)
         answer = self.spec.protocol.read(reply := response.json(), self.body)
-        record_detail(
-            model=answer.model, reply={name: each for name, each in reply.items() if name != "data"}
-        )
+        without_vectors = {name: each for name, each in reply.items() if name != "data"}
+        record_detail(model=answer.model, reply=without_vectors)
         self.spec.pricing.report(answer.usage, answer.model)
         return dict(reply)
 
@@ -139,4 +122,4 @@ class _Exchange:
 def _spec(model: str, url: str, api: str | None, price: str) -> LLMBuilder:
     """Only for its prices, and to read its replies."""
     fields = {"model": model, "base_url": url, "api": api, "price": json.loads(price), "prompt": ""}
-    return LLMBuilder.model_validate({"builder_type": "LLMBuilder", "changed_columns": "answer", **fields})
+    return LLMBuilder.without_table(fields)

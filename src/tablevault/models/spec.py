@@ -1,16 +1,17 @@
 """The fields that the model builders share."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field, PrivateAttr, field_validator
 
-from tablevault.builders.spec import BuilderSpec, Count
+from tablevault.builders.spec import BuilderSpec, Count, FieldError
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Price, Pricing
 from tablevault.models.services import API_VERSION, SERVICES, Address, Service
@@ -141,6 +142,8 @@ class ModelSpec(BuilderSpec):
     timeout: Positive = 600
     """Seconds to wait for an answer."""
 
+    _start: str = PrivateAttr(default_factory=os.getcwd)
+
     @field_validator("model")
     @classmethod
     def _has_provider(cls, model: str) -> str:
@@ -163,6 +166,16 @@ class ModelSpec(BuilderSpec):
         except (TypeError, ValueError) as error:
             raise ValueError(f"they must be JSON data: {error}") from None
         return dict(sorted(parameters.items()))  # their order must not count in the call key
+
+    @classmethod
+    def without_table(cls, fields: Mapping[str, Any]) -> Self:
+        """For a model that is called outside any builder file. Raises `ValidationError`."""
+        return cls.model_validate({"builder_type": cls.__name__, "changed_columns": ["answer"], **fields})
+
+    def _refuse(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name):
+                raise FieldError(f"{name} does not apply to a {self.provider}/ model", name)
 
     @property
     def provider(self) -> str:
@@ -224,11 +237,8 @@ class ModelSpec(BuilderSpec):
         return self.pricing.price is not None and self.pricing.price.is_zero
 
     def unpriced(self) -> str | None:
-        if (
-            self.is_local
-            or self.service.reports_cost
-            or self.pricing.expected(1, 0, self.parameters) is not None
-        ):
+        needs_no_list = self.is_local or self.service.reports_cost
+        if needs_no_list or self.pricing.expected(1, 0, self.parameters) is not None:
             return None
         return (
             f'the price of "{self.model}" is not known; add price: {{input: ..., output: ...}} '
