@@ -18,11 +18,11 @@ import pytest
 from model_server import Error, ModelServer
 from support import sends_ctrl_c
 
+import tablevault.models.sender as sending
 from tablevault import ExecutionError
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.builders.loop import Loop
 from tablevault.builders.spec import Setup
-from tablevault.models import concurrency
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.sender import Sender, with_retries
 
@@ -30,9 +30,9 @@ from tablevault.models.sender import Sender, with_retries
 def limits_against(monkeypatch, slots, requests):
     """The limit after each answer, from a simulated server with a queue and answers of varied length."""
     clock, draw = [0.0], random.Random(0)
-    monkeypatch.setattr(concurrency, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    monkeypatch.setattr(concurrency, "most_connections", lambda: 10_000)
-    window, free, sent, limits = concurrency.Concurrency(8, 1000, is_fixed=False), [0.0] * slots, [], []
+    monkeypatch.setattr(sending, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    monkeypatch.setattr(sending, "most_connections", lambda: 10_000)
+    window, free, sent, limits = Concurrency(8, 1000, is_fixed=False), [0.0] * slots, [], []
     for _ in range(requests):
         while window.in_flight < window.limit:
             window.in_flight += 1
