@@ -164,3 +164,27 @@ def test_a_workflow_file_has_checks(tv, build, tmp_path):
     (tmp_path / "out.yaml").write_text("rows: bills\nwhere: id >= 0\nchecks: [amount > 1]\n")
     with pytest.raises(CheckError):
         tv.run(tmp_path)
+
+
+def test_a_failure_ends_with_its_cause(tv, build):
+    build(checks=["n > 0"])
+    tv.ingest("bills", amounts(1, -2, 3))
+    with pytest.raises(CheckError):
+        tv.refresh()
+    tv.ingest("bills", amounts(1, 2, 3))
+    tv.refresh()
+    assert status(tv).failed_checks == [] and tv.refresh() == []
+
+
+def test_a_function_that_does_not_exist_is_refused_before_any_call(build, calls):
+    with pytest.raises(ArgumentError, match="isin"):
+        build(checks=["n.isin([1])"])
+    assert calls.take() == []
+
+
+def test_promoting_a_stale_version_says_so(tv, build):
+    build()
+    build(version="next")
+    tv.ingest("bills", amounts(1, 2, 3, 4))
+    with pytest.warns(TableVaultWarning, match="stale until refresh"):
+        tv.promote("out", "next")

@@ -133,3 +133,10 @@ def test_mypy_sees_the_fields_in_a_users_script(tmp_path, request):
         [sys.executable, "-m", "mypy", path], capture_output=True, text=True, cwd=request.config.rootpath
     ).stdout
     assert [line.split(":")[1] for line in said.splitlines() if ": error:" in line] == ["4", "5", "6"]
+
+
+@pytest.mark.parametrize("prompt", ["Topic of {text[:50]}", "Topic of {text.strip()}", "Topic of $text"])
+def test_a_placeholder_of_another_language_is_refused(tv, prompt):
+    tv.ingest("tickets", [{"id": 1, "text": "a"}, {"id": 2, "text": "b"}], primary_key="id")
+    with pytest.raises(BuilderError, match=r"write \{text\}"):
+        tv.build("sorted", rows="tickets", columns={"topic": llm(prompt, model="openai/gpt-4o-mini")})

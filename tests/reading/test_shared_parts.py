@@ -85,13 +85,13 @@ def test_equal_cells_under_the_two_kinds_of_digest_show_no_change(tv, docs, part
     ],
 )
 def test_an_export_opens_only_the_parts_with_its_rows(tv, docs, parts, tmp_path, name, read):
-    """And last, for its provenance, the list of where the rows came from."""
+    """And first, for its provenance, the list of where the rows came from."""
     text, path = parts.of("docs", "text"), tmp_path / name
-    *opened, last = parts.opened_by(lambda: tv.export("docs", path, columns="text"))
-    assert opened == text and last not in {each for column in docs for each in parts.of("docs", column)}
+    first, *opened = parts.opened_by(lambda: tv.export("docs", path, columns="text"))
+    assert opened == text and first not in {each for column in docs for each in parts.of("docs", column)}
     assert read(path).text.tolist() == docs.text.tolist()
     opened = parts.opened_by(lambda: tv.export("docs", path, columns="text", where="id in (0, 39)"))
-    assert [each for each in opened if each not in parts.of("docs", "id")] == [text[0], text[-1], last]
+    assert [each for each in opened if each not in parts.of("docs", "id")] == [first, text[0], text[-1]]
     assert read(path).text.tolist() == [docs.text[0], docs.text[39]]
 
 

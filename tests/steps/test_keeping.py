@@ -46,6 +46,14 @@ def test_a_move_to_a_new_model_pays_for_the_new_and_the_edited_rows(tv, build, a
     assert len(asked()) == 19 and tv.get_marks("out").empty and tv.verify() == []
 
 
+def test_a_label_that_is_no_longer_a_choice_is_not_kept(build, server, asked):
+    server.answer = lambda request: "fees" if request.prompt == "text 0" else "card"
+    build("gpt-4o-mini", choices=["fees", "card"])
+    server.answer = lambda request: "charges"
+    asked()
+    assert build("gpt-4o", choices=["charges", "card"]) == ["charges", *["card"] * 19] and len(asked()) == 1
+
+
 def test_a_score_tells_kept_cells_from_the_rest(tv, build):
     build("gpt-4o-mini")
     write_docs(tv, TEXTS | {3: "edited"})

@@ -1,5 +1,6 @@
 """Tools, validators and recorded SDK clients."""
 
+import os
 import subprocess
 import sys
 
@@ -74,6 +75,27 @@ def test_a_models_slips_and_a_tools_exception_go_back_to_it(build, server, calls
     said = max((each.results for each in server.requests), key=len)
     for result, words in zip(said, ['no tool "lok"', "secret", "word", "KeyError: 'boom'"], strict=True):
         assert words in result
+
+
+def fetch(word: str):
+    """Look a word up in a service."""
+    if os.path.exists(os.environ["TABLEVAULT_TEST_OUTAGE"]):
+        raise ConnectionError("down")
+    return word
+
+
+def no_error(answer):
+    assert "Error" not in answer
+
+
+def test_a_tool_that_raised_runs_again_when_its_row_does(tv, build, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("TABLEVAULT_TEST_OUTAGE", str(outage := tmp_path / "outage"))
+    outage.touch()
+    server.answer = lambda request: request.results[0] if request.results else calling("fetch", word="up")
+    assert build(tools=[fetch], validate=no_error, retries=0, on_error="continue") == [None] * 3
+    outage.unlink()
+    tv.refresh()
+    assert cells(tv, "out")["y"] == ["up"] * 3 and len(server.requests) == 9
 
 
 def test_past_max_turns_the_row_fails_and_more_turns_go_on_from_there(tv, build, agent, asked):

@@ -306,6 +306,10 @@ class BuilderSpec(BaseModel):
         """A function of a recorded result and its `judging_input`. It raises if that is not to be reused."""
         return None
 
+    def can_give(self, result: Any) -> bool:
+        """Whether an earlier builder's result is one that this builder could have, and so may keep."""
+        return True
+
     def call_type(self, inputs_vary: bool) -> ReturnType:
         """What one call makes."""
         return "row-wise"

@@ -79,8 +79,12 @@ def _check_text(run: BuilderRun, given: Input, read: Sequence[tuple[syntax.Refer
                 f"{reference.text[:-2]}[{row}]>>"
             )
     as_written = yaml_file.parse(builder.name, builder.name, run.job.builders[builder.name]).fields
-    found = _PLACEHOLDER.search(re.sub(r"<<.*?>>", "", str(as_written.get(given.name))))
-    if found and is_constant and run.step.row and builder.spec.shorthand_fields:
+    if not (is_constant and run.step.row and builder.spec.shorthand_fields):
+        return
+    text = re.sub(r"<<.*?>>", "", str(as_written.get(given.name)))
+    for name in set(re.findall(r"\$(\w+)", text)).intersection(run.step.row.names):
+        raise FieldError(f"${name} would be sent as it is. For this row's cell, write {{{name}}}")
+    if found := _PLACEHOLDER.search(text):
         raise FieldError(
             f'every row would get the same {given.name}, as "{found[1]}" is no column. This row has '
             f"{', '.join(run.step.row.names)}. For a brace that is text, write \\{{"

@@ -1,5 +1,6 @@
 """Turn a model's text into a value, if it is a valid one. A server may ignore the schema that it is sent."""
 
+import copy
 import json
 import math
 import re
@@ -81,6 +82,11 @@ class AnswerFormat:
     @cached_property
     def _validator(self) -> Any:
         return schemas.validator_of(self._schema)
+
+    def allows(self, value: Any) -> bool:
+        """Whether a stored answer fits. A null stands for a property that was left out."""
+        errors = list(self._validator.iter_errors(value := copy.deepcopy(value)))
+        return not errors or (_drop_nulls(value, errors) and self._validator.is_valid(value))
 
     def read(self, text: str) -> Any:
         """Raises `CallError` for an answer that does not fit."""

@@ -304,6 +304,12 @@ class LLMBuilder(ModelSpec):
                 raise FieldError(str(error), field) from None
         return found
 
+    def can_give(self, result: Any) -> bool:
+        if (form := self._codec.form) is None:
+            return True
+        bare = self._codec.bare(result)
+        return form.allows(dict.fromkeys(form.properties, bare) if len(form.properties) == 1 else bare)
+
     def judge(self, setup: Setup) -> Callable[[Any, Any], object] | None:
         def check(result: Any, cells: Mapping[str, Any]) -> None:
             if why := why_rejected(validators, self._codec.bare(result), cells):

@@ -68,17 +68,14 @@ class Tool:
         values = {self._names[field]: value for field, value in given if field in given.model_fields_set}
 
         def work() -> dict[str, Any]:
-            try:
-                return {"result": plain(_awaited(self.function(**values)))}
-            except Exception as error:
-                if isinstance(error, CallError) and error.then in ("fail_run", "pause"):
-                    raise
-                return {"error": fault_of(error).message}
+            return {"result": plain(_awaited(self.function(**values)))}
 
-        outcome = function_step(self.function, work, json.loads(text or "{}"))
-        if "error" in outcome:
-            return f"Error: {outcome['error']}", True
-        result = outcome["result"]
+        try:
+            result = function_step(self.function, work, json.loads(text or "{}"))["result"]
+        except Exception as error:  # the step is on record as failed, so the row's next try runs it again
+            if isinstance(error, CallError) and error.then in ("fail_run", "pause"):
+                raise
+            return f"Error: {fault_of(error).message}", True
         shown = result if isinstance(result, str) else json.dumps(as_json(result), ensure_ascii=False)
         return sendable(shown), False
 
@@ -198,8 +195,9 @@ class Conversation:
         """For the prompt cache: what the first two questions share, the rest are likely to."""
         if isinstance(self._model, ChatCaller) and len(self._sample) < 2 and arguments not in self._sample:
             self._sample.append(arguments)
-            if len(self._sample) > 1:
-                self._model.codec = self._model.codec.sharing(self._sample)
+            # Until there is a second, take it that only the prompt and the files differ.
+            other = self._sample[0] if len(self._sample) > 1 else {**arguments, "prompt": "", "files": []}
+            self._model.codec = self._model.codec.sharing([arguments, other])
 
     def _use(self, use: ToolUse) -> tuple[str, bool]:
         if use.name not in self._tools:

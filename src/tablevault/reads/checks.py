@@ -151,7 +151,9 @@ def try_checks(store: Store, checks: Iterable[str], known: Source, coming: Seque
             except ArgumentError as error:
                 errors.append(error)
         else:
-            reads_a_field = any(re.search(rf"{re.escape(name)}\W?\s*[.\[]", check) for name in coming)
+            reads_a_field = any(
+                re.search(rf"{re.escape(name)}\W?\s*(\[|\.\w+\b(?!\())", check) for name in coming
+            )
             if not reads_a_field:  # none of the samples is a record
                 raise errors[0]
 

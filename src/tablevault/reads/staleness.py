@@ -28,7 +28,7 @@ from tablevault.reads.metadata import metadata_frame
 from tablevault.store import names
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_selected, find_table, instance_by_id
+from tablevault.store.lookup import find_selected, find_table, instance_by_id, last_rejected
 from tablevault.store.notes import NoteKind
 from tablevault.store.records import COPY_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
 from tablevault.store.store import Store
@@ -130,6 +130,10 @@ class Inspector:
         if info.builders and info.corrections != instance.table.corrections:
             staleness.reasons.append("its corrections have changed")
         staleness.reasons += [str(note) for note in info.typed_notes if note.kind is NoteKind.LEFT_OUT]
+        rejected = last_rejected(self._store, instance.table) if info.builders and not info.aside else None
+        is_its_own = rejected and rejected.info.version == names.rejected_version(info.version)
+        if rejected and is_its_own and not staleness.reasons and self.staleness(rejected).reasons:
+            staleness.reasons.append("what its rejected write read has changed")
         if info.unjoined:
             staleness.reasons.append("it was executed in two vaults, whose calls a refresh joins")
         if info.unsettled:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tablevault.errors import ArgumentError, CheckError, NotFoundError, suggest
+from tablevault.errors import ArgumentError, CheckError, NotFoundError, suggest, warn
 from tablevault.provenance.sources import InstanceSource, source_so_far
 from tablevault.reads.staleness import Inspector
 from tablevault.store import names, tables
@@ -190,6 +190,10 @@ def _promote(operation: Operation, name: str | None, version: str | None) -> Non
         with suppress(Overtaken):
             latest = [find_instance(store, find_table(store, each.name), version=version) for each in chosen]
             _commit_promotion(operation, latest)
+    inspector = Inspector(store)
+    for table in chosen:
+        if reasons := inspector.staleness(find_instance(store, find_table(store, table.name))).reasons:
+            warn(f'"{table.name}" is promoted, and stale until refresh: {"; ".join(reasons)}')
 
 
 def _check_can_promote_alone(store: Store, table: TableInfo, version: str) -> None:
@@ -198,7 +202,9 @@ def _check_can_promote_alone(store: Store, table: TableInfo, version: str) -> No
         raise ArgumentError(
             f'"{table.name}" {why}, so only its newest instance can be read, whatever its version'
         )
-    for edge, source in Inspector(store).upstream(find_instance(store, table, version=version)):
+    if (instance := find_instance(store, table, version=version)).info.is_rejected:
+        return  # its checks refuse it
+    for edge, source in Inspector(store).upstream(instance):
         if not isinstance(source, Instance) or source.info.version != version or edge.selector:
             continue
         if tables.current_version(store.catalog, source.table) not in (None, version):

@@ -162,7 +162,9 @@ class RowSorter:
             places[self._misfits(self.records.origins_at(places), arguments, among)] = -1
         return keys, self.records.origins_at(places)
 
-    def _misfits(self, origins: Origins, arguments: Arguments, among: Rows) -> list[int]:
+    def _misfits(
+        self, origins: Origins, arguments: Arguments, among: Rows, *, are_kept: bool = False
+    ) -> list[int]:
         """The places of the recorded results that do not suit today's columns, dtypes or validators."""
         places, found = [], np.flatnonzero(origins.segment >= 0)
         if len(origins.segment) == len(found) == 1 and origins.segments == self.records.segment_ids:
@@ -177,7 +179,9 @@ class RowSorter:
             for place, result, row in zip(found.tolist(), results, cells, strict=True):
                 try:
                     self._shape.split(result)
-                    if self._judge:
+                    if are_kept and not self._builder.spec.can_give(result):
+                        places.append(place)
+                    elif self._judge:
                         self._judge(result, row)
                 except Exception:
                     places.append(place)
@@ -188,7 +192,7 @@ class RowSorter:
     def _keep(self, arguments: Arguments, origins: Origins, needed: Rows) -> NDArray[np.bool_]:
         """Give those of the `needed` rows whose own inputs are unchanged the answers that they have."""
         found, marks = _kept_answers(self._run, arguments.rows[needed])
-        found.segment[self._misfits(found, arguments, needed)] = -1
+        found.segment[self._misfits(found, arguments, needed, are_kept=True)] = -1
         for segment, at in found.rows_by_segment().items():
             origins.point(needed[at], segment, found.number[at])
             self.marks |= {int(arguments.rows[needed[each]]): marks[each] for each in at.tolist()}

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -66,17 +67,19 @@ class Meter:
     """The progress of one transfer. Once stopped, it ends each thread that reports to it."""
 
     def __init__(self, total: int = 0, report: OnProgress | None = None) -> None:
-        self._done, self._total, self._report = 0, total, report
+        self._done, self._total, self._report, self._storing = 0, total, report, 0
         self._lock, self._is_stopped = threading.Lock(), False
         self._by_file: Counter[Path | bytes] = Counter()
 
-    def add(self, count: int) -> None:
+    def add(self, count: int, *, storing: int = 0) -> None:
+        """`storing` counts files whose last byte may be sent before they are stored, and so done."""
         if self._is_stopped:
             raise CancelledError
         with self._lock:
             self._done += count
+            self._storing += storing
             if self._report:
-                self._report(min(self._done, self._total), self._total)
+                self._report(min(self._done, self._total - 1 if self._storing else self._total), self._total)
 
     def track(self, file: Path | bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
         """Report each block of one try at a file, after taking back those of a try that failed."""
@@ -251,8 +254,13 @@ class Place(ABC):
     def _send(self, key: str, source: Path | bytes, meter: Meter | None) -> None:
         file, most = (io.BytesIO(source), -1) if isinstance(source, bytes) else (source.open("rb"), BLOCK)
         with file:
-            blocks = (meter or Meter()).track(source, iter(lambda: file.read(most), b""))
-            self._write(self._checked(key), map(self._sent, blocks), size_of(source))
+            (meter := meter or Meter()).add(0, storing=1)
+            try:
+                blocks = meter.track(source, iter(lambda: file.read(most), b""))
+                self._write(self._checked(key), map(self._sent, blocks), size_of(source))
+            finally:
+                with suppress(CancelledError):
+                    meter.add(0, storing=-1)
 
     def _sent(self, block: bytes) -> bytes:
         self._count(sent=len(block))
