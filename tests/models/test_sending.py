@@ -32,7 +32,7 @@ def limits_against(monkeypatch, slots, requests):
     clock, draw = [0.0], random.Random(0)
     monkeypatch.setattr(sending, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
     monkeypatch.setattr(sending, "most_connections", lambda: 10_000)
-    window, free, sent, limits = Concurrency(8, 1000, is_fixed=False), [0.0] * slots, [], []
+    window, free, sent, limits = sending.Concurrency(8, 1000, is_fixed=False), [0.0] * slots, [], []
     for _ in range(requests):
         while window.in_flight < window.limit:
             window.in_flight += 1
