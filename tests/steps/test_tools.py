@@ -85,7 +85,7 @@ def fetch(word: str):
 
 
 def no_error(answer):
-    assert "Error" not in answer
+    return "Error" not in answer
 
 
 def test_a_tool_that_raised_runs_again_when_its_row_does(tv, build, server, tmp_path, monkeypatch):

@@ -152,7 +152,7 @@ def try_checks(store: Store, checks: Iterable[str], known: Source, coming: Seque
                 errors.append(error)
         else:
             reads_a_field = any(
-                re.search(rf"{re.escape(name)}\W?\s*(\[|\.\w+\b(?!\())", check) for name in coming
+                re.search(rf"\b{re.escape(name)}\W?\s*(\[|\.\w+\b(?!\())", check) for name in coming
             )
             if not reads_a_field:  # none of the samples is a record
                 raise errors[0]

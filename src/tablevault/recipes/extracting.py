@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from tablevault import ArgumentError, Recipe, ask
-from tablevault.builders.context import CallError, record_detail
+from tablevault.plugins import CallError, record_detail
 from tablevault.recipes import requesting
 from tablevault.recipes.quotes import Passage
 from tablevault.recipes.requesting import AskAll, Fields, ask_each, checked, size

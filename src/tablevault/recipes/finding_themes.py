@@ -6,7 +6,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from tablevault import ArgumentError, Recipe
-from tablevault.builders.context import CallError
+from tablevault.plugins import CallError
 from tablevault.recipes import requesting
 from tablevault.recipes.requesting import AskAll, ask_each, size
 

@@ -9,10 +9,10 @@ from itertools import zip_longest
 from typing import Any
 
 from tablevault import ArgumentError, Recipe, ask, call, llm
-from tablevault.builders.context import CallError
 from tablevault.builders.functions.documents import split_text
 from tablevault.builders.spec import Estimate
 from tablevault.models.ask import estimate
+from tablevault.plugins import CallError
 
 Fields = Mapping[str, Any]
 AskAll = Callable[..., list[Any]]
