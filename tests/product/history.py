@@ -6,6 +6,7 @@ To add a feature: give it a table in `model.TABLES`, or a step here.
 import itertools
 import os
 import random
+import re
 import sqlite3
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from product.model import TABLES, Knowledge, Person
 from sharing.team import unpack
 from support import Calls, cells, module, note
 
-from tablevault import CheckError, TableVault, call, llm
+from tablevault import CheckError, TableVault, call, llm, summarise
 
 WORK = """
 from pathlib import Path
@@ -35,7 +36,7 @@ def card(table, key, x, folder):
     (Path(folder) / f"{x}.txt").write_text(tag(table, key, x))
     return f"{x}.txt"
 
-def nothing():
+def nothing(x):
     return 0
 
 def look_up(key: str, x: str):
@@ -65,6 +66,10 @@ eval(action, {"tv": TableVault(f"{folder}/{author}", author)})
 
 def model_server():
     def reply(request):
+        if request.body["model"] == "summing":
+            (x,) = set(re.findall(r"Name\d+v\d+x", request.prompt))
+            note(["summed", Person(*model.people_in(x), 0, "").email, model.answer(x)])
+            return model.answer(x)
         key, x = (request.question if "tools" in request.body else request.prompt).split()
         if "tools" in request.body:
             note(["agent", key, model.answer(x), len(request.results)])
@@ -260,7 +265,9 @@ class History:
         name, version = self.dice.choice(self.tables), f"v{next(self.numbers)}"
         self.said("then builds", name, version)
         if self.dice.random() < 0.5:
-            self.build(member.tv, name, version=version, extra={"constant": call("work.nothing")})
+            self.build(
+                member.tv, name, version=version, extra={"constant": call("work.nothing", x=TABLES[name].x)}
+            )
         else:
             self.said("and promotes it")
             self.build(member.tv, name, version=version)
@@ -296,6 +303,8 @@ class History:
             )
         elif name == "agent":
             column = call("work.agent", **arguments, url=self.server.url)
+        elif name == "summed":
+            column = summarise("{x}", prompt="Sum it up.", model="openai/summing", base_url=self.server.url)
         elif name == "filed":
             column = call("work.filed", **arguments, path=str(self.style))
         elif name == "kept":

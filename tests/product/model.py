@@ -116,6 +116,7 @@ TABLES = {
     "asked": replace(_NAMES, shared=shots),
     "agent": _NAMES,  # a step, then two turns with a tool between
     "kept": _NAMES,  # its answers outlast a change of model
+    "summed": _NAMES,  # a recipe
     "filed": _NAMES,  # its function opens a file
 }
 
