@@ -142,3 +142,14 @@ def test_a_score_leaves_out_the_prompts_own_examples_and_counts_them(tv, say, se
     assert (score.examples, score.total, score.agreed) == (2, 4, 4) and "2 rows that the prompt" in repr(
         score
     )
+
+
+def test_reasoning_that_the_first_release_left_in_a_cell_is_mended_for_free(tv, say, server):
+    server.answer = lambda request: "<think>Hm.</think>Yes."
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tablevault.models.asking.split_reasoning", lambda text, prompt: (None, text))
+        patch.setattr("tablevault.models.chat.LLMBuilder.result_converter", lambda self: None)
+        tv.build("out", rows="docs", columns={"a": say()})
+    assert cells(tv, "out")["a"] == ["<think>Hm.</think>Yes."] * 6
+    tv.execute_instance("out")
+    assert cells(tv, "out")["a"] == ["Yes."] * 6 and len(server.requests) == 6
