@@ -165,3 +165,11 @@ def test_no_password_is_stored_or_printed(tv, postgres, monkeypatch):
         tv.refresh()
     assert PASSWORD not in str([*errors, error.value])
     assert not any(PASSWORD.encode() in each.read_bytes() for each in tv.path.rglob("*") if each.is_file())
+
+
+def test_a_misspelt_name_in_double_quotes_is_no_text(tv, tmp_path):
+    url = Shop(f"sqlite:///{tmp_path / 'shop.db'}").url
+    with pytest.raises(TableVaultError, match="no such column: itme"):
+        tv.ingest("orders", url, query='select id, "itme" as item from orders')
+    tv.ingest("orders", url, query="""select "item" as "a ""b"" c", '"x"' as d from orders -- "y" """)
+    assert tv["orders"].iloc[0].to_dict() == {'a "b" c': "tea", "d": '"x"'}

@@ -68,6 +68,12 @@ def executed(tv):
     tv.execute_instance("out")
 
 
+def with_next_versions(tv):
+    for version in ("base", "next"):
+        for table in ("one", "two"):
+            tv.ingest(table, _frame(), version=version)
+
+
 def paused(tv):
     docs(tv)
     draft(tv, "out", loud=column("loud", "flaky"))
@@ -281,7 +287,7 @@ WRITES = {
     "refresh": Write(lambda tv: tv.refresh(), stale),
     "correct": Write(lambda tv: tv.correct("out", 1, "loud", "fixed"), executed),
     "confirm": Write(lambda tv: tv.confirm("out", [1, 2], "loud"), executed),
-    "promote": Write(lambda tv: tv.promote("out", "base"), executed),
+    "promote": Write(lambda tv: tv.promote(None, "next"), with_next_versions),
     "withdraw_correction": Write(lambda tv: tv.withdraw_correction("out", 1, "loud"), with_correction),
     "gc": Write(lambda tv: tv.gc(unused_calls=True), with_unused_calls, "SWORDFISH"),
     "forget": Write(lambda tv: tv.forget("docs", [1]), with_person, "SWORDFISH"),

@@ -26,6 +26,7 @@ from tablevault.values.plain import UnstorableError
 
 _Batches = Generator[list[tuple[str, Column]], None, None]
 _SQLITE = "sqlite:///"
+_QUOTED = re.compile(r"""'[^']*'|--.*|/\*(?s:.*?)\*/|`[^`]*`|\[[^\]]*\]|"([^"`]+)"(?!")|"(?:[^"]|"")*\"""")
 _PASSWORD = re.compile(r"^\w+://[^/@]*:.*@|password\s*=", re.I | re.S)
 _BATCH_BYTES, _MOST_ROWS = 4 << 20, 8192
 _PARSERS: dict[str, Callable[[Any], Any]] = {"numeric": Decimal, "arrow.json": json.loads, "arrow.uuid": str}
@@ -87,6 +88,9 @@ def _sqlite(path: str, query: str) -> _Batches:
     try:
         with closing(sqlite3.connect(f"{Path(path).as_uri()}?mode=ro", uri=True)) as connection:
             connection.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # `attach` and `vacuum into` make files
+            # SQLite reads an unknown name in double quotes as text, and refuses one in backticks.
+            strict = _QUOTED.sub(lambda m: m[0] if m[1] is None else f"`{m[1]}`", query)
+            connection.execute(f"explain {strict}").close()
             cursor, count, rows = connection.execute(query), 16, [()]
             names = [each[0] for each in cursor.description or ()]
             while rows:
