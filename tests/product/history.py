@@ -362,8 +362,11 @@ class History:
     def tidy(self, member):
         name = self.dice.choice([each for each in ("people", *self.tables) if each in member.tv.get_tables()])
         self.said(name)
-        for each in member.tv.get_table_instances(name)[:-1]:
-            member.tv.delete_instance(name, each)
+        listed = member.tv.get_table_instances(name)
+        latest = {member.tv.get_descriptions(name, each)["version"]: each for each in listed}
+        for each in listed:
+            if each not in latest.values():
+                member.tv.delete_instance(name, each)
         self.record(member, "tidy", name)
         self.keep_shown_calls(member, name)
 

@@ -10,9 +10,7 @@ from typing import Any
 
 from tablevault import ArgumentError, Recipe, ask, call, llm
 from tablevault.builders.functions.documents import split_text
-from tablevault.builders.spec import Estimate
-from tablevault.models.ask import estimate
-from tablevault.plugins import CallError
+from tablevault.plugins import CallError, Estimate, estimate
 
 Fields = Mapping[str, Any]
 AskAll = Callable[..., list[Any]]
