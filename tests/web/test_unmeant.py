@@ -3,7 +3,7 @@
 from contextlib import closing
 
 from browsing import CHOSEN, VALUE, cell, expect, expect_saved, paste, press, set_clock, verdicts
-from support import cells, write_docs
+from support import cells, wait_until, write_docs
 
 from tablevault import TableVault
 
@@ -185,3 +185,21 @@ def test_a_comparison_shows_each_answers_source_and_promotes_with_every_verdict(
     assert "Old: long" in site.get("tables/labels/compare").text
     page = site.get("tables/docs/compare").text
     assert "No cell differs" not in page and "<mark>9</mark>" in page
+
+
+def test_a_move_while_the_rows_load_again_leaves_one_cell_chosen(tv, bob, build, site, page):
+    build(6)
+    earlier = tv.get_process(bob.confirm("labels", 4, "genre")).instance_id
+    bob.confirm("labels", 5, "genre")
+    page.goto(f"{site.url}tables/labels?instance={earlier}&row=0&column=genre")
+    held = []
+    page.route(lambda url: "listed=" in url, lambda route: held.append(route))
+    with page.expect_request(lambda request: "listed=" in request.url):
+        page.keyboard.type("2\n")
+    page.keyboard.press("ArrowDown")
+    wait_until(lambda: page.evaluate("1") and held)
+    held[0].continue_()
+    expect(page.get_by_text("This is an earlier instance")).to_be_hidden()
+    assert page.locator("#grid tr:has([aria-selected])").evaluate_all(
+        "all => all.map(e => e.dataset.row)"
+    ) == ["2"]

@@ -14,7 +14,7 @@ let isPastEnd = false;
 let turning = null;
 
 function select(td) {
-  for (const each of $$("#grid td[tabindex]")) {
+  for (const each of $$("#grid td:is([tabindex], [aria-selected])")) {
     each.removeAttribute("aria-selected");
     each.removeAttribute("tabindex");
   }
