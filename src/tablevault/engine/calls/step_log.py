@@ -2,6 +2,7 @@
 
 import hashlib
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -57,10 +58,15 @@ class Steps:
         full = self._key(context, key)
         if found := self._made.get(context.task[1][0], {}).get(full):
             return found
-        with self._lock:
+        # A blocked thread would wake with the lock and without the GIL, and all would queue behind it.
+        while not self._lock.acquire(blocking=False):
+            time.sleep(0.002)
+        try:
             if self._reusable is None:
                 self._reusable = self._calls.records.reusable_steps(self._calls.builder, self._pools)
             return self._reusable.recorded(full)
+        finally:
+            self._lock.release()
 
     def start(self, context: CallContext, key: str, estimate: Estimate | None) -> bool:
         if self.is_capped(context):
