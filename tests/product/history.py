@@ -131,7 +131,7 @@ class History:
             for step in self.dice.choices(list(steps), list(steps.values()), k=length):
                 self.take(step, self.dice.choice(self.team))
             self.end()
-        except Exception as error:
+        except (Exception, pytest.fail.Exception) as error:
             error.add_note("\n".join([f"tables: {self.tables}", *self.log]))
             raise
 
@@ -243,7 +243,7 @@ class History:
             self.meet()
             member.tv.delete_table("people")
             key = member.knows.setting("key", "email")
-            self.write(member, list(member.people.values()), "replace", primary_key=key)
+            self.write(member, list(member.people.values()), "replace", primary_key=key, checks=["age < 200"])
             self.meet()
 
     def snapshot(self, member):

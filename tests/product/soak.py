@@ -20,7 +20,7 @@ def passes(seed, server):
                 patch.setattr(f"tablevault.{module}.{name}", size)
         try:
             History(folder, seed, server, kills=0.2 * (seed % 20 == 0)).run(14)
-        except Exception:
+        except (Exception, pytest.fail.Exception):
             print(f"seed {seed} failed\n{traceback.format_exc()}", flush=True)
             return False
     return True
