@@ -25,7 +25,7 @@ from tablevault.values.wording import counted, encodable
 from tablevault.writes.build import planning, refresh
 from tablevault.writes.build.build import Building
 from tablevault.writes.build.folder import run as run_folder
-from tablevault.writes.committing import given_checks
+from tablevault.writes.checking import given_checks
 from tablevault.writes.corrections.correcting import CorrectionWrites
 from tablevault.writes.drafts import DraftWrites
 from tablevault.writes.external import Write, write_instance

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 from support import cells
 
-from tablevault import ArgumentError, NotFoundError, TableVault, call
+from tablevault import ArgumentError, NotFoundError, TableVault, TableVaultWarning, call
 
 
 def big(tv, **options):
@@ -154,3 +154,16 @@ def test_a_misspelt_version_is_answered_with_the_right_one(tv, build):
         tv.preview("labels", "shrot")
     with pytest.raises(NotFoundError, match="careful, short"):
         tv.execute_instance("labels", "other")
+
+
+def test_a_version_whose_source_has_changed_is_not_promoted(tv, build, stale):
+    build("base", 50)
+    build("low", 20)
+    tv.correct("docs", 3, "n", 99)
+    tv.refresh()
+    with pytest.raises(ArgumentError, match=r'"docs" has changed.*refresh\("labels", "low"\)'):
+        tv.promote("labels", "low")
+    assert big(tv) == 51
+    with pytest.warns(TableVaultWarning, match="stale until refresh"):
+        tv.promote("labels", "low", skip_checks="going back")
+    assert big(tv) == 80 and stale() == {"labels"}

@@ -5,9 +5,10 @@ import json
 import pandas as pd
 import pytest
 from guarantees.bytes_held import traces
+from model_server import ModelServer
 from support import cells, note
 
-from tablevault import ArgumentError, CheckError, TableVault, TableVaultWarning
+from tablevault import ArgumentError, CheckError, TableVault, TableVaultWarning, llm
 
 
 def amounts(*values):
@@ -182,9 +183,27 @@ def test_a_function_that_does_not_exist_is_refused_before_any_call(build, calls)
     assert calls.take() == []
 
 
-def test_promoting_a_stale_version_says_so(tv, build):
-    build()
-    build(version="next")
-    tv.ingest("bills", amounts(1, 2, 3, 4))
-    with pytest.warns(TableVaultWarning, match="stale until refresh"):
-        tv.promote("out", "next")
+def test_a_check_that_a_correction_keeps_from_running_shows_as_failed(tv):
+    notes = pd.DataFrame({"id": [0, 1], "amount": ["1", "2"]})
+    tv.ingest("bills", notes, primary_key="id", checks=["amount::int > 0"])
+    with pytest.warns(TableVaultWarning, match="it cannot be run"):
+        tv.correct("bills", 0, "amount", "many")
+    assert status(tv, "bills").failed_checks == ["amount::int > 0"]
+    assert "cannot be run" in tv.get_checks("bills").cause[0]
+
+
+def test_a_version_that_is_promoted_past_a_check_shows_it_as_failed(tv, build):
+    build(checks=["n < 5 or id = 2"])
+    tv.build("out", rows="bills", columns={"n": lambda amount: amount * 9}, version="more")
+    tv.promote("out", "more", skip_checks="agreed")
+    assert cells(tv, "out")["n"] == [9, 18, 27] and status(tv).failed_checks == ["n < 5 or id = 2"]
+    assert tv.verify() == []
+
+
+@pytest.mark.parametrize("fields", [{}, {"choices": ["a", "b"]}])
+def test_a_check_that_misreads_the_type_of_a_models_column_is_refused_before_any_call(tv, build, fields):
+    with ModelServer(lambda request: "a") as server:
+        column = llm("{amount}", model="openai/any", base_url=server.url, **fields)
+        with pytest.raises(ArgumentError, match="cannot be run"):
+            tv.build("out", rows="bills", columns={"label": column}, checks=["sum(label) > 0"])
+        assert not server.requests

@@ -13,6 +13,7 @@ from tablevault.builders.outside import OutsideReads
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import suggest
 from tablevault.store.records import CodeInfo
+from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.text import shorten
 
@@ -309,6 +310,12 @@ class BuilderSpec(BaseModel):
     def can_give(self, result: Any) -> bool:
         """Whether an earlier builder's result is one that this builder could have, and so may keep."""
         return True
+
+    def typed_column(self, name: str) -> Column | None:
+        """A column of the type that this one of its own will have, where that is known before any call."""
+        return (
+            parse_dtype(self.dtypes[name]).column([]) if self.dtypes.get(name, "object") != "object" else None
+        )
 
     def call_type(self, inputs_vary: bool) -> ReturnType:
         """What one call makes."""

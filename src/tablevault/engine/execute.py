@@ -12,7 +12,6 @@ from tablevault.engine import checkpoint
 from tablevault.engine.calls.provider_batches import cancel_earlier_batches
 from tablevault.engine.cascade.running import CascadeRun
 from tablevault.engine.mistakes import refuse_mistakes
-from tablevault.engine.prepare import computed_columns
 from tablevault.engine.run import BuilderRun, Demand, Run
 from tablevault.engine.steps.ask import Asking, fail_cells
 from tablevault.engine.steps.assemble import assemble
@@ -62,7 +61,10 @@ def _look_ahead(run: Run) -> None:
     if steps and (checks := run.table.checks if given is None else given):
         from tablevault.reads.checks import try_checks
 
-        try_checks(run.records.store, checks, run.instance.source(), sorted(computed_columns(run.steps)))
+        coming = {
+            name: each.builder.spec.typed_column(name) for each in steps for name in each.builder.columns
+        }
+        try_checks(run.records.store, checks, run.instance.source(), coming)
     for step in steps:
         refuse_mistakes(BuilderRun.of(run, step))
     rows = run.info.rows if (chosen := run.chosen_rows()) is None else len(chosen)

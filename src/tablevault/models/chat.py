@@ -46,6 +46,7 @@ from tablevault.models.refusals import record_error_group
 from tablevault.models.sender import Sender
 from tablevault.models.services import SERVICES
 from tablevault.models.spec import ModelSpec, checked_by
+from tablevault.values.column import Column
 
 
 class LLMBuilder(ModelSpec):
@@ -309,6 +310,10 @@ class LLMBuilder(ModelSpec):
             return True
         bare = self._codec.bare(result)
         return form.allows(dict.fromkeys(form.properties, bare) if len(form.properties) == 1 else bare)
+
+    def typed_column(self, name: str) -> Column | None:
+        is_known = name not in self.dtypes and self.answer_schema is None
+        return Column.of(self.choices or [""]) if is_known else super().typed_column(name)
 
     def judge(self, setup: Setup) -> Callable[[Any, Any], object] | None:
         def check(result: Any, cells: Mapping[str, Any]) -> None:

@@ -1,9 +1,9 @@
 """Run a table's checks on an instance: conditions on each row or on the whole table, and queries."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql.classify import is_aggregate
-from tablevault.builders.sql.sandbox import sandbox
+from tablevault.builders.sql.sandbox import planning_sandbox
 from tablevault.builders.sql.syntax import Query, find_all, parse_query, walk
 from tablevault.errors import ArgumentError, NotFoundError
 from tablevault.provenance.sources import InstanceSource
@@ -61,6 +61,7 @@ class _Check:
     query: Query
 
 
+@lru_cache(256)
 def _parsed(text: str) -> _Check:
     sql = f"SELECT (\n{text}\n) AS passes FROM self"
     with suppress(ArgumentError):
@@ -76,7 +77,7 @@ def _parsed(text: str) -> _Check:
 
 
 def _query(text: str) -> Query:
-    with sandbox(_MEMORY) as box:
+    with planning_sandbox() as box:
         return parse_query(box.connection, text)
 
 
@@ -88,15 +89,17 @@ def _asks_about_nulls(check: _Check, column: str) -> bool:
 
 
 def broken_checks(
-    store: Store, checks: Iterable[str], own: Source, previous: Source | None
+    store: Store, checks: Iterable[str], own: Source, previous: Source | None, *, raises: bool = False
 ) -> list[BrokenCheck]:
-    """Raises `ArgumentError` for a check that cannot be run."""
+    """A check that cannot be run is broken too, or with `raises` an `ArgumentError`."""
     found = []
     for text in checks:
         try:
             found.append(_run(store, _parsed(text), own, previous))
         except (ArgumentError, NotFoundError) as error:
-            raise ArgumentError(f"the check {shorten(text, 200)} cannot be run: {error}") from None
+            if raises:
+                raise ArgumentError(f"the check {shorten(text, 200)} cannot be run: {error}") from None
+            found.append(BrokenCheck(text, 0, [], f"it cannot be run: {error}"))
     return list(filter(None, found))
 
 
@@ -135,27 +138,37 @@ def _without_rows(source: Source) -> Source:
     return Source(source.name, 0, source.names, (), lambda name: source.stored(name).sliced(0, 0))
 
 
-def try_checks(store: Store, checks: Iterable[str], known: Source, coming: Sequence[str]) -> None:
+def try_checks(
+    store: Store, checks: Iterable[str], known: Source, coming: Mapping[str, Column | None]
+) -> None:
     """Before any call: raise `ArgumentError` for a check that would fail to run, whatever the cells.
 
-    The types of the `coming` columns are not known yet, so any that lets it run will do.
+    `coming` has a column of the type of each that is still to be made. For None, any type will do.
     """
+    cells = {name: known.stored(name).sliced(0, 0) for name in known.names}
+    untyped = {name.lower() for name, column in coming.items() if column is None}
     for check in checks:
         errors = []
-        for sample in (None, "", 0.0, [""]):
-            cells = {name: known.stored(name).sliced(0, 0) for name in known.names}
-            cells |= dict.fromkeys(coming, Column.of([sample]).sliced(0, 0))
+        for sample in (None, "", 0.0, [""]) if untyped else (None,):
+            cells |= {n: (Column.of([sample]) if c is None else c).sliced(0, 0) for n, c in coming.items()}
             try:
-                broken_checks(store, [check], Source(known.name, 0, list(cells), (), cells.__getitem__), None)
+                empty = Source(known.name, 0, list(cells), (), cells.__getitem__)
+                broken_checks(store, [check], empty, None, raises=True)
                 break
             except ArgumentError as error:
                 errors.append(error)
         else:
-            reads_a_field = any(
-                re.search(rf"\b{re.escape(name)}\W?\s*(\[|\.\w+\b(?!\())", check) for name in coming
-            )
-            if not reads_a_field:  # none of the samples is a record
+            if untyped.isdisjoint(_taken_apart(check)):  # none of the samples is a record
                 raise errors[0]
+
+
+def _taken_apart(check: str) -> Iterator[str]:
+    """The columns of which a check takes a field or an item, in lower case."""
+    with suppress(ArgumentError):
+        for node in walk(_parsed(check).query.tree):
+            yield from map(str.lower, node.get("column_names", ())[:-1])
+            if node.get("type") in ("ARRAY_EXTRACT", "STRUCT_EXTRACT"):
+                yield from map(str.lower, node["children"][0].get("column_names", ())[-1:])
 
 
 def checks_report(store: Store, instance: Instance) -> pd.DataFrame:

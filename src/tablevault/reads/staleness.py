@@ -106,19 +106,20 @@ class Inspector:
             self._findings[instance.info.id] = self.inspect(instance)
         return self._findings[instance.info.id]
 
-    def stale_above(self, instance: Instance) -> list[str]:
-        """The stale tables that an instance is made from, however far up."""
+    def above(self, instance: Instance) -> list[Instance]:
+        """What an instance would be made from now, however far up."""
         seen, waiting = {instance.info.id: instance}, [instance]
         while waiting:
             for edge, now in self.upstream(waiting.pop()):
                 if isinstance(now, Instance) and now.info.id not in seen and edge.selector != now.info.id:
                     waiting.append(seen.setdefault(now.info.id, now))
-        above = (each for each in seen.values() if each is not instance)
-        return sorted({each.table.name for each in above if self.staleness(each).reasons})
+        return list(seen.values())[1:]
+
+    def stale_above(self, instance: Instance) -> list[str]:
+        return sorted({each.table.name for each in self.above(instance) if self.staleness(each).reasons})
 
     def inspect(self, instance: Instance) -> Staleness:
-        info, staleness = instance.info, Staleness()
-        self._check_tables(instance, staleness)
+        info, staleness = instance.info, self.changed_sources(instance)
         staleness.reasons += [*self._check_metadata(info), *_own_corrected_inputs(instance)]
         for builder in info.builders:
             self._check_code(instance, builder, staleness)
@@ -126,7 +127,6 @@ class Inspector:
             staleness.reasons += _outside(instance, builder)
             if builder.trace:
                 staleness.reasons += self._query_changes(instance, builder)
-        self._check_files(instance, staleness)
         if info.builders and info.corrections != instance.table.corrections:
             staleness.reasons.append("its corrections have changed")
         staleness.reasons += [str(note) for note in info.typed_notes if note.kind is NoteKind.LEFT_OUT]
@@ -144,8 +144,9 @@ class Inspector:
             staleness.reasons.append(f"it has {counted(info.failed, 'failed cell')}")
         return Staleness(list(dict.fromkeys(staleness.reasons)), list(dict.fromkeys(staleness.doubts)))
 
-    def _check_tables(self, instance: Instance, staleness: Staleness) -> None:
-        changed: dict[str, list[str]] = {}
+    def changed_sources(self, instance: Instance) -> Staleness:
+        """Of the tables that it reads, and the files that it ingested."""
+        staleness, changed = Staleness(), dict[str, list[str]]()
         for edge, now in self.upstream(instance):
             if isinstance(now, NotFoundError):
                 staleness.doubts.append(f'its source "{edge.table}" is gone')
@@ -157,6 +158,14 @@ class Inspector:
                 changed.setdefault(now.table.name, []).extend(columns)
         for name, columns in changed.items():
             staleness.reasons.append(f'"{name}" has changed ({", ".join(dict.fromkeys(columns))})')
+        for source in instance.info.sources:
+            path = instance.locate(source.path)
+            try:
+                if has_changed(source, path):
+                    staleness.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
+            except ArgumentError:
+                staleness.doubts.append(f"its source {path} is gone")
+        return staleness
 
     def _query_changes(self, instance: Instance, builder: BuilderInfo) -> Iterator[str]:
         """Why a query may mean something else now, though the columns that it read are the same."""
@@ -222,15 +231,6 @@ class Inspector:
         before = then.digest if then else first_seen(path, digest, remember=self._may_write)
         if digest != before:
             staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
-
-    def _check_files(self, instance: Instance, staleness: Staleness) -> None:
-        for source in instance.info.sources:
-            path = instance.locate(source.path)
-            try:
-                if has_changed(source, path):
-                    staleness.reasons.append(f"{'files in' if source.folder else 'the file'} {path} changed")
-            except ArgumentError:
-                staleness.doubts.append(f"its source {path} is gone")
 
 
 def _own_corrected_inputs(instance: Instance) -> Iterator[str]:

@@ -7,7 +7,7 @@ Parquet exports see that type. Only the places where types truly mix stay tagged
 
 import datetime as dt
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -250,10 +250,13 @@ class _Place:
         self.largest: int | Decimal = 0
         self.scale = 0
         self.is_mixed = False
+        self.count = self.nulls = 0
 
     def add(self, values: list[Any], depth: int = 0) -> None:
         if self.is_mixed:
             return
+        self.count += len(values)
+        self.nulls += sum(each is None for each in values)
         values = [each.tolist() if type(each) is np.ndarray else each for each in values if each is not None]
         self.kinds |= {(type(each), "zoned") if getattr(each, "tzinfo", 0) else type(each) for each in values}
         inner: dict[Any, list[Any]] = defaultdict(list)
@@ -313,6 +316,16 @@ class _Place:
             return {key: self.inner[key].fitted(item) for key, item in value.items()}
         return str(value) if type(value) is UUID else value
 
+    def optional_keys(self) -> Iterator[tuple[frozenset[str], set[str]]]:
+        """For each kind of record in or under this place: all its keys, and those that some records lack."""
+        if not self.is_json:
+            if keys := {
+                key for key, each in self.inner.items() if key and each.count < self.count - self.nulls
+            }:
+                yield frozenset(self.inner), keys
+            for each in self.inner.values():
+                yield from each.optional_keys()
+
 
 _SURVEYED: WeakKeyDictionary[AnyColumn, _Place] = WeakKeyDictionary()
 
@@ -347,3 +360,19 @@ def typed(cells: Column, column: AnyColumn, json_type: pa.DataType = _TEXT) -> p
     batches = (map(top.fitted, cells.values(rows)) for rows in cells.batches(positions(len(cells))))
     array = pa.chunked_array([pa.array(list(batch), kind) for batch in batches], kind)
     return array.cast(top.arrow_type(json_type))
+
+
+def without_added_keys(made: Column, read: Iterable[AnyColumn]) -> Column:
+    """A query's column without the null fields that `typed` gave the records in the columns that it read."""
+    is_nested = made.encoding == "json" or pa.types.is_nested(made.array.type)
+    surveys = (_surveyed(each) for each in read if is_nested and each.sliced(0, 0).encoding == "json")
+    if not (optional := dict(pair for each in surveys for pair in each.optional_keys())):
+        return made
+
+    def as_it_came(value: Any) -> Any:
+        if type(value) is not dict:
+            return list(map(as_it_came, value)) if type(value) is list else value
+        keys = optional.get(frozenset(value), ())
+        return {key: as_it_came(each) for key, each in value.items() if each is not None or key not in keys}
+
+    return to_column(list(map(as_it_came, made.values())))

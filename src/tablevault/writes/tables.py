@@ -2,28 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
-from tablevault.errors import ArgumentError, CheckError, NotFoundError, suggest, warn
-from tablevault.provenance.sources import InstanceSource, source_so_far
-from tablevault.reads.staleness import Inspector
+from tablevault.errors import ArgumentError
 from tablevault.store import names, tables
 from tablevault.store.attachments import DATA_FOLDERS
 from tablevault.store.building import stage_remains
 from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.erase import Freed, erase_calls, erase_deleted, idle_calls, sweep
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import find_instance, find_table
+from tablevault.store.lookup import find_instance
 from tablevault.store.names import check_text
 from tablevault.store.opening import catch_up
 from tablevault.store.records import Lock, TableInfo
-from tablevault.store.store import Store, Transaction
+from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
-from tablevault.writes.committing import given_checks, run_checks
-from tablevault.writes.corrections.editing import Edit, follow_corrections
-from tablevault.writes.protocol import Operation, Overtaken, Writes, corrections_lock, table_lock
+from tablevault.writes.checking import given_checks
+from tablevault.writes.promoting import promote
+from tablevault.writes.protocol import Operation, Writes, table_lock
 
 
 class TableWrites(Writes):
@@ -120,11 +116,12 @@ class TableWrites(Writes):
 
         With no table, in every table that has it, at once. One table alone is refused while it reads
         a version that is not current. It makes no call, and leaves other readers stale. If the version
-        lacks some of a table's corrections, it gets a new instance with them. Raises `CheckError`.
+        lacks some of a table's corrections, it gets a new instance with them. One that fails a check, or
+        whose sources have changed, is refused unless `skip_checks` gives a reason.
         """
         logged = given_checks(None, skip_checks)
         with self._operate("promote", process_id, table=table_name, **logged) as operation:
-            _promote(operation, table_name, version)
+            promote(operation, table_name, version)
         return operation.id
 
     def gc(self, dry_run: bool = False, *, unused_calls: bool = False) -> Freed:
@@ -170,81 +167,3 @@ def archive_instance(operation: Operation, transaction: Transaction, instance: I
     transaction.move(folder, archived)
     for name in DATA_FOLDERS:
         transaction.move(archived / name, operation.workspace.scratch())
-
-
-def _promote(operation: Operation, name: str | None, version: str | None) -> None:
-    if version is None:
-        raise ArgumentError("every table has a current version, so name the one that readers are to get")
-    store, catalog = operation.store, operation.store.catalog
-    operation.update(version=names.check_version(version))
-    if name is None:
-        having = (each for each in catalog.tables() if catalog.latest(each.id, version))
-        if not (chosen := [each for each in having if not each.has_one_instance]):
-            known = {each for table in catalog.tables() for each in catalog.versions(table.id)}
-            raise NotFoundError(f'no table has a version "{version}".{suggest(version, sorted(known))}')
-        operation.lock(map(corrections_lock, chosen))
-    else:
-        chosen = [operation.lock_table(name, lambda table: [corrections_lock(table)])]
-        _check_can_promote_alone(store, chosen[0], version)
-    while not operation.has_ended:
-        with suppress(Overtaken):
-            latest = [find_instance(store, find_table(store, each.name), version=version) for each in chosen]
-            _commit_promotion(operation, latest)
-    inspector = Inspector(store)
-    for table in chosen:
-        if reasons := inspector.staleness(find_instance(store, find_table(store, table.name))).reasons:
-            warn(f'"{table.name}" is promoted, and stale until refresh: {"; ".join(reasons)}')
-
-
-def _check_can_promote_alone(store: Store, table: TableInfo, version: str) -> None:
-    if table.has_one_instance:
-        why = "has side effects" if table.has_side_effects else "is single_active"
-        raise ArgumentError(
-            f'"{table.name}" {why}, so only its newest instance can be read, whatever its version'
-        )
-    if (instance := find_instance(store, table, version=version)).info.is_rejected:
-        return  # its checks refuse it
-    for edge, source in Inspector(store).upstream(instance):
-        if not isinstance(source, Instance) or source.info.version != version or edge.selector:
-            continue
-        if tables.current_version(store.catalog, source.table) not in (None, version):
-            raise ArgumentError(
-                f'"{table.name}" ({version}) reads version "{version}" of "{edge.table}", which is not '
-                f'current. Promote that first, or all at once with promote(None, "{version}")'
-            )
-
-
-def _commit_promotion(operation: Operation, instances: Sequence[Instance]) -> None:
-    """Raises `Overtaken` if one of them was followed by another meanwhile."""
-    catalog, edits = operation.store.catalog, {}
-    for instance in instances:
-        table, info, edit = instance.table, instance.info, None
-        if info.corrections != table.corrections:
-            if not operation.hold(instance):
-                raise Overtaken
-            edit = edits[info.id] = Edit(operation, instance)
-            follow_corrections(edit)
-            edit.update(description="promoted, with the table's corrections")
-            edit.stage()
-        own = source_so_far(edit) if edit else InstanceSource(instance)
-        is_new = tables.current_version(catalog, table) != info.version
-        broken = run_checks(operation, table, own) if is_new else []
-        if info.is_rejected or (broken and not operation.info.arguments.get("skip_checks")):
-            said = "".join(f"\n  {each}" for each in broken)
-            way_out = "Write it again with" if info.is_rejected else "To promote it all the same, pass"
-            raise CheckError(
-                f'version "{info.version}" of "{table.name}" fails its checks, so nothing '
-                f'was promoted. {way_out} skip_checks="a reason".{said}'
-            ).advising("skip_checks")
-    with operation.commit() as transaction:
-        if any(catalog.latest(each.table.id, each.info.version) != each.info for each in instances):
-            raise Overtaken
-        for instance in instances:
-            table, info = catalog.table(instance.table.id) or instance.table, instance.info
-            was = tables.current_version(catalog, table)
-            tables.save(transaction, operation.workspace, tables.with_current(catalog, table, info.version))
-            made = edits[info.id].commit(transaction, operation.info) if info.id in edits else info.id
-        if operation.info.table_id:
-            operation.update(instance_id=made, arguments={**operation.info.arguments, "was": was})
-        else:
-            operation.note(f"promoted {', '.join(each.table.name for each in instances)}")

@@ -56,6 +56,7 @@ from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, Tabl
 from tablevault.store.records import REVISION, Read, Role, Trace
 from tablevault.store.scanning import batches_of
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, as_rows, positions
+from tablevault.values.convert import without_added_keys
 from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
@@ -241,7 +242,9 @@ def _run_by_column(box: Sandbox, query: Query, plan: _QueryPlan, key: Sequence[s
     elif own["orders"][0]["expression"]["class"] != "STAR":
         modifiers[modifiers.index(own)] = {**own, "orders": own["orders"] + ties["orders"]}
     result, types = box.fetch(printer.statement({**query.tree, "modifiers": modifiers}))
-    columns = {name: as_column(name, *each) for name, *each in zip(names, result.columns, types, strict=True)}
+    read = [plan.sources[table].finished(name) for table, use in uses.items() for name in use.columns]
+    made = zip(names, result.columns, types, strict=True)
+    columns = {name: without_added_keys(as_column(name, *each), read) for name, *each in made}
     reads = [Read(table, use.columns, selector) for (table, selector), use in uses.items()]
     trace = Trace({name: list(reads) for name in names}, [], plan.reason, revision=REVISION)
     return QueryResult(columns, trace, pa.table({}), {})
@@ -338,7 +341,9 @@ def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
             ]
             column = Copied(sources).whole_unless_large()
         else:
-            column = as_column(name, array, kind_of[cell.value])
+            column = without_added_keys(
+                as_column(name, array, kind_of[cell.value]), map(context.column, context.used)
+            )
         columns[name] = column if failures is None else _with_failures(context, column, failures)
     trace = Trace(
         {name: _reads(cell.uses, links) for name, cell in cells.items()},

@@ -40,6 +40,7 @@ _SIZE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([KMGT])(i?)B\s*", re.I)
 _MISSING_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "(.+?)"', re.S)
 _REWRITTEN = re.compile(r" when casting from source column _q\d+|\s+LINE \d+: [^\n]*\b_q\d+\b.*", re.S)
 """The parts of an error that speak of the rewritten query, which the user never saw."""
+_GIVEN_JSON = re.compile(r"No function matches .*? '(\S+?)\([^']*\bJSON\b")
 _JSON = pa.json_(pa.large_string())
 NO_VALUES = pa.json_(pa.string())
 """For a JSON column with only nulls, as after a filter. SQL can take any field or item of it."""
@@ -290,7 +291,7 @@ def _our_errors(box: Sandbox, memory_limit: str) -> Iterator[None]:
     except (duckdb.Error, pa.ArrowException, OSError, MemoryError) as error:
         if box.read_errors:
             raise box.read_errors[0] from None
-        raise _translated(error, box.known, memory_limit) from None
+        raise _translated(error, box, memory_limit) from None
     except RuntimeError as error:
         if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
             raise KeyboardInterrupt from None
@@ -343,16 +344,26 @@ def time_limit(connection: duckdb.DuckDBPyConnection, timeout: float | None) -> 
         watcher.join()
 
 
-def _translated(error: Exception, known: Mapping[str, list[str]], memory_limit: str) -> TableVaultError:
+def _translated(error: Exception, box: Sandbox, memory_limit: str) -> TableVaultError:
     message = printable(str(error)).partition("\nStack Trace:")[0].strip()
     if isinstance(error, duckdb.OutOfMemoryException | MemoryError) or "Out of Memory" in message:
         return ArgumentError(
             f"the query needs more than its memory limit of {memory_limit}; narrow it, or raise memory_limit"
         ).advising("memory_limit")
-    if isinstance(error, duckdb.BinderException) and known and (missing := _MISSING_COLUMN.search(message)):
-        names = [name for columns in known.values() for name in columns]
+    if (
+        isinstance(error, duckdb.BinderException)
+        and box.known
+        and (missing := _MISSING_COLUMN.search(message))
+    ):
+        names = [name for columns in box.known.values() for name in columns]
         if missing[1].lower() not in map(str.lower, names) and ("not " in message.partition("\n")[0]):
-            return no_column(missing[1], known, names)
+            return no_column(missing[1], box.known, names)
+    mixed = [name for blank in box.blanks.values() for name, cells in blank.items() if cells.type == _JSON]
+    if mixed and (misused := _GIVEN_JSON.search(message)):
+        return ArgumentError(
+            f"{misused[1]} cannot take values of mixed types, such as numbers beside empty text, "
+            f'which "{mixed[0]}" has. Write try_cast({mixed[0]} AS double), or declare it in dtypes'
+        )
     return ArgumentError(f"the query cannot be run. {_REWRITTEN.sub('', message)}")
 
 

@@ -18,7 +18,7 @@ from tablevault.builders.references.resolved import CallPlace
 from tablevault.engine.calls.budget import Budget, CostPredictor
 from tablevault.engine.calls.on_record import Caller
 from tablevault.engine.calls.recorder import Recorder, Task
-from tablevault.engine.calls.step_log import Steps
+from tablevault.engine.calls.step_log import CallSteps, Steps
 from tablevault.engine.control import Control
 from tablevault.engine.executors.base import Assignment, Executor, LocalExecutor, executor_class
 from tablevault.engine.prepare import Step
@@ -120,7 +120,7 @@ class Dispatcher(Recorder):
     def new_context(self) -> CallContext:
         vault = str(self.caller.layout.root)
         context = CallContext(vault, self.records.operation, self.control.is_halting, lambda: self._parent)
-        context.setup, context.log = self._step.setup, self.steps.log_of(context)
+        context.setup, context.log = self._step.setup, CallSteps(self.steps, context)
         context.outside = self._step.setup.outside if self._step.setup else None
         return context
 

@@ -1,5 +1,6 @@
 """Find the recorded calls that can stand in for new ones, in bulk."""
 
+import threading
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ from tablevault.values.column import Rows, positions
 
 _COLUMNS = ["key", "reads", "wrote", "objects"]
 _READ_TOGETHER = 128
+_Index = dict[bytes, list[tuple[int, pa.Table | None, int]]]
 _SCANS = 3
 """After so many searches for one key, an index of all is quicker."""
 
@@ -57,11 +59,11 @@ class ReusableCalls:
         self.has_files = False
         self._checked: dict[str, RecordedRead | None] = {}
         self._single_searches = 0
-        self._places: dict[bytes, list[tuple[int, pa.Table | None, int]]] | None = None
+        self._places: _Index | None = None
         self._results: dict[int, Results] = {}
         self._first: list[int] = self._starts.tolist()
-        self._reads: list[RecordedRead] = []
-        """Those of the call that was last found to hold."""
+        self._lock = threading.Lock()
+        """For what is read once. A search takes none, or threads that replay steps would queue."""
         self._values = lru_cache(maxsize=64)(self._read_values)
 
     def origins_at(self, places: Rows) -> Origins:
@@ -104,14 +106,16 @@ class ReusableCalls:
             return places
         self._single_searches += len(keys) == 1
         if len(keys) == 1 and self._single_searches > _SCANS:  # asked for row after row
-            return np.array([self._find_one(keys.tobytes())], np.int64)
+            return np.array([self._find_one(keys.tobytes())[0]], np.int64)
         wanted, left = _Wanted(keys), len(keys)
         for start, table, usable in self._groups():
             numbers, rows = wanted.among(table["key"].combine_chunks(), usable)
             numbers, rows = numbers[places[rows] < 0], rows[places[rows] < 0]
             if (doubtful := _is_doubtful(table)[numbers]).any():
                 for at in np.argsort(-numbers, kind="stable").tolist():
-                    if places[rows[at]] < 0 and (not doubtful[at] or self._holds(table, int(numbers[at]))):
+                    if places[rows[at]] < 0 and (
+                        not doubtful[at] or self._reads(table, int(numbers[at])) is not None
+                    ):
                         places[rows[at]] = start + numbers[at]
             else:
                 np.maximum.at(places, rows, start + numbers)
@@ -120,43 +124,47 @@ class ReusableCalls:
                 break
         return places
 
-    def _find_one(self, key: bytes) -> int:
-        if self._places is None:
-            self._places = defaultdict(list)
-            for start, table, usable in self._groups():
-                table, newest = table.select(_COLUMNS), usable[::-1]
-                keys, doubts = table["key"].take(newest).to_pylist(), _is_doubtful(table)[newest].tolist()
-                for number, recorded, is_doubtful in zip(newest.tolist(), keys, doubts, strict=True):
-                    self._places[recorded].append((start, table if is_doubtful else None, number))
-        self._reads = []
-        for start, table, number in self._places.get(key, ()):
-            if table is None or self._holds(table, number):
-                return start + number
-        return -1
+    def _index(self) -> _Index:
+        with self._lock:
+            if self._places is None:
+                places: _Index = defaultdict(list)
+                for start, table, usable in self._groups():
+                    table, newest = table.select(_COLUMNS), usable[::-1]
+                    keys, doubts = table["key"].take(newest).to_pylist(), _is_doubtful(table)[newest].tolist()
+                    for number, recorded, is_doubtful in zip(newest.tolist(), keys, doubts, strict=True):
+                        places[recorded].append((start, table if is_doubtful else None, number))
+                self._places = places
+            return self._places
+
+    def _find_one(self, key: bytes) -> tuple[int, list[RecordedRead]]:
+        for start, table, number in (self._places or self._index()).get(key, ()):
+            if (reads := [] if table is None else self._reads(table, number)) is not None:
+                return start + number, reads
+        return -1, []
 
     def recorded(self, key: bytes) -> Recorded | None:
         """One step, with what it would read now."""
-        if not self._segments or (place := self._find_one(key)) < 0:
+        place, reads = self._find_one(key) if self._segments else (-1, [])
+        if place < 0:
             return None
         at = bisect(self._first, place) - 1
         number = place - self._first[at]
-        return Recorded((self.segment_ids[at], number), self._value(at, number), self._reads)
+        return Recorded((self.segment_ids[at], number), self._value(at, number), reads)
 
-    def _holds(self, table: pa.Table, number: int) -> bool:
-        """Whether its files are still there, and what it read through the vault is still the same."""
+    def _reads(self, table: pa.Table, number: int) -> list[RecordedRead] | None:
+        """What a call would read now. None if that differs from what it did read, or its files are gone."""
         files, text, wrote = (table[name][number].as_py() for name in ("objects", "reads", "wrote"))
         self.repeatable &= not (text or wrote)
         if not all(map(self._adopt, files or ())):
-            return False
+            return None
         self.has_files |= bool(files)
         then = msgspec.json.decode(text or "[]", type=list[RecordedRead])
         # A call that wrote has changed what it read, and only its own operation reuses it.
         now = then if wrote else [self._again(read) for read in then]
         if any(new is None or new.digest != old.digest for new, old in zip(now, then, strict=True)):
-            return False
-        self._reads = list(filter(None, now))
-        self.edges |= {repr(edge): edge for read in self._reads for edge in read.edges}
-        return True
+            return None
+        self.edges |= {repr(edge): edge for read in filter(None, now) for edge in read.edges}
+        return list(filter(None, now))
 
     def _again(self, read: RecordedRead) -> RecordedRead | None:
         if (name := read.method + read.arguments) not in self._checked:
@@ -171,11 +179,12 @@ class ReusableCalls:
         return self._values(at, number // _READ_TOGETHER)[number % _READ_TOGETHER]
 
     def _read_values(self, at: int, block: int) -> list[bytes]:
-        if at not in self._results:
-            self._results[at] = Results([self._segments[at].path])
         start = block * _READ_TOGETHER
         numbers = np.arange(start, min(start + _READ_TOGETHER, self._segments[at].info.calls))
-        return list(self._results[at].pieces.take(numbers).cast(pa.large_binary()).to_pylist())
+        with self._lock:
+            if at not in self._results:
+                self._results[at] = Results([self._segments[at].path])
+            return list(self._results[at].pieces.take(numbers).cast(pa.large_binary()).to_pylist())
 
 
 def _is_doubtful(table: pa.Table) -> NDArray[np.bool_]:

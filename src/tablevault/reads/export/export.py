@@ -23,7 +23,10 @@ from tablevault.reads.export.output import (
 )
 from tablevault.reads.export.selection import ExportedRows, RunSql, select
 from tablevault.reads.export.sidecar import Provenance, dataset_card, provenance
+from tablevault.reads.staleness import Inspector
 from tablevault.store import disk
+from tablevault.store.arrivals import ingested_files
+from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.store import Store
 from tablevault.values.column import Column, Frame
@@ -66,6 +69,8 @@ def export(
     def write(file: Path, places: Places | None) -> None:
         table = find_table(store, request.table)
         instance = find_instance(store, table, request.instance_id, request.version)
+        if places and places.data.is_file():
+            _refuse_own_input(store, instance, places.data)
         selection = select(instance, request.columns, request.where, run_sql)
         if stale := selection.why_stale(store):
             warn(f'the export of "{table.name}" is stale: {"; ".join(stale)}')
@@ -87,6 +92,13 @@ def export(
                 _warn_of_marked_cells(store, selection)
 
     return destination.publish(lambda file, places: store.reading(lambda: write(file, places)))
+
+
+def _refuse_own_input(store: Store, instance: Instance, target: Path) -> None:
+    for each in (instance, *Inspector(store).above(instance)):
+        for path in (each.locate(stored) for stored, _ in ingested_files(each)):
+            if os.path.isfile(path) and target.samefile(path):
+                raise ArgumentError(f'"{each.table.name}" was ingested from {path}; export to another file')
 
 
 def _write_files(

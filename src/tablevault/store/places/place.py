@@ -8,10 +8,10 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -67,27 +67,31 @@ class Meter:
     """The progress of one transfer. Once stopped, it ends each thread that reports to it."""
 
     def __init__(self, total: int = 0, report: OnProgress | None = None) -> None:
-        self._done, self._total, self._report, self._storing = 0, total, report, 0
+        self._done, self._total, self._report = 0, total, report
         self._lock, self._is_stopped = threading.Lock(), False
-        self._by_file: Counter[Path | bytes] = Counter()
 
-    def add(self, count: int, *, storing: int = 0) -> None:
-        """`storing` counts files whose last byte may be sent before they are stored, and so done."""
+    def add(self, count: int) -> None:
         if self._is_stopped:
             raise CancelledError
         with self._lock:
             self._done += count
-            self._storing += storing
             if self._report:
-                self._report(min(self._done, self._total - 1 if self._storing else self._total), self._total)
+                self._report(min(self._done, self._total), self._total)
 
-    def track(self, file: Path | bytes, blocks: Iterable[bytes]) -> Iterator[bytes]:
-        """Report each block of one try at a file, after taking back those of a try that failed."""
-        self.add(-self._by_file.pop(file, 0))
-        for block in blocks:
-            self._by_file[file] += len(block)
-            self.add(len(block))
-            yield block
+    @contextmanager
+    def one_try(self) -> Iterator[Callable[[int], None]]:
+        """Report the bytes of one try at a file, and take them back if it is to be made again."""
+        counts: list[int] = []
+
+        def report(count: int) -> None:
+            counts.append(count)
+            self.add(count)
+
+        try:
+            yield report
+        except TransientError:
+            self.add(-sum(counts))
+            raise
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -154,10 +158,11 @@ class Place(ABC):
 
         def attempt() -> str:
             state = hashlib.sha256()
-            with target.open("wb") as file:
-                for block in (meter or Meter()).track(target, self._limited(key, None, most)):
+            with (meter or Meter()).one_try() as report, target.open("wb") as file:
+                for block in self._limited(key, None, most):
                     state.update(block)
                     file.write(block)
+                    report(len(block))
             return state.hexdigest()
 
         return self._unless_absent(attempt)
@@ -252,15 +257,23 @@ class Place(ABC):
             yield block
 
     def _send(self, key: str, source: Path | bytes, meter: Meter | None) -> None:
-        file, most = (io.BytesIO(source), -1) if isinstance(source, bytes) else (source.open("rb"), BLOCK)
-        with file:
-            (meter := meter or Meter()).add(0, storing=1)
-            try:
-                blocks = meter.track(source, iter(lambda: file.read(most), b""))
-                self._write(self._checked(key), map(self._sent, blocks), size_of(source))
-            finally:
-                with suppress(CancelledError):
-                    meter.add(0, storing=-1)
+        """The last block is reported only once the file is stored."""
+        file, size, last = (
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb"),
+            size_of(source),
+            0,
+        )
+
+        def blocks() -> Iterator[bytes]:
+            nonlocal last
+            while block := file.read(BLOCK):
+                report(last)
+                last = len(block)
+                yield self._sent(block)
+
+        with file, (meter or Meter()).one_try() as report:
+            self._write(self._checked(key), blocks(), size)
+            report(last)
 
     def _sent(self, block: bytes) -> bytes:
         self._count(sent=len(block))

@@ -23,7 +23,7 @@ from tablevault.values import hashing
 from tablevault.values.text import shorten
 from tablevault.writes.build.index_builder import Find, RowOptions, index_fields
 from tablevault.writes.build.recipes import Recipe, call
-from tablevault.writes.committing import save_checks
+from tablevault.writes.checking import save_checks
 from tablevault.writes.drafts import check_builders, save_modules
 from tablevault.writes.protocol import Writes
 from tablevault.writes.running import execution

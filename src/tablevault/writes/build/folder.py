@@ -41,7 +41,7 @@ from tablevault.writes.build.index_builder import (
     tables_read,
 )
 from tablevault.writes.build.refresh import ExecutionSeries, is_current
-from tablevault.writes.committing import given_checks
+from tablevault.writes.checking import given_checks
 from tablevault.writes.protocol import AnyPath, operate
 from tablevault.writes.running.jobs import Request
 

@@ -15,7 +15,7 @@ from tablevault.builders.functions.ingesting import table_file
 from tablevault.builders.functions.table_generation import read_options
 from tablevault.builders.references.syntax import escape_all
 from tablevault.builders.spec import ALL_COLUMNS
-from tablevault.engine.ingest.intake import Intake, check_can_join, reads_files
+from tablevault.engine.ingest.intake import Intake, check_can_join, is_ingested, reads_files
 from tablevault.errors import ArgumentError, FormatError, TableVaultError, suggest, warn
 from tablevault.formats.databases import database_address, is_database
 from tablevault.formats.documents.files import OCR_SUFFIXES, is_document, require_ocr
@@ -81,13 +81,21 @@ def ingest(
     reading: dict[str, Any] = read_options(dict(options)).given()
     if query is not None and not is_database(source):
         raise ArgumentError("query needs a database as the source: sqlite:///shop.db, or a postgresql:// URL")
+    previous = write.previous(store)
+    if (
+        previous
+        and merging == "replace"
+        and previous.info.version == write.version
+        and not is_ingested(previous)
+    ):
+        warn(f'"{write.table}" was built. The ingest replaces its builders; {previous.info.id} keeps them')
     if is_table(source) or _is_records(source):
         _refuse("a dataframe", glob=glob, ocr=ocr or None, **reading)
         _warn_if_from_the_vault(store, write)
         return _ingest_rows(actor, write, merging)
     sources, is_list = named_sources(source), isinstance(source, list | tuple)
     paths = [existing_path(store.layout, each) for each in sources if is_local(each)]
-    previous, is_single = write.previous(store), not is_list and not is_database(source)
+    is_single = not is_list and not is_database(source)
     if is_single and paths and glob is None and (parts := parquet_pattern(paths[0])):
         paths = [parts]
     if kept := [name for name in reading.get("text_columns", ()) if name in remembered_dtypes(previous)]:

@@ -30,7 +30,8 @@ from tablevault.store.unfinished import CLAIM_FILE, JOB_FILE, PROGRESS_FILE, Job
 from tablevault.store.watching import ways_from_vault
 from tablevault.values.keys import check_key
 from tablevault.values.plain import UnstorableError
-from tablevault.writes.committing import committing_if_changed, judge
+from tablevault.writes.checking import judge
+from tablevault.writes.committing import committing_if_changed
 from tablevault.writes.drafts import save_modules
 from tablevault.writes.protocol import Operation, begin, draft_lock, operate, rolled_back_on_error, table_lock
 from tablevault.writes.running.jobs import Request, is_drafted, make_job, open_run

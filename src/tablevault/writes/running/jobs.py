@@ -45,7 +45,7 @@ from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
-from tablevault.writes.committing import given_checks
+from tablevault.writes.checking import given_checks
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation, ancestors
 
