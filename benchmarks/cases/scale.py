@@ -35,7 +35,7 @@ def reuse(folder: Path, scale: float) -> list[Result]:
         measured = f"{calls:,} calls; {seconds:.2f} s against {first:.2f} s at first"
         return Result(f"{len(docs):,} rows, {work}", measured, 100 * seconds / first, "%", at_most=target)
 
-    return [share("nothing changed", 0, again, 10), share("1% edited", edits, edited, 50)]
+    return [share("nothing changed", 0, again, 10), share("1% edited", edits, edited, 15)]
 
 
 def key(folder: Path, scale: float) -> list[Result]:
@@ -61,6 +61,33 @@ def selection(folder: Path, scale: float) -> list[Result]:
 
     reference = "<<docs.text[group::<<self.group[index]>>]>>"
     return _growth(folder, scale, "count_all", reference, wanted, ("id", "group"))
+
+
+def series(folder: Path, scale: float) -> list[Result]:
+    """What it costs to hand each row a Series, and not one cell."""
+    docs = workload.documents(scaled(ROWS // 10, scale))
+    workload.warm_up(folder)
+    tv = workload.new_vault(folder / "vault", docs)
+    columns = {
+        "lookup": workload.column("count"),
+        "window": workload.column("count_all", f"<<docs.text[index::self.index-{WINDOW}:self.index]>>"),
+        "selection": workload.column("count_all", "<<docs.text[group::<<self.group[index]>>]>>"),
+    }
+
+    def cpu(name: str, turn: int) -> float:
+        workload.draft(tv, f"{name}{turn}", ("id", "group"), answer=columns[name])
+        return workload.execute(tv, f"{name}{turn}", len(docs)).cpu
+
+    lookup, *others = map(median, zip(*([cpu(name, n) for name in columns] for n in range(3)), strict=True))
+    return [
+        Result(
+            f"a {name}, against a lookup",
+            f"{each:.2f} s against {lookup:.2f} s of CPU",
+            each / lookup,
+            at_most=3,
+        )
+        for name, each in zip(list(columns)[1:], others, strict=True)
+    ]
 
 
 def _growth(

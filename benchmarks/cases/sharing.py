@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -92,32 +92,26 @@ def _artifacts(folder: Path, bucket: Bucket, count: int) -> list[Result]:
 
 
 def pulls(folder: Path, scale: float) -> list[Result]:
-    """A pull of one row from a folder, early and late in the remote's history."""
-    tv, clone = (
-        workload.new_vault(folder / "vault", workload.documents(100)),
-        workload.open_vault(folder / "clone"),
-    )
-    remote, costs, pushes = folder / "remote", {}, itertools.count(1)
+    """A pull of one row from a folder, early and late in a remote's history."""
 
-    def push_a_row() -> int:
-        number = next(pushes)
-        tv.ingest("docs", pd.DataFrame({"id": [-number], "group": [0], "text": ["a row"]}), mode="append")
-        tv.push(remote)
-        return number
+    def costs(place: Path, earlier: int) -> Iterator[float]:
+        tv, clone = (
+            workload.new_vault(place / "vault", workload.documents(100)),
+            workload.open_vault(place / "clone"),
+        )
+        for number in itertools.count(1):
+            tv.ingest("docs", pd.DataFrame({"id": [-number], "group": [0], "text": ["a row"]}), mode="append")
+            tv.push(place / "remote")
+            if number >= earlier:
+                with timed() as span:
+                    clone.pull(place / "remote")
+                expect("the last key", clone.get_dataframe("docs")["id"].iloc[-1], -number)
+                yield span.cpu
 
-    for stop in (scaled(50, scale, 5), scaled(500, scale, 20)):
-        while push_a_row() < stop:
-            pass
-        clone.pull(remote)
-        spans = []
-        for _ in range(9):
-            last = push_a_row()
-            with timed() as span:
-                clone.pull(remote)
-            spans.append(span.cpu)
-        expect("the last key", clone.get_dataframe("docs")["id"].iloc[-1], -last)
-        costs[stop] = statistics.median(spans)
-    (few, early), (many, late) = costs.items()
+    few, many = scaled(50, scale, 5), scaled(500, scale, 20)
+    # In turns, so that a drift in the machine's speed falls on both alike. The first pull takes everything.
+    pairs = zip(costs(folder / "early", few), costs(folder / "late", many), strict=True)
+    early, late = map(statistics.median, zip(*itertools.islice(pairs, 1, 16), strict=True))
     measured = f"{late * 1e3:.0f} ms against {early * 1e3:.0f} ms of CPU"
     return [
         Result(f"a pull of one row after {many} pushes, against {few}", measured, late / early, at_most=1.3)

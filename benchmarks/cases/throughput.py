@@ -35,7 +35,7 @@ def rows(folder: Path, scale: float) -> list[Result]:
         )
 
     return [
-        against(f"{count:,} rows, against the fastest peer", max(rates.values()), 10.7),
+        against(f"{count:,} rows, against the fastest peer", max(rates.values()), 15),
         against("against a loop with one SQLite commit a row", loop, 2),
         *(against(f"against {name}", rate) for name, rate in rates.items()),
     ]

@@ -1,5 +1,7 @@
 """What a vault costs as it ages: time after many instances, space, and looking over a folder."""
 
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -8,7 +10,7 @@ import pyarrow.parquet as pq
 import workload
 from measure import Result, expect, scaled, timed
 
-from tablevault import TableVault
+from tablevault import TableVault, call
 
 SMALL = 20
 REPEATS = 15
@@ -33,6 +35,48 @@ def history(folder: Path, scale: float) -> list[Result]:
         measured = f"{after * 1000:.1f} ms against {before * 1000:.1f} ms in a new vault"
         results.append(Result(f"{work} after {count:,} instances", measured, after / before, at_most=1.5))
     return results
+
+
+def start(folder: Path, scale: float) -> list[Result]:
+    """Whole processes, on a vault with an ingested table, a computed one and a query."""
+    tv = _aged(folder / "vault", 0)
+    tv.build("long", rows="select id from counts where answer > 5")
+    status = [sys.executable, "-m", "tablevault", "--vault", str(tv.path), "status", "--check"]
+
+    def cpu(command: list[str]) -> float:
+        with timed() as span:
+            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        return span.cpu
+
+    pairs = [(cpu(status), cpu([sys.executable, "-c", "import pyarrow"])) for _ in range(REPEATS)]
+    ours, bare = map(median, zip(*pairs, strict=True))
+    measured = f"{ours * 1e3:.0f} ms against {bare * 1e3:.0f} ms of CPU"
+    return [Result("`tablevault status`, against importing PyArrow", measured, ours / bare, at_most=2)]
+
+
+def _length(text: str) -> int:
+    return len(text)
+
+
+def idle(folder: Path, scale: float) -> list[Result]:
+    """Each table has a module of its own, as `build` writes it, and reads the table before it."""
+    few, vaults = scaled(20, scale, 2), []
+    for count in (few, 10 * few):
+        vaults.append(tv := workload.new_vault(folder / str(count), workload.documents(SMALL)))
+        for number in range(count):
+            source = f"t{number - 1}" if number % 5 else "docs"
+            tv.build(f"t{number}", rows=source, columns={"n": call(_length, text="<<docs.text[self.key]>>")})
+
+    def cpu(tv: TableVault) -> float:
+        with timed() as span:
+            expect("the executions", tv.refresh(), [])
+        return span.cpu
+
+    small, large = map(median, zip(*([cpu(tv) for tv in vaults] for _ in range(5)), strict=True))
+    work = f"a refresh with nothing to do, for {10 * few} tables against {few}"
+    return [
+        Result(work, f"{large * 1e3:.0f} ms against {small * 1e3:.0f} ms of CPU", large / small, at_most=12)
+    ]
 
 
 def _seconds(action: Callable[[TableVault], object], tv: TableVault) -> float:

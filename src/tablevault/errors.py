@@ -168,3 +168,11 @@ def suggest(name: object, known: Iterable[str]) -> str:
         return f" Known: {', '.join(names)}."
     ranked = get_close_matches(str(name), names, n=_FEW_LISTED, cutoff=0)
     return f" The nearest of {len(names):,}: {', '.join(ranked)}."
+
+
+class FieldError(ValueError):
+    """Raise this from a spec's methods to have the message point at a field's line."""
+
+    def __init__(self, message: str, *place: str) -> None:
+        super().__init__(message)
+        self.place = place

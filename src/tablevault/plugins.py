@@ -1,7 +1,8 @@
 """The names that a package needs to add a builder type or a recipe."""
 
 from tablevault.builders.context import CallError, record_detail, report_usage, wait
-from tablevault.builders.spec import BuilderSpec, Estimate, FieldError, RemoteWork, Setup
+from tablevault.builders.spec import BuilderSpec, Estimate, RemoteWork, Setup
+from tablevault.errors import FieldError
 from tablevault.models.ask import estimate
 
 __all__ = [

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import getpass
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from tablevault import progress as display
 from tablevault.builders.context import current_call
-from tablevault.display.rendering import for_notebook
-from tablevault.errors import ArgumentError, ProcessError
+from tablevault.display.rendering import for_notebook, records
+from tablevault.errors import ProcessError
 from tablevault.provenance.actor import PLANNING, Actor
-from tablevault.reads import overview, processes
+from tablevault.reads import processes
 from tablevault.reads.api import Reads
+from tablevault.reads.status import in_brief
 from tablevault.store import names
-from tablevault.store.ending import clear_leftovers, recover, unfinished_operations
+from tablevault.store.ending import recover, unfinished_operations
 from tablevault.store.lookup import version_meant
 from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
@@ -68,16 +69,12 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         `author` defaults to `TABLEVAULT_AUTHOR`, then the login name. `restart` resumes every
         interrupted operation and waits for it. `progress` is shown by default in a terminal or notebook.
         """
-        author = names.check_text("author", _default_author() if author is None else author)
-        if not author.strip():
-            raise ArgumentError("author must not be empty")
+        author = names.checked_author(author)
         store = open_store(path, author, names.check_text("description", description), create)
         if progress is None:
             progress = display.is_watched() and not store.catalog.operation(author)
         actor = Actor(store, author, display.showing, self._announce) if progress else Actor(store, author)
         super().__init__(actor)
-        recover(store)
-        clear_leftovers(store)
         display.show_results_of(self)
         if restart:
             execution.resume_interrupted(self._actor)
@@ -100,7 +97,9 @@ class TableVault(Reads, Building, TableWrites, DraftWrites, CorrectionWrites, Tr
         return encodable(f"<TableVault {str(self.path)!r} as {self.author}: {text}>")
 
     def _repr_html_(self) -> str:
-        return for_notebook("vault.html", tv=self, tables=overview.in_brief(self.status()))
+        return for_notebook(
+            "vault.html", tv=self, tables=pd.DataFrame(in_brief(records(self.status())), dtype=object)
+        )
 
     def _announce(self, info: OperationInfo) -> None:
         display.announce(processes.process_of(self._store, info))
@@ -426,10 +425,3 @@ def current_vault() -> TableVault:
         call.opened = TableVault(call.vault, call.operation or PLANNING, create=False, progress=False)
         call.opened._store.reader = (parent := call.opened._actor.parent) and parent.version
     return call.opened  # type: ignore[no-any-return]
-
-
-def _default_author() -> str:
-    try:
-        return os.environ.get("TABLEVAULT_AUTHOR") or getpass.getuser()
-    except (KeyError, OSError):
-        raise ArgumentError("there is no login name; pass author, or set TABLEVAULT_AUTHOR") from None

@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from tablevault.builders import earlier_releases
+from tablevault.builders.code import BuilderCode, find_built_in
+from tablevault.builders.earlier_releases import DEFAULT_READERS
 from tablevault.builders.expanding import Earlier
 from tablevault.builders.function_types import ColumnBuilder, IndexBuilder
 from tablevault.builders.python.own_packages import OwnPackages, find_own_packages
@@ -21,17 +22,16 @@ from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
 from tablevault.builders.spec import (
     ALL_COLUMNS,
     FEATURES,
-    BuilderCode,
     BuilderSpec,
     Cache,
     CascadeOptions,
-    FieldError,
     ReturnType,
     split_off,
 )
 from tablevault.errors import (
     ArgumentError,
     BuilderError,
+    FieldError,
     NotFoundError,
     TableReferenceError,
     nearest,
@@ -234,7 +234,7 @@ def load_builder(
         raise _field_error(file, error) from None
     except TypeError as error:  # a plug-in that leaves out make_call
         raise file.error(str(error), "builder_type") from None
-    spec = earlier_releases.without_reader(spec, modules)
+    spec = without_reader(spec, modules)
     inputs = []
     for place, value in spec.inputs().items():
         with located(file, *place):
@@ -435,3 +435,14 @@ def _load_cascade(spec: BuilderSpec, inputs: list[Input], cache: Cache) -> Casca
             )
         part = syntax.Text(tuple(piece for each in varying for piece in (syntax.Literal("\n"), each))[1:])
     return Cascade(options, choices, part)
+
+
+def without_reader(spec: BuilderSpec, modules: Mapping[str, str]) -> BuilderSpec:
+    """A stored builder may name a reader. It runs with the only one that there is."""
+    if not isinstance(spec, ColumnBuilder) or "reader" not in spec.arguments:
+        return spec
+    found = find_built_in(modules, spec.code_module, spec.python_function, spec.is_custom)
+    if found is None or f"{found.module}.{found.name}@1" not in DEFAULT_READERS:
+        return spec
+    arguments = {name: value for name, value in spec.arguments.items() if name != "reader"}
+    return spec.model_copy(update={"arguments": arguments})

@@ -7,16 +7,13 @@ took most text that is not Unicode for Windows-1252.
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow.compute as pc
-
-from tablevault.builders.function_types import ColumnBuilder, find_built_in
-from tablevault.builders.spec import BuilderCode, BuilderSpec
+from tablevault.builders.code import BuilderCode
 from tablevault.errors import ArgumentError, FormatError
 from tablevault.formats import limits, yaml_file
 from tablevault.formats.decoding import encoding_of
@@ -27,9 +24,10 @@ from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import SELF, BuilderInfo, CodeInfo
 from tablevault.store.store import Store
 from tablevault.store.watching import Watch, list_files
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact
 
-_DEFAULT_READERS = {
+DEFAULT_READERS = {
     "documents.extract_text@1": 1,
     "documents.extract_pages@1": 2,
     "table_generation.create_data_table_from_csv@1": 1,
@@ -45,17 +43,6 @@ _MISREAD_MARKUP = re.compile(
 )
 
 
-def without_reader(spec: BuilderSpec, modules: Mapping[str, str]) -> BuilderSpec:
-    """A stored builder may name a reader. It runs with the only one that there is."""
-    if not isinstance(spec, ColumnBuilder) or "reader" not in spec.arguments:
-        return spec
-    found = find_built_in(modules, spec.code_module, spec.python_function, spec.is_custom)
-    if found is None or f"{found.module}.{found.name}@1" not in _DEFAULT_READERS:
-        return spec
-    arguments = {name: value for name, value in spec.arguments.items() if name != "reader"}
-    return spec.model_copy(update={"arguments": arguments})
-
-
 def earlier_code(code: BuilderCode | None) -> BuilderCode | None:
     """A function that reads documents, as its earlier calls were recorded. None for any other."""
     if code is None or not code.info.built_in or code.reads_files:
@@ -66,12 +53,12 @@ def earlier_code(code: BuilderCode | None) -> BuilderCode | None:
 
 def reader_2_arguments(code: CodeInfo) -> list[dict[str, int]]:
     """Each way in which the arguments of an earlier call could ask for reader 2."""
-    is_default = _DEFAULT_READERS[f"{code.module}.{code.function}@1"] == 2
+    is_default = DEFAULT_READERS[f"{code.module}.{code.function}@1"] == 2
     return [{"reader": 2}, {}] if is_default else [{"reader": 2}]
 
 
 def had_readers(code: CodeInfo) -> bool:
-    return code.fingerprint in _DEFAULT_READERS
+    return code.fingerprint in DEFAULT_READERS
 
 
 def has_misread_encoding(document: object) -> bool:
@@ -101,7 +88,7 @@ def find_misreading(store: Store, instance: Instance, builder: BuilderInfo) -> M
     """Why the cells of a builder that `had_readers` may be wrong, or None if they cannot be."""
     assert builder.code is not None
     arguments = yaml_file.stored_arguments(instance.builder_texts()[builder.name])
-    is_reader_1 = (arguments.get("reader") or _DEFAULT_READERS[builder.code.fingerprint]) != 2
+    is_reader_1 = (arguments.get("reader") or DEFAULT_READERS[builder.code.fingerprint]) != 2
     try:
         if builder.code.module == "documents":
             paths = _documents(store, instance, builder, arguments.get("document"))

@@ -8,15 +8,12 @@ from typing import Any, ClassVar, NoReturn, Self
 
 from pydantic import Field, field_validator
 
+from tablevault.builders.code import BuilderCode, find_built_in, find_code
 from tablevault.builders.context import CallError
-from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
-from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.builders.references import syntax
 from tablevault.builders.references.syntax import parse_value
-from tablevault.builders.spec import BuilderCode, BuilderSpec, Count, FieldError, ReturnType, Setup
-from tablevault.errors import BuilderError, suggest
-from tablevault.store.records import CodeInfo
-from tablevault.store.system import usable_cores
+from tablevault.builders.spec import BuilderSpec, Count, ReturnType, Setup
+from tablevault.errors import FieldError, suggest
 
 if sys.version_info >= (3, 14):  # An annotation may name what is imported only for type checkers.
     from annotationlib import Format
@@ -26,43 +23,6 @@ else:
     _signature = inspect.signature
 _BUILT_IN_BATCH = 4096
 """Enough rows that preparing the other arguments once for each batch is a small part of the work."""
-
-
-def find_built_in(
-    modules: Mapping[str, str], module: str, function: str, is_custom: bool | None
-) -> BuiltIn | None:
-    return BUILT_INS.get(module, {}).get(function) if is_custom is False or module not in modules else None
-
-
-def find_code(modules: Mapping[str, str], module: str, function: str, is_custom: bool | None) -> BuilderCode:
-    """Locate and fingerprint a function, without running anything."""
-    info = partial(CodeInfo, module=module, function=function, is_custom=is_custom)
-    if found := find_built_in(modules, module, function, is_custom):
-        return BuilderCode(
-            info(built_in=True, fingerprint=f"{module}.{function}@{found.revision}"),
-            pure=found.path_argument is None,
-            reads_files=found.path_argument is not None,
-            ignores_names=found.ignores_names,
-            pairs_columns=found.pairs_columns,
-            threads=usable_cores() if found.reads_documents else None,
-        )
-    if module not in modules and module in BUILT_INS:
-        message = f'the built-in module "{module}" has no function "{function}".'
-        raise FieldError(message + suggest(function, BUILT_INS[module]), "python_function")
-    if module not in modules:
-        hint = suggest(module, [*modules, *BUILT_INS])
-        raise FieldError(f'there is no module "{module}".{hint}', "code_module")
-    try:
-        traced = fingerprint(modules, module, function)
-    except BuilderError as error:
-        raise FieldError(str(error), "python_function") from None
-    return BuilderCode(
-        info(built_in=False, fingerprint=traced.digest),
-        traced.modules,
-        traced.imports,
-        traced.takes_any_keyword,
-        reached_imports=traced.reached_imports,
-    )
 
 
 class ColumnBuilder(BuilderSpec):

@@ -3,8 +3,8 @@
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
-from tablevault.builders.spec import BuilderSpec, FieldError
-from tablevault.errors import suggest
+from tablevault.builders.spec import BuilderSpec
+from tablevault.errors import FieldError, suggest
 
 GROUP = "tablevault.builders"
 

@@ -13,9 +13,9 @@ from pydantic import Field
 from tablevault.builders import expanding
 from tablevault.builders.expanding import SAMPLE, Earlier
 from tablevault.builders.references.resolve import Use
-from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, FieldError, Names, Setup
+from tablevault.builders.spec import ALL_COLUMNS, BuilderSpec, Count, Names, Setup
 from tablevault.builders.sql.query_result import Find, QueryResult
-from tablevault.errors import advising, suggest
+from tablevault.errors import FieldError, advising, suggest
 
 
 class CopyBuilder(BuilderSpec):

@@ -1,18 +1,22 @@
 """The interface of a builder type. The built-in types use it as a plug-in would."""
 
+import ast
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
+from textwrap import dedent
 from typing import Annotated, Any, ClassVar, Literal, Protocol, TypedDict
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from tablevault.builders.code import BuilderCode
 from tablevault.builders.outside import OutsideReads
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.errors import suggest
-from tablevault.store.records import CodeInfo
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.text import shorten
@@ -26,10 +30,26 @@ ReturnType = Literal["dataframe", "row-wise", "generator", "batch"]
 Cache = Literal["row", "shared", "never"]
 
 
+def _describe_fields(schema: dict[str, Any], kind: type[BaseModel]) -> None:
+    """Add the fields' docstrings. Pydantic's own option would parse the source at every import."""
+    for base in reversed(kind.__mro__[: kind.__mro__.index(BaseModel)]):
+        with suppress(OSError, TypeError):  # it has no source file
+            for pair in pairwise(ast.iter_child_nodes(ast.parse(dedent(inspect.getsource(base))).body[0])):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))) if (
+                        name in kind.model_fields
+                    ):
+                        schema["properties"][kind.model_fields[name].alias or name]["description"] = (
+                            inspect.cleandoc(text)
+                        )
+
+
 class CascadeOptions(BaseModel):
     """The terms on which a classifier may label rows in a model's place."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, json_schema_extra=_describe_fields
+    )
 
     agreement: float
     """The least share of rows that must be as the model would answer, such as 0.95."""
@@ -83,14 +103,6 @@ Names = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_
 Count = Annotated[int, BeforeValidator(_no_bool)]
 
 
-class FieldError(ValueError):
-    """Raise this from a spec's methods to have the message point at a field's line."""
-
-    def __init__(self, message: str, *place: str) -> None:
-        super().__init__(message)
-        self.place = place
-
-
 @dataclass
 class Setup:
     """What a spec may use to make its calls."""
@@ -126,27 +138,6 @@ class Setup:
         """Load users' code in this block. From then on, what it reads by itself is recorded."""
         self.outside = OutsideReads(self.working_directory, vault)
         return self.outside.importing()
-
-
-@dataclass(frozen=True)
-class BuilderCode:
-    """The Python function that a builder calls."""
-
-    info: CodeInfo
-    modules: tuple[str, ...] = ()
-    imports: tuple[str, ...] = ()
-    sees_order: bool = False
-    """It takes `**kwargs`, so the order of its arguments may change its result."""
-    pure: bool = False
-    """Its result follows from its arguments alone."""
-    reads_files: bool = False
-    ignores_names: bool = False
-    """It sees only the content and suffix of an artifact, so a renamed file needs no new call."""
-    reached_imports: tuple[str, ...] = ()
-    pairs_columns: bool = False
-    """It reads its arguments side by side, so no failed cell may be left out of one of them."""
-    threads: int | None = None
-    """Calls in flight, where the builder does not say."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +197,9 @@ class BuilderSpec(BaseModel):
     Every field that a subclass adds counts in the call key, unless it is in `neutral_fields`.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, json_schema_extra=_describe_fields
+    )
 
     input_fields: ClassVar[tuple[str, ...]] = ()
     text_fields: ClassVar[tuple[str, ...]] = ()

@@ -10,11 +10,12 @@ from functools import lru_cache
 from typing import Any
 
 from tablevault.builders.builder import located, type_of
-from tablevault.builders.function_types import ColumnBuilder, find_built_in
+from tablevault.builders.code import find_built_in
+from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import outside_references, quote
-from tablevault.builders.spec import FEATURES, FieldError, as_list
-from tablevault.errors import NotFoundError, nearest, suggest
+from tablevault.builders.spec import FEATURES, as_list
+from tablevault.errors import FieldError, NotFoundError, nearest, suggest
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.store.names import split_selector
 

@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -38,15 +39,29 @@ class Session:
 
         return self.vault or os.environ.get("TABLEVAULT_PATH") or ("." if is_vault(".") else DEFAULT_VAULT)
 
-    def open(self, create: bool | None = False, **options: Any) -> "TableVault":
-        from tablevault.vault import TableVault
-
+    @contextmanager
+    def _naming_the_option(self) -> Iterator[None]:
         try:
-            return TableVault(self.path, self.author, create=create, **options)
+            yield
         except NotFoundError as error:
             if self.vault:
                 raise
             raise NotFoundError(f"{error}, and --vault or TABLEVAULT_PATH names another") from None
+
+    def open(self, create: bool | None = False, **options: Any) -> "TableVault":
+        from tablevault.vault import TableVault
+
+        with self._naming_the_option():
+            return TableVault(self.path, self.author, create=create, **options)
+
+    def status(self) -> list[dict[str, Any]]:
+        """The rows of `TableVault.status`, without loading all that the vault's other methods need."""
+        from tablevault.reads.status import status_rows
+        from tablevault.store import names, opening
+
+        with self._naming_the_option():
+            store = opening.open_store(self.path, names.checked_author(self.author), "", create=False)
+        return store.reading(lambda: status_rows(store))
 
     @cached_property
     def tv(self) -> "TableVault":

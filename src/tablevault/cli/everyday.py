@@ -94,16 +94,16 @@ def _for_plan(given: dict[str, Any]) -> dict[str, Any]:
 
 
 @EVERYDAY.command("check as_json")
-def status(tv: Vault, check: bool, out: Output) -> None:
+def status(session: Session, check: bool, out: Output) -> None:
     """List the tables, and say which are stale and why."""
-    from tablevault.reads.overview import in_brief
+    rows = session.status()
+    from tablevault.reads.status import in_brief
 
-    frame = tv.status()
-    if out.as_json or frame.empty:
-        out.value(frame, "The vault has no tables. `tablevault ingest` adds one.")
+    if out.as_json or not rows:
+        out.value(rows, "The vault has no tables. `tablevault ingest` adds one.")
     else:
-        out.frame(in_brief(frame), whole=["table"], wrapped=["details"])
-    if check and (frame["stale"].any() or any(frame["failed_checks"])):
+        out.frame(in_brief(rows), whole=["table"], wrapped=["details"])
+    if check and any(each["stale"] or each["failed_checks"] for each in rows):
         raise typer.Exit(FAILED)
 
 

@@ -3,7 +3,9 @@
 No module of this package imports the vault until a command needs it, so that `--help` is quick.
 """
 
+import atexit
 import errno
+import gc
 import inspect
 import io
 import os
@@ -113,6 +115,11 @@ def root_parser() -> Any:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run one command, and exit with its code. Even an unexpected error is a short message."""
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if (
+        arguments is None
+    ):  # searching the modules for garbage, as they load and at exit, slows a short command
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -7,7 +7,7 @@ import sys
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import typer
 
@@ -17,6 +17,8 @@ from tablevault.values.wording import UNSAFE, one_line, visible
 if TYPE_CHECKING:
     import pandas as pd
 
+Table: TypeAlias = "pd.DataFrame | list[dict[str, Any]]"
+"""A dataframe, or some rows that have the same columns."""
 FAILED, BLOCKED, INTERRUPTED = 1, 3, 130
 """The exit codes."""
 SCREENFUL = 20
@@ -45,10 +47,10 @@ def ask_to_confirm(question: str) -> None:
 
 def plain_data(value: Any) -> Any:
     """A value in JSON's own types. A dataframe is a list of rows, and a Series a list."""
-    import pandas as pd
-
     from tablevault.values.text import as_json
 
+    if (pd := sys.modules.get("pandas")) is None:
+        return as_json(value)
     if isinstance(value, pd.DataFrame):
         columns = [plain_data(series) for _, series in value.items()]
         return [dict(zip(value.columns, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -134,9 +136,7 @@ class Output:
             for each in process_ids:
                 self.executed(each)
 
-    def frame(
-        self, frame: "pd.DataFrame", whole: Collection[str] = (), wrapped: Collection[str] = ()
-    ) -> None:
+    def frame(self, frame: Table, whole: Collection[str] = (), wrapped: Collection[str] = ()) -> None:
         """Print a dataframe: whole and tab-separated in a pipe, or fitted to a terminal.
 
         In a terminal, the columns in `whole` keep their width, those in `wrapped` wrap, and others are cut.
@@ -146,7 +146,7 @@ class Output:
         else:
             _say_fitted(frame, whole, wrapped)
 
-    def frames(self, frames: Iterable["pd.DataFrame"]) -> None:
+    def frames(self, frames: Iterable[Table]) -> None:
         """One table that comes in pieces, as it is printed in a pipe."""
         if self.as_json:
             _say_json_list(frames)
@@ -160,14 +160,20 @@ class Output:
                     print("\t".join(one_line(cell.replace("\\", "\\\\")) for cell in row))
 
 
-def _texts(frame: "pd.DataFrame") -> tuple[list[str], list[list[str]]]:
+def _texts(frame: Table) -> tuple[list[str], list[list[str]]]:
     from tablevault.values.text import as_text
 
-    names = [one_line(str(name)) for name in frame.columns]
-    return names, [[as_text(cell) for cell in plain_data(series)] for _, series in frame.items()]
+    columns = _columns(frame)
+    return [one_line(str(n)) for n, _ in columns], [list(map(as_text, plain_data(c))) for _, c in columns]
 
 
-def _say_records(frames: Iterable["pd.DataFrame"]) -> None:
+def _columns(frame: Table) -> list[tuple[Any, Any]]:
+    if isinstance(frame, list):
+        return [(name, [row[name] for row in frame]) for name in frame[0]]
+    return list(frame.items())
+
+
+def _say_records(frames: Iterable[Table]) -> None:
     """Each cell whole, after its column's name, with an empty line between rows."""
     separator = ""
     for names, columns in map(_texts, frames):
@@ -192,15 +198,15 @@ def _fit(wanted: list[int], least: list[int], room: int) -> list[int]:
     return [room] * len(least)
 
 
-def _say_fitted(frame: "pd.DataFrame", whole: Collection[str], wrapped: Collection[str]) -> None:
+def _say_fitted(frame: Table, whole: Collection[str], wrapped: Collection[str]) -> None:
     from rich.cells import cell_len
     from rich.console import Console
-    from rich.table import Table
+    from rich.table import Table as Grid
     from rich.text import Text
 
     console = Console(markup=False, emoji=False, highlight=False)
     names, columns = _texts(frame)
-    numeric = [dtype.kind in "iuf" for dtype in frame.dtypes]
+    numeric = [int in map(type, c) if type(c) is list else c.dtype.kind in "iuf" for _, c in _columns(frame)]
     columns = [
         [one_line(" ".join((cell if name in wrapped else cell[:_LONGEST]).split())) for cell in cells]
         for name, cells in zip(names, columns, strict=True)
@@ -211,7 +217,7 @@ def _say_fitted(frame: "pd.DataFrame", whole: Collection[str], wrapped: Collecti
         for name, width, is_number in zip(names, wanted, numeric, strict=True)
     ]
     widths = _fit(wanted, least, console.width)
-    table = Table(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold")
+    table = Grid(box=None, padding=(0, _GAP, 0, 0), pad_edge=False, header_style="bold")
     for name, width, is_number in zip(names, widths, numeric, strict=False):
         table.add_column(
             Text(name),

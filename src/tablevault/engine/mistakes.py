@@ -10,9 +10,8 @@ from tablevault.builders.builder import Input, located
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
-from tablevault.builders.spec import FieldError
 from tablevault.engine.run import BuilderRun
-from tablevault.errors import TableReferenceError
+from tablevault.errors import FieldError, TableReferenceError
 from tablevault.formats import yaml_file
 from tablevault.models.embedding import EmbeddingBuilder
 from tablevault.provenance.sources import instance_of

@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-import pyarrow.compute as pc
-
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.syntax import Literal, OwnKey, Reference, parse_value
 from tablevault.engine.prepare import Past, Step
@@ -18,6 +16,7 @@ from tablevault.store.catalog import Catalog
 from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, FormerName, WholeResult
 from tablevault.values import tagged
+from tablevault.values.lazy import pc
 
 
 def with_pasts(steps: Sequence[Step], previous: Instance | None, table_id: str, revision: int) -> list[Step]:

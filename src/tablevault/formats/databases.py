@@ -14,7 +14,6 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.errors import ArgumentError
 from tablevault.formats import limits
@@ -22,6 +21,7 @@ from tablevault.store.names import url_scheme
 from tablevault.values import slices
 from tablevault.values.column import Column
 from tablevault.values.convert import check_column_names, to_column
+from tablevault.values.lazy import pc
 from tablevault.values.plain import UnstorableError
 
 _Batches = Generator[list[tuple[str, Column]], None, None]

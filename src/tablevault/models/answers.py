@@ -14,8 +14,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from tablevault.builders.context import CallError
-from tablevault.builders.spec import FieldError
-from tablevault.errors import suggest
+from tablevault.errors import FieldError, suggest
 from tablevault.models import schemas
 from tablevault.models.schemas import ANSWER, Schema
 from tablevault.values.plain import plain

@@ -9,19 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator, model_validator
 
+from tablevault.builders.code import BuilderCode, find_code
 from tablevault.builders.context import CallError, record_detail
-from tablevault.builders.function_types import find_code
-from tablevault.builders.spec import (
-    BuilderCode,
-    CascadeOptions,
-    Count,
-    Estimate,
-    FieldError,
-    Names,
-    RemoteWork,
-    Setup,
-)
-from tablevault.errors import suggest
+from tablevault.builders.spec import CascadeOptions, Count, Estimate, Names, RemoteWork, Setup
+from tablevault.errors import FieldError, suggest
 from tablevault.models import schemas
 from tablevault.models.answers import AnswerFormat, Choice, Example, read_examples, valid_examples
 from tablevault.models.anthropic_protocol import AnthropicProtocol

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from pydantic import Field, PrivateAttr, model_validator
 
 from tablevault.builders.context import CallError, Halted, record_detail, report_usage
-from tablevault.builders.spec import Count, Estimate, FieldError, ReturnType, Setup
-from tablevault.errors import warn
+from tablevault.builders.spec import Count, Estimate, ReturnType, Setup
+from tablevault.errors import FieldError, warn
 from tablevault.models.fields import ModelFields
 from tablevault.models.local import Encoder, ModelLocation, Pooling
 from tablevault.models.prices import Usage, reported_cost, token_count

@@ -11,7 +11,8 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator
 
-from tablevault.builders.spec import BuilderSpec, Count, FieldError
+from tablevault.builders.spec import BuilderSpec, Count
+from tablevault.errors import FieldError
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Price, Pricing
 from tablevault.models.services import API_VERSION, SERVICES, Address, Service

@@ -12,7 +12,6 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.builders.functions.table_generation import create_data_table_from_table
@@ -23,13 +22,14 @@ from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.provenance.flows import EXPLODE
 from tablevault.provenance.sources import InstanceCache, instance_of
 from tablevault.store.instances import Instance
-from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Read, Trace
+from tablevault.store.records import QUERY_FIELD, BuilderInfo, Edge, InstanceInfo, Read, Trace
 from tablevault.store.tombstones import forgotten_keys
 from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.hashing import is_list
 from tablevault.values.keys import find_rows
+from tablevault.values.lazy import pc
 
-QUERY_FIELD, CONDITION_FIELD = "query", "condition"
+CONDITION_FIELD = "condition"
 
 Lost = Callable[[Instance, Sequence[str]], Rows]
 """The rows of an instance that have lost a cell in some columns, or are gone altogether."""

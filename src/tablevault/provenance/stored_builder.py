@@ -21,7 +21,6 @@ from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.provenance.flows import passes_rows_on
 from tablevault.provenance.row_maps import (
-    QUERY_FIELD,
     ReferenceMap,
     RowMap,
     SourceCells,
@@ -32,7 +31,15 @@ from tablevault.provenance.row_maps import (
 )
 from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
 from tablevault.store.instances import Instance
-from tablevault.store.records import CORRECTIONS_FIELD, READS_FIELD, SELF, BuilderInfo, Edge, Read
+from tablevault.store.records import (
+    CORRECTIONS_FIELD,
+    QUERY_FIELD,
+    READS_FIELD,
+    SELF,
+    BuilderInfo,
+    Edge,
+    Read,
+)
 from tablevault.values.column import Rows, positions
 from tablevault.values.wording import counted
 

@@ -27,6 +27,7 @@ from tablevault.reads.contents import read_frame, read_frames
 from tablevault.reads.lineage import Lineage, lineage
 from tablevault.reads.metadata import metadata_frame
 from tablevault.reads.recorded import edge_to, saw
+from tablevault.reads.status import status_rows
 from tablevault.store import descriptions, tables
 from tablevault.store.artifacts import whole_folder
 from tablevault.store.instances import Instance
@@ -39,7 +40,7 @@ from tablevault.store.lookup import (
     take_snapshot,
     version_meant,
 )
-from tablevault.store.records import RecordedRead
+from tablevault.store.records import RecordedRead, TableInfo
 from tablevault.values import convert
 from tablevault.values.column import Frame, positions
 
@@ -109,7 +110,12 @@ class Reads:
     @_read
     def status(self) -> pd.DataFrame:
         """One row for each table: whether it is `stale`, the `reason`, its stale sources, and more."""
-        return overview.status(self._store)
+        # The row of a made-up table names the columns, so that a vault with no table has them too.
+        (blank,) = status_rows(
+            self._store, [TableInfo(id="-", name="-", author="", operation="", created="")]
+        )
+        frame = pd.DataFrame(status_rows(self._store), columns=list(blank))
+        return frame.astype({"stale": bool, "rows": "Int64", "unpushed": "Int64"})
 
     @_read
     def get_dataframe(

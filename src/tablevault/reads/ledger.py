@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.provenance.computed import answered_in
 from tablevault.provenance.sources import InstanceCache
@@ -34,6 +33,7 @@ from tablevault.store.workspace import Workspace
 from tablevault.values import slices, tagged
 from tablevault.values.column import CHUNK, Column, Frame, Rows, positions
 from tablevault.values.equality import Mask
+from tablevault.values.lazy import pc
 from tablevault.values.text import printable
 
 _SPEND: Types = {"input_tokens": COUNT, "output_tokens": COUNT, "cost": NUMBER}

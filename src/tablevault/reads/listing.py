@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 import msgspec
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.store.layout import Layout
 from tablevault.values.column import Column, Frame
+from tablevault.values.lazy import pc
 from tablevault.values.text import printable
 
 TEXT = pa.large_string()

@@ -1,14 +1,15 @@
-"""Tell whether an instance is stale, and why. No user code runs."""
+"""Tell whether an instance is stale, and why. No user code runs, and pandas is seldom loaded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
 
 from tablevault.builders import outside
+from tablevault.builders.code import find_code
 from tablevault.builders.earlier_releases import (
     find_misreading,
     had_readers,
@@ -17,20 +18,14 @@ from tablevault.builders.earlier_releases import (
     wrong_answers,
 )
 from tablevault.builders.folders import read_modules
-from tablevault.builders.function_types import find_code
 from tablevault.builders.python.own_packages import edited_origin, find_own_packages
-from tablevault.builders.references.source import Source
-from tablevault.builders.spec import FieldError
-from tablevault.errors import ArgumentError, FormatError, NotFoundError, TableVaultError
-from tablevault.provenance.row_maps import QUERY_FIELD
-from tablevault.provenance.sources import finder
-from tablevault.reads.metadata import metadata_frame
+from tablevault.errors import ArgumentError, FieldError, FormatError, NotFoundError, TableVaultError
 from tablevault.store import names
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_selected, find_table, instance_by_id, last_rejected
 from tablevault.store.notes import NoteKind
-from tablevault.store.records import COPY_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
+from tablevault.store.records import COPY_FIELD, QUERY_FIELD, SELF, BuilderInfo, Edge, InstanceInfo
 from tablevault.store.store import Store
 from tablevault.store.watching import has_changed
 from tablevault.values import hashing
@@ -81,6 +76,8 @@ class Inspector:
 
     def _check_metadata(self, info: InstanceInfo) -> Iterator[str]:
         for name in metadata_read(info):
+            from tablevault.reads.metadata import metadata_frame
+
             read = _columns_read(info, name)
             now = metadata_frame(self._store, name, {*read, "table_id", "kind"}).columns
             if read and all(now[column].digest == digest for column, digest in read.items()):
@@ -179,26 +176,7 @@ class Inspector:
                     table = edge.table, edge.selector
                     gained += [(table, name) for name in unread if query_mentions(builder, name)]
         if gained:
-            from tablevault.builders.sql.running import outline
-
-            try:
-                reads = outline(builder.settings[QUERY_FIELD], partial(self._find, instance)).reads
-            except TableVaultError as error:
-                yield f"its query no longer runs: {error}"
-                return
-            for table, name in gained:
-                if name in reads[table].columns:
-                    yield f'"{table[0]}" has gained the column "{name}", which changes what its query reads'
-
-    def _find(self, instance: Instance, name: str, selector: str | None) -> Source:
-        """What the instance's query would read now. Of a metadata table, just the names that it read."""
-        if not name.startswith("_"):
-            return finder(self._store, instance.info.version)(name, selector)
-
-        def unread(column: str) -> NoReturn:
-            raise NotFoundError(f'"{name}" is not read to tell whether a table is stale')
-
-        return Source(name, 0, list(_columns_read(instance.info, name)), (), unread)
+            yield from _meaning_changes(self._store, instance, builder, gained)
 
     def _check_code(self, instance: Instance, builder: BuilderInfo, staleness: Staleness) -> None:
         codes, imports = [*filter(None, [builder.code]), *builder.helpers], list[str]()
@@ -231,6 +209,32 @@ class Inspector:
         before = then.digest if then else first_seen(path, digest, remember=self._may_write)
         if digest != before:
             staleness.reasons.append(f"{' or '.join(packages.names)}, which {name} imports, has changed")
+
+
+def _meaning_changes(
+    store: Store, instance: Instance, builder: BuilderInfo, gained: list[tuple[tuple[str, str | None], str]]
+) -> Iterator[str]:
+    """Plan a query again, over tables that have `gained` columns whose names it mentions."""
+    from tablevault.builders.references.source import Source
+    from tablevault.builders.sql.running import outline
+    from tablevault.provenance.sources import finder
+
+    def unread(column: str) -> NoReturn:
+        raise NotFoundError("a metadata table is not read to tell whether a table is stale")
+
+    def find(name: str, selector: str | None) -> Source:
+        if name.startswith("_"):
+            return Source(name, 0, list(_columns_read(instance.info, name)), (), unread)
+        return finder(store, instance.info.version)(name, selector)
+
+    try:
+        reads = outline(builder.settings[QUERY_FIELD], find).reads
+    except TableVaultError as error:
+        yield f"its query no longer runs: {error}"
+        return
+    for table, name in gained:
+        if name in reads[table].columns:
+            yield f'"{table[0]}" has gained the column "{name}", which changes what its query reads'
 
 
 def _own_corrected_inputs(instance: Instance) -> Iterator[str]:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.provenance.computed import NOT_COMPUTED, computed_cells, prediction_under
 from tablevault.provenance.keys import key_texts, rows_with_keys, sample_of, unbroken_start
@@ -25,6 +24,7 @@ from tablevault.store.store import Store
 from tablevault.values import statistics
 from tablevault.values.column import Rows
 from tablevault.values.equality import Mask, same_cell, same_number
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Failure, FailureKind, named
 from tablevault.values.text import as_text
 

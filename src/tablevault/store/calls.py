@@ -14,8 +14,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from tablevault.store import disk, system
@@ -24,6 +22,7 @@ from tablevault.store.parquet import readable
 from tablevault.store.records import SegmentInfo
 from tablevault.values.column import Rows
 from tablevault.values.hashing import KEY_BYTES
+from tablevault.values.lazy import pc, pq
 from tablevault.values.slices import Pieces
 
 CONTENT = ("value", "error", "row", "detail", "reads", "objects")
@@ -133,12 +132,14 @@ def blank_calls(info: SegmentInfo) -> pa.Table:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def _opened(path: Path) -> Iterator["pq.ParquetFile"]:
     with readable(path), pa.OSFile(str(path)) as source:  # closed even if damaged, so Windows can replace it
         yield pq.ParquetFile(source, page_checksum_verification=True)
 
 
-def _read(file: pq.ParquetFile, groups: Sequence[int], columns: Sequence[str], *, threads: bool) -> pa.Table:
+def _read(
+    file: "pq.ParquetFile", groups: Sequence[int], columns: Sequence[str], *, threads: bool
+) -> pa.Table:
     """Some row groups. Columns that were left out of the file, because they were all null, are filled in."""
     present = [name for name in columns if name in file.schema_arrow.names]
     table = file.read_row_groups(groups, present, use_threads=threads)

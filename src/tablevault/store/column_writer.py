@@ -13,7 +13,6 @@ from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.errors import FormatError
@@ -27,6 +26,7 @@ from tablevault.store.scanning import batches_of
 from tablevault.values import digests, slices
 from tablevault.values.column import Column, Rows, failures_at, positions
 from tablevault.values.equality import are_identical
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Failure
 
 Moved = Callable[[Rows], Rows]

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from tablevault.store import disk, parts, system
@@ -23,6 +22,7 @@ from tablevault.store.records import ColumnInfo
 from tablevault.values import digests, hashing, slices
 from tablevault.values.column import Column, Rows, failures_at, is_consecutive, positions
 from tablevault.values.keys import in_type_of
+from tablevault.values.lazy import pq
 from tablevault.values.plain import Failure
 from tablevault.values.slices import Pieces
 
@@ -81,7 +81,7 @@ class StoredColumn:
             parts=(Part(file=checksum, rows=rows, size=size, has_blanks=True, manifest=self.info.manifest),),
         )
 
-    def _open(self, checksum: str) -> pq.ParquetFile:
+    def _open(self, checksum: str) -> "pq.ParquetFile":
         path = self.path_of(checksum)
         if checksum not in self._checked and disk.checksum(path) != checksum:
             raise disk.found_damaged(path)

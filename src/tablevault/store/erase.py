@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.store import calls, disk
@@ -26,6 +25,7 @@ from tablevault.store.records import Lock, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace, pinned_instances
 from tablevault.values.column import Rows
+from tablevault.values.lazy import pc
 
 POOLS = "pools"
 """The lock scope in which an operation names the call records that it may reuse."""

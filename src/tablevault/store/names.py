@@ -1,6 +1,7 @@
 """Which names and paths are legal, and how new ids are made."""
 
 import datetime as dt
+import getpass
 import keyword
 import os
 import re
@@ -144,3 +145,14 @@ def split_selector(written: str) -> tuple[str, str | None]:
 def rejected_version(version: str) -> str:
     """Where an instance of `version` goes that fails a check."""
     return f"{version[:90]}-rejected"
+
+
+def checked_author(given: str | None) -> str:
+    """By default `TABLEVAULT_AUTHOR`, or else the login name."""
+    try:
+        author = os.environ.get("TABLEVAULT_AUTHOR") or getpass.getuser() if given is None else given
+    except (KeyError, OSError):
+        raise ArgumentError("there is no login name; pass author, or set TABLEVAULT_AUTHOR") from None
+    if not check_text("author", author).strip():
+        raise ArgumentError("author must not be empty")
+    return author

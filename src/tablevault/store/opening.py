@@ -15,6 +15,7 @@ from tablevault.errors import ArgumentError, FormatError, NotFoundError, Storage
 from tablevault.store import calls, descriptions, disk, log, names, system, tables
 from tablevault.store.catalog import EVERYTHING, Catalog, DamagedCatalogError
 from tablevault.store.corrections import chained
+from tablevault.store.ending import clear_leftovers, recover
 from tablevault.store.layout import DESCRIPTION, Layout
 from tablevault.store.names import refuse_url
 from tablevault.store.records import (
@@ -52,6 +53,8 @@ def open_store(path: str | os.PathLike[str], author: str, description: str, crea
         catch_up(store, author)
     except DamagedCatalogError:
         rebuild_catalog(store, author, only_if_damaged=True)
+    recover(store)
+    clear_leftovers(store)
     return store
 
 

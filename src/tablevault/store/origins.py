@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.store import calls, parquet
@@ -14,6 +13,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_by_row, put_table
 from tablevault.store.records import BuilderInfo
 from tablevault.values.column import Rows, positions
+from tablevault.values.lazy import pc
 
 _LISTED = 8
 """A table that grows has a segment for each refresh, and its description must not grow with it."""

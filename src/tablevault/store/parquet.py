@@ -8,11 +8,11 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tablevault.store import disk
 from tablevault.store.objects import Objects
 from tablevault.store.records import Record
+from tablevault.values.lazy import pq
 
 T = TypeVar("T")
 PathOf = Callable[[str], str | Path]

@@ -12,10 +12,10 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.values import hashing, tagged
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact, Failure, named, plain, zone_name
 from tablevault.values.tagged import is_utf8
 

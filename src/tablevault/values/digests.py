@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, offsets_of
+from tablevault.values.lazy import pc
 from tablevault.values.slices import cell_sizes, joined
 
 BLOCK = 1024

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.values import hashing
 from tablevault.values.column import Column, chunks, positions
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact
 
 Mask = NDArray[np.bool_]

@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.values import tagged
+from tablevault.values.lazy import pc
 
 KEY_BYTES = 16
 

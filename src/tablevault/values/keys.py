@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.values import tagged
 from tablevault.values.column import AnyColumn, Column, Rows, as_rows, positions
 from tablevault.values.dtypes import convert
+from tablevault.values.lazy import pc
 from tablevault.values.plain import UnstorableError, named
 from tablevault.values.text import shorten
 

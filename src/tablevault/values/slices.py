@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.values import hashing
 from tablevault.values.column import CHUNK, Column, Rows, chunks, offsets_of, take_from
+from tablevault.values.lazy import pc
 
 _ARTIFACT_BYTES = 512
 """What an artifact's name and checksum take as Python objects."""

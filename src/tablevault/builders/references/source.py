@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.errors import TableReferenceError, suggest
 from tablevault.values import hashing
 from tablevault.values.column import AnyColumn, Column, Rows, as_rows, chunks, positions
 from tablevault.values.keys import FEW_KEYS, Groups, comparable, find_rows, in_type_of, key_at
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Failure
 from tablevault.values.text import shorten
 

@@ -16,7 +16,6 @@ from typing import Any
 
 import duckdb
 import pyarrow as pa
-import pyarrow.compute as pc
 from duckdb.sqltypes import DuckDBPyType
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError, nearest, suggest
@@ -24,6 +23,7 @@ from tablevault.store import scanning
 from tablevault.values import convert, tagged
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
 from tablevault.values.convert import typed
+from tablevault.values.lazy import pc
 from tablevault.values.text import printable, shorten
 
 Arrays = Mapping[str, pa.Array | pa.ChunkedArray]

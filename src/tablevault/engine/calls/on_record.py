@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.builders.builder import Builder
@@ -31,6 +30,7 @@ from tablevault.store.unfinished import Job
 from tablevault.store.workspace import Workspace
 from tablevault.values import hashing
 from tablevault.values.column import Rows, positions
+from tablevault.values.lazy import pc
 from tablevault.values.slices import Pieces
 from tablevault.values.text import printable
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.builders.spec import ALL_COLUMNS
@@ -28,6 +27,7 @@ from tablevault.values import slices
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.equality import differing_cells
 from tablevault.values.keys import Groups, check_key, key_at
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact, Failure, UnstorableError
 from tablevault.values.slices import Unread
 from tablevault.values.text import shorten

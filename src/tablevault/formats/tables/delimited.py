@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from tablevault.errors import ArgumentError, warn
@@ -25,6 +24,7 @@ from tablevault.formats.tables.header import (
 )
 from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
+from tablevault.values.lazy import pc
 from tablevault.values.wording import counted
 
 _DELIMITERS = (",", ";", "\t", "|")

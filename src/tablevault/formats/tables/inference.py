@@ -12,12 +12,12 @@ from decimal import Decimal, InvalidOperation
 from typing import Any, TypeAlias
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.errors import warn
 from tablevault.formats.limits import MAX_INTEGER_DIGITS
 from tablevault.formats.tables.header import quoted
 from tablevault.formats.tables.options import ReadOptions
+from tablevault.values.lazy import pc
 
 Column: TypeAlias = "pa.Array | pa.ChunkedArray | list[Any]"
 

@@ -12,7 +12,6 @@ from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError, warn
 from tablevault.formats import limits
@@ -22,6 +21,7 @@ from tablevault.formats.tables.inference import infer_types
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.column import Column
 from tablevault.values.convert import to_column
+from tablevault.values.lazy import pq
 from tablevault.values.slices import Unread
 
 HELD_BYTES = 32 << 20

@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.builders.steps import Origin
 from tablevault.formats.incoming import ARTIFACT_NAME
@@ -39,6 +38,7 @@ from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.keys import find_rows
+from tablevault.values.lazy import pc
 
 _IN_DETAIL = ("prompt", "request", "reply", "requested_model", "traceback")
 _COLUMNS = [name for name in SCHEMA.names if name not in ("value", "objects")]

@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from tablevault.errors import ArgumentError
 from tablevault.formats.tables.delimited import FORMULA
@@ -25,6 +24,7 @@ from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Frame, chunks, positions
 from tablevault.values.convert import to_arrow
 from tablevault.values.equality import Mask
+from tablevault.values.lazy import pq
 from tablevault.values.plain import Artifact
 from tablevault.values.text import printable
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.provenance.keys import key_texts
@@ -28,6 +27,7 @@ from tablevault.store.store import Store
 from tablevault.values import tagged
 from tablevault.values.column import Column
 from tablevault.values.convert import is_mixed, typed
+from tablevault.values.lazy import pc
 from tablevault.values.wording import counted, one_line
 
 # The card names the data file, so that `datasets` takes no other file in the folder for data.

@@ -237,6 +237,7 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[s
         if not workflow.modules.items() <= Inspector(store).modules.items():
             with operate(actor, "create_code_module", None) as operation:
                 drafts.commit_modules(operation, workflow.modules)
+        inspector = Inspector(store, may_write=True)
         for name, files in workflow.tables.items():
             table = store.catalog.table_named(name)
             own = version_meant(store, name, version)
@@ -248,11 +249,12 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[s
                 instance
                 and checks in (None, instance.table.checks or ())
                 and instance.info.working_directory == store.layout.stored_path(workflow.root)
-                and is_current(store, instance, builders)
+                and is_current(inspector, instance, builders)
             )
             if series.options.force_execute or not is_same:
                 request = Request(name, own, series.options_for(instance).but(checks=checks), "run", builders)
                 yield replace(request, working_directory=workflow.root, new_table_id=names.new_table_id())
+                inspector = Inspector(store, may_write=True)
 
     return series.carry_out("run", requests)
 

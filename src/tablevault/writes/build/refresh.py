@@ -143,18 +143,18 @@ class ExecutionSeries:
         return self.options
 
 
-def is_current(store: Store, instance: Instance, builders: Mapping[str, str]) -> bool:
+def is_current(inspector: Inspector, instance: Instance, builders: Mapping[str, str]) -> bool:
     """Whether an instance has these builders, and is neither retired nor stale. No code runs."""
     stored = {each.owner: each.checksum for each in attachments(instance.info) if each.folder == "builders"}
     is_same = stored == {name: hashlib.sha256(text.encode()).hexdigest() for name, text in builders.items()}
-    return is_same and instance.info.sequence > instance.table.retired and not _is_stale(store, instance)
+    return is_same and instance.info.sequence > instance.table.retired and not _is_stale(inspector, instance)
 
 
-def _is_stale(store: Store, instance: Instance) -> bool:
+def _is_stale(inspector: Inspector, instance: Instance) -> bool:
     """A damaged instance counts too, since executing it again mends it."""
     if instance.info.reads_database:  # only running the query tells
         return True
-    return bool(Inspector(store, may_write=True).inspect(instance).reasons or instance.damaged_files())
+    return bool(inspector.inspect(instance).reasons or instance.damaged_files())
 
 
 def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> list[str]:
@@ -162,9 +162,11 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> l
     candidates = refresh_requests(store, name, version)
 
     def requests(actor: Actor) -> Iterator[Request]:
+        inspector = Inspector(store, may_write=True)
         for instance, request in candidates:
-            if instance is None or series.options.force_execute or _is_stale(store, instance):
+            if instance is None or series.options.force_execute or _is_stale(inspector, instance):
                 yield replace(request, options=series.options_for(instance))
+                inspector = Inspector(store, may_write=True)  # an execution may have saved modules
 
     return series.carry_out("refresh", requests, passes_lost_sources=name is None)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.errors import ArtifactError, nearest, suggest
 from tablevault.store.columns import StoredColumn
@@ -14,6 +13,7 @@ from tablevault.store.objects import Objects
 from tablevault.store.records import BuilderInfo
 from tablevault.values.column import Column, positions
 from tablevault.values.dtypes import convert
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact, UnstorableError, plain
 from tablevault.values.text import as_json, shorten
 from tablevault.values.wording import type_wanted

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tablevault.store import calls, log
 from tablevault.store.erase import outcomes
 from tablevault.store.records import BuilderInfo, SegmentInfo
 from tablevault.store.store import Store
+from tablevault.values.lazy import pc
 from tablevault.values.plain import FailureKind
 from tablevault.writes.forget.losses import Loss, Losses
 from tablevault.writes.forget.quotes import Quotes

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tablevault.store.arrivals import ERASED
 from tablevault.store.instances import Instance
 from tablevault.store.tombstones import key_part, keys_at
 from tablevault.values.column import Rows
 from tablevault.values.dtypes import categories
+from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact
 from tablevault.writes.forget.losses import Losses
 

@@ -8,15 +8,13 @@ import pyarrow as pa
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.selecting_types import CheckedQuery, SQLBuilder
-from tablevault.builders.spec import FieldError
 from tablevault.engine.ingest.upsert import row_hashes
 from tablevault.engine.steps.tabulate import with_dtypes
-from tablevault.errors import NotFoundError, TableVaultError
-from tablevault.provenance.row_maps import QUERY_FIELD
+from tablevault.errors import FieldError, NotFoundError, TableVaultError
 from tablevault.reads.metadata import metadata_frame
 from tablevault.store.corrections import find_corrections
 from tablevault.store.instances import Instance
-from tablevault.store.records import BuilderInfo, Edge, InstanceInfo
+from tablevault.store.records import QUERY_FIELD, BuilderInfo, Edge, InstanceInfo
 from tablevault.values import tagged
 from tablevault.values.column import AnyColumn, Column, positions
 from tablevault.values.equality import differing_cells

@@ -9,8 +9,6 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from tablevault.provenance.row_maps import query_edge
 from tablevault.store import calls, descriptions, log, packing, system, tables
@@ -45,6 +43,7 @@ from tablevault.store.workspace import Workspace
 from tablevault.values import slices
 from tablevault.values.column import Rows, positions
 from tablevault.values.dtypes import categories, without_categories
+from tablevault.values.lazy import pc, pq
 from tablevault.values.plain import Failure, FailureKind
 from tablevault.writes.forget.losses import Losses, digests, union
 from tablevault.writes.forget.plan import ForgetPlan

@@ -3,6 +3,7 @@
 import math
 import os
 import platform
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from typing import cast
 from tablevault.builders.builder import Builder
 from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.function_types import ColumnBuilder
+from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.references.syntax import escape
 from tablevault.builders.spec import Setup
 from tablevault.engine.calls.budget import Budget
@@ -312,5 +314,6 @@ def _version(name: str) -> tuple[str, str] | None:
     try:
         return name, metadata.version(name)
     except metadata.PackageNotFoundError:  # looking through every package is slow, so it comes second
-        providers = metadata.packages_distributions().get(name)
+        is_found = name not in sys.stdlib_module_names and is_installed(name)
+        providers = metadata.packages_distributions().get(name) if is_found else None
         return (providers[0], metadata.version(providers[0])) if providers else None

@@ -10,10 +10,9 @@ import numpy as np
 from tablevault.builders.references import syntax
 from tablevault.builders.references.resolved import CallPlace, Cells
 from tablevault.builders.references.syntax import parse_value
-from tablevault.builders.spec import FieldError
 from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
-from tablevault.errors import ArgumentError, TableReferenceError, suggest, warn
+from tablevault.errors import ArgumentError, FieldError, TableReferenceError, suggest, warn
 from tablevault.models.chat import LLMBuilder
 from tablevault.provenance.keys import sample_of, unbroken_start
 from tablevault.provenance.sources import edge_of
