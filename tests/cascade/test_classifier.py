@@ -19,7 +19,8 @@ def points(labels):
 @pytest.mark.parametrize("seen", [[2, 5], [0, 3, 4, 7]])
 def test_the_arrays_predict_as_scikit_learn_does(seen):
     vectors, labels = points(seen * 10)
-    reference = LogisticRegression(C=30).fit(vectors, labels)
+    penalty = {"alpha": 1 / 30} if "alpha" in LogisticRegression().get_params() else {"C": 30}
+    reference = LogisticRegression(**penalty).fit(vectors, labels)
     chances = np.sort(reference.predict_proba(vectors))
     found = fit(vectors, labels).predict(7 * vectors)
     assert found.labels.tolist() == reference.predict(vectors).tolist()

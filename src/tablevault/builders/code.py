@@ -1,5 +1,7 @@
 """Locate and fingerprint the function that a builder names, without running anything."""
 
+import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +11,13 @@ from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.errors import BuilderError, FieldError, suggest
 from tablevault.store.records import CodeInfo
 from tablevault.store.system import usable_cores
+
+if sys.version_info >= (3, 14):  # An annotation may name what is imported only for type checkers.
+    from annotationlib import Format
+
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,18 @@
 """The builder types that call a Python function."""
 
-import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NoReturn, Self
 
 from pydantic import Field, field_validator
 
-from tablevault.builders.code import BuilderCode, find_built_in, find_code
+from tablevault.builders.code import BuilderCode, find_built_in, find_code, signature_of
 from tablevault.builders.context import CallError
 from tablevault.builders.references import syntax
 from tablevault.builders.references.syntax import parse_value
 from tablevault.builders.spec import BuilderSpec, Count, ReturnType, Setup
 from tablevault.errors import FieldError, suggest
 
-if sys.version_info >= (3, 14):  # An annotation may name what is imported only for type checkers.
-    from annotationlib import Format
-
-    _signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
-else:
-    _signature = inspect.signature
 _BUILT_IN_BATCH = 4096
 """Enough rows that preparing the other arguments once for each batch is a small part of the work."""
 
@@ -112,9 +104,9 @@ class ColumnBuilder(BuilderSpec):
     def _fitted(self, function: Callable[..., Any], columns: Sequence[str]) -> Callable[..., Any]:
         """Check the arguments against the signature. Give a function that takes them all by name."""
         try:
-            signature = _signature(function, follow_wrapped=False)
+            signature = signature_of(function, follow_wrapped=False)
             passes_on = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
-            inner = _signature(function) if passes_on else signature
+            inner = signature_of(function) if passes_on else signature
         except (TypeError, ValueError):  # some functions written in C have none
             return function
         given = [*self.arguments, *self.resources]

@@ -1,7 +1,6 @@
 """Write out the shorthand for this row's cells: `{name}` in a text, and a function's own parameters."""
 
 import ast
-import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from tablevault.builders.builder import located, type_of
-from tablevault.builders.code import find_built_in
+from tablevault.builders.code import find_built_in, signature_of
 from tablevault.builders.function_types import ColumnBuilder
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import outside_references, quote
@@ -136,7 +135,7 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
 def required_parameters(function: Callable[..., Any]) -> list[str]:
     """The names of the parameters that have no default."""
     with suppress(TypeError, ValueError):  # some functions written in C have no signature
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature_of(function).parameters.values()
         named = (each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
         return [each.name for each in named if each.default is each.empty]
     return []

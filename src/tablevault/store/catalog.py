@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -320,8 +321,9 @@ class _Connection:
     identity: tuple[int, int]
     connection: sqlite3.Connection
 
-    def __del__(self) -> None:
-        self.connection.close()
+    def __post_init__(self) -> None:
+        # Not `__del__`: in a cycle, the connection might be finalized first, and warn that it is open.
+        weakref.finalize(self, self.connection.close).atexit = False
 
 
 def _damaged(error: Exception) -> TableVaultError:

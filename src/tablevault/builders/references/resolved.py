@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import chain, repeat
+from itertools import chain, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,16 @@ import pyarrow as pa
 
 from tablevault.builders.references.source import Matches, Source
 from tablevault.values import hashing
-from tablevault.values.column import Column, Rows, positions
+from tablevault.values.column import Column, Rows, offsets_of, positions
 from tablevault.values.convert import argument_series, series_frame
 from tablevault.values.equality import Mask
 from tablevault.values.plain import IMMUTABLE, Artifact, Failure
+from tablevault.values.slices import spans
 from tablevault.values.text import as_csv, as_lines, as_text
 
 FIRST = positions(1)
 _MANY = 128
-_READ_AHEAD = 256
+_READ_AHEAD, _SLICED = 256, 4096
 _MOST_IDENTIFIED = 1 << 18
 """Selections that overlap more than this, as cumulations do, are cheaper to hash."""
 _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
@@ -267,21 +268,17 @@ class Selection(_Lookup):
 
     def _each_series(self, at: Rows, name: str, delivery: CallPlace) -> Iterator[Any]:
         """Slicing one Series costs a fraction of making one for each row."""
-        for start in range(0, len(at), _MANY):
-            block = at[start : start + _MANY]
-            is_small = (self.matches.stops[block] - self.matches.starts[block]).max() <= _MANY
-            groups = [self.matches.rows(row) for row in block.tolist()] if is_small else []
-            whole = self._direct(name, np.concatenate(groups)) if groups else None
-            if whole is None:
-                yield from (self.series(name, self.matches.rows(row), delivery) for row in block.tolist())
-                continue
-            cells, stop = whole.array, 0
-            for rows in groups:
-                stop += len(rows)
-                part = cells[stop - len(rows) : stop]  # no two rows share a cell of it
-                yield (
-                    pd.Series(part, name=name, copy=False) if len(rows) else self.series(name, rows, delivery)
-                )
+        matches = self.matches
+        for first, last in spans(np.maximum(matches.stops[at] - matches.starts[at], 1), _SLICED, _SLICED):
+            block = at[first:last]
+            rows, counts = matches.all_rows(block)
+            whole = self._direct(name, rows) if len(block) > 1 else None
+            cells = None if whole is None else whole.array
+            for start, stop in pairwise(offsets_of(counts).tolist()):
+                if cells is None or start == stop:
+                    yield self.series(name, rows[start:stop], delivery)
+                else:
+                    yield pd.Series(cells[start:stop], name=name, copy=False)  # no two rows share a cell
 
     def value_of(self, rows: Rows, delivery: CallPlace) -> Any:
         columns = {name: self.series(name, rows, delivery) for name in self.names}
@@ -334,8 +331,7 @@ class Selection(_Lookup):
         counts = np.maximum(matches.stops[at] - matches.starts[at], 0)
         if matches.others or (len(at) > 1 and counts.sum() > _MOST_IDENTIFIED):
             return None
-        rows = np.repeat(matches.starts[at] - (np.cumsum(counts) - counts), counts) + positions(counts.sum())
-        rows = rows if matches.order is None else matches.order[rows]
+        rows = matches.spanned(at)
         cells = [self.source.stored(name).identity(rows) for name in self.names]
         how = [list(self.names), self.as_frame, matches.in_table_order, counts.tobytes()]
         return ["selection", how, cells] if all(cells) else None

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tablevault.errors import TableReferenceError, suggest
 from tablevault.values import hashing
-from tablevault.values.column import AnyColumn, Column, Rows, as_rows, chunks, positions
+from tablevault.values.column import AnyColumn, Column, Rows, as_rows, chunks, offsets_of, positions
 from tablevault.values.keys import FEW_KEYS, Groups, comparable, find_rows, in_type_of, key_at
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Failure
@@ -199,6 +199,19 @@ class Matches:
             ranks = rows if other.ranks is None else other.ranks[rows]
             rows = rows[(ranks >= other.low[at]) & (ranks < other.high[at])]
         return rows if self.in_table_order else np.sort(rows)
+
+    def spanned(self, at: Rows) -> Rows:
+        """`order[start:stop]` for each of some rows, end to end."""
+        counts = np.maximum(self.stops[at] - self.starts[at], 0)
+        rows = np.repeat(self.starts[at] - offsets_of(counts)[:-1], counts) + positions(counts.sum())
+        return rows if self.order is None else self.order[rows]
+
+    def all_rows(self, at: Rows) -> tuple[Rows, Any]:
+        """The `rows` of each of some rows, end to end, and how many each has."""
+        if self.in_table_order and not self.others:
+            return self.spanned(at), np.maximum(self.stops[at] - self.starts[at], 0)
+        groups = list(map(self.rows, at.tolist()))
+        return np.concatenate(groups), list(map(len, groups))
 
     def only(self) -> Rows:
         """Each row's one match, or -1."""

@@ -86,6 +86,8 @@ def regression(**options: Any) -> Iterator[Any]:
     with threads.limit(limits=1), warnings.catch_warnings():
         # It warns of labels seen once and of stopping early. Neither can harm the guarantee.
         warnings.simplefilter("ignore", UserWarning)
+        if "C" in options and "alpha" in model().get_params():  # its name since scikit-learn 1.10
+            options["alpha"] = 1 / options.pop("C")
         yield model(max_iter=_MOST_ITERATIONS, **options)
 
 

@@ -1,12 +1,12 @@
 """Recipes: the fields of a builder file, as `build` takes them for a column."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat
 from typing import TYPE_CHECKING, Any, Unpack
 
+from tablevault.builders.code import signature_of
 from tablevault.builders.spec import CommonOptions, ReturnType
 from tablevault.builders.this_row import required_parameters
 from tablevault.errors import ArgumentError, BuilderError
@@ -104,7 +104,7 @@ def call(function: Callable[..., Any] | str, /, *by_position: Any, **arguments: 
 def _by_name(function: Callable[..., Any] | str, values: Sequence[Any]) -> str:
     names: list[str] = []
     with suppress(TypeError, ValueError, NameError):
-        names = [] if isinstance(function, str) else list(inspect.signature(function).parameters)
+        names = [] if isinstance(function, str) else list(signature_of(function).parameters)
     pairs = zip(chain(names, repeat("NAME")), values, strict=False)
     given = (f"{name}={shorten(value)}" for name, value in pairs)
     return f"call({getattr(function, '__name__', repr(function))}, {', '.join(given)})"
