@@ -3,6 +3,7 @@
 import base64
 import re
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,10 +12,10 @@ import pyarrow.parquet as pq
 _BASE64 = re.compile(rb"[A-Za-z0-9+/]{8,}={0,2}")
 
 
-def _decoded(path):
-    data = path.read_bytes()
+@lru_cache(2048)
+def _decoded(data):
     if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(pa.BufferReader(data)) as file:
             table = file.read()
             dictionaries = [
                 chunk.dictionary.to_pylist()
@@ -37,7 +38,7 @@ def contents(root):
     for path in sorted(Path(root).rglob("*")):
         name, identity = str(path.relative_to(root)), path.stat().st_ino
         if identity not in decoded:
-            decoded[identity] = _decoded(path) if path.is_file() else b""
+            decoded[identity] = _decoded(path.read_bytes()) if path.is_file() else b""
         found[name] = (name.encode() + decoded[identity]).lower()
     return found
 

@@ -36,6 +36,9 @@ def card(table, key, x, folder):
     (Path(folder) / f"{x}.txt").write_text(tag(table, key, x))
     return f"{x}.txt"
 
+def greet(x):
+    return f"hello {x}"
+
 def nothing(x):
     return 0
 
@@ -104,6 +107,7 @@ class History:
         self.team = [Member(self.folder, name) for name in "abc"[: self.dice.choice([2, 2, 3])]]
         self.remote, self.next_person = Knowledge(), itertools.count()
         self.tables = tables or self.dice.sample(list(TABLES), 2)
+        self.has_visits = seed % 3 == 0
         self.style = self.folder / "style.txt"
         self.style.write_text("first")
 
@@ -125,6 +129,7 @@ class History:
             self.experiment: 1,
             **({self.change_model: 2} if "kept" in self.tables else {}),
             **({self.edit_the_file: 2} if "filed" in self.tables else {}),
+            **({self.visit: 4, self.ban: 1} if self.has_visits else {}),
         }
         try:
             self.begin()
@@ -157,6 +162,11 @@ class History:
         address = f"sqlite:///{self.folder}/places.db"
         first.tv.ingest("cities", address, query="select * from places", primary_key="city")
         self.log.append("begin")
+        if self.has_visits:
+            self.visit(first, "Guest0x")
+            first.tv.build(
+                "greetings", rows="visits", columns={"u": call("work.greet", x="<<visits.guest[index]>>")}
+            )
         self.write(
             first, [self.new_person() for _ in range(5)], "replace", primary_key="email", checks=["age < 200"]
         )
@@ -217,6 +227,21 @@ class History:
         number = self.dice.choice(sorted(member.people)[:4])
         self.said(person := Person(number, next(self.numbers), self.dice.choice(model.CITIES)))
         self.write(member, [person], "upsert")
+
+    def visit(self, member, guest=None):
+        """Equal rows for a table with no key, which others may be appending too."""
+        self.said(guest := guest or f"Guest{self.dice.randrange(3)}x", count := self.dice.randint(1, 3))
+        member.tv.ingest("visits", [{"guest": guest}] * count, mode="append")
+        self.record(member, "visit", guest, count)
+
+    def ban(self, member):
+        """Forget a guest. The first one stays, so that the table has rows."""
+        if guests := sorted(set(member.knows.visits()) - {"Guest0x"}):
+            self.said(guest := self.dice.choice(guests))
+            self.do(member, f"""tv.forget("visits", where="guest = '{guest}'")""")
+            self.learn(member)
+            self.record(member, "ban", guest)
+            self.check_erased(member.tv.path, member.knows)
 
     def spare(self, member):
         """Those who can go. The first person stays, so that there is always an example."""
@@ -414,6 +439,8 @@ class History:
         ]
         if knows.disputed():
             assert tv.status().set_index("table").conflicts["people"], "a conflict does not show"
+        if self.has_visits:
+            assert sorted(cells(tv, "visits")["guest"]) == knows.visits()
         assert self.calls.take() == []
         assert tv.verify() == []
         for name in set(self.tables) & set(tv.get_tables()):
@@ -421,6 +448,9 @@ class History:
 
     def check_tables(self, member):
         people = list(member.people.values())
+        if self.has_visits:
+            greetings = [f"hello {each}" for each in cells(member.tv, "visits")["guest"]]
+            assert cells(member.tv, "greetings")["u"] == greetings
         for name in self.tables:
             table, shown = TABLES[name], self.shown(member, name)
             inputs, shared = table.inputs(people), table.shared and table.shared(people)
@@ -447,6 +477,7 @@ class History:
 
     def check_erased(self, folder, knows):
         secrets = [each for number in knows.forgotten for each in model.secrets_of(number)]
+        secrets += [each.subject for each in knows.of("ban")]
         secrets += [each.value[0] for each in knows.erased_verdicts()]
         found = traces(folder, *secrets) if secrets else {}
         assert not found, found

@@ -129,7 +129,7 @@ def answer(x, shared=None):
 class Event:
     id: int
     kind: str
-    """`row`, `verdict`, `forget`, `key`, `column`, or `tidy` for the deletion of old instances."""
+    """`row`, `verdict`, `forget`, `key`, `column`, `visit`, `ban`, or `tidy` for deleting old instances."""
     subject: object
     value: object
     seen: frozenset
@@ -190,6 +190,12 @@ class Knowledge:
             if len(self.people().get(number, ())) > 1
             and not any(sum(head.id in each.seen for head in heads) > 1 for each in rewrites)
         ]
+
+    def visits(self):
+        """The rows of a table with no key: every one that anyone appended, but those of forgotten guests."""
+        banned = {each.subject for each in self.of("ban")}
+        rows = (each.subject for each in self.of("visit") for _ in range(each.value))
+        return sorted(each for each in rows if each not in banned)
 
     def setting(self, kind, first):
         return next((each.value for each in self.of(kind)), first)

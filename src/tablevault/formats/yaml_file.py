@@ -1,6 +1,7 @@
 """Read and write builder files: YAML 1.2's core schema, with the line of every value."""
 
 import codecs
+import copy
 import dataclasses
 import io
 import json
@@ -9,6 +10,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -69,6 +71,12 @@ def decode(data: bytes, label: str) -> str:
 
 
 def parse(name: str, label: str, text: str) -> BuilderFile:
+    fields, lines = _parsed(label, text)
+    return BuilderFile(name, label, copy.deepcopy(fields), dict(lines))
+
+
+@lru_cache(64)
+def _parsed(label: str, text: str) -> tuple[dict[str, Any], dict[Place, int]]:
     if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
         raise BuilderError(f"{label} is over the limit of {MAX_BYTES:,} bytes; keep long text in a table")
     text = text.removeprefix("\ufeff")
@@ -85,7 +93,7 @@ def parse(name: str, label: str, text: str) -> BuilderFile:
         raise BuilderError(
             f"{label}, line 1: {found}; a builder needs builder_type and changed_columns at least"
         )
-    return BuilderFile(name, label, fields, reader.lines)
+    return fields, reader.lines
 
 
 def stored_arguments(text: str) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
+import pandas as pd
+
 from tablevault.builders import outside
 from tablevault.builders.folders import read_builders, read_modules
 from tablevault.builders.references.resolve import Resolver
@@ -45,7 +47,6 @@ from tablevault.values import convert
 from tablevault.values.column import Frame, positions
 
 if TYPE_CHECKING:
-    import pandas as pd
     import pyarrow as pa
 
     from tablevault.reads.explain.explanation import Explanation

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -97,8 +97,7 @@ class StoredColumn:
     @cached_property
     def blank(self) -> Column:
         """The column's type, as a column with no rows."""
-        kind = pa.ipc.read_schema(pa.py_buffer(self.listing.schema)).field(0).type
-        return Column(pa.chunked_array([pa.array([], kind)]), self.info.encoding, self.listing.pandas)
+        return Column(_no_cells(self.listing.schema), self.info.encoding, self.listing.pandas)
 
     @cached_property
     def starts(self) -> list[int]:
@@ -306,3 +305,8 @@ class StoredColumn:
 
 def _failures(facts: Mapping[int, Fact]) -> dict[int, Failure]:
     return {row: fact for row, fact in facts.items() if isinstance(fact, Failure)}
+
+
+@lru_cache(64)
+def _no_cells(schema: bytes) -> pa.ChunkedArray:
+    return pa.chunked_array([pa.array([], pa.ipc.read_schema(pa.py_buffer(schema)).field(0).type)])

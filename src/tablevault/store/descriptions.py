@@ -48,6 +48,8 @@ def _lines(value: Any) -> list[str]:
 
 def _scalar(value: Any) -> str:
     """Text that means the same in YAML 1.1 and 1.2."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, str) and _PLAIN.fullmatch(value) and value.lower() not in _NOT_TEXT:
         return value
     text = json.dumps(value, ensure_ascii=False)

@@ -36,7 +36,7 @@ class Instance:
     is_pinned: bool = False
     """It is archived, and an unfinished operation still shares its files."""
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.layout.instance(self.table, self.info.id, archived=self.archived)
 

@@ -34,6 +34,7 @@ from tablevault.store.corrections import find_correction, open_conflicts
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import find_instance, find_table
 from tablevault.store.marks import Mark
+from tablevault.store.parquet import keeping_reads
 from tablevault.store.records import BuilderInfo, Correction, InstanceInfo, OperationInfo
 from tablevault.store.store import Store
 from tablevault.values import tagged
@@ -60,7 +61,8 @@ def explain(
     instance = find_instance(store, find_table(store, name), instance_id)
     instance.column_info(column)
     root = _Cell(InstanceCache(store), instance, find_row(instance, key), column)
-    _follow_sources(store, root, depth, width)
+    with keeping_reads():
+        _follow_sources(store, root, depth, width)
     result = _finished(root)
     edge = edge_to(instance, [column], instance_id)
     saw([edge], lambda: store.layout.scrub(json_text(result.to_dict(vectors=True))))
