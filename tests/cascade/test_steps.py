@@ -1,6 +1,5 @@
 """Whole cascades, on made-up vectors whose labels play the model."""
 
-from dataclasses import replace
 from itertools import takewhile
 
 import numpy as np
@@ -300,8 +299,8 @@ def test_a_table_that_has_outgrown_its_rate_is_audited_afresh_at_a_lower_one():
 def test_the_walks_of_release_0_2_at_other_rates_are_audited_again(job):
     job.rows = list(range(2000))
     one, two = job.run()
-    two = replace(two, rate=audit_rate(100, 50, 0.95))
-    job.stored, job.asked = encode(replace(job.state, walks=(one, two), rows_seen=0)), []
+    two = two.but(rate=audit_rate(100, 50, 0.95))
+    job.stored, job.asked = encode(job.state.but(walks=(one, two), rows_seen=0)), []
     assert job.run()[1].salt != two.salt and job.is_within_the_bound()
     assert min(row for row, _ in job.asked) >= 1000
 

@@ -1,7 +1,6 @@
 """A column in parts gives the cells and the digest that it would give in one piece."""
 
 import datetime as dt
-from dataclasses import replace
 from decimal import Decimal
 
 import numpy as np
@@ -114,7 +113,7 @@ def test_any_run_of_changes_gives_the_digest_of_its_result(objects):
 
 def test_a_long_columns_digest_is_pinned_and_tells_lookalikes_apart():
     def digest(last, **facts):
-        return in_one_piece(replace(Column.of(["ab"] * 2500 + last), **facts))
+        return in_one_piece(Column.of(["ab"] * 2500 + last).but(**facts))
 
     assert digest(["c", "d"]) == "355ba8f513c2959b19e7dc5c95d5d4bc004fc8f4f968d10e629974e1a38368be"
     others = [["cd", ""], ["d", "c"], ["c", "d", ""], ["c", None], ["c", ""], ["c", "d", None]]

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -112,7 +111,7 @@ def test_an_outline_goes_by_names_where_columns_cannot_be_loaded():
 
 
 def test_copies_keep_their_type_and_encoding():
-    files = replace(Column.of([Artifact("a.pdf", "1" * 64), Artifact("b.pdf", "2" * 64)]), folder="/files")
+    files = Column.of([Artifact("a.pdf", "1" * 64), Artifact("b.pdf", "2" * 64)]).but(folder="/files")
     vectors = Column.of([np.ones(2, np.float16), np.zeros(2, np.float16)])
     t = source("t", ["id"], id=[1, 2], f=files, j=[{"a": 1}, [1, "a"]], v=vectors, e=[None, None])
     for text in (

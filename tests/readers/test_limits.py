@@ -6,7 +6,6 @@ import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +89,7 @@ def test_a_pdf_that_inflates_to_gigabytes_fails_only_its_row(tv, saved, tmp_path
 )
 def test_a_parser_that_crashes_or_hangs_fails_only_its_own_file(seconds, call, cause):
     with pytest.raises(ArgumentError, match=f"^a.pdf .*{cause}"):
-        run_isolated("a.pdf", replace(ALLOWANCE, seconds=seconds), *call)
+        run_isolated("a.pdf", ALLOWANCE.but(seconds=seconds), *call)
     assert run_isolated("b.pdf", ALLOWANCE, len, "fine") == 4
 
 

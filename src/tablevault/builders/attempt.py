@@ -4,7 +4,6 @@ import asyncio
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from tablevault.builders.context import CallContext, CallError, Halted, Report, 
 from tablevault.errors import TableVaultError
 from tablevault.values import tagged
 from tablevault.values.plain import UnstorableError
+from tablevault.values.records import Mutable
 from tablevault.values.text import printable, shorten
 
 _dump = msgspec.json.Encoder().encode
@@ -26,8 +26,7 @@ CALL_ERRORS = (Halted, Exception, SystemExit, asyncio.CancelledError)
 """What ends only the call that raises it. Anything else, such as Ctrl-C, ends the run."""
 
 
-@dataclass(slots=True)
-class Fault:
+class Fault(Mutable):
     """Why a call, or one row of a batch, has no result."""
 
     message: str
@@ -38,8 +37,7 @@ class Fault:
     """The exception itself, in the process that made the call."""
 
 
-@dataclass(slots=True)
-class Outcome:
+class Outcome(Mutable):
     start: int
     duration: int
     results: list[bytes | Fault]

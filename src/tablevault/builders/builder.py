@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, product, starmap
 from typing import Any
@@ -43,6 +42,7 @@ from tablevault.values import hashing
 from tablevault.values.convert import check_column_names
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.records import Record
 from tablevault.values.text import as_json, shorten
 
 INDEX_PREFIX = "gen_"
@@ -51,8 +51,7 @@ _WHOLE = ("dataframe", "generator")
 """The return types with which one call makes every row."""
 
 
-@dataclass(frozen=True)
-class Input:
+class Input(Record, frozen=True):
     name: str
     place: tuple[str, ...]
     part: syntax.Part
@@ -62,16 +61,14 @@ class Input:
         return ".".join(self.place)
 
 
-@dataclass(frozen=True)
-class Cascade:
+class Cascade(Record, frozen=True):
     options: CascadeOptions
     choices: Sequence[Any]
     features: syntax.Part
     """What the classifier sees of a row."""
 
 
-@dataclass(frozen=True)
-class Builder:
+class Builder(Record, frozen=True, dict=True):
     file: BuilderFile
     spec: BuilderSpec
     is_index: bool

@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 
 from tablevault.builders.functions.registry import BUILT_INS, BuiltIn
@@ -11,6 +10,7 @@ from tablevault.builders.python.fingerprint import fingerprint
 from tablevault.errors import BuilderError, FieldError, suggest
 from tablevault.store.records import CodeInfo
 from tablevault.store.system import usable_cores
+from tablevault.values.records import Record
 
 if sys.version_info >= (3, 14):  # An annotation may name what is imported only for type checkers.
     from annotationlib import Format
@@ -20,8 +20,7 @@ else:
     signature_of = inspect.signature
 
 
-@dataclass(frozen=True)
-class BuilderCode:
+class BuilderCode(Record, frozen=True):
     """The Python function that a builder calls."""
 
     info: CodeInfo

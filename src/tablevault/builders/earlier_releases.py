@@ -9,7 +9,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from tablevault.store.store import Store
 from tablevault.store.watching import Watch, list_files
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Record
 
 DEFAULT_READERS = {
     "documents.extract_text@1": 1,
@@ -48,7 +48,7 @@ def earlier_code(code: BuilderCode | None) -> BuilderCode | None:
     if code is None or not code.info.built_in or code.reads_files:
         return None
     info = code.info.but(fingerprint=f"{code.info.module}.{code.info.function}@1")
-    return replace(code, info=info) if had_readers(info) else None
+    return code.but(info=info) if had_readers(info) else None
 
 
 def reader_2_arguments(code: CodeInfo) -> list[dict[str, int]]:
@@ -78,8 +78,7 @@ def has_misread_markup(document: object) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class Misreading:
+class Misreading(Record, frozen=True):
     reason: str
     refresh_mends: bool
 

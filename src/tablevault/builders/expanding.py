@@ -1,7 +1,6 @@
 """Make several rows from each row: one for each item of its lists, or for each sample."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from tablevault.builders.sql.query_result import Copied
 from tablevault.errors import ArgumentError
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.plain import Failure
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 
 SAMPLE = "sample"
@@ -50,8 +50,7 @@ def items_of(lists: Mapping[str, Sequence[Any]]) -> tuple[Rows, list[int], dict[
     return np.repeat(positions(len(counts)), counts), places, cells
 
 
-@dataclass(frozen=True)
-class Expanded:
+class Expanded(Record, frozen=True):
     columns: dict[str, Column | Copied]
     rows: Rows
     """The row that each row comes from."""
@@ -97,7 +96,7 @@ def exploded(
             columns[new] = _column(values)
             if name in unknown and new in had:
                 nulls = had[new].take(np.full(len(cells), -1))
-                columns[new] = replace(nulls, failed=columns[new].failed)
+                columns[new] = nulls.but(failed=columns[new].failed)
             came_from[new] = given.came_from[name]
     if spread and all(fields is None for fields in found.values()) and len(rows):
         raise ArgumentError(f'spread needs lists of records, but "{names[0]}" has none; leave spread out')
@@ -118,7 +117,7 @@ def _fields(name: str, cells: Sequence[Any]) -> list[str] | None:
 def _column(cells: list[Any]) -> Column:
     failed = {row: cell for row, cell in enumerate(cells) if isinstance(cell, Failure)}
     values = [None if row in failed else cell for row, cell in enumerate(cells)]
-    return replace(Column.of(values), failed=failed)
+    return Column.of(values).but(failed=failed)
 
 
 def sampled(given: Expanded, count: int) -> Expanded:

@@ -14,7 +14,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
@@ -31,6 +30,7 @@ from tablevault.store.calls import read_calls
 from tablevault.store.origins import Origins
 from tablevault.store.records import RecordedRead
 from tablevault.values import hashing
+from tablevault.values.records import Mutable
 
 FILE, VARIABLE = "open", "environ"
 """The `method` of such a read."""
@@ -57,12 +57,11 @@ Site = tuple[tuple[CodeType, int], ...]
 """The lines of users' code that led to a read."""
 
 
-@dataclass
-class _SiteReads:
+class _SiteReads(Mutable):
     most: int = 0
     """Reads in one call."""
     calls: int = 0
-    by_value: dict[str | None, dict[RecordedRead, None]] = field(default_factory=dict)
+    by_value: dict[str | None, dict[RecordedRead, None]] = {}
     """What was read, by the argument that names it, or None."""
 
 

@@ -2,11 +2,9 @@
 
 import tempfile
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 from pydantic import Field
 
@@ -155,7 +153,7 @@ class CheckedQuery:
             expanded = expanding.sampled(expanded, spec.samples)
         if spec.explode or spec.samples:
             reads = {new: result.trace.columns[old] if old else [] for new, old in expanded.came_from.items()}
-            trace = msgspec.structs.replace(result.trace, columns=reads)
+            trace = result.trace.but(columns=reads)
             result = QueryResult(expanded.columns, trace, result.source_rows(expanded.rows), result.left_out)
         return _without_failed_keys(result, [name for name in self.key if name in result.columns])
 
@@ -167,8 +165,7 @@ def _without_failed_keys(result: QueryResult, key: list[str]) -> QueryResult:
         return result
     kept = np.setdiff1d(np.arange(len(result.columns[key[0]])), list(failed))
     table = next(read.table for name in failed.values() for read in result.trace.columns[name])
-    return replace(
-        result,
+    return result.but(
         columns={name: column.take(kept) for name, column in result.columns.items()},
         rows=result.source_rows(kept),
         left_out=result.left_out | {table: result.left_out.get(table, 0) + len(failed)},

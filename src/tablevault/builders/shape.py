@@ -1,7 +1,6 @@
 """Match a call's result to a builder's columns and types."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tablevault.errors import suggest
@@ -68,6 +67,6 @@ class Shape:
             name = self.columns[0]
             cells = [[each[name] if type(each) is dict and name in each else each for each in results]]
         return {
-            name: replace(dtype.column(values), failed=failed)
+            name: dtype.column(values).but(failed=failed)
             for name, dtype, values in zip(self.columns, self.dtypes, cells, strict=True)
         }

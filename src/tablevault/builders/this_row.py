@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +16,7 @@ from tablevault.builders.spec import FEATURES, as_list
 from tablevault.errors import FieldError, NotFoundError, nearest, suggest
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.store.names import split_selector
+from tablevault.values.records import Record
 
 _BRACES = re.compile(r"""\\\{|(?<!\{)\{([^\s{}"':][^{}"':\n]*)\}""")
 _OF_OTHER_TOOLS = re.compile(
@@ -31,8 +31,7 @@ _SHORTEST_MISSPELT = 3
 """A shorter name, as in the formula x_{i}, is near too many others."""
 
 
-@dataclass(frozen=True)
-class ThisRow:
+class ThisRow(Record, frozen=True):
     """The cells that a builder can name without saying where they are."""
 
     own: Sequence[str]
@@ -129,7 +128,7 @@ def with_references(file: BuilderFile, row: ThisRow, modules: Mapping[str, str])
             needed += _needed_by(module, function, True, modules)[1:]
         changed["validate_with"] = {name: cell for name in needed if (cell := row.reference(name))} or None
     changed = {name: value for name, value in changed.items() if value != fields.get(name)}
-    return replace(file, fields={**fields, **changed}, written_out=changed)
+    return file.but(fields={**fields, **changed}, written_out=changed)
 
 
 def required_parameters(function: Callable[..., Any]) -> list[str]:

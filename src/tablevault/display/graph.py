@@ -1,9 +1,10 @@
 """Lay out the lineage graph: sources on the left, and what is made from them to the right."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from statistics import fmean
+
+from tablevault.values.records import Record
 
 NODE_WIDTH, NODE_HEIGHT = 150, 58
 _LETTER_WIDTH, _PADDING = 8.5, 28
@@ -13,8 +14,7 @@ _Slot = tuple[str, ...]
 """A table, as `(name,)`, or the lane that a source's edges take through a layer, as `(name, "")`."""
 
 
-@dataclass(frozen=True)
-class Drawing:
+class Drawing(Record, frozen=True):
     width: int
     height: int
     boxes: dict[str, tuple[int, int, int]]

@@ -1,7 +1,5 @@
 """Run a job's builders in order, and gather what they make into an instance."""
 
-from dataclasses import replace
-
 import msgspec
 
 from tablevault.builders.earlier_releases import misread_by_query
@@ -201,7 +199,7 @@ def _link(run: BuilderRun, signature: str | None, edges: list[Edge]) -> bool:
         _count_as_reused(run, previous, before)
     for note in previous.info.typed_notes:
         if note.kind in (NoteKind.CELLS, NoteKind.LEFT_OUT) and note.builder == before.name:
-            run.instance.note(replace(note, builder=builder.name))
+            run.instance.note(note.but(builder=builder.name))
     return True
 
 

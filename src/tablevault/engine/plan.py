@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
@@ -251,7 +251,7 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
     """
     builder = run.builder
     if not demand.make or builder.is_free:
-        return replace(demand, cost=0.0)
+        return demand.but(cost=0.0)
     sample, estimates, expected = [], list[Estimate](), expected_requests(run)
     for each in even_sample(arguments, rows, SAMPLE) if arguments else ():
         if expected:
@@ -266,8 +266,7 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
         scale = demand.make / len(sample)
         costs = [each.cost for each in estimates if each.cost is not None]
         saving = builder.spec.saving(sample, demand.make, has_all_cells=not demand.waiting)
-        return replace(
-            demand,
+        return demand.but(
             input_tokens=round(scale * sum(each.input_tokens for each in estimates)),
             output_tokens=round(scale * sum(each.output_tokens for each in estimates)),
             cost=scale * sum(costs) - saving if len(costs) == len(estimates) else None,
@@ -279,10 +278,10 @@ def estimate_calls(run: BuilderRun, arguments: Arguments | None, rows: Rows, dem
     modules = [run.job.modules[name] for code in builder.codes for name in code.modules]
     if any(each.of_steps for each in earlier) or any(_MAKES_STEPS.search(text) for text in modules):
         unknown = "how many steps each call makes, and which are on record, shows only as it runs"
-        demand = replace(demand, cautions=(*demand.cautions, unknown))
+        demand = demand.but(cautions=(*demand.cautions, unknown))
         paid = [each.operation for each in earlier if each.cost or each.unpriced]
         last = [each for each in earlier if paid and each.operation == paid[-1]]
     cost, calls = sum(each.cost for each in last), sum(each.calls for each in last if not each.of_steps)
     if not calls or any(each.unpriced for each in last) or (not cost and not builder.code):
         return demand
-    return replace(demand, cost=demand.make * cost / calls)
+    return demand.but(cost=demand.make * cost / calls)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from itertools import chain, product
 from typing import Any
@@ -24,22 +23,21 @@ from tablevault.provenance.flows import COPY
 from tablevault.provenance.sources import NotKnownYet, written_name
 from tablevault.store.records import Correction, FormerName, Rename, renames_of
 from tablevault.values.column import Column
+from tablevault.values.records import Mutable, Record
 
 Find = Callable[[str, str | None], Source]
 
 
-@dataclass(frozen=True)
-class Past:
+class Past(Record, frozen=True):
     """What a builder's columns were called before, so that its calls and corrections stay with it."""
 
     columns: tuple[tuple[str, ...], ...] = ()
     """All of them, before each rename."""
-    names: Mapping[str, tuple[FormerName, ...]] = field(default_factory=dict)
+    names: Mapping[str, tuple[FormerName, ...]] = {}
     """Each one's former names."""
 
 
-@dataclass
-class Step:
+class Step(Mutable):
     """One builder, checked."""
 
     builder: Builder
@@ -47,11 +45,11 @@ class Step:
     uses: list[tuple[str, Use]]
     """What its inputs read, as far as that is known before the rows are."""
     uses_are_all: bool = True
-    needs: set[str] = field(default_factory=set)
+    needs: set[str] = set()
     """The columns of this table that it reads."""
     function: Callable[..., Any] | None = None
     setup: Setup | None = None
-    past: Past = field(default_factory=Past)
+    past: Past = Past()
     row: ThisRow | None = None
 
     @property

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import fields, is_dataclass, replace
 from typing import Any
+
+import msgspec
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.references.syntax import Literal, OwnKey, Reference, parse_value
@@ -17,6 +18,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.records import BuilderInfo, FormerName, WholeResult
 from tablevault.values import tagged
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 
 
 def with_pasts(steps: Sequence[Step], previous: Instance | None, table_id: str, revision: int) -> list[Step]:
@@ -38,7 +40,7 @@ def with_pasts(steps: Sequence[Step], previous: Instance | None, table_id: str, 
         same = by_columns.get(frozenset(now))
         columns = (*before.former_columns, before.columns) if before else same.former_columns if same else ()
         past = Past(tuple(dict.fromkeys(each for each in columns if each != tuple(now))), names)
-        found.append(replace(step, past=past))
+        found.append(step.but(past=past))
     return found
 
 
@@ -47,9 +49,9 @@ def with_recorded_choices(step: Step, catalog: Catalog, table_id: str) -> Step:
     spec = step.builder.spec
     if isinstance(spec, LLMBuilder) and spec.choices:
         for pool, choices in catalog.choices_used(table_id):
-            builder = replace(step.builder, spec=spec.as_recorded(choices) or spec)
+            builder = step.builder.but(spec=spec.as_recorded(choices) or spec)
             if builder.pool(table_id) == pool:
-                return replace(step, builder=builder)
+                return step.but(builder=builder)
     return step
 
 
@@ -113,16 +115,16 @@ def _meaning(part: Any, changes: dict[str, str]) -> Any:
     if isinstance(part, tuple):
         return [_meaning(each, changes) for each in part]
     if isinstance(part, Reference):
-        part = replace(part, text="")
+        part = part.but(text="")
         if part.table is None:
             conditions = tuple(
-                each if isinstance(each, OwnKey) else replace(each, column=new_name(each.column))
+                each if isinstance(each, OwnKey) else each.but(column=new_name(each.column))
                 for each in part.conditions
             )
             columns = part.columns and tuple(map(new_name, part.columns))
-            part = replace(part, columns=columns, conditions=conditions)
-    if is_dataclass(part):
-        return type(part), [_meaning(getattr(part, each.name), changes) for each in fields(part)]
+            part = part.but(columns=columns, conditions=conditions)
+    if isinstance(part, Record):
+        return type(part), [_meaning(each, changes) for each in msgspec.structs.astuple(part)]
     return part
 
 

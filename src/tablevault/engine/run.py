@@ -23,6 +23,7 @@ from tablevault.store.records import Correction, Edge, InstanceInfo, TableInfo, 
 from tablevault.store.unfinished import Job
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Rows
+from tablevault.values.records import Mutable, Record
 
 Bound = Literal["at most", "at least"]
 
@@ -35,8 +36,7 @@ def weakest(*bounds: Bound | None) -> Bound | None:
 _SUMMED = ("computed", "reused", "failed", "total", "cost", "unpriced")
 
 
-@dataclass
-class Demand:
+class Demand(Mutable):
     """The calls that one builder needs, as a plan reports them."""
 
     make: int = 0
@@ -102,8 +102,7 @@ def added(before: Tally, now: Tally) -> Tally:
     return now.but(**{name: getattr(before, name) + getattr(now, name) for name in _SUMMED})
 
 
-@dataclass(frozen=True)
-class Mode:
+class Mode(Record, frozen=True):
     """How a plan, a preview or a score differs from an execution."""
 
     dry: bool = False

@@ -6,7 +6,6 @@ import re
 import sqlite3
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from dataclasses import replace
 from decimal import Decimal
 from functools import partial, reduce
 from pathlib import Path
@@ -63,7 +62,7 @@ def read_query(address: str, query: str, spool: IO[bytes]) -> dict[str, slices.U
             if not batch:
                 raise ArgumentError("the query gives no columns; it must be a select")
             for name, cells in batch:
-                blank = replace(cells, array=pa.chunked_array([], cells.array.type))
+                blank = cells.but(array=pa.chunked_array([], cells.array.type))
                 start, size = spool.tell(), spool.write(pa.record_batch([cells.flat], ["cells"]).serialize())
                 held.setdefault(name, []).append((blank, start, size))
             rows += len(cells)
@@ -78,7 +77,7 @@ def _spooled(spool: IO[bytes], pieces: list[tuple[Column, int, int]]) -> Iterato
     for blank, start, size in pieces:
         spool.seek(start)
         batch = pa.ipc.read_record_batch(spool.read(size), pa.schema({"cells": blank.array.type}))
-        yield slices.in_type(replace(blank, array=pa.chunked_array(batch.columns)), common)
+        yield slices.in_type(blank.but(array=pa.chunked_array(batch.columns)), common)
 
 
 def _sqlite(path: str, query: str) -> _Batches:

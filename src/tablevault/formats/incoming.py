@@ -3,15 +3,16 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any, Literal, cast, get_args
 
+import msgspec
 import numpy as np
 
 from tablevault.errors import ArgumentError, suggest
 from tablevault.store.records import Watched
 from tablevault.store.watching import GoneError
 from tablevault.values.plain import Failure
+from tablevault.values.records import Record
 from tablevault.values.text import printable
 
 IngestMode = Literal["replace", "append", "upsert"]
@@ -41,8 +42,7 @@ class ColumnsWithGaps(dict[str, Any]):
         """For each field that some records leave out, the rows that have it."""
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(Record, frozen=True):
     """The rows of one file, folder, query or dataframe. They are read only if they are needed."""
 
     read: Callable[..., Mapping[str, Any]]
@@ -56,7 +56,7 @@ class Batch:
     """Its types are inferred, and `read` takes `as_text`: the columns to leave as they are written."""
     query: str | None = None
     """Of a database."""
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = {}
     """Of a table file: how it is read."""
 
     @property
@@ -69,8 +69,7 @@ class Batch:
         return printable(os.path.basename(str(self.path).rstrip("/")))
 
 
-@dataclass(frozen=True)
-class Incoming:
+class Incoming(Record, frozen=True):
     batches: Sequence[Batch]
     mode: IngestMode = "replace"
     watched: Watched | None = None
@@ -80,7 +79,7 @@ class Incoming:
     """A cell that cannot be stored is failed, and not an error."""
     gone: GoneError | None = None
     """The files whose rows were to join a table are no longer there. The rows that they gave it stay."""
-    cleanup: ExitStack = field(default_factory=ExitStack)
+    cleanup: ExitStack = msgspec.field(default_factory=ExitStack)
     """Removes the files that were downloaded, unzipped or spooled."""
 
 

@@ -3,11 +3,11 @@
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import ArgumentError
+from tablevault.values.records import Record
 
 N = TypeVar("N", int, float)
 
@@ -34,8 +34,7 @@ UNPACKED_BYTES = 100_000_000, 200
 JSON_CELLS = 40_000_000, 500  # more for each value, and not each byte. A stored null takes memory too
 
 
-@dataclass(frozen=True)
-class Allowance:
+class Allowance(Record, frozen=True):
     """What a reader process may use on one file."""
 
     kind: str

@@ -2,14 +2,12 @@
 
 import codecs
 import copy
-import dataclasses
 import io
 import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -18,6 +16,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.scalarstring import LiteralScalarString
 
 from tablevault.errors import BuilderError, TableVaultError
+from tablevault.values.records import Record
 from tablevault.values.tagged import is_utf8
 
 MAX_BYTES = 1_000_000
@@ -39,14 +38,13 @@ _WORDS: dict[str, Any] = {
 }
 
 
-@dataclass(frozen=True)
-class BuilderFile:
+class BuilderFile(Record, frozen=True):
     name: str
     label: str
     """How messages name the file."""
     fields: dict[str, Any]
     lines: dict[Place, int]
-    written_out: dict[str, Any] = dataclasses.field(default_factory=dict)
+    written_out: dict[str, Any] = {}
     """Those of `fields` in which shorthand for this row's cells was replaced with references."""
 
     def where(self, *place: str | int) -> str:

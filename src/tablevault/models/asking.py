@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,6 +23,7 @@ from tablevault.models.prompt_files import TEXT, PromptFile, read_files
 from tablevault.models.provider import Answer, Content, Json, Provider, split_reasoning
 from tablevault.models.services import Structure
 from tablevault.models.spec import ModelSpec, likely_tokens, most_tokens, sendable
+from tablevault.values.records import Record
 
 _FRAMING_TOKENS = 8
 _MOST_FRAMING_TOKENS = 500
@@ -32,8 +32,7 @@ _LIKELY_LABEL, _LIKELY_PROPERTY, _LIKELY_TEXT = 10, 30, 250
 _ASSUMED_OUTPUT_LIMIT = 16_384
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(Record, frozen=True):
     prompt: str
     system: str
     files: list[PromptFile]
@@ -53,8 +52,7 @@ def rejection(answer: str, why: str) -> list[Json]:
     return [*said, {"role": "user", "content": sendable(f"That answer was rejected: {why}\n\nAnswer again.")}]
 
 
-@dataclass(frozen=True)
-class ChatCodec:
+class ChatCodec(Record, frozen=True, dict=True):
     """Turns a builder's rows into chat requests, and the replies into cell values."""
 
     spec: ModelSpec
@@ -133,7 +131,7 @@ class ChatCodec:
         if (style := cache_style(self.spec)) is None:
             return self
         start = self._shared_start(sample) if len(sample) > 1 else None
-        return replace(self, cache=style, shared=start if start and start.tokens >= SHORTEST_MARKED else None)
+        return self.but(cache=style, shared=start if start and start.tokens >= SHORTEST_MARKED else None)
 
     def _shared_start(self, sample: Sequence[Mapping[str, Any]]) -> SharedStart:
         systems = [self._system(sendable(each.get("system", ""))) for each in sample]
@@ -236,7 +234,7 @@ class ChatCodec:
         if isinstance(answer.text, str):
             thought, text = split_reasoning(answer.text, question.prompt if question else "")
             if thought is not None:
-                answer = replace(answer, text=text, reasoning=thought or answer.reasoning)
+                answer = answer.but(text=text, reasoning=thought or answer.reasoning)
         record_detail(model=answer.model, reply=reply)
         if answer.reasoning:
             record_detail(reasoning=answer.reasoning)
@@ -297,4 +295,4 @@ def without_markers(codec: ChatCodec) -> ChatCodec:
     """For the rest of a run whose server has refused them."""
     if codec.sends_markers:
         warn(f"{codec.spec.address.shown} refused the markers of a prompt cache, so they are left out.")
-    return replace(codec, cache=None, shared=None)
+    return codec.but(cache=None, shared=None)

@@ -191,7 +191,7 @@ class LLMBuilder(ModelSpec):
     @cached_property
     def _codec(self) -> ChatCodec:
         structure = self.structured or self.service.structure
-        pricing = replace(self.pricing, is_batch=self.provider_batch)
+        pricing = self.pricing.but(is_batch=self.provider_batch)
         examples = valid_examples(self.examples or (), self._form)
         return ChatCodec(self, self.protocol, self._form, pricing, structure, examples, not self.structured)
 
@@ -251,7 +251,7 @@ class LLMBuilder(ModelSpec):
         return self._codec.sharing(sample).saving(calls)
 
     def make_call(self, setup: Setup) -> Callable[..., Any]:
-        codec = replace(self._codec, pricing=self.pricing)
+        codec = self._codec.but(pricing=self.pricing)
         self._start = setup.working_directory
         if self.tools or self.validators:
             return self._with_steps(setup)
@@ -260,7 +260,7 @@ class LLMBuilder(ModelSpec):
         return ChatCaller(codec, Sender(self, setup), setup).ask
 
     def conversation(self, models: Models, tools: Mapping[str, Tool], checks: Validators) -> Conversation:
-        return Conversation(replace(self._codec, pricing=self.pricing), models, tools, checks, self.max_turns)
+        return Conversation(self._codec.but(pricing=self.pricing), models, tools, checks, self.max_turns)
 
     def _with_steps(self, setup: Setup) -> Callable[..., Any]:
         validators, setup.models = self._loaded_validators(setup), Models(setup)
@@ -317,7 +317,7 @@ class LLMBuilder(ModelSpec):
         return self.collector(setup) if self.provider_batch else None
 
     def collector(self, setup: Setup) -> Callable[[RemoteWork], None]:
-        codec = replace(self._codec, pricing=replace(self.pricing, is_batch=True), judge=self.judge(setup))
+        codec = self._codec.but(pricing=self.pricing.but(is_batch=True), judge=self.judge(setup))
         provider, endpoint = codec.provider, self.new_endpoint()
         setup.cleanup.callback(endpoint.close)
         requests = min(self.max_batch_requests or provider.batch_requests, provider.batch_requests)

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,7 +79,7 @@ class ChatCaller:
             elif not (isinstance(refusal, FormatRefusal) and codec.may_adapt and codec.sends_schema):
                 raise
             elif self.codec.structure != "prompt":  # another call may have been first
-                self.codec = replace(self.codec, structure="prompt")
+                self.codec = self.codec.but(structure="prompt")
                 warn(
                     f"{codec.spec.model} refused the labels or the schema as structured output, so they "
                     "go in the system message. Each answer is still checked."
@@ -97,7 +96,7 @@ class ChatCaller:
         codec = self.codec
         was_ignored = isinstance(text, str) and bool(text.strip()) and codec.sends_schema
         if was_ignored and codec.may_adapt and not self._keeps_to_schemas and codec.structure == "native":
-            self.codec = replace(codec, structure="both")
+            self.codec = codec.but(structure="both")
 
 
 class _OverflowCheck:

@@ -8,7 +8,6 @@ import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from typing import Annotated, Any
@@ -138,9 +137,9 @@ class Conversation:
         self, codec: ChatCodec, models: Models, tools: Mapping[str, Tool], checks: Validators, most_turns: int
     ) -> None:
         spec, channel = codec.spec, models.channel(codec.spec)
-        self._codec = codec = replace(codec, tools=[each.definition for each in tools.values()])
+        self._codec = codec = codec.but(tools=[each.definition for each in tools.values()])
         if tools and spec.is_local:  # llama.cpp takes no schema beside tools
-            self._codec = replace(codec, structure="prompt")
+            self._codec = codec.but(structure="prompt")
         self._loop, self._tools, self._validators, self._most_turns = models.loop, tools, checks, most_turns
         self._model = ChatCaller(codec, channel) if isinstance(channel, Sender) else channel
         self._fingerprint = hashing.digest(plain([spec.fingerprint(), codec.tools]))
@@ -165,7 +164,7 @@ class Conversation:
         self._learn_shared_start(arguments)
         later, rejected, turns, retries = list(question.later), list[Json](), 0, codec.spec.retries
         while True:
-            turn, is_new = await self._turn(replace(question, later=[*later, *rejected]), blocks)
+            turn, is_new = await self._turn(question.but(later=[*later, *rejected]), blocks)
             if turn.uses:
                 if (turns := turns + 1) >= self._most_turns:
                     limit = counted(self._most_turns, "turn")

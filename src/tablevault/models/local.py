@@ -6,7 +6,6 @@ import json
 import math
 import os
 import threading
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from tablevault.builders.context import CallError
 from tablevault.errors import warn
 from tablevault.store import disk
+from tablevault.values.records import Record
 
 Pooling = Literal["mean", "cls", "last"]
 
@@ -42,8 +42,7 @@ _FOLDER_HINT = (
 )
 
 
-@dataclass(frozen=True)
-class ModelLocation:
+class ModelLocation(Record, frozen=True):
     """Where a model's files are."""
 
     name: str

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tablevault.builders.context import CallError
@@ -80,7 +79,7 @@ class OpenAIProtocol(Provider):
         model = text_of(reply.get("model"))
         usage, has_reasoned = _read_usage(reply, "prompt_tokens", "completion_tokens")
         if usage and "web_search_options" in parameters:
-            usage = replace(usage, web_searches=1)
+            usage = usage.but(web_searches=1)
         try:
             choice = reply["choices"][0]
             reason, message = choice.get("finish_reason"), choice["message"]
@@ -256,7 +255,7 @@ class ResponsesProtocol(OpenAIProtocol):
             items = reply["output"]
             if usage:
                 files = sum(item["type"] == "file_search_call" for item in items)
-                usage = replace(usage, web_searches=sum(map(_is_web_search, items)), file_searches=files)
+                usage = usage.but(web_searches=sum(map(_is_web_search, items)), file_searches=files)
             reasoning = provider.thoughts_in(items) or ("" if has_reasoned else None)
             return Answer(model, usage, self._output(reply, parameters), reasoning)
         except (AttributeError, LookupError, TypeError):

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property, lru_cache
 from typing import Any
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tablevault.builders.context import report_usage
 from tablevault.models.services import SERVICES
+from tablevault.values.records import Record
 
 BATCH_SHARE = 0.5
 """The part of the list price that a batch costs, for a model that has no batch prices listed."""
@@ -33,8 +33,7 @@ class Price(BaseModel):
         return not self.input and not self.output
 
 
-@dataclass(frozen=True)
-class Usage:
+class Usage(Record, frozen=True):
     input: int
     """All input tokens, those read from or written to the provider's cache included."""
     output: int = 0
@@ -72,8 +71,7 @@ def _amount(fields: Any, name: str) -> float | None:
     return float(value) if type(value) in (int, float) and 0 <= value < 2**48 else None
 
 
-@dataclass(frozen=True)
-class Pricing:
+class Pricing(Record, frozen=True, dict=True):
     """Computes what one model's token usage costs."""
 
     provider: str
@@ -165,7 +163,7 @@ class Pricing:
 
         # Cache counters that exceed the input cannot be right, and the price list would refuse them.
         if usage.cache_read + usage.cache_write > usage.input:
-            usage = replace(usage, cache_read=0, cache_write=0)
+            usage = usage.but(cache_read=0, cache_write=0)
         others = {
             "cache_read_tokens": usage.cache_read,
             "cache_write_tokens": usage.cache_write,

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Literal
 
 from tablevault.models.provider import Content, Json, Provider
 from tablevault.models.spec import ModelSpec
+from tablevault.values.records import Record
 
 SHORTEST_MARKED = 512
 """Estimated tokens. No provider caches under 1,024, but the estimate may be low, and a marker is free."""
@@ -42,8 +42,7 @@ def common_start(texts: Sequence[str]) -> str:
     return start if start.strip() else ""
 
 
-@dataclass(frozen=True)
-class SharedStart:
+class SharedStart(Record, frozen=True):
     """A request holds, in this order, the system text, the examples, the files and the prompt."""
 
     ends_in: Literal["system", "examples", "files", "prompt"]

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import msgspec
@@ -13,6 +12,7 @@ from tablevault.models.prices import Usage
 from tablevault.models.prompt_files import TEXT, PromptFile
 from tablevault.models.refusals import Refusal, RowError
 from tablevault.models.schemas import Schema
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 
 Json = dict[str, Any]
@@ -41,8 +41,7 @@ _END_TAG = "</think>"
 _END_LINE = re.compile(rf"^{_END_TAG}[ \t]*$\s*", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Record, frozen=True):
     model: str | None
     usage: Usage | None
     text: str | CallError
@@ -80,8 +79,7 @@ class PendingBatch(msgspec.Struct):
     is_cancelled: bool = False
 
 
-@dataclass(frozen=True)
-class BatchState:
+class BatchState(Record, frozen=True):
     is_over: bool
     was_cancelled: bool = False
     results: tuple[str, ...] = ()

@@ -5,9 +5,10 @@ This module is light, so that the command line's help can import it.
 
 import os
 import re
-from dataclasses import dataclass
 from typing import Literal
 from urllib.parse import urlsplit
+
+from tablevault.values.records import Record
 
 EXAMPLE_MODEL = "openai/gpt-6-luna"
 """The chat model that help names. A test holds the manual and the examples to it."""
@@ -16,8 +17,7 @@ Structure = Literal["native", "prompt", "both"]
 """Where a model is told the labels or the schema: in a field of the request, the system message, or both."""
 
 
-@dataclass(frozen=True)
-class Service:
+class Service(Record, frozen=True):
     title: str
     url: str
     """Empty where each account or region has its own."""
@@ -148,8 +148,7 @@ _REQUEST_ROUTE = re.compile(r"/(chat/completions|responses|embeddings|messages)$
 _OLLAMA_PORT = 11434
 
 
-@dataclass(frozen=True)
-class Address:
+class Address(Record, frozen=True):
     provider: str
     url: str
     """Empty where the SDK finds it from the region, or where it is missing."""

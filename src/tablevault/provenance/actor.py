@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tablevault.builders.context import CURRENT, CallContext
 from tablevault.store.records import UNFINISHED, OperationInfo, Tally
 from tablevault.store.store import Store
+from tablevault.values.records import Record
 
 Progress = Callable[[str], AbstractContextManager[Callable[[Tally], None]]]
 """Given a title, shows a run's counts for as long as the block lasts."""
@@ -20,14 +20,13 @@ class ResourceKey(NamedTuple):
     version: str
 
 
-@dataclass(frozen=True)
-class Actor:
+class Actor(Record, frozen=True):
     store: Store
     author: str
     progress: Progress = lambda title: nullcontext(lambda tally: None)
     announce: Callable[[OperationInfo], None] = lambda operation: None
     """Told of each execution that ends."""
-    resources: dict[ResourceKey, Any] = field(default_factory=dict)
+    resources: dict[ResourceKey, Any] = {}
     """The live objects that `build` was given, which later runs by this actor may use too."""
 
     @property

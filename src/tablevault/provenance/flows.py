@@ -1,15 +1,14 @@
 """An instance's lineage, column by column."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge, InstanceInfo, Trace
+from tablevault.values.records import Record
 
 COPY, EXPLODE = "create_data_table_from_table", "explode"
 
 
-@dataclass(frozen=True)
-class Flow:
+class Flow(Record, frozen=True):
     """One source column that one column was made from."""
 
     column: str

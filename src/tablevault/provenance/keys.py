@@ -1,7 +1,6 @@
 """Find rows by their keys, and name them by their keys."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any
 
@@ -79,7 +78,7 @@ def key_cells(keys: Sequence[str], width: int) -> list[Column]:
     keyed = [[value] if width == 1 else value for value in values]
     failed = {at: NOT_MADE for at, each in enumerate(keyed) if type(each) is not list or len(each) != width}
     parts = [[None] * width if at in failed else each for at, each in enumerate(keyed)]
-    return [replace(Column.of([part[number] for part in parts]), failed=failed) for number in range(width)]
+    return [Column.of([part[number] for part in parts]).but(failed=failed) for number in range(width)]
 
 
 def key_texts(source: Source, rows: Rows) -> list[str]:

@@ -5,7 +5,6 @@ against shifted rows. Without one, it knows the columns and not the rows.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -28,6 +27,7 @@ from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.hashing import is_list
 from tablevault.values.keys import find_rows
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 
 CONDITION_FIELD = "condition"
 
@@ -35,8 +35,7 @@ Lost = Callable[[Instance, Sequence[str]], Rows]
 """The rows of an instance that have lost a cell in some columns, or are gone altogether."""
 
 
-@dataclass(frozen=True)
-class SourceCells:
+class SourceCells(Record, frozen=True):
     """Some cells that one reference read."""
 
     field: str
@@ -63,8 +62,7 @@ def whole_columns(cache: InstanceCache, edge: Edge) -> SourceCells:
     return SourceCells(edge.field, edge.reference, table, list(edge.columns), found, rows)
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowMap:
+class RowMap(Record, frozen=True, kw_only=True):
     """For some of an instance's rows, among which positions count. This one knows only the columns."""
 
     read: SourceCells
@@ -97,8 +95,7 @@ class RowMap:
         return lost(self.read.instance, self.read.columns)
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReferenceMap(RowMap):
+class ReferenceMap(RowMap, frozen=True, kw_only=True):
     """A reference, resolved again."""
 
     resolved: Resolved
@@ -121,15 +118,14 @@ class ReferenceMap(RowMap):
         return None if self.has_moved and self.positional else np.flatnonzero(self.resolved.reads_any(marked))
 
 
-@dataclass(frozen=True, kw_only=True)
-class ListedMap(RowMap):
+class ListedMap(RowMap, frozen=True, kw_only=True):
     """The source rows are known by number: one, or a list of them, for each row."""
 
     numbers: pa.Array
 
     def sources(self, at: int) -> list[SourceCells]:
         rows = np.unique(self._pairs(self.numbers[at : at + 1])[1])
-        return [replace(self.read, rows=rows)] if len(rows) else []
+        return [self.read.but(rows=rows)] if len(rows) else []
 
     def affected(self, lost: Lost) -> Rows:
         owners, rows = self._pairs(self.numbers)
@@ -149,8 +145,7 @@ class ListedMap(RowMap):
         return owners[rows >= 0].astype(np.int64), rows[rows >= 0]
 
 
-@dataclass(frozen=True, kw_only=True)
-class MatchedMap(RowMap):
+class MatchedMap(RowMap, frozen=True, kw_only=True):
     """Each row came from a source row that has the same values in some columns."""
 
     own: Sequence[Column]
@@ -161,9 +156,9 @@ class MatchedMap(RowMap):
         wanted = [column.sliced(at, at + 1) for column in self.own]
         if self.is_unique:
             rows = find_rows(self.theirs, wanted)
-            return [replace(self.read, rows=rows[rows >= 0])]
+            return [self.read.but(rows=rows[rows >= 0])]
         is_match = find_rows(wanted, [column.whole() for column in self.theirs]) >= 0
-        return [replace(self.read, rows=np.flatnonzero(is_match))]
+        return [self.read.but(rows=np.flatnonzero(is_match))]
 
     def affected(self, lost: Lost) -> Rows:
         if not len(rows := self._lost(lost)):
@@ -185,7 +180,7 @@ def query_maps(
         )
         field = QUERY_FIELD if read.role == "value" else CONDITION_FIELD
         facts: dict[str, Any] = {
-            "read": replace(cells, field=field, columns=read.columns),
+            "read": cells.but(field=field, columns=read.columns),
             "edges": [edge],
             "feeds": [] if column is None else [column],
             "role": "condition" if column is None else _role(trace, read, column in reader.primary_key),
@@ -213,7 +208,7 @@ def copy_maps(
 ) -> list[RowMap]:
     """For a built-in function that makes each row from one of `table`. `options` are its other arguments."""
     read, info = table.sources(0)[0], reader.info
-    untold = [replace(table, role="key", feeds=builder.columns, is_local=True, is_keyed=True)]
+    untold = [table.but(role="key", feeds=builder.columns, is_local=True, is_keyed=True)]
     if not isinstance(table, ReferenceMap) or read.instance is None or read.rows is None:
         return untold
     own, source, selected = cache.source(reader), cache.source(read.instance), read.rows
@@ -237,7 +232,7 @@ def copy_maps(
     is_local = options.get("nrows") is None and len(table.edges) == 1 and not table.positional
     return [
         make(
-            read=replace(read, columns=[origin]),
+            read=read.but(columns=[origin]),
             edges=table.edges[:1],
             feeds=[name],
             role="key" if name in info.primary_key or origin == exploded else "value",

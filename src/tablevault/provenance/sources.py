@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
@@ -21,6 +20,7 @@ from tablevault.store.records import SELF, ColumnInfo, Edge, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
 from tablevault.values.column import Column, Frame
+from tablevault.values.records import Mutable
 
 
 class InstanceSource(Source):
@@ -102,13 +102,12 @@ def row_columns(instance: Instance | None) -> dict[str, Column]:
     return {}
 
 
-@dataclass
-class InstanceCache:
+class InstanceCache(Mutable):
     """Opens each instance once, so that its columns are loaded once."""
 
     store: Store
-    _instances: dict[str, Instance | None] = field(default_factory=dict)
-    _sources: dict[str, Source] = field(default_factory=dict)
+    _instances: dict[str, Instance | None] = {}
+    _sources: dict[str, Source] = {}
 
     def instance(self, instance_id: str | None) -> Instance | None:
         if instance_id and instance_id not in self._instances:
@@ -132,13 +131,12 @@ class InstanceCache:
         return current_instance(self.store.for_reader(found.info.version), found.table)
 
 
-@dataclass
-class PlannedTables:
+class PlannedTables(Mutable):
     """In a plan of several tables: what the earlier ones would commit, as far as that is known."""
 
-    instances: dict[str, dict[str, Instance | None]] = field(default_factory=dict)
+    instances: dict[str, dict[str, Instance | None]] = {}
     """By table id and version. None where the rows are unknown."""
-    new_tables: dict[str, TableInfo] = field(default_factory=dict)
+    new_tables: dict[str, TableInfo] = {}
 
     def find(self, store: Store, name: str, selector: str | None) -> Instance | None:
         """None if the plan leaves what the reference reads as it is."""
@@ -154,8 +152,7 @@ class PlannedTables:
         return planned.get(version)
 
 
-@dataclass(eq=False)
-class Inputs:
+class Inputs(Mutable, eq=False):
     """The sources that one run reads, each opened once."""
 
     store: Store
@@ -164,7 +161,7 @@ class Inputs:
     hold: Callable[[Instance], bool] = lambda instance: True
     """Locks an instance against deletion, and says whether it was still there."""
     planned: PlannedTables | None = None
-    _sources: dict[tuple[str, str | None], Source] = field(default_factory=dict)
+    _sources: dict[tuple[str, str | None], Source] = {}
 
     def find(self, name: str, selector: str | None) -> Source:
         if (name, selector) not in self._sources:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -41,6 +40,7 @@ from tablevault.store.records import (
     Read,
 )
 from tablevault.values.column import Rows, positions
+from tablevault.values.records import Record
 from tablevault.values.wording import counted
 
 WHEN_FIELD = "when"
@@ -50,8 +50,7 @@ _MOST_CELLS = 1000
 """An argument made of more cells is described, and not made again."""
 
 
-@dataclass(frozen=True)
-class _Input:
+class _Input(Record, frozen=True):
     """One input of a builder, as its file has it."""
 
     name: str
@@ -79,7 +78,7 @@ class StoredBuilder:
         self._edges = [e for e in info.lineage if e.builder == name]
         self.text = instance.builder_texts()[name] if name else ""
         self.file = yaml_file.parse(name, f"{name}.yaml", self.text) if name else BuilderFile("", "", {}, {})
-        self.file = replace(self.file, fields=self.file.fields | (builder.written_out if builder else {}))
+        self.file = self.file.but(fields=self.file.fields | (builder.written_out if builder else {}))
         self.fields = dict(self.file.fields)
         """As they are written, without a cascade's features."""
         self.features: syntax.Part | None = None
@@ -207,7 +206,7 @@ class StoredBuilder:
         def whole(read: Read) -> tuple[Edge, SourceCells]:
             edge = query_edge(instance.info, builder, read)
             cells, found = whole_columns(self._cache, edge), self._source_of(edge)
-            return edge, replace(cells, instance=found, rows=positions(found.info.rows)) if found else cells
+            return edge, cells.but(instance=found, rows=positions(found.info.rows)) if found else cells
 
         return query_maps(trace, instance.info, numbers.take(rows) if numbers.num_columns else numbers, whole)
 
@@ -245,9 +244,9 @@ class StoredBuilder:
             for edge in (each for each in edges if each.reference == text):
                 # An edge lists the columns that were asked for, and then those that found the row.
                 asked = list(edge.columns)[: len(part.columns or edge.columns)]
-                read = replace(whole_columns(self._cache, edge), columns=asked, rows=None)
+                read = whole_columns(self._cache, edge).but(columns=asked, rows=None)
                 if edge.table == SELF:
-                    read = replace(read, table=instance.table.name, instance=instance)
+                    read = read.but(table=instance.table.name, instance=instance)
                 yield RowMap(read=read, edges=[edge], is_keyed=syntax.OwnKey() in part.conditions, **facts)
             yield from self._inner_maps(place, part, rows)
 

@@ -2,11 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, product
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from tablevault.builders.references.resolve import Use
@@ -30,6 +30,7 @@ from tablevault.values import hashing, tagged
 from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell
 from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.records import Mutable
 from tablevault.values.wording import counted
 
 BY_HAND = "by hand"
@@ -62,8 +63,7 @@ def placed(corrections: Sequence[Correction], columns: Collection[str], own: Sou
     return list(last.values())
 
 
-@dataclass
-class VerdictSources:
+class VerdictSources(Mutable):
     """The cells that the verdicts on one builder's columns are compared with."""
 
     own: Source
@@ -79,7 +79,7 @@ class VerdictSources:
     selections: Callable[[Rows], Iterable[tuple[str, Selection]]] = lambda rows: ()
     """The groups of source rows that some rows' inputs read, each with its reference."""
     catalog: Catalog | None = None
-    looked_at: dict[Use, None] = field(default_factory=dict)
+    looked_at: dict[Use, None] = {}
     """The columns that were compared."""
 
     def digests(self, table_id: str, column: str, keys: Sequence[str]) -> Iterator[tuple[str, str | None]]:
@@ -156,13 +156,12 @@ def _with_new_rows(cases: Sequence[Case], sources: VerdictSources) -> Iterator[i
                 yield at
 
 
-@dataclass
-class Verdicts:
+class Verdicts(Mutable):
     """For some columns: the values that verdicts set, and the marks that they leave."""
 
-    cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
-    marks: dict[str, dict[int, Mark]] = field(default_factory=lambda: defaultdict(dict))
-    looked_at: dict[Use, None] = field(default_factory=dict)
+    cells: dict[str, dict[int, Any]] = msgspec.field(default_factory=lambda: defaultdict(dict))
+    marks: dict[str, dict[int, Mark]] = msgspec.field(default_factory=lambda: defaultdict(dict))
+    looked_at: dict[Use, None] = {}
 
     def check(
         self, cases: Sequence[Case], sources: VerdictSources, dtypes: Mapping[str, str], objects: Objects

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -21,6 +20,7 @@ from tablevault.store.records import SELF
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
 from tablevault.values.column import Column, Rows
+from tablevault.values.records import Record
 from tablevault.values.text import as_json, shorten
 from tablevault.values.wording import counted
 
@@ -36,8 +36,7 @@ _NULL_TESTS = (
 )
 
 
-@dataclass(frozen=True)
-class BrokenCheck:
+class BrokenCheck(Record, frozen=True):
     check: str
     count: int
     """Rows at fault. 0 for a condition on the whole table."""
@@ -52,8 +51,7 @@ class BrokenCheck:
         return f"{' '.join(self.check.split())} fails {extent}{self.cause and f' ({self.cause})'}{such}"
 
 
-@dataclass(frozen=True)
-class _Check:
+class _Check(Record, frozen=True):
     text: str
     kind: Literal["row", "table", "query"]
     sql: str

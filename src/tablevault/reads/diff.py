@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -213,7 +213,7 @@ class _Side:
             return column
         failed = {at: cell for at, cell in cells.items() if isinstance(cell, Failure)}
         column = column.with_cells({at: None if at in failed else cell for at, cell in cells.items()})
-        return replace(column, failed={**column.failed, **failed})
+        return column.but(failed={**column.failed, **failed})
 
 
 def _changed_cells(name: str, old: _Side, new: _Side, matched: Rows) -> Iterator[Lines]:

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -165,7 +164,7 @@ def metadata_frame(store: Store, name: str, columns: Collection[str] | None = No
     if name == "_corrections":
         for each in {"key", "value", "replaced"} & frame.columns.keys():
             column = frame.columns[each]
-            frame.columns[each] = replace(column, array=pa.chunked_array([unquoted(column.flat)]))
+            frame.columns[each] = column.but(array=pa.chunked_array([unquoted(column.flat)]))
     return frame
 
 

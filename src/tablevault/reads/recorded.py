@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tablevault.store.instances import Instance
@@ -12,13 +11,13 @@ from tablevault.values.column import Frame
 from tablevault.values.convert import is_table, to_frame
 from tablevault.values.digests import is_sum
 from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.records import Mutable
 
 T = TypeVar("T")
 
 
-@dataclass
-class _Seen:
-    edges: list[Edge] = field(default_factory=list)
+class _Seen(Mutable):
+    edges: list[Edge] = []
     content: Callable[[], Any] | None = None
     former: Callable[[], Any] | None = None
 

@@ -4,7 +4,6 @@ The columns that a query names are read here, a batch at a time, so DuckDB never
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import pandas as pd
@@ -37,13 +36,13 @@ from tablevault.store.records import Edge
 from tablevault.store.store import Store
 from tablevault.values import convert
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 
 ROW = "_row"
 
 
-@dataclass(frozen=True)
-class _Loaded:
+class _Loaded(Record, frozen=True):
     columns: Mapping[str, AnyColumn]
     """Those that the query may use."""
     length: int

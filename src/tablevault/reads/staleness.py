@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NoReturn
 
@@ -30,14 +29,14 @@ from tablevault.store.store import Store
 from tablevault.store.watching import has_changed
 from tablevault.values import hashing
 from tablevault.values.column import Column
+from tablevault.values.records import Mutable
 from tablevault.values.wording import counted
 
 
-@dataclass
-class Staleness:
-    reasons: list[str] = field(default_factory=list)
+class Staleness(Mutable):
+    reasons: list[str] = []
     """Why it is stale."""
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[str] = []
     """What could not be checked, because it is gone."""
 
 

@@ -2,7 +2,6 @@
 
 import secrets
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -80,7 +79,7 @@ def partial_frame(store: Store, operation_id: str) -> Frame:
             if column.artifacts:
                 folder = workspace.view(secrets.token_hex(8))
                 workspace.place(column.artifacts, folder)
-                columns[name] = replace(column, folder=str(folder))
+                columns[name] = column.but(folder=str(folder))
     return Frame(columns, info.rows)
 
 
@@ -112,7 +111,7 @@ def _made_so_far(store: Store, workspace: Workspace, point: Checkpoint, builder:
     made = Made({}, origins, [edge for edge in point.edges if edge.builder == builder.name])
     for at, (name, dtype) in enumerate(zip(shape.columns, shape.dtypes, strict=True)):
         cells = [rows[row][at] if row in rows else None for row in range(count)]
-        column = replace(dtype.column(cells), failed=failed)
+        column = dtype.column(cells).but(failed=failed)
         mine = [each for each in running.corrected if each[0] == name] if running else []
         corrected = {row: tagged.decode(value.encode()) for _, row, _, value in mine}
         made.columns[name] = column.with_cells(corrected) if corrected else column

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,8 +15,9 @@ from tablevault.store.corrections import artifacts_of, read_corrections, standin
 from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
-from tablevault.store.records import FORMAT, InstanceInfo, Record, SegmentInfo, TableInfo
+from tablevault.store.records import FORMAT, InstanceInfo, SegmentInfo, TableInfo
 from tablevault.store.shared import Item
+from tablevault.values.records import Record
 
 R = TypeVar("R")
 encode = msgspec.json.encode
@@ -112,8 +112,7 @@ Find = Callable[[str], Path]
 _NO_TABLE = TableInfo(id="", name="", author="", operation="", created="")
 
 
-@dataclass(frozen=True)
-class LooseInstance(Instance):
+class LooseInstance(Instance, frozen=True):
     """An instance that has no folder. Its files are found by their checksums."""
 
     find: Find = Path

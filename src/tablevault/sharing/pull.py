@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+
+import msgspec
 
 from tablevault.errors import ArgumentError, NotFoundError, StorageError
 from tablevault.provenance.actor import Actor
@@ -22,6 +23,7 @@ from tablevault.store.names import Names, as_names, check_text, url_scheme
 from tablevault.store.places.place import OnProgress
 from tablevault.store.records import Lock, Tally
 from tablevault.store.shared import RemoteState
+from tablevault.values.records import Mutable
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.forget.forget import apply_tombstones, finish_forgetting
@@ -31,15 +33,14 @@ from tablevault.writes.protocol import Operation, operate
 _ALONE = Lock("vault's", "push and pull")
 
 
-@dataclass
-class Sync:
+class Sync(Mutable):
     """One push or pull."""
 
     actor: Actor
     operation: Operation
     show: OnProgress
-    pulled: Moved = field(default_factory=Moved)
-    notes: list[str] = field(default_factory=list)
+    pulled: Moved = msgspec.field(default_factory=Moved)
+    notes: list[str] = []
     """What the user should know besides the counts."""
 
     def save(self, state: RemoteState) -> RemoteState:

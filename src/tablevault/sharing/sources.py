@@ -4,9 +4,10 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
+
+import msgspec
 
 from tablevault.errors import ArgumentError, LockError
 from tablevault.sharing.items import check_items, read_change, refused
@@ -21,20 +22,20 @@ from tablevault.store.places.place import OnProgress
 from tablevault.store.shared import Item, RemoteState, remote_folder
 from tablevault.store.store import Store
 from tablevault.store.tombstones import unapplied
+from tablevault.values.records import Mutable
 from tablevault.values.wording import counted
 
 Address = str | os.PathLike[str]
 _COUNTED = ("instance", "call", "correction", "forgetting", "deletion")
 
 
-@dataclass
-class Moved:
+class Moved(Mutable):
     """What went one way."""
 
-    counts: Counter[str] = field(default_factory=Counter)
+    counts: Counter[str] = msgspec.field(default_factory=Counter)
     """By the words in `_COUNTED`."""
-    tables: set[str] = field(default_factory=set)
-    modules: set[str] = field(default_factory=set)
+    tables: set[str] = set()
+    modules: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self.counts.total() or self.tables or self.modules)

@@ -22,9 +22,10 @@ from tablevault.store.instances import Instance
 from tablevault.store.layout import Layout
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf
-from tablevault.store.records import Arrivals, ColumnInfo, Record
+from tablevault.store.records import Arrivals, ColumnInfo
 from tablevault.values import hashing
 from tablevault.values.column import Column, Rows, as_rows
+from tablevault.values.records import Record
 
 ERASED = "[erased by forget]"
 

@@ -9,7 +9,6 @@ import secrets
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -24,19 +23,19 @@ from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Column, Frame, folded
 from tablevault.values.file_names import path_of
+from tablevault.values.records import Record
 
 IN_EACH_INSTANCE = 12
 LINKED_AGAIN = 256
 """If a table of up to so many rows changes its artifacts, they all get a new folder."""
 
 
-@dataclass(frozen=True)
-class StagedArtifacts:
-    checksums: set[str] = field(default_factory=set)
+class StagedArtifacts(Record, frozen=True):
+    checksums: set[str] = set()
     """Of those that were linked anew."""
     shared: tuple[Path, str] | None = None
     """A new folder to share, and the name that it is to have."""
-    added: dict[tuple[str, str], Path] = field(default_factory=dict)
+    added: dict[tuple[str, str], Path] = {}
     """The folder of each added one, by its name and checksum."""
 
     def commit(self, transaction: Transaction, table: TableInfo) -> None:
@@ -147,8 +146,8 @@ def in_whole_folder(instance: Instance, frame: Frame) -> Frame:
             root = _gather(instance, columns, instance.folder / "artifacts")
             for name, column in columns.items():
                 folder = root / instance.column_info(name).folder
-                columns[name] = replace(column, folder=str(folder), elsewhere={})
-            return replace(frame, columns=frame.columns | columns)
+                columns[name] = column.but(folder=str(folder), elsewhere={})
+            return frame.but(columns=frame.columns | columns)
     return frame
 
 

@@ -4,16 +4,15 @@ It is then verified, mended, pushed, merged, forgotten and archived as its entry
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal
 
 from tablevault.store import names, parts
 from tablevault.store.parquet import PathOf, is_list
 from tablevault.store.records import BuilderInfo, ColumnInfo, InstanceInfo
+from tablevault.values.records import Record
 
 
-@dataclass(frozen=True)
-class FileKind:
+class FileKind(Record, frozen=True):
     role: str
     """For messages. `{}` stands for the column or the builder that the file belongs to."""
     form: Literal["text", "file", "column", "ranges", "rows"]
@@ -49,8 +48,7 @@ DATA_FOLDERS = ("artifacts", *(folder for folder, kind in KINDS.items() if not k
 """What deleting an instance removes. The rest moves to the archive."""
 
 
-@dataclass(frozen=True)
-class Attachment:
+class Attachment(Record, frozen=True):
     """One file of an instance."""
 
     folder: str

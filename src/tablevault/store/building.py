@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,18 +28,18 @@ from tablevault.store.store import Transaction
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import AnyColumn, Column, Rows
 from tablevault.values.keys import find_rows
+from tablevault.values.records import Mutable
 
 
-@dataclass
-class Made:
+class Made(Mutable):
     """What one builder made."""
 
     columns: dict[str, Column | StoredColumn]
     """In memory, or among the operation's objects already."""
     origins: Origins
-    edges: list[Edge] = field(default_factory=list)
-    marks: dict[str, dict[int, Mark]] = field(default_factory=dict)
-    facts: dict[str, Any] = field(default_factory=dict)
+    edges: list[Edge] = []
+    marks: dict[str, dict[int, Mark]] = {}
+    facts: dict[str, Any] = {}
     """More fields of its `BuilderInfo`."""
     repeatable: bool = True
     """The same inputs would give the same cells, with no call."""

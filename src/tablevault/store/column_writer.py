@@ -7,7 +7,6 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Self
@@ -305,7 +304,7 @@ def patched(
         return StoredColumn(info, objects.find)
     patch = _patch(marked, cells) if column.size > packing.TINY_BYTES else None
     if patch is None:
-        whole = replace(marked.whole().with_cells(cells) if cells else marked.whole(), failed=marked.failed)
+        whole = (marked.whole().with_cells(cells) if cells else marked.whole()).but(failed=marked.failed)
         marks = {row: fact for row, fact in marked.marks.all().items() if isinstance(fact, Mark)}
         info = put_slices(objects, info.name, [whole], column, marks=marks).info
         info = info.but(builder=column.info.builder, former_names=column.info.former_names)
@@ -401,7 +400,7 @@ def taken(
             return slices.joined(both).take(picks)
         files = [*both[0].values(), *both[1].values()]  # their names may clash, which this settles
         failed = {**both[0].failed, **{len(rows) + row: why for row, why in both[1].failed.items()}}
-        return replace(Column.of_artifacts([files[at] for at in picks]), failed=failures_at(failed, picks))
+        return Column.of_artifacts([files[at] for at in picks]).but(failed=failures_at(failed, picks))
 
     def add(rows: Rows) -> None:
         for span in batches_of(sides(rows)):

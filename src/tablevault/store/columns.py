@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -24,6 +23,7 @@ from tablevault.values.column import Column, Rows, failures_at, is_consecutive, 
 from tablevault.values.keys import in_type_of
 from tablevault.values.lazy import pq
 from tablevault.values.plain import Failure
+from tablevault.values.records import Record
 from tablevault.values.slices import Pieces
 
 _READ_WHOLE = 8 << 20
@@ -31,8 +31,7 @@ _READ_WHOLE = 8 << 20
 _NAMED = pa.struct({"name": pa.large_string(), "checksum": pa.large_string()})
 
 
-@dataclass(frozen=True)
-class _Piece:
+class _Piece(Record, frozen=True):
     """A part, or one row group of it."""
 
     part: Part
@@ -189,7 +188,7 @@ class StoredColumn:
         if self.info.failed:
             is_read = "failed" in self.__dict__
             failed = failures_at(self.failed, rows) if is_read else _failures(self.marks.at(rows))
-            cells = replace(cells, failed=failed)
+            cells = cells.but(failed=failed)
         return self._place(cells) if cells.artifacts else cells
 
     def sliced(self, start: int, stop: int) -> Column:
@@ -211,7 +210,7 @@ class StoredColumn:
             return slices.joined([*self.slices()] or [self.blank])
         with ThreadPoolExecutor(min(8, system.usable_cores())) as pool:
             arrays = list(pool.map(partial(self._load, self._layout), range(len(self._layout))))
-        return replace(self.blank, array=pa.chunked_array(arrays), failed=self.failed)
+        return self.blank.but(array=pa.chunked_array(arrays), failed=self.failed)
 
     def values(self, rows: Rows) -> list[Any]:
         cells = self._bare(rows)

@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from tablevault.errors import FormatError
-from tablevault.store.records import Record
+from tablevault.values.records import Record
 
 R = TypeVar("R", bound=Record)
 

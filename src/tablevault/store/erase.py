@@ -6,7 +6,7 @@ One damaged file must not keep every deletion from reaching the disk, so damage 
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -209,7 +209,7 @@ def _held_by_instances(store: Store) -> tuple[set[str], set[str], set[str]]:
     an instance whose artifacts cannot be listed."""
     used, paths, unlisted_tables = set[str](), set[str](), set[str]()
     seen, pinned = set(), _pinned(store)
-    for instance in (replace(each, is_pinned=each.info.id in pinned) for each in all_instances(store)):
+    for instance in (each.but(is_pinned=each.info.id in pinned) for each in all_instances(store)):
         has_data = not instance.archived or instance.is_pinned
         used.update((instance.info.checksums if has_data else archived_files(instance.info)).values())
         try:

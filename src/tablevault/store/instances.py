@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePosixPath
 
@@ -23,10 +22,10 @@ from tablevault.store.watching import locate
 from tablevault.values import hashing
 from tablevault.values.column import Column, Frame, Rows
 from tablevault.values.file_names import path_of
+from tablevault.values.records import Record
 
 
-@dataclass(frozen=True)
-class Instance:
+class Instance(Record, frozen=True, dict=True):
     """A finished instance, read on demand."""
 
     layout: Layout
@@ -71,7 +70,7 @@ class Instance:
         return StoredColumn(info, self.path_of, partial(self._place, self.artifact_folder / info.folder))
 
     def _place(self, folder: Path, cells: Column) -> Column:
-        return replace(cells, folder=str(folder), elsewhere=self._added(cells.artifacts))
+        return cells.but(folder=str(folder), elsewhere=self._added(cells.artifacts))
 
     def _added(self, artifacts: Mapping[str, str]) -> dict[str, str]:
         """The folder of each that was added since its shared folder was made."""

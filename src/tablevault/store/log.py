@@ -10,7 +10,8 @@ from typing import Any
 import msgspec
 
 from tablevault.store import system
-from tablevault.store.records import Lock, OperationInfo, Record
+from tablevault.store.records import Lock, OperationInfo
+from tablevault.values.records import Record
 
 _HASH_FIELD = b',"hash":"'
 _TEXT_FIELD = b',"text":'

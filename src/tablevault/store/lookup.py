@@ -1,7 +1,6 @@
 """Find tables and instances by the names that users give, now or as of a past moment."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -9,9 +8,10 @@ import msgspec
 from tablevault.errors import ArgumentError, NotFoundError, suggest
 from tablevault.store import names, tables
 from tablevault.store.instances import Instance
-from tablevault.store.records import Record, TableInfo
+from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
+from tablevault.values.records import Record
 
 
 class Snapshot(Record, frozen=True):
@@ -96,7 +96,7 @@ def find_instance(
         ).advising("origin_id", create_instance=table.name)
     if version is not None and found.info.version != version:
         raise NotFoundError(f'instance {instance_id} has the version "{found.info.version}", not "{version}"')
-    return replace(found, table=table)
+    return found.but(table=table)
 
 
 def find_kept(store: Store, table_name: str, instance_id: str) -> Instance:

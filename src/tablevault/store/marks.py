@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any, Literal
@@ -17,11 +16,11 @@ from tablevault.store.parquet import PathOf, put_ranges, put_table, read_once, r
 from tablevault.store.records import ColumnInfo, Correction
 from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, FailureKind
+from tablevault.values.records import Record
 from tablevault.values.text import printable
 
 
-@dataclass(frozen=True, kw_only=True)
-class CellState:
+class CellState(Record, frozen=True, kw_only=True):
     """What a state means. Code asks this, and does not test the state's name."""
 
     is_verdict: bool = False
@@ -68,8 +67,7 @@ _KINDS = b"tablevault.failures"
 """In a marks file: the kinds of its failed cells in row order, as `[kind, how many in a row]`."""
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(Record, frozen=True):
     """A fact about one cell. The note is a cause, a correction's or operation's id, or a prediction."""
 
     state: str

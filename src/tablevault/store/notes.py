@@ -1,8 +1,8 @@
 """The notes that an execution leaves on its instance."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 
+from tablevault.values.records import Record
 from tablevault.values.wording import counted
 
 
@@ -23,8 +23,7 @@ class NoteKind(StrEnum):
     """About this execution alone."""
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Record, frozen=True):
     kind: NoteKind
     text: str
     builder: str | None = None

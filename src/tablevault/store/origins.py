@@ -1,7 +1,6 @@
 """Which call made each row, and the files that say so."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,19 +13,19 @@ from tablevault.store.parquet import PathOf, put_by_row, put_table
 from tablevault.store.records import BuilderInfo
 from tablevault.values.column import Rows, positions
 from tablevault.values.lazy import pc
+from tablevault.values.records import Mutable
 
 _LISTED = 8
 """A table that grows has a segment for each refresh, and its description must not grow with it."""
 
 
-@dataclass
-class Origins:
+class Origins(Mutable):
     """Which call made each row: an index into `segments` (or -1), and the call's number there."""
 
     segments: list[str]
     segment: Rows
     number: Rows
-    files: dict[int, str] = field(default_factory=dict)
+    files: dict[int, str] = {}
     """The checksums of the ranges of rows that are stored as they are here, by number."""
 
     @staticmethod

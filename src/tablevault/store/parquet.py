@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from tablevault.store import disk
 from tablevault.store.objects import Objects
-from tablevault.store.records import Record
 from tablevault.values.lazy import pq
+from tablevault.values.records import Record
 
 T = TypeVar("T")
 PathOf = Callable[[str], str | Path]

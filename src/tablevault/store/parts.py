@@ -17,9 +17,10 @@ from numpy.typing import NDArray
 
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import PathOf, put_table, read_ranges, read_stored
-from tablevault.store.records import ColumnInfo, Record
+from tablevault.store.records import ColumnInfo
 from tablevault.values import hashing, slices
 from tablevault.values.column import Column
+from tablevault.values.records import Record
 
 _SAMPLE = 4096
 _BULK_BYTES = 512 << 10

@@ -15,19 +15,12 @@ from tablevault.store.names import normal
 from tablevault.store.notes import Note
 from tablevault.values import tagged
 from tablevault.values.column import Encoding
+from tablevault.values.records import Record
 
 FORMAT = 3
 
 Status = Literal["running", "paused", "interrupted", "succeeded", "failed", "stopped"]
 UNFINISHED = ("running", "paused", "interrupted")
-
-
-class Record(msgspec.Struct, frozen=True, kw_only=True):
-    def but(self, **changes: Any) -> Self:
-        return msgspec.structs.replace(self, **changes)
-
-    def to_dict(self) -> dict[str, Any]:
-        return msgspec.json.decode(msgspec.json.encode(self))  # type: ignore[no-any-return]
 
 
 class VaultInfo(Record, frozen=True, kw_only=True):
@@ -332,7 +325,7 @@ Role = Literal["value", "condition"]
 REVISION = 1
 
 
-class Read(msgspec.Struct, frozen=True, omit_defaults=True):
+class Read(Record, frozen=True, omit_defaults=True):
     """Some columns of one source, and where to find which of their rows were read."""
 
     table: str
@@ -344,7 +337,7 @@ class Read(msgspec.Struct, frozen=True, omit_defaults=True):
     """The column of the `sources` file that holds the row numbers. None if traced only by column."""
 
 
-class Trace(msgspec.Struct, frozen=True, omit_defaults=True):
+class Trace(Record, frozen=True, omit_defaults=True):
     """Which source cells made each cell of a query's result."""
 
     columns: dict[str, list[Read]]

@@ -8,7 +8,7 @@ import msgspec
 
 from tablevault.store.layout import Layout
 from tablevault.store.parquet import readable
-from tablevault.store.records import Record
+from tablevault.values.records import Record
 
 Kind = Literal["table", "instance", "segment", "corrections", "operation", "module", "tombstone"]
 R = TypeVar("R", bound=Record)

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from numpy.typing import NDArray
 from tablevault.store import names
 from tablevault.store.layout import Layout
 from tablevault.store.parquet import readable
-from tablevault.store.records import Record, TableInfo
+from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
 from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.dtypes import categories, without_categories
 from tablevault.values.plain import named
+from tablevault.values.records import Record
 from tablevault.values.slices import Unread
 from tablevault.values.text import as_text
 from tablevault.values.wording import counted
@@ -134,7 +134,7 @@ def without_rows(cells: Column, rows: Rows) -> Column:
     if not categories(cells.pandas):
         return kept
     gone = set(map(key_part, cells.values(rows))).difference(map(key_part, kept.values()))
-    return replace(kept, pandas=without_categories(cells.pandas, lambda each: key_part(each) in gone))
+    return kept.but(pandas=without_categories(cells.pandas, lambda each: key_part(each) in gone))
 
 
 def without_rows_of(cells: Column | Unread, rows: Rows) -> Column | Unread:

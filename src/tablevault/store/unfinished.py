@@ -4,8 +4,9 @@ from typing import Literal
 
 from tablevault.store import earlier_releases, names
 from tablevault.store.lookup import Snapshot
-from tablevault.store.records import BuilderInfo, Edge, InstanceInfo, Record
+from tablevault.store.records import BuilderInfo, Edge, InstanceInfo
 from tablevault.values.plain import Failure, FailureKind
+from tablevault.values.records import Record
 
 OnError = Literal["fail", "pause", "continue"]
 

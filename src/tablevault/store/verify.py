@@ -24,11 +24,12 @@ from tablevault.store.lookup import instance_by_id
 from tablevault.store.objects import Objects
 from tablevault.store.origins import read_origins
 from tablevault.store.parquet import read_ranges
-from tablevault.store.records import Record, TableInfo
+from tablevault.store.records import TableInfo
 from tablevault.store.scanning import in_other_places
 from tablevault.store.store import Store
 from tablevault.store.tombstones import all_tombstones
 from tablevault.values.column import positions
+from tablevault.values.records import Record
 
 _Identity = tuple[int, int | Path, str]
 """A file, whichever link names it, and the checksum that it should have."""

@@ -5,7 +5,6 @@ import os
 import secrets
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -101,7 +100,7 @@ class Workspace:
         def place(cells: Column) -> Column:
             self.place({name: each for name, each in cells.artifacts.items() if name not in done}, folder)
             done.update(cells.artifacts)
-            return replace(cells, folder=str(folder))
+            return cells.but(folder=str(folder))
 
         return StoredColumn(info, self.objects.find, place)
 

@@ -3,7 +3,6 @@
 import datetime as dt
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import chain
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from tablevault.values import hashing, tagged
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact, Failure, named, plain, zone_name
+from tablevault.values.records import Record
 from tablevault.values.tagged import is_utf8
 
 Encoding = Literal["plain", "json", "vector", "artifact"]
@@ -103,21 +103,20 @@ class AnyColumn(Protocol):
         """Rows that probably include all those with this value. None where there is no quick way to tell."""
 
 
-@dataclass(frozen=True, eq=False)
-class Column:
+class Column(Record, frozen=True, eq=False, dict=True, weakref=True):
     """The cells of one column. Columns never change; methods return new ones."""
 
     array: pa.ChunkedArray
     encoding: Encoding = "plain"
     pandas: str = ""
     """The dtype that the column had in pandas, where the Arrow type does not imply it."""
-    artifacts: Mapping[str, str] = field(default_factory=dict)
+    artifacts: Mapping[str, str] = {}
     """The checksum of each artifact, by name."""
     folder: str = ""
     """Where the artifacts lie now."""
-    failed: Mapping[int, Failure] = field(default_factory=dict)
+    failed: Mapping[int, Failure] = {}
     """Why each failed cell failed, by position. A failed cell holds null."""
-    elsewhere: Mapping[str, str] = field(default_factory=dict)
+    elsewhere: Mapping[str, str] = {}
     """The folder of each artifact that does not lie in `folder`, by name."""
 
     @staticmethod
@@ -265,7 +264,7 @@ class Column:
     def _of(self, array: pa.ChunkedArray, failed: Mapping[int, Failure]) -> "Column":
         names = array.drop_null().to_pylist() if self.artifacts else ()
         artifacts = {name: self.artifacts[name] for name in names}
-        return replace(self, array=array, artifacts=artifacts, failed=failed)
+        return self.but(array=array, artifacts=artifacts, failed=failed)
 
     def with_cells(self, cells: Mapping[int, Any]) -> "Column":
         """This column with some cells set, which are then no longer failed."""
@@ -284,7 +283,7 @@ class Column:
         result = Column.of(values)
         if self.encoding == result.encoding == "plain":
             result = _narrowed(result, self.array.type)
-        return replace(result, folder=self.folder, elsewhere=self.elsewhere, failed=failed)
+        return result.but(folder=self.folder, elsewhere=self.elsewhere, failed=failed)
 
 
 def _narrowed(column: Column, kind: pa.DataType) -> Column:
@@ -305,8 +304,7 @@ def _vectors(values: Sequence[Any], like: Any) -> Column:
     return Column(pa.chunked_array([array]), "vector")
 
 
-@dataclass(frozen=True, eq=False)
-class Frame:
+class Frame(Record, frozen=True, eq=False):
     """Named columns of one length."""
 
     columns: dict[str, Column]

@@ -9,7 +9,6 @@ import datetime as dt
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from decimal import Decimal
 from itertools import chain
 from typing import Any
@@ -79,14 +78,14 @@ def to_column(cells: Any) -> Column:
         column = to_column(cells.astype(object))
         with suppress(UnstorableError):  # then the cells say why
             hint = tagged.encode([dtype.categories.tolist(), bool(dtype.ordered)]).decode()
-            return replace(column, pandas=f"category:{hint}")
+            return column.but(pandas=f"category:{hint}")
         return column
     # Arrow would turn periods into numbers, and intervals into dicts.
     if dtype != np.dtype(object) and not isinstance(dtype, pd.PeriodDtype | pd.IntervalDtype):
         with suppress(pa.ArrowException, UnicodeError, TypeError):
             column = _from_arrow(pa.array(cells))
             named = isinstance(cells.array, _MASKED) or str(dtype) == "string"
-            return replace(column, pandas=str(dtype)) if named else column
+            return column.but(pandas=str(dtype)) if named else column
     return _from_objects(cells.astype(object).where(cells.notna(), None).tolist())
 
 
@@ -111,7 +110,7 @@ def _from_objects(cells: Sequence[Any]) -> Column:
         except UnstorableError as error:
             values.append(None)
             failed[row] = cell if isinstance(cell, Failure) else Failure(str(error))
-    return replace(Column.of(values), failed=failed)
+    return Column.of(values).but(failed=failed)
 
 
 def _from_arrow(cells: Any) -> Column:
@@ -158,7 +157,7 @@ def to_series(column: Column) -> pd.Series:
     if column.pandas.startswith("category"):
         hint = column.pandas.partition(":")[2]
         dtype = pd.CategoricalDtype(*tagged.decode(hint.encode())) if hint else "category"
-        return to_series(replace(column, pandas="")).astype(dtype)
+        return to_series(column.but(pandas="")).astype(dtype)
     if column.encoding == "artifact":
         return _paths(column).to_pandas()
     if column.encoding != "plain" or pa.types.is_nested(kind):

@@ -4,7 +4,6 @@ import datetime as dt
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -17,6 +16,7 @@ from tablevault.values import tagged
 from tablevault.values.column import Column
 from tablevault.values.hashing import is_list
 from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.records import Record
 from tablevault.values.tagged import is_utf8
 from tablevault.values.text import shorten
 
@@ -39,8 +39,7 @@ _TRUTH = {"true": True, "false": False}
 _LISTED = "category:"
 
 
-@dataclass(frozen=True)
-class Dtype:
+class Dtype(Record, frozen=True):
     """A declared type. With no Arrow type, values are stored as they are."""
 
     name: str
@@ -71,10 +70,10 @@ class Dtype:
             column = Column.of(values)
             is_simple = column.encoding == "plain" and not pa.types.is_nested(column.array.type)
             is_category = is_simple and self.name.lower() == "category"
-            return replace(column, pandas="category") if is_category else column
+            return column.but(pandas="category") if is_category else column
         column = Column(pa.chunked_array([pa.array(values, self.arrow)]))
         keeps_name = re.fullmatch(r"string|boolean|U?Int\d+|Float(32|64)", self.name)
-        return replace(column, pandas=self.name) if keeps_name else column
+        return column.but(pandas=self.name) if keeps_name else column
 
 
 def _unchanged(value: Any, fitted: Any, kind: pa.DataType) -> Any:

@@ -6,7 +6,6 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import pairwise
 from typing import Any
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 from tablevault.values import hashing
 from tablevault.values.column import CHUNK, Column, Rows, chunks, offsets_of, take_from
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 
 _ARTIFACT_BYTES = 512
 """What an artifact's name and checksum take as Python objects."""
@@ -100,7 +100,7 @@ def _common(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
 def in_type(column: Column, blank: Column) -> Column:
     """The same values in the type of `blank`, which must hold them, as one from `common_type` does."""
     if has_type_of(column, blank):
-        return column if column.pandas == blank.pandas else replace(column, pandas=blank.pandas)
+        return column if column.pandas == blank.pandas else column.but(pandas=blank.pandas)
     if column.array.null_count == len(column):
         array = pa.chunked_array([pa.nulls(len(column), blank.array.type)])
     elif blank.encoding == "json":
@@ -119,8 +119,7 @@ def joined(slices: Sequence[Column]) -> Column:
         failed.update({start + row: why for row, why in each.failed.items()})
         start += len(each)
     arrays = [chunk for each in slices for chunk in each.array.chunks]
-    return replace(
-        slices[-1],
+    return slices[-1].but(
         array=pa.chunked_array(arrays, slices[-1].array.type),
         artifacts={name: checksum for each in slices for name, checksum in each.artifacts.items()},
         folder=next((each.folder for each in slices if each.folder), ""),
@@ -145,8 +144,7 @@ def as_vectors(lists: pa.Array, size: int) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(pa.array(matrix.ravel()), size, mask=pa.array(~valid))
 
 
-@dataclass(frozen=True)
-class Unread:
+class Unread(Record, frozen=True):
     """A column that is too long to hold. `read` gives its cells, a slice at a time."""
 
     length: int

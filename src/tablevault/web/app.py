@@ -4,7 +4,6 @@ import mimetypes
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from urllib.parse import parse_qsl
 
@@ -19,6 +18,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tablevault import errors
+from tablevault.values.records import Record
 from tablevault.values.text import printable
 from tablevault.vault import TableVault
 from tablevault.web import artifacts, cells, compare, correcting, history, overview, review, table
@@ -112,8 +112,7 @@ _HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class _Guard:
+class _Guard(Record, frozen=True):
     """Decides which requests reach the page, and what a browser may do with the responses.
 
     The token is the first part of every path. A cookie would not do: browsers send it to every server on

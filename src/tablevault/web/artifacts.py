@@ -1,6 +1,5 @@
 """Preview and send the file that a cell points to. No request names a path."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +7,7 @@ from starlette.responses import FileResponse, Response
 
 from tablevault.errors import ArtifactError, NotFoundError
 from tablevault.formats.decoding import encoding_of
+from tablevault.values.records import Record
 from tablevault.web.instances import InstanceView
 from tablevault.web.pages import PageRequest
 from tablevault.web.pdf_page import pdf_page
@@ -21,8 +21,7 @@ _SANDBOX_HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class Preview:
+class Preview(Record, frozen=True):
     kind: Literal["text", "image", "pdf", "none"]
     path: Path
     text: str = ""

@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from functools import lru_cache
 from os.path import commonprefix
@@ -14,6 +13,7 @@ from starlette.responses import JSONResponse, RedirectResponse, Response
 from tablevault.display.rendering import cost_text, records
 from tablevault.errors import NotFoundError
 from tablevault.reads.explain.explanation import Explanation
+from tablevault.values.records import Mutable, Record
 from tablevault.web.cells import Passage, Piece, cell_data, evidence, is_answer, obstacle
 from tablevault.web.instances import InstanceView, picker_choices
 from tablevault.web.pages import PageRequest, Paging, rounded_to_add_up
@@ -25,8 +25,7 @@ _MOST_WORDS = 3000
 _WAITING = "SELECT \"column\" FROM _corrections WHERE table_id = ? AND state = 'waiting'"
 
 
-@dataclass(frozen=True)
-class DiffLine:
+class DiffLine(Record, frozen=True):
     """A row of the dataframe that `diff` gives."""
 
     number: int
@@ -46,14 +45,13 @@ class DiffLine:
         ]
 
 
-@dataclass
-class SideAnswer:
+class SideAnswer(Mutable):
     text: str | None
     error: str | None = None
     is_unasked: bool = False
     """A verdict stood in the cell when this side ran, so its builder was not called."""
-    pieces: list[Piece] = field(default_factory=list)
-    passages: list[Passage] = field(default_factory=list)
+    pieces: list[Piece] = []
+    passages: list[Passage] = []
     """What it was made from, if that may not be what the latest instance read."""
     is_outdated: bool = False
     """A cell that it was made from is another in the latest instance, on which a verdict would be given."""
@@ -180,7 +178,7 @@ def show(visit: PageRequest) -> Response:
     paging = Paging(visit.number("page", 1), len(changes), _PAGE_SIZE)
     pair = {"old": old, "new": new}
     visit = visit.without("follow", *pair)
-    return replace(visit, query=(*visit.query, ("old", old.id), ("new", new.id))).render(
+    return visit.but(query=(*visit.query, ("old", old.id), ("new", new.id))).render(
         "compare.html",
         **both.paired(),
         both=both,

@@ -4,7 +4,6 @@ import datetime as dt
 import json
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -16,6 +15,7 @@ from tablevault.display.rendering import environment, without_vectors
 from tablevault.errors import ArgumentError, suggest
 from tablevault.reads.explain.explanation import words_in
 from tablevault.store import marks
+from tablevault.values.records import Record
 from tablevault.values.text import as_json, as_text, money, printable, shorten
 from tablevault.values.wording import type_label
 from tablevault.vault import TableVault
@@ -82,8 +82,7 @@ class Paging:
         self.stop = min(total, self.start + size)
 
 
-@dataclass(frozen=True)
-class PageRequest:
+class PageRequest(Record, frozen=True):
     """One HTTP request, with helpers to read its parameters, make links and render a template."""
 
     request: Request
@@ -112,7 +111,7 @@ class PageRequest:
 
     def without(self, *names: str) -> "PageRequest":
         given = {name: value for name, value in self.given.items() if name not in names}
-        return replace(self, given=given, query=tuple(pair for pair in self.query if pair[0] not in names))
+        return self.but(given=given, query=tuple(pair for pair in self.query if pair[0] not in names))
 
     def kept(self, *but: str) -> list[tuple[str, str]]:
         """The parameters that say which rows are shown, and not where among them the user is."""

@@ -13,6 +13,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from tablevault.errors import ArgumentError, NotFoundError, TableVaultError
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 from tablevault.values.wording import type_wanted
 from tablevault.web.instances import GridColumn, InstanceView
@@ -22,8 +23,7 @@ T = TypeVar("T")
 _BLOCK = 20 * PAGE_SIZE
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(Record, frozen=True):
     text: str
     parameters: tuple[Any, ...] = ()
 
@@ -69,8 +69,7 @@ def _quoted(name: str) -> str:
     return '"{}"'.format(name.replace('"', '""'))
 
 
-@dataclass(frozen=True)
-class FilterKind:
+class FilterKind(Record, frozen=True):
     """A way to test a cell, such as "contains"."""
 
     words: str

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from tablevault.display.rendering import records
+from tablevault.values.records import Record
 from tablevault.web.instances import GridColumn, InstanceView
 from tablevault.web.query import GridQuery, cell_sql, table_sql
 
@@ -29,8 +30,7 @@ FROM {_FINITE}, (
 """
 
 
-@dataclass(frozen=True)
-class Spread:
+class Spread(Record, frozen=True):
     labels: tuple[tuple[str, int], ...] = ()
     """Each label and its count, the commonest first."""
     bins: tuple[tuple[int, str, str], ...] = ()

@@ -45,7 +45,7 @@ def show(visit: PageRequest) -> Response:
 def show_state(visit: PageRequest) -> Response:
     """The counts, distributions and staleness alone, which the page asks for again after a save."""
     visit, shown, latest = _instances(visit)
-    return replace(visit, page=("tables", shown.table)).render("recount.html", **_state(visit, shown, latest))
+    return visit.but(page=("tables", shown.table)).render("recount.html", **_state(visit, shown, latest))
 
 
 def _instances(visit: PageRequest) -> tuple[PageRequest, InstanceView, InstanceView]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -34,6 +33,7 @@ from tablevault.values.dtypes import parse_dtype
 from tablevault.values.equality import same_cell, same_number
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact, UnstorableError
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
@@ -43,8 +43,7 @@ from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation, corrections_lock, operate
 
 
-@dataclass(frozen=True)
-class Write:
+class Write(Record, frozen=True):
     """The arguments that `ingest` and `write_instance` share."""
 
     data: Any
@@ -54,7 +53,7 @@ class Write:
     primary_key: Names
     dtypes: Mapping[str, Any] | None
     process_id: str | None
-    checking: Mapping[str, Any] = field(default_factory=dict)
+    checking: Mapping[str, Any] = {}
     """As `given_checks` gives it."""
 
     def dtype_names(self) -> dict[str, str]:

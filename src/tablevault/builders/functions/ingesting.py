@@ -4,7 +4,6 @@ import os
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ def table_file(
 ) -> Incoming:
     """The rows of one table file. A cell that does not fit its type is failed."""
     incoming = _from_table_files(Watch(os.path.abspath(path)), "replace", options, dtypes)
-    return replace(incoming, keeps_failed=True)
+    return incoming.but(keeps_failed=True)
 
 
 def table_files(

@@ -1,7 +1,6 @@
 """What `vectors.nearest` and `matching.similar` share: batches, ties, values and scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,13 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from tablevault.errors import ArgumentError
+from tablevault.values.records import Record
 
 Scorer = Callable[[Any], NDArray[np.floating[Any]]]
 """Gives a query's cosine with each candidate. Equal candidates must get exactly equal numbers."""
 
 
-@dataclass(frozen=True)
-class Measure:
+class Measure(Record, frozen=True):
     """One way to compare a query with candidates."""
 
     argument: str

@@ -5,17 +5,16 @@ import importlib
 import inspect
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from tablevault.builders.context import CallError, record_detail
 from tablevault.errors import ArgumentError
 from tablevault.store.names import url_scheme
 from tablevault.store.watching import Watch, folder_patterns, observe
+from tablevault.values.records import Record
 
 
-@dataclass(frozen=True)
-class BuiltIn:
+class BuiltIn(Record, frozen=True):
     module: str
     name: str
     revision: int = 1

@@ -15,6 +15,7 @@ from tablevault.builders.python.program import Program, Reach, ReachFinder, Symb
 from tablevault.builders.python.statements import DottedPath, NameUse, Statement
 from tablevault.builders.python.syntax import Function, file_name, hash_syntax, imported_names
 from tablevault.errors import BuilderError, suggest
+from tablevault.values.records import Record
 
 # Calls into these packages have no side effects, so `OTHER = re.compile(...)` is unrelated.
 _PURE_PACKAGES = frozenset({
@@ -34,8 +35,7 @@ _PROCESS_PACKAGES = frozenset({"builtins", "decimal", "dotenv", "locale", "os", 
 _OUTSIDE: Symbol = ("", "")
 
 
-@dataclass(frozen=True, slots=True)
-class Effect:
+class Effect(Record, frozen=True):
     """What one top-level statement may do when its module is imported."""
 
     reach: Reach
@@ -92,8 +92,7 @@ def _is_pure(path: DottedPath, how: str) -> bool:
     )
 
 
-@dataclass(frozen=True, slots=True)
-class CodePrint:
+class CodePrint(Record, frozen=True):
     digest: str
     """SHA-256 in hex, the same on every Python version."""
     modules: tuple[str, ...]

@@ -16,7 +16,6 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from importlib.machinery import EXTENSION_SUFFIXES, PathFinder
 from pathlib import Path
@@ -28,6 +27,7 @@ from tablevault.builders.outside import OutsideReads
 from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.sources import methods_of, signature, signatures
 from tablevault.builders.python.syntax import hash_syntax, imported_names, parse
+from tablevault.values.records import Record
 
 _SUFFIXES = (".py", *EXTENSION_SUFFIXES)
 _STARTED = time.time()
@@ -36,8 +36,7 @@ _seen: dict[str, tuple[object, str]] = {}
 """For each module: the import that was in use, by its spec, and its file's digest then."""
 
 
-@dataclass(frozen=True)
-class OwnFile:
+class OwnFile(Record, frozen=True):
     path: Path
     digest: str
 
@@ -45,8 +44,7 @@ class OwnFile:
         return importlib.util.decode_source(self.path.read_bytes())
 
 
-@dataclass(frozen=True)
-class OwnPackages:
+class OwnPackages(Record, frozen=True):
     files: dict[str, OwnFile]
     """By module name."""
     folders: tuple[str, ...]

@@ -2,29 +2,28 @@
 
 import ast
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 
 from tablevault.builders.python.statements import DottedPath, Module, NameUse, Statement, read_module
 from tablevault.builders.python.syntax import Function
+from tablevault.values.records import Mutable
 
 Symbol = tuple[str, str]
 """A module, and a name at its top level."""
 _READ_VARIABLES = (("pandas", "eval"), ("polars", "sql"), ("polars", "SQLContext"))
 
 
-@dataclass(slots=True)
-class Reach:
+class Reach(Mutable):
     """Everything some code can use. Dicts serve as ordered sets: the order numbers the modules."""
 
-    statements: dict[Statement, None] = field(default_factory=dict)
-    symbols: set[Symbol] = field(default_factory=set)
-    mutable: set[Symbol] = field(default_factory=set)
+    statements: dict[Statement, None] = {}
+    symbols: set[Symbol] = set()
+    mutable: set[Symbol] = set()
     """The symbols that the code could change."""
-    outside: set[tuple[DottedPath, str]] = field(default_factory=set)
+    outside: set[tuple[DottedPath, str]] = set()
     """What it uses of builtins and installed packages, and how."""
-    whole: set[str] = field(default_factory=set)
+    whole: set[str] = set()
     """Modules of which it may use any part."""
-    named: set[str] = field(default_factory=set)
+    named: set[str] = set()
     """Modules whose file name it can see."""
 
 

@@ -2,7 +2,6 @@
 
 import ast
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
@@ -17,6 +16,7 @@ from tablevault.builders.python.syntax import (
     walk,
 )
 from tablevault.errors import BuilderError
+from tablevault.values.records import Mutable, Record
 
 DottedPath = tuple[str, ...]
 
@@ -25,8 +25,7 @@ _MAIN_GUARDS = frozenset({"__name__ == '__main__'", "'__main__' == __name__"})
 _IMMUTABLE = (ast.Constant, ast.Tuple, ast.BinOp, ast.UnaryOp, ast.operator, ast.unaryop, ast.Load)
 
 
-@dataclass(frozen=True, slots=True)
-class NameUse:
+class NameUse(Record, frozen=True):
     """One mention of a module-level name, with the attributes that follow it."""
 
     path: DottedPath
@@ -41,24 +40,22 @@ class NameUse:
     """The first argument of a call, when that is literal text."""
 
 
-@dataclass(frozen=True, slots=True)
-class Import:
+class Import(Record, frozen=True):
     name: str | None
     """The module-level name bound (`*` for all); None for an import inside a function or class."""
     path: DottedPath
     eager: bool
 
 
-@dataclass(eq=False, slots=True)
-class Statement:
+class Statement(Mutable, eq=False):
     """Never changed once read: statements are cached and shared between threads."""
 
     module: str
     node: ast.stmt
-    binds: list[str] = field(default_factory=list)
-    uses: list[NameUse] = field(default_factory=list)
-    imports: list[Import] = field(default_factory=list)
-    variables: set[str] = field(default_factory=set)
+    binds: list[str] = []
+    uses: list[NameUse] = []
+    imports: list[Import] = []
+    variables: set[str] = set()
     """Names bound at any depth, other than by a plain `import name`."""
     runs: bool = False
     """It calls something or writes into an object on import."""
@@ -84,8 +81,7 @@ class Statement:
         return isinstance(self.node, Function | ast.ClassDef)
 
 
-@dataclass(frozen=True, slots=True)
-class Module:
+class Module(Record, frozen=True):
     statements: tuple[Statement, ...]
     binders: Mapping[str, list[Statement]]
     reassigned: frozenset[str]

@@ -10,10 +10,10 @@ import ast
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tablevault.errors import BuilderError
+from tablevault.values.records import Mutable
 
 # Spelling rather than meaning: the `u` prefix, type comments, and what a node's position implies.
 _IGNORED_FIELDS = frozenset({"kind", "type_comment", "ctx"})
@@ -97,15 +97,14 @@ def _pieces(node: ast.expr) -> list[str | ast.expr]:
     return pieces
 
 
-@dataclass(eq=False, slots=True)
-class NameScope:
+class NameScope(Mutable, eq=False):
     kind: Literal["module", "class", "function", "comprehension"]
     parent: NameScope | None = None
     deferred: bool = False
     """Inside the body of a `def`, so not run by the statement itself."""
-    bound: set[str] = field(default_factory=set)
-    declared_global: set[str] = field(default_factory=set)
-    declared_nonlocal: set[str] = field(default_factory=set)
+    bound: set[str] = set()
+    declared_global: set[str] = set()
+    declared_nonlocal: set[str] = set()
 
     def owner(self, name: str) -> NameScope | None:
         """The scope that holds `name` as seen from here; None when it lies outside the statement."""
@@ -120,8 +119,7 @@ class NameScope:
         return None
 
 
-@dataclass(eq=False, slots=True)
-class NodePlace:
+class NodePlace(Mutable, eq=False):
     """A syntax node, with its parent and its scope."""
 
     node: ast.AST

@@ -1,7 +1,6 @@
 """Resolved values that are made of others: repeated, joined into text, collected, or chosen by row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import repeat
 from typing import Any
@@ -113,7 +112,7 @@ class Joined(_Compound):
         if not self.inner:
             return repeat("", len(at))
         if self._has_only_names:
-            delivery = replace(delivery, locate=lambda artifact: artifact.name)
+            delivery = delivery.but(locate=lambda artifact: artifact.name)
         return map("".join, zip(*(part.texts(at, delivery) for part in self.inner), strict=True))
 
     texts = values

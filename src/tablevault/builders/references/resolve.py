@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -37,6 +36,7 @@ from tablevault.errors import NotFoundError, TableReferenceError
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import in_type_of
 from tablevault.values.plain import Failure
+from tablevault.values.records import Mutable, Record
 from tablevault.values.text import as_text, shorten
 
 
@@ -44,8 +44,7 @@ class NoMatchError(TableReferenceError):
     """A reference that must give one value matches no row."""
 
 
-@dataclass(frozen=True)
-class Use:
+class Use(Record, frozen=True):
     """The columns of one source that a reference reads: an edge of the lineage."""
 
     reference: str
@@ -56,8 +55,7 @@ class Use:
     by_position: bool = False
 
 
-@dataclass(frozen=True)
-class _NamedReference:
+class _NamedReference(Record, frozen=True):
     """A reference whose names are known."""
 
     reference: Reference
@@ -68,23 +66,22 @@ class _NamedReference:
     key_columns: list[str]
 
 
-@dataclass
-class Resolver:
+class Resolver(Mutable):
     """Resolves values for the rows of `own`, and notes each source that they use."""
 
     find: Callable[[str, str | None], Source]
     """The source for a table name and an instance id or version."""
-    keywords: Mapping[str, str] = field(default_factory=dict)
+    keywords: Mapping[str, str] = {}
     own: Source | None = None
     made_before: Sequence[str] = ()
     """What `self` stands for where it names no column: the columns of the builders before this one."""
-    uses: dict[Use, None] = field(default_factory=dict)
+    uses: dict[Use, None] = {}
     left_out: dict[str, int] | None = None
     """If set, selections leave out rows with failed cells, and this counts them by table."""
     keeps_failed: Callable[[str], bool] = lambda column: False
     """With `left_out`: whether a column's failed cells are handed over as `Failure` instead."""
-    _read_together: dict[Source, list[str]] = field(default_factory=dict)
-    _constants: dict[str, tuple[Resolved, dict[Use, None]]] = field(default_factory=dict)
+    _read_together: dict[Source, list[str]] = {}
+    _constants: dict[str, tuple[Resolved, dict[Use, None]]] = {}
 
     def avoid_failed_cells(self, parts: Sequence[Part], *, passes_them_on: bool, key: Sequence[str]) -> None:
         """Set how an index builder's references treat failed cells.

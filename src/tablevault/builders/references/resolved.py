@@ -4,7 +4,6 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import reduce
 from itertools import chain, pairwise, repeat
 from typing import Any
@@ -19,6 +18,7 @@ from tablevault.values.column import Column, Rows, offsets_of, positions
 from tablevault.values.convert import argument_series, series_frame
 from tablevault.values.equality import Mask
 from tablevault.values.plain import IMMUTABLE, Artifact, Failure
+from tablevault.values.records import Record
 from tablevault.values.slices import spans
 from tablevault.values.text import as_csv, as_lines, as_text
 
@@ -30,8 +30,7 @@ _MOST_IDENTIFIED = 1 << 18
 _DIRECT = (pa.large_string(), pa.int64(), pa.float64(), pa.bool_())
 
 
-@dataclass(frozen=True)
-class CallPlace:
+class CallPlace(Record, frozen=True):
     """What differs from one call to the next without counting in its key."""
 
     locate: Callable[[Artifact], str] = lambda artifact: artifact.path
@@ -43,8 +42,7 @@ class CallPlace:
 FOR_HASH = CallPlace(lambda artifact: f"\0{artifact.checksum}/{artifact.name}", "\0folder", "\0id")
 
 
-@dataclass(frozen=True)
-class CellsRead:
+class CellsRead(Record, frozen=True):
     """Source cells that one row's value was made from."""
 
     source: Source

@@ -5,7 +5,6 @@ import datetime as dt
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from decimal import ROUND_CEILING, Decimal
 from itertools import chain
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from tablevault.values.column import AnyColumn, Column, Rows, as_rows, chunks, o
 from tablevault.values.keys import FEW_KEYS, Groups, comparable, find_rows, in_type_of, key_at
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Failure
+from tablevault.values.records import Mutable, Record
 from tablevault.values.text import shorten
 
 T = TypeVar("T")
@@ -35,13 +35,12 @@ OWN_ROW = Column.of([])
 """Stands for an operand that is known to be the source's own key column, and so need not be read."""
 
 
-@dataclass
-class GrowingColumn:
+class GrowingColumn(Mutable):
     """A column of the builder that is running, which may read its own earlier rows."""
 
     folder: str
-    cells: list[Any] = field(default_factory=list)
-    failed: dict[int, Failure] = field(default_factory=dict)
+    cells: list[Any] = []
+    failed: dict[int, Failure] = {}
 
     def values(self, rows: Rows) -> list[Any]:
         return [copy.deepcopy(self.cells[row]) if row >= 0 else None for row in rows.tolist()]
@@ -50,7 +49,7 @@ class GrowingColumn:
         return [hashing.token(value) for value in self.values(rows)]
 
     def take(self, rows: Rows) -> Column:
-        return replace(Column.of(self.values(rows)), folder=self.folder)
+        return Column.of(self.values(rows)).but(folder=self.folder)
 
     def batches(self, rows: Rows) -> Iterator[Rows]:
         return chunks(rows)
@@ -95,7 +94,7 @@ class Source:
         """All of a column, which then stays in memory: in one piece, so that taking rows makes no copy."""
         if ("column", name) not in self._kept:
             whole = self.stored(name).whole()
-            self._kept["column", name] = replace(whole, array=pa.chunked_array([whole.flat]))
+            self._kept["column", name] = whole.but(array=pa.chunked_array([whole.flat]))
         return self._kept["column", name]  # type: ignore[no-any-return]
 
     def finished(self, name: str) -> AnyColumn:
@@ -153,8 +152,7 @@ class Source:
         return self._kept[key]  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True)
-class RowTest:
+class RowTest(Record, frozen=True):
     """One condition. Each operand has one cell for all rows, or one for each."""
 
     column: str | None
@@ -169,8 +167,7 @@ class RowTest:
         return any(operand is not None and len(operand) > 1 for operand in (self.equal, self.low, self.high))
 
 
-@dataclass(frozen=True)
-class _Interval:
+class _Interval(Record, frozen=True):
     """A range as bounds on each source row's rank. With no ranks, the rank is the position."""
 
     column: str | None
@@ -180,8 +177,7 @@ class _Interval:
     high: Rows
 
 
-@dataclass(frozen=True)
-class Matches:
+class Matches(Record, frozen=True):
     """For each row, the source rows `order[start:stop]` that also lie within `others`."""
 
     order: Rows | None
@@ -248,7 +244,7 @@ def match(source: Source, tests: Sequence[RowTest], count: int) -> Matches:
     intervals = [_interval(source, test, count) for test in ranges or [RowTest(None)]]
     main, others = intervals[0], intervals[1:]
     for other in [other for other in others if other.column == main.column]:
-        main = replace(main, low=np.maximum(main.low, other.low), high=np.minimum(main.high, other.high))
+        main = main.but(low=np.maximum(main.low, other.low), high=np.minimum(main.high, other.high))
     others = [other for other in others if other.column != main.column]
     high = np.maximum(main.low, main.high)
     if not equal and main.column is None:

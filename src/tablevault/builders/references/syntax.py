@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from lark import Lark, Token, Tree, UnexpectedInput
 
 from tablevault.errors import TableReferenceError, suggest
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 
 MAX_NESTING = 16
@@ -25,8 +25,7 @@ _OWN = re.compile(r"self\s*\.\s*(.+)", re.I | re.S)
 _ESCAPE_HINT = r"Write \<< for a literal <<."
 
 
-@dataclass(frozen=True)
-class Literal:
+class Literal(Record, frozen=True):
     text: str
     quoted: bool = False
 
@@ -35,40 +34,34 @@ class Literal:
         return not self.quoted and self.text.lower() == word
 
 
-@dataclass(frozen=True)
-class Keyword:
+class Keyword(Record, frozen=True):
     name: str
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(Record, frozen=True):
     """`self.index`, plus an offset."""
 
     offset: int = 0
 
 
-@dataclass(frozen=True)
-class OwnKey:
+class OwnKey(Record, frozen=True):
     """`self.key`: the current row's primary key."""
 
 
-@dataclass(frozen=True)
-class Text:
+class Text(Record, frozen=True):
     """Parts that are written one after another."""
 
     parts: tuple["Part", ...]
 
 
-@dataclass(frozen=True)
-class Equal:
+class Equal(Record, frozen=True):
     """`column::value`. With no column, it is about the row's position."""
 
     column: "Part | None"
     value: "Part"
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(Record, frozen=True):
     """`column::low:high`, half-open. With no column, it is about the row's position."""
 
     column: "Part | None"
@@ -76,8 +69,7 @@ class Range:
     high: "Part | None"
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(Record, frozen=True):
     text: str
     table: "Part | None"
     """None for `self`."""
@@ -93,15 +85,13 @@ class Reference:
         return [part for part in (self.table, self.instance, *(self.columns or ()), *heads) if part]
 
 
-@dataclass(frozen=True)
-class Value:
+class Value(Record, frozen=True):
     """A value with no reference in it."""
 
     value: object
 
 
-@dataclass(frozen=True)
-class Items:
+class Items(Record, frozen=True):
     """A list, or with `keys` a mapping, whose values hold references."""
 
     items: tuple["Part", ...]

@@ -107,7 +107,7 @@ def marked_local(trace: Trace, query: Query) -> Trace:
     is_complete = trace.by_cell and {(read.table, read.selector) for read in reads}.issuperset(query.sources)
     nodes = list(walk(query.tree))
     if not is_complete or any(map(_depends_on_other_rows, nodes)):
-        return msgspec.structs.replace(trace, is_local=False, is_local_to_groups=False)
+        return trace.but(is_local=False, is_local_to_groups=False)
     grouping = list(filter(_groups_rows, nodes))
     has_semi_join = any(node.get("join_type") == "SEMI" for node in nodes)
     last = _last_steps(query.tree)

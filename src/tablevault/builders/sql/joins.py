@@ -1,7 +1,5 @@
 """Steps that combine two relations: joins, UNION ALL, and subqueries inside expressions."""
 
-from dataclasses import replace
-
 from tablevault.builders.sql.relation import (
     Dependencies,
     Named,
@@ -79,8 +77,8 @@ def join(node: Node, left: Relation, right: Relation, parts: list[Node]) -> Rela
         one, other = sides[0][here], sides[1][there]
         kept = other if kind == "RIGHT" else one
         cell = _either(rows, one.cell, other.cell) if kind == "FULL" else kept.cell
-        merged[here] = replace(one, cell=cell, merged=True)
-        sides[0][here], sides[1][there] = replace(one, hidden=True), replace(other, hidden=True)
+        merged[here] = one.but(cell=cell, merged=True)
+        sides[0][here], sides[1][there] = one.but(hidden=True), other.but(hidden=True)
     for at, each in enumerate(sides[0]):
         rows.columns += [merged[at], each] if at in merged else [each]
     rows.columns += sides[1]

@@ -1,7 +1,6 @@
 """What a query reads and gives, with the cells that it only copies. Nothing here loads DuckDB."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from tablevault.store.scanning import batches_of
 from tablevault.values import slices
 from tablevault.values.column import AnyColumn, Column, Rows, failures_at, positions
 from tablevault.values.plain import Failure
+from tablevault.values.records import Record
 from tablevault.values.slices import has_type_of
 
 Table = tuple[str, str | None]
@@ -21,13 +21,12 @@ Table = tuple[str, str | None]
 Find = Callable[[str, str | None], Source]
 
 
-@dataclass(frozen=True, eq=False)
-class Copied:
+class Copied(Record, frozen=True, eq=False):
     """Cells that a query copies from its sources, not read yet. They bypass DuckDB, so they stay exact."""
 
     sources: list[tuple[AnyColumn, Rows]]
     """Each source column, and the row of it that each cell copies, or -1."""
-    failed: Mapping[int, Failure] = field(default_factory=dict)
+    failed: Mapping[int, Failure] = {}
 
     def __len__(self) -> int:
         return len(self.sources[0][1])
@@ -37,7 +36,7 @@ class Copied:
         return Copied(sources, failures_at(self.failed, rows))
 
     def whole(self) -> Column:
-        return replace(self._read(slice(None)), failed=self.failed)
+        return self._read(slice(None)).but(failed=self.failed)
 
     def values(self) -> list[Any]:
         return self.whole().values()
@@ -45,7 +44,7 @@ class Copied:
     def slices(self) -> Iterator[Column]:
         for batch in batches_of(self.sources) if len(self) else [slice(0, 0)]:
             failed = failures_at(self.failed, np.arange(batch.start, batch.stop))
-            yield replace(self._read(batch), failed=failed)
+            yield self._read(batch).but(failed=failed)
 
     def whole_unless_large(self) -> "Column | Copied":
         """The names of artifacts, and a type for mixed sources, depend on all the cells together."""
@@ -74,27 +73,24 @@ def _joined(parts: list[Column]) -> Column:
     folder = first.folder if all(part.folder == first.folder for part in parts) else ""
     elsewhere = {name: each for part in parts for name, each in part.elsewhere.items()}
     values = [value for part in parts for value in part.values()]
-    return replace(Column.of(values), folder=folder, elsewhere=elsewhere)
+    return Column.of(values).but(folder=folder, elsewhere=elsewhere)
 
 
-@dataclass(frozen=True)
-class TableUse:
+class TableUse(Record, frozen=True):
     columns: list[str]
     """In the table's order. The key is always among them, since it orders the rows."""
     takes_all: bool
     """A column that the table gains would change the result, as with `*`."""
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(Record, frozen=True):
     columns: list[str]
     reads: dict[Table, TableUse]
     primary_key: list[str] | None
     """None if it cannot be told, and empty if the query gives at most one row."""
 
 
-@dataclass(frozen=True)
-class QueryResult:
+class QueryResult(Record, frozen=True):
     columns: Mapping[str, Column | Copied]
     """Large columns that are only copied are still in their sources."""
     trace: Trace

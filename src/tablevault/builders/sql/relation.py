@@ -8,28 +8,29 @@ and windows that it might belong to can be failed.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import NamedTuple
+
+import msgspec
 
 from tablevault.builders.references.source import Source
 from tablevault.builders.sql.query_result import Table
 from tablevault.builders.sql.syntax import Node, Printer, find_all, reference
 from tablevault.store.records import Role
 from tablevault.values.column import AnyColumn
+from tablevault.values.records import Mutable, Record
 
 ROW_BITS = 40
 """A source cell's id is its column's number, shifted by this, plus its row number."""
 SourceColumn = tuple[Table, str]
 
 
-@dataclass
-class Dependencies:
+class Dependencies(Mutable):
     """Which columns determine which others. A *row name* stands for one row of a source or a step."""
 
-    identity: list[str] = field(default_factory=list)
+    identity: list[str] = []
     """The row names that together tell one row of the relation from another."""
-    rules: list[tuple[frozenset[str], frozenset[str]]] = field(default_factory=list)
+    rules: list[tuple[frozenset[str], frozenset[str]]] = []
 
     def add(self, known: Iterable[str], determined: Iterable[str]) -> None:
         self.rules.append((frozenset(known), frozenset(determined)))
@@ -68,8 +69,7 @@ class ColumnUse(NamedTuple):
     role: Role = "value"
 
 
-@dataclass(frozen=True)
-class QueryCell:
+class QueryCell(Record, frozen=True):
     """A column of the rewritten query."""
 
     value: str
@@ -85,8 +85,7 @@ class QueryCell:
         return {**reference(self.value), "cell": self}
 
 
-@dataclass(frozen=True)
-class Named:
+class Named(Record, frozen=True):
     """A column as the user's query sees it."""
 
     name: str
@@ -139,8 +138,7 @@ def gathered(link: str, many: bool) -> str:
     return f"list_sort(list_distinct(flatten(list({link}))))" if many else f"list_sort(list({link}))"
 
 
-@dataclass
-class TableScan:
+class TableScan(Mutable):
     """One mention of a source in the query."""
 
     name: str
@@ -149,27 +147,26 @@ class TableScan:
     cells: dict[str, QueryCell]
 
 
-@dataclass
-class Context:
+class Context(Mutable):
     """What all parts of one query share."""
 
     printer: Printer
     source: Callable[[Table], Source]
     failing: Collection[SourceColumn] = ()
-    scans: list[TableScan] = field(default_factory=list)
-    used: dict[SourceColumn, int] = field(default_factory=dict)
+    scans: list[TableScan] = []
+    used: dict[SourceColumn, int] = {}
     """The source columns to load, each with its number."""
-    left_out: list[str] = field(default_factory=list)
+    left_out: list[str] = []
     """Queries for the ids of the failed cells that put rows in doubt."""
-    reasons: list[str] = field(default_factory=list)
-    numberings: dict[str, tuple[list[str], list[str]]] = field(default_factory=dict)
+    reasons: list[str] = []
+    numberings: dict[str, tuple[list[str], list[str]]] = {}
     """For each column of `row_number()`: its partition's columns, and the row names of the rows numbered."""
-    firsts: Dependencies = field(default_factory=Dependencies)
+    firsts: Dependencies = msgspec.field(default_factory=Dependencies)
     """What follows from keeping one row of each partition."""
     needs_one_thread: bool = False
     needs_types: bool = False
     """The names of the output columns are a guess until the types are known."""
-    _numbers: "count[int]" = field(default_factory=count)
+    _numbers: "count[int]" = msgspec.field(default_factory=count)
 
     def name(self) -> str:
         return f"_q{next(self._numbers)}"
@@ -183,28 +180,27 @@ class Context:
         return cell
 
 
-@dataclass
-class Relation:
+class Relation(Mutable):
     """Rows on their way through the query. Each method adds a step."""
 
     context: Context
     _sql: str
-    columns: list[Named] = field(default_factory=list)
-    links: dict[str, bool] = field(default_factory=dict)
+    columns: list[Named] = []
+    links: dict[str, bool] = {}
     """Each column of source row numbers, and whether it holds lists."""
-    counted: list[ColumnUse] = field(default_factory=list)
+    counted: list[ColumnUse] = []
     """What `count(*)` reads: the keys of the rows."""
-    conditions: list[ColumnUse] = field(default_factory=list)
-    sorts: list[Sort] = field(default_factory=list)
+    conditions: list[ColumnUse] = []
+    sorts: list[Sort] = []
     """The order that the query asked for."""
-    sorted_by: list[QueryCell] = field(default_factory=list)
+    sorted_by: list[QueryCell] = []
     """The columns of `sorts`."""
-    ties: list[Sort] = field(default_factory=list)
+    ties: list[Sort] = []
     """An order in which no two rows are equal."""
     doubt: str | None = None
     """The column with the id of the failed cell that puts a row in doubt."""
-    keys: Dependencies = field(default_factory=Dependencies)
-    _added: list[str] = field(default_factory=list)
+    keys: Dependencies = msgspec.field(default_factory=Dependencies)
+    _added: list[str] = []
 
     @property
     def sql(self) -> str:
@@ -253,7 +249,7 @@ class Relation:
         """These columns, failed also in the rows that have `failure`."""
         self.step()
         failed = [
-            replace(each, cell=replace(each.cell, failed=self.add_failure([each.cell.failed, failure])))
+            each.but(cell=each.cell.but(failed=self.add_failure([each.cell.failed, failure])))
             for each in columns
         ]
         self.step()

@@ -1,7 +1,6 @@
 """Rewrite a query, clause by clause, into one that carries its sources' row numbers."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tablevault.builders.sql import joins, steps
 from tablevault.builders.sql.classify import is_aggregate, is_unnest
@@ -181,7 +180,7 @@ def _lift_subqueries(rows: Relation, scope: SelectScope, nodes: list[Node]) -> l
             return None
         child = rewrite_inside(node, change)["child"]
         tested = steps.compute(rows, [child])[0] if child else None
-        seen = replace(scope, is_correlated=False)
+        seen = scope.but(is_correlated=False)
         noted = len(rows.context.left_out)
         inner = rewrite_query(node["subquery"]["node"], seen)
         del rows.context.left_out[noted:]  # the failure is passed on to whatever reads the subquery
@@ -277,8 +276,8 @@ def _items(rows: Relation, node: Node, scope: SelectScope) -> Relation:
     name = call["function_name"].lower()
     if name.startswith("json_") or (name == "unnest" and len(call["arguments"]) != 1):
         raise UntraceableError(f"{name}() with these arguments")
-    items = replace(scope, columns=before).resolve(arguments(call)[0] if name == "unnest" else call)
-    ((item, place),) = steps.unnest(rows, _lift_subqueries(rows, replace(scope, columns=before), [items]))
+    items = scope.but(columns=before).resolve(arguments(call)[0] if name == "unnest" else call)
+    ((item, place),) = steps.unnest(rows, _lift_subqueries(rows, scope.but(columns=before), [items]))
     rows.columns = [Named(name, item)]
     if node["with_ordinality"] == "WITH_ORDINALITY":
         rows.columns.append(Named("ordinality", place))
@@ -295,7 +294,7 @@ def _join(node: Node, scope: SelectScope) -> Relation:
     left = _from(node["left"], scope)
     if node["right"]["type"] == "TABLE_FUNCTION" and node["ref_type"] == "CROSS":
         return _items(left, node["right"], scope)
-    beside, noted = replace(scope, columns=left.columns, is_correlated=False), len(context.left_out)
+    beside, noted = scope.but(columns=left.columns, is_correlated=False), len(context.left_out)
     right = _from(node["right"], beside.inner())
     if beside.is_correlated:
         del context.left_out[noted:]  # they cannot run without the left side

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -107,7 +106,7 @@ def run(
             result = _run_by_column(box, query, plan, key)
         else:
             result = _run_rewritten(box, plan.rows)
-    return replace(result, trace=marked_local(result.trace, query))
+    return result.but(trace=marked_local(result.trace, query))
 
 
 def with_locality(trace: Trace, text: str) -> Trace:
@@ -172,7 +171,7 @@ class _QueryPlan:
         names = [each.name for each in rows.columns]
         values = [each.cell.value for each in rows.columns]
         if (places := rows.keys.key(values)) is None:  # only then, as stored tables must keep their keys
-            places = replace(rows.keys, rules=rows.keys.rules + context.firsts.rules).key(values)
+            places = rows.keys.but(rules=rows.keys.rules + context.firsts.rules).key(values)
         return rows, Outline(names, reads, None if places is None else [names[at] for at in places])
 
     def _takes_all(self, table: Table) -> bool:
@@ -386,7 +385,7 @@ def _with_failures(context: Context, column: Column | Copied, ids: Rows) -> Colu
         table, name = by_number[number]
         return context.source(table).failure_of_reader(name, row)
 
-    return replace(column, failed={**column.failed, **{row: why(int(ids[row])) for row in rows.tolist()}})
+    return column.but(failed={**column.failed, **{row: why(int(ids[row])) for row in rows.tolist()}})
 
 
 def _left_out(box: Sandbox, context: Context, scans: str) -> dict[str, int]:

@@ -8,7 +8,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import starmap
 from pathlib import Path
@@ -24,6 +23,7 @@ from tablevault.values import convert, tagged
 from tablevault.values.column import AnyColumn, Column, Frame, Rows, positions
 from tablevault.values.convert import typed
 from tablevault.values.lazy import pc
+from tablevault.values.records import Mutable
 from tablevault.values.text import printable, shorten
 
 Arrays = Mapping[str, pa.Array | pa.ChunkedArray]
@@ -90,8 +90,7 @@ def _has_clashing_fields(kind: pa.DataType) -> bool:
     return is_clash or any(_has_clashing_fields(each.type) for each in fields)
 
 
-@dataclass(eq=False)
-class Stream:
+class Stream(Mutable, eq=False):
     """A table as a bare stream. Given the table itself, DuckDB would leave filters to Arrow's own rules.
 
     Each scan calls `read` anew, and may do so in any thread. DuckDB keeps only the text of what that

@@ -1,13 +1,13 @@
 """Find the column that each name in a query stands for."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 
 from tablevault.builders.sql.classify import expansion, is_aggregate, is_unnest
 from tablevault.builders.sql.relation import Context, Named, QueryCell
 from tablevault.builders.sql.sandbox import no_column
 from tablevault.builders.sql.syntax import Node, UntraceableError, reference, rewrite, rewrite_inside, walk
 from tablevault.errors import ArgumentError, NotFoundError, suggest
+from tablevault.values.records import Mutable
 
 Usable = Callable[[QueryCell], bool] | None
 """Which columns may be used, if not all. An alias wins over a column that may not."""
@@ -18,16 +18,15 @@ def same_name(one: str, other: str) -> bool:
     return one.encode().lower() == other.encode().lower()
 
 
-@dataclass
-class SelectScope:
+class SelectScope(Mutable):
     """The names that one SELECT can use."""
 
     context: Context
-    columns: list[Named] = field(default_factory=list)
+    columns: list[Named] = []
     outer: "SelectScope | None" = None
-    tables: Mapping[str, Node] = field(default_factory=dict)
+    tables: Mapping[str, Node] = {}
     """The entries of WITH clauses, each with the `tables` that it can use itself."""
-    aliases: dict[str, Node] = field(default_factory=dict)
+    aliases: dict[str, Node] = {}
     is_correlated: bool = False
     """A query inside it used one of its names, or one from further out."""
 

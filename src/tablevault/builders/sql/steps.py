@@ -4,7 +4,6 @@ A step that reads many rows at once takes them in a fixed order, so that its res
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tablevault.builders.sql.classify import IN_ROW_ORDER, ORDER_FREE, PICKING, is_aggregate, is_unnest
 from tablevault.builders.sql.relation import (
@@ -181,7 +180,7 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
             failure and select(f"min({failure})"),
         )
         if picked := _picked(rows, call):
-            cell = replace(cell, copies=arguments(call)[0]["cell"].copies, origin=select(picked))
+            cell = cell.but(copies=arguments(call)[0]["cell"].copies, origin=select(picked))
         cells.append(cell)
     doubt = rows.doubt
     all_in_doubt = f"CASE WHEN count({doubt}) = count(*) THEN min({doubt}) END"
@@ -189,7 +188,7 @@ def group(rows: Relation, keys: Sequence[QueryCell], calls: Sequence[Node] = ())
     terms = ", ".join(f"{expression} AS {name}" for name, expression in selected.items())
     rows.become(f"SELECT {terms or 'count(*)'} FROM {source} GROUP BY {', '.join(grouped) or '()'}")
     if cells and (ungrouped := _ungrouped_failure(rows, source, keys)):
-        cells = [replace(cell, failed=rows.add_failure([cell.failed, ungrouped])) for cell in cells]
+        cells = [cell.but(failed=rows.add_failure([cell.failed, ungrouped])) for cell in cells]
         rows.step()
     rows.links = dict.fromkeys(rows.links, True)
     rows.conditions += as_conditions(uses_of(keys))
@@ -275,7 +274,7 @@ def lift_windows(rows: Relation, nodes: list[Node], *, own_row: bool = False) ->
             return cell.node
         rows.context.reasons.append("a window function")
         others = [*cell.uses, *rows.conditions]
-        return replace(cell, uses=tuple(use._replace(link=None) for use in others)).node
+        return cell.but(uses=tuple(use._replace(link=None) for use in others)).node
 
     return list(rewrite(nodes, change))
 

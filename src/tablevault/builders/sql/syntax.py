@@ -3,12 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import duckdb
 
 from tablevault.errors import ArgumentError
+from tablevault.values.records import Mutable
 
 Node = dict[str, Any]
 _QUERY_NODES = ("SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE")
@@ -136,23 +136,21 @@ class Printer:
         return self.statement(select).removeprefix("SELECT ")
 
 
-@dataclass
-class _Select:
+class _Select(Mutable):
     """One SELECT."""
 
     takes_all: bool = False
     """It uses columns without naming them, as `*` and a natural join do."""
 
 
-@dataclass
-class Query:
+class Query(Mutable):
     """A parsed query, with the tables and the names that it uses."""
 
     tree: Node
-    _uses: dict[str, list[tuple[_Select, str]]] = field(default_factory=dict)
-    _written: set[tuple[str, ...]] = field(default_factory=set)
+    _uses: dict[str, list[tuple[_Select, str]]] = {}
+    _written: set[tuple[str, ...]] = set()
     """Each name as it is spelled, in its parts."""
-    _whole: set[str] = field(default_factory=set)
+    _whole: set[str] = set()
     """Names that may stand for a table's whole row, in lower case."""
     _with_clauses: int = 0
 

@@ -8,9 +8,9 @@ one at first: a few calls that cost nothing do not show that the next are free.
 import asyncio
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tablevault.builders.spec import Estimate
+from tablevault.values.records import Mutable
 
 _ROUNDING = 1e-9
 _MARGIN = 2.0
@@ -42,8 +42,7 @@ class Budget:
                 budget.spent += cost
 
 
-@dataclass
-class Reservation:
+class Reservation(Mutable):
     budget: Budget
     amount: float | None
     held: bool = True

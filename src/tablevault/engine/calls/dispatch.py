@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import Any
 
 from tablevault.builders.attempt import CALL_ERRORS, Fault, Outcome, attempt_async, encode_result, outcome_of
@@ -27,6 +26,7 @@ from tablevault.engine.steps.arguments import Arguments
 from tablevault.errors import ArtifactError, BudgetError, TableVaultError
 from tablevault.store import disk
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Record
 
 _SMALL = 2**30 - 1
 _YOUNG_OBJECTS = 50_000
@@ -34,8 +34,7 @@ _MAX_WAITS = 100
 """How often one call may be told to wait before it fails."""
 
 
-@dataclass(frozen=True)
-class Parent:
+class Parent(Record, frozen=True):
     """What an execution inside a call shares with the operation that made the call."""
 
     control: Control

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -31,12 +30,12 @@ from tablevault.store.workspace import Workspace
 from tablevault.values import hashing
 from tablevault.values.column import Rows, positions
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 from tablevault.values.slices import Pieces
 from tablevault.values.text import printable
 
 
-@dataclass(frozen=True)
-class CallRecords:
+class CallRecords(Record, frozen=True):
     store: Store
     workspace: Workspace
     table: TableInfo
@@ -46,7 +45,7 @@ class CallRecords:
     reread: Callable[[RecordedRead], RecordedRead | None]
     only_from: tuple[str, ...] | None = None
     """With `force_execute`: the only other operations whose calls may be reused."""
-    _sound: set[str] = field(default_factory=set)
+    _sound: set[str] = set()
 
     def _segments(self, **which: str) -> list[tuple[SegmentInfo, Path]]:
         ((name, value),) = which.items()
@@ -90,7 +89,7 @@ class CallRecords:
         """The pools in which earlier releases recorded a builder's calls to read documents."""
         if (code := earlier_code(step.builder.code)) is None:
             return []
-        pools = self.pools(replace(step, builder=replace(step.builder, code=code)), steps)
+        pools = self.pools(step.but(builder=step.builder.but(code=code)), steps)
         return list(filter(self.pool_size, pools))
 
     def _allowed(self, pools: Sequence[str], only_from: Collection[str] | None) -> Iterator[Segment]:
@@ -109,7 +108,7 @@ class CallRecords:
         for each in allowed:
             if self._has_same_packages(builder, each.info) and may_share_calls(written, each.info.written):
                 if standing is not None and not each.is_own:
-                    each = replace(each, standing=standing.get(each.info.id, np.zeros(each.info.calls, bool)))
+                    each = each.but(standing=standing.get(each.info.id, np.zeros(each.info.calls, bool)))
                 found.append(each)
         # Columns are read next, so damage must show now. An artifact is checked when a call is given it.
         adopt = partial(self.workspace.objects.adopt, quick=not builder.is_whole)
@@ -242,8 +241,7 @@ def may_share_calls(one: Written, other: Written) -> bool:
     )
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Record, frozen=True):
     job: Job
     records: CallRecords
     control: Control

@@ -7,10 +7,10 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,6 +26,7 @@ from tablevault.engine.cascade.table import (
     row_ids,
 )
 from tablevault.errors import TableVaultError
+from tablevault.values.records import Record
 
 _INVERSE_PENALTY = 30
 _MOST_ITERATIONS = 200
@@ -45,8 +46,7 @@ class Predictions(NamedTuple):
     """The log ratio of the two highest probabilities, which ranks rows better."""
 
 
-@dataclass(frozen=True, eq=False)
-class Classifier:
+class Classifier(Record, frozen=True, eq=False):
     labels: Labels
     """The labels that it has seen, in ascending order."""
     weights: Floats
@@ -109,8 +109,7 @@ def _unit(vectors: Floats) -> Floats:
     return np.asarray(vectors / np.where(lengths > 0, lengths, np.float32(1)), np.float32)
 
 
-@dataclass(frozen=True, eq=False)
-class Round:
+class Round(Record, frozen=True, eq=False):
     """Rows to ask, and what the classifier, if there was one, said of them beforehand."""
 
     ids: Ids
@@ -118,18 +117,16 @@ class Round:
     margins: Floats | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Trial:
+class Trial(Record, frozen=True, eq=False):
     """How the predictions of one round turned out."""
 
     margins: Floats
     is_wrong: Flags
 
 
-@dataclass(frozen=True, eq=False)
-class Training:
+class Training(Record, frozen=True, eq=False):
     classifier: Classifier | None = None
-    trained_on: Ids = field(default_factory=row_ids)
+    trained_on: Ids = msgspec.field(default_factory=row_ids)
     trials: tuple[Trial, ...] = ()
     rounds: tuple[Round, ...] = ()
     """The rounds for the coming walk. The last is being asked, and the classifier has not seen it yet."""
@@ -164,14 +161,14 @@ class Training:
         if last.predicted is None or last.margins is None or not is_known.any():
             return self
         trial = Trial(last.margins[is_known], (answers != last.predicted)[is_known])
-        return replace(self, trials=(*self.trials, trial)[-_TRIALS_KEPT:])
+        return self.but(trials=(*self.trials, trial)[-_TRIALS_KEPT:])
 
     def refitted(self, table: Table) -> "Training":
         rows = table.where(table.labels >= 0)
         if not len(rows):
             return self
         classifier = fit(table.vectors(rows), table.labels[rows], self.classifier)
-        return replace(self, classifier=classifier, trained_on=table.ids[rows])
+        return self.but(classifier=classifier, trained_on=table.ids[rows])
 
     def with_round(self, ids: Ids, predictions: Predictions | None, size: int, seed: int) -> "Training":
         """Choose `size` of the rows: mostly those with the least sure predictions, and some at random."""
@@ -183,7 +180,7 @@ class Training:
             added = Round(ids[chosen])
         else:
             added = Round(ids[chosen], predictions.labels[chosen], predictions.margins[chosen])
-        return replace(self, rounds=(*self.rounds, added))
+        return self.but(rounds=(*self.rounds, added))
 
     def forecast(self, margins: Floats) -> NDArray[np.float64]:
         """The chance that a prediction with each margin is wrong."""

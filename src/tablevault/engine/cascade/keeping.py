@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,14 +19,14 @@ from tablevault.store import disk
 from tablevault.store.instances import Instance
 from tablevault.store.parquet import Ranges, read_ranges
 from tablevault.store.records import CascadeInfo
+from tablevault.values.records import Record
 
 T = TypeVar("T", State, Walk)
 
 _DAMAGED = "the stored state of its cascade is damaged, so rows that it had predicted are audited again"
 
 
-@dataclass(frozen=True)
-class _Open:
+class _Open(Record, frozen=True):
     """A state that no instance has yet. It outlives its operation, so that any later one goes on with it."""
 
     version: str
@@ -65,7 +64,7 @@ class Keeper:
             is_merged = run.previous and run.previous.info.unjoined
             return reduce(joined, finished, state) if is_merged else state
         if own:  # a walk on other terms was left unfinished
-            return replace(decode(own.state, State), walks=())
+            return decode(own.state, State).but(walks=())
         wanted = self._pools[0], self._question, self._terms
         for other in map(self._read_open, self._run.caller.layout.open_cascades(self._run.table.id)):
             if other and (other.pool, other.question, other.terms) == wanted:
@@ -88,7 +87,7 @@ class Keeper:
             named = read_ranges(cascade.state, instance.path_of).files
             files = list(named.values())[: 1 + len(cascade.walks)]
             first, *walks = (disk.read_checked(instance.path_of(each), each) for each in files)
-            state = replace(decode(first, State), walks=tuple(decode(each, Walk) for each in walks))
+            state = decode(first, State).but(walks=tuple(decode(each, Walk) for each in walks))
         except (FormatError, FileNotFoundError):
             if instance.folder.is_dir():  # or else it was deleted just now
                 self._run.warn(_DAMAGED)
@@ -120,7 +119,7 @@ class Keeper:
     def put(self, state: State, training_calls: Sequence[str]) -> str:
         """For the instance. Each walk is a file of its own, which later instances share."""
         objects = self._run.workspace.objects
-        files = list(map(objects.put_bytes, [encode(replace(state, walks=())), *map(encode, state.walks)]))
+        files = list(map(objects.put_bytes, [encode(state.but(walks=())), *map(encode, state.walks)]))
         return objects.put_bytes(msgspec.json.encode(Ranges(1, dict(enumerate([*files, *training_calls])))))
 
 

@@ -1,7 +1,6 @@
 """Run a cascade: choose its calls round by round, give the other rows their predictions, and report."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -122,7 +121,7 @@ class CascadeRun(Asking):
         is_too_small = 0 < most == fewest == demand.make and not self._state.walks
         cautions = ["too few rows for the cascade to gain"] if is_too_small else []
         cautions = [*demand.cautions, *cautions, *self._slips]
-        return replace(demand, fewest=fewest, predicted=len(self.values), cautions=tuple(cautions))
+        return demand.but(fewest=fewest, predicted=len(self.values), cautions=tuple(cautions))
 
     def _describe(self, state: State, table: Table) -> CascadeInfo:
         """What the finished cascade leaves in its instance."""

@@ -1,8 +1,8 @@
 """Decide which rows to ask next, from a state that is kept between steps and runs."""
 
-from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 
+import msgspec
 import numpy as np
 
 from tablevault.builders.spec import CascadeOptions
@@ -18,6 +18,7 @@ from tablevault.engine.cascade.walk import (
     table_tolerance,
     within,
 )
+from tablevault.values.records import Record
 
 _LEAST_GAIN = 50
 """Rows go straight to the model if a perfect classifier would be expected to avoid fewer calls than this."""
@@ -29,21 +30,20 @@ _RESERVE = 4
 """With tolerance for n more disagreements, a later walk plans for n / (n + this) of them."""
 
 
-@dataclass(frozen=True, eq=False)
-class State:
+class State(Record, frozen=True, eq=False):
     """It belongs to one prompt, model, list of choices and kind of vector. For another, start a new one."""
 
-    training: Training = field(default_factory=Training)
+    training: Training = msgspec.field(default_factory=Training)
     walks: tuple[Walk, ...] = ()
     """A row is in two of them only after a merge. The first that predicts it holds."""
     walks_started: int = 0
     rows_seen: int = 0
     """The table's rows at the first of the walks, and all that have been added since."""
-    bought: Ids = field(default_factory=row_ids)
+    bought: Ids = msgspec.field(default_factory=row_ids)
     """The rows that finished trainings asked for, and those that trained the walks of an earlier sequence."""
-    too_few: Ids = field(default_factory=row_ids)
+    too_few: Ids = msgspec.field(default_factory=row_ids)
     """The rows that were sent to the model because they were too few, or too unsure, for a walk."""
-    failed: Ids = field(default_factory=row_ids)
+    failed: Ids = msgspec.field(default_factory=row_ids)
     """The rows whose calls have failed. They are asked again, and never predicted."""
 
     @property
@@ -64,7 +64,7 @@ def advance(state: State, table: Table, options: CascadeOptions) -> tuple[State,
     """
     state = up_to_date(state, table, options)
     if len(failed := np.union1d(state.failed, table.ids[table.failed])) > len(state.failed):
-        state = replace(state, failed=failed)
+        state = state.but(failed=failed)
     while True:
         for ids in _promised(state):
             if len(rows := table.still_open(ids)):
@@ -72,9 +72,9 @@ def advance(state: State, table: Table, options: CascadeOptions) -> tuple[State,
         if not len(rows := _new_rows(state, table)):
             return _end_training(state), rows
         if not state.training.rounds:
-            state = replace(state, rows_seen=state.rows_seen + len(rows))
+            state = state.but(rows_seen=state.rows_seen + len(rows))
         if _go_to_model(state, table, options, len(rows)):
-            state = replace(state, too_few=np.union1d(state.too_few, table.ids[rows]))
+            state = state.but(too_few=np.union1d(state.too_few, table.ids[rows]))
         else:
             state = _train_or_walk(state, table, options, rows)
 
@@ -103,7 +103,7 @@ def joined(state: State, other: State) -> State:
     if salts and other.walks and other.walks[0].salt != salts[0]:
         return state
     added = [walk for walk in other.walks if walk.salt not in salts]
-    return replace(state, walks=(*state.walks, *added), walks_started=state.walks_started + len(added))
+    return state.but(walks=(*state.walks, *added), walks_started=state.walks_started + len(added))
 
 
 def up_to_date(state: State, table: Table, options: CascadeOptions) -> State:
@@ -111,11 +111,11 @@ def up_to_date(state: State, table: Table, options: CascadeOptions) -> State:
     if not state.walks:
         return state
     if _starts_afresh(state, table, options):
-        return replace(state, walks=(), bought=np.union1d(state.bought, state.training.trained_on))
+        return state.but(walks=(), bought=np.union1d(state.bought, state.training.trained_on))
     rate = state.walks[0].rate  # release 0.2.0 gave each walk a rate, and a risk, of its own
     answered = [walk.with_answers(table) for walk in state.walks if walk.rate == rate]
     walks = tuple(within(answered, table_tolerance(rate, len(table.ids), options)))
-    return state if walks == state.walks else replace(state, walks=walks)
+    return state if walks == state.walks else state.but(walks=walks)
 
 
 def _starts_afresh(state: State, table: Table, options: CascadeOptions) -> bool:
@@ -176,7 +176,7 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
 
     if training.classifier is None:
         size = len(rows) if training.is_spent(total) else round_size(total)
-        return replace(state, training=training.with_round(ids, None, size, options.seed))
+        return state.but(training=training.with_round(ids, None, size, options.seed))
 
     predictions = predict_rows(training.classifier, table, rows)
     order = np.argsort(-predictions.margins, kind="stable")
@@ -192,13 +192,13 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
     is_enough = bool(training.trials) and errors[-1] <= passable
     if is_training and not is_enough and not training.is_spent(total):
         training = training.with_round(ids, predictions, round_size(total), options.seed)
-        return replace(state, training=training)
+        return state.but(training=training)
 
     if state.walks:  # the tolerance saves more calls on the surer rows of later appends
         order, unsure = np.split(order, [max(1, int(np.searchsorted(errors, passable)))])
-        state = replace(state, too_few=np.union1d(state.too_few, ids[unsure]))
+        state = state.but(too_few=np.union1d(state.too_few, ids[unsure]))
     else:
-        state = replace(state, rows_seen=len(table.ids))
+        state = state.but(rows_seen=len(table.ids))
     # With the rows in it, a salt never serves again once one of its audits has been answered.
     seed = b"walk %d %d " % (options.seed, state.walks_started)
     salt = blake2b(seed + ids.tobytes(), digest_size=16).digest()
@@ -217,9 +217,7 @@ def _train_or_walk(state: State, table: Table, options: CascadeOptions, rows: Po
         audits=audits,
         answers=np.full(len(audits), UNKNOWN, np.int32),
     )
-    state = replace(
-        state, training=training, walks=(*state.walks, walk), walks_started=state.walks_started + 1
-    )
+    state = state.but(training=training, walks=(*state.walks, walk), walks_started=state.walks_started + 1)
     return _end_training(state)
 
 
@@ -227,4 +225,4 @@ def _end_training(state: State) -> State:
     if not state.training.rounds:
         return state
     bought = np.union1d(state.bought, state.training.bought)
-    return replace(state, training=replace(state.training, rounds=()), bought=bought)
+    return state.but(training=state.training.but(rounds=()), bought=bought)

@@ -1,12 +1,13 @@
 """What a cascade is given: the rows, and what is on record about them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cached_property
 from hashlib import blake2b
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tablevault.values.records import Record
 
 Ids = NDArray[np.bytes_]
 """Hashes of rows' keys. Stored records name rows by these, since positions change."""
@@ -20,8 +21,7 @@ UNKNOWN, UNUSABLE = -1, -2
 _ID_BYTES = 16
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
+class Table(Record, frozen=True, eq=False, dict=True):
     """Rows are named by their positions in `ids`, and labels by their positions in the choices."""
 
     ids: Ids

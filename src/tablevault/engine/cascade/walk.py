@@ -15,7 +15,6 @@ wherever the walk stops, so all audits can be asked at once, and answered in any
 import math
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import lru_cache
 
@@ -32,6 +31,7 @@ from tablevault.engine.cascade.table import (
     Positions,
     Table,
 )
+from tablevault.values.records import Record
 from tablevault.values.statistics import at_most, upper_bound
 
 TOLERANCES = (2, 3, 5, 8, 12, 20, 30, 50)
@@ -83,8 +83,7 @@ def choose_tolerance(budget: int, confidence: float, errors: NDArray[np.float64]
     return max(TOLERANCES, key=avoided)
 
 
-@dataclass(frozen=True, eq=False)
-class Walk:
+class Walk(Record, frozen=True, eq=False):
     ids: Ids
     """In the walk's order, as are `predicted` and `confidences`."""
     predicted: Labels
@@ -112,7 +111,7 @@ class Walk:
         """The same object, unless the table has an answer to an audit that had none."""
         found = table.answers_of(self.ids[self.audits])
         answers = np.where(self.answers == UNKNOWN, found, self.answers)
-        return self if np.array_equal(answers, self.answers) else replace(self, answers=answers)
+        return self if np.array_equal(answers, self.answers) else self.but(answers=answers)
 
     @property
     def disagrees(self) -> Flags:
@@ -149,7 +148,7 @@ class Walk:
 def within(walks: Sequence[Walk], tolerance: int) -> Iterator[Walk]:
     """The walks, cut short so that together they pass no more disagreements than this."""
     for walk in walks:
-        yield replace(walk, tolerance=tolerance) if tolerance < walk.tolerance else walk
+        yield walk.but(tolerance=tolerance) if tolerance < walk.tolerance else walk
         tolerance = max(-1, tolerance - walk.disagreements)
 
 

@@ -2,20 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from tablevault.builders.attempt import Fault, Outcome, attempt, now
 from tablevault.builders.context import CallContext, CallError
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Record
 from tablevault.values.text import printable
 
 EXECUTORS = {"processes": "process_pool:ProcessExecutor", "ray": "ray_cluster:RayExecutor"}
 
 
-@dataclass(frozen=True)
-class Assignment:
+class Assignment(Record, frozen=True):
     """All that a worker elsewhere needs in order to make a builder's calls. It is plain data."""
 
     fields: dict[str, Any]

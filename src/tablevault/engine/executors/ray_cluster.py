@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,17 +24,17 @@ from tablevault.engine.executors.worker import POLL, RayWorker, pack, unpack_out
 from tablevault.store.workers import GRACE
 from tablevault.values.file_names import path_of
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Mutable
 
 MAX_LOSSES = 5
 """A call that loses its node this often may well be what brings nodes down, and fails."""
 
 
-@dataclass(eq=False)
-class _Actor:
+class _Actor(Mutable, eq=False):
     handle: Any
     node: str = ""
     """Empty until it has loaded the function."""
-    holds: set[str] = field(default_factory=set)
+    holds: set[str] = set()
     """The paths of the artifacts that it has been sent."""
 
 

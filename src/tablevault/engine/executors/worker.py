@@ -13,7 +13,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +23,7 @@ from tablevault.builders.registry import builder_type
 from tablevault.builders.spec import Setup
 from tablevault.engine.executors.base import Assignment
 from tablevault.values.plain import UnstorableError, plain
+from tablevault.values.records import Record
 
 POLL = 0.025
 """How soon a waiting driver notices that the operation is halting, in seconds."""
@@ -105,8 +105,7 @@ def _portable(value: Any) -> Any:
         return repr(value)
 
 
-@dataclass(frozen=True)
-class _Cause:
+class _Cause(Record, frozen=True):
     """A function's exception. Many do not survive pickling, such as those that a vault module defines."""
 
     pickled: bytes

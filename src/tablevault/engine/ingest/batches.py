@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
@@ -29,6 +28,7 @@ from tablevault.values.equality import differing_cells
 from tablevault.values.keys import Groups, check_key, key_at
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact, Failure, UnstorableError
+from tablevault.values.records import Record
 from tablevault.values.slices import Unread
 from tablevault.values.text import shorten
 
@@ -37,14 +37,13 @@ LeaveOut = Callable[[Mapping[str, Cells]], Rows]
 """Given the columns of some incoming rows: those of the rows that must not enter."""
 
 
-@dataclass(frozen=True)
-class Admitted:
+class Admitted(Record, frozen=True):
     batch: Batch
     columns: dict[str, Cells]
     """Those of the key are in memory."""
     length: int
     left_out: int = 0
-    given: Mapping[str, Rows] = field(default_factory=dict)
+    given: Mapping[str, Rows] = {}
     """With a key: for each column that only some of the rows have, those rows."""
 
     def has(self, name: str | None) -> NDArray[np.bool_]:
@@ -60,7 +59,7 @@ class Admitted:
         staying = np.delete(positions(self.length), rows)
         given = {name: np.flatnonzero(np.isin(staying, own)) for name, own in self.given.items()}
         columns = {name: without_rows_of(cells, rows) for name, cells in self.columns.items()}
-        return replace(self, columns=columns, length=len(staying), given=given)
+        return self.but(columns=columns, length=len(staying), given=given)
 
 
 def slices_of(cells: Cells) -> Iterator[Column]:
@@ -141,8 +140,8 @@ def with_documents(admitted: Admitted, objects: Objects, previous: Instance | No
                 raise
             files.append(None)
             failed[row] = Failure(f"cannot read {name}: {error.strerror}")
-    column = replace(Column.of_artifacts(files), failed=failed)
-    return replace(admitted, columns={**admitted.columns, ARTIFACT_NAME: column})
+    column = Column.of_artifacts(files).but(failed=failed)
+    return admitted.but(columns={**admitted.columns, ARTIFACT_NAME: column})
 
 
 def _held_files(objects: Objects, previous: Instance | None) -> set[str]:
@@ -154,8 +153,7 @@ def _held_files(objects: Objects, previous: Instance | None) -> set[str]:
     return set()
 
 
-@dataclass(frozen=True)
-class Gathered:
+class Gathered(Record, frozen=True, dict=True):
     """All the batches' rows, end to end. A *distinct* row stands for all of those with its key."""
 
     batches: Sequence[Admitted]
@@ -327,7 +325,7 @@ def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
                 f'{source}: column "{name}" must become {blank.type_name}, which cannot hold all its '
                 f'values exactly. Give it one type with dtypes={{"{name}": ...}}.'
             )
-        return replace(cells, array=cast, pandas=blank.pandas)
+        return cells.but(array=cast, pandas=blank.pandas)
     if cells.array.null_count == len(cells) or slices.has_type_of(slices.common_type(blank, cells), blank):
         return slices.in_type(cells, blank)
     return cells
@@ -336,7 +334,7 @@ def fitted(cells: Column, blank: Column, name: str, source: str) -> Column:
 def nulls(blank: Column, count: int) -> Iterator[Column]:
     step = packing.PART_ROWS // (64 if blank.encoding == "vector" else 1) or 1
     for start in range(0, count, step):
-        yield replace(blank, array=pa.chunked_array([pa.nulls(min(step, count - start), blank.array.type)]))
+        yield blank.but(array=pa.chunked_array([pa.nulls(min(step, count - start), blank.array.type)]))
 
 
 def lined_up(name: str, blank: Column, batches: Sequence[Admitted]) -> Iterator[Column]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
 
@@ -53,6 +52,7 @@ from tablevault.values.column import Column, Rows, positions
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import UnstorableError
+from tablevault.values.records import Record
 from tablevault.values.slices import Unread, has_type_of
 from tablevault.values.wording import counted
 
@@ -60,8 +60,7 @@ _WORTH_A_WARNING = 10
 """A replace that removes most rows always says so in its summary. From so many, it warns as well."""
 
 
-@dataclass(frozen=True)
-class IngestedRows:
+class IngestedRows(Record, frozen=True):
     """All the table's rows, among the operation's objects. No correction is applied yet."""
 
     columns: Mapping[str, StoredColumn]
@@ -75,8 +74,7 @@ class IngestedRows:
         return len(next(iter(self.columns.values()), ()))
 
 
-@dataclass(frozen=True)
-class Intake:
+class Intake(Record, frozen=True, dict=True):
     """The table that rows are coming into. Its methods raise `UnstorableError` for rows that cannot."""
 
     store: Store
@@ -113,7 +111,7 @@ class Intake:
         batches = [with_documents(each, self.objects, self.previous) for each in batches]
         last_wins = incoming.mode == "upsert"
         if previous:
-            intake = replace(self, dtypes={**dict.fromkeys(more & old.keys(), "text"), **self.dtypes})
+            intake = self.but(dtypes={**dict.fromkeys(more & old.keys(), "text"), **self.dtypes})
             taken = intake._join(previous, batches, last_wins)
         else:
             taken = self._replace(batches, last_wins)
@@ -125,13 +123,11 @@ class Intake:
             batches = [self._admit(each, incoming, as_text) for each in incoming.batches]
         notes += [left_out_text(count)] if (count := sum(each.left_out for each in batches)) else []
         kept = {name: dtype for name, dtype in self.dtypes.items() if not parse_dtype(dtype).is_artifact}
-        return replace(
-            taken, arrivals=taken.arrivals.but(dtypes=kept), notes=(*taken.notes, *notes, *encodings)
-        )
+        return taken.but(arrivals=taken.arrivals.but(dtypes=kept), notes=(*taken.notes, *notes, *encodings))
 
     def _admit(self, batch: Batch, incoming: Incoming, as_text: Collection[str]) -> Admitted:
         if batch.takes_as_text:
-            batch = replace(batch, read=partial(batch.read, as_text=set(as_text) - self.dtypes.keys()))
+            batch = batch.but(read=partial(batch.read, as_text=set(as_text) - self.dtypes.keys()))
         return admit(batch, self.key, self.dtypes, self.left_out, keeps_failed=incoming.keeps_failed)
 
     def left_out(self, columns: Mapping[str, Column | Unread]) -> Rows:
@@ -302,7 +298,7 @@ class Intake:
             return column
         table = Batch(lambda: {name: Unread(len(column), lambda: chain([column.blank], column.slices()))})
         # These rows are in the table already, so none is left out.
-        cells = admit(replace(table, path="the table"), [], dtype, lambda _: positions(0), keeps_failed=False)
+        cells = admit(table.but(path="the table"), [], dtype, lambda _: positions(0), keeps_failed=False)
         return put_slices(self.objects, name, slices_of(cells.columns[name]), is_key=name in self.key)
 
     def _changed_cells(

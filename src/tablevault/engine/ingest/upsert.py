@@ -1,7 +1,6 @@
 """Compare incoming rows with a table's, and merge them: earlier rows keep their places, new ones follow."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from tablevault.values import hashing
 from tablevault.values.column import AnyColumn, Column, Rows, positions
 from tablevault.values.equality import differing_cells
 from tablevault.values.keys import find_rows
+from tablevault.values.records import Record
 
 Mask = NDArray[np.bool_]
 Columns = Mapping[str, StoredColumn]
@@ -75,8 +75,7 @@ MOST_PATCHED = 256
 """If more cells of a column change, the parts that have them are written again."""
 
 
-@dataclass(frozen=True)
-class Merge:
+class Merge(Record, frozen=True):
     """Incoming rows, by their positions, that go into `earlier` rows."""
 
     earlier: int

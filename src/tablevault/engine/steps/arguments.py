@@ -4,11 +4,11 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tablevault.builders.builder import Builder, located
@@ -28,6 +28,7 @@ from tablevault.values import hashing
 from tablevault.values.column import CHUNK, AnyColumn, Rows, chunks, positions
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import Failure
+from tablevault.values.records import Mutable
 
 
 class Arguments:
@@ -197,12 +198,11 @@ class Repeats:
         return places
 
 
-@dataclass
-class _Scope:
+class _Scope(Mutable):
     pool: str
     row_key: Sequence[AnyColumn]
-    more_arguments: Mapping[str, int] = field(default_factory=dict)
-    repeats: Repeats = field(default_factory=Repeats)
+    more_arguments: Mapping[str, int] = {}
+    repeats: Repeats = msgspec.field(default_factory=Repeats)
 
 
 class CallKeys:
@@ -221,7 +221,7 @@ class CallKeys:
         more_arguments = reader_2_arguments(code.info) if code and earlier else [{}]
         if calls := run.builder.spec.earlier_calls():
             spec, self._tested_input, self._is_sound = calls
-            step = replace(run.step, builder=replace(run.builder, spec=spec))
+            step = run.step.but(builder=run.builder.but(spec=spec))
             earlier = list(filter(run.records.pool_size, run.records.pools(step, run.steps)))
         self._earlier_scopes = [
             _Scope(pool, each, more) for pool in earlier for each in spellings for more in more_arguments

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -111,7 +110,7 @@ def _as_inferred(run: Run, column: StoredColumn, dtype: Dtype) -> StoredColumn:
 
     def inferred(rows: Rows) -> Column:
         cells = column.take(rows)
-        return replace(dtype.column(cells.values()), failed=cells.failed)
+        return dtype.column(cells.values()).but(failed=cells.failed)
 
     batches = [
         batch[start : start + _INFERRED_AT_ONCE]
@@ -132,5 +131,5 @@ def _carry(columns: dict[str, Column], rows: SortedRows, before: list[Column], e
     for (name, column), old in zip(columns.items(), (each.take(then) for each in before), strict=True):
         kept = column.with_cells(dict(zip(carried, old.values(), strict=True)))
         failed = {row: old.failed[at] for at, row in enumerate(carried) if at in old.failed}
-        columns[name] = replace(kept, failed={**kept.failed, **failed})
+        columns[name] = kept.but(failed={**kept.failed, **failed})
     return rows.origins.with_rows(np.array(list(carried), np.int64), earlier.take(then))

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import chain, repeat
 from typing import Any
@@ -36,12 +35,12 @@ from tablevault.values import hashing, tagged
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows
 from tablevault.values.plain import NOT_MADE, Failure
+from tablevault.values.records import Mutable
 from tablevault.values.slices import Pieces
 from tablevault.values.wording import counted
 
 
-@dataclass
-class SortedRows:
+class SortedRows(Mutable):
     """Some rows of the instance. All positions here count among those rows."""
 
     keys: Keys
@@ -60,7 +59,7 @@ class SortedRows:
     def only(self, rows: Rows) -> "SortedRows":
         """With just these rows missing, and those that share their calls. Answers to them reach both."""
         mask = np.isin(self.leaders, self.leaders[np.isin(self.missing, rows)])
-        return replace(self, keys=self.keys[mask], missing=self.missing[mask], leaders=self.leaders[mask])
+        return self.but(keys=self.keys[mask], missing=self.missing[mask], leaders=self.leaders[mask])
 
     def release(self) -> None:
         """Once the calls are made: free the keys, which are as large as all that is still needed."""
@@ -225,8 +224,7 @@ class RowSorter:
         """For a plan. `arguments` are those of all rows, where they are known."""
         calls = np.concatenate(self._calls)
         waiting = np.array([row for row, why in self._skipped.items() if why.is_pending], np.int64)
-        demand = replace(
-            self.counts,
+        demand = self.counts.but(
             make=len(calls) + len(waiting),
             waiting=len(waiting),
             new_rows=_new_rows(self._run, calls),

@@ -1,7 +1,6 @@
 """Copy cells in bulk. They keep their types, and no call is made or recorded."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -54,13 +53,13 @@ def _copy(run: Run, name: str, cells: Cells, failed: dict[int, Failure]) -> Colu
     if is_all and (shared := _shared(run, cells.source, cells.names[0])):
         return shared
     if cells.has_paths or not len(cells.rows):
-        hold_artifacts(run.workspace.objects, column := replace(cells.column(CallPlace()), failed=failed))
+        hold_artifacts(run.workspace.objects, column := cells.column(CallPlace()).but(failed=failed))
         return column
 
     def slices() -> Iterator[Column]:
         start = 0
         for rows in source.batches(cells.rows):
-            yield replace(source.take(rows), failed=failures_at(failed, start + positions(len(rows))))
+            yield source.take(rows).but(failed=failures_at(failed, start + positions(len(rows))))
             start += len(rows)
 
     return run.instance.put(name, slices())

@@ -1,8 +1,5 @@
 """Run the index builder, a query or a function: the rows of an instance, and their keys."""
 
-from dataclasses import replace
-
-import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -129,7 +126,7 @@ def _run_query(run: BuilderRun, query: CheckedQuery) -> Made:
         held = {name: column.whole() for name, column in result.columns.items()}
         gone, rows = leave_out_forgotten(run, held), result.rows
         rows = rows.take(np.delete(np.arange(len(rows)), gone)) if rows.num_columns else rows
-        result = replace(result, columns=dict(held), rows=rows)
+        result = result.but(columns=dict(held), rows=rows)
     columns = _columns(run, result)
     failed = {row: why for column in columns.values() for row, why in column.failed.items()}
     own = [row for row, why in failed.items() if not why.is_inherited]
@@ -141,7 +138,7 @@ def _run_query(run: BuilderRun, query: CheckedQuery) -> Made:
             what = f'{counted(count, "row")} of "{table}"'
             run.warn(f"left out {what}, because a cell that decides on it is failed", NoteKind.LEFT_OUT)
     reads = {name: result.trace.columns[name] for name in columns}
-    trace = msgspec.structs.replace(result.trace, columns=reads)
+    trace = result.trace.but(columns=reads)
     numbers = put_rows(run.workspace.objects, result.rows) if result.rows.num_columns else None
     origins, facts = Origins.none(len(columns[builder.columns[0]])), {"trace": trace, "source_rows": numbers}
     return Made(columns, origins, run.edges(run.step.uses), facts=facts)
@@ -175,7 +172,7 @@ def _with_undecided_rows(query: CheckedQuery, result: QueryResult) -> tuple[Quer
         and all([read.columns for read in reads[name]] == [[name]] for name in copied)
     )
     if not is_filter:
-        return replace(result, left_out={}), "at least"
+        return result.but(left_out={}), "at least"
     deciding = (source.finished(name) for read in result.trace.conditions for name in read.columns)
     undecided = sorted({row for column in deciding for row, why in column.failed.items() if why.is_pending})
     key = [result.columns[name].whole() for name in source.primary_key]
@@ -186,4 +183,4 @@ def _with_undecided_rows(query: CheckedQuery, result: QueryResult) -> tuple[Quer
     expanded = unexpanded({name: each.whole_unless_large() for name, each in copies.items()})
     if len(copied) < len(result.columns):
         expanded = sampled(expanded, query.samples or 1)
-    return replace(result, columns=expanded.columns, rows=pa.table({}), left_out={}), "at most"
+    return result.but(columns=expanded.columns, rows=pa.table({}), left_out={}), "at most"

@@ -4,7 +4,6 @@ import threading
 from bisect import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -18,6 +17,7 @@ from tablevault.store.calls import Keys, Results, read_groups
 from tablevault.store.origins import Origins
 from tablevault.store.records import Edge, RecordedRead, SegmentInfo
 from tablevault.values.column import Rows, positions
+from tablevault.values.records import Record
 
 _COLUMNS = ["key", "reads", "wrote", "objects"]
 _READ_TOGETHER = 128
@@ -26,8 +26,7 @@ _SCANS = 3
 """After so many searches for one key, an index of all is quicker."""
 
 
-@dataclass(frozen=True)
-class Segment:
+class Segment(Record, frozen=True):
     """Recorded calls that may be reused."""
 
     info: SegmentInfo

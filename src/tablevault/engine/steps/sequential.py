@@ -65,7 +65,7 @@ class _Sequence:
         if run.mode.dry:
             run.progress.demands[run.builder.name] = sorter.estimate(None)
         columns = {
-            name: replace(dtype.column(grown.cells), failed=grown.failed)
+            name: dtype.column(grown.cells).but(failed=grown.failed)
             for (name, grown), dtype in zip(self._own.growing.items(), dispatcher.shape.dtypes, strict=True)
         }
         return sorter.made(columns, self._origins, None if run.mode.dry else dispatcher)

@@ -1,7 +1,6 @@
 """Turn the result of a call for all rows into columns."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -111,8 +110,7 @@ def _from_rows(rows: Any, columns: Sequence[str]) -> dict[str, Column]:
             values.append([None] * len(columns))
             failed[number] = Failure(str(error))
     return {
-        name: replace(Column.of([row[at] for row in values]), failed=failed)
-        for at, name in enumerate(columns)
+        name: Column.of([row[at] for row in values]).but(failed=failed) for at, name in enumerate(columns)
     }
 
 
@@ -126,7 +124,7 @@ def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dic
         if declared == "object" or (dtype.is_artifact and column.encoding == "artifact"):
             continue
         if column.encoding == "plain" and dtype.arrow == column.array.type:
-            typed[name] = replace(column, pandas=dtype.column([]).pandas)
+            typed[name] = column.but(pandas=dtype.column([]).pandas)
             continue
         values, failed = column.values(), dict(column.failed)
         for row, value in enumerate(values):
@@ -134,7 +132,7 @@ def with_dtypes(columns: Mapping[str, Column], dtypes: Mapping[str, str]) -> dic
                 values[row] = dtype.fit(value)
             except UnstorableError as error:
                 values[row], failed[row] = None, Failure(f'{error}, declared for "{name}"')
-        typed[name] = replace(dtype.column(values), failed=failed)
+        typed[name] = dtype.column(values).but(failed=failed)
     return typed
 
 

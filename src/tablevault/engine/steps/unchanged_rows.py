@@ -6,7 +6,6 @@ came from. Where that is the same again, the rows have the same calls, and need 
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -20,12 +19,12 @@ from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.origins import Origins, kept_origins
 from tablevault.store.parquet import put_table, read_table
 from tablevault.values import hashing
+from tablevault.values.records import Record
 
 BLOCK_ROWS = 4096
 
 
-@dataclass(frozen=True)
-class UnchangedRows:
+class UnchangedRows(Record, frozen=True):
     mask: NDArray[np.bool_]
     """Each has the position, the call and the cells that it had. None is failed or marked."""
     origins: Origins

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -45,17 +44,17 @@ from tablevault.values import tagged
 from tablevault.values.column import Column, positions
 from tablevault.values.convert import is_table
 from tablevault.values.plain import IMMUTABLE, NOT_MADE, Artifact, UnstorableError, plain
+from tablevault.values.records import Record
 from tablevault.values.slices import Unread, has_type_of
 from tablevault.values.text import shorten
 
 
-@dataclass(frozen=True)
-class _Answer:
+class _Answer(Record, frozen=True):
     result: WholeResult
     origin: tuple[str, int] | None
     calls: ReusableCalls | Dispatcher
     """Where the call was found, or what made it."""
-    counts: Tally = field(default_factory=Tally)
+    counts: Tally = Tally()
 
 
 def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
@@ -87,7 +86,7 @@ def run_whole(run: BuilderRun, resolver: Resolver) -> Made:
         return _made(run, answer, run.edges(arguments.uses, answer.calls.edges.values()))
     run.control.raise_if_halted()
     count, failure = run.info.rows, problem or dispatcher.faults.get(0, NOT_MADE)
-    blank = replace(Column.of([None] * count), failed=dict.fromkeys(range(count), failure))
+    blank = Column.of([None] * count).but(failed=dict.fromkeys(range(count), failure))
     edges = run.edges(arguments.uses, dispatcher.edges.values())
     return Made(dict.fromkeys(builder.columns, blank), _all_from(dispatcher.origin(0), count), edges)
 
@@ -280,7 +279,7 @@ def _with_artifacts(dispatcher: Dispatcher, name: str, column: Column, folder: s
             raise ArtifactError(f'column "{name}", row {row}: {error}') from None
     if not declared and not any(type(value) is Artifact for value in values):
         return column
-    return replace(Column.of_artifacts(values) if declared else Column.of(values), failed=column.failed)
+    return (Column.of_artifacts(values) if declared else Column.of(values)).but(failed=column.failed)
 
 
 def _streamed(run: BuilderRun, dispatcher: Dispatcher, rows: Any, folder: str) -> Iterator[Any]:

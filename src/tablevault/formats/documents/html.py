@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections import Counter
-from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from xml.etree.ElementTree import Element, SubElement
 
@@ -14,6 +13,7 @@ from tablevault.formats.decoding import check_encoding, decode_document, encodin
 from tablevault.formats.documents.equations import mathml_equation
 from tablevault.formats.documents.layout import MAX_SPAN, Style, marked, numeral, repeated, written_out
 from tablevault.formats.packages import MAX_DEPTH, beside, opened, whole_number
+from tablevault.values.records import Mutable
 
 _HEAD_BYTES = 16_384
 _COMMENT = re.compile(rb"<!--.*?(?:-->|\Z)", re.DOTALL)
@@ -103,8 +103,7 @@ def html_text(markup: str) -> str:
     return corner + text if has_columns else text
 
 
-@dataclass
-class _Span:
+class _Span(Mutable):
     """A cell that reaches into the rows below."""
 
     last_row: int
@@ -112,20 +111,18 @@ class _Span:
     text: str | None = None
 
 
-@dataclass
-class _Table:
+class _Table(Mutable):
     row: int = 0
     column: int = 0
     owed: int = 0
     """Further columns that the last cell covers. They matter only if another cell follows."""
-    spans: dict[int, _Span] = field(default_factory=dict)
+    spans: dict[int, _Span] = {}
     open_span: _Span | None = None
     row_start: int | None = None
     """The first part of the current row's text; None once the row is seen to hold a table."""
 
 
-@dataclass
-class _HtmlList:
+class _HtmlList(Mutable):
     numerals: str | None
     next: int
     step: int

@@ -3,12 +3,14 @@
 import codecs
 import re
 from bisect import bisect_right
-from dataclasses import dataclass, field, replace
 from xml.etree.ElementTree import Element, SubElement
+
+import msgspec
 
 from tablevault.errors import ArgumentError
 from tablevault.formats.documents.equations import office_equation
 from tablevault.formats.documents.layout import Grid, Notes, Style, marked, symbol, written_out
+from tablevault.values.records import Mutable
 
 _TOKEN = re.compile(
     rb"\\(?P<word>[A-Za-z]{1,32})(?P<number>-?[0-9]{1,10})? ?"
@@ -54,23 +56,21 @@ _EQUATION_SETTINGS = frozenset({"type", "chr", "begChr", "endChr", "sepChr", "po
 _SAME_EDGE = 20  # a point, in RTF's unit
 
 
-@dataclass
-class _RtfCell:
+class _RtfCell(Mutable):
     right_edge: int = 0
     continues: bool = False
 
 
-@dataclass
-class _Flow:
+class _Flow(Mutable):
     """The body, a footnote, or a list item's number."""
 
-    blocks: list[str] = field(default_factory=list)
-    parts: list[str] = field(default_factory=list)
+    blocks: list[str] = []
+    parts: list[str] = []
     in_table: bool = False
-    texts: list[str] = field(default_factory=list)
-    cells: list[_RtfCell] = field(default_factory=lambda: [_RtfCell()])
+    texts: list[str] = []
+    cells: list[_RtfCell] = msgspec.field(default_factory=lambda: [_RtfCell()])
     """The row's cells, and one more, which is being defined."""
-    rows: list[tuple[list[str], list[_RtfCell]]] = field(default_factory=list)
+    rows: list[tuple[list[str], list[_RtfCell]]] = []
 
     def take(self) -> str:
         text, self.parts = "".join(self.parts), []
@@ -123,8 +123,7 @@ class _Flow:
         self.rows = []
 
 
-@dataclass
-class _Group:
+class _Group(Mutable):
     flow: _Flow
     role: str = ""
     """The word that gave this group a flow or an equation of its own."""
@@ -172,7 +171,7 @@ class _Parser:
             self._to_skip = 0
             if token["brace"] == b"{":
                 self._outer.append(self._group)
-                self._group = replace(self._group, role="")
+                self._group = self._group.but(role="")
             elif token["brace"]:
                 self._end_group()
                 if not self._outer:

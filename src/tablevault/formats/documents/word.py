@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -10,6 +9,7 @@ from tablevault.formats.documents import layout
 from tablevault.formats.documents.equations import office_equation
 from tablevault.formats.documents.layout import Grid, Notes, Style, marked, numeral, symbol, written_out
 from tablevault.formats.packages import MAX_DEPTH, Package, attribute, opened, setting, whole_number
+from tablevault.values.records import Mutable
 
 _NUMERALS = {"lowerLetter": "a", "upperLetter": "A", "lowerRoman": "i", "upperRoman": "I"}
 _POSITIONS = {"superscript": Style.RAISED, "subscript": Style.LOWERED}
@@ -72,8 +72,7 @@ def _is_on(switch: Element | None) -> bool:
     return switch is not None and attribute(switch, "val") not in ("0", "false", "off")
 
 
-@dataclass
-class _WordList:
+class _WordList(Mutable):
     levels: dict[int, Element]
     counts: dict[int, int]
     """Each level's last number. Lists with one definition share it, and so go on from each other."""
@@ -159,13 +158,12 @@ def _refuse_doctype(*_: object) -> None:
     )
 
 
-@dataclass
-class _WordBlock:
+class _WordBlock(Mutable):
     """The body, or an open paragraph, cell, row or table."""
 
     tag: str
     grid: Grid
-    parts: list[str] = field(default_factory=list)
+    parts: list[str] = []
     label: str = ""
     cell_properties: Element | None = None
 

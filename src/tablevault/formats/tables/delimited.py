@@ -6,7 +6,6 @@ The apostrophes that `export` adds, so that a spreadsheet does not run a file's 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import islice
 
 import pyarrow as pa
@@ -25,6 +24,7 @@ from tablevault.formats.tables.header import (
 from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 from tablevault.values.wording import counted
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -36,8 +36,7 @@ _BLOCK_BYTES = 1 << 24
 _LARGEST_BLOCK_BYTES = (1 << 31) - 2
 
 
-@dataclass(frozen=True)
-class Dialect:
+class Dialect(Record, frozen=True):
     delimiter: str
     padded: bool = False  # spaces around unquoted cells are layout
     quotes_everything: bool = False  # so `""` is the only way to write null

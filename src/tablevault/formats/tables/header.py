@@ -4,10 +4,10 @@ import datetime
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tablevault.errors import ArgumentError, warn
+from tablevault.values.records import Record
 
 SAMPLE_ROWS = 50
 _SHOWN_CHARACTERS = 40
@@ -18,8 +18,7 @@ _YEAR = re.compile(r"(19|20)[0-9][0-9]")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
+class Row(Record, frozen=True):
     """A row that is not empty."""
 
     number: int  # its first line in a text file, its row in a sheet

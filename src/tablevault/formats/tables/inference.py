@@ -7,7 +7,6 @@ guess something, the column stays text.
 import datetime
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeAlias
 
@@ -18,6 +17,7 @@ from tablevault.formats.limits import MAX_INTEGER_DIGITS
 from tablevault.formats.tables.header import quoted
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 
 Column: TypeAlias = "pa.Array | pa.ChunkedArray | list[Any]"
 
@@ -226,8 +226,7 @@ class _Ambiguous(Exception):
     """Its arguments are why a column that looks typed stays text, and any option that would resolve that."""
 
 
-@dataclass(frozen=True)
-class _Conventions:
+class _Conventions(Record, frozen=True):
     options: ReadOptions
     inferred_decimal: str | None  # from the file's unambiguous columns
     comma_separated: bool

@@ -10,7 +10,6 @@ import zipfile
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from itertools import count, islice, product
@@ -32,6 +31,7 @@ from tablevault.formats import limits
 from tablevault.formats.packages import DAMAGE, OLE_SIGNATURE, ZIP_SIGNATURE, Package, attribute, whole_number
 from tablevault.formats.tables.header import cell_text, is_blank, quoted
 from tablevault.formats.tables.options import ReadOptions
+from tablevault.values.records import Mutable
 
 Merge = tuple[tuple[int, int], tuple[int, int]]
 """The first and the last cell, each as a row and a column from 0."""
@@ -71,19 +71,18 @@ class MergedCell(NamedTuple):
     positions: list[int]
 
 
-@dataclass
-class Sheet:
+class Sheet(Mutable, dict=True):
     title: str
-    rows: dict[int, list[Any]] = field(default_factory=dict)
+    rows: dict[int, list[Any]] = {}
     """The rows that are not empty, by their number from 0."""
-    columns: list[int] = field(default_factory=list)
+    columns: list[int] = []
     """The number, from 0, of the column at each position in a row."""
-    merges: list[Merge] = field(default_factory=list)
-    errors: dict[tuple[int, int], str] = field(default_factory=dict)
+    merges: list[Merge] = []
+    errors: dict[tuple[int, int], str] = {}
     """Each error, such as #DIV/0!, by its row and column from 0."""
-    unsaved: list[tuple[int, int]] = field(default_factory=list)
+    unsaved: list[tuple[int, int]] = []
     """The row and column, from 0, of each formula that has no saved result."""
-    old_rows: list[int] = field(default_factory=list)
+    old_rows: list[int] = []
     """If gaps were closed up: where each row that the parser gives was, from 0."""
 
     @cached_property
@@ -127,7 +126,7 @@ class Sheet:
         rows = {number: row + [""] * len(added) for number, row in self.rows.items()}
         for row, column in cells:
             rows.setdefault(row, [""] * len(places))[places[column]] = why
-        return replace(self, rows=dict(sorted(rows.items())), columns=list(places))
+        return self.but(rows=dict(sorted(rows.items())), columns=list(places))
 
     def warn_of_formulas(self, name: str, *, has_errors: bool) -> None:
         source = f"{name}, sheet {quoted(self.title)}"
@@ -243,7 +242,7 @@ class _Workbook:
                 parser = CalamineWorkbook.from_filelike(io.BytesIO(data))
         loaded = parser.get_sheet_by_name(title, load_merged_cells=self._uses_parser_merges)
         if loaded.start is None or loaded.end is None:
-            return replace(sheet, merges=[]).marked(sheet.unsaved, NoValue.UNSAVED)
+            return sheet.but(merges=[]).marked(sheet.unsaved, NoValue.UNSAVED)
         height, width = (last + 1 for last in loaded.end)
         self._check_cells(height, width)
         numbers, sheet.columns = sheet.old_rows or range(height), list(old_columns or range(width))[:width]

@@ -5,7 +5,6 @@ the call, the file or the classifier that gave its value.
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -39,13 +38,13 @@ from tablevault.values import tagged
 from tablevault.values.column import Rows
 from tablevault.values.keys import find_rows
 from tablevault.values.lazy import pc
+from tablevault.values.records import Record
 
 _IN_DETAIL = ("prompt", "request", "reply", "requested_model", "traceback")
 _COLUMNS = [name for name in SCHEMA.names if name not in ("value", "objects")]
 
 
-@dataclass(frozen=True)
-class MadeBy:
+class MadeBy(Record, frozen=True):
     """With no builder, an author wrote the cell."""
 
     instance: Instance
@@ -140,8 +139,7 @@ def source_file(cache: InstanceCache, cell: MadeBy, origin: Watched | Delivery) 
     return File(path=path, checksum=origin.checksum or None, query=origin.query)
 
 
-@dataclass(frozen=True)
-class Attempts:
+class Attempts(Record, frozen=True):
     """A call's record, after those of the failed tries that led to it."""
 
     segment: SegmentInfo

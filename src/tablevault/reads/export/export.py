@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +31,12 @@ from tablevault.store.store import Store
 from tablevault.values.column import Column, Frame
 from tablevault.values.file_names import escaped
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Record
 from tablevault.values.text import printable
 from tablevault.values.wording import counted
 
 
-@dataclass(frozen=True, kw_only=True)
-class ExportRequest:
+class ExportRequest(Record, frozen=True, kw_only=True):
     """The arguments of `TableVault.export`."""
 
     table: str
@@ -144,7 +143,7 @@ def _write_data(
             if cells.encoding == "artifact":
                 paths = [each and relative(name, each.name) for each in cells.values()]
                 columns[name] = Column(pa.chunked_array([paths], pa.large_string()))
-        return replace(frame, columns=columns)
+        return frame.but(columns=columns)
 
     cells = ExportedCells(selection.stored, selection.chosen, with_paths)
     destination.write_data(cells, path, instance.table.name)

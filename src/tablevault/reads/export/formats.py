@@ -8,7 +8,6 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
@@ -26,6 +25,7 @@ from tablevault.values.convert import to_arrow
 from tablevault.values.equality import Mask
 from tablevault.values.lazy import pq
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Record
 from tablevault.values.text import printable
 
 _GROUP_BYTES = 24 << 20
@@ -41,8 +41,7 @@ _EXCEL_FIRST_DAY = dt.date(1900, 3, 1)
 _OTHER_FORMATS = "export it as Parquet, CSV or JSONL"
 
 
-@dataclass(frozen=True)
-class ExportedCells:
+class ExportedCells(Record, frozen=True):
     """What goes into a data file."""
 
     whole: Mapping[str, AnyColumn]

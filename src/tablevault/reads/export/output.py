@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from tablevault.store.places import bucket
 from tablevault.store.places.bucket import BucketPlace, Url
 from tablevault.store.places.place import Listed, for_each
 from tablevault.values.convert import to_frame
+from tablevault.values.records import Record
 from tablevault.values.wording import visible
 
 DATA_FORMATS = ("parquet", "csv", "jsonl", "excel")
@@ -45,8 +45,7 @@ _SUFFIXES = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Places:
+class Places(Record, frozen=True, kw_only=True):
     """All that an export may write or replace. They share one folder."""
 
     data: Path

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
 from functools import cached_property
 
 import duckdb
@@ -18,14 +17,14 @@ from tablevault.store.names import as_names
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, BuilderInfo, Edge
 from tablevault.store.store import Store
 from tablevault.values.equality import Mask
+from tablevault.values.records import Record
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 
 RunSql = Callable[[str], pd.DataFrame]
 
 
-@dataclass(frozen=True)
-class ExportedRows:
+class ExportedRows(Record, frozen=True, dict=True):
     instance: Instance
     columns: list[str]
     chosen: Mask
@@ -78,7 +77,7 @@ class ExportedRows:
             made = {name for builder in self.builders for name in builder.columns}
             schema = tuple(each for each in info.schema if each.name in made or each.name in self.columns)
             part = info.but(schema=schema, builders=tuple(self.builders), lineage=self.lineage)
-            instance = replace(instance, info=part)
+            instance = instance.but(info=part)
         above = (f'it is made from "{name}", which is stale' for name in inspector.stale_above(instance))
         return [*inspector.inspect(instance).reasons, *above]
 

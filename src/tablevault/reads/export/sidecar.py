@@ -3,7 +3,6 @@ corrections and cost, and the card that makes a folder a Hugging Face dataset.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -56,7 +55,7 @@ def provenance(store: Store, selection: ExportedRows, stale: list[str]) -> Prove
     )
     if info.edited and not (selection.has_all_columns and selection.count == instance.info.rows):
         info = info.but(description="")  # it is the reason for an edit, maybe of a cell that is left out
-    exported = replace(instance, info=info)
+    exported = instance.but(info=info)
     used = {
         builder.name: calls_credited(store, instance, builder, selection.chosen) for builder in info.builders
     }

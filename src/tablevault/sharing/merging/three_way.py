@@ -4,7 +4,6 @@ The sides first get the same columns, types and key, as the side that changed th
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -82,7 +81,7 @@ class MergeSide:
             return False
         if sum(len(each.failed) for each in cells) > len(column.failed):
             return False
-        typed = (replace(each, pandas=blank.pandas) for each in cells)
+        typed = (each.but(pandas=blank.pandas) for each in cells)
         self.columns[name] = put_slices(self.copy.objects, name, [blank, *typed], is_key=name in self.key)
         self.is_reshaped = True
         return True

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,18 +20,18 @@ from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Item, RemoteState
 from tablevault.store.store import Store, Transaction
 from tablevault.store.workspace import Workspace
+from tablevault.values.records import Mutable
 
 Mask = NDArray[np.bool_]
 _UNPUSHED = 2**62
 
 
-@dataclass
-class JoinedCalls:
-    infos: dict[str, SegmentInfo] = field(default_factory=dict)
+class JoinedCalls(Mutable):
+    infos: dict[str, SegmentInfo] = {}
     """Those that are new here, have other content, or move in the order."""
-    files: dict[str, Path] = field(default_factory=dict)
-    stamps: dict[str, str] = field(default_factory=dict)
-    new: list[SegmentInfo] = field(default_factory=list)
+    files: dict[str, Path] = {}
+    stamps: dict[str, str] = {}
+    new: list[SegmentInfo] = []
     erases: bool = False
 
     def commit(self, transaction: Transaction, workspace: Workspace) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,12 +28,12 @@ from tablevault.store.shared import Item, Kind, RemoteState
 from tablevault.store.store import Store
 from tablevault.store.tombstones import Tombstone
 from tablevault.store.workspace import Workspace
+from tablevault.values.records import Mutable, Record
 
 R = TypeVar("R")
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(Record, frozen=True):
     """Which part of a source."""
 
     tables: Collection[str] | None = None
@@ -44,20 +43,19 @@ class Wanted:
     """A table that the source does not have is no mistake."""
 
 
-@dataclass
-class Parcel:
+class Parcel(Mutable):
     """The items that are news to this vault, with their records. Their files are in the workspace."""
 
     state: RemoteState
     has_order: bool
     """All vaults put their instances and corrections in the source's order."""
-    items: list[Item] = field(default_factory=list)
-    tables: dict[str, TableInfo] = field(default_factory=dict)
+    items: list[Item] = []
+    tables: dict[str, TableInfo] = {}
     """All of the source's, by their items' ids."""
-    instances: dict[str, SharedInstance] = field(default_factory=dict)
-    segments: dict[str, SegmentInfo] = field(default_factory=dict)
-    operations: dict[str, OperationInfo] = field(default_factory=dict)
-    tombstones: dict[str, Tombstone] = field(default_factory=dict)
+    instances: dict[str, SharedInstance] = {}
+    segments: dict[str, SegmentInfo] = {}
+    operations: dict[str, OperationInfo] = {}
+    tombstones: dict[str, Tombstone] = {}
 
     def of_kind(self, kind: Kind) -> list[Item]:
         return [item for item in self.items if item.kind == kind]

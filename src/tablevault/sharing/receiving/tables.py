@@ -1,7 +1,6 @@
 """Match a source's tables with this vault's, and decide what becomes of each."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -12,10 +11,10 @@ from tablevault.sharing.receiving.download import Parcel
 from tablevault.store import names, tables
 from tablevault.store.records import TableInfo
 from tablevault.store.store import Store
+from tablevault.values.records import Mutable
 
 
-@dataclass
-class Matched:
+class Matched(Mutable):
     before: TableInfo | None
     """None if this vault is to gain it."""
     after: TableInfo

@@ -5,13 +5,13 @@ import re
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from tablevault.errors import ArgumentError, FormatError, NotFoundError, TableVaultError
 from tablevault.store.places.place import Place, RemoteError, TransientError, in_parallel
+from tablevault.values.records import Record
 
 FORMAT = 1
 MOST_DROPPED = 10_000
@@ -44,12 +44,11 @@ class LogPosition(msgspec.Struct, frozen=True):
     hash: _Hex
 
 
-@dataclass(frozen=True)
-class LogEntry:
+class LogEntry(Record, frozen=True):
     position: LogPosition
     payload: dict[str, Any] | None
     """None in a sweep: an entry that only announces which files are to be deleted."""
-    packs: dict[str, int] = field(default_factory=dict)
+    packs: dict[str, int] = {}
     """The size of each pack that was uploaded for it, by key. They spare a reader the listing of all."""
 
 
@@ -70,8 +69,7 @@ class _Stored(_Marker, frozen=True):
     packs: dict[_Pack, _Number] = {}
 
 
-@dataclass(frozen=True)
-class Base:
+class Base(Record, frozen=True):
     """An entry to append to, as checked just now."""
 
     position: LogPosition
@@ -152,7 +150,7 @@ class Log:
         if self._create(_key(number), data) != data:
             raise BehindError(f"{self._place.name} has new entries; read them, then try again")
         position = _position(number, data)
-        return Base(position, position, frozenset(drop)) if drop else replace(base, position=position)
+        return Base(position, position, frozenset(drop)) if drop else base.but(position=position)
 
     def probe(self) -> None:
         """Refuse a store that lets one key be created twice: writers would overwrite each other's commits."""

@@ -9,7 +9,6 @@ import secrets
 import struct
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +17,7 @@ from tablevault.errors import ArgumentError, FormatError
 from tablevault.sharing.remote.log import Pack
 from tablevault.store import disk, system
 from tablevault.store.places.place import Meter, OnProgress, Place, in_parallel, size_of
+from tablevault.values.records import Record
 from tablevault.values.wording import counted
 
 LARGE, MOST_BYTES, MOST_OBJECTS = 1 << 20, 16 << 20, 4096
@@ -37,8 +37,7 @@ class Slot(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True, slots=True)
-class ObjectFile:
+class ObjectFile(Record, frozen=True):
     key: str
     size: int
     hash: str

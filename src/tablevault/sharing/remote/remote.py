@@ -9,7 +9,6 @@ is, and the push checks again.
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +28,13 @@ from tablevault.store.names import url_scheme
 from tablevault.store.places.bucket import BucketPlace, Url
 from tablevault.store.places.folder import UNFINISHED, FolderPlace
 from tablevault.store.places.place import OnProgress, Place, Traffic, for_each
+from tablevault.values.records import Record
 
 _OWN_NAMES = (*LOG_NAMES, "objects", UNFINISHED)
 _MOST_LISTINGS = 20
 
 
-@dataclass(frozen=True)
-class Swept:
+class Swept(Record, frozen=True):
     position: LogPosition
     """The last entry: the sweep's own, or the one given if there was nothing to remove."""
     deleted_files: int

@@ -1,7 +1,6 @@
 """A vault's contents as the items of a remote, and which of them a push sends."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +25,7 @@ from tablevault.store.records import (
 from tablevault.store.shared import Item, Kind, RemoteState
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
+from tablevault.values.records import Record
 
 TableIds = Collection[str] | None
 """None stands for all tables."""
@@ -35,8 +35,7 @@ LOCAL_KINDS = ("push", "pull", "gc", "rebuild_catalog")
 """Operations that concern only the vault that ran them."""
 
 
-@dataclass(frozen=True)
-class Offered:
+class Offered(Record, frozen=True, dict=True):
     kind: Kind
     id: str
     table: str
@@ -151,8 +150,7 @@ class Offer:
         return {checksum: path for checksum, path in found.items() if path.exists()}
 
 
-@dataclass(frozen=True)
-class News:
+class News(Record, frozen=True):
     sent: list[Offered]
     removed: list[Item]
     erases: bool

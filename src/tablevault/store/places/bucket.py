@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
@@ -28,6 +27,7 @@ from tablevault.store.places.place import (
 )
 from tablevault.store.watching import any_glob
 from tablevault.values.file_names import escaped
+from tablevault.values.records import Record
 
 _ONE_REQUEST, _PART, _MOST_PARTS, _PAGE = 20 << 20, 8 << 20, 10_000, 1_000
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]*")
@@ -42,8 +42,7 @@ _HEADER = re.compile(r"[ -~]*")
 _RIGHTS = {"read": "read and list", "delete": "delete from"}
 
 
-@dataclass(frozen=True)
-class _Cloud:
+class _Cloud(Record, frozen=True):
     store: str
     endpoint_option: str
     endpoints: tuple[str, ...]
@@ -67,8 +66,7 @@ _CLOUDS = {
 }
 
 
-@dataclass(frozen=True)
-class Url:
+class Url(Record, frozen=True):
     """A key, or a folder of keys, in a bucket. It is taken as written: `%20` is three characters."""
 
     scheme: str
@@ -101,7 +99,7 @@ class Url:
 
     @property
     def parent(self) -> "Url":
-        return replace(self, key=self.key.rpartition("/")[0])
+        return self.but(key=self.key.rpartition("/")[0])
 
     def __str__(self) -> str:
         return f"{self.scheme}://{self.bucket}/{self.key}".removesuffix("/")
@@ -271,7 +269,7 @@ def local_copy(url: str | os.PathLike[str], *, patterns: Sequence[str] = ()) -> 
     filters = [any_glob(patterns)] if patterns else []
     if "*" in given.key:
         top, _, _ = given.key.partition("*")[0].rpartition("/")
-        address = replace(given, key=top)
+        address = given.but(key=top)
         filters.append(any_glob([f"./{given.key.removeprefix(top).lstrip('/')}"]))
     place = BucketPlace(address.parent)
     may_be_file = given.key and given == address and not os.fspath(url).endswith("/")

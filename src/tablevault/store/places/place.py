@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
 from tablevault.errors import ArgumentError, FormatError, StorageError
+from tablevault.values.records import Record
 from tablevault.values.wording import one_line
 
 BLOCK = 1 << 20
@@ -44,8 +44,7 @@ class TransientError(RemoteError):
     """A request failed in a way that may pass. It may have taken effect all the same."""
 
 
-@dataclass(frozen=True)
-class Traffic:
+class Traffic(Record, frozen=True):
     """The bytes are those of files. Headers and listings are not counted."""
 
     requests: int = 0
@@ -53,8 +52,7 @@ class Traffic:
     received: int = 0
 
 
-@dataclass(frozen=True, slots=True)
-class Listed:
+class Listed(Record, frozen=True):
     key: str
     size: int
 

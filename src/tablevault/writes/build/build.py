@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tablevault.builders.builder import INDEX_PREFIX
@@ -20,6 +19,7 @@ from tablevault.store.instances import Instance
 from tablevault.store.lookup import previous_instance, version_meant
 from tablevault.store.records import DraftInfo
 from tablevault.values import hashing
+from tablevault.values.records import Mutable
 from tablevault.values.text import shorten
 from tablevault.writes.build.index_builder import Find, RowOptions, index_fields
 from tablevault.writes.build.recipes import Recipe, call
@@ -100,7 +100,7 @@ class Building(Writes):
         written.add_columns(columns or {})
         self._actor.resources.update(written.resources)
         request = Request(table_name, version, options, "build", written.builders, written.modules)
-        request = replace(request, description=description, new_table_id=written.table_id)
+        request = request.but(description=description, new_table_id=written.table_id)
         if execute:
             return execution.start(self._actor, request, process_id, background=background)
         logged = {"table": table_name, "description": description, "checks": options.checks}
@@ -115,14 +115,13 @@ class Building(Writes):
         return operation.id
 
 
-@dataclass
-class Written:
+class Written(Mutable):
     table_id: str
     version: str
     previous: Instance | None
-    builders: dict[str, str] = field(default_factory=dict)
-    modules: dict[str, str] = field(default_factory=dict)
-    resources: dict[ResourceKey, Any] = field(default_factory=dict)
+    builders: dict[str, str] = {}
+    modules: dict[str, str] = {}
+    resources: dict[ResourceKey, Any] = {}
 
     def add_rows(self, rows: RowOptions, columns: Columns | None, find: Find, *, alone: bool) -> None:
         fields = index_fields(rows, find, all_columns=columns is None, alone=alone)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import fields
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, NoReturn
@@ -29,6 +29,7 @@ from tablevault.store.lookup import (
 from tablevault.store.names import refuse_url
 from tablevault.store.store import Store
 from tablevault.store.tables import BUILDER_SUFFIXES
+from tablevault.values.records import Mutable, Record
 from tablevault.writes import drafts
 from tablevault.writes.build.build import Written, names_a_cell
 from tablevault.writes.build.index_builder import (
@@ -48,8 +49,7 @@ from tablevault.writes.running.jobs import Request
 OPTIONS = tuple(each.name for each in fields(RowOptions))
 
 
-@dataclass(frozen=True)
-class ShortFile:
+class ShortFile(Record, frozen=True):
     file: BuilderFile
     options: dict[str, Any]
     """Those of `RowOptions` that it gives."""
@@ -105,12 +105,11 @@ _OURS = re.compile(r"builder_type|changed_columns|^rows\s*:", re.M)
 """Other YAML may lie in the folder too, and need not even parse."""
 
 
-@dataclass
-class TableFiles:
+class TableFiles(Mutable):
     name: str
-    texts: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, str] = {}
     """Its ordinary builder files."""
-    short: list[ShortFile] = field(default_factory=list)
+    short: list[ShortFile] = []
 
     def builders(self, store: Store, version: str, find: Find) -> dict[str, str]:
         """A short file's index builder depends on its source's key, so it is written when that is known."""
@@ -191,8 +190,7 @@ def _read_top(root: Path, store: Store, in_folders: set[str]) -> Iterator[TableF
                     warn(f'no table "{file.name}" is made. {error}')
 
 
-@dataclass(frozen=True)
-class Workflow:
+class Workflow(Record, frozen=True):
     root: str
     modules: dict[str, str]
     tables: dict[str, TableFiles]
@@ -253,7 +251,7 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[s
             )
             if series.options.force_execute or not is_same:
                 request = Request(name, own, series.options_for(instance).but(checks=checks), "run", builders)
-                yield replace(request, working_directory=workflow.root, new_table_id=names.new_table_id())
+                yield request.but(working_directory=workflow.root, new_table_id=names.new_table_id())
                 inspector = Inspector(store, may_write=True)
 
     return series.carry_out("run", requests)

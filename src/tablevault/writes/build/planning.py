@@ -2,7 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def plan(
         if workflow:
             for each, files in workflow.tables.items():
                 request = Request(each, version_meant(store, each, version), modules=workflow.modules)
-                planner.add(replace(request, working_directory=workflow.root), files)
+                planner.add(request.but(working_directory=workflow.root), files)
         elif name is None or upstream:
             _add_stale(planner, store, name, version)
         else:
@@ -71,8 +71,7 @@ def _add_stale(planner: "Planner", store: Store, name: str | None, version: str 
         warn(f"{text} The plan is for the other tables.")
 
 
-@dataclass(frozen=True)
-class _StagedInstance(Instance):
+class _StagedInstance(Instance, frozen=True):
     """A planned instance, which lies in the plan's temporary folder."""
 
     place: Path = Path()
@@ -136,7 +135,7 @@ class Planner:
         try:
             if files:
                 builders = files.builders(store, version, partial(self._find, version))
-                request = replace(request, builders=builders)
+                request = request.but(builders=builders)
             run = self.dry_run(request, table)
         except (NotKnownYet, TableVaultError) as error:
             # With rows missing upstream, a column that they would bring may be missing too.

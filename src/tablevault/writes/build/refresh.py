@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tablevault.builders.folders import read_builders
@@ -24,6 +23,7 @@ from tablevault.store.lookup import current_instance, find_instance, find_table,
 from tablevault.store.records import Status, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.unfinished import Options
+from tablevault.values.records import Record
 from tablevault.writes.build.index_builder import tables_read
 from tablevault.writes.protocol import begin, rolled_back_on_error
 from tablevault.writes.running import execution
@@ -70,8 +70,7 @@ class LostSources:
             raise type(self._first)(f"{self.text()} {rest}") from self._first
 
 
-@dataclass(frozen=True)
-class ExecutionSeries:
+class ExecutionSeries(Record, frozen=True):
     """Executions one after another, under one `max_cost`."""
 
     actor: Actor
@@ -115,7 +114,7 @@ class ExecutionSeries:
         added, rejections = dict[str, str](), list[str]()
         for request in requests:
             before, operation_id = store.catalog.last_sequence(), names.new_id("op")
-            capped = replace(request, options=request.options.but(max_cost=left))
+            capped = request.but(options=request.options.but(max_cost=left))
             try:
                 execution.start(actor, capped, operation_id)
             except CheckError as error:  # its readers go on with its last good instance
@@ -165,7 +164,7 @@ def refresh(series: ExecutionSeries, name: str | None, version: str | None) -> l
         inspector = Inspector(store, may_write=True)
         for instance, request in candidates:
             if instance is None or series.options.force_execute or _is_stale(inspector, instance):
-                yield replace(request, options=series.options_for(instance))
+                yield request.but(options=series.options_for(instance))
                 inspector = Inspector(store, may_write=True)  # an execution may have saved modules
 
     return series.carry_out("refresh", requests, passes_lost_sources=name is None)

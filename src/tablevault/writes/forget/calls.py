@@ -3,8 +3,8 @@
 import datetime as dt
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from tablevault.store.records import BuilderInfo, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.values.lazy import pc
 from tablevault.values.plain import FailureKind
+from tablevault.values.records import Mutable, Record
 from tablevault.writes.forget.losses import Loss, Losses
 from tablevault.writes.forget.quotes import Quotes
 
@@ -22,8 +23,7 @@ Mask = NDArray[np.bool_]
 _WHOLE = ("dataframe", "generator")
 
 
-@dataclass(frozen=True)
-class SegmentLoss:
+class SegmentLoss(Record, frozen=True):
     info: SegmentInfo
     erased: Mask
     """These lose all their content."""
@@ -33,16 +33,14 @@ class SegmentLoss:
     """By column: what goes of calls that other rows still use."""
 
 
-@dataclass
-class CallLosses:
-    segments: list[SegmentLoss] = field(default_factory=list)
-    writes: dict[str, list[tuple[int, int, bool]]] = field(default_factory=lambda: defaultdict(list))
+class CallLosses(Mutable):
+    segments: list[SegmentLoss] = []
+    writes: dict[str, list[tuple[int, int, bool]]] = msgspec.field(default_factory=lambda: defaultdict(list))
     """By operation: the start and end of each call that wrote, and whether it held a lost row."""
-    errors: set[str] = field(default_factory=set)
+    errors: set[str] = set()
 
 
-@dataclass
-class _Uses:
+class _Uses(Mutable):
     """Of one segment's calls."""
 
     kept: Mask

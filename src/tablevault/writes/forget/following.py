@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +11,7 @@ from tablevault.store.records import CORRECTIONS_FIELD, SELF, Correction, Edge, 
 from tablevault.store.tombstones import HashedKeys, key_part, keys_at
 from tablevault.values.column import Rows, positions
 from tablevault.values.keys import find_rows
+from tablevault.values.records import Record
 from tablevault.writes.forget.builders import (
     erase_computed,
     follow_builder,
@@ -23,17 +23,16 @@ from tablevault.writes.forget.losses import Loss, Losses, digests, quotes_rows, 
 from tablevault.writes.forget.rerunning import successors
 
 
-@dataclass(frozen=True)
-class Start:
+class Start(Record, frozen=True):
     """Where the losses begin."""
 
     rows: Mapping[str, Rows]
     """By the id of each instance of the tables that they were forgotten in."""
     keys: Sequence[tuple[str, HashedKeys]]
     """Each key that the rows have had, with the id of such a table."""
-    corrections: Mapping[str, Correction] = field(default_factory=dict)
+    corrections: Mapping[str, Correction] = {}
     """The corrections that go, by id. So does each cell that has the value of one."""
-    written: Mapping[str, bool] = field(default_factory=dict)
+    written: Mapping[str, bool] = {}
     """The instances that a lost row's call wrote, and whether no other row's call can have."""
     is_quoted: Callable[[str], bool] = lambda text: False
 

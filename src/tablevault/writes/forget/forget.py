@@ -91,7 +91,7 @@ def finish_forgetting(
     layout, notes = actor.store.layout, []
     for tombstones, scope in _outstanding(layout):
         if scope.only is not None and not scope.is_check:
-            scope = replace(scope, borrowed=borrow(scope.only))
+            scope = scope.but(borrowed=borrow(scope.only))
         for name, loss in apply_tombstones(actor, tombstones, scope).tables.items():
             notes.append(f'erased from "{name}", as it held forgotten rows: {loss}')
     if (left := unsettled(layout)).arrived:

@@ -3,9 +3,9 @@
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import pairwise
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -18,6 +18,7 @@ from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, key_hash, keys_at
 from tablevault.values import tagged
 from tablevault.values.column import Rows, positions
+from tablevault.values.records import Mutable, Record
 
 _QUOTING = {
     "_calls": {"key", "result", "error", "prompt", "request", "reply", "detail", "reads"},
@@ -38,8 +39,7 @@ def digests(instance: Instance, names: Sequence[str] | None = None) -> tuple[str
     return tuple(instance.column_info(name).digest for name in names or instance.info.primary_key)
 
 
-@dataclass(frozen=True)
-class ForgetScope:
+class ForgetScope(Record, frozen=True):
     """Where tombstones are applied. By default, to all that the vault holds."""
 
     only: Collection[str] | None = None
@@ -53,20 +53,19 @@ class ForgetScope:
         return self.only is None or name in self.only or any(name == e.info.id for e in self.borrowed)
 
 
-@dataclass
-class Loss:
+class Loss(Mutable):
     """Of one instance. Rows are its positions before any is dropped, in order."""
 
-    dropped: Rows = field(default_factory=lambda: positions(0))
-    erased: dict[str, Rows] = field(default_factory=dict)
+    dropped: Rows = msgspec.field(default_factory=lambda: positions(0))
+    erased: dict[str, Rows] = {}
     """By column: the cells that become failed. Some may be in dropped rows."""
-    predicted: dict[str, Rows] = field(default_factory=dict)
+    predicted: dict[str, Rows] = {}
     """By column: cells that become failed since their cascade learnt from a lost row. They quote none."""
-    spared: dict[str, Rows] = field(default_factory=dict)
+    spared: dict[str, Rows] = {}
     """By column: cells that lose their calls, and keep the verdict that stands in them."""
     source_rows: pa.Table | None = None
     """For a query whose sources have shifted: its rows' sources, as running it again gave them."""
-    by_column: set[str] = field(default_factory=set)
+    by_column: set[str] = set()
     """The builders that may have read the rows for any of their cells."""
     unsettled: bool = False
 

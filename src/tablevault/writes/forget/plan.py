@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -16,6 +15,7 @@ from tablevault.store.records import QUERY_FIELD, Correction, InstanceInfo, Oper
 from tablevault.store.store import Store
 from tablevault.store.tombstones import HashedKeys, Tombstone, covered_tables, forgotten_keys
 from tablevault.values.column import Rows
+from tablevault.values.records import Record
 from tablevault.writes.forget.calls import SegmentLoss, find_calls, written_instances
 from tablevault.writes.forget.corrections import lost_corrections, moved_cell
 from tablevault.writes.forget.following import Start, follow
@@ -24,8 +24,7 @@ from tablevault.writes.forget.losses import ForgetScope, Losses, quotes_rows, un
 from tablevault.writes.forget.quotes import Quotes, find_quotes
 
 
-@dataclass(frozen=True)
-class ForgetPlan:
+class ForgetPlan(Record, frozen=True):
     losses: Losses
     quotes: Quotes
     segments: list[SegmentLoss]
@@ -121,11 +120,11 @@ def make_plan(
             is_same = written == start.written and lost.keys() == start.corrections.keys()
             if is_same and not (is_unsure or is_read):
                 break
-            start = replace(start, corrections=lost, written=written, is_quoted=quotes.has_text)
+            start = start.but(corrections=lost, written=written, is_quoted=quotes.has_text)
         made = {each.operation for each in lost.values()}
         made -= {each.operation for each in corrections if each.id not in lost}
         quotes, segments = quotes.with_messages(calls.errors), _with_ingests(losses, quotes, calls.segments)
-        return replace(plan, quotes=quotes, segments=segments, operations=operations | made)
+        return plan.but(quotes=quotes, segments=segments, operations=operations | made)
 
     plan = walk(None)
     return walk({each.id for each in corrections} - plan.corrections.keys()) if losses.has_doubts else plan

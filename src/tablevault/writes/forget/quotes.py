@@ -4,7 +4,6 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +17,7 @@ from tablevault.values.column import Rows
 from tablevault.values.dtypes import categories
 from tablevault.values.lazy import pc
 from tablevault.values.plain import Artifact
+from tablevault.values.records import Mutable
 from tablevault.writes.forget.losses import Losses
 
 _WIDTHS = (32, 70, 400)
@@ -25,14 +25,13 @@ _WIDTHS = (32, 70, 400)
 _SHORTEST_TEXT, _SHORTEST_NUMBER = 4, 6
 
 
-@dataclass
-class Quotes:
-    keys: set[str] = field(default_factory=set)
-    texts: set[str] = field(default_factory=set)
+class Quotes(Mutable, dict=True):
+    keys: set[str] = set()
+    texts: set[str] = set()
     """Values, or their starts, that only the lost rows have."""
-    short: set[str] = field(default_factory=set)
+    short: set[str] = set()
     """Keys and positions that are too short to mean the row anywhere but in an error."""
-    values: set[str] = field(default_factory=set)
+    values: set[str] = set()
     """Every short value of a lost cell, which a list of categories may still have."""
 
     @cached_property
@@ -65,7 +64,7 @@ class Quotes:
         self.values.update(map(key_part, key))
 
     def with_messages(self, errors: Iterable[str]) -> "Quotes":
-        return replace(self, texts=self.texts | {e[: _WIDTHS[-1]] for e in errors if len(e) >= _WIDTHS[0]})
+        return self.but(texts=self.texts | {e[: _WIDTHS[-1]] for e in errors if len(e) >= _WIDTHS[0]})
 
 
 def _is_telling(text: str) -> bool:

@@ -1,6 +1,5 @@
 """Run a query again without the lost rows: a cell that comes out the same did not come from them."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -69,7 +68,7 @@ def _as_given(instance: Instance, name: str) -> Column:
     found, values = find_corrections(instance.layout, instance.table, list(marks.values())), cells.values()
     for row, note in marks.items():
         values[row] = tagged.decode(found[note].replaced.encode())
-    return replace(Column.of(values), failed=cells.failed)
+    return Column.of(values).but(failed=cells.failed)
 
 
 def _without_losses(losses: Losses, reader: InstanceInfo, edge: Edge, keeps_failed: bool) -> Source:
@@ -90,7 +89,7 @@ def _without_losses(losses: Losses, reader: InstanceInfo, edge: Edge, keeps_fail
 
     def load(name: str) -> AnyColumn:
         cells = source.stored(name).take(np.where(np.isin(rows, loss.at([name])), -1, rows))
-        return cells if keeps_failed else replace(cells, failed={})
+        return cells if keeps_failed else cells.but(failed={})
 
     names = [name for name in info.columns if name in edge.columns or not edge.whole]
     files = [each.name for each in source.artifact_columns]

@@ -1,7 +1,6 @@
 """Carry out a plan: revise each instance and record that it alters, in one transaction."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cache, reduce
 from itertools import chain
 from pathlib import Path
@@ -150,7 +149,7 @@ class _Scrubber:
             column = StoredColumn(info, self._objects.find)
             if unused := self._unused_categories(column):
                 hint = without_categories(column.blank.pandas, lambda each: key_part(each) in unused)
-                cells = (replace(each, pandas=hint) for each in chain([column.blank], column.slices()))
+                cells = (each.but(pandas=hint) for each in chain([column.blank], column.slices()))
                 marks = {row: fact for row, fact in column.marks.all().items() if isinstance(fact, Mark)}
                 column = put_slices(self._objects, info.name, cells, marks=marks, is_key=is_key)
             self._done[files] = self._without_dead_patches(column)
@@ -336,7 +335,7 @@ def _renumber_sources(losses: Losses, new: InstanceBuilder, builder: BuilderInfo
 
 def _without_quotes(plan: ForgetPlan, info: InstanceInfo) -> InstanceInfo:
     table_id = info.table_id
-    notes = [replace(note, text=plan.text(note.text, table_id)) for note in info.typed_notes]
+    notes = [note.but(text=plan.text(note.text, table_id)) for note in info.typed_notes]
     return (info if tuple(notes) == info.typed_notes else info.with_notes(notes)).but(
         description=plan.text(info.description, table_id, info.operation),
         sources=tuple(e.but(query=e.query and plan.text(e.query, table_id)) for e in info.sources),

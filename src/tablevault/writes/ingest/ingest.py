@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -99,7 +98,7 @@ def ingest(
     if is_single and paths and glob is None and (parts := parquet_pattern(paths[0])):
         paths = [parts]
     if kept := [name for name in reading.get("text_columns", ()) if name in remembered_dtypes(previous)]:
-        write = replace(write, dtypes=dict.fromkeys(kept, "text") | write.dtype_names())
+        write = write.but(dtypes=dict.fromkeys(kept, "text") | write.dtype_names())
     found = documents_in(sources[0], paths[0] if paths else None, reading) if is_single else None
     if is_database(source):
         _refuse("a database", glob=glob, ocr=ocr or None, **reading)
@@ -136,7 +135,7 @@ def ingest(
             check_can_join(previous, key, merging, is_folder=is_folder, is_query=bool(query))
     how = Options(on_error="continue" if is_folder else "fail", **write.checking)
     request = Request(write.table, write.version, how, "ingest", builders, description=write.description)
-    request = replace(request, new_table_id=names.new_table_id(), mode=merging)
+    request = request.but(new_table_id=names.new_table_id(), mode=merging)
     try:
         done = store.catalog.operation(operation_id := execution.start(actor, request, write.process_id))
     except TableVaultError as error:
@@ -345,7 +344,7 @@ def _ingest_files(actor: Actor, write: Write, mode: IngestMode, reading: Mapping
         for path, name in files.items():
             options = {"format": "csv", **reading} if name == STANDARD_INPUT else dict(reading)
             (batch,) = table_file(path, options, dtypes).batches
-            batches.append(replace(batch, read=partial(batch.read, place=name), path=printable(name)))
+            batches.append(batch.but(read=partial(batch.read, place=name), path=printable(name)))
         return _ingest_rows(actor, write, mode, Incoming(batches, mode))
 
 
@@ -362,10 +361,10 @@ def _dataframe(operation: Operation, write: Write, joins: bool) -> Batch:
         for name in unread:
             data[name] = np.zeros(len(data), bool)
     if joins:  # the table's key must stay, so no error is to suggest going without one
-        write = replace(write, primary_key=key)
+        write = write.but(primary_key=key)
     frame = frame_of(data)
     present = {name: dtype for name, dtype in dtypes.items() if name in frame.columns}
-    columns = typed(operation, replace(write, dtypes=present | write.dtype_names()), frame, previous)
+    columns = typed(operation, write.but(dtypes=present | write.dtype_names()), frame, previous)
     return Batch(lambda: ColumnsWithGaps({**columns, **unread}, records), is_typed=True)
 
 

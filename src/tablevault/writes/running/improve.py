@@ -139,7 +139,7 @@ class _Search:
 
     def _truth_of(self, rows: list[int]) -> Truth:
         cells = {row: self.truth.cells[self.column][row] for row in rows}
-        return replace(self.truth, cells={self.column: cells}, left_out=0, notes=[])
+        return self.truth.but(cells={self.column: cells}, left_out=0, notes=[])
 
     def score(self, job: Job) -> Score:
         return self.runs.score(job.version, self._truth_of(self.unseen), job)

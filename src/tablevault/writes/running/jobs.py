@@ -6,11 +6,12 @@ import platform
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import metadata
 from numbers import Real
 from typing import cast
+
+import msgspec
 
 from tablevault.builders.builder import Builder
 from tablevault.builders.folders import read_builders, read_modules
@@ -47,6 +48,7 @@ from tablevault.store.store import Store
 from tablevault.store.unfinished import Job, OnError, Options, metadata_file
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
+from tablevault.values.records import Record
 from tablevault.writes.checking import given_checks
 from tablevault.writes.drafts import require_draft
 from tablevault.writes.protocol import Operation, ancestors
@@ -54,17 +56,16 @@ from tablevault.writes.protocol import Operation, ancestors
 _EXECUTION = Mode()
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Record, frozen=True):
     """What to execute. With no `builders`, the version's draft, or else its latest instance's builders."""
 
     table: str
     version: str
-    options: Options = field(default_factory=Options)
+    options: Options = msgspec.field(default_factory=Options)
     kind: str = "execute_instance"
     """The public method. `refresh` uses no draft; only `execute_instance` commits what has not changed."""
     builders: Mapping[str, str] | None = None
-    modules: Mapping[str, str] = field(default_factory=dict)
+    modules: Mapping[str, str] = {}
     """Modules to use, and to save with the instance."""
     description: str = ""
     working_directory: str | None = None
@@ -198,7 +199,7 @@ def open_run(
     table = store.catalog.table(job.table_id) or (planned.new_tables[job.table_id] if planned else None)
     assert table is not None
     hold = operation.hold if operation else lambda instance: True
-    reader = replace(actor, store=store.for_reader(job.version))
+    reader = actor.but(store=store.for_reader(job.version))
     inputs = Inputs(reader.store, partial(_pinned_metadata, store, workspace), job.snapshot, hold, planned)
     operation_id = operation.id if operation else None
     keywords = {"id": operation_id or PLANNING, "author": job.author}

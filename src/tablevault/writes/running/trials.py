@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pandas as pd
@@ -22,6 +21,7 @@ from tablevault.store.unfinished import Job, Options
 from tablevault.values import convert
 from tablevault.values.column import Column, Frame, Rows, positions
 from tablevault.values.file_names import escaped
+from tablevault.values.records import Mutable
 from tablevault.writes.protocol import Writes, operate
 from tablevault.writes.running.execution import execute_supervised
 from tablevault.writes.running.jobs import Request, make_job, make_options, open_run
@@ -94,8 +94,7 @@ class Trials(Writes):
         return result if against is None else compared(result, runs.score(against, Truth(gold, sample, seed)))
 
 
-@dataclass
-class TrialRuns:
+class TrialRuns(Mutable):
     """Runs of some of a table's rows, under one cap. Their calls are recorded and billed like any others."""
 
     actor: Actor
@@ -151,4 +150,4 @@ def _copied_out(run: Run, column: Column) -> Column:
     for name, checksum in column.artifacts.items():
         data = Path(run.workspace.objects.find(checksum)).read_bytes()
         disk.write(folder / escaped(name), data, durable=False)
-    return replace(column, folder=str(folder))
+    return column.but(folder=str(folder))

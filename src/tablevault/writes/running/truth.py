@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from tablevault.builders.references import syntax
@@ -19,6 +19,7 @@ from tablevault.provenance.sources import edge_of
 from tablevault.provenance.verdicts import Verdicts, placed
 from tablevault.store.corrections import standing_corrections
 from tablevault.values.column import Rows, positions
+from tablevault.values.records import Mutable
 from tablevault.values.text import as_text, shorten
 from tablevault.values.wording import counted
 
@@ -28,19 +29,18 @@ _FEWEST_UNASKED = 10
 """Fewer verdicts than this may lie at the start of the sample by accident."""
 
 
-@dataclass
-class Truth:
+class Truth(Mutable):
     gold: str | Mapping[str, str] | None
     sample: int | None
     seed: int
-    cells: dict[str, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
+    cells: dict[str, dict[int, Any]] = msgspec.field(default_factory=lambda: defaultdict(dict))
     """The expected values, by column and row."""
     is_random: bool = True
     """The rows stand for the whole table."""
     has_confirmations: bool = False
     left_out: int = 0
-    notes: list[str] = field(default_factory=list)
-    sources: list[str | None] = field(default_factory=list)
+    notes: list[str] = []
+    sources: list[str | None] = []
     """The instances that `gold` read."""
 
     @property

@@ -5,13 +5,13 @@ import functools
 import re
 from collections.abc import Hashable, Mapping, Set
 from contextlib import suppress
-from dataclasses import dataclass, field
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, ForwardRef, cast, get_args, get_origin
 
 from tablevault.builders.python.capture.installed import is_own_class, is_own_function
 from tablevault.builders.python.capture.layout import SCALARS
 from tablevault.builders.python.capture.sources import annotations_of, signature
+from tablevault.values.records import Mutable
 
 # Where an object was defined, and what libraries derive from its other attributes or fill in later.
 _INCIDENTAL = re.compile(
@@ -23,13 +23,12 @@ _INCIDENTAL = re.compile(
 _RESPELLED = re.compile(r"\w+\.|_\d+\b|['\" ]")
 
 
-@dataclass
-class Comparison:
+class Comparison(Mutable):
     """`copies` maps the id of each captured object to its copy; `verified` holds the captured code."""
 
     copies: Mapping[int, object]
     verified: Set[Hashable]
-    _assumed: dict[tuple[int, int], object] = field(default_factory=dict)
+    _assumed: dict[tuple[int, int], object] = {}
     _inside_library: bool = False
 
     def same(self, live: object, copy: object) -> bool:

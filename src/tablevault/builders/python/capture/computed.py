@@ -12,7 +12,6 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import PurePath
 from types import ModuleType
 from typing import Any
@@ -73,7 +72,7 @@ class _TrialImport:
         watched = [ModuleItem("__seen__", "from _relay import __seen__", "import")]
         for item in items:
             tree = self.trees.get(item)
-            watched.append(replace(item, text=ast.unparse(_wrap(tree, numbers))) if tree else item)
+            watched.append(item.but(text=ast.unparse(_wrap(tree, numbers))) if tree else item)
 
         def seen(number: int, value: object) -> object:
             node = chosen[number]
@@ -135,7 +134,7 @@ def freeze(
                 edits[place.node] = write(value, f'a value in "{item.name}"')
         if edits:
             texts[item] = replace_nodes(item.text, trial.trees[item].body[0], edits)
-    return [replace(item, text=texts.get(item, item.text)) for item in items], {item.name for item in texts}
+    return [item.but(text=texts.get(item, item.text)) for item in items], {item.name for item in texts}
 
 
 def reads_on_import(items: Sequence[ModuleItem], postponed: bool) -> int:

@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import suppress
-from dataclasses import replace
 from operator import attrgetter
 from types import CellType, FunctionType, ModuleType
 from typing import NamedTuple, Protocol, get_args
@@ -357,14 +356,14 @@ class DefinitionCopy:
 
     def _names_in_text(self, place: NodePlace, text: str) -> None:
         if quoted := quoted_type(place):
-            optional = replace(place, in_annotation=True)
+            optional = place.but(in_annotation=True)
             if (respelled := self._forward_reference(ast.unparse(quoted), optional)) != ast.unparse(quoted):
                 self._edits[place.node] = quote(respelled)
             return
         methods = (getattr(node.func, "attr", "") for node in place.ancestors() if isinstance(node, ast.Call))
         if next(methods, "") in ("query", "eval"):  # pandas reads `@name` from the caller's variables.
             for name in PANDAS_VARIABLE.findall(text):
-                optional = replace(place, node=ast.Name(name, ast.Load()), in_annotation=True)
+                optional = place.but(node=ast.Name(name, ast.Load()), in_annotation=True)
                 if self._variable(optional, optional):
                     raise self._refuse(f'two variables that it reaches are called "{name}". Rename one.')
 

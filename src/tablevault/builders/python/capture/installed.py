@@ -5,12 +5,13 @@ import itertools
 import sys
 import sysconfig
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from types import FunctionType
 from typing import TypeGuard
+
+from tablevault.values.records import Record
 
 # The portable names of platform-specific modules.
 _PUBLIC_NAMES = {
@@ -22,8 +23,7 @@ _PUBLIC_NAMES = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Export:
+class Export(Record, frozen=True):
     """Where an installed object can be imported from."""
 
     module: str

@@ -21,7 +21,7 @@ import types
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from decimal import Decimal
 from keyword import iskeyword
 from pathlib import Path, PurePath
@@ -31,6 +31,7 @@ from zoneinfo import ZoneInfo
 from tablevault.builders.python.capture.sources import DefinitionSource
 from tablevault.builders.python.syntax import walk
 from tablevault.errors import BuilderError
+from tablevault.values.records import Mutable, Record
 
 SCALARS = (type(None), type(...), bool, int, float, complex, str, bytes)
 CONTAINERS = (list, tuple, dict, set, frozenset)
@@ -42,8 +43,7 @@ _SHORTEST = 4
 _SHORTEST_INSIDE_TEXT = 12
 
 
-@dataclass(frozen=True, slots=True)
-class ModuleItem:
+class ModuleItem(Record, frozen=True):
     """The statements that give one top-level name its value."""
 
     name: str
@@ -187,8 +187,7 @@ def _dedent(lines: list[str], margin: str) -> str:
     )
 
 
-@dataclass
-class LiteralWriter:
+class LiteralWriter(Mutable):
     """Writes a live value as an expression, the same in every process, and refuses a secret's value.
 
     `refer` gives the name of a function, class or module that the value holds, else None.
@@ -201,7 +200,7 @@ class LiteralWriter:
     variable: str = ""
     named_unions: Callable[[], Iterable[object]] = tuple
     """The types that the user wrote with `Optional` or `Union`. Python 3.14 makes those equal to `a | b`."""
-    _open: set[int] = field(default_factory=set)
+    _open: set[int] = set()
 
     def write(self, value: object, depth: int = 0) -> str:
         if type(value) in SCALARS:

@@ -14,12 +14,12 @@ import tokenize
 import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
+from tablevault.values.records import Record
 
 RUN_AGAIN = "Run its definition again (restart Python, or reload its module)."
 _POSTPONED = __future__.annotations.compiler_flag
@@ -29,8 +29,7 @@ _HISTORY_LINES = 5000
 _MAY_DEFINE = re.compile(r"@|(async\s+)?def\s|class\s|\S.*\blambda\b")
 
 
-@dataclass(frozen=True, slots=True)
-class DefinitionSource:
+class DefinitionSource(Record, frozen=True):
     node: Definition
     text: str
     """The whole file or cell."""
