@@ -5,16 +5,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tablevault.cli import parameters
 from tablevault.cli.command import Section, Vault
 from tablevault.cli.output import Output, ask_to_confirm
-from tablevault.cli.parameters import (
-    EXECUTION_OPTIONS,
-    READ_OPTIONS,
-    parse_json,
-    parse_key,
-    pop_read_options,
-    read_input,
-)
 from tablevault.errors import ArgumentError, DoubtfulValueError
 from tablevault.values.wording import counted
 
@@ -36,7 +29,7 @@ def create_instance(tv: Vault, table_name: str, version: str | None, out: Output
 
 
 def _content(source: str | None) -> dict[str, Any]:
-    return {"text": read_input(source)} if source == "-" else {"source": source}
+    return {"text": parameters.read_input(source)} if source == "-" else {"source": source}
 
 
 @DRAFTS.command("table_name name.optional source.file version process_id as_json")
@@ -62,7 +55,7 @@ def create_code_module(tv: Vault, name: str | None, source: str | None, out: Out
     out.done(done, f"Saved {name or source} in {tv.path / 'code'}")
 
 
-@DRAFTS.command(f"table_name version process_id as_json {EXECUTION_OPTIONS}")
+@DRAFTS.command(f"table_name version process_id as_json {parameters.EXECUTION_OPTIONS}")
 def execute_instance(tv: Vault, out: Output, **given: Any) -> None:
     """Run a draft, or else the latest builders, and commit an instance."""
     out.executed(tv.execute_instance(**given))
@@ -70,7 +63,7 @@ def execute_instance(tv: Vault, out: Output, **given: Any) -> None:
 
 @DRAFTS.command(
     "table_name file primary_key dtypes dependencies skip_checks version description process_id as_json "
-    + READ_OPTIONS
+    + parameters.READ_OPTIONS
 )
 def write_instance(tv: Vault, table_name: str, file: str, out: Output, **given: Any) -> None:
     """Commit a file's rows, consuming an --external draft.
@@ -82,7 +75,7 @@ def write_instance(tv: Vault, table_name: str, file: str, out: Output, **given: 
     from tablevault.builders.functions.table_generation import create_data_table_from_file
     from tablevault.values.convert import to_column, to_series
 
-    cells = create_data_table_from_file(str(Path(file).expanduser()), pop_read_options(given))
+    cells = create_data_table_from_file(str(Path(file).expanduser()), parameters.pop_read_options(given))
     frame = pd.DataFrame({name: to_series(to_column(column)) for name, column in cells.items()})
     done = tv.write_instance(frame, table_name, **given)
     out.done(done, f"Wrote {tv.get_process(done).instance_id} of {table_name}")
@@ -146,9 +139,9 @@ def correct(
     Put -- before the arguments if one starts with a minus sign.
     """
     if json_value:
-        given["value"] = parse_json("VALUE", given["value"])
+        given["value"] = parameters.parse_json("VALUE", given["value"])
     process_id = given.pop("process_id", None)
-    correcting = partial(tv.correct, key=parse_key(key, json_key), **given)
+    correcting = partial(tv.correct, key=parameters.parse_key(key, json_key), **given)
     try:
         # A script has nobody to ask, so only a misspelt choice stops it.
         done = correcting(strict=False if yes else sys.stdin.isatty() or None, process_id=process_id)
@@ -161,14 +154,14 @@ def correct(
 @CORRECTIONS.command("table_name column keys reason.confirm json_key version.read process_id as_json")
 def confirm(tv: Vault, keys: list[str], json_key: bool, out: Output, **given: Any) -> None:
     """Record that cells are right as they are."""
-    done = tv.confirm(keys=[parse_key(key, json_key) for key in keys], **given)
+    done = tv.confirm(keys=[parameters.parse_key(key, json_key) for key in keys], **given)
     out.done(done, f"Checked {given['column']} in {given['table_name']}")
 
 
 @CORRECTIONS.command("table_name key column json_key process_id as_json")
 def withdraw_correction(tv: Vault, key: str, column: str, json_key: bool, out: Output, **given: Any) -> None:
     """End a correction, and bring the computed value back."""
-    done = tv.withdraw_correction(key=parse_key(key, json_key), column=column, **given)
+    done = tv.withdraw_correction(key=parameters.parse_key(key, json_key), column=column, **given)
     out.done(done, f"Withdrew the correction of {column} of {key} in {given['table_name']}")
 
 

@@ -18,18 +18,10 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from tablevault import errors
 from tablevault.cli import editing, everyday, reading, serving, upkeep
 from tablevault.cli.command import Command, Session
 from tablevault.cli.output import BLOCKED, FAILED, INTERRUPTED, say_error
-from tablevault.errors import (
-    BudgetError,
-    KeyLengthError,
-    LockError,
-    TableVaultError,
-    TableVaultWarning,
-    advice_in,
-    suggest,
-)
 from tablevault.values.wording import one_line
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -86,7 +78,7 @@ class _Commands(TyperGroup):
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if (name := _NAMES.get(cmd_name.replace("_", "-"))) is None:
-            return ctx.fail(f'there is no command "{cmd_name}".{suggest(cmd_name, _NAMES)}')
+            return ctx.fail(f'there is no command "{cmd_name}".{errors.suggest(cmd_name, _NAMES)}')
         return parser_of(name)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
@@ -161,15 +153,15 @@ def _for_typer(command: Command) -> Callable[..., None]:
 
 def _hint(problem: BaseException, flags: Mapping[str, str]) -> str:
     """The commands and flags for the methods and arguments that an error or a warning advises."""
-    if isinstance(problem, BudgetError) and problem.process_id:
+    if isinstance(problem, errors.BudgetError) and problem.process_id:
         return f"On the command line: tablevault resume {problem.process_id} --max-cost"
-    advice = advice_in(problem)
+    advice = errors.advice_in(problem)
     hints = [
         f"tablevault {_NAMES[method.replace('_', '-')]} {subject}".strip()
         for method, subject in advice.calls.items()
     ]
     hints += [flags[name] for name in advice.arguments if name in flags]
-    if isinstance(problem, KeyLengthError) and "json_key" in flags:
+    if isinstance(problem, errors.KeyLengthError) and "json_key" in flags:
         hints.append("--json-key, with KEY as a JSON list")
     return f"On the command line: {', '.join(hints)}" if hints else ""
 
@@ -184,15 +176,17 @@ def _command_errors(flags: Mapping[str, str]) -> Iterator[None]:
 
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("default", TableVaultWarning)
+            warnings.simplefilter("default", errors.TableVaultWarning)
             warnings.showwarning = show_warning
             yield
         sys.stdout.flush()
-    except TableVaultError as error:
+    except errors.TableVaultError as error:
         if os.environ.get("TABLEVAULT_DEBUG"):
             raise
         say_error(f"error: {error}\n{_hint(error, flags)}".strip())
-        raise typer.Exit(BLOCKED if isinstance(error, BudgetError | LockError) else FAILED) from None
+        raise typer.Exit(
+            BLOCKED if isinstance(error, errors.BudgetError | errors.LockError) else FAILED
+        ) from None
     except OSError as error:
         if os.name == "nt" and error.errno == errno.EINVAL and not error.filename:  # a pipe's reader has left
             raise BrokenPipeError(errno.EPIPE, error.strerror) from None

@@ -8,18 +8,11 @@ from typing import Any
 from tablevault.builders.context import CallError
 from tablevault.builders.spec import Setup
 from tablevault.errors import warn
+from tablevault.models import refusals
 from tablevault.models.asking import ChatCodec, Question, without_markers
 from tablevault.models.endpoint import Endpoint
 from tablevault.models.prices import Usage, token_count
 from tablevault.models.provider import Answer, Json
-from tablevault.models.refusals import (
-    FormatRefusal,
-    MarkerRefusal,
-    Refusal,
-    RowError,
-    RowRefusal,
-    record_error_group,
-)
 from tablevault.models.sender import Sender
 from tablevault.models.spec import likely_tokens, most_tokens
 
@@ -59,7 +52,7 @@ class ChatCaller:
                 raise
         except CallError as error:
             if error.then != "wait":
-                record_error_group(error)
+                refusals.record_error_group(error)
             raise
 
     async def answer(self, question: Question) -> tuple[Answer, Json]:
@@ -73,10 +66,10 @@ class ChatCaller:
         send = partial(codec.provider.send, request=request)
         try:
             reply = await self._sender.send(send, expected, fills_cache=codec.shared is not None)
-        except Refusal as refusal:
-            if isinstance(refusal, MarkerRefusal) and codec.sends_markers:
+        except refusals.Refusal as refusal:
+            if isinstance(refusal, refusals.MarkerRefusal) and codec.sends_markers:
                 self.codec = without_markers(self.codec)
-            elif not (isinstance(refusal, FormatRefusal) and codec.may_adapt and codec.sends_schema):
+            elif not (isinstance(refusal, refusals.FormatRefusal) and codec.may_adapt and codec.sends_schema):
                 raise
             elif self.codec.structure != "prompt":  # another call may have been first
                 self.codec = self.codec.but(structure="prompt")
@@ -129,7 +122,7 @@ class _OverflowCheck:
         if is_short or (context and usage.input >= context):
             raise _overflow_error(text, usage, context)
         if context and usage.input + usage.output > context:
-            raise RowError(
+            raise refusals.RowError(
                 f"the prompt and the answer took {usage.input + usage.output:,} tokens, and the context "
                 f"holds {context:,}, so the start of the prompt was dropped on the way. {_OLLAMA_REMEDY}"
             )
@@ -142,7 +135,7 @@ class _OverflowCheck:
 
     def _read_context(self) -> int | None:
         names = (self._model.lower(), f"{self._model.lower()}:latest")
-        with suppress(Refusal, LookupError, TypeError):
+        with suppress(refusals.Refusal, LookupError, TypeError):
             for each in self._endpoint.get(f"{self._root}/api/ps")["models"]:
                 if str(each["name"]).lower() in names:
                     return token_count(each, "context_length")
@@ -154,18 +147,20 @@ class _OverflowCheck:
         body |= {"stream": False, "truncate": False, "shift": False}
         try:
             self._endpoint.parse(await self._endpoint.exchange(f"{self._root}/api/chat", body))
-        except RowRefusal:
+        except refusals.RowRefusal:
             return False
-        except Refusal as refusal:
+        except refusals.Refusal as refusal:
             if self._context and refusal.is_transient:  # the API is there, and only failed this time
                 raise CallError(f"it is not known whether the prompt fitted: {refusal}") from None
             return None
         return True
 
 
-def _overflow_error(text: str, usage: Usage, context: int | None, remedy: str = _OLLAMA_REMEDY) -> RowError:
+def _overflow_error(
+    text: str, usage: Usage, context: int | None, remedy: str = _OLLAMA_REMEDY
+) -> refusals.RowError:
     size = f"of {context:,} tokens" if context else f"of about {usage.input:,} tokens"
-    return RowError(
+    return refusals.RowError(
         f"the prompt does not fit the model's context {size}: the server dropped part of it, and read "
         f"{usage.input:,} tokens of its {len(text):,} characters. {remedy}"
     )

@@ -6,16 +6,9 @@ from contextlib import suppress
 from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.source import Source
 from tablevault.errors import NotFoundError
+from tablevault.store import lookup
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import (
-    Snapshot,
-    current_instance,
-    find_selected,
-    find_table,
-    instance_by_id,
-    version_read,
-)
 from tablevault.store.records import SELF, ColumnInfo, Edge, TableInfo
 from tablevault.store.store import Store
 from tablevault.store.tables import current_version
@@ -48,7 +41,9 @@ def written_name(source: Source) -> str:
 def finder(store: Store, version: str | None) -> Callable[[str, str | None], Source]:
     """Gives what a version of any table reads under a source's name, and an id or version of it."""
     view = store.for_reader(version)
-    return lambda name, selector: InstanceSource(find_selected(view, find_table(view, name), selector))
+    return lambda name, selector: InstanceSource(
+        lookup.find_selected(view, lookup.find_table(view, name), selector)
+    )
 
 
 def source_so_far(
@@ -111,7 +106,7 @@ class InstanceCache(Mutable):
 
     def instance(self, instance_id: str | None) -> Instance | None:
         if instance_id and instance_id not in self._instances:
-            self._instances[instance_id] = instance_by_id(self.store, instance_id)
+            self._instances[instance_id] = lookup.instance_by_id(self.store, instance_id)
         return self._instances.get(instance_id or "")
 
     def source(self, instance: Instance) -> Source:
@@ -128,7 +123,7 @@ class InstanceCache(Mutable):
         found = self.instance(edge.instance_id)
         if found is None or not found.archived:
             return found
-        return current_instance(self.store.for_reader(found.info.version), found.table)
+        return lookup.current_instance(self.store.for_reader(found.info.version), found.table)
 
 
 class PlannedTables(Mutable):
@@ -145,7 +140,7 @@ class PlannedTables(Mutable):
         if table is None or not (planned := self.instances.get(table.id)):
             return None
         stored = store.catalog.versions(table.id)
-        version = selector or version_read(store, table, [*planned, *stored].__contains__)
+        version = selector or lookup.version_read(store, table, [*planned, *stored].__contains__)
         version = version or current_version(store.catalog, table) or list(planned)[-1]
         if version in planned and planned[version] is None:
             raise NotKnownYet
@@ -157,7 +152,7 @@ class Inputs(Mutable, eq=False):
 
     store: Store
     metadata: Callable[[str], Frame]
-    snapshot: Snapshot | None = None
+    snapshot: lookup.Snapshot | None = None
     hold: Callable[[Instance], bool] = lambda instance: True
     """Locks an instance against deletion, and says whether it was still there."""
     planned: PlannedTables | None = None
@@ -171,8 +166,8 @@ class Inputs(Mutable, eq=False):
             else:
                 instance = self.planned.find(self.store, name, selector) if self.planned else None
                 while instance is None or not self.hold(instance):
-                    table = find_table(self.store, name, self.snapshot)
-                    instance = find_selected(self.store, table, selector, self.snapshot)
+                    table = lookup.find_table(self.store, name, self.snapshot)
+                    instance = lookup.find_selected(self.store, table, selector, self.snapshot)
                 self.store.finish_commit()
                 source = InstanceSource(instance, name, selector)
             self._sources[name, selector] = source

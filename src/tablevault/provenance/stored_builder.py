@@ -29,16 +29,8 @@ from tablevault.provenance.row_maps import (
     whole_columns,
 )
 from tablevault.provenance.sources import InstanceCache, has_cells_read, instance_of
+from tablevault.store import records
 from tablevault.store.instances import Instance
-from tablevault.store.records import (
-    CORRECTIONS_FIELD,
-    QUERY_FIELD,
-    READS_FIELD,
-    SELF,
-    BuilderInfo,
-    Edge,
-    Read,
-)
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Record
 from tablevault.values.wording import counted
@@ -68,8 +60,8 @@ class StoredBuilder:
         self,
         cache: InstanceCache,
         instance: Instance,
-        builder: BuilderInfo | None,
-        source_of: Callable[[Edge], Instance | None] | None = None,
+        builder: records.BuilderInfo | None,
+        source_of: Callable[[records.Edge], Instance | None] | None = None,
     ) -> None:
         """References are resolved against the instances that were read, unless `source_of` gives others."""
         self._cache, self._instance, self._builder = cache, instance, builder
@@ -98,7 +90,7 @@ class StoredBuilder:
 
     def _find(self, name: str, selector: str | None) -> Source:
         edges = (edge for edge in self._edges if (edge.table, edge.selector) == (name, selector))
-        found = [self._source_of(edge) for edge in edges if edge.field != READS_FIELD]
+        found = [self._source_of(edge) for edge in edges if edge.field != records.READS_FIELD]
         if not found or not all(found) or found[0] is None:
             raise NotFoundError(f'what "{name}" held at the time is not kept')
         return self._cache.source(found[0])
@@ -167,13 +159,13 @@ class StoredBuilder:
 
     def row_maps(self, rows: Rows) -> Iterator[RowMap]:
         """A map for all that it read. What only a verdict looks at is left out."""
-        covered = {each.field for each in self._inputs()} | {CORRECTIONS_FIELD}
+        covered = {each.field for each in self._inputs()} | {records.CORRECTIONS_FIELD}
         yield from self.input_maps(rows)
         yield from (traced := list(self.query_maps(rows)))
         for edge in self._edges:
             if edge.field in covered or any(edge in each.edges for each in traced):
                 continue
-            if edge.field in (READS_FIELD, QUERY_FIELD):
+            if edge.field in (records.READS_FIELD, records.QUERY_FIELD):
                 yield RowMap(read=whole_columns(self._cache, edge), edges=[edge])
             else:
                 yield from self._maps(edge.field, parse_value(edge.reference), rows)
@@ -197,13 +189,13 @@ class StoredBuilder:
         if trace.is_local_to_groups is None:
             from tablevault.builders.sql.running import with_locality
 
-            trace = with_locality(trace, str(self.fields.get(QUERY_FIELD, "")))
+            trace = with_locality(trace, str(self.fields.get(records.QUERY_FIELD, "")))
         numbers = self._cache.source(instance).kept("source rows", lambda: instance.source_rows(builder))
         # With rows added or dropped by hand, or kept from earlier, the stored rows may not be the query's.
         if instance.info.by_hand or builder.settings.get("keep_old") or len(numbers) != instance.info.rows:
             numbers = pa.table({})
 
-        def whole(read: Read) -> tuple[Edge, SourceCells]:
+        def whole(read: records.Read) -> tuple[records.Edge, SourceCells]:
             edge = query_edge(instance.info, builder, read)
             cells, found = whole_columns(self._cache, edge), self._source_of(edge)
             return edge, cells.but(instance=found, rows=positions(found.info.rows)) if found else cells
@@ -227,7 +219,7 @@ class StoredBuilder:
         facts: dict[str, Any] = {}
         if self._builder and syntax.varies(part):
             facts = {"role": "value", "feeds": self._builder.columns}
-        is_there = all(edge.table == SELF or self._source_of(edge) for edge in edges)
+        is_there = all(edge.table == records.SELF or self._source_of(edge) for edge in edges)
         if is_there and (resolved := self._resolve(part, rows)):
             uses = (use for use in self._resolver.uses if use.by_position and use.reference in texts)
             others = [of for use in uses if (of := instance_of(use.source)) and of.info.id != info.id]
@@ -245,7 +237,7 @@ class StoredBuilder:
                 # An edge lists the columns that were asked for, and then those that found the row.
                 asked = list(edge.columns)[: len(part.columns or edge.columns)]
                 read = whole_columns(self._cache, edge).but(columns=asked, rows=None)
-                if edge.table == SELF:
+                if edge.table == records.SELF:
                     read = read.but(table=instance.table.name, instance=instance)
                 yield RowMap(read=read, edges=[edge], is_keyed=syntax.OwnKey() in part.conditions, **facts)
             yield from self._inner_maps(place, part, rows)
@@ -269,7 +261,7 @@ class StoredBuilder:
         if info.by_hand and any(isinstance(each, syntax.Position) for each in inner):
             return True
         texts = {each.text for each in inner if isinstance(each, syntax.Reference)}
-        own = (edge for edge in self._edges if edge.table == SELF and edge.reference in texts)
+        own = (edge for edge in self._edges if edge.table == records.SELF and edge.reference in texts)
         return not all(has_cells_read(self._instance, edge) for edge in own)
 
 

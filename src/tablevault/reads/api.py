@@ -30,18 +30,9 @@ from tablevault.reads.lineage import Lineage, lineage
 from tablevault.reads.metadata import metadata_frame
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.reads.status import status_rows
-from tablevault.store import descriptions, tables
+from tablevault.store import descriptions, lookup, tables
 from tablevault.store.artifacts import whole_folder
 from tablevault.store.instances import Instance
-from tablevault.store.lookup import (
-    find_instance,
-    find_kept,
-    find_table,
-    instance_by_id,
-    last_rejected,
-    take_snapshot,
-    version_meant,
-)
 from tablevault.store.records import RecordedRead, TableInfo
 from tablevault.values import convert
 from tablevault.values.column import Frame, positions
@@ -97,16 +88,16 @@ class Reads:
         self._actor, self._store = actor, actor.store
 
     def _instance(self, name: str, instance_id: str | None = None, version: str | None = None) -> Instance:
-        return find_instance(self._store, find_table(self._store, name), instance_id, version)
+        return lookup.find_instance(self._store, lookup.find_table(self._store, name), instance_id, version)
 
     def _instance_or_draft(self, name: str, instance_id: str | None, version: str | None) -> Instance | Path:
         """The instance with that id, else the folder of the version's draft, else the latest instance."""
         if instance_id is not None:
-            return find_kept(self._store, name, instance_id)
-        layout, table = self._store.layout, find_table(self._store, name)
-        if tables.read_draft(layout, table, meant := version_meant(self._store, name, version)):
+            return lookup.find_kept(self._store, name, instance_id)
+        layout, table = self._store.layout, lookup.find_table(self._store, name)
+        if tables.read_draft(layout, table, meant := lookup.version_meant(self._store, name, version)):
             return layout.draft(table, meant)
-        return find_instance(self._store, table, version=version)
+        return lookup.find_instance(self._store, table, version=version)
 
     @_read
     def status(self) -> pd.DataFrame:
@@ -141,7 +132,7 @@ class Reads:
     def __getitem__(self, table_name: str) -> pd.DataFrame:
         """As `get_dataframe`, with the columns of the table that its rows come from beside its own."""
         frame, facts = read_frame(self._actor, table_name, None, None, None, None, None)
-        if instance := instance_by_id(self._store, facts.get("instance_id") or ""):
+        if instance := lookup.instance_by_id(self._store, facts.get("instance_id") or ""):
             frame = contents.beside_source(self._store, instance, frame)
         return _dataframe(frame, facts)
 
@@ -198,7 +189,7 @@ class Reads:
     @_read
     def get_table_instances(self, table_name: str, version: str | None = None) -> list[str]:
         """The ids of a table's instances, oldest first."""
-        return self._store.catalog.instance_ids(find_table(self._store, table_name).id, version)
+        return self._store.catalog.instance_ids(lookup.find_table(self._store, table_name).id, version)
 
     @_read
     def get_descriptions(
@@ -210,8 +201,8 @@ class Reads:
                 raise ArgumentError("an instance_id needs its table_name")
             return dict(descriptions.load_raw(self._store.layout.description))
         if instance_id is None:
-            return find_table(self._store, table_name).to_dict()
-        return find_kept(self._store, table_name, instance_id).info.to_dict()
+            return lookup.find_table(self._store, table_name).to_dict()
+        return lookup.find_kept(self._store, table_name, instance_id).info.to_dict()
 
     @_read
     def get_builders(
@@ -263,7 +254,7 @@ class Reads:
         def folder() -> Path:
             if table_name is None:
                 return layout.root
-            table = find_table(self._store, table_name)
+            table = lookup.find_table(self._store, table_name)
             if not instance_id and not version:
                 return layout.table(table)
             chosen = self._instance_or_draft(table_name, instance_id, version)
@@ -277,7 +268,7 @@ class Reads:
         if not isinstance(reference, str):
             raise ArgumentError(f"a reference is text, such as <<docs.text>>, not {reference!r}")
         part = parse_value(reference)
-        inputs = Inputs(self._store, partial(metadata_frame, self._store), take_snapshot(self._store))
+        inputs = Inputs(self._store, partial(metadata_frame, self._store), lookup.take_snapshot(self._store))
         resolver = Resolver(inputs.find, {"author": self._actor.author})
         value = resolver.constant(part)
         edges = (edge_of(None, "", use) for use in list(resolver.uses))
@@ -340,8 +331,8 @@ class Reads:
         """
         from tablevault.reads.checks import checks_report
 
-        table = find_table(self._store, table_name)
-        rejected = None if instance_id else last_rejected(self._store, table)
+        table = lookup.find_table(self._store, table_name)
+        rejected = None if instance_id else lookup.last_rejected(self._store, table)
         return checks_report(self._store, rejected or self._instance(table_name, instance_id))
 
     @_read

@@ -9,19 +9,7 @@ import pyarrow as pa
 
 from tablevault.provenance.computed import answered_in
 from tablevault.provenance.sources import InstanceCache
-from tablevault.reads.listing import (
-    COUNT,
-    FLAG,
-    NAMES,
-    NUMBER,
-    TEXT,
-    TIME,
-    Types,
-    fields_of,
-    frame_of,
-    json_text,
-    unquoted,
-)
+from tablevault.reads import listing
 from tablevault.store import calls
 from tablevault.store.instances import Instance
 from tablevault.store.journal import SCHEMA
@@ -36,35 +24,39 @@ from tablevault.values.equality import Mask
 from tablevault.values.lazy import pc
 from tablevault.values.text import printable
 
-_SPEND: Types = {"input_tokens": COUNT, "output_tokens": COUNT, "cost": NUMBER}
+_SPEND: listing.Types = {
+    "input_tokens": listing.COUNT,
+    "output_tokens": listing.COUNT,
+    "cost": listing.NUMBER,
+}
 _USAGE = ["model", *_SPEND, "unpriced"]
-TYPES: Types = {
-    "table": TEXT,
-    "table_id": TEXT,
-    "builder": TEXT,
-    "is_index": FLAG,
-    "key": TEXT,
-    "process_id": TEXT,
-    "author": TEXT,
-    "root_author": TEXT,
-    "time": TIME,
-    "latency": NUMBER,
-    "requested_model": TEXT,
-    "model": TEXT,
+TYPES: listing.Types = {
+    "table": listing.TEXT,
+    "table_id": listing.TEXT,
+    "builder": listing.TEXT,
+    "is_index": listing.FLAG,
+    "key": listing.TEXT,
+    "process_id": listing.TEXT,
+    "author": listing.TEXT,
+    "root_author": listing.TEXT,
+    "time": listing.TIME,
+    "latency": listing.NUMBER,
+    "requested_model": listing.TEXT,
+    "model": listing.TEXT,
     **_SPEND,
-    "unpriced": FLAG,
-    "error": TEXT,
-    "result": TEXT,
-    "prompt": TEXT,
-    "request": TEXT,
-    "reply": TEXT,
-    "detail": TEXT,
-    "reads": TEXT,
-    "erased": FLAG,
-    "version": TEXT,
-    "columns": NAMES,
-    "call": TEXT,
-    "parent": TEXT,
+    "unpriced": listing.FLAG,
+    "error": listing.TEXT,
+    "result": listing.TEXT,
+    "prompt": listing.TEXT,
+    "request": listing.TEXT,
+    "reply": listing.TEXT,
+    "detail": listing.TEXT,
+    "reads": listing.TEXT,
+    "erased": listing.FLAG,
+    "version": listing.TEXT,
+    "columns": listing.NAMES,
+    "call": listing.TEXT,
+    "parent": listing.TEXT,
 }
 
 _SHARED_BYTES = 200
@@ -102,7 +94,9 @@ class Ledger:
         self._stored = sorted({each for name in self._names for each in _STORED_AS.get(name, ())})
         self._segments = segments(store)
         infos = [info for info, _ in self._segments]
-        self._shared = frame_of(TYPES, _shared(store, infos), set(self._names) - set(_STORED_AS)).columns
+        self._shared = listing.frame_of(
+            TYPES, _shared(store, infos), set(self._names) - set(_STORED_AS)
+        ).columns
 
     def frames(self) -> Iterator[Frame]:
         """About a row group of calls at a time. Small segments come together."""
@@ -139,11 +133,13 @@ class Ledger:
             column = records[_STORED_AS[name][0]]
             match name:
                 case "key" | "result":
-                    return pa.chunked_array([unquoted(chunk) for chunk in column.chunks], TEXT)
+                    return pa.chunked_array(
+                        [listing.unquoted(chunk) for chunk in column.chunks], listing.TEXT
+                    )
                 case "call":
-                    return pa.chunked_array([[each.hex() for each in column.to_pylist()]], TEXT)
+                    return pa.chunked_array([[each.hex() for each in column.to_pylist()]], listing.TEXT)
                 case "latency":
-                    return pc.divide(column.cast(NUMBER), 1e6)
+                    return pc.divide(column.cast(listing.NUMBER), 1e6)
                 case "unpriced":
                     return column.fill_null(False)
                 case "erased":
@@ -164,7 +160,7 @@ def _shared(store: Store, infos: Sequence[SegmentInfo]) -> Iterator[dict[str, An
     for info in infos:
         parent, own = operation(info.author), operation(info.operation)
         yield {
-            **fields_of(info),
+            **listing.fields_of(info),
             "table": tables.get(info.table_id),
             "is_index": info.index,
             "version": own and own.version,
@@ -179,21 +175,21 @@ def _details(texts: pa.ChunkedArray, names: Collection[str]) -> dict[str, pa.Chu
         details = [] if is_blank else tagged.decode_all(chunk.cast(pa.large_binary()).to_pylist())
         for name, made in chunks.items():
             cells = [_text(each if name == "detail" else each and each.get(name)) for each in details]
-            made.append(chunk if is_blank else pa.array(cells, TEXT))
-    return {name: pa.chunked_array(made, TEXT) for name, made in chunks.items()}
+            made.append(chunk if is_blank else pa.array(cells, listing.TEXT))
+    return {name: pa.chunked_array(made, listing.TEXT) for name, made in chunks.items()}
 
 
 def _text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value and printable(value)
     try:
-        return json_text(value)
+        return listing.json_text(value)
     except UnicodeError:  # a lone surrogate, which only tagged JSON can hold
         return tagged.encode(value).decode()
 
 
 _CALLS_AT_ONCE = 1 << 18
-_COSTS: Types = {"builder": TEXT, "columns": NAMES, "calls": COUNT, **_SPEND}
+_COSTS: listing.Types = {"builder": listing.TEXT, "columns": listing.NAMES, "calls": listing.COUNT, **_SPEND}
 
 
 def costs(instance: Instance) -> Frame:
@@ -202,7 +198,7 @@ def costs(instance: Instance) -> Frame:
         {"builder": each.name, "columns": each.columns, **usage(calls_behind(instance, each, every_row))}
         for each in instance.info.builders
     )
-    return frame_of(_COSTS, rows)
+    return listing.frame_of(_COSTS, rows)
 
 
 def _by_model(records: pa.Table) -> pa.Table:

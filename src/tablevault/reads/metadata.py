@@ -10,21 +10,7 @@ from tablevault.builders.folders import read_modules
 from tablevault.errors import NotFoundError, suggest
 from tablevault.provenance.flows import flows
 from tablevault.provenance.keys import key_cells
-from tablevault.reads import ledger
-from tablevault.reads.listing import (
-    COUNT,
-    FLAG,
-    NAMES,
-    NUMBER,
-    TEXT,
-    TIME,
-    Row,
-    Types,
-    fields_of,
-    frame_of,
-    json_text,
-    unquoted,
-)
+from tablevault.reads import ledger, listing
 from tablevault.reads.processes import TALLY, live_tally, operation_row
 from tablevault.store import names, tables
 from tablevault.store.corrections import correction_history, open_conflicts
@@ -38,108 +24,113 @@ from tablevault.values import slices
 from tablevault.values.column import Frame
 from tablevault.values.keys import in_type_of
 
-_TABLE = {"table": TEXT, "table_id": TEXT}
-_MADE = {"description": TEXT, "author": TEXT, "process_id": TEXT, "created": TIME}
-_INSTANCE = {**_TABLE, "instance_id": TEXT, "version": TEXT, "deleted": FLAG}
+_TABLE = {"table": listing.TEXT, "table_id": listing.TEXT}
+_MADE = {
+    "description": listing.TEXT,
+    "author": listing.TEXT,
+    "process_id": listing.TEXT,
+    "created": listing.TIME,
+}
+_INSTANCE = {**_TABLE, "instance_id": listing.TEXT, "version": listing.TEXT, "deleted": listing.FLAG}
 
-TYPES: dict[str, Types] = {
+TYPES: dict[str, listing.Types] = {
     "_tables": {
         **_TABLE,
         **_MADE,
-        "single_active": FLAG,
-        "has_side_effects": FLAG,
-        "aliases": NAMES,
-        "instances": COUNT,
-        "latest": TEXT,
-        "rows": COUNT,
-        "drafts": NAMES,
-        "deleted": FLAG,
-        "current": TEXT,
+        "single_active": listing.FLAG,
+        "has_side_effects": listing.FLAG,
+        "aliases": listing.NAMES,
+        "instances": listing.COUNT,
+        "latest": listing.TEXT,
+        "rows": listing.COUNT,
+        "drafts": listing.NAMES,
+        "deleted": listing.FLAG,
+        "current": listing.TEXT,
     },
     "_instances": {
         **_INSTANCE,
         **_MADE,
-        "status": TEXT,
-        "active": FLAG,
-        "latest": FLAG,
-        "external": FLAG,
-        "edited": FLAG,
-        "origin": TEXT,
-        "rows": COUNT,
-        "columns": NAMES,
-        "types": NAMES,
-        "primary_key": NAMES,
-        "failed": COUNT,
-        "corrected": COUNT,
-        "notes": NAMES,
-        **dict.fromkeys(COUNTED, COUNT),
+        "status": listing.TEXT,
+        "active": listing.FLAG,
+        "latest": listing.FLAG,
+        "external": listing.FLAG,
+        "edited": listing.FLAG,
+        "origin": listing.TEXT,
+        "rows": listing.COUNT,
+        "columns": listing.NAMES,
+        "types": listing.NAMES,
+        "primary_key": listing.NAMES,
+        "failed": listing.COUNT,
+        "corrected": listing.COUNT,
+        "notes": listing.NAMES,
+        **dict.fromkeys(COUNTED, listing.COUNT),
     },
     "_operations": {
-        "process_id": TEXT,
-        "kind": TEXT,
-        "status": TEXT,
-        "author": TEXT,
-        "root_author": TEXT,
-        "parent": TEXT,
+        "process_id": listing.TEXT,
+        "kind": listing.TEXT,
+        "status": listing.TEXT,
+        "author": listing.TEXT,
+        "root_author": listing.TEXT,
+        "parent": listing.TEXT,
         **_TABLE,
-        "version": TEXT,
-        "instance_id": TEXT,
-        "started": TIME,
-        "ended": TIME,
+        "version": listing.TEXT,
+        "instance_id": listing.TEXT,
+        "started": listing.TIME,
+        "ended": listing.TIME,
         **TALLY,
-        "total": COUNT,
-        "cost": NUMBER,
-        "error": TEXT,
-        "description": TEXT,
-        "decided_by": TEXT,
-        "arguments": TEXT,
-        "notes": NAMES,
+        "total": listing.COUNT,
+        "cost": listing.NUMBER,
+        "error": listing.TEXT,
+        "description": listing.TEXT,
+        "decided_by": listing.TEXT,
+        "arguments": listing.TEXT,
+        "notes": listing.NAMES,
     },
     "_lineage": {
         **_INSTANCE,
-        "column": TEXT,
-        "builder": TEXT,
-        "field": TEXT,
-        "reference": TEXT,
-        "source_table": TEXT,
-        "source_table_id": TEXT,
-        "source_instance_id": TEXT,
-        "source_column": TEXT,
+        "column": listing.TEXT,
+        "builder": listing.TEXT,
+        "field": listing.TEXT,
+        "reference": listing.TEXT,
+        "source_table": listing.TEXT,
+        "source_table_id": listing.TEXT,
+        "source_instance_id": listing.TEXT,
+        "source_column": listing.TEXT,
     },
     "_builders": {
         **_INSTANCE,
-        "builder": TEXT,
-        "type": TEXT,
-        "columns": NAMES,
-        "is_index": FLAG,
-        "return_type": TEXT,
-        "cache": TEXT,
-        "model": TEXT,
-        "module": TEXT,
-        "function": TEXT,
-        "fingerprint": TEXT,
-        "settings": TEXT,
-        "text": TEXT,
+        "builder": listing.TEXT,
+        "type": listing.TEXT,
+        "columns": listing.NAMES,
+        "is_index": listing.FLAG,
+        "return_type": listing.TEXT,
+        "cache": listing.TEXT,
+        "model": listing.TEXT,
+        "module": listing.TEXT,
+        "function": listing.TEXT,
+        "fingerprint": listing.TEXT,
+        "settings": listing.TEXT,
+        "text": listing.TEXT,
     },
-    "_code": {**_INSTANCE, "module": TEXT, "checksum": TEXT, "text": TEXT},
+    "_code": {**_INSTANCE, "module": listing.TEXT, "checksum": listing.TEXT, "text": listing.TEXT},
     "_calls": ledger.TYPES,
     "_corrections": {
         **_TABLE,
-        "correction_id": TEXT,
-        "key": TEXT,
-        "column": TEXT,
-        "value": TEXT,
-        "replaced": TEXT,
-        "reason": TEXT,
-        "author": TEXT,
-        "process_id": TEXT,
-        "time": TIME,
-        "instance_id": TEXT,
-        "state": TEXT,
-        "ended_by": TEXT,
-        "ended": TIME,
-        "confirmed": FLAG,
-        "ended_in": TEXT,
+        "correction_id": listing.TEXT,
+        "key": listing.TEXT,
+        "column": listing.TEXT,
+        "value": listing.TEXT,
+        "replaced": listing.TEXT,
+        "reason": listing.TEXT,
+        "author": listing.TEXT,
+        "process_id": listing.TEXT,
+        "time": listing.TIME,
+        "instance_id": listing.TEXT,
+        "state": listing.TEXT,
+        "ended_by": listing.TEXT,
+        "ended": listing.TIME,
+        "confirmed": listing.FLAG,
+        "ended_in": listing.TEXT,
     },
 }
 
@@ -157,14 +148,14 @@ def metadata_frame(store: Store, name: str, columns: Collection[str] | None = No
     name = metadata_name(name)
     if name == "_calls":
         frames = store.reading(lambda: list(ledger.Ledger(store, columns).frames()))
-        frames = frames or [frame_of(TYPES[name], (), columns)]
+        frames = frames or [listing.frame_of(TYPES[name], (), columns)]
         cells = {each: slices.joined([part.columns[each] for part in frames]) for each in frames[0].columns}
         return Frame(cells, sum(part.length for part in frames))
-    frame = store.reading(lambda: frame_of(TYPES[name], _ROWS[name](store), columns))
+    frame = store.reading(lambda: listing.frame_of(TYPES[name], _ROWS[name](store), columns))
     if name == "_corrections":
         for each in {"key", "value", "replaced"} & frame.columns.keys():
             column = frame.columns[each]
-            frame.columns[each] = column.but(array=pa.chunked_array([unquoted(column.flat)]))
+            frame.columns[each] = column.but(array=pa.chunked_array([listing.unquoted(column.flat)]))
     return frame
 
 
@@ -177,11 +168,11 @@ def _of_instance(instance: Instance) -> dict[str, Any]:
     return _of_table(instance.table) | own
 
 
-def _tables(store: Store) -> Iterator[Row]:
+def _tables(store: Store) -> Iterator[listing.Row]:
     for table in store.catalog.tables(deleted_too=True):
         latest = store.catalog.latest(table.id, version_read(store, table), after=table.retired)
         yield {
-            **fields_of(table),
+            **listing.fields_of(table),
             **_of_table(table),
             "instances": len(store.catalog.instance_ids(table.id)),
             "latest": latest and latest.id,
@@ -191,7 +182,7 @@ def _tables(store: Store) -> Iterator[Row]:
         }
 
 
-def _instances(store: Store) -> Iterator[Row]:
+def _instances(store: Store) -> Iterator[listing.Row]:
     found = all_instances(store)
     current = (current_instance(store, table) for table in store.catalog.tables())
     latest = {each.info.id for each in current if each}
@@ -199,7 +190,7 @@ def _instances(store: Store) -> Iterator[Row]:
         info = instance.info
         is_active = not instance.archived and info.sequence > instance.table.retired
         yield {
-            **fields_of(info),
+            **listing.fields_of(info),
             **_of_instance(instance),
             "active": is_active,
             "latest": is_active and info.id in latest,
@@ -209,7 +200,7 @@ def _instances(store: Store) -> Iterator[Row]:
         }
 
 
-def _operations(store: Store) -> Iterator[Row]:
+def _operations(store: Store) -> Iterator[listing.Row]:
     recover(store)
     known = ledger.table_names(store)
     for info in (as_it_stands(store, each) for each in store.catalog.operations()):
@@ -218,17 +209,17 @@ def _operations(store: Store) -> Iterator[Row]:
             **operation_row(info, live_tally(store, info)),
             "table": known.get(info.table_id, info.table),
             "description": str(said or ""),
-            "arguments": json_text(info.arguments),
+            "arguments": listing.json_text(info.arguments),
         }
 
 
-def _lineage(store: Store) -> Iterator[Row]:
+def _lineage(store: Store) -> Iterator[listing.Row]:
     known = ledger.table_names(store)
     for instance in all_instances(store):
         own = _of_instance(instance)
         for flow in flows(instance.info):
             yield {
-                **fields_of(flow.edge),
+                **listing.fields_of(flow.edge),
                 **own,
                 "column": flow.column,
                 "source_column": flow.source_column,
@@ -250,24 +241,24 @@ def _text_reader() -> Callable[[Instance, str], str]:
     return read
 
 
-def _builders(store: Store) -> Iterator[Row]:
+def _builders(store: Store) -> Iterator[listing.Row]:
     read = _text_reader()
     for instance in all_instances(store):
         for builder in instance.info.builders:
             model = builder.settings.get("model")
             yield {
                 **_of_instance(instance),
-                **fields_of(builder),
-                **(fields_of(builder.code) if builder.code else {}),
+                **listing.fields_of(builder),
+                **(listing.fields_of(builder.code) if builder.code else {}),
                 "builder": builder.name,
                 "is_index": builder.index,
                 "model": model if isinstance(model, str) else None,
-                "settings": json_text(builder.settings),
+                "settings": listing.json_text(builder.settings),
                 "text": read(instance, f"builders/{builder.name}.yaml"),
             }
 
 
-def _code(store: Store) -> Iterator[Row]:
+def _code(store: Store) -> Iterator[listing.Row]:
     read = _text_reader()
     for instance in all_instances(store):
         for name, checksum in instance.info.checksums.items():
@@ -281,7 +272,7 @@ def _code(store: Store) -> Iterator[Row]:
         yield {"deleted": False, "module": module, "checksum": checksum, "text": text}
 
 
-def _corrections(store: Store) -> Iterator[Row]:
+def _corrections(store: Store) -> Iterator[listing.Row]:
     for table in store.catalog.tables():
         instance = current_instance(store, table)
         history = correction_history(store.layout, table, None, instance.info.renames if instance else ())
@@ -299,7 +290,12 @@ def _corrections(store: Store) -> Iterator[Row]:
                 later[cell] = each
             if each.withdrawn:
                 continue
-            row = {**fields_of(each), **_of_table(table), "correction_id": each.id, "time": each.created}
+            row = {
+                **listing.fields_of(each),
+                **_of_table(table),
+                "correction_id": each.id,
+                "time": each.created,
+            }
             if ender and states.get(each.id) != "conflict":  # an undo can open a settled conflict again
                 act = ender.restored or ender
                 row["state"] = "withdrawn" if ender.withdrawn else "superseded"

@@ -7,15 +7,8 @@ from typing import NoReturn
 
 import numpy as np
 
-from tablevault.builders import outside
+from tablevault.builders import earlier_releases, outside
 from tablevault.builders.code import find_code
-from tablevault.builders.earlier_releases import (
-    find_misreading,
-    had_readers,
-    misread_by_query,
-    query_mentions,
-    wrong_answers,
-)
 from tablevault.builders.folders import read_modules
 from tablevault.builders.python.own_packages import edited_origin, find_own_packages
 from tablevault.errors import ArgumentError, FieldError, FormatError, NotFoundError, TableVaultError
@@ -119,7 +112,7 @@ class Inspector:
         staleness.reasons += [*self._check_metadata(info), *_own_corrected_inputs(instance)]
         for builder in info.builders:
             self._check_code(instance, builder, staleness)
-            staleness.reasons += wrong_answers(self._store, instance, builder)
+            staleness.reasons += earlier_releases.wrong_answers(self._store, instance, builder)
             staleness.reasons += _outside(instance, builder)
             if builder.trace:
                 staleness.reasons += self._query_changes(instance, builder)
@@ -168,12 +161,14 @@ class Inspector:
         gained = []
         for edge, now in self.upstream(instance):
             if (edge.builder, edge.field) == (builder.name, QUERY_FIELD) and isinstance(now, Instance):
-                if names := misread_by_query(builder, now):
+                if names := earlier_releases.misread_by_query(builder, now):
                     yield f'an earlier release may have misread "{edge.table}" ({", ".join(names)})'
                 if now.info.id != edge.instance_id:
                     unread = (name for name in now.info.columns if name not in edge.columns)
                     table = edge.table, edge.selector
-                    gained += [(table, name) for name in unread if query_mentions(builder, name)]
+                    gained += [
+                        (table, name) for name in unread if earlier_releases.query_mentions(builder, name)
+                    ]
         if gained:
             yield from _meaning_changes(self._store, instance, builder, gained)
 
@@ -185,8 +180,8 @@ class Inspector:
                 now = find_code(self.modules, code.module, code.function, code.is_custom)
             except FieldError:
                 now = None
-            if now and now.info.built_in and had_readers(code):
-                if found := find_misreading(self._store, instance, builder):
+            if now and now.info.built_in and earlier_releases.had_readers(code):
+                if found := earlier_releases.find_misreading(self._store, instance, builder):
                     (staleness.reasons if found.refresh_mends else staleness.doubts).append(found.reason)
                 return
             if now is None or now.info.fingerprint != code.fingerprint:

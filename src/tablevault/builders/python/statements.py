@@ -5,16 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Literal
 
-from tablevault.builders.python.syntax import (
-    PANDAS_VARIABLE,
-    Function,
-    NodePlace,
-    is_assigned,
-    literal_argument,
-    parse,
-    quoted_type,
-    walk,
-)
+from tablevault.builders.python import syntax
 from tablevault.errors import BuilderError
 from tablevault.values.records import Mutable, Record
 
@@ -78,7 +69,7 @@ class Statement(Mutable, eq=False):
         if isinstance(self.node, ast.Assign | ast.AnnAssign):
             stores = any(use.how == "store" and use.eager for use in self.uses)
             return self.binds not in ([], ["_"]) and not stores
-        return isinstance(self.node, Function | ast.ClassDef)
+        return isinstance(self.node, syntax.Function | ast.ClassDef)
 
 
 class Module(Record, frozen=True):
@@ -90,7 +81,7 @@ class Module(Record, frozen=True):
 
 @lru_cache(maxsize=128)
 def read_module(name: str, source: str) -> Module:
-    tree = parse(name, source)
+    tree = syntax.parse(name, source)
     statements = tuple(_read(name, node) for node in _split(tree.body))
     if ast.get_docstring(tree, clean=False) is not None:
         statements[0].binds.append("__doc__")
@@ -117,12 +108,12 @@ def _split(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 def _read(module: str, node: ast.stmt) -> Statement:
     statement = Statement(module, node)
-    places = walk(node)
+    places = syntax.walk(node)
     local_imports: dict[str, list[DottedPath]] = {}
     for place in places:
         if place.binds:
             _note_binding(statement, place, local_imports)
-    methods = {place.binds for place in places[1:] if isinstance(place.node, Function)}
+    methods = {place.binds for place in places[1:] if isinstance(place.node, syntax.Function)}
     for place in places:
         if isinstance(place.node, ast.Name):
             statement.uses.extend(_uses(place, local_imports))
@@ -138,7 +129,7 @@ def _read(module: str, node: ast.stmt) -> Statement:
             )
     if isinstance(node, ast.Assign | ast.AnnAssign):
         statement.stateless = isinstance(node.value, ast.JoinedStr) or _immutable(node.value)
-    elif isinstance(node, Function):
+    elif isinstance(node, syntax.Function):
         defaults = [*node.args.defaults, *node.args.kw_defaults]
         statement.plain_function = not node.decorator_list and all(
             isinstance(default, ast.Name) or _immutable(default) for default in defaults
@@ -148,7 +139,9 @@ def _read(module: str, node: ast.stmt) -> Statement:
     return statement
 
 
-def _note_binding(statement: Statement, place: NodePlace, local_imports: dict[str, list[DottedPath]]) -> None:
+def _note_binding(
+    statement: Statement, place: syntax.NodePlace, local_imports: dict[str, list[DottedPath]]
+) -> None:
     name, node, eager = place.binds, place.node, not place.scope.deferred
     assert name is not None
     top_level = place.scope.kind == "module"
@@ -175,7 +168,7 @@ def _note_binding(statement: Statement, place: NodePlace, local_imports: dict[st
             statement.uses.append(NameUse(path, eager=eager, imported=True))
 
 
-def _uses(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> Iterator[NameUse]:
+def _uses(place: syntax.NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> Iterator[NameUse]:
     path, whole = place.chain()
     node, parent = whole.node, whole.parent_node
     if place.binds and not isinstance(parent, ast.AugAssign):
@@ -184,11 +177,11 @@ def _uses(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> It
     argument = None
     if isinstance(parent, ast.Call) and parent.func is node and whole.parent:
         how = "command" if isinstance(whole.parent.parent_node, ast.Expr) else "call"
-        argument = literal_argument(parent)
+        argument = syntax.literal_argument(parent)
     elif node in getattr(parent, "decorator_list", ()):
         how = "call"
-    elif is_assigned(node) or (
-        isinstance(parent, ast.Subscript) and parent.value is node and is_assigned(parent)
+    elif syntax.is_assigned(node) or (
+        isinstance(parent, ast.Subscript) and parent.value is node and syntax.is_assigned(parent)
     ):
         how = "store"
     if path == ("__name__",) and isinstance(parent, ast.Call) and "getLogger" in ast.unparse(parent.func):
@@ -206,13 +199,15 @@ def _uses(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> It
             yield NameUse(start + path[1:], how, eager, place.in_annotation, True, argument)
 
 
-def _uses_in_text(place: NodePlace, local_imports: Mapping[str, list[DottedPath]]) -> Iterator[NameUse]:
+def _uses_in_text(
+    place: syntax.NodePlace, local_imports: Mapping[str, list[DottedPath]]
+) -> Iterator[NameUse]:
     """Names that libraries look up from text: forward references, and pandas' `@name`."""
     assert isinstance(place.node, ast.Constant)
     if not isinstance(text := place.node.value, str):
         return
-    if quoted := quoted_type(place):
-        for inner in walk(ast.Expr(quoted)):
+    if quoted := syntax.quoted_type(place):
+        for inner in syntax.walk(ast.Expr(quoted)):
             if isinstance(inner.node, ast.Name):
                 path = inner.chain()[0]
                 yield NameUse(path, in_annotation=True)
@@ -221,15 +216,15 @@ def _uses_in_text(place: NodePlace, local_imports: Mapping[str, list[DottedPath]
             elif isinstance(inner.node, ast.Constant):
                 inner.in_annotation = True
                 yield from _uses_in_text(inner, local_imports)
-    yield from (NameUse((name,)) for name in PANDAS_VARIABLE.findall(text))
+    yield from (NameUse((name,)) for name in syntax.PANDAS_VARIABLE.findall(text))
 
 
 def _runs(node: ast.AST) -> bool:
     if isinstance(node, ast.Attribute | ast.Subscript):
-        return is_assigned(node)
+        return syntax.is_assigned(node)
     if isinstance(node, ast.ClassDef):
         return bool(node.bases or node.keywords or node.decorator_list)
-    if isinstance(node, Function):
+    if isinstance(node, syntax.Function):
         return bool(node.decorator_list)
     if isinstance(node, ast.Expr):
         return not isinstance(node.value, ast.Constant)
@@ -238,7 +233,7 @@ def _runs(node: ast.AST) -> bool:
 
 def _probes(node: ast.AST) -> bool:
     if isinstance(node, ast.Tuple | ast.List):
-        return is_assigned(node)
+        return syntax.is_assigned(node)
     return isinstance(node, ast.Subscript | ast.For | ast.Starred | ast.ListComp | ast.SetComp | ast.DictComp)
 
 

@@ -11,23 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.references.source import Source
-from tablevault.builders.sql.classify import (
-    marked_local,
-    refuse_mixed_as_text,
-    refuse_other_spellings,
-    refuse_varying,
-)
+from tablevault.builders.sql import classify, relation, syntax
 from tablevault.builders.sql.query_result import Copied, Find, Outline, QueryResult, Table, TableUse
-from tablevault.builders.sql.relation import (
-    ROW_BITS,
-    ColumnUse,
-    Context,
-    QueryCell,
-    Relation,
-    TableScan,
-    order_by,
-    uses_of,
-)
 from tablevault.builders.sql.rewrite import rewrite_query
 from tablevault.builders.sql.sandbox import (
     Arrays,
@@ -43,14 +28,6 @@ from tablevault.builders.sql.sandbox import (
     time_limit,
 )
 from tablevault.builders.sql.scope import SelectScope
-from tablevault.builders.sql.syntax import (
-    Printer,
-    Query,
-    UntraceableError,
-    modifier_of,
-    parse_query,
-    split_name,
-)
 from tablevault.errors import ArgumentError, ExecutionError, NotFoundError, TableVaultError, suggest
 from tablevault.store.records import REVISION, Read, Role, Trace
 from tablevault.store.scanning import batches_of
@@ -106,7 +83,7 @@ def run(
             result = _run_by_column(box, query, plan, key)
         else:
             result = _run_rewritten(box, plan.rows)
-    return result.but(trace=marked_local(result.trace, query))
+    return result.but(trace=classify.marked_local(result.trace, query))
 
 
 def with_locality(trace: Trace, text: str) -> Trace:
@@ -114,21 +91,21 @@ def with_locality(trace: Trace, text: str) -> Trace:
     if trace.is_local is not None:
         return trace
     with planning_sandbox() as box:
-        return marked_local(trace, parse_query(box.connection, text))
+        return classify.marked_local(trace, syntax.parse_query(box.connection, text))
 
 
 @contextmanager
-def _planning(text: str) -> Iterator[tuple[Sandbox, Query]]:
+def _planning(text: str) -> Iterator[tuple[Sandbox, syntax.Query]]:
     check_text(text)
     with planning_sandbox() as box:
-        query = parse_query(box.connection, text)
+        query = syntax.parse_query(box.connection, text)
         for name in query.tables:
-            if any(mark in split_name(name)[0] for mark in "./\\:"):
+            if any(mark in syntax.split_name(name)[0] for mark in "./\\:"):
                 raise ArgumentError(
                     f'a query reads only the vault\'s tables, not "{name}"; ingest a file first'
                 )
         try:
-            refuse_varying(query.tree, Printer(box.connection))
+            classify.refuse_varying(query.tree, syntax.Printer(box.connection))
             yield box, query
         except RecursionError:
             raise ArgumentError("the query is nested too deeply; split it into two tables") from None
@@ -137,25 +114,29 @@ def _planning(text: str) -> Iterator[tuple[Sandbox, Query]]:
 class _QueryPlan:
     """A query checked against its sources, and rewritten if it can be. With no `key`, it is not run."""
 
-    def __init__(self, box: Sandbox, query: Query, text: str, find: Find, key: Sequence[str] | None) -> None:
+    def __init__(
+        self, box: Sandbox, query: syntax.Query, text: str, find: Find, key: Sequence[str] | None
+    ) -> None:
         self._box, self._query, self._text = box, query, text
         self.sources = {table: find(*table) for table in query.sources}
         box.known = {name: source.names for (name, _), source in self.sources.items()}
-        refuse_other_spellings(query, {name: self.sources[split_name(name)].names for name in query.tables})
-        self.rows: Relation | None = None
+        classify.refuse_other_spellings(
+            query, {name: self.sources[syntax.split_name(name)].names for name in query.tables}
+        )
+        self.rows: relation.Relation | None = None
         """The rewritten query, or None if it is traced only by column."""
         self.reason: str | None = None
         try:
             self.rows, self.outline = self._rewritten(key)
-        except UntraceableError as error:
+        except syntax.UntraceableError as error:
             self.reason = _reason([str(error)])
             reads = {table: self._named_columns(table) for table in self.sources}
             written = self._bind(reads, has_types=key is not None or self._can_load(reads))
             self.outline = Outline(numbered(written.columns), reads, None)
 
-    def _rewritten(self, key: Sequence[str] | None) -> tuple[Relation, Outline]:
-        printer, sources, tree = Printer(self._box.connection), self.sources, self._query.tree
-        context = Context(printer, sources.__getitem__)
+    def _rewritten(self, key: Sequence[str] | None) -> tuple[relation.Relation, Outline]:
+        printer, sources, tree = syntax.Printer(self._box.connection), self.sources, self._query.tree
+        context = relation.Context(printer, sources.__getitem__)
         rows = rewrite_query(tree, SelectScope(context), key or ())
         reads = {}
         for table, source in sources.items():
@@ -164,7 +145,9 @@ class _QueryPlan:
         if key is not None:
             written = self._bind(reads)
             if failing := {each for each in context.used if context.column(each).failed}:
-                rows = rewrite_query(tree, SelectScope(Context(printer, context.source, failing)), key)
+                rows = rewrite_query(
+                    tree, SelectScope(relation.Context(printer, context.source, failing)), key
+                )
             self._check_same(rows, written)
         elif context.needs_types and self._can_load(reads):
             self._check_same(rows, self._bind(reads))
@@ -175,7 +158,9 @@ class _QueryPlan:
         return rows, Outline(names, reads, None if places is None else [names[at] for at in places])
 
     def _takes_all(self, table: Table) -> bool:
-        return any(self._query.takes_all(name) for name in self._query.tables if split_name(name) == table)
+        return any(
+            self._query.takes_all(name) for name in self._query.tables if syntax.split_name(name) == table
+        )
 
     def _named_columns(self, table: Table) -> TableUse:
         """Every column whose name the query mentions, whichever table it meant."""
@@ -187,7 +172,7 @@ class _QueryPlan:
         ]
         return TableUse(used, everything)
 
-    def _check_same(self, rows: Relation, written: duckdb.DuckDBPyRelation) -> None:
+    def _check_same(self, rows: relation.Relation, written: duckdb.DuckDBPyRelation) -> None:
         """DuckDB must find the rewritten query valid, and of the same types as the original."""
         types = list(map(str, written.types))
         selected = ", ".join(each.cell.value for each in rows.columns)
@@ -196,7 +181,7 @@ class _QueryPlan:
             rewritten = self._box.connection.sql(f"{scans}SELECT {selected} FROM {rows.sql}")
             if list(map(str, rewritten.types)) == types:
                 return
-        raise UntraceableError(
+        raise syntax.UntraceableError(
             "a form that row numbers cannot be carried through, such as unnest of a record"
         )
 
@@ -212,7 +197,7 @@ class _QueryPlan:
     def _bind(self, reads: dict[Table, TableUse], has_types: bool = True) -> duckdb.DuckDBPyRelation:
         """The query as written, over empty tables, so that DuckDB's errors speak of the user's own text."""
         for name in self._query.tables:
-            source = self.sources[table := split_name(name)]
+            source = self.sources[table := syntax.split_name(name)]
             typed = {own: source.finished(own) for own in reads[table].columns} if has_types else {}
             arrays = {
                 each: scannable(typed[own].sliced(0, 0), typed[own]) if own in typed else pa.nulls(0)
@@ -220,24 +205,24 @@ class _QueryPlan:
             }
             self._box.register(name, arrays)
         bound = self._box.connection.sql(self._text)
-        refuse_mixed_as_text(self._box, self._query, self._text)
+        classify.refuse_mixed_as_text(self._box, self._query, self._text)
         return bound
 
 
-def _run_by_column(box: Sandbox, query: Query, plan: _QueryPlan, key: Sequence[str]) -> QueryResult:
+def _run_by_column(box: Sandbox, query: syntax.Query, plan: _QueryPlan, key: Sequence[str]) -> QueryResult:
     """Run the query as written, over sources sorted by their keys. On one thread, that is repeatable."""
     uses = plan.outline.reads
     for name in query.tables:
-        table = split_name(name)
+        table = syntax.split_name(name)
         _refuse_failed(plan.sources[table], uses[table].columns, plan.reason)
         _register_sorted(box, name, plan.sources[table], uses[table].columns)
-    printer = Printer(box.connection)
+    printer = syntax.Printer(box.connection)
     names = numbered(box.connection.sql(printer.statement(query.tree)).columns)
     places = [*(names.index(name) for name in key), *range(len(names))]
     ties = printer.modifiers(f"ORDER BY {', '.join(str(at + 1) for at in dict.fromkeys(places))}")[0]
     modifiers = list(query.tree["modifiers"])
-    if (own := modifier_of(query.tree, "ORDER")) is None:
-        modifiers.insert(1 if modifier_of(query.tree, "DISTINCT") else 0, ties)
+    if (own := syntax.modifier_of(query.tree, "ORDER")) is None:
+        modifiers.insert(1 if syntax.modifier_of(query.tree, "DISTINCT") else 0, ties)
     elif own["orders"][0]["expression"]["class"] != "STAR":
         modifiers[modifiers.index(own)] = {**own, "orders": own["orders"] + ties["orders"]}
     result, types = box.fetch(printer.statement({**query.tree, "modifiers": modifiers}))
@@ -283,16 +268,16 @@ def _register_sorted(box: Sandbox, table: str, source: Source, names: Sequence[s
     box.register(table, at(order[:0]), lambda: (at(order[batch]) for batch in batches_of(wanted)))
 
 
-def _register_scans(box: Sandbox, context: Context) -> str:
+def _register_scans(box: Sandbox, context: relation.Context) -> str:
     """Hand the sources to DuckDB. Gives the WITH clause that names them."""
     entries = [_register_scan(box, context, scan) for scan in context.scans]
     return f"WITH {', '.join(entries)} " if entries else ""
 
 
-def _register_scan(box: Sandbox, context: Context, scan: TableScan) -> str:
+def _register_scan(box: Sandbox, context: relation.Context, scan: relation.TableScan) -> str:
     source = context.source(scan.table)
     cells = {name: cell for name, cell in scan.cells.items() if (scan.table, name) in context.used}
-    firsts = {name: context.used[scan.table, name] << ROW_BITS for name in cells}
+    firsts = {name: context.used[scan.table, name] << relation.ROW_BITS for name in cells}
 
     def arrays(rows: Rows, frame: Frame) -> Arrays:
         """A batch of the source: its row numbers, its cells, and the ids of those that failed."""
@@ -311,10 +296,10 @@ def _register_scan(box: Sandbox, context: Context, scan: TableScan) -> str:
     return f"{scan.name} AS NOT MATERIALIZED (SELECT {', '.join(origins)} FROM {scan.name}_rows)"
 
 
-def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
+def _run_rewritten(box: Sandbox, rows: relation.Relation) -> QueryResult:
     context, scans = rows.context, _register_scans(box, rows.context)
     cells = {each.name: each.cell for each in rows.columns}
-    uses = [*uses_of(cells.values()), *rows.conditions]
+    uses = [*relation.uses_of(cells.values()), *rows.conditions]
     unread = rows.unread_sources(uses)
     uses += unread
     read = dict.fromkeys(use.link for use in uses if use.link)
@@ -324,7 +309,7 @@ def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
     wanted += [*(cell.failed for cell in cells.values()), *links]
     sure = f" WHERE {rows.doubt} IS NULL" if rows.doubt else ""
     selected = ", ".join(dict.fromkeys(filter(None, wanted)))
-    table, kinds = box.fetch(f"{scans}SELECT {selected} FROM {rows.sql}{sure}{order_by(rows.order)}")
+    table, kinds = box.fetch(f"{scans}SELECT {selected} FROM {rows.sql}{sure}{relation.order_by(rows.order)}")
     kind_of = dict(zip(table.column_names, kinds, strict=True))
     columns: dict[str, Column | Copied] = {}
     for name, cell in cells.items():
@@ -333,7 +318,7 @@ def _run_rewritten(box: Sandbox, rows: Relation) -> QueryResult:
         if failures is not None:
             array = array.take(pa.array(positions(len(array)), mask=failures >= 0))
         if name in copied:
-            numbers, places = divmod(as_rows(array), 1 << ROW_BITS)
+            numbers, places = divmod(as_rows(array), 1 << relation.ROW_BITS)
             sources = [
                 (context.column(each), np.where(numbers == context.used[each], places, -1))
                 for each in cell.copies
@@ -358,7 +343,7 @@ def _reason(constructs: Iterable[str]) -> str:
     return f"the query uses {' and '.join(dict.fromkeys(constructs))}"
 
 
-def _reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
+def _reads(uses: Iterable[relation.ColumnUse], links: Mapping[str, str]) -> list[Read]:
     found: dict[tuple[Table, Role, str | None], list[str]] = {}
     for use in dict.fromkeys(uses):
         columns = found.setdefault((use.table, use.role, use.link and links[use.link]), [])
@@ -369,31 +354,31 @@ def _reads(uses: Iterable[ColumnUse], links: Mapping[str, str]) -> list[Read]:
     ]
 
 
-def _is_copy(context: Context, cell: QueryCell) -> bool:
+def _is_copy(context: relation.Context, cell: relation.QueryCell) -> bool:
     """Plain columns of different types take the type that SQL gives their union."""
     columns = [context.column(each).sliced(0, 0) for each in cell.copies] if cell.origin else []
     has_one_type = len({each.array.type for each in columns}) == 1
     return has_one_type or any(each.encoding != "plain" for each in columns)
 
 
-def _with_failures(context: Context, column: Column | Copied, ids: Rows) -> Column | Copied:
+def _with_failures(context: relation.Context, column: Column | Copied, ids: Rows) -> Column | Copied:
     by_number, rows = list(context.used), np.flatnonzero(ids >= 0)
 
     @cache
     def why(cell_id: int) -> Failure:
-        number, row = divmod(cell_id, 1 << ROW_BITS)
+        number, row = divmod(cell_id, 1 << relation.ROW_BITS)
         table, name = by_number[number]
         return context.source(table).failure_of_reader(name, row)
 
     return column.but(failed={**column.failed, **{row: why(int(ids[row])) for row in rows.tolist()}})
 
 
-def _left_out(box: Sandbox, context: Context, scans: str) -> dict[str, int]:
+def _left_out(box: Sandbox, context: relation.Context, scans: str) -> dict[str, int]:
     by_number = list(context.used)
     found: set[tuple[Table, int]] = set()
     for select in context.left_out:
         ids = box.fetch(scans + select)[0].column(0).drop_null().to_pylist()
-        found |= {(by_number[each >> ROW_BITS][0], each % (1 << ROW_BITS)) for each in ids}
+        found |= {(by_number[each >> relation.ROW_BITS][0], each % (1 << relation.ROW_BITS)) for each in ids}
     return dict(sorted(Counter(name for (name, _), _ in found).items()))
 
 

@@ -11,14 +11,9 @@ from tablevault.builders.shape import Shape, match_names
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.run import BuilderRun
 from tablevault.errors import suggest
+from tablevault.store import tombstones
 from tablevault.store.columns import StoredColumn
 from tablevault.store.notes import Note, NoteKind
-from tablevault.store.tombstones import (
-    forgotten_keys,
-    forgotten_rows,
-    left_out_text,
-    without_rows_of,
-)
 from tablevault.values.column import Column, Rows, positions
 from tablevault.values.convert import check_column_names, is_table, table_columns, to_column
 from tablevault.values.dtypes import parse_dtype
@@ -140,10 +135,12 @@ def leave_out_forgotten(run: BuilderRun, columns: dict[str, Any]) -> Rows:
     """Take the forgotten rows out of an index builder's columns, and note their number. Gives those rows."""
     key = run.builder.spec.primary_key
     present = key if columns.keys() >= set(key) else []  # a missing column is reported later
-    rows = forgotten_rows(forgotten_keys(run.records.store, run.table), columns, present)
+    rows = tombstones.forgotten_rows(
+        tombstones.forgotten_keys(run.records.store, run.table), columns, present
+    )
     if len(rows):
-        run.instance.note(Note(NoteKind.RUN, left_out_text(len(rows))))
+        run.instance.note(Note(NoteKind.RUN, tombstones.left_out_text(len(rows))))
         for name, cells in columns.items():
             cells = Unread(len(cells), cells.slices) if isinstance(cells, StoredColumn) else cells
-            columns[name] = without_rows_of(cells, rows)
+            columns[name] = tombstones.without_rows_of(cells, rows)
     return rows

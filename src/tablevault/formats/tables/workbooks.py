@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tablevault.errors import ArgumentError, warn
 from tablevault.formats.incoming import FORMULA_FAILURES
+from tablevault.formats.tables import inference
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
     Row,
@@ -19,13 +20,6 @@ from tablevault.formats.tables.header import (
     quoted,
     skips_totals,
 )
-from tablevault.formats.tables.inference import (
-    LARGEST_EXACT_INTEGER,
-    Column,
-    infer_types,
-    looks_typed,
-    to_column,
-)
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.formats.tables.sheets import MergedCell, NoValue, Sheet
 from tablevault.values.dtypes import parse_dtype
@@ -33,7 +27,7 @@ from tablevault.values.dtypes import parse_dtype
 
 def sheet_columns(
     sheet: Sheet, name: str, options: ReadOptions, dtypes: Mapping[str, str], as_text: Collection[str] = ()
-) -> dict[str, Column]:
+) -> dict[str, inference.Column]:
     source = f"{name}, sheet {quoted(sheet.title)}"
     rows = _numbered_rows(sheet.rows, options.header_row or 1)
     if not rows and not options.header_row:
@@ -68,7 +62,7 @@ def sheet_columns(
                 "text_columns",
                 "null_values",
             )
-        elif dtype := looks_typed(values):
+        elif dtype := inference.looks_typed(values):
             kind = "numbers" if dtype in ("int", "float") else "dates"
             warn(
                 f"{source}: column {quoted(column)} stays text, as its {kind} were typed as text. "
@@ -94,7 +88,9 @@ def _is_spelled(dtype: str) -> bool:
     return kind is not None and any(test(kind) for test in tests)
 
 
-def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) -> dict[str, Column]:
+def _parsed(
+    columns: Mapping[str, inference.Column], source: str, options: ReadOptions
+) -> dict[str, inference.Column]:
     """The columns, with their cells of text read as those of a CSV file are."""
     cells = {name: each if isinstance(each, list) else each.to_pylist() for name, each in columns.items()}
     texts = {
@@ -103,18 +99,18 @@ def _parsed(columns: Mapping[str, Column], source: str, options: ReadOptions) ->
     }
     conventions = ReadOptions(decimal=options.decimal, date_order=options.date_order)
     parsed = {}
-    for name, read in infer_types(texts, source, conventions, comma_separated=False).items():
+    for name, read in inference.infer_types(texts, source, conventions, comma_separated=False).items():
         pairs = zip(cells[name], read if isinstance(read, list) else read.to_pylist(), strict=True)
         parsed[name] = [new if isinstance(old, str) else old for old, new in pairs]
     return parsed
 
 
-def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
+def _column(cells: list[Any], nulls: set[str], as_text: bool) -> inference.Column:
     if len(nulls) > 1:
         cells = [None if cell_text(cell).strip() in nulls else cell for cell in cells]
     cells = [None if cell == "" or type(cell) is NoValue else cell for cell in cells]
     if as_text:
-        return to_column([None if cell is None else cell_text(cell) for cell in cells])
+        return inference.to_column([None if cell is None else cell_text(cell) for cell in cells])
     kinds = set(map(type, cells)) - {type(None)}
     if kinds == {datetime.date, datetime.datetime}:
         # The parser gives a time of midnight as a date.
@@ -123,11 +119,11 @@ def _column(cells: list[Any], nulls: set[str], as_text: bool) -> Column:
     elif float in kinds:
         # A workbook has only one type of number.
         cells = [int(cell) if _is_whole(cell) else cell for cell in cells]
-    return to_column(cells)
+    return inference.to_column(cells)
 
 
 def _is_whole(cell: object) -> bool:
-    return isinstance(cell, float) and cell.is_integer() and abs(cell) <= LARGEST_EXACT_INTEGER
+    return isinstance(cell, float) and cell.is_integer() and abs(cell) <= inference.LARGEST_EXACT_INTEGER
 
 
 def _numbered_rows(rows: dict[int, list[Any]], first: int) -> list[Row]:

@@ -16,17 +16,8 @@ from tablevault.provenance.keys import find_row
 from tablevault.provenance.row_maps import CONDITION_FIELD, RowMap, SourceCells, whole_columns
 from tablevault.provenance.sources import InstanceCache
 from tablevault.provenance.stored_builder import WHEN_FIELD, StoredBuilder
+from tablevault.reads.explain import made_by
 from tablevault.reads.explain.explanation import CellCorrection, Code, Explanation, Setting
-from tablevault.reads.explain.made_by import (
-    Attempts,
-    MadeBy,
-    explain_prediction,
-    find_made_by,
-    read_attempts,
-    same_row,
-    source_file,
-    unedited,
-)
 from tablevault.reads.listing import fields_of, json_text, shown_as
 from tablevault.reads.recorded import edge_to, saw
 from tablevault.store.arrivals import delivery_of
@@ -81,7 +72,7 @@ class _Cell:
         self._cache, self._catalog, self._source = cache, cache.store.catalog, cache.source(instance)
         self._instance, self._row, self._column, self._read = instance, row, column, read
         self._mark = self._source.kept(("marks", column), lambda: instance.stored(column)).mark(row)
-        self.made_by = find_made_by(cache, instance, row, column, self._mark)
+        self.made_by = made_by.find_made_by(cache, instance, row, column, self._mark)
         self.reads: list[SourceCells] = []
         self.setting_reads: dict[str, list[SourceCells]] = {}
         self.sources: dict[str | None, list[_Cell | Explanation]] = {}
@@ -109,10 +100,10 @@ class _Cell:
         key = source.info.primary_key
         if len(rows) < 2 or not key or not set(key) <= set(self._instance.info.primary_key):
             return shown
-        own = same_row(self._cache, self._instance, self._row, source)
+        own = made_by.same_row(self._cache, self._instance, self._row, source)
         return [own, *(row for row in shown if row != own)] if own in rows[width // columns :] else shown
 
-    def describe(self, attempts: Attempts | None) -> None:
+    def describe(self, attempts: made_by.Attempts | None) -> None:
         """Find the cell's own facts, and what it and its settings read."""
         value = self._source.stored(self._column).value(self._row)
         self.own = Explanation(
@@ -144,9 +135,9 @@ class _Cell:
         made, key = self.made_by.instance, ("inputs", builder.name if builder else None)
         return self._cache.source(made).kept(key, lambda: StoredBuilder(self._cache, made, builder))
 
-    def _add_builder(self, builder: BuilderInfo, attempts: Attempts | None) -> None:
+    def _add_builder(self, builder: BuilderInfo, attempts: made_by.Attempts | None) -> None:
         made, row, inputs = self.made_by.instance, self.made_by.row, self._inputs(builder)
-        executed = unedited(self._cache, made).info
+        executed = made_by.unedited(self._cache, made).info
         self.reads += _sources(inputs.input_maps(np.array([row], np.int64)), self._column)
         self.reads += inputs.dependencies()
         if builder.trace:
@@ -169,7 +160,7 @@ class _Cell:
             text = None if code.built_in else modules.get(code.module)
             self._set(code=shown_as(Code, fields_of(code), text=text))
         if watched := next((each for each in made.info.sources if each.builder == builder.name), None):
-            self._set(state="ingested", file=source_file(self._cache, self.made_by, watched))
+            self._set(state="ingested", file=made_by.source_file(self._cache, self.made_by, watched))
         if attempts:
             call, steps = attempts.explained(self._cache.store, inputs.arguments(row), executed.operation)
             self._set(call=call, steps=steps, author=call.author, process_id=call.process_id, time=call.time)
@@ -220,7 +211,9 @@ class _Cell:
             mark = prediction_under(builder, correction) or mark
             label = tagged.decode(correction.replaced.encode())
         if mark.state == "predicted":
-            found = explain_prediction(self._cache, self.made_by, mark, label, lists_keys=self._read is None)
+            found = made_by.explain_prediction(
+                self._cache, self.made_by, mark, label, lists_keys=self._read is None
+            )
             self._set(prediction=found)
             if (inputs := self._inputs(builder)).features:
                 self.reads += inputs.cells(FEATURES_FIELD, inputs.features, self.made_by.row)
@@ -231,7 +224,7 @@ class _Cell:
         is_ingested = maker.index if maker else not self._instance.info.builders
         if not is_ingested or (delivery := delivery_of(self._instance, self._row)) is None:
             return
-        if file := source_file(self._cache, MadeBy(self._instance, self._row), delivery):
+        if file := made_by.source_file(self._cache, made_by.MadeBy(self._instance, self._row), delivery):
             self._set(state="ingested", file=file)
         brought = self._catalog.operation(delivery.operation)
         if brought and brought.id != self.own.process_id:
@@ -264,7 +257,7 @@ def _follow_sources(store: Store, root: _Cell, depth: int, width: int) -> None:
     """Level by level, so that near sources are never crowded out by far ones."""
     level, left = [root], MOST_CELLS
     for distance in range(depth + 1):
-        attempts = read_attempts(store, filter(None, (cell.made_by.origin for cell in level)))
+        attempts = made_by.read_attempts(store, filter(None, (cell.made_by.origin for cell in level)))
         for cell in level:
             cell.describe(attempts.get(cell.made_by.origin) if cell.made_by.origin else None)
             if distance == depth:

@@ -15,14 +15,7 @@ from tablevault.builders.steps import Origin
 from tablevault.formats.incoming import ARTIFACT_NAME
 from tablevault.provenance.computed import answered_in
 from tablevault.provenance.sources import InstanceCache
-from tablevault.reads.explain.explanation import (
-    Call,
-    File,
-    Prediction,
-    PredictionAudit,
-    StepCall,
-    TrainingCalls,
-)
+from tablevault.reads.explain import explanation
 from tablevault.reads.listing import fields_of, shown_as
 from tablevault.reads.recorded import arguments_of
 from tablevault.store import calls
@@ -125,7 +118,7 @@ def _writer(cache: InstanceCache, instance: Instance, column: str) -> Instance:
     return instance
 
 
-def source_file(cache: InstanceCache, cell: MadeBy, origin: Watched | Delivery) -> File | None:
+def source_file(cache: InstanceCache, cell: MadeBy, origin: Watched | Delivery) -> explanation.File | None:
     """The file that a cell's row was read from. Where a folder's file was not kept, the folder."""
     if (place := origin.path) is None:
         return None
@@ -135,8 +128,8 @@ def source_file(cache: InstanceCache, cell: MadeBy, origin: Watched | Delivery) 
         for name in cell.builder.columns if cell.builder else [ARTIFACT_NAME]:
             if name in own.artifact_columns and (file := own.stored(name).value(cell.row)):
                 inside = os.path.join(path, *file.name.split("/")) if is_local else f"{path}/{file.name}"
-                return File(path=inside, checksum=file.checksum)
-    return File(path=path, checksum=origin.checksum or None, query=origin.query)
+                return explanation.File(path=inside, checksum=file.checksum)
+    return explanation.File(path=path, checksum=origin.checksum or None, query=origin.query)
 
 
 class Attempts(Record, frozen=True):
@@ -151,13 +144,13 @@ class Attempts(Record, frozen=True):
 
     def explained(
         self, store: Store, arguments: dict[str, Any], executed_by: str
-    ) -> tuple[Call, tuple[StepCall, ...]]:
+    ) -> tuple[explanation.Call, tuple[explanation.StepCall, ...]]:
         """The call, with the cost of its steps; and those, after its own answers that were rejected."""
         rejected = [Attempts(self.segment, [each]) for each in self.records[:-1] if each["model"]]
         steps = list(self._steps(store))
         spent = [*self.records, *(each.records[0] for each in steps)]
         shown = tuple(each._as_step(executed_by) for each in (*rejected, *steps))
-        return Call(**self._facts(spent, executed_by), arguments=arguments), shown
+        return explanation.Call(**self._facts(spent, executed_by), arguments=arguments), shown
 
     def _steps(self, store: Store) -> Iterator["Attempts"]:
         """Those within a step come before it, as they ended first."""
@@ -167,11 +160,11 @@ class Attempts(Record, frozen=True):
             yield from step._steps(store)
             yield step
 
-    def _as_step(self, executed_by: str) -> StepCall:
+    def _as_step(self, executed_by: str) -> explanation.StepCall:
         record, facts = self.records[0], self._facts(self.records, executed_by)
         detail, value = (tagged.decode((record.get(name) or "null").encode()) for name in ("detail", "value"))
         function, arguments = (detail or {}).get("function"), (detail or {}).get("arguments", {})
-        return StepCall(**facts, function=function, arguments=arguments, result=value)
+        return explanation.StepCall(**facts, function=function, arguments=arguments, result=value)
 
     def _facts(self, spent: Sequence[dict[str, Any]], executed_by: str) -> dict[str, Any]:
         def total(name: str) -> Any:
@@ -227,12 +220,12 @@ def _tries(store: Store, segment: SegmentInfo, numbers: Iterable[int]) -> Iterat
 
 def explain_prediction(
     cache: InstanceCache, made_by: MadeBy, mark: Mark, label: Any, *, lists_keys: bool
-) -> Prediction:
+) -> explanation.Prediction:
     (confidence, walk_id), cascade = mark.prediction, made_by.builder.cascade if made_by.builder else None
     if cascade is None or (walk := cascade.walk(walk_id)) is None:
-        return Prediction(confidence=confidence)
+        return explanation.Prediction(confidence=confidence)
     own = [each for each in cascade.labels if each.label == label]
-    return Prediction(
+    return explanation.Prediction(
         confidence=confidence,
         trained_on=walk.trained_on,
         training=cache.source(made_by.instance).kept(
@@ -240,7 +233,7 @@ def explain_prediction(
             lambda: tuple(_training(cache.store, made_by.instance, walk, lists_keys)),
         ),
         audit=shown_as(
-            PredictionAudit,
+            explanation.PredictionAudit,
             fields_of(walk),
             most_wrong=min(walk.budget, walk.predicted),
             label_audits=sum(each.audits for each in own),
@@ -249,7 +242,9 @@ def explain_prediction(
     )
 
 
-def _training(store: Store, instance: Instance, walk: WalkInfo, lists_keys: bool) -> Iterator[TrainingCalls]:
+def _training(
+    store: Store, instance: Instance, walk: WalkInfo, lists_keys: bool
+) -> Iterator[explanation.TrainingCalls]:
     origins = read_origins(walk.training_calls, instance.path_of)
     made: dict[tuple[str, str], list[Rows]] = defaultdict(list)
     by_segment = origins.rows_by_segment()
@@ -262,7 +257,7 @@ def _training(store: Store, instance: Instance, walk: WalkInfo, lists_keys: bool
             for name, rows in own.rows_by_segment().items():
                 records = calls.read_calls(store.layout.segment(name), np.unique(own.number[rows]), ["row"])
                 keys += records["row"].drop_null().to_pylist()
-        yield TrainingCalls(
+        yield explanation.TrainingCalls(
             process_id=operation,
             author=author,
             calls=len(own.number),

@@ -10,16 +10,9 @@ from typing import Any
 import pyarrow as pa
 
 from tablevault.errors import ArgumentError, ArtifactError, warn
+from tablevault.reads.export import output
 from tablevault.reads.export.formats import ExportedCells
 from tablevault.reads.export.lineage import predicted_sources, prov_document, run_events
-from tablevault.reads.export.output import (
-    DATASET,
-    DATASET_FILE,
-    FORMATS,
-    LINEAGE_FORMATS,
-    Destination,
-    Places,
-)
 from tablevault.reads.export.selection import ExportedRows, RunSql, select
 from tablevault.reads.export.sidecar import Provenance, dataset_card, provenance
 from tablevault.reads.staleness import Inspector
@@ -53,19 +46,19 @@ def export(
     store: Store, request: ExportRequest, path: str | os.PathLike[str], run_sql: RunSql
 ) -> list[Path] | list[str]:
     """Gives what it wrote: the data, a dataset's card, the provenance file, and the folder of artifacts."""
-    destination = Destination(path, store.layout.root, request.format, FORMATS, request.raw)
+    destination = output.Destination(path, store.layout.root, request.format, output.FORMATS, request.raw)
     kind = destination.kind
     if type(request.provenance) is not bool:
         raise ArgumentError(f"provenance is True or False, not {request.provenance!r}")
-    if kind == DATASET and destination.target is None:
+    if kind == output.DATASET and destination.target is None:
         raise ArgumentError(f"{kind} is a folder, so it cannot go to standard output; name a folder")
     is_narrowed = request.columns is not None or request.where is not None or not request.provenance
-    if kind in LINEAGE_FORMATS and is_narrowed:
+    if kind in output.LINEAGE_FORMATS and is_narrowed:
         raise ArgumentError(
             f"{kind} is the lineage of a whole instance; columns, where and provenance apply only to data"
         )
 
-    def write(file: Path, places: Places | None) -> None:
+    def write(file: Path, places: output.Places | None) -> None:
         table = find_table(store, request.table)
         instance = find_instance(store, table, request.instance_id, request.version)
         if places and places.data.is_file():
@@ -101,12 +94,16 @@ def _refuse_own_input(store: Store, instance: Instance, target: Path) -> None:
 
 
 def _write_files(
-    destination: Destination, selection: ExportedRows, folder: Path, places: Places, record: Provenance | None
+    destination: output.Destination,
+    selection: ExportedRows,
+    folder: Path,
+    places: output.Places,
+    record: Provenance | None,
 ) -> None:
     if places.card and not selection.count:
         raise ArgumentError("there is no row to export, and Hugging Face cannot open an empty dataset")
     disk.remove(folder)  # `Store.reading` may try again
-    data = DATASET_FILE if places.card else places.data.name
+    data = output.DATASET_FILE if places.card else places.data.name
     (folder / data).parent.mkdir(parents=True)
     artifacts = _write_data(destination, selection, folder / data, places.artifacts.name)
     files = {data: disk.checksum(folder / data)}
@@ -127,7 +124,7 @@ def _write_files(
 
 
 def _write_data(
-    destination: Destination, selection: ExportedRows, path: Path, folder: str
+    destination: output.Destination, selection: ExportedRows, path: Path, folder: str
 ) -> dict[str, tuple[str, Artifact]]:
     """An artifact is written as a path in `folder`. Gives each such path's column and artifact."""
     instance, artifacts = selection.instance, {}

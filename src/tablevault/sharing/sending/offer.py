@@ -9,19 +9,11 @@ import msgspec
 from tablevault.errors import FormatError
 from tablevault.sharing.items import SharedInstance, encode, modules_of
 from tablevault.sharing.remote.objects import hash_of
-from tablevault.store import calls, disk, tombstones
+from tablevault.store import calls, disk, records, tombstones
 from tablevault.store.corrections import correction_files, file_id
 from tablevault.store.erase import blanked, calls_used, live_instances
 from tablevault.store.journal import SCHEMA
 from tablevault.store.lookup import find_table
-from tablevault.store.records import (
-    COPY_FIELD,
-    UNFINISHED,
-    InstanceInfo,
-    OperationInfo,
-    SegmentInfo,
-    TableInfo,
-)
 from tablevault.store.shared import Item, Kind, RemoteState
 from tablevault.store.store import Store
 from tablevault.store.workspace import Workspace
@@ -41,7 +33,7 @@ class Offered(Record, frozen=True, dict=True):
     table: str
     """The local id of its table, if it has one."""
     stamp: str
-    record: bytes | SharedInstance | SegmentInfo
+    record: bytes | SharedInstance | records.SegmentInfo
 
     @property
     def key(self) -> str:
@@ -55,23 +47,23 @@ class Offered(Record, frozen=True, dict=True):
         return Item(kind=self.kind, id=self.id, table=self.table, record=hash_of(self.data), seen=seen)
 
 
-def shared_table(table: TableInfo) -> TableInfo:
+def shared_table(table: records.TableInfo) -> records.TableInfo:
     """Without what each vault counts for itself."""
     return table.but(retired=0, corrections=0, corrections_checksum="", has_rivals=msgspec.UNSET)
 
 
-def table_stamp(table: TableInfo) -> str:
+def table_stamp(table: records.TableInfo) -> str:
     """The fields that can change, which a pull compares with each side's."""
     facts = [table.name, table.current or None, table.deleted, sorted(table.ids)]
     newer = [table.checks or (), table.been_current or ()]
     return encode([*facts, *newer] if any(newer) else facts).decode()
 
 
-def instance_stamp(info: InstanceInfo, deleted: bool) -> str:
+def instance_stamp(info: records.InstanceInfo, deleted: bool) -> str:
     return f"{info.revision or 0} {'deleted' if deleted else 'live'}"
 
 
-def operation_stamp(operation: OperationInfo) -> str:
+def operation_stamp(operation: records.OperationInfo) -> str:
     return hash_of(encode(operation))[:16]
 
 
@@ -95,7 +87,9 @@ class Offer:
             if (table_id := waiting.pop()) not in found and table_id in self.tables:
                 found.add(table_id)
                 edges = (edge for each in self.store.catalog.instances(table_id) for edge in each.lineage)
-                waiting += [e.table_id for e in edges if e.table_id and (copies_too or e.field != COPY_FIELD)]
+                waiting += [
+                    e.table_id for e in edges if e.table_id and (copies_too or e.field != records.COPY_FIELD)
+                ]
         return found
 
     def everything(self) -> Iterator[Offered]:
@@ -115,7 +109,7 @@ class Offer:
             self.files[segment.checksum] = layout.segment(segment.id)
             yield Offered("segment", segment.id, segment.table_id, segment.checksum, segment)
         for operation in catalog.operations():
-            if operation.status not in UNFINISHED and operation.kind not in LOCAL_KINDS:
+            if operation.status not in records.UNFINISHED and operation.kind not in LOCAL_KINDS:
                 stamp = operation_stamp(operation)
                 yield Offered("operation", operation.id, operation.table_id or "", stamp, encode(operation))
         for name, data in disk.read_texts(layout.code, ".py").items():
@@ -124,7 +118,7 @@ class Offer:
         for tombstone in tombstones.all_tombstones(layout):
             yield Offered("tombstone", tombstone.id, tombstone.table_id, "", tombstones.encode(tombstone))
 
-    def corrections(self, table: TableInfo) -> Iterator[Offered]:
+    def corrections(self, table: records.TableInfo) -> Iterator[Offered]:
         for data in correction_files(self.store.layout, table).values():
             yield Offered("corrections", file_id(data), table.id, hash_of(data), data)
 
@@ -230,7 +224,9 @@ def _borrowed_calls(
         info = info.but(table_id=user.table.id, builder=builder.name, columns=builder.columns, errors=0)
         others = [each for each in SCHEMA.names if each not in ("key", "time", "duration")]
         only_used = blanked(store.layout.segment(name), dict.fromkeys(others, ~mask))
-        written: SegmentInfo = calls.write_segment(path := workspace.scratch(), info, only_used) or info
+        written: records.SegmentInfo = (
+            calls.write_segment(path := workspace.scratch(), info, only_used) or info
+        )
         offer.files[written.checksum] = path
         offered = Offered("segment", name, user.table.id, FULLER, written)
         if taken is None or taken.record != offered.item().record:

@@ -19,13 +19,8 @@ from tablevault.formats.yaml_file import BuilderFile
 from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.provenance.sources import NotKnownYet, finder
 from tablevault.reads.staleness import Inspector
-from tablevault.store import disk, names
+from tablevault.store import disk, lookup, names
 from tablevault.store.layout import is_vault
-from tablevault.store.lookup import (
-    last_instance,
-    previous_instance,
-    version_meant,
-)
 from tablevault.store.names import refuse_url
 from tablevault.store.store import Store
 from tablevault.store.tables import BUILDER_SUFFIXES
@@ -114,7 +109,7 @@ class TableFiles(Mutable):
     def builders(self, store: Store, version: str, find: Find) -> dict[str, str]:
         """A short file's index builder depends on its source's key, so it is written when that is known."""
         table = store.catalog.table_named(self.name)
-        previous = previous_instance(store, table, version) if table else None
+        previous = lookup.previous_instance(store, table, version) if table else None
         written = Written("", version, previous, dict(self.texts))
         alone = len(self.texts) + len(self.short) == 1
         for each in self.short:
@@ -238,8 +233,8 @@ def run(series: ExecutionSeries, folder: AnyPath, version: str | None) -> list[s
         inspector = Inspector(store, may_write=True)
         for name, files in workflow.tables.items():
             table = store.catalog.table_named(name)
-            own = version_meant(store, name, version)
-            instance = last_instance(store, table, own) if table else None
+            own = lookup.version_meant(store, name, version)
+            instance = lookup.last_instance(store, table, own) if table else None
             builders = files.builders(store, own, finder(store, own))
             listed = next((each.checks for each in files.short if each.checks is not None), None)
             checks = given_checks(listed, None)["checks"]
@@ -282,7 +277,7 @@ def _check(
     def find(name: str, selector: str | None) -> Source:
         if name.startswith("_"):
             raise NotKnownYet
-        if selector in (None, version_meant(store, name, version)) and names.normal(name) in coming:
+        if selector in (None, lookup.version_meant(store, name, version)) and names.normal(name) in coming:
             return coming[names.normal(name)] or _not_known()
         if makes_tables:
             raise NotKnownYet
@@ -291,7 +286,7 @@ def _check(
 
     for name, files in workflow.items():
         try:
-            texts = files.builders(store, version_meant(store, name, version), find)
+            texts = files.builders(store, lookup.version_meant(store, name, version), find)
             steps = load_steps(name, texts, modules, find, {"id": PLANNING, "author": actor.author})
         except NotKnownYet:
             coming[names.normal(name)] = None

@@ -35,13 +35,7 @@ from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
 from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
-from tablevault.writes.corrections.cell_values import (
-    fit_cell,
-    is_misspelt_choice,
-    likely_slip,
-    objection,
-    take_file,
-)
+from tablevault.writes.corrections import cell_values
 from tablevault.writes.corrections.editing import Edit, apply_verdicts
 from tablevault.writes.protocol import Overtaken, Writes, corrections_lock
 
@@ -78,20 +72,20 @@ class CorrectionWrites(Writes):
             row = find_row(base, key)
             try:
                 if base.column_info(column).encoding == "artifact":
-                    fitted = take_file(base.layout, edit.objects, plain(value))
+                    fitted = cell_values.take_file(base.layout, edit.objects, plain(value))
                 else:
-                    fitted = fit_cell(base.stored(column).blank, plain(value))
+                    fitted = cell_values.fit_cell(base.stored(column).blank, plain(value))
             except UnstorableError as error:
                 raise ArgumentError(f"{_cell_name(base, key, column)}: {error}") from None
             if _check_unchanged(edit, seen, column, [row], meant=lambda shown: fitted):
                 edit.operation.note("the cell had been given an equal verdict already")
                 return
             maker = base.info.maker(column)
-            if doubt := objection(maker, column, fitted):
-                if strict or (strict is None and is_misspelt_choice(maker, fitted)):
+            if doubt := cell_values.objection(maker, column, fitted):
+                if strict or (strict is None and cell_values.is_misspelt_choice(maker, fitted)):
                     raise DoubtfulValueError(doubt)
                 warn(f"{doubt} It is set all the same.")
-            if strict and (doubt := likely_slip(maker, column, base.stored(column), row, fitted)):
+            if strict and (doubt := cell_values.likely_slip(maker, column, base.stored(column), row, fitted)):
                 raise DoubtfulValueError(doubt)
             edit.correct({column: {row: fitted}}, reason)
 

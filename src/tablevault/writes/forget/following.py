@@ -12,12 +12,7 @@ from tablevault.store.tombstones import HashedKeys, key_part, keys_at
 from tablevault.values.column import Rows, positions
 from tablevault.values.keys import find_rows
 from tablevault.values.records import Record
-from tablevault.writes.forget.builders import (
-    erase_computed,
-    follow_builder,
-    follow_classifier,
-    lose_classifier,
-)
+from tablevault.writes.forget import builders
 from tablevault.writes.forget.identity import twins
 from tablevault.writes.forget.losses import Loss, Losses, digests, quotes_rows, row_edges, union
 from tablevault.writes.forget.rerunning import successors
@@ -89,7 +84,7 @@ def _follow_instance(losses: Losses, start: Start, instance: Instance, declared:
         _inherit(losses, instance, losses.live[info.origin])
     else:
         for builder in info.builders:
-            follow_builder(losses, instance, builder)
+            builders.follow_builder(losses, instance, builder)
     loss.erased = {name: rows for name, rows in loss.erased.items() if name in info.columns}
     losses.erased_columns[info.table_id].update(loss.columns)
     if len(loss.dropped) and (info.primary_key or not info.builders):
@@ -119,13 +114,13 @@ def _inherit(losses: Losses, instance: Instance, origin: Instance) -> None:
 
     loss.drop(now(then.dropped))
     for name, rows in (*then.erased.items(), *then.spared.items()):
-        erase_computed(losses, instance, name, now(rows))
+        builders.erase_computed(losses, instance, name, now(rows))
     if then.source_rows is not None:
         loss.source_rows = then.source_rows if has_same_rows else pa.table({})
     for builder in instance.info.builders:
         if not then.predicted.keys().isdisjoint(builder.columns):
-            lose_classifier(losses, instance, builder)
-        follow_classifier(losses, instance, builder)
+            builders.lose_classifier(losses, instance, builder)
+        builders.follow_classifier(losses, instance, builder)
     loss.by_column |= then.by_column
     loss.unsettled |= then.unsettled
 

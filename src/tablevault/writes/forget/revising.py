@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.provenance.row_maps import query_edge
-from tablevault.store import calls, descriptions, log, packing, system, tables
+from tablevault.store import calls, descriptions, log, packing, records, system, tables
 from tablevault.store.arrivals import put_deliveries, read_deliveries
 from tablevault.store.attachments import attachments
 from tablevault.store.building import InstanceBuilder
@@ -25,17 +25,6 @@ from tablevault.store.marks import Fact, Mark
 from tablevault.store.objects import Objects
 from tablevault.store.parquet import put_rows, read_rows_table, readable
 from tablevault.store.parts import Patch, own_files, put_part
-from tablevault.store.records import (
-    SELF,
-    Arrivals,
-    BuilderInfo,
-    ColumnInfo,
-    DraftInfo,
-    Edge,
-    InstanceInfo,
-    TableInfo,
-    Trace,
-)
 from tablevault.store.tables import is_draft
 from tablevault.store.tombstones import Tombstone, files_when_applied, key_part
 from tablevault.store.workspace import Workspace
@@ -90,7 +79,7 @@ def erase(operation: Operation, plan: ForgetPlan, applied: Sequence[Tombstone], 
         catalog.add_erasure(*FORGOTTEN)
 
 
-def _kept_table(plan: ForgetPlan, table: TableInfo, contents: dict[Path, bytes]) -> TableInfo:
+def _kept_table(plan: ForgetPlan, table: records.TableInfo, contents: dict[Path, bytes]) -> records.TableInfo:
     """`contents` gains those of its files of corrections and descriptions of drafts that change."""
     layout, files = plan.losses.store.layout, correction_files(plan.losses.store.layout, table)
     for path, data in files.items():
@@ -102,7 +91,7 @@ def _kept_table(plan: ForgetPlan, table: TableInfo, contents: dict[Path, bytes])
     drafts = filter(is_draft, layout.table(table).glob(f"{DRAFT_PREFIX}*/"))
     for folder in (*drafts, *(layout.archive / table.id).glob("drafts/*/")):
         if (path := folder / DESCRIPTION).is_file():
-            draft = descriptions.load(path, DraftInfo)
+            draft = descriptions.load(path, records.DraftInfo)
             if (text := plan.text(draft.description, table.id, draft.operation)) != draft.description:
                 contents[path] = descriptions.dump(draft.but(description=text))
     return table.but(description=plan.text(table.description, table.id, table.operation))
@@ -141,10 +130,10 @@ class _Scrubber:
 
     def __init__(self, plan: ForgetPlan, objects: Objects) -> None:
         self._plan, self._objects = plan, objects
-        self._done: dict[tuple[str, ...], ColumnInfo] = {}
+        self._done: dict[tuple[str, ...], records.ColumnInfo] = {}
         self._hint = cache(self._read_hint)
 
-    def scrubbed(self, info: ColumnInfo, *, is_key: bool) -> ColumnInfo:
+    def scrubbed(self, info: records.ColumnInfo, *, is_key: bool) -> records.ColumnInfo:
         if (files := tuple(own_files(info))) not in self._done:
             column = StoredColumn(info, self._objects.find)
             if unused := self._unused_categories(column):
@@ -165,7 +154,7 @@ class _Scrubber:
                 changes[row] = Failure(_UNQUOTED, fact.kind)
         return changes
 
-    def arrivals(self, arrivals: Arrivals, table_id: str) -> Arrivals:
+    def arrivals(self, arrivals: records.Arrivals, table_id: str) -> records.Arrivals:
         """Without the paths and queries that quote a lost row."""
         info = arrivals.deliveries
         if (place := (info.checksum, table_id)) not in self._done:
@@ -189,7 +178,7 @@ class _Scrubber:
             unused.difference_update(map(key_part, column.values(rows)))
         return unused
 
-    def _without_dead_patches(self, column: StoredColumn) -> ColumnInfo:
+    def _without_dead_patches(self, column: StoredColumn) -> records.ColumnInfo:
         """A patch's file may still have the cells of rows that it no longer counts for."""
         if not column.info.parts or all(min(each.rows) >= 0 for each in column.listing.patches):
             return column.info
@@ -266,7 +255,7 @@ class _Reviser:
             new.update(builders=builders, unsettled=is_unsettled or msgspec.UNSET)
         return new
 
-    def _from_origin(self, edit: Instance) -> Iterator[tuple[str, ColumnInfo]]:
+    def _from_origin(self, edit: Instance) -> Iterator[tuple[str, records.ColumnInfo]]:
         """An edit's columns, made by editing its revised origin again, which costs only what it changed."""
         info, revised = edit.info, self._revised[edit.info.origin or ""]
         origin, loss = self._losses.live[revised.info.id], self._losses.of[info.id]
@@ -292,9 +281,9 @@ class _Reviser:
                 result = patched(revised.objects, revised.stored(name), cells, facts).info
             yield name, result.but(builder=own.builder, folder=own.folder, former_names=own.former_names)
 
-    def _followed(self, reader: InstanceInfo, edge: Edge) -> Edge:
+    def _followed(self, reader: records.InstanceInfo, edge: records.Edge) -> records.Edge:
         losses, revised = self._losses, self._revised
-        source = losses.live[reader.id] if edge.table == SELF else losses.source(reader, edge)
+        source = losses.live[reader.id] if edge.table == records.SELF else losses.source(reader, edge)
         if source is None and (shifted := losses.shifted(reader, edge)):
             now = revised.get(shifted.info.id, shifted).info.columns
             return edge.but(columns=edge.columns | {n: now[n].digest for n in edge.columns if n in now})
@@ -319,7 +308,9 @@ def _all_but(rows: Rows, count: int) -> RowOrder:
     return RowOrder(order, count)
 
 
-def _renumber_sources(losses: Losses, new: InstanceBuilder, builder: BuilderInfo, trace: Trace) -> None:
+def _renumber_sources(
+    losses: Losses, new: InstanceBuilder, builder: records.BuilderInfo, trace: records.Trace
+) -> None:
     reads = [*trace.conditions, *(read for each in trace.columns.values() for read in each)]
     edges = [(read.rows, query_edge(new.info, builder, read)) for read in reads]
     dropped = {name: losses.dropped(new.info, edge) for name, edge in edges}
@@ -333,7 +324,7 @@ def _renumber_sources(losses: Losses, new: InstanceBuilder, builder: BuilderInfo
         new.attach("sources", builder.name, put_rows(new.objects, pa.table(columns)))
 
 
-def _without_quotes(plan: ForgetPlan, info: InstanceInfo) -> InstanceInfo:
+def _without_quotes(plan: ForgetPlan, info: records.InstanceInfo) -> records.InstanceInfo:
     table_id = info.table_id
     notes = [note.but(text=plan.text(note.text, table_id)) for note in info.typed_notes]
     return (info if tuple(notes) == info.typed_notes else info.with_notes(notes)).but(

@@ -11,22 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 
+from tablevault.builders.python.capture import installed, layout
 from tablevault.builders.python.capture.compare import cell_values
 from tablevault.builders.python.capture.definition import UNSET, DefinitionCopy, Variable
-from tablevault.builders.python.capture.installed import (
-    find_export,
-    is_installed,
-    is_own_class,
-    is_own_function,
-)
-from tablevault.builders.python.capture.layout import (
-    CONTAINERS,
-    SCALARS,
-    LiteralWriter,
-    ModuleItem,
-    extract,
-    quote,
-)
 from tablevault.builders.python.capture.script import named_unions
 from tablevault.builders.python.capture.sources import SourceFinder, namespace_of, signatures
 from tablevault.errors import BuilderError
@@ -54,7 +41,7 @@ class Collector:
     postponed: bool
 
     def __post_init__(self) -> None:
-        self.items: list[ModuleItem] = []
+        self.items: list[layout.ModuleItem] = []
         self.originals: dict[str, object] = {}
         """The live functions, classes and mutable constants, by the name that defines their copy."""
         self.declared: set[str] = set()
@@ -81,7 +68,7 @@ class Collector:
             return name
         if wanted.startswith("__"):
             wanted = f"module_{wanted.strip('_')}" if wanted.endswith("__") else wanted.lstrip("_")
-        is_constant = value is UNSET or type(value) in (*SCALARS, tuple, frozenset)
+        is_constant = value is UNSET or type(value) in (*layout.SCALARS, tuple, frozenset)
         if not is_constant and self._values.get(wanted, UNSET) is value and wanted not in avoid:
             return self._remember(identity, wanted)
         if copy_name := self._name_of_copy(value) or self._define(value, wanted):
@@ -97,27 +84,27 @@ class Collector:
                 self.originals[name] = value
             label = f'"{wanted}", which "{user}" uses' if user else f'"{wanted}"'
             text = self._writer(label, wanted if user else "").write(value)
-            self.items.append(ModuleItem(name, f"{name} = {text}", "constant"))
+            self.items.append(layout.ModuleItem(name, f"{name} = {text}", "constant"))
         return name
 
     def expression(self, value: object, label: str) -> str:
         return self._writer(label).part(value)
 
-    def _writer(self, label: str, variable: str = "") -> LiteralWriter:
+    def _writer(self, label: str, variable: str = "") -> layout.LiteralWriter:
         unions = functools.partial(named_unions, self.namespaces)
-        return LiteralWriter(label, self._refer, self.function, variable, unions)
+        return layout.LiteralWriter(label, self._refer, self.function, variable, unions)
 
     def import_submodule(self, path: str) -> None:
         top = path.partition(".")[0]
         package = sys.modules[top]
         if self._values.setdefault(top, package) is package:
-            self.items.append(ModuleItem(top, f"import {path}", "import"))
+            self.items.append(layout.ModuleItem(top, f"import {path}", "import"))
         else:
             self.bind(Variable(sys.modules[path]), path.replace(".", "_"))
 
     def collect(self, function: Callable[..., object]) -> str:
         """Adds the function with all that it reaches, and returns its top-level name."""
-        export, parameters = find_export(function, self.function), []
+        export, parameters = installed.find_export(function, self.function), []
         with suppress(TypeError, ValueError):
             parameters = list(inspect.signature(function).parameters.values()) if export else []
         arguments = [p.name for p in parameters if p.kind is p.POSITIONAL_ONLY and p.default is p.empty]
@@ -128,12 +115,12 @@ class Collector:
             bound = self.bind(module, export.module.rpartition(".")[2], avoid=set(arguments))
             target = ".".join([bound, export.name, *export.attributes])
             self.items.append(
-                ModuleItem(name, f"def {name}({listed}):\n    return {target}({listed})", "definition")
+                layout.ModuleItem(name, f"def {name}({listed}):\n    return {target}({listed})", "definition")
             )
             return name
         name = self.bind(Variable(function), self.function)
         if not self.items:  # A builtin needs no statement, except as the module's own function.
-            self.items.append(ModuleItem(name, f"from builtins import {name}", "import"))
+            self.items.append(layout.ModuleItem(name, f"from builtins import {name}", "import"))
         self._check_variables()
         return name
 
@@ -165,7 +152,7 @@ class Collector:
         return name
 
     def _alias(self, name: str, target: str) -> str:
-        self.items.append(ModuleItem(name, f"{name} = {target}", "constant"))
+        self.items.append(layout.ModuleItem(name, f"{name} = {target}", "constant"))
         return name
 
     def _name_of_copy(self, value: object) -> str | None:
@@ -175,11 +162,11 @@ class Collector:
         """The name for a part of a constant, when that part is not written out in place."""
         if copy_name := self._name_of_copy(value):
             return copy_name
-        if type(value) in CONTAINERS:
+        if type(value) in layout.CONTAINERS:
             return None
         if isinstance(value, ModuleType):
             return self.bind(Variable(value), value.__name__.replace(".", "_"))
-        if export := find_export(value, ""):
+        if export := installed.find_export(value, ""):
             return self.bind(Variable(value), (export.name, *export.attributes)[-1])
         return self._define(value, "anonymous")
 
@@ -187,17 +174,17 @@ class Collector:
         """Imports the value as `name`, if it is part of something installed."""
         home = getattr(value, "__module__", "builtins")
         if isinstance(value, ModuleType):
-            if not is_installed(value.__name__):
+            if not installed.is_installed(value.__name__):
                 raise BuilderError(
                     f'call() cannot copy your module "{value.__name__}" as a value. Use its contents by name.'
                 )
             package, _, last = ("os.path" if value is os.path else value.__name__).rpartition(".")
             text = f"from {package} import {last}" if package else f"import {last}"
-        elif type(value) in (*SCALARS, *CONTAINERS):
+        elif type(value) in (*layout.SCALARS, *layout.CONTAINERS):
             return False
         elif vars(builtins).get(name, UNSET) is value and (name == "open" or home in _STANDARD_BUILTINS):
             return True
-        elif (export := find_export(value, wanted)) is None:
+        elif (export := installed.find_export(value, wanted)) is None:
             return False
         elif export.attributes:
             owner = getattr(sys.modules[export.module], export.name)
@@ -205,20 +192,20 @@ class Collector:
             return True
         else:
             text, last = f"from {export.module} import {export.name}", export.name
-        self.items.append(ModuleItem(name, text if name == last else f"{text} as {name}", "import"))
+        self.items.append(layout.ModuleItem(name, text if name == last else f"{text} as {name}", "import"))
         return True
 
     def _define(self, value: object, wanted: str) -> str | None:
         """Copies the statement that made the value, if it is a function or class of the user's."""
         owner = self._decorated_function(value, wanted) or value
-        if isinstance(owner, type) and is_own_class(owner):
+        if isinstance(owner, type) and installed.is_own_class(owner):
             source = self.sources.of_class(owner)
             if owner.__name__ in self._values:
                 raise BuilderError(
                     f'call() cannot copy the class "{owner.__name__}": something else that is reached has '
                     "the same name. Rename one; in a notebook, run again the cells that use the class."
                 )
-        elif is_own_function(owner):
+        elif installed.is_own_function(owner):
             source = self.sources.of_function(owner)
         else:
             return None
@@ -228,28 +215,28 @@ class Collector:
         self.verified_code |= signatures(source.code)
         self.annotation_styles.add(source.postponed)
         # A decorator that returned the function itself has done its work: what it set is copied below.
-        text = extract(source, name, decorated=owner is not value or isinstance(owner, type))
+        text = layout.extract(source, name, decorated=owner is not value or isinstance(owner, type))
         text = DefinitionCopy(self, owner, text, source.postponed).text()
         if owner is value and isinstance(owner, FunctionType):
             text = "\n\n\n".join(filter(None, [text, "\n".join(self._attributes(owner, name))]))
-        self.items.append(ModuleItem(name, text, "definition"))
+        self.items.append(layout.ModuleItem(name, text, "definition"))
         return name
 
     def _decorated_function(self, value: object, wanted: str) -> FunctionType | None:
         """The user's function inside a wrapper that a decorator line made."""
-        if isinstance(value, type | ModuleType) or type(value) in (*SCALARS, *CONTAINERS):
+        if isinstance(value, type | ModuleType) or type(value) in (*layout.SCALARS, *layout.CONTAINERS):
             return None
-        can_copy_wrapper = is_own_function(value) or type(value) is functools._lru_cache_wrapper
+        can_copy_wrapper = installed.is_own_function(value) or type(value) is functools._lru_cache_wrapper
         if can_copy_wrapper and not self.keep_decorators:
             return None
         inner = [value]
         while "__wrapped__" in getattr(inner[-1], "__dict__", ()) and len(inner) < 100:
             inner.append(vars(inner[-1])["__wrapped__"])
-        if len(inner) == 1 and not is_own_function(value):
+        if len(inner) == 1 and not installed.is_own_function(value):
             held = cell_values(value) if isinstance(value, FunctionType) else getattr(value, "__dict__", {})
             inner += [item for item in held.values() if getattr(item, "__name__", None) == wanted]
         function = inner[-1]
-        if function is value or inspect.ismethod(value) or not is_own_function(function):
+        if function is value or inspect.ismethod(value) or not installed.is_own_function(function):
             return None
         return function if getattr(self.sources.of_function(function).node, "decorator_list", None) else None
 
@@ -269,5 +256,5 @@ class Collector:
                 attributes[key] = actual
         for key, value in attributes.items():
             target = f"{name}.{key}"
-            lines.append(f"{target} = {self.expression(value, quote(target))}")
+            lines.append(f"{target} = {self.expression(value, layout.quote(target))}")
         return lines

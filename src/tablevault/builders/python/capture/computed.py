@@ -16,15 +16,8 @@ from pathlib import PurePath
 from types import ModuleType
 from typing import Any
 
+from tablevault.builders.python.capture import layout
 from tablevault.builders.python.capture.installed import find_export, is_installed, is_own_class
-from tablevault.builders.python.capture.layout import (
-    LiteralWriter,
-    ModuleItem,
-    is_secret_name,
-    replace_nodes,
-    secret_in,
-    write_module,
-)
 from tablevault.builders.python.capture.sources import annotations_of, methods_of
 from tablevault.builders.python.loader import ModuleLoader
 from tablevault.builders.python.syntax import NodePlace, is_assigned, last_name, walk
@@ -55,7 +48,9 @@ class _TrialImport:
     If the import fails, the values so far are kept, and a later import raises.
     """
 
-    def __init__(self, items: Sequence[ModuleItem], postponed: bool, is_chosen: Callable[[NodePlace], bool]):
+    def __init__(
+        self, items: Sequence[layout.ModuleItem], postponed: bool, is_chosen: Callable[[NodePlace], bool]
+    ):
         self.trees = {item: ast.parse(item.text) for item in items if item.kind == "definition"}
         self.places = {item: walk(tree) for item, tree in self.trees.items()}
         self.values: dict[ast.AST, Any] = {}
@@ -69,7 +64,7 @@ class _TrialImport:
         if not any(calls_names or not isinstance(node, ast.Name) for node in chosen):
             return
         numbers = {node: number for number, node in enumerate(chosen)}
-        watched = [ModuleItem("__seen__", "from _relay import __seen__", "import")]
+        watched = [layout.ModuleItem("__seen__", "from _relay import __seen__", "import")]
         for item in items:
             tree = self.trees.get(item)
             watched.append(item.but(text=ast.unparse(_wrap(tree, numbers))) if tree else item)
@@ -81,7 +76,7 @@ class _TrialImport:
             self.values[node] = value
             return value
 
-        modules = {"_relay": "", "_captured": write_module(watched, postponed)}
+        modules = {"_relay": "", "_captured": layout.write_module(watched, postponed)}
         with closing(ModuleLoader(modules)) as loader, suppress(BuilderError):
             vars(loader.module("_relay"))["__seen__"] = seen
             for value in list(vars(loader.module("_captured")).values()):
@@ -107,7 +102,7 @@ class _TrialImport:
                 continue
             # A variable that is unset now may be set where the copy runs.
             is_variable = isinstance(part, ast.Constant) and re.fullmatch(r"[A-Z\d_]+", text)
-            if secret_in(text) or (is_variable and is_secret_name(text)):
+            if layout.secret_in(text) or (is_variable and layout.is_secret_name(text)):
                 return True
         return False
 
@@ -116,14 +111,14 @@ class _TrialImport:
 
 
 def freeze(
-    items: Sequence[ModuleItem], postponed: bool, write: Callable[[object, str], str]
-) -> tuple[list[ModuleItem], set[str]]:
+    items: Sequence[layout.ModuleItem], postponed: bool, write: Callable[[object, str], str]
+) -> tuple[list[layout.ModuleItem], set[str]]:
     """The items with values in place of expressions, and the names of those that changed.
 
     `write` gives the text of a value, and may add the imports that it needs to `items`.
     """
     trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred)
-    texts: dict[ModuleItem, str] = {}
+    texts: dict[layout.ModuleItem, str] = {}
     for item, places in trial.places.items():
         edits: dict[ast.AST, str] = {}
         for place in places:
@@ -133,11 +128,11 @@ def freeze(
             if _can_replace(place, trial) and any(map(trial.is_unsettled, ast.walk(place.node))):
                 edits[place.node] = write(value, f'a value in "{item.name}"')
         if edits:
-            texts[item] = replace_nodes(item.text, trial.trees[item].body[0], edits)
+            texts[item] = layout.replace_nodes(item.text, trial.trees[item].body[0], edits)
     return [item.but(text=texts.get(item, item.text)) for item in items], {item.name for item in texts}
 
 
-def reads_on_import(items: Sequence[ModuleItem], postponed: bool) -> int:
+def reads_on_import(items: Sequence[layout.ModuleItem], postponed: bool) -> int:
     """How many reads from outside, other than of secrets, importing the copy still makes."""
     trial = _TrialImport(items, postponed, lambda place: not place.scope.deferred or _is_read(place.node))
     reads = (node for node in trial.values if _is_read(node) or trial.is_given_a_file(node))
@@ -177,7 +172,7 @@ def _can_replace(place: NodePlace, trial: _TrialImport) -> bool:
     # A vault stores no secret, and one that is read from a file is known only by the name that it gets.
     names = [*getattr(statement, "targets", ()), getattr(statement, "target", statement)]
     named = [*map(last_name, names), *(node.arg or "" for node in around if isinstance(node, ast.keyword))]
-    return not trial.touches_secret(place.node) and not any(map(is_secret_name, named))
+    return not trial.touches_secret(place.node) and not any(map(layout.is_secret_name, named))
 
 
 def _is_settled(function: Any) -> bool:
@@ -205,7 +200,7 @@ def _snapshot(value: object) -> object:
 
     if not callable(value):
         with suppress(BuilderError, TypeError):
-            LiteralWriter("", refer).write(value)
+            layout.LiteralWriter("", refer).write(value)
             return copy.deepcopy(value)
     return _UNWRITABLE
 

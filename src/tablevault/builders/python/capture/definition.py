@@ -12,16 +12,10 @@ from operator import attrgetter
 from types import CellType, FunctionType, ModuleType
 from typing import NamedTuple, Protocol, get_args
 
+from tablevault.builders.python.capture import sources
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.installed import is_installed
 from tablevault.builders.python.capture.layout import quote, replace_nodes
-from tablevault.builders.python.capture.sources import (
-    RUN_AGAIN,
-    annotations_of,
-    methods_of,
-    namespace_of,
-    running_frames,
-)
 from tablevault.builders.python.syntax import (
     PANDAS_VARIABLE,
     Function,
@@ -51,8 +45,8 @@ class Environment:
     """The live values of the names that a function or class takes from around it."""
 
     def __init__(self, owner: FunctionType | type) -> None:
-        functions = [owner] if isinstance(owner, FunctionType) else methods_of(owner)
-        self.globals = namespace_of(owner)
+        functions = [owner] if isinstance(owner, FunctionType) else sources.methods_of(owner)
+        self.globals = sources.namespace_of(owner)
         self._cells: dict[str, CellType] = {
             name: cell
             for function in functions
@@ -62,12 +56,14 @@ class Environment:
         self._enclosing: dict[str, object] = {}
         qualified = owner.__code__.co_qualname if isinstance(owner, FunctionType) else owner.__qualname__
         if "<locals>" in qualified:
-            for frame in running_frames():
+            for frame in sources.running_frames():
                 is_around = qualified.startswith(f"{frame.f_code.co_qualname}.<locals>.")
                 if is_around and frame.f_globals is self.globals:
                     self._enclosing = {**frame.f_locals, **self._enclosing}
             if isinstance(owner, type):
-                self._enclosing |= _classes_in([owner, *owner.__bases__, *annotations_of(owner).values()])
+                self._enclosing |= _classes_in(
+                    [owner, *owner.__bases__, *sources.annotations_of(owner).values()]
+                )
 
     def find(self, name: str, *, eager: bool = False, declared_global: bool = False) -> Variable:
         """`eager` is for a name that was evaluated when the definition ran."""
@@ -172,7 +168,7 @@ class DefinitionCopy:
         }
         positional, live_keywords = function.__defaults__ or (), function.__kwdefaults__ or {}
         if len(positional) != len(node.args.defaults) or set(keywords) != set(live_keywords):
-            raise self._refuse(f"its defaults have changed. {RUN_AGAIN}")
+            raise self._refuse(f"its defaults have changed. {sources.RUN_AGAIN}")
         names = [parameter.arg for parameter in (*node.args.posonlyargs, *node.args.args)]
         for name, default, value in [
             *zip(names[len(names) - len(positional) :], node.args.defaults, positional, strict=True),
@@ -185,7 +181,7 @@ class DefinitionCopy:
 
     def _annotations(self, function: FunctionType, node: Function) -> Iterator[tuple[ast.AST, str]]:
         written = {parameter.arg: parameter.annotation for parameter in parameters(node.args)}
-        live = annotations_of(function)
+        live = sources.annotations_of(function)
         for name, annotation in {**written, "return": node.returns}.items():
             if annotation is None:
                 continue

@@ -17,33 +17,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from tablevault.builders.python import own_packages
+from tablevault.builders.python.capture import layout, script
 from tablevault.builders.python.capture.collector import Collector
 from tablevault.builders.python.capture.compare import Comparison
 from tablevault.builders.python.capture.computed import freeze, reads_on_import
 from tablevault.builders.python.capture.definition import Variable
-from tablevault.builders.python.capture.layout import (
-    ModuleItem,
-    refuse_secret,
-    write_module,
-)
-from tablevault.builders.python.capture.script import (
-    CONTAINER_METHODS,
-    UserModule,
-    changes,
-    check_copy,
-    own_frames,
-    user_modules,
-)
 from tablevault.builders.python.capture.sources import RUN_AGAIN, SourceFinder
 from tablevault.builders.python.loader import ModuleLoader
-from tablevault.builders.python.own_packages import (
-    CopyOrigin,
-    OwnPackages,
-    edited_origin,
-    find_own_packages,
-    has_old_constants,
-    imported_afresh,
-)
 from tablevault.builders.python.statements import DottedPath, read_module
 from tablevault.builders.python.syntax import Function
 from tablevault.errors import BuilderError
@@ -75,8 +56,8 @@ def capture(function: Callable[..., object]) -> CapturedFunction:
     if not callable(function):
         raise BuilderError(f"call() takes a function, not {type(function).__name__}.")
     copy, collector, _ = _best_copy(function, _name_of(function))
-    modules = user_modules(collector.namespaces, list(own_frames()))
-    check_copy(copy.source, copy.name, modules)
+    modules = script.user_modules(collector.namespaces, list(script.own_frames()))
+    script.check_copy(copy.source, copy.name, modules)
     collector.function = copy.name
     origin = origin_of(function, collector, modules)
     return copy._replace(source=copy.source + origin.comment()) if origin else copy
@@ -86,7 +67,9 @@ def current_copies(modules: Mapping[str, str], builders: Collection[str], direct
     """The new text of each module that the builders' texts name, if it was copied from an edited package."""
     copies = {}
     for name, text in modules.items():
-        if not any(name in builder for builder in builders) or not (edited := edited_origin(text, directory)):
+        if not any(name in builder for builder in builders) or not (
+            edited := own_packages.edited_origin(text, directory)
+        ):
             continue
         origin, packages = edited
         if origin.source is None:
@@ -94,9 +77,9 @@ def current_copies(modules: Mapping[str, str], builders: Collection[str], direct
                 f'{" or ".join(packages.names)} has changed since call() copied "{origin.function}", and the '
                 "script computes or sets values with it. Run that script again, in a new process."
             )
-        with imported_afresh(packages), closing(ModuleLoader({name: origin.source})) as loader:
+        with own_packages.imported_afresh(packages), closing(ModuleLoader({name: origin.source})) as loader:
             copy, collector, _ = _best_copy(loader.function(name, origin.function), origin.function)
-            check_copy(copy.source, copy.name, user_modules(collector.namespaces))
+            script.check_copy(copy.source, copy.name, script.user_modules(collector.namespaces))
         copies[name] = copy.source + msgspec.structs.replace(origin, digest=packages.digest).comment()
     return copies
 
@@ -125,8 +108,8 @@ def _copy(function: Callable[..., object], wanted: str, keep_decorators: bool) -
             collector.postponed = postponed = False
             if True in collector.annotation_styles:
                 continue
-        source = write_module(collector.items, postponed)
-        refuse_secret(source, f'the code of "{name}"')
+        source = layout.write_module(collector.items, postponed)
+        layout.refuse_secret(source, f'the code of "{name}"')
         if (differing := _first_difference(collector, source, name)) is None:
             break
         # A notebook may hold several class statements of one name.
@@ -138,7 +121,7 @@ def _copy(function: Callable[..., object], wanted: str, keep_decorators: bool) -
     # What definitions compute on import is replaced by its value, if the copy stays like the original.
     items, frozen = freeze(collector.items, postponed, collector.expression)
     with suppress(BuilderError):
-        text = write_module(items, postponed) if frozen else source
+        text = layout.write_module(items, postponed) if frozen else source
         if not frozen or _first_difference(collector, text, name) is None:
             collector.frozen = frozen
             return _Copy(CapturedFunction(name, text), collector, reads_on_import(items, postponed))
@@ -175,7 +158,7 @@ def _first_difference(collector: Collector, source: str, name: str) -> str | Non
 class _Linker(Collector):
     """Collects as `copied` did, but imports what the user's modules hold, where they can be imported."""
 
-    def __init__(self, copied: Collector, modules: Sequence[UserModule]) -> None:
+    def __init__(self, copied: Collector, modules: Sequence[script.UserModule]) -> None:
         super().__init__(copied.sources, copied.function, copied.keep_decorators, copied.postponed)
         self.imports: set[str] = set()
         self._modules = {id(module.namespace): module for module in modules}
@@ -203,16 +186,16 @@ class _Linker(Collector):
                 return self._link(module, name)
         return None
 
-    def _link(self, module: UserModule, name: str) -> str:
+    def _link(self, module: script.UserModule, name: str) -> str:
         alias = f"own_{module.name.replace('.', '_')}"
         self.imports.add(module.name)
-        self.items.append(ModuleItem(alias, f"import {module.name} as {alias}", "import"))
+        self.items.append(layout.ModuleItem(alias, f"import {module.name} as {alias}", "import"))
         return f"{alias}.{name}"
 
 
 def origin_of(
-    function: Callable[..., object], copied: Collector, modules: Sequence[UserModule]
-) -> CopyOrigin | None:
+    function: Callable[..., object], copied: Collector, modules: Sequence[script.UserModule]
+) -> own_packages.CopyOrigin | None:
     """None if all of the copy is from the script: `__main__`, and the modules that are being imported."""
     followed = {id(each.namespace): each for each in modules if each.can_be_imported}
     if not followed:
@@ -221,26 +204,26 @@ def origin_of(
     with suppress(BuilderError, SyntaxError):
         linker.collect(function)
         if copied.frozen.isdisjoint(linker.originals):
-            source = write_module(linker.items, linker.postponed)
+            source = layout.write_module(linker.items, linker.postponed)
     # What a package made for the script, a closure or a value, cannot be imported from it.
     definers = (followed[key] for key in map(id, linker.namespaces) if key in followed)
     made = {module.name for module in definers if not module.running}
     made |= _computed_from(modules, {item.name for item in linker.items})
-    if (packages := find_own_packages(linker.imports | made)) is None:
+    if (packages := own_packages.find_own_packages(linker.imports | made)) is None:
         return None
     is_changed = _is_changed_by(modules, packages, copied.items)
     # The objects that were copied may be from before an edit. Then no digest describes them.
-    is_old = not is_changed and any(has_old_constants(*each) for each in packages.files.items())
+    is_old = not is_changed and any(own_packages.has_old_constants(*each) for each in packages.files.items())
     imported = {id(getattr(sys.modules.get(each.name), "__dict__", None)) for each in followed.values()}
     digest = "" if is_old or imported != followed.keys() else packages.digest
     folders = list(packages.folders)
     with suppress(ValueError):  # One is on another drive.
         folders = [Path(os.path.relpath(folder)).as_posix() for folder in folders]
     source = None if made or is_changed else source
-    return CopyOrigin(copied.function, sorted(linker.imports | made), folders, digest, source)
+    return own_packages.CopyOrigin(copied.function, sorted(linker.imports | made), folders, digest, source)
 
 
-def _computed_from(modules: Sequence[UserModule], wanted: Set[str]) -> set[str]:
+def _computed_from(modules: Sequence[script.UserModule], wanted: Set[str]) -> set[str]:
     """The imported names from which running code got the `wanted` values, as in `P = lib.prompt()`."""
     own = {module.name for module in modules}
     made_from: dict[str, set[str]] = defaultdict(set)
@@ -266,12 +249,14 @@ def _assignments(node: ast.AST) -> list[tuple[str, ast.expr]]:
 
 
 def _is_changed_by(
-    modules: Sequence[UserModule], packages: OwnPackages, copied: Sequence[ModuleItem]
+    modules: Sequence[script.UserModule],
+    packages: own_packages.OwnPackages,
+    copied: Sequence[layout.ModuleItem],
 ) -> bool:
     """Whether the script sets something in the packages, or calls them and they can set a copied constant."""
     tops, is_called = packages.names, False
     for module in (each for each in modules if each.running or each.name not in packages.files):
-        if any(path[0] in tops for path, _ in changes(module.nodes, module.names)):
+        if any(path[0] in tops for path, _ in script.changes(module.nodes, module.names)):
             return True
         called = [node.func for node in module.nodes if isinstance(node, ast.Call)]
         called += [each for node in module.nodes for each in getattr(node, "decorator_list", ())]
@@ -283,4 +268,4 @@ def _is_changed_by(
     texts = {name: file.text() for name, file in packages.files.items() if file.path.suffix == ".py"}
     statements = (each for name, text in texts.items() for each in read_module(name, text).statements)
     uses = (use for each in statements for use in each.uses if not use.eager and constants & set(use.path))
-    return any(use.how == "store" or use.path[-1] in CONTAINER_METHODS for use in uses)
+    return any(use.how == "store" or use.path[-1] in script.CONTAINER_METHODS for use in uses)
