@@ -1,4 +1,7 @@
-"""The errors that TableVault raises. A message names the thing, the cause and the way out."""
+"""The errors that TableVault raises, and the phrases that their messages share.
+
+A message names the thing, the cause and the way out.
+"""
 
 import inspect
 import os
@@ -176,3 +179,7 @@ class FieldError(ValueError):
     def __init__(self, message: str, *place: str) -> None:
         super().__init__(message)
         self.place = place
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -12,7 +12,7 @@ import pandas as pd
 from tablevault import progress as display
 from tablevault.builders.context import current_call
 from tablevault.display.rendering import for_notebook, records
-from tablevault.errors import ProcessError
+from tablevault.errors import ProcessError, counted
 from tablevault.provenance.actor import PLANNING, Actor
 from tablevault.reads import processes
 from tablevault.reads.api import Reads
@@ -22,7 +22,7 @@ from tablevault.store.ending import recover, unfinished_operations
 from tablevault.store.lookup import version_meant
 from tablevault.store.opening import open_store, rebuild_catalog
 from tablevault.store.verify import verify
-from tablevault.values.wording import counted, encodable
+from tablevault.values.wording import encodable
 from tablevault.writes.build import planning, refresh
 from tablevault.writes.build.build import Building
 from tablevault.writes.build.folder import run as run_folder

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tablevault.errors import suggest
+from tablevault.errors import counted, suggest
 from tablevault.values.column import Column
 from tablevault.values.dtypes import parse_dtype
 from tablevault.values.plain import Artifact, Failure, UnstorableError
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 
 
 def match_names(wanted: Sequence[str], given: Sequence[Any]) -> list[Any]:

@@ -8,8 +8,7 @@ from typing import Any
 from tablevault.cli import parameters
 from tablevault.cli.command import Section, Vault
 from tablevault.cli.output import Output, ask_to_confirm
-from tablevault.errors import ArgumentError, DoubtfulValueError
-from tablevault.values.wording import counted
+from tablevault.errors import ArgumentError, DoubtfulValueError, counted
 
 DRAFTS = Section("Tables and drafts")
 CORRECTIONS = Section("Corrections")

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tablevault.cli.command import Section, Session, Vault
 from tablevault.cli.output import SCREENFUL, Output, plain_data, say, say_json
 from tablevault.cli.parameters import parse_key, read_input
-from tablevault.errors import ArgumentError, NotFoundError, suggest
-from tablevault.values.wording import counted
+from tablevault.errors import ArgumentError, NotFoundError, counted, suggest
 
 if TYPE_CHECKING:
     import pandas as pd

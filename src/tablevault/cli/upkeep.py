@@ -8,8 +8,7 @@ import typer
 from tablevault.cli.command import Section, Session, Vault
 from tablevault.cli.output import BLOCKED, FAILED, Output, ask_to_confirm, say, say_error, say_json
 from tablevault.cli.parameters import parse_key
-from tablevault.errors import ArgumentError
-from tablevault.values.wording import counted
+from tablevault.errors import ArgumentError, counted
 
 UPKEEP = Section("Upkeep")
 SHARING = Section("Sharing")

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from tablevault.display import graph
+from tablevault.errors import counted
 from tablevault.values.text import as_text, money
-from tablevault.values.wording import counted, visible
+from tablevault.values.wording import visible
 
 if TYPE_CHECKING:
     import jinja2

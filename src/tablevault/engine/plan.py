@@ -16,10 +16,10 @@ from tablevault.builders.spec import Estimate
 from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Bound, BuilderRun, Demand, Run, weakest
 from tablevault.engine.steps.arguments import Arguments
-from tablevault.errors import warn
+from tablevault.errors import counted, warn
 from tablevault.values.column import Rows
 from tablevault.values.text import money
-from tablevault.values.wording import counted, encodable
+from tablevault.values.wording import encodable
 
 _TOTALS = ("calls", "reused", "cost", "fewest_calls", "least_cost", "bound")
 

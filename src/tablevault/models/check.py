@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from tablevault.builders.context import CURRENT, CallContext, CallError, Report
 from tablevault.builders.loop import Loop
 from tablevault.builders.spec import Setup
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, counted
 from tablevault.models.chat import LLMBuilder
 from tablevault.models.embedding import EmbeddingBuilder
 from tablevault.models.sender import with_retries
 from tablevault.models.spec import ModelSpec
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted, encodable
+from tablevault.values.wording import encodable
 
 _OUTPUT_LIMIT = 1000
 """Enough for some reasoning, and it bounds the bill."""

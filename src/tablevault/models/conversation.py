@@ -22,6 +22,7 @@ from tablevault.builders.loop import Loop
 from tablevault.builders.spec import Setup
 from tablevault.builders.steps import PendingStep, function_step, name_of_function
 from tablevault.builders.this_row import required_parameters
+from tablevault.errors import counted
 from tablevault.models.asking import ChatCodec, Question, rejection
 from tablevault.models.chat_caller import ChatCaller
 from tablevault.models.local_chat import LocalChat
@@ -32,7 +33,6 @@ from tablevault.models.spec import ModelSpec, sendable
 from tablevault.values import hashing, tagged
 from tablevault.values.plain import plain
 from tablevault.values.text import as_json, shorten
-from tablevault.values.wording import counted
 
 Validators = Sequence[tuple[Callable[..., Any], Sequence[str]]]
 """Functions of an answer, each with the names of the row's cells that it takes too."""

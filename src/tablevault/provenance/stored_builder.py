@@ -15,7 +15,7 @@ from tablevault.builders.references.resolved import CallPlace, Resolved, Selecti
 from tablevault.builders.references.source import Source
 from tablevault.builders.references.syntax import parse_text, parse_value
 from tablevault.builders.spec import FEATURES, split_off
-from tablevault.errors import NotFoundError, TableReferenceError
+from tablevault.errors import NotFoundError, TableReferenceError, counted
 from tablevault.formats import yaml_file
 from tablevault.formats.yaml_file import BuilderFile
 from tablevault.provenance.flows import passes_rows_on
@@ -33,7 +33,6 @@ from tablevault.store import records
 from tablevault.store.instances import Instance
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Record
-from tablevault.values.wording import counted
 
 WHEN_FIELD = "when"
 _TABLE_FIELD = "arguments.df"

@@ -13,7 +13,7 @@ from tablevault.builders.references.resolve import Use
 from tablevault.builders.references.resolved import Selection
 from tablevault.builders.references.source import Source
 from tablevault.builders.shape import Shape
-from tablevault.errors import warn
+from tablevault.errors import counted, warn
 from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache, InstanceSource, instance_of, source_so_far
 from tablevault.provenance.stored_builder import StoredBuilder
@@ -31,7 +31,6 @@ from tablevault.values.column import Rows
 from tablevault.values.equality import same_cell
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.records import Mutable
-from tablevault.values.wording import counted
 
 BY_HAND = "by hand"
 """No cell has this digest, so the correction of a row added by hand lapses once a builder yields that row."""

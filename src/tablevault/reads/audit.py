@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass
 from itertools import pairwise
 from typing import Any, Literal
 
+from tablevault.errors import counted
 from tablevault.reads import ledger
 from tablevault.store import log
 from tablevault.store.ending import recover
 from tablevault.store.records import OperationInfo, SegmentInfo
 from tablevault.store.store import Store
 from tablevault.values.text import money
-from tablevault.values.wording import Branch, counted, draw
+from tablevault.values.wording import Branch, draw
 
 MASS_INSTANCES, MASS_TABLES, MASS_WINDOW = 5, 3, dt.timedelta(hours=1)
 FEWEST_CALLS = 10

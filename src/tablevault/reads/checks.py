@@ -12,7 +12,7 @@ from tablevault.builders.references.source import Source
 from tablevault.builders.sql.classify import is_aggregate
 from tablevault.builders.sql.sandbox import planning_sandbox
 from tablevault.builders.sql.syntax import Query, find_all, parse_query, walk
-from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.errors import ArgumentError, NotFoundError, counted
 from tablevault.provenance.sources import InstanceSource
 from tablevault.reads.sql import ROW, run_sql
 from tablevault.store.instances import Instance
@@ -22,7 +22,6 @@ from tablevault.store.tables import current_version
 from tablevault.values.column import Column, Rows
 from tablevault.values.records import Record
 from tablevault.values.text import as_json, shorten
-from tablevault.values.wording import counted
 
 PREVIOUS = "previous"
 _SHOWN_ROWS = 20

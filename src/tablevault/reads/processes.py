@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from numbers import Real
 from typing import Any
 
-from tablevault.errors import ArgumentError, NotFoundError, ProcessError, suggest
+from tablevault.errors import ArgumentError, NotFoundError, ProcessError, counted, suggest
 from tablevault.reads.listing import COUNT, NUMBER, TEXT, TIME, Row, Types, fields_of, frame_of, shown_as
 from tablevault.store import log
 from tablevault.store.ending import as_it_stands, recover
@@ -16,7 +16,7 @@ from tablevault.store.unfinished import PROGRESS_FILE
 from tablevault.store.workspace import Workspace
 from tablevault.values.column import Frame
 from tablevault.values.text import money
-from tablevault.values.wording import counted, encodable
+from tablevault.values.wording import encodable
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tablevault.builders import earlier_releases, outside
 from tablevault.builders.code import find_code
 from tablevault.builders.folders import read_modules
 from tablevault.builders.python.own_packages import edited_origin, find_own_packages
-from tablevault.errors import ArgumentError, FieldError, FormatError, NotFoundError, TableVaultError
+from tablevault.errors import ArgumentError, FieldError, FormatError, NotFoundError, TableVaultError, counted
 from tablevault.store import names
 from tablevault.store.earlier_releases import first_seen
 from tablevault.store.instances import Instance
@@ -23,7 +23,6 @@ from tablevault.store.watching import has_changed
 from tablevault.values import hashing
 from tablevault.values.column import Column
 from tablevault.values.records import Mutable
-from tablevault.values.wording import counted
 
 
 class Staleness(Mutable):

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from tablevault.errors import counted
 from tablevault.reads.staleness import Inspector, Staleness
 from tablevault.store import tables
 from tablevault.store.corrections import open_conflicts
@@ -15,7 +16,6 @@ from tablevault.store.notes import NoteKind, lapse_note
 from tablevault.store.records import InstanceInfo, TableInfo
 from tablevault.store.shared import default_remote, remote_state
 from tablevault.store.store import Store
-from tablevault.values.wording import counted
 
 Row = dict[str, Any]
 _EXECUTIONS = ("ingest", "refresh", "run", "execute_instance")

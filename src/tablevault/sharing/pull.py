@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import msgspec
 
-from tablevault.errors import ArgumentError, NotFoundError, StorageError
+from tablevault.errors import ArgumentError, NotFoundError, StorageError, counted
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.items import encode
 from tablevault.sharing.merging.merge import settle_contest
@@ -25,7 +25,6 @@ from tablevault.store.records import Lock, Tally
 from tablevault.store.shared import RemoteState
 from tablevault.values.records import Mutable
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 from tablevault.writes.forget.forget import apply_tombstones, finish_forgetting
 from tablevault.writes.forget.losses import ForgetScope
 from tablevault.writes.protocol import Operation, operate

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from tablevault.errors import ArgumentError, LockError
+from tablevault.errors import ArgumentError, LockError, counted
 from tablevault.sharing.items import check_items, read_change, refused
 from tablevault.sharing.remote.log import LogPosition
 from tablevault.sharing.remote.objects import hash_of
@@ -23,7 +23,6 @@ from tablevault.store.shared import Item, RemoteState, remote_folder
 from tablevault.store.store import Store
 from tablevault.store.tombstones import unapplied
 from tablevault.values.records import Mutable
-from tablevault.values.wording import counted
 
 Address = str | os.PathLike[str]
 _COUNTED = ("instance", "call", "correction", "forgetting", "deletion")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tablevault.errors import counted
 from tablevault.store.column_writer import patched
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
@@ -11,7 +12,6 @@ from tablevault.store.objects import Objects
 from tablevault.store.records import InstanceInfo
 from tablevault.values.keys import key_at
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 
 _SHOWN = 5
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from filelock import BaseFileLock
 
-from tablevault.errors import StorageError, TableVaultError, warn
+from tablevault.errors import StorageError, TableVaultError, counted, warn
 from tablevault.store import names, system, tables
 from tablevault.store.catalog import EVERYTHING
 from tablevault.store.erase import erase_deleted
@@ -16,7 +16,6 @@ from tablevault.store.store import Store, Transaction
 from tablevault.store.unfinished import JOB_FILE, PROGRESS_FILE
 from tablevault.store.workspace import Workspace, operations_on_disk
 from tablevault.values.text import printable
-from tablevault.values.wording import counted
 
 _ERROR_LENGTH = 4000
 _DIED = "its process died"

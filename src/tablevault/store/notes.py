@@ -2,8 +2,8 @@
 
 from enum import StrEnum
 
+from tablevault.errors import counted
 from tablevault.values.records import Record
-from tablevault.values.wording import counted
 
 
 class NoteKind(StrEnum):

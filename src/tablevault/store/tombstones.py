@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tablevault.errors import counted
 from tablevault.store import names
 from tablevault.store.layout import Layout
 from tablevault.store.parquet import readable
@@ -21,7 +22,6 @@ from tablevault.values.plain import named
 from tablevault.values.records import Record
 from tablevault.values.slices import Unread
 from tablevault.values.text import as_text
-from tablevault.values.wording import counted
 
 encode = partial(msgspec.json.encode, order="deterministic")
 

@@ -1,14 +1,9 @@
-"""Wording that messages share. It imports little, so that the command line starts quickly."""
+"""Text as it is printed: made safe, drawn as a tree, or naming a type. It imports little."""
 
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
-
 
 # Control characters, line separators, invisible spaces, the marks that reorder text, and lone surrogates.
 UNSAFE = re.compile(

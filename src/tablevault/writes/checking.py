@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tablevault.builders.references.source import Source
-from tablevault.errors import ArgumentError, CheckError, warn
+from tablevault.errors import ArgumentError, CheckError, counted, warn
 from tablevault.provenance.sources import InstanceSource, source_so_far
 from tablevault.store import names, tables
 from tablevault.store.building import InstanceBuilder
@@ -15,7 +15,6 @@ from tablevault.store.records import TableInfo
 from tablevault.store.store import Transaction
 from tablevault.store.tables import current_version
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 from tablevault.writes.protocol import Operation
 
 if TYPE_CHECKING:

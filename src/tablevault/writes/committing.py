@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tablevault.errors import counted
 from tablevault.store.building import InstanceBuilder
 from tablevault.store.lookup import last_instance, last_rejected
 from tablevault.store.notes import NoteKind
@@ -12,7 +13,6 @@ from tablevault.store.store import Transaction
 from tablevault.store.tables import current_version
 from tablevault.store.unfinished import Job
 from tablevault.store.verify import mend
-from tablevault.values.wording import counted
 from tablevault.writes.checking import judge, save_checks
 from tablevault.writes.protocol import Operation
 

@@ -205,7 +205,8 @@ def _given(kind: FileKind, name: str | None, text: str | None, source: AnyPath |
             raise ArgumentError(f"{argument} is needed, unless source names a file or folder")
         if text is None:
             is_index = "index" in name.lower() or name.startswith(INDEX_PREFIX)
-            text = MODULE if kind == "module" else INDEX if is_index else COLUMN
+            file = "module.txt" if kind == "module" else "index.yaml" if is_index else "column.yaml"
+            text = (Path(__file__).with_name("templates") / file).read_text("utf-8")
         return {name: check_text("text", text).removeprefix("\ufeff")}
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(f"source is the path of a file or folder, not {source!r}")
@@ -219,38 +220,3 @@ def _given(kind: FileKind, name: str | None, text: str | None, source: AnyPath |
     if name is not None and path.is_dir():
         raise ArgumentError(f"source is a folder, whose files keep their names; leave {argument} out")
     return {name or Path(file).stem: yaml_file.decode(data, file) for file, data in files.items()}
-
-
-INDEX = """\
-# The index builder makes the rows. Edit the values, then execute the draft.
-builder_type: IndexBuilder
-changed_columns: [file_name, artifact_name]   # the columns that the function gives
-primary_key: [file_name]                      # unique and never null
-code_module: table_generation                 # a built-in module, or one in the vault's code folder
-python_function: create_paper_table_from_folder
-arguments:
-  folder_dir: path/to/documents
-  artifact_folder: ~artifact_folder~
-dtypes:
-  artifact_name: artifact_string
-"""
-
-COLUMN = """\
-# A column builder makes columns for the index builder's rows. Edit the values, then execute the draft.
-builder_type: ColumnBuilder
-changed_columns: [my_column]
-code_module: my_module                        # a file in the vault's code folder
-python_function: my_function
-arguments:
-  text: <<docs.text[self.key]>>               # the cell of "docs" with this row's key
-# nthreads: 4                                 # calls in flight
-# retries: 2                                  # more tries after an exception
-"""
-
-MODULE = """\
-# Functions for builders. A builder's arguments arrive by name.
-
-
-def my_function(text):
-    return len(text.split())
-"""

@@ -11,7 +11,7 @@ from tablevault.builders.references.resolve import Resolver
 from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.ingest.batches import admit
 from tablevault.engine.steps.tabulate import with_dtypes
-from tablevault.errors import ArgumentError, ArtifactError, suggest
+from tablevault.errors import ArgumentError, ArtifactError, counted, suggest
 from tablevault.formats.incoming import Batch
 from tablevault.provenance.actor import Actor
 from tablevault.provenance.sources import Inputs, edge_of
@@ -35,7 +35,6 @@ from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact, UnstorableError
 from tablevault.values.records import Record
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
 from tablevault.writes.corrections.cell_values import fit_cell, take_file
 from tablevault.writes.corrections.editing import Edit

@@ -8,9 +8,9 @@ import numpy as np
 
 from tablevault.engine.cascade.table import Table
 from tablevault.engine.cascade.walk import Walk, complement, standing
+from tablevault.errors import counted
 from tablevault.store.records import CascadeInfo, LabelInfo
 from tablevault.values.text import money, shorten
-from tablevault.values.wording import counted
 
 _RARE_LABELS_SHOWN, _WORST_LABELS_SHOWN = 5, 3
 

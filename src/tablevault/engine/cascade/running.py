@@ -15,6 +15,7 @@ from tablevault.engine.cascade.walk import Walk, error_budget, standing
 from tablevault.engine.run import BuilderRun, Demand
 from tablevault.engine.steps.ask import Asking
 from tablevault.engine.steps.classify import SortedRows
+from tablevault.errors import counted
 from tablevault.provenance.verdicts import Verdicts
 from tablevault.store.marks import Mark
 from tablevault.store.notes import Note, NoteKind
@@ -22,7 +23,6 @@ from tablevault.store.origins import cost_of, put_origins_file
 from tablevault.store.records import CascadeInfo, WalkInfo
 from tablevault.values.column import Rows
 from tablevault.values.plain import Failure, UnstorableError
-from tablevault.values.wording import counted
 
 _LIKELY_SLIP = 0.5
 

@@ -25,7 +25,7 @@ from tablevault.engine.ingest.batches import (
 )
 from tablevault.engine.ingest.upsert import Columns, Mask, Merge, merged
 from tablevault.engine.steps.tabulate import with_dtypes
-from tablevault.errors import FormatError, advising, warn
+from tablevault.errors import FormatError, advising, counted, warn
 from tablevault.formats.decoding import encoding_note, encodings_used
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Batch, Incoming
 from tablevault.provenance.computed import without_verdicts
@@ -54,7 +54,6 @@ from tablevault.values.keys import find_rows
 from tablevault.values.plain import UnstorableError
 from tablevault.values.records import Record
 from tablevault.values.slices import Unread, has_type_of
-from tablevault.values.wording import counted
 
 _WORTH_A_WARNING = 10
 """A replace that removes most rows always says so in its summary. From so many, it warns as well."""

@@ -20,7 +20,7 @@ from tablevault.engine.plan import estimate_calls
 from tablevault.engine.run import BuilderRun, Demand, Run, added
 from tablevault.engine.steps.arguments import Arguments, CallKeys
 from tablevault.engine.steps.unchanged_rows import UnchangedRows
-from tablevault.errors import TableReferenceError
+from tablevault.errors import TableReferenceError, counted
 from tablevault.provenance.keys import as_executed, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache
 from tablevault.provenance.stored_builder import StoredBuilder
@@ -37,7 +37,6 @@ from tablevault.values.keys import find_rows
 from tablevault.values.plain import NOT_MADE, Failure
 from tablevault.values.records import Mutable
 from tablevault.values.slices import Pieces
-from tablevault.values.wording import counted
 
 
 class SortedRows(Mutable):

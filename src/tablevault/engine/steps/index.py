@@ -14,7 +14,7 @@ from tablevault.engine.run import Bound, BuilderRun
 from tablevault.engine.steps.copying import hold_artifacts
 from tablevault.engine.steps.tabulate import leave_out_forgotten, with_dtypes
 from tablevault.engine.steps.whole import run_whole
-from tablevault.errors import ExecutionError, suggest
+from tablevault.errors import ExecutionError, counted, suggest
 from tablevault.provenance.computed import without_verdicts
 from tablevault.provenance.flows import EXPLODE
 from tablevault.provenance.sources import instance_of
@@ -30,7 +30,6 @@ from tablevault.store.tombstones import forgotten_keys
 from tablevault.values.column import Column, failures_at, positions
 from tablevault.values.keys import check_key, find_rows
 from tablevault.values.plain import UnstorableError
-from tablevault.values.wording import counted
 
 
 def run_index(run: BuilderRun) -> Made:

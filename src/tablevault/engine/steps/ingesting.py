@@ -9,7 +9,7 @@ from tablevault.builders.context import record_detail
 from tablevault.builders.spec import ALL_COLUMNS
 from tablevault.engine.ingest.intake import Intake
 from tablevault.engine.run import BuilderRun
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, counted
 from tablevault.formats.decoding import encoding_note
 from tablevault.formats.incoming import ARTIFACT_NAME, FILE_NAME, Incoming
 from tablevault.store.arrivals import remembered_dtypes
@@ -22,7 +22,6 @@ from tablevault.store.tombstones import forgotten_keys
 from tablevault.store.watching import has_changed
 from tablevault.values import tagged
 from tablevault.values.plain import UnstorableError
-from tablevault.values.wording import counted
 
 
 def take_in(run: BuilderRun, incoming: Incoming) -> WholeResult:

@@ -11,7 +11,7 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
-from tablevault.errors import ArgumentError, warn
+from tablevault.errors import ArgumentError, counted, warn
 from tablevault.formats.limits import check_shape
 from tablevault.formats.tables.header import (
     SAMPLE_ROWS,
@@ -25,7 +25,6 @@ from tablevault.formats.tables.inference import Column, infer_types
 from tablevault.formats.tables.options import ReadOptions
 from tablevault.values.lazy import pc
 from tablevault.values.records import Record
-from tablevault.values.wording import counted
 
 _DELIMITERS = (",", ";", "\t", "|")
 # A first line such as `sep=;`, which Excel reads and writes.

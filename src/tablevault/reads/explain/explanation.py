@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tablevault.display.rendering import for_notebook, without_vectors
+from tablevault.errors import counted
 from tablevault.values.text import as_json, as_text, money, printable, shorten
-from tablevault.values.wording import Branch, counted, draw
+from tablevault.values.wording import Branch, draw
 
 _WIDTH = 100
 

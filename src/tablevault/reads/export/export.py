@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tablevault.errors import ArgumentError, ArtifactError, warn
+from tablevault.errors import ArgumentError, ArtifactError, counted, warn
 from tablevault.reads.export import output
 from tablevault.reads.export.formats import ExportedCells
 from tablevault.reads.export.lineage import predicted_sources, prov_document, run_events
@@ -26,7 +26,6 @@ from tablevault.values.file_names import escaped
 from tablevault.values.plain import Artifact
 from tablevault.values.records import Record
 from tablevault.values.text import printable
-from tablevault.values.wording import counted
 
 
 class ExportRequest(Record, frozen=True, kw_only=True):

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote
 
+from tablevault.errors import counted
 from tablevault.provenance.flows import flows
 from tablevault.store.arrivals import ingested_files
 from tablevault.store.instances import Instance
 from tablevault.store.lookup import instance_by_id
 from tablevault.store.records import CORRECTIONS_FIELD, SELF, ColumnInfo, Edge, InstanceInfo
 from tablevault.store.store import Store
-from tablevault.values.wording import counted
 
 _PRODUCER = "urn:tablevault:export"
 _SPEC = "https://openlineage.io/spec"

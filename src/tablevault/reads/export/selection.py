@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from tablevault.builders.sql.syntax import parse_query
-from tablevault.errors import ArgumentError, warn
+from tablevault.errors import ArgumentError, counted, warn
 from tablevault.reads.staleness import Inspector
 from tablevault.store.columns import StoredColumn
 from tablevault.store.instances import Instance
@@ -19,7 +19,6 @@ from tablevault.store.store import Store
 from tablevault.values.equality import Mask
 from tablevault.values.records import Record
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 
 RunSql = Callable[[str], pd.DataFrame]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from tablevault.builders.python.fingerprint import fingerprint
+from tablevault.errors import counted
 from tablevault.provenance.keys import key_texts
 from tablevault.provenance.sources import InstanceSource
 from tablevault.reads.export.formats import exact
@@ -27,7 +28,7 @@ from tablevault.values import tagged
 from tablevault.values.column import Column
 from tablevault.values.convert import is_mixed, typed
 from tablevault.values.lazy import pc
-from tablevault.values.wording import counted, one_line
+from tablevault.values.wording import one_line
 
 # The card names the data file, so that `datasets` takes no other file in the folder for data.
 _CARD_HEADER = """\

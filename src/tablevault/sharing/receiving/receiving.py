@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tablevault.errors import counted
 from tablevault.sharing.items import encode
 from tablevault.sharing.receiving.calls import join_calls
 from tablevault.sharing.receiving.corrections import JoinedCorrections, items_of
@@ -18,7 +19,6 @@ from tablevault.store.names import CAPTURED_ENDING
 from tablevault.store.records import UNFINISHED, Lock
 from tablevault.store.shared import RemoteState, Taken, Unsettled
 from tablevault.store.store import Transaction
-from tablevault.values.wording import counted
 from tablevault.writes.protocol import Operation, table_lock
 
 

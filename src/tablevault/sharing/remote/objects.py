@@ -13,12 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tablevault.errors import ArgumentError, FormatError
+from tablevault.errors import ArgumentError, FormatError, counted
 from tablevault.sharing.remote.log import Pack
 from tablevault.store import disk, system
 from tablevault.store.places.place import Meter, OnProgress, Place, in_parallel, size_of
 from tablevault.values.records import Record
-from tablevault.values.wording import counted
 
 LARGE, MOST_BYTES, MOST_OBJECTS = 1 << 20, 16 << 20, 4096
 HASH = re.compile(r"[0-9a-f]{64}")

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import TypeVar
 
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, counted
 from tablevault.provenance.actor import Actor
 from tablevault.sharing.items import Change, SharedInstance, decode, encode, needed_objects
 from tablevault.sharing.pull import Sync, address_of, is_other_vault, syncing, table_names
@@ -18,7 +18,6 @@ from tablevault.store import disk
 from tablevault.store.names import Names
 from tablevault.store.records import SegmentInfo
 from tablevault.store.shared import Kind, RemoteState, Taken
-from tablevault.values.wording import counted
 
 R = TypeVar("R")
 _WORDS = {"corrections": "correction", "tombstone": "forgetting"}

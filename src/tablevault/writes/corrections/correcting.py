@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.builders.folders import read_builders
-from tablevault.errors import ArgumentError, ConflictError, DoubtfulValueError, NotFoundError, warn
+from tablevault.errors import ArgumentError, ConflictError, DoubtfulValueError, NotFoundError, counted, warn
 from tablevault.provenance.keys import find_row, find_rows_by_key, key_texts, rows_with_keys
 from tablevault.provenance.sources import InstanceCache, InstanceSource
 from tablevault.reads.explain.made_by import unedited
@@ -33,7 +33,6 @@ from tablevault.values.equality import same_cell
 from tablevault.values.keys import key_at, key_text
 from tablevault.values.plain import UnstorableError, plain
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 from tablevault.writes.committing import committing
 from tablevault.writes.corrections import cell_values
 from tablevault.writes.corrections.editing import Edit, apply_verdicts

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from tablevault.errors import LockError, NotFoundError, warn
+from tablevault.errors import LockError, NotFoundError, counted, warn
 from tablevault.provenance.actor import Actor
 from tablevault.reads.export.selection import RunSql
 from tablevault.store import disk, names
@@ -33,7 +33,6 @@ from tablevault.store.tombstones import (
 )
 from tablevault.store.unfinished import metadata_file
 from tablevault.store.workspace import Workspace, pinned_instances
-from tablevault.values.wording import counted
 from tablevault.writes.forget.identity import ChosenRows
 from tablevault.writes.forget.losses import ForgetScope
 from tablevault.writes.forget.plan import ForgetPlan, make_plan

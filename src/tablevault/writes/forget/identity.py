@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tablevault.engine.ingest.upsert import same_rows
-from tablevault.errors import ArgumentError, NotFoundError
+from tablevault.errors import ArgumentError, NotFoundError, counted
 from tablevault.formats.incoming import FILE_NAME
 from tablevault.provenance.keys import find_row, key_parts
 from tablevault.reads.export.selection import RunSql, positions_query
@@ -27,7 +27,6 @@ from tablevault.values.column import Column, Rows, positions
 from tablevault.values.keys import find_rows, key_at
 from tablevault.values.plain import Artifact
 from tablevault.values.text import shorten
-from tablevault.values.wording import counted
 from tablevault.writes.forget.losses import Losses, row_edges, union
 
 Key = tuple[Any, ...]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tablevault.errors import counted
 from tablevault.provenance.keys import rows_with_keys
 from tablevault.provenance.sources import InstanceSource
 from tablevault.store.instances import Instance
@@ -16,7 +17,7 @@ from tablevault.store.records import Correction, TableInfo
 from tablevault.values import tagged
 from tablevault.values.column import positions
 from tablevault.values.text import money, shorten
-from tablevault.values.wording import Branch, counted, draw, encodable
+from tablevault.values.wording import Branch, draw, encodable
 from tablevault.writes.forget.losses import Loss, Losses, row_edges
 from tablevault.writes.forget.plan import ForgetPlan
 

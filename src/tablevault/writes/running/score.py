@@ -9,7 +9,7 @@ import numpy as np
 
 from tablevault.display.rendering import for_notebook
 from tablevault.engine.run import Run
-from tablevault.errors import ArgumentError
+from tablevault.errors import ArgumentError, counted
 from tablevault.reads.verdicts import NEGLIGIBLE, agrees_with, as_label, label_shares
 from tablevault.store.marks import as_mark
 from tablevault.store.origins import Origins, cost_of, read_origins
@@ -19,7 +19,7 @@ from tablevault.values.column import Rows
 from tablevault.values.keys import key_text
 from tablevault.values.plain import named
 from tablevault.values.text import as_json, as_text, money, shorten
-from tablevault.values.wording import counted, encodable, one_line
+from tablevault.values.wording import encodable, one_line
 from tablevault.writes.running.truth import Truth, loosely
 
 _SHOWN, _SHARES_SHOWN = 3, 10

@@ -12,7 +12,7 @@ from tablevault.builders.references.resolved import CallPlace, Cells
 from tablevault.builders.references.syntax import parse_value
 from tablevault.engine.prepare import Step, computed_columns, renames_in
 from tablevault.engine.run import Run
-from tablevault.errors import ArgumentError, FieldError, TableReferenceError, suggest, warn
+from tablevault.errors import ArgumentError, FieldError, TableReferenceError, counted, suggest, warn
 from tablevault.models.chat import LLMBuilder
 from tablevault.provenance.keys import sample_of, unbroken_start
 from tablevault.provenance.sources import edge_of
@@ -21,7 +21,6 @@ from tablevault.store.corrections import standing_corrections
 from tablevault.values.column import Rows, positions
 from tablevault.values.records import Mutable
 from tablevault.values.text import as_text, shorten
-from tablevault.values.wording import counted
 
 SHORTEST_QUOTED = 16
 """A shorter text may stand in a prompt by chance."""
