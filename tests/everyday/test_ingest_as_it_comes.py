@@ -1,5 +1,7 @@
 """The same rows give the same table, however they are spread over files."""
 
+import os
+
 import datetime as dt
 import json
 import shutil
@@ -234,6 +236,7 @@ def test_a_zip_of_documents_is_read_as_a_folder_is(tv):
         ({"b": "x", "b/c.txt": "y"}, "two files"),
         ({"b.txt": "0" * 2000}, "bytes when unzipped"),
         ({}, "holds no file"),
+        *([({"aux.txt": "x"}, "Windows cannot hold")] if os.name == "nt" else []),
     ],
 )
 def test_a_bad_zip_leaves_the_table_as_it_was(tv, monkeypatch, members, message):

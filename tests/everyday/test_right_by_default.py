@@ -149,7 +149,9 @@ def test_reasoning_that_the_first_release_left_in_a_cell_is_mended_for_free(tv, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tablevault.models.asking.split_reasoning", lambda text, prompt: (None, text))
         patch.setattr("tablevault.models.chat.LLMBuilder.result_converter", lambda self: None)
+        patch.setattr("tablevault.writes.running.jobs._version", lambda name: (name, "0.1.0"))
         tv.build("out", rows="docs", columns={"a": say()})
-    assert cells(tv, "out")["a"] == ["<think>Hm.</think>Yes."] * 6
-    tv.execute_instance("out")
+    assert cells(tv, "out")["a"] == ["<think>Hm.</think>Yes."] * 6 and stale(tv) == {"out"}
+    tv.refresh()
+    assert not stale(tv)
     assert cells(tv, "out")["a"] == ["Yes."] * 6 and len(server.requests) == 6

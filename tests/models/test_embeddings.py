@@ -196,8 +196,11 @@ def test_only_the_right_vectors_of_earlier_releases_are_reused(
     with monkeypatch.context() as patch:
         today = EmbeddingBuilder.fingerprint
         patch.setattr(EmbeddingBuilder, "fingerprint", lambda self: today(self)[:3])
+        patch.setattr("tablevault.writes.running.jobs._version", lambda name: (name, "0.1.0"))
         build(lab, **fields)
+    assert "pooled wrongly" in lab.tv.status().set_index("table").reason["out"]
     assert build(lab, **fields).computed == made_again
+    assert not lab.tv.status().stale.any()
     lab.docs(["cat dog", "cat dog fish", "fish"])
     assert build(lab, **fields).computed == 1
 

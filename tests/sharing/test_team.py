@@ -1,5 +1,7 @@
 """What two or three people get from push and pull."""
 
+from tablevault import ArgumentError
+
 import json
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,7 +12,7 @@ from sharing.team import CODE, add, column, exchange, label, ledger, said, share
 from support import cells, module
 from support import column as fields_of
 
-from tablevault import ArgumentError, ExecutionError, LockError, NotFoundError, call
+from tablevault import ExecutionError, LockError, NotFoundError, call
 from tablevault.store.places.bucket import local_copy
 
 
@@ -224,6 +226,17 @@ def test_a_module_that_loses_is_kept_on_both_sides(tv, bob, near):
     assert ["# by alice" in each.read_text() for each in tv.path.glob("metadata/archive/code/notes*")] == [
         True
     ]
+
+def test_a_pull_does_not_bring_a_module_that_differs_only_in_case(tv, bob, near):
+    module(tv, "# by alice", "Util")
+    module(bob, "# by bob", "util")
+    tv.push()
+    with pytest.raises(ArgumentError, match='differs only in case from "util"'):
+        bob.pull()
+    assert bob.get_code_modules()["util"] == "# by bob"
+    bob.delete_code_module("util")
+    bob.pull()
+    assert bob.get_code_modules()["Util"] == "# by alice"
 
 
 def test_of_two_edited_functions_the_first_pushed_holds(tv, bob, near):

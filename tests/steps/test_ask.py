@@ -1,5 +1,7 @@
 """`ask` and `step` inside a function: what is paid for, after each kind of interruption and edit."""
 
+from model_server import PromptCache
+
 import asyncio
 import itertools
 import subprocess
@@ -270,3 +272,10 @@ def test_bad_arguments_are_named(model, server, prompt, fields, message):
     with pytest.raises(ArgumentError, match=message):
         ask(prompt, **model, **fields)
     assert server.requests == []
+
+
+def test_a_long_system_message_is_cached_from_the_first_request(run, server):
+    server.cache = PromptCache()
+    claude = {"model": "anthropic/claude-sonnet-5", "base_url": server.url}
+    run("def f(text): return ask(text, system='Sort it by the rules. ' * 800, **M)", model=claude)
+    assert ["cache_control" in str(each.body["system"]) for each in server.requests] == [True] * 3

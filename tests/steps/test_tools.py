@@ -26,6 +26,7 @@ def test_an_agent_runs_its_tools_in_every_format(tv, run, agent, any_model, serv
     assert len(server.requests) == 9 and len(calls.take()) == 6
     assert "Look a word up." in str(server.requests[0].body["tools"])
     assert [each.function for each in tv.explain("out", 0, "y").steps] == [None, "look", None, "look", None]
+    assert "called: look" in (shown := str(tv.explain("out", 0, "y"))) and "uses" not in shown
 
 
 def test_an_edited_tool_runs_again_and_later_turns_only_if_its_result_differs(run, agent, asked, calls):
